@@ -1,0 +1,42 @@
+# libtorch and the Python helpers live in .venv. Set LIBTORCH to use another build of libtorch 2.11.0.
+PYTHON ?= python3
+VENV := .venv
+FIXTURES := target/fixtures
+TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
+
+.PHONY: build setup demo test lint
+
+build: $(TORCH)
+	cargo build --release --locked
+
+setup: $(VENV)/.test
+
+demo: build
+	target/release/zrl dpo recipes/smollm2-135m.toml --ranks 2 --set train.device=cpu --set output.dir=runs/demo --overwrite
+
+test: $(FIXTURES)/.made
+	cargo test --release --locked
+
+lint: setup
+	cargo fmt --check
+	cargo clippy --release --locked --all-targets -- -D warnings
+	$(VENV)/bin/ruff check scripts
+	$(VENV)/bin/ruff format --check scripts
+	$(VENV)/bin/mypy
+
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.build: requirements/build.txt | $(VENV)/bin/pip
+	$(VENV)/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
+	ln -sfnr $(VENV)/lib/python3*/site-packages/torch $(VENV)/libtorch
+	touch $@
+
+$(VENV)/.test: requirements/test.txt $(VENV)/.build
+	$(VENV)/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
+	touch $@
+
+$(FIXTURES)/.made: $(VENV)/.test $(wildcard scripts/fixtures/*.py) data/preferences.csv
+	rm -rf $(FIXTURES)
+	$(VENV)/bin/python -m scripts.fixtures $(FIXTURES)
+	touch $@

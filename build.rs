@@ -1,0 +1,59 @@
+//! Compiles the C++ shim against the libtorch that `torch-sys` found.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+const SHIM: &str = "src/torch/shim";
+
+fn main() {
+    println!("cargo:rerun-if-changed={SHIM}");
+    let lib = env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder");
+    let lib = Path::new(&lib).canonicalize().expect("libtorch is missing: run `make setup` or set LIBTORCH");
+    let torch = lib.parent().expect("lib/ has a parent");
+    let has_cuda = lib.join("libtorch_cuda.so").exists();
+
+    let mut build = cc::Build::new();
+    build.cpp(true).std("c++17").opt_level(2).define("USE_DISTRIBUTED", None).define("USE_C10D_GLOO", None);
+    let mut includes = vec![
+        torch.join("include"),
+        torch.join("include/torch/csrc/api/include"),
+        Path::new(SHIM).join("stand_ins"),
+    ];
+    let mut files = vec!["allocator.cpp", "collectives.cpp", "runtime.cpp"];
+    match cuda_includes(torch).filter(|_| has_cuda) {
+        Some(cuda) => {
+            build.define("USE_C10D_NCCL", None);
+            includes.extend(cuda);
+            files.push("cuda.cpp");
+        }
+        None => {
+            if has_cuda {
+                println!("cargo:warning=no CUDA and NCCL headers found: this build will run on CPUs only");
+            }
+            files.push("no_cuda.cpp");
+        }
+    }
+    for include in includes {
+        build.flag("-isystem").flag(include);
+    }
+    build.files(files.iter().map(|file| Path::new(SHIM).join(file))).compile("zrl_shim");
+
+    // An RPATH, unlike a RUNPATH, wins over an LD_LIBRARY_PATH that holds another libtorch.
+    println!("cargo:rustc-link-arg=-Wl,--disable-new-dtags,-rpath,{}", lib.display());
+    if has_cuda {
+        // libtorch_cuda registers its kernels when loaded, so it must stay linked even if no symbol is used.
+        println!("cargo:rustc-link-arg=-Wl,--no-as-needed,-ltorch_cuda,-lc10_cuda,--as-needed");
+    }
+}
+
+/// The header folders of the NVIDIA wheels beside torch, or of a toolkit, if they hold all that NCCL needs.
+fn cuda_includes(torch: &Path) -> Option<Vec<PathBuf>> {
+    println!("cargo:rerun-if-env-changed=CUDA_HOME");
+    let wheels = torch.parent()?.join("nvidia").read_dir().into_iter().flatten().flatten();
+    let mut folders: Vec<_> = wheels.map(|wheel| wheel.path().join("include")).collect();
+    folders.sort();
+    folders.extend(env::var_os("CUDA_HOME").map(|home| Path::new(&home).join("include")));
+    folders.retain(|folder| folder.is_dir());
+    let found = |header: &str| folders.iter().any(|folder| folder.join(header).exists());
+    ["nccl.h", "cuda_runtime.h", "crt/host_config.h", "nv/target"].into_iter().all(found).then_some(folders)
+}

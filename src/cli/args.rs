@@ -1,0 +1,131 @@
+//! The arguments, parsed without side effects.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use crate::error::Result;
+use crate::recipe::{Dtype, Recipe};
+
+#[derive(Parser)]
+#[command(
+    version,
+    about,
+    after_help = "Exit status: 0 done, 1 failed, 2 bad usage or input, 75 stopped early and saved."
+)]
+pub(super) struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Train on chosen and rejected answers with DPO
+    Dpo(Training),
+    /// Fine-tune on answers
+    Sft(Training),
+    /// Score data.train under the reference, in file order
+    Logprobs {
+        #[command(flatten)]
+        job: Job,
+        /// A .csv, .jsonl, .parquet or .arrow file
+        #[arg(long, value_name = "FILE")]
+        output: PathBuf,
+    },
+    /// Print held-out metrics of the model against the reference
+    Eval {
+        #[command(flatten)]
+        job: Job,
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show what will be trained on, loading no weights
+    Data(Inspection),
+    /// Write a checkpoint as a folder that transformers loads
+    Export {
+        /// A checkpoint, or a run's folder for its latest one
+        checkpoint: PathBuf,
+        /// A new or empty folder
+        #[arg(long, value_name = "DIR")]
+        output: PathBuf,
+        /// auto is the precision that the run computed in
+        #[arg(long, value_enum, default_value = "auto")]
+        dtype: DtypeFlag,
+        /// The largest weights file [default: 5GB]
+        #[arg(long, value_name = "SIZE")]
+        shard_size: Option<ByteSize>,
+    },
+}
+
+#[derive(Args)]
+pub(super) struct Job {
+    /// A TOML file
+    recipe: PathBuf,
+    /// Processes to start on this machine [default: the visible GPUs, else 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub ranks: Option<u16>,
+    /// Override a key of the recipe, with a TOML value or a bare string
+    #[arg(long, value_name = "SECTION.KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl Job {
+    pub fn recipe(&self) -> Result<Recipe> {
+        Recipe::load(&self.recipe, &self.set)
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Training {
+    #[command(flatten)]
+    pub job: Job,
+    /// Remove what an earlier run wrote to output.dir, and start afresh
+    #[arg(long)]
+    pub overwrite: bool,
+}
+
+#[derive(Args)]
+pub(super) struct Inspection {
+    #[command(flatten)]
+    pub job: Job,
+    /// Print each row's token ids, as a line of JSON
+    #[arg(long)]
+    pub json: bool,
+    /// The command that will read the data [default: dpo for pairs, else sft]
+    #[arg(long = "for", value_enum, value_name = "COMMAND")]
+    pub reader: Option<Reader>,
+    /// Show the held-out rows instead
+    #[arg(long)]
+    pub held_out: bool,
+    /// Rows to print in full
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub samples: usize,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Reader {
+    Dpo,
+    Sft,
+}
+
+/// Mirrors `Dtype`, to keep clap out of the public API.
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum DtypeFlag {
+    Auto,
+    Bf16,
+    Fp16,
+    Fp32,
+}
+
+impl From<DtypeFlag> for Dtype {
+    fn from(flag: DtypeFlag) -> Self {
+        match flag {
+            DtypeFlag::Auto => Self::Auto,
+            DtypeFlag::Bf16 => Self::Bf16,
+            DtypeFlag::Fp16 => Self::Fp16,
+            DtypeFlag::Fp32 => Self::Fp32,
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! `zrl data`: exactly what will be trained on.
+
+use std::io::{self, Write};
+
+use serde_json::json;
+
+use super::args::{Inspection, Reader};
+use super::console::{Console, print_result};
+use crate::data::{Example, Purpose, Split, Tokenizer};
+use crate::error::{Error, Result};
+use crate::hub::Pins;
+use crate::report::Reporter;
+use crate::train::Corpus;
+
+/// Runs of row numbers that are printed for each reason. The store's summary has them all.
+const ROWS_NAMED: usize = 100;
+const BINS: usize = 8;
+const LONGEST_BAR: usize = 40;
+
+pub(super) fn show(request: &Inspection) -> Result<()> {
+    let (recipe, console) = (request.job.recipe()?, Console::new(true));
+    let purpose = match request.reader {
+        Some(Reader::Dpo) => Purpose::Pairs,
+        Some(Reader::Sft) => Purpose::Answers,
+        None => Purpose::Either,
+    };
+    let corpus = Corpus::open(&recipe, purpose, &Pins::default(), &console)?;
+    let split = if request.held_out { corpus.held_out.as_ref() } else { Some(&corpus.train) };
+    let split = split.ok_or_else(|| Error::Input("--held-out needs data.eval".into()))?;
+    let summary = &split.dataset.summary;
+    let warnings = [summary.guesses.clone(), summary.losses(ROWS_NAMED)].concat();
+    if request.json {
+        warnings.iter().for_each(|line| console.warn(line));
+        return print_result(|out| {
+            split.iter().try_for_each(|example| writeln!(out, "{}", as_json(&example)))
+        });
+    }
+    print_result(|out| {
+        writeln!(out, "{}\n{}", summary.layouts.join("\n"), summary.overview())?;
+        if let Some(held_out) = &corpus.held_out {
+            writeln!(out, "{} rows to train on, {} held out", corpus.train.len(), held_out.len())?;
+        }
+        if warnings.is_empty() {
+            writeln!(out, "Nothing is cut or dropped.")?;
+        } else {
+            writeln!(
+                out,
+                "{}\nRows count from 0. All are listed in {}",
+                warnings.join("\n"),
+                split.dataset.summary_path.display()
+            )?;
+        }
+        histogram(out, split)?;
+        split.iter().take(request.samples).try_for_each(|example| sample(out, &example, &corpus.tokenizer))
+    })
+}
+
+fn as_json(example: &Example) -> serde_json::Value {
+    let mut line = json!({ "row": example.row, "prompt_ids": example.prompt });
+    for (name, answer) in answer_names(example).iter().zip(&example.answers) {
+        line[format!("{name}_ids")] = json!(answer);
+    }
+    if !example.unscored.is_empty() {
+        line["completion_mask"] =
+            (0..example.answers[0].len()).map(|index| u8::from(example.is_scored(index))).collect();
+    }
+    line
+}
+
+fn answer_names(example: &Example) -> &'static [&'static str] {
+    if example.answers.len() == 2 { &["chosen", "rejected"] } else { &["completion"] }
+}
+
+fn histogram(out: &mut dyn Write, split: &Split) -> io::Result<()> {
+    let length =
+        |example: Example| example.prompt.len() + example.answers.iter().map(Vec::len).max().unwrap_or(0);
+    let mut lengths: Vec<_> = split.iter().map(length).collect();
+    lengths.sort_unstable();
+    let (shortest, median, longest) = (lengths[0], lengths[lengths.len() / 2], lengths[lengths.len() - 1]);
+    writeln!(out, "\nTokens in the prompt and its longer answer: {shortest} to {longest}, median {median}")?;
+    let width = (longest - shortest + 1).div_ceil(BINS);
+    let below = |bound| lengths.partition_point(|&length| length < bound);
+    let bins: Vec<_> = (shortest..=longest)
+        .step_by(width)
+        .map(|start| (start, below(start + width) - below(start)))
+        .collect();
+    let fullest = bins.iter().map(|(_, rows)| *rows).max().unwrap_or(1);
+    for (start, rows) in bins {
+        let bar = "#".repeat((rows * LONGEST_BAR).div_ceil(fullest));
+        writeln!(out, "{start:>7} - {:<7} {bar:<LONGEST_BAR$} {rows}", start + width - 1)?;
+    }
+    Ok(())
+}
+
+fn sample(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) -> io::Result<()> {
+    // Control characters are spelt out, so that line ends show and data cannot drive the terminal.
+    let spell =
+        |letter: char| if letter.is_control() { letter.escape_default().to_string() } else { letter.into() };
+    let text = |ids: &[u32]| tokenizer.decode(ids).chars().map(spell).collect::<String>();
+    writeln!(
+        out,
+        "\nRow {}, with scored tokens in ⟦ ⟧\n{:>10}  {}",
+        example.row,
+        "prompt",
+        text(&example.prompt)
+    )?;
+    for (name, answer) in answer_names(example).iter().zip(&example.answers) {
+        let (mut marked, mut start) = (String::new(), 0);
+        for context in &example.unscored {
+            marked += &format!("⟦{}⟧{}", text(&answer[start..context.start]), text(&answer[context.clone()]));
+            start = context.end;
+        }
+        writeln!(out, "{name:>10}  {marked}⟦{}⟧", text(&answer[start..]))?;
+    }
+    Ok(())
+}

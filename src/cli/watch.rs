@@ -1,0 +1,211 @@
+//! Notices a rank that has failed, died or frozen, and ends every other with one message that names it.
+//!
+//! Collectives cannot do this: they notice only when next called, and do not say who is missing. So each rank keeps
+//! a line to rank 0, on threads of its own, over which go heartbeats and last words and never any tensor.
+
+use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{sleep, spawn};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::console::{print_error, status_of};
+use super::{exit, launch};
+use crate::error::{Error, Result};
+use crate::torch::{Seat, World};
+
+const HEARTBEAT: Duration = Duration::from_millis(250);
+const POLL: Duration = Duration::from_millis(5);
+/// Time for a better account of a failure to arrive, or for another rank to print its own.
+const MOMENT: Duration = Duration::from_millis(500);
+
+#[derive(Serialize, Deserialize)]
+enum Word {
+    Alive,
+    /// The sender has finished, so its silence means nothing.
+    Leaving,
+    /// `lost` is the rank that cannot speak for itself, if there is one.
+    Verdict {
+        error: Error,
+        lost: Option<usize>,
+    },
+}
+
+#[derive(Clone)]
+pub(super) struct Watch(Arc<Lines>);
+
+struct Lines {
+    seat: Seat,
+    /// Rank 0 has one to every other rank.
+    streams: Vec<Mutex<TcpStream>>,
+    left: AtomicUsize,
+    ending: AtomicBool,
+}
+
+impl Watch {
+    /// Collective. A rank that is alone needs none.
+    pub fn start(world: &World, timeout: Duration) -> Result<Option<Self>> {
+        if world.size() == 1 {
+            return Ok(None);
+        }
+        let peers = connect(world, timeout)?;
+        let streams =
+            peers.iter().map(|(_, stream)| stream.try_clone().map(Mutex::new)).collect::<io::Result<_>>();
+        let (left, ending) = Default::default();
+        let watch = Self(Arc::new(Lines {
+            seat: world.seat.clone(),
+            streams: streams.map_err(no_line)?,
+            left,
+            ending,
+        }));
+        for (rank, stream) in peers {
+            let watch = watch.clone();
+            spawn(move || watch.listen(rank, stream, timeout));
+        }
+        let heart = watch.clone();
+        spawn(move || {
+            loop {
+                heart.send(&Word::Alive);
+                sleep(HEARTBEAT);
+            }
+        });
+        Ok(Some(watch))
+    }
+
+    /// Waits for the other end to finish too: rank 0 may hold the store, and a launcher may kill all when one exits.
+    pub fn leave(self, status: u8) -> u8 {
+        let is_first = self.0.seat.rank == 0;
+        if !is_first {
+            self.send(&Word::Leaving);
+        }
+        while self.0.left.load(Ordering::SeqCst) < self.0.streams.len() {
+            sleep(POLL);
+        }
+        if is_first {
+            self.send(&Word::Leaving);
+        }
+        status
+    }
+
+    /// Ends every rank over this rank's error.
+    pub fn fail(self, error: Error) -> ! {
+        if matches!(error, Error::Link(_)) {
+            // This is a symptom. The cause is on its way.
+            sleep(4 * MOMENT);
+        }
+        if self.0.seat.rank != 0 {
+            // Ranks that agreed on an error all have it, and rank 0's own account comes first.
+            sleep(MOMENT / 5);
+            let named = |text: String| {
+                if text.starts_with("rank ") { text } else { format!("on rank {}: {text}", self.0.seat.rank) }
+            };
+            let error = if let Error::Input(text) = &error {
+                Error::Input(named(text.clone()))
+            } else {
+                Error::Failure(named(error.to_string()))
+            };
+            self.send(&Word::Verdict { error, lost: None });
+            // Rank 0's answer ends this process, unless rank 0 is frozen.
+            sleep(4 * MOMENT);
+        }
+        self.end(&error, None)
+    }
+
+    fn listen(&self, rank: usize, stream: TcpStream, timeout: Duration) {
+        let mut lines = BufReader::new(stream).lines();
+        let fate = loop {
+            match lines.next().map(|line| line.map(|line| serde_json::from_str(&line))) {
+                Some(Ok(Ok(Word::Alive))) => {}
+                Some(Ok(Ok(Word::Leaving))) => {
+                    self.0.left.fetch_add(1, Ordering::SeqCst);
+                    return;
+                }
+                Some(Ok(Ok(Word::Verdict { error, lost }))) => self.end(&error, lost),
+                Some(Err(error)) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
+                    let waited = humantime::format_duration(timeout);
+                    break format!(
+                        "has been silent for {waited} (train.timeout): it is frozen, or the link to it is cut"
+                    );
+                }
+                _ => break "has died".into(),
+            }
+        };
+        if launch::started_this_process() {
+            // The launcher knows which signal it was, and says so first.
+            sleep(MOMENT);
+        }
+        self.end(&Error::Failure(format!("rank {rank} {fate}")), Some(rank));
+    }
+
+    /// The first rank of each machine prints, or the second if the first is the one that was lost.
+    fn end(&self, error: &Error, lost: Option<usize>) -> ! {
+        let Lines { seat, ending, .. } = &*self.0;
+        while ending.swap(true, Ordering::SeqCst) {
+            sleep(MOMENT);
+        }
+        if seat.local_rank == usize::from(lost == Some(seat.rank - seat.local_rank)) {
+            print_error(error);
+        }
+        if seat.rank == 0 {
+            self.send(&Word::Verdict { error: error.clone(), lost });
+        }
+        // Closing at once could reset the lines before the verdict is read, or get the printing rank killed.
+        sleep(MOMENT / 5);
+        exit(status_of(error))
+    }
+
+    fn send(&self, word: &Word) {
+        let line = serde_json::to_string(word).unwrap_or_default() + "\n";
+        for mut stream in self.0.streams.iter().filter_map(|stream| stream.lock().ok()) {
+            // A broken line is for its listener to report.
+            let _ = stream.write_all(line.as_bytes());
+        }
+    }
+}
+
+/// This rank's lines, each with the rank at its other end.
+fn connect(world: &World, timeout: Duration) -> Result<Vec<(usize, TcpStream)>> {
+    let (first_rank, listening) = world.first_rank_addresses()?;
+    let mut listener = None;
+    let port = world.on_first_rank(|| {
+        let bound = TcpListener::bind((listening, 0)).and_then(|bound| listener.insert(bound).local_addr());
+        Ok(bound.map_err(no_line)?.port())
+    })?;
+    let set_up = |stream: &TcpStream| {
+        stream.set_nodelay(true)?;
+        stream.set_write_timeout(Some(MOMENT))?;
+        stream.set_read_timeout(Some(timeout))
+    };
+    let Some(listener) = listener else {
+        let mut stream = TcpStream::connect_timeout(&(first_rank, port).into(), timeout).map_err(no_line)?;
+        set_up(&stream)
+            .and_then(|()| stream.write_all(&(world.rank() as u32).to_le_bytes()))
+            .map_err(no_line)?;
+        return Ok(vec![(0, stream)]);
+    };
+    listener.set_nonblocking(true).map_err(no_line)?;
+    let (mut peers, began) = (Vec::new(), Instant::now());
+    while peers.len() < world.size() - 1 {
+        match listener.accept() {
+            Ok((mut stream, _)) => {
+                let mut rank = [0; 4];
+                let rank = set_up(&stream)
+                    .and_then(|()| stream.read_exact(&mut rank))
+                    .map(|()| u32::from_le_bytes(rank) as usize);
+                peers.extend(
+                    rank.ok().filter(|rank| (1..world.size()).contains(rank)).map(|rank| (rank, stream)),
+                );
+            }
+            Err(error) if began.elapsed() > timeout => return Err(no_line(error)),
+            Err(_) => sleep(POLL),
+        }
+    }
+    Ok(peers)
+}
+
+fn no_line(error: io::Error) -> Error {
+    Error::Link(format!("cannot open a line between rank 0 and the other ranks: {error}"))
+}

@@ -1,0 +1,59 @@
+//! Deals a batch to the ranks, and each rank's hand into packs.
+
+use std::cmp::Reverse;
+
+use super::{Example, Pack};
+use crate::error::Result;
+
+/// One pass's work on this rank.
+#[derive(Default)]
+pub(crate) struct Hand {
+    pub pack: Pack,
+    /// The indices in the batch of the pack's examples, in order.
+    pub examples: Vec<usize>,
+}
+
+/// This rank's packs. Every rank works out the whole deal, and so gets the same number without a word exchanged.
+pub(crate) fn deal(batch: &[Example], micro_tokens: usize, rank: usize, ranks: usize) -> Result<Vec<Hand>> {
+    let costs: Vec<_> = batch.iter().map(Example::cost).collect();
+    let mut plans: Vec<_> =
+        balance(&costs, ranks).iter().map(|share| fill(share, &costs, micro_tokens)).collect();
+    let passes = plans.iter().map(Vec::len).max().unwrap_or(0);
+    let mut own = plans.swap_remove(rank);
+    own.resize(passes, Vec::new());
+    let hand = |examples: Vec<usize>| {
+        let mut pack = Pack::new();
+        examples.iter().try_for_each(|&index| batch[index].add_to(&mut pack))?;
+        Ok(Hand { pack, examples })
+    };
+    own.into_iter().map(hand).collect()
+}
+
+/// Gives each example, the costliest first, to the rank that has least so far.
+fn balance(costs: &[usize], ranks: usize) -> Vec<Vec<usize>> {
+    let mut order: Vec<_> = (0..costs.len()).collect();
+    order.sort_by_key(|&index| Reverse(costs[index]));
+    let mut shares = vec![(0, Vec::new()); ranks];
+    for index in order {
+        if let Some((load, share)) = shares.iter_mut().min_by_key(|(load, _)| *load) {
+            *load += costs[index];
+            share.push(index);
+        }
+    }
+    shares.into_iter().map(|(_, share)| share).collect()
+}
+
+/// Puts each example into the first pack that has room. One over the budget gets a pack of its own.
+fn fill(share: &[usize], costs: &[usize], budget: usize) -> Vec<Vec<usize>> {
+    let mut packs: Vec<(usize, Vec<usize>)> = Vec::new();
+    for &index in share {
+        match packs.iter_mut().find(|(used, _)| used + costs[index] <= budget) {
+            Some((used, pack)) => {
+                *used += costs[index];
+                pack.push(index);
+            }
+            None => packs.push((costs[index], vec![index])),
+        }
+    }
+    packs.into_iter().map(|(_, pack)| pack).collect()
+}

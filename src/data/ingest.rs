@@ -1,0 +1,182 @@
+//! Takes records from the readers, tokenises them in parallel, and writes what is kept to the store.
+
+use rayon::prelude::*;
+
+use super::read::{Batch, DataFile, Record, Sink, read};
+use super::rows::{Layout, Sample};
+use super::store::StoreWriter;
+use super::summary::{Fate, Summary};
+use super::text::{Encoder, Limits, Rejection};
+use super::{Example, Preparer, Purpose};
+use crate::error::{Error, Result, bad_input};
+
+/// Few enough that a broken template is found out at once.
+const FIRST_ROWS: usize = 4;
+
+pub(super) struct Ingest<'run> {
+    preparer: &'run Preparer<'run>,
+    encoder: &'run Encoder<'run>,
+    limits: Limits,
+    threads: rayon::ThreadPool,
+    store: &'run mut StoreWriter,
+    summary: Summary,
+    /// The number of answers in every example so far.
+    answers: Option<usize>,
+    /// The file being read, its columns so far, and what they mean.
+    file: &'run str,
+    columns: Vec<String>,
+    layout: Option<Layout>,
+}
+
+impl<'run> Ingest<'run> {
+    pub fn run(
+        preparer: &'run Preparer,
+        encoder: &'run Encoder,
+        files: &'run [DataFile],
+        store: &'run mut StoreWriter,
+    ) -> Result<Summary> {
+        let threads =
+            rayon::ThreadPoolBuilder::new().build().map_err(|error| Error::Failure(error.to_string()))?;
+        let limits = Limits::new(preparer.settings, preparer.tokenizer.bos());
+        let (summary, answers, file, columns, layout) = Default::default();
+        let mut ingest =
+            Self { preparer, encoder, limits, threads, store, summary, answers, file, columns, layout };
+        for file in files {
+            (ingest.file, ingest.columns, ingest.layout) = (&file.name, Vec::new(), None);
+            read(file, &mut ingest)?;
+            ingest
+                .summary
+                .layouts
+                .extend(ingest.layout.iter().map(|layout| format!("{}: {layout}", file.name)));
+        }
+        preparer.report.progress("tokenising", ingest.summary.records, ingest.summary.records, "rows");
+        if ingest.summary.kept == 0 {
+            bad_input!("{} has no usable row: {}", ingest.file, ingest.why_nothing_is_usable());
+        }
+        Ok(ingest.summary)
+    }
+
+    fn why_nothing_is_usable(&self) -> String {
+        let summary = &self.summary;
+        let blank_side = [Fate::EmptyAnswer, Fate::EmptyRejected]
+            .iter()
+            .position(|&fate| summary.count(fate) == summary.records);
+        match blank_side.and_then(|side| self.layout.as_ref()?.answer_column(side)) {
+            _ if summary.records == 0 => "it has no rows at all".into(),
+            Some(column) => format!("the column `{column}` is empty in every row"),
+            None => summary.losses(10).join("; "),
+        }
+    }
+
+    /// JSON rows may bring optional keys at any point, so the layout is found anew for each new column.
+    fn update_layout(&mut self, columns: Vec<String>) -> Result<()> {
+        let new: Vec<_> = columns.into_iter().filter(|column| !self.columns.contains(column)).collect();
+        if new.is_empty() {
+            return Ok(());
+        }
+        self.columns.extend(new);
+        let layout =
+            self.detect(&self.columns).map_err(|reason| Error::Input(format!("{}: {reason}", self.file)))?;
+        if let Some(earlier) = self.layout.as_ref().filter(|earlier| earlier.shape != layout.shape) {
+            bad_input!("{} begins as {earlier} and goes on as {layout}. Choose with data.columns", self.file);
+        }
+        self.layout = Some(layout);
+        Ok(())
+    }
+
+    fn detect(&self, columns: &[String]) -> Result<Layout, String> {
+        Layout::detect(columns, &self.preparer.settings.columns, self.preparer.purpose)
+    }
+
+    fn process(&mut self, records: &[Record], unit: &str) -> Result<()> {
+        let worker = Worker {
+            encoder: self.encoder,
+            limits: &self.limits,
+            layout: self.layout.as_ref(),
+            purpose: self.preparer.purpose,
+        };
+        let outcomes: Vec<_> =
+            self.threads.install(|| records.par_iter().map(|record| worker.example(record)).collect());
+        let mut kept = Vec::new();
+        for (record, outcome) in records.iter().zip(outcomes) {
+            let row = self.summary.records;
+            self.summary.records += 1;
+            let place = || format!("{}, {unit} {}", self.file, record.line);
+            match outcome {
+                Ok((example, _))
+                    if *self.answers.get_or_insert(example.answers.len()) != example.answers.len() =>
+                {
+                    bad_input!("{}: pairs and single answers cannot be used together", place());
+                }
+                Ok((example, fates)) => {
+                    fates.into_iter().for_each(|fate| self.summary.add(fate, row));
+                    let tokens = example.answers.iter().flatten().chain(&example.prompt);
+                    self.summary.largest_token =
+                        tokens.fold(self.summary.largest_token, |largest, &token| largest.max(token));
+                    self.summary.kept += 1;
+                    kept.push(Example { row, ..example });
+                }
+                Err(Rejection::Dropped(fate)) => self.summary.add(fate, row),
+                Err(Rejection::Malformed(reason)) if self.preparer.settings.skip_bad_rows => {
+                    self.summary.add_fault(row, format!("{}: {reason}", place()));
+                }
+                Err(Rejection::Malformed(reason)) => {
+                    bad_input!(
+                        "{}: {reason}\n  To leave out such rows, set data.skip_bad_rows = true",
+                        place()
+                    );
+                }
+                Err(Rejection::Hopeless(reason)) => bad_input!("{}: {reason}", place()),
+            }
+        }
+        if kept.is_empty() { Ok(()) } else { self.store.write(&kept) }
+    }
+}
+
+impl Sink for Ingest<'_> {
+    fn uses(&self, columns: &[String]) -> Vec<String> {
+        self.detect(columns).map(|layout| layout.columns()).unwrap_or_default()
+    }
+
+    fn assume(&mut self, guess: &str) {
+        self.summary.guesses.push(format!("{} {guess}", self.file));
+    }
+
+    fn take(&mut self, Batch { columns, records, has_lines }: Batch) -> Result<()> {
+        self.update_layout(columns)?;
+        let (first, rest) =
+            records.split_at(if self.summary.records == 0 { records.len().min(FIRST_ROWS) } else { 0 });
+        for records in [first, rest] {
+            self.process(records, if has_lines { "line" } else { "record" })?;
+        }
+        self.preparer.report.progress("tokenising", self.summary.records, 0, "rows");
+        Ok(())
+    }
+}
+
+/// What the threads share.
+struct Worker<'run> {
+    encoder: &'run Encoder<'run>,
+    limits: &'run Limits,
+    layout: Option<&'run Layout>,
+    purpose: Purpose,
+}
+
+impl Worker<'_> {
+    fn example(&self, record: &Record) -> Result<(Example, Vec<Fate>), Rejection> {
+        let fields = record.fields.as_ref().map_err(Clone::clone)?;
+        let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
+        let mut fates = Vec::new();
+        let mut example = self.encoder.encode(Sample::read(fields, layout, self.purpose)?, &mut fates)?;
+        let refuse_equal = |example: &Example, fate| match &example.answers[..] {
+            [chosen, rejected] if self.purpose != Purpose::Scoring && chosen == rejected => {
+                Err(Rejection::Dropped(fate))
+            }
+            _ => Ok(()),
+        };
+        refuse_equal(&example, Fate::Equal)?;
+        self.limits.fit(&mut example, &mut fates).map_err(Rejection::Dropped)?;
+        refuse_equal(&example, Fate::EqualOnceCut)?;
+        Ok((example, fates))
+    }
+}

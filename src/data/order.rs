@@ -1,0 +1,103 @@
+//! Which examples are held out, and the order of the rest.
+//!
+//! Both come from hashes of the seed, so they need no saved state and are the same in every version.
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{Dataset, Example};
+use crate::error::{Result, bad_input};
+
+/// Some of a data set's examples, in file order.
+pub(crate) struct Split {
+    pub dataset: Rc<Dataset>,
+    members: Vec<usize>,
+}
+
+impl Split {
+    pub fn whole(dataset: Dataset) -> Self {
+        Self { members: (0..dataset.len()).collect(), dataset: Rc::new(dataset) }
+    }
+
+    /// What is left to train on, and about `share` of the examples. Rows with one prompt stay together.
+    pub fn hold_out(self, share: f64, seed: u64) -> Result<(Self, Self)> {
+        let Self { dataset, members } = self;
+        let lot = |index: usize| xxh3_64_with_seed(&dataset.prompt_key(index).to_le_bytes(), seed);
+        let mut lots: Vec<_> = members.iter().map(|&index| lot(index)).collect();
+        lots.sort_unstable();
+        let wanted = ((share * lots.len() as f64).round() as usize).clamp(1, lots.len());
+        // The last prompt is always left to train on.
+        let Some(&last_held) = lots[..wanted].iter().rfind(|&lot| Some(lot) != lots.last()) else {
+            bad_input!("data.eval cannot hold out a fraction, since every row has the same prompt");
+        };
+        let (held, left) = members.into_iter().partition(|&index| lot(index) <= last_held);
+        Ok((Self { dataset: dataset.clone(), members: left }, Self { dataset, members: held }))
+    }
+
+    pub fn len(&self) -> usize {
+        self.members.len()
+    }
+
+    pub fn get(&self, index: usize) -> Example {
+        self.dataset.get(self.members[index])
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Example> {
+        self.members.iter().map(|&index| self.dataset.get(index))
+    }
+
+    pub fn batches(&self, size: usize) -> impl ExactSizeIterator<Item = Vec<Example>> {
+        self.members.chunks(size).map(|batch| batch.iter().map(|&index| self.dataset.get(index)).collect())
+    }
+
+    /// How many of these examples have a prompt that `other` has too.
+    pub fn shared_prompts(&self, other: &Self) -> usize {
+        let theirs: BTreeSet<_> =
+            other.members.iter().map(|&index| other.dataset.prompt_key(index)).collect();
+        self.members.iter().filter(|&&index| theirs.contains(&self.dataset.prompt_key(index))).count()
+    }
+}
+
+/// The batch of each step. An epoch's last batch may be smaller.
+pub(crate) struct Order {
+    examples: usize,
+    batch_size: usize,
+    /// Absent for file order.
+    seed: Option<u64>,
+    /// The latest epoch, and its order.
+    epoch: Option<(u64, Vec<usize>)>,
+}
+
+impl Order {
+    pub fn new(examples: usize, batch_size: usize, seed: Option<u64>) -> Self {
+        Self { examples, batch_size: batch_size.min(examples), seed, epoch: None }
+    }
+
+    pub fn steps_in_an_epoch(&self) -> u64 {
+        self.examples.div_ceil(self.batch_size) as u64
+    }
+
+    /// Steps count from 1.
+    pub fn batch(&mut self, step: u64, split: &Split) -> Vec<Example> {
+        let (epoch, index) =
+            ((step - 1) / self.steps_in_an_epoch(), ((step - 1) % self.steps_in_an_epoch()) as usize);
+        self.epoch.take_if(|(known, _)| *known != epoch);
+        let (_, order) = self.epoch.get_or_insert_with(|| {
+            let mut order: Vec<_> = (0..self.examples).collect();
+            if let Some(seed) = self.seed {
+                order.sort_by_cached_key(|&index| {
+                    xxh3_64_with_seed(&[epoch, index as u64].map(u64::to_le_bytes).concat(), seed)
+                });
+            }
+            (epoch, order)
+        });
+        order
+            .iter()
+            .skip(index * self.batch_size)
+            .take(self.batch_size)
+            .map(|&index| split.get(index))
+            .collect()
+    }
+}

@@ -1,0 +1,132 @@
+//! Finds the token store for some files, or builds it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use chrono::{Local, NaiveDateTime};
+
+use super::ingest::Ingest;
+use super::read::{DataFile, locate};
+use super::store::StoreWriter;
+use super::text::{ChatTemplate, Encoder, Wrapping};
+use super::{Dataset, Purpose, Tokenizer};
+use crate::error::{AtPath, Error, Result, bad_input};
+use crate::hub::Pins;
+use crate::recipe::{DataSettings, Files};
+use crate::report::Reporter;
+use crate::storage::{fingerprint, fingerprint_file, lock, read_json, read_text, write_json};
+
+/// Raise it whenever the same files and settings would give another store.
+const FORMAT: u32 = 1;
+const DATE_PIN: &str = "template date";
+
+pub(crate) struct Preparer<'run> {
+    pub tokenizer: &'run Tokenizer,
+    pub settings: &'run DataSettings,
+    pub purpose: Purpose,
+    pub cache_dir: PathBuf,
+    pub pins: &'run Pins,
+    pub report: &'run dyn Reporter,
+}
+
+impl Preparer<'_> {
+    /// `splits` are the names to look for in a folder that holds several.
+    pub fn prepare(&self, files: &Files, splits: &[&str]) -> Result<Dataset> {
+        let files = locate(files, splits, self.pins, self.report)?;
+        let contents = self.contents(&files)?;
+        let (wrapping, templates) = self.templates()?;
+        let DataSettings { max_length, overlong, min_prompt_length, skip_bad_rows, columns, .. } =
+            self.settings;
+        let names: Vec<_> = files.iter().map(|file| &file.name).collect();
+        let key = fingerprint(&(
+            (FORMAT, env!("CARGO_PKG_VERSION"), names, &contents, &self.tokenizer.fingerprint),
+            (
+                self.template_fingerprint()?,
+                self.purpose,
+                max_length,
+                overlong,
+                min_prompt_length,
+                skip_bad_rows,
+                columns,
+            ),
+        ));
+        let stores = self.cache_dir.join("tokens");
+        let _lock = lock(&stores.join(format!("{key}.lock"))).map_err(|error| {
+            Error::Input(format!("{error}. Set output.cache_dir to a folder that can be written"))
+        })?;
+        let prints_date = templates.values().any(|source| source.contains("strftime_now"));
+        let now = if prints_date {
+            self.date(&stores.join(format!("{key}.date")))?
+        } else {
+            NaiveDateTime::default()
+        };
+        let folder = stores.join(fingerprint(&(key, now.to_string())));
+
+        let dataset = Dataset::open(&folder, &self.cache_dir).or_else(|_| {
+            if folder.exists() {
+                std::fs::remove_dir_all(&folder).writing(&folder)?;
+            }
+            let compile = || ChatTemplate::compile(&templates, &self.tokenizer.named_tokens, now);
+            let template = (!templates.is_empty()).then(compile).transpose();
+            let template = template
+                .map_err(|reason| Error::Input(format!("the chat template is not valid: {reason}")))?;
+            let encoder = Encoder { tokenizer: self.tokenizer, template, wrapping };
+            let mut store = StoreWriter::new(&folder)?;
+            let summary = Ingest::run(self, &encoder, &files, &mut store)?;
+            if self.contents(&files)? != contents {
+                bad_input!("{} changed while it was being read", files[0].name);
+            }
+            // Without locks, another machine may have finished the same store first.
+            let committed = store.commit(summary, &self.cache_dir);
+            Dataset::open(&folder, &self.cache_dir).or_else(|error| committed.and(Err(error)))
+        })?;
+        Ok(dataset.read_from(fingerprint(&contents), files.into_iter().map(|file| file.path).collect()))
+    }
+
+    pub fn template_fingerprint(&self) -> Result<String> {
+        let (wrapping, templates) = self.templates()?;
+        Ok(fingerprint(&(wrapping as u8, templates)))
+    }
+
+    /// The file that `data.template` names, if it names one.
+    pub fn template_file(&self) -> Option<&Path> {
+        let name = self.settings.template.as_str();
+        (!["auto", "chat", "none"].contains(&name)).then_some(Path::new(name))
+    }
+
+    fn contents(&self, files: &[DataFile]) -> Result<Vec<String>> {
+        files.iter().map(|file| fingerprint_file(&file.path, &self.cache_dir)).collect()
+    }
+
+    fn templates(&self) -> Result<(Wrapping, BTreeMap<String, String>)> {
+        let own = &self.tokenizer.templates;
+        Ok(match self.settings.template.as_str() {
+            "none" => (Wrapping::Never, BTreeMap::new()),
+            "auto" if !own.contains_key("default") => (Wrapping::Auto, BTreeMap::new()),
+            "auto" => (Wrapping::Auto, own.clone()),
+            "chat" if own.contains_key("default") => (Wrapping::Always, own.clone()),
+            "chat" => bad_input!(
+                "data.template is \"chat\", but the model has no chat template. Name a .jinja file"
+            ),
+            file if Path::new(file).is_file() => {
+                (Wrapping::Always, [("default".into(), read_text(Path::new(file))?)].into())
+            }
+            other => bad_input!(
+                "data.template must be \"auto\", \"chat\", \"none\" or a file, and there is no file {other}"
+            ),
+        })
+    }
+
+    /// The moment at which this run began, or else at which these files were first prepared.
+    fn date(&self, memo: &Path) -> Result<NaiveDateTime> {
+        let known =
+            self.pins.get(DATE_PIN).or_else(|| read_json(memo).ok()).and_then(|text| text.parse().ok());
+        let now = known.unwrap_or_else(|| Local::now().naive_local());
+        let text = now.format("%Y-%m-%dT%H:%M:%S").to_string();
+        if !memo.exists() {
+            write_json(memo, &text)?;
+        }
+        self.pins.set(DATE_PIN, &text);
+        text.parse().reading(memo)
+    }
+}

@@ -1,0 +1,165 @@
+//! One cell: text, or messages in any of the ways in which they are written.
+
+use serde_json::{Map, Value, json};
+
+use super::parse_repr;
+
+/// With a `role` and, unless it only calls tools, a `content` that is text. Other keys are the template's business.
+#[derive(Clone, Debug, PartialEq)]
+pub(in crate::data) struct Message(pub Map<String, Value>);
+
+impl Message {
+    pub fn new(role: &str, content: &str) -> Self {
+        Self([("role".into(), role.into()), ("content".into(), content.into())].into_iter().collect())
+    }
+
+    pub fn role(&self) -> &str {
+        self.text("role")
+    }
+
+    pub fn content(&self) -> &str {
+        self.text("content")
+    }
+
+    pub fn is_answer(&self) -> bool {
+        self.role() == "assistant"
+    }
+
+    pub fn is_blank(&self) -> bool {
+        let calls_tools =
+            self.0.get("tool_calls").and_then(Value::as_array).is_some_and(|calls| !calls.is_empty());
+        self.content().trim().is_empty() && !calls_tools
+    }
+
+    /// OpenAI's files give an answer that is not to be learnt a weight of 0.
+    pub fn is_scored(&self) -> bool {
+        self.is_answer() && !self.is_blank() && self.0.get("weight").and_then(Value::as_f64) != Some(0.0)
+    }
+
+    fn text(&self, key: &str) -> &str {
+        self.0.get(key).and_then(Value::as_str).unwrap_or_default()
+    }
+
+    fn read(value: &Value) -> Result<Self, String> {
+        let Some(mut fields) = value.as_object().cloned().filter(|_| is_message(value)) else {
+            return Err("holds a list with an item that has no `role` or `from`".into());
+        };
+        fields.retain(|key, value| !value.is_null() || key == "content");
+        let is_sharegpt = !fields.contains_key("role");
+        let [role, content] = if is_sharegpt { ["from", "value"] } else { ["role", "content"] };
+        let (role, content) =
+            (value[role].as_str().unwrap_or_default().trim().to_lowercase(), &value[content]);
+        let role = match role.as_str() {
+            "human" | "user" => "user",
+            "gpt" | "chatgpt" | "bard" | "bing" | "bot" | "model" | "ai" | "assistant" => "assistant",
+            "observation" => "tool",
+            "function_call" => return Self::tool_call(content),
+            known @ ("system" | "developer" | "tool" | "ipython" | "function" | "environment") => known,
+            other => return Err(format!("has a message with the unknown role `{other}`")),
+        };
+        fields.retain(|key, _| !is_sharegpt || !["from", "value"].contains(&key.as_str()));
+        fields.insert("role".into(), role.into());
+        match content {
+            Value::Null if fields.contains_key("tool_calls") => {}
+            Value::Null => return Err("has a message with no content".into()),
+            content => drop(fields.insert("content".into(), flatten(content)?.into())),
+        }
+        let reasoning =
+            ["reasoning_content", "thinking", "reasoning"].iter().find_map(|key| fields.get(*key)).cloned();
+        if let Some(reasoning) = reasoning {
+            // Templates read it under either name, so transformers passes both.
+            fields.entry("thinking").or_insert(reasoning.clone());
+            fields.insert("reasoning_content".into(), reasoning);
+        }
+        Ok(Self(fields))
+    }
+
+    /// ShareGPT writes a call, or a list of them, as JSON text.
+    fn tool_call(content: &Value) -> Result<Self, String> {
+        let calls = structured(content)
+            .map_err(|reason| format!("has a function call that cannot be read: {reason}"))?;
+        let calls = calls.as_array().map_or(std::slice::from_ref(&calls), Vec::as_slice);
+        let mut message = Self::new("assistant", "");
+        let calls = calls.iter().map(|call| json!({ "type": "function", "function": call }));
+        message.0.insert("tool_calls".into(), calls.collect());
+        Ok(message)
+    }
+}
+
+fn is_message(value: &Value) -> bool {
+    let has = |key| value.get(key).is_some();
+    (value["role"].is_string() && (has("content") || has("tool_calls")))
+        || (value["from"].is_string() && has("value"))
+}
+
+/// Content may be a list of typed parts.
+fn flatten(content: &Value) -> Result<String, String> {
+    match content {
+        Value::String(text) => Ok(text.clone()),
+        Value::Array(parts) => {
+            let texts: Option<String> = parts.iter().map(|part| part["text"].as_str()).collect();
+            texts.ok_or_else(|| "has a message with a part that is not text".into())
+        }
+        other => Ok(other.to_string()),
+    }
+}
+
+pub(super) enum Cell {
+    Text(String),
+    /// With the tools that came in the same cell, or null.
+    Messages(Vec<Message>, Value),
+}
+
+impl Cell {
+    /// An error completes "the column ...".
+    pub fn read(value: &Value) -> Result<Self, String> {
+        match value {
+            Value::Null => Ok(Self::Text(String::new())),
+            Value::Bool(_) | Value::Number(_) => Ok(Self::Text(value.to_string())),
+            Value::String(text) if !mentions_messages(text) => Ok(Self::Text(text.clone())),
+            Value::String(text) => match structured(value) {
+                Ok(inner) if holds_messages(&inner) => Self::read(&inner),
+                Err(reason) if begins_as_messages(text) => {
+                    Err(format!("holds messages that cannot be read: {reason}"))
+                }
+                _ => Ok(Self::Text(text.clone())),
+            },
+            Value::Array(items) => {
+                Ok(Self::Messages(items.iter().map(Message::read).collect::<Result<_, _>>()?, Value::Null))
+            }
+            Value::Object(_) if is_message(value) => {
+                Ok(Self::Messages(vec![Message::read(value)?], Value::Null))
+            }
+            Value::Object(_) => match Self::read(&value["messages"])? {
+                Self::Messages(messages, _) => Ok(Self::Messages(messages, value["tools"].clone())),
+                Self::Text(_) => Err("holds neither text nor messages".into()),
+            },
+        }
+    }
+}
+
+fn holds_messages(value: &Value) -> bool {
+    is_message(value) || is_message(&value[0]) || is_message(&value["messages"][0])
+}
+
+fn mentions_messages(text: &str) -> bool {
+    text.trim_start().starts_with(['[', '{']) && (text.contains("role") || text.contains("from"))
+}
+
+/// Such text is a damaged list of messages, and must not be trained on as it stands.
+fn begins_as_messages(text: &str) -> bool {
+    let start: String =
+        text.chars().filter(|letter| !letter.is_whitespace() && !"'\"".contains(*letter)).take(12).collect();
+    let has_key = |key: &str| text.contains(&format!("'{key}':")) || text.contains(&format!("\"{key}\":"));
+    let pairs = [("role", "content"), ("content", "role"), ("from", "value"), ("value", "from")];
+    pairs.iter().any(|(first, other)| start.starts_with(&format!("[{{{first}:")) && has_key(other))
+}
+
+/// A cell that must be a list or a dict, and may be one written as text. A blank one is null.
+pub(super) fn structured(value: &Value) -> Result<Value, String> {
+    match value.as_str().map(str::trim) {
+        Some("") => Ok(Value::Null),
+        Some(text) => serde_json::from_str(text).or_else(|_| parse_repr(text)),
+        None => Ok(value.clone()),
+    }
+}

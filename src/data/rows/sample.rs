@@ -1,0 +1,242 @@
+//! A record's prompt and answers, before any template or tokenizer.
+
+use serde_json::{Map, Value};
+
+use super::cell::{Cell, structured};
+use super::layout::Shape;
+use super::{Layout, Message};
+use crate::data::Purpose;
+use crate::data::read::Fields;
+
+pub(in crate::data) struct Sample {
+    pub body: Body,
+    /// `tools`, and any other variables for the template.
+    pub arguments: Map<String, Value>,
+}
+
+pub(in crate::data) enum Body {
+    /// `implicit` if the prompt is merely where two texts stop agreeing.
+    Plain {
+        system: String,
+        prompt: String,
+        answers: Vec<String>,
+        implicit: bool,
+    },
+    Chat {
+        prompt: Vec<Message>,
+        answers: Vec<Vec<Message>>,
+    },
+    /// Every turn of the assistant is an answer.
+    Conversation(Vec<Message>),
+    /// All of it is scored.
+    Text(String),
+}
+
+impl Sample {
+    pub fn read(fields: &Fields, layout: &Layout, purpose: Purpose) -> Result<Self, String> {
+        let mut row = Row { fields, tools: Value::Null };
+        let mut body = match &layout.shape {
+            Shape::Pair { prompt, chosen, rejected } => {
+                // With a prompt, SFT has no use for the rejected side.
+                let rejected = rejected.as_ref().filter(|_| purpose != Purpose::Answers || prompt.is_none());
+                let answers = [chosen]
+                    .into_iter()
+                    .chain(rejected)
+                    .map(|column| row.cell(column))
+                    .collect::<Result<_, _>>()?;
+                exchange(prompt.as_ref().map(|column| row.prompt(column, layout)).transpose()?, answers)?
+            }
+            Shape::Completion { prompt, completion } => {
+                exchange(Some(row.prompt(prompt, layout)?), vec![row.cell(completion)?])?
+            }
+            Shape::Conversation { messages } => match row.cell(messages)? {
+                Cell::Messages(messages, _) => Body::Conversation(messages),
+                Cell::Text(text) if ["", "[]"].contains(&text.trim()) => Body::Conversation(Vec::new()),
+                Cell::Text(_) => {
+                    return Err(format!("the column `{messages}` holds text, not a list of messages"));
+                }
+            },
+            Shape::Text { text } => match row.cell(text)? {
+                Cell::Text(text) => Body::Text(text),
+                Cell::Messages(messages, _) => Body::Conversation(messages),
+            },
+        };
+        body.open_with(&row.text(&layout.system)?);
+        if purpose == Purpose::Answers {
+            body.keep_first_answer();
+        }
+        Ok(Self { body, arguments: row.arguments(layout)? })
+    }
+}
+
+impl Body {
+    fn open_with(&mut self, text: &str) {
+        match self {
+            _ if text.trim().is_empty() => {}
+            Self::Plain { system, .. } => *system = text.into(),
+            Self::Text(rest) => *rest = format!("{text}\n\n{rest}"),
+            Self::Chat { prompt: messages, .. } | Self::Conversation(messages) => {
+                if messages.first().is_some_and(|first| first.role() != "system") {
+                    messages.insert(0, Message::new("system", text));
+                }
+            }
+        }
+    }
+
+    fn keep_first_answer(&mut self) {
+        match self {
+            Self::Plain { answers, .. } => answers.truncate(1),
+            Self::Chat { answers, .. } => answers.truncate(1),
+            Self::Conversation(_) | Self::Text(_) => {}
+        }
+    }
+}
+
+struct Row<'record> {
+    fields: &'record Fields,
+    /// Found beside the messages of a cell.
+    tools: Value,
+}
+
+impl Row<'_> {
+    fn cell(&mut self, column: &str) -> Result<Cell, String> {
+        let value = self.fields.get(column).ok_or_else(|| format!("the row has no `{column}`"))?;
+        let mut cell = Cell::read(value).map_err(|reason| format!("the column `{column}` {reason}"))?;
+        if let Cell::Messages(_, tools @ Value::Array(_)) = &mut cell {
+            self.tools = tools.take();
+        }
+        Ok(cell)
+    }
+
+    /// Empty if the layout or the row has no such column.
+    fn text(&mut self, column: &Option<String>) -> Result<String, String> {
+        let Some(column) = column.as_ref().filter(|column| self.fields.contains_key(*column)) else {
+            return Ok(String::new());
+        };
+        match self.cell(column)? {
+            Cell::Text(text) => Ok(text),
+            Cell::Messages(messages, _) if messages.len() <= 1 => {
+                Ok(messages.iter().map(Message::content).collect())
+            }
+            Cell::Messages(..) => Err(format!("the column `{column}` holds several messages, not text")),
+        }
+    }
+
+    fn structured(&self, column: &Option<String>) -> Result<Value, String> {
+        let Some((column, value)) = column.as_ref().and_then(|column| self.fields.get_key_value(column))
+        else {
+            return Ok(Value::Null);
+        };
+        structured(value).map_err(|reason| format!("the column `{column}` is not JSON: {reason}"))
+    }
+
+    fn prompt(&mut self, column: &str, layout: &Layout) -> Result<Cell, String> {
+        let mut text = match self.cell(column)? {
+            Cell::Text(text) => text,
+            messages => return Ok(messages),
+        };
+        let input = self.text(&layout.input)?;
+        if !input.trim().is_empty() {
+            text = if text.is_empty() { input } else { format!("{text}\n\n{input}") };
+        }
+        let mut messages = self.history(layout)?;
+        if messages.is_empty() {
+            return Ok(Cell::Text(text));
+        }
+        messages.push(Message::new("user", &text));
+        Ok(Cell::Messages(messages, Value::Null))
+    }
+
+    fn history(&self, layout: &Layout) -> Result<Vec<Message>, String> {
+        let history = self.structured(&layout.history)?;
+        if let Ok(Cell::Messages(messages, _)) = Cell::read(&history) {
+            return Ok(messages);
+        }
+        let exchanges: Option<Vec<[String; 2]>> = serde_json::from_value(history)
+            .map_err(|_| "the history is not a list of [question, answer] pairs")?;
+        let turns = |[question, answer]: [String; 2]| {
+            [Message::new("user", &question), Message::new("assistant", &answer)]
+        };
+        Ok(exchanges.into_iter().flatten().flat_map(turns).collect())
+    }
+
+    fn arguments(self, layout: &Layout) -> Result<Map<String, Value>, String> {
+        let tools = match (self.structured(&layout.tools)?, &self.tools) {
+            (Value::Null, tools) => tools.clone(),
+            (tools @ Value::Array(_), _) => tools,
+            _ => return Err("the tools are not a list".into()),
+        };
+        // Some templates print their whole preamble on tools for an empty list.
+        let tools = if tools.get(0).is_some() { tools } else { Value::Null };
+        let mut arguments: Map<_, _> = [("tools".into(), tools)].into_iter().collect();
+        match self.structured(&layout.template_arguments)? {
+            Value::Object(more) => arguments.extend(more),
+            Value::Null => {}
+            _ => return Err("chat_template_kwargs is not a dict".into()),
+        }
+        Ok(arguments)
+    }
+}
+
+fn exchange(prompt: Option<Cell>, answers: Vec<Cell>) -> Result<Body, String> {
+    let text_of = |cell: &Cell| if let Cell::Text(text) = cell { Some(text.clone()) } else { None };
+    let texts: Option<Vec<_>> = answers.iter().map(text_of).collect();
+    match (&prompt, texts) {
+        (Some(Cell::Text(prompt)), Some(answers)) => {
+            return Ok(Body::Plain {
+                system: String::new(),
+                prompt: prompt.clone(),
+                answers,
+                implicit: false,
+            });
+        }
+        (None, Some(texts)) => {
+            let shared = shared_text(&texts[0], &texts[texts.len() - 1]);
+            let answers = texts.iter().map(|text| text[shared..].to_owned()).collect();
+            return Ok(Body::Plain {
+                system: String::new(),
+                prompt: texts[0][..shared].into(),
+                answers,
+                implicit: true,
+            });
+        }
+        _ => {}
+    }
+    let as_messages = |cell, role| match cell {
+        Cell::Text(text) => vec![Message::new(role, &text)],
+        Cell::Messages(messages, _) => messages,
+    };
+    let mut prompt = prompt.map(|prompt| as_messages(prompt, "user")).unwrap_or_default();
+    let mut answers: Vec<_> = answers.into_iter().map(|answer| as_messages(answer, "assistant")).collect();
+    // Answers that open with a question are whole conversations, and hold the prompt themselves.
+    if let Some(whole) =
+        answers.iter().find(|answer| answer.first().is_some_and(|first| !first.is_answer())).cloned()
+    {
+        let has_content = |answer: &&Vec<Message>| !answer.iter().all(Message::is_blank);
+        let agreeing = |answer: &Vec<Message>| {
+            answer.iter().zip(&whole).take_while(|(a, b)| a == b).count().min(answer.len() - 1)
+        };
+        let shared = answers.iter().filter(has_content).map(agreeing).min().unwrap_or(0);
+        prompt.retain(|message| message.role() == "system" && whole[0].role() != "system");
+        prompt.extend_from_slice(&whole[..shared]);
+        answers.iter_mut().for_each(|answer| drop(answer.drain(..shared.min(answer.len()))));
+        if answers.iter().any(|answer| answer.first().is_some_and(|first| !first.is_answer())) {
+            return Err(
+                "the conversations do not share a prompt that ends at an answer of the assistant".into()
+            );
+        }
+    }
+    Ok(Body::Chat { prompt, answers })
+}
+
+/// The length of the implicit prompt, as TRL finds it: it leaves a space, and at least a character, to the answers.
+fn shared_text(chosen: &str, rejected: &str) -> usize {
+    let mut last = 0;
+    for ((index, ours), theirs) in chosen.char_indices().zip(rejected.chars()) {
+        if ours != theirs {
+            return if chosen[..index].ends_with(' ') { index - 1 } else { index };
+        }
+        last = index;
+    }
+    last
+}

@@ -1,0 +1,116 @@
+//! A frozen model's log-probs, by token, for every example that it has scored.
+//!
+//! A folder belongs to one model and precision. Its parts are named by their own fingerprint, so a damaged one is
+//! noticed, and machines that write the same part do no harm.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use arrow_array::RecordBatch;
+use arrow_array::types::{Float32Type, UInt64Type};
+use arrow_ipc::writer::FileWriter;
+use arrow_schema::ArrowError;
+use xxhash_rust::xxh3::xxh3_128;
+
+use super::arrow_file::{self, list_at, lists, number_at, numbers};
+use crate::error::{AtPath, Result};
+use crate::storage::{StagedFile, fingerprint, fingerprint_file};
+
+/// Raise it whenever the same model and tokens would be scored or stored otherwise.
+const FORMAT: u32 = 1;
+/// New values are worth a part of their own from this many on.
+const VALUES_IN_A_PART: usize = 8 << 20;
+
+pub(crate) struct ScoreCache {
+    cache_dir: PathBuf,
+    folder: PathBuf,
+    parts: Vec<RecordBatch>,
+    /// Each example's part and row, by its key.
+    places: HashMap<u128, (u32, u32)>,
+    pending: BTreeMap<u128, Vec<f32>>,
+    pending_values: usize,
+}
+
+impl ScoreCache {
+    /// `model` names the weights, the precision and the kind of device.
+    pub fn open(cache_dir: &Path, model: &str) -> Self {
+        let folder = cache_dir.join("logprobs").join(fingerprint(&(FORMAT, model)));
+        let mut paths: Vec<_> =
+            fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+        // Older parts first, so that an example's values never change once a run has used them.
+        paths.sort_by_cached_key(|path| {
+            (path.metadata().and_then(|facts| facts.modified()).ok(), path.clone())
+        });
+        let (parts, places, pending, pending_values) = Default::default();
+        let mut cache = Self { cache_dir: cache_dir.into(), folder, parts, places, pending, pending_values };
+        paths.iter().for_each(|path| cache.load(path));
+        cache
+    }
+
+    pub fn get(&self, key: u128) -> Option<&[f32]> {
+        let stored = |&(part, row): &(u32, u32)| {
+            list_at::<Float32Type>(self.parts[part as usize].column(2), row as usize)
+        };
+        self.places.get(&key).map(stored).or_else(|| self.pending.get(&key).map(Vec::as_slice))
+    }
+
+    /// The first values for a key stand.
+    pub fn insert(&mut self, key: u128, logprobs: &[f32]) {
+        if self.get(key).is_none() && logprobs.iter().all(|value| value.is_finite()) {
+            self.pending_values += logprobs.len();
+            self.pending.insert(key, logprobs.into());
+        }
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.pending_values >= VALUES_IN_A_PART
+    }
+
+    /// Moves the new values to a part on disk. If that fails, they stay in memory.
+    pub fn flush(&mut self) -> Result<()> {
+        self.pending_values = 0;
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        let bytes = self.encode_pending().writing(&self.folder)?;
+        let path = self.folder.join(format!("{:032x}.arrow", xxh3_128(&bytes)));
+        if !self.is_sound(&path) {
+            let staged = StagedFile::new(&path)?;
+            staged.file().write_all(&bytes).writing(&path)?;
+            staged.commit()?;
+        }
+        self.load(&path);
+        self.pending.retain(|key, _| !self.places.contains_key(key));
+        Ok(())
+    }
+
+    fn encode_pending(&self) -> Result<Vec<u8>, ArrowError> {
+        let batch = RecordBatch::try_from_iter([
+            ("key_high", numbers::<UInt64Type>(self.pending.keys().map(|key| (key >> 64) as u64))),
+            ("key_low", numbers::<UInt64Type>(self.pending.keys().map(|&key| key as u64))),
+            ("logprobs", lists::<Float32Type>(self.pending.values())),
+        ])?;
+        let mut writer = FileWriter::try_new(Vec::new(), &batch.schema())?;
+        writer.write(&batch)?;
+        writer.into_inner()
+    }
+
+    fn is_sound(&self, path: &Path) -> bool {
+        fingerprint_file(path, &self.cache_dir)
+            .is_ok_and(|content| path.ends_with(format!("{content}.arrow")))
+    }
+
+    /// Passes over anything but a sound part.
+    fn load(&mut self, path: &Path) {
+        for part in self.is_sound(path).then(|| arrow_file::map(path).ok()).flatten().into_iter().flatten() {
+            for row in 0..part.num_rows() {
+                let [high, low] =
+                    [0, 1].map(|column| u128::from(number_at::<UInt64Type>(part.column(column), row)));
+                self.places.entry(high << 64 | low).or_insert((self.parts.len() as u32, row as u32));
+            }
+            self.parts.push(part);
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The file that `zrl logprobs` writes.
+
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use polars_core::prelude::{Column, DataFrame};
+use polars_io::SerWriter;
+use polars_io::prelude::{IpcWriter, ParquetWriter};
+use serde_json::Value;
+
+use super::Example;
+use crate::error::{AtPath, Error, Result, bad_input};
+use crate::storage::StagedFile;
+
+#[derive(Clone, Copy)]
+enum Format {
+    Csv,
+    JsonLines,
+    Parquet,
+    Arrow,
+}
+
+pub(crate) struct ScoreTable {
+    path: PathBuf,
+    format: Format,
+    rows: Vec<u64>,
+    prompt_tokens: Vec<u64>,
+    /// For each side, the sums and the numbers of scored tokens.
+    sides: Vec<(Vec<f64>, Vec<u64>)>,
+}
+
+impl ScoreTable {
+    /// Checks the name and the folder now, so that the work is not done in vain.
+    pub fn new(path: &Path) -> Result<Self> {
+        let format = match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
+            _ if path.is_dir() => bad_input!("--output {} is a folder", path.display()),
+            "csv" => Format::Csv,
+            "jsonl" => Format::JsonLines,
+            "parquet" => Format::Parquet,
+            "arrow" => Format::Arrow,
+            _ => bad_input!("--output {} must end in .csv, .jsonl, .parquet or .arrow", path.display()),
+        };
+        StagedFile::new(path).map_err(|error| Error::Input(error.to_string()))?;
+        Ok(Self { path: path.into(), format, rows: Vec::new(), prompt_tokens: Vec::new(), sides: Vec::new() })
+    }
+
+    /// `logprobs` has a value for each of the example's scored tokens.
+    pub fn push(&mut self, example: &Example, logprobs: &[f32]) {
+        self.rows.push(example.row);
+        self.prompt_tokens.push(example.prompt.len() as u64);
+        self.sides.resize_with(example.answers.len(), Default::default);
+        let mut logprobs = logprobs.iter().copied().map(f64::from);
+        for ((sums, counts), count) in self.sides.iter_mut().zip(example.scored_counts()) {
+            sums.push(logprobs.by_ref().take(count).sum());
+            counts.push(count as u64);
+        }
+    }
+
+    pub fn write(self) -> Result<()> {
+        let names: &[_] = match self.sides.len() {
+            1 => &[("ref_logps", "completion_tokens")],
+            _ => &[("ref_chosen_logps", "chosen_tokens"), ("ref_rejected_logps", "rejected_tokens")],
+        };
+        let sides = || names.iter().zip(&self.sides);
+        let mut columns = vec![Column::new("row".into(), &self.rows)];
+        columns.extend(sides().map(|((name, _), (sums, _))| Column::new((*name).into(), sums)));
+        columns.push(Column::new("prompt_tokens".into(), &self.prompt_tokens));
+        columns.extend(sides().map(|((_, name), (_, counts))| Column::new((*name).into(), counts)));
+        let mut table = DataFrame::new(self.rows.len(), columns).writing(&self.path)?;
+
+        let staged = StagedFile::new(&self.path)?;
+        let mut file = BufWriter::new(staged.file());
+        match self.format {
+            Format::Csv => polars_io::prelude::CsvWriter::new(&mut file).finish(&mut table),
+            Format::Parquet => ParquetWriter::new(&mut file).finish(&mut table).map(drop),
+            Format::Arrow => IpcWriter::new(&mut file).finish(&mut table),
+            Format::JsonLines => {
+                (0..table.height()).try_for_each(|row| Ok(writeln!(file, "{}", json_row(&table, row))?))
+            }
+        }
+        .writing(&self.path)?;
+        file.flush().writing(&self.path)?;
+        drop(file);
+        staged.commit()
+    }
+}
+
+fn json_row(table: &DataFrame, row: usize) -> Value {
+    let cell = |column: &Column| match column.u64() {
+        Ok(counts) => Value::from(counts.get(row)),
+        Err(_) => Value::from(column.f64().ok().and_then(|sums| sums.get(row))),
+    };
+    table.columns().iter().map(|column| (column.name().to_string(), cell(column))).collect()
+}

@@ -1,0 +1,224 @@
+//! Turns a sample into a prompt and answers, split as TRL splits them.
+
+use serde_json::{Map, Value};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::template::RenderError;
+use super::turns::Turns;
+use super::{ChatTemplate, Tokenizer};
+use crate::data::Example;
+use crate::data::rows::{Body, Message, Sample};
+use crate::data::summary::Fate;
+
+/// A prompt that begins with one of these, or ends with one of the next, has been through some template.
+const OPENINGS: [&str; 10] = [
+    "[INST]",
+    "<s>[INST]",
+    "<s> [INST]",
+    "<|im_start|>",
+    "<|begin_of_text|>",
+    "<|start_header_id|>",
+    "<|user|>",
+    "<|system|>",
+    "<start_of_turn>",
+    "<bos>",
+];
+const ENDINGS: [&str; 8] = [
+    "[/INST]",
+    "<|im_start|>assistant",
+    "<|end_header_id|>",
+    "<|assistant|>",
+    "<start_of_turn>model",
+    "<｜Assistant｜>",
+    "\nAssistant:",
+    "### Response:",
+];
+/// More of a prompt than a generation header would explain.
+const MANY_TOKENS: usize = 12;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::data) enum Wrapping {
+    Auto,
+    Always,
+    Never,
+}
+
+pub(in crate::data) struct Encoder<'model> {
+    pub tokenizer: &'model Tokenizer,
+    pub template: Option<ChatTemplate>,
+    pub wrapping: Wrapping,
+}
+
+pub(in crate::data) enum Rejection {
+    Dropped(Fate),
+    Malformed(String),
+    /// No other row would fare better.
+    Hopeless(String),
+}
+
+impl From<String> for Rejection {
+    fn from(reason: String) -> Self {
+        Self::Malformed(reason)
+    }
+}
+
+impl From<RenderError> for Rejection {
+    fn from(error: RenderError) -> Self {
+        match error {
+            RenderError::Row(reason) => Self::Malformed(reason),
+            RenderError::Template(reason) => Self::Hopeless(reason),
+        }
+    }
+}
+
+type Arguments = Map<String, Value>;
+
+impl Encoder<'_> {
+    /// Adds to `fates` how the sample was rendered.
+    pub fn encode(
+        &self,
+        Sample { body, arguments }: Sample,
+        fates: &mut Vec<Fate>,
+    ) -> Result<Example, Rejection> {
+        let example = match body {
+            Body::Text(text) => {
+                refuse_blanks([text.trim().is_empty()], false)?;
+                fates.push(Fate::Untemplated);
+                let mut prompt = self.tokenizer.encode_from_start(&self.ended(text)?)?;
+                let answers = vec![prompt.split_off(prompt.len().min(1))];
+                Example { prompt_key: key_of(&answers[0]), prompt, answers, ..Example::default() }
+            }
+            Body::Plain { system, prompt, answers, implicit } => {
+                let is_blank =
+                    |answer: &String| if implicit { answer.is_empty() } else { answer.trim().is_empty() };
+                refuse_blanks(answers.iter().map(is_blank), prompt.trim().is_empty())?;
+                let has_markup = self.has_markup(&prompt);
+                let suits_template = self.template.is_some() && !implicit && !has_markup;
+                if self.wrapping == Wrapping::Always || (self.wrapping == Wrapping::Auto && suits_template) {
+                    let system = (!system.is_empty()).then(|| Message::new("system", &system));
+                    let prompt: Vec<_> = system.into_iter().chain([Message::new("user", &prompt)]).collect();
+                    let answers: Vec<_> =
+                        answers.iter().map(|answer| vec![Message::new("assistant", answer)]).collect();
+                    self.chat(&prompt, &answers, &arguments, fates)?
+                } else {
+                    fates.push(if has_markup { Fate::AlreadyTemplated } else { Fate::Untemplated });
+                    self.plain(
+                        &if system.is_empty() { prompt } else { format!("{system}\n\n{prompt}") },
+                        &answers,
+                    )?
+                }
+            }
+            Body::Chat { prompt, answers } => {
+                let blanks = answers.iter().map(|answer| answer.iter().all(Message::is_blank));
+                refuse_blanks(blanks, prompt.iter().all(Message::is_blank))?;
+                self.chat(&prompt, &answers, &arguments, fates)?
+            }
+            Body::Conversation(messages) => self.conversation(&messages, &arguments, fates)?,
+        };
+        refuse_blanks(example.answers.iter().map(Vec::is_empty), example.prompt.is_empty())?;
+        Ok(example)
+    }
+
+    fn plain(&self, prompt: &str, answers: &[String]) -> Result<Example, Rejection> {
+        let whole = |answer: &String| {
+            Ok(self.tokenizer.encode_from_start(&format!("{prompt}{}", self.ended(answer.clone())?))?)
+        };
+        let wholes = answers.iter().map(whole).collect::<Result<_, Rejection>>()?;
+        Ok(split(self.tokenizer.encode_from_start(prompt)?, wholes))
+    }
+
+    fn chat(
+        &self,
+        prompt: &[Message],
+        answers: &[Vec<Message>],
+        arguments: &Arguments,
+        fates: &mut Vec<Fate>,
+    ) -> Result<Example, Rejection> {
+        let template = self.template(fates)?;
+        let ids = |messages: &[&[Message]], open: bool| -> Result<_, Rejection> {
+            Ok(self.tokenizer.encode(&template.render(messages, arguments, open)?)?)
+        };
+        let alone = ids(&[prompt], true)?;
+        let alone_len = alone.len();
+        let example = split(
+            alone,
+            answers.iter().map(|answer| ids(&[prompt, answer], false)).collect::<Result<_, _>>()?,
+        );
+        if alone_len > example.prompt.len() + MANY_TOKENS {
+            fates.push(Fate::PromptScored);
+        }
+        Ok(example)
+    }
+
+    fn conversation(
+        &self,
+        messages: &[Message],
+        arguments: &Arguments,
+        fates: &mut Vec<Fate>,
+    ) -> Result<Example, Rejection> {
+        // An opening greeting answers nothing.
+        let scored: Vec<_> = (1..messages.len()).filter(|&turn| messages[turn].is_scored()).collect();
+        let Some(&last) = scored.last() else { return Err(Rejection::Dropped(Fate::EmptyAnswer)) };
+        if scored.len() == 1 {
+            refuse_blanks([], messages[..last].iter().all(Message::is_blank))?;
+            return self.chat(&messages[..last], &[vec![messages[last].clone()]], arguments, fates);
+        }
+        let turns = Turns::render(self.template(fates)?, self.tokenizer, &messages[..=last], arguments)?;
+        let example = turns.example(&scored)?;
+        Ok(Example { prompt_key: key_of(&example.prompt), ..example })
+    }
+
+    fn template(&self, fates: &mut Vec<Fate>) -> Result<&ChatTemplate, Rejection> {
+        fates.push(Fate::Templated);
+        self.template.as_ref().ok_or_else(|| {
+            let cause = if self.wrapping == Wrapping::Never {
+                "data.template is \"none\""
+            } else {
+                "the model has none"
+            };
+            Rejection::Hopeless(format!(
+                "messages need a chat template, and {cause}. Set data.template to a .jinja file"
+            ))
+        })
+    }
+
+    /// With one EOS at its end.
+    fn ended(&self, text: String) -> Result<String, Rejection> {
+        match self.tokenizer.named_tokens.get("eos_token") {
+            Some(eos) => Ok(if text.ends_with(eos) { text } else { text + eos }),
+            None => Err(Rejection::Hopeless(
+                "the tokenizer names no eos_token, with which to end an answer".into(),
+            )),
+        }
+    }
+
+    fn has_markup(&self, prompt: &str) -> bool {
+        let (prompt, special) = (prompt.trim(), self.tokenizer.special_tokens.iter().map(String::as_str));
+        OPENINGS.into_iter().chain(special).any(|opening| prompt.starts_with(opening))
+            || ENDINGS.iter().any(|ending| prompt.ends_with(ending))
+            || prompt.split_once("[INST]").is_some_and(|(_, rest)| rest.contains("[/INST]"))
+    }
+}
+
+fn refuse_blanks(answers: impl IntoIterator<Item = bool>, prompt: bool) -> Result<(), Rejection> {
+    match (answers.into_iter().position(|blank| blank), prompt) {
+        (Some(0), _) => Err(Rejection::Dropped(Fate::EmptyAnswer)),
+        (Some(_), _) => Err(Rejection::Dropped(Fate::EmptyRejected)),
+        (None, true) => Err(Rejection::Dropped(Fate::EmptyPrompt)),
+        (None, false) => Ok(()),
+    }
+}
+
+/// The prompt ends where any whole sequence stops agreeing with it, so that all answers share it.
+fn split(mut prompt: Vec<u32>, wholes: Vec<Vec<u32>>) -> Example {
+    let prompt_key = key_of(&prompt);
+    let agreeing =
+        |whole: &Vec<u32>| whole.iter().zip(&prompt).take_while(|(ours, theirs)| ours == theirs).count();
+    prompt.truncate(wholes.iter().map(agreeing).min().unwrap_or(0));
+    let answers = wholes.iter().map(|whole| whole[prompt.len()..].to_vec()).collect();
+    Example { prompt_key, prompt, answers, ..Example::default() }
+}
+
+fn key_of(tokens: &[u32]) -> u64 {
+    xxh3_64(&tokens.iter().flat_map(|token| token.to_le_bytes()).collect::<Vec<_>>())
+}

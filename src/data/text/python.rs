@@ -1,0 +1,97 @@
+//! The places where chat templates lean on Python, and minijinja would do otherwise.
+
+use minijinja::value::{Kwargs, ValueKind};
+use minijinja::{Environment, Error, ErrorKind, Value};
+use minijinja_contrib::pycompat;
+
+const DEEPEST: usize = 256;
+
+pub(super) fn install(environment: &mut Environment) {
+    environment.set_unknown_method_callback(pycompat::unknown_method_callback);
+    environment.add_filter("tojson", tojson);
+}
+
+/// The options of `json.dumps`.
+struct Dump {
+    ensure_ascii: bool,
+    indent: Option<String>,
+    separators: [String; 2],
+    sort_keys: bool,
+}
+
+fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+    let indent = options.get::<Option<Value>>("indent")?;
+    let indent = indent.map(|indent| {
+        indent.as_usize().map_or_else(|| indent.to_string(), |width| " ".repeat(width.min(64)))
+    });
+    let separators = match options.get::<Option<Vec<String>>>("separators")?.map(<[_; 2]>::try_from) {
+        Some(Ok(separators)) => separators,
+        _ => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
+    };
+    let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
+    let dump = Dump {
+        ensure_ascii,
+        indent,
+        separators,
+        sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
+    };
+    options.assert_all_used()?;
+    dump.value(value, 0)
+}
+
+impl Dump {
+    fn value(&self, value: &Value, depth: usize) -> Result<String, Error> {
+        let refusal =
+            || Error::new(ErrorKind::InvalidOperation, format!("tojson cannot write this {}", value.kind()));
+        Ok(match value.kind() {
+            _ if depth > DEEPEST => return Err(refusal()),
+            ValueKind::None => "null".into(),
+            ValueKind::Bool => value.is_true().to_string(),
+            ValueKind::Number if value.is_integer() => value.to_string(),
+            ValueKind::Number => float(f64::try_from(value.clone())?),
+            ValueKind::String => self.string(value.as_str().unwrap_or_default()),
+            ValueKind::Seq | ValueKind::Iterable => {
+                let items = value.try_iter()?.map(|item| self.value(&item, depth + 1));
+                self.enclose(['[', ']'], items.collect::<Result<_, _>>()?, depth)
+            }
+            ValueKind::Map => {
+                let mut keys: Vec<_> = value.try_iter()?.collect();
+                if self.sort_keys {
+                    keys.sort();
+                }
+                let entry = |key: &Value| {
+                    let inner = self.value(&value.get_item(key)?, depth + 1)?;
+                    Ok(format!("{}{}{inner}", self.string(&key.to_string()), self.separators[1]))
+                };
+                self.enclose(['{', '}'], keys.iter().map(entry).collect::<Result<_, Error>>()?, depth)
+            }
+            _ => return Err(refusal()),
+        })
+    }
+
+    fn enclose(&self, [open, close]: [char; 2], items: Vec<String>, depth: usize) -> String {
+        let indent = self.indent.as_ref().filter(|_| !items.is_empty());
+        let [outer, inner] = [depth, depth + 1]
+            .map(|depth| indent.map(|indent| format!("\n{}", indent.repeat(depth))).unwrap_or_default());
+        format!("{open}{inner}{}{outer}{close}", items.join(&format!("{}{inner}", self.separators[0])))
+    }
+
+    fn string(&self, text: &str) -> String {
+        let json = serde_json::Value::from(text).to_string();
+        if !self.ensure_ascii {
+            return json;
+        }
+        let escape =
+            |unit: u16| if unit < 0x7f { char::from(unit as u8).into() } else { format!("\\u{unit:04x}") };
+        json.encode_utf16().map(escape).collect()
+    }
+}
+
+/// As Python prints it: with an exponent of two digits outside 1e-4 to 1e16.
+fn float(number: f64) -> String {
+    let text = format!("{number:?}");
+    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
+    }
+}

@@ -1,0 +1,123 @@
+//! Chat templates, rendered as transformers renders them.
+
+use std::collections::BTreeMap;
+use std::fmt::Write as _;
+use std::io;
+
+use chrono::NaiveDateTime;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use serde_json::Map;
+
+use super::python;
+use crate::data::rows::Message;
+
+/// Instructions that one rendering may run. Real templates need a few hundred for each message.
+const FUEL: u64 = 20_000_000;
+const LONGEST_RENDERING: usize = 64 << 20;
+
+pub(in crate::data) struct ChatTemplate {
+    environment: Environment<'static>,
+    has_tool_variant: bool,
+}
+
+/// Why a rendering failed.
+pub(in crate::data) enum RenderError {
+    /// The template objects to this row.
+    Row(String),
+    /// The template is at fault, whatever the row.
+    Template(String),
+}
+
+impl ChatTemplate {
+    /// `sources` has a `default`. `now` is what the template takes for the present.
+    pub fn compile(
+        sources: &BTreeMap<String, String>,
+        tokens: &BTreeMap<String, String>,
+        now: NaiveDateTime,
+    ) -> Result<Self, String> {
+        let mut environment = Environment::new();
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+        environment.set_syntax(syntax.map_err(|error| error.to_string())?);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_fuel(Some(FUEL));
+        python::install(&mut environment);
+        environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
+            Err(Error::new(ErrorKind::InvalidOperation, message))
+        });
+        environment.add_function("strftime_now", move |format: &str| {
+            let mut text = String::new();
+            write!(text, "{}", now.format(format)).map(|()| text).map_err(Error::from)
+        });
+        for (name, token) in tokens {
+            environment.add_global(name.clone(), token.clone());
+        }
+        for (name, source) in
+            sources.iter().filter(|(name, _)| ["default", "tool_use"].contains(&name.as_str()))
+        {
+            // Jinja reads every kind of line end as a newline.
+            let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
+            environment.add_template_owned(name.clone(), source).map_err(|error| describe(&error))?;
+        }
+        Ok(Self { environment, has_tool_variant: sources.contains_key("tool_use") })
+    }
+
+    pub fn render(
+        &self,
+        messages: &[&[Message]],
+        arguments: &Map<String, serde_json::Value>,
+        generation_prompt: bool,
+    ) -> Result<String, RenderError> {
+        let messages = messages.iter().copied().flatten().map(|message| Value::from(Serde(&message.0)));
+        let mut context = BTreeMap::from([("tools", Value::from(())), ("documents", Value::from(()))]);
+        context.extend(arguments.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value)))));
+        context.insert("messages", messages.collect());
+        context.insert("add_generation_prompt", generation_prompt.into());
+        let name = if self.has_tool_variant && !context["tools"].is_none() { "tool_use" } else { "default" };
+        let mut output = Bounded(Vec::new());
+        let template = self.environment.get_template(name);
+        match template
+            .and_then(|template| template.render_captured_to(Value::from(context), &mut output).map(drop))
+        {
+            Ok(()) => String::from_utf8(output.0).map_err(|error| RenderError::Template(error.to_string())),
+            Err(error) if matches!(error.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure) => {
+                Err(RenderError::Template("the chat template runs without end, and was stopped".into()))
+            }
+            Err(error) => Err(RenderError::Row(format!("the chat template fails: {}", describe(&error)))),
+        }
+    }
+}
+
+fn describe(error: &Error) -> String {
+    let reason = error.detail().map_or_else(|| error.kind().to_string(), Into::into);
+    format!("{reason} (its line {})", error.line().unwrap_or(1))
+}
+
+/// `{% generation %}` marks text for transformers and writes nothing. `with` scopes and trims in the same way.
+fn without_generation_tags(source: &str) -> String {
+    let rename = |piece: &str| {
+        let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        if matches!(tag, Some("generation" | "endgeneration")) {
+            piece.replacen("generation", "with", 1)
+        } else {
+            piece.into()
+        }
+    };
+    source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
+}
+
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > LONGEST_RENDERING {
+            return Err(io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

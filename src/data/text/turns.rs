@@ -1,0 +1,107 @@
+//! Finds the assistant's turns in a rendered conversation, with no help from the template.
+
+use std::ops::Range;
+
+use serde_json::{Map, Value};
+
+use super::{ChatTemplate, Rejection, Tokenizer};
+use crate::data::Example;
+use crate::data::rows::Message;
+
+/// Stands in for a turn's content. No text has it, and no template trims it.
+const MARKER: &str = "\u{f8fe}turn\u{f8fe}";
+
+pub(super) struct Turns<'row> {
+    template: &'row ChatTemplate,
+    tokenizer: &'row Tokenizer,
+    messages: &'row [Message],
+    arguments: &'row Map<String, Value>,
+    text: String,
+}
+
+impl<'row> Turns<'row> {
+    pub fn render(
+        template: &'row ChatTemplate,
+        tokenizer: &'row Tokenizer,
+        messages: &'row [Message],
+        arguments: &'row Map<String, Value>,
+    ) -> Result<Self, Rejection> {
+        Ok(Self {
+            template,
+            tokenizer,
+            messages,
+            arguments,
+            text: template.render(&[messages], arguments, false)?,
+        })
+    }
+
+    /// The whole conversation, in which only these turns are scored.
+    pub fn example(&self, turns: &[usize]) -> Result<Example, Rejection> {
+        let mut spans = Vec::new();
+        for &turn in turns {
+            let span = self.by_growth(turn)?.map_or_else(|| self.by_marker(turn), |span| Ok(Some(span)))?;
+            spans.push(span.ok_or_else(|| {
+                format!("the chat template rewrites message {} once later ones exist, so its tokens cannot be told apart. Give each answer a row of its own", turn + 1)
+            })?);
+        }
+        let tokens = self.tokenizer.encode_with_places(&self.text)?;
+        // A token that straddles a start holds some of the answer. One that straddles an end is the next header.
+        let in_span =
+            |place: &Range<usize>| spans.iter().any(|span| span.start < place.end && place.end <= span.end);
+        let scored: Vec<_> = tokens.iter().map(|(_, place)| in_span(place)).collect();
+        let first = scored.iter().position(|&scored| scored).unwrap_or(scored.len());
+        let (mut unscored, mut start) = (Vec::new(), 0);
+        for run in scored[first..].chunk_by(|one, next| one == next) {
+            unscored.extend((!run[0]).then_some(start..start + run.len()));
+            start += run.len();
+        }
+        let mut prompt: Vec<_> = tokens.into_iter().map(|(id, _)| id).collect();
+        let answers = vec![prompt.split_off(first)];
+        Ok(Example { prompt, answers, unscored, ..Example::default() })
+    }
+
+    /// Most templates only ever append. A turn is then what it adds to the generation prompt before it.
+    fn by_growth(&self, turn: usize) -> Result<Option<Range<usize>>, Rejection> {
+        let render = |messages, open| self.template.render(&[messages], self.arguments, open);
+        let (before, through) = (&self.messages[..turn], render(&self.messages[..=turn], false)?);
+        let opened = render(before, true)?;
+        let start = shared_len(&opened, &through);
+        let only_appends = self.text.starts_with(&through)
+            && (start == opened.len() || start > shared_len(&opened, &render(before, false)?));
+        Ok(only_appends.then_some(start..through.len()))
+    }
+
+    /// Otherwise the turn's content is where a marker lands in its place, and its end is what would follow it if it
+    /// were the last turn.
+    fn by_marker(&self, turn: usize) -> Result<Option<Range<usize>>, Rejection> {
+        let mut marked = self.messages.to_vec();
+        marked[turn].0.insert("content".into(), MARKER.into());
+        let render = |messages| self.template.render(&[messages], self.arguments, false);
+        let (whole, as_last) = (render(&marked)?, render(&marked[..=turn])?);
+        let (Some((before, after)), Some((_, ending))) =
+            (whole.split_once(MARKER), as_last.split_once(MARKER))
+        else {
+            return Ok(None);
+        };
+        if !self.text.ends_with(after) || self.text.len() < after.len() + shared_len(before, &self.text) {
+            return Ok(None);
+        }
+        // The real turn may part from the marked one within its own header, as when it holds a thinking block.
+        let start = shared_len(before, &self.text);
+        let special = || self.tokenizer.special_tokens.iter();
+        let shared = &after[..shared_len(after, ending)];
+        let ending = match special().find(|token| after.starts_with(*token)) {
+            _ if shared == ending || special().any(|token| shared.contains(token)) => shared,
+            Some(other_end_token) => other_end_token,
+            None => return Ok(None),
+        };
+        Ok(Some(start..self.text.len() - after.len() + ending.len()))
+    }
+}
+
+/// In bytes, of whole characters.
+fn shared_len(one: &str, other: &str) -> usize {
+    one.floor_char_boundary(
+        one.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count(),
+    )
+}

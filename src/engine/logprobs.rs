@@ -1,0 +1,58 @@
+//! What a pass yields, and all that a loss sees of a model.
+
+use tch::{Kind, Tensor};
+
+use crate::data::Pack;
+use crate::error::{Result, bad_input};
+
+/// The fp32 log-probs of a pack's scored tokens.
+pub struct LogProbs {
+    tokens: Tensor,
+    counts: Vec<usize>,
+}
+
+impl LogProbs {
+    pub(crate) fn new(tokens: Tensor, pack: &Pack) -> Self {
+        Self { tokens, counts: pack.target_counts.clone() }
+    }
+
+    /// One for each scored token, sequence after sequence in the order in which they were pushed.
+    pub fn tokens(&self) -> &Tensor {
+        &self.tokens
+    }
+
+    /// One sum for each sequence.
+    pub fn sums(&self) -> Result<Tensor> {
+        // Padded rows sum in a fixed order on every device, which a scatter would not.
+        let longest = self.counts.iter().copied().max().unwrap_or(0);
+        let (padding, mut next) = (self.tokens.numel(), 0);
+        let mut cells = Vec::with_capacity(self.counts.len() * longest);
+        for &count in &self.counts {
+            cells.extend((0..longest).map(|index| if index < count { next + index } else { padding } as i64));
+            next += count;
+        }
+        let cells = Tensor::f_from_slice(&cells)?.f_to_device(self.tokens.device())?;
+        let rows = self.tokens.f_constant_pad_nd([0, 1])?.f_index_select(0, &cells)?;
+        Ok(rows.f_view([self.counts.len() as i64, longest as i64])?.f_sum_dim_intlist(
+            1,
+            false,
+            Kind::Float,
+        )?)
+    }
+
+    /// The same values, through which no gradient flows.
+    pub(crate) fn detached(&self) -> Result<Self> {
+        Ok(Self { tokens: self.tokens.f_detach()?, counts: self.counts.clone() })
+    }
+
+    /// The value of `loss` and its gradient with respect to each token's log-prob.
+    pub(super) fn differentiate(self, loss: impl FnOnce(&Self) -> Result<Tensor>) -> Result<(f64, Tensor)> {
+        let leaf = Self { tokens: self.tokens.f_detach()?.f_requires_grad_(true)?, ..self };
+        let loss = tch::with_grad(|| loss(&leaf))?;
+        if loss.numel() != 1 || !loss.requires_grad() {
+            bad_input!("a loss must be one number that is computed from the log-probs");
+        }
+        loss.f_backward()?;
+        Ok((f64::try_from(loss.f_detach()?)?, leaf.tokens.f_grad()?.f_contiguous()?))
+    }
+}

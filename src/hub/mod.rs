@@ -1,0 +1,216 @@
+//! Files of a model or data set, from a folder or from the Hugging Face Hub.
+
+mod cache;
+mod client;
+mod pins;
+
+use std::path::{Component, Path, PathBuf};
+
+use cache::RepoCache;
+use client::{Client, Refusal};
+pub(crate) use pins::Pins;
+
+use crate::error::{Error, Result, bad_input};
+use crate::report::Reporter;
+use crate::storage::{read_json, write_json};
+
+#[derive(Clone, Copy, PartialEq)]
+enum RepoKind {
+    Model,
+    Dataset,
+}
+
+impl RepoKind {
+    fn plural(self) -> &'static str {
+        match self {
+            Self::Model => "models",
+            Self::Dataset => "datasets",
+        }
+    }
+}
+
+/// A folder, or one commit of a Hub repository.
+pub(crate) struct Repo {
+    /// As the user wrote it.
+    name: String,
+    place: Place,
+}
+
+enum Place {
+    Folder(PathBuf),
+    Hub {
+        cache: RepoCache,
+        commit: String,
+        /// Absent when only the cache is to be used.
+        client: Option<Client>,
+    },
+}
+
+impl Repo {
+    /// `probe` is a file that the repository must have. Asking for it finds the revision's commit.
+    pub fn model(
+        name: &str,
+        revision: Option<&str>,
+        probe: &str,
+        pins: &Pins,
+        report: &dyn Reporter,
+    ) -> Result<Self> {
+        let path = Path::new(name);
+        if path.is_dir() {
+            return Ok(Self { name: name.into(), place: Place::Folder(path.into()) });
+        }
+        if path.exists() {
+            bad_input!("{name} is a file; a model is the folder that holds config.json, or a Hub id");
+        }
+        if !is_repo_id(name) {
+            bad_input!("there is no folder {name}, and that is not a Hub id such as owner/model");
+        }
+        Self::on_hub(RepoKind::Model, name, revision.unwrap_or("main"), Some(probe), pins, report)
+    }
+
+    /// Local paths to the files of a data set that match `pattern`, in order of name.
+    pub fn dataset_files(
+        id: &str,
+        revision: &str,
+        pattern: &str,
+        pins: &Pins,
+        report: &dyn Reporter,
+    ) -> Result<Vec<PathBuf>> {
+        if !is_repo_id(id) {
+            bad_input!("{id} is not the id of a data set, such as owner/name");
+        }
+        let is_glob = pattern.contains(['*', '?', '[']);
+        let repo =
+            Self::on_hub(RepoKind::Dataset, id, revision, (!is_glob).then_some(pattern), pins, report)?;
+        let (true, Place::Hub { cache, commit, .. }) = (is_glob, &repo.place) else {
+            return Ok(vec![repo.require(pattern, report)?]);
+        };
+        let glob =
+            glob::Pattern::new(pattern).map_err(|error| Error::Input(format!("{pattern}: {error}")))?;
+        let options = glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
+        let mut names: Vec<String> = read_json(&cache.listing(commit))?;
+        names.retain(|name| glob.matches_with(name, options));
+        names.sort();
+        if names.is_empty() {
+            return Err(repo.lacks(&format!("file that matches {pattern}")));
+        }
+        names.iter().map(|name| repo.require(name, report)).collect()
+    }
+
+    /// Finds the revision's commit by asking for `probe`, or else for the list of files.
+    fn on_hub(
+        kind: RepoKind,
+        id: &str,
+        revision: &str,
+        probe: Option<&str>,
+        pins: &Pins,
+        report: &dyn Reporter,
+    ) -> Result<Self> {
+        let pin = format!("{}/{id}@{revision}", kind.plural());
+        let revision = &pins.get(&pin).unwrap_or(revision.into());
+        if !stays_inside(revision) {
+            bad_input!("`{revision}` is not a revision of {id}");
+        }
+        let cache = RepoCache::new(kind, id);
+        let is_cached = |commit: &String| {
+            probe.map_or(cache.listing(commit).exists(), |probe| cache.file(commit, probe).is_some())
+        };
+        let cached = cache.commit_of(revision).filter(is_cached);
+        let mut client = Client::from_env(kind, id);
+        let asked = match (&client, probe) {
+            // A commit never changes, so there is nothing to ask.
+            (Some(_), _) if cached.as_ref() == Some(revision) => None,
+            (Some(client), Some(probe)) => Some(client.describe(revision, probe).map(|file| file.commit)),
+            (Some(client), None) => Some(match client.list(revision) {
+                Ok((commit, names)) => write_json(&cache.listing(&commit), &names).map(|()| Ok(commit))?,
+                Err(refusal) => Err(refusal),
+            }),
+            (None, _) => None,
+        };
+        let wanted = probe.unwrap_or("list of files");
+        let commit = match (asked, cached) {
+            (Some(Ok(commit)), _) => {
+                cache.set_commit(revision, &commit);
+                commit
+            }
+            (None, Some(commit)) => commit,
+            (None, None) => bad_input!(
+                "{id} is not a folder and is not in the Hub cache at {}, and HF_HUB_OFFLINE is set",
+                cache.dir().display()
+            ),
+            (Some(Err(refusal)), Some(commit)) => {
+                report.warn(&format!("{}. Using the cached copy", refusal.explain(id, wanted)));
+                client = None;
+                commit
+            }
+            (Some(Err(refusal)), None) => return Err(Error::Input(refusal.explain(id, wanted))),
+        };
+        pins.set(&pin, &commit);
+        Ok(Self { name: id.into(), place: Place::Hub { cache, commit, client } })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The folder, unless this is on the Hub.
+    pub fn folder(&self) -> Option<&Path> {
+        match &self.place {
+            Place::Folder(folder) => Some(folder),
+            Place::Hub { .. } => None,
+        }
+    }
+
+    /// A local path to the file, downloaded if need be, or `None` if the repository has no such file.
+    pub fn find(&self, file: &str, report: &dyn Reporter) -> Result<Option<PathBuf>> {
+        if !stays_inside(file) {
+            bad_input!("{} names the file {file}, which lies outside it", self.name);
+        }
+        let (cache, commit, client) = match &self.place {
+            Place::Folder(folder) => return Ok(Some(folder.join(file)).filter(|path| path.exists())),
+            Place::Hub { cache, commit, client } => (cache, commit, client),
+        };
+        let (None, Some(client)) = (cache.file(commit, file), client) else {
+            return Ok(cache.file(commit, file));
+        };
+        if cache.known_missing(commit, file) {
+            return Ok(None);
+        }
+        match client.describe(commit, file) {
+            Ok(remote) => {
+                let download = |partial: &Path| client.download(&remote, file, partial, report);
+                cache.add(commit, file, &remote.etag, download).map(Some)
+            }
+            Err(Refusal::NoFile { certain }) => {
+                if certain {
+                    cache.mark_missing(commit, file);
+                }
+                Ok(None)
+            }
+            Err(refusal) => Err(Error::Input(refusal.explain(&self.name, file))),
+        }
+    }
+
+    pub fn require(&self, file: &str, report: &dyn Reporter) -> Result<PathBuf> {
+        self.find(file, report)?.ok_or_else(|| self.lacks(file))
+    }
+
+    pub fn lacks(&self, what: &str) -> Error {
+        let offline = matches!(self.place, Place::Hub { client: None, .. });
+        let hint = if offline { " in the Hub cache, and the Hub is not in use" } else { "" };
+        Error::Input(format!("{} has no {what}{hint}", self.name))
+    }
+}
+
+fn is_repo_id(name: &str) -> bool {
+    let is_word = |part: &str| {
+        part.starts_with(|first: char| first.is_ascii_alphanumeric())
+            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+    };
+    name.split('/').count() <= 2 && name.split('/').all(is_word)
+}
+
+/// Whether a name from a server or an index file is safe to join to a folder.
+fn stays_inside(name: &str) -> bool {
+    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}

@@ -1,0 +1,3 @@
+fn main() {
+    zrl::cli::main()
+}

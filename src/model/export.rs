@@ -1,0 +1,115 @@
+//! Writes a folder that transformers loads, a parameter at a time. The folder appears only when whole.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+use tch::{Kind, Tensor};
+
+use super::Param;
+use super::source::{CONFIG, Companions, GENERATION_CONFIG, TOKENIZER_FILES};
+use super::tensor_file::TensorFile;
+use super::weights::{INDEX, SINGLE_FILE};
+use crate::error::{AtPath, Error, Result, bad_input};
+use crate::storage::{StagedDir, write_json};
+
+pub(crate) const SHARD_BYTES: usize = 5_000_000_000;
+
+/// Whether an export could have written a file of this name.
+pub(crate) fn is_exported_file(name: &str) -> bool {
+    let is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
+    is_shard
+        || [CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX].contains(&name)
+        || TOKENIZER_FILES.contains(&name)
+}
+
+pub(crate) struct Exporter {
+    folder: StagedDir,
+    kind: Kind,
+    files: Vec<TensorFile>,
+    homes: BTreeMap<String, usize>,
+}
+
+impl Exporter {
+    pub fn begin(
+        target: &Path,
+        params: &[Param],
+        companions: &Companions,
+        kind: Kind,
+        shard_bytes: usize,
+    ) -> Result<Self> {
+        if target.exists() && target.read_dir().map_or(true, |mut entries| entries.next().is_some()) {
+            bad_input!("{} exists already; export to a new or empty folder", target.display());
+        }
+        let folder = StagedDir::new(target)?;
+        companions.write(folder.path(), kind)?;
+
+        let bytes = |param: &Param| param.len() * kind.elt_size_in_bytes();
+        let (mut shards, mut filled): (Vec<Vec<&Param>>, _) = (Vec::new(), 0);
+        for param in params {
+            filled += bytes(param);
+            match shards.last_mut() {
+                Some(shard) if filled <= shard_bytes => shard.push(param),
+                _ => {
+                    shards.push(vec![param]);
+                    filled = bytes(param);
+                }
+            }
+        }
+        let name_of = |index: usize| match shards.len() {
+            1 => SINGLE_FILE.into(),
+            count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
+        };
+        let (mut files, mut homes) = (Vec::new(), BTreeMap::new());
+        for (index, shard) in shards.iter().enumerate() {
+            let shape = |param: &Param| param.shape.iter().map(|&size| size as usize).collect();
+            let tensors = shard.iter().map(|param| (param.name.clone(), shape(param)));
+            files.push(TensorFile::create(&folder.path().join(name_of(index)), kind, tensors)?);
+            homes.extend(shard.iter().map(|param| (param.name.clone(), index)));
+        }
+        if shards.len() > 1 {
+            let weight_map: BTreeMap<_, _> =
+                homes.iter().map(|(name, &index)| (name, name_of(index))).collect();
+            let metadata = json!({ "total_size": params.iter().map(bytes).sum::<usize>() });
+            write_json(
+                &folder.path().join(INDEX),
+                &json!({ "metadata": metadata, "weight_map": weight_map }),
+            )?;
+        }
+        Ok(Self { folder, kind, files, homes })
+    }
+
+    pub fn write(&self, param: &Param, values: &Tensor) -> Result<()> {
+        let (name, values) = (&param.name, values.f_to_kind(self.kind)?);
+        if self.kind == Kind::Half && bool::try_from(values.f_isinf()?.f_any()?)? {
+            return Err(Error::Failure(format!(
+                "{name} has values too large for fp16; export as bf16 or fp32"
+            )));
+        }
+        self.files[self.homes[name]].write(name, &values)
+    }
+
+    pub fn commit(self) -> Result<()> {
+        self.folder.commit()
+    }
+}
+
+impl Companions {
+    /// Writes them into `folder`, for weights of type `kind`, and returns their names.
+    pub fn write(&self, folder: &Path, kind: Kind) -> Result<Vec<&'static str>> {
+        let mut config = self.config.clone();
+        config["dtype"] = json!(match kind {
+            Kind::Half => "float16",
+            Kind::BFloat16 => "bfloat16",
+            _ => "float32",
+        });
+        // The name that transformers 4 reads.
+        config["torch_dtype"] = config["dtype"].clone();
+        write_json(&folder.join(CONFIG), &config)?;
+        for (name, bytes) in &self.files {
+            fs::write(folder.join(name), bytes).writing(&folder.join(name))?;
+        }
+        Ok(self.files.keys().copied().chain([CONFIG]).collect())
+    }
+}

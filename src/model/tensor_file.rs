@@ -1,0 +1,131 @@
+//! One safetensors file, read or written a range at a time.
+//!
+//! Ranges are read straight into tensors. Mapping the file instead would count it as the rank's memory, and would
+//! kill the process if the file shrank or its network drive went away.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use tch::{Kind, Tensor};
+
+use crate::error::{AtPath, Error, Result, bad_input};
+use crate::storage::refuse_lfs_pointer;
+use crate::torch::{bytes_of, tensor_filled_by};
+
+/// The format's own limit.
+const LONGEST_HEADER: u64 = 100_000_000;
+const KINDS: [(Dtype, Kind); 3] =
+    [(Dtype::F32, Kind::Float), (Dtype::BF16, Kind::BFloat16), (Dtype::F16, Kind::Half)];
+
+pub(crate) struct TensorFile {
+    path: PathBuf,
+    file: File,
+    header: Metadata,
+    data_start: u64,
+}
+
+impl TensorFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).reading(path)?;
+        let size = file.metadata().reading(path)?.len();
+        let mut start = vec![0; size.min(64) as usize];
+        file.read_exact_at(&mut start, 0).reading(path)?;
+        refuse_lfs_pointer(path, &start)?;
+        let header_size = start.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
+        if header_size > LONGEST_HEADER {
+            bad_input!("{} is not a safetensors file", path.display());
+        }
+        let data_start = 8 + header_size;
+        let truncated = |needed: u64| {
+            let path = path.display();
+            Error::Input(format!(
+                "{path} is truncated: it has {size} bytes and needs {needed}. Fetch it again"
+            ))
+        };
+        if size < data_start {
+            return Err(truncated(data_start));
+        }
+        let mut text = vec![0; header_size as usize];
+        file.read_exact_at(&mut text, 8).reading(path)?;
+        let header: Metadata =
+            serde_json::from_slice(&text).map_err(|error| format!("bad header: {error}")).reading(path)?;
+        let needed = data_start.saturating_add(header.data_len() as u64);
+        if size < needed {
+            return Err(truncated(needed));
+        }
+        Ok(Self { path: path.into(), file, header, data_start })
+    }
+
+    /// Starts a file of these tensors, whose values `write` then supplies in any order.
+    pub fn create(
+        path: &Path,
+        kind: Kind,
+        tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
+    ) -> Result<Self> {
+        let dtype = KINDS.iter().find(|known| known.1 == kind).ok_or("an unknown type").writing(path)?.0;
+        let mut end = 0;
+        let placed = tensors.into_iter().map(|(name, shape)| {
+            let start = end;
+            end += shape.iter().product::<usize>() * kind.elt_size_in_bytes();
+            (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
+        });
+        let header =
+            Metadata::new(Some([("format".into(), "pt".into())].into()), placed.collect()).writing(path)?;
+        let mut text = serde_json::to_vec(&header).writing(path)?;
+        text.resize(text.len().next_multiple_of(8), b' ');
+        let file = File::create(path).writing(path)?;
+        file.write_all_at(&[&(text.len() as u64).to_le_bytes(), &text[..]].concat(), 0).writing(path)?;
+        Ok(Self { path: path.into(), file, header, data_start: 8 + text.len() as u64 })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.header.offset_keys()
+    }
+
+    /// The tensor's shape and type.
+    pub fn describe(&self, name: &str) -> Result<(&[usize], Kind)> {
+        let info = self.info(name)?;
+        match KINDS.iter().find(|known| known.0 == info.dtype) {
+            Some((_, kind)) => Ok((&info.shape, *kind)),
+            None => {
+                bad_input!("{} holds {name} as {}, which is not implemented", self.path.display(), info.dtype)
+            }
+        }
+    }
+
+    /// Elements of the flattened tensor, in the file's type.
+    pub fn read(&self, name: &str, elements: Range<usize>) -> Result<Tensor> {
+        let (shape, kind) = self.describe(name)?;
+        if elements.end > shape.iter().product() {
+            bad_input!("{} holds too little of {name}", self.path.display());
+        }
+        let offset = self.data_start
+            + (self.info(name)?.data_offsets.0 + elements.start * kind.elt_size_in_bytes()) as u64;
+        tensor_filled_by(elements.len(), kind, |bytes| {
+            self.file.read_exact_at(bytes, offset).reading(&self.path)
+        })
+    }
+
+    /// Writes the whole of a tensor, from values of the file's type.
+    pub fn write(&self, name: &str, values: &Tensor) -> Result<()> {
+        let (start, end) = self.info(name)?.data_offsets;
+        bytes_of(values, |bytes| match bytes.len() == end - start {
+            true => self.file.write_all_at(bytes, self.data_start + start as u64).writing(&self.path),
+            false => Err(format!("{name} has the wrong size")).writing(&self.path),
+        })
+    }
+
+    fn info(&self, name: &str) -> Result<&TensorInfo> {
+        self.header
+            .info(name)
+            .ok_or_else(|| Error::Input(format!("{} has no tensor {name}", self.path.display())))
+    }
+}

@@ -1,0 +1,114 @@
+//! A model's safetensors files, checked against its blueprint.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::Path;
+
+use serde::Deserialize;
+use tch::Tensor;
+
+use super::decoder::{EMBEDDING, HEAD};
+use super::tensor_file::TensorFile;
+use super::{Blueprint, Param};
+use crate::error::{Result, bad_input};
+use crate::hub::Repo;
+use crate::report::Reporter;
+use crate::storage::{fingerprint, fingerprint_file, read_json};
+
+pub(super) const SINGLE_FILE: &str = "model.safetensors";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
+
+pub(crate) struct WeightFiles {
+    files: Vec<TensorFile>,
+    /// The file that holds each tensor.
+    homes: BTreeMap<String, usize>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl WeightFiles {
+    pub(super) fn open(repo: &Repo, blueprint: &Blueprint, report: &dyn Reporter) -> Result<Self> {
+        let paths = match repo.find(SINGLE_FILE, report)? {
+            Some(path) => vec![path],
+            None => {
+                let lack = || repo.lacks("model.safetensors or index of shards (.bin weights are not read)");
+                let index: Index = read_json(&repo.find(INDEX, report)?.ok_or_else(lack)?)?;
+                let names: BTreeSet<_> = index.weight_map.into_values().collect();
+                names.iter().map(|name| repo.require(name, report)).collect::<Result<_>>()?
+            }
+        };
+        let files = paths.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;
+        let mut homes = BTreeMap::new();
+        for (index, file) in files.iter().enumerate() {
+            homes.extend(file.names().into_iter().map(|name| (name, index)));
+        }
+        let weights = Self { files, homes };
+        weights.check(repo.name(), blueprint)?;
+        Ok(weights)
+    }
+
+    /// Elements of the flattened parameter, in the file's type.
+    pub fn read(&self, param: &Param, elements: Range<usize>) -> Result<Tensor> {
+        self.home(&param.name)?.read(&param.name, elements)
+    }
+
+    pub fn fingerprint(&self, cache_dir: &Path) -> Result<String> {
+        let of_files = self.files.iter().map(|file| fingerprint_file(file.path(), cache_dir));
+        Ok(fingerprint(&of_files.collect::<Result<Vec<_>>>()?))
+    }
+
+    fn home(&self, name: &str) -> Result<&TensorFile> {
+        match self.homes.get(name) {
+            Some(&index) => Ok(&self.files[index]),
+            None => bad_input!("the weights lack {name}, which config.json calls for"),
+        }
+    }
+
+    fn check(&self, model: &str, blueprint: &Blueprint) -> Result<()> {
+        for Param { name, shape } in &blueprint.params {
+            let Ok(file) = self.home(name) else {
+                bad_input!("the weights of {model} lack {name}, which its config.json calls for");
+            };
+            let (found, _) = file.describe(name)?;
+            if !found.iter().map(|&size| size as i64).eq(shape.iter().copied()) {
+                bad_input!(
+                    "{name} in {} is {found:?}, but config.json makes it {shape:?}",
+                    file.path().display()
+                );
+            }
+        }
+        let known: BTreeSet<_> = blueprint.params.iter().map(|param| param.name.as_str()).collect();
+        // Old checkpoints store the rotary frequencies, which follow from the config.
+        for name in
+            self.homes.keys().filter(|name| !known.contains(name.as_str()) && !name.ends_with(".inv_freq"))
+        {
+            if name != HEAD {
+                bad_input!("the weights of {model} hold {name}, which its config.json has no use for");
+            }
+            if !self.head_equals_embedding()? {
+                bad_input!(
+                    "{model} has a {HEAD} of its own: set tie_word_embeddings to false in its config.json"
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn head_equals_embedding(&self) -> Result<bool> {
+        const AT_A_TIME: usize = 1 << 22;
+        let (head, embedding) = (self.home(HEAD)?, self.home(EMBEDDING)?);
+        if head.describe(HEAD)? != embedding.describe(EMBEDDING)? {
+            return Ok(false);
+        }
+        let len: usize = head.describe(HEAD)?.0.iter().product();
+        for part in (0..len).step_by(AT_A_TIME).map(|start| start..len.min(start + AT_A_TIME)) {
+            if !head.read(HEAD, part.clone())?.f_equal(&embedding.read(EMBEDDING, part)?)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

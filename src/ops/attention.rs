@@ -1,0 +1,154 @@
+//! Causal grouped-query attention over a pack, in which a segment sees its ancestors and itself.
+//!
+//! Each segment's keys are gathered behind its ancestors', and its queries go in blocks. A block's scores stay in
+//! cache, skip the keys that lie wholly in its future, and are computed again in the backward pass.
+
+use tch::{Kind, Tensor};
+
+use super::linear::add_rows;
+use super::{Compute, Graph, Value};
+use crate::data::Pack;
+use crate::error::Result;
+
+const QUERIES_IN_A_BLOCK: usize = 128;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Heads {
+    pub query: i64,
+    pub key_value: i64,
+    pub width: i64,
+}
+
+/// Consecutive queries, and the gathered keys that the last of them sees.
+#[derive(Clone, Copy)]
+struct Block {
+    first_query: i64,
+    queries: i64,
+    first_key: i64,
+    keys: i64,
+}
+
+struct Attention {
+    compute: Compute,
+    heads: Heads,
+    blocks: Vec<Block>,
+    /// The pack's tokens in the order in which their keys are gathered.
+    key_rows: Tensor,
+    /// `[block, 1, block]`: minus infinity where the key comes after the query.
+    future: Tensor,
+}
+
+impl Graph<'_> {
+    /// All of `[tokens, heads * head width]`.
+    pub fn attend(&mut self, [query, key, value]: [&Value; 3], heads: Heads, pack: &Pack) -> Result<Value> {
+        let attention = Attention::new(self.compute, heads, pack)?;
+        let saved = [query, key, value].map(|input| input.tensor.shallow_clone());
+        let output = attention.forward(&saved)?;
+        Ok(self.record(output, &[query, key, value], move |gradient, _| attention.backward(&saved, gradient)))
+    }
+}
+
+impl Attention {
+    fn new(compute: Compute, heads: Heads, pack: &Pack) -> Result<Self> {
+        let mut blocks = Vec::new();
+        for segment in &pack.segments {
+            for start in segment.tokens.clone().step_by(QUERIES_IN_A_BLOCK) {
+                let end = segment.tokens.end.min(start + QUERIES_IN_A_BLOCK);
+                blocks.push(Block {
+                    first_query: start as i64,
+                    queries: (end - start) as i64,
+                    first_key: segment.keys.start as i64,
+                    keys: (segment.keys.len() - (segment.tokens.end - end)) as i64,
+                });
+            }
+        }
+        let side = QUERIES_IN_A_BLOCK as i64;
+        let future = Tensor::f_full([side, side], f64::NEG_INFINITY, (compute.product_kind, compute.device))?;
+        let key_rows = compute.indices(pack.keys.iter().copied())?;
+        Ok(Self { compute, heads, blocks, key_rows, future: future.f_triu(1)?.f_unsqueeze(1)? })
+    }
+
+    fn forward(&self, inputs: &[Tensor; 3]) -> Result<Tensor> {
+        let [query, key, value] = self.arrange(inputs)?;
+        let mut outputs = Vec::new();
+        for block in &self.blocks {
+            let weights = self.weights(block, &self.queries_of(block, &query)?, &block.keys_of(&key)?)?;
+            outputs.push(weights.f_bmm(&block.keys_of(&value)?)?);
+        }
+        self.by_token(&Tensor::f_cat(&outputs, 1)?)
+    }
+
+    fn backward(&self, inputs: &[Tensor; 3], of_output: &Tensor) -> Result<Vec<Tensor>> {
+        let compute = self.compute;
+        let [query, key, value] = self.arrange(inputs)?;
+        let of_output = self.by_head(of_output)?;
+        let zeros = || Tensor::f_zeros(key.size(), (Kind::Float, compute.device));
+        let (mut of_query, of_key, of_value) = (Vec::new(), zeros()?, zeros()?);
+        for block in &self.blocks {
+            let (query, key) = (self.queries_of(block, &query)?, block.keys_of(&key)?);
+            let (of_output, weights) =
+                (self.queries_of(block, &of_output)?, self.weights(block, &query, &key)?);
+            compute.add_product(&block.keys_of(&of_value)?, &weights.f_mt()?, &of_output)?;
+            let of_weights = of_output.f_bmm(&block.keys_of(&value)?.f_mt()?)?;
+            let of_scores =
+                Tensor::f_internal_softmax_backward_data(&of_weights, &weights, -1, compute.product_kind)?;
+            compute.add_product(&block.keys_of(&of_key)?, &of_scores.f_mt()?, &query)?;
+            of_query.push(of_scores.f_bmm(&key)?);
+        }
+        let of_query = Tensor::f_cat(&of_query, 1)?.f_mul_scalar_(self.scale())?;
+        let ungather = |gathered: Tensor| {
+            let mut sum = Tensor::f_zeros(inputs[1].size(), (Kind::Float, compute.device))?;
+            add_rows(&mut sum, &self.key_rows, &gathered.f_transpose(0, 1)?.f_flatten(1, 2)?)?;
+            compute.activation(&sum)
+        };
+        Ok(vec![self.by_token(&of_query)?, ungather(of_key)?, ungather(of_value)?])
+    }
+
+    /// The block's attention weights, `[key heads, queries * group, keys]`.
+    fn weights(&self, block: &Block, query: &Tensor, key: &Tensor) -> Result<Tensor> {
+        let scores = query.f_bmm(&key.f_mt()?)?;
+        let by_query = scores.f_view([self.heads.key_value, block.queries, -1, block.keys])?;
+        let future = self.future.f_narrow(0, 0, block.queries)?.f_narrow(2, 0, block.queries)?;
+        let _ = by_query.f_narrow(3, block.keys - block.queries, block.queries)?.f_add_(&future)?;
+        Ok(scores.f_softmax(-1, None)?)
+    }
+
+    /// Scaled queries, and gathered keys and values, with the key head as their first dimension.
+    fn arrange(&self, [query, key, value]: &[Tensor; 3]) -> Result<[Tensor; 3]> {
+        let gather = |input: &Tensor| self.by_head(&input.f_index_select(0, &self.key_rows)?);
+        Ok([self.by_head(query)?.f_mul_scalar(self.scale())?, gather(key)?, gather(value)?])
+    }
+
+    /// `[tokens, key heads * group * width]` to `[key heads, tokens * group, width]`.
+    fn by_head(&self, input: &Tensor) -> Result<Tensor> {
+        let Heads { key_value, width, .. } = self.heads;
+        let input = self.compute.operand(input)?.f_unflatten(1, [key_value, -1])?;
+        Ok(input.f_transpose(0, 1)?.f_contiguous()?.f_view([key_value, -1, width])?)
+    }
+
+    /// Undoes `by_head` for queries.
+    fn by_token(&self, input: &Tensor) -> Result<Tensor> {
+        let input = self.compute.activation(input)?;
+        let input = input.f_view([self.heads.key_value, -1, self.group() * self.heads.width])?;
+        Ok(input.f_transpose(0, 1)?.f_flatten(1, 2)?.f_contiguous()?)
+    }
+
+    fn queries_of(&self, block: &Block, by_head: &Tensor) -> Result<Tensor> {
+        Ok(by_head.f_narrow(1, block.first_query * self.group(), block.queries * self.group())?)
+    }
+
+    /// The number of query heads that share a key head.
+    fn group(&self) -> i64 {
+        self.heads.query / self.heads.key_value
+    }
+
+    fn scale(&self) -> f64 {
+        (self.heads.width as f64).sqrt().recip()
+    }
+}
+
+impl Block {
+    fn keys_of(&self, gathered: &Tensor) -> Result<Tensor> {
+        Ok(gathered.f_narrow(1, self.first_key, self.keys)?)
+    }
+}

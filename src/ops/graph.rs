@@ -1,0 +1,141 @@
+//! A stage's record of what it computed, for the backward pass.
+//!
+//! The record names parameters and never holds them. So a kept graph pins no gathered unit and cannot read a
+//! stale one: the backward pass is handed the weights anew, with the fp32 buffers that their gradients add into.
+
+use std::collections::HashMap;
+
+use tch::Tensor;
+
+use super::Compute;
+use crate::error::{Error, Result};
+
+/// A parameter's index in its model's list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct ParamId(pub usize);
+
+/// The parameters that a stage may read just now.
+#[derive(Default)]
+pub(crate) struct Weights {
+    pub values: HashMap<ParamId, Tensor>,
+    /// Present only in the backward pass, and only for parameters that are trained.
+    pub gradients: HashMap<ParamId, Tensor>,
+}
+
+impl Weights {
+    pub(super) fn value(&self, id: ParamId) -> Result<&Tensor> {
+        self.values.get(&id).ok_or_else(|| Error::Failure(format!("a stage read {id:?} without naming it")))
+    }
+
+    pub(super) fn gradient(&self, id: ParamId) -> Option<Tensor> {
+        self.gradients.get(&id).map(Tensor::shallow_clone)
+    }
+}
+
+/// A tensor, and the node that made it if a gradient flows back through it.
+pub(crate) struct Value {
+    pub tensor: Tensor,
+    node: Option<usize>,
+}
+
+impl Value {
+    pub fn constant(tensor: Tensor) -> Self {
+        Self { tensor, node: None }
+    }
+
+    pub fn share(&self) -> Self {
+        Self { tensor: self.tensor.shallow_clone(), node: self.node }
+    }
+}
+
+/// From an output's gradient, which it must leave unchanged, to each input's.
+type Backward = Box<dyn FnOnce(&Tensor, &Weights) -> Result<Vec<Tensor>>>;
+
+struct Node {
+    inputs: Vec<Option<usize>>,
+    /// Absent for the stage's own inputs, which are the first nodes.
+    backward: Option<Backward>,
+}
+
+pub(crate) struct Graph<'stage> {
+    pub compute: Compute,
+    pub(super) weights: &'stage Weights,
+    /// Absent when no backward pass will follow.
+    nodes: Option<Vec<Node>>,
+}
+
+impl<'stage> Graph<'stage> {
+    /// Runs `stage` on `inputs`, and records it if asked to.
+    pub fn run(
+        compute: Compute,
+        weights: &'stage Weights,
+        inputs: &[Tensor],
+        record: bool,
+        stage: impl FnOnce(&mut Self, &[Value]) -> Result<Vec<Value>>,
+    ) -> Result<(Vec<Tensor>, Option<Tape>)> {
+        let leaves = || inputs.iter().map(|_| Node { inputs: Vec::new(), backward: None }).collect();
+        let mut graph = Self { compute, weights, nodes: record.then(leaves) };
+        let as_value =
+            |(index, tensor): (usize, &Tensor)| Value { tensor: tensor.shallow_clone(), node: Some(index) };
+        let outputs = stage(&mut graph, &inputs.iter().enumerate().map(as_value).collect::<Vec<_>>())?;
+        let tape = graph
+            .nodes
+            .map(|nodes| Tape { nodes, outputs: outputs.iter().map(|value| value.node).collect() });
+        Ok((outputs.into_iter().map(|value| value.tensor).collect(), tape))
+    }
+
+    pub(super) fn is_recording(&self) -> bool {
+        self.nodes.is_some()
+    }
+
+    pub(super) fn record(
+        &mut self,
+        output: Tensor,
+        inputs: &[&Value],
+        backward: impl FnOnce(&Tensor, &Weights) -> Result<Vec<Tensor>> + 'static,
+    ) -> Value {
+        let node = self.nodes.as_mut().map(|nodes| {
+            let inputs = inputs.iter().map(|input| input.node).collect();
+            nodes.push(Node { inputs, backward: Some(Box::new(backward)) });
+            nodes.len() - 1
+        });
+        Value { tensor: output, node }
+    }
+}
+
+pub(crate) struct Tape {
+    nodes: Vec<Node>,
+    outputs: Vec<Option<usize>>,
+}
+
+impl Tape {
+    /// From the gradients of the stage's outputs to those of its inputs, freeing activations on the way.
+    pub fn backward(
+        mut self,
+        of_outputs: Vec<Option<Tensor>>,
+        weights: &Weights,
+    ) -> Result<Vec<Option<Tensor>>> {
+        let mut gradients: Vec<Option<Tensor>> = self.nodes.iter().map(|_| None).collect();
+        for (node, gradient) in self.outputs.into_iter().zip(of_outputs) {
+            accumulate(&mut gradients, node, gradient)?;
+        }
+        while let Some(Node { inputs, backward: Some(backward) }) = self.nodes.pop() {
+            let Some(gradient) = gradients.pop().flatten() else { continue };
+            for (node, gradient) in inputs.into_iter().zip(backward(&gradient, weights)?) {
+                accumulate(&mut gradients, node, Some(gradient))?;
+            }
+        }
+        Ok(gradients)
+    }
+}
+
+fn accumulate(gradients: &mut [Option<Tensor>], node: Option<usize>, gradient: Option<Tensor>) -> Result<()> {
+    if let (Some(node), Some(gradient)) = (node, gradient) {
+        // Not in place, since a sum hands one tensor to both of its inputs.
+        gradients[node] = Some(match gradients[node].take() {
+            Some(earlier) => earlier.f_add(&gradient)?,
+            None => gradient,
+        });
+    }
+    Ok(())
+}

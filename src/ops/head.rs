@@ -1,0 +1,118 @@
+//! Log-probs of target tokens, a chunk of the vocabulary at a time, so that full logits never exist.
+
+use tch::{Kind, Tensor};
+
+use super::compute::fp32;
+use super::{Compute, Graph, ParamId, Value, Weights};
+use crate::data::Target;
+use crate::error::Result;
+
+/// Small enough for a CPU's cache, and large enough to keep a GPU busy.
+const LOGITS_IN_A_CHUNK_ON_CPU: i64 = 1 << 21;
+const LOGITS_IN_A_CHUNK_ON_GPU: i64 = 1 << 26;
+/// Chunks are kept for the backward pass up to this many logits. The rest are computed again.
+const LOGITS_KEPT: i64 = 1 << 26;
+
+/// Consecutive tokens of the vocabulary.
+struct Chunk {
+    first: i64,
+    tokens: i64,
+    /// The targets that lie in this chunk, by index, and where each is in the chunk's flattened logits.
+    targets: Tensor,
+    cells: Tensor,
+    /// Each row's largest logit.
+    largest: Tensor,
+    /// `exp(logits - largest)`
+    kept: Option<Tensor>,
+}
+
+impl Graph<'_> {
+    /// The fp32 log-prob of each target. Its `after` is a row of `hidden`, and `table` is `[vocabulary, width]`.
+    pub fn target_logprobs(&mut self, hidden: &Value, table: ParamId, targets: &[Target]) -> Result<Value> {
+        let on_gpu = self.compute.device.is_cuda();
+        let in_a_chunk = if on_gpu { LOGITS_IN_A_CHUNK_ON_GPU } else { LOGITS_IN_A_CHUNK_ON_CPU };
+        self.chunked_logprobs(hidden, table, targets, in_a_chunk, LOGITS_KEPT)
+    }
+
+    pub(super) fn chunked_logprobs(
+        &mut self,
+        hidden: &Value,
+        table: ParamId,
+        targets: &[Target],
+        logits_in_a_chunk: i64,
+        logits_kept: i64,
+    ) -> Result<Value> {
+        let (compute, weight) = (self.compute, self.weights.value(table)?);
+        let input = compute.operand(&hidden.tensor)?;
+        let (rows, vocabulary) = (input.size2()?.0, weight.size2()?.0);
+        let step = (logits_in_a_chunk / rows / 64).max(1) * 64;
+        let mut by_chunk = vec![Vec::new(); (vocabulary as usize).div_ceil(step as usize)];
+        for (index, target) in targets.iter().enumerate() {
+            by_chunk[target.token as usize / step as usize].push((index as u32, target));
+        }
+
+        let mut target_logits = Tensor::f_zeros([targets.len() as i64], (Kind::Float, compute.device))?;
+        let (mut chunks, mut log_sums) = (Vec::new(), Vec::new());
+        for (first, inside) in (0..vocabulary).step_by(step as usize).zip(by_chunk) {
+            let tokens = step.min(vocabulary - first);
+            let cell = |target: &Target| target.after * tokens as u32 + target.token - first as u32;
+            let targets = compute.indices(inside.iter().map(|(index, _)| *index))?;
+            let cells = compute.indices(inside.iter().map(|(_, target)| cell(target)))?;
+            let mut logits = logits(&input, &compute.operand(&weight.f_narrow(0, first, tokens)?)?)?;
+            let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
+            let largest = logits.f_amax(1, true)?;
+            let exponentials = logits.f_sub_(&largest)?.f_exp_()?;
+            log_sums.push(exponentials.f_sum_dim_intlist(1, true, Kind::Float)?.f_log_()?.f_add_(&largest)?);
+            let kept =
+                (self.is_recording() && (first + tokens) * rows <= logits_kept).then_some(exponentials);
+            chunks.push(Chunk { first, tokens, targets, cells, largest, kept });
+        }
+        let log_sum = Tensor::f_cat(&log_sums, 1)?.f_logsumexp(1, true)?;
+        let target_rows = compute.indices(targets.iter().map(|target| target.after))?;
+        let logprobs = target_logits.f_sub(&log_sum.f_take(&target_rows)?)?;
+        let sweep = Sweep { compute, table, input, chunks, log_sum, target_rows };
+        Ok(self.record(logprobs, &[hidden], move |gradient, weights| {
+            Ok(vec![sweep.backward(gradient, weights)?])
+        }))
+    }
+}
+
+/// What the forward sweep leaves for the backward one.
+struct Sweep {
+    compute: Compute,
+    table: ParamId,
+    input: Tensor,
+    chunks: Vec<Chunk>,
+    /// Each row's log-sum-exp over the whole vocabulary.
+    log_sum: Tensor,
+    target_rows: Tensor,
+}
+
+impl Sweep {
+    /// A log-prob's gradient with respect to the logits is its target's indicator minus the softmax.
+    fn backward(self, of_logprobs: &Tensor, weights: &Weights) -> Result<Tensor> {
+        let compute = self.compute;
+        let of_row = self.log_sum.f_zeros_like()?.f_put_(&self.target_rows, &of_logprobs.f_neg()?, true)?;
+        let of_input = Tensor::f_zeros(self.input.size(), (Kind::Float, compute.device))?;
+        for Chunk { first, tokens, targets, cells, largest, kept } in self.chunks {
+            let weight = compute.operand(&weights.value(self.table)?.f_narrow(0, first, tokens)?)?;
+            let mut exponentials = match kept {
+                Some(kept) => kept,
+                None => logits(&self.input, &weight)?.f_sub_(&largest)?.f_exp_()?,
+            };
+            let factor = largest.f_sub(&self.log_sum)?.f_exp_()?.f_mul_(&of_row)?;
+            let of_logits =
+                exponentials.f_mul_(&factor)?.f_put_(&cells, &of_logprobs.f_take(&targets)?, true)?;
+            let of_logits = compute.operand(&of_logits)?;
+            compute.add_product(&of_input, &of_logits, &weight)?;
+            if let Some(sum) = weights.gradient(self.table) {
+                compute.add_product(&sum.f_narrow(0, first, tokens)?, &of_logits.f_tr()?, &self.input)?;
+            }
+        }
+        compute.activation(&of_input)
+    }
+}
+
+fn logits(input: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    fp32(&input.f_mm(&weight.f_tr()?)?)
+}

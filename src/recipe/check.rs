@@ -1,0 +1,41 @@
+//! The ranges that a recipe's numbers must lie in.
+
+use super::Recipe;
+use crate::error::{Result, bad_input};
+
+pub(super) fn check(recipe: &Recipe) -> Result<()> {
+    let Recipe { model, data, train, optimizer, dpo, output, .. } = recipe;
+    let positive = |number: f64| number.is_finite() && number > 0.0;
+    let not_negative = |number: f64| number.is_finite() && number >= 0.0;
+    let rules = [
+        (!model.path.is_empty(), "model.path is required: a Hub id or a folder"),
+        (!data.train.0.is_empty(), "data.train is required: the file to train on"),
+        (data.max_length >= 2, "data.max_length must be at least 2"),
+        (
+            data.min_prompt_length.is_none_or(|least| (1..data.max_length).contains(&least)),
+            "data.min_prompt_length must be at least 1, and less than data.max_length",
+        ),
+        (train.batch_size > 0, "train.batch_size must be at least 1"),
+        (train.micro_tokens.0 != Some(0), "train.micro_tokens must be at least 1"),
+        (positive(train.epochs), "train.epochs must be more than 0"),
+        (train.max_steps != Some(0), "train.max_steps must be at least 1"),
+        (train.eval_every != Some(0), "train.eval_every must be at least 1"),
+        (train.eval_every.is_none() || data.eval.is_some(), "train.eval_every needs data.eval"),
+        (train.keep_last > 0, "train.keep_last must be at least 1"),
+        (train.keep_best.is_none() || data.eval.is_some(), "train.keep_best needs data.eval"),
+        (optimizer.lr.is_none_or(not_negative), "optimizer.lr must be 0 or more"),
+        (not_negative(optimizer.weight_decay), "optimizer.weight_decay must be 0 or more"),
+        (not_negative(optimizer.clip), "optimizer.clip must be more than 0, or 0 for no clipping"),
+        (
+            optimizer.betas.iter().all(|beta| (0.0..1.0).contains(beta)),
+            "optimizer.betas must each be at least 0 and below 1",
+        ),
+        (positive(optimizer.epsilon), "optimizer.epsilon must be more than 0"),
+        (positive(dpo.beta), "dpo.beta must be more than 0"),
+        (output.dir.as_ref().is_none_or(|dir| !dir.as_os_str().is_empty()), "output.dir must not be empty"),
+    ];
+    match rules.into_iter().find(|(holds, _)| !holds) {
+        Some((_, rule)) => bad_input!("{rule}"),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,117 @@
+//! Text to settings, with errors that name the key.
+
+use std::path::Path;
+
+use toml::{Table, Value};
+
+use super::Recipe;
+use crate::error::{Error, Result, bad_input};
+use crate::storage::read_text;
+
+pub(super) fn read(path: &Path, overrides: &[String]) -> Result<Recipe> {
+    let text = read_text(path)?;
+    let mut table: Table = text.parse().map_err(|error| syntax_error(path, &text, &error))?;
+    let mut written = Vec::new();
+    for assignment in overrides {
+        let Some((key, text)) = assignment.split_once('=').map(|(key, text)| (key.trim(), text)) else {
+            bad_input!("--set {assignment}: write it as section.key=value");
+        };
+        set(&mut table, key, text.parse().unwrap_or_else(|_| Value::from(text)))?;
+        written.push((key, text));
+    }
+    refuse_unknown_keys(&table, "", &known_keys())?;
+    loop {
+        let error = match serde_path_to_error::deserialize(table.clone()) {
+            Ok(recipe) => return Ok(recipe),
+            Err(error) => error,
+        };
+        let (key, reason) = (error.path().to_string(), error.inner().message().trim());
+        // A bare string may look like a number or a date, as in `--set output.dir=2024`.
+        match written.iter().rposition(|(written, _)| *written == key) {
+            Some(at) if reason.ends_with("string") => set(&mut table, &key, written.remove(at).1.into())?,
+            _ => bad_input!("{key}: {}", reason.replace("unknown variant", "unknown value")),
+        }
+    }
+}
+
+fn syntax_error(path: &Path, text: &str, error: &toml::de::Error) -> Error {
+    let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let index = before.matches('\n').count();
+    let line = text.lines().nth(index).unwrap_or_default().trim();
+    let hint = if line.contains('\\') {
+        ". Write paths with / or in 'single quotes'"
+    } else if line.contains(['“', '”', '‘', '’']) {
+        ". Use straight quotes"
+    } else {
+        ""
+    };
+    let line: String = line.chars().take(120).collect();
+    Error::Input(format!(
+        "{}, line {}: {}, in `{line}`{hint}",
+        path.display(),
+        index + 1,
+        error.message().trim()
+    ))
+}
+
+fn set(mut table: &mut Table, key: &str, value: Value) -> Result<()> {
+    let Some((sections, last)) = key.rsplit_once('.') else {
+        bad_input!("--set {}", unknown_key(key, &known_keys()));
+    };
+    for section in sections.split('.') {
+        match table.entry(section).or_insert_with(|| Table::new().into()) {
+            Value::Table(inner) => table = inner,
+            _ => bad_input!("--set {key}: {section} is not a section"),
+        }
+    }
+    table.insert(last.into(), value);
+    Ok(())
+}
+
+/// Every section and key, by its dotted name.
+fn known_keys() -> Vec<String> {
+    let keys = Recipe::default().keys().into_keys();
+    keys.flat_map(|key| key.rsplit_once('.').map(|(section, _)| section.to_owned()).into_iter().chain([key]))
+        .collect()
+}
+
+fn refuse_unknown_keys(table: &Table, prefix: &str, known: &[String]) -> Result<()> {
+    for (name, value) in table {
+        let key = format!("{prefix}{name}");
+        if !known.contains(&key) || name.contains('.') {
+            return Err(Error::Input(unknown_key(&key, known)));
+        }
+        let section = format!("{key}.");
+        match (known.iter().any(|known| known.starts_with(&section)), value) {
+            (true, Value::Table(inner)) => refuse_unknown_keys(inner, &section, known)?,
+            (true, _) => bad_input!("{key} is a section: write [{key}], with its keys below"),
+            (false, _) => {}
+        }
+    }
+    Ok(())
+}
+
+/// Names that people bring from TRL, with the key that means the same here.
+const TRL_NAMES: [(&str, &str); 9] = [
+    ("learning_rate", "optimizer.lr"),
+    ("lr_scheduler_type", "optimizer.schedule"),
+    ("max_grad_norm", "optimizer.clip"),
+    ("num_train_epochs", "train.epochs"),
+    ("per_device_train_batch_size", "train.batch_size"),
+    ("gradient_checkpointing", "train.recompute"),
+    ("model_name_or_path", "model.path"),
+    ("output_dir", "output.dir"),
+    ("eval_steps", "train.eval_every"),
+];
+
+fn unknown_key(key: &str, known: &[String]) -> String {
+    let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
+    let likeness = |other: &&String| {
+        let of_names = strsim::jaro_winkler(&last(key), &last(other));
+        (1000.0 * (3.0 * of_names + strsim::normalized_levenshtein(key, other))) as u32
+    };
+    let from_trl = TRL_NAMES.iter().find(|(name, _)| *name == last(key)).map(|(_, ours)| *ours);
+    let nearest =
+        from_trl.or(known.iter().rev().max_by_key(likeness).map(String::as_str)).unwrap_or_default();
+    format!("unknown key `{key}`; the nearest is `{nearest}`")
+}

@@ -1,0 +1,129 @@
+//! Values that may be written in more than one way.
+
+use std::time::Duration;
+
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use toml::Value;
+
+/// Implements `Deserialize` from a function of the TOML value, and names the forms that it accepts.
+macro_rules! written_as {
+    ($name:ty, $forms:literal, $read:expr) => {
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+                let value = Value::deserialize(source)?;
+                let read: fn(&Value) -> Option<Self> = $read;
+                read(&value).ok_or_else(|| D::Error::custom(format!("{value} is not {}", $forms)))
+            }
+        }
+    };
+}
+
+/// `"auto"`, or a value.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Auto<T>(pub Option<T>);
+
+impl<'de, T: DeserializeOwned> Deserialize<'de> for Auto<T> {
+    fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        match Value::deserialize(source)? {
+            Value::String(word) if word == "auto" => Ok(Self(None)),
+            value => match T::deserialize(value) {
+                Ok(value) => Ok(Self(Some(value))),
+                Err(error) => Err(D::Error::custom(format!("{} or \"auto\"", error.message()))),
+            },
+        }
+    }
+}
+
+impl<T: Serialize> Serialize for Auto<T> {
+    fn serialize<S: Serializer>(&self, sink: S) -> Result<S::Ok, S::Error> {
+        match &self.0 {
+            Some(value) => value.serialize(sink),
+            None => sink.serialize_str("auto"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(crate) struct Bytes(pub u64);
+
+written_as!(Bytes, "a size such as \"2GiB\"", |value| match value {
+    Value::Integer(bytes) => u64::try_from(*bytes).ok().map(Bytes),
+    _ => value.as_str()?.parse::<bytesize::ByteSize>().ok().map(|size| Bytes(size.as_u64())),
+});
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Span(pub Duration);
+
+/// Longer times overflow clocks, and no run needs them.
+const LONGEST_SPAN: Duration = Duration::from_secs(365 * 24 * 3600);
+
+written_as!(Span, "a time such as \"90s\" or \"11h30m\", of at most a year", |value| {
+    let span = humantime::parse_duration(value.as_str()?).ok()?;
+    (!span.is_zero() && span <= LONGEST_SPAN).then_some(Span(span))
+});
+
+impl Serialize for Span {
+    fn serialize<S: Serializer>(&self, sink: S) -> Result<S::Ok, S::Error> {
+        sink.collect_str(&humantime::format_duration(self.0))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum SaveEvery {
+    Steps(u64),
+    Time(Span),
+    Never,
+}
+
+written_as!(SaveEvery, "a number of steps, a time such as \"30m\", or \"never\"", |value| match value {
+    Value::Integer(steps @ 1..) => Some(SaveEvery::Steps(*steps as u64)),
+    Value::String(word) if word == "never" => Some(SaveEvery::Never),
+    _ => Span::deserialize(value.clone()).ok().map(SaveEvery::Time),
+});
+
+impl Serialize for SaveEvery {
+    fn serialize<S: Serializer>(&self, sink: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Steps(steps) => steps.serialize(sink),
+            Self::Time(span) => span.serialize(sink),
+            Self::Never => sink.serialize_str("never"),
+        }
+    }
+}
+
+/// Paths, globs or Hub addresses.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Files(pub Vec<String>);
+
+fn files(value: &Value) -> Option<Files> {
+    let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    let names: Option<Vec<_>> = names.iter().map(|name| name.as_str().map(str::to_owned)).collect();
+    names.filter(|names| !names.is_empty() && names.iter().all(|name| !name.is_empty())).map(Files)
+}
+
+written_as!(Files, "a file or a list of files", files);
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(untagged)]
+pub(crate) enum HeldOut {
+    Files(Files),
+    Fraction(f64),
+}
+
+written_as!(HeldOut, "a file, a list of files, or a fraction between 0 and 1", |value| match value {
+    Value::Float(share) => (*share > 0.0 && *share < 1.0).then_some(HeldOut::Fraction(*share)),
+    _ => files(value).map(HeldOut::Files),
+});
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(untagged)]
+pub(crate) enum Warmup {
+    Steps(u64),
+    Fraction(f64),
+}
+
+written_as!(Warmup, "a number of steps, or a fraction below 1", |value| match value {
+    Value::Float(share) => (0.0..1.0).contains(share).then_some(Warmup::Fraction(*share)),
+    _ => u64::try_from(value.as_integer()?).ok().map(Warmup::Steps),
+});

@@ -1,0 +1,66 @@
+//! Files that appear whole or not at all, locks, and fingerprints.
+
+mod atomic;
+mod fingerprint;
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+
+pub(crate) use atomic::{STAGING_PREFIX, StagedDir, StagedFile, remove_atomically, sync, write_json};
+pub(crate) use fingerprint::{checksum, fingerprint, fingerprint_file};
+
+use crate::error::{AtPath, Result, bad_input};
+
+/// A small text file, such as a config or a template.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path).reading(path)?;
+    refuse_lfs_pointer(path, &bytes)?;
+    // Follows a byte order mark, as Windows editors write them.
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        return Ok(encoding_rs::WINDOWS_1252.decode(&bytes).0.into_owned());
+    }
+    Ok(text.into_owned())
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_json::from_str(&read_text(path)?).reading(path)
+}
+
+pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
+    if start.starts_with(b"version https://git-lfs") {
+        bad_input!("{} is a Git LFS pointer, not the file itself: run `git lfs pull` there", path.display());
+    }
+    Ok(())
+}
+
+/// The folder for users' caches: `$XDG_CACHE_HOME`, or `~/.cache`.
+pub(crate) fn user_cache_dir() -> PathBuf {
+    let home = || std::env::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache");
+    std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map_or_else(home, PathBuf::from)
+}
+
+/// Waits for `path`'s lock, which lasts until the file is dropped or the process dies.
+pub(crate) fn lock(path: &Path) -> Result<File> {
+    let file = open_lock_file(path)?;
+    // Some network file systems have no locks. Work is then done twice, but still lands whole.
+    let _ = file.lock();
+    Ok(file)
+}
+
+/// `None` if another process holds the lock.
+pub(crate) fn try_lock(path: &Path) -> Result<Option<File>> {
+    let file = open_lock_file(path)?;
+    Ok((!matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock))).then_some(file))
+}
+
+fn open_lock_file(path: &Path) -> Result<File> {
+    fs::create_dir_all(parent_of(path)).writing(path)?;
+    File::options().create(true).append(true).open(path).writing(path)
+}
+
+fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}

@@ -1,0 +1,40 @@
+//! libtorch's fused AdamW kernel.
+
+use tch::Tensor;
+
+use super::ffi;
+use crate::error::{Error, Result};
+
+pub(crate) struct AdamStep {
+    /// Counted from 1.
+    pub step: u64,
+    pub lr: f64,
+    pub betas: [f64; 2],
+    pub epsilon: f64,
+    pub weight_decay: f64,
+    /// Gradients are divided by this as they are read, so clipping costs no sweep of its own.
+    pub gradient_divisor: f64,
+}
+
+/// Updates each `[weights, gradient, first moment, second moment]` in place.
+pub(crate) fn fused_adamw(tensors: &[[Tensor; 4]], adam: &AdamStep) -> Result<()> {
+    if tensors.is_empty() {
+        return Ok(());
+    }
+    let pointers: Vec<_> = tensors.iter().flatten().map(Tensor::as_ptr).collect();
+    // SAFETY: `pointers` holds four live tensors for each of `tensors`, which is not empty.
+    unsafe {
+        ffi::check(ffi::zrl_fused_adamw(
+            pointers.as_ptr(),
+            tensors.len(),
+            adam.step as i64,
+            adam.lr,
+            adam.betas[0],
+            adam.betas[1],
+            adam.epsilon,
+            adam.weight_decay,
+            adam.gradient_divisor,
+        ))
+    }
+    .map_err(Error::Failure)
+}

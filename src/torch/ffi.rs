@@ -1,0 +1,109 @@
+//! The shim's declarations, and the passing of text across it.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+
+use torch_sys::C_tensor;
+
+/// Null, or an error message that the receiver owns.
+pub(super) type Status = *mut c_char;
+/// A store, a group or a piece of work.
+pub(super) type Handle = *mut c_void;
+type TensorPtr = *const C_tensor;
+
+unsafe extern "C" {
+    fn zrl_text_free(text: *mut c_char);
+    pub(super) safe fn zrl_torch_version() -> *const c_char;
+    pub(super) safe fn zrl_quieten_logs();
+
+    pub(super) safe fn zrl_allocator_install();
+    pub(super) safe fn zrl_allocator_trim();
+    #[cfg(test)]
+    pub(super) safe fn zrl_allocator_live() -> usize;
+    #[cfg(test)]
+    pub(super) safe fn zrl_allocator_take_peak() -> usize;
+
+    pub(super) fn zrl_cuda_select(device: c_int, memory: &mut u64, major: &mut c_int) -> Status;
+    pub(super) fn zrl_cuda_peak_bytes(device: c_int, bytes: &mut u64) -> Status;
+
+    pub(super) fn zrl_store_open(
+        host: *const c_char,
+        port: u16,
+        listener: c_int,
+        timeout_ms: i64,
+        out: &mut Handle,
+    ) -> Status;
+    pub(super) fn zrl_store_set(store: Handle, key: *const c_char, value: *const c_char) -> Status;
+    pub(super) fn zrl_store_get(store: Handle, key: *const c_char, value: &mut *mut c_char) -> Status;
+    pub(super) fn zrl_store_free(store: Handle);
+
+    pub(super) fn zrl_group_new(
+        store: Handle,
+        prefix: *const c_char,
+        rank: c_int,
+        size: c_int,
+        cuda: bool,
+        address: *const c_char,
+        timeout_ms: i64,
+        out: &mut Handle,
+    ) -> Status;
+    pub(super) fn zrl_group_free(group: Handle);
+    pub(super) fn zrl_all_gather(
+        group: Handle,
+        whole: TensorPtr,
+        shard: TensorPtr,
+        out: &mut Handle,
+    ) -> Status;
+    pub(super) fn zrl_reduce_scatter(
+        group: Handle,
+        shard: TensorPtr,
+        whole: TensorPtr,
+        out: &mut Handle,
+    ) -> Status;
+    pub(super) fn zrl_all_reduce(group: Handle, values: TensorPtr, out: &mut Handle) -> Status;
+    pub(super) fn zrl_work_wait(work: Handle) -> Status;
+    pub(super) fn zrl_work_free(work: Handle);
+
+    pub(super) fn zrl_fused_adamw(
+        tensors: *const TensorPtr,
+        count: usize,
+        step: i64,
+        lr: f64,
+        beta1: f64,
+        beta2: f64,
+        epsilon: f64,
+        weight_decay: f64,
+        gradient_divisor: f64,
+    ) -> Status;
+}
+
+/// # Safety
+/// `text` is null, or a string that the shim returned and that nothing else owns.
+pub(super) unsafe fn take_text(text: *mut c_char) -> Option<String> {
+    if text.is_null() {
+        return None;
+    }
+    // SAFETY: the shim's strings end in NUL, and this one is copied before it is freed.
+    unsafe {
+        let copy = CStr::from_ptr(text).to_string_lossy().into_owned();
+        zrl_text_free(text);
+        Some(copy)
+    }
+}
+
+/// # Safety
+/// `status` was just returned by the shim.
+pub(super) unsafe fn check(status: Status) -> Result<(), String> {
+    // SAFETY: passed on from the caller.
+    unsafe { take_text(status) }.map_or(Ok(()), |message| Err(without_trace(&message)))
+}
+
+pub(super) fn c_text(text: &str) -> CString {
+    CString::new(text.replace('\0', " ")).unwrap_or_default()
+}
+
+/// The sentence in a libtorch error, without the source location before it and the frames after it.
+pub(super) fn without_trace(message: &str) -> String {
+    let line = message.lines().find(|line| !line.trim().is_empty()).unwrap_or("libtorch failed");
+    let located = line.strip_prefix('[').and_then(|rest| rest.split_once("] "));
+    located.map_or(line, |(_, sentence)| sentence).trim().to_owned()
+}

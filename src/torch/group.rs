@@ -1,0 +1,185 @@
+//! Collectives over all ranks: Gloo on CPUs and NCCL on GPUs, both as a `c10d::Backend`.
+
+use std::cell::Cell;
+use std::net::IpAddr;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tch::{Device, Kind, Tensor};
+
+use super::ffi::{self, Handle, Status, c_text};
+use super::{Seat, Store, bytes_of};
+use crate::error::{Error, Result};
+
+pub(crate) struct Group {
+    /// A rank that is alone has nobody to talk to.
+    backend: Option<Handle>,
+    pub rank: usize,
+    pub size: usize,
+    device: Device,
+    /// Transfers that were started and not seen to succeed.
+    unfinished: Cell<usize>,
+}
+
+/// A collective under way. Only `wait` gives its result, so nothing can read a half-filled buffer.
+#[must_use]
+pub(crate) struct Transfer<'group> {
+    group: &'group Group,
+    work: Option<Handle>,
+    result: Tensor,
+    _source: Option<Tensor>,
+}
+
+impl Group {
+    pub(super) fn alone(device: Device) -> Self {
+        Self { backend: None, rank: 0, size: 1, device, unfinished: Cell::new(0) }
+    }
+
+    pub(super) fn connect(
+        store: &Store,
+        prefix: &str,
+        seat: &Seat,
+        device: Device,
+        address: Option<IpAddr>,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (prefix, address) =
+            (c_text(prefix), c_text(&address.map(|ip| ip.to_string()).unwrap_or_default()));
+        let mut handle = null_mut();
+        // SAFETY: the store is live, and both strings outlive the call.
+        unsafe {
+            ffi::check(ffi::zrl_group_new(
+                store.0,
+                prefix.as_ptr(),
+                seat.rank as i32,
+                seat.size as i32,
+                device.is_cuda(),
+                address.as_ptr(),
+                timeout.as_millis() as i64,
+                &mut handle,
+            ))
+        }
+        .map_err(|reason| Error::Link(format!("cannot connect to the other ranks: {reason}")))?;
+        Ok(Self { backend: Some(handle), rank: seat.rank, size: seat.size, device, unfinished: Cell::new(0) })
+    }
+
+    /// Every rank's flat `shard`, end to end.
+    pub fn all_gather(&self, shard: &Tensor) -> Result<Transfer<'_>> {
+        let Some(backend) = self.backend else { return Ok(self.at_hand(shard)) };
+        let whole = Tensor::f_empty([(shard.numel() * self.size) as i64], (shard.f_kind()?, self.device))?;
+        // SAFETY: the backend and both tensors are live, and the transfer keeps the tensors so.
+        self.start(whole, shard, |whole, work| unsafe {
+            ffi::zrl_all_gather(backend, whole.as_ptr(), shard.as_ptr(), work)
+        })
+    }
+
+    /// This rank's shard of the sum of every rank's flat `whole`.
+    pub fn reduce_scatter(&self, whole: &Tensor) -> Result<Transfer<'_>> {
+        let Some(backend) = self.backend else { return Ok(self.at_hand(whole)) };
+        let shard = Tensor::f_empty([(whole.numel() / self.size) as i64], (whole.f_kind()?, self.device))?;
+        // SAFETY: as in `all_gather`.
+        self.start(shard, whole, |shard, work| unsafe {
+            ffi::zrl_reduce_scatter(backend, shard.as_ptr(), whole.as_ptr(), work)
+        })
+    }
+
+    /// Sums `values` over the ranks, in place.
+    pub fn all_reduce(&self, values: &Tensor) -> Result<Transfer<'_>> {
+        let Some(backend) = self.backend else { return Ok(self.at_hand(values)) };
+        // SAFETY: as in `all_gather`.
+        self.start(values.shallow_clone(), values, |values, work| unsafe {
+            ffi::zrl_all_reduce(backend, values.as_ptr(), work)
+        })
+    }
+
+    /// The element-wise sums of every rank's `values`.
+    pub fn sum(&self, values: &[f64]) -> Result<Vec<f64>> {
+        let values = Tensor::f_from_slice(values)?.f_to_device(self.device)?;
+        Ok(Vec::try_from(self.all_reduce(&values)?.wait()?)?)
+    }
+
+    /// For each flag, whether any rank has raised it.
+    pub fn any<const N: usize>(&self, flags: [bool; N]) -> Result<[bool; N]> {
+        let counts = self.sum(&flags.map(f64::from))?;
+        Ok(std::array::from_fn(|index| counts[index] > 0.0))
+    }
+
+    /// Every rank's `value`, in rank order.
+    pub fn exchange<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        let garbled = |error| Error::Failure(format!("a message between ranks is garbled: {error}"));
+        let mut text = serde_json::to_vec(value).map_err(garbled)?;
+        let length = Tensor::f_full([1], text.len() as i64, (Kind::Int64, self.device))?;
+        let longest = self.all_gather(&length)?.wait()?.f_max()?.f_int64_value(&[])? as usize;
+        text.resize(longest, b' ');
+        let texts = self.all_gather(&Tensor::f_from_slice(&text)?.f_to_device(self.device)?)?.wait()?;
+        bytes_of(&texts, |texts| {
+            texts.chunks(longest).map(|text| serde_json::from_slice(text).map_err(garbled)).collect()
+        })
+    }
+
+    /// Lets every rank go on, or fails them all with the first rank's error.
+    pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
+        let errors = self.exchange(&outcome.as_ref().err().cloned())?;
+        errors.into_iter().flatten().next().map_or(outcome, Err)
+    }
+
+    /// A transfer of something that is here already.
+    pub fn at_hand(&self, result: &Tensor) -> Transfer<'_> {
+        Transfer { group: self, work: None, result: result.shallow_clone(), _source: None }
+    }
+
+    fn start(
+        &self,
+        result: Tensor,
+        source: &Tensor,
+        launch: impl FnOnce(&Tensor, &mut Handle) -> Status,
+    ) -> Result<Transfer<'_>> {
+        let mut work = null_mut();
+        self.unfinished.set(self.unfinished.get() + 1);
+        // SAFETY: `launch` returns the status of a call to the shim.
+        unsafe { ffi::check(launch(&result, &mut work)) }.map_err(lost)?;
+        Ok(Transfer { group: self, work: Some(work), result, _source: Some(source.shallow_clone()) })
+    }
+
+    /// Whether every transfer so far has ended well.
+    pub fn is_idle(&self) -> bool {
+        self.unfinished.get() == 0
+    }
+}
+
+impl Transfer<'_> {
+    pub fn wait(self) -> Result<Tensor> {
+        if let Some(work) = self.work {
+            // SAFETY: the work is live until `self` drops.
+            unsafe { ffi::check(ffi::zrl_work_wait(work)) }.map_err(lost)?;
+            self.group.unfinished.set(self.group.unfinished.get() - 1);
+        }
+        Ok(self.result.shallow_clone())
+    }
+}
+
+fn lost(reason: String) -> Error {
+    let first_sentence = reason.split(". ").next().unwrap_or(&reason);
+    Error::Link(format!("lost contact with another rank: {first_sentence}"))
+}
+
+impl Drop for Transfer<'_> {
+    fn drop(&mut self) {
+        if let Some(work) = self.work {
+            // SAFETY: not used again. A backend that is still working holds its own references.
+            unsafe { ffi::zrl_work_free(work) }
+        }
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        // Closing waits for unfinished transfers, which may never end, so such a group is left open.
+        if let Some(backend) = self.backend.filter(|_| self.is_idle()) {
+            // SAFETY: transfers borrow the group, so none is left, and the handle is not used again.
+            unsafe { ffi::zrl_group_free(backend) }
+        }
+    }
+}

@@ -1,0 +1,36 @@
+// Operators and settings that tch does not bind.
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/full.h>
+#include <c10/util/Logging.h>
+#include <torch/headeronly/version.h>
+
+#include "boundary.h"
+
+extern "C" {
+
+void zrl_text_free(char* text) { free(text); }
+
+const char* zrl_torch_version() { return TORCH_VERSION; }
+
+// c10d logs a stack trace for each failure that it also throws, and zrl reports those itself.
+void zrl_quieten_logs() {
+  if (getenv("TORCH_CPP_LOG_LEVEL") == nullptr) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
+}
+
+// `tensors` holds weights, gradient, first moment and second moment, `count` times over.
+char* zrl_fused_adamw(const at::Tensor* const* tensors, size_t count, int64_t step, double lr, double beta1,
+                      double beta2, double epsilon, double weight_decay, double gradient_divisor) {
+  return guarded([&] {
+    std::vector<at::Tensor> lists[4];
+    for (size_t i = 0; i < 4 * count; i++) lists[i % 4].push_back(*tensors[i]);
+    const auto options = tensors[0]->options();
+    const std::vector<at::Tensor> steps(count, at::full({}, step, options));
+    std::optional<at::Tensor> divisor;
+    if (gradient_divisor != 1) divisor = at::full({}, gradient_divisor, options);
+    at::_fused_adamw_(lists[0], lists[1], lists[2], lists[3], {}, steps, lr, beta1, beta2, weight_decay, epsilon,
+                      /*amsgrad=*/false, /*maximize=*/false, divisor);
+  });
+}
+
+}  // extern "C"

@@ -1,0 +1,105 @@
+//! What makes a run the same run, and ranks the same job.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::inputs::Inputs;
+use crate::error::{Result, bad_input};
+use crate::recipe::{HeldOut, Method, Recipe};
+use crate::torch::World;
+
+/// Keys that change a run's result, by their start. Files count by their content instead.
+const OF_THE_RESULT: [&str; 8] = [
+    "data.",
+    "optimizer.",
+    "model.init",
+    "train.batch_size",
+    "train.epochs",
+    "train.max_steps",
+    "train.precision",
+    "train.seed",
+];
+const NOT_OF_THE_RESULT: [&str; 2] = ["optimizer.offload", "data.template"];
+/// Each machine may have these in a place of its own.
+const PATHS: [&str; 8] = [
+    "model.path",
+    "model.tokenizer",
+    "reference.path",
+    "reference.tokenizer",
+    "data.train",
+    "data.template",
+    "output.dir",
+    "output.cache_dir",
+];
+
+/// Facts by name. Those in `fingerprints` mean nothing to a reader, so only their names are shown.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Identity {
+    settings: BTreeMap<String, Value>,
+    fingerprints: BTreeMap<String, String>,
+}
+
+impl Identity {
+    pub fn of_run(method: Method, recipe: &Recipe, inputs: &Inputs) -> Self {
+        let mut settings = Self::of_settings(method.name(), recipe).settings;
+        let own_section = format!("{}.", method.name());
+        let counts = |key: &str| {
+            OF_THE_RESULT.iter().chain([&&*own_section, &"command"]).any(|start| key.starts_with(start))
+        };
+        settings.retain(|key, _| counts(key) && !NOT_OF_THE_RESULT.contains(&key.as_str()));
+        Self { settings, ..Self::of_inputs(inputs) }
+    }
+
+    /// All that ranks must agree on before they read anything.
+    pub fn of_settings(command: &str, recipe: &Recipe) -> Self {
+        let mut settings = recipe.keys();
+        settings.retain(|key, _| !PATHS.contains(&key.as_str()));
+        if let Some(HeldOut::Files(_)) = recipe.data.eval {
+            settings.insert("data.eval".into(), "files".into());
+        }
+        settings.insert("command".into(), command.into());
+        settings.insert("the version of zrl".into(), env!("CARGO_PKG_VERSION").into());
+        Self { settings, ..Self::default() }
+    }
+
+    pub fn of_inputs(Inputs { corpus, policy, reference, .. }: &Inputs) -> Self {
+        let mut data = corpus.sources().map(|split| &split.dataset.source_fingerprint);
+        let named = [
+            ("the content of data.train", data.next()),
+            ("the content of data.eval", data.next()),
+            ("the chat template", Some(&corpus.template_fingerprint)),
+            ("the tokenizer", Some(&corpus.tokenizer.fingerprint)),
+            ("the model's starting weights or config", policy.as_ref().map(|model| &model.fingerprint)),
+            ("the reference's weights or config", reference.as_ref().map(|model| &model.fingerprint)),
+        ];
+        let fingerprints = named.into_iter().filter_map(|(name, value)| Some((name.into(), value?.clone())));
+        Self { fingerprints: fingerprints.collect(), ..Self::default() }
+    }
+
+    /// Each difference in words, or `None`. A setting that only one side has comes from another version, and is
+    /// passed over.
+    pub fn differences(&self, other: &Self, [there, here]: [&str; 2]) -> Option<String> {
+        let changed = self.settings.iter().filter_map(|(key, ours)| {
+            let theirs = other.settings.get(key).filter(|theirs| *theirs != ours)?;
+            let show = |value: &Value| if value.is_null() { "unset".into() } else { value.to_string() };
+            Some(format!("{key} is {} {there} and {} {here}", show(ours), show(theirs)))
+        });
+        let names: BTreeSet<_> = self.fingerprints.keys().chain(other.fingerprints.keys()).collect();
+        let altered =
+            names.into_iter().filter(|name| self.fingerprints.get(*name) != other.fingerprints.get(*name));
+        let all: Vec<_> = changed.chain(altered.map(|name| format!("{name} differs"))).collect();
+        (!all.is_empty()).then(|| all.join("; "))
+    }
+}
+
+pub(super) fn require_same_on_all_ranks(world: &World, own: &Identity) -> Result<()> {
+    let all = world.share(Ok(own.clone()))?;
+    for (rank, other) in all.iter().enumerate() {
+        if let Some(differences) = all[0].differences(other, ["on rank 0", &format!("on rank {rank}")]) {
+            bad_input!("rank {rank} is not running the same job as rank 0: {differences}");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,192 @@
+//! Opens and checks all that a command reads, before any weights are loaded.
+
+use std::path::PathBuf;
+
+use super::identity::{Identity, require_same_on_all_ranks};
+use crate::data::{Preparer, Purpose, Split, Tokenizer};
+use crate::engine::{Engine, EngineOptions};
+use crate::error::{Error, Result, bad_input};
+use crate::hub::{Pins, Repo};
+use crate::model::ModelSource;
+use crate::recipe::{HeldOut, ModelSettings, Recipe};
+use crate::report::Reporter;
+use crate::storage::read_text;
+use crate::torch::World;
+
+/// Runs of row numbers that a warning lists.
+const ROWS_NAMED: usize = 8;
+
+/// The recipe's data, as tokens.
+pub(crate) struct Corpus {
+    pub tokenizer: Tokenizer,
+    pub train: Split,
+    pub held_out: Option<Split>,
+    pub(super) template_fingerprint: String,
+    /// The text of the template, if the recipe names a file.
+    pub(super) own_template: Option<String>,
+}
+
+impl Corpus {
+    pub fn open(recipe: &Recipe, purpose: Purpose, pins: &Pins, report: &dyn Reporter) -> Result<Self> {
+        let tokenizer = tokenizer_of(&recipe.model, pins, report)?;
+        let preparer = Preparer {
+            tokenizer: &tokenizer,
+            settings: &recipe.data,
+            purpose,
+            cache_dir: recipe.cache_dir(),
+            pins,
+            report,
+        };
+        let whole = Split::whole(preparer.prepare(&recipe.data.train, &["train"])?);
+        let (train, held_out) = match recipe.data.eval.as_ref().filter(|_| purpose != Purpose::Scoring) {
+            None => (whole, None),
+            Some(HeldOut::Files(files)) => {
+                (whole, Some(Split::whole(preparer.prepare(files, &["validation", "test", "eval"])?)))
+            }
+            Some(HeldOut::Fraction(share)) => {
+                whole.hold_out(*share, recipe.train.seed).map(|(left, held)| (left, Some(held)))?
+            }
+        };
+        let own_template = preparer.template_file().map(read_text).transpose()?;
+        let template_fingerprint = preparer.template_fingerprint()?;
+        Ok(Self { tokenizer, train, held_out, template_fingerprint, own_template })
+    }
+
+    /// The training split, and the held-out one if it comes from other files.
+    pub(super) fn sources(&self) -> impl Iterator<Item = &Split> {
+        let apart =
+            self.held_out.iter().filter(|held| !std::rc::Rc::ptr_eq(&held.dataset, &self.train.dataset));
+        [&self.train].into_iter().chain(apart)
+    }
+
+    fn describe(&self, report: &dyn Reporter) {
+        for summary in self.sources().map(|split| &split.dataset.summary) {
+            summary.layouts.iter().take(3).for_each(|layout| report.note(layout));
+            report.note(&summary.overview());
+            summary.guesses.iter().chain(&summary.losses(ROWS_NAMED)).for_each(|line| report.warn(line));
+        }
+        if let Some(held_out) = &self.held_out {
+            report.note(&format!("{} rows to train on, {} held out", self.train.len(), held_out.len()));
+            if let leaked @ 1.. = held_out.shared_prompts(&self.train) {
+                report.warn(&format!("{leaked} held-out rows have a prompt that is also trained on"));
+            }
+        }
+    }
+}
+
+fn tokenizer_of(model: &ModelSettings, pins: &Pins, report: &dyn Reporter) -> Result<Tokenizer> {
+    let repo = match &model.tokenizer {
+        Some(name) => Repo::model(name, None, "tokenizer.json", pins, report)?,
+        None => Repo::model(&model.path, model.revision.as_deref(), "config.json", pins, report)?,
+    };
+    Tokenizer::load(&repo, report)
+}
+
+/// A model whose files are at hand and sound.
+pub(super) struct Checked {
+    pub source: ModelSource,
+    pub fingerprint: String,
+}
+
+/// What a command needs.
+#[derive(Clone, Copy)]
+pub(super) struct Needs {
+    pub purpose: Purpose,
+    pub policy: bool,
+    pub reference: bool,
+}
+
+pub(super) struct Inputs {
+    pub corpus: Corpus,
+    pub policy: Option<Checked>,
+    pub reference: Option<Checked>,
+    pub pins: Pins,
+}
+
+impl Inputs {
+    /// Rank 0 goes first. It fills the caches and settles which commits are meant, and the others follow it.
+    pub fn open(
+        world: &World,
+        command: &str,
+        recipe: &Recipe,
+        needs: Needs,
+        pins: Pins,
+        report: &dyn Reporter,
+    ) -> Result<Self> {
+        require_same_on_all_ranks(world, &Identity::of_settings(command, recipe))?;
+        let mut first = None;
+        let pins = world
+            .on_first_rank(|| Ok(first.insert(Self::open_here(recipe, needs, pins, report)?).pins.clone()))?;
+        let inputs = first.map_or_else(|| Self::open_here(recipe, needs, pins, report), Ok);
+        world.share(inputs.as_ref().map(drop).map_err(Clone::clone))?;
+        let inputs = inputs?;
+        require_same_on_all_ranks(world, &Identity::of_inputs(&inputs))?;
+        inputs.corpus.describe(report);
+        Ok(inputs)
+    }
+
+    fn open_here(recipe: &Recipe, needs: Needs, pins: Pins, report: &dyn Reporter) -> Result<Self> {
+        // Configs and data come first, so that a mistake in them costs no download of weights.
+        let reference_settings = recipe.reference_model();
+        let source = |settings, needed: bool| {
+            needed.then(|| ModelSource::from_settings(settings, &pins, report)).transpose()
+        };
+        let (policy, reference) =
+            (source(&recipe.model, needs.policy)?, source(&reference_settings, needs.reference)?);
+        let corpus = Corpus::open(recipe, needs.purpose, &pins, report)?;
+        if needs.reference && reference_settings.path != recipe.model.path {
+            let theirs = tokenizer_of(&reference_settings, &pins, report);
+            if theirs.is_ok_and(|theirs| !corpus.tokenizer.agrees_with(&theirs)) {
+                bad_input!(
+                    "the reference {} has another vocabulary than {}",
+                    reference_settings.path,
+                    recipe.model.path
+                );
+            }
+        }
+        let largest_token =
+            corpus.sources().map(|split| split.dataset.summary.largest_token).max().unwrap_or(0);
+        let check = |source: ModelSource| {
+            let (name, vocabulary) = (source.repo.name(), source.blueprint.vocabulary);
+            if largest_token as usize >= vocabulary {
+                bad_input!(
+                    "the tokenizer gives the token {largest_token}, but {name} has a vocabulary of {vocabulary}"
+                );
+            }
+            source.companions(report)?;
+            Ok(Checked { fingerprint: source.fingerprint(&recipe.cache_dir(), report)?, source })
+        };
+        Ok(Self {
+            policy: policy.map(check).transpose()?,
+            reference: reference.map(check).transpose()?,
+            corpus,
+            pins,
+        })
+    }
+
+    pub fn policy(&self) -> Result<&Checked> {
+        self.policy.as_ref().ok_or_else(|| Error::Failure("this command opened no policy".into()))
+    }
+
+    pub fn reference(&self) -> Result<&Checked> {
+        self.reference.as_ref().ok_or_else(|| Error::Failure("this command opened no reference".into()))
+    }
+
+    /// The files and folders that are read.
+    pub fn paths(&self, recipe: &Recipe) -> Vec<PathBuf> {
+        let sources = [&self.policy, &self.reference].into_iter().flatten().map(|model| &model.source);
+        let folders =
+            sources.flat_map(|source| [&source.repo, source.tokenizer_repo()]).filter_map(Repo::folder);
+        let data = self.corpus.sources().flat_map(|split| split.dataset.source_paths.iter().cloned());
+        let template = self.corpus.own_template.as_ref().map(|_| PathBuf::from(&recipe.data.template));
+        folders.map(PathBuf::from).chain(data).chain(template).collect()
+    }
+}
+
+pub(super) fn engine_for(world: &World, recipe: &Recipe) -> Result<Engine> {
+    let train = &recipe.train;
+    Engine::new(
+        world,
+        &EngineOptions { device: train.device, precision: train.precision, recompute: train.recompute.0 },
+    )
+}

@@ -1,0 +1,49 @@
+//! What the commands do: the one training loop, evaluation, scoring, checkpoints and the output folder.
+
+mod checkpoint;
+mod identity;
+mod inputs;
+mod measure;
+mod metrics;
+mod output;
+mod record;
+mod reference;
+mod run;
+mod saving;
+mod schedule;
+mod score;
+mod start;
+
+use std::path::Path;
+
+pub(crate) use checkpoint::export_checkpoint;
+pub(crate) use inputs::Corpus;
+pub(crate) use metrics::Metrics;
+pub(crate) use score::{evaluate, write_logprobs};
+pub(crate) use start::train;
+
+use crate::error::Result;
+use crate::recipe::{Method, Recipe};
+use crate::report::Reporter;
+use crate::torch::World;
+
+/// How a run ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// Every step is done, and the model is exported.
+    Finished,
+    /// It stopped early, and the same call resumes it.
+    Stopped,
+}
+
+/// Trains as `zrl dpo` or `zrl sft` does, on every rank of `world`. Each override is `section.key=value`.
+pub fn run_recipe(
+    world: &World,
+    method: Method,
+    recipe: &Path,
+    overrides: &[String],
+    report: &dyn Reporter,
+) -> Result<Outcome> {
+    Ok(train(world, method, Recipe::load(recipe, overrides)?, false, report)?.outcome)
+}

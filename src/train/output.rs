@@ -1,0 +1,175 @@
+//! The output folder: what it holds already, who may write to it, and what may be removed from it.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use super::checkpoint::{self, CHECKPOINTS, Manifest};
+use super::identity::Identity;
+use super::metrics::METRICS;
+use super::record::{RECORD, RECORD_FORMAT, Record};
+use crate::error::{AtPath, Error, Result, bad_input};
+use crate::model::is_exported_file;
+use crate::storage::{STAGING_PREFIX, StagedFile, read_json, remove_atomically, try_lock};
+use crate::torch::World;
+
+pub(super) const MODEL: &str = "model";
+const LOCK: &str = ".zrl-lock";
+/// Time for a run that was just killed to let go of the lock, and for a network drive to show a new file.
+const PATIENCE: Duration = Duration::from_secs(3);
+const PATIENCE_ACROSS_MACHINES: Duration = Duration::from_secs(20);
+
+/// The run that a folder holds. A checkpoint can stand in for a lost run.json.
+pub(super) fn previous_run(folder: &Path) -> Option<Record> {
+    let from_checkpoint = |&step: &u64| Manifest::read(&checkpoint::path_of(folder, step)).ok();
+    let manifest = || checkpoint::saved_steps(folder).iter().find_map(from_checkpoint);
+    read_json(&folder.join(RECORD))
+        .ok()
+        .or_else(|| manifest().map(|saved| Record::new(saved.identity, saved.pins)))
+}
+
+/// A folder that no other run can use while this lasts.
+pub(super) struct Output {
+    pub folder: PathBuf,
+    _lock: Option<File>,
+}
+
+impl Output {
+    /// Collective. It also checks that every rank sees this very folder, and can write to it.
+    pub fn claim(world: &World, folder: &Path) -> Result<Self> {
+        let as_input = |error: Error| Error::Input(format!("output.dir cannot be used: {error}"));
+        let (path, mut lock) = (folder.join(LOCK), None);
+        let token = world.on_first_rank(|| {
+            let Some(mut file) = eventually(PATIENCE, || try_lock(&path)).map_err(as_input)? else {
+                bad_input!("another run is using {}", folder.display());
+            };
+            let token = format!("{} {:?}", std::process::id(), SystemTime::now());
+            let written = file
+                .set_len(0)
+                .and_then(|()| file.write_all(token.as_bytes()))
+                .and_then(|()| file.sync_all());
+            lock = Some(file);
+            written.writing(&path).map_err(as_input).map(|()| token)
+        })?;
+        let patience =
+            if world.seat.local_size == world.size() { Duration::ZERO } else { PATIENCE_ACROSS_MACHINES };
+        let seen = eventually(patience, || Ok(fs::read_to_string(&path).ok().filter(|text| *text == token)))?;
+        world.share(match seen {
+            Some(_) => StagedFile::new(&path).map(drop).map_err(as_input),
+            None => Err(Error::Input(format!(
+                "rank {} does not see rank 0's output folder at {}. Put output.dir on a drive that all machines share",
+                world.rank(),
+                folder.display()
+            ))),
+        })?;
+        Ok(Self { folder: folder.into(), _lock: lock })
+    }
+
+    /// The same run's record, or `None` if the folder is free. Anything else is refused.
+    pub fn same_run(&self, identity: &Identity) -> Result<Option<Record>> {
+        let (folder, advice) = (self.folder.display(), "Choose another output.dir, or add --overwrite");
+        let Some(record) = previous_run(&self.folder) else {
+            return match entries(&self.folder).first() {
+                Some(name) => bad_input!("{folder} holds {name}, and no run of zrl's. {advice}"),
+                None => Ok(None),
+            };
+        };
+        if record.format > RECORD_FORMAT {
+            bad_input!("{folder} holds a run of a newer zrl. {advice}");
+        }
+        match record.identity.differences(identity, ["there", "here"]) {
+            Some(differences) => bad_input!("{folder} holds another run: {differences}. {advice}"),
+            None => Ok(Some(record)),
+        }
+    }
+
+    /// What starting afresh would remove. It is refused if that includes an input, or something that zrl did not write.
+    pub fn removable(&self, inputs: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        let checkpoints = self.folder.join(CHECKPOINTS);
+        let saves = entries(&checkpoints)
+            .into_iter()
+            .filter(|name| name.starts_with("step-"))
+            .map(|name| checkpoints.join(name));
+        // The record goes last, so that a folder is still known as zrl's if the removal is cut short.
+        let paths = saves.chain([MODEL, METRICS, RECORD].map(|name| self.folder.join(name)));
+        let paths: Vec<_> = paths.filter(|path| path.exists()).collect();
+        let is_ours = previous_run(&self.folder).is_some();
+        for path in &paths {
+            let resolved = path.canonicalize().reading(path)?;
+            if let Some(input) = inputs
+                .iter()
+                .find(|input| input.canonicalize().is_ok_and(|input| input.starts_with(&resolved)))
+            {
+                bad_input!(
+                    "{} is an input of this run, and would be replaced. Choose another output.dir",
+                    input.display()
+                );
+            }
+            let is_known = |name: &String| {
+                is_exported_file(name) || name == "manifest.json" || name.starts_with("rank-")
+            };
+            let foreign = entries(path).into_iter().find(|name| !is_known(name)).map(|name| path.join(name));
+            if let Some(foreign) = foreign.as_ref().or(Some(path).filter(|_| !is_ours)) {
+                bad_input!(
+                    "{} is in the way, and zrl did not write it. Move it, or choose another output.dir",
+                    foreign.display()
+                );
+            }
+        }
+        Ok(paths)
+    }
+
+    /// Removes `paths`, and whatever a killed run left half-written.
+    pub fn remove(&self, paths: &[PathBuf]) -> Result<()> {
+        let folders = [self.folder.clone(), self.folder.join(CHECKPOINTS)];
+        let inside = folders.iter().flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());
+        let partial = inside.filter(|entry| entry.file_name().to_string_lossy().starts_with(STAGING_PREFIX));
+        for path in partial.map(|entry| entry.path()).collect::<Vec<_>>().iter().chain(paths) {
+            if path.is_dir() { remove_atomically(path)? } else { fs::remove_file(path).writing(path)? }
+        }
+        Ok(())
+    }
+
+    /// The space that is free, counting what the checkpoints here take up already.
+    pub fn room(&self) -> Result<u64> {
+        let disk = rustix::fs::statvfs(&self.folder).reading(&self.folder)?;
+        let saves = checkpoint::saved_steps(&self.folder)
+            .into_iter()
+            .map(|step| checkpoint::path_of(&self.folder, step));
+        let files = saves
+            .chain([self.folder.join(MODEL)])
+            .flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());
+        let held: u64 = files.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+        // Some network drives report no size at all.
+        Ok(if disk.f_blocks == 0 {
+            u64::MAX
+        } else {
+            disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(held)
+        })
+    }
+}
+
+/// The names in a folder, but for zrl's own hidden ones.
+fn entries(folder: &Path) -> Vec<String> {
+    let names = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.file_name().to_string_lossy().into_owned());
+    let mut names: Vec<_> = names
+        .filter(|name| name != LOCK && !name.starts_with(STAGING_PREFIX) && name != "lost+found")
+        .collect();
+    names.sort();
+    names
+}
+
+fn eventually<T>(patience: Duration, attempt: impl Fn() -> Result<Option<T>>) -> Result<Option<T>> {
+    let began = Instant::now();
+    loop {
+        match attempt()? {
+            None if began.elapsed() < patience => std::thread::sleep(Duration::from_millis(50)),
+            outcome => return Ok(outcome),
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! run.json: which run a folder holds, how far it is, and what it used.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::Metrics;
+use super::identity::Identity;
+use super::measure::Learner;
+use crate::engine::Model;
+use crate::error::Result;
+use crate::hub::Pins;
+use crate::model::Param;
+use crate::storage::write_json;
+use crate::torch::memory;
+
+pub(super) const RECORD: &str = "run.json";
+pub(super) const RECORD_FORMAT: u64 = 1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Status {
+    Running,
+    Stopped,
+    Finished,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub format: u64,
+    pub status: Status,
+    /// The latest one.
+    pub evaluation: Option<Metrics>,
+    pub identity: Identity,
+    pub pins: Pins,
+    /// For people and their scripts. zrl never reads these back.
+    #[serde(flatten)]
+    facts: Map<String, Value>,
+}
+
+impl Record {
+    pub fn new(identity: Identity, pins: Pins) -> Self {
+        Self {
+            format: RECORD_FORMAT,
+            status: Status::Running,
+            evaluation: None,
+            identity,
+            pins,
+            facts: Map::new(),
+        }
+    }
+
+    /// Collective: every rank adds its peak memory, and rank 0 writes.
+    pub fn write(&mut self, folder: &Path, step: u64, learner: &Learner) -> Result<()> {
+        let (group, compute) = (&learner.engine.group, learner.engine.compute);
+        let mut models = json!({ "policy": describe_model(&learner.policy) });
+        if let Some(reference) = &learner.reference {
+            models["reference"] = reference.describe();
+        }
+        let peak = json!({
+            "rank": group.rank,
+            "host_bytes": memory::peak_resident_bytes(),
+            "device_bytes": memory::peak_device_bytes(compute.device),
+        });
+        let facts = [
+            ("step", json!(step)),
+            ("recipe", serde_json::to_value(learner.recipe).unwrap_or_default()),
+            ("versions", json!({ "zrl": env!("CARGO_PKG_VERSION"), "libtorch": crate::torch::version() })),
+            ("ranks", json!(group.size)),
+            ("device", json!(if compute.device.is_cuda() { "cuda" } else { "cpu" })),
+            ("precision", json!(compute.precision())),
+            ("peak_memory", json!(group.exchange(&peak)?)),
+            ("models", models),
+        ];
+        self.facts = facts.into_iter().map(|(name, fact)| (name.into(), fact)).collect();
+        group.agree(if group.rank == 0 { write_json(&folder.join(RECORD), self) } else { Ok(()) })
+    }
+}
+
+pub(super) fn describe_model(model: &Model) -> Value {
+    let mut facts = json!(model.counters());
+    facts["parameters"] = json!(model.blueprint.parameters());
+    facts["persistent_parameters"] = json!(model.persistent_params().map(Param::len).sum::<usize>());
+    facts["persistent_set"] = json!(model.persistent_set());
+    facts
+}

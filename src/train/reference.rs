@@ -1,0 +1,148 @@
+//! The frozen reference: its log-probs come from the cache if they can, and it is loaded only if they cannot.
+
+use serde_json::{Value, json};
+
+use super::inputs::Checked;
+use super::record::describe_model;
+use crate::data::{Example, Hand, ScoreCache};
+use crate::engine::{Engine, Model, Placement};
+use crate::error::Result;
+use crate::model::ModelSource;
+use crate::recipe::Recipe;
+use crate::report::Reporter;
+
+pub(super) struct Reference<'run> {
+    source: &'run ModelSource,
+    placement: Placement,
+    model: Option<Model>,
+    cache: Option<ScoreCache>,
+    /// It has the weights that the policy starts with.
+    pub is_policy_at_start: bool,
+    leads_machine: bool,
+    report: &'run dyn Reporter,
+    /// What the model had done when it was last released.
+    released: Option<Value>,
+    cached_batches: u64,
+}
+
+pub(super) struct Scores {
+    /// For each example of the batch, a log-prob for each scored token.
+    pub by_example: Vec<Vec<f32>>,
+    pub from_cache: bool,
+}
+
+impl<'run> Reference<'run> {
+    pub fn new(
+        checked: &'run Checked,
+        policy: Option<&Checked>,
+        recipe: &Recipe,
+        engine: &Engine,
+        leads_machine: bool,
+        report: &'run dyn Reporter,
+    ) -> Self {
+        let computed_by = format!(
+            "{} {:?} gpu={}",
+            checked.fingerprint,
+            engine.compute.precision(),
+            engine.compute.device.is_cuda()
+        );
+        Self {
+            source: &checked.source,
+            placement: Placement::of(&recipe.reference_model()),
+            model: None,
+            cache: recipe.reference.cache.then(|| ScoreCache::open(&recipe.cache_dir(), &computed_by)),
+            is_policy_at_start: policy.is_some_and(|policy| policy.fingerprint == checked.fingerprint),
+            leads_machine,
+            report,
+            released: None,
+            cached_batches: 0,
+        }
+    }
+
+    /// Loads the model if any rank lacks one of these examples, and releases it otherwise. Deciding ahead means
+    /// that a model which does not fit fails now, and not hours later.
+    pub fn prepare_for(
+        &mut self,
+        engine: &mut Engine,
+        mut examples: impl Iterator<Item = Example>,
+    ) -> Result<()> {
+        let lacks = examples.any(|example| !self.is_cached(&example));
+        if engine.group.any([lacks])? == [true] {
+            return self.loaded(engine).map(drop);
+        }
+        if self.released.is_none() || self.model.is_some() {
+            self.report.note("the reference's log-probs are all in the cache, so it takes no memory");
+            self.released = Some(self.model.take().as_ref().map_or(json!({}), describe_model));
+        }
+        Ok(())
+    }
+
+    /// The same values on every rank.
+    pub fn score(&mut self, engine: &mut Engine, batch: &[Example], hands: &[Hand]) -> Result<Scores> {
+        let lacks = !batch.iter().all(|example| self.is_cached(example));
+        let [computes, flushes] =
+            engine.group.any([lacks, self.cache.as_ref().is_some_and(ScoreCache::is_due)])?;
+        if flushes {
+            self.flush(engine)?;
+        }
+        let mut by_example =
+            if computes { self.compute(engine, batch, hands)? } else { vec![Vec::new(); batch.len()] };
+        self.cached_batches += u64::from(!computes);
+        if let Some(cache) = &mut self.cache {
+            for (example, logprobs) in batch.iter().zip(&mut by_example) {
+                cache.insert(example.key(), logprobs);
+                // Values that are cached win over fresh ones, so a resumed run sees what an unbroken one would.
+                if let Some(cached) = cache.get(example.key()) {
+                    *logprobs = cached.into();
+                }
+            }
+        }
+        Ok(Scores { by_example, from_cache: !computes })
+    }
+
+    /// A cache that cannot be written costs time and nothing else.
+    pub fn flush(&mut self, engine: &Engine) -> Result<()> {
+        // A machine's leader writes the part, and its other ranks then find it there.
+        for leaders_turn in [true, false] {
+            if let Some(Err(error)) =
+                self.cache.as_mut().filter(|_| self.leads_machine == leaders_turn).map(ScoreCache::flush)
+            {
+                self.report.warn(&format!("reference log-probs are not being cached: {error}"));
+            }
+            engine.group.any([false])?;
+        }
+        Ok(())
+    }
+
+    pub fn describe(&self) -> Value {
+        let mut facts =
+            self.model.as_ref().map(describe_model).or(self.released.clone()).unwrap_or(json!({}));
+        facts["loaded"] = json!(facts.get("gathers").is_some());
+        facts["parameters"] = json!(self.source.parameters());
+        facts["cached_batches"] = json!(self.cached_batches);
+        facts
+    }
+
+    fn is_cached(&self, example: &Example) -> bool {
+        self.cache.as_ref().is_some_and(|cache| cache.get(example.key()).is_some())
+    }
+
+    fn loaded(&mut self, engine: &mut Engine) -> Result<&mut Model> {
+        let model = self.model.take().map_or_else(|| engine.add_frozen(self.source, &self.placement), Ok)?;
+        Ok(self.model.insert(model))
+    }
+
+    fn compute(&mut self, engine: &mut Engine, batch: &[Example], hands: &[Hand]) -> Result<Vec<Vec<f32>>> {
+        let model = self.loaded(engine)?;
+        let mut own: Vec<_> = batch.iter().map(|example| vec![0.0; example.scored_counts().sum()]).collect();
+        for hand in hands {
+            let mut values = Vec::<f32>::try_from(engine.logprobs(model, &hand.pack)?.tokens())?.into_iter();
+            for &index in &hand.examples {
+                own[index].iter_mut().zip(&mut values).for_each(|(slot, value)| *slot = f64::from(value));
+            }
+        }
+        // Each value is one rank's and zero elsewhere, so the sum is exact.
+        let mut all = engine.group.sum(&own.concat())?.into_iter().map(|value| value as f32);
+        Ok(own.iter().map(|slots| all.by_ref().take(slots.len()).collect()).collect())
+    }
+}

@@ -1,0 +1,250 @@
+//! The one training loop.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use serde_json::json;
+
+use super::checkpoint::{Manifest, Progress, path_of};
+use super::measure::{Learner, Tally};
+use super::metrics::MetricsLog;
+use super::output::MODEL;
+use super::record::{Record, Status};
+use super::schedule::Timetable;
+use super::{Corpus, Outcome, saving};
+use crate::data::{Example, Order, Split};
+use crate::error::{Error, Result};
+use crate::recipe::SaveEvery;
+use crate::report::Reporter;
+
+const MOST_SKIPPED_IN_A_ROW: u32 = 5;
+
+pub(super) struct Run<'run> {
+    pub learner: Learner<'run>,
+    pub data: &'run Corpus,
+    pub order: Order,
+    pub timetable: Timetable,
+    pub progress: Progress,
+    pub record: Record,
+    pub log: MetricsLog,
+    pub folder: &'run Path,
+    pub clock: Clock,
+    pub report: &'run dyn Reporter,
+}
+
+pub(super) struct Clock {
+    began: Instant,
+    last_save: Instant,
+    /// The step of that save.
+    saved_step: u64,
+    longest_step: Duration,
+    longest_save: Duration,
+}
+
+impl Clock {
+    pub fn new(began: Instant, saved_step: u64) -> Self {
+        Self {
+            began,
+            last_save: Instant::now(),
+            saved_step,
+            longest_step: Duration::ZERO,
+            longest_save: Duration::ZERO,
+        }
+    }
+
+    /// Whether one more step and a save might end after `limit`.
+    fn is_near(&self, limit: Duration) -> bool {
+        self.began.elapsed() + self.longest_step + self.longest_save >= limit
+    }
+}
+
+impl Run<'_> {
+    pub fn train(&mut self) -> Result<Outcome> {
+        let (settings, first_step) = (&self.learner.recipe.train, self.progress.step);
+        loop {
+            let step = self.progress.step;
+            let is_last = step == self.timetable.steps;
+            // Time never stops a run before its first step, or a short limit would keep it from ever advancing.
+            let limit = settings.max_time.filter(|_| step > first_step).map(|limit| limit.0);
+            let (clock, report) = (&self.clock, self.report);
+            let wants_stop = || report.wants_stop() || limit.is_some_and(|limit| clock.is_near(limit));
+
+            let (mut is_best, mut interrupted) = (false, false);
+            let evaluates =
+                is_last || (step > 0 && settings.eval_every.is_some_and(|every| step.is_multiple_of(every)));
+            if let Some(held_out) =
+                self.data.held_out.as_ref().filter(|_| evaluates && self.progress.evaluation.is_none())
+            {
+                match self.learner.evaluate(held_out, wants_stop, report)? {
+                    Some(metrics) => {
+                        self.log.write(step, &metrics)?;
+                        is_best = settings
+                            .keep_best
+                            .as_ref()
+                            .is_some_and(|name| saving::update_best(&mut self.progress, name, &metrics));
+                        self.record.evaluation = Some(self.progress.evaluation.insert(metrics).clone());
+                    }
+                    None => interrupted = true,
+                }
+            }
+            let save_is_due = match settings.save_every {
+                SaveEvery::Steps(every) => is_last || step.is_multiple_of(every),
+                SaveEvery::Time(every) => is_last || clock.last_save.elapsed() >= every.0,
+                SaveEvery::Never => false,
+            };
+            let [stops, saves] =
+                self.learner.engine.group.any([interrupted || (!is_last && wants_stop()), save_is_due])?;
+            if stops || saves || is_best {
+                self.save()?;
+            }
+            if stops {
+                return self.stop();
+            } else if is_last {
+                return self.finish();
+            }
+            self.step()?;
+        }
+    }
+
+    fn step(&mut self) -> Result<()> {
+        let (began, step) = (Instant::now(), self.progress.step + 1);
+        let batch = self.order.batch(step, &self.data.train);
+        let tally = self.learner.measure(&batch, true)?;
+        let adamw = self.timetable.adamw(step, &self.learner.recipe.optimizer);
+        let grad_norm = self.learner.engine.step(&mut self.learner.policy, &adamw)?;
+        (self.progress.step, self.progress.evaluation) = (step, None);
+
+        let seconds = began.elapsed();
+        self.clock.longest_step = self.clock.longest_step.max(seconds);
+        let mut metrics = self.learner.means(&tally, "");
+        let speed = batch.len() as f64 / seconds.as_secs_f64();
+        let detail = format!("loss {:.4}, {speed:.1} rows/s", metrics["loss"].as_f64().unwrap_or(f64::NAN));
+        let facts = [
+            ("grad_norm", json!(grad_norm)),
+            ("learning_rate", json!(adamw.lr)),
+            ("epoch", json!(step as f64 / self.timetable.steps_in_an_epoch as f64)),
+            ("examples", json!(batch.len())),
+            ("seconds", json!(seconds.as_secs_f64())),
+        ];
+        let skipped = (!grad_norm.is_finite()).then_some(("skipped", json!(true)));
+        metrics.extend(facts.into_iter().chain(skipped).map(|(name, value)| (name.into(), value)));
+        self.log.write(step, &metrics)?;
+        self.report.progress("training", step, self.timetable.steps, &detail);
+
+        if grad_norm.is_finite() {
+            self.progress.skipped_in_a_row = 0;
+        } else {
+            self.skip(&batch, &tally)?;
+        }
+        if step.is_multiple_of(self.timetable.steps_in_an_epoch) && step < self.timetable.steps {
+            self.prepare_reference()?;
+        }
+        Ok(())
+    }
+
+    /// The engine has left the weights as they were.
+    fn skip(&mut self, batch: &[Example], tally: &Tally) -> Result<()> {
+        let losses = || {
+            batch.iter().zip(&tally.by_example).map(|(example, values)| (example.row, values[0].is_finite()))
+        };
+        let only_gradient = losses().all(|(_, finite)| finite);
+        let rows: Vec<_> =
+            losses().filter(|(_, finite)| only_gradient || !finite).map(|(row, _)| row.to_string()).collect();
+        let what = if only_gradient { "gradient" } else { "loss" };
+        let fault = format!(
+            "step {} is skipped: the {what} is not finite for rows {}",
+            self.progress.step,
+            rows.join(", ")
+        );
+        self.progress.skipped_in_a_row += 1;
+        if self.progress.skipped_in_a_row < MOST_SKIPPED_IN_A_ROW {
+            self.report.warn(&fault);
+            return Ok(());
+        }
+        let count = self.progress.skipped_in_a_row;
+        Err(Error::Failure(format!(
+            "{fault}. That makes {count} in a row, so the run stops. Check those rows, the weights and optimizer.lr"
+        )))
+    }
+
+    /// Loads or releases the reference, according to what the rest of the run needs.
+    pub fn prepare_reference(&mut self) -> Result<()> {
+        let Some(reference) = &mut self.learner.reference else { return Ok(()) };
+        // Any two epochs' worth of steps hold every example.
+        let last = self.timetable.steps.min(self.progress.step + 2 * self.timetable.steps_in_an_epoch);
+        let upcoming =
+            (self.progress.step + 1..=last).flat_map(|step| self.order.batch(step, &self.data.train));
+        reference.prepare_for(
+            &mut self.learner.engine,
+            upcoming.chain(self.data.held_out.iter().flat_map(Split::iter)),
+        )
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let (began, step) = (Instant::now(), self.progress.step);
+        if step == self.clock.saved_step {
+            return Ok(());
+        }
+        self.flush_reference()?;
+        let Learner { engine, policy, recipe, .. } = &self.learner;
+        let manifest = Manifest::new(
+            self.progress.clone(),
+            self.timetable,
+            self.record.identity.clone(),
+            self.record.pins.clone(),
+        );
+        let saved = engine
+            .group
+            .agree(self.log.sync())
+            .and_then(|()| manifest.save(engine, policy, &path_of(self.folder, step)));
+        saved.map_err(|error| match (error, self.clock.saved_step) {
+            (lost @ Error::Link(_), _) => lost,
+            (error, 0) => Error::Failure(format!("the checkpoint of step {step} was not saved: {error}")),
+            (error, whole) => Error::Failure(format!(
+                "the checkpoint of step {step} was not saved: {error}. That of step {whole} is whole, and the same command resumes from it"
+            )),
+        })?;
+        if let Some(Err(error)) =
+            (engine.group.rank == 0).then(|| saving::prune(self.folder, &recipe.train, &self.progress))
+        {
+            self.report.warn(&format!("an old checkpoint was not removed: {error}"));
+        }
+        (self.clock.saved_step, self.clock.last_save) = (step, Instant::now());
+        self.clock.longest_save = self.clock.longest_save.max(began.elapsed());
+        self.write_record(Status::Running)
+    }
+
+    fn stop(&mut self) -> Result<Outcome> {
+        self.write_record(Status::Stopped)?;
+        let (step, steps) = (self.progress.step, self.timetable.steps);
+        self.report.note(&format!("stopped after step {step} of {steps}. The same command resumes the run"));
+        Ok(Outcome::Stopped)
+    }
+
+    fn finish(&mut self) -> Result<Outcome> {
+        self.flush_reference()?;
+        let Learner { engine, policy, recipe, .. } = &mut self.learner;
+        engine.export(policy, &self.folder.join(MODEL), recipe.output.dtype)?;
+        engine.group.agree(self.log.sync())?;
+        if let Some(best) = &self.progress.best {
+            let folder = path_of(self.folder, best.step);
+            self.report.note(&format!(
+                "the best {} is {:.4}, in {}",
+                best.metric,
+                best.value,
+                folder.display()
+            ));
+        }
+        self.write_record(Status::Finished)?;
+        Ok(Outcome::Finished)
+    }
+
+    fn flush_reference(&mut self) -> Result<()> {
+        self.learner.reference.iter_mut().try_for_each(|reference| reference.flush(&self.learner.engine))
+    }
+
+    pub fn write_record(&mut self, status: Status) -> Result<()> {
+        self.record.status = status;
+        self.record.write(self.folder, self.progress.step, &self.learner)
+    }
+}

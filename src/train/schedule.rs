@@ -1,0 +1,44 @@
+//! The number of steps, and the learning rate of each.
+
+use std::f64::consts::PI;
+
+use serde::{Deserialize, Serialize};
+
+use crate::engine::AdamW;
+use crate::recipe::{OptimizerSettings, Recipe, Schedule, Warmup};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Timetable {
+    pub steps: u64,
+    pub steps_in_an_epoch: u64,
+    warmup_steps: u64,
+}
+
+impl Timetable {
+    pub fn new(recipe: &Recipe, steps_in_an_epoch: u64) -> Self {
+        let steps =
+            recipe.train.max_steps.unwrap_or((recipe.train.epochs * steps_in_an_epoch as f64).ceil() as u64);
+        let warmup_steps = match recipe.optimizer.warmup {
+            Warmup::Steps(steps) => steps,
+            Warmup::Fraction(share) => (share * steps as f64).ceil() as u64,
+        };
+        Self { steps, steps_in_an_epoch, warmup_steps }
+    }
+
+    /// As in transformers, the rate follows from the steps already done: a warm-up begins at 0.
+    pub fn adamw(&self, step: u64, settings: &OptimizerSettings) -> AdamW {
+        let OptimizerSettings { lr, schedule, betas, epsilon, weight_decay, clip, .. } = *settings;
+        let factor = match (step - 1).checked_sub(self.warmup_steps) {
+            None => (step - 1) as f64 / self.warmup_steps as f64,
+            Some(since_warmup) => {
+                let progress = since_warmup as f64 / (self.steps - self.warmup_steps) as f64;
+                match schedule {
+                    Schedule::Constant => 1.0,
+                    Schedule::Linear => 1.0 - progress,
+                    Schedule::Cosine => 0.5 * (1.0 + (PI * progress).cos()),
+                }
+            }
+        };
+        AdamW { lr: lr.unwrap_or_default() * factor, betas, epsilon, weight_decay, clip }
+    }
+}

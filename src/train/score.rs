@@ -1,0 +1,96 @@
+//! The commands that only read models: `zrl logprobs` and `zrl eval`.
+
+use std::path::Path;
+
+use super::Metrics;
+use super::inputs::{Inputs, Needs, engine_for};
+use super::measure::{Learner, SCORED_BY_A_RANK_AT_ONCE, hands};
+use super::reference::Reference;
+use crate::data::{Purpose, ScoreTable};
+use crate::engine::Placement;
+use crate::error::{Error, Result, bad_input};
+use crate::hub::Pins;
+use crate::objective::objective;
+use crate::recipe::{Method, Recipe};
+use crate::report::Reporter;
+use crate::torch::World;
+
+/// Scores every row of `data.train` under the reference.
+pub(crate) fn write_logprobs(
+    world: &World,
+    recipe: &Recipe,
+    output: &Path,
+    report: &dyn Reporter,
+) -> Result<()> {
+    let mut table = None;
+    world.on_first_rank(|| ScoreTable::new(output).map(|new| table = Some(new)))?;
+    let needs = Needs { purpose: Purpose::Scoring, policy: false, reference: true };
+    let inputs = Inputs::open(world, "logprobs", recipe, needs, Pins::default(), report)?;
+    world.on_first_rank(|| {
+        let is_output = |input: &Path| {
+            input.canonicalize().is_ok_and(|input| output.canonicalize().is_ok_and(|output| input == output))
+        };
+        if inputs.paths(recipe).iter().any(|input| is_output(input)) {
+            bad_input!("--output {} is one of the files to be read", output.display());
+        }
+        Ok(())
+    })?;
+    let (mut engine, rows) = (engine_for(world, recipe)?, &inputs.corpus.train);
+    let mut reference =
+        Reference::new(inputs.reference()?, None, recipe, &engine, world.seat.local_rank == 0, report);
+    reference.prepare_for(&mut engine, rows.iter())?;
+    let mut done = 0;
+    for batch in rows.batches(SCORED_BY_A_RANK_AT_ONCE * world.size()) {
+        let hands = hands(&engine, recipe, &batch)?;
+        let scores = reference.score(&mut engine, &batch, &hands)?;
+        if let Some(table) = &mut table {
+            batch
+                .iter()
+                .zip(&scores.by_example)
+                .for_each(|(example, logprobs)| table.push(example, logprobs));
+        }
+        done += batch.len() as u64;
+        report.progress("scoring", done, rows.len() as u64, "rows");
+    }
+    reference.flush(&engine)?;
+    world.on_first_rank(|| table.map_or(Ok(()), ScoreTable::write))?;
+    report.note(&format!("wrote {done} rows to {}", output.display()));
+    Ok(())
+}
+
+/// DPO's metrics on held-out pairs, or SFT's on single answers.
+pub(crate) fn evaluate(world: &World, recipe: &Recipe, report: &dyn Reporter) -> Result<Metrics> {
+    let no_rows = || Error::Input("zrl eval needs data.eval: a file, or a fraction of data.train".into());
+    recipe.data.eval.as_ref().ok_or_else(no_rows)?;
+    let needs = Needs { purpose: Purpose::Either, policy: true, reference: true };
+    let inputs = Inputs::open(world, "eval", recipe, needs, Pins::default(), report)?;
+    let (held_out, policy) = (inputs.corpus.held_out.as_ref().ok_or_else(no_rows)?, inputs.policy()?);
+    let objective =
+        objective(if held_out.get(0).answers.len() == 2 { Method::Dpo } else { Method::Sft }, recipe);
+    let mut engine = engine_for(world, recipe)?;
+    let mut reference = None;
+    if objective.needs_reference() {
+        let leads_machine = world.seat.local_rank == 0;
+        let reference = reference.insert(Reference::new(
+            inputs.reference()?,
+            Some(policy),
+            recipe,
+            &engine,
+            leads_machine,
+            report,
+        ));
+        if reference.is_policy_at_start {
+            report.warn(&format!(
+                "the model is its own reference, so every reward is 0. To judge a trained one, add \
+                 --set model.path=RUN/model --set reference.path={}",
+                recipe.model.path
+            ));
+        }
+        reference.prepare_for(&mut engine, held_out.iter())?;
+    }
+    let policy = engine.add_frozen(&policy.source, &Placement::of(&recipe.model))?;
+    let mut learner = Learner { policy, reference, engine, objective, recipe };
+    let metrics = learner.evaluate(held_out, || false, report)?;
+    learner.reference.iter_mut().try_for_each(|reference| reference.flush(&learner.engine))?;
+    Ok(metrics.unwrap_or_default())
+}
