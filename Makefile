@@ -16,6 +16,7 @@ demo: build
 
 test: $(FIXTURES)/.made
 	cargo test --release --locked
+	$(VENV)/bin/python scripts/faults.py --kills 8 --seed 1
 
 lint: setup
 	cargo fmt --check

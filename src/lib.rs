@@ -33,6 +33,8 @@ mod ops;
 mod recipe;
 mod report;
 mod storage;
+#[cfg(test)]
+mod testing;
 mod torch;
 mod train;
 

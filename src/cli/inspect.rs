@@ -105,12 +105,7 @@ fn sample(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) -> io::
         text(&example.prompt)
     )?;
     for (name, answer) in answer_names(example).iter().zip(&example.answers) {
-        let (mut marked, mut start) = (String::new(), 0);
-        for context in &example.unscored {
-            marked += &format!("⟦{}⟧{}", text(&answer[start..context.start]), text(&answer[context.clone()]));
-            start = context.end;
-        }
-        writeln!(out, "{name:>10}  {marked}⟦{}⟧", text(&answer[start..]))?;
+        writeln!(out, "{name:>10}  {}", example.marked(answer, text))?;
     }
     Ok(())
 }

@@ -45,6 +45,16 @@ impl Example {
         self.answers.iter().map(move |answer| answer.len() - unscored)
     }
 
+    /// The text of one of its answers, with the scored parts in ⟦ ⟧.
+    pub fn marked(&self, answer: &[u32], text: impl Fn(&[u32]) -> String) -> String {
+        let (mut marked, mut start) = (String::new(), 0);
+        for context in &self.unscored {
+            marked += &format!("⟦{}⟧{}", text(&answer[start..context.start]), text(&answer[context.clone()]));
+            start = context.end;
+        }
+        format!("{marked}⟦{}⟧", text(&answer[start..]))
+    }
+
     /// At most this many tokens of a pack go to it.
     pub fn cost(&self) -> usize {
         self.prompt.len() + self.answers.iter().map(|answer| answer.len().saturating_sub(1)).sum::<usize>()

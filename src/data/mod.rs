@@ -13,6 +13,8 @@ mod score_cache;
 mod score_table;
 mod store;
 mod summary;
+#[cfg(test)]
+mod tests;
 mod text;
 
 pub(crate) use deal::{Hand, deal};

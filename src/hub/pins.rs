@@ -14,6 +14,11 @@ impl Pins {
         self.0.borrow().get(name).cloned()
     }
 
+    /// Each as `name: value`.
+    pub fn describe(&self) -> Vec<String> {
+        self.0.borrow().iter().map(|(name, value)| format!("{name}: {value}")).collect()
+    }
+
     pub fn set(&self, name: &str, value: &str) {
         self.0.borrow_mut().insert(name.into(), value.into());
     }

@@ -17,6 +17,7 @@ pub(super) struct Config {
     pub attention_bias: bool,
     pub mlp_bias: bool,
     pub tied: bool,
+    pub padding_token: Option<i64>,
     pub attention_dropout: f64,
 }
 
@@ -34,6 +35,7 @@ struct Written {
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
     tie_word_embeddings: Option<bool>,
+    pad_token_id: Option<i32>,
     attention_dropout: Option<f64>,
 }
 
@@ -76,6 +78,10 @@ impl Config {
             attention_bias: written.attention_bias.unwrap_or(false),
             mlp_bias: written.mlp_bias.unwrap_or(false),
             tied: written.tie_word_embeddings.unwrap_or(false),
+            // A negative id counts from the end.
+            padding_token: written
+                .pad_token_id
+                .map(|id| i64::from(id) + if id < 0 { written.vocab_size.into() } else { 0 }),
             attention_dropout: written.attention_dropout.unwrap_or(0.0),
         })
     }

@@ -19,7 +19,11 @@ pub(super) fn blueprint(config: &Config) -> Blueprint {
 
     let mut model = Blueprint::default();
     let table = model.param(EMBEDDING, &[config.vocabulary, width]);
-    model.stage(Embedding { table, frequencies: config.rope_frequencies.clone() });
+    model.stage(Embedding {
+        table,
+        padding_token: config.padding_token,
+        frequencies: config.rope_frequencies.clone(),
+    });
     for layer in 0..config.layers {
         let named = |part: &str| format!("model.layers.{layer}.{part}");
         let attention_norm = norm(&mut model, &named("input_layernorm"));
@@ -54,12 +58,17 @@ pub(super) fn blueprint(config: &Config) -> Blueprint {
 
 struct Embedding {
     table: ParamId,
+    padding_token: Option<i64>,
     frequencies: Vec<f32>,
 }
 
 impl Stage for Embedding {
     fn forward(&self, graph: &mut Graph, pack: &Pack, _: &[Value]) -> Result<Vec<Value>> {
-        let stream = graph.embed(graph.compute.indices(pack.tokens.iter().copied())?, self.table)?;
+        let stream = graph.embed(
+            graph.compute.indices(pack.tokens.iter().copied())?,
+            self.table,
+            self.padding_token,
+        )?;
         let Rotation { cos, sin } = Rotation::new(graph.compute, &pack.positions, &self.frequencies)?;
         Ok(vec![stream, Value::constant(cos), Value::constant(sin)])
     }

@@ -62,7 +62,7 @@ impl Attention {
                 });
             }
         }
-        let side = QUERIES_IN_A_BLOCK as i64;
+        let side = blocks.iter().map(|block| block.queries).max().unwrap_or(0);
         let future = Tensor::f_full([side, side], f64::NEG_INFINITY, (compute.product_kind, compute.device))?;
         let key_rows = compute.indices(pack.keys.iter().copied())?;
         Ok(Self { compute, heads, blocks, key_rows, future: future.f_triu(1)?.f_unsqueeze(1)? })

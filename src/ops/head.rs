@@ -34,7 +34,7 @@ impl Graph<'_> {
         self.chunked_logprobs(hidden, table, targets, in_a_chunk, LOGITS_KEPT)
     }
 
-    pub(super) fn chunked_logprobs(
+    fn chunked_logprobs(
         &mut self,
         hidden: &Value,
         table: ParamId,
@@ -115,4 +115,46 @@ impl Sweep {
 
 fn logits(input: &Tensor, weight: &Tensor) -> Result<Tensor> {
     fp32(&input.f_mm(&weight.f_tr()?)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::Device;
+
+    use super::*;
+
+    #[test]
+    fn chunks_give_the_values_and_gradients_of_a_whole_softmax() {
+        let wave = |rows: i64, pace: f64| {
+            (Tensor::arange(rows * 9, (Kind::Float, Device::Cpu)) * pace).sin().view([rows, 9]) * 2.0
+        };
+        let (hidden, table) = (wave(5, 1.3).set_requires_grad(true), wave(203, 0.7).set_requires_grad(true));
+        let targets = [(0, 202), (1, 0), (1, 64), (3, 63), (4, 130), (4, 130)]
+            .map(|(after, token)| Target { after, token });
+        let cells = Tensor::from_slice(&targets.map(|target| i64::from(target.after * 203 + target.token)));
+        let expected = hidden.mm(&table.tr()).log_softmax(1, None).take(&cells);
+        let of_logprobs = Tensor::from_slice(&[1.0_f32, -2.0, 0.5, 3.0, 1.5, -0.25]);
+        (&expected * &of_logprobs).sum(None).backward();
+
+        let compute = Compute { device: Device::Cpu, kind: Kind::Float, product_kind: Kind::Float };
+        for (in_a_chunk, kept) in [(1 << 20, 1 << 20), (1, 1 << 20), (1, 5 * 128), (1, 0)] {
+            let (id, of_table) = (ParamId(0), table.zeros_like());
+            let weights = Weights {
+                values: [(id, table.detach())].into(),
+                gradients: [(id, of_table.shallow_clone())].into(),
+            };
+            let (logprobs, tape) =
+                Graph::run(compute, &weights, &[hidden.detach()], true, |graph, inputs| {
+                    Ok(vec![graph.chunked_logprobs(&inputs[0], id, &targets, in_a_chunk, kept)?])
+                })
+                .unwrap();
+            let of_hidden =
+                tape.unwrap().backward(vec![Some(of_logprobs.copy())], &weights).unwrap().remove(0).unwrap();
+            for (ours, theirs) in
+                [(&logprobs[0], &expected), (&of_hidden, &hidden.grad()), (&of_table, &table.grad())]
+            {
+                assert!(ours.allclose(theirs, 1e-4, 1e-5, false), "{in_a_chunk} in a chunk, {kept} kept");
+            }
+        }
+    }
 }

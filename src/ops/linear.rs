@@ -31,12 +31,13 @@ impl Graph<'_> {
         }))
     }
 
-    /// The rows of `table` for `tokens`, in fp32.
-    pub fn embed(&mut self, tokens: Tensor, table: ParamId) -> Result<Value> {
+    /// The rows of `table` for `tokens`, in fp32. As in torch, looking up `padding` adds nothing to its gradient.
+    pub fn embed(&mut self, tokens: Tensor, table: ParamId, padding: Option<i64>) -> Result<Value> {
         let output = fp32(&self.weights.value(table)?.f_index_select(0, &tokens)?)?;
         Ok(self.record(output, &[], move |gradient, weights| {
             if let Some(mut sum) = weights.gradient(table) {
-                add_rows(&mut sum, &tokens, gradient)?;
+                let is_padding = tokens.f_eq(padding.unwrap_or(-1))?.f_unsqueeze(1)?;
+                add_rows(&mut sum, &tokens, &gradient.f_masked_fill(&is_padding, 0.0)?)?;
             }
             Ok(Vec::new())
         }))

@@ -2,6 +2,7 @@
 
 mod check;
 mod parse;
+mod paths;
 mod values;
 
 use std::collections::BTreeMap;
@@ -35,6 +36,7 @@ impl Recipe {
     /// Each override is `section.key=value`.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
         let mut recipe = parse::read(path, overrides)?;
+        paths::adapt_paths(&mut recipe)?;
         check::check(&recipe)?;
         recipe.name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         Ok(recipe)

@@ -67,12 +67,12 @@ impl Identity {
     pub fn of_inputs(Inputs { corpus, policy, reference, .. }: &Inputs) -> Self {
         let mut data = corpus.sources().map(|split| &split.dataset.source_fingerprint);
         let named = [
-            ("the content of data.train", data.next()),
-            ("the content of data.eval", data.next()),
-            ("the chat template", Some(&corpus.template_fingerprint)),
-            ("the tokenizer", Some(&corpus.tokenizer.fingerprint)),
-            ("the model's starting weights or config", policy.as_ref().map(|model| &model.fingerprint)),
-            ("the reference's weights or config", reference.as_ref().map(|model| &model.fingerprint)),
+            ("data.train", data.next()),
+            ("data.eval", data.next()),
+            ("data.template", Some(&corpus.template_fingerprint)),
+            ("model.tokenizer", Some(&corpus.tokenizer.fingerprint)),
+            ("model.path", policy.as_ref().map(|model| &model.fingerprint)),
+            ("reference.path", reference.as_ref().map(|model| &model.fingerprint)),
         ];
         let fingerprints = named.into_iter().filter_map(|(name, value)| Some((name.into(), value?.clone())));
         Self { fingerprints: fingerprints.collect(), ..Self::default() }
@@ -89,7 +89,8 @@ impl Identity {
         let names: BTreeSet<_> = self.fingerprints.keys().chain(other.fingerprints.keys()).collect();
         let altered =
             names.into_iter().filter(|name| self.fingerprints.get(*name) != other.fingerprints.get(*name));
-        let all: Vec<_> = changed.chain(altered.map(|name| format!("{name} differs"))).collect();
+        let all: Vec<_> =
+            changed.chain(altered.map(|name| format!("the content of {name} differs"))).collect();
         (!all.is_empty()).then(|| all.join("; "))
     }
 }

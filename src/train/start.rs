@@ -136,6 +136,7 @@ fn load<'run>(
             let folder =
                 checkpoint::path_of(recipe.output.dir.as_deref().unwrap_or("".as_ref()), progress.step);
             report.note(&format!("resuming after step {}, from {}", progress.step, folder.display()));
+            inputs.pins.describe().iter().for_each(|pin| report.note(&format!("as when it began, {pin}")));
             engine.add_resumed(source, &placement, &SavedState::new(&folder, parts), *updates)?
         }
         None => engine.add_trainable(source, &placement)?,

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Seek};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
+use std::sync::Arc;
 
 use polars_core::prelude::{AnyValue, DataFrame, PolarsResult};
 use polars_io::SerReader;
@@ -53,7 +54,9 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
             emit(guarded(name, || IpcStreamReader::new(rewound()?).with_columns(used()).finish())?)
         }
         Format::Parquet => {
-            let metadata = guarded(name, || ParquetReader::new(rewound()?).get_metadata().cloned())?;
+            let mut metadata = guarded(name, || ParquetReader::new(rewound()?).get_metadata().cloned())?;
+            // Without the writer's hints, a column of categories is read as the text that it is stored as.
+            Arc::make_mut(&mut metadata).key_value_metadata = None;
             let mut start = 0;
             for rows in metadata.row_groups.iter().map(|group| group.num_rows()) {
                 emit(guarded(name, || {
@@ -83,7 +86,7 @@ fn seekable(path: &Path) -> io::Result<File> {
 fn guarded<T>(name: &Path, read: impl FnOnce() -> PolarsResult<T>) -> Result<T> {
     let outcome = catch_unwind(AssertUnwindSafe(read));
     outcome
-        .map_err(|_| "it is damaged, or a column in use holds neither text nor messages")
+        .map_err(|_| "it is damaged, or a column in use has a type other than plain text or messages")
         .reading(name)?
         .reading(name)
 }

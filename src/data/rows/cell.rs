@@ -25,10 +25,12 @@ impl Message {
         self.role() == "assistant"
     }
 
+    pub fn calls_tools(&self) -> bool {
+        self.0.get("tool_calls").and_then(Value::as_array).is_some_and(|calls| !calls.is_empty())
+    }
+
     pub fn is_blank(&self) -> bool {
-        let calls_tools =
-            self.0.get("tool_calls").and_then(Value::as_array).is_some_and(|calls| !calls.is_empty());
-        self.content().trim().is_empty() && !calls_tools
+        self.content().trim().is_empty() && !self.calls_tools()
     }
 
     /// OpenAI's files give an answer that is not to be learnt a weight of 0.
@@ -40,7 +42,7 @@ impl Message {
         self.0.get(key).and_then(Value::as_str).unwrap_or_default()
     }
 
-    fn read(value: &Value) -> Result<Self, String> {
+    pub fn read(value: &Value) -> Result<Self, String> {
         let Some(mut fields) = value.as_object().cloned().filter(|_| is_message(value)) else {
             return Err("holds a list with an item that has no `role` or `from`".into());
         };

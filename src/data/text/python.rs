@@ -9,6 +9,49 @@ const DEEPEST: usize = 256;
 pub(super) fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
+    environment.add_filter("string", |value: &Value| printed(value, 0));
+    environment.set_formatter(|out, _, value| match value.as_str() {
+        Some(text) => Ok(out.write_str(text)?),
+        None => Ok(out.write_str(&printed(value, 0))?),
+    });
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.add_test("sequence", |value: &Value| {
+        matches!(value.kind(), ValueKind::Undefined | ValueKind::String | ValueKind::Seq | ValueKind::Map)
+    });
+}
+
+/// Python's `str`, which shows what is inside a list or dict by its `repr`.
+fn printed(value: &Value, depth: usize) -> String {
+    let inner = |item: Value| printed(&item, depth + 1);
+    let items = |show: &dyn Fn(Value) -> String| {
+        value.try_iter().into_iter().flatten().map(show).collect::<Vec<_>>().join(", ")
+    };
+    match value.kind() {
+        _ if depth > DEEPEST => "...".into(),
+        ValueKind::String if depth > 0 => quoted(value.as_str().unwrap_or_default()),
+        ValueKind::Number if !value.is_integer() => {
+            f64::try_from(value.clone()).map(float).unwrap_or_default()
+        }
+        ValueKind::Seq => format!("[{}]", items(&inner)),
+        ValueKind::Map => {
+            let entry = |key: Value| {
+                format!("{}: {}", inner(key.clone()), inner(value.get_item(&key).unwrap_or_default()))
+            };
+            format!("{{{}}}", items(&entry))
+        }
+        _ => value.to_string(),
+    }
+}
+
+fn quoted(text: &str) -> String {
+    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+    let escape = |letter: char| match letter {
+        '\\' | '\n' | '\r' | '\t' => letter.escape_default().to_string(),
+        _ if letter == quote => format!("\\{quote}"),
+        '\0'..' ' | '\x7f'..='\u{a0}' => format!("\\x{:02x}", letter as u32),
+        _ => letter.into(),
+    };
+    format!("{quote}{}{quote}", text.chars().map(escape).collect::<String>())
 }
 
 /// The options of `json.dumps`.

@@ -23,6 +23,7 @@ pub(in crate::data) struct ChatTemplate {
 }
 
 /// Why a rendering failed.
+#[derive(Debug)]
 pub(in crate::data) enum RenderError {
     /// The template objects to this row.
     Row(String),

@@ -88,15 +88,21 @@ impl<'row> Turns<'row> {
         }
         // The real turn may part from the marked one within its own header, as when it holds a thinking block.
         let start = shared_len(before, &self.text);
-        let special = || self.tokenizer.special_tokens.iter();
         let shared = &after[..shared_len(after, ending)];
-        let ending = match special().find(|token| after.starts_with(*token)) {
-            _ if shared == ending || special().any(|token| shared.contains(token)) => shared,
-            Some(other_end_token) => other_end_token,
+        let ending = match first_tag(after) {
+            _ if shared == ending || marked[turn].calls_tools() => shared,
+            // The last turn ends otherwise than this one, so only the end token itself is certain.
+            Some(end_token) => end_token,
             None => return Ok(None),
         };
         Ok(Some(start..self.text.len() - after.len() + ending.len()))
     }
+}
+
+/// The token such as `<|end|>` that the text begins with, and the white space around it.
+fn first_tag(text: &str) -> Option<&str> {
+    let (_, rest) = text.trim_start().strip_prefix('<')?.split_once('>')?;
+    text.strip_suffix(rest.trim_start())
 }
 
 /// In bytes, of whole characters.

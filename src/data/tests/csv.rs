@@ -1,0 +1,129 @@
+use super::*;
+
+const CLEAN: &str = "prompt,chosen,rejected\n\"Café, \"\"please\"\"\nnow\",5€; thanks,no\nb,it's,c\n";
+
+fn plain() -> Bench {
+    Bench::new().with("template = 'none'")
+}
+
+#[test]
+fn every_way_of_saving_gives_the_clean_tokens() {
+    let bench = plain();
+    let clean = examples(bench.read("clean.csv", CLEAN));
+    assert_eq!(
+        bench.marked(bench.read("clean.csv", CLEAN))[0],
+        "<s>Café, \"please\"\nnow⟦5€; thanks<|im_end|>⟧⟦no<|im_end|>⟧"
+    );
+    let utf16 = |mark: &str, bytes: fn(u16) -> [u8; 2]| {
+        format!("{mark}{CLEAN}").encode_utf16().flat_map(bytes).collect()
+    };
+    let body = CLEAN.split_once('\n').unwrap().1;
+    let variants: [Vec<u8>; _] = [
+        "\u{feff}prompt;chosen;rejected\r\n\"Café, \"\"please\"\"\nnow\";\"5€; thanks\";no\r\nb;it's;c".into(),
+        "prompt\tchosen\trejected\n\"Café, \"\"please\"\"\nnow\"\t5€; thanks\tno\nb\tit's\tc\n".into(),
+        CLEAN.replace('\n', "\r\n").into(),
+        CLEAN.replace('\n', "\r").into(),
+        utf16("\u{feff}", u16::to_le_bytes),
+        utf16("\u{feff}", u16::to_be_bytes),
+        utf16("", u16::to_le_bytes),
+        encoding_rs::WINDOWS_1252.encode(CLEAN).0.into(),
+        format!("Preferences, \"final\" cut\nExported today,,\n\n{CLEAN}\n,,\n  \n").into(),
+        format!("sep=,\n PROMPT ,Chosen Response,response_rejected\n{body}").into(),
+        format!("Prompt,Accepted_Completion,reject\n{body}").into(),
+        CLEAN.replace("\nb,", "\n\nprompt,chosen,rejected\nb,").into(),
+        "prompt, chosen, rejected\n\"Café, \"\"please\"\"\nnow\", \"5€; thanks\", no\nb, it's, c\n".into(),
+        ",score_chosen,rejected,prompt,chosen\n0,9,no,\"Café, \"\"please\"\"\nnow\",5€; thanks\n1,8,c,b,it's\n".into(),
+        "Unnamed: 0,prompt,chosen,rejected,,\n0,\"Café, \"\"please\"\"\nnow\",5€; thanks,no,,\n1,b,it's,c,,\n".into(),
+    ];
+    for variant in variants {
+        assert_eq!(
+            examples(bench.read("variant.csv", &variant)),
+            clean,
+            "{}",
+            String::from_utf8_lossy(&variant)
+        );
+    }
+}
+
+#[test]
+fn every_cell_stays_the_text_that_was_written() {
+    let bench = plain();
+    for cell in [
+        "null",
+        "None",
+        "NA",
+        "007",
+        "7.0",
+        "true",
+        "#1",
+        " 5\" disk ",
+        "\"['a', 'b']\"",
+        "[{'role': 'cook'}]",
+    ] {
+        let marked = bench.marked(bench.read("cells.csv", format!("prompt,completion\nQ:,{cell}\n")));
+        let text = cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell);
+        assert_eq!(marked, [format!("<s>Q:⟦{text}<|im_end|>⟧")]);
+    }
+}
+
+#[test]
+fn messages_in_a_cell_are_never_trained_on_as_text() {
+    let bench = Bench::new();
+    let expected = examples(bench.rows(json!([pair("It's", "a", "b")])));
+    let read = |cell: &str| {
+        bench.read("cells.csv", format!("prompt,chosen,rejected\n\"{}\",a,b\n", cell.replace('"', "\"\"")))
+    };
+    for cell in [r#"[{'role': 'user', 'content': "It's"}]"#, r#"[{"role": "user", "content": "It\u0027s"}]"#]
+    {
+        assert_eq!(examples(read(cell)), expected);
+    }
+    assert_refused(read(r#"[{'role': 'user', 'content': "It's cut sh"#), &["line 2", "`prompt`", "messages"]);
+}
+
+#[test]
+fn headers_that_match_nothing_are_listed_with_the_line_to_add() {
+    let file = "ask;good;bad\nq;a;b\n";
+    let line = r#"data.columns = { prompt = "ask", chosen = "good", rejected = "bad" }"#;
+    assert_refused(Bench::new().read("odd.csv", file), &["odd.csv", "`ask`, `good`, `bad`", line]);
+    let bench = Bench::new().with(line.trim_start_matches("data."));
+    assert_eq!(
+        examples(bench.read("odd.csv", file)),
+        examples(Bench::new().rows(json!([pair("q", "a", "b")])))
+    );
+    assert_refused(bench.read("usual.csv", CLEAN), &["data.columns.prompt", "`ask`", "`chosen`"]);
+    assert_refused(Bench::new().read("twice.csv", "prompt,chosen,chosen,rejected\na,b,c,d\n"), &["`chosen`"]);
+}
+
+#[test]
+fn a_malformed_row_is_named_by_file_and_line_or_skipped() {
+    let faults: [(&[u8], _); _] = [
+        (b"a,b,c,d\n", "4 fields"),
+        (b"a,b\n", "2 fields"),
+        (b"\"a\" b,c,d\n", "closing quote"),
+        (b"a,\xff,c\n", "UTF-8"),
+        (b"a,b,\"c\nd\n", "ends inside a quote"),
+    ];
+    for (row, reason) in faults {
+        let file = [CLEAN.as_bytes(), row].concat();
+        assert_refused(Bench::new().read("bad.csv", &file), &["bad.csv, line 5", reason, "skip_bad_rows"]);
+        let summary = Bench::new().with("skip_bad_rows = true").read("bad.csv", &file).unwrap().summary;
+        assert_eq!((summary.kept, summary.losses(9)[0].as_str()), (2, "1 row skipped as malformed (row 2)"));
+    }
+}
+
+#[test]
+fn files_that_cannot_be_read_name_the_cause() {
+    let russian = encoding_rs::WINDOWS_1251.encode("prompt,completion\nПривет,Здравствуйте\n").0;
+    let huge = format!("prompt,completion\na,{}\n", "b".repeat(5 << 20));
+    let files: [(&[u8], _); _] = [
+        (b"", "is empty"),
+        (b"prompt,chosen,rejected\n", "no rows at all"),
+        (b"PK\x03\x04", "workbook"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"),
+        (&russian, "save it as UTF-8"),
+        (huge.as_bytes(), "limit of 4 MiB"),
+    ];
+    for (content, cause) in files {
+        assert_refused(Bench::new().read("data.csv", content), &["data.csv", cause]);
+    }
+}

@@ -1,0 +1,107 @@
+use super::*;
+
+#[test]
+fn every_format_gives_the_same_tokens() {
+    let bench = Bench::new();
+    let expected = examples(bench.open(&[&fixture("pairs.csv")]));
+    let paths: Vec<_> = fixture("tables").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert_eq!(paths.len(), 12);
+    for path in paths {
+        assert_eq!(examples(bench.open(&[&path])), expected, "{}", path.display());
+    }
+}
+
+#[test]
+fn several_files_and_globs_are_numbered_as_one() {
+    let bench = Bench::new();
+    let first = bench.write("part-1.csv", "prompt,chosen,rejected\na,b,c\nd,e,f\n");
+    let second = bench.write("part-2.jsonl", pair("g", "h", "i").to_string());
+    let expected =
+        examples(bench.rows(json!([pair("a", "b", "c"), pair("d", "e", "f"), pair("g", "h", "i")])));
+    assert_eq!(examples(bench.open(&[&first, &second])), expected);
+    assert_eq!(examples(bench.open(&[&bench.folder.path().join("part-*")])), expected);
+    assert_refused(bench.open(&[&bench.folder.path().join("none-*")]), &["no file matches"]);
+}
+
+#[test]
+fn json_is_read_however_its_records_are_joined() {
+    let (bench, one, other) = (Bench::new(), pair("a}", "b\"", "c"), pair("d", "e", "f"));
+    let expected = examples(bench.rows(json!([one, other])));
+    let with_nan = other.to_string().replace('}', ", \"score\": NaN}");
+    for text in [
+        format!("\u{feff}{one}\r\n\r\n{other}"),
+        format!("{one:#}\n{other:#}\n"),
+        format!("{one}{other}"),
+        format!("[\n{one},\n{other}\n]\n"),
+        format!("{{\"data\": [{one}, {other}]}}"),
+        format!("{one}\n{with_nan}\n"),
+    ] {
+        assert_eq!(examples(bench.read("rows.jsonl", &text)), expected, "{text}");
+    }
+    let deep = format!("{{\"prompt\": {}{}}}", "[".repeat(100_000), "]".repeat(100_000));
+    for (text, words) in [
+        (format!("{one}\n\n{{\"prompt\": \n{other}\n"), ["line 3", "not valid JSON"]),
+        (format!("{one}\n{{\"prompt\": \"a\", \"chosen\": \"b\"}}\n"), ["line 2", "no `rejected`"]),
+        (format!("[{one},\n{other}"), ["line 2", "cut short"]),
+        (format!("{one}\n{deep}"), ["line 2", "128 levels"]),
+    ] {
+        assert_refused(bench.read("rows.jsonl", text), &words);
+    }
+}
+
+#[test]
+fn a_damaged_table_is_refused() {
+    for name in ["extras.parquet", "extras.feather", "saved/data-00000-of-00003.arrow", "lines.jsonl.gz"] {
+        let (bench, bytes) = (Bench::new(), fs::read(fixture("tables").join(name)).unwrap());
+        let name = name.trim_start_matches("saved/");
+        assert_refused(bench.read(name, &bytes[..bytes.len() * 2 / 3]), &[name]);
+    }
+}
+
+#[test]
+fn a_store_is_used_again_only_if_it_is_whole_and_current() {
+    let (bench, rows) = (Bench::new(), json!([pair("a", "b", "c")]));
+    let store = bench.rows(rows.clone()).unwrap().summary_path.with_file_name("tokens.arrow");
+    let (expected, written) =
+        (examples(bench.rows(rows.clone())), || store.metadata().unwrap().modified().unwrap());
+    let first_written = written();
+    bench.rows(rows.clone()).unwrap();
+    assert_eq!(written(), first_written);
+
+    let sound = fs::read(&store).unwrap();
+    for damaged in [
+        sound[..sound.len() / 2].to_vec(),
+        sound.iter().map(|&byte| if byte == 1 { 2 } else { byte }).collect(),
+    ] {
+        fs::write(&store, damaged).unwrap();
+        assert_eq!(examples(bench.rows(rows.clone())), expected);
+    }
+    assert_ne!(examples(bench.rows(json!([pair("a", "b", "d")]))), expected);
+    let bench = bench.with("max_length = 8");
+    assert_ne!(examples(bench.rows(rows.clone())), expected);
+    assert_ne!(examples(bench.with("").template("{{ messages }}").rows(rows)), expected);
+}
+
+#[test]
+fn cached_scores_belong_to_one_model_and_survive_only_whole() {
+    let folder = TempDir::new().unwrap();
+    let mut cache = ScoreCache::open(folder.path(), "model");
+    cache.insert(1, &[-0.5, -1.5]);
+    cache.insert(2, &[f32::NAN]);
+    cache.flush().unwrap();
+    cache.insert(1, &[-9.0, -9.0]);
+    assert_eq!((cache.get(1), cache.get(2)), (Some(&[-0.5, -1.5][..]), None));
+    drop(cache);
+    assert!(ScoreCache::open(folder.path(), "model").get(1).is_some());
+    assert!(ScoreCache::open(folder.path(), "another").get(1).is_none());
+
+    let part = glob::glob(folder.path().join("logprobs/*/*.arrow").to_str().unwrap())
+        .unwrap()
+        .next()
+        .unwrap()
+        .unwrap();
+    let bytes = fs::read(&part).unwrap();
+    fs::write(&part, bytes.iter().map(|&byte| if byte == 0xbf { 0xbe } else { byte }).collect::<Vec<_>>())
+        .unwrap();
+    assert!(ScoreCache::open(folder.path(), "model").get(1).is_none());
+}

@@ -1,0 +1,111 @@
+use super::*;
+
+const OPENING: &str =
+    "<s><|im_start|>system\nS<|im_end|>\n<|im_start|>user\nQ\n\nI<|im_end|>\n<|im_start|>assistant\n";
+
+fn said(from: &str, value: &str) -> Value {
+    json!({ "from": from, "value": value })
+}
+
+fn message(role: &str, content: &str) -> Value {
+    json!({ "role": role, "content": content })
+}
+
+#[test]
+fn each_layout_of_pairs_is_found_and_stated() {
+    let prompt = json!([message("system", "S"), message("user", "Q\n\nI")]);
+    let [chosen, rejected] = ["C", "R"].map(|text| json!([message("assistant", text)]));
+    let [whole_chosen, whole_rejected] = ["C", "R"].map(|text| chat(&["Q\n\nI", text]));
+    let sharegpt = json!([said("system", "S"), said("human", "Q\n\nI")]);
+    for (row, layout) in [
+        (json!({ "system": "S", "question": "Q\n\nI", "chosen": "C", "rejected": "R" }), "system = `system`"),
+        (json!({ "prompt": prompt, "chosen": "C", "rejected": rejected }), "pairs"),
+        (json!({ "system": "S", "chosen": whole_chosen, "rejected": whole_rejected }), "implicit prompt"),
+        (
+            json!({ "system": "S", "prompt": "Q", "chosen": whole_chosen, "rejected": whole_rejected }),
+            "pairs",
+        ),
+        (
+            json!({ "system": "S", "instruction": "Q", "input": "I", "output": "O", "chosen": "C", "rejected": "R" }),
+            "Alpaca",
+        ),
+        (
+            json!({ "conversations": sharegpt, "chosen": said("gpt", "C"), "rejected": said("gpt", "R") }),
+            "ShareGPT",
+        ),
+        (
+            json!({ "input": { "messages": prompt }, "preferred_output": chosen, "non_preferred_output": rejected }),
+            "OpenAI",
+        ),
+    ] {
+        let bench = Bench::new();
+        assert!(bench.rows(json!([row])).unwrap().summary.layouts[0].contains(layout), "{row}");
+        assert_eq!(
+            bench.marked(bench.rows(json!([row]))),
+            [format!("{OPENING}⟦C<|im_end|>\n⟧⟦R<|im_end|>\n⟧")],
+            "{row}"
+        );
+        let bench = bench.purpose(Purpose::Answers);
+        assert_eq!(bench.marked(bench.rows(json!([row]))), [format!("{OPENING}⟦C<|im_end|>\n⟧")], "{row}");
+    }
+}
+
+#[test]
+fn each_layout_of_single_answers_is_found() {
+    let parts = json!({ "role": "user", "content": [{ "type": "text", "text": "Q\n\nI" }] });
+    for row in [
+        json!({ "system": "S", "prompt": "Q\n\nI", "completion": "C" }),
+        json!({ "system": "S", "instruction": "Q", "input": "I", "output": "C", "history": [] }),
+        json!({ "messages": [message("system", "S"), parts, message("assistant", "C"), message("user", "unanswered")] }),
+        json!({ "id": 1, "system": "S", "conversations": [said("human", "Q\n\nI"), said("gpt", "C")] }),
+    ] {
+        let bench = Bench::new();
+        assert_eq!(bench.marked(bench.rows(json!([row]))), [format!("{OPENING}⟦C<|im_end|>\n⟧")], "{row}");
+        assert_refused(
+            bench.purpose(Purpose::Pairs).rows(json!([row])),
+            &["chosen and rejected", "data.columns"],
+        );
+    }
+    let bench = Bench::new();
+    assert_eq!(bench.marked(bench.rows(json!([{ "text": "All of it" }]))), ["<s>⟦All of it<|im_end|>⟧"]);
+}
+
+#[test]
+fn an_optional_key_counts_wherever_it_first_appears() {
+    let (bench, mut rows) = (Bench::new(), vec![pair("a", "b", "c"); 5000]);
+    rows[4999]["system"] = "S".into();
+    assert!(bench.marked(bench.rows(rows.into()))[4999].starts_with("<s><|im_start|>system\nS"));
+}
+
+#[test]
+fn tool_calls_are_scored_and_their_results_are_not() {
+    let call = r#"{"name": "add", "arguments": {"a": 1}}"#;
+    let turns =
+        [said("human", "Q"), said("function_call", call), said("observation", "2"), said("gpt", "Two")];
+    let bench = Bench::new();
+    let expected = format!(
+        "<s><|im_start|>tools\n[{{\"name\": \"add\"}}]<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n\
+         ⟦[{{\"type\": \"function\", \"function\": {call}}}]<|im_end|>\n⟧\
+         <|im_start|>tool\n2<|im_end|>\n<|im_start|>assistant\n⟦Two<|im_end|>\n⟧"
+    );
+    assert_eq!(
+        bench.marked(bench.rows(json!([{ "conversations": turns, "tools": "[{\"name\": \"add\"}]" }]))),
+        [expected]
+    );
+}
+
+#[test]
+fn a_held_out_fraction_shares_no_prompt() {
+    let rows: Vec<_> =
+        (0..300).map(|row| pair(&format!("question {}", row % 100), &format!("{row}"), "no")).collect();
+    let split =
+        |rows: &[Value], seed| Split::whole(Bench::new().rows(rows.into()).unwrap()).hold_out(0.1, seed);
+    let prompts = |split: &Split| {
+        split.iter().map(|example| example.row % 100).collect::<std::collections::BTreeSet<_>>()
+    };
+    let (train, held_out) = split(&rows, 1).unwrap();
+    assert_eq!((train.len(), held_out.len()), (270, 30));
+    assert!(prompts(&train).is_disjoint(&prompts(&held_out)));
+    assert_ne!(prompts(&held_out), prompts(&split(&rows, 2).unwrap().1));
+    assert_refused(split(&[pair("a", "b", "c"), pair("a", "d", "e")], 1), &["same prompt"]);
+}

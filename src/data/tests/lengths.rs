@@ -1,0 +1,83 @@
+use super::*;
+
+/// Each of these letters is one token.
+fn run(letter: &str, count: usize) -> String {
+    letter.repeat(count)
+}
+
+fn limited(more: &str) -> Bench {
+    Bench::new().with(&format!("template = 'none'\nmax_length = 12\n{more}"))
+}
+
+#[test]
+fn a_long_prompt_loses_its_start_and_keeps_bos() {
+    let (bench, rows) = (limited(""), json!([pair("1", "2", "3"), pair(&(run("#", 30) + "%%"), "^^", "@")]));
+    assert_eq!(bench.marked(bench.rows(rows.clone()))[1], "<s>######%%⟦^^<|im_end|>⟧⟦@<|im_end|>⟧");
+    let losses = |bench: Bench| bench.rows(rows.clone()).unwrap().summary.losses(9);
+    assert_eq!(losses(bench), ["1 row cut at the prompt's start to fit max_length (row 1)"]);
+    assert_eq!(losses(limited("overlong = 'drop'")), ["1 row dropped as longer than max_length (row 1)"]);
+}
+
+#[test]
+fn a_long_answer_leaves_the_minimum_of_the_prompt() {
+    let rows = json!([pair("#####%", &run("^", 30), "@")]);
+    for (setting, expected) in [("", "<s>#%⟦^^^^^^^^^⟧"), ("min_prompt_length = 5", "<s>###%⟦^^^^^^^⟧")]
+    {
+        let bench = limited(setting);
+        assert_eq!(bench.marked(bench.rows(rows.clone())), [format!("{expected}⟦@<|im_end|>⟧")]);
+        assert_eq!(bench.rows(rows.clone()).unwrap().summary.count(Fate::AnswerCut), 1);
+    }
+}
+
+#[test]
+fn a_cut_conversation_ends_in_an_answer() {
+    let template = "{% for message in messages %}{{ message.content }}{% endfor %}";
+    let rows = json!([{ "messages": chat(&["##", "^^", "%%%%", "@@@"]) }]);
+    for (limit, expected) in [(9, "##⟦^^⟧%%%%⟦@⟧"), (8, "##⟦^^⟧"), (6, "##⟦^^⟧"), (3, "##⟦^⟧")]
+    {
+        let bench =
+            Bench::new().template(template).with(&format!("max_length = {limit}\nmin_prompt_length = 2"));
+        assert_eq!(bench.marked(bench.rows(rows.clone())), [expected]);
+    }
+}
+
+#[test]
+fn empty_and_equal_rows_are_dropped_and_named() {
+    let long = run("^", 30);
+    let rows = json!([
+        pair("#", "^", "@"),
+        pair("#", "", "@"),
+        pair("#", " \n", "@"),
+        pair("#", "^", ""),
+        pair("", "^", "@"),
+        pair("#", "^", "^"),
+        pair("#", &format!("{long}1"), &format!("{long}2")),
+    ]);
+    let summary = limited("").rows(rows.clone()).unwrap().summary;
+    let expected = [
+        "1 row dropped for an empty prompt (row 4)",
+        "2 rows dropped for an empty answer (rows 1-2)",
+        "1 row dropped for an empty rejected answer (row 3)",
+        "1 row dropped because chosen equals rejected (row 5)",
+        "1 row dropped because chosen equals rejected once cut (row 6)",
+    ];
+    assert_eq!((summary.kept, summary.losses(9)), (1, expected.map(String::from).into()));
+    let kept = |purpose| {
+        examples(limited("").purpose(purpose).rows(rows.clone()))
+            .iter()
+            .map(|example| example.row)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(kept(Purpose::Scoring), [0, 5, 6]);
+    assert_eq!(kept(Purpose::Answers), [0, 3, 5, 6]);
+}
+
+#[test]
+fn a_column_that_is_always_empty_is_named() {
+    let file = "prompt,chosen,reject\na,b,\nc,d,\n";
+    assert_refused(
+        Bench::new().purpose(Purpose::Pairs).read("half.csv", file),
+        &["`reject` is empty in every row"],
+    );
+    assert_eq!(Bench::new().purpose(Purpose::Answers).read("half.csv", file).unwrap().len(), 2);
+}

@@ -1,0 +1,111 @@
+//! Files in, tokens out.
+
+mod csv;
+mod formats;
+mod layouts;
+mod lengths;
+mod properties;
+mod templates;
+mod tokens;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::summary::Fate;
+use super::*;
+use crate::error::{Error, Result};
+use crate::hub::{Pins, Repo};
+use crate::recipe::{DataSettings, Files};
+use crate::report::Silent;
+use crate::storage::read_json;
+use crate::testing::fixture;
+
+/// A folder for files and their cache, with the settings to read them by.
+struct Bench {
+    folder: TempDir,
+    tokenizer: Tokenizer,
+    settings: DataSettings,
+    purpose: Purpose,
+    pins: Pins,
+}
+
+impl Bench {
+    fn new() -> Self {
+        Self::of_model(&fixture("tied"))
+    }
+
+    fn of_model(model: &Path) -> Self {
+        let repo = Repo::model(model.to_str().unwrap(), None, "", &Pins::default(), &Silent).unwrap();
+        let (settings, pins) = Default::default();
+        let tokenizer = Tokenizer::load(&repo, &Silent).unwrap();
+        Self { folder: TempDir::new().unwrap(), tokenizer, settings, purpose: Purpose::Either, pins }
+    }
+
+    /// `settings` is the text of a `[data]` section.
+    fn with(self, settings: &str) -> Self {
+        Self { settings: toml::from_str(settings).unwrap(), ..self }
+    }
+
+    fn purpose(self, purpose: Purpose) -> Self {
+        Self { purpose, ..self }
+    }
+
+    fn template(mut self, source: &str) -> Self {
+        self.tokenizer.templates.insert("default".into(), source.into());
+        self
+    }
+
+    fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        fs::write(self.folder.path().join(name), content).unwrap();
+        self.folder.path().join(name)
+    }
+
+    fn open(&self, paths: &[&Path]) -> Result<Dataset> {
+        let Self { tokenizer, settings, purpose, pins, .. } = self;
+        let cache_dir = self.folder.path().join("cache");
+        let files = Files(paths.iter().map(|path| path.display().to_string()).collect());
+        Preparer { tokenizer, settings, purpose: *purpose, cache_dir, pins, report: &Silent }
+            .prepare(&files, &["train"])
+    }
+
+    fn read(&self, name: &str, content: impl AsRef<[u8]>) -> Result<Dataset> {
+        self.open(&[&self.write(name, content)])
+    }
+
+    fn rows(&self, rows: Value) -> Result<Dataset> {
+        self.read("rows.json", rows.to_string())
+    }
+
+    /// Each example as text, with its scored parts in ⟦ ⟧.
+    fn marked(&self, dataset: Result<Dataset>) -> Vec<String> {
+        let mark = |example: Example| {
+            let answers =
+                example.answers.iter().map(|answer| example.marked(answer, |ids| self.tokenizer.decode(ids)));
+            self.tokenizer.decode(&example.prompt) + &answers.collect::<String>()
+        };
+        examples(dataset).into_iter().map(mark).collect()
+    }
+}
+
+fn examples(dataset: Result<Dataset>) -> Vec<Example> {
+    Split::whole(dataset.unwrap()).iter().collect()
+}
+
+#[track_caller]
+fn assert_refused<T>(outcome: Result<T>, words: &[&str]) {
+    let Err(Error::Input(message)) = outcome else { panic!("not refused as bad input: {:?}", outcome.err()) };
+    assert!(words.iter().all(|word| message.contains(word)), "{message}");
+}
+
+fn pair(prompt: &str, chosen: &str, rejected: &str) -> Value {
+    json!({ "prompt": prompt, "chosen": chosen, "rejected": rejected })
+}
+
+/// Messages that alternate between the user and the assistant.
+fn chat(texts: &[&str]) -> Value {
+    let roles = ["user", "assistant"].into_iter().cycle();
+    texts.iter().zip(roles).map(|(text, role)| json!({ "role": role, "content": text })).collect()
+}

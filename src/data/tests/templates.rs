@@ -1,0 +1,113 @@
+use std::collections::BTreeMap;
+
+use super::*;
+use crate::data::rows::Message;
+use crate::data::text::ChatTemplate;
+
+fn golden() -> Value {
+    read_json(&fixture("templates.json")).unwrap()
+}
+
+#[test]
+fn every_template_of_trl_renders_as_in_transformers() {
+    let (golden, tokens) = (golden(), Bench::new().tokenizer.named_tokens);
+    let (now, mut compared, mut differences) =
+        (golden["now"].as_str().unwrap().parse().unwrap(), 0, Vec::new());
+    for template in golden["templates"].as_array().unwrap() {
+        let sources = BTreeMap::from([("default".into(), template["source"].as_str().unwrap().into())]);
+        let compiled = ChatTemplate::compile(&sources, &tokens, now);
+        let conversations = golden["conversations"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .zip(template["renderings"].as_array().unwrap());
+        for (index, (conversation, theirs)) in
+            conversations.enumerate().filter(|(_, (_, theirs))| !theirs.is_null())
+        {
+            let messages = conversation["messages"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|message| Message::read(message).unwrap());
+            let (messages, arguments): (Vec<_>, _) =
+                (messages.collect(), conversation["arguments"].as_object().cloned());
+            let ours = compiled.as_ref().map_err(Clone::clone).and_then(|compiled| {
+                let rendered = compiled.render(
+                    &[&messages],
+                    &arguments.unwrap_or_default(),
+                    conversation["open"] == true,
+                );
+                rendered.map_err(|error| format!("{error:?}"))
+            });
+            compared += 1;
+            if ours.as_deref().ok() != theirs.as_str() {
+                differences.push(format!(
+                    "{}, conversation {index}:\n  ours {ours:?}\n  theirs {theirs}",
+                    template["name"]
+                ));
+            }
+        }
+    }
+    assert!(
+        differences.is_empty(),
+        "{} of {compared} differ:\n{}",
+        differences.len(),
+        differences.join("\n")
+    );
+    assert!(compared > 1000, "only {compared} were compared");
+}
+
+/// The tiny tokenizer knows none of these templates' special tokens, which makes the search no easier.
+#[test]
+fn stock_templates_score_both_answers_and_no_question() {
+    let (golden, mut bench) = (golden(), Bench::new().with("max_length = 9000"));
+    let (mut scored_well, mut refused) = (0, Vec::new());
+    for template in
+        golden["templates"].as_array().unwrap().iter().filter(|template| !template["renderings"][1].is_null())
+    {
+        let source = template["source"].as_str().unwrap();
+        if !template["renderings"][1].as_str().unwrap().contains("It is 4") {
+            // It takes content only as a list of parts, as some for images do.
+            continue;
+        }
+        bench = bench.template(source);
+        let read = bench.rows(json!([{ "messages": chat(&["#1#", "^2^", "#3#", "^4^"]) }]));
+        if read.is_err() {
+            refused.push(template["name"].as_str().unwrap());
+            continue;
+        }
+        let text = bench.marked(read).remove(0);
+        let scored: Vec<_> = text.split('⟦').skip(1).map(|part| part.split_once('⟧').unwrap().0).collect();
+        // Some templates end an answer with the user's token, and have no other.
+        let ends_with_user = template["renderings"][1].as_str().unwrap().ends_with("<|user|>");
+        let is_answer = |part: &str, answer| {
+            part.contains(answer) && !part.contains('#') && (ends_with_user || !part.contains("user"))
+        };
+        assert!(
+            scored.len() == 2 && is_answer(scored[0], "^2^") && is_answer(scored[1], "^4^"),
+            "{}: {text}",
+            template["name"]
+        );
+        scored_well += 1;
+    }
+    assert!(scored_well > 100 && refused.is_empty(), "{scored_well} scored, and refused: {refused:?}");
+}
+
+#[test]
+fn a_template_that_never_ends_is_stopped() {
+    let loops = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}";
+    let recurses = "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}";
+    let rows = json!([pair("a", "b", "c")]);
+    for source in [loops.replace("BODY", ""), loops.replace("BODY", &"x".repeat(1000))] {
+        assert_refused(
+            Bench::new().with("skip_bad_rows = true").template(&source).rows(rows.clone()),
+            &["without end"],
+        );
+    }
+    assert_refused(Bench::new().template(recurses).rows(rows.clone()), &["recursion"]);
+    assert_refused(Bench::new().template("{% for %}").rows(rows.clone()), &["not valid"]);
+    assert_refused(
+        Bench::new().template("{{ raise_exception('No, thanks') }}").rows(rows),
+        &["line 1", "No, thanks"],
+    );
+}

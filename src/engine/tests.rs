@@ -1,1 +1,0 @@
-//! The engine against transformers, and its guarantees, on real processes.

@@ -1,0 +1,50 @@
+//! What a rank holds, as the allocator counts it.
+
+use super::*;
+use crate::torch::memory::{live_tensor_bytes, take_peak_tensor_bytes};
+
+#[test]
+fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
+    on_ranks(&[2, 3], |world, _| {
+        let deep = source("deep");
+        let block =
+            deep.blueprint.stages[1].1.iter().map(|id| deep.blueprint.params[id.0].len()).sum::<usize>();
+        let mut pack = Pack::new();
+        pack.push(&[5, 6], &[7]).unwrap();
+        for (recompute, budget) in [(false, 0), (true, 0), (false, 4 << 20)] {
+            let mut engine = engine(world, Precision::Bf16, recompute);
+            take_peak_tensor_bytes();
+            let mut policy = engine.add_trainable(&deep, &sharded(128, budget)).unwrap();
+            let mut reference = engine.add_frozen(&deep, &sharded(128, 0)).unwrap();
+            // bf16 weights for both, and the policy's master, gradient and two moments.
+            let share = deep.parameters() * (2 * 2 + 4 * 4) / world.size();
+            assert!((share..share + share / 100).contains(&live_tensor_bytes()));
+            assert!(
+                take_peak_tensor_bytes() < share + share / 100 + 4 * block,
+                "loading held more than a block"
+            );
+
+            for _ in 0..2 {
+                scores(&mut engine, &mut reference, &pack);
+                engine.forward_backward(&mut policy, &pack, loss).unwrap();
+                engine.step(&mut policy, &AdamW::new(0.01)).unwrap();
+            }
+            let persistent: usize = [&policy, &reference]
+                .iter()
+                .flat_map(|model| model.persistent_params())
+                .map(|param| 2 * param.len())
+                .sum();
+            assert_eq!(persistent > 3 << 20, budget > 0);
+            // Two gathered units, two whole gradients, and Gloo's own copies of those in flight.
+            let slots = block * (3 * 2 + 4 * 4);
+            // Keeping every gathered unit, as a graph that held views of them would, does not fit in that.
+            assert!(slots < 2 * deep.parameters() / 2);
+            let (resting, peak) =
+                (live_tensor_bytes() - share - persistent, take_peak_tensor_bytes() - share - persistent);
+            let activations =
+                if recompute { 0 } else { pack.tokens.len() * 2 * deep.blueprint.activations_per_token };
+            assert!(peak < slots + activations, "{peak} bytes at the peak, and slots of {slots}");
+            assert!(resting < slots / 4, "{resting} bytes between passes");
+        }
+    });
+}

@@ -1,0 +1,80 @@
+//! The engine against transformers, and its guarantees, on real processes.
+
+mod guarantees;
+mod memory;
+mod numbers;
+
+use serde::Deserialize;
+use tch::Tensor;
+
+use super::*;
+use crate::recipe::Sharding;
+use crate::storage::read_json;
+use crate::testing::{fixture, on_ranks};
+
+#[derive(Deserialize)]
+struct Sequence {
+    prompt: Vec<u32>,
+    answer: Vec<u32>,
+    /// From transformers.
+    logprobs: Vec<f32>,
+}
+
+fn sequences(model: &str) -> Vec<Sequence> {
+    read_json(&fixture(&format!("{model}-sequences.json"))).unwrap()
+}
+
+fn source(model: &str) -> ModelSource {
+    ModelSource::open(fixture(model).to_str().unwrap()).unwrap()
+}
+
+fn engine(world: &World, precision: Precision, recompute: bool) -> Engine {
+    Engine::new(world, &EngineOptions { device: DeviceChoice::Cpu, precision, recompute: Some(recompute) })
+        .unwrap()
+}
+
+fn sharded(persist_below: usize, persist_budget: u64) -> Placement {
+    Placement { sharding: Sharding::Full, persist_below, persist_budget }
+}
+
+fn replicated() -> Placement {
+    Placement { sharding: Sharding::Replicated, ..sharded(100, 0) }
+}
+
+/// Every `size`th sequence, so that some ranks have none when there are few.
+fn own_share<'all>(world: &World, sequences: &'all [Sequence]) -> impl Iterator<Item = &'all Sequence> {
+    sequences.iter().skip(world.rank()).step_by(world.size())
+}
+
+fn own_pack(world: &World, sequences: &[Sequence]) -> Pack {
+    let mut pack = Pack::new();
+    own_share(world, sequences).for_each(|sequence| pack.push(&sequence.prompt, &sequence.answer).unwrap());
+    pack
+}
+
+/// The loss whose gradients the fixtures hold.
+fn loss(logprobs: &LogProbs) -> Result<Tensor> {
+    Ok(logprobs.tokens().cos().sum(None))
+}
+
+fn scores(engine: &mut Engine, model: &mut Model, pack: &Pack) -> Vec<f32> {
+    engine.logprobs(model, pack).unwrap().tokens().try_into().unwrap()
+}
+
+fn assert_close(ours: &[f32], theirs: &[f32], tolerance: f32) {
+    assert_eq!(ours.len(), theirs.len());
+    for (ours, theirs) in ours.iter().zip(theirs) {
+        assert!((ours - theirs).abs() <= tolerance, "{ours} is not within {tolerance} of {theirs}");
+    }
+}
+
+fn assert_scores_as_transformers(
+    world: &World,
+    engine: &mut Engine,
+    model: &mut Model,
+    sequences: &[Sequence],
+) {
+    let expected: Vec<_> =
+        own_share(world, sequences).flat_map(|sequence| sequence.logprobs.clone()).collect();
+    assert_close(&scores(engine, model, &own_pack(world, sequences)), &expected, 1e-4);
+}

@@ -1,0 +1,104 @@
+//! Log-probs and every gradient, under every switch.
+
+use std::collections::HashMap;
+
+use tch::Kind;
+
+use super::*;
+
+/// The worst error of any parameter's gradient, relative to the largest element of that gradient.
+fn gradient_error(engine: &Engine, model: &Model, name: &str) -> f64 {
+    let expected = Tensor::read_safetensors(fixture(&format!("{name}-gradients.safetensors"))).unwrap();
+    let mut expected: HashMap<_, _> = expected.into_iter().collect();
+    let mut worst = 0.0_f64;
+    for (unit, state) in model.layout.units.iter().zip(&model.units) {
+        let shard = state.training.as_ref().unwrap().gradient.copy();
+        let group = &engine.group;
+        let whole = if model.layout.replicated { group.all_reduce(&shard) } else { group.all_gather(&shard) };
+        let whole = whole.unwrap().wait().unwrap();
+        for (id, place) in &unit.params {
+            let theirs = expected.remove(&model.blueprint.params[id.0].name).unwrap().flatten(0, -1);
+            let error = (whole.narrow(0, place.start as i64, place.len() as i64) - &theirs).abs().max();
+            let error = f64::try_from(error / theirs.abs().max()).unwrap();
+            assert!(error.is_finite());
+            worst = worst.max(error);
+        }
+    }
+    assert!(expected.is_empty());
+    worst
+}
+
+#[test]
+fn every_switch_gives_the_gradients_of_transformers() {
+    on_ranks(&[1, 2, 3], |world, _| {
+        for (name, recompute) in [("tied", false), ("tied", true), ("untied", false), ("untied", true)] {
+            let (mut engine, all) = (engine(world, Precision::Fp32, recompute), sequences(name));
+            for placement in
+                [sharded(0, 0), sharded(100, 0), sharded(100, 90_000), sharded(1 << 30, 0), replicated()]
+            {
+                // One pack shares every common start. Packs of one share none, and leave ranks idle.
+                for in_a_pass in [all.len(), 1] {
+                    let mut model = engine.add_trainable(&source(name), &placement).unwrap();
+                    assert_scores_as_transformers(world, &mut engine, &mut model, &all);
+                    for pass in all.chunks(in_a_pass) {
+                        engine.forward_backward(&mut model, &own_pack(world, pass), loss).unwrap();
+                    }
+                    let error = gradient_error(&engine, &model, name);
+                    assert!(error < 2e-4, "{name}, recompute {recompute}, {placement:?}: {error}");
+                }
+            }
+        }
+    });
+}
+
+#[test]
+fn bf16_is_close_with_and_without_bf16_products() {
+    on_ranks(&[2], |world, _| {
+        for product_kind in [Kind::Float, Kind::BFloat16] {
+            let mut engine = engine(world, Precision::Bf16, false);
+            engine.compute.product_kind = product_kind;
+            let mut model = engine.add_trainable(&source("untied"), &sharded(100, 0)).unwrap();
+            engine.forward_backward(&mut model, &own_pack(world, &sequences("untied")), loss).unwrap();
+            let error = gradient_error(&engine, &model, "untied");
+            assert!((1e-3..0.1).contains(&error), "{product_kind:?}: {error}");
+        }
+    });
+}
+
+#[test]
+fn a_loss_that_is_not_finite_on_one_rank_is_applied_on_none() {
+    on_ranks(&[2], |world, _| {
+        let (mut engine, all) = (engine(world, Precision::Fp32, false), sequences("tied"));
+        for placement in [sharded(100, 0), replicated()] {
+            let mut model = engine.add_trainable(&source("tied"), &placement).unwrap();
+            // The gradient stays finite.
+            let offset = if world.rank() == 1 { f64::INFINITY } else { 0.0 };
+            engine
+                .forward_backward(&mut model, &own_pack(world, &all), |logprobs| Ok(loss(logprobs)? + offset))
+                .unwrap();
+            assert!(!engine.step(&mut model, &AdamW::new(0.1)).unwrap().is_finite());
+            assert_scores_as_transformers(world, &mut engine, &mut model, &all);
+            engine.forward_backward(&mut model, &own_pack(world, &all), loss).unwrap();
+            assert!(gradient_error(&engine, &model, "tied") < 2e-4);
+        }
+    });
+}
+
+#[test]
+fn misuse_on_one_rank_is_an_error_that_leaves_the_ranks_in_step() {
+    on_ranks(&[2], |world, _| {
+        let (mut other, mut engine) =
+            (engine(world, Precision::Fp32, false), engine(world, Precision::Fp32, false));
+        let (all, is_second) = (sequences("tied"), world.rank() == 1);
+        let mut model = engine.add_trainable(&source("tied"), &sharded(100, 0)).unwrap();
+        let mut pack = Pack::new();
+        pack.push(&[1], &[if is_second { 100_000 } else { 2 }]).unwrap();
+        assert_eq!(engine.logprobs(&mut model, &pack).is_err(), is_second);
+        let constant = |logprobs: &LogProbs| if is_second { Ok(Tensor::from(1.0)) } else { loss(logprobs) };
+        assert_eq!(engine.forward_backward(&mut model, &own_pack(world, &all), constant).is_err(), is_second);
+        assert!(other.logprobs(&mut model, &Pack::new()).is_err());
+        let mut frozen = engine.add_frozen(&source("tied"), &sharded(100, 0)).unwrap();
+        assert!(engine.step(&mut frozen, &AdamW::new(0.1)).is_err());
+        assert_scores_as_transformers(world, &mut engine, &mut model, &all);
+    });
+}

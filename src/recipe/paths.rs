@@ -1,0 +1,44 @@
+//! Paths as people write them: with `~`, or with the backslashes of Windows.
+
+use std::path::Path;
+
+use super::{HeldOut, Recipe};
+use crate::error::{Result, bad_input};
+
+/// Backslashes become slashes, unless something really has that name.
+pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
+    let Recipe { model, reference, data, output, .. } = recipe;
+    let mut paths = vec![("model.path", &mut model.path), ("data.template", &mut data.template)];
+    paths.extend(data.train.0.iter_mut().map(|path| ("data.train", path)));
+    if let Some(HeldOut::Files(files)) = &mut data.eval {
+        paths.extend(files.0.iter_mut().map(|path| ("data.eval", path)));
+    }
+    let optional = [
+        ("model.tokenizer", &mut model.tokenizer),
+        ("reference.path", &mut reference.path),
+        ("reference.tokenizer", &mut reference.tokenizer),
+    ];
+    paths.extend(optional.into_iter().filter_map(|(key, path)| Some((key, path.as_mut()?))));
+    for (key, path) in paths {
+        *path = adapt(key, path)?;
+    }
+    for (key, path) in [("output.dir", &mut output.dir), ("output.cache_dir", &mut output.cache_dir)] {
+        *path = path.as_ref().map(|path| adapt(key, &path.to_string_lossy())).transpose()?.map(Into::into);
+    }
+    Ok(())
+}
+
+fn adapt(key: &str, path: &str) -> Result<String> {
+    if path.contains(char::is_control) {
+        bad_input!("{key} is {path:?}: in double quotes, a backslash begins an escape. Write paths with /");
+    }
+    if Path::new(path).exists() {
+        return Ok(path.into());
+    }
+    let path = path.replace('\\', "/");
+    // No shell has expanded it.
+    match (path.strip_prefix("~/"), std::env::home_dir()) {
+        (Some(rest), Some(home)) => Ok(home.join(rest).to_string_lossy().into()),
+        _ => Ok(path),
+    }
+}

@@ -1,0 +1,159 @@
+//! Saving, resuming and exporting.
+
+use std::fs;
+
+use tch::Kind;
+
+use crate::project::*;
+
+/// Twelve steps over eight shuffled rows, all of them saved.
+const EVERY_STEP: &str = "dpo data.train=eight.csv data.eval=fixtures/pairs.csv train.batch_size=2 train.epochs=3 \
+    train.eval_every=3 train.save_every=1 train.keep_last=99 optimizer.warmup=2";
+
+fn project() -> Project {
+    let project = Project::new();
+    let rows = fs::read_to_string(project.path("fixtures/pairs.csv")).unwrap();
+    project.write("eight.csv", rows.split_inclusive('\n').take(9).collect::<String>());
+    project
+}
+
+/// Makes the run look as if it had been killed some steps after its checkpoint of `step`.
+fn rewind(project: &Project, step: usize) {
+    fs::remove_dir_all(project.path("run/model")).unwrap();
+    (step + 1..=12).for_each(|later| {
+        fs::remove_dir_all(project.path(&format!("run/checkpoints/step-{later}"))).unwrap()
+    });
+    let mut record = project.json("run/run.json");
+    record["status"] = "running".into();
+    project.write("run/run.json", record.to_string());
+}
+
+#[test]
+fn a_resumed_run_equals_an_unbroken_one_bit_for_bit() {
+    for settings in
+        ["--ranks 2 train.precision=bf16", "--ranks 2 model.sharding=replicated reference.cache=false", ""]
+    {
+        let (project, line) = (project(), format!("{EVERY_STEP} {settings}"));
+        project.run(&line);
+        project.copy("run", "unbroken");
+        for step in [4, 6] {
+            rewind(&project, step);
+            project.start(&line).ends_with(0, &[&format!("resuming after step {step}")]);
+            assert_eq!(project.history("run"), project.history("unbroken"));
+            assert_eq!(project.distance("run/checkpoints/step-12", "unbroken/checkpoints/step-12"), 0.0);
+            assert_eq!(project.distance("run/model", "unbroken/model"), 0.0);
+        }
+    }
+}
+
+#[test]
+fn a_run_moves_between_numbers_of_ranks_and_placements() {
+    let (project, line) = (project(), format!("{EVERY_STEP} reference.cache=false"));
+    project.run(&format!("{line} --ranks 2"));
+    project.copy("run", "unbroken");
+    for (step, settings) in
+        [(3, "--ranks 3 model.persist_below=0"), (6, "--ranks 2 model.sharding=replicated"), (9, "")]
+    {
+        rewind(&project, step);
+        project.start(&format!("{line} {settings}")).ends_with(0, &["resuming"]);
+    }
+    for name in ["loss", "grad_norm", "rewards/chosen", "eval_loss"] {
+        assert_close(&project.metric("run", name), &project.metric("unbroken", name), 1e-4);
+    }
+}
+
+#[test]
+fn a_damaged_checkpoint_is_reported_and_the_one_before_is_used() {
+    let (project, line) = (project(), format!("{EVERY_STEP} --ranks 2"));
+    project.run(&line);
+    project.copy("run", "unbroken");
+    rewind(&project, 9);
+    let edit = |file: &str, change: fn(&mut Vec<u8>)| {
+        let file = format!("run/checkpoints/{file}");
+        let mut bytes = fs::read(project.path(&file)).unwrap();
+        change(&mut bytes);
+        project.write(&file, bytes);
+    };
+    edit("step-9/rank-00001.safetensors", |bytes| *bytes.last_mut().unwrap() ^= 1);
+    edit("step-8/manifest.json", |bytes| {
+        *bytes = String::from_utf8_lossy(bytes).replace("\"updates\": 8", "\"updates\": 3").into()
+    });
+    fs::remove_file(project.path("run/checkpoints/step-7/rank-00000.safetensors")).unwrap();
+    fs::remove_file(project.path("run/run.json")).unwrap();
+    project.refuses("export run --output out", &["rank-00001.safetensors", "checksum"]);
+    project.start(&line).ends_with(
+        0,
+        &["step 9 is damaged", "step 8 is damaged", "step 7 is damaged", "resuming after step 6"],
+    );
+    assert_eq!(project.history("run"), project.history("unbroken"));
+
+    rewind(&project, 1);
+    edit("step-1/manifest.json", |bytes| {
+        *bytes = String::from_utf8_lossy(bytes).replace("\"format\": 1", "\"format\": 2").into()
+    });
+    project.refuses(&line, &["newer zrl"]);
+    edit("step-1/manifest.json", Vec::clear);
+    project.refuses(&line, &["no earlier one is whole"]);
+}
+
+#[test]
+fn the_last_checkpoints_and_the_best_are_kept() {
+    let project = project();
+    // The policy overfits at this rate, so its best comes early.
+    project.run(&format!("{EVERY_STEP} train.eval_every=1 train.keep_last=2 train.keep_best=eval_logps/rejected optimizer.lr=0.05"));
+    let values = project.metric("run", "eval_logps/rejected");
+    let best = 1 + (0..12).rev().max_by(|&one, &other| values[one].total_cmp(&values[other])).unwrap();
+    assert!(best < 10);
+    assert_eq!(
+        project.names("run/checkpoints").into_iter().collect::<std::collections::BTreeSet<_>>(),
+        [best, 11, 12].map(|step| format!("step-{step}")).into()
+    );
+}
+
+#[test]
+fn a_time_limit_stops_and_saves_and_time_alone_saves() {
+    let project = project();
+    project.run("dpo output.dir=unbroken train.save_every=1ns train.keep_last=9");
+    assert_eq!(project.names("unbroken/checkpoints"), ["step-1", "step-2", "step-3", "step-4"]);
+    for step in 1..=3 {
+        project.start("dpo train.max_time=1ms").ends_with(75, &[&format!("stopped after step {step} of 4")]);
+    }
+    project.run("dpo");
+    assert_eq!(project.history("run"), project.history("unbroken"));
+}
+
+#[test]
+fn a_checkpoint_exports_in_each_type_and_in_shards() {
+    let project = project();
+    project.run("sft model.path=fixtures/untied train.max_steps=1 --ranks 3");
+    for (dtype, kind) in [("fp32", Kind::Float), ("bf16", Kind::BFloat16), ("fp16", Kind::Half)] {
+        project.run(&format!(
+            "export run/checkpoints/step-1 --output {dtype} --dtype {dtype} --shard-size 30KB"
+        ));
+        let (exported, index) =
+            (project.weights(dtype), project.json(&format!("{dtype}/model.safetensors.index.json")));
+        for (name, exact) in project.weights("run/model") {
+            assert!(exported[&name].kind() == kind && exported[&name].equal(&exact.to_kind(kind)));
+            assert!(
+                project
+                    .weights(&format!("{dtype}/{}", index["weight_map"][&name].as_str().unwrap()))
+                    .contains_key(&name)
+            );
+        }
+    }
+    project.refuses("export run --output fp32", &["exists already"]);
+    project.refuses("export fixtures/tied --output out", &["not a checkpoint"]);
+}
+
+/// tests/fixtures/checkpoint-v1 must never be written again: it stands for what users have on disk.
+#[test]
+fn a_checkpoint_of_format_1_resumes_and_exports() {
+    let project = Project::new();
+    project.copy(repository("tests/fixtures/checkpoint-v1/."), ".");
+    project.run("export run/checkpoints/step-2 --output exported");
+    assert!(project.distance("exported", "model") > 1e-3);
+    project.start("dpo").ends_with(0, &["resuming after step 2"]);
+    for name in ["loss", "grad_norm", "learning_rate"] {
+        assert_close(&project.metric("run", name), &project.metric("unbroken", name), 1e-4);
+    }
+}

@@ -1,0 +1,11 @@
+//! The real program, in a temporary folder, on tiny models.
+
+mod bad_input;
+mod checkpoints;
+mod faults;
+mod hub;
+mod launchers;
+mod numbers;
+mod output;
+mod project;
+mod steps;
