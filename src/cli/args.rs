@@ -81,7 +81,7 @@ impl Job {
 pub(super) struct Training {
     #[command(flatten)]
     pub job: Job,
-    /// Remove what an earlier run wrote to output.dir, and start afresh
+    /// Replace another or a finished run in output.dir. An unfinished one of this recipe is still resumed
     #[arg(long)]
     pub overwrite: bool,
 }

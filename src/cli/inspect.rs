@@ -27,8 +27,7 @@ pub(super) fn show(request: &Inspection) -> Result<()> {
     let corpus = Corpus::open(&recipe, purpose, &Pins::default(), &console)?;
     let split = if request.held_out { corpus.held_out.as_ref() } else { Some(&corpus.train) };
     let split = split.ok_or_else(|| Error::Input("--held-out needs data.eval".into()))?;
-    let summary = &split.dataset.summary;
-    let warnings = [summary.guesses.clone(), summary.losses(ROWS_NAMED)].concat();
+    let warnings = corpus.warnings(ROWS_NAMED);
     if request.json {
         warnings.iter().for_each(|line| console.warn(line));
         return print_result(|out| {
@@ -36,10 +35,7 @@ pub(super) fn show(request: &Inspection) -> Result<()> {
         });
     }
     print_result(|out| {
-        writeln!(out, "{}\n{}", summary.layouts.join("\n"), summary.overview())?;
-        if let Some(held_out) = &corpus.held_out {
-            writeln!(out, "{} rows to train on, {} held out", corpus.train.len(), held_out.len())?;
-        }
+        writeln!(out, "{}", corpus.overview().join("\n"))?;
         if warnings.is_empty() {
             writeln!(out, "Nothing is cut or dropped.")?;
         } else {

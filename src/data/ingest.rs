@@ -94,6 +94,7 @@ impl<'run> Ingest<'run> {
             limits: &self.limits,
             layout: self.layout.as_ref(),
             purpose: self.preparer.purpose,
+            answers_are_named: self.preparer.settings.columns.chosen.is_some(),
         };
         let outcomes: Vec<_> =
             self.threads.install(|| records.par_iter().map(|record| worker.example(record)).collect());
@@ -160,6 +161,7 @@ struct Worker<'run> {
     limits: &'run Limits,
     layout: Option<&'run Layout>,
     purpose: Purpose,
+    answers_are_named: bool,
 }
 
 impl Worker<'_> {
@@ -167,7 +169,14 @@ impl Worker<'_> {
         let fields = record.fields.as_ref().map_err(Clone::clone)?;
         let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
         let mut fates = Vec::new();
-        let mut example = self.encoder.encode(Sample::read(fields, layout, self.purpose)?, &mut fates)?;
+        let sample = Sample::read(fields, layout, self.purpose)?;
+        if let Some(column) = sample.overlooked_prompt(fields, layout).filter(|_| !self.answers_are_named) {
+            return Err(Rejection::Hopeless(format!(
+                "no column is known as the prompt, but `{column}` looks like one. If it is, add\n  \
+                 data.columns = {{ prompt = {column:?} }}\n  If the answers hold their own prompt, name them there instead"
+            )));
+        }
+        let mut example = self.encoder.encode(sample, &mut fates)?;
         let refuse_equal = |example: &Example, fate| match &example.answers[..] {
             [chosen, rejected] if self.purpose != Purpose::Scoring && chosen == rejected => {
                 Err(Rejection::Dropped(fate))

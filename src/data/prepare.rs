@@ -109,7 +109,7 @@ impl Preparer<'_> {
                 "data.template is \"chat\", but the model has no chat template. Name a .jinja file"
             ),
             file if Path::new(file).is_file() => {
-                (Wrapping::Always, [("default".into(), read_text(Path::new(file))?)].into())
+                (Wrapping::Auto, [("default".into(), read_text(Path::new(file))?)].into())
             }
             other => bad_input!(
                 "data.template must be \"auto\", \"chat\", \"none\" or a file, and there is no file {other}"

@@ -195,6 +195,11 @@ impl Repo {
         self.find(file, report)?.ok_or_else(|| self.lacks(file))
     }
 
+    /// The file is not at hand, and the Hub has not been asked whether it exists.
+    pub fn may_have(&self, file: &str) -> bool {
+        matches!(&self.place, Place::Hub { cache, commit, client: None } if cache.file(commit, file).is_none() && !cache.known_missing(commit, file))
+    }
+
     pub fn lacks(&self, what: &str) -> Error {
         let offline = matches!(self.place, Place::Hub { client: None, .. });
         let hint = if offline { " in the Hub cache, and the Hub is not in use" } else { "" };

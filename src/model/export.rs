@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use serde_json::json;
@@ -12,9 +13,11 @@ use super::source::{CONFIG, Companions, GENERATION_CONFIG, TOKENIZER_FILES};
 use super::tensor_file::TensorFile;
 use super::weights::{INDEX, SINGLE_FILE};
 use crate::error::{AtPath, Error, Result, bad_input};
-use crate::storage::{StagedDir, write_json};
+use crate::storage::{StagedDir, names_in, sync, write_json};
 
 pub(crate) const SHARD_BYTES: usize = 5_000_000_000;
+/// A parameter of more elements goes to the disk as soon as it is written.
+const SYNCED_AT_ONCE: usize = 1 << 24;
 
 /// Whether an export could have written a file of this name.
 pub(crate) fn is_exported_file(name: &str) -> bool {
@@ -39,8 +42,14 @@ impl Exporter {
         kind: Kind,
         shard_bytes: usize,
     ) -> Result<Self> {
-        if target.exists() && target.read_dir().map_or(true, |mut entries| entries.next().is_some()) {
+        // The folder gets its name by a rename, which follows no link and crosses no mount point.
+        let target = &target.canonicalize().unwrap_or(target.into());
+        if target.is_file() || !names_in(target)?.is_empty() {
             bad_input!("{} exists already; export to a new or empty folder", target.display());
+        }
+        let drive = |path: &Path| path.metadata().map(|facts| facts.dev()).ok();
+        if target.exists() && drive(target) != drive(&target.join("..")) {
+            bad_input!("{} is a mount point; export to a new folder inside it", target.display());
         }
         let folder = StagedDir::new(target)?;
         companions.write(folder.path(), kind)?;
@@ -87,7 +96,10 @@ impl Exporter {
                 "{name} has values too large for fp16; export as bf16 or fp32"
             )));
         }
-        self.files[self.homes[name]].write(name, &values)
+        let file = &self.files[self.homes[name]];
+        file.write(name, &values)?;
+        // Other ranks wait in a collective meanwhile, so no one sync may be long.
+        if values.numel() > SYNCED_AT_ONCE { sync(file.path()) } else { Ok(()) }
     }
 
     pub fn commit(self) -> Result<()> {

@@ -4,6 +4,7 @@ mod atomic;
 mod fingerprint;
 
 use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -34,6 +35,20 @@ pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
         bad_input!("{} is a Git LFS pointer, not the file itself: run `git lfs pull` there", path.display());
     }
     Ok(())
+}
+
+/// Sorted, and none if there is no such folder. Any other failure is an error, and never taken for emptiness.
+pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(Vec::new());
+        }
+        entries => entries.reading(folder)?,
+    };
+    let names = entries.map(|entry| Ok(entry.reading(folder)?.file_name().to_string_lossy().into_owned()));
+    let mut names = names.collect::<Result<Vec<_>>>()?;
+    names.sort();
+    Ok(names)
 }
 
 /// The folder for users' caches: `$XDG_CACHE_HOME`, or `~/.cache`.

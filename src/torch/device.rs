@@ -25,20 +25,19 @@ impl Hardware {
             let memory = system.totalram * u64::from(system.mem_unit) / seat.local_size as u64;
             return Ok(Self { device: Device::Cpu, memory, fast_bf16: cpu_has_bf16() });
         }
-        if seat.local_size > gpus {
+        // srun can show each task only its own GPU.
+        let is_bound = gpus == 1 && std::env::var_os("SLURM_GPUS_PER_TASK").is_some();
+        let index = if is_bound { 0 } else { seat.local_rank };
+        if seat.local_size > gpus && !is_bound {
             bad_input!("{} ranks on this machine need a GPU each, but {gpus} are visible", seat.local_size);
         }
         let (mut memory, mut major) = (0, 0);
         // SAFETY: the shim only writes to the two references.
-        let selected =
-            unsafe { ffi::check(ffi::zrl_cuda_select(seat.local_rank as i32, &mut memory, &mut major)) };
+        let selected = unsafe { ffi::check(ffi::zrl_cuda_select(index as i32, &mut memory, &mut major)) };
         if let Err(reason) = selected {
-            bad_input!(
-                "GPU {} cannot be used: {reason}. Set train.device = \"cpu\" to do without",
-                seat.local_rank
-            );
+            bad_input!("GPU {index} cannot be used: {reason}. Set train.device = \"cpu\" to do without");
         }
-        Ok(Self { device: Device::Cuda(seat.local_rank), memory, fast_bf16: major >= 8 })
+        Ok(Self { device: Device::Cuda(index), memory, fast_bf16: major >= 8 })
     }
 }
 

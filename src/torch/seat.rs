@@ -46,7 +46,12 @@ impl Seat {
         // mpirun may itself run under srun. An sbatch script has a task count too, but no step.
         let [rank, size, local_rank, local_size] = if has("RANK") {
             let (rank, size) = (number("RANK")?, number("WORLD_SIZE")?);
-            [rank, size, number("LOCAL_RANK").unwrap_or(rank), number("LOCAL_WORLD_SIZE").unwrap_or(size)]
+            // Unless told, ranks that meet on loopback share a machine, and others each have one.
+            let is_local = text("MASTER_ADDR")
+                .is_none_or(|host| host == "localhost" || host == "::1" || host.starts_with("127."));
+            let local_rank = number("LOCAL_RANK").unwrap_or(if is_local { rank } else { 0 });
+            let likely_size = if is_local { size } else { local_rank.saturating_add(1) };
+            [rank, size, local_rank, number("LOCAL_WORLD_SIZE").unwrap_or(likely_size)]
         } else if has("OMPI_COMM_WORLD_RANK") {
             all([
                 "OMPI_COMM_WORLD_RANK",
@@ -56,7 +61,7 @@ impl Seat {
             ])?
         } else if has("MPI_LOCALRANKID") {
             all(["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"])?
-        } else if has("SLURM_STEP_NUM_TASKS") && !has("SLURM_PTY_PORT") {
+        } else if number("SLURM_STEP_NUM_TASKS").is_ok_and(|tasks| tasks > 1) && !has("SLURM_PTY_PORT") {
             let counts = text("SLURM_STEP_TASKS_PER_NODE").unwrap_or_default();
             let Some(local_size) = tasks_on_node(&counts, number("SLURM_NODEID")?) else {
                 bad_input!("SLURM_STEP_TASKS_PER_NODE is `{counts}`, which has no count for this node");

@@ -64,8 +64,12 @@ impl World {
         };
         let address = address_towards(master).filter(|ip| !ip.is_loopback() || seat.local_size == seat.size);
         let session = open_session(&store, &seat, timeout)?;
-        let world = Self { seat, store: Some(store), address, timeout, session, meetings: Cell::new(0) };
-        world.meet("", Some(timeout))?;
+        let mut world = Self { seat, store: Some(store), address, timeout, session, meetings: Cell::new(0) };
+        // Where a host's own name means loopback, its ranks learn their address from those who reached it.
+        let reached = world.meet(&master.ip().to_string(), Some(timeout))?;
+        let from_outside =
+            reached.iter().filter_map(|ip| ip.parse::<IpAddr>().ok()).find(|ip| !ip.is_loopback());
+        world.address = address.or(from_outside.filter(|_| master.ip().is_loopback()));
         Ok(world)
     }
 

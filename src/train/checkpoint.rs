@@ -1,7 +1,6 @@
 //! A checkpoint: each rank's part of the state, the model's config and tokenizer, and a manifest with checksums.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -11,16 +10,16 @@ use tch::Kind;
 use super::Metrics;
 use super::identity::Identity;
 use super::schedule::Timetable;
-use crate::engine::{Engine, Model, Part, SavedState, kind_of};
+use crate::engine::{Engine, Model, Part};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
-use crate::model::{Exporter, ModelSource};
-use crate::recipe::{Dtype, Precision};
-use crate::report::Reporter;
-use crate::storage::{StagedDir, checksum, fingerprint, read_json, write_json};
+use crate::model::is_exported_file;
+use crate::recipe::Precision;
+use crate::storage::{StagedDir, checksum, fingerprint, names_in, read_json, write_json};
+use crate::torch::World;
 
 pub(super) const CHECKPOINTS: &str = "checkpoints";
-const MANIFEST: &str = "manifest.json";
+pub(super) const MANIFEST: &str = "manifest.json";
 const FORMAT: u64 = 1;
 
 /// How far a run is. With the seed, which is in its identity, the step gives the order of the data and the position
@@ -48,7 +47,7 @@ pub(super) struct Manifest {
     /// Fewer than the steps if some were skipped.
     pub updates: u64,
     timetable: Timetable,
-    precision: Precision,
+    pub precision: Precision,
     pub identity: Identity,
     pub pins: Pins,
     pub parts: Vec<Part>,
@@ -107,22 +106,24 @@ impl Manifest {
     }
 
     /// Collective. `target` appears only once every rank has synced its part.
-    pub fn save(mut self, engine: &Engine, model: &Model, target: &Path) -> Result<()> {
-        let group = &engine.group;
-        let staged = group.agree((group.rank == 0).then(|| StagedDir::new(target)).transpose())?;
-        let names = group.exchange(
-            &staged.as_ref().and_then(|staged| Some(staged.path().file_name()?.to_str()?.to_owned())),
-        )?;
-        let folder = target.with_file_name(names.into_iter().flatten().collect::<String>());
+    ///
+    /// Ranks wait for each other outside any collective, whose timeout a slow disk could outlast.
+    pub fn save(mut self, world: &World, engine: &Engine, model: &Model, target: &Path) -> Result<()> {
+        let mut staged = None;
+        let name = world.on_first_rank(|| {
+            let path = staged.insert(StagedDir::new(target)?).path();
+            Ok(path.file_name().unwrap_or_default().to_string_lossy().into_owned())
+        })?;
+        let folder = target.with_file_name(name);
         let written = engine
             .save_state(model, &folder)
             .and_then(|part| Ok((checksum(&folder.join(&part.file))?, part)));
-        for (checksum, part) in group.exchange(&group.agree(written)?)? {
+        for (checksum, part) in world.share(written)? {
             self.checksums.insert(part.file.clone(), checksum);
             self.parts.push(part);
         }
         (self.updates, self.precision) = (model.updates(), engine.compute.precision());
-        group.agree(staged.map_or(Ok(()), |staged| self.seal(model, staged)))
+        world.on_first_rank(|| staged.map_or(Ok(()), |staged| self.seal(model, staged)))
     }
 
     fn seal(mut self, model: &Model, staged: StagedDir) -> Result<()> {
@@ -147,45 +148,22 @@ pub(super) fn path_of(output: &Path, step: u64) -> PathBuf {
 }
 
 /// The steps that have a checkpoint, the latest first.
-pub(super) fn saved_steps(output: &Path) -> Vec<u64> {
-    let entries = fs::read_dir(output.join(CHECKPOINTS)).into_iter().flatten().flatten();
-    let step = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok();
-    let mut steps: Vec<u64> = entries.filter_map(step).collect();
+pub(super) fn saved_steps(output: &Path) -> Result<Vec<u64>> {
+    let mut steps: Vec<_> =
+        names_in(&output.join(CHECKPOINTS))?.iter().filter_map(|name| step_of(name)).collect();
     steps.sort_unstable_by(|one, other| other.cmp(one));
-    steps
+    Ok(steps)
 }
 
-/// Writes a checkpoint's weights as a Hugging Face folder, a parameter at a time. A run's folder stands for its
-/// latest checkpoint.
-pub(crate) fn export_checkpoint(
-    path: &Path,
-    target: &Path,
-    dtype: Dtype,
-    shard_bytes: usize,
-    report: &dyn Reporter,
-) -> Result<()> {
-    let folder = &saved_steps(path).first().map_or(path.into(), |&step| path_of(path, step));
-    if !folder.join(MANIFEST).exists() {
-        bad_input!(
-            "{} is not a checkpoint, such as RUN/checkpoints/step-100, nor a run that has one",
-            path.display()
-        );
-    }
-    let manifest = Manifest::read(folder)?;
-    manifest.verify(folder, 0, 1)?;
-    let source = ModelSource::open(&folder.to_string_lossy())?;
-    let kind = kind_of(dtype).unwrap_or(if manifest.precision == Precision::Bf16 {
-        Kind::BFloat16
-    } else {
-        Kind::Float
-    });
-    let (params, state) = (&source.blueprint.params, SavedState::new(folder, &manifest.parts));
-    let exporter = Exporter::begin(target, params, &source.companions(report)?, kind, shard_bytes)?;
-    for (done, param) in (1..).zip(params) {
-        exporter.write(param, &state.master(param)?)?;
-        report.progress("exporting", done, params.len() as u64, "tensors");
-    }
-    exporter.commit()?;
-    report.note(&format!("exported step {} to {}", manifest.progress.step, target.display()));
-    Ok(())
+pub(super) fn step_of(name: &str) -> Option<u64> {
+    name.strip_prefix("step-")?.parse().ok().filter(|step| name == format!("step-{step}"))
+}
+
+/// Something in a checkpoint or an exported model that zrl did not put there.
+pub(super) fn foreign_file(folder: &Path) -> Result<Option<PathBuf>> {
+    let is_part = |name: &str| name.starts_with("rank-") && name.ends_with(".safetensors");
+    let foreign = names_in(folder)?
+        .into_iter()
+        .find(|name| !is_exported_file(name) && !is_part(name) && name != MANIFEST);
+    Ok(foreign.map(|name| folder.join(name)))
 }

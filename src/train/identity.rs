@@ -42,14 +42,23 @@ pub(super) struct Identity {
 }
 
 impl Identity {
-    pub fn of_run(method: Method, recipe: &Recipe, inputs: &Inputs) -> Self {
+    /// The settings that change a run's result.
+    pub fn of_result(method: Method, recipe: &Recipe) -> Self {
         let mut settings = Self::of_settings(method.name(), recipe).settings;
         let own_section = format!("{}.", method.name());
         let counts = |key: &str| {
             OF_THE_RESULT.iter().chain([&&*own_section, &"command"]).any(|start| key.starts_with(start))
         };
         settings.retain(|key, _| counts(key) && !NOT_OF_THE_RESULT.contains(&key.as_str()));
-        Self { settings, ..Self::of_inputs(inputs) }
+        Self { settings, ..Self::default() }
+    }
+
+    pub fn with_inputs(self, inputs: &Inputs) -> Self {
+        Self { settings: self.settings, ..Self::of_inputs(inputs) }
+    }
+
+    pub fn has_settings_of(&self, other: &Self) -> bool {
+        self.settings.iter().all(|(key, ours)| other.settings.get(key).is_none_or(|theirs| theirs == ours))
     }
 
     /// All that ranks must agree on before they read anything.

@@ -8,13 +8,14 @@ use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::ModelSource;
-use crate::recipe::{HeldOut, ModelSettings, Recipe};
+use crate::recipe::{HeldOut, ModelSettings, Precision, Recipe};
 use crate::report::Reporter;
 use crate::storage::read_text;
 use crate::torch::World;
 
 /// Runs of row numbers that a warning lists.
 const ROWS_NAMED: usize = 8;
+const FILES_NAMED: usize = 5;
 
 /// The recipe's data, as tokens.
 pub(crate) struct Corpus {
@@ -59,18 +60,32 @@ impl Corpus {
         [&self.train].into_iter().chain(apart)
     }
 
-    fn describe(&self, report: &dyn Reporter) {
-        for summary in self.sources().map(|split| &split.dataset.summary) {
-            summary.layouts.iter().take(3).for_each(|layout| report.note(layout));
-            report.note(&summary.overview());
-            summary.guesses.iter().chain(&summary.losses(ROWS_NAMED)).for_each(|line| report.warn(line));
+    /// What was read, and how.
+    pub fn overview(&self) -> Vec<String> {
+        let summaries = self.sources().map(|split| &split.dataset.summary);
+        let read = summaries.flat_map(|summary| {
+            summary.layouts.iter().take(FILES_NAMED).cloned().chain([summary.overview()])
+        });
+        let split = self
+            .held_out
+            .iter()
+            .map(|held| format!("{} rows to train on, {} held out", self.train.len(), held.len()));
+        read.chain(split).collect()
+    }
+
+    /// What was guessed, cut, dropped or leaked, naming at most `runs` runs of rows for each reason.
+    pub fn warnings(&self, runs: usize) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (split, prefix) in self.sources().zip(["", "in data.eval, "]) {
+            let summary = &split.dataset.summary;
+            lines.extend(
+                summary.guesses.iter().chain(&summary.losses(runs)).map(|line| format!("{prefix}{line}")),
+            );
         }
-        if let Some(held_out) = &self.held_out {
-            report.note(&format!("{} rows to train on, {} held out", self.train.len(), held_out.len()));
-            if let leaked @ 1.. = held_out.shared_prompts(&self.train) {
-                report.warn(&format!("{leaked} held-out rows have a prompt that is also trained on"));
-            }
+        if let Some(leaked @ 1..) = self.held_out.as_ref().map(|held| held.shared_prompts(&self.train)) {
+            lines.push(format!("{leaked} held-out rows have a prompt that is also trained on"));
         }
+        lines
     }
 }
 
@@ -121,7 +136,8 @@ impl Inputs {
         world.share(inputs.as_ref().map(drop).map_err(Clone::clone))?;
         let inputs = inputs?;
         require_same_on_all_ranks(world, &Identity::of_inputs(&inputs))?;
-        inputs.corpus.describe(report);
+        inputs.corpus.overview().iter().for_each(|line| report.note(line));
+        inputs.corpus.warnings(ROWS_NAMED).iter().for_each(|line| report.warn(line));
         Ok(inputs)
     }
 
@@ -183,10 +199,7 @@ impl Inputs {
     }
 }
 
-pub(super) fn engine_for(world: &World, recipe: &Recipe) -> Result<Engine> {
+pub(super) fn engine_for(world: &World, recipe: &Recipe, precision: Precision) -> Result<Engine> {
     let train = &recipe.train;
-    Engine::new(
-        world,
-        &EngineOptions { device: train.device, precision: train.precision, recompute: train.recompute.0 },
-    )
+    Engine::new(world, &EngineOptions { device: train.device, precision, recompute: train.recompute.0 })
 }

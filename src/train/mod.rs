@@ -1,6 +1,8 @@
 //! What the commands do: the one training loop, evaluation, scoring, checkpoints and the output folder.
 
 mod checkpoint;
+mod clock;
+mod export;
 mod identity;
 mod inputs;
 mod measure;
@@ -8,6 +10,7 @@ mod metrics;
 mod output;
 mod record;
 mod reference;
+mod resume;
 mod run;
 mod saving;
 mod schedule;
@@ -16,7 +19,7 @@ mod start;
 
 use std::path::Path;
 
-pub(crate) use checkpoint::export_checkpoint;
+pub(crate) use export::export_checkpoint;
 pub(crate) use inputs::Corpus;
 pub(crate) use metrics::Metrics;
 pub(crate) use score::{evaluate, write_logprobs};

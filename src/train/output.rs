@@ -10,8 +10,7 @@ use super::identity::Identity;
 use super::metrics::METRICS;
 use super::record::{RECORD, RECORD_FORMAT, Record};
 use crate::error::{AtPath, Error, Result, bad_input};
-use crate::model::is_exported_file;
-use crate::storage::{STAGING_PREFIX, StagedFile, read_json, remove_atomically, try_lock};
+use crate::storage::{STAGING_PREFIX, StagedFile, names_in, read_json, remove_atomically, try_lock};
 use crate::torch::World;
 
 pub(super) const MODEL: &str = "model";
@@ -23,7 +22,7 @@ const PATIENCE_ACROSS_MACHINES: Duration = Duration::from_secs(20);
 /// The run that a folder holds. A checkpoint can stand in for a lost run.json.
 pub(super) fn previous_run(folder: &Path) -> Option<Record> {
     let from_checkpoint = |&step: &u64| Manifest::read(&checkpoint::path_of(folder, step)).ok();
-    let manifest = || checkpoint::saved_steps(folder).iter().find_map(from_checkpoint);
+    let manifest = || checkpoint::saved_steps(folder).ok()?.iter().find_map(from_checkpoint);
     read_json(&folder.join(RECORD))
         .ok()
         .or_else(|| manifest().map(|saved| Record::new(saved.identity, saved.pins)))
@@ -32,12 +31,15 @@ pub(super) fn previous_run(folder: &Path) -> Option<Record> {
 /// A folder that no other run can use while this lasts.
 pub(super) struct Output {
     pub folder: PathBuf,
+    /// It may lie inside, and is no sign of another run.
+    cache_dir: PathBuf,
+    token: String,
     _lock: Option<File>,
 }
 
 impl Output {
     /// Collective. It also checks that every rank sees this very folder, and can write to it.
-    pub fn claim(world: &World, folder: &Path) -> Result<Self> {
+    pub fn claim(world: &World, folder: &Path, cache_dir: PathBuf) -> Result<Self> {
         let as_input = |error: Error| Error::Input(format!("output.dir cannot be used: {error}"));
         let (path, mut lock) = (folder.join(LOCK), None);
         let token = world.on_first_rank(|| {
@@ -63,14 +65,24 @@ impl Output {
                 folder.display()
             ))),
         })?;
-        Ok(Self { folder: folder.into(), _lock: lock })
+        Ok(Self { folder: folder.into(), cache_dir, token, _lock: lock })
+    }
+
+    /// Where a drive has no locks, the run that came last has the folder, and this is how the other finds out.
+    pub fn require_still_ours(&self) -> Result<()> {
+        match fs::read_to_string(self.folder.join(LOCK)) {
+            Ok(token) if token != self.token => {
+                Err(Error::Failure(format!("another run has taken {}", self.folder.display())))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The same run's record, or `None` if the folder is free. Anything else is refused.
     pub fn same_run(&self, identity: &Identity) -> Result<Option<Record>> {
         let (folder, advice) = (self.folder.display(), "Choose another output.dir, or add --overwrite");
         let Some(record) = previous_run(&self.folder) else {
-            return match entries(&self.folder).first() {
+            return match names_in(&self.folder)?.into_iter().find(|name| !self.is_incidental(name)) {
                 Some(name) => bad_input!("{folder} holds {name}, and no run of zrl's. {advice}"),
                 None => Ok(None),
             };
@@ -84,16 +96,31 @@ impl Output {
         }
     }
 
-    /// What starting afresh would remove. It is refused if that includes an input, or something that zrl did not write.
-    pub fn removable(&self, inputs: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    fn is_incidental(&self, name: &str) -> bool {
+        let path = self.folder.join(name);
+        let is_cache = path
+            .canonicalize()
+            .is_ok_and(|path| self.cache_dir.canonicalize().is_ok_and(|cache| cache.starts_with(path)));
+        is_cache
+            || [LOCK, "lost+found"].contains(&name)
+            || (name == CHECKPOINTS && names_in(&path).is_ok_and(|names| names.is_empty()))
+    }
+
+    /// The paths that a run writes. The record comes last, so that the folder is still known as zrl's if their
+    /// removal is cut short.
+    pub fn written(&self, with_checkpoints: bool) -> Result<Vec<PathBuf>> {
         let checkpoints = self.folder.join(CHECKPOINTS);
-        let saves = entries(&checkpoints)
-            .into_iter()
-            .filter(|name| name.starts_with("step-"))
-            .map(|name| checkpoints.join(name));
-        // The record goes last, so that a folder is still known as zrl's if the removal is cut short.
-        let paths = saves.chain([MODEL, METRICS, RECORD].map(|name| self.folder.join(name)));
-        let paths: Vec<_> = paths.filter(|path| path.exists()).collect();
+        let mut saves = names_in(&checkpoints)?;
+        saves.retain(|name| {
+            with_checkpoints && checkpoint::step_of(name.trim_end_matches(".damaged")).is_some()
+        });
+        let saves = saves.into_iter().map(|name| checkpoints.join(name));
+        Ok(saves.chain([MODEL, METRICS, RECORD].map(|name| self.folder.join(name))).collect())
+    }
+
+    /// Those of `paths` that exist. It refuses if they hold an input, or something that zrl did not write.
+    pub fn removable(&self, mut paths: Vec<PathBuf>, inputs: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        paths.retain(|path| path.exists());
         let is_ours = previous_run(&self.folder).is_some();
         for path in &paths {
             let resolved = path.canonicalize().reading(path)?;
@@ -106,10 +133,7 @@ impl Output {
                     input.display()
                 );
             }
-            let is_known = |name: &String| {
-                is_exported_file(name) || name == "manifest.json" || name.starts_with("rank-")
-            };
-            let foreign = entries(path).into_iter().find(|name| !is_known(name)).map(|name| path.join(name));
+            let foreign = checkpoint::foreign_file(path)?;
             if let Some(foreign) = foreign.as_ref().or(Some(path).filter(|_| !is_ours)) {
                 bad_input!(
                     "{} is in the way, and zrl did not write it. Move it, or choose another output.dir",
@@ -133,8 +157,11 @@ impl Output {
 
     /// The space that is free, counting what the checkpoints here take up already.
     pub fn room(&self) -> Result<u64> {
-        let disk = rustix::fs::statvfs(&self.folder).reading(&self.folder)?;
-        let saves = checkpoint::saved_steps(&self.folder)
+        // It may be a link to another drive.
+        let place =
+            Some(self.folder.join(CHECKPOINTS)).filter(|place| place.exists()).unwrap_or(self.folder.clone());
+        let disk = rustix::fs::statvfs(&place).reading(&place)?;
+        let saves = checkpoint::saved_steps(&self.folder)?
             .into_iter()
             .map(|step| checkpoint::path_of(&self.folder, step));
         let files = saves
@@ -148,20 +175,6 @@ impl Output {
             disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(held)
         })
     }
-}
-
-/// The names in a folder, but for zrl's own hidden ones.
-fn entries(folder: &Path) -> Vec<String> {
-    let names = fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.file_name().to_string_lossy().into_owned());
-    let mut names: Vec<_> = names
-        .filter(|name| name != LOCK && !name.starts_with(STAGING_PREFIX) && name != "lost+found")
-        .collect();
-    names.sort();
-    names
 }
 
 fn eventually<T>(patience: Duration, attempt: impl Fn() -> Result<Option<T>>) -> Result<Option<T>> {

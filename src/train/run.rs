@@ -1,14 +1,14 @@
 //! The one training loop.
 
-use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use serde_json::json;
 
 use super::checkpoint::{Manifest, Progress, path_of};
+use super::clock::Clock;
 use super::measure::{Learner, Tally};
 use super::metrics::MetricsLog;
-use super::output::MODEL;
+use super::output::{MODEL, Output};
 use super::record::{Record, Status};
 use super::schedule::Timetable;
 use super::{Corpus, Outcome, saving};
@@ -16,10 +16,12 @@ use crate::data::{Example, Order, Split};
 use crate::error::{Error, Result};
 use crate::recipe::SaveEvery;
 use crate::report::Reporter;
+use crate::torch::World;
 
 const MOST_SKIPPED_IN_A_ROW: u32 = 5;
 
 pub(super) struct Run<'run> {
+    pub world: &'run World,
     pub learner: Learner<'run>,
     pub data: &'run Corpus,
     pub order: Order,
@@ -27,35 +29,9 @@ pub(super) struct Run<'run> {
     pub progress: Progress,
     pub record: Record,
     pub log: MetricsLog,
-    pub folder: &'run Path,
+    pub output: &'run Output,
     pub clock: Clock,
     pub report: &'run dyn Reporter,
-}
-
-pub(super) struct Clock {
-    began: Instant,
-    last_save: Instant,
-    /// The step of that save.
-    saved_step: u64,
-    longest_step: Duration,
-    longest_save: Duration,
-}
-
-impl Clock {
-    pub fn new(began: Instant, saved_step: u64) -> Self {
-        Self {
-            began,
-            last_save: Instant::now(),
-            saved_step,
-            longest_step: Duration::ZERO,
-            longest_save: Duration::ZERO,
-        }
-    }
-
-    /// Whether one more step and a save might end after `limit`.
-    fn is_near(&self, limit: Duration) -> bool {
-        self.began.elapsed() + self.longest_step + self.longest_save >= limit
-    }
 }
 
 impl Run<'_> {
@@ -63,7 +39,7 @@ impl Run<'_> {
         let (settings, first_step) = (&self.learner.recipe.train, self.progress.step);
         loop {
             let step = self.progress.step;
-            let is_last = step == self.timetable.steps;
+            let is_last = step >= self.timetable.steps;
             // Time never stops a run before its first step, or a short limit would keep it from ever advancing.
             let limit = settings.max_time.filter(|_| step > first_step).map(|limit| limit.0);
             let (clock, report) = (&self.clock, self.report);
@@ -89,7 +65,7 @@ impl Run<'_> {
             }
             let save_is_due = match settings.save_every {
                 SaveEvery::Steps(every) => is_last || step.is_multiple_of(every),
-                SaveEvery::Time(every) => is_last || clock.last_save.elapsed() >= every.0,
+                SaveEvery::Time(every) => is_last || clock.since_save() >= every.0,
                 SaveEvery::Never => false,
             };
             let [stops, saves] =
@@ -115,7 +91,7 @@ impl Run<'_> {
         (self.progress.step, self.progress.evaluation) = (step, None);
 
         let seconds = began.elapsed();
-        self.clock.longest_step = self.clock.longest_step.max(seconds);
+        self.clock.stepped(seconds);
         let mut metrics = self.learner.means(&tally, "");
         let speed = batch.len() as f64 / seconds.as_secs_f64();
         let detail = format!("loss {:.4}, {speed:.1} rows/s", metrics["loss"].as_f64().unwrap_or(f64::NAN));
@@ -161,9 +137,12 @@ impl Run<'_> {
             self.report.warn(&fault);
             return Ok(());
         }
-        let count = self.progress.skipped_in_a_row;
+        // The weights are sound, so they are kept. A resume then has as many tries again.
+        let count = std::mem::take(&mut self.progress.skipped_in_a_row);
+        self.save()?;
         Err(Error::Failure(format!(
-            "{fault}. That makes {count} in a row, so the run stops. Check those rows, the weights and optimizer.lr"
+            "{fault}. That makes {count} in a row, so the run is saved and stops. Check those rows and \
+             optimizer.lr; `zrl export` gives the weights, and the same command goes on after these steps"
         )))
     }
 
@@ -193,10 +172,10 @@ impl Run<'_> {
             self.record.identity.clone(),
             self.record.pins.clone(),
         );
-        let saved = engine
-            .group
-            .agree(self.log.sync())
-            .and_then(|()| manifest.save(engine, policy, &path_of(self.folder, step)));
+        let ready =
+            self.world.on_first_rank(|| self.output.require_still_ours().and_then(|()| self.log.sync()));
+        let saved = ready
+            .and_then(|()| manifest.save(self.world, engine, policy, &path_of(&self.output.folder, step)));
         saved.map_err(|error| match (error, self.clock.saved_step) {
             (lost @ Error::Link(_), _) => lost,
             (error, 0) => Error::Failure(format!("the checkpoint of step {step} was not saved: {error}")),
@@ -204,13 +183,14 @@ impl Run<'_> {
                 "the checkpoint of step {step} was not saved: {error}. That of step {whole} is whole, and the same command resumes from it"
             )),
         })?;
-        if let Some(Err(error)) =
-            (engine.group.rank == 0).then(|| saving::prune(self.folder, &recipe.train, &self.progress))
-        {
-            self.report.warn(&format!("an old checkpoint was not removed: {error}"));
-        }
-        (self.clock.saved_step, self.clock.last_save) = (step, Instant::now());
-        self.clock.longest_save = self.clock.longest_save.max(began.elapsed());
+        self.world.on_first_rank(|| {
+            if let Err(error) = saving::prune(&self.output.folder, &recipe.train, &self.progress, self.report)
+            {
+                self.report.warn(&format!("an old checkpoint was not removed: {error}"));
+            }
+            Ok(())
+        })?;
+        self.clock.saved(step, began.elapsed());
         self.write_record(Status::Running)
     }
 
@@ -224,10 +204,10 @@ impl Run<'_> {
     fn finish(&mut self) -> Result<Outcome> {
         self.flush_reference()?;
         let Learner { engine, policy, recipe, .. } = &mut self.learner;
-        engine.export(policy, &self.folder.join(MODEL), recipe.output.dtype)?;
+        engine.export(policy, &self.output.folder.join(MODEL), recipe.output.dtype)?;
         engine.group.agree(self.log.sync())?;
         if let Some(best) = &self.progress.best {
-            let folder = path_of(self.folder, best.step);
+            let folder = path_of(&self.output.folder, best.step);
             self.report.note(&format!(
                 "the best {} is {:.4}, in {}",
                 best.metric,
@@ -245,6 +225,6 @@ impl Run<'_> {
 
     pub fn write_record(&mut self, status: Status) -> Result<()> {
         self.record.status = status;
-        self.record.write(self.folder, self.progress.step, &self.learner)
+        self.record.write(&self.output.folder, self.progress.step, &self.learner)
     }
 }

@@ -35,7 +35,7 @@ pub(crate) fn write_logprobs(
         }
         Ok(())
     })?;
-    let (mut engine, rows) = (engine_for(world, recipe)?, &inputs.corpus.train);
+    let (mut engine, rows) = (engine_for(world, recipe, recipe.train.precision)?, &inputs.corpus.train);
     let mut reference =
         Reference::new(inputs.reference()?, None, recipe, &engine, world.seat.local_rank == 0, report);
     reference.prepare_for(&mut engine, rows.iter())?;
@@ -67,7 +67,7 @@ pub(crate) fn evaluate(world: &World, recipe: &Recipe, report: &dyn Reporter) ->
     let (held_out, policy) = (inputs.corpus.held_out.as_ref().ok_or_else(no_rows)?, inputs.policy()?);
     let objective =
         objective(if held_out.get(0).answers.len() == 2 { Method::Dpo } else { Method::Sft }, recipe);
-    let mut engine = engine_for(world, recipe)?;
+    let mut engine = engine_for(world, recipe, recipe.train.precision)?;
     let mut reference = None;
     if objective.needs_reference() {
         let leads_machine = world.seat.local_rank == 0;

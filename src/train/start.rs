@@ -4,21 +4,23 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use super::checkpoint::{self, Manifest};
+use super::clock::Clock;
 use super::identity::Identity;
 use super::inputs::{Inputs, Needs, engine_for};
 use super::measure::Learner;
 use super::metrics::MetricsLog;
-use super::output::{MODEL, Output, previous_run};
+use super::output::{MODEL, Output};
 use super::record::{Record, Status};
 use super::reference::Reference;
-use super::run::{Clock, Run};
+use super::resume::Found;
+use super::run::Run;
 use super::schedule::Timetable;
-use super::{Metrics, Outcome, saving};
+use super::{Metrics, Outcome, resume, saving};
 use crate::data::Order;
 use crate::engine::{Engine, Placement, SavedState, kind_of};
 use crate::error::{Result, bad_input};
 use crate::objective::{Objective, objective};
-use crate::recipe::{Method, Recipe};
+use crate::recipe::{Method, Precision, Recipe};
 use crate::report::Reporter;
 use crate::torch::World;
 
@@ -39,7 +41,8 @@ pub(crate) fn train(
     let recipe = &recipe.resolved_for(method);
     let (objective, folder) = (objective(method, recipe), recipe.output.dir.clone().unwrap_or_default());
     check_metric(recipe, objective.as_ref())?;
-    let pins = previous_run(&folder).filter(|_| !overwrite).map(|record| record.pins).unwrap_or_default();
+    let settings = Identity::of_result(method, recipe);
+    let pins = resume::pins(&folder, &settings, overwrite);
     let needs = Needs { purpose: objective.purpose(), policy: true, reference: objective.needs_reference() };
     let inputs = &Inputs::open(world, method.name(), recipe, needs, pins, report)?;
     if inputs.policy()?.source.attention_dropout > 0.0 && !objective.needs_reference() {
@@ -49,32 +52,22 @@ pub(crate) fn train(
         );
     }
 
-    let output = Output::claim(world, &folder)?;
-    let identity = Identity::of_run(method, recipe, inputs);
-    let previous = if overwrite { None } else { world.on_first_rank(|| output.same_run(&identity))? };
-    let model = folder.join(MODEL);
-    if let Some(record) = previous.clone().filter(|record| record.status == Status::Finished)
-        && world.on_first_rank(|| Ok(model.exists()))?
-    {
+    let output = Output::claim(world, &folder, recipe.cache_dir())?;
+    let (identity, model) = (settings.with_inputs(inputs), folder.join(MODEL));
+    let Found { is_finished, saved, evaluation, stale } =
+        resume::examine(world, &output, &identity, &inputs.paths(recipe), overwrite, report)?;
+    if is_finished {
         report.note(&format!("this run has finished already, in {}", folder.display()));
-        return Ok(Ending { outcome: Outcome::Finished, model, evaluation: record.evaluation });
+        return Ok(Ending { outcome: Outcome::Finished, model, evaluation });
     }
-    let saved = if previous.is_some() { saving::latest_sound(world, &folder, report)? } else { None };
-    let stale = world.on_first_rank(|| {
-        output.remove(&[])?;
-        let all = if saved.is_none() || model.exists() {
-            output.removable(&inputs.paths(recipe))?
-        } else {
-            Vec::new()
-        };
-        // A run that was killed between its export and its last record exports again.
-        Ok(all.into_iter().filter(|path| saved.is_none() || *path == model).collect::<Vec<_>>())
-    })?;
 
     let (data, train) = (&inputs.corpus, &recipe.train);
     let order = Order::new(data.train.len(), train.batch_size, recipe.data.shuffle.then_some(train.seed));
     let timetable = Timetable::new(recipe, order.steps_in_an_epoch());
-    let engine = engine_for(world, recipe)?;
+    // On other hardware, `auto` could come to mean another precision than the run has had.
+    let precision =
+        saved.as_ref().filter(|_| train.precision == Precision::Auto).map(|saved| saved.precision);
+    let engine = engine_for(world, recipe, precision.unwrap_or(train.precision))?;
     let parameters = inputs.policy()?.source.parameters() as u64;
     let export_bytes =
         parameters * kind_of(recipe.output.dtype).unwrap_or(engine.compute.kind).elt_size_in_bytes() as u64;
@@ -85,11 +78,16 @@ pub(crate) fn train(
     let learner = load(world, engine, recipe, inputs, objective, saved.as_ref(), report)?;
     let progress = saved.map(|saved| saved.progress).unwrap_or_default();
     let mut record = Record::new(identity, inputs.pins.clone());
-    record.evaluation = previous.and_then(|previous| previous.evaluation).filter(|_| progress.step > 0);
-    let (log, clock) = (MetricsLog::default(), Clock::new(began, progress.step));
+    record.evaluation = evaluation;
+    let clock = Clock::new(began, progress.step, saving::likely_duration(parameters as usize));
+    let log = MetricsLog::default();
     let mut run =
-        Run { learner, data, order, timetable, progress, record, log, folder: &folder, clock, report };
+        Run { world, learner, data, order, timetable, progress, record, log, output: &output, clock, report };
     run.prepare_reference()?;
+    if run.learner.engine.group.any([report.wants_stop()])? == [true] {
+        report.note("stopped before the first step, with nothing changed");
+        return Ok(Ending { outcome: Outcome::Stopped, model, evaluation: None });
+    }
     // Only now that the models have loaded is anything of an earlier run removed.
     world.on_first_rank(|| output.remove(&stale))?;
     run.write_record(Status::Running)?;

@@ -80,7 +80,8 @@ fn a_damaged_checkpoint_is_reported_and_the_one_before_is_used() {
     });
     fs::remove_file(project.path("run/checkpoints/step-7/rank-00000.safetensors")).unwrap();
     fs::remove_file(project.path("run/run.json")).unwrap();
-    project.refuses("export run --output out", &["rank-00001.safetensors", "checksum"]);
+    project.start("export run --output whole").ends_with(0, &["exported step 6"]);
+    project.refuses("export run/checkpoints/step-9 --output out", &["rank-00001.safetensors", "checksum"]);
     project.start(&line).ends_with(
         0,
         &["step 9 is damaged", "step 8 is damaged", "step 7 is damaged", "resuming after step 6"],
@@ -111,12 +112,32 @@ fn the_last_checkpoints_and_the_best_are_kept() {
 }
 
 #[test]
+fn what_a_user_puts_among_the_checkpoints_is_neither_removed_nor_resumed() {
+    let (project, line) = (project(), "dpo train.save_every=1 train.keep_last=1 output.cache_dir=run/cache");
+    project.start(&format!("{line} train.max_time=1ms")).ends_with(75, &[]);
+    project.run("dpo output.dir=other optimizer.lr=0.1");
+    project.copy("other/checkpoints/step-4", "run/checkpoints/step-4");
+    project.refuses(line, &["step-4 belongs to another run"]);
+
+    fs::rename(project.path("run/checkpoints/step-4"), project.path("run/checkpoints/step-4.bak")).unwrap();
+    project.write("run/checkpoints/step-1/notes.txt", "mine");
+    project.start(line).ends_with(0, &["step 1 is kept"]);
+    assert_eq!(project.names("run/checkpoints"), ["step-1", "step-4", "step-4.bak"]);
+    fs::remove_file(project.path("run/checkpoints/step-1/notes.txt")).unwrap();
+    project.run("sft --overwrite train.save_every=never");
+    assert_eq!(project.names("run/checkpoints"), ["step-4.bak"]);
+}
+
+#[test]
 fn a_time_limit_stops_and_saves_and_time_alone_saves() {
     let project = project();
     project.run("dpo output.dir=unbroken train.save_every=1ns train.keep_last=9");
     assert_eq!(project.names("unbroken/checkpoints"), ["step-1", "step-2", "step-3", "step-4"]);
     for step in 1..=3 {
-        project.start("dpo train.max_time=1ms").ends_with(75, &[&format!("stopped after step {step} of 4")]);
+        // A job script has the same flags each time.
+        project
+            .start("dpo train.max_time=1ms --overwrite")
+            .ends_with(75, &[&format!("stopped after step {step} of 4")]);
     }
     project.run("dpo");
     assert_eq!(project.history("run"), project.history("unbroken"));

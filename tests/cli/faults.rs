@@ -45,6 +45,22 @@ fn a_second_ctrl_c_stops_at_once() {
 }
 
 #[test]
+fn ctrl_c_before_the_first_step_leaves_the_old_run_alone() {
+    let project = Project::new();
+    project.run("dpo");
+    // The new run waits for this lock, after it has begun to catch signals.
+    let lock = std::fs::File::open(project.path("run/.zrl-lock")).unwrap();
+    lock.lock().unwrap();
+    let running = project.start("sft --overwrite");
+    wait_until(|| running.stderr().contains("rows kept"));
+    signal(running.id(), Signal::INT);
+    wait_until(|| running.stderr().contains("Ctrl-C again"));
+    drop(lock);
+    running.ends_with(75, &["nothing changed"]);
+    assert_eq!(project.json("run/run.json")["status"], "finished");
+}
+
+#[test]
 fn no_rank_outlives_a_killed_launcher() {
     let project = Project::new();
     let running = project.start(&format!("{ENDLESS} --ranks 3"));

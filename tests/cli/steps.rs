@@ -100,4 +100,5 @@ fn a_step_that_is_not_finite_is_skipped_and_several_stop_the_run() {
 
     project.write("rows.csv", format!("prompt,completion\n{}", "~,a\n".repeat(20)));
     project.start(line).ends_with(1, &["step 5 is skipped", "5 in a row"]);
+    assert_eq!(project.names("run/checkpoints"), ["step-5"]);
 }

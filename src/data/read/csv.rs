@@ -46,6 +46,18 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
             && bytes < BYTES_IN_A_BATCH
             && let Some(mut frame) = frames.next().transpose().reading(name)?
         {
+            if let Some(fault) =
+                frame.fault.as_ref().filter(|fault| frame.spans_lines && fault.contains("quote"))
+            {
+                // There is no telling how many rows the quote has swallowed, or where the next one begins.
+                let records = records(batch, &names).reading(name)?;
+                sink.take(Batch { columns: names.clone(), records, has_lines: true })?;
+                bad_input!(
+                    "{}, line {}: {fault}. It runs over several lines, so it cannot be skipped",
+                    name.display(),
+                    frame.line
+                );
+            }
             if frame.fault.is_none() && frame.fields != names.len() {
                 let hint = if frame.fields > names.len() { ". Is a cell missing its quotes?" } else { "" };
                 frame.fault = Some(format!(

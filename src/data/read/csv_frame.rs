@@ -16,6 +16,8 @@ pub(super) struct Dialect {
 
 pub(super) struct Frame {
     pub line: u64,
+    /// A quoted field holds a line end, with more text after it.
+    pub spans_lines: bool,
     /// Comma-separated, quoted fields and a newline.
     pub bytes: Vec<u8>,
     pub fields: usize,
@@ -46,7 +48,8 @@ pub(super) fn next_frame(text: &mut Text<impl BufRead>, dialect: Dialect) -> io:
 }
 
 fn frame(text: &mut Text<impl BufRead>, dialect: Dialect) -> io::Result<Frame> {
-    let mut frame = Frame { line: text.line, bytes: vec![b'"'], fields: 0, filled: 0, fault: None };
+    let mut frame =
+        Frame { line: text.line, spans_lines: false, bytes: vec![b'"'], fields: 0, filled: 0, fault: None };
     let (mut state, mut filled) = (State::FieldStart, false);
     loop {
         let byte = text.next()?;
@@ -86,6 +89,7 @@ fn frame(text: &mut Text<impl BufRead>, dialect: Dialect) -> io::Result<Frame> {
             }
         };
         if is_content {
+            frame.spans_lines |= text.line > frame.line && byte != b'\n';
             filled |= !byte.is_ascii_whitespace();
             frame.bytes.push(byte);
             if byte == b'"' {

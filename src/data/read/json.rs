@@ -20,7 +20,15 @@ type Framed = (u64, Result<Vec<u8>, String>);
 pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -> Result<()> {
     let head = source.fill_buf().reading(name)?;
     let compact: Vec<u8> = head.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(32).collect();
-    let wrapped = WRAPPERS.iter().any(|key| compact.starts_with(format!("{{\"{key}\":[{{").as_bytes()));
+    let lines: Vec<_> = head
+        .split(|byte| b"\r\n".contains(byte))
+        .filter(|line| !line.trim_ascii().is_empty())
+        .take(3)
+        .collect();
+    let is_record = |line: &&[u8]| line.starts_with(b"{") && parse(line).is_ok();
+    let has_wrapper_key =
+        WRAPPERS.iter().any(|key| compact.starts_with(format!("{{\"{key}\":[{{").as_bytes()));
+    let wrapped = has_wrapper_key && !(lines.len() > 1 && is_record(&lines[0]));
     let closing: &[u8] = if wrapped {
         b"]}"
     } else if compact.starts_with(b"[") {
@@ -29,9 +37,7 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
         b""
     };
     // Going by lines lets a broken one be skipped. Objects that span lines must go by their brackets.
-    let lines = head.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.trim_ascii().is_empty());
-    let by_lines =
-        closing.is_empty() && lines.take(3).any(|line| line.starts_with(b"{") && parse(line).is_ok());
+    let by_lines = closing.is_empty() && lines.iter().any(is_record);
 
     let mut text = Text::new(source);
     while !closing.is_empty() && text.next().reading(name)?.is_some_and(|byte| byte != b'[') {}
@@ -69,7 +75,7 @@ fn expect_end(name: &Path, text: &mut Text<impl BufRead>, closing: &[u8]) -> Res
     let (name, line) = (name.display(), text.line);
     if rest.len() < closing.len() {
         bad_input!("{name}, line {line}: the file ends before its list does. Was it cut short?");
-    } else if rest != closing {
+    } else if rest != closing && !(closing == b"]}" && rest.starts_with(b"],")) {
         bad_input!("{name}, line {line}: expected a JSON object for each record, and nothing after the last");
     }
     Ok(())

@@ -4,6 +4,9 @@ use serde_json::{Map, Value, json};
 
 use super::parse_repr;
 
+const WHOLE_COLUMNS: &str =
+    ". If the file holds whole columns, save it as records: orient=\"records\" in pandas";
+
 /// With a `role` and, unless it only calls tools, a `content` that is text. Other keys are the template's business.
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::data) struct Message(pub Map<String, Value>);
@@ -43,21 +46,20 @@ impl Message {
     }
 
     pub fn read(value: &Value) -> Result<Self, String> {
+        // `datasets` stores messages with differing keys as JSON text.
+        let decoded = value.as_str().and_then(|text| serde_json::from_str(text).ok());
+        let value = decoded.as_ref().unwrap_or(value);
         let Some(mut fields) = value.as_object().cloned().filter(|_| is_message(value)) else {
-            return Err("holds a list with an item that has no `role` or `from`".into());
+            return Err(format!("holds a list with an item that is not a message{WHOLE_COLUMNS}"));
         };
         fields.retain(|key, value| !value.is_null() || key == "content");
         let is_sharegpt = !fields.contains_key("role");
         let [role, content] = if is_sharegpt { ["from", "value"] } else { ["role", "content"] };
-        let (role, content) =
-            (value[role].as_str().unwrap_or_default().trim().to_lowercase(), &value[content]);
-        let role = match role.as_str() {
-            "human" | "user" => "user",
-            "gpt" | "chatgpt" | "bard" | "bing" | "bot" | "model" | "ai" | "assistant" => "assistant",
-            "observation" => "tool",
-            "function_call" => return Self::tool_call(content),
-            known @ ("system" | "developer" | "tool" | "ipython" | "function" | "environment") => known,
-            other => return Err(format!("has a message with the unknown role `{other}`")),
+        let (written, content) = (value[role].as_str().unwrap_or_default(), &value[content]);
+        let role = match known_role(written) {
+            Some("function_call") => return Self::tool_call(content),
+            Some(role) => role,
+            None => return Err(format!("has a message with the unknown role `{written}`")),
         };
         fields.retain(|key, _| !is_sharegpt || !["from", "value"].contains(&key.as_str()));
         fields.insert("role".into(), role.into());
@@ -85,6 +87,26 @@ impl Message {
         let calls = calls.iter().map(|call| json!({ "type": "function", "function": call }));
         message.0.insert("tool_calls".into(), calls.collect());
         Ok(message)
+    }
+}
+
+fn known_role(written: &str) -> Option<&'static str> {
+    let kept = [
+        "system",
+        "user",
+        "assistant",
+        "developer",
+        "tool",
+        "ipython",
+        "function",
+        "environment",
+        "function_call",
+    ];
+    match written.trim().to_lowercase().as_str() {
+        "human" => Some("user"),
+        "gpt" | "chatgpt" | "bard" | "bing" | "bot" | "model" | "ai" => Some("assistant"),
+        "observation" => Some("tool"),
+        other => kept.into_iter().find(|role| *role == other),
     }
 }
 
@@ -134,27 +156,37 @@ impl Cell {
             }
             Value::Object(_) => match Self::read(&value["messages"])? {
                 Self::Messages(messages, _) => Ok(Self::Messages(messages, value["tools"].clone())),
-                Self::Text(_) => Err("holds neither text nor messages".into()),
+                Self::Text(_) => Err(format!("holds neither text nor messages{WHOLE_COLUMNS}")),
             },
         }
     }
 }
 
+/// Whether text that parses as this is messages, and not an answer that happens to be JSON.
 fn holds_messages(value: &Value) -> bool {
-    is_message(value) || is_message(&value[0]) || is_message(&value["messages"][0])
+    let has = |value: &Value, role: &str, content: &str| {
+        value[role].as_str().and_then(known_role).is_some() && value[content].is_string()
+    };
+    let is_plainly_one = |value: &Value| has(value, "role", "content") || has(value, "from", "value");
+    let opens_list =
+        |first: &Value| is_plainly_one(first) || (first["role"].is_string() && is_message(first));
+    is_plainly_one(value) || opens_list(&value[0]) || opens_list(&value["messages"][0])
 }
 
 fn mentions_messages(text: &str) -> bool {
-    text.trim_start().starts_with(['[', '{']) && (text.contains("role") || text.contains("from"))
+    text.trim_start().starts_with(['[', '{'])
+        && ["role", "from", "content"].iter().any(|key| text.contains(key))
 }
 
-/// Such text is a damaged list of messages, and must not be trained on as it stands.
+/// Text that begins so and does not parse is damaged messages, and must not be trained on as it stands.
 fn begins_as_messages(text: &str) -> bool {
-    let start: String =
-        text.chars().filter(|letter| !letter.is_whitespace() && !"'\"".contains(*letter)).take(12).collect();
-    let has_key = |key: &str| text.contains(&format!("'{key}':")) || text.contains(&format!("\"{key}\":"));
-    let pairs = [("role", "content"), ("content", "role"), ("from", "value"), ("value", "from")];
-    pairs.iter().any(|(first, other)| start.starts_with(&format!("[{{{first}:")) && has_key(other))
+    let letters = text.chars().filter(|letter| !letter.is_whitespace() && !"'\"".contains(*letter));
+    let start: String = letters.take(32).collect();
+    let speaker = ["{role:", "{from:"]
+        .iter()
+        .find_map(|key| start.trim_start_matches('[').strip_prefix(key)?.split(',').next());
+    ["[{role:", "[{content:", "{messages:[{"].iter().any(|opening| start.starts_with(opening))
+        || speaker.and_then(known_role).is_some()
 }
 
 /// A cell that must be a list or a dict, and may be one written as text. A blank one is null.

@@ -23,21 +23,25 @@ const REJECTED: [&str; 7] =
     ["rejected", "reject", "nonpreferred", "dispreferred", "unpreferred", "notchosen", "loser"];
 
 /// Names for the other parts, the most trusted first.
-const PROMPT: [&str; 10] = [
+const PROMPT: [&str; 14] = [
     "prompt",
     "prompts",
     "prompttext",
+    "promptmessages",
     "userprompt",
+    "userinput",
+    "usermessage",
     "instruction",
     "instructions",
     "question",
+    "questiontext",
     "query",
     "problem",
     "user",
 ];
 const INPUT: [&str; 3] = ["input", "inputs", "context"];
 const COMPLETION: [&str; 8] =
-    ["completion", "output", "response", "answer", "solution", "target", "reply", "assistant"];
+    ["completion", "output", "response", "solution", "answer", "target", "reply", "assistant"];
 const MESSAGES: [&str; 6] = ["messages", "conversations", "conversation", "chat", "dialog", "dialogue"];
 const SYSTEM: [&str; 3] = ["system", "systemprompt", "systemmessage"];
 
@@ -71,7 +75,7 @@ pub(in crate::data) struct Layout {
     pub system: Option<String>,
     pub tools: Option<String>,
     pub template_arguments: Option<String>,
-    ignored: Vec<String>,
+    pub(super) ignored: Vec<String>,
 }
 
 impl Layout {
@@ -209,6 +213,7 @@ impl Finder<'_> {
         completion: Option<String>,
         purpose: Purpose,
     ) -> Result<Shape, String> {
+        let is_named = completion.is_some();
         let messages = self.first(&MESSAGES)?;
         let prompt = if prompt.is_none() && messages.is_none() { self.first(&INPUT)? } else { prompt };
         if let Some(chosen) = chosen {
@@ -220,6 +225,12 @@ impl Finder<'_> {
         }
         let completion = if completion.is_some() { completion } else { self.first(&COMPLETION)? };
         match (prompt, messages, completion, self.first(&["text"])?) {
+            // The columns from which a conversation was made are often left beside it.
+            (Some(_), Some(messages), Some(completion), _)
+                if !is_named && simplify(&completion) != "completion" =>
+            {
+                Ok(Shape::Conversation { messages })
+            }
             (Some(prompt), _, Some(completion), _) | (None, Some(prompt), Some(completion), _) => {
                 Ok(Shape::Completion { prompt, completion })
             }
@@ -293,6 +304,10 @@ impl Finder<'_> {
             line.join(", ")
         )
     }
+}
+
+pub(super) fn names_messages(column: &str) -> bool {
+    MESSAGES.contains(&&*simplify(column))
 }
 
 /// Without case, spaces or punctuation.

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::cell::{Cell, structured};
-use super::layout::Shape;
+use super::layout::{Shape, names_messages};
 use super::{Layout, Message};
 use crate::data::Purpose;
 use crate::data::read::Fields;
@@ -46,9 +46,15 @@ impl Sample {
                     .collect::<Result<_, _>>()?;
                 exchange(prompt.as_ref().map(|column| row.prompt(column, layout)).transpose()?, answers)?
             }
-            Shape::Completion { prompt, completion } => {
-                exchange(Some(row.prompt(prompt, layout)?), vec![row.cell(completion)?])?
-            }
+            Shape::Completion { prompt: column, completion } => match row.prompt(column, layout)? {
+                // Beside a finished conversation, a column such as `answer` only repeats or grades it.
+                Cell::Messages(messages, _)
+                    if names_messages(column) && messages.last().is_some_and(Message::is_answer) =>
+                {
+                    Body::Conversation(messages)
+                }
+                prompt => exchange(Some(prompt), vec![row.cell(completion)?])?,
+            },
             Shape::Conversation { messages } => match row.cell(messages)? {
                 Cell::Messages(messages, _) => Body::Conversation(messages),
                 Cell::Text(text) if ["", "[]"].contains(&text.trim()) => Body::Conversation(Vec::new()),
@@ -67,6 +73,19 @@ impl Sample {
         }
         Ok(Self { body, arguments: row.arguments(layout)? })
     }
+
+    /// An unused column that looks like the prompt which two plain texts lack.
+    pub fn overlooked_prompt<'layout>(
+        &self,
+        fields: &Fields,
+        layout: &'layout Layout,
+    ) -> Option<&'layout String> {
+        let Body::Plain { prompt, implicit: true, .. } = &self.body else { return None };
+        let is_question = |text: &str| text.split_whitespace().count() > 2 && !prompt.contains(text.trim());
+        // A real implicit prompt is longer than the few words with which two answers happen to begin.
+        let fits = |text: &str| is_question(text) && (prompt.len() < 2 * text.len());
+        layout.ignored.iter().find(|column| fields.get(*column).and_then(Value::as_str).is_some_and(fits))
+    }
 }
 
 impl Body {
@@ -74,6 +93,7 @@ impl Body {
         match self {
             _ if text.trim().is_empty() => {}
             Self::Plain { system, .. } => *system = text.into(),
+            Self::Text(rest) if rest.contains(text) => {}
             Self::Text(rest) => *rest = format!("{text}\n\n{rest}"),
             Self::Chat { prompt: messages, .. } | Self::Conversation(messages) => {
                 if messages.first().is_some_and(|first| first.role() != "system") {
@@ -163,7 +183,10 @@ impl Row<'_> {
     fn arguments(self, layout: &Layout) -> Result<Map<String, Value>, String> {
         let tools = match (self.structured(&layout.tools)?, &self.tools) {
             (Value::Null, tools) => tools.clone(),
-            (tools @ Value::Array(_), _) => tools,
+            // `datasets` stores items of differing shapes as JSON text.
+            (Value::Array(tools), _) => {
+                tools.iter().map(|tool| structured(tool).unwrap_or(tool.clone())).collect()
+            }
             _ => return Err("the tools are not a list".into()),
         };
         // Some templates print their whole preamble on tools for an empty list.
@@ -206,12 +229,16 @@ fn exchange(prompt: Option<Cell>, answers: Vec<Cell>) -> Result<Body, String> {
         Cell::Text(text) => vec![Message::new(role, &text)],
         Cell::Messages(messages, _) => messages,
     };
+    let prompt_is_messages = matches!(prompt, Some(Cell::Messages(..)));
     let mut prompt = prompt.map(|prompt| as_messages(prompt, "user")).unwrap_or_default();
     let mut answers: Vec<_> = answers.into_iter().map(|answer| as_messages(answer, "assistant")).collect();
-    // Answers that open with a question are whole conversations, and hold the prompt themselves.
-    if let Some(whole) =
-        answers.iter().find(|answer| answer.first().is_some_and(|first| !first.is_answer())).cloned()
-    {
+    // Answers that open with a question are whole conversations, unless they go on from a prompt of messages.
+    let question = |messages: &[Message]| messages.iter().find(|message| message.role() != "system").cloned();
+    let is_whole = |answer: &&Vec<Message>| {
+        answer.first().is_some_and(|first| !first.is_answer())
+            && (!prompt_is_messages || question(answer) == question(&prompt))
+    };
+    if let Some(whole) = answers.iter().find(is_whole).cloned() {
         let has_content = |answer: &&Vec<Message>| !answer.iter().all(Message::is_blank);
         let agreeing = |answer: &Vec<Message>| {
             answer.iter().zip(&whole).take_while(|(a, b)| a == b).count().min(answer.len() - 1)

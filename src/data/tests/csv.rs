@@ -101,7 +101,7 @@ fn a_malformed_row_is_named_by_file_and_line_or_skipped() {
         (b"a,b\n", "2 fields"),
         (b"\"a\" b,c,d\n", "closing quote"),
         (b"a,\xff,c\n", "UTF-8"),
-        (b"a,b,\"c\nd\n", "ends inside a quote"),
+        (b"a,b,\"c\n", "ends inside a quote"),
     ];
     for (row, reason) in faults {
         let file = [CLEAN.as_bytes(), row].concat();
@@ -109,6 +109,40 @@ fn a_malformed_row_is_named_by_file_and_line_or_skipped() {
         let summary = Bench::new().with("skip_bad_rows = true").read("bad.csv", &file).unwrap().summary;
         assert_eq!((summary.kept, summary.losses(9)[0].as_str()), (2, "1 row skipped as malformed (row 2)"));
     }
+}
+
+#[test]
+fn a_quote_that_swallows_rows_is_never_skipped() {
+    let bench = Bench::new().with("skip_bad_rows = true");
+    for rest in ["d,e,f\ng,h,i\n", "d,e,f\n\"g\",h,i\n"] {
+        assert_refused(
+            bench.read("open.csv", format!("{CLEAN}\"a,b,c\n{rest}")),
+            &["line 5", "cannot be skipped"],
+        );
+    }
+}
+
+#[test]
+fn cut_off_messages_are_refused_and_other_json_is_text() {
+    let bench = plain();
+    let read = |cell: &str| bench.rows(json!([{ "prompt": "Q:", "completion": cell }]));
+    for cell in ["[{'content': 'cut sh", "{'from': 'gpt', 'value': 'cut", r#"{"messages": [{"role": "us"#] {
+        assert_refused(read(cell), &["messages that cannot be read"]);
+    }
+    for cell in [
+        r#"{"from": "USD", "value": "9"}"#,
+        r#"[{"from": "user", "value": 5}]"#,
+        r#"{"role": "cook", "content": "x""#,
+    ] {
+        assert_eq!(bench.marked(read(cell)), [format!("<s>Q:⟦{cell}<|im_end|>⟧")]);
+    }
+}
+
+#[test]
+fn a_prompt_under_an_unknown_header_is_not_passed_over() {
+    let file = "Task,chosen,rejected\nName the capital of Peru,The capital is Lima,The capital is Rome\n";
+    assert_refused(Bench::new().read("task.csv", file), &[r#"data.columns = { prompt = "Task" }"#]);
+    assert_eq!(Bench::new().with("columns.chosen = 'chosen'").read("task.csv", file).unwrap().len(), 1);
 }
 
 #[test]

@@ -12,6 +12,15 @@ fn every_format_gives_the_same_tokens() {
 }
 
 #[test]
+fn messages_and_tools_that_datasets_stores_as_json_text_are_decoded() {
+    let bench = Bench::new();
+    let expected = examples(bench.open(&[&fixture("mixed/rows.jsonl")]));
+    for name in ["mixed/rows.parquet", "mixed/saved"] {
+        assert_eq!(examples(bench.open(&[&fixture(name)])), expected, "{name}");
+    }
+}
+
+#[test]
 fn several_files_and_globs_are_numbered_as_one() {
     let bench = Bench::new();
     let first = bench.write("part-1.csv", "prompt,chosen,rejected\na,b,c\nd,e,f\n");
@@ -34,6 +43,7 @@ fn json_is_read_however_its_records_are_joined() {
         format!("{one}{other}"),
         format!("[\n{one},\n{other}\n]\n"),
         format!("{{\"data\": [{one}, {other}]}}"),
+        format!("{{\"data\": [{one}, {other}], \"version\": 1}}"),
         format!("{one}\n{with_nan}\n"),
     ] {
         assert_eq!(examples(bench.read("rows.jsonl", &text)), expected, "{text}");

@@ -109,3 +109,44 @@ fn a_held_out_fraction_shares_no_prompt() {
     assert_ne!(prompts(&held_out), prompts(&split(&rows, 2).unwrap().1));
     assert_refused(split(&[pair("a", "b", "c"), pair("a", "d", "e")], 1), &["same prompt"]);
 }
+
+#[test]
+fn an_answer_may_go_on_from_the_prompt_with_another_role() {
+    let bench = Bench::new();
+    let row = json!({ "prompt": chat(&["Q", "Calling"]), "completion": [message("tool", "2"), message("assistant", "Two")] });
+    let text = bench.marked(bench.rows(json!([row]))).remove(0);
+    assert!(
+        text.starts_with("<s><|im_start|>user\nQ") && text.contains("Calling") && text.contains("Two"),
+        "{text}"
+    );
+}
+
+#[test]
+fn a_conversation_wins_over_the_columns_that_it_was_made_from() {
+    let (bench, messages) = (Bench::new(), chat(&["Q", "Because 6 * 7"]));
+    let expected = examples(bench.rows(json!([{ "messages": messages }])));
+    for row in [
+        json!({ "problem": "Q", "answer": "42", "messages": messages }),
+        json!({ "answer": "42", "messages": messages }),
+    ] {
+        assert_eq!(examples(bench.rows(json!([row]))), expected);
+    }
+}
+
+#[test]
+fn implicit_prompts_count_as_one_however_their_answers_begin() {
+    let row = |chosen, rejected| {
+        let [chosen, rejected] =
+            [chosen, rejected].map(|answer: &str| format!("\n\nHuman: Why?\n\nAssistant: {answer}"));
+        json!({ "chosen": chosen, "rejected": rejected })
+    };
+    let both = examples(Bench::new().rows(json!([row("Well. I think", "Well. I guess"), row("Yes", "No")])));
+    assert_eq!(both[0].prompt_key, both[1].prompt_key);
+}
+
+#[test]
+fn a_system_column_is_not_added_to_a_prompt_with_markup() {
+    let bench = Bench::new();
+    let row = json!({ "system": "S", "prompt": "[INST] S Q [/INST]", "completion": "^" });
+    assert_eq!(bench.marked(bench.rows(json!([row]))), ["<s>[INST] S Q [/INST]⟦^<|im_end|>⟧"]);
+}

@@ -42,6 +42,14 @@ fn a_cut_conversation_ends_in_an_answer() {
 }
 
 #[test]
+fn a_turn_that_cannot_fit_costs_the_prompt_nothing() {
+    let template = "{% for message in messages %}{{ message.content }}{% endfor %}";
+    let bench = Bench::new().template(template).with("max_length = 12");
+    let rows = json!([{ "messages": chat(&[&run("#", 8), "^^", &run("%", 30), "@"]) }]);
+    assert_eq!(bench.marked(bench.rows(rows)), ["########⟦^^⟧"]);
+}
+
+#[test]
 fn empty_and_equal_rows_are_dropped_and_named() {
     let long = run("^", 30);
     let rows = json!([

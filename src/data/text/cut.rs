@@ -27,22 +27,22 @@ impl Limits {
         if self.overlong == Overlong::Drop {
             return Err(Fate::TooLong);
         }
-        let kept = self.max_length.saturating_sub(longest).max(self.min_prompt);
-        if prompt.len() > kept {
-            let start = usize::from(prompt.first() == self.bos.as_ref());
-            prompt.drain(start..start + prompt.len() - kept);
-            fates.push(Fate::PromptCut);
-        }
-        let mut room = self.max_length - prompt.len();
+        let room =
+            self.max_length - self.max_length.saturating_sub(longest).max(self.min_prompt).min(prompt.len());
+        // Context that no answer follows is of no use, so its room goes back to the prompt.
+        let room = unscored
+            .iter()
+            .find(|range| range.start < room && room <= range.end)
+            .map_or(room, |range| range.start);
         if longest > room {
-            // Context that no answer follows is of no use.
-            room = unscored
-                .iter()
-                .find(|range| range.start < room && room <= range.end)
-                .map_or(room, |range| range.start);
             unscored.retain(|range| range.end < room);
             answers.iter_mut().for_each(|answer| answer.truncate(room));
             fates.push(Fate::AnswerCut);
+        }
+        if let excess @ 1.. = (prompt.len() + longest.min(room)).saturating_sub(self.max_length) {
+            let start = usize::from(prompt.first() == self.bos.as_ref());
+            prompt.drain(start..start + excess);
+            fates.push(Fate::PromptCut);
         }
         Ok(())
     }

@@ -35,6 +35,8 @@ const ENDINGS: [&str; 8] = [
 ];
 /// More of a prompt than a generation header would explain.
 const MANY_TOKENS: usize = 12;
+/// Finding each answer takes renderings of all that precedes it.
+const MOST_ANSWERS: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::data) enum Wrapping {
@@ -94,7 +96,7 @@ impl Encoder<'_> {
                 refuse_blanks(answers.iter().map(is_blank), prompt.trim().is_empty())?;
                 let has_markup = self.has_markup(&prompt);
                 let suits_template = self.template.is_some() && !implicit && !has_markup;
-                if self.wrapping == Wrapping::Always || (self.wrapping == Wrapping::Auto && suits_template) {
+                if suits_template || (self.wrapping == Wrapping::Always && !implicit) {
                     let system = (!system.is_empty()).then(|| Message::new("system", &system));
                     let prompt: Vec<_> = system.into_iter().chain([Message::new("user", &prompt)]).collect();
                     let answers: Vec<_> =
@@ -102,10 +104,14 @@ impl Encoder<'_> {
                     self.chat(&prompt, &answers, &arguments, fates)?
                 } else {
                     fates.push(if has_markup { Fate::AlreadyTemplated } else { Fate::Untemplated });
-                    self.plain(
-                        &if system.is_empty() { prompt } else { format!("{system}\n\n{prompt}") },
-                        &answers,
-                    )?
+                    let lacks_system = !has_markup && !prompt.contains(&system);
+                    let prompt = if lacks_system { format!("{system}\n\n{prompt}") } else { prompt };
+                    let example = self.plain(&prompt, &answers)?;
+                    if implicit {
+                        Example { prompt_key: xxh3_64(question_in(&prompt).as_bytes()), ..example }
+                    } else {
+                        example
+                    }
                 }
             }
             Body::Chat { prompt, answers } => {
@@ -159,6 +165,9 @@ impl Encoder<'_> {
         // An opening greeting answers nothing.
         let scored: Vec<_> = (1..messages.len()).filter(|&turn| messages[turn].is_scored()).collect();
         let Some(&last) = scored.last() else { return Err(Rejection::Dropped(Fate::EmptyAnswer)) };
+        if scored.len() > MOST_ANSWERS {
+            return Err(format!("the conversation has more than the limit of {MOST_ANSWERS} answers").into());
+        }
         if scored.len() == 1 {
             refuse_blanks([], messages[..last].iter().all(Message::is_blank))?;
             return self.chat(&messages[..last], &[vec![messages[last].clone()]], arguments, fates);
@@ -217,6 +226,15 @@ fn split(mut prompt: Vec<u32>, wholes: Vec<Vec<u32>>) -> Example {
     prompt.truncate(wholes.iter().map(agreeing).min().unwrap_or(0));
     let answers = wholes.iter().map(|whole| whole[prompt.len()..].to_vec()).collect();
     Example { prompt_key, prompt, answers, ..Example::default() }
+}
+
+/// An implicit prompt without the words with which its two answers happen to begin, as far as that can be told.
+fn question_in(prompt: &str) -> &str {
+    let turn = ENDINGS.iter().filter_map(|ending| prompt.rfind(ending)).max();
+    let end = turn.or_else(|| {
+        ['\n', '?', ':', '.'].into_iter().find_map(|mark| prompt.rfind(mark).filter(|&end| end > 0))
+    });
+    &prompt[..end.unwrap_or(prompt.len())]
 }
 
 fn key_of(tokens: &[u32]) -> u64 {

@@ -170,6 +170,12 @@ fn templates(repo: &Repo, config: &Value, report: &dyn Reporter) -> Result<BTree
     if let Some(template) = own_file.or(config["chat_template"].as_str().map(Into::into)) {
         return Ok([("default".into(), template)].into());
     }
+    if config["chat_template"].is_null() && repo.may_have("chat_template.jinja") {
+        report.warn(&format!(
+            "no chat template of {} is in the Hub cache, and the Hub cannot be asked for one",
+            repo.name()
+        ));
+    }
     let named = config["chat_template"].as_array().into_iter().flatten();
     Ok(named
         .filter_map(|entry| Some((entry["name"].as_str()?.into(), entry["template"].as_str()?.into())))
