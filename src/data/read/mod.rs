@@ -1,5 +1,6 @@
 //! Any supported file, as a stream of records.
 
+mod arrow_json;
 mod csv;
 mod csv_frame;
 mod encoding;

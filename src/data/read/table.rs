@@ -6,12 +6,18 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 
-use polars_core::prelude::{AnyValue, DataFrame, PolarsResult};
+use polars_core::prelude::{ArrowSchema, CompatLevel, PolarsResult};
+use polars_core::utils::arrow::array::Array;
+use polars_core::utils::arrow::io::ipc::read::{
+    FileReader, StreamReader, StreamState, read_file_metadata, read_stream_metadata,
+};
 use polars_io::SerReader;
-use polars_io::prelude::{IpcReader, IpcStreamReader, ParquetReader};
-use serde_json::Value;
+use polars_io::prelude::ParquetReader;
 
-use super::{Batch, DataFile, Fields, LONGEST_RECORD, RECORDS_IN_A_BATCH, Record, Sink, open, too_long};
+use super::arrow_json::Converter;
+use super::{
+    BYTES_IN_A_BATCH, Batch, DataFile, LONGEST_RECORD, RECORDS_IN_A_BATCH, Record, Sink, open, too_long,
+};
 use crate::error::{AtPath, Result};
 
 #[derive(Clone, Copy)]
@@ -21,54 +27,99 @@ pub(super) enum Format {
     ArrowStream,
 }
 
+/// A row group or record batch at a time, as an array for each column in use.
+type Chunks = Box<dyn Iterator<Item = PolarsResult<Vec<Box<dyn Array>>>>>;
+
+struct Table {
+    columns: Vec<String>,
+    /// Indices of `columns`, in order.
+    used: Vec<usize>,
+    chunks: Chunks,
+    bytes_are_json: bool,
+}
+
 pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Result<()> {
     let name = Path::new(&file.name);
     let source = seekable(&file.path).reading(name)?;
-    let rewound = || (&source).rewind().and_then(|()| source.try_clone());
-    let schema = guarded(name, || match format {
-        Format::Parquet => ParquetReader::new(rewound()?).schema(),
-        Format::ArrowFile => IpcReader::new(rewound()?).schema(),
-        Format::ArrowStream => IpcStreamReader::new(rewound()?).arrow_schema().map(Into::into),
-    })?;
-    let columns: Vec<_> = schema.iter_names().map(ToString::to_string).collect();
-    sink.take(Batch { columns: columns.clone(), ..Batch::default() })?;
-    let used = sink.uses(&columns);
-    let used = || Some(columns.iter().filter(|column| used.contains(column)).cloned().collect());
-
-    let mut records_so_far = 0;
-    let mut emit = |table: DataFrame| {
-        for start in (0..table.height()).step_by(RECORDS_IN_A_BATCH) {
-            let rows = guarded(name, || rows(&table.slice(start as i64, RECORDS_IN_A_BATCH)))?;
-            let records: Vec<_> =
-                (records_so_far + 1..).zip(rows).map(|(line, fields)| Record { line, fields }).collect();
-            records_so_far += records.len() as u64;
-            sink.take(Batch { columns: columns.clone(), records, has_lines: false })?;
-        }
-        Ok(())
-    };
-    match format {
-        Format::ArrowFile => {
-            emit(guarded(name, || IpcReader::new(rewound()?).with_columns(used()).finish())?)
-        }
-        Format::ArrowStream => {
-            emit(guarded(name, || IpcStreamReader::new(rewound()?).with_columns(used()).finish())?)
-        }
-        Format::Parquet => {
-            let mut metadata = guarded(name, || ParquetReader::new(rewound()?).get_metadata().cloned())?;
-            // Without the writer's hints, a column of categories is read as the text that it is stored as.
-            Arc::make_mut(&mut metadata).key_value_metadata = None;
-            let mut start = 0;
-            for rows in metadata.row_groups.iter().map(|group| group.num_rows()) {
-                emit(guarded(name, || {
-                    let mut reader = ParquetReader::new(rewound()?);
-                    reader.set_metadata(metadata.clone());
-                    reader.with_columns(used()).with_slice(Some((start, rows))).finish()
-                })?)?;
-                start += rows;
+    let Table { columns, used, mut chunks, bytes_are_json } =
+        guarded(name, || open_table(source, format, sink))?;
+    let mut take = |records| sink.take(Batch { columns: columns.clone(), records, has_lines: false });
+    take(Vec::new())?;
+    let (mut records, mut bytes, mut line) = (Vec::new(), 0, 0);
+    while let Some(arrays) = guarded(name, || chunks.next().transpose())? {
+        for row in 0..arrays.first().map_or(0, |array| array.len()) {
+            let mut converter = Converter { bytes_are_json, size: 0 };
+            let cell = |(&column, array): (&usize, &dyn Array)| match converter.cell(array, row) {
+                Some(value) => Ok((columns[column].clone(), value)),
+                None => Err(format!("the column `{}` holds neither text nor messages", columns[column])),
+            };
+            let fields = used.iter().zip(arrays.iter().map(Box::as_ref)).map(cell).collect();
+            (bytes, line) = (bytes + converter.size, line + 1);
+            records.push(Record {
+                line,
+                fields: if converter.size > LONGEST_RECORD { Err(too_long()) } else { fields },
+            });
+            if records.len() == RECORDS_IN_A_BATCH || bytes > BYTES_IN_A_BATCH {
+                take(std::mem::take(&mut records))?;
+                bytes = 0;
             }
-            Ok(())
         }
     }
+    take(records)
+}
+
+fn open_table(mut source: File, format: Format, sink: &dyn Sink) -> PolarsResult<Table> {
+    let choose = |schema: &ArrowSchema| {
+        let columns: Vec<_> = schema.iter_names().map(ToString::to_string).collect();
+        let wanted = sink.uses(&columns);
+        let used: Vec<_> = (0..columns.len()).filter(|&index| wanted.contains(&columns[index])).collect();
+        (columns, used)
+    };
+    source.rewind()?;
+    Ok(match format {
+        Format::ArrowFile => {
+            let metadata = read_file_metadata(&mut source)?;
+            let (columns, used) = choose(&metadata.schema);
+            let batches = FileReader::new(source, metadata, Some(used.clone()), None);
+            Table {
+                columns,
+                used,
+                chunks: Box::new(batches.map(|batch| Ok(batch?.into_arrays()))),
+                bytes_are_json: false,
+            }
+        }
+        Format::ArrowStream => {
+            let metadata = read_stream_metadata(&mut source)?;
+            let (columns, used) = choose(&metadata.schema);
+            let chunks = StreamReader::new(source, metadata, Some(used.clone())).map(|state| match state? {
+                StreamState::Some(batch) => Ok(batch.into_arrays()),
+                StreamState::Waiting => Err(io::Error::other("it ends too soon").into()),
+            });
+            Table { columns, used, chunks: Box::new(chunks), bytes_are_json: false }
+        }
+        Format::Parquet => {
+            let mut reader = ParquetReader::new(source.try_clone()?);
+            let ((columns, used), mut metadata) =
+                (choose(&*reader.schema()?), reader.get_metadata()?.clone());
+            // Without the writer's hints, a column of categories is read as the text that it is stored as.
+            let hints = Arc::make_mut(&mut metadata).key_value_metadata.take().unwrap_or_default();
+            let bytes_are_json = hints
+                .iter()
+                .filter_map(|hint| hint.value.as_ref())
+                .any(|hint| hint.contains(r#""_type": "Json""#));
+            let (projection, mut start) = (used.clone(), 0);
+            let chunks = (0..metadata.row_groups.len()).map(move |group| {
+                let slice = (start, metadata.row_groups[group].num_rows());
+                start += slice.1;
+                let mut reader = ParquetReader::new(source.try_clone()?);
+                reader.set_metadata(metadata.clone());
+                let table =
+                    reader.with_projection(Some(projection.clone())).with_slice(Some(slice)).finish()?;
+                Ok(table.rechunk_to_arrow(CompatLevel::newest()))
+            });
+            Table { columns, used, chunks: Box::new(chunks), bytes_are_json }
+        }
+    })
 }
 
 /// The file itself, or a temporary copy if it must be decompressed.
@@ -89,44 +140,4 @@ fn guarded<T>(name: &Path, read: impl FnOnce() -> PolarsResult<T>) -> Result<T> 
         .map_err(|_| "it is damaged, or a column in use has a type other than plain text or messages")
         .reading(name)?
         .reading(name)
-}
-
-fn rows(table: &DataFrame) -> PolarsResult<Vec<Result<Fields, String>>> {
-    let mut rows = vec![(Fields::new(), 0); table.height()];
-    for column in table.columns() {
-        for ((fields, bytes), cell) in rows.iter_mut().zip(column.as_materialized_series().rechunk().iter()) {
-            fields.insert(column.name().to_string(), json(cell, bytes));
-        }
-    }
-    Ok(rows
-        .into_iter()
-        .map(|(fields, bytes)| if bytes > LONGEST_RECORD { Err(too_long()) } else { Ok(fields) })
-        .collect())
-}
-
-/// Adds the size of the cell's text to `bytes`.
-fn json(cell: AnyValue, bytes: &mut usize) -> Value {
-    let text = match &cell {
-        AnyValue::Binary(text) => std::str::from_utf8(text).ok(),
-        other => other.get_str(),
-    };
-    if let Some(text) = text {
-        *bytes += text.len();
-        return text.into();
-    }
-    match cell {
-        AnyValue::Null => Value::Null,
-        AnyValue::Boolean(truth) => truth.into(),
-        AnyValue::List(items) => items.rechunk().iter().map(|item| json(item, bytes)).collect(),
-        AnyValue::Struct(..) => json(cell.into_static(), bytes),
-        // A struct has every key that any row has, with null where this row had none.
-        AnyValue::StructOwned(parts) => {
-            let present = parts.1.iter().zip(parts.0).filter(|(_, value)| !value.is_null());
-            present.map(|(field, value)| (field.name.to_string(), json(value, bytes))).collect()
-        }
-        number if number.is_integer() => number.extract::<i64>().into(),
-        number if number.is_float() => number.extract::<f64>().into(),
-        // Neither text nor messages, for which the row is refused.
-        _ => Value::Object(Fields::new()),
-    }
 }

@@ -46,9 +46,6 @@ impl Message {
     }
 
     pub fn read(value: &Value) -> Result<Self, String> {
-        // `datasets` stores messages with differing keys as JSON text.
-        let decoded = value.as_str().and_then(|text| serde_json::from_str(text).ok());
-        let value = decoded.as_ref().unwrap_or(value);
         let Some(mut fields) = value.as_object().cloned().filter(|_| is_message(value)) else {
             return Err(format!("holds a list with an item that is not a message{WHOLE_COLUMNS}"));
         };

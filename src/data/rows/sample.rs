@@ -183,10 +183,7 @@ impl Row<'_> {
     fn arguments(self, layout: &Layout) -> Result<Map<String, Value>, String> {
         let tools = match (self.structured(&layout.tools)?, &self.tools) {
             (Value::Null, tools) => tools.clone(),
-            // `datasets` stores items of differing shapes as JSON text.
-            (Value::Array(tools), _) => {
-                tools.iter().map(|tool| structured(tool).unwrap_or(tool.clone())).collect()
-            }
+            (tools @ Value::Array(_), _) => tools,
             _ => return Err("the tools are not a list".into()),
         };
         // Some templates print their whole preamble on tools for an empty list.

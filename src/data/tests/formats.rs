@@ -5,7 +5,7 @@ fn every_format_gives_the_same_tokens() {
     let bench = Bench::new();
     let expected = examples(bench.open(&[&fixture("pairs.csv")]));
     let paths: Vec<_> = fixture("tables").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
-    assert_eq!(paths.len(), 12);
+    assert_eq!(paths.len(), 13);
     for path in paths {
         assert_eq!(examples(bench.open(&[&path])), expected, "{}", path.display());
     }
