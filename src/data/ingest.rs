@@ -43,7 +43,18 @@ impl<'run> Ingest<'run> {
             Self { preparer, encoder, limits, threads, store, summary, answers, file, columns, layout };
         for file in files {
             (ingest.file, ingest.columns, ingest.layout) = (&file.name, Vec::new(), None);
+            let before = (ingest.summary.records, ingest.summary.count(Fate::EmptyPrompt));
             read(file, &mut ingest)?;
+            let (rows, promptless) =
+                (ingest.summary.records - before.0, ingest.summary.count(Fate::EmptyPrompt) - before.1);
+            // The few rows left would be those whose answers begin alike by chance.
+            if 2 * promptless > rows && ingest.layout.as_ref().is_some_and(Layout::has_implicit_prompt) {
+                bad_input!(
+                    "{} has no prompt column, and the two sides share no start in {promptless} of its {rows} rows. \
+                     If it has one, name it in data.columns.prompt",
+                    file.name
+                );
+            }
             ingest
                 .summary
                 .layouts

@@ -1,5 +1,7 @@
 //! The ranges that a recipe's numbers must lie in.
 
+use std::path::PathBuf;
+
 use super::Recipe;
 use crate::error::{Result, bad_input};
 
@@ -7,6 +9,7 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
     let Recipe { model, data, train, optimizer, dpo, output, .. } = recipe;
     let positive = |number: f64| number.is_finite() && number > 0.0;
     let not_negative = |number: f64| number.is_finite() && number >= 0.0;
+    let is_named = |folder: &Option<PathBuf>| folder.as_ref().is_none_or(|path| !path.as_os_str().is_empty());
     let rules = [
         (!model.path.is_empty(), "model.path is required: a Hub id or a folder"),
         (!data.train.0.is_empty(), "data.train is required: the file to train on"),
@@ -32,7 +35,8 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         ),
         (positive(optimizer.epsilon), "optimizer.epsilon must be more than 0"),
         (positive(dpo.beta), "dpo.beta must be more than 0"),
-        (output.dir.as_ref().is_none_or(|dir| !dir.as_os_str().is_empty()), "output.dir must not be empty"),
+        (is_named(&output.dir), "output.dir must not be empty"),
+        (is_named(&output.cache_dir), "output.cache_dir must not be empty"),
     ];
     match rules.into_iter().find(|(holds, _)| !holds) {
         Some((_, rule)) => bad_input!("{rule}"),

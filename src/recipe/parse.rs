@@ -9,7 +9,7 @@ use crate::error::{Error, Result, bad_input};
 use crate::storage::read_text;
 
 pub(super) fn read(path: &Path, overrides: &[String]) -> Result<Recipe> {
-    let text = read_text(path)?;
+    let text = read_text(path)?.replace("\r\n", "\n").replace('\r', "\n");
     let mut table: Table = text.parse().map_err(|error| syntax_error(path, &text, &error))?;
     let mut written = Vec::new();
     for assignment in overrides {
@@ -29,9 +29,19 @@ pub(super) fn read(path: &Path, overrides: &[String]) -> Result<Recipe> {
         // A bare string may look like a number or a date, as in `--set output.dir=2024`.
         match written.iter().rposition(|(written, _)| *written == key) {
             Some(at) if reason.ends_with("string") => set(&mut table, &key, written.remove(at).1.into())?,
-            _ => bad_input!("{key}: {}", reason.replace("unknown variant", "unknown value")),
+            _ => bad_input!("{key}: {}", in_plain_words(reason)),
         }
     }
+}
+
+fn in_plain_words(reason: &str) -> String {
+    let words = [
+        ("unknown variant", "unknown value"),
+        ("expected usize", "expected a whole number, 0 or more"),
+        ("expected u64", "expected a whole number, 0 or more"),
+        ("expected f64", "expected a number"),
+    ];
+    words.iter().fold(reason.into(), |reason, (serdes, ours)| reason.replace(serdes, ours))
 }
 
 fn syntax_error(path: &Path, text: &str, error: &toml::de::Error) -> Error {
@@ -42,6 +52,8 @@ fn syntax_error(path: &Path, text: &str, error: &toml::de::Error) -> Error {
         ". Write paths with / or in 'single quotes'"
     } else if line.contains(['“', '”', '‘', '’']) {
         ". Use straight quotes"
+    } else if line.contains('\u{a0}') {
+        ". It has a no-break space: type an ordinary one"
     } else {
         ""
     };

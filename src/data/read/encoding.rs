@@ -24,7 +24,9 @@ pub(super) fn as_utf8(file: &DataFile, start: &[u8], sink: &mut dyn Sink) -> Res
         [0xff, 0xfe, ..] | [1..=0xff, 0, 1..=0xff, 0, ..] => Some(UTF_16LE),
         [0xfe, 0xff, ..] | [0, 1..=0xff, 0, 1..=0xff, ..] => Some(UTF_16BE),
         [0xef, 0xbb, 0xbf, ..] => None,
-        _ if start.contains(&0) => bad_input!("{} is not text, Parquet or Arrow", file.name),
+        _ if start.contains(&0) => {
+            bad_input!("{} has NUL bytes, so it is not text, and it is not Parquet or Arrow", file.name)
+        }
         _ => match open(&file.path).and_then(census).reading(name)? {
             Census { stray, in_sequences, .. } if stray <= in_sequences => None,
             // Western text has accents here and there. Other scripts have whole words of such bytes.

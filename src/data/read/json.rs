@@ -76,7 +76,10 @@ fn expect_end(name: &Path, text: &mut Text<impl BufRead>, closing: &[u8]) -> Res
     if rest.len() < closing.len() {
         bad_input!("{name}, line {line}: the file ends before its list does. Was it cut short?");
     } else if rest != closing && !(closing == b"]}" && rest.starts_with(b"],")) {
-        bad_input!("{name}, line {line}: expected a JSON object for each record, and nothing after the last");
+        let found = String::from_utf8_lossy(&rest);
+        bad_input!(
+            "{name}, line {line}: found `{found}` where a JSON object or the end of the file should be"
+        );
     }
     Ok(())
 }

@@ -143,6 +143,10 @@ impl Layout {
         self.parts().into_iter().map(|(_, column)| column.clone()).collect()
     }
 
+    pub fn has_implicit_prompt(&self) -> bool {
+        matches!(self.shape, Shape::Pair { prompt: None, .. })
+    }
+
     /// The column of the first or second answer.
     pub fn answer_column(&self, side: usize) -> Option<&String> {
         self.parts().into_iter().filter(|(part, _)| *part != "prompt").nth(side).map(|(_, column)| column)

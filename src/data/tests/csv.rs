@@ -141,6 +141,10 @@ fn cut_off_messages_are_refused_and_other_json_is_text() {
 #[test]
 fn a_prompt_under_an_unknown_header_is_not_passed_over() {
     let file = "Task,chosen,rejected\nName the capital of Peru,The capital is Lima,The capital is Rome\n";
+    assert_refused(
+        Bench::new().read("none.csv", "chosen,rejected\nSix,Some\nYes,No\n1,2\n"),
+        &["no prompt column"],
+    );
     assert_refused(Bench::new().read("task.csv", file), &[r#"data.columns = { prompt = "Task" }"#]);
     assert_eq!(Bench::new().with("columns.chosen = 'chosen'").read("task.csv", file).unwrap().len(), 1);
 }
