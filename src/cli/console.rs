@@ -50,7 +50,7 @@ impl Console {
     }
 
     fn begin(&self, name: &str, done: u64) -> Task {
-        let style = ProgressStyle::with_template("{prefix} [{bar:24}] {wide_msg}")
+        let style = ProgressStyle::with_template("{prefix} [{bar:14}] {wide_msg}")
             .unwrap_or(ProgressStyle::default_bar());
         let bar =
             || ProgressBar::no_length().with_style(style.progress_chars("=> ")).with_prefix(name.to_owned());

@@ -78,10 +78,13 @@ fn stock_templates_score_both_answers_and_no_question() {
         }
         let text = bench.marked(read).remove(0);
         let scored: Vec<_> = text.split('⟦').skip(1).map(|part| part.split_once('⟧').unwrap().0).collect();
-        // Some templates end an answer with the user's token, and have no other.
-        let ends_with_user = template["renderings"][1].as_str().unwrap().ends_with("<|user|>");
+        // In some templates the assistant itself writes the word, to address the user or to end its turn.
+        let [asked, answered] = [0, 1].map(|index| template["renderings"][index].as_str().unwrap());
+        let own_words = answered.strip_prefix(asked).or(answered.split("It is 4").last()).unwrap();
         let is_answer = |part: &str, answer| {
-            part.contains(answer) && !part.contains('#') && (ends_with_user || !part.contains("user"))
+            part.contains(answer)
+                && !part.contains('#')
+                && part.matches("user").count() <= own_words.matches("user").count()
         };
         assert!(
             scored.len() == 2 && is_answer(scored[0], "^2^") && is_answer(scored[1], "^4^"),
