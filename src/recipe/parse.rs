@@ -6,10 +6,10 @@ use toml::{Table, Value};
 
 use super::Recipe;
 use crate::error::{Error, Result, bad_input};
-use crate::storage::read_text;
+use crate::storage::{read_text, with_newlines};
 
 pub(super) fn read(path: &Path, overrides: &[String]) -> Result<Recipe> {
-    let text = read_text(path)?.replace("\r\n", "\n").replace('\r', "\n");
+    let text = with_newlines(&read_text(path)?);
     let mut table: Table = text.parse().map_err(|error| syntax_error(path, &text, &error))?;
     let mut written = Vec::new();
     for assignment in overrides {

@@ -26,6 +26,11 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     Ok(text.into_owned())
 }
 
+/// Every kind of line end as `\n`.
+pub(crate) fn with_newlines(text: &str) -> String {
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?).reading(path)
 }

@@ -46,9 +46,7 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
             && bytes < BYTES_IN_A_BATCH
             && let Some(mut frame) = frames.next().transpose().reading(name)?
         {
-            if let Some(fault) =
-                frame.fault.as_ref().filter(|fault| frame.spans_lines && fault.contains("quote"))
-            {
+            if let Some(fault) = frame.fault.as_ref().filter(|_| frame.may_hide_rows) {
                 // There is no telling how many rows the quote has swallowed, or where the next one begins.
                 let records = records(batch, &names).reading(name)?;
                 sink.take(Batch { columns: names.clone(), records, has_lines: true })?;

@@ -16,8 +16,8 @@ pub(super) struct Dialect {
 
 pub(super) struct Frame {
     pub line: u64,
-    /// A quoted field holds a line end, with more text after it.
-    pub spans_lines: bool,
+    /// Its fault lies in its quoting or length and it spans lines, so it may have swallowed other rows.
+    pub may_hide_rows: bool,
     /// Comma-separated, quoted fields and a newline.
     pub bytes: Vec<u8>,
     pub fields: usize,
@@ -49,8 +49,8 @@ pub(super) fn next_frame(text: &mut Text<impl BufRead>, dialect: Dialect) -> io:
 
 fn frame(text: &mut Text<impl BufRead>, dialect: Dialect) -> io::Result<Frame> {
     let mut frame =
-        Frame { line: text.line, spans_lines: false, bytes: vec![b'"'], fields: 0, filled: 0, fault: None };
-    let (mut state, mut filled) = (State::FieldStart, false);
+        Frame { line: text.line, may_hide_rows: false, bytes: vec![b'"'], fields: 0, filled: 0, fault: None };
+    let (mut state, mut filled, mut spans_lines) = (State::FieldStart, false, false);
     loop {
         let byte = text.next()?;
         if frame.bytes.len() > LONGEST_RECORD {
@@ -60,7 +60,7 @@ fn frame(text: &mut Text<impl BufRead>, dialect: Dialect) -> io::Result<Frame> {
         let ends_record = matches!(byte, None | Some(b'\n'));
         if state == State::Quoted && byte.is_none() {
             frame.fault = Some("the file ends inside a quote that opens in this row".into());
-            return Ok(frame);
+            break;
         }
         if state != State::Quoted && (ends_record || byte == Some(dialect.delimiter)) {
             frame.fields += 1;
@@ -89,7 +89,7 @@ fn frame(text: &mut Text<impl BufRead>, dialect: Dialect) -> io::Result<Frame> {
             }
         };
         if is_content {
-            frame.spans_lines |= text.line > frame.line && byte != b'\n';
+            spans_lines |= text.line > frame.line && byte != b'\n';
             filled |= !byte.is_ascii_whitespace();
             frame.bytes.push(byte);
             if byte == b'"' {
@@ -97,6 +97,7 @@ fn frame(text: &mut Text<impl BufRead>, dialect: Dialect) -> io::Result<Frame> {
             }
         }
     }
+    frame.may_hide_rows = spans_lines && frame.fault.is_some();
     if frame.fault.is_none() && (std::str::from_utf8(&frame.bytes).is_err() || frame.bytes.contains(&0)) {
         frame.fault = Some("the row has bytes that are not UTF-8 text, unlike the rest of the file".into());
     }

@@ -12,6 +12,7 @@ use serde_json::Map;
 
 use super::python;
 use crate::data::rows::Message;
+use crate::storage::with_newlines;
 
 /// Instructions that one rendering may run. Real templates need a few hundred for each message.
 const FUEL: u64 = 20_000_000;
@@ -58,7 +59,7 @@ impl ChatTemplate {
             sources.iter().filter(|(name, _)| ["default", "tool_use"].contains(&name.as_str()))
         {
             // Jinja reads every kind of line end as a newline.
-            let source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
+            let source = without_generation_tags(&with_newlines(source));
             environment.add_template_owned(name.clone(), source).map_err(|error| describe(&error))?;
         }
         Ok(Self { environment, has_tool_variant: sources.contains_key("tool_use") })
