@@ -21,8 +21,8 @@ test: $(FIXTURES)/.made
 lint: setup
 	cargo fmt --check
 	cargo clippy --release --locked --all-targets -- -D warnings
-	$(VENV)/bin/ruff check scripts
-	$(VENV)/bin/ruff format --check scripts
+	$(VENV)/bin/ruff check scripts tests
+	$(VENV)/bin/ruff format --check scripts tests
 	$(VENV)/bin/mypy
 
 $(VENV)/bin/pip:

@@ -3,9 +3,11 @@
 import argparse
 import csv
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 SIDES = ("chosen", "rejected")
@@ -18,10 +20,8 @@ def read(path: str) -> list[dict[str, str]]:
 
 @torch.no_grad()
 def score(name: str, dtype: Any, rows: list[dict[str, str]]) -> list[float]:
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=dtype),
-        AutoTokenizer.from_pretrained(name),
-    )
+    loader = AutoPeftModelForCausalLM if Path(name, "adapter_config.json").exists() else AutoModelForCausalLM
+    model, tokenizer = loader.from_pretrained(name, dtype=dtype), AutoTokenizer.from_pretrained(name)
     sums = []
     for row in rows:
         question = [{"role": "user", "content": row["prompt"]}]
@@ -43,7 +43,7 @@ def errors(sums: list[float], exact: list[float]) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("model", help="a model, or an adapter that PEFT loads")
     parser.add_argument("data", help="a CSV file with the columns prompt, chosen and rejected")
     parser.add_argument("scores", nargs="+", help="CSV files from zrl logprobs")
     parser.add_argument("--bf16", action="store_true", help="also show the error of transformers' own bf16")

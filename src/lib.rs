@@ -32,6 +32,7 @@ mod objective;
 mod ops;
 mod recipe;
 mod report;
+mod serve;
 mod storage;
 #[cfg(test)]
 mod testing;
@@ -42,7 +43,7 @@ pub use data::Pack;
 pub use engine::{AdamW, Counters, Engine, EngineOptions, LogProbs, Model, Placement};
 pub use error::{Error, Result};
 pub use model::ModelSource;
-pub use recipe::{DeviceChoice, Dtype, Method, Precision, Sharding};
+pub use recipe::{DeviceChoice, Dtype, Method, Offload, Precision, Sharding};
 pub use report::{Reporter, Silent};
 /// The tensors that a loss is written with.
 pub use tch::Tensor;

@@ -43,14 +43,31 @@ pub(super) enum Command {
     },
     /// Show what will be trained on, loading no weights
     Data(Inspection),
-    /// Write a checkpoint as a folder that transformers loads
+    /// Train adapters on one resident base, over HTTP
+    #[command(
+        after_help = "Set ZRL_API_KEY to require it as a bearer token. Listening beyond loopback needs one."
+    )]
+    Serve {
+        #[command(flatten)]
+        job: Job,
+        /// Port 0 takes any that is free
+        #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:8080")]
+        listen: String,
+    },
+    /// Write a checkpoint or a merged adapter as a Hugging Face folder
     Export {
-        /// A checkpoint, or a run's folder for its latest one
+        /// A checkpoint, an adapter, or a run's folder for its latest checkpoint
         checkpoint: PathBuf,
+        /// Add the adapter into its base, for a whole model
+        #[arg(long)]
+        merge: bool,
+        /// The base model, if it is no longer where the run found it
+        #[arg(long, value_name = "MODEL")]
+        base: Option<String>,
         /// A new or empty folder
         #[arg(long, value_name = "DIR")]
         output: PathBuf,
-        /// auto is the precision that the run computed in
+        /// auto is the run's precision, the base's type for a merged adapter, and fp32 for an adapter
         #[arg(long, value_enum, default_value = "auto")]
         dtype: DtypeFlag,
         /// The largest weights file [default: 5GB]
@@ -74,6 +91,10 @@ pub(super) struct Job {
 impl Job {
     pub fn recipe(&self) -> Result<Recipe> {
         Recipe::load(&self.recipe, &self.set)
+    }
+
+    pub fn recipe_without_data(&self) -> Result<Recipe> {
+        Recipe::load_without_data(&self.recipe, &self.set)
     }
 }
 

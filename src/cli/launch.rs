@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, getppid, kill_process, set_parent_process_death_signal};
 
+use super::console::{print_error, print_line};
 use super::{DONE, STOPPED, signals};
 use crate::error::{Error, Result};
 use crate::torch::{Store, World, usable_cores};
@@ -46,17 +48,59 @@ impl Drop for Ranks {
 
 /// Returns the job's exit status. A rank that fails has printed the reason itself.
 pub(super) fn launch(count: usize, timeout: Duration, can_stop: bool) -> Result<u8> {
-    let failure = |error: io::Error| Error::Failure(format!("cannot run the ranks: {error}"));
     let stop = Arc::new(AtomicBool::new(false));
     if can_stop {
         signals::listen(stop.clone(), true)?;
     }
+    let (store, port) = rendezvous(timeout)?;
+    run_ranks(count, &store, port, None, &stop)
+}
+
+/// Runs a server's ranks, and starts them again whenever they fail after having started well.
+///
+/// The listener outlives them, so clients wait through a restart and are not refused.
+pub(super) fn supervise(count: usize, timeout: Duration, listener: TcpListener) -> Result<u8> {
+    let stop = Arc::new(AtomicBool::new(false));
+    signals::listen(stop.clone(), true)?;
+    loop {
+        let (store, port) = rendezvous(timeout)?;
+        match run_ranks(count, &store, port, Some(&listener), &stop) {
+            Ok(DONE | STOPPED) => return Ok(DONE),
+            ended if stop.load(Ordering::Relaxed) || !World::was_ready(&store) => return ended,
+            ended => drop(ended.map_err(|error| print_error(&error))),
+        }
+        print_line("starting the ranks again");
+    }
+}
+
+/// Rank 0 gets the launcher's listener as its standard input.
+pub(super) fn inherited_listener() -> Result<TcpListener> {
+    io::stdin().as_fd().try_clone_to_owned().map(TcpListener::from).map_err(failure)
+}
+
+fn rendezvous(timeout: Duration) -> Result<(Store, u16)> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failure)?;
     let port = listener.local_addr().map_err(failure)?.port();
-    let store = Store::serve(listener, timeout)?;
+    Ok((Store::serve(listener, timeout)?, port))
+}
+
+fn failure(error: io::Error) -> Error {
+    Error::Failure(format!("cannot run the ranks: {error}"))
+}
+
+fn run_ranks(
+    count: usize,
+    store: &Store,
+    port: u16,
+    listener: Option<&TcpListener>,
+    stop: &AtomicBool,
+) -> Result<u8> {
     let mut ranks = Ranks(Vec::new());
     for rank in 0..count {
-        ranks.0.push(spawn(rank, count, port).map_err(failure)?);
+        let listener =
+            listener.filter(|_| rank == 0).map(TcpListener::try_clone).transpose().map_err(failure)?;
+        let input = listener.map_or(Stdio::null(), |listener| OwnedFd::from(listener).into());
+        ranks.0.push(spawn(rank, count, port, input).map_err(failure)?);
     }
 
     let (mut told, mut failed) = (false, None);
@@ -67,7 +111,7 @@ pub(super) fn launch(count: usize, timeout: Duration, can_stop: bool) -> Result<
             ends.iter().enumerate().find_map(|(rank, end)| Some((rank, (*end)?.signal()?)))
         {
             // Ctrl-C reaches ranks that are still starting, and have nothing to save.
-            return if stop.load(Ordering::Relaxed) && !World::has_joined(&store, rank) {
+            return if stop.load(Ordering::Relaxed) && !World::has_joined(store, rank) {
                 Ok(STOPPED)
             } else {
                 Err(killed(rank, signal))
@@ -83,15 +127,15 @@ pub(super) fn launch(count: usize, timeout: Duration, can_stop: bool) -> Result<
             _ => std::thread::sleep(POLL),
         }
         // One rank's wish to stop reaches them all. It catches signals by the time that it has joined.
-        if !told && stop.load(Ordering::Relaxed) && ends[0].is_none() && World::has_joined(&store, 0) {
+        if !told && stop.load(Ordering::Relaxed) && ends[0].is_none() && World::has_joined(store, 0) {
             told = kill_process(Pid::from_child(&ranks.0[0]), Signal::USR1).is_ok();
         }
     }
 }
 
-fn spawn(rank: usize, count: usize, port: u16) -> io::Result<Child> {
+fn spawn(rank: usize, count: usize, port: u16, input: Stdio) -> io::Result<Child> {
     let mut command = Command::new(std::env::current_exe()?);
-    command.args(std::env::args_os().skip(1)).stdin(Stdio::null());
+    command.args(std::env::args_os().skip(1)).stdin(input);
     for (name, number) in
         [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count)]
     {

@@ -8,19 +8,21 @@ mod signals;
 mod watch;
 
 use std::io::Write;
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 use clap::Parser;
 
-use args::{Cli, Command, Job};
+use args::{Cli, Command, Job, Training};
 use console::Console;
 use watch::Watch;
 
 use crate::error::{Error, Result};
 use crate::recipe::{Method, Recipe};
+use crate::serve::{self, API_KEY, Door};
 use crate::torch::{Seat, World, share_cores, visible_gpus};
-use crate::train::{self, Metrics, Outcome};
+use crate::train::{self, ExportRequest, Metrics, Outcome};
 
 const DONE: u8 = 0;
 /// `EX_TEMPFAIL`, which schedulers take as a wish to be run again.
@@ -54,68 +56,110 @@ fn exit(status: u8) -> ! {
 }
 
 fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
-    let (job, method) = match command {
-        Command::Export { checkpoint, output, dtype, shard_size } => {
-            let shard_bytes = shard_size.map_or(crate::model::SHARD_BYTES, |size| size.as_u64() as usize);
-            return train::export_checkpoint(
-                checkpoint,
-                output,
-                (*dtype).into(),
-                shard_bytes,
-                &Console::new(true),
-            )
-            .map(|()| DONE);
+    match command {
+        Command::Dpo(training) => run_training(training, Method::Dpo, watch),
+        Command::Sft(training) => run_training(training, Method::Sft, watch),
+        Command::Logprobs { job, output } => {
+            on_ranks(job, job.recipe()?, Manner::Plain, watch, |world, recipe, console| {
+                train::write_logprobs(world, &recipe, output, console).map(|()| (DONE, String::new()))
+            })
         }
-        Command::Data(request) => return inspect::show(request).map(|()| DONE),
-        Command::Dpo(training) => (&training.job, Some((Method::Dpo, training.overwrite))),
-        Command::Sft(training) => (&training.job, Some((Method::Sft, training.overwrite))),
-        Command::Logprobs { job, .. } | Command::Eval { job, .. } => (job, None),
-    };
-    let recipe = job.recipe()?;
-    let seat = match placement(job, &recipe)? {
-        Placement::Rank(seat) => seat,
-        Placement::Launcher(ranks) => return launch::launch(ranks, recipe.train.timeout.0, method.is_some()),
+        Command::Eval { job, json } => {
+            on_ranks(job, job.recipe()?, Manner::Plain, watch, |world, recipe, console| {
+                let metrics = train::evaluate(world, &recipe, console)?;
+                Ok((
+                    DONE,
+                    if *json { format!("{}\n", serde_json::Value::from(metrics)) } else { table(&metrics) },
+                ))
+            })
+        }
+        Command::Serve { job, listen } => {
+            let (recipe, door) =
+                (job.recipe_without_data()?, Door::new(listen, std::env::var(API_KEY).ok())?);
+            serve::check_recipe(&recipe)?;
+            on_ranks(job, recipe, Manner::Serves(&door), watch, |world, recipe, console| {
+                let open = || {
+                    if launch::started_this_process() { launch::inherited_listener() } else { door.open() }
+                };
+                serve::serve(world, &recipe, &door, open, console).map(|()| (DONE, String::new()))
+            })
+        }
+        Command::Data(request) => inspect::show(request).map(|()| DONE),
+        Command::Export { checkpoint, output, merge, base, dtype, shard_size } => {
+            let request = ExportRequest {
+                from: checkpoint,
+                target: output,
+                merge: *merge,
+                base: base.as_deref(),
+                dtype: (*dtype).into(),
+                shard_bytes: shard_size.map_or(crate::model::SHARD_BYTES, |size| size.as_u64() as usize),
+            };
+            train::export(&request, &Console::new(true)).map(|()| DONE)
+        }
+    }
+}
+
+fn run_training(
+    Training { job, overwrite }: &Training,
+    method: Method,
+    watch: &mut Option<Watch>,
+) -> Result<u8> {
+    on_ranks(job, job.recipe()?, Manner::Saves, watch, |world, recipe, console| {
+        let ending = train::train(world, method, recipe, *overwrite, None, console)?;
+        let metrics = table(&ending.evaluation.unwrap_or_default());
+        Ok(match ending.outcome {
+            Outcome::Stopped => (STOPPED, String::new()),
+            Outcome::Finished => (DONE, format!("model: {}\n{metrics}", ending.model.display())),
+        })
+    })
+}
+
+/// How a command's ranks are started and stopped.
+#[derive(Clone, Copy)]
+enum Manner<'door> {
+    Plain,
+    /// A signal makes them save and stop.
+    Saves,
+    /// The same, and they are started again if they fail.
+    Serves(&'door Door),
+}
+
+/// Starts the ranks, or does `work` as one of them. It returns the exit status and what to print.
+fn on_ranks(
+    job: &Job,
+    recipe: Recipe,
+    manner: Manner,
+    watch: &mut Option<Watch>,
+    work: impl FnOnce(&World, Recipe, &Console) -> Result<(u8, String)>,
+) -> Result<u8> {
+    let (timeout, saves) = (recipe.train.timeout.0, !matches!(manner, Manner::Plain));
+    let seat = match (placement(job, &recipe)?, manner) {
+        (Placement::Rank(seat), _) => seat,
+        (Placement::Local(ranks), Manner::Serves(door)) => {
+            return launch::supervise(ranks, timeout, door.open()?);
+        }
+        (Placement::Local(1), _) => Seat::alone(),
+        (Placement::Local(ranks), _) => return launch::launch(ranks, timeout, saves),
     };
     let console = Console::new(seat.rank == 0);
-    if method.is_some() {
+    if saves {
         signals::listen(console.stop_flag(), seat.rank == 0 && !launch::started_this_process())?;
     }
     share_cores(seat.local_size);
-    let world = World::join(seat, recipe.train.timeout.0)?;
-    *watch = Watch::start(&world, recipe.train.timeout.0)?;
-
-    let (status, result) = match (command, method) {
-        (Command::Logprobs { output, .. }, _) => {
-            train::write_logprobs(&world, &recipe, output, &console).map(|()| (DONE, String::new()))?
-        }
-        (Command::Eval { json, .. }, _) => {
-            let metrics = train::evaluate(&world, &recipe, &console)?;
-            (DONE, if *json { format!("{}\n", serde_json::Value::from(metrics)) } else { table(&metrics) })
-        }
-        (_, Some((method, overwrite))) => match train::train(&world, method, recipe, overwrite, &console)? {
-            ending if ending.outcome == Outcome::Stopped => (STOPPED, String::new()),
-            ending => (
-                DONE,
-                format!(
-                    "model: {}\n{}",
-                    ending.model.display(),
-                    table(&ending.evaluation.unwrap_or_default())
-                ),
-            ),
-        },
-        _ => (DONE, String::new()),
-    };
+    // It is never dropped: rank 0 may hold the store, which the others could still be reading.
+    let world = ManuallyDrop::new(World::join(seat, timeout)?);
+    *watch = Watch::start(&world, timeout)?;
+    let (status, result) = work(&world, recipe, &console)?;
     if world.rank() == 0 {
         console::print_result(|out| out.write_all(result.as_bytes()))?;
     }
-    // Rank 0 may hold the store, which the others could still be reading.
-    std::mem::forget(world);
     Ok(status)
 }
 
 enum Placement {
     Rank(Seat),
-    Launcher(usize),
+    /// This many ranks are to run on this machine.
+    Local(usize),
 }
 
 /// `--ranks` overrides a launcher's environment, unless that launcher is zrl itself.
@@ -129,10 +173,7 @@ fn placement(job: &Job, recipe: &Recipe) -> Result<Placement> {
         return Ok(Placement::Rank(seat));
     }
     let gpus = visible_gpus(recipe.train.device)?;
-    Ok(match job.ranks.map_or(gpus, usize::from) {
-        0 | 1 => Placement::Rank(Seat::alone()),
-        ranks => Placement::Launcher(ranks),
-    })
+    Ok(Placement::Local(job.ranks.map_or(gpus, usize::from).max(1)))
 }
 
 /// Reward accuracy comes last, as the figure that people look for.

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use crate::error::{Result, bad_input};
 
 /// What one rank computes on in one pass. It has no padding, and may be empty.
@@ -83,6 +85,20 @@ impl Pack {
             self.keys.extend(path);
         }
         Ok(())
+    }
+
+    /// A hash of each token with all that comes before it, which is the same in any pack.
+    pub(crate) fn token_hashes(&self, seed: u64) -> Vec<u64> {
+        let mut hashes: Vec<u64> = Vec::with_capacity(self.tokens.len());
+        for Segment { tokens, keys } in &self.segments {
+            let ancestors = &self.keys[keys.start..keys.end - tokens.len()];
+            let mut hash = ancestors.last().map_or(seed, |&parent| hashes[parent as usize]);
+            for token in &self.tokens[tokens.clone()] {
+                hash = xxh3_64_with_seed(&token.to_le_bytes(), hash);
+                hashes.push(hash);
+            }
+        }
+        hashes
     }
 
     pub(crate) fn largest_token(&self) -> Option<u32> {

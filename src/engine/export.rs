@@ -2,28 +2,40 @@
 
 use std::path::Path;
 
-use tch::Kind;
+use tch::{Kind, Tensor};
 
+use super::layout::windows;
 use super::{Engine, Model};
-use crate::error::Result;
-use crate::model::{Exporter, SHARD_BYTES};
+use crate::error::{Result, bad_input};
+use crate::model::{Blueprint, Exporter, SHARD_BYTES};
 use crate::recipe::Dtype;
 
 impl Engine {
-    /// Writes a new folder that transformers loads. It reads only weights, so it may come between any two passes.
+    /// Writes a new folder that transformers loads, or PEFT if the model has an adapter. It reads only weights, so
+    /// it may come between any two passes.
     pub fn export(&mut self, model: &Model, folder: &Path, dtype: Dtype) -> Result<()> {
         self.check(model)?;
-        let kind = kind_of(dtype).unwrap_or(self.compute.kind);
-        let begin = || Exporter::begin(folder, &model.blueprint.params, &model.companions, kind, SHARD_BYTES);
+        let blueprint = &model.blueprint;
+        let (params, kind) =
+            (blueprint.exported().collect::<Vec<_>>(), export_kind(blueprint, dtype, self.compute.kind));
+        let begin = || Exporter::begin(folder, &params, &model.companions, kind, SHARD_BYTES);
         let exporter = self.group.agree((self.group.rank == 0).then(begin).transpose())?;
-        for (unit, state) in model.layout.units.iter().zip(&model.units) {
-            let shard = state.exact().f_to_kind(kind)?;
-            let whole =
-                if model.layout.replicated { shard } else { self.group.all_gather(&shard)?.wait()? };
+        for unit in model.units.iter().filter(|unit| unit.layout.class.of_adapter == blueprint.has_adapter())
+        {
+            if unit.layout.class.quantized {
+                bad_input!("quantised weights are not exported");
+            }
+            let shard = Tensor::f_empty([unit.exact().len() as i64], (kind, self.compute.device))?;
+            for window in windows(shard.numel()) {
+                shard
+                    .f_narrow(0, window.start as i64, window.len() as i64)?
+                    .f_copy_(&unit.exact().read(window)?)?;
+            }
+            let whole = if unit.layout.replicated { shard } else { self.group.all_gather(&shard)?.wait()? };
             let written = exporter.iter().try_for_each(|exporter| {
-                unit.params.iter().try_for_each(|(id, place)| {
+                unit.layout.params.iter().try_for_each(|(id, place)| {
                     let values = whole.f_narrow(0, place.start as i64, place.len() as i64)?;
-                    exporter.write(&model.blueprint.params[id.0], &values)
+                    exporter.write(&blueprint.params[id.0], &values)
                 })
             });
             self.group.agree(written)?;
@@ -32,7 +44,12 @@ impl Engine {
     }
 }
 
-/// `None` for the compute precision.
+/// An adapter is small, so it keeps its masters' precision unless told otherwise, as in PEFT.
+pub(crate) fn export_kind(blueprint: &Blueprint, dtype: Dtype, computed_in: Kind) -> Kind {
+    kind_of(dtype).unwrap_or(if blueprint.has_adapter() { Kind::Float } else { computed_in })
+}
+
+/// `None` for `auto`.
 pub(crate) fn kind_of(dtype: Dtype) -> Option<Kind> {
     match dtype {
         Dtype::Auto => None,

@@ -2,15 +2,19 @@
 
 use std::ops::Range;
 
-use crate::model::Blueprint;
-use crate::ops::ParamId;
-use crate::recipe::{ModelSettings, PERSIST_BELOW, Sharding};
+use tch::Kind;
+
+use crate::model::{Blueprint, Param};
+use crate::ops::{ParamId, nf4};
+use crate::recipe::{ModelSettings, Offload, PERSIST_BELOW, Sharding};
 
 /// In elements: 16 bytes of the narrowest type.
 const ALIGNMENT: usize = 8;
+/// The most elements that are read, converted or written at once. It is a multiple of a quantised block.
+pub(super) const WINDOW: usize = 1 << 22;
 
 /// Where one model's parameters live.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Placement {
     /// Whether the ranks share the model or each hold all of it.
@@ -19,28 +23,55 @@ pub struct Placement {
     pub persist_below: usize,
     /// Whole units stay gathered too, up to this many bytes.
     pub persist_budget: u64,
+    /// Where the weights that do not stay gathered are kept, and their gradients.
+    pub offload: Offload,
+    /// Where master weights and AdamW's moments are kept. If offloaded, they are updated on the host.
+    pub optimizer_offload: Offload,
 }
 
 impl Default for Placement {
     fn default() -> Self {
-        Self { sharding: Sharding::Full, persist_below: PERSIST_BELOW, persist_budget: 0 }
+        Self {
+            sharding: Sharding::Full,
+            persist_below: PERSIST_BELOW,
+            persist_budget: 0,
+            offload: Offload::None,
+            optimizer_offload: Offload::None,
+        }
     }
 }
 
 impl Placement {
     pub(crate) fn of(settings: &ModelSettings) -> Self {
-        let ModelSettings { sharding, persist_below, persist_budget, .. } = *settings;
-        Self { sharding, persist_below, persist_budget: persist_budget.0 }
+        let ModelSettings { sharding, persist_below, persist_budget, offload, .. } = *settings;
+        Self { sharding, persist_below, persist_budget: persist_budget.0, offload, ..Self::default() }
     }
 }
 
-/// Parameters that travel together, as one flat buffer.
-#[derive(Default)]
-pub(super) struct Unit {
+/// Parameters share a unit only if they agree in all of this.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Class {
+    /// The first stage that reads them. Small parameters of all stages go together, and have none.
+    pub stage: Option<usize>,
+    pub trained: bool,
+    pub quantized: bool,
+    pub of_adapter: bool,
+}
+
+/// Parameters that travel together, as one flat buffer. Lengths and places count parameters' elements.
+pub(super) struct Layout {
+    pub class: Class,
     pub params: Vec<(ParamId, Range<usize>)>,
     /// Padded at the tail, so that it splits into equal, aligned shards.
     pub len: usize,
+    /// Of the buffer.
+    pub kind: Kind,
     pub persistent: bool,
+    pub replicated: bool,
+    pub offload: Offload,
+    pub optimizer_offload: Offload,
+    shards: usize,
+    own_shard: usize,
 }
 
 /// The part of a parameter that lies in this rank's shard.
@@ -48,84 +79,139 @@ pub(super) struct Piece {
     pub param: ParamId,
     /// Of the flattened parameter.
     pub elements: Range<usize>,
-    pub start_in_shard: usize,
+    pub in_shard: Range<usize>,
 }
 
-pub(super) struct Layout {
-    pub units: Vec<Unit>,
-    /// The units that each stage reads.
-    pub stage_units: Vec<Vec<usize>>,
-    /// The unit that holds the small parameters of all stages.
-    pub small_unit: Option<usize>,
-    pub replicated: bool,
-    shards: usize,
-    own_shard: usize,
+/// All that a layout depends on beside the model.
+#[derive(Clone, Copy)]
+pub(super) struct Setting<'placement> {
+    pub placement: &'placement Placement,
+    pub trains: bool,
+    pub kind: Kind,
+    pub rank: usize,
+    pub ranks: usize,
 }
 
 impl Layout {
-    /// A parameter goes into the unit of the first stage that reads it, unless it is small.
-    pub fn new(
-        blueprint: &Blueprint,
-        placement: &Placement,
-        element_bytes: usize,
-        rank: usize,
-        ranks: usize,
-    ) -> Self {
+    /// The units of those parameters that are `wanted`.
+    pub fn of_model(blueprint: &Blueprint, wanted: impl Fn(&Param) -> bool, setting: Setting) -> Vec<Self> {
+        let mut units: Vec<Self> = Vec::new();
+        for (index, param) in blueprint.params.iter().enumerate().filter(|(_, param)| wanted(param)) {
+            let class = Class {
+                stage: (param.len() > setting.placement.persist_below).then_some(param.stage),
+                trained: setting.trains && !param.frozen,
+                quantized: param.quantized,
+                of_adapter: param.is_adapter(),
+            };
+            let home = units.iter().rposition(|unit| unit.class == class).unwrap_or_else(|| {
+                units.push(Self::empty(class, setting));
+                units.len() - 1
+            });
+            let unit = &mut units[home];
+            unit.params.push((ParamId(index), unit.len..unit.len + param.len()));
+            unit.len += param.len().next_multiple_of(unit.alignment());
+        }
+        let mut budget = setting.placement.persist_budget;
+        for unit in &mut units {
+            let bytes = unit.bytes(unit.len) as u64;
+            if unit.class.stage.is_some() && bytes <= budget {
+                (unit.persistent, unit.offload) = (true, Offload::None);
+                budget -= bytes;
+            }
+            unit.len = unit.len.next_multiple_of(unit.alignment() * unit.shards);
+        }
+        units
+    }
+
+    fn empty(class: Class, Setting { placement, kind, rank, ranks, .. }: Setting) -> Self {
         let replicated = placement.sharding == Sharding::Replicated;
         let (own_shard, shards) = if replicated { (0, 1) } else { (rank, ranks) };
-        let (mut units, mut small_unit) = (Vec::<Unit>::new(), None);
-        let mut homes = vec![None; blueprint.params.len()];
-        let mut stage_units = Vec::new();
-        for (_, params) in &blueprint.stages {
-            let (mut own_unit, mut read) = (None, Vec::new());
-            for &id in params {
-                let home = *homes[id.0].get_or_insert_with(|| {
-                    let len = blueprint.params[id.0].len();
-                    let home = if len <= placement.persist_below { &mut small_unit } else { &mut own_unit };
-                    let home = *home.get_or_insert(units.len());
-                    units.resize_with(units.len().max(home + 1), Unit::default);
-                    let unit = &mut units[home];
-                    unit.params.push((id, unit.len..unit.len + len));
-                    unit.len += len.next_multiple_of(ALIGNMENT);
-                    home
-                });
-                if !read.contains(&home) {
-                    read.push(home);
-                }
-            }
-            stage_units.push(read);
+        // An adapter is too small for offloading to repay its traffic.
+        let offload =
+            if class.stage.is_none() || class.of_adapter { Offload::None } else { placement.offload };
+        Self {
+            class,
+            params: Vec::new(),
+            len: 0,
+            kind: if class.quantized { Kind::Uint8 } else { kind },
+            persistent: class.stage.is_none() || (replicated && offload == Offload::None),
+            replicated,
+            offload,
+            optimizer_offload: placement.optimizer_offload,
+            shards,
+            own_shard,
         }
-        let mut budget = placement.persist_budget;
-        for (index, unit) in units.iter_mut().enumerate() {
-            let bytes = (unit.len * element_bytes) as u64;
-            let is_small = small_unit == Some(index);
-            unit.persistent = replicated || is_small || bytes <= budget;
-            if unit.persistent && !is_small {
-                budget = budget.saturating_sub(bytes);
-            }
-            unit.len = unit.len.next_multiple_of(ALIGNMENT * shards);
-        }
-        Self { units, stage_units, small_unit, replicated, shards, own_shard }
     }
 
-    pub fn shard_len(&self, unit: usize) -> usize {
-        self.units[unit].len / self.shards
+    fn alignment(&self) -> usize {
+        if self.class.quantized { nf4::BLOCK } else { ALIGNMENT }
     }
 
-    /// Whether a unit's shard is all of it.
+    /// The buffer's elements that hold this many of the parameters'.
+    pub fn stored(&self, elements: usize) -> usize {
+        if self.class.quantized { elements.div_ceil(nf4::BLOCK) * nf4::BLOCK_BYTES } else { elements }
+    }
+
+    pub fn bytes(&self, elements: usize) -> usize {
+        self.stored(elements) * self.kind.elt_size_in_bytes()
+    }
+
+    pub fn shard_len(&self) -> usize {
+        self.len / self.shards
+    }
+
+    /// Whether the shard is all of it.
     pub fn is_whole(&self) -> bool {
         self.shards == 1
     }
 
-    pub fn pieces(&self, unit: usize) -> impl Iterator<Item = Piece> {
-        let shard = self.own_shard * self.shard_len(unit)..(self.own_shard + 1) * self.shard_len(unit);
-        self.units[unit].params.iter().filter_map(move |(param, place)| {
-            let (start, end) = (place.start.max(shard.start), place.end.min(shard.end));
+    /// In fp32 passes the shard is its own master.
+    pub fn has_master(&self) -> bool {
+        self.class.trained && self.kind != Kind::Float
+    }
+
+    pub fn pieces(&self) -> impl Iterator<Item = Piece> {
+        self.pieces_in(0..self.shard_len())
+    }
+
+    /// Those in a part of the shard.
+    pub fn pieces_in(&self, part: Range<usize>) -> impl Iterator<Item = Piece> {
+        let shard_start = self.own_shard * self.shard_len();
+        self.params.iter().filter_map(move |(param, place)| {
+            let (start, end) =
+                (place.start.max(shard_start + part.start), place.end.min(shard_start + part.end));
             (start < end).then(|| Piece {
                 param: *param,
                 elements: start - place.start..end - place.start,
-                start_in_shard: start - shard.start,
+                in_shard: start - shard_start..end - shard_start,
             })
         })
     }
+
+    /// The same, cut so that none is longer than a window.
+    pub fn short_pieces(&self) -> impl Iterator<Item = Piece> {
+        windows(self.shard_len()).flat_map(|window| self.pieces_in(window))
+    }
+}
+
+pub(super) fn windows(len: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(WINDOW).map(move |start| start..len.min(start + WINDOW))
+}
+
+/// For each stage, the units that it reads.
+pub(super) fn units_of_stages<'units>(
+    blueprint: &Blueprint,
+    units: impl Iterator<Item = &'units Layout>,
+) -> Vec<Vec<usize>> {
+    let mut homes = vec![0; blueprint.params.len()];
+    for (index, unit) in units.enumerate() {
+        unit.params.iter().for_each(|(id, _)| homes[id.0] = index);
+    }
+    let of_stage = |params: &[ParamId]| {
+        let mut read: Vec<_> = params.iter().map(|id| homes[id.0]).collect();
+        read.sort_unstable();
+        read.dedup();
+        read
+    };
+    blueprint.stages.iter().map(|(_, params)| of_stage(params)).collect()
 }

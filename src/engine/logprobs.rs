@@ -4,6 +4,7 @@ use tch::{Kind, Tensor};
 
 use crate::data::Pack;
 use crate::error::{Result, bad_input};
+use crate::torch::upload;
 
 /// The fp32 log-probs of a pack's scored tokens.
 pub struct LogProbs {
@@ -31,7 +32,7 @@ impl LogProbs {
             cells.extend((0..longest).map(|index| if index < count { next + index } else { padding } as i64));
             next += count;
         }
-        let cells = Tensor::f_from_slice(&cells)?.f_to_device(self.tokens.device())?;
+        let cells = upload(&cells, self.tokens.device())?;
         let rows = self.tokens.f_constant_pad_nd([0, 1])?.f_index_select(0, &cells)?;
         Ok(rows.f_view([self.counts.len() as i64, longest as i64])?.f_sum_dim_intlist(
             1,
@@ -46,13 +47,16 @@ impl LogProbs {
     }
 
     /// The value of `loss` and its gradient with respect to each token's log-prob.
-    pub(super) fn differentiate(self, loss: impl FnOnce(&Self) -> Result<Tensor>) -> Result<(f64, Tensor)> {
+    pub(super) fn differentiate(
+        self,
+        loss: impl FnOnce(&Self) -> Result<Tensor>,
+    ) -> Result<(Tensor, Tensor)> {
         let leaf = Self { tokens: self.tokens.f_detach()?.f_requires_grad_(true)?, ..self };
         let loss = tch::with_grad(|| loss(&leaf))?;
         if loss.numel() != 1 || !loss.requires_grad() {
             bad_input!("a loss must be one number that is computed from the log-probs");
         }
         loss.f_backward()?;
-        Ok((f64::try_from(loss.f_detach()?)?, leaf.tokens.f_grad()?.f_contiguous()?))
+        Ok((loss.f_detach()?.f_reshape([])?, leaf.tokens.f_grad()?.f_contiguous()?))
     }
 }

@@ -1,25 +1,30 @@
 //! The coordinator: it gathers, computes, reduces and updates for any number of models.
 
 mod export;
+mod kept;
 mod layout;
 mod logprobs;
 mod model;
 mod optimizer;
 mod pass;
+mod shelf;
 mod state;
 mod traffic;
+mod unit;
 
 #[cfg(test)]
 mod tests;
 
 use std::cell::Cell;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use tch::Tensor;
 
-pub(crate) use export::kind_of;
+pub(crate) use export::{export_kind, kind_of};
 pub use layout::Placement;
 pub use logprobs::LogProbs;
+pub(crate) use model::Request;
 pub use model::{Counters, Model};
 pub use optimizer::AdamW;
 use pass::Pass;
@@ -29,8 +34,8 @@ use crate::data::Pack;
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSource;
 use crate::ops::Compute;
-use crate::recipe::{DeviceChoice, Precision};
-use crate::report::Silent;
+use crate::recipe::{DeviceChoice, Offload, Precision};
+use crate::storage::user_cache_dir;
 use crate::torch::{Group, Hardware, World, memory};
 
 /// How an engine computes.
@@ -43,11 +48,21 @@ pub struct EngineOptions {
     pub precision: Precision,
     /// Whether the backward pass recomputes activations. `None` keeps them when they fit.
     pub recompute: Option<bool>,
+    /// Where a recomputed stage's inputs wait for the backward pass.
+    pub offload_activations: Offload,
+    /// The folder for all that is offloaded to disk.
+    pub offload_dir: PathBuf,
 }
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { device: DeviceChoice::Auto, precision: Precision::Auto, recompute: None }
+        Self {
+            device: DeviceChoice::Auto,
+            precision: Precision::Auto,
+            recompute: None,
+            offload_activations: Offload::None,
+            offload_dir: user_cache_dir().join("zrl"),
+        }
     }
 }
 
@@ -56,7 +71,9 @@ impl Default for EngineOptions {
 pub struct Engine {
     pub(crate) group: Group,
     pub(crate) compute: Compute,
-    recompute: Option<bool>,
+    pub(crate) recompute: Option<bool>,
+    offload_activations: Offload,
+    offload_dir: PathBuf,
     device_memory: u64,
     /// The bytes that this engine's models hold. Sharing it is also what marks a model as this engine's.
     held: Rc<Cell<usize>>,
@@ -73,25 +90,34 @@ impl Engine {
         // Machines of different kinds must still compute in one precision.
         let fast_bf16 = group.exchange(&hardware.fast_bf16)?.into_iter().all(|fast| fast);
         let compute = Compute::new(&Hardware { fast_bf16, ..hardware }, options.precision);
-        let (recompute, device_memory) = (options.recompute, hardware.memory);
-        Ok(Self { group, compute, recompute, device_memory, held: Rc::default(), interrupted: false })
+        let (EngineOptions { recompute, offload_activations, offload_dir, .. }, device_memory) =
+            (options.clone(), hardware.memory);
+        Ok(Self {
+            group,
+            compute,
+            recompute,
+            offload_activations,
+            offload_dir,
+            device_memory,
+            held: Rc::default(),
+            interrupted: false,
+        })
     }
 
     /// Loads this rank's shards of a model that is only scored.
     pub fn add_frozen(&mut self, source: &ModelSource, placement: &Placement) -> Result<Model> {
-        self.add(source, placement, false)
+        self.add(Request { source, placement, trains: false, base: None })
     }
 
     /// Loads this rank's shards of a model, with fp32 master weights, gradients and AdamW state.
     pub fn add_trainable(&mut self, source: &ModelSource, placement: &Placement) -> Result<Model> {
-        self.add(source, placement, true)
+        self.add(Request { source, placement, trains: true, base: None })
     }
 
-    fn add(&mut self, source: &ModelSource, placement: &Placement, trainable: bool) -> Result<Model> {
-        let loaded = source.weights(&Silent).and_then(|files| {
-            let model = Model::allocate(self, source, placement, trainable)?;
-            model.load_weights(|param, elements| files.read(param, elements))?;
-            Ok(model)
+    pub(crate) fn add(&mut self, request: Request) -> Result<Model> {
+        let (blueprint, values) = (&request.source.blueprint, request.source.values());
+        let loaded = Model::new(self, request, |unit| {
+            unit.load(blueprint, |param, elements| values.read(param, elements))
         });
         self.group.agree(loaded)
     }
@@ -110,12 +136,14 @@ impl Engine {
         pack: &Pack,
         loss: impl FnOnce(&LogProbs) -> Result<Tensor>,
     ) -> Result<()> {
-        model.require_trainable()?;
+        model.first_trained_stage()?;
         // Each rank decides for itself: the choice changes neither the collectives nor the result.
         let activations =
             pack.tokens.len() * model.blueprint.activations_per_token * self.compute.kind.elt_size_in_bytes();
         let room = self.device_memory.saturating_sub(self.held.get() as u64);
-        let recompute = self.recompute.unwrap_or(activations as u64 > room / 2);
+        let recompute = self
+            .recompute
+            .unwrap_or(activations as u64 > room / 2 || self.offload_activations != Offload::None);
         self.pass(model, pack, |pass| pass.train(recompute, loss))?
     }
 
@@ -131,8 +159,7 @@ impl Engine {
         // A bad pack still takes part as an empty one, or the other ranks would wait for it.
         let empty = Pack::new();
         self.interrupted = true;
-        let mut pass =
-            Pass::new(&self.group, self.compute, model, if unknown.is_some() { &empty } else { pack });
+        let mut pass = Pass::new(self, model, if unknown.is_some() { &empty } else { pack });
         let outcome = run(&mut pass)?;
         pass.finish()?;
         self.interrupted = false;
@@ -142,11 +169,16 @@ impl Engine {
         }
     }
 
+    /// Whether the ranks are still in step.
+    pub(crate) fn is_sound(&self) -> bool {
+        !self.interrupted && self.group.is_idle()
+    }
+
     fn check(&self, model: &Model) -> Result<()> {
         if !model.belongs_to(self) {
             bad_input!("this model was added to another engine");
         }
-        if self.interrupted || !self.group.is_idle() {
+        if !self.is_sound() {
             return Err(Error::Failure(
                 "an earlier pass of this engine failed midway; make a new engine".into(),
             ));

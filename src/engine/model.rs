@@ -1,15 +1,16 @@
 //! One rank's share of one model.
 
 use std::cell::Cell;
-use std::ops::Range;
 use std::rc::Rc;
 
 use serde::Serialize;
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
-use super::layout::{Layout, Piece};
+use super::layout::{Layout, Setting, units_of_stages};
+use super::shelf::Shelves;
+use super::unit::Unit;
 use super::{Engine, Placement};
-use crate::error::{Result, bad_input};
+use crate::error::{Error, Result, bad_input};
 use crate::model::{Blueprint, Companions, ModelSource, Param};
 use crate::report::Silent;
 use crate::torch::memory;
@@ -20,30 +21,17 @@ use crate::torch::memory;
 pub struct Model {
     pub(crate) blueprint: Rc<Blueprint>,
     pub(crate) companions: Companions,
-    pub(super) layout: Layout,
-    pub(super) units: Vec<UnitState>,
-    /// The number of updates so far. A persistent copy of another version is stale.
-    pub(super) version: u64,
-    /// Some pass since the last update had a loss that is not finite.
-    pub(super) saw_bad_loss: bool,
+    /// Dropout is applied, with masks from this seed, while there is one.
+    pub(crate) dropout_seed: Option<u64>,
+    pub(super) units: Vec<Rc<Unit>>,
+    /// The units that each stage reads.
+    pub(super) stage_units: Vec<Vec<usize>>,
+    pub(super) updates: u64,
+    /// The sum of this rank's losses since the last update. It stays on the device until then.
+    pub(super) losses: Option<Tensor>,
     pub(super) counters: Counters,
     /// Last, so that it drops after the tensors.
-    lease: Lease,
-}
-
-pub(super) struct UnitState {
-    /// In the compute precision.
-    pub shard: Tensor,
-    pub training: Option<Training>,
-    /// The gathered unit, if it persists, and its version.
-    pub copy: Option<(u64, Tensor)>,
-}
-
-/// Shards in fp32. When passes are in fp32 too, `master` is the unit's shard itself.
-pub(super) struct Training {
-    pub master: Tensor,
-    pub gradient: Tensor,
-    pub moments: [Tensor; 2],
+    owner: Owner,
 }
 
 /// What one model's passes have moved to this rank.
@@ -58,47 +46,59 @@ pub struct Counters {
     pub persistent_hits: u64,
 }
 
+/// A model to add to an engine.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'model> {
+    pub source: &'model ModelSource,
+    pub placement: &'model Placement,
+    pub trains: bool,
+    /// A model with the same frozen base, whose units this one is to share.
+    pub base: Option<&'model Model>,
+}
+
 impl Model {
-    /// With all weights zero.
-    pub(super) fn allocate(
-        engine: &Engine,
-        source: &ModelSource,
-        placement: &Placement,
-        trainable: bool,
-    ) -> Result<Self> {
-        let (kind, group) = (engine.compute.kind, &engine.group);
-        let element_bytes = kind.elt_size_in_bytes();
-        let layout = Layout::new(&source.blueprint, placement, element_bytes, group.rank, group.size);
-        let (mut units, mut bytes) = (Vec::new(), 0);
-        for (index, unit) in layout.units.iter().enumerate() {
-            if unit.persistent && !layout.is_whole() {
-                bytes += unit.len * element_bytes;
-            }
-            let mut zeros = |kind: Kind| {
-                bytes += layout.shard_len(index) * kind.elt_size_in_bytes();
-                Tensor::f_zeros([layout.shard_len(index) as i64], (kind, engine.compute.device))
-            };
-            let shard = zeros(kind)?;
-            let training = match trainable {
-                true => Some(Training {
-                    master: if kind == Kind::Float { shard.shallow_clone() } else { zeros(Kind::Float)? },
-                    gradient: zeros(Kind::Float)?,
-                    moments: [zeros(Kind::Float)?, zeros(Kind::Float)?],
-                }),
-                false => None,
-            };
-            units.push(UnitState { shard, training, copy: None });
+    /// `fill` gives each new unit its values.
+    pub(super) fn new(engine: &Engine, request: Request, fill: impl Fn(&Unit) -> Result<()>) -> Result<Self> {
+        let Request { source, placement, trains, base } = request;
+        let (blueprint, device) = (source.blueprint.clone(), engine.compute.device);
+        let mut units = base.map(|base| base.base_units(engine)).transpose()?.unwrap_or_default();
+        let setting = Setting {
+            placement,
+            trains,
+            kind: engine.compute.kind,
+            rank: engine.group.rank,
+            ranks: engine.group.size,
+        };
+        let layouts = Layout::of_model(&blueprint, |param| base.is_none() || param.is_adapter(), setting);
+        // All are allocated before any is filled, so that a lack of room shows at once.
+        let (shelves, shared) = (Shelves::new(device, &engine.offload_dir), units.len());
+        for layout in layouts {
+            units.push(Rc::new(Unit::allocate(layout, &shelves, device, &engine.held)?));
         }
+        units[shared..].iter().try_for_each(|unit| fill(unit))?;
+        let companions = match base {
+            Some(base) => base.companions.clone().describing(source),
+            None => Companions::read(source, &Silent)?,
+        };
         Ok(Self {
-            blueprint: source.blueprint.clone(),
-            companions: source.companions(&Silent)?,
-            layout,
+            stage_units: units_of_stages(&blueprint, units.iter().map(|unit| &unit.layout)),
+            blueprint,
+            companions,
+            dropout_seed: None,
             units,
-            version: 0,
-            saw_bad_loss: false,
+            updates: 0,
+            losses: None,
             counters: Counters::default(),
-            lease: Lease::new(&engine.held, bytes),
+            owner: Owner(engine.held.clone()),
         })
+    }
+
+    fn base_units(&self, engine: &Engine) -> Result<Vec<Rc<Unit>>> {
+        let units: Vec<_> = self.units.iter().filter(|unit| !unit.layout.class.of_adapter).cloned().collect();
+        match self.belongs_to(engine) && units.iter().all(|unit| unit.training.is_none()) {
+            true => Ok(units),
+            false => Err(Error::Failure("only a frozen base in the same engine can be shared".into())),
+        }
     }
 
     /// The names of the parameters that stay gathered.
@@ -112,84 +112,34 @@ impl Model {
     }
 
     pub(crate) fn persistent_params(&self) -> impl Iterator<Item = &Param> {
-        let persistent = self.layout.units.iter().filter(|unit| unit.persistent);
-        persistent.flat_map(|unit| &unit.params).map(|(id, _)| &self.blueprint.params[id.0])
+        let persistent = self.units.iter().filter(|unit| unit.layout.persistent);
+        persistent.flat_map(|unit| &unit.layout.params).map(|(id, _)| &self.blueprint.params[id.0])
     }
 
     pub(crate) fn updates(&self) -> u64 {
-        self.version
+        self.updates
     }
 
     pub(super) fn belongs_to(&self, engine: &Engine) -> bool {
-        Rc::ptr_eq(&self.lease.held, &engine.held)
+        Rc::ptr_eq(&self.owner.0, &engine.held)
     }
 
-    pub(super) fn require_trainable(&self) -> Result<()> {
-        if self.units.iter().all(|unit| unit.training.is_none()) {
-            bad_input!("this model is frozen; add it with `add_trainable` to train it");
+    /// The backward pass ends there.
+    pub(super) fn first_trained_stage(&self) -> Result<usize> {
+        let trained =
+            self.units.iter().filter(|unit| unit.training.is_some()).flat_map(|unit| &unit.layout.params);
+        match trained.map(|(id, _)| self.blueprint.params[id.0].stage).min() {
+            Some(stage) => Ok(stage),
+            None => bad_input!("this model is frozen; add it with `add_trainable` to train it"),
         }
-        Ok(())
-    }
-
-    /// Asks `read` for this rank's ranges, and for no others.
-    pub(super) fn load_weights(&self, read: impl Fn(&Param, Range<usize>) -> Result<Tensor>) -> Result<()> {
-        for (index, unit) in self.units.iter().enumerate() {
-            self.fill(index, unit.exact(), &read)?;
-            unit.round_master()?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn fill(
-        &self,
-        unit: usize,
-        shard: &Tensor,
-        read: impl Fn(&Param, Range<usize>) -> Result<Tensor>,
-    ) -> Result<()> {
-        for piece in self.layout.pieces(unit) {
-            piece.within(shard)?.f_copy_(&read(&self.blueprint.params[piece.param.0], piece.elements)?)?;
-        }
-        Ok(())
     }
 }
 
-impl UnitState {
-    /// The most precise form of the shard.
-    pub fn exact(&self) -> &Tensor {
-        self.training.as_ref().map_or(&self.shard, |training| &training.master)
-    }
+/// Marks a model as one engine's, and returns the memory that it has freed to the system.
+struct Owner(Rc<Cell<usize>>);
 
-    /// Brings the shard up to date with its master.
-    pub fn round_master(&self) -> Result<()> {
-        if self.exact().f_kind()? != self.shard.f_kind()? {
-            self.shard.shallow_clone().f_copy_(self.exact())?;
-        }
-        Ok(())
-    }
-}
-
-impl Piece {
-    pub fn within(&self, shard: &Tensor) -> Result<Tensor> {
-        Ok(shard.f_narrow(0, self.start_in_shard as i64, self.elements.len() as i64)?)
-    }
-}
-
-/// A model's entry in its engine's count of memory.
-struct Lease {
-    held: Rc<Cell<usize>>,
-    bytes: usize,
-}
-
-impl Lease {
-    fn new(held: &Rc<Cell<usize>>, bytes: usize) -> Self {
-        held.set(held.get() + bytes);
-        Self { held: held.clone(), bytes }
-    }
-}
-
-impl Drop for Lease {
+impl Drop for Owner {
     fn drop(&mut self) {
-        self.held.set(self.held.get() - self.bytes);
         memory::trim();
     }
 }

@@ -2,10 +2,14 @@
 
 use tch::{Kind, Tensor};
 
-use super::model::Training;
+use super::layout::windows;
+use super::shelf::Shelf;
+use super::unit::{Training, Unit};
 use super::{Engine, Model};
 use crate::error::Result;
-use crate::torch::{AdamStep, fused_adamw};
+use crate::model::Param;
+use crate::recipe::ParamGroup;
+use crate::torch::{AdamStep, Copy, fused_adamw, synchronize};
 
 /// fp32 sums of squares lose digits over more elements than this.
 const ELEMENTS_IN_A_SUM: i64 = 1 << 20;
@@ -24,12 +28,24 @@ pub struct AdamW {
     pub weight_decay: f64,
     /// The largest gradient norm, or 0 for no clipping.
     pub clip: f64,
+    /// The first that matches a parameter gives its rates.
+    pub(crate) groups: Vec<ParamGroup>,
 }
 
 impl AdamW {
     /// With TRL's defaults for all else.
     pub fn new(lr: f64) -> Self {
-        Self { lr, betas: [0.9, 0.999], epsilon: 1e-8, weight_decay: 0.0, clip: 1.0 }
+        Self { lr, betas: [0.9, 0.999], epsilon: 1e-8, weight_decay: 0.0, clip: 1.0, groups: Vec::new() }
+    }
+
+    /// The learning rate and the decay.
+    fn rates_of(&self, param: &Param) -> (f64, f64) {
+        let group = self.groups.iter().find(|group| group.params.matches(&param.name));
+        let usual_decay = if param.decays() { self.weight_decay } else { 0.0 };
+        (
+            group.and_then(|group| group.lr).unwrap_or(self.lr),
+            group.and_then(|group| group.weight_decay).unwrap_or(usual_decay),
+        )
     }
 }
 
@@ -39,65 +55,85 @@ impl Engine {
     /// If a gradient or a loss was not finite on any rank, no rank updates anything, and the norm is not finite.
     pub fn step(&mut self, model: &mut Model, adamw: &AdamW) -> Result<f64> {
         self.check(model)?;
-        model.require_trainable()?;
+        model.first_trained_stage()?;
         let norm = self.gradient_norm(model)?;
-        if norm.is_finite() {
-            model.version += 1;
-            update(model, adamw, norm)?;
-        }
-        model.saw_bad_loss = false;
-        for training in model.units.iter_mut().filter_map(|unit| unit.training.as_mut()) {
-            let _ = training.gradient.f_zero_()?;
+        model.updates += u64::from(norm.is_finite());
+        model.losses = None;
+        for (unit, training) in trained(model) {
+            if norm.is_finite() {
+                update(model, unit, training, adamw, norm)?;
+                unit.copy.take();
+            }
+            training.gradient.clear()?;
         }
         Ok(norm)
     }
 
     fn gradient_norm(&self, model: &Model) -> Result<f64> {
-        let gradients = || model.units.iter().filter_map(|unit| Some(&unit.training.as_ref()?.gradient));
-        if model.layout.replicated {
-            let transfers =
-                gradients().map(|gradient| self.group.all_reduce(gradient)).collect::<Result<Vec<_>>>()?;
-            transfers.into_iter().try_for_each(|transfer| transfer.wait().map(drop))?;
+        let device = self.compute.device;
+        for (_, Training { gradient, .. }) in trained(model).filter(|(unit, _)| unit.layout.replicated) {
+            let sum = self.group.all_reduce(&gradient.fetch(device)?.wait()?)?.wait()?;
+            gradient.store(&sum)?.map(Copy::wait).transpose()?;
         }
-        let mut squares = Vec::new();
-        for gradient in gradients() {
-            for part in gradient.f_split(ELEMENTS_IN_A_SUM, 0)? {
-                squares.push(part.f_dot(&part)?);
+        synchronize(device)?;
+        // Those that are on the device, and those that are not.
+        let mut squares = [Vec::new(), Vec::new()];
+        for (_, Training { gradient, .. }) in
+            trained(model).filter(|(unit, _)| !unit.layout.replicated || self.group.rank == 0)
+        {
+            for window in windows(gradient.len()) {
+                for part in gradient.read(window)?.f_split(ELEMENTS_IN_A_SUM, 0)? {
+                    squares[usize::from(gradient.home() != device)].push(part.f_dot(&part)?);
+                }
             }
         }
-        let own = match (model.saw_bad_loss, model.layout.replicated && self.group.rank > 0) {
-            (true, _) => f64::NAN,
-            (false, true) => 0.0,
-            (false, false) => f64::try_from(Tensor::f_stack(&squares, 0)?.f_sum(Kind::Double)?)?,
-        };
-        Ok(self.group.sum(&[own])?[0].sqrt())
+        let mut own = 0.0;
+        for squares in squares.iter().filter(|squares| !squares.is_empty()) {
+            own += f64::try_from(Tensor::f_stack(squares, 0)?.f_sum(Kind::Double)?)?;
+        }
+        let losses = model.losses.as_ref().map_or(Ok(0.0), f64::try_from)?;
+        Ok(self.group.sum(&[if losses.is_finite() { own } else { f64::NAN }])?[0].sqrt())
     }
 }
 
-fn update(model: &Model, adamw: &AdamW, norm: f64) -> Result<()> {
-    let AdamW { lr, betas, epsilon, weight_decay, clip } = *adamw;
+fn trained(model: &Model) -> impl Iterator<Item = (&Unit, &Training)> {
+    model.units.iter().filter_map(|unit| Some((&**unit, unit.training.as_ref()?)))
+}
+
+/// It runs where the moments are. Whatever is elsewhere comes there a window at a time.
+fn update(model: &Model, unit: &Unit, training: &Training, adamw: &AdamW, norm: f64) -> Result<()> {
+    let AdamW { betas, epsilon, clip, .. } = *adamw;
     // As `torch.nn.utils.clip_grad_norm_` has it.
     let gradient_divisor = if clip > 0.0 { ((norm + 1e-6) / clip).max(1.0) } else { 1.0 };
-    for (index, unit) in model.units.iter().enumerate() {
-        let Some(Training { master, gradient, moments: [first, second] }) = &unit.training else { continue };
-        let (mut decayed, mut spared) = (Vec::new(), Vec::new());
-        for piece in model.layout.pieces(index) {
-            let list =
-                if model.blueprint.params[piece.param.0].decays() { &mut decayed } else { &mut spared };
-            list.push([
-                piece.within(master)?,
-                piece.within(gradient)?,
-                piece.within(first)?,
-                piece.within(second)?,
-            ]);
+    let Training { gradient, moments: [first, second], .. } = training;
+    for window in windows(unit.layout.shard_len()) {
+        let bring = |shelf: &Shelf| Ok(shelf.read(window.clone())?.f_to_device(first.home())?);
+        let [weights, gradient, new_first, new_second]: [Result<Tensor>; 4] =
+            [unit.exact(), gradient, first, second].map(bring);
+        let buffers = [weights?, gradient?, new_first?, new_second?];
+        let mut groups: Vec<(_, Vec<[Tensor; 4]>)> = Vec::new();
+        for piece in unit.layout.pieces_in(window.clone()) {
+            let (start, len) = ((piece.in_shard.start - window.start) as i64, piece.in_shard.len() as i64);
+            let [weights, gradient, first, second] =
+                buffers.each_ref().map(|buffer| buffer.f_narrow(0, start, len));
+            let (views, rates) = (
+                [weights?, gradient?, first?, second?],
+                adamw.rates_of(&model.blueprint.params[piece.param.0]),
+            );
+            match groups.iter_mut().find(|(known, _)| *known == rates) {
+                Some((_, members)) => members.push(views),
+                None => groups.push((rates, vec![views])),
+            }
         }
-        for (tensors, weight_decay) in [(decayed, weight_decay), (spared, 0.0)] {
+        for ((lr, weight_decay), members) in groups {
             fused_adamw(
-                &tensors,
-                &AdamStep { step: model.version, lr, betas, epsilon, weight_decay, gradient_divisor },
+                &members,
+                &AdamStep { step: model.updates, lr, betas, epsilon, weight_decay, gradient_divisor },
             )?;
         }
-        unit.round_master()?;
+        first.write(window.start, &buffers[2])?;
+        second.write(window.start, &buffers[3])?;
+        unit.write_weights(window.start, &buffers[0])?;
     }
     Ok(())
 }

@@ -4,34 +4,62 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
+use super::kept::KeptInputs;
+use super::shelf::Shelves;
 use super::traffic::Traffic;
-use super::{LogProbs, Model};
+use super::{Engine, LogProbs, Model};
 use crate::data::Pack;
 use crate::error::{Error, Result};
 use crate::model::Blueprint;
-use crate::ops::{Compute, Graph, Tape, Weights};
-use crate::torch::Group;
+use crate::ops::{Graph, Noise, Tape, Weights};
 
 pub(super) struct Pass<'pass> {
+    engine: &'pass Engine,
     traffic: Traffic<'pass>,
     blueprint: Rc<Blueprint>,
-    compute: Compute,
     pack: &'pass Pack,
+    noise: Option<Rc<Noise>>,
 }
 
-/// What a stage's forward leaves for its backward.
+/// What a stage's forward is to leave for its backward.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Keep {
+    Nothing,
+    Tape,
+    Inputs,
+}
+
 enum Saved {
     Tape(Tape),
-    Inputs(Vec<Tensor>),
+    Inputs(KeptInputs),
+}
+
+impl Keep {
+    pub fn in_training(blueprint: &Blueprint, stage: usize, first_trained: usize, recompute: bool) -> Self {
+        // The last stage's backward follows at once, and recomputing needs weights.
+        let is_last = stage + 1 == blueprint.stages.len();
+        match recompute && !is_last && blueprint.stages[stage].0.backward_reads_weights() {
+            _ if stage < first_trained => Self::Nothing,
+            true => Self::Inputs,
+            false => Self::Tape,
+        }
+    }
 }
 
 impl<'pass> Pass<'pass> {
-    pub fn new(group: &'pass Group, compute: Compute, model: &'pass mut Model, pack: &'pass Pack) -> Self {
-        Self { blueprint: model.blueprint.clone(), traffic: Traffic::new(group, model), compute, pack }
+    pub fn new(engine: &'pass Engine, model: &'pass mut Model, pack: &'pass Pack) -> Self {
+        let blueprint = model.blueprint.clone();
+        Self {
+            engine,
+            blueprint,
+            traffic: Traffic::new(&engine.group, engine.compute, model),
+            pack,
+            noise: None,
+        }
     }
 
     pub fn score(&mut self) -> Result<LogProbs> {
-        Ok(self.forward(|_| false, false)?.0)
+        Ok(self.forward(|_| Keep::Nothing)?.0)
     }
 
     /// The inner error is the loss's own. The pass then adds nothing, but keeps in step with the other ranks.
@@ -40,21 +68,24 @@ impl<'pass> Pass<'pass> {
         recompute: bool,
         loss: impl FnOnce(&LogProbs) -> Result<Tensor>,
     ) -> Result<Result<()>> {
-        let blueprint = self.blueprint.clone();
-        let last = blueprint.stages.len() - 1;
-        // The last stage's backward follows at once, and recomputing needs weights.
-        let keeps =
-            |stage: usize| !recompute || stage == last || !blueprint.stages[stage].0.backward_reads_weights();
-        let (logprobs, saved) = self.forward(keeps, true)?;
+        let (blueprint, first) = (self.blueprint.clone(), self.traffic.model.first_trained_stage()?);
+        let drops = !self.is_idle() && blueprint.low_rank.values().any(|update| update.dropout > 0.0);
+        let seed = self.traffic.model.dropout_seed.filter(|_| drops);
+        self.noise = seed
+            .map(|seed| Noise::new(seed, self.pack, self.engine.compute.device).map(Rc::new))
+            .transpose()?;
+        let (logprobs, saved) =
+            self.forward(|stage| Keep::in_training(&blueprint, stage, first, recompute))?;
         let differentiated = if self.is_idle() { Ok(None) } else { logprobs.differentiate(loss).map(Some) };
         let (outcome, gradient, saved) = match differentiated {
             Ok(Some((value, gradient))) => {
-                self.traffic.model.saw_bad_loss |= !value.is_finite();
+                let losses = &mut self.traffic.model.losses;
+                *losses = Some(losses.take().map_or(Ok(value.shallow_clone()), |sum| sum.f_add(&value))?);
                 (Ok(()), Some(gradient), saved)
             }
             other => (other.map(drop), None, Vec::new()),
         };
-        self.backward(saved, gradient)?;
+        self.backward(first, saved, gradient)?;
         Ok(outcome)
     }
 
@@ -62,34 +93,48 @@ impl<'pass> Pass<'pass> {
         self.traffic.finish()
     }
 
-    fn forward(&mut self, keeps: impl Fn(usize) -> bool, saves: bool) -> Result<(LogProbs, Vec<Saved>)> {
-        let stages = self.blueprint.stages.len();
+    fn forward(&mut self, keep: impl Fn(usize) -> Keep) -> Result<(LogProbs, Vec<Saved>)> {
+        let (stages, device) = (self.blueprint.stages.len(), self.engine.compute.device);
+        let shelves = Shelves::new(device, &self.engine.offload_dir);
         let (mut flow, mut saved) = (Vec::new(), Vec::new());
         for stage in 0..stages {
-            let weights = self.traffic.weights(Some(stage), Some(stage + 1).filter(|&next| next < stages))?;
+            let weights =
+                self.weights([0, 1, 2].map(|ahead| Some(stage + ahead).filter(|&next| next < stages)))?;
             if !self.is_idle() {
-                let (outputs, tape) = self.run(stage, &weights, &flow, keeps(stage))?;
+                let (outputs, tape) = self.run(stage, &weights, &flow, keep(stage) == Keep::Tape)?;
                 let inputs = std::mem::replace(&mut flow, outputs);
-                saved.extend(saves.then(|| tape.map_or(Saved::Inputs(inputs), Saved::Tape)));
+                saved.extend(tape.map(Saved::Tape));
+                if keep(stage) == Keep::Inputs {
+                    saved.push(Saved::Inputs(KeptInputs::new(
+                        inputs,
+                        &flow,
+                        self.engine.offload_activations,
+                        &shelves,
+                    )?));
+                }
             }
         }
-        let tokens =
-            flow.pop().map_or_else(|| Tensor::f_zeros([0], (Kind::Float, self.compute.device)), Ok)?;
+        let tokens = flow.pop().map_or_else(|| Tensor::f_zeros([0], (Kind::Float, device)), Ok)?;
         Ok((LogProbs::new(tokens, self.pack), saved))
     }
 
     /// With nothing `saved`, it only takes part in the collectives.
-    fn backward(&mut self, mut saved: Vec<Saved>, of_logprobs: Option<Tensor>) -> Result<()> {
-        let blueprint = self.blueprint.clone();
-        let reads_weights = |stage: &usize| blueprint.stages[*stage].0.backward_reads_weights();
+    fn backward(&mut self, first: usize, mut saved: Vec<Saved>, of_logprobs: Option<Tensor>) -> Result<()> {
+        let (blueprint, device) = (self.blueprint.clone(), self.engine.compute.device);
+        let reads_weights =
+            |stage: &usize| *stage >= first && blueprint.stages[*stage].0.backward_reads_weights();
         let mut gradients = vec![of_logprobs];
-        for stage in (0..blueprint.stages.len()).rev() {
-            let next = stage.checked_sub(1).filter(reads_weights);
-            let mut weights = self.traffic.weights(Some(stage).filter(reads_weights), next)?;
+        for stage in (first..blueprint.stages.len()).rev() {
+            let mut weights =
+                self.weights([0, 1, 2].map(|ahead| stage.checked_sub(ahead).filter(reads_weights)))?;
             self.traffic.open_gradients(stage, &mut weights)?;
-            let tape = match saved.pop() {
+            let own = saved.pop();
+            if let Some(Saved::Inputs(next)) = saved.last_mut() {
+                next.call_back(device)?;
+            }
+            let tape = match own {
                 Some(Saved::Tape(tape)) => Some(tape),
-                Some(Saved::Inputs(inputs)) => self.run(stage, &weights, &inputs, true)?.1,
+                Some(Saved::Inputs(inputs)) => self.run(stage, &weights, &inputs.take(device)?, true)?.1,
                 None => None,
             };
             if let Some(tape) = tape {
@@ -101,6 +146,10 @@ impl<'pass> Pass<'pass> {
         Ok(())
     }
 
+    fn weights(&mut self, stages: [Option<usize>; 3]) -> Result<Weights> {
+        Ok(Weights { noise: self.noise.clone(), ..self.traffic.weights(stages)? })
+    }
+
     fn run(
         &self,
         stage: usize,
@@ -109,7 +158,7 @@ impl<'pass> Pass<'pass> {
         record: bool,
     ) -> Result<(Vec<Tensor>, Option<Tape>)> {
         let definition = &self.blueprint.stages[stage].0;
-        Graph::run(self.compute, weights, inputs, record, |graph, inputs| {
+        Graph::run(self.engine.compute, weights, inputs, record, |graph, inputs| {
             definition.forward(graph, self.pack, inputs)
         })
         .map_err(|error| in_stage(stage, error))
@@ -121,8 +170,5 @@ impl<'pass> Pass<'pass> {
 }
 
 fn in_stage(stage: usize, error: Error) -> Error {
-    let out_of_memory = error.to_string().to_lowercase().contains("memory");
-    let hint =
-        if out_of_memory { ". Lower train.micro_tokens, set train.recompute, or add ranks" } else { "" };
-    Error::Failure(format!("in stage {stage} of the model: {error}{hint}"))
+    Error::Failure(format!("in stage {stage} of the model: {error}"))
 }

@@ -10,10 +10,12 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
-use super::model::Training;
-use super::{Engine, Model, Placement};
+use super::layout::Piece;
+use super::shelf::Shelf;
+use super::unit::{Training, Unit};
+use super::{Engine, Model, Request};
 use crate::error::{Result, bad_input};
-use crate::model::{ModelSource, Param, TensorFile};
+use crate::model::{Param, TensorFile};
 use crate::storage::sync;
 
 /// The prefixes of the tensors' names.
@@ -26,59 +28,67 @@ pub(crate) struct Part {
     elements: BTreeMap<String, Range<usize>>,
 }
 
-impl Training {
-    fn saved(&self) -> [&Tensor; 3] {
-        [&self.master, &self.moments[0], &self.moments[1]]
+impl Unit {
+    fn saved(&self) -> Option<[&Shelf; 3]> {
+        self.training.as_ref().map(|Training { moments, .. }| [self.exact(), &moments[0], &moments[1]])
     }
 }
 
 impl Engine {
-    /// Writes and syncs this rank's part, with no collective.
+    /// Writes and syncs this rank's part, with no collective. What is frozen is left out.
     pub(crate) fn save_state(&self, model: &Model, folder: &Path) -> Result<Part> {
         let (rank, ranks) = (self.group.rank, self.group.size);
-        let (mut elements, mut tensors) = (BTreeMap::new(), Vec::new());
-        for (index, unit) in model.units.iter().enumerate() {
-            // Replicas take turns, so that each unit is written once.
-            let Some(training) =
-                unit.training.as_ref().filter(|_| !model.layout.replicated || index % ranks == rank)
-            else {
-                continue;
-            };
-            for piece in model.layout.pieces(index) {
-                let name = &model.blueprint.params[piece.param.0].name;
-                for (role, shard) in ROLES.iter().zip(training.saved()) {
-                    tensors.push((format!("{role}/{name}"), piece.within(shard)?));
+        // Replicas take turns, so that each unit is written once.
+        let units = model
+            .units
+            .iter()
+            .enumerate()
+            .filter(|(index, unit)| !unit.layout.replicated || index % ranks == rank);
+        let units: Vec<_> = units.filter_map(|(_, unit)| Some((&unit.layout, unit.saved()?))).collect();
+        let name_of = |piece: &Piece| &model.blueprint.params[piece.param.0].name;
+        let pieces = units.iter().flat_map(|(layout, _)| layout.pieces());
+        let elements = pieces.map(|piece| (name_of(&piece).clone(), piece.elements)).collect();
+        let part = Part { file: format!("rank-{rank:05}.safetensors"), elements };
+        let shapes =
+            |(name, held): (_, &Range<usize>)| ROLES.map(|role| (format!("{role}/{name}"), vec![held.len()]));
+        let file =
+            TensorFile::create(&folder.join(&part.file), Kind::Float, part.elements.iter().flat_map(shapes))?;
+        for (layout, shelves) in units {
+            for piece in layout.short_pieces() {
+                let name = name_of(&piece);
+                let first = piece.elements.start - part.elements[name].start;
+                for (role, shelf) in ROLES.iter().zip(shelves) {
+                    file.write(&format!("{role}/{name}"), first, &shelf.read(piece.in_shard.clone())?)?;
                 }
-                elements.insert(name.clone(), piece.elements);
             }
         }
-        let part = Part { file: format!("rank-{rank:05}.safetensors"), elements };
-        let shapes = tensors.iter().map(|(name, values)| (name.clone(), vec![values.numel()]));
-        let file = TensorFile::create(&folder.join(&part.file), Kind::Float, shapes)?;
-        tensors.iter().try_for_each(|(name, values)| file.write(name, values))?;
         sync(file.path())?;
         Ok(part)
     }
 
-    /// As `add_trainable`, but with the weights and optimizer state after `updates` updates.
+    /// As `add`, but with the weights and optimizer state after `updates` updates.
     pub(crate) fn add_resumed(
         &mut self,
-        source: &ModelSource,
-        placement: &Placement,
+        request: Request,
         state: &SavedState,
         updates: u64,
     ) -> Result<Model> {
-        let loaded = Model::allocate(self, source, placement, true).and_then(|mut model| {
-            for (index, unit) in model.units.iter().enumerate() {
-                for (role, shard) in ROLES.iter().zip(unit.training.iter().flat_map(Training::saved)) {
-                    model.fill(index, shard, |param, elements| state.read(role, param, elements))?;
+        let (blueprint, values) = (&request.source.blueprint, request.source.values());
+        let loaded = Model::new(self, request, |unit| {
+            let Some(Training { moments, .. }) = &unit.training else {
+                return unit.load(blueprint, |param, elements| values.read(param, elements));
+            };
+            for piece in unit.layout.short_pieces() {
+                for (role, moment) in ROLES[1..].iter().zip(moments) {
+                    let saved = state.read(role, &blueprint.params[piece.param.0], piece.elements.clone())?;
+                    moment.write(piece.in_shard.start, &saved)?;
                 }
-                unit.round_master()?;
             }
-            model.version = updates;
-            Ok(model)
+            unit.load(blueprint, |param, elements| state.read(ROLES[0], param, elements))
         });
-        self.group.agree(loaded)
+        let mut model = self.group.agree(loaded)?;
+        model.updates = updates;
+        Ok(model)
     }
 }
 
@@ -91,6 +101,11 @@ pub(crate) struct SavedState<'manifest> {
 impl<'manifest> SavedState<'manifest> {
     pub fn new(folder: &'manifest Path, parts: &'manifest [Part]) -> Self {
         Self { folder, parts: parts.iter().map(|part| (part, Default::default())).collect() }
+    }
+
+    /// It does unless the parameter was frozen.
+    pub fn holds(&self, param: &Param) -> bool {
+        self.parts.iter().any(|(part, _)| part.elements.contains_key(&param.name))
     }
 
     pub fn master(&self, param: &Param) -> Result<Tensor> {

@@ -1,117 +1,156 @@
-//! The transfers of one pass: units come in one stage ahead, and gradients go out one unit behind.
+//! The transfers of one pass. An offloaded shard is fetched two stages ahead, a unit is gathered one stage ahead,
+//! and gradients go out one stage behind.
 //!
-//! Which collectives run, and in what order, depends on the model and its version, and never on the data.
+//! Which collectives run, and in what order, depends on the model and its updates, and never on the data.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
 use super::Model;
+use super::layout::Layout;
+use super::shelf::Fetch;
 use crate::error::{Error, Result};
-use crate::ops::{ParamId, Weights};
-use crate::torch::{Group, Transfer};
+use crate::ops::{Compute, ParamId, Stored, Weights};
+use crate::torch::{Copy, Group, Transfer};
 
 pub(super) struct Traffic<'pass> {
     group: &'pass Group,
+    compute: Compute,
     pub model: &'pass mut Model,
-    /// The slots: gathered units that the current stage reads, and those on their way for the next.
-    gathered: BTreeMap<usize, Tensor>,
+    fetching: BTreeMap<usize, Fetch>,
     incoming: BTreeMap<usize, Transfer<'pass>>,
-    /// Whole units' gradients that are being summed, and the one that is being reduced.
+    /// The slots: gathered units that the current stage or the next reads.
+    gathered: BTreeMap<usize, Tensor>,
+    /// Whole units' gradients that are being summed.
     summing: BTreeMap<usize, Tensor>,
-    outgoing: Option<(usize, Transfer<'pass>)>,
+    /// The one that is being reduced, with the sum of earlier passes that it will be added to.
+    outgoing: Option<(usize, Transfer<'pass>, Fetch)>,
+    /// The one that is on its way back to the host.
+    storing: Option<(usize, Copy)>,
 }
 
 impl<'pass> Traffic<'pass> {
-    pub fn new(group: &'pass Group, model: &'pass mut Model) -> Self {
-        let (gathered, incoming, summing) = Default::default();
-        Self { group, model, gathered, incoming, summing, outgoing: None }
+    pub fn new(group: &'pass Group, compute: Compute, model: &'pass mut Model) -> Self {
+        let (fetching, gathered, incoming, summing) = Default::default();
+        Self { group, compute, model, fetching, gathered, incoming, summing, outgoing: None, storing: None }
     }
 
-    /// The weights of `stage`, while those of `next` set off. Others are released.
-    pub fn weights(&mut self, stage: Option<usize>, next: Option<usize>) -> Result<Weights> {
-        let units_of = |stage: Option<usize>| stage.map(|stage| self.model.layout.stage_units[stage].clone());
-        let (now, next) = (units_of(stage).unwrap_or_default(), units_of(next).unwrap_or_default());
-        let layout = &self.model.layout;
+    /// The weights of the first of these stages, while those of the other two set off. Others are released.
+    pub fn weights(&mut self, stages: [Option<usize>; 3]) -> Result<Weights> {
+        let [now, next, later] =
+            stages.map(|stage| stage.map(|stage| self.model.stage_units[stage].clone()).unwrap_or_default());
+        let units = &self.model.units;
         self.gathered
-            .retain(|unit, _| now.contains(unit) || next.contains(unit) || layout.units[*unit].persistent);
-        for &unit in now.iter().chain(&next) {
-            self.request(unit)?;
+            .retain(|unit, _| now.contains(unit) || next.contains(unit) || units[*unit].layout.persistent);
+        now.iter().chain(&next).try_for_each(|&unit| self.request(unit))?;
+        for unit in later {
+            if !self.is_requested(unit) && self.model.units[unit].shard.on(self.compute.device).is_none() {
+                self.fetching.insert(unit, self.model.units[unit].shard.fetch(self.compute.device)?);
+            }
         }
         for &unit in &now {
             if let Some(transfer) = self.incoming.remove(&unit) {
-                let whole = transfer.wait()?;
-                if self.model.layout.units[unit].persistent {
-                    self.model.units[unit].copy = Some((self.model.version, whole.shallow_clone()));
+                let (whole, state) = (transfer.wait()?, &self.model.units[unit]);
+                if state.layout.persistent {
+                    state.copy.replace(Some(whole.shallow_clone()));
                 }
                 self.gathered.insert(unit, whole);
             }
         }
-        let values = stage.map(|stage| self.views(stage, &self.gathered)).transpose()?;
-        Ok(Weights { values: values.unwrap_or_default(), ..Weights::default() })
+        let mut weights = Weights { low_rank: self.model.blueprint.low_rank.clone(), ..Weights::default() };
+        for (id, layout, flat) in self.places(stages[0], &self.gathered)? {
+            let shape = self.model.blueprint.params[id.0].shape.clone();
+            let stored = match layout.class.quantized {
+                true => Stored::Nf4 { blocks: flat, shape, kind: self.compute.kind },
+                false => Stored::Dense(flat.f_view(shape.as_slice())?),
+            };
+            weights.values.insert(id, stored);
+        }
+        Ok(weights)
     }
 
-    fn request(&mut self, unit: usize) -> Result<()> {
-        if self.gathered.contains_key(&unit) || self.incoming.contains_key(&unit) {
+    fn is_requested(&self, unit: usize) -> bool {
+        self.gathered.contains_key(&unit) || self.incoming.contains_key(&unit)
+    }
+
+    fn request(&mut self, index: usize) -> Result<()> {
+        if self.is_requested(index) {
             return Ok(());
         }
-        let Model { layout, units, version, counters, .. } = &mut *self.model;
-        let state = &mut units[unit];
-        state.copy.take_if(|(copied, _)| copied != version);
-        let at_hand =
-            if layout.replicated { Some(&state.shard) } else { state.copy.as_ref().map(|(_, copy)| copy) };
-        if let Some(whole) = at_hand {
+        let Model { units, counters, .. } = &mut *self.model;
+        let (unit, layout) = (&units[index], &units[index].layout);
+        if let Some(whole) = &*unit.copy.borrow() {
             counters.persistent_hits += 1;
-            self.gathered.insert(unit, whole.shallow_clone());
+            self.gathered.insert(index, whole.shallow_clone());
+            return Ok(());
+        }
+        let shard =
+            self.fetching.remove(&index).map_or_else(|| unit.shard.fetch(self.compute.device), Ok)?.wait()?;
+        if layout.replicated {
+            counters.persistent_hits += u64::from(layout.persistent);
+            self.gathered.insert(index, shard);
         } else {
-            let elements = layout.units[unit].len - layout.shard_len(unit);
             counters.gathers += 1;
-            counters.gathered_bytes += (elements * state.shard.f_kind()?.elt_size_in_bytes()) as u64;
-            self.incoming.insert(unit, self.group.all_gather(&state.shard)?);
+            counters.gathered_bytes += layout.bytes(layout.len - layout.shard_len()) as u64;
+            self.incoming.insert(index, self.group.all_gather(&shard)?);
         }
         Ok(())
     }
 
     /// Gives `weights` the buffers that the stage's gradients add into.
     pub fn open_gradients(&mut self, stage: usize, weights: &mut Weights) -> Result<()> {
-        let Model { layout, units, .. } = &*self.model;
-        for &unit in &layout.stage_units[stage] {
-            if let (Some(training), false) = (&units[unit].training, self.summing.contains_key(&unit)) {
-                let sum = match layout.is_whole() {
-                    true => training.gradient.shallow_clone(),
-                    false => Tensor::f_zeros(
-                        [layout.units[unit].len as i64],
-                        (Kind::Float, training.gradient.device()),
-                    )?,
-                };
-                self.summing.insert(unit, sum);
+        for &index in &self.model.stage_units[stage] {
+            let unit = &self.model.units[index];
+            if unit.training.is_some() && !self.summing.contains_key(&index) {
+                let zeros = || Tensor::f_zeros([unit.layout.len as i64], (Kind::Float, self.compute.device));
+                self.summing.insert(index, self.whole_gradient(index).map_or_else(zeros, Ok)?);
             }
         }
-        weights.gradients = self.views(stage, &self.summing)?;
+        for (id, _, flat) in self.places(Some(stage), &self.summing)? {
+            weights.gradients.insert(id, flat.f_view(self.model.blueprint.params[id.0].shape.as_slice())?);
+        }
         Ok(())
     }
 
-    /// Sends off a stage's gradients. The small unit's, which every stage adds to, wait for `finish`.
+    /// One that is here in full is summed in place. A replica's meets the others' at the update.
+    fn whole_gradient(&self, unit: usize) -> Option<Tensor> {
+        let unit = Some(&self.model.units[unit]).filter(|unit| unit.layout.is_whole())?;
+        unit.training.as_ref()?.gradient.on(self.compute.device).map(Tensor::shallow_clone)
+    }
+
+    /// Sends off a stage's gradients. Those of small parameters, which every stage adds to, wait for `finish`.
     pub fn close_gradients(&mut self) -> Result<()> {
-        let small_unit = self.model.layout.small_unit;
-        let done: Vec<_> = self.summing.extract_if(.., |unit, _| Some(*unit) != small_unit).collect();
+        let units = &self.model.units;
+        let done: Vec<_> =
+            self.summing.extract_if(.., |unit, _| units[*unit].layout.class.stage.is_some()).collect();
         done.into_iter().try_for_each(|(unit, sum)| self.reduce(unit, &sum))
     }
 
-    fn reduce(&mut self, unit: usize, sum: &Tensor) -> Result<()> {
+    fn reduce(&mut self, index: usize, sum: &Tensor) -> Result<()> {
         self.land_outgoing()?;
-        // A whole gradient has been summed in place. A replica's meets the others' at the update.
-        if !self.model.layout.is_whole() {
-            self.outgoing = Some((unit, self.group.reduce_scatter(sum)?));
+        let unit = self.model.units[index].clone();
+        if let Some(training) = unit.training.as_ref().filter(|_| self.whole_gradient(index).is_none()) {
+            // A tied unit may be the very one that is still being stored.
+            self.storing.take_if(|(stored, _)| *stored == index).map(|(_, copy)| copy.wait()).transpose()?;
+            let transfer = if unit.layout.is_whole() {
+                self.group.at_hand(sum)
+            } else {
+                self.group.reduce_scatter(sum)?
+            };
+            self.outgoing = Some((index, transfer, training.gradient.fetch(self.compute.device)?));
         }
         Ok(())
     }
 
     fn land_outgoing(&mut self) -> Result<()> {
-        if let Some((unit, transfer)) = self.outgoing.take()
-            && let Some(training) = &mut self.model.units[unit].training
+        if let Some((unit, transfer, earlier)) = self.outgoing.take()
+            && let Some(training) = &self.model.units[unit].training
         {
-            let _ = training.gradient.f_add_(&transfer.wait()?)?;
+            let total = earlier.wait()?.f_add_(&transfer.wait()?)?;
+            self.storing.take().map(|(_, copy)| copy.wait()).transpose()?;
+            self.storing = training.gradient.store(&total)?.map(|copy| (unit, copy));
         }
         Ok(())
     }
@@ -122,26 +161,34 @@ impl<'pass> Traffic<'pass> {
             self.reduce(unit, &sum)?;
         }
         self.land_outgoing()?;
-        match self.incoming.is_empty() {
+        self.storing.map(|(_, copy)| copy.wait()).transpose()?;
+        match self.incoming.is_empty() && self.fetching.is_empty() {
             true => Ok(()),
             false => Err(Error::Failure("a pass ended before a stage that it had fetched".into())),
         }
     }
 
-    /// The stage's parameters, as views of those of its units that are in `buffers`.
-    fn views(&self, stage: usize, buffers: &BTreeMap<usize, Tensor>) -> Result<HashMap<ParamId, Tensor>> {
-        let Model { layout, blueprint, .. } = &*self.model;
-        let units = layout.stage_units[stage]
-            .iter()
-            .filter_map(|unit| Some((&layout.units[*unit], buffers.get(unit)?)));
-        let params =
-            units.flat_map(|(unit, buffer)| unit.params.iter().map(move |(id, place)| (id, place, buffer)));
-        params
-            .filter(|(id, ..)| blueprint.stages[stage].1.contains(id))
-            .map(|(id, place, buffer)| {
-                let flat = buffer.f_narrow(0, place.start as i64, place.len() as i64)?;
-                Ok((*id, flat.f_view(blueprint.params[id.0].shape.as_slice())?))
-            })
-            .collect()
+    /// The stage's parameters, as flat views of those of its units that are in `buffers`.
+    fn places(
+        &self,
+        stage: Option<usize>,
+        buffers: &BTreeMap<usize, Tensor>,
+    ) -> Result<Vec<(ParamId, &Layout, Tensor)>> {
+        let (Model { units, stage_units, blueprint, .. }, Some(stage)) = (&*self.model, stage) else {
+            return Ok(Vec::new());
+        };
+        let mut places = Vec::new();
+        for (layout, buffer) in
+            stage_units[stage].iter().filter_map(|unit| Some((&units[*unit].layout, buffers.get(unit)?)))
+        {
+            for (id, Range { start, end }) in
+                layout.params.iter().filter(|(id, _)| blueprint.stages[stage].1.contains(id))
+            {
+                let flat =
+                    buffer.f_narrow(0, layout.stored(*start) as i64, layout.stored(end - start) as i64)?;
+                places.push((*id, layout, flat));
+            }
+        }
+        Ok(places)
     }
 }

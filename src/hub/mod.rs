@@ -161,6 +161,16 @@ impl Repo {
         }
     }
 
+    /// A path or id, and a revision, that find the same files from any working directory.
+    pub fn address(&self) -> (String, Option<String>) {
+        match &self.place {
+            Place::Folder(folder) => {
+                (std::path::absolute(folder).unwrap_or(folder.clone()).to_string_lossy().into(), None)
+            }
+            Place::Hub { commit, .. } => (self.name.clone(), Some(commit.clone())),
+        }
+    }
+
     /// A local path to the file, downloaded if need be, or `None` if the repository has no such file.
     pub fn find(&self, file: &str, report: &dyn Reporter) -> Result<Option<PathBuf>> {
         if !stays_inside(file) {

@@ -1,13 +1,38 @@
 //! A model without its weights: all that the engine knows of an architecture.
 
-use crate::data::Pack;
-use crate::error::Result;
-use crate::ops::{Graph, ParamId, Value};
+use std::collections::HashMap;
+use std::rc::Rc;
 
+use crate::data::Pack;
+use crate::error::{Result, bad_input};
+use crate::ops::{Graph, LowRank, ParamId, Value};
+use crate::recipe::Patterns;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// A row for each token of the vocabulary.
+    Table,
+    /// The matrix of a linear layer, which may be adapted or quantised.
+    Linear,
+    Bias,
+    /// A norm's factors.
+    Gain,
+    /// The two halves of an adapter's update.
+    Down,
+    Up,
+}
+
+#[derive(Clone)]
 pub(crate) struct Param {
     /// As in a Hugging Face checkpoint.
     pub name: String,
     pub shape: Vec<i64>,
+    pub role: Role,
+    /// The first stage that reads it.
+    pub stage: usize,
+    /// It stays as it is even when its model is trained.
+    pub frozen: bool,
+    pub quantized: bool,
 }
 
 impl Param {
@@ -15,9 +40,12 @@ impl Param {
         self.shape.iter().product::<i64>() as usize
     }
 
-    /// Weight decay spares norms and biases.
     pub fn decays(&self) -> bool {
-        self.shape.len() > 1
+        !matches!(self.role, Role::Bias | Role::Gain)
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        matches!(self.role, Role::Down | Role::Up)
     }
 }
 
@@ -32,11 +60,16 @@ pub(crate) trait Stage {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Blueprint {
+    /// An adapter's come last, so the base's have the same ids with any adapter.
     pub params: Vec<Param>,
     /// Each with the parameters that it reads.
-    pub stages: Vec<(Box<dyn Stage>, Vec<ParamId>)>,
+    pub stages: Vec<(Rc<dyn Stage>, Vec<ParamId>)>,
+    /// The stages that users count as layers.
+    pub layers: Vec<usize>,
+    /// The adapter's update of each weight that has one.
+    pub low_rank: Rc<HashMap<ParamId, LowRank>>,
     pub vocabulary: usize,
     /// Roughly how many activations a kept graph holds for each token.
     pub activations_per_token: usize,
@@ -46,21 +79,72 @@ pub(crate) struct Blueprint {
 
 impl Blueprint {
     /// Declares that the next stage reads this parameter. A name that was used before is the same parameter.
-    pub(super) fn param(&mut self, name: &str, shape: &[i64]) -> ParamId {
-        let known = self.params.iter().position(|param| param.name == name);
-        let id = ParamId(known.unwrap_or(self.params.len()));
-        if known.is_none() {
-            self.params.push(Param { name: name.into(), shape: shape.into() });
-        }
+    pub(super) fn param(&mut self, name: &str, shape: &[i64], role: Role) -> ParamId {
+        let known = self.params.iter().position(|param| param.name == name).map(ParamId);
+        let id = known.unwrap_or_else(|| self.push(name.into(), shape, role, self.stages.len()));
         self.pending.push(id);
         id
     }
 
     pub(super) fn stage(&mut self, stage: impl Stage + 'static) {
-        self.stages.push((Box::new(stage), std::mem::take(&mut self.pending)));
+        self.stages.push((Rc::new(stage), std::mem::take(&mut self.pending)));
+    }
+
+    pub(super) fn layer(&mut self, stage: impl Stage + 'static) {
+        self.layers.push(self.stages.len());
+        self.stage(stage);
+    }
+
+    /// Adds a parameter to a stage that has been described.
+    pub(super) fn attach(&mut self, name: String, shape: &[i64], role: Role, stage: usize) -> ParamId {
+        let id = self.push(name, shape, role, stage);
+        self.stages[stage].1.push(id);
+        id
+    }
+
+    fn push(&mut self, name: String, shape: &[i64], role: Role, stage: usize) -> ParamId {
+        self.params.push(Param { name, shape: shape.into(), role, stage, frozen: false, quantized: false });
+        ParamId(self.params.len() - 1)
     }
 
     pub fn parameters(&self) -> usize {
         self.params.iter().map(Param::len).sum()
+    }
+
+    /// Those that training changes.
+    pub fn unfrozen(&self) -> impl Iterator<Item = &Param> {
+        self.params.iter().filter(|param| !param.frozen)
+    }
+
+    pub fn has_adapter(&self) -> bool {
+        !self.low_rank.is_empty()
+    }
+
+    /// The adapter's parameters if there is one, and otherwise all.
+    pub fn exported(&self) -> impl Iterator<Item = &Param> {
+        self.params.iter().filter(|param| param.is_adapter() == self.has_adapter())
+    }
+
+    /// The first stage that is trained when only the `last` layers are.
+    pub(super) fn first_of_last_layers(&self, last: Option<usize>) -> Result<usize> {
+        match last.map(|last| self.layers.len().checked_sub(last)) {
+            None => Ok(0),
+            Some(Some(first)) => Ok(self.layers[first]),
+            Some(None) => {
+                bad_input!("train.last_layers is more than the model's {} layers", self.layers.len())
+            }
+        }
+    }
+
+    pub(super) fn freeze(&mut self, patterns: &Patterns, before_stage: usize) -> Result<()> {
+        let names: Vec<_> = self.params.iter().map(|param| param.name.as_str()).collect();
+        patterns.require_used("train.freeze", "parameter", &names)?;
+        for param in &mut self.params {
+            param.frozen |= param.stage < before_stage || patterns.matches(&param.name);
+        }
+        if self.unfrozen().next().is_none() {
+            bad_input!("train.freeze and train.last_layers leave nothing to train");
+        }
+        Ok(())
     }
 }

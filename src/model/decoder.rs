@@ -1,7 +1,7 @@
 //! The decoder: an embedding, blocks and a head. Between stages flow the residual stream and the rotation.
 
 use super::config::Config;
-use super::{Blueprint, Stage};
+use super::{Blueprint, Role, Stage};
 use crate::data::{Pack, Target};
 use crate::error::Result;
 use crate::ops::{Graph, Heads, Linear, ParamId, RmsNorm, Rotation, Value};
@@ -13,12 +13,12 @@ pub(super) fn blueprint(config: &Config) -> Blueprint {
     let Config { width, mlp_width, heads, .. } = *config;
     let (query_width, key_width) = (heads.query * heads.width, heads.key_value * heads.width);
     let norm = |model: &mut Blueprint, name: &str| RmsNorm {
-        weight: model.param(&format!("{name}.weight"), &[width]),
+        weight: model.param(&format!("{name}.weight"), &[width], Role::Gain),
         epsilon: config.norm_epsilon,
     };
 
     let mut model = Blueprint::default();
-    let table = model.param(EMBEDDING, &[config.vocabulary, width]);
+    let table = model.param(EMBEDDING, &[config.vocabulary, width], Role::Table);
     model.stage(Embedding {
         table,
         padding_token: config.padding_token,
@@ -29,8 +29,8 @@ pub(super) fn blueprint(config: &Config) -> Blueprint {
         let attention_norm = norm(&mut model, &named("input_layernorm"));
         let mlp_norm = norm(&mut model, &named("post_attention_layernorm"));
         let mut linear = |part: &str, outputs, inputs, has_bias: bool| Linear {
-            weight: model.param(&named(&format!("{part}.weight")), &[outputs, inputs]),
-            bias: has_bias.then(|| model.param(&named(&format!("{part}.bias")), &[outputs])),
+            weight: model.param(&named(&format!("{part}.weight")), &[outputs, inputs], Role::Linear),
+            bias: has_bias.then(|| model.param(&named(&format!("{part}.bias")), &[outputs], Role::Bias)),
         };
         let block = Block {
             heads,
@@ -44,10 +44,11 @@ pub(super) fn blueprint(config: &Config) -> Blueprint {
             up: linear("mlp.up_proj", mlp_width, width, config.mlp_bias),
             down: linear("mlp.down_proj", width, mlp_width, config.mlp_bias),
         };
-        model.stage(block);
+        model.layer(block);
     }
     let norm = norm(&mut model, "model.norm");
-    let table = model.param(if config.tied { EMBEDDING } else { HEAD }, &[config.vocabulary, width]);
+    let table =
+        model.param(if config.tied { EMBEDDING } else { HEAD }, &[config.vocabulary, width], Role::Table);
     model.stage(Head { norm, table });
 
     model.vocabulary = config.vocabulary as usize;

@@ -1,7 +1,6 @@
-//! Writes a folder that transformers loads, a parameter at a time. The folder appears only when whole.
+//! Writes a folder that transformers or PEFT loads, a parameter at a time. The folder appears only when whole.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -9,10 +8,11 @@ use serde_json::json;
 use tch::{Kind, Tensor};
 
 use super::Param;
-use super::source::{CONFIG, Companions, GENERATION_CONFIG, TOKENIZER_FILES};
+use super::companions::{CONFIG, Companions, GENERATION_CONFIG, TOKENIZER_FILES};
+use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS};
 use super::tensor_file::TensorFile;
 use super::weights::{INDEX, SINGLE_FILE};
-use crate::error::{AtPath, Error, Result, bad_input};
+use crate::error::{Error, Result, bad_input};
 use crate::storage::{StagedDir, names_in, sync, write_json};
 
 pub(crate) const SHARD_BYTES: usize = 5_000_000_000;
@@ -24,6 +24,7 @@ pub(crate) fn is_exported_file(name: &str) -> bool {
     let is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
     is_shard
         || [CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX].contains(&name)
+        || [ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS].contains(&name)
         || TOKENIZER_FILES.contains(&name)
 }
 
@@ -37,7 +38,7 @@ pub(crate) struct Exporter {
 impl Exporter {
     pub fn begin(
         target: &Path,
-        params: &[Param],
+        params: &[&Param],
         companions: &Companions,
         kind: Kind,
         shard_bytes: usize,
@@ -52,14 +53,15 @@ impl Exporter {
             bad_input!("{} is a mount point; export to a new folder inside it", target.display());
         }
         let folder = StagedDir::new(target)?;
-        companions.write(folder.path(), kind)?;
+        let is_adapter = params.iter().any(|param| param.is_adapter());
+        companions.write_for_export(folder.path(), kind, is_adapter)?;
 
         let bytes = |param: &Param| param.len() * kind.elt_size_in_bytes();
         let (mut shards, mut filled): (Vec<Vec<&Param>>, _) = (Vec::new(), 0);
-        for param in params {
+        for &param in params {
             filled += bytes(param);
             match shards.last_mut() {
-                Some(shard) if filled <= shard_bytes => shard.push(param),
+                Some(shard) if filled <= shard_bytes || is_adapter => shard.push(param),
                 _ => {
                     shards.push(vec![param]);
                     filled = bytes(param);
@@ -67,6 +69,7 @@ impl Exporter {
             }
         }
         let name_of = |index: usize| match shards.len() {
+            1 if is_adapter => ADAPTER_WEIGHTS.into(),
             1 => SINGLE_FILE.into(),
             count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
         };
@@ -80,7 +83,7 @@ impl Exporter {
         if shards.len() > 1 {
             let weight_map: BTreeMap<_, _> =
                 homes.iter().map(|(name, &index)| (name, name_of(index))).collect();
-            let metadata = json!({ "total_size": params.iter().map(bytes).sum::<usize>() });
+            let metadata = json!({ "total_size": params.iter().copied().map(bytes).sum::<usize>() });
             write_json(
                 &folder.path().join(INDEX),
                 &json!({ "metadata": metadata, "weight_map": weight_map }),
@@ -97,31 +100,12 @@ impl Exporter {
             )));
         }
         let file = &self.files[self.homes[name]];
-        file.write(name, &values)?;
+        file.write(name, 0, &values)?;
         // Other ranks wait in a collective meanwhile, so no one sync may be long.
         if values.numel() > SYNCED_AT_ONCE { sync(file.path()) } else { Ok(()) }
     }
 
     pub fn commit(self) -> Result<()> {
         self.folder.commit()
-    }
-}
-
-impl Companions {
-    /// Writes them into `folder`, for weights of type `kind`, and returns their names.
-    pub fn write(&self, folder: &Path, kind: Kind) -> Result<Vec<&'static str>> {
-        let mut config = self.config.clone();
-        config["dtype"] = json!(match kind {
-            Kind::Half => "float16",
-            Kind::BFloat16 => "bfloat16",
-            _ => "float32",
-        });
-        // The name that transformers 4 reads.
-        config["torch_dtype"] = config["dtype"].clone();
-        write_json(&folder.join(CONFIG), &config)?;
-        for (name, bytes) in &self.files {
-            fs::write(folder.join(name), bytes).writing(&folder.join(name))?;
-        }
-        Ok(self.files.keys().copied().chain([CONFIG]).collect())
     }
 }

@@ -1,17 +1,25 @@
-//! Architectures as lists of stages, and the Hugging Face files that they are read from and written to.
+//! Architectures as lists of stages, adapters, and the Hugging Face files that both are read from and written to.
 
+mod adapter;
 mod blueprint;
+mod companions;
 mod config;
 mod decoder;
 mod export;
+mod peft;
 mod rope;
 mod source;
 mod tensor_file;
+mod values;
 mod weights;
 
-pub(crate) use blueprint::{Blueprint, Param, Stage};
+pub(crate) use adapter::Adapter;
+pub(crate) use blueprint::{Blueprint, Param, Role, Stage};
+pub(crate) use companions::Companions;
 pub(crate) use export::{Exporter, SHARD_BYTES, is_exported_file};
-pub(crate) use source::Companions;
+pub(crate) use peft::ADAPTER_CONFIG;
 pub use source::ModelSource;
+pub(crate) use source::base_of_adapter;
 pub(crate) use tensor_file::TensorFile;
+pub(crate) use values::Values;
 use weights::WeightFiles;

@@ -1,64 +1,43 @@
 //! Where a model comes from.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 
 use serde_json::Value;
 
+use super::companions::{CONFIG, TOKENIZER_FILES};
 use super::config::Config;
-use super::{Blueprint, WeightFiles, decoder};
-use crate::error::{AtPath, Error, Result};
+use super::peft::{ADAPTER_CONFIG, Note, PeftConfig};
+use super::{Adapter, Blueprint, Role, Values, WeightFiles, decoder};
+use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
-use crate::recipe::ModelSettings;
+use crate::recipe::{Init, ModelSettings, Quantize, Recipe};
 use crate::report::{Reporter, Silent};
 use crate::storage::{fingerprint, read_json};
 
-const CHAT_TEMPLATE: &str = "chat_template.jinja";
-pub(super) const CONFIG: &str = "config.json";
-pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
-pub(super) const TOKENIZER_FILES: [&str; 8] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    CHAT_TEMPLATE,
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-];
-
 /// A model in a folder or on the Hub. Opening one reads config.json and no weights.
+#[derive(Clone)]
 pub struct ModelSource {
-    pub(crate) repo: Repo,
+    pub(crate) repo: Rc<Repo>,
     /// Set if the tokenizer lies elsewhere.
-    tokenizer: Option<Repo>,
+    tokenizer: Option<Rc<Repo>>,
+    /// With the adapter, and with what is frozen marked.
     pub(crate) blueprint: Rc<Blueprint>,
+    pub(super) base: Rc<Blueprint>,
+    pub(crate) adapter: Option<Adapter>,
     pub(crate) attention_dropout: f64,
-    config: Value,
-}
-
-/// All that a model's folder holds beside the weights. It is read up front, so an export needs no source.
-pub(crate) struct Companions {
     pub(super) config: Value,
-    pub(super) files: BTreeMap<&'static str, Vec<u8>>,
-}
-
-impl Companions {
-    /// A model must be used with the template that it was trained with.
-    pub fn set_chat_template(&mut self, template: String) {
-        self.files.insert(CHAT_TEMPLATE, template.into());
-    }
+    pub(super) init: Init,
+    pub(super) quantize: Quantize,
+    /// Of a random base.
+    pub(super) seed: u64,
 }
 
 impl ModelSource {
     /// `path` is a folder or a Hub id.
     pub fn open(path: &str) -> Result<Self> {
-        Self::from_settings(
-            &ModelSettings { path: path.into(), ..ModelSettings::default() },
-            &Pins::default(),
-            &Silent,
-        )
+        let settings = ModelSettings { path: path.into(), ..ModelSettings::default() };
+        Self::base(&settings, 0, &Pins::default(), &Silent)
     }
 
     /// The number of parameters, counting tied ones once.
@@ -66,11 +45,20 @@ impl ModelSource {
         self.blueprint.parameters()
     }
 
-    pub(crate) fn from_settings(
+    /// The model that `settings` name, without its adapter.
+    pub(crate) fn base(
         settings: &ModelSettings,
+        seed: u64,
         pins: &Pins,
         report: &dyn Reporter,
     ) -> Result<Self> {
+        let folder = Path::new(&settings.path);
+        if folder.join(ADAPTER_CONFIG).exists() && !folder.join(CONFIG).exists() {
+            bad_input!(
+                "{} is an adapter: name it as model.adapter, and its base as model.path",
+                settings.path
+            );
+        }
         let repo = Repo::model(&settings.path, settings.revision.as_deref(), CONFIG, pins, report)?;
         let path = repo.require(CONFIG, report)?;
         let json = read_json(&path)?;
@@ -78,37 +66,117 @@ impl ModelSource {
             Config::resolve(&json).map_err(|reason| Error::Input(format!("{}: {reason}", path.display())))?;
         let tokenizer =
             settings.tokenizer.as_ref().map(|name| Repo::model(name, None, TOKENIZER_FILES[0], pins, report));
+        let mut blueprint = decoder::blueprint(&config);
+        for param in blueprint.params.iter_mut().filter(|param| param.role == Role::Linear) {
+            param.quantized = settings.quantize == Quantize::Nf4;
+        }
+        let blueprint = Rc::new(blueprint);
         Ok(Self {
-            repo,
-            tokenizer: tokenizer.transpose()?,
-            blueprint: Rc::new(decoder::blueprint(&config)),
+            repo: Rc::new(repo),
+            tokenizer: tokenizer.transpose()?.map(Rc::new),
+            base: blueprint.clone(),
+            blueprint,
+            adapter: None,
             attention_dropout: config.attention_dropout,
             config: json,
+            init: settings.init,
+            quantize: settings.quantize,
+            seed,
         })
+    }
+
+    /// This base with a saved adapter, if one is named.
+    pub(crate) fn with_adapter(
+        &self,
+        name: Option<&str>,
+        pins: &Pins,
+        report: &dyn Reporter,
+    ) -> Result<Self> {
+        let open =
+            |name| Adapter::open(&self.base, Repo::model(name, None, ADAPTER_CONFIG, pins, report)?, report);
+        Ok(self.adapted(name.map(open).transpose()?))
+    }
+
+    /// This base with the adapter that a checkpoint in `folder` describes, and that has these tensors.
+    pub(crate) fn with_adapter_of_checkpoint(
+        &self,
+        folder: &Path,
+        tensors: &[String],
+        seed: u64,
+    ) -> Result<Self> {
+        Ok(self.adapted(Some(Adapter::of_names(&self.base, folder, tensors, seed)?)))
+    }
+
+    /// This model as `recipe` trains it: with a new adapter if it asks for one, and with some parts frozen.
+    pub(crate) fn for_training(&self, recipe: &Recipe) -> Result<Self> {
+        let first_stage = self.base.first_of_last_layers(recipe.train.last_layers)?;
+        let adapter = match (self.adapter.clone(), &recipe.lora) {
+            (Some(saved), Some(settings)) => Some(saved.continued(&self.base, settings)?),
+            (None, Some(settings)) => {
+                Some(Adapter::new(&self.base, settings, first_stage, recipe.train.seed)?)
+            }
+            (None, None) if self.quantize != Quantize::None => {
+                bad_input!(
+                    "quantised weights cannot be trained: add a [lora] section, or remove model.quantize"
+                )
+            }
+            (saved, None) => saved,
+        };
+        let mut source = self.adapted(adapter);
+        Rc::make_mut(&mut source.blueprint).freeze(&recipe.train.freeze, first_stage)?;
+        let trained: Vec<_> = source.blueprint.unfrozen().map(|param| param.name.as_str()).collect();
+        for group in &recipe.optimizer.groups {
+            group.params.require_used("optimizer.groups", "trained parameter", &trained)?;
+        }
+        Ok(source)
+    }
+
+    fn adapted(&self, adapter: Option<Adapter>) -> Self {
+        let blueprint =
+            adapter.as_ref().map_or(self.base.clone(), |adapter| Rc::new(adapter.attached_to(&self.base)));
+        Self { blueprint, adapter, ..self.clone() }
+    }
+
+    pub(crate) fn values(&self) -> Values<'_> {
+        Values::new(self)
     }
 
     pub(crate) fn tokenizer_repo(&self) -> &Repo {
         self.tokenizer.as_ref().unwrap_or(&self.repo)
     }
 
-    /// Downloads the weights if need be, and checks their names and shapes.
-    pub(crate) fn weights(&self, report: &dyn Reporter) -> Result<WeightFiles> {
-        WeightFiles::open(&self.repo, &self.blueprint, report)
+    /// Downloads the base's weights if need be, and checks their names and shapes.
+    pub(crate) fn fetch_weights(&self, report: &dyn Reporter) -> Result<()> {
+        WeightFiles::open(&self.repo, &self.base, report).map(drop)
     }
 
-    /// Differs whenever the model would compute something else.
-    pub(crate) fn fingerprint(&self, cache_dir: &Path, report: &dyn Reporter) -> Result<String> {
-        Ok(fingerprint(&(&self.config, self.weights(report)?.fingerprint(cache_dir)?)))
+    /// Differs whenever the base would compute something else. It downloads and checks the weights.
+    pub(crate) fn base_fingerprint(&self, cache_dir: &Path, report: &dyn Reporter) -> Result<String> {
+        let weights = match self.init {
+            Init::Pretrained => WeightFiles::open(&self.repo, &self.base, report)?.fingerprint(cache_dir)?,
+            Init::Random => format!("random {}", self.seed),
+        };
+        let plain = fingerprint(&(&self.config, weights));
+        Ok(if self.quantize == Quantize::None { plain } else { fingerprint(&(plain, self.quantize)) })
     }
 
-    pub(crate) fn companions(&self, report: &dyn Reporter) -> Result<Companions> {
-        let of_tokenizer = TOKENIZER_FILES.map(|name| (self.tokenizer_repo(), name));
-        let mut files = BTreeMap::new();
-        for (repo, name) in of_tokenizer.into_iter().chain([(&self.repo, GENERATION_CONFIG)]) {
-            if let Some(path) = repo.find(name, report)? {
-                files.insert(name, std::fs::read(&path).reading(&path)?);
-            }
-        }
-        Ok(Companions { config: self.config.clone(), files })
+    /// The same for the whole model.
+    pub(crate) fn fingerprint(&self, of_base: &str, cache_dir: &Path) -> Result<String> {
+        let of_adapter = self.adapter.as_ref().map(|adapter| adapter.fingerprint(&self.base, cache_dir));
+        Ok(of_adapter
+            .transpose()?
+            .flatten()
+            .map_or(of_base.into(), |adapter| fingerprint(&(of_base, adapter))))
     }
+}
+
+/// The base that the adapter in `folder` was trained on, as far as its files tell.
+pub(crate) fn base_of_adapter(folder: &Path) -> Result<ModelSettings> {
+    let config = PeftConfig::read(&folder.join(ADAPTER_CONFIG))?;
+    Ok(ModelSettings {
+        path: config.base_model_name_or_path.unwrap_or_default(),
+        revision: config.revision,
+        quantize: Note::read(folder)?.map_or(Quantize::None, |note| note.quantize),
+        ..ModelSettings::default()
+    })
 }

@@ -14,7 +14,7 @@ use tch::{Kind, Tensor};
 
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::refuse_lfs_pointer;
-use crate::torch::{bytes_of, tensor_filled_by};
+use crate::torch::{Blank, bytes_of};
 
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
@@ -109,15 +109,15 @@ impl TensorFile {
         }
         let offset = self.data_start
             + (self.info(name)?.data_offsets.0 + elements.start * kind.elt_size_in_bytes()) as u64;
-        tensor_filled_by(elements.len(), kind, |bytes| {
-            self.file.read_exact_at(bytes, offset).reading(&self.path)
-        })
+        Blank::new(elements.len(), kind)?
+            .fill(|bytes| self.file.read_exact_at(bytes, offset).reading(&self.path))
     }
 
-    /// Writes the whole of a tensor, from values of the file's type.
-    pub fn write(&self, name: &str, values: &Tensor) -> Result<()> {
+    /// Writes the flattened tensor from its element `first` on, from values of the file's type.
+    pub fn write(&self, name: &str, first: usize, values: &Tensor) -> Result<()> {
         let (start, end) = self.info(name)?.data_offsets;
-        bytes_of(values, |bytes| match bytes.len() == end - start {
+        let start = start + first * self.describe(name)?.1.elt_size_in_bytes();
+        bytes_of(values, |bytes| match start + bytes.len() <= end {
             true => self.file.write_all_at(bytes, self.data_start + start as u64).writing(&self.path),
             false => Err(format!("{name} has the wrong size")).writing(&self.path),
         })

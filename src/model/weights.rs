@@ -18,7 +18,7 @@ use crate::storage::{fingerprint, fingerprint_file, read_json};
 pub(super) const SINGLE_FILE: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 
-pub(crate) struct WeightFiles {
+pub(super) struct WeightFiles {
     files: Vec<TensorFile>,
     /// The file that holds each tensor.
     homes: BTreeMap<String, usize>,
@@ -68,7 +68,7 @@ impl WeightFiles {
     }
 
     fn check(&self, model: &str, blueprint: &Blueprint) -> Result<()> {
-        for Param { name, shape } in &blueprint.params {
+        for Param { name, shape, .. } in &blueprint.params {
             let Ok(file) = self.home(name) else {
                 bad_input!("the weights of {model} lack {name}, which its config.json calls for");
             };

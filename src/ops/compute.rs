@@ -4,7 +4,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::error::Result;
 use crate::recipe::Precision;
-use crate::torch::Hardware;
+use crate::torch::{Hardware, upload};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Compute {
@@ -32,7 +32,7 @@ impl Compute {
 
     pub fn indices(&self, indices: impl IntoIterator<Item = u32>) -> Result<Tensor> {
         let indices: Vec<_> = indices.into_iter().map(i64::from).collect();
-        Ok(Tensor::f_from_slice(&indices)?.f_to_device(self.device)?)
+        upload(&indices, self.device)
     }
 
     pub(super) fn operand(&self, tensor: &Tensor) -> Result<Tensor> {

@@ -3,34 +3,10 @@
 //! The record names parameters and never holds them. So a kept graph pins no gathered unit and cannot read a
 //! stale one: the backward pass is handed the weights anew, with the fp32 buffers that their gradients add into.
 
-use std::collections::HashMap;
-
 use tch::Tensor;
 
-use super::Compute;
-use crate::error::{Error, Result};
-
-/// A parameter's index in its model's list.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ParamId(pub usize);
-
-/// The parameters that a stage may read just now.
-#[derive(Default)]
-pub(crate) struct Weights {
-    pub values: HashMap<ParamId, Tensor>,
-    /// Present only in the backward pass, and only for parameters that are trained.
-    pub gradients: HashMap<ParamId, Tensor>,
-}
-
-impl Weights {
-    pub(super) fn value(&self, id: ParamId) -> Result<&Tensor> {
-        self.values.get(&id).ok_or_else(|| Error::Failure(format!("a stage read {id:?} without naming it")))
-    }
-
-    pub(super) fn gradient(&self, id: ParamId) -> Option<Tensor> {
-        self.gradients.get(&id).map(Tensor::shallow_clone)
-    }
-}
+use super::{Compute, Weights};
+use crate::error::Result;
 
 /// A tensor, and the node that made it if a gradient flows back through it.
 pub(crate) struct Value {

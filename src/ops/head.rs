@@ -140,8 +140,9 @@ mod tests {
         for (in_a_chunk, kept) in [(1 << 20, 1 << 20), (1, 1 << 20), (1, 5 * 128), (1, 0)] {
             let (id, of_table) = (ParamId(0), table.zeros_like());
             let weights = Weights {
-                values: [(id, table.detach())].into(),
+                values: [(id, crate::ops::Stored::Dense(table.detach()))].into(),
                 gradients: [(id, of_table.shallow_clone())].into(),
+                ..Weights::default()
             };
             let (logprobs, tape) =
                 Graph::run(compute, &weights, &[hidden.detach()], true, |graph, inputs| {

@@ -3,7 +3,8 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::{Graph, ParamId, Value};
+use super::dropout::Dropout;
+use super::{Compute, Graph, ParamId, Value, Weights};
 use crate::error::Result;
 
 #[derive(Clone, Copy)]
@@ -13,12 +14,34 @@ pub(crate) struct Linear {
     pub bias: Option<ParamId>,
 }
 
+/// LoRA's update of a weight: `scale * up @ down`.
+#[derive(Clone, Copy)]
+pub(crate) struct LowRank {
+    /// `[rank, inputs]`, which PEFT calls A.
+    pub down: ParamId,
+    /// `[outputs, rank]`, which PEFT calls B.
+    pub up: ParamId,
+    pub scale: f64,
+    pub dropout: f64,
+}
+
+/// A low-rank update as it was applied to one input.
+struct Adapted {
+    update: LowRank,
+    dropout: Option<Dropout>,
+    /// `[tokens, rank]`, scaled.
+    narrow: Tensor,
+}
+
 impl Graph<'_> {
-    /// `[tokens, inputs]` to `[tokens, outputs]`.
+    /// `[tokens, inputs]` to `[tokens, outputs]`, with the weight's adapter if the model has one.
     pub fn linear(&mut self, input: &Value, Linear { weight, bias }: Linear) -> Result<Value> {
-        let (compute, saved) = (self.compute, input.tensor.shallow_clone());
-        let operand = |id| compute.operand(self.weights.value(id)?);
-        let output = compute.operand(&saved)?.f_linear(&operand(weight)?, bias.map(operand).transpose()?)?;
+        let (compute, weights, saved) = (self.compute, self.weights, input.tensor.shallow_clone());
+        let operand = |id| compute.operand(&weights.value(id)?);
+        let wide = compute.operand(&saved)?;
+        let output = wide.f_linear(&operand(weight)?, bias.map(operand).transpose()?)?;
+        let adapt = |&update: &LowRank| Adapted::forward(compute, weights, update, &wide, &output);
+        let adapted = weights.low_rank.get(&weight).map(adapt).transpose()?;
         Ok(self.record(compute.activation(&output)?, &[input], move |gradient, weights| {
             let gradient = compute.operand(gradient)?;
             if let Some(sum) = weights.gradient(weight) {
@@ -27,7 +50,11 @@ impl Graph<'_> {
             if let Some(mut sum) = bias.and_then(|bias| weights.gradient(bias)) {
                 let _ = sum.f_add_(&gradient.f_sum_dim_intlist(0, false, Kind::Float)?)?;
             }
-            Ok(vec![compute.activation(&gradient.f_mm(&compute.operand(weights.value(weight)?)?)?)?])
+            let of_input = gradient.f_mm(&compute.operand(&weights.value(weight)?)?)?;
+            if let Some(adapted) = adapted {
+                adapted.backward(compute, weights, &compute.operand(&saved)?, &gradient, &of_input)?;
+            }
+            Ok(vec![compute.activation(&of_input)?])
         }))
     }
 
@@ -42,6 +69,56 @@ impl Graph<'_> {
             Ok(Vec::new())
         }))
     }
+}
+
+impl Adapted {
+    /// Adds the update's part to `output`.
+    fn forward(
+        compute: Compute,
+        weights: &Weights,
+        update: LowRank,
+        input: &Tensor,
+        output: &Tensor,
+    ) -> Result<Self> {
+        let operand = |id| compute.operand(&weights.value(id)?);
+        let noise = weights.noise.as_ref().filter(|_| update.dropout > 0.0);
+        let dropout =
+            noise.map(|noise| noise.dropout(update.down, input.size2()?.1, update.dropout)).transpose()?;
+        let narrow = dropped(dropout.as_ref(), input)?
+            .f_mm(&operand(update.down)?.f_tr()?)?
+            .f_mul_scalar_(update.scale)?;
+        let _ = output.shallow_clone().f_addmm_(&narrow, &operand(update.up)?.f_tr()?)?;
+        Ok(Self { update, dropout, narrow })
+    }
+
+    /// Adds the update's part to `of_input`.
+    fn backward(
+        self,
+        compute: Compute,
+        weights: &Weights,
+        input: &Tensor,
+        of_output: &Tensor,
+        of_input: &Tensor,
+    ) -> Result<()> {
+        let (LowRank { down, up, scale, .. }, mut of_input) = (self.update, of_input.shallow_clone());
+        let operand = |id| compute.operand(&weights.value(id)?);
+        if let Some(sum) = weights.gradient(up) {
+            compute.add_product(&sum, &of_output.f_tr()?, &self.narrow)?;
+        }
+        let of_narrow = of_output.f_mm(&operand(up)?)?.f_mul_scalar_(scale)?;
+        if let Some(sum) = weights.gradient(down) {
+            compute.add_product(&sum, &of_narrow.f_tr()?, &dropped(self.dropout.as_ref(), input)?)?;
+        }
+        let _ = match &self.dropout {
+            Some(dropout) => of_input.f_add_(&dropout.apply(&of_narrow.f_mm(&operand(down)?)?)?)?,
+            None => of_input.f_addmm_(&of_narrow, &operand(down)?)?,
+        };
+        Ok(())
+    }
+}
+
+fn dropped(dropout: Option<&Dropout>, input: &Tensor) -> Result<Tensor> {
+    dropout.map_or_else(|| Ok(input.shallow_clone()), |dropout| dropout.apply(input))
 }
 
 /// `sum[rows] += values`, where rows may repeat, with the same result on every run.

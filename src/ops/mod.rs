@@ -2,16 +2,22 @@
 
 mod attention;
 mod compute;
+mod dropout;
 mod elementwise;
 mod graph;
 mod head;
 mod linear;
+pub(crate) mod nf4;
 mod norm;
+pub(crate) mod random;
 mod rotary;
+mod weights;
 
 pub(crate) use attention::Heads;
 pub(crate) use compute::Compute;
-pub(crate) use graph::{Graph, ParamId, Tape, Value, Weights};
-pub(crate) use linear::Linear;
+pub(crate) use dropout::Noise;
+pub(crate) use graph::{Graph, Tape, Value};
+pub(crate) use linear::{Linear, LowRank};
 pub(crate) use norm::RmsNorm;
 pub(crate) use rotary::Rotation;
+pub(crate) use weights::{ParamId, Stored, Weights};

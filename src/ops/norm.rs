@@ -17,9 +17,9 @@ impl Graph<'_> {
     pub fn rms_norm(&mut self, input: &Value, RmsNorm { weight, epsilon }: RmsNorm) -> Result<Value> {
         let saved = input.tensor.shallow_clone();
         let scale = row_mean(&saved.f_mul(&saved)?)?.f_add_scalar_(epsilon)?.f_rsqrt_()?;
-        let output = saved.f_mul(&scale)?.f_mul_(&fp32(self.weights.value(weight)?)?)?;
+        let output = saved.f_mul(&scale)?.f_mul_(&fp32(&self.weights.value(weight)?)?)?;
         Ok(self.record(self.compute.activation(&output)?, &[input], move |gradient, weights| {
-            let (gradient, gain) = (fp32(gradient)?, fp32(weights.value(weight)?)?);
+            let (gradient, gain) = (fp32(gradient)?, fp32(&weights.value(weight)?)?);
             let normed = saved.f_mul(&scale)?;
             let of_gain = gradient.f_mul(&normed)?;
             if let Some(mut sum) = weights.gradient(weight) {

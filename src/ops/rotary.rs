@@ -4,6 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::{Compute, Graph, Value};
 use crate::error::Result;
+use crate::torch::upload;
 
 /// The angles of a pack's tokens, each `[tokens, 1, head width]`.
 pub(crate) struct Rotation {
@@ -15,7 +16,7 @@ pub(crate) struct Rotation {
 impl Rotation {
     pub fn new(compute: Compute, positions: &[u32], frequencies: &[f32]) -> Result<Self> {
         let positions = compute.indices(positions.iter().copied())?.f_to_kind(Kind::Float)?;
-        let frequencies = Tensor::f_from_slice(frequencies)?.f_to_device(compute.device)?;
+        let frequencies = upload(frequencies, compute.device)?;
         let angles = positions.f_outer(&frequencies)?.f_unsqueeze(1)?;
         let (cos, sin) = (compute.activation(&angles.f_cos()?)?, compute.activation(&angles.f_sin()?)?);
         Ok(Self { cos: Tensor::f_cat(&[&cos, &cos], 2)?, sin: Tensor::f_cat(&[&sin.f_neg()?, &sin], 2)? })

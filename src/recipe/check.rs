@@ -2,17 +2,25 @@
 
 use std::path::PathBuf;
 
-use super::Recipe;
+use super::{Offload, Recipe};
 use crate::error::{Result, bad_input};
 
 pub(super) fn check(recipe: &Recipe) -> Result<()> {
-    let Recipe { model, data, train, optimizer, dpo, output, .. } = recipe;
+    let Recipe { model, data, train, optimizer, dpo, output, serve, .. } = recipe;
+    let lora = recipe.lora.clone().unwrap_or_default();
     let positive = |number: f64| number.is_finite() && number > 0.0;
     let not_negative = |number: f64| number.is_finite() && number >= 0.0;
     let is_named = |folder: &Option<PathBuf>| folder.as_ref().is_none_or(|path| !path.as_os_str().is_empty());
     let rules = [
         (!model.path.is_empty(), "model.path is required: a Hub id or a folder"),
-        (!data.train.0.is_empty(), "data.train is required: the file to train on"),
+        (model.adapter.as_ref().is_none_or(|name| !name.is_empty()), "model.adapter must not be empty"),
+        (lora.rank.is_none_or(|rank| (1..=4096).contains(&rank)), "lora.rank must be between 1 and 4096"),
+        (lora.alpha.is_none_or(positive), "lora.alpha must be more than 0"),
+        (
+            lora.dropout.is_none_or(|rate| (0.0..1.0).contains(&rate)),
+            "lora.dropout must be at least 0 and below 1",
+        ),
+        (lora.targets.is_none_or(|targets| !targets.is_empty()), "lora.targets must name a layer"),
         (data.max_length >= 2, "data.max_length must be at least 2"),
         (
             data.min_prompt_length.is_none_or(|least| (1..data.max_length).contains(&least)),
@@ -24,6 +32,11 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         (train.max_steps != Some(0), "train.max_steps must be at least 1"),
         (train.eval_every != Some(0), "train.eval_every must be at least 1"),
         (train.eval_every.is_none() || data.eval.is_some(), "train.eval_every needs data.eval"),
+        (train.last_layers != Some(0), "train.last_layers must be at least 1"),
+        (
+            train.offload_activations == Offload::None || train.recompute.0 != Some(false),
+            "train.offload_activations needs train.recompute, since only the stages' inputs are offloaded",
+        ),
         (train.keep_last > 0, "train.keep_last must be at least 1"),
         (train.keep_best.is_none() || data.eval.is_some(), "train.keep_best needs data.eval"),
         (optimizer.lr.is_none_or(not_negative), "optimizer.lr must be 0 or more"),
@@ -34,9 +47,21 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             "optimizer.betas must each be at least 0 and below 1",
         ),
         (positive(optimizer.epsilon), "optimizer.epsilon must be more than 0"),
+        (
+            optimizer
+                .groups
+                .iter()
+                .flat_map(|group| [group.lr, group.weight_decay])
+                .flatten()
+                .all(not_negative),
+            "lr and weight_decay in optimizer.groups must be 0 or more",
+        ),
         (positive(dpo.beta), "dpo.beta must be more than 0"),
         (is_named(&output.dir), "output.dir must not be empty"),
         (is_named(&output.cache_dir), "output.cache_dir must not be empty"),
+        (is_named(&output.offload_dir), "output.offload_dir must not be empty"),
+        (serve.max_queue > 0, "serve.max_queue must be at least 1"),
+        (positive(serve.max_epochs), "serve.max_epochs must be more than 0"),
     ];
     match rules.into_iter().find(|(holds, _)| !holds) {
         Some((_, rule)) => bad_input!("{rule}"),

@@ -3,17 +3,23 @@
 mod check;
 mod parse;
 mod paths;
+mod patterns;
+mod sections;
 mod values;
+mod words;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use values::{Auto, Bytes, Files, HeldOut, SaveEvery, Span, Warmup};
+pub(crate) use patterns::Patterns;
+pub(crate) use sections::*;
+pub(crate) use values::{Files, HeldOut, SaveEvery, Warmup};
+pub use words::{DeviceChoice, Dtype, Offload, Precision, Sharding};
+pub(crate) use words::{Init, Overlong, Quantize, Schedule};
 
-use crate::error::Result;
+use crate::error::{Result, bad_input};
 use crate::storage::user_cache_dir;
 
 /// The settings of a run.
@@ -23,33 +29,70 @@ pub(crate) struct Recipe {
     /// The file's name without its extension.
     #[serde(skip)]
     name: String,
+    /// The keys that were set.
+    #[serde(skip)]
+    written: toml::Table,
     pub model: ModelSettings,
     pub reference: ReferenceSettings,
+    pub lora: Option<LoraSettings>,
     pub data: DataSettings,
     pub train: TrainSettings,
     pub optimizer: OptimizerSettings,
     pub dpo: DpoSettings,
     pub output: OutputSettings,
+    pub serve: ServeSettings,
 }
 
 impl Recipe {
     /// Each override is `section.key=value`.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
-        let mut recipe = parse::read(path, overrides)?;
-        paths::adapt_paths(&mut recipe)?;
-        check::check(&recipe)?;
-        recipe.name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+        let recipe = Self::load_without_data(path, overrides)?;
+        if recipe.data.train.0.is_empty() {
+            bad_input!("data.train is required: the file to train on");
+        }
         Ok(recipe)
+    }
+
+    /// For commands that get their data elsewhere, or need none.
+    pub fn load_without_data(path: &Path, overrides: &[String]) -> Result<Self> {
+        parse::read(path, overrides)?.checked(&path.file_stem().unwrap_or_default().to_string_lossy())
+    }
+
+    /// The recipe as it was written, with these keys set. A null unsets one.
+    pub fn with(&self, changes: &Keys) -> Result<Self> {
+        parse::change(self.written.clone(), changes)?.checked(&self.name)
+    }
+
+    fn checked(mut self, name: &str) -> Result<Self> {
+        paths::adapt_paths(&mut self)?;
+        check::check(&self)?;
+        self.name = name.into();
+        Ok(self)
     }
 
     /// Fills in the defaults that depend on the command or on other keys.
     pub fn resolved_for(mut self, method: Method) -> Self {
-        self.optimizer.lr.get_or_insert(method.default_lr());
-        self.output
-            .dir
-            .get_or_insert_with(|| Path::new("runs").join(format!("{}-{}", self.name, method.name())));
+        self.optimizer.lr = self.optimizer.lr.or(Some(method.default_lr(self.trains_adapter())));
+        self.output.dir = Some(self.output_dir(method.name()));
         self.output.cache_dir = Some(self.cache_dir());
         self
+    }
+
+    /// Whether the key was written, and does not just have its default.
+    pub fn sets(&self, section: &str, key: &str) -> bool {
+        self.written.get(section).is_some_and(|section| section.get(key).is_some())
+    }
+
+    pub fn trains_adapter(&self) -> bool {
+        self.lora.is_some() || self.model.adapter.is_some()
+    }
+
+    pub fn output_dir(&self, command: &str) -> PathBuf {
+        self.output.dir.clone().unwrap_or_else(|| Path::new("runs").join(format!("{}-{command}", self.name)))
+    }
+
+    pub fn offload_dir(&self) -> PathBuf {
+        self.output.offload_dir.clone().unwrap_or_else(|| self.cache_dir())
     }
 
     /// The reference's settings, with the policy's wherever it has none.
@@ -60,6 +103,8 @@ impl Recipe {
             revision: own.revision.or(policy.revision.filter(|_| same_source)),
             tokenizer: own.tokenizer.or(policy.tokenizer.filter(|_| same_source)),
             path: own.path.unwrap_or(policy.path),
+            adapter: own.adapter.or(policy.adapter.filter(|_| same_source)).filter(|name| !name.is_empty()),
+            quantize: own.quantize.unwrap_or(policy.quantize),
             init: own.init.unwrap_or(policy.init),
             sharding: own.sharding.unwrap_or(policy.sharding),
             offload: own.offload.unwrap_or(policy.offload),
@@ -68,20 +113,8 @@ impl Recipe {
         }
     }
 
-    /// Every key by its dotted name, with its value.
-    pub fn keys(&self) -> BTreeMap<String, serde_json::Value> {
-        fn list(name: String, value: serde_json::Value, keys: &mut BTreeMap<String, serde_json::Value>) {
-            match value {
-                serde_json::Value::Object(section) => {
-                    let prefix = if name.is_empty() { name } else { name + "." };
-                    section.into_iter().for_each(|(key, value)| list(format!("{prefix}{key}"), value, keys));
-                }
-                value => drop(keys.insert(name, value)),
-            }
-        }
-        let mut keys = BTreeMap::new();
-        list(String::new(), serde_json::to_value(self).unwrap_or_default(), &mut keys);
-        keys
+    pub fn keys(&self) -> Keys {
+        dotted(serde_json::to_value(self).unwrap_or_default())
     }
 
     pub fn cache_dir(&self) -> PathBuf {
@@ -89,8 +122,28 @@ impl Recipe {
     }
 }
 
+/// Values by their dotted names.
+pub(crate) type Keys = BTreeMap<String, serde_json::Value>;
+
+/// The leaves of nested objects.
+pub(crate) fn dotted(sections: serde_json::Value) -> Keys {
+    fn list(name: String, value: serde_json::Value, keys: &mut Keys) {
+        match value {
+            serde_json::Value::Object(section) => {
+                let prefix = if name.is_empty() { name } else { name + "." };
+                section.into_iter().for_each(|(key, value)| list(format!("{prefix}{key}"), value, keys));
+            }
+            value => drop(keys.insert(name, value)),
+        }
+    }
+    let mut keys = Keys::new();
+    list(String::new(), sections, &mut keys);
+    keys
+}
+
 /// A way to train.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Method {
     /// Direct preference optimisation.
@@ -107,174 +160,12 @@ impl Method {
         }
     }
 
-    fn default_lr(self) -> f64 {
-        match self {
-            Self::Dpo => 1e-6,
-            Self::Sft => 2e-5,
+    fn default_lr(self, trains_adapter: bool) -> f64 {
+        match (self, trains_adapter) {
+            (Self::Dpo, false) => 1e-6,
+            (Self::Dpo, true) => 1e-5,
+            (Self::Sft, false) => 2e-5,
+            (Self::Sft, true) => 1e-4,
         }
     }
 }
-
-/// Declares a section, with each key's default beside it.
-macro_rules! section {
-    ($name:ident { $($(#[$doc:meta])* $key:ident: $kind:ty = $default:expr),* $(,)? }) => {
-        #[derive(Clone, Debug, Deserialize, Serialize)]
-        #[serde(default)]
-        pub(crate) struct $name { $($(#[$doc])* pub $key: $kind,)* }
-
-        impl Default for $name {
-            fn default() -> Self {
-                Self { $($key: $default,)* }
-            }
-        }
-    };
-}
-
-pub(crate) const PERSIST_BELOW: usize = 100_000;
-
-section!(ModelSettings {
-    path: String = String::new(),
-    revision: Option<String> = None,
-    tokenizer: Option<String> = None,
-    init: Init = Init::Pretrained,
-    sharding: Sharding = Sharding::Full,
-    offload: Offload = Offload::None,
-    persist_below: usize = PERSIST_BELOW,
-    persist_budget: Bytes = Bytes(0),
-});
-
-section!(ReferenceSettings {
-    path: Option<String> = None,
-    revision: Option<String> = None,
-    tokenizer: Option<String> = None,
-    init: Option<Init> = None,
-    sharding: Option<Sharding> = None,
-    offload: Option<Offload> = None,
-    persist_below: Option<usize> = None,
-    persist_budget: Option<Bytes> = None,
-    cache: bool = true,
-});
-
-section!(DataSettings {
-    train: Files = Files::default(),
-    eval: Option<HeldOut> = None,
-    template: String = "auto".into(),
-    max_length: usize = 1024,
-    overlong: Overlong = Overlong::Cut,
-    /// Tokens of a prompt that cutting leaves. The default is a quarter of `max_length`.
-    min_prompt_length: Option<usize> = None,
-    skip_bad_rows: bool = false,
-    shuffle: bool = true,
-    columns: Columns = Columns::default(),
-});
-
-section!(Columns {
-    prompt: Option<String> = None,
-    chosen: Option<String> = None,
-    rejected: Option<String> = None,
-    completion: Option<String> = None,
-    messages: Option<String> = None,
-    text: Option<String> = None,
-    system: Option<String> = None,
-    input: Option<String> = None,
-    tools: Option<String> = None,
-});
-
-section!(TrainSettings {
-    batch_size: usize = 8,
-    micro_tokens: Auto<usize> = Auto(None),
-    epochs: f64 = 1.0,
-    max_steps: Option<u64> = None,
-    device: DeviceChoice = DeviceChoice::Auto,
-    precision: Precision = Precision::Auto,
-    recompute: Auto<bool> = Auto(None),
-    seed: u64 = 42,
-    eval_every: Option<u64> = None,
-    save_every: SaveEvery = SaveEvery::Time(Span(Duration::from_secs(30 * 60))),
-    keep_last: usize = 2,
-    /// The held-out metric by which one more checkpoint is kept.
-    keep_best: Option<String> = None,
-    max_time: Option<Span> = None,
-    /// How long a rank waits for a silent one.
-    timeout: Span = Span(Duration::from_secs(5 * 60)),
-});
-
-section!(OptimizerSettings {
-    lr: Option<f64> = None,
-    schedule: Schedule = Schedule::Linear,
-    warmup: Warmup = Warmup::Steps(0),
-    weight_decay: f64 = 0.0,
-    clip: f64 = 1.0,
-    betas: [f64; 2] = [0.9, 0.999],
-    epsilon: f64 = 1e-8,
-    offload: Offload = Offload::None,
-});
-
-section!(DpoSettings { beta: f64 = 0.1, loss: DpoLoss = DpoLoss::Sigmoid });
-
-section!(OutputSettings {
-    dir: Option<PathBuf> = None,
-    dtype: Dtype = Dtype::Auto,
-    cache_dir: Option<PathBuf> = None,
-});
-
-/// Declares a key whose value is one of a few lower-case words.
-macro_rules! words {
-    ($(#[$doc:meta])* $visibility:vis $name:ident { $($(#[$word_doc:meta])* $word:ident),* $(,)? }) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-        #[serde(rename_all = "lowercase")]
-        #[non_exhaustive]
-        $visibility enum $name { $($(#[$word_doc])* $word,)* }
-    };
-}
-
-words!(
-    /// How a model is spread over the ranks.
-    pub Sharding {
-        /// Each rank holds an equal shard.
-        Full,
-        /// Each rank holds all of it.
-        Replicated,
-    }
-);
-words!(
-    /// The kind of device to compute on.
-    pub DeviceChoice {
-        /// A GPU if there is one.
-        Auto,
-        /// The CPU.
-        Cpu,
-        /// An NVIDIA GPU.
-        Cuda,
-    }
-);
-words!(
-    /// The precision of weights and activations in a pass.
-    pub Precision {
-        /// bf16 where the device is fast at it.
-        Auto,
-        /// bfloat16.
-        Bf16,
-        /// float32.
-        Fp32,
-    }
-);
-words!(
-    /// The type of exported weights.
-    pub Dtype {
-        /// The compute precision.
-        Auto,
-        /// bfloat16.
-        Bf16,
-        /// float16.
-        Fp16,
-        /// float32.
-        Fp32,
-    }
-);
-words!(pub(crate) Init { Pretrained, });
-words!(pub(crate) Offload { None, });
-words!(pub(crate) Overlong { Cut, Drop, });
-words!(pub(crate) Schedule { Linear, Cosine, Constant, });
-words!(pub(crate) DpoLoss { Sigmoid, });

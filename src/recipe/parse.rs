@@ -4,7 +4,7 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
-use super::Recipe;
+use super::{Keys, Recipe};
 use crate::error::{Error, Result, bad_input};
 use crate::storage::{read_text, with_newlines};
 
@@ -19,10 +19,28 @@ pub(super) fn read(path: &Path, overrides: &[String]) -> Result<Recipe> {
         set(&mut table, key, text.parse().unwrap_or_else(|_| Value::from(text)))?;
         written.push((key, text));
     }
+    interpret(table, written)
+}
+
+pub(super) fn change(mut table: Table, changes: &Keys) -> Result<Recipe> {
+    for (key, value) in changes {
+        if value.is_null() {
+            let (section, name) = section_of(&mut table, key)?;
+            section.remove(name);
+        } else {
+            let value = Value::try_from(value).map_err(|error| Error::Input(format!("{key}: {error}")))?;
+            set(&mut table, key, value)?;
+        }
+    }
+    interpret(table, Vec::new())
+}
+
+/// `written` has the text of the keys that were set on the command line.
+fn interpret(mut table: Table, mut written: Vec<(&str, &str)>) -> Result<Recipe> {
     refuse_unknown_keys(&table, "", &known_keys())?;
     loop {
         let error = match serde_path_to_error::deserialize(table.clone()) {
-            Ok(recipe) => return Ok(recipe),
+            Ok(recipe) => return Ok(Recipe { written: table, ..recipe }),
             Err(error) => error,
         };
         let (key, reason) = (error.path().to_string(), error.inner().message().trim());
@@ -66,7 +84,17 @@ fn syntax_error(path: &Path, text: &str, error: &toml::de::Error) -> Error {
     ))
 }
 
-fn set(mut table: &mut Table, key: &str, value: Value) -> Result<()> {
+fn set(table: &mut Table, key: &str, value: Value) -> Result<()> {
+    let (section, name) = section_of(table, key)?;
+    section.insert(name.into(), value);
+    Ok(())
+}
+
+/// The key's section, made if need be, and its name in there.
+fn section_of<'table, 'key>(
+    mut table: &'table mut Table,
+    key: &'key str,
+) -> Result<(&'table mut Table, &'key str)> {
     let Some((sections, last)) = key.rsplit_once('.') else {
         bad_input!("--set {}", unknown_key(key, &known_keys()));
     };
@@ -76,13 +104,12 @@ fn set(mut table: &mut Table, key: &str, value: Value) -> Result<()> {
             _ => bad_input!("--set {key}: {section} is not a section"),
         }
     }
-    table.insert(last.into(), value);
-    Ok(())
+    Ok((table, last))
 }
 
 /// Every section and key, by its dotted name.
 fn known_keys() -> Vec<String> {
-    let keys = Recipe::default().keys().into_keys();
+    let keys = Recipe { lora: Some(Default::default()), ..Recipe::default() }.keys().into_keys();
     keys.flat_map(|key| key.rsplit_once('.').map(|(section, _)| section.to_owned()).into_iter().chain([key]))
         .collect()
 }
@@ -104,7 +131,14 @@ fn refuse_unknown_keys(table: &Table, prefix: &str, known: &[String]) -> Result<
 }
 
 /// Names that people bring from TRL, with the key that means the same here.
-const TRL_NAMES: [(&str, &str); 9] = [
+const TRL_NAMES: [(&str, &str); 16] = [
+    ("r", "lora.rank"),
+    ("lora_r", "lora.rank"),
+    ("lora_alpha", "lora.alpha"),
+    ("lora_dropout", "lora.dropout"),
+    ("target_modules", "lora.targets"),
+    ("use_rslora", "lora.rslora"),
+    ("load_in_4bit", "model.quantize"),
     ("learning_rate", "optimizer.lr"),
     ("lr_scheduler_type", "optimizer.schedule"),
     ("max_grad_norm", "optimizer.clip"),

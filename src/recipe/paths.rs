@@ -15,6 +15,8 @@ pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
     }
     let optional = [
         ("model.tokenizer", &mut model.tokenizer),
+        ("model.adapter", &mut model.adapter),
+        ("reference.adapter", &mut reference.adapter),
         ("reference.path", &mut reference.path),
         ("reference.tokenizer", &mut reference.tokenizer),
     ];
@@ -22,7 +24,12 @@ pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
     for (key, path) in paths {
         *path = adapt(key, path)?;
     }
-    for (key, path) in [("output.dir", &mut output.dir), ("output.cache_dir", &mut output.cache_dir)] {
+    let folders = [
+        ("output.dir", &mut output.dir),
+        ("output.cache_dir", &mut output.cache_dir),
+        ("output.offload_dir", &mut output.offload_dir),
+    ];
+    for (key, path) in folders {
         *path = path.as_ref().map(|path| adapt(key, &path.to_string_lossy())).transpose()?.map(Into::into);
     }
     Ok(())

@@ -6,6 +6,7 @@ mod fingerprint;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
@@ -83,4 +84,18 @@ fn open_lock_file(path: &Path) -> Result<File> {
 
 fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Tries until `attempt` finds something, or `patience` is over.
+pub(crate) fn eventually<T>(
+    patience: Duration,
+    attempt: impl Fn() -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    let began = Instant::now();
+    loop {
+        match attempt()? {
+            None if began.elapsed() < patience => std::thread::sleep(Duration::from_millis(50)),
+            outcome => return Ok(outcome),
+        }
+    }
 }

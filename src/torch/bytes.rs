@@ -4,19 +4,22 @@ use tch::{Device, Kind, Tensor};
 
 use crate::error::Result;
 
-/// A new flat CPU tensor whose bytes `fill` writes.
-pub(crate) fn tensor_filled_by(
-    len: usize,
-    kind: Kind,
-    fill: impl FnOnce(&mut [u8]) -> Result<()>,
-) -> Result<Tensor> {
-    let tensor = Tensor::f_zeros([len as i64], (kind, Device::Cpu))?;
-    if len > 0 {
-        let size = len * kind.elt_size_in_bytes();
-        // SAFETY: the tensor is new, contiguous and initialised, and nothing else refers to it yet.
-        fill(unsafe { std::slice::from_raw_parts_mut(tensor.data_ptr().cast(), size) })?;
+/// A new flat CPU tensor that nothing else refers to. It may be filled on another thread.
+pub(crate) struct Blank(Tensor);
+
+impl Blank {
+    pub fn new(len: usize, kind: Kind) -> Result<Self> {
+        Ok(Self(Tensor::f_zeros([len as i64], (kind, Device::Cpu))?))
     }
-    Ok(tensor)
+
+    pub fn fill(self, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Tensor> {
+        let size = self.0.numel() * self.0.f_kind()?.elt_size_in_bytes();
+        if size > 0 {
+            // SAFETY: the tensor is contiguous and initialised, and nothing else refers to it yet.
+            fill(unsafe { std::slice::from_raw_parts_mut(self.0.data_ptr().cast(), size) })?;
+        }
+        Ok(self.0)
+    }
 }
 
 /// Lends the tensor's bytes to `read`, which must not change the tensor.

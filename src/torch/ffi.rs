@@ -34,6 +34,7 @@ unsafe extern "C" {
     ) -> Status;
     pub(super) fn zrl_store_set(store: Handle, key: *const c_char, value: *const c_char) -> Status;
     pub(super) fn zrl_store_get(store: Handle, key: *const c_char, value: &mut *mut c_char) -> Status;
+    pub(super) fn zrl_store_remove(store: Handle, key: *const c_char) -> Status;
     pub(super) fn zrl_store_free(store: Handle);
 
     pub(super) fn zrl_group_new(
@@ -62,6 +63,11 @@ unsafe extern "C" {
     pub(super) fn zrl_all_reduce(group: Handle, values: TensorPtr, out: &mut Handle) -> Status;
     pub(super) fn zrl_work_wait(work: Handle) -> Status;
     pub(super) fn zrl_work_free(work: Handle);
+
+    pub(super) fn zrl_pinned_like(values: TensorPtr, out: &mut *mut C_tensor) -> Status;
+    pub(super) fn zrl_copy_start(to: TensorPtr, from: TensorPtr, out: &mut Handle) -> Status;
+    pub(super) fn zrl_copy_wait(copy: Handle) -> Status;
+    pub(super) fn zrl_copy_free(copy: Handle);
 
     pub(super) fn zrl_fused_adamw(
         tensors: *const TensorPtr,

@@ -108,7 +108,6 @@ impl Group {
 
     /// Every rank's `value`, in rank order.
     pub fn exchange<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        let garbled = |error| Error::Failure(format!("a message between ranks is garbled: {error}"));
         let mut text = serde_json::to_vec(value).map_err(garbled)?;
         let length = Tensor::f_full([1], text.len() as i64, (Kind::Int64, self.device))?;
         let longest = self.all_gather(&length)?.wait()?.f_max()?.f_int64_value(&[])? as usize;
@@ -158,6 +157,10 @@ impl Transfer<'_> {
         }
         Ok(self.result.shallow_clone())
     }
+}
+
+pub(super) fn garbled(error: serde_json::Error) -> Error {
+    Error::Failure(format!("a message between ranks is garbled: {error}"))
 }
 
 fn lost(reason: String) -> Error {

@@ -3,6 +3,7 @@
 
 mod adamw;
 mod bytes;
+mod copy;
 mod device;
 mod ffi;
 mod group;
@@ -12,7 +13,8 @@ mod store;
 mod world;
 
 pub(crate) use adamw::{AdamStep, fused_adamw};
-pub(crate) use bytes::{bytes_of, tensor_filled_by};
+pub(crate) use bytes::{Blank, bytes_of};
+pub(crate) use copy::{Copy, Pinned, copy_aside, pinned_like, synchronize, upload};
 pub(crate) use device::{Hardware, share_cores, usable_cores, visible_gpus};
 pub(crate) use group::{Group, Transfer};
 pub(crate) use seat::Seat;
@@ -29,9 +31,19 @@ pub(crate) fn version() -> String {
 
 impl From<tch::TchError> for Error {
     fn from(error: tch::TchError) -> Self {
-        Error::Failure(match error {
+        let message = match error {
             tch::TchError::Torch(message) => ffi::without_trace(&message),
             other => other.to_string(),
-        })
+        };
+        if !message.to_lowercase().contains("out of memory") {
+            return Error::Failure(message);
+        }
+        // CUDA's message goes on with statistics, and with advice for Python.
+        let facts: Vec<_> = message.split(". ").take(3).collect();
+        Error::Failure(format!(
+            "{}. Lower train.micro_tokens or data.max_length, set train.recompute = true, offload, or add ranks: \
+             `zrl plan` shows what each would save",
+            facts.join(". ").trim_end_matches('.')
+        ))
     }
 }

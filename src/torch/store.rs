@@ -40,6 +40,12 @@ impl Store {
         unsafe { ffi::check(ffi::zrl_store_set(self.0, key.as_ptr(), value.as_ptr())) }.map_err(lost)
     }
 
+    pub fn remove(&self, key: &str) -> Result<()> {
+        let key = c_text(key);
+        // SAFETY: the handle is live, and `key` outlives the call.
+        unsafe { ffi::check(ffi::zrl_store_remove(self.0, key.as_ptr())) }.map_err(lost)
+    }
+
     /// The key's value, without waiting for it to be set.
     pub fn get(&self, key: &str) -> Result<Option<String>> {
         let (key, mut value) = (c_text(key), null_mut());

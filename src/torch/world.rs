@@ -9,10 +9,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tch::Device;
 
+use super::group::garbled;
 use super::{Group, Seat, Store};
 use crate::error::{Error, Result};
 
 const POLL: Duration = Duration::from_millis(10);
+const READY: &str = "zrl/ready";
 
 /// The processes that train together. Any number of engines may be made from it, one after another or side by
 /// side, as long as every rank makes them in the same order.
@@ -26,13 +28,15 @@ pub struct World {
     session: String,
     /// Names each meeting and group, so that none finds another's keys in the store.
     meetings: Cell<usize>,
+    /// Where this rank's words of the last meeting are.
+    last_key: Cell<Option<String>>,
 }
 
 impl World {
     /// Just this process.
     pub fn alone() -> Self {
-        let (store, address, session, meetings) = Default::default();
-        Self { seat: Seat::alone(), store, address, timeout: Duration::MAX, session, meetings }
+        let (store, address, session, meetings, last_key) = Default::default();
+        Self { seat: Seat::alone(), store, address, timeout: Duration::MAX, session, meetings, last_key }
     }
 
     /// Meets the ranks that a launcher such as torchrun started, or stands alone if none did. A rank that does
@@ -52,7 +56,7 @@ impl World {
     }
 
     pub(crate) fn join(seat: Seat, timeout: Duration) -> Result<Self> {
-        if seat.size == 1 {
+        if seat.size == 1 && !seat.launcher_has_store {
             return Ok(Self::alone());
         }
         let master = resolve(&seat)?;
@@ -64,7 +68,7 @@ impl World {
         };
         let address = address_towards(master).filter(|ip| !ip.is_loopback() || seat.local_size == seat.size);
         let session = open_session(&store, &seat, timeout)?;
-        let mut world = Self { seat, store: Some(store), address, timeout, session, meetings: Cell::new(0) };
+        let mut world = Self { seat, store: Some(store), address, timeout, session, ..Self::alone() };
         // Where a host's own name means loopback, its ranks learn their address from those who reached it.
         let reached = world.meet(&master.ip().to_string(), Some(timeout))?;
         let from_outside =
@@ -80,7 +84,6 @@ impl World {
 
     /// Every rank's value, or the first rank's error. It waits without limit, since the work may be a long download.
     pub(crate) fn share<T: Serialize + DeserializeOwned>(&self, outcome: Result<T>) -> Result<Vec<T>> {
-        let garbled = |error| Error::Failure(format!("a message between ranks is garbled: {error}"));
         let said = self.meet(&serde_json::to_string(&outcome).map_err(garbled)?, None)?;
         said.iter().map(|words| serde_json::from_str::<Result<T>>(words).map_err(garbled)?).collect()
     }
@@ -99,12 +102,40 @@ impl World {
             .ok_or_else(|| Error::Link("rank 0 sent no answer".into()))
     }
 
+    /// Brings the ranks together after work that may have left them at different meetings. `name` is used once.
+    pub(crate) fn regroup<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        value: T,
+        patience: Option<Duration>,
+    ) -> Result<Vec<T>> {
+        let say = serde_json::to_string(&(self.meetings.get(), value)).map_err(garbled)?;
+        let said = self.meet_at(&format!("zrl/{}/{name}", self.session), &say, patience)?;
+        let said = said.iter().map(|words| serde_json::from_str::<(usize, T)>(words).map_err(garbled));
+        let (meetings, values): (Vec<_>, _) = said.collect::<Result<_>>()?;
+        self.meetings.set(meetings.into_iter().max().unwrap_or(0));
+        Ok(values)
+    }
+
+    /// Tells a launcher that restarts ranks that these have started well.
+    pub(crate) fn announce_ready(&self) -> Result<()> {
+        self.store.iter().try_for_each(|store| store.set(READY, ""))
+    }
+
+    pub(crate) fn was_ready(store: &Store) -> bool {
+        matches!(store.get(READY), Ok(Some(_)))
+    }
+
     /// Waits until every rank has come, and returns what each one said.
     fn meet(&self, say: &str, patience: Option<Duration>) -> Result<Vec<String>> {
+        self.meet_at(&self.next_name(), say, patience)
+    }
+
+    fn meet_at(&self, meeting: &str, say: &str, patience: Option<Duration>) -> Result<Vec<String>> {
         let Some(store) = &self.store else { return Ok(vec![say.to_owned()]) };
-        let (meeting, began) = (self.next_name(), Instant::now());
+        let (own_key, began) = (format!("{meeting}/{}", self.seat.rank), Instant::now());
         let said_by = |rank: usize| store.get(&format!("{meeting}/{rank}"));
-        store.set(&format!("{meeting}/{}", self.seat.rank), say)?;
+        store.set(&own_key, say)?;
         let mut heard = Vec::new();
         while heard.len() < self.seat.size {
             match (said_by(heard.len())?, patience) {
@@ -116,6 +147,8 @@ impl World {
                 (None, _) => std::thread::sleep(POLL),
             }
         }
+        // All have come this far, so nobody still reads the meeting before.
+        self.last_key.replace(Some(own_key)).iter().try_for_each(|key| store.remove(key))?;
         Ok(heard)
     }
 
@@ -126,7 +159,9 @@ impl World {
     }
 
     pub(crate) fn new_group(&self, device: Device) -> Result<Group> {
-        let Some(store) = &self.store else { return Ok(Group::alone(device)) };
+        let Some(store) = self.store.as_ref().filter(|_| self.size() > 1) else {
+            return Ok(Group::alone(device));
+        };
         self.meet("", Some(self.timeout))?;
         let user_chose = std::env::var_os("GLOO_SOCKET_IFNAME").is_some();
         let address = self.address.filter(|ip| ip.is_loopback() || !user_chose);

@@ -5,25 +5,25 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use tch::Kind;
 
 use super::Metrics;
 use super::identity::Identity;
+use super::inputs::Checked;
 use super::schedule::Timetable;
 use crate::engine::{Engine, Model, Part};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
-use crate::model::is_exported_file;
-use crate::recipe::Precision;
+use crate::model::{Adapter, is_exported_file};
+use crate::recipe::{Init, Precision, Quantize, Recipe};
 use crate::storage::{StagedDir, checksum, fingerprint, names_in, read_json, write_json};
 use crate::torch::World;
 
-pub(super) const CHECKPOINTS: &str = "checkpoints";
+pub(crate) const CHECKPOINTS: &str = "checkpoints";
 pub(super) const MANIFEST: &str = "manifest.json";
 const FORMAT: u64 = 1;
 
 /// How far a run is. With the seed, which is in its identity, the step gives the order of the data and the position
-/// in it: nothing else is random.
+/// in it, and the dropout masks.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Progress {
     pub step: u64,
@@ -50,8 +50,49 @@ pub(super) struct Manifest {
     pub precision: Precision,
     pub identity: Identity,
     pub pins: Pins,
+    /// Set if some parameters are frozen, and so not held here.
+    pub origin: Option<Origin>,
     pub parts: Vec<Part>,
     checksums: BTreeMap<String, String>,
+}
+
+/// Where a run's frozen parameters come from.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Origin {
+    pub path: String,
+    pub revision: Option<String>,
+    pub adapter: Option<String>,
+    pub init: Init,
+    pub quantize: Quantize,
+    pub seed: u64,
+    pub base_fingerprint: String,
+    /// Of the base with the adapter that the run started from.
+    pub fingerprint: String,
+    /// Every tensor of the adapter, trained or not.
+    pub adapter_tensors: Vec<String>,
+    pub has_frozen_adapter: bool,
+}
+
+impl Origin {
+    pub fn of(Checked { source, base_fingerprint, fingerprint }: &Checked, recipe: &Recipe) -> Option<Self> {
+        let (params, (path, revision)) = (&source.blueprint.params, source.repo.address());
+        params.iter().any(|param| param.frozen).then(|| Self {
+            path,
+            revision,
+            adapter: source.adapter.as_ref().and_then(Adapter::repo).map(|repo| repo.address().0),
+            init: recipe.model.init,
+            quantize: recipe.model.quantize,
+            seed: recipe.train.seed,
+            base_fingerprint: base_fingerprint.clone(),
+            fingerprint: fingerprint.clone(),
+            has_frozen_adapter: params.iter().any(|param| param.is_adapter() && param.frozen),
+            adapter_tensors: params
+                .iter()
+                .filter(|param| param.is_adapter())
+                .map(|param| param.name.clone())
+                .collect(),
+        })
+    }
 }
 
 /// Why a checkpoint cannot be used.
@@ -62,7 +103,13 @@ pub(super) enum Unusable {
 }
 
 impl Manifest {
-    pub fn new(progress: Progress, timetable: Timetable, identity: Identity, pins: Pins) -> Self {
+    pub fn new(
+        progress: Progress,
+        timetable: Timetable,
+        identity: Identity,
+        pins: Pins,
+        origin: Option<Origin>,
+    ) -> Self {
         let (updates, parts, checksums) = Default::default();
         Self {
             format: FORMAT,
@@ -72,6 +119,7 @@ impl Manifest {
             precision: Precision::Auto,
             identity,
             pins,
+            origin,
             parts,
             checksums,
         }
@@ -127,7 +175,7 @@ impl Manifest {
     }
 
     fn seal(mut self, model: &Model, staged: StagedDir) -> Result<()> {
-        for name in model.companions.write(staged.path(), Kind::Float)? {
+        for name in model.companions.write_for_checkpoint(staged.path())? {
             self.checksums.insert(name.into(), checksum(&staged.path().join(name))?);
         }
         let mut json = serde_json::to_value(&self).writing(staged.path())?;

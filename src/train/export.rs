@@ -1,43 +1,201 @@
-//! `zrl export`: a checkpoint's weights as a Hugging Face folder, a parameter at a time.
+//! `zrl export`: a checkpoint, or an adapter merged into its base, as a Hugging Face folder.
+//!
+//! It holds one parameter at a time.
 
 use std::path::{Path, PathBuf};
 
-use tch::Kind;
+use tch::{Kind, Tensor};
 
-use super::checkpoint::{MANIFEST, Manifest, path_of, saved_steps};
-use crate::engine::{SavedState, kind_of};
+use super::checkpoint::{MANIFEST, Manifest, Origin, path_of, saved_steps};
+use super::output::MODEL;
+use crate::engine::{SavedState, export_kind, kind_of};
 use crate::error::{Result, bad_input};
-use crate::model::{Exporter, ModelSource};
-use crate::recipe::{Dtype, Precision};
+use crate::hub::Pins;
+use crate::model::{ADAPTER_CONFIG, Blueprint, Companions, Exporter, ModelSource, Param, base_of_adapter};
+use crate::ops::{ParamId, nf4};
+use crate::recipe::{Dtype, ModelSettings, Precision, Recipe};
 use crate::report::Reporter;
 
-pub(crate) fn export_checkpoint(
-    path: &Path,
-    target: &Path,
-    dtype: Dtype,
-    shard_bytes: usize,
-    report: &dyn Reporter,
-) -> Result<()> {
-    let (folder, manifest) = find(path, report)?;
-    let source = ModelSource::open(&folder.to_string_lossy())?;
-    let computed_in = if manifest.precision == Precision::Bf16 { Kind::BFloat16 } else { Kind::Float };
-    let kind = kind_of(dtype).unwrap_or(computed_in);
-    let (params, state) = (&source.blueprint.params, SavedState::new(&folder, &manifest.parts));
-    let exporter = Exporter::begin(target, params, &source.companions(report)?, kind, shard_bytes)?;
-    for (done, param) in (1..).zip(params) {
-        exporter.write(param, &state.master(param)?)?;
-        report.progress("exporting", done, params.len() as u64, "tensors");
-    }
-    exporter.commit()?;
-    report.note(&format!("exported step {} to {}", manifest.progress.step, target.display()));
+pub(crate) struct ExportRequest<'args> {
+    /// A checkpoint, an adapter, or a run's folder.
+    pub from: &'args Path,
+    pub target: &'args Path,
+    pub merge: bool,
+    /// Where the base is now, if it has moved.
+    pub base: Option<&'args str>,
+    pub dtype: Dtype,
+    pub shard_bytes: usize,
+}
+
+pub(crate) fn export(request: &ExportRequest, report: &dyn Reporter) -> Result<()> {
+    let is_adapter =
+        |folder: &PathBuf| folder.join(ADAPTER_CONFIG).exists() && !folder.join(MANIFEST).exists();
+    let from = request.from;
+    let what = match (
+        find_checkpoint(from, report)?,
+        [from.into(), from.join(MODEL)].into_iter().find(is_adapter),
+    ) {
+        (Some((folder, manifest)), _) => {
+            export_checkpoint(request, &folder, &manifest, report)?;
+            format!("step {}", manifest.progress.step)
+        }
+        (None, Some(adapter)) if request.merge => {
+            merge_adapter(request, &adapter, report).map(|()| "the merged model".into())?
+        }
+        (None, Some(adapter)) => bad_input!(
+            "{} is an adapter that PEFT loads as it is. Add --merge for a whole model",
+            adapter.display()
+        ),
+        (None, None) => bad_input!(
+            "{} is not a checkpoint, such as RUN/checkpoints/step-100, nor an adapter, nor a run with a whole one",
+            from.display()
+        ),
+    };
+    report.note(&format!("exported {what} to {}", request.target.display()));
     Ok(())
 }
 
+fn merge_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) -> Result<()> {
+    let mut settings = moved(base_of_adapter(folder)?, request);
+    let name = folder.to_string_lossy();
+    if settings.path.is_empty() {
+        bad_input!("{name} does not name its base model: give it with --base");
+    }
+    // The adapter's own tokenizer has the template that it was trained with.
+    settings.tokenizer = folder.join("tokenizer.json").exists().then(|| name.to_string());
+    let source = open_base(&settings, 0, report)?.with_adapter(Some(&name), &Pins::default(), report)?;
+    source.fetch_weights(report)?;
+    let values = source.values();
+    let read = |param: &Param| values.read(param, 0..param.len());
+    let stored = source
+        .blueprint
+        .params
+        .first()
+        .map_or(Ok(Kind::Float), |first| values.read(first, 0..1).map(|one| one.kind()))?;
+    write(
+        request,
+        &source.blueprint,
+        &Companions::read(&source, report)?,
+        kind_of(request.dtype).unwrap_or(stored),
+        read,
+        report,
+    )
+}
+
+fn export_checkpoint(
+    request: &ExportRequest,
+    folder: &Path,
+    manifest: &Manifest,
+    report: &dyn Reporter,
+) -> Result<()> {
+    let mut source = ModelSource::open(&folder.to_string_lossy())?;
+    let mut companions = Companions::read(&source, report)?;
+    match manifest.origin.as_ref().filter(|origin| !origin.adapter_tensors.is_empty()) {
+        Some(origin) => {
+            source = source.with_adapter_of_checkpoint(folder, &origin.adapter_tensors, origin.seed)?;
+            companions = companions.with_adapter_files_of(folder)?;
+        }
+        None if request.merge => bad_input!("{} has no adapter to merge", folder.display()),
+        None => {}
+    }
+    let computed_in = if manifest.precision == Precision::Bf16 { Kind::BFloat16 } else { Kind::Float };
+    let kind = match request.merge {
+        true => kind_of(request.dtype).unwrap_or(computed_in),
+        false => export_kind(&source.blueprint, request.dtype, computed_in),
+    };
+    let state = SavedState::new(folder, &manifest.parts);
+    let blueprint = &source.blueprint;
+    let needs_origin = request.merge || blueprint.exported().any(|param| !state.holds(param));
+    let start = match manifest.origin.as_ref().filter(|_| needs_origin) {
+        Some(origin) => start_of_run(request, folder, origin, report)?,
+        None => source.clone(),
+    };
+    let values = start.values();
+    let read = |param: &Param| {
+        if state.holds(param) { state.master(param) } else { values.read(param, 0..param.len()) }
+    };
+    write(request, &start.blueprint, &companions, kind, read, report)
+}
+
+/// The model as the run began with it, which has the values of all that stayed frozen.
+fn start_of_run(
+    request: &ExportRequest,
+    checkpoint: &Path,
+    origin: &Origin,
+    report: &dyn Reporter,
+) -> Result<ModelSource> {
+    let Origin { path, revision, init, quantize, seed, .. } = origin.clone();
+    let settings =
+        moved(ModelSettings { path, revision, init, quantize, ..ModelSettings::default() }, request);
+    let (base, cache_dir) = (open_base(&settings, seed, report)?, Recipe::default().cache_dir());
+    if base.base_fingerprint(&cache_dir, report)? != origin.base_fingerprint {
+        bad_input!("{} is not the model that this run began with. Give that one with --base", settings.path);
+    }
+    match &origin.adapter {
+        Some(adapter) if origin.has_frozen_adapter => {
+            let start = base.with_adapter(Some(adapter), &Pins::default(), report)?;
+            if start.fingerprint(&origin.base_fingerprint, &cache_dir)? != origin.fingerprint {
+                bad_input!("{adapter} has changed since this run began with it");
+            }
+            Ok(start)
+        }
+        _ if origin.adapter_tensors.is_empty() => Ok(base),
+        _ => base.with_adapter_of_checkpoint(checkpoint, &origin.adapter_tensors, seed),
+    }
+}
+
+fn moved(settings: ModelSettings, request: &ExportRequest) -> ModelSettings {
+    match request.base {
+        Some(path) => ModelSettings { path: path.into(), revision: None, ..settings },
+        None => settings,
+    }
+}
+
+fn open_base(settings: &ModelSettings, seed: u64, report: &dyn Reporter) -> Result<ModelSource> {
+    ModelSource::base(settings, seed, &Pins::default(), report).or_else(|error| {
+        bad_input!("cannot open the base model: {error}. If it has moved, give it with --base")
+    })
+}
+
+fn write(
+    request: &ExportRequest,
+    blueprint: &Blueprint,
+    companions: &Companions,
+    kind: Kind,
+    read: impl Fn(&Param) -> Result<Tensor>,
+    report: &dyn Reporter,
+) -> Result<()> {
+    let of_adapter = blueprint.has_adapter() && !request.merge;
+    let chosen = blueprint.params.iter().enumerate().filter(|(_, param)| param.is_adapter() == of_adapter);
+    let (ids, params): (Vec<_>, Vec<_>) = chosen.unzip();
+    let exporter = Exporter::begin(request.target, &params, companions, kind, request.shard_bytes)?;
+    for (done, (id, param)) in (1..).zip(ids.into_iter().zip(&params)) {
+        exporter.write(param, &merged(blueprint, ParamId(id), &read)?)?;
+        report.progress("exporting", done, params.len() as u64, "tensors");
+    }
+    exporter.commit()
+}
+
+/// A weight as the model computes with it: rounded to four bits if it was, and with its adapter's update.
+fn merged(blueprint: &Blueprint, id: ParamId, read: impl Fn(&Param) -> Result<Tensor>) -> Result<Tensor> {
+    let param = &blueprint.params[id.0];
+    let mut values = read(param)?;
+    if param.quantized {
+        values = nf4::dequantize(&nf4::quantize(&values)?, &param.shape)?;
+    }
+    let Some(update) = blueprint.low_rank.get(&id) else { return Ok(values) };
+    let matrix = |values: Tensor, id: ParamId| {
+        values.f_to_kind(Kind::Float)?.f_view(blueprint.params[id.0].shape.as_slice())
+    };
+    let half = |id: ParamId| Ok::<_, crate::Error>(matrix(read(&blueprint.params[id.0])?, id)?);
+    Ok(matrix(values, id)?.f_addmm_(&half(update.up)?.f_mul_scalar(update.scale)?, &half(update.down)?)?)
+}
+
 /// A run's folder stands for its latest checkpoint that is whole.
-fn find(path: &Path, report: &dyn Reporter) -> Result<(PathBuf, Manifest)> {
+fn find_checkpoint(path: &Path, report: &dyn Reporter) -> Result<Option<(PathBuf, Manifest)>> {
     let checked = |folder: PathBuf| {
         let manifest = Manifest::read(&folder)?;
-        manifest.verify(&folder, 0, 1).map(|()| (folder, manifest))
+        manifest.verify(&folder, 0, 1).map(|()| Some((folder, manifest)))
     };
     if path.join(MANIFEST).exists() {
         return checked(path.into());
@@ -48,8 +206,5 @@ fn find(path: &Path, report: &dyn Reporter) -> Result<(PathBuf, Manifest)> {
             Err(error) => report.warn(&format!("the checkpoint of step {step} is passed over: {error}")),
         }
     }
-    bad_input!(
-        "{} is not a checkpoint, such as RUN/checkpoints/step-100, nor a run with a whole one",
-        path.display()
-    )
+    Ok(None)
 }

@@ -7,14 +7,18 @@ use serde_json::Value;
 
 use super::inputs::Inputs;
 use crate::error::{Result, bad_input};
+use crate::model::Adapter;
 use crate::recipe::{HeldOut, Method, Recipe};
 use crate::torch::World;
 
 /// Keys that change a run's result, by their start. Files count by their content instead.
-const OF_THE_RESULT: [&str; 8] = [
+const OF_THE_RESULT: [&str; 11] = [
     "data.",
     "optimizer.",
     "model.init",
+    "model.quantize",
+    "train.freeze",
+    "train.last_layers",
     "train.batch_size",
     "train.epochs",
     "train.max_steps",
@@ -23,7 +27,10 @@ const OF_THE_RESULT: [&str; 8] = [
 ];
 const NOT_OF_THE_RESULT: [&str; 2] = ["optimizer.offload", "data.template"];
 /// Each machine may have these in a place of its own.
-const PATHS: [&str; 8] = [
+const PATHS: [&str; 11] = [
+    "model.adapter",
+    "reference.adapter",
+    "output.offload_dir",
     "model.path",
     "model.tokenizer",
     "reference.path",
@@ -53,7 +60,12 @@ impl Identity {
         Self { settings, ..Self::default() }
     }
 
-    pub fn with_inputs(self, inputs: &Inputs) -> Self {
+    /// An adapter's settings count as they are resolved, since a default may be written out or not.
+    pub fn with_inputs(mut self, inputs: &Inputs) -> Self {
+        let adapter = inputs.policy.as_ref().and_then(|policy| policy.source.adapter.as_ref());
+        self.settings.extend(adapter.map(|_| ("lora".into(), "on".into())));
+        let described = adapter.into_iter().flat_map(Adapter::describe);
+        self.settings.extend(described.map(|(key, value)| (format!("lora.{key}"), value)));
         Self { settings: self.settings, ..Self::of_inputs(inputs) }
     }
 
@@ -87,11 +99,13 @@ impl Identity {
         Self { fingerprints: fingerprints.collect(), ..Self::default() }
     }
 
-    /// Each difference in words, or `None`. A setting that only one side has comes from another version, and is
-    /// passed over.
+    /// Each difference in words, or `None`. A setting that one side lacks has its default there.
     pub fn differences(&self, other: &Self, [there, here]: [&str; 2]) -> Option<String> {
-        let changed = self.settings.iter().filter_map(|(key, ours)| {
-            let theirs = other.settings.get(key).filter(|theirs| *theirs != ours)?;
+        let defaults = Recipe::default().keys();
+        let keys: BTreeSet<_> = self.settings.keys().chain(other.settings.keys()).collect();
+        let changed = keys.into_iter().filter_map(|key| {
+            let [ours, theirs] = [self, other].map(|side| side.settings.get(key).or(defaults.get(key)));
+            let (ours, theirs) = ours.zip(theirs).filter(|(ours, theirs)| ours != theirs)?;
             let show = |value: &Value| if value.is_null() { "unset".into() } else { value.to_string() };
             Some(format!("{key} is {} {there} and {} {here}", show(ours), show(theirs)))
         });

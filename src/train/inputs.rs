@@ -1,13 +1,14 @@
 //! Opens and checks all that a command reads, before any weights are loaded.
 
 use std::path::PathBuf;
+use std::rc::Rc;
 
 use super::identity::{Identity, require_same_on_all_ranks};
 use crate::data::{Preparer, Purpose, Split, Tokenizer};
 use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
-use crate::model::ModelSource;
+use crate::model::{Adapter, Companions, ModelSource};
 use crate::recipe::{HeldOut, ModelSettings, Precision, Recipe};
 use crate::report::Reporter;
 use crate::storage::read_text;
@@ -19,7 +20,7 @@ const FILES_NAMED: usize = 5;
 
 /// The recipe's data, as tokens.
 pub(crate) struct Corpus {
-    pub tokenizer: Tokenizer,
+    pub tokenizer: Rc<Tokenizer>,
     pub train: Split,
     pub held_out: Option<Split>,
     pub(super) template_fingerprint: String,
@@ -29,7 +30,22 @@ pub(crate) struct Corpus {
 
 impl Corpus {
     pub fn open(recipe: &Recipe, purpose: Purpose, pins: &Pins, report: &dyn Reporter) -> Result<Self> {
-        let tokenizer = tokenizer_of(&recipe.model, pins, report)?;
+        Self::with_tokenizer(
+            Rc::new(tokenizer_of(&recipe.model, pins, report)?),
+            recipe,
+            purpose,
+            pins,
+            report,
+        )
+    }
+
+    fn with_tokenizer(
+        tokenizer: Rc<Tokenizer>,
+        recipe: &Recipe,
+        purpose: Purpose,
+        pins: &Pins,
+        report: &dyn Reporter,
+    ) -> Result<Self> {
         let preparer = Preparer {
             tokenizer: &tokenizer,
             settings: &recipe.data,
@@ -55,8 +71,7 @@ impl Corpus {
 
     /// The training split, and the held-out one if it comes from other files.
     pub(super) fn sources(&self) -> impl Iterator<Item = &Split> {
-        let apart =
-            self.held_out.iter().filter(|held| !std::rc::Rc::ptr_eq(&held.dataset, &self.train.dataset));
+        let apart = self.held_out.iter().filter(|held| !Rc::ptr_eq(&held.dataset, &self.train.dataset));
         [&self.train].into_iter().chain(apart)
     }
 
@@ -89,7 +104,7 @@ impl Corpus {
     }
 }
 
-fn tokenizer_of(model: &ModelSettings, pins: &Pins, report: &dyn Reporter) -> Result<Tokenizer> {
+pub(super) fn tokenizer_of(model: &ModelSettings, pins: &Pins, report: &dyn Reporter) -> Result<Tokenizer> {
     let repo = match &model.tokenizer {
         Some(name) => Repo::model(name, None, "tokenizer.json", pins, report)?,
         None => Repo::model(&model.path, model.revision.as_deref(), "config.json", pins, report)?,
@@ -100,15 +115,32 @@ fn tokenizer_of(model: &ModelSettings, pins: &Pins, report: &dyn Reporter) -> Re
 /// A model whose files are at hand and sound.
 pub(super) struct Checked {
     pub source: ModelSource,
+    pub base_fingerprint: String,
     pub fingerprint: String,
+}
+
+/// A base that was opened and checked once, for many runs.
+pub(super) struct OpenBase {
+    pub source: ModelSource,
+    pub fingerprint: String,
+    pub tokenizer: Rc<Tokenizer>,
 }
 
 /// What a command needs.
 #[derive(Clone, Copy)]
-pub(super) struct Needs {
+pub(super) struct Needs<'base> {
     pub purpose: Purpose,
     pub policy: bool,
+    pub trains: bool,
     pub reference: bool,
+    /// It stands for both models' `path`.
+    pub base: Option<&'base OpenBase>,
+}
+
+impl<'base> Needs<'base> {
+    pub fn to_score(base: Option<&'base OpenBase>) -> Self {
+        Self { purpose: Purpose::Scoring, policy: false, trains: false, reference: true, base }
+    }
 }
 
 pub(super) struct Inputs {
@@ -144,12 +176,23 @@ impl Inputs {
     fn open_here(recipe: &Recipe, needs: Needs, pins: Pins, report: &dyn Reporter) -> Result<Self> {
         // Configs and data come first, so that a mistake in them costs no download of weights.
         let reference_settings = recipe.reference_model();
-        let source = |settings, needed: bool| {
-            needed.then(|| ModelSource::from_settings(settings, &pins, report)).transpose()
+        let source = |settings: &ModelSettings| {
+            let opened = needs.base.map(|base| Ok(base.source.clone()));
+            let base =
+                opened.unwrap_or_else(|| ModelSource::base(settings, recipe.train.seed, &pins, report))?;
+            base.with_adapter(settings.adapter.as_deref(), &pins, report)
         };
-        let (policy, reference) =
-            (source(&recipe.model, needs.policy)?, source(&reference_settings, needs.reference)?);
-        let corpus = Corpus::open(recipe, needs.purpose, &pins, report)?;
+        let policy = needs.policy.then(|| source(&recipe.model)).transpose()?;
+        let policy = policy
+            .map(|policy| if needs.trains { policy.for_training(recipe) } else { Ok(policy) })
+            .transpose()?;
+        let reference = needs.reference.then(|| source(&reference_settings)).transpose()?;
+        let corpus = match needs.base {
+            Some(base) => {
+                Corpus::with_tokenizer(base.tokenizer.clone(), recipe, needs.purpose, &pins, report)?
+            }
+            None => Corpus::open(recipe, needs.purpose, &pins, report)?,
+        };
         if needs.reference && reference_settings.path != recipe.model.path {
             let theirs = tokenizer_of(&reference_settings, &pins, report);
             if theirs.is_ok_and(|theirs| !corpus.tokenizer.agrees_with(&theirs)) {
@@ -169,8 +212,16 @@ impl Inputs {
                     "the tokenizer gives the token {largest_token}, but {name} has a vocabulary of {vocabulary}"
                 );
             }
-            source.companions(report)?;
-            Ok(Checked { fingerprint: source.fingerprint(&recipe.cache_dir(), report)?, source })
+            let base_fingerprint = match needs.base {
+                Some(base) => base.fingerprint.clone(),
+                None => Companions::read(&source, report)
+                    .and_then(|_| source.base_fingerprint(&recipe.cache_dir(), report))?,
+            };
+            Ok(Checked {
+                fingerprint: source.fingerprint(&base_fingerprint, &recipe.cache_dir())?,
+                base_fingerprint,
+                source,
+            })
         };
         Ok(Self {
             policy: policy.map(check).transpose()?,
@@ -191,8 +242,12 @@ impl Inputs {
     /// The files and folders that are read.
     pub fn paths(&self, recipe: &Recipe) -> Vec<PathBuf> {
         let sources = [&self.policy, &self.reference].into_iter().flatten().map(|model| &model.source);
-        let folders =
-            sources.flat_map(|source| [&source.repo, source.tokenizer_repo()]).filter_map(Repo::folder);
+        let repos = sources.flat_map(|source| {
+            [&*source.repo, source.tokenizer_repo()]
+                .into_iter()
+                .chain(source.adapter.as_ref().and_then(Adapter::repo))
+        });
+        let folders = repos.filter_map(Repo::folder);
         let data = self.corpus.sources().flat_map(|split| split.dataset.source_paths.iter().cloned());
         let template = self.corpus.own_template.as_ref().map(|_| PathBuf::from(&recipe.data.template));
         folders.map(PathBuf::from).chain(data).chain(template).collect()
@@ -201,5 +256,12 @@ impl Inputs {
 
 pub(super) fn engine_for(world: &World, recipe: &Recipe, precision: Precision) -> Result<Engine> {
     let train = &recipe.train;
-    Engine::new(world, &EngineOptions { device: train.device, precision, recompute: train.recompute.0 })
+    let options = EngineOptions {
+        device: train.device,
+        precision,
+        recompute: train.recompute.0,
+        offload_activations: train.offload_activations,
+        offload_dir: recipe.offload_dir(),
+    };
+    Engine::new(world, &options)
 }

@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::objective::Objective;
 use crate::recipe::Recipe;
 use crate::report::Reporter;
+use crate::torch::upload;
 
 /// Tokens in a pack: enough for matrix products to run at full speed.
 const MICRO_TOKENS_ON_CPU: usize = 2048;
@@ -26,7 +27,7 @@ pub(super) fn hands(engine: &Engine, recipe: &Recipe, batch: &[Example]) -> Resu
 pub(super) struct Learner<'run> {
     pub policy: Model,
     pub reference: Option<Reference<'run>>,
-    pub engine: Engine,
+    pub engine: &'run mut Engine,
     pub objective: Box<dyn Objective>,
     pub recipe: &'run Recipe,
 }
@@ -51,7 +52,7 @@ impl Learner<'_> {
             && scores.as_ref().is_some_and(|scores| scores.from_cache);
         let weight: f64 = batch.iter().map(|example| objective.weight(example)).sum();
         let columns = 1 + objective.metrics().len();
-        let mut table = vec![0.0; batch.len() * columns];
+        let mut measured = Vec::new();
         for hand in &hands {
             let mut loss = |logprobs: &LogProbs| {
                 let reference = match &scores {
@@ -60,10 +61,7 @@ impl Learner<'_> {
                     None => None,
                 };
                 let terms = objective.evaluate(logprobs, reference.as_ref())?;
-                let values = Vec::<Vec<f64>>::try_from(Tensor::f_stack(&terms, 1)?.f_detach()?)?;
-                for (&index, values) in hand.examples.iter().zip(values) {
-                    table[index * columns..][..columns].copy_from_slice(&values);
-                }
+                measured.push((hand, Tensor::f_stack(&terms, 1)?.f_detach()?));
                 Ok(terms[0].f_sum(None)?.f_div_scalar(weight)?)
             };
             if learn {
@@ -72,6 +70,13 @@ impl Learner<'_> {
                 && !hand.examples.is_empty()
             {
                 let _ = loss(&logprobs)?;
+            }
+        }
+        // Reading them earlier would make the host wait for the device in the middle of a pass.
+        let mut table = vec![0.0; batch.len() * columns];
+        for (hand, terms) in measured {
+            for (&index, values) in hand.examples.iter().zip(Vec::<Vec<f64>>::try_from(terms)?) {
+                table[index * columns..][..columns].copy_from_slice(&values);
             }
         }
         Ok(Tally { by_example: engine.group.sum(&table)?.chunks(columns).map(Vec::from).collect(), weight })
@@ -110,5 +115,5 @@ impl Learner<'_> {
 fn of_hand(scores: &Scores, hand: &Hand, like: &LogProbs) -> Result<LogProbs> {
     let values: Vec<f32> =
         hand.examples.iter().flat_map(|&index| &scores.by_example[index]).copied().collect();
-    Ok(LogProbs::new(Tensor::f_from_slice(&values)?.f_to_device(like.tokens().device())?, &hand.pack))
+    Ok(LogProbs::new(upload(&values, like.tokens().device())?, &hand.pack))
 }

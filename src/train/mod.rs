@@ -10,6 +10,7 @@ mod metrics;
 mod output;
 mod record;
 mod reference;
+mod resident;
 mod resume;
 mod run;
 mod saving;
@@ -19,9 +20,12 @@ mod start;
 
 use std::path::Path;
 
-pub(crate) use export::export_checkpoint;
+pub(crate) use checkpoint::CHECKPOINTS;
+pub(crate) use export::{ExportRequest, export};
 pub(crate) use inputs::Corpus;
 pub(crate) use metrics::Metrics;
+pub(crate) use output::MODEL;
+pub(crate) use resident::{Guest, Resident};
 pub(crate) use score::{evaluate, write_logprobs};
 pub(crate) use start::train;
 
@@ -48,5 +52,5 @@ pub fn run_recipe(
     overrides: &[String],
     report: &dyn Reporter,
 ) -> Result<Outcome> {
-    Ok(train(world, method, Recipe::load(recipe, overrides)?, false, report)?.outcome)
+    Ok(train(world, method, Recipe::load(recipe, overrides)?, false, None, report)?.outcome)
 }

@@ -3,17 +3,19 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use super::checkpoint::{self, CHECKPOINTS, Manifest};
 use super::identity::Identity;
 use super::metrics::METRICS;
 use super::record::{RECORD, RECORD_FORMAT, Record};
 use crate::error::{AtPath, Error, Result, bad_input};
-use crate::storage::{STAGING_PREFIX, StagedFile, names_in, read_json, remove_atomically, try_lock};
+use crate::storage::{
+    STAGING_PREFIX, StagedFile, eventually, names_in, read_json, remove_atomically, try_lock,
+};
 use crate::torch::World;
 
-pub(super) const MODEL: &str = "model";
+pub(crate) const MODEL: &str = "model";
 const LOCK: &str = ".zrl-lock";
 /// Time for a run that was just killed to let go of the lock, and for a network drive to show a new file.
 const PATIENCE: Duration = Duration::from_secs(3);
@@ -174,15 +176,5 @@ impl Output {
         } else {
             disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(held)
         })
-    }
-}
-
-fn eventually<T>(patience: Duration, attempt: impl Fn() -> Result<Option<T>>) -> Result<Option<T>> {
-    let began = Instant::now();
-    loop {
-        match attempt()? {
-            None if began.elapsed() < patience => std::thread::sleep(Duration::from_millis(50)),
-            outcome => return Ok(outcome),
-        }
     }
 }

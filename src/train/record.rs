@@ -55,6 +55,8 @@ impl Record {
     pub fn write(&mut self, folder: &Path, step: u64, learner: &Learner) -> Result<()> {
         let (group, compute) = (&learner.engine.group, learner.engine.compute);
         let mut models = json!({ "policy": describe_model(&learner.policy) });
+        models["policy"]["trained_parameters"] =
+            json!(learner.policy.blueprint.unfrozen().map(Param::len).sum::<usize>());
         if let Some(reference) = &learner.reference {
             models["reference"] = reference.describe();
         }

@@ -2,19 +2,22 @@
 
 use serde_json::{Value, json};
 
-use super::inputs::Checked;
+use super::inputs::{Checked, Inputs};
 use super::record::describe_model;
 use crate::data::{Example, Hand, ScoreCache};
-use crate::engine::{Engine, Model, Placement};
+use crate::engine::{Engine, Model, Placement, Request};
 use crate::error::Result;
 use crate::model::ModelSource;
 use crate::recipe::Recipe;
 use crate::report::Reporter;
+use crate::torch::World;
 
 pub(super) struct Reference<'run> {
     source: &'run ModelSource,
     placement: Placement,
     model: Option<Model>,
+    /// It holds only an adapter of its own, if that, so it stays loaded.
+    shares_base: bool,
     cache: Option<ScoreCache>,
     /// It has the weights that the policy starts with.
     pub is_policy_at_start: bool,
@@ -50,6 +53,7 @@ impl<'run> Reference<'run> {
             source: &checked.source,
             placement: Placement::of(&recipe.reference_model()),
             model: None,
+            shares_base: false,
             cache: recipe.reference.cache.then(|| ScoreCache::open(&recipe.cache_dir(), &computed_by)),
             is_policy_at_start: policy.is_some_and(|policy| policy.fingerprint == checked.fingerprint),
             leads_machine,
@@ -59,6 +63,32 @@ impl<'run> Reference<'run> {
         }
     }
 
+    /// The reference of `policy`, if the command has one.
+    pub fn beside(
+        world: &World,
+        engine: &mut Engine,
+        policy: &Model,
+        inputs: &'run Inputs,
+        recipe: &Recipe,
+        report: &'run dyn Reporter,
+    ) -> Result<Option<Self>> {
+        let Some(checked) = &inputs.reference else { return Ok(None) };
+        let mut reference =
+            Self::new(checked, inputs.policy.as_ref(), recipe, engine, world.seat.local_rank == 0, report);
+        if can_share_base(inputs.policy()?, checked, recipe) {
+            reference.share_base_of(engine, policy)?;
+        }
+        Ok(Some(reference))
+    }
+
+    /// Puts it on the frozen base that `other` has loaded.
+    pub fn share_base_of(&mut self, engine: &mut Engine, other: &Model) -> Result<()> {
+        let request =
+            Request { source: self.source, placement: &self.placement, trains: false, base: Some(other) };
+        (self.model, self.shares_base) = (Some(engine.add(request)?), true);
+        Ok(())
+    }
+
     /// Loads the model if any rank lacks one of these examples, and releases it otherwise. Deciding ahead means
     /// that a model which does not fit fails now, and not hours later.
     pub fn prepare_for(
@@ -66,6 +96,9 @@ impl<'run> Reference<'run> {
         engine: &mut Engine,
         mut examples: impl Iterator<Item = Example>,
     ) -> Result<()> {
+        if self.shares_base {
+            return Ok(());
+        }
         let lacks = examples.any(|example| !self.is_cached(&example));
         if engine.group.any([lacks])? == [true] {
             return self.loaded(engine).map(drop);
@@ -118,6 +151,7 @@ impl<'run> Reference<'run> {
         let mut facts =
             self.model.as_ref().map(describe_model).or(self.released.clone()).unwrap_or(json!({}));
         facts["loaded"] = json!(facts.get("gathers").is_some());
+        facts["shares_base"] = json!(self.shares_base);
         facts["parameters"] = json!(self.source.parameters());
         facts["cached_batches"] = json!(self.cached_batches);
         facts
@@ -134,9 +168,12 @@ impl<'run> Reference<'run> {
 
     fn compute(&mut self, engine: &mut Engine, batch: &[Example], hands: &[Hand]) -> Result<Vec<Vec<f32>>> {
         let model = self.loaded(engine)?;
+        // Nothing is read until all passes have been given to the device.
+        let scored =
+            hands.iter().map(|hand| engine.logprobs(model, &hand.pack)).collect::<Result<Vec<_>>>()?;
         let mut own: Vec<_> = batch.iter().map(|example| vec![0.0; example.scored_counts().sum()]).collect();
-        for hand in hands {
-            let mut values = Vec::<f32>::try_from(engine.logprobs(model, &hand.pack)?.tokens())?.into_iter();
+        for (hand, logprobs) in hands.iter().zip(scored) {
+            let mut values = Vec::<f32>::try_from(logprobs.tokens())?.into_iter();
             for &index in &hand.examples {
                 own[index].iter_mut().zip(&mut values).for_each(|(slot, value)| *slot = f64::from(value));
             }
@@ -145,4 +182,11 @@ impl<'run> Reference<'run> {
         let mut all = engine.group.sum(&own.concat())?.into_iter().map(|value| value as f32);
         Ok(own.iter().map(|slots| all.by_ref().take(slots.len()).collect()).collect())
     }
+}
+
+/// Whether the two are one frozen base in one place, with different adapters or none.
+fn can_share_base(policy: &Checked, reference: &Checked, recipe: &Recipe) -> bool {
+    policy.source.blueprint.has_adapter()
+        && policy.base_fingerprint == reference.base_fingerprint
+        && Placement::of(&recipe.model) == Placement::of(&recipe.reference_model())
 }

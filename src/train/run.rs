@@ -4,16 +4,17 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::checkpoint::{Manifest, Progress, path_of};
+use super::checkpoint::{Manifest, Origin, Progress, path_of};
 use super::clock::Clock;
 use super::measure::{Learner, Tally};
 use super::metrics::MetricsLog;
 use super::output::{MODEL, Output};
 use super::record::{Record, Status};
 use super::schedule::Timetable;
-use super::{Corpus, Outcome, saving};
+use super::{Corpus, Guest, Outcome, saving};
 use crate::data::{Example, Order, Split};
 use crate::error::{Error, Result};
+use crate::ops::random;
 use crate::recipe::SaveEvery;
 use crate::report::Reporter;
 use crate::torch::World;
@@ -31,6 +32,8 @@ pub(super) struct Run<'run> {
     pub log: MetricsLog,
     pub output: &'run Output,
     pub clock: Clock,
+    pub origin: Option<Origin>,
+    pub guest: Option<&'run dyn Guest>,
     pub report: &'run dyn Reporter,
 }
 
@@ -85,6 +88,9 @@ impl Run<'_> {
     fn step(&mut self) -> Result<()> {
         let (began, step) = (Instant::now(), self.progress.step + 1);
         let batch = self.order.batch(step, &self.data.train);
+        let Learner { policy, objective, recipe, .. } = &mut self.learner;
+        // As in TRL, a policy that is compared with a reference runs without dropout.
+        policy.dropout_seed = (!objective.needs_reference()).then(|| random::bits(recipe.train.seed, step));
         let tally = self.learner.measure(&batch, true)?;
         let adamw = self.timetable.adamw(step, &self.learner.recipe.optimizer);
         let grad_norm = self.learner.engine.step(&mut self.learner.policy, &adamw)?;
@@ -115,7 +121,9 @@ impl Run<'_> {
         if step.is_multiple_of(self.timetable.steps_in_an_epoch) && step < self.timetable.steps {
             self.prepare_reference()?;
         }
-        Ok(())
+        self.guest.map_or(Ok(()), |guest| {
+            guest.after_step(self.learner.engine, step, self.timetable.steps, &metrics)
+        })
     }
 
     /// The engine has left the weights as they were.
@@ -153,10 +161,8 @@ impl Run<'_> {
         let last = self.timetable.steps.min(self.progress.step + 2 * self.timetable.steps_in_an_epoch);
         let upcoming =
             (self.progress.step + 1..=last).flat_map(|step| self.order.batch(step, &self.data.train));
-        reference.prepare_for(
-            &mut self.learner.engine,
-            upcoming.chain(self.data.held_out.iter().flat_map(Split::iter)),
-        )
+        reference
+            .prepare_for(self.learner.engine, upcoming.chain(self.data.held_out.iter().flat_map(Split::iter)))
     }
 
     fn save(&mut self) -> Result<()> {
@@ -171,6 +177,7 @@ impl Run<'_> {
             self.timetable,
             self.record.identity.clone(),
             self.record.pins.clone(),
+            self.origin.clone(),
         );
         let ready =
             self.world.on_first_rank(|| self.output.require_still_ours().and_then(|()| self.log.sync()));
@@ -220,7 +227,7 @@ impl Run<'_> {
     }
 
     fn flush_reference(&mut self) -> Result<()> {
-        self.learner.reference.iter_mut().try_for_each(|reference| reference.flush(&self.learner.engine))
+        self.learner.reference.iter_mut().try_for_each(|reference| reference.flush(self.learner.engine))
     }
 
     pub fn write_record(&mut self, status: Status) -> Result<()> {

@@ -5,7 +5,7 @@ use std::f64::consts::PI;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::AdamW;
-use crate::recipe::{OptimizerSettings, Recipe, Schedule, Warmup};
+use crate::recipe::{OptimizerSettings, ParamGroup, Recipe, Schedule, Warmup};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct Timetable {
@@ -39,6 +39,9 @@ impl Timetable {
                 }
             }
         };
-        AdamW { lr: lr.unwrap_or_default() * factor, betas, epsilon, weight_decay, clip }
+        let scheduled =
+            |group: &ParamGroup| ParamGroup { lr: group.lr.map(|lr| lr * factor), ..group.clone() };
+        let groups = settings.groups.iter().map(scheduled).collect();
+        AdamW { lr: lr.unwrap_or_default() * factor, betas, epsilon, weight_decay, clip, groups }
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use super::checkpoint::{self, Manifest};
+use super::checkpoint::{self, Manifest, Origin};
 use super::clock::Clock;
 use super::identity::Identity;
 use super::inputs::{Inputs, Needs, engine_for};
@@ -12,13 +12,15 @@ use super::metrics::MetricsLog;
 use super::output::{MODEL, Output};
 use super::record::{Record, Status};
 use super::reference::Reference;
+use super::resident::Host;
 use super::resume::Found;
 use super::run::Run;
 use super::schedule::Timetable;
 use super::{Metrics, Outcome, resume, saving};
 use crate::data::Order;
-use crate::engine::{Engine, Placement, SavedState, kind_of};
+use crate::engine::{Engine, Model, Placement, Request, SavedState, export_kind};
 use crate::error::{Result, bad_input};
+use crate::model::{ModelSource, Param};
 use crate::objective::{Objective, objective};
 use crate::recipe::{Method, Precision, Recipe};
 use crate::report::Reporter;
@@ -30,11 +32,13 @@ pub(crate) struct Ending {
     pub evaluation: Option<Metrics>,
 }
 
+/// With a `host`, the run takes its engine and its base from there.
 pub(crate) fn train(
     world: &World,
     method: Method,
     recipe: Recipe,
     overwrite: bool,
+    host: Option<Host>,
     report: &dyn Reporter,
 ) -> Result<Ending> {
     let began = Instant::now();
@@ -43,9 +47,16 @@ pub(crate) fn train(
     check_metric(recipe, objective.as_ref())?;
     let settings = Identity::of_result(method, recipe);
     let pins = resume::pins(&folder, &settings, overwrite);
-    let needs = Needs { purpose: objective.purpose(), policy: true, reference: objective.needs_reference() };
+    let (loaded, guest) = (host.as_ref().map(|host| host.base), host.as_ref().map(|host| host.guest));
+    let (purpose, reference) = (objective.purpose(), objective.needs_reference());
+    let needs =
+        Needs { purpose, policy: true, trains: true, reference, base: loaded.map(|base| &base.opened) };
     let inputs = &Inputs::open(world, method.name(), recipe, needs, pins, report)?;
-    if inputs.policy()?.source.attention_dropout > 0.0 && !objective.needs_reference() {
+    let source = &inputs.policy()?.source;
+    if reference && source.adapter.as_ref().is_some_and(|adapter| adapter.dropout() > 0.0) {
+        report.note("as in TRL, the adapter's dropout is off while it is compared with a reference");
+    }
+    if source.attention_dropout > 0.0 && !objective.needs_reference() {
         bad_input!(
             "attention_dropout is not implemented: set it to 0 in the config.json of {}",
             recipe.model.path
@@ -67,22 +78,42 @@ pub(crate) fn train(
     // On other hardware, `auto` could come to mean another precision than the run has had.
     let precision =
         saved.as_ref().filter(|_| train.precision == Precision::Auto).map(|saved| saved.precision);
-    let engine = engine_for(world, recipe, precision.unwrap_or(train.precision))?;
-    let parameters = inputs.policy()?.source.parameters() as u64;
+    let mut own_engine = None;
+    let engine = match host {
+        Some(host) => host.engine,
+        None => own_engine.insert(engine_for(world, recipe, precision.unwrap_or(train.precision))?),
+    };
+    let parameters = source.blueprint.unfrozen().map(Param::len).sum::<usize>() as u64;
+    let kind = export_kind(&source.blueprint, recipe.output.dtype, engine.compute.kind);
     let export_bytes =
-        parameters * kind_of(recipe.output.dtype).unwrap_or(engine.compute.kind).elt_size_in_bytes() as u64;
+        (source.blueprint.exported().map(Param::len).sum::<usize>() * kind.elt_size_in_bytes()) as u64;
     world.on_first_rank(|| {
         saving::require_room(&folder, output.room()?, train, timetable.steps, parameters, export_bytes)
     })?;
 
-    let learner = load(world, engine, recipe, inputs, objective, saved.as_ref(), report)?;
+    let policy = load_policy(engine, recipe, inputs, saved.as_ref(), loaded.map(|base| &base.model), report)?;
+    let reference = Reference::beside(world, engine, &policy, inputs, recipe, report)?;
+    let learner = Learner { policy, reference, engine, objective, recipe };
     let progress = saved.map(|saved| saved.progress).unwrap_or_default();
     let mut record = Record::new(identity, inputs.pins.clone());
     record.evaluation = evaluation;
     let clock = Clock::new(began, progress.step, saving::likely_duration(parameters as usize));
-    let log = MetricsLog::default();
-    let mut run =
-        Run { world, learner, data, order, timetable, progress, record, log, output: &output, clock, report };
+    let (log, origin) = (MetricsLog::default(), Origin::of(inputs.policy()?, recipe));
+    let mut run = Run {
+        world,
+        learner,
+        data,
+        order,
+        timetable,
+        progress,
+        record,
+        log,
+        output: &output,
+        clock,
+        origin,
+        guest,
+        report,
+    };
     run.prepare_reference()?;
     if run.learner.engine.group.any([report.wants_stop()])? == [true] {
         report.note("stopped before the first step, with nothing changed");
@@ -107,43 +138,49 @@ fn check_metric(recipe: &Recipe, objective: &dyn Objective) -> Result<()> {
     }
 }
 
-fn load<'run>(
-    world: &World,
-    mut engine: Engine,
-    recipe: &'run Recipe,
-    inputs: &'run Inputs,
-    objective: Box<dyn Objective>,
+fn load_policy(
+    engine: &mut Engine,
+    recipe: &Recipe,
+    inputs: &Inputs,
     saved: Option<&Manifest>,
-    report: &'run dyn Reporter,
-) -> Result<Learner<'run>> {
-    let (source, placement) = (&inputs.policy()?.source, Placement::of(&recipe.model));
-    let device = if engine.compute.device.is_cuda() {
-        "GPU".into()
-    } else {
-        format!("{} CPU threads", tch::get_num_threads())
-    };
-    report.note(&format!(
-        "{}: {:.1}M parameters in {} on {} x {device}",
-        recipe.model.path,
-        source.parameters() as f64 / 1e6,
-        format!("{:?}", engine.compute.precision()).to_lowercase(),
-        world.size(),
-    ));
+    base: Option<&Model>,
+    report: &dyn Reporter,
+) -> Result<Model> {
+    let source = &inputs.policy()?.source;
+    let placement =
+        &Placement { optimizer_offload: recipe.optimizer.offload, ..Placement::of(&recipe.model) };
+    report.note(&introduction(source, engine));
+    let request = Request { source, placement, trains: true, base };
     let mut policy = match saved {
         Some(Manifest { progress, parts, updates, .. }) => {
             let folder =
                 checkpoint::path_of(recipe.output.dir.as_deref().unwrap_or("".as_ref()), progress.step);
             report.note(&format!("resuming after step {}, from {}", progress.step, folder.display()));
             inputs.pins.describe().iter().for_each(|pin| report.note(&format!("as when it began, {pin}")));
-            engine.add_resumed(source, &placement, &SavedState::new(&folder, parts), *updates)?
+            engine.add_resumed(request, &SavedState::new(&folder, parts), *updates)?
         }
-        None => engine.add_trainable(source, &placement)?,
+        None => engine.add(request)?,
     };
     if let Some(template) = &inputs.corpus.own_template {
         policy.companions.set_chat_template(template.clone());
     }
-    let leads_machine = world.seat.local_rank == 0;
-    let reference =
-        |checked| Reference::new(checked, inputs.policy.as_ref(), recipe, &engine, leads_machine, report);
-    Ok(Learner { policy, reference: inputs.reference.as_ref().map(reference), engine, objective, recipe })
+    Ok(policy)
+}
+
+fn introduction(source: &ModelSource, engine: &Engine) -> String {
+    let (all, trained) = (source.parameters(), source.blueprint.unfrozen().map(Param::len).sum::<usize>());
+    let millions = |count: usize| format!("{:.1}M", count as f64 / 1e6);
+    let share =
+        if trained < all { format!(", {} of them trained,", millions(trained)) } else { String::new() };
+    let device = match engine.compute.device.is_cuda() {
+        true => "GPU".into(),
+        false => format!("{} CPU threads", tch::get_num_threads()),
+    };
+    let precision = format!("{:?}", engine.compute.precision()).to_lowercase();
+    format!(
+        "{}: {} parameters{share} in {precision} on {} x {device}",
+        source.repo.name(),
+        millions(all),
+        engine.group.size
+    )
 }

@@ -1,5 +1,6 @@
 //! The real program, in a temporary folder, on tiny models.
 
+mod adapters;
 mod bad_input;
 mod checkpoints;
 mod faults;
@@ -8,4 +9,6 @@ mod launchers;
 mod numbers;
 mod output;
 mod project;
+mod serve;
+mod server;
 mod steps;

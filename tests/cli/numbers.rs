@@ -7,7 +7,7 @@ use crate::project::*;
 const AS_TRL: &str = "data.shuffle=false data.eval=fixtures/pairs.csv train.epochs=2 train.eval_every=3 \
     optimizer.warmup=2 optimizer.weight_decay=0.5";
 
-fn assert_matches_trl(name: &str, line: &str, metrics: &[&str]) {
+pub fn assert_matches_trl(name: &str, line: &str, metrics: &[&str]) {
     for ranks in ["--ranks 1", "--ranks 2 train.micro_tokens=100 train.recompute=true", "--ranks 3"] {
         let project = Project::new();
         project.run(&format!("{line} {AS_TRL} {ranks}"));
@@ -32,7 +32,10 @@ fn assert_matches_trl(name: &str, line: &str, metrics: &[&str]) {
                 1e-4,
             );
         }
-        assert!(project.distance("run/model", &format!("fixtures/{name}.safetensors")) < 2e-4);
+        let ours = project.weights("run/model");
+        for (name, theirs) in project.weights(&format!("fixtures/{name}.safetensors")) {
+            assert!((&ours[&name] - theirs).abs().max().double_value(&[]) < 2e-4, "{name}");
+        }
     }
 }
 
@@ -58,7 +61,7 @@ fn sft_gives_trls_metrics_and_weights() {
     assert_matches_trl("sft", "sft model.path=fixtures/untied", &[]);
 }
 
-fn sums(project: &Project, file: &str) -> Vec<f64> {
+pub fn sums(project: &Project, file: &str) -> Vec<f64> {
     let sides =
         |line: &Value| ["ref_chosen_logps", "ref_rejected_logps"].map(|side| line[side].as_f64().unwrap());
     project.lines(file).iter().flat_map(sides).collect()

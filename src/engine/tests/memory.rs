@@ -29,6 +29,8 @@ fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
                 engine.forward_backward(&mut policy, &pack, loss).unwrap();
                 engine.step(&mut policy, &AdamW::new(0.01)).unwrap();
             }
+            // An update drops the persistent copies, and this brings them back.
+            scores(&mut engine, &mut policy, &pack);
             let persistent: usize = [&policy, &reference]
                 .iter()
                 .flat_map(|model| model.persistent_params())

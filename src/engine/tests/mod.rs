@@ -1,5 +1,6 @@
 //! The engine against transformers, and its guarantees, on real processes.
 
+mod adapters;
 mod guarantees;
 mod memory;
 mod numbers;
@@ -29,12 +30,20 @@ fn source(model: &str) -> ModelSource {
 }
 
 fn engine(world: &World, precision: Precision, recompute: bool) -> Engine {
-    Engine::new(world, &EngineOptions { device: DeviceChoice::Cpu, precision, recompute: Some(recompute) })
-        .unwrap()
+    Engine::new(
+        world,
+        &EngineOptions {
+            device: DeviceChoice::Cpu,
+            precision,
+            recompute: Some(recompute),
+            ..EngineOptions::default()
+        },
+    )
+    .unwrap()
 }
 
 fn sharded(persist_below: usize, persist_budget: u64) -> Placement {
-    Placement { sharding: Sharding::Full, persist_below, persist_budget }
+    Placement { persist_below, persist_budget, ..Placement::default() }
 }
 
 fn replicated() -> Placement {

@@ -7,14 +7,16 @@ use tch::Kind;
 use super::*;
 
 /// The worst error of any parameter's gradient, relative to the largest element of that gradient.
-fn gradient_error(engine: &Engine, model: &Model, name: &str) -> f64 {
+pub(super) fn gradient_error(engine: &Engine, model: &Model, name: &str) -> f64 {
     let expected = Tensor::read_safetensors(fixture(&format!("{name}-gradients.safetensors"))).unwrap();
     let mut expected: HashMap<_, _> = expected.into_iter().collect();
     let mut worst = 0.0_f64;
-    for (unit, state) in model.layout.units.iter().zip(&model.units) {
-        let shard = state.training.as_ref().unwrap().gradient.copy();
+    for (unit, training) in
+        model.units.iter().filter_map(|unit| Some((&unit.layout, unit.training.as_ref()?)))
+    {
+        let shard = training.gradient.read(0..unit.shard_len()).unwrap().copy();
         let group = &engine.group;
-        let whole = if model.layout.replicated { group.all_reduce(&shard) } else { group.all_gather(&shard) };
+        let whole = if unit.replicated { group.all_reduce(&shard) } else { group.all_gather(&shard) };
         let whole = whole.unwrap().wait().unwrap();
         for (id, place) in &unit.params {
             let theirs = expected.remove(&model.blueprint.params[id.0].name).unwrap().flatten(0, -1);

@@ -4,6 +4,7 @@
 // Telling it not to lets small objects pin the heap, which then grows from step to step. Here large tensors
 // are cut best-fit from segments of their own, and neighbouring free blocks merge.
 #include <c10/core/CPUAllocator.h>
+#include <malloc.h>
 #include <sys/mman.h>
 
 #include <atomic>
@@ -145,7 +146,10 @@ void zrl_allocator_install() {
   std::call_once(once, [] { c10::SetCPUAllocator(&CachingAllocator::get(), /*priority=*/1); });
 }
 
-void zrl_allocator_trim() { CachingAllocator::get().segments.trim(); }
+void zrl_allocator_trim() {
+  CachingAllocator::get().segments.trim();
+  malloc_trim(0);
+}
 
 size_t zrl_allocator_live() { return CachingAllocator::get().live; }
 

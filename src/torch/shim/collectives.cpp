@@ -45,6 +45,10 @@ char* zrl_store_get(Store* store, const char* key, char** value) {
   });
 }
 
+char* zrl_store_remove(Store* store, const char* key) {
+  return guarded([&] { (*store)->deleteKey(key); });
+}
+
 void zrl_store_free(Store* store) { delete store; }
 
 char* zrl_group_new(Store* store, const char* prefix, int rank, int size, bool cuda, const char* address,

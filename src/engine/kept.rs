@@ -1,0 +1,50 @@
+//! A stage's inputs, kept for the backward pass to recompute from.
+
+use tch::{Device, Tensor};
+
+use super::shelf::{Fetch, Shelf, Shelves};
+use crate::error::Result;
+use crate::recipe::Offload;
+use crate::torch::Copy;
+
+pub(super) struct KeptInputs(Vec<(Vec<i64>, Kept)>);
+
+enum Kept {
+    Away(Shelf, Option<Copy>),
+    Coming(Fetch),
+}
+
+impl KeptInputs {
+    /// An input that the stage hands on unchanged is in use anyway, and stays where it is.
+    pub fn new(inputs: Vec<Tensor>, outputs: &[Tensor], offload: Offload, shelves: &Shelves) -> Result<Self> {
+        let keep = |input: Tensor| {
+            if offload == Offload::None || outputs.iter().any(|output| output.data_ptr() == input.data_ptr())
+            {
+                return Ok((input.size(), Kept::Coming(Fetch::Here(input))));
+            }
+            let (shelf, copy) = shelves.stash(&input.f_reshape([-1])?, offload)?;
+            Ok((input.size(), Kept::Away(shelf, copy)))
+        };
+        inputs.into_iter().map(keep).collect::<Result<_>>().map(Self)
+    }
+
+    /// Starts to bring back those that are away.
+    pub fn call_back(&mut self, device: Device) -> Result<()> {
+        for (_, kept) in &mut self.0 {
+            if let Kept::Away(shelf, copy) = kept {
+                copy.take().map(Copy::wait).transpose()?;
+                *kept = Kept::Coming(shelf.fetch(device)?);
+            }
+        }
+        Ok(())
+    }
+
+    pub fn take(mut self, device: Device) -> Result<Vec<Tensor>> {
+        self.call_back(device)?;
+        let arrive = |(shape, kept): (Vec<i64>, Kept)| match kept {
+            Kept::Coming(fetch) => Some(fetch.wait().and_then(|values| Ok(values.f_reshape(shape)?))),
+            Kept::Away(..) => None,
+        };
+        self.0.into_iter().filter_map(arrive).collect()
+    }
+}

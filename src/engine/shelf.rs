@@ -1,0 +1,222 @@
+//! A flat buffer that is kept on the device, in host memory or in a file.
+
+use std::cell::{Cell, OnceCell};
+use std::fs::{self, File};
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use bytesize::ByteSize;
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+use tch::{Device, Kind, Tensor};
+
+use super::layout::windows;
+use crate::error::{AtPath, Error, Result};
+use crate::recipe::Offload;
+use crate::torch::{Blank, Copy, Pinned, bytes_of, copy_aside, pinned_like};
+
+pub(super) enum Shelf {
+    Memory { values: Tensor, _pinned: Option<Pinned> },
+    Disk(Extent),
+}
+
+/// A range of a file. It is read and written, never mapped, so that a failing disk gives an error.
+#[derive(Clone)]
+pub(super) struct Extent {
+    file: Arc<(File, PathBuf)>,
+    start: u64,
+    len: usize,
+    kind: Kind,
+}
+
+/// Makes shelves. Those on disk share one file, which has no name and so goes when they do, even after a kill.
+pub(super) struct Shelves<'engine> {
+    device: Device,
+    folder: &'engine Path,
+    file: OnceCell<Arc<(File, PathBuf)>>,
+    end: Cell<u64>,
+}
+
+/// A shelf's values on their way to the device.
+pub(super) enum Fetch {
+    Here(Tensor),
+    Copying(Copy),
+    Reading(JoinHandle<Result<Tensor>>, Device),
+}
+
+impl<'engine> Shelves<'engine> {
+    pub fn new(device: Device, folder: &'engine Path) -> Self {
+        Self { device, folder, file: OnceCell::new(), end: Cell::new(0) }
+    }
+
+    /// `travels` says that it will be fetched, for which host memory must be pinned.
+    pub fn zeros(&self, len: usize, kind: Kind, offload: Offload, travels: bool) -> Result<Shelf> {
+        let home = match offload {
+            Offload::None => self.device,
+            Offload::Cpu => Device::Cpu,
+            Offload::Disk => return Ok(Shelf::Disk(self.reserve(len, kind)?)),
+        };
+        let values = Tensor::f_zeros([len as i64], (kind, home))?;
+        let _pinned = (travels && home != self.device).then(|| Pinned::new(&values)).transpose()?;
+        Ok(Shelf::Memory { values, _pinned })
+    }
+
+    /// A short-lived shelf with these flat values, and the copy that must end before it is fetched.
+    pub fn stash(&self, values: &Tensor, offload: Offload) -> Result<(Shelf, Option<Copy>)> {
+        let shelf = match offload {
+            Offload::Disk => Shelf::Disk(self.reserve(values.numel(), values.f_kind()?)?),
+            Offload::Cpu if self.device.is_cuda() => {
+                Shelf::Memory { values: pinned_like(values)?, _pinned: None }
+            }
+            _ => Shelf::Memory { values: values.shallow_clone(), _pinned: None },
+        };
+        shelf.store(values).map(|copy| (shelf, copy))
+    }
+
+    /// The space is taken now, so that the disk cannot fill up in the middle of a run.
+    fn reserve(&self, len: usize, kind: Kind) -> Result<Extent> {
+        if self.file.get().is_none() {
+            let file = fs::create_dir_all(self.folder).and_then(|()| tempfile::tempfile_in(self.folder));
+            let _ =
+                self.file.set(Arc::new((file.map_err(|error| self.unusable(&error))?, self.folder.into())));
+        }
+        let file = self.file.get().ok_or_else(|| self.unusable(&"it has no file"))?.clone();
+        let (start, bytes) = (self.end.get(), (len * kind.elt_size_in_bytes()) as u64);
+        self.end.set((start + bytes).next_multiple_of(4096));
+        let extent = Extent { file, start, len, kind };
+        match fallocate(&extent.file.0, FallocateFlags::empty(), start, bytes) {
+            Ok(()) => {}
+            Err(Errno::OPNOTSUPP) => Shelf::Disk(extent.clone()).clear()?,
+            Err(error) => return Err(self.unusable(&format!("{error}, at {}", ByteSize(start + bytes)))),
+        }
+        Ok(extent)
+    }
+
+    fn unusable(&self, reason: &dyn std::fmt::Display) -> Error {
+        let folder = self.folder.display();
+        Error::Input(format!(
+            "cannot offload to {folder}: {reason}. Set output.offload_dir to a disk with room"
+        ))
+    }
+}
+
+impl Shelf {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Memory { values, .. } => values.numel(),
+            Self::Disk(extent) => extent.len,
+        }
+    }
+
+    /// Where `read` yields its values.
+    pub fn home(&self) -> Device {
+        match self {
+            Self::Memory { values, .. } => values.device(),
+            Self::Disk(_) => Device::Cpu,
+        }
+    }
+
+    /// The values themselves, if they are on this device.
+    pub fn on(&self, device: Device) -> Option<&Tensor> {
+        match self {
+            Self::Memory { values, .. } if values.device() == device => Some(values),
+            _ => None,
+        }
+    }
+
+    /// A view, unless it is on disk.
+    pub fn read(&self, part: Range<usize>) -> Result<Tensor> {
+        match self {
+            Self::Memory { values, .. } => Ok(values.f_narrow(0, part.start as i64, part.len() as i64)?),
+            Self::Disk(extent) => extent.read_into(Blank::new(part.len(), extent.kind)?, part.start),
+        }
+    }
+
+    /// From any device and type. Writing a view back to its own place costs nothing.
+    pub fn write(&self, start: usize, values: &Tensor) -> Result<()> {
+        match self {
+            Self::Memory { .. } => {
+                let mut place = self.read(start..start + values.numel())?;
+                if place.data_ptr() != values.data_ptr() {
+                    place.f_copy_(values)?;
+                }
+                Ok(())
+            }
+            Self::Disk(extent) => bytes_of(&values.f_to_kind(extent.kind)?, |bytes| {
+                extent.file.0.write_all_at(bytes, extent.offset(start)).writing(&extent.file.1)
+            }),
+        }
+    }
+
+    pub fn clear(&self) -> Result<()> {
+        match self {
+            Self::Memory { values, .. } => Ok(values.shallow_clone().f_zero_().map(drop)?),
+            Self::Disk(extent) => windows(extent.len).try_for_each(|window| {
+                self.write(window.start, &Tensor::f_zeros([window.len() as i64], (extent.kind, Device::Cpu))?)
+            }),
+        }
+    }
+
+    /// Starts to bring all of it to the device.
+    pub fn fetch(&self, device: Device) -> Result<Fetch> {
+        Ok(match self {
+            Self::Memory { values, .. } if values.device() == device => Fetch::Here(values.shallow_clone()),
+            Self::Memory { values, .. } => Fetch::Copying(copy_aside(
+                Tensor::f_empty(values.size(), (values.f_kind()?, device))?,
+                values,
+            )?),
+            Self::Disk(extent) => {
+                let (blank, extent) = (Blank::new(extent.len, extent.kind)?, extent.clone());
+                let reader = std::thread::Builder::new().spawn(move || extent.read_into(blank, 0));
+                Fetch::Reading(
+                    reader.map_err(|error| Error::Failure(format!("cannot start a thread: {error}")))?,
+                    device,
+                )
+            }
+        })
+    }
+
+    /// Starts to put back what was fetched.
+    pub fn store(&self, fetched: &Tensor) -> Result<Option<Copy>> {
+        match self {
+            Self::Memory { values, .. } if values.device() != fetched.device() => {
+                copy_aside(values.shallow_clone(), fetched).map(Some)
+            }
+            _ => self.write(0, fetched).map(|()| None),
+        }
+    }
+}
+
+impl Extent {
+    fn offset(&self, element: usize) -> u64 {
+        self.start + (element * self.kind.elt_size_in_bytes()) as u64
+    }
+
+    fn read_into(&self, blank: Blank, first: usize) -> Result<Tensor> {
+        blank.fill(|bytes| {
+            self.file.0.read_exact_at(bytes, self.offset(first)).map_err(|error| {
+                Error::Failure(format!(
+                    "cannot read what was offloaded to {}: {error}",
+                    self.file.1.display()
+                ))
+            })
+        })
+    }
+}
+
+impl Fetch {
+    pub fn wait(self) -> Result<Tensor> {
+        match self {
+            Self::Here(values) => Ok(values),
+            Self::Copying(copy) => copy.wait(),
+            Self::Reading(reader, device) => {
+                let read =
+                    reader.join().map_err(|_| Error::Failure("the thread that reads a shard died".into()))?;
+                Ok(read?.f_to_device(device)?)
+            }
+        }
+    }
+}

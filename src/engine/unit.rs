@@ -1,0 +1,127 @@
+//! One rank's share of one unit.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::rc::Rc;
+
+use tch::{Device, Kind, Tensor};
+
+use super::layout::Layout;
+use super::shelf::{Shelf, Shelves};
+use crate::error::Result;
+use crate::model::{Blueprint, Param};
+use crate::ops::nf4;
+use crate::recipe::Offload;
+
+/// Models that differ only in their adapters share their other units, which never change.
+pub(super) struct Unit {
+    pub layout: Layout,
+    /// In the compute precision, or quantised.
+    pub shard: Shelf,
+    pub training: Option<Training>,
+    /// The gathered unit, if it persists. An update drops it.
+    pub copy: RefCell<Option<Tensor>>,
+    _lease: Lease,
+}
+
+/// Shards in fp32.
+pub(super) struct Training {
+    master: Option<Shelf>,
+    pub gradient: Shelf,
+    pub moments: [Shelf; 2],
+}
+
+/// What a unit is made of on one rank, and so what the plan counts.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Holding {
+    Shard,
+    PersistentCopy,
+    Gradient,
+    Optimizer,
+}
+
+impl Layout {
+    /// Each with where it is kept and its bytes.
+    pub fn holdings(&self) -> [(Holding, Offload, usize); 4] {
+        let in_fp32 = if self.class.trained { 4 * self.shard_len() } else { 0 };
+        let copy = if self.persistent && !self.is_whole() { self.bytes(self.len) } else { 0 };
+        [
+            (Holding::Shard, self.offload, self.bytes(self.shard_len())),
+            (Holding::PersistentCopy, Offload::None, copy),
+            (Holding::Gradient, self.offload, in_fp32),
+            (Holding::Optimizer, self.optimizer_offload, (2 + usize::from(self.has_master())) * in_fp32),
+        ]
+    }
+}
+
+impl Unit {
+    /// With all weights zero. `held` counts the bytes on the device.
+    pub fn allocate(
+        layout: Layout,
+        shelves: &Shelves,
+        device: Device,
+        held: &Rc<Cell<usize>>,
+    ) -> Result<Self> {
+        let len = layout.shard_len();
+        let shard = shelves.zeros(layout.stored(len), layout.kind, layout.offload, true)?;
+        let of_optimizer = || shelves.zeros(len, Kind::Float, layout.optimizer_offload, false);
+        let training = match layout.class.trained {
+            true => Some(Training {
+                master: layout.has_master().then(of_optimizer).transpose()?,
+                gradient: shelves.zeros(len, Kind::Float, layout.offload, true)?,
+                moments: [of_optimizer()?, of_optimizer()?],
+            }),
+            false => None,
+        };
+        let is_on_device = |place| place == Offload::None || (place == Offload::Cpu && !device.is_cuda());
+        let bytes = layout.holdings().iter().filter(|held| is_on_device(held.1)).map(|held| held.2).sum();
+        Ok(Self { layout, shard, training, copy: RefCell::new(None), _lease: Lease::new(held, bytes) })
+    }
+
+    /// The most precise form of the shard.
+    pub fn exact(&self) -> &Shelf {
+        self.training.as_ref().and_then(|training| training.master.as_ref()).unwrap_or(&self.shard)
+    }
+
+    /// Sets the master, and the shard to its rounded values.
+    pub fn write_weights(&self, start: usize, values: &Tensor) -> Result<()> {
+        if self.layout.class.quantized {
+            let blocks = nf4::quantize(&values.f_to_device(self.shard.home())?)?;
+            return self.shard.write(self.layout.stored(start), &blocks);
+        }
+        if self.layout.has_master() {
+            self.exact().write(start, values)?;
+        }
+        self.shard.write(start, values)
+    }
+
+    /// Asks `read` for this rank's ranges, and for no others.
+    pub fn load(
+        &self,
+        blueprint: &Blueprint,
+        read: impl Fn(&Param, Range<usize>) -> Result<Tensor>,
+    ) -> Result<()> {
+        self.layout.short_pieces().try_for_each(|piece| {
+            self.write_weights(piece.in_shard.start, &read(&blueprint.params[piece.param.0], piece.elements)?)
+        })
+    }
+}
+
+/// A unit's entry in its engine's count of memory.
+struct Lease {
+    held: Rc<Cell<usize>>,
+    bytes: usize,
+}
+
+impl Lease {
+    fn new(held: &Rc<Cell<usize>>, bytes: usize) -> Self {
+        held.set(held.get() + bytes);
+        Self { held: held.clone(), bytes }
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.held.set(self.held.get() - self.bytes);
+    }
+}

@@ -1,0 +1,175 @@
+//! PEFT's adapter_config.json, and zrl's note beside it. What is not implemented is refused by name.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use regex::Regex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::error::{AtPath, Result, bad_input};
+use crate::recipe::Quantize;
+use crate::storage::read_json;
+
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub(super) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+pub(super) const ADAPTER_NOTE: &str = "zrl_adapter.json";
+/// Of every tensor's name.
+pub(super) const PREFIX: &str = "base_model.model.";
+
+/// Keys that do not change what a saved adapter computes. Any other that zrl does not read must be off.
+const HARMLESS: [&str; 13] = [
+    "peft_type",
+    "peft_version",
+    "task_type",
+    "auto_mapping",
+    "inference_mode",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "megatron_core",
+    "qalora_group_size",
+    "ensure_weight_tying",
+    "eva_config",
+    "runtime_config",
+];
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct PeftConfig {
+    pub base_model_name_or_path: Option<String>,
+    pub revision: Option<String>,
+    pub r: usize,
+    pub lora_alpha: f64,
+    #[serde(default)]
+    pub lora_dropout: f64,
+    #[serde(default)]
+    pub use_rslora: bool,
+    #[serde(default)]
+    pub target_modules: Value,
+    rank_pattern: Option<Map<String, Value>>,
+    alpha_pattern: Option<Map<String, Value>>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
+
+impl PeftConfig {
+    pub fn new(
+        r: usize,
+        lora_alpha: f64,
+        lora_dropout: f64,
+        use_rslora: bool,
+        modules: BTreeSet<String>,
+    ) -> Self {
+        let fixed =
+            [("peft_type", json!("LORA")), ("task_type", json!("CAUSAL_LM")), ("bias", json!("none"))];
+        Self {
+            base_model_name_or_path: None,
+            revision: None,
+            r,
+            lora_alpha,
+            lora_dropout,
+            use_rslora,
+            target_modules: json!(modules),
+            rank_pattern: Some(Map::new()),
+            alpha_pattern: Some(Map::new()),
+            others: fixed.into_iter().map(|(key, value)| (key.into(), value)).collect(),
+        }
+    }
+
+    pub fn read(path: &Path) -> Result<Self> {
+        let json: Value = read_json(path)?;
+        if json["peft_type"] != "LORA" {
+            bad_input!(
+                "{}: peft_type is {}, and only \"LORA\" is implemented",
+                path.display(),
+                json["peft_type"]
+            );
+        }
+        let mut config: Self = serde_path_to_error::deserialize(json).reading(path)?;
+        config.check().reading(path)?;
+        // PEFT writes a set, in any order.
+        config
+            .target_modules
+            .as_array_mut()
+            .into_iter()
+            .for_each(|names| names.sort_by_key(Value::to_string));
+        Ok(config)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let is_implemented = |key: &str, value: &Value| match key {
+            "bias" => value == "none",
+            // The other ways to initialise an adapter change the base as well.
+            "init_lora_weights" => {
+                value.is_boolean() || ["gaussian", "eva", "orthogonal"].iter().any(|word| value == word)
+            }
+            _ => HARMLESS.contains(&key) || [json!(null), json!(false), json!([]), json!({})].contains(value),
+        };
+        if let Some((key, value)) = self.others.iter().find(|(key, value)| !is_implemented(key, value)) {
+            return Err(format!("{key} = {value} is not implemented"));
+        }
+        for (pattern, value) in [&self.rank_pattern, &self.alpha_pattern].into_iter().flatten().flatten() {
+            if matcher(pattern).is_none() || value.as_f64().is_none_or(|number| number <= 0.0) {
+                return Err(format!("{pattern} = {value} is not a pattern with a positive number"));
+            }
+        }
+        match self.r > 0 && (0.0..1.0).contains(&self.lora_dropout) {
+            true => Ok(()),
+            false => Err("r must be at least 1, and lora_dropout at least 0 and below 1".into()),
+        }
+    }
+
+    pub fn rank_of(&self, module: &str) -> usize {
+        special(&self.rank_pattern, module).map_or(self.r, |rank| rank.ceil() as usize)
+    }
+
+    pub fn scale_of(&self, module: &str) -> f64 {
+        let rank = self.rank_of(module) as f64;
+        special(&self.alpha_pattern, module).unwrap_or(self.lora_alpha)
+            / if self.use_rslora { rank.sqrt() } else { rank }
+    }
+
+    pub fn to_json(&self) -> Value {
+        let mut json = json!(self);
+        // Readers such as vLLM declare it a whole number.
+        if self.lora_alpha.fract() == 0.0 {
+            json["lora_alpha"] = json!(self.lora_alpha as i64);
+        }
+        json
+    }
+}
+
+/// The value of the first pattern that matches the end of the module's name.
+fn special(patterns: &Option<Map<String, Value>>, module: &str) -> Option<f64> {
+    let matches = |pattern: &str| matcher(pattern).is_some_and(|matcher| matcher.is_match(module));
+    patterns.iter().flatten().find(|(pattern, _)| matches(pattern))?.1.as_f64()
+}
+
+fn matcher(pattern: &str) -> Option<Regex> {
+    Regex::new(&format!(r"^(.*\.)?({pattern})$")).ok()
+}
+
+/// What PEFT's files have no place for.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Note {
+    format: u64,
+    /// How the base was stored while the adapter was trained.
+    pub quantize: Quantize,
+}
+
+impl Note {
+    const FORMAT: u64 = 1;
+
+    pub fn new(quantize: Quantize) -> Self {
+        Self { format: Self::FORMAT, quantize }
+    }
+
+    /// An adapter from elsewhere has none.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        let path = folder.join(ADAPTER_NOTE);
+        match path.exists().then(|| read_json::<Self>(&path)).transpose()? {
+            Some(note) if note.format > Self::FORMAT => bad_input!("{} needs a newer zrl", path.display()),
+            note => Ok(note),
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! The values that a model's parameters start with: from files, or drawn from a seed.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use tch::{Device, Kind, Tensor};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{ModelSource, Param, Role, WeightFiles};
+use crate::error::Result;
+use crate::ops::random;
+use crate::recipe::Init;
+use crate::report::Silent;
+
+/// transformers' default `initializer_range`.
+const DEVIATION: f64 = 0.02;
+
+pub(crate) struct Values<'source> {
+    source: &'source ModelSource,
+    /// Opened on first use, so that loading an adapter touches no file of its base.
+    files: OnceCell<Result<WeightFiles>>,
+}
+
+impl<'source> Values<'source> {
+    pub(super) fn new(source: &'source ModelSource) -> Self {
+        Self { source, files: OnceCell::new() }
+    }
+
+    /// Elements of the flattened parameter, in any floating-point type.
+    pub fn read(&self, param: &Param, elements: Range<usize>) -> Result<Tensor> {
+        let source = self.source;
+        match source.adapter.as_ref().filter(|_| param.is_adapter()) {
+            Some(adapter) => match &adapter.saved {
+                Some((_, file)) => file.read(&param.name, elements),
+                None => self.draw(param, elements, adapter.seed),
+            },
+            None if source.init == Init::Random => self.draw(param, elements, source.seed),
+            None => {
+                let files = self.files.get_or_init(|| WeightFiles::open(&source.repo, &source.base, &Silent));
+                files.as_ref().map_err(Clone::clone)?.read(param, elements)
+            }
+        }
+    }
+
+    /// From the distributions of transformers and PEFT.
+    fn draw(&self, param: &Param, elements: Range<usize>, seed: u64) -> Result<Tensor> {
+        let key = xxh3_64_with_seed(param.name.as_bytes(), seed);
+        let all =
+            |value: f64| Ok(Tensor::f_full([elements.len() as i64], value, (Kind::Float, Device::Cpu))?);
+        match param.role {
+            Role::Gain => all(1.0),
+            Role::Bias | Role::Up => all(0.0),
+            Role::Down => random::uniform(key, elements, (param.shape[1] as f32).sqrt().recip()),
+            Role::Table | Role::Linear => {
+                let deviation = self.source.config["initializer_range"].as_f64().unwrap_or(DEVIATION);
+                random::normal(key, elements, deviation as f32)
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Keys whose value is one of a few words.
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! words {
+    ($(#[$doc:meta])* $visibility:vis $name:ident { $($(#[$word_doc:meta])* $word:ident),* $(,)? }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+        #[serde(rename_all = "lowercase")]
+        #[non_exhaustive]
+        $visibility enum $name { $($(#[$word_doc])* $word,)* }
+    };
+}
+
+words!(
+    /// How a model is spread over the ranks.
+    pub Sharding {
+        /// Each rank holds an equal shard.
+        Full,
+        /// Each rank holds all of it.
+        Replicated,
+    }
+);
+words!(
+    /// The kind of device to compute on.
+    pub DeviceChoice {
+        /// A GPU if there is one.
+        Auto,
+        /// The CPU.
+        Cpu,
+        /// An NVIDIA GPU.
+        Cuda,
+    }
+);
+words!(
+    /// The precision of weights and activations in a pass.
+    pub Precision {
+        /// bf16 where the device is fast at it.
+        Auto,
+        /// bfloat16.
+        Bf16,
+        /// float32.
+        Fp32,
+    }
+);
+words!(
+    /// The type of exported weights.
+    pub Dtype {
+        /// The compute precision.
+        Auto,
+        /// bfloat16.
+        Bf16,
+        /// float16.
+        Fp16,
+        /// float32.
+        Fp32,
+    }
+);
+words!(
+    /// Where something is kept while it is not in use.
+    pub Offload {
+        /// On the device that computes.
+        None,
+        /// In host memory.
+        Cpu,
+        /// In a file.
+        Disk,
+    }
+);
+words!(pub(crate) Init { Pretrained, Random, });
+words!(pub(crate) Quantize { None, Nf4, });
+words!(pub(crate) Overlong { Cut, Drop, });
+words!(pub(crate) Schedule { Linear, Cosine, Constant, });
+words!(pub(crate) DpoLoss { Sigmoid, });

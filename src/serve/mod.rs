@@ -1,0 +1,65 @@
+//! `zrl serve`: a queue of adapter jobs on one resident base, behind OpenAI's fine-tuning API.
+//!
+//! Rank 0 answers HTTP on a thread of its own and keeps the ledger. All ranks then work through the same tasks.
+
+mod door;
+mod events;
+mod folder;
+mod job;
+mod ledger;
+mod refusal;
+mod request;
+mod routes;
+mod worker;
+
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use serde_json::json;
+
+pub(crate) use door::{API_KEY, Door};
+use folder::Folder;
+use ledger::Ledger;
+use worker::Worker;
+
+use crate::error::{Result, bad_input};
+use crate::hub::Pins;
+use crate::recipe::Recipe;
+use crate::report::Reporter;
+use crate::torch::World;
+use crate::train::Resident;
+
+pub(crate) fn check_recipe(recipe: &Recipe) -> Result<()> {
+    if recipe.model.adapter.is_some() {
+        bad_input!(
+            "a server holds a bare base, so remove model.adapter. `zrl export --merge` makes a base of an adapter"
+        );
+    }
+    if json!(recipe.reference_model()) != json!(recipe.model) {
+        bad_input!("a server's reference is its one base, so [reference] may set only `cache`");
+    }
+    Ok(())
+}
+
+/// Returns when a signal has asked it to stop, with any running job saved.
+pub(crate) fn serve(
+    world: &World,
+    recipe: &Recipe,
+    door: &Door,
+    listener: impl FnOnce() -> Result<TcpListener>,
+    report: &dyn Reporter,
+) -> Result<()> {
+    let (folder, mut ledger) = (Folder::of(recipe)?, None);
+    let pins: Pins = world.on_first_rank(|| {
+        let ledger = ledger.insert(Arc::new(Ledger::open(folder.clone(), recipe.clone())?));
+        let address = routes::start(ledger.clone(), door.clone(), listener()?)?;
+        report.note(&format!("listening on http://{address}, with jobs in {}", folder.path().display()));
+        folder.pins()
+    })?;
+    let accept = |fingerprint: &str, pins: &Pins| folder.bind_to_base(&recipe.model.path, fingerprint, pins);
+    let (base, mut engine) = Resident::load(world, recipe, pins, accept, report)?;
+    world.announce_ready()?;
+    ledger.iter().for_each(|ledger| ledger.set_ready());
+    report.note(&format!("{} is loaded, and ready for jobs", recipe.model.path));
+    Worker::new(world, recipe, &base, &folder, ledger.as_deref(), report).work(&mut engine)
+}

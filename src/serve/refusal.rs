@@ -1,0 +1,67 @@
+//! An answer other than success, in OpenAI's form.
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+
+use crate::error::Error;
+
+pub(super) struct Refusal {
+    status: StatusCode,
+    code: &'static str,
+    pub message: String,
+}
+
+impl Refusal {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
+        Self { status, code, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "invalid_request", message)
+    }
+
+    pub fn unknown(what: &str, id: &str) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "not_found", format!("there is no {what} {id:?}"))
+    }
+
+    pub fn hinting(self, hint: &str) -> Self {
+        Self { message: format!("{}. {hint}", self.message), ..self }
+    }
+
+    pub fn too_large(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", message)
+    }
+
+    pub fn busy(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
+    }
+
+    /// One of axum's own, for a request that it could not take apart.
+    pub fn unreadable(status: StatusCode, message: String) -> Self {
+        if status == StatusCode::PAYLOAD_TOO_LARGE {
+            Self::too_large(message)
+        } else {
+            Self::invalid(message)
+        }
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Input(message) => Self::invalid(message),
+            other => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "server_error", other.to_string()),
+        }
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
+        let error = json!({ "message": self.message, "type": kind, "param": null, "code": self.code });
+        // OpenAI's clients would otherwise try some of these again, and so delay the news.
+        (self.status, [("x-should-retry", "false")], Json(json!({ "error": error }))).into_response()
+    }
+}

@@ -1,0 +1,138 @@
+//! The HTTP routes, and what they all share.
+
+mod adapters;
+mod files;
+mod jobs;
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::rejection::{BytesRejection, QueryRejection};
+use axum::extract::{DefaultBodyLimit, Query, Request, State};
+use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Extension, Json, Router};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+
+use super::Door;
+use super::job::Status;
+use super::ledger::Ledger;
+use super::refusal::Refusal;
+use crate::error::{Error, Result};
+
+const LONGEST_JOB_REQUEST: usize = 64 << 10;
+const LONGEST_SCORING_REQUEST: usize = 8 << 20;
+const LONGEST_PAGE: usize = 10_000;
+
+type Shared = State<Arc<Ledger>>;
+type Answer = Result<Json<Value>, Refusal>;
+
+/// Serves on a thread that lasts as long as the process.
+pub(super) fn start(ledger: Arc<Ledger>, door: Door, listener: TcpListener) -> Result<SocketAddr> {
+    let failure = |error| Error::Failure(format!("cannot serve HTTP: {error}"));
+    let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(failure)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failure)?;
+    let listener =
+        runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(failure)?;
+    std::thread::spawn(move || runtime.block_on(axum::serve(listener, router(ledger, door)).into_future()));
+    Ok(address)
+}
+
+fn router(ledger: Arc<Ledger>, door: Door) -> Router {
+    let longest_upload = ledger.recipe.serve.max_upload.0.saturating_add(files::FORM_OVERHEAD) as usize;
+    let upload = post(files::upload).layer((
+        DefaultBodyLimit::max(longest_upload),
+        Extension(Arc::new(Semaphore::new(files::UPLOADS_AT_ONCE))),
+    ));
+    Router::new()
+        .route("/v1/files", upload.get(files::list))
+        .route("/v1/files/{id}", get(files::retrieve).delete(files::delete))
+        .route("/v1/files/{id}/content", get(files::content))
+        .route(
+            "/v1/fine_tuning/jobs",
+            post(jobs::create).layer(DefaultBodyLimit::max(LONGEST_JOB_REQUEST)).get(jobs::list),
+        )
+        .route("/v1/fine_tuning/jobs/{id}", get(jobs::retrieve))
+        .route("/v1/fine_tuning/jobs/{id}/events", get(jobs::events))
+        .route("/v1/fine_tuning/jobs/{id}/cancel", post(jobs::cancel))
+        .route("/v1/models", get(adapters::list))
+        .route("/v1/adapters/{id}", get(adapters::download))
+        .route("/v1/logprobs", post(adapters::logprobs).layer(DefaultBodyLimit::max(LONGEST_SCORING_REQUEST)))
+        .fallback(no_route)
+        .method_not_allowed_fallback(no_route)
+        .layer(from_fn_with_state(door, guard))
+        .route("/health", get(health))
+        .with_state(ledger)
+}
+
+async fn guard(State(door): State<Door>, request: Request, next: Next) -> Result<Response, Refusal> {
+    door.admit(request.headers())?;
+    Ok(next.run(request).await)
+}
+
+async fn no_route(method: Method, uri: Uri) -> Refusal {
+    Refusal::unknown("route", &format!("{method} {}", uri.path()))
+}
+
+async fn health(State(ledger): Shared) -> Result<Response, Refusal> {
+    blocking(ledger, |ledger| {
+        let books = ledger.books();
+        let count = |status| books.jobs.iter().filter(|job| job.status == status).count();
+        let (status, word) = if books.is_ready {
+            (StatusCode::OK, "ready")
+        } else {
+            (StatusCode::SERVICE_UNAVAILABLE, "loading")
+        };
+        let facts =
+            json!({ "status": word, "running": count(Status::Running), "queued": count(Status::Queued) });
+        Ok((status, Json(facts)).into_response())
+    })
+    .await
+}
+
+/// The ledger waits for the disk, so it is kept off the thread that serves all connections.
+async fn blocking<T: Send + 'static>(
+    ledger: Arc<Ledger>,
+    work: impl FnOnce(&Ledger) -> Result<T, Refusal> + Send + 'static,
+) -> Result<T, Refusal> {
+    let task = tokio::task::spawn_blocking(move || {
+        work(&ledger).map_err(|mut refusal| {
+            refusal.message = ledger.for_clients(&refusal.message);
+            refusal
+        })
+    });
+    task.await.unwrap_or_else(|_| Err(Error::Failure("a bug in zrl ended this request".into()).into()))
+}
+
+/// Whatever its content type, since curl's default is not JSON.
+fn parse<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Result<T, Refusal> {
+    let body = body.map_err(|rejection| Refusal::unreadable(rejection.status(), rejection.body_text()))?;
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&body)).map_err(|error| {
+        Refusal::invalid(format!("the request's JSON: {}", error.to_string().trim_start_matches(".: ")))
+    })
+}
+
+#[derive(Deserialize)]
+struct Page {
+    after: Option<String>,
+    limit: Option<usize>,
+}
+
+type PageQuery = Result<Query<Page>, QueryRejection>;
+
+/// One page of `items`, which come the latest first.
+fn page(query: PageQuery, usual: usize, items: impl Iterator<Item = Value>) -> Answer {
+    let Query(Page { after, limit }) = query.map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
+    let (limit, mut items) = (limit.unwrap_or(usual).clamp(1, LONGEST_PAGE), items.peekable());
+    if let Some(after) = after.filter(|after| !items.any(|item| item["id"] == **after)) {
+        return Err(Refusal::unknown("listed item", &after));
+    }
+    let data: Vec<_> = items.by_ref().take(limit).collect();
+    Ok(Json(json!({ "object": "list", "data": data, "has_more": items.peek().is_some() })))
+}

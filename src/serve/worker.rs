@@ -1,0 +1,246 @@
+//! What every rank does: it takes the next task from rank 0, and works on it with the others.
+//!
+//! Between tasks the ranks wait at the store and in no collective, so an idle server meets no timeout.
+
+use std::cell::Cell;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::events;
+use super::folder::Folder;
+use super::job::Fault;
+use super::ledger::{Ledger, Turn};
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::recipe::{Keys, Method, Recipe};
+use crate::report::Reporter;
+use crate::torch::{World, memory};
+use crate::train::{Guest, Metrics, Outcome, Resident};
+
+/// In a scoring's scratch folder.
+pub(super) const ROWS: &str = "rows.jsonl";
+pub(super) const SCORES: &str = "scores.jsonl";
+const POLL: Duration = Duration::from_millis(50);
+/// After an error that all ranks share, they arrive together. One that stays away is stuck in a collective.
+const PATIENCE_AFTER_AN_ERROR: Duration = Duration::from_secs(10);
+const MOST_METRIC_EVENTS: u64 = 1000;
+/// An adapter's checkpoint is small, so a crash need not cost more than this.
+const SAVE_EVERY: &str = "1m";
+
+#[derive(Serialize, Deserialize)]
+enum Task {
+    Train { id: String, method: Method, keys: Keys },
+    Score,
+    Stop,
+}
+
+pub(super) struct Worker<'server> {
+    world: &'server World,
+    recipe: &'server Recipe,
+    base: &'server Resident,
+    folder: &'server Folder,
+    /// Rank 0 has it.
+    ledger: Option<&'server Ledger>,
+    console: &'server dyn Reporter,
+    attempts: Cell<u64>,
+    /// Some rank has had a signal.
+    is_stopping: Cell<bool>,
+}
+
+impl<'server> Worker<'server> {
+    pub fn new(
+        world: &'server World,
+        recipe: &'server Recipe,
+        base: &'server Resident,
+        folder: &'server Folder,
+        ledger: Option<&'server Ledger>,
+        console: &'server dyn Reporter,
+    ) -> Self {
+        Self {
+            world,
+            recipe,
+            base,
+            folder,
+            ledger,
+            console,
+            attempts: Cell::new(0),
+            is_stopping: Cell::new(false),
+        }
+    }
+
+    /// An error means that the ranks must be started again.
+    pub fn work(&self, engine: &mut Engine) -> Result<()> {
+        loop {
+            match self.world.on_first_rank(|| self.next_task())? {
+                Task::Train { id, method, keys } => self.train(engine, &id, method, keys)?,
+                Task::Score => self.score_waiting(engine)?,
+                Task::Stop => return Ok(()),
+            }
+            memory::trim();
+        }
+    }
+
+    fn next_task(&self) -> Result<Task> {
+        while let Some(ledger) = self.ledger.filter(|_| !self.is_stopping.get() && !self.console.wants_stop())
+        {
+            if ledger.wait_for_work(POLL) {
+                let job = ledger.start_next()?;
+                return Ok(job.map_or(Task::Score, |(job, keys)| Task::Train {
+                    id: job.id,
+                    method: job.method,
+                    keys,
+                }));
+            }
+        }
+        Ok(Task::Stop)
+    }
+
+    fn train(&self, engine: &mut Engine, id: &str, method: Method, keys: Keys) -> Result<()> {
+        self.console.note(&format!("{id}: started"));
+        let log = JobLog { id, ledger: self.ledger, console: self.console };
+        let ended = self.recipe_with(keys).and_then(|recipe| {
+            self.base.train(self.world, engine, method, recipe, &BetweenSteps { worker: self, job: id }, &log)
+        });
+        if let Err(error @ (Error::Failure(_) | Error::Input(_))) = &ended {
+            // If the other ranks are stuck, this is all that the next server learns.
+            let _ = std::fs::write(self.folder.last_words(id), error.to_string());
+        }
+        let (ended, in_step) = self.regroup(engine, ended)?;
+        if let Some(ledger) = self.ledger {
+            let turn = match ended {
+                Ok((Outcome::Finished, evaluation)) => Turn::Finished(evaluation),
+                Ok((Outcome::Stopped, _)) => Turn::Stopped,
+                Err(error) => {
+                    let code = if matches!(error, Error::Input(_)) { "invalid_input" } else { "failed" };
+                    Turn::Failed(Fault { code: code.into(), message: ledger.for_clients(&error.to_string()) })
+                }
+            };
+            self.console
+                .note(&format!("{id}: {}", json!(ledger.end_turn(id, turn)?).as_str().unwrap_or_default()));
+        }
+        self.require(in_step)
+    }
+
+    fn score_waiting(&self, engine: &mut Engine) -> Result<()> {
+        let mut waiting = self.ledger.map(Ledger::take_scorings).unwrap_or_default().into_iter();
+        if engine.group.any([waiting.len() > 0])? == [false] {
+            return Ok(());
+        }
+        let orders: Vec<(PathBuf, Option<String>)> = self.world.on_first_rank(|| {
+            Ok(waiting
+                .as_slice()
+                .iter()
+                .map(|scoring| (scoring.scratch.path().into(), scoring.adapter.clone()))
+                .collect())
+        })?;
+        for (scratch, adapter) in orders {
+            let keys = [
+                ("data.train", json!(scratch.join(ROWS))),
+                ("data.skip_bad_rows", json!(false)),
+                ("model.adapter", json!(adapter.map(|job| self.folder.adapter(&job)))),
+                ("reference.cache", json!(false)),
+                ("output.cache_dir", json!(scratch)),
+            ];
+            let warnings = Warnings::default();
+            let scored =
+                self.recipe_with(keys.map(|(key, value)| (key.into(), value)).into()).and_then(|recipe| {
+                    self.base.write_logprobs(self.world, engine, &recipe, &scratch.join(SCORES), &warnings)
+                });
+            let (scored, in_step) = self.regroup(engine, scored)?;
+            if let Some(scoring) = waiting.next() {
+                let warnings = warnings.0.into_inner().unwrap_or_default();
+                let _ = scoring.reply.send(scored.map(|()| (scoring.scratch, warnings)));
+            }
+            self.require(in_step)?;
+        }
+        Ok(())
+    }
+
+    fn recipe_with(&self, mut keys: Keys) -> Result<Recipe> {
+        keys.extend(["train.max_time", "train.keep_best"].map(|key| (key.into(), Value::Null)));
+        keys.insert("output.offload_dir".into(), json!(self.recipe.offload_dir()));
+        if !self.recipe.sets("train", "save_every") {
+            keys.insert("train.save_every".into(), json!(SAVE_EVERY));
+        }
+        self.recipe.with(&keys)
+    }
+
+    /// The task's outcome on all ranks together, and whether they can take another. It fails if some never arrive.
+    fn regroup<T>(&self, engine: &Engine, outcome: Result<T>) -> Result<(Result<T>, bool)> {
+        let error = outcome.as_ref().err().cloned();
+        if let Some(lost @ Error::Link(_)) = error {
+            return Err(lost);
+        }
+        let name = format!("task-{}", self.attempts.replace(self.attempts.get() + 1));
+        let patience = error.as_ref().map(|_| PATIENCE_AFTER_AN_ERROR);
+        let own = (error.clone(), engine.is_sound(), self.console.wants_stop());
+        let all = self.world.regroup(&name, own, patience).map_err(|stuck| error.unwrap_or(stuck))?;
+        self.is_stopping.set(all.iter().any(|(.., stops)| *stops));
+        let in_step = all.iter().all(|(_, is_sound, _)| *is_sound);
+        Ok((all.into_iter().find_map(|(error, ..)| error).map_or(outcome, Err), in_step))
+    }
+
+    fn require(&self, in_step: bool) -> Result<()> {
+        if in_step {
+            return Ok(());
+        }
+        // No rank may leave before rank 0 has recorded the reason.
+        self.world.share(Ok(()))?;
+        Err(Error::Failure("a task failed in the middle of a pass".into()))
+    }
+}
+
+struct BetweenSteps<'job> {
+    worker: &'job Worker<'job>,
+    job: &'job str,
+}
+
+impl Guest for BetweenSteps<'_> {
+    fn after_step(&self, engine: &mut Engine, step: u64, steps: u64, metrics: &Metrics) -> Result<()> {
+        if self.worker.ledger.is_some()
+            && (step == steps || step.is_multiple_of(steps.div_ceil(MOST_METRIC_EVENTS)))
+        {
+            let (mut data, loss) = (json!(metrics), &metrics["loss"]);
+            (data["step"], data["total_steps"], data["train_loss"]) =
+                (json!(step), json!(steps), loss.clone());
+            let message =
+                format!("Step {step}/{steps}: training loss={:.4}", loss.as_f64().unwrap_or(f64::NAN));
+            events::append(&self.worker.folder.events(self.job), "info", &message, Some(data));
+        }
+        self.worker.score_waiting(engine)
+    }
+}
+
+/// Turns a run's words into events.
+struct JobLog<'job> {
+    id: &'job str,
+    ledger: Option<&'job Ledger>,
+    console: &'job dyn Reporter,
+}
+
+impl Reporter for JobLog<'_> {
+    fn note(&self, text: &str) {
+        self.ledger.iter().for_each(|ledger| ledger.tell(self.id, "info", &ledger.for_clients(text)));
+    }
+
+    fn warn(&self, text: &str) {
+        self.ledger.iter().for_each(|ledger| ledger.tell(self.id, "warn", &ledger.for_clients(text)));
+    }
+
+    fn wants_stop(&self) -> bool {
+        self.console.wants_stop() || self.ledger.is_some_and(|ledger| ledger.is_cancelled(self.id))
+    }
+}
+
+#[derive(Default)]
+struct Warnings(Mutex<Vec<String>>);
+
+impl Reporter for Warnings {
+    fn warn(&self, text: &str) {
+        drop(self.0.lock().map(|mut all| all.push(text.into())));
+    }
+}

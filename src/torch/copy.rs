@@ -1,0 +1,103 @@
+//! Copies between the host and the device that hold up neither.
+
+use std::ptr::null_mut;
+
+use cudarc::driver::sys as driver;
+use tch::kind::Element;
+use tch::{Device, Kind, Tensor};
+
+use super::ffi::{self, Handle};
+use crate::error::{Error, Result};
+
+/// A few values on the device. From ordinary memory, libtorch would wait for every kernel so far.
+pub(crate) fn upload<T: Element>(values: &[T], device: Device) -> Result<Tensor> {
+    let values = Tensor::f_from_slice(values)?;
+    if !device.is_cuda() {
+        return Ok(values);
+    }
+    Ok(values.f_pin_memory(device)?.f_to_device_(device, T::KIND, true, false)?)
+}
+
+/// Waits until the device has done all that it was given, so that the host may touch pinned memory.
+pub(crate) fn synchronize(device: Device) -> Result<()> {
+    // Reading a value waits for the compute stream, and unlike tch's own call it returns a fault as an error.
+    if device.is_cuda() {
+        Tensor::f_zeros([1], (Kind::Float, device))?.f_double_value(&[0])?;
+    }
+    Ok(())
+}
+
+/// Uninitialised pinned memory from libtorch's cache, for a buffer that lasts one pass.
+pub(crate) fn pinned_like(values: &Tensor) -> Result<Tensor> {
+    let mut pinned = null_mut();
+    // SAFETY: `values` is live, and on success `pinned` is a new tensor that nothing else owns.
+    unsafe {
+        ffi::check(ffi::zrl_pinned_like(values.as_ptr(), &mut pinned)).map_err(Error::Failure)?;
+        Ok(Tensor::from_ptr(pinned))
+    }
+}
+
+/// A copy under way.
+#[must_use]
+pub(crate) struct Copy {
+    event: Option<Handle>,
+    to: Tensor,
+}
+
+/// Starts to copy between a GPU and pinned memory. A copy within the host is done at once.
+pub(crate) fn copy_aside(mut to: Tensor, from: &Tensor) -> Result<Copy> {
+    if to.device() == from.device() {
+        to.f_copy_(from)?;
+        return Ok(Copy { event: None, to });
+    }
+    let mut event = null_mut();
+    // SAFETY: both tensors are live during the call, and libtorch's allocators keep their memory until it is done.
+    unsafe { ffi::check(ffi::zrl_copy_start(to.as_ptr(), from.as_ptr(), &mut event)) }
+        .map_err(Error::Failure)?;
+    Ok(Copy { event: Some(event), to })
+}
+
+impl Copy {
+    /// The copy, for later kernels and copies. The host may read it only after `synchronize`.
+    pub fn wait(self) -> Result<Tensor> {
+        if let Some(event) = self.event {
+            // SAFETY: the event is live until `self` drops.
+            unsafe { ffi::check(ffi::zrl_copy_wait(event)) }.map_err(Error::Failure)?;
+        }
+        Ok(self.to.shallow_clone())
+    }
+}
+
+impl Drop for Copy {
+    fn drop(&mut self) {
+        if let Some(event) = self.event {
+            // SAFETY: the event is not used again.
+            unsafe { ffi::zrl_copy_free(event) }
+        }
+    }
+}
+
+/// Keeps a host tensor's pages locked. libtorch's own pinned memory would round its size up to a power of two.
+pub(crate) struct Pinned(Tensor);
+
+impl Pinned {
+    /// The GPU must be in use on this thread already, so that the driver is loaded and its context current.
+    pub fn new(tensor: &Tensor) -> Result<Self> {
+        let bytes = tensor.numel() * tensor.f_kind()?.elt_size_in_bytes();
+        // SAFETY: the range is the tensor's memory, which `Self` keeps until it has been unregistered.
+        match unsafe { driver::cuMemHostRegister_v2(tensor.data_ptr(), bytes, 0) }.result() {
+            Ok(()) => Ok(Self(tensor.shallow_clone())),
+            Err(error) => Err(Error::Failure(format!("cannot pin {bytes} bytes of host memory: {error}"))),
+        }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: the address was registered in `new`, and no copy is under way once the context is idle.
+        unsafe {
+            driver::cuCtxSynchronize();
+            driver::cuMemHostUnregister(self.0.data_ptr());
+        }
+    }
+}

@@ -1,0 +1,51 @@
+// Copies between the host and a GPU on a stream of their own, so that they overlap the compute.
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/Event.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "boundary.h"
+
+struct Copy {
+  c10::Stream compute;
+  c10::Event done;
+};
+
+extern "C" {
+
+char* zrl_pinned_like(const at::Tensor* values, at::Tensor** out) {
+  return guarded([&] {
+    *out = new at::Tensor(at::empty(values->sizes(), values->options().device(at::kCPU).pinned_memory(true)));
+  });
+}
+
+char* zrl_copy_start(const at::Tensor* to, const at::Tensor* from, Copy** out) {
+  return guarded([&] {
+    const at::Tensor& on_device = to->is_cpu() ? *from : *to;
+    const c10::Device device = on_device.device();
+    const c10::impl::VirtualGuardImpl streams(device.type());
+    const c10::Stream compute = streams.getStream(device), side = streams.getStreamFromGlobalPool(device);
+    // Earlier kernels may still write `from`, or use the memory that `to` has been given.
+    c10::Event ready(device.type()), done(device.type());
+    ready.record(compute);
+    ready.block(side);
+    {
+      const c10::StreamGuard guard(side);
+      to->copy_(*from, /*non_blocking=*/true);
+    }
+    done.record(side);
+    // Keeps the allocator from reusing the memory early, even if nobody waits.
+    on_device.record_stream(side);
+    *out = new Copy{compute, std::move(done)};
+  });
+}
+
+// Later kernels wait for the copy. The host does not.
+char* zrl_copy_wait(Copy* copy) {
+  return guarded([&] { copy->done.block(copy->compute); });
+}
+
+void zrl_copy_free(Copy* copy) { delete copy; }
+
+}  // extern "C"

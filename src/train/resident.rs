@@ -1,0 +1,107 @@
+//! A frozen base that stays loaded, on which adapters are trained and scored one after another.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use super::identity::{Identity, require_same_on_all_ranks};
+use super::inputs::{Inputs, Needs, OpenBase, engine_for, tokenizer_of};
+use super::score::score_rows;
+use super::start::train;
+use super::{Metrics, Outcome};
+use crate::data::ScoreTable;
+use crate::engine::{Engine, Model, Placement};
+use crate::error::{Result, bad_input};
+use crate::hub::Pins;
+use crate::model::{Companions, ModelSource};
+use crate::recipe::{Method, Recipe};
+use crate::report::Reporter;
+use crate::torch::World;
+
+/// Gets a turn on every rank after each step of a run.
+pub(crate) trait Guest {
+    fn after_step(&self, engine: &mut Engine, step: u64, steps: u64, metrics: &Metrics) -> Result<()>;
+}
+
+pub(crate) struct Resident {
+    pub(super) opened: OpenBase,
+    pub(super) model: Model,
+}
+
+/// What a run is given in place of an engine and a base of its own.
+pub(crate) struct Host<'server> {
+    pub(super) engine: &'server mut Engine,
+    pub(super) base: &'server Resident,
+    pub(super) guest: &'server dyn Guest,
+}
+
+impl Resident {
+    /// Collective. `accept` sees the base's fingerprint on rank 0, before any weights are loaded.
+    pub fn load(
+        world: &World,
+        recipe: &Recipe,
+        pins: Pins,
+        accept: impl FnOnce(&str, &Pins) -> Result<()>,
+        report: &dyn Reporter,
+    ) -> Result<(Self, Engine)> {
+        require_same_on_all_ranks(world, &Identity::of_settings("serve", recipe))?;
+        let open = |pins: &Pins| {
+            let source = ModelSource::base(&recipe.model, recipe.train.seed, pins, report)?;
+            let tokenizer = Rc::new(tokenizer_of(&recipe.model, pins, report)?);
+            Companions::read(&source, report)?;
+            Ok(OpenBase {
+                fingerprint: source.base_fingerprint(&recipe.cache_dir(), report)?,
+                source,
+                tokenizer,
+            })
+        };
+        let mut first = None;
+        let pins =
+            world.on_first_rank(|| accept(&first.insert(open(&pins)?).fingerprint, &pins).map(|()| pins))?;
+        let opened = first.map_or_else(|| open(&pins), Ok);
+        let fingerprints =
+            world.share(opened.as_ref().map(|base| base.fingerprint.clone()).map_err(Clone::clone))?;
+        if let Some(rank) = fingerprints.iter().position(|other| *other != fingerprints[0]) {
+            bad_input!("rank {rank} has another model at {} than rank 0", recipe.model.path);
+        }
+        let (opened, mut engine) = (opened?, engine_for(world, recipe, recipe.train.precision)?);
+        let model = engine.add_frozen(&opened.source, &Placement::of(&recipe.model))?;
+        Ok((Self { opened, model }, engine))
+    }
+
+    /// As `zrl dpo` or `zrl sft` with this recipe, which must train an adapter.
+    pub fn train(
+        &self,
+        world: &World,
+        engine: &mut Engine,
+        method: Method,
+        recipe: Recipe,
+        guest: &dyn Guest,
+        report: &dyn Reporter,
+    ) -> Result<(Outcome, Option<Metrics>)> {
+        let ending = train(world, method, recipe, false, Some(Host { engine, base: self, guest }), report)?;
+        Ok((ending.outcome, ending.evaluation))
+    }
+
+    /// As `zrl logprobs` with this recipe.
+    pub fn write_logprobs(
+        &self,
+        world: &World,
+        engine: &mut Engine,
+        recipe: &Recipe,
+        output: &Path,
+        report: &dyn Reporter,
+    ) -> Result<()> {
+        let mut table = None;
+        world.on_first_rank(|| ScoreTable::new(output).map(|new| table = Some(new)))?;
+        let inputs = Inputs::open(
+            world,
+            "logprobs",
+            recipe,
+            Needs::to_score(Some(&self.opened)),
+            Pins::default(),
+            report,
+        )?;
+        score_rows(world, engine, Some(&self.model), &inputs, recipe, table.as_mut(), report)?;
+        world.on_first_rank(|| table.map_or(Ok(()), ScoreTable::write))
+    }
+}

@@ -1,0 +1,169 @@
+//! The server: its clients, its limits, and what it survives.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+use serde_json::json;
+
+use crate::numbers::sums;
+use crate::project::*;
+use crate::server::*;
+
+const KEY: &str = "a-key-for-the-tests";
+
+fn endless() -> serde_json::Value {
+    json!({ "train.max_steps": 100_000 })
+}
+
+#[test]
+fn the_openai_client_works_unchanged() {
+    let project = Project::new();
+    let server = Server::of(project.command("serve --listen 127.0.0.1:0 --ranks 2").env("ZRL_API_KEY", KEY));
+    let mut client = project.program(repository(".venv/bin/python"));
+    client.arg(repository("tests/openai_client.py"));
+    client.envs([("OPENAI_BASE_URL", &*format!("{}/v1", server.url)), ("OPENAI_API_KEY", KEY)]);
+    Running::new(&mut client).ends_with(0, &[]);
+    assert_eq!(server.get("/health")["status"], "ready");
+    signal(server.process.id(), Signal::TERM);
+    server.process.ends_with(0, &[]);
+}
+
+#[test]
+fn a_job_gives_the_command_lines_adapter_whatever_ran_before_it() {
+    let project = Project::new();
+    let server = Server::start(&project, "--ranks 2 train.timeout=2s");
+    let (file, settings) = (server.upload_pairs(), json!({ "lora": { "rank": 4 } }));
+    let first = server.submit("dpo", &file, settings.clone());
+    let broken = id(server.try_upload("../broken.csv", b"prompt,chosen,rejected\na,b\n"));
+    let bad = server.submit("dpo", &broken, json!({}));
+    let cancelled = server.submit("supervised", &file, endless());
+    project.wait_for_steps(&run_of(&cancelled), 2);
+
+    // Scoring goes on between a job's steps.
+    let rows = json!([{ "prompt": "Why?", "chosen": "Because.", "rejected": "No." }]);
+    let scored = succeeded(server.post("/v1/logprobs", &json!({ "model": first, "rows": rows })));
+    assert_refused(
+        server.post("/v1/logprobs", &json!({ "model": "tied", "rows": [{ "x": 1 }] })),
+        400,
+        "rows",
+    );
+    assert_refused(server.send("DELETE", &format!("/v1/files/{file}"), &[], &[]), 400, "still needs");
+    succeeded(server.post(&format!("/v1/fine_tuning/jobs/{cancelled}/cancel"), &json!({})));
+    wait_until(|| !project.path(&run_of(&cancelled)).exists());
+    let reason = server.ends_as(&bad, "failed")["error"]["message"].to_string();
+    assert!(
+        reason.starts_with("\"broken.csv") && reason.contains('2') && !reason.contains("files/"),
+        "{reason}"
+    );
+
+    // It stays idle for longer than a collective may take.
+    std::thread::sleep(Duration::from_secs(5));
+    let again = server.submit("dpo", &file, settings);
+    server.ends_as(&again, "succeeded");
+    assert!(!server.process.stderr().contains("again"), "{}", server.process.stderr());
+    project.run("dpo --ranks 2 lora.rank=4 output.dir=direct");
+    for job in [&first, &again] {
+        assert_eq!(project.distance(&format!("{}/model", run_of(job)), "direct/model"), 0.0);
+    }
+    project.write("rows.json", rows.to_string());
+    project.run("logprobs model.adapter=direct/model data.train=rows.json --output direct.jsonl");
+    let served =
+        ["ref_chosen_logps", "ref_rejected_logps"].map(|side| scored["data"][0][side].as_f64().unwrap());
+    assert_close(&served, &sums(&project, "direct.jsonl"), 1e-6);
+}
+
+#[test]
+fn jobs_survive_a_kill_and_a_stop_and_the_running_one_resumes() {
+    let (project, options) = (Project::new(), "--ranks 2 train.save_every=5");
+    let server = Server::start(&project, options);
+    let file = server.upload_pairs();
+    let (running, waiting) = (
+        server.submit("dpo", &file, json!({ "train.epochs": 20 })),
+        server.submit("supervised", &file, json!({})),
+    );
+    project.wait_for_steps(&run_of(&running), 7);
+    drop(server);
+
+    // A change to the server's recipe is for later jobs only.
+    let server = Server::start(&project, &format!("{options} optimizer.lr=0.5 lora.rank=2"));
+    project.wait_for_steps(&run_of(&running), 20);
+    signal(server.process.id(), Signal::TERM);
+    server.process.ends_with(0, &[]);
+    project.refuses("serve --listen 127.0.0.1:0 model.path=fixtures/other", &["holds jobs on fixtures/tied"]);
+
+    let server = Server::start(&project, options);
+    server.ends_as(&waiting, "succeeded");
+    assert_eq!(server.events(&running).matches("resuming after step").count(), 2);
+    project.run("dpo --ranks 2 lora.rank=16 train.epochs=20 output.dir=direct");
+    assert_eq!(project.distance(&format!("{}/model", run_of(&running)), "direct/model"), 0.0);
+}
+
+#[test]
+fn a_job_that_brings_the_ranks_down_twice_fails_and_the_next_one_runs() {
+    let project = Project::new();
+    let server = Server::start(&project, "--ranks 2");
+    let file = server.upload_pairs();
+    let (doomed, next) = (server.submit("dpo", &file, endless()), server.submit("dpo", &file, json!({})));
+    for (start, victim) in [(1, 1), (2, 0)] {
+        wait_until(|| server.process.stderr().matches(&format!("{doomed}: started")).count() == start);
+        signal(server.process.ranks()[victim], Signal::KILL);
+    }
+    assert_eq!(server.ends_as(&doomed, "failed")["error"]["code"], "crashed");
+    server.ends_as(&next, "succeeded");
+}
+
+#[test]
+fn a_job_whose_losses_are_not_finite_fails_alone() {
+    let project = Project::new();
+    project.copy("fixtures/poisoned", "tied");
+    let server = Server::start(&project, "--ranks 2 model.path=tied");
+    let poison = id(server.try_upload("poison.csv", b"prompt,completion\n~,~\n"));
+    let reason =
+        server.ends_as(&server.submit("supervised", &poison, endless()), "failed")["error"].to_string();
+    assert!(reason.contains("not finite"), "{reason}");
+    server.ends_as(&server.submit("supervised", &server.upload_pairs(), json!({})), "succeeded");
+    assert!(!server.process.stderr().contains("ranks again"));
+}
+
+#[test]
+fn limits_and_paths_are_refused_at_once() {
+    let project = Project::new();
+    project.refuses("serve --listen 0.0.0.0:0", &["ZRL_API_KEY"]);
+    let server = Server::start(&project, "serve.max_upload=12KB serve.max_stored=20KB serve.max_queue=1");
+    project.refuses("serve --listen 127.0.0.1:0", &["another server"]);
+    assert_refused(server.try_upload("large.csv", &[b'a'; 13_000]), 413, "serve.max_upload");
+    let file = server.upload_pairs();
+    id(server.try_upload("large.csv", &[b'a'; 11_000]));
+    assert_refused(server.try_upload("large.csv", &[b'a'; 11_000]), 413, "serve.max_stored");
+    assert_eq!(project.names("run/files").len(), 2);
+
+    let settings = [
+        (json!({ "lora": { "rank": 257 } }), "serve.max_rank"),
+        (json!({ "train.batch_size": 257 }), "serve.max_batch_size"),
+        (json!({ "train.epochs": 51 }), "serve.max_epochs"),
+        (json!({ "data.max_length": 1025 }), "data.max_length"),
+        (json!({ "lora.rank": "many" }), "lora.rank"),
+        (json!({ "data.train": "recipe.toml" }), "cannot set data.train"),
+        (json!({ "output": { "dir": "elsewhere" } }), "cannot set output.dir"),
+        (json!({ "data.eval": "recipe.toml" }), "fraction"),
+        (json!({ "data.template": "recipe.toml" }), "data.template"),
+    ];
+    for (settings, words) in settings {
+        assert_refused(server.try_submit("dpo", &file, settings), 400, words);
+    }
+    assert_refused(server.try_submit("reinforcement", &file, json!({})), 400, "dpo");
+    assert_refused(server.try_submit("dpo", "fixtures/pairs.csv", json!({})), 404, "no file");
+    assert_refused(
+        server.send("GET", "/v1/adapters/..%2F..%2Ffixtures%2Ftied-adapter", &[], &[]),
+        404,
+        "no model",
+    );
+    assert_refused(server.send("POST", "/v1/fine_tuning/jobs", &[], b"{"), 400, "JSON");
+    for header in [("origin", "http://page.example"), ("host", "page.example")] {
+        assert_refused(server.send("GET", "/v1/files", &[header], &[]), 403, "localhost");
+    }
+
+    project.wait_for_steps(&run_of(&server.submit("dpo", &file, endless())), 1);
+    server.submit("dpo", &file, json!({}));
+    assert_refused(server.try_submit("dpo", &file, json!({})), 429, "serve.max_queue");
+}
