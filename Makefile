@@ -4,7 +4,7 @@ VENV := .venv
 FIXTURES := target/fixtures
 TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
 
-.PHONY: build setup demo test lint
+.PHONY: build setup demo test lint gpu-check
 
 build: $(TORCH)
 	cargo build --release --locked
@@ -24,6 +24,11 @@ lint: setup
 	$(VENV)/bin/ruff check scripts tests
 	$(VENV)/bin/ruff format --check scripts tests
 	$(VENV)/bin/mypy
+
+# Packs the bundle for a GPU machine, and tries it on this one.
+gpu-check: build $(FIXTURES)/.made
+	scripts/bundle.sh
+	cd target/gpu-check && $(abspath $(VENV))/bin/python -m scripts.gpu_check
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

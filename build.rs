@@ -19,7 +19,7 @@ fn main() {
         torch.join("include/torch/csrc/api/include"),
         Path::new(SHIM).join("stand_ins"),
     ];
-    let mut files = vec!["allocator.cpp", "collectives.cpp", "copy.cpp", "runtime.cpp"];
+    let mut files = vec!["allocator.cpp", "collectives.cpp", "copy.cpp", "kernels.cpp", "runtime.cpp"];
     match cuda_includes(torch).filter(|_| has_cuda) {
         Some(cuda) => {
             build.define("USE_C10D_NCCL", None);

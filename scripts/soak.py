@@ -1,7 +1,7 @@
 """Sends a server many jobs in a row, and checks that its memory stays level and its results stay the same.
 
-The jobs mix SFT and DPO and several adapter sizes. Some are cancelled while they run, and some have bad data. The
-first is sent again last, and is also run from the command line.
+The jobs mix SFT and DPO and several adapter sizes. Some are cancelled while they run, and some have bad data.
+The first is sent again last, and is also run from the command line.
 """
 
 import argparse
@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from openai import OpenAI
+
+from .running import MODEL, ZRL, Keys, output_of, zrl_command
 
 WEIGHTS = "adapter_model.safetensors"
 RANKS = [8, 4, 64, 16, 32, 2, 1]
@@ -89,33 +91,28 @@ def soak(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--data", default="data/preferences.csv")
     parser.add_argument("--jobs", type=int, default=50)
-    parser.add_argument("--zrl", default="target/release/zrl")
+    parser.add_argument("--zrl", default=ZRL)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         log = Path(scratch, "log")
 
-        def command(name: str, *keys: str) -> list[str]:
-            keys += (f"model.path={args.model}", "train.batch_size=2", f"output.dir={scratch}/{name}")
-            return [args.zrl, name, os.devnull, "--ranks=2", *(f"--set={key}" for key in keys)]
+        def command(name: str, keys: Keys, *options: str) -> list[str]:
+            shared = {"model.path": args.model, "train.batch_size": 2, "output.dir": f"{scratch}/{name}"}
+            return zrl_command(args.zrl, name, shared | keys, "--ranks=2", *options)
 
         with (
             open(log, "w") as errors,
-            subprocess.Popen([*command("serve"), "--listen=127.0.0.1:0"], stderr=errors) as server,
+            subprocess.Popen(command("serve", {}, "--listen=127.0.0.1:0"), stderr=errors) as server,
         ):
             try:
                 adapters, (settled, last) = soak(args, server, log)
             finally:
                 server.terminate()
-        keys = [
-            f"data.train={args.data}",
-            f"lora.rank={RANKS[0]}",
-            "train.max_steps=2",
-            f"output.cache_dir={scratch}/cache",
-        ]
-        subprocess.run(command("dpo", *keys), check=True, capture_output=True)
+        keys = {"data.train": args.data, "lora.rank": RANKS[0], "train.max_steps": 2}
+        output_of(command("dpo", keys | {"output.cache_dir": f"{scratch}/cache"}))
         result = {
             "adapters": sum(adapter is not None for adapter in adapters),
             "restarts": log.read_text().count("starting the ranks again"),

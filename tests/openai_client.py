@@ -69,6 +69,7 @@ steps = [event.data for event in jobs.list_events(dpo.id, limit=4) if event.type
 assert [step["step"] for step in steps] == [6, 5, 4, 3, 2, 1]
 assert abs(steps[-1]["train_loss"] - math.log(2)) < 1e-6 and steps[-1]["learning_rate"] == 1.5e-3
 
+assert client.files.retrieve(dpo.result_files[0]).bytes > 10_000
 with tarfile.open(fileobj=io.BytesIO(client.files.content(dpo.result_files[0]).content)) as archive:
     assert json.load(archive.extractfile("adapter_config.json"))["r"] == 16
     assert archive.getmember("adapter_model.safetensors").size > 10_000

@@ -43,6 +43,17 @@ pub(super) enum Command {
     },
     /// Show what will be trained on, loading no weights
     Data(Inspection),
+    /// Show each rank's memory and whether the run fits, from config.json alone
+    Plan(Planning),
+    /// List the devices, and check the kernels and collectives
+    Doctor {
+        /// Processes to start on this machine [default: the visible GPUs, else 2]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+        ranks: Option<u16>,
+        /// Check the CPU, even if there are GPUs
+        #[arg(long)]
+        cpu: bool,
+    },
     /// Train adapters on one resident base, over HTTP
     #[command(
         after_help = "Set ZRL_API_KEY to require it as a bearer token. Listening beyond loopback needs one."
@@ -77,25 +88,52 @@ pub(super) enum Command {
 }
 
 #[derive(Args)]
-pub(super) struct Job {
+pub(super) struct RecipeArgs {
     /// A TOML file
     recipe: PathBuf,
-    /// Processes to start on this machine [default: the visible GPUs, else 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
-    pub ranks: Option<u16>,
     /// Override a key of the recipe, with a TOML value or a bare string
     #[arg(long, value_name = "SECTION.KEY=VALUE")]
     set: Vec<String>,
 }
 
-impl Job {
-    pub fn recipe(&self) -> Result<Recipe> {
+impl RecipeArgs {
+    pub fn load(&self) -> Result<Recipe> {
         Recipe::load(&self.recipe, &self.set)
     }
 
-    pub fn recipe_without_data(&self) -> Result<Recipe> {
+    pub fn without_data(&self) -> Result<Recipe> {
         Recipe::load_without_data(&self.recipe, &self.set)
     }
+}
+
+#[derive(Args)]
+pub(super) struct Job {
+    #[command(flatten)]
+    pub recipe: RecipeArgs,
+    /// Processes to start on this machine [default: the visible GPUs, else 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub ranks: Option<u16>,
+}
+
+#[derive(Args)]
+pub(super) struct Planning {
+    #[command(flatten)]
+    pub recipe: RecipeArgs,
+    /// Ranks over all machines [default: the visible GPUs, else 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536))]
+    pub ranks: Option<u32>,
+    /// Plan for GPUs of this size, eight to a machine, and not for this machine
+    #[arg(long, value_name = "SIZE")]
+    pub device_memory: Option<ByteSize>,
+    /// The host memory of a whole machine
+    #[arg(long, value_name = "SIZE")]
+    pub host_memory: Option<ByteSize>,
+    /// The command that will be run
+    #[arg(long = "for", value_enum, value_name = "COMMAND", default_value = "dpo")]
+    pub command: Reader,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

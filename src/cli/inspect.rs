@@ -18,7 +18,7 @@ const BINS: usize = 8;
 const LONGEST_BAR: usize = 40;
 
 pub(super) fn show(request: &Inspection) -> Result<()> {
-    let (recipe, console) = (request.job.recipe()?, Console::new(true));
+    let (recipe, console) = (request.job.recipe.load()?, Console::new(true));
     let purpose = match request.reader {
         Some(Reader::Dpo) => Purpose::Pairs,
         Some(Reader::Sft) => Purpose::Answers,

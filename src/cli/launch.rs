@@ -134,7 +134,10 @@ fn run_ranks(
 }
 
 fn spawn(rank: usize, count: usize, port: u16, input: Stdio) -> io::Result<Child> {
-    let mut command = Command::new(std::env::current_exe()?);
+    // An upgrade may have replaced the file while a server runs.
+    let mut command = Command::new(
+        Some(std::env::current_exe()?).filter(|path| path.exists()).unwrap_or("/proc/self/exe".into()),
+    );
     command.args(std::env::args_os().skip(1)).stdin(input);
     for (name, number) in
         [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count)]

@@ -2,8 +2,10 @@
 
 mod args;
 mod console;
+mod doctor;
 mod inspect;
 mod launch;
+mod plan;
 mod signals;
 mod watch;
 
@@ -14,17 +16,18 @@ use std::sync::{Arc, Mutex};
 
 use clap::Parser;
 
-use args::{Cli, Command, Job, Training};
+use args::{Cli, Command, Training};
 use console::Console;
 use watch::Watch;
 
 use crate::error::{Error, Result};
-use crate::recipe::{Method, Recipe};
+use crate::recipe::{DeviceChoice, Method, Recipe};
 use crate::serve::{self, API_KEY, Door};
 use crate::torch::{Seat, World, share_cores, visible_gpus};
 use crate::train::{self, ExportRequest, Metrics, Outcome};
 
 const DONE: u8 = 0;
+const FAILED: u8 = 1;
 /// `EX_TEMPFAIL`, which schedulers take as a wish to be run again.
 const STOPPED: u8 = 75;
 
@@ -60,12 +63,12 @@ fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
         Command::Dpo(training) => run_training(training, Method::Dpo, watch),
         Command::Sft(training) => run_training(training, Method::Sft, watch),
         Command::Logprobs { job, output } => {
-            on_ranks(job, job.recipe()?, Manner::Plain, watch, |world, recipe, console| {
+            on_ranks(job.ranks, job.recipe.load()?, Manner::Plain, watch, |world, recipe, console| {
                 train::write_logprobs(world, &recipe, output, console).map(|()| (DONE, String::new()))
             })
         }
         Command::Eval { job, json } => {
-            on_ranks(job, job.recipe()?, Manner::Plain, watch, |world, recipe, console| {
+            on_ranks(job.ranks, job.recipe.load()?, Manner::Plain, watch, |world, recipe, console| {
                 let metrics = train::evaluate(world, &recipe, console)?;
                 Ok((
                     DONE,
@@ -75,13 +78,24 @@ fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
         }
         Command::Serve { job, listen } => {
             let (recipe, door) =
-                (job.recipe_without_data()?, Door::new(listen, std::env::var(API_KEY).ok())?);
+                (job.recipe.without_data()?, Door::new(listen, std::env::var(API_KEY).ok())?);
             serve::check_recipe(&recipe)?;
-            on_ranks(job, recipe, Manner::Serves(&door), watch, |world, recipe, console| {
+            on_ranks(job.ranks, recipe, Manner::Serves(&door), watch, |world, recipe, console| {
                 let open = || {
                     if launch::started_this_process() { launch::inherited_listener() } else { door.open() }
                 };
                 serve::serve(world, &recipe, &door, open, console).map(|()| (DONE, String::new()))
+            })
+        }
+        Command::Plan(request) => plan::show(request).map(|()| DONE),
+        Command::Doctor { ranks, cpu } => {
+            let mut recipe = Recipe::default();
+            recipe.train.device = if *cpu { DeviceChoice::Cpu } else { DeviceChoice::Auto };
+            let is_alone =
+                ranks.is_none() && Seat::from_env()?.is_none() && visible_gpus(recipe.train.device)? == 0;
+            let ranks = if is_alone { Some(2) } else { *ranks };
+            on_ranks(ranks, recipe, Manner::Plain, watch, |world, recipe, _| {
+                doctor::examine(world, recipe.train.device)
             })
         }
         Command::Data(request) => inspect::show(request).map(|()| DONE),
@@ -104,7 +118,7 @@ fn run_training(
     method: Method,
     watch: &mut Option<Watch>,
 ) -> Result<u8> {
-    on_ranks(job, job.recipe()?, Manner::Saves, watch, |world, recipe, console| {
+    on_ranks(job.ranks, job.recipe.load()?, Manner::Saves, watch, |world, recipe, console| {
         let ending = train::train(world, method, recipe, *overwrite, None, console)?;
         let metrics = table(&ending.evaluation.unwrap_or_default());
         Ok(match ending.outcome {
@@ -126,14 +140,14 @@ enum Manner<'door> {
 
 /// Starts the ranks, or does `work` as one of them. It returns the exit status and what to print.
 fn on_ranks(
-    job: &Job,
+    ranks: Option<u16>,
     recipe: Recipe,
     manner: Manner,
     watch: &mut Option<Watch>,
     work: impl FnOnce(&World, Recipe, &Console) -> Result<(u8, String)>,
 ) -> Result<u8> {
     let (timeout, saves) = (recipe.train.timeout.0, !matches!(manner, Manner::Plain));
-    let seat = match (placement(job, &recipe)?, manner) {
+    let seat = match (placement(ranks, &recipe)?, manner) {
         (Placement::Rank(seat), _) => seat,
         (Placement::Local(ranks), Manner::Serves(door)) => {
             return launch::supervise(ranks, timeout, door.open()?);
@@ -163,17 +177,17 @@ enum Placement {
 }
 
 /// `--ranks` overrides a launcher's environment, unless that launcher is zrl itself.
-fn placement(job: &Job, recipe: &Recipe) -> Result<Placement> {
+fn placement(ranks: Option<u16>, recipe: &Recipe) -> Result<Placement> {
     if launch::started_this_process() {
         launch::die_with_launcher()?;
     }
-    if (job.ranks.is_none() || launch::started_this_process())
+    if (ranks.is_none() || launch::started_this_process())
         && let Some(seat) = Seat::from_env()?
     {
         return Ok(Placement::Rank(seat));
     }
     let gpus = visible_gpus(recipe.train.device)?;
-    Ok(Placement::Local(job.ranks.map_or(gpus, usize::from).max(1)))
+    Ok(Placement::Local(ranks.map_or(gpus, usize::from).max(1)))
 }
 
 /// Reward accuracy comes last, as the figure that people look for.

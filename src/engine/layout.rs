@@ -6,7 +6,7 @@ use tch::Kind;
 
 use crate::model::{Blueprint, Param};
 use crate::ops::{ParamId, nf4};
-use crate::recipe::{ModelSettings, Offload, PERSIST_BELOW, Sharding};
+use crate::recipe::{ModelSettings, Offload, PERSIST_BELOW, Recipe, Sharding};
 
 /// In elements: 16 bytes of the narrowest type.
 const ALIGNMENT: usize = 8;
@@ -45,6 +45,10 @@ impl Placement {
     pub(crate) fn of(settings: &ModelSettings) -> Self {
         let ModelSettings { sharding, persist_below, persist_budget, offload, .. } = *settings;
         Self { sharding, persist_below, persist_budget: persist_budget.0, offload, ..Self::default() }
+    }
+
+    pub(crate) fn of_policy(recipe: &Recipe) -> Self {
+        Self { optimizer_offload: recipe.optimizer.offload, ..Self::of(&recipe.model) }
     }
 }
 

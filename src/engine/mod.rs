@@ -1,5 +1,6 @@
 //! The coordinator: it gathers, computes, reduces and updates for any number of models.
 
+mod check;
 mod export;
 mod kept;
 mod layout;
@@ -7,6 +8,7 @@ mod logprobs;
 mod model;
 mod optimizer;
 mod pass;
+mod plan;
 mod shelf;
 mod state;
 mod traffic;
@@ -28,6 +30,7 @@ pub(crate) use model::Request;
 pub use model::{Counters, Model};
 pub use optimizer::AdamW;
 use pass::Pass;
+pub(crate) use plan::{Amounts, ModelPlan, Moved, Scenario};
 pub(crate) use state::{Part, SavedState};
 
 use crate::data::Pack;
@@ -82,8 +85,16 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Picks this rank's device and connects to the other ranks.
+    /// Picks this rank's device and connects to the other ranks. On GPUs it first checks its kernels and collectives.
     pub fn new(world: &World, options: &EngineOptions) -> Result<Self> {
+        let engine = Self::unchecked(world, options)?;
+        if engine.compute.device.is_cuda() {
+            engine.require_sound_kernels()?;
+        }
+        Ok(engine)
+    }
+
+    pub(crate) fn unchecked(world: &World, options: &EngineOptions) -> Result<Self> {
         memory::use_caching_allocator();
         let hardware = Hardware::select(options.device, &world.seat)?;
         let group = world.new_group(hardware.device)?;
@@ -138,8 +149,7 @@ impl Engine {
     ) -> Result<()> {
         model.first_trained_stage()?;
         // Each rank decides for itself: the choice changes neither the collectives nor the result.
-        let activations =
-            pack.tokens.len() * model.blueprint.activations_per_token * self.compute.kind.elt_size_in_bytes();
+        let activations = model.blueprint.kept_bytes(self.compute, pack.tokens.len());
         let room = self.device_memory.saturating_sub(self.held.get() as u64);
         let recompute = self
             .recompute

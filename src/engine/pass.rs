@@ -46,6 +46,18 @@ impl Keep {
     }
 }
 
+/// The stages whose weights are needed now, next and after that.
+pub(super) fn forward_schedule(stages: usize, stage: usize) -> [Option<usize>; 3] {
+    [0, 1, 2].map(|ahead| Some(stage + ahead).filter(|&next| next < stages))
+}
+
+/// The same on the way back, which ends at `first`.
+pub(super) fn backward_schedule(blueprint: &Blueprint, first: usize, stage: usize) -> [Option<usize>; 3] {
+    let reads_weights =
+        |stage: &usize| *stage >= first && blueprint.stages[*stage].0.backward_reads_weights();
+    [0, 1, 2].map(|ahead| stage.checked_sub(ahead).filter(reads_weights))
+}
+
 impl<'pass> Pass<'pass> {
     pub fn new(engine: &'pass Engine, model: &'pass mut Model, pack: &'pass Pack) -> Self {
         let blueprint = model.blueprint.clone();
@@ -98,8 +110,7 @@ impl<'pass> Pass<'pass> {
         let shelves = Shelves::new(device, &self.engine.offload_dir);
         let (mut flow, mut saved) = (Vec::new(), Vec::new());
         for stage in 0..stages {
-            let weights =
-                self.weights([0, 1, 2].map(|ahead| Some(stage + ahead).filter(|&next| next < stages)))?;
+            let weights = self.weights(forward_schedule(stages, stage))?;
             if !self.is_idle() {
                 let (outputs, tape) = self.run(stage, &weights, &flow, keep(stage) == Keep::Tape)?;
                 let inputs = std::mem::replace(&mut flow, outputs);
@@ -121,12 +132,9 @@ impl<'pass> Pass<'pass> {
     /// With nothing `saved`, it only takes part in the collectives.
     fn backward(&mut self, first: usize, mut saved: Vec<Saved>, of_logprobs: Option<Tensor>) -> Result<()> {
         let (blueprint, device) = (self.blueprint.clone(), self.engine.compute.device);
-        let reads_weights =
-            |stage: &usize| *stage >= first && blueprint.stages[*stage].0.backward_reads_weights();
         let mut gradients = vec![of_logprobs];
         for stage in (first..blueprint.stages.len()).rev() {
-            let mut weights =
-                self.weights([0, 1, 2].map(|ahead| stage.checked_sub(ahead).filter(reads_weights)))?;
+            let mut weights = self.weights(backward_schedule(&blueprint, first, stage))?;
             self.traffic.open_gradients(stage, &mut weights)?;
             let own = saved.pop();
             if let Some(Saved::Inputs(next)) = saved.last_mut() {

@@ -15,9 +15,6 @@ use crate::recipe::LoraSettings;
 use crate::report::Reporter;
 use crate::storage::{fingerprint, fingerprint_file};
 
-const RANK: usize = 16;
-const ALPHA: f64 = 32.0;
-const ALL_LINEAR: &str = "all-linear";
 const HALVES: [(&str, Role); 2] = [("lora_A", Role::Down), ("lora_B", Role::Up)];
 
 #[derive(Clone)]
@@ -39,7 +36,7 @@ impl Adapter {
         first_stage: usize,
         seed: u64,
     ) -> Result<Self> {
-        let (mut chosen, rank) = (targets(base, settings)?, settings.rank.unwrap_or(RANK));
+        let (mut chosen, rank) = (targets(base, settings)?, settings.rank.unwrap_or(LoraSettings::RANK));
         chosen.retain(|&index| base.params[index].stage >= first_stage);
         if chosen.is_empty() {
             bad_input!("no layer in lora.targets is among train.last_layers");
@@ -53,7 +50,7 @@ impl Adapter {
         }
         let config = PeftConfig::new(
             rank,
-            settings.alpha.unwrap_or(ALPHA),
+            settings.alpha.unwrap_or(LoraSettings::ALPHA),
             settings.dropout.unwrap_or(0.0),
             settings.rslora.unwrap_or(false),
             modules,
@@ -82,7 +79,13 @@ impl Adapter {
     }
 
     /// Training goes on in the adapter's own shape, so `[lora]` may change its dropout and nothing else.
-    pub(super) fn continued(mut self, base: &Blueprint, settings: &LoraSettings) -> Result<Self> {
+    pub(super) fn continued(
+        mut self,
+        base: &Blueprint,
+        settings: &LoraSettings,
+        first_stage: usize,
+    ) -> Result<Self> {
+        let is_trained = |index: &&usize| base.params[**index].stage >= first_stage;
         let PeftConfig { r, lora_alpha, use_rslora, .. } = self.config;
         let differs = [
             ("rank", settings.rank.is_some_and(|rank| rank != r), Value::from(r)),
@@ -90,7 +93,11 @@ impl Adapter {
             ("rslora", settings.rslora.is_some_and(|rslora| rslora != use_rslora), use_rslora.into()),
             (
                 "targets",
-                settings.targets.is_some() && !targets(base, settings)?.iter().eq(self.ranks.keys()),
+                settings.targets.is_some()
+                    && !targets(base, settings)?
+                        .iter()
+                        .filter(is_trained)
+                        .eq(self.ranks.keys().filter(is_trained)),
                 self.config.target_modules.clone(),
             ),
         ];
@@ -156,7 +163,7 @@ fn linear_layers(base: &Blueprint) -> impl Iterator<Item = (usize, &Param)> {
 }
 
 fn targets(base: &Blueprint, settings: &LoraSettings) -> Result<Vec<usize>> {
-    let patterns = settings.targets.as_ref().filter(|targets| !targets.is_just(ALL_LINEAR));
+    let patterns = settings.targets.as_ref().filter(|targets| !targets.is_just(LoraSettings::ALL_LINEAR));
     if let Some(patterns) = patterns {
         let names: Vec<_> = linear_layers(base).map(|(_, param)| module(param)).collect();
         patterns.require_used("lora.targets", "linear layer of a block", &names)?;

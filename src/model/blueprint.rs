@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use crate::data::Pack;
 use crate::error::{Result, bad_input};
-use crate::ops::{Graph, LowRank, ParamId, Value};
+use crate::ops::{Compute, Graph, LowRank, ParamId, Value};
 use crate::recipe::Patterns;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,10 +54,25 @@ impl Param {
 pub(crate) trait Stage {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>>;
 
+    /// For a pack of `tokens`, all of them scored, whose longest sequence has `longest`.
+    fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint;
+
     /// If not, its units need not be gathered again for the backward pass.
     fn backward_reads_weights(&self) -> bool {
         true
     }
+}
+
+/// The bytes of a stage's activations.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Footprint {
+    /// Of the inputs that it does not hand on unchanged.
+    pub inputs: usize,
+    /// Of its tape, with those inputs.
+    pub kept: usize,
+    /// The most that it holds beside these, in each direction.
+    pub forward: usize,
+    pub backward: usize,
 }
 
 #[derive(Clone, Default)]
@@ -71,8 +86,6 @@ pub(crate) struct Blueprint {
     /// The adapter's update of each weight that has one.
     pub low_rank: Rc<HashMap<ParamId, LowRank>>,
     pub vocabulary: usize,
-    /// Roughly how many activations a kept graph holds for each token.
-    pub activations_per_token: usize,
     /// Read by the stage that is being described.
     pending: Vec<ParamId>,
 }
@@ -109,6 +122,11 @@ impl Blueprint {
 
     pub fn parameters(&self) -> usize {
         self.params.iter().map(Param::len).sum()
+    }
+
+    /// The bytes of all tapes of a pass.
+    pub fn kept_bytes(&self, compute: Compute, tokens: usize) -> usize {
+        self.stages.iter().map(|(stage, _)| stage.footprint(compute, tokens, tokens).kept).sum()
     }
 
     /// Those that training changes.

@@ -13,7 +13,7 @@ use crate::error::{AtPath, Result};
 use crate::report::Reporter;
 use crate::storage::write_json;
 
-const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const TOKENIZER_FILES: [&str; 8] = [
@@ -69,6 +69,12 @@ impl Companions {
     /// A model must be used with the template that it was trained with.
     pub fn set_chat_template(&mut self, template: String) {
         self.files.insert(CHAT_TEMPLATE, template.into());
+    }
+
+    pub fn set_base_fingerprint(&mut self, fingerprint: &str) {
+        for (_, note) in self.of_adapter.iter_mut().filter(|(name, _)| *name == ADAPTER_NOTE) {
+            note["base_fingerprint"] = json!(fingerprint);
+        }
     }
 
     /// Writes them all, and returns their names.

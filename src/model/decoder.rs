@@ -1,10 +1,10 @@
 //! The decoder: an embedding, blocks and a head. Between stages flow the residual stream and the rotation.
 
 use super::config::Config;
-use super::{Blueprint, Role, Stage};
+use super::{Blueprint, Footprint, Role, Stage};
 use crate::data::{Pack, Target};
 use crate::error::Result;
-use crate::ops::{Graph, Heads, Linear, ParamId, RmsNorm, Rotation, Value};
+use crate::ops::{Compute, Graph, Heads, Linear, ParamId, RmsNorm, Rotation, Value, logits_bytes};
 
 pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(super) const HEAD: &str = "lm_head.weight";
@@ -20,6 +20,7 @@ pub(super) fn blueprint(config: &Config) -> Blueprint {
     let mut model = Blueprint::default();
     let table = model.param(EMBEDDING, &[config.vocabulary, width], Role::Table);
     model.stage(Embedding {
+        width: width as usize,
         table,
         padding_token: config.padding_token,
         frequencies: config.rope_frequencies.clone(),
@@ -33,6 +34,8 @@ pub(super) fn blueprint(config: &Config) -> Blueprint {
             bias: has_bias.then(|| model.param(&named(&format!("{part}.bias")), &[outputs], Role::Bias)),
         };
         let block = Block {
+            width: width as usize,
+            mlp_width: mlp_width as usize,
             heads,
             attention_norm,
             query: linear("self_attn.q_proj", query_width, width, config.attention_bias),
@@ -49,15 +52,14 @@ pub(super) fn blueprint(config: &Config) -> Blueprint {
     let norm = norm(&mut model, "model.norm");
     let table =
         model.param(if config.tied { EMBEDDING } else { HEAD }, &[config.vocabulary, width], Role::Table);
-    model.stage(Head { norm, table });
+    model.stage(Head { norm, table, width: width as usize, vocabulary: config.vocabulary as usize });
 
     model.vocabulary = config.vocabulary as usize;
-    model.activations_per_token =
-        config.layers * (6 * width + 2 * (query_width + key_width) + 3 * mlp_width) as usize;
     model
 }
 
 struct Embedding {
+    width: usize,
     table: ParamId,
     padding_token: Option<i64>,
     frequencies: Vec<f32>,
@@ -74,12 +76,19 @@ impl Stage for Embedding {
         Ok(vec![stream, Value::constant(cos), Value::constant(sin)])
     }
 
+    fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
+        let stream = 4 * tokens * self.width;
+        Footprint { forward: 2 * stream, backward: 2 * stream, ..Footprint::default() }
+    }
+
     fn backward_reads_weights(&self) -> bool {
         false
     }
 }
 
 struct Block {
+    width: usize,
+    mlp_width: usize,
     heads: Heads,
     attention_norm: RmsNorm,
     query: Linear,
@@ -100,6 +109,19 @@ impl Stage for Block {
         let stream = graph.add_residual(stream, &update)?;
         let update = self.mlp(graph, &stream)?;
         Ok(vec![graph.add_residual(&stream, &update)?, cos.share(), sin.share()])
+    }
+
+    fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
+        let column = tokens * compute.kind.elt_size_in_bytes();
+        let (stream, mlp) = (4 * tokens * self.width, column * self.mlp_width);
+        let of_heads = column * (2 * (self.heads.query + self.heads.key_value) * self.heads.width) as usize;
+        let (attending, kept_keys) = self.heads.working_bytes(compute, tokens, longest);
+        Footprint {
+            inputs: stream,
+            kept: 2 * (stream + column * self.width) + of_heads + kept_keys + 3 * mlp,
+            forward: 3 * stream + attending.max(3 * mlp),
+            backward: 3 * stream + attending.max(3 * mlp),
+        }
     }
 }
 
@@ -128,6 +150,8 @@ impl Block {
 }
 
 struct Head {
+    width: usize,
+    vocabulary: usize,
     norm: RmsNorm,
     table: ParamId,
 }
@@ -144,5 +168,16 @@ impl Stage for Head {
         let scored = graph.select_rows(&inputs[0], graph.compute.indices(places)?)?;
         let normed = graph.rms_norm(&scored, self.norm)?;
         Ok(vec![graph.target_logprobs(&normed, self.table, &targets)?])
+    }
+
+    fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {
+        let (stream, (kept, working)) =
+            (4 * tokens * self.width, logits_bytes(compute, tokens, self.vocabulary));
+        Footprint {
+            inputs: stream,
+            kept: 2 * stream + kept,
+            forward: 2 * stream + working,
+            backward: 2 * stream + working,
+        }
     }
 }

@@ -14,8 +14,8 @@ mod values;
 mod weights;
 
 pub(crate) use adapter::Adapter;
-pub(crate) use blueprint::{Blueprint, Param, Role, Stage};
-pub(crate) use companions::Companions;
+pub(crate) use blueprint::{Blueprint, Footprint, Param, Role, Stage};
+pub(crate) use companions::{CHAT_TEMPLATE, Companions};
 pub(crate) use export::{Exporter, SHARD_BYTES, is_exported_file};
 pub(crate) use peft::ADAPTER_CONFIG;
 pub use source::ModelSource;

@@ -155,20 +155,19 @@ pub(super) struct Note {
     format: u64,
     /// How the base was stored while the adapter was trained.
     pub quantize: Quantize,
+    pub base_fingerprint: Option<String>,
 }
 
 impl Note {
     const FORMAT: u64 = 1;
 
     pub fn new(quantize: Quantize) -> Self {
-        Self { format: Self::FORMAT, quantize }
+        Self { format: Self::FORMAT, quantize, base_fingerprint: None }
     }
 
-    /// An adapter from elsewhere has none.
-    pub fn read(folder: &Path) -> Result<Option<Self>> {
-        let path = folder.join(ADAPTER_NOTE);
-        match path.exists().then(|| read_json::<Self>(&path)).transpose()? {
-            Some(note) if note.format > Self::FORMAT => bad_input!("{} needs a newer zrl", path.display()),
+    pub fn read(path: &Path) -> Result<Self> {
+        match read_json::<Self>(path)? {
+            note if note.format > Self::FORMAT => bad_input!("{} needs a newer zrl", path.display()),
             note => Ok(note),
         }
     }

@@ -7,11 +7,11 @@ use serde_json::Value;
 
 use super::companions::{CONFIG, TOKENIZER_FILES};
 use super::config::Config;
-use super::peft::{ADAPTER_CONFIG, Note, PeftConfig};
+use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, Note, PeftConfig};
 use super::{Adapter, Blueprint, Role, Values, WeightFiles, decoder};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
-use crate::recipe::{Init, ModelSettings, Quantize, Recipe};
+use crate::recipe::{Init, ModelSettings, Quantize, Recipe, word_for};
 use crate::report::{Reporter, Silent};
 use crate::storage::{fingerprint, read_json};
 
@@ -111,7 +111,7 @@ impl ModelSource {
     pub(crate) fn for_training(&self, recipe: &Recipe) -> Result<Self> {
         let first_stage = self.base.first_of_last_layers(recipe.train.last_layers)?;
         let adapter = match (self.adapter.clone(), &recipe.lora) {
-            (Some(saved), Some(settings)) => Some(saved.continued(&self.base, settings)?),
+            (Some(saved), Some(settings)) => Some(saved.continued(&self.base, settings, first_stage)?),
             (None, Some(settings)) => {
                 Some(Adapter::new(&self.base, settings, first_stage, recipe.train.seed)?)
             }
@@ -145,9 +145,19 @@ impl ModelSource {
         self.tokenizer.as_ref().unwrap_or(&self.repo)
     }
 
-    /// Downloads the base's weights if need be, and checks their names and shapes.
-    pub(crate) fn fetch_weights(&self, report: &dyn Reporter) -> Result<()> {
-        WeightFiles::open(&self.repo, &self.base, report).map(drop)
+    /// A warning if the adapter was trained on another base than this, whose fingerprint is given.
+    pub(crate) fn doubt_about_adapter(&self, base_fingerprint: &str) -> Result<Option<String>> {
+        let Some(repo) = self.adapter.as_ref().and_then(Adapter::repo) else { return Ok(None) };
+        let note = repo.find(ADAPTER_NOTE, &Silent)?.map(|path| Note::read(&path)).transpose()?;
+        let how = note.and_then(|note| match note.base_fingerprint {
+            _ if note.quantize != self.quantize => {
+                Some(format!("with model.quantize = \"{}\"", word_for(note.quantize)))
+            }
+            known => known
+                .filter(|known| known != base_fingerprint)
+                .map(|_| format!("on other weights than {} has", self.repo.name())),
+        });
+        Ok(how.map(|how| format!("the adapter {} was trained {how}", repo.name())))
     }
 
     /// Differs whenever the base would compute something else. It downloads and checks the weights.
@@ -173,10 +183,11 @@ impl ModelSource {
 /// The base that the adapter in `folder` was trained on, as far as its files tell.
 pub(crate) fn base_of_adapter(folder: &Path) -> Result<ModelSettings> {
     let config = PeftConfig::read(&folder.join(ADAPTER_CONFIG))?;
+    let note = folder.join(ADAPTER_NOTE);
     Ok(ModelSettings {
         path: config.base_model_name_or_path.unwrap_or_default(),
         revision: config.revision,
-        quantize: Note::read(folder)?.map_or(Quantize::None, |note| note.quantize),
+        quantize: if note.exists() { Note::read(&note)?.quantize } else { Quantize::None },
         ..ModelSettings::default()
     })
 }

@@ -6,7 +6,7 @@
 use tch::{Kind, Tensor};
 
 use super::linear::add_rows;
-use super::{Compute, Graph, Value};
+use super::{Compute, Graph, Value, flash};
 use crate::data::Pack;
 use crate::error::Result;
 
@@ -38,9 +38,30 @@ struct Attention {
     future: Tensor,
 }
 
+impl Heads {
+    /// The most that attention holds beside its inputs and their gradients, and what of that it keeps.
+    pub fn working_bytes(self, compute: Compute, tokens: usize, longest: usize) -> (usize, usize) {
+        let [queries, keys] =
+            [self.query, self.key_value].map(|heads| tokens * (heads * self.width) as usize);
+        // Where all rows share most of their prompt, more keys are gathered than this.
+        let gathered = 2 * 2 * keys;
+        match flash::suits(compute, self) {
+            true => {
+                (4 * queries + 2 * gathered * (self.query / self.key_value) as usize, 2 * gathered - 4 * keys)
+            }
+            false => {
+                (4 * (4 * queries + 2 * gathered + 3 * QUERIES_IN_A_BLOCK * self.query as usize * longest), 0)
+            }
+        }
+    }
+}
+
 impl Graph<'_> {
     /// All of `[tokens, heads * head width]`.
     pub fn attend(&mut self, [query, key, value]: [&Value; 3], heads: Heads, pack: &Pack) -> Result<Value> {
+        if flash::suits(self.compute, heads) {
+            return self.attend_with_flash([query, key, value], heads, pack);
+        }
         let attention = Attention::new(self.compute, heads, pack)?;
         let saved = [query, key, value].map(|input| input.tensor.shallow_clone());
         let output = attention.forward(&saved)?;

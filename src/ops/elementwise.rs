@@ -1,7 +1,8 @@
 //! Operations on each element or row by itself.
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
+use super::compute::fp32;
 use super::linear::add_rows;
 use super::{Graph, Value};
 use crate::error::Result;
@@ -27,9 +28,9 @@ impl Graph<'_> {
     pub fn select_rows(&mut self, input: &Value, rows: Tensor) -> Result<Value> {
         let shape = input.tensor.size();
         Ok(self.record(input.tensor.f_index_select(0, &rows)?, &[input], move |gradient, _| {
-            let mut spread = Tensor::f_zeros(&shape, (gradient.f_kind()?, gradient.device()))?;
-            add_rows(&mut spread, &rows, gradient)?;
-            Ok(vec![spread])
+            let mut spread = Tensor::f_zeros(&shape, (Kind::Float, gradient.device()))?;
+            add_rows(&mut spread, &rows, &fp32(gradient)?)?;
+            Ok(vec![spread.f_to_kind(gradient.f_kind()?)?])
         }))
     }
 }

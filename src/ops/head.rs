@@ -2,7 +2,6 @@
 
 use tch::{Kind, Tensor};
 
-use super::compute::fp32;
 use super::{Compute, Graph, ParamId, Value, Weights};
 use crate::data::Target;
 use crate::error::Result;
@@ -29,9 +28,7 @@ struct Chunk {
 impl Graph<'_> {
     /// The fp32 log-prob of each target. Its `after` is a row of `hidden`, and `table` is `[vocabulary, width]`.
     pub fn target_logprobs(&mut self, hidden: &Value, table: ParamId, targets: &[Target]) -> Result<Value> {
-        let on_gpu = self.compute.device.is_cuda();
-        let in_a_chunk = if on_gpu { LOGITS_IN_A_CHUNK_ON_GPU } else { LOGITS_IN_A_CHUNK_ON_CPU };
-        self.chunked_logprobs(hidden, table, targets, in_a_chunk, LOGITS_KEPT)
+        self.chunked_logprobs(hidden, table, targets, logits_in_a_chunk(self.compute), LOGITS_KEPT)
     }
 
     fn chunked_logprobs(
@@ -58,7 +55,8 @@ impl Graph<'_> {
             let cell = |target: &Target| target.after * tokens as u32 + target.token - first as u32;
             let targets = compute.indices(inside.iter().map(|(index, _)| *index))?;
             let cells = compute.indices(inside.iter().map(|(_, target)| cell(target)))?;
-            let mut logits = logits(&input, &compute.operand(&weight.f_narrow(0, first, tokens)?)?)?;
+            let mut logits = compute
+                .fp32_product(&input, &compute.operand(&weight.f_narrow(0, first, tokens)?)?.f_tr()?)?;
             let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
             let largest = logits.f_amax(1, true)?;
             let exponentials = logits.f_sub_(&largest)?.f_exp_()?;
@@ -98,7 +96,7 @@ impl Sweep {
             let weight = compute.operand(&weights.value(self.table)?.f_narrow(0, first, tokens)?)?;
             let mut exponentials = match kept {
                 Some(kept) => kept,
-                None => logits(&self.input, &weight)?.f_sub_(&largest)?.f_exp_()?,
+                None => compute.fp32_product(&self.input, &weight.f_tr()?)?.f_sub_(&largest)?.f_exp_()?,
             };
             let factor = largest.f_sub(&self.log_sum)?.f_exp_()?.f_mul_(&of_row)?;
             let of_logits =
@@ -113,8 +111,14 @@ impl Sweep {
     }
 }
 
-fn logits(input: &Tensor, weight: &Tensor) -> Result<Tensor> {
-    fp32(&input.f_mm(&weight.f_tr()?)?)
+fn logits_in_a_chunk(compute: Compute) -> i64 {
+    if compute.device.is_cuda() { LOGITS_IN_A_CHUNK_ON_GPU } else { LOGITS_IN_A_CHUNK_ON_CPU }
+}
+
+/// Of the logits that are kept for the backward pass, and of those that are being worked on.
+pub(crate) fn logits_bytes(compute: Compute, rows: usize, vocabulary: usize) -> (usize, usize) {
+    let bytes = |most: i64| 4 * (rows * vocabulary).min(most as usize);
+    (bytes(LOGITS_KEPT), 2 * bytes(logits_in_a_chunk(compute)))
 }
 
 #[cfg(test)]
@@ -136,7 +140,7 @@ mod tests {
         let of_logprobs = Tensor::from_slice(&[1.0_f32, -2.0, 0.5, 3.0, 1.5, -0.25]);
         (&expected * &of_logprobs).sum(None).backward();
 
-        let compute = Compute { device: Device::Cpu, kind: Kind::Float, product_kind: Kind::Float };
+        let compute = Compute::PORTABLE;
         for (in_a_chunk, kept) in [(1 << 20, 1 << 20), (1, 1 << 20), (1, 5 * 128), (1, 0)] {
             let (id, of_table) = (ParamId(0), table.zeros_like());
             let weights = Weights {

@@ -1,9 +1,11 @@
 //! The operations that models are made of, each with its forward and backward side by side.
 
 mod attention;
+pub(crate) mod check;
 mod compute;
 mod dropout;
 mod elementwise;
+mod flash;
 mod graph;
 mod head;
 mod linear;
@@ -17,6 +19,7 @@ pub(crate) use attention::Heads;
 pub(crate) use compute::Compute;
 pub(crate) use dropout::Noise;
 pub(crate) use graph::{Graph, Tape, Value};
+pub(crate) use head::logits_bytes;
 pub(crate) use linear::{Linear, LowRank};
 pub(crate) use norm::RmsNorm;
 pub(crate) use rotary::Rotation;

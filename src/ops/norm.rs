@@ -3,8 +3,9 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::{Graph, ParamId, Value};
+use super::{Compute, Graph, ParamId, Value};
 use crate::error::Result;
+use crate::torch::rms_norm_backward;
 
 #[derive(Clone, Copy)]
 pub(crate) struct RmsNorm {
@@ -15,21 +16,48 @@ pub(crate) struct RmsNorm {
 impl Graph<'_> {
     /// From the fp32 residual stream, `[tokens, width]`, to an activation.
     pub fn rms_norm(&mut self, input: &Value, RmsNorm { weight, epsilon }: RmsNorm) -> Result<Value> {
-        let saved = input.tensor.shallow_clone();
-        let scale = row_mean(&saved.f_mul(&saved)?)?.f_add_scalar_(epsilon)?.f_rsqrt_()?;
-        let output = saved.f_mul(&scale)?.f_mul_(&fp32(&self.weights.value(weight)?)?)?;
-        Ok(self.record(self.compute.activation(&output)?, &[input], move |gradient, weights| {
-            let (gradient, gain) = (fp32(gradient)?, fp32(&weights.value(weight)?)?);
-            let normed = saved.f_mul(&scale)?;
-            let of_gain = gradient.f_mul(&normed)?;
+        let (compute, saved) = (self.compute, input.tensor.shallow_clone());
+        let (output, scale) = forward(compute, &saved, &fp32(&self.weights.value(weight)?)?, epsilon)?;
+        Ok(self.record(compute.activation(&output)?, &[input], move |gradient, weights| {
+            let [of_input, of_gain] =
+                backward(compute, gradient, &saved, &scale, &fp32(&weights.value(weight)?)?)?;
             if let Some(mut sum) = weights.gradient(weight) {
-                let _ = sum.f_add_(&of_gain.f_sum_dim_intlist(0, false, Kind::Float)?)?;
+                let _ = sum.f_add_(&of_gain)?;
             }
-            // Scaling a row changes nothing, so the part of the gradient along the row is taken out.
-            let along = of_gain.f_mv(&gain)?.f_div_scalar_(-(gain.numel() as f64))?.f_unsqueeze(1)?;
-            Ok(vec![gradient.f_mul(&gain)?.f_addcmul_(&normed, &along)?.f_mul_(&scale)?])
+            Ok(vec![of_input])
         }))
     }
+}
+
+/// The output, and the factor by which each row was scaled.
+fn forward(compute: Compute, input: &Tensor, gain: &Tensor, epsilon: f64) -> Result<(Tensor, Tensor)> {
+    if compute.fuses_on_gpu() {
+        return Ok(input.f_internal_fused_rms_norm(gain.size(), Some(gain), epsilon)?);
+    }
+    let scale = row_mean(&input.f_mul(input)?)?.f_add_scalar_(epsilon)?.f_rsqrt_()?;
+    Ok((input.f_mul(&scale)?.f_mul_(gain)?, scale))
+}
+
+/// The gradients of the input and the gain.
+fn backward(
+    compute: Compute,
+    of_output: &Tensor,
+    input: &Tensor,
+    scale: &Tensor,
+    gain: &Tensor,
+) -> Result<[Tensor; 2]> {
+    let of_output = fp32(of_output)?;
+    if compute.fuses_on_gpu() {
+        return rms_norm_backward(&of_output.f_contiguous()?, input, scale, gain);
+    }
+    let normed = input.f_mul(scale)?;
+    let of_gain = of_output.f_mul(&normed)?;
+    // Scaling a row changes nothing, so the part of the gradient along the row is taken out.
+    let along = of_gain.f_mv(gain)?.f_div_scalar_(-(gain.numel() as f64))?.f_unsqueeze(1)?;
+    Ok([
+        of_output.f_mul(gain)?.f_addcmul_(&normed, &along)?.f_mul_(scale)?,
+        of_gain.f_sum_dim_intlist(0, false, Kind::Float)?,
+    ])
 }
 
 fn row_mean(tensor: &Tensor) -> Result<Tensor> {

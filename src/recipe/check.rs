@@ -21,13 +21,19 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             "lora.dropout must be at least 0 and below 1",
         ),
         (lora.targets.is_none_or(|targets| !targets.is_empty()), "lora.targets must name a layer"),
-        (data.max_length >= 2, "data.max_length must be at least 2"),
+        (
+            (2..=1 << 24).contains(&data.max_length),
+            "data.max_length must be at least 2, and at most 16777216",
+        ),
         (
             data.min_prompt_length.is_none_or(|least| (1..data.max_length).contains(&least)),
             "data.min_prompt_length must be at least 1, and less than data.max_length",
         ),
         (train.batch_size > 0, "train.batch_size must be at least 1"),
-        (train.micro_tokens.0 != Some(0), "train.micro_tokens must be at least 1"),
+        (
+            train.micro_tokens.0.is_none_or(|tokens| (1..=1 << 24).contains(&tokens)),
+            "train.micro_tokens must be at least 1, and at most 16777216",
+        ),
         (positive(train.epochs), "train.epochs must be more than 0"),
         (train.max_steps != Some(0), "train.max_steps must be at least 1"),
         (train.eval_every != Some(0), "train.eval_every must be at least 1"),
@@ -46,7 +52,10 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             optimizer.betas.iter().all(|beta| (0.0..1.0).contains(beta)),
             "optimizer.betas must each be at least 0 and below 1",
         ),
-        (positive(optimizer.epsilon), "optimizer.epsilon must be more than 0"),
+        (
+            (1e-30..=1e30).contains(&optimizer.epsilon),
+            "optimizer.epsilon must be more than 0, and within the range of fp32",
+        ),
         (
             optimizer
                 .groups

@@ -17,7 +17,7 @@ pub(crate) use patterns::Patterns;
 pub(crate) use sections::*;
 pub(crate) use values::{Files, HeldOut, SaveEvery, Warmup};
 pub use words::{DeviceChoice, Dtype, Offload, Precision, Sharding};
-pub(crate) use words::{Init, Overlong, Quantize, Schedule};
+pub(crate) use words::{Init, Overlong, Quantize, Schedule, word_for};
 
 use crate::error::{Result, bad_input};
 use crate::storage::user_cache_dir;

@@ -95,7 +95,8 @@ fn section_of<'table, 'key>(
     mut table: &'table mut Table,
     key: &'key str,
 ) -> Result<(&'table mut Table, &'key str)> {
-    let Some((sections, last)) = key.rsplit_once('.') else {
+    // No key is deeper than `data.columns.prompt`, and a very deep one would overflow the stack.
+    let Some((sections, last)) = key.rsplit_once('.').filter(|_| key.matches('.').count() <= 3) else {
         bad_input!("--set {}", unknown_key(key, &known_keys()));
     };
     for section in sections.split('.') {

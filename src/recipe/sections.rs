@@ -4,10 +4,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
-use super::Patterns;
 use super::values::*;
 use super::words::*;
+use super::{Keys, Patterns, dotted};
 
 /// Declares a section, with each key's default beside it.
 macro_rules! section {
@@ -64,6 +65,23 @@ section!(LoraSettings {
     rslora: Option<bool> = None,
 });
 
+impl LoraSettings {
+    pub const RANK: usize = 16;
+    pub const ALPHA: f64 = 32.0;
+    pub const ALL_LINEAR: &str = "all-linear";
+
+    /// With the usual value for each that is unset.
+    pub fn resolved(&self) -> Keys {
+        dotted(json!({ "lora": {
+            "rank": self.rank.unwrap_or(Self::RANK),
+            "alpha": self.alpha.unwrap_or(Self::ALPHA),
+            "dropout": self.dropout.unwrap_or_default(),
+            "targets": self.targets.as_ref().map_or(json!(Self::ALL_LINEAR), |targets| json!(targets)),
+            "rslora": self.rslora.unwrap_or_default(),
+        }}))
+    }
+}
+
 section!(DataSettings {
     train: Files = Files::default(),
     eval: Option<HeldOut> = None,
@@ -97,6 +115,8 @@ section!(TrainSettings {
     device: DeviceChoice = DeviceChoice::Auto,
     precision: Precision = Precision::Auto,
     recompute: Auto<bool> = Auto(None),
+    /// What a rank may use of its device, if that is not all that it has.
+    memory: Option<Bytes> = None,
     offload_activations: Offload = Offload::None,
     freeze: Patterns = Patterns::default(),
     /// Everything before this many last layers is frozen.

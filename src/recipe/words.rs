@@ -72,3 +72,8 @@ words!(pub(crate) Quantize { None, Nf4, });
 words!(pub(crate) Overlong { Cut, Drop, });
 words!(pub(crate) Schedule { Linear, Cosine, Constant, });
 words!(pub(crate) DpoLoss { Sigmoid, });
+
+/// As it is written in a recipe.
+pub(crate) fn word_for(value: impl Serialize) -> String {
+    serde_json::json!(value).as_str().unwrap_or_default().into()
+}

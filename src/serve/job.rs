@@ -6,6 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::request::is_template_word;
 use crate::error::{Error, Result};
 use crate::recipe::{Keys, Method};
 
@@ -87,6 +88,23 @@ impl Job {
         matches!(self.status, Status::Queued | Status::Running)
     }
 
+    pub fn view_of_result(&self, bytes: u64) -> Value {
+        let (id, created_at) = (format!("{RESULT_PREFIX}{}", self.id), self.finished_at.unwrap_or_default());
+        let filename = format!("{}.tar", self.id);
+        let mut view = Upload {
+            format: self.format,
+            id,
+            number: 0,
+            created_at,
+            filename,
+            stored_as: String::new(),
+            bytes,
+        }
+        .view();
+        view["purpose"] = json!("fine-tune-results");
+        view
+    }
+
     pub fn files(&self) -> impl Iterator<Item = &String> {
         [&self.training_file].into_iter().chain(&self.validation_file)
     }
@@ -103,6 +121,8 @@ impl Job {
         if self.method == Method::Dpo {
             own["beta"] = setting("dpo.beta");
         }
+        let mut settings = self.settings.clone();
+        settings.retain(|key, value| key != "data.template" || is_template_word(value));
         let succeeded = self.status == Status::Succeeded;
         json!({
             "object": "fine_tuning.job",
@@ -121,7 +141,7 @@ impl Job {
             "hyperparameters": shared,
             "method": { "type": kind, kind: { "hyperparameters": own } },
             "metadata": self.metadata,
-            "settings": self.settings,
+            "settings": settings,
             "evaluation": self.evaluation,
         })
     }

@@ -21,7 +21,6 @@ use crate::storage::{StagedDir, remove_atomically, write_json};
 use crate::train::{CHECKPOINTS, Metrics};
 
 const MOST_CRASHES: u32 = 2;
-const MOST_SCORINGS_WAITING: usize = 16;
 
 pub(super) struct Ledger {
     pub folder: Folder,
@@ -43,7 +42,7 @@ pub(super) struct Books {
 /// A request for log-probs. Its rows lie in `scratch`, where the result is to go too.
 pub(super) struct Scoring {
     pub scratch: tempfile::TempDir,
-    pub adapter: Option<String>,
+    pub adapter: Option<Job>,
     /// It gets the folder back, with the warnings.
     pub reply: oneshot::Sender<Result<(tempfile::TempDir, Vec<String>)>>,
 }
@@ -117,12 +116,12 @@ impl Ledger {
     }
 
     /// The job whose adapter has this name, or `None` for the base.
-    pub fn adapter_of(&self, model: &str) -> Result<Option<String>, Refusal> {
+    pub fn adapter_of(&self, model: &str) -> Result<Option<Job>, Refusal> {
         if model == self.base_name() || model == self.recipe.model.path {
             return Ok(None);
         }
         match self.books().jobs.iter().find(|job| job.id == model || job.adapter_name == model) {
-            Some(job) if job.status == Status::Succeeded => Ok(Some(job.id.clone())),
+            Some(job) if job.status == Status::Succeeded => Ok(Some(job.clone())),
             Some(job) => Err(Refusal::invalid(format!(
                 "the job {} has no adapter, since it is {}",
                 job.id,
@@ -172,7 +171,8 @@ impl Ledger {
 
     pub fn add_job(&self, request: JobRequest) -> Result<Job, Refusal> {
         let parent = self.adapter_of(&request.model)?;
-        let (settings, learning_rate_multiplier) = request.resolve(&self.recipe, parent.is_some())?;
+        let (settings, learning_rate_multiplier) =
+            request.resolve(&self.recipe, parent.as_ref().map(|job| &job.settings))?;
         let (id, base, mut books) = (new_id("ftjob")?, self.base_name(), self.books());
         let job = Job {
             format: FORMAT,
@@ -190,7 +190,7 @@ impl Ledger {
             crashes: 0,
             method: request.method(),
             model: if parent.is_some() { request.model } else { base },
-            parent,
+            parent: parent.map(|job| job.id),
             training_file: request.training_file,
             validation_file: request.validation_file,
             settings,
@@ -236,16 +236,9 @@ impl Ledger {
         self.books().job(id).is_ok_and(|job| job.status == Status::Cancelled)
     }
 
-    pub fn add_scoring(&self, scoring: Scoring) -> Result<(), Refusal> {
-        let mut books = self.books();
-        if books.scorings.len() >= MOST_SCORINGS_WAITING {
-            return Err(Refusal::busy(format!(
-                "{MOST_SCORINGS_WAITING} requests for log-probs are waiting already"
-            )));
-        }
-        books.scorings.push_back(scoring);
+    pub fn add_scoring(&self, scoring: Scoring) {
+        self.books().scorings.push_back(scoring);
         self.changed.notify_all();
-        Ok(())
     }
 
     /// All whose clients are still there.

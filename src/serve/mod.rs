@@ -35,7 +35,7 @@ pub(crate) fn check_recipe(recipe: &Recipe) -> Result<()> {
             "a server holds a bare base, so remove model.adapter. `zrl export --merge` makes a base of an adapter"
         );
     }
-    if json!(recipe.reference_model()) != json!(recipe.model) {
+    if recipe.reference.adapter.is_some() || json!(recipe.reference_model()) != json!(recipe.model) {
         bad_input!("a server's reference is its one base, so [reference] may set only `cache`");
     }
     Ok(())

@@ -35,6 +35,9 @@ const OF_A_JOB: [&str; 24] = [
     "train.max_steps",
     "train.seed",
 ];
+/// A job cannot set these, but they are part of what makes its run the same run.
+const HELD_STILL: [&str; 2] = ["train.freeze", "train.precision"];
+const INHERITED: [&str; 4] = ["lora.rank", "lora.alpha", "lora.rslora", "data.template"];
 const LONGEST_SUFFIX: usize = 64;
 
 #[derive(Deserialize)]
@@ -82,16 +85,22 @@ impl JobRequest {
         if matches!(self.method, Some(MethodRequest::Dpo { .. })) { Method::Dpo } else { Method::Sft }
     }
 
-    /// The job's settings and its multiplier of the learning rate. `continues` says that it starts from an adapter.
-    pub fn resolve(&self, server: &Recipe, continues: bool) -> Result<(Keys, f64)> {
+    /// The job's settings and its multiplier of the learning rate. `parent` has those of the adapter it starts from.
+    pub fn resolve(&self, server: &Recipe, parent: Option<&Keys>) -> Result<(Keys, f64)> {
         self.check_extras()?;
         let (mut asked, multiplier) = self.asked()?;
-        let mut changes =
-            Keys::from([("lora.dropout".into(), json!(server.lora.as_ref().and_then(|lora| lora.dropout)))]);
+        let mut changes = server.lora.clone().unwrap_or_default().resolved();
+        changes.extend(
+            parent
+                .into_iter()
+                .flatten()
+                .filter(|(key, _)| INHERITED.contains(&key.as_str()))
+                .map(|(key, value)| (key.clone(), value.clone())),
+        );
         let mut unset = |keys: &[&str]| changes.extend(keys.iter().map(|key| ((*key).into(), Value::Null)));
         unset(&["train.keep_best"]);
-        if continues {
-            unset(&["lora.rank", "lora.alpha", "lora.targets", "lora.rslora"]);
+        if parent.is_some() {
+            unset(&["lora.targets"]);
         }
         if asked.contains_key("train.epochs") {
             unset(&["train.max_steps"]);
@@ -101,14 +110,14 @@ impl JobRequest {
         } else if !asked.get("data.eval").unwrap_or(&json!(server.data.eval)).is_f64() {
             unset(&["data.eval", "train.eval_every"]);
         }
-        let template = asked.get("data.template").cloned();
         changes.extend(asked);
         let mut recipe = server.with(&changes)?.resolved_for(self.method());
-        recipe.optimizer.lr = recipe.optimizer.lr.map(|lr| lr * multiplier);
+        let rates =
+            recipe.optimizer.groups.iter_mut().map(|group| &mut group.lr).chain([&mut recipe.optimizer.lr]);
+        rates.flatten().for_each(|lr| *lr *= multiplier);
         within_limits(&recipe, server)?;
         let mut settings = recipe.keys();
-        // The server's own template may be a file, which is not the client's to see.
-        settings.retain(|key, _| is_of_a_job(key) && (key != "data.template" || template.is_some()));
+        settings.retain(|key, _| is_of_a_job(key) || HELD_STILL.contains(&key.as_str()));
         if self.validation_file.is_some() {
             settings.remove("data.eval");
         }
@@ -146,10 +155,7 @@ impl JobRequest {
         {
             bad_input!("data.eval must be a fraction, and cannot go with a validation_file");
         }
-        if asked
-            .get("data.template")
-            .is_some_and(|name| !["auto", "chat", "none"].iter().any(|word| name == word))
-        {
+        if asked.get("data.template").is_some_and(|name| !is_template_word(name)) {
             bad_input!("data.template must be \"auto\", \"chat\" or \"none\"");
         }
         let tuning = self.method.as_ref().and_then(
@@ -178,8 +184,16 @@ impl JobRequest {
     }
 }
 
+/// Anything else is one of the server's files.
+pub(super) fn is_template_word(name: &Value) -> bool {
+    ["auto", "chat", "none"].iter().any(|word| name == word)
+}
+
 fn is_of_a_job(key: &str) -> bool {
-    OF_A_JOB.iter().any(|start| key == *start || (start.ends_with('.') && key.starts_with(start)))
+    OF_A_JOB.iter().any(|start| {
+        key.strip_prefix(start)
+            .is_some_and(|rest| rest.is_empty() != start.ends_with('.') && !rest.contains('.'))
+    })
 }
 
 fn within_limits(job: &Recipe, server: &Recipe) -> Result<()> {

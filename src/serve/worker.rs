@@ -13,10 +13,10 @@ use serde_json::{Value, json};
 use super::events;
 use super::folder::Folder;
 use super::job::Fault;
-use super::ledger::{Ledger, Turn};
+use super::ledger::{Ledger, Scoring, Turn};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::recipe::{Keys, Method, Recipe};
+use crate::recipe::{Keys, Method, Recipe, word_for};
 use crate::report::Reporter;
 use crate::torch::{World, memory};
 use crate::train::{Guest, Metrics, Outcome, Resident};
@@ -102,9 +102,15 @@ impl<'server> Worker<'server> {
     fn train(&self, engine: &mut Engine, id: &str, method: Method, keys: Keys) -> Result<()> {
         self.console.note(&format!("{id}: started"));
         let log = JobLog { id, ledger: self.ledger, console: self.console };
-        let ended = self.recipe_with(keys).and_then(|recipe| {
-            self.base.train(self.world, engine, method, recipe, &BetweenSteps { worker: self, job: id }, &log)
-        });
+        let between = BetweenSteps { worker: self, job: id, has_failed: Cell::new(false) };
+        let ended = self
+            .recipe_with(keys)
+            .and_then(|recipe| self.base.train(self.world, engine, method, recipe, &between, &log));
+        if let (Err(error), true) = (&ended, between.has_failed.get()) {
+            // The job is not to blame, so it goes back into the queue with no crash counted.
+            self.ledger.map(|ledger| ledger.end_turn(id, Turn::Stopped)).transpose()?;
+            return Err(error.clone());
+        }
         if let Err(error @ (Error::Failure(_) | Error::Input(_))) = &ended {
             // If the other ranks are stuck, this is all that the next server learns.
             let _ = std::fs::write(self.folder.last_words(id), error.to_string());
@@ -119,8 +125,7 @@ impl<'server> Worker<'server> {
                     Turn::Failed(Fault { code: code.into(), message: ledger.for_clients(&error.to_string()) })
                 }
             };
-            self.console
-                .note(&format!("{id}: {}", json!(ledger.end_turn(id, turn)?).as_str().unwrap_or_default()));
+            self.console.note(&format!("{id}: {}", word_for(ledger.end_turn(id, turn)?)));
         }
         self.require(in_step)
     }
@@ -130,26 +135,14 @@ impl<'server> Worker<'server> {
         if engine.group.any([waiting.len() > 0])? == [false] {
             return Ok(());
         }
-        let orders: Vec<(PathBuf, Option<String>)> = self.world.on_first_rank(|| {
-            Ok(waiting
-                .as_slice()
-                .iter()
-                .map(|scoring| (scoring.scratch.path().into(), scoring.adapter.clone()))
-                .collect())
+        let orders = self.world.on_first_rank(|| {
+            Ok(waiting.as_slice().iter().map(|scoring| self.order_of(scoring)).collect::<Vec<_>>())
         })?;
-        for (scratch, adapter) in orders {
-            let keys = [
-                ("data.train", json!(scratch.join(ROWS))),
-                ("data.skip_bad_rows", json!(false)),
-                ("model.adapter", json!(adapter.map(|job| self.folder.adapter(&job)))),
-                ("reference.cache", json!(false)),
-                ("output.cache_dir", json!(scratch)),
-            ];
+        for (keys, output) in orders {
             let warnings = Warnings::default();
-            let scored =
-                self.recipe_with(keys.map(|(key, value)| (key.into(), value)).into()).and_then(|recipe| {
-                    self.base.write_logprobs(self.world, engine, &recipe, &scratch.join(SCORES), &warnings)
-                });
+            let scored = self
+                .recipe_with(keys)
+                .and_then(|recipe| self.base.write_logprobs(self.world, engine, &recipe, &output, &warnings));
             let (scored, in_step) = self.regroup(engine, scored)?;
             if let Some(scoring) = waiting.next() {
                 let warnings = warnings.0.into_inner().unwrap_or_default();
@@ -158,6 +151,24 @@ impl<'server> Worker<'server> {
             self.require(in_step)?;
         }
         Ok(())
+    }
+
+    /// The keys of its recipe, and where its result goes.
+    fn order_of(&self, Scoring { scratch, adapter, .. }: &Scoring) -> (Keys, PathBuf) {
+        let keys = [
+            ("data.train", json!(scratch.path().join(ROWS))),
+            ("data.skip_bad_rows", json!(false)),
+            ("model.adapter", json!(adapter.as_ref().map(|job| self.folder.adapter(&job.id)))),
+            ("reference.cache", json!(false)),
+            ("output.cache_dir", json!(scratch.path())),
+        ];
+        let template = adapter
+            .as_ref()
+            .and_then(|job| Some(("data.template", job.settings.get("data.template")?.clone())));
+        (
+            keys.into_iter().chain(template).map(|(key, value)| (key.into(), value)).collect(),
+            scratch.path().join(SCORES),
+        )
     }
 
     fn recipe_with(&self, mut keys: Keys) -> Result<Recipe> {
@@ -197,6 +208,7 @@ impl<'server> Worker<'server> {
 struct BetweenSteps<'job> {
     worker: &'job Worker<'job>,
     job: &'job str,
+    has_failed: Cell<bool>,
 }
 
 impl Guest for BetweenSteps<'_> {
@@ -211,7 +223,10 @@ impl Guest for BetweenSteps<'_> {
                 format!("Step {step}/{steps}: training loss={:.4}", loss.as_f64().unwrap_or(f64::NAN));
             events::append(&self.worker.folder.events(self.job), "info", &message, Some(data));
         }
-        self.worker.score_waiting(engine)
+        // A lost rank is noticed here as often as anywhere, and still counts against the job.
+        self.worker
+            .score_waiting(engine)
+            .inspect_err(|error| self.has_failed.set(!matches!(error, Error::Link(_))))
     }
 }
 

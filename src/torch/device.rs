@@ -4,9 +4,12 @@ use std::path::Path;
 
 use tch::Device;
 
+use super::gpus::{Driver, Gpu};
 use super::{Seat, ffi};
 use crate::error::{Result, bad_input};
 use crate::recipe::DeviceChoice;
+
+const WITHOUT_GPUS: &str = "Set train.device = \"cpu\" to do without";
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Hardware {
@@ -17,48 +20,88 @@ pub(crate) struct Hardware {
 }
 
 impl Hardware {
-    /// Picks this rank's device and makes it the thread's current one.
-    pub fn select(choice: DeviceChoice, seat: &Seat) -> Result<Self> {
-        let gpus = visible_gpus(choice)?;
-        if gpus == 0 {
-            let system = rustix::system::sysinfo();
-            let memory = system.totalram * u64::from(system.mem_unit) / seat.local_size as u64;
+    /// This rank's device, without touching it.
+    pub fn of(choice: DeviceChoice, seat: &Seat) -> Result<Self> {
+        let gpus = usable_gpus(choice)?;
+        if gpus.is_empty() {
+            let memory = host_memory() / seat.local_size as u64;
             return Ok(Self { device: Device::Cpu, memory, fast_bf16: cpu_has_bf16() });
         }
         // srun can show each task only its own GPU.
-        let is_bound = gpus == 1 && std::env::var_os("SLURM_GPUS_PER_TASK").is_some();
+        let is_bound = gpus.len() == 1 && std::env::var_os("SLURM_GPUS_PER_TASK").is_some();
         let index = if is_bound { 0 } else { seat.local_rank };
-        if seat.local_size > gpus && !is_bound {
-            bad_input!("{} ranks on this machine need a GPU each, but {gpus} are visible", seat.local_size);
+        match gpus.get(index).filter(|_| is_bound || seat.local_size <= gpus.len()) {
+            Some(gpu) => Ok(Self {
+                device: Device::Cuda(index),
+                memory: gpu.memory,
+                fast_bf16: gpu.capability[0] >= 8,
+            }),
+            None => bad_input!(
+                "{} ranks on this machine need a GPU each, but {} are visible",
+                seat.local_size,
+                gpus.len()
+            ),
         }
-        let (mut memory, mut major) = (0, 0);
-        // SAFETY: the shim only writes to the two references.
-        let selected = unsafe { ffi::check(ffi::zrl_cuda_select(index as i32, &mut memory, &mut major)) };
-        if let Err(reason) = selected {
-            bad_input!("GPU {index} cannot be used: {reason}. Set train.device = \"cpu\" to do without");
+    }
+
+    /// Picks this rank's device and makes it the thread's current one.
+    pub fn select(choice: DeviceChoice, seat: &Seat) -> Result<Self> {
+        let hardware = Self::of(choice, seat)?;
+        if let Device::Cuda(index) = hardware.device {
+            // SAFETY: the status comes straight from the shim.
+            if let Err(reason) = unsafe { ffi::check(ffi::zrl_cuda_select(index as i32)) } {
+                bad_input!("GPU {index} cannot be used: {reason}. {WITHOUT_GPUS}");
+            }
         }
-        Ok(Self { device: Device::Cuda(index), memory, fast_bf16: major >= 8 })
+        Ok(hardware)
     }
 }
 
-/// The GPUs that a run would use. Falling back to the CPU on a machine that has some would waste its time.
 pub(crate) fn visible_gpus(choice: DeviceChoice) -> Result<usize> {
+    Ok(usable_gpus(choice)?.len())
+}
+
+/// The GPUs that a run would use. Falling back to the CPU on a machine that has some would waste its time.
+fn usable_gpus(choice: DeviceChoice) -> Result<Vec<Gpu>> {
     if choice == DeviceChoice::Cpu {
-        return Ok(0);
+        return Ok(Vec::new());
     }
     let hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| matches!(list.trim(), "" | "-1"));
-    let present = !hidden && Path::new("/dev/nvidiactl").exists();
-    let usable = if present || choice == DeviceChoice::Cuda { tch::Cuda::device_count() } else { 0 };
-    if usable == 0 && present {
-        bad_input!(
-            "this machine has an NVIDIA driver, but libtorch can use no GPU. The driver may be older than \
-             libtorch's CUDA. Set train.device = \"cpu\" to do without"
-        );
-    }
-    if usable == 0 && choice == DeviceChoice::Cuda {
+    let driver = match Driver::ask() {
+        Ok(driver) => driver,
+        Err(reason) if !hidden && Path::new("/dev/nvidiactl").exists() => {
+            bad_input!("this machine's NVIDIA driver fails with {reason}. {WITHOUT_GPUS}")
+        }
+        Err(_) => Driver::default(),
+    };
+    if driver.gpus.is_empty() && choice == DeviceChoice::Cuda {
         bad_input!("train.device is \"cuda\", but no GPU is visible");
     }
-    Ok(usable as usize)
+    if !driver.gpus.is_empty() && tch::Cuda::device_count() == 0 {
+        bad_input!(
+            "libtorch cannot use this machine's GPUs: it is a build for CPUs, or for a newer CUDA than the driver's {}. \
+             {WITHOUT_GPUS}",
+            driver.version()
+        );
+    }
+    Ok(driver.gpus)
+}
+
+/// The machine's memory, or a container's or a batch job's limit if that is lower.
+pub(crate) fn host_memory() -> u64 {
+    let system = rustix::system::sysinfo();
+    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let limit_files = groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+        [_, "", group] => Some(("/sys/fs/cgroup", group, "memory.max")),
+        [_, "memory", group] => Some(("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes")),
+        _ => None,
+    });
+    let limits = limit_files.flat_map(|(root, group, file)| {
+        let read =
+            move |group: &Path| std::fs::read_to_string(format!("{root}{}/{file}", group.display())).ok();
+        Path::new(group).ancestors().filter_map(move |group| read(group)?.trim().parse().ok())
+    });
+    limits.fold(system.totalram * u64::from(system.mem_unit), u64::min)
 }
 
 /// Physical cores, within this process's affinity and quota.

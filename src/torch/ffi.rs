@@ -22,7 +22,7 @@ unsafe extern "C" {
     #[cfg(test)]
     pub(super) safe fn zrl_allocator_take_peak() -> usize;
 
-    pub(super) fn zrl_cuda_select(device: c_int, memory: &mut u64, major: &mut c_int) -> Status;
+    pub(super) fn zrl_cuda_select(device: c_int) -> Status;
     pub(super) fn zrl_cuda_peak_bytes(device: c_int, bytes: &mut u64) -> Status;
 
     pub(super) fn zrl_store_open(
@@ -69,6 +69,19 @@ unsafe extern "C" {
     pub(super) fn zrl_copy_wait(copy: Handle) -> Status;
     pub(super) fn zrl_copy_free(copy: Handle);
 
+    pub(super) fn zrl_flash_forward(
+        inputs: *const TensorPtr,
+        most_queries: i64,
+        most_keys: i64,
+        out: *mut *mut C_tensor,
+    ) -> Status;
+    pub(super) fn zrl_flash_backward(
+        inputs: *const TensorPtr,
+        most_queries: i64,
+        most_keys: i64,
+        out: *mut *mut C_tensor,
+    ) -> Status;
+    pub(super) fn zrl_rms_norm_backward(inputs: *const TensorPtr, out: *mut *mut C_tensor) -> Status;
     pub(super) fn zrl_fused_adamw(
         tensors: *const TensorPtr,
         count: usize,

@@ -8,9 +8,9 @@ use crate::data::{Preparer, Purpose, Split, Tokenizer};
 use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
-use crate::model::{Adapter, Companions, ModelSource};
+use crate::model::{Adapter, CHAT_TEMPLATE, Companions, ModelSource};
 use crate::recipe::{HeldOut, ModelSettings, Precision, Recipe};
-use crate::report::Reporter;
+use crate::report::{Reporter, Silent};
 use crate::storage::read_text;
 use crate::torch::World;
 
@@ -170,7 +170,28 @@ impl Inputs {
         require_same_on_all_ranks(world, &Identity::of_inputs(&inputs))?;
         inputs.corpus.overview().iter().for_each(|line| report.note(line));
         inputs.corpus.warnings(ROWS_NAMED).iter().for_each(|line| report.warn(line));
+        inputs.doubts_about_adapter().iter().for_each(|line| report.warn(line));
         Ok(inputs)
+    }
+
+    /// How this use of an adapter differs from the way it was trained.
+    fn doubts_about_adapter(&self) -> Vec<String> {
+        let Some(Checked { source, base_fingerprint, .. }) = self.policy.as_ref().or(self.reference.as_ref())
+        else {
+            return Vec::new();
+        };
+        let theirs =
+            source.adapter.as_ref().and_then(|adapter| adapter.repo()?.find(CHAT_TEMPLATE, &Silent).ok()?);
+        let ours = self.corpus.own_template.as_deref().or(self.corpus.tokenizer.default_template());
+        let other =
+            theirs.filter(|path| read_text(path).is_ok_and(|text| Some(text.trim()) != ours.map(str::trim)));
+        let of_template = other.map(|path| {
+            format!(
+                "the adapter has another chat template. To use it, set data.template to {}",
+                path.display()
+            )
+        });
+        source.doubt_about_adapter(base_fingerprint).ok().flatten().into_iter().chain(of_template).collect()
     }
 
     fn open_here(recipe: &Recipe, needs: Needs, pins: Pins, report: &dyn Reporter) -> Result<Self> {

@@ -12,15 +12,11 @@ use crate::recipe::Recipe;
 use crate::report::Reporter;
 use crate::torch::upload;
 
-/// Tokens in a pack: enough for matrix products to run at full speed.
-const MICRO_TOKENS_ON_CPU: usize = 2048;
-const MICRO_TOKENS_ON_GPU: usize = 8192;
 /// With no update to wait for, a batch need only be large enough to fill packs.
 pub(super) const SCORED_BY_A_RANK_AT_ONCE: usize = 32;
 
-pub(super) fn hands(engine: &Engine, recipe: &Recipe, batch: &[Example]) -> Result<Vec<Hand>> {
-    let usual = if engine.compute.device.is_cuda() { MICRO_TOKENS_ON_GPU } else { MICRO_TOKENS_ON_CPU };
-    deal(batch, recipe.train.micro_tokens.0.unwrap_or(usual), engine.group.rank, engine.group.size)
+pub(super) fn hands(engine: &Engine, micro_tokens: usize, batch: &[Example]) -> Result<Vec<Hand>> {
+    deal(batch, micro_tokens, engine.group.rank, engine.group.size)
 }
 
 /// The models, and the objective that judges them.
@@ -30,6 +26,7 @@ pub(super) struct Learner<'run> {
     pub engine: &'run mut Engine,
     pub objective: Box<dyn Objective>,
     pub recipe: &'run Recipe,
+    pub micro_tokens: usize,
 }
 
 /// The loss and each metric, for each example of some batches, over all ranks.
@@ -43,7 +40,7 @@ impl Learner<'_> {
     /// With `learn`, the gradient of the batch's mean loss is added to the policy's.
     pub fn measure(&mut self, batch: &[Example], learn: bool) -> Result<Tally> {
         let Self { engine, policy, objective, .. } = self;
-        let hands = hands(engine, self.recipe, batch)?;
+        let hands = hands(engine, self.micro_tokens, batch)?;
         let scores =
             self.reference.as_mut().map(|reference| reference.score(engine, batch, &hands)).transpose()?;
         // Cached values may come from other packs, and so differ in rounding from those of the very same weights.

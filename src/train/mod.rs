@@ -8,6 +8,7 @@ mod inputs;
 mod measure;
 mod metrics;
 mod output;
+mod plan;
 mod record;
 mod reference;
 mod resident;
@@ -16,6 +17,7 @@ mod run;
 mod saving;
 mod schedule;
 mod score;
+mod sizing;
 mod start;
 
 use std::path::Path;
@@ -25,8 +27,10 @@ pub(crate) use export::{ExportRequest, export};
 pub(crate) use inputs::Corpus;
 pub(crate) use metrics::Metrics;
 pub(crate) use output::MODEL;
+pub(crate) use plan::Plan;
 pub(crate) use resident::{Guest, Resident};
 pub(crate) use score::{evaluate, write_logprobs};
+pub(crate) use sizing::{Described, plan};
 pub(crate) use start::train;
 
 use crate::error::Result;

@@ -11,7 +11,7 @@ use super::metrics::METRICS;
 use super::record::{RECORD, RECORD_FORMAT, Record};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::{
-    STAGING_PREFIX, StagedFile, eventually, names_in, read_json, remove_atomically, try_lock,
+    STAGING_PREFIX, StagedFile, eventually, free_space, names_in, read_json, remove_atomically, try_lock,
 };
 use crate::torch::World;
 
@@ -159,10 +159,6 @@ impl Output {
 
     /// The space that is free, counting what the checkpoints here take up already.
     pub fn room(&self) -> Result<u64> {
-        // It may be a link to another drive.
-        let place =
-            Some(self.folder.join(CHECKPOINTS)).filter(|place| place.exists()).unwrap_or(self.folder.clone());
-        let disk = rustix::fs::statvfs(&place).reading(&place)?;
         let saves = checkpoint::saved_steps(&self.folder)?
             .into_iter()
             .map(|step| checkpoint::path_of(&self.folder, step));
@@ -170,11 +166,7 @@ impl Output {
             .chain([self.folder.join(MODEL)])
             .flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());
         let held: u64 = files.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
-        // Some network drives report no size at all.
-        Ok(if disk.f_blocks == 0 {
-            u64::MAX
-        } else {
-            disk.f_bavail.saturating_mul(disk.f_frsize).saturating_add(held)
-        })
+        // The checkpoints' folder may be a link to another drive.
+        Ok(free_space(&self.folder.join(CHECKPOINTS)).map_or(u64::MAX, |free| free.saturating_add(held)))
     }
 }

@@ -72,6 +72,8 @@ impl Record {
             ("ranks", json!(group.size)),
             ("device", json!(if compute.device.is_cuda() { "cuda" } else { "cpu" })),
             ("precision", json!(compute.precision())),
+            ("micro_tokens", json!(learner.micro_tokens)),
+            ("recompute", json!(learner.engine.recompute)),
             ("peak_memory", json!(group.exchange(&peak)?)),
             ("models", models),
         ];

@@ -75,7 +75,8 @@ impl<'run> Reference<'run> {
         let Some(checked) = &inputs.reference else { return Ok(None) };
         let mut reference =
             Self::new(checked, inputs.policy.as_ref(), recipe, engine, world.seat.local_rank == 0, report);
-        if can_share_base(inputs.policy()?, checked, recipe) {
+        let Checked { source, base_fingerprint, .. } = inputs.policy()?;
+        if can_share_base(source, *base_fingerprint == checked.base_fingerprint, recipe) {
             reference.share_base_of(engine, policy)?;
         }
         Ok(Some(reference))
@@ -185,8 +186,8 @@ impl<'run> Reference<'run> {
 }
 
 /// Whether the two are one frozen base in one place, with different adapters or none.
-fn can_share_base(policy: &Checked, reference: &Checked, recipe: &Recipe) -> bool {
-    policy.source.blueprint.has_adapter()
-        && policy.base_fingerprint == reference.base_fingerprint
+pub(super) fn can_share_base(policy: &ModelSource, has_same_base: bool, recipe: &Recipe) -> bool {
+    policy.blueprint.has_adapter()
+        && has_same_base
         && Placement::of(&recipe.model) == Placement::of(&recipe.reference_model())
 }

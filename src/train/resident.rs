@@ -5,7 +5,9 @@ use std::rc::Rc;
 
 use super::identity::{Identity, require_same_on_all_ranks};
 use super::inputs::{Inputs, Needs, OpenBase, engine_for, tokenizer_of};
+use super::plan::{Machine, Workload};
 use super::score::score_rows;
+use super::sizing::{least_machine, require_fit};
 use super::start::train;
 use super::{Metrics, Outcome};
 use crate::data::ScoreTable;
@@ -25,6 +27,8 @@ pub(crate) trait Guest {
 pub(crate) struct Resident {
     pub(super) opened: OpenBase,
     pub(super) model: Model,
+    /// As it was before the base took its room.
+    pub(super) machine: Machine,
 }
 
 /// What a run is given in place of an engine and a base of its own.
@@ -63,9 +67,15 @@ impl Resident {
         if let Some(rank) = fingerprints.iter().position(|other| *other != fingerprints[0]) {
             bad_input!("rank {rank} has another model at {} than rank 0", recipe.model.path);
         }
-        let (opened, mut engine) = (opened?, engine_for(world, recipe, recipe.train.precision)?);
+        let (opened, machine) = (opened?, least_machine(world, recipe)?);
+        // If the smallest job does not fit, none will.
+        let smallest = recipe.with(&[("lora.rank".into(), 1.into())].into())?;
+        let policy = &opened.source.for_training(&smallest)?;
+        let work =
+            Workload { policy, reference: Some((&opened.source, true)), largest_example: 1, precision: None };
+        let mut engine = engine_for(world, recipe, require_fit(&smallest, work, machine)?.precision)?;
         let model = engine.add_frozen(&opened.source, &Placement::of(&recipe.model))?;
-        Ok((Self { opened, model }, engine))
+        Ok((Self { opened, model, machine }, engine))
     }
 
     /// As `zrl dpo` or `zrl sft` with this recipe, which must train an adapter.

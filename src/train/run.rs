@@ -209,6 +209,11 @@ impl Run<'_> {
     }
 
     fn finish(&mut self) -> Result<Outcome> {
+        if self.learner.policy.updates() == 0 {
+            return Err(Error::Failure(
+                "every step was skipped as not finite, so nothing was trained".into(),
+            ));
+        }
         self.flush_reference()?;
         let Learner { engine, policy, recipe, .. } = &mut self.learner;
         engine.export(policy, &self.output.folder.join(MODEL), recipe.output.dtype)?;

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::Metrics;
 use super::inputs::{Inputs, Needs, engine_for};
 use super::measure::{Learner, SCORED_BY_A_RANK_AT_ONCE, hands};
+use super::plan::usual_pack;
 use super::reference::Reference;
 use crate::data::{Purpose, ScoreTable};
 use crate::engine::{Engine, Model, Placement};
@@ -58,7 +59,7 @@ pub(super) fn score_rows(
     base.into_iter().try_for_each(|base| reference.share_base_of(engine, base))?;
     reference.prepare_for(engine, rows.iter())?;
     for batch in rows.batches(SCORED_BY_A_RANK_AT_ONCE * world.size()) {
-        let hands = hands(engine, recipe, &batch)?;
+        let hands = hands(engine, pack_for_scoring(recipe, engine), &batch)?;
         let scores = reference.score(engine, &batch, &hands)?;
         if let Some(table) = &mut table {
             batch
@@ -99,8 +100,20 @@ pub(crate) fn evaluate(world: &World, recipe: &Recipe, report: &dyn Reporter) ->
         }
         reference.prepare_for(engine, held_out.iter())?;
     }
-    let mut learner = Learner { policy, reference, engine, objective, recipe };
+    let mut learner = Learner {
+        micro_tokens: pack_for_scoring(recipe, engine),
+        policy,
+        reference,
+        engine,
+        objective,
+        recipe,
+    };
     let metrics = learner.evaluate(held_out, || false, report)?;
     learner.reference.iter_mut().try_for_each(|reference| reference.flush(learner.engine))?;
     Ok(metrics.unwrap_or_default())
+}
+
+/// A pass that keeps no activations is small enough without a plan.
+fn pack_for_scoring(recipe: &Recipe, engine: &Engine) -> usize {
+    recipe.train.micro_tokens.0.unwrap_or(usual_pack(engine.compute.device))
 }

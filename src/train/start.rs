@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
+use bytesize::ByteSize;
+
 use super::checkpoint::{self, Manifest, Origin};
 use super::clock::Clock;
 use super::identity::Identity;
@@ -16,13 +18,14 @@ use super::resident::Host;
 use super::resume::Found;
 use super::run::Run;
 use super::schedule::Timetable;
-use super::{Metrics, Outcome, resume, saving};
+use super::sizing::{least_machine, plan_run};
+use super::{Metrics, Outcome, Plan, resume, saving};
 use crate::data::Order;
 use crate::engine::{Engine, Model, Placement, Request, SavedState, export_kind};
 use crate::error::{Result, bad_input};
 use crate::model::{ModelSource, Param};
 use crate::objective::{Objective, objective};
-use crate::recipe::{Method, Precision, Recipe};
+use crate::recipe::{Method, Recipe, word_for};
 use crate::report::Reporter;
 use crate::torch::World;
 
@@ -75,14 +78,27 @@ pub(crate) fn train(
     let (data, train) = (&inputs.corpus, &recipe.train);
     let order = Order::new(data.train.len(), train.batch_size, recipe.data.shuffle.then_some(train.seed));
     let timetable = Timetable::new(recipe, order.steps_in_an_epoch());
+    if host.is_some() && timetable.steps > recipe.serve.max_steps {
+        bad_input!(
+            "this job has {} steps, and the limit is {} (serve.max_steps)",
+            timetable.steps,
+            recipe.serve.max_steps
+        );
+    }
     // On other hardware, `auto` could come to mean another precision than the run has had.
-    let precision =
-        saved.as_ref().filter(|_| train.precision == Precision::Auto).map(|saved| saved.precision);
+    let settled = host
+        .as_ref()
+        .map(|host| host.engine.compute.precision())
+        .or(saved.as_ref().map(|saved| saved.precision));
+    let machine = loaded.map_or_else(|| least_machine(world, recipe), |base| Ok(base.machine))?;
+    let plan = plan_run(recipe, inputs, machine, settled)?;
     let mut own_engine = None;
     let engine = match host {
         Some(host) => host.engine,
-        None => own_engine.insert(engine_for(world, recipe, precision.unwrap_or(train.precision))?),
+        None => own_engine.insert(engine_for(world, recipe, plan.precision)?),
     };
+    engine.recompute = Some(plan.recompute);
+    report.note(&introduction(source, engine, &plan));
     let parameters = source.blueprint.unfrozen().map(Param::len).sum::<usize>() as u64;
     let kind = export_kind(&source.blueprint, recipe.output.dtype, engine.compute.kind);
     let export_bytes =
@@ -93,7 +109,7 @@ pub(crate) fn train(
 
     let policy = load_policy(engine, recipe, inputs, saved.as_ref(), loaded.map(|base| &base.model), report)?;
     let reference = Reference::beside(world, engine, &policy, inputs, recipe, report)?;
-    let learner = Learner { policy, reference, engine, objective, recipe };
+    let learner = Learner { policy, reference, engine, objective, recipe, micro_tokens: plan.micro_tokens };
     let progress = saved.map(|saved| saved.progress).unwrap_or_default();
     let mut record = Record::new(identity, inputs.pins.clone());
     record.evaluation = evaluation;
@@ -147,9 +163,7 @@ fn load_policy(
     report: &dyn Reporter,
 ) -> Result<Model> {
     let source = &inputs.policy()?.source;
-    let placement =
-        &Placement { optimizer_offload: recipe.optimizer.offload, ..Placement::of(&recipe.model) };
-    report.note(&introduction(source, engine));
+    let placement = &Placement::of_policy(recipe);
     let request = Request { source, placement, trains: true, base };
     let mut policy = match saved {
         Some(Manifest { progress, parts, updates, .. }) => {
@@ -161,13 +175,14 @@ fn load_policy(
         }
         None => engine.add(request)?,
     };
+    policy.companions.set_base_fingerprint(&inputs.policy()?.base_fingerprint);
     if let Some(template) = &inputs.corpus.own_template {
         policy.companions.set_chat_template(template.clone());
     }
     Ok(policy)
 }
 
-fn introduction(source: &ModelSource, engine: &Engine) -> String {
+fn introduction(source: &ModelSource, engine: &Engine, plan: &Plan) -> String {
     let (all, trained) = (source.parameters(), source.blueprint.unfrozen().map(Param::len).sum::<usize>());
     let millions = |count: usize| format!("{:.1}M", count as f64 / 1e6);
     let share =
@@ -176,11 +191,16 @@ fn introduction(source: &ModelSource, engine: &Engine) -> String {
         true => "GPU".into(),
         false => format!("{} CPU threads", tch::get_num_threads()),
     };
-    let precision = format!("{:?}", engine.compute.precision()).to_lowercase();
+    let (precision, peak) = (
+        word_for(plan.precision),
+        if plan.machine.is_gpu { plan.peak_device_bytes } else { plan.peak_host_bytes },
+    );
+    let (pack, recomputed) = (plan.micro_tokens, if plan.recompute { ", recomputed" } else { "" });
     format!(
-        "{}: {} parameters{share} in {precision} on {} x {device}",
+        "{}: {} parameters{share} in {precision} on {} x {device}. Packs of {pack} tokens{recomputed}; up to {} a rank",
         source.repo.name(),
         millions(all),
-        engine.group.size
+        engine.group.size,
+        ByteSize(peak)
     )
 }

@@ -44,6 +44,9 @@ fn peft_loads_a_new_adapter_and_the_merged_model_scores_alike() {
     assert_eq!(models["reference"]["shares_base"], true);
     assert_eq!(models["policy"]["trained_parameters"], 3 * (2 * 30 + 3 * (30 + 53)));
 
+    project.run(
+        r#"dpo model.adapter=run/model lora.targets=["q_proj","mlp"] train.last_layers=1 output.dir=on"#,
+    );
     project.run("logprobs --output base.jsonl");
     project.run("logprobs model.adapter=run/model --output adapted.jsonl");
     assert!(
@@ -69,6 +72,12 @@ fn a_quantised_run_merges_into_the_model_that_was_trained() {
     let project = Project::new();
     project.run("sft --ranks 2 lora.rank=4 model.quantize=nf4");
     project.run("logprobs model.quantize=nf4 model.adapter=run/model --output adapted.jsonl");
+    project
+        .start("logprobs model.adapter=run/model --output plain.jsonl")
+        .ends_with(0, &["trained with model.quantize"]);
+    project
+        .start("export run/model --merge --base fixtures/other --output other")
+        .ends_with(0, &["on other weights"]);
     project.run("export run/model --merge --output merged");
     project.run("logprobs model.path=merged --output merged.jsonl");
     assert_close(&sums(&project, "merged.jsonl"), &sums(&project, "adapted.jsonl"), 1e-5);

@@ -11,4 +11,5 @@ mod output;
 mod project;
 mod serve;
 mod server;
+mod sizing;
 mod steps;

@@ -188,6 +188,7 @@ pub struct Running {
 
 pub struct Ended {
     pub stdout: String,
+    pub stderr: String,
 }
 
 impl Running {
@@ -233,7 +234,7 @@ impl Running {
                 "{stderr}"
             );
         }
-        Ended { stdout: fs::read_to_string(&self.streams[0]).unwrap() }
+        Ended { stdout: fs::read_to_string(&self.streams[0]).unwrap(), stderr }
     }
 }
 

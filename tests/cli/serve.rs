@@ -12,7 +12,7 @@ use crate::server::*;
 const KEY: &str = "a-key-for-the-tests";
 
 fn endless() -> serde_json::Value {
-    json!({ "train.max_steps": 100_000 })
+    json!({ "train.max_steps": 20_000 })
 }
 
 #[test]
@@ -85,7 +85,8 @@ fn jobs_survive_a_kill_and_a_stop_and_the_running_one_resumes() {
     drop(server);
 
     // A change to the server's recipe is for later jobs only.
-    let server = Server::start(&project, &format!("{options} optimizer.lr=0.5 lora.rank=2"));
+    let server =
+        Server::start(&project, &format!("{options} optimizer.lr=0.5 lora.rank=2 data.template=none"));
     project.wait_for_steps(&run_of(&running), 20);
     signal(server.process.id(), Signal::TERM);
     server.process.ends_with(0, &[]);
@@ -121,6 +122,7 @@ fn a_job_whose_losses_are_not_finite_fails_alone() {
     let reason =
         server.ends_as(&server.submit("supervised", &poison, endless()), "failed")["error"].to_string();
     assert!(reason.contains("not finite"), "{reason}");
+    server.ends_as(&server.submit("supervised", &poison, json!({ "train.max_steps": 2 })), "failed");
     server.ends_as(&server.submit("supervised", &server.upload_pairs(), json!({})), "succeeded");
     assert!(!server.process.stderr().contains("ranks again"));
 }
@@ -129,7 +131,11 @@ fn a_job_whose_losses_are_not_finite_fails_alone() {
 fn limits_and_paths_are_refused_at_once() {
     let project = Project::new();
     project.refuses("serve --listen 0.0.0.0:0", &["ZRL_API_KEY"]);
-    let server = Server::start(&project, "serve.max_upload=12KB serve.max_stored=20KB serve.max_queue=1");
+    project.refuses("serve --listen 127.0.0.1:0 reference.adapter=", &["[reference]"]);
+    let server = Server::start(
+        &project,
+        "serve.max_upload=12KB serve.max_stored=22KB serve.max_queue=1 serve.max_steps=20000",
+    );
     project.refuses("serve --listen 127.0.0.1:0", &["another server"]);
     assert_refused(server.try_upload("large.csv", &[b'a'; 13_000]), 413, "serve.max_upload");
     let file = server.upload_pairs();
@@ -145,6 +151,7 @@ fn limits_and_paths_are_refused_at_once() {
         (json!({ "lora.rank": "many" }), "lora.rank"),
         (json!({ "data.train": "recipe.toml" }), "cannot set data.train"),
         (json!({ "output": { "dir": "elsewhere" } }), "cannot set output.dir"),
+        (json!({ format!("lora{}", ".a".repeat(30_000)): 1 }), "cannot set"),
         (json!({ "data.eval": "recipe.toml" }), "fraction"),
         (json!({ "data.template": "recipe.toml" }), "data.template"),
     ];
@@ -163,7 +170,43 @@ fn limits_and_paths_are_refused_at_once() {
         assert_refused(server.send("GET", "/v1/files", &[header], &[]), 403, "localhost");
     }
 
+    let long = server.submit(
+        "dpo",
+        &id(server
+            .try_upload("long.csv", format!("prompt,chosen,rejected\n{}", "a,b,c\n".repeat(999)).as_bytes())),
+        json!({ "train.batch_size": 1, "train.epochs": 21 }),
+    );
+    assert!(server.ends_as(&long, "failed")["error"].to_string().contains("serve.max_steps"));
     project.wait_for_steps(&run_of(&server.submit("dpo", &file, endless())), 1);
     server.submit("dpo", &file, json!({}));
     assert_refused(server.try_submit("dpo", &file, json!({})), 429, "serve.max_queue");
+}
+
+#[test]
+fn idle_connections_leave_a_job_its_file_descriptors() {
+    let project = Project::new();
+    let line =
+        format!("ulimit -n 128; exec {ZRL} serve recipe.toml --listen 127.0.0.1:0 --set train.save_every=2");
+    let server = Server::of(project.program("sh").args(["-c", &line]));
+    let job = server.submit("dpo", &server.upload_pairs(), json!({ "train.max_steps": 60 }));
+    let idle: Vec<_> =
+        (0..130).map(|_| std::net::TcpStream::connect(&server.url["http://".len()..]).unwrap()).collect();
+    wait_until(|| server.process.stderr().matches(&job).count() == 2);
+    drop(idle);
+    server.ends_as(&job, "succeeded");
+}
+
+#[test]
+fn a_job_that_does_not_fit_is_refused_and_a_smaller_one_runs() {
+    let project = Project::new();
+    project.copy("fixtures/deep", "tied");
+    let planned = project.run("plan --json model.path=tied lora.rank=8 data.max_length=64 train.recompute=true train.micro_tokens=128").stdout;
+    let memory = &serde_json::from_str::<serde_json::Value>(&planned).unwrap()["peak_host_bytes"];
+    let server =
+        Server::start(&project, &format!("model.path=tied data.max_length=64 train.memory={memory}"));
+    let file = server.upload_pairs();
+    let large = server.submit("dpo", &file, json!({ "lora.rank": 256 }));
+    assert!(server.ends_as(&large, "failed")["error"].to_string().contains("does not fit"));
+    server
+        .ends_as(&server.submit("dpo", &file, json!({ "lora.rank": 8, "train.max_steps": 1 })), "succeeded");
 }

@@ -24,6 +24,10 @@ pub(crate) struct Tokenizer {
 }
 
 impl Tokenizer {
+    pub fn default_template(&self) -> Option<&str> {
+        self.templates.get("default").map(String::as_str)
+    }
+
     pub fn load(repo: &Repo, report: &dyn Reporter) -> Result<Self> {
         let optional = |name| repo.find(name, report)?.map_or(Ok(Value::Null), |path| read_json(&path));
         let (config, older_names) =

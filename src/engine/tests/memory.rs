@@ -45,9 +45,50 @@ fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
             let (resting, peak) =
                 (live_tensor_bytes() - share - persistent, take_peak_tensor_bytes() - share - persistent);
             let activations =
-                if recompute { 0 } else { pack.tokens.len() * 2 * deep.blueprint.activations_per_token };
+                if recompute { 0 } else { deep.blueprint.kept_bytes(engine.compute, pack.tokens.len()) };
             assert!(peak < slots + activations, "{peak} bytes at the peak, and slots of {slots}");
             assert!(resting < slots / 2, "{resting} bytes between passes");
         }
+    });
+}
+
+#[test]
+fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and_moves() {
+    on_ranks(&[1, 3], |world, _| {
+        let (deep, mut engine) = (source("deep"), engine(world, Precision::Bf16, true));
+        let mut pack = Pack::new();
+        pack.push(&[5, 6], &[7]).unwrap();
+        let scenario = Scenario {
+            compute: engine.compute,
+            ranks: world.size(),
+            tokens: 2,
+            longest: 2,
+            recompute: true,
+            offload_activations: Offload::None,
+        };
+        let held =
+            [(Offload::None, Offload::None), (Offload::None, Offload::Disk), (Offload::Disk, Offload::Disk)]
+                .map(|(offload, optimizer_offload)| {
+                    let placement = Placement { offload, optimizer_offload, ..sharded(128, 0) };
+                    let plan =
+                        ModelPlan::new(&deep.blueprint, &placement, Some(tch::Kind::Float), false, scenario);
+                    let before = live_tensor_bytes();
+                    let mut model = engine.add_trainable(&deep, &placement).unwrap();
+                    let held = live_tensor_bytes().saturating_sub(before);
+                    assert!(
+                        held.abs_diff((plan.resting().host_bytes - plan.persistent.host_bytes) as usize)
+                            < 50_000
+                    );
+                    engine.forward_backward(&mut model, &pack, loss).unwrap();
+                    assert_eq!(
+                        model.counters().gathered_bytes,
+                        plan.in_a_pass.gathered_bytes + plan.in_a_step.gathered_bytes
+                    );
+                    // Gloo lets go of the last buffers only with later work.
+                    drop(model);
+                    (0..8).for_each(|_| drop(engine.group.any([false])));
+                    held
+                });
+        assert!(held[1] < held[0] * 34 / 100 && held[2] < held[0] / 100, "{held:?}");
     });
 }

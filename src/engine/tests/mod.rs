@@ -36,6 +36,7 @@ fn engine(world: &World, precision: Precision, recompute: bool) -> Engine {
             device: DeviceChoice::Cpu,
             precision,
             recompute: Some(recompute),
+            offload_dir: std::env::temp_dir(),
             ..EngineOptions::default()
         },
     )

@@ -35,9 +35,15 @@ fn every_switch_gives_the_gradients_of_transformers() {
     on_ranks(&[1, 2, 3], |world, _| {
         for (name, recompute) in [("tied", false), ("tied", true), ("untied", false), ("untied", true)] {
             let (mut engine, all) = (engine(world, Precision::Fp32, recompute), sequences(name));
-            for placement in
-                [sharded(0, 0), sharded(100, 0), sharded(100, 90_000), sharded(1 << 30, 0), replicated()]
-            {
+            for placement in [
+                sharded(0, 0),
+                sharded(100, 0),
+                sharded(100, 90_000),
+                sharded(1 << 30, 0),
+                replicated(),
+                Placement { offload: Offload::Disk, ..sharded(100, 0) },
+                Placement { offload: Offload::Disk, ..replicated() },
+            ] {
                 // One pack shares every common start. Packs of one share none, and leave ranks idle.
                 for in_a_pass in [all.len(), 1] {
                     let mut model = engine.add_trainable(&source(name), &placement).unwrap();

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::{Answer, Shared, blocking, files, parse};
 use crate::error::{AtPath, Error};
 use crate::serve::job::Status;
-use crate::serve::ledger::Scoring;
+use crate::serve::ledger::{Ledger, Scoring};
 use crate::serve::refusal::Refusal;
 use crate::serve::worker::{ROWS, SCORES};
 use crate::storage::{names_in, read_text};
@@ -34,21 +34,21 @@ pub(super) async fn list(State(ledger): Shared) -> Answer {
     .await
 }
 
-/// A tar archive of the folder that PEFT loads.
 pub(super) async fn download(State(ledger): Shared, Path(id): Path<String>) -> Result<Response, Refusal> {
-    blocking(ledger, move |ledger| {
-        let job =
-            ledger.adapter_of(&id)?.ok_or_else(|| Refusal::invalid("that is the base, and no adapter"))?;
-        let (folder, scratch) = (ledger.folder.adapter(&job), ledger.folder.scratch()?);
-        let mut archive = tar::Builder::new(tempfile::tempfile_in(&scratch).writing(scratch.path())?);
-        archive.mode(tar::HeaderMode::Deterministic);
-        for name in names_in(&folder)? {
-            archive.append_path_with_name(folder.join(&name), &name).writing(scratch.path())?;
-        }
-        let file = archive.into_inner().and_then(|mut file| file.rewind().map(|()| file));
-        files::sent(file.writing(scratch.path())?, "application/x-tar")
-    })
-    .await
+    blocking(ledger, move |ledger| files::sent(archive(ledger, &id)?, "application/x-tar")).await
+}
+
+/// A tar archive of the folder that PEFT loads, in a file that has no name.
+pub(super) fn archive(ledger: &Ledger, adapter: &str) -> Result<fs::File, Refusal> {
+    let job =
+        ledger.adapter_of(adapter)?.ok_or_else(|| Refusal::invalid("that is the base, and no adapter"))?;
+    let (folder, scratch) = (ledger.folder.adapter(&job.id), ledger.folder.scratch()?);
+    let mut archive = tar::Builder::new(tempfile::tempfile_in(&scratch).writing(scratch.path())?);
+    archive.mode(tar::HeaderMode::Deterministic);
+    for name in names_in(&folder)? {
+        archive.append_path_with_name(folder.join(&name), &name).writing(scratch.path())?;
+    }
+    Ok(archive.into_inner().and_then(|mut file| file.rewind().map(|()| file)).writing(scratch.path())?)
 }
 
 #[derive(Deserialize)]
@@ -70,9 +70,8 @@ pub(super) async fn logprobs(State(ledger): Shared, body: Result<Bytes, BytesRej
         let (path, lines) =
             (scratch.path().join(ROWS), rows.into_iter().map(|row| format!("{}\n", Value::from(row))));
         fs::write(&path, lines.collect::<String>()).writing(&path)?;
-        ledger
-            .add_scoring(Scoring { scratch, adapter, reply })
-            .map(|()| (model, path.to_string_lossy().into_owned()))
+        ledger.add_scoring(Scoring { scratch, adapter, reply });
+        Ok((model, path.to_string_lossy().into_owned()))
     });
     let (model, rows_path) = queued.await?;
     let scored = scored.await.unwrap_or_else(|_| Err(Error::Failure("the server is stopping".into())));

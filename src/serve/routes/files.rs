@@ -1,19 +1,17 @@
 //! `/v1/files`
 
 use std::path::Path as FilePath;
-use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Json;
 use axum::body::Body;
 use axum::extract::multipart::{Field, MultipartError, MultipartRejection};
 use axum::extract::{Multipart, Path, State};
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json};
 use bytesize::ByteSize;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
-use tokio::sync::Semaphore;
 use tokio_util::io::ReaderStream;
 
 use super::{Answer, LONGEST_PAGE, PageQuery, Shared, adapters, blocking, page};
@@ -25,14 +23,12 @@ use crate::storage::StagedDir;
 
 /// Room for a form's boundaries and its other fields.
 pub(super) const FORM_OVERHEAD: u64 = 16 << 10;
-pub(super) const UPLOADS_AT_ONCE: usize = 8;
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 /// The reader goes by these where the content leaves a doubt.
 const EXTENSIONS: [&str; 8] = ["csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "feather"];
 
 pub(super) async fn upload(
     State(ledger): Shared,
-    Extension(uploads): Extension<Arc<Semaphore>>,
     headers: HeaderMap,
     form: Result<Multipart, MultipartRejection>,
 ) -> Answer {
@@ -43,9 +39,6 @@ pub(super) async fn upload(
     require_within(at_least, limit)?;
     let mut form =
         form.map_err(|_| Refusal::invalid("send a multipart form with the fields `file` and `purpose`"))?;
-    let _turn = uploads
-        .try_acquire()
-        .map_err(|_| Refusal::busy(format!("{UPLOADS_AT_ONCE} uploads are under way already")))?;
     let id = new_id("file")?;
     let target = ledger.folder.file(&id);
     let staged = blocking(ledger.clone(), move |ledger| {
@@ -118,7 +111,14 @@ pub(super) async fn list(State(ledger): Shared, query: PageQuery) -> Answer {
 }
 
 pub(super) async fn retrieve(State(ledger): Shared, Path(id): Path<String>) -> Answer {
-    blocking(ledger, move |ledger| Ok(Json(ledger.books().upload(&id)?.view()))).await
+    blocking(ledger, move |ledger| match job_of_result(&id) {
+        Some(job) => {
+            let bytes = adapters::archive(ledger, job)?.metadata().map_or(0, |facts| facts.len());
+            Ok(Json(ledger.books().job(job)?.view_of_result(bytes)))
+        }
+        None => Ok(Json(ledger.books().upload(&id)?.view())),
+    })
+    .await
 }
 
 pub(super) async fn delete(State(ledger): Shared, Path(id): Path<String>) -> Answer {
@@ -130,7 +130,7 @@ pub(super) async fn delete(State(ledger): Shared, Path(id): Path<String>) -> Ans
 }
 
 pub(super) async fn content(State(ledger): Shared, Path(id): Path<String>) -> Result<Response, Refusal> {
-    if let Some(job) = id.strip_prefix(RESULT_PREFIX).filter(|rest| rest.starts_with("ftjob-")) {
+    if let Some(job) = job_of_result(&id) {
         return adapters::download(State(ledger), Path(job.into())).await;
     }
     blocking(ledger, move |ledger| {
@@ -138,6 +138,10 @@ pub(super) async fn content(State(ledger): Shared, Path(id): Path<String>) -> Re
         sent(std::fs::File::open(&path).reading(&path)?, "application/octet-stream")
     })
     .await
+}
+
+fn job_of_result(file: &str) -> Option<&str> {
+    file.strip_prefix(RESULT_PREFIX).filter(|rest| rest.starts_with("ftjob-"))
 }
 
 /// The rest of an open file, as the body of a response.

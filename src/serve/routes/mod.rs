@@ -1,6 +1,7 @@
 //! The HTTP routes, and what they all share.
 
 mod adapters;
+mod connections;
 mod files;
 mod jobs;
 
@@ -14,7 +15,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Extension, Json, Router};
+use axum::{Json, Router};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -28,6 +29,8 @@ use crate::error::{Error, Result};
 
 const LONGEST_JOB_REQUEST: usize = 64 << 10;
 const LONGEST_SCORING_REQUEST: usize = 8 << 20;
+const UPLOADS_AT_ONCE: usize = 8;
+const SCORINGS_AT_ONCE: usize = 16;
 const LONGEST_PAGE: usize = 10_000;
 
 type Shared = State<Arc<Ledger>>;
@@ -40,16 +43,16 @@ pub(super) fn start(ledger: Arc<Ledger>, door: Door, listener: TcpListener) -> R
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failure)?;
     let listener =
         runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(failure)?;
-    std::thread::spawn(move || runtime.block_on(axum::serve(listener, router(ledger, door)).into_future()));
+    std::thread::spawn(move || {
+        runtime.block_on(axum::serve(connections::Bounded::new(listener), router(ledger, door)).into_future())
+    });
     Ok(address)
 }
 
 fn router(ledger: Arc<Ledger>, door: Door) -> Router {
     let longest_upload = ledger.recipe.serve.max_upload.0.saturating_add(files::FORM_OVERHEAD) as usize;
-    let upload = post(files::upload).layer((
-        DefaultBodyLimit::max(longest_upload),
-        Extension(Arc::new(Semaphore::new(files::UPLOADS_AT_ONCE))),
-    ));
+    let at_once = |most| from_fn_with_state((most, Arc::new(Semaphore::new(most))), take_turn);
+    let upload = post(files::upload).layer((DefaultBodyLimit::max(longest_upload), at_once(UPLOADS_AT_ONCE)));
     Router::new()
         .route("/v1/files", upload.get(files::list))
         .route("/v1/files/{id}", get(files::retrieve).delete(files::delete))
@@ -63,7 +66,11 @@ fn router(ledger: Arc<Ledger>, door: Door) -> Router {
         .route("/v1/fine_tuning/jobs/{id}/cancel", post(jobs::cancel))
         .route("/v1/models", get(adapters::list))
         .route("/v1/adapters/{id}", get(adapters::download))
-        .route("/v1/logprobs", post(adapters::logprobs).layer(DefaultBodyLimit::max(LONGEST_SCORING_REQUEST)))
+        .route(
+            "/v1/logprobs",
+            post(adapters::logprobs)
+                .layer((DefaultBodyLimit::max(LONGEST_SCORING_REQUEST), at_once(SCORINGS_AT_ONCE))),
+        )
         .fallback(no_route)
         .method_not_allowed_fallback(no_route)
         .layer(from_fn_with_state(door, guard))
@@ -73,6 +80,18 @@ fn router(ledger: Arc<Ledger>, door: Door) -> Router {
 
 async fn guard(State(door): State<Door>, request: Request, next: Next) -> Result<Response, Refusal> {
     door.admit(request.headers())?;
+    Ok(next.run(request).await)
+}
+
+/// Refuses before the body is read.
+async fn take_turn(
+    State((most, turns)): State<(usize, Arc<Semaphore>)>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Refusal> {
+    let _turn = turns
+        .try_acquire()
+        .map_err(|_| Refusal::busy(format!("{most} such requests are under way already")))?;
     Ok(next.run(request).await)
 }
 

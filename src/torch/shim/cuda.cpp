@@ -1,6 +1,6 @@
 #include "cuda.h"
 
-#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/Context.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 
@@ -15,13 +15,10 @@ c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store
   return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
 }
 
-extern "C" char* zrl_cuda_select(int device, uint64_t* memory, int* major) {
+extern "C" char* zrl_cuda_select(int device) {
   return guarded([&] {
-    const auto index = static_cast<c10::DeviceIndex>(device);
-    c10::cuda::set_device(index);
-    const auto* properties = at::cuda::getDeviceProperties(index);
-    *memory = properties->totalGlobalMem;
-    *major = properties->major;
+    at::globalContext().lazyInitDevice(at::kCUDA);
+    c10::cuda::set_device(static_cast<c10::DeviceIndex>(device), /*force=*/true);
   });
 }
 

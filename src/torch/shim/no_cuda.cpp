@@ -8,6 +8,6 @@ c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store
   throw std::runtime_error(kNoCuda);
 }
 
-extern "C" char* zrl_cuda_select(int, uint64_t*, int*) { return strdup(kNoCuda); }
+extern "C" char* zrl_cuda_select(int) { return strdup(kNoCuda); }
 
 extern "C" char* zrl_cuda_peak_bytes(int, uint64_t*) { return strdup(kNoCuda); }

@@ -1,0 +1,53 @@
+"""What the measuring scripts share: starting zrl, and reading what it wrote."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+ZRL = "target/release/zrl"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Keys = dict[str, Any]
+
+
+def zrl_command(zrl: str, command: str, keys: Keys, *options: str) -> list[str]:
+    """With an empty recipe, and every key set on the command line."""
+    text = {key: json.dumps(value) if isinstance(value, bool) else value for key, value in keys.items()}
+    return [zrl, command, os.devnull, *options, *(f"--set={key}={value}" for key, value in text.items())]
+
+
+def output_of(command: list[str]) -> str:
+    ended = subprocess.run(command, capture_output=True, text=True)
+    if ended.returncode:
+        raise SystemExit(f"{' '.join(command)}\n{ended.stdout}{ended.stderr}")
+    return ended.stdout
+
+
+def steps_of(run: Path) -> list[dict[str, Any]]:
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if "seconds" in line]
+
+
+def peak_bytes(run: Path, kind: str = "host_bytes") -> int:
+    """Of the rank that took most."""
+    return max(rank[kind] for rank in json.loads((run / "run.json").read_text())["peak_memory"])
+
+
+def write_llama_config(
+    folder: Path, width: int, mlp_width: int, layers: int, heads: int, vocabulary: int
+) -> Path:
+    """A model with no weights, for `model.init = "random"`. Four query heads share a key head."""
+    config = dict(
+        model_type="llama",
+        hidden_size=width,
+        intermediate_size=mlp_width,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
+        vocab_size=vocabulary,
+        tie_word_embeddings=False,
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder

@@ -1,0 +1,130 @@
+//! The engine's check of itself: its kernels, its update, its copies and its collectives.
+
+use tch::{Device, Kind, Tensor};
+
+use super::Engine;
+use super::shelf::Shelves;
+use crate::error::{Error, Result};
+use crate::ops::check::{Finding, check_kernels, relative_error};
+use crate::ops::random;
+use crate::recipe::Offload;
+use crate::torch::{AdamStep, Copy, fused_adamw, synchronize};
+
+const ELEMENTS: usize = 100_008;
+
+impl Engine {
+    /// Collective. For each thing that is checked, the worst finding of any rank.
+    pub(crate) fn check_itself(&self, thorough: bool) -> Result<Vec<Finding>> {
+        let mut own = check_kernels(self.compute, thorough);
+        own.push(Finding::new("AdamW", self.check_update(), 1e-5));
+        own.push(Finding::new("copies to and from the host", self.check_copies(), 0.0));
+        if self.group.size > 1 {
+            own.extend(self.check_collectives()?);
+        }
+        let all = self.group.exchange(&own)?;
+        let badness = |finding: &&Finding| finding.error.unwrap_or(f64::INFINITY);
+        let worst = |index| {
+            all.iter()
+                .filter_map(|findings| findings.get(index))
+                .max_by(|one, other| badness(one).total_cmp(&badness(other)))
+        };
+        Ok((0..own.len()).filter_map(worst).cloned().collect())
+    }
+
+    /// Training on a kernel that is wrong would waste the run without a sign.
+    pub(super) fn require_sound_kernels(&self) -> Result<()> {
+        refuse_mismatch(&self.check_itself(false)?)
+    }
+
+    fn check_update(&self) -> Result<f64> {
+        let draw = |key| random::normal(key, 0..ELEMENTS, 1.0);
+        let [weights, gradient, first, second] = [draw(0)?, draw(1)?, draw(2)?, draw(3)?.f_abs()?];
+        let adam = AdamStep {
+            step: 3,
+            lr: 0.1,
+            betas: [0.8, 0.9],
+            epsilon: 1e-2,
+            weight_decay: 0.5,
+            gradient_divisor: 2.0,
+        };
+        let copy = |values: &Tensor| values.f_mul_scalar(1.0)?.f_to_device(self.compute.device);
+        let ours = [[copy(&weights)?, copy(&gradient)?, copy(&first)?, copy(&second)?]];
+        fused_adamw(&ours, &adam)?;
+
+        let gradient = gradient.f_div_scalar(adam.gradient_divisor)?;
+        let first = first.f_lerp(&gradient, 1.0 - adam.betas[0])?;
+        let second = second.f_lerp(&gradient.f_square()?, 1.0 - adam.betas[1])?;
+        let [first_bias, second_bias] = adam.betas.map(|beta| 1.0 - beta.powi(adam.step as i32));
+        let change = first.f_div(&second.f_div_scalar(second_bias)?.f_sqrt()?.f_add_scalar(adam.epsilon)?)?;
+        let weights = weights
+            .f_mul_scalar(1.0 - adam.lr * adam.weight_decay)?
+            .f_sub(&change.f_mul_scalar(adam.lr / first_bias)?)?;
+        [(0, weights), (2, first), (3, second)]
+            .iter()
+            .try_fold(0.0, |sum, (index, theirs)| Ok(sum + relative_error(&ours[0][*index], theirs)?))
+    }
+
+    /// As an offloaded gradient goes there and back in several passes, with no wait on the host between them.
+    fn check_copies(&self) -> Result<f64> {
+        let (device, elements, rounds) = (self.compute.device, 40 * ELEMENTS, 5);
+        let shelf =
+            Shelves::new(device, &self.offload_dir).zeros(elements, Kind::Float, Offload::Cpu, true)?;
+        for _ in 0..rounds {
+            shelf.store(&shelf.fetch(device)?.wait()?.f_add_scalar(1.0)?)?.map(Copy::wait).transpose()?;
+        }
+        synchronize(device)?;
+        relative_error(&shelf.read(0..elements)?, &Tensor::f_full([1], rounds, (Kind::Float, Device::Cpu))?)
+    }
+
+    fn check_collectives(&self) -> Result<[Finding; 3]> {
+        let (group, device) = (&self.group, self.compute.device);
+        // Whole numbers below 256, which every type holds and fp32 sums exactly.
+        let of_rank =
+            |rank: usize, len: usize| Ok(random::uniform(rank as u64, 0..len, 100.0)?.f_abs()?.f_floor()?);
+        let all = |len| (0..group.size).map(|rank| of_rank(rank, len)).collect::<Result<Vec<Tensor>>>();
+        let mut gathering = 0.0;
+        for kind in [Kind::Float, Kind::BFloat16, Kind::Uint8] {
+            let own = of_rank(group.rank, ELEMENTS)?.f_to_kind(kind)?.f_to_device(device)?;
+            gathering +=
+                relative_error(&group.all_gather(&own)?.wait()?, &Tensor::f_cat(&all(ELEMENTS)?, 0)?)?;
+        }
+        let len = ELEMENTS.next_multiple_of(group.size);
+        let (own, sum) = (
+            of_rank(group.rank, len)?.f_to_device(device)?,
+            Tensor::f_stack(&all(len)?, 0)?.f_sum_dim_intlist(0, false, None)?,
+        );
+        let shard = sum.f_view([group.size as i64, -1])?.f_select(0, group.rank as i64)?;
+        Ok([
+            Finding::new("all-gather", Ok(gathering), 0.0),
+            Finding::new("reduce-scatter", relative_error(&group.reduce_scatter(&own)?.wait()?, &shard), 0.0),
+            Finding::new("all-reduce", relative_error(&group.all_reduce(&own)?.wait()?, &sum), 0.0),
+        ])
+    }
+}
+
+fn refuse_mismatch(findings: &[Finding]) -> Result<()> {
+    match findings.iter().find(|finding| !finding.is_good()) {
+        Some(finding) => Err(Error::Failure(format!(
+            "this device fails the check of {}: {}. Nothing was trained; `zrl doctor` shows all checks",
+            finding.name,
+            finding.describe()
+        ))),
+        None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mismatch_or_a_kernel_that_fails_stops_the_run() {
+        let good = Finding::new("norm", Ok(1e-6), 1e-4);
+        assert!(refuse_mismatch(std::slice::from_ref(&good)).is_ok());
+        for error in [Ok(1e-3), Ok(f64::NAN), Err(Error::Failure("no kernel image".into()))] {
+            let refusal =
+                refuse_mismatch(&[good.clone(), Finding::new("attention", error, 1e-4)]).unwrap_err();
+            assert!(refusal.to_string().contains("attention"));
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! Attention on a GPU: each segment's keys are gathered behind its ancestors', for one call of the flash kernel.
+
+use std::ops::Range;
+
+use tch::{Kind, Tensor};
+
+use super::{Compute, Graph, Heads, Value};
+use crate::data::{Pack, Segment};
+use crate::error::Result;
+use crate::torch::{FlashAttention, upload};
+
+/// The backward kernel takes wider heads only on some GPUs.
+const WIDEST_HEAD: i64 = 192;
+
+pub(super) fn suits(compute: Compute, heads: Heads) -> bool {
+    let is_bf16 = compute.product_kind == Kind::BFloat16;
+    compute.fuses_on_gpu() && is_bf16 && heads.width % 8 == 0 && heads.width <= WIDEST_HEAD
+}
+
+impl Graph<'_> {
+    pub(super) fn attend_with_flash(
+        &mut self,
+        [query, key, value]: [&Value; 3],
+        heads: Heads,
+        pack: &Pack,
+    ) -> Result<Value> {
+        let rows = self.compute.indices(pack.keys.iter().copied())?;
+        let (key, value) = (self.select_rows(key, rows.shallow_clone())?, self.select_rows(value, rows)?);
+        let by_head = |flat: &Tensor| flat.f_contiguous()?.f_unflatten(1, [-1, heads.width]);
+        let (queries, keys) =
+            (Sequences::of(pack, |segment| &segment.tokens), Sequences::of(pack, |segment| &segment.keys));
+        let starts = |sequences: &Sequences| upload(&sequences.starts, self.compute.device);
+        let inputs = [
+            by_head(&query.tensor)?,
+            by_head(&key.tensor)?,
+            by_head(&value.tensor)?,
+            starts(&queries)?,
+            starts(&keys)?,
+        ];
+        let flash = FlashAttention::forward(inputs, queries.longest, keys.longest)?;
+        Ok(self.record(flash.output().f_flatten(1, 2)?, &[query, &key, &value], move |gradient, _| {
+            let of_output = gradient.f_contiguous()?.f_unflatten(1, [-1, heads.width])?;
+            flash.backward(&of_output)?.iter().map(|gradient| Ok(gradient.f_flatten(1, 2)?)).collect()
+        }))
+    }
+}
+
+struct Sequences {
+    /// With the end of the last.
+    starts: Vec<i32>,
+    longest: usize,
+}
+
+impl Sequences {
+    /// A pack's segments follow each other without a gap, in their tokens and in their keys.
+    fn of(pack: &Pack, part: fn(&Segment) -> &Range<usize>) -> Self {
+        let parts = || pack.segments.iter().map(part);
+        let starts = [0].into_iter().chain(parts().map(|part| part.end as i32)).collect();
+        Self { starts, longest: parts().map(Range::len).max().unwrap_or(0) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mask_aligned_at_the_end_shows_each_query_its_own_sequence_so_far() {
+        let mut pack = Pack::new();
+        let sequences: [&[u32]; 4] = [&[1, 2, 3, 4, 0], &[1, 2, 5, 6, 7, 0], &[8, 0], &[1, 2, 5, 9, 0]];
+        sequences.iter().for_each(|tokens| pack.push(&tokens[..1], &tokens[1..]).unwrap());
+        let (queries, keys) =
+            (Sequences::of(&pack, |segment| &segment.tokens), Sequences::of(&pack, |segment| &segment.keys));
+        assert_eq!((&queries.starts[..], queries.longest, keys.longest), (&[0, 4, 7, 8, 9][..], 4, 5));
+        for (index, tokens) in sequences.iter().enumerate() {
+            let rows = &pack.keys[keys.starts[index] as usize..keys.starts[index + 1] as usize];
+            assert!(rows.iter().map(|&row| &pack.tokens[row as usize]).eq(&tokens[..tokens.len() - 1]));
+            let own: Vec<_> = (queries.starts[index] as u32..queries.starts[index + 1] as u32).collect();
+            assert!(rows.ends_with(&own));
+        }
+    }
+}

@@ -1,0 +1,45 @@
+// libtorch's fused CUDA kernels that tch does not bind. Each writes new tensors, which the caller owns, to `out`.
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_flash_attention_backward.h>
+#include <ATen/ops/_flash_attention_forward.h>
+#include <ATen/ops/_fused_rms_norm_backward.h>
+
+#include "boundary.h"
+
+using Inputs = const at::Tensor* const*;
+
+template <class Tuple>
+static void hand_over(const Tuple& tensors, at::Tensor** out) {
+  std::apply([&](const auto&... tensor) { ((*out++ = new at::Tensor(tensor)), ...); }, tensors);
+}
+
+extern "C" {
+
+// From query, key, value and the two lists of starts to the output, the log-sum-exp and two states for the backward.
+char* zrl_flash_forward(Inputs in, int64_t most_queries, int64_t most_keys, at::Tensor** out) {
+  return guarded([&] {
+    const auto [output, log_sum, state, unused, mask] =
+        at::_flash_attention_forward(*in[0], *in[1], *in[2], *in[3], *in[4], most_queries, most_keys,
+                                     /*dropout_p=*/0.0, /*is_causal=*/true, /*return_debug_mask=*/false);
+    hand_over(std::tie(output, log_sum, state, unused), out);
+  });
+}
+
+// From the forward's five inputs, its four outputs and the output's gradient to those of query, key and value.
+char* zrl_flash_backward(Inputs in, int64_t most_queries, int64_t most_keys, at::Tensor** out) {
+  return guarded([&] {
+    hand_over(at::_flash_attention_backward(*in[9], *in[0], *in[1], *in[2], *in[5], *in[6], *in[3], *in[4],
+                                            most_queries, most_keys, /*dropout_p=*/0.0, /*is_causal=*/true, *in[7],
+                                            *in[8]),
+              out);
+  });
+}
+
+// From the output's gradient, the input, each row's scale and the gain to the gradients of input and gain.
+char* zrl_rms_norm_backward(Inputs in, at::Tensor** out) {
+  return guarded([&] {
+    hand_over(at::_fused_rms_norm_backward(*in[0], *in[1], {in[1]->size(-1)}, *in[2], *in[3], {true, true}), out);
+  });
+}
+
+}  // extern "C"

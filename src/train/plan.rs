@@ -1,0 +1,220 @@
+//! Whether a run fits its machine, and the fastest of its "auto" settings with which it does.
+
+use serde::{Deserialize, Serialize};
+use tch::Device;
+
+use super::reference::can_share_base;
+use crate::engine::{Amounts, ModelPlan, Moved, Placement, Scenario, export_kind};
+use crate::model::ModelSource;
+use crate::ops::Compute;
+use crate::recipe::{Offload, Precision, Recipe};
+use crate::torch::Hardware;
+
+/// Tokens in a pack: enough for matrix products to run at full speed, and on GPUs to hide the gathers.
+const PACK_ON_CPU: usize = 2048;
+const PACK_ON_GPU: usize = 8192;
+/// Halving a pack costs less than recomputing, up to this many times.
+const HALVINGS_BEFORE_RECOMPUTING: u32 = 2;
+const MOST_HALVINGS: u32 = 4;
+
+/// libtorch, the tokenizer and the threads' stacks, as measured on a CPU.
+const RUNTIME_ON_CPU: u64 = 560 << 20;
+/// Allowances for CUDA's context, cuBLAS and NCCL. They have not been measured.
+const RUNTIME_ON_GPU: u64 = 1536 << 20;
+const RUNTIME_BESIDE_GPU: u64 = 3 << 30;
+/// The share of short-lived tensors' memory that an allocator loses between them.
+const GAPS_ON_CPU: f64 = 0.1;
+const GAPS_ON_GPU: f64 = 0.25;
+
+pub(super) fn usual_pack(device: Device) -> usize {
+    if device.is_cuda() { PACK_ON_GPU } else { PACK_ON_CPU }
+}
+
+/// What each rank has. An amount that is absent is not judged.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Machine {
+    pub ranks: usize,
+    pub is_gpu: bool,
+    pub fast_bf16: bool,
+    pub device_bytes: Option<u64>,
+    pub host_bytes: Option<u64>,
+    pub disk_bytes: Option<u64>,
+}
+
+/// The models and rows of a run.
+#[derive(Clone, Copy)]
+pub(super) struct Workload<'run> {
+    pub policy: &'run ModelSource,
+    /// With whether it has the policy's base.
+    pub reference: Option<(&'run ModelSource, bool)>,
+    /// Tokens in the largest example, all of its answers included.
+    pub largest_example: usize,
+    /// Set when it can no longer be chosen.
+    pub precision: Option<Precision>,
+}
+
+#[derive(Clone, Serialize)]
+pub(crate) struct Plan {
+    pub fits: bool,
+    pub peak_device_bytes: u64,
+    pub peak_host_bytes: u64,
+    pub peak_disk_bytes: u64,
+    pub machine: Machine,
+    pub precision: Precision,
+    pub recompute: bool,
+    pub micro_tokens: usize,
+    /// For each model, in a step whose examples are all as large as they may be.
+    pub passes: u64,
+    pub models: Models,
+    pub runtime: Amounts,
+    pub traffic: Moved,
+    /// Each is a list of arguments that would make it fit, the cheapest first.
+    pub changes: Vec<String>,
+}
+
+#[derive(Clone, Serialize)]
+pub(crate) struct Models {
+    pub policy: ModelPlan,
+    pub reference: Option<ModelPlan>,
+}
+
+impl Plan {
+    /// The first that fits, or else the smallest.
+    pub(super) fn fastest(recipe: &Recipe, work: Workload, machine: Machine) -> Self {
+        let train = &recipe.train;
+        let precisions = match work.precision.unwrap_or(train.precision) {
+            Precision::Auto if !machine.fast_bf16 => vec![Precision::Fp32, Precision::Bf16],
+            Precision::Auto => vec![Precision::Bf16],
+            chosen => vec![chosen],
+        };
+        let offloads = train.offload_activations != Offload::None;
+        let recomputes =
+            train.recompute.0.or(offloads.then_some(true)).map_or(vec![false, true], |chosen| vec![chosen]);
+        let mut settings = Vec::new();
+        for (&precision, &recompute) in precisions
+            .iter()
+            .flat_map(|precision| recomputes.iter().map(move |recompute| (precision, recompute)))
+        {
+            let halvings = if Some(&recompute) == recomputes.last() {
+                MOST_HALVINGS
+            } else {
+                HALVINGS_BEFORE_RECOMPUTING
+            };
+            let packs = (0..=halvings)
+                .map(|halving| train.micro_tokens.0.unwrap_or(usual_pack(machine.device()) >> halving));
+            settings.extend(packs.map(|pack| (precision, recompute, pack)));
+        }
+        settings.dedup();
+        let plan =
+            |&(precision, recompute, pack): &_| Self::with(recipe, work, machine, precision, recompute, pack);
+        let smallest = settings.pop().map_or_else(|| plan(&(Precision::Fp32, true, 1)), |last| plan(&last));
+        if smallest.fits {
+            settings.iter().map(plan).find(|plan| plan.fits).unwrap_or(smallest)
+        } else {
+            smallest
+        }
+    }
+
+    fn with(
+        recipe: &Recipe,
+        work: Workload,
+        machine: Machine,
+        precision: Precision,
+        recompute: bool,
+        micro_tokens: usize,
+    ) -> Self {
+        let compute = Compute::new(
+            &Hardware { device: machine.device(), memory: 0, fast_bf16: machine.fast_bf16 },
+            precision,
+        );
+        let (examples, largest) =
+            (recipe.train.batch_size.div_ceil(machine.ranks), work.largest_example.max(1));
+        let scenario = Scenario {
+            compute,
+            ranks: machine.ranks,
+            tokens: micro_tokens.min(examples.saturating_mul(largest)).max(largest),
+            longest: recipe.data.max_length.min(largest),
+            recompute,
+            offload_activations: recipe.train.offload_activations,
+        };
+        let exports = export_kind(&work.policy.blueprint, recipe.output.dtype, compute.kind);
+        let policy = ModelPlan::new(
+            &work.policy.blueprint,
+            &Placement::of_policy(recipe),
+            Some(exports),
+            false,
+            scenario,
+        );
+        let reference = work.reference.map(|(source, has_same_base)| {
+            let shares_base = can_share_base(work.policy, has_same_base, recipe);
+            ModelPlan::new(
+                &source.blueprint,
+                &Placement::of(&recipe.reference_model()),
+                None,
+                shares_base,
+                scenario,
+            )
+        });
+
+        let passes = examples.div_ceil((micro_tokens / largest).max(1)) as u64;
+        let (mut resting, mut passing, mut traffic) = (Amounts::default(), policy.passing, Moved::default());
+        for model in [&policy].into_iter().chain(&reference) {
+            // Only one model is in a pass at a time.
+            (resting, passing) = (resting + model.resting(), passing.fuller(model.passing, compute));
+            traffic.add(model.in_a_pass, passes);
+            traffic.add(model.in_a_step, 1);
+        }
+        let runtime = machine.runtime(passing.total());
+        let peak = resting + passing.total() + runtime;
+        let mut plan = Self {
+            fits: true,
+            peak_device_bytes: peak.device_bytes,
+            peak_host_bytes: peak.host_bytes,
+            peak_disk_bytes: peak.disk_bytes,
+            machine,
+            precision,
+            recompute,
+            micro_tokens,
+            passes,
+            models: Models { policy, reference },
+            runtime,
+            traffic,
+            changes: Vec::new(),
+        };
+        plan.fits = plan.shortage().is_none();
+        plan
+    }
+
+    /// The kind of memory that is too small, with what a rank needs of it and what it has.
+    pub fn shortage(&self) -> Option<(&'static str, u64, u64)> {
+        let Machine { device_bytes, host_bytes, disk_bytes, .. } = self.machine;
+        let kinds = [
+            ("GPU memory", self.peak_device_bytes, device_bytes),
+            ("host memory", self.peak_host_bytes, host_bytes),
+            ("disk for offloading", self.peak_disk_bytes, disk_bytes),
+        ];
+        kinds.into_iter().find_map(|(kind, needs, has)| Some((kind, needs, has.filter(|&has| needs > has)?)))
+    }
+}
+
+impl Machine {
+    fn device(&self) -> Device {
+        if self.is_gpu { Device::Cuda(0) } else { Device::Cpu }
+    }
+
+    /// What a rank holds that belongs to no model.
+    fn runtime(&self, passing: Amounts) -> Amounts {
+        let gaps = |bytes: u64, share: f64| (bytes as f64 * share) as u64;
+        match self.is_gpu {
+            true => Amounts {
+                device_bytes: RUNTIME_ON_GPU + gaps(passing.device_bytes, GAPS_ON_GPU),
+                host_bytes: RUNTIME_BESIDE_GPU,
+                disk_bytes: 0,
+            },
+            false => Amounts {
+                host_bytes: RUNTIME_ON_CPU + gaps(passing.host_bytes, GAPS_ON_CPU),
+                ..Amounts::default()
+            },
+        }
+    }
+}

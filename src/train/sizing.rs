@@ -1,0 +1,193 @@
+//! Plans a run for this machine or another, and finds the cheapest change for one that does not fit.
+
+use bytesize::ByteSize;
+use serde_json::{Value, json};
+
+use super::inputs::Inputs;
+use super::plan::{Machine, Plan, Workload};
+use crate::data::Purpose;
+use crate::error::{Result, bad_input};
+use crate::hub::Pins;
+use crate::model::ModelSource;
+use crate::objective::objective;
+use crate::recipe::{Keys, Method, ModelSettings, Precision, Recipe};
+use crate::report::Reporter;
+use crate::storage::free_space;
+use crate::torch::{Hardware, Seat, World, host_memory, visible_gpus};
+
+/// Of a machine that is only described.
+const GPUS_IN_A_MACHINE: usize = 8;
+const MOST_RANKS: usize = 1024;
+
+/// What may be changed without changing what is trained, each with a rough price in speed. One value of each key is
+/// tried with every value of the others.
+const REMEDIES: [(&str, &[(&str, u32)]); 9] = [
+    ("train.micro_tokens", &[("auto", 1)]),
+    ("train.recompute", &[("auto", 2)]),
+    ("model.persist_budget", &[("0GiB", 1)]),
+    ("model.sharding", &[("full", 3)]),
+    ("train.precision", &[("auto", 9)]),
+    ("reference.offload", &[("cpu", 4), ("disk", 20)]),
+    ("optimizer.offload", &[("cpu", 5), ("disk", 30)]),
+    ("train.offload_activations", &[("cpu", 6), ("disk", 25)]),
+    ("model.offload", &[("cpu", 12), ("disk", 40)]),
+];
+
+/// What `zrl plan` is told of the machine.
+pub(crate) struct Described {
+    pub ranks: Option<usize>,
+    pub device_memory: Option<u64>,
+    /// Of a whole machine.
+    pub host_memory: Option<u64>,
+}
+
+/// From config.json alone, so every example is taken to be as long as `data.max_length` allows.
+pub(crate) fn plan(
+    method: Method,
+    recipe: &Recipe,
+    described: &Described,
+    report: &dyn Reporter,
+) -> Result<Plan> {
+    let (objective, pins) = (objective(method, recipe), Pins::default());
+    let open = |settings: &ModelSettings| {
+        // A tokenizer would only cost a download.
+        let base =
+            ModelSource::base(&ModelSettings { tokenizer: None, ..settings.clone() }, 0, &pins, report)?;
+        base.with_adapter(settings.adapter.as_deref(), &pins, report)
+    };
+    let (policy, theirs) = (open(&recipe.model)?.for_training(recipe)?, recipe.reference_model());
+    let reference = objective.needs_reference().then(|| open(&theirs)).transpose()?;
+    let base_of =
+        |model: &ModelSettings| (model.path.clone(), model.revision.clone(), model.init, model.quantize);
+    let answers = if objective.purpose() == Purpose::Pairs { 2 } else { 1 };
+    let work = Workload {
+        policy: &policy,
+        reference: reference
+            .as_ref()
+            .map(|reference| (reference, base_of(&theirs) == base_of(&recipe.model))),
+        largest_example: recipe.data.max_length.saturating_mul(answers),
+        precision: None,
+    };
+    let machine = |ranks| described.machine(recipe, ranks);
+    let gpus = if described.device_memory.is_some() { 0 } else { visible_gpus(recipe.train.device)? };
+    let mut plan = Plan::fastest(recipe, work, machine(described.ranks.unwrap_or(gpus.max(1)))?);
+    if !plan.fits {
+        plan.changes.extend(cheapest_change(recipe, work, plan.machine));
+        // More ranks on one CPU have no more memory.
+        let more = (plan.machine.ranks + 1..=MOST_RANKS)
+            .filter(|ranks| described.device_memory.is_some() && (*ranks <= 8 || ranks.is_power_of_two()));
+        let mut fitting = more
+            .filter(|&ranks| machine(ranks).is_ok_and(|machine| Plan::fastest(recipe, work, machine).fits));
+        plan.changes.extend(fitting.next().map(|ranks| format!("--ranks {ranks}")));
+    }
+    Ok(plan)
+}
+
+impl Described {
+    fn machine(&self, recipe: &Recipe, ranks: usize) -> Result<Machine> {
+        let host_bytes = |local_ranks: usize| self.host_memory.map(|bytes| bytes / local_ranks as u64);
+        if let Some(bytes) = self.device_memory {
+            let host_bytes = host_bytes(ranks.min(GPUS_IN_A_MACHINE));
+            return Ok(Machine {
+                ranks,
+                is_gpu: true,
+                fast_bf16: true,
+                device_bytes: Some(bytes),
+                host_bytes,
+                disk_bytes: None,
+            });
+        }
+        let here = this_machine(recipe, &Seat { size: ranks, local_size: ranks, ..Seat::alone() })?;
+        Ok(Machine { host_bytes: host_bytes(ranks).or(here.host_bytes), ..here })
+    }
+}
+
+fn this_machine(recipe: &Recipe, seat: &Seat) -> Result<Machine> {
+    let (hardware, sharers) = (Hardware::of(recipe.train.device, seat)?, seat.local_size as u64);
+    let (is_gpu, memory) =
+        (hardware.device.is_cuda(), recipe.train.memory.map_or(hardware.memory, |bytes| bytes.0));
+    Ok(Machine {
+        ranks: seat.size,
+        is_gpu,
+        fast_bf16: hardware.fast_bf16,
+        device_bytes: is_gpu.then_some(memory),
+        host_bytes: Some(if is_gpu { host_memory() / sharers } else { memory }),
+        disk_bytes: free_space(&recipe.offload_dir()).map(|bytes| bytes / sharers),
+    })
+}
+
+/// Collective: what the least of the ranks has, so that all choose alike.
+pub(super) fn least_machine(world: &World, recipe: &Recipe) -> Result<Machine> {
+    let all = world.share(this_machine(recipe, &world.seat))?;
+    let least = |amount: fn(&Machine) -> Option<u64>| all.iter().filter_map(amount).min();
+    Ok(Machine {
+        fast_bf16: all.iter().all(|machine| machine.fast_bf16),
+        device_bytes: least(|machine| machine.device_bytes),
+        host_bytes: least(|machine| machine.host_bytes),
+        disk_bytes: least(|machine| machine.disk_bytes),
+        ..all[0]
+    })
+}
+
+/// The plan of a run whose rows are known.
+pub(super) fn plan_run(
+    recipe: &Recipe,
+    inputs: &Inputs,
+    machine: Machine,
+    precision: Option<Precision>,
+) -> Result<Plan> {
+    let policy = inputs.policy()?;
+    let work = Workload {
+        policy: &policy.source,
+        reference: inputs
+            .reference
+            .as_ref()
+            .map(|model| (&model.source, model.base_fingerprint == policy.base_fingerprint)),
+        largest_example: inputs.corpus.train.iter().map(|example| example.cost()).max().unwrap_or(0),
+        precision,
+    };
+    require_fit(recipe, work, machine)
+}
+
+pub(super) fn require_fit(recipe: &Recipe, work: Workload, machine: Machine) -> Result<Plan> {
+    let plan = Plan::fastest(recipe, work, machine);
+    let Some((kind, needs, has)) = plan.shortage() else { return Ok(plan) };
+    let advice = match cheapest_change(recipe, work, machine) {
+        Some(change) => format!("It would with {change}"),
+        None => {
+            "Offloading is not enough: add GPUs, lower data.max_length, or train a smaller [lora] adapter"
+                .into()
+        }
+    };
+    bad_input!(
+        "this run does not fit: a rank needs {} of {kind}, and has {}. {advice}. `zrl plan` shows what takes the room",
+        ByteSize(needs),
+        ByteSize(has)
+    )
+}
+
+fn cheapest_change(recipe: &Recipe, work: Workload, machine: Machine) -> Option<String> {
+    let current = recipe.keys();
+    let mut changes = vec![(0, Keys::new())];
+    for (key, values) in REMEDIES {
+        let is_news = |value: &str| {
+            current[key] != value
+                && !(value == "0GiB" && current[key] == 0)
+                && (machine.is_gpu || value != "cpu")
+        };
+        let extended = values.iter().filter(|(value, _)| is_news(value)).flat_map(|&(value, price)| {
+            changes.iter().map(move |(total, keys): &(u32, Keys)| {
+                (total + price, keys.clone().into_iter().chain([(key.into(), json!(value))]).collect())
+            })
+        });
+        changes.extend(extended.collect::<Vec<_>>());
+    }
+    changes.sort_by_key(|(price, _)| *price);
+    let fits = |keys: &Keys| recipe.with(keys).is_ok_and(|recipe| Plan::fastest(&recipe, work, machine).fits);
+    let as_argument =
+        |(key, value): (String, Value)| format!("--set {key}={}", value.as_str().unwrap_or_default());
+    changes
+        .into_iter()
+        .find(|(_, keys)| fits(keys))
+        .map(|(_, keys)| keys.into_iter().map(as_argument).collect::<Vec<_>>().join(" "))
+}

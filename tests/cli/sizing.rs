@@ -1,0 +1,163 @@
+//! Offloading, random weights, the plan and the doctor.
+
+use serde_json::{Value, json};
+
+use crate::project::*;
+
+#[test]
+fn every_mix_of_offloading_gives_the_same_run() {
+    let line = "dpo reference.path=fixtures/other reference.cache=false train.max_steps=2 train.micro_tokens=150 \
+        train.recompute=true train.save_every=never";
+    let keys = ["model.offload", "reference.offload", "optimizer.offload", "train.offload_activations"];
+    for ranks in [1, 3] {
+        let project = Project::new();
+        project.run(&format!("{line} --ranks {ranks} output.dir=plain"));
+        // On a CPU "cpu" moves nothing, so every choice of what is on disk covers all that can differ.
+        for on_disk in 0..16 {
+            let place = |index: usize| {
+                if on_disk >> index & 1 == 1 { "disk" } else { ["cpu", "none"][(on_disk / 3 + index) % 2] }
+            };
+            let mix: Vec<_> =
+                keys.iter().enumerate().map(|(index, key)| format!("{key}={}", place(index))).collect();
+            project.run(&format!(
+                "{line} --ranks {ranks} --overwrite output.offload_dir=spill {}",
+                mix.join(" ")
+            ));
+            // An offloaded gradient adds up its passes in another order.
+            for name in ["loss", "grad_norm"] {
+                assert_close(&project.metric("run", name), &project.metric("plain", name), 1e-6);
+            }
+            assert!(project.distance("run/model", "plain/model") < 1e-4, "{mix:?}");
+        }
+        assert!(project.path("spill").exists() && project.names("spill").is_empty());
+    }
+}
+
+#[test]
+fn an_offloaded_run_in_bf16_resumes_with_other_offloading() {
+    let (project, line) = (Project::new(), "dpo train.precision=bf16 train.save_every=2 --ranks 2");
+    project.run(&format!("{line} output.dir=plain"));
+    project.run(&format!("{line} optimizer.offload=disk"));
+    for last in ["model", "checkpoints/step-4"] {
+        std::fs::remove_dir_all(project.path(&format!("run/{last}"))).unwrap();
+    }
+    project.start(&format!("{line} model.offload=disk optimizer.offload=disk")).ends_with(0, &["resuming"]);
+    assert_eq!(project.distance("run/model", "plain/model"), 0.0);
+    project.refuses(
+        "dpo model.offload=disk output.offload_dir=recipe.toml/spill output.dir=other",
+        &["output.offload_dir"],
+    );
+}
+
+#[test]
+fn random_weights_are_the_same_on_any_ranks_and_follow_the_seed() {
+    let project = Project::new();
+    project.write("bare/config.json", project.json("fixtures/untied/config.json").to_string());
+    let line = "dpo model.path=bare model.tokenizer=fixtures/tied model.init=random optimizer.lr=0 train.max_steps=1";
+    for (run, options) in [("one", "--ranks 1"), ("three", "--ranks 3"), ("seeded", "train.seed=1")] {
+        project.run(&format!("{line} output.dir={run} {options}"));
+        assert_close(&project.metric(run, "loss"), &[2_f64.ln()], 1e-7);
+    }
+    assert_eq!(project.distance("one/model", "three/model"), 0.0);
+    assert!(project.distance("one/model", "seeded/model") > 0.1);
+    let weights = project.weights("one/model");
+    assert_close(&[weights["lm_head.weight"].std(true).double_value(&[]) / 0.2], &[1.0], 0.02);
+    assert_eq!(weights["model.norm.weight"].min().double_value(&[]), 1.0);
+}
+
+fn llama(width: u32, mlp_width: u32, layers: u32, tied: bool) -> String {
+    let sizes = json!({
+        "model_type": "llama", "vocab_size": 128_256, "hidden_size": width, "intermediate_size": mlp_width,
+        "num_hidden_layers": layers, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": tied,
+    });
+    sizes.to_string()
+}
+
+fn with_recipe(name: &str) -> Project {
+    let project = Project::new();
+    project.copy(repository(&format!("recipes/{name}.toml")), "recipe.toml");
+    project.write("8b/config.json", llama(4096, 14_336, 32, false));
+    project.write("1b/config.json", llama(2048, 8192, 16, true));
+    project
+}
+
+fn plan(project: &Project, options: &str) -> Value {
+    serde_json::from_str(&project.run(&format!("plan --json {options}")).stdout).unwrap()
+}
+
+#[test]
+fn the_8b_recipes_fit_the_gpus_that_they_name() {
+    let three = "--ranks 3 --host-memory 128GiB --device-memory";
+    let cases = [
+        ("llama8b", format!("{three} 40GB")),
+        ("llama8b", format!("{three} 40GiB")),
+        ("llama8b", format!("{three} 80GiB")),
+        ("llama8b-sft", format!("--for sft {three} 40GiB")),
+        ("llama8b-lora", "--device-memory 22GiB".into()),
+        ("llama8b-lora", "--device-memory 11GiB model.quantize=nf4".into()),
+    ];
+    for (recipe, options) in cases {
+        let plan = plan(&with_recipe(recipe), &format!("model.path=8b {options}"));
+        assert_eq!(plan["fits"], true, "{recipe} {options}: {plan}");
+    }
+    let project = with_recipe("llama8b");
+    let models = &plan(&project, "model.path=8b reference.path=1b --device-memory 80GiB")["models"];
+    assert_eq!(
+        (&models["policy"]["parameters"], &models["reference"]["parameters"]),
+        (&json!(8_030_261_248_u64), &json!(1_235_814_400))
+    );
+    assert_eq!(models["policy"]["persistent_parameters"], 65 * 4096);
+}
+
+#[test]
+fn the_change_that_a_plan_suggests_makes_it_fit() {
+    let project = with_recipe("llama8b");
+    let line = "model.path=8b optimizer.offload=none --device-memory 40GiB";
+    let refused = plan(&project, &format!("{line} --ranks 3"));
+    assert_eq!(
+        (&refused["fits"], &refused["changes"][0]),
+        (&json!(false), &json!("--set optimizer.offload=cpu"))
+    );
+    assert_eq!(plan(&project, &format!("{line} {}", refused["changes"][1].as_str().unwrap()))["fits"], true);
+
+    let cramped = plan(&project, &format!("{line} --ranks 3 --host-memory 64GiB"));
+    assert_eq!(cramped["changes"][0], "--set optimizer.offload=disk");
+    assert!(project.run(&format!("plan {line} --ranks 3")).stdout.contains("It does not fit"));
+}
+
+/// A little less than the size that follows these words.
+fn just_below(text: &str, words: &str) -> u64 {
+    let size: String = text.split_once(words).unwrap().1.split(' ').take(2).collect();
+    size.parse::<bytesize::ByteSize>().unwrap().as_u64() - (1 << 20)
+}
+
+#[test]
+fn auto_settings_give_way_as_memory_shrinks_until_the_run_is_refused() {
+    let project = Project::new();
+    let line =
+        "dpo model.path=fixtures/deep train.precision=auto train.batch_size=23 train.max_steps=1 --overwrite";
+    let (mut memory, mut seen) = (1 << 30, Vec::new());
+    // Each run is given a little less than the one before planned for.
+    while seen.last().is_none_or(|(recompute, _)| recompute == &json!(false)) {
+        let stderr = project.run(&format!("{line} train.memory={memory}")).stderr;
+        memory = just_below(&stderr, "up to ");
+        let record = project.json("run/run.json");
+        seen.push((record["recompute"].clone(), record["micro_tokens"].as_u64().unwrap()));
+    }
+    assert!(seen.len() >= 3 && seen[0].1 > seen[1].1, "{seen:?}");
+    let refusal =
+        project.start(&format!("{line} train.memory=100MB")).ends_with(2, &["does not fit", "not enough"]);
+    let memory = just_below(&refusal.stderr, "a rank needs ");
+    project.refuses(&format!("{line} train.memory={memory}"), &["does not fit", "offload=disk"]);
+    assert!(project.path("run/model").exists());
+}
+
+#[test]
+fn the_doctor_checks_kernels_and_collectives() {
+    let report = Running::new(Project::new().program(ZRL).arg("doctor")).ends_with(0, &[]).stdout;
+    for words in
+        ["libtorch 2.11", "bf16 on 2 x CPU", "attention", "AdamW", "reduce-scatter", "All checks passed"]
+    {
+        assert!(report.contains(words), "{report}");
+    }
+}
