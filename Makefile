@@ -4,7 +4,7 @@ VENV := .venv
 FIXTURES := target/fixtures
 TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
 
-.PHONY: build setup demo test lint gpu-check
+.PHONY: build setup demo test lint bench gpu-check
 
 build: $(TORCH)
 	cargo build --release --locked
@@ -25,6 +25,10 @@ lint: setup
 	$(VENV)/bin/ruff format --check scripts tests
 	$(VENV)/bin/mypy
 
+# Options go in BENCH, as in: make bench BENCH="--data pairs.csv --workloads dpo"
+bench: build $(VENV)/.bench
+	$(VENV)/bin/python -u -m scripts.bench $(BENCH)
+
 # Packs the bundle for a GPU machine, and tries it on this one.
 gpu-check: build $(FIXTURES)/.made
 	scripts/bundle.sh
@@ -38,7 +42,8 @@ $(VENV)/.build: requirements/build.txt | $(VENV)/bin/pip
 	ln -sfnr $(VENV)/lib/python3*/site-packages/torch $(VENV)/libtorch
 	touch $@
 
-$(VENV)/.test: requirements/test.txt $(VENV)/.build
+$(VENV)/.bench: $(VENV)/.test
+$(VENV)/.test $(VENV)/.bench: $(VENV)/.%: requirements/%.txt $(VENV)/.build
 	$(VENV)/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
 	touch $@
 

@@ -143,6 +143,9 @@ pub(super) struct Training {
     /// Replace another or a finished run in output.dir. An unfinished one of this recipe is still resumed
     #[arg(long)]
     pub overwrite: bool,
+    /// Say at the end where the steps' time went. The same as --set train.profile=true
+    #[arg(long)]
+    pub profile: bool,
 }
 
 #[derive(Args)]

@@ -7,6 +7,7 @@ use bytesize::ByteSize;
 use super::{DONE, FAILED};
 use crate::engine::{Engine, EngineOptions};
 use crate::error::Result;
+use crate::ops::Cpu;
 use crate::recipe::{DeviceChoice, Precision, word_for};
 use crate::torch::{self, Driver, World, host_memory, usable_cores};
 
@@ -36,7 +37,12 @@ pub(super) fn examine(world: &World, device: DeviceChoice) -> Result<(u8, String
 fn machine() -> String {
     let mut lines = vec![
         format!("zrl {} on libtorch {}", env!("CARGO_PKG_VERSION"), torch::version()),
-        format!("CPU: {} threads for this rank, {} of memory", usable_cores(), ByteSize(host_memory())),
+        format!(
+            "CPU: {} threads for this rank, {} of memory, {} kernels",
+            usable_cores(),
+            ByteSize(host_memory()),
+            Cpu::detect().map_or("portable", Cpu::name)
+        ),
     ];
     match Driver::ask() {
         Ok(driver) if driver.gpus.is_empty() => lines.push("GPUs: none".into()),

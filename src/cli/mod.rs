@@ -114,11 +114,13 @@ fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
 }
 
 fn run_training(
-    Training { job, overwrite }: &Training,
+    Training { job, overwrite, profile }: &Training,
     method: Method,
     watch: &mut Option<Watch>,
 ) -> Result<u8> {
-    on_ranks(job.ranks, job.recipe.load()?, Manner::Saves, watch, |world, recipe, console| {
+    let mut recipe = job.recipe.load()?;
+    recipe.train.profile |= profile;
+    on_ranks(job.ranks, recipe, Manner::Saves, watch, |world, recipe, console| {
         let ending = train::train(world, method, recipe, *overwrite, None, console)?;
         let metrics = table(&ending.evaluation.unwrap_or_default());
         Ok(match ending.outcome {

@@ -6,9 +6,9 @@ use super::Engine;
 use super::shelf::Shelves;
 use crate::error::{Error, Result};
 use crate::ops::check::{Finding, check_kernels, relative_error};
-use crate::ops::random;
+use crate::ops::{Updated, random};
 use crate::recipe::Offload;
-use crate::torch::{AdamStep, Copy, fused_adamw, synchronize};
+use crate::torch::{AdamStep, Copy, synchronize};
 
 const ELEMENTS: usize = 100_008;
 
@@ -48,8 +48,16 @@ impl Engine {
             gradient_divisor: 2.0,
         };
         let copy = |values: &Tensor| values.f_mul_scalar(1.0)?.f_to_device(self.compute.device);
-        let ours = [[copy(&weights)?, copy(&gradient)?, copy(&first)?, copy(&second)?]];
-        fused_adamw(&ours, &adam)?;
+        let ours = [copy(&weights)?, copy(&gradient)?, copy(&first)?, copy(&second)?];
+        let rounded = ours[1].f_to_kind(Kind::BFloat16)?;
+        let piece = Updated {
+            state: ours.each_ref().map(Tensor::shallow_clone),
+            rounded: Some(rounded.shallow_clone()),
+        };
+        self.compute.adamw(vec![piece], &adam)?;
+        if !rounded.f_equal(&ours[0].f_to_kind(Kind::BFloat16)?)? {
+            return Err(Error::Failure("the weights are rounded wrongly".into()));
+        }
 
         let gradient = gradient.f_div_scalar(adam.gradient_divisor)?;
         let first = first.f_lerp(&gradient, 1.0 - adam.betas[0])?;
@@ -59,9 +67,9 @@ impl Engine {
         let weights = weights
             .f_mul_scalar(1.0 - adam.lr * adam.weight_decay)?
             .f_sub(&change.f_mul_scalar(adam.lr / first_bias)?)?;
-        [(0, weights), (2, first), (3, second)]
+        [(0, weights), (1, gradient.f_zeros_like()?), (2, first), (3, second)]
             .iter()
-            .try_fold(0.0, |sum, (index, theirs)| Ok(sum + relative_error(&ours[0][*index], theirs)?))
+            .try_fold(0.0, |sum, (index, theirs)| Ok(sum + relative_error(&ours[*index], theirs)?))
     }
 
     /// As an offloaded gradient goes there and back in several passes, with no wait on the host between them.
@@ -116,6 +124,16 @@ fn refuse_mismatch(findings: &[Finding]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn libtorchs_update_and_the_tuned_one_both_give_the_formula() {
+        let options = crate::EngineOptions { device: crate::DeviceChoice::Cpu, ..Default::default() };
+        let mut engine = Engine::new(&crate::World::alone(), &options).unwrap();
+        for compute in [engine.compute, crate::ops::Compute::PORTABLE] {
+            engine.compute = compute;
+            assert!(engine.check_update().unwrap() < 1e-5);
+        }
+    }
 
     #[test]
     fn a_mismatch_or_a_kernel_that_fails_stops_the_run() {

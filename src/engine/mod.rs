@@ -36,7 +36,7 @@ pub(crate) use state::{Part, SavedState};
 use crate::data::Pack;
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSource;
-use crate::ops::Compute;
+use crate::ops::{Compute, Profile};
 use crate::recipe::{DeviceChoice, Offload, Precision};
 use crate::storage::user_cache_dir;
 use crate::torch::{Group, Hardware, World, memory};
@@ -75,6 +75,7 @@ pub struct Engine {
     pub(crate) group: Group,
     pub(crate) compute: Compute,
     pub(crate) recompute: Option<bool>,
+    pub(crate) profile: Rc<Profile>,
     offload_activations: Offload,
     offload_dir: PathBuf,
     device_memory: u64,
@@ -110,6 +111,7 @@ impl Engine {
             offload_activations,
             offload_dir,
             device_memory,
+            profile: Rc::new(Profile::new(compute.device)),
             held: Rc::default(),
             interrupted: false,
         })

@@ -3,13 +3,13 @@
 use tch::{Kind, Tensor};
 
 use super::layout::windows;
-use super::shelf::Shelf;
 use super::unit::{Training, Unit};
 use super::{Engine, Model};
 use crate::error::Result;
 use crate::model::Param;
+use crate::ops::{Compute, Updated, Work};
 use crate::recipe::ParamGroup;
-use crate::torch::{AdamStep, Copy, fused_adamw, synchronize};
+use crate::torch::{AdamStep, Copy, synchronize};
 
 /// fp32 sums of squares lose digits over more elements than this.
 const ELEMENTS_IN_A_SUM: i64 = 1 << 20;
@@ -56,16 +56,19 @@ impl Engine {
     pub fn step(&mut self, model: &mut Model, adamw: &AdamW) -> Result<f64> {
         self.check(model)?;
         model.first_trained_stage()?;
+        self.profile.ended(Work::Waiting);
         let norm = self.gradient_norm(model)?;
         model.updates += u64::from(norm.is_finite());
         model.losses = None;
         for (unit, training) in trained(model) {
             if norm.is_finite() {
-                update(model, unit, training, adamw, norm)?;
+                update(self.compute, model, unit, training, adamw, norm)?;
                 unit.copy.take();
+            } else {
+                training.gradient.clear()?;
             }
-            training.gradient.clear()?;
         }
+        self.profile.ended(Work::Optimizer);
         Ok(norm)
     }
 
@@ -101,39 +104,53 @@ fn trained(model: &Model) -> impl Iterator<Item = (&Unit, &Training)> {
 }
 
 /// It runs where the moments are. Whatever is elsewhere comes there a window at a time.
-fn update(model: &Model, unit: &Unit, training: &Training, adamw: &AdamW, norm: f64) -> Result<()> {
+fn update(
+    compute: Compute,
+    model: &Model,
+    unit: &Unit,
+    training: &Training,
+    adamw: &AdamW,
+    norm: f64,
+) -> Result<()> {
     let AdamW { betas, epsilon, clip, .. } = *adamw;
     // As `torch.nn.utils.clip_grad_norm_` has it.
     let gradient_divisor = if clip > 0.0 { ((norm + 1e-6) / clip).max(1.0) } else { 1.0 };
     let Training { gradient, moments: [first, second], .. } = training;
+    let (shelves, home) = ([unit.exact(), gradient, first, second], first.home());
+    let rounds_in_place = unit.layout.has_master() && unit.shard.on(home).is_some();
     for window in windows(unit.layout.shard_len()) {
-        let bring = |shelf: &Shelf| Ok(shelf.read(window.clone())?.f_to_device(first.home())?);
-        let [weights, gradient, new_first, new_second]: [Result<Tensor>; 4] =
-            [unit.exact(), gradient, first, second].map(bring);
-        let buffers = [weights?, gradient?, new_first?, new_second?];
-        let mut groups: Vec<(_, Vec<[Tensor; 4]>)> = Vec::new();
+        let buffers = each(shelves, |shelf| Ok(shelf.read(window.clone())?.f_to_device(home)?))?;
+        let mut groups: Vec<(_, Vec<Updated>)> = Vec::new();
         for piece in unit.layout.pieces_in(window.clone()) {
             let (start, len) = ((piece.in_shard.start - window.start) as i64, piece.in_shard.len() as i64);
-            let [weights, gradient, first, second] =
-                buffers.each_ref().map(|buffer| buffer.f_narrow(0, start, len));
-            let (views, rates) = (
-                [weights?, gradient?, first?, second?],
-                adamw.rates_of(&model.blueprint.params[piece.param.0]),
-            );
+            let updated = Updated {
+                state: each(buffers.each_ref(), |buffer| Ok(buffer.f_narrow(0, start, len)?))?,
+                rounded: rounds_in_place.then(|| unit.shard.read(piece.in_shard)).transpose()?,
+            };
+            let rates = adamw.rates_of(&model.blueprint.params[piece.param.0]);
             match groups.iter_mut().find(|(known, _)| *known == rates) {
-                Some((_, members)) => members.push(views),
-                None => groups.push((rates, vec![views])),
+                Some((_, members)) => members.push(updated),
+                None => groups.push((rates, vec![updated])),
             }
         }
         for ((lr, weight_decay), members) in groups {
-            fused_adamw(
-                &members,
+            compute.adamw(
+                members,
                 &AdamStep { step: model.updates, lr, betas, epsilon, weight_decay, gradient_divisor },
             )?;
         }
-        first.write(window.start, &buffers[2])?;
-        second.write(window.start, &buffers[3])?;
-        unit.write_weights(window.start, &buffers[0])?;
+        for index in [0, 2, 3] {
+            shelves[index].write(window.start, &buffers[index])?;
+        }
+        if unit.layout.has_master() && !rounds_in_place {
+            // Rounded first, so that half as much crosses to the device.
+            unit.shard.write(window.start, &buffers[0].f_to_kind(unit.layout.kind)?)?;
+        }
     }
-    Ok(())
+    if gradient.on(home).is_none() { gradient.clear() } else { Ok(()) }
+}
+
+fn each<T>(items: [T; 4], make: impl Fn(T) -> Result<Tensor>) -> Result<[Tensor; 4]> {
+    let [first, second, third, fourth] = items.map(make);
+    Ok([first?, second?, third?, fourth?])
 }

@@ -11,7 +11,7 @@ use super::{Engine, LogProbs, Model};
 use crate::data::Pack;
 use crate::error::{Error, Result};
 use crate::model::Blueprint;
-use crate::ops::{Graph, Noise, Tape, Weights};
+use crate::ops::{Graph, Noise, Tape, Weights, Work};
 
 pub(super) struct Pass<'pass> {
     engine: &'pass Engine,
@@ -60,6 +60,7 @@ pub(super) fn backward_schedule(blueprint: &Blueprint, first: usize, stage: usiz
 
 impl<'pass> Pass<'pass> {
     pub fn new(engine: &'pass Engine, model: &'pass mut Model, pack: &'pass Pack) -> Self {
+        engine.profile.ended(Work::Data);
         let blueprint = model.blueprint.clone();
         Self {
             engine,
@@ -97,12 +98,13 @@ impl<'pass> Pass<'pass> {
             }
             other => (other.map(drop), None, Vec::new()),
         };
+        self.engine.profile.ended(Work::Data);
         self.backward(first, saved, gradient)?;
         Ok(outcome)
     }
 
     pub fn finish(self) -> Result<()> {
-        self.traffic.finish()
+        self.traffic.finish().inspect(|()| self.engine.profile.ended(Work::Waiting))
     }
 
     fn forward(&mut self, keep: impl Fn(usize) -> Keep) -> Result<(LogProbs, Vec<Saved>)> {
@@ -136,6 +138,7 @@ impl<'pass> Pass<'pass> {
         for stage in (first..blueprint.stages.len()).rev() {
             let mut weights = self.weights(backward_schedule(&blueprint, first, stage))?;
             self.traffic.open_gradients(stage, &mut weights)?;
+            self.engine.profile.ended(Work::Waiting);
             let own = saved.pop();
             if let Some(Saved::Inputs(next)) = saved.last_mut() {
                 next.call_back(device)?;
@@ -155,7 +158,9 @@ impl<'pass> Pass<'pass> {
     }
 
     fn weights(&mut self, stages: [Option<usize>; 3]) -> Result<Weights> {
-        Ok(Weights { noise: self.noise.clone(), ..self.traffic.weights(stages)? })
+        let weights = self.traffic.weights(stages)?;
+        self.engine.profile.ended(Work::Waiting);
+        Ok(Weights { noise: self.noise.clone(), profile: self.engine.profile.clone(), ..weights })
     }
 
     fn run(

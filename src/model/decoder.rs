@@ -118,8 +118,8 @@ impl Stage for Block {
         let (attending, kept_keys) = self.heads.working_bytes(compute, tokens, longest);
         Footprint {
             inputs: stream,
-            kept: 2 * (stream + column * self.width) + of_heads + kept_keys + 3 * mlp,
-            forward: 3 * stream + attending.max(3 * mlp),
+            kept: 2 * (stream + column * self.width) + of_heads + kept_keys + 2 * mlp,
+            forward: 3 * stream + attending.max(2 * mlp),
             backward: 3 * stream + attending.max(3 * mlp),
         }
     }

@@ -6,7 +6,7 @@
 use tch::{Kind, Tensor};
 
 use super::linear::add_rows;
-use super::{Compute, Graph, Value, flash};
+use super::{Compute, Graph, Value, Work, cpu, flash};
 use crate::data::Pack;
 use crate::error::Result;
 
@@ -46,6 +46,7 @@ impl Heads {
         // Where all rows share most of their prompt, more keys are gathered than this.
         let gathered = 2 * 2 * keys;
         match flash::suits(compute, self) {
+            false if compute.cpu().is_some() => (4 * (queries + gathered + 2 * keys), 0),
             true => {
                 (4 * queries + 2 * gathered * (self.query / self.key_value) as usize, 2 * gathered - 4 * keys)
             }
@@ -62,10 +63,18 @@ impl Graph<'_> {
         if flash::suits(self.compute, heads) {
             return self.attend_with_flash([query, key, value], heads, pack);
         }
-        let attention = Attention::new(self.compute, heads, pack)?;
         let saved = [query, key, value].map(|input| input.tensor.shallow_clone());
+        if let Some(attention) = self.compute.cpu().map(|cpu| cpu::Attention::new(cpu, heads, pack)) {
+            let output = attention.forward(&saved)?;
+            return Ok(self.record(Work::Attention, output, &[query, key, value], move |gradient, _| {
+                attention.backward(&saved, gradient)
+            }));
+        }
+        let attention = Attention::new(self.compute, heads, pack)?;
         let output = attention.forward(&saved)?;
-        Ok(self.record(output, &[query, key, value], move |gradient, _| attention.backward(&saved, gradient)))
+        Ok(self.record(Work::Attention, output, &[query, key, value], move |gradient, _| {
+            attention.backward(&saved, gradient)
+        }))
     }
 }
 

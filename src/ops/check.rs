@@ -41,6 +41,7 @@ impl Finding {
 
     pub fn describe(&self) -> String {
         match (self.error, &self.failure) {
+            (Some(0.0), _) => "exact".into(),
             (Some(error), _) => format!("off by {error:.1e}, of {:.0e} allowed", self.tolerance),
             (None, Some(failure)) => failure.clone(),
             (None, None) => "not finite".into(),
@@ -217,17 +218,26 @@ impl Case {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
+    use crate::ops::Cpu;
+    use crate::ops::compute::Kernels;
 
     #[test]
     fn every_kernel_gives_its_portable_definition() {
         for (kind, product_kind) in
             [(Kind::Float, Kind::Float), (Kind::BFloat16, Kind::Float), (Kind::BFloat16, Kind::BFloat16)]
         {
-            let compute = Compute { kind, product_kind, tuned: true, ..Compute::PORTABLE };
-            for finding in check_kernels(compute, product_kind == Kind::Float) {
+            let tuned =
+                Cpu::detect().into_iter().flat_map(|cpu| [cpu, cpu.with_wide_tiles()]).map(Kernels::Cpu);
+            let all = tuned.chain([Kernels::Portable]).map(|kernels| Compute {
+                kind,
+                product_kind,
+                kernels,
+                ..Compute::PORTABLE
+            });
+            for finding in all.flat_map(|compute| check_kernels(compute, product_kind == Kind::Float)) {
                 assert!(finding.is_good(), "{} in {kind:?}: {}", finding.name, finding.describe());
             }
         }

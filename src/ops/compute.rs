@@ -2,6 +2,7 @@
 
 use tch::{Device, Kind, Tensor};
 
+use super::Cpu;
 use crate::error::Result;
 use crate::recipe::Precision;
 use crate::torch::{Hardware, upload};
@@ -13,14 +14,25 @@ pub(crate) struct Compute {
     pub kind: Kind,
     /// Of the operands of matrix products. Without bf16 instructions, widening them is many times faster.
     pub product_kind: Kind,
-    /// Whether the device's own kernels stand in for the portable definitions.
-    pub tuned: bool,
+    pub kernels: Kernels,
+}
+
+/// What stands in for the portable definitions.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Kernels {
+    Portable,
+    Cpu(Cpu),
+    Cuda,
 }
 
 impl Compute {
     /// What every other way to compute is checked against.
-    pub const PORTABLE: Self =
-        Self { device: Device::Cpu, kind: Kind::Float, product_kind: Kind::Float, tuned: false };
+    pub const PORTABLE: Self = Self {
+        device: Device::Cpu,
+        kind: Kind::Float,
+        product_kind: Kind::Float,
+        kernels: Kernels::Portable,
+    };
 
     pub fn new(hardware: &Hardware, precision: Precision) -> Self {
         let fastest = if hardware.fast_bf16 { Kind::BFloat16 } else { Kind::Float };
@@ -29,7 +41,12 @@ impl Compute {
             Precision::Bf16 => (Kind::BFloat16, fastest),
             Precision::Fp32 => (Kind::Float, Kind::Float),
         };
-        Self { device: hardware.device, kind, product_kind, tuned: true }
+        let kernels = if hardware.device.is_cuda() {
+            Kernels::Cuda
+        } else {
+            Cpu::detect().map_or(Kernels::Portable, Kernels::Cpu)
+        };
+        Self { device: hardware.device, kind, product_kind, kernels }
     }
 
     pub fn precision(&self) -> Precision {
@@ -37,12 +54,25 @@ impl Compute {
     }
 
     pub(super) fn fuses_on_gpu(&self) -> bool {
-        self.tuned && self.device.is_cuda()
+        matches!(self.kernels, Kernels::Cuda)
+    }
+
+    pub(super) fn cpu(&self) -> Option<Cpu> {
+        if let Kernels::Cpu(cpu) = self.kernels { Some(cpu) } else { None }
+    }
+
+    /// With bf16 instructions, libtorch's products are faster than any in fp32.
+    fn cpu_for_products(&self) -> Option<Cpu> {
+        self.cpu().filter(|_| self.product_kind == Kind::Float)
     }
 
     /// What a product with a matrix of `elements` holds beside its operands and its result.
     pub fn scratch_bytes(&self, elements: usize, is_quantized: bool, has_gradient: bool) -> usize {
-        let widened = if is_quantized { 6 } else { 4 * usize::from(self.kind != self.product_kind) };
+        let widened = if is_quantized {
+            6
+        } else {
+            4 * usize::from(self.kind != self.product_kind && self.cpu().is_none())
+        };
         let of_gradient = 4 * usize::from(has_gradient && self.product_kind != Kind::Float);
         elements * widened.max(of_gradient)
     }
@@ -60,13 +90,26 @@ impl Compute {
         Ok(tensor.f_to_kind(self.kind)?)
     }
 
-    /// `sum += left @ right`, for an fp32 `sum` and operands that are matrices or batches of them.
+    /// Of two matrices, in `product_kind`.
+    pub(super) fn product(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+        let Some(cpu) = self.cpu_for_products() else {
+            return Ok(self.operand(left)?.f_mm(&self.operand(right)?)?);
+        };
+        let mut product = Tensor::f_empty([left.size2()?.0, right.size2()?.1], (Kind::Float, Device::Cpu))?;
+        cpu.product(&mut product, &fp32(left)?, right, false).map(|()| product)
+    }
+
+    /// `sum += left @ right`, for matrices or batches of them. `sum` is in fp32 or in `product_kind`.
     pub(super) fn add_product(&self, sum: &Tensor, left: &Tensor, right: &Tensor) -> Result<()> {
-        let mut sum = sum.shallow_clone();
-        let _ = match (self.product_kind, sum.dim()) {
-            (Kind::Float, 2) => sum.f_addmm_(left, right)?,
-            (_, 2) if self.fuses_on_gpu() => sum.f_add_(&self.fp32_product(left, right)?)?,
-            _ => sum.f_add_(&left.f_matmul(right)?)?,
+        let (mut sum, is_matrix) = (sum.shallow_clone(), sum.dim() == 2);
+        if let Some(cpu) = self.cpu_for_products().filter(|_| is_matrix) {
+            return cpu.product(&mut sum, &fp32(left)?, right, true);
+        }
+        let (left, right) = (&self.operand(left)?, &self.operand(right)?);
+        let _ = match is_matrix {
+            true if sum.f_kind()? == self.product_kind => sum.f_addmm_(left, right)?,
+            true => sum.f_add_(&self.fp32_product(left, right)?)?,
+            false => sum.f_add_(&left.f_matmul(right)?)?,
         };
         Ok(())
     }
@@ -75,7 +118,7 @@ impl Compute {
     pub(super) fn fp32_product(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
         match self.fuses_on_gpu() && self.product_kind != Kind::Float {
             true => Ok(left.f_mm_dtype(right, Kind::Float)?),
-            false => fp32(&left.f_mm(right)?),
+            false => fp32(&self.product(left, right)?),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
-use super::{Compute, Graph, Heads, Value};
+use super::{Compute, Graph, Heads, Value, Work};
 use crate::data::{Pack, Segment};
 use crate::error::Result;
 use crate::torch::{FlashAttention, upload};
@@ -38,10 +38,15 @@ impl Graph<'_> {
             starts(&keys)?,
         ];
         let flash = FlashAttention::forward(inputs, queries.longest, keys.longest)?;
-        Ok(self.record(flash.output().f_flatten(1, 2)?, &[query, &key, &value], move |gradient, _| {
-            let of_output = gradient.f_contiguous()?.f_unflatten(1, [-1, heads.width])?;
-            flash.backward(&of_output)?.iter().map(|gradient| Ok(gradient.f_flatten(1, 2)?)).collect()
-        }))
+        Ok(self.record(
+            Work::Attention,
+            flash.output().f_flatten(1, 2)?,
+            &[query, &key, &value],
+            move |gradient, _| {
+                let of_output = gradient.f_contiguous()?.f_unflatten(1, [-1, heads.width])?;
+                flash.backward(&of_output)?.iter().map(|gradient| Ok(gradient.f_flatten(1, 2)?)).collect()
+            },
+        ))
     }
 }
 

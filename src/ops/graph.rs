@@ -3,24 +3,40 @@
 //! The record names parameters and never holds them. So a kept graph pins no gathered unit and cannot read a
 //! stale one: the backward pass is handed the weights anew, with the fp32 buffers that their gradients add into.
 
+use std::rc::Rc;
+
 use tch::Tensor;
 
-use super::{Compute, Weights};
+use super::{Compute, Weights, Work};
 use crate::error::Result;
 
 /// A tensor, and the node that made it if a gradient flows back through it.
 pub(crate) struct Value {
     pub tensor: Tensor,
     node: Option<usize>,
+    /// Set if it is quick to compute again from what the tape holds anyway.
+    again: Option<Recall>,
 }
+
+/// Yields a value in the backward pass.
+pub(super) type Recall = Rc<dyn Fn() -> Result<Tensor>>;
 
 impl Value {
     pub fn constant(tensor: Tensor) -> Self {
-        Self { tensor, node: None }
+        Self { tensor, node: None, again: None }
     }
 
     pub fn share(&self) -> Self {
-        Self { tensor: self.tensor.shallow_clone(), node: self.node }
+        Self { tensor: self.tensor.shallow_clone(), node: self.node, again: self.again.clone() }
+    }
+
+    pub(super) fn recalled_by(self, again: impl Fn() -> Result<Tensor> + 'static) -> Self {
+        Self { again: Some(Rc::new(again)), ..self }
+    }
+
+    pub(super) fn recall(&self) -> Recall {
+        let kept = self.tensor.shallow_clone();
+        self.again.clone().unwrap_or_else(|| Rc::new(move || Ok(kept.shallow_clone())))
     }
 }
 
@@ -30,7 +46,7 @@ type Backward = Box<dyn FnOnce(&Tensor, &Weights) -> Result<Vec<Tensor>>>;
 struct Node {
     inputs: Vec<Option<usize>>,
     /// Absent for the stage's own inputs, which are the first nodes.
-    backward: Option<Backward>,
+    backward: Option<(Work, Backward)>,
 }
 
 pub(crate) struct Graph<'stage> {
@@ -51,8 +67,11 @@ impl<'stage> Graph<'stage> {
     ) -> Result<(Vec<Tensor>, Option<Tape>)> {
         let leaves = || inputs.iter().map(|_| Node { inputs: Vec::new(), backward: None }).collect();
         let mut graph = Self { compute, weights, nodes: record.then(leaves) };
-        let as_value =
-            |(index, tensor): (usize, &Tensor)| Value { tensor: tensor.shallow_clone(), node: Some(index) };
+        let as_value = |(index, tensor): (usize, &Tensor)| Value {
+            tensor: tensor.shallow_clone(),
+            node: Some(index),
+            again: None,
+        };
         let outputs = stage(&mut graph, &inputs.iter().enumerate().map(as_value).collect::<Vec<_>>())?;
         let tape = graph
             .nodes
@@ -66,16 +85,18 @@ impl<'stage> Graph<'stage> {
 
     pub(super) fn record(
         &mut self,
+        work: Work,
         output: Tensor,
         inputs: &[&Value],
         backward: impl FnOnce(&Tensor, &Weights) -> Result<Vec<Tensor>> + 'static,
     ) -> Value {
+        self.weights.profile.ended(work);
         let node = self.nodes.as_mut().map(|nodes| {
             let inputs = inputs.iter().map(|input| input.node).collect();
-            nodes.push(Node { inputs, backward: Some(Box::new(backward)) });
+            nodes.push(Node { inputs, backward: Some((work, Box::new(backward))) });
             nodes.len() - 1
         });
-        Value { tensor: output, node }
+        Value { tensor: output, node, again: None }
     }
 }
 
@@ -95,11 +116,14 @@ impl Tape {
         for (node, gradient) in self.outputs.into_iter().zip(of_outputs) {
             accumulate(&mut gradients, node, gradient)?;
         }
-        while let Some(Node { inputs, backward: Some(backward) }) = self.nodes.pop() {
+        while let Some(Node { inputs, backward: Some((work, backward)) }) = self.nodes.pop() {
             let Some(gradient) = gradients.pop().flatten() else { continue };
-            for (node, gradient) in inputs.into_iter().zip(backward(&gradient, weights)?) {
+            let of_inputs = backward(&gradient, weights)?;
+            weights.profile.ended(work);
+            for (node, gradient) in inputs.into_iter().zip(of_inputs) {
                 accumulate(&mut gradients, node, Some(gradient))?;
             }
+            weights.profile.ended(Work::Elementwise);
         }
         Ok(gradients)
     }

@@ -2,13 +2,15 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Compute, Graph, ParamId, Value, Weights};
+use super::{Compute, Graph, ParamId, Value, Weights, Work};
 use crate::data::Target;
 use crate::error::Result;
 
 /// Small enough for a CPU's cache, and large enough to keep a GPU busy.
 const LOGITS_IN_A_CHUNK_ON_CPU: i64 = 1 << 21;
 const LOGITS_IN_A_CHUNK_ON_GPU: i64 = 1 << 26;
+/// A chunk is a multiple of this many tokens, which splits evenly into the blocks of a product.
+const CHUNK_UNIT: i64 = 384;
 /// Chunks are kept for the backward pass up to this many logits. The rest are computed again.
 const LOGITS_KEPT: i64 = 1 << 26;
 
@@ -42,7 +44,7 @@ impl Graph<'_> {
         let (compute, weight) = (self.compute, self.weights.value(table)?);
         let input = compute.operand(&hidden.tensor)?;
         let (rows, vocabulary) = (input.size2()?.0, weight.size2()?.0);
-        let step = (logits_in_a_chunk / rows / 64).max(1) * 64;
+        let step = (logits_in_a_chunk / rows / CHUNK_UNIT).max(1) * CHUNK_UNIT;
         let mut by_chunk = vec![Vec::new(); (vocabulary as usize).div_ceil(step as usize)];
         for (index, target) in targets.iter().enumerate() {
             by_chunk[target.token as usize / step as usize].push((index as u32, target));
@@ -55,12 +57,10 @@ impl Graph<'_> {
             let cell = |target: &Target| target.after * tokens as u32 + target.token - first as u32;
             let targets = compute.indices(inside.iter().map(|(index, _)| *index))?;
             let cells = compute.indices(inside.iter().map(|(_, target)| cell(target)))?;
-            let mut logits = compute
-                .fp32_product(&input, &compute.operand(&weight.f_narrow(0, first, tokens)?)?.f_tr()?)?;
+            let logits = compute.fp32_product(&input, &weight.f_narrow(0, first, tokens)?.f_tr()?)?;
             let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
-            let largest = logits.f_amax(1, true)?;
-            let exponentials = logits.f_sub_(&largest)?.f_exp_()?;
-            log_sums.push(exponentials.f_sum_dim_intlist(1, true, Kind::Float)?.f_log_()?.f_add_(&largest)?);
+            let [exponentials, largest, sum] = exponentiate(compute, logits)?;
+            log_sums.push(sum.f_log()?.f_add_(&largest)?);
             let kept =
                 (self.is_recording() && (first + tokens) * rows <= logits_kept).then_some(exponentials);
             chunks.push(Chunk { first, tokens, targets, cells, largest, kept });
@@ -69,7 +69,7 @@ impl Graph<'_> {
         let target_rows = compute.indices(targets.iter().map(|target| target.after))?;
         let logprobs = target_logits.f_sub(&log_sum.f_take(&target_rows)?)?;
         let sweep = Sweep { compute, table, input, chunks, log_sum, target_rows };
-        Ok(self.record(logprobs, &[hidden], move |gradient, weights| {
+        Ok(self.record(Work::Head, logprobs, &[hidden], move |gradient, weights| {
             Ok(vec![sweep.backward(gradient, weights)?])
         }))
     }
@@ -93,11 +93,9 @@ impl Sweep {
         let of_row = self.log_sum.f_zeros_like()?.f_put_(&self.target_rows, &of_logprobs.f_neg()?, true)?;
         let of_input = Tensor::f_zeros(self.input.size(), (Kind::Float, compute.device))?;
         for Chunk { first, tokens, targets, cells, largest, kept } in self.chunks {
-            let weight = compute.operand(&weights.value(self.table)?.f_narrow(0, first, tokens)?)?;
-            let mut exponentials = match kept {
-                Some(kept) => kept,
-                None => compute.fp32_product(&self.input, &weight.f_tr()?)?.f_sub_(&largest)?.f_exp_()?,
-            };
+            let weight = weights.value(self.table)?.f_narrow(0, first, tokens)?;
+            let again = || exponentiate(compute, compute.fp32_product(&self.input, &weight.f_tr()?)?);
+            let mut exponentials = kept.map_or_else(|| again().map(|[exponentials, ..]| exponentials), Ok)?;
             let factor = largest.f_sub(&self.log_sum)?.f_exp_()?.f_mul_(&of_row)?;
             let of_logits =
                 exponentials.f_mul_(&factor)?.f_put_(&cells, &of_logprobs.f_take(&targets)?, true)?;
@@ -109,6 +107,17 @@ impl Sweep {
         }
         compute.activation(&of_input)
     }
+}
+
+/// `exp(logits - largest)` in their place, with each row's largest logit and its sum.
+fn exponentiate(compute: Compute, mut logits: Tensor) -> Result<[Tensor; 3]> {
+    if let Some(cpu) = compute.cpu() {
+        let [largest, sum] = cpu.exponentiate(&mut logits)?;
+        return Ok([logits, largest, sum]);
+    }
+    let largest = logits.f_amax(1, true)?;
+    let sum = logits.f_sub_(&largest)?.f_exp_()?.f_sum_dim_intlist(1, true, Kind::Float)?;
+    Ok([logits, largest, sum])
 }
 
 fn logits_in_a_chunk(compute: Compute) -> i64 {
@@ -132,16 +141,16 @@ mod tests {
         let wave = |rows: i64, pace: f64| {
             (Tensor::arange(rows * 9, (Kind::Float, Device::Cpu)) * pace).sin().view([rows, 9]) * 2.0
         };
-        let (hidden, table) = (wave(5, 1.3).set_requires_grad(true), wave(203, 0.7).set_requires_grad(true));
-        let targets = [(0, 202), (1, 0), (1, 64), (3, 63), (4, 130), (4, 130)]
+        let (hidden, table) = (wave(5, 1.3).set_requires_grad(true), wave(903, 0.7).set_requires_grad(true));
+        let targets = [(0, 902), (1, 0), (1, 384), (3, 383), (4, 770), (4, 770)]
             .map(|(after, token)| Target { after, token });
-        let cells = Tensor::from_slice(&targets.map(|target| i64::from(target.after * 203 + target.token)));
+        let cells = Tensor::from_slice(&targets.map(|target| i64::from(target.after * 903 + target.token)));
         let expected = hidden.mm(&table.tr()).log_softmax(1, None).take(&cells);
         let of_logprobs = Tensor::from_slice(&[1.0_f32, -2.0, 0.5, 3.0, 1.5, -0.25]);
         (&expected * &of_logprobs).sum(None).backward();
 
         let compute = Compute::PORTABLE;
-        for (in_a_chunk, kept) in [(1 << 20, 1 << 20), (1, 1 << 20), (1, 5 * 128), (1, 0)] {
+        for (in_a_chunk, kept) in [(1 << 20, 1 << 20), (1, 1 << 20), (1, 5 * 768), (1, 0)] {
             let (id, of_table) = (ParamId(0), table.zeros_like());
             let weights = Weights {
                 values: [(id, crate::ops::Stored::Dense(table.detach()))].into(),

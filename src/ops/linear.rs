@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::compute::fp32;
 use super::dropout::Dropout;
-use super::{Compute, Graph, ParamId, Value, Weights};
+use super::{Compute, Graph, ParamId, Value, Weights, Work};
 use crate::error::Result;
 
 #[derive(Clone, Copy)]
@@ -36,23 +36,25 @@ struct Adapted {
 impl Graph<'_> {
     /// `[tokens, inputs]` to `[tokens, outputs]`, with the weight's adapter if the model has one.
     pub fn linear(&mut self, input: &Value, Linear { weight, bias }: Linear) -> Result<Value> {
-        let (compute, weights, saved) = (self.compute, self.weights, input.tensor.shallow_clone());
-        let operand = |id| compute.operand(&weights.value(id)?);
-        let wide = compute.operand(&saved)?;
-        let output = wide.f_linear(&operand(weight)?, bias.map(operand).transpose()?)?;
+        let (compute, weights, saved) = (self.compute, self.weights, input.recall());
+        let wide = compute.operand(&input.tensor)?;
+        let mut output = compute.product(&wide, &weights.value(weight)?.f_tr()?)?;
+        if let Some(bias) = bias {
+            let _ = output.f_add_(&weights.value(bias)?)?;
+        }
         let adapt = |&update: &LowRank| Adapted::forward(compute, weights, update, &wide, &output);
         let adapted = weights.low_rank.get(&weight).map(adapt).transpose()?;
-        Ok(self.record(compute.activation(&output)?, &[input], move |gradient, weights| {
+        Ok(self.record(Work::Products, compute.activation(&output)?, &[input], move |gradient, weights| {
             let gradient = compute.operand(gradient)?;
             if let Some(sum) = weights.gradient(weight) {
-                compute.add_product(&sum, &gradient.f_tr()?, &compute.operand(&saved)?)?;
+                compute.add_product(&sum, &gradient.f_tr()?, &saved()?)?;
             }
             if let Some(mut sum) = bias.and_then(|bias| weights.gradient(bias)) {
                 let _ = sum.f_add_(&gradient.f_sum_dim_intlist(0, false, Kind::Float)?)?;
             }
-            let of_input = gradient.f_mm(&compute.operand(&weights.value(weight)?)?)?;
+            let of_input = compute.product(&gradient, &weights.value(weight)?)?;
             if let Some(adapted) = adapted {
-                adapted.backward(compute, weights, &compute.operand(&saved)?, &gradient, &of_input)?;
+                adapted.backward(compute, weights, &saved()?, &gradient, &of_input)?;
             }
             Ok(vec![compute.activation(&of_input)?])
         }))
@@ -61,7 +63,7 @@ impl Graph<'_> {
     /// The rows of `table` for `tokens`, in fp32. As in torch, looking up `padding` adds nothing to its gradient.
     pub fn embed(&mut self, tokens: Tensor, table: ParamId, padding: Option<i64>) -> Result<Value> {
         let output = fp32(&self.weights.value(table)?.f_index_select(0, &tokens)?)?;
-        Ok(self.record(output, &[], move |gradient, weights| {
+        Ok(self.record(Work::Elementwise, output, &[], move |gradient, weights| {
             if let Some(mut sum) = weights.gradient(table) {
                 let is_padding = tokens.f_eq(padding.unwrap_or(-1))?.f_unsqueeze(1)?;
                 add_rows(&mut sum, &tokens, &gradient.f_masked_fill(&is_padding, 0.0)?)?;
@@ -80,14 +82,13 @@ impl Adapted {
         input: &Tensor,
         output: &Tensor,
     ) -> Result<Self> {
-        let operand = |id| compute.operand(&weights.value(id)?);
         let noise = weights.noise.as_ref().filter(|_| update.dropout > 0.0);
         let dropout =
             noise.map(|noise| noise.dropout(update.down, input.size2()?.1, update.dropout)).transpose()?;
-        let narrow = dropped(dropout.as_ref(), input)?
-            .f_mm(&operand(update.down)?.f_tr()?)?
+        let narrow = compute
+            .product(&dropped(dropout.as_ref(), input)?, &weights.value(update.down)?.f_tr()?)?
             .f_mul_scalar_(update.scale)?;
-        let _ = output.shallow_clone().f_addmm_(&narrow, &operand(update.up)?.f_tr()?)?;
+        compute.add_product(output, &narrow, &weights.value(update.up)?.f_tr()?)?;
         Ok(Self { update, dropout, narrow })
     }
 
@@ -101,19 +102,20 @@ impl Adapted {
         of_input: &Tensor,
     ) -> Result<()> {
         let (LowRank { down, up, scale, .. }, mut of_input) = (self.update, of_input.shallow_clone());
-        let operand = |id| compute.operand(&weights.value(id)?);
         if let Some(sum) = weights.gradient(up) {
             compute.add_product(&sum, &of_output.f_tr()?, &self.narrow)?;
         }
-        let of_narrow = of_output.f_mm(&operand(up)?)?.f_mul_scalar_(scale)?;
+        let of_narrow = compute.product(of_output, &weights.value(up)?)?.f_mul_scalar_(scale)?;
         if let Some(sum) = weights.gradient(down) {
             compute.add_product(&sum, &of_narrow.f_tr()?, &dropped(self.dropout.as_ref(), input)?)?;
         }
-        let _ = match &self.dropout {
-            Some(dropout) => of_input.f_add_(&dropout.apply(&of_narrow.f_mm(&operand(down)?)?)?)?,
-            None => of_input.f_addmm_(&of_narrow, &operand(down)?)?,
-        };
-        Ok(())
+        let down = weights.value(down)?;
+        match &self.dropout {
+            Some(dropout) => {
+                Ok(of_input.f_add_(&dropout.apply(&compute.product(&of_narrow, &down)?)?).map(drop)?)
+            }
+            None => compute.add_product(&of_input, &of_narrow, &down),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::{Compute, Graph, ParamId, Value};
+use super::{Compute, Graph, ParamId, Value, Work};
 use crate::error::Result;
 use crate::torch::rms_norm_backward;
 
@@ -17,15 +17,28 @@ impl Graph<'_> {
     /// From the fp32 residual stream, `[tokens, width]`, to an activation.
     pub fn rms_norm(&mut self, input: &Value, RmsNorm { weight, epsilon }: RmsNorm) -> Result<Value> {
         let (compute, saved) = (self.compute, input.tensor.shallow_clone());
-        let (output, scale) = forward(compute, &saved, &fp32(&self.weights.value(weight)?)?, epsilon)?;
-        Ok(self.record(compute.activation(&output)?, &[input], move |gradient, weights| {
-            let [of_input, of_gain] =
-                backward(compute, gradient, &saved, &scale, &fp32(&weights.value(weight)?)?)?;
-            if let Some(mut sum) = weights.gradient(weight) {
-                let _ = sum.f_add_(&of_gain)?;
-            }
-            Ok(vec![of_input])
-        }))
+        let gain = fp32(&self.weights.value(weight)?)?;
+        let (output, scale) = match compute.cpu() {
+            // That kernel finds the scales again as it goes back.
+            Some(cpu) => (cpu.rms_norm(&saved, &gain, epsilon, compute.kind)?, Tensor::new()),
+            None => forward(compute, &saved, &gain, epsilon)?,
+        };
+        Ok(self.record(
+            Work::Elementwise,
+            compute.activation(&output)?,
+            &[input],
+            move |gradient, weights| {
+                let gain = fp32(&weights.value(weight)?)?;
+                let [of_input, of_gain] = match compute.cpu() {
+                    Some(cpu) => cpu.rms_norm_backward(gradient, &saved, &gain, epsilon)?,
+                    None => backward(compute, gradient, &saved, &scale, &gain)?,
+                };
+                if let Some(mut sum) = weights.gradient(weight) {
+                    let _ = sum.f_add_(&of_gain)?;
+                }
+                Ok(vec![of_input])
+            },
+        ))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Compute, Graph, Value};
+use super::{Compute, Graph, Value, Work};
 use crate::error::Result;
 use crate::torch::upload;
 
@@ -22,13 +22,18 @@ impl Rotation {
         Ok(Self { cos: Tensor::f_cat(&[&cos, &cos], 2)?, sin: Tensor::f_cat(&[&sin.f_neg()?, &sin], 2)? })
     }
 
-    fn apply(&self, input: &Tensor) -> Result<Tensor> {
+    /// With a `direction` of -1 it rotates back.
+    fn apply(&self, compute: Compute, input: &Tensor, direction: f32) -> Result<Tensor> {
+        if let Some(cpu) = compute.cpu() {
+            return cpu.rotate(input, &self.cos, &self.sin, direction);
+        }
+        let sin = if direction < 0.0 { self.sin.f_neg()? } else { self.sin.shallow_clone() };
         let (tokens, _, width) = self.cos.size3()?;
         let heads = input.f_view([tokens, -1, width])?;
         let output = heads.f_mul(&self.cos)?;
         let half = |tensor: &Tensor, which: i64| tensor.f_narrow(2, which * width / 2, width / 2);
         for which in [0, 1] {
-            let _ = half(&output, which)?.f_addcmul_(&half(&heads, 1 - which)?, &half(&self.sin, which)?)?;
+            let _ = half(&output, which)?.f_addcmul_(&half(&heads, 1 - which)?, &half(&sin, which)?)?;
         }
         Ok(output.f_view([tokens, -1])?)
     }
@@ -37,9 +42,13 @@ impl Rotation {
 impl Graph<'_> {
     /// Rotates every head of `[tokens, heads * head width]`.
     pub fn rotate(&mut self, input: &Value, rotation: &Rotation) -> Result<Value> {
-        let (cos, sin) = (rotation.cos.shallow_clone(), rotation.sin.shallow_clone());
-        Ok(self.record(rotation.apply(&input.tensor)?, &[input], move |gradient, _| {
-            Ok(vec![Rotation { cos, sin: sin.f_neg()? }.apply(gradient)?])
-        }))
+        let (compute, own) =
+            (self.compute, Rotation { cos: rotation.cos.shallow_clone(), sin: rotation.sin.shallow_clone() });
+        Ok(self.record(
+            Work::Elementwise,
+            rotation.apply(compute, &input.tensor, 1.0)?,
+            &[input],
+            move |gradient, _| Ok(vec![own.apply(compute, gradient, -1.0)?]),
+        ))
     }
 }

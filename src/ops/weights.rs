@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::{LowRank, Noise, nf4};
+use super::{LowRank, Noise, Profile, nf4};
 use crate::error::{Error, Result};
 
 /// A parameter's index in its model's list.
@@ -31,6 +31,7 @@ pub(crate) struct Weights {
     pub low_rank: Rc<HashMap<ParamId, LowRank>>,
     /// Present in a pass that applies dropout.
     pub noise: Option<Rc<Noise>>,
+    pub profile: Rc<Profile>,
 }
 
 impl Weights {

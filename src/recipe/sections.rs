@@ -121,6 +121,7 @@ section!(TrainSettings {
     freeze: Patterns = Patterns::default(),
     /// Everything before this many last layers is frozen.
     last_layers: Option<usize> = None,
+    profile: bool = false,
     seed: u64 = 42,
     eval_every: Option<u64> = None,
     save_every: SaveEvery = SaveEvery::Time(Span(Duration::from_secs(30 * 60))),

@@ -17,16 +17,19 @@ pub(crate) struct AdamStep {
 }
 
 /// Updates each `[weights, gradient, first moment, second moment]` in place.
-pub(crate) fn fused_adamw(tensors: &[[Tensor; 4]], adam: &AdamStep) -> Result<()> {
-    if tensors.is_empty() {
+pub(crate) fn fused_adamw<'state>(
+    tensors: impl Iterator<Item = &'state [Tensor; 4]>,
+    adam: &AdamStep,
+) -> Result<()> {
+    let pointers: Vec<_> = tensors.flatten().map(Tensor::as_ptr).collect();
+    if pointers.is_empty() {
         return Ok(());
     }
-    let pointers: Vec<_> = tensors.iter().flatten().map(Tensor::as_ptr).collect();
-    // SAFETY: `pointers` holds four live tensors for each of `tensors`, which is not empty.
+    // SAFETY: `pointers` holds live tensors in fours, and is not empty.
     unsafe {
         ffi::check(ffi::zrl_fused_adamw(
             pointers.as_ptr(),
-            tensors.len(),
+            pointers.len() / 4,
             adam.step as i64,
             adam.lr,
             adam.betas[0],

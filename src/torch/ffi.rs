@@ -82,6 +82,11 @@ unsafe extern "C" {
         out: *mut *mut C_tensor,
     ) -> Status;
     pub(super) fn zrl_rms_norm_backward(inputs: *const TensorPtr, out: *mut *mut C_tensor) -> Status;
+    pub(super) fn zrl_on_threads(
+        threads: i64,
+        work: extern "C" fn(*const c_void),
+        context: *const c_void,
+    ) -> Status;
     pub(super) fn zrl_fused_adamw(
         tensors: *const TensorPtr,
         count: usize,

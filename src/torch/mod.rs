@@ -1,4 +1,4 @@
-//! What tch lacks, through a small C++ shim. All of the crate's `unsafe` is here.
+//! What tch lacks, through a small C++ shim. Outside the tuned kernels, all `unsafe` is here.
 #![allow(unsafe_code)]
 
 mod adamw;
@@ -6,10 +6,12 @@ mod bytes;
 mod copy;
 mod device;
 mod ffi;
+mod floats;
 mod gpus;
 mod group;
 mod kernels;
 pub(crate) mod memory;
+mod parallel;
 mod seat;
 mod store;
 mod world;
@@ -18,9 +20,11 @@ pub(crate) use adamw::{AdamStep, fused_adamw};
 pub(crate) use bytes::{Blank, bytes_of};
 pub(crate) use copy::{Copy, Pinned, copy_aside, pinned_like, synchronize, upload};
 pub(crate) use device::{Hardware, host_memory, share_cores, usable_cores, visible_gpus};
+pub(crate) use floats::{Float, floats, floats_mut, span};
 pub(crate) use gpus::Driver;
 pub(crate) use group::{Group, Transfer};
 pub(crate) use kernels::{FlashAttention, rms_norm_backward};
+pub(crate) use parallel::{for_each, for_each_with_scratch};
 pub(crate) use seat::Seat;
 pub(crate) use store::Store;
 pub use world::World;

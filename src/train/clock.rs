@@ -23,6 +23,10 @@ impl Clock {
         self.longest_step = self.longest_step.max(took);
     }
 
+    pub fn has_stepped(&self) -> bool {
+        !self.longest_step.is_zero()
+    }
+
     pub fn saved(&mut self, step: u64, took: Duration) {
         (self.saved_step, self.last_save) = (step, Instant::now());
         self.longest_save = self.longest_save.max(Some(took));

@@ -11,10 +11,11 @@ use crate::recipe::{Offload, Precision, Recipe};
 use crate::torch::Hardware;
 
 /// Tokens in a pack: enough for matrix products to run at full speed, and on GPUs to hide the gathers.
-const PACK_ON_CPU: usize = 2048;
+const PACK_ON_CPU: usize = 1024;
 const PACK_ON_GPU: usize = 8192;
-/// Halving a pack costs less than recomputing, up to this many times.
-const HALVINGS_BEFORE_RECOMPUTING: u32 = 2;
+/// Halving a pack costs less than recomputing, up to this many times. With several ranks, each doubles the traffic.
+const HALVINGS_ON_ONE_RANK: u32 = 2;
+const HALVINGS_ON_SEVERAL: u32 = 1;
 const MOST_HALVINGS: u32 = 4;
 
 /// libtorch, the tokenizer and the threads' stacks, as measured on a CPU.
@@ -95,10 +96,10 @@ impl Plan {
             .iter()
             .flat_map(|precision| recomputes.iter().map(move |recompute| (precision, recompute)))
         {
-            let halvings = if Some(&recompute) == recomputes.last() {
-                MOST_HALVINGS
-            } else {
-                HALVINGS_BEFORE_RECOMPUTING
+            let halvings = match machine.ranks {
+                _ if Some(&recompute) == recomputes.last() => MOST_HALVINGS,
+                1 => HALVINGS_ON_ONE_RANK,
+                _ => HALVINGS_ON_SEVERAL,
             };
             let packs = (0..=halvings)
                 .map(|halving| train.micro_tokens.0.unwrap_or(usual_pack(machine.device()) >> halving));

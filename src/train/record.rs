@@ -77,7 +77,10 @@ impl Record {
             ("peak_memory", json!(group.exchange(&peak)?)),
             ("models", models),
         ];
-        self.facts = facts.into_iter().map(|(name, fact)| (name.into(), fact)).collect();
+        let seconds =
+            || learner.engine.profile.seconds().map(|(name, seconds)| (name, json!(seconds))).collect();
+        let facts = facts.into_iter().chain(learner.recipe.train.profile.then(|| ("profile", seconds())));
+        self.facts = facts.map(|(name, fact)| (name.into(), fact)).collect();
         group.agree(if group.rank == 0 { write_json(&folder.join(RECORD), self) } else { Ok(()) })
     }
 }

@@ -14,7 +14,7 @@ use super::schedule::Timetable;
 use super::{Corpus, Guest, Outcome, saving};
 use crate::data::{Example, Order, Split};
 use crate::error::{Error, Result};
-use crate::ops::random;
+use crate::ops::{Profile, random};
 use crate::recipe::SaveEvery;
 use crate::report::Reporter;
 use crate::torch::World;
@@ -76,6 +76,9 @@ impl Run<'_> {
             if stops || saves || is_best {
                 self.save()?;
             }
+            if (stops || is_last) && settings.profile {
+                self.report.note(&describe(&self.learner.engine.profile));
+            }
             if stops {
                 return self.stop();
             } else if is_last {
@@ -87,6 +90,10 @@ impl Run<'_> {
 
     fn step(&mut self) -> Result<()> {
         let (began, step) = (Instant::now(), self.progress.step + 1);
+        // A run's first step also pays for new memory, and is left out.
+        if self.learner.recipe.train.profile && self.clock.has_stepped() {
+            self.learner.engine.profile.start();
+        }
         let batch = self.order.batch(step, &self.data.train);
         let Learner { policy, objective, recipe, .. } = &mut self.learner;
         // As in TRL, a policy that is compared with a reference runs without dropout.
@@ -96,6 +103,7 @@ impl Run<'_> {
         let grad_norm = self.learner.engine.step(&mut self.learner.policy, &adamw)?;
         (self.progress.step, self.progress.evaluation) = (step, None);
 
+        self.learner.engine.profile.stop();
         let seconds = began.elapsed();
         self.clock.stepped(seconds);
         let mut metrics = self.learner.means(&tally, "");
@@ -239,4 +247,15 @@ impl Run<'_> {
         self.record.status = status;
         self.record.write(&self.output.folder, self.progress.step, &self.learner)
     }
+}
+
+fn describe(profile: &Profile) -> String {
+    let total: f64 = profile.seconds().map(|(_, seconds)| seconds).sum();
+    if total == 0.0 {
+        return "a profile needs two steps or more".into();
+    }
+    let line = |(name, seconds): (&str, f64)| {
+        format!("\n  {name:<12}{seconds:>9.2} s{:>5.0}%", 100.0 * seconds / total)
+    };
+    format!("rank 0's time in the steps after the first:{}", profile.seconds().map(line).collect::<String>())
 }

@@ -101,3 +101,21 @@ fn data_shows_the_layout_the_lengths_and_the_scored_tokens_without_weights() {
         serde_json::from_str(&project.run("data data.train=rows.csv --for dpo --json").stdout).unwrap();
     assert!(line.as_object().unwrap().keys().eq(["row", "prompt_ids", "chosen_ids", "rejected_ids"]));
 }
+
+#[test]
+fn a_profile_names_each_kind_of_work_and_threads_change_no_result() {
+    let project = Project::new();
+    let line = "dpo model.path=fixtures/deep reference.cache=false train.max_steps=2";
+    project.start(&format!("{line} --profile")).ends_with(0, &["products", "attention", "optimizer"]);
+    let profile = project.json("run/run.json")["profile"].as_object().unwrap().clone();
+    assert!(
+        profile.len() == 7 && profile.values().all(|seconds| seconds.as_f64().unwrap() > 0.0),
+        "{profile:?}"
+    );
+
+    Running::new(project.command(&format!("{line} output.dir=threaded")).env("OMP_NUM_THREADS", "2"))
+        .ends_with(0, &[]);
+    for name in ["loss", "grad_norm"] {
+        assert_close(&project.metric("threaded", name), &project.metric("run", name), 1e-5);
+    }
+}

@@ -1,6 +1,8 @@
 // Operators and settings that tch does not bind.
+#include <ATen/TensorIterator.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <c10/util/Logging.h>
 #include <torch/headeronly/version.h>
@@ -16,6 +18,16 @@ const char* zrl_torch_version() { return TORCH_VERSION; }
 // c10d logs a stack trace for each failure that it also throws, and zrl reports those itself.
 void zrl_quieten_logs() {
   if (getenv("TORCH_CPP_LOG_LEVEL") == nullptr) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
+}
+
+// Calls `work` on up to `threads` of libtorch's threads. at::parallel_for is a template that would need this file
+// built with libtorch's very OpenMP, while an iterator's loop is compiled into libtorch.
+char* zrl_on_threads(int64_t threads, void (*work)(const void*), const void* context) {
+  return guarded([&] {
+    const at::Tensor places = at::empty({threads}, at::kByte);
+    auto iterator = at::TensorIterator::borrowing_nullary_op(places);
+    iterator.for_each([&](char**, const int64_t*, int64_t, int64_t) { work(context); }, /*grain_size=*/1);
+  });
 }
 
 // `tensors` holds weights, gradient, first moment and second moment, `count` times over.

@@ -1,0 +1,28 @@
+//! The update of some pieces of parameters: clipping, AdamW, rounding the weights, and clearing the gradient.
+
+use tch::Tensor;
+
+use super::Compute;
+use crate::error::Result;
+use crate::torch::{AdamStep, fused_adamw};
+
+pub(crate) struct Updated {
+    /// Weights, gradient and both moments, flat and in fp32.
+    pub state: [Tensor; 4],
+    /// Where the new weights are also to go, in bf16.
+    pub rounded: Option<Tensor>,
+}
+
+impl Compute {
+    pub fn adamw(&self, mut pieces: Vec<Updated>, adam: &AdamStep) -> Result<()> {
+        if let Some(cpu) = self.cpu() {
+            return cpu.adamw(&mut pieces, adam);
+        }
+        fused_adamw(pieces.iter().map(|piece| &piece.state), adam)?;
+        for Updated { state: [weights, gradient, ..], rounded } in &mut pieces {
+            let _ = gradient.f_zero_()?;
+            rounded.iter_mut().try_for_each(|rounded| rounded.f_copy_(weights))?;
+        }
+        Ok(())
+    }
+}

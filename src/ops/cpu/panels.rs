@@ -1,0 +1,255 @@
+//! One thread's product, whose right operand is first packed into panels as wide as a tile.
+
+use super::tile::{MOST_COLUMNS, Operands, ROWS};
+use super::{Cpu, Shared};
+use crate::torch::Float;
+
+/// `[panels, depth, a tile's columns]`, filled up with zeros. A product may use fewer columns or less depth.
+#[derive(Clone, Copy)]
+pub(super) struct Panels<'packed> {
+    values: &'packed [f32],
+    depth: usize,
+}
+
+/// A left operand, read where it lies. Element `[row, step]` is at
+/// `row / 6 * tile_step + row % 6 * row_step + step * depth_step`.
+#[derive(Clone, Copy)]
+pub(super) struct Left<'values> {
+    pub values: &'values [f32],
+    pub tile_step: usize,
+    pub row_step: usize,
+    pub depth_step: usize,
+}
+
+/// Rows and columns of the result, and the length of its sums.
+#[derive(Clone, Copy)]
+pub(super) struct Size {
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+}
+
+impl<'values> Left<'values> {
+    pub fn rows(values: &'values [f32], stride: usize) -> Self {
+        Self { values, tile_step: ROWS * stride, row_step: stride, depth_step: 1 }
+    }
+
+    pub fn transposed(values: &'values [f32], stride: usize) -> Self {
+        Self { values, tile_step: ROWS, row_step: 1, depth_step: stride }
+    }
+
+    pub fn place(&self, row: usize, step: usize) -> usize {
+        row / ROWS * self.tile_step + row % ROWS * self.row_step + step * self.depth_step
+    }
+}
+
+impl Cpu {
+    pub(super) fn padded(self, columns: usize) -> usize {
+        columns.next_multiple_of(self.tile.columns)
+    }
+
+    /// From `depth` rows, each with at least `columns` elements.
+    pub(super) fn pack_rows<'packed, 'source, T: Float>(
+        self,
+        room: &'packed mut [f32],
+        depth: usize,
+        columns: usize,
+        row: impl Fn(usize) -> &'source [T],
+    ) -> Panels<'packed> {
+        let (width, values) = (self.tile.columns, &mut room[..depth * self.padded(columns)]);
+        let whole = columns - columns % 16;
+        if columns < self.padded(columns) {
+            values[columns / width * width * depth..].fill(0.0);
+        }
+        self.vectorized(
+            #[inline(always)]
+            || {
+                for step in 0..depth {
+                    prefetch(&row((step + 8).min(depth - 1))[..columns]);
+                    // A tile's width is a power of two.
+                    let place = |column: usize| {
+                        (column & !(width - 1)) * depth + step * width + (column & (width - 1))
+                    };
+                    let row = &row(step)[..columns];
+                    for (index, part) in row.as_chunks::<16>().0.iter().enumerate() {
+                        values[place(16 * index)..][..16].copy_from_slice(&widened::<T, 16>(part));
+                    }
+                    (whole..columns).for_each(|column| values[place(column)] = row[column].get());
+                }
+            },
+        );
+        Panels { values, depth }
+    }
+
+    /// From `columns` columns, each with at least `depth` elements.
+    pub(super) fn pack_columns<'packed, 'source, T: Float>(
+        self,
+        room: &'packed mut [f32],
+        depth: usize,
+        columns: usize,
+        column: impl Fn(usize) -> &'source [T],
+    ) -> Panels<'packed> {
+        let (width, values) = (self.tile.columns, &mut room[..depth * self.padded(columns)]);
+        if columns < self.padded(columns) {
+            values[columns / width * width * depth..].fill(0.0);
+        }
+        self.vectorized(
+            #[inline(always)]
+            || {
+                for first in (0..columns).step_by(8) {
+                    // Past the last column it is repeated, into places whose results nobody reads.
+                    let eight = |first: usize| -> [_; 8] {
+                        std::array::from_fn(|index| &column((first + index).min(columns - 1))[..depth])
+                    };
+                    let (sources, next) = (eight(first), eight(first + 8));
+                    let panel = &mut values[first / width * width * depth + first % width..];
+                    for step in (0..depth - depth % 8).step_by(8) {
+                        let mut block = [[0.0; 8]; 8];
+                        for index in 0..8 {
+                            block[index] = widened(&sources[index][step..]);
+                            prefetch(&next[index][step..step + 1]);
+                        }
+                        for (offset, row) in transposed(block).iter().enumerate() {
+                            panel[(step + offset) * width..][..8].copy_from_slice(row);
+                        }
+                    }
+                    for step in depth - depth % 8..depth {
+                        (0..8).for_each(|index| panel[step * width + index] = sources[index][step].get());
+                    }
+                }
+            },
+        );
+        Panels { values, depth }
+    }
+
+    /// `out = left @ right`, or `+=` if it `adds`.
+    pub(super) fn multiply(
+        self,
+        size: Size,
+        left: Left,
+        right: Panels,
+        out: &mut [f32],
+        out_stride: usize,
+        adds: bool,
+    ) {
+        // SAFETY: the slice is borrowed whole.
+        unsafe { self.multiply_into(size, left, right, (Shared::new(out), 0, out_stride), adds) }
+    }
+
+    /// The same into a block of a shared matrix, given by its first element and its stride.
+    ///
+    /// # Safety
+    /// Nothing else uses that block meanwhile.
+    pub(super) unsafe fn multiply_into(
+        self,
+        size: Size,
+        left: Left,
+        right: Panels,
+        (out, first, out_stride): (Shared<f32>, usize, usize),
+        adds: bool,
+    ) {
+        let (Size { rows, columns, depth }, width) = (size, self.tile.columns);
+        assert!(
+            rows > 0
+                && (1..=right.depth).contains(&depth)
+                && self.padded(columns) * right.depth <= right.values.len()
+        );
+        assert!(
+            left.place(rows - 1, depth - 1) < left.values.len()
+                && first + (rows - 1) * out_stride + columns <= out.len
+        );
+        for row in (0..rows).step_by(ROWS) {
+            // Past the last row it is repeated.
+            let starts = std::array::from_fn(|offset| {
+                left.values[left.place((row + offset).min(rows - 1), 0)..].as_ptr()
+            });
+            for column in (0..columns).step_by(width) {
+                let (corner, right) =
+                    (first + row * out_stride + column, right.values[column * right.depth..].as_ptr());
+                let whole = Operands {
+                    depth,
+                    left: starts,
+                    left_step: left.depth_step,
+                    right,
+                    out: out.start.wrapping_add(corner),
+                    out_stride,
+                    adds,
+                };
+                if row + ROWS <= rows && column + width <= columns {
+                    // SAFETY: the assertions above keep all three operands in bounds.
+                    unsafe { (self.tile.multiply)(&whole) };
+                    continue;
+                }
+                let mut edge = [0.0; ROWS * MOST_COLUMNS];
+                // SAFETY: the same, and `edge` holds a whole tile.
+                unsafe {
+                    (self.tile.multiply)(&Operands {
+                        out: edge.as_mut_ptr(),
+                        out_stride: width,
+                        adds: false,
+                        ..whole
+                    })
+                };
+                for (offset, sums) in edge.chunks(width).take(ROWS.min(rows - row)).enumerate() {
+                    // SAFETY: it is a part of the caller's block.
+                    let part = unsafe { out.part(corner + offset * out_stride, width.min(columns - column)) };
+                    part.iter_mut()
+                        .zip(sums)
+                        .for_each(|(out, sum)| *out = if adds { *out + sum } else { *sum });
+                }
+            }
+        }
+    }
+}
+
+/// Through a copy of its own, which the compiler knows to overlap nothing.
+#[inline(always)]
+fn widened<T: Float, const N: usize>(values: &[T]) -> [f32; N] {
+    let mut wide = [0.0; N];
+    for (wide, value) in wide.iter_mut().zip(&values[..N]) {
+        *wide = value.get();
+    }
+    wide
+}
+
+#[inline(always)]
+pub(super) fn prefetch<T>(values: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..size_of_val(values).div_ceil(64) {
+        // SAFETY: a prefetch reads nothing, and every x86-64 processor has it.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(
+                values.as_ptr().cast::<i8>().wrapping_add(64 * line),
+            )
+        }
+    }
+}
+
+/// Only for use within `Cpu::vectorized`.
+#[inline(always)]
+fn transposed(block: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a `Cpu` exists, so the processor has AVX2, and a vector has the layout of eight numbers.
+    unsafe {
+        use std::arch::x86_64::*;
+        let mut rows: [__m256; 8] = std::mem::transmute(block);
+        // Interleaving twice transposes each quarter, and the two off the diagonal then change places.
+        for half in [0, 4] {
+            for _ in 0..2 {
+                let [one, two, three, four] = [rows[half], rows[half + 1], rows[half + 2], rows[half + 3]];
+                (rows[half], rows[half + 1]) =
+                    (_mm256_unpacklo_ps(one, three), _mm256_unpackhi_ps(one, three));
+                (rows[half + 2], rows[half + 3]) =
+                    (_mm256_unpacklo_ps(two, four), _mm256_unpackhi_ps(two, four));
+            }
+        }
+        for row in 0..4 {
+            let (upper, lower) = (rows[row], rows[row + 4]);
+            (rows[row], rows[row + 4]) =
+                (_mm256_permute2f128_ps::<0x20>(upper, lower), _mm256_permute2f128_ps::<0x31>(upper, lower));
+        }
+        std::mem::transmute::<[__m256; 8], [[f32; 8]; 8]>(rows)
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    std::array::from_fn(|row| block.map(|column| column[row]))
+}

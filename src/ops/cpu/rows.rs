@@ -1,0 +1,254 @@
+//! Operations on each row by itself, each in one sweep over memory.
+
+use tch::{Device, Kind, Tensor};
+
+use super::math::{dot, exponentiate, sigmoid};
+use super::{Cpu, for_kind};
+use crate::error::Result;
+use crate::torch::{Float, floats, floats_mut, for_each, for_each_with_scratch};
+
+/// Enough work to be worth handing to a thread.
+const ELEMENTS_IN_A_TASK: usize = 1 << 15;
+
+fn empty(shape: &[i64], kind: Kind) -> Result<Tensor> {
+    Ok(Tensor::f_empty(shape, (kind, Device::Cpu))?)
+}
+
+/// The width of its rows, and the elements of a task of whole rows.
+fn split(matrix: &Tensor) -> Result<(usize, usize)> {
+    let width = matrix.size2()?.1 as usize;
+    Ok((width, ELEMENTS_IN_A_TASK.next_multiple_of(width)))
+}
+
+#[inline(always)]
+fn inverse_rms(row: &[f32], epsilon: f32) -> f32 {
+    (dot(row, row) / row.len() as f32 + epsilon).sqrt().recip()
+}
+
+impl Cpu {
+    /// `input` and `gain` are fp32.
+    pub(in crate::ops) fn rms_norm(
+        self,
+        input: &Tensor,
+        gain: &Tensor,
+        epsilon: f64,
+        kind: Kind,
+    ) -> Result<Tensor> {
+        for_kind!(kind, self.rms_norm_in(input, floats(gain)?, epsilon as f32))
+    }
+
+    fn rms_norm_in<T: Float>(self, input: &Tensor, gain: &[f32], epsilon: f32) -> Result<Tensor> {
+        let (mut output, (width, task)) = (empty(&input.size(), T::KIND)?, split(input)?);
+        for_each(
+            floats_mut::<T>(&mut output)?.chunks_mut(task).zip(floats::<f32>(input)?.chunks(task)),
+            |(output, input)| {
+                self.vectorized(
+                    #[inline(always)]
+                    || {
+                        for (output, input) in output.chunks_mut(width).zip(input.chunks(width)) {
+                            let scale = inverse_rms(input, epsilon);
+                            for ((output, input), gain) in output.iter_mut().zip(input).zip(gain) {
+                                *output = T::of(input * scale * gain);
+                            }
+                        }
+                    },
+                )
+            },
+        )?;
+        Ok(output)
+    }
+
+    /// The gradients of the input and the gain.
+    pub(in crate::ops) fn rms_norm_backward(
+        self,
+        of_output: &Tensor,
+        input: &Tensor,
+        gain: &Tensor,
+        epsilon: f64,
+    ) -> Result<[Tensor; 2]> {
+        for_kind!(
+            of_output.f_kind()?,
+            self.rms_norm_backward_in(of_output, input, floats(gain)?, epsilon as f32)
+        )
+    }
+
+    fn rms_norm_backward_in<T: Float>(
+        self,
+        of_output: &Tensor,
+        input: &Tensor,
+        gain: &[f32],
+        epsilon: f32,
+    ) -> Result<[Tensor; 2]> {
+        let (mut of_input, (width, task)) = (empty(&input.size(), Kind::Float)?, split(input)?);
+        let mut of_gain = empty(&[input.numel().div_ceil(task) as i64, width as i64], Kind::Float)?;
+        let outputs = floats_mut::<f32>(&mut of_input)?
+            .chunks_mut(task)
+            .zip(floats_mut::<f32>(&mut of_gain)?.chunks_mut(width));
+        let inputs = floats::<T>(of_output)?.chunks(task).zip(floats::<f32>(input)?.chunks(task));
+        for_each_with_scratch(
+            outputs.zip(inputs),
+            width,
+            |((of_input, of_gain), (of_output, input)), scratch| {
+                self.vectorized(
+                    #[inline(always)]
+                    || {
+                        let (of_normed, gain, of_gain) =
+                            (&mut scratch[..width], &gain[..width], &mut of_gain[..width]);
+                        of_gain.fill(0.0);
+                        for ((of_input, of_output), input) in
+                            of_input.chunks_mut(width).zip(of_output.chunks(width)).zip(input.chunks(width))
+                        {
+                            let (scale, of_output, input) =
+                                (inverse_rms(input, epsilon), &of_output[..width], &input[..width]);
+                            for index in 0..width {
+                                of_gain[index] += of_output[index].get() * input[index] * scale;
+                                of_normed[index] = of_output[index].get() * gain[index];
+                            }
+                            let along = dot(of_normed, input) * scale * scale / width as f32;
+                            for ((of_input, of_normed), input) in
+                                of_input.iter_mut().zip(&*of_normed).zip(input)
+                            {
+                                *of_input = scale * (of_normed - input * along);
+                            }
+                        }
+                    },
+                )
+            },
+        )?;
+        Ok([of_input, of_gain.f_sum_dim_intlist(0, false, Kind::Float)?])
+    }
+
+    /// With a `direction` of -1 it rotates back.
+    pub(in crate::ops) fn rotate(
+        self,
+        input: &Tensor,
+        cos: &Tensor,
+        sin: &Tensor,
+        direction: f32,
+    ) -> Result<Tensor> {
+        for_kind!(input.f_kind()?, self.rotate_in(input, cos, sin, direction))
+    }
+
+    fn rotate_in<T: Float>(
+        self,
+        input: &Tensor,
+        cos: &Tensor,
+        sin: &Tensor,
+        direction: f32,
+    ) -> Result<Tensor> {
+        let (mut output, (width, task), head) =
+            (empty(&input.size(), T::KIND)?, split(input)?, cos.size3()?.2 as usize);
+        let angles =
+            floats::<T>(cos)?.chunks(task / width * head).zip(floats::<T>(sin)?.chunks(task / width * head));
+        for_each(
+            floats_mut::<T>(&mut output)?.chunks_mut(task).zip(floats::<T>(input)?.chunks(task)).zip(angles),
+            |((output, input), (cos, sin))| {
+                self.vectorized(
+                    #[inline(always)]
+                    || {
+                        let half = head / 2;
+                        for (token, (output, input)) in
+                            output.chunks_mut(width).zip(input.chunks(width)).enumerate()
+                        {
+                            let (cos, sin) =
+                                (&cos[token * head..][..half], &sin[token * head + half..][..half]);
+                            for (output, input) in output.chunks_mut(head).zip(input.chunks(head)) {
+                                let (low, high) = output.split_at_mut(half);
+                                let (high, first, second) =
+                                    (&mut high[..half], &input[..half], &input[half..][..half]);
+                                for index in 0..half {
+                                    let (cos, sin) = (cos[index].get(), direction * sin[index].get());
+                                    low[index] = T::of(first[index].get() * cos - second[index].get() * sin);
+                                    high[index] = T::of(second[index].get() * cos + first[index].get() * sin);
+                                }
+                            }
+                        }
+                    },
+                )
+            },
+        )?;
+        Ok(output)
+    }
+
+    pub(in crate::ops) fn swiglu(self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+        for_kind!(gate.f_kind()?, self.swiglu_in(gate, up))
+    }
+
+    fn swiglu_in<T: Float>(self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+        let (mut output, task) = (empty(&gate.size(), T::KIND)?, ELEMENTS_IN_A_TASK);
+        let inputs = floats::<T>(gate)?.chunks(task).zip(floats::<T>(up)?.chunks(task));
+        for_each(floats_mut::<T>(&mut output)?.chunks_mut(task).zip(inputs), |(output, (gate, up))| {
+            self.vectorized(
+                #[inline(always)]
+                || {
+                    for ((output, gate), up) in output.iter_mut().zip(gate).zip(up) {
+                        *output = T::of(gate.get() * sigmoid(gate.get()) * up.get());
+                    }
+                },
+            )
+        })?;
+        Ok(output)
+    }
+
+    /// The gradients of `gate` and `up`.
+    pub(in crate::ops) fn swiglu_backward(
+        self,
+        of_output: &Tensor,
+        gate: &Tensor,
+        up: &Tensor,
+    ) -> Result<Vec<Tensor>> {
+        for_kind!(gate.f_kind()?, self.swiglu_backward_in(of_output, gate, up))
+    }
+
+    fn swiglu_backward_in<T: Float>(
+        self,
+        of_output: &Tensor,
+        gate: &Tensor,
+        up: &Tensor,
+    ) -> Result<Vec<Tensor>> {
+        let (mut of_gate, mut of_up, task) =
+            (empty(&gate.size(), T::KIND)?, empty(&gate.size(), T::KIND)?, ELEMENTS_IN_A_TASK);
+        let outputs = floats_mut::<T>(&mut of_gate)?
+            .chunks_mut(task)
+            .zip(floats_mut::<T>(&mut of_up)?.chunks_mut(task));
+        let inputs = floats::<T>(of_output)?
+            .chunks(task)
+            .zip(floats::<T>(gate)?.chunks(task))
+            .zip(floats::<T>(up)?.chunks(task));
+        for_each(outputs.zip(inputs), |((of_gate, of_up), ((of_output, gate), up))| {
+            self.vectorized(
+                #[inline(always)]
+                || {
+                    for (((of_gate, of_up), (of_output, gate)), up) in
+                        of_gate.iter_mut().zip(of_up).zip(of_output.iter().zip(gate)).zip(up)
+                    {
+                        let (of_output, gate) = (of_output.get(), gate.get());
+                        let open = sigmoid(gate);
+                        *of_gate = T::of(of_output * up.get() * open * (1.0 + gate * (1.0 - open)));
+                        *of_up = T::of(of_output * gate * open);
+                    }
+                },
+            )
+        })?;
+        Ok(vec![of_gate, of_up])
+    }
+
+    /// Replaces fp32 logits by `exp(logit - largest)`, and returns each row's largest and its sum, as columns.
+    pub(in crate::ops) fn exponentiate(self, logits: &mut Tensor) -> Result<[Tensor; 2]> {
+        let (mut facts, (width, task)) = (empty(&[logits.size2()?.0, 2], Kind::Float)?, split(logits)?);
+        let tasks = floats_mut::<f32>(logits)?
+            .chunks_mut(task)
+            .zip(floats_mut::<f32>(&mut facts)?.chunks_mut(2 * task / width));
+        for_each(tasks, |(logits, facts)| {
+            self.vectorized(
+                #[inline(always)]
+                || {
+                    for (row, facts) in logits.chunks_mut(width).zip(facts.chunks_mut(2)) {
+                        (facts[0], facts[1]) = exponentiate(row);
+                    }
+                },
+            )
+        })?;
+        Ok([facts.f_narrow(1, 0, 1)?, facts.f_narrow(1, 1, 1)?])
+    }
+}

@@ -1,0 +1,76 @@
+//! The innermost product: six rows by a few vectors of sums, which stay in registers.
+
+pub(super) const ROWS: usize = 6;
+pub(super) const MOST_COLUMNS: usize = 64;
+
+pub(super) struct Operands {
+    pub depth: usize,
+    /// Each row's first element, and the step to its next.
+    pub left: [*const f32; ROWS],
+    pub left_step: usize,
+    /// `[depth, columns]`
+    pub right: *const f32,
+    pub out: *mut f32,
+    pub out_stride: usize,
+    /// Otherwise `out` is overwritten.
+    pub adds: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Tile {
+    pub columns: usize,
+    /// The processor must have its instructions, and the operands must reach as far as they say.
+    pub multiply: unsafe fn(&Operands),
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    use super::*;
+
+    macro_rules! tile {
+        ($features:literal, $vectors:literal of $lanes:literal, $splat:ident, $load:ident, $store:ident, $fma:ident, $add:ident) => {{
+            #[target_feature(enable = $features)]
+            unsafe fn multiply(
+                &Operands { depth, left, left_step, right, out, out_stride, adds }: &Operands,
+            ) {
+                // SAFETY: the caller answers for every address that is read or written here.
+                unsafe {
+                    for row in 0..ROWS {
+                        for line in 0..$vectors * $lanes / 16 {
+                            _mm_prefetch::<_MM_HINT_T0>(out.add(row * out_stride + 16 * line).cast());
+                        }
+                    }
+                    let mut sums = [[$splat(0.0); $vectors]; ROWS];
+                    for step in 0..depth {
+                        let mut vectors = [$splat(0.0); $vectors];
+                        for (index, vector) in vectors.iter_mut().enumerate() {
+                            *vector = $load(right.add((step * $vectors + index) * $lanes));
+                        }
+                        for row in 0..ROWS {
+                            let factor = $splat(*left[row].add(step * left_step));
+                            for index in 0..$vectors {
+                                sums[row][index] = $fma(factor, vectors[index], sums[row][index]);
+                            }
+                        }
+                    }
+                    for row in 0..ROWS {
+                        for index in 0..$vectors {
+                            let (place, sum) = (out.add(row * out_stride + index * $lanes), sums[row][index]);
+                            $store(place, if adds { $add($load(place), sum) } else { sum });
+                        }
+                    }
+                }
+            }
+            Tile { columns: $vectors * $lanes, multiply }
+        }};
+    }
+
+    impl Tile {
+        pub const AVX2: Self = tile!("avx2,fma", 2 of 8, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps, _mm256_add_ps);
+        pub const AVX512: Self = tile!("avx512f", 4 of 16, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps, _mm512_add_ps);
+        #[cfg(test)]
+        pub const WIDE_ON_AVX2: Self = tile!("avx2,fma", 8 of 8, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps, _mm256_add_ps);
+    }
+}

@@ -1,0 +1,64 @@
+//! Where the time of training steps goes.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use tch::Device;
+
+use crate::torch::synchronize;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Work {
+    Products,
+    Attention,
+    Head,
+    Elementwise,
+    Optimizer,
+    /// For collectives and offloaded shards, with the copying that goes with them.
+    Waiting,
+    /// Packing rows, the loss and the log.
+    Data,
+}
+
+const NAMES: [&str; 7] = ["products", "attention", "head", "elementwise", "optimizer", "waiting", "data"];
+
+/// A stopwatch with laps: each piece of work claims the time since the one before it ended.
+pub(crate) struct Profile {
+    device: Device,
+    /// Absent while it does not run.
+    last: Cell<Option<Instant>>,
+    totals: [Cell<Duration>; NAMES.len()],
+}
+
+impl Profile {
+    pub fn new(device: Device) -> Self {
+        Self { device, last: Cell::new(None), totals: Default::default() }
+    }
+
+    pub fn start(&self) {
+        self.last.set(Some(Instant::now()));
+    }
+
+    pub fn stop(&self) {
+        self.last.set(None);
+    }
+
+    pub fn ended(&self, work: Work) {
+        let Some(last) = self.last.get() else { return };
+        // A device that has failed says so again at its next use.
+        let _ = synchronize(self.device);
+        let (now, total) = (Instant::now(), &self.totals[work as usize]);
+        total.set(total.get() + (now - last));
+        self.last.set(Some(now));
+    }
+
+    pub fn seconds(&self) -> impl Iterator<Item = (&'static str, f64)> {
+        NAMES.into_iter().zip(&self.totals).map(|(name, total)| (name, total.get().as_secs_f64()))
+    }
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self::new(Device::Cpu)
+    }
+}
