@@ -28,11 +28,21 @@ impl KeptInputs {
         inputs.into_iter().map(keep).collect::<Result<_>>().map(Self)
     }
 
+    /// Frees the device's copies, once they have had a stage's time to leave.
+    pub fn settle(&mut self) -> Result<()> {
+        for (_, kept) in &mut self.0 {
+            if let Kept::Away(_, copy) = kept {
+                copy.take().map(Copy::wait).transpose()?;
+            }
+        }
+        Ok(())
+    }
+
     /// Starts to bring back those that are away.
     pub fn call_back(&mut self, device: Device) -> Result<()> {
+        self.settle()?;
         for (_, kept) in &mut self.0 {
-            if let Kept::Away(shelf, copy) = kept {
-                copy.take().map(Copy::wait).transpose()?;
+            if let Kept::Away(shelf, _) = kept {
                 *kept = Kept::Coming(shelf.fetch(device)?);
             }
         }

@@ -30,7 +30,7 @@ pub(crate) use model::Request;
 pub use model::{Counters, Model};
 pub use optimizer::AdamW;
 use pass::Pass;
-pub(crate) use plan::{Amounts, ModelPlan, Moved, Scenario};
+pub(crate) use plan::{Amounts, ModelPlan, Moved, Passing, Scenario};
 pub(crate) use state::{Part, SavedState};
 
 use crate::data::Pack;

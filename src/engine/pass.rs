@@ -116,6 +116,9 @@ impl<'pass> Pass<'pass> {
             if !self.is_idle() {
                 let (outputs, tape) = self.run(stage, &weights, &flow, keep(stage) == Keep::Tape)?;
                 let inputs = std::mem::replace(&mut flow, outputs);
+                if let Some(Saved::Inputs(earlier)) = saved.last_mut() {
+                    earlier.settle()?;
+                }
                 saved.extend(tape.map(Saved::Tape));
                 if keep(stage) == Keep::Inputs {
                     saved.push(Saved::Inputs(KeptInputs::new(

@@ -81,6 +81,12 @@ impl Scenario {
         }
     }
 
+    /// libtorch pins memory in powers of two, and keeps a set for each size that packs have had.
+    fn stashed(&self, bytes: usize) -> Amounts {
+        let is_pinned = self.offload_activations == Offload::Cpu && self.compute.device.is_cuda();
+        self.at(self.offload_activations, if is_pinned { 2 * bytes.next_power_of_two() } else { bytes })
+    }
+
     /// Whether what is kept there must be copied to be used.
     fn is_away(&self, place: Offload) -> bool {
         place == Offload::Disk || (place == Offload::Cpu && self.compute.device.is_cuda())
@@ -190,7 +196,7 @@ impl<'model> Walk<'model> {
                     + match keep(stage) {
                         Keep::Nothing => Amounts::default(),
                         Keep::Tape => self.scenario.at(Offload::None, footprint.kept),
-                        Keep::Inputs => self.scenario.at(offload_activations, footprint.inputs),
+                        Keep::Inputs => self.scenario.stashed(footprint.inputs),
                     },
             );
             self.count_offloaded(

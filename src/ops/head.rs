@@ -43,8 +43,9 @@ impl Graph<'_> {
     ) -> Result<Value> {
         let (compute, weight) = (self.compute, self.weights.value(table)?);
         let input = compute.operand(&hidden.tensor)?;
-        let (rows, vocabulary) = (input.size2()?.0, weight.size2()?.0);
-        let step = (logits_in_a_chunk / rows / CHUNK_UNIT).max(1) * CHUNK_UNIT;
+        let ((rows, width), vocabulary) = (input.size2()?, weight.size2()?.0);
+        // With few rows, it is a chunk's part of the table's gradient that must stay small.
+        let step = (logits_in_a_chunk / rows.max(width) / CHUNK_UNIT).max(1) * CHUNK_UNIT;
         let mut by_chunk = vec![Vec::new(); (vocabulary as usize).div_ceil(step as usize)];
         for (index, target) in targets.iter().enumerate() {
             by_chunk[target.token as usize / step as usize].push((index as u32, target));

@@ -15,7 +15,9 @@ pub(crate) fn upload<T: Element>(values: &[T], device: Device) -> Result<Tensor>
     if !device.is_cuda() {
         return Ok(values);
     }
-    Ok(values.f_pin_memory(device)?.f_to_device_(device, T::KIND, true, false)?)
+    let mut pinned = pinned_like(&values)?;
+    pinned.f_copy_(&values)?;
+    Ok(pinned.f_to_device_(device, T::KIND, true, false)?)
 }
 
 /// Waits until the device has done all that it was given, so that the host may touch pinned memory.
@@ -27,7 +29,8 @@ pub(crate) fn synchronize(device: Device) -> Result<()> {
     Ok(())
 }
 
-/// Uninitialised pinned memory from libtorch's cache, for a buffer that lasts one pass.
+/// Uninitialised pinned memory from libtorch's cache, for a short-lived buffer. Its size is rounded up to a
+/// power of two.
 pub(crate) fn pinned_like(values: &Tensor) -> Result<Tensor> {
     let mut pinned = null_mut();
     // SAFETY: `values` is live, and on success `pinned` is a new tensor that nothing else owns.
@@ -37,24 +40,25 @@ pub(crate) fn pinned_like(values: &Tensor) -> Result<Tensor> {
     }
 }
 
-/// A copy under way.
+/// A copy under way. It holds both tensors, so that their memory is not reused before the copy is done with it.
 #[must_use]
 pub(crate) struct Copy {
     event: Option<Handle>,
     to: Tensor,
+    _from: Tensor,
 }
 
 /// Starts to copy between a GPU and pinned memory. A copy within the host is done at once.
 pub(crate) fn copy_aside(mut to: Tensor, from: &Tensor) -> Result<Copy> {
     if to.device() == from.device() {
         to.f_copy_(from)?;
-        return Ok(Copy { event: None, to });
+        return Ok(Copy { event: None, to, _from: Tensor::new() });
     }
     let mut event = null_mut();
-    // SAFETY: both tensors are live during the call, and libtorch's allocators keep their memory until it is done.
+    // SAFETY: both tensors are live, and the `Copy` keeps them so until later kernels wait for it.
     unsafe { ffi::check(ffi::zrl_copy_start(to.as_ptr(), from.as_ptr(), &mut event)) }
         .map_err(Error::Failure)?;
-    Ok(Copy { event: Some(event), to })
+    Ok(Copy { event: Some(event), to, _from: from.shallow_clone() })
 }
 
 impl Copy {
@@ -71,8 +75,11 @@ impl Copy {
 impl Drop for Copy {
     fn drop(&mut self) {
         if let Some(event) = self.event {
-            // SAFETY: the event is not used again.
-            unsafe { ffi::zrl_copy_free(event) }
+            // SAFETY: the event is live, and is not used again. Waiting twice does no harm.
+            unsafe {
+                let _ = ffi::check(ffi::zrl_copy_wait(event));
+                ffi::zrl_copy_free(event);
+            }
         }
     }
 }

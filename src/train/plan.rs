@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tch::Device;
 
 use super::reference::can_share_base;
-use crate::engine::{Amounts, ModelPlan, Moved, Placement, Scenario, export_kind};
+use crate::engine::{Amounts, ModelPlan, Moved, Passing, Placement, Scenario, export_kind};
 use crate::model::ModelSource;
 use crate::ops::Compute;
 use crate::recipe::{Offload, Precision, Recipe};
@@ -19,7 +19,7 @@ const HALVINGS_ON_SEVERAL: u32 = 1;
 const MOST_HALVINGS: u32 = 4;
 
 /// libtorch, the tokenizer and the threads' stacks, as measured on a CPU.
-const RUNTIME_ON_CPU: u64 = 560 << 20;
+const RUNTIME_ON_CPU: u64 = 470 << 20;
 /// Allowances for CUDA's context, cuBLAS and NCCL. They have not been measured.
 const RUNTIME_ON_GPU: u64 = 1536 << 20;
 const RUNTIME_BESIDE_GPU: u64 = 3 << 30;
@@ -82,38 +82,36 @@ pub(crate) struct Models {
 impl Plan {
     /// The first that fits, or else the smallest.
     pub(super) fn fastest(recipe: &Recipe, work: Workload, machine: Machine) -> Self {
+        let in_precision = |precision| Self::fastest_in(precision, recipe, work, machine);
+        match work.precision.unwrap_or(recipe.train.precision) {
+            Precision::Auto if machine.fast_bf16 => in_precision(Precision::Bf16),
+            Precision::Auto => {
+                // A trained model takes more in bf16, where it needs masters, and a frozen one less.
+                let plans = [Precision::Fp32, Precision::Bf16].map(in_precision);
+                let size =
+                    |plan: &Self| if plan.fits { 0 } else { plan.peak_device_bytes + plan.peak_host_bytes };
+                let [wide, narrow] = plans;
+                if size(&narrow) < size(&wide) { narrow } else { wide }
+            }
+            chosen => in_precision(chosen),
+        }
+    }
+
+    fn fastest_in(precision: Precision, recipe: &Recipe, work: Workload, machine: Machine) -> Self {
         let train = &recipe.train;
-        let precisions = match work.precision.unwrap_or(train.precision) {
-            Precision::Auto if !machine.fast_bf16 => vec![Precision::Fp32, Precision::Bf16],
-            Precision::Auto => vec![Precision::Bf16],
-            chosen => vec![chosen],
+        let recompute = train.recompute.0.or((train.offload_activations != Offload::None).then_some(true));
+        let plan = |(recompute, halvings): (bool, u32)| {
+            let pack = train.micro_tokens.0.unwrap_or(usual_pack(machine.device()) >> halvings);
+            Self::with(recipe, work, machine, precision, recompute, pack)
         };
-        let offloads = train.offload_activations != Offload::None;
-        let recomputes =
-            train.recompute.0.or(offloads.then_some(true)).map_or(vec![false, true], |chosen| vec![chosen]);
-        let mut settings = Vec::new();
-        for (&precision, &recompute) in precisions
-            .iter()
-            .flat_map(|precision| recomputes.iter().map(move |recompute| (precision, recompute)))
-        {
-            let halvings = match machine.ranks {
-                _ if Some(&recompute) == recomputes.last() => MOST_HALVINGS,
-                1 => HALVINGS_ON_ONE_RANK,
-                _ => HALVINGS_ON_SEVERAL,
-            };
-            let packs = (0..=halvings)
-                .map(|halving| train.micro_tokens.0.unwrap_or(usual_pack(machine.device()) >> halving));
-            settings.extend(packs.map(|pack| (precision, recompute, pack)));
+        let smallest = plan((recompute.unwrap_or(true), MOST_HALVINGS));
+        if !smallest.fits {
+            return smallest;
         }
-        settings.dedup();
-        let plan =
-            |&(precision, recompute, pack): &_| Self::with(recipe, work, machine, precision, recompute, pack);
-        let smallest = settings.pop().map_or_else(|| plan(&(Precision::Fp32, true, 1)), |last| plan(&last));
-        if smallest.fits {
-            settings.iter().map(plan).find(|plan| plan.fits).unwrap_or(smallest)
-        } else {
-            smallest
-        }
+        let halvings = if machine.ranks == 1 { HALVINGS_ON_ONE_RANK } else { HALVINGS_ON_SEVERAL };
+        let kept = (0..=halvings).filter(|_| recompute.is_none()).map(|halvings| (false, halvings));
+        let others = (0..MOST_HALVINGS).map(|halvings| (smallest.recompute, halvings));
+        kept.chain(others).map(plan).find(|plan| plan.fits).unwrap_or(smallest)
     }
 
     fn with(
@@ -165,7 +163,7 @@ impl Plan {
             traffic.add(model.in_a_pass, passes);
             traffic.add(model.in_a_step, 1);
         }
-        let runtime = machine.runtime(passing.total());
+        let runtime = machine.runtime(passing, resting.disk_bytes > 0);
         let peak = resting + passing.total() + runtime;
         let mut plan = Self {
             fits: true,
@@ -204,18 +202,21 @@ impl Machine {
     }
 
     /// What a rank holds that belongs to no model.
-    fn runtime(&self, passing: Amounts) -> Amounts {
+    fn runtime(&self, passing: Passing, uses_disk: bool) -> Amounts {
         let gaps = |bytes: u64, share: f64| (bytes as f64 * share) as u64;
-        match self.is_gpu {
-            true => Amounts {
-                device_bytes: RUNTIME_ON_GPU + gaps(passing.device_bytes, GAPS_ON_GPU),
-                host_bytes: RUNTIME_BESIDE_GPU,
-                disk_bytes: 0,
-            },
-            false => Amounts {
-                host_bytes: RUNTIME_ON_CPU + gaps(passing.host_bytes, GAPS_ON_CPU),
+        if !self.is_gpu {
+            // Slots come in a few large sizes, which fit each other's gaps badly, and so count twice.
+            let short_lived = (passing.total() + passing.slots).host_bytes;
+            return Amounts {
+                host_bytes: RUNTIME_ON_CPU + gaps(short_lived, GAPS_ON_CPU),
                 ..Amounts::default()
-            },
+            };
+        }
+        Amounts {
+            device_bytes: RUNTIME_ON_GPU + gaps(passing.total().device_bytes, GAPS_ON_GPU),
+            // What goes between disk and device passes through the host.
+            host_bytes: RUNTIME_BESIDE_GPU + if uses_disk { passing.slots.device_bytes } else { 0 },
+            disk_bytes: 0,
         }
     }
 }

@@ -97,8 +97,11 @@ impl Described {
                 disk_bytes: None,
             });
         }
-        let here = this_machine(recipe, &Seat { size: ranks, local_size: ranks, ..Seat::alone() })?;
-        Ok(Machine { host_bytes: host_bytes(ranks).or(here.host_bytes), ..here })
+        // Ranks beyond this machine's GPUs are taken to be on others like it.
+        let local_size =
+            Some(visible_gpus(recipe.train.device)?).filter(|&gpus| gpus > 0).unwrap_or(ranks).min(ranks);
+        let here = this_machine(recipe, &Seat { size: ranks, local_size, ..Seat::alone() })?;
+        Ok(Machine { host_bytes: host_bytes(local_size).or(here.host_bytes), ..here })
     }
 }
 

@@ -161,3 +161,17 @@ fn the_doctor_checks_kernels_and_collectives() {
         assert!(report.contains(words), "{report}");
     }
 }
+
+#[test]
+fn auto_takes_whichever_precision_fits_on_a_cpu() {
+    let project = with_recipe("llama8b");
+    let line = "model.path=8b data.max_length=8 train.device=cpu";
+    // Frozen weights are smaller in bf16, and trained ones in fp32.
+    for (options, smaller) in [("lora.rank=8", "bf16"), ("--for sft", "fp32")] {
+        let needs =
+            &plan(&project, &format!("{line} {options} train.precision={smaller}"))["peak_host_bytes"];
+        let plan = plan(&project, &format!("{line} {options} train.precision=auto --host-memory {needs}B"));
+        let expected = if plan["machine"]["fast_bf16"] == true { "bf16" } else { smaller };
+        assert!(plan["precision"] == expected && plan["fits"] == (expected == smaller), "{plan}");
+    }
+}

@@ -22,8 +22,7 @@ char* zrl_pinned_like(const at::Tensor* values, at::Tensor** out) {
 
 char* zrl_copy_start(const at::Tensor* to, const at::Tensor* from, Copy** out) {
   return guarded([&] {
-    const at::Tensor& on_device = to->is_cpu() ? *from : *to;
-    const c10::Device device = on_device.device();
+    const c10::Device device = (to->is_cpu() ? from : to)->device();
     const c10::impl::VirtualGuardImpl streams(device.type());
     const c10::Stream compute = streams.getStream(device), side = streams.getStreamFromGlobalPool(device);
     // Earlier kernels may still write `from`, or use the memory that `to` has been given.
@@ -35,8 +34,6 @@ char* zrl_copy_start(const at::Tensor* to, const at::Tensor* from, Copy** out) {
       to->copy_(*from, /*non_blocking=*/true);
     }
     done.record(side);
-    // Keeps the allocator from reusing the memory early, even if nobody waits.
-    on_device.record_stream(side);
     *out = new Copy{compute, std::move(done)};
   });
 }
