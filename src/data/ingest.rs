@@ -37,7 +37,7 @@ impl<'run> Ingest<'run> {
     ) -> Result<Summary> {
         let threads =
             rayon::ThreadPoolBuilder::new().build().map_err(|error| Error::Failure(error.to_string()))?;
-        let limits = Limits::new(preparer.settings, preparer.tokenizer.bos());
+        let limits = Limits::new(preparer.settings, preparer.tokenizer);
         let (summary, answers, file, columns, layout) = Default::default();
         let mut ingest =
             Self { preparer, encoder, limits, threads, store, summary, answers, file, columns, layout };
@@ -96,7 +96,11 @@ impl<'run> Ingest<'run> {
     }
 
     fn detect(&self, columns: &[String]) -> Result<Layout, String> {
-        Layout::detect(columns, &self.preparer.settings.columns, self.preparer.purpose)
+        let (settings, purpose) = (self.preparer.settings, self.preparer.purpose);
+        match &settings.languages {
+            Some(languages) => Layout::of_translations(columns, languages, purpose),
+            None => Layout::detect(columns, &settings.columns, purpose),
+        }
     }
 
     fn process(&mut self, records: &[Record], unit: &str) -> Result<()> {
@@ -105,6 +109,7 @@ impl<'run> Ingest<'run> {
             limits: &self.limits,
             layout: self.layout.as_ref(),
             purpose: self.preparer.purpose,
+            source_prefix: &self.preparer.settings.source_prefix,
             answers_are_named: self.preparer.settings.columns.chosen.is_some(),
         };
         let outcomes: Vec<_> =
@@ -172,6 +177,7 @@ struct Worker<'run> {
     limits: &'run Limits,
     layout: Option<&'run Layout>,
     purpose: Purpose,
+    source_prefix: &'run str,
     answers_are_named: bool,
 }
 
@@ -180,13 +186,14 @@ impl Worker<'_> {
         let fields = record.fields.as_ref().map_err(Clone::clone)?;
         let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
         let mut fates = Vec::new();
-        let sample = Sample::read(fields, layout, self.purpose)?;
+        let mut sample = Sample::read(fields, layout, self.purpose)?;
         if let Some(column) = sample.overlooked_prompt(fields, layout).filter(|_| !self.answers_are_named) {
             return Err(Rejection::Hopeless(format!(
                 "no column is known as the prompt, but `{column}` looks like one. If it is, add\n  \
                  data.columns = {{ prompt = {column:?} }}\n  If the answers hold their own prompt, name them there instead"
             )));
         }
+        sample.body.prefix_prompt(self.source_prefix).map_err(Rejection::Hopeless)?;
         let mut example = self.encoder.encode(sample, &mut fates)?;
         let refuse_equal = |example: &Example, fate| match &example.answers[..] {
             [chosen, rejected] if self.purpose != Purpose::Scoring && chosen == rejected => {

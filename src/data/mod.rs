@@ -21,7 +21,7 @@ pub(crate) use deal::{Hand, deal};
 pub(crate) use example::{Example, Purpose};
 pub(crate) use order::{Order, Split};
 pub use pack::Pack;
-pub(crate) use pack::{Segment, Target};
+pub(crate) use pack::{Arrangement, Segment, Target};
 pub(crate) use prepare::Preparer;
 pub(crate) use score_cache::ScoreCache;
 pub(crate) use score_table::ScoreTable;

@@ -23,8 +23,11 @@ pub struct Pack {
     pub(crate) targets: Vec<Target>,
     /// The number of targets of each sequence.
     pub(crate) target_counts: Vec<usize>,
-    /// Where each token is, by the place of the token before it.
-    places: HashMap<(Option<u32>, u32), u32>,
+    /// For an encoder: each different prompt, at the index that its answers have as their root.
+    pub(crate) sources: Vec<Vec<u32>>,
+    sequences: Vec<Sequence>,
+    /// Where each token is, by its root and the place of the token before it.
+    places: HashMap<(usize, Option<u32>, u32), u32>,
 }
 
 /// The end of a sequence, from where it parts from all earlier ones.
@@ -32,6 +35,8 @@ pub struct Pack {
 pub(crate) struct Segment {
     pub tokens: Range<usize>,
     pub keys: Range<usize>,
+    /// Only sequences with the same root share tokens.
+    pub root: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +44,26 @@ pub(crate) struct Target {
     /// The place in the pack whose output predicts `token`.
     pub after: u32,
     pub token: u32,
+}
+
+#[derive(Clone, Debug)]
+struct Sequence {
+    prompt: Vec<u32>,
+    answer: Vec<u32>,
+    scored: Vec<bool>,
+    /// The places of all its tokens but the last.
+    path: Vec<u32>,
+}
+
+/// Which tokens a model lets sequences share.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Arrangement {
+    #[default]
+    Causal,
+    /// Sequences of more tokens than this are computed in another way, and have the root 1.
+    SplitAt(usize),
+    /// Prompts go to an encoder, and each answer begins with this token.
+    EncoderDecoder { start: u32 },
 }
 
 impl Pack {
@@ -62,46 +87,93 @@ impl Pack {
         if prompt.is_empty() {
             bad_input!("a prompt needs at least one token, from which the answer's first is predicted");
         }
-        let first_new = self.tokens.len();
-        let mut path: Vec<u32> = Vec::new();
+        let scored = (0..answer.len()).map(scored).collect();
+        self.grow(0, Sequence { prompt: prompt.into(), answer: answer.into(), scored, path: Vec::new() });
+        Ok(())
+    }
+
+    fn grow(&mut self, root: usize, Sequence { prompt, answer, scored, .. }: Sequence) {
+        let (first_new, earlier_targets, mut path) = (self.tokens.len(), self.targets.len(), Vec::new());
         // The last token is a target and never an input.
-        for &token in prompt.iter().chain(answer).take(prompt.len() + answer.len() - 1) {
-            let place = *self.places.entry((path.last().copied(), token)).or_insert(self.tokens.len() as u32);
+        for &token in prompt.iter().chain(&answer).take(prompt.len() + answer.len() - 1) {
+            let place =
+                *self.places.entry((root, path.last().copied(), token)).or_insert(self.tokens.len() as u32);
             if place as usize == self.tokens.len() {
                 self.tokens.push(token);
                 self.positions.push(path.len() as u32);
             }
             path.push(place);
         }
-        let earlier_targets = self.targets.len();
         let targets =
-            path[prompt.len() - 1..].iter().zip(answer).map(|(&after, &token)| Target { after, token });
-        self.targets
-            .extend(targets.enumerate().filter(|(index, _)| scored(*index)).map(|(_, target)| target));
+            path[prompt.len() - 1..].iter().zip(&answer).map(|(&after, &token)| Target { after, token });
+        self.targets.extend(targets.zip(&scored).filter(|(_, scored)| **scored).map(|(target, _)| target));
         self.target_counts.push(self.targets.len() - earlier_targets);
         if first_new < self.tokens.len() {
             let keys = self.keys.len()..self.keys.len() + path.len();
-            self.segments.push(Segment { tokens: first_new..self.tokens.len(), keys });
-            self.keys.extend(path);
+            self.segments.push(Segment { tokens: first_new..self.tokens.len(), keys, root });
+            self.keys.extend(&path);
         }
-        Ok(())
+        self.sequences.push(Sequence { prompt, answer, scored, path });
+    }
+
+    /// The same sequences and targets in the same order, or `None` if it suits as it is.
+    pub(crate) fn arranged(&self, arrangement: Arrangement) -> Option<Self> {
+        let mut pack = Self::new();
+        for sequence in &self.sequences {
+            match arrangement {
+                Arrangement::Causal => return None,
+                Arrangement::SplitAt(most) => pack.grow(
+                    usize::from(sequence.prompt.len() + sequence.answer.len() > most),
+                    sequence.clone(),
+                ),
+                Arrangement::EncoderDecoder { start } => {
+                    let known = pack.sources.iter().position(|source| *source == sequence.prompt);
+                    let root = known.unwrap_or(pack.sources.len());
+                    pack.sources.extend(known.is_none().then(|| sequence.prompt.clone()));
+                    pack.grow(root, Sequence { prompt: vec![start], ..sequence.clone() });
+                }
+            }
+        }
+        Some(pack)
+    }
+
+    /// For each sequence, the places of its inputs.
+    pub(crate) fn paths(&self) -> impl ExactSizeIterator<Item = &[u32]> {
+        self.sequences.iter().map(|sequence| sequence.path.as_slice())
     }
 
     /// A hash of each token with all that comes before it, which is the same in any pack.
     pub(crate) fn token_hashes(&self, seed: u64) -> Vec<u64> {
         let mut hashes: Vec<u64> = Vec::with_capacity(self.tokens.len());
-        for Segment { tokens, keys } in &self.segments {
+        for Segment { tokens, keys, root } in &self.segments {
             let ancestors = &self.keys[keys.start..keys.end - tokens.len()];
-            let mut hash = ancestors.last().map_or(seed, |&parent| hashes[parent as usize]);
-            for token in &self.tokens[tokens.clone()] {
-                hash = xxh3_64_with_seed(&token.to_le_bytes(), hash);
-                hashes.push(hash);
-            }
+            let of_source = || self.sources.get(*root).and_then(|source| running_hashes(seed, source).last());
+            let before = ancestors.last().map(|&parent| hashes[parent as usize]).or_else(of_source);
+            hashes.extend(running_hashes(before.unwrap_or(seed), &self.tokens[tokens.clone()]));
         }
         hashes
     }
 
-    pub(crate) fn largest_token(&self) -> Option<u32> {
-        self.tokens.iter().copied().chain(self.targets.iter().map(|target| target.token)).max()
+    /// The same for the sources' tokens.
+    pub(crate) fn source_hashes(&self, seed: u64) -> Vec<u64> {
+        self.sources.iter().flat_map(|source| running_hashes(seed, source)).collect()
     }
+
+    pub(crate) fn largest_token(&self) -> Option<u32> {
+        let of_sequences =
+            self.sequences.iter().flat_map(|sequence| sequence.prompt.iter().chain(&sequence.answer));
+        of_sequences.chain(self.sources.iter().flatten()).copied().max()
+    }
+
+    /// Those that a pass computes on.
+    pub(crate) fn all_tokens(&self) -> usize {
+        self.tokens.len() + self.sources.iter().map(Vec::len).sum::<usize>()
+    }
+}
+
+fn running_hashes(seed: u64, tokens: &[u32]) -> impl Iterator<Item = u64> {
+    tokens.iter().scan(seed, |hash, token| {
+        *hash = xxh3_64_with_seed(&token.to_le_bytes(), *hash);
+        Some(*hash)
+    })
 }

@@ -48,6 +48,8 @@ impl Preparer<'_> {
                 min_prompt_length,
                 skip_bad_rows,
                 columns,
+                &self.settings.languages,
+                &self.settings.source_prefix,
             ),
         ));
         let stores = self.cache_dir.join("tokens");

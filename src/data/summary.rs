@@ -12,6 +12,7 @@ pub(crate) enum Fate {
     Untemplated,
     PromptScored,
     PromptCut,
+    SourceCut,
     AnswerCut,
     TooLong,
     EmptyPrompt,
@@ -36,6 +37,7 @@ impl Fate {
                 "scored from within the prompt, which the template rewrites once it is answered"
             }
             Self::PromptCut => "cut at the prompt's start to fit max_length",
+            Self::SourceCut => "cut at the source's end to fit max_length",
             Self::AnswerCut => "cut at an answer's end to fit max_length",
             Self::TooLong => "dropped as longer than max_length",
             Self::EmptyPrompt => "dropped for an empty prompt",

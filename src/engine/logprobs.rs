@@ -10,11 +10,13 @@ use crate::torch::upload;
 pub struct LogProbs {
     tokens: Tensor,
     counts: Vec<usize>,
+    /// The balancing loss of each sequence, from a mixture of experts.
+    pub(crate) balancing: Option<Tensor>,
 }
 
 impl LogProbs {
     pub(crate) fn new(tokens: Tensor, pack: &Pack) -> Self {
-        Self { tokens, counts: pack.target_counts.clone() }
+        Self { tokens, counts: pack.target_counts.clone(), balancing: None }
     }
 
     /// One for each scored token, sequence after sequence in the order in which they were pushed.
@@ -43,20 +45,29 @@ impl LogProbs {
 
     /// The same values, through which no gradient flows.
     pub(crate) fn detached(&self) -> Result<Self> {
-        Ok(Self { tokens: self.tokens.f_detach()?, counts: self.counts.clone() })
+        Ok(Self { tokens: self.tokens.f_detach()?, counts: self.counts.clone(), balancing: None })
     }
 
-    /// The value of `loss` and its gradient with respect to each token's log-prob.
+    /// The value of `loss` and its gradients with respect to the last stage's outputs.
     pub(super) fn differentiate(
         self,
         loss: impl FnOnce(&Self) -> Result<Tensor>,
-    ) -> Result<(Tensor, Tensor)> {
-        let leaf = Self { tokens: self.tokens.f_detach()?.f_requires_grad_(true)?, ..self };
+    ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
+        let as_leaf = |values: &Tensor| values.f_detach()?.f_requires_grad_(true);
+        let leaf = Self {
+            tokens: as_leaf(&self.tokens)?,
+            balancing: self.balancing.as_ref().map(as_leaf).transpose()?,
+            ..self
+        };
         let loss = tch::with_grad(|| loss(&leaf))?;
         if loss.numel() != 1 || !loss.requires_grad() {
             bad_input!("a loss must be one number that is computed from the log-probs");
         }
         loss.f_backward()?;
-        Ok((loss.f_detach()?.f_reshape([])?, leaf.tokens.f_grad()?.f_contiguous()?))
+        let gradient = |leaf: &Tensor| {
+            leaf.f_grad().and_then(|own| own.defined().then(|| own.f_contiguous()).transpose())
+        };
+        let gradients = [&leaf.tokens].into_iter().chain(&leaf.balancing).map(gradient);
+        Ok((loss.f_detach()?.f_reshape([])?, gradients.collect::<Result<_, _>>()?))
     }
 }

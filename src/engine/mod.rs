@@ -137,7 +137,9 @@ impl Engine {
 
     /// One forward pass.
     pub fn logprobs(&mut self, model: &mut Model, pack: &Pack) -> Result<LogProbs> {
-        self.pass(model, pack, |pass| pass.score())
+        self.pass(model, pack.arranged(model.blueprint.arrangement).as_ref().unwrap_or(pack), |pass| {
+            pass.score()
+        })
     }
 
     /// One forward and backward pass, which adds the gradient of `loss` to the model's. `loss` returns a scalar,
@@ -150,8 +152,10 @@ impl Engine {
         loss: impl FnOnce(&LogProbs) -> Result<Tensor>,
     ) -> Result<()> {
         model.first_trained_stage()?;
+        let arranged = pack.arranged(model.blueprint.arrangement);
+        let pack = arranged.as_ref().unwrap_or(pack);
         // Each rank decides for itself: the choice changes neither the collectives nor the result.
-        let activations = model.blueprint.kept_bytes(self.compute, pack.tokens.len());
+        let activations = model.blueprint.kept_bytes(self.compute, pack.all_tokens());
         let room = self.device_memory.saturating_sub(self.held.get() as u64);
         let recompute = self
             .recompute

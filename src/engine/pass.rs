@@ -82,7 +82,8 @@ impl<'pass> Pass<'pass> {
         loss: impl FnOnce(&LogProbs) -> Result<Tensor>,
     ) -> Result<Result<()>> {
         let (blueprint, first) = (self.blueprint.clone(), self.traffic.model.first_trained_stage()?);
-        let drops = !self.is_idle() && blueprint.low_rank.values().any(|update| update.dropout > 0.0);
+        let drops = !self.is_idle()
+            && (blueprint.has_dropout || blueprint.low_rank.values().any(|update| update.dropout > 0.0));
         let seed = self.traffic.model.dropout_seed.filter(|_| drops);
         self.noise = seed
             .map(|seed| Noise::new(seed, self.pack, self.engine.compute.device).map(Rc::new))
@@ -94,9 +95,9 @@ impl<'pass> Pass<'pass> {
             Ok(Some((value, gradient))) => {
                 let losses = &mut self.traffic.model.losses;
                 *losses = Some(losses.take().map_or(Ok(value.shallow_clone()), |sum| sum.f_add(&value))?);
-                (Ok(()), Some(gradient), saved)
+                (Ok(()), gradient, saved)
             }
-            other => (other.map(drop), None, Vec::new()),
+            other => (other.map(drop), Vec::new(), Vec::new()),
         };
         self.engine.profile.ended(Work::Data);
         self.backward(first, saved, gradient)?;
@@ -130,14 +131,23 @@ impl<'pass> Pass<'pass> {
                 }
             }
         }
-        let tokens = flow.pop().map_or_else(|| Tensor::f_zeros([0], (Kind::Float, device)), Ok)?;
-        Ok((LogProbs::new(tokens, self.pack), saved))
+        let mut outputs = flow.into_iter();
+        let mut logprobs = LogProbs::new(
+            outputs.next().map_or_else(|| Tensor::f_zeros([0], (Kind::Float, device)), Ok)?,
+            self.pack,
+        );
+        logprobs.balancing = outputs.next();
+        Ok((logprobs, saved))
     }
 
     /// With nothing `saved`, it only takes part in the collectives.
-    fn backward(&mut self, first: usize, mut saved: Vec<Saved>, of_logprobs: Option<Tensor>) -> Result<()> {
+    fn backward(
+        &mut self,
+        first: usize,
+        mut saved: Vec<Saved>,
+        mut gradients: Vec<Option<Tensor>>,
+    ) -> Result<()> {
         let (blueprint, device) = (self.blueprint.clone(), self.engine.compute.device);
-        let mut gradients = vec![of_logprobs];
         for stage in (first..blueprint.stages.len()).rev() {
             let mut weights = self.weights(backward_schedule(&blueprint, first, stage))?;
             self.traffic.open_gradients(stage, &mut weights)?;

@@ -10,7 +10,7 @@ use super::Placement;
 use super::layout::{Layout, Setting, WINDOW, units_of_stages};
 use super::pass::{Keep, backward_schedule, forward_schedule};
 use super::unit::Holding;
-use crate::model::{Blueprint, Footprint, Role};
+use crate::model::{Blueprint, Footprint};
 use crate::ops::Compute;
 use crate::recipe::Offload;
 
@@ -303,7 +303,7 @@ impl<'model> Walk<'model> {
     /// What the stage's largest product needs beside its operands.
     fn scratch(&self, stage: usize, is_backward: bool) -> usize {
         let params = self.blueprint.stages[stage].1.iter().map(|id| &self.blueprint.params[id.0]);
-        let matrices = params.filter(|param| param.role == Role::Linear);
+        let matrices = params.filter(|param| param.is_matrix_of_a_block());
         matrices
             .map(|param| {
                 self.scenario.compute.scratch_bytes(

@@ -44,7 +44,12 @@ impl Adapter {
         // PEFT takes a layer's last word for all layers that end in it.
         let last_word = |param: &Param| module(param).rsplit('.').next().unwrap_or_default().to_owned();
         let mut modules: BTreeSet<_> = chosen.iter().map(|&index| last_word(&base.params[index])).collect();
-        if linear_layers(base).filter(|(_, param)| modules.contains(&last_word(param))).count() > chosen.len()
+        if base
+            .params
+            .iter()
+            .filter(|param| param.is_matrix_of_a_block() && modules.contains(&last_word(param)))
+            .count()
+            > chosen.len()
         {
             modules = chosen.iter().map(|&index| module(&base.params[index]).into()).collect();
         }
@@ -54,6 +59,7 @@ impl Adapter {
             settings.dropout.unwrap_or(0.0),
             settings.rslora.unwrap_or(false),
             modules,
+            base.has_encoder(),
         );
         Ok(Self { config, ranks: chosen.into_iter().map(|index| (index, rank)).collect(), saved: None, seed })
     }

@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use crate::data::Pack;
+use crate::data::{Arrangement, Pack};
 use crate::error::{Result, bad_input};
-use crate::ops::{Compute, Graph, LowRank, ParamId, Value};
+use crate::ops::{Compute, Graph, Linear, LowRank, ParamId, Value, logits_bytes};
 use crate::recipe::Patterns;
+
+pub(super) const HEAD: &str = "lm_head.weight";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -14,6 +16,10 @@ pub(crate) enum Role {
     Table,
     /// The matrix of a linear layer, which may be adapted or quantised.
     Linear,
+    /// One that may only be quantised.
+    Expert,
+    /// One that stays as it is.
+    Router,
     Bias,
     /// A norm's factors.
     Gain,
@@ -44,13 +50,17 @@ impl Param {
         !matches!(self.role, Role::Bias | Role::Gain)
     }
 
+    pub fn is_matrix_of_a_block(&self) -> bool {
+        matches!(self.role, Role::Linear | Role::Expert)
+    }
+
     pub fn is_adapter(&self) -> bool {
         matches!(self.role, Role::Down | Role::Up)
     }
 }
 
 /// A part of a model that runs while its parameters are gathered. The first stage has no inputs, and the last has
-/// one output: the log-prob of each of the pack's targets.
+/// as its output the log-prob of each of the pack's targets, and with experts each sequence's balancing loss.
 pub(crate) trait Stage {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>>;
 
@@ -75,6 +85,22 @@ pub(crate) struct Footprint {
     pub backward: usize,
 }
 
+impl Footprint {
+    pub(super) fn of_embedding(tokens: usize, width: usize) -> Self {
+        Self { forward: 8 * tokens * width, backward: 8 * tokens * width, ..Self::default() }
+    }
+
+    pub(super) fn of_head(compute: Compute, tokens: usize, width: usize, vocabulary: usize) -> Self {
+        let (stream, (kept, working)) = (4 * tokens * width, logits_bytes(compute, tokens, vocabulary));
+        Self {
+            inputs: stream,
+            kept: 2 * stream + kept,
+            forward: 2 * stream + working,
+            backward: 2 * stream + working,
+        }
+    }
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Blueprint {
     /// An adapter's come last, so the base's have the same ids with any adapter.
@@ -86,17 +112,42 @@ pub(crate) struct Blueprint {
     /// The adapter's update of each weight that has one.
     pub low_rank: Rc<HashMap<ParamId, LowRank>>,
     pub vocabulary: usize,
+    pub arrangement: Arrangement,
+    pub has_experts: bool,
+    pub has_dropout: bool,
+    /// A key of the config that asks for a kind of dropout that the model lacks.
+    pub unimplemented_noise: Option<&'static str>,
+    /// Tensors that a file may also hold: copies of parameters, and one that nothing reads.
+    pub(super) copies: Vec<(String, &'static str)>,
+    pub(super) unused: Option<&'static str>,
     /// Read by the stage that is being described.
     pending: Vec<ParamId>,
 }
 
 impl Blueprint {
-    /// Declares that the next stage reads this parameter. A name that was used before is the same parameter.
+    /// Declares that the next stage reads this parameter. A table that was named before is the same one.
     pub(super) fn param(&mut self, name: &str, shape: &[i64], role: Role) -> ParamId {
-        let known = self.params.iter().position(|param| param.name == name).map(ParamId);
+        let known = (role == Role::Table)
+            .then(|| self.params.iter().position(|param| param.name == name))
+            .flatten()
+            .map(ParamId);
         let id = known.unwrap_or_else(|| self.push(name.into(), shape, role, self.stages.len()));
         self.pending.push(id);
         id
+    }
+
+    pub(super) fn linear(&mut self, module: &str, outputs: i64, inputs: i64, has_bias: bool) -> Linear {
+        Linear {
+            weight: self.param(&format!("{module}.weight"), &[outputs, inputs], Role::Linear),
+            bias: has_bias.then(|| self.param(&format!("{module}.bias"), &[outputs], Role::Bias)),
+        }
+    }
+
+    /// The head's table, which is the embedding's if it is tied to that.
+    pub(super) fn head(&mut self, tied_to: Option<&'static str>, vocabulary: i64, width: i64) -> ParamId {
+        self.vocabulary = vocabulary as usize;
+        self.copies.extend(tied_to.map(|embedding| (HEAD.into(), embedding)));
+        self.param(tied_to.unwrap_or(HEAD), &[vocabulary, width], Role::Table)
     }
 
     pub(super) fn stage(&mut self, stage: impl Stage + 'static) {
@@ -132,6 +183,10 @@ impl Blueprint {
     /// Those that training changes.
     pub fn unfrozen(&self) -> impl Iterator<Item = &Param> {
         self.params.iter().filter(|param| !param.frozen)
+    }
+
+    pub fn has_encoder(&self) -> bool {
+        matches!(self.arrangement, Arrangement::EncoderDecoder { .. })
     }
 
     pub fn has_adapter(&self) -> bool {

@@ -9,6 +9,7 @@ mod export;
 mod peft;
 mod rope;
 mod source;
+mod t5;
 mod tensor_file;
 mod values;
 mod weights;

@@ -59,9 +59,13 @@ impl PeftConfig {
         lora_dropout: f64,
         use_rslora: bool,
         modules: BTreeSet<String>,
+        has_encoder: bool,
     ) -> Self {
-        let fixed =
-            [("peft_type", json!("LORA")), ("task_type", json!("CAUSAL_LM")), ("bias", json!("none"))];
+        let fixed = [
+            ("peft_type", json!("LORA")),
+            ("task_type", json!(if has_encoder { "SEQ_2_SEQ_LM" } else { "CAUSAL_LM" })),
+            ("bias", json!("none")),
+        ];
         Self {
             base_model_name_or_path: None,
             revision: None,

@@ -6,9 +6,8 @@ use std::rc::Rc;
 use serde_json::Value;
 
 use super::companions::{CONFIG, TOKENIZER_FILES};
-use super::config::Config;
 use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, Note, PeftConfig};
-use super::{Adapter, Blueprint, Role, Values, WeightFiles, decoder};
+use super::{Adapter, Blueprint, Values, WeightFiles, config, t5};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::recipe::{Init, ModelSettings, Quantize, Recipe, word_for};
@@ -25,7 +24,6 @@ pub struct ModelSource {
     pub(crate) blueprint: Rc<Blueprint>,
     pub(super) base: Rc<Blueprint>,
     pub(crate) adapter: Option<Adapter>,
-    pub(crate) attention_dropout: f64,
     pub(super) config: Value,
     pub(super) init: Init,
     pub(super) quantize: Quantize,
@@ -61,13 +59,13 @@ impl ModelSource {
         }
         let repo = Repo::model(&settings.path, settings.revision.as_deref(), CONFIG, pins, report)?;
         let path = repo.require(CONFIG, report)?;
-        let json = read_json(&path)?;
-        let config =
-            Config::resolve(&json).map_err(|reason| Error::Input(format!("{}: {reason}", path.display())))?;
+        let mut json = read_json(&path)?;
+        t5::settle_tying(&mut json, || WeightFiles::holds_head(&repo));
+        let mut blueprint = config::blueprint(&json)
+            .map_err(|reason| Error::Input(format!("{}: {reason}", path.display())))?;
         let tokenizer =
             settings.tokenizer.as_ref().map(|name| Repo::model(name, None, TOKENIZER_FILES[0], pins, report));
-        let mut blueprint = decoder::blueprint(&config);
-        for param in blueprint.params.iter_mut().filter(|param| param.role == Role::Linear) {
+        for param in blueprint.params.iter_mut().filter(|param| param.is_matrix_of_a_block()) {
             param.quantized = settings.quantize == Quantize::Nf4;
         }
         let blueprint = Rc::new(blueprint);
@@ -77,7 +75,6 @@ impl ModelSource {
             base: blueprint.clone(),
             blueprint,
             adapter: None,
-            attention_dropout: config.attention_dropout,
             config: json,
             init: settings.init,
             quantize: settings.quantize,

@@ -51,7 +51,7 @@ impl<'source> Values<'source> {
             Role::Gain => all(1.0),
             Role::Bias | Role::Up => all(0.0),
             Role::Down => random::uniform(key, elements, (param.shape[1] as f32).sqrt().recip()),
-            Role::Table | Role::Linear => {
+            Role::Table | Role::Linear | Role::Expert | Role::Router => {
                 let deviation = self.source.config["initializer_range"].as_f64().unwrap_or(DEVIATION);
                 random::normal(key, elements, deviation as f32)
             }

@@ -7,12 +7,12 @@ use std::path::Path;
 use serde::Deserialize;
 use tch::Tensor;
 
-use super::decoder::{EMBEDDING, HEAD};
+use super::blueprint::HEAD;
 use super::tensor_file::TensorFile;
 use super::{Blueprint, Param};
-use crate::error::{Result, bad_input};
+use crate::error::{Error, Result, bad_input};
 use crate::hub::Repo;
-use crate::report::Reporter;
+use crate::report::{Reporter, Silent};
 use crate::storage::{fingerprint, fingerprint_file, read_json};
 
 pub(super) const SINGLE_FILE: &str = "model.safetensors";
@@ -31,11 +31,24 @@ struct Index {
 
 impl WeightFiles {
     pub(super) fn open(repo: &Repo, blueprint: &Blueprint, report: &dyn Reporter) -> Result<Self> {
+        let weights = Self::unchecked(repo, report)?;
+        weights.check(repo.name(), blueprint)?;
+        Ok(weights)
+    }
+
+    /// `None` for a folder without weights. On the Hub, where looking would cost a download, it is taken to.
+    pub(super) fn holds_head(repo: &Repo) -> Option<bool> {
+        let in_folder =
+            |_| Self::unchecked(repo, &Silent).ok().map(|weights| weights.homes.contains_key(HEAD));
+        repo.folder().map_or(Some(true), in_folder)
+    }
+
+    fn unchecked(repo: &Repo, report: &dyn Reporter) -> Result<Self> {
         let paths = match repo.find(SINGLE_FILE, report)? {
             Some(path) => vec![path],
             None => {
-                let lack = || repo.lacks("model.safetensors or index of shards (.bin weights are not read)");
-                let index: Index = read_json(&repo.find(INDEX, report)?.ok_or_else(lack)?)?;
+                let index: Index =
+                    read_json(&repo.find(INDEX, report)?.ok_or_else(|| no_safetensors(repo))?)?;
                 let names: BTreeSet<_> = index.weight_map.into_values().collect();
                 names.iter().map(|name| repo.require(name, report)).collect::<Result<_>>()?
             }
@@ -45,9 +58,7 @@ impl WeightFiles {
         for (index, file) in files.iter().enumerate() {
             homes.extend(file.names().into_iter().map(|name| (name, index)));
         }
-        let weights = Self { files, homes };
-        weights.check(repo.name(), blueprint)?;
-        Ok(weights)
+        Ok(Self { files, homes })
     }
 
     /// Elements of the flattened parameter, in the file's type.
@@ -82,33 +93,42 @@ impl WeightFiles {
         }
         let known: BTreeSet<_> = blueprint.params.iter().map(|param| param.name.as_str()).collect();
         // Old checkpoints store the rotary frequencies, which follow from the config.
-        for name in
-            self.homes.keys().filter(|name| !known.contains(name.as_str()) && !name.ends_with(".inv_freq"))
-        {
-            if name != HEAD {
+        let is_needless = |name: &str| name.ends_with(".inv_freq") || blueprint.unused == Some(name);
+        for name in self.homes.keys().filter(|name| !known.contains(name.as_str()) && !is_needless(name)) {
+            let Some((_, original)) = blueprint.copies.iter().find(|(copy, _)| copy == name) else {
                 bad_input!("the weights of {model} hold {name}, which its config.json has no use for");
-            }
-            if !self.head_equals_embedding()? {
-                bad_input!(
-                    "{model} has a {HEAD} of its own: set tie_word_embeddings to false in its config.json"
-                );
+            };
+            if !self.are_equal(name, original)? {
+                let advice =
+                    if name == HEAD { ": set tie_word_embeddings to false in its config.json" } else { "" };
+                bad_input!("{model} has a {name} that differs from its {original}{advice}");
             }
         }
         Ok(())
     }
 
-    fn head_equals_embedding(&self) -> Result<bool> {
+    fn are_equal(&self, one: &str, other: &str) -> Result<bool> {
         const AT_A_TIME: usize = 1 << 22;
-        let (head, embedding) = (self.home(HEAD)?, self.home(EMBEDDING)?);
-        if head.describe(HEAD)? != embedding.describe(EMBEDDING)? {
+        let (ours, theirs) = (self.home(one)?, self.home(other)?);
+        if ours.describe(one)? != theirs.describe(other)? {
             return Ok(false);
         }
-        let len: usize = head.describe(HEAD)?.0.iter().product();
+        let len: usize = ours.describe(one)?.0.iter().product();
         for part in (0..len).step_by(AT_A_TIME).map(|start| start..len.min(start + AT_A_TIME)) {
-            if !head.read(HEAD, part.clone())?.f_equal(&embedding.read(EMBEDDING, part)?)? {
+            if !ours.read(one, part.clone())?.f_equal(&theirs.read(other, part)?)? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
+}
+
+fn no_safetensors(repo: &Repo) -> Error {
+    Error::Input(format!(
+        "{}. Pickled weights such as pytorch_model.bin can run code, and are not read. If you trust them, convert them:\n  \
+         python -c \"import transformers as t; t.pipeline('text-generation', '{}').save_pretrained('converted')\"\n  \
+         For T5, load it with AutoModelForSeq2SeqLM and AutoTokenizer, and call save_pretrained on both",
+        repo.lacks("model.safetensors or index of shards"),
+        repo.name()
+    ))
 }

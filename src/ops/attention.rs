@@ -17,6 +17,10 @@ pub(crate) struct Heads {
     pub query: i64,
     pub key_value: i64,
     pub width: i64,
+    /// Of the scores.
+    pub scale: f64,
+    /// The most tokens that a query sees, itself included.
+    pub window: Option<usize>,
 }
 
 /// Consecutive queries, and the gathered keys that the last of them sees.
@@ -39,6 +43,10 @@ struct Attention {
 }
 
 impl Heads {
+    pub fn new(query: i64, key_value: i64, width: i64) -> Self {
+        Self { query, key_value, width, scale: (width as f64).sqrt().recip(), window: None }
+    }
+
     /// The most that attention holds beside its inputs and their gradients, and what of that it keeps.
     pub fn working_bytes(self, compute: Compute, tokens: usize, longest: usize) -> (usize, usize) {
         let [queries, keys] =
@@ -84,11 +92,15 @@ impl Attention {
         for segment in &pack.segments {
             for start in segment.tokens.clone().step_by(QUERIES_IN_A_BLOCK) {
                 let end = segment.tokens.end.min(start + QUERIES_IN_A_BLOCK);
+                let keys = segment.keys.len() - (segment.tokens.end - end);
+                // Keys before the first query's window are left out.
+                let skipped =
+                    heads.window.map_or(0, |window| (keys - (end - start) + 1).saturating_sub(window));
                 blocks.push(Block {
                     first_query: start as i64,
                     queries: (end - start) as i64,
-                    first_key: segment.keys.start as i64,
-                    keys: (segment.keys.len() - (segment.tokens.end - end)) as i64,
+                    first_key: (segment.keys.start + skipped) as i64,
+                    keys: (keys - skipped) as i64,
                 });
             }
         }
@@ -125,7 +137,7 @@ impl Attention {
             compute.add_product(&block.keys_of(&of_key)?, &of_scores.f_mt()?, &query)?;
             of_query.push(of_scores.f_bmm(&key)?);
         }
-        let of_query = Tensor::f_cat(&of_query, 1)?.f_mul_scalar_(self.scale())?;
+        let of_query = Tensor::f_cat(&of_query, 1)?.f_mul_scalar_(self.heads.scale)?;
         let ungather = |gathered: Tensor| {
             let mut sum = Tensor::f_zeros(inputs[1].size(), (Kind::Float, compute.device))?;
             add_rows(&mut sum, &self.key_rows, &gathered.f_transpose(0, 1)?.f_flatten(1, 2)?)?;
@@ -140,13 +152,25 @@ impl Attention {
         let by_query = scores.f_view([self.heads.key_value, block.queries, -1, block.keys])?;
         let future = self.future.f_narrow(0, 0, block.queries)?.f_narrow(2, 0, block.queries)?;
         let _ = by_query.f_narrow(3, block.keys - block.queries, block.queries)?.f_add_(&future)?;
+        if let Some(window) =
+            self.heads.window.map(|window| window as i64).filter(|&window| window < block.keys)
+        {
+            let past = Tensor::f_full(
+                [block.queries, block.keys],
+                f64::NEG_INFINITY,
+                (self.compute.product_kind, self.compute.device),
+            )?;
+            let _ = by_query
+                .shallow_clone()
+                .f_add_(&past.f_tril(block.keys - block.queries - window)?.f_unsqueeze(1)?)?;
+        }
         Ok(scores.f_softmax(-1, None)?)
     }
 
     /// Scaled queries, and gathered keys and values, with the key head as their first dimension.
     fn arrange(&self, [query, key, value]: &[Tensor; 3]) -> Result<[Tensor; 3]> {
         let gather = |input: &Tensor| self.by_head(&input.f_index_select(0, &self.key_rows)?);
-        Ok([self.by_head(query)?.f_mul_scalar(self.scale())?, gather(key)?, gather(value)?])
+        Ok([self.by_head(query)?.f_mul_scalar(self.heads.scale)?, gather(key)?, gather(value)?])
     }
 
     /// `[tokens, key heads * group * width]` to `[key heads, tokens * group, width]`.
@@ -170,10 +194,6 @@ impl Attention {
     /// The number of query heads that share a key head.
     fn group(&self) -> i64 {
         self.heads.query / self.heads.key_value
-    }
-
-    fn scale(&self) -> f64 {
-        (self.heads.width as f64).sqrt().recip()
     }
 }
 

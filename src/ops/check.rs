@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
 use super::{
-    Compute, Graph, Heads, Linear, LowRank, Noise, ParamId, RmsNorm, Rotation, Stored, Value, Weights, nf4,
-    random,
+    Compute, Graph, Heads, Linear, LowRank, Noise, ParamId, RmsNorm, Rope, Rotation, Stored, Value, Weights,
+    nf4, random,
 };
 use crate::data::Pack;
 use crate::error::Result;
@@ -115,15 +115,15 @@ fn cases(thorough: bool) -> Vec<(String, Case, Operation)> {
             "norm".into(),
             Case { inputs: vec![WIDTH], reads_stream: true, params: vec![vec![WIDTH]], ..Case::default() },
             Box::new(move |graph, _, inputs| {
-                graph.rms_norm(&inputs[0], RmsNorm { weight: first, epsilon: 1e-2 })
+                graph.rms_norm(&inputs[0], RmsNorm { weight: first, epsilon: 1e-2, offset: 0.5 })
             }),
         ),
         (
             "rotary".into(),
-            Case { inputs: vec![3 * 44], ..Case::default() },
+            Case { inputs: vec![3 * 50], ..Case::default() },
             Box::new(|graph, pack, inputs| {
                 let frequencies: Vec<_> = (0..22).map(|index| 0.7_f32.powi(index + 4)).collect();
-                graph.rotate(&inputs[0], &Rotation::new(graph.compute, &pack.positions, &frequencies)?)
+                graph.rotate(&inputs[0], &Rotation::new(graph.compute, pack, &Rope::plain(frequencies))?, 50)
             }),
         ),
         (
@@ -138,12 +138,12 @@ fn cases(thorough: bool) -> Vec<(String, Case, Operation)> {
         ),
     ];
     let shapes: &[_] = if thorough {
-        &[(9, 3, 64), (8, 2, 128), (2, 2, 96), (3, 1, 10)]
+        &[(9, 3, 64, None), (8, 2, 128, None), (2, 2, 96, Some(150)), (2, 1, 256, Some(5)), (3, 1, 10, None)]
     } else {
-        &[(4, 2, 64), (4, 1, 128)]
+        &[(4, 2, 64, Some(20)), (4, 1, 128, None)]
     };
-    cases.extend(shapes.iter().map(|&(query, key_value, width)| -> (_, _, Operation) {
-        let heads = Heads { query, key_value, width };
+    cases.extend(shapes.iter().map(|&(query, key_value, width, window)| -> (_, _, Operation) {
+        let heads = Heads { window, scale: 0.1, ..Heads::new(query, key_value, width) };
         (
             format!("attention, {query} heads of {width}"),
             Case { inputs: vec![query * width, key_value * width, key_value * width], ..Case::default() },

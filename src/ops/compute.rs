@@ -77,6 +77,11 @@ impl Compute {
         elements * widened.max(of_gradient)
     }
 
+    /// As a weight would hold it.
+    pub fn rounded(&self, value: f64) -> f64 {
+        if self.kind == Kind::BFloat16 { half::bf16::from_f64(value).to_f64() } else { value }
+    }
+
     pub fn indices(&self, indices: impl IntoIterator<Item = u32>) -> Result<Tensor> {
         let indices: Vec<_> = indices.into_iter().map(i64::from).collect();
         upload(&indices, self.device)

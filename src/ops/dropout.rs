@@ -2,9 +2,11 @@
 //!
 //! So a recomputed stage draws the same mask, no mask is kept, and results do not depend on ranks or packs.
 
+use std::ops::Range;
+
 use tch::{Device, Tensor};
 
-use super::{ParamId, random};
+use super::{Graph, ParamId, Value, Work, random};
 use crate::data::Pack;
 use crate::error::Result;
 use crate::torch::upload;
@@ -12,8 +14,15 @@ use crate::torch::upload;
 /// What is random in one pass.
 pub(crate) struct Noise {
     seed: u64,
-    /// An odd 32-bit number for each token.
-    tokens: Tensor,
+    /// An odd 32-bit number for each token, and for each token of the sources.
+    tokens: [Tensor; 2],
+}
+
+/// A place of dropout, known by a parameter that no other place has.
+#[derive(Clone, Copy)]
+pub(crate) struct Site {
+    pub near: ParamId,
+    pub rate: f64,
 }
 
 /// An element is dropped if the wrapping product of its row's and its column's numbers is low.
@@ -25,23 +34,45 @@ pub(super) struct Dropout {
 
 impl Noise {
     pub fn new(seed: u64, pack: &Pack, device: Device) -> Result<Self> {
-        let tokens: Vec<_> = pack.token_hashes(seed).into_iter().map(|hash| hash as i32 | 1).collect();
-        Ok(Self { seed, tokens: upload(&tokens, device)? })
+        let odd = |hashes: Vec<u64>| {
+            upload(&hashes.into_iter().map(|hash| hash as i32 | 1).collect::<Vec<_>>(), device)
+        };
+        Ok(Self { seed, tokens: [odd(pack.token_hashes(seed))?, odd(pack.source_hashes(seed))?] })
     }
 
-    /// For the `[tokens, width]` input of `layer`.
-    pub(super) fn dropout(&self, layer: ParamId, width: i64, rate: f64) -> Result<Dropout> {
-        let key = random::bits(self.seed, layer.0 as u64);
+    fn dropout(&self, Site { near, rate }: Site, width: i64, on_sources: bool) -> Result<Dropout> {
+        let (key, rows) =
+            (random::bits(self.seed, near.0 as u64), self.tokens[usize::from(on_sources)].shallow_clone());
         let columns: Vec<_> = (0..width as u64).map(|column| random::bits(key, column) as i32).collect();
-        Ok(Dropout {
-            rows: self.tokens.shallow_clone(),
-            columns: upload(&columns, self.tokens.device())?,
-            rate,
-        })
+        Ok(Dropout { columns: upload(&columns, rows.device())?, rows, rate })
+    }
+}
+
+impl Graph<'_> {
+    pub fn dropout(&mut self, input: &Value, site: Site) -> Result<Value> {
+        let Some(dropout) = self.dropout_at(site, input.tensor.size2()?.1)? else { return Ok(input.share()) };
+        Ok(self.record(Work::Elementwise, dropout.apply(&input.tensor)?, &[input], move |gradient, _| {
+            Ok(vec![dropout.apply(gradient)?])
+        }))
+    }
+
+    /// If so, every value must have a row for each token.
+    pub fn has_dropout(&self) -> bool {
+        self.weights.noise.is_some()
+    }
+
+    /// For `[tokens, width]`, if this pass has any.
+    pub(super) fn dropout_at(&self, site: Site, width: i64) -> Result<Option<Dropout>> {
+        let noise = self.weights.noise.as_ref().filter(|_| site.rate > 0.0);
+        noise.map(|noise| noise.dropout(site, width, self.is_on_sources)).transpose()
     }
 }
 
 impl Dropout {
+    pub fn of_rows(self, tokens: Range<usize>) -> Result<Self> {
+        Ok(Self { rows: self.rows.f_narrow(0, tokens.start as i64, tokens.len() as i64)?, ..self })
+    }
+
     pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
         let lowest_kept = i64::from(i32::MIN) + (self.rate * f64::from(u32::MAX)) as i64;
         let dropped = self.rows.f_outer(&self.columns)?.f_lt(lowest_kept)?;
@@ -60,8 +91,10 @@ mod tests {
         let mut pack = Pack::new();
         pack.push(&[7; 1000], &[7]).unwrap();
         let mask = |seed, layer| {
-            let dropout =
-                Noise::new(seed, &pack, Device::Cpu).unwrap().dropout(ParamId(layer), 1000, 0.2).unwrap();
+            let dropout = Noise::new(seed, &pack, Device::Cpu)
+                .unwrap()
+                .dropout(Site { near: ParamId(layer), rate: 0.2 }, 1000, false)
+                .unwrap();
             dropout.apply(&Tensor::ones([1000, 1000], (Kind::Float, Device::Cpu))).unwrap() - 1.0
         };
         let mean = |values: Tensor| values.mean(Kind::Float).double_value(&[]);

@@ -7,10 +7,9 @@ use tch::{Kind, Tensor};
 use super::{Compute, Graph, Heads, Value, Work};
 use crate::data::{Pack, Segment};
 use crate::error::Result;
-use crate::torch::{FlashAttention, upload};
+use crate::torch::{FlashAttention, FlashShape, upload};
 
-/// The backward kernel takes wider heads only on some GPUs.
-const WIDEST_HEAD: i64 = 192;
+const WIDEST_HEAD: i64 = 256;
 
 pub(super) fn suits(compute: Compute, heads: Heads) -> bool {
     let is_bf16 = compute.product_kind == Kind::BFloat16;
@@ -37,7 +36,10 @@ impl Graph<'_> {
             starts(&queries)?,
             starts(&keys)?,
         ];
-        let flash = FlashAttention::forward(inputs, queries.longest, keys.longest)?;
+        let flash = FlashAttention::forward(
+            inputs,
+            FlashShape::new(queries.longest, keys.longest, heads.scale, heads.window),
+        )?;
         Ok(self.record(
             Work::Attention,
             flash.output().f_flatten(1, 2)?,

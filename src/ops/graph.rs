@@ -51,6 +51,8 @@ struct Node {
 
 pub(crate) struct Graph<'stage> {
     pub compute: Compute,
+    /// Whether the rows at hand are an encoder's tokens, which have dropout masks of their own.
+    pub is_on_sources: bool,
     pub(super) weights: &'stage Weights,
     /// Absent when no backward pass will follow.
     nodes: Option<Vec<Node>>,
@@ -66,7 +68,7 @@ impl<'stage> Graph<'stage> {
         stage: impl FnOnce(&mut Self, &[Value]) -> Result<Vec<Value>>,
     ) -> Result<(Vec<Tensor>, Option<Tape>)> {
         let leaves = || inputs.iter().map(|_| Node { inputs: Vec::new(), backward: None }).collect();
-        let mut graph = Self { compute, weights, nodes: record.then(leaves) };
+        let mut graph = Self { compute, is_on_sources: false, weights, nodes: record.then(leaves) };
         let as_value = |(index, tensor): (usize, &Tensor)| Value {
             tensor: tensor.shallow_clone(),
             node: Some(index),

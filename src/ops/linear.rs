@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::dropout::Dropout;
+use super::dropout::{Dropout, Site};
 use super::{Compute, Graph, ParamId, Value, Weights, Work};
 use crate::error::Result;
 
@@ -42,7 +42,7 @@ impl Graph<'_> {
         if let Some(bias) = bias {
             let _ = output.f_add_(&weights.value(bias)?)?;
         }
-        let adapt = |&update: &LowRank| Adapted::forward(compute, weights, update, &wide, &output);
+        let adapt = |&update: &LowRank| Adapted::forward(self, update, &wide, &output);
         let adapted = weights.low_rank.get(&weight).map(adapt).transpose()?;
         Ok(self.record(Work::Products, compute.activation(&output)?, &[input], move |gradient, weights| {
             let gradient = compute.operand(gradient)?;
@@ -75,16 +75,9 @@ impl Graph<'_> {
 
 impl Adapted {
     /// Adds the update's part to `output`.
-    fn forward(
-        compute: Compute,
-        weights: &Weights,
-        update: LowRank,
-        input: &Tensor,
-        output: &Tensor,
-    ) -> Result<Self> {
-        let noise = weights.noise.as_ref().filter(|_| update.dropout > 0.0);
-        let dropout =
-            noise.map(|noise| noise.dropout(update.down, input.size2()?.1, update.dropout)).transpose()?;
+    fn forward(graph: &Graph, update: LowRank, input: &Tensor, output: &Tensor) -> Result<Self> {
+        let (compute, weights) = (graph.compute, graph.weights);
+        let dropout = graph.dropout_at(Site { near: update.down, rate: update.dropout }, input.size2()?.1)?;
         let narrow = compute
             .product(&dropped(dropout.as_ref(), input)?, &weights.value(update.down)?.f_tr()?)?
             .f_mul_scalar_(update.scale)?;

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::{Compute, Graph, ParamId, Value, Work};
+use super::{Compute, Graph, ParamId, Value, Weights, Work};
 use crate::error::Result;
 use crate::torch::rms_norm_backward;
 
@@ -11,34 +11,41 @@ use crate::torch::rms_norm_backward;
 pub(crate) struct RmsNorm {
     pub weight: ParamId,
     pub epsilon: f64,
+    /// Added to the weight.
+    pub offset: f64,
+}
+
+impl RmsNorm {
+    fn gain(self, weights: &Weights) -> Result<Tensor> {
+        let weight = fp32(&weights.value(self.weight)?)?;
+        Ok(if self.offset == 0.0 { weight } else { weight.f_add_scalar(self.offset)? })
+    }
 }
 
 impl Graph<'_> {
-    /// From the fp32 residual stream, `[tokens, width]`, to an activation.
-    pub fn rms_norm(&mut self, input: &Value, RmsNorm { weight, epsilon }: RmsNorm) -> Result<Value> {
-        let (compute, saved) = (self.compute, input.tensor.shallow_clone());
-        let gain = fp32(&self.weights.value(weight)?)?;
+    /// To an activation. Each run of a row that is as wide as the weight has a norm of its own, as a head does.
+    pub fn rms_norm(&mut self, input: &Value, norm: RmsNorm) -> Result<Value> {
+        let (compute, saved, gain) = (self.compute, input.tensor.shallow_clone(), norm.gain(self.weights)?);
+        let runs = |values: &Tensor, gain: &Tensor| values.f_reshape([-1, gain.numel() as i64]);
+        let wide = fp32(&runs(&saved, &gain)?)?;
         let (output, scale) = match compute.cpu() {
             // That kernel finds the scales again as it goes back.
-            Some(cpu) => (cpu.rms_norm(&saved, &gain, epsilon, compute.kind)?, Tensor::new()),
-            None => forward(compute, &saved, &gain, epsilon)?,
+            Some(cpu) => (cpu.rms_norm(&wide, &gain, norm.epsilon, compute.kind)?, Tensor::new()),
+            None => forward(compute, &wide, &gain, norm.epsilon)?,
         };
-        Ok(self.record(
-            Work::Elementwise,
-            compute.activation(&output)?,
-            &[input],
-            move |gradient, weights| {
-                let gain = fp32(&weights.value(weight)?)?;
-                let [of_input, of_gain] = match compute.cpu() {
-                    Some(cpu) => cpu.rms_norm_backward(gradient, &saved, &gain, epsilon)?,
-                    None => backward(compute, gradient, &saved, &scale, &gain)?,
-                };
-                if let Some(mut sum) = weights.gradient(weight) {
-                    let _ = sum.f_add_(&of_gain)?;
-                }
-                Ok(vec![of_input])
-            },
-        ))
+        let output = compute.activation(&output)?.f_view_as(&saved)?;
+        Ok(self.record(Work::Elementwise, output, &[input], move |gradient, weights| {
+            let gain = norm.gain(weights)?;
+            let (gradient, wide) = (runs(gradient, &gain)?, fp32(&runs(&saved, &gain)?)?);
+            let [of_input, of_gain] = match compute.cpu() {
+                Some(cpu) => cpu.rms_norm_backward(&gradient, &wide, &gain, norm.epsilon)?,
+                None => backward(compute, &gradient, &wide, &scale, &gain)?,
+            };
+            if let Some(mut sum) = weights.gradient(norm.weight) {
+                let _ = sum.f_add_(&of_gain)?;
+            }
+            Ok(vec![of_input.f_to_kind(saved.f_kind()?)?.f_view_as(&saved)?])
+        }))
     }
 }
 

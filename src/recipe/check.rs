@@ -43,6 +43,7 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             train.offload_activations == Offload::None || train.recompute.0 != Some(false),
             "train.offload_activations needs train.recompute, since only the stages' inputs are offloaded",
         ),
+        (not_negative(train.router_aux_loss), "train.router_aux_loss must be 0 or more"),
         (train.keep_last > 0, "train.keep_last must be at least 1"),
         (train.keep_best.is_none() || data.eval.is_some(), "train.keep_best needs data.eval"),
         (optimizer.lr.is_none_or(not_negative), "optimizer.lr must be 0 or more"),

@@ -132,7 +132,8 @@ fn refuse_unknown_keys(table: &Table, prefix: &str, known: &[String]) -> Result<
 }
 
 /// Names that people bring from TRL, with the key that means the same here.
-const TRL_NAMES: [(&str, &str); 16] = [
+const TRL_NAMES: [(&str, &str); 17] = [
+    ("router_aux_loss_coef", "train.router_aux_loss"),
     ("r", "lora.rank"),
     ("lora_r", "lora.rank"),
     ("lora_alpha", "lora.alpha"),

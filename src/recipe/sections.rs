@@ -86,6 +86,10 @@ section!(DataSettings {
     train: Files = Files::default(),
     eval: Option<HeldOut> = None,
     template: String = "auto".into(),
+    /// The source's and the target's keys in a `translation` column.
+    languages: Option<[String; 2]> = None,
+    /// Put before every prompt that is plain text.
+    source_prefix: String = String::new(),
     max_length: usize = 1024,
     overlong: Overlong = Overlong::Cut,
     /// Tokens of a prompt that cutting leaves. The default is a quarter of `max_length`.
@@ -121,6 +125,9 @@ section!(TrainSettings {
     freeze: Patterns = Patterns::default(),
     /// Everything before this many last layers is frozen.
     last_layers: Option<usize> = None,
+    dropout: bool = true,
+    /// The weight of the balancing loss of a mixture of experts.
+    router_aux_loss: f64 = 0.0,
     profile: bool = false,
     seed: u64 = 42,
     eval_every: Option<u64> = None,

@@ -9,16 +9,18 @@ use crate::error::{Result, bad_input};
 use crate::recipe::{Keys, Method, Recipe, dotted};
 
 /// The keys that a job may set, by their start. None of them is a path, and none moves the base.
-const OF_A_JOB: [&str; 24] = [
+const OF_A_JOB: [&str; 28] = [
     "lora.",
     "dpo.",
     "data.columns.",
     "data.eval",
+    "data.languages",
     "data.max_length",
     "data.min_prompt_length",
     "data.overlong",
     "data.shuffle",
     "data.skip_bad_rows",
+    "data.source_prefix",
     "data.template",
     "optimizer.betas",
     "optimizer.clip",
@@ -29,10 +31,12 @@ const OF_A_JOB: [&str; 24] = [
     "optimizer.warmup",
     "optimizer.weight_decay",
     "train.batch_size",
+    "train.dropout",
     "train.epochs",
     "train.eval_every",
     "train.last_layers",
     "train.max_steps",
+    "train.router_aux_loss",
     "train.seed",
 ];
 /// A job cannot set these, but they are part of what makes its run the same run.

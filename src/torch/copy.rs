@@ -12,8 +12,8 @@ use crate::error::{Error, Result};
 /// A few values on the device. From ordinary memory, libtorch would wait for every kernel so far.
 pub(crate) fn upload<T: Element>(values: &[T], device: Device) -> Result<Tensor> {
     let values = Tensor::f_from_slice(values)?;
-    if !device.is_cuda() {
-        return Ok(values);
+    if !device.is_cuda() || values.numel() == 0 {
+        return Ok(values.f_to_device(device)?);
     }
     let mut pinned = pinned_like(&values)?;
     pinned.f_copy_(&values)?;

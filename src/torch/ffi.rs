@@ -71,14 +71,12 @@ unsafe extern "C" {
 
     pub(super) fn zrl_flash_forward(
         inputs: *const TensorPtr,
-        most_queries: i64,
-        most_keys: i64,
+        shape: &super::FlashShape,
         out: *mut *mut C_tensor,
     ) -> Status;
     pub(super) fn zrl_flash_backward(
         inputs: *const TensorPtr,
-        most_queries: i64,
-        most_keys: i64,
+        shape: &super::FlashShape,
         out: *mut *mut C_tensor,
     ) -> Status;
     pub(super) fn zrl_rms_norm_backward(inputs: *const TensorPtr, out: *mut *mut C_tensor) -> Status;

@@ -13,20 +13,35 @@ use crate::error::Result;
 pub(crate) struct FlashAttention {
     /// Query, key and value as `[tokens, heads, width]`, and where each sequence's queries and keys start, in int32.
     inputs: [Tensor; 5],
-    most_queries: i64,
-    most_keys: i64,
+    shape: FlashShape,
     outputs: [Tensor; 4],
 }
 
-impl FlashAttention {
-    pub fn forward(inputs: [Tensor; 5], most_queries: usize, most_keys: usize) -> Result<Self> {
+/// The shim has the same struct.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct FlashShape {
+    most_queries: i64,
+    most_keys: i64,
+    /// The keys that a query sees before its own, or -1 for all.
+    earlier_keys: i64,
+    scale: f64,
+}
+
+impl FlashShape {
+    pub fn new(most_queries: usize, most_keys: usize, scale: f64, window: Option<usize>) -> Self {
         // With a single query the kernel takes a path for decoding, whose log-sum-exp the backward cannot read.
         let (most_queries, most_keys) = (most_queries.max(2) as i64, most_keys.max(2) as i64);
+        Self { most_queries, most_keys, earlier_keys: window.map_or(-1, |window| window as i64 - 1), scale }
+    }
+}
+
+impl FlashAttention {
+    pub fn forward(inputs: [Tensor; 5], shape: FlashShape) -> Result<Self> {
         // SAFETY: the shim reads five tensors and writes four.
-        let outputs = unsafe {
-            call(inputs.iter(), |inputs, out| ffi::zrl_flash_forward(inputs, most_queries, most_keys, out))
-        }?;
-        Ok(Self { inputs, most_queries, most_keys, outputs })
+        let outputs =
+            unsafe { call(inputs.iter(), |inputs, out| ffi::zrl_flash_forward(inputs, &shape, out)) }?;
+        Ok(Self { inputs, shape, outputs })
     }
 
     pub fn output(&self) -> &Tensor {
@@ -37,11 +52,7 @@ impl FlashAttention {
     pub fn backward(&self, of_output: &Tensor) -> Result<[Tensor; 3]> {
         let inputs = self.inputs.iter().chain(&self.outputs).chain([of_output]);
         // SAFETY: the shim reads ten tensors and writes three.
-        unsafe {
-            call(inputs, |inputs, out| {
-                ffi::zrl_flash_backward(inputs, self.most_queries, self.most_keys, out)
-            })
-        }
+        unsafe { call(inputs, |inputs, out| ffi::zrl_flash_backward(inputs, &self.shape, out)) }
     }
 }
 

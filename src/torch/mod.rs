@@ -23,7 +23,7 @@ pub(crate) use device::{Hardware, host_memory, share_cores, usable_cores, visibl
 pub(crate) use floats::{Float, floats, floats_mut, span};
 pub(crate) use gpus::Driver;
 pub(crate) use group::{Group, Transfer};
-pub(crate) use kernels::{FlashAttention, rms_norm_backward};
+pub(crate) use kernels::{FlashAttention, FlashShape, rms_norm_backward};
 pub(crate) use parallel::{for_each, for_each_with_scratch};
 pub(crate) use seat::Seat;
 pub(crate) use store::Store;

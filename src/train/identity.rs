@@ -12,12 +12,14 @@ use crate::recipe::{HeldOut, Method, Recipe};
 use crate::torch::World;
 
 /// Keys that change a run's result, by their start. Files count by their content instead.
-const OF_THE_RESULT: [&str; 11] = [
+const OF_THE_RESULT: [&str; 13] = [
     "data.",
     "optimizer.",
     "model.init",
     "model.quantize",
+    "train.dropout",
     "train.freeze",
+    "train.router_aux_loss",
     "train.last_layers",
     "train.batch_size",
     "train.epochs",

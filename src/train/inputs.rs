@@ -109,7 +109,12 @@ pub(super) fn tokenizer_of(model: &ModelSettings, pins: &Pins, report: &dyn Repo
         Some(name) => Repo::model(name, None, "tokenizer.json", pins, report)?,
         None => Repo::model(&model.path, model.revision.as_deref(), "config.json", pins, report)?,
     };
-    Tokenizer::load(&repo, report)
+    let tokenizer = Tokenizer::load(&repo, report)?;
+    // A config that cannot be read is reported by whatever needs the model.
+    let has_encoder =
+        ModelSource::base(&ModelSettings { tokenizer: None, ..model.clone() }, 0, pins, &Silent)
+            .is_ok_and(|source| source.blueprint.has_encoder());
+    Ok(if has_encoder { tokenizer.for_an_encoder() } else { tokenizer })
 }
 
 /// A model whose files are at hand and sound.
@@ -223,6 +228,13 @@ impl Inputs {
                     recipe.model.path
                 );
             }
+        }
+        if policy
+            .as_ref()
+            .zip(reference.as_ref())
+            .is_some_and(|(one, other)| one.blueprint.has_encoder() != other.blueprint.has_encoder())
+        {
+            bad_input!("of the model and its reference, one has an encoder and the other has none");
         }
         let largest_token =
             corpus.sources().map(|split| split.dataset.summary.largest_token).max().unwrap_or(0);

@@ -48,7 +48,8 @@ impl Learner<'_> {
             && self.reference.as_ref().is_some_and(|reference| reference.is_policy_at_start)
             && scores.as_ref().is_some_and(|scores| scores.from_cache);
         let weight: f64 = batch.iter().map(|example| objective.weight(example)).sum();
-        let columns = 1 + objective.metrics().len();
+        let of_balancing = Some(self.recipe.train.router_aux_loss).filter(|&factor| learn && factor > 0.0);
+        let columns = 1 + objective.metrics().len() + usize::from(of_balancing.is_some());
         let mut measured = Vec::new();
         for hand in &hands {
             let mut loss = |logprobs: &LogProbs| {
@@ -57,7 +58,15 @@ impl Learner<'_> {
                     Some(scores) => Some(of_hand(scores, hand, logprobs)?),
                     None => None,
                 };
-                let terms = objective.evaluate(logprobs, reference.as_ref())?;
+                let mut terms = objective.evaluate(logprobs, reference.as_ref())?;
+                if let Some((factor, balancing)) = of_balancing.zip(logprobs.balancing.as_ref()) {
+                    // Every example counts alike in it, whatever it counts for in the objective.
+                    let means =
+                        balancing.f_view([hand.examples.len() as i64, -1])?.f_mean_dim(1, false, None)?;
+                    let own = means.f_mul_scalar(weight / batch.len() as f64)?;
+                    terms[0] = terms[0].f_add(&own.f_mul_scalar(factor)?)?;
+                    terms.push(own);
+                }
                 measured.push((hand, Tensor::f_stack(&terms, 1)?.f_detach()?));
                 Ok(terms[0].f_sum(None)?.f_div_scalar(weight)?)
             };
@@ -102,7 +111,11 @@ impl Learner<'_> {
     }
 
     pub fn means(&self, tally: &Tally, prefix: &str) -> Metrics {
-        let names = ["loss"].iter().chain(self.objective.metrics());
+        let names = ["loss"]
+            .iter()
+            .chain(self.objective.metrics())
+            .chain(&["aux_loss"])
+            .take(tally.by_example.first().map_or(0, Vec::len));
         let mean =
             |column: usize| tally.by_example.iter().map(|values| values[column]).sum::<f64>() / tally.weight;
         names.enumerate().map(|(column, name)| (format!("{prefix}{name}"), mean(column).into())).collect()

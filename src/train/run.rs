@@ -97,7 +97,8 @@ impl Run<'_> {
         let batch = self.order.batch(step, &self.data.train);
         let Learner { policy, objective, recipe, .. } = &mut self.learner;
         // As in TRL, a policy that is compared with a reference runs without dropout.
-        policy.dropout_seed = (!objective.needs_reference()).then(|| random::bits(recipe.train.seed, step));
+        policy.dropout_seed = (recipe.train.dropout && !objective.needs_reference())
+            .then(|| random::bits(recipe.train.seed, step));
         let tally = self.learner.measure(&batch, true)?;
         let adamw = self.timetable.adamw(step, &self.learner.recipe.optimizer);
         let grad_norm = self.learner.engine.step(&mut self.learner.policy, &adamw)?;

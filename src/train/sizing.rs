@@ -59,13 +59,15 @@ pub(crate) fn plan(
     let reference = objective.needs_reference().then(|| open(&theirs)).transpose()?;
     let base_of =
         |model: &ModelSettings| (model.path.clone(), model.revision.clone(), model.init, model.quantize);
-    let answers = if objective.purpose() == Purpose::Pairs { 2 } else { 1 };
+    // A source has `max_length` to itself.
+    let parts = if objective.purpose() == Purpose::Pairs { 2 } else { 1 }
+        + usize::from(policy.blueprint.has_encoder());
     let work = Workload {
         policy: &policy,
         reference: reference
             .as_ref()
             .map(|reference| (reference, base_of(&theirs) == base_of(&recipe.model))),
-        largest_example: recipe.data.max_length.saturating_mul(answers),
+        largest_example: recipe.data.max_length.saturating_mul(parts),
         precision: None,
     };
     let machine = |ranks| described.machine(recipe, ranks);

@@ -59,11 +59,14 @@ pub(crate) fn train(
     if reference && source.adapter.as_ref().is_some_and(|adapter| adapter.dropout() > 0.0) {
         report.note("as in TRL, the adapter's dropout is off while it is compared with a reference");
     }
-    if source.attention_dropout > 0.0 && !objective.needs_reference() {
+    if let Some(key) = source.blueprint.unimplemented_noise.filter(|_| !reference && recipe.train.dropout) {
         bad_input!(
-            "attention_dropout is not implemented: set it to 0 in the config.json of {}",
+            "{key} in the config.json of {} is not implemented: set train.dropout = false",
             recipe.model.path
         );
+    }
+    if recipe.train.router_aux_loss > 0.0 && !source.blueprint.has_experts {
+        bad_input!("train.router_aux_loss is set, but {} is no mixture of experts", recipe.model.path);
     }
 
     let output = Output::claim(world, &folder, recipe.cache_dir())?;

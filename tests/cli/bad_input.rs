@@ -55,10 +55,12 @@ fn config_features_that_are_not_implemented_are_refused_by_name() {
     let project = Project::new();
     for (changes, name) in [
         (json!({ "model_type": "mamba" }), "mamba"),
-        (json!({ "hidden_act": "gelu" }), "hidden_act"),
-        (json!({ "rope_parameters": { "rope_type": "yarn" } }), "yarn"),
+        (json!({ "model_type": "gemma3" }), "qwen3_moe, gemma3_text, phi3, t5"),
+        (json!({ "hidden_act": "mish" }), "hidden_act"),
+        (json!({ "rope_parameters": { "rope_type": "dynamic" } }), "dynamic"),
         (json!({ "quantization_config": { "bits": 4 } }), "quantization_config"),
         (json!({ "attention_dropout": 0.1 }), "attention_dropout"),
+        (json!({ "partial_rotary_factor": 0.5 }), "partial_rotary_factor"),
         (json!({ "num_attention_heads": 0 }), "num_attention_heads"),
         (json!({ "intermediate_size": 50 }), "gate_proj"),
         (json!({ "attention_bias": false }), "proj.bias"),

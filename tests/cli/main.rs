@@ -3,6 +3,7 @@
 mod adapters;
 mod bad_input;
 mod checkpoints;
+mod families;
 mod faults;
 mod hub;
 mod launchers;

@@ -175,3 +175,33 @@ fn auto_takes_whichever_precision_fits_on_a_cpu() {
         assert!(plan["precision"] == expected && plan["fits"] == (expected == smaller), "{plan}");
     }
 }
+
+#[test]
+fn the_other_families_recipes_count_their_parameters_and_fit() {
+    let qwen = json!({
+        "model_type": "qwen2", "vocab_size": 151_936, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24,
+        "num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": true,
+    });
+    let mixtral = json!({
+        "model_type": "mixtral", "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 14_336,
+        "num_hidden_layers": 32, "num_attention_heads": 32,
+    });
+    let t5 = json!({
+        "model_type": "t5", "vocab_size": 32_128, "d_model": 1024, "d_kv": 128, "d_ff": 65_536, "num_layers": 24, "num_heads": 128,
+    });
+    let cases = [
+        ("qwen2.5-0.5b", &qwen, "--device-memory 15GiB", 494_032_768_u64),
+        ("mixtral-8x7b-qlora", &mixtral, "--device-memory 40GB", 46_702_792_704),
+        ("mixtral-8x7b-qlora", &mixtral, "--ranks 2 --device-memory 22GiB", 46_702_792_704),
+        ("t5-11b", &t5, "--ranks 4 --device-memory 40GB --host-memory 192GiB", 11_307_321_344),
+    ];
+    for (recipe, config, machine, parameters) in cases {
+        let project = with_recipe(recipe);
+        project.write("model/config.json", config.to_string());
+        let plan = plan(&project, &format!("model.path=model {machine}"));
+        assert!(
+            plan["fits"] == true && plan["models"]["reference"]["parameters"] == parameters,
+            "{recipe}: {plan}"
+        );
+    }
+}

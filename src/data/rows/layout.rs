@@ -43,6 +43,7 @@ const INPUT: [&str; 3] = ["input", "inputs", "context"];
 const COMPLETION: [&str; 8] =
     ["completion", "output", "response", "solution", "answer", "target", "reply", "assistant"];
 const MESSAGES: [&str; 6] = ["messages", "conversations", "conversation", "chat", "dialog", "dialogue"];
+const TRANSLATION: &str = "translation";
 const SYSTEM: [&str; 3] = ["system", "systemprompt", "systemmessage"];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -56,6 +57,11 @@ pub(in crate::data) enum Shape {
     Completion {
         prompt: String,
         completion: String,
+    },
+    /// One cell has the text in each language.
+    Translation {
+        column: String,
+        languages: [String; 2],
     },
     Conversation {
         messages: String,
@@ -138,6 +144,26 @@ impl Layout {
         Ok(layout)
     }
 
+    pub fn of_translations(
+        columns: &[String],
+        languages: &[String; 2],
+        purpose: Purpose,
+    ) -> Result<Self, String> {
+        let Some(column) = columns.iter().find(|name| simplify(name) == TRANSLATION).cloned() else {
+            return Err(format!(
+                "data.languages needs a `{TRANSLATION}` column, and the columns are {}",
+                quoted(columns)
+            ));
+        };
+        if purpose == Purpose::Pairs {
+            return Err("translations have no rejected answers: train on them with `zrl sft`".into());
+        }
+        let ignored = columns.iter().filter(|name| **name != column).cloned().collect();
+        let (input, history, system, tools, template_arguments) = Default::default();
+        let shape = Shape::Translation { column, languages: languages.clone() };
+        Ok(Self { shape, input, history, system, tools, template_arguments, ignored })
+    }
+
     /// The columns in use.
     pub fn columns(&self) -> Vec<String> {
         self.parts().into_iter().map(|(_, column)| column.clone()).collect()
@@ -160,6 +186,7 @@ impl Layout {
             Shape::Completion { prompt, completion } => {
                 vec![("prompt", Some(prompt)), ("completion", Some(completion))]
             }
+            Shape::Translation { column, .. } => vec![("translation", Some(column))],
             Shape::Conversation { messages } => vec![("messages", Some(messages))],
             Shape::Text { text } => vec![("text", Some(text))],
         };
@@ -189,6 +216,7 @@ impl fmt::Display for Layout {
             Shape::Conversation { messages } if is_named(messages, "conversations") => {
                 "ShareGPT conversations"
             }
+            Shape::Translation { .. } => "translations",
             Shape::Conversation { .. } => "conversations",
             Shape::Text { .. } => "plain text",
         };
@@ -220,6 +248,10 @@ impl Finder<'_> {
         let is_named = completion.is_some();
         let messages = self.first(&MESSAGES)?;
         let prompt = if prompt.is_none() && messages.is_none() { self.first(&INPUT)? } else { prompt };
+        // Elsewhere, `source` says where a row came from.
+        let is_sourced =
+            prompt.is_none() && messages.is_none() && self.all.iter().any(|name| simplify(name) == "target");
+        let prompt = if is_sourced { self.first(&["source"])? } else { prompt };
         if let Some(chosen) = chosen {
             let prompt = prompt.or(messages);
             if prompt.is_none() && rejected.is_none() {
@@ -291,6 +323,11 @@ impl Finder<'_> {
     }
 
     fn lacks(&self, what: &str, purpose: Purpose) -> String {
+        if self.all.iter().any(|name| simplify(name) == TRANSLATION) {
+            return format!(
+                "a `{TRANSLATION}` column needs its two keys, as in\n  data.languages = [\"en\", \"de\"]"
+            );
+        }
         let parts: &[&str] = if purpose == Purpose::Answers {
             &["prompt", "completion"]
         } else {

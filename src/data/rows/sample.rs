@@ -55,6 +55,21 @@ impl Sample {
                 }
                 prompt => exchange(Some(prompt), vec![row.cell(completion)?])?,
             },
+            Shape::Translation { column, languages } => {
+                let texts = row.structured(&Some(column.clone()))?;
+                let [prompt, answer] = languages.each_ref().map(|language| {
+                    texts[language]
+                        .as_str()
+                        .map(String::from)
+                        .ok_or_else(|| format!("the column `{column}` has no text for `{language}`"))
+                });
+                Body::Plain {
+                    system: String::new(),
+                    prompt: prompt?,
+                    answers: vec![answer?],
+                    implicit: false,
+                }
+            }
             Shape::Conversation { messages } => match row.cell(messages)? {
                 Cell::Messages(messages, _) => Body::Conversation(messages),
                 Cell::Text(text) if ["", "[]"].contains(&text.trim()) => Body::Conversation(Vec::new()),
@@ -89,6 +104,17 @@ impl Sample {
 }
 
 impl Body {
+    /// A blank prompt stays blank, so that its row is still dropped.
+    pub fn prefix_prompt(&mut self, prefix: &str) -> Result<(), String> {
+        match self {
+            _ if prefix.is_empty() => {}
+            Self::Plain { prompt, implicit: false, .. } if prompt.trim().is_empty() => {}
+            Self::Plain { prompt, implicit: false, .. } => prompt.insert_str(0, prefix),
+            _ => return Err("data.source_prefix needs a column of prompts that are plain text".into()),
+        }
+        Ok(())
+    }
+
     fn open_with(&mut self, text: &str) {
         match self {
             _ if text.trim().is_empty() => {}

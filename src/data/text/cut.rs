@@ -1,5 +1,6 @@
 //! Fits an example into `max_length`: the prompt's start goes first, and the answers' ends last.
 
+use super::Tokenizer;
 use crate::data::Example;
 use crate::data::summary::Fate;
 use crate::recipe::{DataSettings, Overlong};
@@ -9,16 +10,26 @@ pub(in crate::data) struct Limits {
     min_prompt: usize,
     overlong: Overlong,
     bos: Option<u32>,
+    feeds_encoder: bool,
 }
 
 impl Limits {
-    pub fn new(settings: &DataSettings, bos: Option<u32>) -> Self {
+    pub fn new(settings: &DataSettings, tokenizer: &Tokenizer) -> Self {
         let min_prompt = settings.min_prompt_length.unwrap_or(settings.max_length / 4).max(1);
-        Self { max_length: settings.max_length, min_prompt, overlong: settings.overlong, bos }
+        Self {
+            max_length: settings.max_length,
+            min_prompt,
+            overlong: settings.overlong,
+            bos: tokenizer.bos(),
+            feeds_encoder: tokenizer.feeds_encoder,
+        }
     }
 
     /// Adds to `fates` what was cut, or says why the example is dropped.
     pub fn fit(&self, example: &mut Example, fates: &mut Vec<Fate>) -> Result<(), Fate> {
+        if self.feeds_encoder {
+            return self.fit_each(example, fates);
+        }
         let Example { prompt, answers, unscored, .. } = example;
         let longest = answers.iter().map(Vec::len).max().unwrap_or(0);
         if prompt.len() + longest <= self.max_length {
@@ -43,6 +54,25 @@ impl Limits {
             let start = usize::from(prompt.first() == self.bos.as_ref());
             prompt.drain(start..start + excess);
             fates.push(Fate::PromptCut);
+        }
+        Ok(())
+    }
+
+    /// A source and an answer each have `max_length`, and keep their start and their last token, as in transformers.
+    fn fit_each(
+        &self,
+        Example { prompt, answers, .. }: &mut Example,
+        fates: &mut Vec<Fate>,
+    ) -> Result<(), Fate> {
+        let parts = [(prompt, Fate::SourceCut)]
+            .into_iter()
+            .chain(answers.iter_mut().map(|answer| (answer, Fate::AnswerCut)));
+        for (tokens, fate) in parts.filter(|(tokens, _)| tokens.len() > self.max_length) {
+            if self.overlong == Overlong::Drop {
+                return Err(Fate::TooLong);
+            }
+            tokens.drain(self.max_length - 1..tokens.len() - 1);
+            fates.extend((!fates.contains(&fate)).then_some(fate));
         }
         Ok(())
     }

@@ -83,6 +83,7 @@ impl Encoder<'_> {
         fates: &mut Vec<Fate>,
     ) -> Result<Example, Rejection> {
         let example = match body {
+            body if self.tokenizer.feeds_encoder => self.source_and_targets(body, fates)?,
             Body::Text(text) => {
                 refuse_blanks([text.trim().is_empty()], false)?;
                 fates.push(Fate::Untemplated);
@@ -123,6 +124,41 @@ impl Encoder<'_> {
         };
         refuse_blanks(example.answers.iter().map(Vec::is_empty), example.prompt.is_empty())?;
         Ok(example)
+    }
+
+    /// An encoder-decoder has no template. The turns before an answer are joined into its source.
+    fn source_and_targets(&self, body: Body, fates: &mut Vec<Fate>) -> Result<Example, Rejection> {
+        let joined =
+            |messages: &[Message]| messages.iter().map(Message::content).collect::<Vec<_>>().join("\n\n");
+        let (source, targets): (_, Vec<_>) = match body {
+            Body::Plain { system, prompt, answers, implicit: false } if system.is_empty() => {
+                (prompt, answers)
+            }
+            Body::Plain { system, prompt, answers, implicit: false } => {
+                (format!("{system}\n\n{prompt}"), answers)
+            }
+            Body::Chat { prompt, answers } => {
+                (joined(&prompt), answers.iter().map(|answer| joined(answer)).collect())
+            }
+            Body::Conversation(messages) => {
+                let last = messages
+                    .iter()
+                    .rposition(Message::is_scored)
+                    .ok_or(Rejection::Dropped(Fate::EmptyAnswer))?;
+                (joined(&messages[..last]), vec![joined(&messages[last..=last])])
+            }
+            Body::Plain { .. } | Body::Text(_) => {
+                return Err(Rejection::Hopeless(
+                    "an encoder-decoder needs a prompt and its answers in columns of their own".into(),
+                ));
+            }
+        };
+        refuse_blanks(targets.iter().map(|target| target.trim().is_empty()), source.trim().is_empty())?;
+        fates.push(Fate::Untemplated);
+        let prompt = self.tokenizer.encode_whole(&source)?;
+        let answers =
+            targets.iter().map(|target| self.tokenizer.encode_whole(target)).collect::<Result<_, _>>()?;
+        Ok(Example { prompt_key: key_of(&prompt), prompt, answers, ..Example::default() })
     }
 
     fn plain(&self, prompt: &str, answers: &[String]) -> Result<Example, Rejection> {

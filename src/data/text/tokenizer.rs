@@ -11,6 +11,9 @@ use crate::hub::Repo;
 use crate::report::Reporter;
 use crate::storage::{fingerprint, read_json, read_text};
 
+/// For these families transformers ignores the class that tokenizer_config.json names.
+const TAKEN_AS_WRITTEN: [&str; 3] = ["mistral", "mixtral", "phi3"];
+
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
     /// Such as `eos_token`. Templates read them.
@@ -20,6 +23,8 @@ pub(crate) struct Tokenizer {
     opening: Vec<u32>,
     /// By name: `default`, and perhaps `tool_use`.
     pub(in crate::data) templates: BTreeMap<String, String>,
+    /// Prompts and answers are separate texts, each with the tokens that the tokenizer puts around one.
+    pub(in crate::data) feeds_encoder: bool,
     pub fingerprint: String,
 }
 
@@ -37,7 +42,10 @@ impl Tokenizer {
         if !definition["model"].is_object() {
             return Err("it defines no tokenizer").reading(&path);
         }
-        let mut named_tokens = apply_class(&mut definition, &config);
+        let family = optional("config.json").unwrap_or_default()["model_type"].take();
+        let is_rebuilt = !TAKEN_AS_WRITTEN.iter().any(|name| family == *name);
+        let mut named_tokens =
+            if is_rebuilt { apply_class(&mut definition, &config) } else { BTreeMap::new() };
         // The older file counts only where the newer one has no list of added tokens.
         let sources = [Some(&config), config["added_tokens_decoder"].is_null().then_some(&older_names)];
         for (name, value) in sources.into_iter().flatten().filter_map(Value::as_object).flatten() {
@@ -50,7 +58,9 @@ impl Tokenizer {
         }
 
         let text = definition.to_string();
-        let mut inner: tokenizers::Tokenizer = text.parse().reading(&path)?;
+        // The crate panics on some damaged parts.
+        let parsed = std::panic::catch_unwind(|| text.parse::<tokenizers::Tokenizer>());
+        let mut inner = parsed.map_err(|_| "it is damaged").reading(&path)?.reading(&path)?;
         inner.with_padding(None).with_truncation(None).reading(&path)?;
         let added = added_tokens(&inner, &config, &named_tokens);
         let fingerprint = fingerprint(&(&text, &named_tokens, &added));
@@ -68,8 +78,21 @@ impl Tokenizer {
             templates: templates(repo, &config, report)?,
             inner,
             named_tokens,
+            feeds_encoder: false,
             fingerprint,
         })
+    }
+
+    pub fn for_an_encoder(self) -> Self {
+        Self { feeds_encoder: true, fingerprint: fingerprint(&(&self.fingerprint, "encoder")), ..self }
+    }
+
+    /// With what the tokenizer puts around a text, and one EOS at its end.
+    pub(super) fn encode_whole(&self, text: &str) -> Result<Vec<u32>, String> {
+        let mut ids = self.inner.encode_fast(text, true).map_err(cannot_tokenise)?.get_ids().to_vec();
+        let eos = self.named_tokens.get("eos_token").and_then(|token| self.inner.token_to_id(token));
+        ids.extend(eos.filter(|eos| ids.last() != Some(eos)));
+        Ok(ids)
     }
 
     /// The text's own tokens, and no others.
@@ -135,6 +158,13 @@ fn apply_class(definition: &mut Value, config: &Value) -> BTreeMap<String, Strin
             let splitter =
                 json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false });
             (splitter, ["<s>", "</s>", "<unk>"])
+        }
+        "T5Tokenizer" => {
+            let pieces =
+                json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": true });
+            definition["pre_tokenizer"] =
+                json!({ "type": "Sequence", "pretokenizers": [{ "type": "WhitespaceSplit" }, pieces] });
+            return BTreeMap::new();
         }
         _ => return BTreeMap::new(),
     };

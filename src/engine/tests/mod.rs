@@ -1,6 +1,7 @@
 //! The engine against transformers, and its guarantees, on real processes.
 
 mod adapters;
+mod families;
 mod guarantees;
 mod memory;
 mod numbers;

@@ -26,6 +26,8 @@ pub(in crate::ops) struct Attention {
     /// Query heads for each key head.
     group: usize,
     width: usize,
+    scale: f32,
+    window: usize,
 }
 
 /// Consecutive rows of a task, counted from its first, and the keys that the last of them sees.
@@ -49,7 +51,16 @@ impl Attention {
         });
         let (key_heads, group, width) =
             (heads.key_value as usize, (heads.query / heads.key_value) as usize, heads.width as usize);
-        Self { cpu, segments, keys: pack.keys.clone(), key_heads, group, width }
+        Self {
+            cpu,
+            segments,
+            keys: pack.keys.clone(),
+            key_heads,
+            group,
+            width,
+            scale: heads.scale as f32,
+            window: heads.window.unwrap_or(usize::MAX),
+        }
     }
 
     pub fn forward(&self, inputs: &[Tensor; 3]) -> Result<Tensor> {
@@ -73,7 +84,7 @@ impl Attention {
             let keys = cpu.pack_columns(keys, width, count, |index| task.key(key, index));
             let values = cpu.pack_rows(values, count, width, |index| task.key(value, index));
             for block in task.blocks() {
-                task.gather(&block, query, self.scale(), rows);
+                task.gather(&block, query, self.scale, rows);
                 cpu.multiply(task.of_scores(&block), Left::rows(rows, width), keys, weights, stride, false);
                 task.softmax(&block, weights);
                 cpu.multiply(task.of_rows(&block), Left::rows(weights, stride), values, rows, width, false);
@@ -113,7 +124,7 @@ impl Attention {
             of_key.fill(0.0);
             of_value.fill(0.0);
             for block in task.blocks() {
-                task.gather(&block, query, self.scale(), queries);
+                task.gather(&block, query, self.scale, queries);
                 task.gather(&block, of_output, 1.0, of_rows);
                 cpu.multiply(
                     task.of_scores(&block),
@@ -148,7 +159,7 @@ impl Attention {
                     width,
                     false,
                 );
-                task.scatter(&block, of_rows, self.scale(), of_query);
+                task.scatter(&block, of_rows, self.scale, of_query);
             }
         })?;
         let [of_key, of_value] = self.ungather(floats(&gathered)?, &inputs[1])?;
@@ -186,10 +197,6 @@ impl Attention {
         let keys = self.cpu.padded(self.segments.iter().map(|segment| segment.keys.len()).max().unwrap_or(0));
         let width = self.cpu.padded(self.width);
         [keys * width, ROWS_IN_A_BLOCK * width, ROWS_IN_A_BLOCK * (keys + 32)]
-    }
-
-    fn scale(&self) -> f32 {
-        (self.width as f32).sqrt().recip()
     }
 }
 
@@ -261,9 +268,8 @@ impl Task<'_> {
             || {
                 for (row, values) in block.rows.clone().zip(rows.chunks(self.attention.width)) {
                     // SAFETY: a token lies in one segment and a query head under one key head, so the row is this task's.
-                    for (out, value) in
-                        unsafe { output.part(self.place(row), values.len()) }.iter_mut().zip(values)
-                    {
+                    let place = unsafe { output.part(self.place(row), values.len()) };
+                    for (out, value) in place.iter_mut().zip(values) {
                         *out = T::of(factor * value);
                     }
                 }
@@ -279,6 +285,7 @@ impl Task<'_> {
                     // Masking up to a whole vector leaves the loops no slow remainder.
                     let scores = &mut scores[..block.keys.next_multiple_of(16)];
                     scores[self.seen_by(row)..].fill(f32::NEG_INFINITY);
+                    scores[..self.seen_by(row).saturating_sub(self.attention.window)].fill(f32::NEG_INFINITY);
                     let share = exponentiate(scores).1.recip();
                     scores.iter_mut().for_each(
                         #[inline(always)]

@@ -122,37 +122,42 @@ impl Cpu {
     pub(in crate::ops) fn rotate(
         self,
         input: &Tensor,
-        cos: &Tensor,
-        sin: &Tensor,
+        angles: [&Tensor; 2],
+        head_width: usize,
         direction: f32,
     ) -> Result<Tensor> {
-        for_kind!(input.f_kind()?, self.rotate_in(input, cos, sin, direction))
+        for_kind!(input.f_kind()?, self.rotate_in(input, angles, head_width, direction))
     }
 
     fn rotate_in<T: Float>(
         self,
         input: &Tensor,
-        cos: &Tensor,
-        sin: &Tensor,
+        [cos, sin]: [&Tensor; 2],
+        head_width: usize,
         direction: f32,
     ) -> Result<Tensor> {
-        let (mut output, (width, task), head) =
+        let (mut output, (width, task), turned) =
             (empty(&input.size(), T::KIND)?, split(input)?, cos.size3()?.2 as usize);
-        let angles =
-            floats::<T>(cos)?.chunks(task / width * head).zip(floats::<T>(sin)?.chunks(task / width * head));
+        let angles = floats::<T>(cos)?
+            .chunks(task / width * turned)
+            .zip(floats::<T>(sin)?.chunks(task / width * turned));
         for_each(
             floats_mut::<T>(&mut output)?.chunks_mut(task).zip(floats::<T>(input)?.chunks(task)).zip(angles),
             |((output, input), (cos, sin))| {
                 self.vectorized(
                     #[inline(always)]
                     || {
-                        let half = head / 2;
+                        let half = turned / 2;
                         for (token, (output, input)) in
                             output.chunks_mut(width).zip(input.chunks(width)).enumerate()
                         {
                             let (cos, sin) =
-                                (&cos[token * head..][..half], &sin[token * head + half..][..half]);
-                            for (output, input) in output.chunks_mut(head).zip(input.chunks(head)) {
+                                (&cos[token * turned..][..half], &sin[token * turned + half..][..half]);
+                            for (output, input) in output.chunks_mut(head_width).zip(input.chunks(head_width))
+                            {
+                                if turned < head_width {
+                                    output[turned..].copy_from_slice(&input[turned..]);
+                                }
                                 let (low, high) = output.split_at_mut(half);
                                 let (high, first, second) =
                                     (&mut high[..half], &input[..half], &input[half..][..half]);

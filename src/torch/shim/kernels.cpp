@@ -13,24 +13,30 @@ static void hand_over(const Tuple& tensors, at::Tensor** out) {
   std::apply([&](const auto&... tensor) { ((*out++ = new at::Tensor(tensor)), ...); }, tensors);
 }
 
+struct FlashShape {
+  int64_t most_queries, most_keys, earlier_keys;
+  double scale;
+};
+
 extern "C" {
 
 // From query, key, value and the two lists of starts to the output, the log-sum-exp and two states for the backward.
-char* zrl_flash_forward(Inputs in, int64_t most_queries, int64_t most_keys, at::Tensor** out) {
+char* zrl_flash_forward(Inputs in, const FlashShape* shape, at::Tensor** out) {
   return guarded([&] {
-    const auto [output, log_sum, state, unused, mask] =
-        at::_flash_attention_forward(*in[0], *in[1], *in[2], *in[3], *in[4], most_queries, most_keys,
-                                     /*dropout_p=*/0.0, /*is_causal=*/true, /*return_debug_mask=*/false);
+    const auto [output, log_sum, state, unused, mask] = at::_flash_attention_forward(
+        *in[0], *in[1], *in[2], *in[3], *in[4], shape->most_queries, shape->most_keys, /*dropout_p=*/0.0,
+        /*is_causal=*/true, /*return_debug_mask=*/false, shape->scale, shape->earlier_keys, /*window_size_right=*/0);
     hand_over(std::tie(output, log_sum, state, unused), out);
   });
 }
 
 // From the forward's five inputs, its four outputs and the output's gradient to those of query, key and value.
-char* zrl_flash_backward(Inputs in, int64_t most_queries, int64_t most_keys, at::Tensor** out) {
+char* zrl_flash_backward(Inputs in, const FlashShape* shape, at::Tensor** out) {
   return guarded([&] {
     hand_over(at::_flash_attention_backward(*in[9], *in[0], *in[1], *in[2], *in[5], *in[6], *in[3], *in[4],
-                                            most_queries, most_keys, /*dropout_p=*/0.0, /*is_causal=*/true, *in[7],
-                                            *in[8]),
+                                            shape->most_queries, shape->most_keys, /*dropout_p=*/0.0,
+                                            /*is_causal=*/true, *in[7], *in[8], shape->scale, shape->earlier_keys,
+                                            /*window_size_right=*/0),
               out);
   });
 }

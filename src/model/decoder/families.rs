@@ -1,0 +1,165 @@
+//! How each family of decoders differs from Llama. The defaults are those of its config class in transformers.
+
+use serde_json::{Value, json};
+
+use super::shape::{ExpertNames, Experts, Shape};
+use crate::model::Blueprint;
+use crate::model::config::{Checked, Config, DEEPEST, WIDEST};
+
+pub(in crate::model) struct Family {
+    pub model_type: &'static str,
+    class: &'static str,
+    defaults: fn() -> Value,
+    configure: fn(&mut Shape, &Config) -> Checked<()>,
+}
+
+pub(in crate::model) const FAMILIES: [Family; 8] = [
+    Family { model_type: "llama", class: "LlamaForCausalLM", defaults: || json!({}), configure: llama },
+    Family {
+        model_type: "mistral",
+        class: "MistralForCausalLM",
+        defaults: || json!({ "sliding_window": 4096, "num_key_value_heads": 8 }),
+        configure: |shape, config| shape.slide_as_listed(config, |_| true),
+    },
+    Family {
+        model_type: "mixtral",
+        class: "MixtralForCausalLM",
+        defaults: || json!({ "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_key_value_heads": 8, "num_local_experts": 8, "num_experts_per_tok": 2 }),
+        configure: mixtral,
+    },
+    Family {
+        model_type: "qwen2",
+        class: "Qwen2ForCausalLM",
+        defaults: || json!({ "sliding_window": 4096, "max_window_layers": 28, "num_key_value_heads": 32 }),
+        configure: qwen2,
+    },
+    Family {
+        model_type: "qwen3",
+        class: "Qwen3ForCausalLM",
+        defaults: || json!({ "sliding_window": 4096, "max_window_layers": 28, "num_key_value_heads": 32, "head_dim": 128 }),
+        configure: qwen3,
+    },
+    Family {
+        model_type: "qwen3_moe",
+        class: "Qwen3MoeForCausalLM",
+        defaults: || {
+            json!({
+                "sliding_window": 4096, "num_key_value_heads": 4, "decoder_sparse_step": 1, "moe_intermediate_size": 768,
+                "num_experts": 128, "num_experts_per_tok": 8,
+            })
+        },
+        configure: qwen3_moe,
+    },
+    Family {
+        model_type: "gemma3_text",
+        class: "Gemma3ForCausalLM",
+        defaults: || {
+            json!({
+                "head_dim": 256, "num_key_value_heads": 4, "hidden_activation": "gelu_pytorch_tanh", "pad_token_id": 0,
+                "tie_word_embeddings": true, "query_pre_attn_scalar": 256, "sliding_window": 4096,
+                "sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4,
+            })
+        },
+        configure: gemma3,
+    },
+    Family {
+        model_type: "phi3",
+        class: "Phi3ForCausalLM",
+        defaults: || json!({ "rms_norm_eps": 1e-5, "pad_token_id": 32_000, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096 }),
+        configure: phi3,
+    },
+];
+
+impl Family {
+    pub fn blueprint(&self, json: &Value) -> Checked<Blueprint> {
+        let of_llama = json!({ "rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_act": "silu" });
+        let config = Config::new(json, &[(self.defaults)(), of_llama], self.class)?;
+        let mut shape = Shape::of_llama(&config)?;
+        (self.configure)(&mut shape, &config)?;
+        Ok(super::blueprint(&shape))
+    }
+}
+
+fn llama(shape: &mut Shape, config: &Config) -> Checked<()> {
+    // Other architectures have passed themselves off as Llama with these.
+    config.require("auto_map", json!({}))?;
+    config.require("sliding_window", json!(null))?;
+    shape.mlp_bias = config.flag("mlp_bias")?;
+    bias_in_attention(shape, config)?;
+    shape.slide_as_listed(config, |_| false)
+}
+
+fn bias_in_attention(shape: &mut Shape, config: &Config) -> Checked<()> {
+    (shape.input_bias, shape.output_bias) = (config.flag("attention_bias")?, config.flag("attention_bias")?);
+    Ok(())
+}
+
+fn qwen2(shape: &mut Shape, config: &Config) -> Checked<()> {
+    shape.input_bias = true;
+    slide_in_later_layers(shape, config)
+}
+
+fn qwen3(shape: &mut Shape, config: &Config) -> Checked<()> {
+    shape.norms_heads = true;
+    bias_in_attention(shape, config)?;
+    slide_in_later_layers(shape, config)
+}
+
+fn slide_in_later_layers(shape: &mut Shape, config: &Config) -> Checked<()> {
+    let first = config.number("max_window_layers")? as usize;
+    if config.flag("use_sliding_window")? {
+        shape.slide_as_listed(config, |layer| layer >= first)
+    } else {
+        Ok(())
+    }
+}
+
+fn mixtral(shape: &mut Shape, config: &Config) -> Checked<()> {
+    shape
+        .unimplemented_noise
+        .extend((config.number("router_jitter_noise")? > 0.0).then_some("router_jitter_noise"));
+    let names = ExpertNames { module: "block_sparse_moe", gate: "w1", up: "w3", down: "w2" };
+    shape.experts = Some(Experts::new(config, names, shape.mlp_width, true)?);
+    shape.layers.iter_mut().for_each(|layer| layer.has_experts = true);
+    shape.slide_in(config, |_| true)
+}
+
+fn qwen3_moe(shape: &mut Shape, config: &Config) -> Checked<()> {
+    let names = ExpertNames { module: "mlp", gate: "gate_proj", up: "up_proj", down: "down_proj" };
+    shape.experts = Some(Experts::new(
+        config,
+        names,
+        config.size("moe_intermediate_size", WIDEST)?,
+        config.flag("norm_topk_prob")?,
+    )?);
+    let (step, dense) =
+        (config.size("decoder_sparse_step", DEEPEST)? as usize, config.get("mlp_only_layers").as_array());
+    for (index, layer) in shape.layers.iter_mut().enumerate() {
+        layer.has_experts =
+            (index + 1) % step == 0 && !dense.is_some_and(|dense| dense.contains(&json!(index)));
+    }
+    shape.norms_heads = true;
+    bias_in_attention(shape, config)?;
+    let slides = config.flag("use_sliding_window")?;
+    shape.slide_in(config, |_| slides)
+}
+
+fn gemma3(shape: &mut Shape, config: &Config) -> Checked<()> {
+    config.require("use_bidirectional_attention", json!(false))?;
+    shape.activation = config.activation("hidden_activation")?;
+    shape.heads.scale = config.number("query_pre_attn_scalar")?.sqrt().recip();
+    (shape.norms_heads, shape.norms_updates, shape.gain_offset, shape.scales_embedding) =
+        (true, true, 1.0, true);
+    bias_in_attention(shape, config)?;
+    shape.rotate_sliding_layers_apart(config, "rope_local_base_freq")?;
+    let period = config.size("sliding_window_pattern", DEEPEST)? as usize;
+    shape.slide_as_listed(config, |layer| (layer + 1) % period != 0)
+}
+
+fn phi3(shape: &mut Shape, config: &Config) -> Checked<()> {
+    shape.is_fused = true;
+    for key in ["resid_pdrop", "embd_pdrop"] {
+        shape.unimplemented_noise.extend((config.number(key)? > 0.0).then_some(key));
+    }
+    shape.slide_in(config, |_| true)
+}

@@ -1,0 +1,166 @@
+//! The one decoder, which each family configures: an embedding, blocks and a head.
+
+mod block;
+mod families;
+mod shape;
+
+use block::Block;
+pub(super) use families::FAMILIES;
+use shape::Shape;
+
+use super::{Blueprint, Footprint, Role, Stage};
+use crate::data::{Arrangement, Pack, Target};
+use crate::error::Result;
+use crate::ops::{Balance, Compute, Graph, ParamId, RmsNorm, Rope, Rotation, Value};
+
+const EMBEDDING: &str = "model.embed_tokens.weight";
+
+fn blueprint(shape: &Shape) -> Blueprint {
+    let (mut model, width) = (Blueprint::default(), shape.width as usize);
+    let sparse_layers = shape.layers.iter().filter(|layer| layer.has_experts).count();
+    let table = model.param(EMBEDDING, &[shape.vocabulary, shape.width], Role::Table);
+    model.stage(Embedding {
+        width,
+        table,
+        padding_token: shape.padding_token,
+        is_scaled: shape.scales_embedding,
+        ropes: shape.ropes.clone(),
+        experts: shape.experts.filter(|_| sparse_layers > 0).map(|experts| experts.count),
+    });
+    for index in 0..shape.layers.len() {
+        let block = Block::new(&mut model, shape, index);
+        model.layer(block);
+    }
+    let norm = norm(&mut model, shape, "model.norm", shape.width);
+    let table = model.head(shape.tied.then_some(EMBEDDING), shape.vocabulary, shape.width);
+    model.stage(Head {
+        norm,
+        table,
+        width,
+        vocabulary: model.vocabulary,
+        ropes: shape.ropes.len(),
+        sparse_layers,
+    });
+
+    model.has_experts = sparse_layers > 0;
+    model.unimplemented_noise = shape.unimplemented_noise.first().copied();
+    model.arrangement =
+        shape.ropes[0].long.as_ref().map_or(Arrangement::Causal, |(most, _)| Arrangement::SplitAt(*most));
+    model
+}
+
+fn norm(model: &mut Blueprint, shape: &Shape, name: &str, width: i64) -> RmsNorm {
+    // A weight that is added to one starts at zero, as a bias does.
+    let role = if shape.gain_offset == 0.0 { Role::Gain } else { Role::Bias };
+    RmsNorm {
+        weight: model.param(&format!("{name}.weight"), &[width], role),
+        epsilon: shape.norm_epsilon,
+        offset: shape.gain_offset,
+    }
+}
+
+/// The places that predict a target, each once however many it has. No others matter after the last attention.
+fn scoring_places(pack: &Pack) -> Vec<u32> {
+    let mut places: Vec<_> = pack.targets.iter().map(|target| target.after).collect();
+    places.sort_unstable();
+    places.dedup();
+    places
+}
+
+/// What goes from stage to stage.
+struct Flow {
+    stream: Value,
+    /// The cosines and sines of each rope.
+    angles: Vec<Value>,
+    balance: Option<Balance>,
+}
+
+impl Flow {
+    fn from_values(values: &[Value], ropes: usize) -> Self {
+        let (angles, rest) = values[1..].split_at(2 * ropes);
+        Self {
+            stream: values[0].share(),
+            angles: angles.iter().map(Value::share).collect(),
+            balance: Balance::from_values(rest),
+        }
+    }
+
+    fn into_values(self) -> Vec<Value> {
+        [self.stream]
+            .into_iter()
+            .chain(self.angles)
+            .chain(self.balance.into_iter().flat_map(Balance::into_values))
+            .collect()
+    }
+
+    fn rotation(&self, rope: usize) -> Rotation {
+        let [cos, sin] = [0, 1].map(|which| self.angles[2 * rope + which].tensor.shallow_clone());
+        Rotation { cos, sin }
+    }
+}
+
+struct Embedding {
+    width: usize,
+    table: ParamId,
+    padding_token: Option<i64>,
+    is_scaled: bool,
+    ropes: Vec<Rope>,
+    experts: Option<i64>,
+}
+
+impl Stage for Embedding {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, _: &[Value]) -> Result<Vec<Value>> {
+        let compute = graph.compute;
+        let mut stream =
+            graph.embed(compute.indices(pack.tokens.iter().copied())?, self.table, self.padding_token)?;
+        if self.is_scaled {
+            // transformers rounds the factor to the weights' type, and the model was trained so.
+            stream = graph.scale(&stream, compute.rounded((self.width as f64).sqrt()))?;
+        }
+        let mut angles = Vec::new();
+        for rope in &self.ropes {
+            let Rotation { cos, sin } = Rotation::new(compute, pack, rope)?;
+            angles.extend([cos, sin].map(Value::constant));
+        }
+        let balance = self.experts.map(|experts| Balance::new(compute, pack, experts)).transpose()?;
+        Ok(Flow { stream, angles, balance }.into_values())
+    }
+
+    fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
+        Footprint::of_embedding(tokens, self.width)
+    }
+
+    fn backward_reads_weights(&self) -> bool {
+        false
+    }
+}
+
+struct Head {
+    width: usize,
+    vocabulary: usize,
+    norm: RmsNorm,
+    table: ParamId,
+    ropes: usize,
+    sparse_layers: usize,
+}
+
+impl Stage for Head {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>> {
+        let Flow { stream, balance, .. } = Flow::from_values(inputs, self.ropes);
+        let places = scoring_places(pack);
+        let row_of = |place| places.partition_point(|&other| other < place) as u32;
+        let targets: Vec<_> =
+            pack.targets.iter().map(|target| Target { after: row_of(target.after), ..*target }).collect();
+        let is_narrowed = stream.tensor.size2()?.0 as usize == places.len();
+        let scored =
+            if is_narrowed { stream } else { graph.select_rows(&stream, graph.compute.indices(places)?)? };
+        let normed = graph.rms_norm(&scored, self.norm)?;
+        let logprobs = graph.target_logprobs(&normed, self.table, &targets)?;
+        let balancing = balance.map(|balance| balance.losses(graph, self.sparse_layers)).transpose()?;
+        Ok([logprobs].into_iter().chain(balancing).collect())
+    }
+
+    fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {
+        Footprint::of_head(compute, tokens, self.width, self.vocabulary)
+    }
+}

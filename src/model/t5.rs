@@ -1,0 +1,303 @@
+//! T5 (Raffel et al., 2019) and Flan-T5. The encoder's stages hand on their stream and their table of position
+//! biases. The decoder's hand on the same, and the encoder's output.
+
+use serde_json::json;
+
+use super::config::{Checked, Config, DEEPEST, WIDEST};
+use super::{Blueprint, Footprint, Role, Stage};
+use crate::data::{Arrangement, Pack};
+use crate::error::Result;
+use crate::ops::{
+    Activation, Compute, Graph, Linear, ParamId, Reach, RelativeAttention, RmsNorm, Site, Value,
+};
+
+pub(super) const MODEL_TYPE: &str = "t5";
+const EMBEDDING: &str = "shared.weight";
+const TIED: &str = "tie_word_embeddings";
+const SCALED: &str = "scale_decoder_outputs";
+
+#[derive(Clone, Copy)]
+struct Shape {
+    vocabulary: i64,
+    width: i64,
+    mlp_width: i64,
+    heads: i64,
+    head_width: i64,
+    buckets: i64,
+    farthest: i64,
+    epsilon: f64,
+    dropout: f64,
+    activation: Activation,
+    is_gated: bool,
+}
+
+/// Whether the output is scaled before the head. Older files say so by tying the head to the embedding.
+fn is_scaled(json: &serde_json::Value) -> bool {
+    json[SCALED].as_bool().unwrap_or(json[TIED] != false)
+}
+
+/// transformers 5 calls every T5 tied, and goes by the weights. This writes down what they show, if they are at hand.
+pub(super) fn settle_tying(json: &mut serde_json::Value, has_own_head: impl FnOnce() -> Option<bool>) {
+    if json["model_type"] == MODEL_TYPE
+        && json[SCALED] == false
+        && let Some(has_own_head) = has_own_head()
+    {
+        json[TIED] = json!(!has_own_head);
+    }
+}
+
+pub(super) fn blueprint(json: &serde_json::Value) -> Checked<Blueprint> {
+    let defaults = json!({
+        "relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "dropout_rate": 0.1,
+        "layer_norm_epsilon": 1e-6, "feed_forward_proj": "relu", "pad_token_id": 0, TIED: true,
+    });
+    let config = Config::new(json, &[defaults], "T5ForConditionalGeneration")?;
+    let shape = Shape::new(&config)?;
+    let encoder_layers = config.size("num_layers", DEEPEST)?;
+    let start = config.get("decoder_start_token_id").as_i64().or(config.get("pad_token_id").as_i64());
+    let start = start
+        .filter(|start| (0..shape.vocabulary).contains(start))
+        .ok_or("decoder_start_token_id is not a token")?;
+
+    let mut model = Blueprint::default();
+    for (stack, layers) in [
+        ("encoder", encoder_layers),
+        ("decoder", config.optional_size("num_decoder_layers", DEEPEST)?.unwrap_or(encoder_layers)),
+    ] {
+        let entry = Entry::new(&mut model, shape, stack);
+        model.stage(entry);
+        for index in 0..layers {
+            let block = Block::new(&mut model, shape, stack, index);
+            model.layer(block);
+        }
+        model.copies.push((format!("{stack}.embed_tokens.weight"), EMBEDDING));
+    }
+    let norm = shape.norm(&mut model, "decoder.final_layer_norm");
+    let table = model.head(config.flag(TIED)?.then_some(EMBEDDING), shape.vocabulary, shape.width);
+    model.stage(Head { shape, norm, table, is_scaled: is_scaled(json) });
+
+    // The first checkpoints have a table here that nothing reads.
+    model.unused = Some("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight");
+    model.has_dropout = shape.dropout > 0.0;
+    model.arrangement = Arrangement::EncoderDecoder { start: start as u32 };
+    Ok(model)
+}
+
+impl Shape {
+    fn new(config: &Config) -> Checked<Self> {
+        let mlp = config.get("feed_forward_proj").as_str().unwrap_or_default();
+        // The two keys that follow from it win where a file has them.
+        let implied = if mlp == "gated-gelu" { "gelu_new" } else { mlp.trim_start_matches("gated-") };
+        let function = config.get("dense_act_fn").as_str().unwrap_or(implied);
+        let shape = Self {
+            vocabulary: config.size("vocab_size", WIDEST)?,
+            width: config.size("d_model", WIDEST)?,
+            mlp_width: config.size("d_ff", WIDEST)?,
+            heads: config.size("num_heads", DEEPEST)?,
+            head_width: config.size("d_kv", 1 << 12)?,
+            buckets: config.size("relative_attention_num_buckets", WIDEST)?,
+            farthest: config.size("relative_attention_max_distance", WIDEST)?,
+            epsilon: config.number("layer_norm_epsilon")?,
+            dropout: config.number("dropout_rate")?,
+            activation: Activation::named(function)
+                .ok_or_else(|| format!("the activation \"{function}\" is not implemented"))?,
+            is_gated: config.get("is_gated_act").as_bool().unwrap_or(mlp.starts_with("gated-")),
+        };
+        match shape.buckets >= 4 && 2 * shape.farthest > shape.buckets && shape.dropout < 1.0 {
+            true => Ok(shape),
+            false => Err("dropout_rate must be below 1, and relative_attention_num_buckets at least 4 and less than twice the distance".into()),
+        }
+    }
+
+    fn norm(self, model: &mut Blueprint, name: &str) -> RmsNorm {
+        RmsNorm {
+            weight: model.param(&format!("{name}.weight"), &[self.width], Role::Gain),
+            epsilon: self.epsilon,
+            offset: 0.0,
+        }
+    }
+
+    /// Each place of dropout goes by a parameter near it.
+    fn dropout_near(self, id: ParamId) -> Site {
+        Site { near: id, rate: self.dropout }
+    }
+}
+
+/// The start of a stack. The decoder's also ends the encoder.
+struct Entry {
+    shape: Shape,
+    table: ParamId,
+    biases: ParamId,
+    encoder_norm: Option<RmsNorm>,
+}
+
+impl Entry {
+    fn new(model: &mut Blueprint, shape: Shape, stack: &str) -> Self {
+        let biases = format!("{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight");
+        Self {
+            shape,
+            table: model.param(EMBEDDING, &[shape.vocabulary, shape.width], Role::Table),
+            biases: model.param(&biases, &[shape.buckets, shape.heads], Role::Bias),
+            encoder_norm: (stack == "decoder").then(|| shape.norm(model, "encoder.final_layer_norm")),
+        }
+    }
+}
+
+impl Stage for Entry {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>> {
+        graph.is_on_sources = true;
+        let mut encoded = None;
+        if let Some(norm) = self.encoder_norm {
+            let normed = graph.rms_norm(&inputs[0], norm)?;
+            encoded = Some(graph.dropout(&normed, self.shape.dropout_near(norm.weight))?);
+            graph.is_on_sources = false;
+        }
+        let tokens = if encoded.is_some() { pack.tokens.clone() } else { pack.sources.concat() };
+        let stream = graph.embed(graph.compute.indices(tokens)?, self.table, None)?;
+        let stream = graph.dropout(&stream, self.shape.dropout_near(self.biases))?;
+        Ok([stream, graph.parameter(self.biases)?].into_iter().chain(encoded).collect())
+    }
+
+    fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
+        let (own, stream) = (
+            Footprint::of_embedding(tokens / 2, self.shape.width as usize),
+            2 * tokens * self.shape.width as usize,
+        );
+        if self.encoder_norm.is_some() { Footprint { inputs: stream, kept: 2 * stream, ..own } } else { own }
+    }
+
+    fn backward_reads_weights(&self) -> bool {
+        self.encoder_norm.is_some()
+    }
+}
+
+struct Block {
+    shape: Shape,
+    /// Within the stack, and in the decoder also across to the encoder.
+    attentions: Vec<Attention>,
+    mlp_norm: RmsNorm,
+    gate: Linear,
+    up: Option<Linear>,
+    down: Linear,
+}
+
+#[derive(Clone, Copy)]
+struct Attention {
+    reach: Reach,
+    norm: RmsNorm,
+    /// Query, key, value and output.
+    linears: [Linear; 4],
+}
+
+impl Block {
+    fn new(model: &mut Blueprint, shape: Shape, stack: &str, index: i64) -> Self {
+        let (Shape { width, mlp_width, .. }, inner) = (shape, shape.heads * shape.head_width);
+        let reaches: &[_] =
+            if stack == "encoder" { &[Reach::Source] } else { &[Reach::Answer, Reach::Across] };
+        let named = |layer: usize, part: &str| format!("{stack}.block.{index}.layer.{layer}.{part}");
+        let attention = |(layer, &reach)| {
+            let module =
+                named(layer, if reach == Reach::Across { "EncDecAttention" } else { "SelfAttention" });
+            let sizes = [("q", inner, width), ("k", inner, width), ("v", inner, width), ("o", width, inner)];
+            let linears = sizes.map(|(part, outputs, inputs)| {
+                model.linear(&format!("{module}.{part}"), outputs, inputs, false)
+            });
+            Attention { reach, linears, norm: shape.norm(model, &named(layer, "layer_norm")) }
+        };
+        let attentions = reaches.iter().enumerate().map(attention).collect();
+        let mlp_norm = shape.norm(model, &named(reaches.len(), "layer_norm"));
+        let mut linear = |part: &str, outputs, inputs| {
+            model.linear(&named(reaches.len(), &format!("DenseReluDense.{part}")), outputs, inputs, false)
+        };
+        let gate = linear(if shape.is_gated { "wi_0" } else { "wi" }, mlp_width, width);
+        let up = shape.is_gated.then(|| linear("wi_1", mlp_width, width));
+        Self { shape, attentions, mlp_norm, gate, up, down: linear("wo", width, mlp_width) }
+    }
+
+    fn attend(
+        &self,
+        graph: &mut Graph,
+        pack: &Pack,
+        own: &Attention,
+        stream: &Value,
+        handed_on: &[Value],
+    ) -> Result<Value> {
+        let (Attention { reach, norm, linears: [query, key, value, output] }, shape) = (*own, self.shape);
+        let normed = graph.rms_norm(stream, norm)?;
+        graph.is_on_sources = reach != Reach::Answer;
+        let seen = if reach == Reach::Across { &handed_on[1] } else { &normed };
+        let (keys, values) = (graph.linear(seen, key)?, graph.linear(seen, value)?);
+        graph.is_on_sources = reach == Reach::Source;
+        let queries = graph.linear(&normed, query)?;
+        let how = RelativeAttention {
+            reach,
+            heads: shape.heads,
+            farthest: shape.farthest,
+            dropout: shape.dropout_near(query.weight),
+        };
+        let mixed = graph.attend_relatively([&queries, &keys, &values], &handed_on[0], how, pack)?;
+        self.add(graph, stream, &mixed, output)
+    }
+
+    fn add(&self, graph: &mut Graph, stream: &Value, inner: &Value, output: Linear) -> Result<Value> {
+        let update = graph.linear(inner, output)?;
+        let update = graph.dropout(&update, self.shape.dropout_near(output.weight))?;
+        graph.add_residual(stream, &update)
+    }
+}
+
+impl Stage for Block {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>> {
+        let (mut stream, handed_on) = (inputs[0].share(), &inputs[1..]);
+        for attention in &self.attentions {
+            stream = self.attend(graph, pack, attention, &stream, handed_on)?;
+        }
+        let normed = graph.rms_norm(&stream, self.mlp_norm)?;
+        let (gate, up) =
+            (graph.linear(&normed, self.gate)?, self.up.map(|up| graph.linear(&normed, up)).transpose()?);
+        let inner = graph.activate(self.shape.activation, &gate, up.as_ref())?;
+        let inner = graph.dropout(&inner, self.shape.dropout_near(self.gate.weight))?;
+        Ok([self.add(graph, &stream, &inner, self.down)?]
+            .into_iter()
+            .chain(handed_on.iter().map(Value::share))
+            .collect())
+    }
+
+    /// A pack's tokens are taken to be half sources and half answers.
+    fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
+        let Shape { width, mlp_width, heads, head_width, is_gated, .. } = self.shape;
+        let (column, stream) = (tokens / 2 * compute.kind.elt_size_in_bytes(), 2 * tokens * width as usize);
+        let (of_heads, mlp) = (column * (heads * head_width) as usize, column * mlp_width as usize);
+        let (parts, scores) = (self.attentions.len(), 4 * heads as usize * longest * longest);
+        Footprint {
+            inputs: stream,
+            kept: (parts + 1) * (stream + column * width as usize)
+                + 4 * parts * of_heads
+                + (2 + usize::from(is_gated)) * mlp,
+            forward: 3 * stream + (2 * of_heads + 3 * scores).max(2 * mlp),
+            backward: 3 * stream + (8 * of_heads + 5 * scores).max(4 * mlp),
+        }
+    }
+}
+
+struct Head {
+    shape: Shape,
+    norm: RmsNorm,
+    table: ParamId,
+    is_scaled: bool,
+}
+
+impl Stage for Head {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>> {
+        let normed = graph.rms_norm(&inputs[0], self.norm)?;
+        let mut normed = graph.dropout(&normed, self.shape.dropout_near(self.norm.weight))?;
+        if self.is_scaled {
+            normed = graph.scale(&normed, (self.shape.width as f64).sqrt().recip())?;
+        }
+        Ok(vec![graph.target_logprobs(&normed, self.table, &pack.targets)?])
+    }
+
+    fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {
+        Footprint::of_head(compute, tokens / 2, self.shape.width as usize, self.shape.vocabulary as usize)
+    }
+}

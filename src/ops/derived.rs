@@ -1,0 +1,104 @@
+//! Operations whose backward libtorch derives. They read no weights, and keep only their inputs.
+
+use tch::{Kind, Tensor};
+
+use super::{Graph, ParamId, Value, Work};
+use crate::error::Result;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Activation {
+    Silu,
+    Relu,
+    Gelu,
+    GeluTanh,
+}
+
+impl Activation {
+    /// By transformers' name.
+    pub fn named(name: &str) -> Option<Self> {
+        match name {
+            "silu" | "swish" => Some(Self::Silu),
+            "relu" => Some(Self::Relu),
+            "gelu" => Some(Self::Gelu),
+            "gelu_new" | "gelu_pytorch_tanh" => Some(Self::GeluTanh),
+            _ => None,
+        }
+    }
+
+    fn apply(self, input: &Tensor) -> Result<Tensor> {
+        Ok(match self {
+            Self::Silu => input.f_silu(),
+            Self::Relu => input.f_relu(),
+            Self::Gelu => input.f_gelu("none"),
+            Self::GeluTanh => input.f_gelu("tanh"),
+        }?)
+    }
+}
+
+impl Graph<'_> {
+    /// `function` must use every input. It is run again for the backward pass.
+    pub(super) fn derived<const N: usize>(
+        &mut self,
+        inputs: [&Value; N],
+        function: impl Fn(&[Tensor; N]) -> Result<Tensor> + 'static,
+    ) -> Result<Value> {
+        let saved = inputs.map(|input| input.tensor.shallow_clone());
+        Ok(self.record(Work::Elementwise, function(&saved)?, &inputs, move |gradient, _| {
+            gradients_of(saved, gradient, function)
+        }))
+    }
+
+    /// `activation(gate) * up`, or the activation alone.
+    pub fn activate(&mut self, activation: Activation, gate: &Value, up: Option<&Value>) -> Result<Value> {
+        match up {
+            Some(up) if activation == Activation::Silu => self.swiglu(gate, up),
+            Some(up) => self.derived([gate, up], move |[gate, up]| Ok(activation.apply(gate)?.f_mul(up)?)),
+            None => self.derived([gate], move |[gate]| activation.apply(gate)),
+        }
+    }
+
+    pub fn scale(&mut self, input: &Value, factor: f64) -> Result<Value> {
+        let scaled = move |values: &Tensor| values.f_mul_scalar(factor);
+        Ok(self.record(Work::Elementwise, scaled(&input.tensor)?, &[input], move |gradient, _| {
+            Ok(vec![scaled(gradient)?])
+        }))
+    }
+
+    /// Splits each row into parts of these widths.
+    pub fn split<const N: usize>(&mut self, input: &Value, widths: [i64; N]) -> Result<[Value; N]> {
+        let (whole, mut parts): (i64, _) = (widths.iter().sum(), widths.map(|_| input.share()));
+        for (index, part) in parts.iter_mut().enumerate() {
+            let (before, width) = (widths[..index].iter().sum(), widths[index]);
+            let columns = input.tensor.f_narrow(1, before, width)?.f_contiguous()?;
+            *part = self.record(Work::Elementwise, columns, &[input], move |gradient, _| {
+                Ok(vec![gradient.f_constant_pad_nd([before, whole - before - width])?])
+            });
+        }
+        Ok(parts)
+    }
+
+    /// An fp32 copy of a small parameter, which later stages can use without gathering it.
+    pub fn parameter(&mut self, id: ParamId) -> Result<Value> {
+        let copy = self.weights.value(id)?.f_to_dtype(Kind::Float, false, true)?;
+        Ok(self.record(Work::Elementwise, copy, &[], move |gradient, weights| {
+            weights.gradient(id).map(|mut sum| sum.f_add_(gradient)).transpose()?;
+            Ok(Vec::new())
+        }))
+    }
+}
+
+/// The gradients of `function`'s inputs, from that of its output.
+pub(super) fn gradients_of<const N: usize>(
+    mut inputs: [Tensor; N],
+    of_output: &Tensor,
+    function: impl FnOnce(&[Tensor; N]) -> Result<Tensor>,
+) -> Result<Vec<Tensor>> {
+    for input in &mut inputs {
+        *input = input.f_detach()?.f_requires_grad_(true)?;
+    }
+    let total = tch::with_grad(|| Ok::<_, crate::Error>(function(&inputs)?.f_mul(of_output)?.f_sum(None)?))?;
+    Tensor::f_run_backward(&[total], &inputs, false, false)?
+        .iter()
+        .map(|gradient| Ok(gradient.f_contiguous()?))
+        .collect()
+}

@@ -1,0 +1,160 @@
+//! A mixture of experts: tokens are sorted by expert, and each expert takes one product over its group of rows.
+//!
+//! An expert without rows computes nothing. Its unit is gathered and reduced like any other, with a gradient of zero.
+
+use tch::{Kind, Tensor};
+
+use super::compute::fp32;
+use super::{Compute, Graph, ParamId, Value, Work};
+use crate::data::Pack;
+use crate::error::Result;
+use crate::torch::upload;
+
+/// Where a layer's tokens go.
+pub(crate) struct Routing {
+    /// `[tokens, experts]`
+    pub probabilities: Value,
+    /// `[tokens, chosen]`: each token's experts, and the weights of their outputs.
+    experts: Tensor,
+    weights: Value,
+    /// For each of the sorted rows its index in `experts`, and the reverse.
+    order: Tensor,
+    inverse: Tensor,
+    /// Of each expert's group.
+    rows: Vec<i64>,
+}
+
+/// What the balancing loss needs of the layers so far. Each sequence has a loss of its own, so that it does not
+/// depend on ranks or packs.
+pub(crate) struct Balance {
+    /// `[sequences, tokens]`: one over its length where a sequence has that token.
+    members: Value,
+    /// `[sequences, experts]`: the mean probability of each expert and the share of tokens that chose it, summed
+    /// over the layers.
+    probabilities: Value,
+    shares: Value,
+}
+
+impl Graph<'_> {
+    /// With `normalizes`, the weights of a token's chosen experts add up to one.
+    pub fn route(&mut self, logits: &Value, chosen: i64, normalizes: bool) -> Result<Routing> {
+        let probabilities = self.derived([logits], |[logits]| Ok(logits.f_softmax(1, Kind::Float)?))?;
+        let (_, experts) = probabilities.tensor.f_topk(chosen, 1, true, true)?;
+        let own = experts.shallow_clone();
+        let weights = self.derived([&probabilities], move |[probabilities]| {
+            let weights = probabilities.f_gather(1, &own, false)?;
+            Ok(if normalizes { weights.f_div(&weights.f_sum_dim_intlist(1, true, None)?)? } else { weights })
+        })?;
+        // The host needs the groups' sizes, so here it waits for the device.
+        let choices = Vec::<i64>::try_from(experts.f_reshape([-1])?)?;
+        let mut order: Vec<_> = (0..choices.len() as u32).collect();
+        order.sort_by_key(|&index| choices[index as usize]);
+        let (mut inverse, mut rows) = (vec![0; order.len()], vec![0; logits.tensor.size2()?.1 as usize]);
+        for (row, &index) in (0..).zip(&order) {
+            inverse[index as usize] = row;
+            rows[choices[index as usize] as usize] += 1;
+        }
+        Ok(Routing {
+            probabilities,
+            experts,
+            weights,
+            order: self.compute.indices(order)?,
+            inverse: self.compute.indices(inverse)?,
+            rows,
+        })
+    }
+
+    /// A row for each choice of each token, sorted by expert.
+    pub fn dispatch(&mut self, input: &Value, routing: &Routing) -> Result<Value> {
+        self.select_rows(input, routing.order.f_floor_divide_scalar(routing.experts.size2()?.1)?)
+    }
+
+    /// Each group of rows times its own expert's matrix.
+    pub fn grouped_linear(
+        &mut self,
+        input: &Value,
+        matrices: impl Iterator<Item = ParamId>,
+        routing: &Routing,
+    ) -> Result<Value> {
+        let (compute, saved) = (self.compute, input.recall());
+        let (matrices, rows): (Vec<_>, Vec<_>) = matrices
+            .zip(&routing.rows)
+            .filter(|(_, rows)| **rows > 0)
+            .map(|(matrix, rows)| (matrix, *rows))
+            .unzip();
+        let groups = input.tensor.f_split_with_sizes(&rows, 0)?;
+        let product = |(group, &matrix)| {
+            compute.activation(&compute.product(group, &self.weights.value(matrix)?.f_tr()?)?)
+        };
+        let outputs = groups.iter().zip(&matrices).map(product).collect::<Result<Vec<_>>>()?;
+        Ok(self.record(Work::Products, Tensor::f_cat(&outputs, 0)?, &[input], move |gradient, weights| {
+            let (groups, mut of_groups) = (saved()?.f_split_with_sizes(&rows, 0)?, Vec::new());
+            for ((gradient, group), matrix) in
+                gradient.f_split_with_sizes(&rows, 0)?.iter().zip(&groups).zip(matrices)
+            {
+                if let Some(sum) = weights.gradient(matrix) {
+                    compute.add_product(&sum, &gradient.f_tr()?, group)?;
+                }
+                of_groups.push(compute.activation(&compute.product(gradient, &weights.value(matrix)?)?)?);
+            }
+            Ok(vec![Tensor::f_cat(&of_groups, 0)?])
+        }))
+    }
+
+    /// Undoes `dispatch`: each token's weighted sum of its experts' outputs.
+    pub fn combine(&mut self, outputs: &Value, routing: &Routing) -> Result<Value> {
+        let (compute, inverse) = (self.compute, routing.inverse.shallow_clone());
+        self.derived([outputs, &routing.weights], move |[outputs, weights]| {
+            let by_token = fp32(&outputs.f_index_select(0, &inverse)?)?.f_unflatten(0, weights.size())?;
+            compute.activation(&by_token.f_mul(&weights.f_unsqueeze(2)?)?.f_sum_dim_intlist(1, false, None)?)
+        })
+    }
+}
+
+impl Balance {
+    pub fn new(compute: Compute, pack: &Pack, experts: i64) -> Result<Self> {
+        let (sequences, tokens) = (pack.paths().len(), pack.tokens.len());
+        let mut members = vec![0.0_f32; sequences * tokens];
+        for (row, path) in members.chunks_mut(tokens).zip(pack.paths()) {
+            path.iter().for_each(|&place| row[place as usize] = (path.len() as f32).recip());
+        }
+        let zeros = || {
+            Tensor::f_zeros([sequences as i64, experts], (Kind::Float, compute.device)).map(Value::constant)
+        };
+        let members = Value::constant(upload(&members, compute.device)?.f_view([sequences as i64, -1])?);
+        Ok(Self { members, probabilities: zeros()?, shares: zeros()? })
+    }
+
+    pub fn from_values(values: &[Value]) -> Option<Self> {
+        let [members, probabilities, shares] =
+            <&[Value; 3]>::try_from(values).ok()?.each_ref().map(Value::share);
+        Some(Self { members, probabilities, shares })
+    }
+
+    pub fn into_values(self) -> [Value; 3] {
+        [self.members, self.probabilities, self.shares]
+    }
+
+    pub fn add(&mut self, graph: &mut Graph, routing: &Routing) -> Result<()> {
+        let members = self.members.tensor.shallow_clone();
+        let chose =
+            routing.probabilities.tensor.f_zeros_like()?.f_scatter_value_(1, &routing.experts, 1.0)?;
+        self.shares = Value::constant(self.shares.tensor.f_addmm(&members, &chose)?);
+        self.probabilities = graph
+            .derived([&self.probabilities, &routing.probabilities], move |[sum, own]| {
+                Ok(sum.f_addmm(&members, own)?)
+            })?;
+        Ok(())
+    }
+
+    /// The Switch Transformer's loss (Fedus et al., 2021) of each sequence, over all `layers` together.
+    pub fn losses(&self, graph: &mut Graph, layers: usize) -> Result<Value> {
+        let factors = self
+            .shares
+            .tensor
+            .f_mul_scalar(self.shares.tensor.size2()?.1 as f64 / (layers * layers) as f64)?;
+        graph.derived([&self.probabilities], move |[sum]| {
+            Ok(sum.f_mul(&factors)?.f_sum_dim_intlist(1, false, None)?)
+        })
+    }
+}
