@@ -15,8 +15,8 @@ cp -r scripts/gpu_check scripts/running.py $bundle/scripts
 $pip --target $bundle/site "$(grep ^transformers requirements/test.txt)" "$(grep ^tokenizers requirements/test.txt)"
 rm -rf $bundle/site/numpy* $bundle/site/hf_xet* $bundle/site/bin
 regex=$(basename $bundle/site/regex-*.dist-info .dist-info | sed 's/-/==/')
-for python in 3.10 3.11 3.12 3.13 3.14; do
-    $pip --target $bundle/regex --upgrade --python-version $python "$regex"
+for python in 3.11 3.12 3.13 3.14; do
+    $pip --target $bundle/regex --upgrade --python-version $python --platform "manylinux_2_28_$(uname -m)" "$regex"
     cp $bundle/regex/regex/*.so $bundle/site/regex
 done
 rm -r $bundle/regex
