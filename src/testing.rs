@@ -1,13 +1,17 @@
 //! What the tests share: the fixtures, and real processes as ranks.
 
+use std::fs::{self, File};
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::Duration;
+use std::process::{Child, Command};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
+use crate::torch::memory::live_tensor_bytes;
 use crate::torch::{Store, World};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(10);
 const SCRATCH: &str = "ZRL_TEST_SCRATCH";
 
 /// Something that `scripts/fixtures` wrote.
@@ -30,6 +34,7 @@ pub fn on_ranks<Body: FnOnce(&World, &Path)>(sizes: &[usize], body: Body) {
         let (scratch, listener) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
         let port = listener.local_addr().unwrap().port();
         let _store = Store::serve(listener, TIMEOUT).unwrap();
+        let printed = tempfile::NamedTempFile::new().unwrap();
         let start = |rank: usize| {
             let numbers =
                 [("RANK", rank), ("WORLD_SIZE", size), ("MASTER_PORT", port.into()), ("OMP_NUM_THREADS", 1)];
@@ -38,14 +43,44 @@ pub fn on_ranks<Body: FnOnce(&World, &Path)>(sizes: &[usize], body: Body) {
                 .envs(numbers.map(|(name, number)| (name, number.to_string())))
                 .envs([("TORCHELASTIC_USE_AGENT_STORE", "True"), ("CUDA_VISIBLE_DEVICES", "")])
                 .env(SCRATCH, scratch.path())
-                .stdout(Stdio::piped())
+                .stdout(File::options().append(true).open(&printed).unwrap())
                 .spawn()
                 .unwrap()
         };
-        let ranks: Vec<_> = (0..size).map(start).collect();
-        let outputs =
-            ranks.into_iter().map(|rank| String::from_utf8(rank.wait_with_output().unwrap().stdout).unwrap());
-        let failures: Vec<_> = outputs.filter(|output| !output.contains("1 passed")).collect();
-        assert!(failures.is_empty(), "on {size} ranks:\n{}", failures.concat());
+        end_together((0..size).map(start).collect());
+        let printed = fs::read_to_string(&printed).unwrap();
+        assert_eq!(printed.matches(" 1 passed").count(), size, "on {size} ranks:\n{printed}");
+    }
+}
+
+/// Ranks wait for each other without limit, so the first to fail must take the others with it.
+fn end_together(mut ranks: Vec<Child>) {
+    let began = Instant::now();
+    while began.elapsed() < 3 * TIMEOUT {
+        let ends: Vec<_> = ranks.iter_mut().map(|rank| rank.try_wait().unwrap()).collect();
+        if ends.iter().all(Option::is_some) || ends.iter().flatten().any(|status| !status.success()) {
+            break;
+        }
+        sleep(POLL);
+    }
+    for mut rank in ranks {
+        let _ = rank.kill();
+        rank.wait().unwrap();
+    }
+}
+
+/// The bytes of all CPU tensors, once Gloo's threads have let go of the buffers of transfers that are done.
+pub fn settled_tensor_bytes() -> usize {
+    let awake = || {
+        let states =
+            fs::read_dir("/proc/self/task").unwrap().flatten().map(|task| task.path().join("status"));
+        states.filter(|path| fs::read_to_string(path).is_ok_and(|text| text.contains("State:\tR"))).count()
+    };
+    loop {
+        let bytes = live_tensor_bytes();
+        sleep(POLL);
+        if awake() == 1 && bytes == live_tensor_bytes() {
+            return bytes;
+        }
     }
 }

@@ -5,7 +5,6 @@ use super::*;
 use crate::hub::Pins;
 use crate::recipe::{ModelSettings, Quantize};
 use crate::report::Silent;
-use crate::torch::memory::live_tensor_bytes;
 
 fn base(model: &str, quantize: Quantize) -> ModelSource {
     let settings =
@@ -42,11 +41,10 @@ fn a_shared_base_is_held_once_and_outlives_the_model_that_loaded_it() {
     on_ranks(&[1, 2], |world, _| {
         let (mut engine, placement) = (engine(world, Precision::Fp32, false), &sharded(0, 0));
         let mut policy = engine.add_trainable(&adapted(Quantize::None), placement).unwrap();
-        let held = live_tensor_bytes();
+        let held = settled_tensor_bytes();
         let request = Request { source: &source("untied"), placement, trains: false, base: Some(&policy) };
         let mut reference = engine.add(request).unwrap();
-        // Gloo may still hold the ranks' last message.
-        assert!(live_tensor_bytes() < held + 2000);
+        assert!(settled_tensor_bytes() < held + 2000);
         // Weights alone for the base. Weights, gradient and moments for the adapter.
         let (all, of_base) = (policy.blueprint.parameters(), reference.blueprint.parameters());
         assert!(held < (4 * of_base + 16 * (all - of_base)) / world.size() + 4000);
@@ -66,9 +64,9 @@ fn quantised_linear_layers_are_stored_and_gathered_in_under_30_percent_of_bf16()
         let linear: usize =
             params.iter().filter(|param| param.name.contains("_proj")).map(|param| 2 * param.len()).sum();
         let [plain, quantised] = [Quantize::None, Quantize::Nf4].map(|quantize| {
-            let before = live_tensor_bytes();
+            let before = settled_tensor_bytes();
             let mut model = engine.add_frozen(&base("deep", quantize), &sharded(128, 0)).unwrap();
-            let held = live_tensor_bytes() - before;
+            let held = settled_tensor_bytes() - before;
             scores(&mut engine, &mut model, &Pack::new());
             [held, model.counters().gathered_bytes as usize]
         });

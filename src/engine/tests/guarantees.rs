@@ -92,9 +92,9 @@ fn g4_engines_come_and_go_and_give_their_memory_back() {
             let mut engine = engine(world, Precision::Fp32, false);
             let mut model = engine.add_trainable(&source("untied"), &sharded(100, 0)).unwrap();
             let norms = [(); 2].map(|()| train(world, &mut engine, &mut model, &all));
-            assert!(crate::torch::memory::live_tensor_bytes() > 100_000);
+            assert!(settled_tensor_bytes() > 100_000);
             drop((model, engine));
-            (norms, crate::torch::memory::live_tensor_bytes(), threads())
+            (norms, settled_tensor_bytes(), threads())
         };
         let (norms, bytes, threads) = run();
         assert_eq!(bytes, 0);

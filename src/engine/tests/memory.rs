@@ -1,7 +1,7 @@
 //! What a rank holds, as the allocator counts it.
 
 use super::*;
-use crate::torch::memory::{live_tensor_bytes, take_peak_tensor_bytes};
+use crate::torch::memory::take_peak_tensor_bytes;
 
 #[test]
 fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
@@ -18,7 +18,7 @@ fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
             let mut reference = engine.add_frozen(&deep, &sharded(128, 0)).unwrap();
             // bf16 weights for both, and the policy's master, gradient and two moments.
             let share = deep.parameters() * (2 * 2 + 4 * 4) / world.size();
-            assert!((share..share + share / 100).contains(&live_tensor_bytes()));
+            assert!((share..share + share / 100).contains(&settled_tensor_bytes()));
             assert!(
                 take_peak_tensor_bytes() < share + share / 100 + 4 * block,
                 "loading held more than a block"
@@ -43,7 +43,7 @@ fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
             // Keeping every gathered unit, as a graph that held views of them would, does not fit in that.
             assert!(slots < 2 * deep.parameters());
             let (resting, peak) =
-                (live_tensor_bytes() - share - persistent, take_peak_tensor_bytes() - share - persistent);
+                (settled_tensor_bytes() - share - persistent, take_peak_tensor_bytes() - share - persistent);
             let activations =
                 if recompute { 0 } else { deep.blueprint.kept_bytes(engine.compute, pack.tokens.len()) };
             assert!(peak < slots + activations, "{peak} bytes at the peak, and slots of {slots}");
@@ -72,9 +72,9 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
                     let placement = Placement { offload, optimizer_offload, ..sharded(128, 0) };
                     let plan =
                         ModelPlan::new(&deep.blueprint, &placement, Some(tch::Kind::Float), false, scenario);
-                    let before = live_tensor_bytes();
+                    let before = settled_tensor_bytes();
                     let mut model = engine.add_trainable(&deep, &placement).unwrap();
-                    let held = live_tensor_bytes().saturating_sub(before);
+                    let held = settled_tensor_bytes() - before;
                     assert!(
                         held.abs_diff((plan.resting().host_bytes - plan.persistent.host_bytes) as usize)
                             < 50_000
@@ -84,9 +84,6 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
                         model.counters().gathered_bytes,
                         plan.in_a_pass.gathered_bytes + plan.in_a_step.gathered_bytes
                     );
-                    // Gloo lets go of the last buffers only with later work.
-                    drop(model);
-                    (0..8).for_each(|_| drop(engine.group.any([false])));
                     held
                 });
         assert!(held[1] < held[0] * 34 / 100 && held[2] < held[0] / 100, "{held:?}");

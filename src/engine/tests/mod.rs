@@ -12,7 +12,7 @@ use tch::Tensor;
 use super::*;
 use crate::recipe::Sharding;
 use crate::storage::read_json;
-use crate::testing::{fixture, on_ranks};
+use crate::testing::{fixture, on_ranks, settled_tensor_bytes};
 
 #[derive(Deserialize)]
 struct Sequence {
