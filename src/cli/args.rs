@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+use serde::de::DeserializeOwned;
 
 use crate::error::Result;
-use crate::recipe::{Dtype, Recipe};
+use crate::recipe::{Dtype, Method, Recipe};
 
 #[derive(Parser)]
 #[command(
@@ -21,10 +23,18 @@ pub(super) struct Cli {
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Train on chosen and rejected answers with DPO
+    /// Train on chosen and rejected answers with DPO, one of its variants, SimPO or ORPO
     Dpo(Training),
     /// Fine-tune on answers
     Sft(Training),
+    /// Train on answers that are labelled good or bad, with KTO
+    Kto(Training),
+    /// Train a reward model on chosen and rejected answers
+    Reward(Training),
+    /// Train on the model's own answers and their rewards, with GRPO
+    Grpo(Training),
+    /// Sample answers from a model or an adapter
+    Generate(Generation),
     /// Score data.train under the reference, in file order
     Logprobs {
         #[command(flatten)]
@@ -37,6 +47,12 @@ pub(super) enum Command {
     Eval {
         #[command(flatten)]
         job: Job,
+        /// The command whose metrics to give [default: that of the recipe's section, else dpo for pairs and sft]
+        #[arg(long = "for", value_name = "COMMAND", value_parser = method())]
+        method: Option<Method>,
+        /// Held-out prompts to show answered before and after training
+        #[arg(long, value_name = "N", default_value_t = 3)]
+        samples: usize,
         /// Print one JSON object
         #[arg(long)]
         json: bool,
@@ -79,8 +95,8 @@ pub(super) enum Command {
         #[arg(long, value_name = "DIR")]
         output: PathBuf,
         /// auto is the run's precision, the base's type for a merged adapter, and fp32 for an adapter
-        #[arg(long, value_enum, default_value = "auto")]
-        dtype: DtypeFlag,
+        #[arg(long, default_value = "auto", value_parser = word::<Dtype>(["auto", "bf16", "fp16", "fp32"]))]
+        dtype: Dtype,
         /// The largest weights file [default: 5GB]
         #[arg(long, value_name = "SIZE")]
         shard_size: Option<ByteSize>,
@@ -128,9 +144,9 @@ pub(super) struct Planning {
     /// The host memory of a whole machine
     #[arg(long, value_name = "SIZE")]
     pub host_memory: Option<ByteSize>,
-    /// The command that will be run
-    #[arg(long = "for", value_enum, value_name = "COMMAND", default_value = "dpo")]
-    pub command: Reader,
+    /// The command that will be run [default: that of the recipe's section, else dpo]
+    #[arg(long = "for", value_name = "COMMAND", value_parser = method())]
+    pub method: Option<Method>,
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,
@@ -155,9 +171,9 @@ pub(super) struct Inspection {
     /// Print each row's token ids, as a line of JSON
     #[arg(long)]
     pub json: bool,
-    /// The command that will read the data [default: dpo for pairs, else sft]
-    #[arg(long = "for", value_enum, value_name = "COMMAND")]
-    pub reader: Option<Reader>,
+    /// The command that will read the data [default: that of the recipe's section, else dpo for pairs and sft]
+    #[arg(long = "for", value_name = "COMMAND", value_parser = method())]
+    pub method: Option<Method>,
     /// Show the held-out rows instead
     #[arg(long)]
     pub held_out: bool,
@@ -166,28 +182,58 @@ pub(super) struct Inspection {
     pub samples: usize,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub(super) enum Reader {
-    Dpo,
-    Sft,
+#[derive(Args)]
+pub(super) struct Generation {
+    /// A model or an adapter, as a folder or a Hub id, or a run's folder
+    pub model: String,
+    /// Give it several times for a batch
+    #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
+    pub prompt: Vec<String>,
+    /// A system message to put before each prompt
+    #[arg(long, value_name = "TEXT")]
+    pub system: Option<String>,
+    /// Answers to each prompt
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    pub samples: u16,
+    /// The most tokens in an answer [default: 512]
+    #[arg(long, value_name = "N")]
+    pub max_tokens: Option<u32>,
+    /// 0 always takes the likeliest token [default: 1]
+    #[arg(long, value_name = "T")]
+    pub temperature: Option<f64>,
+    /// Sample only the likeliest tokens that make up this much probability [default: 1]
+    #[arg(long, value_name = "P")]
+    pub top_p: Option<f64>,
+    /// A token that ends an answer, beside the model's own. Give it once for each
+    #[arg(long, value_name = "TOKEN")]
+    pub stop: Vec<String>,
+    /// The same seed gives the same answers [default: 42]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u32>,
+    /// auto, chat, none or a .jinja file [default: auto]
+    #[arg(long)]
+    pub template: Option<String>,
+    /// An adapter's base model, if it is not where the adapter says
+    #[arg(long, value_name = "MODEL")]
+    pub base: Option<String>,
+    /// What to compute on
+    #[arg(long, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
+    pub device: String,
+    /// What to compute in
+    #[arg(long, default_value = "auto", value_parser = ["auto", "bf16", "fp32"])]
+    pub precision: String,
+    /// Print each answer as a line of JSON, with its token ids
+    #[arg(long)]
+    pub json: bool,
 }
 
-/// Mirrors `Dtype`, to keep clap out of the public API.
-#[derive(Clone, Copy, ValueEnum)]
-pub(super) enum DtypeFlag {
-    Auto,
-    Bf16,
-    Fp16,
-    Fp32,
+fn method() -> impl TypedValueParser<Value = Method> {
+    word(Method::ALL.map(Method::name))
 }
 
-impl From<DtypeFlag> for Dtype {
-    fn from(flag: DtypeFlag) -> Self {
-        match flag {
-            DtypeFlag::Auto => Self::Auto,
-            DtypeFlag::Bf16 => Self::Bf16,
-            DtypeFlag::Fp16 => Self::Fp16,
-            DtypeFlag::Fp32 => Self::Fp32,
-        }
-    }
+/// Reads one of these words as a recipe would, which keeps clap out of the public types.
+fn word<T: DeserializeOwned + Clone + Send + Sync + 'static>(
+    words: impl Into<PossibleValuesParser>,
+) -> impl TypedValueParser<Value = T> {
+    words.into().try_map(|word| serde_json::from_value(word.into()))
 }

@@ -117,6 +117,14 @@ pub(super) fn print_line(text: &str) {
     let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
 }
 
+/// Control characters but for line ends and tabs are spelt out, so that a model's text cannot drive the terminal.
+pub(super) fn printable(text: &str) -> String {
+    let is_plain = |letter: char| !letter.is_control() || "\n\t".contains(letter);
+    text.chars()
+        .map(|letter| if is_plain(letter) { letter.into() } else { letter.escape_default().to_string() })
+        .collect()
+}
+
 /// Returns the exit status that goes with it.
 pub(super) fn print_error(error: &Error) -> u8 {
     print_line(&format!("error: {error}"));

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use serde_json::json;
 
-use super::args::{Inspection, Reader};
-use super::console::{Console, print_result};
+use super::args::Inspection;
+use super::console::{Console, print_result, printable};
 use crate::data::{Example, Purpose, Split, Tokenizer};
 use crate::error::{Error, Result};
 use crate::hub::Pins;
@@ -19,11 +19,7 @@ const LONGEST_BAR: usize = 40;
 
 pub(super) fn show(request: &Inspection) -> Result<()> {
     let (recipe, console) = (request.job.recipe.load()?, Console::new(true));
-    let purpose = match request.reader {
-        Some(Reader::Dpo) => Purpose::Pairs,
-        Some(Reader::Sft) => Purpose::Answers,
-        None => Purpose::Either,
-    };
+    let purpose = request.method.or(recipe.implied_method()).map_or(Purpose::Either, Purpose::of);
     let corpus = Corpus::open(&recipe, purpose, &Pins::default(), &console)?;
     let split = if request.held_out { corpus.held_out.as_ref() } else { Some(&corpus.train) };
     let split = split.ok_or_else(|| Error::Input("--held-out needs data.eval".into()))?;
@@ -55,6 +51,12 @@ fn as_json(example: &Example) -> serde_json::Value {
     let mut line = json!({ "row": example.row, "prompt_ids": example.prompt });
     for (name, answer) in answer_names(example).iter().zip(&example.answers) {
         line[format!("{name}_ids")] = json!(answer);
+    }
+    if let [merit] = example.merits[..] {
+        line["label"] = json!(merit > 0.0);
+    }
+    if let Ok(fields) = serde_json::from_str(&example.fields) {
+        line["columns"] = fields;
     }
     if !example.unscored.is_empty() {
         line["completion_mask"] =
@@ -89,10 +91,7 @@ fn histogram(out: &mut dyn Write, split: &Split) -> io::Result<()> {
 }
 
 fn sample(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) -> io::Result<()> {
-    // Control characters are spelt out, so that line ends show and data cannot drive the terminal.
-    let spell =
-        |letter: char| if letter.is_control() { letter.escape_default().to_string() } else { letter.into() };
-    let text = |ids: &[u32]| tokenizer.decode(ids).chars().map(spell).collect::<String>();
+    let text = |ids: &[u32]| printable(&tokenizer.decode(ids)).replace('\n', "\\n").replace('\t', "\\t");
     writeln!(
         out,
         "\nRow {}, with scored tokens in ⟦ ⟧\n{:>10}  {}",
@@ -102,6 +101,9 @@ fn sample(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) -> io::
     )?;
     for (name, answer) in answer_names(example).iter().zip(&example.answers) {
         writeln!(out, "{name:>10}  {}", example.marked(answer, text))?;
+    }
+    if let [merit] = example.merits[..] {
+        writeln!(out, "{:>10}  {}", "label", if merit > 0.0 { "good" } else { "bad" })?;
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod args;
 mod console;
 mod doctor;
+mod generate;
 mod inspect;
 mod launch;
 mod plan;
@@ -17,14 +18,14 @@ use std::sync::{Arc, Mutex};
 use clap::Parser;
 
 use args::{Cli, Command, Training};
-use console::Console;
+use console::{Console, printable};
 use watch::Watch;
 
 use crate::error::{Error, Result};
 use crate::recipe::{DeviceChoice, Method, Recipe};
 use crate::serve::{self, API_KEY, Door};
 use crate::torch::{Seat, World, share_cores, visible_gpus};
-use crate::train::{self, ExportRequest, Metrics, Outcome};
+use crate::train::{self, Comparison, ExportRequest, Metrics, Outcome};
 
 const DONE: u8 = 0;
 const FAILED: u8 = 1;
@@ -62,18 +63,23 @@ fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
     match command {
         Command::Dpo(training) => run_training(training, Method::Dpo, watch),
         Command::Sft(training) => run_training(training, Method::Sft, watch),
+        Command::Kto(training) => run_training(training, Method::Kto, watch),
+        Command::Reward(training) => run_training(training, Method::Reward, watch),
+        Command::Grpo(training) => run_training(training, Method::Grpo, watch),
+        Command::Generate(request) => generate::show(request).map(|()| DONE),
         Command::Logprobs { job, output } => {
             on_ranks(job.ranks, job.recipe.load()?, Manner::Plain, watch, |world, recipe, console| {
                 train::write_logprobs(world, &recipe, output, console).map(|()| (DONE, String::new()))
             })
         }
-        Command::Eval { job, json } => {
+        Command::Eval { job, method, samples, json } => {
             on_ranks(job.ranks, job.recipe.load()?, Manner::Plain, watch, |world, recipe, console| {
-                let metrics = train::evaluate(world, &recipe, console)?;
-                Ok((
-                    DONE,
-                    if *json { format!("{}\n", serde_json::Value::from(metrics)) } else { table(&metrics) },
-                ))
+                let (mut metrics, answers) = train::evaluate(world, recipe, *method, *samples, console)?;
+                if !json {
+                    return Ok((DONE, answers.iter().map(compared).chain([table(&metrics)]).collect()));
+                }
+                metrics.insert("answers".into(), serde_json::json!(answers));
+                Ok((DONE, format!("{}\n", serde_json::Value::from(metrics))))
             })
         }
         Command::Serve { job, listen } => {
@@ -105,7 +111,7 @@ fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
                 target: output,
                 merge: *merge,
                 base: base.as_deref(),
-                dtype: (*dtype).into(),
+                dtype: *dtype,
                 shard_bytes: shard_size.map_or(crate::model::SHARD_BYTES, |size| size.as_u64() as usize),
             };
             train::export(&request, &Console::new(true)).map(|()| DONE)
@@ -192,13 +198,21 @@ fn placement(ranks: Option<u16>, recipe: &Recipe) -> Result<Placement> {
     Ok(Placement::Local(ranks.map_or(gpus, usize::from).max(1)))
 }
 
-/// Reward accuracy comes last, as the figure that people look for.
+fn compared(Comparison { row, prompt, before, after }: &Comparison) -> String {
+    let parts = [("prompt", Some(prompt)), ("before", before.as_ref()), ("after", Some(after))];
+    let line = |(name, text): (&str, Option<&String>)| {
+        Some(format!("{name:>8}  {}\n", printable(text?.trim()).replace('\n', "\n          ")))
+    };
+    format!("Row {row}\n{}\n", parts.into_iter().filter_map(line).collect::<String>())
+}
+
+/// Accuracy or reward comes last, as the figure that people look for.
 fn table(metrics: &Metrics) -> String {
     let mut rows: Vec<_> = metrics.iter().collect();
-    rows.sort_by_key(|(name, _)| name.ends_with("accuracies"));
+    rows.sort_by_key(|(name, _)| name.contains("accurac") || *name == "eval_reward");
     let row = |(name, value): (&String, &serde_json::Value)| match value.as_f64().filter(|_| value.is_f64()) {
-        Some(number) => format!("{name:<24} {number:>10.4}\n"),
-        None => format!("{name:<24} {:>10}\n", value.to_string()),
+        Some(number) => format!("{name:<30} {number:>10.4}\n"),
+        None => format!("{name:<30} {:>10}\n", value.to_string()),
     };
     rows.into_iter().map(row).collect()
 }

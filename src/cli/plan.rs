@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use bytesize::ByteSize;
 
-use super::args::{Planning, Reader};
+use super::args::Planning;
 use super::console::{Console, print_result};
 use crate::engine::{Amounts, ModelPlan};
 use crate::error::Result;
@@ -12,13 +12,14 @@ use crate::recipe::{Method, word_for};
 use crate::train::{self, Described, Plan};
 
 pub(super) fn show(request: &Planning) -> Result<()> {
-    let method = if matches!(request.command, Reader::Sft) { Method::Sft } else { Method::Dpo };
+    let recipe = request.recipe.without_data()?;
+    let method = request.method.or(recipe.implied_method()).unwrap_or(Method::Dpo);
     let described = Described {
         ranks: request.ranks.map(|ranks| ranks as usize),
         device_memory: request.device_memory.map(|size| size.as_u64()),
         host_memory: request.host_memory.map(|size| size.as_u64()),
     };
-    let plan = train::plan(method, &request.recipe.without_data()?, &described, &Console::new(true))?;
+    let plan = train::plan(method, &recipe, &described, &Console::new(true))?;
     print_result(
         |out| if request.json { writeln!(out, "{}", serde_json::json!(plan)) } else { table(out, &plan) },
     )
@@ -38,10 +39,14 @@ fn table(out: &mut dyn Write, plan: &Plan) -> io::Result<()> {
     writeln!(out, "{:<24}{:>9}{:>9}{:>9}", "GiB for each rank", "device", "host", "disk")?;
     model(out, "policy", &plan.models.policy)?;
     plan.models.reference.iter().try_for_each(|reference| model(out, "reference", reference))?;
+    plan.models.reward_model.iter().try_for_each(|judge| model(out, "reward model", judge))?;
     row(out, "runtime and gaps", amounts(plan.runtime))?;
     row(out, "peak", [plan.peak_device_bytes, plan.peak_host_bytes, plan.peak_disk_bytes].map(Some))?;
     row(out, "available", [machine.device_bytes, machine.host_bytes, machine.disk_bytes])?;
-    writeln!(out, "Slots, activations and the head count for one model at a time.\n")?;
+    writeln!(
+        out,
+        "Slots, activations and the head count for one model at a time, and not while it samples.\n"
+    )?;
     writeln!(
         out,
         "In a step of the longest rows (passes for each model: {}), a rank gathers {} and reduces {}. It moves {} to \
@@ -81,7 +86,17 @@ fn model(out: &mut dyn Write, name: &str, model: &ModelPlan) -> io::Result<()> {
         ("activations", model.passing.activations),
         ("head", model.passing.head),
     ];
-    parts.into_iter().try_for_each(|(part, bytes)| row(out, &format!("  {part}"), amounts(bytes)))
+    let of_rollout = model.rollout.into_iter().flat_map(|rollout| {
+        [
+            ("to sample: weights", rollout.slots),
+            ("to sample: cache", rollout.activations),
+            ("to sample: logits", rollout.head),
+        ]
+    });
+    parts
+        .into_iter()
+        .chain(of_rollout)
+        .try_for_each(|(part, bytes)| row(out, &format!("  {part}"), amounts(bytes)))
 }
 
 fn amounts(Amounts { device_bytes, host_bytes, disk_bytes }: Amounts) -> [Option<u64>; 3] {

@@ -7,6 +7,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::Pack;
 use crate::error::Result;
+use crate::recipe::Method;
 
 /// What the rows are read for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,6 +20,21 @@ pub(crate) enum Purpose {
     Either,
     /// Scoring whatever answers the file has, even two that are equal.
     Scoring,
+    /// Training on answers that are good or bad. A pair is one of each.
+    Labelled,
+    /// Sampling answers to prompts.
+    Prompts,
+}
+
+impl Purpose {
+    pub fn of(method: Method) -> Self {
+        match method {
+            Method::Dpo | Method::Reward => Self::Pairs,
+            Method::Sft => Self::Answers,
+            Method::Kto => Self::Labelled,
+            Method::Grpo => Self::Prompts,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,10 +44,16 @@ pub(crate) struct Example {
     /// Equal for rows with the same prompt, however they were cut.
     pub prompt_key: u64,
     pub prompt: Vec<u32>,
-    /// Chosen and rejected, or a single answer.
+    /// Chosen and rejected, a single answer, or samples.
     pub answers: Vec<Vec<u32>>,
     /// Parts of a single answer that are context only: the other turns of a conversation.
     pub unscored: Vec<Range<usize>>,
+    /// How good each answer is, where an objective is told so: a label of 1 or -1, or a sample's advantage.
+    pub merits: Vec<f32>,
+    /// The prompt is scored too, as one more sequence after the answers.
+    pub scores_prompt: bool,
+    /// Beside a prompt that is to be answered: its row as a JSON object, for the rewards.
+    pub fields: String,
 }
 
 impl Example {
@@ -61,9 +83,25 @@ impl Example {
     }
 
     pub fn add_to(&self, pack: &mut Pack) -> Result<()> {
-        self.answers
-            .iter()
-            .try_for_each(|answer| pack.push_scoring(&self.prompt, answer, |index| self.is_scored(index)))
+        for answer in &self.answers {
+            pack.push_scoring(&self.prompt, answer, |index| self.is_scored(index))?;
+        }
+        if self.scores_prompt { pack.push(&self.prompt[..1], &self.prompt[1..]) } else { Ok(()) }
+    }
+
+    /// The number that it adds to a pack.
+    pub fn sequences(&self) -> usize {
+        self.answers.len() + usize::from(self.scores_prompt)
+    }
+
+    /// This prompt with the answers of `other`, each cut to `room` tokens.
+    pub fn with_answers_of(&self, other: &Self, room: usize) -> Self {
+        let unscored = other.unscored.iter().map(|range| range.start.min(room)..range.end.min(room));
+        Self {
+            answers: other.answers.iter().map(|answer| answer[..room.min(answer.len())].into()).collect(),
+            unscored: unscored.collect(),
+            ..self.clone()
+        }
     }
 
     /// The start and end of each unscored part, one after the other.

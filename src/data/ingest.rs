@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::read::{Batch, DataFile, Record, Sink, read};
-use super::rows::{Layout, Sample};
+use super::rows::{Layout, Sample, read_label};
 use super::store::StoreWriter;
 use super::summary::{Fate, Summary};
 use super::text::{Encoder, Limits, Rejection};
@@ -99,6 +99,7 @@ impl<'run> Ingest<'run> {
         let (settings, purpose) = (self.preparer.settings, self.preparer.purpose);
         match &settings.languages {
             Some(languages) => Layout::of_translations(columns, languages, purpose),
+            None if purpose == Purpose::Prompts => Layout::of_prompts(columns, &settings.columns),
             None => Layout::detect(columns, &settings.columns, purpose),
         }
     }
@@ -194,7 +195,14 @@ impl Worker<'_> {
             )));
         }
         sample.body.prefix_prompt(self.source_prefix).map_err(Rejection::Hopeless)?;
+        let for_rewards = (self.purpose == Purpose::Prompts).then(|| sample.for_rewards(fields, layout));
         let mut example = self.encoder.encode(sample, &mut fates)?;
+        example.fields = for_rewards.unwrap_or_default();
+        example.merits = match &layout.label {
+            Some(column) => vec![read_label(fields, column)?],
+            None if self.purpose == Purpose::Labelled => vec![1.0, -1.0],
+            None => Vec::new(),
+        };
         let refuse_equal = |example: &Example, fate| match &example.answers[..] {
             [chosen, rejected] if self.purpose != Purpose::Scoring && chosen == rejected => {
                 Err(Rejection::Dropped(fate))

@@ -25,9 +25,23 @@ pub struct Pack {
     pub(crate) target_counts: Vec<usize>,
     /// For an encoder: each different prompt, at the index that its answers have as their root.
     pub(crate) sources: Vec<Vec<u32>>,
+    pub(crate) reading: Reading,
     sequences: Vec<Sequence>,
     /// Where each token is, by its root and the place of the token before it.
     places: HashMap<(usize, Option<u32>, u32), u32>,
+}
+
+/// What the head makes of the places that are scored.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Reading {
+    #[default]
+    LogProbs,
+    /// The same after dividing the logits by this.
+    AtTemperature(f64),
+    /// Beside each log-prob, the log of the sum of all squared probabilities at its place.
+    WithCollisions,
+    /// Every token's logit, with no gradient.
+    Logits,
 }
 
 /// The end of a sequence, from where it parts from all earlier ones.
@@ -64,6 +78,12 @@ pub(crate) enum Arrangement {
     SplitAt(usize),
     /// Prompts go to an encoder, and each answer begins with this token.
     EncoderDecoder { start: u32 },
+}
+
+impl Arrangement {
+    pub fn root_for(self, tokens: usize) -> usize {
+        usize::from(matches!(self, Self::SplitAt(most) if tokens > most))
+    }
 }
 
 impl Pack {
@@ -118,12 +138,12 @@ impl Pack {
 
     /// The same sequences and targets in the same order, or `None` if it suits as it is.
     pub(crate) fn arranged(&self, arrangement: Arrangement) -> Option<Self> {
-        let mut pack = Self::new();
+        let mut pack = Self { reading: self.reading, ..Self::new() };
         for sequence in &self.sequences {
             match arrangement {
                 Arrangement::Causal => return None,
-                Arrangement::SplitAt(most) => pack.grow(
-                    usize::from(sequence.prompt.len() + sequence.answer.len() > most),
+                Arrangement::SplitAt(_) => pack.grow(
+                    arrangement.root_for(sequence.prompt.len() + sequence.answer.len()),
                     sequence.clone(),
                 ),
                 Arrangement::EncoderDecoder { start } => {
@@ -135,6 +155,41 @@ impl Pack {
             }
         }
         Some(pack)
+    }
+
+    /// With one target for each sequence, after its last token that is not padding, as transformers picks it.
+    pub(crate) fn scored_at_ends(&self, padding: Option<u32>, arrangement: Arrangement) -> Self {
+        let mut pack = Self::new();
+        for Sequence { prompt, answer, .. } in &self.sequences {
+            let mut tokens = [&prompt[..], answer].concat();
+            tokens.truncate(1 + tokens.iter().rposition(|&token| Some(token) != padding).unwrap_or(0));
+            pack.push_open(tokens, arrangement);
+        }
+        pack
+    }
+
+    pub(crate) fn of_logits() -> Self {
+        Self { reading: Reading::Logits, ..Self::new() }
+    }
+
+    /// Adds a sequence whose one target is whatever follows it.
+    pub(crate) fn push_open(&mut self, tokens: Vec<u32>, arrangement: Arrangement) {
+        let root = arrangement.root_for(tokens.len());
+        self.grow(root, Sequence { prompt: tokens, answer: vec![0], scored: vec![true], path: Vec::new() });
+    }
+
+    /// Adds tokens that go on from earlier packs. `path` has the places of their whole sequence in a cache of
+    /// keys, and ends with their own.
+    pub(crate) fn push_continuation(&mut self, tokens: &[u32], path: &[u32], root: usize) {
+        let (first, first_key) = (self.tokens.len(), self.keys.len());
+        self.tokens.extend(tokens);
+        self.positions.extend((path.len() - tokens.len()) as u32..path.len() as u32);
+        self.keys.extend(path);
+        self.segments.push(Segment {
+            tokens: first..self.tokens.len(),
+            keys: first_key..self.keys.len(),
+            root,
+        });
     }
 
     /// For each sequence, the places of its inputs.

@@ -1,6 +1,5 @@
 //! Finds the token store for some files, or builds it.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use chrono::{Local, NaiveDateTime};
@@ -8,16 +7,16 @@ use chrono::{Local, NaiveDateTime};
 use super::ingest::Ingest;
 use super::read::{DataFile, locate};
 use super::store::StoreWriter;
-use super::text::{ChatTemplate, Encoder, Wrapping};
+use super::text::Templates;
 use super::{Dataset, Purpose, Tokenizer};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::{DataSettings, Files};
 use crate::report::Reporter;
-use crate::storage::{fingerprint, fingerprint_file, lock, read_json, read_text, write_json};
+use crate::storage::{fingerprint, fingerprint_file, lock, read_json, write_json};
 
 /// Raise it whenever the same files and settings would give another store.
-const FORMAT: u32 = 1;
+const FORMAT: u32 = 2;
 const DATE_PIN: &str = "template date";
 
 pub(crate) struct Preparer<'run> {
@@ -34,14 +33,14 @@ impl Preparer<'_> {
     pub fn prepare(&self, files: &Files, splits: &[&str]) -> Result<Dataset> {
         let files = locate(files, splits, self.pins, self.report)?;
         let contents = self.contents(&files)?;
-        let (wrapping, templates) = self.templates()?;
+        let templates = Templates::chosen(self.tokenizer, &self.settings.template)?;
         let DataSettings { max_length, overlong, min_prompt_length, skip_bad_rows, columns, .. } =
             self.settings;
         let names: Vec<_> = files.iter().map(|file| &file.name).collect();
         let key = fingerprint(&(
             (FORMAT, env!("CARGO_PKG_VERSION"), names, &contents, &self.tokenizer.fingerprint),
             (
-                self.template_fingerprint()?,
+                templates.fingerprint(),
                 self.purpose,
                 max_length,
                 overlong,
@@ -56,8 +55,7 @@ impl Preparer<'_> {
         let _lock = lock(&stores.join(format!("{key}.lock"))).map_err(|error| {
             Error::Input(format!("{error}. Set output.cache_dir to a folder that can be written"))
         })?;
-        let prints_date = templates.values().any(|source| source.contains("strftime_now"));
-        let now = if prints_date {
+        let now = if templates.print_date() {
             self.date(&stores.join(format!("{key}.date")))?
         } else {
             NaiveDateTime::default()
@@ -68,11 +66,7 @@ impl Preparer<'_> {
             if folder.exists() {
                 std::fs::remove_dir_all(&folder).writing(&folder)?;
             }
-            let compile = || ChatTemplate::compile(&templates, &self.tokenizer.named_tokens, now);
-            let template = (!templates.is_empty()).then(compile).transpose();
-            let template = template
-                .map_err(|reason| Error::Input(format!("the chat template is not valid: {reason}")))?;
-            let encoder = Encoder { tokenizer: self.tokenizer, template, wrapping };
+            let encoder = templates.encoder(self.tokenizer, now)?;
             let mut store = StoreWriter::new(&folder)?;
             let summary = Ingest::run(self, &encoder, &files, &mut store)?;
             if self.contents(&files)? != contents {
@@ -86,8 +80,7 @@ impl Preparer<'_> {
     }
 
     pub fn template_fingerprint(&self) -> Result<String> {
-        let (wrapping, templates) = self.templates()?;
-        Ok(fingerprint(&(wrapping as u8, templates)))
+        Ok(Templates::chosen(self.tokenizer, &self.settings.template)?.fingerprint())
     }
 
     /// The file that `data.template` names, if it names one.
@@ -98,25 +91,6 @@ impl Preparer<'_> {
 
     fn contents(&self, files: &[DataFile]) -> Result<Vec<String>> {
         files.iter().map(|file| fingerprint_file(&file.path, &self.cache_dir)).collect()
-    }
-
-    fn templates(&self) -> Result<(Wrapping, BTreeMap<String, String>)> {
-        let own = &self.tokenizer.templates;
-        Ok(match self.settings.template.as_str() {
-            "none" => (Wrapping::Never, BTreeMap::new()),
-            "auto" if !own.contains_key("default") => (Wrapping::Auto, BTreeMap::new()),
-            "auto" => (Wrapping::Auto, own.clone()),
-            "chat" if own.contains_key("default") => (Wrapping::Always, own.clone()),
-            "chat" => bad_input!(
-                "data.template is \"chat\", but the model has no chat template. Name a .jinja file"
-            ),
-            file if Path::new(file).is_file() => {
-                (Wrapping::Auto, [("default".into(), read_text(Path::new(file))?)].into())
-            }
-            other => bad_input!(
-                "data.template must be \"auto\", \"chat\", \"none\" or a file, and there is no file {other}"
-            ),
-        })
     }
 
     /// The moment at which this run began, or else at which these files were first prepared.

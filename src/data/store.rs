@@ -5,7 +5,7 @@ use std::io::BufWriter;
 use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
-use arrow_array::types::{UInt32Type, UInt64Type};
+use arrow_array::types::{Float32Type, UInt8Type, UInt32Type, UInt64Type};
 use arrow_ipc::writer::FileWriter;
 use arrow_schema::ArrowError;
 use serde::{Deserialize, Serialize};
@@ -82,6 +82,9 @@ impl Dataset {
                 .map(Vec::from)
                 .collect(),
             unscored: list(5).chunks_exact(2).map(|ends| ends[0] as usize..ends[1] as usize).collect(),
+            merits: list_at::<Float32Type>(batch.column(6), row).into(),
+            scores_prompt: false,
+            fields: String::from_utf8_lossy(list_at::<UInt8Type>(batch.column(7), row)).into(),
         }
     }
 
@@ -135,5 +138,7 @@ fn batch(examples: &[Example]) -> Result<RecordBatch, ArrowError> {
         ("chosen", lists::<UInt32Type>(answers(0))),
         ("rejected", lists::<UInt32Type>(answers(1))),
         ("unscored", lists::<UInt32Type>(examples.iter().map(Example::unscored_bounds))),
+        ("merits", lists::<Float32Type>(examples.iter().map(|example| &example.merits))),
+        ("fields", lists::<UInt8Type>(examples.iter().map(|example| &example.fields))),
     ])
 }

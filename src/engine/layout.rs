@@ -58,6 +58,8 @@ pub(super) struct Class {
     /// The first stage that reads them. Small parameters of all stages go together, and have none.
     pub stage: Option<usize>,
     pub trained: bool,
+    /// It would not be trained even if its model were.
+    frozen: bool,
     pub quantized: bool,
     pub of_adapter: bool,
 }
@@ -104,6 +106,7 @@ impl Layout {
             let class = Class {
                 stage: (param.len() > setting.placement.persist_below).then_some(param.stage),
                 trained: setting.trains && !param.frozen,
+                frozen: param.frozen,
                 quantized: param.quantized,
                 of_adapter: param.is_adapter(),
             };

@@ -6,17 +6,19 @@ use crate::data::Pack;
 use crate::error::{Result, bad_input};
 use crate::torch::upload;
 
-/// The fp32 log-probs of a pack's scored tokens.
+/// The fp32 log-probs of a pack's scored tokens. A reward model gives one score for each sequence in their place.
 pub struct LogProbs {
     tokens: Tensor,
     counts: Vec<usize>,
     /// The balancing loss of each sequence, from a mixture of experts.
     pub(crate) balancing: Option<Tensor>,
+    /// If the pack asked for them.
+    pub(crate) collisions: Option<Tensor>,
 }
 
 impl LogProbs {
     pub(crate) fn new(tokens: Tensor, pack: &Pack) -> Self {
-        Self { tokens, counts: pack.target_counts.clone(), balancing: None }
+        Self { tokens, counts: pack.target_counts.clone(), balancing: None, collisions: None }
     }
 
     /// One for each scored token, sequence after sequence in the order in which they were pushed.
@@ -26,6 +28,35 @@ impl LogProbs {
 
     /// One sum for each sequence.
     pub fn sums(&self) -> Result<Tensor> {
+        self.sums_of(&self.tokens)
+    }
+
+    /// The number of scored tokens in each sequence.
+    pub(crate) fn counts(&self) -> &[usize] {
+        &self.counts
+    }
+
+    /// The same on the device, and never below one, to divide by.
+    pub(crate) fn lengths(&self) -> Result<Tensor> {
+        self.constants(self.counts.iter().map(|&count| count.max(1) as f32))
+    }
+
+    /// A number for each token, from the index of its sequence and its own index in that.
+    pub(crate) fn for_each_token(&self, value: impl Fn(usize, usize) -> f32) -> Result<Tensor> {
+        let places = self
+            .counts
+            .iter()
+            .enumerate()
+            .flat_map(|(sequence, &count)| (0..count).map(move |index| (sequence, index)));
+        self.constants(places.map(|(sequence, index)| value(sequence, index)))
+    }
+
+    pub(crate) fn constants(&self, values: impl IntoIterator<Item = f32>) -> Result<Tensor> {
+        upload(&values.into_iter().collect::<Vec<_>>(), self.tokens.device())
+    }
+
+    /// For each sequence, the sum of `values`, which has one for each token.
+    pub(crate) fn sums_of(&self, values: &Tensor) -> Result<Tensor> {
         // Padded rows sum in a fixed order on every device, which a scatter would not.
         let longest = self.counts.iter().copied().max().unwrap_or(0);
         let (padding, mut next) = (self.tokens.numel(), 0);
@@ -35,7 +66,7 @@ impl LogProbs {
             next += count;
         }
         let cells = upload(&cells, self.tokens.device())?;
-        let rows = self.tokens.f_constant_pad_nd([0, 1])?.f_index_select(0, &cells)?;
+        let rows = values.f_constant_pad_nd([0, 1])?.f_index_select(0, &cells)?;
         Ok(rows.f_view([self.counts.len() as i64, longest as i64])?.f_sum_dim_intlist(
             1,
             false,
@@ -45,7 +76,12 @@ impl LogProbs {
 
     /// The same values, through which no gradient flows.
     pub(crate) fn detached(&self) -> Result<Self> {
-        Ok(Self { tokens: self.tokens.f_detach()?, counts: self.counts.clone(), balancing: None })
+        Ok(Self {
+            tokens: self.tokens.f_detach()?,
+            counts: self.counts.clone(),
+            balancing: None,
+            collisions: None,
+        })
     }
 
     /// The value of `loss` and its gradients with respect to the last stage's outputs.

@@ -2,6 +2,8 @@
 
 mod check;
 mod export;
+mod follow;
+mod generate;
 mod kept;
 mod layout;
 mod logprobs;
@@ -24,13 +26,14 @@ use std::rc::Rc;
 use tch::Tensor;
 
 pub(crate) use export::{export_kind, kind_of};
+pub(crate) use generate::{Prompt, Sampling};
 pub use layout::Placement;
 pub use logprobs::LogProbs;
 pub(crate) use model::Request;
 pub use model::{Counters, Model};
 pub use optimizer::AdamW;
 use pass::Pass;
-pub(crate) use plan::{Amounts, ModelPlan, Moved, Passing, Scenario};
+pub(crate) use plan::{Amounts, ModelPlan, Moved, Passing, Rollout, Scenario};
 pub(crate) use state::{Part, SavedState};
 
 use crate::data::Pack;
@@ -38,7 +41,7 @@ use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSource;
 use crate::ops::{Compute, Profile};
 use crate::recipe::{DeviceChoice, Offload, Precision};
-use crate::storage::user_cache_dir;
+use crate::storage::default_cache_dir;
 use crate::torch::{Group, Hardware, World, memory};
 
 /// How an engine computes.
@@ -64,7 +67,7 @@ impl Default for EngineOptions {
             precision: Precision::Auto,
             recompute: None,
             offload_activations: Offload::None,
-            offload_dir: user_cache_dir().join("zrl"),
+            offload_dir: default_cache_dir(),
         }
     }
 }
@@ -137,9 +140,7 @@ impl Engine {
 
     /// One forward pass.
     pub fn logprobs(&mut self, model: &mut Model, pack: &Pack) -> Result<LogProbs> {
-        self.pass(model, pack.arranged(model.blueprint.arrangement).as_ref().unwrap_or(pack), |pass| {
-            pass.score()
-        })
+        self.pass(model, pack, |pass| pass.score())
     }
 
     /// One forward and backward pass, which adds the gradient of `loss` to the model's. `loss` returns a scalar,
@@ -152,15 +153,7 @@ impl Engine {
         loss: impl FnOnce(&LogProbs) -> Result<Tensor>,
     ) -> Result<()> {
         model.first_trained_stage()?;
-        let arranged = pack.arranged(model.blueprint.arrangement);
-        let pack = arranged.as_ref().unwrap_or(pack);
-        // Each rank decides for itself: the choice changes neither the collectives nor the result.
-        let activations = model.blueprint.kept_bytes(self.compute, pack.all_tokens());
-        let room = self.device_memory.saturating_sub(self.held.get() as u64);
-        let recompute = self
-            .recompute
-            .unwrap_or(activations as u64 > room / 2 || self.offload_activations != Offload::None);
-        self.pass(model, pack, |pass| pass.train(recompute, loss))?
+        self.pass(model, pack, |pass| pass.train(loss))?
     }
 
     fn pass<T>(
@@ -170,6 +163,8 @@ impl Engine {
         run: impl FnOnce(&mut Pass) -> Result<T>,
     ) -> Result<T> {
         self.check(model)?;
+        let arranged = model.blueprint.arranged(pack);
+        let pack = arranged.as_ref().unwrap_or(pack);
         let vocabulary = model.blueprint.vocabulary;
         let unknown = pack.largest_token().filter(|&token| token as usize >= vocabulary);
         // A bad pack still takes part as an empty one, or the other ranks would wait for it.
@@ -183,6 +178,11 @@ impl Engine {
             Some(token) => bad_input!("token {token} lies outside the model's vocabulary of {vocabulary}"),
             None => Ok(outcome),
         }
+    }
+
+    /// The bytes of the device that no model holds.
+    pub(crate) fn room(&self) -> u64 {
+        self.device_memory.saturating_sub(self.held.get() as u64)
     }
 
     /// Whether the ranks are still in step.

@@ -116,6 +116,15 @@ impl Model {
         persistent.flat_map(|unit| &unit.layout.params).map(|(id, _)| &self.blueprint.params[id.0])
     }
 
+    /// What it holds more while all of it is gathered.
+    pub(crate) fn bytes_to_gather(&self, engine: &Engine) -> u64 {
+        let away = self
+            .units
+            .iter()
+            .filter(|unit| !unit.layout.is_whole() || unit.shard.on(engine.compute.device).is_none());
+        away.map(|unit| unit.layout.bytes(unit.layout.len) as u64).sum()
+    }
+
     pub(crate) fn updates(&self) -> u64 {
         self.updates
     }

@@ -8,10 +8,11 @@ use super::kept::KeptInputs;
 use super::shelf::Shelves;
 use super::traffic::Traffic;
 use super::{Engine, LogProbs, Model};
-use crate::data::Pack;
+use crate::data::{Pack, Reading};
 use crate::error::{Error, Result};
 use crate::model::Blueprint;
 use crate::ops::{Graph, Noise, Tape, Weights, Work};
+use crate::recipe::Offload;
 
 pub(super) struct Pass<'pass> {
     engine: &'pass Engine,
@@ -76,12 +77,9 @@ impl<'pass> Pass<'pass> {
     }
 
     /// The inner error is the loss's own. The pass then adds nothing, but keeps in step with the other ranks.
-    pub fn train(
-        &mut self,
-        recompute: bool,
-        loss: impl FnOnce(&LogProbs) -> Result<Tensor>,
-    ) -> Result<Result<()>> {
+    pub fn train(&mut self, loss: impl FnOnce(&LogProbs) -> Result<Tensor>) -> Result<Result<()>> {
         let (blueprint, first) = (self.blueprint.clone(), self.traffic.model.first_trained_stage()?);
+        let recompute = self.recomputes();
         let drops = !self.is_idle()
             && (blueprint.has_dropout || blueprint.low_rank.values().any(|update| update.dropout > 0.0));
         let seed = self.traffic.model.dropout_seed.filter(|_| drops);
@@ -131,12 +129,13 @@ impl<'pass> Pass<'pass> {
                 }
             }
         }
+        let collisions = flow.pop_if(|_| self.pack.reading == Reading::WithCollisions);
         let mut outputs = flow.into_iter();
         let mut logprobs = LogProbs::new(
             outputs.next().map_or_else(|| Tensor::f_zeros([0], (Kind::Float, device)), Ok)?,
             self.pack,
         );
-        logprobs.balancing = outputs.next();
+        (logprobs.balancing, logprobs.collisions) = (outputs.next(), collisions);
         Ok((logprobs, saved))
     }
 
@@ -188,6 +187,14 @@ impl<'pass> Pass<'pass> {
             definition.forward(graph, self.pack, inputs)
         })
         .map_err(|error| in_stage(stage, error))
+    }
+
+    /// Each rank decides for itself: the choice changes neither the collectives nor the result.
+    fn recomputes(&self) -> bool {
+        let Engine { recompute, offload_activations, compute, .. } = *self.engine;
+        let activations = || self.blueprint.kept_bytes(compute, self.pack.all_tokens()) as u64;
+        recompute
+            .unwrap_or_else(|| offload_activations != Offload::None || activations() > self.engine.room() / 2)
     }
 
     fn is_idle(&self) -> bool {

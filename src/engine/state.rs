@@ -29,36 +29,49 @@ pub(crate) struct Part {
 }
 
 impl Unit {
-    fn saved(&self) -> Option<[&Shelf; 3]> {
-        self.training.as_ref().map(|Training { moments, .. }| [self.exact(), &moments[0], &moments[1]])
+    /// In the order of `ROLES`.
+    fn saved(&self, with_frozen: bool) -> Vec<&Shelf> {
+        match &self.training {
+            Some(Training { moments, .. }) => vec![self.exact(), &moments[0], &moments[1]],
+            None => Vec::from_iter(with_frozen.then_some(&self.shard)),
+        }
     }
 }
 
 impl Engine {
-    /// Writes and syncs this rank's part, with no collective. What is frozen is left out.
+    /// Writes and syncs this rank's part, with no collective. Of a trained model, what is frozen is left out. A
+    /// frozen model is saved whole, as one that has been blended must be.
     pub(crate) fn save_state(&self, model: &Model, folder: &Path) -> Result<Part> {
-        let (rank, ranks) = (self.group.rank, self.group.size);
+        let (rank, ranks, is_frozen) =
+            (self.group.rank, self.group.size, model.first_trained_stage().is_err());
         // Replicas take turns, so that each unit is written once.
         let units = model
             .units
             .iter()
             .enumerate()
             .filter(|(index, unit)| !unit.layout.replicated || index % ranks == rank);
-        let units: Vec<_> = units.filter_map(|(_, unit)| Some((&unit.layout, unit.saved()?))).collect();
+        let mut units: Vec<_> = units.map(|(_, unit)| (&unit.layout, unit.saved(is_frozen))).collect();
+        units.retain(|(_, shelves)| !shelves.is_empty());
+        let (roles, suffix) = if is_frozen { (&ROLES[..1], "-frozen") } else { (&ROLES[..], "") };
         let name_of = |piece: &Piece| &model.blueprint.params[piece.param.0].name;
         let pieces = units.iter().flat_map(|(layout, _)| layout.pieces());
         let elements = pieces.map(|piece| (name_of(&piece).clone(), piece.elements)).collect();
-        let part = Part { file: format!("rank-{rank:05}.safetensors"), elements };
-        let shapes =
-            |(name, held): (_, &Range<usize>)| ROLES.map(|role| (format!("{role}/{name}"), vec![held.len()]));
+        let part = Part { file: format!("rank-{rank:05}{suffix}.safetensors"), elements };
+        let shapes = |(name, held): (_, &Range<usize>)| {
+            roles.iter().map(|role| (format!("{role}/{name}"), vec![held.len()])).collect::<Vec<_>>()
+        };
         let file =
             TensorFile::create(&folder.join(&part.file), Kind::Float, part.elements.iter().flat_map(shapes))?;
         for (layout, shelves) in units {
             for piece in layout.short_pieces() {
                 let name = name_of(&piece);
                 let first = piece.elements.start - part.elements[name].start;
-                for (role, shelf) in ROLES.iter().zip(shelves) {
-                    file.write(&format!("{role}/{name}"), first, &shelf.read(piece.in_shard.clone())?)?;
+                for (role, shelf) in roles.iter().zip(&shelves) {
+                    file.write(
+                        &format!("{role}/{name}"),
+                        first,
+                        &shelf.read(piece.in_shard.clone())?.f_to_kind(Kind::Float)?,
+                    )?;
                 }
             }
         }
@@ -76,7 +89,10 @@ impl Engine {
         let (blueprint, values) = (&request.source.blueprint, request.source.values());
         let loaded = Model::new(self, request, |unit| {
             let Some(Training { moments, .. }) = &unit.training else {
-                return unit.load(blueprint, |param, elements| values.read(param, elements));
+                return unit.load(blueprint, |param, elements| match request.trains {
+                    true => values.read(param, elements),
+                    false => state.read(ROLES[0], param, elements),
+                });
             };
             for piece in unit.layout.short_pieces() {
                 for (role, moment) in ROLES[1..].iter().zip(moments) {

@@ -19,6 +19,7 @@ pub(super) struct Traffic<'pass> {
     group: &'pass Group,
     compute: Compute,
     pub model: &'pass mut Model,
+    keeps_all: bool,
     fetching: BTreeMap<usize, Fetch>,
     incoming: BTreeMap<usize, Transfer<'pass>>,
     /// The slots: gathered units that the current stage or the next reads.
@@ -34,7 +35,23 @@ pub(super) struct Traffic<'pass> {
 impl<'pass> Traffic<'pass> {
     pub fn new(group: &'pass Group, compute: Compute, model: &'pass mut Model) -> Self {
         let (fetching, gathered, incoming, summing) = Default::default();
-        Self { group, compute, model, fetching, gathered, incoming, summing, outgoing: None, storing: None }
+        Self {
+            group,
+            compute,
+            model,
+            keeps_all: false,
+            fetching,
+            gathered,
+            incoming,
+            summing,
+            outgoing: None,
+            storing: None,
+        }
+    }
+
+    /// It releases no unit, and so gathers none twice.
+    pub fn keeping_all(self) -> Self {
+        Self { keeps_all: true, ..self }
     }
 
     /// The weights of the first of these stages, while those of the other two set off. Others are released.
@@ -42,8 +59,9 @@ impl<'pass> Traffic<'pass> {
         let [now, next, later] =
             stages.map(|stage| stage.map(|stage| self.model.stage_units[stage].clone()).unwrap_or_default());
         let units = &self.model.units;
-        self.gathered
-            .retain(|unit, _| now.contains(unit) || next.contains(unit) || units[*unit].layout.persistent);
+        self.gathered.retain(|unit, _| {
+            self.keeps_all || now.contains(unit) || next.contains(unit) || units[*unit].layout.persistent
+        });
         now.iter().chain(&next).try_for_each(|&unit| self.request(unit))?;
         for unit in later {
             if !self.is_requested(unit) && self.model.units[unit].shard.on(self.compute.device).is_none() {

@@ -64,8 +64,12 @@ impl Adapter {
         Ok(Self { config, ranks: chosen.into_iter().map(|index| (index, rank)).collect(), saved: None, seed })
     }
 
-    pub(super) fn open(base: &Blueprint, repo: Repo, report: &dyn Reporter) -> Result<Self> {
-        let config = PeftConfig::read(&repo.require(ADAPTER_CONFIG, report)?)?;
+    pub(super) fn open(
+        base: &Blueprint,
+        config: PeftConfig,
+        repo: Repo,
+        report: &dyn Reporter,
+    ) -> Result<Self> {
         let lack = || repo.lacks(&format!("{ADAPTER_WEIGHTS} (.bin weights are not read)"));
         let file = TensorFile::open(&repo.find(ADAPTER_WEIGHTS, report)?.ok_or_else(lack)?)?;
         let shapes =
@@ -120,7 +124,12 @@ impl Adapter {
     /// `base`, frozen, with this adapter's parameters.
     pub(super) fn attached_to(&self, base: &Blueprint) -> Blueprint {
         let mut model = base.clone();
-        model.params.iter_mut().for_each(|param| param.frozen = true);
+        for param in &mut model.params {
+            param.frozen = param.role != Role::Score;
+            if !param.frozen {
+                param.name.insert_str(0, peft::PREFIX);
+            }
+        }
         let updates = self.ranks.iter().map(|(&index, &rank)| {
             let weight = &base.params[index];
             let [down, up] = [0, 1].map(|half| {
@@ -200,6 +209,12 @@ fn ranks_of(
             }
         }
         ranks.insert(index, rank);
+    }
+    if let Some(head) = base.params.iter().find(|param| param.role == Role::Score && config.classifies()) {
+        let shape = found.remove(&format!("{}{}", peft::PREFIX, head.name));
+        if shape != Some(vec![1, head.len()]) {
+            return Err("holds no head of one score for this model".into());
+        }
     }
     match found.keys().next() {
         Some(name) => {

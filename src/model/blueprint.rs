@@ -6,7 +6,7 @@ use std::rc::Rc;
 use crate::data::{Arrangement, Pack};
 use crate::error::{Result, bad_input};
 use crate::ops::{Compute, Graph, Linear, LowRank, ParamId, Value, logits_bytes};
-use crate::recipe::Patterns;
+use crate::recipe::{Patterns, SCORE_HEAD};
 
 pub(super) const HEAD: &str = "lm_head.weight";
 
@@ -20,6 +20,8 @@ pub(crate) enum Role {
     Expert,
     /// One that stays as it is.
     Router,
+    /// The one row of a reward model's head. Beside an adapter it is trained, and saved with that.
+    Score,
     Bias,
     /// A norm's factors.
     Gain,
@@ -54,13 +56,19 @@ impl Param {
         matches!(self.role, Role::Linear | Role::Expert)
     }
 
+    /// A head that is saved with an adapter has another name there.
+    pub fn in_whole_model(&self) -> Self {
+        Self { name: if self.role == Role::Score { SCORE_HEAD } else { &self.name }.into(), ..self.clone() }
+    }
+
     pub fn is_adapter(&self) -> bool {
-        matches!(self.role, Role::Down | Role::Up)
+        matches!(self.role, Role::Down | Role::Up) || (self.role == Role::Score && self.name != SCORE_HEAD)
     }
 }
 
 /// A part of a model that runs while its parameters are gathered. The first stage has no inputs, and the last has
-/// as its output the log-prob of each of the pack's targets, and with experts each sequence's balancing loss.
+/// as its outputs what the pack's reading asks for at each target, with experts each sequence's balancing loss, and
+/// the collisions if they are asked for.
 pub(crate) trait Stage {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>>;
 
@@ -101,6 +109,15 @@ impl Footprint {
     }
 }
 
+/// Of a reward model, which gives one score for each sequence in place of log-probs.
+#[derive(Clone, Copy)]
+pub(crate) struct Classifier {
+    /// A sequence is scored at its last token that is not this.
+    pub padding: Option<u32>,
+    /// The files are a language model's, and have no such head.
+    pub is_new: bool,
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Blueprint {
     /// An adapter's come last, so the base's have the same ids with any adapter.
@@ -113,6 +130,9 @@ pub(crate) struct Blueprint {
     pub low_rank: Rc<HashMap<ParamId, LowRank>>,
     pub vocabulary: usize,
     pub arrangement: Arrangement,
+    pub classifier: Option<Classifier>,
+    /// The numbers that generation keeps of each token.
+    pub cached_width: usize,
     pub has_experts: bool,
     pub has_dropout: bool,
     /// A key of the config that asks for a kind of dropout that the model lacks.
@@ -173,6 +193,19 @@ impl Blueprint {
 
     pub fn parameters(&self) -> usize {
         self.params.iter().map(Param::len).sum()
+    }
+
+    /// The pack as this model needs it, or `None` if it suits as it is.
+    pub fn arranged(&self, pack: &Pack) -> Option<Pack> {
+        match self.classifier {
+            Some(classifier) => Some(pack.scored_at_ends(classifier.padding, self.arrangement)),
+            None => pack.arranged(self.arrangement),
+        }
+    }
+
+    /// Whether its values are drawn, since no file of the base holds them.
+    pub(super) fn is_new(&self, param: &Param) -> bool {
+        param.role == Role::Score && self.classifier.is_some_and(|classifier| classifier.is_new)
     }
 
     /// The bytes of all tapes of a pass.

@@ -53,8 +53,9 @@ impl Companions {
         if let Some(mut config) = source.adapter.as_ref().map(|adapter| adapter.config.clone()) {
             let (base, revision) = source.repo.address();
             (config.base_model_name_or_path, config.revision) = (Some(base), revision);
-            self.of_adapter =
-                vec![(ADAPTER_CONFIG, config.to_json()), (ADAPTER_NOTE, json!(Note::new(source.quantize)))];
+            let classifier = source.blueprint.classifier.inspect(|_| config.make_classifier());
+            let note = Note::new(source.quantize, classifier.and_then(|classifier| classifier.padding));
+            self.of_adapter = vec![(ADAPTER_CONFIG, config.to_json()), (ADAPTER_NOTE, json!(note))];
         }
         self
     }

@@ -30,6 +30,15 @@ pub(super) fn blueprint(json: &Value) -> Checked<Blueprint> {
     }
 }
 
+/// The config of the same decoder with a head of one score.
+pub(super) fn of_classifier(json: &Value) -> Checked<Value> {
+    let family = decoder::FAMILIES.iter().find(|family| json["model_type"] == family.model_type);
+    let mut json = json.clone();
+    json["architectures"] = json!([family.ok_or("only a decoder can be a reward model")?.classifier()]);
+    (json["id2label"], json["label2id"]) = (json!({ "0": "LABEL_0" }), json!({ "LABEL_0": 0 }));
+    Ok(json)
+}
+
 pub(super) struct Config(Map<String, Value>);
 
 impl Config {

@@ -15,7 +15,7 @@ mod values;
 mod weights;
 
 pub(crate) use adapter::Adapter;
-pub(crate) use blueprint::{Blueprint, Footprint, Param, Role, Stage};
+pub(crate) use blueprint::{Blueprint, Classifier, Footprint, Param, Role, Stage};
 pub(crate) use companions::{CHAT_TEMPLATE, Companions};
 pub(crate) use export::{Exporter, SHARD_BYTES, is_exported_file};
 pub(crate) use peft::ADAPTER_CONFIG;

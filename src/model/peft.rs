@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::error::{AtPath, Result, bad_input};
+use crate::hub::Repo;
 use crate::recipe::Quantize;
+use crate::report::Silent;
 use crate::storage::read_json;
 
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -103,6 +105,11 @@ impl PeftConfig {
     fn check(&self) -> Result<(), String> {
         let is_implemented = |key: &str, value: &Value| match key {
             "bias" => value == "none",
+            "modules_to_save" if self.classifies() => value
+                .as_array()
+                .into_iter()
+                .flatten()
+                .all(|module| module == "score" || module == "classifier"),
             // The other ways to initialise an adapter change the base as well.
             "init_lora_weights" => {
                 value.is_boolean() || ["gaussian", "eva", "orthogonal"].iter().any(|word| value == word)
@@ -121,6 +128,16 @@ impl PeftConfig {
             true => Ok(()),
             false => Err("r must be at least 1, and lora_dropout at least 0 and below 1".into()),
         }
+    }
+
+    /// Whether it is a reward model's, and holds the head.
+    pub fn classifies(&self) -> bool {
+        self.others.get("task_type").is_some_and(|task| task == "SEQ_CLS")
+    }
+
+    pub fn make_classifier(&mut self) {
+        self.others.insert("task_type".into(), json!("SEQ_CLS"));
+        self.others.insert("modules_to_save".into(), json!(["score"]));
     }
 
     pub fn rank_of(&self, module: &str) -> usize {
@@ -160,19 +177,24 @@ pub(super) struct Note {
     /// How the base was stored while the adapter was trained.
     pub quantize: Quantize,
     pub base_fingerprint: Option<String>,
+    /// The token that a reward model does not score at.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub padding: Option<u32>,
 }
 
 impl Note {
     const FORMAT: u64 = 1;
 
-    pub fn new(quantize: Quantize) -> Self {
-        Self { format: Self::FORMAT, quantize, base_fingerprint: None }
+    pub fn new(quantize: Quantize, padding: Option<u32>) -> Self {
+        Self { format: Self::FORMAT, quantize, base_fingerprint: None, padding }
     }
 
-    pub fn read(path: &Path) -> Result<Self> {
-        match read_json::<Self>(path)? {
+    /// An adapter that zrl did not train has none.
+    pub fn of(adapter: &Repo) -> Result<Option<Self>> {
+        let Some(path) = adapter.find(ADAPTER_NOTE, &Silent)? else { return Ok(None) };
+        match read_json::<Self>(&path)? {
             note if note.format > Self::FORMAT => bad_input!("{} needs a newer zrl", path.display()),
-            note => Ok(note),
+            note => Ok(Some(note)),
         }
     }
 }

@@ -5,9 +5,9 @@ use std::rc::Rc;
 
 use serde_json::Value;
 
-use super::companions::{CONFIG, TOKENIZER_FILES};
-use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, Note, PeftConfig};
-use super::{Adapter, Blueprint, Values, WeightFiles, config, t5};
+use super::companions::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
+use super::peft::{ADAPTER_CONFIG, Note, PeftConfig};
+use super::{Adapter, Blueprint, Classifier, Param, Values, WeightFiles, config, t5};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::recipe::{Init, ModelSettings, Quantize, Recipe, word_for};
@@ -43,6 +43,16 @@ impl ModelSource {
         self.blueprint.parameters()
     }
 
+    /// The model that `settings` name.
+    pub(crate) fn of(
+        settings: &ModelSettings,
+        seed: u64,
+        pins: &Pins,
+        report: &dyn Reporter,
+    ) -> Result<Self> {
+        Self::base(settings, seed, pins, report)?.with_adapter(settings.adapter.as_deref(), pins, report)
+    }
+
     /// The model that `settings` name, without its adapter.
     pub(crate) fn base(
         settings: &ModelSettings,
@@ -61,13 +71,10 @@ impl ModelSource {
         let path = repo.require(CONFIG, report)?;
         let mut json = read_json(&path)?;
         t5::settle_tying(&mut json, || WeightFiles::holds_head(&repo));
-        let mut blueprint = config::blueprint(&json)
+        let blueprint = described(&json, settings.quantize)
             .map_err(|reason| Error::Input(format!("{}: {reason}", path.display())))?;
         let tokenizer =
             settings.tokenizer.as_ref().map(|name| Repo::model(name, None, TOKENIZER_FILES[0], pins, report));
-        for param in blueprint.params.iter_mut().filter(|param| param.is_matrix_of_a_block()) {
-            param.quantized = settings.quantize == Quantize::Nf4;
-        }
         let blueprint = Rc::new(blueprint);
         Ok(Self {
             repo: Rc::new(repo),
@@ -89,9 +96,68 @@ impl ModelSource {
         pins: &Pins,
         report: &dyn Reporter,
     ) -> Result<Self> {
-        let open =
-            |name| Adapter::open(&self.base, Repo::model(name, None, ADAPTER_CONFIG, pins, report)?, report);
-        Ok(self.adapted(name.map(open).transpose()?))
+        let Some(name) = name else { return Ok(self.adapted(None)) };
+        let repo = Repo::model(name, None, ADAPTER_CONFIG, pins, report)?;
+        let config = PeftConfig::read(&repo.require(ADAPTER_CONFIG, report)?)?;
+        let base = match config.classifies() && self.base.classifier.is_none() {
+            true => self.as_reward_model(Note::of(&repo)?.and_then(|note| note.padding))?,
+            false => self.clone(),
+        };
+        Ok(base.adapted(Some(Adapter::open(&base.base, config, repo, report)?)))
+    }
+
+    /// This base with a head of one score, which is new unless it has one. `padding` replaces its config's.
+    pub(crate) fn as_reward_model(&self, padding: Option<u32>) -> Result<Self> {
+        let unfit = |reason| Error::Input(format!("{}: {reason}", self.repo.name()));
+        let mut config = config::of_classifier(&self.config).map_err(unfit)?;
+        // As in TRL, the embedding goes on by the padding of the config as it was.
+        let mut blueprint = described(&config, self.quantize).map_err(unfit)?;
+        let padding = padding.or(blueprint.classifier.and_then(|classifier| classifier.padding));
+        let is_new = self.base.classifier.is_none_or(|classifier| classifier.is_new);
+        (blueprint.classifier, config["pad_token_id"]) =
+            (Some(Classifier { padding, is_new }), padding.into());
+        let blueprint = Rc::new(blueprint);
+        Ok(Self { base: blueprint.clone(), blueprint, config, ..self.clone() })
+    }
+
+    /// With its parameters in the same units as `leader`'s, so that it can follow that shard by shard.
+    pub(crate) fn laid_out_as(mut self, leader: &Self) -> Result<Self> {
+        let (ours, theirs) = (&mut Rc::make_mut(&mut self.blueprint).params, &leader.blueprint.params);
+        let facts = |params: &[Param]| {
+            params.iter().map(|param| (param.name.clone(), param.shape.clone())).collect::<Vec<_>>()
+        };
+        if facts(ours) != facts(theirs) {
+            bad_input!(
+                "reference.sync_every needs a reference with the same parameters as {}",
+                leader.repo.name()
+            );
+        }
+        ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| ours.frozen = theirs.frozen);
+        Ok(self)
+    }
+
+    pub(crate) fn require_language_model(&self) -> Result<()> {
+        let name = self
+            .adapter
+            .as_ref()
+            .filter(|adapter| adapter.config.classifies())
+            .and_then(Adapter::repo)
+            .unwrap_or(&self.repo)
+            .name();
+        match self.blueprint.classifier {
+            Some(_) => bad_input!("{name} is a reward model, which gives scores and no tokens"),
+            None => Ok(()),
+        }
+    }
+
+    /// The tokens with which it ends an answer.
+    pub(crate) fn end_tokens(&self, report: &dyn Reporter) -> Result<Vec<u32>> {
+        let own: Option<Value> =
+            self.repo.find(GENERATION_CONFIG, report)?.map(|path| read_json(&path)).transpose()?;
+        let own = own.as_ref().map(|config| &config["eos_token_id"]).filter(|ids| !ids.is_null());
+        let ids = own.unwrap_or(&self.config["eos_token_id"]);
+        let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
+        Ok(ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect())
     }
 
     /// This base with the adapter that a checkpoint in `folder` describes, and that has these tensors.
@@ -145,8 +211,7 @@ impl ModelSource {
     /// A warning if the adapter was trained on another base than this, whose fingerprint is given.
     pub(crate) fn doubt_about_adapter(&self, base_fingerprint: &str) -> Result<Option<String>> {
         let Some(repo) = self.adapter.as_ref().and_then(Adapter::repo) else { return Ok(None) };
-        let note = repo.find(ADAPTER_NOTE, &Silent)?.map(|path| Note::read(&path)).transpose()?;
-        let how = note.and_then(|note| match note.base_fingerprint {
+        let how = Note::of(repo)?.and_then(|note| match note.base_fingerprint {
             _ if note.quantize != self.quantize => {
                 Some(format!("with model.quantize = \"{}\"", word_for(note.quantize)))
             }
@@ -177,14 +242,26 @@ impl ModelSource {
     }
 }
 
-/// The base that the adapter in `folder` was trained on, as far as its files tell.
-pub(crate) fn base_of_adapter(folder: &Path) -> Result<ModelSettings> {
-    let config = PeftConfig::read(&folder.join(ADAPTER_CONFIG))?;
-    let note = folder.join(ADAPTER_NOTE);
+fn described(config: &Value, quantize: Quantize) -> config::Checked<Blueprint> {
+    let mut blueprint = config::blueprint(config)?;
+    for param in blueprint.params.iter_mut().filter(|param| param.is_matrix_of_a_block()) {
+        param.quantized = quantize == Quantize::Nf4;
+    }
+    Ok(blueprint)
+}
+
+/// The base that an adapter was trained on, as far as its files tell, unless it has `moved`.
+pub(crate) fn base_of_adapter(adapter: &Repo, moved: Option<&str>) -> Result<ModelSettings> {
+    let config = PeftConfig::read(&adapter.require(ADAPTER_CONFIG, &Silent)?)?;
+    let Some(path) =
+        moved.map(String::from).or(config.base_model_name_or_path).filter(|path| !path.is_empty())
+    else {
+        bad_input!("{} does not name its base model: give it with --base", adapter.name());
+    };
     Ok(ModelSettings {
-        path: config.base_model_name_or_path.unwrap_or_default(),
-        revision: config.revision,
-        quantize: if note.exists() { Note::read(&note)?.quantize } else { Quantize::None },
+        path,
+        revision: config.revision.filter(|_| moved.is_none()),
+        quantize: Note::of(adapter)?.map_or(Quantize::None, |note| note.quantize),
         ..ModelSettings::default()
     })
 }

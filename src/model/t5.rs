@@ -294,7 +294,8 @@ impl Stage for Head {
         if self.is_scaled {
             normed = graph.scale(&normed, (self.shape.width as f64).sqrt().recip())?;
         }
-        Ok(vec![graph.target_logprobs(&normed, self.table, &pack.targets)?])
+        let (logprobs, collisions) = graph.read_out(&normed, self.table, &pack.targets, pack.reading)?;
+        Ok([logprobs].into_iter().chain(collisions).collect())
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

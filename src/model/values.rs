@@ -30,11 +30,16 @@ impl<'source> Values<'source> {
     pub fn read(&self, param: &Param, elements: Range<usize>) -> Result<Tensor> {
         let source = self.source;
         match source.adapter.as_ref().filter(|_| param.is_adapter()) {
+            Some(adapter) if param.role == Role::Score && !adapter.config.classifies() => {
+                self.read(&param.in_whole_model(), elements)
+            }
             Some(adapter) => match &adapter.saved {
                 Some((_, file)) => file.read(&param.name, elements),
                 None => self.draw(param, elements, adapter.seed),
             },
-            None if source.init == Init::Random => self.draw(param, elements, source.seed),
+            None if source.init == Init::Random || source.base.is_new(param) => {
+                self.draw(param, elements, source.seed)
+            }
             None => {
                 let files = self.files.get_or_init(|| WeightFiles::open(&source.repo, &source.base, &Silent));
                 files.as_ref().map_err(Clone::clone)?.read(param, elements)
@@ -51,7 +56,7 @@ impl<'source> Values<'source> {
             Role::Gain => all(1.0),
             Role::Bias | Role::Up => all(0.0),
             Role::Down => random::uniform(key, elements, (param.shape[1] as f32).sqrt().recip()),
-            Role::Table | Role::Linear | Role::Expert | Role::Router => {
+            Role::Table | Role::Linear | Role::Expert | Role::Router | Role::Score => {
                 let deviation = self.source.config["initializer_range"].as_f64().unwrap_or(DEVIATION);
                 random::normal(key, elements, deviation as f32)
             }

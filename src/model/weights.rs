@@ -79,7 +79,7 @@ impl WeightFiles {
     }
 
     fn check(&self, model: &str, blueprint: &Blueprint) -> Result<()> {
-        for Param { name, shape, .. } in &blueprint.params {
+        for Param { name, shape, .. } in blueprint.params.iter().filter(|param| !blueprint.is_new(param)) {
             let Ok(file) = self.home(name) else {
                 bad_input!("the weights of {model} lack {name}, which its config.json calls for");
             };

@@ -1,53 +1,137 @@
-//! Direct preference optimisation (Rafailov et al., 2023).
+//! Direct preference optimisation (Rafailov et al., 2023), and the variants of its loss that TRL has.
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
-use super::Objective;
-use crate::data::{Example, Purpose};
-use crate::engine::LogProbs;
+use super::pairs::{self, logistic, over_tokens, sides};
+use super::{Objective, Seen, sorted};
+use crate::data::{Example, Reading};
 use crate::error::{Error, Result};
+use crate::recipe::{DpoLoss, DpoSettings};
 
-pub(super) struct Dpo {
-    pub beta: f64,
-}
+pub(super) struct Dpo(pub DpoSettings);
 
 impl Objective for Dpo {
-    fn purpose(&self) -> Purpose {
-        Purpose::Pairs
+    fn metrics(&self) -> Vec<&'static str> {
+        pairs::METRICS.into()
     }
 
-    fn needs_reference(&self) -> bool {
-        true
+    fn evaluate(&self, seen: &Seen) -> Result<Vec<Tensor>> {
+        let (policy, counts) = (seen.policy, seen.policy.counts());
+        let weights =
+            policy.for_each_token(|sequence, index| self.token_weight(index, counts[sequence ^ 1]))?;
+        let logps = policy.sums_of(&(policy.tokens() * &weights))?;
+        let ratios = &logps - policy.sums_of(&(seen.reference()?.tokens() * &weights))?;
+        let (mut loss, likeness) = (Tensor::from(0.0_f32), likeness(seen)?);
+        for (kind, weight) in self.0.weighted_losses() {
+            let term = self.loss(kind, seen, &logps, &ratios)? * weight;
+            loss = match &likeness {
+                Some(_) if kind == DpoLoss::Sft => term * mean_likeness(seen),
+                Some(likeness) => term * likeness,
+                None => term,
+            } + loss;
+        }
+        let metrics = pairs::metrics(sides(seen, &(ratios * self.0.beta)), sides(seen, &logps));
+        Ok([loss].into_iter().chain(metrics).collect())
     }
 
-    fn weight(&self, _: &Example) -> f64 {
-        1.0
+    fn couples_examples(&self) -> bool {
+        self.0.has(&[DpoLoss::Aot, DpoLoss::AotUnpaired, DpoLoss::Sft])
     }
 
-    fn metrics(&self) -> &'static [&'static str] {
-        &[
-            "rewards/chosen",
-            "rewards/rejected",
-            "rewards/accuracies",
-            "rewards/margins",
-            "logps/chosen",
-            "logps/rejected",
-        ]
+    fn to_preview(&self, step: &[Example]) -> Option<Vec<Example>> {
+        let weighs_step = self.0.use_weighting && self.0.has(&[DpoLoss::Sft]);
+        (weighs_step || self.0.has(&[DpoLoss::Aot, DpoLoss::AotUnpaired])).then(|| step.into())
     }
 
-    fn evaluate(&self, policy: &LogProbs, reference: Option<&LogProbs>) -> Result<Vec<Tensor>> {
-        let reference = reference.ok_or_else(|| Error::Failure("DPO needs a reference".into()))?;
-        let logps = policy.sums()?;
-        let [chosen, rejected] = sides(&logps.f_sub(&reference.sums()?)?.f_mul_scalar(self.beta)?)?;
-        let margin = chosen.f_sub(&rejected)?;
-        let loss = margin.f_log_sigmoid()?.f_neg()?;
-        let correct = margin.f_gt(0.0)?.f_to_kind(Kind::Float)?;
-        Ok([loss, chosen, rejected, correct, margin].into_iter().chain(sides(&logps)?).collect())
+    fn reading(&self) -> Reading {
+        if self.0.use_weighting { Reading::WithCollisions } else { Reading::LogProbs }
     }
 }
 
-/// Sequences alternate between chosen and rejected.
-fn sides(sequences: &Tensor) -> Result<[Tensor; 2]> {
-    let pairs = sequences.f_view([-1, 2])?;
-    Ok([pairs.f_select(1, 0)?, pairs.f_select(1, 1)?])
+impl Dpo {
+    /// LD-DPO (Liu et al., 2024) discounts the tokens beyond the other answer's length.
+    fn token_weight(&self, index: usize, other_length: usize) -> f32 {
+        self.0.ld_alpha.filter(|_| index >= other_length).unwrap_or(1.0) as f32
+    }
+
+    /// `logps` and `ratios` have each answer's log-prob, and that less the reference's.
+    fn loss(&self, kind: DpoLoss, seen: &Seen, logps: &Tensor, ratios: &Tensor) -> Result<Tensor> {
+        let DpoSettings { beta, label_smoothing: flipped, discopop_tau, .. } = self.0;
+        let [chosen, rejected] = sides(seen, &(ratios * beta));
+        let margin = &chosen - &rejected;
+        let gap_by_token = || {
+            let [chosen, rejected] = sides(seen, &(ratios / seen.policy.lengths()?));
+            Ok::<_, Error>(chosen - rejected)
+        };
+        Ok(match kind {
+            DpoLoss::Sigmoid => -margin.log_sigmoid(),
+            DpoLoss::SigmoidNorm => -(gap_by_token()? * beta).log_sigmoid(),
+            DpoLoss::Hinge => (-margin + 1.0).relu(),
+            DpoLoss::Ipo => (gap_by_token()? - 0.5 / beta).square(),
+            DpoLoss::Robust => logistic(&margin, -flipped / (1.0 - 2.0 * flipped)),
+            DpoLoss::ExoPair => {
+                let part =
+                    |margin: &Tensor, label: f64| margin.sigmoid() * (margin.log_sigmoid() - label.ln());
+                part(&margin, 1.0 - flipped) + part(&-&margin, flipped)
+            }
+            DpoLoss::NcaPair => {
+                -chosen.log_sigmoid() - ((-chosen).log_sigmoid() + (-rejected).log_sigmoid()) * 0.5
+            }
+            DpoLoss::BcoPair => -chosen.log_sigmoid() - (-rejected).log_sigmoid(),
+            DpoLoss::SppoHard => ((chosen - 0.5) / beta).square() + ((rejected + 0.5) / beta).square(),
+            DpoLoss::ApoZero => (-chosen).sigmoid() + rejected.sigmoid(),
+            DpoLoss::ApoDown => chosen.sigmoid() + (-margin).sigmoid(),
+            DpoLoss::Discopop => {
+                (-margin.log_sigmoid()).lerp_tensor(&(-&margin).exp(), &(&margin / discopop_tau).sigmoid())
+            }
+            DpoLoss::Udpo => {
+                let odds = flipped / (1.0 - flipped);
+                let either = margin.log_sigmoid().logaddexp(&((-margin).log_sigmoid() + odds.ln()));
+                -either * ((1.0 + odds.sqrt()) / (1.0 - odds.sqrt()))
+            }
+            DpoLoss::Sft => -over_tokens(seen, &sides(seen, &seen.policy.sums()?)[0], false),
+            DpoLoss::Aot => sorted::paired(seen, &sides(seen, logps), &self.previewed(seen), &self.0)?,
+            DpoLoss::AotUnpaired => {
+                sorted::unpaired(seen, &sides(seen, ratios), &self.previewed(seen), &self.0)?
+            }
+            DpoLoss::Simpo | DpoLoss::Orpo => {
+                return Err(Error::Failure("this loss has no reference".into()));
+            }
+        })
+    }
+
+    fn previewed(&self, seen: &Seen) -> Vec<sorted::Sums> {
+        let sums = |pair: &Example, tokens: &[f32]| {
+            let (chosen, rejected) = tokens.split_at(pair.answers[0].len());
+            [(chosen, rejected), (rejected, chosen)].map(|(own, other)| {
+                own.iter().enumerate().map(|(index, logp)| logp * self.token_weight(index, other.len())).sum()
+            })
+        };
+        let pairs = seen.step.iter().zip(seen.previews);
+        pairs
+            .map(|(pair, preview)| sorted::Sums {
+                policy: sums(pair, &preview.policy),
+                reference: sums(pair, &preview.reference),
+            })
+            .collect()
+    }
+}
+
+/// WPO's weight (Zhou et al., 2024): how much each pair is like what the policy would write.
+fn likeness(seen: &Seen) -> Result<Option<Tensor>> {
+    let (policy, Some(collisions)) = (seen.policy, &seen.policy.collisions) else { return Ok(None) };
+    let aligned = policy.sums_of(&(policy.tokens().detach() - collisions))? / policy.lengths()?;
+    Ok(Some(seen.by_example(&aligned)?.exp()))
+}
+
+/// Its mean over the step, for a loss that the step has only one of.
+fn mean_likeness(seen: &Seen) -> f64 {
+    let mean = |tokens: &[f32]| f64::from(tokens.iter().sum::<f32>()) / tokens.len() as f64;
+    let sides = seen
+        .step
+        .iter()
+        .zip(seen.previews)
+        .map(|(pair, preview)| preview.policy.split_at(pair.answers[0].len()));
+    sides.map(|(chosen, rejected)| (mean(chosen) + mean(rejected)).exp()).sum::<f64>()
+        / seen.step.len() as f64
 }

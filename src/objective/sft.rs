@@ -2,31 +2,22 @@
 
 use tch::Tensor;
 
-use super::Objective;
-use crate::data::{Example, Purpose};
-use crate::engine::LogProbs;
+use super::{Objective, Seen};
+use crate::data::Example;
 use crate::error::Result;
 
 pub(super) struct Sft;
 
 impl Objective for Sft {
-    fn purpose(&self) -> Purpose {
-        Purpose::Answers
+    fn metrics(&self) -> Vec<&'static str> {
+        Vec::new()
     }
 
-    fn needs_reference(&self) -> bool {
-        false
+    fn evaluate(&self, seen: &Seen) -> Result<Vec<Tensor>> {
+        Ok(vec![-seen.policy.sums()?])
     }
 
-    fn weight(&self, example: &Example) -> f64 {
-        example.scored_counts().sum::<usize>() as f64
-    }
-
-    fn metrics(&self) -> &'static [&'static str] {
-        &[]
-    }
-
-    fn evaluate(&self, policy: &LogProbs, _: Option<&LogProbs>) -> Result<Vec<Tensor>> {
-        Ok(vec![policy.sums()?.f_neg()?])
+    fn divisors(&self, step: &[Example]) -> Vec<f64> {
+        vec![step.iter().flat_map(Example::scored_counts).sum::<usize>() as f64]
     }
 }

@@ -68,6 +68,9 @@ impl Heads {
 impl Graph<'_> {
     /// All of `[tokens, heads * head width]`.
     pub fn attend(&mut self, [query, key, value]: [&Value; 3], heads: Heads, pack: &Pack) -> Result<Value> {
+        let cached =
+            self.weights.cache.as_ref().map(|cache| cache.borrow_mut().extend([key, value])).transpose()?;
+        let [key, value] = cached.as_ref().map_or([key, value], |cached| cached.each_ref());
         if flash::suits(self.compute, heads) {
             return self.attend_with_flash([query, key, value], heads, pack);
         }

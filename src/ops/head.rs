@@ -2,8 +2,9 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Compute, Graph, ParamId, Value, Weights, Work};
-use crate::data::Target;
+use super::compute::fp32;
+use super::{Compute, Graph, Linear, ParamId, Value, Weights, Work};
+use crate::data::{Reading, Target};
 use crate::error::Result;
 
 /// Small enough for a CPU's cache, and large enough to keep a GPU busy.
@@ -28,9 +29,59 @@ struct Chunk {
 }
 
 impl Graph<'_> {
+    /// What `reading` asks for at each target, and the collisions if it asks for them too.
+    pub fn read_out(
+        &mut self,
+        hidden: &Value,
+        table: ParamId,
+        targets: &[Target],
+        reading: Reading,
+    ) -> Result<(Value, Option<Value>)> {
+        Ok(match reading {
+            Reading::LogProbs => (self.target_logprobs(hidden, table, targets)?, None),
+            Reading::AtTemperature(temperature) => {
+                let scaled = self.scale(hidden, temperature.recip())?;
+                (self.target_logprobs(&scaled, table, targets)?, None)
+            }
+            Reading::WithCollisions => {
+                let (in_a_chunk, mut collisions) = (logits_in_a_chunk(self.compute), Tensor::new());
+                let logprobs = self.chunked_logprobs(
+                    hidden,
+                    table,
+                    targets,
+                    [in_a_chunk, LOGITS_KEPT],
+                    Some(&mut collisions),
+                )?;
+                (logprobs, Some(Value::constant(collisions)))
+            }
+            Reading::Logits => {
+                let rows = self.rows_of(hidden, targets)?;
+                let rows = self.compute.operand(&rows.tensor)?;
+                let logits = self.compute.fp32_product(&rows, &self.weights.value(table)?.f_tr()?)?;
+                (self.record(Work::Head, logits, &[], |_, _| Ok(Vec::new())), None)
+            }
+        })
+    }
+
+    /// One fp32 number for each target, from a `weight` of one row.
+    pub fn target_scores(&mut self, hidden: &Value, weight: ParamId, targets: &[Target]) -> Result<Value> {
+        let rows = self.rows_of(hidden, targets)?;
+        let scores = self.linear(&rows, Linear { weight, bias: None })?;
+        self.derived([&scores], |[scores]| Ok(fp32(scores)?.f_view([-1])?))
+    }
+
+    fn rows_of(&mut self, hidden: &Value, targets: &[Target]) -> Result<Value> {
+        self.select_rows(hidden, self.compute.indices(targets.iter().map(|target| target.after))?)
+    }
+
     /// The fp32 log-prob of each target. Its `after` is a row of `hidden`, and `table` is `[vocabulary, width]`.
-    pub fn target_logprobs(&mut self, hidden: &Value, table: ParamId, targets: &[Target]) -> Result<Value> {
-        self.chunked_logprobs(hidden, table, targets, logits_in_a_chunk(self.compute), LOGITS_KEPT)
+    pub(super) fn target_logprobs(
+        &mut self,
+        hidden: &Value,
+        table: ParamId,
+        targets: &[Target],
+    ) -> Result<Value> {
+        self.chunked_logprobs(hidden, table, targets, [logits_in_a_chunk(self.compute), LOGITS_KEPT], None)
     }
 
     fn chunked_logprobs(
@@ -38,8 +89,8 @@ impl Graph<'_> {
         hidden: &Value,
         table: ParamId,
         targets: &[Target],
-        logits_in_a_chunk: i64,
-        logits_kept: i64,
+        [logits_in_a_chunk, logits_kept]: [i64; 2],
+        collisions: Option<&mut Tensor>,
     ) -> Result<Value> {
         let (compute, weight) = (self.compute, self.weights.value(table)?);
         let input = compute.operand(&hidden.tensor)?;
@@ -52,7 +103,7 @@ impl Graph<'_> {
         }
 
         let mut target_logits = Tensor::f_zeros([targets.len() as i64], (Kind::Float, compute.device))?;
-        let (mut chunks, mut log_sums) = (Vec::new(), Vec::new());
+        let (mut chunks, mut log_sums, mut log_lengths) = (Vec::new(), Vec::new(), Vec::new());
         for (first, inside) in (0..vocabulary).step_by(step as usize).zip(by_chunk) {
             let tokens = step.min(vocabulary - first);
             let cell = |target: &Target| target.after * tokens as u32 + target.token - first as u32;
@@ -62,6 +113,10 @@ impl Graph<'_> {
             let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
             let [exponentials, largest, sum] = exponentiate(compute, logits)?;
             log_sums.push(sum.f_log()?.f_add_(&largest)?);
+            if collisions.is_some() {
+                log_lengths
+                    .push(exponentials.f_norm_scalaropt_dim(2.0, 1, true)?.f_log_()?.f_add_(&largest)?);
+            }
             let kept =
                 (self.is_recording() && (first + tokens) * rows <= logits_kept).then_some(exponentials);
             chunks.push(Chunk { first, tokens, targets, cells, largest, kept });
@@ -69,6 +124,10 @@ impl Graph<'_> {
         let log_sum = Tensor::f_cat(&log_sums, 1)?.f_logsumexp(1, true)?;
         let target_rows = compute.indices(targets.iter().map(|target| target.after))?;
         let logprobs = target_logits.f_sub(&log_sum.f_take(&target_rows)?)?;
+        if let Some(collisions) = collisions {
+            let doubled = Tensor::f_cat(&log_lengths, 1)?.f_sub_(&log_sum)?.f_mul_scalar_(2.0)?;
+            *collisions = doubled.f_logsumexp(1, false)?.f_take(&target_rows)?;
+        }
         let sweep = Sweep { compute, table, input, chunks, log_sum, target_rows };
         Ok(self.record(Work::Head, logprobs, &[hidden], move |gradient, weights| {
             Ok(vec![sweep.backward(gradient, weights)?])
@@ -158,11 +217,25 @@ mod tests {
                 gradients: [(id, of_table.shallow_clone())].into(),
                 ..Weights::default()
             };
+            let mut collisions = Tensor::new();
             let (logprobs, tape) =
                 Graph::run(compute, &weights, &[hidden.detach()], true, |graph, inputs| {
-                    Ok(vec![graph.chunked_logprobs(&inputs[0], id, &targets, in_a_chunk, kept)?])
+                    Ok(vec![graph.chunked_logprobs(
+                        &inputs[0],
+                        id,
+                        &targets,
+                        [in_a_chunk, kept],
+                        Some(&mut collisions),
+                    )?])
                 })
                 .unwrap();
+            let squares = hidden.mm(&table.tr()).softmax(1, None).square().sum_dim_intlist(1, false, None);
+            assert!(collisions.allclose(
+                &squares.log().take(&cells.floor_divide_scalar(903)),
+                1e-4,
+                1e-5,
+                false
+            ));
             let of_hidden =
                 tape.unwrap().backward(vec![Some(of_logprobs.copy())], &weights).unwrap().remove(0).unwrap();
             for (ours, theirs) in

@@ -2,6 +2,7 @@
 
 mod adamw;
 mod attention;
+mod cache;
 pub(crate) mod check;
 mod compute;
 mod cpu;
@@ -19,10 +20,12 @@ mod profile;
 pub(crate) mod random;
 mod relative;
 mod rotary;
+mod sample;
 mod weights;
 
 pub(crate) use adamw::Updated;
 pub(crate) use attention::Heads;
+pub(crate) use cache::KeyCache;
 pub(crate) use compute::Compute;
 pub(crate) use cpu::Cpu;
 pub(crate) use derived::Activation;
@@ -35,4 +38,5 @@ pub(crate) use norm::RmsNorm;
 pub(crate) use profile::{Profile, Work};
 pub(crate) use relative::{Reach, RelativeAttention};
 pub(crate) use rotary::{Rope, Rotation};
+pub(crate) use sample::pick_tokens;
 pub(crate) use weights::{ParamId, Stored, Weights};

@@ -1,11 +1,12 @@
 //! The parameters that a stage may read just now.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::{LowRank, Noise, Profile, nf4};
+use super::{KeyCache, LowRank, Noise, Profile, nf4};
 use crate::error::{Error, Result};
 
 /// A parameter's index in its model's list.
@@ -31,6 +32,8 @@ pub(crate) struct Weights {
     pub low_rank: Rc<HashMap<ParamId, LowRank>>,
     /// Present in a pass that applies dropout.
     pub noise: Option<Rc<Noise>>,
+    /// Present while answers are generated.
+    pub cache: Option<RefCell<KeyCache>>,
     pub profile: Rc<Profile>,
 }
 

@@ -6,12 +6,10 @@ use super::{Offload, Recipe};
 use crate::error::{Result, bad_input};
 
 pub(super) fn check(recipe: &Recipe) -> Result<()> {
-    let Recipe { model, data, train, optimizer, dpo, output, serve, .. } = recipe;
+    let Recipe { model, data, train, optimizer, output, serve, .. } = recipe;
     let lora = recipe.lora.clone().unwrap_or_default();
-    let positive = |number: f64| number.is_finite() && number > 0.0;
-    let not_negative = |number: f64| number.is_finite() && number >= 0.0;
     let is_named = |folder: &Option<PathBuf>| folder.as_ref().is_none_or(|path| !path.as_os_str().is_empty());
-    let rules = [
+    first_broken([
         (!model.path.is_empty(), "model.path is required: a Hub id or a folder"),
         (model.adapter.as_ref().is_none_or(|name| !name.is_empty()), "model.adapter must not be empty"),
         (lora.rank.is_none_or(|rank| (1..=4096).contains(&rank)), "lora.rank must be between 1 and 4096"),
@@ -66,13 +64,24 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
                 .all(not_negative),
             "lr and weight_decay in optimizer.groups must be 0 or more",
         ),
-        (positive(dpo.beta), "dpo.beta must be more than 0"),
         (is_named(&output.dir), "output.dir must not be empty"),
         (is_named(&output.cache_dir), "output.cache_dir must not be empty"),
         (is_named(&output.offload_dir), "output.offload_dir must not be empty"),
         (serve.max_queue > 0, "serve.max_queue must be at least 1"),
         (positive(serve.max_epochs), "serve.max_epochs must be more than 0"),
-    ];
+    ])
+}
+
+pub(super) fn positive(number: f64) -> bool {
+    number.is_finite() && number > 0.0
+}
+
+pub(super) fn not_negative(number: f64) -> bool {
+    number.is_finite() && number >= 0.0
+}
+
+/// Each rule is whether it holds, and what to say if not.
+pub(super) fn first_broken<const N: usize>(rules: [(bool, &str); N]) -> Result<()> {
     match rules.into_iter().find(|(holds, _)| !holds) {
         Some((_, rule)) => bad_input!("{rule}"),
         None => Ok(()),

@@ -1,6 +1,9 @@
 //! A recipe: TOML and overrides in, checked settings out.
 
 mod check;
+mod check_objectives;
+mod method;
+mod objectives;
 mod parse;
 mod paths;
 mod patterns;
@@ -13,6 +16,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use method::Method;
+pub(crate) use objectives::*;
 pub(crate) use patterns::Patterns;
 pub(crate) use sections::*;
 pub(crate) use values::{Files, HeldOut, SaveEvery, Warmup};
@@ -20,7 +25,10 @@ pub use words::{DeviceChoice, Dtype, Offload, Precision, Sharding};
 pub(crate) use words::{Init, Overlong, Quantize, Schedule, word_for};
 
 use crate::error::{Result, bad_input};
-use crate::storage::user_cache_dir;
+use crate::storage::default_cache_dir;
+
+/// The name of a reward model's head, as transformers has it.
+pub(crate) const SCORE_HEAD: &str = "score.weight";
 
 /// The settings of a run.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -34,11 +42,16 @@ pub(crate) struct Recipe {
     written: toml::Table,
     pub model: ModelSettings,
     pub reference: ReferenceSettings,
+    pub reward_model: ModelSettings,
     pub lora: Option<LoraSettings>,
     pub data: DataSettings,
     pub train: TrainSettings,
     pub optimizer: OptimizerSettings,
     pub dpo: DpoSettings,
+    pub kto: KtoSettings,
+    pub reward: RewardSettings,
+    pub grpo: GrpoSettings,
+    pub generation: GenerationSettings,
     pub output: OutputSettings,
     pub serve: ServeSettings,
 }
@@ -66,16 +79,23 @@ impl Recipe {
     fn checked(mut self, name: &str) -> Result<Self> {
         paths::adapt_paths(&mut self)?;
         check::check(&self)?;
+        check_objectives::check(&self)?;
         self.name = name.into();
         Ok(self)
     }
 
-    /// Fills in the defaults that depend on the command or on other keys.
-    pub fn resolved_for(mut self, method: Method) -> Self {
+    /// Checks it for this command, and fills in the defaults that depend on that or on other keys.
+    pub fn resolved_for(mut self, method: Method) -> Result<Self> {
+        self.check_for(method)?;
         self.optimizer.lr = self.optimizer.lr.or(Some(method.default_lr(self.trains_adapter())));
+        self.reference.cache &= self.can_cache_reference(method);
+        if let Some(lr) = self.reward.head_lr.filter(|_| method == Method::Reward) {
+            let params = Patterns::just(SCORE_HEAD);
+            self.optimizer.groups.insert(0, ParamGroup { params, lr: Some(lr), weight_decay: None });
+        }
         self.output.dir = Some(self.output_dir(method.name()));
         self.output.cache_dir = Some(self.cache_dir());
-        self
+        Ok(self)
     }
 
     /// Whether the key was written, and does not just have its default.
@@ -118,7 +138,7 @@ impl Recipe {
     }
 
     pub fn cache_dir(&self) -> PathBuf {
-        self.output.cache_dir.clone().unwrap_or_else(|| user_cache_dir().join("zrl"))
+        self.output.cache_dir.clone().unwrap_or_else(default_cache_dir)
     }
 }
 
@@ -139,33 +159,4 @@ pub(crate) fn dotted(sections: serde_json::Value) -> Keys {
     let mut keys = Keys::new();
     list(String::new(), sections, &mut keys);
     keys
-}
-
-/// A way to train.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Method {
-    /// Direct preference optimisation.
-    Dpo,
-    /// Supervised fine-tuning.
-    Sft,
-}
-
-impl Method {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Dpo => "dpo",
-            Self::Sft => "sft",
-        }
-    }
-
-    fn default_lr(self, trains_adapter: bool) -> f64 {
-        match (self, trains_adapter) {
-            (Self::Dpo, false) => 1e-6,
-            (Self::Dpo, true) => 1e-5,
-            (Self::Sft, false) => 2e-5,
-            (Self::Sft, true) => 1e-4,
-        }
-    }
 }

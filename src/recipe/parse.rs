@@ -132,7 +132,15 @@ fn refuse_unknown_keys(table: &Table, prefix: &str, known: &[String]) -> Result<
 }
 
 /// Names that people bring from TRL, with the key that means the same here.
-const TRL_NAMES: [(&str, &str); 17] = [
+const TRL_NAMES: &[(&str, &str)] = &[
+    ("sync_ref_model", "reference.sync_every"),
+    ("ref_model_sync_steps", "reference.sync_every"),
+    ("ref_model_mixup_alpha", "reference.sync_alpha"),
+    ("center_rewards_coefficient", "reward.center"),
+    ("num_generations", "grpo.samples"),
+    ("num_iterations", "grpo.iterations"),
+    ("max_completion_length", "generation.max_tokens"),
+    ("max_new_tokens", "generation.max_tokens"),
     ("router_aux_loss_coef", "train.router_aux_loss"),
     ("r", "lora.rank"),
     ("lora_r", "lora.rank"),

@@ -7,8 +7,9 @@ use crate::error::{Result, bad_input};
 
 /// Backslashes become slashes, unless something really has that name.
 pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
-    let Recipe { model, reference, data, output, .. } = recipe;
+    let Recipe { model, reference, reward_model, data, output, .. } = recipe;
     let mut paths = vec![("model.path", &mut model.path), ("data.template", &mut data.template)];
+    paths.push(("reward_model.path", &mut reward_model.path));
     paths.extend(data.train.0.iter_mut().map(|path| ("data.train", path)));
     if let Some(HeldOut::Files(files)) = &mut data.eval {
         paths.extend(files.0.iter_mut().map(|path| ("data.eval", path)));
@@ -17,6 +18,8 @@ pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
         ("model.tokenizer", &mut model.tokenizer),
         ("model.adapter", &mut model.adapter),
         ("reference.adapter", &mut reference.adapter),
+        ("reward_model.tokenizer", &mut reward_model.tokenizer),
+        ("reward_model.adapter", &mut reward_model.adapter),
         ("reference.path", &mut reference.path),
         ("reference.tokenizer", &mut reference.tokenizer),
     ];

@@ -11,6 +11,10 @@ use crate::error::{Result, bad_input};
 pub(crate) struct Patterns(Vec<(String, glob::Pattern)>);
 
 impl Patterns {
+    pub(super) fn just(name: &str) -> Self {
+        Self::deserialize(toml::Value::from(name)).unwrap_or_default()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }

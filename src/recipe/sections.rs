@@ -1,4 +1,4 @@
-//! Every section of a recipe, with each key's default.
+//! The sections that every objective shares, with each key's default.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -24,6 +24,8 @@ macro_rules! section {
         }
     };
 }
+
+pub(super) use section;
 
 pub(crate) const PERSIST_BELOW: usize = 100_000;
 
@@ -54,6 +56,10 @@ section!(ReferenceSettings {
     persist_below: Option<usize> = None,
     persist_budget: Option<Bytes> = None,
     cache: bool = true,
+    /// After each so many steps, it moves towards the policy (TR-DPO).
+    sync_every: Option<u64> = None,
+    /// The policy's share in that mix.
+    sync_alpha: f64 = 0.6,
 });
 
 // What is unset comes from `model.adapter`, or else has its usual value.
@@ -109,6 +115,7 @@ section!(Columns {
     system: Option<String> = None,
     input: Option<String> = None,
     tools: Option<String> = None,
+    label: Option<String> = None,
 });
 
 section!(TrainSettings {
@@ -162,8 +169,6 @@ pub(crate) struct ParamGroup {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weight_decay: Option<f64>,
 }
-
-section!(DpoSettings { beta: f64 = 0.1, loss: DpoLoss = DpoLoss::Sigmoid });
 
 section!(OutputSettings {
     dir: Option<PathBuf> = None,

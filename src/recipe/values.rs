@@ -44,6 +44,31 @@ impl<T: Serialize> Serialize for Auto<T> {
     }
 }
 
+/// A value, or a list of them.
+#[derive(Clone, Debug)]
+pub(crate) struct OneOrMore<T>(pub Vec<T>);
+
+impl<'de, T: DeserializeOwned> Deserialize<'de> for OneOrMore<T> {
+    fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        let items = match Value::deserialize(source)? {
+            Value::Array(items) => items,
+            one => vec![one],
+        };
+        let read =
+            |item| T::deserialize(item).map_err(|error: toml::de::Error| D::Error::custom(error.message()));
+        items.into_iter().map(read).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl<T: Serialize> Serialize for OneOrMore<T> {
+    fn serialize<S: Serializer>(&self, sink: S) -> Result<S::Ok, S::Error> {
+        match &self.0[..] {
+            [one] => one.serialize(sink),
+            several => several.serialize(sink),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Serialize)]
 pub(crate) struct Bytes(pub u64);
 

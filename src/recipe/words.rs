@@ -6,11 +6,12 @@ macro_rules! words {
     ($(#[$doc:meta])* $visibility:vis $name:ident { $($(#[$word_doc:meta])* $word:ident),* $(,)? }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-        #[serde(rename_all = "lowercase")]
+        #[serde(rename_all = "snake_case")]
         #[non_exhaustive]
         $visibility enum $name { $($(#[$word_doc])* $word,)* }
     };
 }
+pub(super) use words;
 
 words!(
     /// How a model is spread over the ranks.
@@ -71,7 +72,6 @@ words!(pub(crate) Init { Pretrained, Random, });
 words!(pub(crate) Quantize { None, Nf4, });
 words!(pub(crate) Overlong { Cut, Drop, });
 words!(pub(crate) Schedule { Linear, Cosine, Constant, });
-words!(pub(crate) DpoLoss { Sigmoid, });
 
 /// As it is written in a recipe.
 pub(crate) fn word_for(value: impl Serialize) -> String {

@@ -115,7 +115,7 @@ impl JobRequest {
             unset(&["data.eval", "train.eval_every"]);
         }
         changes.extend(asked);
-        let mut recipe = server.with(&changes)?.resolved_for(self.method());
+        let mut recipe = server.with(&changes)?.resolved_for(self.method())?;
         let rates =
             recipe.optimizer.groups.iter_mut().map(|group| &mut group.lr).chain([&mut recipe.optimizer.lr]);
         rates.flatten().for_each(|lr| *lr *= multiplier);

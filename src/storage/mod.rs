@@ -63,6 +63,10 @@ pub(crate) fn user_cache_dir() -> PathBuf {
     std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map_or_else(home, PathBuf::from)
 }
 
+pub(crate) fn default_cache_dir() -> PathBuf {
+    user_cache_dir().join("zrl")
+}
+
 /// Waits for `path`'s lock, which lasts until the file is dropped or the process dies.
 pub(crate) fn lock(path: &Path) -> Result<File> {
     let file = open_lock_file(path)?;

@@ -96,6 +96,9 @@ impl Group {
 
     /// The element-wise sums of every rank's `values`.
     pub fn sum(&self, values: &[f64]) -> Result<Vec<f64>> {
+        if values.is_empty() {
+            return Ok(Vec::new());
+        }
         let values = Tensor::f_from_slice(values)?.f_to_device(self.device)?;
         Ok(Vec::try_from(self.all_reduce(&values)?.wait()?)?)
     }

@@ -53,6 +53,9 @@ pub(super) struct Manifest {
     /// Set if some parameters are frozen, and so not held here.
     pub origin: Option<Origin>,
     pub parts: Vec<Part>,
+    /// Of a reference that has followed the policy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reference_parts: Vec<Part>,
     checksums: BTreeMap<String, String>,
 }
 
@@ -110,7 +113,7 @@ impl Manifest {
         pins: Pins,
         origin: Option<Origin>,
     ) -> Self {
-        let (updates, parts, checksums) = Default::default();
+        let (updates, parts, reference_parts, checksums) = Default::default();
         Self {
             format: FORMAT,
             progress,
@@ -121,6 +124,7 @@ impl Manifest {
             pins,
             origin,
             parts,
+            reference_parts,
             checksums,
         }
     }
@@ -156,19 +160,30 @@ impl Manifest {
     /// Collective. `target` appears only once every rank has synced its part.
     ///
     /// Ranks wait for each other outside any collective, whose timeout a slow disk could outlast.
-    pub fn save(mut self, world: &World, engine: &Engine, model: &Model, target: &Path) -> Result<()> {
+    pub fn save(
+        mut self,
+        world: &World,
+        engine: &Engine,
+        model: &Model,
+        reference: Option<&Model>,
+        target: &Path,
+    ) -> Result<()> {
         let mut staged = None;
         let name = world.on_first_rank(|| {
             let path = staged.insert(StagedDir::new(target)?).path();
             Ok(path.file_name().unwrap_or_default().to_string_lossy().into_owned())
         })?;
         let folder = target.with_file_name(name);
-        let written = engine
-            .save_state(model, &folder)
-            .and_then(|part| Ok((checksum(&folder.join(&part.file))?, part)));
-        for (checksum, part) in world.share(written)? {
-            self.checksums.insert(part.file.clone(), checksum);
-            self.parts.push(part);
+        for (model, parts) in
+            [model].into_iter().chain(reference).zip([&mut self.parts, &mut self.reference_parts])
+        {
+            let written = engine
+                .save_state(model, &folder)
+                .and_then(|part| Ok((checksum(&folder.join(&part.file))?, part)));
+            for (checksum, part) in world.share(written)? {
+                self.checksums.insert(part.file.clone(), checksum);
+                parts.push(part);
+            }
         }
         (self.updates, self.precision) = (model.updates(), engine.compute.precision());
         world.on_first_rank(|| staged.map_or(Ok(()), |staged| self.seal(model, staged)))

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+#[derive(Clone)]
 pub(super) struct Clock {
     began: Instant,
     last_save: Instant,

@@ -10,11 +10,14 @@ use super::checkpoint::{MANIFEST, Manifest, Origin, path_of, saved_steps};
 use super::output::MODEL;
 use crate::engine::{SavedState, export_kind, kind_of};
 use crate::error::{Result, bad_input};
-use crate::hub::Pins;
-use crate::model::{ADAPTER_CONFIG, Blueprint, Companions, Exporter, ModelSource, Param, base_of_adapter};
+use crate::hub::{Pins, Repo};
+use crate::model::{
+    ADAPTER_CONFIG, Blueprint, Classifier, Companions, Exporter, ModelSource, Param, Role, base_of_adapter,
+};
 use crate::ops::{ParamId, nf4};
-use crate::recipe::{Dtype, ModelSettings, Precision, Recipe};
+use crate::recipe::{Dtype, ModelSettings, Precision};
 use crate::report::Reporter;
+use crate::storage::default_cache_dir;
 
 pub(crate) struct ExportRequest<'args> {
     /// A checkpoint, an adapter, or a run's folder.
@@ -56,16 +59,13 @@ pub(crate) fn export(request: &ExportRequest, report: &dyn Reporter) -> Result<(
 }
 
 fn merge_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) -> Result<()> {
-    let mut settings = moved(base_of_adapter(folder)?, request);
     let name = folder.to_string_lossy();
-    if settings.path.is_empty() {
-        bad_input!("{name} does not name its base model: give it with --base");
-    }
+    let mut settings =
+        base_of_adapter(&Repo::model(&name, None, ADAPTER_CONFIG, &Pins::default(), report)?, request.base)?;
     // The adapter's own tokenizer has the template that it was trained with.
     settings.tokenizer = folder.join("tokenizer.json").exists().then(|| name.to_string());
     let source = open_base(&settings, 0, report)?.with_adapter(Some(&name), &Pins::default(), report)?;
-    let doubt =
-        source.doubt_about_adapter(&source.base_fingerprint(&Recipe::default().cache_dir(), report)?)?;
+    let doubt = source.doubt_about_adapter(&source.base_fingerprint(&default_cache_dir(), report)?)?;
     doubt.iter().for_each(|doubt| report.warn(doubt));
     let values = source.values();
     let read = |param: &Param| values.read(param, 0..param.len());
@@ -109,7 +109,7 @@ fn export_checkpoint(
     let blueprint = &source.blueprint;
     let needs_origin = request.merge || blueprint.exported().any(|param| !state.holds(param));
     let start = match manifest.origin.as_ref().filter(|_| needs_origin) {
-        Some(origin) => start_of_run(request, folder, origin, report)?,
+        Some(origin) => start_of_run(request, folder, origin, blueprint.classifier, report)?,
         None => source.clone(),
     };
     let values = start.values();
@@ -124,12 +124,14 @@ fn start_of_run(
     request: &ExportRequest,
     checkpoint: &Path,
     origin: &Origin,
+    classifier: Option<Classifier>,
     report: &dyn Reporter,
 ) -> Result<ModelSource> {
     let Origin { path, revision, init, quantize, seed, .. } = origin.clone();
-    let settings =
-        moved(ModelSettings { path, revision, init, quantize, ..ModelSettings::default() }, request);
-    let (base, cache_dir) = (open_base(&settings, seed, report)?, Recipe::default().cache_dir());
+    let (path, revision) = request.base.map_or((path, revision), |moved| (moved.into(), None));
+    let settings = ModelSettings { path, revision, init, quantize, ..ModelSettings::default() };
+    let (base, cache_dir) = (open_base(&settings, seed, report)?, default_cache_dir());
+    let base = classifier.map_or(Ok(base.clone()), |classifier| base.as_reward_model(classifier.padding))?;
     if base.base_fingerprint(&cache_dir, report)? != origin.base_fingerprint {
         bad_input!("{} is not the model that this run began with. Give that one with --base", settings.path);
     }
@@ -143,13 +145,6 @@ fn start_of_run(
         }
         _ if origin.adapter_tensors.is_empty() => Ok(base),
         _ => base.with_adapter_of_checkpoint(checkpoint, &origin.adapter_tensors, seed),
-    }
-}
-
-fn moved(settings: ModelSettings, request: &ExportRequest) -> ModelSettings {
-    match request.base {
-        Some(path) => ModelSettings { path: path.into(), revision: None, ..settings },
-        None => settings,
     }
 }
 
@@ -168,9 +163,13 @@ fn write(
     report: &dyn Reporter,
 ) -> Result<()> {
     let of_adapter = blueprint.has_adapter() && !request.merge;
-    let chosen = blueprint.params.iter().enumerate().filter(|(_, param)| param.is_adapter() == of_adapter);
-    let (ids, params): (Vec<_>, Vec<_>) = chosen.unzip();
-    let exporter = Exporter::begin(request.target, &params, companions, kind, request.shard_bytes)?;
+    let is_written = |param: &Param| param.is_adapter() == of_adapter || param.role == Role::Score;
+    let chosen = blueprint.params.iter().enumerate().filter(|(_, param)| is_written(param));
+    let (ids, params): (Vec<_>, Vec<_>) = chosen
+        .map(|(id, param)| (id, if of_adapter { param.clone() } else { param.in_whole_model() }))
+        .unzip();
+    let exporter =
+        Exporter::begin(request.target, &Vec::from_iter(&params), companions, kind, request.shard_bytes)?;
     for (done, (id, param)) in (1..).zip(ids.into_iter().zip(&params)) {
         exporter.write(param, &merged(blueprint, ParamId(id), &read)?)?;
         report.progress("exporting", done, params.len() as u64, "tensors");

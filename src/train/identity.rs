@@ -12,7 +12,8 @@ use crate::recipe::{HeldOut, Method, Recipe};
 use crate::torch::World;
 
 /// Keys that change a run's result, by their start. Files count by their content instead.
-const OF_THE_RESULT: [&str; 13] = [
+const OF_THE_RESULT: [&str; 14] = [
+    "reference.sync_",
     "data.",
     "optimizer.",
     "model.init",
@@ -27,9 +28,13 @@ const OF_THE_RESULT: [&str; 13] = [
     "train.precision",
     "train.seed",
 ];
-const NOT_OF_THE_RESULT: [&str; 2] = ["optimizer.offload", "data.template"];
+const NOT_OF_THE_RESULT: [&str; 4] =
+    ["optimizer.offload", "data.template", "grpo.timeout", "generation.batch_size"];
 /// Each machine may have these in a place of its own.
-const PATHS: [&str; 11] = [
+const PATHS: [&str; 14] = [
+    "reward_model.path",
+    "reward_model.adapter",
+    "reward_model.tokenizer",
     "model.adapter",
     "reference.adapter",
     "output.offload_dir",
@@ -55,9 +60,10 @@ impl Identity {
     pub fn of_result(method: Method, recipe: &Recipe) -> Self {
         let mut settings = Self::of_settings(method.name(), recipe).settings;
         let own_section = format!("{}.", method.name());
-        let counts = |key: &str| {
-            OF_THE_RESULT.iter().chain([&&*own_section, &"command"]).any(|start| key.starts_with(start))
-        };
+        let own =
+            [&own_section, "command"].into_iter().chain((method == Method::Grpo).then_some("generation."));
+        let counts =
+            |key: &str| OF_THE_RESULT.into_iter().chain(own.clone()).any(|start| key.starts_with(start));
         settings.retain(|key, _| counts(key) && !NOT_OF_THE_RESULT.contains(&key.as_str()));
         Self { settings, ..Self::default() }
     }
@@ -87,7 +93,7 @@ impl Identity {
         Self { settings, ..Self::default() }
     }
 
-    pub fn of_inputs(Inputs { corpus, policy, reference, .. }: &Inputs) -> Self {
+    pub fn of_inputs(Inputs { corpus, policy, reference, reward_model, .. }: &Inputs) -> Self {
         let mut data = corpus.sources().map(|split| &split.dataset.source_fingerprint);
         let named = [
             ("data.train", data.next()),
@@ -95,6 +101,8 @@ impl Identity {
             ("data.template", Some(&corpus.template_fingerprint)),
             ("model.tokenizer", Some(&corpus.tokenizer.fingerprint)),
             ("model.path", policy.as_ref().map(|model| &model.fingerprint)),
+            ("reward_model.path", reward_model.as_ref().map(|(model, _)| &model.fingerprint)),
+            ("reward_model.tokenizer", reward_model.as_ref().map(|(_, tokenizer)| &tokenizer.fingerprint)),
             ("reference.path", reference.as_ref().map(|model| &model.fingerprint)),
         ];
         let fingerprints = named.into_iter().filter_map(|(name, value)| Some((name.into(), value?.clone())));

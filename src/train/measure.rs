@@ -3,72 +3,181 @@
 use tch::Tensor;
 
 use super::Metrics;
+use super::hands::{self, SCORED_BY_A_RANK_AT_ONCE, hands, read_as};
 use super::reference::{Reference, Scores};
-use crate::data::{Example, Hand, Split, deal};
-use crate::engine::{Engine, LogProbs, Model};
+use super::sampler::Sampler;
+use crate::data::{Example, Hand, Reading, Split};
+use crate::engine::{AdamW, Engine, LogProbs, Model};
 use crate::error::Result;
-use crate::objective::Objective;
+use crate::objective::{Objective, Preview, Seen};
 use crate::recipe::Recipe;
 use crate::report::Reporter;
-use crate::torch::upload;
-
-/// With no update to wait for, a batch need only be large enough to fill packs.
-pub(super) const SCORED_BY_A_RANK_AT_ONCE: usize = 32;
-
-pub(super) fn hands(engine: &Engine, micro_tokens: usize, batch: &[Example]) -> Result<Vec<Hand>> {
-    deal(batch, micro_tokens, engine.group.rank, engine.group.size)
-}
 
 /// The models, and the objective that judges them.
 pub(super) struct Learner<'run> {
     pub policy: Model,
     pub reference: Option<Reference<'run>>,
+    /// Set if the policy writes the answers that it learns from.
+    pub sampler: Option<Sampler<'run>>,
     pub engine: &'run mut Engine,
     pub objective: Box<dyn Objective>,
     pub recipe: &'run Recipe,
     pub micro_tokens: usize,
 }
 
-/// The loss and each metric, for each example of some batches, over all ranks.
+/// The loss and each metric of some batches, over all ranks.
 #[derive(Default)]
 pub(super) struct Tally {
-    pub by_example: Vec<Vec<f64>>,
-    weight: f64,
+    /// Each with its row.
+    pub by_example: Vec<(u64, Vec<f64>)>,
+    divisors: Vec<f64>,
+}
+
+pub(super) struct Evaluation {
+    pub metrics: Metrics,
+    pub tally: Tally,
+}
+
+/// A batch that has been dealt, with all that stays the same over its updates.
+struct Lesson {
+    examples: Vec<Example>,
+    divisors: Vec<f64>,
+    hands: Vec<Hand>,
+    scores: Option<Scores>,
+    previews: Vec<Preview>,
+    /// For each hand, the policy's log-probs at the first update.
+    earlier: Vec<Option<LogProbs>>,
 }
 
 impl Learner<'_> {
-    /// With `learn`, the gradient of the batch's mean loss is added to the policy's.
-    pub fn measure(&mut self, batch: &[Example], learn: bool) -> Result<Tally> {
+    /// Returns the gradient's mean norm too. The first update whose norm is not finite is the last.
+    pub fn learn(&mut self, batch: &[Example], adamw: &AdamW) -> Result<(Tally, f64)> {
+        let (mut lesson, mut tally, mut norm) = (self.prepare(batch)?, Tally::default(), 0.0_f64);
+        let updates = if self.sampler.is_some() { self.recipe.grpo.iterations } else { 1 };
+        for _ in 0..updates {
+            tally.add(self.measure(&mut lesson, true)?);
+            norm += self.engine.step(&mut self.policy, adamw)? / updates as f64;
+            if !norm.is_finite() {
+                break;
+            }
+        }
+        Ok((tally, norm))
+    }
+
+    /// `None` if some rank came to want to stop.
+    pub fn evaluate(
+        &mut self,
+        held_out: &Split,
+        wants_stop: impl Fn() -> bool,
+        report: &dyn Reporter,
+    ) -> Result<Option<Evaluation>> {
+        let (mut tally, mut samples, mut done, rows) =
+            (Tally::default(), Vec::new(), 0, held_out.len() as u64);
+        let size = match self.objective.couples_examples() {
+            true => self.recipe.train.batch_size,
+            false => SCORED_BY_A_RANK_AT_ONCE * self.engine.group.size,
+        };
+        for batch in held_out.batches(size) {
+            if self.engine.group.any([wants_stop()])? == [true] {
+                return Ok(None);
+            }
+            if let Some(sampler) = &mut self.sampler {
+                samples.extend(sampler.sample(self.engine, &mut self.policy, &batch, None)?);
+            } else {
+                let mut lesson = self.prepare(&batch)?;
+                tally.add(self.measure(&mut lesson, false)?);
+            }
+            done += batch.len() as u64;
+            report.progress("evaluating", done, rows, "rows");
+        }
+        let metrics =
+            self.sampler.as_ref().map_or_else(|| self.means(&tally), |sampler| sampler.metrics(&samples));
+        let metrics = metrics.into_iter().chain([("examples".into(), rows.into())]);
+        Ok(Some(Evaluation {
+            metrics: metrics.map(|(name, value)| (format!("eval_{name}"), value)).collect(),
+            tally,
+        }))
+    }
+
+    pub fn means(&self, tally: &Tally) -> Metrics {
+        let names = ["loss"].into_iter().chain(self.objective.metrics()).chain(["aux_loss"]);
+        let sum = |column: usize| tally.by_example.iter().fold(0.0, |sum, (_, values)| sum + values[column]);
+        let columns = names.zip(&tally.divisors).enumerate().filter(|(_, (_, divisor))| **divisor > 0.0);
+        columns.map(|(column, (name, divisor))| (name.into(), (sum(column) / divisor).into())).collect()
+    }
+
+    fn prepare(&mut self, batch: &[Example]) -> Result<Lesson> {
+        let (examples, divisors) = (self.objective.select(batch), self.objective.divisors(batch));
+        let (hands, scores) = self.deal(&examples)?;
+        let mut previews = Vec::new();
+        if let Some(previewed) = self.objective.to_preview(&examples) {
+            let other = (previewed != examples).then(|| self.deal(&previewed)).transpose()?;
+            let (hands, scores) = other.as_ref().map_or((&hands, &scores), |(hands, scores)| (hands, scores));
+            let ours = hands::score(self.engine, &mut self.policy, &previewed, hands)?;
+            let theirs = scores.iter().flat_map(|scores| scores.by_example.clone());
+            previews.extend(
+                ours.into_iter().zip(theirs).map(|(policy, reference)| Preview { policy, reference }),
+            );
+        }
+        Ok(Lesson {
+            earlier: hands.iter().map(|_| None).collect(),
+            examples,
+            divisors,
+            hands,
+            scores,
+            previews,
+        })
+    }
+
+    /// This rank's packs, and the reference's log-probs.
+    fn deal(&mut self, examples: &[Example]) -> Result<(Vec<Hand>, Option<Scores>)> {
+        let (mut hands, reading) =
+            (hands(self.engine, self.micro_tokens, examples)?, self.objective.reading());
+        read_as(&mut hands, if reading == Reading::WithCollisions { Reading::LogProbs } else { reading });
+        let scores = self.reference.as_mut().map(|reference| reference.score(self.engine, examples, &hands));
+        read_as(&mut hands, reading);
+        Ok((hands, scores.transpose()?))
+    }
+
+    /// With `learn`, the gradient of the batch's loss is added to the policy's.
+    fn measure(&mut self, lesson: &mut Lesson, learn: bool) -> Result<Tally> {
         let Self { engine, policy, objective, .. } = self;
-        let hands = hands(engine, self.micro_tokens, batch)?;
-        let scores =
-            self.reference.as_mut().map(|reference| reference.score(engine, batch, &hands)).transpose()?;
+        let Lesson { examples, hands, scores, previews, .. } = lesson;
         // Cached values may come from other packs, and so differ in rounding from those of the very same weights.
         let mirrors_policy = policy.updates() == 0
             && self.reference.as_ref().is_some_and(|reference| reference.is_policy_at_start)
             && scores.as_ref().is_some_and(|scores| scores.from_cache);
-        let weight: f64 = batch.iter().map(|example| objective.weight(example)).sum();
         let of_balancing = Some(self.recipe.train.router_aux_loss).filter(|&factor| learn && factor > 0.0);
-        let columns = 1 + objective.metrics().len() + usize::from(of_balancing.is_some());
+        let (mut divisors, sequences) =
+            (lesson.divisors.clone(), examples.iter().map(Example::sequences).sum::<usize>() as f64);
+        divisors.extend(of_balancing.map(|_| sequences));
         let mut measured = Vec::new();
-        for hand in &hands {
+        for (hand, earlier) in hands.iter().zip(&mut lesson.earlier) {
             let mut loss = |logprobs: &LogProbs| {
-                let reference = match &scores {
+                let reference = match &*scores {
                     Some(_) if mirrors_policy => Some(logprobs.detached()?),
                     Some(scores) => Some(of_hand(scores, hand, logprobs)?),
                     None => None,
                 };
-                let mut terms = objective.evaluate(logprobs, reference.as_ref())?;
+                let (members, reference) = (&hand.examples, reference.as_ref());
+                let seen = Seen {
+                    step: examples,
+                    members,
+                    policy: logprobs,
+                    reference,
+                    earlier: earlier.as_ref(),
+                    previews,
+                };
+                let mut terms = objective.evaluate(&seen)?;
                 if let Some((factor, balancing)) = of_balancing.zip(logprobs.balancing.as_ref()) {
-                    // Every example counts alike in it, whatever it counts for in the objective.
-                    let means =
-                        balancing.f_view([hand.examples.len() as i64, -1])?.f_mean_dim(1, false, None)?;
-                    let own = means.f_mul_scalar(weight / batch.len() as f64)?;
-                    terms[0] = terms[0].f_add(&own.f_mul_scalar(factor)?)?;
+                    // Every sequence counts alike in it, whatever it counts for in the objective.
+                    let own = seen.by_example(balancing)?;
+                    terms[0] = terms[0].f_add(&own.f_mul_scalar(factor * divisors[0] / sequences)?)?;
                     terms.push(own);
                 }
+                earlier.get_or_insert(logprobs.detached()?);
                 measured.push((hand, Tensor::f_stack(&terms, 1)?.f_detach()?));
-                Ok(terms[0].f_sum(None)?.f_div_scalar(weight)?)
+                Ok(terms[0].f_sum(None)?.f_div_scalar(divisors[0])?)
             };
             if learn {
                 engine.forward_backward(policy, &hand.pack, loss)?;
@@ -79,51 +188,31 @@ impl Learner<'_> {
             }
         }
         // Reading them earlier would make the host wait for the device in the middle of a pass.
-        let mut table = vec![0.0; batch.len() * columns];
+        let mut table = vec![vec![0.0; divisors.len()]; examples.len()];
         for (hand, terms) in measured {
-            for (&index, values) in hand.examples.iter().zip(Vec::<Vec<f64>>::try_from(terms)?) {
-                table[index * columns..][..columns].copy_from_slice(&values);
-            }
+            hand.examples
+                .iter()
+                .zip(Vec::<Vec<f64>>::try_from(terms)?)
+                .for_each(|(&index, values)| table[index] = values);
         }
-        Ok(Tally { by_example: engine.group.sum(&table)?.chunks(columns).map(Vec::from).collect(), weight })
+        let table = engine.group.sum(&table.concat())?;
+        let rows = examples.iter().zip(table.chunks(divisors.len()));
+        Ok(Tally {
+            by_example: rows.map(|(example, values)| (example.row, values.into())).collect(),
+            divisors,
+        })
     }
+}
 
-    /// Held-out metrics, or `None` if some rank came to want to stop.
-    pub fn evaluate(
-        &mut self,
-        held_out: &Split,
-        wants_stop: impl Fn() -> bool,
-        report: &dyn Reporter,
-    ) -> Result<Option<Metrics>> {
-        let (mut all, rows) = (Tally::default(), held_out.len() as u64);
-        for batch in held_out.batches(SCORED_BY_A_RANK_AT_ONCE * self.engine.group.size) {
-            if self.engine.group.any([wants_stop()])? == [true] {
-                return Ok(None);
-            }
-            let tally = self.measure(&batch, false)?;
-            all.by_example.extend(tally.by_example);
-            all.weight += tally.weight;
-            report.progress("evaluating", all.by_example.len() as u64, rows, "rows");
-        }
-        let mut metrics = self.means(&all, "eval_");
-        metrics.insert("eval_examples".into(), rows.into());
-        Ok(Some(metrics))
-    }
-
-    pub fn means(&self, tally: &Tally, prefix: &str) -> Metrics {
-        let names = ["loss"]
-            .iter()
-            .chain(self.objective.metrics())
-            .chain(&["aux_loss"])
-            .take(tally.by_example.first().map_or(0, Vec::len));
-        let mean =
-            |column: usize| tally.by_example.iter().map(|values| values[column]).sum::<f64>() / tally.weight;
-        names.enumerate().map(|(column, name)| (format!("{prefix}{name}"), mean(column).into())).collect()
+impl Tally {
+    fn add(&mut self, other: Self) {
+        self.by_example.extend(other.by_example);
+        self.divisors.resize(other.divisors.len(), 0.0);
+        self.divisors.iter_mut().zip(other.divisors).for_each(|(sum, divisor)| *sum += divisor);
     }
 }
 
 fn of_hand(scores: &Scores, hand: &Hand, like: &LogProbs) -> Result<LogProbs> {
-    let values: Vec<f32> =
-        hand.examples.iter().flat_map(|&index| &scores.by_example[index]).copied().collect();
-    Ok(LogProbs::new(upload(&values, like.tokens().device())?, &hand.pack))
+    let values = hand.examples.iter().flat_map(|&index| &scores.by_example[index]).copied();
+    Ok(LogProbs::new(like.constants(values)?, &hand.pack))
 }

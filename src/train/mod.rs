@@ -1,8 +1,12 @@
 //! What the commands do: the one training loop, evaluation, scoring, checkpoints and the output folder.
 
+mod answers;
 mod checkpoint;
 mod clock;
+mod corpus;
+mod evaluate;
 mod export;
+mod hands;
 mod identity;
 mod inputs;
 mod measure;
@@ -13,7 +17,9 @@ mod record;
 mod reference;
 mod resident;
 mod resume;
+mod rewards;
 mod run;
+mod sampler;
 mod saving;
 mod schedule;
 mod score;
@@ -22,14 +28,16 @@ mod start;
 
 use std::path::Path;
 
+pub(crate) use answers::generate;
 pub(crate) use checkpoint::CHECKPOINTS;
+pub(crate) use corpus::Corpus;
+pub(crate) use evaluate::{Comparison, evaluate};
 pub(crate) use export::{ExportRequest, export};
-pub(crate) use inputs::Corpus;
 pub(crate) use metrics::Metrics;
 pub(crate) use output::MODEL;
 pub(crate) use plan::Plan;
 pub(crate) use resident::{Guest, Resident};
-pub(crate) use score::{evaluate, write_logprobs};
+pub(crate) use score::write_logprobs;
 pub(crate) use sizing::{Described, plan};
 pub(crate) use start::train;
 
@@ -48,7 +56,7 @@ pub enum Outcome {
     Stopped,
 }
 
-/// Trains as `zrl dpo` or `zrl sft` does, on every rank of `world`. Each override is `section.key=value`.
+/// Trains as the command of `method`'s name does, on every rank of `world`. Each override is `section.key=value`.
 pub fn run_recipe(
     world: &World,
     method: Method,

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tch::Device;
 
 use super::reference::can_share_base;
-use crate::engine::{Amounts, ModelPlan, Moved, Passing, Placement, Scenario, export_kind};
+use crate::engine::{Amounts, Engine, ModelPlan, Moved, Passing, Placement, Rollout, Scenario, export_kind};
 use crate::model::ModelSource;
 use crate::ops::Compute;
 use crate::recipe::{Offload, Precision, Recipe};
@@ -27,7 +27,12 @@ const RUNTIME_BESIDE_GPU: u64 = 3 << 30;
 const GAPS_ON_CPU: f64 = 0.1;
 const GAPS_ON_GPU: f64 = 0.25;
 
-pub(super) fn usual_pack(device: Device) -> usize {
+/// A pass that keeps no activations is small enough without a plan.
+pub(super) fn pack_for_scoring(recipe: &Recipe, engine: &Engine) -> usize {
+    recipe.train.micro_tokens.0.unwrap_or(usual_pack(engine.compute.device))
+}
+
+fn usual_pack(device: Device) -> usize {
     if device.is_cuda() { PACK_ON_GPU } else { PACK_ON_CPU }
 }
 
@@ -48,6 +53,9 @@ pub(super) struct Workload<'run> {
     pub policy: &'run ModelSource,
     /// With whether it has the policy's base.
     pub reference: Option<(&'run ModelSource, bool)>,
+    pub reward_model: Option<&'run ModelSource>,
+    /// The answers that the policy writes to each row, if it does. Each then counts as an example.
+    pub samples: Option<usize>,
     /// Tokens in the largest example, all of its answers included.
     pub largest_example: usize,
     /// Set when it can no longer be chosen.
@@ -77,6 +85,8 @@ pub(crate) struct Plan {
 pub(crate) struct Models {
     pub policy: ModelPlan,
     pub reference: Option<ModelPlan>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reward_model: Option<ModelPlan>,
 }
 
 impl Plan {
@@ -126,8 +136,11 @@ impl Plan {
             &Hardware { device: machine.device(), memory: 0, fast_bf16: machine.fast_bf16 },
             precision,
         );
-        let (examples, largest) =
-            (recipe.train.batch_size.div_ceil(machine.ranks), work.largest_example.max(1));
+        let examples =
+            recipe.train.batch_size.saturating_mul(work.samples.unwrap_or(1)).div_ceil(machine.ranks);
+        let (answers, largest) = (recipe.generation.batch_size, work.largest_example.max(1));
+        // An evaluation fills the batch of answers, however small a step is.
+        let answers = if recipe.data.eval.is_some() { answers } else { answers.min(examples) };
         let scenario = Scenario {
             compute,
             ranks: machine.ranks,
@@ -135,6 +148,7 @@ impl Plan {
             longest: recipe.data.max_length.min(largest),
             recompute,
             offload_activations: recipe.train.offload_activations,
+            rollout: work.samples.map(|_| Rollout { answers, tokens: answers * largest }),
         };
         let exports = export_kind(&work.policy.blueprint, recipe.output.dtype, compute.kind);
         let policy = ModelPlan::new(
@@ -154,10 +168,14 @@ impl Plan {
                 scenario,
             )
         });
+        let reward_model = work.reward_model.map(|source| {
+            ModelPlan::new(&source.blueprint, &Placement::of(&recipe.reward_model), None, false, scenario)
+        });
 
         let passes = examples.div_ceil((micro_tokens / largest).max(1)) as u64;
-        let (mut resting, mut passing, mut traffic) = (Amounts::default(), policy.passing, Moved::default());
-        for model in [&policy].into_iter().chain(&reference) {
+        let (mut resting, mut passing, mut traffic) =
+            (Amounts::default(), policy.rollout.unwrap_or(policy.passing), Moved::default());
+        for model in [&policy].into_iter().chain(&reference).chain(&reward_model) {
             // Only one model is in a pass at a time.
             (resting, passing) = (resting + model.resting(), passing.fuller(model.passing, compute));
             traffic.add(model.in_a_pass, passes);
@@ -175,7 +193,7 @@ impl Plan {
             recompute,
             micro_tokens,
             passes,
-            models: Models { policy, reference },
+            models: Models { policy, reference, reward_model },
             runtime,
             traffic,
             changes: Vec::new(),

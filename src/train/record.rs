@@ -60,6 +60,10 @@ impl Record {
         if let Some(reference) = &learner.reference {
             models["reference"] = reference.describe();
         }
+        if let Some((model, _)) = learner.sampler.as_ref().and_then(|sampler| sampler.rewards.model.as_ref())
+        {
+            models["reward_model"] = describe_model(model);
+        }
         let peak = json!({
             "rank": group.rank,
             "host_bytes": memory::peak_resident_bytes(),

@@ -2,10 +2,11 @@
 
 use serde_json::{Value, json};
 
+use super::hands;
 use super::inputs::{Checked, Inputs};
 use super::record::describe_model;
 use crate::data::{Example, Hand, ScoreCache};
-use crate::engine::{Engine, Model, Placement, Request};
+use crate::engine::{Engine, Model, Placement, Request, SavedState};
 use crate::error::Result;
 use crate::model::ModelSource;
 use crate::recipe::Recipe;
@@ -18,6 +19,7 @@ pub(super) struct Reference<'run> {
     model: Option<Model>,
     /// It holds only an adapter of its own, if that, so it stays loaded.
     shares_base: bool,
+    has_moved: bool,
     cache: Option<ScoreCache>,
     /// It has the weights that the policy starts with.
     pub is_policy_at_start: bool,
@@ -54,6 +56,7 @@ impl<'run> Reference<'run> {
             placement: Placement::of(&recipe.reference_model()),
             model: None,
             shares_base: false,
+            has_moved: false,
             cache: recipe.reference.cache.then(|| ScoreCache::open(&recipe.cache_dir(), &computed_by)),
             is_policy_at_start: policy.is_some_and(|policy| policy.fingerprint == checked.fingerprint),
             leads_machine,
@@ -97,10 +100,10 @@ impl<'run> Reference<'run> {
         engine: &mut Engine,
         mut examples: impl Iterator<Item = Example>,
     ) -> Result<()> {
-        if self.shares_base {
+        if self.shares_base || self.has_moved {
             return Ok(());
         }
-        let lacks = examples.any(|example| !self.is_cached(&example));
+        let lacks = examples.any(|example| !self.is_cached(example.key()));
         if engine.group.any([lacks])? == [true] {
             return self.loaded(engine).map(drop);
         }
@@ -113,20 +116,24 @@ impl<'run> Reference<'run> {
 
     /// The same values on every rank.
     pub fn score(&mut self, engine: &mut Engine, batch: &[Example], hands: &[Hand]) -> Result<Scores> {
-        let lacks = !batch.iter().all(|example| self.is_cached(example));
+        let keys: Vec<_> = batch.iter().map(Example::key).collect();
+        let lacks = !keys.iter().all(|&key| self.is_cached(key));
         let [computes, flushes] =
             engine.group.any([lacks, self.cache.as_ref().is_some_and(ScoreCache::is_due)])?;
         if flushes {
             self.flush(engine)?;
         }
-        let mut by_example =
-            if computes { self.compute(engine, batch, hands)? } else { vec![Vec::new(); batch.len()] };
+        let mut by_example = vec![Vec::new(); batch.len()];
+        if computes {
+            let model = self.loaded(engine)?;
+            by_example = hands::score(engine, model, batch, hands)?;
+        }
         self.cached_batches += u64::from(!computes);
         if let Some(cache) = &mut self.cache {
-            for (example, logprobs) in batch.iter().zip(&mut by_example) {
-                cache.insert(example.key(), logprobs);
+            for (&key, logprobs) in keys.iter().zip(&mut by_example) {
+                cache.insert(key, logprobs);
                 // Values that are cached win over fresh ones, so a resumed run sees what an unbroken one would.
-                if let Some(cached) = cache.get(example.key()) {
+                if let Some(cached) = cache.get(key) {
                     *logprobs = cached.into();
                 }
             }
@@ -158,30 +165,32 @@ impl<'run> Reference<'run> {
         facts
     }
 
-    fn is_cached(&self, example: &Example) -> bool {
-        self.cache.as_ref().is_some_and(|cache| cache.get(example.key()).is_some())
+    fn is_cached(&self, key: u128) -> bool {
+        self.cache.as_ref().is_some_and(|cache| cache.get(key).is_some())
     }
 
-    fn loaded(&mut self, engine: &mut Engine) -> Result<&mut Model> {
+    pub fn loaded(&mut self, engine: &mut Engine) -> Result<&mut Model> {
         let model = self.model.take().map_or_else(|| engine.add_frozen(self.source, &self.placement), Ok)?;
         Ok(self.model.insert(model))
     }
 
-    fn compute(&mut self, engine: &mut Engine, batch: &[Example], hands: &[Hand]) -> Result<Vec<Vec<f32>>> {
+    /// Moves it towards the policy. Such a reference has no cache, since its log-probs do not last.
+    pub fn follow(&mut self, engine: &mut Engine, policy: &Model, share: f64) -> Result<()> {
         let model = self.loaded(engine)?;
-        // Nothing is read until all passes have been given to the device.
-        let scored =
-            hands.iter().map(|hand| engine.logprobs(model, &hand.pack)).collect::<Result<Vec<_>>>()?;
-        let mut own: Vec<_> = batch.iter().map(|example| vec![0.0; example.scored_counts().sum()]).collect();
-        for (hand, logprobs) in hands.iter().zip(scored) {
-            let mut values = Vec::<f32>::try_from(logprobs.tokens())?.into_iter();
-            for &index in &hand.examples {
-                own[index].iter_mut().zip(&mut values).for_each(|(slot, value)| *slot = f64::from(value));
-            }
-        }
-        // Each value is one rank's and zero elsewhere, so the sum is exact.
-        let mut all = engine.group.sum(&own.concat())?.into_iter().map(|value| value as f32);
-        Ok(own.iter().map(|slots| all.by_ref().take(slots.len()).collect()).collect())
+        engine.blend(model, policy, share)?;
+        self.has_moved = true;
+        Ok(())
+    }
+
+    /// The model, if its files no longer have its weights.
+    pub fn moved(&self) -> Option<&Model> {
+        self.model.as_ref().filter(|_| self.has_moved)
+    }
+
+    pub fn restore(&mut self, engine: &mut Engine, state: &SavedState) -> Result<()> {
+        let request = Request { source: self.source, placement: &self.placement, trains: false, base: None };
+        (self.model, self.has_moved) = (Some(engine.add_resumed(request, state, 0)?), true);
+        Ok(())
     }
 }
 

@@ -4,13 +4,12 @@ use std::path::Path;
 use std::rc::Rc;
 
 use super::identity::{Identity, require_same_on_all_ranks};
-use super::inputs::{Inputs, Needs, OpenBase, engine_for, tokenizer_of};
+use super::inputs::{OpenBase, engine_for, first_rank_first, tokenizer_of};
 use super::plan::{Machine, Workload};
 use super::score::score_rows;
 use super::sizing::{least_machine, require_fit};
 use super::start::train;
 use super::{Metrics, Outcome};
-use crate::data::ScoreTable;
 use crate::engine::{Engine, Model, Placement};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
@@ -50,29 +49,31 @@ impl Resident {
         require_same_on_all_ranks(world, &Identity::of_settings("serve", recipe))?;
         let open = |pins: &Pins| {
             let source = ModelSource::base(&recipe.model, recipe.train.seed, pins, report)?;
-            let tokenizer = Rc::new(tokenizer_of(&recipe.model, pins, report)?);
+            let tokenizer =
+                Rc::new(tokenizer_of(&recipe.model, source.blueprint.has_encoder(), pins, report)?);
+            source.require_language_model()?;
             Companions::read(&source, report)?;
-            Ok(OpenBase {
-                fingerprint: source.base_fingerprint(&recipe.cache_dir(), report)?,
-                source,
-                tokenizer,
-            })
+            let fingerprint = source.base_fingerprint(&recipe.cache_dir(), report)?;
+            Ok((OpenBase { fingerprint, source, tokenizer }, pins.clone()))
         };
-        let mut first = None;
-        let pins =
-            world.on_first_rank(|| accept(&first.insert(open(&pins)?).fingerprint, &pins).map(|()| pins))?;
-        let opened = first.map_or_else(|| open(&pins), Ok);
-        let fingerprints =
-            world.share(opened.as_ref().map(|base| base.fingerprint.clone()).map_err(Clone::clone))?;
+        let (opened, pins) = first_rank_first(world, pins, open)?;
+        world.on_first_rank(|| accept(&opened.fingerprint, &pins))?;
+        let fingerprints = world.share(Ok(opened.fingerprint.clone()))?;
         if let Some(rank) = fingerprints.iter().position(|other| *other != fingerprints[0]) {
             bad_input!("rank {rank} has another model at {} than rank 0", recipe.model.path);
         }
-        let (opened, machine) = (opened?, least_machine(world, recipe)?);
+        let machine = least_machine(world, recipe)?;
         // If the smallest job does not fit, none will.
         let smallest = recipe.with(&[("lora.rank".into(), 1.into())].into())?;
         let policy = &opened.source.for_training(&smallest)?;
-        let work =
-            Workload { policy, reference: Some((&opened.source, true)), largest_example: 1, precision: None };
+        let work = Workload {
+            policy,
+            reference: Some((&opened.source, true)),
+            reward_model: None,
+            samples: None,
+            largest_example: 1,
+            precision: None,
+        };
         let mut engine = engine_for(world, recipe, require_fit(&smallest, work, machine)?.precision)?;
         let model = engine.add_frozen(&opened.source, &Placement::of(&recipe.model))?;
         Ok((Self { opened, model, machine }, engine))
@@ -101,17 +102,6 @@ impl Resident {
         output: &Path,
         report: &dyn Reporter,
     ) -> Result<()> {
-        let mut table = None;
-        world.on_first_rank(|| ScoreTable::new(output).map(|new| table = Some(new)))?;
-        let inputs = Inputs::open(
-            world,
-            "logprobs",
-            recipe,
-            Needs::to_score(Some(&self.opened)),
-            Pins::default(),
-            report,
-        )?;
-        score_rows(world, engine, Some(&self.model), &inputs, recipe, table.as_mut(), report)?;
-        world.on_first_rank(|| table.map_or(Ok(()), ScoreTable::write))
+        score_rows(world, Some((engine, self)), recipe, output, report).map(drop)
     }
 }

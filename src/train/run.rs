@@ -6,16 +6,18 @@ use serde_json::json;
 
 use super::checkpoint::{Manifest, Origin, Progress, path_of};
 use super::clock::Clock;
-use super::measure::{Learner, Tally};
-use super::metrics::MetricsLog;
+use super::measure::{Evaluation, Learner, Tally};
+use super::metrics::StepLog;
 use super::output::{MODEL, Output};
 use super::record::{Record, Status};
+use super::reference::Reference;
+use super::sampler::Rollout;
 use super::schedule::Timetable;
 use super::{Corpus, Guest, Outcome, saving};
 use crate::data::{Example, Order, Split};
 use crate::error::{Error, Result};
 use crate::ops::{Profile, random};
-use crate::recipe::SaveEvery;
+use crate::recipe::{Method, SaveEvery};
 use crate::report::Reporter;
 use crate::torch::World;
 
@@ -29,7 +31,9 @@ pub(super) struct Run<'run> {
     pub timetable: Timetable,
     pub progress: Progress,
     pub record: Record,
-    pub log: MetricsLog,
+    pub log: StepLog,
+    pub samples: StepLog,
+    pub method: Method,
     pub output: &'run Output,
     pub clock: Clock,
     pub origin: Option<Origin>,
@@ -45,7 +49,7 @@ impl Run<'_> {
             let is_last = step >= self.timetable.steps;
             // Time never stops a run before its first step, or a short limit would keep it from ever advancing.
             let limit = settings.max_time.filter(|_| step > first_step).map(|limit| limit.0);
-            let (clock, report) = (&self.clock, self.report);
+            let (clock, report) = (self.clock.clone(), self.report);
             let wants_stop = || report.wants_stop() || limit.is_some_and(|limit| clock.is_near(limit));
 
             let (mut is_best, mut interrupted) = (false, false);
@@ -54,8 +58,9 @@ impl Run<'_> {
             if let Some(held_out) =
                 self.data.held_out.as_ref().filter(|_| evaluates && self.progress.evaluation.is_none())
             {
-                match self.learner.evaluate(held_out, wants_stop, report)? {
-                    Some(metrics) => {
+                let evaluation = self.learner.evaluate(held_out, wants_stop, report);
+                match self.saving_on_failure(evaluation)? {
+                    Some(Evaluation { metrics, .. }) => {
                         self.log.write(step, &metrics)?;
                         is_best = settings
                             .keep_best
@@ -95,21 +100,32 @@ impl Run<'_> {
             self.learner.engine.profile.start();
         }
         let batch = self.order.batch(step, &self.data.train);
-        let Learner { policy, objective, recipe, .. } = &mut self.learner;
-        // As in TRL, a policy that is compared with a reference runs without dropout.
-        policy.dropout_seed = (recipe.train.dropout && !objective.needs_reference())
+        let rollout = self.roll_out(&batch, step)?;
+        let (recipe, learner) = (self.learner.recipe, &mut self.learner);
+        // Log-probs that are compared with each other must not be noisy.
+        learner.policy.dropout_seed = (recipe.train.dropout && self.method == Method::Sft)
             .then(|| random::bits(recipe.train.seed, step));
-        let tally = self.learner.measure(&batch, true)?;
-        let adamw = self.timetable.adamw(step, &self.learner.recipe.optimizer);
-        let grad_norm = self.learner.engine.step(&mut self.learner.policy, &adamw)?;
+        let adamw = self.timetable.adamw(step, &recipe.optimizer);
+        let (tally, grad_norm) =
+            learner.learn(rollout.as_ref().map_or(&batch, |rollout| &rollout.examples), &adamw)?;
+        if let Some(reference) = &mut learner.reference
+            && recipe.reference.sync_every.is_some_and(|every| step.is_multiple_of(every))
+        {
+            reference.follow(learner.engine, &learner.policy, recipe.reference.sync_alpha)?;
+        }
         (self.progress.step, self.progress.evaluation) = (step, None);
 
-        self.learner.engine.profile.stop();
+        learner.engine.profile.stop();
         let seconds = began.elapsed();
         self.clock.stepped(seconds);
-        let mut metrics = self.learner.means(&tally, "");
-        let speed = batch.len() as f64 / seconds.as_secs_f64();
-        let detail = format!("loss {:.4}, {speed:.1} rows/s", metrics["loss"].as_f64().unwrap_or(f64::NAN));
+        let mut metrics = learner.means(&tally);
+        metrics.extend(rollout.map(|rollout| rollout.metrics).unwrap_or_default());
+        let (speed, headline) = (
+            batch.len() as f64 / seconds.as_secs_f64(),
+            if learner.sampler.is_some() { "reward" } else { "loss" },
+        );
+        let detail =
+            format!("{headline} {:.4}, {speed:.1} rows/s", metrics[headline].as_f64().unwrap_or(f64::NAN));
         let facts = [
             ("grad_norm", json!(grad_norm)),
             ("learning_rate", json!(adamw.lr)),
@@ -125,7 +141,7 @@ impl Run<'_> {
         if grad_norm.is_finite() {
             self.progress.skipped_in_a_row = 0;
         } else {
-            self.skip(&batch, &tally)?;
+            self.skip(&tally)?;
         }
         if step.is_multiple_of(self.timetable.steps_in_an_epoch) && step < self.timetable.steps {
             self.prepare_reference()?;
@@ -135,11 +151,38 @@ impl Run<'_> {
         })
     }
 
+    /// The policy's answers to a step's prompts, if it learns from those.
+    fn roll_out(&mut self, prompts: &[Example], step: u64) -> Result<Option<Rollout>> {
+        let Learner { sampler, engine, policy, .. } = &mut self.learner;
+        let rollout =
+            sampler.as_mut().map(|sampler| sampler.roll_out(engine, policy, prompts, step)).transpose();
+        let rollout = self.saving_on_failure(rollout)?;
+        rollout
+            .iter()
+            .flat_map(|rollout| &rollout.lines)
+            .try_for_each(|line| self.samples.write(step, line))?;
+        Ok(rollout)
+    }
+
+    /// A reward fails on all ranks alike and does the weights no harm, so they are saved before the run ends.
+    fn saving_on_failure<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        let can_save =
+            self.learner.sampler.is_some() && self.learner.engine.is_sound() && self.progress.step > 0;
+        match outcome {
+            Err(error @ (Error::Input(_) | Error::Failure(_))) if can_save => {
+                self.save()?;
+                let step = self.progress.step;
+                Err(Error::Failure(format!(
+                    "{error}. The run is saved, and the same command goes on after step {step}"
+                )))
+            }
+            other => other,
+        }
+    }
+
     /// The engine has left the weights as they were.
-    fn skip(&mut self, batch: &[Example], tally: &Tally) -> Result<()> {
-        let losses = || {
-            batch.iter().zip(&tally.by_example).map(|(example, values)| (example.row, values[0].is_finite()))
-        };
+    fn skip(&mut self, tally: &Tally) -> Result<()> {
+        let losses = || tally.by_example.iter().map(|(row, values)| (row, values[0].is_finite()));
         let only_gradient = losses().all(|(_, finite)| finite);
         let rows: Vec<_> =
             losses().filter(|(_, finite)| only_gradient || !finite).map(|(row, _)| row.to_string()).collect();
@@ -180,7 +223,8 @@ impl Run<'_> {
             return Ok(());
         }
         self.flush_reference()?;
-        let Learner { engine, policy, recipe, .. } = &self.learner;
+        let Learner { engine, policy, reference, recipe, .. } = &self.learner;
+        let reference = reference.as_ref().and_then(Reference::moved);
         let manifest = Manifest::new(
             self.progress.clone(),
             self.timetable,
@@ -189,9 +233,10 @@ impl Run<'_> {
             self.origin.clone(),
         );
         let ready =
-            self.world.on_first_rank(|| self.output.require_still_ours().and_then(|()| self.log.sync()));
-        let saved = ready
-            .and_then(|()| manifest.save(self.world, engine, policy, &path_of(&self.output.folder, step)));
+            self.world.on_first_rank(|| self.output.require_still_ours().and_then(|()| self.sync_logs()));
+        let saved = ready.and_then(|()| {
+            manifest.save(self.world, engine, policy, reference, &path_of(&self.output.folder, step))
+        });
         saved.map_err(|error| match (error, self.clock.saved_step) {
             (lost @ Error::Link(_), _) => lost,
             (error, 0) => Error::Failure(format!("the checkpoint of step {step} was not saved: {error}")),
@@ -226,7 +271,7 @@ impl Run<'_> {
         self.flush_reference()?;
         let Learner { engine, policy, recipe, .. } = &mut self.learner;
         engine.export(policy, &self.output.folder.join(MODEL), recipe.output.dtype)?;
-        engine.group.agree(self.log.sync())?;
+        self.learner.engine.group.agree(self.sync_logs())?;
         if let Some(best) = &self.progress.best {
             let folder = path_of(&self.output.folder, best.step);
             self.report.note(&format!(
@@ -238,6 +283,10 @@ impl Run<'_> {
         }
         self.write_record(Status::Finished)?;
         Ok(Outcome::Finished)
+    }
+
+    fn sync_logs(&self) -> Result<()> {
+        self.log.sync().and_then(|()| self.samples.sync())
     }
 
     fn flush_reference(&mut self) -> Result<()> {

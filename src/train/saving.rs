@@ -8,18 +8,22 @@ use bytesize::ByteSize;
 use super::Metrics;
 use super::checkpoint::{Best, Progress, foreign_file, path_of, saved_steps};
 use crate::error::{Result, bad_input};
-use crate::recipe::{SaveEvery, TrainSettings};
+use crate::model::{Blueprint, Param};
+use crate::recipe::{Recipe, SaveEvery, TrainSettings};
 use crate::report::Reporter;
 use crate::storage::remove_atomically;
-
-/// An fp32 master and two moments.
-const BYTES_FOR_A_PARAMETER: u64 = 12;
 
 /// Assumed of the disk until a save has been timed.
 const BYTES_IN_A_SECOND: f64 = 200e6;
 
-pub(super) fn likely_duration(parameters: usize) -> Duration {
-    Duration::from_secs_f64((BYTES_FOR_A_PARAMETER * parameters as u64) as f64 / BYTES_IN_A_SECOND)
+/// An fp32 master and two moments for each trained parameter, and a reference that follows the policy.
+pub(super) fn checkpoint_bytes(recipe: &Recipe, policy: &Blueprint) -> u64 {
+    let of_reference = recipe.reference.sync_every.map_or(0, |_| policy.parameters());
+    4 * (3 * policy.unfrozen().map(Param::len).sum::<usize>() + of_reference) as u64
+}
+
+pub(super) fn likely_duration(bytes: u64) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / BYTES_IN_A_SECOND)
 }
 
 /// Removes all but the latest checkpoints, the best, and those to which the user has added something.
@@ -57,7 +61,7 @@ pub(super) fn require_room(
     room: u64,
     settings: &TrainSettings,
     steps: u64,
-    parameters: u64,
+    checkpoint_bytes: u64,
     export_bytes: u64,
 ) -> Result<()> {
     let saves = match settings.save_every {
@@ -68,14 +72,13 @@ pub(super) fn require_room(
     };
     let at_once =
         saves.min((settings.keep_last as u64).saturating_add(1 + u64::from(settings.keep_best.is_some())));
-    let one = BYTES_FOR_A_PARAMETER * parameters;
-    let needed = one.saturating_mul(at_once).saturating_add(export_bytes);
+    let needed = checkpoint_bytes.saturating_mul(at_once).saturating_add(export_bytes);
     if needed > room {
         bad_input!(
             "{} has room for {}, but the export and {at_once} checkpoints of {} need {}. Free some space, or lower train.keep_last",
             output.display(),
             ByteSize(room),
-            ByteSize(one),
+            ByteSize(checkpoint_bytes),
             ByteSize(needed)
         );
     }

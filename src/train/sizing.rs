@@ -3,13 +3,12 @@
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
-use super::inputs::Inputs;
+use super::inputs::{Inputs, reward_model_of};
 use super::plan::{Machine, Plan, Workload};
 use crate::data::Purpose;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
-use crate::objective::objective;
 use crate::recipe::{Keys, Method, ModelSettings, Precision, Recipe};
 use crate::report::Reporter;
 use crate::storage::free_space;
@@ -21,12 +20,13 @@ const MOST_RANKS: usize = 1024;
 
 /// What may be changed without changing what is trained, each with a rough price in speed. One value of each key is
 /// tried with every value of the others.
-const REMEDIES: [(&str, &[(&str, u32)]); 9] = [
+const REMEDIES: [(&str, &[(&str, u32)]); 10] = [
     ("train.micro_tokens", &[("auto", 1)]),
     ("train.recompute", &[("auto", 2)]),
     ("model.persist_budget", &[("0GiB", 1)]),
     ("model.sharding", &[("full", 3)]),
     ("train.precision", &[("auto", 9)]),
+    ("reward_model.offload", &[("cpu", 4), ("disk", 20)]),
     ("reference.offload", &[("cpu", 4), ("disk", 20)]),
     ("optimizer.offload", &[("cpu", 5), ("disk", 30)]),
     ("train.offload_activations", &[("cpu", 6), ("disk", 25)]),
@@ -48,25 +48,31 @@ pub(crate) fn plan(
     described: &Described,
     report: &dyn Reporter,
 ) -> Result<Plan> {
-    let (objective, pins) = (objective(method, recipe), Pins::default());
-    let open = |settings: &ModelSettings| {
-        // A tokenizer would only cost a download.
-        let base =
-            ModelSource::base(&ModelSettings { tokenizer: None, ..settings.clone() }, 0, &pins, report)?;
-        base.with_adapter(settings.adapter.as_deref(), &pins, report)
-    };
-    let (policy, theirs) = (open(&recipe.model)?.for_training(recipe)?, recipe.reference_model());
-    let reference = objective.needs_reference().then(|| open(&theirs)).transpose()?;
+    let (recipe, pins) = (&recipe.clone().resolved_for(method)?, Pins::default());
+    // A tokenizer would only cost a download.
+    let bare = |settings: &ModelSettings| ModelSettings { tokenizer: None, ..settings.clone() };
+    let (base, theirs) =
+        (ModelSource::base(&bare(&recipe.model), 0, &pins, report)?, recipe.reference_model());
+    let base = if method == Method::Reward { base.as_reward_model(None)? } else { base };
+    let policy = base.with_adapter(recipe.model.adapter.as_deref(), &pins, report)?.for_training(recipe)?;
+    let reference = recipe
+        .needs_reference(method)
+        .then(|| ModelSource::of(&bare(&theirs), 0, &pins, report))
+        .transpose()?;
+    let reward_model =
+        (method == Method::Grpo).then(|| reward_model_of(recipe, &pins, report)).transpose()?.flatten();
     let base_of =
         |model: &ModelSettings| (model.path.clone(), model.revision.clone(), model.init, model.quantize);
     // A source has `max_length` to itself.
-    let parts = if objective.purpose() == Purpose::Pairs { 2 } else { 1 }
+    let parts = if matches!(Purpose::of(method), Purpose::Pairs | Purpose::Labelled) { 2 } else { 1 }
         + usize::from(policy.blueprint.has_encoder());
     let work = Workload {
         policy: &policy,
         reference: reference
             .as_ref()
             .map(|reference| (reference, base_of(&theirs) == base_of(&recipe.model))),
+        reward_model: reward_model.as_ref(),
+        samples: (method == Method::Grpo).then_some(recipe.grpo.samples),
         largest_example: recipe.data.max_length.saturating_mul(parts),
         precision: None,
     };
@@ -136,19 +142,23 @@ pub(super) fn least_machine(world: &World, recipe: &Recipe) -> Result<Machine> {
 
 /// The plan of a run whose rows are known.
 pub(super) fn plan_run(
+    method: Method,
     recipe: &Recipe,
     inputs: &Inputs,
     machine: Machine,
     precision: Option<Precision>,
 ) -> Result<Plan> {
-    let policy = inputs.policy()?;
+    let (policy, samples) = (inputs.policy()?, (method == Method::Grpo).then_some(recipe.grpo.samples));
+    let longest_row = inputs.corpus.train.iter().map(|example| example.cost()).max().unwrap_or(0);
     let work = Workload {
         policy: &policy.source,
         reference: inputs
             .reference
             .as_ref()
             .map(|model| (&model.source, model.base_fingerprint == policy.base_fingerprint)),
-        largest_example: inputs.corpus.train.iter().map(|example| example.cost()).max().unwrap_or(0),
+        reward_model: inputs.reward_model.as_ref().map(|(model, _)| &model.source),
+        samples,
+        largest_example: longest_row + samples.map_or(0, |_| recipe.generation.max_tokens),
         precision,
     };
     require_fit(recipe, work, machine)
@@ -159,6 +169,7 @@ pub(super) fn require_fit(recipe: &Recipe, work: Workload, machine: Machine) -> 
     let Some((kind, needs, has)) = plan.shortage() else { return Ok(plan) };
     let advice = match cheapest_change(recipe, work, machine) {
         Some(change) => format!("It would with {change}"),
+        None if work.samples.is_some() => "Sampling gathers the whole policy on each rank: lower generation.batch_size or generation.max_tokens, or quantise".into(),
         None => {
             "Offloading is not enough: add GPUs, lower data.max_length, or train a smaller [lora] adapter"
                 .into()
@@ -174,7 +185,10 @@ pub(super) fn require_fit(recipe: &Recipe, work: Workload, machine: Machine) -> 
 fn cheapest_change(recipe: &Recipe, work: Workload, machine: Machine) -> Option<String> {
     let current = recipe.keys();
     let mut changes = vec![(0, Keys::new())];
-    for (key, values) in REMEDIES {
+    for (key, values) in REMEDIES
+        .into_iter()
+        .filter(|(key, _)| work.reward_model.is_some() || !key.starts_with("reward_model"))
+    {
         let is_news = |value: &str| {
             current[key] != value
                 && !(value == "0GiB" && current[key] == 0)

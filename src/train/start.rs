@@ -10,21 +10,22 @@ use super::clock::Clock;
 use super::identity::Identity;
 use super::inputs::{Inputs, Needs, engine_for};
 use super::measure::Learner;
-use super::metrics::MetricsLog;
+use super::metrics::{METRICS, SAMPLES, StepLog};
 use super::output::{MODEL, Output};
 use super::record::{Record, Status};
 use super::reference::Reference;
 use super::resident::Host;
 use super::resume::Found;
 use super::run::Run;
+use super::sampler::{self, Sampler};
 use super::schedule::Timetable;
 use super::sizing::{least_machine, plan_run};
 use super::{Metrics, Outcome, Plan, resume, saving};
-use crate::data::Order;
+use crate::data::{Order, Purpose};
 use crate::engine::{Engine, Model, Placement, Request, SavedState, export_kind};
 use crate::error::{Result, bad_input};
 use crate::model::{ModelSource, Param};
-use crate::objective::{Objective, objective};
+use crate::objective::objective;
 use crate::recipe::{Method, Recipe, word_for};
 use crate::report::Reporter;
 use crate::torch::World;
@@ -45,21 +46,29 @@ pub(crate) fn train(
     report: &dyn Reporter,
 ) -> Result<Ending> {
     let began = Instant::now();
-    let recipe = &recipe.resolved_for(method);
-    let (objective, folder) = (objective(method, recipe), recipe.output.dir.clone().unwrap_or_default());
-    check_metric(recipe, objective.as_ref())?;
+    let recipe = &recipe.resolved_for(method)?;
+    let folder = recipe.output.dir.clone().unwrap_or_default();
+    check_metric(method, recipe)?;
+    recipe.doubt(method).into_iter().for_each(|doubt| report.warn(doubt));
     let settings = Identity::of_result(method, recipe);
     let pins = resume::pins(&folder, &settings, overwrite);
     let (loaded, guest) = (host.as_ref().map(|host| host.base), host.as_ref().map(|host| host.guest));
-    let (purpose, reference) = (objective.purpose(), objective.needs_reference());
-    let needs =
-        Needs { purpose, policy: true, trains: true, reference, base: loaded.map(|base| &base.opened) };
+    let (purpose, reference) = (Purpose::of(method), recipe.needs_reference(method));
+    let (classifies, drops) = (method == Method::Reward, method == Method::Sft);
+    let needs = Needs {
+        purpose,
+        policy: true,
+        classifies,
+        trains: true,
+        reference,
+        base: loaded.map(|base| &base.opened),
+    };
     let inputs = &Inputs::open(world, method.name(), recipe, needs, pins, report)?;
     let source = &inputs.policy()?.source;
-    if reference && source.adapter.as_ref().is_some_and(|adapter| adapter.dropout() > 0.0) {
-        report.note("as in TRL, the adapter's dropout is off while it is compared with a reference");
+    if !drops && source.adapter.as_ref().is_some_and(|adapter| adapter.dropout() > 0.0) {
+        report.note("the adapter's dropout is off, as it is in all but `zrl sft`");
     }
-    if let Some(key) = source.blueprint.unimplemented_noise.filter(|_| !reference && recipe.train.dropout) {
+    if let Some(key) = source.blueprint.unimplemented_noise.filter(|_| drops && recipe.train.dropout) {
         bad_input!(
             "{key} in the config.json of {} is not implemented: set train.dropout = false",
             recipe.model.path
@@ -94,7 +103,7 @@ pub(crate) fn train(
         .map(|host| host.engine.compute.precision())
         .or(saved.as_ref().map(|saved| saved.precision));
     let machine = loaded.map_or_else(|| least_machine(world, recipe), |base| Ok(base.machine))?;
-    let plan = plan_run(recipe, inputs, machine, settled)?;
+    let plan = plan_run(method, recipe, inputs, machine, settled)?;
     let mut own_engine = None;
     let engine = match host {
         Some(host) => host.engine,
@@ -102,22 +111,33 @@ pub(crate) fn train(
     };
     engine.recompute = Some(plan.recompute);
     report.note(&introduction(source, engine, &plan));
-    let parameters = source.blueprint.unfrozen().map(Param::len).sum::<usize>() as u64;
     let kind = export_kind(&source.blueprint, recipe.output.dtype, engine.compute.kind);
     let export_bytes =
         (source.blueprint.exported().map(Param::len).sum::<usize>() * kind.elt_size_in_bytes()) as u64;
+    let checkpoint_bytes = saving::checkpoint_bytes(recipe, &source.blueprint);
     world.on_first_rank(|| {
-        saving::require_room(&folder, output.room()?, train, timetable.steps, parameters, export_bytes)
+        saving::require_room(&folder, output.room()?, train, timetable.steps, checkpoint_bytes, export_bytes)
     })?;
 
     let policy = load_policy(engine, recipe, inputs, saved.as_ref(), loaded.map(|base| &base.model), report)?;
-    let reference = Reference::beside(world, engine, &policy, inputs, recipe, report)?;
-    let learner = Learner { policy, reference, engine, objective, recipe, micro_tokens: plan.micro_tokens };
+    let mut reference = Reference::beside(world, engine, &policy, inputs, recipe, report)?;
+    if let Some((reference, saved)) = reference.as_mut().zip(saved.as_ref())
+        && !saved.reference_parts.is_empty()
+    {
+        let folder = checkpoint::path_of(&folder, saved.progress.step);
+        reference.restore(engine, &SavedState::new(&folder, &saved.reference_parts))?;
+    }
+    let (objective, micro_tokens) =
+        (objective(method, recipe, source.blueprint.has_encoder()), plan.micro_tokens);
+    let sampler = (method == Method::Grpo)
+        .then(|| Sampler::new(world, engine, inputs, recipe, micro_tokens, report))
+        .transpose()?;
+    let learner = Learner { policy, reference, sampler, engine, objective, recipe, micro_tokens };
     let progress = saved.map(|saved| saved.progress).unwrap_or_default();
     let mut record = Record::new(identity, inputs.pins.clone());
     record.evaluation = evaluation;
-    let clock = Clock::new(began, progress.step, saving::likely_duration(parameters as usize));
-    let (log, origin) = (MetricsLog::default(), Origin::of(inputs.policy()?, recipe));
+    let clock = Clock::new(began, progress.step, saving::likely_duration(checkpoint_bytes));
+    let origin = Origin::of(inputs.policy()?, recipe);
     let mut run = Run {
         world,
         learner,
@@ -126,7 +146,9 @@ pub(crate) fn train(
         timetable,
         progress,
         record,
-        log,
+        log: StepLog::default(),
+        samples: StepLog::default(),
+        method,
         output: &output,
         clock,
         origin,
@@ -141,14 +163,24 @@ pub(crate) fn train(
     // Only now that the models have loaded is anything of an earlier run removed.
     world.on_first_rank(|| output.remove(&stale))?;
     run.write_record(Status::Running)?;
-    world.on_first_rank(|| MetricsLog::open(&folder, &run.progress).map(|log| run.log = log))?;
+    world.on_first_rank(|| {
+        if method == Method::Grpo {
+            run.samples = StepLog::open(&folder.join(SAMPLES), &run.progress)?;
+        }
+        StepLog::open(&folder.join(METRICS), &run.progress).map(|log| run.log = log)
+    })?;
     let outcome = run.train()?;
     Ok(Ending { outcome, model, evaluation: run.record.evaluation })
 }
 
-fn check_metric(recipe: &Recipe, objective: &dyn Objective) -> Result<()> {
-    let known: Vec<_> =
-        ["loss"].iter().chain(objective.metrics()).map(|name| format!("eval_{name}")).collect();
+fn check_metric(method: Method, recipe: &Recipe) -> Result<()> {
+    let names = match method {
+        Method::Grpo => sampler::metric_names(recipe),
+        _ => {
+            ["loss"].into_iter().chain(objective(method, recipe, false).metrics()).map(String::from).collect()
+        }
+    };
+    let known: Vec<_> = names.iter().map(|name| format!("eval_{name}")).collect();
     match &recipe.train.keep_best {
         Some(metric) if !known.contains(metric) => {
             bad_input!("train.keep_best must be one of {}", known.join(", "))

@@ -27,10 +27,8 @@ fn transformers_and_peft_load_what_each_family_exports() {
             exports.push(name.to_owned());
         }
     }
-    let mut check = project.program(repository(".venv/bin/python"));
-    let ended =
-        Running::new(check.arg(repository("tests/score_exports.py")).args(&exports)).ends_with(0, &[]);
-    let errors: BTreeMap<String, f64> = serde_json::from_str(ended.stdout.lines().last().unwrap()).unwrap();
+    let errors: BTreeMap<String, f64> =
+        serde_json::from_str(&project.python("tests/score_exports.py", &exports)).unwrap();
     assert!(errors.len() == exports.len() && errors.values().all(|error| *error < 1e-3), "{errors:?}");
 }
 

@@ -8,6 +8,8 @@ mod faults;
 mod hub;
 mod launchers;
 mod numbers;
+mod objectives;
+mod online;
 mod output;
 mod project;
 mod serve;

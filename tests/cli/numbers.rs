@@ -105,13 +105,9 @@ fn transformers_loads_a_tied_export_and_scores_it_alike() {
     project.run("export run --output shards --shard-size 40KB");
     project.run("logprobs model.path=run/model --output scores.csv");
     for model in ["run/model", "shards"] {
-        let mut check = project.program(repository(".venv/bin/python"));
-        check.arg(repository("scripts/compare_logprobs.py")).args([
-            model,
-            "fixtures/pairs.csv",
-            "scores.csv",
-        ]);
-        let errors: Value = serde_json::from_str(&Running::new(&mut check).ends_with(0, &[]).stdout).unwrap();
+        let printed =
+            project.python("scripts/compare_logprobs.py", [model, "fixtures/pairs.csv", "scores.csv"]);
+        let errors: Value = serde_json::from_str(&printed).unwrap();
         assert!(errors["scores.csv"]["max_error"].as_f64().unwrap() < 1e-3, "{errors}");
     }
 }

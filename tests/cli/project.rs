@@ -1,6 +1,7 @@
 //! A user's folder with a recipe in it, and ways to run zrl there and read what it wrote.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
@@ -99,6 +100,13 @@ impl Project {
         self.start(line).ends_with(2, words);
     }
 
+    /// Runs a script of the repository, and returns what it prints.
+    #[track_caller]
+    pub fn python(&self, script: &str, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> String {
+        let mut command = self.program(repository(".venv/bin/python"));
+        Running::new(command.arg(repository(script)).args(arguments)).ends_with(0, &[]).stdout
+    }
+
     pub fn json(&self, name: &str) -> Value {
         serde_json::from_slice(&fs::read(self.path(name)).unwrap()).unwrap()
     }
@@ -160,7 +168,14 @@ pub fn arguments(line: &str) -> Vec<&str> {
     let mut words = line.split_whitespace();
     let command = words.next().unwrap();
     let rest = words.flat_map(|word| word.contains('=').then_some("--set").into_iter().chain([word]));
-    [command].into_iter().chain((command != "export").then_some("recipe.toml")).chain(rest).collect()
+    [command]
+        .into_iter()
+        .chain(
+            (!["export", "generate", "init", "report", "schema", "completions"].contains(&command))
+                .then_some("recipe.toml"),
+        )
+        .chain(rest)
+        .collect()
 }
 
 #[track_caller]

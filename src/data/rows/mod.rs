@@ -1,11 +1,14 @@
 //! What a record means: which columns play which part, and the prompt and answers that they hold.
 
 mod cell;
+mod finder;
+mod label;
 mod layout;
 mod repr;
 mod sample;
 
 pub(super) use cell::Message;
+pub(super) use label::read_label;
 pub(super) use layout::Layout;
 pub(super) use repr::parse_repr;
 pub(super) use sample::{Body, Sample};

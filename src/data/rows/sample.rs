@@ -1,15 +1,18 @@
 //! A record's prompt and answers, before any template or tokenizer.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::cell::{Cell, structured};
-use super::layout::{Shape, names_messages};
+use super::finder::names_messages;
+use super::layout::Shape;
 use super::{Layout, Message};
 use crate::data::Purpose;
 use crate::data::read::Fields;
 
 pub(in crate::data) struct Sample {
     pub body: Body,
+    /// The end of a conversation that is used as a prompt.
+    given_answer: Option<Message>,
     /// `tools`, and any other variables for the template.
     pub arguments: Map<String, Value>,
 }
@@ -77,6 +80,7 @@ impl Sample {
                     return Err(format!("the column `{messages}` holds text, not a list of messages"));
                 }
             },
+            Shape::Prompt { prompt } => exchange(Some(row.prompt(prompt, layout)?), Vec::new())?,
             Shape::Text { text } => match row.cell(text)? {
                 Cell::Text(text) => Body::Text(text),
                 Cell::Messages(messages, _) => Body::Conversation(messages),
@@ -86,7 +90,41 @@ impl Sample {
         if purpose == Purpose::Answers {
             body.keep_first_answer();
         }
-        Ok(Self { body, arguments: row.arguments(layout)? })
+        let given_answer = match &mut body {
+            Body::Chat { prompt, .. } if purpose == Purpose::Prompts => {
+                prompt.pop_if(|last| last.is_answer())
+            }
+            _ => None,
+        };
+        Ok(Self { body, given_answer, arguments: row.arguments(layout)? })
+    }
+
+    /// `prompt` is text, or a list of messages.
+    pub fn of_prompt(prompt: &Value, answer: Option<&str>) -> Result<Self, String> {
+        let prompt = Cell::read(prompt).map_err(|reason| format!("the prompt {reason}"))?;
+        let body = exchange(Some(prompt), answer.map(|text| Cell::Text(text.into())).into_iter().collect())?;
+        Ok(Self {
+            body,
+            given_answer: None,
+            arguments: [("tools".into(), Value::Null)].into_iter().collect(),
+        })
+    }
+
+    /// The row as JSON, with the whole prompt under that name.
+    pub fn for_rewards(&self, fields: &Fields, layout: &Layout) -> String {
+        let prompt = match &self.body {
+            Body::Plain { system, prompt, .. } if system.is_empty() => json!(prompt),
+            Body::Plain { system, prompt, .. } => {
+                json!([Message::new("system", system).0, Message::new("user", prompt).0])
+            }
+            Body::Chat { prompt: messages, .. } | Body::Conversation(messages) => {
+                messages.iter().map(|message| json!(message.0)).collect()
+            }
+            Body::Text(text) => json!(text),
+        };
+        let answer = self.given_answer.iter().map(|answer| ("answer".into(), json!(answer.content())));
+        let others = layout.ignored.iter().filter_map(|name| Some((name.clone(), fields.get(name)?.clone())));
+        Value::Object(answer.chain(others).chain([("prompt".into(), prompt)]).collect()).to_string()
     }
 
     /// An unused column that looks like the prompt which two plain texts lack.

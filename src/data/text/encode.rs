@@ -49,6 +49,8 @@ pub(in crate::data) struct Encoder<'model> {
     pub tokenizer: &'model Tokenizer,
     pub template: Option<ChatTemplate>,
     pub wrapping: Wrapping,
+    /// A model may well answer with nothing.
+    pub takes_blank_answers: bool,
 }
 
 pub(in crate::data) enum Rejection {
@@ -79,13 +81,13 @@ impl Encoder<'_> {
     /// Adds to `fates` how the sample was rendered.
     pub fn encode(
         &self,
-        Sample { body, arguments }: Sample,
+        Sample { body, arguments, .. }: Sample,
         fates: &mut Vec<Fate>,
     ) -> Result<Example, Rejection> {
         let example = match body {
             body if self.tokenizer.feeds_encoder => self.source_and_targets(body, fates)?,
             Body::Text(text) => {
-                refuse_blanks([text.trim().is_empty()], false)?;
+                self.refuse_blanks([text.trim().is_empty()], false)?;
                 fates.push(Fate::Untemplated);
                 let mut prompt = self.tokenizer.encode_from_start(&self.ended(text)?)?;
                 let answers = vec![prompt.split_off(prompt.len().min(1))];
@@ -94,7 +96,7 @@ impl Encoder<'_> {
             Body::Plain { system, prompt, answers, implicit } => {
                 let is_blank =
                     |answer: &String| if implicit { answer.is_empty() } else { answer.trim().is_empty() };
-                refuse_blanks(answers.iter().map(is_blank), prompt.trim().is_empty())?;
+                self.refuse_blanks(answers.iter().map(is_blank), prompt.trim().is_empty())?;
                 let has_markup = self.has_markup(&prompt);
                 let suits_template = self.template.is_some() && !implicit && !has_markup;
                 if suits_template || (self.wrapping == Wrapping::Always && !implicit) {
@@ -117,12 +119,12 @@ impl Encoder<'_> {
             }
             Body::Chat { prompt, answers } => {
                 let blanks = answers.iter().map(|answer| answer.iter().all(Message::is_blank));
-                refuse_blanks(blanks, prompt.iter().all(Message::is_blank))?;
+                self.refuse_blanks(blanks, prompt.iter().all(Message::is_blank))?;
                 self.chat(&prompt, &answers, &arguments, fates)?
             }
             Body::Conversation(messages) => self.conversation(&messages, &arguments, fates)?,
         };
-        refuse_blanks(example.answers.iter().map(Vec::is_empty), example.prompt.is_empty())?;
+        self.refuse_blanks(example.answers.iter().map(Vec::is_empty), example.prompt.is_empty())?;
         Ok(example)
     }
 
@@ -153,7 +155,7 @@ impl Encoder<'_> {
                 ));
             }
         };
-        refuse_blanks(targets.iter().map(|target| target.trim().is_empty()), source.trim().is_empty())?;
+        self.refuse_blanks(targets.iter().map(|target| target.trim().is_empty()), source.trim().is_empty())?;
         fates.push(Fate::Untemplated);
         let prompt = self.tokenizer.encode_whole(&source)?;
         let answers =
@@ -205,7 +207,7 @@ impl Encoder<'_> {
             return Err(format!("the conversation has more than the limit of {MOST_ANSWERS} answers").into());
         }
         if scored.len() == 1 {
-            refuse_blanks([], messages[..last].iter().all(Message::is_blank))?;
+            self.refuse_blanks([], messages[..last].iter().all(Message::is_blank))?;
             return self.chat(&messages[..last], &[vec![messages[last].clone()]], arguments, fates);
         }
         let turns = Turns::render(self.template(fates)?, self.tokenizer, &messages[..=last], arguments)?;
@@ -243,14 +245,14 @@ impl Encoder<'_> {
             || ENDINGS.iter().any(|ending| prompt.ends_with(ending))
             || prompt.split_once("[INST]").is_some_and(|(_, rest)| rest.contains("[/INST]"))
     }
-}
 
-fn refuse_blanks(answers: impl IntoIterator<Item = bool>, prompt: bool) -> Result<(), Rejection> {
-    match (answers.into_iter().position(|blank| blank), prompt) {
-        (Some(0), _) => Err(Rejection::Dropped(Fate::EmptyAnswer)),
-        (Some(_), _) => Err(Rejection::Dropped(Fate::EmptyRejected)),
-        (None, true) => Err(Rejection::Dropped(Fate::EmptyPrompt)),
-        (None, false) => Ok(()),
+    fn refuse_blanks(&self, answers: impl IntoIterator<Item = bool>, prompt: bool) -> Result<(), Rejection> {
+        match (answers.into_iter().position(|blank| blank && !self.takes_blank_answers), prompt) {
+            (Some(0), _) => Err(Rejection::Dropped(Fate::EmptyAnswer)),
+            (Some(_), _) => Err(Rejection::Dropped(Fate::EmptyRejected)),
+            (None, true) => Err(Rejection::Dropped(Fate::EmptyPrompt)),
+            (None, false) => Ok(()),
+        }
     }
 }
 
@@ -259,7 +261,7 @@ fn split(mut prompt: Vec<u32>, wholes: Vec<Vec<u32>>) -> Example {
     let prompt_key = key_of(&prompt);
     let agreeing =
         |whole: &Vec<u32>| whole.iter().zip(&prompt).take_while(|(ours, theirs)| ours == theirs).count();
-    prompt.truncate(wholes.iter().map(agreeing).min().unwrap_or(0));
+    prompt.truncate(wholes.iter().map(agreeing).min().unwrap_or(prompt.len()));
     let answers = wholes.iter().map(|whole| whole[prompt.len()..].to_vec()).collect();
     Example { prompt_key, prompt, answers, ..Example::default() }
 }

@@ -1,13 +1,17 @@
 //! From a sample to tokens: the tokenizer, the chat template, and the limit on length.
 
+mod choice;
 mod cut;
 mod encode;
 mod python;
+mod render;
 mod template;
 mod tokenizer;
 mod turns;
 
+pub(super) use choice::Templates;
 pub(super) use cut::Limits;
-pub(super) use encode::{Encoder, Rejection, Wrapping};
+pub(super) use encode::{Encoder, Rejection};
+pub(crate) use render::Renderer;
 pub(super) use template::ChatTemplate;
 pub(crate) use tokenizer::Tokenizer;

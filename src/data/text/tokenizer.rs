@@ -90,8 +90,7 @@ impl Tokenizer {
     /// With what the tokenizer puts around a text, and one EOS at its end.
     pub(super) fn encode_whole(&self, text: &str) -> Result<Vec<u32>, String> {
         let mut ids = self.inner.encode_fast(text, true).map_err(cannot_tokenise)?.get_ids().to_vec();
-        let eos = self.named_tokens.get("eos_token").and_then(|token| self.inner.token_to_id(token));
-        ids.extend(eos.filter(|eos| ids.last() != Some(eos)));
+        ids.extend(self.eos().filter(|eos| ids.last() != Some(eos)));
         Ok(ids)
     }
 
@@ -121,8 +120,32 @@ impl Tokenizer {
         self.inner.decode(ids, false).unwrap_or_default()
     }
 
+    /// As TRL gives an answer to a reward: without special tokens.
+    pub fn decode_answer(&self, ids: &[u32]) -> String {
+        self.inner.decode(ids, true).unwrap_or_default()
+    }
+
+    /// The token that is this text, by its name in the vocabulary or as it is written.
+    pub fn single_token(&self, text: &str) -> Option<u32> {
+        let written = || <[u32; 1]>::try_from(self.encode(text).ok()?).ok().map(|[token]| token);
+        self.inner.token_to_id(text).or_else(written)
+    }
+
+    pub fn eos(&self) -> Option<u32> {
+        self.named("eos_token")
+    }
+
+    /// As in TRL, it is EOS unless there is one of its own.
+    pub fn padding(&self) -> Option<u32> {
+        self.named("pad_token").or(self.eos())
+    }
+
+    fn named(&self, name: &str) -> Option<u32> {
+        self.inner.token_to_id(self.named_tokens.get(name)?)
+    }
+
     pub(in crate::data) fn bos(&self) -> Option<u32> {
-        self.opening.first().copied().or_else(|| self.inner.token_to_id(self.named_tokens.get("bos_token")?))
+        self.opening.first().copied().or(self.named("bos_token"))
     }
 
     /// Whether every token that both have has the same id in each.

@@ -65,6 +65,7 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
             longest: 2,
             recompute: true,
             offload_activations: Offload::None,
+            rollout: None,
         };
         let held =
             [(Offload::None, Offload::None), (Offload::None, Offload::Disk), (Offload::Disk, Offload::Disk)]

@@ -2,6 +2,7 @@
 
 mod adapters;
 mod families;
+mod generation;
 mod guarantees;
 mod memory;
 mod numbers;

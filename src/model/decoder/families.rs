@@ -73,10 +73,21 @@ pub(in crate::model) const FAMILIES: [Family; 8] = [
 impl Family {
     pub fn blueprint(&self, json: &Value) -> Checked<Blueprint> {
         let of_llama = json!({ "rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_act": "silu" });
-        let config = Config::new(json, &[(self.defaults)(), of_llama], self.class)?;
+        let classifies = json["architectures"][0] == self.classifier();
+        let class = if classifies { self.classifier() } else { self.class.into() };
+        let config = Config::new(json, &[(self.defaults)(), of_llama], &class)?;
+        let labels = config.get("id2label").as_object().map(|labels| labels.len() as u64);
+        if classifies && labels.or(config.get("num_labels").as_u64()) != Some(1) {
+            return Err("a reward model has one label, and this classifier has more".into());
+        }
         let mut shape = Shape::of_llama(&config)?;
         (self.configure)(&mut shape, &config)?;
-        Ok(super::blueprint(&shape))
+        Ok(super::blueprint(&shape, classifies))
+    }
+
+    /// transformers' class for the same model with a head of scores.
+    pub fn classifier(&self) -> String {
+        self.class.replace("Gemma3", "Gemma3Text").replace("CausalLM", "SequenceClassification")
     }
 }
 

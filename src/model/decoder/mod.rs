@@ -8,14 +8,16 @@ use block::Block;
 pub(super) use families::FAMILIES;
 use shape::Shape;
 
-use super::{Blueprint, Footprint, Role, Stage};
-use crate::data::{Arrangement, Pack, Target};
+use super::blueprint::HEAD;
+use super::{Blueprint, Classifier, Footprint, Role, Stage};
+use crate::data::{Arrangement, Pack, Reading, Target};
 use crate::error::Result;
 use crate::ops::{Balance, Compute, Graph, ParamId, RmsNorm, Rope, Rotation, Value};
+use crate::recipe::SCORE_HEAD;
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 
-fn blueprint(shape: &Shape) -> Blueprint {
+fn blueprint(shape: &Shape, classifies: bool) -> Blueprint {
     let (mut model, width) = (Blueprint::default(), shape.width as usize);
     let sparse_layers = shape.layers.iter().filter(|layer| layer.has_experts).count();
     let table = model.param(EMBEDDING, &[shape.vocabulary, shape.width], Role::Table);
@@ -32,16 +34,24 @@ fn blueprint(shape: &Shape) -> Blueprint {
         model.layer(block);
     }
     let norm = norm(&mut model, shape, "model.norm", shape.width);
-    let table = model.head(shape.tied.then_some(EMBEDDING), shape.vocabulary, shape.width);
+    let table = if classifies {
+        let padding = shape.padding_token.and_then(|token| token.try_into().ok());
+        (model.classifier, model.unused) = (Some(Classifier { padding, is_new: false }), Some(HEAD));
+        model.vocabulary = shape.vocabulary as usize;
+        model.param(SCORE_HEAD, &[1, shape.width], Role::Score)
+    } else {
+        model.head(shape.tied.then_some(EMBEDDING), shape.vocabulary, shape.width)
+    };
     model.stage(Head {
         norm,
         table,
         width,
-        vocabulary: model.vocabulary,
+        vocabulary: (!classifies).then_some(model.vocabulary),
         ropes: shape.ropes.len(),
         sparse_layers,
     });
 
+    model.cached_width = shape.layers.len() * (2 * shape.heads.key_value * shape.heads.width) as usize;
     model.has_experts = sparse_layers > 0;
     model.unimplemented_noise = shape.unimplemented_noise.first().copied();
     model.arrangement =
@@ -122,7 +132,8 @@ impl Stage for Embedding {
             let Rotation { cos, sin } = Rotation::new(compute, pack, rope)?;
             angles.extend([cos, sin].map(Value::constant));
         }
-        let balance = self.experts.map(|experts| Balance::new(compute, pack, experts)).transpose()?;
+        let experts = self.experts.filter(|_| pack.reading != Reading::Logits);
+        let balance = experts.map(|experts| Balance::new(compute, pack, experts)).transpose()?;
         Ok(Flow { stream, angles, balance }.into_values())
     }
 
@@ -137,7 +148,8 @@ impl Stage for Embedding {
 
 struct Head {
     width: usize,
-    vocabulary: usize,
+    /// Absent for a reward model, whose table has one row.
+    vocabulary: Option<usize>,
     norm: RmsNorm,
     table: ParamId,
     ropes: usize,
@@ -155,12 +167,15 @@ impl Stage for Head {
         let scored =
             if is_narrowed { stream } else { graph.select_rows(&stream, graph.compute.indices(places)?)? };
         let normed = graph.rms_norm(&scored, self.norm)?;
-        let logprobs = graph.target_logprobs(&normed, self.table, &targets)?;
+        let (values, collisions) = match self.vocabulary {
+            Some(_) => graph.read_out(&normed, self.table, &targets, pack.reading)?,
+            None => (graph.target_scores(&normed, self.table, &targets)?, None),
+        };
         let balancing = balance.map(|balance| balance.losses(graph, self.sparse_layers)).transpose()?;
-        Ok([logprobs].into_iter().chain(balancing).collect())
+        Ok([values].into_iter().chain(balancing).chain(collisions).collect())
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {
-        Footprint::of_head(compute, tokens, self.width, self.vocabulary)
+        Footprint::of_head(compute, tokens, self.width, self.vocabulary.unwrap_or(1))
     }
 }

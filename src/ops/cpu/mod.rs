@@ -4,6 +4,7 @@
 
 mod adamw;
 mod attention;
+mod few_rows;
 mod math;
 mod panels;
 mod product;
@@ -34,6 +35,15 @@ impl Cpu {
     #[cfg(all(test, target_arch = "x86_64"))]
     pub fn with_wide_tiles(self) -> Self {
         Self { tile: Tile::WIDE_ON_AVX2, ..self }
+    }
+
+    /// With tiles that so many columns do not leave half empty.
+    fn fitting(self, columns: usize) -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if 2 * columns <= self.tile.columns {
+            return Self { tile: Tile::AVX2, ..self };
+        }
+        self
     }
 
     pub fn name(self) -> &'static str {

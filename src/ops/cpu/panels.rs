@@ -19,6 +19,8 @@ pub(super) struct Left<'values> {
     pub tile_step: usize,
     pub row_step: usize,
     pub depth_step: usize,
+    /// It comes from main memory, so each tile asks for the next one's rows.
+    pub streams: bool,
 }
 
 /// Rows and columns of the result, and the length of its sums.
@@ -31,11 +33,11 @@ pub(super) struct Size {
 
 impl<'values> Left<'values> {
     pub fn rows(values: &'values [f32], stride: usize) -> Self {
-        Self { values, tile_step: ROWS * stride, row_step: stride, depth_step: 1 }
+        Self { values, tile_step: ROWS * stride, row_step: stride, depth_step: 1, streams: false }
     }
 
     pub fn transposed(values: &'values [f32], stride: usize) -> Self {
-        Self { values, tile_step: ROWS, row_step: 1, depth_step: stride }
+        Self { values, tile_step: ROWS, row_step: 1, depth_step: stride, streams: false }
     }
 
     pub fn place(&self, row: usize, step: usize) -> usize {
@@ -170,14 +172,17 @@ impl Cpu {
                     depth,
                     left: starts,
                     left_step: left.depth_step,
+                    ahead: left.tile_step,
                     right,
                     out: out.start.wrapping_add(corner),
                     out_stride,
                     adds,
                 };
                 if row + ROWS <= rows && column + width <= columns {
+                    let multiply =
+                        if left.streams && column == 0 { self.tile.streaming } else { self.tile.multiply };
                     // SAFETY: the assertions above keep all three operands in bounds.
-                    unsafe { (self.tile.multiply)(&whole) };
+                    unsafe { multiply(&whole) };
                     continue;
                 }
                 let mut edge = [0.0; ROWS * MOST_COLUMNS];

@@ -2,6 +2,7 @@
 
 use tch::{Device, Kind, Tensor};
 
+use super::few_rows::FEW_ROWS;
 use super::panels::{Left, Size, prefetch};
 use super::tile::ROWS;
 use super::{Cpu, Shared, for_kind};
@@ -51,10 +52,19 @@ impl Cpu {
         }
         let size = Size { rows: rows as usize, columns: columns as usize, depth: depth as usize };
         let (left, packed) = (Matrix::of(left)?, &mut None);
+        if size.rows <= FEW_ROWS
+            && !adds
+            && !left.is_transposed
+            && right.f_kind()? == Kind::Float
+            && let Matrix { values, stride, is_transposed: true } = Matrix::of(right)?
+        {
+            let (out, depth) = (floats_mut(out)?, part_of_depth(size));
+            return self.product_of_few_rows(out, size, depth, (left.values, left.stride), (values, stride));
+        }
         let left = match left.is_transposed {
             true => {
                 let values = floats(packed.insert(self.pack_left(&left, size)?))?;
-                Left { values, tile_step: ROWS * size.depth, row_step: 1, depth_step: ROWS }
+                Left { values, tile_step: ROWS * size.depth, row_step: 1, depth_step: ROWS, streams: false }
             }
             false => Left::rows(left.values, left.stride),
         };
@@ -71,8 +81,7 @@ impl Cpu {
     ) -> Result<()> {
         let (out, right, threads) =
             (Shared::new(out), Matrix::<T>::of(right)?, tch::get_num_threads() as usize);
-        let (width, depth) =
-            (self.padded(COLUMNS_IN_A_BLOCK), size.depth.div_ceil(size.depth.div_ceil(DEEPEST)));
+        let (width, depth) = (self.padded(COLUMNS_IN_A_BLOCK), part_of_depth(size));
         // Where the columns alone would leave threads idle, the rows are split too, and each part packs anew.
         let across = size.columns.div_ceil(width);
         let down = (1..=threads)
@@ -136,6 +145,10 @@ impl Cpu {
     }
 }
 
+fn part_of_depth(size: Size) -> usize {
+    size.depth.div_ceil(size.depth.div_ceil(DEEPEST))
+}
+
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
@@ -153,9 +166,16 @@ mod tests {
                 .narrow(1, 2, minor);
             if is_transposed { part.tr() } else { part }
         };
-        for (rows, depth, columns) in
-            [(1, 1, 1), (6, 8, 16), (5, 1, 9), (1, 33, 1), (49, 1201, 70), (100, 17, 401), (7, 600, 3)]
-        {
+        for (rows, depth, columns) in [
+            (1, 1, 1),
+            (6, 8, 16),
+            (5, 1, 9),
+            (1, 33, 1),
+            (49, 1201, 70),
+            (100, 17, 401),
+            (7, 600, 3),
+            (131, 40, 50),
+        ] {
             for (cpu, layout) in [cpu, cpu.with_wide_tiles()]
                 .into_iter()
                 .flat_map(|cpu| (0..16).map(move |layout| (cpu, layout)))

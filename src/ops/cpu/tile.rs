@@ -8,6 +8,8 @@ pub(super) struct Operands {
     /// Each row's first element, and the step to its next.
     pub left: [*const f32; ROWS],
     pub left_step: usize,
+    /// How far beyond its rows lie those that `streaming` asks memory for.
+    pub ahead: usize,
     /// `[depth, columns]`
     pub right: *const f32,
     pub out: *mut f32,
@@ -21,6 +23,8 @@ pub(super) struct Tile {
     pub columns: usize,
     /// The processor must have its instructions, and the operands must reach as far as they say.
     pub multiply: unsafe fn(&Operands),
+    /// The same for a left operand that no cache holds.
+    pub streaming: unsafe fn(&Operands),
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -32,8 +36,8 @@ mod x86 {
     macro_rules! tile {
         ($features:literal, $vectors:literal of $lanes:literal, $splat:ident, $load:ident, $store:ident, $fma:ident, $add:ident) => {{
             #[target_feature(enable = $features)]
-            unsafe fn multiply(
-                &Operands { depth, left, left_step, right, out, out_stride, adds }: &Operands,
+            unsafe fn multiply<const STREAMS: bool>(
+                &Operands { depth, left, left_step, ahead, right, out, out_stride, adds }: &Operands,
             ) {
                 // SAFETY: the caller answers for every address that is read or written here.
                 unsafe {
@@ -44,6 +48,11 @@ mod x86 {
                     }
                     let mut sums = [[$splat(0.0); $vectors]; ROWS];
                     for step in 0..depth {
+                        if STREAMS && step % 16 == 0 {
+                            for row in left {
+                                _mm_prefetch::<_MM_HINT_T1>(row.wrapping_add(ahead + step).cast());
+                            }
+                        }
                         let mut vectors = [$splat(0.0); $vectors];
                         for (index, vector) in vectors.iter_mut().enumerate() {
                             *vector = $load(right.add((step * $vectors + index) * $lanes));
@@ -63,7 +72,7 @@ mod x86 {
                     }
                 }
             }
-            Tile { columns: $vectors * $lanes, multiply }
+            Tile { columns: $vectors * $lanes, multiply: multiply::<false>, streaming: multiply::<true> }
         }};
     }
 

@@ -1,167 +1,27 @@
-//! What one rank will hold and move for one model, from the layout and the schedule that the engine itself uses.
+//! Goes through a pass as `Traffic` does, counting bytes where that moves them.
 
 use std::collections::BTreeSet;
-use std::ops::Add;
 
-use serde::Serialize;
 use tch::Kind;
 
-use super::Placement;
-use super::layout::{Layout, Setting, WINDOW, units_of_stages};
-use super::pass::{Keep, backward_schedule, forward_schedule};
-use super::unit::Holding;
+use super::{Amounts, Moved, Passing, Rollout, Scenario};
+use crate::engine::layout::{Layout, WINDOW, units_of_stages};
+use crate::engine::pass::{Keep, backward_schedule, forward_schedule};
 use crate::model::{Blueprint, Footprint};
-use crate::ops::Compute;
 use crate::recipe::Offload;
 
-/// Bytes, by where they are.
-#[derive(Clone, Copy, Default, Serialize)]
-pub(crate) struct Amounts {
-    pub device_bytes: u64,
-    pub host_bytes: u64,
-    pub disk_bytes: u64,
-}
-
-/// All that a plan depends on beside the models.
-#[derive(Clone, Copy)]
-pub(crate) struct Scenario {
-    pub compute: Compute,
-    pub ranks: usize,
-    /// In the largest pack, and in its longest sequence.
-    pub tokens: usize,
-    pub longest: usize,
-    pub recompute: bool,
-    pub offload_activations: Offload,
-}
-
-#[derive(Clone, Default, Serialize)]
-pub(crate) struct ModelPlan {
-    pub parameters: usize,
-    pub trained_parameters: usize,
-    pub persistent_parameters: usize,
-    pub shares_base: bool,
-    pub shards: Amounts,
-    pub persistent: Amounts,
-    pub gradients: Amounts,
-    pub optimizer: Amounts,
-    /// At the fullest moment of its passes.
-    #[serde(flatten)]
-    pub passing: Passing,
-    #[serde(skip)]
-    pub in_a_pass: Moved,
-    /// What is moved once in a step, however many passes that has.
-    #[serde(skip)]
-    pub in_a_step: Moved,
-}
-
-/// What is held only while a pass, an update or an export lasts.
-#[derive(Clone, Copy, Default, Serialize)]
-pub(crate) struct Passing {
-    pub slots: Amounts,
-    pub activations: Amounts,
-    pub head: Amounts,
-}
-
-/// Bytes that reach one rank from the others, and that go to or from where they are offloaded.
-#[derive(Clone, Copy, Default, Serialize)]
-pub(crate) struct Moved {
-    pub gathered_bytes: u64,
-    pub reduced_bytes: u64,
-    pub host_bytes: u64,
-    pub disk_bytes: u64,
-}
-
-impl Scenario {
-    fn at(&self, place: Offload, bytes: usize) -> Amounts {
-        let (bytes, none) = (bytes as u64, Amounts::default());
-        match place {
-            Offload::None if self.compute.device.is_cuda() => Amounts { device_bytes: bytes, ..none },
-            Offload::None | Offload::Cpu => Amounts { host_bytes: bytes, ..none },
-            Offload::Disk => Amounts { disk_bytes: bytes, ..none },
-        }
-    }
-
-    /// libtorch pins memory in powers of two, and keeps a set for each size that packs have had.
-    fn stashed(&self, bytes: usize) -> Amounts {
-        let is_pinned = self.offload_activations == Offload::Cpu && self.compute.device.is_cuda();
-        self.at(self.offload_activations, if is_pinned { 2 * bytes.next_power_of_two() } else { bytes })
-    }
-
-    /// Whether what is kept there must be copied to be used.
-    fn is_away(&self, place: Offload) -> bool {
-        place == Offload::Disk || (place == Offload::Cpu && self.compute.device.is_cuda())
-    }
-}
-
-impl ModelPlan {
-    /// `exports` is the type of the weights that it will write, if it is trained.
-    pub fn new(
-        blueprint: &Blueprint,
-        placement: &Placement,
-        exports: Option<Kind>,
-        shares_base: bool,
-        scenario: Scenario,
-    ) -> Self {
-        let setting = Setting {
-            placement,
-            trains: exports.is_some(),
-            kind: scenario.compute.kind,
-            rank: 0,
-            ranks: scenario.ranks,
-        };
-        let units = Layout::of_model(blueprint, |_| true, setting);
-        let count = |has: fn(&Layout) -> bool| {
-            units
-                .iter()
-                .filter(|unit| has(unit))
-                .flat_map(|unit| &unit.params)
-                .map(|(_, place)| place.len())
-                .sum()
-        };
-        let held = |wanted: Holding| {
-            let own =
-                units.iter().filter(|unit| !shares_base || unit.class.of_adapter).flat_map(Layout::holdings);
-            own.filter(|held| held.0 == wanted)
-                .fold(Amounts::default(), |sum, (_, place, bytes)| sum + scenario.at(place, bytes))
-        };
-        let mut walk = Walk::new(blueprint, &units, scenario);
-        let first_trained = blueprint.unfrozen().map(|param| param.stage).min().filter(|_| exports.is_some());
-        walk.pass(first_trained);
-        let in_a_pass = std::mem::take(&mut walk.moved);
-        exports.into_iter().for_each(|kind| walk.update_and_export(kind));
-        Self {
-            parameters: blueprint.parameters(),
-            trained_parameters: count(|unit| unit.class.trained),
-            persistent_parameters: count(|unit| unit.persistent),
-            shares_base,
-            shards: held(Holding::Shard),
-            persistent: held(Holding::PersistentCopy),
-            gradients: held(Holding::Gradient),
-            optimizer: held(Holding::Optimizer),
-            passing: walk.fullest,
-            in_a_pass,
-            in_a_step: walk.moved,
-        }
-    }
-
-    pub fn resting(&self) -> Amounts {
-        self.shards + self.persistent + self.gradients + self.optimizer
-    }
-}
-
-/// Goes through a pass as `Traffic` does, counting bytes where that moves them.
-struct Walk<'model> {
+pub(super) struct Walk<'model> {
     blueprint: &'model Blueprint,
     units: &'model [Layout],
     stage_units: Vec<Vec<usize>>,
     scenario: Scenario,
     gathered: BTreeSet<usize>,
-    fullest: Passing,
-    moved: Moved,
+    pub fullest: Passing,
+    pub moved: Moved,
 }
 
 impl<'model> Walk<'model> {
-    fn new(blueprint: &'model Blueprint, units: &'model [Layout], scenario: Scenario) -> Self {
+    pub fn new(blueprint: &'model Blueprint, units: &'model [Layout], scenario: Scenario) -> Self {
         let (gathered, fullest, moved) = Default::default();
         Self {
             blueprint,
@@ -174,7 +34,7 @@ impl<'model> Walk<'model> {
         }
     }
 
-    fn pass(&mut self, first_trained: Option<usize>) {
+    pub fn pass(&mut self, first_trained: Option<usize>) {
         let Scenario { compute, tokens, longest, recompute, offload_activations, .. } = self.scenario;
         let (blueprint, stages) = (self.blueprint, self.blueprint.stages.len());
         let footprints: Vec<_> =
@@ -271,7 +131,26 @@ impl<'model> Walk<'model> {
         (summing, reducing)
     }
 
-    fn update_and_export(&mut self, kind: Kind) {
+    pub fn roll_out(&mut self, Rollout { answers, tokens }: Rollout) -> Passing {
+        let (blueprint, scenario, mut gathered, mut copied) = (self.blueprint, self.scenario, 0, 0);
+        for unit in self.units.iter().filter(|unit| !unit.persistent) {
+            let (whole, shard) = (unit.bytes(unit.len), unit.bytes(unit.shard_len()));
+            gathered += if scenario.is_away(unit.offload) || !unit.is_whole() { whole } else { 0 };
+            copied = copied.max(if unit.is_whole() { 0 } else { self.gloo_copy(whole) });
+            self.moved.gathered_bytes += (whole - shard) as u64;
+            self.count_offloaded(unit.offload, shard);
+        }
+        let reading =
+            blueprint.stages[1].0.footprint(scenario.compute, scenario.tokens, scenario.longest).forward;
+        let cache = tokens * blueprint.cached_width * scenario.compute.kind.elt_size_in_bytes();
+        // The logits, and two arrays of their size from which tokens are picked.
+        let head = 3 * 4 * answers * blueprint.vocabulary;
+        let [slots, activations, head] =
+            [gathered + copied, cache + reading, head].map(|bytes| scenario.at(Offload::None, bytes));
+        Passing { slots, activations, head }
+    }
+
+    pub fn update_and_export(&mut self, kind: Kind) {
         let units = self.units;
         for unit in units.iter().filter(|unit| unit.class.trained) {
             let (shard, of_optimizer) = (unit.shard_len(), unit.holdings()[3].2);
@@ -336,45 +215,5 @@ impl<'model> Walk<'model> {
             Passing { slots: here(slots), activations: kept + here(of_others), head: here(of_head) },
             self.scenario.compute,
         );
-    }
-}
-
-impl Passing {
-    pub fn total(&self) -> Amounts {
-        self.slots + self.activations + self.head
-    }
-
-    /// The one that takes more of the memory that computes, with the most that either has offloaded.
-    pub fn fuller(self, other: Self, compute: Compute) -> Self {
-        let is_cuda = compute.device.is_cuda();
-        let size =
-            |passing: &Self| if is_cuda { passing.total().device_bytes } else { passing.total().host_bytes };
-        let mut fuller = if size(&other) > size(&self) { other } else { self };
-        fuller.activations.disk_bytes = self.activations.disk_bytes.max(other.activations.disk_bytes);
-        if is_cuda {
-            fuller.activations.host_bytes = self.activations.host_bytes.max(other.activations.host_bytes);
-        }
-        fuller
-    }
-}
-
-impl Add for Amounts {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self {
-            device_bytes: self.device_bytes + other.device_bytes,
-            host_bytes: self.host_bytes + other.host_bytes,
-            disk_bytes: self.disk_bytes + other.disk_bytes,
-        }
-    }
-}
-
-impl Moved {
-    pub fn add(&mut self, other: Self, times: u64) {
-        self.gathered_bytes += times * other.gathered_bytes;
-        self.reduced_bytes += times * other.reduced_bytes;
-        self.host_bytes += times * other.host_bytes;
-        self.disk_bytes += times * other.disk_bytes;
     }
 }

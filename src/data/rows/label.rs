@@ -1,0 +1,28 @@
+//! The column that says whether an answer is good or bad.
+
+use serde_json::Value;
+
+use crate::data::read::Fields;
+
+/// The most trusted first.
+pub(super) const LABEL: [&str; 5] = ["label", "ktotag", "desirable", "isgood", "labels"];
+const GOOD: [&str; 10] = ["true", "1", "1.0", "+1", "yes", "good", "desirable", "chosen", "positive", "👍"];
+const BAD: [&str; 11] =
+    ["false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected", "negative", "👎"];
+
+/// 1 for good and -1 for bad.
+pub(in crate::data) fn read_label(fields: &Fields, column: &str) -> Result<f32, String> {
+    let written = match fields.get(column) {
+        None | Some(Value::Null) => String::new(),
+        Some(Value::String(text)) => text.trim().to_lowercase(),
+        Some(other) => other.to_string(),
+    };
+    match written.as_str() {
+        word if GOOD.contains(&word) => Ok(1.0),
+        word if BAD.contains(&word) => Ok(-1.0),
+        word => Err(format!(
+            "the column `{column}` holds {:?}, and a label is true or false, 1 or 0, or good or bad",
+            word.chars().take(40).collect::<String>()
+        )),
+    }
+}

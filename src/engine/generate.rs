@@ -1,0 +1,196 @@
+//! Writes answers a token at a time, with a model that has been gathered whole.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+
+use tch::Tensor;
+
+use super::pass::forward_schedule;
+use super::traffic::Traffic;
+use super::{Engine, Model};
+use crate::data::{Pack, Target};
+use crate::error::{Result, bad_input};
+use crate::model::Blueprint;
+use crate::ops::{Compute, Graph, KeyCache, Weights, Work, pick_tokens, random};
+
+#[derive(Clone)]
+pub(crate) struct Sampling {
+    pub max_tokens: usize,
+    pub temperature: f64,
+    pub top_p: f64,
+    /// An answer ends with the first of these.
+    pub stop: Vec<u32>,
+    /// Answers that are written at once, and tokens of their prompts that are read at once.
+    pub batch_size: usize,
+    pub micro_tokens: usize,
+}
+
+/// The answer depends on these and on nothing else in its batch.
+pub(crate) struct Prompt<'tokens> {
+    pub tokens: &'tokens [u32],
+    pub seed: u64,
+}
+
+/// All of a model on this rank. It needs no collective, and no update can come while it lasts.
+pub(crate) struct Generator<'model> {
+    blueprint: &'model Blueprint,
+    compute: Compute,
+    stages: Vec<Weights>,
+}
+
+/// An answer that is being written.
+struct Draft<'job> {
+    prompt: &'job Prompt<'job>,
+    answer: &'job mut Vec<u32>,
+    /// Its tokens' places in the caches.
+    path: Vec<u32>,
+}
+
+impl Engine {
+    /// Collective.
+    pub(crate) fn gather<'model>(&mut self, model: &'model mut Model) -> Result<Generator<'model>> {
+        self.check(model)?;
+        self.interrupted = true;
+        let count = model.blueprint.stages.len();
+        let mut traffic = Traffic::new(&self.group, self.compute, model).keeping_all();
+        let of_stage = |stage| {
+            Ok(Weights { profile: self.profile.clone(), ..traffic.weights(forward_schedule(count, stage))? })
+        };
+        let stages = (0..count).map(of_stage).collect::<Result<_>>()?;
+        traffic.finish()?;
+        self.interrupted = false;
+        self.profile.ended(Work::Waiting);
+        Ok(Generator { blueprint: &model.blueprint, compute: self.compute, stages })
+    }
+}
+
+impl Generator<'_> {
+    /// An answer for each prompt, with the token that stopped it.
+    pub fn generate(&mut self, prompts: &[Prompt], sampling: &Sampling) -> Result<Vec<Vec<u32>>> {
+        let vocabulary = self.blueprint.vocabulary;
+        if let Some(token) =
+            prompts.iter().flat_map(|prompt| prompt.tokens).find(|&&token| token as usize >= vocabulary)
+        {
+            bad_input!("token {token} lies outside the model's vocabulary of {vocabulary}");
+        }
+        let mut answers = vec![Vec::new(); prompts.len()];
+        let mut waiting: VecDeque<_> = prompts
+            .iter()
+            .zip(&mut answers)
+            .map(|(prompt, answer)| Draft { prompt, answer, path: Vec::new() })
+            .collect();
+        while !waiting.is_empty() {
+            let drafts = waiting.drain(..sampling.batch_size.min(waiting.len())).collect();
+            let unfinished = match self.blueprint.has_encoder() {
+                true => self.write_without_cache(drafts, sampling)?,
+                false => self.write(drafts, sampling)?,
+            };
+            waiting.extend(unfinished);
+        }
+        drop(waiting);
+        Ok(answers)
+    }
+
+    /// Returns those that have grown so long that the model computes them in another way, from their start.
+    fn write<'job>(&mut self, mut drafts: Vec<Draft<'job>>, sampling: &Sampling) -> Result<Vec<Draft<'job>>> {
+        let arrangement = self.blueprint.arrangement;
+        let mut trie = Pack::new();
+        for draft in &drafts {
+            trie.push_open([draft.prompt.tokens, draft.answer].concat(), arrangement);
+        }
+        drafts.iter_mut().zip(trie.paths()).for_each(|(draft, path)| draft.path = path.into());
+        let (mut used, mut outgrown) = (trie.tokens.len(), Vec::new());
+        let room = used + drafts.len() * sampling.max_tokens;
+        self.stages.iter_mut().for_each(|weights| weights.cache = Some(RefCell::new(KeyCache::new(room))));
+
+        let mut logits = self.read_prompts(&trie, sampling.micro_tokens)?;
+        loop {
+            extend(&mut drafts, &logits, sampling)?;
+            let root = |draft: &Draft, more: usize| arrangement.root_for(draft.path.len() + more);
+            outgrown.extend(drafts.extract_if(.., |draft| root(draft, 1) != root(draft, 0)));
+            if drafts.is_empty() {
+                return Ok(outgrown);
+            }
+            let mut pack = Pack::of_logits();
+            for draft in &mut drafts {
+                draft.path.push(used as u32);
+                used += 1;
+                pack.push_continuation(&draft.answer[draft.answer.len() - 1..], &draft.path, root(draft, 0));
+                pack.targets.push(Target { after: pack.tokens.len() as u32 - 1, token: 0 });
+            }
+            logits = self.logits(&pack)?;
+        }
+    }
+
+    /// The logits that follow each of the trie's sequences. Its tokens get the same places in the caches.
+    fn read_prompts(&self, trie: &Pack, micro_tokens: usize) -> Result<Tensor> {
+        let (mut segments, mut parts, mut rows) = (trie.segments.iter().peekable(), Vec::new(), Vec::new());
+        while let Some(first) = segments.peek().map(|segment| segment.tokens.start) {
+            let mut pack = Pack::of_logits();
+            while let Some(segment) = segments
+                .next_if(|segment| pack.tokens.is_empty() || segment.tokens.end - first <= micro_tokens)
+            {
+                pack.push_continuation(
+                    &trie.tokens[segment.tokens.clone()],
+                    &trie.keys[segment.keys.clone()],
+                    segment.root,
+                );
+            }
+            for (row, target) in trie.targets.iter().enumerate() {
+                if (first..first + pack.tokens.len()).contains(&(target.after as usize)) {
+                    pack.targets.push(Target { after: target.after - first as u32, token: 0 });
+                    rows.push(row as u32);
+                }
+            }
+            parts.push(self.logits(&pack)?);
+        }
+        Ok(Tensor::f_cat(&parts, 0)?.f_index_select(0, &self.compute.indices(rows)?.f_argsort(0, false)?)?)
+    }
+
+    /// An encoder-decoder reads its source and the answer so far anew for each token.
+    fn write_without_cache<'job>(
+        &self,
+        mut drafts: Vec<Draft<'job>>,
+        sampling: &Sampling,
+    ) -> Result<Vec<Draft<'job>>> {
+        while !drafts.is_empty() {
+            let mut pack = Pack::of_logits();
+            for Draft { prompt, answer, .. } in &drafts {
+                pack.push_scoring(prompt.tokens, &[answer, &[0][..]].concat(), |index| {
+                    index == answer.len()
+                })?;
+            }
+            extend(&mut drafts, &self.logits(&self.blueprint.arranged(&pack).unwrap_or(pack))?, sampling)?;
+        }
+        Ok(drafts)
+    }
+
+    fn logits(&self, pack: &Pack) -> Result<Tensor> {
+        let mut flow = Vec::new();
+        for ((stage, _), weights) in self.blueprint.stages.iter().zip(&self.stages) {
+            (flow, _) = Graph::run(self.compute, weights, &flow, false, |graph, inputs| {
+                stage.forward(graph, pack, inputs)
+            })?;
+        }
+        Ok(flow.swap_remove(0))
+    }
+}
+
+/// Gives each draft its next token, and keeps those that go on.
+fn extend(drafts: &mut Vec<Draft>, logits: &Tensor, sampling: &Sampling) -> Result<()> {
+    let lots: Vec<_> =
+        drafts.iter().map(|draft| random::lot(draft.prompt.seed, draft.answer.len() as u64)).collect();
+    for (draft, token) in
+        drafts.iter_mut().zip(pick_tokens(logits, sampling.temperature, sampling.top_p, &lots)?)
+    {
+        draft.answer.push(token);
+    }
+    drafts.retain(|draft| draft.answer.len() < sampling.max_tokens && !sampling.has_stopped(draft.answer));
+    Ok(())
+}
+
+impl Sampling {
+    pub fn has_stopped(&self, answer: &[u32]) -> bool {
+        answer.last().is_some_and(|token| self.stop.contains(token))
+    }
+}

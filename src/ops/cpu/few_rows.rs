@@ -1,0 +1,66 @@
+//! Products of a few rows with a weight matrix, as in generation.
+//!
+//! Packing the weights would cost more than using them. So the two change places: the rows are packed, the weights
+//! are read once where they lie, and the result is transposed. Each sum runs in the same order as in a larger
+//! product, so a row's result does not depend on how many others there are.
+
+use tch::{Device, Kind, Tensor};
+
+use super::panels::{Left, Size};
+use super::{Cpu, Shared};
+use crate::error::Result;
+use crate::torch::{floats_mut, for_each_with_scratch};
+
+pub(super) const FEW_ROWS: usize = 128;
+const COLUMNS_IN_A_BLOCK: usize = 48;
+
+impl Cpu {
+    /// `out = rows @ weights.T`. Each operand comes with the stride of its rows, and sums go by parts of `depth`.
+    pub(super) fn product_of_few_rows(
+        self,
+        out: &mut [f32],
+        size: Size,
+        depth: usize,
+        (rows, row_stride): (&[f32], usize),
+        (weights, weight_stride): (&[f32], usize),
+    ) -> Result<()> {
+        let (cpu, out) = (self.fitting(size.rows), Shared::new(out));
+        let width = cpu.padded(size.rows);
+        let mut room = Tensor::f_empty([(width * size.depth) as i64], (Kind::Float, Device::Cpu))?;
+        let parts =
+            floats_mut::<f32>(&mut room)?.chunks_mut(width * depth).enumerate().map(|(index, room)| {
+                let (first, depth) = (index * depth, room.len() / width);
+                (
+                    first,
+                    depth,
+                    cpu.pack_columns(room, depth, size.rows, |row| &rows[row * row_stride + first..]),
+                )
+            });
+        let parts: Vec<_> = parts.collect();
+        let blocks = (0..size.columns).step_by(COLUMNS_IN_A_BLOCK);
+        for_each_with_scratch(blocks, COLUMNS_IN_A_BLOCK * width, |column, sums| {
+            let count = COLUMNS_IN_A_BLOCK.min(size.columns - column);
+            for &(first, depth, panels) in &parts {
+                let left = Left {
+                    streams: true,
+                    ..Left::rows(&weights[column * weight_stride + first..], weight_stride)
+                };
+                cpu.multiply(
+                    Size { rows: count, columns: width, depth },
+                    left,
+                    panels,
+                    sums,
+                    width,
+                    first > 0,
+                );
+            }
+            for row in 0..size.rows {
+                // SAFETY: each block of columns is given to one thread.
+                let part = unsafe { out.part(row * size.columns + column, count) };
+                for (out, sums) in part.iter_mut().zip(sums.chunks_exact(width)) {
+                    *out = sums[row];
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,161 @@
+//! What the objectives' settings must be, by themselves and for the command that uses them.
+
+use super::check::{first_broken, not_negative, positive};
+use super::{DpoLoss, KtoLoss, Method, Quantize, Recipe, RewardKind, RewardRule};
+use crate::error::{Result, bad_input};
+
+pub(super) fn check(recipe: &Recipe) -> Result<()> {
+    let Recipe { dpo, kto, reward, grpo, generation, reference, .. } = recipe;
+    let is_share = |number: f64| (0.0..=1.0).contains(&number);
+    let is_count = |count: usize| (1..=1 << 16).contains(&count);
+    let goes_without_reference =
+        |loss: &DpoLoss| matches!(loss, DpoLoss::Simpo | DpoLoss::Orpo | DpoLoss::Sft);
+    first_broken([
+        (positive(dpo.beta), "dpo.beta must be more than 0"),
+        (!dpo.loss.0.is_empty(), "dpo.loss must name a loss"),
+        (
+            dpo.loss_weights.as_ref().is_none_or(|weights| weights.len() == dpo.loss.0.len()),
+            "dpo.loss_weights must have one weight for each of dpo.loss",
+        ),
+        (dpo.weighted_losses().all(|(_, weight)| not_negative(weight)), "dpo.loss_weights must be 0 or more"),
+        ((0.0..0.5).contains(&dpo.label_smoothing), "dpo.label_smoothing must be at least 0 and below 0.5"),
+        (
+            dpo.label_smoothing > 0.0 || !dpo.has(&[DpoLoss::ExoPair]),
+            "the exo_pair loss needs a dpo.label_smoothing above 0, such as 0.001",
+        ),
+        (dpo.ld_alpha.is_none_or(is_share), "dpo.ld_alpha must be between 0 and 1"),
+        (positive(dpo.discopop_tau), "dpo.discopop_tau must be more than 0"),
+        (not_negative(dpo.simpo_gamma), "dpo.simpo_gamma must be 0 or more"),
+        (
+            !(dpo.use_weighting && dpo.has(&[DpoLoss::Aot, DpoLoss::AotUnpaired])),
+            "dpo.use_weighting weighs pairs, which the aot losses take apart",
+        ),
+        (
+            dpo.needs_reference() || dpo.loss.0.iter().all(goes_without_reference),
+            "simpo and orpo have no reference, so dpo.loss can mix them only with each other and with sft",
+        ),
+        (
+            dpo.needs_reference() || (dpo.ld_alpha.is_none() && !dpo.use_weighting),
+            "dpo.ld_alpha and dpo.use_weighting do not apply to simpo or orpo",
+        ),
+        (positive(kto.beta), "kto.beta must be more than 0"),
+        (
+            not_negative(kto.desirable_weight) && not_negative(kto.undesirable_weight),
+            "kto.desirable_weight and kto.undesirable_weight must be 0 or more",
+        ),
+        (reward.head_lr.is_none_or(not_negative), "reward.head_lr must be 0 or more"),
+        (not_negative(reward.center), "reward.center must be 0 or more"),
+        (grpo.samples > 1 && is_count(grpo.samples), "grpo.samples must be between 2 and 65536"),
+        (grpo.eval_samples.is_none_or(is_count), "grpo.eval_samples must be between 1 and 65536"),
+        (not_negative(grpo.beta), "grpo.beta must be 0 or more"),
+        (grpo.iterations > 0, "grpo.iterations must be at least 1"),
+        (is_share(grpo.epsilon), "grpo.epsilon must be between 0 and 1"),
+        (grpo.epsilon_high.is_none_or(not_negative), "grpo.epsilon_high must be 0 or more"),
+        (
+            (1..=1 << 20).contains(&generation.max_tokens),
+            "generation.max_tokens must be between 1 and 1048576",
+        ),
+        (
+            generation.temperature == 0.0 || (1e-3..=1e3).contains(&generation.temperature),
+            "generation.temperature must be 0, or between 0.001 and 1000",
+        ),
+        (
+            generation.top_p > 0.0 && generation.top_p <= 1.0,
+            "generation.top_p must be more than 0, and at most 1",
+        ),
+        (is_count(generation.batch_size), "generation.batch_size must be between 1 and 65536"),
+        (reference.sync_every != Some(0), "reference.sync_every must be at least 1"),
+        (is_share(reference.sync_alpha), "reference.sync_alpha must be between 0 and 1"),
+    ])?;
+    for (index, rule) in grpo.rewards.iter().enumerate() {
+        check_rule(rule)
+            .or_else(|error| bad_input!("the reward `{}` in grpo.rewards: {error}", rule.name()))?;
+        if grpo.rewards[..index].iter().any(|earlier| earlier.name() == rule.name()) {
+            bad_input!("two of grpo.rewards are called `{}`: give one a name", rule.name());
+        }
+    }
+    Ok(())
+}
+
+fn check_rule(rule: &RewardRule) -> Result<()> {
+    let RewardRule { kind, weight, column, pattern, tolerance, target, command, .. } = rule;
+    let compares = matches!(kind, RewardKind::Exact | RewardKind::Number);
+    if let Some(Err(error)) = pattern.as_deref().map(regex::Regex::new) {
+        bad_input!("its pattern is no regular expression: {}", error.to_string().replace("error: ", ""));
+    }
+    first_broken([
+        (weight.is_none_or(f64::is_finite), "its weight must be a number"),
+        (column.is_none() || compares, "only exact and number take a column"),
+        (
+            compares || pattern.is_some() == (*kind == RewardKind::Regex),
+            "regex needs a pattern, and only exact and number may also have one",
+        ),
+        (
+            tolerance.is_none_or(|gap| not_negative(gap) && *kind == RewardKind::Number),
+            "only number takes a tolerance, of 0 or more",
+        ),
+        (
+            target.is_some() == (*kind == RewardKind::Length),
+            "length needs a target, and no other kind takes one",
+        ),
+        (
+            command.as_ref().is_some_and(|words| !words.is_empty()) == (*kind == RewardKind::Program),
+            "program needs a command, such as [\"python3\", \"reward.py\"], and no other kind takes one",
+        ),
+    ])
+}
+
+impl Recipe {
+    pub(super) fn check_for(&self, method: Method) -> Result<()> {
+        let Self { model, data, train, kto, grpo, generation, reward_model, .. } = self;
+        let (theirs, syncs) = (self.reference_model(), self.reference.sync_every.is_some());
+        let (is_grpo, is_kto) = (method == Method::Grpo, method == Method::Kto && kto.loss == KtoLoss::Kto);
+        let uses_model = grpo.rewards.iter().any(|rule| rule.kind == RewardKind::Model);
+        first_broken([
+            (
+                !is_kto || train.batch_size > 1,
+                "KTO compares the rows of a step, so train.batch_size must be at least 2",
+            ),
+            (
+                !is_grpo || !grpo.rewards.is_empty(),
+                "grpo.rewards must name a reward, as in rewards = [{ kind = \"number\" }]",
+            ),
+            (
+                !is_grpo || uses_model != reward_model.path.is_empty(),
+                "reward_model.path and a reward of the kind \"model\" in grpo.rewards go together",
+            ),
+            (
+                !is_grpo || generation.temperature > 0.0,
+                "GRPO needs samples that differ, so generation.temperature must be above 0",
+            ),
+            (
+                !is_grpo || generation.max_tokens < data.max_length,
+                "data.max_length holds a prompt and an answer, so it must be more than generation.max_tokens",
+            ),
+            (
+                !syncs || self.needs_reference(method),
+                "reference.sync_every is set, but this objective has no reference",
+            ),
+            (
+                !syncs
+                    || (!self.trains_adapter()
+                        && theirs.adapter.is_none()
+                        && theirs.quantize == Quantize::None),
+                "reference.sync_every mixes whole weights, so neither model may have an adapter or be quantised",
+            ),
+            (
+                !syncs || (model.sharding, model.persist_below) == (theirs.sharding, theirs.persist_below),
+                "reference.sync_every mixes shard with shard, so both models need the same sharding and persist_below",
+            ),
+        ])
+    }
+
+    /// A setting that is allowed, and yet does not do what its writer is likely to expect.
+    pub fn doubt(&self, method: Method) -> Option<&'static str> {
+        use DpoLoss::*;
+        let is_smoothed = self.dpo.has(&[ExoPair, Robust, Aot, AotUnpaired, Udpo, Simpo]);
+        (method == Method::Dpo && self.dpo.label_smoothing > 0.0 && !is_smoothed).then_some(
+            "as in TRL, dpo.label_smoothing changes only the losses robust, exo_pair, udpo, simpo, aot and aot_unpaired",
+        )
+    }
+}

@@ -1,0 +1,88 @@
+"""For each GRPO run that is named, lets TRL grade and train on the same samples.
+
+It leaves TRL's metrics and weights in the run's folder, as trl.json and trl.safetensors.
+"""
+
+import csv
+import json
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from datasets import Dataset
+from safetensors.torch import save_file
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from trl import GRPOConfig, GRPOTrainer
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+from scripts.fixtures.numbers import load, trained  # noqa: E402
+
+
+def reward_of(rule, recipe):
+    def regex(completions, **_):
+        return [float(bool(re.search(rule["pattern"], turns[0]["content"]))) for turns in completions]
+
+    def length(completion_ids, **_):
+        return [
+            -abs(len(ids) - rule["target"]) / recipe["generation"]["max_tokens"] for ids in completion_ids
+        ]
+
+    if rule["kind"] == "model":
+        return AutoModelForSequenceClassification.from_pretrained(recipe["reward_model"]["path"])
+    return {"regex": regex, "length": length}[rule["kind"]]
+
+
+def replay(run, scratch):
+    recipe = json.loads((run / "run.json").read_text())["recipe"]
+    grpo, generation, train = recipe["grpo"], recipe["generation"], recipe["train"]
+    samples = iter([json.loads(line) for line in (run / "samples.jsonl").read_text().splitlines()])
+
+    class Replaying(GRPOTrainer):
+        def _generate_single_turn(self, prompt_ids, *_, **__):
+            return [next(samples)["completion_ids"] for _ in prompt_ids], None, None
+
+    with open(recipe["data"]["train"][0], newline="") as file:
+        rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in csv.DictReader(file)]
+    args = GRPOConfig(
+        output_dir=scratch,
+        use_cpu=True,
+        bf16=False,
+        gradient_checkpointing=False,
+        shuffle_dataset=False,
+        per_device_train_batch_size=train["batch_size"] * grpo["samples"],
+        max_steps=train["max_steps"] * grpo["iterations"],
+        learning_rate=recipe["optimizer"]["lr"],
+        lr_scheduler_type="constant",
+        num_generations=grpo["samples"],
+        num_iterations=grpo["iterations"],
+        max_completion_length=generation["max_tokens"],
+        temperature=generation["temperature"],
+        loss_type=grpo["loss"],
+        scale_rewards=grpo["scale_rewards"] or "group",
+        reward_weights=[rule.get("weight", 1.0) for rule in grpo["rewards"]],
+        logging_steps=grpo["iterations"],
+        save_strategy="no",
+        report_to="none",
+        **{key: grpo[key] for key in ("beta", "epsilon", "epsilon_high")},
+    )
+    path = recipe["model"]["path"]
+    trainer = Replaying(
+        load(path),
+        [reward_of(rule, recipe) for rule in grpo["rewards"]],
+        args=args,
+        train_dataset=Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(path),
+    )
+    if grpo["beta"]:
+        trainer.ref_model.load_state_dict(load(recipe["reference"]["path"]).state_dict())
+    trainer.train()
+    (run / "trl.json").write_text(json.dumps([line for line in trainer.state.log_history if "loss" in line]))
+    save_file(
+        {name: value.detach() for name, value in trained(trainer.model).items()}, run / "trl.safetensors"
+    )
+
+
+for name in sys.argv[1:]:
+    with tempfile.TemporaryDirectory() as scratch:
+        replay(Path(name), scratch)
