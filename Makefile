@@ -4,7 +4,7 @@ VENV := .venv
 FIXTURES := target/fixtures
 TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
 
-.PHONY: build setup demo test lint bench gpu-check
+.PHONY: build setup demo test lint wheel bench gpu-check
 
 build: $(TORCH)
 	cargo build --release --locked
@@ -21,9 +21,13 @@ test: $(FIXTURES)/.made
 lint: setup
 	cargo fmt --check
 	cargo clippy --release --locked --all-targets -- -D warnings
-	$(VENV)/bin/ruff check scripts tests
-	$(VENV)/bin/ruff format --check scripts tests
+	RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --no-deps --lib
+	$(VENV)/bin/ruff check packaging scripts tests
+	$(VENV)/bin/ruff format --check packaging scripts tests
 	$(VENV)/bin/mypy
+
+wheel: $(VENV)/.wheel
+	packaging/wheel.sh
 
 # Options go in BENCH, as in: make bench BENCH="--data pairs.csv --workloads dpo"
 bench: build $(VENV)/.bench
@@ -43,7 +47,7 @@ $(VENV)/.build: requirements/build.txt | $(VENV)/bin/pip
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.test
-$(VENV)/.test $(VENV)/.bench: $(VENV)/.%: requirements/%.txt $(VENV)/.build
+$(VENV)/.test $(VENV)/.bench $(VENV)/.wheel: $(VENV)/.%: requirements/%.txt $(VENV)/.build
 	$(VENV)/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
 	touch $@
 

@@ -38,12 +38,28 @@ fn main() {
     }
     build.files(files.iter().map(|file| Path::new(SHIM).join(file))).compile("zrl_shim");
 
+    let search_path = match env::var_os("CARGO_FEATURE_WHEEL") {
+        Some(_) => beside_the_binary(),
+        None => lib.display().to_string(),
+    };
     // An RPATH, unlike a RUNPATH, wins over an LD_LIBRARY_PATH that holds another libtorch.
-    println!("cargo:rustc-link-arg=-Wl,--disable-new-dtags,-rpath,{}", lib.display());
+    println!("cargo:rustc-link-arg=-Wl,--disable-new-dtags,-rpath,{search_path}");
+    // With another libtorch the program must get far enough to say so, and not stop at a symbol that it lacks.
+    println!("cargo:rustc-link-arg=-Wl,-z,lazy");
     if has_cuda {
         // libtorch_cuda registers its kernels when loaded, so it must stay linked even if no symbol is used.
         println!("cargo:rustc-link-arg=-Wl,--no-as-needed,-ltorch_cuda,-lc10_cuda,--as-needed");
     }
+}
+
+/// Where pip puts torch, seen from the environment's bin/, for each Python that torch has a wheel for.
+fn beside_the_binary() -> String {
+    let pythons = ["3.10", "3.11", "3.12", "3.13", "3.14", "3.13t", "3.14t"];
+    let places = [("lib", "site-packages"), ("lib64", "site-packages"), ("lib", "dist-packages")];
+    let folders = pythons.map(|python| {
+        places.map(|(lib, packages)| format!("$ORIGIN/../{lib}/python{python}/{packages}/torch/lib"))
+    });
+    folders.as_flattened().join(":")
 }
 
 /// The header folders of the NVIDIA wheels beside torch, or of a toolkit, if they hold all that NCCL needs.

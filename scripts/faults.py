@@ -63,7 +63,11 @@ def ranks_of(launcher: int) -> list[int]:
 
 
 def wait_for(process: subprocess.Popen[str], condition: Callable[[], object]) -> None:
+    deadline = time.monotonic() + PATIENCE
     while process.poll() is None and not condition():
+        if time.monotonic() > deadline:
+            process.kill()
+            raise SystemExit("the job hangs")
         time.sleep(0.002)
 
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-/// What went wrong, as a message for the user.
+/// What went wrong, as a message for the user. Its serialised form is for the ranks of one job, and may change.
 #[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {

@@ -1,6 +1,6 @@
-//! Preference training of language models, with every model sharded under one coordinator.
+//! Preference and RL training of language models, with every model sharded under one coordinator.
 //!
-//! [`run_recipe`] does what the command line does. For a loop of your own, use an [`Engine`]:
+//! [`run_recipe`] trains from a recipe. For a loop of your own, use an [`Engine`]:
 //!
 //! ```no_run
 //! use std::path::Path;
@@ -19,6 +19,10 @@
 //! engine.export(&policy, Path::new("tuned"), Dtype::Auto)
 //! # }
 //! ```
+//!
+//! `examples/own_loss.rs` does the same with two models. zrl has no tokenizer in its API: take token ids from the
+//! `tokenizers` crate, or from `zrl data --json`. A program that depends on zrl is built with `LIBTORCH_USE_PYTORCH=1`
+//! or `LIBTORCH`, and needs libtorch's `lib` folder in its own rpath or in `LD_LIBRARY_PATH`.
 #![warn(missing_docs)]
 
 #[doc(hidden)]
@@ -31,7 +35,7 @@ mod model;
 mod objective;
 mod ops;
 mod recipe;
-mod report;
+mod reporter;
 mod serve;
 mod storage;
 #[cfg(test)]
@@ -40,12 +44,12 @@ mod torch;
 mod train;
 
 pub use data::Pack;
-pub use engine::{AdamW, Counters, Engine, EngineOptions, LogProbs, Model, Placement};
+pub use engine::{AdamW, Engine, EngineOptions, LogProbs, Model, Placement};
 pub use error::{Error, Result};
 pub use model::ModelSource;
 pub use recipe::{DeviceChoice, Dtype, Method, Offload, Precision, Sharding};
-pub use report::{Reporter, Silent};
-/// The tensors that a loss is written with.
-pub use tch::Tensor;
+pub use reporter::{Reporter, Silent};
+/// The crate of the tensors that a loss is written with. Its version follows that of libtorch.
+pub use tch;
 pub use torch::World;
-pub use train::{Outcome, run_recipe};
+pub use train::{Outcome, RunOptions, run_recipe};

@@ -76,7 +76,9 @@ pub fn settled_tensor_bytes() -> usize {
             fs::read_dir("/proc/self/task").unwrap().flatten().map(|task| task.path().join("status"));
         states.filter(|path| fs::read_to_string(path).is_ok_and(|text| text.contains("State:\tR"))).count()
     };
+    let began = Instant::now();
     loop {
+        assert!(began.elapsed() < TIMEOUT, "another thread never comes to rest");
         let bytes = live_tensor_bytes();
         sleep(POLL);
         if awake() == 1 && bytes == live_tensor_bytes() {

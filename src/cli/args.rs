@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use serde::de::DeserializeOwned;
 
+use super::{examples, init};
 use crate::error::Result;
 use crate::recipe::{Dtype, Method, Recipe};
 
@@ -14,15 +15,33 @@ use crate::recipe::{Dtype, Method, Recipe};
 #[command(
     version,
     about,
-    after_help = "Exit status: 0 done, 1 failed, 2 bad usage or input, 75 stopped early and saved."
+    after_help = "To begin:\n  zrl init smollm2-135m\n  zrl dpo recipes/smollm2-135m.toml\n\n\
+        Exit status: 0 done, 1 failed, 2 bad usage or input, 75 stopped early and saved."
 )]
 pub(super) struct Cli {
     #[command(subcommand)]
     pub command: Command,
 }
 
+impl Cli {
+    pub fn described() -> clap::Command {
+        examples::with_examples(Self::command())
+    }
+
+    /// It exits after help, or on bad usage.
+    pub fn from_arguments() -> Self {
+        Self::from_arg_matches(&Self::described().get_matches()).unwrap_or_else(|error| error.exit())
+    }
+}
+
 #[derive(Subcommand)]
 pub(super) enum Command {
+    /// Write a bundled recipe into recipes/, and its sample data into data/
+    Init {
+        /// The recipe
+        #[arg(value_parser = PossibleValuesParser::new(init::names()))]
+        name: String,
+    },
     /// Train on chosen and rejected answers with DPO, one of its variants, SimPO or ORPO
     Dpo(Training),
     /// Fine-tune on answers
@@ -100,6 +119,22 @@ pub(super) enum Command {
         /// The largest weights file [default: 5GB]
         #[arg(long, value_name = "SIZE")]
         shard_size: Option<ByteSize>,
+    },
+    /// Write one HTML page with the curves, memory and hardest pairs of some runs
+    Report {
+        /// Their output folders
+        #[arg(required = true, value_name = "RUN_DIR")]
+        runs: Vec<PathBuf>,
+        /// The page [default: standard output, or report.html if that is a terminal]
+        #[arg(long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// Print a JSON Schema of recipes, for editors
+    Schema,
+    /// Print a script that completes zrl's commands in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
     },
 }
 

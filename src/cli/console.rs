@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
 
 use crate::error::{Error, Result};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 
 /// In a log file, a task gets a line this often.
 const LINE_EVERY: Duration = Duration::from_secs(10);

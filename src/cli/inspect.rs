@@ -9,7 +9,7 @@ use super::console::{Console, print_result, printable};
 use crate::data::{Example, Purpose, Split, Tokenizer};
 use crate::error::{Error, Result};
 use crate::hub::Pins;
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::train::Corpus;
 
 /// Runs of row numbers that are printed for each reason. The store's summary has them all.

@@ -3,29 +3,33 @@
 mod args;
 mod console;
 mod doctor;
+mod examples;
 mod generate;
+mod init;
 mod inspect;
 mod launch;
 mod plan;
+mod ranks;
+mod report;
+mod results;
 mod signals;
 mod watch;
 
 use std::io::Write;
-use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-use clap::Parser;
-
 use args::{Cli, Command, Training};
-use console::{Console, printable};
+use console::Console;
+use ranks::{Manner, on_ranks};
+use results::{compared, table};
 use watch::Watch;
 
 use crate::error::{Error, Result};
 use crate::recipe::{DeviceChoice, Method, Recipe};
 use crate::serve::{self, API_KEY, Door};
-use crate::torch::{Seat, World, share_cores, visible_gpus};
-use crate::train::{self, Comparison, ExportRequest, Metrics, Outcome};
+use crate::torch::{Seat, require_same_version, visible_gpus};
+use crate::train::{self, ExportRequest, Outcome};
 
 const DONE: u8 = 0;
 const FAILED: u8 = 1;
@@ -34,7 +38,7 @@ const STOPPED: u8 = 75;
 
 /// The whole of the `zrl` program.
 pub fn main() -> ! {
-    let command = Cli::parse().command;
+    let command = Cli::from_arguments().command;
     // A panic is reported once, as an error, by whoever catches it.
     let last_panic = Arc::new(Mutex::new(String::new()));
     let noted = last_panic.clone();
@@ -60,7 +64,18 @@ fn exit(status: u8) -> ! {
 }
 
 fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
+    require_same_version()?;
     match command {
+        Command::Init { name } => init::write(name).map(|()| DONE),
+        Command::Report { runs, output } => report::write(runs, output.as_deref()).map(|()| DONE),
+        Command::Schema => {
+            console::print_result(|out| writeln!(out, "{:#}", Recipe::schema())).map(|()| DONE)
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::described(), "zrl", &mut script);
+            console::print_result(|out| out.write_all(&script)).map(|()| DONE)
+        }
         Command::Dpo(training) => run_training(training, Method::Dpo, watch),
         Command::Sft(training) => run_training(training, Method::Sft, watch),
         Command::Kto(training) => run_training(training, Method::Kto, watch),
@@ -134,85 +149,4 @@ fn run_training(
             Outcome::Finished => (DONE, format!("model: {}\n{metrics}", ending.model.display())),
         })
     })
-}
-
-/// How a command's ranks are started and stopped.
-#[derive(Clone, Copy)]
-enum Manner<'door> {
-    Plain,
-    /// A signal makes them save and stop.
-    Saves,
-    /// The same, and they are started again if they fail.
-    Serves(&'door Door),
-}
-
-/// Starts the ranks, or does `work` as one of them. It returns the exit status and what to print.
-fn on_ranks(
-    ranks: Option<u16>,
-    recipe: Recipe,
-    manner: Manner,
-    watch: &mut Option<Watch>,
-    work: impl FnOnce(&World, Recipe, &Console) -> Result<(u8, String)>,
-) -> Result<u8> {
-    let (timeout, saves) = (recipe.train.timeout.0, !matches!(manner, Manner::Plain));
-    let seat = match (placement(ranks, &recipe)?, manner) {
-        (Placement::Rank(seat), _) => seat,
-        (Placement::Local(ranks), Manner::Serves(door)) => {
-            return launch::supervise(ranks, timeout, door.open()?);
-        }
-        (Placement::Local(1), _) => Seat::alone(),
-        (Placement::Local(ranks), _) => return launch::launch(ranks, timeout, saves),
-    };
-    let console = Console::new(seat.rank == 0);
-    if saves {
-        signals::listen(console.stop_flag(), seat.rank == 0 && !launch::started_this_process())?;
-    }
-    share_cores(seat.local_size);
-    // It is never dropped: rank 0 may hold the store, which the others could still be reading.
-    let world = ManuallyDrop::new(World::join(seat, timeout)?);
-    *watch = Watch::start(&world, timeout)?;
-    let (status, result) = work(&world, recipe, &console)?;
-    if world.rank() == 0 {
-        console::print_result(|out| out.write_all(result.as_bytes()))?;
-    }
-    Ok(status)
-}
-
-enum Placement {
-    Rank(Seat),
-    /// This many ranks are to run on this machine.
-    Local(usize),
-}
-
-/// `--ranks` overrides a launcher's environment, unless that launcher is zrl itself.
-fn placement(ranks: Option<u16>, recipe: &Recipe) -> Result<Placement> {
-    if launch::started_this_process() {
-        launch::die_with_launcher()?;
-    }
-    if (ranks.is_none() || launch::started_this_process())
-        && let Some(seat) = Seat::from_env()?
-    {
-        return Ok(Placement::Rank(seat));
-    }
-    let gpus = visible_gpus(recipe.train.device)?;
-    Ok(Placement::Local(ranks.map_or(gpus, usize::from).max(1)))
-}
-
-fn compared(Comparison { row, prompt, before, after }: &Comparison) -> String {
-    let parts = [("prompt", Some(prompt)), ("before", before.as_ref()), ("after", Some(after))];
-    let line = |(name, text): (&str, Option<&String>)| {
-        Some(format!("{name:>8}  {}\n", printable(text?.trim()).replace('\n', "\n          ")))
-    };
-    format!("Row {row}\n{}\n", parts.into_iter().filter_map(line).collect::<String>())
-}
-
-/// Accuracy or reward comes last, as the figure that people look for.
-fn table(metrics: &Metrics) -> String {
-    let mut rows: Vec<_> = metrics.iter().collect();
-    rows.sort_by_key(|(name, _)| name.contains("accurac") || *name == "eval_reward");
-    let row = |(name, value): (&String, &serde_json::Value)| match value.as_f64().filter(|_| value.is_f64()) {
-        Some(number) => format!("{name:<30} {number:>10.4}\n"),
-        None => format!("{name:<30} {:>10}\n", value.to_string()),
-    };
-    rows.into_iter().map(row).collect()
 }

@@ -77,9 +77,10 @@ impl Example {
         format!("{marked}⟦{}⟧", text(&answer[start..]))
     }
 
-    /// At most this many tokens of a pack go to it.
+    /// At most this many tokens of a pack go to it, and twice as many keys: each answer gathers the prompt's anew.
     pub fn cost(&self) -> usize {
-        self.prompt.len() + self.answers.iter().map(|answer| answer.len().saturating_sub(1)).sum::<usize>()
+        let of_answers: usize = self.answers.iter().map(|answer| answer.len().saturating_sub(1)).sum();
+        (self.prompt.len() + of_answers).max((self.answers.len() * self.prompt.len() + of_answers) / 2)
     }
 
     pub fn add_to(&self, pack: &mut Pack) -> Result<()> {

@@ -7,17 +7,16 @@ use chrono::{Local, NaiveDateTime};
 use super::ingest::Ingest;
 use super::read::{DataFile, locate};
 use super::store::StoreWriter;
-use super::text::Templates;
+use super::text::{Templates, pin_date};
 use super::{Dataset, Purpose, Tokenizer};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::{DataSettings, Files};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::storage::{fingerprint, fingerprint_file, lock, read_json, write_json};
 
 /// Raise it whenever the same files and settings would give another store.
 const FORMAT: u32 = 2;
-const DATE_PIN: &str = "template date";
 
 pub(crate) struct Preparer<'run> {
     pub tokenizer: &'run Tokenizer,
@@ -95,14 +94,11 @@ impl Preparer<'_> {
 
     /// The moment at which this run began, or else at which these files were first prepared.
     fn date(&self, memo: &Path) -> Result<NaiveDateTime> {
-        let known =
-            self.pins.get(DATE_PIN).or_else(|| read_json(memo).ok()).and_then(|text| text.parse().ok());
-        let now = known.unwrap_or_else(|| Local::now().naive_local());
-        let text = now.format("%Y-%m-%dT%H:%M:%S").to_string();
+        let prepared = read_json::<String>(memo).ok().and_then(|text| text.parse().ok());
+        let now = pin_date(self.pins, prepared.unwrap_or_else(|| Local::now().naive_local()));
         if !memo.exists() {
-            write_json(memo, &text)?;
+            write_json(memo, &format!("{now:?}"))?;
         }
-        self.pins.set(DATE_PIN, &text);
-        text.parse().reading(memo)
+        Ok(now)
     }
 }

@@ -24,9 +24,10 @@ impl Engine {
         synchronize(self.compute.device)?;
         for (own, other) in follower.units.iter().zip(&leader.units) {
             for window in windows(own.layout.shard_len()) {
-                let theirs = other.exact().read(window.clone())?.f_to_device(own.shard.home())?;
-                let ours = own.shard.read(window.clone())?.f_to_kind(Kind::Float)?;
-                own.shard.write(window.start, &ours.f_lerp(&theirs, share)?)?;
+                let theirs = other.exact().read(window.clone())?.f_to_device(own.exact().home())?;
+                let blended =
+                    own.exact().read(window.clone())?.f_lerp(&theirs.f_to_kind(Kind::Float)?, share)?;
+                own.write_weights(window.start, &blended)?;
             }
             own.copy.take();
         }

@@ -154,13 +154,19 @@ impl Generator<'_> {
         sampling: &Sampling,
     ) -> Result<Vec<Draft<'job>>> {
         while !drafts.is_empty() {
-            let mut pack = Pack::of_logits();
-            for Draft { prompt, answer, .. } in &drafts {
-                pack.push_scoring(prompt.tokens, &[answer, &[0][..]].concat(), |index| {
-                    index == answer.len()
-                })?;
-            }
-            extend(&mut drafts, &self.logits(&self.blueprint.arranged(&pack).unwrap_or(pack))?, sampling)?;
+            let longest = drafts.iter().map(|draft| draft.prompt.tokens.len() + draft.answer.len() + 1).max();
+            let of_part = |part: &[Draft]| {
+                let mut pack = Pack::of_logits();
+                for Draft { prompt, answer, .. } in part {
+                    pack.push_scoring(prompt.tokens, &[answer, &[0][..]].concat(), |index| {
+                        index == answer.len()
+                    })?;
+                }
+                self.logits(&self.blueprint.arranged(&pack).unwrap_or(pack))
+            };
+            let parts = drafts.chunks((sampling.micro_tokens / longest.unwrap_or(1)).max(1));
+            let logits = Tensor::f_cat(&parts.map(of_part).collect::<Result<Vec<_>>>()?, 0)?;
+            extend(&mut drafts, &logits, sampling)?;
         }
         Ok(drafts)
     }

@@ -47,6 +47,11 @@ impl Placement {
         Self { sharding, persist_below, persist_budget: persist_budget.0, offload, ..Self::default() }
     }
 
+    /// One that follows the policy has masters, which lie where the policy's do.
+    pub(crate) fn of_reference(recipe: &Recipe) -> Self {
+        Self { optimizer_offload: recipe.optimizer.offload, ..Self::of(&recipe.reference_model()) }
+    }
+
     pub(crate) fn of_policy(recipe: &Recipe) -> Self {
         Self { optimizer_offload: recipe.optimizer.offload, ..Self::of(&recipe.model) }
     }
@@ -72,6 +77,8 @@ pub(super) struct Layout {
     pub len: usize,
     /// Of the buffer.
     pub kind: Kind,
+    /// Its weights move in steps that the compute precision would round away.
+    moves: bool,
     pub persistent: bool,
     pub replicated: bool,
     pub offload: Offload,
@@ -111,7 +118,7 @@ impl Layout {
                 of_adapter: param.is_adapter(),
             };
             let home = units.iter().rposition(|unit| unit.class == class).unwrap_or_else(|| {
-                units.push(Self::empty(class, setting));
+                units.push(Self::empty(class, blueprint.follows, setting));
                 units.len() - 1
             });
             let unit = &mut units[home];
@@ -130,7 +137,7 @@ impl Layout {
         units
     }
 
-    fn empty(class: Class, Setting { placement, kind, rank, ranks, .. }: Setting) -> Self {
+    fn empty(class: Class, follows: bool, Setting { placement, kind, rank, ranks, .. }: Setting) -> Self {
         let replicated = placement.sharding == Sharding::Replicated;
         let (own_shard, shards) = if replicated { (0, 1) } else { (rank, ranks) };
         // An adapter is too small for offloading to repay its traffic.
@@ -141,6 +148,7 @@ impl Layout {
             params: Vec::new(),
             len: 0,
             kind: if class.quantized { Kind::Uint8 } else { kind },
+            moves: class.trained || follows,
             persistent: class.stage.is_none() || (replicated && offload == Offload::None),
             replicated,
             offload,
@@ -174,7 +182,7 @@ impl Layout {
 
     /// In fp32 passes the shard is its own master.
     pub fn has_master(&self) -> bool {
-        self.class.trained && self.kind != Kind::Float
+        self.moves && self.kind != Kind::Float
     }
 
     pub fn pieces(&self) -> impl Iterator<Item = Piece> {

@@ -22,6 +22,7 @@ mod tests;
 use std::cell::Cell;
 use std::path::PathBuf;
 use std::rc::Rc;
+use std::time::Instant;
 
 use tch::Tensor;
 
@@ -29,8 +30,8 @@ pub(crate) use export::{export_kind, kind_of};
 pub(crate) use generate::{Prompt, Sampling};
 pub use layout::Placement;
 pub use logprobs::LogProbs;
+pub use model::Model;
 pub(crate) use model::Request;
-pub use model::{Counters, Model};
 pub use optimizer::AdamW;
 use pass::Pass;
 pub(crate) use plan::{Amounts, ModelPlan, Moved, Passing, Rollout, Scenario};
@@ -168,12 +169,13 @@ impl Engine {
         let vocabulary = model.blueprint.vocabulary;
         let unknown = pack.largest_token().filter(|&token| token as usize >= vocabulary);
         // A bad pack still takes part as an empty one, or the other ranks would wait for it.
-        let empty = Pack::new();
+        let (empty, began) = (Pack::new(), Instant::now());
         self.interrupted = true;
         let mut pass = Pass::new(self, model, if unknown.is_some() { &empty } else { pack });
         let outcome = run(&mut pass)?;
         pass.finish()?;
         self.interrupted = false;
+        model.was_busy_since(began);
         match unknown {
             Some(token) => bad_input!("token {token} lies outside the model's vocabulary of {vocabulary}"),
             None => Ok(outcome),

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use tch::Tensor;
@@ -12,7 +13,7 @@ use super::unit::Unit;
 use super::{Engine, Placement};
 use crate::error::{Error, Result, bad_input};
 use crate::model::{Blueprint, Companions, ModelSource, Param};
-use crate::report::Silent;
+use crate::reporter::Silent;
 use crate::torch::memory;
 
 /// A model's shards, its persistent set and, if it is trained, its optimizer state. Dropping it frees them all.
@@ -23,7 +24,11 @@ pub struct Model {
     pub(crate) companions: Companions,
     /// Dropout is applied, with masks from this seed, while there is one.
     pub(crate) dropout_seed: Option<u64>,
+    /// The time of its passes and updates. A GPU runs behind the host, so there it is not known.
+    pub(crate) busy: Option<Duration>,
     pub(super) units: Vec<Rc<Unit>>,
+    /// So many of the first are another model's.
+    shared: usize,
     /// The units that each stage reads.
     pub(super) stage_units: Vec<Vec<usize>>,
     pub(super) updates: u64,
@@ -36,8 +41,7 @@ pub struct Model {
 
 /// What one model's passes have moved to this rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Counters {
+pub(crate) struct Counters {
     /// Units gathered.
     pub gathers: u64,
     /// Bytes of them that came from other ranks.
@@ -85,7 +89,9 @@ impl Model {
             blueprint,
             companions,
             dropout_seed: None,
+            busy: (!device.is_cuda()).then_some(Duration::ZERO),
             units,
+            shared,
             updates: 0,
             losses: None,
             counters: Counters::default(),
@@ -102,18 +108,27 @@ impl Model {
     }
 
     /// The names of the parameters that stay gathered.
-    pub fn persistent_set(&self) -> Vec<&str> {
+    pub(crate) fn persistent_set(&self) -> Vec<&str> {
         self.persistent_params().map(|param| param.name.as_str()).collect()
     }
 
     /// Its transfers so far.
-    pub fn counters(&self) -> Counters {
+    pub(crate) fn counters(&self) -> Counters {
         self.counters
     }
 
     pub(crate) fn persistent_params(&self) -> impl Iterator<Item = &Param> {
         let persistent = self.units.iter().filter(|unit| unit.layout.persistent);
         persistent.flat_map(|unit| &unit.layout.params).map(|(id, _)| &self.blueprint.params[id.0])
+    }
+
+    /// On the device, between passes.
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.units[self.shared..].iter().map(|unit| unit.held_bytes()).sum()
+    }
+
+    pub(crate) fn was_busy_since(&mut self, began: Instant) {
+        self.busy = self.busy.map(|busy| busy + began.elapsed());
     }
 
     /// What it holds more while all of it is gathered.

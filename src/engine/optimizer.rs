@@ -1,5 +1,7 @@
 //! The update: a global norm, clipping, and fused AdamW on this rank's shards.
 
+use std::time::Instant;
+
 use tch::{Kind, Tensor};
 
 use super::layout::windows;
@@ -57,7 +59,7 @@ impl Engine {
         self.check(model)?;
         model.first_trained_stage()?;
         self.profile.ended(Work::Waiting);
-        let norm = self.gradient_norm(model)?;
+        let (began, norm) = (Instant::now(), self.gradient_norm(model)?);
         model.updates += u64::from(norm.is_finite());
         model.losses = None;
         for (unit, training) in trained(model) {
@@ -69,6 +71,7 @@ impl Engine {
             }
         }
         self.profile.ended(Work::Optimizer);
+        model.was_busy_since(began);
         Ok(norm)
     }
 

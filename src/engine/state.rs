@@ -33,7 +33,7 @@ impl Unit {
     fn saved(&self, with_frozen: bool) -> Vec<&Shelf> {
         match &self.training {
             Some(Training { moments, .. }) => vec![self.exact(), &moments[0], &moments[1]],
-            None => Vec::from_iter(with_frozen.then_some(&self.shard)),
+            None => Vec::from_iter(with_frozen.then_some(self.exact())),
         }
     }
 }
@@ -67,11 +67,7 @@ impl Engine {
                 let name = name_of(&piece);
                 let first = piece.elements.start - part.elements[name].start;
                 for (role, shelf) in roles.iter().zip(&shelves) {
-                    file.write(
-                        &format!("{role}/{name}"),
-                        first,
-                        &shelf.read(piece.in_shard.clone())?.f_to_kind(Kind::Float)?,
-                    )?;
+                    file.write(&format!("{role}/{name}"), first, &shelf.read(piece.in_shard.clone())?)?;
                 }
             }
         }

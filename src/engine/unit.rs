@@ -18,15 +18,16 @@ pub(super) struct Unit {
     pub layout: Layout,
     /// In the compute precision, or quantised.
     pub shard: Shelf,
+    /// In fp32, if the shard is not and its weights move.
+    master: Option<Shelf>,
     pub training: Option<Training>,
     /// The gathered unit, if it persists. An update drops it.
     pub copy: RefCell<Option<Tensor>>,
-    _lease: Lease,
+    lease: Lease,
 }
 
 /// Shards in fp32.
 pub(super) struct Training {
-    master: Option<Shelf>,
     pub gradient: Shelf,
     pub moments: [Shelf; 2],
 }
@@ -44,12 +45,13 @@ impl Layout {
     /// Each with where it is kept and its bytes.
     pub fn holdings(&self) -> [(Holding, Offload, usize); 4] {
         let in_fp32 = if self.class.trained { 4 * self.shard_len() } else { 0 };
+        let of_master = if self.has_master() { 4 * self.shard_len() } else { 0 };
         let copy = if self.persistent && !self.is_whole() { self.bytes(self.len) } else { 0 };
         [
             (Holding::Shard, self.offload, self.bytes(self.shard_len())),
             (Holding::PersistentCopy, Offload::None, copy),
             (Holding::Gradient, self.offload, in_fp32),
-            (Holding::Optimizer, self.optimizer_offload, (2 + usize::from(self.has_master())) * in_fp32),
+            (Holding::Optimizer, self.optimizer_offload, 2 * in_fp32 + of_master),
         ]
     }
 }
@@ -65,9 +67,9 @@ impl Unit {
         let len = layout.shard_len();
         let shard = shelves.zeros(layout.stored(len), layout.kind, layout.offload, true)?;
         let of_optimizer = || shelves.zeros(len, Kind::Float, layout.optimizer_offload, false);
+        let master = layout.has_master().then(of_optimizer).transpose()?;
         let training = match layout.class.trained {
             true => Some(Training {
-                master: layout.has_master().then(of_optimizer).transpose()?,
                 gradient: shelves.zeros(len, Kind::Float, layout.offload, true)?,
                 moments: [of_optimizer()?, of_optimizer()?],
             }),
@@ -75,12 +77,17 @@ impl Unit {
         };
         let is_on_device = |place| place == Offload::None || (place == Offload::Cpu && !device.is_cuda());
         let bytes = layout.holdings().iter().filter(|held| is_on_device(held.1)).map(|held| held.2).sum();
-        Ok(Self { layout, shard, training, copy: RefCell::new(None), _lease: Lease::new(held, bytes) })
+        Ok(Self { layout, shard, master, training, copy: RefCell::new(None), lease: Lease::new(held, bytes) })
+    }
+
+    /// On the device.
+    pub fn held_bytes(&self) -> usize {
+        self.lease.bytes
     }
 
     /// The most precise form of the shard.
     pub fn exact(&self) -> &Shelf {
-        self.training.as_ref().and_then(|training| training.master.as_ref()).unwrap_or(&self.shard)
+        self.master.as_ref().unwrap_or(&self.shard)
     }
 
     /// Sets the master, and the shard to its rounded values.

@@ -15,7 +15,7 @@ use ureq::{Agent, Body, RequestBuilder};
 use super::cache::{hf_home, is_commit, path_from_env};
 use super::{RepoKind, stays_inside};
 use crate::error::{AtPath, Error, Result};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 
 const MAX_REDIRECTS: usize = 5;
 const ATTEMPTS_WITHOUT_PROGRESS: usize = 3;

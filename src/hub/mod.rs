@@ -11,7 +11,7 @@ use client::{Client, Refusal};
 pub(crate) use pins::Pins;
 
 use crate::error::{Error, Result, bad_input};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::storage::{read_json, write_json};
 
 #[derive(Clone, Copy, PartialEq)]

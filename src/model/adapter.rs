@@ -12,7 +12,7 @@ use crate::error::{Error, Result, bad_input};
 use crate::hub::Repo;
 use crate::ops::{LowRank, ParamId};
 use crate::recipe::LoraSettings;
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::storage::{fingerprint, fingerprint_file};
 
 const HALVES: [(&str, Role); 2] = [("lora_A", Role::Down), ("lora_B", Role::Up)];

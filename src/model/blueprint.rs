@@ -133,6 +133,8 @@ pub(crate) struct Blueprint {
     pub classifier: Option<Classifier>,
     /// The numbers that generation keeps of each token.
     pub cached_width: usize,
+    /// It is never trained, and yet moves towards another model.
+    pub follows: bool,
     pub has_experts: bool,
     pub has_dropout: bool,
     /// A key of the config that asks for a kind of dropout that the model lacks.

@@ -10,10 +10,11 @@ use tch::Kind;
 use super::ModelSource;
 use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, Note};
 use crate::error::{AtPath, Result};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::storage::write_json;
 
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const CARD: &str = "README.md";
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const TOKENIZER_FILES: [&str; 8] = [
@@ -70,6 +71,17 @@ impl Companions {
     /// A model must be used with the template that it was trained with.
     pub fn set_chat_template(&mut self, template: String) {
         self.files.insert(CHAT_TEMPLATE, template.into());
+    }
+
+    pub fn set_card(&mut self, card: String) {
+        self.files.insert(CARD, card.into());
+    }
+
+    /// With the card in a checkpoint or an adapter. One that another tool wrote would not be true of the export.
+    pub fn with_card_of(mut self, folder: &Path) -> Self {
+        let card = fs::read_to_string(folder.join(CARD)).ok().filter(|card| card.contains("\n- zrl\n"));
+        card.into_iter().for_each(|card| self.set_card(card));
+        self
     }
 
     pub fn set_base_fingerprint(&mut self, fingerprint: &str) {

@@ -19,7 +19,7 @@ pub(crate) const SHARD_BYTES: usize = 5_000_000_000;
 /// A parameter of more elements goes to the disk as soon as it is written.
 const SYNCED_AT_ONCE: usize = 1 << 24;
 
-/// Whether an export could have written a file of this name.
+/// Whether an export could have written a file of this name. Its card is known by its content instead.
 pub(crate) fn is_exported_file(name: &str) -> bool {
     let is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
     is_shard

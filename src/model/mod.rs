@@ -16,7 +16,7 @@ mod weights;
 
 pub(crate) use adapter::Adapter;
 pub(crate) use blueprint::{Blueprint, Classifier, Footprint, Param, Role, Stage};
-pub(crate) use companions::{CHAT_TEMPLATE, Companions};
+pub(crate) use companions::{CARD, CHAT_TEMPLATE, Companions};
 pub(crate) use export::{Exporter, SHARD_BYTES, is_exported_file};
 pub(crate) use peft::ADAPTER_CONFIG;
 pub use source::ModelSource;

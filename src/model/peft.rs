@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Repo;
 use crate::recipe::Quantize;
-use crate::report::Silent;
+use crate::reporter::Silent;
 use crate::storage::read_json;
 
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";

@@ -11,7 +11,7 @@ use super::{Adapter, Blueprint, Classifier, Param, Values, WeightFiles, config, 
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::recipe::{Init, ModelSettings, Quantize, Recipe, word_for};
-use crate::report::{Reporter, Silent};
+use crate::reporter::{Reporter, Silent};
 use crate::storage::{fingerprint, read_json};
 
 /// A model in a folder or on the Hub. Opening one reads config.json and no weights.
@@ -63,7 +63,7 @@ impl ModelSource {
         let folder = Path::new(&settings.path);
         if folder.join(ADAPTER_CONFIG).exists() && !folder.join(CONFIG).exists() {
             bad_input!(
-                "{} is an adapter: name it as model.adapter, and its base as model.path",
+                "{} is an adapter: name it as the section's adapter, and its base as the path, as in model.adapter and model.path",
                 settings.path
             );
         }
@@ -122,7 +122,9 @@ impl ModelSource {
 
     /// With its parameters in the same units as `leader`'s, so that it can follow that shard by shard.
     pub(crate) fn laid_out_as(mut self, leader: &Self) -> Result<Self> {
-        let (ours, theirs) = (&mut Rc::make_mut(&mut self.blueprint).params, &leader.blueprint.params);
+        let blueprint = Rc::make_mut(&mut self.blueprint);
+        blueprint.follows = true;
+        let (ours, theirs) = (&mut blueprint.params, &leader.blueprint.params);
         let facts = |params: &[Param]| {
             params.iter().map(|param| (param.name.clone(), param.shape.clone())).collect::<Vec<_>>()
         };
@@ -202,6 +204,18 @@ impl ModelSource {
 
     pub(crate) fn values(&self) -> Values<'_> {
         Values::new(self)
+    }
+
+    pub(crate) fn family(&self) -> &str {
+        self.config["model_type"].as_str().unwrap_or_default()
+    }
+
+    /// Where the tokenizer and the template are that it was last trained with, unless others are named.
+    pub(crate) fn trained_tokenizer_repo(&self) -> &Repo {
+        let has_one = |repo: &&Repo| {
+            self.tokenizer.is_none() && matches!(repo.find(TOKENIZER_FILES[0], &Silent), Ok(Some(_)))
+        };
+        self.adapter.as_ref().and_then(Adapter::repo).filter(has_one).unwrap_or(self.tokenizer_repo())
     }
 
     pub(crate) fn tokenizer_repo(&self) -> &Repo {

@@ -10,7 +10,7 @@ use super::{ModelSource, Param, Role, WeightFiles};
 use crate::error::Result;
 use crate::ops::random;
 use crate::recipe::Init;
-use crate::report::Silent;
+use crate::reporter::Silent;
 
 /// transformers' default `initializer_range`.
 const DEVIATION: f64 = 0.02;

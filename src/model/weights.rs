@@ -12,7 +12,7 @@ use super::tensor_file::TensorFile;
 use super::{Blueprint, Param};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Repo;
-use crate::report::{Reporter, Silent};
+use crate::reporter::{Reporter, Silent};
 use crate::storage::{fingerprint, fingerprint_file, read_json};
 
 pub(super) const SINGLE_FILE: &str = "model.safetensors";

@@ -23,10 +23,10 @@ impl Objective for Kto {
         let (logps, labels) = (seen.policy.sums()?, seen.policy.constants(seen.merits())?);
         let (is_good, is_bad) = (labels.relu(), (-&labels).relu());
         let rewards = (&logps - seen.reference()?.sums()?) * beta;
-        let ([good, bad], divergence) = (count(seen.step), divergence(seen));
+        let divergence = divergence(seen);
         let gain = (&rewards - beta * divergence) * &labels;
         let loss = (-gain).sigmoid() * (&is_good * desirable_weight + &is_bad * undesirable_weight);
-        let margins = &rewards * (&is_good / good.max(1.0) - &is_bad / bad.max(1.0));
+        let margins = labels.zeros_like();
         let kl = labels.full_like(divergence);
         let columns =
             [loss, kl, &rewards * &is_good, &rewards * &is_bad, margins, &logps * &is_good, &logps * &is_bad];
@@ -35,7 +35,18 @@ impl Objective for Kto {
 
     fn divisors(&self, step: &[Example]) -> Vec<f64> {
         let [good, bad] = count(step);
-        vec![good + bad, good + bad, good, bad, f64::from(good * bad > 0.0), good, bad]
+        vec![good + bad, good + bad, good, bad, 0.0, good, bad]
+    }
+
+    fn complete(&self, means: &mut [Option<f64>]) {
+        if let [_, _, chosen, rejected, margin, ..] = means {
+            *margin = chosen.zip(*rejected).map(|(chosen, rejected)| chosen - rejected);
+        }
+    }
+
+    /// Its margin is one between means, and no row has one.
+    fn margin(&self) -> Option<usize> {
+        None
     }
 
     fn couples_examples(&self) -> bool {

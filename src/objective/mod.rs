@@ -33,6 +33,14 @@ pub(crate) trait Objective {
         vec![step.len() as f64; 1 + self.metrics().len()]
     }
 
+    /// Fills in those of the means that follow from the others.
+    fn complete(&self, _means: &mut [Option<f64>]) {}
+
+    /// The index of the metric that says by how much a pair's chosen answer is ahead.
+    fn margin(&self) -> Option<usize> {
+        self.metrics().iter().position(|name| ["rewards/margins", "margin"].contains(name))
+    }
+
     /// Whether an example's loss depends on the others in its step.
     fn couples_examples(&self) -> bool {
         false

@@ -52,6 +52,17 @@ impl Profile {
         self.last.set(Some(now));
     }
 
+    pub fn describe(&self) -> String {
+        let total: f64 = self.seconds().map(|(_, seconds)| seconds).sum();
+        if total == 0.0 {
+            return "a profile needs two steps or more".into();
+        }
+        let line = |(name, seconds): (&str, f64)| {
+            format!("\n  {name:<12}{seconds:>9.2} s{:>5.0}%", 100.0 * seconds / total)
+        };
+        format!("rank 0's time in the steps after the first:{}", self.seconds().map(line).collect::<String>())
+    }
+
     pub fn seconds(&self) -> impl Iterator<Item = (&'static str, f64)> {
         NAMES.into_iter().zip(&self.totals).map(|(name, total)| (name, total.get().as_secs_f64()))
     }

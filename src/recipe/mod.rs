@@ -14,6 +14,7 @@ mod words;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use method::Method;
@@ -30,9 +31,10 @@ use crate::storage::default_cache_dir;
 /// The name of a reward model's head, as transformers has it.
 pub(crate) const SCORE_HEAD: &str = "score.weight";
 
-/// The settings of a run.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+/// The settings of a run. Only model.path and data.train are required.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default)]
+#[schemars(deny_unknown_fields, title = "zrl recipe")]
 pub(crate) struct Recipe {
     /// The file's name without its extension.
     #[serde(skip)]
@@ -40,9 +42,13 @@ pub(crate) struct Recipe {
     /// The keys that were set.
     #[serde(skip)]
     written: toml::Table,
+    /// The model that is trained.
     pub model: ModelSettings,
+    /// The frozen model that it is compared with. What is unset is as in `model`.
     pub reference: ReferenceSettings,
+    /// The model that grades GRPO's samples.
     pub reward_model: ModelSettings,
+    /// Train an adapter, and not every weight.
     pub lora: Option<LoraSettings>,
     pub data: DataSettings,
     pub train: TrainSettings,
@@ -53,6 +59,7 @@ pub(crate) struct Recipe {
     pub grpo: GrpoSettings,
     pub generation: GenerationSettings,
     pub output: OutputSettings,
+    /// The limits of `zrl serve`.
     pub serve: ServeSettings,
 }
 
@@ -96,6 +103,15 @@ impl Recipe {
         self.output.dir = Some(self.output_dir(method.name()));
         self.output.cache_dir = Some(self.cache_dir());
         Ok(self)
+    }
+
+    /// For editors. Draft 7 is the one that those for TOML read.
+    pub fn schema() -> serde_json::Value {
+        schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<Self>().into()
+    }
+
+    pub fn written(&self) -> &toml::Table {
+        &self.written
     }
 
     /// Whether the key was written, and does not just have its default.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::sections::section;
@@ -99,7 +100,7 @@ section!(GrpoSettings {
 });
 
 /// One part of a sample's reward.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RewardRule {
     pub kind: RewardKind,

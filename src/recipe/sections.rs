@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -13,8 +14,9 @@ use super::{Keys, Patterns, dotted};
 /// Declares a section, with each key's default beside it.
 macro_rules! section {
     ($name:ident { $($(#[$doc:meta])* $key:ident: $kind:ty = $default:expr),* $(,)? }) => {
-        #[derive(Clone, Debug, Deserialize, Serialize)]
+        #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
         #[serde(default)]
+        #[schemars(deny_unknown_fields)]
         pub(crate) struct $name { $($(#[$doc])* pub $key: $kind,)* }
 
         impl Default for $name {
@@ -30,16 +32,25 @@ pub(super) use section;
 pub(crate) const PERSIST_BELOW: usize = 100_000;
 
 section!(ModelSettings {
+    /// A Hub id or a folder.
     path: String = String::new(),
+    /// A branch, tag or commit on the Hub.
     revision: Option<String> = None,
+    /// Where the tokenizer is, if not at path.
     tokenizer: Option<String> = None,
     /// A PEFT adapter to start from.
     adapter: Option<String> = None,
+    /// Random weights need only config.json.
     init: Init = Init::Pretrained,
+    /// nf4 stores the frozen linear layers in four bits.
     quantize: Quantize = Quantize::None,
+    /// How it is spread over the ranks.
     sharding: Sharding = Sharding::Full,
+    /// Where its shards are kept.
     offload: Offload = Offload::None,
+    /// Parameters of at most this many elements stay gathered.
     persist_below: usize = PERSIST_BELOW,
+    /// So do whole units, up to this size.
     persist_budget: Bytes = Bytes(0),
 });
 
@@ -55,6 +66,7 @@ section!(ReferenceSettings {
     offload: Option<Offload> = None,
     persist_below: Option<usize> = None,
     persist_budget: Option<Bytes> = None,
+    /// Keep its log-probs for later epochs and runs.
     cache: bool = true,
     /// After each so many steps, it moves towards the policy (TR-DPO).
     sync_every: Option<u64> = None,
@@ -64,10 +76,15 @@ section!(ReferenceSettings {
 
 // What is unset comes from `model.adapter`, or else has its usual value.
 section!(LoraSettings {
+    /// 16 if unset.
     rank: Option<usize> = None,
+    /// 32 if unset.
     alpha: Option<f64> = None,
+    /// Only `zrl sft` applies it.
     dropout: Option<f64> = None,
+    /// Patterns of linear layers, or "all-linear".
     targets: Option<Patterns> = None,
+    /// Scale by alpha / sqrt(rank), and not by alpha / rank.
     rslora: Option<bool> = None,
 });
 
@@ -89,19 +106,27 @@ impl LoraSettings {
 }
 
 section!(DataSettings {
+    /// Files, globs or Hub addresses.
     train: Files = Files::default(),
+    /// The same, or a fraction of train to hold out.
     eval: Option<HeldOut> = None,
+    /// "auto", "chat", "none" or a .jinja file.
     template: String = "auto".into(),
     /// The source's and the target's keys in a `translation` column.
     languages: Option<[String; 2]> = None,
     /// Put before every prompt that is plain text.
     source_prefix: String = String::new(),
+    /// Tokens in the prompt and one answer.
     max_length: usize = 1024,
+    /// What becomes of a longer row.
     overlong: Overlong = Overlong::Cut,
     /// Tokens of a prompt that cutting leaves. The default is a quarter of `max_length`.
     min_prompt_length: Option<usize> = None,
+    /// Leave out malformed rows, which are otherwise an error.
     skip_bad_rows: bool = false,
+    /// Take the rows in a new order in each epoch.
     shuffle: bool = true,
+    /// Which column plays which part, where its name does not say.
     columns: Columns = Columns::default(),
 });
 
@@ -119,48 +144,73 @@ section!(Columns {
 });
 
 section!(TrainSettings {
+    /// Rows in a step, over all ranks.
     batch_size: usize = 8,
+    /// Tokens in a pack. A larger row gets its own.
     micro_tokens: Auto<usize> = Auto(None),
+    /// It may be a fraction.
     epochs: f64 = 1.0,
+    /// It replaces epochs.
     max_steps: Option<u64> = None,
+    /// What to compute on.
     device: DeviceChoice = DeviceChoice::Auto,
+    /// What to compute in.
     precision: Precision = Precision::Auto,
+    /// Compute activations again for the backward pass, in place of keeping them.
     recompute: Auto<bool> = Auto(None),
     /// What a rank may use of its device, if that is not all that it has.
     memory: Option<Bytes> = None,
+    /// Where a recomputed stage's inputs wait.
     offload_activations: Offload = Offload::None,
+    /// Patterns of parameters that are not trained.
     freeze: Patterns = Patterns::default(),
     /// Everything before this many last layers is frozen.
     last_layers: Option<usize> = None,
+    /// false turns off the model's and the adapter's. Only `zrl sft` has any.
     dropout: bool = true,
     /// The weight of the balancing loss of a mixture of experts.
     router_aux_loss: f64 = 0.0,
+    /// Say at the end where the steps' time went.
     profile: bool = false,
+    /// Of the order, the held-out rows, new weights, dropout and samples.
     seed: u64 = 42,
+    /// In steps. With data.eval, a run always ends with an evaluation.
     eval_every: Option<u64> = None,
+    /// How often a checkpoint is saved.
     save_every: SaveEvery = SaveEvery::Time(Span(Duration::from_secs(30 * 60))),
+    /// The checkpoints that are kept.
     keep_last: usize = 2,
     /// The held-out metric by which one more checkpoint is kept.
     keep_best: Option<String> = None,
+    /// Save and stop before this much time has passed.
     max_time: Option<Span> = None,
     /// How long a rank waits for a silent one.
     timeout: Span = Span(Duration::from_secs(5 * 60)),
 });
 
 section!(OptimizerSettings {
+    /// The learning rate. If unset, TRL's for the command, and more for an adapter.
     lr: Option<f64> = None,
+    /// How the rate falls after the warm-up.
     schedule: Schedule = Schedule::Linear,
+    /// Steps, or a fraction of them.
     warmup: Warmup = Warmup::Steps(0),
+    /// Never on norms or biases.
     weight_decay: f64 = 0.0,
+    /// The largest gradient norm, or 0 for no clipping.
     clip: f64 = 1.0,
+    /// The decay rates of AdamW's moments.
     betas: [f64; 2] = [0.9, 0.999],
+    /// Added to AdamW's denominator.
     epsilon: f64 = 1e-8,
+    /// Where master weights and moments are kept.
     offload: Offload = Offload::None,
+    /// Parameters with rates of their own. The first that matches counts.
     groups: Vec<ParamGroup> = Vec::new(),
 });
 
 /// Parameters with a learning rate or a decay of their own.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ParamGroup {
     pub params: Patterns,
@@ -171,19 +221,29 @@ pub(crate) struct ParamGroup {
 }
 
 section!(OutputSettings {
+    /// runs/RECIPE-COMMAND if unset. Every rank must see it.
     dir: Option<PathBuf> = None,
+    /// Of the export.
     dtype: Dtype = Dtype::Auto,
+    /// For tokens and reference log-probs. In the user's cache folder if unset.
     cache_dir: Option<PathBuf> = None,
+    /// For what is offloaded to disk. cache_dir if unset.
     offload_dir: Option<PathBuf> = None,
 });
 
 section!(ServeSettings {
+    /// Of one file.
     max_upload: Bytes = Bytes(512 << 20),
     /// Of all uploads together.
     max_stored: Bytes = Bytes(20 << 30),
+    /// Jobs that may wait.
     max_queue: usize = 64,
+    /// Of a job's adapter.
     max_rank: usize = 256,
+    /// Of a job.
     max_batch_size: usize = 256,
+    /// Of a job.
     max_epochs: f64 = 50.0,
+    /// Of a job.
     max_steps: u64 = 100_000,
 });

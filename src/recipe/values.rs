@@ -1,14 +1,45 @@
 //! Values that may be written in more than one way.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use toml::Value;
 
-/// Implements `Deserialize` from a function of the TOML value, and names the forms that it accepts.
+use super::Patterns;
+
+/// Implements `JsonSchema` from the list of a type's forms. They may use the schema of its `T`.
+macro_rules! schema_of {
+    ($name:ident $(<$inner:ident> with $of_inner:ident)?, $forms:tt) => {
+        impl$(<$inner: JsonSchema>)? JsonSchema for $name$(<$inner>)? {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_generator: &mut SchemaGenerator) -> Schema {
+                $(let $of_inner = _generator.subschema_for::<$inner>();)?
+                json_schema!({ "anyOf": $forms })
+            }
+        }
+    };
+}
+
+schema_of!(Auto<T> with value, [{ "const": "auto" }, value]);
+schema_of!(OneOrMore<T> with value, [value, { "type": "array", "items": value }]);
+schema_of!(Patterns, [{ "type": "string" }, { "type": "array", "items": { "type": "string" } }]);
+
+/// Implements `Deserialize` from a function of the TOML value, and gives the forms that it accepts: in words, and
+/// for the schema.
 macro_rules! written_as {
-    ($name:ty, $forms:literal, $read:expr) => {
+    ($name:ident, $forms:literal, $schemas:tt, $read:expr) => {
+        schema_of!($name, $schemas);
+
         impl<'de> Deserialize<'de> for $name {
             fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
                 let value = Value::deserialize(source)?;
@@ -72,7 +103,7 @@ impl<T: Serialize> Serialize for OneOrMore<T> {
 #[derive(Clone, Copy, Debug, Serialize)]
 pub(crate) struct Bytes(pub u64);
 
-written_as!(Bytes, "a size such as \"2GiB\"", |value| match value {
+written_as!(Bytes, "a size such as \"2GiB\"", [{ "type": "string" }, { "type": "integer", "minimum": 0 }], |value| match value {
     Value::Integer(bytes) => u64::try_from(*bytes).ok().map(Bytes),
     _ => value.as_str()?.parse::<bytesize::ByteSize>().ok().map(|size| Bytes(size.as_u64())),
 });
@@ -83,7 +114,7 @@ pub(crate) struct Span(pub Duration);
 /// Longer times overflow clocks, and no run needs them.
 const LONGEST_SPAN: Duration = Duration::from_secs(365 * 24 * 3600);
 
-written_as!(Span, "a time such as \"90s\" or \"11h30m\", of at most a year", |value| {
+written_as!(Span, "a time such as \"90s\" or \"11h30m\", of at most a year", [{ "type": "string" }], |value| {
     let span = humantime::parse_duration(value.as_str()?).ok()?;
     (!span.is_zero() && span <= LONGEST_SPAN).then_some(Span(span))
 });
@@ -101,7 +132,7 @@ pub(crate) enum SaveEvery {
     Never,
 }
 
-written_as!(SaveEvery, "a number of steps, a time such as \"30m\", or \"never\"", |value| match value {
+written_as!(SaveEvery, "a number of steps, a time such as \"30m\", or \"never\"", [{ "type": "string" }, { "type": "integer", "minimum": 1 }], |value| match value {
     Value::Integer(steps @ 1..) => Some(SaveEvery::Steps(*steps as u64)),
     Value::String(word) if word == "never" => Some(SaveEvery::Never),
     _ => Span::deserialize(value.clone()).ok().map(SaveEvery::Time),
@@ -127,7 +158,7 @@ fn files(value: &Value) -> Option<Files> {
     names.filter(|names| !names.is_empty() && names.iter().all(|name| !name.is_empty())).map(Files)
 }
 
-written_as!(Files, "a file or a list of files", files);
+written_as!(Files, "a file or a list of files", [{ "type": "string" }, { "type": "array", "items": { "type": "string" } }], files);
 
 #[derive(Clone, Debug, Serialize)]
 #[serde(untagged)]
@@ -136,7 +167,7 @@ pub(crate) enum HeldOut {
     Fraction(f64),
 }
 
-written_as!(HeldOut, "a file, a list of files, or a fraction between 0 and 1", |value| match value {
+written_as!(HeldOut, "a file, a list of files, or a fraction between 0 and 1", [{ "type": ["string", "array"] }, { "type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1 }], |value| match value {
     Value::Float(share) => (*share > 0.0 && *share < 1.0).then_some(HeldOut::Fraction(*share)),
     _ => files(value).map(HeldOut::Files),
 });
@@ -148,7 +179,7 @@ pub(crate) enum Warmup {
     Fraction(f64),
 }
 
-written_as!(Warmup, "a number of steps, or a fraction below 1", |value| match value {
+written_as!(Warmup, "a number of steps, or a fraction below 1", [{ "type": "number", "minimum": 0 }], |value| match value {
     Value::Float(share) => (0.0..1.0).contains(share).then_some(Warmup::Fraction(*share)),
     _ => u64::try_from(value.as_integer()?).ok().map(Warmup::Steps),
 });

@@ -1,11 +1,12 @@
 //! Keys whose value is one of a few words.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 macro_rules! words {
     ($(#[$doc:meta])* $visibility:vis $name:ident { $($(#[$word_doc:meta])* $word:ident),* $(,)? }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
         #[serde(rename_all = "snake_case")]
         #[non_exhaustive]
         $visibility enum $name { $($(#[$word_doc])* $word,)* }
@@ -47,7 +48,7 @@ words!(
 words!(
     /// The type of exported weights.
     pub Dtype {
-        /// The compute precision.
+        /// The compute precision, or fp32 for an adapter.
         Auto,
         /// bfloat16.
         Bf16,

@@ -25,7 +25,7 @@ use worker::Worker;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::Recipe;
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::torch::World;
 use crate::train::Resident;
 
@@ -35,7 +35,10 @@ pub(crate) fn check_recipe(recipe: &Recipe) -> Result<()> {
             "a server holds a bare base, so remove model.adapter. `zrl export --merge` makes a base of an adapter"
         );
     }
-    if recipe.reference.adapter.is_some() || json!(recipe.reference_model()) != json!(recipe.model) {
+    if recipe.reference.adapter.is_some()
+        || recipe.reference.sync_every.is_some()
+        || json!(recipe.reference_model()) != json!(recipe.model)
+    {
         bad_input!("a server's reference is its one base, so [reference] may set only `cache`");
     }
     Ok(())

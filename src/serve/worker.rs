@@ -17,7 +17,7 @@ use super::ledger::{Ledger, Scoring, Turn};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::recipe::{Keys, Method, Recipe, word_for};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::torch::{World, memory};
 use crate::train::{Guest, Metrics, Outcome, Resident};
 

@@ -71,8 +71,11 @@ impl StagedDir {
 }
 
 pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    write_text(path, &(serde_json::to_string_pretty(value).writing(path)? + "\n"))
+}
+
+pub(crate) fn write_text(path: &Path, text: &str) -> Result<()> {
     let staged = StagedFile::new(path)?;
-    let text = serde_json::to_string_pretty(value).writing(path)? + "\n";
     staged.file().write_all(text.as_bytes()).writing(path)?;
     staged.commit()
 }

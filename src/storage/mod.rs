@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
-pub(crate) use atomic::{STAGING_PREFIX, StagedDir, StagedFile, remove_atomically, sync, write_json};
+pub(crate) use atomic::{
+    STAGING_PREFIX, StagedDir, StagedFile, remove_atomically, sync, write_json, write_text,
+};
 pub(crate) use fingerprint::{checksum, fingerprint, fingerprint_file};
 
 use crate::error::{AtPath, Result, bad_input};

@@ -14,6 +14,7 @@ pub(crate) mod memory;
 mod parallel;
 mod seat;
 mod store;
+mod version;
 mod world;
 
 pub(crate) use adamw::{AdamStep, fused_adamw};
@@ -27,15 +28,10 @@ pub(crate) use kernels::{FlashAttention, FlashShape, rms_norm_backward};
 pub(crate) use parallel::{for_each, for_each_with_scratch};
 pub(crate) use seat::Seat;
 pub(crate) use store::Store;
+pub(crate) use version::{require_same_version, version};
 pub use world::World;
 
 use crate::error::Error;
-
-/// The libtorch that zrl was built with.
-pub(crate) fn version() -> String {
-    // SAFETY: the shim returns a string literal.
-    unsafe { std::ffi::CStr::from_ptr(ffi::zrl_torch_version()) }.to_string_lossy().into_owned()
-}
 
 impl From<tch::TchError> for Error {
     fn from(error: tch::TchError) -> Self {

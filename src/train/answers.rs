@@ -6,17 +6,17 @@ use std::time::Instant;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::inputs::{engine_for, tokenizer_of};
+use super::inputs::{engine_for, trained_tokenizer};
 use super::output::MODEL;
 use super::plan::pack_for_scoring;
 use crate::data::{Renderer, Tokenizer};
 use crate::engine::{Engine, Model, Placement, Prompt, Sampling};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
-use crate::model::{ADAPTER_CONFIG, CHAT_TEMPLATE, ModelSource, base_of_adapter};
+use crate::model::{ADAPTER_CONFIG, ModelSource, base_of_adapter};
 use crate::ops::random;
 use crate::recipe::{GenerationSettings, ModelSettings, Recipe};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::torch::World;
 
 #[derive(Clone, Serialize)]
@@ -63,7 +63,8 @@ impl<'run> Writer<'run> {
     pub fn answer(&self, engine: &mut Engine, model: &mut Model, prompts: &[Prompt]) -> Result<Vec<Answer>> {
         let bound = |rank: usize| (prompts.len() * rank).div_ceil(self.world.size());
         let own = &prompts[bound(self.world.rank())..bound(self.world.rank() + 1)];
-        let written = engine.gather(model)?.generate(own, &self.sampling);
+        let (began, written) = (Instant::now(), engine.gather(model)?.generate(own, &self.sampling));
+        model.was_busy_since(began);
         // Ranks may end far apart, so they meet outside any collective, whose timeout would be too short.
         self.world.share(written.as_ref().map(drop).map_err(Clone::clone))?;
         let answer = |completion_ids: Vec<u32>| Answer {
@@ -92,8 +93,8 @@ pub(crate) fn generate(
     find_model(&mut recipe, base, &pins, report)?;
     let source = ModelSource::of(&recipe.model, recipe.train.seed, &pins, report)?;
     source.require_language_model()?;
-    let tokenizer = tokenizer_of(&recipe.model, source.blueprint.has_encoder(), &pins, report)?;
-    let renderer = Renderer::new(&tokenizer, &recipe.data.template)?;
+    let tokenizer = trained_tokenizer(&source, report)?;
+    let renderer = Renderer::new(&tokenizer, &recipe.data.template, &pins)?;
     let rendered = prompts.iter().map(|prompt| renderer.render(prompt, None)).collect::<Result<Vec<_>>>()?;
     let requests = (0..).zip(&rendered).flat_map(|(row, example)| {
         (0..samples).map(move |sample| Prompt {
@@ -126,10 +127,6 @@ fn find_model(recipe: &mut Recipe, base: Option<&str>, pins: &Pins, report: &dyn
         recipe.model.path = name;
         return Ok(());
     };
-    // It was trained with its own template.
-    if let Some(template) = adapter.find(CHAT_TEMPLATE, report)?.filter(|_| recipe.data.template == "auto") {
-        recipe.data.template = template.to_string_lossy().into();
-    }
     recipe.model = ModelSettings { adapter: Some(name), ..base_of_adapter(&adapter, base)? };
     Ok(())
 }

@@ -7,13 +7,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Metrics;
+use super::card::is_untouched_card;
 use super::identity::Identity;
 use super::inputs::Checked;
 use super::schedule::Timetable;
+use super::tensorboard::EVENTS_PREFIX;
 use crate::engine::{Engine, Model, Part};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
-use crate::model::{Adapter, is_exported_file};
+use crate::model::{Adapter, CARD, is_exported_file};
 use crate::recipe::{Init, Precision, Quantize, Recipe};
 use crate::storage::{StagedDir, checksum, fingerprint, names_in, read_json, write_json};
 use crate::torch::World;
@@ -222,11 +224,13 @@ pub(super) fn step_of(name: &str) -> Option<u64> {
     name.strip_prefix("step-")?.parse().ok().filter(|step| name == format!("step-{step}"))
 }
 
-/// Something in a checkpoint or an exported model that zrl did not put there.
+/// Something in a checkpoint, an exported model or the folder of events that zrl did not put there.
 pub(super) fn foreign_file(folder: &Path) -> Result<Option<PathBuf>> {
     let is_part = |name: &str| name.starts_with("rank-") && name.ends_with(".safetensors");
-    let foreign = names_in(folder)?
-        .into_iter()
-        .find(|name| !is_exported_file(name) && !is_part(name) && name != MANIFEST);
+    let is_ours = |name: &str| match name {
+        CARD => is_untouched_card(&folder.join(name)),
+        _ => is_exported_file(name) || is_part(name) || name == MANIFEST || name.starts_with(EVENTS_PREFIX),
+    };
+    let foreign = names_in(folder)?.into_iter().find(|name| !is_ours(name));
     Ok(foreign.map(|name| folder.join(name)))
 }

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::hub::Pins;
 use crate::model::ModelSource;
 use crate::recipe::{DataSettings, HeldOut, ModelSettings, Recipe};
-use crate::report::{Reporter, Silent};
+use crate::reporter::{Reporter, Silent};
 use crate::storage::read_text;
 
 const FILES_NAMED: usize = 5;

@@ -16,7 +16,7 @@ use crate::hub::Pins;
 use crate::model::ModelSource;
 use crate::objective::objective;
 use crate::recipe::{Method, Recipe};
-use crate::report::{Reporter, Silent};
+use crate::reporter::{Reporter, Silent};
 use crate::torch::World;
 
 #[derive(Serialize)]

@@ -9,6 +9,7 @@ use super::inputs::Inputs;
 use crate::error::{Result, bad_input};
 use crate::model::Adapter;
 use crate::recipe::{HeldOut, Method, Recipe};
+use crate::storage::fingerprint;
 use crate::torch::World;
 
 /// Keys that change a run's result, by their start. Files count by their content instead.
@@ -95,6 +96,9 @@ impl Identity {
 
     pub fn of_inputs(Inputs { corpus, policy, reference, reward_model, .. }: &Inputs) -> Self {
         let mut data = corpus.sources().map(|split| &split.dataset.source_fingerprint);
+        let of_reward_text = reward_model
+            .as_ref()
+            .map(|(_, tokenizer)| fingerprint(&(&tokenizer.fingerprint, tokenizer.default_template())));
         let named = [
             ("data.train", data.next()),
             ("data.eval", data.next()),
@@ -102,7 +106,7 @@ impl Identity {
             ("model.tokenizer", Some(&corpus.tokenizer.fingerprint)),
             ("model.path", policy.as_ref().map(|model| &model.fingerprint)),
             ("reward_model.path", reward_model.as_ref().map(|(model, _)| &model.fingerprint)),
-            ("reward_model.tokenizer", reward_model.as_ref().map(|(_, tokenizer)| &tokenizer.fingerprint)),
+            ("reward_model.tokenizer", of_reward_text.as_ref()),
             ("reference.path", reference.as_ref().map(|model| &model.fingerprint)),
         ];
         let fingerprints = named.into_iter().filter_map(|(name, value)| Some((name.into(), value?.clone())));

@@ -11,7 +11,7 @@ use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::{Adapter, CHAT_TEMPLATE, Companions, ModelSource};
 use crate::recipe::{ModelSettings, Precision, Recipe};
-use crate::report::{Reporter, Silent};
+use crate::reporter::{Reporter, Silent};
 use crate::storage::read_text;
 use crate::torch::World;
 
@@ -28,8 +28,14 @@ pub(super) fn tokenizer_of(
         Some(name) => Repo::model(name, None, "tokenizer.json", pins, report)?,
         None => Repo::model(&model.path, model.revision.as_deref(), "config.json", pins, report)?,
     };
-    let tokenizer = Tokenizer::load(&repo, report)?;
+    let tokenizer = Tokenizer::load(&repo, "", report)?;
     Ok(if has_encoder { tokenizer.for_an_encoder() } else { tokenizer })
+}
+
+/// For a model that is used as it is, and so needs the tokens that it was trained on.
+pub(super) fn trained_tokenizer(source: &ModelSource, report: &dyn Reporter) -> Result<Tokenizer> {
+    let tokenizer = Tokenizer::load(source.trained_tokenizer_repo(), source.family(), report)?;
+    Ok(if source.blueprint.has_encoder() { tokenizer.for_an_encoder() } else { tokenizer })
 }
 
 /// A model whose files are at hand and sound.
@@ -40,6 +46,10 @@ pub(super) struct Checked {
 }
 
 impl Checked {
+    fn doubt(&self) -> Option<String> {
+        self.source.doubt_about_adapter(&self.base_fingerprint).ok().flatten()
+    }
+
     fn new(
         source: ModelSource,
         base: Option<&OpenBase>,
@@ -121,14 +131,14 @@ impl Inputs {
         require_same_on_all_ranks(world, &Identity::of_inputs(&inputs))?;
         inputs.corpus.overview().iter().for_each(|line| report.note(line));
         inputs.corpus.warnings(ROWS_NAMED).iter().for_each(|line| report.warn(line));
-        inputs.doubts_about_adapter().iter().for_each(|line| report.warn(line));
+        let of_reward_model = inputs.reward_model.iter().filter_map(|(model, _)| model.doubt());
+        inputs.doubts_about_adapter().into_iter().chain(of_reward_model).for_each(|line| report.warn(&line));
         Ok(inputs)
     }
 
     /// How this use of an adapter differs from the way it was trained.
     fn doubts_about_adapter(&self) -> Vec<String> {
-        let Some(Checked { source, base_fingerprint, .. }) = self.policy.as_ref().or(self.reference.as_ref())
-        else {
+        let Some(model @ Checked { source, .. }) = self.policy.as_ref().or(self.reference.as_ref()) else {
             return Vec::new();
         };
         let theirs =
@@ -142,7 +152,7 @@ impl Inputs {
                 path.display()
             )
         });
-        source.doubt_about_adapter(base_fingerprint).ok().flatten().into_iter().chain(of_template).collect()
+        model.doubt().into_iter().chain(of_template).collect()
     }
 
     fn open_here(recipe: &Recipe, needs: Needs, pins: &Pins, report: &dyn Reporter) -> Result<Self> {
@@ -195,7 +205,7 @@ impl Inputs {
         if needs.purpose == Purpose::Prompts {
             rewards::check_rows(recipe, &corpus)?;
             if let Some(source) = reward_model_of(recipe, pins, report)? {
-                let tokenizer = tokenizer_of(&recipe.reward_model, false, pins, report)?;
+                let tokenizer = trained_tokenizer(&source, report)?;
                 reward_model = Some((Checked::new(source, None, recipe, report)?, tokenizer));
             }
         }

@@ -11,7 +11,7 @@ use crate::engine::{AdamW, Engine, LogProbs, Model};
 use crate::error::Result;
 use crate::objective::{Objective, Preview, Seen};
 use crate::recipe::Recipe;
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 
 /// The models, and the objective that judges them.
 pub(super) struct Learner<'run> {
@@ -35,7 +35,8 @@ pub(super) struct Tally {
 
 pub(super) struct Evaluation {
     pub metrics: Metrics,
-    pub tally: Tally,
+    /// For each held-out pair, by how much its chosen answer is ahead. Other rows have none.
+    pub margins: Vec<f64>,
 }
 
 /// A batch that has been dealt, with all that stays the same over its updates.
@@ -95,15 +96,22 @@ impl Learner<'_> {
         let metrics = metrics.into_iter().chain([("examples".into(), rows.into())]);
         Ok(Some(Evaluation {
             metrics: metrics.map(|(name, value)| (format!("eval_{name}"), value)).collect(),
-            tally,
+            margins: self
+                .objective
+                .margin()
+                .into_iter()
+                .flat_map(|metric| tally.by_example.iter().map(move |(_, values)| values[1 + metric]))
+                .collect(),
         }))
     }
 
     pub fn means(&self, tally: &Tally) -> Metrics {
         let names = ["loss"].into_iter().chain(self.objective.metrics()).chain(["aux_loss"]);
         let sum = |column: usize| tally.by_example.iter().fold(0.0, |sum, (_, values)| sum + values[column]);
-        let columns = names.zip(&tally.divisors).enumerate().filter(|(_, (_, divisor))| **divisor > 0.0);
-        columns.map(|(column, (name, divisor))| (name.into(), (sum(column) / divisor).into())).collect()
+        let mean = |(column, &divisor): (usize, &f64)| (divisor > 0.0).then(|| sum(column) / divisor);
+        let mut means: Vec<_> = tally.divisors.iter().enumerate().map(mean).collect();
+        self.objective.complete(&mut means);
+        names.zip(means).filter_map(|(name, mean)| Some((name.into(), mean?.into()))).collect()
     }
 
     fn prepare(&mut self, batch: &[Example]) -> Result<Lesson> {

@@ -1,6 +1,7 @@
 //! What the commands do: the one training loop, evaluation, scoring, checkpoints and the output folder.
 
 mod answers;
+mod card;
 mod checkpoint;
 mod clock;
 mod corpus;
@@ -9,8 +10,8 @@ mod export;
 mod hands;
 mod identity;
 mod inputs;
+mod logs;
 mod measure;
-mod metrics;
 mod output;
 mod plan;
 mod record;
@@ -25,6 +26,7 @@ mod schedule;
 mod score;
 mod sizing;
 mod start;
+mod tensorboard;
 
 use std::path::Path;
 
@@ -33,9 +35,10 @@ pub(crate) use checkpoint::CHECKPOINTS;
 pub(crate) use corpus::Corpus;
 pub(crate) use evaluate::{Comparison, evaluate};
 pub(crate) use export::{ExportRequest, export};
-pub(crate) use metrics::Metrics;
+pub(crate) use logs::{HARDEST, Hardest, METRICS, Metrics};
 pub(crate) use output::MODEL;
 pub(crate) use plan::Plan;
+pub(crate) use record::RECORD;
 pub(crate) use resident::{Guest, Resident};
 pub(crate) use score::write_logprobs;
 pub(crate) use sizing::{Described, plan};
@@ -43,7 +46,7 @@ pub(crate) use start::train;
 
 use crate::error::Result;
 use crate::recipe::{Method, Recipe};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::torch::World;
 
 /// How a run ended.
@@ -56,13 +59,27 @@ pub enum Outcome {
     Stopped,
 }
 
-/// Trains as the command of `method`'s name does, on every rank of `world`. Each override is `section.key=value`.
+/// What the command line has flags for.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct RunOptions {
+    /// Each is `section.key=value`, as for `--set`.
+    pub overrides: Vec<String>,
+    /// As `--overwrite`.
+    pub overwrite: bool,
+}
+
+/// Trains or resumes as the command of `method`'s name does, on every rank of `world`.
+///
+/// It handles no signal: [`Reporter::wants_stop`] stops it. Nor does it watch the other ranks, and it may wait for
+/// ever for one that has died, so use a launcher that ends all ranks when one fails, as torchrun does.
 pub fn run_recipe(
     world: &World,
     method: Method,
     recipe: &Path,
-    overrides: &[String],
+    options: &RunOptions,
     report: &dyn Reporter,
 ) -> Result<Outcome> {
-    Ok(train(world, method, Recipe::load(recipe, overrides)?, false, None, report)?.outcome)
+    Ok(train(world, method, Recipe::load(recipe, &options.overrides)?, options.overwrite, None, report)?
+        .outcome)
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use super::checkpoint::{self, CHECKPOINTS, Manifest};
 use super::identity::Identity;
-use super::metrics::{METRICS, SAMPLES};
+use super::logs::LOGS;
 use super::record::{RECORD, RECORD_FORMAT, Record};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::{
@@ -117,7 +117,7 @@ impl Output {
             with_checkpoints && checkpoint::step_of(name.trim_end_matches(".damaged")).is_some()
         });
         let saves = saves.into_iter().map(|name| checkpoints.join(name));
-        Ok(saves.chain([MODEL, METRICS, SAMPLES, RECORD].map(|name| self.folder.join(name))).collect())
+        Ok(saves.chain(LOGS.into_iter().chain([MODEL, RECORD]).map(|name| self.folder.join(name))).collect())
     }
 
     /// Those of `paths` that exist. It refuses if they hold an input, or something that zrl did not write.

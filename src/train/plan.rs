@@ -160,13 +160,7 @@ impl Plan {
         );
         let reference = work.reference.map(|(source, has_same_base)| {
             let shares_base = can_share_base(work.policy, has_same_base, recipe);
-            ModelPlan::new(
-                &source.blueprint,
-                &Placement::of(&recipe.reference_model()),
-                None,
-                shares_base,
-                scenario,
-            )
+            ModelPlan::new(&source.blueprint, &Placement::of_reference(recipe), None, shares_base, scenario)
         });
         let reward_model = work.reward_model.map(|source| {
             ModelPlan::new(&source.blueprint, &Placement::of(&recipe.reward_model), None, false, scenario)

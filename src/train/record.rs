@@ -15,7 +15,7 @@ use crate::model::Param;
 use crate::storage::write_json;
 use crate::torch::memory;
 
-pub(super) const RECORD: &str = "run.json";
+pub(crate) const RECORD: &str = "run.json";
 pub(super) const RECORD_FORMAT: u64 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -93,6 +93,8 @@ pub(super) fn describe_model(model: &Model) -> Value {
     let mut facts = json!(model.counters());
     facts["parameters"] = json!(model.blueprint.parameters());
     facts["persistent_parameters"] = json!(model.persistent_params().map(Param::len).sum::<usize>());
+    facts["held_bytes"] = json!(model.held_bytes());
+    facts["seconds"] = json!(model.busy.map(|busy| busy.as_secs_f64()));
     facts["persistent_set"] = json!(model.persistent_set());
     facts
 }

@@ -10,7 +10,7 @@ use crate::engine::{Engine, Model, Placement, Request, SavedState};
 use crate::error::Result;
 use crate::model::ModelSource;
 use crate::recipe::Recipe;
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::torch::World;
 
 pub(super) struct Reference<'run> {
@@ -53,7 +53,7 @@ impl<'run> Reference<'run> {
         );
         Self {
             source: &checked.source,
-            placement: Placement::of(&recipe.reference_model()),
+            placement: Placement::of_reference(recipe),
             model: None,
             shares_base: false,
             has_moved: false,

@@ -15,7 +15,7 @@ use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::model::{Companions, ModelSource};
 use crate::recipe::{Method, Recipe};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::torch::World;
 
 /// Gets a turn on every rank after each step of a run.

@@ -10,7 +10,7 @@ use super::output::{MODEL, Output, previous_run};
 use super::record::Status;
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::storage::remove_atomically;
 use crate::torch::World;
 

@@ -6,8 +6,8 @@ use serde_json::json;
 
 use super::checkpoint::{Manifest, Origin, Progress, path_of};
 use super::clock::Clock;
-use super::measure::{Evaluation, Learner, Tally};
-use super::metrics::StepLog;
+use super::logs::Logs;
+use super::measure::{Learner, Tally};
 use super::output::{MODEL, Output};
 use super::record::{Record, Status};
 use super::reference::Reference;
@@ -16,9 +16,9 @@ use super::schedule::Timetable;
 use super::{Corpus, Guest, Outcome, saving};
 use crate::data::{Example, Order, Split};
 use crate::error::{Error, Result};
-use crate::ops::{Profile, random};
+use crate::ops::random;
 use crate::recipe::{Method, SaveEvery};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::torch::World;
 
 const MOST_SKIPPED_IN_A_ROW: u32 = 5;
@@ -31,8 +31,8 @@ pub(super) struct Run<'run> {
     pub timetable: Timetable,
     pub progress: Progress,
     pub record: Record,
-    pub log: StepLog,
-    pub samples: StepLog,
+    /// On rank 0.
+    pub logs: Option<Logs>,
     pub method: Method,
     pub output: &'run Output,
     pub clock: Clock,
@@ -60,8 +60,12 @@ impl Run<'_> {
             {
                 let evaluation = self.learner.evaluate(held_out, wants_stop, report);
                 match self.saving_on_failure(evaluation)? {
-                    Some(Evaluation { metrics, .. }) => {
-                        self.log.write(step, &metrics)?;
+                    Some(evaluation) => {
+                        let (tokenizer, mut logs) = (&self.data.tokenizer, self.logs.iter_mut());
+                        logs.try_for_each(|logs| {
+                            logs.add_evaluation(step, &evaluation, held_out, tokenizer)
+                        })?;
+                        let metrics = evaluation.metrics;
                         is_best = settings
                             .keep_best
                             .as_ref()
@@ -82,7 +86,7 @@ impl Run<'_> {
                 self.save()?;
             }
             if (stops || is_last) && settings.profile {
-                self.report.note(&describe(&self.learner.engine.profile));
+                self.report.note(&self.learner.engine.profile.describe());
             }
             if stops {
                 return self.stop();
@@ -135,7 +139,7 @@ impl Run<'_> {
         ];
         let skipped = (!grad_norm.is_finite()).then_some(("skipped", json!(true)));
         metrics.extend(facts.into_iter().chain(skipped).map(|(name, value)| (name.into(), value)));
-        self.log.write(step, &metrics)?;
+        self.logs.iter_mut().try_for_each(|logs| logs.add_metrics(step, &metrics))?;
         self.report.progress("training", step, self.timetable.steps, &detail);
 
         if grad_norm.is_finite() {
@@ -157,10 +161,9 @@ impl Run<'_> {
         let rollout =
             sampler.as_mut().map(|sampler| sampler.roll_out(engine, policy, prompts, step)).transpose();
         let rollout = self.saving_on_failure(rollout)?;
-        rollout
-            .iter()
-            .flat_map(|rollout| &rollout.lines)
-            .try_for_each(|line| self.samples.write(step, line))?;
+        if let Some((logs, rollout)) = self.logs.as_mut().zip(rollout.as_ref()) {
+            rollout.lines.iter().try_for_each(|line| logs.add_sample(step, line))?;
+        }
         Ok(rollout)
     }
 
@@ -286,7 +289,7 @@ impl Run<'_> {
     }
 
     fn sync_logs(&self) -> Result<()> {
-        self.log.sync().and_then(|()| self.samples.sync())
+        self.logs.iter().try_for_each(Logs::sync)
     }
 
     fn flush_reference(&mut self) -> Result<()> {
@@ -297,15 +300,4 @@ impl Run<'_> {
         self.record.status = status;
         self.record.write(&self.output.folder, self.progress.step, &self.learner)
     }
-}
-
-fn describe(profile: &Profile) -> String {
-    let total: f64 = profile.seconds().map(|(_, seconds)| seconds).sum();
-    if total == 0.0 {
-        return "a profile needs two steps or more".into();
-    }
-    let line = |(name, seconds): (&str, f64)| {
-        format!("\n  {name:<12}{seconds:>9.2} s{:>5.0}%", 100.0 * seconds / total)
-    };
-    format!("rank 0's time in the steps after the first:{}", profile.seconds().map(line).collect::<String>())
 }

@@ -11,7 +11,7 @@ use crate::engine::{Engine, Model, Prompt};
 use crate::error::Result;
 use crate::objective::{advantages, deviation, mean};
 use crate::recipe::Recipe;
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::torch::World;
 
 pub(super) struct Sampler<'run> {
@@ -100,18 +100,14 @@ impl<'run> Sampler<'run> {
         let (mut advantages, mut examples, mut lines) =
             (advantages(&totals, grpo).into_iter(), Vec::new(), Vec::new());
         for (prompt, group) in prompts.iter().zip(&groups) {
-            let bare = Example { fields: String::new(), ..prompt.clone() };
-            examples.push(bare.clone());
+            examples.push(Example { fields: String::new(), ..prompt.clone() });
             for (index, (answer, advantage)) in group.answers.iter().zip(&mut advantages).enumerate() {
-                // A group that is too large for a pack is split, and each part has the prompt again.
-                let is_full = |part: &Example| {
-                    index > 0 && part.cost() + answer.completion_ids.len() > self.writer.sampling.micro_tokens
-                };
-                examples.extend(examples.last().is_some_and(is_full).then(|| bare.clone()));
-                if let Some(part) = examples.last_mut() {
-                    part.answers.push(answer.completion_ids.clone());
-                    part.merits.push(advantage);
-                }
+                add_sample(
+                    &mut examples,
+                    &answer.completion_ids,
+                    advantage,
+                    self.writer.sampling.micro_tokens,
+                );
                 let parts: Metrics = grpo
                     .rewards
                     .iter()
@@ -149,6 +145,20 @@ impl<'run> Sampler<'run> {
         let by_rule = (0..self.recipe.grpo.rewards.len())
             .map(|rule| mean(&all(&|group, index| group.parts[index][rule])));
         metric_names(self.recipe).into_iter().zip(usual.into_iter().chain(by_rule).map(Into::into)).collect()
+    }
+}
+
+/// To the last example. A group that is too large for a pack is split, and each part has the prompt again.
+fn add_sample(examples: &mut Vec<Example>, answer: &[u32], advantage: f32, micro_tokens: usize) {
+    let Some(part) = examples.last_mut() else { return };
+    part.answers.push(answer.into());
+    part.merits.push(advantage);
+    if let last @ 1.. = part.answers.len() - 1
+        && part.cost() > micro_tokens
+    {
+        let (answers, merits) = (part.answers.split_off(last), part.merits.split_off(last));
+        let rest = Example { answers, merits, ..part.clone() };
+        examples.push(rest);
     }
 }
 

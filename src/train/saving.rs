@@ -10,7 +10,7 @@ use super::checkpoint::{Best, Progress, foreign_file, path_of, saved_steps};
 use crate::error::{Result, bad_input};
 use crate::model::{Blueprint, Param};
 use crate::recipe::{Recipe, SaveEvery, TrainSettings};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::storage::remove_atomically;
 
 /// Assumed of the disk until a save has been timed.

@@ -12,7 +12,7 @@ use crate::engine::Engine;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::Recipe;
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::torch::World;
 
 pub(crate) fn write_logprobs(

@@ -10,7 +10,7 @@ use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
 use crate::recipe::{Keys, Method, ModelSettings, Precision, Recipe};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::storage::free_space;
 use crate::torch::{Hardware, Seat, World, host_memory, visible_gpus};
 
@@ -59,6 +59,9 @@ pub(crate) fn plan(
         .needs_reference(method)
         .then(|| ModelSource::of(&bare(&theirs), 0, &pins, report))
         .transpose()?;
+    let follow = |reference: ModelSource| reference.laid_out_as(&policy);
+    let reference =
+        if recipe.reference.sync_every.is_some() { reference.map(follow).transpose()? } else { reference };
     let reward_model =
         (method == Method::Grpo).then(|| reward_model_of(recipe, &pins, report)).transpose()?.flatten();
     let base_of =

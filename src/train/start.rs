@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 
+use super::card::model_card;
 use super::checkpoint::{self, Manifest, Origin};
 use super::clock::Clock;
 use super::identity::Identity;
 use super::inputs::{Inputs, Needs, engine_for};
+use super::logs::Logs;
 use super::measure::Learner;
-use super::metrics::{METRICS, SAMPLES, StepLog};
 use super::output::{MODEL, Output};
 use super::record::{Record, Status};
 use super::reference::Reference;
@@ -27,7 +28,7 @@ use crate::error::{Result, bad_input};
 use crate::model::{ModelSource, Param};
 use crate::objective::objective;
 use crate::recipe::{Method, Recipe, word_for};
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::torch::World;
 
 pub(crate) struct Ending {
@@ -119,7 +120,9 @@ pub(crate) fn train(
         saving::require_room(&folder, output.room()?, train, timetable.steps, checkpoint_bytes, export_bytes)
     })?;
 
-    let policy = load_policy(engine, recipe, inputs, saved.as_ref(), loaded.map(|base| &base.model), report)?;
+    let mut policy =
+        load_policy(engine, recipe, inputs, saved.as_ref(), loaded.map(|base| &base.model), report)?;
+    policy.companions.set_card(model_card(method, recipe, source));
     let mut reference = Reference::beside(world, engine, &policy, inputs, recipe, report)?;
     if let Some((reference, saved)) = reference.as_mut().zip(saved.as_ref())
         && !saved.reference_parts.is_empty()
@@ -146,8 +149,7 @@ pub(crate) fn train(
         timetable,
         progress,
         record,
-        log: StepLog::default(),
-        samples: StepLog::default(),
+        logs: None,
         method,
         output: &output,
         clock,
@@ -164,10 +166,7 @@ pub(crate) fn train(
     world.on_first_rank(|| output.remove(&stale))?;
     run.write_record(Status::Running)?;
     world.on_first_rank(|| {
-        if method == Method::Grpo {
-            run.samples = StepLog::open(&folder.join(SAMPLES), &run.progress)?;
-        }
-        StepLog::open(&folder.join(METRICS), &run.progress).map(|log| run.log = log)
+        Logs::open(&folder, &run.progress, method == Method::Grpo).map(|logs| run.logs = Some(logs))
     })?;
     let outcome = run.train()?;
     Ok(Ending { outcome, model, evaluation: run.record.evaluation })

@@ -7,8 +7,10 @@ use rustix::process::Signal;
 
 use crate::project::*;
 
+/// Below the ports that the system hands out, so that no other test gets it before it is used.
 fn free_port() -> String {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string()
+    let mut drawn = std::iter::repeat_with(|| 10_000 + (getrandom::u32().unwrap() % 20_000) as u16);
+    drawn.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap().to_string()
 }
 
 /// One of two tasks, as srun describes it.
@@ -24,7 +26,7 @@ fn task(project: &Project, line: &str, rank: usize, port: &str) -> Command {
 
 #[test]
 fn torchrun_restarts_a_killed_run_where_it_was() {
-    let (project, line) = (Project::new(), "dpo train.max_steps=60 train.save_every=2");
+    let (project, line) = (Project::new(), "dpo train.max_steps=200 train.save_every=2");
     project.run(&format!("{line} --ranks 2 output.dir=unbroken"));
     let mut torchrun = project.program(repository(".venv/bin/python"));
     torchrun.args([

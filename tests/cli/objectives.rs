@@ -191,3 +191,27 @@ fn settings_that_cannot_work_together_are_refused() {
             .contains("changes only the losses")
     );
 }
+
+#[test]
+fn a_reference_in_bf16_takes_a_share_too_small_for_that_precision() {
+    let project = Project::new();
+    project.run("dpo train.precision=bf16 train.last_layers=1 reference.sync_every=1 reference.sync_alpha=0.01 train.max_steps=1");
+    let saved = |file: &str| project.weights(&format!("run/checkpoints/step-1/{file}.safetensors"));
+    let (name, start) = ("model.norm.weight", project.weights("fixtures/tied"));
+    let [policy, reference] = ["rank-00000", "rank-00000-frozen"]
+        .map(|file| &saved(file)[&format!("master/{name}")] - &start[name]);
+    assert!(
+        policy.abs().min().double_value(&[]) > 1e-3 && reference.allclose(&(policy * 0.01), 0.0, 3e-7, false)
+    );
+}
+
+#[test]
+fn ktos_held_out_margin_is_between_the_means_of_all_rows_even_if_they_are_sorted() {
+    let project = Project::new();
+    project.write("rows.csv", "prompt,completion,label\nA?,a,1\nB?,b,1\nC?,c,1\nD?,d,0\n");
+    project
+        .run("kto data.train=rows.csv data.eval=rows.csv train.batch_size=2 reference.path=fixtures/other");
+    let [chosen, rejected, margin] = ["chosen", "rejected", "margins"]
+        .map(|name| project.metric("run", &format!("eval_rewards/{name}"))[0]);
+    assert_close(&[margin], &[chosen - rejected], 1e-12);
+}

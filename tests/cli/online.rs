@@ -31,7 +31,7 @@ fn grpo_gives_trls_rewards_losses_and_weights_with_three_models_in_three_placeme
                 "grpo.loss=grpo grpo.iterations=2 grpo.epsilon=0.1 grpo.epsilon_high=0.15 grpo.scale_rewards=batch",
             ),
         ),
-        ("dr", grpo("{kind='regex',pattern='[A-Z][a-z]'}", "grpo.loss=dr_grpo grpo.scale_rewards=none")),
+        ("dr", grpo("{kind='regex',pattern='[0-9]{2}'}", "grpo.loss=dr_grpo grpo.scale_rewards=none")),
     ];
     for (name, line) in &runs {
         project.run(&format!("{line} output.dir={name}"));
@@ -215,4 +215,25 @@ fn generate_and_eval_give_the_same_answers_before_and_after_an_adapter() {
     assert_ne!(few, generate("run", "--samples 2 --top-p 0.9 --seed 1"));
     project.refuses("generate fixtures/judge --prompt Why?", &["is a reward model"]);
     project.refuses("generate run --prompt Why? --top-p 0", &["top_p"]);
+}
+
+#[test]
+fn an_adapter_is_a_reward_model_with_its_own_template_and_reads_long_prompts_cut() {
+    let project = Project::new();
+    project.write("own.jinja", "{% for message in messages %}{{ message.content }}!{% endfor %}");
+    project.run("reward lora.rank=2 data.template=own.jinja output.dir=judge");
+    project.run("export judge --merge --output merged");
+    let tail = " and so on".repeat(30);
+    project.write("long.csv", format!("prompt\nOne start{tail}\n"));
+    project.write("other.csv", format!("prompt\nAnother beginning{tail}\n"));
+    let adapter = "reward_model.path=fixtures/tied reward_model.adapter=judge/model";
+    let rewards =
+        [("long", adapter), ("long", "reward_model.path=merged"), ("other", adapter)].map(|(rows, judge)| {
+            project.run(&grpo(
+                "{kind='model'}",
+                &format!("{judge} data.train={rows}.csv data.max_length=30 optimizer.lr=0 --overwrite"),
+            ));
+            project.metric("run", "reward")
+        });
+    rewards[1..].iter().for_each(|other| assert_close(other, &rewards[0], 1e-5));
 }

@@ -13,7 +13,7 @@ use tempfile::{NamedTempFile, TempDir};
 
 pub const ZRL: &str = env!("CARGO_BIN_EXE_zrl");
 /// Only a hang takes this long.
-const PATIENCE: Duration = Duration::from_secs(180);
+pub const PATIENCE: Duration = Duration::from_secs(180);
 
 const RECIPE: &str = r#"
 [model]
@@ -260,8 +260,10 @@ impl Drop for Running {
     }
 }
 
+/// One signal may have ended the process that the next is for.
 pub fn signal(process: u32, signal: rustix::process::Signal) {
-    rustix::process::kill_process(rustix::process::Pid::from_raw(process as i32).unwrap(), signal).unwrap();
+    let sent = rustix::process::kill_process(rustix::process::Pid::from_raw(process as i32).unwrap(), signal);
+    assert!(matches!(sent, Ok(()) | Err(rustix::io::Errno::SRCH)));
 }
 
 pub fn is_alive(process: u32) -> bool {

@@ -31,7 +31,7 @@ fn the_openai_client_works_unchanged() {
 #[test]
 fn a_job_gives_the_command_lines_adapter_whatever_ran_before_it() {
     let project = Project::new();
-    let server = Server::start(&project, "--ranks 2 train.timeout=2s");
+    let server = Server::start(&project, "--ranks 2 train.timeout=8s");
     let (file, settings) = (server.upload_pairs(), json!({ "lora": { "rank": 4 } }));
     let first = server.submit("dpo", &file, settings.clone());
     let broken = id(server.try_upload("../broken.csv", b"prompt,chosen,rejected\na,b\n"));
@@ -57,7 +57,7 @@ fn a_job_gives_the_command_lines_adapter_whatever_ran_before_it() {
     );
 
     // It stays idle for longer than a collective may take.
-    std::thread::sleep(Duration::from_secs(5));
+    std::thread::sleep(Duration::from_secs(17));
     let again = server.submit("dpo", &file, settings);
     server.ends_as(&again, "succeeded");
     assert!(!server.process.stderr().contains("again"), "{}", server.process.stderr());
@@ -78,7 +78,7 @@ fn jobs_survive_a_kill_and_a_stop_and_the_running_one_resumes() {
     let server = Server::start(&project, options);
     let file = server.upload_pairs();
     let (running, waiting) = (
-        server.submit("dpo", &file, json!({ "train.epochs": 20 })),
+        server.submit("dpo", &file, json!({ "train.epochs": 50 })),
         server.submit("supervised", &file, json!({})),
     );
     project.wait_for_steps(&run_of(&running), 7);
@@ -87,6 +87,7 @@ fn jobs_survive_a_kill_and_a_stop_and_the_running_one_resumes() {
     // A change to the server's recipe is for later jobs only.
     let server =
         Server::start(&project, &format!("{options} optimizer.lr=0.5 lora.rank=2 data.template=none"));
+    wait_until(|| server.events(&running).contains("resuming after step"));
     project.wait_for_steps(&run_of(&running), 20);
     signal(server.process.id(), Signal::TERM);
     server.process.ends_with(0, &[]);
@@ -95,7 +96,7 @@ fn jobs_survive_a_kill_and_a_stop_and_the_running_one_resumes() {
     let server = Server::start(&project, options);
     server.ends_as(&waiting, "succeeded");
     assert_eq!(server.events(&running).matches("resuming after step").count(), 2);
-    project.run("dpo --ranks 2 lora.rank=16 train.epochs=20 output.dir=direct");
+    project.run("dpo --ranks 2 lora.rank=16 train.epochs=50 output.dir=direct");
     assert_eq!(project.distance(&format!("{}/model", run_of(&running)), "direct/model"), 0.0);
 }
 
@@ -209,4 +210,30 @@ fn a_job_that_does_not_fit_is_refused_and_a_smaller_one_runs() {
     assert!(server.ends_as(&large, "failed")["error"].to_string().contains("does not fit"));
     server
         .ends_as(&server.submit("dpo", &file, json!({ "lora.rank": 8, "train.max_steps": 1 })), "succeeded");
+}
+
+/// tests/fixtures/server-v1 must never be written again: it stands for what users have on disk.
+#[test]
+fn a_server_folder_of_format_1_keeps_its_adapter_and_finishes_its_jobs() {
+    let project = Project::new();
+    project.copy(repository("tests/fixtures/server-v1/."), ".");
+    project.copy(repository("tests/fixtures/checkpoint-v1/model"), "model");
+    let server = Server::start(&project, "");
+    let jobs = server.get("/v1/fine_tuning/jobs")["data"].take();
+    let [queued, stopped, finished] = [0, 1, 2].map(|index| jobs[index]["id"].as_str().unwrap());
+    for (job, unbroken) in [(finished, "finished"), (stopped, "stopped"), (queued, "queued")] {
+        server.ends_as(job, "succeeded");
+        assert!(
+            project.distance(&format!("{}/model", run_of(job)), &format!("unbroken/{unbroken}.safetensors"))
+                < 1e-4
+        );
+    }
+    assert!(server.events(stopped).contains("resuming after step"));
+    let rows = json!([{ "prompt": "sky?", "chosen": "blue", "rejected": "green" }]);
+    let scored = succeeded(server.post("/v1/logprobs", &json!({ "model": finished, "rows": rows })));
+    let expected = project.json("unbroken/scores.json");
+    let sides = |row: &serde_json::Value| {
+        ["ref_chosen_logps", "ref_rejected_logps"].map(|side| row[side].as_f64().unwrap())
+    };
+    assert_close(&sides(&scored["data"][0]), &sides(&expected["data"][0]), 1e-5);
 }

@@ -26,8 +26,11 @@ impl Server {
             .and_then(|(_, rest)| rest.split(',').next())
             .expect(&stderr)
             .into();
-        let config =
-            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).max_idle_connections(0);
+        let config = ureq::Agent::config_builder()
+            .http_status_as_error(false)
+            .proxy(None)
+            .max_idle_connections(0)
+            .timeout_global(Some(PATIENCE));
         Self { process, url, agent: config.build().into() }
     }
 

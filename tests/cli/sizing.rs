@@ -1,8 +1,9 @@
 //! Offloading, random weights, the plan and the doctor.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::project::*;
+use crate::recipes::{plan, with_recipe};
 
 #[test]
 fn every_mix_of_offloading_gives_the_same_run() {
@@ -65,54 +66,10 @@ fn random_weights_are_the_same_on_any_ranks_and_follow_the_seed() {
     assert_eq!(weights["model.norm.weight"].min().double_value(&[]), 1.0);
 }
 
-fn llama(width: u32, mlp_width: u32, layers: u32, tied: bool) -> String {
-    let sizes = json!({
-        "model_type": "llama", "vocab_size": 128_256, "hidden_size": width, "intermediate_size": mlp_width,
-        "num_hidden_layers": layers, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": tied,
-    });
-    sizes.to_string()
-}
-
-fn with_recipe(name: &str) -> Project {
-    let project = Project::new();
-    project.copy(repository(&format!("recipes/{name}.toml")), "recipe.toml");
-    project.write("8b/config.json", llama(4096, 14_336, 32, false));
-    project.write("1b/config.json", llama(2048, 8192, 16, true));
-    project
-}
-
-fn plan(project: &Project, options: &str) -> Value {
-    serde_json::from_str(&project.run(&format!("plan --json {options}")).stdout).unwrap()
-}
-
-#[test]
-fn the_8b_recipes_fit_the_gpus_that_they_name() {
-    let three = "--ranks 3 --host-memory 128GiB --device-memory";
-    let cases = [
-        ("llama8b", format!("{three} 40GB")),
-        ("llama8b", format!("{three} 40GiB")),
-        ("llama8b", format!("{three} 80GiB")),
-        ("llama8b-sft", format!("--for sft {three} 40GiB")),
-        ("llama8b-lora", "--device-memory 22GiB".into()),
-        ("llama8b-lora", "--device-memory 11GiB model.quantize=nf4".into()),
-    ];
-    for (recipe, options) in cases {
-        let plan = plan(&with_recipe(recipe), &format!("model.path=8b {options}"));
-        assert_eq!(plan["fits"], true, "{recipe} {options}: {plan}");
-    }
-    let project = with_recipe("llama8b");
-    let models = &plan(&project, "model.path=8b reference.path=1b --device-memory 80GiB")["models"];
-    assert_eq!(
-        (&models["policy"]["parameters"], &models["reference"]["parameters"]),
-        (&json!(8_030_261_248_u64), &json!(1_235_814_400))
-    );
-    assert_eq!(models["policy"]["persistent_parameters"], 65 * 4096);
-}
-
 #[test]
 fn the_change_that_a_plan_suggests_makes_it_fit() {
     let project = with_recipe("llama8b");
-    let line = "model.path=8b optimizer.offload=none --device-memory 40GiB";
+    let line = "optimizer.offload=none --device-memory 40GiB";
     let refused = plan(&project, &format!("{line} --ranks 3"));
     assert_eq!(
         (&refused["fits"], &refused["changes"][0]),
@@ -122,7 +79,9 @@ fn the_change_that_a_plan_suggests_makes_it_fit() {
 
     let cramped = plan(&project, &format!("{line} --ranks 3 --host-memory 64GiB"));
     assert_eq!(cramped["changes"][0], "--set optimizer.offload=disk");
-    assert!(project.run(&format!("plan {line} --ranks 3")).stdout.contains("It does not fit"));
+    assert!(
+        project.run(&format!("plan model.path=model {line} --ranks 3")).stdout.contains("It does not fit")
+    );
 }
 
 /// A little less than the size that follows these words.
@@ -165,7 +124,7 @@ fn the_doctor_checks_kernels_and_collectives() {
 #[test]
 fn auto_takes_whichever_precision_fits_on_a_cpu() {
     let project = with_recipe("llama8b");
-    let line = "model.path=8b data.max_length=8 train.device=cpu";
+    let line = "data.max_length=8 train.device=cpu";
     // Frozen weights are smaller in bf16, and trained ones in fp32.
     for (options, smaller) in [("lora.rank=8", "bf16"), ("--for sft", "fp32")] {
         let needs =
@@ -173,35 +132,5 @@ fn auto_takes_whichever_precision_fits_on_a_cpu() {
         let plan = plan(&project, &format!("{line} {options} train.precision=auto --host-memory {needs}B"));
         let expected = if plan["machine"]["fast_bf16"] == true { "bf16" } else { smaller };
         assert!(plan["precision"] == expected && plan["fits"] == (expected == smaller), "{plan}");
-    }
-}
-
-#[test]
-fn the_other_families_recipes_count_their_parameters_and_fit() {
-    let qwen = json!({
-        "model_type": "qwen2", "vocab_size": 151_936, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24,
-        "num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": true,
-    });
-    let mixtral = json!({
-        "model_type": "mixtral", "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 14_336,
-        "num_hidden_layers": 32, "num_attention_heads": 32,
-    });
-    let t5 = json!({
-        "model_type": "t5", "vocab_size": 32_128, "d_model": 1024, "d_kv": 128, "d_ff": 65_536, "num_layers": 24, "num_heads": 128,
-    });
-    let cases = [
-        ("qwen2.5-0.5b", &qwen, "--device-memory 15GiB", 494_032_768_u64),
-        ("mixtral-8x7b-qlora", &mixtral, "--device-memory 40GB", 46_702_792_704),
-        ("mixtral-8x7b-qlora", &mixtral, "--ranks 2 --device-memory 22GiB", 46_702_792_704),
-        ("t5-11b", &t5, "--ranks 4 --device-memory 40GB --host-memory 192GiB", 11_307_321_344),
-    ];
-    for (recipe, config, machine, parameters) in cases {
-        let project = with_recipe(recipe);
-        project.write("model/config.json", config.to_string());
-        let plan = plan(&project, &format!("model.path=model {machine}"));
-        assert!(
-            plan["fits"] == true && plan["models"]["reference"]["parameters"] == parameters,
-            "{recipe}: {plan}"
-        );
     }
 }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::recipe::Files;
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::storage::read_json;
 
 pub(in crate::data) struct DataFile {

@@ -24,6 +24,11 @@ impl Message {
         self.text("content")
     }
 
+    /// For a model that has no template.
+    pub fn joined(messages: &[Self]) -> String {
+        messages.iter().map(Self::content).collect::<Vec<_>>().join("\n\n")
+    }
+
     pub fn is_answer(&self) -> bool {
         self.role() == "assistant"
     }

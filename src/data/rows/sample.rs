@@ -100,8 +100,11 @@ impl Sample {
     }
 
     /// `prompt` is text, or a list of messages.
-    pub fn of_prompt(prompt: &Value, answer: Option<&str>) -> Result<Self, String> {
-        let prompt = Cell::read(prompt).map_err(|reason| format!("the prompt {reason}"))?;
+    pub fn of_prompt(prompt: &Value, answer: Option<&str>, as_text: bool) -> Result<Self, String> {
+        let prompt = match Cell::read(prompt).map_err(|reason| format!("the prompt {reason}"))? {
+            Cell::Messages(messages, _) if as_text => Cell::Text(Message::joined(&messages)),
+            prompt => prompt,
+        };
         let body = exchange(Some(prompt), answer.map(|text| Cell::Text(text.into())).into_iter().collect())?;
         Ok(Self {
             body,

@@ -19,7 +19,7 @@ use super::*;
 use crate::error::{Error, Result};
 use crate::hub::{Pins, Repo};
 use crate::recipe::{DataSettings, Files};
-use crate::report::Silent;
+use crate::reporter::Silent;
 use crate::storage::read_json;
 use crate::testing::fixture;
 
@@ -40,7 +40,7 @@ impl Bench {
     fn of_model(model: &Path) -> Self {
         let repo = Repo::model(model.to_str().unwrap(), None, "", &Pins::default(), &Silent).unwrap();
         let (settings, pins) = Default::default();
-        let tokenizer = Tokenizer::load(&repo, &Silent).unwrap();
+        let tokenizer = Tokenizer::load(&repo, "", &Silent).unwrap();
         Self { folder: TempDir::new().unwrap(), tokenizer, settings, purpose: Purpose::Either, pins }
     }
 

@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use chrono::NaiveDateTime;
+use chrono::{NaiveDateTime, SubsecRound};
 
 use super::encode::Wrapping;
 use super::{ChatTemplate, Encoder, Tokenizer};
 use crate::error::{Error, Result, bad_input};
+use crate::hub::Pins;
 use crate::storage::{fingerprint, read_text};
+
+const DATE_PIN: &str = "template date";
 
 pub(in crate::data) struct Templates {
     wrapping: Wrapping,
@@ -56,4 +59,11 @@ impl Templates {
             template.map_err(|reason| Error::Input(format!("the chat template is not valid: {reason}")))?;
         Ok(Encoder { tokenizer, template, wrapping: self.wrapping, takes_blank_answers: false })
     }
+}
+
+/// The moment that this run's templates print. The first to ask settles it.
+pub(in crate::data) fn pin_date(pins: &Pins, otherwise: NaiveDateTime) -> NaiveDateTime {
+    let now = pins.get(DATE_PIN).and_then(|text| text.parse().ok()).unwrap_or(otherwise.trunc_subsecs(0));
+    pins.set(DATE_PIN, &format!("{now:?}"));
+    now
 }

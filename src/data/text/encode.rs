@@ -130,8 +130,7 @@ impl Encoder<'_> {
 
     /// An encoder-decoder has no template. The turns before an answer are joined into its source.
     fn source_and_targets(&self, body: Body, fates: &mut Vec<Fate>) -> Result<Example, Rejection> {
-        let joined =
-            |messages: &[Message]| messages.iter().map(Message::content).collect::<Vec<_>>().join("\n\n");
+        let joined = Message::joined;
         let (source, targets): (_, Vec<_>) = match body {
             Body::Plain { system, prompt, answers, implicit: false } if system.is_empty() => {
                 (prompt, answers)

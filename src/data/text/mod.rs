@@ -9,7 +9,7 @@ mod template;
 mod tokenizer;
 mod turns;
 
-pub(super) use choice::Templates;
+pub(super) use choice::{Templates, pin_date};
 pub(super) use cut::Limits;
 pub(super) use encode::{Encoder, Rejection};
 pub(crate) use render::Renderer;

@@ -8,7 +8,7 @@ use tokenizers::AddedToken;
 
 use crate::error::{AtPath, Result};
 use crate::hub::Repo;
-use crate::report::Reporter;
+use crate::reporter::Reporter;
 use crate::storage::{fingerprint, read_json, read_text};
 
 /// For these families transformers ignores the class that tokenizer_config.json names.
@@ -33,7 +33,8 @@ impl Tokenizer {
         self.templates.get("default").map(String::as_str)
     }
 
-    pub fn load(repo: &Repo, report: &dyn Reporter) -> Result<Self> {
+    /// `family` is the model's type, for a folder that has no config.json to say so.
+    pub fn load(repo: &Repo, family: &str, report: &dyn Reporter) -> Result<Self> {
         let optional = |name| repo.find(name, report)?.map_or(Ok(Value::Null), |path| read_json(&path));
         let (config, older_names) =
             (optional("tokenizer_config.json")?, optional("special_tokens_map.json")?);
@@ -42,8 +43,8 @@ impl Tokenizer {
         if !definition["model"].is_object() {
             return Err("it defines no tokenizer").reading(&path);
         }
-        let family = optional("config.json").unwrap_or_default()["model_type"].take();
-        let is_rebuilt = !TAKEN_AS_WRITTEN.iter().any(|name| family == *name);
+        let of_model = optional("config.json").unwrap_or_default();
+        let is_rebuilt = !TAKEN_AS_WRITTEN.contains(&of_model["model_type"].as_str().unwrap_or(family));
         let mut named_tokens =
             if is_rebuilt { apply_class(&mut definition, &config) } else { BTreeMap::new() };
         // The older file counts only where the newer one has no list of added tokens.

@@ -4,7 +4,7 @@ use super::numbers::gradient_error;
 use super::*;
 use crate::hub::Pins;
 use crate::recipe::{ModelSettings, Quantize};
-use crate::report::Silent;
+use crate::reporter::Silent;
 
 fn base(model: &str, quantize: Quantize) -> ModelSource {
     let settings =

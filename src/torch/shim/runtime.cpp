@@ -7,7 +7,12 @@
 #include <c10/util/Logging.h>
 #include <torch/headeronly/version.h>
 
+#include <sstream>
+
 #include "boundary.h"
+
+// The one thing that would be needed of a libstdc++ newer than manylinux_2_28 has.
+template std::ostringstream::basic_ostringstream();
 
 extern "C" {
 

@@ -72,8 +72,11 @@ impl<'run> Rewards<'run> {
     ) -> Result<Self> {
         let mut model = None;
         if let Some((checked, tokenizer)) = &inputs.reward_model {
-            let renderer =
-                Renderer::new(tokenizer, if recipe.data.template == "none" { "none" } else { "auto" })?;
+            let renderer = Renderer::new(
+                tokenizer,
+                if recipe.data.template == "none" { "none" } else { "auto" },
+                &inputs.pins,
+            )?;
             model =
                 Some((engine.add_frozen(&checked.source, &Placement::of(&recipe.reward_model))?, renderer));
         }
@@ -104,8 +107,9 @@ impl<'run> Rewards<'run> {
         let render = |graded: &Graded| {
             let example = renderer
                 .render(graded.fields.get("prompt").unwrap_or_default(), Some(&graded.answer.completion));
-            let example = example
+            let mut example = example
                 .or_else(|error| bad_input!("the reward model cannot read row {}: {error}", graded.row))?;
+            renderer.cut(&mut example, &self.recipe.data);
             // Every rank must find it, and not only the one that is dealt the row.
             match example
                 .answers

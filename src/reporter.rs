@@ -16,6 +16,7 @@ pub trait Reporter: Sync {
 }
 
 /// Reports nothing.
+#[derive(Clone, Copy, Debug)]
 pub struct Silent;
 
 impl Reporter for Silent {}

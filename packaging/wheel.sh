@@ -1,0 +1,21 @@
+#!/bin/sh
+# Builds target/wheels/zrl-*-manylinux_2_28_x86_64.whl with conda-forge's compiler for glibc 2.28. It needs micromamba.
+set -eu
+tools=$PWD/target/manylinux/tools
+[ -d "$tools" ] || micromamba create --yes --quiet --prefix "$tools" --channel conda-forge gxx_linux-64=12 sysroot_linux-64=2.28
+
+export CC="$tools/bin/x86_64-conda-linux-gnu-gcc" CXX="$tools/bin/x86_64-conda-linux-gnu-g++"
+# Its own specs would add the tools' folder to the binary's search path.
+sed 's/%{!static:-rpath [^}]*}//' "$("$CC" -print-file-name=specs)" > "$tools/specs"
+printf '#!/bin/sh\nexec "%s" -specs="%s" "$@"\n' "$CC" "$tools/specs" > "$tools/link"
+chmod +x "$tools/link"
+export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER="$tools/link"
+.venv/bin/maturin build --release --locked --compatibility manylinux_2_28 --target-dir target/manylinux --out target/wheels
+
+# maturin's own audit would copy libtorch into the wheel, so the tag is checked here.
+too_new='GLIBC_2\.(29|[3-9][0-9])|GLIBCXX_3\.4\.(2[5-9]|[3-9][0-9])|CXXABI_1\.3\.(1[2-9]|[2-9][0-9])|GCC_(8|9|1[0-9])\.'
+if objdump --dynamic-syms target/manylinux/release/zrl | grep -E "$too_new"; then
+    rm target/wheels/zrl-*manylinux_2_28*.whl
+    echo "error: these symbols are newer than manylinux_2_28" >&2
+    exit 1
+fi

@@ -1,0 +1,66 @@
+//! The examples at the end of each command's `--help`.
+
+use clap::Command;
+
+const EXAMPLES: [(&str, &[&str]); 17] = [
+    ("init", &["zrl init smollm2-135m"]),
+    (
+        "dpo",
+        &[
+            "zrl dpo recipes/smollm2-135m.toml --ranks 2",
+            "zrl dpo recipes/llama8b.toml --set data.train=pairs.csv --set dpo.loss=ipo",
+        ],
+    ),
+    ("sft", &["zrl sft recipes/llama8b-sft.toml --set data.train=chats.jsonl --set lora.rank=16"]),
+    ("kto", &["zrl kto recipes/smollm2-135m-kto.toml --set kto.undesirable_weight=1.5"]),
+    ("reward", &["zrl reward recipes/smollm2-135m-reward.toml --set output.dir=runs/judge"]),
+    ("grpo", &["zrl grpo recipes/smollm2-135m-grpo.toml --set grpo.beta=0.04"]),
+    ("generate", &["zrl generate runs/demo --prompt 'Why is the sky blue?' --temperature 0.7"]),
+    ("logprobs", &["zrl logprobs recipes/smollm2-135m.toml --output scores.parquet"]),
+    ("eval", &["zrl eval recipe.toml --set model.path=runs/demo/model --set reference.path=owner/base"]),
+    ("data", &["zrl data recipe.toml --samples 10", "zrl data recipe.toml --for sft --json"]),
+    ("plan", &["zrl plan recipes/llama8b.toml --ranks 3 --device-memory 40GiB"]),
+    ("doctor", &["zrl doctor --ranks 8"]),
+    ("serve", &["zrl serve recipe.toml --listen 127.0.0.1:8080"]),
+    (
+        "export",
+        &[
+            "zrl export runs/demo/checkpoints/step-100 --output tuned",
+            "zrl export runs/lora --merge --output merged",
+        ],
+    ),
+    ("report", &["zrl report runs/one runs/another --output report.html"]),
+    ("schema", &["zrl schema > recipe.schema.json"]),
+    ("completions", &["zrl completions bash > ~/.local/share/bash-completion/completions/zrl"]),
+];
+
+pub(super) fn with_examples(program: Command) -> Command {
+    EXAMPLES.iter().fold(program, |program, (name, lines)| {
+        program.mut_subcommand(name, |command| {
+            let earlier = command.get_after_help().map(|text| format!("{text}\n\n")).unwrap_or_default();
+            command.after_help(format!("{earlier}Examples:\n  {}", lines.join("\n  ")))
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::args::Cli;
+
+    #[test]
+    fn every_command_has_examples_that_parse() {
+        assert!(Cli::described().get_subcommands().all(|command| command.get_after_help().is_some()));
+        for line in EXAMPLES.iter().flat_map(|(_, lines)| *lines) {
+            let command = line.split(" > ").next().unwrap();
+            let parts = command.split('\'').enumerate();
+            let words =
+                parts.flat_map(
+                    |(index, part)| {
+                        if index % 2 == 1 { vec![part] } else { part.split_whitespace().collect() }
+                    },
+                );
+            assert!(Cli::described().try_get_matches_from(words).is_ok(), "{line}");
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! The model card that an export carries.
+
+use std::fs;
+use std::path::Path;
+
+use toml::Value;
+
+use crate::model::ModelSource;
+use crate::recipe::{Method, Recipe, word_for};
+use crate::storage::fingerprint;
+
+const SEAL: &str = "\n<!-- zrl card ";
+
+pub(super) fn model_card(method: Method, recipe: &Recipe, source: &ModelSource) -> String {
+    let base = without_place(&recipe.model.path);
+    let losses: Vec<_> = recipe.dpo.loss.0.iter().map(word_for).collect();
+    let objective = match method {
+        Method::Dpo => format!("preference optimisation with the loss {}", losses.join(" + ")),
+        Method::Sft => "supervised fine-tuning".into(),
+        Method::Kto => "Kahneman-Tversky optimisation".into(),
+        Method::Reward => "the Bradley-Terry loss, as a reward model".into(),
+        Method::Grpo => "group relative policy optimisation".into(),
+    };
+    let task = if method == Method::Reward { "text-classification" } else { "text-generation" };
+    // The Hub refuses a base_model that is not one of its own.
+    let (on_hub, commit) = match source.repo.address() {
+        (id, commit) if source.repo.folder().is_none() => (
+            format!("base_model: {id}\n"),
+            commit.map(|commit| format!(" at revision `{commit}`")).unwrap_or_default(),
+        ),
+        _ => Default::default(),
+    };
+    let mut written = recipe.written().clone();
+    written.retain(|section, _| !["output", "serve"].contains(&section));
+    written.iter_mut().for_each(|(_, value)| hide_places(value));
+    let (command, version) = (method.name(), env!("CARGO_PKG_VERSION"));
+    let how = if source.blueprint.has_adapter() { ", through a LoRA adapter" } else { "" };
+    sealed(&format!(
+        "---\n{on_hub}pipeline_tag: {task}\ntags:\n- zrl\n- {command}\n---\n\n\
+         # {base}, trained with `zrl {command}`\n\n\
+         - Base model: `{base}`{commit}. Its licence applies to this model too.\n\
+         - Objective: {objective}{how}.\n\
+         - Recipe: below. All other keys have the defaults of zrl {version}.\n\n\
+         ````toml\n{written}````\n"
+    ))
+}
+
+/// Whether zrl wrote this file, and nobody has changed it since. Any other is the user's, and is never removed.
+pub(super) fn is_untouched_card(path: &Path) -> bool {
+    let is_sealed = |text: String| text.rsplit_once(SEAL).is_some_and(|(card, _)| sealed(card) == text);
+    fs::read_to_string(path).is_ok_and(is_sealed)
+}
+
+fn sealed(card: &str) -> String {
+    format!("{card}{SEAL}{} -->\n", fingerprint(&card))
+}
+
+/// A card is made to be published, and where files lay on a machine is nobody else's business.
+fn hide_places(value: &mut Value) {
+    match value {
+        Value::String(text) => *text = without_place(text),
+        Value::Array(items) => items.iter_mut().for_each(hide_places),
+        Value::Table(table) => {
+            table.iter_mut().filter(|(key, _)| *key != "pattern").for_each(|(_, value)| hide_places(value))
+        }
+        _ => {}
+    }
+}
+
+fn without_place(text: &str) -> String {
+    let name = Some(Path::new(text)).filter(|path| path.is_absolute()).and_then(Path::file_name);
+    name.map_or(text.into(), |name| name.to_string_lossy().into())
+}

@@ -1,0 +1,97 @@
+//! A run's metrics as TensorBoard's events: protocol buffers, each framed by its length and two checksums.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use prost::Message;
+
+use super::Metrics;
+use crate::error::{AtPath, Result};
+
+pub(super) const TENSORBOARD: &str = "tensorboard";
+pub(super) const EVENTS_PREFIX: &str = "events.out.tfevents.";
+const SESSION_START: i32 = 1;
+
+/// The fields of TensorBoard's event.proto and summary.proto that are written.
+#[derive(Message)]
+struct Event {
+    #[prost(double, tag = 1)]
+    wall_time: f64,
+    #[prost(uint64, tag = 2)]
+    step: u64,
+    #[prost(string, optional, tag = 3)]
+    file_version: Option<String>,
+    #[prost(message, optional, tag = 5)]
+    summary: Option<Summary>,
+    #[prost(message, optional, tag = 7)]
+    session_log: Option<SessionLog>,
+}
+
+#[derive(Message)]
+struct Summary {
+    #[prost(message, repeated, tag = 1)]
+    values: Vec<Scalar>,
+}
+
+#[derive(Message)]
+struct Scalar {
+    #[prost(string, tag = 1)]
+    tag: String,
+    #[prost(float, optional, tag = 2)]
+    simple_value: Option<f32>,
+}
+
+#[derive(Message)]
+struct SessionLog {
+    #[prost(int32, tag = 1)]
+    status: i32,
+}
+
+pub(super) struct Events {
+    path: PathBuf,
+    file: File,
+}
+
+impl Events {
+    /// Each start has a file of its own, which tells readers to forget what earlier ones said of later steps.
+    pub fn begin(run: &Path, steps_done: u64) -> Result<Self> {
+        let folder = run.join(TENSORBOARD);
+        let path = folder.join(format!("{EVENTS_PREFIX}{}.{:09}.zrl", now().as_secs(), now().subsec_nanos()));
+        let file = fs::create_dir_all(&folder).and_then(|()| File::create(&path)).writing(&path)?;
+        let mut events = Self { path, file };
+        events.append(Event { file_version: Some("brain.Event:2".into()), ..Event::default() })?;
+        let session_log = Some(SessionLog { status: SESSION_START });
+        events.append(Event { step: steps_done + 1, session_log, ..Event::default() })?;
+        Ok(events)
+    }
+
+    /// Under the tags that transformers gives them.
+    pub fn write(&mut self, step: u64, metrics: &Metrics) -> Result<()> {
+        let scalar = |(name, value): (&String, &serde_json::Value)| {
+            let tag =
+                name.strip_prefix("eval_").map_or(format!("train/{name}"), |name| format!("eval/{name}"));
+            Some(Scalar { tag, simple_value: Some(value.as_f64()? as f32) })
+        };
+        let summary = Some(Summary { values: metrics.iter().filter_map(scalar).collect() });
+        self.append(Event { step, summary, ..Event::default() })
+    }
+
+    fn append(&mut self, event: Event) -> Result<()> {
+        let body = Event { wall_time: now().as_secs_f64(), ..event }.encode_to_vec();
+        let length = (body.len() as u64).to_le_bytes();
+        self.file
+            .write_all(&[&length[..], &checksum(&length), &body, &checksum(&body)].concat())
+            .writing(&self.path)
+    }
+}
+
+/// TFRecord's masked CRC-32C.
+fn checksum(bytes: &[u8]) -> [u8; 4] {
+    crc32c::crc32c(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()
+}
+
+fn now() -> Duration {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
+}

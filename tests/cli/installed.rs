@@ -1,0 +1,46 @@
+//! What an installation has beside training: completions, the check of libtorch, and the library's example.
+
+use std::fs;
+use std::path::Path;
+
+use crate::project::*;
+
+#[test]
+fn bash_completes_commands_and_recipes() {
+    let project = Project::new();
+    project.write("zrl.bash", project.run("completions bash").stdout);
+    let script = r#". zrl.bash
+        complete_at() { COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _zrl zrl "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[@]}"; }
+        complete_at zrl gr; complete_at zrl init t5"#;
+    assert_eq!(
+        Running::new(project.program("bash").args(["-c", script])).ends_with(0, &[]).stdout,
+        "grpo\nt5-11b\n"
+    );
+}
+
+#[test]
+fn another_libtorch_is_named_and_the_wheel_asks_for_this_one() {
+    let project = Project::new();
+    project.write("torch/version.py", "__version__ = '2.9.1+cu128'\ncuda = '12.8'\n");
+    fs::create_dir(project.path("torch/lib")).unwrap();
+    project.copy(repository(".venv/libtorch/lib/libc10.so"), "torch/lib");
+    let mut command = project.command("dpo");
+    let refusal = Running::new(command.env("LD_PRELOAD", project.path("torch/lib/libc10.so")))
+        .ends_with(2, &["has 2.9.1"]);
+    let pin = refusal.stderr.split_once("pip install ").unwrap().1.split_once('`').unwrap().0;
+    for file in ["pyproject.toml", "requirements/build.txt", "README.md"] {
+        assert!(fs::read_to_string(repository(file)).unwrap().contains(pin), "{file} lacks {pin}");
+    }
+}
+
+#[test]
+fn the_example_trains_with_its_own_loss() {
+    let project = Project::new();
+    project.write("pairs.jsonl", project.run("data --json").stdout);
+    let mut example = project.program(Path::new(ZRL).with_file_name("examples/own_loss"));
+    Running::new(example.args(["fixtures/tied", "pairs.jsonl", "tuned"])).ends_with(0, &[]);
+    let line =
+        "eval model.path=tuned reference.path=fixtures/tied data.eval=fixtures/pairs.csv --samples 0 --json";
+    let metrics: serde_json::Value = serde_json::from_str(&project.run(line).stdout).unwrap();
+    assert!(metrics["eval_rewards/accuracies"].as_f64().unwrap() > 0.9, "{metrics}");
+}

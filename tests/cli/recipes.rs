@@ -1,0 +1,171 @@
+//! The bundled recipes: `zrl init`, their plans, their schema and their page in the manual.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::project::*;
+
+fn llama(width: u32, mlp_width: u32, layers: u32, tied: bool) -> Value {
+    json!({
+        "model_type": "llama", "vocab_size": 128_256, "hidden_size": width, "intermediate_size": mlp_width,
+        "num_hidden_layers": layers, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": tied,
+    })
+}
+
+/// The sizes of the model that a recipe is named after, and its number of parameters.
+fn config_for(recipe: &str) -> (Value, u64) {
+    let smol = json!({
+        "model_type": "llama", "vocab_size": 49_152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+        "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": true,
+    });
+    let qwen = json!({
+        "model_type": "qwen2", "vocab_size": 151_936, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24,
+        "num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": true,
+    });
+    let mixtral = json!({
+        "model_type": "mixtral", "vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 14_336,
+        "num_hidden_layers": 32, "num_attention_heads": 32,
+    });
+    let t5 = json!({
+        "model_type": "t5", "vocab_size": 32_128, "d_model": 1024, "d_kv": 128, "d_ff": 65_536, "num_layers": 24, "num_heads": 128,
+    });
+    match recipe.split('-').next().unwrap() {
+        "smollm2" => (smol, 134_515_008),
+        "qwen2.5" => (qwen, 494_032_768),
+        "llama8b" => (llama(4096, 14_336, 32, false), 8_030_261_248),
+        "mixtral" => (mixtral, 46_702_792_704),
+        "t5" => (t5, 11_307_321_344),
+        other => panic!("give {other} a config"),
+    }
+}
+
+/// The machines that its first lines name.
+fn machines_for(recipe: &str) -> Vec<String> {
+    let three = |size: &str| format!("--ranks 3 --host-memory 128GiB --device-memory {size}");
+    let one = |size: &str| format!("--device-memory {size}");
+    match recipe {
+        "llama8b" => ["40GB", "40GiB", "80GiB"].map(three).into(),
+        "llama8b-sft" => vec![three("40GiB")],
+        "llama8b-lora" => ["22GiB", "11GiB model.quantize=nf4"].map(one).into(),
+        "qwen2.5-0.5b" => vec![one("15GiB")],
+        "mixtral-8x7b-qlora" => ["40GB", "22GiB --ranks 2"].map(one).into(),
+        "t5-11b" => vec![one("40GB --ranks 4 --host-memory 192GiB")],
+        _ => vec!["train.device=cpu --host-memory 8GiB".into()],
+    }
+}
+
+/// With the config of its model in `model`, and that of a smaller Llama in `1b`.
+pub fn with_recipe(name: &str) -> Project {
+    let project = Project::new();
+    project.copy(repository(&format!("recipes/{name}.toml")), "recipe.toml");
+    project.write("model/config.json", config_for(name).0.to_string());
+    project.write("1b/config.json", llama(2048, 8192, 16, true).to_string());
+    project
+}
+
+pub fn plan(project: &Project, options: &str) -> Value {
+    serde_json::from_str(&project.run(&format!("plan --json model.path=model {options}")).stdout).unwrap()
+}
+
+fn bundled() -> Vec<String> {
+    let files = fs::read_dir(repository("recipes")).unwrap().map(|entry| entry.unwrap().path());
+    files.map(|path| path.file_stem().unwrap().to_str().unwrap().into()).collect()
+}
+
+#[test]
+fn every_recipe_is_written_by_init_reads_its_data_and_fits_the_machines_that_it_names() {
+    for name in bundled() {
+        let project = with_recipe(&name);
+        let printed = project.run(&format!("init {name}")).stdout;
+        let (command, recipe) =
+            printed.trim().split_once("Now run: zrl ").unwrap().1.split_once(' ').unwrap();
+        assert_eq!(fs::read(project.path(recipe)).unwrap(), fs::read(project.path("recipe.toml")).unwrap());
+        let rows = project.run(&format!("data --for {command} model.path=fixtures/tied")).stdout;
+        assert!(rows.contains("Nothing is cut or dropped"), "{name}: {rows}");
+        for machine in machines_for(&name) {
+            let plan = plan(&project, &format!("--for {command} {machine}"));
+            assert_eq!(plan["fits"], true, "{name} {machine}: {plan}");
+        }
+        let plain = plan(&project, "--for kto --device-memory 1TB");
+        assert_eq!(plain["models"]["reference"]["parameters"], config_for(&name).1, "{name}");
+    }
+    let models = &plan(&with_recipe("llama8b"), "reference.path=1b --device-memory 80GiB")["models"];
+    assert_eq!(
+        [&models["policy"]["parameters"], &models["reference"]["parameters"]],
+        [8_030_261_248_u64, 1_235_814_400]
+    );
+    assert_eq!(models["policy"]["persistent_parameters"], 65 * 4096);
+}
+
+#[test]
+fn init_replaces_nothing() {
+    let project = Project::new();
+    project.write("data/preferences.csv", "mine");
+    (0..2)
+        .for_each(|_| assert!(project.run("init smollm2-135m").stdout.contains("kept data/preferences.csv")));
+    project.write("recipes/smollm2-135m.toml", "mine");
+    project.refuses("init smollm2-135m", &["exists already"]);
+    for file in ["data/preferences.csv", "recipes/smollm2-135m.toml"] {
+        assert_eq!(fs::read_to_string(project.path(file)).unwrap(), "mine");
+    }
+}
+
+/// The block of the manual that lists the keys.
+fn listed_keys() -> String {
+    let page = fs::read_to_string(repository("docs/recipes.md")).unwrap();
+    page.split_once("```toml\n").unwrap().1.split_once("```").unwrap().0.into()
+}
+
+#[test]
+fn the_schema_takes_every_recipe_and_no_mistake() {
+    let project = Project::new();
+    project.write("schema.json", project.run("schema").stdout);
+    let mut recipes: Vec<_> = bundled()
+        .iter()
+        .map(|name| fs::read_to_string(repository(&format!("recipes/{name}.toml"))).unwrap())
+        .collect();
+    recipes.push(listed_keys());
+    let mistakes = [
+        "train.batchsize = 1",
+        "dpo.loss = ['sigmod']",
+        "train.recompute = 'yes'",
+        "data.eval = 1.5",
+        "grpo.rewards = [{}]",
+    ];
+    let all = recipes.iter().map(String::as_str).chain(mistakes);
+    project.write(
+        "recipes.json",
+        all.map(|text| json!(text.parse::<toml::Table>().unwrap())).collect::<Value>().to_string(),
+    );
+    let valid: Vec<bool> =
+        serde_json::from_str(&project.python("tests/validate.py", ["schema.json", "recipes.json"])).unwrap();
+    assert_eq!(valid, [vec![true; recipes.len()], vec![false; mistakes.len()]].concat());
+}
+
+#[test]
+fn the_manual_lists_every_key_with_its_default() {
+    let (project, listed) = (Project::new(), listed_keys());
+    let schema: Value = serde_json::from_str(&project.run("schema").stdout).unwrap();
+    let part =
+        |section: &str| listed.split_once(&format!("[{section}]")).unwrap().1.split("\n\n").next().unwrap();
+    for (section, facts) in schema["properties"].as_object().unwrap() {
+        let of_model = if section.starts_with("re") && section != "reward" { part("model") } else { "" };
+        let keys =
+            facts["default"].as_object().or(schema["definitions"]["LoraSettings"]["properties"].as_object());
+        for key in keys.unwrap().keys() {
+            let has = |text: &str| {
+                text.lines().any(|line| line.trim_start_matches("# ").starts_with(&format!("{key} = ")))
+            };
+            assert!(has(part(section)) || has(of_model), "{section}.{key}");
+        }
+    }
+    let resolved = |recipe: &str| {
+        project.write("recipe.toml", recipe);
+        project.run("dpo model.path=fixtures/tied data.train=fixtures/pairs.csv train.max_steps=1 output.dir=run --overwrite");
+        let mut resolved = project.json("run/run.json");
+        resolved["recipe"]["lora"].take();
+        [resolved["recipe"].take(), resolved["identity"].take()]
+    };
+    assert_eq!(resolved(&listed), resolved("[lora]"));
+}
