@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::{examples, init};
 use crate::error::Result;
-use crate::recipe::{Dtype, Method, Recipe};
+use crate::recipe::{DeviceChoice, Dtype, Method, Recipe};
 
 #[derive(Parser)]
 #[command(
@@ -85,9 +85,9 @@ pub(super) enum Command {
         /// Processes to start on this machine [default: the visible GPUs, else 2]
         #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
         ranks: Option<u16>,
-        /// Check the CPU, even if there are GPUs
-        #[arg(long)]
-        cpu: bool,
+        /// What to check
+        #[arg(long, default_value = "auto", value_parser = device())]
+        device: DeviceChoice,
     },
     /// Train adapters on one resident base, over HTTP
     #[command(
@@ -125,9 +125,9 @@ pub(super) enum Command {
         /// Their output folders
         #[arg(required = true, value_name = "RUN_DIR")]
         runs: Vec<PathBuf>,
-        /// The page [default: standard output, or report.html if that is a terminal]
-        #[arg(long, value_name = "FILE")]
-        output: Option<PathBuf>,
+        /// The page, or - for standard output
+        #[arg(long, value_name = "FILE", default_value = "report.html")]
+        output: PathBuf,
     },
     /// Print a JSON Schema of recipes, for editors
     Schema,
@@ -252,14 +252,18 @@ pub(super) struct Generation {
     #[arg(long, value_name = "MODEL")]
     pub base: Option<String>,
     /// What to compute on
-    #[arg(long, default_value = "auto", value_parser = ["auto", "cpu", "cuda"])]
-    pub device: String,
+    #[arg(long, default_value = "auto", value_parser = device())]
+    pub device: DeviceChoice,
     /// What to compute in
     #[arg(long, default_value = "auto", value_parser = ["auto", "bf16", "fp32"])]
     pub precision: String,
     /// Print each answer as a line of JSON, with its token ids
     #[arg(long)]
     pub json: bool,
+}
+
+fn device() -> impl TypedValueParser<Value = DeviceChoice> {
+    word(["auto", "cpu", "cuda"])
 }
 
 fn method() -> impl TypedValueParser<Value = Method> {

@@ -31,7 +31,7 @@ const EXAMPLES: [(&str, &[&str]); 17] = [
     ),
     ("report", &["zrl report runs/one runs/another --output report.html"]),
     ("schema", &["zrl schema > recipe.schema.json"]),
-    ("completions", &["zrl completions bash > ~/.local/share/bash-completion/completions/zrl"]),
+    ("completions", &["zrl completions bash > zrl.bash && . ./zrl.bash"]),
 ];
 
 pub(super) fn with_examples(program: Command) -> Command {

@@ -26,7 +26,7 @@ use results::{compared, table};
 use watch::Watch;
 
 use crate::error::{Error, Result};
-use crate::recipe::{DeviceChoice, Method, Recipe};
+use crate::recipe::{Method, Recipe};
 use crate::serve::{self, API_KEY, Door};
 use crate::torch::{Seat, require_same_version, visible_gpus};
 use crate::train::{self, ExportRequest, Outcome};
@@ -67,7 +67,7 @@ fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
     require_same_version()?;
     match command {
         Command::Init { name } => init::write(name).map(|()| DONE),
-        Command::Report { runs, output } => report::write(runs, output.as_deref()).map(|()| DONE),
+        Command::Report { runs, output } => report::write(runs, output).map(|()| DONE),
         Command::Schema => {
             console::print_result(|out| writeln!(out, "{:#}", Recipe::schema())).map(|()| DONE)
         }
@@ -109,9 +109,9 @@ fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
             })
         }
         Command::Plan(request) => plan::show(request).map(|()| DONE),
-        Command::Doctor { ranks, cpu } => {
+        Command::Doctor { ranks, device } => {
             let mut recipe = Recipe::default();
-            recipe.train.device = if *cpu { DeviceChoice::Cpu } else { DeviceChoice::Auto };
+            recipe.train.device = *device;
             let is_alone =
                 ranks.is_none() && Seat::from_env()?.is_none() && visible_gpus(recipe.train.device)? == 0;
             let ranks = if is_alone { Some(2) } else { *ranks };

@@ -20,16 +20,17 @@ pub(super) fn show(request: &Planning) -> Result<()> {
         host_memory: request.host_memory.map(|size| size.as_u64()),
     };
     let plan = train::plan(method, &recipe, &described, &Console::new(true))?;
-    print_result(
-        |out| if request.json { writeln!(out, "{}", serde_json::json!(plan)) } else { table(out, &plan) },
-    )
+    print_result(|out| {
+        if request.json { writeln!(out, "{}", serde_json::json!(plan)) } else { table(out, method, &plan) }
+    })
 }
 
-fn table(out: &mut dyn Write, plan: &Plan) -> io::Result<()> {
+fn table(out: &mut dyn Write, method: Method, plan: &Plan) -> io::Result<()> {
     let (machine, traffic) = (plan.machine, plan.traffic);
     writeln!(
         out,
-        "{} x {} in {}, with packs of {} tokens and {}\n",
+        "zrl {} on {} x {} in {}, with packs of {} tokens and {}\n",
+        method.name(),
         machine.ranks,
         if machine.is_gpu { "GPU" } else { "CPU" },
         word_for(plan.precision),

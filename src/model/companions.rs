@@ -78,9 +78,12 @@ impl Companions {
     }
 
     /// With the card in a checkpoint or an adapter. One that another tool wrote would not be true of the export.
-    pub fn with_card_of(mut self, folder: &Path) -> Self {
+    pub fn with_card_of(mut self, folder: &Path, merges: bool) -> Self {
         let card = fs::read_to_string(folder.join(CARD)).ok().filter(|card| card.contains("\n- zrl\n"));
-        card.into_iter().for_each(|card| self.set_card(card));
+        let for_export = |card: String| {
+            if merges { card.replace("library_name: peft", "library_name: transformers") } else { card }
+        };
+        card.into_iter().for_each(|card| self.set_card(for_export(card)));
         self
     }
 

@@ -54,6 +54,7 @@ pub(crate) struct Recipe {
     pub train: TrainSettings,
     pub optimizer: OptimizerSettings,
     pub dpo: DpoSettings,
+    pub sft: SftSettings,
     pub kto: KtoSettings,
     pub reward: RewardSettings,
     pub grpo: GrpoSettings,

@@ -56,6 +56,11 @@ impl DpoSettings {
     }
 }
 
+/// It has no keys, and says that the recipe is for `zrl sft`.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SftSettings {}
+
 section!(KtoSettings {
     /// How strongly the policy is held to the reference.
     beta: f64 = 0.1,

@@ -112,6 +112,7 @@ fn section_of<'table, 'key>(
 fn known_keys() -> Vec<String> {
     let keys = Recipe { lora: Some(Default::default()), ..Recipe::default() }.keys().into_keys();
     keys.flat_map(|key| key.rsplit_once('.').map(|(section, _)| section.to_owned()).into_iter().chain([key]))
+        .chain(["sft".into()])
         .collect()
 }
 

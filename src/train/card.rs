@@ -9,6 +9,7 @@ use crate::model::ModelSource;
 use crate::recipe::{Method, Recipe, word_for};
 use crate::storage::fingerprint;
 
+const PATHS: [&str; 6] = ["path", "tokenizer", "adapter", "train", "eval", "template"];
 const SEAL: &str = "\n<!-- zrl card ";
 
 pub(super) fn model_card(method: Method, recipe: &Recipe, source: &ModelSource) -> String {
@@ -32,11 +33,15 @@ pub(super) fn model_card(method: Method, recipe: &Recipe, source: &ModelSource) 
     };
     let mut written = recipe.written().clone();
     written.retain(|section, _| !["output", "serve"].contains(&section));
-    written.iter_mut().for_each(|(_, value)| hide_places(value));
+    written.iter_mut().for_each(|(key, value)| hide_private(key, value));
     let (command, version) = (method.name(), env!("CARGO_PKG_VERSION"));
-    let how = if source.blueprint.has_adapter() { ", through a LoRA adapter" } else { "" };
+    let (library, how) = if source.blueprint.has_adapter() {
+        ("peft", ", through a LoRA adapter")
+    } else {
+        ("transformers", "")
+    };
     sealed(&format!(
-        "---\n{on_hub}pipeline_tag: {task}\ntags:\n- zrl\n- {command}\n---\n\n\
+        "---\n{on_hub}library_name: {library}\npipeline_tag: {task}\ntags:\n- zrl\n- {command}\n---\n\n\
          # {base}, trained with `zrl {command}`\n\n\
          - Base model: `{base}`{commit}. Its licence applies to this model too.\n\
          - Objective: {objective}{how}.\n\
@@ -55,14 +60,13 @@ fn sealed(card: &str) -> String {
     format!("{card}{SEAL}{} -->\n", fingerprint(&card))
 }
 
-/// A card is made to be published, and where files lay on a machine is nobody else's business.
-fn hide_places(value: &mut Value) {
+/// A card is made to be published. Where files lay is nobody else's business, and a program's arguments may be secret.
+fn hide_private(key: &str, value: &mut Value) {
     match value {
-        Value::String(text) => *text = without_place(text),
-        Value::Array(items) => items.iter_mut().for_each(hide_places),
-        Value::Table(table) => {
-            table.iter_mut().filter(|(key, _)| *key != "pattern").for_each(|(_, value)| hide_places(value))
-        }
+        _ if key == "command" => *value = vec!["(not shown)"].into(),
+        Value::String(text) if PATHS.contains(&key) => *text = without_place(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| hide_private(key, item)),
+        Value::Table(table) => table.iter_mut().for_each(|(key, value)| hide_private(key, value)),
         _ => {}
     }
 }

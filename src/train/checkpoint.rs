@@ -192,7 +192,10 @@ impl Manifest {
     }
 
     fn seal(mut self, model: &Model, staged: StagedDir) -> Result<()> {
-        for name in model.companions.write_for_checkpoint(staged.path())? {
+        // Its card is for people, who may add to it.
+        for name in
+            model.companions.write_for_checkpoint(staged.path())?.into_iter().filter(|&name| name != CARD)
+        {
             self.checksums.insert(name.into(), checksum(&staged.path().join(name))?);
         }
         let mut json = serde_json::to_value(&self).writing(staged.path())?;

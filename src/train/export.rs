@@ -77,7 +77,7 @@ fn merge_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) 
     write(
         request,
         &source.blueprint,
-        &Companions::read(&source, report)?.with_card_of(folder),
+        &Companions::read(&source, report)?.with_card_of(folder, request.merge),
         kind_of(request.dtype).unwrap_or(stored),
         read,
         report,
@@ -91,7 +91,7 @@ fn export_checkpoint(
     report: &dyn Reporter,
 ) -> Result<()> {
     let mut source = ModelSource::open(&folder.to_string_lossy())?;
-    let mut companions = Companions::read(&source, report)?.with_card_of(folder);
+    let mut companions = Companions::read(&source, report)?.with_card_of(folder, request.merge);
     match manifest.origin.as_ref().filter(|origin| !origin.adapter_tensors.is_empty()) {
         Some(origin) => {
             source = source.with_adapter_of_checkpoint(folder, &origin.adapter_tensors, origin.seed)?;

@@ -130,6 +130,7 @@ fn a_reward_program_that_fails_leaves_a_saved_run_that_resumes_as_if_unbroken() 
     assert_eq!(project.history("run"), project.history("whole"));
     assert_eq!(project.lines("run/samples.jsonl"), project.lines("whole/samples.jsonl"));
     assert_eq!(project.distance("run/model", "whole/model"), 0.0);
+    assert!(!std::fs::read_to_string(project.path("run/model/README.md")).unwrap().contains("reward.py"));
     assert!(project.metric("run", "eval_rewards/program/mean")[0] > 0.0);
 }
 

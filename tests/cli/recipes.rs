@@ -83,8 +83,9 @@ fn every_recipe_is_written_by_init_reads_its_data_and_fits_the_machines_that_it_
         assert_eq!(fs::read(project.path(recipe)).unwrap(), fs::read(project.path("recipe.toml")).unwrap());
         let rows = project.run(&format!("data --for {command} model.path=fixtures/tied")).stdout;
         assert!(rows.contains("Nothing is cut or dropped"), "{name}: {rows}");
+        assert!(project.run("plan model.path=model").stdout.starts_with(&format!("zrl {command} on")));
         for machine in machines_for(&name) {
-            let plan = plan(&project, &format!("--for {command} {machine}"));
+            let plan = plan(&project, &machine);
             assert_eq!(plan["fits"], true, "{name} {machine}: {plan}");
         }
         let plain = plan(&project, "--for kto --device-memory 1TB");

@@ -40,7 +40,7 @@ fn the_report_overlays_runs_lists_the_worst_pair_first_and_keeps_text_as_text() 
     project.write("held.csv", format!("prompt,chosen,rejected\n{}", rows.collect::<String>()));
     project.run("dpo data.eval=held.csv");
     project.run("sft output.dir=<b>plain train.max_steps=1");
-    let page = project.run("report run <b>plain").stdout;
+    let page = project.run("report run <b>plain --output -").stdout;
     assert!(["<script", "<img", "<b>", "href", "url("].iter().all(|text| !page.contains(text)), "{page}");
     assert_eq!(page.matches("&lt;script&gt;alert(1)").count(), 4);
     let loss = page.split_once("<figcaption>Loss").unwrap().1.split_once("</figure>").unwrap().0;
@@ -62,9 +62,11 @@ fn the_report_overlays_runs_lists_the_worst_pair_first_and_keeps_text_as_text() 
             .all(|pair| pair["chosen"].as_str().unwrap().contains(&format!("good {}", pair["row"])))
     );
 
-    (0..2).for_each(|_| drop(project.run("report run <b>plain --output page.html")));
-    assert_eq!(fs::read_to_string(project.path("page.html")).unwrap(), page);
+    (0..2).for_each(|_| drop(project.run("report run <b>plain")));
+    assert_eq!(fs::read_to_string(project.path("report.html")).unwrap(), page);
     project.refuses("report run --output held.csv", &["exists already"]);
+    project.write("run/hardest.json", "");
+    assert!(project.run("report run").stderr.contains("warning: cannot read run/hardest.json"));
     project.refuses("report fixtures", &["no run's folder"]);
 }
 
@@ -74,11 +76,16 @@ fn every_export_has_a_card_with_its_base_its_objective_and_a_recipe_without_plac
     let data = project.path("fixtures/pairs.csv");
     project.run(&format!("dpo dpo.loss=ipo lora.rank=2 train.max_steps=1 data.train={}", data.display()));
     project.run("export run --output saved");
+    project.write("run/checkpoints/step-1/README.md", "my notes");
+    project.run("export run --output annotated");
     project.run("export run/model --merge --output merged");
     let [card, saved, merged] = ["run/model", "saved", "merged"]
         .map(|folder| fs::read_to_string(project.path(folder).join("README.md")).unwrap());
     assert!(
-        card == saved && card == merged && card.contains("`fixtures/tied`") && card.contains("the loss ipo"),
+        card == saved
+            && card.replace("peft", "transformers") == merged
+            && card.contains("`fixtures/tied`")
+            && card.contains("the loss ipo"),
         "{card}"
     );
     project.write("run/model/README.md", card.replace("Objective", "What I did"));

@@ -71,7 +71,7 @@ impl Axis {
             [1.0, 2.0, 5.0].map(|digit| digit * power).into_iter().find(|interval| span / interval <= 5.0);
         let interval = round.unwrap_or(10.0 * power).max(shortest_interval);
         let first = (least / interval).floor();
-        Self { first, intervals: (((most / interval).ceil() - first) as usize).clamp(1, 10), interval }
+        Self { first, intervals: (((most / interval - 1e-9).ceil() - first) as usize).clamp(1, 10), interval }
     }
 
     fn share(&self, value: f64) -> f64 {

@@ -3,7 +3,6 @@
 mod chart;
 
 use std::fs;
-use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
@@ -55,7 +54,7 @@ struct Share {
     seconds: Option<f64>,
 }
 
-pub(super) fn write(folders: &[PathBuf], output: Option<&Path>) -> Result<()> {
+pub(super) fn write(folders: &[PathBuf], path: &Path) -> Result<()> {
     let runs = folders.iter().map(|folder| Run::read(folder)).collect::<Result<Vec<_>>>()?;
     let chart = |(title, names): &(&'static str, &[&str])| {
         let of_run =
@@ -72,14 +71,15 @@ pub(super) fn write(folders: &[PathBuf], output: Option<&Path>) -> Result<()> {
             Serde(json!({ "runs": runs, "charts": charts, "most_bytes": most.unwrap_or(0).max(1) })),
         )
         .map_err(|error| Error::Input(format!("a run's {RECORD} cannot be shown: {error}")))?;
-    let Some(path) = output.or(io::stdout().is_terminal().then_some("report.html".as_ref())) else {
+    if path == Path::new("-") {
         return print_result(|out| out.write_all(page.as_bytes()));
-    };
+    }
     let is_report = || fs::read_to_string(path).is_ok_and(|there| there.is_empty() || there.contains(MARK));
     if path.exists() && !(path.is_file() && is_report()) {
         bad_input!("{} exists already, and is no report of zrl's. Choose another --output", path.display());
     }
-    write_text(path, &page).map(|()| print_line(&format!("wrote {}", path.display())))
+    write_text(path, &page)?;
+    print_result(|out| writeln!(out, "report: {}", path.display()))
 }
 
 impl Run {
@@ -88,7 +88,10 @@ impl Run {
         if !record.exists() {
             bad_input!("{} is no run's folder: it has no {RECORD}", folder.display());
         }
-        let (record, text): (Value, _) = (read_json(&record)?, fs::read(&metrics).reading(&metrics)?);
+        let (mut record, text): (Metrics, _) = (
+            read_json(&record)?,
+            optional(&metrics, |path| fs::read(path).reading(path)).unwrap_or_default(),
+        );
         // A run that is under way may be in the middle of a line.
         let mut lines: Vec<Metrics> =
             text.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect();
@@ -97,6 +100,15 @@ impl Run {
                 number(line, "examples").zip(number(line, "seconds")).map(|(rows, seconds)| rows / seconds);
             line.insert("speed".into(), json!(speed));
         }
+        // The record is only as new as the last save.
+        record.extend(lines.last().and_then(|line| Some(("step".into(), line.get("step")?.clone()))));
+        record.extend(
+            lines
+                .iter()
+                .rfind(|line| line.contains_key("eval_examples"))
+                .map(|line| ("evaluation".into(), json!(line))),
+        );
+        let record = Value::Object(record);
         let kind = if record["device"] == "cuda" { "device_bytes" } else { "host_bytes" };
         let peaks =
             record["peak_memory"].as_array().into_iter().flatten().filter_map(|rank| rank[kind].as_u64());
@@ -106,7 +118,7 @@ impl Run {
         };
         Ok(Self {
             name: folder.to_string_lossy().trim_end_matches('/').into(),
-            hardest: hardest.exists().then(|| read_json(&hardest)).transpose()?,
+            hardest: optional(&hardest, read_json),
             peak: Share::new("peak", peaks.max(), None),
             models: models.map(of_model).collect(),
             record,
@@ -127,9 +139,14 @@ impl Run {
 
 impl Share {
     fn new(name: &str, bytes: Option<u64>, seconds: Option<f64>) -> Self {
-        let bytes = bytes.unwrap_or(0);
-        Self { name: name.replace('_', " "), bytes, size: ByteSize(bytes).to_string(), seconds }
+        let size = bytes.map(|bytes| ByteSize(bytes).to_string()).unwrap_or_default();
+        Self { name: name.replace('_', " "), bytes: bytes.unwrap_or(0), size, seconds }
     }
+}
+
+/// One file that cannot be read does not spoil the page.
+fn optional<T>(path: &Path, read: impl FnOnce(&Path) -> Result<T>) -> Option<T> {
+    path.exists().then(|| read(path))?.inspect_err(|error| print_line(&format!("warning: {error}"))).ok()
 }
 
 fn number(line: &Metrics, name: &str) -> Option<f64> {

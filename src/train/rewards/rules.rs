@@ -29,7 +29,10 @@ impl<'recipe> Rule<'recipe> {
     /// The right answer, if the rule needs one. An error completes "row 3 ...".
     pub fn expected(&self, fields: &Map<String, Value>) -> Result<String, String> {
         let (kind, column) = (self.settings.kind, self.settings.column.as_deref().unwrap_or("answer"));
-        let text = match fields.get(column) {
+        let loosely = || {
+            fields.iter().find(|(name, _)| name.trim().eq_ignore_ascii_case(column)).map(|(_, value)| value)
+        };
+        let text = match fields.get(column).or_else(loosely) {
             _ if !matches!(kind, RewardKind::Exact | RewardKind::Number) => return Ok(String::new()),
             Some(Value::String(text)) => text.trim().into(),
             Some(Value::Null) => String::new(),
@@ -46,6 +49,13 @@ impl<'recipe> Rule<'recipe> {
         match kind {
             RewardKind::Number if self.last_number(&text).is_none() => {
                 Err(format!("has no number in `{column}`"))
+            }
+            // Of 1,5 or 3/4 the last number alone would count.
+            RewardKind::Number
+                if self.number.find_iter(&text).count() > 1
+                    && !text.contains(|letter: char| letter.is_alphabetic() || "#=".contains(letter)) =>
+            {
+                Err(format!("has {text:?} in `{column}`, which is not one number with a decimal point"))
             }
             _ if text.is_empty() => Err(format!("has nothing in `{column}`")),
             _ => Ok(text),
@@ -115,6 +125,18 @@ mod tests {
             assert_eq!(grade(json!({ "kind": "number" }), expected, completion), reward, "{completion}");
         }
         assert_eq!(grade(json!({ "kind": "number", "tolerance": 0.01 }), json!(0.333), "0.33"), 1.0);
+    }
+
+    #[test]
+    fn an_answer_that_would_be_misread_is_refused() {
+        let settings = serde_json::from_value(json!({ "kind": "number" })).unwrap();
+        let rule = Rule::new(&settings, &Recipe::default()).unwrap();
+        let is_read =
+            |text: &str| rule.expected(&[("Answer ".into(), json!(text))].into_iter().collect()).is_ok();
+        assert_eq!(
+            ["1,500", "1,5", "3/4", "1 500", "12:30", ""].map(is_read),
+            [true, false, false, false, false, false]
+        );
     }
 
     #[test]
