@@ -1,8 +1,9 @@
 //! The one error type. Its variants say whose problem it is, which decides the exit status.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::path::Path;
 
+use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 /// What went wrong, as a message for the user. Its serialised form is for the ranks of one job, and may change.
@@ -18,6 +19,42 @@ pub enum Error {
     /// Contact with another rank was lost. The cause usually lies with that rank.
     #[error("{0}")]
     Link(String),
+    /// A rank could not allocate a tensor.
+    #[error("{0}")]
+    OutOfMemory(Box<OutOfMemory>),
+}
+
+/// What is known of a failed allocation. Its `Display` is the message for the user.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct OutOfMemory {
+    pub(crate) on_gpu: bool,
+    /// The bytes that were asked for, that tensors held, and that were still free, as far as libtorch says.
+    pub(crate) requested: Option<u64>,
+    pub(crate) allocated: Option<u64>,
+    pub(crate) free: Option<u64>,
+    /// The rank and its phase. They are filled in before the error leaves that rank.
+    pub(crate) place: Option<(usize, String)>,
+    /// Settings that would fit, from a caller that has a memory plan.
+    pub(crate) advice: Option<String>,
+}
+
+impl Display for OutOfMemory {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let memory = if self.on_gpu { "GPU memory" } else { "host memory" };
+        match &self.place {
+            Some((rank, phase)) => write!(out, "rank {rank} ran out of {memory} in {phase}")?,
+            None => write!(out, "out of {memory}")?,
+        }
+        if let Some(requested) = self.requested {
+            write!(out, ": it could not allocate {}", ByteSize(requested))?;
+        }
+        if let Some((allocated, free)) = self.allocated.zip(self.free) {
+            write!(out, ", with {} in tensors and {} free", ByteSize(allocated), ByteSize(free))?;
+        }
+        let without_a_plan = "Lower train.micro_tokens or generation.batch_size, set model.offload = \"cpu\" or \
+            \"disk\", or add ranks";
+        write!(out, ". {}", self.advice.as_deref().unwrap_or(without_a_plan))
+    }
 }
 
 /// A result whose error is zrl's.

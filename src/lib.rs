@@ -45,7 +45,7 @@ mod train;
 
 pub use data::Pack;
 pub use engine::{AdamW, Engine, EngineOptions, LogProbs, Model, Placement};
-pub use error::{Error, Result};
+pub use error::{Error, OutOfMemory, Result};
 pub use model::ModelSource;
 pub use recipe::{DeviceChoice, Dtype, Method, Offload, Precision, Sharding};
 pub use reporter::{Reporter, Silent};

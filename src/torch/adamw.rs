@@ -3,7 +3,7 @@
 use tch::Tensor;
 
 use super::ffi;
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 pub(crate) struct AdamStep {
     /// Counted from 1.
@@ -39,5 +39,4 @@ pub(crate) fn fused_adamw<'state>(
             adam.gradient_divisor,
         ))
     }
-    .map_err(Error::Failure)
 }

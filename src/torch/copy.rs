@@ -35,7 +35,7 @@ pub(crate) fn pinned_like(values: &Tensor) -> Result<Tensor> {
     let mut pinned = null_mut();
     // SAFETY: `values` is live, and on success `pinned` is a new tensor that nothing else owns.
     unsafe {
-        ffi::check(ffi::zrl_pinned_like(values.as_ptr(), &mut pinned)).map_err(Error::Failure)?;
+        ffi::check(ffi::zrl_pinned_like(values.as_ptr(), &mut pinned))?;
         Ok(Tensor::from_ptr(pinned))
     }
 }
@@ -56,8 +56,7 @@ pub(crate) fn copy_aside(mut to: Tensor, from: &Tensor) -> Result<Copy> {
     }
     let mut event = null_mut();
     // SAFETY: both tensors are live, and the `Copy` keeps them so until later kernels wait for it.
-    unsafe { ffi::check(ffi::zrl_copy_start(to.as_ptr(), from.as_ptr(), &mut event)) }
-        .map_err(Error::Failure)?;
+    unsafe { ffi::check(ffi::zrl_copy_start(to.as_ptr(), from.as_ptr(), &mut event)) }?;
     Ok(Copy { event: Some(event), to, _from: from.shallow_clone() })
 }
 
@@ -66,7 +65,7 @@ impl Copy {
     pub fn wait(self) -> Result<Tensor> {
         if let Some(event) = self.event {
             // SAFETY: the event is live until `self` drops.
-            unsafe { ffi::check(ffi::zrl_copy_wait(event)) }.map_err(Error::Failure)?;
+            unsafe { ffi::check(ffi::zrl_copy_wait(event)) }?;
         }
         Ok(self.to.shallow_clone())
     }

@@ -4,6 +4,8 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 use torch_sys::C_tensor;
 
+use crate::error::{Error, Result};
+
 /// Null, or an error message that the receiver owns.
 pub(super) type Status = *mut c_char;
 /// A store, a group or a piece of work.
@@ -114,18 +116,23 @@ pub(super) unsafe fn take_text(text: *mut c_char) -> Option<String> {
 
 /// # Safety
 /// `status` was just returned by the shim.
-pub(super) unsafe fn check(status: Status) -> Result<(), String> {
+pub(super) unsafe fn check(status: Status) -> Result<()> {
     // SAFETY: passed on from the caller.
-    unsafe { take_text(status) }.map_or(Ok(()), |message| Err(without_trace(&message)))
+    unsafe { check_as(status, Error::Failure) }
+}
+
+/// Like [`check`], but `wrap` makes the error from libtorch's sentence, unless memory ran out.
+///
+/// # Safety
+/// `status` was just returned by the shim.
+pub(super) unsafe fn check_as(status: Status, wrap: impl FnOnce(String) -> Error) -> Result<()> {
+    // SAFETY: passed on from the caller.
+    match unsafe { take_text(status) } {
+        Some(message) => Err(super::errors::from_message(&message, wrap)),
+        None => Ok(()),
+    }
 }
 
 pub(super) fn c_text(text: &str) -> CString {
     CString::new(text.replace('\0', " ")).unwrap_or_default()
-}
-
-/// The sentence in a libtorch error, without the source location before it and the frames after it.
-pub(super) fn without_trace(message: &str) -> String {
-    let line = message.lines().find(|line| !line.trim().is_empty()).unwrap_or("libtorch failed");
-    let located = line.strip_prefix('[').and_then(|rest| rest.split_once("] "));
-    located.map_or(line, |(_, sentence)| sentence).trim().to_owned()
 }

@@ -166,7 +166,8 @@ pub(super) fn garbled(error: serde_json::Error) -> Error {
     Error::Failure(format!("a message between ranks is garbled: {error}"))
 }
 
-fn lost(reason: String) -> Error {
+fn lost(reason: Error) -> Error {
+    let reason = reason.to_string();
     let first_sentence = reason.split(". ").next().unwrap_or(&reason);
     Error::Link(format!("lost contact with another rank: {first_sentence}"))
 }

@@ -80,7 +80,7 @@ unsafe fn call<'input, const N: usize>(
     let (inputs, mut outputs) = (inputs.map(Tensor::as_ptr).collect::<Vec<_>>(), [null_mut(); N]);
     // SAFETY: passed on from the caller.
     unsafe {
-        ffi::check(kernel(inputs.as_ptr(), outputs.as_mut_ptr())).map_err(tch::TchError::Torch)?;
+        ffi::check(kernel(inputs.as_ptr(), outputs.as_mut_ptr()))?;
         Ok(outputs.map(|output| Tensor::from_ptr(output)))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use tch::{Device, Kind, Tensor};
 
 use super::{ffi, floats_mut};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// Hands each item to whichever thread is free. The result must not depend on which that is.
 pub(crate) fn for_each<Item>(
@@ -52,5 +52,4 @@ fn on_threads(threads: usize, work: &(dyn Fn() + Sync)) -> Result<()> {
     }
     // SAFETY: `work` may be shared between threads, and the shim returns only when all of them are done with it.
     unsafe { ffi::check(ffi::zrl_on_threads(threads as i64, call, (&raw const work).cast())) }
-        .map_err(Error::Failure)
 }

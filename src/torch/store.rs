@@ -57,7 +57,7 @@ impl Store {
     }
 }
 
-fn lost(reason: String) -> Error {
+fn lost(reason: Error) -> Error {
     Error::Link(format!("lost the rendezvous: {reason}"))
 }
 
