@@ -6,6 +6,7 @@ use super::args::Generation;
 use super::console::{Console, print_result, printable};
 use crate::error::Result;
 use crate::recipe::{Keys, Recipe};
+use crate::torch::World;
 use crate::train;
 
 pub(super) fn show(request: &Generation) -> Result<()> {
@@ -29,7 +30,10 @@ pub(super) fn show(request: &Generation) -> Result<()> {
     };
     let (prompts, samples): (Vec<_>, _) =
         (request.prompt.iter().map(with_system).collect(), request.samples.into());
-    let answers = train::generate(recipe, request.base.as_deref(), &prompts, samples, &Console::new(true))?;
+    let world = World::alone();
+    let answers = world.run_task(|| {
+        train::generate(&world, recipe, request.base.as_deref(), &prompts, samples, &Console::new(true))
+    })?;
     print_result(|out| {
         for (index, (prompt_ids, answer)) in answers.iter().enumerate() {
             let prompt = &request.prompt[index / samples];

@@ -45,7 +45,8 @@ pub(super) fn on_ranks(
     // It is never dropped: rank 0 may hold the store, which the others could still be reading.
     let world = ManuallyDrop::new(World::join(seat, timeout)?);
     *watch = Watch::start(&world, timeout)?;
-    let (status, result) = work(&world, recipe, &console)?;
+    let (status, result) = world.run_task(|| work(&world, recipe, &console))?;
+    world.close();
     if world.rank() == 0 {
         console::print_result(|out| out.write_all(result.as_bytes()))?;
     }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::console::{print_error, status_of};
 use super::{exit, launch};
 use crate::error::{Error, Result};
-use crate::torch::{Seat, World};
+use crate::torch::{RetiredGroups, Seat, World};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(5);
@@ -43,6 +43,7 @@ struct Lines {
     streams: Vec<Mutex<TcpStream>>,
     left: AtomicUsize,
     ending: AtomicBool,
+    retired: RetiredGroups,
 }
 
 impl Watch {
@@ -60,6 +61,7 @@ impl Watch {
             streams: streams.map_err(no_line)?,
             left,
             ending,
+            retired: world.retired_groups(),
         }));
         for (rank, stream) in peers {
             let watch = watch.clone();
@@ -154,6 +156,7 @@ impl Watch {
         }
         // Closing at once could reset the lines before the verdict is read, or get the printing rank killed.
         sleep(MOMENT / 5);
+        self.0.retired.abort();
         exit(status_of(error))
     }
 

@@ -21,7 +21,7 @@ impl Engine {
         if self.group.size > 1 {
             own.extend(self.check_collectives()?);
         }
-        let all = self.group.exchange(&own)?;
+        let all = self.world.share(Ok(own.clone()))?;
         let badness = |finding: &&Finding| finding.error.unwrap_or(f64::INFINITY);
         let worst = |index| {
             all.iter()

@@ -15,11 +15,12 @@ impl Engine {
     /// it may come between any two passes.
     pub fn export(&mut self, model: &Model, folder: &Path, dtype: Dtype) -> Result<()> {
         self.check(model)?;
+        self.world.enter("the export");
         let blueprint = &model.blueprint;
         let (params, kind) =
             (blueprint.exported().collect::<Vec<_>>(), export_kind(blueprint, dtype, self.compute.kind));
         let begin = || Exporter::begin(folder, &params, &model.companions, kind, SHARD_BYTES);
-        let exporter = self.group.agree((self.group.rank == 0).then(begin).transpose())?;
+        let exporter = self.world.agree((self.group.rank == 0).then(begin).transpose())?;
         for unit in model.units.iter().filter(|unit| unit.layout.class.of_adapter == blueprint.has_adapter())
         {
             if unit.layout.class.quantized {
@@ -38,9 +39,9 @@ impl Engine {
                     exporter.write(&blueprint.params[id.0], &values)
                 })
             });
-            self.group.agree(written)?;
+            self.world.agree(written)?;
         }
-        self.group.agree(exporter.map_or(Ok(()), Exporter::commit))
+        self.world.agree(exporter.map_or(Ok(()), Exporter::commit))
     }
 }
 

@@ -50,6 +50,7 @@ impl Engine {
     /// Collective.
     pub(crate) fn gather<'model>(&mut self, model: &'model mut Model) -> Result<Generator<'model>> {
         self.check(model)?;
+        self.world.enter("the sampling");
         self.interrupted = true;
         let count = model.blueprint.stages.len();
         let mut traffic = Traffic::new(&self.group, self.compute, model).keeping_all();

@@ -36,6 +36,7 @@ pub use optimizer::AdamW;
 use pass::Pass;
 pub(crate) use plan::{Amounts, ModelPlan, Moved, Passing, Rollout, Scenario};
 pub(crate) use state::{Part, SavedState};
+use unit::Unit;
 
 use crate::data::Pack;
 use crate::error::{Error, Result, bad_input};
@@ -43,7 +44,7 @@ use crate::model::ModelSource;
 use crate::ops::{Compute, Profile};
 use crate::recipe::{DeviceChoice, Offload, Precision};
 use crate::storage::default_cache_dir;
-use crate::torch::{Group, Hardware, World, memory};
+use crate::torch::{Group, Hardware, World, catch_out_of_memory, memory};
 
 /// How an engine computes.
 #[derive(Clone, Debug)]
@@ -77,6 +78,8 @@ impl Default for EngineOptions {
 /// and a rank with nothing to compute passes an empty pack.
 pub struct Engine {
     pub(crate) group: Group,
+    /// It comes after the group, which must be retired before the last handle to the world closes it.
+    pub(crate) world: World,
     pub(crate) compute: Compute,
     pub(crate) recompute: Option<bool>,
     pub(crate) profile: Rc<Profile>,
@@ -104,12 +107,13 @@ impl Engine {
         let hardware = Hardware::select(options.device, &world.seat)?;
         let group = world.new_group(hardware.device)?;
         // Machines of different kinds must still compute in one precision.
-        let fast_bf16 = group.exchange(&hardware.fast_bf16)?.into_iter().all(|fast| fast);
+        let fast_bf16 = world.share(Ok(hardware.fast_bf16))?.into_iter().all(|fast| fast);
         let compute = Compute::new(&Hardware { fast_bf16, ..hardware }, options.precision);
         let (EngineOptions { recompute, offload_activations, offload_dir, .. }, device_memory) =
             (options.clone(), hardware.memory);
         Ok(Self {
             group,
+            world: world.handle(),
             compute,
             recompute,
             offload_activations,
@@ -133,10 +137,13 @@ impl Engine {
 
     pub(crate) fn add(&mut self, request: Request) -> Result<Model> {
         let (blueprint, values) = (&request.source.blueprint, request.source.values());
-        let loaded = Model::new(self, request, |unit| {
-            unit.load(blueprint, |param, elements| values.read(param, elements))
-        });
-        self.group.agree(loaded)
+        self.load(request, |unit| unit.load(blueprint, |param, elements| values.read(param, elements)))
+    }
+
+    /// Makes a model whose new units get their values from `fill`. If it fails on one rank, it fails on all.
+    fn load(&self, request: Request, fill: impl Fn(&Unit) -> Result<()>) -> Result<Model> {
+        self.world.enter("the loading of weights");
+        self.world.agree(catch_out_of_memory(|| Model::new(self, request, fill)))
     }
 
     /// One forward pass.
@@ -171,9 +178,12 @@ impl Engine {
         // A bad pack still takes part as an empty one, or the other ranks would wait for it.
         let (empty, began) = (Pack::new(), Instant::now());
         self.interrupted = true;
-        let mut pass = Pass::new(self, model, if unknown.is_some() { &empty } else { pack });
-        let outcome = run(&mut pass)?;
-        pass.finish()?;
+        let outcome = catch_out_of_memory(|| {
+            let mut pass = Pass::new(self, model, if unknown.is_some() { &empty } else { pack });
+            let outcome = run(&mut pass)?;
+            pass.finish().map(|()| outcome)
+        })?;
+        self.world.enter("the reduction of results");
         self.interrupted = false;
         model.was_busy_since(began);
         match unknown {

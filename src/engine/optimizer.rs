@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::model::Param;
 use crate::ops::{Compute, Updated, Work};
 use crate::recipe::ParamGroup;
-use crate::torch::{AdamStep, Copy, synchronize};
+use crate::torch::{AdamStep, Copy, catch_out_of_memory, synchronize};
 
 /// fp32 sums of squares lose digits over more elements than this.
 const ELEMENTS_IN_A_SUM: i64 = 1 << 20;
@@ -58,6 +58,11 @@ impl Engine {
     pub fn step(&mut self, model: &mut Model, adamw: &AdamW) -> Result<f64> {
         self.check(model)?;
         model.first_trained_stage()?;
+        self.world.enter("the optimizer's update");
+        catch_out_of_memory(|| self.clip_and_update(model, adamw))
+    }
+
+    fn clip_and_update(&self, model: &mut Model, adamw: &AdamW) -> Result<f64> {
         self.profile.ended(Work::Waiting);
         let (began, norm) = (Instant::now(), self.gradient_norm(model)?);
         model.updates += u64::from(norm.is_finite());

@@ -88,6 +88,7 @@ impl<'pass> Pass<'pass> {
             .transpose()?;
         let (logprobs, saved) =
             self.forward(|stage| Keep::in_training(&blueprint, stage, first, recompute))?;
+        self.engine.world.enter("the loss");
         let differentiated = if self.is_idle() { Ok(None) } else { logprobs.differentiate(loss).map(Some) };
         let (outcome, gradient, saved) = match differentiated {
             Ok(Some((value, gradient))) => {
@@ -95,6 +96,8 @@ impl<'pass> Pass<'pass> {
                 *losses = Some(losses.take().map_or(Ok(value.shallow_clone()), |sum| sum.f_add(&value))?);
                 (Ok(()), gradient, saved)
             }
+            // The ranks cannot be kept in step without memory, and the phase would no longer be the loss.
+            Err(error @ Error::OutOfMemory(_)) => return Err(error),
             other => (other.map(drop), Vec::new(), Vec::new()),
         };
         self.engine.profile.ended(Work::Data);
@@ -108,6 +111,7 @@ impl<'pass> Pass<'pass> {
 
     fn forward(&mut self, keep: impl Fn(usize) -> Keep) -> Result<(LogProbs, Vec<Saved>)> {
         let (stages, device) = (self.blueprint.stages.len(), self.engine.compute.device);
+        self.engine.world.enter("the forward pass");
         let shelves = Shelves::new(device, &self.engine.offload_dir);
         let (mut flow, mut saved) = (Vec::new(), Vec::new());
         for stage in 0..stages {
@@ -147,6 +151,7 @@ impl<'pass> Pass<'pass> {
         mut gradients: Vec<Option<Tensor>>,
     ) -> Result<()> {
         let (blueprint, device) = (self.blueprint.clone(), self.engine.compute.device);
+        self.engine.world.enter("the backward pass");
         for stage in (first..blueprint.stages.len()).rev() {
             let mut weights = self.weights(backward_schedule(&blueprint, first, stage))?;
             self.traffic.open_gradients(stage, &mut weights)?;
@@ -203,5 +208,8 @@ impl<'pass> Pass<'pass> {
 }
 
 fn in_stage(stage: usize, error: Error) -> Error {
-    Error::Failure(format!("in stage {stage} of the model: {error}"))
+    match error {
+        Error::OutOfMemory(_) => error,
+        _ => Error::Failure(format!("in stage {stage} of the model: {error}")),
+    }
 }

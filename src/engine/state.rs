@@ -83,7 +83,7 @@ impl Engine {
         updates: u64,
     ) -> Result<Model> {
         let (blueprint, values) = (&request.source.blueprint, request.source.values());
-        let loaded = Model::new(self, request, |unit| {
+        let mut model = self.load(request, |unit| {
             let Some(Training { moments, .. }) = &unit.training else {
                 return unit.load(blueprint, |param, elements| match request.trains {
                     true => values.read(param, elements),
@@ -97,8 +97,7 @@ impl Engine {
                 }
             }
             unit.load(blueprint, |param, elements| state.read(ROLES[0], param, elements))
-        });
-        let mut model = self.group.agree(loaded)?;
+        })?;
         model.updates = updates;
         Ok(model)
     }

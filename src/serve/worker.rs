@@ -111,7 +111,7 @@ impl<'server> Worker<'server> {
             self.ledger.map(|ledger| ledger.end_turn(id, Turn::Stopped)).transpose()?;
             return Err(error.clone());
         }
-        if let Err(error @ (Error::Failure(_) | Error::Input(_))) = &ended {
+        if let Err(error @ (Error::Failure(_) | Error::Input(_) | Error::OutOfMemory(_))) = &ended {
             // If the other ranks are stuck, this is all that the next server learns.
             let _ = std::fs::write(self.folder.last_words(id), error.to_string());
         }
@@ -132,6 +132,8 @@ impl<'server> Worker<'server> {
 
     fn score_waiting(&self, engine: &mut Engine) -> Result<()> {
         let mut waiting = self.ledger.map(Ledger::take_scorings).unwrap_or_default().into_iter();
+        // Rank 0 has just written the job's events.
+        self.world.wait_for_first_rank()?;
         if engine.group.any([waiting.len() > 0])? == [false] {
             return Ok(());
         }
@@ -140,9 +142,9 @@ impl<'server> Worker<'server> {
         })?;
         for (keys, output) in orders {
             let warnings = Warnings::default();
-            let scored = self
-                .recipe_with(keys)
-                .and_then(|recipe| self.base.write_logprobs(self.world, engine, &recipe, &output, &warnings));
+            let scored = self.world.run_task(|| {
+                self.base.write_logprobs(self.world, engine, &self.recipe_with(keys)?, &output, &warnings)
+            });
             let (scored, in_step) = self.regroup(engine, scored)?;
             if let Some(scoring) = waiting.next() {
                 let warnings = warnings.0.into_inner().unwrap_or_default();

@@ -49,7 +49,7 @@ unsafe extern "C" {
         timeout_ms: i64,
         out: &mut Handle,
     ) -> Status;
-    pub(super) fn zrl_group_free(group: Handle);
+    pub(super) fn zrl_group_free(group: Handle, abort: bool);
     pub(super) fn zrl_all_gather(
         group: Handle,
         whole: TensorPtr,

@@ -5,17 +5,17 @@ use std::net::IpAddr;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use tch::{Device, Kind, Tensor};
+use tch::{Device, Tensor};
 
 use super::ffi::{self, Handle, Status, c_text};
-use super::{Seat, Store, bytes_of};
+use super::{RetiredGroups, Seat, Store};
 use crate::error::{Error, Result};
 
 pub(crate) struct Group {
     /// A rank that is alone has nobody to talk to.
     backend: Option<Handle>,
+    /// An NCCL group's name, and where it goes when it is dropped.
+    retirement: Option<(String, RetiredGroups)>,
     pub rank: usize,
     pub size: usize,
     device: Device,
@@ -34,7 +34,7 @@ pub(crate) struct Transfer<'group> {
 
 impl Group {
     pub(super) fn alone(device: Device) -> Self {
-        Self { backend: None, rank: 0, size: 1, device, unfinished: Cell::new(0) }
+        Self { backend: None, retirement: None, rank: 0, size: 1, device, unfinished: Cell::new(0) }
     }
 
     pub(super) fn connect(
@@ -44,13 +44,15 @@ impl Group {
         device: Device,
         address: Option<IpAddr>,
         timeout: Duration,
+        retired: &RetiredGroups,
     ) -> Result<Self> {
+        let retirement = device.is_cuda().then(|| (prefix.to_owned(), retired.clone()));
         let (prefix, address) =
             (c_text(prefix), c_text(&address.map(|ip| ip.to_string()).unwrap_or_default()));
         let mut handle = null_mut();
         // SAFETY: the store is live, and both strings outlive the call.
         unsafe {
-            ffi::check(ffi::zrl_group_new(
+            let status = ffi::zrl_group_new(
                 store.0,
                 prefix.as_ptr(),
                 seat.rank as i32,
@@ -59,10 +61,19 @@ impl Group {
                 address.as_ptr(),
                 timeout.as_millis() as i64,
                 &mut handle,
-            ))
+            );
+            ffi::check_as(status, |reason| {
+                Error::Link(format!("cannot connect to the other ranks: {reason}"))
+            })?;
         }
-        .map_err(|reason| Error::Link(format!("cannot connect to the other ranks: {reason}")))?;
-        Ok(Self { backend: Some(handle), rank: seat.rank, size: seat.size, device, unfinished: Cell::new(0) })
+        Ok(Self {
+            backend: Some(handle),
+            retirement,
+            rank: seat.rank,
+            size: seat.size,
+            device,
+            unfinished: Cell::new(0),
+        })
     }
 
     /// Every rank's flat `shard`, end to end.
@@ -109,24 +120,6 @@ impl Group {
         Ok(std::array::from_fn(|index| counts[index] > 0.0))
     }
 
-    /// Every rank's `value`, in rank order.
-    pub fn exchange<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        let mut text = serde_json::to_vec(value).map_err(garbled)?;
-        let length = Tensor::f_full([1], text.len() as i64, (Kind::Int64, self.device))?;
-        let longest = self.all_gather(&length)?.wait()?.f_max()?.f_int64_value(&[])? as usize;
-        text.resize(longest, b' ');
-        let texts = self.all_gather(&Tensor::f_from_slice(&text)?.f_to_device(self.device)?)?.wait()?;
-        bytes_of(&texts, |texts| {
-            texts.chunks(longest).map(|text| serde_json::from_slice(text).map_err(garbled)).collect()
-        })
-    }
-
-    /// Lets every rank go on, or fails them all with the first rank's error.
-    pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
-        let errors = self.exchange(&outcome.as_ref().err().cloned())?;
-        errors.into_iter().flatten().next().map_or(outcome, Err)
-    }
-
     /// A transfer of something that is here already.
     pub fn at_hand(&self, result: &Tensor) -> Transfer<'_> {
         Transfer { group: self, work: None, result: result.shallow_clone(), _source: None }
@@ -141,7 +134,7 @@ impl Group {
         let mut work = null_mut();
         self.unfinished.set(self.unfinished.get() + 1);
         // SAFETY: `launch` returns the status of a call to the shim.
-        unsafe { ffi::check(launch(&result, &mut work)) }.map_err(lost)?;
+        unsafe { ffi::check_as(launch(&result, &mut work), lost) }?;
         Ok(Transfer { group: self, work: Some(work), result, _source: Some(source.shallow_clone()) })
     }
 
@@ -155,19 +148,14 @@ impl Transfer<'_> {
     pub fn wait(self) -> Result<Tensor> {
         if let Some(work) = self.work {
             // SAFETY: the work is live until `self` drops.
-            unsafe { ffi::check(ffi::zrl_work_wait(work)) }.map_err(lost)?;
+            unsafe { ffi::check_as(ffi::zrl_work_wait(work), lost) }?;
             self.group.unfinished.set(self.group.unfinished.get() - 1);
         }
         Ok(self.result.shallow_clone())
     }
 }
 
-pub(super) fn garbled(error: serde_json::Error) -> Error {
-    Error::Failure(format!("a message between ranks is garbled: {error}"))
-}
-
-fn lost(reason: Error) -> Error {
-    let reason = reason.to_string();
+fn lost(reason: String) -> Error {
     let first_sentence = reason.split(". ").next().unwrap_or(&reason);
     Error::Link(format!("lost contact with another rank: {first_sentence}"))
 }
@@ -183,10 +171,14 @@ impl Drop for Transfer<'_> {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        // Closing waits for unfinished transfers, which may never end, so such a group is left open.
-        if let Some(backend) = self.backend.filter(|_| self.is_idle()) {
+        let Some(backend) = self.backend else { return };
+        match self.retirement.take() {
             // SAFETY: transfers borrow the group, so none is left, and the handle is not used again.
-            unsafe { ffi::zrl_group_free(backend) }
+            Some((name, retired)) => unsafe { retired.add(name, backend, self.is_idle()) },
+            // SAFETY: as above.
+            None if self.is_idle() => unsafe { ffi::zrl_group_free(backend, false) },
+            // Closing Gloo waits for unfinished transfers, which may never end, so such a group is left open.
+            None => {}
         }
     }
 }

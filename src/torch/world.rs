@@ -3,44 +3,64 @@
 use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tch::Device;
 
-use super::group::garbled;
-use super::{Group, Seat, Store};
+use super::rendezvous::{POLL, Rendezvous, did_not_arrive};
+use super::{Group, RetiredGroups, Seat, Store, catch_out_of_memory};
 use crate::error::{Error, Result};
 
-const POLL: Duration = Duration::from_millis(10);
 const READY: &str = "zrl/ready";
 
 /// The processes that train together. Any number of engines may be made from it, one after another or side by
 /// side, as long as every rank makes them in the same order.
 pub struct World {
     pub(crate) seat: Seat,
-    store: Option<Store>,
+    rendezvous: Rc<Rendezvous>,
     /// Where the other ranks can reach this one, if that is known.
     address: Option<IpAddr>,
     timeout: Duration,
-    /// Unique to this world, since a launcher's store outlives the ranks that it restarts.
-    session: String,
-    /// Names each meeting and group, so that none finds another's keys in the store.
-    meetings: Cell<usize>,
-    /// Where this rank's words of the last meeting are.
-    last_key: Cell<Option<String>>,
+    phase: Rc<Cell<Phase>>,
+}
+
+/// What this rank is doing, for the message if it fails.
+#[derive(Clone, Copy, Default)]
+struct Phase {
+    activity: Option<&'static str>,
+    step: Option<u64>,
 }
 
 impl World {
     /// Just this process.
     pub fn alone() -> Self {
-        let (store, address, session, meetings, last_key) = Default::default();
-        Self { seat: Seat::alone(), store, address, timeout: Duration::MAX, session, meetings, last_key }
+        Self {
+            seat: Seat::alone(),
+            rendezvous: Rc::default(),
+            address: None,
+            timeout: Duration::MAX,
+            phase: Rc::default(),
+        }
+    }
+
+    /// Another handle to the same ranks, for an engine to keep.
+    pub(crate) fn handle(&self) -> Self {
+        Self {
+            seat: self.seat.clone(),
+            rendezvous: self.rendezvous.clone(),
+            phase: self.phase.clone(),
+            ..*self
+        }
     }
 
     /// Meets the ranks that a launcher such as torchrun started, or stands alone if none did. A rank that does
     /// not arrive within `timeout` is an error, as is a collective that takes twice as long.
+    ///
+    /// On GPUs, the ranks shut NCCL down together when the world and its engines have been dropped. A rank that gets
+    /// there alone waits five seconds for the others, and then aborts its communicators.
     pub fn from_env(timeout: Duration) -> Result<Self> {
         Self::join(Seat::from_env()?.unwrap_or_else(Seat::alone), timeout)
     }
@@ -68,11 +88,11 @@ impl World {
         };
         let address = address_towards(master).filter(|ip| !ip.is_loopback() || seat.local_size == seat.size);
         let session = open_session(&store, &seat, timeout)?;
-        let mut world = Self { seat, store: Some(store), address, timeout, session, ..Self::alone() };
+        let rendezvous = Rc::new(Rendezvous::new(store, seat.rank, seat.size, session));
+        let mut world = Self { seat, rendezvous, address, timeout, phase: Rc::default() };
         // Where a host's own name means loopback, its ranks learn their address from those who reached it.
-        let reached = world.meet(&master.ip().to_string(), Some(timeout))?;
-        let from_outside =
-            reached.iter().filter_map(|ip| ip.parse::<IpAddr>().ok()).find(|ip| !ip.is_loopback());
+        let reached = world.rendezvous.all_gather(&master.ip(), Some(timeout))?;
+        let from_outside = reached.into_iter().find(|ip| !ip.is_loopback());
         world.address = address.or(from_outside.filter(|_| master.ip().is_loopback()));
         Ok(world)
     }
@@ -84,8 +104,46 @@ impl World {
 
     /// Every rank's value, or the first rank's error. It waits without limit, since the work may be a long download.
     pub(crate) fn share<T: Serialize + DeserializeOwned>(&self, outcome: Result<T>) -> Result<Vec<T>> {
-        let said = self.meet(&serde_json::to_string(&outcome).map_err(garbled)?, None)?;
-        said.iter().map(|words| serde_json::from_str::<Result<T>>(words).map_err(garbled)?).collect()
+        let outcome = outcome.map_err(|error| self.locate(error));
+        self.rendezvous.all_gather(&outcome, None)?.into_iter().collect()
+    }
+
+    /// Lets every rank go on with its own value, or fails them all with the first rank's error.
+    pub(crate) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
+        self.share(outcome.as_ref().map(drop).map_err(Clone::clone)).and(outcome)
+    }
+
+    /// Holds the other ranks outside any collective until rank 0, which writes the logs, has come this far.
+    pub(crate) fn wait_for_first_rank(&self) -> Result<()> {
+        self.rendezvous.wait_for_first_rank()
+    }
+
+    /// Notes what this rank does from now on, as in "the backward pass".
+    pub(crate) fn enter(&self, activity: &'static str) {
+        self.phase.set(Phase { activity: Some(activity), ..self.phase.get() });
+    }
+
+    /// Notes the training step that is under way, or that none is.
+    pub(crate) fn set_step(&self, step: Option<u64>) {
+        self.phase.set(Phase { step, ..self.phase.get() });
+    }
+
+    /// Runs a command's work. If memory runs out in it, the result is an error that names the rank and the phase.
+    pub(crate) fn run_task<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let before = self.phase.take();
+        let outcome = catch_out_of_memory(work).map_err(|error| self.locate(error));
+        self.phase.set(before);
+        outcome
+    }
+
+    /// Adds this rank and its phase to a failed allocation that does not name a rank yet.
+    fn locate(&self, mut error: Error) -> Error {
+        if let Error::OutOfMemory(facts) = &mut error {
+            let Phase { activity, step } = self.phase.get();
+            let of_step = step.map(|step| format!(" of step {step}")).unwrap_or_default();
+            facts.place.get_or_insert((self.rank(), format!("{}{of_step}", activity.unwrap_or("the start"))));
+        }
+        error
     }
 
     /// Rank 0 does the work, and every rank gets its outcome.
@@ -109,47 +167,16 @@ impl World {
         value: T,
         patience: Option<Duration>,
     ) -> Result<Vec<T>> {
-        let say = serde_json::to_string(&(self.meetings.get(), value)).map_err(garbled)?;
-        let said = self.meet_at(&format!("zrl/{}/{name}", self.session), &say, patience)?;
-        let said = said.iter().map(|words| serde_json::from_str::<(usize, T)>(words).map_err(garbled));
-        let (meetings, values): (Vec<_>, _) = said.collect::<Result<_>>()?;
-        self.meetings.set(meetings.into_iter().max().unwrap_or(0));
-        Ok(values)
+        self.rendezvous.regroup(name, value, patience)
     }
 
     /// Tells a launcher that restarts ranks that these have started well.
     pub(crate) fn announce_ready(&self) -> Result<()> {
-        self.store.iter().try_for_each(|store| store.set(READY, ""))
+        self.rendezvous.store.iter().try_for_each(|store| store.set(READY, ""))
     }
 
     pub(crate) fn was_ready(store: &Store) -> bool {
         matches!(store.get(READY), Ok(Some(_)))
-    }
-
-    /// Waits until every rank has come, and returns what each one said.
-    fn meet(&self, say: &str, patience: Option<Duration>) -> Result<Vec<String>> {
-        self.meet_at(&self.next_name(), say, patience)
-    }
-
-    fn meet_at(&self, meeting: &str, say: &str, patience: Option<Duration>) -> Result<Vec<String>> {
-        let Some(store) = &self.store else { return Ok(vec![say.to_owned()]) };
-        let (own_key, began) = (format!("{meeting}/{}", self.seat.rank), Instant::now());
-        let said_by = |rank: usize| store.get(&format!("{meeting}/{rank}"));
-        store.set(&own_key, say)?;
-        let mut heard = Vec::new();
-        while heard.len() < self.seat.size {
-            match (said_by(heard.len())?, patience) {
-                (Some(words), _) => heard.push(words),
-                (None, Some(patience)) if began.elapsed() > patience => {
-                    let missing = (0..self.seat.size).filter(|&rank| !matches!(said_by(rank), Ok(Some(_))));
-                    return Err(did_not_arrive(missing, patience));
-                }
-                (None, _) => std::thread::sleep(POLL),
-            }
-        }
-        // All have come this far, so nobody still reads the meeting before.
-        self.last_key.replace(Some(own_key)).iter().try_for_each(|key| store.remove(key))?;
-        Ok(heard)
     }
 
     /// Where rank 0 can be reached, and the address on which it should listen.
@@ -159,17 +186,25 @@ impl World {
     }
 
     pub(crate) fn new_group(&self, device: Device) -> Result<Group> {
-        let Some(store) = self.store.as_ref().filter(|_| self.size() > 1) else {
+        let Some(store) = self.rendezvous.store.as_ref().filter(|_| self.size() > 1) else {
             return Ok(Group::alone(device));
         };
-        self.meet("", Some(self.timeout))?;
+        let retired = &self.rendezvous.retired;
+        retired.shut_down(&self.rendezvous.all_gather(&retired.idle_names(), Some(self.timeout))?);
+
         let user_chose = std::env::var_os("GLOO_SOCKET_IFNAME").is_some();
         let address = self.address.filter(|ip| ip.is_loopback() || !user_chose);
-        Group::connect(store, &self.next_name(), &self.seat, device, address, self.timeout.saturating_mul(2))
+        let name = self.rendezvous.next_name();
+        Group::connect(store, &name, &self.seat, device, address, self.timeout.saturating_mul(2), retired)
     }
 
-    fn next_name(&self) -> String {
-        format!("zrl/{}/{}", self.session, self.meetings.replace(self.meetings.get() + 1))
+    /// Collective. Shuts down the NCCL communicators of engines that have been dropped, as dropping the world would.
+    pub(crate) fn close(&self) {
+        self.rendezvous.close(self.timeout);
+    }
+
+    pub(crate) fn retired_groups(&self) -> RetiredGroups {
+        self.rendezvous.retired.clone()
     }
 }
 
@@ -203,15 +238,6 @@ fn open_session(store: &Store, seat: &Seat, patience: Duration) -> Result<String
         std::thread::sleep(POLL);
     }
     Err(did_not_arrive(missing.into_iter(), patience))
-}
-
-fn did_not_arrive(ranks: impl Iterator<Item = usize>, patience: Duration) -> Error {
-    let ranks: Vec<_> = ranks.map(|rank| format!("rank {rank}")).collect();
-    Error::Link(format!(
-        "{} did not arrive within {}",
-        ranks.join(", "),
-        humantime::format_duration(patience)
-    ))
 }
 
 fn resolve(seat: &Seat) -> Result<SocketAddr> {

@@ -17,7 +17,7 @@ use crate::model::{ADAPTER_CONFIG, ModelSource, base_of_adapter};
 use crate::ops::random;
 use crate::recipe::{GenerationSettings, ModelSettings, Recipe};
 use crate::reporter::Reporter;
-use crate::torch::World;
+use crate::torch::{World, catch_out_of_memory};
 
 #[derive(Clone, Serialize)]
 pub(crate) struct Answer {
@@ -63,16 +63,18 @@ impl<'run> Writer<'run> {
     pub fn answer(&self, engine: &mut Engine, model: &mut Model, prompts: &[Prompt]) -> Result<Vec<Answer>> {
         let bound = |rank: usize| (prompts.len() * rank).div_ceil(self.world.size());
         let own = &prompts[bound(self.world.rank())..bound(self.world.rank() + 1)];
-        let (began, written) = (Instant::now(), engine.gather(model)?.generate(own, &self.sampling));
+        let began = Instant::now();
+        let mut generator = engine.gather(model)?;
+        let written = catch_out_of_memory(move || generator.generate(own, &self.sampling));
         model.was_busy_since(began);
         // Ranks may end far apart, so they meet outside any collective, whose timeout would be too short.
-        self.world.share(written.as_ref().map(drop).map_err(Clone::clone))?;
+        let written = self.world.share(written)?;
         let answer = |completion_ids: Vec<u32>| Answer {
             completion: self.tokenizer.decode_answer(&completion_ids),
             finished: self.sampling.has_stopped(&completion_ids),
             completion_ids,
         };
-        Ok(engine.group.exchange(&written?)?.into_iter().flatten().map(answer).collect())
+        Ok(written.into_iter().flatten().map(answer).collect())
     }
 }
 
@@ -83,13 +85,14 @@ pub(super) fn seed_of(seed: u64, step: u64, row: u64, sample: usize) -> u64 {
 
 /// `samples` answers to each prompt, with its tokens. `recipe.model.path` may also name an adapter or a run.
 pub(crate) fn generate(
+    world: &World,
     mut recipe: Recipe,
     base: Option<&str>,
     prompts: &[Value],
     samples: usize,
     report: &dyn Reporter,
 ) -> Result<Vec<(Vec<u32>, Answer)>> {
-    let (world, pins) = (World::alone(), Pins::default());
+    let pins = Pins::default();
     find_model(&mut recipe, base, &pins, report)?;
     let source = ModelSource::of(&recipe.model, recipe.train.seed, &pins, report)?;
     source.require_language_model()?;
@@ -104,9 +107,8 @@ pub(crate) fn generate(
     });
     let requests: Vec<_> = requests.collect();
 
-    let engine = &mut engine_for(&world, &recipe, recipe.train.precision)?;
-    let writer =
-        Writer::new(&world, &recipe, &source, &tokenizer, pack_for_scoring(&recipe, engine), report)?;
+    let engine = &mut engine_for(world, &recipe, recipe.train.precision)?;
+    let writer = Writer::new(world, &recipe, &source, &tokenizer, pack_for_scoring(&recipe, engine), report)?;
     let doubt = source.doubt_about_adapter(&source.base_fingerprint(&recipe.cache_dir(), report)?)?;
     doubt.iter().for_each(|doubt| report.warn(doubt));
     let (mut model, began) = (engine.add_frozen(&source, &Placement::of(&recipe.model))?, Instant::now());

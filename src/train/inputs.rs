@@ -256,8 +256,7 @@ impl Inputs {
 pub(super) fn first_rank_first<T>(world: &World, pins: Pins, open: impl Fn(&Pins) -> Result<T>) -> Result<T> {
     let mut first = None;
     let pins = world.on_first_rank(|| open(&pins).map(|opened| first = Some(opened)).map(|()| pins))?;
-    let opened = first.map_or_else(|| open(&pins), Ok);
-    world.share(opened.as_ref().map(drop).map_err(Clone::clone)).and(opened)
+    world.agree(first.map_or_else(|| open(&pins), Ok))
 }
 
 pub(super) fn engine_for(world: &World, recipe: &Recipe, precision: Precision) -> Result<Engine> {

@@ -64,6 +64,7 @@ impl Record {
         {
             models["reward_model"] = describe_model(model);
         }
+        let world = &learner.engine.world;
         let peak = json!({
             "rank": group.rank,
             "host_bytes": memory::peak_resident_bytes(),
@@ -78,14 +79,14 @@ impl Record {
             ("precision", json!(compute.precision())),
             ("micro_tokens", json!(learner.micro_tokens)),
             ("recompute", json!(learner.engine.recompute)),
-            ("peak_memory", json!(group.exchange(&peak)?)),
+            ("peak_memory", json!(world.share(Ok(peak))?)),
             ("models", models),
         ];
         let seconds =
             || learner.engine.profile.seconds().map(|(name, seconds)| (name, json!(seconds))).collect();
         let facts = facts.into_iter().chain(learner.recipe.train.profile.then(|| ("profile", seconds())));
         self.facts = facts.map(|(name, fact)| (name.into(), fact)).collect();
-        group.agree(if group.rank == 0 { write_json(&folder.join(RECORD), self) } else { Ok(()) })
+        world.on_first_rank(|| write_json(&folder.join(RECORD), self))
     }
 }
 

@@ -104,7 +104,7 @@ impl<'run> Reference<'run> {
             return Ok(());
         }
         let lacks = examples.any(|example| !self.is_cached(example.key()));
-        if engine.group.any([lacks])? == [true] {
+        if engine.world.share(Ok(lacks))?.contains(&true) {
             return self.loaded(engine).map(drop);
         }
         if self.released.is_none() || self.model.is_some() {
@@ -150,7 +150,7 @@ impl<'run> Reference<'run> {
             {
                 self.report.warn(&format!("reference log-probs are not being cached: {error}"));
             }
-            engine.group.any([false])?;
+            engine.world.agree(Ok(()))?;
         }
         Ok(())
     }

@@ -61,10 +61,8 @@ impl Run<'_> {
                 let evaluation = self.learner.evaluate(held_out, wants_stop, report);
                 match self.saving_on_failure(evaluation)? {
                     Some(evaluation) => {
-                        let (tokenizer, mut logs) = (&self.data.tokenizer, self.logs.iter_mut());
-                        logs.try_for_each(|logs| {
-                            logs.add_evaluation(step, &evaluation, held_out, tokenizer)
-                        })?;
+                        let tokenizer = &self.data.tokenizer;
+                        self.log(|logs| logs.add_evaluation(step, &evaluation, held_out, tokenizer))?;
                         let metrics = evaluation.metrics;
                         is_best = settings
                             .keep_best
@@ -103,6 +101,7 @@ impl Run<'_> {
         if self.learner.recipe.train.profile && self.clock.has_stepped() {
             self.learner.engine.profile.start();
         }
+        self.world.set_step(Some(step));
         let batch = self.order.batch(step, &self.data.train);
         let rollout = self.roll_out(&batch, step)?;
         let (recipe, learner) = (self.learner.recipe, &mut self.learner);
@@ -122,6 +121,7 @@ impl Run<'_> {
         learner.engine.profile.stop();
         let seconds = began.elapsed();
         self.clock.stepped(seconds);
+        self.world.set_step(None);
         let mut metrics = learner.means(&tally);
         metrics.extend(rollout.map(|rollout| rollout.metrics).unwrap_or_default());
         let (speed, headline) = (
@@ -139,7 +139,7 @@ impl Run<'_> {
         ];
         let skipped = (!grad_norm.is_finite()).then_some(("skipped", json!(true)));
         metrics.extend(facts.into_iter().chain(skipped).map(|(name, value)| (name.into(), value)));
-        self.logs.iter_mut().try_for_each(|logs| logs.add_metrics(step, &metrics))?;
+        self.log(|logs| logs.add_metrics(step, &metrics))?;
         self.report.progress("training", step, self.timetable.steps, &detail);
 
         if grad_norm.is_finite() {
@@ -161,10 +161,18 @@ impl Run<'_> {
         let rollout =
             sampler.as_mut().map(|sampler| sampler.roll_out(engine, policy, prompts, step)).transpose();
         let rollout = self.saving_on_failure(rollout)?;
-        if let Some((logs, rollout)) = self.logs.as_mut().zip(rollout.as_ref()) {
-            rollout.lines.iter().try_for_each(|line| logs.add_sample(step, line))?;
+        if let Some(rollout) = &rollout {
+            self.log(|logs| rollout.lines.iter().try_for_each(|line| logs.add_sample(step, line)))?;
         }
         Ok(rollout)
+    }
+
+    /// Writes on rank 0. The other ranks wait outside any collective, whose timeout a slow drive could outlast.
+    fn log(&mut self, write: impl FnOnce(&mut Logs) -> Result<()>) -> Result<()> {
+        if let Some(logs) = &mut self.logs {
+            write(logs)?;
+        }
+        self.world.wait_for_first_rank()
     }
 
     /// A reward fails on all ranks alike and does the weights no harm, so they are saved before the run ends.
@@ -178,6 +186,12 @@ impl Run<'_> {
                 Err(Error::Failure(format!(
                     "{error}. The run is saved, and the same command goes on after step {step}"
                 )))
+            }
+            // A failed allocation names its rank once the ranks have shared it, and only then can they save together.
+            Err(Error::OutOfMemory(facts)) if can_save && facts.place.is_some() => {
+                self.save()?;
+                self.report.note(&format!("the run is saved after step {}", self.progress.step));
+                Err(Error::OutOfMemory(facts))
             }
             other => other,
         }
@@ -241,7 +255,7 @@ impl Run<'_> {
             manifest.save(self.world, engine, policy, reference, &path_of(&self.output.folder, step))
         });
         saved.map_err(|error| match (error, self.clock.saved_step) {
-            (lost @ Error::Link(_), _) => lost,
+            (error @ (Error::Link(_) | Error::OutOfMemory(_)), _) => error,
             (error, 0) => Error::Failure(format!("the checkpoint of step {step} was not saved: {error}")),
             (error, whole) => Error::Failure(format!(
                 "the checkpoint of step {step} was not saved: {error}. That of step {whole} is whole, and the same command resumes from it"
@@ -274,7 +288,7 @@ impl Run<'_> {
         self.flush_reference()?;
         let Learner { engine, policy, recipe, .. } = &mut self.learner;
         engine.export(policy, &self.output.folder.join(MODEL), recipe.output.dtype)?;
-        self.learner.engine.group.agree(self.sync_logs())?;
+        self.world.agree(self.sync_logs())?;
         if let Some(best) = &self.progress.best {
             let folder = path_of(&self.output.folder, best.step);
             self.report.note(&format!(

@@ -60,9 +60,9 @@ char* zrl_group_new(Store* store, const char* prefix, int rank, int size, bool c
   });
 }
 
-void zrl_group_free(Backend* group) {
+void zrl_group_free(Backend* group, bool abort) {
   // There is nobody to tell if a group that is done with fails to close.
-  free(guarded([&] { (*group)->shutdown(); }));
+  free(guarded([&] { abort ? (*group)->abort() : (*group)->shutdown(); }));
   delete group;
 }
 

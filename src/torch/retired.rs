@@ -1,0 +1,78 @@
+//! NCCL communicators whose engine has been dropped.
+//!
+//! Shutting a communicator down is collective, so a rank that failed alone would hang in it with its error unreported.
+//! A dropped group therefore only waits here. It is shut down once all ranks are known to have dropped it, and is
+//! otherwise aborted, after the error has been reported.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::Duration;
+
+use super::ffi::{self, Handle};
+
+/// Aborting waits for the device, which may be stuck too.
+const TIME_TO_ABORT: Duration = Duration::from_secs(2);
+
+/// The retired communicators of one world. Clones share the list, so that any thread can abort them.
+#[derive(Clone, Default)]
+pub(crate) struct RetiredGroups(Arc<Mutex<Vec<Communicator>>>);
+
+struct Communicator {
+    name: String,
+    backend: Handle,
+    is_idle: bool,
+}
+
+// SAFETY: c10d's backends may be closed from any thread, as NCCL's own watchdog does.
+unsafe impl Send for Communicator {}
+
+impl Communicator {
+    fn close(self, abort: bool) {
+        // SAFETY: this value owned the handle, and is consumed.
+        unsafe { ffi::zrl_group_free(self.backend, abort) }
+    }
+}
+
+impl RetiredGroups {
+    /// # Safety
+    /// `backend` is a live group that nothing else will use or free.
+    pub(super) unsafe fn add(&self, name: String, backend: Handle, is_idle: bool) {
+        self.list().push(Communicator { name, backend, is_idle });
+    }
+
+    /// Names the groups that have no unfinished collective, and so could be shut down.
+    pub(super) fn idle_names(&self) -> Vec<String> {
+        self.list().iter().filter(|group| group.is_idle).map(|group| group.name.clone()).collect()
+    }
+
+    /// Collective. Shuts down the groups that every rank has listed in `idle_by_rank`.
+    pub(super) fn shut_down(&self, idle_by_rank: &[Vec<String>]) {
+        let is_agreed =
+            |group: &mut Communicator| idle_by_rank.iter().all(|names| names.contains(&group.name));
+        let mut agreed: Vec<_> = self.list().extract_if(.., is_agreed).collect();
+        // Ranks may have dropped their groups in different orders.
+        agreed.sort_by(|one, other| one.name.cmp(&other.name));
+        for group in agreed {
+            group.close(false);
+        }
+    }
+
+    /// Aborts all groups, which needs no other rank.
+    pub fn abort(&self) {
+        let groups = std::mem::take(&mut *self.list());
+        if groups.is_empty() {
+            return;
+        }
+        let (done, waiting) = mpsc::channel::<()>();
+        let _ = std::thread::Builder::new().spawn(move || {
+            for group in groups {
+                group.close(true);
+            }
+            drop(done);
+        });
+        let _ = waiting.recv_timeout(TIME_TO_ABORT);
+    }
+
+    fn list(&self) -> MutexGuard<'_, Vec<Communicator>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
