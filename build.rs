@@ -4,39 +4,44 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 const SHIM: &str = "src/torch/shim";
+const SHIM_FILES: [&str; 7] = [
+    "allocator.cpp",
+    "collectives.cpp",
+    "copy.cpp",
+    "cuda.cpp",
+    "kernels.cpp",
+    "old_libstdcxx.cpp",
+    "runtime.cpp",
+];
 
 fn main() {
     println!("cargo:rerun-if-changed={SHIM}");
     let lib = env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder");
     let lib = Path::new(&lib).canonicalize().expect("libtorch is missing: run `make setup` or set LIBTORCH");
     let torch = lib.parent().expect("lib/ has a parent");
-    let has_cuda = lib.join("libtorch_cuda.so").exists();
 
-    let mut build = cc::Build::new();
-    build.cpp(true).std("c++17").opt_level(2).define("USE_DISTRIBUTED", None).define("USE_C10D_GLOO", None);
     let mut includes = vec![
         torch.join("include"),
         torch.join("include/torch/csrc/api/include"),
         Path::new(SHIM).join("stand_ins"),
     ];
-    let mut files = vec!["allocator.cpp", "collectives.cpp", "copy.cpp", "kernels.cpp", "runtime.cpp"];
-    match cuda_includes(torch).filter(|_| has_cuda) {
-        Some(cuda) => {
-            build.define("USE_C10D_NCCL", None);
-            includes.extend(cuda);
-            files.push("cuda.cpp");
-        }
-        None => {
-            if has_cuda {
-                println!("cargo:warning=no CUDA and NCCL headers found: this build will run on CPUs only");
-            }
-            files.push("no_cuda.cpp");
-        }
-    }
+    let cuda = cuda_includes(torch).filter(|_| lib.join("libtorch_cuda.so").exists());
+    includes.extend(cuda.iter().flatten().cloned());
+    let mut build = cc::Build::new();
+    build.cpp(true).std("c++17").opt_level(2).define("USE_DISTRIBUTED", None).define("USE_C10D_GLOO", None);
     for include in includes {
         build.flag("-isystem").flag(include);
     }
-    build.files(files.iter().map(|file| Path::new(SHIM).join(file))).compile("zrl_shim");
+
+    let nccl_library = Path::new(&env::var("OUT_DIR").expect("cargo sets it")).join("libzrl_nccl.so");
+    if cuda.is_some() {
+        compile_nccl_library(&build, &lib, &nccl_library);
+    } else {
+        println!("cargo:warning=no CUDA build of libtorch with NCCL's headers found: this build is for CPUs");
+        std::fs::write(&nccl_library, "").expect("OUT_DIR is writable");
+    }
+    build.define("ZRL_NCCL_LIBRARY", format!("{nccl_library:?}").as_str());
+    build.files(SHIM_FILES.map(|file| Path::new(SHIM).join(file))).compile("zrl_shim");
 
     let search_path = match env::var_os("CARGO_FEATURE_WHEEL") {
         Some(_) => beside_the_binary(),
@@ -46,10 +51,15 @@ fn main() {
     println!("cargo:rustc-link-arg=-Wl,--disable-new-dtags,-rpath,{search_path}");
     // With another libtorch the program must get far enough to say so, and not stop at a symbol that it lacks.
     println!("cargo:rustc-link-arg=-Wl,-z,lazy");
-    if has_cuda {
-        // libtorch_cuda registers its kernels when loaded, so it must stay linked even if no symbol is used.
-        println!("cargo:rustc-link-arg=-Wl,--no-as-needed,-ltorch_cuda,-lc10_cuda,--as-needed");
-    }
+}
+
+/// Builds the only code that links against libtorch's CUDA part. The program embeds it, and loads it on demand.
+fn compile_nccl_library(shim: &cc::Build, libtorch: &Path, output: &Path) {
+    let mut command = shim.get_compiler().to_command();
+    command.args(["-DUSE_C10D_NCCL", "-shared", "-s", "-o"]).arg(output);
+    command.args(["nccl.cpp", "old_libstdcxx.cpp"].map(|file| Path::new(SHIM).join(file)));
+    command.arg("-L").arg(libtorch).args(["-ltorch_cuda", "-ltorch_cpu", "-lc10"]);
+    assert!(command.status().expect("the C++ compiler starts").success(), "cannot compile nccl.cpp");
 }
 
 /// Where pip puts torch, seen from the environment's bin/, for each Python that torch has a wheel for.

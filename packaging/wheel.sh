@@ -14,7 +14,7 @@ export CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_LINKER="$tools/link"
 
 # maturin's own audit would copy libtorch into the wheel, so the tag is checked here.
 too_new='GLIBC_2\.(29|[3-9][0-9])|GLIBCXX_3\.4\.(2[5-9]|[3-9][0-9])|CXXABI_1\.3\.(1[2-9]|[2-9][0-9])|GCC_(8|9|1[0-9])\.'
-if objdump --dynamic-syms target/manylinux/release/zrl | grep -E "$too_new"; then
+if objdump --dynamic-syms target/manylinux/release/zrl target/manylinux/release/build/zrl-*/out/libzrl_nccl.so | grep -E "$too_new"; then
     rm target/wheels/zrl-*manylinux_2_28*.whl
     echo "error: these symbols are newer than manylinux_2_28" >&2
     exit 1

@@ -98,6 +98,7 @@ impl Engine {
         let engine = Self::unchecked(world, options)?;
         if engine.compute.device.is_cuda() {
             engine.require_sound_kernels()?;
+            memory::reset_gpu_peak(engine.compute.device)?;
         }
         Ok(engine)
     }

@@ -59,9 +59,11 @@ impl<'engine> Shelves<'engine> {
             Offload::Cpu => Device::Cpu,
             Offload::Disk => return Ok(Shelf::Disk(self.reserve(len, kind)?)),
         };
-        let values = Tensor::f_zeros([len as i64], (kind, home))?;
-        let _pinned = (travels && home != self.device).then(|| Pinned::new(&values)).transpose()?;
-        Ok(Shelf::Memory { values, _pinned })
+        if travels && home != self.device {
+            let (values, pinned) = Pinned::zeros(len, kind)?;
+            return Ok(Shelf::Memory { values, _pinned: Some(pinned) });
+        }
+        Ok(Shelf::Memory { values: Tensor::f_zeros([len as i64], (kind, home))?, _pinned: None })
     }
 
     /// A short-lived shelf with these flat values, and the copy that must end before it is fetched.

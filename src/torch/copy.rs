@@ -22,11 +22,9 @@ pub(crate) fn upload<T: Element>(values: &[T], device: Device) -> Result<Tensor>
 
 /// Waits until the device has done all that it was given, so that the host may touch pinned memory.
 pub(crate) fn synchronize(device: Device) -> Result<()> {
-    // Reading a value waits for the compute stream, and unlike tch's own call it returns a fault as an error.
-    if device.is_cuda() {
-        Tensor::f_zeros([1], (Kind::Float, device))?.f_double_value(&[0])?;
-    }
-    Ok(())
+    let Device::Cuda(index) = device else { return Ok(()) };
+    // SAFETY: the status comes straight from the shim. tch's own call would panic over a fault of the device.
+    unsafe { ffi::check(ffi::zrl_cuda_synchronize(index as i32)) }
 }
 
 /// Uninitialised pinned memory from libtorch's cache, for a short-lived buffer. Its size is rounded up to a
@@ -87,12 +85,19 @@ impl Drop for Copy {
 pub(crate) struct Pinned(Tensor);
 
 impl Pinned {
-    /// The GPU must be in use on this thread already, so that the driver is loaded and its context current.
-    pub fn new(tensor: &Tensor) -> Result<Self> {
-        let bytes = tensor.numel() * tensor.f_kind()?.elt_size_in_bytes();
+    /// Makes a flat tensor of zeros in pinned memory, which stays locked as long as the `Pinned` lasts. The GPU must
+    /// be in use on this thread already, so that the driver is loaded and its context current.
+    pub fn zeros(len: usize, kind: Kind) -> Result<(Tensor, Self)> {
+        // The driver locks whole pages, so no other data may share the first or the last.
+        let page = rustix::param::page_size();
+        let bytes = (len * kind.elt_size_in_bytes()).max(1).next_multiple_of(page);
+        let padded = Tensor::f_zeros([(bytes + page) as i64], (Kind::Uint8, Device::Cpu))?;
+        let start = padded.data_ptr().addr();
+        let pages = padded.f_narrow(0, (start.next_multiple_of(page) - start) as i64, bytes as i64)?;
+        let values = pages.f_view_dtype(kind)?.f_narrow(0, 0, len as i64)?;
         // SAFETY: the range is the tensor's memory, which `Self` keeps until it has been unregistered.
-        match unsafe { driver::cuMemHostRegister_v2(tensor.data_ptr(), bytes, 0) }.result() {
-            Ok(()) => Ok(Self(tensor.shallow_clone())),
+        match unsafe { driver::cuMemHostRegister_v2(pages.data_ptr(), bytes, 0) }.result() {
+            Ok(()) => Ok((values, Self(pages))),
             Err(error) => Err(Error::Failure(format!("cannot pin {bytes} bytes of host memory: {error}"))),
         }
     }

@@ -5,8 +5,9 @@ use std::path::Path;
 use tch::Device;
 
 use super::gpus::{Driver, Gpu};
+use super::memory::gpu_memory;
 use super::{Seat, ffi};
-use crate::error::{Result, bad_input};
+use crate::error::{Error, Result, bad_input};
 use crate::recipe::DeviceChoice;
 
 const WITHOUT_GPUS: &str = "Set train.device = \"cpu\" to do without";
@@ -14,14 +15,14 @@ const WITHOUT_GPUS: &str = "Set train.device = \"cpu\" to do without";
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Hardware {
     pub device: Device,
-    /// This rank's share of the device's memory.
+    /// The bytes that are free on the GPU, or this rank's share of the host's memory.
     pub memory: u64,
     pub fast_bf16: bool,
 }
 
 impl Hardware {
-    /// This rank's device, without touching it.
-    pub fn of(choice: DeviceChoice, seat: &Seat) -> Result<Self> {
+    /// Picks this rank's device and makes it the thread's current one.
+    pub fn select(choice: DeviceChoice, seat: &Seat) -> Result<Self> {
         let gpus = usable_gpus(choice)?;
         if gpus.is_empty() {
             let memory = host_memory() / seat.local_size as u64;
@@ -30,30 +31,29 @@ impl Hardware {
         // srun can show each task only its own GPU.
         let is_bound = gpus.len() == 1 && std::env::var_os("SLURM_GPUS_PER_TASK").is_some();
         let index = if is_bound { 0 } else { seat.local_rank };
-        match gpus.get(index).filter(|_| is_bound || seat.local_size <= gpus.len()) {
-            Some(gpu) => Ok(Self {
-                device: Device::Cuda(index),
-                memory: gpu.memory,
-                fast_bf16: gpu.capability[0] >= 8,
-            }),
-            None => bad_input!(
+        let Some(gpu) = gpus.get(index).filter(|_| is_bound || seat.local_size <= gpus.len()) else {
+            bad_input!(
                 "{} ranks on this machine need a GPU each, but {} are visible",
                 seat.local_size,
                 gpus.len()
-            ),
-        }
-    }
+            );
+        };
 
-    /// Picks this rank's device and makes it the thread's current one.
-    pub fn select(choice: DeviceChoice, seat: &Seat) -> Result<Self> {
-        let hardware = Self::of(choice, seat)?;
-        if let Device::Cuda(index) = hardware.device {
-            // SAFETY: the status comes straight from the shim.
-            if let Err(reason) = unsafe { ffi::check(ffi::zrl_cuda_select(index as i32)) } {
-                bad_input!("GPU {index} cannot be used: {reason}. {WITHOUT_GPUS}");
+        // SAFETY: the status comes straight from the shim.
+        match unsafe { ffi::check(ffi::zrl_cuda_select(index as i32)) } {
+            Ok(()) => {}
+            Err(Error::OutOfMemory(_)) => {
+                bad_input!("GPU {index} is full: `nvidia-smi` shows what is using it")
             }
+            Err(reason) => bad_input!("GPU {index} cannot be used: {reason}. {WITHOUT_GPUS}"),
         }
-        Ok(hardware)
+        let device = Device::Cuda(index);
+        let memory = gpu_memory(device)?.unwrap_or_default();
+        Ok(Self {
+            device,
+            memory: memory.free + memory.reserved - memory.allocated,
+            fast_bf16: gpu.capability[0] >= 8,
+        })
     }
 }
 
@@ -77,9 +77,17 @@ fn usable_gpus(choice: DeviceChoice) -> Result<Vec<Gpu>> {
     if driver.gpus.is_empty() && choice == DeviceChoice::Cuda {
         bad_input!("train.device is \"cuda\", but no GPU is visible");
     }
-    if !driver.gpus.is_empty() && tch::Cuda::device_count() == 0 {
+    if driver.gpus.is_empty() {
+        return Ok(Vec::new());
+    }
+
+    // SAFETY: the status comes straight from the shim.
+    if let Err(reason) = unsafe { ffi::check(ffi::zrl_cuda_load()) } {
+        bad_input!("this machine's GPUs cannot be used: {reason}. {WITHOUT_GPUS}");
+    }
+    if tch::Cuda::device_count() == 0 {
         bad_input!(
-            "libtorch cannot use this machine's GPUs: it is a build for CPUs, or for a newer CUDA than the driver's {}. \
+            "libtorch cannot use this machine's GPUs. It may be built for a newer CUDA than the driver's {}. \
              {WITHOUT_GPUS}",
             driver.version()
         );

@@ -24,8 +24,11 @@ unsafe extern "C" {
     #[cfg(test)]
     pub(super) safe fn zrl_allocator_take_peak() -> usize;
 
+    pub(super) fn zrl_cuda_load() -> Status;
     pub(super) fn zrl_cuda_select(device: c_int) -> Status;
-    pub(super) fn zrl_cuda_peak_bytes(device: c_int, bytes: &mut u64) -> Status;
+    pub(super) fn zrl_cuda_synchronize(device: c_int) -> Status;
+    pub(super) fn zrl_cuda_memory(device: c_int, memory: &mut super::memory::GpuMemory) -> Status;
+    pub(super) fn zrl_cuda_reset_peak(device: c_int) -> Status;
 
     pub(super) fn zrl_store_open(
         host: *const c_char,

@@ -65,10 +65,12 @@ impl Record {
             models["reward_model"] = describe_model(model);
         }
         let world = &learner.engine.world;
+        let gpu = memory::gpu_memory(compute.device)?;
         let peak = json!({
             "rank": group.rank,
             "host_bytes": memory::peak_resident_bytes(),
-            "device_bytes": memory::peak_device_bytes(compute.device),
+            "device_bytes": gpu.map(|gpu| gpu.peak_reserved),
+            "device_tensor_bytes": gpu.map(|gpu| gpu.peak_allocated),
         });
         let facts = [
             ("step", json!(step)),

@@ -1,37 +1,137 @@
 #include "cuda.h"
 
 #include <ATen/Context.h>
-#include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAFunctions.h>
-#include <c10/util/Logging.h>
-
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#include <c10/core/AllocatorConfig.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "boundary.h"
 
-c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-                                            std::chrono::milliseconds timeout) {
-  auto options = c10d::ProcessGroupNCCL::Options::create();
-  options->timeout = timeout;
-  // Copies take their streams from the other pool, and so never queue behind a collective.
-  options->is_high_priority_stream = true;
-  // NCCL's watchdog ends the process, and its log is all that says why.
-  FLAGS_caffe2_log_level = std::min<int>(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
-  return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+// The bytes of nccl.cpp's library. The file is empty in a build without CUDA's headers.
+asm(".pushsection .rodata\n"
+    "zrl_nccl_library_start: .incbin \"" ZRL_NCCL_LIBRARY "\"\n"
+    "zrl_nccl_library_end:\n"
+    ".popsection");
+extern "C" __attribute__((visibility("hidden"))) const char zrl_nccl_library_start[], zrl_nccl_library_end[];
+
+namespace {
+
+// Names a library that takes the place of both libtorch's CUDA part and nccl.cpp. The simulated GPU is one.
+constexpr const char* kReplacement = "ZRL_CUDA_LIBRARY";
+
+void* open_library(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
+  if (library == nullptr) throw std::runtime_error(std::string("libtorch's CUDA part does not load: ") + dlerror());
+  return library;
 }
 
-extern "C" char* zrl_cuda_select(int device) {
+std::string libtorch_folder() {
+  Dl_info libc10;
+  dladdr(reinterpret_cast<void*>(&c10::GetAllocator), &libc10);
+  const std::string path = libc10.dli_fname;
+  return path.substr(0, path.rfind('/'));
+}
+
+// A wheel and `cargo install` deliver a single file, so the library is loaded from memory.
+void* open_nccl_library() {
+  const ssize_t size = zrl_nccl_library_end - zrl_nccl_library_start;
+  if (size == 0) {
+    throw std::runtime_error("this zrl was built without CUDA's and NCCL's headers. Build it again with CUDA_HOME set");
+  }
+  const int file = memfd_create("zrl-nccl", MFD_CLOEXEC);
+  if (file < 0 || write(file, zrl_nccl_library_start, size) != size) {
+    throw std::runtime_error(std::string("zrl cannot unpack its NCCL library: ") + strerror(errno));
+  }
+  // The file stays open, since the loader knows the library by this path.
+  return open_library("/proc/self/fd/" + std::to_string(file));
+}
+
+void* open_cuda_part() {
+  if (const char* replacement = getenv(kReplacement)) return open_library(replacement);
+  const std::string folder = libtorch_folder();
+  if (access((folder + "/libtorch_cuda.so").c_str(), F_OK) != 0) {
+    throw std::runtime_error("the libtorch in " + folder + " is a build for CPUs. Install a CUDA build of its version");
+  }
+  // Loading it registers its kernels and its allocator with the rest of libtorch.
+  open_library(folder + "/libtorch_cuda.so");
+  return open_nccl_library();
+}
+
+// Loads on the first call that succeeds.
+void* cuda_part() {
+  static void* const library = open_cuda_part();
+  return library;
+}
+
+// libtorch looks for its CUDA part once, whenever it is first asked about GPUs. A program that uses zrl as a library
+// may ask before it calls zrl, so on a machine with a driver the part is loaded before `main`.
+__attribute__((constructor)) void load_early() {
+  if (getenv(kReplacement) != nullptr || dlopen("libcuda.so.1", RTLD_LAZY) != nullptr) free(guarded(cuda_part));
+}
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+                                            std::chrono::milliseconds timeout) {
+  const auto make = reinterpret_cast<decltype(&zrl_new_nccl_group)>(dlsym(cuda_part(), "zrl_new_nccl_group"));
+  if (make == nullptr) throw std::runtime_error(dlerror());
+  c10::intrusive_ptr<c10d::Backend> group;
+  make(store, rank, size, timeout, group);
+  return group;
+}
+
+// Rust has the same struct.
+struct GpuMemory {
+  uint64_t free, allocated, reserved, peak_allocated, peak_reserved;
+};
+
+extern "C" {
+
+char* zrl_cuda_load() { return guarded(cuda_part); }
+
+char* zrl_cuda_select(int device) {
   return guarded([&] {
+    // Packs differ in size, and fixed segments would be left with gaps between them.
+    auto& allocator = c10::CachingAllocator::AcceleratorAllocatorConfig::instance();
+    if (allocator.last_allocator_settings().empty()) allocator.parseArgs("expandable_segments:True");
     at::globalContext().lazyInitDevice(at::kCUDA);
     // Some containers turn it on, and fp32 would then keep only ten bits.
     at::globalContext().setAllowTF32CuBLAS(false);
-    c10::cuda::set_device(static_cast<c10::DeviceIndex>(device), /*force=*/true);
+    c10::impl::VirtualGuardImpl(at::kCUDA).setDevice({at::kCUDA, static_cast<c10::DeviceIndex>(device)});
+    // This makes the device's context, and makes it current for calls to the driver.
+    c10::getDeviceAllocator(at::kCUDA)->getMemoryInfo(device);
   });
 }
 
-extern "C" char* zrl_cuda_peak_bytes(int device, uint64_t* bytes) {
+char* zrl_cuda_synchronize(int device) {
   return guarded([&] {
-    const auto stats = c10::cuda::CUDACachingAllocator::getDeviceStats(static_cast<c10::DeviceIndex>(device));
-    *bytes = stats.reserved_bytes[static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE)].peak;
+    const c10::impl::VirtualGuardImpl streams(at::kCUDA);
+    streams.synchronizeStream(streams.getStream({at::kCUDA, static_cast<c10::DeviceIndex>(device)}));
   });
 }
+
+char* zrl_cuda_memory(int device, GpuMemory* out) {
+  return guarded([&] {
+    c10::DeviceAllocator* allocator = c10::getDeviceAllocator(at::kCUDA);
+    const auto stats = allocator->getDeviceStats(device);
+    const auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    out->free = allocator->getMemoryInfo(device).first;
+    out->allocated = stats.allocated_bytes[all].current;
+    out->reserved = stats.reserved_bytes[all].current;
+    out->peak_allocated = stats.allocated_bytes[all].peak;
+    out->peak_reserved = stats.reserved_bytes[all].peak;
+  });
+}
+
+char* zrl_cuda_reset_peak(int device) {
+  return guarded([&] {
+    c10::DeviceAllocator* allocator = c10::getDeviceAllocator(at::kCUDA);
+    allocator->emptyCache();
+    allocator->resetPeakStats(device);
+  });
+}
+
+}  // extern "C"

@@ -1,8 +1,8 @@
-// What needs CUDA's headers. The build picks cuda.cpp or no_cuda.cpp to define it.
+// libtorch's CUDA part, which is loaded at run time so that one program starts with any build of libtorch.
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-#include <torch/csrc/distributed/c10d/Store.hpp>
+#include "nccl.h"
 
+// Throws if the CUDA part could not be loaded.
 c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                             std::chrono::milliseconds timeout);

@@ -7,15 +7,7 @@
 #include <c10/util/Logging.h>
 #include <torch/headeronly/version.h>
 
-#include <sstream>
-
 #include "boundary.h"
-
-// The two things that would be needed of a libstdc++ newer than manylinux_2_28 has.
-template std::ostringstream::basic_ostringstream();
-#if _GLIBCXX_RELEASE >= 11
-__attribute__((weak)) void std::__throw_bad_array_new_length() { throw std::bad_array_new_length(); }
-#endif
 
 extern "C" {
 

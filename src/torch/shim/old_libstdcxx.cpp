@@ -1,0 +1,8 @@
+// The two things that the shim would need of a libstdc++ newer than manylinux_2_28 has.
+#include <new>
+#include <sstream>
+
+template std::ostringstream::basic_ostringstream();
+#if _GLIBCXX_RELEASE >= 11
+__attribute__((weak)) void std::__throw_bad_array_new_length() { throw std::bad_array_new_length(); }
+#endif
