@@ -1,5 +1,6 @@
 //! What the commands do: the one training loop, evaluation, scoring, checkpoints and the output folder.
 
+mod advice;
 mod answers;
 mod card;
 mod checkpoint;

@@ -26,6 +26,8 @@ const RUNTIME_BESIDE_GPU: u64 = 3 << 30;
 /// The share of short-lived tensors' memory that an allocator loses between them.
 const GAPS_ON_CPU: f64 = 0.1;
 const GAPS_ON_GPU: f64 = 0.25;
+/// The share of a GPU's free memory that automatic choices leave unplanned.
+const SPARE_ON_GPU: f64 = 0.05;
 
 /// A pass that keeps no activations is small enough without a plan.
 pub(super) fn pack_for_scoring(recipe: &Recipe, engine: &Engine) -> usize {
@@ -90,7 +92,7 @@ pub(crate) struct Models {
 }
 
 impl Plan {
-    /// The first that fits, or else the smallest.
+    /// The first that fits with memory to spare, or else the smallest.
     pub(super) fn fastest(recipe: &Recipe, work: Workload, machine: Machine) -> Self {
         let in_precision = |precision| Self::fastest_in(precision, recipe, work, machine);
         match work.precision.unwrap_or(recipe.train.precision) {
@@ -115,13 +117,13 @@ impl Plan {
             Self::with(recipe, work, machine, precision, recompute, pack)
         };
         let smallest = plan((recompute.unwrap_or(true), MOST_HALVINGS));
-        if !smallest.fits {
+        if !smallest.leaves_spare() {
             return smallest;
         }
         let halvings = if machine.ranks == 1 { HALVINGS_ON_ONE_RANK } else { HALVINGS_ON_SEVERAL };
         let kept = (0..=halvings).filter(|_| recompute.is_none()).map(|halvings| (false, halvings));
         let others = (0..MOST_HALVINGS).map(|halvings| (smallest.recompute, halvings));
-        kept.chain(others).map(plan).find(|plan| plan.fits).unwrap_or(smallest)
+        kept.chain(others).map(plan).find(Self::leaves_spare).unwrap_or(smallest)
     }
 
     fn with(
@@ -194,6 +196,20 @@ impl Plan {
         };
         plan.fits = plan.shortage().is_none();
         plan
+    }
+
+    /// Whether it fits, and on a GPU with the margin that automatic choices keep.
+    pub fn leaves_spare(&self) -> bool {
+        let usable = |bytes: u64| bytes as f64 * (1.0 - SPARE_ON_GPU);
+        self.fits && self.machine.device_bytes.is_none_or(|has| self.peak_device_bytes as f64 <= usable(has))
+    }
+
+    /// The peak of tensors alone, on the GPU or on the host, without the allowances for the runtime and for gaps.
+    pub fn tensor_bytes(&self, on_gpu: bool) -> u64 {
+        match on_gpu {
+            true => self.peak_device_bytes - self.runtime.device_bytes,
+            false => self.peak_host_bytes - self.runtime.host_bytes,
+        }
     }
 
     /// The kind of memory that is too small, with what a rank needs of it and what it has.

@@ -34,6 +34,9 @@ pub(super) struct Record {
     pub evaluation: Option<Metrics>,
     pub identity: Identity,
     pub pins: Pins,
+    /// What the plan expects of the fullest rank, in the keys of `peak_memory`.
+    #[serde(default, skip_deserializing)]
+    pub planned_memory: Value,
     /// For people and their scripts. zrl never reads these back.
     #[serde(flatten)]
     facts: Map<String, Value>,
@@ -47,6 +50,7 @@ impl Record {
             evaluation: None,
             identity,
             pins,
+            planned_memory: Value::Null,
             facts: Map::new(),
         }
     }

@@ -1,15 +1,15 @@
 //! Plans a run for this machine or another, and finds the cheapest change for one that does not fit.
 
 use bytesize::ByteSize;
-use serde_json::{Value, json};
 
+use super::advice::cheapest_change;
 use super::inputs::{Inputs, reward_model_of};
 use super::plan::{Machine, Plan, Workload};
 use crate::data::Purpose;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
-use crate::recipe::{Keys, Method, ModelSettings, Precision, Recipe};
+use crate::recipe::{Method, ModelSettings, Precision, Recipe};
 use crate::reporter::Reporter;
 use crate::storage::free_space;
 use crate::torch::{Hardware, Seat, World, host_memory, visible_gpus};
@@ -17,21 +17,6 @@ use crate::torch::{Hardware, Seat, World, host_memory, visible_gpus};
 /// Of a machine that is only described.
 const GPUS_IN_A_MACHINE: usize = 8;
 const MOST_RANKS: usize = 1024;
-
-/// What may be changed without changing what is trained, each with a rough price in speed. One value of each key is
-/// tried with every value of the others.
-const REMEDIES: [(&str, &[(&str, u32)]); 10] = [
-    ("train.micro_tokens", &[("auto", 1)]),
-    ("train.recompute", &[("auto", 2)]),
-    ("model.persist_budget", &[("0GiB", 1)]),
-    ("model.sharding", &[("full", 3)]),
-    ("train.precision", &[("auto", 9)]),
-    ("reward_model.offload", &[("cpu", 4), ("disk", 20)]),
-    ("reference.offload", &[("cpu", 4), ("disk", 20)]),
-    ("optimizer.offload", &[("cpu", 5), ("disk", 30)]),
-    ("train.offload_activations", &[("cpu", 6), ("disk", 25)]),
-    ("model.offload", &[("cpu", 12), ("disk", 40)]),
-];
 
 /// What `zrl plan` is told of the machine.
 pub(crate) struct Described {
@@ -87,8 +72,9 @@ pub(crate) fn plan(
         // More ranks on one CPU have no more memory.
         let more = (plan.machine.ranks + 1..=MOST_RANKS)
             .filter(|ranks| described.device_memory.is_some() && (*ranks <= 8 || ranks.is_power_of_two()));
-        let mut fitting = more
-            .filter(|&ranks| machine(ranks).is_ok_and(|machine| Plan::fastest(recipe, work, machine).fits));
+        let mut fitting = more.filter(|&ranks| {
+            machine(ranks).is_ok_and(|machine| Plan::fastest(recipe, work, machine).leaves_spare())
+        });
         plan.changes.extend(fitting.next().map(|ranks| format!("--ranks {ranks}")));
     }
     Ok(plan)
@@ -117,7 +103,7 @@ impl Described {
 }
 
 fn this_machine(recipe: &Recipe, seat: &Seat) -> Result<Machine> {
-    let (hardware, sharers) = (Hardware::of(recipe.train.device, seat)?, seat.local_size as u64);
+    let (hardware, sharers) = (Hardware::select(recipe.train.device, seat)?, seat.local_size as u64);
     let (is_gpu, memory) =
         (hardware.device.is_cuda(), recipe.train.memory.map_or(hardware.memory, |bytes| bytes.0));
     Ok(Machine {
@@ -143,17 +129,16 @@ pub(super) fn least_machine(world: &World, recipe: &Recipe) -> Result<Machine> {
     })
 }
 
-/// The plan of a run whose rows are known.
-pub(super) fn plan_run(
+/// The workload of a run whose rows are known.
+pub(super) fn workload_of<'run>(
     method: Method,
     recipe: &Recipe,
-    inputs: &Inputs,
-    machine: Machine,
+    inputs: &'run Inputs,
     precision: Option<Precision>,
-) -> Result<Plan> {
+) -> Result<Workload<'run>> {
     let (policy, samples) = (inputs.policy()?, (method == Method::Grpo).then_some(recipe.grpo.samples));
     let longest_row = inputs.corpus.train.iter().map(|example| example.cost()).max().unwrap_or(0);
-    let work = Workload {
+    Ok(Workload {
         policy: &policy.source,
         reference: inputs
             .reference
@@ -163,8 +148,7 @@ pub(super) fn plan_run(
         samples,
         largest_example: longest_row + samples.map_or(0, |_| recipe.generation.max_tokens),
         precision,
-    };
-    require_fit(recipe, work, machine)
+    })
 }
 
 pub(super) fn require_fit(recipe: &Recipe, work: Workload, machine: Machine) -> Result<Plan> {
@@ -183,33 +167,4 @@ pub(super) fn require_fit(recipe: &Recipe, work: Workload, machine: Machine) -> 
         ByteSize(needs),
         ByteSize(has)
     )
-}
-
-fn cheapest_change(recipe: &Recipe, work: Workload, machine: Machine) -> Option<String> {
-    let current = recipe.keys();
-    let mut changes = vec![(0, Keys::new())];
-    for (key, values) in REMEDIES
-        .into_iter()
-        .filter(|(key, _)| work.reward_model.is_some() || !key.starts_with("reward_model"))
-    {
-        let is_news = |value: &str| {
-            current[key] != value
-                && !(value == "0GiB" && current[key] == 0)
-                && (machine.is_gpu || value != "cpu")
-        };
-        let extended = values.iter().filter(|(value, _)| is_news(value)).flat_map(|&(value, price)| {
-            changes.iter().map(move |(total, keys): &(u32, Keys)| {
-                (total + price, keys.clone().into_iter().chain([(key.into(), json!(value))]).collect())
-            })
-        });
-        changes.extend(extended.collect::<Vec<_>>());
-    }
-    changes.sort_by_key(|(price, _)| *price);
-    let fits = |keys: &Keys| recipe.with(keys).is_ok_and(|recipe| Plan::fastest(&recipe, work, machine).fits);
-    let as_argument =
-        |(key, value): (String, Value)| format!("--set {key}={}", value.as_str().unwrap_or_default());
-    changes
-        .into_iter()
-        .find(|(_, keys)| fits(keys))
-        .map(|(_, keys)| keys.into_iter().map(as_argument).collect::<Vec<_>>().join(" "))
 }

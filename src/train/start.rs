@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use bytesize::ByteSize;
+use serde_json::json;
 
 use super::card::model_card;
 use super::checkpoint::{self, Manifest, Origin};
@@ -20,11 +21,11 @@ use super::resume::Found;
 use super::run::Run;
 use super::sampler::{self, Sampler};
 use super::schedule::Timetable;
-use super::sizing::{least_machine, plan_run};
-use super::{Metrics, Outcome, Plan, resume, saving};
+use super::sizing::{least_machine, require_fit, workload_of};
+use super::{Metrics, Outcome, Plan, advice, resume, saving};
 use crate::data::{Order, Purpose};
 use crate::engine::{Engine, Model, Placement, Request, SavedState, export_kind};
-use crate::error::{Result, bad_input};
+use crate::error::{Error, Result, bad_input};
 use crate::model::{ModelSource, Param};
 use crate::objective::objective;
 use crate::recipe::{Method, Recipe, word_for};
@@ -104,72 +105,96 @@ pub(crate) fn train(
         .map(|host| host.engine.compute.precision())
         .or(saved.as_ref().map(|saved| saved.precision));
     let machine = loaded.map_or_else(|| least_machine(world, recipe), |base| Ok(base.machine))?;
-    let plan = plan_run(method, recipe, inputs, machine, settled)?;
-    let mut own_engine = None;
-    let engine = match host {
-        Some(host) => host.engine,
-        None => own_engine.insert(engine_for(world, recipe, plan.precision)?),
-    };
-    engine.recompute = Some(plan.recompute);
-    report.note(&introduction(source, engine, &plan));
-    let kind = export_kind(&source.blueprint, recipe.output.dtype, engine.compute.kind);
-    let export_bytes =
-        (source.blueprint.exported().map(Param::len).sum::<usize>() * kind.elt_size_in_bytes()) as u64;
-    let checkpoint_bytes = saving::checkpoint_bytes(recipe, &source.blueprint);
-    world.on_first_rank(|| {
-        saving::require_room(&folder, output.room()?, train, timetable.steps, checkpoint_bytes, export_bytes)
-    })?;
+    let work = workload_of(method, recipe, inputs, settled)?;
+    let plan = require_fit(recipe, work, machine)?;
+    if !plan.leaves_spare() {
+        report.warn(
+            "this run leaves less than 5% of the GPU's memory spare. `zrl plan` shows what takes the room",
+        );
+    }
+    let mut ending = world.run_task(|| {
+        let mut own_engine = None;
+        let engine = match host {
+            Some(host) => host.engine,
+            None => own_engine.insert(engine_for(world, recipe, plan.precision)?),
+        };
+        engine.recompute = Some(plan.recompute);
+        report.note(&introduction(source, engine, &plan));
+        let kind = export_kind(&source.blueprint, recipe.output.dtype, engine.compute.kind);
+        let export_bytes =
+            (source.blueprint.exported().map(Param::len).sum::<usize>() * kind.elt_size_in_bytes()) as u64;
+        let checkpoint_bytes = saving::checkpoint_bytes(recipe, &source.blueprint);
+        world.on_first_rank(|| {
+            saving::require_room(
+                &folder,
+                output.room()?,
+                train,
+                timetable.steps,
+                checkpoint_bytes,
+                export_bytes,
+            )
+        })?;
 
-    let mut policy =
-        load_policy(engine, recipe, inputs, saved.as_ref(), loaded.map(|base| &base.model), report)?;
-    policy.companions.set_card(model_card(method, recipe, source));
-    let mut reference = Reference::beside(world, engine, &policy, inputs, recipe, report)?;
-    if let Some((reference, saved)) = reference.as_mut().zip(saved.as_ref())
-        && !saved.reference_parts.is_empty()
-    {
-        let folder = checkpoint::path_of(&folder, saved.progress.step);
-        reference.restore(engine, &SavedState::new(&folder, &saved.reference_parts))?;
+        let mut policy =
+            load_policy(engine, recipe, inputs, saved.as_ref(), loaded.map(|base| &base.model), report)?;
+        policy.companions.set_card(model_card(method, recipe, source));
+        let mut reference = Reference::beside(world, engine, &policy, inputs, recipe, report)?;
+        if let Some((reference, saved)) = reference.as_mut().zip(saved.as_ref())
+            && !saved.reference_parts.is_empty()
+        {
+            let folder = checkpoint::path_of(&folder, saved.progress.step);
+            reference.restore(engine, &SavedState::new(&folder, &saved.reference_parts))?;
+        }
+        let (objective, micro_tokens) =
+            (objective(method, recipe, source.blueprint.has_encoder()), plan.micro_tokens);
+        let sampler = (method == Method::Grpo)
+            .then(|| Sampler::new(world, engine, inputs, recipe, micro_tokens, report))
+            .transpose()?;
+        let learner = Learner { policy, reference, sampler, engine, objective, recipe, micro_tokens };
+        let progress = saved.map(|saved| saved.progress).unwrap_or_default();
+        let mut record = Record::new(identity, inputs.pins.clone());
+        record.evaluation = evaluation;
+        record.planned_memory = json!({
+            "host_bytes": plan.peak_host_bytes,
+            "device_bytes": plan.machine.is_gpu.then_some(plan.peak_device_bytes),
+            "device_tensor_bytes": plan.machine.is_gpu.then(|| plan.tensor_bytes(true)),
+        });
+        let clock = Clock::new(began, progress.step, saving::likely_duration(checkpoint_bytes));
+        let origin = Origin::of(inputs.policy()?, recipe);
+        let mut run = Run {
+            world,
+            learner,
+            data,
+            order,
+            timetable,
+            progress,
+            record,
+            logs: None,
+            method,
+            output: &output,
+            clock,
+            origin,
+            guest,
+            report,
+        };
+        run.prepare_reference()?;
+        if run.learner.engine.group.any([report.wants_stop()])? == [true] {
+            report.note("stopped before the first step, with nothing changed");
+            return Ok(Ending { outcome: Outcome::Stopped, model, evaluation: None });
+        }
+        // Only now that the models have loaded is anything of an earlier run removed.
+        world.on_first_rank(|| output.remove(&stale))?;
+        run.write_record(Status::Running)?;
+        world.on_first_rank(|| {
+            Logs::open(&folder, &run.progress, method == Method::Grpo).map(|logs| run.logs = Some(logs))
+        })?;
+        let outcome = run.train()?;
+        Ok(Ending { outcome, model, evaluation: run.record.evaluation })
+    });
+    if let Err(Error::OutOfMemory(failure)) = &mut ending {
+        failure.advice = Some(advice::after_failure(recipe, work, &plan, failure));
     }
-    let (objective, micro_tokens) =
-        (objective(method, recipe, source.blueprint.has_encoder()), plan.micro_tokens);
-    let sampler = (method == Method::Grpo)
-        .then(|| Sampler::new(world, engine, inputs, recipe, micro_tokens, report))
-        .transpose()?;
-    let learner = Learner { policy, reference, sampler, engine, objective, recipe, micro_tokens };
-    let progress = saved.map(|saved| saved.progress).unwrap_or_default();
-    let mut record = Record::new(identity, inputs.pins.clone());
-    record.evaluation = evaluation;
-    let clock = Clock::new(began, progress.step, saving::likely_duration(checkpoint_bytes));
-    let origin = Origin::of(inputs.policy()?, recipe);
-    let mut run = Run {
-        world,
-        learner,
-        data,
-        order,
-        timetable,
-        progress,
-        record,
-        logs: None,
-        method,
-        output: &output,
-        clock,
-        origin,
-        guest,
-        report,
-    };
-    run.prepare_reference()?;
-    if run.learner.engine.group.any([report.wants_stop()])? == [true] {
-        report.note("stopped before the first step, with nothing changed");
-        return Ok(Ending { outcome: Outcome::Stopped, model, evaluation: None });
-    }
-    // Only now that the models have loaded is anything of an earlier run removed.
-    world.on_first_rank(|| output.remove(&stale))?;
-    run.write_record(Status::Running)?;
-    world.on_first_rank(|| {
-        Logs::open(&folder, &run.progress, method == Method::Grpo).map(|logs| run.logs = Some(logs))
-    })?;
-    let outcome = run.train()?;
-    Ok(Ending { outcome, model, evaluation: run.record.evaluation })
+    ending
 }
 
 fn check_metric(method: Method, recipe: &Recipe) -> Result<()> {
