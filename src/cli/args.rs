@@ -80,15 +80,8 @@ pub(super) enum Command {
     Data(Inspection),
     /// Show each rank's memory and whether the run fits, from config.json alone
     Plan(Planning),
-    /// List the devices, and check the kernels and collectives
-    Doctor {
-        /// Processes to start on this machine [default: the visible GPUs, else 2]
-        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
-        ranks: Option<u16>,
-        /// What to check
-        #[arg(long, default_value = "auto", value_parser = device())]
-        device: DeviceChoice,
-    },
+    /// List the devices, check the kernels and collectives, and measure their speed
+    Doctor(Examination),
     /// Train adapters on one resident base, over HTTP
     #[command(
         after_help = "Set ZRL_API_KEY to require it as a bearer token. Listening beyond loopback needs one."
@@ -164,6 +157,22 @@ pub(super) struct Job {
     /// Processes to start on this machine [default: the visible GPUs, else 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     pub ranks: Option<u16>,
+}
+
+#[derive(Args)]
+pub(super) struct Examination {
+    /// Processes to start on this machine [default: the visible GPUs, else 2]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub ranks: Option<u16>,
+    /// What to check
+    #[arg(long, default_value = "auto", value_parser = device())]
+    pub device: DeviceChoice,
+    /// Check at this model's widths too, from its config.json alone [default on GPUs: those of Llama-3.1-8B]
+    #[arg(long, value_name = "MODEL")]
+    pub model: Option<String>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

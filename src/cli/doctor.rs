@@ -1,61 +1,152 @@
-//! `zrl doctor`: what the machine has, and whether zrl computes rightly on it.
+//! `zrl doctor`: what the machine has, whether zrl computes rightly on it, and how fast it is.
 
-use std::fmt::Write;
+use std::fmt::{self, Display};
 
 use bytesize::ByteSize;
+use serde_json::json;
 
+use super::args::Examination;
 use super::{DONE, FAILED};
-use crate::engine::{Engine, EngineOptions};
+use crate::engine::{Engine, EngineOptions, Rates};
 use crate::error::Result;
+use crate::model::ModelSource;
 use crate::ops::Cpu;
-use crate::recipe::{DeviceChoice, Precision, word_for};
+use crate::ops::check::{Finding, Scope, Widths};
+use crate::recipe::{Precision, word_for};
 use crate::torch::{self, Driver, World, host_memory, usable_cores};
 
-/// The exit status and the report.
-pub(super) fn examine(world: &World, device: DeviceChoice) -> Result<(u8, String)> {
-    let (mut report, mut failures) = (machine(), 0);
-    for precision in [Precision::Fp32, Precision::Bf16] {
-        let engine =
-            Engine::unchecked(world, &EngineOptions { device, precision, ..EngineOptions::default() })?;
-        let kind = if engine.compute.device.is_cuda() { "GPU" } else { "CPU" };
-        let _ = writeln!(report, "\n{} on {} x {kind}", word_for(precision), world.size());
-        for finding in engine.check_itself(true)? {
-            failures += usize::from(!finding.is_good());
-            let verdict = if finding.is_good() { "ok" } else { "FAILED" };
-            let _ = writeln!(report, "  {verdict:<7}{:<30}{}", finding.name, finding.describe());
-        }
-    }
-    if world.size() == 1 {
-        report += "\nCollectives need two ranks, and were not checked.";
-    }
-    Ok(match failures {
-        0 => (DONE, report + "\nAll checks passed.\n"),
-        _ => (FAILED, format!("{report}\n{failures} checks failed.\n")),
-    })
+struct Report {
+    driver: Result<Driver, String>,
+    ranks: usize,
+    on_gpu: bool,
+    sections: Vec<Section>,
 }
 
-fn machine() -> String {
-    let mut lines = vec![
-        format!("zrl {} on libtorch {}", env!("CARGO_PKG_VERSION"), torch::version()),
-        format!(
+/// What was found in one precision.
+struct Section {
+    precision: Precision,
+    findings: Vec<Finding>,
+    rates: Rates,
+}
+
+/// Returns the exit status and the text to print.
+pub(super) fn examine(world: &World, request: &Examination) -> Result<(u8, String)> {
+    let source = world.agree(request.model.as_deref().map(ModelSource::open).transpose())?;
+    let named_widths = source.and_then(|source| source.blueprint.widths);
+
+    let mut report =
+        Report { driver: Driver::ask(), ranks: world.size(), on_gpu: false, sections: Vec::new() };
+    for precision in [Precision::Fp32, Precision::Bf16] {
+        let options = EngineOptions { device: request.device, precision, ..EngineOptions::default() };
+        let engine = Engine::unchecked(world, &options)?;
+        report.on_gpu = engine.compute.device.is_cuda();
+        let mut findings = engine.check_itself(Scope::Thorough)?;
+        if let Some(widths) = named_widths.or(report.on_gpu.then(Widths::of_llama_8b)) {
+            findings.extend(engine.check_itself(Scope::Model(widths))?);
+        }
+        report.sections.push(Section { precision, findings, rates: engine.measure_rates()? });
+    }
+
+    let text = if request.json { format!("{}\n", report.to_json()) } else { report.to_string() };
+    Ok((if report.failures() == 0 { DONE } else { FAILED }, text))
+}
+
+impl Report {
+    fn failures(&self) -> usize {
+        self.sections
+            .iter()
+            .flat_map(|section| &section.findings)
+            .filter(|finding| !finding.is_good())
+            .count()
+    }
+
+    fn to_json(&self) -> serde_json::Value {
+        let check = |finding: &Finding| {
+            json!({
+                "name": finding.name,
+                "passed": finding.is_good(),
+                "error": finding.error,
+                "tolerance": finding.tolerance,
+                "failure": finding.failure.as_ref().map(ToString::to_string),
+            })
+        };
+        let section = |Section { precision, findings, rates }: &Section| {
+            (
+                word_for(precision),
+                json!({ "checks": Vec::from_iter(findings.iter().map(check)), "per_second": rates }),
+            )
+        };
+        let driver = self.driver.as_ref().ok().filter(|driver| !driver.gpus.is_empty());
+        json!({
+            "passed": self.failures() == 0,
+            "versions": {
+                "zrl": env!("CARGO_PKG_VERSION"),
+                "libtorch": torch::version(),
+                "cuda_driver": driver.map(Driver::version),
+            },
+            "gpus": driver.map_or(&[][..], |driver| &driver.gpus),
+            "device": if self.on_gpu { "cuda" } else { "cpu" },
+            "ranks": self.ranks,
+            "precisions": serde_json::Map::from_iter(self.sections.iter().map(section)),
+        })
+    }
+
+    fn write_machine(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        writeln!(out, "zrl {} on libtorch {}", env!("CARGO_PKG_VERSION"), torch::version())?;
+        writeln!(
+            out,
             "CPU: {} threads for this rank, {} of memory, {} kernels",
             usable_cores(),
             ByteSize(host_memory()),
             Cpu::detect().map_or("portable", Cpu::name)
-        ),
-    ];
-    match Driver::ask() {
-        Ok(driver) if driver.gpus.is_empty() => lines.push("GPUs: none".into()),
-        Ok(driver) => lines.extend(driver.gpus.iter().enumerate().map(|(index, gpu)| {
+        )?;
+        let driver = match &self.driver {
+            Ok(driver) if driver.gpus.is_empty() => return writeln!(out, "GPUs: none"),
+            Ok(driver) => driver,
+            Err(reason) => return writeln!(out, "GPUs: the driver fails with {reason}"),
+        };
+        for (index, gpu) in driver.gpus.iter().enumerate() {
             let [major, minor] = gpu.capability;
-            format!(
+            writeln!(
+                out,
                 "GPU {index}: {}, {}, capability {major}.{minor}, driver for CUDA {}",
                 gpu.name,
                 ByteSize(gpu.memory),
                 driver.version()
-            )
-        })),
-        Err(reason) => lines.push(format!("GPUs: the driver fails with {reason}")),
+            )?;
+        }
+        Ok(())
     }
-    lines.join("\n") + "\n"
+}
+
+impl Display for Report {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        self.write_machine(out)?;
+        for Section { precision, findings, rates } in &self.sections {
+            let device = if self.on_gpu { "GPU" } else { "CPU" };
+            writeln!(out, "\n{} on {} x {device}", word_for(precision), self.ranks)?;
+            for finding in findings {
+                let verdict = if finding.is_good() { "ok" } else { "FAILED" };
+                writeln!(out, "  {verdict:<7}{:<42}{}", finding.name, finding.describe())?;
+            }
+            writeln!(out, "  {:<7}{:<42}{:.2} TFLOP/s", "rate", "a large matmul", rates.matmul_flops / 1e12)?;
+            let transfers = [
+                ("all-gather, into one rank", rates.all_gather_bytes),
+                ("copy from the host", rates.upload_bytes),
+                ("copy to the host", rates.download_bytes),
+            ];
+            for (name, bytes) in transfers {
+                if let Some(bytes) = bytes {
+                    writeln!(out, "  {:<7}{name:<42}{:.1} GB/s", "rate", bytes / 1e9)?;
+                }
+            }
+        }
+        if self.ranks == 1 {
+            write!(out, "\nCollectives need two ranks, and were not checked.")?;
+        }
+        match self.failures() {
+            0 => writeln!(out, "\nAll checks passed."),
+            failures => writeln!(out, "\n{failures} checks failed."),
+        }
+    }
 }

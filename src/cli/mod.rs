@@ -109,15 +109,13 @@ fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
             })
         }
         Command::Plan(request) => plan::show(request).map(|()| DONE),
-        Command::Doctor { ranks, device } => {
+        Command::Doctor(request) => {
             let mut recipe = Recipe::default();
-            recipe.train.device = *device;
+            recipe.train.device = request.device;
             let is_alone =
-                ranks.is_none() && Seat::from_env()?.is_none() && visible_gpus(recipe.train.device)? == 0;
-            let ranks = if is_alone { Some(2) } else { *ranks };
-            on_ranks(ranks, recipe, Manner::Plain, watch, |world, recipe, _| {
-                doctor::examine(world, recipe.train.device)
-            })
+                request.ranks.is_none() && Seat::from_env()?.is_none() && visible_gpus(request.device)? == 0;
+            let ranks = if is_alone { Some(2) } else { request.ranks };
+            on_ranks(ranks, recipe, Manner::Plain, watch, |world, _, _| doctor::examine(world, request))
         }
         Command::Data(request) => inspect::show(request).map(|()| DONE),
         Command::Export { checkpoint, output, merge, base, dtype, shard_size } => {

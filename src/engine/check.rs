@@ -5,23 +5,32 @@ use tch::{Device, Kind, Tensor};
 use super::Engine;
 use super::shelf::Shelves;
 use crate::error::{Error, Result};
-use crate::ops::check::{Finding, check_kernels, relative_error};
+use crate::ops::check::{Finding, Scope, check_kernels, relative_error};
 use crate::ops::{Updated, random};
 use crate::recipe::Offload;
-use crate::torch::{AdamStep, Copy, synchronize};
+use crate::torch::{AdamStep, Copy, catch_out_of_memory, synchronize};
 
 const ELEMENTS: usize = 100_008;
 
 impl Engine {
     /// Collective. For each thing that is checked, the worst finding of any rank.
-    pub(crate) fn check_itself(&self, thorough: bool) -> Result<Vec<Finding>> {
-        let mut own = check_kernels(self.compute, thorough);
-        own.push(Finding::new("AdamW", self.check_update(), 1e-5));
-        own.push(Finding::new("copies to and from the host", self.check_copies(thorough), 0.0));
-        if self.group.size > 1 {
-            own.extend(self.check_collectives()?);
+    pub(crate) fn check_itself(&self, scope: Scope) -> Result<Vec<Finding>> {
+        self.world.enter("the check of the device");
+        let mut own = check_kernels(self.compute, scope);
+        if !matches!(scope, Scope::Model(_)) {
+            own.push(Finding::new("AdamW", self.check_update(), 1e-5));
+            let must_pin = matches!(scope, Scope::Thorough);
+            own.push(Finding::new("copies to and from the host", self.check_copies(must_pin), 0.0));
+            // The other ranks may still be checking their kernels, which takes longer than a collective may wait.
+            self.world.agree(Ok(()))?;
+            if self.group.size > 1 {
+                own.extend(self.check_collectives()?);
+            }
         }
-        let all = self.world.share(Ok(own.clone()))?;
+        // A full device is no fault of its kernels.
+        let mut failures = own.iter().filter_map(|finding| finding.failure.as_ref());
+        let out_of_memory = failures.find(|error| matches!(error, Error::OutOfMemory(_))).cloned();
+        let all = self.world.share(out_of_memory.map_or(Ok(own.clone()), Err))?;
         let badness = |finding: &&Finding| finding.error.unwrap_or(f64::INFINITY);
         let worst = |index| {
             all.iter()
@@ -33,7 +42,7 @@ impl Engine {
 
     /// Training on a kernel that is wrong would waste the run without a sign.
     pub(super) fn require_sound_kernels(&self) -> Result<()> {
-        refuse_mismatch(&self.check_itself(false)?)
+        refuse_mismatch(&catch_out_of_memory(|| self.check_itself(Scope::StartUp))?)
     }
 
     fn check_update(&self) -> Result<f64> {

@@ -11,6 +11,7 @@ mod model;
 mod optimizer;
 mod pass;
 mod plan;
+mod rates;
 mod shelf;
 mod state;
 mod traffic;
@@ -35,6 +36,7 @@ pub(crate) use model::Request;
 pub use optimizer::AdamW;
 use pass::Pass;
 pub(crate) use plan::{Amounts, ModelPlan, Moved, Passing, Rollout, Scenario};
+pub(crate) use rates::Rates;
 pub(crate) use state::{Part, SavedState};
 use unit::Unit;
 

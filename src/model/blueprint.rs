@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use crate::data::{Arrangement, Pack};
 use crate::error::{Result, bad_input};
+use crate::ops::check::Widths;
 use crate::ops::{Compute, Graph, Linear, LowRank, ParamId, Value, logits_bytes};
 use crate::recipe::{Patterns, SCORE_HEAD};
 
@@ -129,6 +130,8 @@ pub(crate) struct Blueprint {
     /// The adapter's update of each weight that has one.
     pub low_rank: Rc<HashMap<ParamId, LowRank>>,
     pub vocabulary: usize,
+    /// The sizes at which `zrl doctor --model` checks the kernels.
+    pub widths: Option<Widths>,
     pub arrangement: Arrangement,
     pub classifier: Option<Classifier>,
     /// The numbers that generation keeps of each token.

@@ -7,8 +7,9 @@ use super::config::{Checked, Config, DEEPEST, WIDEST};
 use super::{Blueprint, Footprint, Role, Stage};
 use crate::data::{Arrangement, Pack};
 use crate::error::Result;
+use crate::ops::check::Widths;
 use crate::ops::{
-    Activation, Compute, Graph, Linear, ParamId, Reach, RelativeAttention, RmsNorm, Site, Value,
+    Activation, Compute, Graph, Heads, Linear, ParamId, Reach, RelativeAttention, RmsNorm, Site, Value,
 };
 
 pub(super) const MODEL_TYPE: &str = "t5";
@@ -78,6 +79,9 @@ pub(super) fn blueprint(json: &serde_json::Value) -> Checked<Blueprint> {
 
     // The first checkpoints have a table here that nothing reads.
     model.unused = Some("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight");
+    let heads = Heads::new(shape.heads, shape.heads, shape.head_width);
+    model.widths =
+        Some(Widths { hidden: shape.width, mlp: shape.mlp_width, vocabulary: shape.vocabulary, heads });
     model.has_dropout = shape.dropout > 0.0;
     model.arrangement = Arrangement::EncoderDecoder { start: start as u32 };
     Ok(model)

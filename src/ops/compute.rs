@@ -96,7 +96,7 @@ impl Compute {
     }
 
     /// Of two matrices, in `product_kind`.
-    pub(super) fn product(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+    pub fn product(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
         let Some(cpu) = self.cpu_for_products() else {
             return Ok(self.operand(left)?.f_mm(&self.operand(right)?)?);
         };

@@ -3,6 +3,7 @@
 use cudarc::driver::result::{self, DriverError, device};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
+#[derive(serde::Serialize)]
 pub(crate) struct Gpu {
     pub name: String,
     pub memory: u64,

@@ -12,6 +12,7 @@ use super::blueprint::HEAD;
 use super::{Blueprint, Classifier, Footprint, Role, Stage};
 use crate::data::{Arrangement, Pack, Reading, Target};
 use crate::error::Result;
+use crate::ops::check::Widths;
 use crate::ops::{Balance, Compute, Graph, ParamId, RmsNorm, Rope, Rotation, Value};
 use crate::recipe::SCORE_HEAD;
 
@@ -52,6 +53,9 @@ fn blueprint(shape: &Shape, classifies: bool) -> Blueprint {
     });
 
     model.cached_width = shape.layers.len() * (2 * shape.heads.key_value * shape.heads.width) as usize;
+    let mlp = shape.experts.map_or(shape.mlp_width, |experts| experts.width);
+    model.widths =
+        Some(Widths { hidden: shape.width, mlp, vocabulary: shape.vocabulary, heads: shape.heads });
     model.has_experts = sparse_layers > 0;
     model.unimplemented_noise = shape.unimplemented_noise.first().copied();
     model.arrangement =

@@ -1,0 +1,253 @@
+//! The operations that are checked forward and backward, each with the shapes of its inputs and parameters.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use tch::{Kind, Tensor};
+
+use super::{Scope, Widths, draw};
+use crate::data::{Arrangement, Pack};
+use crate::error::Result;
+use crate::ops::{
+    Compute, Graph, Heads, Linear, LowRank, Noise, ParamId, Reach, RelativeAttention, RmsNorm, Rope,
+    Rotation, Site, Stored, Value, Weights, nf4, random,
+};
+
+const FIRST: ParamId = ParamId(0);
+const EXPERTS: usize = 6;
+const CHOSEN_EXPERTS: i64 = 2;
+
+type Operation = Box<dyn Fn(&mut Graph, &Pack, &[Value]) -> Result<Value>>;
+
+pub(super) struct Case {
+    pub name: String,
+    operation: Operation,
+    widths: Widths,
+    /// The widths of the inputs, which have a row for each token.
+    inputs: Vec<i64>,
+    /// Whether the first input is in fp32, as the residual stream is.
+    reads_stream: bool,
+    params: Vec<Vec<i64>>,
+    /// Whether the first parameter is stored in NF4.
+    quantized: bool,
+    low_rank: Option<LowRank>,
+    arrangement: Arrangement,
+}
+
+pub(super) fn in_scope(scope: Scope, widths: Widths) -> Vec<Case> {
+    let mut cases =
+        vec![linear(widths), qlora(widths), embedding(widths), norm(widths), swiglu(widths), head(widths)];
+    let shapes: &[_] = match scope {
+        Scope::StartUp => &[(4, 2, 64, Some(20)), (4, 1, 128, None)],
+        Scope::Thorough => &[
+            (9, 3, 64, None),
+            (8, 2, 128, None),
+            (2, 2, 96, Some(150)),
+            (2, 1, 256, Some(5)),
+            (3, 1, 10, None),
+        ],
+        Scope::Model(_) => &[],
+    };
+    for &(query, key_value, width, window) in shapes {
+        cases.push(attention(widths, Heads { window, scale: 0.1, ..Heads::new(query, key_value, width) }));
+    }
+    if let Scope::Model(Widths { heads, .. }) = scope {
+        cases.extend([attention(widths, heads), rotary(widths, heads.query, heads.width, heads.width / 2)]);
+    } else {
+        cases.push(rotary(widths, 3, 50, 22));
+    }
+    if let Scope::Thorough = scope {
+        cases.push(experts(widths));
+        let reaches = [(Reach::Source, "encoder"), (Reach::Answer, "decoder"), (Reach::Across, "cross")];
+        cases.extend(reaches.map(|(reach, name)| t5_attention(widths, reach, name)));
+    }
+    cases
+}
+
+fn linear(widths: Widths) -> Case {
+    let Widths { hidden, mlp, .. } = widths;
+    let case = Case::new("linear", widths, |graph, _, inputs| {
+        graph.linear(&inputs[0], Linear { weight: FIRST, bias: Some(ParamId(1)) })
+    });
+    Case {
+        inputs: vec![hidden],
+        params: vec![vec![mlp, hidden], vec![mlp], vec![8, hidden], vec![mlp, 8]],
+        ..case
+    }
+}
+
+fn qlora(widths: Widths) -> Case {
+    let low_rank = Some(LowRank { down: ParamId(2), up: ParamId(3), scale: 0.5, dropout: 0.25 });
+    Case { name: "linear, nf4 and LoRA".into(), quantized: true, low_rank, ..linear(widths) }
+}
+
+fn embedding(widths: Widths) -> Case {
+    let case = Case::new("embedding", widths, |graph, pack, _| {
+        graph.embed(graph.compute.indices(pack.tokens.iter().copied())?, FIRST, Some(7))
+    });
+    Case { params: vec![vec![widths.vocabulary, widths.hidden]], ..case }
+}
+
+fn norm(widths: Widths) -> Case {
+    let case = Case::new("norm", widths, |graph, _, inputs| {
+        graph.rms_norm(&inputs[0], RmsNorm { weight: FIRST, epsilon: 1e-2, offset: 0.5 })
+    });
+    Case { inputs: vec![widths.hidden], reads_stream: true, params: vec![vec![widths.hidden]], ..case }
+}
+
+fn rotary(widths: Widths, heads: i64, head_width: i64, rotated_pairs: i64) -> Case {
+    let case = Case::new("rotary", widths, move |graph, pack, inputs| {
+        let frequencies = (0..rotated_pairs as i32).map(|index| 0.7_f32.powi(index + 4)).collect();
+        graph.rotate(&inputs[0], &Rotation::new(graph.compute, pack, &Rope::plain(frequencies))?, head_width)
+    });
+    Case { inputs: vec![heads * head_width], ..case }
+}
+
+fn swiglu(widths: Widths) -> Case {
+    let case = Case::new("SwiGLU", widths, |graph, _, inputs| graph.swiglu(&inputs[0], &inputs[1]));
+    Case { inputs: vec![widths.mlp; 2], ..case }
+}
+
+fn head(widths: Widths) -> Case {
+    let case = Case::new("head", widths, |graph, pack, inputs| {
+        graph.target_logprobs(&inputs[0], FIRST, &pack.targets)
+    });
+    Case { inputs: vec![widths.hidden], params: vec![vec![widths.vocabulary, widths.hidden]], ..case }
+}
+
+fn attention(widths: Widths, heads: Heads) -> Case {
+    let name = format!("attention, {} heads of {}", heads.query, heads.width);
+    let case = Case::new(&name, widths, move |graph, pack, inputs| {
+        graph.attend([&inputs[0], &inputs[1], &inputs[2]], heads, pack)
+    });
+    Case {
+        inputs: [heads.query, heads.key_value, heads.key_value].map(|count| count * heads.width).into(),
+        ..case
+    }
+}
+
+fn experts(widths: Widths) -> Case {
+    let case = Case::new("experts", widths, |graph, _, inputs| {
+        // Devices break ties between equal logits differently, so no two may be equal.
+        let logits = graph.derived([&inputs[0]], |[logits]| {
+            let offsets = Tensor::f_arange(EXPERTS as i64, (Kind::Float, logits.device()))?;
+            Ok(logits.f_add(&offsets.f_mul_scalar(1.3e-5)?)?)
+        })?;
+        let routing = graph.route(&logits, CHOSEN_EXPERTS, true)?;
+        let rows = graph.dispatch(&inputs[1], &routing)?;
+        let outputs = graph.grouped_linear(&rows, (0..EXPERTS).map(ParamId), &routing)?;
+        graph.combine(&outputs, &routing)
+    });
+    Case {
+        inputs: vec![EXPERTS as i64, widths.hidden],
+        reads_stream: true,
+        params: vec![vec![widths.mlp, widths.hidden]; EXPERTS],
+        ..case
+    }
+}
+
+fn t5_attention(widths: Widths, reach: Reach, name: &str) -> Case {
+    let how = RelativeAttention { reach, heads: 3, farthest: 128, dropout: Site { near: FIRST, rate: 0.1 } };
+    let case = Case::new(&format!("T5's {name} attention"), widths, move |graph, pack, inputs| {
+        let of_sources = (pack.all_tokens() - pack.tokens.len()) as u32;
+        let of_answers = pack.tokens.len() as u32;
+        let queries = if reach == Reach::Source { of_sources } else { of_answers };
+        let keys = if reach == Reach::Answer { of_answers } else { of_sources };
+        let mut first_rows = |input: &Value, rows| graph.select_rows(input, graph.compute.indices(0..rows)?);
+        let query = first_rows(&inputs[0], queries)?;
+        let key = first_rows(&inputs[1], keys)?;
+        let value = first_rows(&inputs[2], keys)?;
+
+        // T5 does not scale its scores, and expects queries that are small enough for that.
+        let query = graph.scale(&query, 0.125)?;
+        let biases = graph.parameter(FIRST)?;
+        graph.is_on_sources = reach == Reach::Source;
+        graph.attend_relatively([&query, &key, &value], &biases, how, pack)
+    });
+    Case {
+        inputs: vec![how.heads * 64; 3],
+        params: vec![vec![32, how.heads]],
+        arrangement: Arrangement::EncoderDecoder { start: 0 },
+        ..case
+    }
+}
+
+/// Makes a trie with branches on branches, and with segments of one token and of several blocks.
+pub(super) fn sample_pack(stretch: usize, vocabulary: i64) -> Result<Pack> {
+    let draw = |key, count: usize| {
+        (0..count as u64).map(move |index| (random::bits(key, index) % vocabulary as u64) as u32)
+    };
+    let mut pack = Pack::new();
+    for (shared, own, key) in [(70, 37, 1), (70, 61, 2), (33, 0, 3), (0, 9, 4)] {
+        let prompt: Vec<_> = draw(0, shared * stretch).chain(draw(key, 1)).collect();
+        pack.push(&prompt, &draw(key + 10, own * stretch + 1).collect::<Vec<_>>())?;
+    }
+    Ok(pack)
+}
+
+impl Case {
+    fn new(
+        name: &str,
+        widths: Widths,
+        operation: impl Fn(&mut Graph, &Pack, &[Value]) -> Result<Value> + 'static,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            operation: Box::new(operation),
+            widths,
+            inputs: Vec::new(),
+            reads_stream: false,
+            params: Vec::new(),
+            quantized: false,
+            low_rank: None,
+            arrangement: Arrangement::Causal,
+        }
+    }
+
+    /// Returns the output, and the gradients of the inputs and of the parameters.
+    pub fn run(&self, compute: Compute, scope: Scope) -> Result<Vec<Tensor>> {
+        let pack = sample_pack(if let Scope::Thorough = scope { 5 } else { 1 }, self.widths.vocabulary)?;
+        let pack = pack.arranged(self.arrangement).unwrap_or(pack);
+        let mut inputs = Vec::new();
+        for (index, &width) in self.inputs.iter().enumerate() {
+            let kind = if self.reads_stream && index == 0 { Kind::Float } else { compute.kind };
+            inputs.push(draw(index, &[pack.all_tokens() as i64, width], 1.0, kind, compute.device)?);
+        }
+        let weights = self.weights(compute, &pack)?;
+
+        let (mut results, tape) = Graph::run(compute, &weights, &inputs, true, |graph, inputs| {
+            Ok(vec![(self.operation)(graph, &pack, inputs)?])
+        })?;
+        let grad_output = draw(30, &results[0].size(), 1.0, results[0].f_kind()?, compute.device)?;
+        if let Some(tape) = tape {
+            results.extend(tape.backward(vec![Some(grad_output)], &weights)?.into_iter().flatten());
+        }
+        results.extend((0..self.params.len()).filter_map(|index| weights.gradient(ParamId(index))));
+        Ok(results)
+    }
+
+    fn weights(&self, compute: Compute, pack: &Pack) -> Result<Weights> {
+        let mut weights = Weights {
+            low_rank: Rc::new(HashMap::from_iter(self.low_rank.map(|update| (FIRST, update)))),
+            noise: Some(Rc::new(Noise::new(1, pack, compute.device)?)),
+            ..Weights::default()
+        };
+        // A matmul's results then have the same size at any width.
+        let deviation = 2.33 / (self.widths.hidden as f32).sqrt();
+        for (index, shape) in self.params.iter().enumerate() {
+            let values = draw(10 + index, shape, deviation, compute.kind, compute.device)?;
+            let stored = if self.quantized && index == 0 {
+                let blocks = nf4::quantize(&values.f_view([-1])?)?;
+                Stored::Nf4 { blocks, shape: shape.clone(), kind: compute.kind }
+            } else {
+                // A gradient must add to what is there.
+                weights
+                    .gradients
+                    .insert(ParamId(index), draw(20 + index, shape, 1.0, Kind::Float, compute.device)?);
+                Stored::Dense(values)
+            };
+            weights.values.insert(ParamId(index), stored);
+        }
+        Ok(weights)
+    }
+}

@@ -1,0 +1,65 @@
+//! The checks of generation: attention over a KV cache, and sampling.
+
+use std::cell::RefCell;
+
+use tch::{Device, Tensor};
+
+use super::cases::sample_pack;
+use super::draw;
+use crate::data::Pack;
+use crate::error::Result;
+use crate::ops::{Compute, Graph, Heads, KeyCache, Weights, pick_tokens, random};
+
+const DECODED_TOKENS: usize = 3;
+const SAMPLED_ROWS: usize = 128;
+
+/// Returns attention's outputs for a prefill, and for each of a few steps that add one token to every sequence.
+pub(super) fn attend_with_cache(compute: Compute, heads: Heads) -> Result<Vec<Tensor>> {
+    let prefill = sample_pack(1, 1000)?;
+    let mut paths: Vec<Vec<u32>> = prefill.paths().map(Vec::from).collect();
+    let mut used = prefill.tokens.len();
+    let cache = KeyCache::new(used + DECODED_TOKENS * paths.len());
+    let weights = Weights { cache: Some(RefCell::new(cache)), ..Weights::default() };
+
+    let mut packs = vec![prefill];
+    for _ in 0..DECODED_TOKENS {
+        let mut step = Pack::of_logits();
+        for path in &mut paths {
+            path.push(used as u32);
+            used += 1;
+            step.push_continuation(&[0], path, 0);
+        }
+        packs.push(step);
+    }
+
+    let mut outputs = Vec::new();
+    for (index, pack) in packs.iter().enumerate() {
+        let mut inputs = Vec::new();
+        for count in [heads.query, heads.key_value, heads.key_value] {
+            let shape = [pack.tokens.len() as i64, count * heads.width];
+            inputs.push(draw(3 * index + inputs.len(), &shape, 1.0, compute.kind, compute.device)?);
+        }
+        let (output, _) = Graph::run(compute, &weights, &inputs, false, |graph, inputs| {
+            Ok(vec![graph.attend([&inputs[0], &inputs[1], &inputs[2]], heads, pack)?])
+        })?;
+        outputs.extend(output);
+    }
+    Ok(outputs)
+}
+
+/// Returns the share of tokens that differ from the CPU's, over greedy, plain and nucleus sampling.
+pub(super) fn sampling_error(device: Device, vocabulary: i64) -> Result<f64> {
+    // The logits are not rounded to bf16, which would make ties of them.
+    let logits = random::normal(0, 0..SAMPLED_ROWS * vocabulary as usize, 4.0)?.f_view([-1, vocabulary])?;
+    let on_device = logits.f_to_device(device)?;
+    let lots: Vec<_> = (0..SAMPLED_ROWS as u64).map(|row| random::lot(1, row)).collect();
+
+    let settings = [(0.0, 1.0), (1.0, 1.0), (0.7, 0.9)];
+    let mut differing = 0;
+    for (temperature, top_p) in settings {
+        let ours = pick_tokens(&on_device, temperature, top_p, &lots)?;
+        let theirs = pick_tokens(&logits, temperature, top_p, &lots)?;
+        differing += ours.iter().zip(&theirs).filter(|(ours, theirs)| ours != theirs).count();
+    }
+    Ok(differing as f64 / (settings.len() * SAMPLED_ROWS) as f64)
+}

@@ -1,0 +1,160 @@
+//! Holds each operation, as a device computes it, against its portable definition in fp32 on the CPU.
+
+mod cases;
+mod decoding;
+
+use serde::{Deserialize, Serialize};
+use tch::{Device, Kind, Tensor};
+
+use super::{Compute, Heads, random};
+use crate::error::{Error, Result};
+
+/// Relative to the largest value. bf16 keeps eight bits, and an operation may round a few times.
+const TOLERANCE_IN_FP32: f64 = 1e-4;
+const TOLERANCE_IN_BF16: f64 = 3e-2;
+/// The share of sampled tokens that may differ, since a draw can fall within rounding of a token's edge.
+const TOLERANCE_OF_SAMPLING: f64 = 0.02;
+
+/// The sizes of a model that decide which path a kernel takes, and how far its offsets reach.
+#[derive(Clone, Copy)]
+pub(crate) struct Widths {
+    pub hidden: i64,
+    pub mlp: i64,
+    pub vocabulary: i64,
+    pub heads: Heads,
+}
+
+impl Widths {
+    /// Sizes that no tile or vector divides.
+    fn awkward() -> Self {
+        Self { hidden: 136, mlp: 203, vocabulary: 1003, heads: Heads::new(4, 2, 64) }
+    }
+
+    /// Llama-3.1-8B's, but for a vocabulary that the CPU's side of the check can hold on any machine.
+    pub fn of_llama_8b() -> Self {
+        Self { hidden: 4096, mlp: 14336, vocabulary: 8192, heads: Heads::new(32, 8, 128) }
+    }
+}
+
+/// Which cases are checked.
+#[derive(Clone, Copy)]
+pub(crate) enum Scope {
+    /// Small cases of the operations that every model uses, quick enough for each start on a GPU.
+    StartUp,
+    /// Every operation, with longer sequences and more shapes of heads.
+    Thorough,
+    /// The operations of a decoder, at one model's sizes.
+    Model(Widths),
+}
+
+/// How far one thing is from what it should be.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Finding {
+    pub name: String,
+    /// Absent if it is not finite, or if there was no result.
+    pub error: Option<f64>,
+    pub tolerance: f64,
+    pub failure: Option<Error>,
+}
+
+impl Finding {
+    pub fn new(name: &str, error: Result<f64>, tolerance: f64) -> Self {
+        let failure = error.as_ref().err().cloned();
+        Self { name: name.into(), error: error.ok().filter(|error| error.is_finite()), tolerance, failure }
+    }
+
+    pub fn is_good(&self) -> bool {
+        self.error.is_some_and(|error| error <= self.tolerance)
+    }
+
+    pub fn describe(&self) -> String {
+        match (self.error, &self.failure) {
+            (Some(0.0), _) => "exact".into(),
+            (Some(error), _) => format!("off by {error:.1e}, of {:.0e} allowed", self.tolerance),
+            (None, Some(failure)) => failure.to_string(),
+            (None, None) => "not finite".into(),
+        }
+    }
+}
+
+/// Compares outputs and all gradients.
+pub(crate) fn check_kernels(compute: Compute, scope: Scope) -> Vec<Finding> {
+    let tolerance = if compute.kind == Kind::Float { TOLERANCE_IN_FP32 } else { TOLERANCE_IN_BF16 };
+    check_within(compute, scope, tolerance)
+}
+
+fn check_within(compute: Compute, scope: Scope, tolerance: f64) -> Vec<Finding> {
+    let (widths, suffix) = match scope {
+        Scope::Model(widths) => (widths, format!(", width {}", widths.hidden)),
+        _ => (Widths::awkward(), String::new()),
+    };
+    let mut findings = Vec::new();
+    let mut add = |name: &str, error, tolerance| {
+        findings.push(Finding::new(&format!("{name}{suffix}"), error, tolerance))
+    };
+    for case in cases::in_scope(scope, widths) {
+        add(&case.name, compare(compute, |compute| case.run(compute, scope)), tolerance);
+    }
+    if !matches!(scope, Scope::StartUp) {
+        let decode = |compute| decoding::attend_with_cache(compute, widths.heads);
+        add("decoding with a KV cache", compare(compute, decode), tolerance);
+        add("sampling", decoding::sampling_error(compute.device, widths.vocabulary), TOLERANCE_OF_SAMPLING);
+    }
+    findings
+}
+
+/// The worst error of any tensor that `run` returns.
+fn compare(compute: Compute, run: impl Fn(Compute) -> Result<Vec<Tensor>>) -> Result<f64> {
+    let mut worst = 0.0_f64;
+    for (ours, theirs) in run(compute)?.iter().zip(run(Compute::PORTABLE)?) {
+        let error = relative_error(ours, &theirs)?;
+        worst = if error.is_nan() { f64::INFINITY } else { worst.max(error) };
+    }
+    Ok(worst)
+}
+
+/// Draws values that bf16 holds exactly, so that both sides of a comparison start from the same.
+fn draw(key: usize, shape: &[i64], deviation: f32, kind: Kind, device: Device) -> Result<Tensor> {
+    let values = random::normal(key as u64, 0..shape.iter().product::<i64>() as usize, deviation)?;
+    Ok(values.f_to_kind(Kind::BFloat16)?.f_view(shape)?.f_to_kind(kind)?.f_to_device(device)?)
+}
+
+pub(crate) fn relative_error(ours: &Tensor, theirs: &Tensor) -> Result<f64> {
+    let gap = ours.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?.f_sub(theirs)?.f_abs()?.f_max()?;
+    Ok(f64::try_from(gap)? / f64::try_from(theirs.f_abs()?.f_max()?)?.max(f64::MIN_POSITIVE))
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+    use crate::ops::Cpu;
+    use crate::ops::compute::Kernels;
+
+    #[test]
+    fn every_kernel_gives_its_portable_definition() {
+        for (kind, product_kind) in
+            [(Kind::Float, Kind::Float), (Kind::BFloat16, Kind::Float), (Kind::BFloat16, Kind::BFloat16)]
+        {
+            let tuned =
+                Cpu::detect().into_iter().flat_map(|cpu| [cpu, cpu.with_wide_tiles()]).map(Kernels::Cpu);
+            let all = tuned.chain([Kernels::Portable]).map(|kernels| Compute {
+                kind,
+                product_kind,
+                kernels,
+                ..Compute::PORTABLE
+            });
+            let scope = if product_kind == Kind::Float { Scope::Thorough } else { Scope::StartUp };
+            for finding in all.flat_map(|compute| check_kernels(compute, scope)) {
+                assert!(finding.is_good(), "{} in {kind:?}: {}", finding.name, finding.describe());
+            }
+        }
+    }
+
+    #[test]
+    fn a_kernel_that_computes_something_else_is_found() {
+        let rounded = Compute { kind: Kind::BFloat16, ..Compute::PORTABLE };
+        let findings = check_within(rounded, Scope::StartUp, TOLERANCE_IN_FP32);
+        // A lookup rounds nothing.
+        assert!(findings.iter().all(|finding| finding.is_good() == (finding.name == "embedding")));
+    }
+}
