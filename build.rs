@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 const SHIM: &str = "src/torch/shim";
-const SHIM_FILES: [&str; 7] = [
+const SHIM_FILES: [&str; 8] = [
     "allocator.cpp",
     "collectives.cpp",
     "copy.cpp",
@@ -12,6 +12,7 @@ const SHIM_FILES: [&str; 7] = [
     "kernels.cpp",
     "old_libstdcxx.cpp",
     "runtime.cpp",
+    "trace.cpp",
 ];
 
 fn main() {

@@ -7,7 +7,7 @@ use crate::error::{Result, bad_input};
 
 /// Backslashes become slashes, unless something really has that name.
 pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
-    let Recipe { model, reference, reward_model, data, output, .. } = recipe;
+    let Recipe { model, reference, reward_model, data, train, output, .. } = recipe;
     let mut paths = vec![("model.path", &mut model.path), ("data.template", &mut data.template)];
     paths.push(("reward_model.path", &mut reward_model.path));
     paths.extend(data.train.0.iter_mut().map(|path| ("data.train", path)));
@@ -28,6 +28,7 @@ pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
         *path = adapt(key, path)?;
     }
     let folders = [
+        ("train.trace", &mut train.trace),
         ("output.dir", &mut output.dir),
         ("output.cache_dir", &mut output.cache_dir),
         ("output.offload_dir", &mut output.offload_dir),

@@ -172,6 +172,8 @@ section!(TrainSettings {
     router_aux_loss: f64 = 0.0,
     /// Say at the end where the steps' time went.
     profile: bool = false,
+    /// A file for a Chrome trace of rank 0's operators and GPU kernels in the last step.
+    trace: Option<PathBuf> = None,
     /// Of the order, the held-out rows, new weights, dropout and samples.
     seed: u64 = 42,
     /// In steps. With data.eval, a run always ends with an evaluation.

@@ -30,6 +30,9 @@ unsafe extern "C" {
     pub(super) fn zrl_cuda_memory(device: c_int, memory: &mut super::memory::GpuMemory) -> Status;
     pub(super) fn zrl_cuda_reset_peak(device: c_int) -> Status;
 
+    pub(super) fn zrl_trace_start(with_gpu: bool) -> Status;
+    pub(super) fn zrl_trace_save(path: *const c_char) -> Status;
+
     pub(super) fn zrl_store_open(
         host: *const c_char,
         port: u16,

@@ -17,6 +17,7 @@ mod rendezvous;
 mod retired;
 mod seat;
 mod store;
+mod trace;
 mod version;
 mod world;
 
@@ -33,26 +34,6 @@ pub(crate) use parallel::{for_each, for_each_with_scratch};
 pub(crate) use retired::RetiredGroups;
 pub(crate) use seat::Seat;
 pub(crate) use store::Store;
+pub(crate) use trace::Trace;
 pub(crate) use version::{require_same_version, version};
 pub use world::World;
-
-use crate::error::Error;
-
-impl From<tch::TchError> for Error {
-    fn from(error: tch::TchError) -> Self {
-        let message = match error {
-            tch::TchError::Torch(message) => ffi::without_trace(&message),
-            other => other.to_string(),
-        };
-        if !message.to_lowercase().contains("out of memory") {
-            return Error::Failure(message);
-        }
-        // CUDA's message goes on with statistics, and with advice for Python.
-        let facts: Vec<_> = message.split(". ").take(3).collect();
-        Error::Failure(format!(
-            "{}. Lower train.micro_tokens or data.max_length, set train.recompute = true, offload, or add ranks: \
-             `zrl plan` shows what each would save",
-            facts.join(". ").trim_end_matches('.')
-        ))
-    }
-}

@@ -9,7 +9,7 @@ use crate::model::ModelSource;
 use crate::recipe::{Method, Recipe, word_for};
 use crate::storage::fingerprint;
 
-const PATHS: [&str; 6] = ["path", "tokenizer", "adapter", "train", "eval", "template"];
+const PATHS: [&str; 7] = ["path", "tokenizer", "adapter", "train", "eval", "template", "trace"];
 const SEAL: &str = "\n<!-- zrl card ";
 
 pub(super) fn model_card(method: Method, recipe: &Recipe, source: &ModelSource) -> String {

@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::ops::random;
 use crate::recipe::{Method, SaveEvery};
 use crate::reporter::Reporter;
-use crate::torch::World;
+use crate::torch::{Trace, World};
 
 const MOST_SKIPPED_IN_A_ROW: u32 = 5;
 
@@ -102,6 +102,7 @@ impl Run<'_> {
             self.learner.engine.profile.start();
         }
         self.world.set_step(Some(step));
+        let trace = self.start_trace()?;
         let batch = self.order.batch(step, &self.data.train);
         let rollout = self.roll_out(&batch, step)?;
         let (recipe, learner) = (self.learner.recipe, &mut self.learner);
@@ -122,6 +123,9 @@ impl Run<'_> {
         let seconds = began.elapsed();
         self.clock.stepped(seconds);
         self.world.set_step(None);
+        if let Some(trace) = trace {
+            trace.save()?;
+        }
         let mut metrics = learner.means(&tally);
         metrics.extend(rollout.map(|rollout| rollout.metrics).unwrap_or_default());
         let (speed, headline) = (
@@ -153,6 +157,13 @@ impl Run<'_> {
         self.guest.map_or(Ok(()), |guest| {
             guest.after_step(self.learner.engine, step, self.timetable.steps, &metrics)
         })
+    }
+
+    /// Starts `train.trace` on rank 0, if the run's last step is next. By then nothing is still warming up.
+    fn start_trace(&self) -> Result<Option<Trace>> {
+        let is_due = self.world.rank() == 0 && self.progress.step + 1 == self.timetable.steps;
+        let path = self.learner.recipe.train.trace.as_ref().filter(|_| is_due);
+        path.map(|path| Trace::start(path, self.learner.engine.compute.device)).transpose()
     }
 
     /// The policy's answers to a step's prompts, if it learns from those.

@@ -1,0 +1,33 @@
+//! A Chrome trace of operators and GPU kernels, from the profiler behind `torch.profiler`.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use tch::Device;
+
+use super::{ffi, synchronize};
+use crate::error::{AtPath, Result};
+
+/// A running profiler. libtorch allows one at a time, on the thread that started it.
+pub(crate) struct Trace {
+    path: PathBuf,
+    device: Device,
+}
+
+impl Trace {
+    pub fn start(path: &Path, device: Device) -> Result<Self> {
+        // The profiler only logs a file that it cannot write.
+        File::create(path).writing(path)?;
+        synchronize(device)?;
+        // SAFETY: the status comes straight from the shim.
+        unsafe { ffi::check(ffi::zrl_trace_start(device.is_cuda())) }?;
+        Ok(Self { path: path.into(), device })
+    }
+
+    pub fn save(self) -> Result<()> {
+        synchronize(self.device)?;
+        let path = ffi::c_text(&self.path.to_string_lossy());
+        // SAFETY: `path` outlives the call.
+        unsafe { ffi::check(ffi::zrl_trace_save(path.as_ptr())) }
+    }
+}
