@@ -1,0 +1,43 @@
+#include "report.h"
+
+#include <atomic>
+#include <cstdio>
+#include <fstream>
+
+#include "settings.h"
+
+namespace sim {
+namespace {
+
+std::atomic<int> claimed_gpu{-1};
+
+}  // namespace
+
+void fatal(const std::string& mistake) {
+  std::fprintf(stderr, "simulated GPU: %s\n", mistake.c_str());
+  std::abort();
+}
+
+void claim_gpu(int index) {
+  int earlier = -1;
+  if (!claimed_gpu.compare_exchange_strong(earlier, index) && earlier != index) {
+    fatal("the process of GPU " + std::to_string(earlier) + " also used GPU " + std::to_string(index));
+  }
+}
+
+void trace(std::string_view kind, std::string_view name, int64_t bytes) {
+  if (claimed_gpu != 0 || settings().trace_file.empty()) return;
+  static std::FILE* const file = std::fopen(settings().trace_file.c_str(), "w");
+  if (file == nullptr) fatal("cannot write SIM_TRACE, " + settings().trace_file);
+  const std::string line = std::string(kind) + ' ' + std::string(name) + ' ' + std::to_string(bytes) + '\n';
+  std::fputs(line.c_str(), file);
+  // zrl exits without running destructors, so nothing may stay in the buffer.
+  std::fflush(file);
+}
+
+void publish(std::string_view name, const std::string& value) {
+  if (settings().state_folder.empty()) return;
+  std::ofstream(settings().state_folder + "/gpu" + std::to_string(claimed_gpu) + '.' + std::string(name)) << value;
+}
+
+}  // namespace sim

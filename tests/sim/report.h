@@ -1,0 +1,22 @@
+// What the simulator tells the outside: fatal mistakes, the trace of device work, and facts for tests to read.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace sim {
+
+// Ends the process over a mistake that a real GPU would turn into a wrong result or a fault at some later time.
+[[noreturn]] void fatal(const std::string& mistake);
+
+// Ties this process to the first GPU that it uses. A rank that touches a second one wastes a context there.
+void claim_gpu(int index);
+
+// Adds a line to SIM_TRACE, if this process has GPU 0.
+void trace(std::string_view kind, std::string_view name, int64_t bytes);
+
+// Writes `value` to the file `gpu<index>.<name>` in SIM_STATE.
+void publish(std::string_view name, const std::string& value);
+
+}  // namespace sim
