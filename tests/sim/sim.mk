@@ -1,0 +1,23 @@
+# Builds the simulated GPU into target/sim. The top Makefile includes this file.
+SIM := target/sim
+SIM_TORCH := $(abspath $(or $(LIBTORCH),$(VENV)/libtorch))
+SIM_OBJECTS := $(patsubst tests/sim/%.cpp,$(SIM)/%.o,$(wildcard tests/sim/*.cpp))
+SIM_FLAGS := -std=c++17 -O1 -fPIC -Wall -Werror -DUSE_DISTRIBUTED -DUSE_C10D_GLOO \
+	-isystem $(SIM_TORCH)/include -isystem $(SIM_TORCH)/include/torch/csrc/api/include \
+	-isystem src/torch/shim/stand_ins
+SIMULATOR := $(SIM)/zrl $(SIM)/libsimulated_gpu.so $(SIM)/driver-only/libcuda.so
+
+$(SIM)/%.o: tests/sim/%.cpp $(wildcard tests/sim/*.h) src/torch/shim/nccl.h $(TORCH)
+	@mkdir -p $(@D)
+	$(CXX) $(SIM_FLAGS) -c $< -o $@
+
+# It bears the driver's name, so that zrl finds it loaded already when it asks for the driver.
+$(SIM)/libsimulated_gpu.so: $(SIM_OBJECTS)
+	$(CXX) -shared -o $@ $^ -Wl,-soname,libcuda.so,--no-undefined -L$(SIM_TORCH)/lib -ltorch_cpu -lc10
+
+$(SIM)/driver-only/libcuda.so: $(SIM)/driver.o
+	@mkdir -p $(@D)
+	$(CXX) -shared -o $@ $^
+
+$(SIM)/zrl: tests/sim/zrl
+	install -D $< $@
