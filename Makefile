@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV := .venv
 FIXTURES := target/fixtures
+DEVICE_TESTS := engine::tests:: numbers:: objectives:: online:: adapters:: families:: checkpoints:: offload
 TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
 
 .PHONY: build setup demo test lint wheel bench gpu-check
@@ -9,13 +10,18 @@ TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
 build: $(TORCH)
 	cargo build --release --locked
 
+include tests/sim/sim.mk
+
+sim: build $(SIMULATOR)
+
 setup: $(VENV)/.test
 
 demo: build
 	target/release/zrl dpo recipes/smollm2-135m.toml --ranks 2 --set train.device=cpu --set output.dir=runs/demo --overwrite
 
-test: $(FIXTURES)/.made
-	cargo test --release --locked
+test: sim $(FIXTURES)/.made
+	ZRL_TEST_DEVICE=cpu cargo test --release --locked
+	$(MAKE) test-on-device ZRL_TEST_DEVICE=sim
 	$(VENV)/bin/python scripts/faults.py --kills 8 --seed 1
 
 lint: setup

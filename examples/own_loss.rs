@@ -50,5 +50,6 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             println!("step {step}: gradient norm {norm:.4}");
         }
     }
-    Ok(engine.export(&policy, output.as_ref(), Dtype::Auto)?)
+    // A few small steps would mostly round away in bf16, so the fp32 master weights are exported.
+    Ok(engine.export(&policy, output.as_ref(), Dtype::Fp32)?)
 }

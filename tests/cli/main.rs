@@ -3,6 +3,8 @@
 mod adapters;
 mod bad_input;
 mod checkpoints;
+#[path = "../../src/testing/device.rs"]
+mod device;
 mod families;
 mod faults;
 mod hub;

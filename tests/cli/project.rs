@@ -11,6 +11,8 @@ use serde_json::Value;
 use tch::Tensor;
 use tempfile::{NamedTempFile, TempDir};
 
+pub use crate::device::TestDevice;
+
 pub const ZRL: &str = env!("CARGO_BIN_EXE_zrl");
 /// Only a hang takes this long.
 pub const PATIENCE: Duration = Duration::from_secs(180);
@@ -36,11 +38,16 @@ pub fn repository(path: &str) -> PathBuf {
     path
 }
 
-pub struct Project(TempDir);
+pub struct Project(TempDir, TestDevice);
 
 impl Project {
+    /// Makes a project whose commands run on the device that `ZRL_TEST_DEVICE` names.
     pub fn new() -> Self {
-        let project = Self(TempDir::new().unwrap());
+        Self::on(TestDevice::chosen())
+    }
+
+    pub fn on(device: TestDevice) -> Self {
+        let project = Self(TempDir::new().unwrap(), device);
         std::os::unix::fs::symlink(repository("target/fixtures"), project.path("fixtures")).unwrap();
         project.write("recipe.toml", RECIPE);
         project
@@ -82,7 +89,13 @@ impl Project {
 
     pub fn command(&self, line: &str) -> Command {
         let mut command = self.program(ZRL);
-        command.args(arguments(line));
+        let mut arguments: Vec<_> = arguments(line).into_iter().map(String::from).collect();
+        let mut ranks = 1;
+        if let Some(flag) = arguments.iter().position(|argument| argument == "--ranks") {
+            ranks = self.1.ranks(arguments[flag + 1].parse().unwrap());
+            arguments[flag + 1] = ranks.to_string();
+        }
+        self.1.select(command.args(arguments), ranks);
         command
     }
 
@@ -171,7 +184,7 @@ pub fn arguments(line: &str) -> Vec<&str> {
     [command]
         .into_iter()
         .chain(
-            (!["export", "generate", "init", "report", "schema", "completions"].contains(&command))
+            (!["doctor", "export", "generate", "init", "report", "schema", "completions"].contains(&command))
                 .then_some("recipe.toml"),
         )
         .chain(rest)

@@ -38,7 +38,7 @@ fn an_adapter_has_pefts_gradients_on_a_plain_and_on_a_quantised_base() {
 
 #[test]
 fn a_shared_base_is_held_once_and_outlives_the_model_that_loaded_it() {
-    on_ranks(&[1, 2], |world, _| {
+    on_ranks_of(TestDevice::Cpu, &[1, 2], |world, _| {
         let (mut engine, placement) = (engine(world, Precision::Fp32, false), &sharded(0, 0));
         let mut policy = engine.add_trainable(&adapted(Quantize::None), placement).unwrap();
         let held = settled_tensor_bytes();
@@ -58,7 +58,7 @@ fn a_shared_base_is_held_once_and_outlives_the_model_that_loaded_it() {
 
 #[test]
 fn quantised_linear_layers_are_stored_and_gathered_in_under_30_percent_of_bf16() {
-    on_ranks(&[2], |world, _| {
+    on_ranks_of(TestDevice::Cpu, &[2], |world, _| {
         let mut engine = engine(world, Precision::Bf16, false);
         let params = source("deep").blueprint.params.clone();
         let linear: usize =

@@ -30,7 +30,7 @@ fn every_family_gives_the_gradients_of_transformers() {
         for (name, is_plain) in FAMILIES.into_iter().flat_map(|name| [(name, true), (name, false)]) {
             let (mut engine, all) = (engine(world, Precision::Fp32, !is_plain), sequences(name));
             if !is_plain {
-                engine.compute = Compute::PORTABLE;
+                engine.compute = Compute { device: engine.compute.device, ..Compute::PORTABLE };
             }
             let mut model =
                 engine.add_trainable(&source(name), &sharded(if is_plain { 100 } else { 0 }, 0)).unwrap();

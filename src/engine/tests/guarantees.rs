@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::recipe::Dtype;
+use crate::torch::memory::gpu_memory;
 
 fn train(world: &World, engine: &mut Engine, model: &mut Model, batch: &[Sequence]) -> f64 {
     engine.forward_backward(model, &own_pack(world, batch), loss).unwrap();
@@ -92,9 +93,14 @@ fn g4_engines_come_and_go_and_give_their_memory_back() {
             let mut engine = engine(world, Precision::Fp32, false);
             let mut model = engine.add_trainable(&source("untied"), &sharded(100, 0)).unwrap();
             let norms = [(); 2].map(|()| train(world, &mut engine, &mut model, &all));
-            assert!(settled_tensor_bytes() > 100_000);
+            let device = engine.compute.device;
+            let on_gpu = || gpu_memory(device).unwrap().map_or(0, |gpu| gpu.allocated as usize);
+            let with_model = on_gpu();
+            assert!(settled_tensor_bytes() + with_model > 100_000);
             drop((model, engine));
-            (norms, settled_tensor_bytes(), threads())
+            // cuBLAS keeps a workspace on a real GPU.
+            let is_real = matches!(TestDevice::chosen(), TestDevice::Cuda { .. });
+            (norms, settled_tensor_bytes() + if is_real { 0 } else { on_gpu() }, threads())
         };
         let (norms, bytes, threads) = run();
         assert_eq!(bytes, 0);

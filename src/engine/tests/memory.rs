@@ -5,7 +5,7 @@ use crate::torch::memory::take_peak_tensor_bytes;
 
 #[test]
 fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
-    on_ranks(&[2, 3], |world, _| {
+    on_ranks_of(TestDevice::Cpu, &[2, 3], |world, _| {
         let deep = source("deep");
         let block =
             deep.blueprint.stages[1].1.iter().map(|id| deep.blueprint.params[id.0].len()).sum::<usize>();
@@ -54,7 +54,7 @@ fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
 
 #[test]
 fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and_moves() {
-    on_ranks(&[1, 3], |world, _| {
+    on_ranks_of(TestDevice::Cpu, &[1, 3], |world, _| {
         let (deep, mut engine) = (source("deep"), engine(world, Precision::Bf16, true));
         let mut pack = Pack::new();
         pack.push(&[5, 6], &[7]).unwrap();

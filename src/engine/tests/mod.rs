@@ -13,7 +13,7 @@ use tch::Tensor;
 use super::*;
 use crate::recipe::Sharding;
 use crate::storage::read_json;
-use crate::testing::{fixture, on_ranks, settled_tensor_bytes};
+use crate::testing::{TestDevice, fixture, on_ranks, on_ranks_of, settled_tensor_bytes};
 
 #[derive(Deserialize)]
 struct Sequence {
@@ -32,10 +32,11 @@ fn source(model: &str) -> ModelSource {
 }
 
 fn engine(world: &World, precision: Precision, recompute: bool) -> Engine {
+    let on_gpus = TestDevice::chosen() != TestDevice::Cpu;
     Engine::new(
         world,
         &EngineOptions {
-            device: DeviceChoice::Cpu,
+            device: if on_gpus { DeviceChoice::Cuda } else { DeviceChoice::Cpu },
             precision,
             recompute: Some(recompute),
             offload_dir: std::env::temp_dir(),

@@ -11,13 +11,16 @@ pub(super) fn gradient_error(engine: &Engine, model: &Model, name: &str) -> f64 
     let expected = Tensor::read_safetensors(fixture(&format!("{name}-gradients.safetensors"))).unwrap();
     let mut expected: HashMap<_, _> = expected.into_iter().collect();
     let mut worst = 0.0_f64;
+    // An offloaded gradient may still be on its way to the host.
+    crate::torch::synchronize(engine.compute.device).unwrap();
     for (unit, training) in
         model.units.iter().filter_map(|unit| Some((&unit.layout, unit.training.as_ref()?)))
     {
-        let shard = training.gradient.read(0..unit.shard_len()).unwrap().copy();
+        let shard =
+            training.gradient.read(0..unit.shard_len()).unwrap().to_device(engine.compute.device).copy();
         let group = &engine.group;
         let whole = if unit.replicated { group.all_reduce(&shard) } else { group.all_gather(&shard) };
-        let whole = whole.unwrap().wait().unwrap();
+        let whole = whole.unwrap().wait().unwrap().to_device(tch::Device::Cpu);
         for (id, place) in &unit.params {
             let theirs = expected.remove(&model.blueprint.params[id.0].name).unwrap().flatten(0, -1);
             let error = (whole.narrow(0, place.start as i64, place.len() as i64) - &theirs).abs().max();
@@ -41,6 +44,7 @@ fn every_switch_gives_the_gradients_of_transformers() {
                 sharded(100, 90_000),
                 sharded(1 << 30, 0),
                 replicated(),
+                Placement { offload: Offload::Cpu, ..sharded(100, 0) },
                 Placement { offload: Offload::Disk, ..sharded(100, 0) },
                 Placement { offload: Offload::Disk, ..replicated() },
             ] {

@@ -1,0 +1,124 @@
+//! What the tests share: the fixtures, and real processes as ranks.
+
+mod device;
+
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+pub use device::TestDevice;
+
+use crate::torch::memory::live_tensor_bytes;
+use crate::torch::{Store, World};
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+const POLL: Duration = Duration::from_millis(10);
+const SCRATCH: &str = "ZRL_TEST_SCRATCH";
+
+/// Something that `scripts/fixtures` wrote.
+pub fn fixture(name: &str) -> PathBuf {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/fixtures").join(name);
+    assert!(path.exists(), "{} is missing: run `make test`", path.display());
+    path
+}
+
+/// Runs the calling test again in processes of its own, once for each number of ranks, on the device that
+/// `ZRL_TEST_DEVICE` names. `body` gets a shared folder.
+pub fn on_ranks<Body: FnOnce(&World, &Path)>(sizes: &[usize], body: Body) {
+    on_ranks_of(TestDevice::chosen(), sizes, body);
+}
+
+/// Like [`on_ranks`], for a test that is about one kind of device.
+pub fn on_ranks_of<Body: FnOnce(&World, &Path)>(device: TestDevice, sizes: &[usize], body: Body) {
+    if let Some(scratch) = std::env::var_os(SCRATCH) {
+        return run_as_rank(body, scratch.as_ref());
+    }
+    let mut sizes: Vec<_> = sizes.iter().map(|&size| device.ranks(size)).collect();
+    sizes.dedup();
+    for size in sizes {
+        let printed = start_ranks::<Body>(device, size, &[]);
+        assert_eq!(printed.matches(" 1 passed").count(), size, "on {size} ranks:\n{printed}");
+    }
+}
+
+/// Asserts that `body` passes on the simulated GPU if its second argument is false, and that it fails with `words`
+/// if that tells it to make its mistake.
+pub fn assert_simulator_catches<Body: FnOnce(&World, bool)>(size: usize, words: &str, body: Body) {
+    const MISTAKE: &str = "ZRL_TEST_MISTAKE";
+    if let Some(scratch) = std::env::var_os(SCRATCH) {
+        return run_as_rank(|world, _| body(world, std::env::var_os(MISTAKE).is_some()), scratch.as_ref());
+    }
+    let printed = start_ranks::<Body>(TestDevice::Simulator, size, &[]);
+    assert_eq!(printed.matches(" 1 passed").count(), size, "without the mistake:\n{printed}");
+    let printed = start_ranks::<Body>(TestDevice::Simulator, size, &[(MISTAKE, "1")]);
+    assert!(printed.contains(words) && !printed.contains(" 1 passed"), "with the mistake:\n{printed}");
+}
+
+fn run_as_rank(body: impl FnOnce(&World, &Path), scratch: &Path) {
+    let world = World::from_env(TIMEOUT).unwrap();
+    body(&world, scratch);
+    world.share(Ok(())).unwrap();
+}
+
+/// Runs the test in which the closure `Body` is written, and returns all that its ranks print.
+fn start_ranks<Body>(device: TestDevice, size: usize, variables: &[(&str, &str)]) -> String {
+    let test = std::any::type_name::<Body>().trim_start_matches("zrl::").trim_end_matches("::{{closure}}");
+    let scratch = tempfile::tempdir().unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let _store = Store::serve(listener, TIMEOUT).unwrap();
+    let printed = tempfile::NamedTempFile::new().unwrap();
+    let log = || File::options().append(true).open(&printed).unwrap();
+    let start = |rank: usize| {
+        let numbers =
+            [("RANK", rank), ("WORLD_SIZE", size), ("MASTER_PORT", port.into()), ("OMP_NUM_THREADS", 1)];
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        device.select(&mut command, size);
+        command
+            .args(["--exact", test])
+            .envs(numbers.map(|(name, number)| (name, number.to_string())))
+            .envs(variables.iter().copied())
+            .env("TORCHELASTIC_USE_AGENT_STORE", "True")
+            .env(SCRATCH, scratch.path());
+        command.stdout(log()).stderr(log()).spawn().unwrap()
+    };
+    end_together((0..size).map(start).collect());
+    fs::read_to_string(&printed).unwrap()
+}
+
+/// Ranks wait for each other without limit, so the first to fail must take the others with it.
+fn end_together(mut ranks: Vec<Child>) {
+    let began = Instant::now();
+    while began.elapsed() < 3 * TIMEOUT {
+        let ends: Vec<_> = ranks.iter_mut().map(|rank| rank.try_wait().unwrap()).collect();
+        if ends.iter().all(Option::is_some) || ends.iter().flatten().any(|status| !status.success()) {
+            break;
+        }
+        sleep(POLL);
+    }
+    for mut rank in ranks {
+        let _ = rank.kill();
+        rank.wait().unwrap();
+    }
+}
+
+/// The bytes of all CPU tensors, once Gloo's threads have let go of the buffers of transfers that are done.
+pub fn settled_tensor_bytes() -> usize {
+    let awake = || {
+        let states =
+            fs::read_dir("/proc/self/task").unwrap().flatten().map(|task| task.path().join("status"));
+        states.filter(|path| fs::read_to_string(path).is_ok_and(|text| text.contains("State:\tR"))).count()
+    };
+    let began = Instant::now();
+    loop {
+        assert!(began.elapsed() < TIMEOUT, "another thread never comes to rest");
+        let bytes = live_tensor_bytes();
+        sleep(POLL);
+        if awake() == 1 && bytes == live_tensor_bytes() {
+            return bytes;
+        }
+    }
+}
