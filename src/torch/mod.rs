@@ -17,6 +17,8 @@ mod rendezvous;
 mod retired;
 mod seat;
 mod store;
+#[cfg(test)]
+mod tests;
 mod trace;
 mod version;
 mod world;

@@ -7,6 +7,7 @@ mod checkpoints;
 mod device;
 mod families;
 mod faults;
+mod gpus;
 mod hub;
 mod installed;
 mod launchers;

@@ -14,7 +14,7 @@ fn llama(width: u32, mlp_width: u32, layers: u32, tied: bool) -> Value {
 }
 
 /// The sizes of the model that a recipe is named after, and its number of parameters.
-fn config_for(recipe: &str) -> (Value, u64) {
+pub fn config_for(recipe: &str) -> (Value, u64) {
     let smol = json!({
         "model_type": "llama", "vocab_size": 49_152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
         "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": true,
