@@ -23,6 +23,11 @@ test: sim $(FIXTURES)/.made
 	ZRL_TEST_DEVICE=cpu cargo test --release --locked
 	$(MAKE) test-on-device ZRL_TEST_DEVICE=sim
 	$(VENV)/bin/python scripts/faults.py --kills 8 --seed 1
+	$(VENV)/bin/python -m scripts.out_of_memory --failures 15
+
+# The tests of numbers, on the device that ZRL_TEST_DEVICE names: cpu, sim or cuda.
+test-on-device: sim $(FIXTURES)/.made
+	cargo test --release --locked --lib --test cli -- $(DEVICE_TESTS)
 
 lint: setup
 	cargo fmt --check

@@ -1,21 +1,25 @@
-"""Holds the peak of `zrl plan` against the measured peak of ten varied CPU runs.
+"""Holds the peak of `zrl plan` against the measured peak of ten varied runs, on the CPU or on simulated GPUs.
 
 A plan is for the longest rows that a recipe allows, so these fill `data.max_length`, mostly with answers.
+The simulator counts only tensors, so there the plan's allowances for CUDA and for gaps are left out.
 """
 
 import argparse
 import csv
 import json
+import os
 import random
 import tempfile
 from pathlib import Path
 
-from .running import MODEL, ZRL, Keys, output_of, peak_bytes, write_llama_config, zrl_command
+from .running import MODEL, SIMULATED_ZRL, ZRL, Keys, output_of, peak_bytes, write_llama_config, zrl_command
 
 TOLERANCE = 0.1
+# The share of a GPU that automatic choices leave spare.
+MARGIN_ON_GPUS = 0.05
 
 
-def cases(scratch: Path) -> list[tuple[str, int, Keys]]:
+def cpu_cases(scratch: Path) -> list[tuple[str, int, Keys]]:
     wide = {
         "model.path": write_llama_config(scratch / "wide", 2048, 5632, 4, 16, 49152),
         "model.init": "random",
@@ -37,11 +41,40 @@ def cases(scratch: Path) -> list[tuple[str, int, Keys]]:
     ]
 
 
+def gpu_cases(scratch: Path) -> list[tuple[str, int, Keys]]:
+    def random_model(name: str, *sizes: int, **changes: object) -> Keys:
+        config = write_llama_config(scratch / name, *sizes) / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+        return {"model.path": config.parent, "model.init": "random", "model.tokenizer": MODEL}
+
+    bf16 = {"train.precision": "bf16"}
+    long_rows = bf16 | random_model("long", 512, 1792, 8, 4, 49152) | {"data.max_length": 1024}
+    experts = dict(model_type="mixtral", num_local_experts=8, num_experts_per_tok=2)
+    offloaded = dict.fromkeys(("model.offload", "optimizer.offload", "train.offload_activations"), "cpu")
+    rollout = {
+        "grpo.rewards": "[{kind = 'regex', pattern = 'e'}]",
+        "generation.max_tokens": 8,
+        "grpo.beta": 0.1,
+    }
+    return [
+        ("dpo", 1, bf16),
+        ("dpo", 2, {}),
+        ("sft", 1, long_rows),
+        ("dpo", 2, long_rows | {"train.recompute": True}),
+        ("dpo", 1, long_rows | {"lora.rank": 16}),
+        ("sft", 2, bf16 | {"lora.rank": 64, "model.quantize": "nf4", "data.max_length": 512}),
+        ("reward", 3, bf16 | {"model.sharding": "replicated", "train.batch_size": 3}),
+        ("dpo", 2, long_rows | offloaded),
+        ("sft", 2, long_rows | random_model("sparse", 512, 1024, 4, 4, 49152, **experts)),
+        ("grpo", 2, bf16 | rollout | {"data.max_length": 32}),
+    ]
+
+
 def write_rows(path: Path) -> Path:
     draw = random.Random(0)
     with open(path, "w", newline="") as file:
         rows = [
-            [str(row), *(" ".join(draw.choices("abcdefgh", k=600)) for _ in range(2))] for row in range(9)
+            [str(row), *(" ".join(draw.choices("abcdefgh", k=1100)) for _ in range(2))] for row in range(9)
         ]
         csv.writer(file).writerows([["prompt", "chosen", "rejected"], *rows])
     return path
@@ -49,8 +82,10 @@ def write_rows(path: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--zrl", default=ZRL)
-    zrl, worst = parser.parse_args().zrl, 0.0
+    parser.add_argument("--simulated-gpus", action="store_true")
+    on_gpus = parser.parse_args().simulated_gpus
+    zrl, errors = SIMULATED_ZRL if on_gpus else ZRL, []
+    os.environ["SIM_GPUS"] = "3"
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         usual = {
@@ -62,23 +97,27 @@ def main() -> None:
             "train.batch_size": 2,
             "train.max_steps": 2,
             "train.precision": "fp32",
-            "train.device": "cpu",
+            "train.device": "cuda" if on_gpus else "cpu",
             "train.save_every": "never",
             "output.dir": scratch / "run",
         }
-        for command, ranks, own in cases(scratch):
+        for command, ranks, own in (gpu_cases if on_gpus else cpu_cases)(scratch):
             keys, ranks_option = usual | own, f"--ranks={ranks}"
             plan = json.loads(
                 output_of(zrl_command(zrl, "plan", keys, ranks_option, f"--for={command}", "--json"))
             )
             output_of(zrl_command(zrl, command, keys, ranks_option, "--overwrite"))
-            planned, measured = plan["peak_host_bytes"], peak_bytes(scratch / "run")
+            if on_gpus:
+                planned = plan["peak_device_bytes"] - plan["runtime"]["device_bytes"]
+                measured = peak_bytes(scratch / "run", "device_tensor_bytes")
+            else:
+                planned, measured = plan["peak_host_bytes"], peak_bytes(scratch / "run")
             error = planned / measured - 1
-            worst = max(worst, abs(error))
+            errors.append(error)
             named = " ".join(f"{key}={getattr(value, 'name', value)}" for key, value in own.items())
             print(f"{planned >> 20:6} of {measured >> 20:6} MiB {error:+6.1%}  {command} x {ranks} {named}")
-    if worst > TOLERANCE:
-        raise SystemExit(f"a plan is off by {worst:.1%}")
+    if max(errors) > TOLERANCE or min(errors) < -(MARGIN_ON_GPUS if on_gpus else TOLERANCE):
+        raise SystemExit(f"the plans are off by {min(errors):+.1%} to {max(errors):+.1%}")
 
 
 if __name__ == "__main__":

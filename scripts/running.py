@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 ZRL = "target/release/zrl"
+SIMULATED_ZRL = "target/sim/zrl"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Keys = dict[str, Any]
 
