@@ -5,7 +5,7 @@ FIXTURES := target/fixtures
 DEVICE_TESTS := engine::tests:: numbers:: objectives:: online:: adapters:: families:: checkpoints:: offload
 TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
 
-.PHONY: build setup demo test lint wheel bench gpu-check
+.PHONY: build setup demo sim test test-on-device lint wheel bench gpu-check
 
 build: $(TORCH)
 	cargo build --release --locked
@@ -44,10 +44,11 @@ wheel: $(VENV)/.wheel
 bench: build $(VENV)/.bench
 	$(VENV)/bin/python -u -m scripts.bench $(BENCH)
 
-# Packs the bundle for a GPU machine, and tries it on this one.
-gpu-check: build $(FIXTURES)/.made
+# Packs the check into a bundle for other machines, and runs it on this one's GPUs, or else on two simulated ones.
+gpu-check: sim $(FIXTURES)/.made
 	scripts/bundle.sh
-	cd target/gpu-check && $(abspath $(VENV))/bin/python -m scripts.gpu_check
+	cd target/gpu-check && SIM_GPUS=2 $(abspath $(VENV))/bin/python -m scripts.gpu_check --output ../gpu-report \
+		$(if $(shell nvidia-smi --list-gpus 2>/dev/null),,--zrl ../sim/zrl) $(PARTS)
 
 $(VENV)/bin/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Packs all that scripts/gpu_check needs, but for Python, torch and numpy, into target/gpu-check.tar.xz.
 set -eu
-limit=$((60 * 1024 * 1024))
+limit=$((50 * 1024 * 1024))
 bundle=target/gpu-check
 pip=".venv/bin/pip install --quiet --no-compile --disable-pip-version-check --only-binary :all:"
 
@@ -21,7 +21,7 @@ for python in 3.11 3.12 3.13 3.14; do
 done
 rm -r $bundle/regex
 
-tar -C target --exclude __pycache__ -cf - gpu-check | xz -1 -T0 > $bundle.tar.xz
+tar -C target --exclude __pycache__ -cf - gpu-check | xz -3 -T0 > $bundle.tar.xz
 size=$(wc -c < $bundle.tar.xz)
 echo "$bundle.tar.xz: $((size / 1024 / 1024)) MiB"
 [ "$size" -lt $limit ]

@@ -1,45 +1,54 @@
 """Checks zrl on this machine's GPUs, with no network: the doctor, TRL's numbers on tiny models, and speed.
 
-Run it from the unpacked bundle with a Python that has torch 2.11. Without a GPU it uses a small shape.
+Run it from the unpacked bundle, with a Python that has torch 2.11. Without a real GPU it uses small shapes.
 """
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
-import torch
+from . import doctor, parity, speed
+from .part import Part
+from .report import Report
 
-from . import parity, speed
+PARTS = {"doctor": doctor.check, "parity": parity.check, "speed": speed.check}
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("parts", nargs="*", help="any of doctor, parity and speed; all of them if none is named")
-parts = parser.parse_args().parts or ["doctor", "parity", "speed"]
 
-# The binary looks for libtorch where it was built, and then here.
-libraries = [str(Path(torch.__file__).parent / "lib"), *os.environ.get("LD_LIBRARY_PATH", "").split(":")]
-os.environ.update(LD_LIBRARY_PATH=":".join(filter(None, libraries)), HF_HUB_OFFLINE="1")
-zrl, gpus, failed = str(Path("zrl").resolve()), torch.cuda.device_count(), []
+def use_this_pythons_libtorch() -> None:
+    """The binary looks for libtorch where it was built, and then on this path."""
+    torch = find_spec("torch")
+    if torch is None or torch.origin is None:
+        raise SystemExit("this Python has no torch: pip install torch==2.11.0")
+    libraries = [str(Path(torch.origin).parent / "lib"), os.environ.get("LD_LIBRARY_PATH", "")]
+    os.environ.update(LD_LIBRARY_PATH=":".join(filter(None, libraries)), HF_HUB_OFFLINE="1")
 
-with tempfile.TemporaryDirectory() as scratch:
-    checks = {
-        "doctor": lambda: subprocess.run([zrl, "doctor"]).returncode == 0,
-        "parity": lambda: parity.check(zrl, gpus, Path(scratch)),
-        "speed": lambda: speed.compare(zrl, gpus > 0, Path(scratch)),
-    }
-    for part in parts:
-        print(f"\n== {part}", flush=True)
-        try:
-            passed = checks[part]()
-        except SystemExit as failure:
-            passed = False
-            print(failure)
-        failed += [] if passed else [part]
-print(
-    f"\nFailed: {', '.join(failed)}"
-    if failed
-    else f"\nAll passed, on {f'{gpus} GPUs' if gpus else 'the CPU'}."
-)
-sys.exit(bool(failed))
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all if none is named")
+    parser.add_argument("--output", type=Path, default=Path("report"), help="the report's folder")
+    parser.add_argument("--zrl", type=Path, default=Path("zrl"))
+    parser.add_argument(
+        "--peak-tflops", type=float, help="the data sheet's dense bf16 rate of an unknown GPU"
+    )
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    use_this_pythons_libtorch()
+
+    zrl = str(options.zrl.resolve())
+    machine = doctor.describe_machine(zrl, options.peak_tflops)
+    report = Report(options.output, machine)
+    for name in options.parts or PARTS:
+        print(f"\n== {name}", flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            PARTS[name](Part(name, zrl, machine, report, Path(scratch)))
+    print(f"\n{report.verdict()} The report is in {options.output}/report.txt and report.json.")
+    sys.exit(bool(report.failures()))
+
+
+if __name__ == "__main__":
+    main()

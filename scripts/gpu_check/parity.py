@@ -1,9 +1,12 @@
 """Repeats the runs of TRL that the bundle has the results of."""
 
 import json
+from functools import partial
 from pathlib import Path
 
-from ..running import Keys, output_of, steps_of, zrl_command
+from ..running import Keys, steps_of, zrl_command
+from .part import Part
+from .report import Facts
 
 AS_TRL: Keys = {
     "model.path": "fixtures/tied",
@@ -39,21 +42,25 @@ VARIANTS: dict[str, tuple[Keys, float]] = {
 }
 
 
-def check(zrl: str, gpus: int, scratch: Path) -> bool:
-    passed, places = True, {"output.dir": scratch / "parity", "output.cache_dir": scratch / "cache"}
-    ranks = min(gpus, 3) if gpus else 2
-    for name, (command, own) in RUNS.items():
-        theirs = json.loads(Path(f"fixtures/{name}.json").read_text())["steps"]
-        for variant, (keys, tolerance) in VARIANTS.items():
-            output_of(
-                zrl_command(zrl, command, AS_TRL | own | keys | places, f"--ranks={ranks}", "--overwrite")
-            )
-            error = max(
-                abs(one[metric] - other[metric]) / max(1.0, abs(other[metric]))
-                for one, other in zip(steps_of(scratch / "parity"), theirs, strict=True)
-                for metric in ("loss", "grad_norm")
-            )
-            passed &= error <= tolerance
-            verdict = "ok" if error <= tolerance else "FAILED"
-            print(f"  {verdict:7}{name}, {variant}, {ranks} ranks: off by {error:.1e}", flush=True)
-    return passed
+def check(part: Part) -> None:
+    for variant in VARIANTS:
+        for name in RUNS:
+            part.case(f"{name}, {variant}", partial(compare, part, name, variant))
+
+
+def compare(part: Part, name: str, variant: str) -> Facts:
+    command, own = RUNS[name]
+    keys, tolerance = VARIANTS[variant]
+    run = part.scratch / f"{name} {variant}"
+    ranks = min(len(part.machine.gpus), 3) or 2
+    places = {"output.dir": run, "output.cache_dir": part.scratch / "cache"}
+    part.output_of(zrl_command(part.zrl, command, AS_TRL | own | keys | places, f"--ranks={ranks}"), 60)
+
+    theirs = json.loads(Path(f"fixtures/{name}.json").read_text())["steps"]
+    error = max(
+        abs(one[metric] - other[metric]) / max(1.0, abs(other[metric]))
+        for one, other in zip(steps_of(run), theirs, strict=True)
+        for metric in ("loss", "grad_norm")
+    )
+    summary = f"off by {error:.1e} on {ranks} ranks"
+    return {"passed": error <= tolerance, "summary": summary, "error": error, "tolerance": tolerance}

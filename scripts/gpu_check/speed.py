@@ -1,29 +1,49 @@
-"""Times a step of DPO on one device with random weights, in zrl and in plain transformers."""
+"""Times a step of DPO with random weights, in zrl and in plain transformers."""
 
 import csv
 import json
 import random
+import shutil
 import sys
-import time
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..running import Keys, output_of, peak_bytes, steps_of, write_llama_config, zrl_command
+from ..running import Keys, peak_bytes, steps_of, write_llama_config, zrl_command
+from .kernels import by_kernel
+from .part import Part, Skipped
+from .report import Facts
 
 LORA_RANK = 16
-STEPS, BATCH = 4, 8
-# Width, MLP width, layers, heads and vocabulary, and the characters in a prompt and in an answer.
-LLAMA_8B, LARGE_ROWS = (4096, 14336, 32, 32, 128256), (250, 370)
-SMALL, SMALL_ROWS = (256, 896, 8, 4, 4000), (20, 30)
+# The first step warms up, and the last is traced, so neither is timed.
+STEPS = 5
+PAIRS_FOR_A_RANK = 8
+# Width, MLP width, layers, heads and vocabulary.
+LLAMA_8B = (4096, 14336, 32, 32, 128256)
+LLAMA_1B = (2048, 8192, 16, 32, 128256)
+SMALL = (256, 896, 4, 4, 4000)
+# The characters in a prompt and in an answer.
+LARGE_ROWS, SMALL_ROWS = (250, 370), (20, 30)
 
 
-def write_rows(path: Path, prompt: int, answer: int) -> Path:
+@dataclass
+class Workload:
+    name: str
+    shape: tuple[int, ...]
+    has_lora: bool
+    ranks: int = 1
+
+    @property
+    def batch(self) -> int:
+        return PAIRS_FOR_A_RANK * self.ranks
+
+
+def write_rows(path: Path, batch: int, prompt: int, answer: int) -> Path:
     """These signs never merge, so each is a token."""
     draw = random.Random(0)
     rows = [
-        ["".join(draw.choices("^@#%&|", k=k)) for k in (prompt, answer, answer)] for _ in range(STEPS * BATCH)
+        ["".join(draw.choices("^@#%&|", k=k)) for k in (prompt, answer, answer)] for _ in range(STEPS * batch)
     ]
     with open(path, "w", newline="") as file:
         csv.writer(file).writerows([["prompt", "chosen", "rejected"], *rows])
@@ -44,65 +64,83 @@ def useful_flops(shape: tuple[int, ...], rows: list[dict[str, Any]], has_lora: b
     return total / STEPS
 
 
-def product_rate(on_gpu: bool) -> float:
-    side, kind, device = (8192, torch.bfloat16, "cuda") if on_gpu else (1024, torch.float32, "cpu")
-    matrix = torch.randn(side, side, dtype=kind, device=device)
-    (matrix @ matrix)[0, 0].item()
-    began = time.perf_counter()
-    for _ in range(20):
-        product = matrix @ matrix
-    product[0, 0].item()
-    return 20 * 2 * side**3 / (time.perf_counter() - began)
+def check(part: Part) -> None:
+    gpus = len(part.machine.gpus)
+    large, medium = (LLAMA_8B, LLAMA_1B) if part.machine.has_real_gpus else (SMALL, SMALL)
+    workloads = [Workload("LoRA", large, True), Workload("full", medium, False)]
+    if gpus > 1:
+        workloads.append(Workload("full", large, False, gpus))
+
+    def name_of(work: Workload) -> str:
+        return f"{work.name} DPO, {work.shape[2]} layers of width {work.shape[0]}, {work.ranks} ranks"
+
+    for work in workloads:
+        part.case(name_of(work), partial(time_zrl, part, work))
+    for work in workloads[:2]:
+        part.case(f"transformers, {name_of(work)}", partial(time_transformers, part, work))
 
 
-def compare(zrl: str, on_gpu: bool, scratch: Path) -> bool:
-    whole, sizes = (LLAMA_8B, LARGE_ROWS) if on_gpu else (SMALL, SMALL_ROWS)
-    data, rate = write_rows(scratch / "rows.csv", *sizes), product_rate(on_gpu)
-    print(f"  MFU is against {rate / 1e12:.2f} TFLOP/s, measured on a large product", flush=True)
-    # Plain transformers cannot train all 32 layers on one GPU.
-    for has_lora, layers in [(True, whole[2]), (False, whole[2] // 8)]:
-        shape, run = (*whole[:2], layers, *whole[3:]), scratch / "speed"
-        keys: Keys = {
-            "model.path": write_llama_config(scratch / "model", *shape),
-            "model.init": "random",
-            "model.tokenizer": "fixtures/tied",
-            "reference.cache": False,
-            "data.train": data,
-            "data.template": "none",
-            "data.shuffle": False,
-            "train.batch_size": BATCH,
-            "train.precision": "bf16" if on_gpu else "fp32",
-            "train.save_every": "never",
-            "output.dir": run,
-            "output.cache_dir": scratch / "cache",
-        } | ({"lora.rank": LORA_RANK} if has_lora else {})
-        (scratch / "rows.jsonl").write_text(output_of(zrl_command(zrl, "data", keys, "--json")))
-        rows = [json.loads(line) for line in (scratch / "rows.jsonl").read_text().splitlines()]
-        tokens = sum(len(ids) for row in rows for name, ids in row.items() if name != "row") / STEPS
-        flops = useful_flops(shape, rows, has_lora)
+def prepare(part: Part, work: Workload) -> tuple[Keys, list[dict[str, Any]]]:
+    """Writes the model's config and the rows, and returns the recipe's keys and the rows' tokens."""
+    sizes = LARGE_ROWS if part.machine.has_real_gpus else SMALL_ROWS
+    keys: Keys = {
+        "model.path": write_llama_config(part.scratch / "model", *work.shape),
+        "model.init": "random",
+        "model.tokenizer": "fixtures/tied",
+        "reference.cache": False,
+        "data.train": write_rows(part.scratch / "rows.csv", work.batch, *sizes),
+        "data.template": "none",
+        "data.shuffle": False,
+        "train.batch_size": work.batch,
+        "train.save_every": "never",
+        "train.trace": part.scratch / "trace.json",
+        "output.dir": part.scratch / "run",
+        "output.cache_dir": part.scratch / "cache",
+    } | ({"lora.rank": LORA_RANK} if work.has_lora else {})
+    lines = part.output_of(zrl_command(part.zrl, "data", keys, "--json"), 30)
+    (part.scratch / "rows.jsonl").write_text(lines)
+    return keys, [json.loads(line) for line in lines.splitlines()]
 
-        output_of(zrl_command(zrl, "dpo", keys, "--ranks=1", "--overwrite"))
-        results = {
-            "zrl": (
-                [step["seconds"] for step in steps_of(run)],
-                peak_bytes(run, "device_bytes" if on_gpu else "host_bytes"),
-            )
-        }
-        plain = [
-            sys.executable,
-            "-m",
-            "scripts.gpu_check.plain",
-            str(scratch),
-            str(BATCH),
-            str(LORA_RANK * has_lora),
-        ]
-        try:
-            results["transformers"] = json.loads(output_of(plain))
-        finally:
-            kind = "LoRA" if has_lora else "full"
-            print(f"  {kind} DPO, {layers} layers of width {shape[0]}, {tokens:.0f} tokens a step")
-            for name, (seconds, peak) in results.items():
-                mean = sum(seconds[1:]) / len(seconds[1:])
-                speed = f"{tokens / mean:9.0f} tokens/s, MFU {flops / mean / rate:4.0%}"
-                print(f"    {name:13}{speed}, peak {peak / 2**30:.1f} GiB", flush=True)
-    return True
+
+def time_zrl(part: Part, work: Workload) -> Facts:
+    keys, rows = prepare(part, work)
+    run = keys["output.dir"]
+    shutil.rmtree(run, ignore_errors=True)
+    part.output_of(zrl_command(part.zrl, "dpo", keys, f"--ranks={work.ranks}"), 200)
+
+    record = json.loads((run / "run.json").read_text())
+    kinds = ("device_bytes", "device_tensor_bytes") if part.machine.gpus else ("host_bytes",)
+    memory = {
+        kind: {"planned": record["planned_memory"][kind], "peak": peak_bytes(run, kind)} for kind in kinds
+    }
+    facts = speed_of(part, work, rows, [step["seconds"] for step in steps_of(run)])
+    for kind, sizes in memory.items():
+        name = kind.removesuffix("_bytes").replace("_", " ")
+        facts["summary"] += (
+            f"\n{name} memory: {sizes['peak'] / 2**30:.2f} GiB, {sizes['planned'] / 2**30:.2f} planned"
+        )
+    chosen = {key: record[key] for key in ("precision", "micro_tokens", "recompute")}
+    return facts | {"memory": memory, "settings": chosen, "kernels": by_kernel(keys["train.trace"])}
+
+
+def time_transformers(part: Part, work: Workload) -> Facts:
+    _, rows = prepare(part, work)
+    arguments = [str(part.scratch), str(work.batch), str(LORA_RANK * work.has_lora)]
+    ended = part.run([sys.executable, "-m", "scripts.gpu_check.plain", *arguments], 150)
+    if ended.returncode:
+        # The peer's failure, most often for lack of memory, is not zrl's.
+        raise Skipped(ended.stderr.strip().rpartition("\n")[2][:200])
+    seconds, peak = json.loads(ended.stdout)
+    facts = speed_of(part, work, rows, seconds)
+    return facts | {"summary": f"{facts['summary']}, peak {peak / 2**30:.2f} GiB", "peak_bytes": peak}
+
+
+def speed_of(part: Part, work: Workload, rows: list[dict[str, Any]], seconds: list[float]) -> Facts:
+    step = sum(seconds[1:-1]) / len(seconds[1:-1])
+    tokens = sum(len(ids) for row in rows for name, ids in row.items() if name != "row") / STEPS
+    flops = useful_flops(work.shape, rows, work.has_lora) / step / work.ranks
+    limits = {"data_sheet": part.machine.data_sheet_flops, "measured_matmul": part.machine.measured_flops}
+    mfu = {name: flops / limit if limit else None for name, limit in limits.items()}
+    shares = [f"MFU {share:.0%} of the {name.replace('_', ' ')}" for name, share in mfu.items() if share]
+    summary = ", ".join([f"{tokens / step:.0f} tokens/s", *shares])
+    return {"summary": summary, "seconds_per_step": step, "tokens_per_second": tokens / step, "mfu": mfu}
