@@ -174,7 +174,7 @@ fn a_conversation_that_ends_in_an_answer_is_a_prompt_with_that_answer() {
 
 #[test]
 fn the_plan_counts_the_gathered_policy_its_cache_and_the_reward_model() {
-    let project = Project::new();
+    let project = Project::on(TestDevice::Cpu);
     let line =
         grpo("{kind='model'}", "reward_model.path=fixtures/judge data.max_length=100 --ranks 2 --json");
     let plan: Value = serde_json::from_str(&project.run(&line.replacen("grpo", "plan", 1)).stdout).unwrap();

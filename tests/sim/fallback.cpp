@@ -90,7 +90,7 @@ class Launch {
     }
     const bool is_unread = ignores_self_ && argument.name() == "self";
     if (is_unread && alias == nullptr) {
-      value = at::empty(value.toTensor().sizes(), at::promote_types(value.toTensor().scalar_type(), at::kFloat));
+      value = at::empty(value.toTensor().sizes(), c10::promoteTypes(value.toTensor().scalar_type(), at::kFloat));
       return;
     }
     const bool overwrites = argument.is_out() || is_unread;
