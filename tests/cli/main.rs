@@ -17,6 +17,7 @@ mod online;
 mod output;
 mod project;
 mod recipes;
+mod release;
 mod serve;
 mod server;
 mod sizing;
