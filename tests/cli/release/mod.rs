@@ -4,6 +4,10 @@
 //! The fixtures of these tests were made by that release, and must never be written again. If a test here fails, mend
 //! the program.
 
+#[path = "../../fixtures/interface-v1/api.rs"]
+mod api;
+mod facts;
+mod interface;
 mod stored_runs;
 
 use std::process::Command;
