@@ -17,6 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from scripts.fixtures.numbers import load, trained  # noqa: E402
+from scripts.fixtures.trl_settings import common_settings  # noqa: E402
 
 
 def reward_of(rule, recipe):
@@ -45,10 +46,7 @@ def replay(run, scratch):
     with open(recipe["data"]["train"][0], newline="") as file:
         rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in csv.DictReader(file)]
     args = GRPOConfig(
-        output_dir=scratch,
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
+        **common_settings(scratch),
         shuffle_dataset=False,
         per_device_train_batch_size=train["batch_size"] * grpo["samples"],
         max_steps=train["max_steps"] * grpo["iterations"],
@@ -62,8 +60,6 @@ def replay(run, scratch):
         scale_rewards=grpo["scale_rewards"] or "group",
         reward_weights=[rule.get("weight", 1.0) for rule in grpo["rewards"]],
         logging_steps=grpo["iterations"],
-        save_strategy="no",
-        report_to="none",
         **{key: grpo[key] for key in ("beta", "epsilon", "epsilon_high")},
     )
     path = recipe["model"]["path"]

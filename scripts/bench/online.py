@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
+from ..fixtures.trl_settings import common_settings
 from ..running import MODEL, ZRL, output_of, steps_of, zrl_command
 from .sides import ALLOCATORS
 
@@ -101,10 +102,7 @@ def grpo_with_peer(args: argparse.Namespace) -> tuple[float, Any]:
     rows = Dataset.from_list([row | {"prompt": as_chat(row["prompt"])} for row in read_rows("data/sums.csv")])
     with tempfile.TemporaryDirectory() as folder:
         settings = GRPOConfig(
-            output_dir=folder,
-            use_cpu=True,
-            bf16=False,
-            gradient_checkpointing=False,
+            **common_settings(folder),
             shuffle_dataset=False,
             per_device_train_batch_size=args.micro,
             gradient_accumulation_steps=PROMPTS * SAMPLES // args.micro,
@@ -112,8 +110,6 @@ def grpo_with_peer(args: argparse.Namespace) -> tuple[float, Any]:
             max_completion_length=args.tokens,
             beta=args.beta,
             max_steps=STEPS,
-            save_strategy="no",
-            report_to="none",
         )
         GRPOTrainer(MODEL, number, args=settings, train_dataset=rows, callbacks=[Clock()]).train()
     return mean(end - start for start, end in pairwise(ends)), None

@@ -15,6 +15,8 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
+from ..fixtures.trl_settings import common_settings
+
 ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
 
 
@@ -54,17 +56,12 @@ def run(given: dict[str, Any]) -> list[float]:
     )
     zero3 = {"zero_optimization": {"stage": 3}, "bf16": {"enabled": is_bf16}} | follows
     settings: dict[str, Any] = dict(
-        output_dir=given["folder"],
-        use_cpu=True,
-        bf16=is_bf16,
-        gradient_checkpointing=False,
+        **common_settings(given["folder"], bf16=is_bf16),
         torch_compile=given["compile"],
         per_device_train_batch_size=micro,
         gradient_accumulation_steps=given["batch"] // (micro * ranks),
         num_train_epochs=1,
         train_sampling_strategy="sequential",
-        save_strategy="no",
-        report_to="none",
         deepspeed=zero3 if ranks > 1 else None,
     )
     rows, name = read_rows(given["data"], given["batch"], given["grouped"]), given["model"]
