@@ -25,7 +25,7 @@ def write_rows(source: str, count: int, target: Path) -> None:
 
 
 def time_zrl(zrl: str, model: str, data: Path) -> dict[str, float]:
-    """The heap is the process's anonymous memory, which leaves out mapped files."""
+    """Times `zrl data` and measures its heap: its anonymous memory, which leaves out mapped files."""
     settings = [
         f"--set=model.path={model}",
         f"--set=data.train={data}",
@@ -43,7 +43,7 @@ def time_zrl(zrl: str, model: str, data: Path) -> dict[str, float]:
 
 
 def time_trl(name: str, data: Path, processes: int) -> dict[str, float]:
-    """Only the trainer's own preparation is timed, and not the reading of the file."""
+    """Times the trainer's own preparation of the rows, and not the reading of the file."""
     from datasets import Dataset
     from transformers import AutoModelForCausalLM
     from trl import DPOConfig, DPOTrainer

@@ -11,7 +11,7 @@ strip -o $bundle/zrl target/release/zrl
 cp -r scripts/gpu_check scripts/running.py $bundle/scripts
 (cd target/fixtures && cp -r tied other untied aligned untied-adapter pairs.csv dpo.json sft.json ./*-dpo.json ../gpu-check/fixtures)
 
-# For a machine that lacks transformers. regex is its one part that needs a build for each Python.
+# The bundle brings transformers, for a machine that lacks it. Only its dependency regex needs a build for each Python.
 $pip --target $bundle/site "$(grep ^transformers requirements/test.txt)" "$(grep ^tokenizers requirements/test.txt)"
 rm -rf $bundle/site/numpy* $bundle/site/hf_xet* $bundle/site/bin
 regex=$(basename $bundle/site/regex-*.dist-info .dist-info | sed 's/-/==/')

@@ -1,4 +1,4 @@
-"""Measures how zrl's memory goes over an epoch and with the length of a row, and how soon it starts."""
+"""Measures how zrl's memory changes over an epoch and with the length of a row, and how soon it starts."""
 
 import argparse
 import os
@@ -13,7 +13,7 @@ LENGTHS = [1024, 2048, 4096, 8192]
 
 
 def start(zrl: str, keys: Keys) -> "subprocess.Popen[bytes]":
-    """Returns when the first step begins, which is when the run makes its log."""
+    """Starts a run, and returns when its first step begins, which is when the run makes its log."""
     process = subprocess.Popen(
         zrl_command(zrl, "dpo", keys), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )

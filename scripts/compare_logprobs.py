@@ -30,7 +30,8 @@ def score(name: str, dtype: Any, rows: list[dict[str, str]]) -> list[float]:
             answer = [{"role": "assistant", "content": row[side]}]
             ids = torch.tensor(tokenizer.apply_chat_template(question + answer)["input_ids"])
             logits = model(ids[None], logits_to_keep=len(ids) - start + 1).logits[0, :-1].float()
-            # As TRL does it. On a CPU, log_softmax is about 1e-5 too high for each token, which adds up.
+            # TRL also subtracts the logsumexp. On a CPU, log_softmax is about 1e-5 too high for each token,
+            # which adds up.
             logprobs = logits.gather(1, ids[start:, None])[:, 0] - logits.logsumexp(-1)
             sums.append(logprobs.double().sum().item())
     return sums

@@ -35,7 +35,7 @@ lr = 1e-4
 
 
 class Job:
-    """A run with a folder and a cache of its own."""
+    """A job is a DPO run on two ranks, with a folder and a cache of its own."""
 
     def __init__(self, zrl: str, recipe: Path, folder: Path) -> None:
         self.output = folder / "run"
@@ -46,7 +46,7 @@ class Job:
         return subprocess.Popen(self.command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
     def finish(self) -> tuple[bytes, list[dict[str, Any]]]:
-        """The exported weights, and the metrics without their times."""
+        """Runs the job to its end, and returns the exported weights and the metrics without their times."""
         subprocess.run(self.command, capture_output=True, timeout=PATIENCE).check_returncode()
         lines = (self.output / "metrics.jsonl").read_text().splitlines()
         metrics = [json.loads(line) | {"seconds": 0} for line in lines]
@@ -72,7 +72,7 @@ def wait_for(process: subprocess.Popen[str], condition: Callable[[], object]) ->
 
 
 def strike(job: Job, chance: random.Random, duration: float, tally: Counter[str]) -> bool:
-    """Starts the job and kills one of its processes. False if the job finished first."""
+    """Starts the job and kills one of its processes. Returns False if the job finished first."""
     left_over = job.half_written()
     process = job.start()
     deadline = time.monotonic() + chance.uniform(0, duration / 2)

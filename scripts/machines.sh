@@ -1,6 +1,6 @@
 #!/bin/sh
 # Checks what the tests cannot without root: mpirun, two network namespaces, a cut link and a full disk.
-# It needs Open MPI, iproute2 and the fixtures of `make test`.
+# The script needs Open MPI, iproute2 and the fixtures of `make test`.
 set -eu
 zrl=$(realpath "${1:-target/release/zrl}")
 fixtures=$(realpath target/fixtures)
@@ -23,7 +23,7 @@ same_as_local() {
     echo "$1: the losses and weights of a local run"
 }
 
-# in_namespace NAMESPACE RANK ARGUMENTS
+# Usage: in_namespace NAMESPACE RANK ARGUMENTS
 in_namespace() {
     namespace=$1 rank=$2
     shift 2
@@ -31,7 +31,7 @@ in_namespace() {
         "$zrl" dpo recipe.toml "$@" >"$rank.log" 2>&1
 }
 
-# fails_with PROCESS LOG WORDS
+# Usage: fails_with PROCESS LOG WORDS
 fails_with() {
     status=0
     wait "$1" || status=$?

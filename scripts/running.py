@@ -1,4 +1,4 @@
-"""What the measuring scripts share: starting zrl, and reading what it wrote."""
+"""Starts zrl and reads what it wrote, for the scripts that measure it."""
 
 import json
 import os
@@ -13,7 +13,7 @@ Keys = dict[str, Any]
 
 
 def zrl_command(zrl: str, command: str, keys: Keys, *options: str) -> list[str]:
-    """With an empty recipe, and every key set on the command line."""
+    """Returns a command that has an empty recipe, and sets every key on the command line."""
     text = {key: json.dumps(value) if isinstance(value, bool) else value for key, value in keys.items()}
     return [zrl, command, os.devnull, *options, *(f"--set={key}={value}" for key, value in text.items())]
 
@@ -31,14 +31,14 @@ def steps_of(run: Path) -> list[dict[str, Any]]:
 
 
 def peak_bytes(run: Path, kind: str = "host_bytes") -> int:
-    """Of the rank that took most."""
+    """Returns the peak memory of the rank that took the most."""
     return max(rank[kind] for rank in json.loads((run / "run.json").read_text())["peak_memory"])
 
 
 def write_llama_config(
     folder: Path, width: int, mlp_width: int, layers: int, heads: int, vocabulary: int
 ) -> Path:
-    """A model with no weights, for `model.init = "random"`. Four query heads share a key head."""
+    """Writes a model with no weights, for `model.init = "random"`. Four query heads share a key head."""
     config = dict(
         model_type="llama",
         hidden_size=width,

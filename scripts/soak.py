@@ -26,7 +26,7 @@ SETTLED_AFTER = 5
 
 
 def resident_bytes(process: int) -> int:
-    """With that of its children."""
+    """Returns the resident memory of a process and all its descendants."""
     children = Path(f"/proc/{process}/task/{process}/children").read_text().split()
     own = int(Path(f"/proc/{process}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return own + sum(resident_bytes(int(child)) for child in children)
@@ -42,7 +42,7 @@ def wait_for(client: OpenAI, job: Any, *statuses: str) -> Any:
 
 
 def run_job(client: OpenAI, model: str, files: dict[str, str], index: int) -> bytes | None:
-    """The adapter's weights, if the job is meant to succeed."""
+    """Runs one job, and returns its adapter's weights if the job is meant to succeed."""
     is_bad, is_cancelled = index % 8 == 6, index % 8 == 3
     job = client.fine_tuning.jobs.create(
         model=model,

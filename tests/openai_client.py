@@ -9,7 +9,7 @@ import time
 
 import openai
 
-# Every response must then fit the client's types.
+# Strict validation makes the client check every response against its types.
 client = openai.OpenAI(_strict_response_validation=True)
 jobs = client.fine_tuning.jobs
 

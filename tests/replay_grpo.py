@@ -1,6 +1,6 @@
-"""For each GRPO run that is named, lets TRL grade and train on the same samples.
+"""Lets TRL score and train on the samples of each GRPO run that is named.
 
-It leaves TRL's metrics and weights in the run's folder, as trl.json and trl.safetensors.
+TRL's metrics and weights are left in the run's folder, as trl.json and trl.safetensors.
 """
 
 import csv

@@ -1,4 +1,4 @@
-"""For each folder that is named, prints how far transformers' log-probs are from those in FOLDER.jsonl.
+"""Prints how far transformers' log-probs are from those in FOLDER.jsonl, for each folder that is named.
 
 A folder holds a model or an adapter, and FOLDER.rows has the tokens.
 """

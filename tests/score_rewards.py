@@ -1,4 +1,4 @@
-"""For each reward model or adapter that is named, prints transformers' mean margin on rows.jsonl."""
+"""Prints transformers' mean margin on rows.jsonl, for each reward model or adapter that is named."""
 
 import json
 import sys

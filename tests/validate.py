@@ -1,4 +1,4 @@
-"""Prints whether each document in a JSON list meets a schema, which must be sound itself."""
+"""Prints whether each document in a JSON list meets a schema, which must be valid itself."""
 
 import json
 import sys

@@ -18,7 +18,7 @@ from ..running import MODEL, ZRL
 from .limit import needed_flops, product_rate
 from .sides import ALLOCATORS, Measure, PeerSettings, RunFailed, Workload, with_trl, with_zrl
 
-# The command, the ranks and the adapter's rank.
+# A workload is a command, a number of ranks and a LoRA rank, which is 0 for no adapter.
 WORKLOADS = {
     "dpo": ("dpo", 1, 0),
     "dpo-2": ("dpo", 2, 0),

@@ -1,4 +1,4 @@
-"""The matrix-multiply limit: the products that a workload needs, at the best rate that torch reaches here."""
+"""Computes a workload's speed limit: the matmuls that it needs, at the best rate that torch reaches here."""
 
 import json
 import subprocess
@@ -14,7 +14,10 @@ from .sides import Workload, keys_of
 
 
 def product_rate(precision: str) -> float:
-    """In a process of its own, since a child's peak memory is never less than its parent's was."""
+    """Returns torch's best matmul rate, in FLOP/s.
+
+    The rate is measured in a process of its own, since a child's peak memory is never less than its parent's.
+    """
     return float(subprocess.check_output([sys.executable, "-m", "scripts.bench.limit", precision]))
 
 
@@ -32,7 +35,10 @@ def best_rate(precision: str) -> float:
 
 
 def needed_flops(zrl: str, work: Workload, scratch: Path) -> float:
-    """For the timed rows. A start that a step's rows share counts once, and the head only where it scores."""
+    """Returns the floating-point operations that the timed rows need.
+
+    A prefix that a step's rows share counts once, and the head counts only where it scores a token.
+    """
     folder = Path(work.model)
     config = json.loads(
         Path(
@@ -65,7 +71,7 @@ def needed_flops(zrl: str, work: Workload, scratch: Path) -> float:
                     predicting |= {place} if position >= len(row["prompt_ids"]) else set()
         tokens, scored = tokens + len(places), scored + len(predicting)
 
-    # A backward pass takes two products for each of the forward's, or one where the weights are frozen.
+    # A backward pass takes two matmuls for each one of the forward pass, or one where the weights are frozen.
     with_keys = {"logprobs": 1, "sft": 3, "dpo": 4}[work.command]
     with_weights = with_keys - (work.lora > 0)
     weights = tokens * layers * in_a_layer + scored * width * config["vocab_size"]

@@ -121,7 +121,7 @@ SIDES = {"generate": (generate_with_zrl, generate_with_peer), "grpo": (grpo_with
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=SIDES)
-    parser.add_argument("--tokens", type=int, default=64, help="the most in an answer")
+    parser.add_argument("--tokens", type=int, default=64, help="the most tokens in a completion")
     parser.add_argument("--prompts", default="data/preferences.csv", help="for generate, a CSV file of them")
     parser.add_argument("--batch", type=int, default=32, help="for generate, the number of prompts")
     parser.add_argument("--beta", type=float, default=0.0, help="for grpo, the weight of the KL term")
@@ -138,7 +138,7 @@ def main() -> None:
         printed = output_of([*command, "-m", "scripts.bench.online", *sys.argv[1:], "--as-peer"])
         (ours, our_answers), (theirs, their_answers) = with_zrl(args), json.loads(printed.splitlines()[-1])
         if our_answers != their_answers:
-            raise SystemExit("the two sides' greedy answers differ")
+            raise SystemExit("the two sides' greedy completions differ")
         seconds["zrl"].append(ours)
         seconds["peer"].append(theirs)
     for side, times in seconds.items():

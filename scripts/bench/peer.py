@@ -1,4 +1,4 @@
-"""One run of TRL. It takes its settings as JSON, and writes the seconds of each step to a file."""
+"""Runs TRL once with settings that are given as JSON, and writes the seconds of each step to a file."""
 
 import csv
 import json
@@ -21,7 +21,10 @@ ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
 
 
 def read_rows(path: str, batch: int, grouped: bool) -> Any:
-    """Grouping sorts each step's rows by length, which saves padding and leaves the steps as they are."""
+    """Reads the pairs as conversations.
+
+    Grouping sorts each step's rows by length, which saves padding and leaves the steps as they are.
+    """
     with open(path, newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
 

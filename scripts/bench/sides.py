@@ -16,7 +16,7 @@ from ..running import Keys, steps_of, zrl_command
 
 ALLOCATORS = {
     "usual": {},
-    # It keeps the pages that it has touched.
+    # These settings make glibc's malloc keep the pages that it has touched.
     "glibc": {"MALLOC_TRIM_THRESHOLD_": "17000000000", "MALLOC_MMAP_MAX_": "0"},
     "huge": {
         "MALLOC_TRIM_THRESHOLD_": "17000000000",
@@ -45,7 +45,7 @@ class Workload:
     steps: int
 
     def timed_rows(self) -> int:
-        """Training leaves out its first step."""
+        """Returns the number of rows that are timed, which leaves out the first step of training."""
         return self.batch * (self.steps - (self.command != "logprobs"))
 
 
@@ -60,7 +60,7 @@ class PeerSettings:
 @dataclass(frozen=True)
 class Measure:
     rows_per_second: float
-    # Of the process that took most.
+    # The peak is that of the process that took the most memory.
     peak_gib: float
 
 
@@ -104,7 +104,7 @@ def keys_of(work: Workload, scratch: Path) -> Keys:
 
 
 def with_zrl(zrl: str, work: Workload, scratch: Path, cached: bool = False) -> Measure:
-    """Scoring is timed as a whole command, with its start."""
+    """Measures one run of zrl. Scoring is timed as a whole command, with its start-up."""
     scores = work.command == "logprobs"
     options = [
         f"--ranks={work.ranks}",
