@@ -24,11 +24,11 @@ def score(name: str, dtype: Any, rows: list[dict[str, str]]) -> list[float]:
     model, tokenizer = loader.from_pretrained(name, dtype=dtype), AutoTokenizer.from_pretrained(name)
     sums = []
     for row in rows:
-        question = [{"role": "user", "content": row["prompt"]}]
-        start = len(tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"])
+        prompt = [{"role": "user", "content": row["prompt"]}]
+        start = len(tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"])
         for side in SIDES:
-            answer = [{"role": "assistant", "content": row[side]}]
-            ids = torch.tensor(tokenizer.apply_chat_template(question + answer)["input_ids"])
+            completion = [{"role": "assistant", "content": row[side]}]
+            ids = torch.tensor(tokenizer.apply_chat_template(prompt + completion)["input_ids"])
             logits = model(ids[None], logits_to_keep=len(ids) - start + 1).logits[0, :-1].float()
             # TRL also subtracts the logsumexp. On a CPU, log_softmax is about 1e-5 too high for each token,
             # which adds up.

@@ -71,17 +71,17 @@ def wait_for(process: subprocess.Popen[str], condition: Callable[[], object]) ->
         time.sleep(0.002)
 
 
-def strike(job: Job, chance: random.Random, duration: float, tally: Counter[str]) -> bool:
+def start_and_kill(job: Job, rng: random.Random, duration: float, counts: Counter[str]) -> bool:
     """Starts the job and kills one of its processes. Returns False if the job finished first."""
     left_over = job.half_written()
     process = job.start()
-    deadline = time.monotonic() + chance.uniform(0, duration / 2)
+    deadline = time.monotonic() + rng.uniform(0, duration / 2)
     wait_for(process, lambda: time.monotonic() > deadline)
-    if chance.random() < 0.5:
+    if rng.random() < 0.5:
         wait_for(process, lambda: job.half_written() - left_over)
-        time.sleep(chance.uniform(0, 0.05))
+        time.sleep(rng.uniform(0, 0.05))
     saving = bool(job.half_written() - left_over)
-    victim = chance.choice([process.pid, *ranks_of(process.pid)])
+    victim = rng.choice([process.pid, *ranks_of(process.pid)])
     try:
         if process.poll() is None:
             os.kill(victim, signal.SIGKILL)
@@ -93,7 +93,7 @@ def strike(job: Job, chance: random.Random, duration: float, tally: Counter[str]
         return False
     if (process.returncode != -signal.SIGKILL and "SIGKILL" not in errors) or "damaged" in errors:
         raise SystemExit(f"the job went wrong by itself:\n{errors}")
-    tally.update(kills=1, of_the_launcher=int(victim == process.pid), during_a_save=int(saving))
+    counts.update(kills=1, of_the_launcher=int(victim == process.pid), during_a_save=int(saving))
     return True
 
 
@@ -104,23 +104,23 @@ def main() -> None:
     parser.add_argument("--zrl", default="target/release/zrl")
     parser.add_argument("--fixtures", default="target/fixtures")
     args = parser.parse_args()
-    chance = random.Random(args.seed)
-    tally: Counter[str] = Counter()
+    rng = random.Random(args.seed)
+    counts: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as scratch:
         recipe = Path(scratch, "recipe.toml")
         recipe.write_text(RECIPE.format(fixtures=Path(args.fixtures).resolve(), steps=STEPS))
         began = time.monotonic()
         unbroken = Job(args.zrl, recipe, Path(scratch, "unbroken")).finish()
         duration = time.monotonic() - began
-        while tally["kills"] < args.kills:
+        while counts["kills"] < args.kills:
             with tempfile.TemporaryDirectory() as folder:
                 job = Job(args.zrl, recipe, Path(folder))
-                while tally["kills"] < args.kills and strike(job, chance, duration, tally):
+                while counts["kills"] < args.kills and start_and_kill(job, rng, duration, counts):
                     pass
                 if job.finish() != unbroken:
-                    raise SystemExit(f"a run ended with other weights or metrics, after {dict(tally)}")
-                tally.update(runs=1)
-    print(f"every run ended with the unbroken run's weights and metrics: {dict(tally)}")
+                    raise SystemExit(f"a run ended with other weights or metrics, after {dict(counts)}")
+                counts.update(runs=1)
+    print(f"every run ended with the unbroken run's weights and metrics: {dict(counts)}")
 
 
 if __name__ == "__main__":

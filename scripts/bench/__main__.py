@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 
 from ..running import MODEL, ZRL
-from .limit import needed_flops, product_rate
+from .limit import matmul_rate, needed_flops
 from .sides import ALLOCATORS, Measure, PeerSettings, RunFailed, Workload, with_trl, with_zrl
 
 # A workload is a command, a number of ranks and a LoRA rank, which is 0 for no adapter.
@@ -97,7 +97,7 @@ def compare(zrl: str, work: Workload, settings: PeerSettings, runs: int, scratch
     sides: dict[str, list[Measure]] = {"zrl": [], "TRL": []}
     rates = []
     for _ in range(runs):
-        rates.append(product_rate(work.precision))
+        rates.append(matmul_rate(work.precision))
         sides["zrl"].append(with_zrl(zrl, work, scratch))
         sides["TRL"].append(with_trl(work, settings, scratch))
     limit = work.timed_rows() * max(rates) / needed_flops(zrl, work, scratch)

@@ -13,7 +13,7 @@ from ..running import output_of, zrl_command
 from .sides import Workload, keys_of
 
 
-def product_rate(precision: str) -> float:
+def matmul_rate(precision: str) -> float:
     """Returns torch's best matmul rate, in FLOP/s.
 
     The rate is measured in a process of its own, since a child's peak memory is never less than its parent's.
@@ -24,9 +24,9 @@ def product_rate(precision: str) -> float:
 def best_rate(precision: str) -> float:
     import torch
 
-    def rate(product: Any, left: Any, right: Any) -> float:
+    def rate(matmul: Any, left: Any, right: Any) -> float:
         began = time.perf_counter()
-        product(left, right)
+        matmul(left, right)
         return 2 * 2048**3 / (time.perf_counter() - began)
 
     left, right = torch.randn(2, 2048, 2048).to(torch.bfloat16 if precision == "bf16" else torch.float32)
@@ -61,11 +61,11 @@ def needed_flops(zrl: str, work: Workload, scratch: Path) -> float:
         places: dict[tuple[int, int], int] = {}
         predicting = set()
         for row in rows[first : first + work.batch]:
-            for answer in (
+            for completion in (
                 ids for name, ids in row.items() if name.endswith("_ids") and name != "prompt_ids"
             ):
                 place = -1
-                for position, token in enumerate(row["prompt_ids"] + answer[:-1], 1):
+                for position, token in enumerate(row["prompt_ids"] + completion[:-1], 1):
                     keys += position * ((place, token) not in places)
                     place = places.setdefault((place, token), len(places))
                     predicting |= {place} if position >= len(row["prompt_ids"]) else set()

@@ -39,8 +39,8 @@ def generate_with_zrl(args: argparse.Namespace) -> tuple[float, Any]:
     ended = subprocess.run(
         [ZRL, "generate", MODEL, *options, *prompts], capture_output=True, text=True, check=True
     )
-    answers = [json.loads(line)["completion_ids"] for line in ended.stdout.splitlines()]
-    return float(re.findall(r"tokens in (\S+) s", ended.stderr)[0]), answers
+    completions = [json.loads(line)["completion_ids"] for line in ended.stdout.splitlines()]
+    return float(re.findall(r"tokens in (\S+) s", ended.stderr)[0]), completions
 
 
 def generate_with_peer(args: argparse.Namespace) -> tuple[float, Any]:
@@ -136,8 +136,9 @@ def main() -> None:
     for _ in range(args.runs):
         command = ["env", *(f"{name}={value}" for name, value in ALLOCATORS["glibc"].items()), sys.executable]
         printed = output_of([*command, "-m", "scripts.bench.online", *sys.argv[1:], "--as-peer"])
-        (ours, our_answers), (theirs, their_answers) = with_zrl(args), json.loads(printed.splitlines()[-1])
-        if our_answers != their_answers:
+        ours, our_completions = with_zrl(args)
+        theirs, their_completions = json.loads(printed.splitlines()[-1])
+        if our_completions != their_completions:
             raise SystemExit("the two sides' greedy completions differ")
         seconds["zrl"].append(ours)
         seconds["peer"].append(theirs)
