@@ -6,11 +6,11 @@ use serde_json::json;
 
 use super::args::Inspection;
 use super::console::{Console, print_result, printable};
-use crate::data::{Example, Purpose, Split, Tokenizer};
+use crate::data::{DataKind, Example, Split, Tokenizer};
 use crate::error::{Error, Result};
 use crate::hub::Pins;
 use crate::reporter::Reporter;
-use crate::train::Corpus;
+use crate::train::Datasets;
 
 /// Runs of row numbers that are printed for each reason. The store's summary has them all.
 const ROWS_NAMED: usize = 100;
@@ -19,11 +19,11 @@ const LONGEST_BAR: usize = 40;
 
 pub(super) fn show(request: &Inspection) -> Result<()> {
     let (recipe, console) = (request.job.recipe.load()?, Console::new(true));
-    let purpose = request.method.or(recipe.implied_method()).map_or(Purpose::Either, Purpose::of);
-    let corpus = Corpus::open(&recipe, purpose, &Pins::default(), &console)?;
-    let split = if request.held_out { corpus.held_out.as_ref() } else { Some(&corpus.train) };
+    let purpose = request.method.or(recipe.implied_method()).map_or(DataKind::Either, DataKind::of);
+    let datasets = Datasets::open(&recipe, purpose, &Pins::default(), &console)?;
+    let split = if request.held_out { datasets.held_out.as_ref() } else { Some(&datasets.train) };
     let split = split.ok_or_else(|| Error::Input("--held-out needs data.eval".into()))?;
-    let warnings = corpus.warnings(ROWS_NAMED);
+    let warnings = datasets.warnings(ROWS_NAMED);
     if request.json {
         warnings.iter().for_each(|line| console.warn(line));
         return print_result(|out| {
@@ -31,7 +31,7 @@ pub(super) fn show(request: &Inspection) -> Result<()> {
         });
     }
     print_result(|out| {
-        writeln!(out, "{}", corpus.overview().join("\n"))?;
+        writeln!(out, "{}", datasets.overview().join("\n"))?;
         if warnings.is_empty() {
             writeln!(out, "Nothing is cut or dropped.")?;
         } else {
@@ -43,7 +43,7 @@ pub(super) fn show(request: &Inspection) -> Result<()> {
             )?;
         }
         histogram(out, split)?;
-        split.iter().take(request.samples).try_for_each(|example| sample(out, &example, &corpus.tokenizer))
+        split.iter().take(request.samples).try_for_each(|example| sample(out, &example, &datasets.tokenizer))
     })
 }
 
@@ -52,7 +52,7 @@ fn as_json(example: &Example) -> serde_json::Value {
     for (name, answer) in answer_names(example).iter().zip(&example.answers) {
         line[format!("{name}_ids")] = json!(answer);
     }
-    if let [merit] = example.merits[..] {
+    if let [merit] = example.advantages_or_labels[..] {
         line["label"] = json!(merit > 0.0);
     }
     if let Ok(fields) = serde_json::from_str(&example.fields) {
@@ -102,7 +102,7 @@ fn sample(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) -> io::
     for (name, answer) in answer_names(example).iter().zip(&example.answers) {
         writeln!(out, "{name:>10}  {}", example.marked(answer, text))?;
     }
-    if let [merit] = example.merits[..] {
+    if let [merit] = example.advantages_or_labels[..] {
         writeln!(out, "{:>10}  {}", "label", if merit > 0.0 { "good" } else { "bad" })?;
     }
     Ok(())

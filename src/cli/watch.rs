@@ -118,7 +118,7 @@ impl Watch {
 
     fn listen(&self, rank: usize, stream: TcpStream, timeout: Duration) {
         let mut lines = BufReader::new(stream).lines();
-        let fate = loop {
+        let outcome = loop {
             match lines.next().map(|line| line.map(|line| serde_json::from_str(&line))) {
                 Some(Ok(Ok(Word::Alive))) => {}
                 Some(Ok(Ok(Word::Leaving))) => {
@@ -139,7 +139,7 @@ impl Watch {
             // The launcher knows which signal it was, and says so first.
             sleep(MOMENT);
         }
-        self.end(&Error::Failure(format!("rank {rank} {fate}")), Some(rank));
+        self.end(&Error::Failure(format!("rank {rank} {outcome}")), Some(rank));
     }
 
     /// The first rank of each machine prints, or the second if the first is the one that was lost.

@@ -11,7 +11,7 @@ use crate::recipe::Method;
 
 /// What the rows are read for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Purpose {
+pub(crate) enum DataKind {
     /// Training on chosen and rejected answers.
     Pairs,
     /// Training on one answer, which is `chosen` in a file of pairs.
@@ -26,7 +26,7 @@ pub(crate) enum Purpose {
     Prompts,
 }
 
-impl Purpose {
+impl DataKind {
     pub fn of(method: Method) -> Self {
         match method {
             Method::Dpo | Method::Reward => Self::Pairs,
@@ -49,7 +49,7 @@ pub(crate) struct Example {
     /// Parts of a single answer that are context only: the other turns of a conversation.
     pub unscored: Vec<Range<usize>>,
     /// How good each answer is, where an objective is told so: a label of 1 or -1, or a sample's advantage.
-    pub merits: Vec<f32>,
+    pub advantages_or_labels: Vec<f32>,
     /// The prompt is scored too, as one more sequence after the answers.
     pub scores_prompt: bool,
     /// Beside a prompt that is to be answered: its row as a JSON object, for the rewards.

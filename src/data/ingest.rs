@@ -5,9 +5,9 @@ use rayon::prelude::*;
 use super::read::{Batch, DataFile, Record, Sink, read};
 use super::rows::{Layout, Sample, read_label};
 use super::store::StoreWriter;
-use super::summary::{Fate, Summary};
+use super::summary::{RowOutcome, Summary};
 use super::text::{Encoder, Limits, Rejection};
-use super::{Example, Preparer, Purpose};
+use super::{DataKind, Example, Preparer};
 use crate::error::{Error, Result, bad_input};
 
 /// Few enough that a broken template is found out at once.
@@ -43,10 +43,10 @@ impl<'run> Ingest<'run> {
             Self { preparer, encoder, limits, threads, store, summary, answers, file, columns, layout };
         for file in files {
             (ingest.file, ingest.columns, ingest.layout) = (&file.name, Vec::new(), None);
-            let before = (ingest.summary.records, ingest.summary.count(Fate::EmptyPrompt));
+            let before = (ingest.summary.records, ingest.summary.count(RowOutcome::EmptyPrompt));
             read(file, &mut ingest)?;
             let (rows, promptless) =
-                (ingest.summary.records - before.0, ingest.summary.count(Fate::EmptyPrompt) - before.1);
+                (ingest.summary.records - before.0, ingest.summary.count(RowOutcome::EmptyPrompt) - before.1);
             // The few rows left would be those whose answers begin alike by chance.
             if 2 * promptless > rows && ingest.layout.as_ref().is_some_and(Layout::has_implicit_prompt) {
                 bad_input!(
@@ -69,9 +69,9 @@ impl<'run> Ingest<'run> {
 
     fn why_nothing_is_usable(&self) -> String {
         let summary = &self.summary;
-        let blank_side = [Fate::EmptyAnswer, Fate::EmptyRejected]
+        let blank_side = [RowOutcome::EmptyAnswer, RowOutcome::EmptyRejected]
             .iter()
-            .position(|&fate| summary.count(fate) == summary.records);
+            .position(|&outcome| summary.count(outcome) == summary.records);
         match blank_side.and_then(|side| self.layout.as_ref()?.answer_column(side)) {
             _ if summary.records == 0 => "it has no rows at all".into(),
             Some(column) => format!("the column `{column}` is empty in every row"),
@@ -99,7 +99,7 @@ impl<'run> Ingest<'run> {
         let (settings, purpose) = (self.preparer.settings, self.preparer.purpose);
         match &settings.languages {
             Some(languages) => Layout::of_translations(columns, languages, purpose),
-            None if purpose == Purpose::Prompts => Layout::of_prompts(columns, &settings.columns),
+            None if purpose == DataKind::Prompts => Layout::of_prompts(columns, &settings.columns),
             None => Layout::detect(columns, &settings.columns, purpose),
         }
     }
@@ -126,15 +126,15 @@ impl<'run> Ingest<'run> {
                 {
                     bad_input!("{}: pairs and single answers cannot be used together", place());
                 }
-                Ok((example, fates)) => {
-                    fates.into_iter().for_each(|fate| self.summary.add(fate, row));
+                Ok((example, outcomes)) => {
+                    outcomes.into_iter().for_each(|outcome| self.summary.add(outcome, row));
                     let tokens = example.answers.iter().flatten().chain(&example.prompt);
                     self.summary.largest_token =
                         tokens.fold(self.summary.largest_token, |largest, &token| largest.max(token));
                     self.summary.kept += 1;
                     kept.push(Example { row, ..example });
                 }
-                Err(Rejection::Dropped(fate)) => self.summary.add(fate, row),
+                Err(Rejection::Dropped(outcome)) => self.summary.add(outcome, row),
                 Err(Rejection::Malformed(reason)) if self.preparer.settings.skip_bad_rows => {
                     self.summary.add_fault(row, format!("{}: {reason}", place()));
                 }
@@ -177,16 +177,16 @@ struct Worker<'run> {
     encoder: &'run Encoder<'run>,
     limits: &'run Limits,
     layout: Option<&'run Layout>,
-    purpose: Purpose,
+    purpose: DataKind,
     source_prefix: &'run str,
     answers_are_named: bool,
 }
 
 impl Worker<'_> {
-    fn example(&self, record: &Record) -> Result<(Example, Vec<Fate>), Rejection> {
+    fn example(&self, record: &Record) -> Result<(Example, Vec<RowOutcome>), Rejection> {
         let fields = record.fields.as_ref().map_err(Clone::clone)?;
         let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
-        let mut fates = Vec::new();
+        let mut outcomes = Vec::new();
         let mut sample = Sample::read(fields, layout, self.purpose)?;
         if let Some(column) = sample.overlooked_prompt(fields, layout).filter(|_| !self.answers_are_named) {
             return Err(Rejection::Hopeless(format!(
@@ -195,23 +195,23 @@ impl Worker<'_> {
             )));
         }
         sample.body.prefix_prompt(self.source_prefix).map_err(Rejection::Hopeless)?;
-        let for_rewards = (self.purpose == Purpose::Prompts).then(|| sample.for_rewards(fields, layout));
-        let mut example = self.encoder.encode(sample, &mut fates)?;
+        let for_rewards = (self.purpose == DataKind::Prompts).then(|| sample.for_rewards(fields, layout));
+        let mut example = self.encoder.encode(sample, &mut outcomes)?;
         example.fields = for_rewards.unwrap_or_default();
-        example.merits = match &layout.label {
+        example.advantages_or_labels = match &layout.label {
             Some(column) => vec![read_label(fields, column)?],
-            None if self.purpose == Purpose::Labelled => vec![1.0, -1.0],
+            None if self.purpose == DataKind::Labelled => vec![1.0, -1.0],
             None => Vec::new(),
         };
-        let refuse_equal = |example: &Example, fate| match &example.answers[..] {
-            [chosen, rejected] if self.purpose != Purpose::Scoring && chosen == rejected => {
-                Err(Rejection::Dropped(fate))
+        let refuse_equal = |example: &Example, outcome| match &example.answers[..] {
+            [chosen, rejected] if self.purpose != DataKind::Scoring && chosen == rejected => {
+                Err(Rejection::Dropped(outcome))
             }
             _ => Ok(()),
         };
-        refuse_equal(&example, Fate::Equal)?;
-        self.limits.fit(&mut example, &mut fates).map_err(Rejection::Dropped)?;
-        refuse_equal(&example, Fate::EqualOnceCut)?;
-        Ok((example, fates))
+        refuse_equal(&example, RowOutcome::Equal)?;
+        self.limits.fit(&mut example, &mut outcomes).map_err(Rejection::Dropped)?;
+        refuse_equal(&example, RowOutcome::EqualOnceCut)?;
+        Ok((example, outcomes))
     }
 }

@@ -1,11 +1,11 @@
 //! Files to rows, rows to tokens, and tokens to packs. Nothing here knows of tensors.
 
 mod arrow_file;
-mod deal;
 mod example;
 mod ingest;
 mod order;
 mod pack;
+mod partition;
 mod prepare;
 mod read;
 mod rows;
@@ -17,11 +17,11 @@ mod summary;
 mod tests;
 mod text;
 
-pub(crate) use deal::{Hand, deal};
-pub(crate) use example::{Example, Purpose};
-pub(crate) use order::{Order, Split};
+pub(crate) use example::{DataKind, Example};
+pub(crate) use order::{BatchSampler, Split};
 pub use pack::Pack;
-pub(crate) use pack::{Arrangement, Reading, Segment, Target};
+pub(crate) use pack::{Arrangement, HeadOutput, Segment, Target};
+pub(crate) use partition::{MicroBatch, partition};
 pub(crate) use prepare::Preparer;
 pub(crate) use score_cache::ScoreCache;
 pub(crate) use score_table::ScoreTable;

@@ -61,7 +61,7 @@ impl Split {
 }
 
 /// The batch of each step. An epoch's last batch may be smaller.
-pub(crate) struct Order {
+pub(crate) struct BatchSampler {
     examples: usize,
     batch_size: usize,
     /// Absent for file order.
@@ -70,7 +70,7 @@ pub(crate) struct Order {
     epoch: Option<(u64, Vec<usize>)>,
 }
 
-impl Order {
+impl BatchSampler {
     pub fn new(examples: usize, batch_size: usize, seed: Option<u64>) -> Self {
         Self { examples, batch_size: batch_size.min(examples), seed, epoch: None }
     }

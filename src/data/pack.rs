@@ -25,7 +25,7 @@ pub struct Pack {
     pub(crate) target_counts: Vec<usize>,
     /// For an encoder: each different prompt, at the index that its answers have as their root.
     pub(crate) sources: Vec<Vec<u32>>,
-    pub(crate) reading: Reading,
+    pub(crate) head_output: HeadOutput,
     sequences: Vec<Sequence>,
     /// Where each token is, by its root and the place of the token before it.
     places: HashMap<(usize, Option<u32>, u32), u32>,
@@ -33,13 +33,13 @@ pub struct Pack {
 
 /// What the head makes of the places that are scored.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) enum Reading {
+pub(crate) enum HeadOutput {
     #[default]
     LogProbs,
     /// The same after dividing the logits by this.
     AtTemperature(f64),
     /// Beside each log-prob, the log of the sum of all squared probabilities at its place.
-    WithCollisions,
+    WithSquaredProbs,
     /// Every token's logit, with no gradient.
     Logits,
 }
@@ -138,7 +138,7 @@ impl Pack {
 
     /// The same sequences and targets in the same order, or `None` if it suits as it is.
     pub(crate) fn arranged(&self, arrangement: Arrangement) -> Option<Self> {
-        let mut pack = Self { reading: self.reading, ..Self::new() };
+        let mut pack = Self { head_output: self.head_output, ..Self::new() };
         for sequence in &self.sequences {
             match arrangement {
                 Arrangement::Causal => return None,
@@ -169,7 +169,7 @@ impl Pack {
     }
 
     pub(crate) fn of_logits() -> Self {
-        Self { reading: Reading::Logits, ..Self::new() }
+        Self { head_output: HeadOutput::Logits, ..Self::new() }
     }
 
     /// Adds a sequence whose one target is whatever follows it.

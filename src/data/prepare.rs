@@ -8,7 +8,7 @@ use super::ingest::Ingest;
 use super::read::{DataFile, locate};
 use super::store::StoreWriter;
 use super::text::{Templates, pin_date};
-use super::{Dataset, Purpose, Tokenizer};
+use super::{DataKind, Dataset, Tokenizer};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::{DataSettings, Files};
@@ -21,7 +21,7 @@ const FORMAT: u32 = 2;
 pub(crate) struct Preparer<'run> {
     pub tokenizer: &'run Tokenizer,
     pub settings: &'run DataSettings,
-    pub purpose: Purpose,
+    pub purpose: DataKind,
     pub cache_dir: PathBuf,
     pub pins: &'run Pins,
     pub report: &'run dyn Reporter,

@@ -82,7 +82,7 @@ impl Dataset {
                 .map(Vec::from)
                 .collect(),
             unscored: list(5).chunks_exact(2).map(|ends| ends[0] as usize..ends[1] as usize).collect(),
-            merits: list_at::<Float32Type>(batch.column(6), row).into(),
+            advantages_or_labels: list_at::<Float32Type>(batch.column(6), row).into(),
             scores_prompt: false,
             fields: String::from_utf8_lossy(list_at::<UInt8Type>(batch.column(7), row)).into(),
         }
@@ -138,7 +138,7 @@ fn batch(examples: &[Example]) -> Result<RecordBatch, ArrowError> {
         ("chosen", lists::<UInt32Type>(answers(0))),
         ("rejected", lists::<UInt32Type>(answers(1))),
         ("unscored", lists::<UInt32Type>(examples.iter().map(Example::unscored_bounds))),
-        ("merits", lists::<Float32Type>(examples.iter().map(|example| &example.merits))),
+        ("merits", lists::<Float32Type>(examples.iter().map(|example| &example.advantages_or_labels))),
         ("fields", lists::<UInt8Type>(examples.iter().map(|example| &example.fields))),
     ])
 }

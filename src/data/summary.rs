@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Fate {
+pub(crate) enum RowOutcome {
     Templated,
     AlreadyTemplated,
     Untemplated,
@@ -23,7 +23,7 @@ pub(crate) enum Fate {
     Malformed,
 }
 
-impl Fate {
+impl RowOutcome {
     fn is_rendering(self) -> bool {
         self <= Self::Untemplated
     }
@@ -61,15 +61,15 @@ pub(crate) struct Summary {
     pub layouts: Vec<String>,
     pub guesses: Vec<String>,
     /// Runs of rows, as first and last.
-    rows: BTreeMap<Fate, Vec<[u64; 2]>>,
+    rows: BTreeMap<RowOutcome, Vec<[u64; 2]>>,
     faults: Vec<String>,
     pub largest_token: u32,
 }
 
 impl Summary {
     /// Rows come in order.
-    pub(super) fn add(&mut self, fate: Fate, row: u64) {
-        let runs = self.rows.entry(fate).or_default();
+    pub(super) fn add(&mut self, outcome: RowOutcome, row: u64) {
+        let runs = self.rows.entry(outcome).or_default();
         match runs.last_mut() {
             Some([_, last]) if *last + 1 == row => *last = row,
             _ => runs.push([row, row]),
@@ -77,35 +77,36 @@ impl Summary {
     }
 
     pub(super) fn add_fault(&mut self, row: u64, fault: String) {
-        self.add(Fate::Malformed, row);
+        self.add(RowOutcome::Malformed, row);
         if self.faults.len() < FAULTS_KEPT {
             self.faults.push(fault);
         }
     }
 
-    pub(super) fn count(&self, fate: Fate) -> u64 {
-        self.rows.get(&fate).into_iter().flatten().map(|[first, last]| last - first + 1).sum()
+    pub(super) fn count(&self, outcome: RowOutcome) -> u64 {
+        self.rows.get(&outcome).into_iter().flatten().map(|[first, last]| last - first + 1).sum()
     }
 
     /// How many rows are used, and how they were rendered.
     pub fn overview(&self) -> String {
-        let ways = self.rows.keys().filter(|fate| fate.is_rendering());
-        let ways: Vec<_> = ways.map(|&fate| format!("{} {}", self.count(fate), fate.describe())).collect();
+        let ways = self.rows.keys().filter(|outcome| outcome.is_rendering());
+        let ways: Vec<_> =
+            ways.map(|&outcome| format!("{} {}", self.count(outcome), outcome.describe())).collect();
         format!("{} of {} rows kept: {}", self.kept, self.records, ways.join("; "))
     }
 
     /// A line for each reason to cut or drop, with at most `runs_shown` runs of row numbers.
     pub fn losses(&self, runs_shown: usize) -> Vec<String> {
-        let line = |(&fate, runs): (&Fate, &Vec<[u64; 2]>)| {
+        let line = |(&outcome, runs): (&RowOutcome, &Vec<[u64; 2]>)| {
             let run = |[first, last]: &[u64; 2]| {
                 if first == last { first.to_string() } else { format!("{first}-{last}") }
             };
             let rows: Vec<_> = runs.iter().take(runs_shown).map(run).collect();
-            let (count, more) = (self.count(fate), if runs.len() > runs_shown { ", ..." } else { "" });
+            let (count, more) = (self.count(outcome), if runs.len() > runs_shown { ", ..." } else { "" });
             let noun = if count == 1 { "row" } else { "rows" };
-            format!("{count} {noun} {} ({noun} {}{more})", fate.describe(), rows.join(", "))
+            format!("{count} {noun} {} ({noun} {}{more})", outcome.describe(), rows.join(", "))
         };
-        let lines = self.rows.iter().filter(|(fate, _)| !fate.is_rendering()).map(line);
+        let lines = self.rows.iter().filter(|(outcome, _)| !outcome.is_rendering()).map(line);
         lines.chain(self.faults.iter().map(|fault| format!("skipped {fault}"))).collect()
     }
 }

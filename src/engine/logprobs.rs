@@ -13,12 +13,12 @@ pub struct LogProbs {
     /// The balancing loss of each sequence, from a mixture of experts.
     pub(crate) balancing: Option<Tensor>,
     /// If the pack asked for them.
-    pub(crate) collisions: Option<Tensor>,
+    pub(crate) log_sum_squared_probs: Option<Tensor>,
 }
 
 impl LogProbs {
     pub(crate) fn new(tokens: Tensor, pack: &Pack) -> Self {
-        Self { tokens, counts: pack.target_counts.clone(), balancing: None, collisions: None }
+        Self { tokens, counts: pack.target_counts.clone(), balancing: None, log_sum_squared_probs: None }
     }
 
     /// One for each scored token, sequence after sequence in the order in which they were pushed.
@@ -80,7 +80,7 @@ impl LogProbs {
             tokens: self.tokens.f_detach()?,
             counts: self.counts.clone(),
             balancing: None,
-            collisions: None,
+            log_sum_squared_probs: None,
         })
     }
 

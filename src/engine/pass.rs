@@ -8,7 +8,7 @@ use super::kept::KeptInputs;
 use super::shelf::Shelves;
 use super::traffic::Traffic;
 use super::{Engine, LogProbs, Model};
-use crate::data::{Pack, Reading};
+use crate::data::{HeadOutput, Pack};
 use crate::error::{Error, Result};
 use crate::model::Blueprint;
 use crate::ops::{Graph, Noise, Tape, Weights, Work};
@@ -133,13 +133,13 @@ impl<'pass> Pass<'pass> {
                 }
             }
         }
-        let collisions = flow.pop_if(|_| self.pack.reading == Reading::WithCollisions);
+        let log_sum_squared_probs = flow.pop_if(|_| self.pack.head_output == HeadOutput::WithSquaredProbs);
         let mut outputs = flow.into_iter();
         let mut logprobs = LogProbs::new(
             outputs.next().map_or_else(|| Tensor::f_zeros([0], (Kind::Float, device)), Ok)?,
             self.pack,
         );
-        (logprobs.balancing, logprobs.collisions) = (outputs.next(), collisions);
+        (logprobs.balancing, logprobs.log_sum_squared_probs) = (outputs.next(), log_sum_squared_probs);
         Ok((logprobs, saved))
     }
 

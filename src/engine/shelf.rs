@@ -44,7 +44,7 @@ pub(super) struct Shelves<'engine> {
 pub(super) enum Fetch {
     Here(Tensor),
     Copying(Copy),
-    Reading(JoinHandle<Result<Tensor>>, Device),
+    HeadOutput(JoinHandle<Result<Tensor>>, Device),
 }
 
 impl<'engine> Shelves<'engine> {
@@ -173,7 +173,7 @@ impl Shelf {
             Self::Disk(extent) => {
                 let (blank, extent) = (Blank::new(extent.len, extent.kind)?, extent.clone());
                 let reader = std::thread::Builder::new().spawn(move || extent.read_into(blank, 0));
-                Fetch::Reading(
+                Fetch::HeadOutput(
                     reader.map_err(|error| Error::Failure(format!("cannot start a thread: {error}")))?,
                     device,
                 )
@@ -214,7 +214,7 @@ impl Fetch {
         match self {
             Self::Here(values) => Ok(values),
             Self::Copying(copy) => copy.wait(),
-            Self::Reading(reader, device) => {
+            Self::HeadOutput(reader, device) => {
                 let read =
                     reader.join().map_err(|_| Error::Failure("the thread that reads a shard died".into()))?;
                 Ok(read?.f_to_device(device)?)

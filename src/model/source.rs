@@ -223,7 +223,7 @@ impl ModelSource {
     }
 
     /// A warning if the adapter was trained on another base than this, whose fingerprint is given.
-    pub(crate) fn doubt_about_adapter(&self, base_fingerprint: &str) -> Result<Option<String>> {
+    pub(crate) fn adapter_warning(&self, base_fingerprint: &str) -> Result<Option<String>> {
         let Some(repo) = self.adapter.as_ref().and_then(Adapter::repo) else { return Ok(None) };
         let how = Note::of(repo)?.and_then(|note| match note.base_fingerprint {
             _ if note.quantize != self.quantize => {

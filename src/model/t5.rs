@@ -298,8 +298,9 @@ impl Stage for Head {
         if self.is_scaled {
             normed = graph.scale(&normed, (self.shape.width as f64).sqrt().recip())?;
         }
-        let (logprobs, collisions) = graph.read_out(&normed, self.table, &pack.targets, pack.reading)?;
-        Ok([logprobs].into_iter().chain(collisions).collect())
+        let (logprobs, log_sum_squared_probs) =
+            graph.read_out(&normed, self.table, &pack.targets, pack.head_output)?;
+        Ok([logprobs].into_iter().chain(log_sum_squared_probs).collect())
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

@@ -3,8 +3,8 @@
 use tch::Tensor;
 
 use super::pairs::{self, logistic, over_tokens, sides};
-use super::{Objective, Seen, sorted};
-use crate::data::{Example, Reading};
+use super::{LossInputs, Objective, sorted};
+use crate::data::{Example, HeadOutput};
 use crate::error::{Error, Result};
 use crate::recipe::{DpoLoss, DpoSettings};
 
@@ -15,22 +15,22 @@ impl Objective for Dpo {
         pairs::METRICS.into()
     }
 
-    fn evaluate(&self, seen: &Seen) -> Result<Vec<Tensor>> {
-        let (policy, counts) = (seen.policy, seen.policy.counts());
+    fn evaluate(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
+        let (policy, counts) = (inputs.policy, inputs.policy.counts());
         let weights =
             policy.for_each_token(|sequence, index| self.token_weight(index, counts[sequence ^ 1]))?;
         let logps = policy.sums_of(&(policy.tokens() * &weights))?;
-        let ratios = &logps - policy.sums_of(&(seen.reference()?.tokens() * &weights))?;
-        let (mut loss, likeness) = (Tensor::from(0.0_f32), likeness(seen)?);
+        let ratios = &logps - policy.sums_of(&(inputs.reference()?.tokens() * &weights))?;
+        let (mut loss, likeness) = (Tensor::from(0.0_f32), likeness(inputs)?);
         for (kind, weight) in self.0.weighted_losses() {
-            let term = self.loss(kind, seen, &logps, &ratios)? * weight;
+            let term = self.loss(kind, inputs, &logps, &ratios)? * weight;
             loss = match &likeness {
-                Some(_) if kind == DpoLoss::Sft => term * mean_likeness(seen),
+                Some(_) if kind == DpoLoss::Sft => term * mean_likeness(inputs),
                 Some(likeness) => term * likeness,
                 None => term,
             } + loss;
         }
-        let metrics = pairs::metrics(sides(seen, &(ratios * self.0.beta)), sides(seen, &logps));
+        let metrics = pairs::metrics(sides(inputs, &(ratios * self.0.beta)), sides(inputs, &logps));
         Ok([loss].into_iter().chain(metrics).collect())
     }
 
@@ -43,8 +43,8 @@ impl Objective for Dpo {
         (weighs_step || self.0.has(&[DpoLoss::Aot, DpoLoss::AotUnpaired])).then(|| step.into())
     }
 
-    fn reading(&self) -> Reading {
-        if self.0.use_weighting { Reading::WithCollisions } else { Reading::LogProbs }
+    fn head_output(&self) -> HeadOutput {
+        if self.0.use_weighting { HeadOutput::WithSquaredProbs } else { HeadOutput::LogProbs }
     }
 }
 
@@ -55,12 +55,12 @@ impl Dpo {
     }
 
     /// `logps` and `ratios` have each answer's log-prob, and that less the reference's.
-    fn loss(&self, kind: DpoLoss, seen: &Seen, logps: &Tensor, ratios: &Tensor) -> Result<Tensor> {
+    fn loss(&self, kind: DpoLoss, inputs: &LossInputs, logps: &Tensor, ratios: &Tensor) -> Result<Tensor> {
         let DpoSettings { beta, label_smoothing: flipped, discopop_tau, .. } = self.0;
-        let [chosen, rejected] = sides(seen, &(ratios * beta));
+        let [chosen, rejected] = sides(inputs, &(ratios * beta));
         let margin = &chosen - &rejected;
         let gap_by_token = || {
-            let [chosen, rejected] = sides(seen, &(ratios / seen.policy.lengths()?));
+            let [chosen, rejected] = sides(inputs, &(ratios / inputs.policy.lengths()?));
             Ok::<_, Error>(chosen - rejected)
         };
         Ok(match kind {
@@ -89,10 +89,10 @@ impl Dpo {
                 let either = margin.log_sigmoid().logaddexp(&((-margin).log_sigmoid() + odds.ln()));
                 -either * ((1.0 + odds.sqrt()) / (1.0 - odds.sqrt()))
             }
-            DpoLoss::Sft => -over_tokens(seen, &sides(seen, &seen.policy.sums()?)[0], false),
-            DpoLoss::Aot => sorted::paired(seen, &sides(seen, logps), &self.previewed(seen), &self.0)?,
+            DpoLoss::Sft => -over_tokens(inputs, &sides(inputs, &inputs.policy.sums()?)[0], false),
+            DpoLoss::Aot => sorted::paired(inputs, &sides(inputs, logps), &self.previewed(inputs), &self.0)?,
             DpoLoss::AotUnpaired => {
-                sorted::unpaired(seen, &sides(seen, ratios), &self.previewed(seen), &self.0)?
+                sorted::unpaired(inputs, &sides(inputs, ratios), &self.previewed(inputs), &self.0)?
             }
             DpoLoss::Simpo | DpoLoss::Orpo => {
                 return Err(Error::Failure("this loss has no reference".into()));
@@ -100,14 +100,14 @@ impl Dpo {
         })
     }
 
-    fn previewed(&self, seen: &Seen) -> Vec<sorted::Sums> {
+    fn previewed(&self, inputs: &LossInputs) -> Vec<sorted::Sums> {
         let sums = |pair: &Example, tokens: &[f32]| {
             let (chosen, rejected) = tokens.split_at(pair.answers[0].len());
             [(chosen, rejected), (rejected, chosen)].map(|(own, other)| {
                 own.iter().enumerate().map(|(index, logp)| logp * self.token_weight(index, other.len())).sum()
             })
         };
-        let pairs = seen.step.iter().zip(seen.previews);
+        let pairs = inputs.step.iter().zip(inputs.previews);
         pairs
             .map(|(pair, preview)| sorted::Sums {
                 policy: sums(pair, &preview.policy),
@@ -118,20 +118,22 @@ impl Dpo {
 }
 
 /// WPO's weight (Zhou et al., 2024): how much each pair is like what the policy would write.
-fn likeness(seen: &Seen) -> Result<Option<Tensor>> {
-    let (policy, Some(collisions)) = (seen.policy, &seen.policy.collisions) else { return Ok(None) };
-    let aligned = policy.sums_of(&(policy.tokens().detach() - collisions))? / policy.lengths()?;
-    Ok(Some(seen.by_example(&aligned)?.exp()))
+fn likeness(inputs: &LossInputs) -> Result<Option<Tensor>> {
+    let (policy, Some(log_sum_squared_probs)) = (inputs.policy, &inputs.policy.log_sum_squared_probs) else {
+        return Ok(None);
+    };
+    let aligned = policy.sums_of(&(policy.tokens().detach() - log_sum_squared_probs))? / policy.lengths()?;
+    Ok(Some(inputs.by_example(&aligned)?.exp()))
 }
 
 /// Its mean over the step, for a loss that the step has only one of.
-fn mean_likeness(seen: &Seen) -> f64 {
+fn mean_likeness(inputs: &LossInputs) -> f64 {
     let mean = |tokens: &[f32]| f64::from(tokens.iter().sum::<f32>()) / tokens.len() as f64;
-    let sides = seen
+    let sides = inputs
         .step
         .iter()
-        .zip(seen.previews)
+        .zip(inputs.previews)
         .map(|(pair, preview)| preview.policy.split_at(pair.answers[0].len()));
     sides.map(|(chosen, rejected)| (mean(chosen) + mean(rejected)).exp()).sum::<f64>()
-        / seen.step.len() as f64
+        / inputs.step.len() as f64
 }

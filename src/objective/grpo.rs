@@ -3,8 +3,8 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Objective, Seen};
-use crate::data::{Example, Reading};
+use super::{LossInputs, Objective};
+use crate::data::{Example, HeadOutput};
 use crate::error::Result;
 use crate::recipe::{Advantage, GenerationSettings, GrpoLoss, GrpoSettings, Recipe, RewardScale};
 
@@ -30,16 +30,17 @@ impl Objective for Grpo {
         ["clip_ratio/region_mean"].into_iter().chain((self.settings.beta > 0.0).then_some("kl")).collect()
     }
 
-    fn evaluate(&self, seen: &Seen) -> Result<Vec<Tensor>> {
+    fn evaluate(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
         let GrpoSettings { beta, epsilon, epsilon_high, .. } = self.settings;
-        let (policy, logps, merits) = (seen.policy, seen.policy.tokens(), seen.merits());
-        let advantages = policy.for_each_token(|sequence, _| merits[sequence])?;
-        let ratios = (logps - seen.earlier.unwrap_or(policy).tokens().detach()).exp();
+        let (policy, logps, advantages_or_labels) =
+            (inputs.policy, inputs.policy.tokens(), inputs.advantages_or_labels());
+        let advantages = policy.for_each_token(|sequence, _| advantages_or_labels[sequence])?;
+        let ratios = (logps - inputs.old_logprobs.unwrap_or(policy).tokens().detach()).exp();
         let free = &ratios * &advantages;
         let clipped = ratios.clamp(1.0 - epsilon, 1.0 + epsilon_high.unwrap_or(epsilon)) * &advantages;
         let mut columns = vec![-free.minimum(&clipped), clipped.lt_tensor(&free).to_kind(Kind::Float)];
         if beta > 0.0 {
-            let gap = seen.reference()?.tokens() - logps;
+            let gap = inputs.reference()?.tokens() - logps;
             // The ratio makes its gradient that of the true divergence.
             let divergence = (gap.expm1() - gap) * ratios;
             columns[0] = &columns[0] + &divergence * beta;
@@ -49,7 +50,7 @@ impl Objective for Grpo {
             columns[0] =
                 &columns[0] / policy.for_each_token(|sequence, _| policy.counts()[sequence] as f32)?;
         }
-        columns.iter().map(|column| seen.by_example(&policy.sums_of(column)?)).collect()
+        columns.iter().map(|column| inputs.by_example(&policy.sums_of(column)?)).collect()
     }
 
     fn divisors(&self, step: &[Example]) -> Vec<f64> {
@@ -65,15 +66,16 @@ impl Objective for Grpo {
 
     /// A group whose rewards are all equal adds nothing to the loss or its gradient.
     fn select(&self, step: &[Example]) -> Vec<Example> {
-        let teaches =
-            |group: &&Example| self.needs_every_sample || group.merits.iter().any(|&merit| merit != 0.0);
+        let teaches = |group: &&Example| {
+            self.needs_every_sample || group.advantages_or_labels.iter().any(|&merit| merit != 0.0)
+        };
         step.iter().filter(teaches).cloned().collect()
     }
 
-    fn reading(&self) -> Reading {
+    fn head_output(&self) -> HeadOutput {
         match self.generation.temperature {
-            1.0 => Reading::LogProbs,
-            other => Reading::AtTemperature(other),
+            1.0 => HeadOutput::LogProbs,
+            other => HeadOutput::AtTemperature(other),
         }
     }
 }

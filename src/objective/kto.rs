@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::{Objective, Seen};
+use super::{LossInputs, Objective};
 use crate::data::Example;
 use crate::error::Result;
 use crate::recipe::{KtoLoss, KtoSettings};
@@ -18,19 +18,20 @@ impl Objective for Kto {
         vec!["kl", "rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen", "logps/rejected"]
     }
 
-    fn evaluate(&self, seen: &Seen) -> Result<Vec<Tensor>> {
+    fn evaluate(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
         let KtoSettings { beta, desirable_weight, undesirable_weight, .. } = self.settings;
-        let (logps, labels) = (seen.policy.sums()?, seen.policy.constants(seen.merits())?);
+        let (logps, labels) =
+            (inputs.policy.sums()?, inputs.policy.constants(inputs.advantages_or_labels())?);
         let (is_good, is_bad) = (labels.relu(), (-&labels).relu());
-        let rewards = (&logps - seen.reference()?.sums()?) * beta;
-        let divergence = divergence(seen);
+        let rewards = (&logps - inputs.reference()?.sums()?) * beta;
+        let divergence = divergence(inputs);
         let gain = (&rewards - beta * divergence) * &labels;
         let loss = (-gain).sigmoid() * (&is_good * desirable_weight + &is_bad * undesirable_weight);
         let margins = labels.zeros_like();
         let kl = labels.full_like(divergence);
         let columns =
             [loss, kl, &rewards * &is_good, &rewards * &is_bad, margins, &logps * &is_good, &logps * &is_bad];
-        columns.iter().map(|column| seen.by_example(column)).collect()
+        columns.iter().map(|column| inputs.by_example(column)).collect()
     }
 
     fn divisors(&self, step: &[Example]) -> Vec<f64> {
@@ -69,13 +70,14 @@ impl Objective for Kto {
 /// The good and the bad answers.
 fn count(step: &[Example]) -> [f64; 2] {
     [1.0, -1.0].map(|label| {
-        step.iter().flat_map(|example| &example.merits).filter(|&&own| own == label).count() as f64
+        step.iter().flat_map(|example| &example.advantages_or_labels).filter(|&&own| own == label).count()
+            as f64
     })
 }
 
 /// An estimate of the policy's KL divergence from the reference, which gains and losses are measured from.
-fn divergence(seen: &Seen) -> f64 {
-    let tokens = seen.previews.iter().flat_map(|preview| preview.policy.iter().zip(&preview.reference));
+fn divergence(inputs: &LossInputs) -> f64 {
+    let tokens = inputs.previews.iter().flat_map(|preview| preview.policy.iter().zip(&preview.reference));
     let sum: f64 = tokens.map(|(policy, reference)| f64::from(policy - reference)).sum();
-    (sum / count(seen.step).iter().sum::<f64>()).clamp(0.0, f64::INFINITY)
+    (sum / count(inputs.step).iter().sum::<f64>()).clamp(0.0, f64::INFINITY)
 }

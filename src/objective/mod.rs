@@ -15,7 +15,7 @@ use tch::Tensor;
 
 pub(crate) use grpo::{advantages, deviation, mean};
 
-use crate::data::{Example, Reading};
+use crate::data::{Example, HeadOutput};
 use crate::engine::LogProbs;
 use crate::error::{Error, Result};
 use crate::recipe::{Method, Recipe};
@@ -26,7 +26,7 @@ pub(crate) trait Objective {
     fn metrics(&self) -> Vec<&'static str>;
 
     /// The loss and then each metric, as one value for each example of a pack.
-    fn evaluate(&self, seen: &Seen) -> Result<Vec<Tensor>>;
+    fn evaluate(&self, inputs: &LossInputs) -> Result<Vec<Tensor>>;
 
     /// What the sums of those values over a step are divided by. A metric whose divisor is 0 is left out.
     fn divisors(&self, step: &[Example]) -> Vec<f64> {
@@ -56,20 +56,20 @@ pub(crate) trait Objective {
         None
     }
 
-    fn reading(&self) -> Reading {
-        Reading::LogProbs
+    fn head_output(&self) -> HeadOutput {
+        HeadOutput::LogProbs
     }
 }
 
 /// One pack of a step, and all that its loss may depend on.
-pub(crate) struct Seen<'step> {
+pub(crate) struct LossInputs<'step> {
     /// The examples that were selected, and the indices of this pack's.
     pub step: &'step [Example],
     pub members: &'step [usize],
     pub policy: &'step LogProbs,
     pub reference: Option<&'step LogProbs>,
     /// The policy's at the step's first update, if this is a later one.
-    pub earlier: Option<&'step LogProbs>,
+    pub old_logprobs: Option<&'step LogProbs>,
     pub previews: &'step [Preview],
 }
 
@@ -79,7 +79,7 @@ pub(crate) struct Preview {
     pub reference: Vec<f32>,
 }
 
-impl Seen<'_> {
+impl LossInputs<'_> {
     fn reference(&self) -> Result<&LogProbs> {
         self.reference.ok_or_else(|| Error::Failure("this objective needs a reference".into()))
     }
@@ -89,8 +89,8 @@ impl Seen<'_> {
     }
 
     /// Of each sequence.
-    fn merits(&self) -> Vec<f32> {
-        self.examples().flat_map(|example| &example.merits).copied().collect()
+    fn advantages_or_labels(&self) -> Vec<f32> {
+        self.examples().flat_map(|example| &example.advantages_or_labels).copied().collect()
     }
 
     /// From a value for each sequence to their sum for each example.

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::Seen;
+use super::LossInputs;
 
 pub(super) const METRICS: [&str; 6] = [
     "rewards/chosen",
@@ -14,8 +14,8 @@ pub(super) const METRICS: [&str; 6] = [
 ];
 
 /// From a value for each sequence to those of the chosen and of the rejected answers.
-pub(super) fn sides(seen: &Seen, values: &Tensor) -> [Tensor; 2] {
-    let by_example = values.view([seen.members.len() as i64, -1]);
+pub(super) fn sides(inputs: &LossInputs, values: &Tensor) -> [Tensor; 2] {
+    let by_example = values.view([inputs.members.len() as i64, -1]);
     [0, 1].map(|side| by_example.select(1, side))
 }
 
@@ -31,8 +31,8 @@ pub(super) fn logistic(margin: &Tensor, flipped: f64) -> Tensor {
 }
 
 /// Makes sums over each pair's tokens into terms whose mean over the step's pairs is the mean over its tokens.
-pub(super) fn over_tokens(seen: &Seen, sums: &Tensor, with_prompts: bool) -> Tensor {
-    let prompts: usize = seen.step.iter().filter(|_| with_prompts).map(|pair| pair.prompt.len() - 1).sum();
-    let chosen: usize = seen.step.iter().map(|pair| pair.answers[0].len()).sum();
-    sums * (seen.step.len() as f64 / (prompts + chosen) as f64)
+pub(super) fn over_tokens(inputs: &LossInputs, sums: &Tensor, with_prompts: bool) -> Tensor {
+    let prompts: usize = inputs.step.iter().filter(|_| with_prompts).map(|pair| pair.prompt.len() - 1).sum();
+    let chosen: usize = inputs.step.iter().map(|pair| pair.answers[0].len()).sum();
+    sums * (inputs.step.len() as f64 / (prompts + chosen) as f64)
 }

@@ -5,7 +5,7 @@ use std::f64::consts::LN_2;
 use tch::Tensor;
 
 use super::pairs::{self, logistic, over_tokens, sides};
-use super::{Objective, Seen};
+use super::{LossInputs, Objective};
 use crate::data::Example;
 use crate::error::Result;
 use crate::recipe::{DpoLoss, DpoSettings};
@@ -27,26 +27,27 @@ impl Objective for ReferenceFree {
         pairs::METRICS.into()
     }
 
-    fn evaluate(&self, seen: &Seen) -> Result<Vec<Tensor>> {
+    fn evaluate(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
         let DpoSettings { beta, label_smoothing, simpo_gamma, .. } = self.settings;
-        let sums = seen.policy.sums()?;
-        let means = &sums / seen.policy.lengths()?;
+        let sums = inputs.policy.sums()?;
+        let means = &sums / inputs.policy.lengths()?;
         let ([chosen, rejected], [sum_of_chosen, sum_of_rejected]) =
-            (sides(seen, &means), sides(seen, &sums));
+            (sides(inputs, &means), sides(inputs, &sums));
         let mut loss = Tensor::from(0.0_f32);
         for (kind, weight) in self.settings.weighted_losses() {
             let term = match kind {
                 DpoLoss::Simpo => logistic(&((&chosen - &rejected) * beta - simpo_gamma), label_smoothing),
                 DpoLoss::Orpo => {
-                    let with_prompt = seen.by_example(&sums)? - &sum_of_rejected;
+                    let with_prompt = inputs.by_example(&sums)? - &sum_of_rejected;
                     let log_odds_ratio = log_odds(&chosen) - log_odds(&rejected);
-                    -over_tokens(seen, &with_prompt, self.scores_prompt) - log_odds_ratio.log_sigmoid() * beta
+                    -over_tokens(inputs, &with_prompt, self.scores_prompt)
+                        - log_odds_ratio.log_sigmoid() * beta
                 }
-                _ => -over_tokens(seen, &sum_of_chosen, false),
+                _ => -over_tokens(inputs, &sum_of_chosen, false),
             };
             loss = term * weight + loss;
         }
-        let metrics = pairs::metrics(sides(seen, &(means * beta)), [chosen, rejected]);
+        let metrics = pairs::metrics(sides(inputs, &(means * beta)), [chosen, rejected]);
         Ok([loss].into_iter().chain(metrics).collect())
     }
 

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::pairs::sides;
-use super::{Objective, Seen};
+use super::{LossInputs, Objective};
 use crate::error::Result;
 
 pub(super) struct BradleyTerry {
@@ -16,8 +16,8 @@ impl Objective for BradleyTerry {
         vec!["accuracy", "margin", "mean_reward"]
     }
 
-    fn evaluate(&self, seen: &Seen) -> Result<Vec<Tensor>> {
-        let [chosen, rejected] = sides(seen, seen.policy.tokens());
+    fn evaluate(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
+        let [chosen, rejected] = sides(inputs, inputs.policy.tokens());
         let (margin, sum) = (&chosen - &rejected, &chosen + &rejected);
         let loss = -margin.log_sigmoid() + sum.square() * self.center;
         Ok(vec![loss, margin.gt(0.0).to_kind(Kind::Float), margin, sum / 2.0])

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::{Objective, Seen};
+use super::{LossInputs, Objective};
 use crate::data::Example;
 use crate::error::Result;
 
@@ -13,8 +13,8 @@ impl Objective for Sft {
         Vec::new()
     }
 
-    fn evaluate(&self, seen: &Seen) -> Result<Vec<Tensor>> {
-        Ok(vec![-seen.policy.sums()?])
+    fn evaluate(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
+        Ok(vec![-inputs.policy.sums()?])
     }
 
     fn divisors(&self, step: &[Example]) -> Vec<f64> {

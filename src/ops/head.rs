@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::compute::fp32;
 use super::{Compute, Graph, Linear, ParamId, Value, Weights, Work};
-use crate::data::{Reading, Target};
+use crate::data::{HeadOutput, Target};
 use crate::error::Result;
 
 /// Small enough for a CPU's cache, and large enough to keep a GPU busy.
@@ -29,32 +29,33 @@ struct Chunk {
 }
 
 impl Graph<'_> {
-    /// What `reading` asks for at each target, and the collisions if it asks for them too.
+    /// What `head_output` asks for at each target, and the collisions if it asks for them too.
     pub fn read_out(
         &mut self,
         hidden: &Value,
         table: ParamId,
         targets: &[Target],
-        reading: Reading,
+        head_output: HeadOutput,
     ) -> Result<(Value, Option<Value>)> {
-        Ok(match reading {
-            Reading::LogProbs => (self.target_logprobs(hidden, table, targets)?, None),
-            Reading::AtTemperature(temperature) => {
+        Ok(match head_output {
+            HeadOutput::LogProbs => (self.target_logprobs(hidden, table, targets)?, None),
+            HeadOutput::AtTemperature(temperature) => {
                 let scaled = self.scale(hidden, temperature.recip())?;
                 (self.target_logprobs(&scaled, table, targets)?, None)
             }
-            Reading::WithCollisions => {
-                let (in_a_chunk, mut collisions) = (logits_in_a_chunk(self.compute), Tensor::new());
+            HeadOutput::WithSquaredProbs => {
+                let (in_a_chunk, mut log_sum_squared_probs) =
+                    (logits_in_a_chunk(self.compute), Tensor::new());
                 let logprobs = self.chunked_logprobs(
                     hidden,
                     table,
                     targets,
                     [in_a_chunk, LOGITS_KEPT],
-                    Some(&mut collisions),
+                    Some(&mut log_sum_squared_probs),
                 )?;
-                (logprobs, Some(Value::constant(collisions)))
+                (logprobs, Some(Value::constant(log_sum_squared_probs)))
             }
-            Reading::Logits => {
+            HeadOutput::Logits => {
                 let rows = self.rows_of(hidden, targets)?;
                 let rows = self.compute.operand(&rows.tensor)?;
                 let logits = self.compute.fp32_product(&rows, &self.weights.value(table)?.f_tr()?)?;
@@ -90,7 +91,7 @@ impl Graph<'_> {
         table: ParamId,
         targets: &[Target],
         [logits_in_a_chunk, logits_kept]: [i64; 2],
-        collisions: Option<&mut Tensor>,
+        log_sum_squared_probs: Option<&mut Tensor>,
     ) -> Result<Value> {
         let (compute, weight) = (self.compute, self.weights.value(table)?);
         let input = compute.operand(&hidden.tensor)?;
@@ -113,7 +114,7 @@ impl Graph<'_> {
             let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
             let [exponentials, largest, sum] = exponentiate(compute, logits)?;
             log_sums.push(sum.f_log()?.f_add_(&largest)?);
-            if collisions.is_some() {
+            if log_sum_squared_probs.is_some() {
                 log_lengths
                     .push(exponentials.f_norm_scalaropt_dim(2.0, 1, true)?.f_log_()?.f_add_(&largest)?);
             }
@@ -124,9 +125,9 @@ impl Graph<'_> {
         let log_sum = Tensor::f_cat(&log_sums, 1)?.f_logsumexp(1, true)?;
         let target_rows = compute.indices(targets.iter().map(|target| target.after))?;
         let logprobs = target_logits.f_sub(&log_sum.f_take(&target_rows)?)?;
-        if let Some(collisions) = collisions {
+        if let Some(log_sum_squared_probs) = log_sum_squared_probs {
             let doubled = Tensor::f_cat(&log_lengths, 1)?.f_sub_(&log_sum)?.f_mul_scalar_(2.0)?;
-            *collisions = doubled.f_logsumexp(1, false)?.f_take(&target_rows)?;
+            *log_sum_squared_probs = doubled.f_logsumexp(1, false)?.f_take(&target_rows)?;
         }
         let sweep = Sweep { compute, table, input, chunks, log_sum, target_rows };
         Ok(self.record(Work::Head, logprobs, &[hidden], move |gradient, weights| {
@@ -217,7 +218,7 @@ mod tests {
                 gradients: [(id, of_table.shallow_clone())].into(),
                 ..Weights::default()
             };
-            let mut collisions = Tensor::new();
+            let mut log_sum_squared_probs = Tensor::new();
             let (logprobs, tape) =
                 Graph::run(compute, &weights, &[hidden.detach()], true, |graph, inputs| {
                     Ok(vec![graph.chunked_logprobs(
@@ -225,12 +226,12 @@ mod tests {
                         id,
                         &targets,
                         [in_a_chunk, kept],
-                        Some(&mut collisions),
+                        Some(&mut log_sum_squared_probs),
                     )?])
                 })
                 .unwrap();
             let squares = hidden.mm(&table.tr()).softmax(1, None).square().sum_dim_intlist(1, false, None);
-            assert!(collisions.allclose(
+            assert!(log_sum_squared_probs.allclose(
                 &squares.log().take(&cells.floor_divide_scalar(903)),
                 1e-4,
                 1e-5,

@@ -151,7 +151,7 @@ impl Recipe {
     }
 
     /// A setting that is allowed, and yet does not do what its writer is likely to expect.
-    pub fn doubt(&self, method: Method) -> Option<&'static str> {
+    pub fn warning(&self, method: Method) -> Option<&'static str> {
         use DpoLoss::*;
         let is_smoothed = self.dpo.has(&[ExoPair, Robust, Aot, AotUnpaired, Udpo, Simpo]);
         (method == Method::Dpo && self.dpo.label_smoothing > 0.0 && !is_smoothed).then_some(

@@ -27,7 +27,7 @@ use crate::hub::Pins;
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
 use crate::torch::World;
-use crate::train::Resident;
+use crate::train::SharedBase;
 
 pub(crate) fn check_recipe(recipe: &Recipe) -> Result<()> {
     if recipe.model.adapter.is_some() {
@@ -60,7 +60,7 @@ pub(crate) fn serve(
         folder.pins()
     })?;
     let accept = |fingerprint: &str, pins: &Pins| folder.bind_to_base(&recipe.model.path, fingerprint, pins);
-    let (base, mut engine) = Resident::load(world, recipe, pins, accept, report)?;
+    let (base, mut engine) = SharedBase::load(world, recipe, pins, accept, report)?;
     world.announce_ready()?;
     ledger.iter().for_each(|ledger| ledger.set_ready());
     report.note(&format!("{} is loaded, and ready for jobs", recipe.model.path));

@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::recipe::{Keys, Method, Recipe, word_for};
 use crate::reporter::Reporter;
 use crate::torch::{World, memory};
-use crate::train::{Guest, Metrics, Outcome, Resident};
+use crate::train::{Metrics, Outcome, SharedBase, StepHook};
 
 /// In a scoring's scratch folder.
 pub(super) const ROWS: &str = "rows.jsonl";
@@ -41,7 +41,7 @@ enum Task {
 pub(super) struct Worker<'server> {
     world: &'server World,
     recipe: &'server Recipe,
-    base: &'server Resident,
+    base: &'server SharedBase,
     folder: &'server Folder,
     /// Rank 0 has it.
     ledger: Option<&'server Ledger>,
@@ -55,7 +55,7 @@ impl<'server> Worker<'server> {
     pub fn new(
         world: &'server World,
         recipe: &'server Recipe,
-        base: &'server Resident,
+        base: &'server SharedBase,
         folder: &'server Folder,
         ledger: Option<&'server Ledger>,
         console: &'server dyn Reporter,
@@ -213,7 +213,7 @@ struct BetweenSteps<'job> {
     has_failed: Cell<bool>,
 }
 
-impl Guest for BetweenSteps<'_> {
+impl StepHook for BetweenSteps<'_> {
     fn after_step(&self, engine: &mut Engine, step: u64, steps: u64, metrics: &Metrics) -> Result<()> {
         if self.worker.ledger.is_some()
             && (step == steps || step.is_multiple_of(steps.div_ceil(MOST_METRIC_EVENTS)))

@@ -20,7 +20,7 @@ use crate::reporter::Reporter;
 use crate::torch::{World, catch_out_of_memory};
 
 #[derive(Clone, Serialize)]
-pub(crate) struct Answer {
+pub(crate) struct Completion {
     pub completion: String,
     pub completion_ids: Vec<u32>,
     /// It ended by itself, and not at `generation.max_tokens`.
@@ -28,13 +28,13 @@ pub(crate) struct Answer {
 }
 
 /// How one model's answers are made.
-pub(super) struct Writer<'run> {
+pub(super) struct Generator<'run> {
     world: &'run World,
     tokenizer: &'run Tokenizer,
     pub sampling: Sampling,
 }
 
-impl<'run> Writer<'run> {
+impl<'run> Generator<'run> {
     pub fn new(
         world: &'run World,
         recipe: &Recipe,
@@ -60,7 +60,12 @@ impl<'run> Writer<'run> {
     }
 
     /// Collective. Each rank answers a run of the prompts, and all get every answer.
-    pub fn answer(&self, engine: &mut Engine, model: &mut Model, prompts: &[Prompt]) -> Result<Vec<Answer>> {
+    pub fn answer(
+        &self,
+        engine: &mut Engine,
+        model: &mut Model,
+        prompts: &[Prompt],
+    ) -> Result<Vec<Completion>> {
         let bound = |rank: usize| (prompts.len() * rank).div_ceil(self.world.size());
         let own = &prompts[bound(self.world.rank())..bound(self.world.rank() + 1)];
         let began = Instant::now();
@@ -69,7 +74,7 @@ impl<'run> Writer<'run> {
         model.was_busy_since(began);
         // Ranks may end far apart, so they meet outside any collective, whose timeout would be too short.
         let written = self.world.share(written)?;
-        let answer = |completion_ids: Vec<u32>| Answer {
+        let answer = |completion_ids: Vec<u32>| Completion {
             completion: self.tokenizer.decode_answer(&completion_ids),
             finished: self.sampling.has_stopped(&completion_ids),
             completion_ids,
@@ -91,7 +96,7 @@ pub(crate) fn generate(
     prompts: &[Value],
     samples: usize,
     report: &dyn Reporter,
-) -> Result<Vec<(Vec<u32>, Answer)>> {
+) -> Result<Vec<(Vec<u32>, Completion)>> {
     let pins = Pins::default();
     find_model(&mut recipe, base, &pins, report)?;
     let source = ModelSource::of(&recipe.model, recipe.train.seed, &pins, report)?;
@@ -108,11 +113,12 @@ pub(crate) fn generate(
     let requests: Vec<_> = requests.collect();
 
     let engine = &mut engine_for(world, &recipe, recipe.train.precision)?;
-    let writer = Writer::new(world, &recipe, &source, &tokenizer, pack_for_scoring(&recipe, engine), report)?;
-    let doubt = source.doubt_about_adapter(&source.base_fingerprint(&recipe.cache_dir(), report)?)?;
-    doubt.iter().for_each(|doubt| report.warn(doubt));
+    let generator =
+        Generator::new(world, &recipe, &source, &tokenizer, pack_for_scoring(&recipe, engine), report)?;
+    let warning = source.adapter_warning(&source.base_fingerprint(&recipe.cache_dir(), report)?)?;
+    warning.iter().for_each(|warning| report.warn(warning));
     let (mut model, began) = (engine.add_frozen(&source, &Placement::of(&recipe.model))?, Instant::now());
-    let answers = writer.answer(engine, &mut model, &requests)?;
+    let answers = generator.answer(engine, &mut model, &requests)?;
     let tokens: usize = answers.iter().map(|answer| answer.completion_ids.len()).sum();
     report.note(&format!("{tokens} tokens in {:.3} s", began.elapsed().as_secs_f64()));
     Ok(requests.iter().map(|request| request.tokens.into()).zip(answers).collect())

@@ -8,9 +8,9 @@ use serde_json::Value;
 
 use super::Metrics;
 use super::card::is_untouched_card;
-use super::identity::Identity;
-use super::inputs::Checked;
-use super::schedule::Timetable;
+use super::fingerprint::RunFingerprint;
+use super::inputs::OpenModel;
+use super::schedule::LrSchedule;
 use super::tensorboard::EVENTS_PREFIX;
 use crate::engine::{Engine, Model, Part};
 use crate::error::{AtPath, Error, Result, bad_input};
@@ -48,9 +48,9 @@ pub(super) struct Manifest {
     pub progress: Progress,
     /// Fewer than the steps if some were skipped.
     pub updates: u64,
-    timetable: Timetable,
+    timetable: LrSchedule,
     pub precision: Precision,
-    pub identity: Identity,
+    pub identity: RunFingerprint,
     pub pins: Pins,
     /// Set if some parameters are frozen, and so not held here.
     pub origin: Option<Origin>,
@@ -79,7 +79,10 @@ pub(super) struct Origin {
 }
 
 impl Origin {
-    pub fn of(Checked { source, base_fingerprint, fingerprint }: &Checked, recipe: &Recipe) -> Option<Self> {
+    pub fn of(
+        OpenModel { source, base_fingerprint, fingerprint }: &OpenModel,
+        recipe: &Recipe,
+    ) -> Option<Self> {
         let (params, (path, revision)) = (&source.blueprint.params, source.repo.address());
         params.iter().any(|param| param.frozen).then(|| Self {
             path,
@@ -110,8 +113,8 @@ pub(super) enum Unusable {
 impl Manifest {
     pub fn new(
         progress: Progress,
-        timetable: Timetable,
-        identity: Identity,
+        timetable: LrSchedule,
+        identity: RunFingerprint,
         pins: Pins,
         origin: Option<Origin>,
     ) -> Self {

@@ -3,13 +3,13 @@
 use serde::Serialize;
 
 use super::Metrics;
-use super::answers::Writer;
+use super::answers::Generator;
 use super::inputs::{Inputs, Needs, engine_for};
 use super::measure::Learner;
 use super::plan::pack_for_scoring;
 use super::reference::Reference;
 use super::sampler::Sampler;
-use crate::data::{Example, Purpose};
+use crate::data::{DataKind, Example};
 use crate::engine::{Engine, Model, Placement, Prompt};
 use crate::error::{Error, Result};
 use crate::hub::Pins;
@@ -41,11 +41,13 @@ pub(crate) fn evaluate(
     let method =
         method.or_else(|| names_reward_model(&recipe).then_some(Method::Reward)).or(recipe.implied_method());
     let recipe = &method.map_or(Ok(recipe.clone()), |method| recipe.resolved_for(method))?;
-    let (purpose, classifies) = (method.map_or(Purpose::Either, Purpose::of), method == Some(Method::Reward));
+    let (purpose, classifies) =
+        (method.map_or(DataKind::Either, DataKind::of), method == Some(Method::Reward));
     let needs =
         Needs { purpose, policy: true, classifies, trains: false, reference: !classifies, base: None };
     let inputs = &Inputs::open(world, "eval", recipe, needs, Pins::default(), report)?;
-    let (held_out, source) = (inputs.corpus.held_out.as_ref().ok_or_else(no_rows)?, &inputs.policy()?.source);
+    let (held_out, source) =
+        (inputs.datasets.held_out.as_ref().ok_or_else(no_rows)?, &inputs.policy()?.source);
     let method = method.unwrap_or(if held_out.get(0).answers.len() == 2 { Method::Dpo } else { Method::Sft });
 
     let engine = &mut engine_for(world, recipe, recipe.train.precision)?;
@@ -74,20 +76,21 @@ pub(crate) fn evaluate(
 
     let shown: Vec<_> = held_out.iter().take(if classifies { 0 } else { answers }).collect();
     let before = reference.or(unused).filter(|reference| !reference.is_policy_at_start);
-    let mut writer = Writer::new(world, recipe, source, &inputs.corpus.tokenizer, micro_tokens, report)?;
-    writer.sampling.temperature = 0.0;
-    let Some(after) = answer(&writer, engine, &mut policy, &shown, report)? else {
+    let mut generator =
+        Generator::new(world, recipe, source, &inputs.datasets.tokenizer, micro_tokens, report)?;
+    generator.sampling.temperature = 0.0;
+    let Some(after) = answer(&generator, engine, &mut policy, &shown, report)? else {
         return Ok((metrics, Vec::new()));
     };
     drop(policy);
     let before = before.map(|mut reference| {
         let model = reference.loaded(engine)?;
-        answer(&writer, engine, model, &shown, report)
+        answer(&generator, engine, model, &shown, report)
     });
     let mut before = before.transpose()?.into_iter().flatten().flatten();
     let compare = |(example, after): (&Example, String)| Comparison {
         row: example.row,
-        prompt: inputs.corpus.tokenizer.decode(&example.prompt),
+        prompt: inputs.datasets.tokenizer.decode(&example.prompt),
         before: before.next(),
         after,
     };
@@ -96,7 +99,7 @@ pub(crate) fn evaluate(
 
 /// `None` if there is nothing to answer, or no room to gather the model.
 fn answer(
-    writer: &Writer,
+    generator: &Generator,
     engine: &mut Engine,
     model: &mut Model,
     examples: &[Example],
@@ -111,7 +114,7 @@ fn answer(
     }
     let prompts: Vec<_> =
         examples.iter().map(|example| Prompt { tokens: &example.prompt, seed: 0 }).collect();
-    Ok(Some(writer.answer(engine, model, &prompts)?.into_iter().map(|answer| answer.completion).collect()))
+    Ok(Some(generator.answer(engine, model, &prompts)?.into_iter().map(|answer| answer.completion).collect()))
 }
 
 /// A model that cannot be opened is reported with the other inputs.

@@ -65,8 +65,8 @@ fn merge_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) 
     // The adapter's own tokenizer has the template that it was trained with.
     settings.tokenizer = folder.join("tokenizer.json").exists().then(|| name.to_string());
     let source = open_base(&settings, 0, report)?.with_adapter(Some(&name), &Pins::default(), report)?;
-    let doubt = source.doubt_about_adapter(&source.base_fingerprint(&default_cache_dir(), report)?)?;
-    doubt.iter().for_each(|doubt| report.warn(doubt));
+    let warning = source.adapter_warning(&source.base_fingerprint(&default_cache_dir(), report)?)?;
+    warning.iter().for_each(|warning| report.warn(warning));
     let values = source.values();
     let read = |param: &Param| values.read(param, 0..param.len());
     let stored = source

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use super::identity::{Identity, require_same_on_all_ranks};
-use super::{Corpus, rewards};
-use crate::data::{Purpose, Tokenizer};
+use super::fingerprint::{RunFingerprint, require_same_on_all_ranks};
+use super::{Datasets, rewards};
+use crate::data::{DataKind, Tokenizer};
 use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
@@ -39,15 +39,15 @@ pub(super) fn trained_tokenizer(source: &ModelSource, report: &dyn Reporter) -> 
 }
 
 /// A model whose files are at hand and sound.
-pub(super) struct Checked {
+pub(super) struct OpenModel {
     pub source: ModelSource,
     pub base_fingerprint: String,
     pub fingerprint: String,
 }
 
-impl Checked {
-    fn doubt(&self) -> Option<String> {
-        self.source.doubt_about_adapter(&self.base_fingerprint).ok().flatten()
+impl OpenModel {
+    fn warning(&self) -> Option<String> {
+        self.source.adapter_warning(&self.base_fingerprint).ok().flatten()
     }
 
     fn new(
@@ -99,7 +99,7 @@ pub(super) struct OpenBase {
 /// What a command needs.
 #[derive(Clone, Copy)]
 pub(super) struct Needs<'base> {
-    pub purpose: Purpose,
+    pub purpose: DataKind,
     pub policy: bool,
     /// The policy is a reward model, or is to become one.
     pub classifies: bool,
@@ -110,10 +110,10 @@ pub(super) struct Needs<'base> {
 }
 
 pub(super) struct Inputs {
-    pub corpus: Corpus,
-    pub policy: Option<Checked>,
-    pub reference: Option<Checked>,
-    pub reward_model: Option<(Checked, Tokenizer)>,
+    pub datasets: Datasets,
+    pub policy: Option<OpenModel>,
+    pub reference: Option<OpenModel>,
+    pub reward_model: Option<(OpenModel, Tokenizer)>,
     pub pins: Pins,
 }
 
@@ -126,24 +126,24 @@ impl Inputs {
         pins: Pins,
         report: &dyn Reporter,
     ) -> Result<Self> {
-        require_same_on_all_ranks(world, &Identity::of_settings(command, recipe))?;
+        require_same_on_all_ranks(world, &RunFingerprint::of_settings(command, recipe))?;
         let inputs = first_rank_first(world, pins, |pins| Self::open_here(recipe, needs, pins, report))?;
-        require_same_on_all_ranks(world, &Identity::of_inputs(&inputs))?;
-        inputs.corpus.overview().iter().for_each(|line| report.note(line));
-        inputs.corpus.warnings(ROWS_NAMED).iter().for_each(|line| report.warn(line));
-        let of_reward_model = inputs.reward_model.iter().filter_map(|(model, _)| model.doubt());
-        inputs.doubts_about_adapter().into_iter().chain(of_reward_model).for_each(|line| report.warn(&line));
+        require_same_on_all_ranks(world, &RunFingerprint::of_inputs(&inputs))?;
+        inputs.datasets.overview().iter().for_each(|line| report.note(line));
+        inputs.datasets.warnings(ROWS_NAMED).iter().for_each(|line| report.warn(line));
+        let of_reward_model = inputs.reward_model.iter().filter_map(|(model, _)| model.warning());
+        inputs.adapter_warnings().into_iter().chain(of_reward_model).for_each(|line| report.warn(&line));
         Ok(inputs)
     }
 
     /// How this use of an adapter differs from the way it was trained.
-    fn doubts_about_adapter(&self) -> Vec<String> {
-        let Some(model @ Checked { source, .. }) = self.policy.as_ref().or(self.reference.as_ref()) else {
+    fn adapter_warnings(&self) -> Vec<String> {
+        let Some(model @ OpenModel { source, .. }) = self.policy.as_ref().or(self.reference.as_ref()) else {
             return Vec::new();
         };
         let theirs =
             source.adapter.as_ref().and_then(|adapter| adapter.repo()?.find(CHAT_TEMPLATE, &Silent).ok()?);
-        let ours = self.corpus.own_template.as_deref().or(self.corpus.tokenizer.default_template());
+        let ours = self.datasets.own_template.as_deref().or(self.datasets.tokenizer.default_template());
         let other =
             theirs.filter(|path| read_text(path).is_ok_and(|text| Some(text.trim()) != ours.map(str::trim)));
         let of_template = other.map(|path| {
@@ -152,7 +152,7 @@ impl Inputs {
                 path.display()
             )
         });
-        model.doubt().into_iter().chain(of_template).collect()
+        model.warning().into_iter().chain(of_template).collect()
     }
 
     fn open_here(recipe: &Recipe, needs: Needs, pins: &Pins, report: &dyn Reporter) -> Result<Self> {
@@ -200,17 +200,17 @@ impl Inputs {
         {
             bad_input!("the reference {} has another vocabulary than {}", theirs.path, ours.path);
         }
-        let corpus = Corpus::with_tokenizer(tokenizer, recipe, needs.purpose, pins, report)?;
+        let datasets = Datasets::with_tokenizer(tokenizer, recipe, needs.purpose, pins, report)?;
         let mut reward_model = None;
-        if needs.purpose == Purpose::Prompts {
-            rewards::check_rows(recipe, &corpus)?;
+        if needs.purpose == DataKind::Prompts {
+            rewards::check_rows(recipe, &datasets)?;
             if let Some(source) = reward_model_of(recipe, pins, report)? {
                 let tokenizer = trained_tokenizer(&source, report)?;
-                reward_model = Some((Checked::new(source, None, recipe, report)?, tokenizer));
+                reward_model = Some((OpenModel::new(source, None, recipe, report)?, tokenizer));
             }
         }
         let largest_token =
-            corpus.sources().map(|split| split.dataset.summary.largest_token).max().unwrap_or(0);
+            datasets.sources().map(|split| split.dataset.summary.largest_token).max().unwrap_or(0);
         let check = |source: ModelSource| {
             let (name, vocabulary) = (source.repo.name(), source.blueprint.vocabulary);
             if largest_token as usize >= vocabulary {
@@ -218,17 +218,17 @@ impl Inputs {
                     "the tokenizer gives the token {largest_token}, but {name} has a vocabulary of {vocabulary}"
                 );
             }
-            Checked::new(source, needs.base, recipe, report)
+            OpenModel::new(source, needs.base, recipe, report)
         };
         let (policy, reference) = (policy.map(check).transpose()?, reference.map(check).transpose()?);
-        Ok(Self { policy, reference, reward_model, corpus, pins: pins.clone() })
+        Ok(Self { policy, reference, reward_model, datasets, pins: pins.clone() })
     }
 
-    pub fn policy(&self) -> Result<&Checked> {
+    pub fn policy(&self) -> Result<&OpenModel> {
         self.policy.as_ref().ok_or_else(|| Error::Failure("this command opened no policy".into()))
     }
 
-    pub fn reference(&self) -> Result<&Checked> {
+    pub fn reference(&self) -> Result<&OpenModel> {
         self.reference.as_ref().ok_or_else(|| Error::Failure("this command opened no reference".into()))
     }
 
@@ -246,8 +246,8 @@ impl Inputs {
                 .chain(source.adapter.as_ref().and_then(Adapter::repo))
         });
         let folders = repos.filter_map(Repo::folder);
-        let data = self.corpus.sources().flat_map(|split| split.dataset.source_paths.iter().cloned());
-        let template = self.corpus.own_template.as_ref().map(|_| PathBuf::from(&recipe.data.template));
+        let data = self.datasets.sources().flat_map(|split| split.dataset.source_paths.iter().cloned());
+        let template = self.datasets.own_template.as_ref().map(|_| PathBuf::from(&recipe.data.template));
         folders.map(PathBuf::from).chain(data).chain(template).collect()
     }
 }

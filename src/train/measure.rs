@@ -3,13 +3,13 @@
 use tch::Tensor;
 
 use super::Metrics;
-use super::hands::{self, SCORED_BY_A_RANK_AT_ONCE, hands, read_as};
+use super::micro_batches::{self, SCORED_BY_A_RANK_AT_ONCE, micro_batches, read_as};
 use super::reference::{Reference, Scores};
 use super::sampler::Sampler;
-use crate::data::{Example, Hand, Reading, Split};
+use crate::data::{Example, HeadOutput, MicroBatch, Split};
 use crate::engine::{AdamW, Engine, LogProbs, Model};
 use crate::error::Result;
-use crate::objective::{Objective, Preview, Seen};
+use crate::objective::{LossInputs, Objective, Preview};
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
 
@@ -27,7 +27,7 @@ pub(super) struct Learner<'run> {
 
 /// The loss and each metric of some batches, over all ranks.
 #[derive(Default)]
-pub(super) struct Tally {
+pub(super) struct MetricSums {
     /// Each with its row.
     pub by_example: Vec<(u64, Vec<f64>)>,
     divisors: Vec<f64>,
@@ -40,29 +40,29 @@ pub(super) struct Evaluation {
 }
 
 /// A batch that has been dealt, with all that stays the same over its updates.
-struct Lesson {
+struct PreparedBatch {
     examples: Vec<Example>,
     divisors: Vec<f64>,
-    hands: Vec<Hand>,
+    micro_batches: Vec<MicroBatch>,
     scores: Option<Scores>,
     previews: Vec<Preview>,
     /// For each hand, the policy's log-probs at the first update.
-    earlier: Vec<Option<LogProbs>>,
+    old_logprobs: Vec<Option<LogProbs>>,
 }
 
 impl Learner<'_> {
     /// Returns the gradient's mean norm too. The first update whose norm is not finite is the last.
-    pub fn learn(&mut self, batch: &[Example], adamw: &AdamW) -> Result<(Tally, f64)> {
-        let (mut lesson, mut tally, mut norm) = (self.prepare(batch)?, Tally::default(), 0.0_f64);
+    pub fn learn(&mut self, batch: &[Example], adamw: &AdamW) -> Result<(MetricSums, f64)> {
+        let (mut prepared, mut sums, mut norm) = (self.prepare(batch)?, MetricSums::default(), 0.0_f64);
         let updates = if self.sampler.is_some() { self.recipe.grpo.iterations } else { 1 };
         for _ in 0..updates {
-            tally.add(self.measure(&mut lesson, true)?);
+            sums.add(self.measure(&mut prepared, true)?);
             norm += self.engine.step(&mut self.policy, adamw)? / updates as f64;
             if !norm.is_finite() {
                 break;
             }
         }
-        Ok((tally, norm))
+        Ok((sums, norm))
     }
 
     /// `None` if some rank came to want to stop.
@@ -72,8 +72,8 @@ impl Learner<'_> {
         wants_stop: impl Fn() -> bool,
         report: &dyn Reporter,
     ) -> Result<Option<Evaluation>> {
-        let (mut tally, mut samples, mut done, rows) =
-            (Tally::default(), Vec::new(), 0, held_out.len() as u64);
+        let (mut sums, mut samples, mut done, rows) =
+            (MetricSums::default(), Vec::new(), 0, held_out.len() as u64);
         let size = match self.objective.couples_examples() {
             true => self.recipe.train.batch_size,
             false => SCORED_BY_A_RANK_AT_ONCE * self.engine.group.size,
@@ -85,14 +85,14 @@ impl Learner<'_> {
             if let Some(sampler) = &mut self.sampler {
                 samples.extend(sampler.sample(self.engine, &mut self.policy, &batch, None)?);
             } else {
-                let mut lesson = self.prepare(&batch)?;
-                tally.add(self.measure(&mut lesson, false)?);
+                let mut prepared = self.prepare(&batch)?;
+                sums.add(self.measure(&mut prepared, false)?);
             }
             done += batch.len() as u64;
             report.progress("evaluating", done, rows, "rows");
         }
         let metrics =
-            self.sampler.as_ref().map_or_else(|| self.means(&tally), |sampler| sampler.metrics(&samples));
+            self.sampler.as_ref().map_or_else(|| self.means(&sums), |sampler| sampler.metrics(&samples));
         let metrics = metrics.into_iter().chain([("examples".into(), rows.into())]);
         Ok(Some(Evaluation {
             metrics: metrics.map(|(name, value)| (format!("eval_{name}"), value)).collect(),
@@ -100,80 +100,86 @@ impl Learner<'_> {
                 .objective
                 .margin()
                 .into_iter()
-                .flat_map(|metric| tally.by_example.iter().map(move |(_, values)| values[1 + metric]))
+                .flat_map(|metric| sums.by_example.iter().map(move |(_, values)| values[1 + metric]))
                 .collect(),
         }))
     }
 
-    pub fn means(&self, tally: &Tally) -> Metrics {
+    pub fn means(&self, sums: &MetricSums) -> Metrics {
         let names = ["loss"].into_iter().chain(self.objective.metrics()).chain(["aux_loss"]);
-        let sum = |column: usize| tally.by_example.iter().fold(0.0, |sum, (_, values)| sum + values[column]);
+        let sum = |column: usize| sums.by_example.iter().fold(0.0, |sum, (_, values)| sum + values[column]);
         let mean = |(column, &divisor): (usize, &f64)| (divisor > 0.0).then(|| sum(column) / divisor);
-        let mut means: Vec<_> = tally.divisors.iter().enumerate().map(mean).collect();
+        let mut means: Vec<_> = sums.divisors.iter().enumerate().map(mean).collect();
         self.objective.complete(&mut means);
         names.zip(means).filter_map(|(name, mean)| Some((name.into(), mean?.into()))).collect()
     }
 
-    fn prepare(&mut self, batch: &[Example]) -> Result<Lesson> {
+    fn prepare(&mut self, batch: &[Example]) -> Result<PreparedBatch> {
         let (examples, divisors) = (self.objective.select(batch), self.objective.divisors(batch));
-        let (hands, scores) = self.deal(&examples)?;
+        let (micro_batches, scores) = self.partition(&examples)?;
         let mut previews = Vec::new();
         if let Some(previewed) = self.objective.to_preview(&examples) {
-            let other = (previewed != examples).then(|| self.deal(&previewed)).transpose()?;
-            let (hands, scores) = other.as_ref().map_or((&hands, &scores), |(hands, scores)| (hands, scores));
-            let ours = hands::score(self.engine, &mut self.policy, &previewed, hands)?;
+            let other = (previewed != examples).then(|| self.partition(&previewed)).transpose()?;
+            let (micro_batches, scores) = other
+                .as_ref()
+                .map_or((&micro_batches, &scores), |(micro_batches, scores)| (micro_batches, scores));
+            let ours = micro_batches::score(self.engine, &mut self.policy, &previewed, micro_batches)?;
             let theirs = scores.iter().flat_map(|scores| scores.by_example.clone());
             previews.extend(
                 ours.into_iter().zip(theirs).map(|(policy, reference)| Preview { policy, reference }),
             );
         }
-        Ok(Lesson {
-            earlier: hands.iter().map(|_| None).collect(),
+        Ok(PreparedBatch {
+            old_logprobs: micro_batches.iter().map(|_| None).collect(),
             examples,
             divisors,
-            hands,
+            micro_batches,
             scores,
             previews,
         })
     }
 
     /// This rank's packs, and the reference's log-probs.
-    fn deal(&mut self, examples: &[Example]) -> Result<(Vec<Hand>, Option<Scores>)> {
-        let (mut hands, reading) =
-            (hands(self.engine, self.micro_tokens, examples)?, self.objective.reading());
-        read_as(&mut hands, if reading == Reading::WithCollisions { Reading::LogProbs } else { reading });
-        let scores = self.reference.as_mut().map(|reference| reference.score(self.engine, examples, &hands));
-        read_as(&mut hands, reading);
-        Ok((hands, scores.transpose()?))
+    fn partition(&mut self, examples: &[Example]) -> Result<(Vec<MicroBatch>, Option<Scores>)> {
+        let (mut micro_batches, head_output) =
+            (micro_batches(self.engine, self.micro_tokens, examples)?, self.objective.head_output());
+        read_as(
+            &mut micro_batches,
+            if head_output == HeadOutput::WithSquaredProbs { HeadOutput::LogProbs } else { head_output },
+        );
+        let scores =
+            self.reference.as_mut().map(|reference| reference.score(self.engine, examples, &micro_batches));
+        read_as(&mut micro_batches, head_output);
+        Ok((micro_batches, scores.transpose()?))
     }
 
     /// With `learn`, the gradient of the batch's loss is added to the policy's.
-    fn measure(&mut self, lesson: &mut Lesson, learn: bool) -> Result<Tally> {
+    fn measure(&mut self, prepared: &mut PreparedBatch, learn: bool) -> Result<MetricSums> {
         let Self { engine, policy, objective, .. } = self;
-        let Lesson { examples, hands, scores, previews, .. } = lesson;
+        let PreparedBatch { examples, micro_batches, scores, previews, .. } = prepared;
         // Cached values may come from other packs, and so differ in rounding from those of the very same weights.
         let mirrors_policy = policy.updates() == 0
             && self.reference.as_ref().is_some_and(|reference| reference.is_policy_at_start)
             && scores.as_ref().is_some_and(|scores| scores.from_cache);
         let of_balancing = Some(self.recipe.train.router_aux_loss).filter(|&factor| learn && factor > 0.0);
         let (mut divisors, sequences) =
-            (lesson.divisors.clone(), examples.iter().map(Example::sequences).sum::<usize>() as f64);
+            (prepared.divisors.clone(), examples.iter().map(Example::sequences).sum::<usize>() as f64);
         divisors.extend(of_balancing.map(|_| sequences));
         let mut measured = Vec::new();
-        for (hand, earlier) in hands.iter().zip(&mut lesson.earlier) {
+        for (micro_batch, old_logprobs) in micro_batches.iter().zip(&mut prepared.old_logprobs) {
             let mut loss = |logprobs: &LogProbs| {
                 let reference = match &*scores {
                     Some(_) if mirrors_policy => Some(logprobs.detached()?),
-                    Some(scores) => Some(of_hand(scores, hand, logprobs)?),
+                    Some(scores) => Some(of_hand(scores, micro_batch, logprobs)?),
                     None => None,
                 };
-                let (members, reference) = (&hand.examples, reference.as_ref());
-                let seen = Seen {
+                let (members, reference) = (&micro_batch.examples, reference.as_ref());
+                let seen = LossInputs {
                     step: examples,
                     members,
                     policy: logprobs,
                     reference,
-                    earlier: earlier.as_ref(),
+                    old_logprobs: old_logprobs.as_ref(),
                     previews,
                 };
                 let mut terms = objective.evaluate(&seen)?;
@@ -183,36 +189,37 @@ impl Learner<'_> {
                     terms[0] = terms[0].f_add(&own.f_mul_scalar(factor * divisors[0] / sequences)?)?;
                     terms.push(own);
                 }
-                earlier.get_or_insert(logprobs.detached()?);
-                measured.push((hand, Tensor::f_stack(&terms, 1)?.f_detach()?));
+                old_logprobs.get_or_insert(logprobs.detached()?);
+                measured.push((micro_batch, Tensor::f_stack(&terms, 1)?.f_detach()?));
                 Ok(terms[0].f_sum(None)?.f_div_scalar(divisors[0])?)
             };
             if learn {
-                engine.forward_backward(policy, &hand.pack, loss)?;
-            } else if let logprobs = engine.logprobs(policy, &hand.pack)?
-                && !hand.examples.is_empty()
+                engine.forward_backward(policy, &micro_batch.pack, loss)?;
+            } else if let logprobs = engine.logprobs(policy, &micro_batch.pack)?
+                && !micro_batch.examples.is_empty()
             {
                 let _ = loss(&logprobs)?;
             }
         }
         // Reading them earlier would make the host wait for the device in the middle of a pass.
         let mut table = vec![vec![0.0; divisors.len()]; examples.len()];
-        for (hand, terms) in measured {
-            hand.examples
+        for (micro_batch, terms) in measured {
+            micro_batch
+                .examples
                 .iter()
                 .zip(Vec::<Vec<f64>>::try_from(terms)?)
                 .for_each(|(&index, values)| table[index] = values);
         }
         let table = engine.group.sum(&table.concat())?;
         let rows = examples.iter().zip(table.chunks(divisors.len()));
-        Ok(Tally {
+        Ok(MetricSums {
             by_example: rows.map(|(example, values)| (example.row, values.into())).collect(),
             divisors,
         })
     }
 }
 
-impl Tally {
+impl MetricSums {
     fn add(&mut self, other: Self) {
         self.by_example.extend(other.by_example);
         self.divisors.resize(other.divisors.len(), 0.0);
@@ -220,7 +227,7 @@ impl Tally {
     }
 }
 
-fn of_hand(scores: &Scores, hand: &Hand, like: &LogProbs) -> Result<LogProbs> {
-    let values = hand.examples.iter().flat_map(|&index| &scores.by_example[index]).copied();
-    Ok(LogProbs::new(like.constants(values)?, &hand.pack))
+fn of_hand(scores: &Scores, micro_batch: &MicroBatch, like: &LogProbs) -> Result<LogProbs> {
+    let values = micro_batch.examples.iter().flat_map(|&index| &scores.by_example[index]).copied();
+    Ok(LogProbs::new(like.constants(values)?, &micro_batch.pack))
 }

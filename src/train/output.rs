@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::checkpoint::{self, CHECKPOINTS, Manifest};
-use super::identity::Identity;
+use super::fingerprint::RunFingerprint;
 use super::logs::LOGS;
-use super::record::{RECORD, RECORD_FORMAT, Record};
+use super::record::{RECORD, RECORD_FORMAT, RunRecord};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::{
     STAGING_PREFIX, StagedFile, eventually, free_space, names_in, read_json, remove_atomically, try_lock,
@@ -22,12 +22,12 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const PATIENCE_ACROSS_MACHINES: Duration = Duration::from_secs(20);
 
 /// The run that a folder holds. A checkpoint can stand in for a lost run.json.
-pub(super) fn previous_run(folder: &Path) -> Option<Record> {
+pub(super) fn previous_run(folder: &Path) -> Option<RunRecord> {
     let from_checkpoint = |&step: &u64| Manifest::read(&checkpoint::path_of(folder, step)).ok();
     let manifest = || checkpoint::saved_steps(folder).ok()?.iter().find_map(from_checkpoint);
     read_json(&folder.join(RECORD))
         .ok()
-        .or_else(|| manifest().map(|saved| Record::new(saved.identity, saved.pins)))
+        .or_else(|| manifest().map(|saved| RunRecord::new(saved.identity, saved.pins)))
 }
 
 /// A folder that no other run can use while this lasts.
@@ -81,7 +81,7 @@ impl Output {
     }
 
     /// The same run's record, or `None` if the folder is free. Anything else is refused.
-    pub fn same_run(&self, identity: &Identity) -> Result<Option<Record>> {
+    pub fn same_run(&self, identity: &RunFingerprint) -> Result<Option<RunRecord>> {
         let (folder, advice) = (self.folder.display(), "Choose another output.dir, or add --overwrite");
         let Some(record) = previous_run(&self.folder) else {
             return match names_in(&self.folder)?.into_iter().find(|name| !self.is_incidental(name)) {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::Metrics;
-use super::identity::Identity;
+use super::fingerprint::RunFingerprint;
 use super::measure::Learner;
 use crate::engine::Model;
 use crate::error::Result;
@@ -27,12 +27,12 @@ pub(super) enum Status {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Record {
+pub(super) struct RunRecord {
     pub format: u64,
     pub status: Status,
     /// The latest one.
     pub evaluation: Option<Metrics>,
-    pub identity: Identity,
+    pub identity: RunFingerprint,
     pub pins: Pins,
     /// What the plan expects of the fullest rank, in the keys of `peak_memory`.
     #[serde(default, skip_deserializing)]
@@ -42,8 +42,8 @@ pub(super) struct Record {
     facts: Map<String, Value>,
 }
 
-impl Record {
-    pub fn new(identity: Identity, pins: Pins) -> Self {
+impl RunRecord {
+    pub fn new(identity: RunFingerprint, pins: Pins) -> Self {
         Self {
             format: RECORD_FORMAT,
             status: Status::Running,

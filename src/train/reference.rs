@@ -2,10 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::hands;
-use super::inputs::{Checked, Inputs};
+use super::inputs::{Inputs, OpenModel};
+use super::micro_batches;
 use super::record::describe_model;
-use crate::data::{Example, Hand, ScoreCache};
+use crate::data::{Example, MicroBatch, ScoreCache};
 use crate::engine::{Engine, Model, Placement, Request, SavedState};
 use crate::error::Result;
 use crate::model::ModelSource;
@@ -38,8 +38,8 @@ pub(super) struct Scores {
 
 impl<'run> Reference<'run> {
     pub fn new(
-        checked: &'run Checked,
-        policy: Option<&Checked>,
+        checked: &'run OpenModel,
+        policy: Option<&OpenModel>,
         recipe: &Recipe,
         engine: &Engine,
         leads_machine: bool,
@@ -78,7 +78,7 @@ impl<'run> Reference<'run> {
         let Some(checked) = &inputs.reference else { return Ok(None) };
         let mut reference =
             Self::new(checked, inputs.policy.as_ref(), recipe, engine, world.seat.local_rank == 0, report);
-        let Checked { source, base_fingerprint, .. } = inputs.policy()?;
+        let OpenModel { source, base_fingerprint, .. } = inputs.policy()?;
         if can_share_base(source, *base_fingerprint == checked.base_fingerprint, recipe) {
             reference.share_base_of(engine, policy)?;
         }
@@ -115,7 +115,12 @@ impl<'run> Reference<'run> {
     }
 
     /// The same values on every rank.
-    pub fn score(&mut self, engine: &mut Engine, batch: &[Example], hands: &[Hand]) -> Result<Scores> {
+    pub fn score(
+        &mut self,
+        engine: &mut Engine,
+        batch: &[Example],
+        micro_batches: &[MicroBatch],
+    ) -> Result<Scores> {
         let keys: Vec<_> = batch.iter().map(Example::key).collect();
         let lacks = !keys.iter().all(|&key| self.is_cached(key));
         let [computes, flushes] =
@@ -126,7 +131,7 @@ impl<'run> Reference<'run> {
         let mut by_example = vec![Vec::new(); batch.len()];
         if computes {
             let model = self.loaded(engine)?;
-            by_example = hands::score(engine, model, batch, hands)?;
+            by_example = micro_batches::score(engine, model, batch, micro_batches)?;
         }
         self.cached_batches += u64::from(!computes);
         if let Some(cache) = &mut self.cache {

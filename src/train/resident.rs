@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use super::identity::{Identity, require_same_on_all_ranks};
+use super::fingerprint::{RunFingerprint, require_same_on_all_ranks};
 use super::inputs::{OpenBase, engine_for, first_rank_first, tokenizer_of};
 use super::plan::{Machine, Workload};
 use super::score::score_rows;
@@ -19,11 +19,11 @@ use crate::reporter::Reporter;
 use crate::torch::World;
 
 /// Gets a turn on every rank after each step of a run.
-pub(crate) trait Guest {
+pub(crate) trait StepHook {
     fn after_step(&self, engine: &mut Engine, step: u64, steps: u64, metrics: &Metrics) -> Result<()>;
 }
 
-pub(crate) struct Resident {
+pub(crate) struct SharedBase {
     pub(super) opened: OpenBase,
     pub(super) model: Model,
     /// As it was before the base took its room.
@@ -33,11 +33,11 @@ pub(crate) struct Resident {
 /// What a run is given in place of an engine and a base of its own.
 pub(crate) struct Host<'server> {
     pub(super) engine: &'server mut Engine,
-    pub(super) base: &'server Resident,
-    pub(super) guest: &'server dyn Guest,
+    pub(super) base: &'server SharedBase,
+    pub(super) hook: &'server dyn StepHook,
 }
 
-impl Resident {
+impl SharedBase {
     /// Collective. `accept` sees the base's fingerprint on rank 0, before any weights are loaded.
     pub fn load(
         world: &World,
@@ -46,7 +46,7 @@ impl Resident {
         accept: impl FnOnce(&str, &Pins) -> Result<()>,
         report: &dyn Reporter,
     ) -> Result<(Self, Engine)> {
-        require_same_on_all_ranks(world, &Identity::of_settings("serve", recipe))?;
+        require_same_on_all_ranks(world, &RunFingerprint::of_settings("serve", recipe))?;
         let open = |pins: &Pins| {
             let source = ModelSource::base(&recipe.model, recipe.train.seed, pins, report)?;
             let tokenizer =
@@ -86,10 +86,10 @@ impl Resident {
         engine: &mut Engine,
         method: Method,
         recipe: Recipe,
-        guest: &dyn Guest,
+        hook: &dyn StepHook,
         report: &dyn Reporter,
     ) -> Result<(Outcome, Option<Metrics>)> {
-        let ending = train(world, method, recipe, false, Some(Host { engine, base: self, guest }), report)?;
+        let ending = train(world, method, recipe, false, Some(Host { engine, base: self, hook }), report)?;
         Ok((ending.outcome, ending.evaluation))
     }
 

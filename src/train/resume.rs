@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::Metrics;
 use super::checkpoint::{Manifest, Unusable, path_of, saved_steps};
-use super::identity::Identity;
+use super::fingerprint::RunFingerprint;
 use super::output::{MODEL, Output, previous_run};
 use super::record::Status;
 use crate::error::{AtPath, Result, bad_input};
@@ -25,7 +25,7 @@ pub(super) struct Found {
 }
 
 /// Those of the run in `folder`, if it may be continued. `settings` is all that is known before the inputs are read.
-pub(super) fn pins(folder: &Path, settings: &Identity, overwrite: bool) -> Pins {
+pub(super) fn pins(folder: &Path, settings: &RunFingerprint, overwrite: bool) -> Pins {
     let previous = previous_run(folder).filter(|record| {
         !overwrite || (record.status != Status::Finished && record.identity.has_settings_of(settings))
     });
@@ -36,7 +36,7 @@ pub(super) fn pins(folder: &Path, settings: &Identity, overwrite: bool) -> Pins 
 pub(super) fn examine(
     world: &World,
     output: &Output,
-    identity: &Identity,
+    identity: &RunFingerprint,
     inputs: &[PathBuf],
     overwrite: bool,
     report: &dyn Reporter,
@@ -71,7 +71,7 @@ pub(super) fn examine(
 fn latest_sound(
     world: &World,
     output: &Path,
-    identity: &Identity,
+    identity: &RunFingerprint,
     overwrite: bool,
     report: &dyn Reporter,
 ) -> Result<Option<Manifest>> {

@@ -7,14 +7,14 @@ use serde_json::json;
 use super::checkpoint::{Manifest, Origin, Progress, path_of};
 use super::clock::Clock;
 use super::logs::Logs;
-use super::measure::{Learner, Tally};
+use super::measure::{Learner, MetricSums};
 use super::output::{MODEL, Output};
-use super::record::{Record, Status};
+use super::record::{RunRecord, Status};
 use super::reference::Reference;
 use super::sampler::Rollout;
-use super::schedule::Timetable;
-use super::{Corpus, Guest, Outcome, saving};
-use crate::data::{Example, Order, Split};
+use super::schedule::LrSchedule;
+use super::{Datasets, Outcome, StepHook, saving};
+use crate::data::{BatchSampler, Example, Split};
 use crate::error::{Error, Result};
 use crate::ops::random;
 use crate::recipe::{Method, SaveEvery};
@@ -26,18 +26,18 @@ const MOST_SKIPPED_IN_A_ROW: u32 = 5;
 pub(super) struct Run<'run> {
     pub world: &'run World,
     pub learner: Learner<'run>,
-    pub data: &'run Corpus,
-    pub order: Order,
-    pub timetable: Timetable,
+    pub data: &'run Datasets,
+    pub order: BatchSampler,
+    pub timetable: LrSchedule,
     pub progress: Progress,
-    pub record: Record,
+    pub record: RunRecord,
     /// On rank 0.
     pub logs: Option<Logs>,
     pub method: Method,
     pub output: &'run Output,
     pub clock: Clock,
     pub origin: Option<Origin>,
-    pub guest: Option<&'run dyn Guest>,
+    pub hook: Option<&'run dyn StepHook>,
     pub report: &'run dyn Reporter,
 }
 
@@ -110,7 +110,7 @@ impl Run<'_> {
         learner.policy.dropout_seed = (recipe.train.dropout && self.method == Method::Sft)
             .then(|| random::bits(recipe.train.seed, step));
         let adamw = self.timetable.adamw(step, &recipe.optimizer);
-        let (tally, grad_norm) =
+        let (sums, grad_norm) =
             learner.learn(rollout.as_ref().map_or(&batch, |rollout| &rollout.examples), &adamw)?;
         if let Some(reference) = &mut learner.reference
             && recipe.reference.sync_every.is_some_and(|every| step.is_multiple_of(every))
@@ -126,7 +126,7 @@ impl Run<'_> {
         if let Some(trace) = trace {
             trace.save()?;
         }
-        let mut metrics = learner.means(&tally);
+        let mut metrics = learner.means(&sums);
         metrics.extend(rollout.map(|rollout| rollout.metrics).unwrap_or_default());
         let (speed, headline) = (
             batch.len() as f64 / seconds.as_secs_f64(),
@@ -149,14 +149,13 @@ impl Run<'_> {
         if grad_norm.is_finite() {
             self.progress.skipped_in_a_row = 0;
         } else {
-            self.skip(&tally)?;
+            self.skip(&sums)?;
         }
         if step.is_multiple_of(self.timetable.steps_in_an_epoch) && step < self.timetable.steps {
             self.prepare_reference()?;
         }
-        self.guest.map_or(Ok(()), |guest| {
-            guest.after_step(self.learner.engine, step, self.timetable.steps, &metrics)
-        })
+        self.hook
+            .map_or(Ok(()), |hook| hook.after_step(self.learner.engine, step, self.timetable.steps, &metrics))
     }
 
     /// Starts `train.trace` on rank 0, if the run's last step is next. By then nothing is still warming up.
@@ -209,8 +208,8 @@ impl Run<'_> {
     }
 
     /// The engine has left the weights as they were.
-    fn skip(&mut self, tally: &Tally) -> Result<()> {
-        let losses = || tally.by_example.iter().map(|(row, values)| (row, values[0].is_finite()));
+    fn skip(&mut self, sums: &MetricSums) -> Result<()> {
+        let losses = || sums.by_example.iter().map(|(row, values)| (row, values[0].is_finite()));
         let only_gradient = losses().all(|(_, finite)| finite);
         let rows: Vec<_> =
             losses().filter(|(_, finite)| only_gradient || !finite).map(|(row, _)| row.to_string()).collect();

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::Metrics;
-use super::answers::{Answer, Writer, seed_of};
+use super::answers::{Completion, Generator, seed_of};
 use super::inputs::Inputs;
 use super::rewards::{Graded, Rewards};
 use crate::data::Example;
@@ -16,13 +16,13 @@ use crate::torch::World;
 
 pub(super) struct Sampler<'run> {
     recipe: &'run Recipe,
-    writer: Writer<'run>,
+    generator: Generator<'run>,
     pub rewards: Rewards<'run>,
 }
 
 /// The answers to one prompt, each with its rewards.
-pub(super) struct Group {
-    answers: Vec<Answer>,
+pub(super) struct PromptGroup {
+    answers: Vec<Completion>,
     /// For each answer, one for each rule.
     parts: Vec<Vec<f64>>,
     totals: Vec<f64>,
@@ -45,15 +45,15 @@ impl<'run> Sampler<'run> {
         micro_tokens: usize,
         report: &dyn Reporter,
     ) -> Result<Self> {
-        let writer = Writer::new(
+        let generator = Generator::new(
             world,
             recipe,
             &inputs.policy()?.source,
-            &inputs.corpus.tokenizer,
+            &inputs.datasets.tokenizer,
             micro_tokens,
             report,
         )?;
-        Ok(Self { recipe, writer, rewards: Rewards::new(world, engine, inputs, recipe, micro_tokens)? })
+        Ok(Self { recipe, generator, rewards: Rewards::new(world, engine, inputs, recipe, micro_tokens)? })
     }
 
     /// Without a step the prompts are held out, and draw the same lots at every evaluation.
@@ -63,7 +63,7 @@ impl<'run> Sampler<'run> {
         policy: &mut Model,
         prompts: &[Example],
         step: Option<u64>,
-    ) -> Result<Vec<Group>> {
+    ) -> Result<Vec<PromptGroup>> {
         let (grpo, seed) = (&self.recipe.grpo, self.recipe.train.seed);
         let size = grpo.eval_samples.filter(|_| step.is_none()).unwrap_or(grpo.samples);
         let each = || prompts.iter().flat_map(|example| (0..size).map(move |sample| (example, sample)));
@@ -73,14 +73,14 @@ impl<'run> Sampler<'run> {
                 seed: seed_of(seed, step.unwrap_or(0), example.row, sample),
             })
             .collect();
-        let answers = self.writer.answer(engine, policy, &requests)?;
+        let answers = self.generator.answer(engine, policy, &requests)?;
         let graded: Vec<_> =
             each().zip(&answers).map(|((example, _), answer)| Graded::new(example, answer)).collect();
         let parts = self.rewards.grade(engine, &graded)?;
         let total = |parts: &Vec<f64>| {
             parts.iter().zip(&grpo.rewards).map(|(part, rule)| part * rule.weight.unwrap_or(1.0)).sum()
         };
-        let group = |(answers, parts): (&[Answer], &[Vec<f64>])| Group {
+        let group = |(answers, parts): (&[Completion], &[Vec<f64>])| PromptGroup {
             answers: answers.into(),
             parts: parts.into(),
             totals: parts.iter().map(total).collect(),
@@ -106,7 +106,7 @@ impl<'run> Sampler<'run> {
                     &mut examples,
                     &answer.completion_ids,
                     advantage,
-                    self.writer.sampling.micro_tokens,
+                    self.generator.sampling.micro_tokens,
                 );
                 let parts: Metrics = grpo
                     .rewards
@@ -127,8 +127,8 @@ impl<'run> Sampler<'run> {
         Ok(Rollout { examples, metrics: self.metrics(&groups), lines })
     }
 
-    pub fn metrics(&self, groups: &[Group]) -> Metrics {
-        let all = |value: &dyn Fn(&Group, usize) -> f64| -> Vec<f64> {
+    pub fn metrics(&self, groups: &[PromptGroup]) -> Metrics {
+        let all = |value: &dyn Fn(&PromptGroup, usize) -> f64| -> Vec<f64> {
             groups
                 .iter()
                 .flat_map(|group| (0..group.answers.len()).map(move |index| value(group, index)))
@@ -152,12 +152,13 @@ impl<'run> Sampler<'run> {
 fn add_sample(examples: &mut Vec<Example>, answer: &[u32], advantage: f32, micro_tokens: usize) {
     let Some(part) = examples.last_mut() else { return };
     part.answers.push(answer.into());
-    part.merits.push(advantage);
+    part.advantages_or_labels.push(advantage);
     if let last @ 1.. = part.answers.len() - 1
         && part.cost() > micro_tokens
     {
-        let (answers, merits) = (part.answers.split_off(last), part.merits.split_off(last));
-        let rest = Example { answers, merits, ..part.clone() };
+        let (answers, advantages_or_labels) =
+            (part.answers.split_off(last), part.advantages_or_labels.split_off(last));
+        let rest = Example { answers, advantages_or_labels, ..part.clone() };
         examples.push(rest);
     }
 }

@@ -8,13 +8,13 @@ use crate::engine::AdamW;
 use crate::recipe::{OptimizerSettings, ParamGroup, Recipe, Schedule, Warmup};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Timetable {
+pub(super) struct LrSchedule {
     pub steps: u64,
     pub steps_in_an_epoch: u64,
     warmup_steps: u64,
 }
 
-impl Timetable {
+impl LrSchedule {
     pub fn new(recipe: &Recipe, steps_in_an_epoch: u64) -> Self {
         let steps =
             recipe.train.max_steps.unwrap_or((recipe.train.epochs * steps_in_an_epoch as f64).ceil() as u64);

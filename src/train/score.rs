@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use super::Resident;
-use super::hands::{SCORED_BY_A_RANK_AT_ONCE, hands};
+use super::SharedBase;
 use super::inputs::{Inputs, Needs, engine_for};
+use super::micro_batches::{SCORED_BY_A_RANK_AT_ONCE, micro_batches};
 use super::plan::pack_for_scoring;
 use super::reference::Reference;
-use crate::data::{Purpose, ScoreTable};
+use crate::data::{DataKind, ScoreTable};
 use crate::engine::Engine;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
@@ -29,7 +29,7 @@ pub(crate) fn write_logprobs(
 /// `host` has the reference's base, if that is loaded already. Returns the number of rows.
 pub(super) fn score_rows(
     world: &World,
-    host: Option<(&mut Engine, &Resident)>,
+    host: Option<(&mut Engine, &SharedBase)>,
     recipe: &Recipe,
     output: &Path,
     report: &dyn Reporter,
@@ -38,7 +38,7 @@ pub(super) fn score_rows(
     world.on_first_rank(|| ScoreTable::new(output).map(|new| table = Some(new)))?;
     let base = resident.map(|resident| &resident.opened);
     let needs = Needs {
-        purpose: Purpose::Scoring,
+        purpose: DataKind::Scoring,
         policy: false,
         classifies: false,
         trains: false,
@@ -60,14 +60,14 @@ pub(super) fn score_rows(
         None => &mut engine_for(world, recipe, recipe.train.precision)?,
     };
 
-    let (rows, mut done) = (&inputs.corpus.train, 0);
+    let (rows, mut done) = (&inputs.datasets.train, 0);
     let mut reference =
         Reference::new(inputs.reference()?, None, recipe, engine, world.seat.local_rank == 0, report);
     resident.into_iter().try_for_each(|resident| reference.share_base_of(engine, &resident.model))?;
     reference.prepare_for(engine, rows.iter())?;
     for batch in rows.batches(SCORED_BY_A_RANK_AT_ONCE * world.size()) {
-        let hands = hands(engine, pack_for_scoring(recipe, engine), &batch)?;
-        let scores = reference.score(engine, &batch, &hands)?;
+        let micro_batches = micro_batches(engine, pack_for_scoring(recipe, engine), &batch)?;
+        let scores = reference.score(engine, &batch, &micro_batches)?;
         if let Some(table) = &mut table {
             batch
                 .iter()

@@ -5,7 +5,7 @@ use bytesize::ByteSize;
 use super::advice::cheapest_change;
 use super::inputs::{Inputs, reward_model_of};
 use super::plan::{Machine, Plan, Workload};
-use crate::data::Purpose;
+use crate::data::DataKind;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
@@ -52,7 +52,7 @@ pub(crate) fn plan(
     let base_of =
         |model: &ModelSettings| (model.path.clone(), model.revision.clone(), model.init, model.quantize);
     // A source has `max_length` to itself.
-    let parts = if matches!(Purpose::of(method), Purpose::Pairs | Purpose::Labelled) { 2 } else { 1 }
+    let parts = if matches!(DataKind::of(method), DataKind::Pairs | DataKind::Labelled) { 2 } else { 1 }
         + usize::from(policy.blueprint.has_encoder());
     let work = Workload {
         policy: &policy,
@@ -137,7 +137,7 @@ pub(super) fn workload_of<'run>(
     precision: Option<Precision>,
 ) -> Result<Workload<'run>> {
     let (policy, samples) = (inputs.policy()?, (method == Method::Grpo).then_some(recipe.grpo.samples));
-    let longest_row = inputs.corpus.train.iter().map(|example| example.cost()).max().unwrap_or(0);
+    let longest_row = inputs.datasets.train.iter().map(|example| example.cost()).max().unwrap_or(0);
     Ok(Workload {
         policy: &policy.source,
         reference: inputs

@@ -9,21 +9,21 @@ use serde_json::json;
 use super::card::model_card;
 use super::checkpoint::{self, Manifest, Origin};
 use super::clock::Clock;
-use super::identity::Identity;
+use super::fingerprint::RunFingerprint;
 use super::inputs::{Inputs, Needs, engine_for};
 use super::logs::Logs;
 use super::measure::Learner;
 use super::output::{MODEL, Output};
-use super::record::{Record, Status};
+use super::record::{RunRecord, Status};
 use super::reference::Reference;
 use super::resident::Host;
 use super::resume::Found;
 use super::run::Run;
 use super::sampler::{self, Sampler};
-use super::schedule::Timetable;
+use super::schedule::LrSchedule;
 use super::sizing::{least_machine, require_fit, workload_of};
 use super::{Metrics, Outcome, Plan, advice, resume, saving};
-use crate::data::{Order, Purpose};
+use crate::data::{BatchSampler, DataKind};
 use crate::engine::{Engine, Model, Placement, Request, SavedState, export_kind};
 use crate::error::{Error, Result, bad_input};
 use crate::model::{ModelSource, Param};
@@ -51,11 +51,11 @@ pub(crate) fn train(
     let recipe = &recipe.resolved_for(method)?;
     let folder = recipe.output.dir.clone().unwrap_or_default();
     check_metric(method, recipe)?;
-    recipe.doubt(method).into_iter().for_each(|doubt| report.warn(doubt));
-    let settings = Identity::of_result(method, recipe);
+    recipe.warning(method).into_iter().for_each(|warning| report.warn(warning));
+    let settings = RunFingerprint::of_result(method, recipe);
     let pins = resume::pins(&folder, &settings, overwrite);
-    let (loaded, guest) = (host.as_ref().map(|host| host.base), host.as_ref().map(|host| host.guest));
-    let (purpose, reference) = (Purpose::of(method), recipe.needs_reference(method));
+    let (loaded, hook) = (host.as_ref().map(|host| host.base), host.as_ref().map(|host| host.hook));
+    let (purpose, reference) = (DataKind::of(method), recipe.needs_reference(method));
     let (classifies, drops) = (method == Method::Reward, method == Method::Sft);
     let needs = Needs {
         purpose,
@@ -89,9 +89,10 @@ pub(crate) fn train(
         return Ok(Ending { outcome: Outcome::Finished, model, evaluation });
     }
 
-    let (data, train) = (&inputs.corpus, &recipe.train);
-    let order = Order::new(data.train.len(), train.batch_size, recipe.data.shuffle.then_some(train.seed));
-    let timetable = Timetable::new(recipe, order.steps_in_an_epoch());
+    let (data, train) = (&inputs.datasets, &recipe.train);
+    let order =
+        BatchSampler::new(data.train.len(), train.batch_size, recipe.data.shuffle.then_some(train.seed));
+    let timetable = LrSchedule::new(recipe, order.steps_in_an_epoch());
     if host.is_some() && timetable.steps > recipe.serve.max_steps {
         bad_input!(
             "this job has {} steps, and the limit is {} (serve.max_steps)",
@@ -152,7 +153,7 @@ pub(crate) fn train(
             .transpose()?;
         let learner = Learner { policy, reference, sampler, engine, objective, recipe, micro_tokens };
         let progress = saved.map(|saved| saved.progress).unwrap_or_default();
-        let mut record = Record::new(identity, inputs.pins.clone());
+        let mut record = RunRecord::new(identity, inputs.pins.clone());
         record.evaluation = evaluation;
         record.planned_memory = json!({
             "host_bytes": plan.peak_host_bytes,
@@ -174,7 +175,7 @@ pub(crate) fn train(
             output: &output,
             clock,
             origin,
-            guest,
+            hook,
             report,
         };
         run.prepare_reference()?;
@@ -235,7 +236,7 @@ fn load_policy(
         None => engine.add(request)?,
     };
     policy.companions.set_base_fingerprint(&inputs.policy()?.base_fingerprint);
-    if let Some(template) = &inputs.corpus.own_template {
+    if let Some(template) = &inputs.datasets.own_template {
         policy.companions.set_chat_template(template.clone());
     }
     Ok(policy)

@@ -1,7 +1,7 @@
 //! The names that columns go by, and finding a column by them.
 
 use super::layout::Shape;
-use crate::data::Purpose;
+use crate::data::DataKind;
 
 /// Words that a header may add without changing its meaning, as in `Chosen Response`.
 const ANSWER_NOUNS: [&str; 10] = [
@@ -75,7 +75,7 @@ impl<'columns> Finder<'columns> {
         chosen: Option<String>,
         rejected: Option<String>,
         completion: Option<String>,
-        purpose: Purpose,
+        purpose: DataKind,
     ) -> Result<Shape, String> {
         let is_named = completion.is_some();
         let messages = self.first(&MESSAGES)?;
@@ -104,7 +104,7 @@ impl<'columns> Finder<'columns> {
             }
             (_, Some(messages), ..) => Ok(Shape::Conversation { messages }),
             (.., Some(text)) => Ok(Shape::Text { text }),
-            _ if purpose == Purpose::Pairs => Err(self.lacks("the chosen and rejected answers", purpose)),
+            _ if purpose == DataKind::Pairs => Err(self.lacks("the chosen and rejected answers", purpose)),
             (None, _, Some(_), _) => Err(self.lacks("the prompt", purpose)),
             _ => Err(self.lacks("the answer", purpose)),
         }
@@ -154,16 +154,16 @@ impl<'columns> Finder<'columns> {
         Ok(found.pop())
     }
 
-    pub fn lacks(&self, what: &str, purpose: Purpose) -> String {
+    pub fn lacks(&self, what: &str, purpose: DataKind) -> String {
         if self.all.iter().any(|name| simplify(name) == TRANSLATION) {
             return format!(
                 "a `{TRANSLATION}` column needs its two keys, as in\n  data.languages = [\"en\", \"de\"]"
             );
         }
         let parts: &[&str] = match purpose {
-            Purpose::Prompts => &["prompt"],
-            Purpose::Answers => &["prompt", "completion"],
-            Purpose::Labelled => &["prompt", "completion", "label"],
+            DataKind::Prompts => &["prompt"],
+            DataKind::Answers => &["prompt", "completion"],
+            DataKind::Labelled => &["prompt", "completion", "label"],
             _ => &["prompt", "chosen", "rejected"],
         };
         let mut names =

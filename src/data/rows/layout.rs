@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::finder::*;
 use super::label::LABEL;
-use crate::data::Purpose;
+use crate::data::DataKind;
 use crate::recipe::Columns;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -51,7 +51,7 @@ pub(in crate::data) struct Layout {
 }
 
 impl Layout {
-    pub fn detect(columns: &[String], given: &Columns, purpose: Purpose) -> Result<Self, String> {
+    pub fn detect(columns: &[String], given: &Columns, purpose: DataKind) -> Result<Self, String> {
         let mut finder = Finder::new(columns);
         let keys =
             ["prompt", "chosen", "rejected", "completion", "messages", "text", "system", "input", "tools"];
@@ -86,13 +86,13 @@ impl Layout {
             finder.shape(prompt, chosen, rejected, completion, purpose)?
         };
         let is_pair = matches!(shape, Shape::Pair { rejected: Some(_), .. });
-        if purpose == Purpose::Pairs && !is_pair {
+        if purpose == DataKind::Pairs && !is_pair {
             let lacking =
                 if matches!(shape, Shape::Pair { .. }) { "rejected" } else { "chosen and rejected" };
             return Err(finder.lacks(&format!("the {lacking} answers"), purpose));
         }
         let mut label = None;
-        if purpose == Purpose::Labelled && !is_pair {
+        if purpose == DataKind::Labelled && !is_pair {
             let found = finder.part("label", &given.label, &LABEL)?;
             label = Some(found.ok_or_else(|| finder.lacks("the label, good or bad,", purpose))?);
         }
@@ -106,7 +106,7 @@ impl Layout {
             (named("input", &given.input)?, named("system", &given.system)?, named("tools", &given.tools)?);
         let names = [&PROMPT[..], &MESSAGES, &INPUT].concat();
         let prompt = finder.part("prompt", &given.prompt.clone().or(given.messages.clone()), &names)?;
-        let prompt = prompt.ok_or_else(|| finder.lacks("the prompt", Purpose::Prompts))?;
+        let prompt = prompt.ok_or_else(|| finder.lacks("the prompt", DataKind::Prompts))?;
         if is_instruction(&prompt) && input.is_none() {
             input = finder.first(&INPUT)?;
         }
@@ -139,7 +139,7 @@ impl Layout {
     pub fn of_translations(
         columns: &[String],
         languages: &[String; 2],
-        purpose: Purpose,
+        purpose: DataKind,
     ) -> Result<Self, String> {
         let Some(column) = columns.iter().find(|name| simplify(name) == TRANSLATION).cloned() else {
             return Err(format!(
@@ -147,7 +147,7 @@ impl Layout {
                 quoted(columns)
             ));
         };
-        if matches!(purpose, Purpose::Pairs | Purpose::Labelled | Purpose::Prompts) {
+        if matches!(purpose, DataKind::Pairs | DataKind::Labelled | DataKind::Prompts) {
             return Err(
                 "translations have no rejected answers or labels: train on them with `zrl sft`".into()
             );
@@ -222,8 +222,8 @@ impl fmt::Display for Layout {
             self.parts().iter().map(|(part, column)| format!("{part} = `{column}`")).collect();
         write!(out, "{shape} ({})", parts.join(", "))?;
         if !self.ignored.is_empty() {
-            let fate = if matches!(self.shape, Shape::Prompt { .. }) { "keeping" } else { "ignoring" };
-            write!(out, ", {fate} {}", quoted(&self.ignored))?;
+            let outcome = if matches!(self.shape, Shape::Prompt { .. }) { "keeping" } else { "ignoring" };
+            write!(out, ", {outcome} {}", quoted(&self.ignored))?;
         }
         Ok(())
     }

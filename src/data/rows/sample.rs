@@ -6,7 +6,7 @@ use super::cell::{Cell, structured};
 use super::finder::names_messages;
 use super::layout::Shape;
 use super::{Layout, Message};
-use crate::data::Purpose;
+use crate::data::DataKind;
 use crate::data::read::Fields;
 
 pub(in crate::data) struct Sample {
@@ -36,12 +36,12 @@ pub(in crate::data) enum Body {
 }
 
 impl Sample {
-    pub fn read(fields: &Fields, layout: &Layout, purpose: Purpose) -> Result<Self, String> {
+    pub fn read(fields: &Fields, layout: &Layout, purpose: DataKind) -> Result<Self, String> {
         let mut row = Row { fields, tools: Value::Null };
         let mut body = match &layout.shape {
             Shape::Pair { prompt, chosen, rejected } => {
                 // With a prompt, SFT has no use for the rejected side.
-                let rejected = rejected.as_ref().filter(|_| purpose != Purpose::Answers || prompt.is_none());
+                let rejected = rejected.as_ref().filter(|_| purpose != DataKind::Answers || prompt.is_none());
                 let answers = [chosen]
                     .into_iter()
                     .chain(rejected)
@@ -87,11 +87,11 @@ impl Sample {
             },
         };
         body.open_with(&row.text(&layout.system)?);
-        if purpose == Purpose::Answers {
+        if purpose == DataKind::Answers {
             body.keep_first_answer();
         }
         let given_answer = match &mut body {
-            Body::Chat { prompt, .. } if purpose == Purpose::Prompts => {
+            Body::Chat { prompt, .. } if purpose == DataKind::Prompts => {
                 prompt.pop_if(|last| last.is_answer())
             }
             _ => None,

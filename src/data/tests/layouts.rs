@@ -45,7 +45,7 @@ fn each_layout_of_pairs_is_found_and_stated() {
             [format!("{OPENING}⟦C<|im_end|>\n⟧⟦R<|im_end|>\n⟧")],
             "{row}"
         );
-        let bench = bench.purpose(Purpose::Answers);
+        let bench = bench.purpose(DataKind::Answers);
         assert_eq!(bench.marked(bench.rows(json!([row]))), [format!("{OPENING}⟦C<|im_end|>\n⟧")], "{row}");
     }
 }
@@ -62,7 +62,7 @@ fn each_layout_of_single_answers_is_found() {
         let bench = Bench::new();
         assert_eq!(bench.marked(bench.rows(json!([row]))), [format!("{OPENING}⟦C<|im_end|>\n⟧")], "{row}");
         assert_refused(
-            bench.purpose(Purpose::Pairs).rows(json!([row])),
+            bench.purpose(DataKind::Pairs).rows(json!([row])),
             &["chosen and rejected", "data.columns"],
         );
     }

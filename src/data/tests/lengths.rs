@@ -25,7 +25,7 @@ fn a_long_answer_leaves_the_minimum_of_the_prompt() {
     {
         let bench = limited(setting);
         assert_eq!(bench.marked(bench.rows(rows.clone())), [format!("{expected}⟦@<|im_end|>⟧")]);
-        assert_eq!(bench.rows(rows.clone()).unwrap().summary.count(Fate::AnswerCut), 1);
+        assert_eq!(bench.rows(rows.clone()).unwrap().summary.count(RowOutcome::AnswerCut), 1);
     }
 }
 
@@ -76,16 +76,16 @@ fn empty_and_equal_rows_are_dropped_and_named() {
             .map(|example| example.row)
             .collect::<Vec<_>>()
     };
-    assert_eq!(kept(Purpose::Scoring), [0, 5, 6]);
-    assert_eq!(kept(Purpose::Answers), [0, 3, 5, 6]);
+    assert_eq!(kept(DataKind::Scoring), [0, 5, 6]);
+    assert_eq!(kept(DataKind::Answers), [0, 3, 5, 6]);
 }
 
 #[test]
 fn a_column_that_is_always_empty_is_named() {
     let file = "prompt,chosen,reject\na,b,\nc,d,\n";
     assert_refused(
-        Bench::new().purpose(Purpose::Pairs).read("half.csv", file),
+        Bench::new().purpose(DataKind::Pairs).read("half.csv", file),
         &["`reject` is empty in every row"],
     );
-    assert_eq!(Bench::new().purpose(Purpose::Answers).read("half.csv", file).unwrap().len(), 2);
+    assert_eq!(Bench::new().purpose(DataKind::Answers).read("half.csv", file).unwrap().len(), 2);
 }

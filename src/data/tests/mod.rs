@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::summary::Fate;
+use super::summary::RowOutcome;
 use super::*;
 use crate::error::{Error, Result};
 use crate::hub::{Pins, Repo};
@@ -28,7 +28,7 @@ struct Bench {
     folder: TempDir,
     tokenizer: Tokenizer,
     settings: DataSettings,
-    purpose: Purpose,
+    purpose: DataKind,
     pins: Pins,
 }
 
@@ -41,7 +41,7 @@ impl Bench {
         let repo = Repo::model(model.to_str().unwrap(), None, "", &Pins::default(), &Silent).unwrap();
         let (settings, pins) = Default::default();
         let tokenizer = Tokenizer::load(&repo, "", &Silent).unwrap();
-        Self { folder: TempDir::new().unwrap(), tokenizer, settings, purpose: Purpose::Either, pins }
+        Self { folder: TempDir::new().unwrap(), tokenizer, settings, purpose: DataKind::Either, pins }
     }
 
     /// `settings` is the text of a `[data]` section.
@@ -49,7 +49,7 @@ impl Bench {
         Self { settings: toml::from_str(settings).unwrap(), ..self }
     }
 
-    fn purpose(self, purpose: Purpose) -> Self {
+    fn purpose(self, purpose: DataKind) -> Self {
         Self { purpose, ..self }
     }
 

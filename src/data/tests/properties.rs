@@ -151,10 +151,10 @@ proptest! {
 
     #[test]
     fn each_scored_token_is_scored_once_after_its_own_context(batch in batches(), budget in 1..40_usize, ranks in 1..4_usize) {
-        let hands: Vec<_> = (0..ranks).map(|rank| deal(&batch, budget, rank, ranks).unwrap()).collect();
-        prop_assert!(hands.iter().all(|own| own.len() == hands[0].len()));
-        let mut dealt = Vec::new();
-        for Hand { pack, examples } in hands.iter().flatten() {
+        let micro_batches: Vec<_> = (0..ranks).map(|rank| partition(&batch, budget, rank, ranks).unwrap()).collect();
+        prop_assert!(micro_batches.iter().all(|own| own.len() == micro_batches[0].len()));
+        let mut partitioned = Vec::new();
+        for MicroBatch { pack, examples } in micro_batches.iter().flatten() {
             prop_assert!(pack.tokens.len() <= budget || examples.len() == 1);
             // What attention lets a place see, with the position of each token.
             let context = |place: usize| {
@@ -176,9 +176,9 @@ proptest! {
             prop_assert!(pack.target_counts.iter().copied().eq(examples.iter().flat_map(|&index| batch[index].scored_counts())));
             let distinct: std::collections::BTreeSet<_> = (0..pack.tokens.len()).map(context).collect();
             prop_assert_eq!(distinct.len(), pack.tokens.len(), "a shared start was computed twice");
-            dealt.extend(examples.iter().copied());
+            partitioned.extend(examples.iter().copied());
         }
-        dealt.sort_unstable();
-        prop_assert!(dealt.into_iter().eq(0..batch.len()));
+        partitioned.sort_unstable();
+        prop_assert!(partitioned.into_iter().eq(0..batch.len()));
     }
 }

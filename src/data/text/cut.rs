@@ -2,7 +2,7 @@
 
 use super::Tokenizer;
 use crate::data::Example;
-use crate::data::summary::Fate;
+use crate::data::summary::RowOutcome;
 use crate::recipe::{DataSettings, Overlong};
 
 pub(in crate::data) struct Limits {
@@ -25,10 +25,10 @@ impl Limits {
         }
     }
 
-    /// Adds to `fates` what was cut, or says why the example is dropped.
-    pub fn fit(&self, example: &mut Example, fates: &mut Vec<Fate>) -> Result<(), Fate> {
+    /// Adds to `outcomes` what was cut, or says why the example is dropped.
+    pub fn fit(&self, example: &mut Example, outcomes: &mut Vec<RowOutcome>) -> Result<(), RowOutcome> {
         if self.feeds_encoder {
-            return self.fit_each(example, fates);
+            return self.fit_each(example, outcomes);
         }
         let Example { prompt, answers, unscored, .. } = example;
         let longest = answers.iter().map(Vec::len).max().unwrap_or(0);
@@ -36,7 +36,7 @@ impl Limits {
             return Ok(());
         }
         if self.overlong == Overlong::Drop {
-            return Err(Fate::TooLong);
+            return Err(RowOutcome::TooLong);
         }
         let room =
             self.max_length - self.max_length.saturating_sub(longest).max(self.min_prompt).min(prompt.len());
@@ -48,12 +48,12 @@ impl Limits {
         if longest > room {
             unscored.retain(|range| range.end < room);
             answers.iter_mut().for_each(|answer| answer.truncate(room));
-            fates.push(Fate::AnswerCut);
+            outcomes.push(RowOutcome::AnswerCut);
         }
         if let excess @ 1.. = (prompt.len() + longest.min(room)).saturating_sub(self.max_length) {
             let start = usize::from(prompt.first() == self.bos.as_ref());
             prompt.drain(start..start + excess);
-            fates.push(Fate::PromptCut);
+            outcomes.push(RowOutcome::PromptCut);
         }
         Ok(())
     }
@@ -62,17 +62,17 @@ impl Limits {
     fn fit_each(
         &self,
         Example { prompt, answers, .. }: &mut Example,
-        fates: &mut Vec<Fate>,
-    ) -> Result<(), Fate> {
-        let parts = [(prompt, Fate::SourceCut)]
+        outcomes: &mut Vec<RowOutcome>,
+    ) -> Result<(), RowOutcome> {
+        let parts = [(prompt, RowOutcome::SourceCut)]
             .into_iter()
-            .chain(answers.iter_mut().map(|answer| (answer, Fate::AnswerCut)));
-        for (tokens, fate) in parts.filter(|(tokens, _)| tokens.len() > self.max_length) {
+            .chain(answers.iter_mut().map(|answer| (answer, RowOutcome::AnswerCut)));
+        for (tokens, outcome) in parts.filter(|(tokens, _)| tokens.len() > self.max_length) {
             if self.overlong == Overlong::Drop {
-                return Err(Fate::TooLong);
+                return Err(RowOutcome::TooLong);
             }
             tokens.drain(self.max_length - 1..tokens.len() - 1);
-            fates.extend((!fates.contains(&fate)).then_some(fate));
+            outcomes.extend((!outcomes.contains(&outcome)).then_some(outcome));
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use super::turns::Turns;
 use super::{ChatTemplate, Tokenizer};
 use crate::data::Example;
 use crate::data::rows::{Body, Message, Sample};
-use crate::data::summary::Fate;
+use crate::data::summary::RowOutcome;
 
 /// A prompt that begins with one of these, or ends with one of the next, has been through some template.
 const OPENINGS: [&str; 10] = [
@@ -54,7 +54,7 @@ pub(in crate::data) struct Encoder<'model> {
 }
 
 pub(in crate::data) enum Rejection {
-    Dropped(Fate),
+    Dropped(RowOutcome),
     Malformed(String),
     /// No other row would fare better.
     Hopeless(String),
@@ -78,17 +78,17 @@ impl From<RenderError> for Rejection {
 type Arguments = Map<String, Value>;
 
 impl Encoder<'_> {
-    /// Adds to `fates` how the sample was rendered.
+    /// Adds to `outcomes` how the sample was rendered.
     pub fn encode(
         &self,
         Sample { body, arguments, .. }: Sample,
-        fates: &mut Vec<Fate>,
+        outcomes: &mut Vec<RowOutcome>,
     ) -> Result<Example, Rejection> {
         let example = match body {
-            body if self.tokenizer.feeds_encoder => self.source_and_targets(body, fates)?,
+            body if self.tokenizer.feeds_encoder => self.source_and_targets(body, outcomes)?,
             Body::Text(text) => {
                 self.refuse_blanks([text.trim().is_empty()], false)?;
-                fates.push(Fate::Untemplated);
+                outcomes.push(RowOutcome::Untemplated);
                 let mut prompt = self.tokenizer.encode_from_start(&self.ended(text)?)?;
                 let answers = vec![prompt.split_off(prompt.len().min(1))];
                 Example { prompt_key: key_of(&answers[0]), prompt, answers, ..Example::default() }
@@ -104,9 +104,13 @@ impl Encoder<'_> {
                     let prompt: Vec<_> = system.into_iter().chain([Message::new("user", &prompt)]).collect();
                     let answers: Vec<_> =
                         answers.iter().map(|answer| vec![Message::new("assistant", answer)]).collect();
-                    self.chat(&prompt, &answers, &arguments, fates)?
+                    self.chat(&prompt, &answers, &arguments, outcomes)?
                 } else {
-                    fates.push(if has_markup { Fate::AlreadyTemplated } else { Fate::Untemplated });
+                    outcomes.push(if has_markup {
+                        RowOutcome::AlreadyTemplated
+                    } else {
+                        RowOutcome::Untemplated
+                    });
                     let lacks_system = !has_markup && !prompt.contains(&system);
                     let prompt = if lacks_system { format!("{system}\n\n{prompt}") } else { prompt };
                     let example = self.plain(&prompt, &answers)?;
@@ -120,16 +124,16 @@ impl Encoder<'_> {
             Body::Chat { prompt, answers } => {
                 let blanks = answers.iter().map(|answer| answer.iter().all(Message::is_blank));
                 self.refuse_blanks(blanks, prompt.iter().all(Message::is_blank))?;
-                self.chat(&prompt, &answers, &arguments, fates)?
+                self.chat(&prompt, &answers, &arguments, outcomes)?
             }
-            Body::Conversation(messages) => self.conversation(&messages, &arguments, fates)?,
+            Body::Conversation(messages) => self.conversation(&messages, &arguments, outcomes)?,
         };
         self.refuse_blanks(example.answers.iter().map(Vec::is_empty), example.prompt.is_empty())?;
         Ok(example)
     }
 
     /// An encoder-decoder has no template. The turns before an answer are joined into its source.
-    fn source_and_targets(&self, body: Body, fates: &mut Vec<Fate>) -> Result<Example, Rejection> {
+    fn source_and_targets(&self, body: Body, outcomes: &mut Vec<RowOutcome>) -> Result<Example, Rejection> {
         let joined = Message::joined;
         let (source, targets): (_, Vec<_>) = match body {
             Body::Plain { system, prompt, answers, implicit: false } if system.is_empty() => {
@@ -145,7 +149,7 @@ impl Encoder<'_> {
                 let last = messages
                     .iter()
                     .rposition(Message::is_scored)
-                    .ok_or(Rejection::Dropped(Fate::EmptyAnswer))?;
+                    .ok_or(Rejection::Dropped(RowOutcome::EmptyAnswer))?;
                 (joined(&messages[..last]), vec![joined(&messages[last..=last])])
             }
             Body::Plain { .. } | Body::Text(_) => {
@@ -155,7 +159,7 @@ impl Encoder<'_> {
             }
         };
         self.refuse_blanks(targets.iter().map(|target| target.trim().is_empty()), source.trim().is_empty())?;
-        fates.push(Fate::Untemplated);
+        outcomes.push(RowOutcome::Untemplated);
         let prompt = self.tokenizer.encode_whole(&source)?;
         let answers =
             targets.iter().map(|target| self.tokenizer.encode_whole(target)).collect::<Result<_, _>>()?;
@@ -175,9 +179,9 @@ impl Encoder<'_> {
         prompt: &[Message],
         answers: &[Vec<Message>],
         arguments: &Arguments,
-        fates: &mut Vec<Fate>,
+        outcomes: &mut Vec<RowOutcome>,
     ) -> Result<Example, Rejection> {
-        let template = self.template(fates)?;
+        let template = self.template(outcomes)?;
         let ids = |messages: &[&[Message]], open: bool| -> Result<_, Rejection> {
             Ok(self.tokenizer.encode(&template.render(messages, arguments, open)?)?)
         };
@@ -188,7 +192,7 @@ impl Encoder<'_> {
             answers.iter().map(|answer| ids(&[prompt, answer], false)).collect::<Result<_, _>>()?,
         );
         if alone_len > example.prompt.len() + MANY_TOKENS {
-            fates.push(Fate::PromptScored);
+            outcomes.push(RowOutcome::PromptScored);
         }
         Ok(example)
     }
@@ -197,25 +201,25 @@ impl Encoder<'_> {
         &self,
         messages: &[Message],
         arguments: &Arguments,
-        fates: &mut Vec<Fate>,
+        outcomes: &mut Vec<RowOutcome>,
     ) -> Result<Example, Rejection> {
         // An opening greeting answers nothing.
         let scored: Vec<_> = (1..messages.len()).filter(|&turn| messages[turn].is_scored()).collect();
-        let Some(&last) = scored.last() else { return Err(Rejection::Dropped(Fate::EmptyAnswer)) };
+        let Some(&last) = scored.last() else { return Err(Rejection::Dropped(RowOutcome::EmptyAnswer)) };
         if scored.len() > MOST_ANSWERS {
             return Err(format!("the conversation has more than the limit of {MOST_ANSWERS} answers").into());
         }
         if scored.len() == 1 {
             self.refuse_blanks([], messages[..last].iter().all(Message::is_blank))?;
-            return self.chat(&messages[..last], &[vec![messages[last].clone()]], arguments, fates);
+            return self.chat(&messages[..last], &[vec![messages[last].clone()]], arguments, outcomes);
         }
-        let turns = Turns::render(self.template(fates)?, self.tokenizer, &messages[..=last], arguments)?;
+        let turns = Turns::render(self.template(outcomes)?, self.tokenizer, &messages[..=last], arguments)?;
         let example = turns.example(&scored)?;
         Ok(Example { prompt_key: key_of(&example.prompt), ..example })
     }
 
-    fn template(&self, fates: &mut Vec<Fate>) -> Result<&ChatTemplate, Rejection> {
-        fates.push(Fate::Templated);
+    fn template(&self, outcomes: &mut Vec<RowOutcome>) -> Result<&ChatTemplate, Rejection> {
+        outcomes.push(RowOutcome::Templated);
         self.template.as_ref().ok_or_else(|| {
             let cause = if self.wrapping == Wrapping::Never {
                 "data.template is \"none\""
@@ -247,9 +251,9 @@ impl Encoder<'_> {
 
     fn refuse_blanks(&self, answers: impl IntoIterator<Item = bool>, prompt: bool) -> Result<(), Rejection> {
         match (answers.into_iter().position(|blank| blank && !self.takes_blank_answers), prompt) {
-            (Some(0), _) => Err(Rejection::Dropped(Fate::EmptyAnswer)),
-            (Some(_), _) => Err(Rejection::Dropped(Fate::EmptyRejected)),
-            (None, true) => Err(Rejection::Dropped(Fate::EmptyPrompt)),
+            (Some(0), _) => Err(Rejection::Dropped(RowOutcome::EmptyAnswer)),
+            (Some(_), _) => Err(Rejection::Dropped(RowOutcome::EmptyRejected)),
+            (None, true) => Err(Rejection::Dropped(RowOutcome::EmptyPrompt)),
             (None, false) => Ok(()),
         }
     }

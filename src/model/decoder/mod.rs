@@ -10,7 +10,7 @@ use shape::Shape;
 
 use super::blueprint::HEAD;
 use super::{Blueprint, Classifier, Footprint, Role, Stage};
-use crate::data::{Arrangement, Pack, Reading, Target};
+use crate::data::{Arrangement, HeadOutput, Pack, Target};
 use crate::error::Result;
 use crate::ops::check::Widths;
 use crate::ops::{Balance, Compute, Graph, ParamId, RmsNorm, Rope, Rotation, Value};
@@ -136,7 +136,7 @@ impl Stage for Embedding {
             let Rotation { cos, sin } = Rotation::new(compute, pack, rope)?;
             angles.extend([cos, sin].map(Value::constant));
         }
-        let experts = self.experts.filter(|_| pack.reading != Reading::Logits);
+        let experts = self.experts.filter(|_| pack.head_output != HeadOutput::Logits);
         let balance = experts.map(|experts| Balance::new(compute, pack, experts)).transpose()?;
         Ok(Flow { stream, angles, balance }.into_values())
     }
@@ -171,12 +171,12 @@ impl Stage for Head {
         let scored =
             if is_narrowed { stream } else { graph.select_rows(&stream, graph.compute.indices(places)?)? };
         let normed = graph.rms_norm(&scored, self.norm)?;
-        let (values, collisions) = match self.vocabulary {
-            Some(_) => graph.read_out(&normed, self.table, &targets, pack.reading)?,
+        let (values, log_sum_squared_probs) = match self.vocabulary {
+            Some(_) => graph.read_out(&normed, self.table, &targets, pack.head_output)?,
             None => (graph.target_scores(&normed, self.table, &targets)?, None),
         };
         let balancing = balance.map(|balance| balance.losses(graph, self.sparse_layers)).transpose()?;
-        Ok([values].into_iter().chain(balancing).chain(collisions).collect())
+        Ok([values].into_iter().chain(balancing).chain(log_sum_squared_probs).collect())
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

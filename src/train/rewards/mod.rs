@@ -5,10 +5,10 @@ mod rules;
 
 use serde_json::{Map, Value, json};
 
-use super::Corpus;
-use super::answers::Answer;
-use super::hands::{hands, score};
+use super::Datasets;
+use super::answers::Completion;
 use super::inputs::Inputs;
+use super::micro_batches::{micro_batches, score};
 use crate::data::{Example, Renderer};
 use crate::engine::{Engine, Model, Placement};
 use crate::error::{Error, Result, bad_input};
@@ -28,11 +28,11 @@ pub(super) struct Rewards<'run> {
 pub(super) struct Graded<'step> {
     row: u64,
     fields: Map<String, Value>,
-    answer: &'step Answer,
+    answer: &'step Completion,
 }
 
 impl<'step> Graded<'step> {
-    pub fn new(example: &Example, answer: &'step Answer) -> Self {
+    pub fn new(example: &Example, answer: &'step Completion) -> Self {
         Self { row: example.row, fields: fields_of(example), answer }
     }
 
@@ -49,9 +49,11 @@ fn fields_of(example: &Example) -> Map<String, Value> {
 }
 
 /// Finds a row that a rule could not grade before any weights are loaded.
-pub(super) fn check_rows(recipe: &Recipe, corpus: &Corpus) -> Result<()> {
+pub(super) fn check_rows(recipe: &Recipe, datasets: &Datasets) -> Result<()> {
     let rules = recipe.grpo.rewards.iter().map(|rule| Rule::new(rule, recipe)).collect::<Result<Vec<_>>>()?;
-    for (split, key) in [&corpus.train].into_iter().chain(&corpus.held_out).zip(["data.train", "data.eval"]) {
+    for (split, key) in
+        [&datasets.train].into_iter().chain(&datasets.held_out).zip(["data.train", "data.eval"])
+    {
         for example in split.iter() {
             let fields = fields_of(&example);
             if let Some(reason) = rules.iter().find_map(|rule| rule.expected(&fields).err()) {
@@ -126,7 +128,8 @@ impl<'run> Rewards<'run> {
             }
         };
         let examples = answers.iter().map(render).collect::<Result<Vec<_>>>()?;
-        let scores = score(engine, model, &examples, &hands(engine, self.micro_tokens, &examples)?)?.concat();
+        let scores =
+            score(engine, model, &examples, &micro_batches(engine, self.micro_tokens, &examples)?)?.concat();
         match scores.iter().position(|score| !score.is_finite()) {
             Some(index) => Err(Error::Failure(format!(
                 "the reward model's score for row {} is not finite",

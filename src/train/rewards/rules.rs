@@ -97,10 +97,11 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::train::answers::Answer;
+    use crate::train::answers::Completion;
 
     fn grade(rule: Value, expected: Value, completion: &str) -> f64 {
-        let answer = Answer { completion: completion.into(), completion_ids: vec![0; 72], finished: true };
+        let answer =
+            Completion { completion: completion.into(), completion_ids: vec![0; 72], finished: true };
         let graded =
             Graded { row: 0, fields: [("answer".into(), expected)].into_iter().collect(), answer: &answer };
         Rule::new(&serde_json::from_value(rule).unwrap(), &Recipe::default()).unwrap().grade(&graded)

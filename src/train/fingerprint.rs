@@ -51,12 +51,12 @@ const PATHS: [&str; 14] = [
 
 /// Facts by name. Those in `fingerprints` mean nothing to a reader, so only their names are shown.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Identity {
+pub(super) struct RunFingerprint {
     settings: BTreeMap<String, Value>,
     fingerprints: BTreeMap<String, String>,
 }
 
-impl Identity {
+impl RunFingerprint {
     /// The settings that change a run's result.
     pub fn of_result(method: Method, recipe: &Recipe) -> Self {
         let mut settings = Self::of_settings(method.name(), recipe).settings;
@@ -94,16 +94,16 @@ impl Identity {
         Self { settings, ..Self::default() }
     }
 
-    pub fn of_inputs(Inputs { corpus, policy, reference, reward_model, .. }: &Inputs) -> Self {
-        let mut data = corpus.sources().map(|split| &split.dataset.source_fingerprint);
+    pub fn of_inputs(Inputs { datasets, policy, reference, reward_model, .. }: &Inputs) -> Self {
+        let mut data = datasets.sources().map(|split| &split.dataset.source_fingerprint);
         let of_reward_text = reward_model
             .as_ref()
             .map(|(_, tokenizer)| fingerprint(&(&tokenizer.fingerprint, tokenizer.default_template())));
         let named = [
             ("data.train", data.next()),
             ("data.eval", data.next()),
-            ("data.template", Some(&corpus.template_fingerprint)),
-            ("model.tokenizer", Some(&corpus.tokenizer.fingerprint)),
+            ("data.template", Some(&datasets.template_fingerprint)),
+            ("model.tokenizer", Some(&datasets.tokenizer.fingerprint)),
             ("model.path", policy.as_ref().map(|model| &model.fingerprint)),
             ("reward_model.path", reward_model.as_ref().map(|(model, _)| &model.fingerprint)),
             ("reward_model.tokenizer", of_reward_text.as_ref()),
@@ -132,7 +132,7 @@ impl Identity {
     }
 }
 
-pub(super) fn require_same_on_all_ranks(world: &World, own: &Identity) -> Result<()> {
+pub(super) fn require_same_on_all_ranks(world: &World, own: &RunFingerprint) -> Result<()> {
     let all = world.share(Ok(own.clone()))?;
     for (rank, other) in all.iter().enumerate() {
         if let Some(differences) = all[0].differences(other, ["on rank 0", &format!("on rank {rank}")]) {

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::inputs::tokenizer_of;
-use crate::data::{Preparer, Purpose, Split, Tokenizer};
+use crate::data::{DataKind, Preparer, Split, Tokenizer};
 use crate::error::Result;
 use crate::hub::Pins;
 use crate::model::ModelSource;
@@ -13,7 +13,7 @@ use crate::storage::read_text;
 
 const FILES_NAMED: usize = 5;
 
-pub(crate) struct Corpus {
+pub(crate) struct Datasets {
     pub tokenizer: Rc<Tokenizer>,
     pub train: Split,
     pub held_out: Option<Split>,
@@ -22,8 +22,8 @@ pub(crate) struct Corpus {
     pub(super) own_template: Option<String>,
 }
 
-impl Corpus {
-    pub fn open(recipe: &Recipe, purpose: Purpose, pins: &Pins, report: &dyn Reporter) -> Result<Self> {
+impl Datasets {
+    pub fn open(recipe: &Recipe, purpose: DataKind, pins: &Pins, report: &dyn Reporter) -> Result<Self> {
         // Rows can be looked at even for a model that zrl cannot train.
         let model = ModelSettings { tokenizer: None, ..recipe.model.clone() };
         let has_encoder =
@@ -35,12 +35,12 @@ impl Corpus {
     pub(super) fn with_tokenizer(
         tokenizer: Rc<Tokenizer>,
         recipe: &Recipe,
-        purpose: Purpose,
+        purpose: DataKind,
         pins: &Pins,
         report: &dyn Reporter,
     ) -> Result<Self> {
         let mut settings = recipe.data.clone();
-        if purpose == Purpose::Prompts {
+        if purpose == DataKind::Prompts {
             let max_length = settings.max_length.saturating_sub(recipe.generation.max_tokens).max(1);
             settings = DataSettings { max_length, min_prompt_length: None, ..settings };
         }
@@ -53,7 +53,7 @@ impl Corpus {
             report,
         };
         let whole = Split::whole(preparer.prepare(&recipe.data.train, &["train"])?);
-        let (train, held_out) = match recipe.data.eval.as_ref().filter(|_| purpose != Purpose::Scoring) {
+        let (train, held_out) = match recipe.data.eval.as_ref().filter(|_| purpose != DataKind::Scoring) {
             None => (whole, None),
             Some(HeldOut::Files(files)) => {
                 (whole, Some(Split::whole(preparer.prepare(files, &["validation", "test", "eval"])?)))

@@ -7,26 +7,31 @@ use crate::error::Result;
 
 /// One pass's work on this rank.
 #[derive(Default)]
-pub(crate) struct Hand {
+pub(crate) struct MicroBatch {
     pub pack: Pack,
     /// The indices in the batch of the pack's examples, in order.
     pub examples: Vec<usize>,
 }
 
 /// This rank's packs. Every rank works out the whole deal, and so gets the same number without a word exchanged.
-pub(crate) fn deal(batch: &[Example], micro_tokens: usize, rank: usize, ranks: usize) -> Result<Vec<Hand>> {
+pub(crate) fn partition(
+    batch: &[Example],
+    micro_tokens: usize,
+    rank: usize,
+    ranks: usize,
+) -> Result<Vec<MicroBatch>> {
     let costs: Vec<_> = batch.iter().map(Example::cost).collect();
     let mut plans: Vec<_> =
         balance(&costs, ranks).iter().map(|share| fill(share, &costs, micro_tokens)).collect();
     let passes = plans.iter().map(Vec::len).max().unwrap_or(0);
     let mut own = plans.swap_remove(rank);
     own.resize(passes, Vec::new());
-    let hand = |examples: Vec<usize>| {
+    let micro_batch = |examples: Vec<usize>| {
         let mut pack = Pack::new();
         examples.iter().try_for_each(|&index| batch[index].add_to(&mut pack))?;
-        Ok(Hand { pack, examples })
+        Ok(MicroBatch { pack, examples })
     };
-    own.into_iter().map(hand).collect()
+    own.into_iter().map(micro_batch).collect()
 }
 
 /// Gives each example, the costliest first, to the rank that has least so far.
