@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 
 use super::args::Planning;
 use super::console::{Console, print_result};
-use crate::engine::{Amounts, ModelPlan};
+use crate::engine::{MemoryBytes, ModelPlan};
 use crate::error::Result;
 use crate::recipe::{Method, word_for};
 use crate::train::{self, Described, Plan};
@@ -83,9 +83,9 @@ fn model(out: &mut dyn Write, name: &str, model: &ModelPlan) -> io::Result<()> {
         ("persistent set", model.persistent),
         ("gradients", model.gradients),
         ("optimizer", model.optimizer),
-        ("slots", model.passing.slots),
-        ("activations", model.passing.activations),
-        ("head", model.passing.head),
+        ("slots", model.transient.slots),
+        ("activations", model.transient.activations),
+        ("head", model.transient.head),
     ];
     let of_rollout = model.rollout.into_iter().flat_map(|rollout| {
         [
@@ -100,7 +100,7 @@ fn model(out: &mut dyn Write, name: &str, model: &ModelPlan) -> io::Result<()> {
         .try_for_each(|(part, bytes)| row(out, &format!("  {part}"), amounts(bytes)))
 }
 
-fn amounts(Amounts { device_bytes, host_bytes, disk_bytes }: Amounts) -> [Option<u64>; 3] {
+fn amounts(MemoryBytes { device_bytes, host_bytes, disk_bytes }: MemoryBytes) -> [Option<u64>; 3] {
     [device_bytes, host_bytes, disk_bytes].map(Some)
 }
 

@@ -3,12 +3,12 @@
 use tch::{Device, Kind, Tensor};
 
 use super::Engine;
-use super::shelf::Shelves;
+use super::buffer::BufferAllocator;
 use crate::error::{Error, Result};
 use crate::ops::check::{Finding, Scope, check_kernels, relative_error};
 use crate::ops::{Updated, random};
 use crate::recipe::Offload;
-use crate::torch::{AdamStep, Copy, catch_out_of_memory, synchronize};
+use crate::torch::{AdamStep, AsyncCopy, catch_out_of_memory, synchronize};
 
 const ELEMENTS: usize = 100_008;
 
@@ -41,7 +41,7 @@ impl Engine {
     }
 
     /// Training on a kernel that is wrong would waste the run without a sign.
-    pub(super) fn require_sound_kernels(&self) -> Result<()> {
+    pub(super) fn require_valid_kernels(&self) -> Result<()> {
         refuse_mismatch(&catch_out_of_memory(|| self.check_itself(Scope::StartUp))?)
     }
 
@@ -84,17 +84,24 @@ impl Engine {
     /// As an offloaded gradient goes there and back in several passes, with no wait on the host between them.
     fn check_copies(&self, must_pin: bool) -> Result<f64> {
         let (device, elements, rounds) = (self.compute.device, 40 * ELEMENTS, 5);
-        let shelf =
-            match Shelves::new(device, &self.offload_dir).zeros(elements, Kind::Float, Offload::Cpu, true) {
-                // Only a run that offloads needs it, and that one meets the same error as it loads.
-                Err(_) if !must_pin => return Ok(0.0),
-                shelf => shelf?,
-            };
+        let buffer = match BufferAllocator::new(device, &self.offload_dir).zeros(
+            elements,
+            Kind::Float,
+            Offload::Cpu,
+            true,
+        ) {
+            // Only a run that offloads needs it, and that one meets the same error as it loads.
+            Err(_) if !must_pin => return Ok(0.0),
+            buffer => buffer?,
+        };
         for _ in 0..rounds {
-            shelf.store(&shelf.fetch(device)?.wait()?.f_add_scalar(1.0)?)?.map(Copy::wait).transpose()?;
+            buffer
+                .store(&buffer.fetch(device)?.wait()?.f_add_scalar(1.0)?)?
+                .map(AsyncCopy::wait)
+                .transpose()?;
         }
         synchronize(device)?;
-        relative_error(&shelf.read(0..elements)?, &Tensor::f_full([1], rounds, (Kind::Float, Device::Cpu))?)
+        relative_error(&buffer.read(0..elements)?, &Tensor::f_full([1], rounds, (Kind::Float, Device::Cpu))?)
     }
 
     fn check_collectives(&self) -> Result<[Finding; 3]> {

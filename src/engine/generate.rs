@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 
 use tch::Tensor;
 
+use super::comm::CommScheduler;
 use super::pass::forward_schedule;
-use super::traffic::Traffic;
 use super::{Engine, Model};
 use crate::data::{Pack, Target};
 use crate::error::{Result, bad_input};
@@ -32,14 +32,14 @@ pub(crate) struct Prompt<'tokens> {
 }
 
 /// All of a model on this rank. It needs no collective, and no update can come while it lasts.
-pub(crate) struct Generator<'model> {
+pub(crate) struct GatheredModel<'model> {
     blueprint: &'model Blueprint,
     compute: Compute,
     stages: Vec<Weights>,
 }
 
 /// An answer that is being written.
-struct Draft<'job> {
+struct Sequence<'job> {
     prompt: &'job Prompt<'job>,
     answer: &'job mut Vec<u32>,
     /// Its tokens' places in the caches.
@@ -48,24 +48,24 @@ struct Draft<'job> {
 
 impl Engine {
     /// Collective.
-    pub(crate) fn gather<'model>(&mut self, model: &'model mut Model) -> Result<Generator<'model>> {
+    pub(crate) fn gather<'model>(&mut self, model: &'model mut Model) -> Result<GatheredModel<'model>> {
         self.check(model)?;
         self.world.enter("the sampling");
         self.interrupted = true;
         let count = model.blueprint.stages.len();
-        let mut traffic = Traffic::new(&self.group, self.compute, model).keeping_all();
+        let mut comm = CommScheduler::new(&self.group, self.compute, model).keeping_all();
         let of_stage = |stage| {
-            Ok(Weights { profile: self.profile.clone(), ..traffic.weights(forward_schedule(count, stage))? })
+            Ok(Weights { profile: self.profile.clone(), ..comm.weights(forward_schedule(count, stage))? })
         };
         let stages = (0..count).map(of_stage).collect::<Result<_>>()?;
-        traffic.finish()?;
+        comm.finish()?;
         self.interrupted = false;
         self.profile.ended(Work::Waiting);
-        Ok(Generator { blueprint: &model.blueprint, compute: self.compute, stages })
+        Ok(GatheredModel { blueprint: &model.blueprint, compute: self.compute, stages })
     }
 }
 
-impl Generator<'_> {
+impl GatheredModel<'_> {
     /// An answer for each prompt, with the token that stopped it.
     pub fn generate(&mut self, prompts: &[Prompt], sampling: &Sampling) -> Result<Vec<Vec<u32>>> {
         let vocabulary = self.blueprint.vocabulary;
@@ -78,13 +78,13 @@ impl Generator<'_> {
         let mut waiting: VecDeque<_> = prompts
             .iter()
             .zip(&mut answers)
-            .map(|(prompt, answer)| Draft { prompt, answer, path: Vec::new() })
+            .map(|(prompt, answer)| Sequence { prompt, answer, path: Vec::new() })
             .collect();
         while !waiting.is_empty() {
-            let drafts = waiting.drain(..sampling.batch_size.min(waiting.len())).collect();
+            let sequences = waiting.drain(..sampling.batch_size.min(waiting.len())).collect();
             let unfinished = match self.blueprint.has_encoder() {
-                true => self.write_without_cache(drafts, sampling)?,
-                false => self.write(drafts, sampling)?,
+                true => self.write_without_cache(sequences, sampling)?,
+                false => self.write(sequences, sampling)?,
             };
             waiting.extend(unfinished);
         }
@@ -93,30 +93,38 @@ impl Generator<'_> {
     }
 
     /// Returns those that have grown so long that the model computes them in another way, from their start.
-    fn write<'job>(&mut self, mut drafts: Vec<Draft<'job>>, sampling: &Sampling) -> Result<Vec<Draft<'job>>> {
+    fn write<'job>(
+        &mut self,
+        mut sequences: Vec<Sequence<'job>>,
+        sampling: &Sampling,
+    ) -> Result<Vec<Sequence<'job>>> {
         let arrangement = self.blueprint.arrangement;
         let mut trie = Pack::new();
-        for draft in &drafts {
-            trie.push_open([draft.prompt.tokens, draft.answer].concat(), arrangement);
+        for sequence in &sequences {
+            trie.push_open([sequence.prompt.tokens, sequence.answer].concat(), arrangement);
         }
-        drafts.iter_mut().zip(trie.paths()).for_each(|(draft, path)| draft.path = path.into());
+        sequences.iter_mut().zip(trie.paths()).for_each(|(sequence, path)| sequence.path = path.into());
         let (mut used, mut outgrown) = (trie.tokens.len(), Vec::new());
-        let room = used + drafts.len() * sampling.max_tokens;
+        let room = used + sequences.len() * sampling.max_tokens;
         self.stages.iter_mut().for_each(|weights| weights.cache = Some(RefCell::new(KeyCache::new(room))));
 
         let mut logits = self.read_prompts(&trie, sampling.micro_tokens)?;
         loop {
-            extend(&mut drafts, &logits, sampling)?;
-            let root = |draft: &Draft, more: usize| arrangement.root_for(draft.path.len() + more);
-            outgrown.extend(drafts.extract_if(.., |draft| root(draft, 1) != root(draft, 0)));
-            if drafts.is_empty() {
+            extend(&mut sequences, &logits, sampling)?;
+            let root = |sequence: &Sequence, more: usize| arrangement.root_for(sequence.path.len() + more);
+            outgrown.extend(sequences.extract_if(.., |sequence| root(sequence, 1) != root(sequence, 0)));
+            if sequences.is_empty() {
                 return Ok(outgrown);
             }
             let mut pack = Pack::of_logits();
-            for draft in &mut drafts {
-                draft.path.push(used as u32);
+            for sequence in &mut sequences {
+                sequence.path.push(used as u32);
                 used += 1;
-                pack.push_continuation(&draft.answer[draft.answer.len() - 1..], &draft.path, root(draft, 0));
+                pack.push_continuation(
+                    &sequence.answer[sequence.answer.len() - 1..],
+                    &sequence.path,
+                    root(sequence, 0),
+                );
                 pack.targets.push(Target { after: pack.tokens.len() as u32 - 1, token: 0 });
             }
             logits = self.logits(&pack)?;
@@ -151,25 +159,28 @@ impl Generator<'_> {
     /// An encoder-decoder reads its source and the answer so far anew for each token.
     fn write_without_cache<'job>(
         &self,
-        mut drafts: Vec<Draft<'job>>,
+        mut sequences: Vec<Sequence<'job>>,
         sampling: &Sampling,
-    ) -> Result<Vec<Draft<'job>>> {
-        while !drafts.is_empty() {
-            let longest = drafts.iter().map(|draft| draft.prompt.tokens.len() + draft.answer.len() + 1).max();
-            let of_part = |part: &[Draft]| {
+    ) -> Result<Vec<Sequence<'job>>> {
+        while !sequences.is_empty() {
+            let longest = sequences
+                .iter()
+                .map(|sequence| sequence.prompt.tokens.len() + sequence.answer.len() + 1)
+                .max();
+            let of_part = |part: &[Sequence]| {
                 let mut pack = Pack::of_logits();
-                for Draft { prompt, answer, .. } in part {
+                for Sequence { prompt, answer, .. } in part {
                     pack.push_scoring(prompt.tokens, &[answer, &[0][..]].concat(), |index| {
                         index == answer.len()
                     })?;
                 }
                 self.logits(&self.blueprint.arranged(&pack).unwrap_or(pack))
             };
-            let parts = drafts.chunks((sampling.micro_tokens / longest.unwrap_or(1)).max(1));
+            let parts = sequences.chunks((sampling.micro_tokens / longest.unwrap_or(1)).max(1));
             let logits = Tensor::f_cat(&parts.map(of_part).collect::<Result<Vec<_>>>()?, 0)?;
-            extend(&mut drafts, &logits, sampling)?;
+            extend(&mut sequences, &logits, sampling)?;
         }
-        Ok(drafts)
+        Ok(sequences)
     }
 
     fn logits(&self, pack: &Pack) -> Result<Tensor> {
@@ -184,15 +195,19 @@ impl Generator<'_> {
 }
 
 /// Gives each draft its next token, and keeps those that go on.
-fn extend(drafts: &mut Vec<Draft>, logits: &Tensor, sampling: &Sampling) -> Result<()> {
-    let lots: Vec<_> =
-        drafts.iter().map(|draft| random::lot(draft.prompt.seed, draft.answer.len() as u64)).collect();
-    for (draft, token) in
-        drafts.iter_mut().zip(pick_tokens(logits, sampling.temperature, sampling.top_p, &lots)?)
+fn extend(sequences: &mut Vec<Sequence>, logits: &Tensor, sampling: &Sampling) -> Result<()> {
+    let lots: Vec<_> = sequences
+        .iter()
+        .map(|sequence| random::lot(sequence.prompt.seed, sequence.answer.len() as u64))
+        .collect();
+    for (sequence, token) in
+        sequences.iter_mut().zip(pick_tokens(logits, sampling.temperature, sampling.top_p, &lots)?)
     {
-        draft.answer.push(token);
+        sequence.answer.push(token);
     }
-    drafts.retain(|draft| draft.answer.len() < sampling.max_tokens && !sampling.has_stopped(draft.answer));
+    sequences.retain(|sequence| {
+        sequence.answer.len() < sampling.max_tokens && !sampling.has_stopped(sequence.answer)
+    });
     Ok(())
 }
 

@@ -59,7 +59,7 @@ impl Placement {
 
 /// Parameters share a unit only if they agree in all of this.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) struct Class {
+pub(super) struct UnitClass {
     /// The first stage that reads them. Small parameters of all stages go together, and have none.
     pub stage: Option<usize>,
     pub trained: bool,
@@ -70,8 +70,8 @@ pub(super) struct Class {
 }
 
 /// Parameters that travel together, as one flat buffer. Lengths and places count parameters' elements.
-pub(super) struct Layout {
-    pub class: Class,
+pub(super) struct UnitLayout {
+    pub class: UnitClass,
     pub params: Vec<(ParamId, Range<usize>)>,
     /// Padded at the tail, so that it splits into equal, aligned shards.
     pub len: usize,
@@ -105,12 +105,12 @@ pub(super) struct Setting<'placement> {
     pub ranks: usize,
 }
 
-impl Layout {
+impl UnitLayout {
     /// The units of those parameters that are `wanted`.
     pub fn of_model(blueprint: &Blueprint, wanted: impl Fn(&Param) -> bool, setting: Setting) -> Vec<Self> {
         let mut units: Vec<Self> = Vec::new();
         for (index, param) in blueprint.params.iter().enumerate().filter(|(_, param)| wanted(param)) {
-            let class = Class {
+            let class = UnitClass {
                 stage: (param.len() > setting.placement.persist_below).then_some(param.stage),
                 trained: setting.trains && !param.frozen,
                 frozen: param.frozen,
@@ -137,7 +137,7 @@ impl Layout {
         units
     }
 
-    fn empty(class: Class, follows: bool, Setting { placement, kind, rank, ranks, .. }: Setting) -> Self {
+    fn empty(class: UnitClass, follows: bool, Setting { placement, kind, rank, ranks, .. }: Setting) -> Self {
         let replicated = placement.sharding == Sharding::Replicated;
         let (own_shard, shards) = if replicated { (0, 1) } else { (rank, ranks) };
         // An adapter is too small for offloading to repay its traffic.
@@ -216,7 +216,7 @@ pub(super) fn windows(len: usize) -> impl Iterator<Item = Range<usize>> {
 /// For each stage, the units that it reads.
 pub(super) fn units_of_stages<'units>(
     blueprint: &Blueprint,
-    units: impl Iterator<Item = &'units Layout>,
+    units: impl Iterator<Item = &'units UnitLayout>,
 ) -> Vec<Vec<usize>> {
     let mut homes = vec![0; blueprint.params.len()];
     for (index, unit) in units.enumerate() {

@@ -1,10 +1,12 @@
 //! The coordinator: it gathers, computes, reduces and updates for any number of models.
 
+mod buffer;
 mod check;
+mod checkpointed;
+mod comm;
 mod export;
 mod follow;
 mod generate;
-mod kept;
 mod layout;
 mod logprobs;
 mod model;
@@ -12,9 +14,7 @@ mod optimizer;
 mod pass;
 mod plan;
 mod rates;
-mod shelf;
 mod state;
-mod traffic;
 mod unit;
 
 #[cfg(test)]
@@ -31,13 +31,13 @@ pub(crate) use export::{export_kind, kind_of};
 pub(crate) use generate::{Prompt, Sampling};
 pub use layout::Placement;
 pub use logprobs::LogProbs;
+pub(crate) use model::LoadRequest;
 pub use model::Model;
-pub(crate) use model::Request;
 pub use optimizer::AdamW;
 use pass::Pass;
-pub(crate) use plan::{Amounts, ModelPlan, Moved, Passing, Rollout, Scenario};
+pub(crate) use plan::{MemoryBytes, ModelPlan, RolloutSize, Scenario, TransferBytes, TransientMemory};
 pub(crate) use rates::Rates;
-pub(crate) use state::{Part, SavedState};
+pub(crate) use state::{RankFile, SavedState};
 use unit::Unit;
 
 use crate::data::Pack;
@@ -46,7 +46,7 @@ use crate::model::ModelSource;
 use crate::ops::{Compute, Profile};
 use crate::recipe::{DeviceChoice, Offload, Precision};
 use crate::storage::default_cache_dir;
-use crate::torch::{Group, Hardware, World, catch_out_of_memory, memory};
+use crate::torch::{Hardware, ProcessGroup, World, catch_out_of_memory, memory};
 
 /// How an engine computes.
 #[derive(Clone, Debug)]
@@ -79,7 +79,7 @@ impl Default for EngineOptions {
 /// Owns every transfer between ranks. Each method is collective: all ranks call the same ones in the same order,
 /// and a rank with nothing to compute passes an empty pack.
 pub struct Engine {
-    pub(crate) group: Group,
+    pub(crate) group: ProcessGroup,
     /// It comes after the group, which must be retired before the last handle to the world closes it.
     pub(crate) world: World,
     pub(crate) compute: Compute,
@@ -99,7 +99,7 @@ impl Engine {
     pub fn new(world: &World, options: &EngineOptions) -> Result<Self> {
         let engine = Self::unchecked(world, options)?;
         if engine.compute.device.is_cuda() {
-            engine.require_sound_kernels()?;
+            engine.require_valid_kernels()?;
             memory::reset_gpu_peak(engine.compute.device)?;
         }
         Ok(engine)
@@ -130,21 +130,21 @@ impl Engine {
 
     /// Loads this rank's shards of a model that is only scored.
     pub fn add_frozen(&mut self, source: &ModelSource, placement: &Placement) -> Result<Model> {
-        self.add(Request { source, placement, trains: false, base: None })
+        self.add(LoadRequest { source, placement, trains: false, base: None })
     }
 
     /// Loads this rank's shards of a model, with fp32 master weights, gradients and AdamW state.
     pub fn add_trainable(&mut self, source: &ModelSource, placement: &Placement) -> Result<Model> {
-        self.add(Request { source, placement, trains: true, base: None })
+        self.add(LoadRequest { source, placement, trains: true, base: None })
     }
 
-    pub(crate) fn add(&mut self, request: Request) -> Result<Model> {
+    pub(crate) fn add(&mut self, request: LoadRequest) -> Result<Model> {
         let (blueprint, values) = (&request.source.blueprint, request.source.values());
         self.load(request, |unit| unit.load(blueprint, |param, elements| values.read(param, elements)))
     }
 
     /// Makes a model whose new units get their values from `fill`. If it fails on one rank, it fails on all.
-    fn load(&self, request: Request, fill: impl Fn(&Unit) -> Result<()>) -> Result<Model> {
+    fn load(&self, request: LoadRequest, fill: impl Fn(&Unit) -> Result<()>) -> Result<Model> {
         self.world.enter("the loading of weights");
         self.world.agree(catch_out_of_memory(|| Model::new(self, request, fill)))
     }
@@ -201,7 +201,7 @@ impl Engine {
     }
 
     /// Whether the ranks are still in step.
-    pub(crate) fn is_sound(&self) -> bool {
+    pub(crate) fn is_in_sync(&self) -> bool {
         !self.interrupted && self.group.is_idle()
     }
 
@@ -209,7 +209,7 @@ impl Engine {
         if !model.belongs_to(self) {
             bad_input!("this model was added to another engine");
         }
-        if !self.is_sound() {
+        if !self.is_in_sync() {
             return Err(Error::Failure(
                 "an earlier pass of this engine failed midway; make a new engine".into(),
             ));

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use tch::Tensor;
 
-use super::layout::{Layout, Setting, units_of_stages};
-use super::shelf::Shelves;
+use super::buffer::BufferAllocator;
+use super::layout::{Setting, UnitLayout, units_of_stages};
 use super::unit::Unit;
 use super::{Engine, Placement};
 use crate::error::{Error, Result, bad_input};
@@ -52,7 +52,7 @@ pub(crate) struct Counters {
 
 /// A model to add to an engine.
 #[derive(Clone, Copy)]
-pub(crate) struct Request<'model> {
+pub(crate) struct LoadRequest<'model> {
     pub source: &'model ModelSource,
     pub placement: &'model Placement,
     pub trains: bool,
@@ -62,8 +62,12 @@ pub(crate) struct Request<'model> {
 
 impl Model {
     /// `fill` gives each new unit its values.
-    pub(super) fn new(engine: &Engine, request: Request, fill: impl Fn(&Unit) -> Result<()>) -> Result<Self> {
-        let Request { source, placement, trains, base } = request;
+    pub(super) fn new(
+        engine: &Engine,
+        request: LoadRequest,
+        fill: impl Fn(&Unit) -> Result<()>,
+    ) -> Result<Self> {
+        let LoadRequest { source, placement, trains, base } = request;
         let (blueprint, device) = (source.blueprint.clone(), engine.compute.device);
         let mut units = base.map(|base| base.base_units(engine)).transpose()?.unwrap_or_default();
         let setting = Setting {
@@ -73,11 +77,11 @@ impl Model {
             rank: engine.group.rank,
             ranks: engine.group.size,
         };
-        let layouts = Layout::of_model(&blueprint, |param| base.is_none() || param.is_adapter(), setting);
+        let layouts = UnitLayout::of_model(&blueprint, |param| base.is_none() || param.is_adapter(), setting);
         // All are allocated before any is filled, so that a lack of room shows at once.
-        let (shelves, shared) = (Shelves::new(device, &engine.offload_dir), units.len());
+        let (allocator, shared) = (BufferAllocator::new(device, &engine.offload_dir), units.len());
         for layout in layouts {
-            units.push(Rc::new(Unit::allocate(layout, &shelves, device, &engine.held)?));
+            units.push(Rc::new(Unit::allocate(layout, &allocator, device, &engine.held)?));
         }
         units[shared..].iter().try_for_each(|unit| fill(unit))?;
         let companions = match base {

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::model::Param;
 use crate::ops::{Compute, Updated, Work};
 use crate::recipe::ParamGroup;
-use crate::torch::{AdamStep, Copy, catch_out_of_memory, synchronize};
+use crate::torch::{AdamStep, AsyncCopy, catch_out_of_memory, synchronize};
 
 /// fp32 sums of squares lose digits over more elements than this.
 const ELEMENTS_IN_A_SUM: i64 = 1 << 20;
@@ -84,7 +84,7 @@ impl Engine {
         let device = self.compute.device;
         for (_, Training { gradient, .. }) in trained(model).filter(|(unit, _)| unit.layout.replicated) {
             let sum = self.group.all_reduce(&gradient.fetch(device)?.wait()?)?.wait()?;
-            gradient.store(&sum)?.map(Copy::wait).transpose()?;
+            gradient.store(&sum)?.map(AsyncCopy::wait).transpose()?;
         }
         synchronize(device)?;
         // Those that are on the device, and those that are not.
@@ -124,10 +124,10 @@ fn update(
     // As `torch.nn.utils.clip_grad_norm_` has it.
     let gradient_divisor = if clip > 0.0 { ((norm + 1e-6) / clip).max(1.0) } else { 1.0 };
     let Training { gradient, moments: [first, second], .. } = training;
-    let (shelves, home) = ([unit.exact(), gradient, first, second], first.home());
+    let (stored, home) = ([unit.exact(), gradient, first, second], first.home());
     let rounds_in_place = unit.layout.has_master() && unit.shard.on(home).is_some();
     for window in windows(unit.layout.shard_len()) {
-        let buffers = each(shelves, |shelf| Ok(shelf.read(window.clone())?.f_to_device(home)?))?;
+        let buffers = each(stored, |buffer| Ok(buffer.read(window.clone())?.f_to_device(home)?))?;
         let mut groups: Vec<(_, Vec<Updated>)> = Vec::new();
         for piece in unit.layout.pieces_in(window.clone()) {
             let (start, len) = ((piece.in_shard.start - window.start) as i64, piece.in_shard.len() as i64);
@@ -148,7 +148,7 @@ fn update(
             )?;
         }
         for index in [0, 2, 3] {
-            shelves[index].write(window.start, &buffers[index])?;
+            stored[index].write(window.start, &buffers[index])?;
         }
         if unit.layout.has_master() && !rounds_in_place {
             // Rounded first, so that half as much crosses to the device.

@@ -4,9 +4,9 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::kept::KeptInputs;
-use super::shelf::Shelves;
-use super::traffic::Traffic;
+use super::buffer::BufferAllocator;
+use super::checkpointed::CheckpointedInputs;
+use super::comm::CommScheduler;
 use super::{Engine, LogProbs, Model};
 use crate::data::{HeadOutput, Pack};
 use crate::error::{Error, Result};
@@ -16,7 +16,7 @@ use crate::recipe::Offload;
 
 pub(super) struct Pass<'pass> {
     engine: &'pass Engine,
-    traffic: Traffic<'pass>,
+    comm: CommScheduler<'pass>,
     blueprint: Rc<Blueprint>,
     pack: &'pass Pack,
     noise: Option<Rc<Noise>>,
@@ -32,7 +32,7 @@ pub(super) enum Keep {
 
 enum Saved {
     Tape(Tape),
-    Inputs(KeptInputs),
+    Inputs(CheckpointedInputs),
 }
 
 impl Keep {
@@ -66,7 +66,7 @@ impl<'pass> Pass<'pass> {
         Self {
             engine,
             blueprint,
-            traffic: Traffic::new(&engine.group, engine.compute, model),
+            comm: CommScheduler::new(&engine.group, engine.compute, model),
             pack,
             noise: None,
         }
@@ -78,11 +78,11 @@ impl<'pass> Pass<'pass> {
 
     /// The inner error is the loss's own. The pass then adds nothing, but keeps in step with the other ranks.
     pub fn train(&mut self, loss: impl FnOnce(&LogProbs) -> Result<Tensor>) -> Result<Result<()>> {
-        let (blueprint, first) = (self.blueprint.clone(), self.traffic.model.first_trained_stage()?);
+        let (blueprint, first) = (self.blueprint.clone(), self.comm.model.first_trained_stage()?);
         let recompute = self.recomputes();
         let drops = !self.is_idle()
             && (blueprint.has_dropout || blueprint.low_rank.values().any(|update| update.dropout > 0.0));
-        let seed = self.traffic.model.dropout_seed.filter(|_| drops);
+        let seed = self.comm.model.dropout_seed.filter(|_| drops);
         self.noise = seed
             .map(|seed| Noise::new(seed, self.pack, self.engine.compute.device).map(Rc::new))
             .transpose()?;
@@ -92,7 +92,7 @@ impl<'pass> Pass<'pass> {
         let differentiated = if self.is_idle() { Ok(None) } else { logprobs.differentiate(loss).map(Some) };
         let (outcome, gradient, saved) = match differentiated {
             Ok(Some((value, gradient))) => {
-                let losses = &mut self.traffic.model.losses;
+                let losses = &mut self.comm.model.losses;
                 *losses = Some(losses.take().map_or(Ok(value.shallow_clone()), |sum| sum.f_add(&value))?);
                 (Ok(()), gradient, saved)
             }
@@ -106,13 +106,13 @@ impl<'pass> Pass<'pass> {
     }
 
     pub fn finish(self) -> Result<()> {
-        self.traffic.finish().inspect(|()| self.engine.profile.ended(Work::Waiting))
+        self.comm.finish().inspect(|()| self.engine.profile.ended(Work::Waiting))
     }
 
     fn forward(&mut self, keep: impl Fn(usize) -> Keep) -> Result<(LogProbs, Vec<Saved>)> {
         let (stages, device) = (self.blueprint.stages.len(), self.engine.compute.device);
         self.engine.world.enter("the forward pass");
-        let shelves = Shelves::new(device, &self.engine.offload_dir);
+        let allocator = BufferAllocator::new(device, &self.engine.offload_dir);
         let (mut flow, mut saved) = (Vec::new(), Vec::new());
         for stage in 0..stages {
             let weights = self.weights(forward_schedule(stages, stage))?;
@@ -124,11 +124,11 @@ impl<'pass> Pass<'pass> {
                 }
                 saved.extend(tape.map(Saved::Tape));
                 if keep(stage) == Keep::Inputs {
-                    saved.push(Saved::Inputs(KeptInputs::new(
+                    saved.push(Saved::Inputs(CheckpointedInputs::new(
                         inputs,
                         &flow,
                         self.engine.offload_activations,
-                        &shelves,
+                        &allocator,
                     )?));
                 }
             }
@@ -154,11 +154,11 @@ impl<'pass> Pass<'pass> {
         self.engine.world.enter("the backward pass");
         for stage in (first..blueprint.stages.len()).rev() {
             let mut weights = self.weights(backward_schedule(&blueprint, first, stage))?;
-            self.traffic.open_gradients(stage, &mut weights)?;
+            self.comm.open_gradients(stage, &mut weights)?;
             self.engine.profile.ended(Work::Waiting);
             let own = saved.pop();
             if let Some(Saved::Inputs(next)) = saved.last_mut() {
-                next.call_back(device)?;
+                next.prefetch(device)?;
             }
             let tape = match own {
                 Some(Saved::Tape(tape)) => Some(tape),
@@ -169,13 +169,13 @@ impl<'pass> Pass<'pass> {
                 gradients = tape.backward(gradients, &weights).map_err(|error| in_stage(stage, error))?;
             }
             drop(weights);
-            self.traffic.close_gradients()?;
+            self.comm.close_gradients()?;
         }
         Ok(())
     }
 
     fn weights(&mut self, stages: [Option<usize>; 3]) -> Result<Weights> {
-        let weights = self.traffic.weights(stages)?;
+        let weights = self.comm.weights(stages)?;
         self.engine.profile.ended(Work::Waiting);
         Ok(Weights { noise: self.noise.clone(), profile: self.engine.profile.clone(), ..weights })
     }

@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 use super::Engine;
 use crate::error::Result;
 use crate::ops::random;
-use crate::torch::{Pinned, copy_aside, synchronize};
+use crate::torch::{Pinned, copy_async, synchronize};
 
 /// A matmul grows until it reaches this side, which fills any GPU, or takes this long.
 const LARGEST_SIDE: i64 = 8192;
@@ -74,7 +74,7 @@ impl Engine {
         let (on_host, _pinned) = Pinned::zeros(BYTES_ON_A_GPU, Kind::Uint8)?;
         let on_device = Tensor::f_empty(on_host.size(), (Kind::Uint8, self.compute.device))?;
         let rate = |to: &Tensor, from: &Tensor| -> Result<f64> {
-            let each = self.time(|| copy_aside(to.shallow_clone(), from)?.wait())?;
+            let each = self.time(|| copy_async(to.shallow_clone(), from)?.wait())?;
             Ok(BYTES_ON_A_GPU as f64 / each.as_secs_f64())
         };
         Ok((rate(&on_device, &on_host)?, rate(&on_host, &on_device)?))

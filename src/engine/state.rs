@@ -10,10 +10,10 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
+use super::buffer::Buffer;
 use super::layout::Piece;
-use super::shelf::Shelf;
 use super::unit::{Training, Unit};
-use super::{Engine, Model, Request};
+use super::{Engine, LoadRequest, Model};
 use crate::error::{Result, bad_input};
 use crate::model::{Param, TensorFile};
 use crate::storage::sync;
@@ -23,14 +23,14 @@ const ROLES: [&str; 3] = ["master", "first_moment", "second_moment"];
 
 /// One rank's file, and the elements of each flattened parameter that it holds.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Part {
+pub(crate) struct RankFile {
     pub file: String,
     elements: BTreeMap<String, Range<usize>>,
 }
 
 impl Unit {
     /// In the order of `ROLES`.
-    fn saved(&self, with_frozen: bool) -> Vec<&Shelf> {
+    fn saved(&self, with_frozen: bool) -> Vec<&Buffer> {
         match &self.training {
             Some(Training { moments, .. }) => vec![self.exact(), &moments[0], &moments[1]],
             None => Vec::from_iter(with_frozen.then_some(self.exact())),
@@ -41,7 +41,7 @@ impl Unit {
 impl Engine {
     /// Writes and syncs this rank's part, with no collective. Of a trained model, what is frozen is left out. A
     /// frozen model is saved whole, as one that has been blended must be.
-    pub(crate) fn save_state(&self, model: &Model, folder: &Path) -> Result<Part> {
+    pub(crate) fn save_state(&self, model: &Model, folder: &Path) -> Result<RankFile> {
         let (rank, ranks, is_frozen) =
             (self.group.rank, self.group.size, model.first_trained_stage().is_err());
         // Replicas take turns, so that each unit is written once.
@@ -51,23 +51,23 @@ impl Engine {
             .enumerate()
             .filter(|(index, unit)| !unit.layout.replicated || index % ranks == rank);
         let mut units: Vec<_> = units.map(|(_, unit)| (&unit.layout, unit.saved(is_frozen))).collect();
-        units.retain(|(_, shelves)| !shelves.is_empty());
+        units.retain(|(_, stored)| !stored.is_empty());
         let (roles, suffix) = if is_frozen { (&ROLES[..1], "-frozen") } else { (&ROLES[..], "") };
         let name_of = |piece: &Piece| &model.blueprint.params[piece.param.0].name;
         let pieces = units.iter().flat_map(|(layout, _)| layout.pieces());
         let elements = pieces.map(|piece| (name_of(&piece).clone(), piece.elements)).collect();
-        let part = Part { file: format!("rank-{rank:05}{suffix}.safetensors"), elements };
+        let part = RankFile { file: format!("rank-{rank:05}{suffix}.safetensors"), elements };
         let shapes = |(name, held): (_, &Range<usize>)| {
             roles.iter().map(|role| (format!("{role}/{name}"), vec![held.len()])).collect::<Vec<_>>()
         };
         let file =
             TensorFile::create(&folder.join(&part.file), Kind::Float, part.elements.iter().flat_map(shapes))?;
-        for (layout, shelves) in units {
+        for (layout, stored) in units {
             for piece in layout.short_pieces() {
                 let name = name_of(&piece);
                 let first = piece.elements.start - part.elements[name].start;
-                for (role, shelf) in roles.iter().zip(&shelves) {
-                    file.write(&format!("{role}/{name}"), first, &shelf.read(piece.in_shard.clone())?)?;
+                for (role, buffer) in roles.iter().zip(&stored) {
+                    file.write(&format!("{role}/{name}"), first, &buffer.read(piece.in_shard.clone())?)?;
                 }
             }
         }
@@ -78,7 +78,7 @@ impl Engine {
     /// As `add`, but with the weights and optimizer state after `updates` updates.
     pub(crate) fn add_resumed(
         &mut self,
-        request: Request,
+        request: LoadRequest,
         state: &SavedState,
         updates: u64,
     ) -> Result<Model> {
@@ -106,11 +106,11 @@ impl Engine {
 pub(crate) struct SavedState<'manifest> {
     folder: &'manifest Path,
     /// Each is opened when first needed, so a rank touches only the files that overlap its own ranges.
-    parts: Vec<(&'manifest Part, std::cell::OnceCell<Result<TensorFile>>)>,
+    parts: Vec<(&'manifest RankFile, std::cell::OnceCell<Result<TensorFile>>)>,
 }
 
 impl<'manifest> SavedState<'manifest> {
-    pub fn new(folder: &'manifest Path, parts: &'manifest [Part]) -> Self {
+    pub fn new(folder: &'manifest Path, parts: &'manifest [RankFile]) -> Self {
         Self { folder, parts: parts.iter().map(|part| (part, Default::default())).collect() }
     }
 

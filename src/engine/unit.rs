@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use tch::{Device, Kind, Tensor};
 
-use super::layout::Layout;
-use super::shelf::{Shelf, Shelves};
+use super::buffer::{Buffer, BufferAllocator};
+use super::layout::UnitLayout;
 use crate::error::Result;
 use crate::model::{Blueprint, Param};
 use crate::ops::nf4;
@@ -15,11 +15,11 @@ use crate::recipe::Offload;
 
 /// Models that differ only in their adapters share their other units, which never change.
 pub(super) struct Unit {
-    pub layout: Layout,
+    pub layout: UnitLayout,
     /// In the compute precision, or quantised.
-    pub shard: Shelf,
+    pub shard: Buffer,
     /// In fp32, if the shard is not and its weights move.
-    master: Option<Shelf>,
+    master: Option<Buffer>,
     pub training: Option<Training>,
     /// The gathered unit, if it persists. An update drops it.
     pub copy: RefCell<Option<Tensor>>,
@@ -28,30 +28,30 @@ pub(super) struct Unit {
 
 /// Shards in fp32.
 pub(super) struct Training {
-    pub gradient: Shelf,
-    pub moments: [Shelf; 2],
+    pub gradient: Buffer,
+    pub moments: [Buffer; 2],
 }
 
 /// What a unit is made of on one rank, and so what the plan counts.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Holding {
+pub(super) enum MemoryKind {
     Shard,
     PersistentCopy,
     Gradient,
     Optimizer,
 }
 
-impl Layout {
+impl UnitLayout {
     /// Each with where it is kept and its bytes.
-    pub fn holdings(&self) -> [(Holding, Offload, usize); 4] {
+    pub fn memory(&self) -> [(MemoryKind, Offload, usize); 4] {
         let in_fp32 = if self.class.trained { 4 * self.shard_len() } else { 0 };
         let of_master = if self.has_master() { 4 * self.shard_len() } else { 0 };
         let copy = if self.persistent && !self.is_whole() { self.bytes(self.len) } else { 0 };
         [
-            (Holding::Shard, self.offload, self.bytes(self.shard_len())),
-            (Holding::PersistentCopy, Offload::None, copy),
-            (Holding::Gradient, self.offload, in_fp32),
-            (Holding::Optimizer, self.optimizer_offload, 2 * in_fp32 + of_master),
+            (MemoryKind::Shard, self.offload, self.bytes(self.shard_len())),
+            (MemoryKind::PersistentCopy, Offload::None, copy),
+            (MemoryKind::Gradient, self.offload, in_fp32),
+            (MemoryKind::Optimizer, self.optimizer_offload, 2 * in_fp32 + of_master),
         ]
     }
 }
@@ -59,24 +59,24 @@ impl Layout {
 impl Unit {
     /// With all weights zero. `held` counts the bytes on the device.
     pub fn allocate(
-        layout: Layout,
-        shelves: &Shelves,
+        layout: UnitLayout,
+        allocator: &BufferAllocator,
         device: Device,
         held: &Rc<Cell<usize>>,
     ) -> Result<Self> {
         let len = layout.shard_len();
-        let shard = shelves.zeros(layout.stored(len), layout.kind, layout.offload, true)?;
-        let of_optimizer = || shelves.zeros(len, Kind::Float, layout.optimizer_offload, false);
+        let shard = allocator.zeros(layout.stored(len), layout.kind, layout.offload, true)?;
+        let of_optimizer = || allocator.zeros(len, Kind::Float, layout.optimizer_offload, false);
         let master = layout.has_master().then(of_optimizer).transpose()?;
         let training = match layout.class.trained {
             true => Some(Training {
-                gradient: shelves.zeros(len, Kind::Float, layout.offload, true)?,
+                gradient: allocator.zeros(len, Kind::Float, layout.offload, true)?,
                 moments: [of_optimizer()?, of_optimizer()?],
             }),
             false => None,
         };
         let is_on_device = |place| place == Offload::None || (place == Offload::Cpu && !device.is_cuda());
-        let bytes = layout.holdings().iter().filter(|held| is_on_device(held.1)).map(|held| held.2).sum();
+        let bytes = layout.memory().iter().filter(|held| is_on_device(held.1)).map(|held| held.2).sum();
         Ok(Self { layout, shard, master, training, copy: RefCell::new(None), lease: Lease::new(held, bytes) })
     }
 
@@ -86,7 +86,7 @@ impl Unit {
     }
 
     /// The most precise form of the shard.
-    pub fn exact(&self) -> &Shelf {
+    pub fn exact(&self) -> &Buffer {
         self.master.as_ref().unwrap_or(&self.shard)
     }
 

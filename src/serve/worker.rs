@@ -190,10 +190,10 @@ impl<'server> Worker<'server> {
         }
         let name = format!("task-{}", self.attempts.replace(self.attempts.get() + 1));
         let patience = error.as_ref().map(|_| PATIENCE_AFTER_AN_ERROR);
-        let own = (error.clone(), engine.is_sound(), self.console.wants_stop());
+        let own = (error.clone(), engine.is_in_sync(), self.console.wants_stop());
         let all = self.world.regroup(&name, own, patience).map_err(|stuck| error.unwrap_or(stuck))?;
         self.is_stopping.set(all.iter().any(|(.., stops)| *stops));
-        let in_step = all.iter().all(|(_, is_sound, _)| *is_sound);
+        let in_step = all.iter().all(|(_, is_in_sync, _)| *is_in_sync);
         Ok((all.into_iter().find_map(|(error, ..)| error).map_or(outcome, Err), in_step))
     }
 

@@ -40,25 +40,25 @@ pub(crate) fn pinned_like(values: &Tensor) -> Result<Tensor> {
 
 /// A copy under way. It holds both tensors, so that their memory is not reused before the copy is done with it.
 #[must_use]
-pub(crate) struct Copy {
+pub(crate) struct AsyncCopy {
     event: Option<Handle>,
     to: Tensor,
     _from: Tensor,
 }
 
 /// Starts to copy between a GPU and pinned memory. A copy within the host is done at once.
-pub(crate) fn copy_aside(mut to: Tensor, from: &Tensor) -> Result<Copy> {
+pub(crate) fn copy_async(mut to: Tensor, from: &Tensor) -> Result<AsyncCopy> {
     if to.device() == from.device() {
         to.f_copy_(from)?;
-        return Ok(Copy { event: None, to, _from: Tensor::new() });
+        return Ok(AsyncCopy { event: None, to, _from: Tensor::new() });
     }
     let mut event = null_mut();
-    // SAFETY: both tensors are live, and the `Copy` keeps them so until later kernels wait for it.
+    // SAFETY: both tensors are live, and the `AsyncCopy` keeps them so until later kernels wait for it.
     unsafe { ffi::check(ffi::zrl_copy_start(to.as_ptr(), from.as_ptr(), &mut event)) }?;
-    Ok(Copy { event: Some(event), to, _from: from.shallow_clone() })
+    Ok(AsyncCopy { event: Some(event), to, _from: from.shallow_clone() })
 }
 
-impl Copy {
+impl AsyncCopy {
     /// The copy, for later kernels and copies. The host may read it only after `synchronize`.
     pub fn wait(self) -> Result<Tensor> {
         if let Some(event) = self.event {
@@ -69,7 +69,7 @@ impl Copy {
     }
 }
 
-impl Drop for Copy {
+impl Drop for AsyncCopy {
     fn drop(&mut self) {
         if let Some(event) = self.event {
             // SAFETY: the event is live, and is not used again. Waiting twice does no harm.

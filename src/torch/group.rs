@@ -11,7 +11,7 @@ use super::ffi::{self, Handle, Status, c_text};
 use super::{RetiredGroups, Seat, Store};
 use crate::error::{Error, Result};
 
-pub(crate) struct Group {
+pub(crate) struct ProcessGroup {
     /// A rank that is alone has nobody to talk to.
     backend: Option<Handle>,
     /// An NCCL group's name, and where it goes when it is dropped.
@@ -25,14 +25,14 @@ pub(crate) struct Group {
 
 /// A collective under way. Only `wait` gives its result, so nothing can read a half-filled buffer.
 #[must_use]
-pub(crate) struct Transfer<'group> {
-    group: &'group Group,
+pub(crate) struct Collective<'group> {
+    group: &'group ProcessGroup,
     work: Option<Handle>,
     result: Tensor,
     _source: Option<Tensor>,
 }
 
-impl Group {
+impl ProcessGroup {
     pub(super) fn alone(device: Device) -> Self {
         Self { backend: None, retirement: None, rank: 0, size: 1, device, unfinished: Cell::new(0) }
     }
@@ -77,8 +77,8 @@ impl Group {
     }
 
     /// Every rank's flat `shard`, end to end.
-    pub fn all_gather(&self, shard: &Tensor) -> Result<Transfer<'_>> {
-        let Some(backend) = self.backend else { return Ok(self.at_hand(shard)) };
+    pub fn all_gather(&self, shard: &Tensor) -> Result<Collective<'_>> {
+        let Some(backend) = self.backend else { return Ok(self.completed(shard)) };
         let whole = Tensor::f_empty([(shard.numel() * self.size) as i64], (shard.f_kind()?, self.device))?;
         // SAFETY: the backend and both tensors are live, and the transfer keeps the tensors so.
         self.start(whole, shard, |whole, work| unsafe {
@@ -87,8 +87,8 @@ impl Group {
     }
 
     /// This rank's shard of the sum of every rank's flat `whole`.
-    pub fn reduce_scatter(&self, whole: &Tensor) -> Result<Transfer<'_>> {
-        let Some(backend) = self.backend else { return Ok(self.at_hand(whole)) };
+    pub fn reduce_scatter(&self, whole: &Tensor) -> Result<Collective<'_>> {
+        let Some(backend) = self.backend else { return Ok(self.completed(whole)) };
         let shard = Tensor::f_empty([(whole.numel() / self.size) as i64], (whole.f_kind()?, self.device))?;
         // SAFETY: as in `all_gather`.
         self.start(shard, whole, |shard, work| unsafe {
@@ -97,8 +97,8 @@ impl Group {
     }
 
     /// Sums `values` over the ranks, in place.
-    pub fn all_reduce(&self, values: &Tensor) -> Result<Transfer<'_>> {
-        let Some(backend) = self.backend else { return Ok(self.at_hand(values)) };
+    pub fn all_reduce(&self, values: &Tensor) -> Result<Collective<'_>> {
+        let Some(backend) = self.backend else { return Ok(self.completed(values)) };
         // SAFETY: as in `all_gather`.
         self.start(values.shallow_clone(), values, |values, work| unsafe {
             ffi::zrl_all_reduce(backend, values.as_ptr(), work)
@@ -121,8 +121,8 @@ impl Group {
     }
 
     /// A transfer of something that is here already.
-    pub fn at_hand(&self, result: &Tensor) -> Transfer<'_> {
-        Transfer { group: self, work: None, result: result.shallow_clone(), _source: None }
+    pub fn completed(&self, result: &Tensor) -> Collective<'_> {
+        Collective { group: self, work: None, result: result.shallow_clone(), _source: None }
     }
 
     fn start(
@@ -130,12 +130,12 @@ impl Group {
         result: Tensor,
         source: &Tensor,
         launch: impl FnOnce(&Tensor, &mut Handle) -> Status,
-    ) -> Result<Transfer<'_>> {
+    ) -> Result<Collective<'_>> {
         let mut work = null_mut();
         self.unfinished.set(self.unfinished.get() + 1);
         // SAFETY: `launch` returns the status of a call to the shim.
         unsafe { ffi::check_as(launch(&result, &mut work), lost) }?;
-        Ok(Transfer { group: self, work: Some(work), result, _source: Some(source.shallow_clone()) })
+        Ok(Collective { group: self, work: Some(work), result, _source: Some(source.shallow_clone()) })
     }
 
     /// Whether every transfer so far has ended well.
@@ -144,7 +144,7 @@ impl Group {
     }
 }
 
-impl Transfer<'_> {
+impl Collective<'_> {
     pub fn wait(self) -> Result<Tensor> {
         if let Some(work) = self.work {
             // SAFETY: the work is live until `self` drops.
@@ -160,7 +160,7 @@ fn lost(reason: String) -> Error {
     Error::Link(format!("lost contact with another rank: {first_sentence}"))
 }
 
-impl Drop for Transfer<'_> {
+impl Drop for Collective<'_> {
     fn drop(&mut self) {
         if let Some(work) = self.work {
             // SAFETY: not used again. A backend that is still working holds its own references.
@@ -169,7 +169,7 @@ impl Drop for Transfer<'_> {
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         let Some(backend) = self.backend else { return };
         match self.retirement.take() {

@@ -25,12 +25,12 @@ mod world;
 
 pub(crate) use adamw::{AdamStep, fused_adamw};
 pub(crate) use bytes::{Blank, bytes_of};
-pub(crate) use copy::{Copy, Pinned, copy_aside, pinned_like, synchronize, upload};
+pub(crate) use copy::{AsyncCopy, Pinned, copy_async, pinned_like, synchronize, upload};
 pub(crate) use device::{Hardware, host_memory, share_cores, usable_cores, visible_gpus};
 pub(crate) use errors::catch_out_of_memory;
 pub(crate) use floats::{Float, floats, floats_mut, span};
 pub(crate) use gpus::Driver;
-pub(crate) use group::{Group, Transfer};
+pub(crate) use group::{Collective, ProcessGroup};
 pub(crate) use kernels::{FlashAttention, FlashShape, rms_norm_backward};
 pub(crate) use parallel::{for_each, for_each_with_scratch};
 pub(crate) use retired::RetiredGroups;

@@ -33,7 +33,7 @@ fn a_missing_stream_wait_is_fatal() {
     assert_simulator_catches(1, "race: sum reads on stream 0 what copy_ writes", |world, mistake| {
         let on_gpu = ones(gpu(world));
         let (on_host, _pinned) = Pinned::zeros(8, Kind::Float).unwrap();
-        let copy = copy_aside(on_gpu.shallow_clone(), &on_host).unwrap();
+        let copy = copy_async(on_gpu.shallow_clone(), &on_host).unwrap();
         assert_eq!(sum(&if mistake { on_gpu } else { copy.wait().unwrap() }), 0.0);
     });
 }
@@ -94,7 +94,7 @@ fn the_host_reading_pinned_memory_during_a_download_is_fatal() {
     assert_simulator_catches(1, "the host touched pinned memory", |world, mistake| {
         let on_gpu = ones(gpu(world));
         let (on_host, _pinned) = Pinned::zeros(8, Kind::Float).unwrap();
-        let downloaded = copy_aside(on_host, &on_gpu).unwrap().wait().unwrap();
+        let downloaded = copy_async(on_host, &on_gpu).unwrap().wait().unwrap();
         if !mistake {
             synchronize(on_gpu.device()).unwrap();
         }
@@ -107,7 +107,7 @@ fn the_host_writing_pinned_memory_during_an_upload_is_fatal() {
     assert_simulator_catches(1, "the host touched pinned memory", |world, mistake| {
         let on_gpu = ones(gpu(world));
         let mut on_host = pinned_like(&on_gpu).unwrap().fill_(2.0);
-        let uploaded = copy_aside(on_gpu, &on_host).unwrap().wait().unwrap();
+        let uploaded = copy_async(on_gpu, &on_host).unwrap().wait().unwrap();
         assert_eq!(sum(&on_host), 16.0);
         if !mistake {
             synchronize(uploaded.device()).unwrap();

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tch::Device;
 
 use super::rendezvous::{POLL, Rendezvous, did_not_arrive};
-use super::{Group, RetiredGroups, Seat, Store, catch_out_of_memory};
+use super::{ProcessGroup, RetiredGroups, Seat, Store, catch_out_of_memory};
 use crate::error::{Error, Result};
 
 const READY: &str = "zrl/ready";
@@ -185,9 +185,9 @@ impl World {
         Ok((master.ip(), listening_address(&self.seat, master)))
     }
 
-    pub(crate) fn new_group(&self, device: Device) -> Result<Group> {
+    pub(crate) fn new_group(&self, device: Device) -> Result<ProcessGroup> {
         let Some(store) = self.rendezvous.store.as_ref().filter(|_| self.size() > 1) else {
-            return Ok(Group::alone(device));
+            return Ok(ProcessGroup::alone(device));
         };
         let retired = &self.rendezvous.retired;
         retired.shut_down(&self.rendezvous.all_gather(&retired.idle_names(), Some(self.timeout))?);
@@ -195,7 +195,15 @@ impl World {
         let user_chose = std::env::var_os("GLOO_SOCKET_IFNAME").is_some();
         let address = self.address.filter(|ip| ip.is_loopback() || !user_chose);
         let name = self.rendezvous.next_name();
-        Group::connect(store, &name, &self.seat, device, address, self.timeout.saturating_mul(2), retired)
+        ProcessGroup::connect(
+            store,
+            &name,
+            &self.seat,
+            device,
+            address,
+            self.timeout.saturating_mul(2),
+            retired,
+        )
     }
 
     /// Collective. Shuts down the NCCL communicators of engines that have been dropped, as dropping the world would.

@@ -12,7 +12,7 @@ use super::fingerprint::RunFingerprint;
 use super::inputs::OpenModel;
 use super::schedule::LrSchedule;
 use super::tensorboard::EVENTS_PREFIX;
-use crate::engine::{Engine, Model, Part};
+use crate::engine::{Engine, Model, RankFile};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::model::{Adapter, CARD, is_exported_file};
@@ -54,10 +54,10 @@ pub(super) struct Manifest {
     pub pins: Pins,
     /// Set if some parameters are frozen, and so not held here.
     pub origin: Option<Origin>,
-    pub parts: Vec<Part>,
+    pub parts: Vec<RankFile>,
     /// Of a reference that has followed the policy.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub reference_parts: Vec<Part>,
+    pub reference_parts: Vec<RankFile>,
     checksums: BTreeMap<String, String>,
 }
 

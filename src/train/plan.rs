@@ -4,7 +4,10 @@ use serde::{Deserialize, Serialize};
 use tch::Device;
 
 use super::reference::can_share_base;
-use crate::engine::{Amounts, Engine, ModelPlan, Moved, Passing, Placement, Rollout, Scenario, export_kind};
+use crate::engine::{
+    Engine, MemoryBytes, ModelPlan, Placement, RolloutSize, Scenario, TransferBytes, TransientMemory,
+    export_kind,
+};
 use crate::model::ModelSource;
 use crate::ops::Compute;
 use crate::recipe::{Offload, Precision, Recipe};
@@ -77,8 +80,8 @@ pub(crate) struct Plan {
     /// For each model, in a step whose examples are all as large as they may be.
     pub passes: u64,
     pub models: Models,
-    pub runtime: Amounts,
-    pub traffic: Moved,
+    pub runtime: MemoryBytes,
+    pub traffic: TransferBytes,
     /// Each is a list of arguments that would make it fit, the cheapest first.
     pub changes: Vec<String>,
 }
@@ -150,7 +153,7 @@ impl Plan {
             longest: recipe.data.max_length.min(largest),
             recompute,
             offload_activations: recipe.train.offload_activations,
-            rollout: work.samples.map(|_| Rollout { answers, tokens: answers * largest }),
+            rollout: work.samples.map(|_| RolloutSize { answers, tokens: answers * largest }),
         };
         let exports = export_kind(&work.policy.blueprint, recipe.output.dtype, compute.kind);
         let policy = ModelPlan::new(
@@ -169,16 +172,16 @@ impl Plan {
         });
 
         let passes = examples.div_ceil((micro_tokens / largest).max(1)) as u64;
-        let (mut resting, mut passing, mut traffic) =
-            (Amounts::default(), policy.rollout.unwrap_or(policy.passing), Moved::default());
+        let (mut resident, mut transient, mut traffic) =
+            (MemoryBytes::default(), policy.rollout.unwrap_or(policy.transient), TransferBytes::default());
         for model in [&policy].into_iter().chain(&reference).chain(&reward_model) {
             // Only one model is in a pass at a time.
-            (resting, passing) = (resting + model.resting(), passing.fuller(model.passing, compute));
+            (resident, transient) = (resident + model.resident(), transient.fuller(model.transient, compute));
             traffic.add(model.in_a_pass, passes);
             traffic.add(model.in_a_step, 1);
         }
-        let runtime = machine.runtime(passing, resting.disk_bytes > 0);
-        let peak = resting + passing.total() + runtime;
+        let runtime = machine.runtime(transient, resident.disk_bytes > 0);
+        let peak = resident + transient.total() + runtime;
         let mut plan = Self {
             fits: true,
             peak_device_bytes: peak.device_bytes,
@@ -230,20 +233,20 @@ impl Machine {
     }
 
     /// What a rank holds that belongs to no model.
-    fn runtime(&self, passing: Passing, uses_disk: bool) -> Amounts {
+    fn runtime(&self, transient: TransientMemory, uses_disk: bool) -> MemoryBytes {
         let gaps = |bytes: u64, share: f64| (bytes as f64 * share) as u64;
         if !self.is_gpu {
             // Slots come in a few large sizes, which fit each other's gaps badly, and so count twice.
-            let short_lived = (passing.total() + passing.slots).host_bytes;
-            return Amounts {
+            let short_lived = (transient.total() + transient.slots).host_bytes;
+            return MemoryBytes {
                 host_bytes: RUNTIME_ON_CPU + gaps(short_lived, GAPS_ON_CPU),
-                ..Amounts::default()
+                ..MemoryBytes::default()
             };
         }
-        Amounts {
-            device_bytes: RUNTIME_ON_GPU + gaps(passing.total().device_bytes, GAPS_ON_GPU),
+        MemoryBytes {
+            device_bytes: RUNTIME_ON_GPU + gaps(transient.total().device_bytes, GAPS_ON_GPU),
             // What goes between disk and device passes through the host.
-            host_bytes: RUNTIME_BESIDE_GPU + if uses_disk { passing.slots.device_bytes } else { 0 },
+            host_bytes: RUNTIME_BESIDE_GPU + if uses_disk { transient.slots.device_bytes } else { 0 },
             disk_bytes: 0,
         }
     }

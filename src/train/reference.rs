@@ -6,7 +6,7 @@ use super::inputs::{Inputs, OpenModel};
 use super::micro_batches;
 use super::record::describe_model;
 use crate::data::{Example, MicroBatch, ScoreCache};
-use crate::engine::{Engine, Model, Placement, Request, SavedState};
+use crate::engine::{Engine, LoadRequest, Model, Placement, SavedState};
 use crate::error::Result;
 use crate::model::ModelSource;
 use crate::recipe::Recipe;
@@ -88,7 +88,7 @@ impl<'run> Reference<'run> {
     /// Puts it on the frozen base that `other` has loaded.
     pub fn share_base_of(&mut self, engine: &mut Engine, other: &Model) -> Result<()> {
         let request =
-            Request { source: self.source, placement: &self.placement, trains: false, base: Some(other) };
+            LoadRequest { source: self.source, placement: &self.placement, trains: false, base: Some(other) };
         (self.model, self.shares_base) = (Some(engine.add(request)?), true);
         Ok(())
     }
@@ -193,7 +193,8 @@ impl<'run> Reference<'run> {
     }
 
     pub fn restore(&mut self, engine: &mut Engine, state: &SavedState) -> Result<()> {
-        let request = Request { source: self.source, placement: &self.placement, trains: false, base: None };
+        let request =
+            LoadRequest { source: self.source, placement: &self.placement, trains: false, base: None };
         (self.model, self.has_moved) = (Some(engine.add_resumed(request, state, 0)?), true);
         Ok(())
     }

@@ -54,7 +54,7 @@ pub(super) fn examine(
     if let Some(record) = previous {
         found.is_finished = record.status == Status::Finished && has_model;
         if !found.is_finished {
-            found.saved = latest_sound(world, &output.folder, identity, overwrite, report)?;
+            found.saved = latest_valid(world, &output.folder, identity, overwrite, report)?;
         }
         found.evaluation = record.evaluation.filter(|_| found.is_finished || found.saved.is_some());
     }
@@ -68,7 +68,7 @@ pub(super) fn examine(
 }
 
 /// The latest checkpoint that is whole. Damaged ones after it are reported and set aside.
-fn latest_sound(
+fn latest_valid(
     world: &World,
     output: &Path,
     identity: &RunFingerprint,

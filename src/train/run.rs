@@ -188,7 +188,7 @@ impl Run<'_> {
     /// A reward fails on all ranks alike and does the weights no harm, so they are saved before the run ends.
     fn saving_on_failure<T>(&mut self, outcome: Result<T>) -> Result<T> {
         let can_save =
-            self.learner.sampler.is_some() && self.learner.engine.is_sound() && self.progress.step > 0;
+            self.learner.sampler.is_some() && self.learner.engine.is_in_sync() && self.progress.step > 0;
         match outcome {
             Err(error @ (Error::Input(_) | Error::Failure(_))) if can_save => {
                 self.save()?;

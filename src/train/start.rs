@@ -24,7 +24,7 @@ use super::schedule::LrSchedule;
 use super::sizing::{least_machine, require_fit, workload_of};
 use super::{Metrics, Outcome, Plan, advice, resume, saving};
 use crate::data::{BatchSampler, DataKind};
-use crate::engine::{Engine, Model, Placement, Request, SavedState, export_kind};
+use crate::engine::{Engine, LoadRequest, Model, Placement, SavedState, export_kind};
 use crate::error::{Error, Result, bad_input};
 use crate::model::{ModelSource, Param};
 use crate::objective::objective;
@@ -224,7 +224,7 @@ fn load_policy(
 ) -> Result<Model> {
     let source = &inputs.policy()?.source;
     let placement = &Placement::of_policy(recipe);
-    let request = Request { source, placement, trains: true, base };
+    let request = LoadRequest { source, placement, trains: true, base };
     let mut policy = match saved {
         Some(Manifest { progress, parts, updates, .. }) => {
             let folder =

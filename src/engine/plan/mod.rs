@@ -10,15 +10,15 @@ use tch::Kind;
 use walk::Walk;
 
 use super::Placement;
-use super::layout::{Layout, Setting};
-use super::unit::Holding;
+use super::layout::{Setting, UnitLayout};
+use super::unit::MemoryKind;
 use crate::model::Blueprint;
 use crate::ops::Compute;
 use crate::recipe::Offload;
 
 /// Bytes, by where they are.
 #[derive(Clone, Copy, Default, Serialize)]
-pub(crate) struct Amounts {
+pub(crate) struct MemoryBytes {
     pub device_bytes: u64,
     pub host_bytes: u64,
     pub disk_bytes: u64,
@@ -35,12 +35,12 @@ pub(crate) struct Scenario {
     pub recompute: bool,
     pub offload_activations: Offload,
     /// Set if the trained model writes answers in each step.
-    pub rollout: Option<Rollout>,
+    pub rollout: Option<RolloutSize>,
 }
 
 /// The answers that one rank writes at once.
 #[derive(Clone, Copy)]
-pub(crate) struct Rollout {
+pub(crate) struct RolloutSize {
     pub answers: usize,
     /// In them and in their prompts.
     pub tokens: usize,
@@ -52,34 +52,34 @@ pub(crate) struct ModelPlan {
     pub trained_parameters: usize,
     pub persistent_parameters: usize,
     pub shares_base: bool,
-    pub shards: Amounts,
-    pub persistent: Amounts,
-    pub gradients: Amounts,
-    pub optimizer: Amounts,
+    pub shards: MemoryBytes,
+    pub persistent: MemoryBytes,
+    pub gradients: MemoryBytes,
+    pub optimizer: MemoryBytes,
     /// At the fullest moment of its passes.
     #[serde(flatten)]
-    pub passing: Passing,
+    pub transient: TransientMemory,
     /// While it writes answers: all of it gathered, the cache of keys and values, and the logits.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub rollout: Option<Passing>,
+    pub rollout: Option<TransientMemory>,
     #[serde(skip)]
-    pub in_a_pass: Moved,
+    pub in_a_pass: TransferBytes,
     /// What is moved once in a step, however many passes that has.
     #[serde(skip)]
-    pub in_a_step: Moved,
+    pub in_a_step: TransferBytes,
 }
 
 /// What is held only while a pass, an update or an export lasts.
 #[derive(Clone, Copy, Default, Serialize)]
-pub(crate) struct Passing {
-    pub slots: Amounts,
-    pub activations: Amounts,
-    pub head: Amounts,
+pub(crate) struct TransientMemory {
+    pub slots: MemoryBytes,
+    pub activations: MemoryBytes,
+    pub head: MemoryBytes,
 }
 
 /// Bytes that reach one rank from the others, and that go to or from where they are offloaded.
 #[derive(Clone, Copy, Default, Serialize)]
-pub(crate) struct Moved {
+pub(crate) struct TransferBytes {
     pub gathered_bytes: u64,
     pub reduced_bytes: u64,
     pub host_bytes: u64,
@@ -87,17 +87,17 @@ pub(crate) struct Moved {
 }
 
 impl Scenario {
-    fn at(&self, place: Offload, bytes: usize) -> Amounts {
-        let (bytes, none) = (bytes as u64, Amounts::default());
+    fn at(&self, place: Offload, bytes: usize) -> MemoryBytes {
+        let (bytes, none) = (bytes as u64, MemoryBytes::default());
         match place {
-            Offload::None if self.compute.device.is_cuda() => Amounts { device_bytes: bytes, ..none },
-            Offload::None | Offload::Cpu => Amounts { host_bytes: bytes, ..none },
-            Offload::Disk => Amounts { disk_bytes: bytes, ..none },
+            Offload::None if self.compute.device.is_cuda() => MemoryBytes { device_bytes: bytes, ..none },
+            Offload::None | Offload::Cpu => MemoryBytes { host_bytes: bytes, ..none },
+            Offload::Disk => MemoryBytes { disk_bytes: bytes, ..none },
         }
     }
 
     /// libtorch pins memory in powers of two, and keeps a set for each size that packs have had.
-    fn stashed(&self, bytes: usize) -> Amounts {
+    fn stashed(&self, bytes: usize) -> MemoryBytes {
         let is_pinned = self.offload_activations == Offload::Cpu && self.compute.device.is_cuda();
         self.at(self.offload_activations, if is_pinned { 2 * bytes.next_power_of_two() } else { bytes })
     }
@@ -124,8 +124,8 @@ impl ModelPlan {
             rank: 0,
             ranks: scenario.ranks,
         };
-        let units = Layout::of_model(blueprint, |_| true, setting);
-        let count = |has: fn(&Layout) -> bool| {
+        let units = UnitLayout::of_model(blueprint, |_| true, setting);
+        let count = |has: fn(&UnitLayout) -> bool| {
             units
                 .iter()
                 .filter(|unit| has(unit))
@@ -133,11 +133,13 @@ impl ModelPlan {
                 .map(|(_, place)| place.len())
                 .sum()
         };
-        let held = |wanted: Holding| {
-            let own =
-                units.iter().filter(|unit| !shares_base || unit.class.of_adapter).flat_map(Layout::holdings);
+        let held = |wanted: MemoryKind| {
+            let own = units
+                .iter()
+                .filter(|unit| !shares_base || unit.class.of_adapter)
+                .flat_map(UnitLayout::memory);
             own.filter(|held| held.0 == wanted)
-                .fold(Amounts::default(), |sum, (_, place, bytes)| sum + scenario.at(place, bytes))
+                .fold(MemoryBytes::default(), |sum, (_, place, bytes)| sum + scenario.at(place, bytes))
         };
         let mut walk = Walk::new(blueprint, &units, scenario);
         let first_trained = blueprint.unfrozen().map(|param| param.stage).min().filter(|_| exports.is_some());
@@ -149,32 +151,33 @@ impl ModelPlan {
             trained_parameters: count(|unit| unit.class.trained),
             persistent_parameters: count(|unit| unit.persistent),
             shares_base,
-            shards: held(Holding::Shard),
-            persistent: held(Holding::PersistentCopy),
-            gradients: held(Holding::Gradient),
-            optimizer: held(Holding::Optimizer),
-            passing: walk.fullest,
+            shards: held(MemoryKind::Shard),
+            persistent: held(MemoryKind::PersistentCopy),
+            gradients: held(MemoryKind::Gradient),
+            optimizer: held(MemoryKind::Optimizer),
+            transient: walk.fullest,
             rollout: scenario.rollout.filter(|_| exports.is_some()).map(|rollout| walk.roll_out(rollout)),
             in_a_pass,
             in_a_step: walk.moved,
         }
     }
 
-    pub fn resting(&self) -> Amounts {
+    pub fn resident(&self) -> MemoryBytes {
         self.shards + self.persistent + self.gradients + self.optimizer
     }
 }
 
-impl Passing {
-    pub fn total(&self) -> Amounts {
+impl TransientMemory {
+    pub fn total(&self) -> MemoryBytes {
         self.slots + self.activations + self.head
     }
 
     /// The one that takes more of the memory that computes, with the most that either has offloaded.
     pub fn fuller(self, other: Self, compute: Compute) -> Self {
         let is_cuda = compute.device.is_cuda();
-        let size =
-            |passing: &Self| if is_cuda { passing.total().device_bytes } else { passing.total().host_bytes };
+        let size = |transient: &Self| {
+            if is_cuda { transient.total().device_bytes } else { transient.total().host_bytes }
+        };
         let mut fuller = if size(&other) > size(&self) { other } else { self };
         fuller.activations.disk_bytes = self.activations.disk_bytes.max(other.activations.disk_bytes);
         if is_cuda {
@@ -184,7 +187,7 @@ impl Passing {
     }
 }
 
-impl Add for Amounts {
+impl Add for MemoryBytes {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -196,7 +199,7 @@ impl Add for Amounts {
     }
 }
 
-impl Moved {
+impl TransferBytes {
     pub fn add(&mut self, other: Self, times: u64) {
         self.gathered_bytes += times * other.gathered_bytes;
         self.reduced_bytes += times * other.reduced_bytes;

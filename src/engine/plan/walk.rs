@@ -1,27 +1,27 @@
-//! Goes through a pass as `Traffic` does, counting bytes where that moves them.
+//! Goes through a pass as `CommScheduler` does, counting bytes where that moves them.
 
 use std::collections::BTreeSet;
 
 use tch::Kind;
 
-use super::{Amounts, Moved, Passing, Rollout, Scenario};
-use crate::engine::layout::{Layout, WINDOW, units_of_stages};
+use super::{MemoryBytes, RolloutSize, Scenario, TransferBytes, TransientMemory};
+use crate::engine::layout::{UnitLayout, WINDOW, units_of_stages};
 use crate::engine::pass::{Keep, backward_schedule, forward_schedule};
 use crate::model::{Blueprint, Footprint};
 use crate::recipe::Offload;
 
 pub(super) struct Walk<'model> {
     blueprint: &'model Blueprint,
-    units: &'model [Layout],
+    units: &'model [UnitLayout],
     stage_units: Vec<Vec<usize>>,
     scenario: Scenario,
     gathered: BTreeSet<usize>,
-    pub fullest: Passing,
-    pub moved: Moved,
+    pub fullest: TransientMemory,
+    pub moved: TransferBytes,
 }
 
 impl<'model> Walk<'model> {
-    pub fn new(blueprint: &'model Blueprint, units: &'model [Layout], scenario: Scenario) -> Self {
+    pub fn new(blueprint: &'model Blueprint, units: &'model [UnitLayout], scenario: Scenario) -> Self {
         let (gathered, fullest, moved) = Default::default();
         Self {
             blueprint,
@@ -42,7 +42,7 @@ impl<'model> Walk<'model> {
         let keep = |stage| {
             first_trained.map_or(Keep::Nothing, |first| Keep::in_training(blueprint, stage, first, recompute))
         };
-        let mut kept = vec![Amounts::default()];
+        let mut kept = vec![MemoryBytes::default()];
         for (stage, footprint) in footprints.iter().enumerate() {
             let slots = self.gather(forward_schedule(stages, stage));
             let own = if keep(stage) == Keep::Tape {
@@ -54,7 +54,7 @@ impl<'model> Walk<'model> {
             kept.push(
                 kept[stage]
                     + match keep(stage) {
-                        Keep::Nothing => Amounts::default(),
+                        Keep::Nothing => MemoryBytes::default(),
                         Keep::Tape => self.scenario.at(Offload::None, footprint.kept),
                         Keep::Inputs => self.scenario.stashed(footprint.inputs),
                     },
@@ -111,8 +111,9 @@ impl<'model> Walk<'model> {
     /// The bytes of the stage's gradients while they are summed, and while they are reduced.
     fn gradients(&mut self, stage: usize) -> (usize, usize) {
         let (mut summing, mut reducing, units) = (0, 0, self.units);
-        let is_buffered =
-            |unit: &&Layout| unit.class.trained && (!unit.is_whole() || self.scenario.is_away(unit.offload));
+        let is_buffered = |unit: &&UnitLayout| {
+            unit.class.trained && (!unit.is_whole() || self.scenario.is_away(unit.offload))
+        };
         let buffered: Vec<_> =
             self.stage_units[stage].iter().map(|&unit| &units[unit]).filter(is_buffered).collect();
         for unit in buffered {
@@ -131,7 +132,7 @@ impl<'model> Walk<'model> {
         (summing, reducing)
     }
 
-    pub fn roll_out(&mut self, Rollout { answers, tokens }: Rollout) -> Passing {
+    pub fn roll_out(&mut self, RolloutSize { answers, tokens }: RolloutSize) -> TransientMemory {
         let (blueprint, scenario, mut gathered, mut copied) = (self.blueprint, self.scenario, 0, 0);
         for unit in self.units.iter().filter(|unit| !unit.persistent) {
             let (whole, shard) = (unit.bytes(unit.len), unit.bytes(unit.shard_len()));
@@ -147,13 +148,13 @@ impl<'model> Walk<'model> {
         let head = 3 * 4 * answers * blueprint.vocabulary;
         let [slots, activations, head] =
             [gathered + copied, cache + reading, head].map(|bytes| scenario.at(Offload::None, bytes));
-        Passing { slots, activations, head }
+        TransientMemory { slots, activations, head }
     }
 
     pub fn update_and_export(&mut self, kind: Kind) {
         let units = self.units;
         for unit in units.iter().filter(|unit| unit.class.trained) {
-            let (shard, of_optimizer) = (unit.shard_len(), unit.holdings()[3].2);
+            let (shard, of_optimizer) = (unit.shard_len(), unit.memory()[3].2);
             match unit.optimizer_offload {
                 Offload::None => self.count_offloaded(unit.offload, 4 * shard + unit.bytes(shard)),
                 _ => self.count_offloaded(
@@ -163,7 +164,7 @@ impl<'model> Walk<'model> {
             }
             if unit.optimizer_offload == Offload::Disk {
                 self.count_offloaded(Offload::Disk, 2 * of_optimizer);
-                self.note(0, 16 * shard.min(WINDOW), Amounts::default(), 0);
+                self.note(0, 16 * shard.min(WINDOW), MemoryBytes::default(), 0);
             }
             if unit.replicated {
                 self.moved.reduced_bytes +=
@@ -175,7 +176,7 @@ impl<'model> Walk<'model> {
         for unit in units.iter().filter(|unit| unit.class.of_adapter == self.blueprint.has_adapter()) {
             let whole = unit.len * kind.elt_size_in_bytes();
             let gathered = if unit.is_whole() { 0 } else { whole + self.gloo_copy(whole) };
-            self.note(0, unit.shard_len() * kind.elt_size_in_bytes() + gathered, Amounts::default(), 0);
+            self.note(0, unit.shard_len() * kind.elt_size_in_bytes() + gathered, MemoryBytes::default(), 0);
         }
     }
 
@@ -208,11 +209,11 @@ impl<'model> Walk<'model> {
         }
     }
 
-    fn note(&mut self, stage: usize, slots: usize, kept: Amounts, own: usize) {
+    fn note(&mut self, stage: usize, slots: usize, kept: MemoryBytes, own: usize) {
         let here = |bytes| self.scenario.at(Offload::None, bytes);
         let (of_head, of_others) = if stage + 1 == self.blueprint.stages.len() { (own, 0) } else { (0, own) };
         self.fullest = self.fullest.fuller(
-            Passing { slots: here(slots), activations: kept + here(of_others), head: here(of_head) },
+            TransientMemory { slots: here(slots), activations: kept + here(of_others), head: here(of_head) },
             self.scenario.compute,
         );
     }

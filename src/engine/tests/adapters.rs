@@ -42,7 +42,8 @@ fn a_shared_base_is_held_once_and_outlives_the_model_that_loaded_it() {
         let (mut engine, placement) = (engine(world, Precision::Fp32, false), &sharded(0, 0));
         let mut policy = engine.add_trainable(&adapted(Quantize::None), placement).unwrap();
         let held = settled_tensor_bytes();
-        let request = Request { source: &source("untied"), placement, trains: false, base: Some(&policy) };
+        let request =
+            LoadRequest { source: &source("untied"), placement, trains: false, base: Some(&policy) };
         let mut reference = engine.add(request).unwrap();
         assert!(settled_tensor_bytes() < held + 2000);
         // Weights alone for the base. Weights, gradient and moments for the adapter.

@@ -42,12 +42,12 @@ fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
             let slots = block * 5 * (2 + 4);
             // Keeping every gathered unit, as a graph that held views of them would, does not fit in that.
             assert!(slots < 2 * deep.parameters());
-            let (resting, peak) =
+            let (resident, peak) =
                 (settled_tensor_bytes() - share - persistent, take_peak_tensor_bytes() - share - persistent);
             let activations =
                 if recompute { 0 } else { deep.blueprint.kept_bytes(engine.compute, pack.tokens.len()) };
             assert!(peak < slots + activations, "{peak} bytes at the peak, and slots of {slots}");
-            assert!(resting < slots / 2, "{resting} bytes between passes");
+            assert!(resident < slots / 2, "{resident} bytes between passes");
         }
     });
 }
@@ -77,7 +77,7 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
                     let mut model = engine.add_trainable(&deep, &placement).unwrap();
                     let held = settled_tensor_bytes() - before;
                     assert!(
-                        held.abs_diff((plan.resting().host_bytes - plan.persistent.host_bytes) as usize)
+                        held.abs_diff((plan.resident().host_bytes - plan.persistent.host_bytes) as usize)
                             < 50_000
                     );
                     engine.forward_backward(&mut model, &pack, loss).unwrap();

@@ -16,9 +16,9 @@ use tch::{Device, Kind, Tensor};
 use super::layout::windows;
 use crate::error::{AtPath, Error, Result};
 use crate::recipe::Offload;
-use crate::torch::{Blank, Copy, Pinned, bytes_of, copy_aside, pinned_like};
+use crate::torch::{AsyncCopy, Blank, Pinned, bytes_of, copy_async, pinned_like};
 
-pub(super) enum Shelf {
+pub(super) enum Buffer {
     Memory { values: Tensor, _pinned: Option<Pinned> },
     Disk(Extent),
 }
@@ -33,7 +33,7 @@ pub(super) struct Extent {
 }
 
 /// Makes shelves. Those on disk share one file, which has no name and so goes when they do, even after a kill.
-pub(super) struct Shelves<'engine> {
+pub(super) struct BufferAllocator<'engine> {
     device: Device,
     folder: &'engine Path,
     file: OnceCell<Arc<(File, PathBuf)>>,
@@ -43,39 +43,39 @@ pub(super) struct Shelves<'engine> {
 /// A shelf's values on their way to the device.
 pub(super) enum Fetch {
     Here(Tensor),
-    Copying(Copy),
+    Copying(AsyncCopy),
     HeadOutput(JoinHandle<Result<Tensor>>, Device),
 }
 
-impl<'engine> Shelves<'engine> {
+impl<'engine> BufferAllocator<'engine> {
     pub fn new(device: Device, folder: &'engine Path) -> Self {
         Self { device, folder, file: OnceCell::new(), end: Cell::new(0) }
     }
 
     /// `travels` says that it will be fetched, for which host memory must be pinned.
-    pub fn zeros(&self, len: usize, kind: Kind, offload: Offload, travels: bool) -> Result<Shelf> {
+    pub fn zeros(&self, len: usize, kind: Kind, offload: Offload, travels: bool) -> Result<Buffer> {
         let home = match offload {
             Offload::None => self.device,
             Offload::Cpu => Device::Cpu,
-            Offload::Disk => return Ok(Shelf::Disk(self.reserve(len, kind)?)),
+            Offload::Disk => return Ok(Buffer::Disk(self.reserve(len, kind)?)),
         };
         if travels && home != self.device {
             let (values, pinned) = Pinned::zeros(len, kind)?;
-            return Ok(Shelf::Memory { values, _pinned: Some(pinned) });
+            return Ok(Buffer::Memory { values, _pinned: Some(pinned) });
         }
-        Ok(Shelf::Memory { values: Tensor::f_zeros([len as i64], (kind, home))?, _pinned: None })
+        Ok(Buffer::Memory { values: Tensor::f_zeros([len as i64], (kind, home))?, _pinned: None })
     }
 
     /// A short-lived shelf with these flat values, and the copy that must end before it is fetched.
-    pub fn stash(&self, values: &Tensor, offload: Offload) -> Result<(Shelf, Option<Copy>)> {
-        let shelf = match offload {
-            Offload::Disk => Shelf::Disk(self.reserve(values.numel(), values.f_kind()?)?),
+    pub fn stash(&self, values: &Tensor, offload: Offload) -> Result<(Buffer, Option<AsyncCopy>)> {
+        let buffer = match offload {
+            Offload::Disk => Buffer::Disk(self.reserve(values.numel(), values.f_kind()?)?),
             Offload::Cpu if self.device.is_cuda() => {
-                Shelf::Memory { values: pinned_like(values)?, _pinned: None }
+                Buffer::Memory { values: pinned_like(values)?, _pinned: None }
             }
-            _ => Shelf::Memory { values: values.shallow_clone(), _pinned: None },
+            _ => Buffer::Memory { values: values.shallow_clone(), _pinned: None },
         };
-        shelf.store(values).map(|copy| (shelf, copy))
+        buffer.store(values).map(|copy| (buffer, copy))
     }
 
     /// The space is taken now, so that the disk cannot fill up in the middle of a run.
@@ -91,7 +91,7 @@ impl<'engine> Shelves<'engine> {
         let extent = Extent { file, start, len, kind };
         match fallocate(&extent.file.0, FallocateFlags::empty(), start, bytes) {
             Ok(()) => {}
-            Err(Errno::OPNOTSUPP) => Shelf::Disk(extent.clone()).clear()?,
+            Err(Errno::OPNOTSUPP) => Buffer::Disk(extent.clone()).clear()?,
             Err(error) => return Err(self.unusable(&format!("{error}, at {}", ByteSize(start + bytes)))),
         }
         Ok(extent)
@@ -105,7 +105,7 @@ impl<'engine> Shelves<'engine> {
     }
 }
 
-impl Shelf {
+impl Buffer {
     pub fn len(&self) -> usize {
         match self {
             Self::Memory { values, .. } => values.numel(),
@@ -166,7 +166,7 @@ impl Shelf {
     pub fn fetch(&self, device: Device) -> Result<Fetch> {
         Ok(match self {
             Self::Memory { values, .. } if values.device() == device => Fetch::Here(values.shallow_clone()),
-            Self::Memory { values, .. } => Fetch::Copying(copy_aside(
+            Self::Memory { values, .. } => Fetch::Copying(copy_async(
                 Tensor::f_empty(values.size(), (values.f_kind()?, device))?,
                 values,
             )?),
@@ -182,10 +182,10 @@ impl Shelf {
     }
 
     /// Starts to put back what was fetched.
-    pub fn store(&self, fetched: &Tensor) -> Result<Option<Copy>> {
+    pub fn store(&self, fetched: &Tensor) -> Result<Option<AsyncCopy>> {
         match self {
             Self::Memory { values, .. } if values.device() != fetched.device() => {
-                copy_aside(values.shallow_clone(), fetched).map(Some)
+                copy_async(values.shallow_clone(), fetched).map(Some)
             }
             _ => self.write(0, fetched).map(|()| None),
         }

@@ -2,28 +2,33 @@
 
 use tch::{Device, Tensor};
 
-use super::shelf::{Fetch, Shelf, Shelves};
+use super::buffer::{Buffer, BufferAllocator, Fetch};
 use crate::error::Result;
 use crate::recipe::Offload;
-use crate::torch::Copy;
+use crate::torch::AsyncCopy;
 
-pub(super) struct KeptInputs(Vec<(Vec<i64>, Kept)>);
+pub(super) struct CheckpointedInputs(Vec<(Vec<i64>, Kept)>);
 
 enum Kept {
-    Away(Shelf, Option<Copy>),
+    Away(Buffer, Option<AsyncCopy>),
     Coming(Fetch),
 }
 
-impl KeptInputs {
+impl CheckpointedInputs {
     /// An input that the stage hands on unchanged is in use anyway, and stays where it is.
-    pub fn new(inputs: Vec<Tensor>, outputs: &[Tensor], offload: Offload, shelves: &Shelves) -> Result<Self> {
+    pub fn new(
+        inputs: Vec<Tensor>,
+        outputs: &[Tensor],
+        offload: Offload,
+        allocator: &BufferAllocator,
+    ) -> Result<Self> {
         let keep = |input: Tensor| {
             if offload == Offload::None || outputs.iter().any(|output| output.data_ptr() == input.data_ptr())
             {
                 return Ok((input.size(), Kept::Coming(Fetch::Here(input))));
             }
-            let (shelf, copy) = shelves.stash(&input.f_reshape([-1])?, offload)?;
-            Ok((input.size(), Kept::Away(shelf, copy)))
+            let (buffer, copy) = allocator.stash(&input.f_reshape([-1])?, offload)?;
+            Ok((input.size(), Kept::Away(buffer, copy)))
         };
         inputs.into_iter().map(keep).collect::<Result<_>>().map(Self)
     }
@@ -32,25 +37,25 @@ impl KeptInputs {
     pub fn settle(&mut self) -> Result<()> {
         for (_, kept) in &mut self.0 {
             if let Kept::Away(_, copy) = kept {
-                copy.take().map(Copy::wait).transpose()?;
+                copy.take().map(AsyncCopy::wait).transpose()?;
             }
         }
         Ok(())
     }
 
     /// Starts to bring back those that are away.
-    pub fn call_back(&mut self, device: Device) -> Result<()> {
+    pub fn prefetch(&mut self, device: Device) -> Result<()> {
         self.settle()?;
         for (_, kept) in &mut self.0 {
-            if let Kept::Away(shelf, _) = kept {
-                *kept = Kept::Coming(shelf.fetch(device)?);
+            if let Kept::Away(buffer, _) = kept {
+                *kept = Kept::Coming(buffer.fetch(device)?);
             }
         }
         Ok(())
     }
 
     pub fn take(mut self, device: Device) -> Result<Vec<Tensor>> {
-        self.call_back(device)?;
+        self.prefetch(device)?;
         let arrive = |(shape, kept): (Vec<i64>, Kept)| match kept {
             Kept::Coming(fetch) => Some(fetch.wait().and_then(|values| Ok(values.f_reshape(shape)?))),
             Kept::Away(..) => None,

@@ -9,31 +9,31 @@ use std::ops::Range;
 use tch::{Kind, Tensor};
 
 use super::Model;
-use super::layout::Layout;
-use super::shelf::Fetch;
+use super::buffer::Fetch;
+use super::layout::UnitLayout;
 use crate::error::{Error, Result};
 use crate::ops::{Compute, ParamId, Stored, Weights};
-use crate::torch::{Copy, Group, Transfer};
+use crate::torch::{AsyncCopy, Collective, ProcessGroup};
 
-pub(super) struct Traffic<'pass> {
-    group: &'pass Group,
+pub(super) struct CommScheduler<'pass> {
+    group: &'pass ProcessGroup,
     compute: Compute,
     pub model: &'pass mut Model,
     keeps_all: bool,
     fetching: BTreeMap<usize, Fetch>,
-    incoming: BTreeMap<usize, Transfer<'pass>>,
+    incoming: BTreeMap<usize, Collective<'pass>>,
     /// The slots: gathered units that the current stage or the next reads.
     gathered: BTreeMap<usize, Tensor>,
     /// Whole units' gradients that are being summed.
     summing: BTreeMap<usize, Tensor>,
     /// The one that is being reduced, with the sum of earlier passes that it will be added to.
-    outgoing: Option<(usize, Transfer<'pass>, Fetch)>,
+    outgoing: Option<(usize, Collective<'pass>, Fetch)>,
     /// The one that is on its way back to the host.
-    storing: Option<(usize, Copy)>,
+    storing: Option<(usize, AsyncCopy)>,
 }
 
-impl<'pass> Traffic<'pass> {
-    pub fn new(group: &'pass Group, compute: Compute, model: &'pass mut Model) -> Self {
+impl<'pass> CommScheduler<'pass> {
+    pub fn new(group: &'pass ProcessGroup, compute: Compute, model: &'pass mut Model) -> Self {
         let (fetching, gathered, incoming, summing) = Default::default();
         Self {
             group,
@@ -153,7 +153,7 @@ impl<'pass> Traffic<'pass> {
             // A tied unit may be the very one that is still being stored.
             self.storing.take_if(|(stored, _)| *stored == index).map(|(_, copy)| copy.wait()).transpose()?;
             let transfer = if unit.layout.is_whole() {
-                self.group.at_hand(sum)
+                self.group.completed(sum)
             } else {
                 self.group.reduce_scatter(sum)?
             };
@@ -191,7 +191,7 @@ impl<'pass> Traffic<'pass> {
         &self,
         stage: Option<usize>,
         buffers: &BTreeMap<usize, Tensor>,
-    ) -> Result<Vec<(ParamId, &Layout, Tensor)>> {
+    ) -> Result<Vec<(ParamId, &UnitLayout, Tensor)>> {
         let (Model { units, stage_units, blueprint, .. }, Some(stage)) = (&*self.model, stage) else {
             return Ok(Vec::new());
         };
