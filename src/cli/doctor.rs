@@ -32,7 +32,7 @@ struct Section {
 /// Returns the exit status and the text to print.
 pub(super) fn examine(world: &World, request: &Examination) -> Result<(u8, String)> {
     let source = world.agree(request.model.as_deref().map(ModelSource::open).transpose())?;
-    let named_widths = source.and_then(|source| source.blueprint.widths);
+    let named_widths = source.and_then(|source| source.spec.widths);
 
     let mut report =
         Report { driver: Driver::ask(), ranks: world.size(), on_gpu: false, sections: Vec::new() };

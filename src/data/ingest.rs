@@ -2,8 +2,8 @@
 
 use rayon::prelude::*;
 
-use super::read::{Batch, DataFile, Record, Sink, read};
-use super::rows::{Layout, Sample, read_label};
+use super::read::{Batch, DataFile, RawRecord, Sink, read};
+use super::rows::{RowLayout, Sample, read_label};
 use super::store::StoreWriter;
 use super::summary::{RowOutcome, Summary};
 use super::text::{Encoder, Limits, Rejection};
@@ -25,7 +25,7 @@ pub(super) struct Ingest<'run> {
     /// The file being read, its columns so far, and what they mean.
     file: &'run str,
     columns: Vec<String>,
-    layout: Option<Layout>,
+    layout: Option<RowLayout>,
 }
 
 impl<'run> Ingest<'run> {
@@ -48,7 +48,7 @@ impl<'run> Ingest<'run> {
             let (rows, promptless) =
                 (ingest.summary.records - before.0, ingest.summary.count(RowOutcome::EmptyPrompt) - before.1);
             // The few rows left would be those whose answers begin alike by chance.
-            if 2 * promptless > rows && ingest.layout.as_ref().is_some_and(Layout::has_implicit_prompt) {
+            if 2 * promptless > rows && ingest.layout.as_ref().is_some_and(RowLayout::has_implicit_prompt) {
                 bad_input!(
                     "{} has no prompt column, and the two sides share no start in {promptless} of its {rows} rows. \
                      If it has one, name it in data.columns.prompt",
@@ -95,16 +95,16 @@ impl<'run> Ingest<'run> {
         Ok(())
     }
 
-    fn detect(&self, columns: &[String]) -> Result<Layout, String> {
+    fn detect(&self, columns: &[String]) -> Result<RowLayout, String> {
         let (settings, purpose) = (self.preparer.settings, self.preparer.purpose);
         match &settings.languages {
-            Some(languages) => Layout::of_translations(columns, languages, purpose),
-            None if purpose == DataKind::Prompts => Layout::of_prompts(columns, &settings.columns),
-            None => Layout::detect(columns, &settings.columns, purpose),
+            Some(languages) => RowLayout::of_translations(columns, languages, purpose),
+            None if purpose == DataKind::Prompts => RowLayout::of_prompts(columns, &settings.columns),
+            None => RowLayout::detect(columns, &settings.columns, purpose),
         }
     }
 
-    fn process(&mut self, records: &[Record], unit: &str) -> Result<()> {
+    fn process(&mut self, records: &[RawRecord], unit: &str) -> Result<()> {
         let worker = Worker {
             encoder: self.encoder,
             limits: &self.limits,
@@ -176,14 +176,14 @@ impl Sink for Ingest<'_> {
 struct Worker<'run> {
     encoder: &'run Encoder<'run>,
     limits: &'run Limits,
-    layout: Option<&'run Layout>,
+    layout: Option<&'run RowLayout>,
     purpose: DataKind,
     source_prefix: &'run str,
     answers_are_named: bool,
 }
 
 impl Worker<'_> {
-    fn example(&self, record: &Record) -> Result<(Example, Vec<RowOutcome>), Rejection> {
+    fn example(&self, record: &RawRecord) -> Result<(Example, Vec<RowOutcome>), Rejection> {
         let fields = record.fields.as_ref().map_err(Clone::clone)?;
         let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
         let mut outcomes = Vec::new();

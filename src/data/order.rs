@@ -24,15 +24,17 @@ impl Split {
     /// What is left to train on, and about `share` of the examples. Rows with one prompt stay together.
     pub fn hold_out(self, share: f64, seed: u64) -> Result<(Self, Self)> {
         let Self { dataset, members } = self;
-        let lot = |index: usize| xxh3_64_with_seed(&dataset.prompt_key(index).to_le_bytes(), seed);
-        let mut lots: Vec<_> = members.iter().map(|&index| lot(index)).collect();
-        lots.sort_unstable();
-        let wanted = ((share * lots.len() as f64).round() as usize).clamp(1, lots.len());
+        let sort_key = |index: usize| xxh3_64_with_seed(&dataset.prompt_key(index).to_le_bytes(), seed);
+        let mut sort_keys: Vec<_> = members.iter().map(|&index| sort_key(index)).collect();
+        sort_keys.sort_unstable();
+        let wanted = ((share * sort_keys.len() as f64).round() as usize).clamp(1, sort_keys.len());
         // The last prompt is always left to train on.
-        let Some(&last_held) = lots[..wanted].iter().rfind(|&lot| Some(lot) != lots.last()) else {
+        let Some(&last_held) =
+            sort_keys[..wanted].iter().rfind(|&sort_key| Some(sort_key) != sort_keys.last())
+        else {
             bad_input!("data.eval cannot hold out a fraction, since every row has the same prompt");
         };
-        let (held, left) = members.into_iter().partition(|&index| lot(index) <= last_held);
+        let (held, left) = members.into_iter().partition(|&index| sort_key(index) <= last_held);
         Ok((Self { dataset: dataset.clone(), members: left }, Self { dataset, members: held }))
     }
 

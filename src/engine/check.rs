@@ -107,8 +107,9 @@ impl Engine {
     fn check_collectives(&self) -> Result<[Finding; 3]> {
         let (group, device) = (&self.group, self.compute.device);
         // Whole numbers below 256, which every type holds and fp32 sums exactly.
-        let of_rank =
-            |rank: usize, len: usize| Ok(random::uniform(rank as u64, 0..len, 100.0)?.f_abs()?.f_floor()?);
+        let of_rank = |rank: usize, len: usize| {
+            Ok(random::uniform_tensor(rank as u64, 0..len, 100.0)?.f_abs()?.f_floor()?)
+        };
         let all = |len| (0..group.size).map(|rank| of_rank(rank, len)).collect::<Result<Vec<Tensor>>>();
         let mut gathering = 0.0;
         for kind in [Kind::Float, Kind::BFloat16, Kind::Uint8] {

@@ -77,9 +77,9 @@ impl<'pass> CommScheduler<'pass> {
                 self.gathered.insert(unit, whole);
             }
         }
-        let mut weights = Weights { low_rank: self.model.blueprint.low_rank.clone(), ..Weights::default() };
+        let mut weights = Weights { low_rank: self.model.spec.low_rank.clone(), ..Weights::default() };
         for (id, layout, flat) in self.places(stages[0], &self.gathered)? {
-            let shape = self.model.blueprint.params[id.0].shape.clone();
+            let shape = self.model.spec.params[id.0].shape.clone();
             let stored = match layout.class.quantized {
                 true => Stored::Nf4 { blocks: flat, shape, kind: self.compute.kind },
                 false => Stored::Dense(flat.f_view(shape.as_slice())?),
@@ -127,7 +127,7 @@ impl<'pass> CommScheduler<'pass> {
             }
         }
         for (id, _, flat) in self.places(Some(stage), &self.summing)? {
-            weights.gradients.insert(id, flat.f_view(self.model.blueprint.params[id.0].shape.as_slice())?);
+            weights.gradients.insert(id, flat.f_view(self.model.spec.params[id.0].shape.as_slice())?);
         }
         Ok(())
     }
@@ -192,7 +192,7 @@ impl<'pass> CommScheduler<'pass> {
         stage: Option<usize>,
         buffers: &BTreeMap<usize, Tensor>,
     ) -> Result<Vec<(ParamId, &UnitLayout, Tensor)>> {
-        let (Model { units, stage_units, blueprint, .. }, Some(stage)) = (&*self.model, stage) else {
+        let (Model { units, stage_units, spec, .. }, Some(stage)) = (&*self.model, stage) else {
             return Ok(Vec::new());
         };
         let mut places = Vec::new();
@@ -200,7 +200,7 @@ impl<'pass> CommScheduler<'pass> {
             stage_units[stage].iter().filter_map(|unit| Some((&units[*unit].layout, buffers.get(unit)?)))
         {
             for (id, Range { start, end }) in
-                layout.params.iter().filter(|(id, _)| blueprint.stages[stage].1.contains(id))
+                layout.params.iter().filter(|(id, _)| spec.stages[stage].1.contains(id))
             {
                 let flat =
                     buffer.f_narrow(0, layout.stored(*start) as i64, layout.stored(end - start) as i64)?;

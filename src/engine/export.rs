@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 use super::layout::windows;
 use super::{Engine, Model};
 use crate::error::{Result, bad_input};
-use crate::model::{Blueprint, Exporter, SHARD_BYTES};
+use crate::model::{Exporter, ModelSpec, SHARD_BYTES};
 use crate::recipe::Dtype;
 
 impl Engine {
@@ -16,13 +16,12 @@ impl Engine {
     pub fn export(&mut self, model: &Model, folder: &Path, dtype: Dtype) -> Result<()> {
         self.check(model)?;
         self.world.enter("the export");
-        let blueprint = &model.blueprint;
+        let spec = &model.spec;
         let (params, kind) =
-            (blueprint.exported().collect::<Vec<_>>(), export_kind(blueprint, dtype, self.compute.kind));
-        let begin = || Exporter::begin(folder, &params, &model.companions, kind, SHARD_BYTES);
+            (spec.exported().collect::<Vec<_>>(), export_kind(spec, dtype, self.compute.kind));
+        let begin = || Exporter::begin(folder, &params, &model.assets, kind, SHARD_BYTES);
         let exporter = self.world.agree((self.group.rank == 0).then(begin).transpose())?;
-        for unit in model.units.iter().filter(|unit| unit.layout.class.of_adapter == blueprint.has_adapter())
-        {
+        for unit in model.units.iter().filter(|unit| unit.layout.class.of_adapter == spec.has_adapter()) {
             if unit.layout.class.quantized {
                 bad_input!("quantised weights are not exported");
             }
@@ -36,7 +35,7 @@ impl Engine {
             let written = exporter.iter().try_for_each(|exporter| {
                 unit.layout.params.iter().try_for_each(|(id, place)| {
                     let values = whole.f_narrow(0, place.start as i64, place.len() as i64)?;
-                    exporter.write(&blueprint.params[id.0], &values)
+                    exporter.write(&spec.params[id.0], &values)
                 })
             });
             self.world.agree(written)?;
@@ -46,8 +45,8 @@ impl Engine {
 }
 
 /// An adapter is small, so it keeps its masters' precision unless told otherwise, as in PEFT.
-pub(crate) fn export_kind(blueprint: &Blueprint, dtype: Dtype, computed_in: Kind) -> Kind {
-    kind_of(dtype).unwrap_or(if blueprint.has_adapter() { Kind::Float } else { computed_in })
+pub(crate) fn export_kind(spec: &ModelSpec, dtype: Dtype, computed_in: Kind) -> Kind {
+    kind_of(dtype).unwrap_or(if spec.has_adapter() { Kind::Float } else { computed_in })
 }
 
 /// `None` for `auto`.

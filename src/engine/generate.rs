@@ -10,8 +10,8 @@ use super::pass::forward_schedule;
 use super::{Engine, Model};
 use crate::data::{Pack, Target};
 use crate::error::{Result, bad_input};
-use crate::model::Blueprint;
-use crate::ops::{Compute, Graph, KeyCache, Weights, Work, pick_tokens, random};
+use crate::model::ModelSpec;
+use crate::ops::{Compute, Graph, KvCache, Weights, Work, pick_tokens, random};
 
 #[derive(Clone)]
 pub(crate) struct Sampling {
@@ -33,7 +33,7 @@ pub(crate) struct Prompt<'tokens> {
 
 /// All of a model on this rank. It needs no collective, and no update can come while it lasts.
 pub(crate) struct GatheredModel<'model> {
-    blueprint: &'model Blueprint,
+    spec: &'model ModelSpec,
     compute: Compute,
     stages: Vec<Weights>,
 }
@@ -52,7 +52,7 @@ impl Engine {
         self.check(model)?;
         self.world.enter("the sampling");
         self.interrupted = true;
-        let count = model.blueprint.stages.len();
+        let count = model.spec.stages.len();
         let mut comm = CommScheduler::new(&self.group, self.compute, model).keeping_all();
         let of_stage = |stage| {
             Ok(Weights { profile: self.profile.clone(), ..comm.weights(forward_schedule(count, stage))? })
@@ -61,14 +61,14 @@ impl Engine {
         comm.finish()?;
         self.interrupted = false;
         self.profile.ended(Work::Waiting);
-        Ok(GatheredModel { blueprint: &model.blueprint, compute: self.compute, stages })
+        Ok(GatheredModel { spec: &model.spec, compute: self.compute, stages })
     }
 }
 
 impl GatheredModel<'_> {
     /// An answer for each prompt, with the token that stopped it.
     pub fn generate(&mut self, prompts: &[Prompt], sampling: &Sampling) -> Result<Vec<Vec<u32>>> {
-        let vocabulary = self.blueprint.vocabulary;
+        let vocabulary = self.spec.vocabulary;
         if let Some(token) =
             prompts.iter().flat_map(|prompt| prompt.tokens).find(|&&token| token as usize >= vocabulary)
         {
@@ -82,7 +82,7 @@ impl GatheredModel<'_> {
             .collect();
         while !waiting.is_empty() {
             let sequences = waiting.drain(..sampling.batch_size.min(waiting.len())).collect();
-            let unfinished = match self.blueprint.has_encoder() {
+            let unfinished = match self.spec.has_encoder() {
                 true => self.write_without_cache(sequences, sampling)?,
                 false => self.write(sequences, sampling)?,
             };
@@ -98,7 +98,7 @@ impl GatheredModel<'_> {
         mut sequences: Vec<Sequence<'job>>,
         sampling: &Sampling,
     ) -> Result<Vec<Sequence<'job>>> {
-        let arrangement = self.blueprint.arrangement;
+        let arrangement = self.spec.arrangement;
         let mut trie = Pack::new();
         for sequence in &sequences {
             trie.push_open([sequence.prompt.tokens, sequence.answer].concat(), arrangement);
@@ -106,7 +106,7 @@ impl GatheredModel<'_> {
         sequences.iter_mut().zip(trie.paths()).for_each(|(sequence, path)| sequence.path = path.into());
         let (mut used, mut outgrown) = (trie.tokens.len(), Vec::new());
         let room = used + sequences.len() * sampling.max_tokens;
-        self.stages.iter_mut().for_each(|weights| weights.cache = Some(RefCell::new(KeyCache::new(room))));
+        self.stages.iter_mut().for_each(|weights| weights.cache = Some(RefCell::new(KvCache::new(room))));
 
         let mut logits = self.read_prompts(&trie, sampling.micro_tokens)?;
         loop {
@@ -174,7 +174,7 @@ impl GatheredModel<'_> {
                         index == answer.len()
                     })?;
                 }
-                self.logits(&self.blueprint.arranged(&pack).unwrap_or(pack))
+                self.logits(&self.spec.arranged(&pack).unwrap_or(pack))
             };
             let parts = sequences.chunks((sampling.micro_tokens / longest.unwrap_or(1)).max(1));
             let logits = Tensor::f_cat(&parts.map(of_part).collect::<Result<Vec<_>>>()?, 0)?;
@@ -185,7 +185,7 @@ impl GatheredModel<'_> {
 
     fn logits(&self, pack: &Pack) -> Result<Tensor> {
         let mut flow = Vec::new();
-        for ((stage, _), weights) in self.blueprint.stages.iter().zip(&self.stages) {
+        for ((stage, _), weights) in self.spec.stages.iter().zip(&self.stages) {
             (flow, _) = Graph::run(self.compute, weights, &flow, false, |graph, inputs| {
                 stage.forward(graph, pack, inputs)
             })?;
@@ -196,12 +196,12 @@ impl GatheredModel<'_> {
 
 /// Gives each draft its next token, and keeps those that go on.
 fn extend(sequences: &mut Vec<Sequence>, logits: &Tensor, sampling: &Sampling) -> Result<()> {
-    let lots: Vec<_> = sequences
+    let uniforms: Vec<_> = sequences
         .iter()
-        .map(|sequence| random::lot(sequence.prompt.seed, sequence.answer.len() as u64))
+        .map(|sequence| random::uniform(sequence.prompt.seed, sequence.answer.len() as u64))
         .collect();
     for (sequence, token) in
-        sequences.iter_mut().zip(pick_tokens(logits, sampling.temperature, sampling.top_p, &lots)?)
+        sequences.iter_mut().zip(pick_tokens(logits, sampling.temperature, sampling.top_p, &uniforms)?)
     {
         sequence.answer.push(token);
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tch::Kind;
 
-use crate::model::{Blueprint, Param};
+use crate::model::{ModelSpec, Param};
 use crate::ops::{ParamId, nf4};
 use crate::recipe::{ModelSettings, Offload, PERSIST_BELOW, Recipe, Sharding};
 
@@ -107,9 +107,9 @@ pub(super) struct Setting<'placement> {
 
 impl UnitLayout {
     /// The units of those parameters that are `wanted`.
-    pub fn of_model(blueprint: &Blueprint, wanted: impl Fn(&Param) -> bool, setting: Setting) -> Vec<Self> {
+    pub fn of_model(spec: &ModelSpec, wanted: impl Fn(&Param) -> bool, setting: Setting) -> Vec<Self> {
         let mut units: Vec<Self> = Vec::new();
-        for (index, param) in blueprint.params.iter().enumerate().filter(|(_, param)| wanted(param)) {
+        for (index, param) in spec.params.iter().enumerate().filter(|(_, param)| wanted(param)) {
             let class = UnitClass {
                 stage: (param.len() > setting.placement.persist_below).then_some(param.stage),
                 trained: setting.trains && !param.frozen,
@@ -118,7 +118,7 @@ impl UnitLayout {
                 of_adapter: param.is_adapter(),
             };
             let home = units.iter().rposition(|unit| unit.class == class).unwrap_or_else(|| {
-                units.push(Self::empty(class, blueprint.follows, setting));
+                units.push(Self::empty(class, spec.follows, setting));
                 units.len() - 1
             });
             let unit = &mut units[home];
@@ -215,10 +215,10 @@ pub(super) fn windows(len: usize) -> impl Iterator<Item = Range<usize>> {
 
 /// For each stage, the units that it reads.
 pub(super) fn units_of_stages<'units>(
-    blueprint: &Blueprint,
+    spec: &ModelSpec,
     units: impl Iterator<Item = &'units UnitLayout>,
 ) -> Vec<Vec<usize>> {
-    let mut homes = vec![0; blueprint.params.len()];
+    let mut homes = vec![0; spec.params.len()];
     for (index, unit) in units.enumerate() {
         unit.params.iter().for_each(|(id, _)| homes[id.0] = index);
     }
@@ -228,5 +228,5 @@ pub(super) fn units_of_stages<'units>(
         read.dedup();
         read
     };
-    blueprint.stages.iter().map(|(_, params)| of_stage(params)).collect()
+    spec.stages.iter().map(|(_, params)| of_stage(params)).collect()
 }

@@ -139,8 +139,8 @@ impl Engine {
     }
 
     pub(crate) fn add(&mut self, request: LoadRequest) -> Result<Model> {
-        let (blueprint, values) = (&request.source.blueprint, request.source.values());
-        self.load(request, |unit| unit.load(blueprint, |param, elements| values.read(param, elements)))
+        let (spec, values) = (&request.source.spec, request.source.values());
+        self.load(request, |unit| unit.load(spec, |param, elements| values.read(param, elements)))
     }
 
     /// Makes a model whose new units get their values from `fill`. If it fails on one rank, it fails on all.
@@ -174,9 +174,9 @@ impl Engine {
         run: impl FnOnce(&mut Pass) -> Result<T>,
     ) -> Result<T> {
         self.check(model)?;
-        let arranged = model.blueprint.arranged(pack);
+        let arranged = model.spec.arranged(pack);
         let pack = arranged.as_ref().unwrap_or(pack);
-        let vocabulary = model.blueprint.vocabulary;
+        let vocabulary = model.spec.vocabulary;
         let unknown = pack.largest_token().filter(|&token| token as usize >= vocabulary);
         // A bad pack still takes part as an empty one, or the other ranks would wait for it.
         let (empty, began) = (Pack::new(), Instant::now());

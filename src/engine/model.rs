@@ -12,7 +12,7 @@ use super::layout::{Setting, UnitLayout, units_of_stages};
 use super::unit::Unit;
 use super::{Engine, Placement};
 use crate::error::{Error, Result, bad_input};
-use crate::model::{Blueprint, Companions, ModelSource, Param};
+use crate::model::{HfAssets, ModelSource, ModelSpec, Param};
 use crate::reporter::Silent;
 use crate::torch::memory;
 
@@ -20,8 +20,8 @@ use crate::torch::memory;
 ///
 /// It is not `Clone`, so no copy of it can exist without its shards.
 pub struct Model {
-    pub(crate) blueprint: Rc<Blueprint>,
-    pub(crate) companions: Companions,
+    pub(crate) spec: Rc<ModelSpec>,
+    pub(crate) assets: HfAssets,
     /// Dropout is applied, with masks from this seed, while there is one.
     pub(crate) dropout_seed: Option<u64>,
     /// The time of its passes and updates. A GPU runs behind the host, so there it is not known.
@@ -68,7 +68,7 @@ impl Model {
         fill: impl Fn(&Unit) -> Result<()>,
     ) -> Result<Self> {
         let LoadRequest { source, placement, trains, base } = request;
-        let (blueprint, device) = (source.blueprint.clone(), engine.compute.device);
+        let (spec, device) = (source.spec.clone(), engine.compute.device);
         let mut units = base.map(|base| base.base_units(engine)).transpose()?.unwrap_or_default();
         let setting = Setting {
             placement,
@@ -77,21 +77,21 @@ impl Model {
             rank: engine.group.rank,
             ranks: engine.group.size,
         };
-        let layouts = UnitLayout::of_model(&blueprint, |param| base.is_none() || param.is_adapter(), setting);
+        let layouts = UnitLayout::of_model(&spec, |param| base.is_none() || param.is_adapter(), setting);
         // All are allocated before any is filled, so that a lack of room shows at once.
         let (allocator, shared) = (BufferAllocator::new(device, &engine.offload_dir), units.len());
         for layout in layouts {
             units.push(Rc::new(Unit::allocate(layout, &allocator, device, &engine.held)?));
         }
         units[shared..].iter().try_for_each(|unit| fill(unit))?;
-        let companions = match base {
-            Some(base) => base.companions.clone().describing(source),
-            None => Companions::read(source, &Silent)?,
+        let assets = match base {
+            Some(base) => base.assets.clone().describing(source),
+            None => HfAssets::read(source, &Silent)?,
         };
         Ok(Self {
-            stage_units: units_of_stages(&blueprint, units.iter().map(|unit| &unit.layout)),
-            blueprint,
-            companions,
+            stage_units: units_of_stages(&spec, units.iter().map(|unit| &unit.layout)),
+            spec,
+            assets,
             dropout_seed: None,
             busy: (!device.is_cuda()).then_some(Duration::ZERO),
             units,
@@ -123,7 +123,7 @@ impl Model {
 
     pub(crate) fn persistent_params(&self) -> impl Iterator<Item = &Param> {
         let persistent = self.units.iter().filter(|unit| unit.layout.persistent);
-        persistent.flat_map(|unit| &unit.layout.params).map(|(id, _)| &self.blueprint.params[id.0])
+        persistent.flat_map(|unit| &unit.layout.params).map(|(id, _)| &self.spec.params[id.0])
     }
 
     /// On the device, between passes.
@@ -156,7 +156,7 @@ impl Model {
     pub(super) fn first_trained_stage(&self) -> Result<usize> {
         let trained =
             self.units.iter().filter(|unit| unit.training.is_some()).flat_map(|unit| &unit.layout.params);
-        match trained.map(|(id, _)| self.blueprint.params[id.0].stage).min() {
+        match trained.map(|(id, _)| self.spec.params[id.0].stage).min() {
             Some(stage) => Ok(stage),
             None => bad_input!("this model is frozen; add it with `add_trainable` to train it"),
         }

@@ -135,7 +135,7 @@ fn update(
                 state: each(buffers.each_ref(), |buffer| Ok(buffer.f_narrow(0, start, len)?))?,
                 rounded: rounds_in_place.then(|| unit.shard.read(piece.in_shard)).transpose()?,
             };
-            let rates = adamw.rates_of(&model.blueprint.params[piece.param.0]);
+            let rates = adamw.rates_of(&model.spec.params[piece.param.0]);
             match groups.iter_mut().find(|(known, _)| *known == rates) {
                 Some((_, members)) => members.push(updated),
                 None => groups.push((rates, vec![updated])),

@@ -10,14 +10,14 @@ use super::comm::CommScheduler;
 use super::{Engine, LogProbs, Model};
 use crate::data::{HeadOutput, Pack};
 use crate::error::{Error, Result};
-use crate::model::Blueprint;
+use crate::model::ModelSpec;
 use crate::ops::{Graph, Noise, Tape, Weights, Work};
 use crate::recipe::Offload;
 
 pub(super) struct Pass<'pass> {
     engine: &'pass Engine,
     comm: CommScheduler<'pass>,
-    blueprint: Rc<Blueprint>,
+    spec: Rc<ModelSpec>,
     pack: &'pass Pack,
     noise: Option<Rc<Noise>>,
 }
@@ -36,10 +36,10 @@ enum Saved {
 }
 
 impl Keep {
-    pub fn in_training(blueprint: &Blueprint, stage: usize, first_trained: usize, recompute: bool) -> Self {
+    pub fn in_training(spec: &ModelSpec, stage: usize, first_trained: usize, recompute: bool) -> Self {
         // The last stage's backward follows at once, and recomputing needs weights.
-        let is_last = stage + 1 == blueprint.stages.len();
-        match recompute && !is_last && blueprint.stages[stage].0.backward_reads_weights() {
+        let is_last = stage + 1 == spec.stages.len();
+        match recompute && !is_last && spec.stages[stage].0.backward_reads_weights() {
             _ if stage < first_trained => Self::Nothing,
             true => Self::Inputs,
             false => Self::Tape,
@@ -53,19 +53,18 @@ pub(super) fn forward_schedule(stages: usize, stage: usize) -> [Option<usize>; 3
 }
 
 /// The same on the way back, which ends at `first`.
-pub(super) fn backward_schedule(blueprint: &Blueprint, first: usize, stage: usize) -> [Option<usize>; 3] {
-    let reads_weights =
-        |stage: &usize| *stage >= first && blueprint.stages[*stage].0.backward_reads_weights();
+pub(super) fn backward_schedule(spec: &ModelSpec, first: usize, stage: usize) -> [Option<usize>; 3] {
+    let reads_weights = |stage: &usize| *stage >= first && spec.stages[*stage].0.backward_reads_weights();
     [0, 1, 2].map(|ahead| stage.checked_sub(ahead).filter(reads_weights))
 }
 
 impl<'pass> Pass<'pass> {
     pub fn new(engine: &'pass Engine, model: &'pass mut Model, pack: &'pass Pack) -> Self {
         engine.profile.ended(Work::Data);
-        let blueprint = model.blueprint.clone();
+        let spec = model.spec.clone();
         Self {
             engine,
-            blueprint,
+            spec,
             comm: CommScheduler::new(&engine.group, engine.compute, model),
             pack,
             noise: None,
@@ -78,16 +77,15 @@ impl<'pass> Pass<'pass> {
 
     /// The inner error is the loss's own. The pass then adds nothing, but keeps in step with the other ranks.
     pub fn train(&mut self, loss: impl FnOnce(&LogProbs) -> Result<Tensor>) -> Result<Result<()>> {
-        let (blueprint, first) = (self.blueprint.clone(), self.comm.model.first_trained_stage()?);
+        let (spec, first) = (self.spec.clone(), self.comm.model.first_trained_stage()?);
         let recompute = self.recomputes();
         let drops = !self.is_idle()
-            && (blueprint.has_dropout || blueprint.low_rank.values().any(|update| update.dropout > 0.0));
+            && (spec.has_dropout || spec.low_rank.values().any(|update| update.dropout > 0.0));
         let seed = self.comm.model.dropout_seed.filter(|_| drops);
         self.noise = seed
             .map(|seed| Noise::new(seed, self.pack, self.engine.compute.device).map(Rc::new))
             .transpose()?;
-        let (logprobs, saved) =
-            self.forward(|stage| Keep::in_training(&blueprint, stage, first, recompute))?;
+        let (logprobs, saved) = self.forward(|stage| Keep::in_training(&spec, stage, first, recompute))?;
         self.engine.world.enter("the loss");
         let differentiated = if self.is_idle() { Ok(None) } else { logprobs.differentiate(loss).map(Some) };
         let (outcome, gradient, saved) = match differentiated {
@@ -110,7 +108,7 @@ impl<'pass> Pass<'pass> {
     }
 
     fn forward(&mut self, keep: impl Fn(usize) -> Keep) -> Result<(LogProbs, Vec<Saved>)> {
-        let (stages, device) = (self.blueprint.stages.len(), self.engine.compute.device);
+        let (stages, device) = (self.spec.stages.len(), self.engine.compute.device);
         self.engine.world.enter("the forward pass");
         let allocator = BufferAllocator::new(device, &self.engine.offload_dir);
         let (mut flow, mut saved) = (Vec::new(), Vec::new());
@@ -150,10 +148,10 @@ impl<'pass> Pass<'pass> {
         mut saved: Vec<Saved>,
         mut gradients: Vec<Option<Tensor>>,
     ) -> Result<()> {
-        let (blueprint, device) = (self.blueprint.clone(), self.engine.compute.device);
+        let (spec, device) = (self.spec.clone(), self.engine.compute.device);
         self.engine.world.enter("the backward pass");
-        for stage in (first..blueprint.stages.len()).rev() {
-            let mut weights = self.weights(backward_schedule(&blueprint, first, stage))?;
+        for stage in (first..spec.stages.len()).rev() {
+            let mut weights = self.weights(backward_schedule(&spec, first, stage))?;
             self.comm.open_gradients(stage, &mut weights)?;
             self.engine.profile.ended(Work::Waiting);
             let own = saved.pop();
@@ -187,7 +185,7 @@ impl<'pass> Pass<'pass> {
         inputs: &[Tensor],
         record: bool,
     ) -> Result<(Vec<Tensor>, Option<Tape>)> {
-        let definition = &self.blueprint.stages[stage].0;
+        let definition = &self.spec.stages[stage].0;
         Graph::run(self.engine.compute, weights, inputs, record, |graph, inputs| {
             definition.forward(graph, self.pack, inputs)
         })
@@ -197,7 +195,7 @@ impl<'pass> Pass<'pass> {
     /// Each rank decides for itself: the choice changes neither the collectives nor the result.
     fn recomputes(&self) -> bool {
         let Engine { recompute, offload_activations, compute, .. } = *self.engine;
-        let activations = || self.blueprint.kept_bytes(compute, self.pack.all_tokens()) as u64;
+        let activations = || self.spec.kept_bytes(compute, self.pack.all_tokens()) as u64;
         recompute
             .unwrap_or_else(|| offload_activations != Offload::None || activations() > self.engine.room() / 2)
     }

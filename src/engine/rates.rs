@@ -54,7 +54,7 @@ impl Engine {
             // Zeros would draw less power, and so run faster than real weights.
             let matrix = random::normal(0, 0..(side * side) as usize, 1.0)?.f_view([side, side])?;
             let matrix = matrix.f_to_kind(self.compute.kind)?.f_to_device(self.compute.device)?;
-            let each = self.time(|| self.compute.product(&matrix, &matrix.f_tr()?))?;
+            let each = self.time(|| self.compute.matmul(&matrix, &matrix.f_tr()?))?;
             if side == LARGEST_SIDE || each >= LONG_ENOUGH {
                 return Ok(2.0 * (side as f64).powi(3) / each.as_secs_f64());
             }

@@ -53,7 +53,7 @@ impl Engine {
         let mut units: Vec<_> = units.map(|(_, unit)| (&unit.layout, unit.saved(is_frozen))).collect();
         units.retain(|(_, stored)| !stored.is_empty());
         let (roles, suffix) = if is_frozen { (&ROLES[..1], "-frozen") } else { (&ROLES[..], "") };
-        let name_of = |piece: &Piece| &model.blueprint.params[piece.param.0].name;
+        let name_of = |piece: &Piece| &model.spec.params[piece.param.0].name;
         let pieces = units.iter().flat_map(|(layout, _)| layout.pieces());
         let elements = pieces.map(|piece| (name_of(&piece).clone(), piece.elements)).collect();
         let part = RankFile { file: format!("rank-{rank:05}{suffix}.safetensors"), elements };
@@ -82,21 +82,21 @@ impl Engine {
         state: &SavedState,
         updates: u64,
     ) -> Result<Model> {
-        let (blueprint, values) = (&request.source.blueprint, request.source.values());
+        let (spec, values) = (&request.source.spec, request.source.values());
         let mut model = self.load(request, |unit| {
             let Some(Training { moments, .. }) = &unit.training else {
-                return unit.load(blueprint, |param, elements| match request.trains {
+                return unit.load(spec, |param, elements| match request.trains {
                     true => values.read(param, elements),
                     false => state.read(ROLES[0], param, elements),
                 });
             };
             for piece in unit.layout.short_pieces() {
                 for (role, moment) in ROLES[1..].iter().zip(moments) {
-                    let saved = state.read(role, &blueprint.params[piece.param.0], piece.elements.clone())?;
+                    let saved = state.read(role, &spec.params[piece.param.0], piece.elements.clone())?;
                     moment.write(piece.in_shard.start, &saved)?;
                 }
             }
-            unit.load(blueprint, |param, elements| state.read(ROLES[0], param, elements))
+            unit.load(spec, |param, elements| state.read(ROLES[0], param, elements))
         })?;
         model.updates = updates;
         Ok(model)

@@ -9,7 +9,7 @@ use tch::{Device, Kind, Tensor};
 use super::buffer::{Buffer, BufferAllocator};
 use super::layout::UnitLayout;
 use crate::error::Result;
-use crate::model::{Blueprint, Param};
+use crate::model::{ModelSpec, Param};
 use crate::ops::nf4;
 use crate::recipe::Offload;
 
@@ -105,11 +105,11 @@ impl Unit {
     /// Asks `read` for this rank's ranges, and for no others.
     pub fn load(
         &self,
-        blueprint: &Blueprint,
+        spec: &ModelSpec,
         read: impl Fn(&Param, Range<usize>) -> Result<Tensor>,
     ) -> Result<()> {
         self.layout.short_pieces().try_for_each(|piece| {
-            self.write_weights(piece.in_shard.start, &read(&blueprint.params[piece.param.0], piece.elements)?)
+            self.write_weights(piece.in_shard.start, &read(&spec.params[piece.param.0], piece.elements)?)
         })
     }
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use serde_json::Value;
 
 use super::peft::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftConfig};
-use super::{Blueprint, Param, Role, TensorFile};
+use super::{ModelSpec, Param, ParamRole, TensorFile};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Repo;
 use crate::ops::{LowRank, ParamId};
@@ -15,7 +15,7 @@ use crate::recipe::LoraSettings;
 use crate::reporter::Reporter;
 use crate::storage::{fingerprint, fingerprint_file};
 
-const HALVES: [(&str, Role); 2] = [("lora_A", Role::Down), ("lora_B", Role::Up)];
+const HALVES: [(&str, ParamRole); 2] = [("lora_A", ParamRole::Down), ("lora_B", ParamRole::Up)];
 
 #[derive(Clone)]
 pub(crate) struct Adapter {
@@ -31,7 +31,7 @@ pub(crate) struct Adapter {
 impl Adapter {
     /// For the stages from `first_stage` on.
     pub(super) fn new(
-        base: &Blueprint,
+        base: &ModelSpec,
         settings: &LoraSettings,
         first_stage: usize,
         seed: u64,
@@ -65,7 +65,7 @@ impl Adapter {
     }
 
     pub(super) fn open(
-        base: &Blueprint,
+        base: &ModelSpec,
         config: PeftConfig,
         repo: Repo,
         report: &dyn Reporter,
@@ -80,7 +80,7 @@ impl Adapter {
     }
 
     /// The adapter whose tensors a checkpoint lists, with the values of a new one.
-    pub(super) fn of_names(base: &Blueprint, folder: &Path, names: &[String], seed: u64) -> Result<Self> {
+    pub(super) fn of_names(base: &ModelSpec, folder: &Path, names: &[String], seed: u64) -> Result<Self> {
         let config = PeftConfig::read(&folder.join(ADAPTER_CONFIG))?;
         let adapted =
             linear_layers(base).filter(|(_, param)| names.contains(&tensor_name(param, HALVES[0].0)));
@@ -91,7 +91,7 @@ impl Adapter {
     /// Training goes on in the adapter's own shape, so `[lora]` may change its dropout and nothing else.
     pub(super) fn continued(
         mut self,
-        base: &Blueprint,
+        base: &ModelSpec,
         settings: &LoraSettings,
         first_stage: usize,
     ) -> Result<Self> {
@@ -122,10 +122,10 @@ impl Adapter {
     }
 
     /// `base`, frozen, with this adapter's parameters.
-    pub(super) fn attached_to(&self, base: &Blueprint) -> Blueprint {
+    pub(super) fn attached_to(&self, base: &ModelSpec) -> ModelSpec {
         let mut model = base.clone();
         for param in &mut model.params {
-            param.frozen = param.role != Role::Score;
+            param.frozen = param.role != ParamRole::Score;
             if !param.frozen {
                 param.name.insert_str(0, peft::PREFIX);
             }
@@ -145,7 +145,7 @@ impl Adapter {
     }
 
     /// `None` for a new adapter, which changes nothing yet.
-    pub(super) fn fingerprint(&self, base: &Blueprint, cache_dir: &Path) -> Result<Option<String>> {
+    pub(super) fn fingerprint(&self, base: &ModelSpec, cache_dir: &Path) -> Result<Option<String>> {
         let scale = |&index: &usize| self.config.scale_of(module(&base.params[index]));
         let scales: Vec<_> = self.ranks.keys().map(scale).collect();
         let of_file = |(_, file): &(_, Rc<TensorFile>)| fingerprint_file(file.path(), cache_dir);
@@ -173,11 +173,11 @@ impl Adapter {
     }
 }
 
-fn linear_layers(base: &Blueprint) -> impl Iterator<Item = (usize, &Param)> {
-    base.params.iter().enumerate().filter(|(_, param)| param.role == Role::Linear)
+fn linear_layers(base: &ModelSpec) -> impl Iterator<Item = (usize, &Param)> {
+    base.params.iter().enumerate().filter(|(_, param)| param.role == ParamRole::Linear)
 }
 
-fn targets(base: &Blueprint, settings: &LoraSettings) -> Result<Vec<usize>> {
+fn targets(base: &ModelSpec, settings: &LoraSettings) -> Result<Vec<usize>> {
     let patterns = settings.targets.as_ref().filter(|targets| !targets.is_just(LoraSettings::ALL_LINEAR));
     if let Some(patterns) = patterns {
         let names: Vec<_> = linear_layers(base).map(|(_, param)| module(param)).collect();
@@ -189,7 +189,7 @@ fn targets(base: &Blueprint, settings: &LoraSettings) -> Result<Vec<usize>> {
 
 /// The file's tensors decide which layers are adapted. Each must fit, and none may be left over.
 fn ranks_of(
-    base: &Blueprint,
+    base: &ModelSpec,
     config: &PeftConfig,
     mut found: BTreeMap<String, Vec<usize>>,
 ) -> Result<BTreeMap<usize, usize>, String> {
@@ -210,7 +210,8 @@ fn ranks_of(
         }
         ranks.insert(index, rank);
     }
-    if let Some(head) = base.params.iter().find(|param| param.role == Role::Score && config.classifies()) {
+    if let Some(head) = base.params.iter().find(|param| param.role == ParamRole::Score && config.classifies())
+    {
         let shape = found.remove(&format!("{}{}", peft::PREFIX, head.name));
         if shape != Some(vec![1, head.len()]) {
             return Err("holds no head of one score for this model".into());

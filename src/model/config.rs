@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Blueprint, decoder, t5};
+use super::{ModelSpec, decoder, t5};
 use crate::ops::Activation;
 
 /// Far beyond any real model. They keep a damaged file from overflowing a product or filling the memory.
@@ -10,14 +10,14 @@ pub(super) const WIDEST: i64 = 1 << 22;
 pub(super) const DEEPEST: i64 = 1 << 10;
 
 /// A reason for which a config cannot be used.
-pub(super) type Checked<T> = Result<T, String>;
+pub(super) type ConfigResult<T> = Result<T, String>;
 
 /// The model that the config describes. What is not implemented is refused by name.
-pub(super) fn blueprint(json: &Value) -> Checked<Blueprint> {
+pub(super) fn spec(json: &Value) -> ConfigResult<ModelSpec> {
     let kind = json["model_type"].as_str().unwrap_or_default();
     match decoder::FAMILIES.iter().find(|family| family.model_type == kind) {
-        Some(family) => family.blueprint(json),
-        None if kind == t5::MODEL_TYPE => t5::blueprint(json),
+        Some(family) => family.spec(json),
+        None if kind == t5::MODEL_TYPE => t5::spec(json),
         None => {
             let known: Vec<_> =
                 decoder::FAMILIES.iter().map(|family| family.model_type).chain([t5::MODEL_TYPE]).collect();
@@ -31,7 +31,7 @@ pub(super) fn blueprint(json: &Value) -> Checked<Blueprint> {
 }
 
 /// The config of the same decoder with a head of one score.
-pub(super) fn of_classifier(json: &Value) -> Checked<Value> {
+pub(super) fn of_classifier(json: &Value) -> ConfigResult<Value> {
     let family = decoder::FAMILIES.iter().find(|family| json["model_type"] == family.model_type);
     let mut json = json.clone();
     json["architectures"] = json!([family.ok_or("only a decoder can be a reward model")?.classifier()]);
@@ -43,7 +43,7 @@ pub(super) struct Config(Map<String, Value>);
 
 impl Config {
     /// Each layer of `defaults` fills in the keys that are still absent. A null stays.
-    pub fn new(json: &Value, defaults: &[Value], class: &str) -> Checked<Self> {
+    pub fn new(json: &Value, defaults: &[Value], class: &str) -> ConfigResult<Self> {
         let mut keys = Map::new();
         for (key, value) in [json].into_iter().chain(defaults).filter_map(Value::as_object).flatten() {
             keys.entry(key).or_insert(value.clone());
@@ -66,7 +66,7 @@ impl Config {
     }
 
     /// The key may be absent or null, or have this value.
-    pub fn require(&self, key: &str, only: Value) -> Checked<()> {
+    pub fn require(&self, key: &str, only: Value) -> ConfigResult<()> {
         match self.get(key) {
             value
                 if value.is_null()
@@ -79,29 +79,29 @@ impl Config {
         }
     }
 
-    pub fn size(&self, key: &str, most: i64) -> Checked<i64> {
+    pub fn size(&self, key: &str, most: i64) -> ConfigResult<i64> {
         let size = self.get(key).as_i64().filter(|size| (1..=most).contains(size));
         size.ok_or_else(|| format!("{key} must be between 1 and {most}, and is {}", self.get(key)))
     }
 
-    pub fn optional_size(&self, key: &str, most: i64) -> Checked<Option<i64>> {
+    pub fn optional_size(&self, key: &str, most: i64) -> ConfigResult<Option<i64>> {
         (!self.get(key).is_null()).then(|| self.size(key, most)).transpose()
     }
 
     /// Absent or null, it is 0.
-    pub fn number(&self, key: &str) -> Checked<f64> {
+    pub fn number(&self, key: &str) -> ConfigResult<f64> {
         let number = if self.get(key).is_null() { Some(0.0) } else { self.get(key).as_f64() };
         number.filter(|number| *number >= 0.0).ok_or_else(|| format!("{key} must be a number, 0 or more"))
     }
 
-    pub fn flag(&self, key: &str) -> Checked<bool> {
+    pub fn flag(&self, key: &str) -> ConfigResult<bool> {
         match self.get(key) {
             Value::Null => Ok(false),
             value => value.as_bool().ok_or_else(|| format!("{key} must be true or false")),
         }
     }
 
-    pub fn activation(&self, key: &str) -> Checked<Activation> {
+    pub fn activation(&self, key: &str) -> ConfigResult<Activation> {
         self.get(key)
             .as_str()
             .and_then(Activation::named)

@@ -8,7 +8,7 @@ use serde_json::json;
 use tch::{Kind, Tensor};
 
 use super::Param;
-use super::companions::{CONFIG, Companions, GENERATION_CONFIG, TOKENIZER_FILES};
+use super::assets::{CONFIG, GENERATION_CONFIG, HfAssets, TOKENIZER_FILES};
 use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS};
 use super::tensor_file::TensorFile;
 use super::weights::{INDEX, SINGLE_FILE};
@@ -39,7 +39,7 @@ impl Exporter {
     pub fn begin(
         target: &Path,
         params: &[&Param],
-        companions: &Companions,
+        assets: &HfAssets,
         kind: Kind,
         shard_bytes: usize,
     ) -> Result<Self> {
@@ -54,7 +54,7 @@ impl Exporter {
         }
         let folder = StagedDir::new(target)?;
         let is_adapter = params.iter().any(|param| param.is_adapter());
-        companions.write_for_export(folder.path(), kind, is_adapter)?;
+        assets.write_for_export(folder.path(), kind, is_adapter)?;
 
         let bytes = |param: &Param| param.len() * kind.elt_size_in_bytes();
         let (mut shards, mut filled): (Vec<Vec<&Param>>, _) = (Vec::new(), 0);

@@ -1,26 +1,26 @@
 //! Architectures as lists of stages, adapters, and the Hugging Face files that both are read from and written to.
 
 mod adapter;
-mod blueprint;
-mod companions;
+mod assets;
 mod config;
 mod decoder;
 mod export;
 mod peft;
 mod rope;
 mod source;
+mod spec;
 mod t5;
 mod tensor_file;
 mod values;
 mod weights;
 
 pub(crate) use adapter::Adapter;
-pub(crate) use blueprint::{Blueprint, Classifier, Footprint, Param, Role, Stage};
-pub(crate) use companions::{CARD, CHAT_TEMPLATE, Companions};
+pub(crate) use assets::{CARD, CHAT_TEMPLATE, HfAssets};
 pub(crate) use export::{Exporter, SHARD_BYTES, is_exported_file};
 pub(crate) use peft::ADAPTER_CONFIG;
 pub use source::ModelSource;
 pub(crate) use source::base_of_adapter;
+pub(crate) use spec::{Classifier, Footprint, ModelSpec, Param, ParamRole, Stage};
 pub(crate) use tensor_file::TensorFile;
 pub(crate) use values::Values;
 use weights::WeightFiles;

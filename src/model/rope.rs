@@ -4,14 +4,19 @@ use std::f32::consts::TAU;
 
 use serde_json::Value;
 
-use super::config::{Checked, Config};
+use super::config::{Config, ConfigResult};
 use crate::ops::Rope;
 
 const CONTEXT: &str = "original_max_position_embeddings";
 const SHARE: &str = "partial_rotary_factor";
 
 /// For the layers of one kind. `older_theta` is the key that has their base in older files.
-pub(super) fn of_layers(config: &Config, kind: &str, older_theta: &str, head_width: i64) -> Checked<Rope> {
+pub(super) fn of_layers(
+    config: &Config,
+    kind: &str,
+    older_theta: &str,
+    head_width: i64,
+) -> ConfigResult<Rope> {
     // transformers 5 writes `rope_parameters`, by kind of layer if those differ. Earlier versions wrote
     // `rope_scaling`, which is for layers without a window.
     let is_older = !config.get("rope_scaling").is_null() && kind == "full_attention";
@@ -48,7 +53,7 @@ struct Section<'config> {
 }
 
 impl Section<'_> {
-    fn scaled(&self, plain: Vec<f32>, theta: f32) -> Checked<Rope> {
+    fn scaled(&self, plain: Vec<f32>, theta: f32) -> ConfigResult<Rope> {
         let kind = self.keys["rope_type"].as_str().or(self.keys["type"].as_str()).unwrap_or("default");
         let has_lists = self.keys.get("long_factor").is_some();
         let (rope, used): (_, &[&str]) = match kind {
@@ -87,7 +92,7 @@ impl Section<'_> {
     }
 
     /// Waves that turn often within the original context stay, slow ones are stretched, and the rest blend.
-    fn llama3(&self, plain: Vec<f32>) -> Checked<Rope> {
+    fn llama3(&self, plain: Vec<f32>) -> ConfigResult<Rope> {
         let (factor, context) = (self.number("factor")?, self.context()?);
         let (low, high) = (self.number("low_freq_factor")?, self.number("high_freq_factor")?);
         if high <= low {
@@ -100,7 +105,7 @@ impl Section<'_> {
     }
 
     /// The same idea (Peng et al., 2023), with a ramp over the waves' indices, and larger scores.
-    fn yarn(&self, plain: Vec<f32>, theta: f32) -> Checked<Rope> {
+    fn yarn(&self, plain: Vec<f32>, theta: f32) -> ConfigResult<Rope> {
         let (factor, context, waves) = (self.stretch()?, self.context()?, plain.len() as f32);
         let index_that_turns = |times: f32| waves * (context / (times * TAU)).ln() / theta.ln();
         let (mut low, mut high) = (
@@ -126,7 +131,7 @@ impl Section<'_> {
     }
 
     /// A factor for each wave (Ding et al., 2024), and another for sequences beyond the original context.
-    fn long_rope(&self, plain: &[f32]) -> Checked<Rope> {
+    fn long_rope(&self, plain: &[f32]) -> ConfigResult<Rope> {
         let divided = |key: &str| {
             let factors: Vec<f32> = serde_json::from_value(self.keys[key].clone()).unwrap_or_default();
             match factors.len() == plain.len() && factors.iter().all(|factor| *factor > 0.0) {
@@ -147,7 +152,7 @@ impl Section<'_> {
     }
 
     /// The config's own key wins over the section's.
-    fn context(&self) -> Checked<f32> {
+    fn context(&self) -> ConfigResult<f32> {
         let named =
             [self.config.get(CONTEXT), &self.keys[CONTEXT], self.config.get("max_position_embeddings")];
         let context = named.into_iter().find_map(Value::as_f64).filter(|context| *context > 1.0);
@@ -156,16 +161,16 @@ impl Section<'_> {
             .ok_or_else(|| format!("{}.{CONTEXT} must be more than 1", self.name))
     }
 
-    fn stretch(&self) -> Checked<f32> {
+    fn stretch(&self) -> ConfigResult<f32> {
         let implied = || Ok(self.config.number("max_position_embeddings")? as f32 / self.context()?);
         self.optional("factor")?.map_or_else(implied, Ok)
     }
 
-    fn optional(&self, key: &str) -> Checked<Option<f32>> {
+    fn optional(&self, key: &str) -> ConfigResult<Option<f32>> {
         (!self.keys[key].is_null()).then(|| self.number(key)).transpose()
     }
 
-    fn number(&self, key: &str) -> Checked<f32> {
+    fn number(&self, key: &str) -> ConfigResult<f32> {
         let number = self.keys[key].as_f64().filter(|number| *number > 0.0);
         number
             .map(|number| number as f32)

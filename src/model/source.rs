@@ -5,9 +5,9 @@ use std::rc::Rc;
 
 use serde_json::Value;
 
-use super::companions::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
+use super::assets::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
 use super::peft::{ADAPTER_CONFIG, Note, PeftConfig};
-use super::{Adapter, Blueprint, Classifier, Param, Values, WeightFiles, config, t5};
+use super::{Adapter, Classifier, ModelSpec, Param, Values, WeightFiles, config, t5};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::recipe::{Init, ModelSettings, Quantize, Recipe, word_for};
@@ -21,8 +21,8 @@ pub struct ModelSource {
     /// Set if the tokenizer lies elsewhere.
     tokenizer: Option<Rc<Repo>>,
     /// With the adapter, and with what is frozen marked.
-    pub(crate) blueprint: Rc<Blueprint>,
-    pub(super) base: Rc<Blueprint>,
+    pub(crate) spec: Rc<ModelSpec>,
+    pub(super) base: Rc<ModelSpec>,
     pub(crate) adapter: Option<Adapter>,
     pub(super) config: Value,
     pub(super) init: Init,
@@ -40,7 +40,7 @@ impl ModelSource {
 
     /// The number of parameters, counting tied ones once.
     pub fn parameters(&self) -> usize {
-        self.blueprint.parameters()
+        self.spec.parameters()
     }
 
     /// The model that `settings` name.
@@ -71,16 +71,16 @@ impl ModelSource {
         let path = repo.require(CONFIG, report)?;
         let mut json = read_json(&path)?;
         t5::settle_tying(&mut json, || WeightFiles::holds_head(&repo));
-        let blueprint = described(&json, settings.quantize)
+        let spec = described(&json, settings.quantize)
             .map_err(|reason| Error::Input(format!("{}: {reason}", path.display())))?;
         let tokenizer =
             settings.tokenizer.as_ref().map(|name| Repo::model(name, None, TOKENIZER_FILES[0], pins, report));
-        let blueprint = Rc::new(blueprint);
+        let spec = Rc::new(spec);
         Ok(Self {
             repo: Rc::new(repo),
             tokenizer: tokenizer.transpose()?.map(Rc::new),
-            base: blueprint.clone(),
-            blueprint,
+            base: spec.clone(),
+            spec,
             adapter: None,
             config: json,
             init: settings.init,
@@ -111,20 +111,19 @@ impl ModelSource {
         let unfit = |reason| Error::Input(format!("{}: {reason}", self.repo.name()));
         let mut config = config::of_classifier(&self.config).map_err(unfit)?;
         // As in TRL, the embedding goes on by the padding of the config as it was.
-        let mut blueprint = described(&config, self.quantize).map_err(unfit)?;
-        let padding = padding.or(blueprint.classifier.and_then(|classifier| classifier.padding));
+        let mut spec = described(&config, self.quantize).map_err(unfit)?;
+        let padding = padding.or(spec.classifier.and_then(|classifier| classifier.padding));
         let is_new = self.base.classifier.is_none_or(|classifier| classifier.is_new);
-        (blueprint.classifier, config["pad_token_id"]) =
-            (Some(Classifier { padding, is_new }), padding.into());
-        let blueprint = Rc::new(blueprint);
-        Ok(Self { base: blueprint.clone(), blueprint, config, ..self.clone() })
+        (spec.classifier, config["pad_token_id"]) = (Some(Classifier { padding, is_new }), padding.into());
+        let spec = Rc::new(spec);
+        Ok(Self { base: spec.clone(), spec, config, ..self.clone() })
     }
 
     /// With its parameters in the same units as `leader`'s, so that it can follow that shard by shard.
     pub(crate) fn laid_out_as(mut self, leader: &Self) -> Result<Self> {
-        let blueprint = Rc::make_mut(&mut self.blueprint);
-        blueprint.follows = true;
-        let (ours, theirs) = (&mut blueprint.params, &leader.blueprint.params);
+        let spec = Rc::make_mut(&mut self.spec);
+        spec.follows = true;
+        let (ours, theirs) = (&mut spec.params, &leader.spec.params);
         let facts = |params: &[Param]| {
             params.iter().map(|param| (param.name.clone(), param.shape.clone())).collect::<Vec<_>>()
         };
@@ -146,7 +145,7 @@ impl ModelSource {
             .and_then(Adapter::repo)
             .unwrap_or(&self.repo)
             .name();
-        match self.blueprint.classifier {
+        match self.spec.classifier {
             Some(_) => bad_input!("{name} is a reward model, which gives scores and no tokens"),
             None => Ok(()),
         }
@@ -188,8 +187,8 @@ impl ModelSource {
             (saved, None) => saved,
         };
         let mut source = self.adapted(adapter);
-        Rc::make_mut(&mut source.blueprint).freeze(&recipe.train.freeze, first_stage)?;
-        let trained: Vec<_> = source.blueprint.unfrozen().map(|param| param.name.as_str()).collect();
+        Rc::make_mut(&mut source.spec).freeze(&recipe.train.freeze, first_stage)?;
+        let trained: Vec<_> = source.spec.unfrozen().map(|param| param.name.as_str()).collect();
         for group in &recipe.optimizer.groups {
             group.params.require_used("optimizer.groups", "trained parameter", &trained)?;
         }
@@ -197,9 +196,9 @@ impl ModelSource {
     }
 
     fn adapted(&self, adapter: Option<Adapter>) -> Self {
-        let blueprint =
+        let spec =
             adapter.as_ref().map_or(self.base.clone(), |adapter| Rc::new(adapter.attached_to(&self.base)));
-        Self { blueprint, adapter, ..self.clone() }
+        Self { spec, adapter, ..self.clone() }
     }
 
     pub(crate) fn values(&self) -> Values<'_> {
@@ -256,12 +255,12 @@ impl ModelSource {
     }
 }
 
-fn described(config: &Value, quantize: Quantize) -> config::Checked<Blueprint> {
-    let mut blueprint = config::blueprint(config)?;
-    for param in blueprint.params.iter_mut().filter(|param| param.is_matrix_of_a_block()) {
+fn described(config: &Value, quantize: Quantize) -> config::ConfigResult<ModelSpec> {
+    let mut spec = config::spec(config)?;
+    for param in spec.params.iter_mut().filter(|param| param.is_matrix_of_a_block()) {
         param.quantized = quantize == Quantize::Nf4;
     }
-    Ok(blueprint)
+    Ok(spec)
 }
 
 /// The base that an adapter was trained on, as far as its files tell, unless it has `moved`.

@@ -3,8 +3,8 @@
 
 use serde_json::json;
 
-use super::config::{Checked, Config, DEEPEST, WIDEST};
-use super::{Blueprint, Footprint, Role, Stage};
+use super::config::{Config, ConfigResult, DEEPEST, WIDEST};
+use super::{Footprint, ModelSpec, ParamRole, Stage};
 use crate::data::{Arrangement, Pack};
 use crate::error::Result;
 use crate::ops::check::Widths;
@@ -18,7 +18,7 @@ const TIED: &str = "tie_word_embeddings";
 const SCALED: &str = "scale_decoder_outputs";
 
 #[derive(Clone, Copy)]
-struct Shape {
+struct T5Config {
     vocabulary: i64,
     width: i64,
     mlp_width: i64,
@@ -47,20 +47,20 @@ pub(super) fn settle_tying(json: &mut serde_json::Value, has_own_head: impl FnOn
     }
 }
 
-pub(super) fn blueprint(json: &serde_json::Value) -> Checked<Blueprint> {
+pub(super) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec> {
     let defaults = json!({
         "relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "dropout_rate": 0.1,
         "layer_norm_epsilon": 1e-6, "feed_forward_proj": "relu", "pad_token_id": 0, TIED: true,
     });
     let config = Config::new(json, &[defaults], "T5ForConditionalGeneration")?;
-    let shape = Shape::new(&config)?;
+    let shape = T5Config::new(&config)?;
     let encoder_layers = config.size("num_layers", DEEPEST)?;
     let start = config.get("decoder_start_token_id").as_i64().or(config.get("pad_token_id").as_i64());
     let start = start
         .filter(|start| (0..shape.vocabulary).contains(start))
         .ok_or("decoder_start_token_id is not a token")?;
 
-    let mut model = Blueprint::default();
+    let mut model = ModelSpec::default();
     for (stack, layers) in [
         ("encoder", encoder_layers),
         ("decoder", config.optional_size("num_decoder_layers", DEEPEST)?.unwrap_or(encoder_layers)),
@@ -87,8 +87,8 @@ pub(super) fn blueprint(json: &serde_json::Value) -> Checked<Blueprint> {
     Ok(model)
 }
 
-impl Shape {
-    fn new(config: &Config) -> Checked<Self> {
+impl T5Config {
+    fn new(config: &Config) -> ConfigResult<Self> {
         let mlp = config.get("feed_forward_proj").as_str().unwrap_or_default();
         // The two keys that follow from it win where a file has them.
         let implied = if mlp == "gated-gelu" { "gelu_new" } else { mlp.trim_start_matches("gated-") };
@@ -113,9 +113,9 @@ impl Shape {
         }
     }
 
-    fn norm(self, model: &mut Blueprint, name: &str) -> RmsNorm {
+    fn norm(self, model: &mut ModelSpec, name: &str) -> RmsNorm {
         RmsNorm {
-            weight: model.param(&format!("{name}.weight"), &[self.width], Role::Gain),
+            weight: model.param(&format!("{name}.weight"), &[self.width], ParamRole::Gain),
             epsilon: self.epsilon,
             offset: 0.0,
         }
@@ -129,19 +129,19 @@ impl Shape {
 
 /// The start of a stack. The decoder's also ends the encoder.
 struct Entry {
-    shape: Shape,
+    shape: T5Config,
     table: ParamId,
     biases: ParamId,
     encoder_norm: Option<RmsNorm>,
 }
 
 impl Entry {
-    fn new(model: &mut Blueprint, shape: Shape, stack: &str) -> Self {
+    fn new(model: &mut ModelSpec, shape: T5Config, stack: &str) -> Self {
         let biases = format!("{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight");
         Self {
             shape,
-            table: model.param(EMBEDDING, &[shape.vocabulary, shape.width], Role::Table),
-            biases: model.param(&biases, &[shape.buckets, shape.heads], Role::Bias),
+            table: model.param(EMBEDDING, &[shape.vocabulary, shape.width], ParamRole::Table),
+            biases: model.param(&biases, &[shape.buckets, shape.heads], ParamRole::Bias),
             encoder_norm: (stack == "decoder").then(|| shape.norm(model, "encoder.final_layer_norm")),
         }
     }
@@ -176,7 +176,7 @@ impl Stage for Entry {
 }
 
 struct Block {
-    shape: Shape,
+    shape: T5Config,
     /// Within the stack, and in the decoder also across to the encoder.
     attentions: Vec<Attention>,
     mlp_norm: RmsNorm,
@@ -194,8 +194,8 @@ struct Attention {
 }
 
 impl Block {
-    fn new(model: &mut Blueprint, shape: Shape, stack: &str, index: i64) -> Self {
-        let (Shape { width, mlp_width, .. }, inner) = (shape, shape.heads * shape.head_width);
+    fn new(model: &mut ModelSpec, shape: T5Config, stack: &str, index: i64) -> Self {
+        let (T5Config { width, mlp_width, .. }, inner) = (shape, shape.heads * shape.head_width);
         let reaches: &[_] =
             if stack == "encoder" { &[Reach::Source] } else { &[Reach::Answer, Reach::Across] };
         let named = |layer: usize, part: &str| format!("{stack}.block.{index}.layer.{layer}.{part}");
@@ -269,7 +269,7 @@ impl Stage for Block {
 
     /// A pack's tokens are taken to be half sources and half answers.
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
-        let Shape { width, mlp_width, heads, head_width, is_gated, .. } = self.shape;
+        let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.shape;
         let (column, stream) = (tokens / 2 * compute.kind.elt_size_in_bytes(), 2 * tokens * width as usize);
         let (of_heads, mlp) = (column * (heads * head_width) as usize, column * mlp_width as usize);
         let (parts, scores) = (self.attentions.len(), 4 * heads as usize * longest * longest);
@@ -285,7 +285,7 @@ impl Stage for Block {
 }
 
 struct Head {
-    shape: Shape,
+    shape: T5Config,
     norm: RmsNorm,
     table: ParamId,
     is_scaled: bool,

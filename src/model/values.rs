@@ -6,7 +6,7 @@ use std::ops::Range;
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{ModelSource, Param, Role, WeightFiles};
+use super::{ModelSource, Param, ParamRole, WeightFiles};
 use crate::error::Result;
 use crate::ops::random;
 use crate::recipe::Init;
@@ -30,7 +30,7 @@ impl<'source> Values<'source> {
     pub fn read(&self, param: &Param, elements: Range<usize>) -> Result<Tensor> {
         let source = self.source;
         match source.adapter.as_ref().filter(|_| param.is_adapter()) {
-            Some(adapter) if param.role == Role::Score && !adapter.config.classifies() => {
+            Some(adapter) if param.role == ParamRole::Score && !adapter.config.classifies() => {
                 self.read(&param.in_whole_model(), elements)
             }
             Some(adapter) => match &adapter.saved {
@@ -53,10 +53,14 @@ impl<'source> Values<'source> {
         let all =
             |value: f64| Ok(Tensor::f_full([elements.len() as i64], value, (Kind::Float, Device::Cpu))?);
         match param.role {
-            Role::Gain => all(1.0),
-            Role::Bias | Role::Up => all(0.0),
-            Role::Down => random::uniform(key, elements, (param.shape[1] as f32).sqrt().recip()),
-            Role::Table | Role::Linear | Role::Expert | Role::Router | Role::Score => {
+            ParamRole::Gain => all(1.0),
+            ParamRole::Bias | ParamRole::Up => all(0.0),
+            ParamRole::Down => random::uniform_tensor(key, elements, (param.shape[1] as f32).sqrt().recip()),
+            ParamRole::Table
+            | ParamRole::Linear
+            | ParamRole::Expert
+            | ParamRole::Router
+            | ParamRole::Score => {
                 let deviation = self.source.config["initializer_range"].as_f64().unwrap_or(DEVIATION);
                 random::normal(key, elements, deviation as f32)
             }

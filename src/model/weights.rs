@@ -7,9 +7,9 @@ use std::path::Path;
 use serde::Deserialize;
 use tch::Tensor;
 
-use super::blueprint::HEAD;
+use super::spec::HEAD;
 use super::tensor_file::TensorFile;
-use super::{Blueprint, Param};
+use super::{ModelSpec, Param};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Repo;
 use crate::reporter::{Reporter, Silent};
@@ -30,9 +30,9 @@ struct Index {
 }
 
 impl WeightFiles {
-    pub(super) fn open(repo: &Repo, blueprint: &Blueprint, report: &dyn Reporter) -> Result<Self> {
+    pub(super) fn open(repo: &Repo, spec: &ModelSpec, report: &dyn Reporter) -> Result<Self> {
         let weights = Self::unchecked(repo, report)?;
-        weights.check(repo.name(), blueprint)?;
+        weights.check(repo.name(), spec)?;
         Ok(weights)
     }
 
@@ -78,8 +78,8 @@ impl WeightFiles {
         }
     }
 
-    fn check(&self, model: &str, blueprint: &Blueprint) -> Result<()> {
-        for Param { name, shape, .. } in blueprint.params.iter().filter(|param| !blueprint.is_new(param)) {
+    fn check(&self, model: &str, spec: &ModelSpec) -> Result<()> {
+        for Param { name, shape, .. } in spec.params.iter().filter(|param| !spec.is_new(param)) {
             let Ok(file) = self.home(name) else {
                 bad_input!("the weights of {model} lack {name}, which its config.json calls for");
             };
@@ -91,11 +91,11 @@ impl WeightFiles {
                 );
             }
         }
-        let known: BTreeSet<_> = blueprint.params.iter().map(|param| param.name.as_str()).collect();
+        let known: BTreeSet<_> = spec.params.iter().map(|param| param.name.as_str()).collect();
         // Old checkpoints store the rotary frequencies, which follow from the config.
-        let is_needless = |name: &str| name.ends_with(".inv_freq") || blueprint.unused == Some(name);
+        let is_needless = |name: &str| name.ends_with(".inv_freq") || spec.unused == Some(name);
         for name in self.homes.keys().filter(|name| !known.contains(name.as_str()) && !is_needless(name)) {
-            let Some((_, original)) = blueprint.copies.iter().find(|(copy, _)| copy == name) else {
+            let Some((_, original)) = spec.copies.iter().find(|(copy, _)| copy == name) else {
                 bad_input!("the weights of {model} hold {name}, which its config.json has no use for");
             };
             if !self.are_equal(name, original)? {

@@ -108,7 +108,7 @@ impl Attention {
             }
         }
         let side = blocks.iter().map(|block| block.queries).max().unwrap_or(0);
-        let future = Tensor::f_full([side, side], f64::NEG_INFINITY, (compute.product_kind, compute.device))?;
+        let future = Tensor::f_full([side, side], f64::NEG_INFINITY, (compute.matmul_kind, compute.device))?;
         let key_rows = compute.indices(pack.keys.iter().copied())?;
         Ok(Self { compute, heads, blocks, key_rows, future: future.f_triu(1)?.f_unsqueeze(1)? })
     }
@@ -123,30 +123,30 @@ impl Attention {
         self.by_token(&Tensor::f_cat(&outputs, 1)?)
     }
 
-    fn backward(&self, inputs: &[Tensor; 3], of_output: &Tensor) -> Result<Vec<Tensor>> {
+    fn backward(&self, inputs: &[Tensor; 3], grad_output: &Tensor) -> Result<Vec<Tensor>> {
         let compute = self.compute;
         let [query, key, value] = self.arrange(inputs)?;
-        let of_output = self.by_head(of_output)?;
+        let grad_output = self.by_head(grad_output)?;
         let zeros = || Tensor::f_zeros(key.size(), (Kind::Float, compute.device));
-        let (mut of_query, of_key, of_value) = (Vec::new(), zeros()?, zeros()?);
+        let (mut grad_query, grad_key, grad_value) = (Vec::new(), zeros()?, zeros()?);
         for block in &self.blocks {
             let (query, key) = (self.queries_of(block, &query)?, block.keys_of(&key)?);
-            let (of_output, weights) =
-                (self.queries_of(block, &of_output)?, self.weights(block, &query, &key)?);
-            compute.add_product(&block.keys_of(&of_value)?, &weights.f_mt()?, &of_output)?;
-            let of_weights = of_output.f_bmm(&block.keys_of(&value)?.f_mt()?)?;
-            let of_scores =
-                Tensor::f_internal_softmax_backward_data(&of_weights, &weights, -1, compute.product_kind)?;
-            compute.add_product(&block.keys_of(&of_key)?, &of_scores.f_mt()?, &query)?;
-            of_query.push(of_scores.f_bmm(&key)?);
+            let (grad_output, weights) =
+                (self.queries_of(block, &grad_output)?, self.weights(block, &query, &key)?);
+            compute.add_matmul(&block.keys_of(&grad_value)?, &weights.f_mt()?, &grad_output)?;
+            let of_weights = grad_output.f_bmm(&block.keys_of(&value)?.f_mt()?)?;
+            let grad_scores =
+                Tensor::f_internal_softmax_backward_data(&of_weights, &weights, -1, compute.matmul_kind)?;
+            compute.add_matmul(&block.keys_of(&grad_key)?, &grad_scores.f_mt()?, &query)?;
+            grad_query.push(grad_scores.f_bmm(&key)?);
         }
-        let of_query = Tensor::f_cat(&of_query, 1)?.f_mul_scalar_(self.heads.scale)?;
+        let grad_query = Tensor::f_cat(&grad_query, 1)?.f_mul_scalar_(self.heads.scale)?;
         let ungather = |gathered: Tensor| {
             let mut sum = Tensor::f_zeros(inputs[1].size(), (Kind::Float, compute.device))?;
             add_rows(&mut sum, &self.key_rows, &gathered.f_transpose(0, 1)?.f_flatten(1, 2)?)?;
             compute.activation(&sum)
         };
-        Ok(vec![self.by_token(&of_query)?, ungather(of_key)?, ungather(of_value)?])
+        Ok(vec![self.by_token(&grad_query)?, ungather(grad_key)?, ungather(grad_value)?])
     }
 
     /// The block's attention weights, `[key heads, queries * group, keys]`.
@@ -161,7 +161,7 @@ impl Attention {
             let past = Tensor::f_full(
                 [block.queries, block.keys],
                 f64::NEG_INFINITY,
-                (self.compute.product_kind, self.compute.device),
+                (self.compute.matmul_kind, self.compute.device),
             )?;
             let _ = by_query
                 .shallow_clone()

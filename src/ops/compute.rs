@@ -13,7 +13,7 @@ pub(crate) struct Compute {
     /// Of weights and activations. The residual stream, softmax sums and weight gradients are always fp32.
     pub kind: Kind,
     /// Of the operands of matrix products. Without bf16 instructions, widening them is many times faster.
-    pub product_kind: Kind,
+    pub matmul_kind: Kind,
     pub kernels: Kernels,
 }
 
@@ -27,16 +27,12 @@ pub(crate) enum Kernels {
 
 impl Compute {
     /// What every other way to compute is checked against.
-    pub const PORTABLE: Self = Self {
-        device: Device::Cpu,
-        kind: Kind::Float,
-        product_kind: Kind::Float,
-        kernels: Kernels::Portable,
-    };
+    pub const PORTABLE: Self =
+        Self { device: Device::Cpu, kind: Kind::Float, matmul_kind: Kind::Float, kernels: Kernels::Portable };
 
     pub fn new(hardware: &Hardware, precision: Precision) -> Self {
         let fastest = if hardware.fast_bf16 { Kind::BFloat16 } else { Kind::Float };
-        let (kind, product_kind) = match precision {
+        let (kind, matmul_kind) = match precision {
             Precision::Auto => (fastest, fastest),
             Precision::Bf16 => (Kind::BFloat16, fastest),
             Precision::Fp32 => (Kind::Float, Kind::Float),
@@ -46,7 +42,7 @@ impl Compute {
         } else {
             Cpu::detect().map_or(Kernels::Portable, Kernels::Cpu)
         };
-        Self { device: hardware.device, kind, product_kind, kernels }
+        Self { device: hardware.device, kind, matmul_kind, kernels }
     }
 
     pub fn precision(&self) -> Precision {
@@ -62,8 +58,8 @@ impl Compute {
     }
 
     /// With bf16 instructions, libtorch's products are faster than any in fp32.
-    fn cpu_for_products(&self) -> Option<Cpu> {
-        self.cpu().filter(|_| self.product_kind == Kind::Float)
+    fn cpu_for_matmuls(&self) -> Option<Cpu> {
+        self.cpu().filter(|_| self.matmul_kind == Kind::Float)
     }
 
     /// What a product with a matrix of `elements` holds beside its operands and its result.
@@ -71,9 +67,9 @@ impl Compute {
         let widened = if is_quantized {
             6
         } else {
-            4 * usize::from(self.kind != self.product_kind && self.cpu().is_none())
+            4 * usize::from(self.kind != self.matmul_kind && self.cpu().is_none())
         };
-        let of_gradient = 4 * usize::from(has_gradient && self.product_kind != Kind::Float);
+        let of_gradient = 4 * usize::from(has_gradient && self.matmul_kind != Kind::Float);
         elements * widened.max(of_gradient)
     }
 
@@ -88,42 +84,42 @@ impl Compute {
     }
 
     pub(super) fn operand(&self, tensor: &Tensor) -> Result<Tensor> {
-        Ok(tensor.f_to_kind(self.product_kind)?)
+        Ok(tensor.f_to_kind(self.matmul_kind)?)
     }
 
     pub(super) fn activation(&self, tensor: &Tensor) -> Result<Tensor> {
         Ok(tensor.f_to_kind(self.kind)?)
     }
 
-    /// Of two matrices, in `product_kind`.
-    pub fn product(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
-        let Some(cpu) = self.cpu_for_products() else {
+    /// Of two matrices, in `matmul_kind`.
+    pub fn matmul(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+        let Some(cpu) = self.cpu_for_matmuls() else {
             return Ok(self.operand(left)?.f_mm(&self.operand(right)?)?);
         };
-        let mut product = Tensor::f_empty([left.size2()?.0, right.size2()?.1], (Kind::Float, Device::Cpu))?;
-        cpu.product(&mut product, &fp32(left)?, right, false).map(|()| product)
+        let mut matmul = Tensor::f_empty([left.size2()?.0, right.size2()?.1], (Kind::Float, Device::Cpu))?;
+        cpu.matmul(&mut matmul, &fp32(left)?, right, false).map(|()| matmul)
     }
 
-    /// `sum += left @ right`, for matrices or batches of them. `sum` is in fp32 or in `product_kind`.
-    pub(super) fn add_product(&self, sum: &Tensor, left: &Tensor, right: &Tensor) -> Result<()> {
+    /// `sum += left @ right`, for matrices or batches of them. `sum` is in fp32 or in `matmul_kind`.
+    pub(super) fn add_matmul(&self, sum: &Tensor, left: &Tensor, right: &Tensor) -> Result<()> {
         let (mut sum, is_matrix) = (sum.shallow_clone(), sum.dim() == 2);
-        if let Some(cpu) = self.cpu_for_products().filter(|_| is_matrix) {
-            return cpu.product(&mut sum, &fp32(left)?, right, true);
+        if let Some(cpu) = self.cpu_for_matmuls().filter(|_| is_matrix) {
+            return cpu.matmul(&mut sum, &fp32(left)?, right, true);
         }
         let (left, right) = (&self.operand(left)?, &self.operand(right)?);
         let _ = match is_matrix {
-            true if sum.f_kind()? == self.product_kind => sum.f_addmm_(left, right)?,
-            true => sum.f_add_(&self.fp32_product(left, right)?)?,
+            true if sum.f_kind()? == self.matmul_kind => sum.f_addmm_(left, right)?,
+            true => sum.f_add_(&self.fp32_matmul(left, right)?)?,
             false => sum.f_add_(&left.f_matmul(right)?)?,
         };
         Ok(())
     }
 
     /// Of two matrices. A GPU hands over its fp32 sums without rounding them to bf16 first.
-    pub(super) fn fp32_product(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
-        match self.fuses_on_gpu() && self.product_kind != Kind::Float {
+    pub(super) fn fp32_matmul(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
+        match self.fuses_on_gpu() && self.matmul_kind != Kind::Float {
             true => Ok(left.f_mm_dtype(right, Kind::Float)?),
-            false => fp32(&self.product(left, right)?),
+            false => fp32(&self.matmul(left, right)?),
         }
     }
 }

@@ -90,13 +90,14 @@ impl Graph<'_> {
 /// The gradients of `function`'s inputs, from that of its output.
 pub(super) fn gradients_of<const N: usize>(
     mut inputs: [Tensor; N],
-    of_output: &Tensor,
+    grad_output: &Tensor,
     function: impl FnOnce(&[Tensor; N]) -> Result<Tensor>,
 ) -> Result<Vec<Tensor>> {
     for input in &mut inputs {
         *input = input.f_detach()?.f_requires_grad_(true)?;
     }
-    let total = tch::with_grad(|| Ok::<_, crate::Error>(function(&inputs)?.f_mul(of_output)?.f_sum(None)?))?;
+    let total =
+        tch::with_grad(|| Ok::<_, crate::Error>(function(&inputs)?.f_mul(grad_output)?.f_sum(None)?))?;
     Tensor::f_run_backward(&[total], &inputs, false, false)?
         .iter()
         .map(|gradient| Ok(gradient.f_contiguous()?))

@@ -83,19 +83,19 @@ impl Graph<'_> {
             .map(|(matrix, rows)| (matrix, *rows))
             .unzip();
         let groups = input.tensor.f_split_with_sizes(&rows, 0)?;
-        let product = |(group, &matrix)| {
-            compute.activation(&compute.product(group, &self.weights.value(matrix)?.f_tr()?)?)
+        let matmul = |(group, &matrix)| {
+            compute.activation(&compute.matmul(group, &self.weights.value(matrix)?.f_tr()?)?)
         };
-        let outputs = groups.iter().zip(&matrices).map(product).collect::<Result<Vec<_>>>()?;
+        let outputs = groups.iter().zip(&matrices).map(matmul).collect::<Result<Vec<_>>>()?;
         Ok(self.record(Work::Products, Tensor::f_cat(&outputs, 0)?, &[input], move |gradient, weights| {
             let (groups, mut of_groups) = (saved()?.f_split_with_sizes(&rows, 0)?, Vec::new());
             for ((gradient, group), matrix) in
                 gradient.f_split_with_sizes(&rows, 0)?.iter().zip(&groups).zip(matrices)
             {
                 if let Some(sum) = weights.gradient(matrix) {
-                    compute.add_product(&sum, &gradient.f_tr()?, group)?;
+                    compute.add_matmul(&sum, &gradient.f_tr()?, group)?;
                 }
-                of_groups.push(compute.activation(&compute.product(gradient, &weights.value(matrix)?)?)?);
+                of_groups.push(compute.activation(&compute.matmul(gradient, &weights.value(matrix)?)?)?);
             }
             Ok(vec![Tensor::f_cat(&of_groups, 0)?])
         }))

@@ -12,7 +12,7 @@ use crate::torch::{FlashAttention, FlashShape, upload};
 const WIDEST_HEAD: i64 = 256;
 
 pub(super) fn suits(compute: Compute, heads: Heads) -> bool {
-    let is_bf16 = compute.product_kind == Kind::BFloat16;
+    let is_bf16 = compute.matmul_kind == Kind::BFloat16;
     compute.fuses_on_gpu() && is_bf16 && heads.width % 8 == 0 && heads.width <= WIDEST_HEAD
 }
 
@@ -45,8 +45,8 @@ impl Graph<'_> {
             flash.output().f_flatten(1, 2)?,
             &[query, &key, &value],
             move |gradient, _| {
-                let of_output = gradient.f_contiguous()?.f_unflatten(1, [-1, heads.width])?;
-                flash.backward(&of_output)?.iter().map(|gradient| Ok(gradient.f_flatten(1, 2)?)).collect()
+                let grad_output = gradient.f_contiguous()?.f_unflatten(1, [-1, heads.width])?;
+                flash.backward(&grad_output)?.iter().map(|gradient| Ok(gradient.f_flatten(1, 2)?)).collect()
             },
         ))
     }

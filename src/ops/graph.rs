@@ -111,18 +111,18 @@ impl Tape {
     /// From the gradients of the stage's outputs to those of its inputs, freeing activations on the way.
     pub fn backward(
         mut self,
-        of_outputs: Vec<Option<Tensor>>,
+        grad_outputs: Vec<Option<Tensor>>,
         weights: &Weights,
     ) -> Result<Vec<Option<Tensor>>> {
         let mut gradients: Vec<Option<Tensor>> = self.nodes.iter().map(|_| None).collect();
-        for (node, gradient) in self.outputs.into_iter().zip(of_outputs) {
+        for (node, gradient) in self.outputs.into_iter().zip(grad_outputs) {
             accumulate(&mut gradients, node, gradient)?;
         }
         while let Some(Node { inputs, backward: Some((work, backward)) }) = self.nodes.pop() {
             let Some(gradient) = gradients.pop().flatten() else { continue };
-            let of_inputs = backward(&gradient, weights)?;
+            let grad_inputs = backward(&gradient, weights)?;
             weights.profile.ended(work);
-            for (node, gradient) in inputs.into_iter().zip(of_inputs) {
+            for (node, gradient) in inputs.into_iter().zip(grad_inputs) {
                 accumulate(&mut gradients, node, Some(gradient))?;
             }
             weights.profile.ended(Work::Elementwise);

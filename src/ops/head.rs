@@ -58,7 +58,7 @@ impl Graph<'_> {
             HeadOutput::Logits => {
                 let rows = self.rows_of(hidden, targets)?;
                 let rows = self.compute.operand(&rows.tensor)?;
-                let logits = self.compute.fp32_product(&rows, &self.weights.value(table)?.f_tr()?)?;
+                let logits = self.compute.fp32_matmul(&rows, &self.weights.value(table)?.f_tr()?)?;
                 (self.record(Work::Head, logits, &[], |_, _| Ok(Vec::new())), None)
             }
         })
@@ -110,7 +110,7 @@ impl Graph<'_> {
             let cell = |target: &Target| target.after * tokens as u32 + target.token - first as u32;
             let targets = compute.indices(inside.iter().map(|(index, _)| *index))?;
             let cells = compute.indices(inside.iter().map(|(_, target)| cell(target)))?;
-            let logits = compute.fp32_product(&input, &weight.f_narrow(0, first, tokens)?.f_tr()?)?;
+            let logits = compute.fp32_matmul(&input, &weight.f_narrow(0, first, tokens)?.f_tr()?)?;
             let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
             let [exponentials, largest, sum] = exponentiate(compute, logits)?;
             log_sums.push(sum.f_log()?.f_add_(&largest)?);
@@ -149,24 +149,24 @@ struct Sweep {
 
 impl Sweep {
     /// A log-prob's gradient with respect to the logits is its target's indicator minus the softmax.
-    fn backward(self, of_logprobs: &Tensor, weights: &Weights) -> Result<Tensor> {
+    fn backward(self, grad_logprobs: &Tensor, weights: &Weights) -> Result<Tensor> {
         let compute = self.compute;
-        let of_row = self.log_sum.f_zeros_like()?.f_put_(&self.target_rows, &of_logprobs.f_neg()?, true)?;
-        let of_input = Tensor::f_zeros(self.input.size(), (Kind::Float, compute.device))?;
+        let of_row = self.log_sum.f_zeros_like()?.f_put_(&self.target_rows, &grad_logprobs.f_neg()?, true)?;
+        let grad_input = Tensor::f_zeros(self.input.size(), (Kind::Float, compute.device))?;
         for Chunk { first, tokens, targets, cells, largest, kept } in self.chunks {
             let weight = weights.value(self.table)?.f_narrow(0, first, tokens)?;
-            let again = || exponentiate(compute, compute.fp32_product(&self.input, &weight.f_tr()?)?);
+            let again = || exponentiate(compute, compute.fp32_matmul(&self.input, &weight.f_tr()?)?);
             let mut exponentials = kept.map_or_else(|| again().map(|[exponentials, ..]| exponentials), Ok)?;
             let factor = largest.f_sub(&self.log_sum)?.f_exp_()?.f_mul_(&of_row)?;
             let of_logits =
-                exponentials.f_mul_(&factor)?.f_put_(&cells, &of_logprobs.f_take(&targets)?, true)?;
+                exponentials.f_mul_(&factor)?.f_put_(&cells, &grad_logprobs.f_take(&targets)?, true)?;
             let of_logits = compute.operand(&of_logits)?;
-            compute.add_product(&of_input, &of_logits, &weight)?;
+            compute.add_matmul(&grad_input, &of_logits, &weight)?;
             if let Some(sum) = weights.gradient(self.table) {
-                compute.add_product(&sum.f_narrow(0, first, tokens)?, &of_logits.f_tr()?, &self.input)?;
+                compute.add_matmul(&sum.f_narrow(0, first, tokens)?, &of_logits.f_tr()?, &self.input)?;
             }
         }
-        compute.activation(&of_input)
+        compute.activation(&grad_input)
     }
 }
 
@@ -207,15 +207,15 @@ mod tests {
             .map(|(after, token)| Target { after, token });
         let cells = Tensor::from_slice(&targets.map(|target| i64::from(target.after * 903 + target.token)));
         let expected = hidden.mm(&table.tr()).log_softmax(1, None).take(&cells);
-        let of_logprobs = Tensor::from_slice(&[1.0_f32, -2.0, 0.5, 3.0, 1.5, -0.25]);
-        (&expected * &of_logprobs).sum(None).backward();
+        let grad_logprobs = Tensor::from_slice(&[1.0_f32, -2.0, 0.5, 3.0, 1.5, -0.25]);
+        (&expected * &grad_logprobs).sum(None).backward();
 
         let compute = Compute::PORTABLE;
         for (in_a_chunk, kept) in [(1 << 20, 1 << 20), (1, 1 << 20), (1, 5 * 768), (1, 0)] {
-            let (id, of_table) = (ParamId(0), table.zeros_like());
+            let (id, grad_table) = (ParamId(0), table.zeros_like());
             let weights = Weights {
                 values: [(id, crate::ops::Stored::Dense(table.detach()))].into(),
-                gradients: [(id, of_table.shallow_clone())].into(),
+                gradients: [(id, grad_table.shallow_clone())].into(),
                 ..Weights::default()
             };
             let mut log_sum_squared_probs = Tensor::new();
@@ -237,10 +237,14 @@ mod tests {
                 1e-5,
                 false
             ));
-            let of_hidden =
-                tape.unwrap().backward(vec![Some(of_logprobs.copy())], &weights).unwrap().remove(0).unwrap();
+            let grad_hidden = tape
+                .unwrap()
+                .backward(vec![Some(grad_logprobs.copy())], &weights)
+                .unwrap()
+                .remove(0)
+                .unwrap();
             for (ours, theirs) in
-                [(&logprobs[0], &expected), (&of_hidden, &hidden.grad()), (&of_table, &table.grad())]
+                [(&logprobs[0], &expected), (&grad_hidden, &hidden.grad()), (&grad_table, &table.grad())]
             {
                 assert!(ours.allclose(theirs, 1e-4, 1e-5, false), "{in_a_chunk} in a chunk, {kept} kept");
             }

@@ -38,7 +38,7 @@ impl Graph<'_> {
     pub fn linear(&mut self, input: &Value, Linear { weight, bias }: Linear) -> Result<Value> {
         let (compute, weights, saved) = (self.compute, self.weights, input.recall());
         let wide = compute.operand(&input.tensor)?;
-        let mut output = compute.product(&wide, &weights.value(weight)?.f_tr()?)?;
+        let mut output = compute.matmul(&wide, &weights.value(weight)?.f_tr()?)?;
         if let Some(bias) = bias {
             let _ = output.f_add_(&weights.value(bias)?)?;
         }
@@ -47,16 +47,16 @@ impl Graph<'_> {
         Ok(self.record(Work::Products, compute.activation(&output)?, &[input], move |gradient, weights| {
             let gradient = compute.operand(gradient)?;
             if let Some(sum) = weights.gradient(weight) {
-                compute.add_product(&sum, &gradient.f_tr()?, &saved()?)?;
+                compute.add_matmul(&sum, &gradient.f_tr()?, &saved()?)?;
             }
             if let Some(mut sum) = bias.and_then(|bias| weights.gradient(bias)) {
                 let _ = sum.f_add_(&gradient.f_sum_dim_intlist(0, false, Kind::Float)?)?;
             }
-            let of_input = compute.product(&gradient, &weights.value(weight)?)?;
+            let grad_input = compute.matmul(&gradient, &weights.value(weight)?)?;
             if let Some(adapted) = adapted {
-                adapted.backward(compute, weights, &saved()?, &gradient, &of_input)?;
+                adapted.backward(compute, weights, &saved()?, &gradient, &grad_input)?;
             }
-            Ok(vec![compute.activation(&of_input)?])
+            Ok(vec![compute.activation(&grad_input)?])
         }))
     }
 
@@ -79,35 +79,35 @@ impl Adapted {
         let (compute, weights) = (graph.compute, graph.weights);
         let dropout = graph.dropout_at(Site { near: update.down, rate: update.dropout }, input.size2()?.1)?;
         let narrow = compute
-            .product(&dropped(dropout.as_ref(), input)?, &weights.value(update.down)?.f_tr()?)?
+            .matmul(&dropped(dropout.as_ref(), input)?, &weights.value(update.down)?.f_tr()?)?
             .f_mul_scalar_(update.scale)?;
-        compute.add_product(output, &narrow, &weights.value(update.up)?.f_tr()?)?;
+        compute.add_matmul(output, &narrow, &weights.value(update.up)?.f_tr()?)?;
         Ok(Self { update, dropout, narrow })
     }
 
-    /// Adds the update's part to `of_input`.
+    /// Adds the update's part to `grad_input`.
     fn backward(
         self,
         compute: Compute,
         weights: &Weights,
         input: &Tensor,
-        of_output: &Tensor,
-        of_input: &Tensor,
+        grad_output: &Tensor,
+        grad_input: &Tensor,
     ) -> Result<()> {
-        let (LowRank { down, up, scale, .. }, mut of_input) = (self.update, of_input.shallow_clone());
+        let (LowRank { down, up, scale, .. }, mut grad_input) = (self.update, grad_input.shallow_clone());
         if let Some(sum) = weights.gradient(up) {
-            compute.add_product(&sum, &of_output.f_tr()?, &self.narrow)?;
+            compute.add_matmul(&sum, &grad_output.f_tr()?, &self.narrow)?;
         }
-        let of_narrow = compute.product(of_output, &weights.value(up)?)?.f_mul_scalar_(scale)?;
+        let of_narrow = compute.matmul(grad_output, &weights.value(up)?)?.f_mul_scalar_(scale)?;
         if let Some(sum) = weights.gradient(down) {
-            compute.add_product(&sum, &of_narrow.f_tr()?, &dropped(self.dropout.as_ref(), input)?)?;
+            compute.add_matmul(&sum, &of_narrow.f_tr()?, &dropped(self.dropout.as_ref(), input)?)?;
         }
         let down = weights.value(down)?;
         match &self.dropout {
             Some(dropout) => {
-                Ok(of_input.f_add_(&dropout.apply(&compute.product(&of_narrow, &down)?)?).map(drop)?)
+                Ok(grad_input.f_add_(&dropout.apply(&compute.matmul(&of_narrow, &down)?)?).map(drop)?)
             }
-            None => compute.add_product(&of_input, &of_narrow, &down),
+            None => compute.add_matmul(&grad_input, &of_narrow, &down),
         }
     }
 }

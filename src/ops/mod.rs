@@ -2,7 +2,6 @@
 
 mod adamw;
 mod attention;
-mod cache;
 pub(crate) mod check;
 mod compute;
 mod cpu;
@@ -13,6 +12,7 @@ mod experts;
 mod flash;
 mod graph;
 mod head;
+mod kv_cache;
 mod linear;
 pub(crate) mod nf4;
 mod norm;
@@ -25,7 +25,6 @@ mod weights;
 
 pub(crate) use adamw::Updated;
 pub(crate) use attention::Heads;
-pub(crate) use cache::KeyCache;
 pub(crate) use compute::Compute;
 pub(crate) use cpu::Cpu;
 pub(crate) use derived::Activation;
@@ -33,6 +32,7 @@ pub(crate) use dropout::{Noise, Site};
 pub(crate) use experts::Balance;
 pub(crate) use graph::{Graph, Tape, Value};
 pub(crate) use head::logits_bytes;
+pub(crate) use kv_cache::KvCache;
 pub(crate) use linear::{Linear, LowRank};
 pub(crate) use norm::RmsNorm;
 pub(crate) use profile::{Profile, Work};

@@ -37,14 +37,14 @@ impl Graph<'_> {
         Ok(self.record(Work::Elementwise, output, &[input], move |gradient, weights| {
             let gain = norm.gain(weights)?;
             let (gradient, wide) = (runs(gradient, &gain)?, fp32(&runs(&saved, &gain)?)?);
-            let [of_input, of_gain] = match compute.cpu() {
+            let [grad_input, grad_gain] = match compute.cpu() {
                 Some(cpu) => cpu.rms_norm_backward(&gradient, &wide, &gain, norm.epsilon)?,
                 None => backward(compute, &gradient, &wide, &scale, &gain)?,
             };
             if let Some(mut sum) = weights.gradient(norm.weight) {
-                let _ = sum.f_add_(&of_gain)?;
+                let _ = sum.f_add_(&grad_gain)?;
             }
-            Ok(vec![of_input.f_to_kind(saved.f_kind()?)?.f_view_as(&saved)?])
+            Ok(vec![grad_input.f_to_kind(saved.f_kind()?)?.f_view_as(&saved)?])
         }))
     }
 }
@@ -61,22 +61,22 @@ fn forward(compute: Compute, input: &Tensor, gain: &Tensor, epsilon: f64) -> Res
 /// The gradients of the input and the gain.
 fn backward(
     compute: Compute,
-    of_output: &Tensor,
+    grad_output: &Tensor,
     input: &Tensor,
     scale: &Tensor,
     gain: &Tensor,
 ) -> Result<[Tensor; 2]> {
-    let of_output = fp32(of_output)?;
+    let grad_output = fp32(grad_output)?;
     if compute.fuses_on_gpu() {
-        return rms_norm_backward(&of_output.f_contiguous()?, input, scale, gain);
+        return rms_norm_backward(&grad_output.f_contiguous()?, input, scale, gain);
     }
     let normed = input.f_mul(scale)?;
-    let of_gain = of_output.f_mul(&normed)?;
+    let grad_gain = grad_output.f_mul(&normed)?;
     // Scaling a row changes nothing, so the part of the gradient along the row is taken out.
-    let along = of_gain.f_mv(gain)?.f_div_scalar_(-(gain.numel() as f64))?.f_unsqueeze(1)?;
+    let along = grad_gain.f_mv(gain)?.f_div_scalar_(-(gain.numel() as f64))?.f_unsqueeze(1)?;
     Ok([
-        of_output.f_mul(gain)?.f_addcmul_(&normed, &along)?.f_mul_(scale)?,
-        of_gain.f_sum_dim_intlist(0, false, Kind::Float)?,
+        grad_output.f_mul(gain)?.f_addcmul_(&normed, &along)?.f_mul_(scale)?,
+        grad_gain.f_sum_dim_intlist(0, false, Kind::Float)?,
     ])
 }
 

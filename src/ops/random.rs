@@ -16,12 +16,12 @@ pub(crate) fn bits(key: u64, index: u64) -> u64 {
 }
 
 /// At least 0 and below 1.
-pub(crate) fn lot(key: u64, index: u64) -> f32 {
+pub(crate) fn uniform(key: u64, index: u64) -> f32 {
     (bits(key, index) >> 40) as f32 / (1 << 24) as f32
 }
 
 /// Between `-bound` and `bound`.
-pub(crate) fn uniform(key: u64, indices: Range<usize>, bound: f32) -> Result<Tensor> {
+pub(crate) fn uniform_tensor(key: u64, indices: Range<usize>, bound: f32) -> Result<Tensor> {
     draw(key, indices, |bits| bound * ((bits >> 40) as f32 / (1 << 23) as f32 - 1.0))
 }
 

@@ -61,22 +61,22 @@ impl Graph<'_> {
             .collect::<Result<Vec<_>>>()?;
         Ok(self.record(Work::Attention, Tensor::f_cat(&outputs, 0)?, &inputs, move |gradient, _| {
             let zeros = |like: &Tensor| Tensor::f_zeros(like.size(), (Kind::Float, compute.device));
-            let (mut of_query, mut of_key, mut of_value, mut of_biases) =
+            let (mut grad_query, mut grad_key, mut grad_value, mut grad_biases) =
                 (Vec::new(), zeros(&saved[1])?, zeros(&saved[2])?, zeros(&saved[3])?);
             for span in &spans {
                 let mut own = gradients_of(span.own(&saved)?, &span.rows_of(gradient)?, |own| {
                     span.attend(compute, how, own)
                 })?;
-                add_rows(&mut of_key, &span.keys, &fp32(&own[1])?)?;
-                add_rows(&mut of_value, &span.keys, &fp32(&own[2])?)?;
-                let _ = of_biases.f_add_(&own[3])?;
-                of_query.push(own.swap_remove(0));
+                add_rows(&mut grad_key, &span.keys, &fp32(&own[1])?)?;
+                add_rows(&mut grad_value, &span.keys, &fp32(&own[2])?)?;
+                let _ = grad_biases.f_add_(&own[3])?;
+                grad_query.push(own.swap_remove(0));
             }
             Ok(vec![
-                Tensor::f_cat(&of_query, 0)?,
-                compute.activation(&of_key)?,
-                compute.activation(&of_value)?,
-                of_biases,
+                Tensor::f_cat(&grad_query, 0)?,
+                compute.activation(&grad_key)?,
+                compute.activation(&grad_value)?,
+                grad_biases,
             ])
         }))
     }

@@ -9,7 +9,12 @@ use crate::torch::upload;
 const LIKELIEST: i64 = 256;
 
 /// Each row has a lot of its own, at least 0 and below 1, so that its token does not depend on the other rows.
-pub(crate) fn pick_tokens(logits: &Tensor, temperature: f64, top_p: f64, lots: &[f32]) -> Result<Vec<u32>> {
+pub(crate) fn pick_tokens(
+    logits: &Tensor,
+    temperature: f64,
+    top_p: f64,
+    uniforms: &[f32],
+) -> Result<Vec<u32>> {
     let (tokens, evidence) = if temperature == 0.0 {
         let (largest, tokens) = logits.f_max_dim(1, false)?;
         (tokens, largest)
@@ -21,7 +26,7 @@ pub(crate) fn pick_tokens(logits: &Tensor, temperature: f64, top_p: f64, lots: &
         }
         let running = probabilities.f_cumsum_(1, None)?;
         let totals = running.f_narrow(1, -1, 1)?;
-        let drawn = upload(lots, logits.device())?.f_unsqueeze(1)?.f_mul(&totals)?;
+        let drawn = upload(uniforms, logits.device())?.f_unsqueeze(1)?.f_mul(&totals)?;
         (drawn.f_searchsorted(&running, false, true, "right", None::<Tensor>)?.f_view([-1])?, totals)
     };
     if !bool::try_from(evidence.f_isfinite()?.f_all()?)? {
@@ -49,9 +54,9 @@ mod tests {
     use super::*;
 
     fn shares(probabilities: &[f32], temperature: f64, top_p: f64) -> Vec<f64> {
-        let lots: Vec<_> = (0..1000).map(|lot| (lot as f32 + 0.5) / 1000.0).collect();
+        let uniforms: Vec<_> = (0..1000).map(|uniform| (uniform as f32 + 0.5) / 1000.0).collect();
         let logits = Tensor::from_slice(probabilities).log().repeat([1000, 1]);
-        let tokens = pick_tokens(&logits, temperature, top_p, &lots).unwrap();
+        let tokens = pick_tokens(&logits, temperature, top_p, &uniforms).unwrap();
         let share = |token| tokens.iter().filter(|&&picked| picked as usize == token).count() as f64 / 1000.0;
         (0..probabilities.len()).map(share).collect()
     }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::{KeyCache, LowRank, Noise, Profile, nf4};
+use super::{KvCache, LowRank, Noise, Profile, nf4};
 use crate::error::{Error, Result};
 
 /// A parameter's index in its model's list.
@@ -33,7 +33,7 @@ pub(crate) struct Weights {
     /// Present in a pass that applies dropout.
     pub noise: Option<Rc<Noise>>,
     /// Present while answers are generated.
-    pub cache: Option<RefCell<KeyCache>>,
+    pub cache: Option<RefCell<KvCache>>,
     pub profile: Rc<Profile>,
 }
 

@@ -35,11 +35,8 @@ pub(super) fn model_card(method: Method, recipe: &Recipe, source: &ModelSource) 
     written.retain(|section, _| !["output", "serve"].contains(&section));
     written.iter_mut().for_each(|(key, value)| hide_private(key, value));
     let (command, version) = (method.name(), env!("CARGO_PKG_VERSION"));
-    let (library, how) = if source.blueprint.has_adapter() {
-        ("peft", ", through a LoRA adapter")
-    } else {
-        ("transformers", "")
-    };
+    let (library, how) =
+        if source.spec.has_adapter() { ("peft", ", through a LoRA adapter") } else { ("transformers", "") };
     sealed(&format!(
         "---\n{on_hub}library_name: {library}\npipeline_tag: {task}\ntags:\n- zrl\n- {command}\n---\n\n\
          # {base}, trained with `zrl {command}`\n\n\

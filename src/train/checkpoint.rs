@@ -83,7 +83,7 @@ impl Origin {
         OpenModel { source, base_fingerprint, fingerprint }: &OpenModel,
         recipe: &Recipe,
     ) -> Option<Self> {
-        let (params, (path, revision)) = (&source.blueprint.params, source.repo.address());
+        let (params, (path, revision)) = (&source.spec.params, source.repo.address());
         params.iter().any(|param| param.frozen).then(|| Self {
             path,
             revision,
@@ -196,8 +196,7 @@ impl Manifest {
 
     fn seal(mut self, model: &Model, staged: StagedDir) -> Result<()> {
         // Its card is for people, who may add to it.
-        for name in
-            model.companions.write_for_checkpoint(staged.path())?.into_iter().filter(|&name| name != CARD)
+        for name in model.assets.write_for_checkpoint(staged.path())?.into_iter().filter(|&name| name != CARD)
         {
             self.checksums.insert(name.into(), checksum(&staged.path().join(name))?);
         }

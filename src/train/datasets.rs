@@ -27,7 +27,7 @@ impl Datasets {
         // Rows can be looked at even for a model that zrl cannot train.
         let model = ModelSettings { tokenizer: None, ..recipe.model.clone() };
         let has_encoder =
-            ModelSource::base(&model, 0, pins, &Silent).is_ok_and(|source| source.blueprint.has_encoder());
+            ModelSource::base(&model, 0, pins, &Silent).is_ok_and(|source| source.spec.has_encoder());
         let tokenizer = tokenizer_of(&recipe.model, has_encoder, pins, report)?;
         Self::with_tokenizer(Rc::new(tokenizer), recipe, purpose, pins, report)
     }

@@ -59,13 +59,13 @@ pub(crate) fn evaluate(
         reference.is_policy_at_start.then(|| report.warn(&own_reference(recipe)));
         reference.prepare_for(engine, held_out.iter())?;
     }
-    if source.blueprint.classifier.is_some_and(|head| head.is_new) && source.adapter.is_none() {
+    if source.spec.classifier.is_some_and(|head| head.is_new) && source.adapter.is_none() {
         report.warn("the model's head is untrained. To judge a trained one, add --set model.path=RUN/model");
     }
     let sampler = (method == Method::Grpo)
         .then(|| Sampler::new(world, engine, inputs, recipe, micro_tokens, report))
         .transpose()?;
-    let objective = objective(method, recipe, source.blueprint.has_encoder());
+    let objective = objective(method, recipe, source.spec.has_encoder());
     let mut learner = Learner { policy, reference, sampler, engine, objective, recipe, micro_tokens };
     let metrics = learner
         .evaluate(held_out, || false, report)?
@@ -120,7 +120,7 @@ fn answer(
 /// A model that cannot be opened is reported with the other inputs.
 fn names_reward_model(recipe: &Recipe) -> bool {
     ModelSource::of(&recipe.model, 0, &Pins::default(), &Silent)
-        .is_ok_and(|source| source.blueprint.classifier.is_some())
+        .is_ok_and(|source| source.spec.classifier.is_some())
 }
 
 fn own_reference(recipe: &Recipe) -> String {

@@ -12,7 +12,7 @@ use crate::engine::{SavedState, export_kind, kind_of};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::{
-    ADAPTER_CONFIG, Blueprint, Classifier, Companions, Exporter, ModelSource, Param, Role, base_of_adapter,
+    ADAPTER_CONFIG, Classifier, Exporter, HfAssets, ModelSource, ModelSpec, Param, ParamRole, base_of_adapter,
 };
 use crate::ops::{ParamId, nf4};
 use crate::recipe::{Dtype, ModelSettings, Precision};
@@ -70,14 +70,14 @@ fn merge_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) 
     let values = source.values();
     let read = |param: &Param| values.read(param, 0..param.len());
     let stored = source
-        .blueprint
+        .spec
         .params
         .first()
         .map_or(Ok(Kind::Float), |first| values.read(first, 0..1).map(|one| one.kind()))?;
     write(
         request,
-        &source.blueprint,
-        &Companions::read(&source, report)?.with_card_of(folder, request.merge),
+        &source.spec,
+        &HfAssets::read(&source, report)?.with_card_of(folder, request.merge),
         kind_of(request.dtype).unwrap_or(stored),
         read,
         report,
@@ -91,11 +91,11 @@ fn export_checkpoint(
     report: &dyn Reporter,
 ) -> Result<()> {
     let mut source = ModelSource::open(&folder.to_string_lossy())?;
-    let mut companions = Companions::read(&source, report)?.with_card_of(folder, request.merge);
+    let mut assets = HfAssets::read(&source, report)?.with_card_of(folder, request.merge);
     match manifest.origin.as_ref().filter(|origin| !origin.adapter_tensors.is_empty()) {
         Some(origin) => {
             source = source.with_adapter_of_checkpoint(folder, &origin.adapter_tensors, origin.seed)?;
-            companions = companions.with_adapter_files_of(folder)?;
+            assets = assets.with_adapter_files_of(folder)?;
         }
         None if request.merge => bad_input!("{} has no adapter to merge", folder.display()),
         None => {}
@@ -103,20 +103,20 @@ fn export_checkpoint(
     let computed_in = if manifest.precision == Precision::Bf16 { Kind::BFloat16 } else { Kind::Float };
     let kind = match request.merge {
         true => kind_of(request.dtype).unwrap_or(computed_in),
-        false => export_kind(&source.blueprint, request.dtype, computed_in),
+        false => export_kind(&source.spec, request.dtype, computed_in),
     };
     let state = SavedState::new(folder, &manifest.parts);
-    let blueprint = &source.blueprint;
-    let needs_origin = request.merge || blueprint.exported().any(|param| !state.holds(param));
+    let spec = &source.spec;
+    let needs_origin = request.merge || spec.exported().any(|param| !state.holds(param));
     let start = match manifest.origin.as_ref().filter(|_| needs_origin) {
-        Some(origin) => start_of_run(request, folder, origin, blueprint.classifier, report)?,
+        Some(origin) => start_of_run(request, folder, origin, spec.classifier, report)?,
         None => source.clone(),
     };
     let values = start.values();
     let read = |param: &Param| {
         if state.holds(param) { state.master(param) } else { values.read(param, 0..param.len()) }
     };
-    write(request, &start.blueprint, &companions, kind, read, report)
+    write(request, &start.spec, &assets, kind, read, report)
 }
 
 /// The model as the run began with it, which has the values of all that stayed frozen.
@@ -156,39 +156,39 @@ fn open_base(settings: &ModelSettings, seed: u64, report: &dyn Reporter) -> Resu
 
 fn write(
     request: &ExportRequest,
-    blueprint: &Blueprint,
-    companions: &Companions,
+    spec: &ModelSpec,
+    assets: &HfAssets,
     kind: Kind,
     read: impl Fn(&Param) -> Result<Tensor>,
     report: &dyn Reporter,
 ) -> Result<()> {
-    let of_adapter = blueprint.has_adapter() && !request.merge;
-    let is_written = |param: &Param| param.is_adapter() == of_adapter || param.role == Role::Score;
-    let chosen = blueprint.params.iter().enumerate().filter(|(_, param)| is_written(param));
+    let of_adapter = spec.has_adapter() && !request.merge;
+    let is_written = |param: &Param| param.is_adapter() == of_adapter || param.role == ParamRole::Score;
+    let chosen = spec.params.iter().enumerate().filter(|(_, param)| is_written(param));
     let (ids, params): (Vec<_>, Vec<_>) = chosen
         .map(|(id, param)| (id, if of_adapter { param.clone() } else { param.in_whole_model() }))
         .unzip();
     let exporter =
-        Exporter::begin(request.target, &Vec::from_iter(&params), companions, kind, request.shard_bytes)?;
+        Exporter::begin(request.target, &Vec::from_iter(&params), assets, kind, request.shard_bytes)?;
     for (done, (id, param)) in (1..).zip(ids.into_iter().zip(&params)) {
-        exporter.write(param, &merged(blueprint, ParamId(id), &read)?)?;
+        exporter.write(param, &merged(spec, ParamId(id), &read)?)?;
         report.progress("exporting", done, params.len() as u64, "tensors");
     }
     exporter.commit()
 }
 
 /// A weight as the model computes with it: rounded to four bits if it was, and with its adapter's update.
-fn merged(blueprint: &Blueprint, id: ParamId, read: impl Fn(&Param) -> Result<Tensor>) -> Result<Tensor> {
-    let param = &blueprint.params[id.0];
+fn merged(spec: &ModelSpec, id: ParamId, read: impl Fn(&Param) -> Result<Tensor>) -> Result<Tensor> {
+    let param = &spec.params[id.0];
     let mut values = read(param)?;
     if param.quantized {
         values = nf4::dequantize(&nf4::quantize(&values)?, &param.shape)?;
     }
-    let Some(update) = blueprint.low_rank.get(&id) else { return Ok(values) };
+    let Some(update) = spec.low_rank.get(&id) else { return Ok(values) };
     let matrix = |values: Tensor, id: ParamId| {
-        values.f_to_kind(Kind::Float)?.f_view(blueprint.params[id.0].shape.as_slice())
+        values.f_to_kind(Kind::Float)?.f_view(spec.params[id.0].shape.as_slice())
     };
-    let half = |id: ParamId| Ok::<_, crate::Error>(matrix(read(&blueprint.params[id.0])?, id)?);
+    let half = |id: ParamId| Ok::<_, crate::Error>(matrix(read(&spec.params[id.0])?, id)?);
     Ok(matrix(values, id)?.f_addmm_(&half(update.up)?.f_mul_scalar(update.scale)?, &half(update.down)?)?)
 }
 

@@ -9,7 +9,7 @@ use crate::data::{DataKind, Tokenizer};
 use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
-use crate::model::{Adapter, CHAT_TEMPLATE, Companions, ModelSource};
+use crate::model::{Adapter, CHAT_TEMPLATE, HfAssets, ModelSource};
 use crate::recipe::{ModelSettings, Precision, Recipe};
 use crate::reporter::{Reporter, Silent};
 use crate::storage::read_text;
@@ -35,7 +35,7 @@ pub(super) fn tokenizer_of(
 /// For a model that is used as it is, and so needs the tokens that it was trained on.
 pub(super) fn trained_tokenizer(source: &ModelSource, report: &dyn Reporter) -> Result<Tokenizer> {
     let tokenizer = Tokenizer::load(source.trained_tokenizer_repo(), source.family(), report)?;
-    Ok(if source.blueprint.has_encoder() { tokenizer.for_an_encoder() } else { tokenizer })
+    Ok(if source.spec.has_encoder() { tokenizer.for_an_encoder() } else { tokenizer })
 }
 
 /// A model whose files are at hand and sound.
@@ -58,7 +58,7 @@ impl OpenModel {
     ) -> Result<Self> {
         let base_fingerprint = match base {
             Some(base) => base.fingerprint.clone(),
-            None => Companions::read(&source, report)
+            None => HfAssets::read(&source, report)
                 .and_then(|_| source.base_fingerprint(&recipe.cache_dir(), report))?,
         };
         Ok(Self {
@@ -79,7 +79,7 @@ pub(super) fn reward_model_of(
     let source =
         (!settings.path.is_empty()).then(|| ModelSource::of(settings, recipe.train.seed, pins, report));
     match source.transpose()? {
-        Some(source) if source.blueprint.classifier.is_none() => {
+        Some(source) if source.spec.classifier.is_none() => {
             bad_input!(
                 "reward_model.path is {}, a language model. `zrl reward` makes a reward model of it",
                 settings.path
@@ -168,7 +168,7 @@ impl Inputs {
             .then(|| base(theirs)?.with_adapter(theirs.adapter.as_deref(), pins, report))
             .transpose()?;
         let has_encoder =
-            policy.as_ref().or(reference.as_ref()).is_some_and(|source| source.blueprint.has_encoder());
+            policy.as_ref().or(reference.as_ref()).is_some_and(|source| source.spec.has_encoder());
         let tokenizer = match needs.base {
             Some(base) => base.tokenizer.clone(),
             None => Rc::new(tokenizer_of(ours, has_encoder, pins, report)?),
@@ -185,7 +185,7 @@ impl Inputs {
             .chain(&reference)
             .try_for_each(ModelSource::require_language_model)?;
         let reference = match (reference, &policy) {
-            (Some(reference), _) if reference.blueprint.has_encoder() != has_encoder => {
+            (Some(reference), _) if reference.spec.has_encoder() != has_encoder => {
                 bad_input!("of the model and its reference, one has an encoder and the other has none")
             }
             (Some(reference), Some(policy)) if needs.trains && recipe.reference.sync_every.is_some() => {
@@ -212,7 +212,7 @@ impl Inputs {
         let largest_token =
             datasets.sources().map(|split| split.dataset.summary.largest_token).max().unwrap_or(0);
         let check = |source: ModelSource| {
-            let (name, vocabulary) = (source.repo.name(), source.blueprint.vocabulary);
+            let (name, vocabulary) = (source.repo.name(), source.spec.vocabulary);
             if largest_token as usize >= vocabulary {
                 bad_input!(
                     "the tokenizer gives the token {largest_token}, but {name} has a vocabulary of {vocabulary}"

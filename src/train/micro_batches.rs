@@ -32,7 +32,7 @@ pub(super) fn score(
         .iter()
         .map(|micro_batch| engine.logprobs(model, &micro_batch.pack))
         .collect::<Result<Vec<_>>>()?;
-    let count = |example: &Example| match model.blueprint.classifier {
+    let count = |example: &Example| match model.spec.classifier {
         Some(_) => example.answers.len(),
         None => example.scored_counts().sum(),
     };

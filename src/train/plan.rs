@@ -155,20 +155,15 @@ impl Plan {
             offload_activations: recipe.train.offload_activations,
             rollout: work.samples.map(|_| RolloutSize { answers, tokens: answers * largest }),
         };
-        let exports = export_kind(&work.policy.blueprint, recipe.output.dtype, compute.kind);
-        let policy = ModelPlan::new(
-            &work.policy.blueprint,
-            &Placement::of_policy(recipe),
-            Some(exports),
-            false,
-            scenario,
-        );
+        let exports = export_kind(&work.policy.spec, recipe.output.dtype, compute.kind);
+        let policy =
+            ModelPlan::new(&work.policy.spec, &Placement::of_policy(recipe), Some(exports), false, scenario);
         let reference = work.reference.map(|(source, has_same_base)| {
             let shares_base = can_share_base(work.policy, has_same_base, recipe);
-            ModelPlan::new(&source.blueprint, &Placement::of_reference(recipe), None, shares_base, scenario)
+            ModelPlan::new(&source.spec, &Placement::of_reference(recipe), None, shares_base, scenario)
         });
         let reward_model = work.reward_model.map(|source| {
-            ModelPlan::new(&source.blueprint, &Placement::of(&recipe.reward_model), None, false, scenario)
+            ModelPlan::new(&source.spec, &Placement::of(&recipe.reward_model), None, false, scenario)
         });
 
         let passes = examples.div_ceil((micro_tokens / largest).max(1)) as u64;

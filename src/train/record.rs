@@ -60,7 +60,7 @@ impl RunRecord {
         let (group, compute) = (&learner.engine.group, learner.engine.compute);
         let mut models = json!({ "policy": describe_model(&learner.policy) });
         models["policy"]["trained_parameters"] =
-            json!(learner.policy.blueprint.unfrozen().map(Param::len).sum::<usize>());
+            json!(learner.policy.spec.unfrozen().map(Param::len).sum::<usize>());
         if let Some(reference) = &learner.reference {
             models["reference"] = reference.describe();
         }
@@ -98,7 +98,7 @@ impl RunRecord {
 
 pub(super) fn describe_model(model: &Model) -> Value {
     let mut facts = json!(model.counters());
-    facts["parameters"] = json!(model.blueprint.parameters());
+    facts["parameters"] = json!(model.spec.parameters());
     facts["persistent_parameters"] = json!(model.persistent_params().map(Param::len).sum::<usize>());
     facts["held_bytes"] = json!(model.held_bytes());
     facts["seconds"] = json!(model.busy.map(|busy| busy.as_secs_f64()));

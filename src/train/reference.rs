@@ -202,7 +202,7 @@ impl<'run> Reference<'run> {
 
 /// Whether the two are one frozen base in one place, with different adapters or none.
 pub(super) fn can_share_base(policy: &ModelSource, has_same_base: bool, recipe: &Recipe) -> bool {
-    policy.blueprint.has_adapter()
+    policy.spec.has_adapter()
         && has_same_base
         && Placement::of(&recipe.model) == Placement::of(&recipe.reference_model())
 }

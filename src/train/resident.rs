@@ -13,7 +13,7 @@ use super::{Metrics, Outcome};
 use crate::engine::{Engine, Model, Placement};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
-use crate::model::{Companions, ModelSource};
+use crate::model::{HfAssets, ModelSource};
 use crate::recipe::{Method, Recipe};
 use crate::reporter::Reporter;
 use crate::torch::World;
@@ -49,10 +49,9 @@ impl SharedBase {
         require_same_on_all_ranks(world, &RunFingerprint::of_settings("serve", recipe))?;
         let open = |pins: &Pins| {
             let source = ModelSource::base(&recipe.model, recipe.train.seed, pins, report)?;
-            let tokenizer =
-                Rc::new(tokenizer_of(&recipe.model, source.blueprint.has_encoder(), pins, report)?);
+            let tokenizer = Rc::new(tokenizer_of(&recipe.model, source.spec.has_encoder(), pins, report)?);
             source.require_language_model()?;
-            Companions::read(&source, report)?;
+            HfAssets::read(&source, report)?;
             let fingerprint = source.base_fingerprint(&recipe.cache_dir(), report)?;
             Ok((OpenBase { fingerprint, source, tokenizer }, pins.clone()))
         };

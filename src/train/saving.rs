@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use super::Metrics;
 use super::checkpoint::{Best, Progress, foreign_file, path_of, saved_steps};
 use crate::error::{Result, bad_input};
-use crate::model::{Blueprint, Param};
+use crate::model::{ModelSpec, Param};
 use crate::recipe::{Recipe, SaveEvery, TrainSettings};
 use crate::reporter::Reporter;
 use crate::storage::remove_atomically;
@@ -17,7 +17,7 @@ use crate::storage::remove_atomically;
 const BYTES_IN_A_SECOND: f64 = 200e6;
 
 /// An fp32 master and two moments for each trained parameter, and a reference that follows the policy.
-pub(super) fn checkpoint_bytes(recipe: &Recipe, policy: &Blueprint) -> u64 {
+pub(super) fn checkpoint_bytes(recipe: &Recipe, policy: &ModelSpec) -> u64 {
     let of_reference = recipe.reference.sync_every.map_or(0, |_| policy.parameters());
     4 * (3 * policy.unfrozen().map(Param::len).sum::<usize>() + of_reference) as u64
 }

@@ -53,7 +53,7 @@ pub(crate) fn plan(
         |model: &ModelSettings| (model.path.clone(), model.revision.clone(), model.init, model.quantize);
     // A source has `max_length` to itself.
     let parts = if matches!(DataKind::of(method), DataKind::Pairs | DataKind::Labelled) { 2 } else { 1 }
-        + usize::from(policy.blueprint.has_encoder());
+        + usize::from(policy.spec.has_encoder());
     let work = Workload {
         policy: &policy,
         reference: reference

@@ -70,13 +70,13 @@ pub(crate) fn train(
     if !drops && source.adapter.as_ref().is_some_and(|adapter| adapter.dropout() > 0.0) {
         report.note("the adapter's dropout is off, as it is in all but `zrl sft`");
     }
-    if let Some(key) = source.blueprint.unimplemented_noise.filter(|_| drops && recipe.train.dropout) {
+    if let Some(key) = source.spec.unimplemented_noise.filter(|_| drops && recipe.train.dropout) {
         bad_input!(
             "{key} in the config.json of {} is not implemented: set train.dropout = false",
             recipe.model.path
         );
     }
-    if recipe.train.router_aux_loss > 0.0 && !source.blueprint.has_experts {
+    if recipe.train.router_aux_loss > 0.0 && !source.spec.has_experts {
         bad_input!("train.router_aux_loss is set, but {} is no mixture of experts", recipe.model.path);
     }
 
@@ -121,10 +121,10 @@ pub(crate) fn train(
         };
         engine.recompute = Some(plan.recompute);
         report.note(&introduction(source, engine, &plan));
-        let kind = export_kind(&source.blueprint, recipe.output.dtype, engine.compute.kind);
+        let kind = export_kind(&source.spec, recipe.output.dtype, engine.compute.kind);
         let export_bytes =
-            (source.blueprint.exported().map(Param::len).sum::<usize>() * kind.elt_size_in_bytes()) as u64;
-        let checkpoint_bytes = saving::checkpoint_bytes(recipe, &source.blueprint);
+            (source.spec.exported().map(Param::len).sum::<usize>() * kind.elt_size_in_bytes()) as u64;
+        let checkpoint_bytes = saving::checkpoint_bytes(recipe, &source.spec);
         world.on_first_rank(|| {
             saving::require_room(
                 &folder,
@@ -138,7 +138,7 @@ pub(crate) fn train(
 
         let mut policy =
             load_policy(engine, recipe, inputs, saved.as_ref(), loaded.map(|base| &base.model), report)?;
-        policy.companions.set_card(model_card(method, recipe, source));
+        policy.assets.set_card(model_card(method, recipe, source));
         let mut reference = Reference::beside(world, engine, &policy, inputs, recipe, report)?;
         if let Some((reference, saved)) = reference.as_mut().zip(saved.as_ref())
             && !saved.reference_parts.is_empty()
@@ -147,7 +147,7 @@ pub(crate) fn train(
             reference.restore(engine, &SavedState::new(&folder, &saved.reference_parts))?;
         }
         let (objective, micro_tokens) =
-            (objective(method, recipe, source.blueprint.has_encoder()), plan.micro_tokens);
+            (objective(method, recipe, source.spec.has_encoder()), plan.micro_tokens);
         let sampler = (method == Method::Grpo)
             .then(|| Sampler::new(world, engine, inputs, recipe, micro_tokens, report))
             .transpose()?;
@@ -235,15 +235,15 @@ fn load_policy(
         }
         None => engine.add(request)?,
     };
-    policy.companions.set_base_fingerprint(&inputs.policy()?.base_fingerprint);
+    policy.assets.set_base_fingerprint(&inputs.policy()?.base_fingerprint);
     if let Some(template) = &inputs.datasets.own_template {
-        policy.companions.set_chat_template(template.clone());
+        policy.assets.set_chat_template(template.clone());
     }
     Ok(policy)
 }
 
 fn introduction(source: &ModelSource, engine: &Engine, plan: &Plan) -> String {
-    let (all, trained) = (source.parameters(), source.blueprint.unfrozen().map(Param::len).sum::<usize>());
+    let (all, trained) = (source.parameters(), source.spec.unfrozen().map(Param::len).sum::<usize>());
     let millions = |count: usize| format!("{:.1}M", count as f64 / 1e6);
     let share =
         if trained < all { format!(", {} of them trained,", millions(trained)) } else { String::new() };

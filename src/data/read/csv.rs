@@ -10,7 +10,7 @@ use polars_io::SerReader;
 use polars_io::prelude::CsvReadOptions;
 
 use super::csv_frame::{Dialect, Frame, next_frame};
-use super::{BYTES_IN_A_BATCH, Batch, RECORDS_IN_A_BATCH, Record, Sink, Text};
+use super::{BYTES_IN_A_BATCH, Batch, RECORDS_IN_A_BATCH, RawRecord, Sink, Text};
 use crate::error::{AtPath, Result, bad_input};
 
 const DELIMITERS: [u8; 4] = *b",\t;|";
@@ -81,13 +81,13 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     }
 }
 
-fn records(frames: Vec<Frame>, names: &[String]) -> PolarsResult<Vec<Record>> {
+fn records(frames: Vec<Frame>, names: &[String]) -> PolarsResult<Vec<RawRecord>> {
     let sound: Vec<_> = frames.iter().filter(|frame| frame.fault.is_none()).collect();
     let mut rows = cells(&sound, names.len())?.into_iter();
     let record = |frame: Frame| {
         let mut fields =
             || names.iter().cloned().zip(rows.next().into_iter().flatten().map(Into::into)).collect();
-        Record { line: frame.line, fields: frame.fault.map_or_else(|| Ok(fields()), Err) }
+        RawRecord { line: frame.line, fields: frame.fault.map_or_else(|| Ok(fields()), Err) }
     };
     Ok(frames.into_iter().map(record).collect())
 }

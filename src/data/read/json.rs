@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::{
-    BYTES_IN_A_BATCH, Batch, Fields, LONGEST_RECORD, RECORDS_IN_A_BATCH, Record, Sink, Text, too_long,
+    BYTES_IN_A_BATCH, Batch, Fields, LONGEST_RECORD, RECORDS_IN_A_BATCH, RawRecord, Sink, Text, too_long,
 };
 use crate::data::rows::parse_repr;
 use crate::error::{AtPath, Result, bad_input};
@@ -53,7 +53,7 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
                     batch.columns.push(key.clone());
                 }
             }
-            batch.records.push(Record { line, fields });
+            batch.records.push(RawRecord { line, fields });
         }
         if ended || batch.records.len() == RECORDS_IN_A_BATCH || bytes > BYTES_IN_A_BATCH {
             sink.take(Batch { has_lines: true, ..std::mem::take(&mut batch) })?;

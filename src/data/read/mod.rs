@@ -28,7 +28,7 @@ const BYTES_IN_A_BATCH: usize = 8 << 20;
 
 pub(super) type Fields = Map<String, Value>;
 
-pub(super) struct Record {
+pub(super) struct RawRecord {
     /// From 1. For a format without lines, the record's number.
     pub line: u64,
     /// Or what is wrong with the record.
@@ -39,7 +39,7 @@ pub(super) struct Record {
 pub(super) struct Batch {
     /// Every column that the batch has, used or not.
     pub columns: Vec<String>,
-    pub records: Vec<Record>,
+    pub records: Vec<RawRecord>,
     pub has_lines: bool,
 }
 

@@ -16,7 +16,7 @@ use polars_io::prelude::ParquetReader;
 
 use super::arrow_json::Converter;
 use super::{
-    BYTES_IN_A_BATCH, Batch, DataFile, LONGEST_RECORD, RECORDS_IN_A_BATCH, Record, Sink, open, too_long,
+    BYTES_IN_A_BATCH, Batch, DataFile, LONGEST_RECORD, RECORDS_IN_A_BATCH, RawRecord, Sink, open, too_long,
 };
 use crate::error::{AtPath, Result};
 
@@ -55,7 +55,7 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
             };
             let fields = used.iter().zip(arrays.iter().map(Box::as_ref)).map(cell).collect();
             (bytes, line) = (bytes + converter.size, line + 1);
-            records.push(Record {
+            records.push(RawRecord {
                 line,
                 fields: if converter.size > LONGEST_RECORD { Err(too_long()) } else { fields },
             });

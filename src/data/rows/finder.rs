@@ -1,6 +1,6 @@
 //! The names that columns go by, and finding a column by them.
 
-use super::layout::Shape;
+use super::layout::RowKind;
 use crate::data::DataKind;
 
 /// Words that a header may add without changing its meaning, as in `Chosen Response`.
@@ -76,7 +76,7 @@ impl<'columns> Finder<'columns> {
         rejected: Option<String>,
         completion: Option<String>,
         purpose: DataKind,
-    ) -> Result<Shape, String> {
+    ) -> Result<RowKind, String> {
         let is_named = completion.is_some();
         let messages = self.first(&MESSAGES)?;
         let prompt = if prompt.is_none() && messages.is_none() { self.first(&INPUT)? } else { prompt };
@@ -89,7 +89,7 @@ impl<'columns> Finder<'columns> {
             if prompt.is_none() && rejected.is_none() {
                 return Err(self.lacks("the prompt", purpose));
             }
-            return Ok(Shape::Pair { prompt, chosen, rejected });
+            return Ok(RowKind::Pair { prompt, chosen, rejected });
         }
         let completion = if completion.is_some() { completion } else { self.first(&COMPLETION)? };
         match (prompt, messages, completion, self.first(&["text"])?) {
@@ -97,13 +97,13 @@ impl<'columns> Finder<'columns> {
             (Some(_), Some(messages), Some(completion), _)
                 if !is_named && simplify(&completion) != "completion" =>
             {
-                Ok(Shape::Conversation { messages })
+                Ok(RowKind::Conversation { messages })
             }
             (Some(prompt), _, Some(completion), _) | (None, Some(prompt), Some(completion), _) => {
-                Ok(Shape::Completion { prompt, completion })
+                Ok(RowKind::Completion { prompt, completion })
             }
-            (_, Some(messages), ..) => Ok(Shape::Conversation { messages }),
-            (.., Some(text)) => Ok(Shape::Text { text }),
+            (_, Some(messages), ..) => Ok(RowKind::Conversation { messages }),
+            (.., Some(text)) => Ok(RowKind::Text { text }),
             _ if purpose == DataKind::Pairs => Err(self.lacks("the chosen and rejected answers", purpose)),
             (None, _, Some(_), _) => Err(self.lacks("the prompt", purpose)),
             _ => Err(self.lacks("the answer", purpose)),

@@ -8,7 +8,7 @@ use crate::data::DataKind;
 use crate::recipe::Columns;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(in crate::data) enum Shape {
+pub(in crate::data) enum RowKind {
     /// Without a prompt, it is the start that the two sides share.
     Pair {
         prompt: Option<String>,
@@ -37,8 +37,8 @@ pub(in crate::data) enum Shape {
 }
 
 #[derive(Clone, Debug)]
-pub(in crate::data) struct Layout {
-    pub shape: Shape,
+pub(in crate::data) struct RowLayout {
+    pub shape: RowKind,
     /// Alpaca's: it follows the instruction.
     pub input: Option<String>,
     /// Alpaca's: earlier exchanges, as pairs of texts.
@@ -50,7 +50,7 @@ pub(in crate::data) struct Layout {
     pub(super) ignored: Vec<String>,
 }
 
-impl Layout {
+impl RowLayout {
     pub fn detect(columns: &[String], given: &Columns, purpose: DataKind) -> Result<Self, String> {
         let mut finder = Finder::new(columns);
         let keys =
@@ -74,9 +74,9 @@ impl Layout {
         let rejected =
             if rejected.is_some() || chosen.is_none() { rejected } else { finder.side(&REJECTED)? };
         let shape = if let (Some(text), None) = (&text, &chosen) {
-            Shape::Text { text: text.clone() }
+            RowKind::Text { text: text.clone() }
         } else if let (Some(messages), None, None) = (&messages, &chosen, &completion) {
-            Shape::Conversation { messages: messages.clone() }
+            RowKind::Conversation { messages: messages.clone() }
         } else {
             let prompt =
                 prompt.or(messages).map_or_else(|| finder.first(&PROMPT), |prompt| Ok(Some(prompt)))?;
@@ -85,10 +85,10 @@ impl Layout {
             }
             finder.shape(prompt, chosen, rejected, completion, purpose)?
         };
-        let is_pair = matches!(shape, Shape::Pair { rejected: Some(_), .. });
+        let is_pair = matches!(shape, RowKind::Pair { rejected: Some(_), .. });
         if purpose == DataKind::Pairs && !is_pair {
             let lacking =
-                if matches!(shape, Shape::Pair { .. }) { "rejected" } else { "chosen and rejected" };
+                if matches!(shape, RowKind::Pair { .. }) { "rejected" } else { "chosen and rejected" };
             return Err(finder.lacks(&format!("the {lacking} answers"), purpose));
         }
         let mut label = None;
@@ -110,12 +110,12 @@ impl Layout {
         if is_instruction(&prompt) && input.is_none() {
             input = finder.first(&INPUT)?;
         }
-        Self::around(Shape::Prompt { prompt }, [input, system, tools, None], finder)
+        Self::around(RowKind::Prompt { prompt }, [input, system, tools, None], finder)
     }
 
     /// Adds the parts that any shape may have.
     fn around(
-        shape: Shape,
+        shape: RowKind,
         [input, system, tools, label]: [Option<String>; 4],
         mut finder: Finder,
     ) -> Result<Self, String> {
@@ -154,18 +154,18 @@ impl Layout {
         }
         let ignored = columns.iter().filter(|name| **name != column).cloned().collect();
         let (input, history, system, tools, template_arguments, label) = Default::default();
-        let shape = Shape::Translation { column, languages: languages.clone() };
+        let shape = RowKind::Translation { column, languages: languages.clone() };
         Ok(Self { shape, input, history, system, tools, template_arguments, label, ignored })
     }
 
     /// The columns in use.
     pub fn columns(&self) -> Vec<String> {
-        let kept = self.ignored.iter().filter(|_| matches!(self.shape, Shape::Prompt { .. }));
+        let kept = self.ignored.iter().filter(|_| matches!(self.shape, RowKind::Prompt { .. }));
         self.parts().into_iter().map(|(_, column)| column).chain(kept).cloned().collect()
     }
 
     pub fn has_implicit_prompt(&self) -> bool {
-        matches!(self.shape, Shape::Pair { prompt: None, .. })
+        matches!(self.shape, RowKind::Pair { prompt: None, .. })
     }
 
     /// The column of the first or second answer.
@@ -175,16 +175,16 @@ impl Layout {
 
     fn parts(&self) -> Vec<(&'static str, &String)> {
         let main = match &self.shape {
-            Shape::Pair { prompt, chosen, rejected } => {
+            RowKind::Pair { prompt, chosen, rejected } => {
                 vec![("prompt", prompt.as_ref()), ("chosen", Some(chosen)), ("rejected", rejected.as_ref())]
             }
-            Shape::Completion { prompt, completion } => {
+            RowKind::Completion { prompt, completion } => {
                 vec![("prompt", Some(prompt)), ("completion", Some(completion))]
             }
-            Shape::Translation { column, .. } => vec![("translation", Some(column))],
-            Shape::Conversation { messages } => vec![("messages", Some(messages))],
-            Shape::Text { text } => vec![("text", Some(text))],
-            Shape::Prompt { prompt } => vec![("prompt", Some(prompt))],
+            RowKind::Translation { column, .. } => vec![("translation", Some(column))],
+            RowKind::Conversation { messages } => vec![("messages", Some(messages))],
+            RowKind::Text { text } => vec![("text", Some(text))],
+            RowKind::Prompt { prompt } => vec![("prompt", Some(prompt))],
         };
         let optional = [
             ("input", &self.input),
@@ -199,30 +199,32 @@ impl Layout {
     }
 }
 
-impl fmt::Display for Layout {
+impl fmt::Display for RowLayout {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let is_named = |column: &str, name: &str| simplify(column) == name;
         let shape = match &self.shape {
-            Shape::Pair { prompt: None, .. } => "pairs with an implicit prompt",
-            Shape::Pair { chosen, .. } if is_named(chosen, "preferredoutput") => "pairs in OpenAI's layout",
-            Shape::Pair { prompt: Some(prompt), .. } if is_named(prompt, "conversations") => "ShareGPT pairs",
-            Shape::Pair { .. } if self.input.is_some() => "Alpaca pairs",
-            Shape::Pair { .. } => "pairs",
-            Shape::Completion { .. } if self.input.is_some() => "Alpaca instructions",
-            Shape::Completion { .. } => "prompts and completions",
-            Shape::Conversation { messages } if is_named(messages, "conversations") => {
+            RowKind::Pair { prompt: None, .. } => "pairs with an implicit prompt",
+            RowKind::Pair { chosen, .. } if is_named(chosen, "preferredoutput") => "pairs in OpenAI's layout",
+            RowKind::Pair { prompt: Some(prompt), .. } if is_named(prompt, "conversations") => {
+                "ShareGPT pairs"
+            }
+            RowKind::Pair { .. } if self.input.is_some() => "Alpaca pairs",
+            RowKind::Pair { .. } => "pairs",
+            RowKind::Completion { .. } if self.input.is_some() => "Alpaca instructions",
+            RowKind::Completion { .. } => "prompts and completions",
+            RowKind::Conversation { messages } if is_named(messages, "conversations") => {
                 "ShareGPT conversations"
             }
-            Shape::Translation { .. } => "translations",
-            Shape::Conversation { .. } => "conversations",
-            Shape::Text { .. } => "plain text",
-            Shape::Prompt { .. } => "prompts",
+            RowKind::Translation { .. } => "translations",
+            RowKind::Conversation { .. } => "conversations",
+            RowKind::Text { .. } => "plain text",
+            RowKind::Prompt { .. } => "prompts",
         };
         let parts: Vec<_> =
             self.parts().iter().map(|(part, column)| format!("{part} = `{column}`")).collect();
         write!(out, "{shape} ({})", parts.join(", "))?;
         if !self.ignored.is_empty() {
-            let outcome = if matches!(self.shape, Shape::Prompt { .. }) { "keeping" } else { "ignoring" };
+            let outcome = if matches!(self.shape, RowKind::Prompt { .. }) { "keeping" } else { "ignoring" };
             write!(out, ", {outcome} {}", quoted(&self.ignored))?;
         }
         Ok(())

@@ -9,6 +9,6 @@ mod sample;
 
 pub(super) use cell::Message;
 pub(super) use label::read_label;
-pub(super) use layout::Layout;
+pub(super) use layout::RowLayout;
 pub(super) use repr::parse_repr;
 pub(super) use sample::{Body, Sample};

@@ -4,8 +4,8 @@ use serde_json::{Map, Value, json};
 
 use super::cell::{Cell, structured};
 use super::finder::names_messages;
-use super::layout::Shape;
-use super::{Layout, Message};
+use super::layout::RowKind;
+use super::{Message, RowLayout};
 use crate::data::DataKind;
 use crate::data::read::Fields;
 
@@ -36,10 +36,10 @@ pub(in crate::data) enum Body {
 }
 
 impl Sample {
-    pub fn read(fields: &Fields, layout: &Layout, purpose: DataKind) -> Result<Self, String> {
+    pub fn read(fields: &Fields, layout: &RowLayout, purpose: DataKind) -> Result<Self, String> {
         let mut row = Row { fields, tools: Value::Null };
         let mut body = match &layout.shape {
-            Shape::Pair { prompt, chosen, rejected } => {
+            RowKind::Pair { prompt, chosen, rejected } => {
                 // With a prompt, SFT has no use for the rejected side.
                 let rejected = rejected.as_ref().filter(|_| purpose != DataKind::Answers || prompt.is_none());
                 let answers = [chosen]
@@ -49,7 +49,7 @@ impl Sample {
                     .collect::<Result<_, _>>()?;
                 exchange(prompt.as_ref().map(|column| row.prompt(column, layout)).transpose()?, answers)?
             }
-            Shape::Completion { prompt: column, completion } => match row.prompt(column, layout)? {
+            RowKind::Completion { prompt: column, completion } => match row.prompt(column, layout)? {
                 // Beside a finished conversation, a column such as `answer` only repeats or grades it.
                 Cell::Messages(messages, _)
                     if names_messages(column) && messages.last().is_some_and(Message::is_answer) =>
@@ -58,7 +58,7 @@ impl Sample {
                 }
                 prompt => exchange(Some(prompt), vec![row.cell(completion)?])?,
             },
-            Shape::Translation { column, languages } => {
+            RowKind::Translation { column, languages } => {
                 let texts = row.structured(&Some(column.clone()))?;
                 let [prompt, answer] = languages.each_ref().map(|language| {
                     texts[language]
@@ -73,15 +73,15 @@ impl Sample {
                     implicit: false,
                 }
             }
-            Shape::Conversation { messages } => match row.cell(messages)? {
+            RowKind::Conversation { messages } => match row.cell(messages)? {
                 Cell::Messages(messages, _) => Body::Conversation(messages),
                 Cell::Text(text) if ["", "[]"].contains(&text.trim()) => Body::Conversation(Vec::new()),
                 Cell::Text(_) => {
                     return Err(format!("the column `{messages}` holds text, not a list of messages"));
                 }
             },
-            Shape::Prompt { prompt } => exchange(Some(row.prompt(prompt, layout)?), Vec::new())?,
-            Shape::Text { text } => match row.cell(text)? {
+            RowKind::Prompt { prompt } => exchange(Some(row.prompt(prompt, layout)?), Vec::new())?,
+            RowKind::Text { text } => match row.cell(text)? {
                 Cell::Text(text) => Body::Text(text),
                 Cell::Messages(messages, _) => Body::Conversation(messages),
             },
@@ -114,7 +114,7 @@ impl Sample {
     }
 
     /// The row as JSON, with the whole prompt under that name.
-    pub fn for_rewards(&self, fields: &Fields, layout: &Layout) -> String {
+    pub fn for_rewards(&self, fields: &Fields, layout: &RowLayout) -> String {
         let prompt = match &self.body {
             Body::Plain { system, prompt, .. } if system.is_empty() => json!(prompt),
             Body::Plain { system, prompt, .. } => {
@@ -134,7 +134,7 @@ impl Sample {
     pub fn overlooked_prompt<'layout>(
         &self,
         fields: &Fields,
-        layout: &'layout Layout,
+        layout: &'layout RowLayout,
     ) -> Option<&'layout String> {
         let Body::Plain { prompt, implicit: true, .. } = &self.body else { return None };
         let is_question = |text: &str| text.split_whitespace().count() > 2 && !prompt.contains(text.trim());
@@ -217,7 +217,7 @@ impl Row<'_> {
         structured(value).map_err(|reason| format!("the column `{column}` is not JSON: {reason}"))
     }
 
-    fn prompt(&mut self, column: &str, layout: &Layout) -> Result<Cell, String> {
+    fn prompt(&mut self, column: &str, layout: &RowLayout) -> Result<Cell, String> {
         let mut text = match self.cell(column)? {
             Cell::Text(text) => text,
             messages => return Ok(messages),
@@ -234,7 +234,7 @@ impl Row<'_> {
         Ok(Cell::Messages(messages, Value::Null))
     }
 
-    fn history(&self, layout: &Layout) -> Result<Vec<Message>, String> {
+    fn history(&self, layout: &RowLayout) -> Result<Vec<Message>, String> {
         let history = self.structured(&layout.history)?;
         if let Ok(Cell::Messages(messages, _)) = Cell::read(&history) {
             return Ok(messages);
@@ -247,7 +247,7 @@ impl Row<'_> {
         Ok(exchanges.into_iter().flatten().flat_map(turns).collect())
     }
 
-    fn arguments(self, layout: &Layout) -> Result<Map<String, Value>, String> {
+    fn arguments(self, layout: &RowLayout) -> Result<Map<String, Value>, String> {
         let tools = match (self.structured(&layout.tools)?, &self.tools) {
             (Value::Null, tools) => tools.clone(),
             (tools @ Value::Array(_), _) => tools,

@@ -12,7 +12,7 @@ use walk::Walk;
 use super::Placement;
 use super::layout::{Setting, UnitLayout};
 use super::unit::MemoryKind;
-use crate::model::Blueprint;
+use crate::model::ModelSpec;
 use crate::ops::Compute;
 use crate::recipe::Offload;
 
@@ -111,7 +111,7 @@ impl Scenario {
 impl ModelPlan {
     /// `exports` is the type of the weights that it will write, if it is trained.
     pub fn new(
-        blueprint: &Blueprint,
+        spec: &ModelSpec,
         placement: &Placement,
         exports: Option<Kind>,
         shares_base: bool,
@@ -124,7 +124,7 @@ impl ModelPlan {
             rank: 0,
             ranks: scenario.ranks,
         };
-        let units = UnitLayout::of_model(blueprint, |_| true, setting);
+        let units = UnitLayout::of_model(spec, |_| true, setting);
         let count = |has: fn(&UnitLayout) -> bool| {
             units
                 .iter()
@@ -141,13 +141,13 @@ impl ModelPlan {
             own.filter(|held| held.0 == wanted)
                 .fold(MemoryBytes::default(), |sum, (_, place, bytes)| sum + scenario.at(place, bytes))
         };
-        let mut walk = Walk::new(blueprint, &units, scenario);
-        let first_trained = blueprint.unfrozen().map(|param| param.stage).min().filter(|_| exports.is_some());
+        let mut walk = Walk::new(spec, &units, scenario);
+        let first_trained = spec.unfrozen().map(|param| param.stage).min().filter(|_| exports.is_some());
         walk.pass(first_trained);
         let in_a_pass = std::mem::take(&mut walk.moved);
         exports.into_iter().for_each(|kind| walk.update_and_export(kind));
         Self {
-            parameters: blueprint.parameters(),
+            parameters: spec.parameters(),
             trained_parameters: count(|unit| unit.class.trained),
             persistent_parameters: count(|unit| unit.persistent),
             shares_base,

@@ -7,11 +7,11 @@ use tch::Kind;
 use super::{MemoryBytes, RolloutSize, Scenario, TransferBytes, TransientMemory};
 use crate::engine::layout::{UnitLayout, WINDOW, units_of_stages};
 use crate::engine::pass::{Keep, backward_schedule, forward_schedule};
-use crate::model::{Blueprint, Footprint};
+use crate::model::{Footprint, ModelSpec};
 use crate::recipe::Offload;
 
 pub(super) struct Walk<'model> {
-    blueprint: &'model Blueprint,
+    spec: &'model ModelSpec,
     units: &'model [UnitLayout],
     stage_units: Vec<Vec<usize>>,
     scenario: Scenario,
@@ -21,12 +21,12 @@ pub(super) struct Walk<'model> {
 }
 
 impl<'model> Walk<'model> {
-    pub fn new(blueprint: &'model Blueprint, units: &'model [UnitLayout], scenario: Scenario) -> Self {
+    pub fn new(spec: &'model ModelSpec, units: &'model [UnitLayout], scenario: Scenario) -> Self {
         let (gathered, fullest, moved) = Default::default();
         Self {
-            blueprint,
+            spec,
             units,
-            stage_units: units_of_stages(blueprint, units.iter()),
+            stage_units: units_of_stages(spec, units.iter()),
             scenario,
             gathered,
             fullest,
@@ -36,11 +36,11 @@ impl<'model> Walk<'model> {
 
     pub fn pass(&mut self, first_trained: Option<usize>) {
         let Scenario { compute, tokens, longest, recompute, offload_activations, .. } = self.scenario;
-        let (blueprint, stages) = (self.blueprint, self.blueprint.stages.len());
+        let (spec, stages) = (self.spec, self.spec.stages.len());
         let footprints: Vec<_> =
-            blueprint.stages.iter().map(|(stage, _)| stage.footprint(compute, tokens, longest)).collect();
+            spec.stages.iter().map(|(stage, _)| stage.footprint(compute, tokens, longest)).collect();
         let keep = |stage| {
-            first_trained.map_or(Keep::Nothing, |first| Keep::in_training(blueprint, stage, first, recompute))
+            first_trained.map_or(Keep::Nothing, |first| Keep::in_training(spec, stage, first, recompute))
         };
         let mut kept = vec![MemoryBytes::default()];
         for (stage, footprint) in footprints.iter().enumerate() {
@@ -67,7 +67,7 @@ impl<'model> Walk<'model> {
         let Some(first) = first_trained else { return };
         let mut outgoing = 0;
         for stage in (first..stages).rev() {
-            let slots = self.gather(backward_schedule(blueprint, first, stage));
+            let slots = self.gather(backward_schedule(spec, first, stage));
             let (summing, reducing) = self.gradients(stage);
             let Footprint { kept: own, backward, .. } = footprints[stage];
             self.note(
@@ -121,7 +121,7 @@ impl<'model> Walk<'model> {
             summing += whole;
             // The small parameters' gradient is reduced once, and is counted at the last stage that adds to it.
             if unit.class.stage.is_some()
-                || unit.params.iter().all(|(id, _)| self.blueprint.params[id.0].stage >= stage)
+                || unit.params.iter().all(|(id, _)| self.spec.params[id.0].stage >= stage)
             {
                 let reduced = if unit.is_whole() { 0 } else { shard + self.gloo_copy(whole) };
                 reducing += whole + reduced + if self.scenario.is_away(unit.offload) { shard } else { 0 };
@@ -133,7 +133,7 @@ impl<'model> Walk<'model> {
     }
 
     pub fn roll_out(&mut self, RolloutSize { answers, tokens }: RolloutSize) -> TransientMemory {
-        let (blueprint, scenario, mut gathered, mut copied) = (self.blueprint, self.scenario, 0, 0);
+        let (spec, scenario, mut gathered, mut copied) = (self.spec, self.scenario, 0, 0);
         for unit in self.units.iter().filter(|unit| !unit.persistent) {
             let (whole, shard) = (unit.bytes(unit.len), unit.bytes(unit.shard_len()));
             gathered += if scenario.is_away(unit.offload) || !unit.is_whole() { whole } else { 0 };
@@ -141,11 +141,10 @@ impl<'model> Walk<'model> {
             self.moved.gathered_bytes += (whole - shard) as u64;
             self.count_offloaded(unit.offload, shard);
         }
-        let reading =
-            blueprint.stages[1].0.footprint(scenario.compute, scenario.tokens, scenario.longest).forward;
-        let cache = tokens * blueprint.cached_width * scenario.compute.kind.elt_size_in_bytes();
+        let reading = spec.stages[1].0.footprint(scenario.compute, scenario.tokens, scenario.longest).forward;
+        let cache = tokens * spec.cached_width * scenario.compute.kind.elt_size_in_bytes();
         // The logits, and two arrays of their size from which tokens are picked.
-        let head = 3 * 4 * answers * blueprint.vocabulary;
+        let head = 3 * 4 * answers * spec.vocabulary;
         let [slots, activations, head] =
             [gathered + copied, cache + reading, head].map(|bytes| scenario.at(Offload::None, bytes));
         TransientMemory { slots, activations, head }
@@ -173,7 +172,7 @@ impl<'model> Walk<'model> {
                 self.moved.gathered_bytes += unit.bytes(unit.len - shard) as u64;
             }
         }
-        for unit in units.iter().filter(|unit| unit.class.of_adapter == self.blueprint.has_adapter()) {
+        for unit in units.iter().filter(|unit| unit.class.of_adapter == self.spec.has_adapter()) {
             let whole = unit.len * kind.elt_size_in_bytes();
             let gathered = if unit.is_whole() { 0 } else { whole + self.gloo_copy(whole) };
             self.note(0, unit.shard_len() * kind.elt_size_in_bytes() + gathered, MemoryBytes::default(), 0);
@@ -182,7 +181,7 @@ impl<'model> Walk<'model> {
 
     /// What the stage's largest product needs beside its operands.
     fn scratch(&self, stage: usize, is_backward: bool) -> usize {
-        let params = self.blueprint.stages[stage].1.iter().map(|id| &self.blueprint.params[id.0]);
+        let params = self.spec.stages[stage].1.iter().map(|id| &self.spec.params[id.0]);
         let matrices = params.filter(|param| param.is_matrix_of_a_block());
         matrices
             .map(|param| {
@@ -211,7 +210,7 @@ impl<'model> Walk<'model> {
 
     fn note(&mut self, stage: usize, slots: usize, kept: MemoryBytes, own: usize) {
         let here = |bytes| self.scenario.at(Offload::None, bytes);
-        let (of_head, of_others) = if stage + 1 == self.blueprint.stages.len() { (own, 0) } else { (0, own) };
+        let (of_head, of_others) = if stage + 1 == self.spec.stages.len() { (own, 0) } else { (0, own) };
         self.fullest = self.fullest.fuller(
             TransientMemory { slots: here(slots), activations: kept + here(of_others), head: here(of_head) },
             self.scenario.compute,

@@ -47,7 +47,7 @@ fn a_shared_base_is_held_once_and_outlives_the_model_that_loaded_it() {
         let mut reference = engine.add(request).unwrap();
         assert!(settled_tensor_bytes() < held + 2000);
         // Weights alone for the base. Weights, gradient and moments for the adapter.
-        let (all, of_base) = (policy.blueprint.parameters(), reference.blueprint.parameters());
+        let (all, of_base) = (policy.spec.parameters(), reference.spec.parameters());
         assert!(held < (4 * of_base + 16 * (all - of_base)) / world.size() + 4000);
 
         engine.forward_backward(&mut policy, &own_pack(world, &sequences("untied")), loss).unwrap();
@@ -61,7 +61,7 @@ fn a_shared_base_is_held_once_and_outlives_the_model_that_loaded_it() {
 fn quantised_linear_layers_are_stored_and_gathered_in_under_30_percent_of_bf16() {
     on_ranks_of(TestDevice::Cpu, &[2], |world, _| {
         let mut engine = engine(world, Precision::Bf16, false);
-        let params = source("deep").blueprint.params.clone();
+        let params = source("deep").spec.params.clone();
         let linear: usize =
             params.iter().filter(|param| param.name.contains("_proj")).map(|param| 2 * param.len()).sum();
         let [plain, quantised] = [Quantize::None, Quantize::Nf4].map(|quantize| {

@@ -55,11 +55,10 @@ fn every_family_gives_the_gradients_of_transformers() {
 #[test]
 fn every_family_is_close_in_bf16() {
     on_ranks(&[1], |world, _| {
-        for (name, product_kind) in
-            FAMILIES.into_iter().zip([tch::Kind::Float, tch::Kind::BFloat16].repeat(6))
+        for (name, matmul_kind) in FAMILIES.into_iter().zip([tch::Kind::Float, tch::Kind::BFloat16].repeat(6))
         {
             let (mut engine, all) = (engine(world, Precision::Bf16, false), sequences(name));
-            engine.compute.product_kind = product_kind;
+            engine.compute.matmul_kind = matmul_kind;
             let mut model = engine.add_trainable(&source(name), &sharded(100, 0)).unwrap();
             let ours = scores(&mut engine, &mut model, &own_pack(world, &all));
             let gaps = ours

@@ -19,7 +19,7 @@ fn g1_each_model_has_its_own_persistent_set() {
         let mut third = engine.add_frozen(&tied, &sharded(0, 0)).unwrap();
         assert_eq!(policy.persistent_set().len(), 5);
         assert!(policy.persistent_set().iter().all(|name| name.contains("norm")));
-        assert_eq!(reference.persistent_set().len(), tied.blueprint.params.len());
+        assert_eq!(reference.persistent_set().len(), tied.spec.params.len());
         assert!(third.persistent_set().is_empty());
 
         for _ in 0..3 {

@@ -7,8 +7,7 @@ use crate::torch::memory::take_peak_tensor_bytes;
 fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
     on_ranks_of(TestDevice::Cpu, &[2, 3], |world, _| {
         let deep = source("deep");
-        let block =
-            deep.blueprint.stages[1].1.iter().map(|id| deep.blueprint.params[id.0].len()).sum::<usize>();
+        let block = deep.spec.stages[1].1.iter().map(|id| deep.spec.params[id.0].len()).sum::<usize>();
         let mut pack = Pack::new();
         pack.push(&[5, 6], &[7]).unwrap();
         for (recompute, budget) in [(false, 0), (true, 0), (false, 4 << 20)] {
@@ -45,7 +44,7 @@ fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
             let (resident, peak) =
                 (settled_tensor_bytes() - share - persistent, take_peak_tensor_bytes() - share - persistent);
             let activations =
-                if recompute { 0 } else { deep.blueprint.kept_bytes(engine.compute, pack.tokens.len()) };
+                if recompute { 0 } else { deep.spec.kept_bytes(engine.compute, pack.tokens.len()) };
             assert!(peak < slots + activations, "{peak} bytes at the peak, and slots of {slots}");
             assert!(resident < slots / 2, "{resident} bytes between passes");
         }
@@ -72,7 +71,7 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
                 .map(|(offload, optimizer_offload)| {
                     let placement = Placement { offload, optimizer_offload, ..sharded(128, 0) };
                     let plan =
-                        ModelPlan::new(&deep.blueprint, &placement, Some(tch::Kind::Float), false, scenario);
+                        ModelPlan::new(&deep.spec, &placement, Some(tch::Kind::Float), false, scenario);
                     let before = settled_tensor_bytes();
                     let mut model = engine.add_trainable(&deep, &placement).unwrap();
                     let held = settled_tensor_bytes() - before;

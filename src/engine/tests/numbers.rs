@@ -22,7 +22,7 @@ pub(super) fn gradient_error(engine: &Engine, model: &Model, name: &str) -> f64 
         let whole = if unit.replicated { group.all_reduce(&shard) } else { group.all_gather(&shard) };
         let whole = whole.unwrap().wait().unwrap().to_device(tch::Device::Cpu);
         for (id, place) in &unit.params {
-            let theirs = expected.remove(&model.blueprint.params[id.0].name).unwrap().flatten(0, -1);
+            let theirs = expected.remove(&model.spec.params[id.0].name).unwrap().flatten(0, -1);
             let error = (whole.narrow(0, place.start as i64, place.len() as i64) - &theirs).abs().max();
             let error = f64::try_from(error / theirs.abs().max()).unwrap();
             assert!(error.is_finite());
@@ -66,13 +66,13 @@ fn every_switch_gives_the_gradients_of_transformers() {
 #[test]
 fn bf16_is_close_with_and_without_bf16_products() {
     on_ranks(&[2], |world, _| {
-        for product_kind in [Kind::Float, Kind::BFloat16] {
+        for matmul_kind in [Kind::Float, Kind::BFloat16] {
             let mut engine = engine(world, Precision::Bf16, false);
-            engine.compute.product_kind = product_kind;
+            engine.compute.matmul_kind = matmul_kind;
             let mut model = engine.add_trainable(&source("untied"), &sharded(100, 0)).unwrap();
             engine.forward_backward(&mut model, &own_pack(world, &sequences("untied")), loss).unwrap();
             let error = gradient_error(&engine, &model, "untied");
-            assert!((1e-3..0.1).contains(&error), "{product_kind:?}: {error}");
+            assert!((1e-3..0.1).contains(&error), "{matmul_kind:?}: {error}");
         }
     });
 }

@@ -1,10 +1,10 @@
 //! A decoder's layer: attention, and then an MLP or a mixture of experts.
 
-use super::shape::{Experts, Shape};
+use super::config::{DecoderConfig, Experts};
 use super::{Flow, norm, scoring_places};
 use crate::data::Pack;
 use crate::error::Result;
-use crate::model::{Blueprint, Footprint, Role, Stage};
+use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
 use crate::ops::{Activation, Compute, Graph, Heads, Linear, ParamId, RmsNorm, Value};
 
 pub(super) struct Block {
@@ -44,7 +44,7 @@ enum Projections<const N: usize> {
 }
 
 impl Block {
-    pub fn new(model: &mut Blueprint, shape: &Shape, index: usize) -> Self {
+    pub fn new(model: &mut ModelSpec, shape: &DecoderConfig, index: usize) -> Self {
         let (width, mlp_width, layer) = (shape.width, shape.mlp_width, shape.layers[index]);
         let heads = Heads { window: layer.window, ..shape.heads };
         let named = |part: &str| format!("model.layers.{index}.{part}");
@@ -160,16 +160,16 @@ impl Attention {
 }
 
 impl Mlp {
-    fn sparse(model: &mut Blueprint, module: &str, width: i64, experts: Experts) -> Self {
+    fn sparse(model: &mut ModelSpec, module: &str, width: i64, experts: Experts) -> Self {
         let router = Linear {
-            weight: model.param(&format!("{module}.gate.weight"), &[experts.count, width], Role::Router),
+            weight: model.param(&format!("{module}.gate.weight"), &[experts.count, width], ParamRole::Router),
             bias: None,
         };
         let (names, inner) = (experts.names, experts.width);
         let of_expert = |index| {
             [(names.gate, [inner, width]), (names.up, [inner, width]), (names.down, [width, inner])].map(
                 |(part, size)| {
-                    model.param(&format!("{module}.experts.{index}.{part}.weight"), &size, Role::Expert)
+                    model.param(&format!("{module}.experts.{index}.{part}.weight"), &size, ParamRole::Expert)
                 },
             )
         };
@@ -210,8 +210,8 @@ impl Mlp {
 impl<const N: usize> Projections<N> {
     /// Each part has a name and a width.
     fn new(
-        model: &mut Blueprint,
-        shape: &Shape,
+        model: &mut ModelSpec,
+        shape: &DecoderConfig,
         module: &str,
         parts: [(&str, i64); N],
         fused: &str,

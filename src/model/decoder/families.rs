@@ -2,15 +2,15 @@
 
 use serde_json::{Value, json};
 
-use super::shape::{ExpertNames, Experts, Shape};
-use crate::model::Blueprint;
-use crate::model::config::{Checked, Config, DEEPEST, WIDEST};
+use super::config::{DecoderConfig, ExpertNames, Experts};
+use crate::model::ModelSpec;
+use crate::model::config::{Config, ConfigResult, DEEPEST, WIDEST};
 
 pub(in crate::model) struct Family {
     pub model_type: &'static str,
     class: &'static str,
     defaults: fn() -> Value,
-    configure: fn(&mut Shape, &Config) -> Checked<()>,
+    configure: fn(&mut DecoderConfig, &Config) -> ConfigResult<()>,
 }
 
 pub(in crate::model) const FAMILIES: [Family; 8] = [
@@ -71,7 +71,7 @@ pub(in crate::model) const FAMILIES: [Family; 8] = [
 ];
 
 impl Family {
-    pub fn blueprint(&self, json: &Value) -> Checked<Blueprint> {
+    pub fn spec(&self, json: &Value) -> ConfigResult<ModelSpec> {
         let of_llama = json!({ "rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_act": "silu" });
         let classifies = json["architectures"][0] == self.classifier();
         let class = if classifies { self.classifier() } else { self.class.into() };
@@ -80,9 +80,9 @@ impl Family {
         if classifies && labels.or(config.get("num_labels").as_u64()) != Some(1) {
             return Err("a reward model has one label, and this classifier has more".into());
         }
-        let mut shape = Shape::of_llama(&config)?;
+        let mut shape = DecoderConfig::of_llama(&config)?;
         (self.configure)(&mut shape, &config)?;
-        Ok(super::blueprint(&shape, classifies))
+        Ok(super::spec(&shape, classifies))
     }
 
     /// transformers' class for the same model with a head of scores.
@@ -91,7 +91,7 @@ impl Family {
     }
 }
 
-fn llama(shape: &mut Shape, config: &Config) -> Checked<()> {
+fn llama(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     // Other architectures have passed themselves off as Llama with these.
     config.require("auto_map", json!({}))?;
     config.require("sliding_window", json!(null))?;
@@ -100,23 +100,23 @@ fn llama(shape: &mut Shape, config: &Config) -> Checked<()> {
     shape.slide_as_listed(config, |_| false)
 }
 
-fn bias_in_attention(shape: &mut Shape, config: &Config) -> Checked<()> {
+fn bias_in_attention(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     (shape.input_bias, shape.output_bias) = (config.flag("attention_bias")?, config.flag("attention_bias")?);
     Ok(())
 }
 
-fn qwen2(shape: &mut Shape, config: &Config) -> Checked<()> {
+fn qwen2(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     shape.input_bias = true;
     slide_in_later_layers(shape, config)
 }
 
-fn qwen3(shape: &mut Shape, config: &Config) -> Checked<()> {
+fn qwen3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     shape.norms_heads = true;
     bias_in_attention(shape, config)?;
     slide_in_later_layers(shape, config)
 }
 
-fn slide_in_later_layers(shape: &mut Shape, config: &Config) -> Checked<()> {
+fn slide_in_later_layers(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     let first = config.number("max_window_layers")? as usize;
     if config.flag("use_sliding_window")? {
         shape.slide_as_listed(config, |layer| layer >= first)
@@ -125,7 +125,7 @@ fn slide_in_later_layers(shape: &mut Shape, config: &Config) -> Checked<()> {
     }
 }
 
-fn mixtral(shape: &mut Shape, config: &Config) -> Checked<()> {
+fn mixtral(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     shape
         .unimplemented_noise
         .extend((config.number("router_jitter_noise")? > 0.0).then_some("router_jitter_noise"));
@@ -135,7 +135,7 @@ fn mixtral(shape: &mut Shape, config: &Config) -> Checked<()> {
     shape.slide_in(config, |_| true)
 }
 
-fn qwen3_moe(shape: &mut Shape, config: &Config) -> Checked<()> {
+fn qwen3_moe(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     let names = ExpertNames { module: "mlp", gate: "gate_proj", up: "up_proj", down: "down_proj" };
     shape.experts = Some(Experts::new(
         config,
@@ -155,7 +155,7 @@ fn qwen3_moe(shape: &mut Shape, config: &Config) -> Checked<()> {
     shape.slide_in(config, |_| slides)
 }
 
-fn gemma3(shape: &mut Shape, config: &Config) -> Checked<()> {
+fn gemma3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     config.require("use_bidirectional_attention", json!(false))?;
     shape.activation = config.activation("hidden_activation")?;
     shape.heads.scale = config.number("query_pre_attn_scalar")?.sqrt().recip();
@@ -167,7 +167,7 @@ fn gemma3(shape: &mut Shape, config: &Config) -> Checked<()> {
     shape.slide_as_listed(config, |layer| (layer + 1) % period != 0)
 }
 
-fn phi3(shape: &mut Shape, config: &Config) -> Checked<()> {
+fn phi3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     shape.is_fused = true;
     for key in ["resid_pdrop", "embd_pdrop"] {
         shape.unimplemented_noise.extend((config.number(key)? > 0.0).then_some(key));

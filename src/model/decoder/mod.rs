@@ -1,15 +1,15 @@
 //! The one decoder, which each family configures: an embedding, blocks and a head.
 
 mod block;
+mod config;
 mod families;
-mod shape;
 
 use block::Block;
+use config::DecoderConfig;
 pub(super) use families::FAMILIES;
-use shape::Shape;
 
-use super::blueprint::HEAD;
-use super::{Blueprint, Classifier, Footprint, Role, Stage};
+use super::spec::HEAD;
+use super::{Classifier, Footprint, ModelSpec, ParamRole, Stage};
 use crate::data::{Arrangement, HeadOutput, Pack, Target};
 use crate::error::Result;
 use crate::ops::check::Widths;
@@ -18,10 +18,10 @@ use crate::recipe::SCORE_HEAD;
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 
-fn blueprint(shape: &Shape, classifies: bool) -> Blueprint {
-    let (mut model, width) = (Blueprint::default(), shape.width as usize);
+fn spec(shape: &DecoderConfig, classifies: bool) -> ModelSpec {
+    let (mut model, width) = (ModelSpec::default(), shape.width as usize);
     let sparse_layers = shape.layers.iter().filter(|layer| layer.has_experts).count();
-    let table = model.param(EMBEDDING, &[shape.vocabulary, shape.width], Role::Table);
+    let table = model.param(EMBEDDING, &[shape.vocabulary, shape.width], ParamRole::Table);
     model.stage(Embedding {
         width,
         table,
@@ -39,7 +39,7 @@ fn blueprint(shape: &Shape, classifies: bool) -> Blueprint {
         let padding = shape.padding_token.and_then(|token| token.try_into().ok());
         (model.classifier, model.unused) = (Some(Classifier { padding, is_new: false }), Some(HEAD));
         model.vocabulary = shape.vocabulary as usize;
-        model.param(SCORE_HEAD, &[1, shape.width], Role::Score)
+        model.param(SCORE_HEAD, &[1, shape.width], ParamRole::Score)
     } else {
         model.head(shape.tied.then_some(EMBEDDING), shape.vocabulary, shape.width)
     };
@@ -63,9 +63,9 @@ fn blueprint(shape: &Shape, classifies: bool) -> Blueprint {
     model
 }
 
-fn norm(model: &mut Blueprint, shape: &Shape, name: &str, width: i64) -> RmsNorm {
+fn norm(model: &mut ModelSpec, shape: &DecoderConfig, name: &str, width: i64) -> RmsNorm {
     // A weight that is added to one starts at zero, as a bias does.
-    let role = if shape.gain_offset == 0.0 { Role::Gain } else { Role::Bias };
+    let role = if shape.gain_offset == 0.0 { ParamRole::Gain } else { ParamRole::Bias };
     RmsNorm {
         weight: model.param(&format!("{name}.weight"), &[width], role),
         epsilon: shape.norm_epsilon,

@@ -8,7 +8,7 @@ use super::cases::sample_pack;
 use super::draw;
 use crate::data::Pack;
 use crate::error::Result;
-use crate::ops::{Compute, Graph, Heads, KeyCache, Weights, pick_tokens, random};
+use crate::ops::{Compute, Graph, Heads, KvCache, Weights, pick_tokens, random};
 
 const DECODED_TOKENS: usize = 3;
 const SAMPLED_ROWS: usize = 128;
@@ -18,7 +18,7 @@ pub(super) fn attend_with_cache(compute: Compute, heads: Heads) -> Result<Vec<Te
     let prefill = sample_pack(1, 1000)?;
     let mut paths: Vec<Vec<u32>> = prefill.paths().map(Vec::from).collect();
     let mut used = prefill.tokens.len();
-    let cache = KeyCache::new(used + DECODED_TOKENS * paths.len());
+    let cache = KvCache::new(used + DECODED_TOKENS * paths.len());
     let weights = Weights { cache: Some(RefCell::new(cache)), ..Weights::default() };
 
     let mut packs = vec![prefill];
@@ -52,13 +52,13 @@ pub(super) fn sampling_error(device: Device, vocabulary: i64) -> Result<f64> {
     // The logits are not rounded to bf16, which would make ties of them.
     let logits = random::normal(0, 0..SAMPLED_ROWS * vocabulary as usize, 4.0)?.f_view([-1, vocabulary])?;
     let on_device = logits.f_to_device(device)?;
-    let lots: Vec<_> = (0..SAMPLED_ROWS as u64).map(|row| random::lot(1, row)).collect();
+    let uniforms: Vec<_> = (0..SAMPLED_ROWS as u64).map(|row| random::uniform(1, row)).collect();
 
     let settings = [(0.0, 1.0), (1.0, 1.0), (0.7, 0.9)];
     let mut differing = 0;
     for (temperature, top_p) in settings {
-        let ours = pick_tokens(&on_device, temperature, top_p, &lots)?;
-        let theirs = pick_tokens(&logits, temperature, top_p, &lots)?;
+        let ours = pick_tokens(&on_device, temperature, top_p, &uniforms)?;
+        let theirs = pick_tokens(&logits, temperature, top_p, &uniforms)?;
         differing += ours.iter().zip(&theirs).filter(|(ours, theirs)| ours != theirs).count();
     }
     Ok(differing as f64 / (settings.len() * SAMPLED_ROWS) as f64)

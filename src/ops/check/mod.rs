@@ -132,18 +132,18 @@ mod tests {
 
     #[test]
     fn every_kernel_gives_its_portable_definition() {
-        for (kind, product_kind) in
+        for (kind, matmul_kind) in
             [(Kind::Float, Kind::Float), (Kind::BFloat16, Kind::Float), (Kind::BFloat16, Kind::BFloat16)]
         {
             let tuned =
                 Cpu::detect().into_iter().flat_map(|cpu| [cpu, cpu.with_wide_tiles()]).map(Kernels::Cpu);
             let all = tuned.chain([Kernels::Portable]).map(|kernels| Compute {
                 kind,
-                product_kind,
+                matmul_kind,
                 kernels,
                 ..Compute::PORTABLE
             });
-            let scope = if product_kind == Kind::Float { Scope::Thorough } else { Scope::StartUp };
+            let scope = if matmul_kind == Kind::Float { Scope::Thorough } else { Scope::StartUp };
             for finding in all.flat_map(|compute| check_kernels(compute, scope)) {
                 assert!(finding.is_good(), "{} in {kind:?}: {}", finding.name, finding.describe());
             }

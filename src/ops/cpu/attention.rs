@@ -68,16 +68,16 @@ impl Attention {
     }
 
     /// The gradients of query, key and value.
-    pub fn backward(&self, inputs: &[Tensor; 3], of_output: &Tensor) -> Result<Vec<Tensor>> {
-        for_kind!(inputs[0].f_kind()?, self.backward_in(inputs, of_output))
+    pub fn backward(&self, inputs: &[Tensor; 3], grad_output: &Tensor) -> Result<Vec<Tensor>> {
+        for_kind!(inputs[0].f_kind()?, self.backward_in(inputs, grad_output))
     }
 
     fn forward_in<T: Float>(&self, [query, key, value]: &[Tensor; 3]) -> Result<Tensor> {
         let (mut result, cpu, width) = (query.f_empty_like()?, self.cpu, self.width);
         let (query, key, value) = (floats::<T>(query)?, floats::<T>(key)?, floats::<T>(value)?);
-        let (output, [of_keys, of_rows, of_scores]) =
+        let (output, [grad_keys, of_rows, grad_scores]) =
             (Shared::new(floats_mut::<T>(&mut result)?), self.rooms());
-        let rooms = [of_keys, of_keys, of_rows, of_scores];
+        let rooms = [grad_keys, grad_keys, of_rows, grad_scores];
         for_each_with_scratch(self.tasks(), rooms.iter().sum(), |task, scratch| {
             let ([keys, values, rows, weights], count, stride) =
                 (divide(scratch, rooms), task.segment.keys.len(), task.stride());
@@ -85,7 +85,7 @@ impl Attention {
             let values = cpu.pack_rows(values, count, width, |index| task.key(value, index));
             for block in task.blocks() {
                 task.gather(&block, query, self.scale, rows);
-                cpu.multiply(task.of_scores(&block), Left::rows(rows, width), keys, weights, stride, false);
+                cpu.multiply(task.grad_scores(&block), Left::rows(rows, width), keys, weights, stride, false);
                 task.softmax(&block, weights);
                 cpu.multiply(task.of_rows(&block), Left::rows(weights, stride), values, rows, width, false);
                 task.scatter(&block, rows, 1.0, output);
@@ -94,40 +94,40 @@ impl Attention {
         Ok(result)
     }
 
-    fn backward_in<T: Float>(&self, inputs: &[Tensor; 3], of_output: &Tensor) -> Result<Vec<Tensor>> {
+    fn backward_in<T: Float>(&self, inputs: &[Tensor; 3], grad_output: &Tensor) -> Result<Vec<Tensor>> {
         let (mut result, cpu, width) = (inputs[0].f_empty_like()?, self.cpu, self.width);
-        let [query, key, value, of_output] =
-            [floats::<T>(&inputs[0])?, floats(&inputs[1])?, floats(&inputs[2])?, floats(of_output)?];
+        let [query, key, value, grad_output] =
+            [floats::<T>(&inputs[0])?, floats(&inputs[1])?, floats(&inputs[2])?, floats(grad_output)?];
         // The gradients of keys and of values, for each head, in the order in which the segments see them.
         let mut gathered = Tensor::f_empty(
             [(2 * self.key_heads * self.keys.len() * width) as i64],
             (Kind::Float, Device::Cpu),
         )?;
-        let (of_query, of_gathered) =
+        let (grad_query, of_gathered) =
             (Shared::new(floats_mut::<T>(&mut result)?), Shared::new(floats_mut::<f32>(&mut gathered)?));
-        let [of_keys, of_rows, of_scores] = self.rooms();
-        let rooms = [of_keys, of_keys, of_keys, of_rows, of_rows, of_rows, of_scores, of_scores];
+        let [grad_keys, of_rows, grad_scores] = self.rooms();
+        let rooms = [grad_keys, grad_keys, grad_keys, of_rows, of_rows, of_rows, grad_scores, grad_scores];
         for_each_with_scratch(self.tasks(), rooms.iter().sum(), |task, scratch| {
-            let [key_columns, value_columns, key_rows, queries, of_rows, room, weights, of_scores] =
+            let [key_columns, value_columns, key_rows, queries, of_rows, room, weights, grad_scores] =
                 divide(scratch, rooms);
             let (count, stride) = (task.segment.keys.len(), task.stride());
             let key_columns = cpu.pack_columns(key_columns, width, count, |index| task.key(key, index));
             let value_columns = cpu.pack_columns(value_columns, width, count, |index| task.key(value, index));
             let key_rows = cpu.pack_rows(key_rows, count, width, |index| task.key(key, index));
-            let [of_key, of_value] = [0, 1].map(|which| {
+            let [grad_key, grad_value] = [0, 1].map(|which| {
                 let first = ((which * self.key_heads + task.head) * self.keys.len()
                     + task.segment.keys.start)
                     * width;
                 // SAFETY: each segment has a range of `keys` to itself, and each head a part of the buffer.
                 unsafe { of_gathered.part(first, count * width) }
             });
-            of_key.fill(0.0);
-            of_value.fill(0.0);
+            grad_key.fill(0.0);
+            grad_value.fill(0.0);
             for block in task.blocks() {
                 task.gather(&block, query, self.scale, queries);
-                task.gather(&block, of_output, 1.0, of_rows);
+                task.gather(&block, grad_output, 1.0, of_rows);
                 cpu.multiply(
-                    task.of_scores(&block),
+                    task.grad_scores(&block),
                     Left::rows(queries, width),
                     key_columns,
                     weights,
@@ -136,42 +136,42 @@ impl Attention {
                 );
                 task.softmax(&block, weights);
                 cpu.multiply(
-                    task.of_scores(&block),
+                    task.grad_scores(&block),
                     Left::rows(of_rows, width),
                     value_columns,
-                    of_scores,
+                    grad_scores,
                     stride,
                     false,
                 );
-                task.softmax_backward(&block, weights, of_scores);
+                task.softmax_backward(&block, weights, grad_scores);
                 let size = Size { rows: block.keys, columns: width, depth: block.rows.len() };
                 for (left, right, sum) in
-                    [(&*weights, &*of_rows, &mut *of_value), (of_scores, queries, of_key)]
+                    [(&*weights, &*of_rows, &mut *grad_value), (grad_scores, queries, grad_key)]
                 {
                     let right = cpu.pack_rows(room, size.depth, width, |row| &right[row * width..]);
                     cpu.multiply(size, Left::transposed(left, stride), right, sum, width, true);
                 }
                 cpu.multiply(
                     task.of_rows(&block),
-                    Left::rows(of_scores, stride),
+                    Left::rows(grad_scores, stride),
                     key_rows,
                     of_rows,
                     width,
                     false,
                 );
-                task.scatter(&block, of_rows, self.scale, of_query);
+                task.scatter(&block, of_rows, self.scale, grad_query);
             }
         })?;
-        let [of_key, of_value] = self.ungather(floats(&gathered)?, &inputs[1])?;
-        Ok(vec![result, of_key.f_to_kind(T::KIND)?, of_value.f_to_kind(T::KIND)?])
+        let [grad_key, grad_value] = self.ungather(floats(&gathered)?, &inputs[1])?;
+        Ok(vec![result, grad_key.f_to_kind(T::KIND)?, grad_value.f_to_kind(T::KIND)?])
     }
 
     /// Sums what each token's key and value have had from all segments that see them.
     fn ungather(&self, gathered: &[f32], like: &Tensor) -> Result<[Tensor; 2]> {
         let zeros = || Tensor::f_zeros(like.size(), (Kind::Float, Device::Cpu));
         let (mut sums, width) = ([zeros()?, zeros()?], self.width);
-        let [of_key, of_value] = sums.each_mut().map(floats_mut::<f32>);
-        let halves = [of_key?, of_value?].into_iter().zip(gathered.chunks(gathered.len() / 2));
+        let [grad_key, grad_value] = sums.each_mut().map(floats_mut::<f32>);
+        let halves = [grad_key?, grad_value?].into_iter().zip(gathered.chunks(gathered.len() / 2));
         for_each(halves, |(sum, gathered)| {
             for (head, gathered) in gathered.chunks(self.keys.len() * width).enumerate() {
                 for (&token, part) in self.keys.iter().zip(gathered.chunks(width)) {
@@ -223,7 +223,7 @@ impl Task<'_> {
     }
 
     /// Whole tiles, since a partial one costs more.
-    fn of_scores(self, block: &Block) -> Size {
+    fn grad_scores(self, block: &Block) -> Size {
         Size {
             rows: block.rows.len(),
             columns: self.attention.cpu.padded(block.keys),

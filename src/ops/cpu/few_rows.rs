@@ -16,7 +16,7 @@ const COLUMNS_IN_A_BLOCK: usize = 48;
 
 impl Cpu {
     /// `out = rows @ weights.T`. Each operand comes with the stride of its rows, and sums go by parts of `depth`.
-    pub(super) fn product_of_few_rows(
+    pub(super) fn matmul_of_few_rows(
         self,
         out: &mut [f32],
         size: Size,

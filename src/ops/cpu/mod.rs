@@ -6,8 +6,8 @@ mod adamw;
 mod attention;
 mod few_rows;
 mod math;
+mod matmul;
 mod panels;
-mod product;
 mod rows;
 mod tile;
 

@@ -61,61 +61,63 @@ impl Cpu {
     /// The gradients of the input and the gain.
     pub(in crate::ops) fn rms_norm_backward(
         self,
-        of_output: &Tensor,
+        grad_output: &Tensor,
         input: &Tensor,
         gain: &Tensor,
         epsilon: f64,
     ) -> Result<[Tensor; 2]> {
         for_kind!(
-            of_output.f_kind()?,
-            self.rms_norm_backward_in(of_output, input, floats(gain)?, epsilon as f32)
+            grad_output.f_kind()?,
+            self.rms_norm_backward_in(grad_output, input, floats(gain)?, epsilon as f32)
         )
     }
 
     fn rms_norm_backward_in<T: Float>(
         self,
-        of_output: &Tensor,
+        grad_output: &Tensor,
         input: &Tensor,
         gain: &[f32],
         epsilon: f32,
     ) -> Result<[Tensor; 2]> {
-        let (mut of_input, (width, task)) = (empty(&input.size(), Kind::Float)?, split(input)?);
-        let mut of_gain = empty(&[input.numel().div_ceil(task) as i64, width as i64], Kind::Float)?;
-        let outputs = floats_mut::<f32>(&mut of_input)?
+        let (mut grad_input, (width, task)) = (empty(&input.size(), Kind::Float)?, split(input)?);
+        let mut grad_gain = empty(&[input.numel().div_ceil(task) as i64, width as i64], Kind::Float)?;
+        let outputs = floats_mut::<f32>(&mut grad_input)?
             .chunks_mut(task)
-            .zip(floats_mut::<f32>(&mut of_gain)?.chunks_mut(width));
-        let inputs = floats::<T>(of_output)?.chunks(task).zip(floats::<f32>(input)?.chunks(task));
+            .zip(floats_mut::<f32>(&mut grad_gain)?.chunks_mut(width));
+        let inputs = floats::<T>(grad_output)?.chunks(task).zip(floats::<f32>(input)?.chunks(task));
         for_each_with_scratch(
             outputs.zip(inputs),
             width,
-            |((of_input, of_gain), (of_output, input)), scratch| {
+            |((grad_input, grad_gain), (grad_output, input)), scratch| {
                 self.vectorized(
                     #[inline(always)]
                     || {
-                        let (of_normed, gain, of_gain) =
-                            (&mut scratch[..width], &gain[..width], &mut of_gain[..width]);
-                        of_gain.fill(0.0);
-                        for ((of_input, of_output), input) in
-                            of_input.chunks_mut(width).zip(of_output.chunks(width)).zip(input.chunks(width))
+                        let (grad_normed, gain, grad_gain) =
+                            (&mut scratch[..width], &gain[..width], &mut grad_gain[..width]);
+                        grad_gain.fill(0.0);
+                        for ((grad_input, grad_output), input) in grad_input
+                            .chunks_mut(width)
+                            .zip(grad_output.chunks(width))
+                            .zip(input.chunks(width))
                         {
-                            let (scale, of_output, input) =
-                                (inverse_rms(input, epsilon), &of_output[..width], &input[..width]);
+                            let (scale, grad_output, input) =
+                                (inverse_rms(input, epsilon), &grad_output[..width], &input[..width]);
                             for index in 0..width {
-                                of_gain[index] += of_output[index].get() * input[index] * scale;
-                                of_normed[index] = of_output[index].get() * gain[index];
+                                grad_gain[index] += grad_output[index].get() * input[index] * scale;
+                                grad_normed[index] = grad_output[index].get() * gain[index];
                             }
-                            let along = dot(of_normed, input) * scale * scale / width as f32;
-                            for ((of_input, of_normed), input) in
-                                of_input.iter_mut().zip(&*of_normed).zip(input)
+                            let along = dot(grad_normed, input) * scale * scale / width as f32;
+                            for ((grad_input, grad_normed), input) in
+                                grad_input.iter_mut().zip(&*grad_normed).zip(input)
                             {
-                                *of_input = scale * (of_normed - input * along);
+                                *grad_input = scale * (grad_normed - input * along);
                             }
                         }
                     },
                 )
             },
         )?;
-        Ok([of_input, of_gain.f_sum_dim_intlist(0, false, Kind::Float)?])
+        Ok([grad_input, grad_gain.f_sum_dim_intlist(0, false, Kind::Float)?])
     }
 
     /// With a `direction` of -1 it rotates back.
@@ -198,44 +200,44 @@ impl Cpu {
     /// The gradients of `gate` and `up`.
     pub(in crate::ops) fn swiglu_backward(
         self,
-        of_output: &Tensor,
+        grad_output: &Tensor,
         gate: &Tensor,
         up: &Tensor,
     ) -> Result<Vec<Tensor>> {
-        for_kind!(gate.f_kind()?, self.swiglu_backward_in(of_output, gate, up))
+        for_kind!(gate.f_kind()?, self.swiglu_backward_in(grad_output, gate, up))
     }
 
     fn swiglu_backward_in<T: Float>(
         self,
-        of_output: &Tensor,
+        grad_output: &Tensor,
         gate: &Tensor,
         up: &Tensor,
     ) -> Result<Vec<Tensor>> {
-        let (mut of_gate, mut of_up, task) =
+        let (mut grad_gate, mut grad_up, task) =
             (empty(&gate.size(), T::KIND)?, empty(&gate.size(), T::KIND)?, ELEMENTS_IN_A_TASK);
-        let outputs = floats_mut::<T>(&mut of_gate)?
+        let outputs = floats_mut::<T>(&mut grad_gate)?
             .chunks_mut(task)
-            .zip(floats_mut::<T>(&mut of_up)?.chunks_mut(task));
-        let inputs = floats::<T>(of_output)?
+            .zip(floats_mut::<T>(&mut grad_up)?.chunks_mut(task));
+        let inputs = floats::<T>(grad_output)?
             .chunks(task)
             .zip(floats::<T>(gate)?.chunks(task))
             .zip(floats::<T>(up)?.chunks(task));
-        for_each(outputs.zip(inputs), |((of_gate, of_up), ((of_output, gate), up))| {
+        for_each(outputs.zip(inputs), |((grad_gate, grad_up), ((grad_output, gate), up))| {
             self.vectorized(
                 #[inline(always)]
                 || {
-                    for (((of_gate, of_up), (of_output, gate)), up) in
-                        of_gate.iter_mut().zip(of_up).zip(of_output.iter().zip(gate)).zip(up)
+                    for (((grad_gate, grad_up), (grad_output, gate)), up) in
+                        grad_gate.iter_mut().zip(grad_up).zip(grad_output.iter().zip(gate)).zip(up)
                     {
-                        let (of_output, gate) = (of_output.get(), gate.get());
+                        let (grad_output, gate) = (grad_output.get(), gate.get());
                         let open = sigmoid(gate);
-                        *of_gate = T::of(of_output * up.get() * open * (1.0 + gate * (1.0 - open)));
-                        *of_up = T::of(of_output * gate * open);
+                        *grad_gate = T::of(grad_output * up.get() * open * (1.0 + gate * (1.0 - open)));
+                        *grad_up = T::of(grad_output * gate * open);
                     }
                 },
             )
         })?;
-        Ok(vec![of_gate, of_up])
+        Ok(vec![grad_gate, grad_up])
     }
 
     /// Replaces fp32 logits by `exp(logit - largest)`, and returns each row's largest and its sum, as columns.

@@ -118,7 +118,7 @@ impl<'run> Rewards<'run> {
                 .iter()
                 .flatten()
                 .chain(&example.prompt)
-                .all(|&token| (token as usize) < model.blueprint.vocabulary)
+                .all(|&token| (token as usize) < model.spec.vocabulary)
             {
                 true => Ok(example),
                 false => bad_input!(

@@ -12,7 +12,7 @@ use crate::recipe::{Patterns, SCORE_HEAD};
 pub(super) const HEAD: &str = "lm_head.weight";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum ParamRole {
     /// A row for each token of the vocabulary.
     Table,
     /// The matrix of a linear layer, which may be adapted or quantised.
@@ -36,7 +36,7 @@ pub(crate) struct Param {
     /// As in a Hugging Face checkpoint.
     pub name: String,
     pub shape: Vec<i64>,
-    pub role: Role,
+    pub role: ParamRole,
     /// The first stage that reads it.
     pub stage: usize,
     /// It stays as it is even when its model is trained.
@@ -50,20 +50,24 @@ impl Param {
     }
 
     pub fn decays(&self) -> bool {
-        !matches!(self.role, Role::Bias | Role::Gain)
+        !matches!(self.role, ParamRole::Bias | ParamRole::Gain)
     }
 
     pub fn is_matrix_of_a_block(&self) -> bool {
-        matches!(self.role, Role::Linear | Role::Expert)
+        matches!(self.role, ParamRole::Linear | ParamRole::Expert)
     }
 
     /// A head that is saved with an adapter has another name there.
     pub fn in_whole_model(&self) -> Self {
-        Self { name: if self.role == Role::Score { SCORE_HEAD } else { &self.name }.into(), ..self.clone() }
+        Self {
+            name: if self.role == ParamRole::Score { SCORE_HEAD } else { &self.name }.into(),
+            ..self.clone()
+        }
     }
 
     pub fn is_adapter(&self) -> bool {
-        matches!(self.role, Role::Down | Role::Up) || (self.role == Role::Score && self.name != SCORE_HEAD)
+        matches!(self.role, ParamRole::Down | ParamRole::Up)
+            || (self.role == ParamRole::Score && self.name != SCORE_HEAD)
     }
 }
 
@@ -120,7 +124,7 @@ pub(crate) struct Classifier {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Blueprint {
+pub(crate) struct ModelSpec {
     /// An adapter's come last, so the base's have the same ids with any adapter.
     pub params: Vec<Param>,
     /// Each with the parameters that it reads.
@@ -149,10 +153,10 @@ pub(crate) struct Blueprint {
     pending: Vec<ParamId>,
 }
 
-impl Blueprint {
+impl ModelSpec {
     /// Declares that the next stage reads this parameter. A table that was named before is the same one.
-    pub(super) fn param(&mut self, name: &str, shape: &[i64], role: Role) -> ParamId {
-        let known = (role == Role::Table)
+    pub(super) fn param(&mut self, name: &str, shape: &[i64], role: ParamRole) -> ParamId {
+        let known = (role == ParamRole::Table)
             .then(|| self.params.iter().position(|param| param.name == name))
             .flatten()
             .map(ParamId);
@@ -163,8 +167,8 @@ impl Blueprint {
 
     pub(super) fn linear(&mut self, module: &str, outputs: i64, inputs: i64, has_bias: bool) -> Linear {
         Linear {
-            weight: self.param(&format!("{module}.weight"), &[outputs, inputs], Role::Linear),
-            bias: has_bias.then(|| self.param(&format!("{module}.bias"), &[outputs], Role::Bias)),
+            weight: self.param(&format!("{module}.weight"), &[outputs, inputs], ParamRole::Linear),
+            bias: has_bias.then(|| self.param(&format!("{module}.bias"), &[outputs], ParamRole::Bias)),
         }
     }
 
@@ -172,7 +176,7 @@ impl Blueprint {
     pub(super) fn head(&mut self, tied_to: Option<&'static str>, vocabulary: i64, width: i64) -> ParamId {
         self.vocabulary = vocabulary as usize;
         self.copies.extend(tied_to.map(|embedding| (HEAD.into(), embedding)));
-        self.param(tied_to.unwrap_or(HEAD), &[vocabulary, width], Role::Table)
+        self.param(tied_to.unwrap_or(HEAD), &[vocabulary, width], ParamRole::Table)
     }
 
     pub(super) fn stage(&mut self, stage: impl Stage + 'static) {
@@ -185,13 +189,13 @@ impl Blueprint {
     }
 
     /// Adds a parameter to a stage that has been described.
-    pub(super) fn attach(&mut self, name: String, shape: &[i64], role: Role, stage: usize) -> ParamId {
+    pub(super) fn attach(&mut self, name: String, shape: &[i64], role: ParamRole, stage: usize) -> ParamId {
         let id = self.push(name, shape, role, stage);
         self.stages[stage].1.push(id);
         id
     }
 
-    fn push(&mut self, name: String, shape: &[i64], role: Role, stage: usize) -> ParamId {
+    fn push(&mut self, name: String, shape: &[i64], role: ParamRole, stage: usize) -> ParamId {
         self.params.push(Param { name, shape: shape.into(), role, stage, frozen: false, quantized: false });
         ParamId(self.params.len() - 1)
     }
@@ -210,7 +214,7 @@ impl Blueprint {
 
     /// Whether its values are drawn, since no file of the base holds them.
     pub(super) fn is_new(&self, param: &Param) -> bool {
-        param.role == Role::Score && self.classifier.is_some_and(|classifier| classifier.is_new)
+        param.role == ParamRole::Score && self.classifier.is_some_and(|classifier| classifier.is_new)
     }
 
     /// The bytes of all tapes of a pass.

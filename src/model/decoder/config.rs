@@ -2,11 +2,11 @@
 
 use serde_json::{Value, json};
 
-use crate::model::config::{Checked, Config, DEEPEST, WIDEST};
+use crate::model::config::{Config, ConfigResult, DEEPEST, WIDEST};
 use crate::model::rope;
 use crate::ops::{Activation, Heads, Rope};
 
-pub(super) struct Shape {
+pub(super) struct DecoderConfig {
     pub vocabulary: i64,
     pub width: i64,
     pub mlp_width: i64,
@@ -62,8 +62,8 @@ pub(super) struct ExpertNames {
     pub down: &'static str,
 }
 
-impl Shape {
-    pub fn of_llama(config: &Config) -> Checked<Self> {
+impl DecoderConfig {
+    pub fn of_llama(config: &Config) -> ConfigResult<Self> {
         for (key, only) in [
             ("rope_interleaved", false),
             ("is_causal", true),
@@ -114,7 +114,7 @@ impl Shape {
     }
 
     /// Gives these layers the config's window, if it has one.
-    pub fn slide_in(&mut self, config: &Config, slides: impl Fn(usize) -> bool) -> Checked<()> {
+    pub fn slide_in(&mut self, config: &Config, slides: impl Fn(usize) -> bool) -> ConfigResult<()> {
         let window =
             config.optional_size("sliding_window", i64::from(i32::MAX))?.map(|window| window as usize);
         self.layers
@@ -125,7 +125,11 @@ impl Shape {
     }
 
     /// The same for those that `layer_types` names, or else for those of the family's older rule.
-    pub fn slide_as_listed(&mut self, config: &Config, otherwise: impl Fn(usize) -> bool) -> Checked<()> {
+    pub fn slide_as_listed(
+        &mut self,
+        config: &Config,
+        otherwise: impl Fn(usize) -> bool,
+    ) -> ConfigResult<()> {
         let Some(kinds) = config.get("layer_types").as_array() else {
             return self.slide_in(config, otherwise);
         };
@@ -139,14 +143,14 @@ impl Shape {
         self.slide_in(config, |layer| slides(&kinds[layer]))
     }
 
-    pub fn rotate_sliding_layers_apart(&mut self, config: &Config, older_theta: &str) -> Checked<()> {
+    pub fn rotate_sliding_layers_apart(&mut self, config: &Config, older_theta: &str) -> ConfigResult<()> {
         self.ropes.push(rope::of_layers(config, "sliding_attention", older_theta, self.heads.width)?);
         Ok(())
     }
 }
 
 impl Experts {
-    pub fn new(config: &Config, names: ExpertNames, width: i64, normalizes: bool) -> Checked<Self> {
+    pub fn new(config: &Config, names: ExpertNames, width: i64, normalizes: bool) -> ConfigResult<Self> {
         let count = config
             .optional_size("num_local_experts", DEEPEST)?
             .map_or_else(|| config.size("num_experts", DEEPEST), Ok)?;

@@ -7,14 +7,14 @@ use crate::error::Result;
 
 /// Tokens are stored in the order in which they come, and a sequence names its own by their places. So samples
 /// share their prompt, and one that ends leaves nothing to move.
-pub(crate) struct KeyCache {
+pub(crate) struct KvCache {
     room: i64,
     used: i64,
     /// Made on first use, when their width is known.
     stored: Option<[Tensor; 2]>,
 }
 
-impl KeyCache {
+impl KvCache {
     pub fn new(tokens: usize) -> Self {
         Self { room: tokens as i64, used: 0, stored: None }
     }

@@ -39,7 +39,7 @@ impl<'tensor, T: Float> Matrix<'tensor, T> {
 
 impl Cpu {
     /// `out = left @ right`, or `+=` if it `adds`. `out` and `left` are fp32.
-    pub(in crate::ops) fn product(
+    pub(in crate::ops) fn matmul(
         self,
         out: &mut Tensor,
         left: &Tensor,
@@ -59,7 +59,7 @@ impl Cpu {
             && let Matrix { values, stride, is_transposed: true } = Matrix::of(right)?
         {
             let (out, depth) = (floats_mut(out)?, part_of_depth(size));
-            return self.product_of_few_rows(out, size, depth, (left.values, left.stride), (values, stride));
+            return self.matmul_of_few_rows(out, size, depth, (left.values, left.stride), (values, stride));
         }
         let left = match left.is_transposed {
             true => {
@@ -186,7 +186,7 @@ mod tests {
                 let right = if is_bf16 { right.to_kind(Kind::BFloat16) } else { right };
                 let mut ours = matrix(3, rows, columns, false).contiguous();
                 let theirs = left.mm(&right.to_kind(Kind::Float)) + &ours * f64::from(adds);
-                cpu.product(&mut ours, &left, &right, adds).unwrap();
+                cpu.matmul(&mut ours, &left, &right, adds).unwrap();
                 assert!(
                     ours.allclose(&theirs, 1e-5, 2e-4, false),
                     "{rows} x {depth} x {columns}, layout {layout}"

@@ -29,14 +29,14 @@ pub(super) const TOKENIZER_FILES: [&str; 8] = [
 ];
 
 #[derive(Clone)]
-pub(crate) struct Companions {
+pub(crate) struct HfAssets {
     config: Value,
     files: BTreeMap<&'static str, Vec<u8>>,
     /// The files that describe an adapter, if there is one.
     of_adapter: Vec<(&'static str, Value)>,
 }
 
-impl Companions {
+impl HfAssets {
     pub fn read(source: &ModelSource, report: &dyn Reporter) -> Result<Self> {
         let of_tokenizer = TOKENIZER_FILES.map(|name| (source.tokenizer_repo(), name));
         let mut files = BTreeMap::new();
@@ -54,7 +54,7 @@ impl Companions {
         if let Some(mut config) = source.adapter.as_ref().map(|adapter| adapter.config.clone()) {
             let (base, revision) = source.repo.address();
             (config.base_model_name_or_path, config.revision) = (Some(base), revision);
-            let classifier = source.blueprint.classifier.inspect(|_| config.make_classifier());
+            let classifier = source.spec.classifier.inspect(|_| config.make_classifier());
             let note = Note::new(source.quantize, classifier.and_then(|classifier| classifier.padding));
             self.of_adapter = vec![(ADAPTER_CONFIG, config.to_json()), (ADAPTER_NOTE, json!(note))];
         }
