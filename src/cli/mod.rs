@@ -5,6 +5,7 @@ mod console;
 mod doctor;
 mod examples;
 mod generate;
+mod heartbeat;
 mod init;
 mod inspect;
 mod launch;
@@ -13,7 +14,6 @@ mod ranks;
 mod report;
 mod results;
 mod signals;
-mod watch;
 
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -21,14 +21,14 @@ use std::sync::{Arc, Mutex};
 
 use args::{Cli, Command, Training};
 use console::Console;
+use heartbeat::Heartbeat;
 use ranks::{Manner, on_ranks};
 use results::{compared, table};
-use watch::Watch;
 
 use crate::error::{Error, Result};
 use crate::recipe::{Method, Recipe};
-use crate::serve::{self, API_KEY, Door};
-use crate::torch::{Seat, require_same_version, visible_gpus};
+use crate::serve::{self, API_KEY, Auth};
+use crate::torch::{RankInfo, require_same_version, visible_gpus};
 use crate::train::{self, ExportRequest, Outcome};
 
 const DONE: u8 = 0;
@@ -45,14 +45,14 @@ pub fn main() -> ! {
     std::panic::set_hook(Box::new(move |panic| {
         drop(noted.lock().map(|mut noted| *noted = panic.to_string()))
     }));
-    let mut watch = None;
-    let outcome = catch_unwind(AssertUnwindSafe(|| run(&command, &mut watch))).unwrap_or_else(|_| {
+    let mut heartbeat = None;
+    let outcome = catch_unwind(AssertUnwindSafe(|| run(&command, &mut heartbeat))).unwrap_or_else(|_| {
         let panic = last_panic.lock().map(|panic| panic.lines().take(2).collect::<Vec<_>>().join(" "));
         Err(Error::Failure(format!("a bug in zrl: {}", panic.unwrap_or_default())))
     });
-    exit(match (outcome, watch) {
-        (Ok(status), watch) => watch.map_or(status, |watch: Watch| watch.leave(status)),
-        (Err(error), Some(watch)) => watch.fail(error),
+    exit(match (outcome, heartbeat) {
+        (Ok(status), heartbeat) => heartbeat.map_or(status, |heartbeat: Heartbeat| heartbeat.leave(status)),
+        (Err(error), Some(heartbeat)) => heartbeat.fail(error),
         (Err(error), None) => console::print_error(&error),
     })
 }
@@ -63,7 +63,7 @@ fn exit(status: u8) -> ! {
     signal_hook::low_level::exit(status.into())
 }
 
-fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
+fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
     require_same_version()?;
     match command {
         Command::Init { name } => init::write(name).map(|()| DONE),
@@ -76,19 +76,19 @@ fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
             clap_complete::generate(*shell, &mut Cli::described(), "zrl", &mut script);
             console::print_result(|out| out.write_all(&script)).map(|()| DONE)
         }
-        Command::Dpo(training) => run_training(training, Method::Dpo, watch),
-        Command::Sft(training) => run_training(training, Method::Sft, watch),
-        Command::Kto(training) => run_training(training, Method::Kto, watch),
-        Command::Reward(training) => run_training(training, Method::Reward, watch),
-        Command::Grpo(training) => run_training(training, Method::Grpo, watch),
+        Command::Dpo(training) => run_training(training, Method::Dpo, heartbeat),
+        Command::Sft(training) => run_training(training, Method::Sft, heartbeat),
+        Command::Kto(training) => run_training(training, Method::Kto, heartbeat),
+        Command::Reward(training) => run_training(training, Method::Reward, heartbeat),
+        Command::Grpo(training) => run_training(training, Method::Grpo, heartbeat),
         Command::Generate(request) => generate::show(request).map(|()| DONE),
         Command::Logprobs { job, output } => {
-            on_ranks(job.ranks, job.recipe.load()?, Manner::Plain, watch, |world, recipe, console| {
+            on_ranks(job.ranks, job.recipe.load()?, Manner::Plain, heartbeat, |world, recipe, console| {
                 train::write_logprobs(world, &recipe, output, console).map(|()| (DONE, String::new()))
             })
         }
         Command::Eval { job, method, samples, json } => {
-            on_ranks(job.ranks, job.recipe.load()?, Manner::Plain, watch, |world, recipe, console| {
+            on_ranks(job.ranks, job.recipe.load()?, Manner::Plain, heartbeat, |world, recipe, console| {
                 let (mut metrics, answers) = train::evaluate(world, recipe, *method, *samples, console)?;
                 if !json {
                     return Ok((DONE, answers.iter().map(compared).chain([table(&metrics)]).collect()));
@@ -98,24 +98,25 @@ fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
             })
         }
         Command::Serve { job, listen } => {
-            let (recipe, door) =
-                (job.recipe.without_data()?, Door::new(listen, std::env::var(API_KEY).ok())?);
+            let (recipe, auth) =
+                (job.recipe.without_data()?, Auth::new(listen, std::env::var(API_KEY).ok())?);
             serve::check_recipe(&recipe)?;
-            on_ranks(job.ranks, recipe, Manner::Serves(&door), watch, |world, recipe, console| {
+            on_ranks(job.ranks, recipe, Manner::Serves(&auth), heartbeat, |world, recipe, console| {
                 let open = || {
-                    if launch::started_this_process() { launch::inherited_listener() } else { door.open() }
+                    if launch::started_this_process() { launch::inherited_listener() } else { auth.open() }
                 };
-                serve::serve(world, &recipe, &door, open, console).map(|()| (DONE, String::new()))
+                serve::serve(world, &recipe, &auth, open, console).map(|()| (DONE, String::new()))
             })
         }
         Command::Plan(request) => plan::show(request).map(|()| DONE),
         Command::Doctor(request) => {
             let mut recipe = Recipe::default();
             recipe.train.device = request.device;
-            let is_alone =
-                request.ranks.is_none() && Seat::from_env()?.is_none() && visible_gpus(request.device)? == 0;
+            let is_alone = request.ranks.is_none()
+                && RankInfo::from_env()?.is_none()
+                && visible_gpus(request.device)? == 0;
             let ranks = if is_alone { Some(2) } else { request.ranks };
-            on_ranks(ranks, recipe, Manner::Plain, watch, |world, _, _| doctor::examine(world, request))
+            on_ranks(ranks, recipe, Manner::Plain, heartbeat, |world, _, _| doctor::examine(world, request))
         }
         Command::Data(request) => inspect::show(request).map(|()| DONE),
         Command::Export { checkpoint, output, merge, base, dtype, shard_size } => {
@@ -135,11 +136,11 @@ fn run(command: &Command, watch: &mut Option<Watch>) -> Result<u8> {
 fn run_training(
     Training { job, overwrite, profile }: &Training,
     method: Method,
-    watch: &mut Option<Watch>,
+    heartbeat: &mut Option<Heartbeat>,
 ) -> Result<u8> {
     let mut recipe = job.recipe.load()?;
     recipe.train.profile |= profile;
-    on_ranks(job.ranks, recipe, Manner::Saves, watch, |world, recipe, console| {
+    on_ranks(job.ranks, recipe, Manner::Saves, heartbeat, |world, recipe, console| {
         let ending = train::train(world, method, recipe, *overwrite, None, console)?;
         let metrics = table(&ending.evaluation.unwrap_or_default());
         Ok(match ending.outcome {

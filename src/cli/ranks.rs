@@ -3,12 +3,12 @@
 use std::mem::ManuallyDrop;
 
 use super::console::{self, Console};
-use super::watch::Watch;
+use super::heartbeat::Heartbeat;
 use super::{launch, signals};
 use crate::error::Result;
 use crate::recipe::Recipe;
-use crate::serve::Door;
-use crate::torch::{Seat, World, share_cores, visible_gpus};
+use crate::serve::Auth;
+use crate::torch::{RankInfo, World, share_cores, visible_gpus};
 
 /// How a command's ranks are started and stopped.
 #[derive(Clone, Copy)]
@@ -17,7 +17,7 @@ pub(super) enum Manner<'door> {
     /// A signal makes them save and stop.
     Saves,
     /// The same, and they are started again if they fail.
-    Serves(&'door Door),
+    Serves(&'door Auth),
 }
 
 /// Starts the ranks, or does `work` as one of them. It returns the exit status and what to print.
@@ -25,26 +25,26 @@ pub(super) fn on_ranks(
     ranks: Option<u16>,
     recipe: Recipe,
     manner: Manner,
-    watch: &mut Option<Watch>,
+    heartbeat: &mut Option<Heartbeat>,
     work: impl FnOnce(&World, Recipe, &Console) -> Result<(u8, String)>,
 ) -> Result<u8> {
     let (timeout, saves) = (recipe.train.timeout.0, !matches!(manner, Manner::Plain));
-    let seat = match (part_of_this_process(ranks, &recipe)?, manner) {
-        (Part::Rank(seat), _) => seat,
-        (Part::Local(ranks), Manner::Serves(door)) => {
-            return launch::supervise(ranks, timeout, door.open()?);
+    let rank_info = match (part_of_this_process(ranks, &recipe)?, manner) {
+        (Part::Rank(rank_info), _) => rank_info,
+        (Part::Local(ranks), Manner::Serves(auth)) => {
+            return launch::supervise(ranks, timeout, auth.open()?);
         }
-        (Part::Local(1), _) => Seat::alone(),
+        (Part::Local(1), _) => RankInfo::alone(),
         (Part::Local(ranks), _) => return launch::launch(ranks, timeout, saves),
     };
-    let console = Console::new(seat.rank == 0);
+    let console = Console::new(rank_info.rank == 0);
     if saves {
-        signals::listen(console.stop_flag(), seat.rank == 0 && !launch::started_this_process())?;
+        signals::listen(console.stop_flag(), rank_info.rank == 0 && !launch::started_this_process())?;
     }
-    share_cores(seat.local_size);
+    share_cores(rank_info.local_size);
     // It is never dropped: rank 0 may hold the store, which the others could still be reading.
-    let world = ManuallyDrop::new(World::join(seat, timeout)?);
-    *watch = Watch::start(&world, timeout)?;
+    let world = ManuallyDrop::new(World::join(rank_info, timeout)?);
+    *heartbeat = Heartbeat::start(&world, timeout)?;
     let (status, result) = world.run_task(|| work(&world, recipe, &console))?;
     world.close();
     if world.rank() == 0 {
@@ -54,7 +54,7 @@ pub(super) fn on_ranks(
 }
 
 enum Part {
-    Rank(Seat),
+    Rank(RankInfo),
     /// This many ranks are to run on this machine.
     Local(usize),
 }
@@ -65,9 +65,9 @@ fn part_of_this_process(ranks: Option<u16>, recipe: &Recipe) -> Result<Part> {
         launch::die_with_launcher()?;
     }
     if (ranks.is_none() || launch::started_this_process())
-        && let Some(seat) = Seat::from_env()?
+        && let Some(rank_info) = RankInfo::from_env()?
     {
-        return Ok(Part::Rank(seat));
+        return Ok(Part::Rank(rank_info));
     }
     let gpus = visible_gpus(recipe.train.device)?;
     Ok(Part::Local(ranks.map_or(gpus, usize::from).max(1)))

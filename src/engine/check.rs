@@ -30,7 +30,7 @@ impl Engine {
         // A full device is no fault of its kernels.
         let mut failures = own.iter().filter_map(|finding| finding.failure.as_ref());
         let out_of_memory = failures.find(|error| matches!(error, Error::OutOfMemory(_))).cloned();
-        let all = self.world.share(out_of_memory.map_or(Ok(own.clone()), Err))?;
+        let all = self.world.all_gather_object(out_of_memory.map_or(Ok(own.clone()), Err))?;
         let badness = |finding: &&Finding| finding.error.unwrap_or(f64::INFINITY);
         let worst = |index| {
             all.iter()

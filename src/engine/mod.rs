@@ -107,10 +107,10 @@ impl Engine {
 
     pub(crate) fn unchecked(world: &World, options: &EngineOptions) -> Result<Self> {
         memory::use_caching_allocator();
-        let hardware = Hardware::select(options.device, &world.seat)?;
+        let hardware = Hardware::select(options.device, &world.rank_info)?;
         let group = world.new_group(hardware.device)?;
         // Machines of different kinds must still compute in one precision.
-        let fast_bf16 = world.share(Ok(hardware.fast_bf16))?.into_iter().all(|fast| fast);
+        let fast_bf16 = world.all_gather_object(Ok(hardware.fast_bf16))?.into_iter().all(|fast| fast);
         let compute = Compute::new(&Hardware { fast_bf16, ..hardware }, options.precision);
         let (EngineOptions { recompute, offload_activations, offload_dir, .. }, device_memory) =
             (options.clone(), hardware.memory);

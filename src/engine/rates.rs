@@ -37,8 +37,12 @@ impl Engine {
         let copies = self.compute.device.is_cuda().then(|| self.copy_rates()).transpose()?;
         let (upload_bytes, download_bytes) = copies.unzip();
 
-        let all =
-            self.world.share(Ok(Rates { matmul_flops, all_gather_bytes, upload_bytes, download_bytes }))?;
+        let all = self.world.all_gather_object(Ok(Rates {
+            matmul_flops,
+            all_gather_bytes,
+            upload_bytes,
+            download_bytes,
+        }))?;
         let slowest = |rate: fn(&Rates) -> Option<f64>| all.iter().filter_map(rate).reduce(f64::min);
         Ok(Rates {
             matmul_flops: slowest(|rates| Some(rates.matmul_flops)).unwrap_or(matmul_flops),

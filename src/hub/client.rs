@@ -37,7 +37,7 @@ pub(super) struct RemoteFile {
     size: Option<u64>,
 }
 
-pub(super) enum Refusal {
+pub(super) enum HubError {
     Gated,
     NoRepo,
     NoRevision,
@@ -48,7 +48,7 @@ pub(super) enum Refusal {
     Unreachable(String),
 }
 
-impl Refusal {
+impl HubError {
     pub fn explain(&self, id: &str, file: &str) -> String {
         match self {
             Self::Gated => format!(
@@ -96,7 +96,7 @@ impl Client {
         })
     }
 
-    pub fn describe(&self, revision: &str, file: &str) -> Result<RemoteFile, Refusal> {
+    pub fn describe(&self, revision: &str, file: &str) -> Result<RemoteFile, HubError> {
         let file: Vec<_> = file.split('/').map(escape).collect();
         let prefix = if self.kind == RepoKind::Dataset { "datasets/" } else { "" };
         let mut url =
@@ -104,8 +104,8 @@ impl Client {
         for _ in 0..MAX_REDIRECTS {
             // A redirect to the storage network is not followed: it is this answer that describes the file.
             let request = self.authorised(self.agent.head(&url)).config().max_redirects(0).build();
-            let response = request.call().map_err(|error| Refusal::Unreachable(error.to_string()))?;
-            refusal_in(&response)?;
+            let response = request.call().map_err(|error| HubError::Unreachable(error.to_string()))?;
+            check_status(&response)?;
             if let Some(moved) = header(&response, "location").filter(|to| to.starts_with('/')) {
                 url = format!("{}{moved}", self.endpoint);
                 continue;
@@ -118,14 +118,14 @@ impl Client {
                 (Some(commit), Some(etag)) if is_commit(commit) && stays_inside(etag) => {
                     Ok(RemoteFile { commit: commit.into(), etag: etag.into(), url, size })
                 }
-                _ => Err(Refusal::Unreachable(format!("{} does not answer like the Hub", self.endpoint))),
+                _ => Err(HubError::Unreachable(format!("{} does not answer like the Hub", self.endpoint))),
             };
         }
-        Err(Refusal::Unreachable("too many redirects".into()))
+        Err(HubError::Unreachable("too many redirects".into()))
     }
 
     /// The revision's commit, and the names of its files.
-    pub fn list(&self, revision: &str) -> Result<(String, Vec<String>), Refusal> {
+    pub fn list(&self, revision: &str) -> Result<(String, Vec<String>), HubError> {
         #[derive(Deserialize)]
         struct Listing {
             sha: String,
@@ -138,13 +138,13 @@ impl Client {
         let url =
             format!("{}/api/{}/{}/revision/{}", self.endpoint, self.kind.plural(), self.id, escape(revision));
         let response = self.authorised(self.agent.get(url)).call();
-        let response = response.map_err(|error| Refusal::Unreachable(error.to_string()))?;
-        refusal_in(&response)?;
+        let response = response.map_err(|error| HubError::Unreachable(error.to_string()))?;
+        check_status(&response)?;
         match serde_json::from_reader(BufReader::new(response.into_body().into_reader())) {
             Ok(Listing { sha, siblings }) if is_commit(&sha) => {
                 Ok((sha, siblings.into_iter().map(|file| file.rfilename).collect()))
             }
-            _ => Err(Refusal::Unreachable(format!("{} does not answer like the Hub", self.endpoint))),
+            _ => Err(HubError::Unreachable(format!("{} does not answer like the Hub", self.endpoint))),
         }
     }
 
@@ -171,13 +171,13 @@ impl Client {
                     return file.sync_all().writing(partial);
                 }
                 Ok(()) => "the file came with the wrong length".into(),
-                Err(Refusal::Unreachable(reason)) => reason,
-                Err(refusal) => return Err(Error::Input(refusal.explain(&self.id, name))),
+                Err(HubError::Unreachable(reason)) => reason,
+                Err(error) => return Err(Error::Input(error.explain(&self.id, name))),
             };
             let progressed = before < after && remote.size.is_some_and(|size| after < size);
             fruitless += usize::from(!progressed);
             if fruitless == ATTEMPTS_WITHOUT_PROGRESS {
-                return Err(Error::Failure(Refusal::Unreachable(reason).explain(&self.id, name)));
+                return Err(Error::Failure(HubError::Unreachable(reason).explain(&self.id, name)));
             }
         }
     }
@@ -190,15 +190,15 @@ impl Client {
         mut file: &File,
         mut held: u64,
         report: &dyn Reporter,
-    ) -> std::io::Result<Result<(), Refusal>> {
+    ) -> std::io::Result<Result<(), HubError>> {
         let mut request = self.authorised(self.agent.get(&remote.url));
         if held > 0 {
             request = request.header("range", format!("bytes={held}-"));
         }
-        let response = request.call().map_err(|error| Refusal::Unreachable(error.to_string()));
-        let response = match response.and_then(|response| refusal_in(&response).map(|()| response)) {
+        let response = request.call().map_err(|error| HubError::Unreachable(error.to_string()));
+        let response = match response.and_then(|response| check_status(&response).map(|()| response)) {
             Ok(response) => response,
-            Err(refusal) => return Ok(Err(refusal)),
+            Err(error) => return Ok(Err(error)),
         };
         if response.status() != 206 {
             file.set_len(0)?;
@@ -216,7 +216,7 @@ impl Client {
                         report.progress(&task, held >> 20, size >> 20, "MiB");
                     }
                 }
-                Err(error) => return Ok(Err(Refusal::Unreachable(error.to_string()))),
+                Err(error) => return Ok(Err(HubError::Unreachable(error.to_string()))),
             }
         }
     }
@@ -229,15 +229,15 @@ impl Client {
     }
 }
 
-fn refusal_in(response: &Response<Body>) -> Result<(), Refusal> {
+fn check_status(response: &Response<Body>) -> Result<(), HubError> {
     Err(match (response.status().as_u16(), header(response, "x-error-code")) {
         (..=399, _) => return Ok(()),
-        (_, Some("RepoNotFound")) => Refusal::NoRepo,
-        (_, Some("RevisionNotFound")) => Refusal::NoRevision,
-        (_, Some("GatedRepo")) | (403, _) => Refusal::Gated,
-        (401, _) => Refusal::NoRepo,
-        (404, code) => Refusal::NoFile { certain: code == Some("EntryNotFound") },
-        (status, _) => Refusal::Unreachable(format!("it answered with status {status}")),
+        (_, Some("RepoNotFound")) => HubError::NoRepo,
+        (_, Some("RevisionNotFound")) => HubError::NoRevision,
+        (_, Some("GatedRepo")) | (403, _) => HubError::Gated,
+        (401, _) => HubError::NoRepo,
+        (404, code) => HubError::NoFile { certain: code == Some("EntryNotFound") },
+        (status, _) => HubError::Unreachable(format!("it answered with status {status}")),
     })
 }
 

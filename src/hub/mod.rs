@@ -7,7 +7,7 @@ mod pins;
 use std::path::{Component, Path, PathBuf};
 
 use cache::RepoCache;
-use client::{Client, Refusal};
+use client::{Client, HubError};
 pub(crate) use pins::Pins;
 
 use crate::error::{Error, Result, bad_input};
@@ -123,7 +123,7 @@ impl Repo {
             (Some(client), Some(probe)) => Some(client.describe(revision, probe).map(|file| file.commit)),
             (Some(client), None) => Some(match client.list(revision) {
                 Ok((commit, names)) => write_json(&cache.listing(&commit), &names).map(|()| Ok(commit))?,
-                Err(refusal) => Err(refusal),
+                Err(error) => Err(error),
             }),
             (None, _) => None,
         };
@@ -138,12 +138,12 @@ impl Repo {
                 "{id} is not a folder and is not in the Hub cache at {}, and HF_HUB_OFFLINE is set",
                 cache.dir().display()
             ),
-            (Some(Err(refusal)), Some(commit)) => {
-                report.warn(&format!("{}. Using the cached copy", refusal.explain(id, wanted)));
+            (Some(Err(error)), Some(commit)) => {
+                report.warn(&format!("{}. Using the cached copy", error.explain(id, wanted)));
                 client = None;
                 commit
             }
-            (Some(Err(refusal)), None) => return Err(Error::Input(refusal.explain(id, wanted))),
+            (Some(Err(error)), None) => return Err(Error::Input(error.explain(id, wanted))),
         };
         pins.set(&pin, &commit);
         Ok(Self { name: id.into(), place: Place::Hub { cache, commit, client } })
@@ -191,13 +191,13 @@ impl Repo {
                 let download = |partial: &Path| client.download(&remote, file, partial, report);
                 cache.add(commit, file, &remote.etag, download).map(Some)
             }
-            Err(Refusal::NoFile { certain }) => {
+            Err(HubError::NoFile { certain }) => {
                 if certain {
                     cache.mark_missing(commit, file);
                 }
                 Ok(None)
             }
-            Err(refusal) => Err(Error::Input(refusal.explain(&self.name, file))),
+            Err(error) => Err(Error::Input(error.explain(&self.name, file))),
         }
     }
 

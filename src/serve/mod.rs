@@ -2,12 +2,12 @@
 //!
 //! Rank 0 answers HTTP on a thread of its own and keeps the ledger. All ranks then work through the same tasks.
 
-mod door;
+mod api_error;
+mod auth;
 mod events;
 mod folder;
 mod job;
-mod ledger;
-mod refusal;
+mod job_store;
 mod request;
 mod routes;
 mod worker;
@@ -17,9 +17,9 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-pub(crate) use door::{API_KEY, Door};
+pub(crate) use auth::{API_KEY, Auth};
 use folder::Folder;
-use ledger::Ledger;
+use job_store::JobStore;
 use worker::Worker;
 
 use crate::error::{Result, bad_input};
@@ -48,21 +48,21 @@ pub(crate) fn check_recipe(recipe: &Recipe) -> Result<()> {
 pub(crate) fn serve(
     world: &World,
     recipe: &Recipe,
-    door: &Door,
+    auth: &Auth,
     listener: impl FnOnce() -> Result<TcpListener>,
     report: &dyn Reporter,
 ) -> Result<()> {
-    let (folder, mut ledger) = (Folder::of(recipe)?, None);
+    let (folder, mut job_store) = (Folder::of(recipe)?, None);
     let pins: Pins = world.on_first_rank(|| {
-        let ledger = ledger.insert(Arc::new(Ledger::open(folder.clone(), recipe.clone())?));
-        let address = routes::start(ledger.clone(), door.clone(), listener()?)?;
+        let job_store = job_store.insert(Arc::new(JobStore::open(folder.clone(), recipe.clone())?));
+        let address = routes::start(job_store.clone(), auth.clone(), listener()?)?;
         report.note(&format!("listening on http://{address}, with jobs in {}", folder.path().display()));
         folder.pins()
     })?;
     let accept = |fingerprint: &str, pins: &Pins| folder.bind_to_base(&recipe.model.path, fingerprint, pins);
     let (base, mut engine) = SharedBase::load(world, recipe, pins, accept, report)?;
     world.announce_ready()?;
-    ledger.iter().for_each(|ledger| ledger.set_ready());
+    job_store.iter().for_each(|job_store| job_store.set_ready());
     report.note(&format!("{} is loaded, and ready for jobs", recipe.model.path));
-    Worker::new(world, recipe, &base, &folder, ledger.as_deref(), report).work(&mut engine)
+    Worker::new(world, recipe, &base, &folder, job_store.as_deref(), report).work(&mut engine)
 }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::events;
 use super::folder::Folder;
 use super::job::Fault;
-use super::ledger::{Ledger, Scoring, Turn};
+use super::job_store::{JobStore, Scoring, Turn};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::recipe::{Keys, Method, Recipe, word_for};
@@ -44,7 +44,7 @@ pub(super) struct Worker<'server> {
     base: &'server SharedBase,
     folder: &'server Folder,
     /// Rank 0 has it.
-    ledger: Option<&'server Ledger>,
+    job_store: Option<&'server JobStore>,
     console: &'server dyn Reporter,
     attempts: Cell<u64>,
     /// Some rank has had a signal.
@@ -57,7 +57,7 @@ impl<'server> Worker<'server> {
         recipe: &'server Recipe,
         base: &'server SharedBase,
         folder: &'server Folder,
-        ledger: Option<&'server Ledger>,
+        job_store: Option<&'server JobStore>,
         console: &'server dyn Reporter,
     ) -> Self {
         Self {
@@ -65,7 +65,7 @@ impl<'server> Worker<'server> {
             recipe,
             base,
             folder,
-            ledger,
+            job_store,
             console,
             attempts: Cell::new(0),
             is_stopping: Cell::new(false),
@@ -85,10 +85,11 @@ impl<'server> Worker<'server> {
     }
 
     fn next_task(&self) -> Result<Task> {
-        while let Some(ledger) = self.ledger.filter(|_| !self.is_stopping.get() && !self.console.wants_stop())
+        while let Some(job_store) =
+            self.job_store.filter(|_| !self.is_stopping.get() && !self.console.wants_stop())
         {
-            if ledger.wait_for_work(POLL) {
-                let job = ledger.start_next()?;
+            if job_store.wait_for_work(POLL) {
+                let job = job_store.start_next()?;
                 return Ok(job.map_or(Task::Score, |(job, keys)| Task::Train {
                     id: job.id,
                     method: job.method,
@@ -101,14 +102,14 @@ impl<'server> Worker<'server> {
 
     fn train(&self, engine: &mut Engine, id: &str, method: Method, keys: Keys) -> Result<()> {
         self.console.note(&format!("{id}: started"));
-        let log = JobLog { id, ledger: self.ledger, console: self.console };
+        let log = JobLog { id, job_store: self.job_store, console: self.console };
         let between = BetweenSteps { worker: self, job: id, has_failed: Cell::new(false) };
         let ended = self
             .recipe_with(keys)
             .and_then(|recipe| self.base.train(self.world, engine, method, recipe, &between, &log));
         if let (Err(error), true) = (&ended, between.has_failed.get()) {
             // The job is not to blame, so it goes back into the queue with no crash counted.
-            self.ledger.map(|ledger| ledger.end_turn(id, Turn::Stopped)).transpose()?;
+            self.job_store.map(|job_store| job_store.end_turn(id, Turn::Stopped)).transpose()?;
             return Err(error.clone());
         }
         if let Err(error @ (Error::Failure(_) | Error::Input(_) | Error::OutOfMemory(_))) = &ended {
@@ -116,22 +117,25 @@ impl<'server> Worker<'server> {
             let _ = std::fs::write(self.folder.last_words(id), error.to_string());
         }
         let (ended, in_step) = self.regroup(engine, ended)?;
-        if let Some(ledger) = self.ledger {
+        if let Some(job_store) = self.job_store {
             let turn = match ended {
                 Ok((Outcome::Finished, evaluation)) => Turn::Finished(evaluation),
                 Ok((Outcome::Stopped, _)) => Turn::Stopped,
                 Err(error) => {
                     let code = if matches!(error, Error::Input(_)) { "invalid_input" } else { "failed" };
-                    Turn::Failed(Fault { code: code.into(), message: ledger.for_clients(&error.to_string()) })
+                    Turn::Failed(Fault {
+                        code: code.into(),
+                        message: job_store.for_clients(&error.to_string()),
+                    })
                 }
             };
-            self.console.note(&format!("{id}: {}", word_for(ledger.end_turn(id, turn)?)));
+            self.console.note(&format!("{id}: {}", word_for(job_store.end_turn(id, turn)?)));
         }
         self.require(in_step)
     }
 
     fn score_waiting(&self, engine: &mut Engine) -> Result<()> {
-        let mut waiting = self.ledger.map(Ledger::take_scorings).unwrap_or_default().into_iter();
+        let mut waiting = self.job_store.map(JobStore::take_scorings).unwrap_or_default().into_iter();
         // Rank 0 has just written the job's events.
         self.world.wait_for_first_rank()?;
         if engine.group.any([waiting.len() > 0])? == [false] {
@@ -202,7 +206,7 @@ impl<'server> Worker<'server> {
             return Ok(());
         }
         // No rank may leave before rank 0 has recorded the reason.
-        self.world.share(Ok(()))?;
+        self.world.all_gather_object(Ok(()))?;
         Err(Error::Failure("a task failed in the middle of a pass".into()))
     }
 }
@@ -215,7 +219,7 @@ struct BetweenSteps<'job> {
 
 impl StepHook for BetweenSteps<'_> {
     fn after_step(&self, engine: &mut Engine, step: u64, steps: u64, metrics: &Metrics) -> Result<()> {
-        if self.worker.ledger.is_some()
+        if self.worker.job_store.is_some()
             && (step == steps || step.is_multiple_of(steps.div_ceil(MOST_METRIC_EVENTS)))
         {
             let (mut data, loss) = (json!(metrics), &metrics["loss"]);
@@ -235,21 +239,25 @@ impl StepHook for BetweenSteps<'_> {
 /// Turns a run's words into events.
 struct JobLog<'job> {
     id: &'job str,
-    ledger: Option<&'job Ledger>,
+    job_store: Option<&'job JobStore>,
     console: &'job dyn Reporter,
 }
 
 impl Reporter for JobLog<'_> {
     fn note(&self, text: &str) {
-        self.ledger.iter().for_each(|ledger| ledger.tell(self.id, "info", &ledger.for_clients(text)));
+        self.job_store
+            .iter()
+            .for_each(|job_store| job_store.tell(self.id, "info", &job_store.for_clients(text)));
     }
 
     fn warn(&self, text: &str) {
-        self.ledger.iter().for_each(|ledger| ledger.tell(self.id, "warn", &ledger.for_clients(text)));
+        self.job_store
+            .iter()
+            .for_each(|job_store| job_store.tell(self.id, "warn", &job_store.for_clients(text)));
     }
 
     fn wants_stop(&self) -> bool {
-        self.console.wants_stop() || self.ledger.is_some_and(|ledger| ledger.is_cancelled(self.id))
+        self.console.wants_stop() || self.job_store.is_some_and(|job_store| job_store.is_cancelled(self.id))
     }
 }
 

@@ -60,7 +60,7 @@ pub fn assert_simulator_catches<Body: FnOnce(&World, bool)>(size: usize, words: 
 fn run_as_rank(body: impl FnOnce(&World, &Path), scratch: &Path) {
     let world = World::from_env(TIMEOUT).unwrap();
     body(&world, scratch);
-    world.share(Ok(())).unwrap();
+    world.all_gather_object(Ok(())).unwrap();
 }
 
 /// Runs the test in which the closure `Body` is written, and returns all that its ranks print.

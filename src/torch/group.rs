@@ -8,7 +8,7 @@ use std::time::Duration;
 use tch::{Device, Tensor};
 
 use super::ffi::{self, Handle, Status, c_text};
-use super::{RetiredGroups, Seat, Store};
+use super::{RankInfo, RetiredGroups, Store};
 use crate::error::{Error, Result};
 
 pub(crate) struct ProcessGroup {
@@ -40,7 +40,7 @@ impl ProcessGroup {
     pub(super) fn connect(
         store: &Store,
         prefix: &str,
-        seat: &Seat,
+        rank_info: &RankInfo,
         device: Device,
         address: Option<IpAddr>,
         timeout: Duration,
@@ -55,8 +55,8 @@ impl ProcessGroup {
             let status = ffi::zrl_group_new(
                 store.0,
                 prefix.as_ptr(),
-                seat.rank as i32,
-                seat.size as i32,
+                rank_info.rank as i32,
+                rank_info.size as i32,
                 device.is_cuda(),
                 address.as_ptr(),
                 timeout.as_millis() as i64,
@@ -69,8 +69,8 @@ impl ProcessGroup {
         Ok(Self {
             backend: Some(handle),
             retirement,
-            rank: seat.rank,
-            size: seat.size,
+            rank: rank_info.rank,
+            size: rank_info.size,
             device,
             unfinished: Cell::new(0),
         })

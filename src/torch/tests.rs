@@ -7,7 +7,7 @@ use crate::recipe::DeviceChoice;
 use crate::testing::{TestDevice, assert_simulator_catches, on_ranks_of};
 
 fn gpu(world: &World) -> Device {
-    let device = Hardware::select(DeviceChoice::Cuda, &world.seat).unwrap().device;
+    let device = Hardware::select(DeviceChoice::Cuda, &world.rank_info).unwrap().device;
     assert!(device.is_cuda());
     device
 }

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tch::Device;
 
 use super::rendezvous::{POLL, Rendezvous, did_not_arrive};
-use super::{ProcessGroup, RetiredGroups, Seat, Store, catch_out_of_memory};
+use super::{ProcessGroup, RankInfo, RetiredGroups, Store, catch_out_of_memory};
 use crate::error::{Error, Result};
 
 const READY: &str = "zrl/ready";
@@ -19,7 +19,7 @@ const READY: &str = "zrl/ready";
 /// The processes that train together. Any number of engines may be made from it, one after another or side by
 /// side, as long as every rank makes them in the same order.
 pub struct World {
-    pub(crate) seat: Seat,
+    pub(crate) rank_info: RankInfo,
     rendezvous: Rc<Rendezvous>,
     /// Where the other ranks can reach this one, if that is known.
     address: Option<IpAddr>,
@@ -38,7 +38,7 @@ impl World {
     /// Just this process.
     pub fn alone() -> Self {
         Self {
-            seat: Seat::alone(),
+            rank_info: RankInfo::alone(),
             rendezvous: Rc::default(),
             address: None,
             timeout: Duration::MAX,
@@ -49,7 +49,7 @@ impl World {
     /// Another handle to the same ranks, for an engine to keep.
     pub(crate) fn handle(&self) -> Self {
         Self {
-            seat: self.seat.clone(),
+            rank_info: self.rank_info.clone(),
             rendezvous: self.rendezvous.clone(),
             phase: self.phase.clone(),
             ..*self
@@ -62,34 +62,35 @@ impl World {
     /// On GPUs, the ranks shut NCCL down together when the world and its engines have been dropped. A rank that gets
     /// there alone waits five seconds for the others, and then aborts its communicators.
     pub fn from_env(timeout: Duration) -> Result<Self> {
-        Self::join(Seat::from_env()?.unwrap_or_else(Seat::alone), timeout)
+        Self::join(RankInfo::from_env()?.unwrap_or_else(RankInfo::alone), timeout)
     }
 
     /// This process's rank, from 0.
     pub fn rank(&self) -> usize {
-        self.seat.rank
+        self.rank_info.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.seat.size
+        self.rank_info.size
     }
 
-    pub(crate) fn join(seat: Seat, timeout: Duration) -> Result<Self> {
-        if seat.size == 1 && !seat.launcher_has_store {
+    pub(crate) fn join(rank_info: RankInfo, timeout: Duration) -> Result<Self> {
+        if rank_info.size == 1 && !rank_info.launcher_has_store {
             return Ok(Self::alone());
         }
-        let master = resolve(&seat)?;
-        let store = if seat.rank == 0 && !seat.launcher_has_store {
-            Store::serve(listen(&seat, master)?, timeout)?
+        let master = resolve(&rank_info)?;
+        let store = if rank_info.rank == 0 && !rank_info.launcher_has_store {
+            Store::serve(listen(&rank_info, master)?, timeout)?
         } else {
             wait_for_server(master, timeout)?;
-            Store::connect(&master.ip().to_string(), seat.port, timeout)?
+            Store::connect(&master.ip().to_string(), rank_info.port, timeout)?
         };
-        let address = address_towards(master).filter(|ip| !ip.is_loopback() || seat.local_size == seat.size);
-        let session = open_session(&store, &seat, timeout)?;
-        let rendezvous = Rc::new(Rendezvous::new(store, seat.rank, seat.size, session));
-        let mut world = Self { seat, rendezvous, address, timeout, phase: Rc::default() };
+        let address =
+            address_towards(master).filter(|ip| !ip.is_loopback() || rank_info.local_size == rank_info.size);
+        let session = open_session(&store, &rank_info, timeout)?;
+        let rendezvous = Rc::new(Rendezvous::new(store, rank_info.rank, rank_info.size, session));
+        let mut world = Self { rank_info, rendezvous, address, timeout, phase: Rc::default() };
         // Where a host's own name means loopback, its ranks learn their address from those who reached it.
         let reached = world.rendezvous.all_gather(&master.ip(), Some(timeout))?;
         let from_outside = reached.into_iter().find(|ip| !ip.is_loopback());
@@ -103,14 +104,17 @@ impl World {
     }
 
     /// Every rank's value, or the first rank's error. It waits without limit, since the work may be a long download.
-    pub(crate) fn share<T: Serialize + DeserializeOwned>(&self, outcome: Result<T>) -> Result<Vec<T>> {
+    pub(crate) fn all_gather_object<T: Serialize + DeserializeOwned>(
+        &self,
+        outcome: Result<T>,
+    ) -> Result<Vec<T>> {
         let outcome = outcome.map_err(|error| self.locate(error));
         self.rendezvous.all_gather(&outcome, None)?.into_iter().collect()
     }
 
     /// Lets every rank go on with its own value, or fails them all with the first rank's error.
     pub(crate) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
-        self.share(outcome.as_ref().map(drop).map_err(Clone::clone)).and(outcome)
+        self.all_gather_object(outcome.as_ref().map(drop).map_err(Clone::clone)).and(outcome)
     }
 
     /// Holds the other ranks outside any collective until rank 0, which writes the logs, has come this far.
@@ -153,7 +157,7 @@ impl World {
     ) -> Result<T> {
         // A list, because JSON cannot tell an absent value from one that is null.
         let own: Result<Vec<T>> = (self.rank() == 0).then(work).into_iter().collect();
-        self.share(own)?
+        self.all_gather_object(own)?
             .into_iter()
             .flatten()
             .next()
@@ -181,8 +185,8 @@ impl World {
 
     /// Where rank 0 can be reached, and the address on which it should listen.
     pub(crate) fn first_rank_addresses(&self) -> Result<(IpAddr, IpAddr)> {
-        let master = resolve(&self.seat)?;
-        Ok((master.ip(), listening_address(&self.seat, master)))
+        let master = resolve(&self.rank_info)?;
+        Ok((master.ip(), listening_address(&self.rank_info, master)))
     }
 
     pub(crate) fn new_group(&self, device: Device) -> Result<ProcessGroup> {
@@ -198,7 +202,7 @@ impl World {
         ProcessGroup::connect(
             store,
             &name,
-            &self.seat,
+            &self.rank_info,
             device,
             address,
             self.timeout.saturating_mul(2),
@@ -222,12 +226,12 @@ fn hello_key(rank: usize) -> String {
 
 /// Each rank posts a new random word, and rank 0 answers every word with its own, which names the session. Words
 /// left by ranks that have since been restarted get an answer that nobody reads.
-fn open_session(store: &Store, seat: &Seat, patience: Duration) -> Result<String> {
+fn open_session(store: &Store, rank_info: &RankInfo, patience: Duration) -> Result<String> {
     let (word, began) = (format!("{:016x}", RandomState::new().hash_one(Instant::now())), Instant::now());
-    store.set(&hello_key(seat.rank), &word)?;
-    let mut missing: Vec<usize> = if seat.rank == 0 { (1..seat.size).collect() } else { vec![0] };
+    store.set(&hello_key(rank_info.rank), &word)?;
+    let mut missing: Vec<usize> = if rank_info.rank == 0 { (1..rank_info.size).collect() } else { vec![0] };
     while began.elapsed() < patience {
-        if seat.rank == 0 {
+        if rank_info.rank == 0 {
             for rank in std::mem::take(&mut missing) {
                 if store.get(&format!("zrl/{word}/here/{rank}"))?.is_none() {
                     missing.push(rank);
@@ -240,7 +244,7 @@ fn open_session(store: &Store, seat: &Seat, patience: Duration) -> Result<String
                 return Ok(word);
             }
         } else if let Some(session) = store.get(&format!("zrl/answer/{word}"))? {
-            store.set(&format!("zrl/{session}/here/{}", seat.rank), "")?;
+            store.set(&format!("zrl/{session}/here/{}", rank_info.rank), "")?;
             return Ok(session);
         }
         std::thread::sleep(POLL);
@@ -248,22 +252,22 @@ fn open_session(store: &Store, seat: &Seat, patience: Duration) -> Result<String
     Err(did_not_arrive(missing.into_iter(), patience))
 }
 
-fn resolve(seat: &Seat) -> Result<SocketAddr> {
-    let found = (seat.host.as_str(), seat.port).to_socket_addrs().into_iter().flatten();
+fn resolve(rank_info: &RankInfo) -> Result<SocketAddr> {
+    let found = (rank_info.host.as_str(), rank_info.port).to_socket_addrs().into_iter().flatten();
     let address = found.min_by_key(SocketAddr::is_ipv6);
     address.ok_or_else(|| {
-        Error::Input(format!("cannot find the address of {}, where the ranks meet", seat.host))
+        Error::Input(format!("cannot find the address of {}, where the ranks meet", rank_info.host))
     })
 }
 
-fn listening_address(seat: &Seat, master: SocketAddr) -> IpAddr {
+fn listening_address(rank_info: &RankInfo, master: SocketAddr) -> IpAddr {
     // A host's own name may resolve to loopback there, and to its real address on the other machines.
-    if seat.local_size == seat.size { master.ip() } else { any_address(master) }
+    if rank_info.local_size == rank_info.size { master.ip() } else { any_address(master) }
 }
 
-fn listen(seat: &Seat, master: SocketAddr) -> Result<TcpListener> {
-    TcpListener::bind((listening_address(seat, master), seat.port)).map_err(|error| {
-        Error::Input(format!("cannot listen on port {}: {error}. Set MASTER_PORT", seat.port))
+fn listen(rank_info: &RankInfo, master: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind((listening_address(rank_info, master), rank_info.port)).map_err(|error| {
+        Error::Input(format!("cannot listen on port {}: {error}. Set MASTER_PORT", rank_info.port))
     })
 }
 

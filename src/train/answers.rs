@@ -73,7 +73,7 @@ impl<'run> Generator<'run> {
         let written = catch_out_of_memory(move || generator.generate(own, &self.sampling));
         model.was_busy_since(began);
         // Ranks may end far apart, so they meet outside any collective, whose timeout would be too short.
-        let written = self.world.share(written)?;
+        let written = self.world.all_gather_object(written)?;
         let answer = |completion_ids: Vec<u32>| Completion {
             completion: self.tokenizer.decode_answer(&completion_ids),
             finished: self.sampling.has_stopped(&completion_ids),

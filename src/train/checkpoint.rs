@@ -185,7 +185,7 @@ impl Manifest {
             let written = engine
                 .save_state(model, &folder)
                 .and_then(|part| Ok((checksum(&folder.join(&part.file))?, part)));
-            for (checksum, part) in world.share(written)? {
+            for (checksum, part) in world.all_gather_object(written)? {
                 self.checksums.insert(part.file.clone(), checksum);
                 parts.push(part);
             }

@@ -133,7 +133,7 @@ impl RunFingerprint {
 }
 
 pub(super) fn require_same_on_all_ranks(world: &World, own: &RunFingerprint) -> Result<()> {
-    let all = world.share(Ok(own.clone()))?;
+    let all = world.all_gather_object(Ok(own.clone()))?;
     for (rank, other) in all.iter().enumerate() {
         if let Some(differences) = all[0].differences(other, ["on rank 0", &format!("on rank {rank}")]) {
             bad_input!("rank {rank} is not running the same job as rank 0: {differences}");

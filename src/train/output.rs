@@ -56,10 +56,13 @@ impl Output {
             lock = Some(file);
             written.writing(&path).map_err(as_input).map(|()| token)
         })?;
-        let patience =
-            if world.seat.local_size == world.size() { Duration::ZERO } else { PATIENCE_ACROSS_MACHINES };
+        let patience = if world.rank_info.local_size == world.size() {
+            Duration::ZERO
+        } else {
+            PATIENCE_ACROSS_MACHINES
+        };
         let seen = eventually(patience, || Ok(fs::read_to_string(&path).ok().filter(|text| *text == token)))?;
-        world.share(match seen {
+        world.all_gather_object(match seen {
             Some(_) => StagedFile::new(&path).map(drop).map_err(as_input),
             None => Err(Error::Input(format!(
                 "rank {} does not see rank 0's output folder at {}. Put output.dir on a drive that all machines share",

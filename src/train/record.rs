@@ -85,7 +85,7 @@ impl RunRecord {
             ("precision", json!(compute.precision())),
             ("micro_tokens", json!(learner.micro_tokens)),
             ("recompute", json!(learner.engine.recompute)),
-            ("peak_memory", json!(world.share(Ok(peak))?)),
+            ("peak_memory", json!(world.all_gather_object(Ok(peak))?)),
             ("models", models),
         ];
         let seconds =

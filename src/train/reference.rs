@@ -76,8 +76,14 @@ impl<'run> Reference<'run> {
         report: &'run dyn Reporter,
     ) -> Result<Option<Self>> {
         let Some(checked) = &inputs.reference else { return Ok(None) };
-        let mut reference =
-            Self::new(checked, inputs.policy.as_ref(), recipe, engine, world.seat.local_rank == 0, report);
+        let mut reference = Self::new(
+            checked,
+            inputs.policy.as_ref(),
+            recipe,
+            engine,
+            world.rank_info.local_rank == 0,
+            report,
+        );
         let OpenModel { source, base_fingerprint, .. } = inputs.policy()?;
         if can_share_base(source, *base_fingerprint == checked.base_fingerprint, recipe) {
             reference.share_base_of(engine, policy)?;
@@ -104,7 +110,7 @@ impl<'run> Reference<'run> {
             return Ok(());
         }
         let lacks = examples.any(|example| !self.is_cached(example.key()));
-        if engine.world.share(Ok(lacks))?.contains(&true) {
+        if engine.world.all_gather_object(Ok(lacks))?.contains(&true) {
             return self.loaded(engine).map(drop);
         }
         if self.released.is_none() || self.model.is_some() {

@@ -57,7 +57,7 @@ impl SharedBase {
         };
         let (opened, pins) = first_rank_first(world, pins, open)?;
         world.on_first_rank(|| accept(&opened.fingerprint, &pins))?;
-        let fingerprints = world.share(Ok(opened.fingerprint.clone()))?;
+        let fingerprints = world.all_gather_object(Ok(opened.fingerprint.clone()))?;
         if let Some(rank) = fingerprints.iter().position(|other| *other != fingerprints[0]) {
             bad_input!("rank {rank} has another model at {} than rank 0", recipe.model.path);
         }

@@ -90,7 +90,7 @@ fn latest_valid(
             Err(too_new @ Unusable::TooNew(_)) => return Err(too_new.into()),
             Err(unusable) => Err(unusable.into()),
         };
-        let faults = world.share(Ok(checked.as_ref().err().map(ToString::to_string)))?;
+        let faults = world.all_gather_object(Ok(checked.as_ref().err().map(ToString::to_string)))?;
         if let Some(fault) = faults.into_iter().flatten().next() {
             damaged.push((folder, format!("the checkpoint of step {step} is damaged: {fault}")));
             continue;

@@ -62,7 +62,7 @@ pub(super) fn score_rows(
 
     let (rows, mut done) = (&inputs.datasets.train, 0);
     let mut reference =
-        Reference::new(inputs.reference()?, None, recipe, engine, world.seat.local_rank == 0, report);
+        Reference::new(inputs.reference()?, None, recipe, engine, world.rank_info.local_rank == 0, report);
     resident.into_iter().try_for_each(|resident| reference.share_base_of(engine, &resident.model))?;
     reference.prepare_for(engine, rows.iter())?;
     for batch in rows.batches(SCORED_BY_A_RANK_AT_ONCE * world.size()) {

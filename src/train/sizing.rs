@@ -12,7 +12,7 @@ use crate::model::ModelSource;
 use crate::recipe::{Method, ModelSettings, Precision, Recipe};
 use crate::reporter::Reporter;
 use crate::storage::free_space;
-use crate::torch::{Hardware, Seat, World, host_memory, visible_gpus};
+use crate::torch::{Hardware, RankInfo, World, host_memory, visible_gpus};
 
 /// Of a machine that is only described.
 const GPUS_IN_A_MACHINE: usize = 8;
@@ -97,17 +97,18 @@ impl Described {
         // Ranks beyond this machine's GPUs are taken to be on others like it.
         let local_size =
             Some(visible_gpus(recipe.train.device)?).filter(|&gpus| gpus > 0).unwrap_or(ranks).min(ranks);
-        let here = this_machine(recipe, &Seat { size: ranks, local_size, ..Seat::alone() })?;
+        let here = this_machine(recipe, &RankInfo { size: ranks, local_size, ..RankInfo::alone() })?;
         Ok(Machine { host_bytes: host_bytes(local_size).or(here.host_bytes), ..here })
     }
 }
 
-fn this_machine(recipe: &Recipe, seat: &Seat) -> Result<Machine> {
-    let (hardware, sharers) = (Hardware::select(recipe.train.device, seat)?, seat.local_size as u64);
+fn this_machine(recipe: &Recipe, rank_info: &RankInfo) -> Result<Machine> {
+    let (hardware, sharers) =
+        (Hardware::select(recipe.train.device, rank_info)?, rank_info.local_size as u64);
     let (is_gpu, memory) =
         (hardware.device.is_cuda(), recipe.train.memory.map_or(hardware.memory, |bytes| bytes.0));
     Ok(Machine {
-        ranks: seat.size,
+        ranks: rank_info.size,
         is_gpu,
         fast_bf16: hardware.fast_bf16,
         device_bytes: is_gpu.then_some(memory),
@@ -118,7 +119,7 @@ fn this_machine(recipe: &Recipe, seat: &Seat) -> Result<Machine> {
 
 /// Collective: what the least of the ranks has, so that all choose alike.
 pub(super) fn least_machine(world: &World, recipe: &Recipe) -> Result<Machine> {
-    let all = world.share(this_machine(recipe, &world.seat))?;
+    let all = world.all_gather_object(this_machine(recipe, &world.rank_info))?;
     let least = |amount: fn(&Machine) -> Option<u64>| all.iter().filter_map(amount).min();
     Ok(Machine {
         fast_bf16: all.iter().all(|machine| machine.fast_bf16),

@@ -14,19 +14,19 @@ use tokio::sync::oneshot;
 
 use super::{Answer, Shared, blocking, files, parse};
 use crate::error::{AtPath, Error};
+use crate::serve::api_error::ApiError;
 use crate::serve::job::Status;
-use crate::serve::ledger::{Ledger, Scoring};
-use crate::serve::refusal::Refusal;
+use crate::serve::job_store::{JobStore, Scoring};
 use crate::serve::worker::{ROWS, SCORES};
 use crate::storage::{names_in, read_text};
 
 const MOST_ROWS: usize = 256;
 
-pub(super) async fn list(State(ledger): Shared) -> Answer {
-    blocking(ledger, |ledger| {
+pub(super) async fn list(State(job_store): Shared) -> Answer {
+    blocking(job_store, |job_store| {
         let model = |id: &str, created: u64| json!({ "object": "model", "id": id, "created": created, "owned_by": "zrl" });
-        let mut models = vec![model(&ledger.base_name(), 0)];
-        let books = ledger.books();
+        let mut models = vec![model(&job_store.base_name(), 0)];
+        let books = job_store.books();
         let finished = books.jobs.iter().filter(|job| job.status == Status::Succeeded);
         models.extend(finished.map(|job| model(&job.adapter_name, job.finished_at.unwrap_or_default())));
         Ok(Json(json!({ "object": "list", "data": models })))
@@ -34,15 +34,16 @@ pub(super) async fn list(State(ledger): Shared) -> Answer {
     .await
 }
 
-pub(super) async fn download(State(ledger): Shared, Path(id): Path<String>) -> Result<Response, Refusal> {
-    blocking(ledger, move |ledger| files::sent(archive(ledger, &id)?, "application/x-tar")).await
+pub(super) async fn download(State(job_store): Shared, Path(id): Path<String>) -> Result<Response, ApiError> {
+    blocking(job_store, move |job_store| files::sent(archive(job_store, &id)?, "application/x-tar")).await
 }
 
 /// A tar archive of the folder that PEFT loads, in a file that has no name.
-pub(super) fn archive(ledger: &Ledger, adapter: &str) -> Result<fs::File, Refusal> {
-    let job =
-        ledger.adapter_of(adapter)?.ok_or_else(|| Refusal::invalid("that is the base, and no adapter"))?;
-    let (folder, scratch) = (ledger.folder.adapter(&job.id), ledger.folder.scratch()?);
+pub(super) fn archive(job_store: &JobStore, adapter: &str) -> Result<fs::File, ApiError> {
+    let job = job_store
+        .adapter_of(adapter)?
+        .ok_or_else(|| ApiError::invalid("that is the base, and no adapter"))?;
+    let (folder, scratch) = (job_store.folder.adapter(&job.id), job_store.folder.scratch()?);
     let mut archive = tar::Builder::new(tempfile::tempfile_in(&scratch).writing(scratch.path())?);
     archive.mode(tar::HeaderMode::Deterministic);
     for name in names_in(&folder)? {
@@ -59,27 +60,27 @@ struct ScoringRequest {
     rows: Vec<Map<String, Value>>,
 }
 
-pub(super) async fn logprobs(State(ledger): Shared, body: Result<Bytes, BytesRejection>) -> Answer {
+pub(super) async fn logprobs(State(job_store): Shared, body: Result<Bytes, BytesRejection>) -> Answer {
     let (reply, scored) = oneshot::channel();
-    let queued = blocking(ledger.clone(), |ledger| {
+    let queued = blocking(job_store.clone(), |job_store| {
         let ScoringRequest { model, rows } = parse(body)?;
         if !(1..=MOST_ROWS).contains(&rows.len()) {
-            return Err(Refusal::invalid(format!("send between 1 and {MOST_ROWS} rows")));
+            return Err(ApiError::invalid(format!("send between 1 and {MOST_ROWS} rows")));
         }
-        let (adapter, scratch) = (ledger.adapter_of(&model)?, ledger.folder.scratch()?);
+        let (adapter, scratch) = (job_store.adapter_of(&model)?, job_store.folder.scratch()?);
         let (path, lines) =
             (scratch.path().join(ROWS), rows.into_iter().map(|row| format!("{}\n", Value::from(row))));
         fs::write(&path, lines.collect::<String>()).writing(&path)?;
-        ledger.add_scoring(Scoring { scratch, adapter, reply });
+        job_store.add_scoring(Scoring { scratch, adapter, reply });
         Ok((model, path.to_string_lossy().into_owned()))
     });
     let (model, rows_path) = queued.await?;
     let scored = scored.await.unwrap_or_else(|_| Err(Error::Failure("the server is stopping".into())));
-    blocking(ledger, move |_| {
+    blocking(job_store, move |_| {
         let (scratch, warnings) = scored.map_err(|error| {
-            let mut refusal = Refusal::from(error);
-            refusal.message = refusal.message.replace(&rows_path, "rows");
-            refusal
+            let mut api_error = ApiError::from(error);
+            api_error.message = api_error.message.replace(&rows_path, "rows");
+            api_error
         })?;
         let path = scratch.path().join(SCORES);
         let data = read_text(&path)?

@@ -21,10 +21,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 
-use super::Door;
+use super::Auth;
+use super::api_error::ApiError;
 use super::job::Status;
-use super::ledger::Ledger;
-use super::refusal::Refusal;
+use super::job_store::JobStore;
 use crate::error::{Error, Result};
 
 const LONGEST_JOB_REQUEST: usize = 64 << 10;
@@ -33,24 +33,25 @@ const UPLOADS_AT_ONCE: usize = 8;
 const SCORINGS_AT_ONCE: usize = 16;
 const LONGEST_PAGE: usize = 10_000;
 
-type Shared = State<Arc<Ledger>>;
-type Answer = Result<Json<Value>, Refusal>;
+type Shared = State<Arc<JobStore>>;
+type Answer = Result<Json<Value>, ApiError>;
 
 /// Serves on a thread that lasts as long as the process.
-pub(super) fn start(ledger: Arc<Ledger>, door: Door, listener: TcpListener) -> Result<SocketAddr> {
+pub(super) fn start(job_store: Arc<JobStore>, auth: Auth, listener: TcpListener) -> Result<SocketAddr> {
     let failure = |error| Error::Failure(format!("cannot serve HTTP: {error}"));
     let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(failure)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failure)?;
     let listener =
         runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(failure)?;
     std::thread::spawn(move || {
-        runtime.block_on(axum::serve(connections::Bounded::new(listener), router(ledger, door)).into_future())
+        runtime
+            .block_on(axum::serve(connections::Bounded::new(listener), router(job_store, auth)).into_future())
     });
     Ok(address)
 }
 
-fn router(ledger: Arc<Ledger>, door: Door) -> Router {
-    let longest_upload = ledger.recipe.serve.max_upload.0.saturating_add(files::FORM_OVERHEAD) as usize;
+fn router(job_store: Arc<JobStore>, auth: Auth) -> Router {
+    let longest_upload = job_store.recipe.serve.max_upload.0.saturating_add(files::FORM_OVERHEAD) as usize;
     let at_once = |most| from_fn_with_state((most, Arc::new(Semaphore::new(most))), take_turn);
     let upload = post(files::upload).layer((DefaultBodyLimit::max(longest_upload), at_once(UPLOADS_AT_ONCE)));
     Router::new()
@@ -73,13 +74,13 @@ fn router(ledger: Arc<Ledger>, door: Door) -> Router {
         )
         .fallback(no_route)
         .method_not_allowed_fallback(no_route)
-        .layer(from_fn_with_state(door, guard))
+        .layer(from_fn_with_state(auth, guard))
         .route("/health", get(health))
-        .with_state(ledger)
+        .with_state(job_store)
 }
 
-async fn guard(State(door): State<Door>, request: Request, next: Next) -> Result<Response, Refusal> {
-    door.admit(request.headers())?;
+async fn guard(State(auth): State<Auth>, request: Request, next: Next) -> Result<Response, ApiError> {
+    auth.admit(request.headers())?;
     Ok(next.run(request).await)
 }
 
@@ -88,20 +89,20 @@ async fn take_turn(
     State((most, turns)): State<(usize, Arc<Semaphore>)>,
     request: Request,
     next: Next,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     let _turn = turns
         .try_acquire()
-        .map_err(|_| Refusal::busy(format!("{most} such requests are under way already")))?;
+        .map_err(|_| ApiError::busy(format!("{most} such requests are under way already")))?;
     Ok(next.run(request).await)
 }
 
-async fn no_route(method: Method, uri: Uri) -> Refusal {
-    Refusal::unknown("route", &format!("{method} {}", uri.path()))
+async fn no_route(method: Method, uri: Uri) -> ApiError {
+    ApiError::unknown("route", &format!("{method} {}", uri.path()))
 }
 
-async fn health(State(ledger): Shared) -> Result<Response, Refusal> {
-    blocking(ledger, |ledger| {
-        let books = ledger.books();
+async fn health(State(job_store): Shared) -> Result<Response, ApiError> {
+    blocking(job_store, |job_store| {
+        let books = job_store.books();
         let count = |status| books.jobs.iter().filter(|job| job.status == status).count();
         let (status, word) = if books.is_ready {
             (StatusCode::OK, "ready")
@@ -117,23 +118,23 @@ async fn health(State(ledger): Shared) -> Result<Response, Refusal> {
 
 /// The ledger waits for the disk, so it is kept off the thread that serves all connections.
 async fn blocking<T: Send + 'static>(
-    ledger: Arc<Ledger>,
-    work: impl FnOnce(&Ledger) -> Result<T, Refusal> + Send + 'static,
-) -> Result<T, Refusal> {
+    job_store: Arc<JobStore>,
+    work: impl FnOnce(&JobStore) -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
     let task = tokio::task::spawn_blocking(move || {
-        work(&ledger).map_err(|mut refusal| {
-            refusal.message = ledger.for_clients(&refusal.message);
-            refusal
+        work(&job_store).map_err(|mut api_error| {
+            api_error.message = job_store.for_clients(&api_error.message);
+            api_error
         })
     });
     task.await.unwrap_or_else(|_| Err(Error::Failure("a bug in zrl ended this request".into()).into()))
 }
 
 /// Whatever its content type, since curl's default is not JSON.
-fn parse<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Result<T, Refusal> {
-    let body = body.map_err(|rejection| Refusal::unreadable(rejection.status(), rejection.body_text()))?;
+fn parse<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Result<T, ApiError> {
+    let body = body.map_err(|rejection| ApiError::unreadable(rejection.status(), rejection.body_text()))?;
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&body)).map_err(|error| {
-        Refusal::invalid(format!("the request's JSON: {}", error.to_string().trim_start_matches(".: ")))
+        ApiError::invalid(format!("the request's JSON: {}", error.to_string().trim_start_matches(".: ")))
     })
 }
 
@@ -147,10 +148,10 @@ type PageQuery = Result<Query<Page>, QueryRejection>;
 
 /// One page of `items`, which come the latest first.
 fn page(query: PageQuery, usual: usize, items: impl Iterator<Item = Value>) -> Answer {
-    let Query(Page { after, limit }) = query.map_err(|rejection| Refusal::invalid(rejection.body_text()))?;
+    let Query(Page { after, limit }) = query.map_err(|rejection| ApiError::invalid(rejection.body_text()))?;
     let (limit, mut items) = (limit.unwrap_or(usual).clamp(1, LONGEST_PAGE), items.peekable());
     if let Some(after) = after.filter(|after| !items.any(|item| item["id"] == **after)) {
-        return Err(Refusal::unknown("listed item", &after));
+        return Err(ApiError::unknown("listed item", &after));
     }
     let data: Vec<_> = items.by_ref().take(limit).collect();
     Ok(Json(json!({ "object": "list", "data": data, "has_more": items.peek().is_some() })))

@@ -10,7 +10,7 @@ use crate::error::{Error, Result, bad_input};
 const DERIVED_PORTS: std::ops::Range<u64> = 20_000..30_000;
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Seat {
+pub(crate) struct RankInfo {
     pub rank: usize,
     pub size: usize,
     pub local_rank: usize,
@@ -21,7 +21,7 @@ pub(crate) struct Seat {
     pub launcher_has_store: bool,
 }
 
-impl Seat {
+impl RankInfo {
     pub fn alone() -> Self {
         let host = Ipv4Addr::LOCALHOST.to_string();
         Self { rank: 0, size: 1, local_rank: 0, local_size: 1, host, port: 0, launcher_has_store: false }
@@ -141,11 +141,11 @@ fn first_node(nodes: &str) -> String {
 mod tests {
     use super::*;
 
-    fn seat(variables: &str) -> Result<Option<Seat>> {
+    fn rank_info(variables: &str) -> Result<Option<RankInfo>> {
         let value = |name: &str| {
             variables.split_whitespace().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))
         };
-        Seat::from_variables(&|name| value(name).map(Into::into))
+        RankInfo::from_variables(&|name| value(name).map(Into::into))
     }
 
     const SRUN: &str = "SLURM_JOB_ID=77 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=7 SLURM_PROCID=6 SLURM_LOCALID=0 \
@@ -153,20 +153,23 @@ mod tests {
 
     #[test]
     fn srun_gives_the_rank_and_the_first_node() {
-        let Seat { rank, size, local_size, host, port, .. } = seat(SRUN).unwrap().unwrap();
+        let RankInfo { rank, size, local_size, host, port, .. } = rank_info(SRUN).unwrap().unwrap();
         assert_eq!((rank, size, local_size, host.as_str()), (6, 7, 1, "r1-gpu03"));
-        assert_ne!(port, seat(&SRUN.replace("JOB_ID=77", "JOB_ID=78")).unwrap().unwrap().port);
+        assert_ne!(port, rank_info(&SRUN.replace("JOB_ID=77", "JOB_ID=78")).unwrap().unwrap().port);
     }
 
     #[test]
     fn an_sbatch_script_is_not_a_rank() {
-        assert_eq!(seat("SLURM_JOB_ID=77 SLURM_NTASKS=8 SLURM_PROCID=0 SLURM_LOCALID=0").unwrap(), None);
+        assert_eq!(rank_info("SLURM_JOB_ID=77 SLURM_NTASKS=8 SLURM_PROCID=0 SLURM_LOCALID=0").unwrap(), None);
     }
 
     #[test]
     fn rank_comes_before_the_scheduler() {
-        let seat = seat(&format!("RANK=1 WORLD_SIZE=2 MASTER_PORT=1234 {SRUN}")).unwrap().unwrap();
-        assert_eq!((seat.rank, seat.size, seat.port, seat.host.as_str()), (1, 2, 1234, "127.0.0.1"));
+        let rank_info = rank_info(&format!("RANK=1 WORLD_SIZE=2 MASTER_PORT=1234 {SRUN}")).unwrap().unwrap();
+        assert_eq!(
+            (rank_info.rank, rank_info.size, rank_info.port, rank_info.host.as_str()),
+            (1, 2, 1234, "127.0.0.1")
+        );
     }
 
     #[test]
@@ -175,9 +178,9 @@ mod tests {
         std::fs::write(&nodes, "node7\nnode7\nnode9\nnode9\n").unwrap();
         let mpi = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2";
         assert_eq!(
-            seat(&format!("{mpi} PBS_NODEFILE={}", nodes.path().display())).unwrap().unwrap().host,
+            rank_info(&format!("{mpi} PBS_NODEFILE={}", nodes.path().display())).unwrap().unwrap().host,
             "node7"
         );
-        assert!(seat(mpi).unwrap_err().to_string().contains("MASTER_ADDR"));
+        assert!(rank_info(mpi).unwrap_err().to_string().contains("MASTER_ADDR"));
     }
 }

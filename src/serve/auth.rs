@@ -6,7 +6,7 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use subtle::ConstantTimeEq;
 
-use super::refusal::Refusal;
+use super::api_error::ApiError;
 use crate::error::{Error, Result, bad_input};
 
 /// The variable that holds the bearer token. In a recipe or an argument, others could read it.
@@ -14,12 +14,12 @@ pub(crate) const API_KEY: &str = "ZRL_API_KEY";
 const SHORTEST_KEY: usize = 16;
 
 #[derive(Clone)]
-pub(crate) struct Door {
+pub(crate) struct Auth {
     address: SocketAddr,
     key: Option<String>,
 }
 
-impl Door {
+impl Auth {
     pub fn new(listen: &str, key: Option<String>) -> Result<Self> {
         let Some(address) = listen.to_socket_addrs().into_iter().flatten().min_by_key(SocketAddr::is_ipv6)
         else {
@@ -43,7 +43,7 @@ impl Door {
             .map_err(|error| Error::Input(format!("cannot listen on {}: {error}", self.address)))
     }
 
-    pub(super) fn admit(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+    pub(super) fn admit(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
         if let Some(key) = &self.key {
             let sent = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
@@ -54,7 +54,7 @@ impl Door {
                 {
                     Ok(())
                 }
-                _ => Err(Refusal::new(
+                _ => Err(ApiError::new(
                     StatusCode::UNAUTHORIZED,
                     "invalid_api_key",
                     "send the server's key as `Authorization: Bearer KEY`",
@@ -63,7 +63,7 @@ impl Door {
         }
         // A web page can make a browser call loopback, directly or through a name of its own.
         match headers.contains_key(header::ORIGIN) || !text(header::HOST).is_none_or(names_loopback) {
-            true => Err(Refusal::new(
+            true => Err(ApiError::new(
                 StatusCode::FORBIDDEN,
                 "not_local",
                 format!("without {API_KEY}, only programs that call localhost are served"),

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::console::{print_error, status_of};
 use super::{exit, launch};
 use crate::error::{Error, Result};
-use crate::torch::{RetiredGroups, Seat, World};
+use crate::torch::{RankInfo, RetiredGroups, World};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(5);
@@ -35,10 +35,10 @@ enum Word {
 }
 
 #[derive(Clone)]
-pub(super) struct Watch(Arc<Lines>);
+pub(super) struct Heartbeat(Arc<Lines>);
 
 struct Lines {
-    seat: Seat,
+    rank_info: RankInfo,
     /// Rank 0 has one to every other rank.
     streams: Vec<Mutex<TcpStream>>,
     left: AtomicUsize,
@@ -46,7 +46,7 @@ struct Lines {
     retired: RetiredGroups,
 }
 
-impl Watch {
+impl Heartbeat {
     /// Collective. A rank that is alone needs none.
     pub fn start(world: &World, timeout: Duration) -> Result<Option<Self>> {
         if world.size() == 1 {
@@ -56,30 +56,30 @@ impl Watch {
         let streams =
             peers.iter().map(|(_, stream)| stream.try_clone().map(Mutex::new)).collect::<io::Result<_>>();
         let (left, ending) = Default::default();
-        let watch = Self(Arc::new(Lines {
-            seat: world.seat.clone(),
+        let heartbeat = Self(Arc::new(Lines {
+            rank_info: world.rank_info.clone(),
             streams: streams.map_err(no_line)?,
             left,
             ending,
             retired: world.retired_groups(),
         }));
         for (rank, stream) in peers {
-            let watch = watch.clone();
-            spawn(move || watch.listen(rank, stream, timeout));
+            let heartbeat = heartbeat.clone();
+            spawn(move || heartbeat.listen(rank, stream, timeout));
         }
-        let heart = watch.clone();
+        let heart = heartbeat.clone();
         spawn(move || {
             loop {
                 heart.send(&Word::Alive);
                 sleep(HEARTBEAT);
             }
         });
-        Ok(Some(watch))
+        Ok(Some(heartbeat))
     }
 
     /// Waits for the other end to finish too: rank 0 may hold the store, and a launcher may kill all when one exits.
     pub fn leave(self, status: u8) -> u8 {
-        let is_first = self.0.seat.rank == 0;
+        let is_first = self.0.rank_info.rank == 0;
         if !is_first {
             self.send(&Word::Leaving);
         }
@@ -98,11 +98,15 @@ impl Watch {
             // This is a symptom. The cause is on its way.
             sleep(4 * MOMENT);
         }
-        if self.0.seat.rank != 0 {
+        if self.0.rank_info.rank != 0 {
             // Ranks that agreed on an error all have it, and rank 0's own account comes first.
             sleep(MOMENT / 5);
             let named = |text: String| {
-                if text.starts_with("rank ") { text } else { format!("on rank {}: {text}", self.0.seat.rank) }
+                if text.starts_with("rank ") {
+                    text
+                } else {
+                    format!("on rank {}: {text}", self.0.rank_info.rank)
+                }
             };
             let error = if let Error::Input(text) = &error {
                 Error::Input(named(text.clone()))
@@ -144,14 +148,14 @@ impl Watch {
 
     /// The first rank of each machine prints, or the second if the first is the one that was lost.
     fn end(&self, error: &Error, lost: Option<usize>) -> ! {
-        let Lines { seat, ending, .. } = &*self.0;
+        let Lines { rank_info, ending, .. } = &*self.0;
         while ending.swap(true, Ordering::SeqCst) {
             sleep(MOMENT);
         }
-        if seat.local_rank == usize::from(lost == Some(seat.rank - seat.local_rank)) {
+        if rank_info.local_rank == usize::from(lost == Some(rank_info.rank - rank_info.local_rank)) {
             print_error(error);
         }
-        if seat.rank == 0 {
+        if rank_info.rank == 0 {
             self.send(&Word::Verdict { error: error.clone(), lost });
         }
         // Closing at once could reset the lines before the verdict is read, or get the printing rank killed.

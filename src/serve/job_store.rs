@@ -10,10 +10,10 @@ use bytesize::ByteSize;
 use serde_json::json;
 use tokio::sync::oneshot;
 
+use super::api_error::ApiError;
 use super::events;
 use super::folder::{FORMAT, Folder, RECORD};
 use super::job::{Fault, Job, Status, Upload, new_id, now};
-use super::refusal::Refusal;
 use super::request::JobRequest;
 use crate::error::Result;
 use crate::recipe::{Keys, Recipe};
@@ -22,7 +22,7 @@ use crate::train::{CHECKPOINTS, Metrics};
 
 const MOST_CRASHES: u32 = 2;
 
-pub(super) struct Ledger {
+pub(super) struct JobStore {
     pub folder: Folder,
     pub recipe: Recipe,
     books: Mutex<Books>,
@@ -54,21 +54,21 @@ pub(super) enum Turn {
     Failed(Fault),
 }
 
-impl Ledger {
+impl JobStore {
     pub fn open(folder: Folder, recipe: Recipe) -> Result<Self> {
         let _lock = folder.claim()?;
         let mut books = Books { uploads: folder.files()?, jobs: folder.jobs()?, ..Books::default() };
         books.uploads.sort_by_key(|upload| upload.number);
         books.jobs.sort_by_key(|job| job.number);
         let jobs = books.jobs.clone();
-        let ledger = Self { folder, recipe, books: Mutex::new(books), changed: Condvar::new(), _lock };
+        let job_store = Self { folder, recipe, books: Mutex::new(books), changed: Condvar::new(), _lock };
         for job in jobs {
             match job.status {
-                Status::Running => ledger.recover(&job.id)?,
-                _ => ledger.tidy(&job),
+                Status::Running => job_store.recover(&job.id)?,
+                _ => job_store.tidy(&job),
             }
         }
-        Ok(ledger)
+        Ok(job_store)
     }
 
     /// The job was running when the ranks went down.
@@ -116,26 +116,26 @@ impl Ledger {
     }
 
     /// The job whose adapter has this name, or `None` for the base.
-    pub fn adapter_of(&self, model: &str) -> Result<Option<Job>, Refusal> {
+    pub fn adapter_of(&self, model: &str) -> Result<Option<Job>, ApiError> {
         if model == self.base_name() || model == self.recipe.model.path {
             return Ok(None);
         }
         match self.books().jobs.iter().find(|job| job.id == model || job.adapter_name == model) {
             Some(job) if job.status == Status::Succeeded => Ok(Some(job.clone())),
-            Some(job) => Err(Refusal::invalid(format!(
+            Some(job) => Err(ApiError::invalid(format!(
                 "the job {} has no adapter, since it is {}",
                 job.id,
                 json!(job.status)
             ))),
-            None => Err(Refusal::unknown("model", model)
+            None => Err(ApiError::unknown("model", model)
                 .hinting(&format!("This server's base is {:?}", self.base_name()))),
         }
     }
 
-    pub fn require_room(&self, books: &Books, bytes: u64) -> Result<(), Refusal> {
+    pub fn require_room(&self, books: &Books, bytes: u64) -> Result<(), ApiError> {
         let limit = self.recipe.serve.max_stored.0;
         match books.uploads.iter().map(|upload| upload.bytes).sum::<u64>().saturating_add(bytes) > limit {
-            true => Err(Refusal::too_large(format!(
+            true => Err(ApiError::too_large(format!(
                 "all files together may take {} (serve.max_stored). Delete some",
                 ByteSize(limit)
             ))),
@@ -144,7 +144,7 @@ impl Ledger {
     }
 
     /// `staged` holds the data already.
-    pub fn add_upload(&self, mut upload: Upload, staged: StagedDir) -> Result<Upload, Refusal> {
+    pub fn add_upload(&self, mut upload: Upload, staged: StagedDir) -> Result<Upload, ApiError> {
         let mut books = self.books();
         self.require_room(&books, upload.bytes)?;
         upload.number = books.uploads.last().map_or(0, |last| last.number + 1);
@@ -154,11 +154,11 @@ impl Ledger {
         Ok(upload)
     }
 
-    pub fn remove_upload(&self, id: &str) -> Result<(), Refusal> {
+    pub fn remove_upload(&self, id: &str) -> Result<(), ApiError> {
         let mut books = self.books();
         books.upload(id)?;
         if let Some(job) = books.jobs.iter().find(|job| job.is_open() && job.files().any(|file| file == id)) {
-            return Err(Refusal::invalid(format!("the job {} still needs this file", job.id)));
+            return Err(ApiError::invalid(format!("the job {} still needs this file", job.id)));
         }
         remove_atomically(&self.folder.file(id))?;
         books.uploads.retain(|upload| upload.id != id);
@@ -169,7 +169,7 @@ impl Ledger {
         self.folder.file(&upload.id).join(&upload.stored_as)
     }
 
-    pub fn add_job(&self, request: JobRequest) -> Result<Job, Refusal> {
+    pub fn add_job(&self, request: JobRequest) -> Result<Job, ApiError> {
         let parent = self.adapter_of(&request.model)?;
         let (settings, learning_rate_multiplier) =
             request.resolve(&self.recipe, parent.as_ref().map(|job| &job.settings))?;
@@ -201,7 +201,7 @@ impl Ledger {
         job.files().try_for_each(|file| books.upload(file).map(drop))?;
         let limit = self.recipe.serve.max_queue;
         if books.jobs.iter().filter(|job| job.status == Status::Queued).count() >= limit {
-            return Err(Refusal::busy(format!("{limit} jobs are waiting already (serve.max_queue)")));
+            return Err(ApiError::busy(format!("{limit} jobs are waiting already (serve.max_queue)")));
         }
         let staged = StagedDir::new(&self.folder.job(&job.id))?;
         write_json(&staged.path().join(RECORD), &job)?;
@@ -213,15 +213,15 @@ impl Ledger {
     }
 
     /// A running job sees it before its next step.
-    pub fn cancel(&self, id: &str) -> Result<Job, Refusal> {
+    pub fn cancel(&self, id: &str) -> Result<Job, ApiError> {
         let mut was_open = false;
         let job = self.change(id, |job| {
             was_open = job.is_open();
             job.status = if was_open { Status::Cancelled } else { job.status };
         })?;
-        match job.ok_or_else(|| Refusal::unknown("job", id))? {
+        match job.ok_or_else(|| ApiError::unknown("job", id))? {
             job if job.status != Status::Cancelled => {
-                Err(Refusal::invalid(format!("the job has ended already, as {}", json!(job.status))))
+                Err(ApiError::invalid(format!("the job has ended already, as {}", json!(job.status))))
             }
             job => {
                 if was_open {
@@ -347,11 +347,11 @@ impl Ledger {
 }
 
 impl Books {
-    pub fn upload(&self, id: &str) -> Result<&Upload, Refusal> {
-        self.uploads.iter().find(|upload| upload.id == id).ok_or_else(|| Refusal::unknown("file", id))
+    pub fn upload(&self, id: &str) -> Result<&Upload, ApiError> {
+        self.uploads.iter().find(|upload| upload.id == id).ok_or_else(|| ApiError::unknown("file", id))
     }
 
-    pub fn job(&self, id: &str) -> Result<&Job, Refusal> {
-        self.jobs.iter().find(|job| job.id == id).ok_or_else(|| Refusal::unknown("job", id))
+    pub fn job(&self, id: &str) -> Result<&Job, ApiError> {
+        self.jobs.iter().find(|job| job.id == id).ok_or_else(|| ApiError::unknown("job", id))
     }
 }
