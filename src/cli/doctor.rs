@@ -11,7 +11,7 @@ use crate::engine::{Engine, EngineOptions, Rates};
 use crate::error::Result;
 use crate::model::ModelSource;
 use crate::ops::Cpu;
-use crate::ops::check::{Finding, Scope, Widths};
+use crate::ops::check::{CheckResult, Scope, Widths};
 use crate::recipe::{Precision, word_for};
 use crate::torch::{self, Driver, World, host_memory, usable_cores};
 
@@ -25,7 +25,7 @@ struct Report {
 /// What was found in one precision.
 struct Section {
     precision: Precision,
-    findings: Vec<Finding>,
+    findings: Vec<CheckResult>,
     rates: Rates,
 }
 
@@ -61,7 +61,7 @@ impl Report {
     }
 
     fn to_json(&self) -> serde_json::Value {
-        let check = |finding: &Finding| {
+        let check = |finding: &CheckResult| {
             json!({
                 "name": finding.name,
                 "passed": finding.is_good(),

@@ -49,7 +49,7 @@ pub(super) fn show(request: &Inspection) -> Result<()> {
 
 fn as_json(example: &Example) -> serde_json::Value {
     let mut line = json!({ "row": example.row, "prompt_ids": example.prompt });
-    for (name, answer) in answer_names(example).iter().zip(&example.answers) {
+    for (name, answer) in answer_names(example).iter().zip(&example.completions) {
         line[format!("{name}_ids")] = json!(answer);
     }
     if let [merit] = example.advantages_or_labels[..] {
@@ -60,18 +60,18 @@ fn as_json(example: &Example) -> serde_json::Value {
     }
     if !example.unscored.is_empty() {
         line["completion_mask"] =
-            (0..example.answers[0].len()).map(|index| u8::from(example.is_scored(index))).collect();
+            (0..example.completions[0].len()).map(|index| u8::from(example.is_scored(index))).collect();
     }
     line
 }
 
 fn answer_names(example: &Example) -> &'static [&'static str] {
-    if example.answers.len() == 2 { &["chosen", "rejected"] } else { &["completion"] }
+    if example.completions.len() == 2 { &["chosen", "rejected"] } else { &["completion"] }
 }
 
 fn histogram(out: &mut dyn Write, split: &Split) -> io::Result<()> {
     let length =
-        |example: Example| example.prompt.len() + example.answers.iter().map(Vec::len).max().unwrap_or(0);
+        |example: Example| example.prompt.len() + example.completions.iter().map(Vec::len).max().unwrap_or(0);
     let mut lengths: Vec<_> = split.iter().map(length).collect();
     lengths.sort_unstable();
     let (shortest, median, longest) = (lengths[0], lengths[lengths.len() / 2], lengths[lengths.len() - 1]);
@@ -99,7 +99,7 @@ fn sample(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) -> io::
         "prompt",
         text(&example.prompt)
     )?;
-    for (name, answer) in answer_names(example).iter().zip(&example.answers) {
+    for (name, answer) in answer_names(example).iter().zip(&example.completions) {
         writeln!(out, "{name:>10}  {}", example.marked(answer, text))?;
     }
     if let [merit] = example.advantages_or_labels[..] {

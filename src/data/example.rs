@@ -15,7 +15,8 @@ pub(crate) enum DataKind {
     /// Training on chosen and rejected answers.
     Pairs,
     /// Training on one answer, which is `chosen` in a file of pairs.
-    Answers,
+    #[serde(rename = "Answers")]
+    Completions,
     /// Pairs if the file has them, and otherwise single answers.
     Either,
     /// Scoring whatever answers the file has, even two that are equal.
@@ -30,7 +31,7 @@ impl DataKind {
     pub fn of(method: Method) -> Self {
         match method {
             Method::Dpo | Method::Reward => Self::Pairs,
-            Method::Sft => Self::Answers,
+            Method::Sft => Self::Completions,
             Method::Kto => Self::Labelled,
             Method::Grpo => Self::Prompts,
         }
@@ -45,7 +46,7 @@ pub(crate) struct Example {
     pub prompt_key: u64,
     pub prompt: Vec<u32>,
     /// Chosen and rejected, a single answer, or samples.
-    pub answers: Vec<Vec<u32>>,
+    pub completions: Vec<Vec<u32>>,
     /// Parts of a single answer that are context only: the other turns of a conversation.
     pub unscored: Vec<Range<usize>>,
     /// How good each answer is, where an objective is told so: a label of 1 or -1, or a sample's advantage.
@@ -64,7 +65,7 @@ impl Example {
     /// The number of scored tokens in each answer.
     pub fn scored_counts(&self) -> impl Iterator<Item = usize> {
         let unscored: usize = self.unscored.iter().map(Range::len).sum();
-        self.answers.iter().map(move |answer| answer.len() - unscored)
+        self.completions.iter().map(move |answer| answer.len() - unscored)
     }
 
     /// The text of one of its answers, with the scored parts in ⟦ ⟧.
@@ -79,12 +80,12 @@ impl Example {
 
     /// At most this many tokens of a pack go to it, and twice as many keys: each answer gathers the prompt's anew.
     pub fn cost(&self) -> usize {
-        let of_answers: usize = self.answers.iter().map(|answer| answer.len().saturating_sub(1)).sum();
-        (self.prompt.len() + of_answers).max((self.answers.len() * self.prompt.len() + of_answers) / 2)
+        let of_answers: usize = self.completions.iter().map(|answer| answer.len().saturating_sub(1)).sum();
+        (self.prompt.len() + of_answers).max((self.completions.len() * self.prompt.len() + of_answers) / 2)
     }
 
     pub fn add_to(&self, pack: &mut Pack) -> Result<()> {
-        for answer in &self.answers {
+        for answer in &self.completions {
             pack.push_scoring(&self.prompt, answer, |index| self.is_scored(index))?;
         }
         if self.scores_prompt { pack.push(&self.prompt[..1], &self.prompt[1..]) } else { Ok(()) }
@@ -92,14 +93,18 @@ impl Example {
 
     /// The number that it adds to a pack.
     pub fn sequences(&self) -> usize {
-        self.answers.len() + usize::from(self.scores_prompt)
+        self.completions.len() + usize::from(self.scores_prompt)
     }
 
     /// This prompt with the answers of `other`, each cut to `room` tokens.
-    pub fn with_answers_of(&self, other: &Self, room: usize) -> Self {
+    pub fn with_completions_of(&self, other: &Self, room: usize) -> Self {
         let unscored = other.unscored.iter().map(|range| range.start.min(room)..range.end.min(room));
         Self {
-            answers: other.answers.iter().map(|answer| answer[..room.min(answer.len())].into()).collect(),
+            completions: other
+                .completions
+                .iter()
+                .map(|answer| answer[..room.min(answer.len())].into())
+                .collect(),
             unscored: unscored.collect(),
             ..self.clone()
         }
@@ -113,7 +118,7 @@ impl Example {
     /// Equal for examples that a model scores alike.
     pub fn key(&self) -> u128 {
         let mut hasher = Xxh3::new();
-        for list in [&self.unscored_bounds(), &self.prompt].into_iter().chain(&self.answers) {
+        for list in [&self.unscored_bounds(), &self.prompt].into_iter().chain(&self.completions) {
             let numbers = [list.len() as u32].into_iter().chain(list.iter().copied());
             hasher.update(&numbers.flat_map(u32::to_le_bytes).collect::<Vec<_>>());
         }

@@ -21,7 +21,7 @@ pub(super) struct Ingest<'run> {
     store: &'run mut StoreWriter,
     summary: Summary,
     /// The number of answers in every example so far.
-    answers: Option<usize>,
+    completions: Option<usize>,
     /// The file being read, its columns so far, and what they mean.
     file: &'run str,
     columns: Vec<String>,
@@ -38,9 +38,9 @@ impl<'run> Ingest<'run> {
         let threads =
             rayon::ThreadPoolBuilder::new().build().map_err(|error| Error::Failure(error.to_string()))?;
         let limits = Limits::new(preparer.settings, preparer.tokenizer);
-        let (summary, answers, file, columns, layout) = Default::default();
+        let (summary, completions, file, columns, layout) = Default::default();
         let mut ingest =
-            Self { preparer, encoder, limits, threads, store, summary, answers, file, columns, layout };
+            Self { preparer, encoder, limits, threads, store, summary, completions, file, columns, layout };
         for file in files {
             (ingest.file, ingest.columns, ingest.layout) = (&file.name, Vec::new(), None);
             let before = (ingest.summary.records, ingest.summary.count(RowOutcome::EmptyPrompt));
@@ -122,13 +122,14 @@ impl<'run> Ingest<'run> {
             let place = || format!("{}, {unit} {}", self.file, record.line);
             match outcome {
                 Ok((example, _))
-                    if *self.answers.get_or_insert(example.answers.len()) != example.answers.len() =>
+                    if *self.completions.get_or_insert(example.completions.len())
+                        != example.completions.len() =>
                 {
                     bad_input!("{}: pairs and single answers cannot be used together", place());
                 }
                 Ok((example, outcomes)) => {
                     outcomes.into_iter().for_each(|outcome| self.summary.add(outcome, row));
-                    let tokens = example.answers.iter().flatten().chain(&example.prompt);
+                    let tokens = example.completions.iter().flatten().chain(&example.prompt);
                     self.summary.largest_token =
                         tokens.fold(self.summary.largest_token, |largest, &token| largest.max(token));
                     self.summary.kept += 1;
@@ -203,7 +204,7 @@ impl Worker<'_> {
             None if self.purpose == DataKind::Labelled => vec![1.0, -1.0],
             None => Vec::new(),
         };
-        let refuse_equal = |example: &Example, outcome| match &example.answers[..] {
+        let refuse_equal = |example: &Example, outcome| match &example.completions[..] {
             [chosen, rejected] if self.purpose != DataKind::Scoring && chosen == rejected => {
                 Err(Rejection::Dropped(outcome))
             }

@@ -20,7 +20,7 @@ mod text;
 pub(crate) use example::{DataKind, Example};
 pub(crate) use order::{BatchSampler, Split};
 pub use pack::Pack;
-pub(crate) use pack::{Arrangement, HeadOutput, Segment, Target};
+pub(crate) use pack::{HeadOutput, PackLayout, Segment, Target};
 pub(crate) use partition::{MicroBatch, partition};
 pub(crate) use prepare::Preparer;
 pub(crate) use score_cache::ScoreCache;

@@ -77,14 +77,14 @@ impl BatchSampler {
         Self { examples, batch_size: batch_size.min(examples), seed, epoch: None }
     }
 
-    pub fn steps_in_an_epoch(&self) -> u64 {
+    pub fn steps_per_epoch(&self) -> u64 {
         self.examples.div_ceil(self.batch_size) as u64
     }
 
     /// Steps count from 1.
     pub fn batch(&mut self, step: u64, split: &Split) -> Vec<Example> {
         let (epoch, index) =
-            ((step - 1) / self.steps_in_an_epoch(), ((step - 1) % self.steps_in_an_epoch()) as usize);
+            ((step - 1) / self.steps_per_epoch(), ((step - 1) % self.steps_per_epoch()) as usize);
         self.epoch.take_if(|(known, _)| *known != epoch);
         let (_, order) = self.epoch.get_or_insert_with(|| {
             let mut order: Vec<_> = (0..self.examples).collect();

@@ -71,7 +71,7 @@ struct Sequence {
 
 /// Which tokens a model lets sequences share.
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(crate) enum Arrangement {
+pub(crate) enum PackLayout {
     #[default]
     Causal,
     /// Sequences of more tokens than this are computed in another way, and have the root 1.
@@ -80,7 +80,7 @@ pub(crate) enum Arrangement {
     EncoderDecoder { start: u32 },
 }
 
-impl Arrangement {
+impl PackLayout {
     pub fn root_for(self, tokens: usize) -> usize {
         usize::from(matches!(self, Self::SplitAt(most) if tokens > most))
     }
@@ -137,16 +137,16 @@ impl Pack {
     }
 
     /// The same sequences and targets in the same order, or `None` if it suits as it is.
-    pub(crate) fn arranged(&self, arrangement: Arrangement) -> Option<Self> {
+    pub(crate) fn arranged(&self, arrangement: PackLayout) -> Option<Self> {
         let mut pack = Self { head_output: self.head_output, ..Self::new() };
         for sequence in &self.sequences {
             match arrangement {
-                Arrangement::Causal => return None,
-                Arrangement::SplitAt(_) => pack.grow(
+                PackLayout::Causal => return None,
+                PackLayout::SplitAt(_) => pack.grow(
                     arrangement.root_for(sequence.prompt.len() + sequence.answer.len()),
                     sequence.clone(),
                 ),
-                Arrangement::EncoderDecoder { start } => {
+                PackLayout::EncoderDecoder { start } => {
                     let known = pack.sources.iter().position(|source| *source == sequence.prompt);
                     let root = known.unwrap_or(pack.sources.len());
                     pack.sources.extend(known.is_none().then(|| sequence.prompt.clone()));
@@ -158,7 +158,7 @@ impl Pack {
     }
 
     /// With one target for each sequence, after its last token that is not padding, as transformers picks it.
-    pub(crate) fn scored_at_ends(&self, padding: Option<u32>, arrangement: Arrangement) -> Self {
+    pub(crate) fn scored_at_ends(&self, padding: Option<u32>, arrangement: PackLayout) -> Self {
         let mut pack = Self::new();
         for Sequence { prompt, answer, .. } in &self.sequences {
             let mut tokens = [&prompt[..], answer].concat();
@@ -173,7 +173,7 @@ impl Pack {
     }
 
     /// Adds a sequence whose one target is whatever follows it.
-    pub(crate) fn push_open(&mut self, tokens: Vec<u32>, arrangement: Arrangement) {
+    pub(crate) fn push_open(&mut self, tokens: Vec<u32>, arrangement: PackLayout) {
         let root = arrangement.root_for(tokens.len());
         self.grow(root, Sequence { prompt: tokens, answer: vec![0], scored: vec![true], path: Vec::new() });
     }

@@ -48,7 +48,7 @@ impl ScoreTable {
     pub fn push(&mut self, example: &Example, logprobs: &[f32]) {
         self.rows.push(example.row);
         self.prompt_tokens.push(example.prompt.len() as u64);
-        self.sides.resize_with(example.answers.len(), Default::default);
+        self.sides.resize_with(example.completions.len(), Default::default);
         let mut logprobs = logprobs.iter().copied().map(f64::from);
         for ((sums, counts), count) in self.sides.iter_mut().zip(example.scored_counts()) {
             sums.push(logprobs.by_ref().take(count).sum());

@@ -76,7 +76,7 @@ impl Dataset {
             row: number_at::<UInt64Type>(batch.column(0), row),
             prompt_key: self.prompt_key(index),
             prompt: list(2).into(),
-            answers: [list(3), list(4)]
+            completions: [list(3), list(4)]
                 .into_iter()
                 .filter(|answer| !answer.is_empty())
                 .map(Vec::from)
@@ -129,14 +129,15 @@ impl StoreWriter {
 }
 
 fn batch(examples: &[Example]) -> Result<RecordBatch, ArrowError> {
-    let answers =
-        |side| examples.iter().map(move |example| example.answers.get(side).map_or(&[][..], Vec::as_slice));
+    let completions = |side| {
+        examples.iter().map(move |example| example.completions.get(side).map_or(&[][..], Vec::as_slice))
+    };
     RecordBatch::try_from_iter([
         ("row", numbers::<UInt64Type>(examples.iter().map(|example| example.row))),
         ("prompt_key", numbers::<UInt64Type>(examples.iter().map(|example| example.prompt_key))),
         ("prompt", lists::<UInt32Type>(examples.iter().map(|example| &example.prompt))),
-        ("chosen", lists::<UInt32Type>(answers(0))),
-        ("rejected", lists::<UInt32Type>(answers(1))),
+        ("chosen", lists::<UInt32Type>(completions(0))),
+        ("rejected", lists::<UInt32Type>(completions(1))),
         ("unscored", lists::<UInt32Type>(examples.iter().map(Example::unscored_bounds))),
         ("merits", lists::<Float32Type>(examples.iter().map(|example| &example.advantages_or_labels))),
         ("fields", lists::<UInt8Type>(examples.iter().map(|example| &example.fields))),

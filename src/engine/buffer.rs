@@ -16,7 +16,7 @@ use tch::{Device, Kind, Tensor};
 use super::layout::windows;
 use crate::error::{AtPath, Error, Result};
 use crate::recipe::Offload;
-use crate::torch::{AsyncCopy, Blank, Pinned, bytes_of, copy_async, pinned_like};
+use crate::torch::{AsyncCopy, Pinned, UninitTensor, bytes_of, copy_async, pinned_like};
 
 pub(super) enum Buffer {
     Memory { values: Tensor, _pinned: Option<Pinned> },
@@ -133,7 +133,7 @@ impl Buffer {
     pub fn read(&self, part: Range<usize>) -> Result<Tensor> {
         match self {
             Self::Memory { values, .. } => Ok(values.f_narrow(0, part.start as i64, part.len() as i64)?),
-            Self::Disk(extent) => extent.read_into(Blank::new(part.len(), extent.kind)?, part.start),
+            Self::Disk(extent) => extent.read_into(UninitTensor::new(part.len(), extent.kind)?, part.start),
         }
     }
 
@@ -171,7 +171,7 @@ impl Buffer {
                 values,
             )?),
             Self::Disk(extent) => {
-                let (blank, extent) = (Blank::new(extent.len, extent.kind)?, extent.clone());
+                let (blank, extent) = (UninitTensor::new(extent.len, extent.kind)?, extent.clone());
                 let reader = std::thread::Builder::new().spawn(move || extent.read_into(blank, 0));
                 Fetch::HeadOutput(
                     reader.map_err(|error| Error::Failure(format!("cannot start a thread: {error}")))?,
@@ -197,7 +197,7 @@ impl Extent {
         self.start + (element * self.kind.elt_size_in_bytes()) as u64
     }
 
-    fn read_into(&self, blank: Blank, first: usize) -> Result<Tensor> {
+    fn read_into(&self, blank: UninitTensor, first: usize) -> Result<Tensor> {
         blank.fill(|bytes| {
             self.file.0.read_exact_at(bytes, self.offset(first)).map_err(|error| {
                 Error::Failure(format!(

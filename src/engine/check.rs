@@ -5,8 +5,8 @@ use tch::{Device, Kind, Tensor};
 use super::Engine;
 use super::buffer::BufferAllocator;
 use crate::error::{Error, Result};
-use crate::ops::check::{Finding, Scope, check_kernels, relative_error};
-use crate::ops::{Updated, random};
+use crate::ops::check::{CheckResult, Scope, check_kernels, relative_error};
+use crate::ops::{AdamWTensors, random};
 use crate::recipe::Offload;
 use crate::torch::{AdamStep, AsyncCopy, catch_out_of_memory, synchronize};
 
@@ -14,13 +14,13 @@ const ELEMENTS: usize = 100_008;
 
 impl Engine {
     /// Collective. For each thing that is checked, the worst finding of any rank.
-    pub(crate) fn check_itself(&self, scope: Scope) -> Result<Vec<Finding>> {
+    pub(crate) fn check_itself(&self, scope: Scope) -> Result<Vec<CheckResult>> {
         self.world.enter("the check of the device");
         let mut own = check_kernels(self.compute, scope);
         if !matches!(scope, Scope::Model(_)) {
-            own.push(Finding::new("AdamW", self.check_update(), 1e-5));
+            own.push(CheckResult::new("AdamW", self.check_update(), 1e-5));
             let must_pin = matches!(scope, Scope::Thorough);
-            own.push(Finding::new("copies to and from the host", self.check_copies(must_pin), 0.0));
+            own.push(CheckResult::new("copies to and from the host", self.check_copies(must_pin), 0.0));
             // The other ranks may still be checking their kernels, which takes longer than a collective may wait.
             self.world.agree(Ok(()))?;
             if self.group.size > 1 {
@@ -31,7 +31,7 @@ impl Engine {
         let mut failures = own.iter().filter_map(|finding| finding.failure.as_ref());
         let out_of_memory = failures.find(|error| matches!(error, Error::OutOfMemory(_))).cloned();
         let all = self.world.all_gather_object(out_of_memory.map_or(Ok(own.clone()), Err))?;
-        let badness = |finding: &&Finding| finding.error.unwrap_or(f64::INFINITY);
+        let badness = |finding: &&CheckResult| finding.error.unwrap_or(f64::INFINITY);
         let worst = |index| {
             all.iter()
                 .filter_map(|findings| findings.get(index))
@@ -59,7 +59,7 @@ impl Engine {
         let copy = |values: &Tensor| values.f_mul_scalar(1.0)?.f_to_device(self.compute.device);
         let ours = [copy(&weights)?, copy(&gradient)?, copy(&first)?, copy(&second)?];
         let rounded = ours[1].f_to_kind(Kind::BFloat16)?;
-        let piece = Updated {
+        let piece = AdamWTensors {
             state: ours.each_ref().map(Tensor::shallow_clone),
             rounded: Some(rounded.shallow_clone()),
         };
@@ -104,7 +104,7 @@ impl Engine {
         relative_error(&buffer.read(0..elements)?, &Tensor::f_full([1], rounds, (Kind::Float, Device::Cpu))?)
     }
 
-    fn check_collectives(&self) -> Result<[Finding; 3]> {
+    fn check_collectives(&self) -> Result<[CheckResult; 3]> {
         let (group, device) = (&self.group, self.compute.device);
         // Whole numbers below 256, which every type holds and fp32 sums exactly.
         let of_rank = |rank: usize, len: usize| {
@@ -124,14 +124,18 @@ impl Engine {
         );
         let shard = sum.f_view([group.size as i64, -1])?.f_select(0, group.rank as i64)?;
         Ok([
-            Finding::new("all-gather", Ok(gathering), 0.0),
-            Finding::new("reduce-scatter", relative_error(&group.reduce_scatter(&own)?.wait()?, &shard), 0.0),
-            Finding::new("all-reduce", relative_error(&group.all_reduce(&own)?.wait()?, &sum), 0.0),
+            CheckResult::new("all-gather", Ok(gathering), 0.0),
+            CheckResult::new(
+                "reduce-scatter",
+                relative_error(&group.reduce_scatter(&own)?.wait()?, &shard),
+                0.0,
+            ),
+            CheckResult::new("all-reduce", relative_error(&group.all_reduce(&own)?.wait()?, &sum), 0.0),
         ])
     }
 }
 
-fn refuse_mismatch(findings: &[Finding]) -> Result<()> {
+fn refuse_mismatch(findings: &[CheckResult]) -> Result<()> {
     match findings.iter().find(|finding| !finding.is_good()) {
         Some(finding) => Err(Error::Failure(format!(
             "this device fails the check of {}: {}. Nothing was trained; `zrl doctor` shows all checks",
@@ -158,11 +162,11 @@ mod tests {
 
     #[test]
     fn a_mismatch_or_a_kernel_that_fails_stops_the_run() {
-        let good = Finding::new("norm", Ok(1e-6), 1e-4);
+        let good = CheckResult::new("norm", Ok(1e-6), 1e-4);
         assert!(refuse_mismatch(std::slice::from_ref(&good)).is_ok());
         for error in [Ok(1e-3), Ok(f64::NAN), Err(Error::Failure("no kernel image".into()))] {
             let refusal =
-                refuse_mismatch(&[good.clone(), Finding::new("attention", error, 1e-4)]).unwrap_err();
+                refuse_mismatch(&[good.clone(), CheckResult::new("attention", error, 1e-4)]).unwrap_err();
             assert!(refusal.to_string().contains("attention"));
         }
     }

@@ -77,7 +77,7 @@ impl<'pass> CommScheduler<'pass> {
                 self.gathered.insert(unit, whole);
             }
         }
-        let mut weights = Weights { low_rank: self.model.spec.low_rank.clone(), ..Weights::default() };
+        let mut weights = Weights { lora: self.model.spec.lora.clone(), ..Weights::default() };
         for (id, layout, flat) in self.places(stages[0], &self.gathered)? {
             let shape = self.model.spec.params[id.0].shape.clone();
             let stored = match layout.class.quantized {

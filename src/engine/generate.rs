@@ -11,7 +11,7 @@ use super::{Engine, Model};
 use crate::data::{Pack, Target};
 use crate::error::{Result, bad_input};
 use crate::model::ModelSpec;
-use crate::ops::{Compute, Graph, KvCache, Weights, Work, pick_tokens, random};
+use crate::ops::{Compute, Graph, KvCache, OpKind, Weights, pick_tokens, random};
 
 #[derive(Clone)]
 pub(crate) struct Sampling {
@@ -60,7 +60,7 @@ impl Engine {
         let stages = (0..count).map(of_stage).collect::<Result<_>>()?;
         comm.finish()?;
         self.interrupted = false;
-        self.profile.ended(Work::Waiting);
+        self.profile.ended(OpKind::Waiting);
         Ok(GatheredModel { spec: &model.spec, compute: self.compute, stages })
     }
 }
@@ -74,10 +74,10 @@ impl GatheredModel<'_> {
         {
             bad_input!("token {token} lies outside the model's vocabulary of {vocabulary}");
         }
-        let mut answers = vec![Vec::new(); prompts.len()];
+        let mut completions = vec![Vec::new(); prompts.len()];
         let mut waiting: VecDeque<_> = prompts
             .iter()
-            .zip(&mut answers)
+            .zip(&mut completions)
             .map(|(prompt, answer)| Sequence { prompt, answer, path: Vec::new() })
             .collect();
         while !waiting.is_empty() {
@@ -89,7 +89,7 @@ impl GatheredModel<'_> {
             waiting.extend(unfinished);
         }
         drop(waiting);
-        Ok(answers)
+        Ok(completions)
     }
 
     /// Returns those that have grown so long that the model computes them in another way, from their start.

@@ -11,14 +11,14 @@ pub struct LogProbs {
     tokens: Tensor,
     counts: Vec<usize>,
     /// The balancing loss of each sequence, from a mixture of experts.
-    pub(crate) balancing: Option<Tensor>,
+    pub(crate) aux_loss: Option<Tensor>,
     /// If the pack asked for them.
     pub(crate) log_sum_squared_probs: Option<Tensor>,
 }
 
 impl LogProbs {
     pub(crate) fn new(tokens: Tensor, pack: &Pack) -> Self {
-        Self { tokens, counts: pack.target_counts.clone(), balancing: None, log_sum_squared_probs: None }
+        Self { tokens, counts: pack.target_counts.clone(), aux_loss: None, log_sum_squared_probs: None }
     }
 
     /// One for each scored token, sequence after sequence in the order in which they were pushed.
@@ -79,7 +79,7 @@ impl LogProbs {
         Ok(Self {
             tokens: self.tokens.f_detach()?,
             counts: self.counts.clone(),
-            balancing: None,
+            aux_loss: None,
             log_sum_squared_probs: None,
         })
     }
@@ -92,7 +92,7 @@ impl LogProbs {
         let as_leaf = |values: &Tensor| values.f_detach()?.f_requires_grad_(true);
         let leaf = Self {
             tokens: as_leaf(&self.tokens)?,
-            balancing: self.balancing.as_ref().map(as_leaf).transpose()?,
+            aux_loss: self.aux_loss.as_ref().map(as_leaf).transpose()?,
             ..self
         };
         let loss = tch::with_grad(|| loss(&leaf))?;
@@ -103,7 +103,7 @@ impl LogProbs {
         let gradient = |leaf: &Tensor| {
             leaf.f_grad().and_then(|own| own.defined().then(|| own.f_contiguous()).transpose())
         };
-        let gradients = [&leaf.tokens].into_iter().chain(&leaf.balancing).map(gradient);
+        let gradients = [&leaf.tokens].into_iter().chain(&leaf.aux_loss).map(gradient);
         Ok((loss.f_detach()?.f_reshape([])?, gradients.collect::<Result<_, _>>()?))
     }
 }

@@ -9,7 +9,7 @@ use super::unit::{Training, Unit};
 use super::{Engine, Model};
 use crate::error::Result;
 use crate::model::Param;
-use crate::ops::{Compute, Updated, Work};
+use crate::ops::{AdamWTensors, Compute, OpKind};
 use crate::recipe::ParamGroup;
 use crate::torch::{AdamStep, AsyncCopy, catch_out_of_memory, synchronize};
 
@@ -63,7 +63,7 @@ impl Engine {
     }
 
     fn clip_and_update(&self, model: &mut Model, adamw: &AdamW) -> Result<f64> {
-        self.profile.ended(Work::Waiting);
+        self.profile.ended(OpKind::Waiting);
         let (began, norm) = (Instant::now(), self.gradient_norm(model)?);
         model.updates += u64::from(norm.is_finite());
         model.losses = None;
@@ -75,7 +75,7 @@ impl Engine {
                 training.gradient.clear()?;
             }
         }
-        self.profile.ended(Work::Optimizer);
+        self.profile.ended(OpKind::Optimizer);
         model.was_busy_since(began);
         Ok(norm)
     }
@@ -128,10 +128,10 @@ fn update(
     let rounds_in_place = unit.layout.has_master() && unit.shard.on(home).is_some();
     for window in windows(unit.layout.shard_len()) {
         let buffers = each(stored, |buffer| Ok(buffer.read(window.clone())?.f_to_device(home)?))?;
-        let mut groups: Vec<(_, Vec<Updated>)> = Vec::new();
+        let mut groups: Vec<(_, Vec<AdamWTensors>)> = Vec::new();
         for piece in unit.layout.pieces_in(window.clone()) {
             let (start, len) = ((piece.in_shard.start - window.start) as i64, piece.in_shard.len() as i64);
-            let updated = Updated {
+            let updated = AdamWTensors {
                 state: each(buffers.each_ref(), |buffer| Ok(buffer.f_narrow(0, start, len)?))?,
                 rounded: rounds_in_place.then(|| unit.shard.read(piece.in_shard)).transpose()?,
             };

@@ -11,7 +11,7 @@ use super::{Engine, LogProbs, Model};
 use crate::data::{HeadOutput, Pack};
 use crate::error::{Error, Result};
 use crate::model::ModelSpec;
-use crate::ops::{Graph, Noise, Tape, Weights, Work};
+use crate::ops::{DropoutState, Graph, OpKind, Tape, Weights};
 use crate::recipe::Offload;
 
 pub(super) struct Pass<'pass> {
@@ -19,7 +19,7 @@ pub(super) struct Pass<'pass> {
     comm: CommScheduler<'pass>,
     spec: Rc<ModelSpec>,
     pack: &'pass Pack,
-    noise: Option<Rc<Noise>>,
+    dropout_state: Option<Rc<DropoutState>>,
 }
 
 /// What a stage's forward is to leave for its backward.
@@ -60,14 +60,14 @@ pub(super) fn backward_schedule(spec: &ModelSpec, first: usize, stage: usize) ->
 
 impl<'pass> Pass<'pass> {
     pub fn new(engine: &'pass Engine, model: &'pass mut Model, pack: &'pass Pack) -> Self {
-        engine.profile.ended(Work::Data);
+        engine.profile.ended(OpKind::Data);
         let spec = model.spec.clone();
         Self {
             engine,
             spec,
             comm: CommScheduler::new(&engine.group, engine.compute, model),
             pack,
-            noise: None,
+            dropout_state: None,
         }
     }
 
@@ -79,11 +79,11 @@ impl<'pass> Pass<'pass> {
     pub fn train(&mut self, loss: impl FnOnce(&LogProbs) -> Result<Tensor>) -> Result<Result<()>> {
         let (spec, first) = (self.spec.clone(), self.comm.model.first_trained_stage()?);
         let recompute = self.recomputes();
-        let drops = !self.is_idle()
-            && (spec.has_dropout || spec.low_rank.values().any(|update| update.dropout > 0.0));
+        let drops =
+            !self.is_idle() && (spec.has_dropout || spec.lora.values().any(|update| update.dropout > 0.0));
         let seed = self.comm.model.dropout_seed.filter(|_| drops);
-        self.noise = seed
-            .map(|seed| Noise::new(seed, self.pack, self.engine.compute.device).map(Rc::new))
+        self.dropout_state = seed
+            .map(|seed| DropoutState::new(seed, self.pack, self.engine.compute.device).map(Rc::new))
             .transpose()?;
         let (logprobs, saved) = self.forward(|stage| Keep::in_training(&spec, stage, first, recompute))?;
         self.engine.world.enter("the loss");
@@ -98,13 +98,13 @@ impl<'pass> Pass<'pass> {
             Err(error @ Error::OutOfMemory(_)) => return Err(error),
             other => (other.map(drop), Vec::new(), Vec::new()),
         };
-        self.engine.profile.ended(Work::Data);
+        self.engine.profile.ended(OpKind::Data);
         self.backward(first, saved, gradient)?;
         Ok(outcome)
     }
 
     pub fn finish(self) -> Result<()> {
-        self.comm.finish().inspect(|()| self.engine.profile.ended(Work::Waiting))
+        self.comm.finish().inspect(|()| self.engine.profile.ended(OpKind::Waiting))
     }
 
     fn forward(&mut self, keep: impl Fn(usize) -> Keep) -> Result<(LogProbs, Vec<Saved>)> {
@@ -137,7 +137,7 @@ impl<'pass> Pass<'pass> {
             outputs.next().map_or_else(|| Tensor::f_zeros([0], (Kind::Float, device)), Ok)?,
             self.pack,
         );
-        (logprobs.balancing, logprobs.log_sum_squared_probs) = (outputs.next(), log_sum_squared_probs);
+        (logprobs.aux_loss, logprobs.log_sum_squared_probs) = (outputs.next(), log_sum_squared_probs);
         Ok((logprobs, saved))
     }
 
@@ -153,7 +153,7 @@ impl<'pass> Pass<'pass> {
         for stage in (first..spec.stages.len()).rev() {
             let mut weights = self.weights(backward_schedule(&spec, first, stage))?;
             self.comm.open_gradients(stage, &mut weights)?;
-            self.engine.profile.ended(Work::Waiting);
+            self.engine.profile.ended(OpKind::Waiting);
             let own = saved.pop();
             if let Some(Saved::Inputs(next)) = saved.last_mut() {
                 next.prefetch(device)?;
@@ -174,8 +174,12 @@ impl<'pass> Pass<'pass> {
 
     fn weights(&mut self, stages: [Option<usize>; 3]) -> Result<Weights> {
         let weights = self.comm.weights(stages)?;
-        self.engine.profile.ended(Work::Waiting);
-        Ok(Weights { noise: self.noise.clone(), profile: self.engine.profile.clone(), ..weights })
+        self.engine.profile.ended(OpKind::Waiting);
+        Ok(Weights {
+            dropout_state: self.dropout_state.clone(),
+            profile: self.engine.profile.clone(),
+            ..weights
+        })
     }
 
     fn run(

@@ -10,7 +10,7 @@ use super::peft::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftConfig};
 use super::{ModelSpec, Param, ParamRole, TensorFile};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Repo;
-use crate::ops::{LowRank, ParamId};
+use crate::ops::{LoraUpdate, ParamId};
 use crate::recipe::LoraSettings;
 use crate::reporter::Reporter;
 use crate::storage::{fingerprint, fingerprint_file};
@@ -137,10 +137,10 @@ impl Adapter {
                 model.attach(tensor_name(weight, word), &shapes(weight, rank)[half], role, weight.stage)
             });
             let (scale, dropout) = (self.config.scale_of(module(weight)), self.config.lora_dropout);
-            (ParamId(index), LowRank { down, up, scale, dropout })
+            (ParamId(index), LoraUpdate { down, up, scale, dropout })
         });
         let updates = Rc::new(updates.collect());
-        model.low_rank = updates;
+        model.lora = updates;
         model
     }
 

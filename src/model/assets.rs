@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tch::Kind;
 
 use super::ModelSource;
-use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, Note};
+use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, AdapterNote};
 use crate::error::{AtPath, Result};
 use crate::reporter::Reporter;
 use crate::storage::write_json;
@@ -55,7 +55,8 @@ impl HfAssets {
             let (base, revision) = source.repo.address();
             (config.base_model_name_or_path, config.revision) = (Some(base), revision);
             let classifier = source.spec.classifier.inspect(|_| config.make_classifier());
-            let note = Note::new(source.quantize, classifier.and_then(|classifier| classifier.padding));
+            let note =
+                AdapterNote::new(source.quantize, classifier.and_then(|classifier| classifier.padding));
             self.of_adapter = vec![(ADAPTER_CONFIG, config.to_json()), (ADAPTER_NOTE, json!(note))];
         }
         self

@@ -22,5 +22,5 @@ pub use source::ModelSource;
 pub(crate) use source::base_of_adapter;
 pub(crate) use spec::{Classifier, Footprint, ModelSpec, Param, ParamRole, Stage};
 pub(crate) use tensor_file::TensorFile;
-pub(crate) use values::Values;
+pub(crate) use values::WeightReader;
 use weights::WeightFiles;

@@ -172,7 +172,7 @@ fn matcher(pattern: &str) -> Option<Regex> {
 
 /// What PEFT's files have no place for.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Note {
+pub(super) struct AdapterNote {
     format: u64,
     /// How the base was stored while the adapter was trained.
     pub quantize: Quantize,
@@ -182,7 +182,7 @@ pub(super) struct Note {
     pub padding: Option<u32>,
 }
 
-impl Note {
+impl AdapterNote {
     const FORMAT: u64 = 1;
 
     pub fn new(quantize: Quantize, padding: Option<u32>) -> Self {

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use serde_json::Value;
 
 use super::assets::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
-use super::peft::{ADAPTER_CONFIG, Note, PeftConfig};
-use super::{Adapter, Classifier, ModelSpec, Param, Values, WeightFiles, config, t5};
+use super::peft::{ADAPTER_CONFIG, AdapterNote, PeftConfig};
+use super::{Adapter, Classifier, ModelSpec, Param, WeightFiles, WeightReader, config, t5};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::recipe::{Init, ModelSettings, Quantize, Recipe, word_for};
@@ -100,7 +100,7 @@ impl ModelSource {
         let repo = Repo::model(name, None, ADAPTER_CONFIG, pins, report)?;
         let config = PeftConfig::read(&repo.require(ADAPTER_CONFIG, report)?)?;
         let base = match config.classifies() && self.base.classifier.is_none() {
-            true => self.as_reward_model(Note::of(&repo)?.and_then(|note| note.padding))?,
+            true => self.as_reward_model(AdapterNote::of(&repo)?.and_then(|note| note.padding))?,
             false => self.clone(),
         };
         Ok(base.adapted(Some(Adapter::open(&base.base, config, repo, report)?)))
@@ -201,8 +201,8 @@ impl ModelSource {
         Self { spec, adapter, ..self.clone() }
     }
 
-    pub(crate) fn values(&self) -> Values<'_> {
-        Values::new(self)
+    pub(crate) fn values(&self) -> WeightReader<'_> {
+        WeightReader::new(self)
     }
 
     pub(crate) fn family(&self) -> &str {
@@ -224,7 +224,7 @@ impl ModelSource {
     /// A warning if the adapter was trained on another base than this, whose fingerprint is given.
     pub(crate) fn adapter_warning(&self, base_fingerprint: &str) -> Result<Option<String>> {
         let Some(repo) = self.adapter.as_ref().and_then(Adapter::repo) else { return Ok(None) };
-        let how = Note::of(repo)?.and_then(|note| match note.base_fingerprint {
+        let how = AdapterNote::of(repo)?.and_then(|note| match note.base_fingerprint {
             _ if note.quantize != self.quantize => {
                 Some(format!("with model.quantize = \"{}\"", word_for(note.quantize)))
             }
@@ -274,7 +274,7 @@ pub(crate) fn base_of_adapter(adapter: &Repo, moved: Option<&str>) -> Result<Mod
     Ok(ModelSettings {
         path,
         revision: config.revision.filter(|_| moved.is_none()),
-        quantize: Note::of(adapter)?.map_or(Quantize::None, |note| note.quantize),
+        quantize: AdapterNote::of(adapter)?.map_or(Quantize::None, |note| note.quantize),
         ..ModelSettings::default()
     })
 }

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use crate::data::{Arrangement, Pack};
+use crate::data::{Pack, PackLayout};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
-use crate::ops::{Compute, Graph, Linear, LowRank, ParamId, Value, logits_bytes};
+use crate::ops::{Compute, Graph, Linear, LoraUpdate, ParamId, Value, logits_bytes};
 use crate::recipe::{Patterns, SCORE_HEAD};
 
 pub(super) const HEAD: &str = "lm_head.weight";
@@ -132,11 +132,11 @@ pub(crate) struct ModelSpec {
     /// The stages that users count as layers.
     pub layers: Vec<usize>,
     /// The adapter's update of each weight that has one.
-    pub low_rank: Rc<HashMap<ParamId, LowRank>>,
+    pub lora: Rc<HashMap<ParamId, LoraUpdate>>,
     pub vocabulary: usize,
     /// The sizes at which `zrl doctor --model` checks the kernels.
     pub widths: Option<Widths>,
-    pub arrangement: Arrangement,
+    pub arrangement: PackLayout,
     pub classifier: Option<Classifier>,
     /// The numbers that generation keeps of each token.
     pub cached_width: usize,
@@ -145,7 +145,7 @@ pub(crate) struct ModelSpec {
     pub has_experts: bool,
     pub has_dropout: bool,
     /// A key of the config that asks for a kind of dropout that the model lacks.
-    pub unimplemented_noise: Option<&'static str>,
+    pub unimplemented_dropout: Option<&'static str>,
     /// Tensors that a file may also hold: copies of parameters, and one that nothing reads.
     pub(super) copies: Vec<(String, &'static str)>,
     pub(super) unused: Option<&'static str>,
@@ -228,11 +228,11 @@ impl ModelSpec {
     }
 
     pub fn has_encoder(&self) -> bool {
-        matches!(self.arrangement, Arrangement::EncoderDecoder { .. })
+        matches!(self.arrangement, PackLayout::EncoderDecoder { .. })
     }
 
     pub fn has_adapter(&self) -> bool {
-        !self.low_rank.is_empty()
+        !self.lora.is_empty()
     }
 
     /// The adapter's parameters if there is one, and otherwise all.

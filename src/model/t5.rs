@@ -5,11 +5,11 @@ use serde_json::json;
 
 use super::config::{Config, ConfigResult, DEEPEST, WIDEST};
 use super::{Footprint, ModelSpec, ParamRole, Stage};
-use crate::data::{Arrangement, Pack};
+use crate::data::{Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::check::Widths;
 use crate::ops::{
-    Activation, Compute, Graph, Heads, Linear, ParamId, Reach, RelativeAttention, RmsNorm, Site, Value,
+    Activation, Compute, DropoutSite, Graph, Heads, Linear, ParamId, Reach, RelativeAttention, RmsNorm, Value,
 };
 
 pub(super) const MODEL_TYPE: &str = "t5";
@@ -83,7 +83,7 @@ pub(super) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec> {
     model.widths =
         Some(Widths { hidden: shape.width, mlp: shape.mlp_width, vocabulary: shape.vocabulary, heads });
     model.has_dropout = shape.dropout > 0.0;
-    model.arrangement = Arrangement::EncoderDecoder { start: start as u32 };
+    model.arrangement = PackLayout::EncoderDecoder { start: start as u32 };
     Ok(model)
 }
 
@@ -122,8 +122,8 @@ impl T5Config {
     }
 
     /// Each place of dropout goes by a parameter near it.
-    fn dropout_near(self, id: ParamId) -> Site {
-        Site { near: id, rate: self.dropout }
+    fn dropout_near(self, id: ParamId) -> DropoutSite {
+        DropoutSite { near: id, rate: self.dropout }
     }
 }
 

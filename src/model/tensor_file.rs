@@ -14,7 +14,7 @@ use tch::{Kind, Tensor};
 
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::refuse_lfs_pointer;
-use crate::torch::{Blank, bytes_of};
+use crate::torch::{UninitTensor, bytes_of};
 
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
@@ -109,7 +109,7 @@ impl TensorFile {
         }
         let offset = self.data_start
             + (self.info(name)?.data_offsets.0 + elements.start * kind.elt_size_in_bytes()) as u64;
-        Blank::new(elements.len(), kind)?
+        UninitTensor::new(elements.len(), kind)?
             .fill(|bytes| self.file.read_exact_at(bytes, offset).reading(&self.path))
     }
 

@@ -15,13 +15,13 @@ use crate::reporter::Silent;
 /// transformers' default `initializer_range`.
 const DEVIATION: f64 = 0.02;
 
-pub(crate) struct Values<'source> {
+pub(crate) struct WeightReader<'source> {
     source: &'source ModelSource,
     /// Opened on first use, so that loading an adapter touches no file of its base.
     files: OnceCell<Result<WeightFiles>>,
 }
 
-impl<'source> Values<'source> {
+impl<'source> WeightReader<'source> {
     pub(super) fn new(source: &'source ModelSource) -> Self {
         Self { source, files: OnceCell::new() }
     }

@@ -102,7 +102,7 @@ impl Dpo {
 
     fn previewed(&self, inputs: &LossInputs) -> Vec<sorted::Sums> {
         let sums = |pair: &Example, tokens: &[f32]| {
-            let (chosen, rejected) = tokens.split_at(pair.answers[0].len());
+            let (chosen, rejected) = tokens.split_at(pair.completions[0].len());
             [(chosen, rejected), (rejected, chosen)].map(|(own, other)| {
                 own.iter().enumerate().map(|(index, logp)| logp * self.token_weight(index, other.len())).sum()
             })
@@ -133,7 +133,7 @@ fn mean_likeness(inputs: &LossInputs) -> f64 {
         .step
         .iter()
         .zip(inputs.previews)
-        .map(|(pair, preview)| preview.policy.split_at(pair.answers[0].len()));
+        .map(|(pair, preview)| preview.policy.split_at(pair.completions[0].len()));
     sides.map(|(chosen, rejected)| (mean(chosen) + mean(rejected)).exp()).sum::<f64>()
         / inputs.step.len() as f64
 }

@@ -57,7 +57,7 @@ impl Objective for Kto {
     /// Each prompt with the answers of the row before it.
     fn to_preview(&self, step: &[Example]) -> Option<Vec<Example>> {
         let mismatched = |(example, other): (&Example, &Example)| {
-            example.with_answers_of(
+            example.with_completions_of(
                 other,
                 self.max_length - if self.has_encoder { 0 } else { example.prompt.len() },
             )

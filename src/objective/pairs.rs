@@ -33,6 +33,6 @@ pub(super) fn logistic(margin: &Tensor, flipped: f64) -> Tensor {
 /// Makes sums over each pair's tokens into terms whose mean over the step's pairs is the mean over its tokens.
 pub(super) fn over_tokens(inputs: &LossInputs, sums: &Tensor, with_prompts: bool) -> Tensor {
     let prompts: usize = inputs.step.iter().filter(|_| with_prompts).map(|pair| pair.prompt.len() - 1).sum();
-    let chosen: usize = inputs.step.iter().map(|pair| pair.answers[0].len()).sum();
+    let chosen: usize = inputs.step.iter().map(|pair| pair.completions[0].len()).sum();
     sums * (inputs.step.len() as f64 / (prompts + chosen) as f64)
 }

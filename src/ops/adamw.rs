@@ -6,7 +6,7 @@ use super::Compute;
 use crate::error::Result;
 use crate::torch::{AdamStep, fused_adamw};
 
-pub(crate) struct Updated {
+pub(crate) struct AdamWTensors {
     /// Weights, gradient and both moments, flat and in fp32.
     pub state: [Tensor; 4],
     /// Where the new weights are also to go, in bf16.
@@ -14,12 +14,12 @@ pub(crate) struct Updated {
 }
 
 impl Compute {
-    pub fn adamw(&self, mut pieces: Vec<Updated>, adam: &AdamStep) -> Result<()> {
+    pub fn adamw(&self, mut pieces: Vec<AdamWTensors>, adam: &AdamStep) -> Result<()> {
         if let Some(cpu) = self.cpu() {
             return cpu.adamw(&mut pieces, adam);
         }
         fused_adamw(pieces.iter().map(|piece| &piece.state), adam)?;
-        for Updated { state: [weights, gradient, ..], rounded } in &mut pieces {
+        for AdamWTensors { state: [weights, gradient, ..], rounded } in &mut pieces {
             let _ = gradient.f_zero_()?;
             rounded.iter_mut().try_for_each(|rounded| rounded.f_copy_(weights))?;
         }

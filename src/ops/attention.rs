@@ -6,7 +6,7 @@
 use tch::{Kind, Tensor};
 
 use super::linear::add_rows;
-use super::{Compute, Graph, Value, Work, cpu, flash};
+use super::{Compute, Graph, OpKind, Value, cpu, flash};
 use crate::data::Pack;
 use crate::error::Result;
 
@@ -77,13 +77,13 @@ impl Graph<'_> {
         let saved = [query, key, value].map(|input| input.tensor.shallow_clone());
         if let Some(attention) = self.compute.cpu().map(|cpu| cpu::Attention::new(cpu, heads, pack)) {
             let output = attention.forward(&saved)?;
-            return Ok(self.record(Work::Attention, output, &[query, key, value], move |gradient, _| {
+            return Ok(self.record(OpKind::Attention, output, &[query, key, value], move |gradient, _| {
                 attention.backward(&saved, gradient)
             }));
         }
         let attention = Attention::new(self.compute, heads, pack)?;
         let output = attention.forward(&saved)?;
-        Ok(self.record(Work::Attention, output, &[query, key, value], move |gradient, _| {
+        Ok(self.record(OpKind::Attention, output, &[query, key, value], move |gradient, _| {
             attention.backward(&saved, gradient)
         }))
     }

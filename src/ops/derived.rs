@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Graph, ParamId, Value, Work};
+use super::{Graph, OpKind, ParamId, Value};
 use crate::error::Result;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,7 +43,7 @@ impl Graph<'_> {
         function: impl Fn(&[Tensor; N]) -> Result<Tensor> + 'static,
     ) -> Result<Value> {
         let saved = inputs.map(|input| input.tensor.shallow_clone());
-        Ok(self.record(Work::Elementwise, function(&saved)?, &inputs, move |gradient, _| {
+        Ok(self.record(OpKind::Elementwise, function(&saved)?, &inputs, move |gradient, _| {
             gradients_of(saved, gradient, function)
         }))
     }
@@ -59,7 +59,7 @@ impl Graph<'_> {
 
     pub fn scale(&mut self, input: &Value, factor: f64) -> Result<Value> {
         let scaled = move |values: &Tensor| values.f_mul_scalar(factor);
-        Ok(self.record(Work::Elementwise, scaled(&input.tensor)?, &[input], move |gradient, _| {
+        Ok(self.record(OpKind::Elementwise, scaled(&input.tensor)?, &[input], move |gradient, _| {
             Ok(vec![scaled(gradient)?])
         }))
     }
@@ -70,7 +70,7 @@ impl Graph<'_> {
         for (index, part) in parts.iter_mut().enumerate() {
             let (before, width) = (widths[..index].iter().sum(), widths[index]);
             let columns = input.tensor.f_narrow(1, before, width)?.f_contiguous()?;
-            *part = self.record(Work::Elementwise, columns, &[input], move |gradient, _| {
+            *part = self.record(OpKind::Elementwise, columns, &[input], move |gradient, _| {
                 Ok(vec![gradient.f_constant_pad_nd([before, whole - before - width])?])
             });
         }
@@ -80,7 +80,7 @@ impl Graph<'_> {
     /// An fp32 copy of a small parameter, which later stages can use without gathering it.
     pub fn parameter(&mut self, id: ParamId) -> Result<Value> {
         let copy = self.weights.value(id)?.f_to_dtype(Kind::Float, false, true)?;
-        Ok(self.record(Work::Elementwise, copy, &[], move |gradient, weights| {
+        Ok(self.record(OpKind::Elementwise, copy, &[], move |gradient, weights| {
             weights.gradient(id).map(|mut sum| sum.f_add_(gradient)).transpose()?;
             Ok(Vec::new())
         }))

@@ -6,13 +6,13 @@ use std::ops::Range;
 
 use tch::{Device, Tensor};
 
-use super::{Graph, ParamId, Value, Work, random};
+use super::{Graph, OpKind, ParamId, Value, random};
 use crate::data::Pack;
 use crate::error::Result;
 use crate::torch::upload;
 
 /// What is random in one pass.
-pub(crate) struct Noise {
+pub(crate) struct DropoutState {
     seed: u64,
     /// An odd 32-bit number for each token, and for each token of the sources.
     tokens: [Tensor; 2],
@@ -20,7 +20,7 @@ pub(crate) struct Noise {
 
 /// A place of dropout, known by a parameter that no other place has.
 #[derive(Clone, Copy)]
-pub(crate) struct Site {
+pub(crate) struct DropoutSite {
     pub near: ParamId,
     pub rate: f64,
 }
@@ -32,7 +32,7 @@ pub(super) struct Dropout {
     rate: f64,
 }
 
-impl Noise {
+impl DropoutState {
     pub fn new(seed: u64, pack: &Pack, device: Device) -> Result<Self> {
         let odd = |hashes: Vec<u64>| {
             upload(&hashes.into_iter().map(|hash| hash as i32 | 1).collect::<Vec<_>>(), device)
@@ -40,7 +40,12 @@ impl Noise {
         Ok(Self { seed, tokens: [odd(pack.token_hashes(seed))?, odd(pack.source_hashes(seed))?] })
     }
 
-    fn dropout(&self, Site { near, rate }: Site, width: i64, on_sources: bool) -> Result<Dropout> {
+    fn dropout(
+        &self,
+        DropoutSite { near, rate }: DropoutSite,
+        width: i64,
+        on_sources: bool,
+    ) -> Result<Dropout> {
         let (key, rows) =
             (random::bits(self.seed, near.0 as u64), self.tokens[usize::from(on_sources)].shallow_clone());
         let columns: Vec<_> = (0..width as u64).map(|column| random::bits(key, column) as i32).collect();
@@ -49,22 +54,22 @@ impl Noise {
 }
 
 impl Graph<'_> {
-    pub fn dropout(&mut self, input: &Value, site: Site) -> Result<Value> {
+    pub fn dropout(&mut self, input: &Value, site: DropoutSite) -> Result<Value> {
         let Some(dropout) = self.dropout_at(site, input.tensor.size2()?.1)? else { return Ok(input.share()) };
-        Ok(self.record(Work::Elementwise, dropout.apply(&input.tensor)?, &[input], move |gradient, _| {
+        Ok(self.record(OpKind::Elementwise, dropout.apply(&input.tensor)?, &[input], move |gradient, _| {
             Ok(vec![dropout.apply(gradient)?])
         }))
     }
 
     /// If so, every value must have a row for each token.
     pub fn has_dropout(&self) -> bool {
-        self.weights.noise.is_some()
+        self.weights.dropout_state.is_some()
     }
 
     /// For `[tokens, width]`, if this pass has any.
-    pub(super) fn dropout_at(&self, site: Site, width: i64) -> Result<Option<Dropout>> {
-        let noise = self.weights.noise.as_ref().filter(|_| site.rate > 0.0);
-        noise.map(|noise| noise.dropout(site, width, self.is_on_sources)).transpose()
+    pub(super) fn dropout_at(&self, site: DropoutSite, width: i64) -> Result<Option<Dropout>> {
+        let dropout_state = self.weights.dropout_state.as_ref().filter(|_| site.rate > 0.0);
+        dropout_state.map(|dropout_state| dropout_state.dropout(site, width, self.is_on_sources)).transpose()
     }
 }
 
@@ -91,9 +96,9 @@ mod tests {
         let mut pack = Pack::new();
         pack.push(&[7; 1000], &[7]).unwrap();
         let mask = |seed, layer| {
-            let dropout = Noise::new(seed, &pack, Device::Cpu)
+            let dropout = DropoutState::new(seed, &pack, Device::Cpu)
                 .unwrap()
-                .dropout(Site { near: ParamId(layer), rate: 0.2 }, 1000, false)
+                .dropout(DropoutSite { near: ParamId(layer), rate: 0.2 }, 1000, false)
                 .unwrap();
             dropout.apply(&Tensor::ones([1000, 1000], (Kind::Float, Device::Cpu))).unwrap() - 1.0
         };

@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 
 use super::compute::fp32;
 use super::linear::add_rows;
-use super::{Graph, Value, Weights, Work};
+use super::{Graph, OpKind, Value, Weights};
 use crate::error::Result;
 
 impl Graph<'_> {
@@ -14,7 +14,7 @@ impl Graph<'_> {
     pub fn add_residual(&mut self, stream: &Value, update: &Value) -> Result<Value> {
         let compute = self.compute;
         Ok(self.record(
-            Work::Elementwise,
+            OpKind::Elementwise,
             stream.tensor.f_add(&update.tensor)?,
             &[stream, update],
             move |gradient, _| Ok(vec![gradient.shallow_clone(), compute.activation(gradient)?]),
@@ -38,13 +38,13 @@ impl Graph<'_> {
                 Ok(vec![gate.f_silu_backward(&gradient.f_mul(up)?)?, gate.f_silu()?.f_mul_(gradient)?])
             }
         };
-        Ok(self.record(Work::Elementwise, forward()?, &[gate, up], backward).recalled_by(forward))
+        Ok(self.record(OpKind::Elementwise, forward()?, &[gate, up], backward).recalled_by(forward))
     }
 
     pub fn select_rows(&mut self, input: &Value, rows: Tensor) -> Result<Value> {
         let shape = input.tensor.size();
         Ok(self.record(
-            Work::Elementwise,
+            OpKind::Elementwise,
             input.tensor.f_index_select(0, &rows)?,
             &[input],
             move |gradient, _| {

@@ -5,7 +5,7 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::{Compute, Graph, ParamId, Value, Work};
+use super::{Compute, Graph, OpKind, ParamId, Value};
 use crate::data::Pack;
 use crate::error::Result;
 use crate::torch::upload;
@@ -26,7 +26,7 @@ pub(crate) struct Routing {
 
 /// What the balancing loss needs of the layers so far. Each sequence has a loss of its own, so that it does not
 /// depend on ranks or packs.
-pub(crate) struct Balance {
+pub(crate) struct RouterLoad {
     /// `[sequences, tokens]`: one over its length where a sequence has that token.
     members: Value,
     /// `[sequences, experts]`: the mean probability of each expert and the share of tokens that chose it, summed
@@ -87,7 +87,7 @@ impl Graph<'_> {
             compute.activation(&compute.matmul(group, &self.weights.value(matrix)?.f_tr()?)?)
         };
         let outputs = groups.iter().zip(&matrices).map(matmul).collect::<Result<Vec<_>>>()?;
-        Ok(self.record(Work::Products, Tensor::f_cat(&outputs, 0)?, &[input], move |gradient, weights| {
+        Ok(self.record(OpKind::Products, Tensor::f_cat(&outputs, 0)?, &[input], move |gradient, weights| {
             let (groups, mut of_groups) = (saved()?.f_split_with_sizes(&rows, 0)?, Vec::new());
             for ((gradient, group), matrix) in
                 gradient.f_split_with_sizes(&rows, 0)?.iter().zip(&groups).zip(matrices)
@@ -111,7 +111,7 @@ impl Graph<'_> {
     }
 }
 
-impl Balance {
+impl RouterLoad {
     pub fn new(compute: Compute, pack: &Pack, experts: i64) -> Result<Self> {
         let (sequences, tokens) = (pack.paths().len(), pack.tokens.len());
         let mut members = vec![0.0_f32; sequences * tokens];

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
-use super::{Compute, Graph, Heads, Value, Work};
+use super::{Compute, Graph, Heads, OpKind, Value};
 use crate::data::{Pack, Segment};
 use crate::error::Result;
 use crate::torch::{FlashAttention, FlashShape, upload};
@@ -41,7 +41,7 @@ impl Graph<'_> {
             FlashShape::new(queries.longest, keys.longest, heads.scale, heads.window),
         )?;
         Ok(self.record(
-            Work::Attention,
+            OpKind::Attention,
             flash.output().f_flatten(1, 2)?,
             &[query, &key, &value],
             move |gradient, _| {

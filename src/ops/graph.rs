@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use tch::Tensor;
 
-use super::{Compute, Weights, Work};
+use super::{Compute, OpKind, Weights};
 use crate::error::Result;
 
 /// A tensor, and the node that made it if a gradient flows back through it.
@@ -46,7 +46,7 @@ type Backward = Box<dyn FnOnce(&Tensor, &Weights) -> Result<Vec<Tensor>>>;
 struct Node {
     inputs: Vec<Option<usize>>,
     /// Absent for the stage's own inputs, which are the first nodes.
-    backward: Option<(Work, Backward)>,
+    backward: Option<(OpKind, Backward)>,
 }
 
 pub(crate) struct Graph<'stage> {
@@ -87,7 +87,7 @@ impl<'stage> Graph<'stage> {
 
     pub(super) fn record(
         &mut self,
-        work: Work,
+        work: OpKind,
         output: Tensor,
         inputs: &[&Value],
         backward: impl FnOnce(&Tensor, &Weights) -> Result<Vec<Tensor>> + 'static,
@@ -125,7 +125,7 @@ impl Tape {
             for (node, gradient) in inputs.into_iter().zip(grad_inputs) {
                 accumulate(&mut gradients, node, Some(gradient))?;
             }
-            weights.profile.ended(Work::Elementwise);
+            weights.profile.ended(OpKind::Elementwise);
         }
         Ok(gradients)
     }

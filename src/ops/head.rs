@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::{Compute, Graph, Linear, ParamId, Value, Weights, Work};
+use super::{Compute, Graph, Linear, OpKind, ParamId, Value, Weights};
 use crate::data::{HeadOutput, Target};
 use crate::error::Result;
 
@@ -59,7 +59,7 @@ impl Graph<'_> {
                 let rows = self.rows_of(hidden, targets)?;
                 let rows = self.compute.operand(&rows.tensor)?;
                 let logits = self.compute.fp32_matmul(&rows, &self.weights.value(table)?.f_tr()?)?;
-                (self.record(Work::Head, logits, &[], |_, _| Ok(Vec::new())), None)
+                (self.record(OpKind::Head, logits, &[], |_, _| Ok(Vec::new())), None)
             }
         })
     }
@@ -130,7 +130,7 @@ impl Graph<'_> {
             *log_sum_squared_probs = doubled.f_logsumexp(1, false)?.f_take(&target_rows)?;
         }
         let sweep = Sweep { compute, table, input, chunks, log_sum, target_rows };
-        Ok(self.record(Work::Head, logprobs, &[hidden], move |gradient, weights| {
+        Ok(self.record(OpKind::Head, logprobs, &[hidden], move |gradient, weights| {
             Ok(vec![sweep.backward(gradient, weights)?])
         }))
     }

@@ -3,8 +3,8 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::dropout::{Dropout, Site};
-use super::{Compute, Graph, ParamId, Value, Weights, Work};
+use super::dropout::{Dropout, DropoutSite};
+use super::{Compute, Graph, OpKind, ParamId, Value, Weights};
 use crate::error::Result;
 
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ pub(crate) struct Linear {
 
 /// LoRA's update of a weight: `scale * up @ down`.
 #[derive(Clone, Copy)]
-pub(crate) struct LowRank {
+pub(crate) struct LoraUpdate {
     /// `[rank, inputs]`, which PEFT calls A.
     pub down: ParamId,
     /// `[outputs, rank]`, which PEFT calls B.
@@ -27,7 +27,7 @@ pub(crate) struct LowRank {
 
 /// A low-rank update as it was applied to one input.
 struct Adapted {
-    update: LowRank,
+    update: LoraUpdate,
     dropout: Option<Dropout>,
     /// `[tokens, rank]`, scaled.
     narrow: Tensor,
@@ -42,9 +42,9 @@ impl Graph<'_> {
         if let Some(bias) = bias {
             let _ = output.f_add_(&weights.value(bias)?)?;
         }
-        let adapt = |&update: &LowRank| Adapted::forward(self, update, &wide, &output);
-        let adapted = weights.low_rank.get(&weight).map(adapt).transpose()?;
-        Ok(self.record(Work::Products, compute.activation(&output)?, &[input], move |gradient, weights| {
+        let adapt = |&update: &LoraUpdate| Adapted::forward(self, update, &wide, &output);
+        let adapted = weights.lora.get(&weight).map(adapt).transpose()?;
+        Ok(self.record(OpKind::Products, compute.activation(&output)?, &[input], move |gradient, weights| {
             let gradient = compute.operand(gradient)?;
             if let Some(sum) = weights.gradient(weight) {
                 compute.add_matmul(&sum, &gradient.f_tr()?, &saved()?)?;
@@ -63,7 +63,7 @@ impl Graph<'_> {
     /// The rows of `table` for `tokens`, in fp32. As in torch, looking up `padding` adds nothing to its gradient.
     pub fn embed(&mut self, tokens: Tensor, table: ParamId, padding: Option<i64>) -> Result<Value> {
         let output = fp32(&self.weights.value(table)?.f_index_select(0, &tokens)?)?;
-        Ok(self.record(Work::Elementwise, output, &[], move |gradient, weights| {
+        Ok(self.record(OpKind::Elementwise, output, &[], move |gradient, weights| {
             if let Some(mut sum) = weights.gradient(table) {
                 let is_padding = tokens.f_eq(padding.unwrap_or(-1))?.f_unsqueeze(1)?;
                 add_rows(&mut sum, &tokens, &gradient.f_masked_fill(&is_padding, 0.0)?)?;
@@ -75,9 +75,10 @@ impl Graph<'_> {
 
 impl Adapted {
     /// Adds the update's part to `output`.
-    fn forward(graph: &Graph, update: LowRank, input: &Tensor, output: &Tensor) -> Result<Self> {
+    fn forward(graph: &Graph, update: LoraUpdate, input: &Tensor, output: &Tensor) -> Result<Self> {
         let (compute, weights) = (graph.compute, graph.weights);
-        let dropout = graph.dropout_at(Site { near: update.down, rate: update.dropout }, input.size2()?.1)?;
+        let dropout =
+            graph.dropout_at(DropoutSite { near: update.down, rate: update.dropout }, input.size2()?.1)?;
         let narrow = compute
             .matmul(&dropped(dropout.as_ref(), input)?, &weights.value(update.down)?.f_tr()?)?
             .f_mul_scalar_(update.scale)?;
@@ -94,7 +95,7 @@ impl Adapted {
         grad_output: &Tensor,
         grad_input: &Tensor,
     ) -> Result<()> {
-        let (LowRank { down, up, scale, .. }, mut grad_input) = (self.update, grad_input.shallow_clone());
+        let (LoraUpdate { down, up, scale, .. }, mut grad_input) = (self.update, grad_input.shallow_clone());
         if let Some(sum) = weights.gradient(up) {
             compute.add_matmul(&sum, &grad_output.f_tr()?, &self.narrow)?;
         }

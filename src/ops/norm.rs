@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::{Compute, Graph, ParamId, Value, Weights, Work};
+use super::{Compute, Graph, OpKind, ParamId, Value, Weights};
 use crate::error::Result;
 use crate::torch::rms_norm_backward;
 
@@ -34,7 +34,7 @@ impl Graph<'_> {
             None => forward(compute, &wide, &gain, norm.epsilon)?,
         };
         let output = compute.activation(&output)?.f_view_as(&saved)?;
-        Ok(self.record(Work::Elementwise, output, &[input], move |gradient, weights| {
+        Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, weights| {
             let gain = norm.gain(weights)?;
             let (gradient, wide) = (runs(gradient, &gain)?, fp32(&runs(&saved, &gain)?)?);
             let [grad_input, grad_gain] = match compute.cpu() {

@@ -8,7 +8,7 @@ use tch::Device;
 use crate::torch::synchronize;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Work {
+pub(crate) enum OpKind {
     Products,
     Attention,
     Head,
@@ -43,7 +43,7 @@ impl Profile {
         self.last.set(None);
     }
 
-    pub fn ended(&self, work: Work) {
+    pub fn ended(&self, work: OpKind) {
         let Some(last) = self.last.get() else { return };
         // A device that has failed says so again at its next use.
         let _ = synchronize(self.device);

@@ -7,9 +7,9 @@ use tch::{Kind, Tensor};
 
 use super::compute::fp32;
 use super::derived::gradients_of;
-use super::dropout::{Dropout, Site};
+use super::dropout::{Dropout, DropoutSite};
 use super::linear::add_rows;
-use super::{Compute, Graph, Value, Work};
+use super::{Compute, Graph, OpKind, Value};
 use crate::data::Pack;
 use crate::error::Result;
 
@@ -29,7 +29,7 @@ pub(crate) struct RelativeAttention {
     pub heads: i64,
     /// Beyond this distance, all have one bias.
     pub farthest: i64,
-    pub dropout: Site,
+    pub dropout: DropoutSite,
 }
 
 /// Consecutive queries, with the rows of the keys that they see.
@@ -59,7 +59,7 @@ impl Graph<'_> {
             .iter()
             .map(|span| span.attend(compute, how, &span.own(&saved)?))
             .collect::<Result<Vec<_>>>()?;
-        Ok(self.record(Work::Attention, Tensor::f_cat(&outputs, 0)?, &inputs, move |gradient, _| {
+        Ok(self.record(OpKind::Attention, Tensor::f_cat(&outputs, 0)?, &inputs, move |gradient, _| {
             let zeros = |like: &Tensor| Tensor::f_zeros(like.size(), (Kind::Float, compute.device));
             let (mut grad_query, mut grad_key, mut grad_value, mut grad_biases) =
                 (Vec::new(), zeros(&saved[1])?, zeros(&saved[2])?, zeros(&saved[3])?);

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Compute, Graph, Value, Work};
+use super::{Compute, Graph, OpKind, Value};
 use crate::data::Pack;
 use crate::error::Result;
 use crate::torch::upload;
@@ -69,7 +69,7 @@ impl Graph<'_> {
         let (compute, own) =
             (self.compute, Rotation { cos: rotation.cos.shallow_clone(), sin: rotation.sin.shallow_clone() });
         let output = own.apply(compute, &input.tensor, head_width, 1.0)?;
-        Ok(self.record(Work::Elementwise, output, &[input], move |gradient, _| {
+        Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, _| {
             Ok(vec![own.apply(compute, gradient, head_width, -1.0)?])
         }))
     }

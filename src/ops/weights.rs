@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::{KvCache, LowRank, Noise, Profile, nf4};
+use super::{DropoutState, KvCache, LoraUpdate, Profile, nf4};
 use crate::error::{Error, Result};
 
 /// A parameter's index in its model's list.
@@ -29,9 +29,9 @@ pub(crate) struct Weights {
     /// Present only in the backward pass, and only for parameters that are trained.
     pub gradients: HashMap<ParamId, Tensor>,
     /// The adapter's update of each weight that has one.
-    pub low_rank: Rc<HashMap<ParamId, LowRank>>,
+    pub lora: Rc<HashMap<ParamId, LoraUpdate>>,
     /// Present in a pass that applies dropout.
-    pub noise: Option<Rc<Noise>>,
+    pub dropout_state: Option<Rc<DropoutState>>,
     /// Present while answers are generated.
     pub cache: Option<RefCell<KvCache>>,
     pub profile: Rc<Profile>,

@@ -5,9 +5,9 @@ use tch::{Device, Kind, Tensor};
 use crate::error::Result;
 
 /// A new flat CPU tensor that nothing else refers to. It may be filled on another thread.
-pub(crate) struct Blank(Tensor);
+pub(crate) struct UninitTensor(Tensor);
 
-impl Blank {
+impl UninitTensor {
     pub fn new(len: usize, kind: Kind) -> Result<Self> {
         Ok(Self(Tensor::f_zeros([len as i64], (kind, Device::Cpu))?))
     }

@@ -24,7 +24,7 @@ mod version;
 mod world;
 
 pub(crate) use adamw::{AdamStep, fused_adamw};
-pub(crate) use bytes::{Blank, bytes_of};
+pub(crate) use bytes::{UninitTensor, bytes_of};
 pub(crate) use copy::{AsyncCopy, Pinned, copy_async, pinned_like, synchronize, upload};
 pub(crate) use device::{Hardware, host_memory, share_cores, usable_cores, visible_gpus};
 pub(crate) use errors::catch_out_of_memory;

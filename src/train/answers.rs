@@ -75,7 +75,7 @@ impl<'run> Generator<'run> {
         // Ranks may end far apart, so they meet outside any collective, whose timeout would be too short.
         let written = self.world.all_gather_object(written)?;
         let answer = |completion_ids: Vec<u32>| Completion {
-            completion: self.tokenizer.decode_answer(&completion_ids),
+            completion: self.tokenizer.decode_completion(&completion_ids),
             finished: self.sampling.has_stopped(&completion_ids),
             completion_ids,
         };
@@ -118,10 +118,10 @@ pub(crate) fn generate(
     let warning = source.adapter_warning(&source.base_fingerprint(&recipe.cache_dir(), report)?)?;
     warning.iter().for_each(|warning| report.warn(warning));
     let (mut model, began) = (engine.add_frozen(&source, &Placement::of(&recipe.model))?, Instant::now());
-    let answers = generator.answer(engine, &mut model, &requests)?;
-    let tokens: usize = answers.iter().map(|answer| answer.completion_ids.len()).sum();
+    let completions = generator.answer(engine, &mut model, &requests)?;
+    let tokens: usize = completions.iter().map(|answer| answer.completion_ids.len()).sum();
     report.note(&format!("{tokens} tokens in {:.3} s", began.elapsed().as_secs_f64()));
-    Ok(requests.iter().map(|request| request.tokens.into()).zip(answers).collect())
+    Ok(requests.iter().map(|request| request.tokens.into()).zip(completions).collect())
 }
 
 fn find_model(recipe: &mut Recipe, base: Option<&str>, pins: &Pins, report: &dyn Reporter) -> Result<()> {

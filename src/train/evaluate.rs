@@ -33,7 +33,7 @@ pub(crate) fn evaluate(
     world: &World,
     recipe: Recipe,
     method: Option<Method>,
-    answers: usize,
+    completions: usize,
     report: &dyn Reporter,
 ) -> Result<(Metrics, Vec<Comparison>)> {
     let no_rows = || Error::Input("zrl eval needs data.eval: a file, or a fraction of data.train".into());
@@ -48,7 +48,8 @@ pub(crate) fn evaluate(
     let inputs = &Inputs::open(world, "eval", recipe, needs, Pins::default(), report)?;
     let (held_out, source) =
         (inputs.datasets.held_out.as_ref().ok_or_else(no_rows)?, &inputs.policy()?.source);
-    let method = method.unwrap_or(if held_out.get(0).answers.len() == 2 { Method::Dpo } else { Method::Sft });
+    let method =
+        method.unwrap_or(if held_out.get(0).completions.len() == 2 { Method::Dpo } else { Method::Sft });
 
     let engine = &mut engine_for(world, recipe, recipe.train.precision)?;
     let (policy, micro_tokens) =
@@ -74,7 +75,7 @@ pub(crate) fn evaluate(
     let Learner { mut policy, mut reference, engine, .. } = learner;
     reference.iter_mut().try_for_each(|reference| reference.flush(engine))?;
 
-    let shown: Vec<_> = held_out.iter().take(if classifies { 0 } else { answers }).collect();
+    let shown: Vec<_> = held_out.iter().take(if classifies { 0 } else { completions }).collect();
     let before = reference.or(unused).filter(|reference| !reference.is_policy_at_start);
     let mut generator =
         Generator::new(world, recipe, source, &inputs.datasets.tokenizer, micro_tokens, report)?;

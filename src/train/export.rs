@@ -184,7 +184,7 @@ fn merged(spec: &ModelSpec, id: ParamId, read: impl Fn(&Param) -> Result<Tensor>
     if param.quantized {
         values = nf4::dequantize(&nf4::quantize(&values)?, &param.shape)?;
     }
-    let Some(update) = spec.low_rank.get(&id) else { return Ok(values) };
+    let Some(update) = spec.lora.get(&id) else { return Ok(values) };
     let matrix = |values: Tensor, id: ParamId| {
         values.f_to_kind(Kind::Float)?.f_view(spec.params[id.0].shape.as_slice())
     };

@@ -74,9 +74,9 @@ impl Logs {
             evaluation.margins.iter().enumerate().filter(|(_, margin)| margin.is_finite()).collect();
         margins.sort_by(|one, other| one.1.total_cmp(other.1));
         let describe = |&(index, &margin): &(usize, &f64)| {
-            let Example { row, prompt, answers, .. } = held_out.get(index);
+            let Example { row, prompt, completions, .. } = held_out.get(index);
             let [prompt, chosen, rejected] =
-                [&prompt, &answers[0], &answers[1]].map(|tokens| tokenizer.decode_answer(tokens));
+                [&prompt, &completions[0], &completions[1]].map(|tokens| tokenizer.decode_completion(tokens));
             HardPair { row, margin, prompt, chosen, rejected }
         };
         let pairs: Vec<_> = margins.iter().take(HARDEST_KEPT).map(describe).collect();

@@ -183,9 +183,9 @@ impl Learner<'_> {
                     previews,
                 };
                 let mut terms = objective.evaluate(&seen)?;
-                if let Some((factor, balancing)) = of_balancing.zip(logprobs.balancing.as_ref()) {
+                if let Some((factor, aux_loss)) = of_balancing.zip(logprobs.aux_loss.as_ref()) {
                     // Every sequence counts alike in it, whatever it counts for in the objective.
-                    let own = seen.by_example(balancing)?;
+                    let own = seen.by_example(aux_loss)?;
                     terms[0] = terms[0].f_add(&own.f_mul_scalar(factor * divisors[0] / sequences)?)?;
                     terms.push(own);
                 }

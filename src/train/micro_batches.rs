@@ -33,7 +33,7 @@ pub(super) fn score(
         .map(|micro_batch| engine.logprobs(model, &micro_batch.pack))
         .collect::<Result<Vec<_>>>()?;
     let count = |example: &Example| match model.spec.classifier {
-        Some(_) => example.answers.len(),
+        Some(_) => example.completions.len(),
         None => example.scored_counts().sum(),
     };
     let mut own: Vec<_> = batch.iter().map(|example| vec![0.0; count(example)]).collect();

@@ -143,9 +143,9 @@ impl Plan {
         );
         let examples =
             recipe.train.batch_size.saturating_mul(work.samples.unwrap_or(1)).div_ceil(machine.ranks);
-        let (answers, largest) = (recipe.generation.batch_size, work.largest_example.max(1));
+        let (completions, largest) = (recipe.generation.batch_size, work.largest_example.max(1));
         // An evaluation fills the batch of answers, however small a step is.
-        let answers = if recipe.data.eval.is_some() { answers } else { answers.min(examples) };
+        let completions = if recipe.data.eval.is_some() { completions } else { completions.min(examples) };
         let scenario = Scenario {
             compute,
             ranks: machine.ranks,
@@ -153,7 +153,7 @@ impl Plan {
             longest: recipe.data.max_length.min(largest),
             recompute,
             offload_activations: recipe.train.offload_activations,
-            rollout: work.samples.map(|_| RolloutSize { answers, tokens: answers * largest }),
+            rollout: work.samples.map(|_| RolloutSize { completions, tokens: completions * largest }),
         };
         let exports = export_kind(&work.policy.spec, recipe.output.dtype, compute.kind);
         let policy =

@@ -137,7 +137,7 @@ impl Run<'_> {
         let facts = [
             ("grad_norm", json!(grad_norm)),
             ("learning_rate", json!(adamw.lr)),
-            ("epoch", json!(step as f64 / self.timetable.steps_in_an_epoch as f64)),
+            ("epoch", json!(step as f64 / self.timetable.steps_per_epoch as f64)),
             ("examples", json!(batch.len())),
             ("seconds", json!(seconds.as_secs_f64())),
         ];
@@ -151,7 +151,7 @@ impl Run<'_> {
         } else {
             self.skip(&sums)?;
         }
-        if step.is_multiple_of(self.timetable.steps_in_an_epoch) && step < self.timetable.steps {
+        if step.is_multiple_of(self.timetable.steps_per_epoch) && step < self.timetable.steps {
             self.prepare_reference()?;
         }
         self.hook
@@ -237,7 +237,7 @@ impl Run<'_> {
     pub fn prepare_reference(&mut self) -> Result<()> {
         let Some(reference) = &mut self.learner.reference else { return Ok(()) };
         // Any two epochs' worth of steps hold every example.
-        let last = self.timetable.steps.min(self.progress.step + 2 * self.timetable.steps_in_an_epoch);
+        let last = self.timetable.steps.min(self.progress.step + 2 * self.timetable.steps_per_epoch);
         let upcoming =
             (self.progress.step + 1..=last).flat_map(|step| self.order.batch(step, &self.data.train));
         reference

@@ -22,7 +22,7 @@ pub(super) struct Sampler<'run> {
 
 /// The answers to one prompt, each with its rewards.
 pub(super) struct PromptGroup {
-    answers: Vec<Completion>,
+    completions: Vec<Completion>,
     /// For each answer, one for each rule.
     parts: Vec<Vec<f64>>,
     totals: Vec<f64>,
@@ -73,19 +73,19 @@ impl<'run> Sampler<'run> {
                 seed: seed_of(seed, step.unwrap_or(0), example.row, sample),
             })
             .collect();
-        let answers = self.generator.answer(engine, policy, &requests)?;
+        let completions = self.generator.answer(engine, policy, &requests)?;
         let graded: Vec<_> =
-            each().zip(&answers).map(|((example, _), answer)| Graded::new(example, answer)).collect();
+            each().zip(&completions).map(|((example, _), answer)| Graded::new(example, answer)).collect();
         let parts = self.rewards.grade(engine, &graded)?;
         let total = |parts: &Vec<f64>| {
             parts.iter().zip(&grpo.rewards).map(|(part, rule)| part * rule.weight.unwrap_or(1.0)).sum()
         };
-        let group = |(answers, parts): (&[Completion], &[Vec<f64>])| PromptGroup {
-            answers: answers.into(),
+        let group = |(completions, parts): (&[Completion], &[Vec<f64>])| PromptGroup {
+            completions: completions.into(),
             parts: parts.into(),
             totals: parts.iter().map(total).collect(),
         };
-        Ok(answers.chunks(size).zip(parts.chunks(size)).map(group).collect())
+        Ok(completions.chunks(size).zip(parts.chunks(size)).map(group).collect())
     }
 
     pub fn roll_out(
@@ -101,7 +101,7 @@ impl<'run> Sampler<'run> {
             (advantages(&totals, grpo).into_iter(), Vec::new(), Vec::new());
         for (prompt, group) in prompts.iter().zip(&groups) {
             examples.push(Example { fields: String::new(), ..prompt.clone() });
-            for (index, (answer, advantage)) in group.answers.iter().zip(&mut advantages).enumerate() {
+            for (index, (answer, advantage)) in group.completions.iter().zip(&mut advantages).enumerate() {
                 add_sample(
                     &mut examples,
                     &answer.completion_ids,
@@ -131,7 +131,7 @@ impl<'run> Sampler<'run> {
         let all = |value: &dyn Fn(&PromptGroup, usize) -> f64| -> Vec<f64> {
             groups
                 .iter()
-                .flat_map(|group| (0..group.answers.len()).map(move |index| value(group, index)))
+                .flat_map(|group| (0..group.completions.len()).map(move |index| value(group, index)))
                 .collect()
         };
         let totals = all(&|group, index| group.totals[index]);
@@ -139,8 +139,8 @@ impl<'run> Sampler<'run> {
             mean(&totals),
             deviation(&totals),
             mean(&all(&|group, _| f64::from(deviation(&group.totals) == 0.0))),
-            mean(&all(&|group, index| group.answers[index].completion_ids.len() as f64)),
-            mean(&all(&|group, index| f64::from(!group.answers[index].finished))),
+            mean(&all(&|group, index| group.completions[index].completion_ids.len() as f64)),
+            mean(&all(&|group, index| f64::from(!group.completions[index].finished))),
         ];
         let by_rule = (0..self.recipe.grpo.rewards.len())
             .map(|rule| mean(&all(&|group, index| group.parts[index][rule])));
@@ -151,14 +151,14 @@ impl<'run> Sampler<'run> {
 /// To the last example. A group that is too large for a pack is split, and each part has the prompt again.
 fn add_sample(examples: &mut Vec<Example>, answer: &[u32], advantage: f32, micro_tokens: usize) {
     let Some(part) = examples.last_mut() else { return };
-    part.answers.push(answer.into());
+    part.completions.push(answer.into());
     part.advantages_or_labels.push(advantage);
-    if let last @ 1.. = part.answers.len() - 1
+    if let last @ 1.. = part.completions.len() - 1
         && part.cost() > micro_tokens
     {
-        let (answers, advantages_or_labels) =
-            (part.answers.split_off(last), part.advantages_or_labels.split_off(last));
-        let rest = Example { answers, advantages_or_labels, ..part.clone() };
+        let (completions, advantages_or_labels) =
+            (part.completions.split_off(last), part.advantages_or_labels.split_off(last));
+        let rest = Example { completions, advantages_or_labels, ..part.clone() };
         examples.push(rest);
     }
 }

@@ -10,19 +10,20 @@ use crate::recipe::{OptimizerSettings, ParamGroup, Recipe, Schedule, Warmup};
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct LrSchedule {
     pub steps: u64,
-    pub steps_in_an_epoch: u64,
+    #[serde(rename = "steps_in_an_epoch")]
+    pub steps_per_epoch: u64,
     warmup_steps: u64,
 }
 
 impl LrSchedule {
-    pub fn new(recipe: &Recipe, steps_in_an_epoch: u64) -> Self {
+    pub fn new(recipe: &Recipe, steps_per_epoch: u64) -> Self {
         let steps =
-            recipe.train.max_steps.unwrap_or((recipe.train.epochs * steps_in_an_epoch as f64).ceil() as u64);
+            recipe.train.max_steps.unwrap_or((recipe.train.epochs * steps_per_epoch as f64).ceil() as u64);
         let warmup_steps = match recipe.optimizer.warmup {
             Warmup::Steps(steps) => steps,
             Warmup::Fraction(share) => (share * steps as f64).ceil() as u64,
         };
-        Self { steps, steps_in_an_epoch, warmup_steps }
+        Self { steps, steps_per_epoch, warmup_steps }
     }
 
     /// As in transformers, the rate follows from the steps already done: a warm-up begins at 0.

@@ -70,7 +70,7 @@ pub(crate) fn train(
     if !drops && source.adapter.as_ref().is_some_and(|adapter| adapter.dropout() > 0.0) {
         report.note("the adapter's dropout is off, as it is in all but `zrl sft`");
     }
-    if let Some(key) = source.spec.unimplemented_noise.filter(|_| drops && recipe.train.dropout) {
+    if let Some(key) = source.spec.unimplemented_dropout.filter(|_| drops && recipe.train.dropout) {
         bad_input!(
             "{key} in the config.json of {} is not implemented: set train.dropout = false",
             recipe.model.path
@@ -92,7 +92,7 @@ pub(crate) fn train(
     let (data, train) = (&inputs.datasets, &recipe.train);
     let order =
         BatchSampler::new(data.train.len(), train.batch_size, recipe.data.shuffle.then_some(train.seed));
-    let timetable = LrSchedule::new(recipe, order.steps_in_an_epoch());
+    let timetable = LrSchedule::new(recipe, order.steps_per_epoch());
     if host.is_some() && timetable.steps > recipe.serve.max_steps {
         bad_input!(
             "this job has {} steps, and the limit is {} (serve.max_steps)",

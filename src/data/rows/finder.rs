@@ -162,7 +162,7 @@ impl<'columns> Finder<'columns> {
         }
         let parts: &[&str] = match purpose {
             DataKind::Prompts => &["prompt"],
-            DataKind::Answers => &["prompt", "completion"],
+            DataKind::Completions => &["prompt", "completion"],
             DataKind::Labelled => &["prompt", "completion", "label"],
             _ => &["prompt", "chosen", "rejected"],
         };

@@ -22,12 +22,12 @@ pub(in crate::data) enum Body {
     Plain {
         system: String,
         prompt: String,
-        answers: Vec<String>,
+        completions: Vec<String>,
         implicit: bool,
     },
     Chat {
         prompt: Vec<Message>,
-        answers: Vec<Vec<Message>>,
+        completions: Vec<Vec<Message>>,
     },
     /// Every turn of the assistant is an answer.
     Conversation(Vec<Message>),
@@ -41,13 +41,14 @@ impl Sample {
         let mut body = match &layout.shape {
             RowKind::Pair { prompt, chosen, rejected } => {
                 // With a prompt, SFT has no use for the rejected side.
-                let rejected = rejected.as_ref().filter(|_| purpose != DataKind::Answers || prompt.is_none());
-                let answers = [chosen]
+                let rejected =
+                    rejected.as_ref().filter(|_| purpose != DataKind::Completions || prompt.is_none());
+                let completions = [chosen]
                     .into_iter()
                     .chain(rejected)
                     .map(|column| row.cell(column))
                     .collect::<Result<_, _>>()?;
-                exchange(prompt.as_ref().map(|column| row.prompt(column, layout)).transpose()?, answers)?
+                exchange(prompt.as_ref().map(|column| row.prompt(column, layout)).transpose()?, completions)?
             }
             RowKind::Completion { prompt: column, completion } => match row.prompt(column, layout)? {
                 // Beside a finished conversation, a column such as `answer` only repeats or grades it.
@@ -69,7 +70,7 @@ impl Sample {
                 Body::Plain {
                     system: String::new(),
                     prompt: prompt?,
-                    answers: vec![answer?],
+                    completions: vec![answer?],
                     implicit: false,
                 }
             }
@@ -87,7 +88,7 @@ impl Sample {
             },
         };
         body.open_with(&row.text(&layout.system)?);
-        if purpose == DataKind::Answers {
+        if purpose == DataKind::Completions {
             body.keep_first_answer();
         }
         let given_answer = match &mut body {
@@ -172,8 +173,8 @@ impl Body {
 
     fn keep_first_answer(&mut self) {
         match self {
-            Self::Plain { answers, .. } => answers.truncate(1),
-            Self::Chat { answers, .. } => answers.truncate(1),
+            Self::Plain { completions, .. } => completions.truncate(1),
+            Self::Chat { completions, .. } => completions.truncate(1),
             Self::Conversation(_) | Self::Text(_) => {}
         }
     }
@@ -265,25 +266,25 @@ impl Row<'_> {
     }
 }
 
-fn exchange(prompt: Option<Cell>, answers: Vec<Cell>) -> Result<Body, String> {
+fn exchange(prompt: Option<Cell>, completions: Vec<Cell>) -> Result<Body, String> {
     let text_of = |cell: &Cell| if let Cell::Text(text) = cell { Some(text.clone()) } else { None };
-    let texts: Option<Vec<_>> = answers.iter().map(text_of).collect();
+    let texts: Option<Vec<_>> = completions.iter().map(text_of).collect();
     match (&prompt, texts) {
-        (Some(Cell::Text(prompt)), Some(answers)) => {
+        (Some(Cell::Text(prompt)), Some(completions)) => {
             return Ok(Body::Plain {
                 system: String::new(),
                 prompt: prompt.clone(),
-                answers,
+                completions,
                 implicit: false,
             });
         }
         (None, Some(texts)) => {
             let shared = shared_text(&texts[0], &texts[texts.len() - 1]);
-            let answers = texts.iter().map(|text| text[shared..].to_owned()).collect();
+            let completions = texts.iter().map(|text| text[shared..].to_owned()).collect();
             return Ok(Body::Plain {
                 system: String::new(),
                 prompt: texts[0][..shared].into(),
-                answers,
+                completions,
                 implicit: true,
             });
         }
@@ -295,29 +296,30 @@ fn exchange(prompt: Option<Cell>, answers: Vec<Cell>) -> Result<Body, String> {
     };
     let prompt_is_messages = matches!(prompt, Some(Cell::Messages(..)));
     let mut prompt = prompt.map(|prompt| as_messages(prompt, "user")).unwrap_or_default();
-    let mut answers: Vec<_> = answers.into_iter().map(|answer| as_messages(answer, "assistant")).collect();
+    let mut completions: Vec<_> =
+        completions.into_iter().map(|answer| as_messages(answer, "assistant")).collect();
     // Answers that open with a question are whole conversations, unless they go on from a prompt of messages.
     let question = |messages: &[Message]| messages.iter().find(|message| message.role() != "system").cloned();
     let is_whole = |answer: &&Vec<Message>| {
         answer.first().is_some_and(|first| !first.is_answer())
             && (!prompt_is_messages || question(answer) == question(&prompt))
     };
-    if let Some(whole) = answers.iter().find(is_whole).cloned() {
+    if let Some(whole) = completions.iter().find(is_whole).cloned() {
         let has_content = |answer: &&Vec<Message>| !answer.iter().all(Message::is_blank);
         let agreeing = |answer: &Vec<Message>| {
             answer.iter().zip(&whole).take_while(|(a, b)| a == b).count().min(answer.len() - 1)
         };
-        let shared = answers.iter().filter(has_content).map(agreeing).min().unwrap_or(0);
+        let shared = completions.iter().filter(has_content).map(agreeing).min().unwrap_or(0);
         prompt.retain(|message| message.role() == "system" && whole[0].role() != "system");
         prompt.extend_from_slice(&whole[..shared]);
-        answers.iter_mut().for_each(|answer| drop(answer.drain(..shared.min(answer.len()))));
-        if answers.iter().any(|answer| answer.first().is_some_and(|first| !first.is_answer())) {
+        completions.iter_mut().for_each(|answer| drop(answer.drain(..shared.min(answer.len()))));
+        if completions.iter().any(|answer| answer.first().is_some_and(|first| !first.is_answer())) {
             return Err(
                 "the conversations do not share a prompt that ends at an answer of the assistant".into()
             );
         }
     }
-    Ok(Body::Chat { prompt, answers })
+    Ok(Body::Chat { prompt, completions })
 }
 
 /// The length of the implicit prompt, as TRL finds it: it leaves a space, and at least a character, to the answers.

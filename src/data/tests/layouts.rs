@@ -45,7 +45,7 @@ fn each_layout_of_pairs_is_found_and_stated() {
             [format!("{OPENING}⟦C<|im_end|>\n⟧⟦R<|im_end|>\n⟧")],
             "{row}"
         );
-        let bench = bench.purpose(DataKind::Answers);
+        let bench = bench.purpose(DataKind::Completions);
         assert_eq!(bench.marked(bench.rows(json!([row]))), [format!("{OPENING}⟦C<|im_end|>\n⟧")], "{row}");
     }
 }

@@ -77,7 +77,7 @@ fn empty_and_equal_rows_are_dropped_and_named() {
             .collect::<Vec<_>>()
     };
     assert_eq!(kept(DataKind::Scoring), [0, 5, 6]);
-    assert_eq!(kept(DataKind::Answers), [0, 3, 5, 6]);
+    assert_eq!(kept(DataKind::Completions), [0, 3, 5, 6]);
 }
 
 #[test]
@@ -87,5 +87,5 @@ fn a_column_that_is_always_empty_is_named() {
         Bench::new().purpose(DataKind::Pairs).read("half.csv", file),
         &["`reject` is empty in every row"],
     );
-    assert_eq!(Bench::new().purpose(DataKind::Answers).read("half.csv", file).unwrap().len(), 2);
+    assert_eq!(Bench::new().purpose(DataKind::Completions).read("half.csv", file).unwrap().len(), 2);
 }

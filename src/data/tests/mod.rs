@@ -82,9 +82,11 @@ impl Bench {
     /// Each example as text, with its scored parts in ⟦ ⟧.
     fn marked(&self, dataset: Result<Dataset>) -> Vec<String> {
         let mark = |example: Example| {
-            let answers =
-                example.answers.iter().map(|answer| example.marked(answer, |ids| self.tokenizer.decode(ids)));
-            self.tokenizer.decode(&example.prompt) + &answers.collect::<String>()
+            let completions = example
+                .completions
+                .iter()
+                .map(|answer| example.marked(answer, |ids| self.tokenizer.decode(ids)));
+            self.tokenizer.decode(&example.prompt) + &completions.collect::<String>()
         };
         examples(dataset).into_iter().map(mark).collect()
     }

@@ -92,11 +92,11 @@ fn values() -> impl Strategy<Value = Value> {
 /// Few distinct tokens, so that many starts are shared.
 fn batches() -> impl Strategy<Value = Vec<Example>> {
     let tokens = || vec(0..3_u32, 1..7);
-    let example = (tokens(), vec(tokens(), 1..3), 0..3_usize).prop_map(|(prompt, answers, context)| {
-        let has_context = answers.len() == 1 && answers[0].len() > context + 1;
+    let example = (tokens(), vec(tokens(), 1..3), 0..3_usize).prop_map(|(prompt, completions, context)| {
+        let has_context = completions.len() == 1 && completions[0].len() > context + 1;
         Example {
             prompt,
-            answers,
+            completions,
             unscored: has_context.then_some(1..1 + context).into_iter().collect(),
             ..Example::default()
         }
@@ -133,8 +133,8 @@ proptest! {
     }
 
     #[test]
-    fn no_csv_gives_a_row_of_the_wrong_width(noise in vec(text(AWKWARD), 0..9)) {
-        match read_cells(format!("prompt,chosen,rejected\n{}", noise.join(",")).as_bytes()) {
+    fn no_csv_gives_a_row_of_the_wrong_width(dropout_state in vec(text(AWKWARD), 0..9)) {
+        match read_cells(format!("prompt,chosen,rejected\n{}", dropout_state.join(",")).as_bytes()) {
             Ok(rows) => prop_assert!(rows.iter().all(|row| row.len() == 3)),
             Err(error) => prop_assert!(matches!(error, Error::Input(_))),
         }
@@ -164,7 +164,7 @@ proptest! {
             };
             let mut expected = Vec::new();
             for example in examples.iter().map(|&index| &batch[index]) {
-                for answer in &example.answers {
+                for answer in &example.completions {
                     for index in (0..answer.len()).filter(|&index| example.is_scored(index)) {
                         let before = example.prompt.iter().chain(&answer[..index]).copied();
                         expected.push(((0..).zip(before).collect::<Vec<_>>(), answer[index]));

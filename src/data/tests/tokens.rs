@@ -20,7 +20,7 @@ fn ids_are_trls() {
         if case["layout"] == "text" {
             bench = bench.with("template = 'none'");
         }
-        let ids = |example: &Example| json!({ "prompt_ids": example.prompt, "chosen_ids": example.answers[0], "rejected_ids": example.answers[1] });
+        let ids = |example: &Example| json!({ "prompt_ids": example.prompt, "chosen_ids": example.completions[0], "rejected_ids": example.completions[1] });
         let ours: Value = examples(bench.rows(case["rows"].clone())).iter().map(ids).collect();
         assert_eq!(ours, case["ids"], "{} with {}", case["layout"], case["model"]);
     }
@@ -112,7 +112,7 @@ fn an_implicit_prompt_and_its_answers_rebuild_each_side() {
     let bench = Bench::new();
     let example = examples(bench.read("door.csv", "chosen,rejected\nThe door,The door is red\n")).remove(0);
     let whole = |side: usize| {
-        bench.tokenizer.decode(&[example.prompt.clone(), example.answers[side].clone()].concat())
+        bench.tokenizer.decode(&[example.prompt.clone(), example.completions[side].clone()].concat())
     };
     assert_eq!([whole(0), whole(1)], ["<s>The door<|im_end|>", "<s>The door is red<|im_end|>"]);
     assert!(bench.tokenizer.decode(&example.prompt).starts_with("<s>The"));

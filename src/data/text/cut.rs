@@ -30,8 +30,8 @@ impl Limits {
         if self.feeds_encoder {
             return self.fit_each(example, outcomes);
         }
-        let Example { prompt, answers, unscored, .. } = example;
-        let longest = answers.iter().map(Vec::len).max().unwrap_or(0);
+        let Example { prompt, completions, unscored, .. } = example;
+        let longest = completions.iter().map(Vec::len).max().unwrap_or(0);
         if prompt.len() + longest <= self.max_length {
             return Ok(());
         }
@@ -47,7 +47,7 @@ impl Limits {
             .map_or(room, |range| range.start);
         if longest > room {
             unscored.retain(|range| range.end < room);
-            answers.iter_mut().for_each(|answer| answer.truncate(room));
+            completions.iter_mut().for_each(|answer| answer.truncate(room));
             outcomes.push(RowOutcome::AnswerCut);
         }
         if let excess @ 1.. = (prompt.len() + longest.min(room)).saturating_sub(self.max_length) {
@@ -61,12 +61,12 @@ impl Limits {
     /// A source and an answer each have `max_length`, and keep their start and their last token, as in transformers.
     fn fit_each(
         &self,
-        Example { prompt, answers, .. }: &mut Example,
+        Example { prompt, completions, .. }: &mut Example,
         outcomes: &mut Vec<RowOutcome>,
     ) -> Result<(), RowOutcome> {
         let parts = [(prompt, RowOutcome::SourceCut)]
             .into_iter()
-            .chain(answers.iter_mut().map(|answer| (answer, RowOutcome::AnswerCut)));
+            .chain(completions.iter_mut().map(|answer| (answer, RowOutcome::AnswerCut)));
         for (tokens, outcome) in parts.filter(|(tokens, _)| tokens.len() > self.max_length) {
             if self.overlong == Overlong::Drop {
                 return Err(RowOutcome::TooLong);

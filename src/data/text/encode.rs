@@ -90,21 +90,21 @@ impl Encoder<'_> {
                 self.refuse_blanks([text.trim().is_empty()], false)?;
                 outcomes.push(RowOutcome::Untemplated);
                 let mut prompt = self.tokenizer.encode_from_start(&self.ended(text)?)?;
-                let answers = vec![prompt.split_off(prompt.len().min(1))];
-                Example { prompt_key: key_of(&answers[0]), prompt, answers, ..Example::default() }
+                let completions = vec![prompt.split_off(prompt.len().min(1))];
+                Example { prompt_key: key_of(&completions[0]), prompt, completions, ..Example::default() }
             }
-            Body::Plain { system, prompt, answers, implicit } => {
+            Body::Plain { system, prompt, completions, implicit } => {
                 let is_blank =
                     |answer: &String| if implicit { answer.is_empty() } else { answer.trim().is_empty() };
-                self.refuse_blanks(answers.iter().map(is_blank), prompt.trim().is_empty())?;
+                self.refuse_blanks(completions.iter().map(is_blank), prompt.trim().is_empty())?;
                 let has_markup = self.has_markup(&prompt);
                 let suits_template = self.template.is_some() && !implicit && !has_markup;
                 if suits_template || (self.wrapping == Wrapping::Always && !implicit) {
                     let system = (!system.is_empty()).then(|| Message::new("system", &system));
                     let prompt: Vec<_> = system.into_iter().chain([Message::new("user", &prompt)]).collect();
-                    let answers: Vec<_> =
-                        answers.iter().map(|answer| vec![Message::new("assistant", answer)]).collect();
-                    self.chat(&prompt, &answers, &arguments, outcomes)?
+                    let completions: Vec<_> =
+                        completions.iter().map(|answer| vec![Message::new("assistant", answer)]).collect();
+                    self.chat(&prompt, &completions, &arguments, outcomes)?
                 } else {
                     outcomes.push(if has_markup {
                         RowOutcome::AlreadyTemplated
@@ -113,7 +113,7 @@ impl Encoder<'_> {
                     });
                     let lacks_system = !has_markup && !prompt.contains(&system);
                     let prompt = if lacks_system { format!("{system}\n\n{prompt}") } else { prompt };
-                    let example = self.plain(&prompt, &answers)?;
+                    let example = self.plain(&prompt, &completions)?;
                     if implicit {
                         Example { prompt_key: xxh3_64(question_in(&prompt).as_bytes()), ..example }
                     } else {
@@ -121,14 +121,14 @@ impl Encoder<'_> {
                     }
                 }
             }
-            Body::Chat { prompt, answers } => {
-                let blanks = answers.iter().map(|answer| answer.iter().all(Message::is_blank));
+            Body::Chat { prompt, completions } => {
+                let blanks = completions.iter().map(|answer| answer.iter().all(Message::is_blank));
                 self.refuse_blanks(blanks, prompt.iter().all(Message::is_blank))?;
-                self.chat(&prompt, &answers, &arguments, outcomes)?
+                self.chat(&prompt, &completions, &arguments, outcomes)?
             }
             Body::Conversation(messages) => self.conversation(&messages, &arguments, outcomes)?,
         };
-        self.refuse_blanks(example.answers.iter().map(Vec::is_empty), example.prompt.is_empty())?;
+        self.refuse_blanks(example.completions.iter().map(Vec::is_empty), example.prompt.is_empty())?;
         Ok(example)
     }
 
@@ -136,14 +136,14 @@ impl Encoder<'_> {
     fn source_and_targets(&self, body: Body, outcomes: &mut Vec<RowOutcome>) -> Result<Example, Rejection> {
         let joined = Message::joined;
         let (source, targets): (_, Vec<_>) = match body {
-            Body::Plain { system, prompt, answers, implicit: false } if system.is_empty() => {
-                (prompt, answers)
+            Body::Plain { system, prompt, completions, implicit: false } if system.is_empty() => {
+                (prompt, completions)
             }
-            Body::Plain { system, prompt, answers, implicit: false } => {
-                (format!("{system}\n\n{prompt}"), answers)
+            Body::Plain { system, prompt, completions, implicit: false } => {
+                (format!("{system}\n\n{prompt}"), completions)
             }
-            Body::Chat { prompt, answers } => {
-                (joined(&prompt), answers.iter().map(|answer| joined(answer)).collect())
+            Body::Chat { prompt, completions } => {
+                (joined(&prompt), completions.iter().map(|answer| joined(answer)).collect())
             }
             Body::Conversation(messages) => {
                 let last = messages
@@ -161,23 +161,23 @@ impl Encoder<'_> {
         self.refuse_blanks(targets.iter().map(|target| target.trim().is_empty()), source.trim().is_empty())?;
         outcomes.push(RowOutcome::Untemplated);
         let prompt = self.tokenizer.encode_whole(&source)?;
-        let answers =
+        let completions =
             targets.iter().map(|target| self.tokenizer.encode_whole(target)).collect::<Result<_, _>>()?;
-        Ok(Example { prompt_key: key_of(&prompt), prompt, answers, ..Example::default() })
+        Ok(Example { prompt_key: key_of(&prompt), prompt, completions, ..Example::default() })
     }
 
-    fn plain(&self, prompt: &str, answers: &[String]) -> Result<Example, Rejection> {
+    fn plain(&self, prompt: &str, completions: &[String]) -> Result<Example, Rejection> {
         let whole = |answer: &String| {
             Ok(self.tokenizer.encode_from_start(&format!("{prompt}{}", self.ended(answer.clone())?))?)
         };
-        let wholes = answers.iter().map(whole).collect::<Result<_, Rejection>>()?;
+        let wholes = completions.iter().map(whole).collect::<Result<_, Rejection>>()?;
         Ok(split(self.tokenizer.encode_from_start(prompt)?, wholes))
     }
 
     fn chat(
         &self,
         prompt: &[Message],
-        answers: &[Vec<Message>],
+        completions: &[Vec<Message>],
         arguments: &Arguments,
         outcomes: &mut Vec<RowOutcome>,
     ) -> Result<Example, Rejection> {
@@ -189,7 +189,7 @@ impl Encoder<'_> {
         let alone_len = alone.len();
         let example = split(
             alone,
-            answers.iter().map(|answer| ids(&[prompt, answer], false)).collect::<Result<_, _>>()?,
+            completions.iter().map(|answer| ids(&[prompt, answer], false)).collect::<Result<_, _>>()?,
         );
         if alone_len > example.prompt.len() + MANY_TOKENS {
             outcomes.push(RowOutcome::PromptScored);
@@ -249,8 +249,12 @@ impl Encoder<'_> {
             || prompt.split_once("[INST]").is_some_and(|(_, rest)| rest.contains("[/INST]"))
     }
 
-    fn refuse_blanks(&self, answers: impl IntoIterator<Item = bool>, prompt: bool) -> Result<(), Rejection> {
-        match (answers.into_iter().position(|blank| blank && !self.takes_blank_answers), prompt) {
+    fn refuse_blanks(
+        &self,
+        completions: impl IntoIterator<Item = bool>,
+        prompt: bool,
+    ) -> Result<(), Rejection> {
+        match (completions.into_iter().position(|blank| blank && !self.takes_blank_answers), prompt) {
             (Some(0), _) => Err(Rejection::Dropped(RowOutcome::EmptyAnswer)),
             (Some(_), _) => Err(Rejection::Dropped(RowOutcome::EmptyRejected)),
             (None, true) => Err(Rejection::Dropped(RowOutcome::EmptyPrompt)),
@@ -265,8 +269,8 @@ fn split(mut prompt: Vec<u32>, wholes: Vec<Vec<u32>>) -> Example {
     let agreeing =
         |whole: &Vec<u32>| whole.iter().zip(&prompt).take_while(|(ours, theirs)| ours == theirs).count();
     prompt.truncate(wholes.iter().map(agreeing).min().unwrap_or(prompt.len()));
-    let answers = wholes.iter().map(|whole| whole[prompt.len()..].to_vec()).collect();
-    Example { prompt_key, prompt, answers, ..Example::default() }
+    let completions = wholes.iter().map(|whole| whole[prompt.len()..].to_vec()).collect();
+    Example { prompt_key, prompt, completions, ..Example::default() }
 }
 
 /// An implicit prompt without the words with which its two answers happen to begin, as far as that can be told.

@@ -122,7 +122,7 @@ impl Tokenizer {
     }
 
     /// As TRL gives an answer to a reward: without special tokens.
-    pub fn decode_answer(&self, ids: &[u32]) -> String {
+    pub fn decode_completion(&self, ids: &[u32]) -> String {
         self.inner.decode(ids, true).unwrap_or_default()
     }
 

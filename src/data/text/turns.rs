@@ -56,8 +56,8 @@ impl<'row> Turns<'row> {
             start += run.len();
         }
         let mut prompt: Vec<_> = tokens.into_iter().map(|(id, _)| id).collect();
-        let answers = vec![prompt.split_off(first)];
-        Ok(Example { prompt, answers, unscored, ..Example::default() })
+        let completions = vec![prompt.split_off(first)];
+        Ok(Example { prompt, completions, unscored, ..Example::default() })
     }
 
     /// Most templates only ever append. A turn is then what it adds to the generation prompt before it.

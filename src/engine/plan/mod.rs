@@ -41,7 +41,7 @@ pub(crate) struct Scenario {
 /// The answers that one rank writes at once.
 #[derive(Clone, Copy)]
 pub(crate) struct RolloutSize {
-    pub answers: usize,
+    pub completions: usize,
     /// In them and in their prompts.
     pub tokens: usize,
 }

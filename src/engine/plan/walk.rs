@@ -132,7 +132,7 @@ impl<'model> Walk<'model> {
         (summing, reducing)
     }
 
-    pub fn roll_out(&mut self, RolloutSize { answers, tokens }: RolloutSize) -> TransientMemory {
+    pub fn roll_out(&mut self, RolloutSize { completions, tokens }: RolloutSize) -> TransientMemory {
         let (spec, scenario, mut gathered, mut copied) = (self.spec, self.scenario, 0, 0);
         for unit in self.units.iter().filter(|unit| !unit.persistent) {
             let (whole, shard) = (unit.bytes(unit.len), unit.bytes(unit.shard_len()));
@@ -144,7 +144,7 @@ impl<'model> Walk<'model> {
         let reading = spec.stages[1].0.footprint(scenario.compute, scenario.tokens, scenario.longest).forward;
         let cache = tokens * spec.cached_width * scenario.compute.kind.elt_size_in_bytes();
         // The logits, and two arrays of their size from which tokens are picked.
-        let head = 3 * 4 * answers * spec.vocabulary;
+        let head = 3 * 4 * completions * spec.vocabulary;
         let [slots, activations, head] =
             [gathered + copied, cache + reading, head].map(|bytes| scenario.at(Offload::None, bytes));
         TransientMemory { slots, activations, head }

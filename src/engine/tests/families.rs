@@ -20,7 +20,7 @@ const FAMILIES: [&str; 12] = [
 
 /// The loss whose gradients the fixtures hold.
 fn with_balancing(logprobs: &LogProbs) -> Result<Tensor> {
-    Ok(logprobs.balancing.iter().fold(loss(logprobs)?, |sum, balancing| sum + balancing.sum(None) * 7.0))
+    Ok(logprobs.aux_loss.iter().fold(loss(logprobs)?, |sum, aux_loss| sum + aux_loss.sum(None) * 7.0))
 }
 
 #[test]

@@ -34,7 +34,7 @@ pub(super) struct DecoderConfig {
     pub tied: bool,
     pub padding_token: Option<i64>,
     /// Keys that ask for a kind of dropout that the decoder lacks.
-    pub unimplemented_noise: Vec<&'static str>,
+    pub unimplemented_dropout: Vec<&'static str>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -107,7 +107,7 @@ impl DecoderConfig {
                 .get("pad_token_id")
                 .as_i64()
                 .map(|id| if id < 0 { id + vocabulary } else { id }),
-            unimplemented_noise: Vec::from_iter(
+            unimplemented_dropout: Vec::from_iter(
                 (config.number("attention_dropout")? > 0.0).then_some("attention_dropout"),
             ),
         })

@@ -127,7 +127,7 @@ fn slide_in_later_layers(shape: &mut DecoderConfig, config: &Config) -> ConfigRe
 
 fn mixtral(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     shape
-        .unimplemented_noise
+        .unimplemented_dropout
         .extend((config.number("router_jitter_noise")? > 0.0).then_some("router_jitter_noise"));
     let names = ExpertNames { module: "block_sparse_moe", gate: "w1", up: "w3", down: "w2" };
     shape.experts = Some(Experts::new(config, names, shape.mlp_width, true)?);
@@ -170,7 +170,7 @@ fn gemma3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
 fn phi3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     shape.is_fused = true;
     for key in ["resid_pdrop", "embd_pdrop"] {
-        shape.unimplemented_noise.extend((config.number(key)? > 0.0).then_some(key));
+        shape.unimplemented_dropout.extend((config.number(key)? > 0.0).then_some(key));
     }
     shape.slide_in(config, |_| true)
 }

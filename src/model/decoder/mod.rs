@@ -10,10 +10,10 @@ pub(super) use families::FAMILIES;
 
 use super::spec::HEAD;
 use super::{Classifier, Footprint, ModelSpec, ParamRole, Stage};
-use crate::data::{Arrangement, HeadOutput, Pack, Target};
+use crate::data::{HeadOutput, Pack, PackLayout, Target};
 use crate::error::Result;
 use crate::ops::check::Widths;
-use crate::ops::{Balance, Compute, Graph, ParamId, RmsNorm, Rope, Rotation, Value};
+use crate::ops::{Compute, Graph, ParamId, RmsNorm, Rope, Rotation, RouterLoad, Value};
 use crate::recipe::SCORE_HEAD;
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -57,9 +57,9 @@ fn spec(shape: &DecoderConfig, classifies: bool) -> ModelSpec {
     model.widths =
         Some(Widths { hidden: shape.width, mlp, vocabulary: shape.vocabulary, heads: shape.heads });
     model.has_experts = sparse_layers > 0;
-    model.unimplemented_noise = shape.unimplemented_noise.first().copied();
+    model.unimplemented_dropout = shape.unimplemented_dropout.first().copied();
     model.arrangement =
-        shape.ropes[0].long.as_ref().map_or(Arrangement::Causal, |(most, _)| Arrangement::SplitAt(*most));
+        shape.ropes[0].long.as_ref().map_or(PackLayout::Causal, |(most, _)| PackLayout::SplitAt(*most));
     model
 }
 
@@ -86,7 +86,7 @@ struct Flow {
     stream: Value,
     /// The cosines and sines of each rope.
     angles: Vec<Value>,
-    balance: Option<Balance>,
+    balance: Option<RouterLoad>,
 }
 
 impl Flow {
@@ -95,7 +95,7 @@ impl Flow {
         Self {
             stream: values[0].share(),
             angles: angles.iter().map(Value::share).collect(),
-            balance: Balance::from_values(rest),
+            balance: RouterLoad::from_values(rest),
         }
     }
 
@@ -103,7 +103,7 @@ impl Flow {
         [self.stream]
             .into_iter()
             .chain(self.angles)
-            .chain(self.balance.into_iter().flat_map(Balance::into_values))
+            .chain(self.balance.into_iter().flat_map(RouterLoad::into_values))
             .collect()
     }
 
@@ -137,7 +137,7 @@ impl Stage for Embedding {
             angles.extend([cos, sin].map(Value::constant));
         }
         let experts = self.experts.filter(|_| pack.head_output != HeadOutput::Logits);
-        let balance = experts.map(|experts| Balance::new(compute, pack, experts)).transpose()?;
+        let balance = experts.map(|experts| RouterLoad::new(compute, pack, experts)).transpose()?;
         Ok(Flow { stream, angles, balance }.into_values())
     }
 
@@ -175,8 +175,8 @@ impl Stage for Head {
             Some(_) => graph.read_out(&normed, self.table, &targets, pack.head_output)?,
             None => (graph.target_scores(&normed, self.table, &targets)?, None),
         };
-        let balancing = balance.map(|balance| balance.losses(graph, self.sparse_layers)).transpose()?;
-        Ok([values].into_iter().chain(balancing).chain(log_sum_squared_probs).collect())
+        let aux_loss = balance.map(|balance| balance.losses(graph, self.sparse_layers)).transpose()?;
+        Ok([values].into_iter().chain(aux_loss).chain(log_sum_squared_probs).collect())
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

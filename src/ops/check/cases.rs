@@ -6,11 +6,11 @@ use std::rc::Rc;
 use tch::{Kind, Tensor};
 
 use super::{Scope, Widths, draw};
-use crate::data::{Arrangement, Pack};
+use crate::data::{Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::{
-    Compute, Graph, Heads, Linear, LowRank, Noise, ParamId, Reach, RelativeAttention, RmsNorm, Rope,
-    Rotation, Site, Stored, Value, Weights, nf4, random,
+    Compute, DropoutSite, DropoutState, Graph, Heads, Linear, LoraUpdate, ParamId, Reach, RelativeAttention,
+    RmsNorm, Rope, Rotation, Stored, Value, Weights, nf4, random,
 };
 
 const FIRST: ParamId = ParamId(0);
@@ -30,8 +30,8 @@ pub(super) struct Case {
     params: Vec<Vec<i64>>,
     /// Whether the first parameter is stored in NF4.
     quantized: bool,
-    low_rank: Option<LowRank>,
-    arrangement: Arrangement,
+    lora: Option<LoraUpdate>,
+    arrangement: PackLayout,
 }
 
 pub(super) fn in_scope(scope: Scope, widths: Widths) -> Vec<Case> {
@@ -77,8 +77,8 @@ fn linear(widths: Widths) -> Case {
 }
 
 fn qlora(widths: Widths) -> Case {
-    let low_rank = Some(LowRank { down: ParamId(2), up: ParamId(3), scale: 0.5, dropout: 0.25 });
-    Case { name: "linear, nf4 and LoRA".into(), quantized: true, low_rank, ..linear(widths) }
+    let lora = Some(LoraUpdate { down: ParamId(2), up: ParamId(3), scale: 0.5, dropout: 0.25 });
+    Case { name: "linear, nf4 and LoRA".into(), quantized: true, lora, ..linear(widths) }
 }
 
 fn embedding(widths: Widths) -> Case {
@@ -147,7 +147,8 @@ fn experts(widths: Widths) -> Case {
 }
 
 fn t5_attention(widths: Widths, reach: Reach, name: &str) -> Case {
-    let how = RelativeAttention { reach, heads: 3, farthest: 128, dropout: Site { near: FIRST, rate: 0.1 } };
+    let how =
+        RelativeAttention { reach, heads: 3, farthest: 128, dropout: DropoutSite { near: FIRST, rate: 0.1 } };
     let case = Case::new(&format!("T5's {name} attention"), widths, move |graph, pack, inputs| {
         let of_sources = (pack.all_tokens() - pack.tokens.len()) as u32;
         let of_answers = pack.tokens.len() as u32;
@@ -167,7 +168,7 @@ fn t5_attention(widths: Widths, reach: Reach, name: &str) -> Case {
     Case {
         inputs: vec![how.heads * 64; 3],
         params: vec![vec![32, how.heads]],
-        arrangement: Arrangement::EncoderDecoder { start: 0 },
+        arrangement: PackLayout::EncoderDecoder { start: 0 },
         ..case
     }
 }
@@ -199,8 +200,8 @@ impl Case {
             reads_stream: false,
             params: Vec::new(),
             quantized: false,
-            low_rank: None,
-            arrangement: Arrangement::Causal,
+            lora: None,
+            arrangement: PackLayout::Causal,
         }
     }
 
@@ -228,8 +229,8 @@ impl Case {
 
     fn weights(&self, compute: Compute, pack: &Pack) -> Result<Weights> {
         let mut weights = Weights {
-            low_rank: Rc::new(HashMap::from_iter(self.low_rank.map(|update| (FIRST, update)))),
-            noise: Some(Rc::new(Noise::new(1, pack, compute.device)?)),
+            lora: Rc::new(HashMap::from_iter(self.lora.map(|update| (FIRST, update)))),
+            dropout_state: Some(Rc::new(DropoutState::new(1, pack, compute.device)?)),
             ..Weights::default()
         };
         // A matmul's results then have the same size at any width.

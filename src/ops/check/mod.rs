@@ -49,7 +49,7 @@ pub(crate) enum Scope {
 
 /// How far one thing is from what it should be.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Finding {
+pub(crate) struct CheckResult {
     pub name: String,
     /// Absent if it is not finite, or if there was no result.
     pub error: Option<f64>,
@@ -57,7 +57,7 @@ pub(crate) struct Finding {
     pub failure: Option<Error>,
 }
 
-impl Finding {
+impl CheckResult {
     pub fn new(name: &str, error: Result<f64>, tolerance: f64) -> Self {
         let failure = error.as_ref().err().cloned();
         Self { name: name.into(), error: error.ok().filter(|error| error.is_finite()), tolerance, failure }
@@ -78,19 +78,19 @@ impl Finding {
 }
 
 /// Compares outputs and all gradients.
-pub(crate) fn check_kernels(compute: Compute, scope: Scope) -> Vec<Finding> {
+pub(crate) fn check_kernels(compute: Compute, scope: Scope) -> Vec<CheckResult> {
     let tolerance = if compute.kind == Kind::Float { TOLERANCE_IN_FP32 } else { TOLERANCE_IN_BF16 };
     check_within(compute, scope, tolerance)
 }
 
-fn check_within(compute: Compute, scope: Scope, tolerance: f64) -> Vec<Finding> {
+fn check_within(compute: Compute, scope: Scope, tolerance: f64) -> Vec<CheckResult> {
     let (widths, suffix) = match scope {
         Scope::Model(widths) => (widths, format!(", width {}", widths.hidden)),
         _ => (Widths::awkward(), String::new()),
     };
     let mut findings = Vec::new();
     let mut add = |name: &str, error, tolerance| {
-        findings.push(Finding::new(&format!("{name}{suffix}"), error, tolerance))
+        findings.push(CheckResult::new(&format!("{name}{suffix}"), error, tolerance))
     };
     for case in cases::in_scope(scope, widths) {
         add(&case.name, compare(compute, |compute| case.run(compute, scope)), tolerance);

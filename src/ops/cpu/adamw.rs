@@ -4,7 +4,7 @@ use half::bf16;
 
 use super::Cpu;
 use crate::error::Result;
-use crate::ops::Updated;
+use crate::ops::AdamWTensors;
 use crate::torch::{AdamStep, Float, floats_mut, for_each};
 
 /// The weights are still in the first cache when they are rounded.
@@ -12,9 +12,9 @@ const ELEMENTS_IN_A_RUN: usize = 1 << 10;
 const ELEMENTS_IN_A_TASK: usize = 1 << 16;
 
 impl Cpu {
-    pub(in crate::ops) fn adamw(self, pieces: &mut [Updated], adam: &AdamStep) -> Result<()> {
+    pub(in crate::ops) fn adamw(self, pieces: &mut [AdamWTensors], adam: &AdamStep) -> Result<()> {
         let mut tasks = Vec::new();
-        for Updated { state, rounded } in pieces {
+        for AdamWTensors { state, rounded } in pieces {
             let [weights, gradient, first, second] = state
                 .each_mut()
                 .map(|tensor| floats_mut::<f32>(tensor).map(|all| all.chunks_mut(ELEMENTS_IN_A_TASK)));

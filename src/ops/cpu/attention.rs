@@ -75,9 +75,9 @@ impl Attention {
     fn forward_in<T: Float>(&self, [query, key, value]: &[Tensor; 3]) -> Result<Tensor> {
         let (mut result, cpu, width) = (query.f_empty_like()?, self.cpu, self.width);
         let (query, key, value) = (floats::<T>(query)?, floats::<T>(key)?, floats::<T>(value)?);
-        let (output, [grad_keys, of_rows, grad_scores]) =
+        let (output, [key_scratch, of_rows, grad_scores]) =
             (Shared::new(floats_mut::<T>(&mut result)?), self.rooms());
-        let rooms = [grad_keys, grad_keys, of_rows, grad_scores];
+        let rooms = [key_scratch, key_scratch, of_rows, grad_scores];
         for_each_with_scratch(self.tasks(), rooms.iter().sum(), |task, scratch| {
             let ([keys, values, rows, weights], count, stride) =
                 (divide(scratch, rooms), task.segment.keys.len(), task.stride());
@@ -105,8 +105,9 @@ impl Attention {
         )?;
         let (grad_query, of_gathered) =
             (Shared::new(floats_mut::<T>(&mut result)?), Shared::new(floats_mut::<f32>(&mut gathered)?));
-        let [grad_keys, of_rows, grad_scores] = self.rooms();
-        let rooms = [grad_keys, grad_keys, grad_keys, of_rows, of_rows, of_rows, grad_scores, grad_scores];
+        let [key_scratch, of_rows, grad_scores] = self.rooms();
+        let rooms =
+            [key_scratch, key_scratch, key_scratch, of_rows, of_rows, of_rows, grad_scores, grad_scores];
         for_each_with_scratch(self.tasks(), rooms.iter().sum(), |task, scratch| {
             let [key_columns, value_columns, key_rows, queries, of_rows, room, weights, grad_scores] =
                 divide(scratch, rooms);

@@ -86,17 +86,17 @@ impl<'run> Rewards<'run> {
     }
 
     /// Collective. For each answer, a number from each of `grpo.rewards`.
-    pub fn grade(&mut self, engine: &mut Engine, answers: &[Graded]) -> Result<Vec<Vec<f64>>> {
-        let (mut parts, grpo) = (vec![Vec::new(); answers.len()], &self.recipe.grpo);
+    pub fn grade(&mut self, engine: &mut Engine, completions: &[Graded]) -> Result<Vec<Vec<f64>>> {
+        let (mut parts, grpo) = (vec![Vec::new(); completions.len()], &self.recipe.grpo);
         for settings in &grpo.rewards {
             let values = match (settings.kind, &settings.command) {
-                (RewardKind::Model, _) => self.by_model(engine, answers)?,
+                (RewardKind::Model, _) => self.by_model(engine, completions)?,
                 (_, Some(command)) => {
-                    self.world.on_first_rank(|| program::grade(command, grpo.timeout.0, answers))?
+                    self.world.on_first_rank(|| program::grade(command, grpo.timeout.0, completions))?
                 }
                 _ => {
                     let rule = Rule::new(settings, self.recipe)?;
-                    answers.iter().map(|graded| rule.grade(graded)).collect()
+                    completions.iter().map(|graded| rule.grade(graded)).collect()
                 }
             };
             parts.iter_mut().zip(values).for_each(|(parts, value)| parts.push(value));
@@ -104,7 +104,7 @@ impl<'run> Rewards<'run> {
         Ok(parts)
     }
 
-    fn by_model(&mut self, engine: &mut Engine, answers: &[Graded]) -> Result<Vec<f64>> {
+    fn by_model(&mut self, engine: &mut Engine, completions: &[Graded]) -> Result<Vec<f64>> {
         let Some((model, renderer)) = &mut self.model else { bad_input!("reward_model.path is not set") };
         let render = |graded: &Graded| {
             let example = renderer
@@ -114,7 +114,7 @@ impl<'run> Rewards<'run> {
             renderer.cut(&mut example, &self.recipe.data);
             // Every rank must find it, and not only the one that is dealt the row.
             match example
-                .answers
+                .completions
                 .iter()
                 .flatten()
                 .chain(&example.prompt)
@@ -127,13 +127,13 @@ impl<'run> Rewards<'run> {
                 ),
             }
         };
-        let examples = answers.iter().map(render).collect::<Result<Vec<_>>>()?;
+        let examples = completions.iter().map(render).collect::<Result<Vec<_>>>()?;
         let scores =
             score(engine, model, &examples, &micro_batches(engine, self.micro_tokens, &examples)?)?.concat();
         match scores.iter().position(|score| !score.is_finite()) {
             Some(index) => Err(Error::Failure(format!(
                 "the reward model's score for row {} is not finite",
-                answers[index].row
+                completions[index].row
             ))),
             None => Ok(scores.into_iter().map(f64::from).collect()),
         }

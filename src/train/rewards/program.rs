@@ -19,10 +19,11 @@ use crate::error::{Error, Result};
 const MOST_BYTES: u64 = 1 << 16;
 const POLL: Duration = Duration::from_millis(2);
 
-pub(super) fn grade(command: &[String], timeout: Duration, answers: &[Graded]) -> Result<Vec<f64>> {
+pub(super) fn grade(command: &[String], timeout: Duration, completions: &[Graded]) -> Result<Vec<f64>> {
     let about = |what: &str| format!("the reward program `{}` {what}", command.join(" "));
     let fails = |what: &str| Error::Failure(about(what));
-    let input = input_file(answers).map_err(|error| fails(&format!("cannot be given its input: {error}")))?;
+    let input =
+        input_file(completions).map_err(|error| fails(&format!("cannot be given its input: {error}")))?;
     // In a group of its own, a Ctrl-C that is meant to save the run does not reach it.
     let started = Command::new(&command[0])
         .args(&command[1..])
@@ -31,7 +32,7 @@ pub(super) fn grade(command: &[String], timeout: Duration, answers: &[Graded]) -
         .process_group(0)
         .spawn();
     let child = started.map_err(|error| Error::Input(about(&format!("cannot be started: {error}"))))?;
-    let most = MOST_BYTES * answers.len() as u64;
+    let most = MOST_BYTES * completions.len() as u64;
     let (status, output) =
         match finish(child, timeout, most).map_err(|error| fails(&format!("was lost: {error}")))? {
             Some((_, output)) if output.len() as u64 == most => return Err(fails("prints far too much")),
@@ -58,16 +59,16 @@ pub(super) fn grade(command: &[String], timeout: Duration, answers: &[Graded]) -
     let output = String::from_utf8_lossy(&output);
     let rewards =
         output.lines().filter(|line| !line.trim().is_empty()).map(read).collect::<Result<Vec<_>>>()?;
-    match rewards.len() == answers.len() {
+    match rewards.len() == completions.len() {
         true => Ok(rewards),
-        false => Err(fails(&format!("printed {} rewards for {} answers", rewards.len(), answers.len()))),
+        false => Err(fails(&format!("printed {} rewards for {} answers", rewards.len(), completions.len()))),
     }
 }
 
 /// A file never blocks its writer, as a pipe would if the program did not read.
-fn input_file(answers: &[Graded]) -> io::Result<std::fs::File> {
+fn input_file(completions: &[Graded]) -> io::Result<std::fs::File> {
     let mut file = tempfile::tempfile()?;
-    for graded in answers {
+    for graded in completions {
         let mut line = graded.without_columns();
         let columns = graded.fields.clone().into_iter().filter(|(name, _)| name != "prompt");
         line.insert("columns".into(), columns.collect());
