@@ -28,6 +28,7 @@
 #[doc(hidden)]
 pub mod cli;
 mod data;
+mod distributed;
 mod engine;
 mod error;
 mod hub;
@@ -44,6 +45,7 @@ mod torch;
 mod train;
 
 pub use data::Pack;
+pub use distributed::World;
 pub use engine::{AdamW, Engine, EngineOptions, LogProbs, Model, Placement};
 pub use error::{Error, OutOfMemory, Result};
 pub use model::ModelSource;
@@ -51,5 +53,4 @@ pub use recipe::{DeviceChoice, Dtype, Method, Offload, Precision, Sharding};
 pub use reporter::{Reporter, Silent};
 /// The crate of the tensors that a loss is written with. Its version follows that of libtorch.
 pub use tch;
-pub use torch::World;
 pub use train::{Outcome, RunOptions, run_recipe};

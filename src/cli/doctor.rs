@@ -7,13 +7,14 @@ use serde_json::json;
 
 use super::args::Examination;
 use super::{DONE, FAILED};
+use crate::distributed::World;
 use crate::engine::{Engine, EngineOptions, Rates};
 use crate::error::Result;
 use crate::model::ModelSource;
 use crate::ops::Cpu;
 use crate::ops::check::{CheckResult, Scope, Widths};
 use crate::recipe::{Precision, word_for};
-use crate::torch::{self, Driver, World, host_memory, usable_cores};
+use crate::torch::{self, Driver, host_memory, usable_cores};
 
 struct Report {
     driver: Result<Driver, String>,

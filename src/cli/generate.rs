@@ -4,9 +4,9 @@ use serde_json::json;
 
 use super::args::Generation;
 use super::console::{Console, print_result, printable};
+use crate::distributed::World;
 use crate::error::Result;
 use crate::recipe::{Keys, Recipe};
-use crate::torch::World;
 use crate::train;
 
 pub(super) fn show(request: &Generation) -> Result<()> {

@@ -13,8 +13,9 @@ use rustix::process::{Pid, Signal, getppid, kill_process, set_parent_process_dea
 
 use super::console::{print_error, print_line};
 use super::{DONE, STOPPED, signals};
+use crate::distributed::World;
 use crate::error::{Error, Result};
-use crate::torch::{Store, World, usable_cores};
+use crate::torch::{Store, usable_cores};
 
 /// Holds the launcher's process id.
 const LAUNCHER: &str = "ZRL_LAUNCHER";

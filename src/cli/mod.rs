@@ -25,10 +25,11 @@ use heartbeat::Heartbeat;
 use ranks::{Manner, on_ranks};
 use results::{compared, table};
 
+use crate::distributed::RankInfo;
 use crate::error::{Error, Result};
 use crate::recipe::{Method, Recipe};
 use crate::serve::{self, API_KEY, Auth};
-use crate::torch::{RankInfo, require_same_version, visible_gpus};
+use crate::torch::{require_same_version, visible_gpus};
 use crate::train::{self, ExportRequest, Outcome};
 
 const DONE: u8 = 0;

@@ -5,10 +5,11 @@ use std::mem::ManuallyDrop;
 use super::console::{self, Console};
 use super::heartbeat::Heartbeat;
 use super::{launch, signals};
+use crate::distributed::{RankInfo, World};
 use crate::error::Result;
 use crate::recipe::Recipe;
 use crate::serve::Auth;
-use crate::torch::{RankInfo, World, share_cores, visible_gpus};
+use crate::torch::{share_cores, visible_gpus};
 
 /// How a command's ranks are started and stopped.
 #[derive(Clone, Copy)]

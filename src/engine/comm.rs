@@ -11,9 +11,10 @@ use tch::{Kind, Tensor};
 use super::Model;
 use super::buffer::Fetch;
 use super::layout::UnitLayout;
+use crate::distributed::{Collective, ProcessGroup};
 use crate::error::{Error, Result};
 use crate::ops::{Compute, ParamId, Stored, Weights};
-use crate::torch::{AsyncCopy, Collective, ProcessGroup};
+use crate::torch::AsyncCopy;
 
 pub(super) struct CommScheduler<'pass> {
     group: &'pass ProcessGroup,

@@ -41,12 +41,13 @@ pub(crate) use state::{RankFile, SavedState};
 use unit::Unit;
 
 use crate::data::Pack;
+use crate::distributed::{ProcessGroup, World};
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSource;
 use crate::ops::{Compute, Profile};
 use crate::recipe::{DeviceChoice, Offload, Precision};
 use crate::storage::default_cache_dir;
-use crate::torch::{Hardware, ProcessGroup, World, catch_out_of_memory, memory};
+use crate::torch::{Hardware, catch_out_of_memory, memory};
 
 /// How an engine computes.
 #[derive(Clone, Debug)]
@@ -107,7 +108,8 @@ impl Engine {
 
     pub(crate) fn unchecked(world: &World, options: &EngineOptions) -> Result<Self> {
         memory::use_caching_allocator();
-        let hardware = Hardware::select(options.device, &world.rank_info)?;
+        let hardware =
+            Hardware::select(options.device, world.rank_info.local_rank, world.rank_info.local_size)?;
         let group = world.new_group(hardware.device)?;
         // Machines of different kinds must still compute in one precision.
         let fast_bf16 = world.all_gather_object(Ok(hardware.fast_bf16))?.into_iter().all(|fast| fast);

@@ -22,11 +22,11 @@ use folder::Folder;
 use job_store::JobStore;
 use worker::Worker;
 
+use crate::distributed::World;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
-use crate::torch::World;
 use crate::train::SharedBase;
 
 pub(crate) fn check_recipe(recipe: &Recipe) -> Result<()> {

@@ -14,11 +14,12 @@ use super::events;
 use super::folder::Folder;
 use super::job::Fault;
 use super::job_store::{JobStore, Scoring, Turn};
+use crate::distributed::World;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::recipe::{Keys, Method, Recipe, word_for};
 use crate::reporter::Reporter;
-use crate::torch::{World, memory};
+use crate::torch::memory;
 use crate::train::{Metrics, Outcome, SharedBase, StepHook};
 
 /// In a scoring's scratch folder.

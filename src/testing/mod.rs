@@ -11,8 +11,9 @@ use std::time::{Duration, Instant};
 
 pub use device::TestDevice;
 
+use crate::distributed::World;
+use crate::torch::Store;
 use crate::torch::memory::live_tensor_bytes;
-use crate::torch::{Store, World};
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use tch::Device;
 
+use super::ffi;
 use super::gpus::{Driver, Gpu};
 use super::memory::gpu_memory;
-use super::{RankInfo, ffi};
 use crate::error::{Error, Result, bad_input};
 use crate::recipe::DeviceChoice;
 
@@ -22,19 +22,19 @@ pub(crate) struct Hardware {
 
 impl Hardware {
     /// Picks this rank's device and makes it the thread's current one.
-    pub fn select(choice: DeviceChoice, rank_info: &RankInfo) -> Result<Self> {
+    pub fn select(choice: DeviceChoice, local_rank: usize, local_size: usize) -> Result<Self> {
         let gpus = usable_gpus(choice)?;
         if gpus.is_empty() {
-            let memory = host_memory() / rank_info.local_size as u64;
+            let memory = host_memory() / local_size as u64;
             return Ok(Self { device: Device::Cpu, memory, fast_bf16: cpu_has_bf16() });
         }
         // srun can show each task only its own GPU.
         let is_bound = gpus.len() == 1 && std::env::var_os("SLURM_GPUS_PER_TASK").is_some();
-        let index = if is_bound { 0 } else { rank_info.local_rank };
-        let Some(gpu) = gpus.get(index).filter(|_| is_bound || rank_info.local_size <= gpus.len()) else {
+        let index = if is_bound { 0 } else { local_rank };
+        let Some(gpu) = gpus.get(index).filter(|_| is_bound || local_size <= gpus.len()) else {
             bad_input!(
                 "{} ranks on this machine need a GPU each, but {} are visible",
-                rank_info.local_size,
+                local_size,
                 gpus.len()
             );
         };

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tch::{Device, Tensor};
 
 use super::ffi::{self, Handle, Status, c_text};
-use super::{RankInfo, RetiredGroups, Store};
+use super::{RetiredGroups, Store};
 use crate::error::{Error, Result};
 
 pub(crate) struct ProcessGroup {
@@ -33,14 +33,14 @@ pub(crate) struct Collective<'group> {
 }
 
 impl ProcessGroup {
-    pub(super) fn alone(device: Device) -> Self {
+    pub fn alone(device: Device) -> Self {
         Self { backend: None, retirement: None, rank: 0, size: 1, device, unfinished: Cell::new(0) }
     }
 
-    pub(super) fn connect(
+    pub fn connect(
         store: &Store,
         prefix: &str,
-        rank_info: &RankInfo,
+        [rank, size]: [usize; 2],
         device: Device,
         address: Option<IpAddr>,
         timeout: Duration,
@@ -55,8 +55,8 @@ impl ProcessGroup {
             let status = ffi::zrl_group_new(
                 store.0,
                 prefix.as_ptr(),
-                rank_info.rank as i32,
-                rank_info.size as i32,
+                rank as i32,
+                size as i32,
                 device.is_cuda(),
                 address.as_ptr(),
                 timeout.as_millis() as i64,
@@ -66,14 +66,7 @@ impl ProcessGroup {
                 Error::Link(format!("cannot connect to the other ranks: {reason}"))
             })?;
         }
-        Ok(Self {
-            backend: Some(handle),
-            retirement,
-            rank: rank_info.rank,
-            size: rank_info.size,
-            device,
-            unfinished: Cell::new(0),
-        })
+        Ok(Self { backend: Some(handle), retirement, rank, size, device, unfinished: Cell::new(0) })
     }
 
     /// Every rank's flat `shard`, end to end.

@@ -13,15 +13,12 @@ mod group;
 mod kernels;
 pub(crate) mod memory;
 mod parallel;
-mod rank_info;
-mod rendezvous;
 mod retired;
 mod store;
 #[cfg(test)]
 mod tests;
 mod trace;
 mod version;
-mod world;
 
 pub(crate) use adamw::{AdamStep, fused_adamw};
 pub(crate) use bytes::{UninitTensor, bytes_of};
@@ -33,9 +30,7 @@ pub(crate) use gpus::Driver;
 pub(crate) use group::{Collective, ProcessGroup};
 pub(crate) use kernels::{FlashAttention, FlashShape, rms_norm_backward};
 pub(crate) use parallel::{for_each, for_each_with_scratch};
-pub(crate) use rank_info::RankInfo;
 pub(crate) use retired::RetiredGroups;
 pub(crate) use store::Store;
 pub(crate) use trace::Trace;
 pub(crate) use version::{require_same_version, version};
-pub use world::World;

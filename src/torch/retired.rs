@@ -40,12 +40,12 @@ impl RetiredGroups {
     }
 
     /// Names the groups that have no unfinished collective, and so could be shut down.
-    pub(super) fn idle_names(&self) -> Vec<String> {
+    pub fn idle_names(&self) -> Vec<String> {
         self.list().iter().filter(|group| group.is_idle).map(|group| group.name.clone()).collect()
     }
 
     /// Collective. Shuts down the groups that every rank has listed in `idle_by_rank`.
-    pub(super) fn shut_down(&self, idle_by_rank: &[Vec<String>]) {
+    pub fn shut_down(&self, idle_by_rank: &[Vec<String>]) {
         let is_agreed =
             |group: &mut Communicator| idle_by_rank.iter().all(|names| names.contains(&group.name));
         let mut agreed: Vec<_> = self.list().extract_if(.., is_agreed).collect();

@@ -3,11 +3,14 @@
 use tch::{Device, Kind, Tensor};
 
 use super::*;
+use crate::distributed::World;
 use crate::recipe::DeviceChoice;
 use crate::testing::{TestDevice, assert_simulator_catches, on_ranks_of};
 
 fn gpu(world: &World) -> Device {
-    let device = Hardware::select(DeviceChoice::Cuda, &world.rank_info).unwrap().device;
+    let device = Hardware::select(DeviceChoice::Cuda, world.rank_info.local_rank, world.rank_info.local_size)
+        .unwrap()
+        .device;
     assert!(device.is_cuda());
     device
 }

@@ -10,6 +10,7 @@ use super::inputs::{engine_for, trained_tokenizer};
 use super::output::MODEL;
 use super::plan::pack_for_scoring;
 use crate::data::{Renderer, Tokenizer};
+use crate::distributed::World;
 use crate::engine::{Engine, Model, Placement, Prompt, Sampling};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
@@ -17,7 +18,7 @@ use crate::model::{ADAPTER_CONFIG, ModelSource, base_of_adapter};
 use crate::ops::random;
 use crate::recipe::{GenerationSettings, ModelSettings, Recipe};
 use crate::reporter::Reporter;
-use crate::torch::{World, catch_out_of_memory};
+use crate::torch::catch_out_of_memory;
 
 #[derive(Clone, Serialize)]
 pub(crate) struct Completion {

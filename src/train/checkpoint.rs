@@ -12,13 +12,13 @@ use super::fingerprint::RunFingerprint;
 use super::inputs::OpenModel;
 use super::schedule::LrSchedule;
 use super::tensorboard::EVENTS_PREFIX;
+use crate::distributed::World;
 use crate::engine::{Engine, Model, RankFile};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::model::{Adapter, CARD, is_exported_file};
 use crate::recipe::{Init, Precision, Quantize, Recipe};
 use crate::storage::{StagedDir, checksum, fingerprint, names_in, read_json, write_json};
-use crate::torch::World;
 
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
 pub(super) const MANIFEST: &str = "manifest.json";

@@ -10,6 +10,7 @@ use super::plan::pack_for_scoring;
 use super::reference::Reference;
 use super::sampler::Sampler;
 use crate::data::{DataKind, Example};
+use crate::distributed::World;
 use crate::engine::{Engine, Model, Placement, Prompt};
 use crate::error::{Error, Result};
 use crate::hub::Pins;
@@ -17,7 +18,6 @@ use crate::model::ModelSource;
 use crate::objective::objective;
 use crate::recipe::{Method, Recipe};
 use crate::reporter::{Reporter, Silent};
-use crate::torch::World;
 
 #[derive(Serialize)]
 pub(crate) struct Comparison {

@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::inputs::Inputs;
+use crate::distributed::World;
 use crate::error::{Result, bad_input};
 use crate::model::Adapter;
 use crate::recipe::{HeldOut, Method, Recipe};
 use crate::storage::fingerprint;
-use crate::torch::World;
 
 /// Keys that change a run's result, by their start. Files count by their content instead.
 const OF_THE_RESULT: [&str; 14] = [

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use super::fingerprint::{RunFingerprint, require_same_on_all_ranks};
 use super::{Datasets, rewards};
 use crate::data::{DataKind, Tokenizer};
+use crate::distributed::World;
 use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
@@ -13,7 +14,6 @@ use crate::model::{Adapter, CHAT_TEMPLATE, HfAssets, ModelSource};
 use crate::recipe::{ModelSettings, Precision, Recipe};
 use crate::reporter::{Reporter, Silent};
 use crate::storage::read_text;
-use crate::torch::World;
 
 /// Runs of row numbers that a warning lists.
 const ROWS_NAMED: usize = 8;

@@ -45,10 +45,10 @@ pub(crate) use score::write_logprobs;
 pub(crate) use sizing::{Described, plan};
 pub(crate) use start::train;
 
+use crate::distributed::World;
 use crate::error::Result;
 use crate::recipe::{Method, Recipe};
 use crate::reporter::Reporter;
-use crate::torch::World;
 
 /// How a run ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

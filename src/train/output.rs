@@ -9,11 +9,11 @@ use super::checkpoint::{self, CHECKPOINTS, Manifest};
 use super::fingerprint::RunFingerprint;
 use super::logs::LOGS;
 use super::record::{RECORD, RECORD_FORMAT, RunRecord};
+use crate::distributed::World;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::{
     STAGING_PREFIX, StagedFile, eventually, free_space, names_in, read_json, remove_atomically, try_lock,
 };
-use crate::torch::World;
 
 pub(crate) const MODEL: &str = "model";
 const LOCK: &str = ".zrl-lock";

@@ -6,12 +6,12 @@ use super::inputs::{Inputs, OpenModel};
 use super::micro_batches;
 use super::record::describe_model;
 use crate::data::{Example, MicroBatch, ScoreCache};
+use crate::distributed::World;
 use crate::engine::{Engine, LoadRequest, Model, Placement, SavedState};
 use crate::error::Result;
 use crate::model::ModelSource;
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
-use crate::torch::World;
 
 pub(super) struct Reference<'run> {
     source: &'run ModelSource,

@@ -10,13 +10,13 @@ use super::score::score_rows;
 use super::sizing::{least_machine, require_fit};
 use super::start::train;
 use super::{Metrics, Outcome};
+use crate::distributed::World;
 use crate::engine::{Engine, Model, Placement};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::model::{HfAssets, ModelSource};
 use crate::recipe::{Method, Recipe};
 use crate::reporter::Reporter;
-use crate::torch::World;
 
 /// Gets a turn on every rank after each step of a run.
 pub(crate) trait StepHook {

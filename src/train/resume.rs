@@ -8,11 +8,11 @@ use super::checkpoint::{Manifest, Unusable, path_of, saved_steps};
 use super::fingerprint::RunFingerprint;
 use super::output::{MODEL, Output, previous_run};
 use super::record::Status;
+use crate::distributed::World;
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
 use crate::reporter::Reporter;
 use crate::storage::remove_atomically;
-use crate::torch::World;
 
 #[derive(Default)]
 pub(super) struct Found {

@@ -15,11 +15,12 @@ use super::sampler::Rollout;
 use super::schedule::LrSchedule;
 use super::{Datasets, Outcome, StepHook, saving};
 use crate::data::{BatchSampler, Example, Split};
+use crate::distributed::World;
 use crate::error::{Error, Result};
 use crate::ops::random;
 use crate::recipe::{Method, SaveEvery};
 use crate::reporter::Reporter;
-use crate::torch::{Trace, World};
+use crate::torch::Trace;
 
 const MOST_SKIPPED_IN_A_ROW: u32 = 5;
 

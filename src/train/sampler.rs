@@ -7,12 +7,12 @@ use super::answers::{Completion, Generator, seed_of};
 use super::inputs::Inputs;
 use super::rewards::{Graded, Rewards};
 use crate::data::Example;
+use crate::distributed::World;
 use crate::engine::{Engine, Model, Prompt};
 use crate::error::Result;
 use crate::objective::{advantages, deviation, mean};
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
-use crate::torch::World;
 
 pub(super) struct Sampler<'run> {
     recipe: &'run Recipe,

@@ -8,12 +8,12 @@ use super::micro_batches::{SCORED_BY_A_RANK_AT_ONCE, micro_batches};
 use super::plan::pack_for_scoring;
 use super::reference::Reference;
 use crate::data::{DataKind, ScoreTable};
+use crate::distributed::World;
 use crate::engine::Engine;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
-use crate::torch::World;
 
 pub(crate) fn write_logprobs(
     world: &World,

@@ -6,13 +6,14 @@ use super::advice::cheapest_change;
 use super::inputs::{Inputs, reward_model_of};
 use super::plan::{Machine, Plan, Workload};
 use crate::data::DataKind;
+use crate::distributed::{RankInfo, World};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
 use crate::recipe::{Method, ModelSettings, Precision, Recipe};
 use crate::reporter::Reporter;
 use crate::storage::free_space;
-use crate::torch::{Hardware, RankInfo, World, host_memory, visible_gpus};
+use crate::torch::{Hardware, host_memory, visible_gpus};
 
 /// Of a machine that is only described.
 const GPUS_IN_A_MACHINE: usize = 8;
@@ -103,8 +104,10 @@ impl Described {
 }
 
 fn this_machine(recipe: &Recipe, rank_info: &RankInfo) -> Result<Machine> {
-    let (hardware, sharers) =
-        (Hardware::select(recipe.train.device, rank_info)?, rank_info.local_size as u64);
+    let (hardware, sharers) = (
+        Hardware::select(recipe.train.device, rank_info.local_rank, rank_info.local_size)?,
+        rank_info.local_size as u64,
+    );
     let (is_gpu, memory) =
         (hardware.device.is_cuda(), recipe.train.memory.map_or(hardware.memory, |bytes| bytes.0));
     Ok(Machine {

@@ -24,13 +24,13 @@ use super::schedule::LrSchedule;
 use super::sizing::{least_machine, require_fit, workload_of};
 use super::{Metrics, Outcome, Plan, advice, resume, saving};
 use crate::data::{BatchSampler, DataKind};
+use crate::distributed::World;
 use crate::engine::{Engine, LoadRequest, Model, Placement, SavedState, export_kind};
 use crate::error::{Error, Result, bad_input};
 use crate::model::{ModelSource, Param};
 use crate::objective::objective;
 use crate::recipe::{Method, Recipe, word_for};
 use crate::reporter::Reporter;
-use crate::torch::World;
 
 pub(crate) struct Ending {
     pub outcome: Outcome,

@@ -10,10 +10,10 @@ use super::answers::Completion;
 use super::inputs::Inputs;
 use super::micro_batches::{micro_batches, score};
 use crate::data::{Example, Renderer};
+use crate::distributed::World;
 use crate::engine::{Engine, Model, Placement};
 use crate::error::{Error, Result, bad_input};
 use crate::recipe::{Recipe, RewardKind};
-use crate::torch::World;
 use rules::Rule;
 
 pub(super) struct Rewards<'run> {

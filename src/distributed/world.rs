@@ -10,9 +10,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tch::Device;
 
+use super::RankInfo;
 use super::rendezvous::{POLL, Rendezvous, did_not_arrive};
-use super::{ProcessGroup, RankInfo, RetiredGroups, Store, catch_out_of_memory};
 use crate::error::{Error, Result};
+use crate::torch::{ProcessGroup, RetiredGroups, Store, catch_out_of_memory};
 
 const READY: &str = "zrl/ready";
 
@@ -202,7 +203,7 @@ impl World {
         ProcessGroup::connect(
             store,
             &name,
-            &self.rank_info,
+            [self.rank(), self.size()],
             device,
             address,
             self.timeout.saturating_mul(2),
