@@ -11,7 +11,7 @@ use super::{Engine, Model};
 use crate::data::{Pack, Target};
 use crate::error::{Result, bad_input};
 use crate::model::ModelSpec;
-use crate::ops::{Compute, Graph, KvCache, OpKind, Weights, pick_tokens, random};
+use crate::ops::{Compute, Graph, KvCache, OpKind, StageOutputs, Weights, pick_tokens, random};
 
 #[derive(Clone)]
 pub(crate) struct Sampling {
@@ -184,13 +184,14 @@ impl GatheredModel<'_> {
     }
 
     fn logits(&self, pack: &Pack) -> Result<Tensor> {
-        let mut flow = Vec::new();
+        let mut outputs = StageOutputs::Hidden(Vec::new());
         for ((stage, _), weights) in self.spec.stages.iter().zip(&self.stages) {
-            (flow, _) = Graph::run(self.compute, weights, &flow, false, |graph, inputs| {
+            let inputs = outputs.into_hidden()?;
+            (outputs, _) = Graph::run(self.compute, weights, &inputs, false, |graph, inputs| {
                 stage.forward(graph, pack, inputs)
             })?;
         }
-        Ok(flow.swap_remove(0))
+        Ok(outputs.into_head()?.per_target)
     }
 }
 

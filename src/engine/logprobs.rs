@@ -4,6 +4,7 @@ use tch::{Kind, Tensor};
 
 use crate::data::Pack;
 use crate::error::{Result, bad_input};
+use crate::ops::HeadValues;
 use crate::torch::upload;
 
 /// The fp32 log-probs of a pack's scored tokens. A reward model gives one score for each sequence in their place.
@@ -19,6 +20,11 @@ pub struct LogProbs {
 impl LogProbs {
     pub(crate) fn new(tokens: Tensor, pack: &Pack) -> Self {
         Self { tokens, counts: pack.target_counts.clone(), aux_loss: None, log_sum_squared_probs: None }
+    }
+
+    pub(super) fn from_head(head: HeadValues<Tensor>, pack: &Pack) -> Self {
+        let HeadValues { per_target, aux_loss, log_sum_squared_probs } = head;
+        Self { aux_loss, log_sum_squared_probs, ..Self::new(per_target, pack) }
     }
 
     /// One for each scored token, sequence after sequence in the order in which they were pushed.
@@ -88,7 +94,7 @@ impl LogProbs {
     pub(super) fn differentiate(
         self,
         loss: impl FnOnce(&Self) -> Result<Tensor>,
-    ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
+    ) -> Result<(Tensor, HeadValues<Option<Tensor>>)> {
         let as_leaf = |values: &Tensor| values.f_detach()?.f_requires_grad_(true);
         let leaf = Self {
             tokens: as_leaf(&self.tokens)?,
@@ -103,7 +109,11 @@ impl LogProbs {
         let gradient = |leaf: &Tensor| {
             leaf.f_grad().and_then(|own| own.defined().then(|| own.f_contiguous()).transpose())
         };
-        let gradients = [&leaf.tokens].into_iter().chain(&leaf.aux_loss).map(gradient);
-        Ok((loss.f_detach()?.f_reshape([])?, gradients.collect::<Result<_, _>>()?))
+        let gradients = HeadValues {
+            per_target: gradient(&leaf.tokens)?,
+            aux_loss: leaf.aux_loss.as_ref().map(gradient).transpose()?,
+            log_sum_squared_probs: None,
+        };
+        Ok((loss.f_detach()?.f_reshape([])?, gradients))
     }
 }

@@ -8,10 +8,10 @@ use super::buffer::BufferAllocator;
 use super::checkpointed::CheckpointedInputs;
 use super::comm::CommScheduler;
 use super::{Engine, LogProbs, Model};
-use crate::data::{HeadOutput, Pack};
+use crate::data::Pack;
 use crate::error::{Error, Result};
 use crate::model::ModelSpec;
-use crate::ops::{DropoutState, Graph, OpKind, Tape, Weights};
+use crate::ops::{DropoutState, Graph, HeadValues, OpKind, StageOutputs, Tape, Weights};
 use crate::recipe::Offload;
 
 pub(super) struct Pass<'pass> {
@@ -92,11 +92,11 @@ impl<'pass> Pass<'pass> {
             Ok(Some((value, gradient))) => {
                 let losses = &mut self.comm.model.losses;
                 *losses = Some(losses.take().map_or(Ok(value.shallow_clone()), |sum| sum.f_add(&value))?);
-                (Ok(()), gradient, saved)
+                (Ok(()), StageOutputs::Head(gradient), saved)
             }
             // The ranks cannot be kept in step without memory, and the phase would no longer be the loss.
             Err(error @ Error::OutOfMemory(_)) => return Err(error),
-            other => (other.map(drop), Vec::new(), Vec::new()),
+            other => (other.map(drop), StageOutputs::Hidden(Vec::new()), Vec::new()),
         };
         self.engine.profile.ended(OpKind::Data);
         self.backward(first, saved, gradient)?;
@@ -111,34 +111,30 @@ impl<'pass> Pass<'pass> {
         let (stages, device) = (self.spec.stages.len(), self.engine.compute.device);
         self.engine.world.enter("the forward pass");
         let allocator = BufferAllocator::new(device, &self.engine.offload_dir);
-        let (mut flow, mut saved) = (Vec::new(), Vec::new());
+        let mut saved = Vec::new();
+        let mut outputs = StageOutputs::Hidden(Vec::new());
         for stage in 0..stages {
             let weights = self.weights(forward_schedule(stages, stage))?;
-            if !self.is_idle() {
-                let (outputs, tape) = self.run(stage, &weights, &flow, keep(stage) == Keep::Tape)?;
-                let inputs = std::mem::replace(&mut flow, outputs);
-                if let Some(Saved::Inputs(earlier)) = saved.last_mut() {
-                    earlier.settle()?;
-                }
-                saved.extend(tape.map(Saved::Tape));
-                if keep(stage) == Keep::Inputs {
-                    saved.push(Saved::Inputs(CheckpointedInputs::new(
-                        inputs,
-                        &flow,
-                        self.engine.offload_activations,
-                        &allocator,
-                    )?));
-                }
+            if self.is_idle() {
+                continue;
+            }
+            let inputs = outputs.into_hidden()?;
+            let tape;
+            (outputs, tape) = self.run(stage, &weights, &inputs, keep(stage) == Keep::Tape)?;
+            if let Some(Saved::Inputs(earlier)) = saved.last_mut() {
+                earlier.settle()?;
+            }
+            saved.extend(tape.map(Saved::Tape));
+            if let (Keep::Inputs, StageOutputs::Hidden(outputs)) = (keep(stage), &outputs) {
+                let offload = self.engine.offload_activations;
+                saved.push(Saved::Inputs(CheckpointedInputs::new(inputs, outputs, offload, &allocator)?));
             }
         }
-        let log_sum_squared_probs = flow.pop_if(|_| self.pack.head_output == HeadOutput::WithSquaredProbs);
-        let mut outputs = flow.into_iter();
-        let mut logprobs = LogProbs::new(
-            outputs.next().map_or_else(|| Tensor::f_zeros([0], (Kind::Float, device)), Ok)?,
-            self.pack,
-        );
-        (logprobs.aux_loss, logprobs.log_sum_squared_probs) = (outputs.next(), log_sum_squared_probs);
-        Ok((logprobs, saved))
+        let head = match self.is_idle() {
+            true => HeadValues::new(Tensor::f_zeros([0], (Kind::Float, device))?),
+            false => outputs.into_head()?,
+        };
+        Ok((LogProbs::from_head(head, self.pack), saved))
     }
 
     /// With nothing `saved`, it only takes part in the collectives.
@@ -146,7 +142,7 @@ impl<'pass> Pass<'pass> {
         &mut self,
         first: usize,
         mut saved: Vec<Saved>,
-        mut gradients: Vec<Option<Tensor>>,
+        mut gradients: StageOutputs<Option<Tensor>>,
     ) -> Result<()> {
         let (spec, device) = (self.spec.clone(), self.engine.compute.device);
         self.engine.world.enter("the backward pass");
@@ -164,7 +160,9 @@ impl<'pass> Pass<'pass> {
                 None => None,
             };
             if let Some(tape) = tape {
-                gradients = tape.backward(gradients, &weights).map_err(|error| in_stage(stage, error))?;
+                let grad_inputs =
+                    tape.backward(gradients, &weights).map_err(|error| in_stage(stage, error))?;
+                gradients = StageOutputs::Hidden(grad_inputs);
             }
             drop(weights);
             self.comm.close_gradients()?;
@@ -188,7 +186,7 @@ impl<'pass> Pass<'pass> {
         weights: &Weights,
         inputs: &[Tensor],
         record: bool,
-    ) -> Result<(Vec<Tensor>, Option<Tape>)> {
+    ) -> Result<(StageOutputs<Tensor>, Option<Tape>)> {
         let definition = &self.spec.stages[stage].0;
         Graph::run(self.engine.compute, weights, inputs, record, |graph, inputs| {
             definition.forward(graph, self.pack, inputs)

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use crate::data::{Pack, PackLayout};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
-use crate::ops::{Compute, Graph, Linear, LoraUpdate, ParamId, Value, logits_bytes};
+use crate::ops::{Compute, Graph, Linear, LoraUpdate, ParamId, StageOutputs, Value, logits_bytes};
 use crate::recipe::{Patterns, SCORE_HEAD};
 
 pub(super) const HEAD: &str = "lm_head.weight";
@@ -71,11 +71,10 @@ impl Param {
     }
 }
 
-/// A part of a model that runs while its parameters are gathered. The first stage has no inputs, and the last has
-/// as its outputs what the pack's reading asks for at each target, with experts each sequence's balancing loss, and
-/// the collisions if they are asked for.
+/// A part of a model that runs while its parameters are gathered. The first stage has no inputs, and the last one
+/// returns `StageOutputs::Head`.
 pub(crate) trait Stage {
-    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>>;
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>>;
 
     /// For a pack of `tokens`, all of them scored, whose longest sequence has `longest`.
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint;

@@ -9,7 +9,8 @@ use crate::data::{Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::check::Widths;
 use crate::ops::{
-    Activation, Compute, DropoutSite, Graph, Heads, Linear, ParamId, Reach, RelativeAttention, RmsNorm, Value,
+    Activation, Compute, DropoutSite, Graph, Heads, Linear, ParamId, Reach, RelativeAttention, RmsNorm,
+    StageOutputs, Value,
 };
 
 pub(super) const MODEL_TYPE: &str = "t5";
@@ -148,7 +149,7 @@ impl Entry {
 }
 
 impl Stage for Entry {
-    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>> {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         graph.is_on_sources = true;
         let mut encoded = None;
         if let Some(norm) = self.encoder_norm {
@@ -159,7 +160,7 @@ impl Stage for Entry {
         let tokens = if encoded.is_some() { pack.tokens.clone() } else { pack.sources.concat() };
         let stream = graph.embed(graph.compute.indices(tokens)?, self.table, None)?;
         let stream = graph.dropout(&stream, self.shape.dropout_near(self.biases))?;
-        Ok([stream, graph.parameter(self.biases)?].into_iter().chain(encoded).collect())
+        Ok(StageOutputs::Hidden([stream, graph.parameter(self.biases)?].into_iter().chain(encoded).collect()))
     }
 
     fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
@@ -251,7 +252,7 @@ impl Block {
 }
 
 impl Stage for Block {
-    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>> {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let (mut stream, handed_on) = (inputs[0].share(), &inputs[1..]);
         for attention in &self.attentions {
             stream = self.attend(graph, pack, attention, &stream, handed_on)?;
@@ -261,10 +262,11 @@ impl Stage for Block {
             (graph.linear(&normed, self.gate)?, self.up.map(|up| graph.linear(&normed, up)).transpose()?);
         let inner = graph.activate(self.shape.activation, &gate, up.as_ref())?;
         let inner = graph.dropout(&inner, self.shape.dropout_near(self.gate.weight))?;
-        Ok([self.add(graph, &stream, &inner, self.down)?]
+        let outputs = [self.add(graph, &stream, &inner, self.down)?]
             .into_iter()
             .chain(handed_on.iter().map(Value::share))
-            .collect())
+            .collect();
+        Ok(StageOutputs::Hidden(outputs))
     }
 
     /// A pack's tokens are taken to be half sources and half answers.
@@ -292,15 +294,13 @@ struct Head {
 }
 
 impl Stage for Head {
-    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>> {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let normed = graph.rms_norm(&inputs[0], self.norm)?;
         let mut normed = graph.dropout(&normed, self.shape.dropout_near(self.norm.weight))?;
         if self.is_scaled {
             normed = graph.scale(&normed, (self.shape.width as f64).sqrt().recip())?;
         }
-        let (logprobs, log_sum_squared_probs) =
-            graph.read_out(&normed, self.table, &pack.targets, pack.head_output)?;
-        Ok([logprobs].into_iter().chain(log_sum_squared_probs).collect())
+        Ok(StageOutputs::Head(graph.read_out(&normed, self.table, &pack.targets, pack.head_output)?))
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

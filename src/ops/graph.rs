@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use tch::Tensor;
 
-use super::{Compute, OpKind, Weights};
+use super::{Compute, OpKind, StageOutputs, Weights};
 use crate::error::Result;
 
 /// A tensor, and the node that made it if a gradient flows back through it.
@@ -65,8 +65,8 @@ impl<'stage> Graph<'stage> {
         weights: &'stage Weights,
         inputs: &[Tensor],
         record: bool,
-        stage: impl FnOnce(&mut Self, &[Value]) -> Result<Vec<Value>>,
-    ) -> Result<(Vec<Tensor>, Option<Tape>)> {
+        stage: impl FnOnce(&mut Self, &[Value]) -> Result<StageOutputs<Value>>,
+    ) -> Result<(StageOutputs<Tensor>, Option<Tape>)> {
         let leaves = || inputs.iter().map(|_| Node { inputs: Vec::new(), backward: None }).collect();
         let mut graph = Self { compute, is_on_sources: false, weights, nodes: record.then(leaves) };
         let as_value = |(index, tensor): (usize, &Tensor)| Value {
@@ -75,10 +75,8 @@ impl<'stage> Graph<'stage> {
             again: None,
         };
         let outputs = stage(&mut graph, &inputs.iter().enumerate().map(as_value).collect::<Vec<_>>())?;
-        let tape = graph
-            .nodes
-            .map(|nodes| Tape { nodes, outputs: outputs.iter().map(|value| value.node).collect() });
-        Ok((outputs.into_iter().map(|value| value.tensor).collect(), tape))
+        let tape = graph.nodes.map(|nodes| Tape { nodes, outputs: outputs.map(|value| value.node) });
+        Ok((outputs.map(|value| value.tensor.shallow_clone()), tape))
     }
 
     pub(super) fn is_recording(&self) -> bool {
@@ -104,18 +102,18 @@ impl<'stage> Graph<'stage> {
 
 pub(crate) struct Tape {
     nodes: Vec<Node>,
-    outputs: Vec<Option<usize>>,
+    outputs: StageOutputs<Option<usize>>,
 }
 
 impl Tape {
     /// From the gradients of the stage's outputs to those of its inputs, freeing activations on the way.
     pub fn backward(
         mut self,
-        grad_outputs: Vec<Option<Tensor>>,
+        grad_outputs: StageOutputs<Option<Tensor>>,
         weights: &Weights,
     ) -> Result<Vec<Option<Tensor>>> {
         let mut gradients: Vec<Option<Tensor>> = self.nodes.iter().map(|_| None).collect();
-        for (node, gradient) in self.outputs.into_iter().zip(grad_outputs) {
+        for (node, gradient) in self.outputs.with_gradients(grad_outputs)? {
             accumulate(&mut gradients, node, gradient)?;
         }
         while let Some(Node { inputs, backward: Some((work, backward)) }) = self.nodes.pop() {

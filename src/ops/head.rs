@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::{Compute, Graph, Linear, OpKind, ParamId, Value, Weights};
+use super::{Compute, Graph, HeadValues, Linear, OpKind, ParamId, Value, Weights};
 use crate::data::{HeadOutput, Target};
 use crate::error::Result;
 
@@ -36,12 +36,12 @@ impl Graph<'_> {
         table: ParamId,
         targets: &[Target],
         head_output: HeadOutput,
-    ) -> Result<(Value, Option<Value>)> {
+    ) -> Result<HeadValues<Value>> {
         Ok(match head_output {
-            HeadOutput::LogProbs => (self.target_logprobs(hidden, table, targets)?, None),
+            HeadOutput::LogProbs => HeadValues::new(self.target_logprobs(hidden, table, targets)?),
             HeadOutput::AtTemperature(temperature) => {
                 let scaled = self.scale(hidden, temperature.recip())?;
-                (self.target_logprobs(&scaled, table, targets)?, None)
+                HeadValues::new(self.target_logprobs(&scaled, table, targets)?)
             }
             HeadOutput::WithSquaredProbs => {
                 let (in_a_chunk, mut log_sum_squared_probs) =
@@ -53,13 +53,14 @@ impl Graph<'_> {
                     [in_a_chunk, LOGITS_KEPT],
                     Some(&mut log_sum_squared_probs),
                 )?;
-                (logprobs, Some(Value::constant(log_sum_squared_probs)))
+                let log_sum_squared_probs = Some(Value::constant(log_sum_squared_probs));
+                HeadValues { log_sum_squared_probs, ..HeadValues::new(logprobs) }
             }
             HeadOutput::Logits => {
                 let rows = self.rows_of(hidden, targets)?;
                 let rows = self.compute.operand(&rows.tensor)?;
                 let logits = self.compute.fp32_matmul(&rows, &self.weights.value(table)?.f_tr()?)?;
-                (self.record(OpKind::Head, logits, &[], |_, _| Ok(Vec::new())), None)
+                HeadValues::new(self.record(OpKind::Head, logits, &[], |_, _| Ok(Vec::new())))
             }
         })
     }
@@ -196,6 +197,7 @@ mod tests {
     use tch::Device;
 
     use super::*;
+    use crate::ops::StageOutputs;
 
     #[test]
     fn chunks_give_the_values_and_gradients_of_a_whole_softmax() {
@@ -221,15 +223,16 @@ mod tests {
             let mut log_sum_squared_probs = Tensor::new();
             let (logprobs, tape) =
                 Graph::run(compute, &weights, &[hidden.detach()], true, |graph, inputs| {
-                    Ok(vec![graph.chunked_logprobs(
+                    Ok(StageOutputs::Hidden(vec![graph.chunked_logprobs(
                         &inputs[0],
                         id,
                         &targets,
                         [in_a_chunk, kept],
                         Some(&mut log_sum_squared_probs),
-                    )?])
+                    )?]))
                 })
                 .unwrap();
+            let logprobs = logprobs.into_hidden().unwrap();
             let squares = hidden.mm(&table.tr()).softmax(1, None).square().sum_dim_intlist(1, false, None);
             assert!(log_sum_squared_probs.allclose(
                 &squares.log().take(&cells.floor_divide_scalar(903)),
@@ -239,7 +242,7 @@ mod tests {
             ));
             let grad_hidden = tape
                 .unwrap()
-                .backward(vec![Some(grad_logprobs.copy())], &weights)
+                .backward(StageOutputs::Hidden(vec![Some(grad_logprobs.copy())]), &weights)
                 .unwrap()
                 .remove(0)
                 .unwrap();

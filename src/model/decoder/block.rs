@@ -5,7 +5,7 @@ use super::{Flow, norm, scoring_places};
 use crate::data::Pack;
 use crate::error::Result;
 use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
-use crate::ops::{Activation, Compute, Graph, Heads, Linear, ParamId, RmsNorm, Value};
+use crate::ops::{Activation, Compute, Graph, Heads, Linear, ParamId, RmsNorm, StageOutputs, Value};
 
 pub(super) struct Block {
     width: usize,
@@ -98,7 +98,7 @@ impl Block {
 }
 
 impl Stage for Block {
-    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>> {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let mut flow = Flow::from_values(inputs, self.ropes);
         for half in [0, 1] {
             let normed = graph.rms_norm(&flow.stream, self.norms[half])?;
@@ -119,7 +119,7 @@ impl Stage for Block {
             }
             flow.stream = graph.add_residual(&flow.stream, &update)?;
         }
-        Ok(flow.into_values())
+        Ok(StageOutputs::Hidden(flow.into_values()))
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {

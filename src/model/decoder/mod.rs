@@ -13,7 +13,9 @@ use super::{Classifier, Footprint, ModelSpec, ParamRole, Stage};
 use crate::data::{HeadOutput, Pack, PackLayout, Target};
 use crate::error::Result;
 use crate::ops::check::Widths;
-use crate::ops::{Compute, Graph, ParamId, RmsNorm, Rope, Rotation, RouterLoad, Value};
+use crate::ops::{
+    Compute, Graph, HeadValues, ParamId, RmsNorm, Rope, Rotation, RouterLoad, StageOutputs, Value,
+};
 use crate::recipe::SCORE_HEAD;
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -123,7 +125,7 @@ struct Embedding {
 }
 
 impl Stage for Embedding {
-    fn forward(&self, graph: &mut Graph, pack: &Pack, _: &[Value]) -> Result<Vec<Value>> {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, _: &[Value]) -> Result<StageOutputs<Value>> {
         let compute = graph.compute;
         let mut stream =
             graph.embed(compute.indices(pack.tokens.iter().copied())?, self.table, self.padding_token)?;
@@ -138,7 +140,7 @@ impl Stage for Embedding {
         }
         let experts = self.experts.filter(|_| pack.head_output != HeadOutput::Logits);
         let balance = experts.map(|experts| RouterLoad::new(compute, pack, experts)).transpose()?;
-        Ok(Flow { stream, angles, balance }.into_values())
+        Ok(StageOutputs::Hidden(Flow { stream, angles, balance }.into_values()))
     }
 
     fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
@@ -161,7 +163,7 @@ struct Head {
 }
 
 impl Stage for Head {
-    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<Vec<Value>> {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let Flow { stream, balance, .. } = Flow::from_values(inputs, self.ropes);
         let places = scoring_places(pack);
         let row_of = |place| places.partition_point(|&other| other < place) as u32;
@@ -171,12 +173,12 @@ impl Stage for Head {
         let scored =
             if is_narrowed { stream } else { graph.select_rows(&stream, graph.compute.indices(places)?)? };
         let normed = graph.rms_norm(&scored, self.norm)?;
-        let (values, log_sum_squared_probs) = match self.vocabulary {
+        let values = match self.vocabulary {
             Some(_) => graph.read_out(&normed, self.table, &targets, pack.head_output)?,
-            None => (graph.target_scores(&normed, self.table, &targets)?, None),
+            None => HeadValues::new(graph.target_scores(&normed, self.table, &targets)?),
         };
         let aux_loss = balance.map(|balance| balance.losses(graph, self.sparse_layers)).transpose()?;
-        Ok([values].into_iter().chain(aux_loss).chain(log_sum_squared_probs).collect())
+        Ok(StageOutputs::Head(HeadValues { aux_loss, ..values }))
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

@@ -10,7 +10,7 @@ use crate::data::{Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::{
     Compute, DropoutSite, DropoutState, Graph, Heads, Linear, LoraUpdate, ParamId, Reach, RelativeAttention,
-    RmsNorm, Rope, Rotation, Stored, Value, Weights, nf4, random,
+    RmsNorm, Rope, Rotation, StageOutputs, Stored, Value, Weights, nf4, random,
 };
 
 const FIRST: ParamId = ParamId(0);
@@ -216,12 +216,15 @@ impl Case {
         }
         let weights = self.weights(compute, &pack)?;
 
-        let (mut results, tape) = Graph::run(compute, &weights, &inputs, true, |graph, inputs| {
-            Ok(vec![(self.operation)(graph, &pack, inputs)?])
+        let (outputs, tape) = Graph::run(compute, &weights, &inputs, true, |graph, inputs| {
+            Ok(StageOutputs::Hidden(vec![(self.operation)(graph, &pack, inputs)?]))
         })?;
+        let mut results = outputs.into_hidden()?;
         let grad_output = draw(30, &results[0].size(), 1.0, results[0].f_kind()?, compute.device)?;
         if let Some(tape) = tape {
-            results.extend(tape.backward(vec![Some(grad_output)], &weights)?.into_iter().flatten());
+            results.extend(
+                tape.backward(StageOutputs::Hidden(vec![Some(grad_output)]), &weights)?.into_iter().flatten(),
+            );
         }
         results.extend((0..self.params.len()).filter_map(|index| weights.gradient(ParamId(index))));
         Ok(results)

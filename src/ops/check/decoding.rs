@@ -8,7 +8,7 @@ use super::cases::sample_pack;
 use super::draw;
 use crate::data::Pack;
 use crate::error::Result;
-use crate::ops::{Compute, Graph, Heads, KvCache, Weights, pick_tokens, random};
+use crate::ops::{Compute, Graph, Heads, KvCache, StageOutputs, Weights, pick_tokens, random};
 
 const DECODED_TOKENS: usize = 3;
 const SAMPLED_ROWS: usize = 128;
@@ -40,9 +40,9 @@ pub(super) fn attend_with_cache(compute: Compute, heads: Heads) -> Result<Vec<Te
             inputs.push(draw(3 * index + inputs.len(), &shape, 1.0, compute.kind, compute.device)?);
         }
         let (output, _) = Graph::run(compute, &weights, &inputs, false, |graph, inputs| {
-            Ok(vec![graph.attend([&inputs[0], &inputs[1], &inputs[2]], heads, pack)?])
+            Ok(StageOutputs::Hidden(vec![graph.attend([&inputs[0], &inputs[1], &inputs[2]], heads, pack)?]))
         })?;
-        outputs.extend(output);
+        outputs.extend(output.into_hidden()?);
     }
     Ok(outputs)
 }
