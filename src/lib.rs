@@ -25,18 +25,23 @@
 //! or `LIBTORCH`, and needs libtorch's `lib` folder in its own rpath or in `LD_LIBRARY_PATH`.
 #![warn(missing_docs)]
 
+mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
+mod commands;
 mod data;
 mod distributed;
 mod engine;
 mod error;
 mod hub;
+mod logging;
 mod model;
 mod objective;
 mod ops;
+mod planner;
 mod recipe;
 mod reporter;
+mod rollout;
 mod serve;
 mod storage;
 #[cfg(test)]

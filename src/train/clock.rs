@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 #[derive(Clone)]
-pub(super) struct Clock {
+pub(crate) struct Clock {
     began: Instant,
     last_save: Instant,
     /// The step of that save.

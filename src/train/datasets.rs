@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use super::inputs::tokenizer_of;
 use crate::data::{DataKind, Preparer, Split, Tokenizer};
 use crate::error::Result;
 use crate::hub::Pins;
@@ -10,6 +9,7 @@ use crate::model::ModelSource;
 use crate::recipe::{DataSettings, HeldOut, ModelSettings, Recipe};
 use crate::reporter::{Reporter, Silent};
 use crate::storage::read_text;
+use crate::train::inputs::tokenizer_of;
 
 const FILES_NAMED: usize = 5;
 
@@ -17,9 +17,9 @@ pub(crate) struct Datasets {
     pub tokenizer: Rc<Tokenizer>,
     pub train: Split,
     pub held_out: Option<Split>,
-    pub(super) template_fingerprint: String,
+    pub(crate) template_fingerprint: String,
     /// The text of the template, if the recipe names a file.
-    pub(super) own_template: Option<String>,
+    pub(crate) own_template: Option<String>,
 }
 
 impl Datasets {
@@ -32,7 +32,7 @@ impl Datasets {
         Self::with_tokenizer(Rc::new(tokenizer), recipe, purpose, pins, report)
     }
 
-    pub(super) fn with_tokenizer(
+    pub(crate) fn with_tokenizer(
         tokenizer: Rc<Tokenizer>,
         recipe: &Recipe,
         purpose: DataKind,
@@ -68,7 +68,7 @@ impl Datasets {
     }
 
     /// The training split, and the held-out one if it comes from other files.
-    pub(super) fn sources(&self) -> impl Iterator<Item = &Split> {
+    pub(crate) fn sources(&self) -> impl Iterator<Item = &Split> {
         let apart = self.held_out.iter().filter(|held| !Rc::ptr_eq(&held.dataset, &self.train.dataset));
         [&self.train].into_iter().chain(apart)
     }

@@ -3,8 +3,6 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use super::fingerprint::{RunFingerprint, require_same_on_all_ranks};
-use super::{Datasets, rewards};
 use crate::data::{DataKind, Tokenizer};
 use crate::distributed::World;
 use crate::engine::{Engine, EngineOptions};
@@ -14,11 +12,13 @@ use crate::model::{Adapter, CHAT_TEMPLATE, HfAssets, ModelSource};
 use crate::recipe::{ModelSettings, Precision, Recipe};
 use crate::reporter::{Reporter, Silent};
 use crate::storage::read_text;
+use crate::train::fingerprint::{RunFingerprint, require_same_on_all_ranks};
+use crate::train::{Datasets, rewards};
 
 /// Runs of row numbers that a warning lists.
 const ROWS_NAMED: usize = 8;
 
-pub(super) fn tokenizer_of(
+pub(crate) fn tokenizer_of(
     model: &ModelSettings,
     has_encoder: bool,
     pins: &Pins,
@@ -33,13 +33,13 @@ pub(super) fn tokenizer_of(
 }
 
 /// For a model that is used as it is, and so needs the tokens that it was trained on.
-pub(super) fn trained_tokenizer(source: &ModelSource, report: &dyn Reporter) -> Result<Tokenizer> {
+pub(crate) fn trained_tokenizer(source: &ModelSource, report: &dyn Reporter) -> Result<Tokenizer> {
     let tokenizer = Tokenizer::load(source.trained_tokenizer_repo(), source.family(), report)?;
     Ok(if source.spec.has_encoder() { tokenizer.for_an_encoder() } else { tokenizer })
 }
 
 /// A model whose files are at hand and sound.
-pub(super) struct OpenModel {
+pub(crate) struct OpenModel {
     pub source: ModelSource,
     pub base_fingerprint: String,
     pub fingerprint: String,
@@ -70,7 +70,7 @@ impl OpenModel {
 }
 
 /// The one that `[reward_model]` names, if it names one.
-pub(super) fn reward_model_of(
+pub(crate) fn reward_model_of(
     recipe: &Recipe,
     pins: &Pins,
     report: &dyn Reporter,
@@ -90,7 +90,7 @@ pub(super) fn reward_model_of(
 }
 
 /// A base that was opened and checked once, for many runs.
-pub(super) struct OpenBase {
+pub(crate) struct OpenBase {
     pub source: ModelSource,
     pub fingerprint: String,
     pub tokenizer: Rc<Tokenizer>,
@@ -98,7 +98,7 @@ pub(super) struct OpenBase {
 
 /// What a command needs.
 #[derive(Clone, Copy)]
-pub(super) struct Needs<'base> {
+pub(crate) struct Needs<'base> {
     pub purpose: DataKind,
     pub policy: bool,
     /// The policy is a reward model, or is to become one.
@@ -109,7 +109,7 @@ pub(super) struct Needs<'base> {
     pub base: Option<&'base OpenBase>,
 }
 
-pub(super) struct Inputs {
+pub(crate) struct Inputs {
     pub datasets: Datasets,
     pub policy: Option<OpenModel>,
     pub reference: Option<OpenModel>,
@@ -253,13 +253,13 @@ impl Inputs {
 }
 
 /// Rank 0 fills the caches and settles which commits are meant, and the others follow it.
-pub(super) fn first_rank_first<T>(world: &World, pins: Pins, open: impl Fn(&Pins) -> Result<T>) -> Result<T> {
+pub(crate) fn first_rank_first<T>(world: &World, pins: Pins, open: impl Fn(&Pins) -> Result<T>) -> Result<T> {
     let mut first = None;
     let pins = world.on_first_rank(|| open(&pins).map(|opened| first = Some(opened)).map(|()| pins))?;
     world.agree(first.map_or_else(|| open(&pins), Ok))
 }
 
-pub(super) fn engine_for(world: &World, recipe: &Recipe, precision: Precision) -> Result<Engine> {
+pub(crate) fn engine_for(world: &World, recipe: &Recipe, precision: Precision) -> Result<Engine> {
     let train = &recipe.train;
     let options = EngineOptions {
         device: train.device,

@@ -5,9 +5,9 @@ use crate::engine::{Engine, Model};
 use crate::error::Result;
 
 /// With no update to wait for, a batch need only be large enough to fill packs.
-pub(super) const SCORED_BY_A_RANK_AT_ONCE: usize = 32;
+pub(crate) const SCORED_BY_A_RANK_AT_ONCE: usize = 32;
 
-pub(super) fn micro_batches(
+pub(crate) fn micro_batches(
     engine: &Engine,
     micro_tokens: usize,
     batch: &[Example],
@@ -15,13 +15,13 @@ pub(super) fn micro_batches(
     partition(batch, micro_tokens, engine.group.rank, engine.group.size)
 }
 
-pub(super) fn read_as(micro_batches: &mut [MicroBatch], head_output: HeadOutput) {
+pub(crate) fn read_as(micro_batches: &mut [MicroBatch], head_output: HeadOutput) {
     micro_batches.iter_mut().for_each(|micro_batch| micro_batch.pack.head_output = head_output);
 }
 
 /// For each example, a log-prob for each scored token, less its collisions if the packs ask for those. A reward
 /// model gives a score for each answer.
-pub(super) fn score(
+pub(crate) fn score(
     engine: &mut Engine,
     model: &mut Model,
     batch: &[Example],

@@ -8,7 +8,7 @@ use crate::engine::AdamW;
 use crate::recipe::{OptimizerSettings, ParamGroup, Recipe, Schedule, Warmup};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct LrSchedule {
+pub(crate) struct LrSchedule {
     pub steps: u64,
     #[serde(rename = "steps_in_an_epoch")]
     pub steps_per_epoch: u64,

@@ -7,11 +7,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use prost::Message;
 
-use super::Metrics;
 use crate::error::{AtPath, Result};
+use crate::train::Metrics;
 
-pub(super) const TENSORBOARD: &str = "tensorboard";
-pub(super) const EVENTS_PREFIX: &str = "events.out.tfevents.";
+pub(crate) const TENSORBOARD: &str = "tensorboard";
+pub(crate) const EVENTS_PREFIX: &str = "events.out.tfevents.";
 const SESSION_START: i32 = 1;
 
 /// The fields of TensorBoard's event.proto and summary.proto that are written.
@@ -49,7 +49,7 @@ struct SessionLog {
     status: i32,
 }
 
-pub(super) struct Events {
+pub(crate) struct Events {
     path: PathBuf,
     file: File,
 }

@@ -2,9 +2,6 @@
 
 use serde_json::{Value, json};
 
-use super::inputs::{Inputs, OpenModel};
-use super::micro_batches;
-use super::record::describe_model;
 use crate::data::{Example, MicroBatch, ScoreCache};
 use crate::distributed::World;
 use crate::engine::{Engine, LoadRequest, Model, Placement, SavedState};
@@ -12,8 +9,11 @@ use crate::error::Result;
 use crate::model::ModelSource;
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
+use crate::train::inputs::{Inputs, OpenModel};
+use crate::train::micro_batches;
+use crate::train::record::describe_model;
 
-pub(super) struct Reference<'run> {
+pub(crate) struct Reference<'run> {
     source: &'run ModelSource,
     placement: Placement,
     model: Option<Model>,
@@ -30,7 +30,7 @@ pub(super) struct Reference<'run> {
     cached_batches: u64,
 }
 
-pub(super) struct Scores {
+pub(crate) struct Scores {
     /// For each example of the batch, a log-prob for each scored token.
     pub by_example: Vec<Vec<f32>>,
     pub from_cache: bool,
@@ -207,7 +207,7 @@ impl<'run> Reference<'run> {
 }
 
 /// Whether the two are one frozen base in one place, with different adapters or none.
-pub(super) fn can_share_base(policy: &ModelSource, has_same_base: bool, recipe: &Recipe) -> bool {
+pub(crate) fn can_share_base(policy: &ModelSource, has_same_base: bool, recipe: &Recipe) -> bool {
     policy.spec.has_adapter()
         && has_same_base
         && Placement::of(&recipe.model) == Placement::of(&recipe.reference_model())

@@ -2,9 +2,6 @@
 
 use bytesize::ByteSize;
 
-use super::advice::cheapest_change;
-use super::inputs::{Inputs, reward_model_of};
-use super::plan::{Machine, Plan, Workload};
 use crate::data::DataKind;
 use crate::distributed::{RankInfo, World};
 use crate::error::{Result, bad_input};
@@ -14,6 +11,9 @@ use crate::recipe::{Method, ModelSettings, Precision, Recipe};
 use crate::reporter::Reporter;
 use crate::storage::free_space;
 use crate::torch::{Hardware, host_memory, visible_gpus};
+use crate::train::advice::cheapest_change;
+use crate::train::inputs::{Inputs, reward_model_of};
+use crate::train::plan::{Machine, Plan, Workload};
 
 /// Of a machine that is only described.
 const GPUS_IN_A_MACHINE: usize = 8;
@@ -121,7 +121,7 @@ fn this_machine(recipe: &Recipe, rank_info: &RankInfo) -> Result<Machine> {
 }
 
 /// Collective: what the least of the ranks has, so that all choose alike.
-pub(super) fn least_machine(world: &World, recipe: &Recipe) -> Result<Machine> {
+pub(crate) fn least_machine(world: &World, recipe: &Recipe) -> Result<Machine> {
     let all = world.all_gather_object(this_machine(recipe, &world.rank_info))?;
     let least = |amount: fn(&Machine) -> Option<u64>| all.iter().filter_map(amount).min();
     Ok(Machine {
@@ -134,7 +134,7 @@ pub(super) fn least_machine(world: &World, recipe: &Recipe) -> Result<Machine> {
 }
 
 /// The workload of a run whose rows are known.
-pub(super) fn workload_of<'run>(
+pub(crate) fn workload_of<'run>(
     method: Method,
     recipe: &Recipe,
     inputs: &'run Inputs,
@@ -155,7 +155,7 @@ pub(super) fn workload_of<'run>(
     })
 }
 
-pub(super) fn require_fit(recipe: &Recipe, work: Workload, machine: Machine) -> Result<Plan> {
+pub(crate) fn require_fit(recipe: &Recipe, work: Workload, machine: Machine) -> Result<Plan> {
     let plan = Plan::fastest(recipe, work, machine);
     let Some((kind, needs, has)) = plan.shortage() else { return Ok(plan) };
     let advice = match cheapest_change(recipe, work, machine) {

@@ -7,22 +7,22 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::checkpoint::Progress;
-use super::measure::Evaluation;
-use super::tensorboard::{Events, TENSORBOARD};
 use crate::data::{Example, Split, Tokenizer};
 use crate::error::{AtPath, Result};
 use crate::storage::{StagedFile, write_json};
+use crate::train::checkpoint::Progress;
+use crate::train::measure::Evaluation;
+use crate::train::tensorboard::{Events, TENSORBOARD};
 
 pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const HARDEST: &str = "hardest.json";
 const SAMPLES: &str = "samples.jsonl";
-pub(super) const LOGS: [&str; 4] = [METRICS, SAMPLES, HARDEST, TENSORBOARD];
+pub(crate) const LOGS: [&str; 4] = [METRICS, SAMPLES, HARDEST, TENSORBOARD];
 const HARDEST_KEPT: usize = 20;
 
 pub(crate) type Metrics = Map<String, Value>;
 
-pub(super) struct Logs {
+pub(crate) struct Logs {
     folder: PathBuf,
     metrics: Lines,
     samples: Option<Lines>,

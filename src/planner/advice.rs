@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::plan::{Machine, Plan, Workload};
 use crate::error::OutOfMemory;
 use crate::recipe::{Keys, Recipe};
+use crate::train::plan::{Machine, Plan, Workload};
 
 /// What may be changed without changing what is trained, each with a rough price in speed. One value of each key is
 /// tried with every value of the others.
@@ -29,7 +29,7 @@ const SMALLEST_PACK: usize = 128;
 type Remedy = (&'static str, Vec<(Value, u32)>);
 
 /// Returns the `--set` arguments with which the run would fit `machine`, if any would.
-pub(super) fn cheapest_change(recipe: &Recipe, work: Workload, machine: Machine) -> Option<String> {
+pub(crate) fn cheapest_change(recipe: &Recipe, work: Workload, machine: Machine) -> Option<String> {
     let remedies = remedies_for(recipe, work, machine);
     let plan_with = |keys: &Keys| recipe.with(keys).map(|recipe| Plan::fastest(&recipe, work, machine));
     cheapest(&remedies, |keys| plan_with(keys).is_ok_and(|plan| plan.leaves_spare()))
@@ -37,7 +37,7 @@ pub(super) fn cheapest_change(recipe: &Recipe, work: Workload, machine: Machine)
 }
 
 /// Says which settings would fit, now that `plan` has proved too large. None of them changes the run's result.
-pub(super) fn after_failure(recipe: &Recipe, work: Workload, plan: &Plan, failure: &OutOfMemory) -> String {
+pub(crate) fn after_failure(recipe: &Recipe, work: Workload, plan: &Plan, failure: &OutOfMemory) -> String {
     let room = failure.allocated.zip(failure.free).map_or(u64::MAX, |(allocated, free)| allocated + free);
     let budget = plan.tensor_bytes(failure.on_gpu).min(room) as f64 * SHARE_AFTER_A_FAILURE;
     let work = Workload { precision: Some(plan.precision), ..work };

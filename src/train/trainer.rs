@@ -4,16 +4,6 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use super::checkpoint::{Manifest, Origin, Progress, path_of};
-use super::clock::Clock;
-use super::logs::Logs;
-use super::measure::{Learner, MetricSums};
-use super::output::{MODEL, Output};
-use super::record::{RunRecord, Status};
-use super::reference::Reference;
-use super::sampler::Rollout;
-use super::schedule::LrSchedule;
-use super::{Datasets, Outcome, StepHook, saving};
 use crate::data::{BatchSampler, Example, Split};
 use crate::distributed::World;
 use crate::error::{Error, Result};
@@ -21,10 +11,20 @@ use crate::ops::random;
 use crate::recipe::{Method, SaveEvery};
 use crate::reporter::Reporter;
 use crate::torch::Trace;
+use crate::train::checkpoint::{Manifest, Origin, Progress, path_of};
+use crate::train::clock::Clock;
+use crate::train::logs::Logs;
+use crate::train::measure::{Learner, MetricSums};
+use crate::train::output::{MODEL, Output};
+use crate::train::record::{RunRecord, Status};
+use crate::train::reference::Reference;
+use crate::train::sampler::Rollout;
+use crate::train::schedule::LrSchedule;
+use crate::train::{Datasets, Outcome, StepHook, saving};
 
 const MOST_SKIPPED_IN_A_ROW: u32 = 5;
 
-pub(super) struct Run<'run> {
+pub(crate) struct Run<'run> {
     pub world: &'run World,
     pub learner: Learner<'run>,
     pub data: &'run Datasets,

@@ -6,8 +6,6 @@ use std::path::{Path, PathBuf};
 
 use tch::{Kind, Tensor};
 
-use super::checkpoint::{MANIFEST, Manifest, Origin, path_of, saved_steps};
-use super::output::MODEL;
 use crate::engine::{SavedState, export_kind, kind_of};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
@@ -18,6 +16,8 @@ use crate::ops::{ParamId, nf4};
 use crate::recipe::{Dtype, ModelSettings, Precision};
 use crate::reporter::Reporter;
 use crate::storage::default_cache_dir;
+use crate::train::checkpoint::{MANIFEST, Manifest, Origin, path_of, saved_steps};
+use crate::train::output::MODEL;
 
 pub(crate) struct ExportRequest<'args> {
     /// A checkpoint, an adapter, or a run's folder.

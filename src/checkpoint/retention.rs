@@ -5,29 +5,29 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use super::Metrics;
-use super::checkpoint::{Best, Progress, foreign_file, path_of, saved_steps};
 use crate::error::{Result, bad_input};
 use crate::model::{ModelSpec, Param};
 use crate::recipe::{Recipe, SaveEvery, TrainSettings};
 use crate::reporter::Reporter;
 use crate::storage::remove_atomically;
+use crate::train::Metrics;
+use crate::train::checkpoint::{Best, Progress, foreign_file, path_of, saved_steps};
 
 /// Assumed of the disk until a save has been timed.
 const BYTES_IN_A_SECOND: f64 = 200e6;
 
 /// An fp32 master and two moments for each trained parameter, and a reference that follows the policy.
-pub(super) fn checkpoint_bytes(recipe: &Recipe, policy: &ModelSpec) -> u64 {
+pub(crate) fn checkpoint_bytes(recipe: &Recipe, policy: &ModelSpec) -> u64 {
     let of_reference = recipe.reference.sync_every.map_or(0, |_| policy.parameters());
     4 * (3 * policy.unfrozen().map(Param::len).sum::<usize>() + of_reference) as u64
 }
 
-pub(super) fn likely_duration(bytes: u64) -> Duration {
+pub(crate) fn likely_duration(bytes: u64) -> Duration {
     Duration::from_secs_f64(bytes as f64 / BYTES_IN_A_SECOND)
 }
 
 /// Removes all but the latest checkpoints, the best, and those to which the user has added something.
-pub(super) fn prune(
+pub(crate) fn prune(
     output: &Path,
     settings: &TrainSettings,
     progress: &Progress,
@@ -45,7 +45,7 @@ pub(super) fn prune(
 }
 
 /// Records this step as the best if it is. A loss is better when lower, and any other metric when higher.
-pub(super) fn update_best(progress: &mut Progress, metric: &str, evaluation: &Metrics) -> bool {
+pub(crate) fn update_best(progress: &mut Progress, metric: &str, evaluation: &Metrics) -> bool {
     let Some(value) = evaluation.get(metric).and_then(|value| value.as_f64()) else { return false };
     let beats = |best: &Best| if metric.ends_with("loss") { value < best.value } else { value > best.value };
     let is_best = progress.best.as_ref().filter(|best| best.metric == metric).is_none_or(beats);
@@ -56,7 +56,7 @@ pub(super) fn update_best(progress: &mut Progress, metric: &str, evaluation: &Me
 }
 
 /// A new checkpoint is written before an old one goes, so there must be room for one more than is kept.
-pub(super) fn require_room(
+pub(crate) fn require_room(
     output: &Path,
     room: u64,
     settings: &TrainSettings,

@@ -3,13 +3,6 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use super::fingerprint::{RunFingerprint, require_same_on_all_ranks};
-use super::inputs::{OpenBase, engine_for, first_rank_first, tokenizer_of};
-use super::plan::{Machine, Workload};
-use super::score::score_rows;
-use super::sizing::{least_machine, require_fit};
-use super::start::train;
-use super::{Metrics, Outcome};
 use crate::distributed::World;
 use crate::engine::{Engine, Model, Placement};
 use crate::error::{Result, bad_input};
@@ -17,6 +10,13 @@ use crate::hub::Pins;
 use crate::model::{HfAssets, ModelSource};
 use crate::recipe::{Method, Recipe};
 use crate::reporter::Reporter;
+use crate::train::fingerprint::{RunFingerprint, require_same_on_all_ranks};
+use crate::train::inputs::{OpenBase, engine_for, first_rank_first, tokenizer_of};
+use crate::train::plan::{Machine, Workload};
+use crate::train::score::score_rows;
+use crate::train::sizing::{least_machine, require_fit};
+use crate::train::start::train;
+use crate::train::{Metrics, Outcome};
 
 /// Gets a turn on every rank after each step of a run.
 pub(crate) trait StepHook {
@@ -24,17 +24,17 @@ pub(crate) trait StepHook {
 }
 
 pub(crate) struct SharedBase {
-    pub(super) opened: OpenBase,
-    pub(super) model: Model,
+    pub(crate) opened: OpenBase,
+    pub(crate) model: Model,
     /// As it was before the base took its room.
-    pub(super) machine: Machine,
+    pub(crate) machine: Machine,
 }
 
 /// What a run is given in place of an engine and a base of its own.
 pub(crate) struct Host<'server> {
-    pub(super) engine: &'server mut Engine,
-    pub(super) base: &'server SharedBase,
-    pub(super) hook: &'server dyn StepHook,
+    pub(crate) engine: &'server mut Engine,
+    pub(crate) base: &'server SharedBase,
+    pub(crate) hook: &'server dyn StepHook,
 }
 
 impl SharedBase {

@@ -2,10 +2,6 @@
 
 use serde_json::json;
 
-use super::Metrics;
-use super::answers::{Completion, Generator, seed_of};
-use super::inputs::Inputs;
-use super::rewards::{Graded, Rewards};
 use crate::data::Example;
 use crate::distributed::World;
 use crate::engine::{Engine, Model, Prompt};
@@ -13,15 +9,19 @@ use crate::error::Result;
 use crate::objective::{advantages, deviation, mean};
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
+use crate::train::Metrics;
+use crate::train::answers::{Completion, Generator, seed_of};
+use crate::train::inputs::Inputs;
+use crate::train::rewards::{Graded, Rewards};
 
-pub(super) struct Sampler<'run> {
+pub(crate) struct Sampler<'run> {
     recipe: &'run Recipe,
     generator: Generator<'run>,
     pub rewards: Rewards<'run>,
 }
 
 /// The answers to one prompt, each with its rewards.
-pub(super) struct PromptGroup {
+pub(crate) struct PromptGroup {
     completions: Vec<Completion>,
     /// For each answer, one for each rule.
     parts: Vec<Vec<f64>>,
@@ -29,7 +29,7 @@ pub(super) struct PromptGroup {
 }
 
 /// What a step's prompts have become.
-pub(super) struct Rollout {
+pub(crate) struct Rollout {
     pub examples: Vec<Example>,
     pub metrics: Metrics,
     /// One for each answer.
@@ -163,7 +163,7 @@ fn add_sample(examples: &mut Vec<Example>, answer: &[u32], advantage: f32, micro
     }
 }
 
-pub(super) fn metric_names(recipe: &Recipe) -> Vec<String> {
+pub(crate) fn metric_names(recipe: &Recipe) -> Vec<String> {
     let usual = [
         "reward",
         "reward_std",

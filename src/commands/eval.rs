@@ -2,13 +2,6 @@
 
 use serde::Serialize;
 
-use super::Metrics;
-use super::answers::Generator;
-use super::inputs::{Inputs, Needs, engine_for};
-use super::measure::Learner;
-use super::plan::pack_for_scoring;
-use super::reference::Reference;
-use super::sampler::Sampler;
 use crate::data::{DataKind, Example};
 use crate::distributed::World;
 use crate::engine::{Engine, Model, Placement, Prompt};
@@ -18,6 +11,13 @@ use crate::model::ModelSource;
 use crate::objective::objective;
 use crate::recipe::{Method, Recipe};
 use crate::reporter::{Reporter, Silent};
+use crate::train::Metrics;
+use crate::train::answers::Generator;
+use crate::train::inputs::{Inputs, Needs, engine_for};
+use crate::train::measure::Learner;
+use crate::train::plan::pack_for_scoring;
+use crate::train::reference::Reference;
+use crate::train::sampler::Sampler;
 
 #[derive(Serialize)]
 pub(crate) struct Comparison {

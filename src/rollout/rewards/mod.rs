@@ -5,18 +5,18 @@ mod rules;
 
 use serde_json::{Map, Value, json};
 
-use super::Datasets;
-use super::answers::Completion;
-use super::inputs::Inputs;
-use super::micro_batches::{micro_batches, score};
 use crate::data::{Example, Renderer};
 use crate::distributed::World;
 use crate::engine::{Engine, Model, Placement};
 use crate::error::{Error, Result, bad_input};
 use crate::recipe::{Recipe, RewardKind};
+use crate::train::Datasets;
+use crate::train::answers::Completion;
+use crate::train::inputs::Inputs;
+use crate::train::micro_batches::{micro_batches, score};
 use rules::Rule;
 
-pub(super) struct Rewards<'run> {
+pub(crate) struct Rewards<'run> {
     world: &'run World,
     recipe: &'run Recipe,
     /// It reads each answer as text, through its own template and tokenizer.
@@ -25,7 +25,7 @@ pub(super) struct Rewards<'run> {
 }
 
 /// An answer, and the row of its prompt.
-pub(super) struct Graded<'step> {
+pub(crate) struct Graded<'step> {
     row: u64,
     fields: Map<String, Value>,
     answer: &'step Completion,
@@ -49,7 +49,7 @@ fn fields_of(example: &Example) -> Map<String, Value> {
 }
 
 /// Finds a row that a rule could not grade before any weights are loaded.
-pub(super) fn check_rows(recipe: &Recipe, datasets: &Datasets) -> Result<()> {
+pub(crate) fn check_rows(recipe: &Recipe, datasets: &Datasets) -> Result<()> {
     let rules = recipe.grpo.rewards.iter().map(|rule| Rule::new(rule, recipe)).collect::<Result<Vec<_>>>()?;
     for (split, key) in
         [&datasets.train].into_iter().chain(&datasets.held_out).zip(["data.train", "data.eval"])

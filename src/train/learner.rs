@@ -2,19 +2,19 @@
 
 use tch::Tensor;
 
-use super::Metrics;
-use super::micro_batches::{self, SCORED_BY_A_RANK_AT_ONCE, micro_batches, read_as};
-use super::reference::{Reference, Scores};
-use super::sampler::Sampler;
 use crate::data::{Example, HeadOutput, MicroBatch, Split};
 use crate::engine::{AdamW, Engine, LogProbs, Model};
 use crate::error::Result;
 use crate::objective::{LossInputs, Objective, Preview};
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
+use crate::train::Metrics;
+use crate::train::micro_batches::{self, SCORED_BY_A_RANK_AT_ONCE, micro_batches, read_as};
+use crate::train::reference::{Reference, Scores};
+use crate::train::sampler::Sampler;
 
 /// The models, and the objective that judges them.
-pub(super) struct Learner<'run> {
+pub(crate) struct Learner<'run> {
     pub policy: Model,
     pub reference: Option<Reference<'run>>,
     /// Set if the policy writes the answers that it learns from.
@@ -27,13 +27,13 @@ pub(super) struct Learner<'run> {
 
 /// The loss and each metric of some batches, over all ranks.
 #[derive(Default)]
-pub(super) struct MetricSums {
+pub(crate) struct MetricSums {
     /// Each with its row.
     pub by_example: Vec<(u64, Vec<f64>)>,
     divisors: Vec<f64>,
 }
 
-pub(super) struct Evaluation {
+pub(crate) struct Evaluation {
     pub metrics: Metrics,
     /// For each held-out pair, by how much its chosen answer is ahead. Other rows have none.
     pub margins: Vec<f64>,

@@ -12,7 +12,7 @@ use crate::storage::fingerprint;
 const PATHS: [&str; 7] = ["path", "tokenizer", "adapter", "train", "eval", "template", "trace"];
 const SEAL: &str = "\n<!-- zrl card ";
 
-pub(super) fn model_card(method: Method, recipe: &Recipe, source: &ModelSource) -> String {
+pub(crate) fn model_card(method: Method, recipe: &Recipe, source: &ModelSource) -> String {
     let base = without_place(&recipe.model.path);
     let losses: Vec<_> = recipe.dpo.loss.0.iter().map(word_for).collect();
     let objective = match method {
@@ -48,7 +48,7 @@ pub(super) fn model_card(method: Method, recipe: &Recipe, source: &ModelSource) 
 }
 
 /// Whether zrl wrote this file, and nobody has changed it since. Any other is the user's, and is never removed.
-pub(super) fn is_untouched_card(path: &Path) -> bool {
+pub(crate) fn is_untouched_card(path: &Path) -> bool {
     let is_sealed = |text: String| text.rsplit_once(SEAL).is_some_and(|(card, _)| sealed(card) == text);
     fs::read_to_string(path).is_ok_and(is_sealed)
 }

@@ -2,11 +2,6 @@
 
 use std::path::Path;
 
-use super::SharedBase;
-use super::inputs::{Inputs, Needs, engine_for};
-use super::micro_batches::{SCORED_BY_A_RANK_AT_ONCE, micro_batches};
-use super::plan::pack_for_scoring;
-use super::reference::Reference;
 use crate::data::{DataKind, ScoreTable};
 use crate::distributed::World;
 use crate::engine::Engine;
@@ -14,6 +9,11 @@ use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
+use crate::train::SharedBase;
+use crate::train::inputs::{Inputs, Needs, engine_for};
+use crate::train::micro_batches::{SCORED_BY_A_RANK_AT_ONCE, micro_batches};
+use crate::train::plan::pack_for_scoring;
+use crate::train::reference::Reference;
 
 pub(crate) fn write_logprobs(
     world: &World,
@@ -27,7 +27,7 @@ pub(crate) fn write_logprobs(
 }
 
 /// `host` has the reference's base, if that is loaded already. Returns the number of rows.
-pub(super) fn score_rows(
+pub(crate) fn score_rows(
     world: &World,
     host: Option<(&mut Engine, &SharedBase)>,
     recipe: &Recipe,

@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 use tch::Device;
 
-use super::reference::can_share_base;
 use crate::engine::{
     Engine, MemoryBytes, ModelPlan, Placement, RolloutSize, Scenario, TransferBytes, TransientMemory,
     export_kind,
@@ -12,6 +11,7 @@ use crate::model::ModelSource;
 use crate::ops::Compute;
 use crate::recipe::{Offload, Precision, Recipe};
 use crate::torch::Hardware;
+use crate::train::reference::can_share_base;
 
 /// Tokens in a pack: enough for matrix products to run at full speed, and on GPUs to hide the gathers.
 const PACK_ON_CPU: usize = 1024;
@@ -33,7 +33,7 @@ const GAPS_ON_GPU: f64 = 0.25;
 const SPARE_ON_GPU: f64 = 0.05;
 
 /// A pass that keeps no activations is small enough without a plan.
-pub(super) fn pack_for_scoring(recipe: &Recipe, engine: &Engine) -> usize {
+pub(crate) fn pack_for_scoring(recipe: &Recipe, engine: &Engine) -> usize {
     recipe.train.micro_tokens.0.unwrap_or(usual_pack(engine.compute.device))
 }
 
@@ -54,7 +54,7 @@ pub(crate) struct Machine {
 
 /// The models and rows of a run.
 #[derive(Clone, Copy)]
-pub(super) struct Workload<'run> {
+pub(crate) struct Workload<'run> {
     pub policy: &'run ModelSource,
     /// With whether it has the policy's base.
     pub reference: Option<(&'run ModelSource, bool)>,
@@ -96,7 +96,7 @@ pub(crate) struct Models {
 
 impl Plan {
     /// The first that fits with memory to spare, or else the smallest.
-    pub(super) fn fastest(recipe: &Recipe, work: Workload, machine: Machine) -> Self {
+    pub(crate) fn fastest(recipe: &Recipe, work: Workload, machine: Machine) -> Self {
         let in_precision = |precision| Self::fastest_in(precision, recipe, work, machine);
         match work.precision.unwrap_or(recipe.train.precision) {
             Precision::Auto if machine.fast_bf16 => in_precision(Precision::Bf16),

@@ -6,9 +6,6 @@ use std::time::Instant;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::inputs::{engine_for, trained_tokenizer};
-use super::output::MODEL;
-use super::plan::pack_for_scoring;
 use crate::data::{Renderer, Tokenizer};
 use crate::distributed::World;
 use crate::engine::{Engine, Model, Placement, Prompt, Sampling};
@@ -19,6 +16,9 @@ use crate::ops::random;
 use crate::recipe::{GenerationSettings, ModelSettings, Recipe};
 use crate::reporter::Reporter;
 use crate::torch::catch_out_of_memory;
+use crate::train::inputs::{engine_for, trained_tokenizer};
+use crate::train::output::MODEL;
+use crate::train::plan::pack_for_scoring;
 
 #[derive(Clone, Serialize)]
 pub(crate) struct Completion {
@@ -29,7 +29,7 @@ pub(crate) struct Completion {
 }
 
 /// How one model's answers are made.
-pub(super) struct Generator<'run> {
+pub(crate) struct Generator<'run> {
     world: &'run World,
     tokenizer: &'run Tokenizer,
     pub sampling: Sampling,
@@ -85,7 +85,7 @@ impl<'run> Generator<'run> {
 }
 
 /// The same for the same numbers, on any rank.
-pub(super) fn seed_of(seed: u64, step: u64, row: u64, sample: usize) -> u64 {
+pub(crate) fn seed_of(seed: u64, step: u64, row: u64, sample: usize) -> u64 {
     [step, row, sample as u64].into_iter().fold(seed, random::bits)
 }
 

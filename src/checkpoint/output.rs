@@ -5,15 +5,15 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::checkpoint::{self, CHECKPOINTS, Manifest};
-use super::fingerprint::RunFingerprint;
-use super::logs::LOGS;
-use super::record::{RECORD, RECORD_FORMAT, RunRecord};
 use crate::distributed::World;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::{
     STAGING_PREFIX, StagedFile, eventually, free_space, names_in, read_json, remove_atomically, try_lock,
 };
+use crate::train::checkpoint::{self, CHECKPOINTS, Manifest};
+use crate::train::fingerprint::RunFingerprint;
+use crate::train::logs::LOGS;
+use crate::train::record::{RECORD, RECORD_FORMAT, RunRecord};
 
 pub(crate) const MODEL: &str = "model";
 const LOCK: &str = ".zrl-lock";
@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(3);
 const PATIENCE_ACROSS_MACHINES: Duration = Duration::from_secs(20);
 
 /// The run that a folder holds. A checkpoint can stand in for a lost run.json.
-pub(super) fn previous_run(folder: &Path) -> Option<RunRecord> {
+pub(crate) fn previous_run(folder: &Path) -> Option<RunRecord> {
     let from_checkpoint = |&step: &u64| Manifest::read(&checkpoint::path_of(folder, step)).ok();
     let manifest = || checkpoint::saved_steps(folder).ok()?.iter().find_map(from_checkpoint);
     read_json(&folder.join(RECORD))
@@ -31,7 +31,7 @@ pub(super) fn previous_run(folder: &Path) -> Option<RunRecord> {
 }
 
 /// A folder that no other run can use while this lasts.
-pub(super) struct Output {
+pub(crate) struct Output {
     pub folder: PathBuf,
     /// It may lie inside, and is no sign of another run.
     cache_dir: PathBuf,

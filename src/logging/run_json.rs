@@ -5,29 +5,29 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::Metrics;
-use super::fingerprint::RunFingerprint;
-use super::measure::Learner;
 use crate::engine::Model;
 use crate::error::Result;
 use crate::hub::Pins;
 use crate::model::Param;
 use crate::storage::write_json;
 use crate::torch::memory;
+use crate::train::Metrics;
+use crate::train::fingerprint::RunFingerprint;
+use crate::train::measure::Learner;
 
 pub(crate) const RECORD: &str = "run.json";
-pub(super) const RECORD_FORMAT: u64 = 1;
+pub(crate) const RECORD_FORMAT: u64 = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Status {
+pub(crate) enum Status {
     Running,
     Stopped,
     Finished,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct RunRecord {
+pub(crate) struct RunRecord {
     pub format: u64,
     pub status: Status,
     /// The latest one.
@@ -96,7 +96,7 @@ impl RunRecord {
     }
 }
 
-pub(super) fn describe_model(model: &Model) -> Value {
+pub(crate) fn describe_model(model: &Model) -> Value {
     let mut facts = json!(model.counters());
     facts["parameters"] = json!(model.spec.parameters());
     facts["persistent_parameters"] = json!(model.persistent_params().map(Param::len).sum::<usize>());

@@ -6,12 +6,6 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Metrics;
-use super::card::is_untouched_card;
-use super::fingerprint::RunFingerprint;
-use super::inputs::OpenModel;
-use super::schedule::LrSchedule;
-use super::tensorboard::EVENTS_PREFIX;
 use crate::distributed::World;
 use crate::engine::{Engine, Model, RankFile};
 use crate::error::{AtPath, Error, Result, bad_input};
@@ -19,15 +13,21 @@ use crate::hub::Pins;
 use crate::model::{Adapter, CARD, is_exported_file};
 use crate::recipe::{Init, Precision, Quantize, Recipe};
 use crate::storage::{StagedDir, checksum, fingerprint, names_in, read_json, write_json};
+use crate::train::Metrics;
+use crate::train::card::is_untouched_card;
+use crate::train::fingerprint::RunFingerprint;
+use crate::train::inputs::OpenModel;
+use crate::train::schedule::LrSchedule;
+use crate::train::tensorboard::EVENTS_PREFIX;
 
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
-pub(super) const MANIFEST: &str = "manifest.json";
+pub(crate) const MANIFEST: &str = "manifest.json";
 const FORMAT: u64 = 1;
 
 /// How far a run is. With the seed, which is in its identity, the step gives the order of the data and the position
 /// in it, and the dropout masks.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Progress {
+pub(crate) struct Progress {
     pub step: u64,
     pub skipped_in_a_row: u32,
     /// Made after this very step.
@@ -36,14 +36,14 @@ pub(super) struct Progress {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Best {
+pub(crate) struct Best {
     pub metric: String,
     pub value: f64,
     pub step: u64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Manifest {
+pub(crate) struct Manifest {
     format: u64,
     pub progress: Progress,
     /// Fewer than the steps if some were skipped.
@@ -63,7 +63,7 @@ pub(super) struct Manifest {
 
 /// Where a run's frozen parameters come from.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Origin {
+pub(crate) struct Origin {
     pub path: String,
     pub revision: Option<String>,
     pub adapter: Option<String>,
@@ -104,7 +104,7 @@ impl Origin {
 }
 
 /// Why a checkpoint cannot be used.
-pub(super) enum Unusable {
+pub(crate) enum Unusable {
     Damaged(String),
     /// Sound for all that this version can tell.
     TooNew(String),
@@ -213,24 +213,24 @@ impl From<Unusable> for Error {
     }
 }
 
-pub(super) fn path_of(output: &Path, step: u64) -> PathBuf {
+pub(crate) fn path_of(output: &Path, step: u64) -> PathBuf {
     output.join(CHECKPOINTS).join(format!("step-{step}"))
 }
 
 /// The steps that have a checkpoint, the latest first.
-pub(super) fn saved_steps(output: &Path) -> Result<Vec<u64>> {
+pub(crate) fn saved_steps(output: &Path) -> Result<Vec<u64>> {
     let mut steps: Vec<_> =
         names_in(&output.join(CHECKPOINTS))?.iter().filter_map(|name| step_of(name)).collect();
     steps.sort_unstable_by(|one, other| other.cmp(one));
     Ok(steps)
 }
 
-pub(super) fn step_of(name: &str) -> Option<u64> {
+pub(crate) fn step_of(name: &str) -> Option<u64> {
     name.strip_prefix("step-")?.parse().ok().filter(|step| name == format!("step-{step}"))
 }
 
 /// Something in a checkpoint, an exported model or the folder of events that zrl did not put there.
-pub(super) fn foreign_file(folder: &Path) -> Result<Option<PathBuf>> {
+pub(crate) fn foreign_file(folder: &Path) -> Result<Option<PathBuf>> {
     let is_part = |name: &str| name.starts_with("rank-") && name.ends_with(".safetensors");
     let is_ours = |name: &str| match name {
         CARD => is_untouched_card(&folder.join(name)),

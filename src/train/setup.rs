@@ -6,23 +6,6 @@ use std::time::Instant;
 use bytesize::ByteSize;
 use serde_json::json;
 
-use super::card::model_card;
-use super::checkpoint::{self, Manifest, Origin};
-use super::clock::Clock;
-use super::fingerprint::RunFingerprint;
-use super::inputs::{Inputs, Needs, engine_for};
-use super::logs::Logs;
-use super::measure::Learner;
-use super::output::{MODEL, Output};
-use super::record::{RunRecord, Status};
-use super::reference::Reference;
-use super::resident::Host;
-use super::resume::Found;
-use super::run::Run;
-use super::sampler::{self, Sampler};
-use super::schedule::LrSchedule;
-use super::sizing::{least_machine, require_fit, workload_of};
-use super::{Metrics, Outcome, Plan, advice, resume, saving};
 use crate::data::{BatchSampler, DataKind};
 use crate::distributed::World;
 use crate::engine::{Engine, LoadRequest, Model, Placement, SavedState, export_kind};
@@ -31,6 +14,23 @@ use crate::model::{ModelSource, Param};
 use crate::objective::objective;
 use crate::recipe::{Method, Recipe, word_for};
 use crate::reporter::Reporter;
+use crate::train::card::model_card;
+use crate::train::checkpoint::{self, Manifest, Origin};
+use crate::train::clock::Clock;
+use crate::train::fingerprint::RunFingerprint;
+use crate::train::inputs::{Inputs, Needs, engine_for};
+use crate::train::logs::Logs;
+use crate::train::measure::Learner;
+use crate::train::output::{MODEL, Output};
+use crate::train::record::{RunRecord, Status};
+use crate::train::reference::Reference;
+use crate::train::resident::Host;
+use crate::train::resume::Found;
+use crate::train::run::Run;
+use crate::train::sampler::{self, Sampler};
+use crate::train::schedule::LrSchedule;
+use crate::train::sizing::{least_machine, require_fit, workload_of};
+use crate::train::{Metrics, Outcome, Plan, advice, resume, saving};
 
 pub(crate) struct Ending {
     pub outcome: Outcome,

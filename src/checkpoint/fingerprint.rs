@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::inputs::Inputs;
 use crate::distributed::World;
 use crate::error::{Result, bad_input};
 use crate::model::Adapter;
 use crate::recipe::{HeldOut, Method, Recipe};
 use crate::storage::fingerprint;
+use crate::train::inputs::Inputs;
 
 /// Keys that change a run's result, by their start. Files count by their content instead.
 const OF_THE_RESULT: [&str; 14] = [
@@ -51,7 +51,7 @@ const PATHS: [&str; 14] = [
 
 /// Facts by name. Those in `fingerprints` mean nothing to a reader, so only their names are shown.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct RunFingerprint {
+pub(crate) struct RunFingerprint {
     settings: BTreeMap<String, Value>,
     fingerprints: BTreeMap<String, String>,
 }
@@ -132,7 +132,7 @@ impl RunFingerprint {
     }
 }
 
-pub(super) fn require_same_on_all_ranks(world: &World, own: &RunFingerprint) -> Result<()> {
+pub(crate) fn require_same_on_all_ranks(world: &World, own: &RunFingerprint) -> Result<()> {
     let all = world.all_gather_object(Ok(own.clone()))?;
     for (rank, other) in all.iter().enumerate() {
         if let Some(differences) = all[0].differences(other, ["on rank 0", &format!("on rank {rank}")]) {

@@ -3,19 +3,19 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::Metrics;
-use super::checkpoint::{Manifest, Unusable, path_of, saved_steps};
-use super::fingerprint::RunFingerprint;
-use super::output::{MODEL, Output, previous_run};
-use super::record::Status;
 use crate::distributed::World;
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
 use crate::reporter::Reporter;
 use crate::storage::remove_atomically;
+use crate::train::Metrics;
+use crate::train::checkpoint::{Manifest, Unusable, path_of, saved_steps};
+use crate::train::fingerprint::RunFingerprint;
+use crate::train::output::{MODEL, Output, previous_run};
+use crate::train::record::Status;
 
 #[derive(Default)]
-pub(super) struct Found {
+pub(crate) struct Found {
     pub is_finished: bool,
     pub saved: Option<Manifest>,
     /// The latest one, of a run that is finished or resumed.
@@ -25,7 +25,7 @@ pub(super) struct Found {
 }
 
 /// Those of the run in `folder`, if it may be continued. `settings` is all that is known before the inputs are read.
-pub(super) fn pins(folder: &Path, settings: &RunFingerprint, overwrite: bool) -> Pins {
+pub(crate) fn pins(folder: &Path, settings: &RunFingerprint, overwrite: bool) -> Pins {
     let previous = previous_run(folder).filter(|record| {
         !overwrite || (record.status != Status::Finished && record.identity.has_settings_of(settings))
     });
@@ -33,7 +33,7 @@ pub(super) fn pins(folder: &Path, settings: &RunFingerprint, overwrite: bool) ->
 }
 
 /// Collective. Even with `overwrite` an unfinished run is resumed, since a job script runs again after every stop.
-pub(super) fn examine(
+pub(crate) fn examine(
     world: &World,
     output: &Output,
     identity: &RunFingerprint,

@@ -1,0 +1,5 @@
+//! Sampling completions, and their rewards.
+
+pub(crate) mod generator;
+pub(crate) mod rewards;
+pub(crate) mod sampler;
