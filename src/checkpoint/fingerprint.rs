@@ -8,46 +8,9 @@ use serde_json::Value;
 use crate::distributed::World;
 use crate::error::{Result, bad_input};
 use crate::model::Adapter;
-use crate::recipe::{HeldOut, Method, Recipe};
+use crate::recipe::{Effect, HeldOut, Keys, Method, Recipe};
 use crate::storage::fingerprint;
 use crate::train::inputs::Inputs;
-
-/// Keys that change a run's result, by their start. Files count by their content instead.
-const OF_THE_RESULT: [&str; 14] = [
-    "reference.sync_",
-    "data.",
-    "optimizer.",
-    "model.init",
-    "model.quantize",
-    "train.dropout",
-    "train.freeze",
-    "train.router_aux_loss",
-    "train.last_layers",
-    "train.batch_size",
-    "train.epochs",
-    "train.max_steps",
-    "train.precision",
-    "train.seed",
-];
-const NOT_OF_THE_RESULT: [&str; 4] =
-    ["optimizer.offload", "data.template", "grpo.timeout", "generation.batch_size"];
-/// Each machine may have these in a place of its own.
-const PATHS: [&str; 14] = [
-    "reward_model.path",
-    "reward_model.adapter",
-    "reward_model.tokenizer",
-    "model.adapter",
-    "reference.adapter",
-    "output.offload_dir",
-    "model.path",
-    "model.tokenizer",
-    "reference.path",
-    "reference.tokenizer",
-    "data.train",
-    "data.template",
-    "output.dir",
-    "output.cache_dir",
-];
 
 /// Facts by name. Those in `fingerprints` mean nothing to a reader, so only their names are shown.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -59,14 +22,8 @@ pub(crate) struct RunFingerprint {
 impl RunFingerprint {
     /// The settings that change a run's result.
     pub fn of_result(method: Method, recipe: &Recipe) -> Self {
-        let mut settings = Self::of_settings(method.name(), recipe).settings;
-        let own_section = format!("{}.", method.name());
-        let own =
-            [&own_section, "command"].into_iter().chain((method == Method::Grpo).then_some("generation."));
-        let counts =
-            |key: &str| OF_THE_RESULT.into_iter().chain(own.clone()).any(|start| key.starts_with(start));
-        settings.retain(|key, _| counts(key) && !NOT_OF_THE_RESULT.contains(&key.as_str()));
-        Self { settings, ..Self::default() }
+        let sections = [method.name(), if method == Method::Grpo { "generation" } else { "" }];
+        Self::from_keys(method.name(), recipe, recipe.keys_of_result(&sections))
     }
 
     /// An adapter's settings count as they are resolved, since a default may be written out or not.
@@ -85,12 +42,16 @@ impl RunFingerprint {
     /// All that ranks must agree on before they read anything.
     pub fn of_settings(command: &str, recipe: &Recipe) -> Self {
         let mut settings = recipe.keys();
-        settings.retain(|key, _| !PATHS.contains(&key.as_str()));
+        settings.retain(|key, _| recipe.effect_of(key) != Some(Effect::Path));
+        settings.insert("the version of zrl".into(), env!("CARGO_PKG_VERSION").into());
+        Self::from_keys(command, recipe, settings)
+    }
+
+    fn from_keys(command: &str, recipe: &Recipe, mut settings: Keys) -> Self {
         if let Some(HeldOut::Files(_)) = recipe.data.eval {
             settings.insert("data.eval".into(), "files".into());
         }
         settings.insert("command".into(), command.into());
-        settings.insert("the version of zrl".into(), env!("CARGO_PKG_VERSION").into());
         Self { settings, ..Self::default() }
     }
 

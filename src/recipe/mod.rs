@@ -7,6 +7,7 @@ mod objectives;
 mod parse;
 mod paths;
 mod patterns;
+mod section;
 mod sections;
 mod values;
 mod words;
@@ -20,6 +21,8 @@ use serde::{Deserialize, Serialize};
 pub use method::Method;
 pub(crate) use objectives::*;
 pub(crate) use patterns::Patterns;
+pub(crate) use section::Effect;
+use section::Section;
 pub(crate) use sections::*;
 pub(crate) use values::{Files, HeldOut, SaveEvery, Warmup};
 pub use words::{DeviceChoice, Dtype, Offload, Precision, Sharding};
@@ -30,6 +33,9 @@ use crate::storage::default_cache_dir;
 
 /// The name of a reward model's head, as transformers has it.
 pub(crate) const SCORE_HEAD: &str = "score.weight";
+
+/// The sections that count towards a run's fingerprint only if its objective reads them. Any other always counts.
+const OPTIONAL_SECTIONS: [&str; 7] = ["dpo", "sft", "kto", "reward", "grpo", "generation", "reward_model"];
 
 /// The settings of a run. Only model.path and data.train are required.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -152,6 +158,62 @@ impl Recipe {
 
     pub fn keys(&self) -> Keys {
         dotted(serde_json::to_value(self).unwrap_or_default())
+    }
+
+    /// Returns the effect of a key, given by its dotted name.
+    pub fn effect_of(&self, key: &str) -> Option<Effect> {
+        // The pattern lists every field, so that a new section cannot be forgotten here.
+        let Self {
+            name: _,
+            written: _,
+            model,
+            reference,
+            reward_model,
+            lora: _,
+            data,
+            train,
+            optimizer,
+            dpo,
+            sft,
+            kto,
+            reward,
+            grpo,
+            generation,
+            output,
+            serve,
+        } = self;
+        let mut names = key.split('.');
+        let effects = match names.next()? {
+            "model" => model.effects(),
+            "reference" => reference.effects(),
+            "reward_model" => reward_model.effects(),
+            "lora" => LoraSettings::EFFECTS,
+            "data" => data.effects(),
+            "train" => train.effects(),
+            "optimizer" => optimizer.effects(),
+            "dpo" => dpo.effects(),
+            "sft" => sft.effects(),
+            "kto" => kto.effects(),
+            "reward" => reward.effects(),
+            "grpo" => grpo.effects(),
+            "generation" => generation.effects(),
+            "output" => output.effects(),
+            "serve" => serve.effects(),
+            _ => return None,
+        };
+        let name = names.next()?;
+        effects.iter().find(|(known, _)| *known == name).map(|(_, effect)| *effect)
+    }
+
+    /// Returns the keys that change the result of a run whose objective reads `objective_sections`.
+    pub fn keys_of_result(&self, objective_sections: &[&str]) -> Keys {
+        let mut keys = self.keys();
+        keys.retain(|key, _| {
+            let section = key.split('.').next().unwrap_or_default();
+            let is_read = objective_sections.contains(&section) || !OPTIONAL_SECTIONS.contains(&section);
+            is_read && self.effect_of(key) == Some(Effect::Result)
+        });
+        keys
     }
 
     pub fn cache_dir(&self) -> PathBuf {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::sections::section;
+use super::section::{Effect, Section, section};
 use super::values::{OneOrMore, Span};
 use super::words::words;
 
@@ -24,21 +24,21 @@ words!(pub(crate) RewardKind { Exact, Number, Regex, Length, Model, Program });
 
 section!(DpoSettings {
     /// How strongly the policy is held to the reference.
-    beta: f64 = 0.1,
+    beta: f64 = 0.1 => Result,
     /// A loss, or a list of them to add up.
-    loss: OneOrMore<DpoLoss> = OneOrMore(vec![DpoLoss::Sigmoid]),
+    loss: OneOrMore<DpoLoss> = OneOrMore(vec![DpoLoss::Sigmoid]) => Result,
     /// One for each loss. Each is 1 if unset.
-    loss_weights: Option<Vec<f64>> = None,
+    loss_weights: Option<Vec<f64>> = None => Result,
     /// The share of pairs that are taken to be labelled the wrong way round.
-    label_smoothing: f64 = 0.0,
+    label_smoothing: f64 = 0.0 => Result,
     /// The weight of the tokens by which one answer is longer than the other.
-    ld_alpha: Option<f64> = None,
+    ld_alpha: Option<f64> = None => Result,
     /// Weigh each pair by how likely the policy is to write it (WPO).
-    use_weighting: bool = false,
+    use_weighting: bool = false => Result,
     /// The temperature of the discopop loss.
-    discopop_tau: f64 = 0.05,
+    discopop_tau: f64 = 0.05 => Result,
     /// The margin that the simpo loss asks for.
-    simpo_gamma: f64 = 0.5,
+    simpo_gamma: f64 = 0.5 => Result,
 });
 
 impl DpoSettings {
@@ -61,47 +61,51 @@ impl DpoSettings {
 #[serde(deny_unknown_fields)]
 pub(crate) struct SftSettings {}
 
+impl Section for SftSettings {
+    const EFFECTS: &[(&str, Effect)] = &[];
+}
+
 section!(KtoSettings {
     /// How strongly the policy is held to the reference.
-    beta: f64 = 0.1,
+    beta: f64 = 0.1 => Result,
     /// apo_zero_unpaired does without the estimate of the KL divergence.
-    loss: KtoLoss = KtoLoss::Kto,
+    loss: KtoLoss = KtoLoss::Kto => Result,
     /// The weight of the rows that are labelled good.
-    desirable_weight: f64 = 1.0,
+    desirable_weight: f64 = 1.0 => Result,
     /// The weight of the rows that are labelled bad.
-    undesirable_weight: f64 = 1.0,
+    undesirable_weight: f64 = 1.0 => Result,
 });
 
 section!(RewardSettings {
     /// The head's learning rate, if it is not optimizer.lr.
-    head_lr: Option<f64> = None,
+    head_lr: Option<f64> = None => Result,
     /// The weight of a term that keeps scores around 0.
-    center: f64 = 0.0,
+    center: f64 = 0.0 => Result,
 });
 
 section!(GrpoSettings {
     /// Answers that are sampled for each prompt.
-    samples: usize = 8,
+    samples: usize = 8 => Result,
     /// The same for a held-out prompt, if it differs.
-    eval_samples: Option<usize> = None,
+    eval_samples: Option<usize> = None => Result,
     /// What the sum over tokens is divided by: each answer's length, generation.max_tokens, or the mean length.
-    loss: GrpoLoss = GrpoLoss::Dapo,
+    loss: GrpoLoss = GrpoLoss::Dapo => Result,
     /// A sample is compared with the mean of its group, or with that of the others in it.
-    advantage: Advantage = Advantage::Group,
+    advantage: Advantage = Advantage::Group => Result,
     /// Whose standard deviation advantages are divided by. If unset: group, or none for leave_one_out.
-    scale_rewards: Option<RewardScale> = None,
+    scale_rewards: Option<RewardScale> = None => Result,
     /// The weight of the KL term. With 0, no reference is loaded.
-    beta: f64 = 0.0,
+    beta: f64 = 0.0 => Result,
     /// Updates from each step's samples.
-    iterations: usize = 1,
+    iterations: usize = 1 => Result,
     /// How far a token's probability may move within a step before it is clipped.
-    epsilon: f64 = 0.2,
+    epsilon: f64 = 0.2 => Result,
     /// The same upwards, if it differs.
-    epsilon_high: Option<f64> = None,
+    epsilon_high: Option<f64> = None => Result,
     /// They are summed by weight.
-    rewards: Vec<RewardRule> = Vec::new(),
+    rewards: Vec<RewardRule> = Vec::new() => Result,
     /// How long a reward program may take for one batch.
-    timeout: Span = Span(Duration::from_secs(60)),
+    timeout: Span = Span(Duration::from_secs(60)) => Execution,
 });
 
 /// One part of a sample's reward.
@@ -140,13 +144,13 @@ impl RewardRule {
 
 section!(GenerationSettings {
     /// The most tokens in an answer.
-    max_tokens: usize = 512,
+    max_tokens: usize = 512 => Result,
     /// 0 always takes the likeliest token.
-    temperature: f64 = 1.0,
+    temperature: f64 = 1.0 => Result,
     /// Only the likeliest tokens that make up this much probability are sampled.
-    top_p: f64 = 1.0,
+    top_p: f64 = 1.0 => Result,
     /// Tokens that end an answer, beside the model's own.
-    stop: Vec<String> = Vec::new(),
+    stop: Vec<String> = Vec::new() => Result,
     /// Answers that a rank writes at once.
-    batch_size: usize = 64,
+    batch_size: usize = 64 => Execution,
 });
