@@ -1,6 +1,7 @@
 //! Files that appear whole or not at all, locks, and fingerprints.
 
 mod atomic;
+mod encoding;
 mod fingerprint;
 
 use std::fs::{self, File};
@@ -13,6 +14,7 @@ use serde::de::DeserializeOwned;
 pub(crate) use atomic::{
     STAGING_PREFIX, StagedDir, StagedFile, remove_atomically, sync, write_json, write_text,
 };
+pub(crate) use encoding::guess_encoding;
 pub(crate) use fingerprint::{checksum, fingerprint, fingerprint_file};
 
 use crate::error::{AtPath, Result, bad_input};
@@ -21,10 +23,10 @@ use crate::error::{AtPath, Result, bad_input};
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).reading(path)?;
     refuse_lfs_pointer(path, &bytes)?;
-    // Follows a byte order mark, as Windows editors write them.
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    // `decode` lets a byte order mark, as Windows editors write one, override the guess.
+    let (text, encoding, malformed) = guess_encoding(bytes.as_slice()).reading(path)?.decode(&bytes);
     if malformed {
-        return Ok(encoding_rs::WINDOWS_1252.decode(&bytes).0.into_owned());
+        bad_input!("{} has bytes that are not {} text: save it as UTF-8", path.display(), encoding.name());
     }
     Ok(text.into_owned())
 }

@@ -1,87 +1,48 @@
-//! Finds a text file's encoding.
+//! Opens a text file as a stream of UTF-8.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, BufReader, Cursor, Read};
 use std::path::Path;
 
-use encoding_rs::{UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::{DataFile, Sink, open};
 use crate::error::{AtPath, Result, bad_input};
+use crate::storage::guess_encoding;
 
-/// A reader may look this far ahead, to sniff a dialect.
+/// The first `fill_buf` returns up to this many bytes, from which a reader sniffs the file's dialect.
 const LOOKAHEAD: usize = 1 << 18;
 
-pub(super) type Utf8 = BufReader<io::Chain<Cursor<Vec<u8>>, Box<dyn Read>>>;
+pub(super) type Utf8Reader = BufReader<io::Chain<Cursor<Vec<u8>>, Box<dyn Read>>>;
 
-/// The file's text without a byte order mark. Bytes that break a UTF-8 file are left in, to be blamed on their row.
-pub(super) fn as_utf8(file: &DataFile, start: &[u8], sink: &mut dyn Sink) -> Result<Utf8> {
+/// Returns the file's text without its byte order mark. `start` holds the file's first bytes.
+///
+/// Invalid bytes in a UTF-8 file are passed on, so that the reader can report the row that has them.
+pub(super) fn as_utf8(file: &DataFile, start: &[u8], sink: &mut dyn Sink) -> Result<Utf8Reader> {
     let name = Path::new(&file.name);
-    let encoding = match start {
-        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => {
-            bad_input!("{} is UTF-32: save it as UTF-8", file.name)
-        }
-        [0xff, 0xfe, ..] | [1..=0xff, 0, 1..=0xff, 0, ..] => Some(UTF_16LE),
-        [0xfe, 0xff, ..] | [0, 1..=0xff, 0, 1..=0xff, ..] => Some(UTF_16BE),
-        [0xef, 0xbb, 0xbf, ..] => None,
-        _ if start.contains(&0) => {
-            bad_input!("{} has NUL bytes, so it is not text, and it is not Parquet or Arrow", file.name)
-        }
-        _ => match open(&file.path).and_then(census).reading(name)? {
-            Census { stray, in_sequences, .. } if stray <= in_sequences => None,
-            // Western text has accents here and there. Other scripts have whole words of such bytes.
-            Census { stray, in_long_runs, unassigned, .. } if 2 * in_long_runs > stray || unassigned > 0 => {
-                bad_input!("{} is not UTF-8, UTF-16 or Windows-1252: save it as UTF-8", file.name)
-            }
-            _ => {
-                sink.assume("is not UTF-8, and is read as Windows-1252");
-                Some(WINDOWS_1252)
-            }
-        },
+    let encoding = match (Encoding::for_bom(start), start) {
+        (Some((encoding, _)), _) => encoding,
+        // UTF-16 without a byte order mark shows as Latin characters that alternate with NUL bytes.
+        (None, [1..=0xff, 0, 1..=0xff, 0, ..]) => UTF_16LE,
+        (None, [0, 1..=0xff, 0, 1..=0xff, ..]) => UTF_16BE,
+        (None, _) => open(&file.path).map(BufReader::new).and_then(guess_encoding).reading(name)?,
     };
-    let mut builder = DecodeReaderBytesBuilder::new();
-    builder.encoding(encoding).utf8_passthru(true).strip_bom(true);
-    let mut text: Box<dyn Read> = Box::new(builder.build(open(&file.path).reading(name)?));
+
+    let mut decoder = DecodeReaderBytesBuilder::new();
+    decoder.encoding((encoding != UTF_8).then_some(encoding)).utf8_passthru(true).strip_bom(true);
+    let mut text: Box<dyn Read> = Box::new(decoder.build(open(&file.path).reading(name)?));
     let mut head = Vec::new();
     text.by_ref().take(LOOKAHEAD as u64).read_to_end(&mut head).reading(name)?;
-    Ok(BufReader::with_capacity(LOOKAHEAD, Cursor::new(head).chain(text)))
-}
 
-/// Counts of the bytes beyond ASCII.
-#[derive(Default)]
-struct Census {
-    /// In valid UTF-8.
-    in_sequences: u64,
-    stray: u64,
-    /// Stray, and the third or later in a row.
-    in_long_runs: u64,
-    /// Stray, and no character in Windows-1252.
-    unassigned: u64,
-}
-
-fn census(bytes: impl Read) -> io::Result<Census> {
-    let (mut bytes, mut census, mut part) = (BufReader::new(bytes), Census::default(), Vec::new());
-    loop {
-        part.clear();
-        // Parts end at a line, so that no sequence is split.
-        bytes.by_ref().take(1 << 20).read_to_end(&mut part)?;
-        bytes.by_ref().take(1 << 24).read_until(b'\n', &mut part)?;
-        if part.is_empty() {
-            return Ok(census);
-        }
-        let mut run = 0;
-        for chunk in part.utf8_chunks() {
-            let beyond_ascii = chunk.valid().bytes().filter(|byte| !byte.is_ascii()).count();
-            census.in_sequences += beyond_ascii as u64;
-            if beyond_ascii < chunk.valid().len() {
-                run = 0;
-            }
-            for byte in chunk.invalid() {
-                run += 1;
-                census.stray += 1;
-                census.in_long_runs += if run == 3 { 3 } else { u64::from(run > 3) };
-                census.unassigned += u64::from([0x81, 0x8d, 0x8f, 0x90, 0x9d].contains(byte));
-            }
-        }
+    if head.iter().take(start.len()).any(|&byte| byte == 0) {
+        bad_input!(
+            "{} has NUL bytes, and is not Parquet or Arrow. If it is text, save it as UTF-8",
+            file.name
+        );
+    } else if encoding == WINDOWS_1252 {
+        sink.assume("is not UTF-8, and is read as Windows-1252");
+    } else if ![UTF_8, UTF_16LE, UTF_16BE].contains(&encoding) {
+        bad_input!("{} is not UTF-8, UTF-16 or Windows-1252: save it as UTF-8", file.name);
     }
+    Ok(BufReader::with_capacity(LOOKAHEAD, Cursor::new(head).chain(text)))
 }

@@ -1,4 +1,5 @@
 use super::*;
+use crate::storage::read_text;
 
 const CLEAN: &str = "prompt,chosen,rejected\n\"Café, \"\"please\"\"\nnow\",5€; thanks,no\nb,it's,c\n";
 
@@ -43,6 +44,25 @@ fn every_way_of_saving_gives_the_clean_tokens() {
             String::from_utf8_lossy(&variant)
         );
     }
+}
+
+#[test]
+fn a_short_windows_1252_file_is_read_as_such_with_a_warning() {
+    let bench = plain();
+    for cell in ["µm", "5€ “…”", "è", "São João", "naïve", "“Ça”", "ÄÖÜ", "£5"] {
+        let text = format!("prompt,completion\nQ:,{cell}\n");
+        let dataset = bench.read("short.csv", encoding_rs::WINDOWS_1252.encode(&text).0).unwrap();
+        assert!(dataset.summary.guesses[0].contains("read as Windows-1252"), "{cell}");
+        assert_eq!(examples(Ok(dataset)), examples(bench.read("utf8.csv", &text)), "{cell}");
+    }
+}
+
+#[test]
+fn one_damaged_byte_does_not_garble_a_utf8_file() {
+    let bench = Bench::new().with("skip_bad_rows = true");
+    let damaged = [CLEAN.as_bytes(), b"a,caf\xe9,c\n"].concat();
+    assert_eq!(examples(bench.read("damaged.csv", &damaged)), examples(bench.read("clean.csv", CLEAN)));
+    assert_refused(read_text(&bench.write("damaged.jinja", &damaged)), &["damaged.jinja", "not UTF-8"]);
 }
 
 #[test]
@@ -153,12 +173,14 @@ fn a_prompt_under_an_unknown_header_is_not_passed_over() {
 fn files_that_cannot_be_read_name_the_cause() {
     let russian = encoding_rs::WINDOWS_1251.encode("prompt,completion\nПривет,Здравствуйте\n").0;
     let huge = format!("prompt,completion\na,{}\n", "b".repeat(5 << 20));
+    let utf32: Vec<_> = "\u{feff}prompt".chars().flat_map(|letter| u32::from(letter).to_le_bytes()).collect();
     let files: [(&[u8], _); _] = [
         (b"", "is empty"),
         (b"prompt,chosen,rejected\n", "no rows at all"),
         (b"PK\x03\x04", "workbook"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"),
         (&russian, "save it as UTF-8"),
+        (&utf32, "save it as UTF-8"),
         (huge.as_bytes(), "limit of 4 MiB"),
     ];
     for (content, cause) in files {
