@@ -1,28 +1,33 @@
-//! CSV as it is saved: the delimiter and the header are found, and every cell is text.
+//! Reads CSV as people save it. The delimiter and the header row are sniffed, and every cell is text.
 
 use std::cmp::Reverse;
-use std::io::{BufRead, Cursor};
+use std::io::BufRead;
 use std::path::Path;
-use std::sync::Arc;
 
-use polars_core::prelude::{DataType, PolarsResult, Schema};
-use polars_io::SerReader;
-use polars_io::prelude::CsvReadOptions;
-
-use super::csv_frame::{Dialect, Frame, next_frame};
+use super::csv_parser::{CsvRow, Dialect, next_row};
 use super::{BYTES_IN_A_BATCH, Batch, RECORDS_IN_A_BATCH, RawRecord, Sink, Text};
 use crate::error::{AtPath, Result, bad_input};
 
 const DELIMITERS: [u8; 4] = *b",\t;|";
-/// Titles and notes may fill this many rows above the header.
+/// The header is looked for in this many rows, since titles and notes may stand above it.
 const ROWS_SNIFFED: usize = 30;
-const MOST_COLUMNS: usize = 4096;
+const MAX_COLUMNS: usize = 4096;
 
 struct Header {
     dialect: Dialect,
-    /// The number of records above it.
+    /// The number of non-blank rows above the header.
     index: usize,
     names: Vec<String>,
+}
+
+/// How likely a row is to be the header. The fields are compared in order, and the greatest score wins.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct HeaderScore {
+    known_columns: usize,
+    /// The number of rows from this one on that are as wide. It counts only where no column is known.
+    rows_of_same_width: usize,
+    earliness: Reverse<usize>,
+    width: usize,
 }
 
 pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -> Result<()> {
@@ -30,8 +35,8 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
         bad_input!("{} has no header row that can be read", name.display());
     };
     let mut text = Text::new(source);
-    let mut frames = std::iter::from_fn(|| next_frame(&mut text, dialect).transpose()).skip(index);
-    let Some(header) = frames.next().transpose().reading(name)? else { return Ok(()) };
+    let mut rows = std::iter::from_fn(|| next_row(&mut text, dialect).transpose()).skip(index).peekable();
+    let Some(header) = rows.next().transpose().reading(name)? else { return Ok(()) };
     if index > 0 {
         sink.assume(&format!("has its header on line {}; what is above is left out", header.line));
     }
@@ -39,117 +44,99 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     if let Some(twice) = used.iter().find(|used| names.iter().filter(|name| name == used).count() > 1) {
         bad_input!("{} has two columns named `{twice}`", name.display());
     }
-    let mut frames = frames.peekable();
+
     loop {
-        let (mut batch, mut bytes) = (Vec::new(), 0);
-        while batch.len() < RECORDS_IN_A_BATCH
+        let mut batch = Batch { columns: names.clone(), records: Vec::new(), has_lines: true };
+        let mut bytes = 0;
+        while batch.records.len() < RECORDS_IN_A_BATCH
             && bytes < BYTES_IN_A_BATCH
-            && let Some(mut frame) = frames.next().transpose().reading(name)?
+            && let Some(row) = rows.next().transpose().reading(name)?
         {
-            if let Some(fault) = frame.fault.as_ref().filter(|_| frame.may_hide_rows) {
-                // There is no telling how many rows the quote has swallowed, or where the next one begins.
-                let records = records(batch, &names).reading(name)?;
-                sink.take(Batch { columns: names.clone(), records, has_lines: true })?;
+            if let Some(fault) = row.fault.as_ref().filter(|_| row.may_hide_rows) {
+                // There is no telling how many rows the quote has swallowed, or where the next one begins. The rows
+                // before it go to the sink first, so that the earliest error is the one reported.
+                sink.take(batch)?;
                 bad_input!(
                     "{}, line {}: {fault}. It runs over several lines, so it cannot be skipped",
                     name.display(),
-                    frame.line
+                    row.line
                 );
             }
-            if frame.fault.is_none() && frame.fields != names.len() {
-                let hint = if frame.fields > names.len() { ". Is a cell missing its quotes?" } else { "" };
-                frame.fault = Some(format!(
-                    "the row has {} fields, but the header has {}{hint}",
-                    frame.fields,
-                    names.len()
-                ));
-            }
-            bytes += frame.bytes.len();
-            // Files that were joined repeat their header, perhaps behind a byte order mark.
-            if frame.bytes != header.bytes
-                && String::from_utf8_lossy(&frame.bytes).replacen('\u{feff}', "", 1).as_bytes()
-                    != header.bytes
-            {
-                batch.push(frame);
+            bytes += row.size;
+            if !repeats_header(&row, &header) {
+                batch.records.push(to_record(row, &names));
             }
         }
-        let records = records(batch, &names).reading(name)?;
-        sink.take(Batch { columns: names.clone(), records, has_lines: true })?;
-        if frames.peek().is_none() {
+        sink.take(batch)?;
+        if rows.peek().is_none() {
             return Ok(());
         }
     }
 }
 
-fn records(frames: Vec<Frame>, names: &[String]) -> PolarsResult<Vec<RawRecord>> {
-    let sound: Vec<_> = frames.iter().filter(|frame| frame.fault.is_none()).collect();
-    let mut rows = cells(&sound, names.len())?.into_iter();
-    let record = |frame: Frame| {
-        let mut fields =
-            || names.iter().cloned().zip(rows.next().into_iter().flatten().map(Into::into)).collect();
-        RawRecord { line: frame.line, fields: frame.fault.map_or_else(|| Ok(fields()), Err) }
+/// Returns whether `row` is the header again, perhaps behind a byte order mark, as in files that were concatenated.
+fn repeats_header(row: &CsvRow, header: &CsvRow) -> bool {
+    let without_marks = row.cells.iter().map(|cell| cell.trim_start_matches('\u{feff}'));
+    row.fault.is_none() && (row.cells == header.cells || without_marks.eq(&header.cells))
+}
+
+fn to_record(row: CsvRow, names: &[String]) -> RawRecord {
+    let width = row.cells.len();
+    let fields = if let Some(fault) = row.fault {
+        Err(fault)
+    } else if width != names.len() {
+        let hint = if width > names.len() { ". Is a cell missing its quotes?" } else { "" };
+        Err(format!("the row has {width} fields, but the header has {}{hint}", names.len()))
+    } else {
+        Ok(names.iter().cloned().zip(row.cells.into_iter().map(Into::into)).collect())
     };
-    Ok(frames.into_iter().map(record).collect())
+    RawRecord { line: row.line, fields }
 }
 
-/// Each frame's cells.
-fn cells(frames: &[&Frame], columns: usize) -> PolarsResult<Vec<Vec<String>>> {
-    let mut rows = vec![Vec::with_capacity(columns); frames.len()];
-    if frames.is_empty() {
-        return Ok(rows);
-    }
-    let schema: Schema = (0..columns).map(|index| (index.to_string().into(), DataType::String)).collect();
-    let bytes: Vec<u8> = frames.iter().flat_map(|frame| &frame.bytes).copied().collect();
-    let options = CsvReadOptions::default().with_has_header(false).with_schema(Some(Arc::new(schema)));
-    let table = options.into_reader_with_file_handle(Cursor::new(bytes)).finish()?;
-    polars_core::prelude::polars_ensure!(table.height() == frames.len(), ComputeError: "its rows cannot be told apart");
-    for column in table.columns() {
-        for (row, cell) in rows.iter_mut().zip(column.str()?.iter()) {
-            row.push(cell.unwrap_or_default().to_owned());
-        }
-    }
-    Ok(rows)
-}
-
-/// The header is the row in which the sink finds most columns to use. If it finds none, the likeliest row is
-/// returned all the same, so that the error can list its names.
+/// Returns the row and delimiter with which the sink finds the most columns to use. If it finds none, the likeliest row
+/// is returned all the same, so that the error can list its names.
 fn sniff(head: &[u8], sink: &dyn Sink) -> Option<Header> {
     let mut candidates = Vec::new();
     for delimiter in DELIMITERS {
         let mut text = Text::new(head);
         let dialect = Dialect { delimiter, padded: true };
-        let frames: Vec<_> =
-            std::iter::from_fn(|| next_frame(&mut text, dialect).ok()?).take(ROWS_SNIFFED).collect();
-        for (index, frame) in frames
-            .iter()
-            .enumerate()
-            .filter(|(_, frame)| frame.fault.is_none() && frame.fields <= MOST_COLUMNS)
-        {
-            let names = cells(&[frame], frame.fields).ok()?.concat();
-            let is_widest_so_far = frames[..index].iter().all(|above| above.filled < frame.filled);
-            // One known word, such as `text`, may well be a cell of data.
-            let used =
-                Some(sink.uses(&names).len()).filter(|&used| used > 1 || is_widest_so_far).unwrap_or(0);
-            let rows_like_it = frames[index..].iter().filter(|below| below.fields == frame.fields).count();
-            let regularity = if used == 0 && frame.filled > 1 && is_widest_so_far { rows_like_it } else { 0 };
-            let dialect = Dialect { delimiter, padded: is_padded(head, frame, delimiter) };
-            candidates
-                .push(((used, regularity, Reverse(index), frame.fields), Header { dialect, index, names }));
+        let rows: Vec<_> =
+            std::iter::from_fn(|| next_row(&mut text, dialect).ok()?).take(ROWS_SNIFFED).collect();
+        for (index, row) in rows.iter().enumerate() {
+            if row.fault.is_none() && row.cells.len() <= MAX_COLUMNS {
+                let dialect = Dialect { delimiter, padded: is_padded(head, row, delimiter) };
+                candidates
+                    .push((score(&rows, index, sink), Header { dialect, index, names: row.cells.clone() }));
+            }
         }
     }
-    candidates.into_iter().rev().max_by_key(|(merit, _)| *merit).map(|(_, header)| header)
+    // `max_by_key` keeps the last of equal scores, and the first delimiter should win a tie.
+    candidates.into_iter().rev().max_by_key(|(score, _)| *score).map(|(_, header)| header)
 }
 
-/// Whether a space follows every delimiter, in the header and in the row below it.
-fn is_padded(head: &[u8], header: &Frame, delimiter: u8) -> bool {
+fn score(rows: &[CsvRow], index: usize, sink: &dyn Sink) -> HeaderScore {
+    let row = &rows[index];
+    let width = row.cells.len();
+    let is_widest_so_far = rows[..index].iter().all(|above| above.filled_cells() < row.filled_cells());
+    let used = sink.uses(&row.cells).len();
+    // One known word, such as `text`, may well be a cell of data.
+    let known_columns = if used > 1 || is_widest_so_far { used } else { 0 };
+    let rows_of_same_width = if known_columns == 0 && row.filled_cells() > 1 && is_widest_so_far {
+        rows[index..].iter().filter(|below| below.cells.len() == width).count()
+    } else {
+        0
+    };
+    HeaderScore { known_columns, rows_of_same_width, earliness: Reverse(index), width }
+}
+
+/// Returns whether a space follows every delimiter, in the header and in the row below it.
+fn is_padded(head: &[u8], header: &CsvRow, delimiter: u8) -> bool {
     let mut text = Text::new(head);
     while text.line < header.line && matches!(text.next(), Ok(Some(_))) {}
-    let mut has_spaces = || {
-        let frame = next_frame(&mut text, Dialect { delimiter, padded: false }).ok().flatten();
-        frame.is_some_and(|frame| {
-            frame.fields > 1
-                && frame.bytes.windows(4).filter(|bytes| bytes == b"\",\" ").count() + 1 >= header.fields
-        })
+    let mut next_row_is_padded = || {
+        let Ok(Some(row)) = next_row(&mut text, Dialect { delimiter, padded: false }) else { return false };
+        let padded_cells = row.cells.iter().skip(1).filter(|cell| cell.starts_with(' ')).count();
+        row.cells.len() > 1 && padded_cells + 1 >= header.cells.len()
     };
-    (0..2).all(|_| has_spaces())
+    (0..2).all(|_| next_row_is_padded())
 }

@@ -2,7 +2,7 @@
 
 mod arrow_json;
 mod csv;
-mod csv_frame;
+mod csv_parser;
 mod encoding;
 mod json;
 mod locate;
