@@ -7,14 +7,18 @@ use super::rows::{RowLayout, Sample, read_label};
 use super::store::StoreWriter;
 use super::summary::{RowOutcome, Summary};
 use super::text::{Encoder, Limits, Rejection};
-use super::{DataKind, Example, Preparer};
+use super::{DataKind, Example};
 use crate::error::{Error, Result, bad_input};
+use crate::recipe::DataSettings;
+use crate::reporter::Reporter;
 
 /// Few enough that a broken template is found out at once.
 const FIRST_ROWS: usize = 4;
 
 pub(super) struct Ingest<'run> {
-    preparer: &'run Preparer<'run>,
+    settings: &'run DataSettings,
+    purpose: DataKind,
+    report: &'run dyn Reporter,
     encoder: &'run Encoder<'run>,
     limits: Limits,
     threads: rayon::ThreadPool,
@@ -30,17 +34,29 @@ pub(super) struct Ingest<'run> {
 
 impl<'run> Ingest<'run> {
     pub fn run(
-        preparer: &'run Preparer,
+        settings: &'run DataSettings,
+        purpose: DataKind,
+        report: &'run dyn Reporter,
         encoder: &'run Encoder,
         files: &'run [DataFile],
         store: &'run mut StoreWriter,
     ) -> Result<Summary> {
         let threads =
             rayon::ThreadPoolBuilder::new().build().map_err(|error| Error::Failure(error.to_string()))?;
-        let limits = Limits::new(preparer.settings, preparer.tokenizer);
-        let (summary, completions, file, columns, layout) = Default::default();
-        let mut ingest =
-            Self { preparer, encoder, limits, threads, store, summary, completions, file, columns, layout };
+        let mut ingest = Self {
+            settings,
+            purpose,
+            report,
+            encoder,
+            limits: Limits::new(settings, encoder.tokenizer),
+            threads,
+            store,
+            summary: Summary::default(),
+            completions: None,
+            file: "",
+            columns: Vec::new(),
+            layout: None,
+        };
         for file in files {
             (ingest.file, ingest.columns, ingest.layout) = (&file.name, Vec::new(), None);
             let before = (ingest.summary.records, ingest.summary.count(RowOutcome::EmptyPrompt));
@@ -60,7 +76,7 @@ impl<'run> Ingest<'run> {
                 .layouts
                 .extend(ingest.layout.iter().map(|layout| format!("{}: {layout}", file.name)));
         }
-        preparer.report.progress("tokenising", ingest.summary.records, ingest.summary.records, "rows");
+        report.progress("tokenising", ingest.summary.records, ingest.summary.records, "rows");
         if ingest.summary.kept == 0 {
             bad_input!("{} has no usable row: {}", ingest.file, ingest.why_nothing_is_usable());
         }
@@ -96,7 +112,7 @@ impl<'run> Ingest<'run> {
     }
 
     fn detect(&self, columns: &[String]) -> Result<RowLayout, String> {
-        let (settings, purpose) = (self.preparer.settings, self.preparer.purpose);
+        let (settings, purpose) = (self.settings, self.purpose);
         match &settings.languages {
             Some(languages) => RowLayout::of_translations(columns, languages, purpose),
             None if purpose == DataKind::Prompts => RowLayout::of_prompts(columns, &settings.columns),
@@ -109,9 +125,9 @@ impl<'run> Ingest<'run> {
             encoder: self.encoder,
             limits: &self.limits,
             layout: self.layout.as_ref(),
-            purpose: self.preparer.purpose,
-            source_prefix: &self.preparer.settings.source_prefix,
-            answers_are_named: self.preparer.settings.columns.chosen.is_some(),
+            purpose: self.purpose,
+            source_prefix: &self.settings.source_prefix,
+            answers_are_named: self.settings.columns.chosen.is_some(),
         };
         let outcomes: Vec<_> =
             self.threads.install(|| records.par_iter().map(|record| worker.example(record)).collect());
@@ -136,7 +152,7 @@ impl<'run> Ingest<'run> {
                     kept.push(Example { row, ..example });
                 }
                 Err(Rejection::Dropped(outcome)) => self.summary.add(outcome, row),
-                Err(Rejection::Malformed(reason)) if self.preparer.settings.skip_bad_rows => {
+                Err(Rejection::Malformed(reason)) if self.settings.skip_bad_rows => {
                     self.summary.add_fault(row, format!("{}: {reason}", place()));
                 }
                 Err(Rejection::Malformed(reason)) => {
@@ -168,7 +184,7 @@ impl Sink for Ingest<'_> {
         for records in [first, rest] {
             self.process(records, if has_lines { "line" } else { "record" })?;
         }
-        self.preparer.report.progress("tokenising", self.summary.records, 0, "rows");
+        self.report.progress("tokenising", self.summary.records, 0, "rows");
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ mod order;
 mod pack;
 mod partition;
 mod prepare;
+mod python_repr;
 mod read;
 mod rows;
 mod score_cache;

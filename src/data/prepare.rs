@@ -67,7 +67,8 @@ impl Preparer<'_> {
             }
             let encoder = templates.encoder(self.tokenizer, now)?;
             let mut store = StoreWriter::new(&folder)?;
-            let summary = Ingest::run(self, &encoder, &files, &mut store)?;
+            let summary =
+                Ingest::run(self.settings, self.purpose, self.report, &encoder, &files, &mut store)?;
             if self.contents(&files)? != contents {
                 bad_input!("{} changed while it was being read", files[0].name);
             }

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use super::RepoKind;
+use super::names::{RepoKind, is_commit};
 use crate::error::{AtPath, Result};
 use crate::storage::{StagedFile, lock, user_cache_dir};
 
@@ -18,10 +18,6 @@ pub(super) fn path_from_env(name: &str) -> Option<PathBuf> {
         (Ok(rest), Some(home)) => Some(home.join(rest)),
         _ => Some(path),
     }
-}
-
-pub(super) fn is_commit(revision: &str) -> bool {
-    revision.len() == 40 && revision.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
 pub(super) struct RepoCache {

@@ -12,8 +12,8 @@ use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
-use super::cache::{hf_home, is_commit, path_from_env};
-use super::{RepoKind, stays_inside};
+use super::cache::{hf_home, path_from_env};
+use super::names::{RepoKind, is_commit, stays_inside};
 use crate::error::{AtPath, Error, Result};
 use crate::reporter::Reporter;
 

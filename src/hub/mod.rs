@@ -2,32 +2,19 @@
 
 mod cache;
 mod client;
+mod names;
 mod pins;
 
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use cache::RepoCache;
 use client::{Client, HubError};
+use names::{RepoKind, is_repo_id, stays_inside};
 pub(crate) use pins::Pins;
 
 use crate::error::{Error, Result, bad_input};
 use crate::reporter::Reporter;
 use crate::storage::{read_json, write_json};
-
-#[derive(Clone, Copy, PartialEq)]
-enum RepoKind {
-    Model,
-    Dataset,
-}
-
-impl RepoKind {
-    fn plural(self) -> &'static str {
-        match self {
-            Self::Model => "models",
-            Self::Dataset => "datasets",
-        }
-    }
-}
 
 /// A folder, or one commit of a Hub repository.
 pub(crate) struct Repo {
@@ -215,17 +202,4 @@ impl Repo {
         let hint = if offline { " in the Hub cache, and the Hub is not in use" } else { "" };
         Error::Input(format!("{} has no {what}{hint}", self.name))
     }
-}
-
-fn is_repo_id(name: &str) -> bool {
-    let is_word = |part: &str| {
-        part.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
-    };
-    name.split('/').count() <= 2 && name.split('/').all(is_word)
-}
-
-/// Whether a name from a server or an index file is safe to join to a folder.
-fn stays_inside(name: &str) -> bool {
-    !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }

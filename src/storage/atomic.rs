@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use tempfile::{Builder, NamedTempFile, TempDir};
 
-use super::parent_of;
 use crate::error::{AtPath, Result};
 
 pub(crate) const STAGING_PREFIX: &str = ".zrl-partial-";
@@ -97,4 +96,8 @@ pub(crate) fn sync(path: &Path) -> Result<()> {
         Err(error) if path.is_dir() && error.kind() == std::io::ErrorKind::InvalidInput => Ok(()),
         outcome => outcome.writing(path),
     }
+}
+
+pub(super) fn parent_of(path: &Path) -> &Path {
+    path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

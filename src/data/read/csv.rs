@@ -5,7 +5,8 @@ use std::io::BufRead;
 use std::path::Path;
 
 use super::csv_parser::{CsvRow, Dialect, next_row};
-use super::{BYTES_IN_A_BATCH, Batch, RECORDS_IN_A_BATCH, RawRecord, Sink, Text};
+use super::lines::Text;
+use super::record::{BYTES_IN_A_BATCH, Batch, RECORDS_IN_A_BATCH, RawRecord, Sink};
 use crate::error::{AtPath, Result, bad_input};
 
 const DELIMITERS: [u8; 4] = *b",\t;|";

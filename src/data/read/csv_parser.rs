@@ -6,7 +6,8 @@
 use std::borrow::Cow;
 use std::io::{self, BufRead};
 
-use super::{LONGEST_RECORD, Text, too_long};
+use super::lines::Text;
+use super::record::{LONGEST_RECORD, too_long};
 
 /// A cell counts towards the limit on a row's size with two quotes and a delimiter, so empty cells are bounded too.
 const CELL_OVERHEAD: usize = 3;

@@ -6,7 +6,8 @@ use std::path::Path;
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::{DataFile, Sink, open};
+use super::file::{DataFile, open};
+use super::record::Sink;
 use crate::error::{AtPath, Result, bad_input};
 use crate::storage::guess_encoding;
 

@@ -5,10 +5,11 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::{
-    BYTES_IN_A_BATCH, Batch, Fields, LONGEST_RECORD, RECORDS_IN_A_BATCH, RawRecord, Sink, Text, too_long,
+use super::lines::Text;
+use super::record::{
+    BYTES_IN_A_BATCH, Batch, Fields, LONGEST_RECORD, RECORDS_IN_A_BATCH, RawRecord, Sink, too_long,
 };
-use crate::data::rows::parse_repr;
+use crate::data::python_repr::parse_repr;
 use crate::error::{AtPath, Result, bad_input};
 
 /// Keys under which a file may wrap its list of records.

@@ -4,17 +4,12 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::DataFile;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::recipe::Files;
 use crate::reporter::Reporter;
 use crate::storage::read_json;
-
-pub(in crate::data) struct DataFile {
-    /// As messages call it.
-    pub name: String,
-    pub path: PathBuf,
-}
 
 /// `splits` are the names to look for, in order, in a folder that holds several.
 pub(in crate::data) fn locate(

@@ -4,53 +4,23 @@ mod arrow_json;
 mod csv;
 mod csv_parser;
 mod encoding;
+mod file;
 mod json;
+mod lines;
 mod locate;
+mod record;
 mod table;
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
+use std::io::{BufRead, Read};
 use std::path::Path;
 
-use flate2::read::MultiGzDecoder;
-use serde_json::{Map, Value};
-
-pub(super) use locate::{DataFile, locate};
+pub(super) use file::DataFile;
+use file::open;
+pub(super) use locate::locate;
+pub(super) use record::{Batch, Fields, RawRecord, Sink};
 
 use crate::error::{AtPath, Result, bad_input};
 use crate::storage::refuse_lfs_pointer;
-
-/// About a million tokens. Beyond it, a row is far more likely to be an unclosed quote.
-pub(super) const LONGEST_RECORD: usize = 4 << 20;
-/// A batch ends at whichever of these it reaches first, which bounds the memory in use.
-const RECORDS_IN_A_BATCH: usize = 4096;
-const BYTES_IN_A_BATCH: usize = 8 << 20;
-
-pub(super) type Fields = Map<String, Value>;
-
-pub(super) struct RawRecord {
-    /// From 1. For a format without lines, the record's number.
-    pub line: u64,
-    /// Or what is wrong with the record.
-    pub fields: Result<Fields, String>,
-}
-
-#[derive(Default)]
-pub(super) struct Batch {
-    /// Every column that the batch has, used or not.
-    pub columns: Vec<String>,
-    pub records: Vec<RawRecord>,
-    pub has_lines: bool,
-}
-
-/// Takes what a reader finds.
-pub(super) trait Sink {
-    /// Which of these columns would be used: none if they are not a header that it understands.
-    fn uses(&self, columns: &[String]) -> Vec<String>;
-    /// A guess that the reader had to make.
-    fn assume(&mut self, guess: &str);
-    fn take(&mut self, batch: Batch) -> Result<()>;
-}
 
 /// The content decides the format where it can, and the name where it cannot.
 pub(super) fn read(file: &DataFile, sink: &mut dyn Sink) -> Result<()> {
@@ -85,49 +55,4 @@ pub(super) fn read(file: &DataFile, sink: &mut dyn Sink) -> Result<()> {
         _ if matches!(first, Some(b'[' | b'{')) => json::read(name, text, sink),
         _ => csv::read(name, text, sink),
     }
-}
-
-/// The file's bytes, decompressed if it is gzip.
-fn open(path: &Path) -> io::Result<Box<dyn Read>> {
-    let mut file = BufReader::new(File::open(path)?);
-    Ok(if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
-        Box::new(MultiGzDecoder::new(file))
-    } else {
-        Box::new(file)
-    })
-}
-
-/// UTF-8 text, read a byte at a time with its line number.
-pub(super) struct Text<R> {
-    source: R,
-    line: u64,
-}
-
-impl<R: BufRead> Text<R> {
-    fn new(source: R) -> Self {
-        Self { source, line: 1 }
-    }
-
-    fn peek(&mut self) -> io::Result<Option<u8>> {
-        Ok(self.source.fill_buf()?.first().copied())
-    }
-
-    /// Any line end comes as one `\n`.
-    fn next(&mut self) -> io::Result<Option<u8>> {
-        let Some(byte) = self.peek()? else { return Ok(None) };
-        self.source.consume(1);
-        if byte == b'\r' && self.peek()? == Some(b'\n') {
-            self.source.consume(1);
-        }
-        let ends_line = matches!(byte, b'\r' | b'\n');
-        self.line += u64::from(ends_line);
-        Ok(Some(if ends_line { b'\n' } else { byte }))
-    }
-}
-
-fn too_long() -> String {
-    format!(
-        "the row is longer than the limit of {} MiB. Is a quote or bracket left open?",
-        LONGEST_RECORD >> 20
-    )
 }

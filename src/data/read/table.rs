@@ -15,9 +15,8 @@ use polars_io::SerReader;
 use polars_io::prelude::ParquetReader;
 
 use super::arrow_json::Converter;
-use super::{
-    BYTES_IN_A_BATCH, Batch, DataFile, LONGEST_RECORD, RECORDS_IN_A_BATCH, RawRecord, Sink, open, too_long,
-};
+use super::file::{DataFile, open};
+use super::record::{BYTES_IN_A_BATCH, Batch, LONGEST_RECORD, RECORDS_IN_A_BATCH, RawRecord, Sink, too_long};
 use crate::error::{AtPath, Result};
 
 #[derive(Clone, Copy)]

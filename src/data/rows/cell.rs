@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::parse_repr;
+use crate::data::python_repr::parse_repr;
 
 const WHOLE_COLUMNS: &str =
     ". If the file holds whole columns, save it as records: orient=\"records\" in pandas";

@@ -1,6 +1,6 @@
 //! The names that columns go by, and finding a column by them.
 
-use super::layout::RowKind;
+use super::kind::RowKind;
 use crate::data::DataKind;
 
 /// Words that a header may add without changing its meaning, as in `Chosen Response`.

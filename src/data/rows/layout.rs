@@ -3,38 +3,10 @@
 use std::fmt;
 
 use super::finder::*;
+use super::kind::RowKind;
 use super::label::LABEL;
 use crate::data::DataKind;
 use crate::recipe::Columns;
-
-#[derive(Clone, Debug, PartialEq)]
-pub(in crate::data) enum RowKind {
-    /// Without a prompt, it is the start that the two sides share.
-    Pair {
-        prompt: Option<String>,
-        chosen: String,
-        rejected: Option<String>,
-    },
-    Completion {
-        prompt: String,
-        completion: String,
-    },
-    /// One cell has the text in each language.
-    Translation {
-        column: String,
-        languages: [String; 2],
-    },
-    Conversation {
-        messages: String,
-    },
-    Text {
-        text: String,
-    },
-    /// The other columns are kept for the rewards.
-    Prompt {
-        prompt: String,
-    },
-}
 
 #[derive(Clone, Debug)]
 pub(in crate::data) struct RowLayout {

@@ -2,13 +2,12 @@
 
 mod cell;
 mod finder;
+mod kind;
 mod label;
 mod layout;
-mod repr;
 mod sample;
 
 pub(super) use cell::Message;
 pub(super) use label::read_label;
 pub(super) use layout::RowLayout;
-pub(super) use repr::parse_repr;
 pub(super) use sample::{Body, Sample};

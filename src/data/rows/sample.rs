@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::cell::{Cell, structured};
 use super::finder::names_messages;
-use super::layout::RowKind;
+use super::kind::RowKind;
 use super::{Message, RowLayout};
 use crate::data::DataKind;
 use crate::data::read::Fields;

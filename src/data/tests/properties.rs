@@ -4,8 +4,8 @@ use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
+use crate::data::python_repr::parse_repr;
 use crate::data::read::{Batch, DataFile, Sink, read};
-use crate::data::rows::parse_repr;
 
 fn text(pieces: &'static [&'static str]) -> impl Strategy<Value = String> {
     vec(select(pieces), 0..6).prop_map(|pieces| pieces.concat())

@@ -3,9 +3,8 @@
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::template::RenderError;
 use super::turns::Turns;
-use super::{ChatTemplate, Tokenizer};
+use super::{ChatTemplate, Rejection, Tokenizer};
 use crate::data::Example;
 use crate::data::rows::{Body, Message, Sample};
 use crate::data::summary::RowOutcome;
@@ -51,28 +50,6 @@ pub(in crate::data) struct Encoder<'model> {
     pub wrapping: Wrapping,
     /// A model may well answer with nothing.
     pub takes_blank_answers: bool,
-}
-
-pub(in crate::data) enum Rejection {
-    Dropped(RowOutcome),
-    Malformed(String),
-    /// No other row would fare better.
-    Hopeless(String),
-}
-
-impl From<String> for Rejection {
-    fn from(reason: String) -> Self {
-        Self::Malformed(reason)
-    }
-}
-
-impl From<RenderError> for Rejection {
-    fn from(error: RenderError) -> Self {
-        match error {
-            RenderError::Row(reason) => Self::Malformed(reason),
-            RenderError::Template(reason) => Self::Hopeless(reason),
-        }
-    }
 }
 
 type Arguments = Map<String, Value>;

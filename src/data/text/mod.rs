@@ -4,6 +4,7 @@ mod choice;
 mod cut;
 mod encode;
 mod python;
+mod rejection;
 mod render;
 mod template;
 mod tokenizer;
@@ -11,7 +12,8 @@ mod turns;
 
 pub(super) use choice::{Templates, pin_date};
 pub(super) use cut::Limits;
-pub(super) use encode::{Encoder, Rejection};
+pub(super) use encode::Encoder;
+pub(super) use rejection::Rejection;
 pub(crate) use render::Renderer;
 pub(super) use template::ChatTemplate;
 pub(crate) use tokenizer::Tokenizer;

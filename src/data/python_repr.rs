@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 /// The same as serde_json's.
 const DEEPEST: usize = 128;
 
-pub(in crate::data) fn parse_repr(text: &str) -> Result<Value, String> {
+pub(super) fn parse_repr(text: &str) -> Result<Value, String> {
     let mut parser = Parser { rest: text };
     let value = parser.value(0)?;
     if parser.rest.trim().is_empty() { Ok(value) } else { Err(parser.unexpected()) }

@@ -1,0 +1,41 @@
+//! File locks between processes, and waiting for what another process does.
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::atomic::parent_of;
+use crate::error::{AtPath, Result};
+
+/// Waits for `path`'s lock, which lasts until the file is dropped or the process dies.
+pub(crate) fn lock(path: &Path) -> Result<File> {
+    let file = open_lock_file(path)?;
+    // Some network file systems have no locks. Work is then done twice, but still lands whole.
+    let _ = file.lock();
+    Ok(file)
+}
+
+/// `None` if another process holds the lock.
+pub(crate) fn try_lock(path: &Path) -> Result<Option<File>> {
+    let file = open_lock_file(path)?;
+    Ok((!matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock))).then_some(file))
+}
+
+fn open_lock_file(path: &Path) -> Result<File> {
+    fs::create_dir_all(parent_of(path)).writing(path)?;
+    File::options().create(true).append(true).open(path).writing(path)
+}
+
+/// Tries until `attempt` finds something, or `patience` is over.
+pub(crate) fn eventually<T>(
+    patience: Duration,
+    attempt: impl Fn() -> Result<Option<T>>,
+) -> Result<Option<T>> {
+    let began = Instant::now();
+    loop {
+        match attempt()? {
+            None if began.elapsed() < patience => std::thread::sleep(Duration::from_millis(50)),
+            outcome => return Ok(outcome),
+        }
+    }
+}
