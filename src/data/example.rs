@@ -58,35 +58,41 @@ pub(crate) struct Example {
 }
 
 impl Example {
-    pub fn is_scored(&self, index_in_answer: usize) -> bool {
-        !self.unscored.iter().any(|range| range.contains(&index_in_answer))
+    pub fn is_scored(&self, index_in_completion: usize) -> bool {
+        !self.unscored.iter().any(|range| range.contains(&index_in_completion))
     }
 
     /// The number of scored tokens in each answer.
     pub fn scored_counts(&self) -> impl Iterator<Item = usize> {
         let unscored: usize = self.unscored.iter().map(Range::len).sum();
-        self.completions.iter().map(move |answer| answer.len() - unscored)
+        self.completions.iter().map(move |completion| completion.len() - unscored)
     }
 
     /// The text of one of its answers, with the scored parts in ⟦ ⟧.
-    pub fn marked(&self, answer: &[u32], text: impl Fn(&[u32]) -> String) -> String {
+    pub fn marked(&self, completion: &[u32], text: impl Fn(&[u32]) -> String) -> String {
         let (mut marked, mut start) = (String::new(), 0);
         for context in &self.unscored {
-            marked += &format!("⟦{}⟧{}", text(&answer[start..context.start]), text(&answer[context.clone()]));
+            marked += &format!(
+                "⟦{}⟧{}",
+                text(&completion[start..context.start]),
+                text(&completion[context.clone()])
+            );
             start = context.end;
         }
-        format!("{marked}⟦{}⟧", text(&answer[start..]))
+        format!("{marked}⟦{}⟧", text(&completion[start..]))
     }
 
     /// At most this many tokens of a pack go to it, and twice as many keys: each answer gathers the prompt's anew.
     pub fn cost(&self) -> usize {
-        let of_answers: usize = self.completions.iter().map(|answer| answer.len().saturating_sub(1)).sum();
-        (self.prompt.len() + of_answers).max((self.completions.len() * self.prompt.len() + of_answers) / 2)
+        let completion_tokens: usize =
+            self.completions.iter().map(|completion| completion.len().saturating_sub(1)).sum();
+        (self.prompt.len() + completion_tokens)
+            .max((self.completions.len() * self.prompt.len() + completion_tokens) / 2)
     }
 
     pub fn add_to(&self, pack: &mut Pack) -> Result<()> {
-        for answer in &self.completions {
-            pack.push_scoring(&self.prompt, answer, |index| self.is_scored(index))?;
+        for completion in &self.completions {
+            pack.push_scoring(&self.prompt, completion, |index| self.is_scored(index))?;
         }
         if self.scores_prompt { pack.push(&self.prompt[..1], &self.prompt[1..]) } else { Ok(()) }
     }
@@ -103,7 +109,7 @@ impl Example {
             completions: other
                 .completions
                 .iter()
-                .map(|answer| answer[..room.min(answer.len())].into())
+                .map(|completion| completion[..room.min(completion.len())].into())
                 .collect(),
             unscored: unscored.collect(),
             ..self.clone()

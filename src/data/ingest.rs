@@ -2,11 +2,11 @@
 
 use rayon::prelude::*;
 
-use super::read::{Batch, DataFile, RawRecord, Sink, read};
+use super::read::{DataFile, RawBatch, RawRecord, Sink, read};
 use super::rows::{RowLayout, Sample, read_label};
 use super::store::StoreWriter;
 use super::summary::{RowOutcome, Summary};
-use super::text::{Encoder, Limits, Rejection};
+use super::text::{Encoder, LengthLimits, Rejection};
 use super::{DataKind, Example};
 use crate::error::{Error, Result, bad_input};
 use crate::recipe::DataSettings;
@@ -20,7 +20,7 @@ pub(super) struct Ingest<'run> {
     purpose: DataKind,
     report: &'run dyn Reporter,
     encoder: &'run Encoder<'run>,
-    limits: Limits,
+    limits: LengthLimits,
     threads: rayon::ThreadPool,
     store: &'run mut StoreWriter,
     summary: Summary,
@@ -48,7 +48,7 @@ impl<'run> Ingest<'run> {
             purpose,
             report,
             encoder,
-            limits: Limits::new(settings, encoder.tokenizer),
+            limits: LengthLimits::new(settings, encoder.tokenizer),
             threads,
             store,
             summary: Summary::default(),
@@ -85,10 +85,10 @@ impl<'run> Ingest<'run> {
 
     fn why_nothing_is_usable(&self) -> String {
         let summary = &self.summary;
-        let blank_side = [RowOutcome::EmptyAnswer, RowOutcome::EmptyRejected]
+        let blank_side = [RowOutcome::EmptyCompletion, RowOutcome::EmptyRejected]
             .iter()
             .position(|&outcome| summary.count(outcome) == summary.records);
-        match blank_side.and_then(|side| self.layout.as_ref()?.answer_column(side)) {
+        match blank_side.and_then(|side| self.layout.as_ref()?.completion_column(side)) {
             _ if summary.records == 0 => "it has no rows at all".into(),
             Some(column) => format!("the column `{column}` is empty in every row"),
             None => summary.losses(10).join("; "),
@@ -104,7 +104,7 @@ impl<'run> Ingest<'run> {
         self.columns.extend(new);
         let layout =
             self.detect(&self.columns).map_err(|reason| Error::Input(format!("{}: {reason}", self.file)))?;
-        if let Some(earlier) = self.layout.as_ref().filter(|earlier| earlier.shape != layout.shape) {
+        if let Some(earlier) = self.layout.as_ref().filter(|earlier| earlier.kind != layout.kind) {
             bad_input!("{} begins as {earlier} and goes on as {layout}. Choose with data.columns", self.file);
         }
         self.layout = Some(layout);
@@ -127,7 +127,7 @@ impl<'run> Ingest<'run> {
             layout: self.layout.as_ref(),
             purpose: self.purpose,
             source_prefix: &self.settings.source_prefix,
-            answers_are_named: self.settings.columns.chosen.is_some(),
+            chosen_column_is_named: self.settings.columns.chosen.is_some(),
         };
         let outcomes: Vec<_> =
             self.threads.install(|| records.par_iter().map(|record| worker.example(record)).collect());
@@ -161,7 +161,7 @@ impl<'run> Ingest<'run> {
                         place()
                     );
                 }
-                Err(Rejection::Hopeless(reason)) => bad_input!("{}: {reason}", place()),
+                Err(Rejection::Fatal(reason)) => bad_input!("{}: {reason}", place()),
             }
         }
         if kept.is_empty() { Ok(()) } else { self.store.write(&kept) }
@@ -177,7 +177,7 @@ impl Sink for Ingest<'_> {
         self.summary.guesses.push(format!("{} {guess}", self.file));
     }
 
-    fn take(&mut self, Batch { columns, records, has_lines }: Batch) -> Result<()> {
+    fn take(&mut self, RawBatch { columns, records, has_lines }: RawBatch) -> Result<()> {
         self.update_layout(columns)?;
         let (first, rest) =
             records.split_at(if self.summary.records == 0 { records.len().min(FIRST_ROWS) } else { 0 });
@@ -192,11 +192,11 @@ impl Sink for Ingest<'_> {
 /// What the threads share.
 struct Worker<'run> {
     encoder: &'run Encoder<'run>,
-    limits: &'run Limits,
+    limits: &'run LengthLimits,
     layout: Option<&'run RowLayout>,
     purpose: DataKind,
     source_prefix: &'run str,
-    answers_are_named: bool,
+    chosen_column_is_named: bool,
 }
 
 impl Worker<'_> {
@@ -205,13 +205,15 @@ impl Worker<'_> {
         let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
         let mut outcomes = Vec::new();
         let mut sample = Sample::read(fields, layout, self.purpose)?;
-        if let Some(column) = sample.overlooked_prompt(fields, layout).filter(|_| !self.answers_are_named) {
-            return Err(Rejection::Hopeless(format!(
+        if let Some(column) =
+            sample.overlooked_prompt(fields, layout).filter(|_| !self.chosen_column_is_named)
+        {
+            return Err(Rejection::Fatal(format!(
                 "no column is known as the prompt, but `{column}` looks like one. If it is, add\n  \
                  data.columns = {{ prompt = {column:?} }}\n  If the answers hold their own prompt, name them there instead"
             )));
         }
-        sample.body.prefix_prompt(self.source_prefix).map_err(Rejection::Hopeless)?;
+        sample.body.prefix_prompt(self.source_prefix).map_err(Rejection::Fatal)?;
         let for_rewards = (self.purpose == DataKind::Prompts).then(|| sample.for_rewards(fields, layout));
         let mut example = self.encoder.encode(sample, &mut outcomes)?;
         example.fields = for_rewards.unwrap_or_default();
@@ -220,15 +222,15 @@ impl Worker<'_> {
             None if self.purpose == DataKind::Labelled => vec![1.0, -1.0],
             None => Vec::new(),
         };
-        let refuse_equal = |example: &Example, outcome| match &example.completions[..] {
+        let drop_if_equal = |example: &Example, outcome| match &example.completions[..] {
             [chosen, rejected] if self.purpose != DataKind::Scoring && chosen == rejected => {
                 Err(Rejection::Dropped(outcome))
             }
             _ => Ok(()),
         };
-        refuse_equal(&example, RowOutcome::Equal)?;
+        drop_if_equal(&example, RowOutcome::Equal)?;
         self.limits.fit(&mut example, &mut outcomes).map_err(Rejection::Dropped)?;
-        refuse_equal(&example, RowOutcome::EqualOnceCut)?;
+        drop_if_equal(&example, RowOutcome::EqualOnceCut)?;
         Ok((example, outcomes))
     }
 }

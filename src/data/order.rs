@@ -21,13 +21,13 @@ impl Split {
         Self { members: (0..dataset.len()).collect(), dataset: Rc::new(dataset) }
     }
 
-    /// What is left to train on, and about `share` of the examples. Rows with one prompt stay together.
-    pub fn hold_out(self, share: f64, seed: u64) -> Result<(Self, Self)> {
+    /// What is left to train on, and about `fraction` of the examples. Rows with one prompt stay together.
+    pub fn hold_out(self, fraction: f64, seed: u64) -> Result<(Self, Self)> {
         let Self { dataset, members } = self;
         let sort_key = |index: usize| xxh3_64_with_seed(&dataset.prompt_key(index).to_le_bytes(), seed);
         let mut sort_keys: Vec<_> = members.iter().map(|&index| sort_key(index)).collect();
         sort_keys.sort_unstable();
-        let wanted = ((share * sort_keys.len() as f64).round() as usize).clamp(1, sort_keys.len());
+        let wanted = ((fraction * sort_keys.len() as f64).round() as usize).clamp(1, sort_keys.len());
         // The last prompt is always left to train on.
         let Some(&last_held) =
             sort_keys[..wanted].iter().rfind(|&sort_key| Some(sort_key) != sort_keys.last())

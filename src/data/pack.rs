@@ -26,9 +26,9 @@ pub struct Pack {
     /// For an encoder: each different prompt, at the index that its answers have as their root.
     pub(crate) sources: Vec<Vec<u32>>,
     pub(crate) head_output: HeadOutput,
-    sequences: Vec<Sequence>,
+    sequences: Vec<PackedSequence>,
     /// Where each token is, by its root and the place of the token before it.
-    places: HashMap<(usize, Option<u32>, u32), u32>,
+    trie: HashMap<(usize, Option<u32>, u32), u32>,
 }
 
 /// What the head makes of the places that are scored.
@@ -61,9 +61,9 @@ pub(crate) struct Target {
 }
 
 #[derive(Clone, Debug)]
-struct Sequence {
+struct PackedSequence {
     prompt: Vec<u32>,
-    answer: Vec<u32>,
+    completion: Vec<u32>,
     scored: Vec<bool>,
     /// The places of all its tokens but the last.
     path: Vec<u32>,
@@ -92,40 +92,43 @@ impl Pack {
         Self::default()
     }
 
-    /// Adds a sequence whose `answer` is scored. The prompt needs at least one token.
-    pub fn push(&mut self, prompt: &[u32], answer: &[u32]) -> Result<()> {
-        self.push_scoring(prompt, answer, |_| true)
+    /// Adds a sequence whose `completion` is scored. The prompt needs at least one token.
+    pub fn push(&mut self, prompt: &[u32], completion: &[u32]) -> Result<()> {
+        self.push_scoring(prompt, completion, |_| true)
     }
 
     /// As `push`, but scores only some of the answer's tokens, chosen by index.
     pub(crate) fn push_scoring(
         &mut self,
         prompt: &[u32],
-        answer: &[u32],
+        completion: &[u32],
         scored: impl Fn(usize) -> bool,
     ) -> Result<()> {
         if prompt.is_empty() {
             bad_input!("a prompt needs at least one token, from which the answer's first is predicted");
         }
-        let scored = (0..answer.len()).map(scored).collect();
-        self.grow(0, Sequence { prompt: prompt.into(), answer: answer.into(), scored, path: Vec::new() });
+        let scored = (0..completion.len()).map(scored).collect();
+        self.insert(
+            0,
+            PackedSequence { prompt: prompt.into(), completion: completion.into(), scored, path: Vec::new() },
+        );
         Ok(())
     }
 
-    fn grow(&mut self, root: usize, Sequence { prompt, answer, scored, .. }: Sequence) {
+    fn insert(&mut self, root: usize, PackedSequence { prompt, completion, scored, .. }: PackedSequence) {
         let (first_new, earlier_targets, mut path) = (self.tokens.len(), self.targets.len(), Vec::new());
         // The last token is a target and never an input.
-        for &token in prompt.iter().chain(&answer).take(prompt.len() + answer.len() - 1) {
-            let place =
-                *self.places.entry((root, path.last().copied(), token)).or_insert(self.tokens.len() as u32);
-            if place as usize == self.tokens.len() {
+        for &token in prompt.iter().chain(&completion).take(prompt.len() + completion.len() - 1) {
+            let index =
+                *self.trie.entry((root, path.last().copied(), token)).or_insert(self.tokens.len() as u32);
+            if index as usize == self.tokens.len() {
                 self.tokens.push(token);
                 self.positions.push(path.len() as u32);
             }
-            path.push(place);
+            path.push(index);
         }
         let targets =
-            path[prompt.len() - 1..].iter().zip(&answer).map(|(&after, &token)| Target { after, token });
+            path[prompt.len() - 1..].iter().zip(&completion).map(|(&after, &token)| Target { after, token });
         self.targets.extend(targets.zip(&scored).filter(|(_, scored)| **scored).map(|(target, _)| target));
         self.target_counts.push(self.targets.len() - earlier_targets);
         if first_new < self.tokens.len() {
@@ -133,24 +136,24 @@ impl Pack {
             self.segments.push(Segment { tokens: first_new..self.tokens.len(), keys, root });
             self.keys.extend(&path);
         }
-        self.sequences.push(Sequence { prompt, answer, scored, path });
+        self.sequences.push(PackedSequence { prompt, completion, scored, path });
     }
 
     /// The same sequences and targets in the same order, or `None` if it suits as it is.
-    pub(crate) fn arranged(&self, arrangement: PackLayout) -> Option<Self> {
+    pub(crate) fn arranged(&self, layout: PackLayout) -> Option<Self> {
         let mut pack = Self { head_output: self.head_output, ..Self::new() };
         for sequence in &self.sequences {
-            match arrangement {
+            match layout {
                 PackLayout::Causal => return None,
-                PackLayout::SplitAt(_) => pack.grow(
-                    arrangement.root_for(sequence.prompt.len() + sequence.answer.len()),
+                PackLayout::SplitAt(_) => pack.insert(
+                    layout.root_for(sequence.prompt.len() + sequence.completion.len()),
                     sequence.clone(),
                 ),
                 PackLayout::EncoderDecoder { start } => {
                     let known = pack.sources.iter().position(|source| *source == sequence.prompt);
                     let root = known.unwrap_or(pack.sources.len());
                     pack.sources.extend(known.is_none().then(|| sequence.prompt.clone()));
-                    pack.grow(root, Sequence { prompt: vec![start], ..sequence.clone() });
+                    pack.insert(root, PackedSequence { prompt: vec![start], ..sequence.clone() });
                 }
             }
         }
@@ -158,12 +161,12 @@ impl Pack {
     }
 
     /// With one target for each sequence, after its last token that is not padding, as transformers picks it.
-    pub(crate) fn scored_at_ends(&self, padding: Option<u32>, arrangement: PackLayout) -> Self {
+    pub(crate) fn scored_at_ends(&self, padding: Option<u32>, layout: PackLayout) -> Self {
         let mut pack = Self::new();
-        for Sequence { prompt, answer, .. } in &self.sequences {
-            let mut tokens = [&prompt[..], answer].concat();
+        for PackedSequence { prompt, completion, .. } in &self.sequences {
+            let mut tokens = [&prompt[..], completion].concat();
             tokens.truncate(1 + tokens.iter().rposition(|&token| Some(token) != padding).unwrap_or(0));
-            pack.push_open(tokens, arrangement);
+            pack.push_open(tokens, layout);
         }
         pack
     }
@@ -173,9 +176,12 @@ impl Pack {
     }
 
     /// Adds a sequence whose one target is whatever follows it.
-    pub(crate) fn push_open(&mut self, tokens: Vec<u32>, arrangement: PackLayout) {
-        let root = arrangement.root_for(tokens.len());
-        self.grow(root, Sequence { prompt: tokens, answer: vec![0], scored: vec![true], path: Vec::new() });
+    pub(crate) fn push_open(&mut self, tokens: Vec<u32>, layout: PackLayout) {
+        let root = layout.root_for(tokens.len());
+        self.insert(
+            root,
+            PackedSequence { prompt: tokens, completion: vec![0], scored: vec![true], path: Vec::new() },
+        );
     }
 
     /// Adds tokens that go on from earlier packs. `path` has the places of their whole sequence in a cache of
@@ -202,8 +208,9 @@ impl Pack {
         let mut hashes: Vec<u64> = Vec::with_capacity(self.tokens.len());
         for Segment { tokens, keys, root } in &self.segments {
             let ancestors = &self.keys[keys.start..keys.end - tokens.len()];
-            let of_source = || self.sources.get(*root).and_then(|source| running_hashes(seed, source).last());
-            let before = ancestors.last().map(|&parent| hashes[parent as usize]).or_else(of_source);
+            let source_hash =
+                || self.sources.get(*root).and_then(|source| running_hashes(seed, source).last());
+            let before = ancestors.last().map(|&parent| hashes[parent as usize]).or_else(source_hash);
             hashes.extend(running_hashes(before.unwrap_or(seed), &self.tokens[tokens.clone()]));
         }
         hashes
@@ -215,9 +222,9 @@ impl Pack {
     }
 
     pub(crate) fn largest_token(&self) -> Option<u32> {
-        let of_sequences =
-            self.sequences.iter().flat_map(|sequence| sequence.prompt.iter().chain(&sequence.answer));
-        of_sequences.chain(self.sources.iter().flatten()).copied().max()
+        let sequence_tokens =
+            self.sequences.iter().flat_map(|sequence| sequence.prompt.iter().chain(&sequence.completion));
+        sequence_tokens.chain(self.sources.iter().flatten()).copied().max()
     }
 
     /// Those that a pass computes on.

@@ -22,7 +22,7 @@ pub(crate) fn partition(
 ) -> Result<Vec<MicroBatch>> {
     let costs: Vec<_> = batch.iter().map(Example::cost).collect();
     let mut plans: Vec<_> =
-        balance(&costs, ranks).iter().map(|share| fill(share, &costs, micro_tokens)).collect();
+        balance(&costs, ranks).iter().map(|assigned| first_fit(assigned, &costs, micro_tokens)).collect();
     let passes = plans.iter().map(Vec::len).max().unwrap_or(0);
     let mut own = plans.swap_remove(rank);
     own.resize(passes, Vec::new());
@@ -38,20 +38,20 @@ pub(crate) fn partition(
 fn balance(costs: &[usize], ranks: usize) -> Vec<Vec<usize>> {
     let mut order: Vec<_> = (0..costs.len()).collect();
     order.sort_by_key(|&index| Reverse(costs[index]));
-    let mut shares = vec![(0, Vec::new()); ranks];
+    let mut assignments = vec![(0, Vec::new()); ranks];
     for index in order {
-        if let Some((load, share)) = shares.iter_mut().min_by_key(|(load, _)| *load) {
+        if let Some((load, assigned)) = assignments.iter_mut().min_by_key(|(load, _)| *load) {
             *load += costs[index];
-            share.push(index);
+            assigned.push(index);
         }
     }
-    shares.into_iter().map(|(_, share)| share).collect()
+    assignments.into_iter().map(|(_, assigned)| assigned).collect()
 }
 
 /// Puts each example into the first pack that has room. One over the budget gets a pack of its own.
-fn fill(share: &[usize], costs: &[usize], budget: usize) -> Vec<Vec<usize>> {
+fn first_fit(assigned: &[usize], costs: &[usize], budget: usize) -> Vec<Vec<usize>> {
     let mut packs: Vec<(usize, Vec<usize>)> = Vec::new();
-    for &index in share {
+    for &index in assigned {
         match packs.iter_mut().find(|(used, _)| used + costs[index] <= budget) {
             Some((used, pack)) => {
                 *used += costs[index];

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 /// The same as serde_json's.
-const DEEPEST: usize = 128;
+const MAX_DEPTH: usize = 128;
 
 pub(super) fn parse_repr(text: &str) -> Result<Value, String> {
     let mut parser = Parser { rest: text };
@@ -17,8 +17,8 @@ struct Parser<'text> {
 
 impl Parser<'_> {
     fn value(&mut self, depth: usize) -> Result<Value, String> {
-        if depth >= DEEPEST {
-            return Err(format!("it is nested deeper than the limit of {DEEPEST} levels"));
+        if depth >= MAX_DEPTH {
+            return Err(format!("it is nested deeper than the limit of {MAX_DEPTH} levels"));
         }
         if self.eat("[") {
             self.items("]", depth)

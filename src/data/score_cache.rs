@@ -21,14 +21,14 @@ use crate::storage::{StagedFile, fingerprint, fingerprint_file};
 /// Raise it whenever the same model and tokens would be scored or stored otherwise.
 const FORMAT: u32 = 1;
 /// New values are worth a part of their own from this many on.
-const VALUES_IN_A_PART: usize = 8 << 20;
+const MIN_PART_VALUES: usize = 8 << 20;
 
 pub(crate) struct ScoreCache {
     cache_dir: PathBuf,
     folder: PathBuf,
     parts: Vec<RecordBatch>,
     /// Each example's part and row, by its key.
-    places: HashMap<u128, (u32, u32)>,
+    locations: HashMap<u128, (u32, u32)>,
     pending: BTreeMap<u128, Vec<f32>>,
     pending_values: usize,
 }
@@ -41,10 +41,11 @@ impl ScoreCache {
             fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
         // Older parts first, so that an example's values never change once a run has used them.
         paths.sort_by_cached_key(|path| {
-            (path.metadata().and_then(|facts| facts.modified()).ok(), path.clone())
+            (path.metadata().and_then(|metadata| metadata.modified()).ok(), path.clone())
         });
-        let (parts, places, pending, pending_values) = Default::default();
-        let mut cache = Self { cache_dir: cache_dir.into(), folder, parts, places, pending, pending_values };
+        let (parts, locations, pending, pending_values) = Default::default();
+        let mut cache =
+            Self { cache_dir: cache_dir.into(), folder, parts, locations, pending, pending_values };
         paths.iter().for_each(|path| cache.load(path));
         cache
     }
@@ -53,7 +54,7 @@ impl ScoreCache {
         let stored = |&(part, row): &(u32, u32)| {
             list_at::<Float32Type>(self.parts[part as usize].column(2), row as usize)
         };
-        self.places.get(&key).map(stored).or_else(|| self.pending.get(&key).map(Vec::as_slice))
+        self.locations.get(&key).map(stored).or_else(|| self.pending.get(&key).map(Vec::as_slice))
     }
 
     /// The first values for a key stand.
@@ -65,7 +66,7 @@ impl ScoreCache {
     }
 
     pub fn is_due(&self) -> bool {
-        self.pending_values >= VALUES_IN_A_PART
+        self.pending_values >= MIN_PART_VALUES
     }
 
     /// Moves the new values to a part on disk. If that fails, they stay in memory.
@@ -76,13 +77,13 @@ impl ScoreCache {
         }
         let bytes = self.encode_pending().writing(&self.folder)?;
         let path = self.folder.join(format!("{:032x}.arrow", xxh3_128(&bytes)));
-        if !self.is_sound(&path) {
+        if !self.is_valid(&path) {
             let staged = StagedFile::new(&path)?;
             staged.file().write_all(&bytes).writing(&path)?;
             staged.commit()?;
         }
         self.load(&path);
-        self.pending.retain(|key, _| !self.places.contains_key(key));
+        self.pending.retain(|key, _| !self.locations.contains_key(key));
         Ok(())
     }
 
@@ -97,18 +98,18 @@ impl ScoreCache {
         writer.into_inner()
     }
 
-    fn is_sound(&self, path: &Path) -> bool {
+    fn is_valid(&self, path: &Path) -> bool {
         fingerprint_file(path, &self.cache_dir)
             .is_ok_and(|content| path.ends_with(format!("{content}.arrow")))
     }
 
     /// Passes over anything but a sound part.
     fn load(&mut self, path: &Path) {
-        for part in self.is_sound(path).then(|| arrow_file::map(path).ok()).flatten().into_iter().flatten() {
+        for part in self.is_valid(path).then(|| arrow_file::map(path).ok()).flatten().into_iter().flatten() {
             for row in 0..part.num_rows() {
                 let [high, low] =
                     [0, 1].map(|column| u128::from(number_at::<UInt64Type>(part.column(column), row)));
-                self.places.entry(high << 64 | low).or_insert((self.parts.len() as u32, row as u32));
+                self.locations.entry(high << 64 | low).or_insert((self.parts.len() as u32, row as u32));
             }
             self.parts.push(part);
         }

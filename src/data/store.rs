@@ -20,7 +20,7 @@ const TOKENS: &str = "tokens.arrow";
 const SUMMARY: &str = "summary.json";
 
 #[derive(Serialize, Deserialize)]
-struct Label {
+struct StoredSummary {
     tokens_fingerprint: String,
     #[serde(flatten)]
     summary: Summary,
@@ -42,7 +42,7 @@ impl Dataset {
     /// Fails unless the folder holds a whole store.
     pub(super) fn open(folder: &Path, cache_dir: &Path) -> Result<Self> {
         let (tokens, summary_path) = (folder.join(TOKENS), folder.join(SUMMARY));
-        let Label { tokens_fingerprint, summary } = read_json(&summary_path)?;
+        let StoredSummary { tokens_fingerprint, summary } = read_json(&summary_path)?;
         if fingerprint_file(&tokens, cache_dir)? != tokens_fingerprint {
             return Err("it is damaged").reading(&tokens);
         }
@@ -78,7 +78,7 @@ impl Dataset {
             prompt: list(2).into(),
             completions: [list(3), list(4)]
                 .into_iter()
-                .filter(|answer| !answer.is_empty())
+                .filter(|completion| !completion.is_empty())
                 .map(Vec::from)
                 .collect(),
             unscored: list(5).chunks_exact(2).map(|ends| ends[0] as usize..ends[1] as usize).collect(),
@@ -123,7 +123,7 @@ impl StoreWriter {
     pub fn commit(mut self, summary: Summary, cache_dir: &Path) -> Result<()> {
         self.tokens.finish().writing(&self.path)?;
         let tokens_fingerprint = fingerprint_file(&self.path, cache_dir)?;
-        write_json(&self.folder.path().join(SUMMARY), &Label { tokens_fingerprint, summary })?;
+        write_json(&self.folder.path().join(SUMMARY), &StoredSummary { tokens_fingerprint, summary })?;
         self.folder.commit()
     }
 }

@@ -13,10 +13,12 @@ pub(crate) enum RowOutcome {
     PromptScored,
     PromptCut,
     SourceCut,
-    AnswerCut,
+    #[serde(rename = "answer_cut")]
+    CompletionCut,
     TooLong,
     EmptyPrompt,
-    EmptyAnswer,
+    #[serde(rename = "empty_answer")]
+    EmptyCompletion,
     EmptyRejected,
     Equal,
     EqualOnceCut,
@@ -38,10 +40,10 @@ impl RowOutcome {
             }
             Self::PromptCut => "cut at the prompt's start to fit max_length",
             Self::SourceCut => "cut at the source's end to fit max_length",
-            Self::AnswerCut => "cut at an answer's end to fit max_length",
+            Self::CompletionCut => "cut at an answer's end to fit max_length",
             Self::TooLong => "dropped as longer than max_length",
             Self::EmptyPrompt => "dropped for an empty prompt",
-            Self::EmptyAnswer => "dropped for an empty answer",
+            Self::EmptyCompletion => "dropped for an empty answer",
             Self::EmptyRejected => "dropped for an empty rejected answer",
             Self::Equal => "dropped because chosen equals rejected",
             Self::EqualOnceCut => "dropped because chosen equals rejected once cut",
@@ -51,7 +53,7 @@ impl RowOutcome {
 }
 
 /// Malformed rows beyond this many are counted without their reasons.
-const FAULTS_KEPT: usize = 10;
+const MAX_FAULTS_LISTED: usize = 10;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Summary {
@@ -78,7 +80,7 @@ impl Summary {
 
     pub(super) fn add_fault(&mut self, row: u64, fault: String) {
         self.add(RowOutcome::Malformed, row);
-        if self.faults.len() < FAULTS_KEPT {
+        if self.faults.len() < MAX_FAULTS_LISTED {
             self.faults.push(fault);
         }
     }

@@ -13,7 +13,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::cache::{hf_home, path_from_env};
-use super::names::{RepoKind, is_commit, stays_inside};
+use super::names::{RepoKind, is_commit, is_safe_relative_path};
 use crate::error::{AtPath, Error, Result};
 use crate::reporter::Reporter;
 
@@ -96,7 +96,7 @@ impl Client {
         })
     }
 
-    pub fn describe(&self, revision: &str, file: &str) -> Result<RemoteFile, HubError> {
+    pub fn head_file(&self, revision: &str, file: &str) -> Result<RemoteFile, HubError> {
         let file: Vec<_> = file.split('/').map(escape).collect();
         let prefix = if self.kind == RepoKind::Dataset { "datasets/" } else { "" };
         let mut url =
@@ -115,7 +115,7 @@ impl Client {
             let own_length = header(&response, "content-length").filter(|_| response.status().is_success());
             let size = header(&response, "x-linked-size").or(own_length).and_then(|size| size.parse().ok());
             return match (header(&response, "x-repo-commit"), etag) {
-                (Some(commit), Some(etag)) if is_commit(commit) && stays_inside(etag) => {
+                (Some(commit), Some(etag)) if is_commit(commit) && is_safe_relative_path(etag) => {
                     Ok(RemoteFile { commit: commit.into(), etag: etag.into(), url, size })
                 }
                 _ => Err(HubError::Unreachable(format!("{} does not answer like the Hub", self.endpoint))),
@@ -157,10 +157,10 @@ impl Client {
         report: &dyn Reporter,
     ) -> Result<()> {
         let file = File::options().create(true).append(true).open(partial).writing(partial)?;
-        let length = || file.metadata().map(|facts| facts.len()).writing(partial);
-        let mut fruitless = 0;
+        let length = || file.metadata().map(|metadata| metadata.len()).writing(partial);
+        let mut failed_attempts = 0;
         loop {
-            if remote.size.is_none_or(|size| length().is_ok_and(|held| held >= size)) {
+            if remote.size.is_none_or(|size| length().is_ok_and(|downloaded| downloaded >= size)) {
                 file.set_len(0).writing(partial)?;
             }
             let before = length()?;
@@ -175,8 +175,8 @@ impl Client {
                 Err(error) => return Err(Error::Input(error.explain(&self.id, name))),
             };
             let progressed = before < after && remote.size.is_some_and(|size| after < size);
-            fruitless += usize::from(!progressed);
-            if fruitless == ATTEMPTS_WITHOUT_PROGRESS {
+            failed_attempts += usize::from(!progressed);
+            if failed_attempts == ATTEMPTS_WITHOUT_PROGRESS {
                 return Err(Error::Failure(HubError::Unreachable(reason).explain(&self.id, name)));
             }
         }
@@ -188,12 +188,12 @@ impl Client {
         remote: &RemoteFile,
         name: &str,
         mut file: &File,
-        mut held: u64,
+        mut downloaded: u64,
         report: &dyn Reporter,
     ) -> std::io::Result<Result<(), HubError>> {
         let mut request = self.authorised(self.agent.get(&remote.url));
-        if held > 0 {
-            request = request.header("range", format!("bytes={held}-"));
+        if downloaded > 0 {
+            request = request.header("range", format!("bytes={downloaded}-"));
         }
         let response = request.call().map_err(|error| HubError::Unreachable(error.to_string()));
         let response = match response.and_then(|response| check_status(&response).map(|()| response)) {
@@ -202,7 +202,7 @@ impl Client {
         };
         if response.status() != 206 {
             file.set_len(0)?;
-            held = 0;
+            downloaded = 0;
         }
         let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 20]);
         let task = format!("downloading {name}");
@@ -211,9 +211,9 @@ impl Client {
                 Ok(0) => return Ok(Ok(())),
                 Ok(read) => {
                     file.write_all(&buffer[..read])?;
-                    held += read as u64;
+                    downloaded += read as u64;
                     if let Some(size) = remote.size.filter(|size| size >> 20 > 8) {
-                        report.progress(&task, held >> 20, size >> 20, "MiB");
+                        report.progress(&task, downloaded >> 20, size >> 20, "MiB");
                     }
                 }
                 Err(error) => return Ok(Err(HubError::Unreachable(error.to_string()))),

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use cache::RepoCache;
 use client::{Client, HubError};
-use names::{RepoKind, is_repo_id, stays_inside};
+use names::{RepoKind, is_repo_id, is_safe_relative_path};
 pub(crate) use pins::Pins;
 
 use crate::error::{Error, Result, bad_input};
@@ -20,10 +20,10 @@ use crate::storage::{read_json, write_json};
 pub(crate) struct Repo {
     /// As the user wrote it.
     name: String,
-    place: Place,
+    location: Location,
 }
 
-enum Place {
+enum Location {
     Folder(PathBuf),
     Hub {
         cache: RepoCache,
@@ -44,7 +44,7 @@ impl Repo {
     ) -> Result<Self> {
         let path = Path::new(name);
         if path.is_dir() {
-            return Ok(Self { name: name.into(), place: Place::Folder(path.into()) });
+            return Ok(Self { name: name.into(), location: Location::Folder(path.into()) });
         }
         if path.exists() {
             bad_input!("{name} is a file; a model is the folder that holds config.json, or a Hub id");
@@ -69,7 +69,7 @@ impl Repo {
         let is_glob = pattern.contains(['*', '?', '[']);
         let repo =
             Self::on_hub(RepoKind::Dataset, id, revision, (!is_glob).then_some(pattern), pins, report)?;
-        let (true, Place::Hub { cache, commit, .. }) = (is_glob, &repo.place) else {
+        let (true, Location::Hub { cache, commit, .. }) = (is_glob, &repo.location) else {
             return Ok(vec![repo.require(pattern, report)?]);
         };
         let glob =
@@ -95,7 +95,7 @@ impl Repo {
     ) -> Result<Self> {
         let pin = format!("{}/{id}@{revision}", kind.plural());
         let revision = &pins.get(&pin).unwrap_or(revision.into());
-        if !stays_inside(revision) {
+        if !is_safe_relative_path(revision) {
             bad_input!("`{revision}` is not a revision of {id}");
         }
         let cache = RepoCache::new(kind, id);
@@ -107,7 +107,7 @@ impl Repo {
         let asked = match (&client, probe) {
             // A commit never changes, so there is nothing to ask.
             (Some(_), _) if cached.as_ref() == Some(revision) => None,
-            (Some(client), Some(probe)) => Some(client.describe(revision, probe).map(|file| file.commit)),
+            (Some(client), Some(probe)) => Some(client.head_file(revision, probe).map(|file| file.commit)),
             (Some(client), None) => Some(match client.list(revision) {
                 Ok((commit, names)) => write_json(&cache.listing(&commit), &names).map(|()| Ok(commit))?,
                 Err(error) => Err(error),
@@ -133,7 +133,7 @@ impl Repo {
             (Some(Err(error)), None) => return Err(Error::Input(error.explain(id, wanted))),
         };
         pins.set(&pin, &commit);
-        Ok(Self { name: id.into(), place: Place::Hub { cache, commit, client } })
+        Ok(Self { name: id.into(), location: Location::Hub { cache, commit, client } })
     }
 
     pub fn name(&self) -> &str {
@@ -142,30 +142,30 @@ impl Repo {
 
     /// The folder, unless this is on the Hub.
     pub fn folder(&self) -> Option<&Path> {
-        match &self.place {
-            Place::Folder(folder) => Some(folder),
-            Place::Hub { .. } => None,
+        match &self.location {
+            Location::Folder(folder) => Some(folder),
+            Location::Hub { .. } => None,
         }
     }
 
     /// A path or id, and a revision, that find the same files from any working directory.
     pub fn address(&self) -> (String, Option<String>) {
-        match &self.place {
-            Place::Folder(folder) => {
+        match &self.location {
+            Location::Folder(folder) => {
                 (std::path::absolute(folder).unwrap_or(folder.clone()).to_string_lossy().into(), None)
             }
-            Place::Hub { commit, .. } => (self.name.clone(), Some(commit.clone())),
+            Location::Hub { commit, .. } => (self.name.clone(), Some(commit.clone())),
         }
     }
 
     /// A local path to the file, downloaded if need be, or `None` if the repository has no such file.
     pub fn find(&self, file: &str, report: &dyn Reporter) -> Result<Option<PathBuf>> {
-        if !stays_inside(file) {
+        if !is_safe_relative_path(file) {
             bad_input!("{} names the file {file}, which lies outside it", self.name);
         }
-        let (cache, commit, client) = match &self.place {
-            Place::Folder(folder) => return Ok(Some(folder.join(file)).filter(|path| path.exists())),
-            Place::Hub { cache, commit, client } => (cache, commit, client),
+        let (cache, commit, client) = match &self.location {
+            Location::Folder(folder) => return Ok(Some(folder.join(file)).filter(|path| path.exists())),
+            Location::Hub { cache, commit, client } => (cache, commit, client),
         };
         let (None, Some(client)) = (cache.file(commit, file), client) else {
             return Ok(cache.file(commit, file));
@@ -173,7 +173,7 @@ impl Repo {
         if cache.known_missing(commit, file) {
             return Ok(None);
         }
-        match client.describe(commit, file) {
+        match client.head_file(commit, file) {
             Ok(remote) => {
                 let download = |partial: &Path| client.download(&remote, file, partial, report);
                 cache.add(commit, file, &remote.etag, download).map(Some)
@@ -194,11 +194,11 @@ impl Repo {
 
     /// The file is not at hand, and the Hub has not been asked whether it exists.
     pub fn may_have(&self, file: &str) -> bool {
-        matches!(&self.place, Place::Hub { cache, commit, client: None } if cache.file(commit, file).is_none() && !cache.known_missing(commit, file))
+        matches!(&self.location, Location::Hub { cache, commit, client: None } if cache.file(commit, file).is_none() && !cache.known_missing(commit, file))
     }
 
     pub fn lacks(&self, what: &str) -> Error {
-        let offline = matches!(self.place, Place::Hub { client: None, .. });
+        let offline = matches!(self.location, Location::Hub { client: None, .. });
         let hint = if offline { " in the Hub cache, and the Hub is not in use" } else { "" };
         Error::Input(format!("{} has no {what}{hint}", self.name))
     }

@@ -30,6 +30,6 @@ pub(super) fn is_repo_id(name: &str) -> bool {
 }
 
 /// Whether a name from a server or an index file is safe to join to a folder.
-pub(super) fn stays_inside(name: &str) -> bool {
+pub(super) fn is_safe_relative_path(name: &str) -> bool {
     !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }

@@ -81,9 +81,9 @@ pub(crate) fn write_text(path: &Path, text: &str) -> Result<()> {
 
 /// Takes a folder from under its name at once, and only then deletes its files.
 pub(crate) fn remove_atomically(folder: &Path) -> Result<()> {
-    let bin = Builder::new().prefix(STAGING_PREFIX).tempdir_in(parent_of(folder));
-    match bin {
-        Ok(bin) => fs::rename(folder, bin.path().join("removed")).and_then(|()| bin.close()),
+    let trash = Builder::new().prefix(STAGING_PREFIX).tempdir_in(parent_of(folder));
+    match trash {
+        Ok(trash) => fs::rename(folder, trash.path().join("removed")).and_then(|()| trash.close()),
         // A full disk has no room even for an empty folder.
         Err(_) => fs::remove_dir_all(folder),
     }

@@ -12,9 +12,9 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 use super::{lock, read_json, write_json};
 use crate::error::{AtPath, Result};
 
-const WORTH_REMEMBERING: u64 = 64 << 20;
+const MIN_CACHED_BYTES: u64 = 64 << 20;
 /// A file written again within one tick of a coarse clock would keep its times.
-const SETTLED: Duration = Duration::from_secs(3);
+const MIN_CACHED_AGE: Duration = Duration::from_secs(3);
 
 pub(crate) fn fingerprint(value: &impl Serialize) -> String {
     format!("{:032x}", xxh3_128(&serde_json::to_vec(value).unwrap_or_default()))
@@ -23,14 +23,18 @@ pub(crate) fn fingerprint(value: &impl Serialize) -> String {
 /// The fingerprint of a file's content. That of a large file is remembered in `cache_dir` until it changes.
 pub(crate) fn fingerprint_file(path: &Path, cache_dir: &Path) -> Result<String> {
     let file = File::open(path).reading(path)?;
-    let facts = file.metadata().reading(path)?;
-    let age = facts.modified().ok().and_then(|time| time.elapsed().ok());
-    if facts.len() < WORTH_REMEMBERING || age.is_none_or(|age| age < SETTLED) {
+    let metadata = file.metadata().reading(path)?;
+    let age = metadata.modified().ok().and_then(|time| time.elapsed().ok());
+    if metadata.len() < MIN_CACHED_BYTES || age.is_none_or(|age| age < MIN_CACHED_AGE) {
         return hash(file).reading(path);
     }
-    let times = [facts.mtime(), facts.mtime_nsec(), facts.ctime(), facts.ctime_nsec()];
-    let state =
-        fingerprint(&(path.canonicalize().reading(path)?.to_string_lossy(), facts.ino(), facts.len(), times));
+    let times = [metadata.mtime(), metadata.mtime_nsec(), metadata.ctime(), metadata.ctime_nsec()];
+    let state = fingerprint(&(
+        path.canonicalize().reading(path)?.to_string_lossy(),
+        metadata.ino(),
+        metadata.len(),
+        times,
+    ));
     let memo = cache_dir.join("fingerprints").join(state);
     let _lock = lock(&memo.with_extension("lock"))?;
     if let Ok(remembered) = read_json(&memo) {

@@ -33,6 +33,6 @@ pub(crate) fn default_cache_dir() -> PathBuf {
 /// On the drive that has `folder`, or would have it. Some network drives report no size at all.
 pub(crate) fn free_space(folder: &Path) -> Option<u64> {
     let folder = std::path::absolute(folder).ok()?;
-    let disk = folder.ancestors().find_map(|place| rustix::fs::statvfs(place).ok())?;
+    let disk = folder.ancestors().find_map(|ancestor| rustix::fs::statvfs(ancestor).ok())?;
     (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
 }

@@ -26,15 +26,12 @@ fn open_lock_file(path: &Path) -> Result<File> {
     File::options().create(true).append(true).open(path).writing(path)
 }
 
-/// Tries until `attempt` finds something, or `patience` is over.
-pub(crate) fn eventually<T>(
-    patience: Duration,
-    attempt: impl Fn() -> Result<Option<T>>,
-) -> Result<Option<T>> {
+/// Tries until `attempt` finds something, or `timeout` is over.
+pub(crate) fn eventually<T>(timeout: Duration, attempt: impl Fn() -> Result<Option<T>>) -> Result<Option<T>> {
     let began = Instant::now();
     loop {
         match attempt()? {
-            None if began.elapsed() < patience => std::thread::sleep(Duration::from_millis(50)),
+            None if began.elapsed() < timeout => std::thread::sleep(Duration::from_millis(50)),
             outcome => return Ok(outcome),
         }
     }

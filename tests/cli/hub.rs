@@ -14,16 +14,16 @@ const FIRST: &str = "1111111111111111111111111111111111111111";
 const SECOND: &str = "2222222222222222222222222222222222222222";
 
 /// Serves `hub/NAME/COMMIT/FILE`. `hub/NAME/main` holds a commit, and the repository `gated` needs a token.
-struct Hub {
+struct MockHub {
     project: Project,
     endpoint: String,
 }
 
-impl Hub {
+impl MockHub {
     fn new() -> Self {
         let (project, listener) = (Project::new(), TcpListener::bind("127.0.0.1:0").unwrap());
         let (root, endpoint) = (project.path("hub"), format!("http://{}", listener.local_addr().unwrap()));
-        std::thread::spawn(move || listener.incoming().flatten().for_each(|stream| answer(&root, stream)));
+        std::thread::spawn(move || listener.incoming().flatten().for_each(|stream| respond(&root, stream)));
         Self { project, endpoint }
     }
 
@@ -39,7 +39,7 @@ impl Hub {
     }
 }
 
-fn answer(root: &Path, mut stream: TcpStream) {
+fn respond(root: &Path, mut stream: TcpStream) {
     let request: Vec<_> =
         BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let [method, url, _] = request[0].split(' ').collect::<Vec<_>>()[..] else { return };
@@ -83,7 +83,7 @@ fn answer(root: &Path, mut stream: TcpStream) {
 
 #[test]
 fn a_model_is_downloaded_into_the_cache_that_python_reads() {
-    let hub = Hub::new();
+    let hub = MockHub::new();
     hub.publish("gated", FIRST, "fixtures/untied");
     let (project, line) =
         (&hub.project, "sft model.path=owner/gated train.max_steps=1 --overwrite --ranks 2");
@@ -107,7 +107,7 @@ fn a_model_is_downloaded_into_the_cache_that_python_reads() {
 
 #[test]
 fn a_data_set_is_read_by_file_or_glob_and_again_offline() {
-    let hub = Hub::new();
+    let hub = MockHub::new();
     hub.publish("rows", FIRST, "fixtures/tables");
     let expected = hub.project.run("data --json").stdout;
     for address in ["rows/extras.parquet", "rows@main/saved/*.arrow"] {
@@ -121,7 +121,7 @@ fn a_data_set_is_read_by_file_or_glob_and_again_offline() {
 
 #[test]
 fn a_run_resumes_with_the_commit_that_it_began_with() {
-    let (hub, line) = (Hub::new(), "dpo model.path=owner/moving");
+    let (hub, line) = (MockHub::new(), "dpo model.path=owner/moving");
     hub.publish("moving", FIRST, "fixtures/tied");
     hub.project.run("dpo output.dir=unbroken");
     hub.start(&format!("{line} train.max_time=1ms"), "").ends_with(75, &[]);

@@ -10,7 +10,7 @@ use serde_json::Value;
 /// Where rows differ in shape, `datasets` stores that part as JSON text. Arrow marks it with this extension.
 const JSON_EXTENSION: &str = "arrow.json";
 
-pub(super) struct Converter {
+pub(super) struct JsonConverter {
     /// polars reads such text from Parquet as plain bytes.
     pub bytes_are_json: bool,
     /// Of all the text so far.
@@ -18,7 +18,7 @@ pub(super) struct Converter {
 }
 
 /// Returns `$value` from the enclosing function if `$array` is of one of these types.
-macro_rules! if_it_is {
+macro_rules! return_if_type {
     ($array:ident: $($kind:ty),+ => $value:expr) => {
         $(if let Some($array) = $array.as_any().downcast_ref::<$kind>() {
             return $value;
@@ -26,7 +26,7 @@ macro_rules! if_it_is {
     };
 }
 
-impl Converter {
+impl JsonConverter {
     /// `None` for a type that is neither text, a number, nor made of those.
     pub fn cell(&mut self, array: &dyn Array, row: usize) -> Option<Value> {
         if array.is_null(row) || *array.dtype() == ArrowDataType::Null {
@@ -34,19 +34,19 @@ impl Converter {
         }
         let is_json =
             matches!(array.dtype(), ArrowDataType::Extension(extension) if extension.name == JSON_EXTENSION);
-        if_it_is!(array: Utf8ViewArray, Utf8Array<i32>, Utf8Array<i64> => self.text(array.value(row), is_json));
-        if_it_is!(array: BinaryViewArray, BinaryArray<i32>, BinaryArray<i64> => {
+        return_if_type!(array: Utf8ViewArray, Utf8Array<i32>, Utf8Array<i64> => self.text(array.value(row), is_json));
+        return_if_type!(array: BinaryViewArray, BinaryArray<i32>, BinaryArray<i64> => {
             self.text(std::str::from_utf8(array.value(row)).ok()?, self.bytes_are_json)
         });
-        if_it_is!(array: BooleanArray, PrimitiveArray<i32>, PrimitiveArray<i64>, PrimitiveArray<u32>, PrimitiveArray<u64>,
+        return_if_type!(array: BooleanArray, PrimitiveArray<i32>, PrimitiveArray<i64>, PrimitiveArray<u32>, PrimitiveArray<u64>,
             PrimitiveArray<f32>, PrimitiveArray<f64> => Some(array.value(row).into()));
-        if_it_is!(array: DictionaryArray<i8>, DictionaryArray<i16>, DictionaryArray<i32>, DictionaryArray<u8>,
+        return_if_type!(array: DictionaryArray<i8>, DictionaryArray<i16>, DictionaryArray<i32>, DictionaryArray<u8>,
             DictionaryArray<u32> => self.cell(array.values().as_ref(), array.key_value(row)));
-        if_it_is!(array: ListArray<i32>, ListArray<i64>, FixedSizeListArray => {
+        return_if_type!(array: ListArray<i32>, ListArray<i64>, FixedSizeListArray => {
             let items = array.value(row);
             (0..items.len()).map(|index| self.cell(items.as_ref(), index)).collect()
         });
-        if_it_is!(array: StructArray => {
+        return_if_type!(array: StructArray => {
             // A struct has every key that any row has, with null where this row had none.
             let parts = array.fields().iter().zip(array.values()).filter(|(_, values)| !values.is_null(row));
             parts.map(|(field, values)| Some((field.name.to_string(), self.cell(values.as_ref(), row)?))).collect()

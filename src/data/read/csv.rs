@@ -5,8 +5,8 @@ use std::io::BufRead;
 use std::path::Path;
 
 use super::csv_parser::{CsvRow, Dialect, next_row};
-use super::lines::Text;
-use super::record::{BYTES_IN_A_BATCH, Batch, RECORDS_IN_A_BATCH, RawRecord, Sink};
+use super::lines::LineReader;
+use super::record::{MAX_BATCH_BYTES, MAX_BATCH_RECORDS, RawBatch, RawRecord, Sink};
 use crate::error::{AtPath, Result, bad_input};
 
 const DELIMITERS: [u8; 4] = *b",\t;|";
@@ -35,7 +35,7 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     let Some(Header { dialect, index, names }) = sniff(source.fill_buf().reading(name)?, sink) else {
         bad_input!("{} has no header row that can be read", name.display());
     };
-    let mut text = Text::new(source);
+    let mut text = LineReader::new(source);
     let mut rows = std::iter::from_fn(|| next_row(&mut text, dialect).transpose()).skip(index).peekable();
     let Some(header) = rows.next().transpose().reading(name)? else { return Ok(()) };
     if index > 0 {
@@ -47,10 +47,10 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     }
 
     loop {
-        let mut batch = Batch { columns: names.clone(), records: Vec::new(), has_lines: true };
+        let mut batch = RawBatch { columns: names.clone(), records: Vec::new(), has_lines: true };
         let mut bytes = 0;
-        while batch.records.len() < RECORDS_IN_A_BATCH
-            && bytes < BYTES_IN_A_BATCH
+        while batch.records.len() < MAX_BATCH_RECORDS
+            && bytes < MAX_BATCH_BYTES
             && let Some(row) = rows.next().transpose().reading(name)?
         {
             if let Some(fault) = row.fault.as_ref().filter(|_| row.may_hide_rows) {
@@ -99,7 +99,7 @@ fn to_record(row: CsvRow, names: &[String]) -> RawRecord {
 fn sniff(head: &[u8], sink: &dyn Sink) -> Option<Header> {
     let mut candidates = Vec::new();
     for delimiter in DELIMITERS {
-        let mut text = Text::new(head);
+        let mut text = LineReader::new(head);
         let dialect = Dialect { delimiter, padded: true };
         let rows: Vec<_> =
             std::iter::from_fn(|| next_row(&mut text, dialect).ok()?).take(ROWS_SNIFFED).collect();
@@ -132,7 +132,7 @@ fn score(rows: &[CsvRow], index: usize, sink: &dyn Sink) -> HeaderScore {
 
 /// Returns whether a space follows every delimiter, in the header and in the row below it.
 fn is_padded(head: &[u8], header: &CsvRow, delimiter: u8) -> bool {
-    let mut text = Text::new(head);
+    let mut text = LineReader::new(head);
     while text.line < header.line && matches!(text.next(), Ok(Some(_))) {}
     let mut next_row_is_padded = || {
         let Ok(Some(row)) = next_row(&mut text, Dialect { delimiter, padded: false }) else { return false };

@@ -6,8 +6,8 @@
 use std::borrow::Cow;
 use std::io::{self, BufRead};
 
-use super::lines::Text;
-use super::record::{LONGEST_RECORD, too_long};
+use super::lines::LineReader;
+use super::record::{MAX_RECORD_BYTES, too_long};
 
 /// A cell counts towards the limit on a row's size with two quotes and a delimiter, so empty cells are bounded too.
 const CELL_OVERHEAD: usize = 3;
@@ -55,7 +55,7 @@ enum State {
 }
 
 /// Returns the next row that is not blank, or `None` at the end of the text.
-pub(super) fn next_row(text: &mut Text<impl BufRead>, dialect: Dialect) -> io::Result<Option<CsvRow>> {
+pub(super) fn next_row(text: &mut LineReader<impl BufRead>, dialect: Dialect) -> io::Result<Option<CsvRow>> {
     while text.peek()?.is_some() {
         let row = parse_row(text, dialect)?;
         if row.filled_cells() > 0 || row.fault.is_some() {
@@ -65,14 +65,14 @@ pub(super) fn next_row(text: &mut Text<impl BufRead>, dialect: Dialect) -> io::R
     Ok(None)
 }
 
-fn parse_row(text: &mut Text<impl BufRead>, dialect: Dialect) -> io::Result<CsvRow> {
+fn parse_row(text: &mut LineReader<impl BufRead>, dialect: Dialect) -> io::Result<CsvRow> {
     let mut row = CsvRow { line: text.line, ..CsvRow::default() };
     let mut cell = Vec::new();
     let mut state = State::CellStart;
     let mut spans_lines = false;
     let mut is_text = true;
     loop {
-        if row.size + cell.len() > LONGEST_RECORD {
+        if row.size + cell.len() > MAX_RECORD_BYTES {
             // The rest of the row is still parsed, to find where the next one begins.
             row = CsvRow { line: row.line, fault: Some(too_long()), ..CsvRow::default() };
             cell.clear();

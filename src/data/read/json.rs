@@ -5,9 +5,9 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::lines::Text;
+use super::lines::LineReader;
 use super::record::{
-    BYTES_IN_A_BATCH, Batch, Fields, LONGEST_RECORD, RECORDS_IN_A_BATCH, RawRecord, Sink, too_long,
+    Fields, MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_RECORD_BYTES, RawBatch, RawRecord, Sink, too_long,
 };
 use crate::data::python_repr::parse_repr;
 use crate::error::{AtPath, Result, bad_input};
@@ -16,7 +16,7 @@ use crate::error::{AtPath, Result, bad_input};
 const WRAPPERS: [&str; 6] = ["data", "train", "rows", "records", "examples", "items"];
 
 /// A record's first line and its text, or why it has none.
-type Framed = (u64, Result<Vec<u8>, String>);
+type JsonText = (u64, Result<Vec<u8>, String>);
 
 pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -> Result<()> {
     let head = source.fill_buf().reading(name)?;
@@ -40,9 +40,9 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     // Going by lines lets a broken one be skipped. Objects that span lines must go by their brackets.
     let by_lines = closing.is_empty() && lines.iter().any(is_record);
 
-    let mut text = Text::new(source);
+    let mut text = LineReader::new(source);
     while !closing.is_empty() && text.next().reading(name)?.is_some_and(|byte| byte != b'[') {}
-    let (mut batch, mut bytes) = (Batch::default(), 0);
+    let (mut batch, mut bytes) = (RawBatch::default(), 0);
     loop {
         let framed = if by_lines { next_line(&mut text) } else { next_object(&mut text) }.reading(name)?;
         let ended = framed.is_none();
@@ -56,8 +56,8 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
             }
             batch.records.push(RawRecord { line, fields });
         }
-        if ended || batch.records.len() == RECORDS_IN_A_BATCH || bytes > BYTES_IN_A_BATCH {
-            sink.take(Batch { has_lines: true, ..std::mem::take(&mut batch) })?;
+        if ended || batch.records.len() == MAX_BATCH_RECORDS || bytes > MAX_BATCH_BYTES {
+            sink.take(RawBatch { has_lines: true, ..std::mem::take(&mut batch) })?;
             bytes = 0;
         }
         if ended {
@@ -66,7 +66,7 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     }
 }
 
-fn expect_end(name: &Path, text: &mut Text<impl BufRead>, closing: &[u8]) -> Result<()> {
+fn expect_end(name: &Path, text: &mut LineReader<impl BufRead>, closing: &[u8]) -> Result<()> {
     let mut rest = Vec::new();
     while rest.len() <= closing.len()
         && let Some(byte) = text.next().reading(name)?
@@ -85,23 +85,26 @@ fn expect_end(name: &Path, text: &mut Text<impl BufRead>, closing: &[u8]) -> Res
     Ok(())
 }
 
-fn next_line(text: &mut Text<impl BufRead>) -> io::Result<Option<Framed>> {
+fn next_line(text: &mut LineReader<impl BufRead>) -> io::Result<Option<JsonText>> {
     while text.peek()?.is_some() {
         let (line, mut bytes) = (text.line, Vec::new());
         while let Some(byte) = text.next()?.filter(|&byte| byte != b'\n') {
-            if bytes.len() <= LONGEST_RECORD {
+            if bytes.len() <= MAX_RECORD_BYTES {
                 bytes.push(byte);
             }
         }
         if !bytes.trim_ascii().is_empty() {
-            return Ok(Some((line, if bytes.len() > LONGEST_RECORD { Err(too_long()) } else { Ok(bytes) })));
+            return Ok(Some((
+                line,
+                if bytes.len() > MAX_RECORD_BYTES { Err(too_long()) } else { Ok(bytes) },
+            )));
         }
     }
     Ok(None)
 }
 
 /// `None` at anything but an object.
-fn next_object(text: &mut Text<impl BufRead>) -> io::Result<Option<Framed>> {
+fn next_object(text: &mut LineReader<impl BufRead>) -> io::Result<Option<JsonText>> {
     while text.peek()?.is_some_and(|byte| byte.is_ascii_whitespace() || byte == b',') {
         text.next()?;
     }
@@ -111,7 +114,7 @@ fn next_object(text: &mut Text<impl BufRead>) -> io::Result<Option<Framed>> {
     let (line, mut bytes) = (text.line, Vec::new());
     let (mut depth, mut in_string, mut escaped) = (0_u64, false, false);
     while let Some(byte) = text.next()? {
-        if bytes.len() <= LONGEST_RECORD {
+        if bytes.len() <= MAX_RECORD_BYTES {
             bytes.push(byte);
         }
         match byte {
@@ -126,7 +129,7 @@ fn next_object(text: &mut Text<impl BufRead>) -> io::Result<Option<Framed>> {
             break;
         }
     }
-    Ok(Some((line, if bytes.len() > LONGEST_RECORD { Err(too_long()) } else { Ok(bytes) })))
+    Ok(Some((line, if bytes.len() > MAX_RECORD_BYTES { Err(too_long()) } else { Ok(bytes) })))
 }
 
 fn parse(bytes: &[u8]) -> Result<Fields, String> {

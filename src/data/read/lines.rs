@@ -3,12 +3,12 @@
 use std::io::{self, BufRead};
 
 /// UTF-8 text, read a byte at a time with its line number.
-pub(super) struct Text<R> {
+pub(super) struct LineReader<R> {
     source: R,
     pub line: u64,
 }
 
-impl<R: BufRead> Text<R> {
+impl<R: BufRead> LineReader<R> {
     pub fn new(source: R) -> Self {
         Self { source, line: 1 }
     }

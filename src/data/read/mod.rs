@@ -17,7 +17,7 @@ use std::path::Path;
 pub(super) use file::DataFile;
 use file::open;
 pub(super) use locate::locate;
-pub(super) use record::{Batch, Fields, RawRecord, Sink};
+pub(super) use record::{Fields, RawBatch, RawRecord, Sink};
 
 use crate::error::{AtPath, Result, bad_input};
 use crate::storage::refuse_lfs_pointer;

@@ -5,10 +5,10 @@ use serde_json::{Map, Value};
 use crate::error::Result;
 
 /// About a million tokens. Beyond it, a row is far more likely to be an unclosed quote.
-pub(super) const LONGEST_RECORD: usize = 4 << 20;
+pub(super) const MAX_RECORD_BYTES: usize = 4 << 20;
 /// A batch ends at whichever of these it reaches first, which bounds the memory in use.
-pub(super) const RECORDS_IN_A_BATCH: usize = 4096;
-pub(super) const BYTES_IN_A_BATCH: usize = 8 << 20;
+pub(super) const MAX_BATCH_RECORDS: usize = 4096;
+pub(super) const MAX_BATCH_BYTES: usize = 8 << 20;
 
 pub(in crate::data) type Fields = Map<String, Value>;
 
@@ -20,7 +20,7 @@ pub(in crate::data) struct RawRecord {
 }
 
 #[derive(Default)]
-pub(in crate::data) struct Batch {
+pub(in crate::data) struct RawBatch {
     /// Every column that the batch has, used or not.
     pub columns: Vec<String>,
     pub records: Vec<RawRecord>,
@@ -33,12 +33,12 @@ pub(in crate::data) trait Sink {
     fn uses(&self, columns: &[String]) -> Vec<String>;
     /// A guess that the reader had to make.
     fn assume(&mut self, guess: &str);
-    fn take(&mut self, batch: Batch) -> Result<()>;
+    fn take(&mut self, batch: RawBatch) -> Result<()>;
 }
 
 pub(super) fn too_long() -> String {
     format!(
         "the row is longer than the limit of {} MiB. Is a quote or bracket left open?",
-        LONGEST_RECORD >> 20
+        MAX_RECORD_BYTES >> 20
     )
 }

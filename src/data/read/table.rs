@@ -14,9 +14,11 @@ use polars_core::utils::arrow::io::ipc::read::{
 use polars_io::SerReader;
 use polars_io::prelude::ParquetReader;
 
-use super::arrow_json::Converter;
+use super::arrow_json::JsonConverter;
 use super::file::{DataFile, open};
-use super::record::{BYTES_IN_A_BATCH, Batch, LONGEST_RECORD, RECORDS_IN_A_BATCH, RawRecord, Sink, too_long};
+use super::record::{
+    MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_RECORD_BYTES, RawBatch, RawRecord, Sink, too_long,
+};
 use crate::error::{AtPath, Result};
 
 #[derive(Clone, Copy)]
@@ -41,13 +43,13 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
     let name = Path::new(&file.name);
     let source = seekable(&file.path).reading(name)?;
     let Table { columns, used, mut chunks, bytes_are_json } =
-        guarded(name, || open_table(source, format, sink))?;
-    let mut take = |records| sink.take(Batch { columns: columns.clone(), records, has_lines: false });
+        catching_panics(name, || open_table(source, format, sink))?;
+    let mut take = |records| sink.take(RawBatch { columns: columns.clone(), records, has_lines: false });
     take(Vec::new())?;
     let (mut records, mut bytes, mut line) = (Vec::new(), 0, 0);
-    while let Some(arrays) = guarded(name, || chunks.next().transpose())? {
+    while let Some(arrays) = catching_panics(name, || chunks.next().transpose())? {
         for row in 0..arrays.first().map_or(0, |array| array.len()) {
-            let mut converter = Converter { bytes_are_json, size: 0 };
+            let mut converter = JsonConverter { bytes_are_json, size: 0 };
             let cell = |(&column, array): (&usize, &dyn Array)| match converter.cell(array, row) {
                 Some(value) => Ok((columns[column].clone(), value)),
                 None => Err(format!("the column `{}` holds neither text nor messages", columns[column])),
@@ -56,9 +58,9 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
             (bytes, line) = (bytes + converter.size, line + 1);
             records.push(RawRecord {
                 line,
-                fields: if converter.size > LONGEST_RECORD { Err(too_long()) } else { fields },
+                fields: if converter.size > MAX_RECORD_BYTES { Err(too_long()) } else { fields },
             });
-            if records.len() == RECORDS_IN_A_BATCH || bytes > BYTES_IN_A_BATCH {
+            if records.len() == MAX_BATCH_RECORDS || bytes > MAX_BATCH_BYTES {
                 take(std::mem::take(&mut records))?;
                 bytes = 0;
             }
@@ -133,7 +135,7 @@ fn seekable(path: &Path) -> io::Result<File> {
 }
 
 /// polars panics on some damaged files, and on types that it was built without.
-fn guarded<T>(name: &Path, read: impl FnOnce() -> PolarsResult<T>) -> Result<T> {
+fn catching_panics<T>(name: &Path, read: impl FnOnce() -> PolarsResult<T>) -> Result<T> {
     let outcome = catch_unwind(AssertUnwindSafe(read));
     outcome
         .map_err(|_| "it is damaged, or a column in use has a type other than plain text or messages")

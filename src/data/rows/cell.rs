@@ -29,7 +29,7 @@ impl Message {
         messages.iter().map(Self::content).collect::<Vec<_>>().join("\n\n")
     }
 
-    pub fn is_answer(&self) -> bool {
+    pub fn is_assistant(&self) -> bool {
         self.role() == "assistant"
     }
 
@@ -43,7 +43,7 @@ impl Message {
 
     /// OpenAI's files give an answer that is not to be learnt a weight of 0.
     pub fn is_scored(&self) -> bool {
-        self.is_answer() && !self.is_blank() && self.0.get("weight").and_then(Value::as_f64) != Some(0.0)
+        self.is_assistant() && !self.is_blank() && self.0.get("weight").and_then(Value::as_f64) != Some(0.0)
     }
 
     fn text(&self, key: &str) -> &str {
@@ -82,7 +82,7 @@ impl Message {
 
     /// ShareGPT writes a call, or a list of them, as JSON text.
     fn tool_call(content: &Value) -> Result<Self, String> {
-        let calls = structured(content)
+        let calls = parse_structured(content)
             .map_err(|reason| format!("has a function call that cannot be read: {reason}"))?;
         let calls = calls.as_array().map_or(std::slice::from_ref(&calls), Vec::as_slice);
         let mut message = Self::new("assistant", "");
@@ -143,7 +143,7 @@ impl Cell {
             Value::Null => Ok(Self::Text(String::new())),
             Value::Bool(_) | Value::Number(_) => Ok(Self::Text(value.to_string())),
             Value::String(text) if !mentions_messages(text) => Ok(Self::Text(text.clone())),
-            Value::String(text) => match structured(value) {
+            Value::String(text) => match parse_structured(value) {
                 Ok(inner) if holds_messages(&inner) => Self::read(&inner),
                 Err(reason) if begins_as_messages(text) => {
                     Err(format!("holds messages that cannot be read: {reason}"))
@@ -192,7 +192,7 @@ fn begins_as_messages(text: &str) -> bool {
 }
 
 /// A cell that must be a list or a dict, and may be one written as text. A blank one is null.
-pub(super) fn structured(value: &Value) -> Result<Value, String> {
+pub(super) fn parse_structured(value: &Value) -> Result<Value, String> {
     match value.as_str().map(str::trim) {
         Some("") => Ok(Value::Null),
         Some(text) => serde_json::from_str(text).or_else(|_| parse_repr(text)),

@@ -4,7 +4,7 @@ use super::kind::RowKind;
 use crate::data::DataKind;
 
 /// Words that a header may add without changing its meaning, as in `Chosen Response`.
-const ANSWER_NOUNS: [&str; 10] = [
+const COMPLETION_NOUNS: [&str; 10] = [
     "response",
     "responses",
     "completion",
@@ -46,12 +46,12 @@ pub(super) const TRANSLATION: &str = "translation";
 pub(super) const SYSTEM: [&str; 3] = ["system", "systemprompt", "systemmessage"];
 
 /// Hands out each column once.
-pub(super) struct Finder<'columns> {
+pub(super) struct ColumnFinder<'columns> {
     pub all: &'columns [String],
     free: Vec<(&'columns String, String)>,
 }
 
-impl<'columns> Finder<'columns> {
+impl<'columns> ColumnFinder<'columns> {
     pub fn new(all: &'columns [String]) -> Self {
         Self { all, free: all.iter().map(|name| (name, simplify(name))).collect() }
     }
@@ -69,7 +69,7 @@ impl<'columns> Finder<'columns> {
         }
     }
 
-    pub fn shape(
+    pub fn kind(
         &mut self,
         prompt: Option<String>,
         chosen: Option<String>,
@@ -130,7 +130,7 @@ impl<'columns> Finder<'columns> {
     pub fn side(&mut self, words: &[&str]) -> Result<Option<String>, String> {
         let with_noun = |simple: &str, word: &str| {
             let rest = simple.strip_prefix(word).or(simple.strip_suffix(word));
-            rest.is_some_and(|rest| ANSWER_NOUNS.contains(&rest))
+            rest.is_some_and(|rest| COMPLETION_NOUNS.contains(&rest))
         };
         match self.first(words)? {
             None => self.take(|_, simple| words.iter().any(|word| with_noun(simple, word))),

@@ -10,7 +10,7 @@ use crate::recipe::Columns;
 
 #[derive(Clone, Debug)]
 pub(in crate::data) struct RowLayout {
-    pub shape: RowKind,
+    pub kind: RowKind,
     /// Alpaca's: it follows the instruction.
     pub input: Option<String>,
     /// Alpaca's: earlier exchanges, as pairs of texts.
@@ -24,7 +24,7 @@ pub(in crate::data) struct RowLayout {
 
 impl RowLayout {
     pub fn detect(columns: &[String], given: &Columns, purpose: DataKind) -> Result<Self, String> {
-        let mut finder = Finder::new(columns);
+        let mut finder = ColumnFinder::new(columns);
         let keys =
             ["prompt", "chosen", "rejected", "completion", "messages", "text", "system", "input", "tools"];
         let Columns { prompt, chosen, rejected, completion, messages, text, system, input, tools, .. } =
@@ -45,7 +45,7 @@ impl RowLayout {
         };
         let rejected =
             if rejected.is_some() || chosen.is_none() { rejected } else { finder.side(&REJECTED)? };
-        let shape = if let (Some(text), None) = (&text, &chosen) {
+        let kind = if let (Some(text), None) = (&text, &chosen) {
             RowKind::Text { text: text.clone() }
         } else if let (Some(messages), None, None) = (&messages, &chosen, &completion) {
             RowKind::Conversation { messages: messages.clone() }
@@ -55,12 +55,12 @@ impl RowLayout {
             if prompt.as_deref().is_some_and(is_instruction) && input.is_none() {
                 input = finder.first(&INPUT)?;
             }
-            finder.shape(prompt, chosen, rejected, completion, purpose)?
+            finder.kind(prompt, chosen, rejected, completion, purpose)?
         };
-        let is_pair = matches!(shape, RowKind::Pair { rejected: Some(_), .. });
+        let is_pair = matches!(kind, RowKind::Pair { rejected: Some(_), .. });
         if purpose == DataKind::Pairs && !is_pair {
             let lacking =
-                if matches!(shape, RowKind::Pair { .. }) { "rejected" } else { "chosen and rejected" };
+                if matches!(kind, RowKind::Pair { .. }) { "rejected" } else { "chosen and rejected" };
             return Err(finder.lacks(&format!("the {lacking} answers"), purpose));
         }
         let mut label = None;
@@ -68,11 +68,11 @@ impl RowLayout {
             let found = finder.part("label", &given.label, &LABEL)?;
             label = Some(found.ok_or_else(|| finder.lacks("the label, good or bad,", purpose))?);
         }
-        Self::around(shape, [input, system, tools, label], finder)
+        Self::with_optional_columns(kind, [input, system, tools, label], finder)
     }
 
     pub fn of_prompts(columns: &[String], given: &Columns) -> Result<Self, String> {
-        let mut finder = Finder::new(columns);
+        let mut finder = ColumnFinder::new(columns);
         let mut named = |key, name| finder.part(key, name, &[]);
         let (mut input, system, tools) =
             (named("input", &given.input)?, named("system", &given.system)?, named("tools", &given.tools)?);
@@ -82,14 +82,14 @@ impl RowLayout {
         if is_instruction(&prompt) && input.is_none() {
             input = finder.first(&INPUT)?;
         }
-        Self::around(RowKind::Prompt { prompt }, [input, system, tools, None], finder)
+        Self::with_optional_columns(RowKind::Prompt { prompt }, [input, system, tools, None], finder)
     }
 
     /// Adds the parts that any shape may have.
-    fn around(
-        shape: RowKind,
+    fn with_optional_columns(
+        kind: RowKind,
         [input, system, tools, label]: [Option<String>; 4],
-        mut finder: Finder,
+        mut finder: ColumnFinder,
     ) -> Result<Self, String> {
         let mut optional = |named: Option<String>, names: &[&str]| {
             named.map_or_else(|| finder.first(names), |name| Ok(Some(name)))
@@ -98,7 +98,7 @@ impl RowLayout {
         let (history, template_arguments) =
             (optional(None, &["history"])?, optional(None, &["chattemplatekwargs"])?);
         let mut layout =
-            Self { shape, input, history, system, tools, template_arguments, label, ignored: Vec::new() };
+            Self { kind, input, history, system, tools, template_arguments, label, ignored: Vec::new() };
         let used = layout.columns();
         let is_index = |name: &str| {
             name.trim().is_empty() || name.starts_with("Unnamed: ") || name.starts_with("__index")
@@ -126,27 +126,27 @@ impl RowLayout {
         }
         let ignored = columns.iter().filter(|name| **name != column).cloned().collect();
         let (input, history, system, tools, template_arguments, label) = Default::default();
-        let shape = RowKind::Translation { column, languages: languages.clone() };
-        Ok(Self { shape, input, history, system, tools, template_arguments, label, ignored })
+        let kind = RowKind::Translation { column, languages: languages.clone() };
+        Ok(Self { kind, input, history, system, tools, template_arguments, label, ignored })
     }
 
     /// The columns in use.
     pub fn columns(&self) -> Vec<String> {
-        let kept = self.ignored.iter().filter(|_| matches!(self.shape, RowKind::Prompt { .. }));
+        let kept = self.ignored.iter().filter(|_| matches!(self.kind, RowKind::Prompt { .. }));
         self.parts().into_iter().map(|(_, column)| column).chain(kept).cloned().collect()
     }
 
     pub fn has_implicit_prompt(&self) -> bool {
-        matches!(self.shape, RowKind::Pair { prompt: None, .. })
+        matches!(self.kind, RowKind::Pair { prompt: None, .. })
     }
 
     /// The column of the first or second answer.
-    pub fn answer_column(&self, side: usize) -> Option<&String> {
+    pub fn completion_column(&self, side: usize) -> Option<&String> {
         self.parts().into_iter().filter(|(part, _)| *part != "prompt").nth(side).map(|(_, column)| column)
     }
 
     fn parts(&self) -> Vec<(&'static str, &String)> {
-        let main = match &self.shape {
+        let main = match &self.kind {
             RowKind::Pair { prompt, chosen, rejected } => {
                 vec![("prompt", prompt.as_ref()), ("chosen", Some(chosen)), ("rejected", rejected.as_ref())]
             }
@@ -174,7 +174,7 @@ impl RowLayout {
 impl fmt::Display for RowLayout {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let is_named = |column: &str, name: &str| simplify(column) == name;
-        let shape = match &self.shape {
+        let kind = match &self.kind {
             RowKind::Pair { prompt: None, .. } => "pairs with an implicit prompt",
             RowKind::Pair { chosen, .. } if is_named(chosen, "preferredoutput") => "pairs in OpenAI's layout",
             RowKind::Pair { prompt: Some(prompt), .. } if is_named(prompt, "conversations") => {
@@ -194,9 +194,9 @@ impl fmt::Display for RowLayout {
         };
         let parts: Vec<_> =
             self.parts().iter().map(|(part, column)| format!("{part} = `{column}`")).collect();
-        write!(out, "{shape} ({})", parts.join(", "))?;
+        write!(out, "{kind} ({})", parts.join(", "))?;
         if !self.ignored.is_empty() {
-            let outcome = if matches!(self.shape, RowKind::Prompt { .. }) { "keeping" } else { "ignoring" };
+            let outcome = if matches!(self.kind, RowKind::Prompt { .. }) { "keeping" } else { "ignoring" };
             write!(out, ", {outcome} {}", quoted(&self.ignored))?;
         }
         Ok(())

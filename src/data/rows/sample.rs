@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::cell::{Cell, structured};
+use super::cell::{Cell, parse_structured};
 use super::finder::names_messages;
 use super::kind::RowKind;
 use super::{Message, RowLayout};
@@ -12,7 +12,7 @@ use crate::data::read::Fields;
 pub(in crate::data) struct Sample {
     pub body: Body,
     /// The end of a conversation that is used as a prompt.
-    given_answer: Option<Message>,
+    reference_answer: Option<Message>,
     /// `tools`, and any other variables for the template.
     pub arguments: Map<String, Value>,
 }
@@ -37,8 +37,8 @@ pub(in crate::data) enum Body {
 
 impl Sample {
     pub fn read(fields: &Fields, layout: &RowLayout, purpose: DataKind) -> Result<Self, String> {
-        let mut row = Row { fields, tools: Value::Null };
-        let mut body = match &layout.shape {
+        let mut row = RowReader { fields, tools: Value::Null };
+        let mut body = match &layout.kind {
             RowKind::Pair { prompt, chosen, rejected } => {
                 // With a prompt, SFT has no use for the rejected side.
                 let rejected =
@@ -48,20 +48,23 @@ impl Sample {
                     .chain(rejected)
                     .map(|column| row.cell(column))
                     .collect::<Result<_, _>>()?;
-                exchange(prompt.as_ref().map(|column| row.prompt(column, layout)).transpose()?, completions)?
+                body_from_cells(
+                    prompt.as_ref().map(|column| row.prompt(column, layout)).transpose()?,
+                    completions,
+                )?
             }
             RowKind::Completion { prompt: column, completion } => match row.prompt(column, layout)? {
                 // Beside a finished conversation, a column such as `answer` only repeats or grades it.
                 Cell::Messages(messages, _)
-                    if names_messages(column) && messages.last().is_some_and(Message::is_answer) =>
+                    if names_messages(column) && messages.last().is_some_and(Message::is_assistant) =>
                 {
                     Body::Conversation(messages)
                 }
-                prompt => exchange(Some(prompt), vec![row.cell(completion)?])?,
+                prompt => body_from_cells(Some(prompt), vec![row.cell(completion)?])?,
             },
             RowKind::Translation { column, languages } => {
-                let texts = row.structured(&Some(column.clone()))?;
-                let [prompt, answer] = languages.each_ref().map(|language| {
+                let texts = row.parse_structured(&Some(column.clone()))?;
+                let [prompt, completion] = languages.each_ref().map(|language| {
                     texts[language]
                         .as_str()
                         .map(String::from)
@@ -70,7 +73,7 @@ impl Sample {
                 Body::Plain {
                     system: String::new(),
                     prompt: prompt?,
-                    completions: vec![answer?],
+                    completions: vec![completion?],
                     implicit: false,
                 }
             }
@@ -81,35 +84,38 @@ impl Sample {
                     return Err(format!("the column `{messages}` holds text, not a list of messages"));
                 }
             },
-            RowKind::Prompt { prompt } => exchange(Some(row.prompt(prompt, layout)?), Vec::new())?,
+            RowKind::Prompt { prompt } => body_from_cells(Some(row.prompt(prompt, layout)?), Vec::new())?,
             RowKind::Text { text } => match row.cell(text)? {
                 Cell::Text(text) => Body::Text(text),
                 Cell::Messages(messages, _) => Body::Conversation(messages),
             },
         };
-        body.open_with(&row.text(&layout.system)?);
+        body.add_system_prompt(&row.text(&layout.system)?);
         if purpose == DataKind::Completions {
-            body.keep_first_answer();
+            body.keep_first_completion();
         }
-        let given_answer = match &mut body {
+        let reference_answer = match &mut body {
             Body::Chat { prompt, .. } if purpose == DataKind::Prompts => {
-                prompt.pop_if(|last| last.is_answer())
+                prompt.pop_if(|last| last.is_assistant())
             }
             _ => None,
         };
-        Ok(Self { body, given_answer, arguments: row.arguments(layout)? })
+        Ok(Self { body, reference_answer, arguments: row.arguments(layout)? })
     }
 
     /// `prompt` is text, or a list of messages.
-    pub fn of_prompt(prompt: &Value, answer: Option<&str>, as_text: bool) -> Result<Self, String> {
+    pub fn of_prompt(prompt: &Value, completion: Option<&str>, as_text: bool) -> Result<Self, String> {
         let prompt = match Cell::read(prompt).map_err(|reason| format!("the prompt {reason}"))? {
             Cell::Messages(messages, _) if as_text => Cell::Text(Message::joined(&messages)),
             prompt => prompt,
         };
-        let body = exchange(Some(prompt), answer.map(|text| Cell::Text(text.into())).into_iter().collect())?;
+        let body = body_from_cells(
+            Some(prompt),
+            completion.map(|text| Cell::Text(text.into())).into_iter().collect(),
+        )?;
         Ok(Self {
             body,
-            given_answer: None,
+            reference_answer: None,
             arguments: [("tools".into(), Value::Null)].into_iter().collect(),
         })
     }
@@ -126,9 +132,13 @@ impl Sample {
             }
             Body::Text(text) => json!(text),
         };
-        let answer = self.given_answer.iter().map(|answer| ("answer".into(), json!(answer.content())));
-        let others = layout.ignored.iter().filter_map(|name| Some((name.clone(), fields.get(name)?.clone())));
-        Value::Object(answer.chain(others).chain([("prompt".into(), prompt)]).collect()).to_string()
+        let mut row = Map::new();
+        if let Some(answer) = &self.reference_answer {
+            row.insert("answer".into(), answer.content().into());
+        }
+        row.extend(layout.ignored.iter().filter_map(|name| Some((name.clone(), fields.get(name)?.clone()))));
+        row.insert("prompt".into(), prompt);
+        Value::Object(row).to_string()
     }
 
     /// An unused column that looks like the prompt which two plain texts lack.
@@ -157,7 +167,7 @@ impl Body {
         Ok(())
     }
 
-    fn open_with(&mut self, text: &str) {
+    fn add_system_prompt(&mut self, text: &str) {
         match self {
             _ if text.trim().is_empty() => {}
             Self::Plain { system, .. } => *system = text.into(),
@@ -171,7 +181,7 @@ impl Body {
         }
     }
 
-    fn keep_first_answer(&mut self) {
+    fn keep_first_completion(&mut self) {
         match self {
             Self::Plain { completions, .. } => completions.truncate(1),
             Self::Chat { completions, .. } => completions.truncate(1),
@@ -180,13 +190,13 @@ impl Body {
     }
 }
 
-struct Row<'record> {
+struct RowReader<'record> {
     fields: &'record Fields,
     /// Found beside the messages of a cell.
     tools: Value,
 }
 
-impl Row<'_> {
+impl RowReader<'_> {
     fn cell(&mut self, column: &str) -> Result<Cell, String> {
         let value = self.fields.get(column).ok_or_else(|| format!("the row has no `{column}`"))?;
         let mut cell = Cell::read(value).map_err(|reason| format!("the column `{column}` {reason}"))?;
@@ -210,12 +220,12 @@ impl Row<'_> {
         }
     }
 
-    fn structured(&self, column: &Option<String>) -> Result<Value, String> {
+    fn parse_structured(&self, column: &Option<String>) -> Result<Value, String> {
         let Some((column, value)) = column.as_ref().and_then(|column| self.fields.get_key_value(column))
         else {
             return Ok(Value::Null);
         };
-        structured(value).map_err(|reason| format!("the column `{column}` is not JSON: {reason}"))
+        parse_structured(value).map_err(|reason| format!("the column `{column}` is not JSON: {reason}"))
     }
 
     fn prompt(&mut self, column: &str, layout: &RowLayout) -> Result<Cell, String> {
@@ -236,7 +246,7 @@ impl Row<'_> {
     }
 
     fn history(&self, layout: &RowLayout) -> Result<Vec<Message>, String> {
-        let history = self.structured(&layout.history)?;
+        let history = self.parse_structured(&layout.history)?;
         if let Ok(Cell::Messages(messages, _)) = Cell::read(&history) {
             return Ok(messages);
         }
@@ -249,7 +259,7 @@ impl Row<'_> {
     }
 
     fn arguments(self, layout: &RowLayout) -> Result<Map<String, Value>, String> {
-        let tools = match (self.structured(&layout.tools)?, &self.tools) {
+        let tools = match (self.parse_structured(&layout.tools)?, &self.tools) {
             (Value::Null, tools) => tools.clone(),
             (tools @ Value::Array(_), _) => tools,
             _ => return Err("the tools are not a list".into()),
@@ -257,7 +267,7 @@ impl Row<'_> {
         // Some templates print their whole preamble on tools for an empty list.
         let tools = if tools.get(0).is_some() { tools } else { Value::Null };
         let mut arguments: Map<_, _> = [("tools".into(), tools)].into_iter().collect();
-        match self.structured(&layout.template_arguments)? {
+        match self.parse_structured(&layout.template_arguments)? {
             Value::Object(more) => arguments.extend(more),
             Value::Null => {}
             _ => return Err("chat_template_kwargs is not a dict".into()),
@@ -266,7 +276,7 @@ impl Row<'_> {
     }
 }
 
-fn exchange(prompt: Option<Cell>, completions: Vec<Cell>) -> Result<Body, String> {
+fn body_from_cells(prompt: Option<Cell>, completions: Vec<Cell>) -> Result<Body, String> {
     let text_of = |cell: &Cell| if let Cell::Text(text) = cell { Some(text.clone()) } else { None };
     let texts: Option<Vec<_>> = completions.iter().map(text_of).collect();
     match (&prompt, texts) {
@@ -297,23 +307,24 @@ fn exchange(prompt: Option<Cell>, completions: Vec<Cell>) -> Result<Body, String
     let prompt_is_messages = matches!(prompt, Some(Cell::Messages(..)));
     let mut prompt = prompt.map(|prompt| as_messages(prompt, "user")).unwrap_or_default();
     let mut completions: Vec<_> =
-        completions.into_iter().map(|answer| as_messages(answer, "assistant")).collect();
+        completions.into_iter().map(|completion| as_messages(completion, "assistant")).collect();
     // Answers that open with a question are whole conversations, unless they go on from a prompt of messages.
     let question = |messages: &[Message]| messages.iter().find(|message| message.role() != "system").cloned();
-    let is_whole = |answer: &&Vec<Message>| {
-        answer.first().is_some_and(|first| !first.is_answer())
-            && (!prompt_is_messages || question(answer) == question(&prompt))
+    let is_whole = |completion: &&Vec<Message>| {
+        completion.first().is_some_and(|first| !first.is_assistant())
+            && (!prompt_is_messages || question(completion) == question(&prompt))
     };
     if let Some(whole) = completions.iter().find(is_whole).cloned() {
-        let has_content = |answer: &&Vec<Message>| !answer.iter().all(Message::is_blank);
-        let agreeing = |answer: &Vec<Message>| {
-            answer.iter().zip(&whole).take_while(|(a, b)| a == b).count().min(answer.len() - 1)
+        let has_content = |completion: &&Vec<Message>| !completion.iter().all(Message::is_blank);
+        let agreeing = |completion: &Vec<Message>| {
+            completion.iter().zip(&whole).take_while(|(a, b)| a == b).count().min(completion.len() - 1)
         };
         let shared = completions.iter().filter(has_content).map(agreeing).min().unwrap_or(0);
         prompt.retain(|message| message.role() == "system" && whole[0].role() != "system");
         prompt.extend_from_slice(&whole[..shared]);
-        completions.iter_mut().for_each(|answer| drop(answer.drain(..shared.min(answer.len()))));
-        if completions.iter().any(|answer| answer.first().is_some_and(|first| !first.is_answer())) {
+        completions.iter_mut().for_each(|completion| drop(completion.drain(..shared.min(completion.len()))));
+        if completions.iter().any(|completion| completion.first().is_some_and(|first| !first.is_assistant()))
+        {
             return Err(
                 "the conversations do not share a prompt that ends at an answer of the assistant".into()
             );

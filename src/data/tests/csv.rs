@@ -3,16 +3,16 @@ use crate::storage::read_text;
 
 const CLEAN: &str = "prompt,chosen,rejected\n\"Café, \"\"please\"\"\nnow\",5€; thanks,no\nb,it's,c\n";
 
-fn plain() -> Bench {
-    Bench::new().with("template = 'none'")
+fn plain() -> Setup {
+    Setup::new().with("template = 'none'")
 }
 
 #[test]
 fn every_way_of_saving_gives_the_clean_tokens() {
-    let bench = plain();
-    let clean = examples(bench.read("clean.csv", CLEAN));
+    let setup = plain();
+    let clean = examples(setup.read("clean.csv", CLEAN));
     assert_eq!(
-        bench.marked(bench.read("clean.csv", CLEAN))[0],
+        setup.marked(setup.read("clean.csv", CLEAN))[0],
         "<s>Café, \"please\"\nnow⟦5€; thanks<|im_end|>⟧⟦no<|im_end|>⟧"
     );
     let utf16 = |mark: &str, bytes: fn(u16) -> [u8; 2]| {
@@ -38,7 +38,7 @@ fn every_way_of_saving_gives_the_clean_tokens() {
     ];
     for variant in variants {
         assert_eq!(
-            examples(bench.read("variant.csv", &variant)),
+            examples(setup.read("variant.csv", &variant)),
             clean,
             "{}",
             String::from_utf8_lossy(&variant)
@@ -48,26 +48,26 @@ fn every_way_of_saving_gives_the_clean_tokens() {
 
 #[test]
 fn a_short_windows_1252_file_is_read_as_such_with_a_warning() {
-    let bench = plain();
+    let setup = plain();
     for cell in ["µm", "5€ “…”", "è", "São João", "naïve", "“Ça”", "ÄÖÜ", "£5"] {
         let text = format!("prompt,completion\nQ:,{cell}\n");
-        let dataset = bench.read("short.csv", encoding_rs::WINDOWS_1252.encode(&text).0).unwrap();
+        let dataset = setup.read("short.csv", encoding_rs::WINDOWS_1252.encode(&text).0).unwrap();
         assert!(dataset.summary.guesses[0].contains("read as Windows-1252"), "{cell}");
-        assert_eq!(examples(Ok(dataset)), examples(bench.read("utf8.csv", &text)), "{cell}");
+        assert_eq!(examples(Ok(dataset)), examples(setup.read("utf8.csv", &text)), "{cell}");
     }
 }
 
 #[test]
 fn one_damaged_byte_does_not_garble_a_utf8_file() {
-    let bench = Bench::new().with("skip_bad_rows = true");
+    let setup = Setup::new().with("skip_bad_rows = true");
     let damaged = [CLEAN.as_bytes(), b"a,caf\xe9,c\n"].concat();
-    assert_eq!(examples(bench.read("damaged.csv", &damaged)), examples(bench.read("clean.csv", CLEAN)));
-    assert_refused(read_text(&bench.write("damaged.jinja", &damaged)), &["damaged.jinja", "not UTF-8"]);
+    assert_eq!(examples(setup.read("damaged.csv", &damaged)), examples(setup.read("clean.csv", CLEAN)));
+    assert_refused(read_text(&setup.write("damaged.jinja", &damaged)), &["damaged.jinja", "not UTF-8"]);
 }
 
 #[test]
 fn every_cell_stays_the_text_that_was_written() {
-    let bench = plain();
+    let setup = plain();
     for cell in [
         "null",
         "None",
@@ -80,7 +80,7 @@ fn every_cell_stays_the_text_that_was_written() {
         "\"['a', 'b']\"",
         "[{'role': 'cook'}]",
     ] {
-        let marked = bench.marked(bench.read("cells.csv", format!("prompt,completion\nQ:,{cell}\n")));
+        let marked = setup.marked(setup.read("cells.csv", format!("prompt,completion\nQ:,{cell}\n")));
         let text = cell.strip_prefix('"').and_then(|cell| cell.strip_suffix('"')).unwrap_or(cell);
         assert_eq!(marked, [format!("<s>Q:⟦{text}<|im_end|>⟧")]);
     }
@@ -88,10 +88,10 @@ fn every_cell_stays_the_text_that_was_written() {
 
 #[test]
 fn messages_in_a_cell_are_never_trained_on_as_text() {
-    let bench = Bench::new();
-    let expected = examples(bench.rows(json!([pair("It's", "a", "b")])));
+    let setup = Setup::new();
+    let expected = examples(setup.rows(json!([pair("It's", "a", "b")])));
     let read = |cell: &str| {
-        bench.read("cells.csv", format!("prompt,chosen,rejected\n\"{}\",a,b\n", cell.replace('"', "\"\"")))
+        setup.read("cells.csv", format!("prompt,chosen,rejected\n\"{}\",a,b\n", cell.replace('"', "\"\"")))
     };
     for cell in [r#"[{'role': 'user', 'content': "It's"}]"#, r#"[{"role": "user", "content": "It\u0027s"}]"#]
     {
@@ -104,14 +104,14 @@ fn messages_in_a_cell_are_never_trained_on_as_text() {
 fn headers_that_match_nothing_are_listed_with_the_line_to_add() {
     let file = "ask;good;bad\nq;a;b\n";
     let line = r#"data.columns = { prompt = "ask", chosen = "good", rejected = "bad" }"#;
-    assert_refused(Bench::new().read("odd.csv", file), &["odd.csv", "`ask`, `good`, `bad`", line]);
-    let bench = Bench::new().with(line.trim_start_matches("data."));
+    assert_refused(Setup::new().read("odd.csv", file), &["odd.csv", "`ask`, `good`, `bad`", line]);
+    let setup = Setup::new().with(line.trim_start_matches("data."));
     assert_eq!(
-        examples(bench.read("odd.csv", file)),
-        examples(Bench::new().rows(json!([pair("q", "a", "b")])))
+        examples(setup.read("odd.csv", file)),
+        examples(Setup::new().rows(json!([pair("q", "a", "b")])))
     );
-    assert_refused(bench.read("usual.csv", CLEAN), &["data.columns.prompt", "`ask`", "`chosen`"]);
-    assert_refused(Bench::new().read("twice.csv", "prompt,chosen,chosen,rejected\na,b,c,d\n"), &["`chosen`"]);
+    assert_refused(setup.read("usual.csv", CLEAN), &["data.columns.prompt", "`ask`", "`chosen`"]);
+    assert_refused(Setup::new().read("twice.csv", "prompt,chosen,chosen,rejected\na,b,c,d\n"), &["`chosen`"]);
 }
 
 #[test]
@@ -125,18 +125,18 @@ fn a_malformed_row_is_named_by_file_and_line_or_skipped() {
     ];
     for (row, reason) in faults {
         let file = [CLEAN.as_bytes(), row].concat();
-        assert_refused(Bench::new().read("bad.csv", &file), &["bad.csv, line 5", reason, "skip_bad_rows"]);
-        let summary = Bench::new().with("skip_bad_rows = true").read("bad.csv", &file).unwrap().summary;
+        assert_refused(Setup::new().read("bad.csv", &file), &["bad.csv, line 5", reason, "skip_bad_rows"]);
+        let summary = Setup::new().with("skip_bad_rows = true").read("bad.csv", &file).unwrap().summary;
         assert_eq!((summary.kept, summary.losses(9)[0].as_str()), (2, "1 row skipped as malformed (row 2)"));
     }
 }
 
 #[test]
 fn a_quote_that_swallows_rows_is_never_skipped() {
-    let bench = Bench::new().with("skip_bad_rows = true");
+    let setup = Setup::new().with("skip_bad_rows = true");
     for rest in ["d,e,f\ng,h,i\n", "d,e,f\n\"g\",h,i\n"] {
         assert_refused(
-            bench.read("open.csv", format!("{CLEAN}\"a,b,c\n{rest}")),
+            setup.read("open.csv", format!("{CLEAN}\"a,b,c\n{rest}")),
             &["line 5", "cannot be skipped"],
         );
     }
@@ -144,8 +144,8 @@ fn a_quote_that_swallows_rows_is_never_skipped() {
 
 #[test]
 fn cut_off_messages_are_refused_and_other_json_is_text() {
-    let bench = plain();
-    let read = |cell: &str| bench.rows(json!([{ "prompt": "Q:", "completion": cell }]));
+    let setup = plain();
+    let read = |cell: &str| setup.rows(json!([{ "prompt": "Q:", "completion": cell }]));
     for cell in ["[{'content': 'cut sh", "{'from': 'gpt', 'value': 'cut", r#"{"messages": [{"role": "us"#] {
         assert_refused(read(cell), &["messages that cannot be read"]);
     }
@@ -154,7 +154,7 @@ fn cut_off_messages_are_refused_and_other_json_is_text() {
         r#"[{"from": "user", "value": 5}]"#,
         r#"{"role": "cook", "content": "x""#,
     ] {
-        assert_eq!(bench.marked(read(cell)), [format!("<s>Q:⟦{cell}<|im_end|>⟧")]);
+        assert_eq!(setup.marked(read(cell)), [format!("<s>Q:⟦{cell}<|im_end|>⟧")]);
     }
 }
 
@@ -162,11 +162,11 @@ fn cut_off_messages_are_refused_and_other_json_is_text() {
 fn a_prompt_under_an_unknown_header_is_not_passed_over() {
     let file = "Task,chosen,rejected\nName the capital of Peru,The capital is Lima,The capital is Rome\n";
     assert_refused(
-        Bench::new().read("none.csv", "chosen,rejected\nSix,Some\nYes,No\n1,2\n"),
+        Setup::new().read("none.csv", "chosen,rejected\nSix,Some\nYes,No\n1,2\n"),
         &["no prompt column"],
     );
-    assert_refused(Bench::new().read("task.csv", file), &[r#"data.columns = { prompt = "Task" }"#]);
-    assert_eq!(Bench::new().with("columns.chosen = 'chosen'").read("task.csv", file).unwrap().len(), 1);
+    assert_refused(Setup::new().read("task.csv", file), &[r#"data.columns = { prompt = "Task" }"#]);
+    assert_eq!(Setup::new().with("columns.chosen = 'chosen'").read("task.csv", file).unwrap().len(), 1);
 }
 
 #[test]
@@ -184,6 +184,6 @@ fn files_that_cannot_be_read_name_the_cause() {
         (huge.as_bytes(), "limit of 4 MiB"),
     ];
     for (content, cause) in files {
-        assert_refused(Bench::new().read("data.csv", content), &["data.csv", cause]);
+        assert_refused(Setup::new().read("data.csv", content), &["data.csv", cause]);
     }
 }

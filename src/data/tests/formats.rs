@@ -2,40 +2,40 @@ use super::*;
 
 #[test]
 fn every_format_gives_the_same_tokens() {
-    let bench = Bench::new();
-    let expected = examples(bench.open(&[&fixture("pairs.csv")]));
+    let setup = Setup::new();
+    let expected = examples(setup.open(&[&fixture("pairs.csv")]));
     let paths: Vec<_> = fixture("tables").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     assert_eq!(paths.len(), 13);
     for path in paths {
-        assert_eq!(examples(bench.open(&[&path])), expected, "{}", path.display());
+        assert_eq!(examples(setup.open(&[&path])), expected, "{}", path.display());
     }
 }
 
 #[test]
 fn messages_and_tools_that_datasets_stores_as_json_text_are_decoded() {
-    let bench = Bench::new();
-    let expected = examples(bench.open(&[&fixture("mixed/rows.jsonl")]));
+    let setup = Setup::new();
+    let expected = examples(setup.open(&[&fixture("mixed/rows.jsonl")]));
     for name in ["mixed/rows.parquet", "mixed/saved"] {
-        assert_eq!(examples(bench.open(&[&fixture(name)])), expected, "{name}");
+        assert_eq!(examples(setup.open(&[&fixture(name)])), expected, "{name}");
     }
 }
 
 #[test]
 fn several_files_and_globs_are_numbered_as_one() {
-    let bench = Bench::new();
-    let first = bench.write("part-1.csv", "prompt,chosen,rejected\na,b,c\nd,e,f\n");
-    let second = bench.write("part-2.jsonl", pair("g", "h", "i").to_string());
+    let setup = Setup::new();
+    let first = setup.write("part-1.csv", "prompt,chosen,rejected\na,b,c\nd,e,f\n");
+    let second = setup.write("part-2.jsonl", pair("g", "h", "i").to_string());
     let expected =
-        examples(bench.rows(json!([pair("a", "b", "c"), pair("d", "e", "f"), pair("g", "h", "i")])));
-    assert_eq!(examples(bench.open(&[&first, &second])), expected);
-    assert_eq!(examples(bench.open(&[&bench.folder.path().join("part-*")])), expected);
-    assert_refused(bench.open(&[&bench.folder.path().join("none-*")]), &["no file matches"]);
+        examples(setup.rows(json!([pair("a", "b", "c"), pair("d", "e", "f"), pair("g", "h", "i")])));
+    assert_eq!(examples(setup.open(&[&first, &second])), expected);
+    assert_eq!(examples(setup.open(&[&setup.folder.path().join("part-*")])), expected);
+    assert_refused(setup.open(&[&setup.folder.path().join("none-*")]), &["no file matches"]);
 }
 
 #[test]
 fn json_is_read_however_its_records_are_joined() {
-    let (bench, one, other) = (Bench::new(), pair("a}", "b\"", "c"), pair("d", "e", "f"));
-    let expected = examples(bench.rows(json!([one, other])));
+    let (setup, one, other) = (Setup::new(), pair("a}", "b\"", "c"), pair("d", "e", "f"));
+    let expected = examples(setup.rows(json!([one, other])));
     let with_nan = other.to_string().replace('}', ", \"score\": NaN}");
     for text in [
         format!("\u{feff}{one}\r\n\r\n{other}"),
@@ -46,7 +46,7 @@ fn json_is_read_however_its_records_are_joined() {
         format!("{{\"data\": [{one}, {other}], \"version\": 1}}"),
         format!("{one}\n{with_nan}\n"),
     ] {
-        assert_eq!(examples(bench.read("rows.jsonl", &text)), expected, "{text}");
+        assert_eq!(examples(setup.read("rows.jsonl", &text)), expected, "{text}");
     }
     let deep = format!("{{\"prompt\": {}{}}}", "[".repeat(100_000), "]".repeat(100_000));
     for (text, words) in [
@@ -55,41 +55,41 @@ fn json_is_read_however_its_records_are_joined() {
         (format!("[{one},\n{other}"), ["line 2", "cut short"]),
         (format!("{one}\n{deep}"), ["line 2", "128 levels"]),
     ] {
-        assert_refused(bench.read("rows.jsonl", text), &words);
+        assert_refused(setup.read("rows.jsonl", text), &words);
     }
 }
 
 #[test]
 fn a_damaged_table_is_refused() {
     for name in ["extras.parquet", "extras.feather", "saved/data-00000-of-00003.arrow", "lines.jsonl.gz"] {
-        let (bench, bytes) = (Bench::new(), fs::read(fixture("tables").join(name)).unwrap());
+        let (setup, bytes) = (Setup::new(), fs::read(fixture("tables").join(name)).unwrap());
         let name = name.trim_start_matches("saved/");
-        assert_refused(bench.read(name, &bytes[..bytes.len() * 2 / 3]), &[name]);
+        assert_refused(setup.read(name, &bytes[..bytes.len() * 2 / 3]), &[name]);
     }
 }
 
 #[test]
 fn a_store_is_used_again_only_if_it_is_whole_and_current() {
-    let (bench, rows) = (Bench::new(), json!([pair("a", "b", "c")]));
-    let store = bench.rows(rows.clone()).unwrap().summary_path.with_file_name("tokens.arrow");
+    let (setup, rows) = (Setup::new(), json!([pair("a", "b", "c")]));
+    let store = setup.rows(rows.clone()).unwrap().summary_path.with_file_name("tokens.arrow");
     let (expected, written) =
-        (examples(bench.rows(rows.clone())), || store.metadata().unwrap().modified().unwrap());
+        (examples(setup.rows(rows.clone())), || store.metadata().unwrap().modified().unwrap());
     let first_written = written();
-    bench.rows(rows.clone()).unwrap();
+    setup.rows(rows.clone()).unwrap();
     assert_eq!(written(), first_written);
 
-    let sound = fs::read(&store).unwrap();
+    let valid = fs::read(&store).unwrap();
     for damaged in [
-        sound[..sound.len() / 2].to_vec(),
-        sound.iter().map(|&byte| if byte == 1 { 2 } else { byte }).collect(),
+        valid[..valid.len() / 2].to_vec(),
+        valid.iter().map(|&byte| if byte == 1 { 2 } else { byte }).collect(),
     ] {
         fs::write(&store, damaged).unwrap();
-        assert_eq!(examples(bench.rows(rows.clone())), expected);
+        assert_eq!(examples(setup.rows(rows.clone())), expected);
     }
-    assert_ne!(examples(bench.rows(json!([pair("a", "b", "d")]))), expected);
-    let bench = bench.with("max_length = 8");
-    assert_ne!(examples(bench.rows(rows.clone())), expected);
-    assert_ne!(examples(bench.with("").template("{{ messages }}").rows(rows)), expected);
+    assert_ne!(examples(setup.rows(json!([pair("a", "b", "d")]))), expected);
+    let setup = setup.with("max_length = 8");
+    assert_ne!(examples(setup.rows(rows.clone())), expected);
+    assert_ne!(examples(setup.with("").template("{{ messages }}").rows(rows)), expected);
 }
 
 #[test]

@@ -38,15 +38,15 @@ fn each_layout_of_pairs_is_found_and_stated() {
             "OpenAI",
         ),
     ] {
-        let bench = Bench::new();
-        assert!(bench.rows(json!([row])).unwrap().summary.layouts[0].contains(layout), "{row}");
+        let setup = Setup::new();
+        assert!(setup.rows(json!([row])).unwrap().summary.layouts[0].contains(layout), "{row}");
         assert_eq!(
-            bench.marked(bench.rows(json!([row]))),
+            setup.marked(setup.rows(json!([row]))),
             [format!("{OPENING}⟦C<|im_end|>\n⟧⟦R<|im_end|>\n⟧")],
             "{row}"
         );
-        let bench = bench.purpose(DataKind::Completions);
-        assert_eq!(bench.marked(bench.rows(json!([row]))), [format!("{OPENING}⟦C<|im_end|>\n⟧")], "{row}");
+        let setup = setup.purpose(DataKind::Completions);
+        assert_eq!(setup.marked(setup.rows(json!([row]))), [format!("{OPENING}⟦C<|im_end|>\n⟧")], "{row}");
     }
 }
 
@@ -59,22 +59,22 @@ fn each_layout_of_single_answers_is_found() {
         json!({ "messages": [message("system", "S"), parts, message("assistant", "C"), message("user", "unanswered")] }),
         json!({ "id": 1, "system": "S", "conversations": [said("human", "Q\n\nI"), said("gpt", "C")] }),
     ] {
-        let bench = Bench::new();
-        assert_eq!(bench.marked(bench.rows(json!([row]))), [format!("{OPENING}⟦C<|im_end|>\n⟧")], "{row}");
+        let setup = Setup::new();
+        assert_eq!(setup.marked(setup.rows(json!([row]))), [format!("{OPENING}⟦C<|im_end|>\n⟧")], "{row}");
         assert_refused(
-            bench.purpose(DataKind::Pairs).rows(json!([row])),
+            setup.purpose(DataKind::Pairs).rows(json!([row])),
             &["chosen and rejected", "data.columns"],
         );
     }
-    let bench = Bench::new();
-    assert_eq!(bench.marked(bench.rows(json!([{ "text": "All of it" }]))), ["<s>⟦All of it<|im_end|>⟧"]);
+    let setup = Setup::new();
+    assert_eq!(setup.marked(setup.rows(json!([{ "text": "All of it" }]))), ["<s>⟦All of it<|im_end|>⟧"]);
 }
 
 #[test]
 fn an_optional_key_counts_wherever_it_first_appears() {
-    let (bench, mut rows) = (Bench::new(), vec![pair("a", "b", "c"); 5000]);
+    let (setup, mut rows) = (Setup::new(), vec![pair("a", "b", "c"); 5000]);
     rows[4999]["system"] = "S".into();
-    assert!(bench.marked(bench.rows(rows.into()))[4999].starts_with("<s><|im_start|>system\nS"));
+    assert!(setup.marked(setup.rows(rows.into()))[4999].starts_with("<s><|im_start|>system\nS"));
 }
 
 #[test]
@@ -82,14 +82,14 @@ fn tool_calls_are_scored_and_their_results_are_not() {
     let call = r#"{"name": "add", "arguments": {"a": 1}}"#;
     let turns =
         [said("human", "Q"), said("function_call", call), said("observation", "2"), said("gpt", "Two")];
-    let bench = Bench::new();
+    let setup = Setup::new();
     let expected = format!(
         "<s><|im_start|>tools\n[{{\"name\": \"add\"}}]<|im_end|>\n<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n\
          ⟦[{{\"type\": \"function\", \"function\": {call}}}]<|im_end|>\n⟧\
          <|im_start|>tool\n2<|im_end|>\n<|im_start|>assistant\n⟦Two<|im_end|>\n⟧"
     );
     assert_eq!(
-        bench.marked(bench.rows(json!([{ "conversations": turns, "tools": "[{\"name\": \"add\"}]" }]))),
+        setup.marked(setup.rows(json!([{ "conversations": turns, "tools": "[{\"name\": \"add\"}]" }]))),
         [expected]
     );
 }
@@ -99,7 +99,7 @@ fn a_held_out_fraction_shares_no_prompt() {
     let rows: Vec<_> =
         (0..300).map(|row| pair(&format!("question {}", row % 100), &format!("{row}"), "no")).collect();
     let split =
-        |rows: &[Value], seed| Split::whole(Bench::new().rows(rows.into()).unwrap()).hold_out(0.1, seed);
+        |rows: &[Value], seed| Split::whole(Setup::new().rows(rows.into()).unwrap()).hold_out(0.1, seed);
     let prompts = |split: &Split| {
         split.iter().map(|example| example.row % 100).collect::<std::collections::BTreeSet<_>>()
     };
@@ -112,9 +112,9 @@ fn a_held_out_fraction_shares_no_prompt() {
 
 #[test]
 fn an_answer_may_go_on_from_the_prompt_with_another_role() {
-    let bench = Bench::new();
+    let setup = Setup::new();
     let row = json!({ "prompt": chat(&["Q", "Calling"]), "completion": [message("tool", "2"), message("assistant", "Two")] });
-    let text = bench.marked(bench.rows(json!([row]))).remove(0);
+    let text = setup.marked(setup.rows(json!([row]))).remove(0);
     assert!(
         text.starts_with("<s><|im_start|>user\nQ") && text.contains("Calling") && text.contains("Two"),
         "{text}"
@@ -123,13 +123,13 @@ fn an_answer_may_go_on_from_the_prompt_with_another_role() {
 
 #[test]
 fn a_conversation_wins_over_the_columns_that_it_was_made_from() {
-    let (bench, messages) = (Bench::new(), chat(&["Q", "Because 6 * 7"]));
-    let expected = examples(bench.rows(json!([{ "messages": messages }])));
+    let (setup, messages) = (Setup::new(), chat(&["Q", "Because 6 * 7"]));
+    let expected = examples(setup.rows(json!([{ "messages": messages }])));
     for row in [
         json!({ "problem": "Q", "answer": "42", "messages": messages }),
         json!({ "answer": "42", "messages": messages }),
     ] {
-        assert_eq!(examples(bench.rows(json!([row]))), expected);
+        assert_eq!(examples(setup.rows(json!([row]))), expected);
     }
 }
 
@@ -137,16 +137,16 @@ fn a_conversation_wins_over_the_columns_that_it_was_made_from() {
 fn implicit_prompts_count_as_one_however_their_answers_begin() {
     let row = |chosen, rejected| {
         let [chosen, rejected] =
-            [chosen, rejected].map(|answer: &str| format!("\n\nHuman: Why?\n\nAssistant: {answer}"));
+            [chosen, rejected].map(|completion: &str| format!("\n\nHuman: Why?\n\nAssistant: {completion}"));
         json!({ "chosen": chosen, "rejected": rejected })
     };
-    let both = examples(Bench::new().rows(json!([row("Well. I think", "Well. I guess"), row("Yes", "No")])));
+    let both = examples(Setup::new().rows(json!([row("Well. I think", "Well. I guess"), row("Yes", "No")])));
     assert_eq!(both[0].prompt_key, both[1].prompt_key);
 }
 
 #[test]
 fn a_system_column_is_not_added_to_a_prompt_with_markup() {
-    let bench = Bench::new();
+    let setup = Setup::new();
     let row = json!({ "system": "S", "prompt": "[INST] S Q [/INST]", "completion": "^" });
-    assert_eq!(bench.marked(bench.rows(json!([row]))), ["<s>[INST] S Q [/INST]⟦^<|im_end|>⟧"]);
+    assert_eq!(setup.marked(setup.rows(json!([row]))), ["<s>[INST] S Q [/INST]⟦^<|im_end|>⟧"]);
 }

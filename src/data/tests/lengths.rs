@@ -5,16 +5,16 @@ fn run(letter: &str, count: usize) -> String {
     letter.repeat(count)
 }
 
-fn limited(more: &str) -> Bench {
-    Bench::new().with(&format!("template = 'none'\nmax_length = 12\n{more}"))
+fn limited(more: &str) -> Setup {
+    Setup::new().with(&format!("template = 'none'\nmax_length = 12\n{more}"))
 }
 
 #[test]
 fn a_long_prompt_loses_its_start_and_keeps_bos() {
-    let (bench, rows) = (limited(""), json!([pair("1", "2", "3"), pair(&(run("#", 30) + "%%"), "^^", "@")]));
-    assert_eq!(bench.marked(bench.rows(rows.clone()))[1], "<s>######%%⟦^^<|im_end|>⟧⟦@<|im_end|>⟧");
-    let losses = |bench: Bench| bench.rows(rows.clone()).unwrap().summary.losses(9);
-    assert_eq!(losses(bench), ["1 row cut at the prompt's start to fit max_length (row 1)"]);
+    let (setup, rows) = (limited(""), json!([pair("1", "2", "3"), pair(&(run("#", 30) + "%%"), "^^", "@")]));
+    assert_eq!(setup.marked(setup.rows(rows.clone()))[1], "<s>######%%⟦^^<|im_end|>⟧⟦@<|im_end|>⟧");
+    let losses = |setup: Setup| setup.rows(rows.clone()).unwrap().summary.losses(9);
+    assert_eq!(losses(setup), ["1 row cut at the prompt's start to fit max_length (row 1)"]);
     assert_eq!(losses(limited("overlong = 'drop'")), ["1 row dropped as longer than max_length (row 1)"]);
 }
 
@@ -23,9 +23,9 @@ fn a_long_answer_leaves_the_minimum_of_the_prompt() {
     let rows = json!([pair("#####%", &run("^", 30), "@")]);
     for (setting, expected) in [("", "<s>#%⟦^^^^^^^^^⟧"), ("min_prompt_length = 5", "<s>###%⟦^^^^^^^⟧")]
     {
-        let bench = limited(setting);
-        assert_eq!(bench.marked(bench.rows(rows.clone())), [format!("{expected}⟦@<|im_end|>⟧")]);
-        assert_eq!(bench.rows(rows.clone()).unwrap().summary.count(RowOutcome::AnswerCut), 1);
+        let setup = limited(setting);
+        assert_eq!(setup.marked(setup.rows(rows.clone())), [format!("{expected}⟦@<|im_end|>⟧")]);
+        assert_eq!(setup.rows(rows.clone()).unwrap().summary.count(RowOutcome::CompletionCut), 1);
     }
 }
 
@@ -35,18 +35,18 @@ fn a_cut_conversation_ends_in_an_answer() {
     let rows = json!([{ "messages": chat(&["##", "^^", "%%%%", "@@@"]) }]);
     for (limit, expected) in [(9, "##⟦^^⟧%%%%⟦@⟧"), (8, "##⟦^^⟧"), (6, "##⟦^^⟧"), (3, "##⟦^⟧")]
     {
-        let bench =
-            Bench::new().template(template).with(&format!("max_length = {limit}\nmin_prompt_length = 2"));
-        assert_eq!(bench.marked(bench.rows(rows.clone())), [expected]);
+        let setup =
+            Setup::new().template(template).with(&format!("max_length = {limit}\nmin_prompt_length = 2"));
+        assert_eq!(setup.marked(setup.rows(rows.clone())), [expected]);
     }
 }
 
 #[test]
 fn a_turn_that_cannot_fit_costs_the_prompt_nothing() {
     let template = "{% for message in messages %}{{ message.content }}{% endfor %}";
-    let bench = Bench::new().template(template).with("max_length = 12");
+    let setup = Setup::new().template(template).with("max_length = 12");
     let rows = json!([{ "messages": chat(&[&run("#", 8), "^^", &run("%", 30), "@"]) }]);
-    assert_eq!(bench.marked(bench.rows(rows)), ["########⟦^^⟧"]);
+    assert_eq!(setup.marked(setup.rows(rows)), ["########⟦^^⟧"]);
 }
 
 #[test]
@@ -84,8 +84,8 @@ fn empty_and_equal_rows_are_dropped_and_named() {
 fn a_column_that_is_always_empty_is_named() {
     let file = "prompt,chosen,reject\na,b,\nc,d,\n";
     assert_refused(
-        Bench::new().purpose(DataKind::Pairs).read("half.csv", file),
+        Setup::new().purpose(DataKind::Pairs).read("half.csv", file),
         &["`reject` is empty in every row"],
     );
-    assert_eq!(Bench::new().purpose(DataKind::Completions).read("half.csv", file).unwrap().len(), 2);
+    assert_eq!(Setup::new().purpose(DataKind::Completions).read("half.csv", file).unwrap().len(), 2);
 }

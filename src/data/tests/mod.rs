@@ -24,7 +24,7 @@ use crate::storage::read_json;
 use crate::testing::fixture;
 
 /// A folder for files and their cache, with the settings to read them by.
-struct Bench {
+struct Setup {
     folder: TempDir,
     tokenizer: Tokenizer,
     settings: DataSettings,
@@ -32,7 +32,7 @@ struct Bench {
     pins: Pins,
 }
 
-impl Bench {
+impl Setup {
     fn new() -> Self {
         Self::of_model(&fixture("tied"))
     }
@@ -44,7 +44,7 @@ impl Bench {
         Self { folder: TempDir::new().unwrap(), tokenizer, settings, purpose: DataKind::Either, pins }
     }
 
-    /// `settings` is the text of a `[data]` section.
+    /// `settings` is the text of a `[setup]` section.
     fn with(self, settings: &str) -> Self {
         Self { settings: toml::from_str(settings).unwrap(), ..self }
     }
@@ -85,7 +85,7 @@ impl Bench {
             let completions = example
                 .completions
                 .iter()
-                .map(|answer| example.marked(answer, |ids| self.tokenizer.decode(ids)));
+                .map(|completion| example.marked(completion, |ids| self.tokenizer.decode(ids)));
             self.tokenizer.decode(&example.prompt) + &completions.collect::<String>()
         };
         examples(dataset).into_iter().map(mark).collect()

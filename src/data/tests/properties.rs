@@ -5,7 +5,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::data::python_repr::parse_repr;
-use crate::data::read::{Batch, DataFile, Sink, read};
+use crate::data::read::{DataFile, RawBatch, Sink, read};
 
 fn text(pieces: &'static [&'static str]) -> impl Strategy<Value = String> {
     vec(select(pieces), 0..6).prop_map(|pieces| pieces.concat())
@@ -29,7 +29,7 @@ impl Sink for Cells {
 
     fn assume(&mut self, _: &str) {}
 
-    fn take(&mut self, batch: Batch) -> Result<()> {
+    fn take(&mut self, batch: RawBatch) -> Result<()> {
         for record in batch.records {
             let fields = record.fields.map_err(Error::Input)?;
             self.0.push(fields.values().map(|cell| cell.as_str().unwrap().to_owned()).collect());
@@ -133,8 +133,8 @@ proptest! {
     }
 
     #[test]
-    fn no_csv_gives_a_row_of_the_wrong_width(dropout_state in vec(text(AWKWARD), 0..9)) {
-        match read_cells(format!("prompt,chosen,rejected\n{}", dropout_state.join(",")).as_bytes()) {
+    fn no_csv_gives_a_row_of_the_wrong_width(cells in vec(text(AWKWARD), 0..9)) {
+        match read_cells(format!("prompt,chosen,rejected\n{}", cells.join(",")).as_bytes()) {
             Ok(rows) => prop_assert!(rows.iter().all(|row| row.len() == 3)),
             Err(error) => prop_assert!(matches!(error, Error::Input(_))),
         }
@@ -164,10 +164,10 @@ proptest! {
             };
             let mut expected = Vec::new();
             for example in examples.iter().map(|&index| &batch[index]) {
-                for answer in &example.completions {
-                    for index in (0..answer.len()).filter(|&index| example.is_scored(index)) {
-                        let before = example.prompt.iter().chain(&answer[..index]).copied();
-                        expected.push(((0..).zip(before).collect::<Vec<_>>(), answer[index]));
+                for completion in &example.completions {
+                    for index in (0..completion.len()).filter(|&index| example.is_scored(index)) {
+                        let before = example.prompt.iter().chain(&completion[..index]).copied();
+                        expected.push(((0..).zip(before).collect::<Vec<_>>(), completion[index]));
                     }
                 }
             }

@@ -10,7 +10,7 @@ fn golden() -> Value {
 
 #[test]
 fn every_template_of_trl_renders_as_in_transformers() {
-    let (golden, tokens) = (golden(), Bench::new().tokenizer.named_tokens);
+    let (golden, tokens) = (golden(), Setup::new().tokenizer.named_tokens);
     let (now, mut compared, mut differences) =
         (golden["now"].as_str().unwrap().parse().unwrap(), 0, Vec::new());
     for template in golden["templates"].as_array().unwrap() {
@@ -60,7 +60,7 @@ fn every_template_of_trl_renders_as_in_transformers() {
 /// The tiny tokenizer knows none of these templates' special tokens, which makes the search no easier.
 #[test]
 fn stock_templates_score_both_answers_and_no_question() {
-    let (golden, mut bench) = (golden(), Bench::new().with("max_length = 9000"));
+    let (golden, mut setup) = (golden(), Setup::new().with("max_length = 9000"));
     let (mut scored_well, mut refused) = (0, Vec::new());
     for template in
         golden["templates"].as_array().unwrap().iter().filter(|template| !template["renderings"][1].is_null())
@@ -70,24 +70,24 @@ fn stock_templates_score_both_answers_and_no_question() {
             // It takes content only as a list of parts, as some for images do.
             continue;
         }
-        bench = bench.template(source);
-        let read = bench.rows(json!([{ "messages": chat(&["#1#", "^2^", "#3#", "^4^"]) }]));
+        setup = setup.template(source);
+        let read = setup.rows(json!([{ "messages": chat(&["#1#", "^2^", "#3#", "^4^"]) }]));
         if read.is_err() {
             refused.push(template["name"].as_str().unwrap());
             continue;
         }
-        let text = bench.marked(read).remove(0);
+        let text = setup.marked(read).remove(0);
         let scored: Vec<_> = text.split('⟦').skip(1).map(|part| part.split_once('⟧').unwrap().0).collect();
         // In some templates the assistant itself writes the word, to address the user or to end its turn.
         let [asked, answered] = [0, 1].map(|index| template["renderings"][index].as_str().unwrap());
         let own_words = answered.strip_prefix(asked).or(answered.split("It is 4").last()).unwrap();
-        let is_answer = |part: &str, answer| {
-            part.contains(answer)
+        let is_completion = |part: &str, completion| {
+            part.contains(completion)
                 && !part.contains('#')
                 && part.matches("user").count() <= own_words.matches("user").count()
         };
         assert!(
-            scored.len() == 2 && is_answer(scored[0], "^2^") && is_answer(scored[1], "^4^"),
+            scored.len() == 2 && is_completion(scored[0], "^2^") && is_completion(scored[1], "^4^"),
             "{}: {text}",
             template["name"]
         );
@@ -103,14 +103,14 @@ fn a_template_that_never_ends_is_stopped() {
     let rows = json!([pair("a", "b", "c")]);
     for source in [loops.replace("BODY", ""), loops.replace("BODY", &"x".repeat(1000))] {
         assert_refused(
-            Bench::new().with("skip_bad_rows = true").template(&source).rows(rows.clone()),
+            Setup::new().with("skip_bad_rows = true").template(&source).rows(rows.clone()),
             &["without end"],
         );
     }
-    assert_refused(Bench::new().template(recurses).rows(rows.clone()), &["recursion"]);
-    assert_refused(Bench::new().template("{% for %}").rows(rows.clone()), &["not valid"]);
+    assert_refused(Setup::new().template(recurses).rows(rows.clone()), &["recursion"]);
+    assert_refused(Setup::new().template("{% for %}").rows(rows.clone()), &["not valid"]);
     assert_refused(
-        Bench::new().template("{{ raise_exception('No, thanks') }}").rows(rows),
+        Setup::new().template("{{ raise_exception('No, thanks') }}").rows(rows),
         &["line 1", "No, thanks"],
     );
 }

@@ -57,7 +57,7 @@ impl Templates {
         let template = (!self.sources.is_empty()).then(compile).transpose();
         let template =
             template.map_err(|reason| Error::Input(format!("the chat template is not valid: {reason}")))?;
-        Ok(Encoder { tokenizer, template, wrapping: self.wrapping, takes_blank_answers: false })
+        Ok(Encoder { tokenizer, template, wrapping: self.wrapping, allows_blank_completions: false })
     }
 }
 

@@ -5,15 +5,15 @@ use crate::data::Example;
 use crate::data::summary::RowOutcome;
 use crate::recipe::{DataSettings, Overlong};
 
-pub(in crate::data) struct Limits {
+pub(in crate::data) struct LengthLimits {
     max_length: usize,
     min_prompt: usize,
     overlong: Overlong,
     bos: Option<u32>,
-    feeds_encoder: bool,
+    is_encoder_decoder: bool,
 }
 
-impl Limits {
+impl LengthLimits {
     pub fn new(settings: &DataSettings, tokenizer: &Tokenizer) -> Self {
         let min_prompt = settings.min_prompt_length.unwrap_or(settings.max_length / 4).max(1);
         Self {
@@ -21,13 +21,13 @@ impl Limits {
             min_prompt,
             overlong: settings.overlong,
             bos: tokenizer.bos(),
-            feeds_encoder: tokenizer.feeds_encoder,
+            is_encoder_decoder: tokenizer.is_encoder_decoder,
         }
     }
 
     /// Adds to `outcomes` what was cut, or says why the example is dropped.
     pub fn fit(&self, example: &mut Example, outcomes: &mut Vec<RowOutcome>) -> Result<(), RowOutcome> {
-        if self.feeds_encoder {
+        if self.is_encoder_decoder {
             return self.fit_each(example, outcomes);
         }
         let Example { prompt, completions, unscored, .. } = example;
@@ -47,8 +47,8 @@ impl Limits {
             .map_or(room, |range| range.start);
         if longest > room {
             unscored.retain(|range| range.end < room);
-            completions.iter_mut().for_each(|answer| answer.truncate(room));
-            outcomes.push(RowOutcome::AnswerCut);
+            completions.iter_mut().for_each(|completion| completion.truncate(room));
+            outcomes.push(RowOutcome::CompletionCut);
         }
         if let excess @ 1.. = (prompt.len() + longest.min(room)).saturating_sub(self.max_length) {
             let start = usize::from(prompt.first() == self.bos.as_ref());
@@ -66,7 +66,7 @@ impl Limits {
     ) -> Result<(), RowOutcome> {
         let parts = [(prompt, RowOutcome::SourceCut)]
             .into_iter()
-            .chain(completions.iter_mut().map(|answer| (answer, RowOutcome::AnswerCut)));
+            .chain(completions.iter_mut().map(|completion| (completion, RowOutcome::CompletionCut)));
         for (tokens, outcome) in parts.filter(|(tokens, _)| tokens.len() > self.max_length) {
             if self.overlong == Overlong::Drop {
                 return Err(RowOutcome::TooLong);

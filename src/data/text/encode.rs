@@ -3,14 +3,14 @@
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::turns::Turns;
+use super::turns::RenderedConversation;
 use super::{ChatTemplate, Rejection, Tokenizer};
 use crate::data::Example;
 use crate::data::rows::{Body, Message, Sample};
 use crate::data::summary::RowOutcome;
 
 /// A prompt that begins with one of these, or ends with one of the next, has been through some template.
-const OPENINGS: [&str; 10] = [
+const MARKUP_PREFIXES: [&str; 10] = [
     "[INST]",
     "<s>[INST]",
     "<s> [INST]",
@@ -22,7 +22,7 @@ const OPENINGS: [&str; 10] = [
     "<start_of_turn>",
     "<bos>",
 ];
-const ENDINGS: [&str; 8] = [
+const MARKUP_SUFFIXES: [&str; 8] = [
     "[/INST]",
     "<|im_start|>assistant",
     "<|end_header_id|>",
@@ -33,9 +33,9 @@ const ENDINGS: [&str; 8] = [
     "### Response:",
 ];
 /// More of a prompt than a generation header would explain.
-const MANY_TOKENS: usize = 12;
+const MAX_HEADER_TOKENS: usize = 12;
 /// Finding each answer takes renderings of all that precedes it.
-const MOST_ANSWERS: usize = 1000;
+const MAX_SCORED_TURNS: usize = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::data) enum Wrapping {
@@ -49,7 +49,7 @@ pub(in crate::data) struct Encoder<'model> {
     pub template: Option<ChatTemplate>,
     pub wrapping: Wrapping,
     /// A model may well answer with nothing.
-    pub takes_blank_answers: bool,
+    pub allows_blank_completions: bool,
 }
 
 type Arguments = Map<String, Value>;
@@ -62,25 +62,28 @@ impl Encoder<'_> {
         outcomes: &mut Vec<RowOutcome>,
     ) -> Result<Example, Rejection> {
         let example = match body {
-            body if self.tokenizer.feeds_encoder => self.source_and_targets(body, outcomes)?,
+            body if self.tokenizer.is_encoder_decoder => self.source_and_targets(body, outcomes)?,
             Body::Text(text) => {
-                self.refuse_blanks([text.trim().is_empty()], false)?;
+                self.drop_if_blank([text.trim().is_empty()], false)?;
                 outcomes.push(RowOutcome::Untemplated);
-                let mut prompt = self.tokenizer.encode_from_start(&self.ended(text)?)?;
+                let mut prompt = self.tokenizer.encode_from_start(&self.with_eos(text)?)?;
                 let completions = vec![prompt.split_off(prompt.len().min(1))];
                 Example { prompt_key: key_of(&completions[0]), prompt, completions, ..Example::default() }
             }
             Body::Plain { system, prompt, completions, implicit } => {
-                let is_blank =
-                    |answer: &String| if implicit { answer.is_empty() } else { answer.trim().is_empty() };
-                self.refuse_blanks(completions.iter().map(is_blank), prompt.trim().is_empty())?;
+                let is_blank = |completion: &String| {
+                    if implicit { completion.is_empty() } else { completion.trim().is_empty() }
+                };
+                self.drop_if_blank(completions.iter().map(is_blank), prompt.trim().is_empty())?;
                 let has_markup = self.has_markup(&prompt);
                 let suits_template = self.template.is_some() && !implicit && !has_markup;
                 if suits_template || (self.wrapping == Wrapping::Always && !implicit) {
                     let system = (!system.is_empty()).then(|| Message::new("system", &system));
                     let prompt: Vec<_> = system.into_iter().chain([Message::new("user", &prompt)]).collect();
-                    let completions: Vec<_> =
-                        completions.iter().map(|answer| vec![Message::new("assistant", answer)]).collect();
+                    let completions: Vec<_> = completions
+                        .iter()
+                        .map(|completion| vec![Message::new("assistant", completion)])
+                        .collect();
                     self.chat(&prompt, &completions, &arguments, outcomes)?
                 } else {
                     outcomes.push(if has_markup {
@@ -99,13 +102,13 @@ impl Encoder<'_> {
                 }
             }
             Body::Chat { prompt, completions } => {
-                let blanks = completions.iter().map(|answer| answer.iter().all(Message::is_blank));
-                self.refuse_blanks(blanks, prompt.iter().all(Message::is_blank))?;
+                let blanks = completions.iter().map(|completion| completion.iter().all(Message::is_blank));
+                self.drop_if_blank(blanks, prompt.iter().all(Message::is_blank))?;
                 self.chat(&prompt, &completions, &arguments, outcomes)?
             }
             Body::Conversation(messages) => self.conversation(&messages, &arguments, outcomes)?,
         };
-        self.refuse_blanks(example.completions.iter().map(Vec::is_empty), example.prompt.is_empty())?;
+        self.drop_if_blank(example.completions.iter().map(Vec::is_empty), example.prompt.is_empty())?;
         Ok(example)
     }
 
@@ -120,22 +123,22 @@ impl Encoder<'_> {
                 (format!("{system}\n\n{prompt}"), completions)
             }
             Body::Chat { prompt, completions } => {
-                (joined(&prompt), completions.iter().map(|answer| joined(answer)).collect())
+                (joined(&prompt), completions.iter().map(|completion| joined(completion)).collect())
             }
             Body::Conversation(messages) => {
                 let last = messages
                     .iter()
                     .rposition(Message::is_scored)
-                    .ok_or(Rejection::Dropped(RowOutcome::EmptyAnswer))?;
+                    .ok_or(Rejection::Dropped(RowOutcome::EmptyCompletion))?;
                 (joined(&messages[..last]), vec![joined(&messages[last..=last])])
             }
             Body::Plain { .. } | Body::Text(_) => {
-                return Err(Rejection::Hopeless(
+                return Err(Rejection::Fatal(
                     "an encoder-decoder needs a prompt and its answers in columns of their own".into(),
                 ));
             }
         };
-        self.refuse_blanks(targets.iter().map(|target| target.trim().is_empty()), source.trim().is_empty())?;
+        self.drop_if_blank(targets.iter().map(|target| target.trim().is_empty()), source.trim().is_empty())?;
         outcomes.push(RowOutcome::Untemplated);
         let prompt = self.tokenizer.encode_whole(&source)?;
         let completions =
@@ -144,11 +147,13 @@ impl Encoder<'_> {
     }
 
     fn plain(&self, prompt: &str, completions: &[String]) -> Result<Example, Rejection> {
-        let whole = |answer: &String| {
-            Ok(self.tokenizer.encode_from_start(&format!("{prompt}{}", self.ended(answer.clone())?))?)
+        let sequence = |completion: &String| {
+            Ok(self
+                .tokenizer
+                .encode_from_start(&format!("{prompt}{}", self.with_eos(completion.clone())?))?)
         };
-        let wholes = completions.iter().map(whole).collect::<Result<_, Rejection>>()?;
-        Ok(split(self.tokenizer.encode_from_start(prompt)?, wholes))
+        let sequences = completions.iter().map(sequence).collect::<Result<_, Rejection>>()?;
+        Ok(split(self.tokenizer.encode_from_start(prompt)?, sequences))
     }
 
     fn chat(
@@ -159,16 +164,19 @@ impl Encoder<'_> {
         outcomes: &mut Vec<RowOutcome>,
     ) -> Result<Example, Rejection> {
         let template = self.template(outcomes)?;
-        let ids = |messages: &[&[Message]], open: bool| -> Result<_, Rejection> {
-            Ok(self.tokenizer.encode(&template.render(messages, arguments, open)?)?)
+        let ids = |messages: &[&[Message]], add_generation_prompt: bool| -> Result<_, Rejection> {
+            Ok(self.tokenizer.encode(&template.render(messages, arguments, add_generation_prompt)?)?)
         };
         let alone = ids(&[prompt], true)?;
         let alone_len = alone.len();
         let example = split(
             alone,
-            completions.iter().map(|answer| ids(&[prompt, answer], false)).collect::<Result<_, _>>()?,
+            completions
+                .iter()
+                .map(|completion| ids(&[prompt, completion], false))
+                .collect::<Result<_, _>>()?,
         );
-        if alone_len > example.prompt.len() + MANY_TOKENS {
+        if alone_len > example.prompt.len() + MAX_HEADER_TOKENS {
             outcomes.push(RowOutcome::PromptScored);
         }
         Ok(example)
@@ -182,15 +190,22 @@ impl Encoder<'_> {
     ) -> Result<Example, Rejection> {
         // An opening greeting answers nothing.
         let scored: Vec<_> = (1..messages.len()).filter(|&turn| messages[turn].is_scored()).collect();
-        let Some(&last) = scored.last() else { return Err(Rejection::Dropped(RowOutcome::EmptyAnswer)) };
-        if scored.len() > MOST_ANSWERS {
-            return Err(format!("the conversation has more than the limit of {MOST_ANSWERS} answers").into());
+        let Some(&last) = scored.last() else { return Err(Rejection::Dropped(RowOutcome::EmptyCompletion)) };
+        if scored.len() > MAX_SCORED_TURNS {
+            return Err(
+                format!("the conversation has more than the limit of {MAX_SCORED_TURNS} answers").into()
+            );
         }
         if scored.len() == 1 {
-            self.refuse_blanks([], messages[..last].iter().all(Message::is_blank))?;
+            self.drop_if_blank([], messages[..last].iter().all(Message::is_blank))?;
             return self.chat(&messages[..last], &[vec![messages[last].clone()]], arguments, outcomes);
         }
-        let turns = Turns::render(self.template(outcomes)?, self.tokenizer, &messages[..=last], arguments)?;
+        let turns = RenderedConversation::render(
+            self.template(outcomes)?,
+            self.tokenizer,
+            &messages[..=last],
+            arguments,
+        )?;
         let example = turns.example(&scored)?;
         Ok(Example { prompt_key: key_of(&example.prompt), ..example })
     }
@@ -203,36 +218,36 @@ impl Encoder<'_> {
             } else {
                 "the model has none"
             };
-            Rejection::Hopeless(format!(
+            Rejection::Fatal(format!(
                 "messages need a chat template, and {cause}. Set data.template to a .jinja file"
             ))
         })
     }
 
     /// With one EOS at its end.
-    fn ended(&self, text: String) -> Result<String, Rejection> {
+    fn with_eos(&self, text: String) -> Result<String, Rejection> {
         match self.tokenizer.named_tokens.get("eos_token") {
             Some(eos) => Ok(if text.ends_with(eos) { text } else { text + eos }),
-            None => Err(Rejection::Hopeless(
-                "the tokenizer names no eos_token, with which to end an answer".into(),
-            )),
+            None => {
+                Err(Rejection::Fatal("the tokenizer names no eos_token, with which to end an answer".into()))
+            }
         }
     }
 
     fn has_markup(&self, prompt: &str) -> bool {
         let (prompt, special) = (prompt.trim(), self.tokenizer.special_tokens.iter().map(String::as_str));
-        OPENINGS.into_iter().chain(special).any(|opening| prompt.starts_with(opening))
-            || ENDINGS.iter().any(|ending| prompt.ends_with(ending))
+        MARKUP_PREFIXES.into_iter().chain(special).any(|opening| prompt.starts_with(opening))
+            || MARKUP_SUFFIXES.iter().any(|ending| prompt.ends_with(ending))
             || prompt.split_once("[INST]").is_some_and(|(_, rest)| rest.contains("[/INST]"))
     }
 
-    fn refuse_blanks(
+    fn drop_if_blank(
         &self,
         completions: impl IntoIterator<Item = bool>,
         prompt: bool,
     ) -> Result<(), Rejection> {
-        match (completions.into_iter().position(|blank| blank && !self.takes_blank_answers), prompt) {
-            (Some(0), _) => Err(Rejection::Dropped(RowOutcome::EmptyAnswer)),
+        match (completions.into_iter().position(|blank| blank && !self.allows_blank_completions), prompt) {
+            (Some(0), _) => Err(Rejection::Dropped(RowOutcome::EmptyCompletion)),
             (Some(_), _) => Err(Rejection::Dropped(RowOutcome::EmptyRejected)),
             (None, true) => Err(Rejection::Dropped(RowOutcome::EmptyPrompt)),
             (None, false) => Ok(()),
@@ -241,18 +256,19 @@ impl Encoder<'_> {
 }
 
 /// The prompt ends where any whole sequence stops agreeing with it, so that all answers share it.
-fn split(mut prompt: Vec<u32>, wholes: Vec<Vec<u32>>) -> Example {
+fn split(mut prompt: Vec<u32>, sequences: Vec<Vec<u32>>) -> Example {
     let prompt_key = key_of(&prompt);
-    let agreeing =
-        |whole: &Vec<u32>| whole.iter().zip(&prompt).take_while(|(ours, theirs)| ours == theirs).count();
-    prompt.truncate(wholes.iter().map(agreeing).min().unwrap_or(prompt.len()));
-    let completions = wholes.iter().map(|whole| whole[prompt.len()..].to_vec()).collect();
+    let agreeing = |sequence: &Vec<u32>| {
+        sequence.iter().zip(&prompt).take_while(|(ours, theirs)| ours == theirs).count()
+    };
+    prompt.truncate(sequences.iter().map(agreeing).min().unwrap_or(prompt.len()));
+    let completions = sequences.iter().map(|sequence| sequence[prompt.len()..].to_vec()).collect();
     Example { prompt_key, prompt, completions, ..Example::default() }
 }
 
 /// An implicit prompt without the words with which its two answers happen to begin, as far as that can be told.
 fn question_in(prompt: &str) -> &str {
-    let turn = ENDINGS.iter().filter_map(|ending| prompt.rfind(ending)).max();
+    let turn = MARKUP_SUFFIXES.iter().filter_map(|ending| prompt.rfind(ending)).max();
     let end = turn.or_else(|| {
         ['\n', '?', ':', '.'].into_iter().find_map(|mark| prompt.rfind(mark).filter(|&end| end > 0))
     });

@@ -11,7 +11,7 @@ mod tokenizer;
 mod turns;
 
 pub(super) use choice::{Templates, pin_date};
-pub(super) use cut::Limits;
+pub(super) use cut::LengthLimits;
 pub(super) use encode::Encoder;
 pub(super) use rejection::Rejection;
 pub(crate) use render::Renderer;

@@ -4,15 +4,15 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 use minijinja_contrib::pycompat;
 
-const DEEPEST: usize = 256;
+const MAX_DEPTH: usize = 256;
 
 pub(super) fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
-    environment.add_filter("string", |value: &Value| printed(value, 0));
+    environment.add_filter("string", |value: &Value| python_str(value, 0));
     environment.set_formatter(|out, _, value| match value.as_str() {
         Some(text) => Ok(out.write_str(text)?),
-        None => Ok(out.write_str(&printed(value, 0))?),
+        None => Ok(out.write_str(&python_str(value, 0))?),
     });
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| {
@@ -21,16 +21,16 @@ pub(super) fn install(environment: &mut Environment) {
 }
 
 /// Python's `str`, which shows what is inside a list or dict by its `repr`.
-fn printed(value: &Value, depth: usize) -> String {
-    let inner = |item: Value| printed(&item, depth + 1);
+fn python_str(value: &Value, depth: usize) -> String {
+    let inner = |item: Value| python_str(&item, depth + 1);
     let items = |show: &dyn Fn(Value) -> String| {
         value.try_iter().into_iter().flatten().map(show).collect::<Vec<_>>().join(", ")
     };
     match value.kind() {
-        _ if depth > DEEPEST => "...".into(),
-        ValueKind::String if depth > 0 => quoted(value.as_str().unwrap_or_default()),
+        _ if depth > MAX_DEPTH => "...".into(),
+        ValueKind::String if depth > 0 => python_repr(value.as_str().unwrap_or_default()),
         ValueKind::Number if !value.is_integer() => {
-            f64::try_from(value.clone()).map(float).unwrap_or_default()
+            f64::try_from(value.clone()).map(python_float).unwrap_or_default()
         }
         ValueKind::Seq => format!("[{}]", items(&inner)),
         ValueKind::Map => {
@@ -43,7 +43,7 @@ fn printed(value: &Value, depth: usize) -> String {
     }
 }
 
-fn quoted(text: &str) -> String {
+fn python_repr(text: &str) -> String {
     let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
     let escape = |letter: char| match letter {
         '\\' | '\n' | '\r' | '\t' => letter.escape_default().to_string(),
@@ -55,7 +55,7 @@ fn quoted(text: &str) -> String {
 }
 
 /// The options of `json.dumps`.
-struct Dump {
+struct JsonOptions {
     ensure_ascii: bool,
     indent: Option<String>,
     separators: [String; 2],
@@ -72,7 +72,7 @@ fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<
         _ => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
     };
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
-    let dump = Dump {
+    let dump = JsonOptions {
         ensure_ascii,
         indent,
         separators,
@@ -82,16 +82,16 @@ fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<
     dump.value(value, 0)
 }
 
-impl Dump {
+impl JsonOptions {
     fn value(&self, value: &Value, depth: usize) -> Result<String, Error> {
-        let refusal =
+        let unsupported =
             || Error::new(ErrorKind::InvalidOperation, format!("tojson cannot write this {}", value.kind()));
         Ok(match value.kind() {
-            _ if depth > DEEPEST => return Err(refusal()),
+            _ if depth > MAX_DEPTH => return Err(unsupported()),
             ValueKind::None => "null".into(),
             ValueKind::Bool => value.is_true().to_string(),
             ValueKind::Number if value.is_integer() => value.to_string(),
-            ValueKind::Number => float(f64::try_from(value.clone())?),
+            ValueKind::Number => python_float(f64::try_from(value.clone())?),
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable => {
                 let items = value.try_iter()?.map(|item| self.value(&item, depth + 1));
@@ -108,7 +108,7 @@ impl Dump {
                 };
                 self.enclose(['{', '}'], keys.iter().map(entry).collect::<Result<_, Error>>()?, depth)
             }
-            _ => return Err(refusal()),
+            _ => return Err(unsupported()),
         })
     }
 
@@ -131,7 +131,7 @@ impl Dump {
 }
 
 /// As Python prints it: with an exponent of two digits outside 1e-4 to 1e16.
-fn float(number: f64) -> String {
+fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),

@@ -7,7 +7,7 @@ pub(in crate::data) enum Rejection {
     Dropped(RowOutcome),
     Malformed(String),
     /// No other row would fare better.
-    Hopeless(String),
+    Fatal(String),
 }
 
 impl From<String> for Rejection {
@@ -20,7 +20,7 @@ impl From<RenderError> for Rejection {
     fn from(error: RenderError) -> Self {
         match error {
             RenderError::Row(reason) => Self::Malformed(reason),
-            RenderError::Template(reason) => Self::Hopeless(reason),
+            RenderError::Template(reason) => Self::Fatal(reason),
         }
     }
 }

@@ -4,7 +4,7 @@ use chrono::{Local, NaiveDateTime};
 use serde_json::Value;
 
 use super::choice::pin_date;
-use super::{Encoder, Limits, Rejection, Templates, Tokenizer};
+use super::{Encoder, LengthLimits, Rejection, Templates, Tokenizer};
 use crate::data::Example;
 use crate::data::rows::Sample;
 use crate::error::{Error, Result};
@@ -21,21 +21,22 @@ impl<'model> Renderer<'model> {
             true => pin_date(pins, Local::now().naive_local()),
             false => NaiveDateTime::default(),
         };
-        Ok(Self(Encoder { takes_blank_answers: true, ..templates.encoder(tokenizer, now)? }))
+        Ok(Self(Encoder { allows_blank_completions: true, ..templates.encoder(tokenizer, now)? }))
     }
 
     /// `prompt` is text, or a list of messages. Without a template, those are joined.
-    pub fn render(&self, prompt: &Value, answer: Option<&str>) -> Result<Example> {
-        let sample = Sample::of_prompt(prompt, answer, self.0.template.is_none()).map_err(Error::Input)?;
+    pub fn render(&self, prompt: &Value, completion: Option<&str>) -> Result<Example> {
+        let sample =
+            Sample::of_prompt(prompt, completion, self.0.template.is_none()).map_err(Error::Input)?;
         self.0.encode(sample, &mut Vec::new()).map_err(|rejection| match rejection {
             Rejection::Dropped(_) => Error::Input("the prompt is empty".into()),
-            Rejection::Malformed(reason) | Rejection::Hopeless(reason) => Error::Input(reason),
+            Rejection::Malformed(reason) | Rejection::Fatal(reason) => Error::Input(reason),
         })
     }
 
     /// As a row would be cut, and never dropped.
     pub fn cut(&self, example: &mut Example, settings: &DataSettings) {
         let settings = DataSettings { overlong: Overlong::Cut, ..settings.clone() };
-        let _ = Limits::new(&settings, self.0.tokenizer).fit(example, &mut Vec::new());
+        let _ = LengthLimits::new(&settings, self.0.tokenizer).fit(example, &mut Vec::new());
     }
 }

@@ -16,7 +16,7 @@ use crate::storage::with_newlines;
 
 /// Instructions that one rendering may run. Real templates need a few hundred for each message.
 const FUEL: u64 = 20_000_000;
-const LONGEST_RENDERING: usize = 64 << 20;
+const MAX_RENDERED_BYTES: usize = 64 << 20;
 
 pub(in crate::data) struct ChatTemplate {
     environment: Environment<'static>,
@@ -77,7 +77,7 @@ impl ChatTemplate {
         context.insert("messages", messages.collect());
         context.insert("add_generation_prompt", generation_prompt.into());
         let name = if self.has_tool_variant && !context["tools"].is_none() { "tool_use" } else { "default" };
-        let mut output = Bounded(Vec::new());
+        let mut output = BoundedWriter(Vec::new());
         let template = self.environment.get_template(name);
         match template
             .and_then(|template| template.render_captured_to(Value::from(context), &mut output).map(drop))
@@ -109,11 +109,11 @@ fn without_generation_tags(source: &str) -> String {
     source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
 }
 
-struct Bounded(Vec<u8>);
+struct BoundedWriter(Vec<u8>);
 
-impl io::Write for Bounded {
+impl io::Write for BoundedWriter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > LONGEST_RENDERING {
+        if self.0.len() + bytes.len() > MAX_RENDERED_BYTES {
             return Err(io::ErrorKind::FileTooLarge.into());
         }
         self.0.write(bytes)

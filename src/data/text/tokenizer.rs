@@ -12,7 +12,7 @@ use crate::reporter::Reporter;
 use crate::storage::{fingerprint, read_json, read_text};
 
 /// For these families transformers ignores the class that tokenizer_config.json names.
-const TAKEN_AS_WRITTEN: [&str; 3] = ["mistral", "mixtral", "phi3"];
+const FAMILIES_WITHOUT_REBUILD: [&str; 3] = ["mistral", "mixtral", "phi3"];
 
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -20,11 +20,11 @@ pub(crate) struct Tokenizer {
     pub(in crate::data) named_tokens: BTreeMap<String, String>,
     pub(super) special_tokens: Vec<String>,
     /// What it puts before any text, such as BOS.
-    opening: Vec<u32>,
+    prefix_ids: Vec<u32>,
     /// By name: `default`, and perhaps `tool_use`.
     pub(in crate::data) templates: BTreeMap<String, String>,
     /// Prompts and answers are separate texts, each with the tokens that the tokenizer puts around one.
-    pub(in crate::data) feeds_encoder: bool,
+    pub(in crate::data) is_encoder_decoder: bool,
     pub fingerprint: String,
 }
 
@@ -43,8 +43,9 @@ impl Tokenizer {
         if !definition["model"].is_object() {
             return Err("it defines no tokenizer").reading(&path);
         }
-        let of_model = optional("config.json").unwrap_or_default();
-        let is_rebuilt = !TAKEN_AS_WRITTEN.contains(&of_model["model_type"].as_str().unwrap_or(family));
+        let model_config = optional("config.json").unwrap_or_default();
+        let is_rebuilt =
+            !FAMILIES_WITHOUT_REBUILD.contains(&model_config["model_type"].as_str().unwrap_or(family));
         let mut named_tokens =
             if is_rebuilt { apply_class(&mut definition, &config) } else { BTreeMap::new() };
         // The older file counts only where the newer one has no list of added tokens.
@@ -67,25 +68,25 @@ impl Tokenizer {
         let fingerprint = fingerprint(&(&text, &named_tokens, &added));
         inner.add_tokens(added).reading(&path)?;
         let probe = inner.encode_fast("a", true).reading(&path)?;
-        let opening =
+        let prefix_ids =
             probe.get_ids().iter().zip(probe.get_special_tokens_mask()).take_while(|(_, added)| **added == 1);
         let special = inner
             .get_added_tokens_decoder()
             .into_values()
             .filter(|token| token.special && !token.content.is_empty());
         Ok(Self {
-            opening: opening.map(|(id, _)| *id).collect(),
+            prefix_ids: prefix_ids.map(|(id, _)| *id).collect(),
             special_tokens: special.map(|token| token.content).collect(),
             templates: templates(repo, &config, report)?,
             inner,
             named_tokens,
-            feeds_encoder: false,
+            is_encoder_decoder: false,
             fingerprint,
         })
     }
 
     pub fn for_an_encoder(self) -> Self {
-        Self { feeds_encoder: true, fingerprint: fingerprint(&(&self.fingerprint, "encoder")), ..self }
+        Self { is_encoder_decoder: true, fingerprint: fingerprint(&(&self.fingerprint, "encoder")), ..self }
     }
 
     /// With what the tokenizer puts around a text, and one EOS at its end.
@@ -103,11 +104,11 @@ impl Tokenizer {
     /// With what the tokenizer puts in front, unless the text has that already.
     pub(super) fn encode_from_start(&self, text: &str) -> Result<Vec<u32>, String> {
         let ids = self.encode(text)?;
-        Ok(if ids.starts_with(&self.opening) { ids } else { [self.opening.clone(), ids].concat() })
+        Ok(if ids.starts_with(&self.prefix_ids) { ids } else { [self.prefix_ids.clone(), ids].concat() })
     }
 
     /// Each token, with its bytes in the text.
-    pub(super) fn encode_with_places(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>, String> {
+    pub(super) fn encode_with_offsets(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>, String> {
         let encoding = self.inner.encode(text, false).map_err(cannot_tokenise)?;
         Ok(encoding
             .get_ids()
@@ -146,7 +147,7 @@ impl Tokenizer {
     }
 
     pub(in crate::data) fn bos(&self) -> Option<u32> {
-        self.opening.first().copied().or(self.named("bos_token"))
+        self.prefix_ids.first().copied().or(self.named("bos_token"))
     }
 
     /// Whether every token that both have has the same id in each.

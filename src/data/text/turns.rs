@@ -11,7 +11,7 @@ use crate::data::rows::Message;
 /// Stands in for a turn's content. No text has it, and no template trims it.
 const MARKER: &str = "\u{f8fe}turn\u{f8fe}";
 
-pub(super) struct Turns<'row> {
+pub(super) struct RenderedConversation<'row> {
     template: &'row ChatTemplate,
     tokenizer: &'row Tokenizer,
     messages: &'row [Message],
@@ -19,7 +19,7 @@ pub(super) struct Turns<'row> {
     text: String,
 }
 
-impl<'row> Turns<'row> {
+impl<'row> RenderedConversation<'row> {
     pub fn render(
         template: &'row ChatTemplate,
         tokenizer: &'row Tokenizer,
@@ -39,16 +39,19 @@ impl<'row> Turns<'row> {
     pub fn example(&self, turns: &[usize]) -> Result<Example, Rejection> {
         let mut spans = Vec::new();
         for &turn in turns {
-            let span = self.by_growth(turn)?.map_or_else(|| self.by_marker(turn), |span| Ok(Some(span)))?;
+            let span = self
+                .span_by_appending(turn)?
+                .map_or_else(|| self.span_by_marker(turn), |span| Ok(Some(span)))?;
             spans.push(span.ok_or_else(|| {
                 format!("the chat template rewrites message {} once later ones exist, so its tokens cannot be told apart. Give each answer a row of its own", turn + 1)
             })?);
         }
-        let tokens = self.tokenizer.encode_with_places(&self.text)?;
+        let tokens = self.tokenizer.encode_with_offsets(&self.text)?;
         // A token that straddles a start holds some of the answer. One that straddles an end is the next header.
-        let in_span =
-            |place: &Range<usize>| spans.iter().any(|span| span.start < place.end && place.end <= span.end);
-        let scored: Vec<_> = tokens.iter().map(|(_, place)| in_span(place)).collect();
+        let in_span = |offsets: &Range<usize>| {
+            spans.iter().any(|span| span.start < offsets.end && offsets.end <= span.end)
+        };
+        let scored: Vec<_> = tokens.iter().map(|(_, offsets)| in_span(offsets)).collect();
         let first = scored.iter().position(|&scored| scored).unwrap_or(scored.len());
         let (mut unscored, mut start) = (Vec::new(), 0);
         for run in scored[first..].chunk_by(|one, next| one == next) {
@@ -61,7 +64,7 @@ impl<'row> Turns<'row> {
     }
 
     /// Most templates only ever append. A turn is then what it adds to the generation prompt before it.
-    fn by_growth(&self, turn: usize) -> Result<Option<Range<usize>>, Rejection> {
+    fn span_by_appending(&self, turn: usize) -> Result<Option<Range<usize>>, Rejection> {
         let render = |messages, open| self.template.render(&[messages], self.arguments, open);
         let (before, through) = (&self.messages[..turn], render(&self.messages[..=turn], false)?);
         let opened = render(before, true)?;
@@ -73,7 +76,7 @@ impl<'row> Turns<'row> {
 
     /// Otherwise the turn's content is where a marker lands in its place, and its end is what would follow it if it
     /// were the last turn.
-    fn by_marker(&self, turn: usize) -> Result<Option<Range<usize>>, Rejection> {
+    fn span_by_marker(&self, turn: usize) -> Result<Option<Range<usize>>, Rejection> {
         let mut marked = self.messages.to_vec();
         marked[turn].0.insert("content".into(), MARKER.into());
         let render = |messages| self.template.render(&[messages], self.arguments, false);
