@@ -1,4 +1,4 @@
-//! The one error type. Its variants say whose problem it is, which decides the exit status.
+//! The crate's one error type. Its variant says whose problem an error is, which decides the exit status.
 
 use std::fmt::{self, Display};
 use std::path::Path;
@@ -6,14 +6,14 @@ use std::path::Path;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
-/// What went wrong, as a message for the user. Its serialised form is for the ranks of one job, and may change.
+/// An error, with a message for the user. The serialised form passes between the ranks of one job, and may change.
 #[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Error {
-    /// Bad usage or input, which the user can correct.
+    /// The usage or the input is wrong, and the user can correct it.
     #[error("{0}")]
     Input(String),
-    /// A failure while running.
+    /// Something failed while running, through no fault of the input.
     #[error("{0}")]
     Failure(String),
     /// Contact with another rank was lost. The cause usually lies with that rank.
@@ -24,17 +24,19 @@ pub enum Error {
     OutOfMemory(Box<OutOfMemory>),
 }
 
-/// What is known of a failed allocation. Its `Display` is the message for the user.
+/// The details of a failed allocation. `Display` formats them as the message for the user.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct OutOfMemory {
     pub(crate) on_gpu: bool,
-    /// The bytes that were asked for, that tensors held, and that were still free, as far as libtorch says.
+    /// The number of bytes that were asked for, if libtorch reported it.
     pub(crate) requested: Option<u64>,
+    /// The number of bytes that tensors held, if libtorch reported it.
     pub(crate) allocated: Option<u64>,
+    /// The number of bytes that were still free, if libtorch reported it.
     pub(crate) free: Option<u64>,
-    /// The rank and its phase. They are filled in before the error leaves that rank.
+    /// The rank that failed and the phase that it was in. Both are filled in before the error leaves that rank.
     pub(crate) place: Option<(usize, String)>,
-    /// Settings that would fit, from a caller that has a memory plan.
+    /// Settings that would fit, which a caller with a memory plan may suggest.
     pub(crate) advice: Option<String>,
 }
 
@@ -51,9 +53,9 @@ impl Display for OutOfMemory {
         if let Some((allocated, free)) = self.allocated.zip(self.free) {
             write!(out, ", with {} in tensors and {} free", ByteSize(allocated), ByteSize(free))?;
         }
-        let without_a_plan = "Lower train.micro_tokens or generation.batch_size, set model.offload = \"cpu\" or \
+        let general_advice = "Lower train.micro_tokens or generation.batch_size, set model.offload = \"cpu\" or \
             \"disk\", or add ranks";
-        write!(out, ". {}", self.advice.as_deref().unwrap_or(without_a_plan))
+        write!(out, ". {}", self.advice.as_deref().unwrap_or(general_advice))
     }
 }
 
@@ -68,11 +70,11 @@ macro_rules! bad_input {
 }
 pub(crate) use bad_input;
 
-/// Names the file that an error is about.
+/// Converts any error into an [`Error`] that names the file concerned.
 pub(crate) trait AtPath<T> {
-    /// The file is the user's input.
+    /// Reports a failure to read `path` as bad input, since the file is the user's.
     fn reading(self, path: &Path) -> Result<T>;
-    /// The file is zrl's output.
+    /// Reports a failure to write `path` as a failure while running, since the file is zrl's output.
     fn writing(self, path: &Path) -> Result<T>;
 }
 

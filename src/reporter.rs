@@ -1,21 +1,22 @@
-//! How long-running work tells the user what it is doing, without knowing where the words go.
+//! The trait through which long-running work reports to the user, without knowing where the messages go.
 
 /// Receives a run's notes and progress, and may ask it to stop. Every method does nothing unless overridden.
 pub trait Reporter: Sync {
-    /// Something that the user should know.
+    /// Tells the user something that they should know.
     fn note(&self, _text: &str) {}
-    /// Something that may be a mistake.
+    /// Warns the user of something that may be a mistake.
     fn warn(&self, _text: &str) {}
-    /// `task` has done `done` of `total`, and ends when they are equal. A total of 0 is not known yet. A task may
-    /// begin within another.
+    /// Reports that `task` has done `done` of `total`. The task ends when the two are equal, and a `total` of 0 means
+    /// that the total is not known yet. A task may begin within another.
     fn progress(&self, _task: &str, _done: u64, _total: u64, _detail: &str) {}
-    /// Asked between steps. Once any rank says so, the run saves and stops.
+    /// Returns whether the run should stop. It is called between steps, and once it returns true on any rank, the run
+    /// saves and stops.
     fn wants_stop(&self) -> bool {
         false
     }
 }
 
-/// Reports nothing.
+/// A reporter that discards everything.
 #[derive(Clone, Copy, Debug)]
 pub struct Silent;
 

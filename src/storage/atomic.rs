@@ -1,4 +1,5 @@
-//! Write under a hidden name, sync, then rename: a crash leaves the old thing or the new, never a part.
+//! Atomic writes. Content is written under a hidden name, synced and then renamed, so a crash leaves either the old
+//! version or the new one, and never a partial one.
 
 use std::fs::{self, File, Permissions};
 use std::io::Write;
@@ -10,9 +11,10 @@ use tempfile::{Builder, NamedTempFile, TempDir};
 
 use crate::error::{AtPath, Result};
 
+/// The prefix of the names of files and folders that are still being written, or are being deleted.
 pub(crate) const STAGING_PREFIX: &str = ".zrl-partial-";
 
-/// A file that is removed unless committed.
+/// A temporary file that becomes `target` when committed, and is removed otherwise.
 pub(crate) struct StagedFile {
     file: NamedTempFile,
     target: PathBuf,
@@ -22,9 +24,13 @@ impl StagedFile {
     pub fn new(target: &Path) -> Result<Self> {
         let parent = parent_of(target);
         fs::create_dir_all(parent).writing(target)?;
-        let usual = Permissions::from_mode(0o666);
-        let file =
-            Builder::new().prefix(STAGING_PREFIX).permissions(usual).tempfile_in(parent).writing(target)?;
+        // A temporary file is private by default, but this one should get whatever the umask allows.
+        let permissions = Permissions::from_mode(0o666);
+        let file = Builder::new()
+            .prefix(STAGING_PREFIX)
+            .permissions(permissions)
+            .tempfile_in(parent)
+            .writing(target)?;
         Ok(Self { file, target: target.to_owned() })
     }
 
@@ -39,7 +45,7 @@ impl StagedFile {
     }
 }
 
-/// A folder of files that is removed unless committed.
+/// A temporary folder of files that becomes `target` when committed, and is removed otherwise.
 pub(crate) struct StagedDir {
     dir: TempDir,
     target: PathBuf,
@@ -57,7 +63,7 @@ impl StagedDir {
         self.dir.path()
     }
 
-    /// Fails if the target exists and is not empty.
+    /// Syncs the files and renames the folder to its target. This fails if the target exists and is not empty.
     pub fn commit(self) -> Result<()> {
         for entry in fs::read_dir(self.path()).writing(&self.target)? {
             sync(&entry.writing(&self.target)?.path())?;
@@ -79,7 +85,7 @@ pub(crate) fn write_text(path: &Path, text: &str) -> Result<()> {
     staged.commit()
 }
 
-/// Takes a folder from under its name at once, and only then deletes its files.
+/// Renames a folder away before deleting its files, so that a half-deleted folder never stands under its name.
 pub(crate) fn remove_atomically(folder: &Path) -> Result<()> {
     let trash = Builder::new().prefix(STAGING_PREFIX).tempdir_in(parent_of(folder));
     match trash {
@@ -90,6 +96,7 @@ pub(crate) fn remove_atomically(folder: &Path) -> Result<()> {
     .writing(folder)
 }
 
+/// Flushes a file or folder to the disk.
 pub(crate) fn sync(path: &Path) -> Result<()> {
     match File::open(path).and_then(|file| file.sync_all()) {
         // Some file systems cannot sync a folder.
@@ -98,6 +105,7 @@ pub(crate) fn sync(path: &Path) -> Result<()> {
     }
 }
 
+/// Returns the folder that holds `path`, which is `.` for a bare file name.
 pub(super) fn parent_of(path: &Path) -> &Path {
     path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

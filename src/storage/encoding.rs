@@ -34,8 +34,9 @@ pub(crate) fn guess_encoding(mut source: impl BufRead) -> io::Result<&'static En
 }
 
 fn guess_code_page(sample: &[u8]) -> &'static Encoding {
-    // chardetng takes a lone `µm` for Big5 and `“…”` for Cyrillic, so it is asked only about text that may have a word
-    // in another script: three non-ASCII bytes in a row, not all from Windows-1252's punctuation below 0xa0.
+    // chardetng takes a lone micro sign for Big5, and a run of curly quotes for Cyrillic. So it is asked only about
+    // text that may have a word in another script: three non-ASCII bytes in a row, not all of them below 0xa0, where
+    // Windows-1252 has its punctuation.
     let may_be_word =
         |run: &[u8]| run.iter().all(|&byte| byte >= 0x80) && run.iter().any(|&byte| byte >= 0xa0);
     if !sample.windows(3).any(may_be_word) {

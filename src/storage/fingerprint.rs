@@ -1,4 +1,4 @@
-//! Fingerprints of content, which tell changed things apart. They are no defence against forgery.
+//! Fingerprints of content, which detect changes. They are not cryptographic, so they are no defence against forgery.
 
 use std::fs::File;
 use std::io;
@@ -12,15 +12,19 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 use super::{lock, read_json, write_json};
 use crate::error::{AtPath, Result};
 
+/// A smaller file is hashed every time, since that is cheap.
 const MIN_CACHED_BYTES: u64 = 64 << 20;
-/// A file written again within one tick of a coarse clock would keep its times.
+/// A younger file is hashed every time, since a write within the same tick of a coarse clock would not change its
+/// times.
 const MIN_CACHED_AGE: Duration = Duration::from_secs(3);
 
+/// Returns the 128-bit hash of the value's JSON form, in hexadecimal.
 pub(crate) fn fingerprint(value: &impl Serialize) -> String {
     format!("{:032x}", xxh3_128(&serde_json::to_vec(value).unwrap_or_default()))
 }
 
-/// The fingerprint of a file's content. That of a large file is remembered in `cache_dir` until it changes.
+/// Returns the fingerprint of a file's content. A large file's fingerprint is cached in `cache_dir` until the file
+/// changes.
 pub(crate) fn fingerprint_file(path: &Path, cache_dir: &Path) -> Result<String> {
     let file = File::open(path).reading(path)?;
     let metadata = file.metadata().reading(path)?;
@@ -35,6 +39,7 @@ pub(crate) fn fingerprint_file(path: &Path, cache_dir: &Path) -> Result<String> 
         metadata.len(),
         times,
     ));
+
     let memo = cache_dir.join("fingerprints").join(state);
     let _lock = lock(&memo.with_extension("lock"))?;
     if let Ok(remembered) = read_json(&memo) {
@@ -45,13 +50,14 @@ pub(crate) fn fingerprint_file(path: &Path, cache_dir: &Path) -> Result<String> 
     Ok(hashed)
 }
 
-/// The same fingerprint, always read from the disk.
+/// Returns the same value as `fingerprint_file`, but always reads the file and never uses the cache.
 pub(crate) fn checksum(path: &Path) -> Result<String> {
     File::open(path).and_then(hash).reading(path)
 }
 
 fn hash(mut file: File) -> io::Result<String> {
-    let (mut hasher, mut buffer) = (Xxh3::new(), vec![0; 1 << 20]);
+    let mut hasher = Xxh3::new();
+    let mut buffer = vec![0; 1 << 20];
     loop {
         match io::Read::read(&mut file, &mut buffer)? {
             0 => return Ok(format!("{:032x}", hasher.digest128())),

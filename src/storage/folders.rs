@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{AtPath, Result};
 
-/// Sorted, and none if there is no such folder. Any other failure is an error, and never taken for emptiness.
+/// Returns the sorted names of a folder's entries, or none if the folder does not exist. Any other failure is an
+/// error, so that it is never mistaken for an empty folder.
 pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
     let entries = match fs::read_dir(folder) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
@@ -20,7 +21,7 @@ pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// The folder for users' caches: `$XDG_CACHE_HOME`, or `~/.cache`.
+/// Returns the folder for the user's caches: `$XDG_CACHE_HOME`, or else `~/.cache`.
 pub(crate) fn user_cache_dir() -> PathBuf {
     let home = || std::env::home_dir().unwrap_or_else(std::env::temp_dir).join(".cache");
     std::env::var_os("XDG_CACHE_HOME").filter(|dir| !dir.is_empty()).map_or_else(home, PathBuf::from)
@@ -30,7 +31,8 @@ pub(crate) fn default_cache_dir() -> PathBuf {
     user_cache_dir().join("zrl")
 }
 
-/// On the drive that has `folder`, or would have it. Some network drives report no size at all.
+/// Returns the free bytes on the drive that holds `folder`, or would hold it. Returns `None` if the drive reports no
+/// size at all, as some network drives do.
 pub(crate) fn free_space(folder: &Path) -> Option<u64> {
     let folder = std::path::absolute(folder).ok()?;
     let disk = folder.ancestors().find_map(|ancestor| rustix::fs::statvfs(ancestor).ok())?;

@@ -7,15 +7,17 @@ use std::time::{Duration, Instant};
 use super::atomic::parent_of;
 use crate::error::{AtPath, Result};
 
-/// Waits for `path`'s lock, which lasts until the file is dropped or the process dies.
+/// Waits for the lock on `path` and takes it. The lock is held until the returned file is dropped or the process
+/// dies.
 pub(crate) fn lock(path: &Path) -> Result<File> {
     let file = open_lock_file(path)?;
-    // Some network file systems have no locks. Work is then done twice, but still lands whole.
+    // Some network file systems have no locks. Work may then be done twice, but each result is still written
+    // atomically.
     let _ = file.lock();
     Ok(file)
 }
 
-/// `None` if another process holds the lock.
+/// Takes the lock on `path`, or returns `None` if another process holds it.
 pub(crate) fn try_lock(path: &Path) -> Result<Option<File>> {
     let file = open_lock_file(path)?;
     Ok((!matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock))).then_some(file))
@@ -26,7 +28,7 @@ fn open_lock_file(path: &Path) -> Result<File> {
     File::options().create(true).append(true).open(path).writing(path)
 }
 
-/// Tries until `attempt` finds something, or `timeout` is over.
+/// Polls `attempt` until it returns a value, or returns `None` once `timeout` has passed.
 pub(crate) fn eventually<T>(timeout: Duration, attempt: impl Fn() -> Result<Option<T>>) -> Result<Option<T>> {
     let began = Instant::now();
     loop {

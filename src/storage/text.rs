@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use super::guess_encoding;
 use crate::error::{AtPath, Result, bad_input};
 
-/// A small text file, such as a config or a template.
+/// Returns the content of a small text file, such as a config or a template.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let bytes = fs::read(path).reading(path)?;
     refuse_lfs_pointer(path, &bytes)?;
@@ -20,7 +20,7 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     Ok(text.into_owned())
 }
 
-/// Every kind of line end as `\n`.
+/// Returns `text` with every kind of line end replaced by a newline.
 pub(crate) fn with_newlines(text: &str) -> String {
     text.replace("\r\n", "\n").replace('\r', "\n")
 }
@@ -29,6 +29,7 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read_text(path)?).reading(path)
 }
 
+/// Fails if `start`, the first bytes of the file at `path`, shows that the file is a Git LFS pointer.
 pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
     if start.starts_with(b"version https://git-lfs") {
         bad_input!("{} is a Git LFS pointer, not the file itself: run `git lfs pull` there", path.display());
