@@ -1,4 +1,5 @@
-//! The Hub cache on disk, laid out and locked as `huggingface_hub` does it, so that both share one copy.
+//! The Hub cache on disk. It is laid out and locked as `huggingface_hub` does it, so that zrl and Python share one
+//! copy.
 
 use std::fs;
 use std::io::Write;
@@ -12,6 +13,7 @@ pub(super) fn hf_home() -> PathBuf {
     path_from_env("HF_HOME").unwrap_or_else(|| user_cache_dir().join("huggingface"))
 }
 
+/// Returns the path in an environment variable, with a leading `~` expanded, or `None` if it is unset or empty.
 pub(super) fn path_from_env(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(std::env::var_os(name).filter(|value| !value.is_empty())?);
     match (path.strip_prefix("~"), std::env::home_dir()) {
@@ -20,6 +22,7 @@ pub(super) fn path_from_env(name: &str) -> Option<PathBuf> {
     }
 }
 
+/// One repository's part of the cache: its blobs, the snapshots that link to them, and the refs that name commits.
 pub(super) struct RepoCache {
     dir: PathBuf,
     locks: PathBuf,
@@ -38,6 +41,7 @@ impl RepoCache {
         &self.dir
     }
 
+    /// Returns the commit that `revision` named when the Hub was last asked.
     pub fn commit_of(&self, revision: &str) -> Option<String> {
         if is_commit(revision) {
             return Some(revision.into());
@@ -45,7 +49,8 @@ impl RepoCache {
         Some(fs::read_to_string(self.dir.join("refs").join(revision)).ok()?.trim().to_owned())
     }
 
-    /// Best effort, since a cache that is shared read-only is still of use.
+    /// Records the commit that `revision` names. Failures are ignored, since a read-only shared cache is still of
+    /// use.
     pub fn set_commit(&self, revision: &str, commit: &str) {
         if self.commit_of(revision).as_deref() != Some(commit)
             && let Ok(staged) = StagedFile::new(&self.dir.join("refs").join(revision))
@@ -55,6 +60,7 @@ impl RepoCache {
         }
     }
 
+    /// Returns the path of a commit's file, if that file is cached.
     pub fn file(&self, commit: &str, file: &str) -> Option<PathBuf> {
         Some(self.snapshot_path(commit, file)).filter(|path| path.exists())
     }
@@ -63,12 +69,14 @@ impl RepoCache {
         self.missing_marker(commit, file).exists()
     }
 
-    /// Best effort: without the mark the Hub is asked again.
+    /// Records that a commit has no such file. Failures are ignored, since without the marker the Hub is just asked
+    /// again.
     pub fn mark_missing(&self, commit: &str, file: &str) {
         let _ = StagedFile::new(&self.missing_marker(commit, file)).and_then(StagedFile::commit);
     }
 
-    /// Links `file` into the snapshot, after `download` has completed its blob if that is not here yet.
+    /// Links `file` into the commit's snapshot and returns the link. If the blob is not cached yet, `download` is
+    /// first called to complete the partial file that it is given.
     pub fn add(
         &self,
         commit: &str,
@@ -85,12 +93,14 @@ impl RepoCache {
             download(&partial)?;
             fs::rename(&partial, &blob).writing(&blob)?;
         }
+
         let link = self.snapshot_path(commit, file);
         if !link.exists() {
             fs::create_dir_all(link.parent().unwrap_or(&self.dir)).writing(&link)?;
             // The link may be there already, dangling.
             let _ = fs::remove_file(&link);
             let up = "../".repeat(Path::new(file).components().count() + 1);
+            // On a file system without symbolic links, the blob itself moves into the snapshot.
             std::os::unix::fs::symlink(format!("{up}blobs/{etag}"), &link)
                 .or_else(|_| fs::rename(&blob, &link))
                 .writing(&link)?;
@@ -98,7 +108,7 @@ impl RepoCache {
         Ok(link)
     }
 
-    /// Where the names of a commit's files are kept, so that a glob means the same offline.
+    /// Returns the path of the list of a commit's files, which is kept so that a glob matches the same files offline.
     pub fn listing(&self, commit: &str) -> PathBuf {
         self.dir.join(".zrl-listings").join(commit)
     }

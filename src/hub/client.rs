@@ -1,4 +1,4 @@
-//! The requests that fetch a file from the Hub.
+//! The HTTP client that lists and downloads a Hub repository's files.
 
 use std::fs::{self, File};
 use std::io::{BufReader, Read, Write};
@@ -30,8 +30,10 @@ pub(super) struct Client {
     token: Option<String>,
 }
 
+/// A file's metadata, as the Hub gives it in response to a HEAD request.
 pub(super) struct RemoteFile {
     pub commit: String,
+    /// The hash of the file's content, which names its blob in the cache.
     pub etag: String,
     url: String,
     size: Option<u64>,
@@ -41,7 +43,7 @@ pub(super) enum HubError {
     Gated,
     NoRepo,
     NoRevision,
-    /// `certain` if the Hub itself said so, rather than a proxy.
+    /// The file does not exist. `certain` is true if the Hub itself said so, and false if a proxy may have.
     NoFile {
         certain: bool,
     },
@@ -49,6 +51,7 @@ pub(super) enum HubError {
 }
 
 impl HubError {
+    /// Returns the message for the user, given the repository and the file that were asked for.
     pub fn explain(&self, id: &str, file: &str) -> String {
         match self {
             Self::Gated => format!(
@@ -65,7 +68,8 @@ impl HubError {
 }
 
 impl Client {
-    /// `None` if `HF_HUB_OFFLINE` forbids requests.
+    /// Returns a client configured by the `HF_*` environment variables, or `None` if `HF_HUB_OFFLINE` forbids
+    /// requests.
     pub fn from_env(kind: RepoKind, id: &str) -> Option<Self> {
         let text = |name: &str| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
         let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
@@ -74,6 +78,7 @@ impl Client {
         }
         let token_file = path_from_env("HF_TOKEN_PATH").unwrap_or_else(|| hf_home().join("token"));
         let token = text("HF_TOKEN").or_else(|| fs::read_to_string(token_file).ok());
+
         #[allow(deprecated, reason = "it lacks only post-quantum key exchange, and builds far faster")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
@@ -86,6 +91,7 @@ impl Client {
             .timeout_connect(Some(Duration::from_secs(10)))
             .timeout_recv_response(Some(CONNECTION_LIFETIME))
             .timeout_recv_body(Some(CONNECTION_LIFETIME));
+
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         Some(Self {
             agent: config.build().into(),
@@ -96,13 +102,14 @@ impl Client {
         })
     }
 
+    /// Returns the metadata of a file at `revision`, without downloading it.
     pub fn head_file(&self, revision: &str, file: &str) -> Result<RemoteFile, HubError> {
         let file: Vec<_> = file.split('/').map(escape).collect();
         let prefix = if self.kind == RepoKind::Dataset { "datasets/" } else { "" };
         let mut url =
             format!("{}/{prefix}{}/resolve/{}/{}", self.endpoint, self.id, escape(revision), file.join("/"));
         for _ in 0..MAX_REDIRECTS {
-            // A redirect to the storage network is not followed: it is this answer that describes the file.
+            // A redirect to the storage network is not followed, since the redirect's own headers describe the file.
             let request = self.authorised(self.agent.head(&url)).config().max_redirects(0).build();
             let response = request.call().map_err(|error| HubError::Unreachable(error.to_string()))?;
             check_status(&response)?;
@@ -110,6 +117,7 @@ impl Client {
                 url = format!("{}{moved}", self.endpoint);
                 continue;
             }
+
             let etag = header(&response, "x-linked-etag").or(header(&response, "etag"));
             let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
             let own_length = header(&response, "content-length").filter(|_| response.status().is_success());
@@ -118,13 +126,13 @@ impl Client {
                 (Some(commit), Some(etag)) if is_commit(commit) && is_safe_relative_path(etag) => {
                     Ok(RemoteFile { commit: commit.into(), etag: etag.into(), url, size })
                 }
-                _ => Err(HubError::Unreachable(format!("{} does not answer like the Hub", self.endpoint))),
+                _ => Err(HubError::Unreachable(format!("{} does not respond like the Hub", self.endpoint))),
             };
         }
         Err(HubError::Unreachable("too many redirects".into()))
     }
 
-    /// The revision's commit, and the names of its files.
+    /// Returns the revision's commit and the names of its files.
     pub fn list(&self, revision: &str) -> Result<(String, Vec<String>), HubError> {
         #[derive(Deserialize)]
         struct Listing {
@@ -144,11 +152,12 @@ impl Client {
             Ok(Listing { sha, siblings }) if is_commit(&sha) => {
                 Ok((sha, siblings.into_iter().map(|file| file.rfilename).collect()))
             }
-            _ => Err(HubError::Unreachable(format!("{} does not answer like the Hub", self.endpoint))),
+            _ => Err(HubError::Unreachable(format!("{} does not respond like the Hub", self.endpoint))),
         }
     }
 
-    /// Completes `partial`, going on from what it holds already.
+    /// Downloads the file into `partial`, resuming from the bytes that it holds already. A broken connection is
+    /// retried for as long as the download makes progress.
     pub fn download(
         &self,
         remote: &RemoteFile,
@@ -160,6 +169,7 @@ impl Client {
         let length = || file.metadata().map(|metadata| metadata.len()).writing(partial);
         let mut failed_attempts = 0;
         loop {
+            // A download can be resumed only if the partial file is known to be shorter than the whole.
             if remote.size.is_none_or(|size| length().is_ok_and(|downloaded| downloaded >= size)) {
                 file.set_len(0).writing(partial)?;
             }
@@ -174,6 +184,7 @@ impl Client {
                 Err(HubError::Unreachable(reason)) => reason,
                 Err(error) => return Err(Error::Input(error.explain(&self.id, name))),
             };
+
             let progressed = before < after && remote.size.is_some_and(|size| after < size);
             failed_attempts += usize::from(!progressed);
             if failed_attempts == ATTEMPTS_WITHOUT_PROGRESS {
@@ -182,7 +193,8 @@ impl Client {
         }
     }
 
-    /// One request's worth of the file. The outer error is the disk's, and the inner one the network's.
+    /// Appends to `file` as much as one request delivers. The outer error is the disk's, and the inner one the
+    /// network's.
     fn append(
         &self,
         remote: &RemoteFile,
@@ -200,11 +212,14 @@ impl Client {
             Ok(response) => response,
             Err(error) => return Ok(Err(error)),
         };
+        // Any status but 206 means that the server is sending the file from its start.
         if response.status() != 206 {
             file.set_len(0)?;
             downloaded = 0;
         }
-        let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 20]);
+
+        let mut body = response.into_body().into_reader();
+        let mut buffer = vec![0; 1 << 20];
         let task = format!("downloading {name}");
         loop {
             match body.read(&mut buffer) {
@@ -237,7 +252,7 @@ fn check_status(response: &Response<Body>) -> Result<(), HubError> {
         (_, Some("GatedRepo")) | (403, _) => HubError::Gated,
         (401, _) => HubError::NoRepo,
         (404, code) => HubError::NoFile { certain: code == Some("EntryNotFound") },
-        (status, _) => HubError::Unreachable(format!("it answered with status {status}")),
+        (status, _) => HubError::Unreachable(format!("it responded with status {status}")),
     })
 }
 
@@ -245,6 +260,7 @@ fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
+/// Percent-encodes one segment of a URL's path.
 fn escape(segment: &str) -> String {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.~".contains(&byte);
     segment

@@ -1,4 +1,4 @@
-//! Files of a model or data set, from a folder or from the Hugging Face Hub.
+//! Finds the files of a model or dataset, in a local folder or on the Hugging Face Hub.
 
 mod cache;
 mod client;
@@ -16,9 +16,9 @@ use crate::error::{Error, Result, bad_input};
 use crate::reporter::Reporter;
 use crate::storage::{read_json, write_json};
 
-/// A folder, or one commit of a Hub repository.
+/// A source of files: a local folder, or one commit of a Hub repository.
 pub(crate) struct Repo {
-    /// As the user wrote it.
+    /// The path or Hub id, as the user wrote it.
     name: String,
     location: Location,
 }
@@ -28,13 +28,14 @@ enum Location {
     Hub {
         cache: RepoCache,
         commit: String,
-        /// Absent when only the cache is to be used.
+        /// The client is `None` when only the cache may be used.
         client: Option<Client>,
     },
 }
 
 impl Repo {
-    /// `probe` is a file that the repository must have. Asking for it finds the revision's commit.
+    /// Opens a model's folder or Hub repository. `probe` is a file that the repository must have: the request for it
+    /// reveals the revision's commit.
     pub fn model(
         name: &str,
         revision: Option<&str>,
@@ -55,7 +56,8 @@ impl Repo {
         Self::on_hub(RepoKind::Model, name, revision.unwrap_or("main"), Some(probe), pins, report)
     }
 
-    /// Local paths to the files of a data set that match `pattern`, in order of name.
+    /// Returns local paths to the files of a Hub dataset that match `pattern`, sorted by name. They are downloaded if
+    /// needed.
     pub fn dataset_files(
         id: &str,
         revision: &str,
@@ -64,18 +66,20 @@ impl Repo {
         report: &dyn Reporter,
     ) -> Result<Vec<PathBuf>> {
         if !is_repo_id(id) {
-            bad_input!("{id} is not the id of a data set, such as owner/name");
+            bad_input!("{id} is not the id of a dataset, such as owner/name");
         }
         let is_glob = pattern.contains(['*', '?', '[']);
         let repo =
             Self::on_hub(RepoKind::Dataset, id, revision, (!is_glob).then_some(pattern), pins, report)?;
-        let (true, Location::Hub { cache, commit, .. }) = (is_glob, &repo.location) else {
-            return Ok(vec![repo.require(pattern, report)?]);
+        let listing = match &repo.location {
+            Location::Hub { cache, commit, .. } if is_glob => cache.listing(commit),
+            _ => return Ok(vec![repo.require(pattern, report)?]),
         };
+
         let glob =
             glob::Pattern::new(pattern).map_err(|error| Error::Input(format!("{pattern}: {error}")))?;
         let options = glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
-        let mut names: Vec<String> = read_json(&cache.listing(commit))?;
+        let mut names: Vec<String> = read_json(&listing)?;
         names.retain(|name| glob.matches_with(name, options));
         names.sort();
         if names.is_empty() {
@@ -84,7 +88,8 @@ impl Repo {
         names.iter().map(|name| repo.require(name, report)).collect()
     }
 
-    /// Finds the revision's commit by asking for `probe`, or else for the list of files.
+    /// Opens a Hub repository and pins its commit. The commit is found by asking for `probe`, or else for the list of
+    /// files. If that request fails, a cached commit is used with a warning.
     fn on_hub(
         kind: RepoKind,
         id: &str,
@@ -98,22 +103,28 @@ impl Repo {
         if !is_safe_relative_path(revision) {
             bad_input!("`{revision}` is not a revision of {id}");
         }
+
         let cache = RepoCache::new(kind, id);
         let is_cached = |commit: &String| {
             probe.map_or(cache.listing(commit).exists(), |probe| cache.file(commit, probe).is_some())
         };
         let cached = cache.commit_of(revision).filter(is_cached);
+
         let mut client = Client::from_env(kind, id);
         let asked = match (&client, probe) {
             // A commit never changes, so there is nothing to ask.
             (Some(_), _) if cached.as_ref() == Some(revision) => None,
             (Some(client), Some(probe)) => Some(client.head_file(revision, probe).map(|file| file.commit)),
             (Some(client), None) => Some(match client.list(revision) {
-                Ok((commit, names)) => write_json(&cache.listing(&commit), &names).map(|()| Ok(commit))?,
+                Ok((commit, names)) => {
+                    write_json(&cache.listing(&commit), &names)?;
+                    Ok(commit)
+                }
                 Err(error) => Err(error),
             }),
             (None, _) => None,
         };
+
         let wanted = probe.unwrap_or("list of files");
         let commit = match (asked, cached) {
             (Some(Ok(commit)), _) => {
@@ -140,7 +151,7 @@ impl Repo {
         &self.name
     }
 
-    /// The folder, unless this is on the Hub.
+    /// Returns the local folder, or `None` for a Hub repository.
     pub fn folder(&self) -> Option<&Path> {
         match &self.location {
             Location::Folder(folder) => Some(folder),
@@ -148,7 +159,7 @@ impl Repo {
         }
     }
 
-    /// A path or id, and a revision, that find the same files from any working directory.
+    /// Returns a path or id, and a revision, that find the same files from any working directory.
     pub fn address(&self) -> (String, Option<String>) {
         match &self.location {
             Location::Folder(folder) => {
@@ -158,7 +169,7 @@ impl Repo {
         }
     }
 
-    /// A local path to the file, downloaded if need be, or `None` if the repository has no such file.
+    /// Returns a local path to the file, which is downloaded if needed, or `None` if the repository has no such file.
     pub fn find(&self, file: &str, report: &dyn Reporter) -> Result<Option<PathBuf>> {
         if !is_safe_relative_path(file) {
             bad_input!("{} names the file {file}, which lies outside it", self.name);
@@ -167,12 +178,14 @@ impl Repo {
             Location::Folder(folder) => return Ok(Some(folder.join(file)).filter(|path| path.exists())),
             Location::Hub { cache, commit, client } => (cache, commit, client),
         };
-        let (None, Some(client)) = (cache.file(commit, file), client) else {
-            return Ok(cache.file(commit, file));
-        };
+        if let Some(cached) = cache.file(commit, file) {
+            return Ok(Some(cached));
+        }
+        let Some(client) = client else { return Ok(None) };
         if cache.known_missing(commit, file) {
             return Ok(None);
         }
+
         match client.head_file(commit, file) {
             Ok(remote) => {
                 let download = |partial: &Path| client.download(&remote, file, partial, report);
@@ -188,15 +201,19 @@ impl Repo {
         }
     }
 
+    /// Returns a local path to the file as `find` does, but fails if there is no such file.
     pub fn require(&self, file: &str, report: &dyn Reporter) -> Result<PathBuf> {
         self.find(file, report)?.ok_or_else(|| self.lacks(file))
     }
 
-    /// The file is not at hand, and the Hub has not been asked whether it exists.
+    /// Returns whether the file may exist although `find` cannot get it: it is not cached, and the Hub cannot be
+    /// asked.
     pub fn may_have(&self, file: &str) -> bool {
-        matches!(&self.location, Location::Hub { cache, commit, client: None } if cache.file(commit, file).is_none() && !cache.known_missing(commit, file))
+        let Location::Hub { cache, commit, client: None } = &self.location else { return false };
+        cache.file(commit, file).is_none() && !cache.known_missing(commit, file)
     }
 
+    /// Returns the error which says that the repository has no `what`.
     pub fn lacks(&self, what: &str) -> Error {
         let offline = matches!(self.location, Location::Hub { client: None, .. });
         let hint = if offline { " in the Hub cache, and the Hub is not in use" } else { "" };

@@ -9,6 +9,7 @@ pub(super) enum RepoKind {
 }
 
 impl RepoKind {
+    /// Returns the word for this kind in the Hub's API routes and in the names of cache folders.
     pub fn plural(self) -> &'static str {
         match self {
             Self::Model => "models",
@@ -17,10 +18,12 @@ impl RepoKind {
     }
 }
 
+/// Returns whether `revision` is a full commit hash, rather than a branch or tag.
 pub(super) fn is_commit(revision: &str) -> bool {
     revision.len() == 40 && revision.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
+/// Returns whether `name` has the form `name` or `owner/name`.
 pub(super) fn is_repo_id(name: &str) -> bool {
     let is_word = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric())
@@ -29,7 +32,7 @@ pub(super) fn is_repo_id(name: &str) -> bool {
     name.split('/').count() <= 2 && name.split('/').all(is_word)
 }
 
-/// Whether a name from a server or an index file is safe to join to a folder.
+/// Returns whether a name from a server or an index file can be joined to a folder without escaping it.
 pub(super) fn is_safe_relative_path(name: &str) -> bool {
     !name.is_empty() && Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
 }

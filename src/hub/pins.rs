@@ -1,11 +1,13 @@
-//! Things that move, held still for a run: the commit behind each Hub revision, and the date in a template.
+//! Values that change over time but must stay fixed for a run: the commit behind each Hub revision, and the date that
+//! a chat template prints.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// Whatever is looked up is recorded, so that other ranks and a later resume can find the same.
+/// The pinned values, by name. Each is recorded when it is first looked up, so that other ranks and a resumed run use
+/// the same value.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Pins(RefCell<BTreeMap<String, String>>);
 
@@ -14,7 +16,7 @@ impl Pins {
         self.0.borrow().get(name).cloned()
     }
 
-    /// Each as `name: value`.
+    /// Returns a line of the form `name: value` for each pin.
     pub fn describe(&self) -> Vec<String> {
         self.0.borrow().iter().map(|(name, value)| format!("{name}: {value}")).collect()
     }

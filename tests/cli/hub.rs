@@ -1,4 +1,4 @@
-//! Models and data sets from a stand-in for the Hub, on loopback.
+//! Tests of models and datasets that come from a mock Hub on loopback.
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -13,7 +13,8 @@ use crate::project::*;
 const FIRST: &str = "1111111111111111111111111111111111111111";
 const SECOND: &str = "2222222222222222222222222222222222222222";
 
-/// Serves `hub/NAME/COMMIT/FILE`. `hub/NAME/main` holds a commit, and the repository `gated` needs a token.
+/// A mock Hub that serves `hub/NAME/COMMIT/FILE`. The file `hub/NAME/main` holds the commit of the main branch, and
+/// the repository `gated` needs a token.
 struct MockHub {
     project: Project,
     endpoint: String,
@@ -21,9 +22,15 @@ struct MockHub {
 
 impl MockHub {
     fn new() -> Self {
-        let (project, listener) = (Project::new(), TcpListener::bind("127.0.0.1:0").unwrap());
-        let (root, endpoint) = (project.path("hub"), format!("http://{}", listener.local_addr().unwrap()));
-        std::thread::spawn(move || listener.incoming().flatten().for_each(|stream| respond(&root, stream)));
+        let project = Project::new();
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let root = project.path("hub");
+        std::thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                respond(&root, stream);
+            }
+        });
         Self { project, endpoint }
     }
 
@@ -39,6 +46,7 @@ impl MockHub {
     }
 }
 
+/// Serves one HTTP request, with the headers and error codes that the Hub uses.
 fn respond(root: &Path, mut stream: TcpStream) {
     let request: Vec<_> =
         BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
@@ -69,8 +77,8 @@ fn respond(root: &Path, mut stream: TcpStream) {
         }
         _ => fs::read(folder.join(PathBuf::from_iter(file))).map_err(|_| (404, "EntryNotFound")),
     };
-    let ((status, code), body) =
-        (found.as_ref().err().copied().unwrap_or((200, "")), found.unwrap_or_default());
+    let (status, code) = found.as_ref().err().copied().unwrap_or((200, ""));
+    let body = found.unwrap_or_default();
     let mut etag = DefaultHasher::new();
     body.hash(&mut etag);
     let head = format!(
@@ -85,8 +93,8 @@ fn respond(root: &Path, mut stream: TcpStream) {
 fn a_model_is_downloaded_into_the_cache_that_python_reads() {
     let hub = MockHub::new();
     hub.publish("gated", FIRST, "fixtures/untied");
-    let (project, line) =
-        (&hub.project, "sft model.path=owner/gated train.max_steps=1 --overwrite --ranks 2");
+    let project = &hub.project;
+    let line = "sft model.path=owner/gated train.max_steps=1 --overwrite --ranks 2";
     project.refuses(line, &["HF_HUB_OFFLINE"]);
     hub.start(line, "").ends_with(2, &["gated", "HF_TOKEN"]);
     hub.start("sft model.path=owner/none", "").ends_with(2, &["owner/none"]);
@@ -106,7 +114,7 @@ fn a_model_is_downloaded_into_the_cache_that_python_reads() {
 }
 
 #[test]
-fn a_data_set_is_read_by_file_or_glob_and_again_offline() {
+fn a_dataset_is_read_by_file_or_glob_and_again_offline() {
     let hub = MockHub::new();
     hub.publish("rows", FIRST, "fixtures/tables");
     let expected = hub.project.run("data --json").stdout;
@@ -121,7 +129,8 @@ fn a_data_set_is_read_by_file_or_glob_and_again_offline() {
 
 #[test]
 fn a_run_resumes_with_the_commit_that_it_began_with() {
-    let (hub, line) = (MockHub::new(), "dpo model.path=owner/moving");
+    let hub = MockHub::new();
+    let line = "dpo model.path=owner/moving";
     hub.publish("moving", FIRST, "fixtures/tied");
     hub.project.run("dpo output.dir=unbroken");
     hub.start(&format!("{line} train.max_time=1ms"), "").ends_with(75, &[]);
