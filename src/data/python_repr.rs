@@ -2,15 +2,17 @@
 
 use serde_json::{Map, Value};
 
-/// The same as serde_json's.
+/// The limit on nesting, which equals serde_json's.
 const MAX_DEPTH: usize = 128;
 
+/// Returns the value that `text` spells, or the reason why it cannot be parsed. NaN and infinities become null.
 pub(super) fn parse_repr(text: &str) -> Result<Value, String> {
     let mut parser = Parser { rest: text };
     let value = parser.value(0)?;
     if parser.rest.trim().is_empty() { Ok(value) } else { Err(parser.unexpected()) }
 }
 
+/// A recursive-descent parser over the text that is still unread.
 struct Parser<'text> {
     rest: &'text str,
 }
@@ -27,7 +29,7 @@ impl Parser<'_> {
         } else if self.eat("{") {
             self.entries(depth)
         } else if self.eat("array(") {
-            // NumPy's arrays, which pandas makes of the lists in a Parquet file.
+            // pandas turns the lists of a Parquet file into NumPy arrays, which print as `array([...], dtype=...)`.
             let items = self.value(depth + 1)?;
             self.rest = self.rest.split_once(')').ok_or_else(|| self.unexpected())?.1;
             Ok(items)
@@ -38,6 +40,7 @@ impl Parser<'_> {
         }
     }
 
+    /// Parses the rest of a list or tuple, up to `closing`.
     fn items(&mut self, closing: &str, depth: usize) -> Result<Value, String> {
         let mut items = Vec::new();
         while !self.eat(closing) {
@@ -50,6 +53,7 @@ impl Parser<'_> {
         Ok(items.into())
     }
 
+    /// Parses the rest of a dict.
     fn entries(&mut self, depth: usize) -> Result<Value, String> {
         let mut entries = Map::new();
         while !self.eat("}") {
@@ -68,6 +72,7 @@ impl Parser<'_> {
         Ok(entries.into())
     }
 
+    /// Parses a number, or a constant such as `None`.
     fn word(&mut self) -> Result<Value, String> {
         let end = self.rest.find(|letter: char| !letter.is_ascii_alphanumeric() && !"+-.".contains(letter));
         let (word, rest) = self.rest.split_at(end.unwrap_or(self.rest.len()));
@@ -82,7 +87,8 @@ impl Parser<'_> {
     }
 
     fn string(&mut self) -> Result<String, String> {
-        let (quote, mut text) = (self.next()?, String::new());
+        let quote = self.next()?;
+        let mut text = String::new();
         loop {
             match self.next()? {
                 letter if letter == quote => return Ok(text),
@@ -92,6 +98,7 @@ impl Parser<'_> {
         }
     }
 
+    /// Parses what follows a backslash, and appends the character to `text`.
     fn escape(&mut self, text: &mut String) -> Result<(), String> {
         let code = match self.next()? {
             'n' => '\n' as u32,
@@ -128,10 +135,12 @@ impl Parser<'_> {
         Ok(letter)
     }
 
-    /// Skips white space, and then `token` if it is next.
+    /// Skips white space, and then `token` if it comes next. Returns whether it did.
     fn eat(&mut self, token: &str) -> bool {
         self.rest = self.rest.trim_start();
-        self.rest.strip_prefix(token).map(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(token) else { return false };
+        self.rest = rest;
+        true
     }
 
     fn unexpected(&self) -> String {

@@ -1,4 +1,4 @@
-//! A cell of an Arrow array, as JSON.
+//! Converts the cells of Arrow arrays to JSON values.
 
 use polars_core::utils::arrow::array::{
     Array, BinaryArray, BinaryViewArray, BooleanArray, DictionaryArray, FixedSizeListArray, ListArray,
@@ -7,13 +7,14 @@ use polars_core::utils::arrow::array::{
 use polars_core::utils::arrow::datatypes::ArrowDataType;
 use serde_json::Value;
 
-/// Where rows differ in shape, `datasets` stores that part as JSON text. Arrow marks it with this extension.
+/// The Arrow extension type that marks JSON text. `datasets` stores a value so where rows differ in its shape.
 const JSON_EXTENSION: &str = "arrow.json";
 
+/// Converts the cells of one row, and measures their text.
 pub(super) struct JsonConverter {
-    /// polars reads such text from Parquet as plain bytes.
+    /// Whether binary cells hold JSON text. polars reads Parquet's JSON columns as plain bytes.
     pub bytes_are_json: bool,
-    /// Of all the text so far.
+    /// The total bytes of the text converted so far.
     pub size: usize,
 }
 
@@ -27,7 +28,7 @@ macro_rules! return_if_type {
 }
 
 impl JsonConverter {
-    /// `None` for a type that is neither text, a number, nor made of those.
+    /// Returns `array[row]` as JSON, or `None` if its type is neither text, a number, nor made of those.
     pub fn cell(&mut self, array: &dyn Array, row: usize) -> Option<Value> {
         if array.is_null(row) || *array.dtype() == ArrowDataType::Null {
             return Some(Value::Null);

@@ -1,4 +1,4 @@
-//! JSON Lines, and JSON arrays or sequences of objects, a record at a time.
+//! Reads JSON Lines, and JSON arrays or sequences of objects, one record at a time.
 
 use std::io::{self, BufRead};
 use std::path::Path;
@@ -12,14 +12,27 @@ use super::record::{
 use crate::data::python_repr::parse_repr;
 use crate::error::{AtPath, Result, bad_input};
 
-/// Keys under which a file may wrap its list of records.
+/// The keys under which a file may wrap its list of records, as in `{"data": [...]}`.
 const WRAPPERS: [&str; 6] = ["data", "train", "rows", "records", "examples", "items"];
 
-/// A record's first line and its text, or why it has none.
-type JsonText = (u64, Result<Vec<u8>, String>);
+/// One record's JSON text, not yet parsed.
+struct JsonText {
+    /// The line on which the record begins, from 1.
+    line: u64,
+    /// The text, which is cut short just beyond `MAX_RECORD_BYTES`.
+    bytes: Vec<u8>,
+}
 
-pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -> Result<()> {
-    let head = source.fill_buf().reading(name)?;
+/// How a file's records are joined.
+struct Framing {
+    /// The brackets that must follow the last record, which are none unless the records are in a list.
+    closing: &'static [u8],
+    /// Whether each line is a record, which lets a broken one be skipped. Otherwise records are found by their braces.
+    by_lines: bool,
+}
+
+/// Returns the framing that a file's first bytes suggest.
+fn sniff(head: &[u8]) -> Framing {
     let compact: Vec<u8> = head.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(32).collect();
     let lines: Vec<_> = head
         .split(|byte| b"\r\n".contains(byte))
@@ -29,26 +42,33 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     let is_record = |line: &&[u8]| line.starts_with(b"{") && parse(line).is_ok();
     let has_wrapper_key =
         WRAPPERS.iter().any(|key| compact.starts_with(format!("{{\"{key}\":[{{").as_bytes()));
-    let wrapped = has_wrapper_key && !(lines.len() > 1 && is_record(&lines[0]));
-    let closing: &[u8] = if wrapped {
-        b"]}"
+    if has_wrapper_key && !(lines.len() > 1 && is_record(&lines[0])) {
+        Framing { closing: b"]}", by_lines: false }
     } else if compact.starts_with(b"[") {
-        b"]"
+        Framing { closing: b"]", by_lines: false }
     } else {
-        b""
-    };
-    // Going by lines lets a broken one be skipped. Objects that span lines must go by their brackets.
-    let by_lines = closing.is_empty() && lines.iter().any(is_record);
+        Framing { closing: b"", by_lines: lines.iter().any(is_record) }
+    }
+}
 
+pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -> Result<()> {
+    let Framing { closing, by_lines } = sniff(source.fill_buf().reading(name)?);
     let mut text = LineReader::new(source);
+    // The records of a list begin after its opening bracket.
     while !closing.is_empty() && text.next().reading(name)?.is_some_and(|byte| byte != b'[') {}
-    let (mut batch, mut bytes) = (RawBatch::default(), 0);
+
+    let mut batch = RawBatch::default();
+    let mut bytes = 0;
     loop {
         let framed = if by_lines { next_line(&mut text) } else { next_object(&mut text) }.reading(name)?;
         let ended = framed.is_none();
-        if let Some((line, json)) = framed {
-            bytes += json.as_ref().map_or(0, Vec::len);
-            let fields = json.and_then(|json| parse(&json));
+        if let Some(JsonText { line, bytes: json }) = framed {
+            let fields = if json.len() > MAX_RECORD_BYTES {
+                Err(too_long())
+            } else {
+                bytes += json.len();
+                parse(&json)
+            };
             for key in fields.iter().flat_map(Fields::keys) {
                 if !batch.columns.contains(key) {
                     batch.columns.push(key.clone());
@@ -66,14 +86,19 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     }
 }
 
+/// Fails unless the text goes on with `closing` and then ends. More keys may follow a wrapped list.
 fn expect_end(name: &Path, text: &mut LineReader<impl BufRead>, closing: &[u8]) -> Result<()> {
     let mut rest = Vec::new();
     while rest.len() <= closing.len()
         && let Some(byte) = text.next().reading(name)?
     {
-        rest.extend(Some(byte).filter(|byte| !byte.is_ascii_whitespace()));
+        if !byte.is_ascii_whitespace() {
+            rest.push(byte);
+        }
     }
-    let (name, line) = (name.display(), text.line);
+
+    let name = name.display();
+    let line = text.line;
     if rest.len() < closing.len() {
         bad_input!("{name}, line {line}: the file ends before its list does. Was it cut short?");
     } else if rest != closing && !(closing == b"]}" && rest.starts_with(b"],")) {
@@ -85,25 +110,24 @@ fn expect_end(name: &Path, text: &mut LineReader<impl BufRead>, closing: &[u8]) 
     Ok(())
 }
 
+/// Returns the next line that is not blank.
 fn next_line(text: &mut LineReader<impl BufRead>) -> io::Result<Option<JsonText>> {
     while text.peek()?.is_some() {
-        let (line, mut bytes) = (text.line, Vec::new());
+        let line = text.line;
+        let mut bytes = Vec::new();
         while let Some(byte) = text.next()?.filter(|&byte| byte != b'\n') {
             if bytes.len() <= MAX_RECORD_BYTES {
                 bytes.push(byte);
             }
         }
         if !bytes.trim_ascii().is_empty() {
-            return Ok(Some((
-                line,
-                if bytes.len() > MAX_RECORD_BYTES { Err(too_long()) } else { Ok(bytes) },
-            )));
+            return Ok(Some(JsonText { line, bytes }));
         }
     }
     Ok(None)
 }
 
-/// `None` at anything but an object.
+/// Returns the next object, which is found by matching its braces, or `None` if anything else comes next.
 fn next_object(text: &mut LineReader<impl BufRead>) -> io::Result<Option<JsonText>> {
     while text.peek()?.is_some_and(|byte| byte.is_ascii_whitespace() || byte == b',') {
         text.next()?;
@@ -111,8 +135,12 @@ fn next_object(text: &mut LineReader<impl BufRead>) -> io::Result<Option<JsonTex
     if text.peek()? != Some(b'{') {
         return Ok(None);
     }
-    let (line, mut bytes) = (text.line, Vec::new());
-    let (mut depth, mut in_string, mut escaped) = (0_u64, false, false);
+
+    let line = text.line;
+    let mut bytes = Vec::new();
+    let mut depth = 0_u64;
+    let mut in_string = false;
+    let mut escaped = false;
     while let Some(byte) = text.next()? {
         if bytes.len() <= MAX_RECORD_BYTES {
             bytes.push(byte);
@@ -129,26 +157,28 @@ fn next_object(text: &mut LineReader<impl BufRead>) -> io::Result<Option<JsonTex
             break;
         }
     }
-    Ok(Some((line, if bytes.len() > MAX_RECORD_BYTES { Err(too_long()) } else { Ok(bytes) })))
+    Ok(Some(JsonText { line, bytes }))
 }
 
+/// Parses one record, or returns the reason why it is malformed.
 fn parse(bytes: &[u8]) -> Result<Fields, String> {
     let text = std::str::from_utf8(bytes)
         .map_err(|_| "the row has bytes that are not UTF-8, unlike the rest of the file")?;
     // Files that were joined may have a byte order mark in the middle.
     let text = text.trim_start_matches('\u{feff}');
     let value = serde_json::from_str(text).or_else(|error| {
-        // Python writes these, though JSON has no such numbers.
-        let from_python = text.contains("NaN") || text.contains("Infinity");
+        // Python's `json` writes NaN and Infinity, though JSON has no such numbers.
+        if (text.contains("NaN") || text.contains("Infinity"))
+            && let Ok(value) = parse_repr(text)
+        {
+            return Ok(value);
+        }
         let reason = error.to_string();
         let reason = match reason.split(" at line ").next().unwrap_or_default() {
             "recursion limit exceeded" => "it is nested deeper than the limit of 128 levels",
             other => other,
         };
-        from_python
-            .then(|| parse_repr(text).ok())
-            .flatten()
-            .ok_or(format!("the row is not valid JSON: {reason}"))
+        Err(format!("the row is not valid JSON: {reason}"))
     });
     match value? {
         Value::Object(fields) => Ok(fields),

@@ -2,9 +2,10 @@
 
 use std::io::{self, BufRead};
 
-/// UTF-8 text, read a byte at a time with its line number.
+/// A reader of single bytes that knows which line it is on.
 pub(super) struct LineReader<R> {
     source: R,
+    /// The line of the next byte, from 1.
     pub line: u64,
 }
 
@@ -17,7 +18,7 @@ impl<R: BufRead> LineReader<R> {
         Ok(self.source.fill_buf()?.first().copied())
     }
 
-    /// Any line end comes as one `\n`.
+    /// Returns the next byte. Every kind of line end is returned as one newline.
     pub fn next(&mut self) -> io::Result<Option<u8>> {
         let Some(byte) = self.peek()? else { return Ok(None) };
         self.source.consume(1);

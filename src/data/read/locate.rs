@@ -1,4 +1,4 @@
-//! From what a recipe names to files on this machine.
+//! Resolves the paths, globs and `hf://` addresses of a recipe to files on this machine.
 
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,8 @@ use crate::recipe::Files;
 use crate::reporter::Reporter;
 use crate::storage::read_json;
 
-/// `splits` are the names to look for, in order, in a folder that holds several.
+/// Returns the data files that `files` names. In a saved dataset with several splits, the first of `splits` that
+/// exists is used.
 pub(in crate::data) fn locate(
     files: &Files,
     splits: &[&str],
@@ -38,6 +39,7 @@ pub(in crate::data) fn locate(
     Ok(found)
 }
 
+/// Returns the path `name` if it exists, and otherwise the paths that match it as a glob.
 fn matches(name: &str) -> Result<Vec<PathBuf>> {
     if Path::new(name).exists() {
         return Ok(vec![name.into()]);
@@ -57,9 +59,10 @@ fn matches(name: &str) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// The files of a folder that `datasets` wrote with `save_to_disk`.
+/// Returns the data files of a folder that `datasets` wrote with `save_to_disk`.
 fn saved_dataset(folder: &Path, splits: &[&str]) -> Result<Vec<PathBuf>> {
-    let (state, dictionary) = (folder.join("state.json"), folder.join("dataset_dict.json"));
+    let state = folder.join("state.json");
+    let dictionary = folder.join("dataset_dict.json");
     if dictionary.exists() {
         return match splits.iter().map(|split| folder.join(split)).find(|split| split.is_dir()) {
             Some(split) => saved_dataset(&split, &[]),
@@ -77,12 +80,14 @@ fn saved_dataset(folder: &Path, splits: &[&str]) -> Result<Vec<PathBuf>> {
             folder.join("*.csv").display()
         );
     }
+
     let listing: Value = read_json(&state)?;
     let names = listing["_data_files"].as_array().into_iter().flatten().map(|file| file["filename"].as_str());
     let paths: Option<Vec<_>> = names.map(|name| Some(folder.join(name?))).collect();
     paths.filter(|paths| !paths.is_empty()).ok_or("it lists no data files").reading(&state)
 }
 
+/// Downloads the files at a Hub address, which is given without its `hf://`.
 fn on_hub(address: &str, pins: &Pins, report: &dyn Reporter) -> Result<Vec<DataFile>> {
     let parts: Vec<_> = address.splitn(4, '/').collect();
     let ["datasets", owner, name, pattern] = parts[..] else {

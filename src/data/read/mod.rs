@@ -1,4 +1,4 @@
-//! Any supported file, as a stream of records.
+//! Reads a file of any supported format as a stream of records.
 
 mod arrow_json;
 mod csv;
@@ -22,7 +22,8 @@ pub(super) use record::{Fields, RawBatch, RawRecord, Sink};
 use crate::error::{AtPath, Result, bad_input};
 use crate::storage::refuse_lfs_pointer;
 
-/// The content decides the format where it can, and the name where it cannot.
+/// Sends the file's records to `sink`. The content decides the format where it can, and the file's name where it
+/// cannot.
 pub(super) fn read(file: &DataFile, sink: &mut dyn Sink) -> Result<()> {
     let name = Path::new(&file.name);
     let mut start = Vec::new();
@@ -43,6 +44,7 @@ pub(super) fn read(file: &DataFile, sink: &mut dyn Sink) -> Result<()> {
         }
         _ => {}
     }
+
     let mut text = encoding::as_utf8(file, &start, sink)?;
     let first = text.fill_buf().reading(name)?.trim_ascii_start().first().copied();
     let lower = file.name.to_lowercase();

@@ -4,38 +4,45 @@ use serde_json::{Map, Value};
 
 use crate::error::Result;
 
-/// About a million tokens. Beyond it, a row is far more likely to be an unclosed quote.
+/// The limit on one record, which is about a million tokens. A longer row is far more likely to be an unclosed quote.
 pub(super) const MAX_RECORD_BYTES: usize = 4 << 20;
-/// A batch ends at whichever of these it reaches first, which bounds the memory in use.
+/// A batch ends at this many records or at `MAX_BATCH_BYTES`, whichever comes first, which bounds the memory in use.
 pub(super) const MAX_BATCH_RECORDS: usize = 4096;
 pub(super) const MAX_BATCH_BYTES: usize = 8 << 20;
 
+/// A record's values, by column name.
 pub(in crate::data) type Fields = Map<String, Value>;
 
+/// One row of a file, before its columns are interpreted.
 pub(in crate::data) struct RawRecord {
-    /// From 1. For a format without lines, the record's number.
+    /// The line on which the record begins, from 1. In a format without lines, this is the record's number.
     pub line: u64,
-    /// Or what is wrong with the record.
+    /// The record's values, or the reason why the record is malformed.
     pub fields: Result<Fields, String>,
 }
 
+/// Consecutive records of one file.
 #[derive(Default)]
 pub(in crate::data) struct RawBatch {
-    /// Every column that the batch has, used or not.
+    /// The names of all the batch's columns, whether they are used or not.
     pub columns: Vec<String>,
     pub records: Vec<RawRecord>,
+    /// Whether `RawRecord::line` counts lines of text, rather than records.
     pub has_lines: bool,
 }
 
-/// Takes what a reader finds.
+/// The consumer of the records that a reader finds.
 pub(in crate::data) trait Sink {
-    /// Which of these columns would be used: none if they are not a header that it understands.
+    /// Returns those of `columns` that the sink would use, or none if it does not understand them as a header.
     fn uses(&self, columns: &[String]) -> Vec<String>;
-    /// A guess that the reader had to make.
+    /// Records a guess that the reader had to make, to be shown as a warning. `guess` follows the file's name in a
+    /// sentence.
     fn assume(&mut self, guess: &str);
+    /// Consumes the next batch of records.
     fn take(&mut self, batch: RawBatch) -> Result<()>;
 }
 
+/// Returns the fault of a record that exceeds `MAX_RECORD_BYTES`.
 pub(super) fn too_long() -> String {
     format!(
         "the row is longer than the limit of {} MiB. Is a quote or bracket left open?",

@@ -1,4 +1,4 @@
-//! Parquet and Arrow files. Only the columns in use are decoded, so the others may be of any type.
+//! Reads Parquet and Arrow files. Only the columns in use are decoded, so the others may be of any type.
 
 use std::fs::File;
 use std::io::{self, Seek};
@@ -28,12 +28,12 @@ pub(super) enum Format {
     ArrowStream,
 }
 
-/// A row group or record batch at a time, as an array for each column in use.
+/// An iterator over row groups or record batches, each of which is one array for each column in use.
 type Chunks = Box<dyn Iterator<Item = PolarsResult<Vec<Box<dyn Array>>>>>;
 
 struct Table {
     columns: Vec<String>,
-    /// Indices of `columns`, in order.
+    /// The indices in `columns` of the columns in use, in ascending order.
     used: Vec<usize>,
     chunks: Chunks,
     bytes_are_json: bool,
@@ -45,8 +45,12 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
     let Table { columns, used, mut chunks, bytes_are_json } =
         catching_panics(name, || open_table(source, format, sink))?;
     let mut take = |records| sink.take(RawBatch { columns: columns.clone(), records, has_lines: false });
+    // An empty batch lets the sink check the columns before any row is decoded.
     take(Vec::new())?;
-    let (mut records, mut bytes, mut line) = (Vec::new(), 0, 0);
+
+    let mut records = Vec::new();
+    let mut bytes = 0;
+    let mut line = 0;
     while let Some(arrays) = catching_panics(name, || chunks.next().transpose())? {
         for row in 0..arrays.first().map_or(0, |array| array.len()) {
             let mut converter = JsonConverter { bytes_are_json, size: 0 };
@@ -55,7 +59,8 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
                 None => Err(format!("the column `{}` holds neither text nor messages", columns[column])),
             };
             let fields = used.iter().zip(arrays.iter().map(Box::as_ref)).map(cell).collect();
-            (bytes, line) = (bytes + converter.size, line + 1);
+            bytes += converter.size;
+            line += 1;
             records.push(RawRecord {
                 line,
                 fields: if converter.size > MAX_RECORD_BYTES { Err(too_long()) } else { fields },
@@ -69,6 +74,7 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
     take(records)
 }
 
+/// Reads the file's schema, asks the sink which columns it uses, and prepares to decode only those.
 fn open_table(mut source: File, format: Format, sink: &dyn Sink) -> PolarsResult<Table> {
     let choose = |schema: &ArrowSchema| {
         let columns: Vec<_> = schema.iter_names().map(ToString::to_string).collect();
@@ -100,18 +106,21 @@ fn open_table(mut source: File, format: Format, sink: &dyn Sink) -> PolarsResult
         }
         Format::Parquet => {
             let mut reader = ParquetReader::new(source.try_clone()?);
-            let ((columns, used), mut metadata) =
-                (choose(&*reader.schema()?), reader.get_metadata()?.clone());
+            let (columns, used) = choose(&*reader.schema()?);
+            let mut metadata = reader.get_metadata()?.clone();
             // Without the writer's hints, a column of categories is read as the text that it is stored as.
             let hints = Arc::make_mut(&mut metadata).key_value_metadata.take().unwrap_or_default();
             let bytes_are_json = hints
                 .iter()
                 .filter_map(|hint| hint.value.as_ref())
                 .any(|hint| hint.contains(r#""_type": "Json""#));
-            let (projection, mut start) = (used.clone(), 0);
+
+            let projection = used.clone();
+            let mut start = 0;
             let chunks = (0..metadata.row_groups.len()).map(move |group| {
-                let slice = (start, metadata.row_groups[group].num_rows());
-                start += slice.1;
+                let rows = metadata.row_groups[group].num_rows();
+                let slice = (start, rows);
+                start += rows;
                 let mut reader = ParquetReader::new(source.try_clone()?);
                 reader.set_metadata(metadata.clone());
                 let table =
@@ -123,9 +132,10 @@ fn open_table(mut source: File, format: Format, sink: &dyn Sink) -> PolarsResult
     })
 }
 
-/// The file itself, or a temporary copy if it must be decompressed.
+/// Opens the file itself, or a temporary decompressed copy if it is gzipped, since the readers must seek.
 fn seekable(path: &Path) -> io::Result<File> {
-    let (mut file, mut start) = (File::open(path)?, [0; 2]);
+    let mut file = File::open(path)?;
+    let mut start = [0; 2];
     io::Read::read_exact(&mut file, &mut start)?;
     if start == [0x1f, 0x8b] {
         file = tempfile::tempfile()?;
@@ -134,7 +144,8 @@ fn seekable(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-/// polars panics on some damaged files, and on types that it was built without.
+/// Runs `read` and turns a panic into an error. polars panics on some damaged files, and on types that it was built
+/// without.
 fn catching_panics<T>(name: &Path, read: impl FnOnce() -> PolarsResult<T>) -> Result<T> {
     let outcome = catch_unwind(AssertUnwindSafe(read));
     outcome
