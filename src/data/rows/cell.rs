@@ -1,13 +1,15 @@
-//! One cell: text, or messages in any of the ways in which they are written.
+//! Reads one cell as text, or as messages in any of the usual formats.
 
 use serde_json::{Map, Value, json};
 
 use crate::data::python_repr::parse_repr;
 
+/// The hint for JSON that was saved by column, whose cells then hold whole columns.
 const WHOLE_COLUMNS: &str =
     ". If the file holds whole columns, save it as records: orient=\"records\" in pandas";
 
-/// With a `role` and, unless it only calls tools, a `content` that is text. Other keys are the template's business.
+/// One chat message. It has a `role` and, unless it only calls tools, a `content` that is text. Other keys are passed
+/// on to the chat template.
 #[derive(Clone, Debug, PartialEq)]
 pub(in crate::data) struct Message(pub Map<String, Value>);
 
@@ -24,7 +26,7 @@ impl Message {
         self.text("content")
     }
 
-    /// For a model that has no template.
+    /// Joins the messages' contents with blank lines, for a model that has no chat template.
     pub fn joined(messages: &[Self]) -> String {
         messages.iter().map(Self::content).collect::<Vec<_>>().join("\n\n")
     }
@@ -41,7 +43,8 @@ impl Message {
         self.content().trim().is_empty() && !self.calls_tools()
     }
 
-    /// OpenAI's files give an answer that is not to be learnt a weight of 0.
+    /// Returns whether the message is an assistant turn to train on. OpenAI's format excludes a turn by a `weight` of
+    /// 0.
     pub fn is_scored(&self) -> bool {
         self.is_assistant() && !self.is_blank() && self.0.get("weight").and_then(Value::as_f64) != Some(0.0)
     }
@@ -50,37 +53,44 @@ impl Message {
         self.0.get(key).and_then(Value::as_str).unwrap_or_default()
     }
 
+    /// Reads a message in OpenAI's or ShareGPT's format, and normalises its role and content.
     pub fn read(value: &Value) -> Result<Self, String> {
         let Some(mut fields) = value.as_object().cloned().filter(|_| is_message(value)) else {
             return Err(format!("holds a list with an item that is not a message{WHOLE_COLUMNS}"));
         };
         fields.retain(|key, value| !value.is_null() || key == "content");
         let is_sharegpt = !fields.contains_key("role");
-        let [role, content] = if is_sharegpt { ["from", "value"] } else { ["role", "content"] };
-        let (written, content) = (value[role].as_str().unwrap_or_default(), &value[content]);
+        let (role_key, content_key) = if is_sharegpt { ("from", "value") } else { ("role", "content") };
+        let written = value[role_key].as_str().unwrap_or_default();
+        let content = &value[content_key];
         let role = match known_role(written) {
             Some("function_call") => return Self::tool_call(content),
             Some(role) => role,
             None => return Err(format!("has a message with the unknown role `{written}`")),
         };
+
         fields.retain(|key, _| !is_sharegpt || !["from", "value"].contains(&key.as_str()));
         fields.insert("role".into(), role.into());
         match content {
             Value::Null if fields.contains_key("tool_calls") => {}
             Value::Null => return Err("has a message with no content".into()),
-            content => drop(fields.insert("content".into(), flatten(content)?.into())),
+            content => {
+                fields.insert("content".into(), flatten(content)?.into());
+            }
         }
+
         let reasoning =
             ["reasoning_content", "thinking", "reasoning"].iter().find_map(|key| fields.get(*key)).cloned();
         if let Some(reasoning) = reasoning {
-            // Templates read it under either name, so transformers passes both.
+            // Templates read the reasoning under either name, so transformers passes both.
             fields.entry("thinking").or_insert(reasoning.clone());
             fields.insert("reasoning_content".into(), reasoning);
         }
         Ok(Self(fields))
     }
 
-    /// ShareGPT writes a call, or a list of them, as JSON text.
+    /// Converts a ShareGPT `function_call`, whose content is a call or a list of calls as JSON text, to an assistant
+    /// message.
     fn tool_call(content: &Value) -> Result<Self, String> {
         let calls = parse_structured(content)
             .map_err(|reason| format!("has a function call that cannot be read: {reason}"))?;
@@ -92,6 +102,7 @@ impl Message {
     }
 }
 
+/// Returns the standard name of a role, or `None` if the role is unknown.
 fn known_role(written: &str) -> Option<&'static str> {
     let kept = [
         "system",
@@ -118,7 +129,7 @@ fn is_message(value: &Value) -> bool {
         || (value["from"].is_string() && has("value"))
 }
 
-/// Content may be a list of typed parts.
+/// Returns a message's content as text. The content may be a list of typed parts, whose texts are joined.
 fn flatten(content: &Value) -> Result<String, String> {
     match content {
         Value::String(text) => Ok(text.clone()),
@@ -132,12 +143,12 @@ fn flatten(content: &Value) -> Result<String, String> {
 
 pub(super) enum Cell {
     Text(String),
-    /// With the tools that came in the same cell, or null.
+    /// Messages, with the tools that came in the same cell, or null if none did.
     Messages(Vec<Message>, Value),
 }
 
 impl Cell {
-    /// An error completes "the column ...".
+    /// Reads a cell. An error is worded to follow "the column `name`" in a sentence.
     pub fn read(value: &Value) -> Result<Self, String> {
         match value {
             Value::Null => Ok(Self::Text(String::new())),
@@ -164,7 +175,7 @@ impl Cell {
     }
 }
 
-/// Whether text that parses as this is messages, and not an answer that happens to be JSON.
+/// Returns whether a value that was parsed from text is messages, rather than a completion that happens to be JSON.
 fn holds_messages(value: &Value) -> bool {
     let has = |value: &Value, role: &str, content: &str| {
         value[role].as_str().and_then(known_role).is_some() && value[content].is_string()
@@ -175,12 +186,14 @@ fn holds_messages(value: &Value) -> bool {
     is_plainly_one(value) || opens_list(&value[0]) || opens_list(&value["messages"][0])
 }
 
+/// Returns whether `text` may be serialised messages. This cheap test spares most cells a parse.
 fn mentions_messages(text: &str) -> bool {
     text.trim_start().starts_with(['[', '{'])
         && ["role", "from", "content"].iter().any(|key| text.contains(key))
 }
 
-/// Text that begins so and does not parse is damaged messages, and must not be trained on as it stands.
+/// Returns whether `text` begins as serialised messages do. If such text does not parse, it is damaged, and must not
+/// be trained on as it stands.
 fn begins_as_messages(text: &str) -> bool {
     let letters = text.chars().filter(|letter| !letter.is_whitespace() && !"'\"".contains(*letter));
     let start: String = letters.take(32).collect();
@@ -191,7 +204,8 @@ fn begins_as_messages(text: &str) -> bool {
         || speaker.and_then(known_role).is_some()
 }
 
-/// A cell that must be a list or a dict, and may be one written as text. A blank one is null.
+/// Reads a cell that must be a list or a dict, which may be written as JSON or as Python's repr. A blank cell is
+/// null.
 pub(super) fn parse_structured(value: &Value) -> Result<Value, String> {
     match value.as_str().map(str::trim) {
         Some("") => Ok(Value::Null),

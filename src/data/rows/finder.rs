@@ -1,9 +1,10 @@
-//! The names that columns go by, and finding a column by them.
+//! The usual names of columns, and the search for a column by those names.
 
 use super::kind::RowKind;
 use crate::data::DataKind;
 
-/// Words that a header may add without changing its meaning, as in `Chosen Response`.
+/// Words that a header may add to a name in `CHOSEN` or `REJECTED` without changing its meaning, as in `Chosen
+/// Response`.
 const COMPLETION_NOUNS: [&str; 10] = [
     "response",
     "responses",
@@ -20,7 +21,8 @@ pub(super) const CHOSEN: [&str; 5] = ["chosen", "accepted", "accept", "preferred
 pub(super) const REJECTED: [&str; 7] =
     ["rejected", "reject", "nonpreferred", "dispreferred", "unpreferred", "notchosen", "loser"];
 
-/// Names for the other parts, the most trusted first.
+/// The names of a prompt column. This list and those below are in order of preference, and in the form that
+/// `simplify` returns.
 pub(super) const PROMPT: [&str; 14] = [
     "prompt",
     "prompts",
@@ -45,9 +47,10 @@ pub(super) const MESSAGES: [&str; 6] =
 pub(super) const TRANSLATION: &str = "translation";
 pub(super) const SYSTEM: [&str; 3] = ["system", "systemprompt", "systemmessage"];
 
-/// Hands out each column once.
+/// Finds columns by name, and assigns each to at most one role.
 pub(super) struct ColumnFinder<'columns> {
     pub all: &'columns [String],
+    /// The columns that have no role yet, each with its simplified name.
     free: Vec<(&'columns String, String)>,
 }
 
@@ -56,8 +59,8 @@ impl<'columns> ColumnFinder<'columns> {
         Self { all, free: all.iter().map(|name| (name, simplify(name))).collect() }
     }
 
-    /// The column that the recipe gives for `key`, or else the first with one of these names.
-    pub fn part(
+    /// Takes the column that the recipe gives for `key`, or else the first that has one of `names`.
+    pub fn for_role(
         &mut self,
         key: &str,
         given: &Option<String>,
@@ -69,6 +72,7 @@ impl<'columns> ColumnFinder<'columns> {
         }
     }
 
+    /// Decides the kind of row from the columns found so far, and takes any others that this kind needs.
     pub fn kind(
         &mut self,
         prompt: Option<String>,
@@ -80,10 +84,11 @@ impl<'columns> ColumnFinder<'columns> {
         let is_named = completion.is_some();
         let messages = self.first(&MESSAGES)?;
         let prompt = if prompt.is_none() && messages.is_none() { self.first(&INPUT)? } else { prompt };
-        // Elsewhere, `source` says where a row came from.
+        // `source` is the prompt only beside a `target`. Otherwise it says where a row came from.
         let is_sourced =
             prompt.is_none() && messages.is_none() && self.all.iter().any(|name| simplify(name) == "target");
         let prompt = if is_sourced { self.first(&["source"])? } else { prompt };
+
         if let Some(chosen) = chosen {
             let prompt = prompt.or(messages);
             if prompt.is_none() && rejected.is_none() {
@@ -91,6 +96,7 @@ impl<'columns> ColumnFinder<'columns> {
             }
             return Ok(RowKind::Pair { prompt, chosen, rejected });
         }
+
         let completion = if completion.is_some() { completion } else { self.first(&COMPLETION)? };
         match (prompt, messages, completion, self.first(&["text"])?) {
             // The columns from which a conversation was made are often left beside it.
@@ -104,12 +110,15 @@ impl<'columns> ColumnFinder<'columns> {
             }
             (_, Some(messages), ..) => Ok(RowKind::Conversation { messages }),
             (.., Some(text)) => Ok(RowKind::Text { text }),
-            _ if purpose == DataKind::Pairs => Err(self.lacks("the chosen and rejected answers", purpose)),
+            _ if purpose == DataKind::Pairs => {
+                Err(self.lacks("the chosen and rejected completions", purpose))
+            }
             (None, _, Some(_), _) => Err(self.lacks("the prompt", purpose)),
-            _ => Err(self.lacks("the answer", purpose)),
+            _ => Err(self.lacks("the completion", purpose)),
         }
     }
 
+    /// Takes the column that `data.columns` names for `key`. An exact match is preferred to a simplified one.
     pub fn given(&mut self, key: &str, name: &str) -> Result<String, String> {
         let exact = self.take(|column, _| column == name)?;
         let found = if exact.is_some() {
@@ -117,16 +126,21 @@ impl<'columns> ColumnFinder<'columns> {
         } else {
             self.take(|_, simple| !simple.is_empty() && simple == simplify(name))?
         };
-        found.ok_or_else(|| match self.all.iter().any(|column| column == name) {
-            true => format!("data.columns gives `{name}` two parts"),
-            false => format!("data.columns.{key} is `{name}`, but the columns are {}", quoted(self.all)),
+        found.ok_or_else(|| {
+            if self.all.iter().any(|column| column == name) {
+                format!("data.columns gives `{name}` two roles")
+            } else {
+                format!("data.columns.{key} is `{name}`, but the columns are {}", quoted(self.all))
+            }
         })
     }
 
+    /// Takes the column that has the earliest of `names`.
     pub fn first(&mut self, names: &[&str]) -> Result<Option<String>, String> {
         names.iter().find_map(|name| self.take(|_, simple| simple == *name).transpose()).transpose()
     }
 
+    /// Takes the chosen or the rejected column, whose name is one of `words`, perhaps with one of `COMPLETION_NOUNS`.
     pub fn side(&mut self, words: &[&str]) -> Result<Option<String>, String> {
         let with_noun = |simple: &str, word: &str| {
             let rest = simple.strip_prefix(word).or(simple.strip_suffix(word));
@@ -138,6 +152,7 @@ impl<'columns> ColumnFinder<'columns> {
         }
     }
 
+    /// Takes the free column whose name and simplified name satisfy `fits`, and fails if several do.
     fn take(&mut self, fits: impl Fn(&str, &str) -> bool) -> Result<Option<String>, String> {
         let mut found: Vec<_> = self
             .free
@@ -147,13 +162,14 @@ impl<'columns> ColumnFinder<'columns> {
         found.dedup();
         if found.len() > 1 {
             return Err(format!(
-                "the columns {} could play the same part: choose one in data.columns",
+                "the columns {} could have the same role: choose one in data.columns",
                 quoted(&found)
             ));
         }
         Ok(found.pop())
     }
 
+    /// Returns the message for a missing column, with a `data.columns` line for the user to adapt.
     pub fn lacks(&self, what: &str, purpose: DataKind) -> String {
         if self.all.iter().any(|name| simplify(name) == TRANSLATION) {
             return format!(
@@ -180,20 +196,22 @@ impl<'columns> ColumnFinder<'columns> {
     }
 }
 
-/// Alpaca's, which an `input` may follow.
+/// Returns whether the column is an Alpaca instruction, which an `input` column may follow.
 pub(super) fn is_instruction(column: &str) -> bool {
     ["instruction", "instructions", "question"].contains(&&*simplify(column))
 }
 
+/// Returns whether the column has one of the usual names for a conversation.
 pub(super) fn names_messages(column: &str) -> bool {
     MESSAGES.contains(&&*simplify(column))
 }
 
-/// Without case, spaces or punctuation.
+/// Returns `name` in lower case, without spaces or punctuation.
 pub(super) fn simplify(name: &str) -> String {
     name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
+/// Formats column names for a message, and shortens long names and long lists.
 pub(super) fn quoted(names: &[String]) -> String {
     let short = |name: &String| format!("`{}`", name.chars().take(40).collect::<String>());
     let more = if names.len() > 30 { ", ..." } else { "" };

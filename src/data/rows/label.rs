@@ -1,16 +1,16 @@
-//! The column that says whether an answer is good or bad.
+//! Reads the label that marks a completion as good or bad, for KTO.
 
 use serde_json::Value;
 
 use crate::data::read::Fields;
 
-/// The most trusted first.
+/// The names of a label column, in order of preference.
 pub(super) const LABEL: [&str; 5] = ["label", "ktotag", "desirable", "isgood", "labels"];
 const GOOD: [&str; 10] = ["true", "1", "1.0", "+1", "yes", "good", "desirable", "chosen", "positive", "👍"];
 const BAD: [&str; 11] =
     ["false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected", "negative", "👎"];
 
-/// 1 for good and -1 for bad.
+/// Returns 1 for a good completion and -1 for a bad one.
 pub(in crate::data) fn read_label(fields: &Fields, column: &str) -> Result<f32, String> {
     let written = match fields.get(column) {
         None | Some(Value::Null) => String::new(),

@@ -1,4 +1,4 @@
-//! Which column plays which part.
+//! Detects a file's layout: the kind of its rows, and the role of each column.
 
 use std::fmt;
 
@@ -8,35 +8,47 @@ use super::label::LABEL;
 use crate::data::DataKind;
 use crate::recipe::Columns;
 
+/// The role of each column of a file. Every `String` is the name of a column.
 #[derive(Clone, Debug)]
 pub(in crate::data) struct RowLayout {
     pub kind: RowKind,
-    /// Alpaca's: it follows the instruction.
+    /// Alpaca's input, which is appended to the instruction.
     pub input: Option<String>,
-    /// Alpaca's: earlier exchanges, as pairs of texts.
+    /// Alpaca's history, which holds the earlier exchanges as pairs of texts.
     pub history: Option<String>,
     pub system: Option<String>,
     pub tools: Option<String>,
+    /// Extra variables for the chat template, from `chat_template_kwargs`.
     pub template_arguments: Option<String>,
     pub label: Option<String>,
+    /// The columns that have no role, apart from index columns.
     pub(super) ignored: Vec<String>,
 }
 
+/// The optional columns that are known before `RowLayout::with_optional_columns` looks for the rest.
+struct OptionalColumns {
+    input: Option<String>,
+    system: Option<String>,
+    tools: Option<String>,
+    label: Option<String>,
+}
+
 impl RowLayout {
+    /// Returns the layout of rows that have completions. `given` is `data.columns`, which overrides the detection.
     pub fn detect(columns: &[String], given: &Columns, purpose: DataKind) -> Result<Self, String> {
         let mut finder = ColumnFinder::new(columns);
-        let keys =
-            ["prompt", "chosen", "rejected", "completion", "messages", "text", "system", "input", "tools"];
-        let Columns { prompt, chosen, rejected, completion, messages, text, system, input, tools, .. } =
-            given;
-        let mut named =
-            [prompt, chosen, rejected, completion, messages, text, system, input, tools].map(Clone::clone);
-        for (key, name) in keys.iter().zip(&mut named) {
-            *name = name.as_deref().map(|name| finder.given(key, name)).transpose()?;
-        }
-        let [prompt, chosen, rejected, completion, messages, text, system, mut input, tools] = named;
+        let mut named = |key, name| finder.for_role(key, name, &[]);
+        let prompt = named("prompt", &given.prompt)?;
+        let chosen = named("chosen", &given.chosen)?;
+        let rejected = named("rejected", &given.rejected)?;
+        let completion = named("completion", &given.completion)?;
+        let messages = named("messages", &given.messages)?;
+        let text = named("text", &given.text)?;
+        let system = named("system", &given.system)?;
+        let mut input = named("input", &given.input)?;
+        let tools = named("tools", &given.tools)?;
 
-        // A part that the recipe names settles the shape, whatever else the file has.
+        // A column that the recipe names settles the kind of row, whatever else the file has.
         let named_single = chosen.is_none() && (completion.is_some() || text.is_some());
         let chosen = if chosen.is_some() || (named_single && rejected.is_none()) {
             chosen
@@ -57,46 +69,56 @@ impl RowLayout {
             }
             finder.kind(prompt, chosen, rejected, completion, purpose)?
         };
+
         let is_pair = matches!(kind, RowKind::Pair { rejected: Some(_), .. });
         if purpose == DataKind::Pairs && !is_pair {
             let lacking =
                 if matches!(kind, RowKind::Pair { .. }) { "rejected" } else { "chosen and rejected" };
-            return Err(finder.lacks(&format!("the {lacking} answers"), purpose));
+            return Err(finder.lacks(&format!("the {lacking} completions"), purpose));
         }
         let mut label = None;
         if purpose == DataKind::Labelled && !is_pair {
-            let found = finder.part("label", &given.label, &LABEL)?;
+            let found = finder.for_role("label", &given.label, &LABEL)?;
             label = Some(found.ok_or_else(|| finder.lacks("the label, good or bad,", purpose))?);
         }
-        Self::with_optional_columns(kind, [input, system, tools, label], finder)
+        Self::with_optional_columns(kind, OptionalColumns { input, system, tools, label }, finder)
     }
 
+    /// Returns the layout of rows that are read only for their prompts, as in GRPO.
     pub fn of_prompts(columns: &[String], given: &Columns) -> Result<Self, String> {
         let mut finder = ColumnFinder::new(columns);
-        let mut named = |key, name| finder.part(key, name, &[]);
-        let (mut input, system, tools) =
-            (named("input", &given.input)?, named("system", &given.system)?, named("tools", &given.tools)?);
+        let mut named = |key, name| finder.for_role(key, name, &[]);
+        let mut input = named("input", &given.input)?;
+        let system = named("system", &given.system)?;
+        let tools = named("tools", &given.tools)?;
+
         let names = [&PROMPT[..], &MESSAGES, &INPUT].concat();
-        let prompt = finder.part("prompt", &given.prompt.clone().or(given.messages.clone()), &names)?;
+        let prompt = finder.for_role("prompt", &given.prompt.clone().or(given.messages.clone()), &names)?;
         let prompt = prompt.ok_or_else(|| finder.lacks("the prompt", DataKind::Prompts))?;
         if is_instruction(&prompt) && input.is_none() {
             input = finder.first(&INPUT)?;
         }
-        Self::with_optional_columns(RowKind::Prompt { prompt }, [input, system, tools, None], finder)
+        Self::with_optional_columns(
+            RowKind::Prompt { prompt },
+            OptionalColumns { input, system, tools, label: None },
+            finder,
+        )
     }
 
-    /// Adds the parts that any shape may have.
+    /// Completes a layout with the optional columns that any kind of row may have.
     fn with_optional_columns(
         kind: RowKind,
-        [input, system, tools, label]: [Option<String>; 4],
+        OptionalColumns { input, system, tools, label }: OptionalColumns,
         mut finder: ColumnFinder,
     ) -> Result<Self, String> {
         let mut optional = |named: Option<String>, names: &[&str]| {
             named.map_or_else(|| finder.first(names), |name| Ok(Some(name)))
         };
-        let (system, tools) = (optional(system, &SYSTEM)?, optional(tools, &["tools"])?);
-        let (history, template_arguments) =
-            (optional(None, &["history"])?, optional(None, &["chattemplatekwargs"])?);
+        let system = optional(system, &SYSTEM)?;
+        let tools = optional(tools, &["tools"])?;
+        let history = finder.first(&["history"])?;
+        let template_arguments = finder.first(&["chattemplatekwargs"])?;
+
         let mut layout =
             Self { kind, input, history, system, tools, template_arguments, label, ignored: Vec::new() };
         let used = layout.columns();
@@ -108,6 +130,7 @@ impl RowLayout {
         Ok(layout)
     }
 
+    /// Returns the layout of rows with a `translation` column. `languages` holds the source and the target language.
     pub fn of_translations(
         columns: &[String],
         languages: &[String; 2],
@@ -121,31 +144,38 @@ impl RowLayout {
         };
         if matches!(purpose, DataKind::Pairs | DataKind::Labelled | DataKind::Prompts) {
             return Err(
-                "translations have no rejected answers or labels: train on them with `zrl sft`".into()
+                "translations have no rejected completions or labels: train on them with `zrl sft`".into()
             );
         }
-        let ignored = columns.iter().filter(|name| **name != column).cloned().collect();
-        let (input, history, system, tools, template_arguments, label) = Default::default();
-        let kind = RowKind::Translation { column, languages: languages.clone() };
-        Ok(Self { kind, input, history, system, tools, template_arguments, label, ignored })
+        Ok(Self {
+            kind: RowKind::Translation { column: column.clone(), languages: languages.clone() },
+            input: None,
+            history: None,
+            system: None,
+            tools: None,
+            template_arguments: None,
+            label: None,
+            ignored: columns.iter().filter(|name| **name != column).cloned().collect(),
+        })
     }
 
-    /// The columns in use.
+    /// Returns the columns in use. For prompts, that includes those which are passed on to the reward functions.
     pub fn columns(&self) -> Vec<String> {
         let kept = self.ignored.iter().filter(|_| matches!(self.kind, RowKind::Prompt { .. }));
-        self.parts().into_iter().map(|(_, column)| column).chain(kept).cloned().collect()
+        self.roles().into_iter().map(|(_, column)| column).chain(kept).cloned().collect()
     }
 
     pub fn has_implicit_prompt(&self) -> bool {
         matches!(self.kind, RowKind::Pair { prompt: None, .. })
     }
 
-    /// The column of the first or second answer.
+    /// Returns the column of the first completion (`side` 0) or of the second (`side` 1).
     pub fn completion_column(&self, side: usize) -> Option<&String> {
-        self.parts().into_iter().filter(|(part, _)| *part != "prompt").nth(side).map(|(_, column)| column)
+        self.roles().into_iter().filter(|(role, _)| *role != "prompt").nth(side).map(|(_, column)| column)
     }
 
-    fn parts(&self) -> Vec<(&'static str, &String)> {
+    /// Returns each role that has a column, with that column.
+    fn roles(&self) -> Vec<(&'static str, &String)> {
         let main = match &self.kind {
             RowKind::Pair { prompt, chosen, rejected } => {
                 vec![("prompt", prompt.as_ref()), ("chosen", Some(chosen)), ("rejected", rejected.as_ref())]
@@ -166,8 +196,8 @@ impl RowLayout {
             ("template arguments", &self.template_arguments),
             ("label", &self.label),
         ];
-        let parts = main.into_iter().chain(optional.map(|(part, column)| (part, column.as_ref())));
-        parts.filter_map(|(part, column)| Some((part, column?))).collect()
+        let roles = main.into_iter().chain(optional.map(|(role, column)| (role, column.as_ref())));
+        roles.filter_map(|(role, column)| Some((role, column?))).collect()
     }
 }
 
@@ -192,9 +222,9 @@ impl fmt::Display for RowLayout {
             RowKind::Text { .. } => "plain text",
             RowKind::Prompt { .. } => "prompts",
         };
-        let parts: Vec<_> =
-            self.parts().iter().map(|(part, column)| format!("{part} = `{column}`")).collect();
-        write!(out, "{kind} ({})", parts.join(", "))?;
+        let roles: Vec<_> =
+            self.roles().iter().map(|(role, column)| format!("{role} = `{column}`")).collect();
+        write!(out, "{kind} ({})", roles.join(", "))?;
         if !self.ignored.is_empty() {
             let outcome = if matches!(self.kind, RowKind::Prompt { .. }) { "keeping" } else { "ignoring" };
             write!(out, ", {outcome} {}", quoted(&self.ignored))?;

@@ -1,4 +1,4 @@
-//! What a record means: which columns play which part, and the prompt and answers that they hold.
+//! Interprets a record: finds each column's role, and reads the prompt and completions from the cells.
 
 mod cell;
 mod finder;

@@ -1,4 +1,4 @@
-//! A record's prompt and answers, before any template or tokenizer.
+//! Reads a record's prompt and completions, before any chat template or tokenizer is applied.
 
 use serde_json::{Map, Value, json};
 
@@ -9,29 +9,24 @@ use super::{Message, RowLayout};
 use crate::data::DataKind;
 use crate::data::read::Fields;
 
+/// One row of data, as text or messages.
 pub(in crate::data) struct Sample {
     pub body: Body,
-    /// The end of a conversation that is used as a prompt.
+    /// The final assistant turn of a conversation that is used as a prompt. Reward functions get it as `answer`.
     reference_answer: Option<Message>,
-    /// `tools`, and any other variables for the template.
+    /// The variables for the chat template: `tools`, and any from `chat_template_kwargs`.
     pub arguments: Map<String, Value>,
 }
 
 pub(in crate::data) enum Body {
-    /// `implicit` if the prompt is merely where two texts stop agreeing.
-    Plain {
-        system: String,
-        prompt: String,
-        completions: Vec<String>,
-        implicit: bool,
-    },
-    Chat {
-        prompt: Vec<Message>,
-        completions: Vec<Vec<Message>>,
-    },
-    /// Every turn of the assistant is an answer.
+    /// A prompt and completions that are plain text. `implicit` is true if the prompt is only the prefix that two
+    /// texts share.
+    Plain { system: String, prompt: String, completions: Vec<String>, implicit: bool },
+    /// A prompt and completions that are messages.
+    Chat { prompt: Vec<Message>, completions: Vec<Vec<Message>> },
+    /// A conversation, in which every assistant turn is a completion.
     Conversation(Vec<Message>),
-    /// All of it is scored.
+    /// Plain text, all of which is scored.
     Text(String),
 }
 
@@ -40,7 +35,7 @@ impl Sample {
         let mut row = RowReader { fields, tools: Value::Null };
         let mut body = match &layout.kind {
             RowKind::Pair { prompt, chosen, rejected } => {
-                // With a prompt, SFT has no use for the rejected side.
+                // SFT needs the rejected side only to find an implicit prompt.
                 let rejected =
                     rejected.as_ref().filter(|_| purpose != DataKind::Completions || prompt.is_none());
                 let completions = [chosen]
@@ -64,16 +59,15 @@ impl Sample {
             },
             RowKind::Translation { column, languages } => {
                 let texts = row.parse_structured(&Some(column.clone()))?;
-                let [prompt, completion] = languages.each_ref().map(|language| {
-                    texts[language]
-                        .as_str()
-                        .map(String::from)
-                        .ok_or_else(|| format!("the column `{column}` has no text for `{language}`"))
-                });
+                let text_in = |language: &String| {
+                    let text = texts[language].as_str().map(String::from);
+                    text.ok_or_else(|| format!("the column `{column}` has no text for `{language}`"))
+                };
+                let [source, target] = languages;
                 Body::Plain {
                     system: String::new(),
-                    prompt: prompt?,
-                    completions: vec![completion?],
+                    prompt: text_in(source)?,
+                    completions: vec![text_in(target)?],
                     implicit: false,
                 }
             }
@@ -90,6 +84,7 @@ impl Sample {
                 Cell::Messages(messages, _) => Body::Conversation(messages),
             },
         };
+
         body.add_system_prompt(&row.text(&layout.system)?);
         if purpose == DataKind::Completions {
             body.keep_first_completion();
@@ -103,7 +98,8 @@ impl Sample {
         Ok(Self { body, reference_answer, arguments: row.arguments(layout)? })
     }
 
-    /// `prompt` is text, or a list of messages.
+    /// Returns a sample for a prompt that comes from no file. `prompt` is text or a list of messages, and `as_text`
+    /// joins such messages into text.
     pub fn of_prompt(prompt: &Value, completion: Option<&str>, as_text: bool) -> Result<Self, String> {
         let prompt = match Cell::read(prompt).map_err(|reason| format!("the prompt {reason}"))? {
             Cell::Messages(messages, _) if as_text => Cell::Text(Message::joined(&messages)),
@@ -120,7 +116,7 @@ impl Sample {
         })
     }
 
-    /// The row as JSON, with the whole prompt under that name.
+    /// Returns the JSON object that reward functions get: the row's other columns, and the whole prompt as `prompt`.
     pub fn for_rewards(&self, fields: &Fields, layout: &RowLayout) -> String {
         let prompt = match &self.body {
             Body::Plain { system, prompt, .. } if system.is_empty() => json!(prompt),
@@ -141,7 +137,8 @@ impl Sample {
         Value::Object(row).to_string()
     }
 
-    /// An unused column that looks like the prompt which two plain texts lack.
+    /// Returns an unused column that looks like the prompt, if this sample is a pair of plain texts with no prompt
+    /// column.
     pub fn overlooked_prompt<'layout>(
         &self,
         fields: &Fields,
@@ -149,14 +146,14 @@ impl Sample {
     ) -> Option<&'layout String> {
         let Body::Plain { prompt, implicit: true, .. } = &self.body else { return None };
         let is_question = |text: &str| text.split_whitespace().count() > 2 && !prompt.contains(text.trim());
-        // A real implicit prompt is longer than the few words with which two answers happen to begin.
+        // A real implicit prompt is longer than the few words with which two completions happen to begin.
         let fits = |text: &str| is_question(text) && (prompt.len() < 2 * text.len());
         layout.ignored.iter().find(|column| fields.get(*column).and_then(Value::as_str).is_some_and(fits))
     }
 }
 
 impl Body {
-    /// A blank prompt stays blank, so that its row is still dropped.
+    /// Puts `data.source_prefix` before the prompt. A blank prompt stays blank, so that its row is still dropped.
     pub fn prefix_prompt(&mut self, prefix: &str) -> Result<(), String> {
         match self {
             _ if prefix.is_empty() => {}
@@ -167,6 +164,7 @@ impl Body {
         Ok(())
     }
 
+    /// Adds `text` as the system prompt, unless it is blank or the body has one already.
     fn add_system_prompt(&mut self, text: &str) {
         match self {
             _ if text.trim().is_empty() => {}
@@ -190,9 +188,10 @@ impl Body {
     }
 }
 
+/// Reads the cells of one record, and names the column in any error.
 struct RowReader<'record> {
     fields: &'record Fields,
-    /// Found beside the messages of a cell.
+    /// The tools that were found beside the messages of a cell, or null.
     tools: Value,
 }
 
@@ -206,7 +205,7 @@ impl RowReader<'_> {
         Ok(cell)
     }
 
-    /// Empty if the layout or the row has no such column.
+    /// Returns an optional column's text, which is empty if the layout or the row has no such column.
     fn text(&mut self, column: &Option<String>) -> Result<String, String> {
         let Some(column) = column.as_ref().filter(|column| self.fields.contains_key(*column)) else {
             return Ok(String::new());
@@ -220,6 +219,7 @@ impl RowReader<'_> {
         }
     }
 
+    /// Returns an optional column's list or dict, which is null if the layout or the row has no such column.
     fn parse_structured(&self, column: &Option<String>) -> Result<Value, String> {
         let Some((column, value)) = column.as_ref().and_then(|column| self.fields.get_key_value(column))
         else {
@@ -228,6 +228,7 @@ impl RowReader<'_> {
         parse_structured(value).map_err(|reason| format!("the column `{column}` is not JSON: {reason}"))
     }
 
+    /// Returns the prompt, with Alpaca's input after it and its history before it.
     fn prompt(&mut self, column: &str, layout: &RowLayout) -> Result<Cell, String> {
         let mut text = match self.cell(column)? {
             Cell::Text(text) => text,
@@ -258,6 +259,7 @@ impl RowReader<'_> {
         Ok(exchanges.into_iter().flatten().flat_map(turns).collect())
     }
 
+    /// Returns the variables for the chat template.
     fn arguments(self, layout: &RowLayout) -> Result<Map<String, Value>, String> {
         let tools = match (self.parse_structured(&layout.tools)?, &self.tools) {
             (Value::Null, tools) => tools.clone(),
@@ -276,6 +278,7 @@ impl RowReader<'_> {
     }
 }
 
+/// Builds a body from a prompt and its completions. The body is plain if all cells are text, and a chat otherwise.
 fn body_from_cells(prompt: Option<Cell>, completions: Vec<Cell>) -> Result<Body, String> {
     let text_of = |cell: &Cell| if let Cell::Text(text) = cell { Some(text.clone()) } else { None };
     let texts: Option<Vec<_>> = completions.iter().map(text_of).collect();
@@ -300,6 +303,7 @@ fn body_from_cells(prompt: Option<Cell>, completions: Vec<Cell>) -> Result<Body,
         }
         _ => {}
     }
+
     let as_messages = |cell, role| match cell {
         Cell::Text(text) => vec![Message::new(role, &text)],
         Cell::Messages(messages, _) => messages,
@@ -308,7 +312,9 @@ fn body_from_cells(prompt: Option<Cell>, completions: Vec<Cell>) -> Result<Body,
     let mut prompt = prompt.map(|prompt| as_messages(prompt, "user")).unwrap_or_default();
     let mut completions: Vec<_> =
         completions.into_iter().map(|completion| as_messages(completion, "assistant")).collect();
-    // Answers that open with a question are whole conversations, unless they go on from a prompt of messages.
+
+    // Completions that do not open with an assistant turn are whole conversations, whose shared turns become the
+    // prompt. The exception is a completion that continues a prompt of messages.
     let question = |messages: &[Message]| messages.iter().find(|message| message.role() != "system").cloned();
     let is_whole = |completion: &&Vec<Message>| {
         completion.first().is_some_and(|first| !first.is_assistant())
@@ -322,18 +328,19 @@ fn body_from_cells(prompt: Option<Cell>, completions: Vec<Cell>) -> Result<Body,
         let shared = completions.iter().filter(has_content).map(agreeing).min().unwrap_or(0);
         prompt.retain(|message| message.role() == "system" && whole[0].role() != "system");
         prompt.extend_from_slice(&whole[..shared]);
-        completions.iter_mut().for_each(|completion| drop(completion.drain(..shared.min(completion.len()))));
+        for completion in &mut completions {
+            completion.drain(..shared.min(completion.len()));
+        }
         if completions.iter().any(|completion| completion.first().is_some_and(|first| !first.is_assistant()))
         {
-            return Err(
-                "the conversations do not share a prompt that ends at an answer of the assistant".into()
-            );
+            return Err("the conversations do not share a prompt that ends at an assistant turn".into());
         }
     }
     Ok(Body::Chat { prompt, completions })
 }
 
-/// The length of the implicit prompt, as TRL finds it: it leaves a space, and at least a character, to the answers.
+/// Returns the length in bytes of the implicit prompt, as TRL finds it. A space before the first difference goes to
+/// the completions, and so does at least one character.
 fn shared_text(chosen: &str, rejected: &str) -> usize {
     let mut last = 0;
     for ((index, ours), theirs) in chosen.char_indices().zip(rejected.chars()) {
