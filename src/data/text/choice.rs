@@ -1,4 +1,4 @@
-//! What `data.template` asks for.
+//! Chooses the chat templates that `data.template` asks for.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,9 +13,10 @@ use crate::storage::{fingerprint, read_text};
 
 const DATE_PIN: &str = "template date";
 
+/// The chosen chat templates, not yet compiled.
 pub(in crate::data) struct Templates {
     wrapping: Wrapping,
-    /// By name.
+    /// The Jinja source of each template, by its name.
     sources: BTreeMap<String, String>,
 }
 
@@ -44,10 +45,12 @@ impl Templates {
         fingerprint(&(self.wrapping as u8, &self.sources))
     }
 
+    /// Returns whether any template prints the current date.
     pub fn print_date(&self) -> bool {
         self.sources.values().any(|source| source.contains("strftime_now"))
     }
 
+    /// Compiles the templates into an encoder. `now` is the time that they take for the present.
     pub fn encoder<'model>(
         &self,
         tokenizer: &'model Tokenizer,
@@ -61,7 +64,7 @@ impl Templates {
     }
 }
 
-/// The moment that this run's templates print. The first to ask settles it.
+/// Returns the time that this run's templates print. The first call pins it to `otherwise`.
 pub(in crate::data) fn pin_date(pins: &Pins, otherwise: NaiveDateTime) -> NaiveDateTime {
     let now = pins.get(DATE_PIN).and_then(|text| text.parse().ok()).unwrap_or(otherwise.trunc_subsecs(0));
     pins.set(DATE_PIN, &format!("{now:?}"));

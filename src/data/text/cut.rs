@@ -1,10 +1,11 @@
-//! Fits an example into `max_length`: the prompt's start goes first, and the answers' ends last.
+//! Truncates an example to `max_length`. The prompt's start is cut first, and the completions' ends last.
 
 use super::Tokenizer;
 use crate::data::Example;
 use crate::data::summary::RowOutcome;
 use crate::recipe::{DataSettings, Overlong};
 
+/// The recipe's limits on length, with what truncation must know of the tokenizer.
 pub(in crate::data) struct LengthLimits {
     max_length: usize,
     min_prompt: usize,
@@ -25,7 +26,7 @@ impl LengthLimits {
         }
     }
 
-    /// Adds to `outcomes` what was cut, or says why the example is dropped.
+    /// Truncates the example and adds to `outcomes` what was cut, or returns the reason why the example is dropped.
     pub fn fit(&self, example: &mut Example, outcomes: &mut Vec<RowOutcome>) -> Result<(), RowOutcome> {
         if self.is_encoder_decoder {
             return self.fit_each(example, outcomes);
@@ -38,19 +39,24 @@ impl LengthLimits {
         if self.overlong == Overlong::Drop {
             return Err(RowOutcome::TooLong);
         }
-        let room =
-            self.max_length - self.max_length.saturating_sub(longest).max(self.min_prompt).min(prompt.len());
-        // Context that no answer follows is of no use, so its room goes back to the prompt.
+
+        let prompt_kept = self.max_length.saturating_sub(longest).max(self.min_prompt).min(prompt.len());
+        let room = self.max_length - prompt_kept;
+        // Unscored turns that no scored token follows are of no use, so their room goes back to the prompt.
         let room = unscored
             .iter()
             .find(|range| range.start < room && room <= range.end)
             .map_or(room, |range| range.start);
         if longest > room {
             unscored.retain(|range| range.end < room);
-            completions.iter_mut().for_each(|completion| completion.truncate(room));
+            for completion in completions {
+                completion.truncate(room);
+            }
             outcomes.push(RowOutcome::CompletionCut);
         }
-        if let excess @ 1.. = (prompt.len() + longest.min(room)).saturating_sub(self.max_length) {
+
+        let excess = (prompt.len() + longest.min(room)).saturating_sub(self.max_length);
+        if excess > 0 {
             let start = usize::from(prompt.first() == self.bos.as_ref());
             prompt.drain(start..start + excess);
             outcomes.push(RowOutcome::PromptCut);
@@ -58,7 +64,8 @@ impl LengthLimits {
         Ok(())
     }
 
-    /// A source and an answer each have `max_length`, and keep their start and their last token, as in transformers.
+    /// Truncates an encoder-decoder's example. The source and each target may have `max_length` tokens, and keep
+    /// their start and their last token, as in transformers.
     fn fit_each(
         &self,
         Example { prompt, completions, .. }: &mut Example,
@@ -72,7 +79,9 @@ impl LengthLimits {
                 return Err(RowOutcome::TooLong);
             }
             tokens.drain(self.max_length - 1..tokens.len() - 1);
-            outcomes.extend((!outcomes.contains(&outcome)).then_some(outcome));
+            if !outcomes.contains(&outcome) {
+                outcomes.push(outcome);
+            }
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Turns a sample into a prompt and answers, split as TRL splits them.
+//! Tokenises a sample into a prompt and completions, split as TRL splits them.
 
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64;
@@ -9,7 +9,7 @@ use crate::data::Example;
 use crate::data::rows::{Body, Message, Sample};
 use crate::data::summary::RowOutcome;
 
-/// A prompt that begins with one of these, or ends with one of the next, has been through some template.
+/// A prompt that begins with one of these has already been through some chat template.
 const MARKUP_PREFIXES: [&str; 10] = [
     "[INST]",
     "<s>[INST]",
@@ -22,6 +22,7 @@ const MARKUP_PREFIXES: [&str; 10] = [
     "<start_of_turn>",
     "<bos>",
 ];
+/// A prompt that ends with one of these has already been through some chat template.
 const MARKUP_SUFFIXES: [&str; 8] = [
     "[/INST]",
     "<|im_start|>assistant",
@@ -32,30 +33,34 @@ const MARKUP_SUFFIXES: [&str; 8] = [
     "\nAssistant:",
     "### Response:",
 ];
-/// More of a prompt than a generation header would explain.
+/// The most tokens that a generation prompt's header accounts for. If more of a prompt than this ends up in the
+/// completion, the template has rewritten the prompt.
 const MAX_HEADER_TOKENS: usize = 12;
-/// Finding each answer takes renderings of all that precedes it.
+/// The limit on a conversation's scored turns, since finding each one takes renderings of all that precedes it.
 const MAX_SCORED_TURNS: usize = 1000;
 
+/// When a plain-text prompt is wrapped in the chat template.
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::data) enum Wrapping {
+    /// The prompt is wrapped if there is a template and the prompt has no chat markup yet.
     Auto,
     Always,
     Never,
 }
 
+/// Turns samples into examples, with one tokenizer and chat template.
 pub(in crate::data) struct Encoder<'model> {
     pub tokenizer: &'model Tokenizer,
     pub template: Option<ChatTemplate>,
     pub wrapping: Wrapping,
-    /// A model may well answer with nothing.
+    /// Whether blank completions are kept. A sampled completion may well be blank.
     pub allows_blank_completions: bool,
 }
 
 type Arguments = Map<String, Value>;
 
 impl Encoder<'_> {
-    /// Adds to `outcomes` how the sample was rendered.
+    /// Returns the sample as tokens, and adds to `outcomes` how it was rendered.
     pub fn encode(
         &self,
         Sample { body, arguments, .. }: Sample,
@@ -71,35 +76,7 @@ impl Encoder<'_> {
                 Example { prompt_key: key_of(&completions[0]), prompt, completions, ..Example::default() }
             }
             Body::Plain { system, prompt, completions, implicit } => {
-                let is_blank = |completion: &String| {
-                    if implicit { completion.is_empty() } else { completion.trim().is_empty() }
-                };
-                self.drop_if_blank(completions.iter().map(is_blank), prompt.trim().is_empty())?;
-                let has_markup = self.has_markup(&prompt);
-                let suits_template = self.template.is_some() && !implicit && !has_markup;
-                if suits_template || (self.wrapping == Wrapping::Always && !implicit) {
-                    let system = (!system.is_empty()).then(|| Message::new("system", &system));
-                    let prompt: Vec<_> = system.into_iter().chain([Message::new("user", &prompt)]).collect();
-                    let completions: Vec<_> = completions
-                        .iter()
-                        .map(|completion| vec![Message::new("assistant", completion)])
-                        .collect();
-                    self.chat(&prompt, &completions, &arguments, outcomes)?
-                } else {
-                    outcomes.push(if has_markup {
-                        RowOutcome::AlreadyTemplated
-                    } else {
-                        RowOutcome::Untemplated
-                    });
-                    let lacks_system = !has_markup && !prompt.contains(&system);
-                    let prompt = if lacks_system { format!("{system}\n\n{prompt}") } else { prompt };
-                    let example = self.plain(&prompt, &completions)?;
-                    if implicit {
-                        Example { prompt_key: xxh3_64(question_in(&prompt).as_bytes()), ..example }
-                    } else {
-                        example
-                    }
-                }
+                self.text_prompt(system, prompt, &completions, implicit, &arguments, outcomes)?
             }
             Body::Chat { prompt, completions } => {
                 let blanks = completions.iter().map(|completion| completion.iter().all(Message::is_blank));
@@ -112,7 +89,42 @@ impl Encoder<'_> {
         Ok(example)
     }
 
-    /// An encoder-decoder has no template. The turns before an answer are joined into its source.
+    /// Encodes a prompt and completions that are plain text, through the chat template if it suits the prompt.
+    fn text_prompt(
+        &self,
+        system: String,
+        prompt: String,
+        completions: &[String],
+        implicit: bool,
+        arguments: &Arguments,
+        outcomes: &mut Vec<RowOutcome>,
+    ) -> Result<Example, Rejection> {
+        let is_blank =
+            |completion: &String| if implicit { completion.is_empty() } else { completion.trim().is_empty() };
+        self.drop_if_blank(completions.iter().map(is_blank), prompt.trim().is_empty())?;
+
+        let has_markup = self.has_markup(&prompt);
+        let suits_template = self.template.is_some() && !has_markup;
+        if !implicit && (suits_template || self.wrapping == Wrapping::Always) {
+            let system = (!system.is_empty()).then(|| Message::new("system", &system));
+            let prompt: Vec<_> = system.into_iter().chain([Message::new("user", &prompt)]).collect();
+            let completions: Vec<_> =
+                completions.iter().map(|completion| vec![Message::new("assistant", completion)]).collect();
+            return self.chat(&prompt, &completions, arguments, outcomes);
+        }
+
+        outcomes.push(if has_markup { RowOutcome::AlreadyTemplated } else { RowOutcome::Untemplated });
+        let lacks_system = !has_markup && !prompt.contains(&system);
+        let prompt = if lacks_system { format!("{system}\n\n{prompt}") } else { prompt };
+        let mut example = self.plain(&prompt, completions)?;
+        if implicit {
+            example.prompt_key = xxh3_64(question_in(&prompt).as_bytes());
+        }
+        Ok(example)
+    }
+
+    /// Encodes a sample for an encoder-decoder, which has no chat template. The turns before a completion are joined
+    /// into its source.
     fn source_and_targets(&self, body: Body, outcomes: &mut Vec<RowOutcome>) -> Result<Example, Rejection> {
         let joined = Message::joined;
         let (source, targets): (_, Vec<_>) = match body {
@@ -134,7 +146,7 @@ impl Encoder<'_> {
             }
             Body::Plain { .. } | Body::Text(_) => {
                 return Err(Rejection::Fatal(
-                    "an encoder-decoder needs a prompt and its answers in columns of their own".into(),
+                    "an encoder-decoder needs a prompt and its completions in columns of their own".into(),
                 ));
             }
         };
@@ -146,6 +158,7 @@ impl Encoder<'_> {
         Ok(Example { prompt_key: key_of(&prompt), prompt, completions, ..Example::default() })
     }
 
+    /// Encodes a prompt and completions without a chat template.
     fn plain(&self, prompt: &str, completions: &[String]) -> Result<Example, Rejection> {
         let sequence = |completion: &String| {
             Ok(self
@@ -156,6 +169,7 @@ impl Encoder<'_> {
         Ok(split(self.tokenizer.encode_from_start(prompt)?, sequences))
     }
 
+    /// Encodes a prompt and completions through the chat template.
     fn chat(
         &self,
         prompt: &[Message],
@@ -182,19 +196,21 @@ impl Encoder<'_> {
         Ok(example)
     }
 
+    /// Encodes a conversation as one sequence, in which only the assistant's turns are scored.
     fn conversation(
         &self,
         messages: &[Message],
         arguments: &Arguments,
         outcomes: &mut Vec<RowOutcome>,
     ) -> Result<Example, Rejection> {
-        // An opening greeting answers nothing.
+        // An assistant turn that opens the conversation has no prompt, so it is never scored.
         let scored: Vec<_> = (1..messages.len()).filter(|&turn| messages[turn].is_scored()).collect();
         let Some(&last) = scored.last() else { return Err(Rejection::Dropped(RowOutcome::EmptyCompletion)) };
         if scored.len() > MAX_SCORED_TURNS {
-            return Err(
-                format!("the conversation has more than the limit of {MAX_SCORED_TURNS} answers").into()
-            );
+            return Err(format!(
+                "the conversation has more than the limit of {MAX_SCORED_TURNS} assistant turns"
+            )
+            .into());
         }
         if scored.len() == 1 {
             self.drop_if_blank([], messages[..last].iter().all(Message::is_blank))?;
@@ -210,6 +226,7 @@ impl Encoder<'_> {
         Ok(Example { prompt_key: key_of(&example.prompt), ..example })
     }
 
+    /// Returns the chat template and records that the row uses it, or fails if there is none.
     fn template(&self, outcomes: &mut Vec<RowOutcome>) -> Result<&ChatTemplate, Rejection> {
         outcomes.push(RowOutcome::Templated);
         self.template.as_ref().ok_or_else(|| {
@@ -224,23 +241,26 @@ impl Encoder<'_> {
         })
     }
 
-    /// With one EOS at its end.
+    /// Returns `text` with EOS at its end, which is added unless it is there already.
     fn with_eos(&self, text: String) -> Result<String, Rejection> {
         match self.tokenizer.named_tokens.get("eos_token") {
             Some(eos) => Ok(if text.ends_with(eos) { text } else { text + eos }),
-            None => {
-                Err(Rejection::Fatal("the tokenizer names no eos_token, with which to end an answer".into()))
-            }
+            None => Err(Rejection::Fatal(
+                "the tokenizer names no eos_token, with which to end a completion".into(),
+            )),
         }
     }
 
+    /// Returns whether the prompt has already been through a chat template.
     fn has_markup(&self, prompt: &str) -> bool {
-        let (prompt, special) = (prompt.trim(), self.tokenizer.special_tokens.iter().map(String::as_str));
+        let prompt = prompt.trim();
+        let special = self.tokenizer.special_tokens.iter().map(String::as_str);
         MARKUP_PREFIXES.into_iter().chain(special).any(|opening| prompt.starts_with(opening))
             || MARKUP_SUFFIXES.iter().any(|ending| prompt.ends_with(ending))
             || prompt.split_once("[INST]").is_some_and(|(_, rest)| rest.contains("[/INST]"))
     }
 
+    /// Drops the row if a completion or the prompt is blank. The arguments say which of them are.
     fn drop_if_blank(
         &self,
         completions: impl IntoIterator<Item = bool>,
@@ -255,7 +275,8 @@ impl Encoder<'_> {
     }
 }
 
-/// The prompt ends where any whole sequence stops agreeing with it, so that all answers share it.
+/// Splits whole sequences into one prompt and their completions. The prompt ends at the first token where any
+/// sequence differs from it, so that all completions share it.
 fn split(mut prompt: Vec<u32>, sequences: Vec<Vec<u32>>) -> Example {
     let prompt_key = key_of(&prompt);
     let agreeing = |sequence: &Vec<u32>| {
@@ -266,7 +287,8 @@ fn split(mut prompt: Vec<u32>, sequences: Vec<Vec<u32>>) -> Example {
     Example { prompt_key, prompt, completions, ..Example::default() }
 }
 
-/// An implicit prompt without the words with which its two answers happen to begin, as far as that can be told.
+/// Returns an implicit prompt without the words with which its two completions happen to begin, as far as that can be
+/// told.
 fn question_in(prompt: &str) -> &str {
     let turn = MARKUP_SUFFIXES.iter().filter_map(|ending| prompt.rfind(ending)).max();
     let end = turn.or_else(|| {

@@ -1,4 +1,4 @@
-//! From a sample to tokens: the tokenizer, the chat template, and the limit on length.
+//! Turns a sample into tokens, with the tokenizer, the chat template and the limit on length.
 
 mod choice;
 mod cut;

@@ -1,11 +1,13 @@
-//! The places where chat templates lean on Python, and minijinja would do otherwise.
+//! Makes minijinja behave as Python's Jinja does, where chat templates depend on the difference.
 
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 use minijinja_contrib::pycompat;
 
+/// The limit on the nesting of a value that is printed, which keeps recursion from overflowing the stack.
 const MAX_DEPTH: usize = 256;
 
+/// Adds Python's methods, filters, tests and formatting to the environment.
 pub(super) fn install(environment: &mut Environment) {
     environment.set_unknown_method_callback(pycompat::unknown_method_callback);
     environment.add_filter("tojson", tojson);
@@ -20,7 +22,7 @@ pub(super) fn install(environment: &mut Environment) {
     });
 }
 
-/// Python's `str`, which shows what is inside a list or dict by its `repr`.
+/// Formats a value as Python's `str` does, which shows the items of a list or dict by their `repr`.
 fn python_str(value: &Value, depth: usize) -> String {
     let inner = |item: Value| python_str(&item, depth + 1);
     let items = |show: &dyn Fn(Value) -> String| {
@@ -43,6 +45,7 @@ fn python_str(value: &Value, depth: usize) -> String {
     }
 }
 
+/// Formats a string as Python's `repr` does.
 fn python_repr(text: &str) -> String {
     let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
     let escape = |letter: char| match letter {
@@ -54,28 +57,32 @@ fn python_repr(text: &str) -> String {
     format!("{quote}{}{quote}", text.chars().map(escape).collect::<String>())
 }
 
-/// The options of `json.dumps`.
+/// The options of Python's `json.dumps`.
 struct JsonOptions {
     ensure_ascii: bool,
     indent: Option<String>,
-    separators: [String; 2],
+    item_separator: String,
+    key_separator: String,
     sort_keys: bool,
 }
 
+/// Implements the `tojson` filter of transformers, which calls `json.dumps` and does not escape HTML.
 fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<Value>>("indent")?;
     let indent = indent.map(|indent| {
         indent.as_usize().map_or_else(|| indent.to_string(), |width| " ".repeat(width.min(64)))
     });
-    let separators = match options.get::<Option<Vec<String>>>("separators")?.map(<[_; 2]>::try_from) {
-        Some(Ok(separators)) => separators,
-        _ => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
-    };
+    let [item_separator, key_separator] =
+        match options.get::<Option<Vec<String>>>("separators")?.map(<[_; 2]>::try_from) {
+            Some(Ok(separators)) => separators,
+            _ => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
+        };
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false);
     let dump = JsonOptions {
         ensure_ascii,
         indent,
-        separators,
+        item_separator,
+        key_separator,
         sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
     };
     options.assert_all_used()?;
@@ -104,7 +111,7 @@ impl JsonOptions {
                 }
                 let entry = |key: &Value| {
                     let inner = self.value(&value.get_item(key)?, depth + 1)?;
-                    Ok(format!("{}{}{inner}", self.string(&key.to_string()), self.separators[1]))
+                    Ok(format!("{}{}{inner}", self.string(&key.to_string()), self.key_separator))
                 };
                 self.enclose(['{', '}'], keys.iter().map(entry).collect::<Result<_, Error>>()?, depth)
             }
@@ -112,11 +119,12 @@ impl JsonOptions {
         })
     }
 
+    /// Joins the items of a list or dict between brackets, indented for `depth`.
     fn enclose(&self, [open, close]: [char; 2], items: Vec<String>, depth: usize) -> String {
         let indent = self.indent.as_ref().filter(|_| !items.is_empty());
         let [outer, inner] = [depth, depth + 1]
             .map(|depth| indent.map(|indent| format!("\n{}", indent.repeat(depth))).unwrap_or_default());
-        format!("{open}{inner}{}{outer}{close}", items.join(&format!("{}{inner}", self.separators[0])))
+        format!("{open}{inner}{}{outer}{close}", items.join(&format!("{}{inner}", self.item_separator)))
     }
 
     fn string(&self, text: &str) -> String {
@@ -130,7 +138,7 @@ impl JsonOptions {
     }
 }
 
-/// As Python prints it: with an exponent of two digits outside 1e-4 to 1e16.
+/// Formats a number as Python does, which uses an exponent of at least two digits outside 1e-4 to 1e16.
 fn python_float(number: f64) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {

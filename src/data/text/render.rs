@@ -1,4 +1,4 @@
-//! Tokens for text that comes from no file: a typed prompt, or a sampled answer that another model is to read.
+//! Tokenises text that comes from no file: a typed prompt, or a sampled completion that another model is to read.
 
 use chrono::{Local, NaiveDateTime};
 use serde_json::Value;
@@ -11,20 +11,23 @@ use crate::error::{Error, Result};
 use crate::hub::Pins;
 use crate::recipe::{DataSettings, Overlong};
 
+/// Tokenises single prompts and completions exactly as the rows of a file would be.
 pub(crate) struct Renderer<'model>(Encoder<'model>);
 
 impl<'model> Renderer<'model> {
-    /// `template` is as in `data.template`.
+    /// Creates a renderer. `template` takes the same values as `data.template`.
     pub fn new(tokenizer: &'model Tokenizer, template: &str, pins: &Pins) -> Result<Self> {
         let templates = Templates::chosen(tokenizer, template)?;
-        let now = match templates.print_date() {
-            true => pin_date(pins, Local::now().naive_local()),
-            false => NaiveDateTime::default(),
+        let now = if templates.print_date() {
+            pin_date(pins, Local::now().naive_local())
+        } else {
+            NaiveDateTime::default()
         };
         Ok(Self(Encoder { allows_blank_completions: true, ..templates.encoder(tokenizer, now)? }))
     }
 
-    /// `prompt` is text, or a list of messages. Without a template, those are joined.
+    /// Returns the tokens of a prompt and, if given, its completion. `prompt` is text or a list of messages, which
+    /// are joined if there is no chat template.
     pub fn render(&self, prompt: &Value, completion: Option<&str>) -> Result<Example> {
         let sample =
             Sample::of_prompt(prompt, completion, self.0.template.is_none()).map_err(Error::Input)?;
@@ -34,7 +37,7 @@ impl<'model> Renderer<'model> {
         })
     }
 
-    /// As a row would be cut, and never dropped.
+    /// Truncates the example as a row would be truncated, but never drops it.
     pub fn cut(&self, example: &mut Example, settings: &DataSettings) {
         let settings = DataSettings { overlong: Overlong::Cut, ..settings.clone() };
         let _ = LengthLimits::new(&settings, self.0.tokenizer).fit(example, &mut Vec::new());

@@ -1,4 +1,4 @@
-//! Chat templates, rendered as transformers renders them.
+//! Renders chat templates as transformers does.
 
 use std::collections::BTreeMap;
 use std::fmt::Write as _;
@@ -14,16 +14,17 @@ use super::python;
 use crate::data::rows::Message;
 use crate::storage::with_newlines;
 
-/// Instructions that one rendering may run. Real templates need a few hundred for each message.
+/// The limit on the instructions that one rendering may run. Real templates need a few hundred for each message.
 const FUEL: u64 = 20_000_000;
 const MAX_RENDERED_BYTES: usize = 64 << 20;
 
+/// A compiled chat template, with its `tool_use` variant if the model has one.
 pub(in crate::data) struct ChatTemplate {
     environment: Environment<'static>,
     has_tool_variant: bool,
 }
 
-/// Why a rendering failed.
+/// The reason why a rendering failed.
 #[derive(Debug)]
 pub(in crate::data) enum RenderError {
     /// The template objects to this row.
@@ -33,7 +34,8 @@ pub(in crate::data) enum RenderError {
 }
 
 impl ChatTemplate {
-    /// `sources` has a `default`. `now` is what the template takes for the present.
+    /// Compiles the templates in `sources`, which must have a `default`. `tokens` holds the special tokens by name,
+    /// and `now` is the time that `strftime_now` prints.
     pub fn compile(
         sources: &BTreeMap<String, String>,
         tokens: &BTreeMap<String, String>,
@@ -45,6 +47,7 @@ impl ChatTemplate {
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_fuel(Some(FUEL));
         python::install(&mut environment);
+
         environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
         });
@@ -55,6 +58,7 @@ impl ChatTemplate {
         for (name, token) in tokens {
             environment.add_global(name.clone(), token.clone());
         }
+
         for (name, source) in
             sources.iter().filter(|(name, _)| ["default", "tool_use"].contains(&name.as_str()))
         {
@@ -65,6 +69,7 @@ impl ChatTemplate {
         Ok(Self { environment, has_tool_variant: sources.contains_key("tool_use") })
     }
 
+    /// Renders the concatenation of `messages`, with `arguments` as further variables.
     pub fn render(
         &self,
         messages: &[&[Message]],
@@ -76,6 +81,7 @@ impl ChatTemplate {
         context.extend(arguments.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value)))));
         context.insert("messages", messages.collect());
         context.insert("add_generation_prompt", generation_prompt.into());
+
         let name = if self.has_tool_variant && !context["tools"].is_none() { "tool_use" } else { "default" };
         let mut output = BoundedWriter(Vec::new());
         let template = self.environment.get_template(name);
@@ -96,7 +102,8 @@ fn describe(error: &Error) -> String {
     format!("{reason} (its line {})", error.line().unwrap_or(1))
 }
 
-/// `{% generation %}` marks text for transformers and writes nothing. `with` scopes and trims in the same way.
+/// Replaces `{% generation %}`, which only marks text for transformers, by `{% with %}`, which scopes and trims in
+/// the same way.
 fn without_generation_tags(source: &str) -> String {
     let rename = |piece: &str| {
         let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
@@ -109,6 +116,7 @@ fn without_generation_tags(source: &str) -> String {
     source.split("{%").map(rename).collect::<Vec<_>>().join("{%")
 }
 
+/// A buffer that fails once it would exceed `MAX_RENDERED_BYTES`.
 struct BoundedWriter(Vec<u8>);
 
 impl io::Write for BoundedWriter {

@@ -1,4 +1,4 @@
-//! A model's tokenizer, put together from its files as transformers does it.
+//! Loads a model's tokenizer from its files, as transformers does.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,20 +11,24 @@ use crate::hub::Repo;
 use crate::reporter::Reporter;
 use crate::storage::{fingerprint, read_json, read_text};
 
-/// For these families transformers ignores the class that tokenizer_config.json names.
+/// The model families for which transformers ignores the class that tokenizer_config.json names, and uses
+/// tokenizer.json as written.
 const FAMILIES_WITHOUT_REBUILD: [&str; 3] = ["mistral", "mixtral", "phi3"];
 
+/// A model's tokenizer, with its special tokens and chat templates.
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    /// Such as `eos_token`. Templates read them.
+    /// The special tokens by name, such as `eos_token`. Chat templates read them as variables.
     pub(in crate::data) named_tokens: BTreeMap<String, String>,
     pub(super) special_tokens: Vec<String>,
-    /// What it puts before any text, such as BOS.
+    /// The ids that the tokenizer puts before any text, such as BOS.
     prefix_ids: Vec<u32>,
-    /// By name: `default`, and perhaps `tool_use`.
+    /// The sources of the chat templates by name: `default`, and perhaps `tool_use`.
     pub(in crate::data) templates: BTreeMap<String, String>,
-    /// Prompts and answers are separate texts, each with the tokens that the tokenizer puts around one.
+    /// Whether prompts and completions are tokenised as separate texts, each with the special tokens that surround
+    /// one.
     pub(in crate::data) is_encoder_decoder: bool,
+    /// A hash of all that decides how text is tokenised, for the keys of caches.
     pub fingerprint: String,
 }
 
@@ -33,40 +37,39 @@ impl Tokenizer {
         self.templates.get("default").map(String::as_str)
     }
 
-    /// `family` is the model's type, for a folder that has no config.json to say so.
+    /// Loads the tokenizer of a folder or Hub repository. `family` is the model's type, which is used if there is no
+    /// config.json to give it.
     pub fn load(repo: &Repo, family: &str, report: &dyn Reporter) -> Result<Self> {
         let optional = |name| repo.find(name, report)?.map_or(Ok(Value::Null), |path| read_json(&path));
-        let (config, older_names) =
-            (optional("tokenizer_config.json")?, optional("special_tokens_map.json")?);
+        let config = optional("tokenizer_config.json")?;
+        let special_tokens_map = optional("special_tokens_map.json")?;
         let path = repo.require("tokenizer.json", report)?;
         let mut definition: Value = read_json(&path)?;
         if !definition["model"].is_object() {
             return Err("it defines no tokenizer").reading(&path);
         }
+
         let model_config = optional("config.json").unwrap_or_default();
         let is_rebuilt =
             !FAMILIES_WITHOUT_REBUILD.contains(&model_config["model_type"].as_str().unwrap_or(family));
         let mut named_tokens =
             if is_rebuilt { apply_class(&mut definition, &config) } else { BTreeMap::new() };
-        // The older file counts only where the newer one has no list of added tokens.
-        let sources = [Some(&config), config["added_tokens_decoder"].is_null().then_some(&older_names)];
-        for (name, value) in sources.into_iter().flatten().filter_map(Value::as_object).flatten() {
-            match value.as_str().or(value["content"].as_str()) {
-                Some(token) if name.ends_with("_token") => {
-                    drop(named_tokens.insert(name.clone(), token.into()))
-                }
-                _ => drop(named_tokens.remove(name)),
-            }
+        override_named_tokens(&mut named_tokens, &config);
+        // The older special_tokens_map.json counts only where tokenizer_config.json has no list of added tokens.
+        if config["added_tokens_decoder"].is_null() {
+            override_named_tokens(&mut named_tokens, &special_tokens_map);
         }
 
         let text = definition.to_string();
-        // The crate panics on some damaged parts.
+        // The `tokenizers` crate panics on some damaged definitions.
         let parsed = std::panic::catch_unwind(|| text.parse::<tokenizers::Tokenizer>());
         let mut inner = parsed.map_err(|_| "it is damaged").reading(&path)?.reading(&path)?;
         inner.with_padding(None).with_truncation(None).reading(&path)?;
         let added = added_tokens(&inner, &config, &named_tokens);
         let fingerprint = fingerprint(&(&text, &named_tokens, &added));
         inner.add_tokens(added).reading(&path)?;
+
+        // The special tokens that precede a one-letter text precede every text.
         let probe = inner.encode_fast("a", true).reading(&path)?;
         let prefix_ids =
             probe.get_ids().iter().zip(probe.get_special_tokens_mask()).take_while(|(_, added)| **added == 1);
@@ -85,29 +88,34 @@ impl Tokenizer {
         })
     }
 
+    /// Returns this tokenizer, set up for an encoder-decoder model.
     pub fn for_an_encoder(self) -> Self {
         Self { is_encoder_decoder: true, fingerprint: fingerprint(&(&self.fingerprint, "encoder")), ..self }
     }
 
-    /// With what the tokenizer puts around a text, and one EOS at its end.
+    /// Returns the text's ids with the special tokens that the tokenizer puts around a text, and one EOS at the end.
     pub(super) fn encode_whole(&self, text: &str) -> Result<Vec<u32>, String> {
         let mut ids = self.inner.encode_fast(text, true).map_err(cannot_tokenise)?.get_ids().to_vec();
-        ids.extend(self.eos().filter(|eos| ids.last() != Some(eos)));
+        if let Some(eos) = self.eos()
+            && ids.last() != Some(&eos)
+        {
+            ids.push(eos);
+        }
         Ok(ids)
     }
 
-    /// The text's own tokens, and no others.
+    /// Returns the text's ids, with no special tokens added.
     pub(super) fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
         Ok(self.inner.encode_fast(text, false).map_err(cannot_tokenise)?.get_ids().into())
     }
 
-    /// With what the tokenizer puts in front, unless the text has that already.
+    /// Returns the text's ids after the tokenizer's prefix, such as BOS, unless the text begins with that already.
     pub(super) fn encode_from_start(&self, text: &str) -> Result<Vec<u32>, String> {
         let ids = self.encode(text)?;
         Ok(if ids.starts_with(&self.prefix_ids) { ids } else { [self.prefix_ids.clone(), ids].concat() })
     }
 
-    /// Each token, with its bytes in the text.
+    /// Returns each token's id, with its range of bytes in the text.
     pub(super) fn encode_with_offsets(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>, String> {
         let encoding = self.inner.encode(text, false).map_err(cannot_tokenise)?;
         Ok(encoding
@@ -122,12 +130,12 @@ impl Tokenizer {
         self.inner.decode(ids, false).unwrap_or_default()
     }
 
-    /// As TRL gives an answer to a reward: without special tokens.
+    /// Decodes a completion without its special tokens, as TRL does for a reward function.
     pub fn decode_completion(&self, ids: &[u32]) -> String {
         self.inner.decode(ids, true).unwrap_or_default()
     }
 
-    /// The token that is this text, by its name in the vocabulary or as it is written.
+    /// Returns the id of `text` if it is one token, either by its name in the vocabulary or once tokenised.
     pub fn single_token(&self, text: &str) -> Option<u32> {
         let written = || <[u32; 1]>::try_from(self.encode(text).ok()?).ok().map(|[token]| token);
         self.inner.token_to_id(text).or_else(written)
@@ -137,7 +145,7 @@ impl Tokenizer {
         self.named("eos_token")
     }
 
-    /// As in TRL, it is EOS unless there is one of its own.
+    /// Returns the id of the pad token, or else of EOS, as in TRL.
     pub fn padding(&self) -> Option<u32> {
         self.named("pad_token").or(self.eos())
     }
@@ -150,9 +158,10 @@ impl Tokenizer {
         self.prefix_ids.first().copied().or(self.named("bos_token"))
     }
 
-    /// Whether every token that both have has the same id in each.
+    /// Returns whether every token of this vocabulary, apart from added tokens, has the same id in `other`.
     pub fn agrees_with(&self, other: &Self) -> bool {
-        let (ours, theirs) = (self.inner.get_vocab(false), other.inner.get_vocab(true));
+        let ours = self.inner.get_vocab(false);
+        let theirs = other.inner.get_vocab(true);
         ours.iter().all(|(token, id)| theirs.get(token) == Some(id))
     }
 }
@@ -161,8 +170,18 @@ fn cannot_tokenise(error: tokenizers::Error) -> String {
     format!("the text cannot be tokenised: {error}")
 }
 
-/// transformers builds some classes of tokenizer from the vocabulary alone, whatever else tokenizer.json says.
-/// Returns the class's default names for special tokens.
+/// Sets each `*_token` that `config` gives as text, and removes each that it gives as anything else, such as null.
+fn override_named_tokens(named_tokens: &mut BTreeMap<String, String>, config: &Value) {
+    for (name, value) in config.as_object().into_iter().flatten() {
+        match value.as_str().or(value["content"].as_str()) {
+            Some(token) if name.ends_with("_token") => named_tokens.insert(name.clone(), token.into()),
+            _ => named_tokens.remove(name),
+        };
+    }
+}
+
+/// Rewrites `definition` for the classes of tokenizer that transformers builds from the vocabulary alone, whatever
+/// else tokenizer.json says. Returns the class's default special tokens, by name.
 fn apply_class(definition: &mut Value, config: &Value) -> BTreeMap<String, String> {
     let class = config["tokenizer_class"].as_str().unwrap_or_default().trim_end_matches("Fast");
     let prefix_space = config["add_prefix_space"].as_bool();
@@ -202,7 +221,7 @@ fn apply_class(definition: &mut Value, config: &Value) -> BTreeMap<String, Strin
         .collect()
 }
 
-/// The tokens that the config adds to those of tokenizer.json, in order of id.
+/// Returns the tokens that the config adds to those of tokenizer.json, in order of id.
 fn added_tokens(
     inner: &tokenizers::Tokenizer,
     config: &Value,
@@ -224,6 +243,7 @@ fn added_tokens(
     tokens
 }
 
+/// Returns the model's chat templates by name, from chat_template.jinja or else from tokenizer_config.json.
 fn templates(repo: &Repo, config: &Value, report: &dyn Reporter) -> Result<BTreeMap<String, String>> {
     let own_file = repo.find("chat_template.jinja", report)?.map(|path| read_text(&path)).transpose()?;
     if let Some(template) = own_file.or(config["chat_template"].as_str().map(Into::into)) {

@@ -1,4 +1,4 @@
-//! Finds the assistant's turns in a rendered conversation, with no help from the template.
+//! Finds the assistant's turns in a rendered conversation, without `{% generation %}` marks in the template.
 
 use std::ops::Range;
 
@@ -8,9 +8,10 @@ use super::{ChatTemplate, Rejection, Tokenizer};
 use crate::data::Example;
 use crate::data::rows::Message;
 
-/// Stands in for a turn's content. No text has it, and no template trims it.
+/// A placeholder for a turn's content. No real text contains it, and no template trims it.
 const MARKER: &str = "\u{f8fe}turn\u{f8fe}";
 
+/// A conversation's text, with all that is needed to render parts and variants of it again.
 pub(super) struct RenderedConversation<'row> {
     template: &'row ChatTemplate,
     tokenizer: &'row Tokenizer,
@@ -35,27 +36,39 @@ impl<'row> RenderedConversation<'row> {
         })
     }
 
-    /// The whole conversation, in which only these turns are scored.
+    /// Returns the whole conversation as an example, in which only the messages at the indices `turns` are scored.
     pub fn example(&self, turns: &[usize]) -> Result<Example, Rejection> {
         let mut spans = Vec::new();
         for &turn in turns {
-            let span = self
-                .span_by_appending(turn)?
-                .map_or_else(|| self.span_by_marker(turn), |span| Ok(Some(span)))?;
-            spans.push(span.ok_or_else(|| {
-                format!("the chat template rewrites message {} once later ones exist, so its tokens cannot be told apart. Give each answer a row of its own", turn + 1)
-            })?);
+            let span = match self.span_by_appending(turn)? {
+                Some(span) => Some(span),
+                None => self.span_by_marker(turn)?,
+            };
+            let Some(span) = span else {
+                return Err(Rejection::Malformed(format!(
+                    "the chat template rewrites message {} once later ones exist, so its tokens cannot be told \
+                     apart. Give each assistant turn a row of its own",
+                    turn + 1
+                )));
+            };
+            spans.push(span);
         }
+
         let tokens = self.tokenizer.encode_with_offsets(&self.text)?;
-        // A token that straddles a start holds some of the answer. One that straddles an end is the next header.
+        // A token that straddles a span's start holds some of the turn, and is scored. One that straddles its end
+        // belongs to the next header, and is not.
         let in_span = |offsets: &Range<usize>| {
             spans.iter().any(|span| span.start < offsets.end && offsets.end <= span.end)
         };
         let scored: Vec<_> = tokens.iter().map(|(_, offsets)| in_span(offsets)).collect();
         let first = scored.iter().position(|&scored| scored).unwrap_or(scored.len());
-        let (mut unscored, mut start) = (Vec::new(), 0);
+
+        let mut unscored = Vec::new();
+        let mut start = 0;
         for run in scored[first..].chunk_by(|one, next| one == next) {
-            unscored.extend((!run[0]).then_some(start..start + run.len()));
+            if !run[0] {
+                unscored.push(start..start + run.len());
+            }
             start += run.len();
         }
         let mut prompt: Vec<_> = tokens.into_iter().map(|(id, _)| id).collect();
@@ -63,10 +76,12 @@ impl<'row> RenderedConversation<'row> {
         Ok(Example { prompt, completions, unscored, ..Example::default() })
     }
 
-    /// Most templates only ever append. A turn is then what it adds to the generation prompt before it.
+    /// Returns the turn's bytes in the text, if the template only appends, as most do. The turn is then what it adds
+    /// to the generation prompt before it.
     fn span_by_appending(&self, turn: usize) -> Result<Option<Range<usize>>, Rejection> {
         let render = |messages, open| self.template.render(&[messages], self.arguments, open);
-        let (before, through) = (&self.messages[..turn], render(&self.messages[..=turn], false)?);
+        let before = &self.messages[..turn];
+        let through = render(&self.messages[..=turn], false)?;
         let opened = render(before, true)?;
         let start = shared_len(&opened, &through);
         let only_appends = self.text.starts_with(&through)
@@ -74,22 +89,21 @@ impl<'row> RenderedConversation<'row> {
         Ok(only_appends.then_some(start..through.len()))
     }
 
-    /// Otherwise the turn's content is where a marker lands in its place, and its end is what would follow it if it
-    /// were the last turn.
+    /// Returns the turn's bytes in the text, for a template that renders earlier turns anew. The content is where a
+    /// marker lands in its place, and the turn's ending is what would follow the marker if it were the last turn.
     fn span_by_marker(&self, turn: usize) -> Result<Option<Range<usize>>, Rejection> {
         let mut marked = self.messages.to_vec();
         marked[turn].0.insert("content".into(), MARKER.into());
         let render = |messages| self.template.render(&[messages], self.arguments, false);
-        let (whole, as_last) = (render(&marked)?, render(&marked[..=turn])?);
-        let (Some((before, after)), Some((_, ending))) =
-            (whole.split_once(MARKER), as_last.split_once(MARKER))
-        else {
-            return Ok(None);
-        };
+        let whole = render(&marked)?;
+        let as_last = render(&marked[..=turn])?;
+        let Some((before, after)) = whole.split_once(MARKER) else { return Ok(None) };
+        let Some((_, ending)) = as_last.split_once(MARKER) else { return Ok(None) };
         if !self.text.ends_with(after) || self.text.len() < after.len() + shared_len(before, &self.text) {
             return Ok(None);
         }
-        // The real turn may part from the marked one within its own header, as when it holds a thinking block.
+
+        // The real turn may differ from the marked one within its own header, as when it holds a thinking block.
         let start = shared_len(before, &self.text);
         let shared = &after[..shared_len(after, ending)];
         let ending = match first_tag(after) {
@@ -102,13 +116,13 @@ impl<'row> RenderedConversation<'row> {
     }
 }
 
-/// The token such as `<|end|>` that the text begins with, and the white space around it.
+/// Returns the token, such as `<|end|>`, with which `text` begins, including the white space around it.
 fn first_tag(text: &str) -> Option<&str> {
     let (_, rest) = text.trim_start().strip_prefix('<')?.split_once('>')?;
     text.strip_suffix(rest.trim_start())
 }
 
-/// In bytes, of whole characters.
+/// Returns the length in bytes of the texts' common prefix, which ends at a character boundary.
 fn shared_len(one: &str, other: &str) -> usize {
     one.floor_char_boundary(
         one.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count(),
