@@ -1,4 +1,4 @@
-//! A row of data, as tokens.
+//! One row of data as tokens, and the purposes for which rows are read.
 
 use std::ops::Range;
 
@@ -9,21 +9,21 @@ use super::Pack;
 use crate::error::Result;
 use crate::recipe::Method;
 
-/// What the rows are read for.
+/// The purpose for which rows are read, which decides the columns that they need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum DataKind {
-    /// Training on chosen and rejected answers.
+    /// The rows are for training on chosen and rejected completions.
     Pairs,
-    /// Training on one answer, which is `chosen` in a file of pairs.
+    /// The rows are for training on one completion, which is `chosen` in a file of pairs.
     #[serde(rename = "Answers")]
     Completions,
-    /// Pairs if the file has them, and otherwise single answers.
+    /// The rows are read as pairs if the file has them, and otherwise as single completions.
     Either,
-    /// Scoring whatever answers the file has, even two that are equal.
+    /// The rows are for scoring whatever completions the file has, even two that are equal.
     Scoring,
-    /// Training on answers that are good or bad. A pair is one of each.
+    /// The rows are for training on completions that are labelled good or bad. A pair counts as one of each.
     Labelled,
-    /// Sampling answers to prompts.
+    /// The rows are prompts to sample completions for.
     Prompts,
 }
 
@@ -38,22 +38,23 @@ impl DataKind {
     }
 }
 
+/// One tokenised row: a prompt, and the completions that share it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Example {
-    /// The data record, from 0.
+    /// The row's number across all data files, from 0.
     pub row: u64,
-    /// Equal for rows with the same prompt, however they were cut.
+    /// A hash that is equal for rows with the same prompt, however they were truncated.
     pub prompt_key: u64,
     pub prompt: Vec<u32>,
-    /// Chosen and rejected, a single answer, or samples.
+    /// The chosen and the rejected completion, a single completion, or a group of samples.
     pub completions: Vec<Vec<u32>>,
-    /// Parts of a single answer that are context only: the other turns of a conversation.
+    /// The ranges of a single completion that are context only, which are the other turns of a conversation.
     pub unscored: Vec<Range<usize>>,
-    /// How good each answer is, where an objective is told so: a label of 1 or -1, or a sample's advantage.
+    /// A value for each completion, if the objective needs one: a label of 1 or -1, or a sample's advantage.
     pub advantages_or_labels: Vec<f32>,
-    /// The prompt is scored too, as one more sequence after the answers.
+    /// Whether the prompt is scored too, as one more sequence after the completions.
     pub scores_prompt: bool,
-    /// Beside a prompt that is to be answered: its row as a JSON object, for the rewards.
+    /// The row as a JSON object for the reward functions. It is empty unless the example is a prompt to sample from.
     pub fields: String,
 }
 
@@ -62,15 +63,16 @@ impl Example {
         !self.unscored.iter().any(|range| range.contains(&index_in_completion))
     }
 
-    /// The number of scored tokens in each answer.
+    /// Returns the number of scored tokens in each completion.
     pub fn scored_counts(&self) -> impl Iterator<Item = usize> {
         let unscored: usize = self.unscored.iter().map(Range::len).sum();
         self.completions.iter().map(move |completion| completion.len() - unscored)
     }
 
-    /// The text of one of its answers, with the scored parts in ⟦ ⟧.
+    /// Returns the text of one of the example's completions, with the scored parts in ⟦ ⟧. `text` decodes tokens.
     pub fn marked(&self, completion: &[u32], text: impl Fn(&[u32]) -> String) -> String {
-        let (mut marked, mut start) = (String::new(), 0);
+        let mut marked = String::new();
+        let mut start = 0;
         for context in &self.unscored {
             marked += &format!(
                 "⟦{}⟧{}",
@@ -82,7 +84,8 @@ impl Example {
         format!("{marked}⟦{}⟧", text(&completion[start..]))
     }
 
-    /// At most this many tokens of a pack go to it, and twice as many keys: each answer gathers the prompt's anew.
+    /// Returns the example's cost against a pack's token budget. It adds at most this many tokens to a pack, and at
+    /// most twice as many keys, since each completion gathers the prompt's keys again.
     pub fn cost(&self) -> usize {
         let completion_tokens: usize =
             self.completions.iter().map(|completion| completion.len().saturating_sub(1)).sum();
@@ -90,6 +93,7 @@ impl Example {
             .max((self.completions.len() * self.prompt.len() + completion_tokens) / 2)
     }
 
+    /// Adds the example's sequences to `pack`.
     pub fn add_to(&self, pack: &mut Pack) -> Result<()> {
         for completion in &self.completions {
             pack.push_scoring(&self.prompt, completion, |index| self.is_scored(index))?;
@@ -97,12 +101,12 @@ impl Example {
         if self.scores_prompt { pack.push(&self.prompt[..1], &self.prompt[1..]) } else { Ok(()) }
     }
 
-    /// The number that it adds to a pack.
+    /// Returns the number of sequences that the example adds to a pack.
     pub fn sequences(&self) -> usize {
         self.completions.len() + usize::from(self.scores_prompt)
     }
 
-    /// This prompt with the answers of `other`, each cut to `room` tokens.
+    /// Returns this prompt with the completions of `other`, each truncated to `room` tokens.
     pub fn with_completions_of(&self, other: &Self, room: usize) -> Self {
         let unscored = other.unscored.iter().map(|range| range.start.min(room)..range.end.min(room));
         Self {
@@ -116,12 +120,12 @@ impl Example {
         }
     }
 
-    /// The start and end of each unscored part, one after the other.
+    /// Returns the start and end of each unscored range, as one flat list.
     pub(super) fn unscored_bounds(&self) -> Vec<u32> {
         self.unscored.iter().flat_map(|range| [range.start as u32, range.end as u32]).collect()
     }
 
-    /// Equal for examples that a model scores alike.
+    /// Returns a hash that is equal for examples that a model scores alike, which keys the cache of log-probs.
     pub fn key(&self) -> u128 {
         let mut hasher = Xxh3::new();
         for list in [&self.unscored_bounds(), &self.prompt].into_iter().chain(&self.completions) {

@@ -1,4 +1,4 @@
-//! Files to rows, rows to tokens, and tokens to packs. Nothing here knows of tensors.
+//! Reads files into rows, tokenises rows into examples, and lays examples out in packs. Nothing here uses tensors.
 
 mod arrow_file;
 mod example;

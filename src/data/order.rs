@@ -1,4 +1,4 @@
-//! Which examples are held out, and the order of the rest.
+//! Chooses the held-out examples, and the order in which the rest are trained on.
 //!
 //! Both come from hashes of the seed, so they need no saved state and are the same in every version.
 
@@ -10,9 +10,10 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{Dataset, Example};
 use crate::error::{Result, bad_input};
 
-/// Some of a data set's examples, in file order.
+/// A subset of a dataset's examples, in file order.
 pub(crate) struct Split {
     pub dataset: Rc<Dataset>,
+    /// The indices of the examples in the dataset.
     members: Vec<usize>,
 }
 
@@ -21,7 +22,8 @@ impl Split {
         Self { members: (0..dataset.len()).collect(), dataset: Rc::new(dataset) }
     }
 
-    /// What is left to train on, and about `fraction` of the examples. Rows with one prompt stay together.
+    /// Splits off about `fraction` of the examples, and returns the training split and the held-out split. Rows with
+    /// the same prompt stay together.
     pub fn hold_out(self, fraction: f64, seed: u64) -> Result<(Self, Self)> {
         let Self { dataset, members } = self;
         let sort_key = |index: usize| xxh3_64_with_seed(&dataset.prompt_key(index).to_le_bytes(), seed);
@@ -54,7 +56,7 @@ impl Split {
         self.members.chunks(size).map(|batch| batch.iter().map(|&index| self.dataset.get(index)).collect())
     }
 
-    /// How many of these examples have a prompt that `other` has too.
+    /// Returns the number of these examples whose prompt occurs in `other` too.
     pub fn shared_prompts(&self, other: &Self) -> usize {
         let theirs: BTreeSet<_> =
             other.members.iter().map(|&index| other.dataset.prompt_key(index)).collect();
@@ -62,13 +64,13 @@ impl Split {
     }
 }
 
-/// The batch of each step. An epoch's last batch may be smaller.
+/// Chooses the batch of each step. An epoch's last batch may be smaller.
 pub(crate) struct BatchSampler {
     examples: usize,
     batch_size: usize,
-    /// Absent for file order.
+    /// The seed for shuffling, or `None` to keep the file's order.
     seed: Option<u64>,
-    /// The latest epoch, and its order.
+    /// The most recent epoch with its order of examples, which is kept so that it is computed once.
     epoch: Option<(u64, Vec<usize>)>,
 }
 
@@ -81,10 +83,10 @@ impl BatchSampler {
         self.examples.div_ceil(self.batch_size) as u64
     }
 
-    /// Steps count from 1.
+    /// Returns the examples of `step`, which counts from 1.
     pub fn batch(&mut self, step: u64, split: &Split) -> Vec<Example> {
-        let (epoch, index) =
-            ((step - 1) / self.steps_per_epoch(), ((step - 1) % self.steps_per_epoch()) as usize);
+        let epoch = (step - 1) / self.steps_per_epoch();
+        let index = ((step - 1) % self.steps_per_epoch()) as usize;
         self.epoch.take_if(|(known, _)| *known != epoch);
         let (_, order) = self.epoch.get_or_insert_with(|| {
             let mut order: Vec<_> = (0..self.examples).collect();

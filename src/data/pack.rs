@@ -1,4 +1,4 @@
-//! Sequences laid end to end, with every common start stored once.
+//! Packs: sequences laid end to end, with every common prefix stored once.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -7,9 +7,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::error::{Result, bad_input};
 
-/// What one rank computes on in one pass. It has no padding, and may be empty.
+/// The tokens that one rank computes on in one pass. A pack has no padding, and may be empty.
 ///
-/// Sequences that begin alike share those tokens, so a pair's prompt is computed once, as is a system prompt
+/// Sequences with a common prefix share those tokens, so a pair's prompt is computed once, as is a system prompt
 /// that many rows have in common.
 #[derive(Debug, Default)]
 pub struct Pack {
@@ -17,77 +17,85 @@ pub struct Pack {
     /// Each token's position in its own sequence.
     pub(crate) positions: Vec<u32>,
     pub(crate) segments: Vec<Segment>,
-    /// For each segment in turn, the tokens that it attends to: its ancestors', then its own.
+    /// The indices of the tokens that each segment attends to, segment by segment: its ancestors' tokens, then its
+    /// own.
     pub(crate) keys: Vec<u32>,
     /// Every scored token, sequence by sequence.
     pub(crate) targets: Vec<Target>,
     /// The number of targets of each sequence.
     pub(crate) target_counts: Vec<usize>,
-    /// For an encoder: each different prompt, at the index that its answers have as their root.
+    /// The distinct prompts that go to an encoder. A completion's root is the index of its prompt here.
     pub(crate) sources: Vec<Vec<u32>>,
     pub(crate) head_output: HeadOutput,
     sequences: Vec<PackedSequence>,
-    /// Where each token is, by its root and the place of the token before it.
+    /// The index in `tokens` of each token, keyed by its root, the index of the token before it, and its id.
     trie: HashMap<(usize, Option<u32>, u32), u32>,
 }
 
-/// What the head makes of the places that are scored.
+/// The output that the head computes at each scored position.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) enum HeadOutput {
+    /// The head returns each target's log-prob.
     #[default]
     LogProbs,
-    /// The same after dividing the logits by this.
+    /// The head returns each target's log-prob, after dividing the logits by this temperature.
     AtTemperature(f64),
-    /// Beside each log-prob, the log of the sum of all squared probabilities at its place.
+    /// The head returns each target's log-prob, and the log of the sum of all squared probabilities at its position.
     WithSquaredProbs,
-    /// Every token's logit, with no gradient.
+    /// The head returns the logits of the whole vocabulary, with no gradient.
     Logits,
 }
 
-/// The end of a sequence, from where it parts from all earlier ones.
+/// The tokens that one sequence adds to a pack, which begin where it diverges from all earlier sequences.
 #[derive(Clone, Debug)]
 pub(crate) struct Segment {
+    /// The segment's range in `Pack::tokens`.
     pub tokens: Range<usize>,
+    /// The segment's range in `Pack::keys`.
     pub keys: Range<usize>,
-    /// Only sequences with the same root share tokens.
+    /// The trie that the segment belongs to. Only sequences with the same root share tokens.
     pub root: usize,
 }
 
+/// A token whose log-prob is wanted.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Target {
-    /// The place in the pack whose output predicts `token`.
+    /// The index in the pack of the token whose output predicts `token`.
     pub after: u32,
     pub token: u32,
 }
 
+/// A sequence as it was added, which is kept so that the pack can be rebuilt in another layout.
 #[derive(Clone, Debug)]
 struct PackedSequence {
     prompt: Vec<u32>,
     completion: Vec<u32>,
     scored: Vec<bool>,
-    /// The places of all its tokens but the last.
+    /// The indices in the pack of all the sequence's tokens but the last.
     path: Vec<u32>,
 }
 
-/// Which tokens a model lets sequences share.
+/// The rule for which sequences may share tokens, which depends on the model.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum PackLayout {
+    /// Any sequences may share a prefix.
     #[default]
     Causal,
-    /// Sequences of more tokens than this are computed in another way, and have the root 1.
+    /// Sequences with more tokens than this are computed differently, as under LongRoPE, and so have root 1.
     SplitAt(usize),
-    /// Prompts go to an encoder, and each answer begins with this token.
+    /// Prompts go to an encoder, and each completion begins with the token `start`.
     EncoderDecoder { start: u32 },
 }
 
 impl PackLayout {
+    /// Returns the root of a sequence that has this many tokens.
     pub fn root_for(self, tokens: usize) -> usize {
         usize::from(matches!(self, Self::SplitAt(most) if tokens > most))
     }
 }
 
 impl Pack {
-    /// An empty pack.
+    /// Returns an empty pack.
     pub fn new() -> Self {
         Self::default()
     }
@@ -97,7 +105,7 @@ impl Pack {
         self.push_scoring(prompt, completion, |_| true)
     }
 
-    /// As `push`, but scores only some of the answer's tokens, chosen by index.
+    /// Adds a sequence as `push` does, but scores only the completion's tokens for whose index `scored` returns true.
     pub(crate) fn push_scoring(
         &mut self,
         prompt: &[u32],
@@ -105,7 +113,7 @@ impl Pack {
         scored: impl Fn(usize) -> bool,
     ) -> Result<()> {
         if prompt.is_empty() {
-            bad_input!("a prompt needs at least one token, from which the answer's first is predicted");
+            bad_input!("a prompt needs at least one token, from which the completion's first is predicted");
         }
         let scored = (0..completion.len()).map(scored).collect();
         self.insert(
@@ -115,8 +123,10 @@ impl Pack {
         Ok(())
     }
 
+    /// Adds a sequence to the trie of `root`, and reuses the tokens of any prefix that is there already.
     fn insert(&mut self, root: usize, PackedSequence { prompt, completion, scored, .. }: PackedSequence) {
-        let (first_new, earlier_targets, mut path) = (self.tokens.len(), self.targets.len(), Vec::new());
+        let first_new = self.tokens.len();
+        let mut path = Vec::new();
         // The last token is a target and never an input.
         for &token in prompt.iter().chain(&completion).take(prompt.len() + completion.len() - 1) {
             let index =
@@ -127,10 +137,13 @@ impl Pack {
             }
             path.push(index);
         }
+
+        let earlier_targets = self.targets.len();
         let targets =
             path[prompt.len() - 1..].iter().zip(&completion).map(|(&after, &token)| Target { after, token });
         self.targets.extend(targets.zip(&scored).filter(|(_, scored)| **scored).map(|(target, _)| target));
         self.target_counts.push(self.targets.len() - earlier_targets);
+
         if first_new < self.tokens.len() {
             let keys = self.keys.len()..self.keys.len() + path.len();
             self.segments.push(Segment { tokens: first_new..self.tokens.len(), keys, root });
@@ -139,7 +152,8 @@ impl Pack {
         self.sequences.push(PackedSequence { prompt, completion, scored, path });
     }
 
-    /// The same sequences and targets in the same order, or `None` if it suits as it is.
+    /// Returns a pack with the same sequences and targets, in the same order, laid out for `layout`. Returns `None`
+    /// if this pack can be used as it is.
     pub(crate) fn arranged(&self, layout: PackLayout) -> Option<Self> {
         let mut pack = Self { head_output: self.head_output, ..Self::new() };
         for sequence in &self.sequences {
@@ -152,7 +166,9 @@ impl Pack {
                 PackLayout::EncoderDecoder { start } => {
                     let known = pack.sources.iter().position(|source| *source == sequence.prompt);
                     let root = known.unwrap_or(pack.sources.len());
-                    pack.sources.extend(known.is_none().then(|| sequence.prompt.clone()));
+                    if known.is_none() {
+                        pack.sources.push(sequence.prompt.clone());
+                    }
                     pack.insert(root, PackedSequence { prompt: vec![start], ..sequence.clone() });
                 }
             }
@@ -160,7 +176,8 @@ impl Pack {
         Some(pack)
     }
 
-    /// With one target for each sequence, after its last token that is not padding, as transformers picks it.
+    /// Returns a pack with one target for each sequence, after its last token that is not padding. That is where
+    /// transformers reads a sequence's score.
     pub(crate) fn scored_at_ends(&self, padding: Option<u32>, layout: PackLayout) -> Self {
         let mut pack = Self::new();
         for PackedSequence { prompt, completion, .. } in &self.sequences {
@@ -171,11 +188,12 @@ impl Pack {
         pack
     }
 
+    /// Returns an empty pack for which the head returns logits.
     pub(crate) fn of_logits() -> Self {
         Self { head_output: HeadOutput::Logits, ..Self::new() }
     }
 
-    /// Adds a sequence whose one target is whatever follows it.
+    /// Adds a sequence with one placeholder target, so that the head runs after its last token.
     pub(crate) fn push_open(&mut self, tokens: Vec<u32>, layout: PackLayout) {
         let root = layout.root_for(tokens.len());
         self.insert(
@@ -184,10 +202,11 @@ impl Pack {
         );
     }
 
-    /// Adds tokens that go on from earlier packs. `path` has the places of their whole sequence in a cache of
-    /// keys, and ends with their own.
+    /// Adds tokens that continue a sequence from earlier packs. `path` holds the KV cache slots of the whole
+    /// sequence, and ends with those of `tokens`.
     pub(crate) fn push_continuation(&mut self, tokens: &[u32], path: &[u32], root: usize) {
-        let (first, first_key) = (self.tokens.len(), self.keys.len());
+        let first = self.tokens.len();
+        let first_key = self.keys.len();
         self.tokens.extend(tokens);
         self.positions.extend((path.len() - tokens.len()) as u32..path.len() as u32);
         self.keys.extend(path);
@@ -198,12 +217,12 @@ impl Pack {
         });
     }
 
-    /// For each sequence, the places of its inputs.
+    /// Returns, for each sequence, the indices in the pack of its input tokens.
     pub(crate) fn paths(&self) -> impl ExactSizeIterator<Item = &[u32]> {
         self.sequences.iter().map(|sequence| sequence.path.as_slice())
     }
 
-    /// A hash of each token with all that comes before it, which is the same in any pack.
+    /// Returns a hash of each token together with its whole prefix, which is the same in any pack.
     pub(crate) fn token_hashes(&self, seed: u64) -> Vec<u64> {
         let mut hashes: Vec<u64> = Vec::with_capacity(self.tokens.len());
         for Segment { tokens, keys, root } in &self.segments {
@@ -216,7 +235,7 @@ impl Pack {
         hashes
     }
 
-    /// The same for the sources' tokens.
+    /// Returns a hash of each source token together with its prefix, as `token_hashes` does for the other tokens.
     pub(crate) fn source_hashes(&self, seed: u64) -> Vec<u64> {
         self.sources.iter().flat_map(|source| running_hashes(seed, source)).collect()
     }
@@ -227,7 +246,7 @@ impl Pack {
         sequence_tokens.chain(self.sources.iter().flatten()).copied().max()
     }
 
-    /// Those that a pass computes on.
+    /// Returns the number of tokens that a pass computes on, including an encoder's.
     pub(crate) fn all_tokens(&self) -> usize {
         self.tokens.len() + self.sources.iter().map(Vec::len).sum::<usize>()
     }

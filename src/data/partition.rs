@@ -1,11 +1,11 @@
-//! Deals a batch to the ranks, and each rank's hand into packs.
+//! Partitions a batch among the ranks, and each rank's examples into micro-batches.
 
 use std::cmp::Reverse;
 
 use super::{Example, Pack};
 use crate::error::Result;
 
-/// One pass's work on this rank.
+/// The examples that this rank computes on in one pass.
 #[derive(Default)]
 pub(crate) struct MicroBatch {
     pub pack: Pack,
@@ -13,7 +13,8 @@ pub(crate) struct MicroBatch {
     pub examples: Vec<usize>,
 }
 
-/// This rank's packs. Every rank works out the whole deal, and so gets the same number without a word exchanged.
+/// Returns this rank's micro-batches. Every rank computes the whole partition, so all get the same number of
+/// micro-batches without communicating. A rank with fewer is padded with empty ones.
 pub(crate) fn partition(
     batch: &[Example],
     micro_tokens: usize,
@@ -28,13 +29,15 @@ pub(crate) fn partition(
     own.resize(passes, Vec::new());
     let micro_batch = |examples: Vec<usize>| {
         let mut pack = Pack::new();
-        examples.iter().try_for_each(|&index| batch[index].add_to(&mut pack))?;
+        for &index in &examples {
+            batch[index].add_to(&mut pack)?;
+        }
         Ok(MicroBatch { pack, examples })
     };
     own.into_iter().map(micro_batch).collect()
 }
 
-/// Gives each example, the costliest first, to the rank that has least so far.
+/// Assigns each example, the costliest first, to the rank with the least load so far. Returns each rank's examples.
 fn balance(costs: &[usize], ranks: usize) -> Vec<Vec<usize>> {
     let mut order: Vec<_> = (0..costs.len()).collect();
     order.sort_by_key(|&index| Reverse(costs[index]));
@@ -48,7 +51,7 @@ fn balance(costs: &[usize], ranks: usize) -> Vec<Vec<usize>> {
     assignments.into_iter().map(|(_, assigned)| assigned).collect()
 }
 
-/// Puts each example into the first pack that has room. One over the budget gets a pack of its own.
+/// Puts each example into the first pack that has room. An example over the budget gets a pack of its own.
 fn first_fit(assigned: &[usize], costs: &[usize], budget: usize) -> Vec<Vec<usize>> {
     let mut packs: Vec<(usize, Vec<usize>)> = Vec::new();
     for &index in assigned {
