@@ -1,4 +1,5 @@
-//! zrl's own Arrow files: written once, then memory-mapped, so that the ranks of a machine share one copy.
+//! Helpers for zrl's own Arrow files, which are written once and then memory-mapped, so that the ranks of a machine
+//! share one copy.
 
 use std::fs::File;
 use std::path::Path;
@@ -14,17 +15,18 @@ use polars_utils::mmap::MMapSemaphore;
 
 use crate::error::{AtPath, Result};
 
-/// The file's batches, which point into the mapping. The caller has checked the file's fingerprint.
+/// Maps the file and returns its batches, which point into the mapping. The caller must have checked the file's
+/// fingerprint.
 pub(super) fn map(path: &Path) -> Result<Vec<RecordBatch>> {
     let mapping = MMapSemaphore::new_from_file(&File::open(path).reading(path)?).reading(path)?;
     decode(&Buffer::from(bytes::Bytes::from_owner(mapping))).ok_or("it is damaged").reading(path)
 }
 
+/// Returns the batches of an Arrow IPC file without copying them, or `None` if the file is damaged.
 fn decode(file: &Buffer) -> Option<Vec<RecordBatch>> {
     let (body, trailer) = file.split_last_chunk()?;
-    let footer =
-        arrow_ipc::root_as_footer(body.get(body.len().checked_sub(read_footer_length(*trailer).ok()?)?..)?)
-            .ok()?;
+    let footer_start = body.len().checked_sub(read_footer_length(*trailer).ok()?)?;
+    let footer = arrow_ipc::root_as_footer(&body[footer_start..]).ok()?;
     let decoder = FileDecoder::new(Arc::new(try_fb_to_schema(footer.schema()?).ok()?), footer.version());
     let batch = |block: &arrow_ipc::Block| {
         let len = block.bodyLength() as usize + block.metaDataLength() as usize;
@@ -33,12 +35,15 @@ fn decode(file: &Buffer) -> Option<Vec<RecordBatch>> {
     footer.recordBatches()?.iter().map(batch).collect()
 }
 
+/// Builds a column with one number in each row.
 pub(super) fn numbers<T: ArrowPrimitiveType>(values: impl Iterator<Item = T::Native>) -> ArrayRef {
     Arc::new(PrimitiveArray::<T>::from_iter_values(values))
 }
 
+/// Builds a column with a list of numbers in each row.
 pub(super) fn lists<T: ArrowPrimitiveType>(lists: impl Iterator<Item = impl AsRef<[T::Native]>>) -> ArrayRef {
-    let (mut lengths, mut values) = (Vec::new(), Vec::new());
+    let mut lengths = Vec::new();
+    let mut values = Vec::new();
     for list in lists {
         lengths.push(list.as_ref().len());
         values.extend_from_slice(list.as_ref());
@@ -52,12 +57,14 @@ pub(super) fn lists<T: ArrowPrimitiveType>(lists: impl Iterator<Item = impl AsRe
     ))
 }
 
+/// Returns one row of a column that `lists` built.
 pub(super) fn list_at<T: ArrowPrimitiveType>(column: &ArrayRef, row: usize) -> &[T::Native] {
     let lists = column.as_list::<i64>();
     let offsets = lists.value_offsets();
     &lists.values().as_primitive::<T>().values()[offsets[row] as usize..offsets[row + 1] as usize]
 }
 
+/// Returns one row of a column that `numbers` built.
 pub(super) fn number_at<T: ArrowPrimitiveType>(column: &ArrayRef, row: usize) -> T::Native {
     column.as_primitive::<T>().value(row)
 }

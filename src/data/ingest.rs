@@ -12,9 +12,10 @@ use crate::error::{Error, Result, bad_input};
 use crate::recipe::DataSettings;
 use crate::reporter::Reporter;
 
-/// Few enough that a broken template is found out at once.
+/// The first rows are tokenised on their own, and are few, so that a broken template is found out at once.
 const FIRST_ROWS: usize = 4;
 
+/// The sink that turns the records of all data files into a token store and its summary.
 pub(super) struct Ingest<'run> {
     settings: &'run DataSettings,
     purpose: DataKind,
@@ -24,15 +25,18 @@ pub(super) struct Ingest<'run> {
     threads: rayon::ThreadPool,
     store: &'run mut StoreWriter,
     summary: Summary,
-    /// The number of answers in every example so far.
+    /// The number of completions in each example so far, which must be the same for all.
     completions: Option<usize>,
-    /// The file being read, its columns so far, and what they mean.
+    /// The name of the file that is being read.
     file: &'run str,
+    /// The columns that have been seen in that file so far.
     columns: Vec<String>,
+    /// The roles of those columns.
     layout: Option<RowLayout>,
 }
 
 impl<'run> Ingest<'run> {
+    /// Writes the examples of `files` to `store`, and returns the summary. Fails if no row is usable.
     pub fn run(
         settings: &'run DataSettings,
         purpose: DataKind,
@@ -58,29 +62,36 @@ impl<'run> Ingest<'run> {
             layout: None,
         };
         for file in files {
-            (ingest.file, ingest.columns, ingest.layout) = (&file.name, Vec::new(), None);
-            let before = (ingest.summary.records, ingest.summary.count(RowOutcome::EmptyPrompt));
-            read(file, &mut ingest)?;
-            let (rows, promptless) =
-                (ingest.summary.records - before.0, ingest.summary.count(RowOutcome::EmptyPrompt) - before.1);
-            // The few rows left would be those whose answers begin alike by chance.
-            if 2 * promptless > rows && ingest.layout.as_ref().is_some_and(RowLayout::has_implicit_prompt) {
-                bad_input!(
-                    "{} has no prompt column, and the two sides share no start in {promptless} of its {rows} rows. \
-                     If it has one, name it in data.columns.prompt",
-                    file.name
-                );
-            }
-            ingest
-                .summary
-                .layouts
-                .extend(ingest.layout.iter().map(|layout| format!("{}: {layout}", file.name)));
+            ingest.read_file(file)?;
         }
         report.progress("tokenising", ingest.summary.records, ingest.summary.records, "rows");
         if ingest.summary.kept == 0 {
             bad_input!("{} has no usable row: {}", ingest.file, ingest.why_nothing_is_usable());
         }
         Ok(ingest.summary)
+    }
+
+    fn read_file(&mut self, file: &'run DataFile) -> Result<()> {
+        self.file = &file.name;
+        self.columns.clear();
+        self.layout = None;
+        let rows_before = self.summary.records;
+        let promptless_before = self.summary.count(RowOutcome::EmptyPrompt);
+        read(file, self)?;
+
+        let Some(layout) = &self.layout else { return Ok(()) };
+        let rows = self.summary.records - rows_before;
+        let promptless = self.summary.count(RowOutcome::EmptyPrompt) - promptless_before;
+        // If most pairs share no prefix, the few rows left would be those whose completions begin alike by chance.
+        if 2 * promptless > rows && layout.has_implicit_prompt() {
+            bad_input!(
+                "{} has no prompt column, and the two sides share no start in {promptless} of its {rows} rows. \
+                 If it has one, name it in data.columns.prompt",
+                file.name
+            );
+        }
+        self.summary.layouts.push(format!("{}: {layout}", file.name));
+        Ok(())
     }
 
     fn why_nothing_is_usable(&self) -> String {
@@ -95,7 +106,7 @@ impl<'run> Ingest<'run> {
         }
     }
 
-    /// JSON rows may bring optional keys at any point, so the layout is found anew for each new column.
+    /// Detects the layout again if there are new columns, since JSON rows may bring optional keys at any point.
     fn update_layout(&mut self, columns: Vec<String>) -> Result<()> {
         let new: Vec<_> = columns.into_iter().filter(|column| !self.columns.contains(column)).collect();
         if new.is_empty() {
@@ -112,7 +123,7 @@ impl<'run> Ingest<'run> {
     }
 
     fn detect(&self, columns: &[String]) -> Result<RowLayout, String> {
-        let (settings, purpose) = (self.settings, self.purpose);
+        let Self { settings, purpose, .. } = *self;
         match &settings.languages {
             Some(languages) => RowLayout::of_translations(columns, languages, purpose),
             None if purpose == DataKind::Prompts => RowLayout::of_prompts(columns, &settings.columns),
@@ -120,6 +131,8 @@ impl<'run> Ingest<'run> {
         }
     }
 
+    /// Tokenises the records in parallel, and stores or counts each in order. `unit` is the word for a record's
+    /// position in messages: "line" or "record".
     fn process(&mut self, records: &[RawRecord], unit: &str) -> Result<()> {
         let worker = Worker {
             encoder: self.encoder,
@@ -131,6 +144,7 @@ impl<'run> Ingest<'run> {
         };
         let outcomes: Vec<_> =
             self.threads.install(|| records.par_iter().map(|record| worker.example(record)).collect());
+
         let mut kept = Vec::new();
         for (record, outcome) in records.iter().zip(outcomes) {
             let row = self.summary.records;
@@ -141,10 +155,12 @@ impl<'run> Ingest<'run> {
                     if *self.completions.get_or_insert(example.completions.len())
                         != example.completions.len() =>
                 {
-                    bad_input!("{}: pairs and single answers cannot be used together", place());
+                    bad_input!("{}: pairs and single completions cannot be used together", place());
                 }
                 Ok((example, outcomes)) => {
-                    outcomes.into_iter().for_each(|outcome| self.summary.add(outcome, row));
+                    for outcome in outcomes {
+                        self.summary.add(outcome, row);
+                    }
                     let tokens = example.completions.iter().flatten().chain(&example.prompt);
                     self.summary.largest_token =
                         tokens.fold(self.summary.largest_token, |largest, &token| largest.max(token));
@@ -189,17 +205,19 @@ impl Sink for Ingest<'_> {
     }
 }
 
-/// What the threads share.
+/// The read-only state that the tokenising threads share.
 struct Worker<'run> {
     encoder: &'run Encoder<'run>,
     limits: &'run LengthLimits,
     layout: Option<&'run RowLayout>,
     purpose: DataKind,
     source_prefix: &'run str,
+    /// Whether `data.columns` names the chosen column, which turns off the check for an overlooked prompt column.
     chosen_column_is_named: bool,
 }
 
 impl Worker<'_> {
+    /// Returns a record's example, with what happened to it on the way.
     fn example(&self, record: &RawRecord) -> Result<(Example, Vec<RowOutcome>), Rejection> {
         let fields = record.fields.as_ref().map_err(Clone::clone)?;
         let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
@@ -210,9 +228,11 @@ impl Worker<'_> {
         {
             return Err(Rejection::Fatal(format!(
                 "no column is known as the prompt, but `{column}` looks like one. If it is, add\n  \
-                 data.columns = {{ prompt = {column:?} }}\n  If the answers hold their own prompt, name them there instead"
+                 data.columns = {{ prompt = {column:?} }}\n  \
+                 If the completions hold their own prompt, name them there instead"
             )));
         }
+
         sample.body.prefix_prompt(self.source_prefix).map_err(Rejection::Fatal)?;
         let for_rewards = (self.purpose == DataKind::Prompts).then(|| sample.for_rewards(fields, layout));
         let mut example = self.encoder.encode(sample, &mut outcomes)?;
@@ -222,6 +242,7 @@ impl Worker<'_> {
             None if self.purpose == DataKind::Labelled => vec![1.0, -1.0],
             None => Vec::new(),
         };
+
         let drop_if_equal = |example: &Example, outcome| match &example.completions[..] {
             [chosen, rejected] if self.purpose != DataKind::Scoring && chosen == rejected => {
                 Err(Rejection::Dropped(outcome))

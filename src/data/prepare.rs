@@ -1,4 +1,4 @@
-//! Finds the token store for some files, or builds it.
+//! Finds the cached token store for some data files, or builds it.
 
 use std::path::{Path, PathBuf};
 
@@ -15,9 +15,10 @@ use crate::recipe::{DataSettings, Files};
 use crate::reporter::Reporter;
 use crate::storage::{fingerprint, fingerprint_file, lock, read_json, write_json};
 
-/// Raise it whenever the same files and settings would give another store.
+/// The store's version. Raise it whenever the same files and settings would give a different store.
 const FORMAT: u32 = 2;
 
+/// Turns data files into a `Dataset`, with one tokenizer and the recipe's data settings.
 pub(crate) struct Preparer<'run> {
     pub tokenizer: &'run Tokenizer,
     pub settings: &'run DataSettings,
@@ -28,11 +29,13 @@ pub(crate) struct Preparer<'run> {
 }
 
 impl Preparer<'_> {
-    /// `splits` are the names to look for in a folder that holds several.
+    /// Returns the files' examples, which are tokenised unless they are cached. In a saved dataset with several
+    /// splits, the first of `splits` that exists is used.
     pub fn prepare(&self, files: &Files, splits: &[&str]) -> Result<Dataset> {
         let files = locate(files, splits, self.pins, self.report)?;
         let contents = self.contents(&files)?;
         let templates = Templates::chosen(self.tokenizer, &self.settings.template)?;
+
         let DataSettings { max_length, overlong, min_prompt_length, skip_bad_rows, columns, .. } =
             self.settings;
         let names: Vec<_> = files.iter().map(|file| &file.name).collect();
@@ -50,6 +53,7 @@ impl Preparer<'_> {
                 &self.settings.source_prefix,
             ),
         ));
+
         let stores = self.cache_dir.join("tokens");
         let _lock = lock(&stores.join(format!("{key}.lock"))).map_err(|error| {
             Error::Input(format!("{error}. Set output.cache_dir to a folder that can be written"))
@@ -83,17 +87,19 @@ impl Preparer<'_> {
         Ok(Templates::chosen(self.tokenizer, &self.settings.template)?.fingerprint())
     }
 
-    /// The file that `data.template` names, if it names one.
+    /// Returns the file that `data.template` names, if it names one.
     pub fn template_file(&self) -> Option<&Path> {
         let name = self.settings.template.as_str();
         (!["auto", "chat", "none"].contains(&name)).then_some(Path::new(name))
     }
 
+    /// Returns the fingerprint of each file's content.
     fn contents(&self, files: &[DataFile]) -> Result<Vec<String>> {
         files.iter().map(|file| fingerprint_file(&file.path, &self.cache_dir)).collect()
     }
 
-    /// The moment at which this run began, or else at which these files were first prepared.
+    /// Returns the time that the chat template prints: the one pinned for this run, or else the time at which these
+    /// files were first prepared, which is kept in the file `memo`.
     fn date(&self, memo: &Path) -> Result<NaiveDateTime> {
         let prepared = read_json::<String>(memo).ok().and_then(|text| text.parse().ok());
         let now = pin_date(self.pins, prepared.unwrap_or_else(|| Local::now().naive_local()));

@@ -1,7 +1,7 @@
-//! A frozen model's log-probs, by token, for every example that it has scored.
+//! A cache on disk of a frozen model's per-token log-probs, for every example that it has scored.
 //!
-//! A folder belongs to one model and precision. Its parts are named by their own fingerprint, so a damaged one is
-//! noticed, and machines that write the same part do no harm.
+//! A folder belongs to one model and precision, and holds Arrow files called parts. Each part is named by its own
+//! fingerprint, so a damaged one is noticed, and machines that write the same part do no harm.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
@@ -18,46 +18,59 @@ use super::arrow_file::{self, list_at, lists, number_at, numbers};
 use crate::error::{AtPath, Result};
 use crate::storage::{StagedFile, fingerprint, fingerprint_file};
 
-/// Raise it whenever the same model and tokens would be scored or stored otherwise.
+/// The cache's version. Raise it whenever the same model and tokens would be scored or stored differently.
 const FORMAT: u32 = 1;
-/// New values are worth a part of their own from this many on.
+/// The number of pending log-probs from which they are worth a part of their own.
 const MIN_PART_VALUES: usize = 8 << 20;
+
+const KEY_HIGH_COLUMN: usize = 0;
+const KEY_LOW_COLUMN: usize = 1;
+const LOGPROBS_COLUMN: usize = 2;
 
 pub(crate) struct ScoreCache {
     cache_dir: PathBuf,
     folder: PathBuf,
     parts: Vec<RecordBatch>,
-    /// Each example's part and row, by its key.
+    /// The part and row of each example, by `Example::key`.
     locations: HashMap<u128, (u32, u32)>,
+    /// The log-probs that are not on disk yet, by `Example::key`.
     pending: BTreeMap<u128, Vec<f32>>,
     pending_values: usize,
 }
 
 impl ScoreCache {
-    /// `model` names the weights, the precision and the kind of device.
+    /// Opens the cache of one model. `model` identifies the weights, the precision and the kind of device.
     pub fn open(cache_dir: &Path, model: &str) -> Self {
         let folder = cache_dir.join("logprobs").join(fingerprint(&(FORMAT, model)));
         let mut paths: Vec<_> =
             fs::read_dir(&folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-        // Older parts first, so that an example's values never change once a run has used them.
+        // Older parts are loaded first, so that an example's values never change once a run has used them.
         paths.sort_by_cached_key(|path| {
             (path.metadata().and_then(|metadata| metadata.modified()).ok(), path.clone())
         });
-        let (parts, locations, pending, pending_values) = Default::default();
-        let mut cache =
-            Self { cache_dir: cache_dir.into(), folder, parts, locations, pending, pending_values };
-        paths.iter().for_each(|path| cache.load(path));
+
+        let mut cache = Self {
+            cache_dir: cache_dir.into(),
+            folder,
+            parts: Vec::new(),
+            locations: HashMap::new(),
+            pending: BTreeMap::new(),
+            pending_values: 0,
+        };
+        for path in &paths {
+            cache.load(path);
+        }
         cache
     }
 
     pub fn get(&self, key: u128) -> Option<&[f32]> {
         let stored = |&(part, row): &(u32, u32)| {
-            list_at::<Float32Type>(self.parts[part as usize].column(2), row as usize)
+            list_at::<Float32Type>(self.parts[part as usize].column(LOGPROBS_COLUMN), row as usize)
         };
         self.locations.get(&key).map(stored).or_else(|| self.pending.get(&key).map(Vec::as_slice))
     }
 
-    /// The first values for a key stand.
+    /// Adds an example's log-probs, unless the key has some already or any value is not finite.
     pub fn insert(&mut self, key: u128, logprobs: &[f32]) {
         if self.get(key).is_none() && logprobs.iter().all(|value| value.is_finite()) {
             self.pending_values += logprobs.len();
@@ -65,6 +78,7 @@ impl ScoreCache {
         }
     }
 
+    /// Returns whether enough values are pending to be worth a `flush`.
     pub fn is_due(&self) -> bool {
         self.pending_values >= MIN_PART_VALUES
     }
@@ -98,17 +112,21 @@ impl ScoreCache {
         writer.into_inner()
     }
 
+    /// Returns whether a part's content matches the fingerprint in its name.
     fn is_valid(&self, path: &Path) -> bool {
         fingerprint_file(path, &self.cache_dir)
             .is_ok_and(|content| path.ends_with(format!("{content}.arrow")))
     }
 
-    /// Passes over anything but a sound part.
+    /// Adds the examples of a part to the cache. Any file that is not a valid part is ignored.
     fn load(&mut self, path: &Path) {
-        for part in self.is_valid(path).then(|| arrow_file::map(path).ok()).flatten().into_iter().flatten() {
+        if !self.is_valid(path) {
+            return;
+        }
+        for part in arrow_file::map(path).unwrap_or_default() {
             for row in 0..part.num_rows() {
-                let [high, low] =
-                    [0, 1].map(|column| u128::from(number_at::<UInt64Type>(part.column(column), row)));
+                let high = u128::from(number_at::<UInt64Type>(part.column(KEY_HIGH_COLUMN), row));
+                let low = u128::from(number_at::<UInt64Type>(part.column(KEY_LOW_COLUMN), row));
                 self.locations.entry(high << 64 | low).or_insert((self.parts.len() as u32, row as u32));
             }
             self.parts.push(part);

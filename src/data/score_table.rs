@@ -1,9 +1,9 @@
-//! The file that `zrl logprobs` writes.
+//! Writes the table of log-probs that `zrl logprobs` produces.
 
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use polars_core::prelude::{Column, DataFrame};
+use polars_core::prelude::{Column, DataFrame, PolarsResult};
 use polars_io::SerWriter;
 use polars_io::prelude::{IpcWriter, ParquetWriter};
 use serde_json::Value;
@@ -20,17 +20,24 @@ enum Format {
     Arrow,
 }
 
+/// The two columns of the chosen, the rejected or the only completion.
+#[derive(Default)]
+struct CompletionColumns {
+    logprob_sums: Vec<f64>,
+    token_counts: Vec<u64>,
+}
+
+/// The output table, which is collected in memory and written at the end.
 pub(crate) struct ScoreTable {
     path: PathBuf,
     format: Format,
     rows: Vec<u64>,
     prompt_tokens: Vec<u64>,
-    /// For each side, the sums and the numbers of scored tokens.
-    sides: Vec<(Vec<f64>, Vec<u64>)>,
+    sides: Vec<CompletionColumns>,
 }
 
 impl ScoreTable {
-    /// Checks the name and the folder now, so that the work is not done in vain.
+    /// Returns an empty table. The file's name and folder are checked now, so that the scoring is not done in vain.
     pub fn new(path: &Path) -> Result<Self> {
         let format = match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
             _ if path.is_dir() => bad_input!("--output {} is a folder", path.display()),
@@ -44,15 +51,15 @@ impl ScoreTable {
         Ok(Self { path: path.into(), format, rows: Vec::new(), prompt_tokens: Vec::new(), sides: Vec::new() })
     }
 
-    /// `logprobs` has a value for each of the example's scored tokens.
+    /// Adds a row. `logprobs` has a value for each of the example's scored tokens.
     pub fn push(&mut self, example: &Example, logprobs: &[f32]) {
         self.rows.push(example.row);
         self.prompt_tokens.push(example.prompt.len() as u64);
         self.sides.resize_with(example.completions.len(), Default::default);
         let mut logprobs = logprobs.iter().copied().map(f64::from);
-        for ((sums, counts), count) in self.sides.iter_mut().zip(example.scored_counts()) {
-            sums.push(logprobs.by_ref().take(count).sum());
-            counts.push(count as u64);
+        for (side, count) in self.sides.iter_mut().zip(example.scored_counts()) {
+            side.logprob_sums.push(logprobs.by_ref().take(count).sum());
+            side.token_counts.push(count as u64);
         }
     }
 
@@ -63,9 +70,9 @@ impl ScoreTable {
         };
         let sides = || names.iter().zip(&self.sides);
         let mut columns = vec![Column::new("row".into(), &self.rows)];
-        columns.extend(sides().map(|((name, _), (sums, _))| Column::new((*name).into(), sums)));
+        columns.extend(sides().map(|((name, _), side)| Column::new((*name).into(), &side.logprob_sums)));
         columns.push(Column::new("prompt_tokens".into(), &self.prompt_tokens));
-        columns.extend(sides().map(|((_, name), (_, counts))| Column::new((*name).into(), counts)));
+        columns.extend(sides().map(|((_, name), side)| Column::new((*name).into(), &side.token_counts)));
         let mut table = DataFrame::new(self.rows.len(), columns).writing(&self.path)?;
 
         let staged = StagedFile::new(&self.path)?;
@@ -74,15 +81,20 @@ impl ScoreTable {
             Format::Csv => polars_io::prelude::CsvWriter::new(&mut file).finish(&mut table),
             Format::Parquet => ParquetWriter::new(&mut file).finish(&mut table).map(drop),
             Format::Arrow => IpcWriter::new(&mut file).finish(&mut table),
-            Format::JsonLines => {
-                (0..table.height()).try_for_each(|row| Ok(writeln!(file, "{}", json_row(&table, row))?))
-            }
+            Format::JsonLines => write_json_lines(&mut file, &table),
         }
         .writing(&self.path)?;
         file.flush().writing(&self.path)?;
         drop(file);
         staged.commit()
     }
+}
+
+fn write_json_lines(file: &mut impl Write, table: &DataFrame) -> PolarsResult<()> {
+    for row in 0..table.height() {
+        writeln!(file, "{}", json_row(table, row))?;
+    }
+    Ok(())
 }
 
 fn json_row(table: &DataFrame, row: usize) -> Value {

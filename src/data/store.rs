@@ -1,4 +1,5 @@
-//! The token store: a folder with the examples in Arrow, and a summary that vouches for them.
+//! The token store: a cache folder with the examples in an Arrow file, and a summary that holds that file's
+//! fingerprint.
 
 use std::fs::File;
 use std::io::BufWriter;
@@ -19,6 +20,19 @@ use crate::storage::{StagedDir, fingerprint_file, read_json, write_json};
 const TOKENS: &str = "tokens.arrow";
 const SUMMARY: &str = "summary.json";
 
+/// The indices of the columns, in the order in which `batch` writes them.
+mod column {
+    pub const ROW: usize = 0;
+    pub const PROMPT_KEY: usize = 1;
+    pub const PROMPT: usize = 2;
+    pub const CHOSEN: usize = 3;
+    pub const REJECTED: usize = 4;
+    pub const UNSCORED: usize = 5;
+    pub const LABELS: usize = 6;
+    pub const FIELDS: usize = 7;
+}
+
+/// The content of summary.json.
 #[derive(Serialize, Deserialize)]
 struct StoredSummary {
     tokens_fingerprint: String,
@@ -26,31 +40,36 @@ struct StoredSummary {
     summary: Summary,
 }
 
+/// The tokenised examples of some data files, memory-mapped from a token store.
 pub(crate) struct Dataset {
     batches: Vec<RecordBatch>,
     /// The index of each batch's first example.
     starts: Vec<usize>,
     pub summary: Summary,
-    /// Lists every row that was cut or dropped.
+    /// The path of summary.json, which lists every row that was cut or dropped.
     pub summary_path: PathBuf,
-    /// Of the files that were read.
+    /// The fingerprint of the content of the data files.
     pub source_fingerprint: String,
     pub source_paths: Vec<PathBuf>,
 }
 
 impl Dataset {
-    /// Fails unless the folder holds a whole store.
+    /// Opens the store in `folder`, and fails unless it is complete and undamaged.
     pub(super) fn open(folder: &Path, cache_dir: &Path) -> Result<Self> {
-        let (tokens, summary_path) = (folder.join(TOKENS), folder.join(SUMMARY));
+        let tokens = folder.join(TOKENS);
+        let summary_path = folder.join(SUMMARY);
         let StoredSummary { tokens_fingerprint, summary } = read_json(&summary_path)?;
         if fingerprint_file(&tokens, cache_dir)? != tokens_fingerprint {
             return Err("it is damaged").reading(&tokens);
         }
         let batches = arrow_file::map(&tokens)?;
-        let starts = batches
-            .iter()
-            .scan(0, |next, batch| Some(std::mem::replace(next, *next + batch.num_rows())))
-            .collect();
+
+        let mut starts = Vec::new();
+        let mut rows = 0;
+        for batch in &batches {
+            starts.push(rows);
+            rows += batch.num_rows();
+        }
         Ok(Self {
             batches,
             starts,
@@ -61,6 +80,7 @@ impl Dataset {
         })
     }
 
+    /// Records which data files the examples came from.
     pub(super) fn read_from(self, source_fingerprint: String, source_paths: Vec<PathBuf>) -> Self {
         Self { source_fingerprint, source_paths, ..self }
     }
@@ -73,32 +93,37 @@ impl Dataset {
         let (batch, row) = self.find(index);
         let list = |column| list_at::<UInt32Type>(batch.column(column), row);
         Example {
-            row: number_at::<UInt64Type>(batch.column(0), row),
+            row: number_at::<UInt64Type>(batch.column(column::ROW), row),
             prompt_key: self.prompt_key(index),
-            prompt: list(2).into(),
-            completions: [list(3), list(4)]
+            prompt: list(column::PROMPT).into(),
+            completions: [list(column::CHOSEN), list(column::REJECTED)]
                 .into_iter()
                 .filter(|completion| !completion.is_empty())
                 .map(Vec::from)
                 .collect(),
-            unscored: list(5).chunks_exact(2).map(|ends| ends[0] as usize..ends[1] as usize).collect(),
-            advantages_or_labels: list_at::<Float32Type>(batch.column(6), row).into(),
+            unscored: list(column::UNSCORED)
+                .chunks_exact(2)
+                .map(|ends| ends[0] as usize..ends[1] as usize)
+                .collect(),
+            advantages_or_labels: list_at::<Float32Type>(batch.column(column::LABELS), row).into(),
             scores_prompt: false,
-            fields: String::from_utf8_lossy(list_at::<UInt8Type>(batch.column(7), row)).into(),
+            fields: String::from_utf8_lossy(list_at::<UInt8Type>(batch.column(column::FIELDS), row)).into(),
         }
     }
 
     pub(super) fn prompt_key(&self, index: usize) -> u64 {
         let (batch, row) = self.find(index);
-        number_at::<UInt64Type>(batch.column(1), row)
+        number_at::<UInt64Type>(batch.column(column::PROMPT_KEY), row)
     }
 
+    /// Returns the batch that holds the example at `index`, and the example's row in that batch.
     fn find(&self, index: usize) -> (&RecordBatch, usize) {
         let batch = self.starts.partition_point(|&start| start <= index) - 1;
         (&self.batches[batch], index - self.starts[batch])
     }
 }
 
+/// Writes a token store, which appears under its name only when committed.
 pub(super) struct StoreWriter {
     folder: StagedDir,
     path: PathBuf,

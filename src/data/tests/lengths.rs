@@ -1,6 +1,8 @@
+//! Tests of truncation, and of the rows that are dropped.
+
 use super::*;
 
-/// Each of these letters is one token.
+/// Returns `count` copies of `letter`. Each letter that these tests use is one token.
 fn run(letter: &str, count: usize) -> String {
     letter.repeat(count)
 }
@@ -11,7 +13,8 @@ fn limited(more: &str) -> Setup {
 
 #[test]
 fn a_long_prompt_loses_its_start_and_keeps_bos() {
-    let (setup, rows) = (limited(""), json!([pair("1", "2", "3"), pair(&(run("#", 30) + "%%"), "^^", "@")]));
+    let setup = limited("");
+    let rows = json!([pair("1", "2", "3"), pair(&(run("#", 30) + "%%"), "^^", "@")]);
     assert_eq!(setup.marked(setup.rows(rows.clone()))[1], "<s>######%%⟦^^<|im_end|>⟧⟦@<|im_end|>⟧");
     let losses = |setup: Setup| setup.rows(rows.clone()).unwrap().summary.losses(9);
     assert_eq!(losses(setup), ["1 row cut at the prompt's start to fit max_length (row 1)"]);
@@ -19,7 +22,7 @@ fn a_long_prompt_loses_its_start_and_keeps_bos() {
 }
 
 #[test]
-fn a_long_answer_leaves_the_minimum_of_the_prompt() {
+fn a_long_completion_leaves_the_minimum_of_the_prompt() {
     let rows = json!([pair("#####%", &run("^", 30), "@")]);
     for (setting, expected) in [("", "<s>#%⟦^^^^^^^^^⟧"), ("min_prompt_length = 5", "<s>###%⟦^^^^^^^⟧")]
     {
@@ -30,7 +33,7 @@ fn a_long_answer_leaves_the_minimum_of_the_prompt() {
 }
 
 #[test]
-fn a_cut_conversation_ends_in_an_answer() {
+fn a_cut_conversation_ends_in_a_completion() {
     let template = "{% for message in messages %}{{ message.content }}{% endfor %}";
     let rows = json!([{ "messages": chat(&["##", "^^", "%%%%", "@@@"]) }]);
     for (limit, expected) in [(9, "##⟦^^⟧%%%%⟦@⟧"), (8, "##⟦^^⟧"), (6, "##⟦^^⟧"), (3, "##⟦^⟧")]
@@ -64,8 +67,8 @@ fn empty_and_equal_rows_are_dropped_and_named() {
     let summary = limited("").rows(rows.clone()).unwrap().summary;
     let expected = [
         "1 row dropped for an empty prompt (row 4)",
-        "2 rows dropped for an empty answer (rows 1-2)",
-        "1 row dropped for an empty rejected answer (row 3)",
+        "2 rows dropped for an empty completion (rows 1-2)",
+        "1 row dropped for an empty rejected completion (row 3)",
         "1 row dropped because chosen equals rejected (row 5)",
         "1 row dropped because chosen equals rejected once cut (row 6)",
     ];
