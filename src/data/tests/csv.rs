@@ -1,3 +1,5 @@
+//! Tests of CSV dialects, encodings, headers and malformed rows.
+
 use super::*;
 use crate::storage::read_text;
 

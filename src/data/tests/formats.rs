@@ -1,3 +1,5 @@
+//! Tests of the file formats, and of the caches of tokens and log-probs.
+
 use super::*;
 
 #[test]
@@ -34,7 +36,9 @@ fn several_files_and_globs_are_numbered_as_one() {
 
 #[test]
 fn json_is_read_however_its_records_are_joined() {
-    let (setup, one, other) = (Setup::new(), pair("a}", "b\"", "c"), pair("d", "e", "f"));
+    let setup = Setup::new();
+    let one = pair("a}", "b\"", "c");
+    let other = pair("d", "e", "f");
     let expected = examples(setup.rows(json!([one, other])));
     let with_nan = other.to_string().replace('}', ", \"score\": NaN}");
     for text in [
@@ -62,7 +66,8 @@ fn json_is_read_however_its_records_are_joined() {
 #[test]
 fn a_damaged_table_is_refused() {
     for name in ["extras.parquet", "extras.feather", "saved/data-00000-of-00003.arrow", "lines.jsonl.gz"] {
-        let (setup, bytes) = (Setup::new(), fs::read(fixture("tables").join(name)).unwrap());
+        let setup = Setup::new();
+        let bytes = fs::read(fixture("tables").join(name)).unwrap();
         let name = name.trim_start_matches("saved/");
         assert_refused(setup.read(name, &bytes[..bytes.len() * 2 / 3]), &[name]);
     }
@@ -70,10 +75,11 @@ fn a_damaged_table_is_refused() {
 
 #[test]
 fn a_store_is_used_again_only_if_it_is_whole_and_current() {
-    let (setup, rows) = (Setup::new(), json!([pair("a", "b", "c")]));
+    let setup = Setup::new();
+    let rows = json!([pair("a", "b", "c")]);
     let store = setup.rows(rows.clone()).unwrap().summary_path.with_file_name("tokens.arrow");
-    let (expected, written) =
-        (examples(setup.rows(rows.clone())), || store.metadata().unwrap().modified().unwrap());
+    let expected = examples(setup.rows(rows.clone()));
+    let written = || store.metadata().unwrap().modified().unwrap();
     let first_written = written();
     setup.rows(rows.clone()).unwrap();
     assert_eq!(written(), first_written);

@@ -1,3 +1,5 @@
+//! Tests of layout detection, and of the held-out split.
+
 use super::*;
 
 const OPENING: &str =
@@ -51,7 +53,7 @@ fn each_layout_of_pairs_is_found_and_stated() {
 }
 
 #[test]
-fn each_layout_of_single_answers_is_found() {
+fn each_layout_of_single_completions_is_found() {
     let parts = json!({ "role": "user", "content": [{ "type": "text", "text": "Q\n\nI" }] });
     for row in [
         json!({ "system": "S", "prompt": "Q\n\nI", "completion": "C" }),
@@ -72,7 +74,8 @@ fn each_layout_of_single_answers_is_found() {
 
 #[test]
 fn an_optional_key_counts_wherever_it_first_appears() {
-    let (setup, mut rows) = (Setup::new(), vec![pair("a", "b", "c"); 5000]);
+    let setup = Setup::new();
+    let mut rows = vec![pair("a", "b", "c"); 5000];
     rows[4999]["system"] = "S".into();
     assert!(setup.marked(setup.rows(rows.into()))[4999].starts_with("<s><|im_start|>system\nS"));
 }
@@ -111,7 +114,7 @@ fn a_held_out_fraction_shares_no_prompt() {
 }
 
 #[test]
-fn an_answer_may_go_on_from_the_prompt_with_another_role() {
+fn a_completion_may_go_on_from_the_prompt_with_another_role() {
     let setup = Setup::new();
     let row = json!({ "prompt": chat(&["Q", "Calling"]), "completion": [message("tool", "2"), message("assistant", "Two")] });
     let text = setup.marked(setup.rows(json!([row]))).remove(0);
@@ -123,7 +126,8 @@ fn an_answer_may_go_on_from_the_prompt_with_another_role() {
 
 #[test]
 fn a_conversation_wins_over_the_columns_that_it_was_made_from() {
-    let (setup, messages) = (Setup::new(), chat(&["Q", "Because 6 * 7"]));
+    let setup = Setup::new();
+    let messages = chat(&["Q", "Because 6 * 7"]);
     let expected = examples(setup.rows(json!([{ "messages": messages }])));
     for row in [
         json!({ "problem": "Q", "answer": "42", "messages": messages }),
@@ -134,7 +138,7 @@ fn a_conversation_wins_over_the_columns_that_it_was_made_from() {
 }
 
 #[test]
-fn implicit_prompts_count_as_one_however_their_answers_begin() {
+fn implicit_prompts_count_as_one_however_their_completions_begin() {
     let row = |chosen, rejected| {
         let [chosen, rejected] =
             [chosen, rejected].map(|completion: &str| format!("\n\nHuman: Why?\n\nAssistant: {completion}"));

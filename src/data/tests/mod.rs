@@ -1,4 +1,4 @@
-//! Files in, tokens out.
+//! Tests that write data files and check the tokens that come out.
 
 mod csv;
 mod formats;
@@ -23,7 +23,7 @@ use crate::reporter::Silent;
 use crate::storage::read_json;
 use crate::testing::fixture;
 
-/// A folder for files and their cache, with the settings to read them by.
+/// A temporary folder for data files and their cache, with the tokenizer and settings to read them by.
 struct Setup {
     folder: TempDir,
     tokenizer: Tokenizer,
@@ -39,12 +39,17 @@ impl Setup {
 
     fn of_model(model: &Path) -> Self {
         let repo = Repo::model(model.to_str().unwrap(), None, "", &Pins::default(), &Silent).unwrap();
-        let (settings, pins) = Default::default();
         let tokenizer = Tokenizer::load(&repo, "", &Silent).unwrap();
-        Self { folder: TempDir::new().unwrap(), tokenizer, settings, purpose: DataKind::Either, pins }
+        Self {
+            folder: TempDir::new().unwrap(),
+            tokenizer,
+            settings: DataSettings::default(),
+            purpose: DataKind::Either,
+            pins: Pins::default(),
+        }
     }
 
-    /// `settings` is the text of a `[setup]` section.
+    /// Replaces the settings by `settings`, which is the text of a `[data]` section.
     fn with(self, settings: &str) -> Self {
         Self { settings: toml::from_str(settings).unwrap(), ..self }
     }
@@ -79,7 +84,7 @@ impl Setup {
         self.read("rows.json", rows.to_string())
     }
 
-    /// Each example as text, with its scored parts in ⟦ ⟧.
+    /// Returns each example as text, with its scored parts in ⟦ ⟧.
     fn marked(&self, dataset: Result<Dataset>) -> Vec<String> {
         let mark = |example: Example| {
             let completions = example
@@ -106,7 +111,7 @@ fn pair(prompt: &str, chosen: &str, rejected: &str) -> Value {
     json!({ "prompt": prompt, "chosen": chosen, "rejected": rejected })
 }
 
-/// Messages that alternate between the user and the assistant.
+/// Returns messages that alternate between the user and the assistant.
 fn chat(texts: &[&str]) -> Value {
     let roles = ["user", "assistant"].into_iter().cycle();
     texts.iter().zip(roles).map(|(text, role)| json!({ "role": role, "content": text })).collect()

@@ -1,3 +1,5 @@
+//! Property tests of the CSV parser, the parser of Python's repr, and packing.
+
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -14,7 +16,7 @@ fn text(pieces: &'static [&'static str]) -> impl Strategy<Value = String> {
 const AWKWARD: &[&str] =
     &["a", "é", "€", " ", ",", ";", "\t", "|", "\"", "'", "\n", "\\", "null", "7.0", "[", "{", "text"];
 
-/// Keeps the cells of every record, and knows one header.
+/// A sink that keeps the cells of every record, and knows only the header of a file of pairs.
 #[derive(Default)]
 struct Cells(Vec<Vec<String>>);
 
@@ -39,7 +41,8 @@ impl Sink for Cells {
 }
 
 fn read_cells(bytes: &[u8]) -> Result<Vec<Vec<String>>> {
-    let (file, mut cells) = (tempfile::NamedTempFile::new().unwrap(), Cells::default());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut cells = Cells::default();
     fs::write(&file, bytes).unwrap();
     read(&DataFile { name: "drawn.csv".into(), path: file.path().into() }, &mut cells).map(|()| cells.0)
 }
@@ -89,7 +92,7 @@ fn values() -> impl Strategy<Value = Value> {
     })
 }
 
-/// Few distinct tokens, so that many starts are shared.
+/// Generates batches with few distinct tokens, so that many prefixes are shared.
 fn batches() -> impl Strategy<Value = Vec<Example>> {
     let tokens = || vec(0..3_u32, 1..7);
     let example = (tokens(), vec(tokens(), 1..3), 0..3_usize).prop_map(|(prompt, completions, context)| {
@@ -115,9 +118,10 @@ proptest! {
         title in select(&["", "Results\n\n", "Made on; 1,2\t3\n"]),
         (quote_all, final_newline, encoding) in (any::<bool>(), any::<bool>(), 0..4),
     ) {
-        let cell = |text: &String| match quote_all || text.contains(delimiter) || text.contains(['"', '\n']) {
-            true => format!("\"{}\"", text.replace('"', "\"\"")),
-            false => text.clone(),
+        let cell = |text: &String| if quote_all || text.contains(delimiter) || text.contains(['"', '\n']) {
+            format!("\"{}\"", text.replace('"', "\"\""))
+        } else {
+            text.clone()
         };
         let header = ["prompt", "chosen", "rejected"].map(String::from).to_vec();
         let lines = [&header].into_iter().chain(&rows).map(|row| row.iter().map(cell).collect::<Vec<_>>().join(delimiter));
@@ -156,7 +160,7 @@ proptest! {
         let mut partitioned = Vec::new();
         for MicroBatch { pack, examples } in micro_batches.iter().flatten() {
             prop_assert!(pack.tokens.len() <= budget || examples.len() == 1);
-            // What attention lets a place see, with the position of each token.
+            // The context of a token is every token that attention lets it see, each with its position.
             let context = |place: usize| {
                 let segment = pack.segments.iter().find(|segment| segment.tokens.contains(&place)).unwrap();
                 let keys = &pack.keys[segment.keys.start..segment.keys.end - (segment.tokens.end - 1 - place)];
@@ -175,7 +179,7 @@ proptest! {
             prop_assert_eq!(targets, expected);
             prop_assert!(pack.target_counts.iter().copied().eq(examples.iter().flat_map(|&index| batch[index].scored_counts())));
             let distinct: std::collections::BTreeSet<_> = (0..pack.tokens.len()).map(context).collect();
-            prop_assert_eq!(distinct.len(), pack.tokens.len(), "a shared start was computed twice");
+            prop_assert_eq!(distinct.len(), pack.tokens.len(), "a shared prefix was computed twice");
             partitioned.extend(examples.iter().copied());
         }
         partitioned.sort_unstable();

@@ -1,3 +1,5 @@
+//! Tests of chat templates against the renderings of transformers.
+
 use std::collections::BTreeMap;
 
 use super::*;
@@ -10,9 +12,11 @@ fn golden() -> Value {
 
 #[test]
 fn every_template_of_trl_renders_as_in_transformers() {
-    let (golden, tokens) = (golden(), Setup::new().tokenizer.named_tokens);
-    let (now, mut compared, mut differences) =
-        (golden["now"].as_str().unwrap().parse().unwrap(), 0, Vec::new());
+    let golden = golden();
+    let tokens = Setup::new().tokenizer.named_tokens;
+    let now = golden["now"].as_str().unwrap().parse().unwrap();
+    let mut compared = 0;
+    let mut differences = Vec::new();
     for template in golden["templates"].as_array().unwrap() {
         let sources = BTreeMap::from([("default".into(), template["source"].as_str().unwrap().into())]);
         let compiled = ChatTemplate::compile(&sources, &tokens, now);
@@ -29,8 +33,8 @@ fn every_template_of_trl_renders_as_in_transformers() {
                 .unwrap()
                 .iter()
                 .map(|message| Message::read(message).unwrap());
-            let (messages, arguments): (Vec<_>, _) =
-                (messages.collect(), conversation["arguments"].as_object().cloned());
+            let messages: Vec<_> = messages.collect();
+            let arguments = conversation["arguments"].as_object().cloned();
             let ours = compiled.as_ref().map_err(Clone::clone).and_then(|compiled| {
                 let rendered = compiled.render(
                     &[&messages],
@@ -59,15 +63,17 @@ fn every_template_of_trl_renders_as_in_transformers() {
 
 /// The tiny tokenizer knows none of these templates' special tokens, which makes the search no easier.
 #[test]
-fn stock_templates_score_both_answers_and_no_question() {
-    let (golden, mut setup) = (golden(), Setup::new().with("max_length = 9000"));
-    let (mut scored_well, mut refused) = (0, Vec::new());
+fn stock_templates_score_both_completions_and_no_question() {
+    let golden = golden();
+    let mut setup = Setup::new().with("max_length = 9000");
+    let mut scored_well = 0;
+    let mut refused = Vec::new();
     for template in
         golden["templates"].as_array().unwrap().iter().filter(|template| !template["renderings"][1].is_null())
     {
         let source = template["source"].as_str().unwrap();
         if !template["renderings"][1].as_str().unwrap().contains("It is 4") {
-            // It takes content only as a list of parts, as some for images do.
+            // This template takes content only as a list of parts, as some for images do.
             continue;
         }
         setup = setup.template(source);
@@ -78,7 +84,7 @@ fn stock_templates_score_both_answers_and_no_question() {
         }
         let text = setup.marked(read).remove(0);
         let scored: Vec<_> = text.split('⟦').skip(1).map(|part| part.split_once('⟧').unwrap().0).collect();
-        // In some templates the assistant itself writes the word, to address the user or to end its turn.
+        // In some templates the assistant itself writes the word "user", to address the user or to end its turn.
         let [asked, answered] = [0, 1].map(|index| template["renderings"][index].as_str().unwrap());
         let own_words = answered.strip_prefix(asked).or(answered.split("It is 4").last()).unwrap();
         let is_completion = |part: &str, completion| {

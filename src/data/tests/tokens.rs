@@ -1,9 +1,11 @@
+//! Tests of token ids, special tokens, and the split between prompt and completion.
+
 use super::*;
 
 const TURNS: &str =
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}";
 
-/// The tiny model's tokenizer, with these keys of its config changed.
+/// Returns a setup with the tiny model's tokenizer, whose config has these keys changed.
 fn configured(changes: Value) -> Setup {
     let folder = TempDir::new().unwrap();
     fs::copy(fixture("tied/tokenizer.json"), folder.path().join("tokenizer.json")).unwrap();
@@ -27,7 +29,7 @@ fn ids_are_trls() {
 }
 
 #[test]
-fn a_space_that_fuses_on_one_side_goes_to_both_answers() {
+fn a_space_that_fuses_on_one_side_goes_to_both_completions() {
     let setup = Setup::new().with("template = 'none'");
     let marked = setup.marked(setup.rows(json!([pair("Cost: ", "12", "$12")])));
     assert_eq!(marked, ["<s>Cost:⟦ 12<|im_end|>⟧⟦ $12<|im_end|>⟧"]);
@@ -78,10 +80,8 @@ fn earlier_turns_that_are_rendered_anew_are_still_scored_without_headers() {
 
 #[test]
 fn a_templates_date_stays_as_it_first_was() {
-    let (mut setup, rows) = (
-        Setup::new().template(&format!("{{{{ strftime_now('%d %b %Y') }}}}{TURNS}")),
-        json!([pair("Q", "A", "B")]),
-    );
+    let mut setup = Setup::new().template(&format!("{{{{ strftime_now('%d %b %Y') }}}}{TURNS}"));
+    let rows = json!([pair("Q", "A", "B")]);
     setup.pins.set("template date", "2020-02-03T10:00:00");
     assert!(setup.marked(setup.rows(rows.clone()))[0].starts_with("03 Feb 2020"));
     // A later run finds the cache, and a resume without one has its pins.
@@ -89,7 +89,8 @@ fn a_templates_date_stays_as_it_first_was() {
     assert!(setup.marked(setup.rows(rows.clone()))[0].starts_with("03 Feb 2020"));
     setup.folder = TempDir::new().unwrap();
     assert!(setup.marked(setup.rows(rows.clone()))[0].starts_with("03 Feb 2020"));
-    (setup.folder, setup.pins) = (TempDir::new().unwrap(), Pins::default());
+    setup.folder = TempDir::new().unwrap();
+    setup.pins = Pins::default();
     assert!(!setup.marked(setup.rows(rows))[0].starts_with("03 Feb 2020"));
 }
 
@@ -108,7 +109,7 @@ fn prompts_with_chat_markup_are_not_wrapped_again() {
 }
 
 #[test]
-fn an_implicit_prompt_and_its_answers_rebuild_each_side() {
+fn an_implicit_prompt_and_its_completions_rebuild_each_side() {
     let setup = Setup::new();
     let example = examples(setup.read("door.csv", "chosen,rejected\nThe door,The door is red\n")).remove(0);
     let whole = |side: usize| {
