@@ -1,17 +1,8 @@
 //! The update of some pieces of parameters: clipping, AdamW, rounding the weights, and clearing the gradient.
 
-use tch::Tensor;
-
-use super::Compute;
+use super::{AdamWTensors, Compute};
 use crate::error::Result;
 use crate::torch::{AdamStep, fused_adamw};
-
-pub(crate) struct AdamWTensors {
-    /// Weights, gradient and both moments, flat and in fp32.
-    pub state: [Tensor; 4],
-    /// Where the new weights are also to go, in bf16.
-    pub rounded: Option<Tensor>,
-}
 
 impl Compute {
     pub fn adamw(&self, mut pieces: Vec<AdamWTensors>, adam: &AdamStep) -> Result<()> {

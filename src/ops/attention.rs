@@ -6,22 +6,11 @@
 use tch::{Kind, Tensor};
 
 use super::linear::add_rows;
-use super::{Compute, Graph, OpKind, Value, cpu, flash};
+use super::{Compute, Graph, Heads, OpKind, Value, cpu, flash};
 use crate::data::Pack;
 use crate::error::Result;
 
 const QUERIES_IN_A_BLOCK: usize = 128;
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Heads {
-    pub query: i64,
-    pub key_value: i64,
-    pub width: i64,
-    /// Of the scores.
-    pub scale: f64,
-    /// The most tokens that a query sees, itself included.
-    pub window: Option<usize>,
-}
 
 /// Consecutive queries, and the gathered keys that the last of them sees.
 #[derive(Clone, Copy)]
@@ -43,10 +32,6 @@ struct Attention {
 }
 
 impl Heads {
-    pub fn new(query: i64, key_value: i64, width: i64) -> Self {
-        Self { query, key_value, width, scale: (width as f64).sqrt().recip(), window: None }
-    }
-
     /// The most that attention holds beside its inputs and their gradients, and what of that it keeps.
     pub fn working_bytes(self, compute: Compute, tokens: usize, longest: usize) -> (usize, usize) {
         let [queries, keys] =
@@ -68,8 +53,10 @@ impl Heads {
 impl Graph<'_> {
     /// All of `[tokens, heads * head width]`.
     pub fn attend(&mut self, [query, key, value]: [&Value; 3], heads: Heads, pack: &Pack) -> Result<Value> {
-        let cached =
-            self.weights.cache.as_ref().map(|cache| cache.borrow_mut().extend([key, value])).transpose()?;
+        let cached = match &self.weights.cache {
+            Some(cache) => Some(cache.borrow_mut().extend(&key.tensor, &value.tensor)?.map(Value::constant)),
+            None => None,
+        };
         let [key, value] = cached.as_ref().map_or([key, value], |cached| cached.each_ref());
         if flash::suits(self.compute, heads) {
             return self.attend_with_flash([query, key, value], heads, pack);

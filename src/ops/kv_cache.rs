@@ -2,7 +2,6 @@
 
 use tch::Tensor;
 
-use super::Value;
 use crate::error::Result;
 
 /// Tokens are stored in the order in which they come, and a sequence names its own by their places. So samples
@@ -20,20 +19,17 @@ impl KvCache {
     }
 
     /// Adds keys and values, and returns all so far.
-    pub(super) fn extend(&mut self, new: [&Value; 2]) -> Result<[Value; 2]> {
-        let like = &new[0].tensor;
-        let (tokens, width) = like.size2()?;
-        let empty = || Tensor::f_empty([self.room, width], (like.f_kind()?, like.device()));
-        let stored = match &self.stored {
+    pub(super) fn extend(&mut self, keys: &Tensor, values: &Tensor) -> Result<[Tensor; 2]> {
+        let (tokens, width) = keys.size2()?;
+        let empty = || Tensor::f_empty([self.room, width], (keys.f_kind()?, keys.device()));
+        let [all_keys, all_values] = match &self.stored {
             Some(stored) => stored,
-            None => self.stored.insert([empty()?, empty()?]),
+            None => &*self.stored.insert([empty()?, empty()?]),
         };
-        for (stored, new) in stored.iter().zip(new) {
-            stored.f_narrow(0, self.used, tokens)?.f_copy_(&new.tensor)?;
-        }
+
+        all_keys.f_narrow(0, self.used, tokens)?.f_copy_(keys)?;
+        all_values.f_narrow(0, self.used, tokens)?.f_copy_(values)?;
         self.used += tokens;
-        let [keys, values] =
-            stored.each_ref().map(|stored| stored.f_narrow(0, 0, self.used).map(Value::constant));
-        Ok([keys?, values?])
+        Ok([all_keys.f_narrow(0, 0, self.used)?, all_values.f_narrow(0, 0, self.used)?])
     }
 }

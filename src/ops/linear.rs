@@ -3,27 +3,9 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::dropout::{Dropout, DropoutSite};
-use super::{Compute, Graph, OpKind, ParamId, Value, Weights};
+use super::dropout_mask::{Dropout, DropoutSite};
+use super::{Compute, Graph, Linear, LoraUpdate, OpKind, ParamId, Value, Weights};
 use crate::error::Result;
-
-#[derive(Clone, Copy)]
-pub(crate) struct Linear {
-    /// `[outputs, inputs]`
-    pub weight: ParamId,
-    pub bias: Option<ParamId>,
-}
-
-/// LoRA's update of a weight: `scale * up @ down`.
-#[derive(Clone, Copy)]
-pub(crate) struct LoraUpdate {
-    /// `[rank, inputs]`, which PEFT calls A.
-    pub down: ParamId,
-    /// `[outputs, rank]`, which PEFT calls B.
-    pub up: ParamId,
-    pub scale: f64,
-    pub dropout: f64,
-}
 
 /// A low-rank update as it was applied to one input.
 struct Adapted {

@@ -7,7 +7,7 @@ use tch::{Kind, Tensor};
 
 use super::compute::fp32;
 use super::derived::gradients_of;
-use super::dropout::{Dropout, DropoutSite};
+use super::dropout_mask::{Dropout, DropoutSite};
 use super::linear::add_rows;
 use super::{Compute, Graph, OpKind, Value};
 use crate::data::Pack;

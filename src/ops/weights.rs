@@ -6,12 +6,8 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::{DropoutState, KvCache, LoraUpdate, Profile, nf4};
+use super::{DropoutState, KvCache, LoraUpdate, ParamId, Profile, nf4};
 use crate::error::{Error, Result};
-
-/// A parameter's index in its model's list.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct ParamId(pub usize);
 
 pub(crate) enum Stored {
     Dense(Tensor),

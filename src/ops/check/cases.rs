@@ -5,12 +5,13 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::{Scope, Widths, draw};
+use super::inputs::{draw, sample_pack};
+use super::{Scope, Widths};
 use crate::data::{Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::{
     Compute, DropoutSite, DropoutState, Graph, Heads, Linear, LoraUpdate, ParamId, Reach, RelativeAttention,
-    RmsNorm, Rope, Rotation, StageOutputs, Stored, Value, Weights, nf4, random,
+    RmsNorm, Rope, Rotation, StageOutputs, Stored, Value, Weights, nf4,
 };
 
 const FIRST: ParamId = ParamId(0);
@@ -171,19 +172,6 @@ fn t5_attention(widths: Widths, reach: Reach, name: &str) -> Case {
         arrangement: PackLayout::EncoderDecoder { start: 0 },
         ..case
     }
-}
-
-/// Makes a trie with branches on branches, and with segments of one token and of several blocks.
-pub(super) fn sample_pack(stretch: usize, vocabulary: i64) -> Result<Pack> {
-    let draw = |key, count: usize| {
-        (0..count as u64).map(move |index| (random::bits(key, index) % vocabulary as u64) as u32)
-    };
-    let mut pack = Pack::new();
-    for (shared, own, key) in [(70, 37, 1), (70, 61, 2), (33, 0, 3), (0, 9, 4)] {
-        let prompt: Vec<_> = draw(0, shared * stretch).chain(draw(key, 1)).collect();
-        pack.push(&prompt, &draw(key + 10, own * stretch + 1).collect::<Vec<_>>())?;
-    }
-    Ok(pack)
 }
 
 impl Case {

@@ -4,8 +4,7 @@ use std::cell::RefCell;
 
 use tch::{Device, Tensor};
 
-use super::cases::sample_pack;
-use super::draw;
+use super::inputs::{draw, sample_pack};
 use crate::data::Pack;
 use crate::error::Result;
 use crate::ops::{Compute, Graph, Heads, KvCache, StageOutputs, Weights, pick_tokens, random};

@@ -2,11 +2,14 @@
 
 mod cases;
 mod decoding;
+mod inputs;
+mod scope;
 
+pub(crate) use scope::{Scope, Widths};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
-use super::{Compute, Heads, random};
+use super::Compute;
 use crate::error::{Error, Result};
 
 /// Relative to the largest value. bf16 keeps eight bits, and an operation may round a few times.
@@ -14,38 +17,6 @@ const TOLERANCE_IN_FP32: f64 = 1e-4;
 const TOLERANCE_IN_BF16: f64 = 3e-2;
 /// The share of sampled tokens that may differ, since a draw can fall within rounding of a token's edge.
 const TOLERANCE_OF_SAMPLING: f64 = 0.02;
-
-/// The sizes of a model that decide which path a kernel takes, and how far its offsets reach.
-#[derive(Clone, Copy)]
-pub(crate) struct Widths {
-    pub hidden: i64,
-    pub mlp: i64,
-    pub vocabulary: i64,
-    pub heads: Heads,
-}
-
-impl Widths {
-    /// Sizes that no tile or vector divides.
-    fn awkward() -> Self {
-        Self { hidden: 136, mlp: 203, vocabulary: 1003, heads: Heads::new(4, 2, 64) }
-    }
-
-    /// Llama-3.1-8B's, but for a vocabulary that the CPU's side of the check can hold on any machine.
-    pub fn of_llama_8b() -> Self {
-        Self { hidden: 4096, mlp: 14336, vocabulary: 8192, heads: Heads::new(32, 8, 128) }
-    }
-}
-
-/// Which cases are checked.
-#[derive(Clone, Copy)]
-pub(crate) enum Scope {
-    /// Small cases of the operations that every model uses, quick enough for each start on a GPU.
-    StartUp,
-    /// Every operation, with longer sequences and more shapes of heads.
-    Thorough,
-    /// The operations of a decoder, at one model's sizes.
-    Model(Widths),
-}
 
 /// How far one thing is from what it should be.
 #[derive(Clone, Serialize, Deserialize)]
@@ -111,12 +82,6 @@ fn compare(compute: Compute, run: impl Fn(Compute) -> Result<Vec<Tensor>>) -> Re
         worst = if error.is_nan() { f64::INFINITY } else { worst.max(error) };
     }
     Ok(worst)
-}
-
-/// Draws values that bf16 holds exactly, so that both sides of a comparison start from the same.
-fn draw(key: usize, shape: &[i64], deviation: f32, kind: Kind, device: Device) -> Result<Tensor> {
-    let values = random::normal(key as u64, 0..shape.iter().product::<i64>() as usize, deviation)?;
-    Ok(values.f_to_kind(Kind::BFloat16)?.f_view(shape)?.f_to_kind(kind)?.f_to_device(device)?)
 }
 
 pub(crate) fn relative_error(ours: &Tensor, theirs: &Tensor) -> Result<f64> {

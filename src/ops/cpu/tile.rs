@@ -31,7 +31,7 @@ pub(super) struct Tile {
 mod x86 {
     use std::arch::x86_64::*;
 
-    use super::*;
+    use super::{Operands, ROWS, Tile};
 
     macro_rules! tile {
         ($features:literal, $vectors:literal of $lanes:literal, $splat:ident, $load:ident, $store:ident, $fma:ident, $add:ident) => {{

@@ -1,0 +1,92 @@
+//! Dropout whose mask follows from the seed, the layer, and a token with all that comes before it.
+//!
+//! So a recomputed stage draws the same mask, no mask is kept, and results do not depend on ranks or packs.
+
+use std::ops::Range;
+
+use tch::{Device, Tensor};
+
+use super::{ParamId, random};
+use crate::data::Pack;
+use crate::error::Result;
+use crate::torch::upload;
+
+/// What is random in one pass.
+pub(crate) struct DropoutState {
+    seed: u64,
+    /// An odd 32-bit number for each token, and for each token of the sources.
+    tokens: [Tensor; 2],
+}
+
+/// A place of dropout, known by a parameter that no other place has.
+#[derive(Clone, Copy)]
+pub(crate) struct DropoutSite {
+    pub near: ParamId,
+    pub rate: f64,
+}
+
+/// An element is dropped if the wrapping product of its row's and its column's numbers is low.
+pub(super) struct Dropout {
+    rows: Tensor,
+    columns: Tensor,
+    rate: f64,
+}
+
+impl DropoutState {
+    pub fn new(seed: u64, pack: &Pack, device: Device) -> Result<Self> {
+        let odd = |hashes: Vec<u64>| {
+            upload(&hashes.into_iter().map(|hash| hash as i32 | 1).collect::<Vec<_>>(), device)
+        };
+        Ok(Self { seed, tokens: [odd(pack.token_hashes(seed))?, odd(pack.source_hashes(seed))?] })
+    }
+
+    pub(super) fn dropout(
+        &self,
+        DropoutSite { near, rate }: DropoutSite,
+        width: i64,
+        on_sources: bool,
+    ) -> Result<Dropout> {
+        let (key, rows) =
+            (random::bits(self.seed, near.0 as u64), self.tokens[usize::from(on_sources)].shallow_clone());
+        let columns: Vec<_> = (0..width as u64).map(|column| random::bits(key, column) as i32).collect();
+        Ok(Dropout { columns: upload(&columns, rows.device())?, rows, rate })
+    }
+}
+
+impl Dropout {
+    pub fn of_rows(self, tokens: Range<usize>) -> Result<Self> {
+        Ok(Self { rows: self.rows.f_narrow(0, tokens.start as i64, tokens.len() as i64)?, ..self })
+    }
+
+    pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
+        let lowest_kept = i64::from(i32::MIN) + (self.rate * f64::from(u32::MAX)) as i64;
+        let dropped = self.rows.f_outer(&self.columns)?.f_lt(lowest_kept)?;
+        Ok(input.f_masked_fill(&dropped, 0.0)?.f_div_scalar_(1.0 - self.rate)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::Kind;
+
+    use super::*;
+
+    #[test]
+    fn masks_have_the_rate_and_are_unrelated_across_tokens_columns_layers_and_seeds() {
+        let mut pack = Pack::new();
+        pack.push(&[7; 1000], &[7]).unwrap();
+        let mask = |seed, layer| {
+            let dropout = DropoutState::new(seed, &pack, Device::Cpu)
+                .unwrap()
+                .dropout(DropoutSite { near: ParamId(layer), rate: 0.2 }, 1000, false)
+                .unwrap();
+            dropout.apply(&Tensor::ones([1000, 1000], (Kind::Float, Device::Cpu))).unwrap() - 1.0
+        };
+        let mean = |values: Tensor| values.mean(Kind::Float).double_value(&[]);
+        let first = mask(1, 0);
+        assert!((mean(first.eq(-1.0)) - 0.2).abs() < 2e-3 && mean(first.copy()).abs() < 2e-3);
+        for other in [first.roll(1, 0), first.roll(1, 1), mask(1, 1), mask(2, 0)] {
+            assert!(mean(&first * other).abs() < 2e-3);
+        }
+    }
+}
