@@ -8,25 +8,11 @@ use serde_json::{Value, json};
 use tch::Kind;
 
 use super::ModelSource;
+use super::file_names::{CARD, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
 use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, AdapterNote};
 use crate::error::{AtPath, Result};
 use crate::reporter::Reporter;
 use crate::storage::write_json;
-
-pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
-pub(crate) const CARD: &str = "README.md";
-pub(super) const CONFIG: &str = "config.json";
-pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
-pub(super) const TOKENIZER_FILES: [&str; 8] = [
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    CHAT_TEMPLATE,
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-];
 
 #[derive(Clone)]
 pub(crate) struct HfAssets {

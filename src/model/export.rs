@@ -7,11 +7,11 @@ use std::path::Path;
 use serde_json::json;
 use tch::{Kind, Tensor};
 
-use super::Param;
-use super::assets::{CONFIG, GENERATION_CONFIG, HfAssets, TOKENIZER_FILES};
+use super::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
 use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS};
 use super::tensor_file::TensorFile;
 use super::weights::{INDEX, SINGLE_FILE};
+use super::{HfAssets, Param};
 use crate::error::{Error, Result, bad_input};
 use crate::storage::{StagedDir, names_in, sync, write_json};
 

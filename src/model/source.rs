@@ -5,9 +5,10 @@ use std::rc::Rc;
 
 use serde_json::Value;
 
-use super::assets::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
+use super::config::ConfigResult;
+use super::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
 use super::peft::{ADAPTER_CONFIG, AdapterNote, PeftConfig};
-use super::{Adapter, Classifier, ModelSpec, Param, WeightFiles, WeightReader, config, t5};
+use super::{Adapter, Classifier, ModelSpec, Param, WeightFiles, WeightReader, registry, t5};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::recipe::{Init, ModelSettings, Quantize, Recipe, word_for};
@@ -109,7 +110,7 @@ impl ModelSource {
     /// This base with a head of one score, which is new unless it has one. `padding` replaces its config's.
     pub(crate) fn as_reward_model(&self, padding: Option<u32>) -> Result<Self> {
         let unfit = |reason| Error::Input(format!("{}: {reason}", self.repo.name()));
-        let mut config = config::of_classifier(&self.config).map_err(unfit)?;
+        let mut config = registry::of_classifier(&self.config).map_err(unfit)?;
         // As in TRL, the embedding goes on by the padding of the config as it was.
         let mut spec = described(&config, self.quantize).map_err(unfit)?;
         let padding = padding.or(spec.classifier.and_then(|classifier| classifier.padding));
@@ -202,7 +203,7 @@ impl ModelSource {
     }
 
     pub(crate) fn values(&self) -> WeightReader<'_> {
-        WeightReader::new(self)
+        WeightReader::new(&self.repo, &self.base, self.adapter.as_ref(), &self.config, self.init, self.seed)
     }
 
     pub(crate) fn family(&self) -> &str {
@@ -255,8 +256,8 @@ impl ModelSource {
     }
 }
 
-fn described(config: &Value, quantize: Quantize) -> config::ConfigResult<ModelSpec> {
-    let mut spec = config::spec(config)?;
+fn described(config: &Value, quantize: Quantize) -> ConfigResult<ModelSpec> {
+    let mut spec = registry::spec(config)?;
     for param in spec.params.iter_mut().filter(|param| param.is_matrix_of_a_block()) {
         param.quantized = quantize == Quantize::Nf4;
     }

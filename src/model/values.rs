@@ -3,11 +3,13 @@
 use std::cell::OnceCell;
 use std::ops::Range;
 
+use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{ModelSource, Param, ParamRole, WeightFiles};
+use super::{Adapter, ModelSpec, Param, ParamRole, WeightFiles};
 use crate::error::Result;
+use crate::hub::Repo;
 use crate::ops::random;
 use crate::recipe::Init;
 use crate::reporter::Silent;
@@ -16,20 +18,33 @@ use crate::reporter::Silent;
 const DEVIATION: f64 = 0.02;
 
 pub(crate) struct WeightReader<'source> {
-    source: &'source ModelSource,
+    repo: &'source Repo,
+    base: &'source ModelSpec,
+    adapter: Option<&'source Adapter>,
+    /// The base model's config.json.
+    config: &'source Value,
+    init: Init,
+    /// The seed of the base's random weights. An adapter has its own.
+    seed: u64,
     /// Opened on first use, so that loading an adapter touches no file of its base.
     files: OnceCell<Result<WeightFiles>>,
 }
 
 impl<'source> WeightReader<'source> {
-    pub(super) fn new(source: &'source ModelSource) -> Self {
-        Self { source, files: OnceCell::new() }
+    pub(super) fn new(
+        repo: &'source Repo,
+        base: &'source ModelSpec,
+        adapter: Option<&'source Adapter>,
+        config: &'source Value,
+        init: Init,
+        seed: u64,
+    ) -> Self {
+        Self { repo, base, adapter, config, init, seed, files: OnceCell::new() }
     }
 
     /// Elements of the flattened parameter, in any floating-point type.
     pub fn read(&self, param: &Param, elements: Range<usize>) -> Result<Tensor> {
-        let source = self.source;
-        match source.adapter.as_ref().filter(|_| param.is_adapter()) {
+        match self.adapter.filter(|_| param.is_adapter()) {
             Some(adapter) if param.role == ParamRole::Score && !adapter.config.classifies() => {
                 self.read(&param.in_whole_model(), elements)
             }
@@ -37,11 +52,11 @@ impl<'source> WeightReader<'source> {
                 Some((_, file)) => file.read(&param.name, elements),
                 None => self.draw(param, elements, adapter.seed),
             },
-            None if source.init == Init::Random || source.base.is_new(param) => {
-                self.draw(param, elements, source.seed)
+            None if self.init == Init::Random || self.base.is_new(param) => {
+                self.draw(param, elements, self.seed)
             }
             None => {
-                let files = self.files.get_or_init(|| WeightFiles::open(&source.repo, &source.base, &Silent));
+                let files = self.files.get_or_init(|| WeightFiles::open(self.repo, self.base, &Silent));
                 files.as_ref().map_err(Clone::clone)?.read(param, elements)
             }
         }
@@ -61,7 +76,7 @@ impl<'source> WeightReader<'source> {
             | ParamRole::Expert
             | ParamRole::Router
             | ParamRole::Score => {
-                let deviation = self.source.config["initializer_range"].as_f64().unwrap_or(DEVIATION);
+                let deviation = self.config["initializer_range"].as_f64().unwrap_or(DEVIATION);
                 random::normal(key, elements, deviation as f32)
             }
         }

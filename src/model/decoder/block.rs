@@ -1,7 +1,7 @@
 //! A decoder's layer: attention, and then an MLP or a mixture of experts.
 
 use super::config::{DecoderConfig, Experts};
-use super::{Flow, norm, scoring_places};
+use super::state::{Flow, scoring_places};
 use crate::data::Pack;
 use crate::error::Result;
 use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
@@ -48,7 +48,7 @@ impl Block {
         let (width, mlp_width, layer) = (shape.width, shape.mlp_width, shape.layers[index]);
         let heads = Heads { window: layer.window, ..shape.heads };
         let named = |part: &str| format!("model.layers.{index}.{part}");
-        let mut pair = |parts: [&str; 2], width| parts.map(|part| norm(model, shape, &named(part), width));
+        let mut pair = |parts: [&str; 2], width| parts.map(|part| shape.norm(model, &named(part), width));
         let norms = pair(
             [
                 "input_layernorm",

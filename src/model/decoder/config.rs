@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use crate::model::config::{Config, ConfigResult, DEEPEST, WIDEST};
-use crate::model::rope;
-use crate::ops::{Activation, Heads, Rope};
+use crate::model::{ModelSpec, ParamRole, rope};
+use crate::ops::{Activation, Heads, RmsNorm, Rope};
 
 pub(super) struct DecoderConfig {
     pub vocabulary: i64,
@@ -111,6 +111,16 @@ impl DecoderConfig {
                 (config.number("attention_dropout")? > 0.0).then_some("attention_dropout"),
             ),
         })
+    }
+
+    pub fn norm(&self, model: &mut ModelSpec, name: &str, width: i64) -> RmsNorm {
+        // A weight that is added to one starts at zero, as a bias does.
+        let role = if self.gain_offset == 0.0 { ParamRole::Gain } else { ParamRole::Bias };
+        RmsNorm {
+            weight: model.param(&format!("{name}.weight"), &[width], role),
+            epsilon: self.norm_epsilon,
+            offset: self.gain_offset,
+        }
     }
 
     /// Gives these layers the config's window, if it has one.

@@ -3,10 +3,12 @@
 mod block;
 mod config;
 mod families;
+mod state;
 
 use block::Block;
 use config::DecoderConfig;
 pub(super) use families::FAMILIES;
+use state::{Flow, scoring_places};
 
 use super::spec::HEAD;
 use super::{Classifier, Footprint, ModelSpec, ParamRole, Stage};
@@ -36,7 +38,7 @@ fn spec(shape: &DecoderConfig, classifies: bool) -> ModelSpec {
         let block = Block::new(&mut model, shape, index);
         model.layer(block);
     }
-    let norm = norm(&mut model, shape, "model.norm", shape.width);
+    let norm = shape.norm(&mut model, "model.norm", shape.width);
     let table = if classifies {
         let padding = shape.padding_token.and_then(|token| token.try_into().ok());
         (model.classifier, model.unused) = (Some(Classifier { padding, is_new: false }), Some(HEAD));
@@ -63,56 +65,6 @@ fn spec(shape: &DecoderConfig, classifies: bool) -> ModelSpec {
     model.arrangement =
         shape.ropes[0].long.as_ref().map_or(PackLayout::Causal, |(most, _)| PackLayout::SplitAt(*most));
     model
-}
-
-fn norm(model: &mut ModelSpec, shape: &DecoderConfig, name: &str, width: i64) -> RmsNorm {
-    // A weight that is added to one starts at zero, as a bias does.
-    let role = if shape.gain_offset == 0.0 { ParamRole::Gain } else { ParamRole::Bias };
-    RmsNorm {
-        weight: model.param(&format!("{name}.weight"), &[width], role),
-        epsilon: shape.norm_epsilon,
-        offset: shape.gain_offset,
-    }
-}
-
-/// The places that predict a target, each once however many it has. No others matter after the last attention.
-fn scoring_places(pack: &Pack) -> Vec<u32> {
-    let mut places: Vec<_> = pack.targets.iter().map(|target| target.after).collect();
-    places.sort_unstable();
-    places.dedup();
-    places
-}
-
-/// What goes from stage to stage.
-struct Flow {
-    stream: Value,
-    /// The cosines and sines of each rope.
-    angles: Vec<Value>,
-    balance: Option<RouterLoad>,
-}
-
-impl Flow {
-    fn from_values(values: &[Value], ropes: usize) -> Self {
-        let (angles, rest) = values[1..].split_at(2 * ropes);
-        Self {
-            stream: values[0].share(),
-            angles: angles.iter().map(Value::share).collect(),
-            balance: RouterLoad::from_values(rest),
-        }
-    }
-
-    fn into_values(self) -> Vec<Value> {
-        [self.stream]
-            .into_iter()
-            .chain(self.angles)
-            .chain(self.balance.into_iter().flat_map(RouterLoad::into_values))
-            .collect()
-    }
-
-    fn rotation(&self, rope: usize) -> Rotation {
-        let [cos, sin] = [0, 1].map(|which| self.angles[2 * rope + which].tensor.shallow_clone());
-        Rotation { cos, sin }
-    }
 }
 
 struct Embedding {

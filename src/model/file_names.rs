@@ -1,0 +1,16 @@
+//! The names of the files in a Hugging Face model folder, other than the weights.
+
+pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub(crate) const CARD: &str = "README.md";
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(super) const TOKENIZER_FILES: [&str; 8] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    CHAT_TEMPLATE,
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+];
