@@ -2,9 +2,10 @@
 
 use tch::Tensor;
 
+/// The tensors that AdamW updates for one contiguous piece of a shard.
 pub(crate) struct AdamWTensors {
-    /// Weights, gradient and both moments, flat and in fp32.
+    /// The master weights, the gradient, the first moment and the second moment, all flat and in fp32.
     pub state: [Tensor; 4],
-    /// Where the new weights are also to go, in bf16.
+    /// The bf16 compute weights, which receive a rounded copy of the new master weights.
     pub rounded: Option<Tensor>,
 }

@@ -1,4 +1,4 @@
-//! Where and in what precision a pass computes.
+//! The device, dtypes and kernels that a pass computes with, and the matmuls that dispatch on them.
 
 use tch::{Device, Kind, Tensor};
 
@@ -7,17 +7,19 @@ use crate::error::Result;
 use crate::recipe::Precision;
 use crate::torch::{Hardware, upload};
 
+/// The device, dtypes and kernels that a pass computes with.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Compute {
     pub device: Device,
-    /// Of weights and activations. The residual stream, softmax sums and weight gradients are always fp32.
+    /// The dtype of weights and activations. The residual stream, softmax sums and weight gradients are always
+    /// fp32.
     pub kind: Kind,
-    /// Of the operands of matrix products. Without bf16 instructions, widening them is many times faster.
+    /// The dtype of matmul operands. Without bf16 instructions, upcasting them to fp32 is many times faster.
     pub matmul_kind: Kind,
     pub kernels: Kernels,
 }
 
-/// What stands in for the portable definitions.
+/// The device-specific kernels that replace the portable definitions of operations.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Kernels {
     Portable,
@@ -26,7 +28,7 @@ pub(crate) enum Kernels {
 }
 
 impl Compute {
-    /// What every other way to compute is checked against.
+    /// Plain libtorch calls in fp32 on the CPU, which is the reference for all kernel checks.
     pub const PORTABLE: Self =
         Self { device: Device::Cpu, kind: Kind::Float, matmul_kind: Kind::Float, kernels: Kernels::Portable };
 
@@ -53,16 +55,18 @@ impl Compute {
         matches!(self.kernels, Kernels::Cuda)
     }
 
+    /// Returns the CPU kernels, if they are in use.
     pub(super) fn cpu(&self) -> Option<Cpu> {
         if let Kernels::Cpu(cpu) = self.kernels { Some(cpu) } else { None }
     }
 
-    /// With bf16 instructions, libtorch's products are faster than any in fp32.
+    /// Returns the CPU kernels only for fp32 matmuls, since with bf16 instructions libtorch's are faster.
     fn cpu_for_matmuls(&self) -> Option<Cpu> {
         self.cpu().filter(|_| self.matmul_kind == Kind::Float)
     }
 
-    /// What a product with a matrix of `elements` holds beside its operands and its result.
+    /// Returns the temporary bytes that a matmul with a weight of `elements` needs besides its operands and
+    /// result.
     pub fn scratch_bytes(&self, elements: usize, is_quantized: bool, has_gradient: bool) -> usize {
         let widened = if is_quantized {
             6
@@ -73,53 +77,64 @@ impl Compute {
         elements * widened.max(of_gradient)
     }
 
-    /// As a weight would hold it.
+    /// Rounds `value` to the weights' dtype.
     pub fn rounded(&self, value: f64) -> f64 {
         if self.kind == Kind::BFloat16 { half::bf16::from_f64(value).to_f64() } else { value }
     }
 
+    /// Uploads indices to the device as an int64 tensor.
     pub fn indices(&self, indices: impl IntoIterator<Item = u32>) -> Result<Tensor> {
         let indices: Vec<_> = indices.into_iter().map(i64::from).collect();
         upload(&indices, self.device)
     }
 
+    /// Casts a tensor to the dtype of matmul operands.
     pub(super) fn operand(&self, tensor: &Tensor) -> Result<Tensor> {
         Ok(tensor.f_to_kind(self.matmul_kind)?)
     }
 
+    /// Casts a tensor to the dtype of activations.
     pub(super) fn activation(&self, tensor: &Tensor) -> Result<Tensor> {
         Ok(tensor.f_to_kind(self.kind)?)
     }
 
-    /// Of two matrices, in `matmul_kind`.
+    /// Returns `left @ right` for two matrices, in `matmul_kind`.
     pub fn matmul(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
         let Some(cpu) = self.cpu_for_matmuls() else {
             return Ok(self.operand(left)?.f_mm(&self.operand(right)?)?);
         };
-        let mut matmul = Tensor::f_empty([left.size2()?.0, right.size2()?.1], (Kind::Float, Device::Cpu))?;
-        cpu.matmul(&mut matmul, &fp32(left)?, right, false).map(|()| matmul)
+        let mut output = Tensor::f_empty([left.size2()?.0, right.size2()?.1], (Kind::Float, Device::Cpu))?;
+        cpu.matmul(&mut output, &fp32(left)?, right, false)?;
+        Ok(output)
     }
 
-    /// `sum += left @ right`, for matrices or batches of them. `sum` is in fp32 or in `matmul_kind`.
+    /// Computes `sum += left @ right` for matrices or batches of them. `sum` must be in fp32 or in
+    /// `matmul_kind`.
     pub(super) fn add_matmul(&self, sum: &Tensor, left: &Tensor, right: &Tensor) -> Result<()> {
-        let (mut sum, is_matrix) = (sum.shallow_clone(), sum.dim() == 2);
+        let mut sum = sum.shallow_clone();
+        let is_matrix = sum.dim() == 2;
         if let Some(cpu) = self.cpu_for_matmuls().filter(|_| is_matrix) {
             return cpu.matmul(&mut sum, &fp32(left)?, right, true);
         }
+
         let (left, right) = (&self.operand(left)?, &self.operand(right)?);
-        let _ = match is_matrix {
-            true if sum.f_kind()? == self.matmul_kind => sum.f_addmm_(left, right)?,
-            true => sum.f_add_(&self.fp32_matmul(left, right)?)?,
-            false => sum.f_add_(&left.f_matmul(right)?)?,
+        let _ = if !is_matrix {
+            sum.f_add_(&left.f_matmul(right)?)?
+        } else if sum.f_kind()? == self.matmul_kind {
+            sum.f_addmm_(left, right)?
+        } else {
+            sum.f_add_(&self.fp32_matmul(left, right)?)?
         };
         Ok(())
     }
 
-    /// Of two matrices. A GPU hands over its fp32 sums without rounding them to bf16 first.
+    /// Returns `left @ right` for two matrices, in fp32. A GPU returns its fp32 accumulators without rounding
+    /// them to bf16 first.
     pub(super) fn fp32_matmul(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
-        match self.fuses_on_gpu() && self.matmul_kind != Kind::Float {
-            true => Ok(left.f_mm_dtype(right, Kind::Float)?),
-            false => fp32(&self.matmul(left, right)?),
+        if self.fuses_on_gpu() && self.matmul_kind != Kind::Float {
+            Ok(left.f_mm_dtype(right, Kind::Float)?)
+        } else {
+            fp32(&self.matmul(left, right)?)
         }
     }
 }

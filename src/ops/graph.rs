@@ -1,7 +1,8 @@
-//! A stage's record of what it computed, for the backward pass.
+//! The tape on which a stage records its operations for the backward pass.
 //!
-//! The record names parameters and never holds them. So a kept graph pins no gathered unit and cannot read a
-//! stale one: the backward pass is handed the weights anew, with the fp32 buffers that their gradients add into.
+//! The tape refers to parameters by id and never holds them. A kept tape therefore pins no all-gathered unit
+//! and cannot read a stale one: the backward pass receives the weights again, with the fp32 buffers that their
+//! gradients accumulate into.
 
 use std::rc::Rc;
 
@@ -10,56 +11,64 @@ use tch::Tensor;
 use super::{Compute, OpKind, StageOutputs, Weights};
 use crate::error::Result;
 
-/// A tensor, and the node that made it if a gradient flows back through it.
+/// A tensor in a graph, with the node that produced it if a gradient flows back through it.
 pub(crate) struct Value {
     pub tensor: Tensor,
     node: Option<usize>,
-    /// Set if it is quick to compute again from what the tape holds anyway.
+    /// Recomputes the tensor. It is set when that is cheap from what the tape already holds.
     again: Option<Recall>,
 }
 
-/// Yields a value in the backward pass.
+/// A tensor saved for the backward pass, as a function that either returns or recomputes it.
 pub(super) type Recall = Rc<dyn Fn() -> Result<Tensor>>;
 
 impl Value {
+    /// Wraps a tensor that needs no gradient.
     pub fn constant(tensor: Tensor) -> Self {
         Self { tensor, node: None, again: None }
     }
 
+    /// Returns another handle to the same tensor and node, without copying.
     pub fn share(&self) -> Self {
         Self { tensor: self.tensor.shallow_clone(), node: self.node, again: self.again.clone() }
     }
 
+    /// Makes later operations recompute this value in the backward pass instead of keeping it.
     pub(super) fn recalled_by(self, again: impl Fn() -> Result<Tensor> + 'static) -> Self {
         Self { again: Some(Rc::new(again)), ..self }
     }
 
+    /// Saves this value for the backward pass, like PyTorch's `ctx.save_for_backward`.
     pub(super) fn recall(&self) -> Recall {
         let kept = self.tensor.shallow_clone();
         self.again.clone().unwrap_or_else(|| Rc::new(move || Ok(kept.shallow_clone())))
     }
 }
 
-/// From an output's gradient, which it must leave unchanged, to each input's.
+/// Maps an output's gradient to each input's gradient. The function must not modify the output's gradient.
 type Backward = Box<dyn FnOnce(&Tensor, &Weights) -> Result<Vec<Tensor>>>;
 
+/// One recorded operation.
 struct Node {
+    /// The node that produced each input, or `None` for a constant.
     inputs: Vec<Option<usize>>,
-    /// Absent for the stage's own inputs, which are the first nodes.
+    /// The stage's own inputs are the first nodes, and have no backward function.
     backward: Option<(OpKind, Backward)>,
 }
 
+/// The context in which a stage runs. Operations are its methods, and it records them if a backward pass
+/// follows.
 pub(crate) struct Graph<'stage> {
     pub compute: Compute,
-    /// Whether the rows at hand are an encoder's tokens, which have dropout masks of their own.
+    /// Whether the current rows are an encoder's tokens, which have dropout masks of their own.
     pub is_on_sources: bool,
     pub(super) weights: &'stage Weights,
-    /// Absent when no backward pass will follow.
+    /// The operations so far, or `None` when no backward pass will follow.
     nodes: Option<Vec<Node>>,
 }
 
 impl<'stage> Graph<'stage> {
-    /// Runs `stage` on `inputs`, and records it if asked to.
+    /// Runs `stage` on `inputs`. Returns its outputs, and its tape if `record` is set.
     pub fn run(
         compute: Compute,
         weights: &'stage Weights,
@@ -74,7 +83,9 @@ impl<'stage> Graph<'stage> {
             node: Some(index),
             again: None,
         };
-        let outputs = stage(&mut graph, &inputs.iter().enumerate().map(as_value).collect::<Vec<_>>())?;
+        let inputs: Vec<_> = inputs.iter().enumerate().map(as_value).collect();
+
+        let outputs = stage(&mut graph, &inputs)?;
         let tape = graph.nodes.map(|nodes| Tape { nodes, outputs: outputs.map(|value| value.node) });
         Ok((outputs.map(|value| value.tensor.shallow_clone()), tape))
     }
@@ -83,30 +94,34 @@ impl<'stage> Graph<'stage> {
         self.nodes.is_some()
     }
 
+    /// Records an operation that has computed `output`. `backward` must return one gradient for each of
+    /// `inputs`.
     pub(super) fn record(
         &mut self,
-        work: OpKind,
+        kind: OpKind,
         output: Tensor,
         inputs: &[&Value],
         backward: impl FnOnce(&Tensor, &Weights) -> Result<Vec<Tensor>> + 'static,
     ) -> Value {
-        self.weights.profile.ended(work);
+        self.weights.profile.ended(kind);
         let node = self.nodes.as_mut().map(|nodes| {
             let inputs = inputs.iter().map(|input| input.node).collect();
-            nodes.push(Node { inputs, backward: Some((work, Box::new(backward))) });
+            nodes.push(Node { inputs, backward: Some((kind, Box::new(backward))) });
             nodes.len() - 1
         });
         Value { tensor: output, node, again: None }
     }
 }
 
+/// The recorded forward pass of one stage, which owns the activations that its backward pass needs.
 pub(crate) struct Tape {
     nodes: Vec<Node>,
     outputs: StageOutputs<Option<usize>>,
 }
 
 impl Tape {
-    /// From the gradients of the stage's outputs to those of its inputs, freeing activations on the way.
+    /// Backpropagates the gradients of the stage's outputs, and returns those of its inputs. Activations are
+    /// freed as it goes.
     pub fn backward(
         mut self,
         grad_outputs: StageOutputs<Option<Tensor>>,
@@ -116,10 +131,11 @@ impl Tape {
         for (node, gradient) in self.outputs.with_gradients(grad_outputs)? {
             accumulate(&mut gradients, node, gradient)?;
         }
-        while let Some(Node { inputs, backward: Some((work, backward)) }) = self.nodes.pop() {
+
+        while let Some(Node { inputs, backward: Some((kind, backward)) }) = self.nodes.pop() {
             let Some(gradient) = gradients.pop().flatten() else { continue };
             let grad_inputs = backward(&gradient, weights)?;
-            weights.profile.ended(work);
+            weights.profile.ended(kind);
             for (node, gradient) in inputs.into_iter().zip(grad_inputs) {
                 accumulate(&mut gradients, node, Some(gradient))?;
             }
@@ -129,11 +145,12 @@ impl Tape {
     }
 }
 
+/// Adds `gradient` to what `node` has received so far.
 fn accumulate(gradients: &mut [Option<Tensor>], node: Option<usize>, gradient: Option<Tensor>) -> Result<()> {
     if let (Some(node), Some(gradient)) = (node, gradient) {
-        // Not in place, since a sum hands one tensor to both of its inputs.
+        // The addition is not in place, since the backward of a sum gives one tensor to both of its inputs.
         gradients[node] = Some(match gradients[node].take() {
-            Some(earlier) => earlier.f_add(&gradient)?,
+            Some(sum) => sum.f_add(&gradient)?,
             None => gradient,
         });
     }

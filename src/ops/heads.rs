@@ -1,17 +1,22 @@
 //! The shape of an attention layer's heads, which all attention kernels share.
 
+/// The head counts, head size and masking of one attention layer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Heads {
+    /// The number of query heads.
     pub query: i64,
+    /// The number of key/value heads, which divides the number of query heads.
     pub key_value: i64,
+    /// The number of elements in one head (`head_dim` in transformers).
     pub width: i64,
-    /// Of the scores.
+    /// The factor by which scores are multiplied before the softmax.
     pub scale: f64,
-    /// The most tokens that a query sees, itself included.
+    /// The sliding window: the most tokens that a query attends to, itself included.
     pub window: Option<usize>,
 }
 
 impl Heads {
+    /// Makes heads with the usual scale of `1 / sqrt(width)` and no sliding window.
     pub fn new(query: i64, key_value: i64, width: i64) -> Self {
         Self { query, key_value, width, scale: (width as f64).sqrt().recip(), window: None }
     }

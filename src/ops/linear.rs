@@ -1,4 +1,4 @@
-//! Products with a weight matrix, and lookups in one.
+//! Linear layers, with their LoRA updates, and embedding lookups.
 
 use tch::{Kind, Tensor};
 
@@ -7,25 +7,29 @@ use super::dropout_mask::{Dropout, DropoutSite};
 use super::{Compute, Graph, Linear, LoraUpdate, OpKind, ParamId, Value, Weights};
 use crate::error::Result;
 
-/// A low-rank update as it was applied to one input.
+/// The state that the forward pass of a LoRA update saves for its backward pass.
 struct Adapted {
     update: LoraUpdate,
     dropout: Option<Dropout>,
-    /// `[tokens, rank]`, scaled.
+    /// The input after the down projection and scaling, of shape `[tokens, rank]`.
     narrow: Tensor,
 }
 
 impl Graph<'_> {
-    /// `[tokens, inputs]` to `[tokens, outputs]`, with the weight's adapter if the model has one.
+    /// Maps `[tokens, inputs]` to `[tokens, outputs]`, and adds the weight's LoRA update if the model has one.
     pub fn linear(&mut self, input: &Value, Linear { weight, bias }: Linear) -> Result<Value> {
         let (compute, weights, saved) = (self.compute, self.weights, input.recall());
+
         let wide = compute.operand(&input.tensor)?;
         let mut output = compute.matmul(&wide, &weights.value(weight)?.f_tr()?)?;
         if let Some(bias) = bias {
             let _ = output.f_add_(&weights.value(bias)?)?;
         }
-        let adapt = |&update: &LoraUpdate| Adapted::forward(self, update, &wide, &output);
-        let adapted = weights.lora.get(&weight).map(adapt).transpose()?;
+        let adapted = match weights.lora.get(&weight) {
+            Some(&update) => Some(Adapted::forward(self, update, &wide, &output)?),
+            None => None,
+        };
+
         Ok(self.record(OpKind::Products, compute.activation(&output)?, &[input], move |gradient, weights| {
             let gradient = compute.operand(gradient)?;
             if let Some(sum) = weights.gradient(weight) {
@@ -34,6 +38,7 @@ impl Graph<'_> {
             if let Some(mut sum) = bias.and_then(|bias| weights.gradient(bias)) {
                 let _ = sum.f_add_(&gradient.f_sum_dim_intlist(0, false, Kind::Float)?)?;
             }
+
             let grad_input = compute.matmul(&gradient, &weights.value(weight)?)?;
             if let Some(adapted) = adapted {
                 adapted.backward(compute, weights, &saved()?, &gradient, &grad_input)?;
@@ -42,7 +47,8 @@ impl Graph<'_> {
         }))
     }
 
-    /// The rows of `table` for `tokens`, in fp32. As in torch, looking up `padding` adds nothing to its gradient.
+    /// Looks up `tokens` in `table`, and returns the rows in fp32. As with torch's `padding_idx`, looking up
+    /// `padding` adds nothing to the gradient.
     pub fn embed(&mut self, tokens: Tensor, table: ParamId, padding: Option<i64>) -> Result<Value> {
         let output = fp32(&self.weights.value(table)?.f_index_select(0, &tokens)?)?;
         Ok(self.record(OpKind::Elementwise, output, &[], move |gradient, weights| {
@@ -56,7 +62,7 @@ impl Graph<'_> {
 }
 
 impl Adapted {
-    /// Adds the update's part to `output`.
+    /// Adds the LoRA update of `input` to `output`, in place.
     fn forward(graph: &Graph, update: LoraUpdate, input: &Tensor, output: &Tensor) -> Result<Self> {
         let (compute, weights) = (graph.compute, graph.weights);
         let dropout =
@@ -68,7 +74,7 @@ impl Adapted {
         Ok(Self { update, dropout, narrow })
     }
 
-    /// Adds the update's part to `grad_input`.
+    /// Accumulates the gradients of both LoRA matrices, and adds the update's share to `grad_input` in place.
     fn backward(
         self,
         compute: Compute,
@@ -81,14 +87,17 @@ impl Adapted {
         if let Some(sum) = weights.gradient(up) {
             compute.add_matmul(&sum, &grad_output.f_tr()?, &self.narrow)?;
         }
+
         let of_narrow = compute.matmul(grad_output, &weights.value(up)?)?.f_mul_scalar_(scale)?;
         if let Some(sum) = weights.gradient(down) {
             compute.add_matmul(&sum, &of_narrow.f_tr()?, &dropped(self.dropout.as_ref(), input)?)?;
         }
+
         let down = weights.value(down)?;
         match &self.dropout {
             Some(dropout) => {
-                Ok(grad_input.f_add_(&dropout.apply(&compute.matmul(&of_narrow, &down)?)?).map(drop)?)
+                let _ = grad_input.f_add_(&dropout.apply(&compute.matmul(&of_narrow, &down)?)?)?;
+                Ok(())
             }
             None => compute.add_matmul(&grad_input, &of_narrow, &down),
         }
@@ -99,10 +108,10 @@ fn dropped(dropout: Option<&Dropout>, input: &Tensor) -> Result<Tensor> {
     dropout.map_or_else(|| Ok(input.shallow_clone()), |dropout| dropout.apply(input))
 }
 
-/// `sum[rows] += values`, where rows may repeat, with the same result on every run.
+/// Computes `sum[rows] += values` deterministically, even where rows repeat.
 pub(super) fn add_rows(sum: &mut Tensor, rows: &Tensor, values: &Tensor) -> Result<()> {
     let _ = if sum.device().is_cuda() {
-        // There `index_add_` uses atomic additions, in no fixed order.
+        // On CUDA, `index_add_` uses atomic additions, whose order varies from run to run.
         sum.f_index_put_(&[Some(rows)], values, true)?
     } else {
         sum.f_index_add_(0, rows, values)?

@@ -1,4 +1,7 @@
 //! The operations that models are made of, each with its forward and backward side by side.
+//!
+//! Operations are methods of `Graph`, which records them for the backward pass. `derived.rs` explains how to
+//! write a new block whose backward comes from autograd.
 
 mod adamw;
 mod adamw_tensors;

@@ -4,7 +4,7 @@ use crate::error::{Error, Result};
 
 /// The outputs of one stage, or their gradients.
 pub(crate) enum StageOutputs<T> {
-    /// The inputs of the next stage. Only the model's own stages know what each means.
+    /// The inputs of the next stage. Only the model's own stages know what each one means.
     Hidden(Vec<T>),
     /// The results of the last stage.
     Head(HeadValues<T>),

@@ -4,20 +4,22 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ParamId(pub usize);
 
+/// The parameters of a linear layer.
 #[derive(Clone, Copy)]
 pub(crate) struct Linear {
-    /// `[outputs, inputs]`
+    /// The weight has the shape `[outputs, inputs]`.
     pub weight: ParamId,
     pub bias: Option<ParamId>,
 }
 
-/// LoRA's update of a weight: `scale * up @ down`.
+/// The LoRA update of one weight, which is `scale * up @ down`.
 #[derive(Clone, Copy)]
 pub(crate) struct LoraUpdate {
-    /// `[rank, inputs]`, which PEFT calls A.
+    /// The `[rank, inputs]` matrix, which PEFT calls `lora_A`.
     pub down: ParamId,
-    /// `[outputs, rank]`, which PEFT calls B.
+    /// The `[outputs, rank]` matrix, which PEFT calls `lora_B`.
     pub up: ParamId,
     pub scale: f64,
+    /// The dropout rate on the update's input.
     pub dropout: f64,
 }

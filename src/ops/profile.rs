@@ -1,4 +1,4 @@
-//! Where the time of training steps goes.
+//! A profiler that splits the time of training steps by kind of operation.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -7,6 +7,7 @@ use tch::Device;
 
 use crate::torch::synchronize;
 
+/// The categories of a profile, in the order of `NAMES`.
 #[derive(Clone, Copy)]
 pub(crate) enum OpKind {
     Products,
@@ -14,18 +15,19 @@ pub(crate) enum OpKind {
     Head,
     Elementwise,
     Optimizer,
-    /// For collectives and offloaded shards, with the copying that goes with them.
+    /// Time spent waiting for collectives and offloaded shards, including the copies that go with them.
     Waiting,
-    /// Packing rows, the loss and the log.
+    /// Time spent on packing rows, on the loss and on logging.
     Data,
 }
 
+/// The categories' names as run.json stores them, where matmuls are called "products".
 const NAMES: [&str; 7] = ["products", "attention", "head", "elementwise", "optimizer", "waiting", "data"];
 
-/// A stopwatch with laps: each piece of work claims the time since the one before it ended.
+/// A lap timer: each operation is charged the time since the previous one ended.
 pub(crate) struct Profile {
     device: Device,
-    /// Absent while it does not run.
+    /// The time at which the previous operation ended, or `None` while the profiler is stopped.
     last: Cell<Option<Instant>>,
     totals: [Cell<Duration>; NAMES.len()],
 }
@@ -43,15 +45,17 @@ impl Profile {
         self.last.set(None);
     }
 
-    pub fn ended(&self, work: OpKind) {
+    /// Waits for the device, and charges the time since the previous operation to `kind`.
+    pub fn ended(&self, kind: OpKind) {
         let Some(last) = self.last.get() else { return };
-        // A device that has failed says so again at its next use.
+        // The error can be ignored, since a failed device reports it again at its next use.
         let _ = synchronize(self.device);
-        let (now, total) = (Instant::now(), &self.totals[work as usize]);
+        let (now, total) = (Instant::now(), &self.totals[kind as usize]);
         total.set(total.get() + (now - last));
         self.last.set(Some(now));
     }
 
+    /// Formats the totals as a table for the user.
     pub fn describe(&self) -> String {
         let total: f64 = self.seconds().map(|(_, seconds)| seconds).sum();
         if total == 0.0 {
@@ -63,6 +67,7 @@ impl Profile {
         format!("rank 0's time in the steps after the first:{}", self.seconds().map(line).collect::<String>())
     }
 
+    /// Returns each category's name and total time.
     pub fn seconds(&self) -> impl Iterator<Item = (&'static str, f64)> {
         NAMES.into_iter().zip(&self.totals).map(|(name, total)| (name, total.get().as_secs_f64()))
     }

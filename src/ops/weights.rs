@@ -1,4 +1,4 @@
-//! The parameters that a stage may read just now.
+//! The gathered parameters that the running stage may read, with the rest of its per-pass state.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -9,9 +9,10 @@ use tch::{Kind, Tensor};
 use super::{DropoutState, KvCache, LoraUpdate, ParamId, Profile, nf4};
 use crate::error::{Error, Result};
 
+/// A gathered parameter in its storage format.
 pub(crate) enum Stored {
     Dense(Tensor),
-    /// Widened for each use, so that only one matrix at a time has its full size.
+    /// An NF4 matrix is dequantised for each use, so that only one matrix at a time has its full size.
     Nf4 {
         blocks: Tensor,
         shape: Vec<i64>,
@@ -19,31 +20,35 @@ pub(crate) enum Stored {
     },
 }
 
+/// Everything that the engine gives a stage besides its inputs.
 #[derive(Default)]
 pub(crate) struct Weights {
     pub values: HashMap<ParamId, Stored>,
-    /// Present only in the backward pass, and only for parameters that are trained.
+    /// The fp32 buffers that gradients accumulate into. Only trained parameters have one, and only in the
+    /// backward pass.
     pub gradients: HashMap<ParamId, Tensor>,
-    /// The adapter's update of each weight that has one.
+    /// The LoRA update of each adapted weight.
     pub lora: Rc<HashMap<ParamId, LoraUpdate>>,
-    /// Present in a pass that applies dropout.
+    /// The source of dropout masks, or `None` in a pass without dropout.
     pub dropout_state: Option<Rc<DropoutState>>,
-    /// Present while answers are generated.
+    /// The stage's KV cache, which exists only during generation.
     pub cache: Option<RefCell<KvCache>>,
     pub profile: Rc<Profile>,
 }
 
 impl Weights {
+    /// Returns a parameter as a dense tensor, dequantising it if needed.
     pub(super) fn value(&self, id: ParamId) -> Result<Tensor> {
         match self.values.get(&id) {
             Some(Stored::Dense(values)) => Ok(values.shallow_clone()),
             Some(Stored::Nf4 { blocks, shape, kind }) => {
                 Ok(nf4::dequantize(blocks, shape)?.f_to_kind(*kind)?)
             }
-            None => Err(Error::Failure(format!("a stage read {id:?} without naming it"))),
+            None => Err(Error::Failure(format!("a stage read {id:?} without declaring it"))),
         }
     }
 
+    /// Returns a parameter's gradient buffer, or `None` if the parameter is frozen.
     pub(super) fn gradient(&self, id: ParamId) -> Option<Tensor> {
         self.gradients.get(&id).map(Tensor::shallow_clone)
     }
