@@ -1,7 +1,8 @@
-//! Causal grouped-query attention over a pack, in which a segment sees its ancestors and itself.
+//! Causal grouped-query attention over a pack, in which a segment attends to its ancestors and itself.
 //!
-//! Each segment's keys are gathered behind its ancestors', and its queries go in blocks. A block's scores stay in
-//! cache, skip the keys that lie wholly in its future, and are computed again in the backward pass.
+//! This file picks a kernel and holds the portable definition. There, each segment's keys are gathered after
+//! its ancestors', and its queries are processed in blocks. A block's scores fit in the processor's cache,
+//! leave out the keys that lie wholly in its future, and are recomputed in the backward pass.
 
 use tch::{Kind, Tensor};
 
@@ -12,7 +13,7 @@ use crate::error::Result;
 
 const QUERIES_IN_A_BLOCK: usize = 128;
 
-/// Consecutive queries, and the gathered keys that the last of them sees.
+/// A run of consecutive queries, with the range of gathered keys that they attend to.
 #[derive(Clone, Copy)]
 struct Block {
     first_query: i64,
@@ -21,18 +22,20 @@ struct Block {
     keys: i64,
 }
 
+/// Attention over one pack in plain libtorch calls.
 struct Attention {
     compute: Compute,
     heads: Heads,
     blocks: Vec<Block>,
     /// The pack's tokens in the order in which their keys are gathered.
     key_rows: Tensor,
-    /// `[block, 1, block]`: minus infinity where the key comes after the query.
+    /// The causal mask, of shape `[block, 1, block]`. It is minus infinity where the key comes after the query.
     future: Tensor,
 }
 
 impl Heads {
-    /// The most that attention holds beside its inputs and their gradients, and what of that it keeps.
+    /// Returns the peak bytes that attention needs besides its inputs and their gradients, and how many of
+    /// those it keeps for the backward pass.
     pub fn working_bytes(self, compute: Compute, tokens: usize, longest: usize) -> (usize, usize) {
         let [queries, keys] =
             [self.query, self.key_value].map(|heads| tokens * (heads * self.width) as usize);
@@ -51,16 +54,19 @@ impl Heads {
 }
 
 impl Graph<'_> {
-    /// All of `[tokens, heads * head width]`.
+    /// Computes causal attention, through the KV cache during generation. The inputs and the output have the
+    /// shape `[tokens, heads * head width]`.
     pub fn attend(&mut self, [query, key, value]: [&Value; 3], heads: Heads, pack: &Pack) -> Result<Value> {
         let cached = match &self.weights.cache {
             Some(cache) => Some(cache.borrow_mut().extend(&key.tensor, &value.tensor)?.map(Value::constant)),
             None => None,
         };
         let [key, value] = cached.as_ref().map_or([key, value], |cached| cached.each_ref());
+
         if flash::suits(self.compute, heads) {
             return self.attend_with_flash([query, key, value], heads, pack);
         }
+
         let saved = [query, key, value].map(|input| input.tensor.shallow_clone());
         if let Some(attention) = self.compute.cpu().map(|cpu| cpu::Attention::new(cpu, heads, pack)) {
             let output = attention.forward(&saved)?;
@@ -68,6 +74,7 @@ impl Graph<'_> {
                 attention.backward(&saved, gradient)
             }));
         }
+
         let attention = Attention::new(self.compute, heads, pack)?;
         let output = attention.forward(&saved)?;
         Ok(self.record(OpKind::Attention, output, &[query, key, value], move |gradient, _| {
@@ -94,6 +101,7 @@ impl Attention {
                 });
             }
         }
+
         let side = blocks.iter().map(|block| block.queries).max().unwrap_or(0);
         let future = Tensor::f_full([side, side], f64::NEG_INFINITY, (compute.matmul_kind, compute.device))?;
         let key_rows = compute.indices(pack.keys.iter().copied())?;
@@ -104,29 +112,35 @@ impl Attention {
         let [query, key, value] = self.arrange(inputs)?;
         let mut outputs = Vec::new();
         for block in &self.blocks {
-            let weights = self.weights(block, &self.queries_of(block, &query)?, &block.keys_of(&key)?)?;
-            outputs.push(weights.f_bmm(&block.keys_of(&value)?)?);
+            let probs = self.probabilities(block, &self.queries_of(block, &query)?, &block.keys_of(&key)?)?;
+            outputs.push(probs.f_bmm(&block.keys_of(&value)?)?);
         }
         self.by_token(&Tensor::f_cat(&outputs, 1)?)
     }
 
+    /// Returns the gradients of the query, the key and the value.
     fn backward(&self, inputs: &[Tensor; 3], grad_output: &Tensor) -> Result<Vec<Tensor>> {
         let compute = self.compute;
         let [query, key, value] = self.arrange(inputs)?;
         let grad_output = self.by_head(grad_output)?;
         let zeros = || Tensor::f_zeros(key.size(), (Kind::Float, compute.device));
-        let (mut grad_query, grad_key, grad_value) = (Vec::new(), zeros()?, zeros()?);
+        let mut grad_query = Vec::new();
+        let grad_key = zeros()?;
+        let grad_value = zeros()?;
+
         for block in &self.blocks {
             let (query, key) = (self.queries_of(block, &query)?, block.keys_of(&key)?);
-            let (grad_output, weights) =
-                (self.queries_of(block, &grad_output)?, self.weights(block, &query, &key)?);
-            compute.add_matmul(&block.keys_of(&grad_value)?, &weights.f_mt()?, &grad_output)?;
-            let of_weights = grad_output.f_bmm(&block.keys_of(&value)?.f_mt()?)?;
+            let (grad_output, probs) =
+                (self.queries_of(block, &grad_output)?, self.probabilities(block, &query, &key)?);
+
+            compute.add_matmul(&block.keys_of(&grad_value)?, &probs.f_mt()?, &grad_output)?;
+            let grad_probs = grad_output.f_bmm(&block.keys_of(&value)?.f_mt()?)?;
             let grad_scores =
-                Tensor::f_internal_softmax_backward_data(&of_weights, &weights, -1, compute.matmul_kind)?;
+                Tensor::f_internal_softmax_backward_data(&grad_probs, &probs, -1, compute.matmul_kind)?;
             compute.add_matmul(&block.keys_of(&grad_key)?, &grad_scores.f_mt()?, &query)?;
             grad_query.push(grad_scores.f_bmm(&key)?);
         }
+
         let grad_query = Tensor::f_cat(&grad_query, 1)?.f_mul_scalar_(self.heads.scale)?;
         let ungather = |gathered: Tensor| {
             let mut sum = Tensor::f_zeros(inputs[1].size(), (Kind::Float, compute.device))?;
@@ -136,34 +150,32 @@ impl Attention {
         Ok(vec![self.by_token(&grad_query)?, ungather(grad_key)?, ungather(grad_value)?])
     }
 
-    /// The block's attention weights, `[key heads, queries * group, keys]`.
-    fn weights(&self, block: &Block, query: &Tensor, key: &Tensor) -> Result<Tensor> {
+    /// Returns the block's attention probabilities, of shape `[key heads, queries * group, keys]`.
+    fn probabilities(&self, block: &Block, query: &Tensor, key: &Tensor) -> Result<Tensor> {
         let scores = query.f_bmm(&key.f_mt()?)?;
         let by_query = scores.f_view([self.heads.key_value, block.queries, -1, block.keys])?;
         let future = self.future.f_narrow(0, 0, block.queries)?.f_narrow(2, 0, block.queries)?;
         let _ = by_query.f_narrow(3, block.keys - block.queries, block.queries)?.f_add_(&future)?;
-        if let Some(window) =
-            self.heads.window.map(|window| window as i64).filter(|&window| window < block.keys)
+
+        if let Some(window) = self.heads.window
+            && (window as i64) < block.keys
         {
-            let past = Tensor::f_full(
-                [block.queries, block.keys],
-                f64::NEG_INFINITY,
-                (self.compute.matmul_kind, self.compute.device),
-            )?;
-            let _ = by_query
-                .shallow_clone()
-                .f_add_(&past.f_tril(block.keys - block.queries - window)?.f_unsqueeze(1)?)?;
+            let options = (self.compute.matmul_kind, self.compute.device);
+            let masked = Tensor::f_full([block.queries, block.keys], f64::NEG_INFINITY, options)?;
+            let before_window = masked.f_tril(block.keys - block.queries - window as i64)?;
+            let _ = by_query.shallow_clone().f_add_(&before_window.f_unsqueeze(1)?)?;
         }
         Ok(scores.f_softmax(-1, None)?)
     }
 
-    /// Scaled queries, and gathered keys and values, with the key head as their first dimension.
+    /// Returns the scaled queries and the gathered keys and values, each with the key head as its first
+    /// dimension.
     fn arrange(&self, [query, key, value]: &[Tensor; 3]) -> Result<[Tensor; 3]> {
         let gather = |input: &Tensor| self.by_head(&input.f_index_select(0, &self.key_rows)?);
         Ok([self.by_head(query)?.f_mul_scalar(self.heads.scale)?, gather(key)?, gather(value)?])
     }
 
-    /// `[tokens, key heads * group * width]` to `[key heads, tokens * group, width]`.
+    /// Reshapes `[tokens, key heads * group * width]` to `[key heads, tokens * group, width]`.
     fn by_head(&self, input: &Tensor) -> Result<Tensor> {
         let Heads { key_value, width, .. } = self.heads;
         let input = self.compute.operand(input)?.f_unflatten(1, [key_value, -1])?;
@@ -181,7 +193,7 @@ impl Attention {
         Ok(by_head.f_narrow(1, block.first_query * self.group(), block.queries * self.group())?)
     }
 
-    /// The number of query heads that share a key head.
+    /// Returns the number of query heads that share a key head.
     fn group(&self) -> i64 {
         self.heads.query / self.heads.key_value
     }

@@ -3,8 +3,9 @@
 use tch::{Kind, Tensor};
 
 use super::{Graph, OpKind, ParamId, Value};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
+/// The activation function of an MLP.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Activation {
     Silu,
@@ -14,7 +15,7 @@ pub(crate) enum Activation {
 }
 
 impl Activation {
-    /// By transformers' name.
+    /// Returns the activation that transformers calls `name`.
     pub fn named(name: &str) -> Option<Self> {
         match name {
             "silu" | "swish" => Some(Self::Silu),
@@ -44,11 +45,11 @@ impl Graph<'_> {
     ) -> Result<Value> {
         let saved = inputs.map(|input| input.tensor.shallow_clone());
         Ok(self.record(OpKind::Elementwise, function(&saved)?, &inputs, move |gradient, _| {
-            gradients_of(saved, gradient, function)
+            Ok(gradients_of(saved, gradient, function)?.into())
         }))
     }
 
-    /// `activation(gate) * up`, or the activation alone.
+    /// Computes `activation(gate) * up`, or `activation(gate)` if there is no `up`.
     pub fn activate(&mut self, activation: Activation, gate: &Value, up: Option<&Value>) -> Result<Value> {
         match up {
             Some(up) if activation == Activation::Silu => self.swiglu(gate, up),
@@ -57,6 +58,7 @@ impl Graph<'_> {
         }
     }
 
+    /// Multiplies `input` by a constant.
     pub fn scale(&mut self, input: &Value, factor: f64) -> Result<Value> {
         let scaled = move |values: &Tensor| values.f_mul_scalar(factor);
         Ok(self.record(OpKind::Elementwise, scaled(&input.tensor)?, &[input], move |gradient, _| {
@@ -66,7 +68,8 @@ impl Graph<'_> {
 
     /// Splits each row into parts of these widths.
     pub fn split<const N: usize>(&mut self, input: &Value, widths: [i64; N]) -> Result<[Value; N]> {
-        let (whole, mut parts): (i64, _) = (widths.iter().sum(), widths.map(|_| input.share()));
+        let whole: i64 = widths.iter().sum();
+        let mut parts = widths.map(|_| input.share());
         for (index, part) in parts.iter_mut().enumerate() {
             let (before, width) = (widths[..index].iter().sum(), widths[index]);
             let columns = input.tensor.f_narrow(1, before, width)?.f_contiguous()?;
@@ -81,25 +84,25 @@ impl Graph<'_> {
     pub fn parameter(&mut self, id: ParamId) -> Result<Value> {
         let copy = self.weights.value(id)?.f_to_dtype(Kind::Float, false, true)?;
         Ok(self.record(OpKind::Elementwise, copy, &[], move |gradient, weights| {
-            weights.gradient(id).map(|mut sum| sum.f_add_(gradient)).transpose()?;
+            if let Some(mut sum) = weights.gradient(id) {
+                let _ = sum.f_add_(gradient)?;
+            }
             Ok(Vec::new())
         }))
     }
 }
 
-/// The gradients of `function`'s inputs, from that of its output.
+/// Runs `function` under autograd, and returns the gradient of each input given that of the output.
 pub(super) fn gradients_of<const N: usize>(
     mut inputs: [Tensor; N],
     grad_output: &Tensor,
     function: impl FnOnce(&[Tensor; N]) -> Result<Tensor>,
-) -> Result<Vec<Tensor>> {
+) -> Result<[Tensor; N]> {
     for input in &mut inputs {
         *input = input.f_detach()?.f_requires_grad_(true)?;
     }
-    let total =
-        tch::with_grad(|| Ok::<_, crate::Error>(function(&inputs)?.f_mul(grad_output)?.f_sum(None)?))?;
-    Tensor::f_run_backward(&[total], &inputs, false, false)?
-        .iter()
-        .map(|gradient| Ok(gradient.f_contiguous()?))
-        .collect()
+    let total = tch::with_grad(|| Ok::<_, Error>(function(&inputs)?.f_mul(grad_output)?.f_sum(None)?))?;
+    let gradients = Tensor::f_run_backward(&[total], &inputs, false, false)?;
+    let contiguous = gradients.iter().map(Tensor::f_contiguous).collect::<Result<Vec<_>, _>>()?;
+    contiguous.try_into().map_err(|_| Error::Failure("autograd returned no gradient for an input".into()))
 }

@@ -5,6 +5,7 @@ use super::{Graph, OpKind, Value};
 use crate::error::Result;
 
 impl Graph<'_> {
+    /// Applies dropout to `[tokens, width]`. Returns the input unchanged in a pass without dropout.
     pub fn dropout(&mut self, input: &Value, site: DropoutSite) -> Result<Value> {
         let Some(dropout) = self.dropout_at(site, input.tensor.size2()?.1)? else { return Ok(input.share()) };
         Ok(self.record(OpKind::Elementwise, dropout.apply(&input.tensor)?, &[input], move |gradient, _| {
@@ -12,12 +13,14 @@ impl Graph<'_> {
         }))
     }
 
-    /// If so, every value must have a row for each token.
+    /// Returns whether this pass applies dropout. If it does, every value must keep a row for each token, since
+    /// masks are indexed by token.
     pub fn has_dropout(&self) -> bool {
         self.weights.dropout_state.is_some()
     }
 
-    /// For `[tokens, width]`, if this pass has any.
+    /// Returns the mask for a `[tokens, width]` tensor at `site`, or `None` if nothing is dropped there in this
+    /// pass.
     pub(super) fn dropout_at(&self, site: DropoutSite, width: i64) -> Result<Option<Dropout>> {
         let dropout_state = self.weights.dropout_state.as_ref().filter(|_| site.rate > 0.0);
         dropout_state.map(|dropout_state| dropout_state.dropout(site, width, self.is_on_sources)).transpose()

@@ -1,6 +1,7 @@
-//! Dropout whose mask follows from the seed, the layer, and a token with all that comes before it.
+//! Dropout masks, which are a function of the seed, the layer, and each token with its whole prefix.
 //!
-//! So a recomputed stage draws the same mask, no mask is kept, and results do not depend on ranks or packs.
+//! A recomputed stage therefore draws the same mask, no mask is stored, and results do not depend on ranks or
+//! packs.
 
 use std::ops::Range;
 
@@ -11,21 +12,25 @@ use crate::data::Pack;
 use crate::error::Result;
 use crate::torch::upload;
 
-/// What is random in one pass.
+/// The random state from which all dropout masks of one pass are derived.
 pub(crate) struct DropoutState {
     seed: u64,
-    /// An odd 32-bit number for each token, and for each token of the sources.
-    tokens: [Tensor; 2],
+    /// An odd 32-bit hash for each token of the pack.
+    token_hashes: Tensor,
+    /// An odd 32-bit hash for each token of the encoder's inputs.
+    source_hashes: Tensor,
 }
 
-/// A place of dropout, known by a parameter that no other place has.
+/// A point in a model where dropout is applied.
 #[derive(Clone, Copy)]
 pub(crate) struct DropoutSite {
+    /// A nearby parameter whose id seeds the site's masks. No two sites may use the same one.
     pub near: ParamId,
     pub rate: f64,
 }
 
-/// An element is dropped if the wrapping product of its row's and its column's numbers is low.
+/// A dropout mask, stored as one hash for each row and each column. An element is dropped if its two hashes,
+/// multiplied with wrap-around, fall below a threshold.
 pub(super) struct Dropout {
     rows: Tensor,
     columns: Tensor,
@@ -37,7 +42,11 @@ impl DropoutState {
         let odd = |hashes: Vec<u64>| {
             upload(&hashes.into_iter().map(|hash| hash as i32 | 1).collect::<Vec<_>>(), device)
         };
-        Ok(Self { seed, tokens: [odd(pack.token_hashes(seed))?, odd(pack.source_hashes(seed))?] })
+        Ok(Self {
+            seed,
+            token_hashes: odd(pack.token_hashes(seed))?,
+            source_hashes: odd(pack.source_hashes(seed))?,
+        })
     }
 
     pub(super) fn dropout(
@@ -46,18 +55,20 @@ impl DropoutState {
         width: i64,
         on_sources: bool,
     ) -> Result<Dropout> {
-        let (key, rows) =
-            (random::bits(self.seed, near.0 as u64), self.tokens[usize::from(on_sources)].shallow_clone());
+        let key = random::bits(self.seed, near.0 as u64);
+        let rows = if on_sources { &self.source_hashes } else { &self.token_hashes }.shallow_clone();
         let columns: Vec<_> = (0..width as u64).map(|column| random::bits(key, column) as i32).collect();
         Ok(Dropout { columns: upload(&columns, rows.device())?, rows, rate })
     }
 }
 
 impl Dropout {
-    pub fn of_rows(self, tokens: Range<usize>) -> Result<Self> {
+    /// Restricts the mask to a range of tokens.
+    pub fn narrow_rows(self, tokens: Range<usize>) -> Result<Self> {
         Ok(Self { rows: self.rows.f_narrow(0, tokens.start as i64, tokens.len() as i64)?, ..self })
     }
 
+    /// Zeroes the dropped elements, and scales the rest by `1 / (1 - rate)`.
     pub fn apply(&self, input: &Tensor) -> Result<Tensor> {
         let lowest_kept = i64::from(i32::MIN) + (self.rate * f64::from(u32::MAX)) as i64;
         let dropped = self.rows.f_outer(&self.columns)?.f_lt(lowest_kept)?;

@@ -1,4 +1,5 @@
-//! Attention on a GPU: each segment's keys are gathered behind its ancestors', for one call of the flash kernel.
+//! Attention on a GPU. Each segment's keys are gathered after its ancestors', so that one call of
+//! variable-length FlashAttention covers the pack.
 
 use std::ops::Range;
 
@@ -11,6 +12,7 @@ use crate::torch::{FlashAttention, FlashShape, upload};
 
 const WIDEST_HEAD: i64 = 256;
 
+/// Returns whether FlashAttention supports this device, dtype and head size.
 pub(super) fn suits(compute: Compute, heads: Heads) -> bool {
     let is_bf16 = compute.matmul_kind == Kind::BFloat16;
     compute.fuses_on_gpu() && is_bf16 && heads.width % 8 == 0 && heads.width <= WIDEST_HEAD
@@ -25,6 +27,7 @@ impl Graph<'_> {
     ) -> Result<Value> {
         let rows = self.compute.indices(pack.keys.iter().copied())?;
         let (key, value) = (self.select_rows(key, rows.shallow_clone())?, self.select_rows(value, rows)?);
+
         let by_head = |flat: &Tensor| flat.f_contiguous()?.f_unflatten(1, [-1, heads.width]);
         let (queries, keys) =
             (Sequences::of(pack, |segment| &segment.tokens), Sequences::of(pack, |segment| &segment.keys));
@@ -40,6 +43,7 @@ impl Graph<'_> {
             inputs,
             FlashShape::new(queries.longest, keys.longest, heads.scale, heads.window),
         )?;
+
         Ok(self.record(
             OpKind::Attention,
             flash.output().f_flatten(1, 2)?,
@@ -52,14 +56,16 @@ impl Graph<'_> {
     }
 }
 
+/// The boundaries of a pack's segments, as FlashAttention's `cu_seqlens` and `max_seqlen`.
 struct Sequences {
-    /// With the end of the last.
+    /// The start of each segment, followed by the end of the last.
     starts: Vec<i32>,
     longest: usize,
 }
 
 impl Sequences {
-    /// A pack's segments follow each other without a gap, in their tokens and in their keys.
+    /// Collects the boundaries of each segment's `part`. This relies on segments having no gaps between their
+    /// tokens or their keys.
     fn of(pack: &Pack, part: fn(&Segment) -> &Range<usize>) -> Self {
         let parts = || pack.segments.iter().map(part);
         let starts = [0].into_iter().chain(parts().map(|part| part.end as i32)).collect();
@@ -75,7 +81,9 @@ mod tests {
     fn a_mask_aligned_at_the_end_shows_each_query_its_own_sequence_so_far() {
         let mut pack = Pack::new();
         let sequences: [&[u32]; 4] = [&[1, 2, 3, 4, 0], &[1, 2, 5, 6, 7, 0], &[8, 0], &[1, 2, 5, 9, 0]];
-        sequences.iter().for_each(|tokens| pack.push(&tokens[..1], &tokens[1..]).unwrap());
+        for tokens in sequences {
+            pack.push(&tokens[..1], &tokens[1..]).unwrap();
+        }
         let (queries, keys) =
             (Sequences::of(&pack, |segment| &segment.tokens), Sequences::of(&pack, |segment| &segment.keys));
         assert_eq!((&queries.starts[..], queries.longest, keys.longest), (&[0, 4, 7, 8, 9][..], 4, 5));

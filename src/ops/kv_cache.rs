@@ -1,24 +1,27 @@
-//! One layer's keys and values of the tokens so far, while answers are generated.
+//! The KV cache of one layer, for generation.
 
 use tch::Tensor;
 
 use crate::error::Result;
 
-/// Tokens are stored in the order in which they come, and a sequence names its own by their places. So samples
-/// share their prompt, and one that ends leaves nothing to move.
+/// One layer's keys and values of all tokens so far.
+///
+/// Tokens are stored in order of arrival, and a sequence refers to its own by index. Samples therefore share
+/// their prompt's entries, and nothing has to move when one of them ends.
 pub(crate) struct KvCache {
     room: i64,
     used: i64,
-    /// Made on first use, when their width is known.
+    /// The keys and the values. They are allocated on first use, when their width is known.
     stored: Option<[Tensor; 2]>,
 }
 
 impl KvCache {
+    /// Makes an empty cache with a capacity of `tokens`.
     pub fn new(tokens: usize) -> Self {
         Self { room: tokens as i64, used: 0, stored: None }
     }
 
-    /// Adds keys and values, and returns all so far.
+    /// Appends keys and values, and returns all keys and all values so far.
     pub(super) fn extend(&mut self, keys: &Tensor, values: &Tensor) -> Result<[Tensor; 2]> {
         let (tokens, width) = keys.size2()?;
         let empty = || Tensor::f_empty([self.room, width], (keys.f_kind()?, keys.device()));
