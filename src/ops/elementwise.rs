@@ -1,4 +1,4 @@
-//! Operations on each element or row by itself.
+//! Residual addition, SwiGLU and row selection.
 
 use std::rc::Rc;
 
@@ -21,7 +21,7 @@ impl Graph<'_> {
         ))
     }
 
-    /// `silu(gate) * up`
+    /// Computes `silu(gate) * up`. The backward pass recomputes the output instead of keeping it.
     pub fn swiglu(&mut self, gate: &Value, up: &Value) -> Result<Value> {
         let (cpu, saved) =
             (self.compute.cpu(), Rc::new([gate, up].map(|input| input.tensor.shallow_clone())));
@@ -41,6 +41,7 @@ impl Graph<'_> {
         Ok(self.record(OpKind::Elementwise, forward()?, &[gate, up], backward).recalled_by(forward))
     }
 
+    /// Gathers `rows` of `input`, like `index_select`. Rows may repeat.
     pub fn select_rows(&mut self, input: &Value, rows: Tensor) -> Result<Value> {
         let shape = input.tensor.size();
         Ok(self.record(
@@ -48,9 +49,9 @@ impl Graph<'_> {
             input.tensor.f_index_select(0, &rows)?,
             &[input],
             move |gradient, _| {
-                let mut spread = Tensor::f_zeros(&shape, (Kind::Float, gradient.device()))?;
-                add_rows(&mut spread, &rows, &fp32(gradient)?)?;
-                Ok(vec![spread.f_to_kind(gradient.f_kind()?)?])
+                let mut grad_input = Tensor::f_zeros(&shape, (Kind::Float, gradient.device()))?;
+                add_rows(&mut grad_input, &rows, &fp32(gradient)?)?;
+                Ok(vec![grad_input.f_to_kind(gradient.f_kind()?)?])
             },
         ))
     }

@@ -1,6 +1,7 @@
-//! A mixture of experts: tokens are sorted by expert, and each expert takes one product over its group of rows.
+//! A mixture of experts. Tokens are sorted by expert, and each expert runs one matmul over its group of rows.
 //!
-//! An expert without rows computes nothing. Its unit is gathered and reduced like any other, with a gradient of zero.
+//! An expert without rows computes nothing. Its unit is all-gathered and reduce-scattered like any other, with
+//! a gradient of zero.
 
 use tch::{Kind, Tensor};
 
@@ -10,41 +11,45 @@ use crate::data::Pack;
 use crate::error::Result;
 use crate::torch::upload;
 
-/// Where a layer's tokens go.
+/// The assignment of one layer's tokens to experts.
 pub(crate) struct Routing {
-    /// `[tokens, experts]`
+    /// The router's softmax, of shape `[tokens, experts]`.
     pub probabilities: Value,
-    /// `[tokens, chosen]`: each token's experts, and the weights of their outputs.
+    /// The experts that each token chose, of shape `[tokens, top_k]`.
     experts: Tensor,
+    /// The weight of each chosen expert's output, of shape `[tokens, top_k]`.
     weights: Value,
-    /// For each of the sorted rows its index in `experts`, and the reverse.
+    /// The index into the flattened `experts` of each sorted row.
     order: Tensor,
+    /// The inverse permutation of `order`.
     inverse: Tensor,
-    /// Of each expert's group.
+    /// The number of rows in each expert's group.
     rows: Vec<i64>,
 }
 
-/// What the balancing loss needs of the layers so far. Each sequence has a loss of its own, so that it does not
-/// depend on ranks or packs.
+/// The routing statistics of the layers so far, for the load-balancing loss. Each sequence has a loss of its
+/// own, so that the result does not depend on ranks or packs.
 pub(crate) struct RouterLoad {
-    /// `[sequences, tokens]`: one over its length where a sequence has that token.
+    /// A `[sequences, tokens]` matrix that averages over each sequence: an entry is one over the sequence's
+    /// length if the token belongs to it.
     members: Value,
-    /// `[sequences, experts]`: the mean probability of each expert and the share of tokens that chose it, summed
-    /// over the layers.
+    /// The mean router probability of each expert, summed over layers, of shape `[sequences, experts]`.
     probabilities: Value,
+    /// The fraction of tokens that chose each expert, summed over layers, of shape `[sequences, experts]`.
     shares: Value,
 }
 
 impl Graph<'_> {
-    /// With `normalizes`, the weights of a token's chosen experts add up to one.
-    pub fn route(&mut self, logits: &Value, chosen: i64, normalizes: bool) -> Result<Routing> {
+    /// Picks each token's `top_k` experts. If `normalizes` is set, the weights of those experts add up to one.
+    pub fn route(&mut self, logits: &Value, top_k: i64, normalizes: bool) -> Result<Routing> {
         let probabilities = self.derived([logits], |[logits]| Ok(logits.f_softmax(1, Kind::Float)?))?;
-        let (_, experts) = probabilities.tensor.f_topk(chosen, 1, true, true)?;
-        let own = experts.shallow_clone();
+        let (_, experts) = probabilities.tensor.f_topk(top_k, 1, true, true)?;
+        let chosen = experts.shallow_clone();
         let weights = self.derived([&probabilities], move |[probabilities]| {
-            let weights = probabilities.f_gather(1, &own, false)?;
+            let weights = probabilities.f_gather(1, &chosen, false)?;
             Ok(if normalizes { weights.f_div(&weights.f_sum_dim_intlist(1, true, None)?)? } else { weights })
         })?;
+
         // The host needs the groups' sizes, so here it waits for the device.
         let choices = Vec::<i64>::try_from(experts.f_reshape([-1])?)?;
         let mut order: Vec<_> = (0..choices.len() as u32).collect();
@@ -54,6 +59,7 @@ impl Graph<'_> {
             inverse[index as usize] = row;
             rows[choices[index as usize] as usize] += 1;
         }
+
         Ok(Routing {
             probabilities,
             experts,
@@ -64,12 +70,12 @@ impl Graph<'_> {
         })
     }
 
-    /// A row for each choice of each token, sorted by expert.
+    /// Returns one row of `input` for each token and chosen expert, sorted by expert.
     pub fn dispatch(&mut self, input: &Value, routing: &Routing) -> Result<Value> {
         self.select_rows(input, routing.order.f_floor_divide_scalar(routing.experts.size2()?.1)?)
     }
 
-    /// Each group of rows times its own expert's matrix.
+    /// Multiplies each group of rows by its own expert's weight.
     pub fn grouped_linear(
         &mut self,
         input: &Value,
@@ -77,31 +83,29 @@ impl Graph<'_> {
         routing: &Routing,
     ) -> Result<Value> {
         let (compute, saved) = (self.compute, input.recall());
-        let (matrices, rows): (Vec<_>, Vec<_>) = matrices
-            .zip(&routing.rows)
-            .filter(|(_, rows)| **rows > 0)
-            .map(|(matrix, rows)| (matrix, *rows))
-            .unzip();
+        let nonempty = matrices.zip(routing.rows.iter().copied()).filter(|&(_, rows)| rows > 0);
+        let (matrices, rows): (Vec<_>, Vec<_>) = nonempty.unzip();
         let groups = input.tensor.f_split_with_sizes(&rows, 0)?;
-        let matmul = |(group, &matrix)| {
+        let run_expert = |(group, &matrix)| {
             compute.activation(&compute.matmul(group, &self.weights.value(matrix)?.f_tr()?)?)
         };
-        let outputs = groups.iter().zip(&matrices).map(matmul).collect::<Result<Vec<_>>>()?;
+        let outputs = groups.iter().zip(&matrices).map(run_expert).collect::<Result<Vec<_>>>()?;
+
         Ok(self.record(OpKind::Products, Tensor::f_cat(&outputs, 0)?, &[input], move |gradient, weights| {
-            let (groups, mut of_groups) = (saved()?.f_split_with_sizes(&rows, 0)?, Vec::new());
+            let (groups, mut grad_groups) = (saved()?.f_split_with_sizes(&rows, 0)?, Vec::new());
             for ((gradient, group), matrix) in
                 gradient.f_split_with_sizes(&rows, 0)?.iter().zip(&groups).zip(matrices)
             {
                 if let Some(sum) = weights.gradient(matrix) {
                     compute.add_matmul(&sum, &gradient.f_tr()?, group)?;
                 }
-                of_groups.push(compute.activation(&compute.matmul(gradient, &weights.value(matrix)?)?)?);
+                grad_groups.push(compute.activation(&compute.matmul(gradient, &weights.value(matrix)?)?)?);
             }
-            Ok(vec![Tensor::f_cat(&of_groups, 0)?])
+            Ok(vec![Tensor::f_cat(&grad_groups, 0)?])
         }))
     }
 
-    /// Undoes `dispatch`: each token's weighted sum of its experts' outputs.
+    /// Undoes `dispatch`, and returns each token's weighted sum of its experts' outputs.
     pub fn combine(&mut self, outputs: &Value, routing: &Routing) -> Result<Value> {
         let (compute, inverse) = (self.compute, routing.inverse.shallow_clone());
         self.derived([outputs, &routing.weights], move |[outputs, weights]| {
@@ -112,12 +116,16 @@ impl Graph<'_> {
 }
 
 impl RouterLoad {
+    /// Makes the statistics of a pack before its first layer.
     pub fn new(compute: Compute, pack: &Pack, experts: i64) -> Result<Self> {
         let (sequences, tokens) = (pack.paths().len(), pack.tokens.len());
         let mut members = vec![0.0_f32; sequences * tokens];
         for (row, path) in members.chunks_mut(tokens).zip(pack.paths()) {
-            path.iter().for_each(|&place| row[place as usize] = (path.len() as f32).recip());
+            for &token in path {
+                row[token as usize] = (path.len() as f32).recip();
+            }
         }
+
         let zeros = || {
             Tensor::f_zeros([sequences as i64, experts], (Kind::Float, compute.device)).map(Value::constant)
         };
@@ -125,34 +133,36 @@ impl RouterLoad {
         Ok(Self { members, probabilities: zeros()?, shares: zeros()? })
     }
 
+    /// Undoes `into_values`. Returns `None` if a stage's inputs hold no routing statistics.
     pub fn from_values(values: &[Value]) -> Option<Self> {
         let [members, probabilities, shares] =
             <&[Value; 3]>::try_from(values).ok()?.each_ref().map(Value::share);
         Some(Self { members, probabilities, shares })
     }
 
+    /// Flattens the statistics, so that they can pass to the next stage.
     pub fn into_values(self) -> [Value; 3] {
         [self.members, self.probabilities, self.shares]
     }
 
+    /// Adds one layer's routing to the statistics.
     pub fn add(&mut self, graph: &mut Graph, routing: &Routing) -> Result<()> {
         let members = self.members.tensor.shallow_clone();
         let chose =
             routing.probabilities.tensor.f_zeros_like()?.f_scatter_value_(1, &routing.experts, 1.0)?;
         self.shares = Value::constant(self.shares.tensor.f_addmm(&members, &chose)?);
         self.probabilities = graph
-            .derived([&self.probabilities, &routing.probabilities], move |[sum, own]| {
-                Ok(sum.f_addmm(&members, own)?)
+            .derived([&self.probabilities, &routing.probabilities], move |[sum, layer]| {
+                Ok(sum.f_addmm(&members, layer)?)
             })?;
         Ok(())
     }
 
-    /// The Switch Transformer's loss (Fedus et al., 2021) of each sequence, over all `layers` together.
+    /// Returns each sequence's load-balancing loss (Switch Transformer; Fedus et al., 2021), over all `layers`
+    /// together.
     pub fn losses(&self, graph: &mut Graph, layers: usize) -> Result<Value> {
-        let factors = self
-            .shares
-            .tensor
-            .f_mul_scalar(self.shares.tensor.size2()?.1 as f64 / (layers * layers) as f64)?;
+        let experts = self.shares.tensor.size2()?.1;
+        let factors = self.shares.tensor.f_mul_scalar(experts as f64 / (layers * layers) as f64)?;
         graph.derived([&self.probabilities], move |[sum]| {
             Ok(sum.f_mul(&factors)?.f_sum_dim_intlist(1, false, None)?)
         })

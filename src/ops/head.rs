@@ -1,4 +1,5 @@
-//! Log-probs of target tokens, a chunk of the vocabulary at a time, so that full logits never exist.
+//! The output head. It computes the log-probs of target tokens one chunk of the vocabulary at a time, so that
+//! the full logits are never materialised.
 
 use tch::{Kind, Tensor};
 
@@ -7,29 +8,44 @@ use super::{Compute, Graph, HeadValues, Linear, OpKind, ParamId, Value, Weights}
 use crate::data::{HeadOutput, Target};
 use crate::error::Result;
 
-/// Small enough for a CPU's cache, and large enough to keep a GPU busy.
+/// A chunk is small enough for a CPU's cache, and on a GPU large enough to keep the device busy.
 const LOGITS_IN_A_CHUNK_ON_CPU: i64 = 1 << 21;
 const LOGITS_IN_A_CHUNK_ON_GPU: i64 = 1 << 26;
-/// A chunk is a multiple of this many tokens, which splits evenly into the blocks of a product.
+/// A chunk is a multiple of this many tokens, which splits evenly into the blocks of a matmul.
 const CHUNK_UNIT: i64 = 384;
-/// Chunks are kept for the backward pass up to this many logits. The rest are computed again.
+/// Chunks are kept for the backward pass up to this many logits. The rest are recomputed.
 const LOGITS_KEPT: i64 = 1 << 26;
 
-/// Consecutive tokens of the vocabulary.
+/// The limits on how many logits exist at once.
+#[derive(Clone, Copy)]
+struct LogitLimits {
+    per_chunk: i64,
+    /// The most logits that are kept for the backward pass.
+    kept: i64,
+}
+
+impl LogitLimits {
+    fn new(compute: Compute) -> Self {
+        Self { per_chunk: logits_in_a_chunk(compute), kept: LOGITS_KEPT }
+    }
+}
+
+/// A range of the vocabulary, with what the backward pass needs of its logits.
 struct Chunk {
     first: i64,
     tokens: i64,
-    /// The targets that lie in this chunk, by index, and where each is in the chunk's flattened logits.
+    /// The indices of the targets whose tokens lie in this chunk.
     targets: Tensor,
+    /// The position of each of those targets in the chunk's flattened logits.
     cells: Tensor,
     /// Each row's largest logit.
     largest: Tensor,
-    /// `exp(logits - largest)`
+    /// The values of `exp(logits - largest)`, or `None` if the backward pass must recompute them.
     kept: Option<Tensor>,
 }
 
 impl Graph<'_> {
-    /// What `head_output` asks for at each target, and the collisions if it asks for them too.
+    /// Runs the language-model head, and returns what `head_output` asks for at each target.
     pub fn read_out(
         &mut self,
         hidden: &Value,
@@ -44,15 +60,10 @@ impl Graph<'_> {
                 HeadValues::new(self.target_logprobs(&scaled, table, targets)?)
             }
             HeadOutput::WithSquaredProbs => {
-                let (in_a_chunk, mut log_sum_squared_probs) =
-                    (logits_in_a_chunk(self.compute), Tensor::new());
-                let logprobs = self.chunked_logprobs(
-                    hidden,
-                    table,
-                    targets,
-                    [in_a_chunk, LOGITS_KEPT],
-                    Some(&mut log_sum_squared_probs),
-                )?;
+                let mut log_sum_squared_probs = Tensor::new();
+                let limits = LogitLimits::new(self.compute);
+                let logprobs =
+                    self.chunked_logprobs(hidden, table, targets, limits, Some(&mut log_sum_squared_probs))?;
                 let log_sum_squared_probs = Some(Value::constant(log_sum_squared_probs));
                 HeadValues { log_sum_squared_probs, ..HeadValues::new(logprobs) }
             }
@@ -65,79 +76,86 @@ impl Graph<'_> {
         })
     }
 
-    /// One fp32 number for each target, from a `weight` of one row.
+    /// Runs a reward model's head, whose `weight` has one row. Returns one fp32 score for each target.
     pub fn target_scores(&mut self, hidden: &Value, weight: ParamId, targets: &[Target]) -> Result<Value> {
         let rows = self.rows_of(hidden, targets)?;
         let scores = self.linear(&rows, Linear { weight, bias: None })?;
         self.derived([&scores], |[scores]| Ok(fp32(scores)?.f_view([-1])?))
     }
 
+    /// Selects the hidden state that predicts each target.
     fn rows_of(&mut self, hidden: &Value, targets: &[Target]) -> Result<Value> {
         self.select_rows(hidden, self.compute.indices(targets.iter().map(|target| target.after))?)
     }
 
-    /// The fp32 log-prob of each target. Its `after` is a row of `hidden`, and `table` is `[vocabulary, width]`.
+    /// Returns the fp32 log-prob of each target. A target's `after` is a row of `hidden`, and `table` has the
+    /// shape `[vocabulary, width]`.
     pub(super) fn target_logprobs(
         &mut self,
         hidden: &Value,
         table: ParamId,
         targets: &[Target],
     ) -> Result<Value> {
-        self.chunked_logprobs(hidden, table, targets, [logits_in_a_chunk(self.compute), LOGITS_KEPT], None)
+        self.chunked_logprobs(hidden, table, targets, LogitLimits::new(self.compute), None)
     }
 
+    /// Implements `target_logprobs`, and also fills in `log_sum_squared_probs` if that is given.
     fn chunked_logprobs(
         &mut self,
         hidden: &Value,
         table: ParamId,
         targets: &[Target],
-        [logits_in_a_chunk, logits_kept]: [i64; 2],
+        limits: LogitLimits,
         log_sum_squared_probs: Option<&mut Tensor>,
     ) -> Result<Value> {
         let (compute, weight) = (self.compute, self.weights.value(table)?);
         let input = compute.operand(&hidden.tensor)?;
         let ((rows, width), vocabulary) = (input.size2()?, weight.size2()?.0);
-        // With few rows, it is a chunk's part of the table's gradient that must stay small.
-        let step = (logits_in_a_chunk / rows.max(width) / CHUNK_UNIT).max(1) * CHUNK_UNIT;
+
+        // With fewer rows than `width`, the chunk's part of the table's gradient is larger than its logits, and
+        // sets the limit.
+        let step = (limits.per_chunk / rows.max(width) / CHUNK_UNIT).max(1) * CHUNK_UNIT;
         let mut by_chunk = vec![Vec::new(); (vocabulary as usize).div_ceil(step as usize)];
         for (index, target) in targets.iter().enumerate() {
             by_chunk[target.token as usize / step as usize].push((index as u32, target));
         }
 
         let mut target_logits = Tensor::f_zeros([targets.len() as i64], (Kind::Float, compute.device))?;
-        let (mut chunks, mut log_sums, mut log_lengths) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut chunks, mut log_sums, mut log_norms) = (Vec::new(), Vec::new(), Vec::new());
         for (first, inside) in (0..vocabulary).step_by(step as usize).zip(by_chunk) {
             let tokens = step.min(vocabulary - first);
             let cell = |target: &Target| target.after * tokens as u32 + target.token - first as u32;
             let targets = compute.indices(inside.iter().map(|(index, _)| *index))?;
             let cells = compute.indices(inside.iter().map(|(_, target)| cell(target)))?;
+
             let logits = compute.fp32_matmul(&input, &weight.f_narrow(0, first, tokens)?.f_tr()?)?;
             let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
             let [exponentials, largest, sum] = exponentiate(compute, logits)?;
             log_sums.push(sum.f_log()?.f_add_(&largest)?);
             if log_sum_squared_probs.is_some() {
-                log_lengths
-                    .push(exponentials.f_norm_scalaropt_dim(2.0, 1, true)?.f_log_()?.f_add_(&largest)?);
+                log_norms.push(exponentials.f_norm_scalaropt_dim(2.0, 1, true)?.f_log_()?.f_add_(&largest)?);
             }
             let kept =
-                (self.is_recording() && (first + tokens) * rows <= logits_kept).then_some(exponentials);
+                (self.is_recording() && (first + tokens) * rows <= limits.kept).then_some(exponentials);
             chunks.push(Chunk { first, tokens, targets, cells, largest, kept });
         }
+
         let log_sum = Tensor::f_cat(&log_sums, 1)?.f_logsumexp(1, true)?;
         let target_rows = compute.indices(targets.iter().map(|target| target.after))?;
         let logprobs = target_logits.f_sub(&log_sum.f_take(&target_rows)?)?;
         if let Some(log_sum_squared_probs) = log_sum_squared_probs {
-            let doubled = Tensor::f_cat(&log_lengths, 1)?.f_sub_(&log_sum)?.f_mul_scalar_(2.0)?;
-            *log_sum_squared_probs = doubled.f_logsumexp(1, false)?.f_take(&target_rows)?;
+            let log_squares = Tensor::f_cat(&log_norms, 1)?.f_sub_(&log_sum)?.f_mul_scalar_(2.0)?;
+            *log_sum_squared_probs = log_squares.f_logsumexp(1, false)?.f_take(&target_rows)?;
         }
-        let sweep = Sweep { compute, table, input, chunks, log_sum, target_rows };
+
+        let saved = Sweep { compute, table, input, chunks, log_sum, target_rows };
         Ok(self.record(OpKind::Head, logprobs, &[hidden], move |gradient, weights| {
-            Ok(vec![sweep.backward(gradient, weights)?])
+            Ok(vec![saved.backward(gradient, weights)?])
         }))
     }
 }
 
-/// What the forward sweep leaves for the backward one.
+/// The state that the head's forward pass saves for its backward pass.
 struct Sweep {
     compute: Compute,
     table: ParamId,
@@ -149,29 +167,40 @@ struct Sweep {
 }
 
 impl Sweep {
-    /// A log-prob's gradient with respect to the logits is its target's indicator minus the softmax.
+    /// Returns the gradient of the hidden states, and accumulates that of the table. A log-prob's gradient with
+    /// respect to the logits is its target's one-hot vector minus the softmax.
     fn backward(self, grad_logprobs: &Tensor, weights: &Weights) -> Result<Tensor> {
         let compute = self.compute;
-        let of_row = self.log_sum.f_zeros_like()?.f_put_(&self.target_rows, &grad_logprobs.f_neg()?, true)?;
+        let grad_log_sum =
+            self.log_sum.f_zeros_like()?.f_put_(&self.target_rows, &grad_logprobs.f_neg()?, true)?;
         let grad_input = Tensor::f_zeros(self.input.size(), (Kind::Float, compute.device))?;
         for Chunk { first, tokens, targets, cells, largest, kept } in self.chunks {
             let weight = weights.value(self.table)?.f_narrow(0, first, tokens)?;
-            let again = || exponentiate(compute, compute.fp32_matmul(&self.input, &weight.f_tr()?)?);
-            let mut exponentials = kept.map_or_else(|| again().map(|[exponentials, ..]| exponentials), Ok)?;
-            let factor = largest.f_sub(&self.log_sum)?.f_exp_()?.f_mul_(&of_row)?;
-            let of_logits =
+            let mut exponentials = match kept {
+                Some(kept) => kept,
+                None => {
+                    let logits = compute.fp32_matmul(&self.input, &weight.f_tr()?)?;
+                    let [exponentials, ..] = exponentiate(compute, logits)?;
+                    exponentials
+                }
+            };
+
+            let factor = largest.f_sub(&self.log_sum)?.f_exp_()?.f_mul_(&grad_log_sum)?;
+
+            let grad_logits =
                 exponentials.f_mul_(&factor)?.f_put_(&cells, &grad_logprobs.f_take(&targets)?, true)?;
-            let of_logits = compute.operand(&of_logits)?;
-            compute.add_matmul(&grad_input, &of_logits, &weight)?;
+            let grad_logits = compute.operand(&grad_logits)?;
+            compute.add_matmul(&grad_input, &grad_logits, &weight)?;
             if let Some(sum) = weights.gradient(self.table) {
-                compute.add_matmul(&sum.f_narrow(0, first, tokens)?, &of_logits.f_tr()?, &self.input)?;
+                compute.add_matmul(&sum.f_narrow(0, first, tokens)?, &grad_logits.f_tr()?, &self.input)?;
             }
         }
         compute.activation(&grad_input)
     }
 }
 
-/// `exp(logits - largest)` in their place, with each row's largest logit and its sum.
+/// Overwrites `logits` with `exp(logits - largest)`. Returns those values, each row's largest logit, and each
+/// row's sum.
 fn exponentiate(compute: Compute, mut logits: Tensor) -> Result<[Tensor; 3]> {
     if let Some(cpu) = compute.cpu() {
         let [largest, sum] = cpu.exponentiate(&mut logits)?;
@@ -186,7 +215,7 @@ fn logits_in_a_chunk(compute: Compute) -> i64 {
     if compute.device.is_cuda() { LOGITS_IN_A_CHUNK_ON_GPU } else { LOGITS_IN_A_CHUNK_ON_CPU }
 }
 
-/// Of the logits that are kept for the backward pass, and of those that are being worked on.
+/// Returns the bytes of the logits that are kept for the backward pass, and the bytes of the chunk in progress.
 pub(crate) fn logits_bytes(compute: Compute, rows: usize, vocabulary: usize) -> (usize, usize) {
     let bytes = |most: i64| 4 * (rows * vocabulary).min(most as usize);
     (bytes(LOGITS_KEPT), 2 * bytes(logits_in_a_chunk(compute)))
@@ -227,7 +256,7 @@ mod tests {
                         &inputs[0],
                         id,
                         &targets,
-                        [in_a_chunk, kept],
+                        LogitLimits { per_chunk: in_a_chunk, kept },
                         Some(&mut log_sum_squared_probs),
                     )?]))
                 })

@@ -1,7 +1,8 @@
-//! NormalFloat4 (Dettmers et al., 2023), with the values that bitsandbytes gives without double quantisation.
+//! NormalFloat4 quantisation (Dettmers et al., 2023), which gives the values of bitsandbytes without double
+//! quantisation.
 //!
-//! A block is 64 four-bit codes followed by its largest magnitude in fp32. Since it carries its own scale, a buffer
-//! can be split between any two blocks.
+//! A block is 64 four-bit codes followed by its absmax in fp32. Since each block carries its own scale, a
+//! buffer can be sharded between any two blocks.
 
 use tch::{Kind, Tensor};
 
@@ -13,7 +14,7 @@ pub(crate) const BLOCK: usize = 64;
 pub(crate) const BLOCK_BYTES: usize = CODE_BYTES as usize + 4;
 const CODE_BYTES: i64 = BLOCK as i64 / 2;
 
-/// Quantiles of the normal distribution.
+/// The values that the 16 codes stand for, which are quantiles of the normal distribution.
 const LEVELS: [f32; 16] = [
     -1.0,
     -0.696_192_8,
@@ -33,12 +34,13 @@ const LEVELS: [f32; 16] = [
     1.0,
 ];
 
-/// From flat values to the bytes of their blocks. The last block is filled up with zeros.
+/// Quantises flat values, and returns the bytes of their blocks. The last block is padded with zeros.
 pub(crate) fn quantize(values: &Tensor) -> Result<Tensor> {
     let padding = values.numel().next_multiple_of(BLOCK) - values.numel();
     let blocks = fp32(values)?.f_constant_pad_nd([0, padding as i64])?.f_view([-1, BLOCK as i64])?;
     let scales = blocks.f_abs()?.f_amax(1, true)?;
     let scaled = blocks.f_mul(&scales.f_clamp_min(1e-38)?.f_reciprocal()?)?;
+
     let bounds: Vec<_> = LEVELS.windows(2).map(|pair| (pair[0] + pair[1]) / 2.0).collect();
     let codes =
         scaled.f_bucketize(&upload(&bounds, values.device())?, true, false)?.f_view([-1, CODE_BYTES, 2])?;
@@ -47,12 +49,14 @@ pub(crate) fn quantize(values: &Tensor) -> Result<Tensor> {
     Ok(Tensor::f_cat(&[bytes, scales.f_view_dtype(Kind::Uint8)?], 1)?.f_view([-1])?)
 }
 
-/// In fp32.
+/// Returns the fp32 tensor of this `shape` that `blocks` encode.
 pub(crate) fn dequantize(blocks: &Tensor, shape: &[i64]) -> Result<Tensor> {
     let blocks = blocks.f_view([-1, BLOCK_BYTES as i64])?;
-    // Each byte's two levels as one number, so that a lookup yields both.
+
+    // The table holds each byte's two levels as one int64, so that a single lookup yields both.
     let pairs: Vec<_> = (0..256).flat_map(|byte| [LEVELS[byte / 16], LEVELS[byte % 16]]).collect();
     let pairs = upload(&pairs, blocks.device())?.f_view_dtype(Kind::Int64)?;
+
     let bytes = blocks.f_narrow(1, 0, CODE_BYTES)?.f_to_kind(Kind::Int)?.f_reshape([-1])?;
     let mut levels =
         pairs.f_index_select(0, &bytes)?.f_view_dtype(Kind::Float)?.f_view([-1, BLOCK as i64])?;
@@ -68,7 +72,7 @@ mod tests {
     use crate::testing::fixture;
 
     #[test]
-    fn values_come_back_as_from_bitsandbytes() {
+    fn dequantized_values_equal_those_of_bitsandbytes() {
         let tensors: HashMap<_, _> =
             Tensor::read_safetensors(fixture("nf4.safetensors")).unwrap().into_iter().collect();
         for name in ["normal", "bf16", "ragged", "zeros"] {

@@ -1,4 +1,4 @@
-//! Root-mean-square normalisation.
+//! RMSNorm.
 
 use tch::{Kind, Tensor};
 
@@ -7,15 +7,17 @@ use super::{Compute, Graph, OpKind, ParamId, Value, Weights};
 use crate::error::Result;
 use crate::torch::rms_norm_backward;
 
+/// The parameter and settings of one RMSNorm layer.
 #[derive(Clone, Copy)]
 pub(crate) struct RmsNorm {
     pub weight: ParamId,
     pub epsilon: f64,
-    /// Added to the weight.
+    /// A constant that is added to the weight. Gemma uses 1, and other families 0.
     pub offset: f64,
 }
 
 impl RmsNorm {
+    /// Returns `weight + offset` in fp32.
     fn gain(self, weights: &Weights) -> Result<Tensor> {
         let weight = fp32(&weights.value(self.weight)?)?;
         Ok(if self.offset == 0.0 { weight } else { weight.f_add_scalar(self.offset)? })
@@ -23,23 +25,25 @@ impl RmsNorm {
 }
 
 impl Graph<'_> {
-    /// To an activation. Each run of a row that is as wide as the weight has a norm of its own, as a head does.
+    /// Normalises `input`, and returns it in the activations' dtype. A row that is wider than the weight is
+    /// normalised in groups of the weight's width, which gives a norm for each attention head.
     pub fn rms_norm(&mut self, input: &Value, norm: RmsNorm) -> Result<Value> {
         let (compute, saved, gain) = (self.compute, input.tensor.shallow_clone(), norm.gain(self.weights)?);
-        let runs = |values: &Tensor, gain: &Tensor| values.f_reshape([-1, gain.numel() as i64]);
-        let wide = fp32(&runs(&saved, &gain)?)?;
+        let as_groups = |values: &Tensor, gain: &Tensor| values.f_reshape([-1, gain.numel() as i64]);
+        let groups = fp32(&as_groups(&saved, &gain)?)?;
         let (output, scale) = match compute.cpu() {
-            // That kernel finds the scales again as it goes back.
-            Some(cpu) => (cpu.rms_norm(&wide, &gain, norm.epsilon, compute.kind)?, Tensor::new()),
-            None => forward(compute, &wide, &gain, norm.epsilon)?,
+            // The CPU kernel recomputes the scales in its backward pass, so none are saved.
+            Some(cpu) => (cpu.rms_norm(&groups, &gain, norm.epsilon, compute.kind)?, Tensor::new()),
+            None => forward(compute, &groups, &gain, norm.epsilon)?,
         };
         let output = compute.activation(&output)?.f_view_as(&saved)?;
+
         Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, weights| {
             let gain = norm.gain(weights)?;
-            let (gradient, wide) = (runs(gradient, &gain)?, fp32(&runs(&saved, &gain)?)?);
+            let (gradient, groups) = (as_groups(gradient, &gain)?, fp32(&as_groups(&saved, &gain)?)?);
             let [grad_input, grad_gain] = match compute.cpu() {
-                Some(cpu) => cpu.rms_norm_backward(&gradient, &wide, &gain, norm.epsilon)?,
-                None => backward(compute, &gradient, &wide, &scale, &gain)?,
+                Some(cpu) => cpu.rms_norm_backward(&gradient, &groups, &gain, norm.epsilon)?,
+                None => backward(compute, &gradient, &groups, &scale, &gain)?,
             };
             if let Some(mut sum) = weights.gradient(norm.weight) {
                 let _ = sum.f_add_(&grad_gain)?;
@@ -49,7 +53,7 @@ impl Graph<'_> {
     }
 }
 
-/// The output, and the factor by which each row was scaled.
+/// Returns the output, and the factor by which each row was scaled.
 fn forward(compute: Compute, input: &Tensor, gain: &Tensor, epsilon: f64) -> Result<(Tensor, Tensor)> {
     if compute.fuses_on_gpu() {
         return Ok(input.f_internal_fused_rms_norm(gain.size(), Some(gain), epsilon)?);
@@ -58,7 +62,7 @@ fn forward(compute: Compute, input: &Tensor, gain: &Tensor, epsilon: f64) -> Res
     Ok((input.f_mul(&scale)?.f_mul_(gain)?, scale))
 }
 
-/// The gradients of the input and the gain.
+/// Returns the gradients of the input and of the gain.
 fn backward(
     compute: Compute,
     grad_output: &Tensor,
@@ -70,9 +74,10 @@ fn backward(
     if compute.fuses_on_gpu() {
         return rms_norm_backward(&grad_output.f_contiguous()?, input, scale, gain);
     }
+
     let normed = input.f_mul(scale)?;
     let grad_gain = grad_output.f_mul(&normed)?;
-    // Scaling a row changes nothing, so the part of the gradient along the row is taken out.
+    // Scaling a row does not change the output, so the gradient's component along the row is removed.
     let along = grad_gain.f_mv(gain)?.f_div_scalar_(-(gain.numel() as f64))?.f_unsqueeze(1)?;
     Ok([
         grad_output.f_mul(gain)?.f_addcmul_(&normed, &along)?.f_mul_(scale)?,

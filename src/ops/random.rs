@@ -1,4 +1,5 @@
-//! Random numbers as a function of a key and an index, so that any rank can make any part of a tensor.
+//! Counter-based random numbers. Each is a function of a key and an index, so that any rank can generate any
+//! part of a tensor.
 
 use std::ops::Range;
 
@@ -7,7 +8,7 @@ use tch::Tensor;
 
 use crate::error::Result;
 
-/// SplitMix64's output for the `index`th state after `key`.
+/// Returns SplitMix64's output for the `index`th state after `key`.
 pub(crate) fn bits(key: u64, index: u64) -> u64 {
     let state = key.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let state = (state ^ (state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -15,17 +16,18 @@ pub(crate) fn bits(key: u64, index: u64) -> u64 {
     state ^ (state >> 31)
 }
 
-/// At least 0 and below 1.
+/// Returns a uniform number in `[0, 1)`.
 pub(crate) fn uniform(key: u64, index: u64) -> f32 {
     (bits(key, index) >> 40) as f32 / (1 << 24) as f32
 }
 
-/// Between `-bound` and `bound`.
+/// Returns the elements at `indices` of a flat tensor that is uniform between `-bound` and `bound`.
 pub(crate) fn uniform_tensor(key: u64, indices: Range<usize>, bound: f32) -> Result<Tensor> {
     draw(key, indices, |bits| bound * ((bits >> 40) as f32 / (1 << 23) as f32 - 1.0))
 }
 
-/// Nearly normal: each is the sum of four uniform numbers.
+/// Returns the elements at `indices` of a flat tensor that is approximately normal. Each element is the sum of
+/// four uniform numbers.
 pub(crate) fn normal(key: u64, indices: Range<usize>, deviation: f32) -> Result<Tensor> {
     let scale = deviation * 3.0_f32.sqrt() / 65_536.0;
     let sum = |bits: u64| [0, 16, 32, 48].map(|shift| i32::from((bits >> shift) as u16)).iter().sum::<i32>();

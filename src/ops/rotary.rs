@@ -1,4 +1,5 @@
-//! Rotary position embedding. It turns the first elements of a head, each with the one half of them away.
+//! Rotary position embedding (RoPE). It rotates the leading elements of each head, and pairs them as
+//! transformers' `rotate_half` does.
 
 use tch::{Kind, Tensor};
 
@@ -7,20 +8,22 @@ use crate::data::Pack;
 use crate::error::Result;
 use crate::torch::upload;
 
+/// The frequencies of a rotary embedding, after any RoPE scaling.
 #[derive(Clone)]
 pub(crate) struct Rope {
-    /// One for each pair of elements.
+    /// The inverse frequency of each rotated pair of elements.
     pub frequencies: Vec<f32>,
-    /// Others for sequences of more than so many tokens, which a pack gives the root 1.
+    /// LongRoPE's length threshold, and the frequencies for longer sequences. A pack gives those sequences the
+    /// root 1.
     pub long: Option<(usize, Vec<f32>)>,
-    /// What is rotated is also multiplied by this.
+    /// The factor by which rotated elements are also multiplied (`attention_factor` in transformers).
     pub amplitude: f32,
 }
 
-/// The angles of a pack's tokens, each `[tokens, 1, rotated width]`.
+/// The cosines and sines of a pack's tokens, each of shape `[tokens, 1, rotated width]`.
 pub(crate) struct Rotation {
     pub cos: Tensor,
-    /// Negated in its first half.
+    /// The first half of the sines is negated, which is the sign of `rotate_half`.
     pub sin: Tensor,
 }
 
@@ -39,18 +42,21 @@ impl Rotation {
             frequencies = Tensor::f_stack(&[frequencies, upload(long, compute.device)?], 0)?
                 .f_index_select(0, &compute.indices(roots)?)?;
         }
+
         let positions = compute.indices(pack.positions.iter().copied())?.f_to_kind(Kind::Float)?;
         let angles = positions.f_unsqueeze(1)?.f_mul(&frequencies)?.f_unsqueeze(1)?;
-        let scaled = |mut wave: Tensor| compute.activation(&wave.f_mul_scalar_(f64::from(rope.amplitude))?);
+        let scaled =
+            |mut values: Tensor| compute.activation(&values.f_mul_scalar_(f64::from(rope.amplitude))?);
         let (cos, sin) = (scaled(angles.f_cos()?)?, scaled(angles.f_sin()?)?);
         Ok(Self { cos: Tensor::f_cat(&[&cos, &cos], 2)?, sin: Tensor::f_cat(&[&sin.f_neg()?, &sin], 2)? })
     }
 
-    /// With a `direction` of -1 it rotates back.
+    /// Rotates each head of `input`. A `direction` of -1 applies the inverse rotation, for the backward pass.
     fn apply(&self, compute: Compute, input: &Tensor, head_width: i64, direction: f32) -> Result<Tensor> {
         if let Some(cpu) = compute.cpu() {
             return cpu.rotate(input, [&self.cos, &self.sin], head_width as usize, direction);
         }
+
         let sin = if direction < 0.0 { self.sin.f_neg()? } else { self.sin.shallow_clone() };
         let (tokens, _, width) = self.cos.size3()?;
         let heads = input.f_view([tokens, -1, head_width])?;
@@ -64,13 +70,13 @@ impl Rotation {
 }
 
 impl Graph<'_> {
-    /// Rotates every head of `[tokens, heads * head width]`.
+    /// Applies RoPE to every head of a `[tokens, heads * head width]` input.
     pub fn rotate(&mut self, input: &Value, rotation: &Rotation, head_width: i64) -> Result<Value> {
-        let (compute, own) =
+        let (compute, saved) =
             (self.compute, Rotation { cos: rotation.cos.shallow_clone(), sin: rotation.sin.shallow_clone() });
-        let output = own.apply(compute, &input.tensor, head_width, 1.0)?;
+        let output = saved.apply(compute, &input.tensor, head_width, 1.0)?;
         Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, _| {
-            Ok(vec![own.apply(compute, gradient, head_width, -1.0)?])
+            Ok(vec![saved.apply(compute, gradient, head_width, -1.0)?])
         }))
     }
 }

@@ -1,21 +1,23 @@
-//! Picks the next token from each row of logits.
+//! Samples the next token from each row of logits.
 
 use tch::{Kind, Tensor};
 
 use crate::error::{Error, Result};
 use crate::torch::upload;
 
-/// The nucleus nearly always lies among this many tokens, which spares sorting the vocabulary.
+/// The top-p nucleus nearly always lies among this many tokens, which avoids sorting the whole vocabulary.
 const LIKELIEST: i64 = 256;
 
-/// Each row has a lot of its own, at least 0 and below 1, so that its token does not depend on the other rows.
+/// Samples one token for each row, greedily if `temperature` is 0. Each row has its own number in `[0, 1)` in
+/// `uniforms`, so that its token does not depend on the other rows.
 pub(crate) fn pick_tokens(
     logits: &Tensor,
     temperature: f64,
     top_p: f64,
     uniforms: &[f32],
 ) -> Result<Vec<u32>> {
-    let (tokens, evidence) = if temperature == 0.0 {
+    // A NaN or an infinity among a row's logits shows in `summary`, which is cheaper to check than the logits.
+    let (tokens, summary) = if temperature == 0.0 {
         let (largest, tokens) = logits.f_max_dim(1, false)?;
         (tokens, largest)
     } else {
@@ -24,26 +26,27 @@ pub(crate) fn pick_tokens(
             let outside = probabilities.f_lt_tensor(&least_in_nucleus(&probabilities, top_p)?)?;
             let _ = probabilities.f_masked_fill_(&outside, 0.0)?;
         }
-        let running = probabilities.f_cumsum_(1, None)?;
-        let totals = running.f_narrow(1, -1, 1)?;
+        let cumulative = probabilities.f_cumsum_(1, None)?;
+        let totals = cumulative.f_narrow(1, -1, 1)?;
         let drawn = upload(uniforms, logits.device())?.f_unsqueeze(1)?.f_mul(&totals)?;
-        (drawn.f_searchsorted(&running, false, true, "right", None::<Tensor>)?.f_view([-1])?, totals)
+        (drawn.f_searchsorted(&cumulative, false, true, "right", None::<Tensor>)?.f_view([-1])?, totals)
     };
-    if !bool::try_from(evidence.f_isfinite()?.f_all()?)? {
+
+    if !bool::try_from(summary.f_isfinite()?.f_all()?)? {
         return Err(Error::Failure("the model's logits are not finite, so nothing can be sampled".into()));
     }
     Ok(Vec::<i64>::try_from(tokens)?.into_iter().map(|token| token as u32).collect())
 }
 
-/// For each row, the probability of the last of the fewest tokens that make up `top_p`.
+/// Returns, for each row, the smallest probability in the smallest set of tokens that reaches `top_p`.
 fn least_in_nucleus(probabilities: &Tensor, top_p: f64) -> Result<Tensor> {
     let vocabulary = probabilities.size2()?.1;
     let mut count = LIKELIEST.min(vocabulary);
     loop {
         let (sorted, _) = probabilities.f_topk(count, 1, true, true)?;
-        let short = sorted.f_cumsum(1, None)?.f_lt(top_p)?.f_sum_dim_intlist(1, true, None)?;
-        if count == vocabulary || i64::try_from(short.f_max()?)? < count {
-            return Ok(sorted.f_gather(1, &short.f_clamp_max(count - 1)?, false)?);
+        let below_top_p = sorted.f_cumsum(1, None)?.f_lt(top_p)?.f_sum_dim_intlist(1, true, None)?;
+        if count == vocabulary || i64::try_from(below_top_p.f_max()?)? < count {
+            return Ok(sorted.f_gather(1, &below_top_p.f_clamp_max(count - 1)?, false)?);
         }
         count = vocabulary.min(16 * count);
     }
@@ -54,7 +57,7 @@ mod tests {
     use super::*;
 
     fn shares(probabilities: &[f32], temperature: f64, top_p: f64) -> Vec<f64> {
-        let uniforms: Vec<_> = (0..1000).map(|uniform| (uniform as f32 + 0.5) / 1000.0).collect();
+        let uniforms: Vec<_> = (0..1000).map(|index| (index as f32 + 0.5) / 1000.0).collect();
         let logits = Tensor::from_slice(probabilities).log().repeat([1000, 1]);
         let tokens = pick_tokens(&logits, temperature, top_p, &uniforms).unwrap();
         let share = |token| tokens.iter().filter(|&&picked| picked as usize == token).count() as f64 / 1000.0;
@@ -68,7 +71,7 @@ mod tests {
         assert_eq!(shares(&probabilities, 0.5, 1.0), [0.028, 0.694, 0.0, 0.25, 0.028]);
         assert_eq!(shares(&probabilities, 1.0, 0.6), [0.0, 0.625, 0.0, 0.375, 0.0]);
         assert_eq!(shares(&probabilities, 0.0, 1.0), [0.0, 1.0, 0.0, 0.0, 0.0]);
-        // The first 293 of these make up half.
+        // The first 293 of these tokens hold half of the probability.
         let many: Vec<_> = (0..1000).map(|token| (1000 - token) as f32).collect();
         assert_eq!(shares(&many, 1.0, 0.499).iter().rposition(|&share| share > 0.0), Some(292));
     }
