@@ -20,6 +20,7 @@ const CHOSEN_EXPERTS: i64 = 2;
 
 type Operation = Box<dyn Fn(&mut Graph, &Pack, &[Value]) -> Result<Value>>;
 
+/// One operation to check, with a description of the random inputs and parameters that it runs on.
 pub(super) struct Case {
     pub name: String,
     operation: Operation,
@@ -28,6 +29,7 @@ pub(super) struct Case {
     inputs: Vec<i64>,
     /// Whether the first input is in fp32, as the residual stream is.
     reads_stream: bool,
+    /// The shape of each parameter.
     params: Vec<Vec<i64>>,
     /// Whether the first parameter is stored in NF4.
     quantized: bool,
@@ -35,9 +37,11 @@ pub(super) struct Case {
     arrangement: PackLayout,
 }
 
+/// Returns the cases that `scope` covers.
 pub(super) fn in_scope(scope: Scope, widths: Widths) -> Vec<Case> {
     let mut cases =
         vec![linear(widths), qlora(widths), embedding(widths), norm(widths), swiglu(widths), head(widths)];
+
     let shapes: &[_] = match scope {
         Scope::StartUp => &[(4, 2, 64, Some(20)), (4, 1, 128, None)],
         Scope::Thorough => &[
@@ -52,11 +56,13 @@ pub(super) fn in_scope(scope: Scope, widths: Widths) -> Vec<Case> {
     for &(query, key_value, width, window) in shapes {
         cases.push(attention(widths, Heads { window, scale: 0.1, ..Heads::new(query, key_value, width) }));
     }
+
     if let Scope::Model(Widths { heads, .. }) = scope {
         cases.extend([attention(widths, heads), rotary(widths, heads.query, heads.width, heads.width / 2)]);
     } else {
         cases.push(rotary(widths, 3, 50, 22));
     }
+
     if let Scope::Thorough = scope {
         cases.push(experts(widths));
         let reaches = [(Reach::Source, "encoder"), (Reach::Answer, "decoder"), (Reach::Across, "cross")];
@@ -151,10 +157,10 @@ fn t5_attention(widths: Widths, reach: Reach, name: &str) -> Case {
     let how =
         RelativeAttention { reach, heads: 3, farthest: 128, dropout: DropoutSite { near: FIRST, rate: 0.1 } };
     let case = Case::new(&format!("T5's {name} attention"), widths, move |graph, pack, inputs| {
-        let of_sources = (pack.all_tokens() - pack.tokens.len()) as u32;
-        let of_answers = pack.tokens.len() as u32;
-        let queries = if reach == Reach::Source { of_sources } else { of_answers };
-        let keys = if reach == Reach::Answer { of_answers } else { of_sources };
+        let source_tokens = (pack.all_tokens() - pack.tokens.len()) as u32;
+        let completion_tokens = pack.tokens.len() as u32;
+        let queries = if reach == Reach::Source { source_tokens } else { completion_tokens };
+        let keys = if reach == Reach::Answer { completion_tokens } else { source_tokens };
         let mut first_rows = |input: &Value, rows| graph.select_rows(input, graph.compute.indices(0..rows)?);
         let query = first_rows(&inputs[0], queries)?;
         let key = first_rows(&inputs[1], keys)?;
@@ -224,7 +230,7 @@ impl Case {
             dropout_state: Some(Rc::new(DropoutState::new(1, pack, compute.device)?)),
             ..Weights::default()
         };
-        // A matmul's results then have the same size at any width.
+        // This deviation gives a matmul's results the same magnitude at any width.
         let deviation = 2.33 / (self.widths.hidden as f32).sqrt();
         for (index, shape) in self.params.iter().enumerate() {
             let values = draw(10 + index, shape, deviation, compute.kind, compute.device)?;
@@ -232,7 +238,7 @@ impl Case {
                 let blocks = nf4::quantize(&values.f_view([-1])?)?;
                 Stored::Nf4 { blocks, shape: shape.clone(), kind: compute.kind }
             } else {
-                // A gradient must add to what is there.
+                // The gradient buffer starts nonzero, to check that the operation accumulates into it.
                 weights
                     .gradients
                     .insert(ParamId(index), draw(20 + index, shape, 1.0, Kind::Float, compute.device)?);

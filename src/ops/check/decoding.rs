@@ -56,9 +56,9 @@ pub(super) fn sampling_error(device: Device, vocabulary: i64) -> Result<f64> {
     let settings = [(0.0, 1.0), (1.0, 1.0), (0.7, 0.9)];
     let mut differing = 0;
     for (temperature, top_p) in settings {
-        let ours = pick_tokens(&on_device, temperature, top_p, &uniforms)?;
-        let theirs = pick_tokens(&logits, temperature, top_p, &uniforms)?;
-        differing += ours.iter().zip(&theirs).filter(|(ours, theirs)| ours != theirs).count();
+        let actual = pick_tokens(&on_device, temperature, top_p, &uniforms)?;
+        let expected = pick_tokens(&logits, temperature, top_p, &uniforms)?;
+        differing += actual.iter().zip(&expected).filter(|(actual, expected)| actual != expected).count();
     }
     Ok(differing as f64 / (settings.len() * SAMPLED_ROWS) as f64)
 }

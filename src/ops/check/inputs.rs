@@ -6,13 +6,13 @@ use crate::data::Pack;
 use crate::error::Result;
 use crate::ops::random;
 
-/// Draws values that bf16 holds exactly, so that both sides of a comparison start from the same.
+/// Draws normal values that bf16 represents exactly, so that both sides of a comparison get equal inputs.
 pub(super) fn draw(key: usize, shape: &[i64], deviation: f32, kind: Kind, device: Device) -> Result<Tensor> {
     let values = random::normal(key as u64, 0..shape.iter().product::<i64>() as usize, deviation)?;
     Ok(values.f_to_kind(Kind::BFloat16)?.f_view(shape)?.f_to_kind(kind)?.f_to_device(device)?)
 }
 
-/// Makes a trie with branches on branches, and with segments of one token and of several blocks.
+/// Makes a pack whose trie has nested branches, and segments from one token up to several query blocks.
 pub(super) fn sample_pack(stretch: usize, vocabulary: i64) -> Result<Pack> {
     let draw = |key, count: usize| {
         (0..count as u64).map(move |index| (random::bits(key, index) % vocabulary as u64) as u32)

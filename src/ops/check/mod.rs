@@ -1,4 +1,4 @@
-//! Holds each operation, as a device computes it, against its portable definition in fp32 on the CPU.
+//! Compares each operation, as a device computes it, with its portable definition in fp32 on the CPU.
 
 mod cases;
 mod decoding;
@@ -12,19 +12,21 @@ use tch::{Device, Kind, Tensor};
 use super::Compute;
 use crate::error::{Error, Result};
 
-/// Relative to the largest value. bf16 keeps eight bits, and an operation may round a few times.
+/// Tolerances are relative to a tensor's largest value. bf16 keeps eight bits, and an operation may round a few
+/// times.
 const TOLERANCE_IN_FP32: f64 = 1e-4;
 const TOLERANCE_IN_BF16: f64 = 3e-2;
 /// The share of sampled tokens that may differ, since a draw can fall within rounding of a token's edge.
 const TOLERANCE_OF_SAMPLING: f64 = 0.02;
 
-/// How far one thing is from what it should be.
+/// The outcome of one check.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct CheckResult {
     pub name: String,
-    /// Absent if it is not finite, or if there was no result.
+    /// The measured error, or `None` if it is not finite or the check failed to run.
     pub error: Option<f64>,
     pub tolerance: f64,
+    /// The reason why the check failed to run.
     pub failure: Option<Error>,
 }
 
@@ -34,6 +36,7 @@ impl CheckResult {
         Self { name: name.into(), error: error.ok().filter(|error| error.is_finite()), tolerance, failure }
     }
 
+    /// Returns whether the check ran and its error is within the tolerance.
     pub fn is_good(&self) -> bool {
         self.error.is_some_and(|error| error <= self.tolerance)
     }
@@ -48,7 +51,7 @@ impl CheckResult {
     }
 }
 
-/// Compares outputs and all gradients.
+/// Runs every case in `scope`, and compares its output and all its gradients with the portable definition.
 pub(crate) fn check_kernels(compute: Compute, scope: Scope) -> Vec<CheckResult> {
     let tolerance = if compute.kind == Kind::Float { TOLERANCE_IN_FP32 } else { TOLERANCE_IN_BF16 };
     check_within(compute, scope, tolerance)
@@ -57,12 +60,13 @@ pub(crate) fn check_kernels(compute: Compute, scope: Scope) -> Vec<CheckResult> 
 fn check_within(compute: Compute, scope: Scope, tolerance: f64) -> Vec<CheckResult> {
     let (widths, suffix) = match scope {
         Scope::Model(widths) => (widths, format!(", width {}", widths.hidden)),
-        _ => (Widths::awkward(), String::new()),
+        _ => (Widths::unaligned(), String::new()),
     };
-    let mut findings = Vec::new();
+    let mut results = Vec::new();
     let mut add = |name: &str, error, tolerance| {
-        findings.push(CheckResult::new(&format!("{name}{suffix}"), error, tolerance))
+        results.push(CheckResult::new(&format!("{name}{suffix}"), error, tolerance))
     };
+
     for case in cases::in_scope(scope, widths) {
         add(&case.name, compare(compute, |compute| case.run(compute, scope)), tolerance);
     }
@@ -71,22 +75,23 @@ fn check_within(compute: Compute, scope: Scope, tolerance: f64) -> Vec<CheckResu
         add("decoding with a KV cache", compare(compute, decode), tolerance);
         add("sampling", decoding::sampling_error(compute.device, widths.vocabulary), TOLERANCE_OF_SAMPLING);
     }
-    findings
+    results
 }
 
-/// The worst error of any tensor that `run` returns.
+/// Returns the worst relative error among the tensors that `run` returns.
 fn compare(compute: Compute, run: impl Fn(Compute) -> Result<Vec<Tensor>>) -> Result<f64> {
     let mut worst = 0.0_f64;
-    for (ours, theirs) in run(compute)?.iter().zip(run(Compute::PORTABLE)?) {
-        let error = relative_error(ours, &theirs)?;
+    for (actual, expected) in run(compute)?.iter().zip(run(Compute::PORTABLE)?) {
+        let error = relative_error(actual, &expected)?;
         worst = if error.is_nan() { f64::INFINITY } else { worst.max(error) };
     }
     Ok(worst)
 }
 
-pub(crate) fn relative_error(ours: &Tensor, theirs: &Tensor) -> Result<f64> {
-    let gap = ours.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?.f_sub(theirs)?.f_abs()?.f_max()?;
-    Ok(f64::try_from(gap)? / f64::try_from(theirs.f_abs()?.f_max()?)?.max(f64::MIN_POSITIVE))
+/// Returns the largest absolute difference, divided by the largest magnitude in `expected`.
+pub(crate) fn relative_error(actual: &Tensor, expected: &Tensor) -> Result<f64> {
+    let gap = actual.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?.f_sub(expected)?.f_abs()?.f_max()?;
+    Ok(f64::try_from(gap)? / f64::try_from(expected.f_abs()?.f_max()?)?.max(f64::MIN_POSITIVE))
 }
 
 #[cfg(all(test, target_arch = "x86_64"))]
@@ -96,7 +101,7 @@ mod tests {
     use crate::ops::compute::Kernels;
 
     #[test]
-    fn every_kernel_gives_its_portable_definition() {
+    fn every_kernel_matches_its_portable_definition() {
         for (kind, matmul_kind) in
             [(Kind::Float, Kind::Float), (Kind::BFloat16, Kind::Float), (Kind::BFloat16, Kind::BFloat16)]
         {
@@ -109,8 +114,8 @@ mod tests {
                 ..Compute::PORTABLE
             });
             let scope = if matmul_kind == Kind::Float { Scope::Thorough } else { Scope::StartUp };
-            for finding in all.flat_map(|compute| check_kernels(compute, scope)) {
-                assert!(finding.is_good(), "{} in {kind:?}: {}", finding.name, finding.describe());
+            for result in all.flat_map(|compute| check_kernels(compute, scope)) {
+                assert!(result.is_good(), "{} in {kind:?}: {}", result.name, result.describe());
             }
         }
     }
@@ -118,8 +123,8 @@ mod tests {
     #[test]
     fn a_kernel_that_computes_something_else_is_found() {
         let rounded = Compute { kind: Kind::BFloat16, ..Compute::PORTABLE };
-        let findings = check_within(rounded, Scope::StartUp, TOLERANCE_IN_FP32);
-        // A lookup rounds nothing.
-        assert!(findings.iter().all(|finding| finding.is_good() == (finding.name == "embedding")));
+        let results = check_within(rounded, Scope::StartUp, TOLERANCE_IN_FP32);
+        // An embedding lookup rounds nothing, so it alone passes.
+        assert!(results.iter().all(|result| result.is_good() == (result.name == "embedding")));
     }
 }

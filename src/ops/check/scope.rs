@@ -2,7 +2,7 @@
 
 use crate::ops::Heads;
 
-/// The sizes of a model that decide which path a kernel takes, and how far its offsets reach.
+/// The model dimensions that decide which path a kernel takes, and how large its offsets get.
 #[derive(Clone, Copy)]
 pub(crate) struct Widths {
     pub hidden: i64,
@@ -12,24 +12,25 @@ pub(crate) struct Widths {
 }
 
 impl Widths {
-    /// Sizes that no tile or vector divides.
-    pub(super) fn awkward() -> Self {
+    /// Returns sizes that are no multiple of any tile or vector width, so that every remainder loop runs.
+    pub(super) fn unaligned() -> Self {
         Self { hidden: 136, mlp: 203, vocabulary: 1003, heads: Heads::new(4, 2, 64) }
     }
 
-    /// Llama-3.1-8B's, but for a vocabulary that the CPU's side of the check can hold on any machine.
+    /// Returns Llama-3.1-8B's sizes, with a vocabulary small enough that the CPU reference fits on any machine.
     pub fn of_llama_8b() -> Self {
         Self { hidden: 4096, mlp: 14336, vocabulary: 8192, heads: Heads::new(32, 8, 128) }
     }
 }
 
-/// Which cases are checked.
+/// The set of cases that a check runs.
 #[derive(Clone, Copy)]
 pub(crate) enum Scope {
-    /// Small cases of the operations that every model uses, quick enough for each start on a GPU.
+    /// This scope has small cases of the operations that every model uses, and is quick enough for each start
+    /// on a GPU.
     StartUp,
-    /// Every operation, with longer sequences and more shapes of heads.
+    /// This scope has every operation, with longer sequences and more head shapes.
     Thorough,
-    /// The operations of a decoder, at one model's sizes.
+    /// This scope has a decoder's operations at one model's sizes.
     Model(Widths),
 }
