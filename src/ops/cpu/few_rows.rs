@@ -1,8 +1,8 @@
-//! Products of a few rows with a weight matrix, as in generation.
+//! Matmuls of a few rows with a weight matrix, as in generation.
 //!
-//! Packing the weights would cost more than using them. So the two change places: the rows are packed, the weights
-//! are read once where they lie, and the result is transposed. Each sum runs in the same order as in a larger
-//! product, so a row's result does not depend on how many others there are.
+//! Packing the weights would cost more than using them, so the operands swap roles: the rows are packed, the
+//! weights are read once in place, and the result is transposed. Each sum runs in the same order as in a larger
+//! matmul, so a row's result does not depend on the batch size.
 
 use tch::{Device, Kind, Tensor};
 
@@ -15,7 +15,8 @@ pub(super) const FEW_ROWS: usize = 128;
 const COLUMNS_IN_A_BLOCK: usize = 48;
 
 impl Cpu {
-    /// `out = rows @ weights.T`. Each operand comes with the stride of its rows, and sums go by parts of `depth`.
+    /// Computes `out = rows @ weights.T`. Each operand comes with its row stride, and the inner dimension is
+    /// summed in parts of `depth`.
     pub(super) fn matmul_of_few_rows(
         self,
         out: &mut [f32],
@@ -26,17 +27,18 @@ impl Cpu {
     ) -> Result<()> {
         let (cpu, out) = (self.fitting(size.rows), Shared::new(out));
         let width = cpu.padded(size.rows);
-        let mut room = Tensor::f_empty([(width * size.depth) as i64], (Kind::Float, Device::Cpu))?;
+        let mut packed = Tensor::f_empty([(width * size.depth) as i64], (Kind::Float, Device::Cpu))?;
         let parts =
-            floats_mut::<f32>(&mut room)?.chunks_mut(width * depth).enumerate().map(|(index, room)| {
-                let (first, depth) = (index * depth, room.len() / width);
+            floats_mut::<f32>(&mut packed)?.chunks_mut(width * depth).enumerate().map(|(index, packed)| {
+                let (first, depth) = (index * depth, packed.len() / width);
                 (
                     first,
                     depth,
-                    cpu.pack_columns(room, depth, size.rows, |row| &rows[row * row_stride + first..]),
+                    cpu.pack_columns(packed, depth, size.rows, |row| &rows[row * row_stride + first..]),
                 )
             });
         let parts: Vec<_> = parts.collect();
+
         let blocks = (0..size.columns).step_by(COLUMNS_IN_A_BLOCK);
         for_each_with_scratch(blocks, COLUMNS_IN_A_BLOCK * width, |column, sums| {
             let count = COLUMNS_IN_A_BLOCK.min(size.columns - column);

@@ -1,4 +1,4 @@
-//! Matrix products in fp32, on all threads. The right operand may be bf16, and is widened as it is packed.
+//! Multithreaded matmul in fp32. The right operand may be bf16, and is upcast as it is packed.
 
 use tch::{Device, Kind, Tensor};
 
@@ -9,15 +9,17 @@ use super::{Cpu, Shared, for_kind};
 use crate::error::{Error, Result};
 use crate::torch::{Float, floats, floats_mut, for_each, for_each_with_scratch, span};
 
-/// Six rows of this depth stay in the first cache, and a packed block in the second.
-const DEEPEST: usize = 576;
+/// The most of the inner dimension that is summed at once. Six rows of this depth fit in the L1 cache, and a
+/// packed block in L2.
+const MAX_DEPTH: usize = 576;
 const COLUMNS_IN_A_BLOCK: usize = 48;
-/// Of a transposed left operand that is packed at once: three cache lines.
+/// A transposed left operand is packed this many tiles at a time, which span three cache lines.
 const TILES_IN_A_STRIP: usize = 8;
 
+/// A view of a row-major or column-major matrix.
 struct Matrix<'tensor, T> {
     values: &'tensor [T],
-    /// Between rows, or between columns if it is transposed.
+    /// The stride between rows, or between columns if the matrix is transposed.
     stride: usize,
     is_transposed: bool,
 }
@@ -28,9 +30,7 @@ impl<'tensor, T: Float> Matrix<'tensor, T> {
             (_, &[stride, 1]) | ((_, 1), &[stride, _]) => (stride, false),
             (_, &[1, stride]) | ((1, _), &[_, stride]) => (stride, true),
             _ => {
-                return Err(Error::Failure(
-                    "a product was given a matrix with gaps in both directions".into(),
-                ));
+                return Err(Error::Failure("a matmul operand is contiguous in neither dimension".into()));
             }
         };
         Ok(Self { values: span(tensor)?, stride: stride as usize, is_transposed })
@@ -38,7 +38,7 @@ impl<'tensor, T: Float> Matrix<'tensor, T> {
 }
 
 impl Cpu {
-    /// `out = left @ right`, or `+=` if it `adds`. `out` and `left` are fp32.
+    /// Computes `out = left @ right`, or `out += left @ right` if `adds` is set. `out` and `left` must be fp32.
     pub(in crate::ops) fn matmul(
         self,
         out: &mut Tensor,
@@ -48,10 +48,11 @@ impl Cpu {
     ) -> Result<()> {
         let ((rows, depth), (inner, columns)) = (left.size2()?, right.size2()?);
         if inner != depth || out.size2()? != (rows, columns) || left.numel() * right.numel() == 0 {
-            return Err(Error::Failure("a product was given matrices whose sizes do not agree".into()));
+            return Err(Error::Failure("a matmul's operands are empty or have mismatched shapes".into()));
         }
         let size = Size { rows: rows as usize, columns: columns as usize, depth: depth as usize };
         let (left, packed) = (Matrix::of(left)?, &mut None);
+
         if size.rows <= FEW_ROWS
             && !adds
             && !left.is_transposed
@@ -61,16 +62,17 @@ impl Cpu {
             let (out, depth) = (floats_mut(out)?, part_of_depth(size));
             return self.matmul_of_few_rows(out, size, depth, (left.values, left.stride), (values, stride));
         }
-        let left = match left.is_transposed {
-            true => {
-                let values = floats(packed.insert(self.pack_left(&left, size)?))?;
-                Left { values, tile_step: ROWS * size.depth, row_step: 1, depth_step: ROWS, streams: false }
-            }
-            false => Left::rows(left.values, left.stride),
+
+        let left = if left.is_transposed {
+            let values = floats(packed.insert(self.pack_left(&left, size)?))?;
+            Left { values, tile_step: ROWS * size.depth, row_step: 1, depth_step: ROWS, streams: false }
+        } else {
+            Left::rows(left.values, left.stride)
         };
         for_kind!(right.f_kind()?, self.by_blocks(floats_mut(out)?, size, left, right, adds))
     }
 
+    /// Splits the output into blocks, and computes each block on one thread.
     fn by_blocks<T: Float>(
         self,
         out: &mut [f32],
@@ -82,7 +84,8 @@ impl Cpu {
         let (out, right, threads) =
             (Shared::new(out), Matrix::<T>::of(right)?, tch::get_num_threads() as usize);
         let (width, depth) = (self.padded(COLUMNS_IN_A_BLOCK), part_of_depth(size));
-        // Where the columns alone would leave threads idle, the rows are split too, and each part packs anew.
+        // If the columns alone would leave threads idle, the rows are split too, and each part packs its
+        // columns again.
         let across = size.columns.div_ceil(width);
         let down = (1..=threads)
             .find(|down| (across * down) % threads == 0 || across * down >= 6 * threads)
@@ -90,6 +93,7 @@ impl Cpu {
         let height = size.rows.div_ceil(down).next_multiple_of(ROWS);
         let blocks = (0..across * size.rows.div_ceil(height))
             .map(|block| (block / across * height, block % across * width));
+
         for_each_with_scratch(blocks, width * depth, |(row, column), scratch| {
             for step in (0..size.depth).step_by(depth) {
                 let part = Size {
@@ -97,13 +101,14 @@ impl Cpu {
                     columns: width.min(size.columns - column),
                     depth: depth.min(size.depth - step),
                 };
-                let panels = match right.is_transposed {
-                    true => self.pack_columns(scratch, part.depth, part.columns, |index| {
+                let panels = if right.is_transposed {
+                    self.pack_columns(scratch, part.depth, part.columns, |index| {
                         &right.values[(column + index) * right.stride + step..]
-                    }),
-                    false => self.pack_rows(scratch, part.depth, part.columns, |index| {
+                    })
+                } else {
+                    self.pack_rows(scratch, part.depth, part.columns, |index| {
                         &right.values[(step + index) * right.stride + column..]
-                    }),
+                    })
                 };
                 let left = Left { values: &left.values[left.place(row, step)..], ..left };
                 // SAFETY: each block is given to one thread, and no two overlap.
@@ -120,7 +125,8 @@ impl Cpu {
         })
     }
 
-    /// `[tiles, depth, 6]`. Read where it lies, each step of a transposed operand would cost a cache line.
+    /// Packs a transposed left operand as `[tiles, depth, ROWS]`. If it were read in place, each step of the
+    /// inner dimension would cost a cache line.
     fn pack_left(self, left: &Matrix<f32>, Size { rows, depth, .. }: Size) -> Result<Tensor> {
         let mut packed =
             Tensor::f_empty([(rows.next_multiple_of(ROWS) * depth) as i64], (Kind::Float, Device::Cpu))?;
@@ -134,7 +140,9 @@ impl Cpu {
                 for step in 0..depth {
                     prefetch(source((step + 8).min(depth - 1)));
                     let (tiles, rest) = source(step).as_chunks::<ROWS>();
-                    tiles.iter().enumerate().for_each(|(tile, values)| packed[tile * depth + step] = *values);
+                    for (tile, values) in tiles.iter().enumerate() {
+                        packed[tile * depth + step] = *values;
+                    }
                     if !rest.is_empty() {
                         packed[tiles.len() * depth + step][..rest.len()].copy_from_slice(rest);
                     }
@@ -145,8 +153,9 @@ impl Cpu {
     }
 }
 
+/// Returns the length of the equal parts, of at most `MAX_DEPTH`, into which the inner dimension is split.
 fn part_of_depth(size: Size) -> usize {
-    size.depth.div_ceil(size.depth.div_ceil(DEEPEST))
+    size.depth.div_ceil(size.depth.div_ceil(MAX_DEPTH))
 }
 
 #[cfg(all(test, target_arch = "x86_64"))]
@@ -155,10 +164,10 @@ mod tests {
     use crate::ops::random;
 
     #[test]
-    fn every_size_and_layout_gives_libtorchs_product() {
+    fn every_size_and_layout_matches_libtorchs_matmul() {
         let Some(cpu) = Cpu::detect() else { return };
         let matrix = |key, rows: i64, columns: i64, is_transposed: bool| {
-            // It is a part of a larger one, so its stride is not its width.
+            // The matrix is a slice of a larger one, so its stride differs from its width.
             let (major, minor) = if is_transposed { (columns, rows) } else { (rows, columns) };
             let part = random::normal(key, 0..(major * (minor + 3)) as usize, 1.0)
                 .unwrap()
@@ -184,11 +193,11 @@ mod tests {
                 let (left, right) =
                     (matrix(1, rows, depth, left_flips), matrix(2, depth, columns, right_flips));
                 let right = if is_bf16 { right.to_kind(Kind::BFloat16) } else { right };
-                let mut ours = matrix(3, rows, columns, false).contiguous();
-                let theirs = left.mm(&right.to_kind(Kind::Float)) + &ours * f64::from(adds);
-                cpu.matmul(&mut ours, &left, &right, adds).unwrap();
+                let mut actual = matrix(3, rows, columns, false).contiguous();
+                let expected = left.mm(&right.to_kind(Kind::Float)) + &actual * f64::from(adds);
+                cpu.matmul(&mut actual, &left, &right, adds).unwrap();
                 assert!(
-                    ours.allclose(&theirs, 1e-5, 2e-4, false),
+                    actual.allclose(&expected, 1e-5, 2e-4, false),
                     "{rows} x {depth} x {columns}, layout {layout}"
                 );
             }

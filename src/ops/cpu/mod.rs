@@ -1,4 +1,4 @@
-//! Kernels for x86 processors with AVX2 or AVX-512. Each stands in for a portable definition, against which
+//! Kernels for x86 processors with AVX2 or AVX-512. Each replaces a portable definition, against which
 //! `ops::check` tests it. Their results do not depend on the number of threads.
 #![allow(unsafe_code)]
 
@@ -14,7 +14,7 @@ mod tile;
 pub(super) use attention::Attention;
 use tile::Tile;
 
-/// Proof that the processor has the instructions of some kernels.
+/// The entry point of the CPU kernels. A value of this type proves that the processor has their instructions.
 #[derive(Clone, Copy)]
 pub(crate) struct Cpu {
     has_avx512: bool,
@@ -22,6 +22,7 @@ pub(crate) struct Cpu {
 }
 
 impl Cpu {
+    /// Returns `None` if the processor lacks AVX2 or FMA.
     pub fn detect() -> Option<Self> {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
@@ -31,13 +32,13 @@ impl Cpu {
         None
     }
 
-    /// AVX-512's layout of products on AVX2's instructions, so that any processor tests it.
+    /// Uses AVX-512's tile width with AVX2's instructions, so that any processor can test that layout.
     #[cfg(all(test, target_arch = "x86_64"))]
     pub fn with_wide_tiles(self) -> Self {
         Self { tile: Tile::WIDE_ON_AVX2, ..self }
     }
 
-    /// With tiles that so many columns do not leave half empty.
+    /// Switches to narrower tiles if `columns` would leave a tile at least half empty.
     fn fitting(self, columns: usize) -> Self {
         #[cfg(target_arch = "x86_64")]
         if 2 * columns <= self.tile.columns {
@@ -50,7 +51,8 @@ impl Cpu {
         if self.has_avx512 { "AVX-512" } else { "AVX2" }
     }
 
-    /// Compiles `work` for the processor's vectors. It and all that it calls must be `#[inline(always)]`.
+    /// Runs `work` compiled for the processor's vector instructions. `work` and everything that it calls must
+    /// be `#[inline(always)]`.
     #[inline(always)]
     fn vectorized<T>(self, work: impl FnOnce() -> T) -> T {
         #[cfg(target_arch = "x86_64")]
@@ -77,7 +79,7 @@ impl std::fmt::Debug for Cpu {
     }
 }
 
-/// Calls a function that is generic over `Float`, for the type of a tensor.
+/// Calls a function that is generic over `Float`, with the element type that matches a tensor's dtype.
 macro_rules! for_kind {
     ($kind:expr, $($function:ident).+($($argument:expr),* $(,)?)) => {
         match $kind {
@@ -88,7 +90,7 @@ macro_rules! for_kind {
 }
 use for_kind;
 
-/// An output whose parts several threads write.
+/// An output buffer of which several threads write disjoint parts.
 #[derive(Clone, Copy)]
 struct Shared<'output, T> {
     start: *mut T,
@@ -96,7 +98,7 @@ struct Shared<'output, T> {
     _borrowed: std::marker::PhantomData<&'output mut [T]>,
 }
 
-// SAFETY: it gives access only through unsafe functions, whose callers keep to parts of their own.
+// SAFETY: `Shared` gives access only through unsafe functions, whose callers keep to disjoint parts.
 unsafe impl<T: Send> Sync for Shared<'_, T> {}
 
 impl<'output, T> Shared<'output, T> {
@@ -104,12 +106,14 @@ impl<'output, T> Shared<'output, T> {
         Self { start: values.as_mut_ptr(), len: values.len(), _borrowed: std::marker::PhantomData }
     }
 
+    /// Returns `len` elements from index `first` on.
+    ///
     /// # Safety
-    /// Nothing else uses this part while the slice lasts.
+    /// Nothing else may use this part while the slice lives.
     #[inline(always)]
     unsafe fn part(self, first: usize, len: usize) -> &'output mut [T] {
         assert!(first + len <= self.len);
-        // SAFETY: it lies within the output, and the caller has it alone.
+        // SAFETY: the assertion keeps the part within the buffer, and the caller has exclusive use of it.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(first), len) }
     }
 }

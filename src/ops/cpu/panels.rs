@@ -1,29 +1,30 @@
-//! One thread's product, whose right operand is first packed into panels as wide as a tile.
+//! A single-threaded matmul, whose right operand is first packed into panels as wide as a tile.
 
 use super::tile::{MOST_COLUMNS, Operands, ROWS};
 use super::{Cpu, Shared};
 use crate::torch::Float;
 
-/// `[panels, depth, a tile's columns]`, filled up with zeros. A product may use fewer columns or less depth.
+/// A right operand packed as `[panels, depth, tile columns]` and padded with zeros. A matmul may use fewer
+/// columns or less depth than were packed.
 #[derive(Clone, Copy)]
 pub(super) struct Panels<'packed> {
     values: &'packed [f32],
     depth: usize,
 }
 
-/// A left operand, read where it lies. Element `[row, step]` is at
-/// `row / 6 * tile_step + row % 6 * row_step + step * depth_step`.
+/// A left operand that is read in place. Element `[row, step]` is at `row / 6 * tile_step + row % 6 * row_step
+/// + step * depth_step`.
 #[derive(Clone, Copy)]
 pub(super) struct Left<'values> {
     pub values: &'values [f32],
     pub tile_step: usize,
     pub row_step: usize,
     pub depth_step: usize,
-    /// It comes from main memory, so each tile asks for the next one's rows.
+    /// Whether the operand comes from main memory, so that each tile should prefetch the next one's rows.
     pub streams: bool,
 }
 
-/// Rows and columns of the result, and the length of its sums.
+/// The dimensions of a matmul. The result is `[rows, columns]`, and `depth` is the inner dimension.
 #[derive(Clone, Copy)]
 pub(super) struct Size {
     pub rows: usize,
@@ -32,33 +33,37 @@ pub(super) struct Size {
 }
 
 impl<'values> Left<'values> {
+    /// Views a row-major matrix.
     pub fn rows(values: &'values [f32], stride: usize) -> Self {
         Self { values, tile_step: ROWS * stride, row_step: stride, depth_step: 1, streams: false }
     }
 
+    /// Views a column-major matrix.
     pub fn transposed(values: &'values [f32], stride: usize) -> Self {
         Self { values, tile_step: ROWS, row_step: 1, depth_step: stride, streams: false }
     }
 
+    /// Returns the offset of element `[row, step]`.
     pub fn place(&self, row: usize, step: usize) -> usize {
         row / ROWS * self.tile_step + row % ROWS * self.row_step + step * self.depth_step
     }
 }
 
 impl Cpu {
+    /// Rounds `columns` up to whole tiles.
     pub(super) fn padded(self, columns: usize) -> usize {
         columns.next_multiple_of(self.tile.columns)
     }
 
-    /// From `depth` rows, each with at least `columns` elements.
+    /// Packs a right operand from its `depth` rows, each of which has at least `columns` elements.
     pub(super) fn pack_rows<'packed, 'source, T: Float>(
         self,
-        room: &'packed mut [f32],
+        buffer: &'packed mut [f32],
         depth: usize,
         columns: usize,
         row: impl Fn(usize) -> &'source [T],
     ) -> Panels<'packed> {
-        let (width, values) = (self.tile.columns, &mut room[..depth * self.padded(columns)]);
+        let (width, values) = (self.tile.columns, &mut buffer[..depth * self.padded(columns)]);
         let whole = columns - columns % 16;
         if columns < self.padded(columns) {
             values[columns / width * width * depth..].fill(0.0);
@@ -76,22 +81,24 @@ impl Cpu {
                     for (index, part) in row.as_chunks::<16>().0.iter().enumerate() {
                         values[place(16 * index)..][..16].copy_from_slice(&widened::<T, 16>(part));
                     }
-                    (whole..columns).for_each(|column| values[place(column)] = row[column].get());
+                    for column in whole..columns {
+                        values[place(column)] = row[column].get();
+                    }
                 }
             },
         );
         Panels { values, depth }
     }
 
-    /// From `columns` columns, each with at least `depth` elements.
+    /// Packs a right operand from its `columns` columns, each of which has at least `depth` elements.
     pub(super) fn pack_columns<'packed, 'source, T: Float>(
         self,
-        room: &'packed mut [f32],
+        buffer: &'packed mut [f32],
         depth: usize,
         columns: usize,
         column: impl Fn(usize) -> &'source [T],
     ) -> Panels<'packed> {
-        let (width, values) = (self.tile.columns, &mut room[..depth * self.padded(columns)]);
+        let (width, values) = (self.tile.columns, &mut buffer[..depth * self.padded(columns)]);
         if columns < self.padded(columns) {
             values[columns / width * width * depth..].fill(0.0);
         }
@@ -99,7 +106,8 @@ impl Cpu {
             #[inline(always)]
             || {
                 for first in (0..columns).step_by(8) {
-                    // Past the last column it is repeated, into places whose results nobody reads.
+                    // The last column is repeated to fill a group of eight. The results of the repeats are
+                    // never read.
                     let eight = |first: usize| -> [_; 8] {
                         std::array::from_fn(|index| &column((first + index).min(columns - 1))[..depth])
                     };
@@ -116,7 +124,9 @@ impl Cpu {
                         }
                     }
                     for step in depth - depth % 8..depth {
-                        (0..8).for_each(|index| panel[step * width + index] = sources[index][step].get());
+                        for index in 0..8 {
+                            panel[step * width + index] = sources[index][step].get();
+                        }
                     }
                 }
             },
@@ -124,7 +134,7 @@ impl Cpu {
         Panels { values, depth }
     }
 
-    /// `out = left @ right`, or `+=` if it `adds`.
+    /// Computes `out = left @ right`, or `out += left @ right` if `adds` is set.
     pub(super) fn multiply(
         self,
         size: Size,
@@ -134,14 +144,15 @@ impl Cpu {
         out_stride: usize,
         adds: bool,
     ) {
-        // SAFETY: the slice is borrowed whole.
+        // SAFETY: `out` is borrowed exclusively, so nothing else uses any block of it.
         unsafe { self.multiply_into(size, left, right, (Shared::new(out), 0, out_stride), adds) }
     }
 
-    /// The same into a block of a shared matrix, given by its first element and its stride.
+    /// Computes `multiply` into a block of a shared matrix, which is given by its first element and its row
+    /// stride.
     ///
     /// # Safety
-    /// Nothing else uses that block meanwhile.
+    /// Nothing else may use that block during the call.
     pub(super) unsafe fn multiply_into(
         self,
         size: Size,
@@ -160,8 +171,9 @@ impl Cpu {
             left.place(rows - 1, depth - 1) < left.values.len()
                 && first + (rows - 1) * out_stride + columns <= out.len
         );
+
         for row in (0..rows).step_by(ROWS) {
-            // Past the last row it is repeated.
+            // The last row is repeated to fill a partial tile.
             let starts = std::array::from_fn(|offset| {
                 left.values[left.place((row + offset).min(rows - 1), 0)..].as_ptr()
             });
@@ -185,8 +197,10 @@ impl Cpu {
                     unsafe { multiply(&whole) };
                     continue;
                 }
+
+                // A partial tile is computed into a temporary, from which only its valid part is copied.
                 let mut edge = [0.0; ROWS * MOST_COLUMNS];
-                // SAFETY: the same, and `edge` holds a whole tile.
+                // SAFETY: the assertions above keep both inputs in bounds, and `edge` holds a whole tile.
                 unsafe {
                     (self.tile.multiply)(&Operands {
                         out: edge.as_mut_ptr(),
@@ -196,18 +210,18 @@ impl Cpu {
                     })
                 };
                 for (offset, sums) in edge.chunks(width).take(ROWS.min(rows - row)).enumerate() {
-                    // SAFETY: it is a part of the caller's block.
+                    // SAFETY: this row lies in the block that the caller has exclusive use of.
                     let part = unsafe { out.part(corner + offset * out_stride, width.min(columns - column)) };
-                    part.iter_mut()
-                        .zip(sums)
-                        .for_each(|(out, sum)| *out = if adds { *out + sum } else { *sum });
+                    for (out, sum) in part.iter_mut().zip(sums) {
+                        *out = if adds { *out + sum } else { *sum };
+                    }
                 }
             }
         }
     }
 }
 
-/// Through a copy of its own, which the compiler knows to overlap nothing.
+/// Upcasts the first `N` values into a local array, which the compiler knows to alias nothing.
 #[inline(always)]
 fn widened<T: Float, const N: usize>(values: &[T]) -> [f32; N] {
     let mut wide = [0.0; N];
@@ -230,7 +244,7 @@ pub(super) fn prefetch<T>(values: &[T]) {
     }
 }
 
-/// Only for use within `Cpu::vectorized`.
+/// Transposes an 8 by 8 block. This function may only be called within `Cpu::vectorized`.
 #[inline(always)]
 fn transposed(block: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
     #[cfg(target_arch = "x86_64")]

@@ -1,29 +1,32 @@
-//! The innermost product: six rows by a few vectors of sums, which stay in registers.
+//! The matmul microkernel. It computes a tile of six rows by a few vectors, whose sums stay in registers.
 
 pub(super) const ROWS: usize = 6;
 pub(super) const MOST_COLUMNS: usize = 64;
 
+/// The arguments of one call of the microkernel.
 pub(super) struct Operands {
     pub depth: usize,
-    /// Each row's first element, and the step to its next.
+    /// The first element of each row of the left operand.
     pub left: [*const f32; ROWS],
+    /// The stride between consecutive elements of a row.
     pub left_step: usize,
-    /// How far beyond its rows lie those that `streaming` asks memory for.
+    /// The offset from these rows to the ones that `streaming` prefetches.
     pub ahead: usize,
-    /// `[depth, columns]`
+    /// A packed panel of shape `[depth, columns]`.
     pub right: *const f32,
     pub out: *mut f32,
     pub out_stride: usize,
-    /// Otherwise `out` is overwritten.
+    /// Whether the result is added to `out` instead of overwriting it.
     pub adds: bool,
 }
 
+/// The microkernel for one instruction set.
 #[derive(Clone, Copy)]
 pub(super) struct Tile {
     pub columns: usize,
-    /// The processor must have its instructions, and the operands must reach as far as they say.
+    /// Computes one tile. The processor must have the tile's instructions, and all operands must be in bounds.
     pub multiply: unsafe fn(&Operands),
-    /// The same for a left operand that no cache holds.
+    /// Computes one tile as `multiply` does, and prefetches a left operand that is not in cache.
     pub streaming: unsafe fn(&Operands),
 }
 
@@ -39,7 +42,7 @@ mod x86 {
             unsafe fn multiply<const STREAMS: bool>(
                 &Operands { depth, left, left_step, ahead, right, out, out_stride, adds }: &Operands,
             ) {
-                // SAFETY: the caller answers for every address that is read or written here.
+                // SAFETY: the caller guarantees that every address read or written here is in bounds.
                 unsafe {
                     for row in 0..ROWS {
                         for line in 0..$vectors * $lanes / 16 {
