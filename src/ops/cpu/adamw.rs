@@ -1,4 +1,4 @@
-//! The whole update in one sweep over memory, which is what bounds its speed.
+//! AdamW in a single sweep over memory, since memory bandwidth bounds its speed.
 
 use half::bf16;
 
@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::ops::AdamWTensors;
 use crate::torch::{AdamStep, Float, floats_mut, for_each};
 
-/// The weights are still in the first cache when they are rounded.
+/// A run is short enough that its weights are still in the L1 cache when they are rounded to bf16.
 const ELEMENTS_IN_A_RUN: usize = 1 << 10;
 const ELEMENTS_IN_A_TASK: usize = 1 << 16;
 
@@ -15,7 +15,7 @@ impl Cpu {
     pub(in crate::ops) fn adamw(self, pieces: &mut [AdamWTensors], adam: &AdamStep) -> Result<()> {
         let mut tasks = Vec::new();
         for AdamWTensors { state, rounded } in pieces {
-            let [weights, gradient, first, second] = state
+            let [weights, gradient, exp_avg, exp_avg_sq] = state
                 .each_mut()
                 .map(|tensor| floats_mut::<f32>(tensor).map(|all| all.chunks_mut(ELEMENTS_IN_A_TASK)));
             let mut rounded = rounded
@@ -27,29 +27,37 @@ impl Cpu {
             tasks.extend(
                 weights?
                     .zip(gradient?)
-                    .zip(first?.zip(second?))
+                    .zip(exp_avg?.zip(exp_avg_sq?))
                     .map(|state| (state, rounded.next().unwrap_or_default())),
             );
         }
-        let [first_bias, second_bias] = adam.betas.map(|beta| 1.0 - beta.powf(adam.step as f64));
-        let [first_share, second_share] = adam.betas.map(|beta| (1.0 - beta) as f32);
-        let (kept, rate) = ((1.0 - adam.lr * adam.weight_decay) as f32, (adam.lr / first_bias) as f32);
-        let (clip, unbias, epsilon) =
-            (adam.gradient_divisor.recip() as f32, second_bias.sqrt().recip() as f32, adam.epsilon as f32);
-        for_each(tasks.into_iter(), move |(((weights, gradient), (first, second)), rounded)| {
+
+        let [bias_correction1, bias_correction2] = adam.betas.map(|beta| 1.0 - beta.powf(adam.step as f64));
+        let [one_minus_beta1, one_minus_beta2] = adam.betas.map(|beta| (1.0 - beta) as f32);
+        let (decay, step_size) =
+            ((1.0 - adam.lr * adam.weight_decay) as f32, (adam.lr / bias_correction1) as f32);
+        let (clip, unbias, epsilon) = (
+            adam.gradient_divisor.recip() as f32,
+            bias_correction2.sqrt().recip() as f32,
+            adam.epsilon as f32,
+        );
+
+        for_each(tasks.into_iter(), move |(((weights, gradient), (exp_avg, exp_avg_sq)), rounded)| {
             self.vectorized(
                 #[inline(always)]
                 move || {
                     for start in (0..weights.len()).step_by(ELEMENTS_IN_A_RUN) {
                         let run = start..weights.len().min(start + ELEMENTS_IN_A_RUN);
-                        let moments = first[run.clone()].iter_mut().zip(&mut second[run.clone()]);
-                        for ((weight, gradient), (first, second)) in
+                        let moments = exp_avg[run.clone()].iter_mut().zip(&mut exp_avg_sq[run.clone()]);
+                        for ((weight, gradient), (exp_avg, exp_avg_sq)) in
                             weights[run.clone()].iter_mut().zip(&mut gradient[run.clone()]).zip(moments)
                         {
                             let clipped = clip * std::mem::take(gradient);
-                            *first = first_share.mul_add(clipped - *first, *first);
-                            *second = second_share.mul_add(clipped * clipped - *second, *second);
-                            *weight = *weight * kept - rate * *first / second.sqrt().mul_add(unbias, epsilon);
+                            *exp_avg = one_minus_beta1.mul_add(clipped - *exp_avg, *exp_avg);
+                            *exp_avg_sq =
+                                one_minus_beta2.mul_add(clipped * clipped - *exp_avg_sq, *exp_avg_sq);
+                            *weight = *weight * decay
+                                - step_size * *exp_avg / exp_avg_sq.sqrt().mul_add(unbias, epsilon);
                         }
                         for (rounded, &weight) in
                             rounded.get_mut(run.clone()).unwrap_or_default().iter_mut().zip(&weights[run])

@@ -1,5 +1,5 @@
-//! Attention in fp32. A task is one segment under one key head: it packs that head's keys once, and takes the
-//! queries that share them a few at a time. Scores stay in cache, and those in the future are never computed.
+//! Attention in fp32. A task is one segment under one key head: it packs that head's keys once, and processes
+//! the queries that share them in blocks. Scores stay in cache, and those of future keys are never computed.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -17,30 +17,42 @@ use crate::torch::{Float, floats, floats_mut, for_each, for_each_with_scratch};
 /// A row is one query head of one token.
 const ROWS_IN_A_BLOCK: usize = 48;
 
+/// Attention over one pack with the CPU kernels.
 pub(in crate::ops) struct Attention {
     cpu: Cpu,
-    /// The costliest first, so that threads end together.
+    /// The segments are sorted with the costliest first, so that threads finish together.
     segments: Vec<Segment>,
     keys: Vec<u32>,
     key_heads: usize,
-    /// Query heads for each key head.
+    /// The number of query heads that share a key head.
     group: usize,
     width: usize,
     scale: f32,
     window: usize,
 }
 
-/// Consecutive rows of a task, counted from its first, and the keys that the last of them sees.
+/// A run of a task's rows, counted from the task's first, with the number of keys that the last row attends to.
 struct Block {
     rows: Range<usize>,
     keys: usize,
 }
 
+/// The work of one thread at a time, which is one segment under one key head.
 #[derive(Clone, Copy)]
 struct Task<'pack> {
     attention: &'pack Attention,
     segment: &'pack Segment,
     head: usize,
+}
+
+/// The number of floats in each kind of per-thread scratch buffer.
+struct ScratchLens {
+    /// The length of a buffer for a task's packed keys or values.
+    keys: usize,
+    /// The length of a buffer for a block's queries, outputs or their gradients.
+    rows: usize,
+    /// The length of a buffer for a block's scores.
+    scores: usize,
 }
 
 impl Attention {
@@ -67,7 +79,7 @@ impl Attention {
         for_kind!(inputs[0].f_kind()?, self.forward_in(inputs))
     }
 
-    /// The gradients of query, key and value.
+    /// Returns the gradients of the query, the key and the value.
     pub fn backward(&self, inputs: &[Tensor; 3], grad_output: &Tensor) -> Result<Vec<Tensor>> {
         for_kind!(inputs[0].f_kind()?, self.backward_in(inputs, grad_output))
     }
@@ -75,19 +87,21 @@ impl Attention {
     fn forward_in<T: Float>(&self, [query, key, value]: &[Tensor; 3]) -> Result<Tensor> {
         let (mut result, cpu, width) = (query.f_empty_like()?, self.cpu, self.width);
         let (query, key, value) = (floats::<T>(query)?, floats::<T>(key)?, floats::<T>(value)?);
-        let (output, [key_scratch, of_rows, grad_scores]) =
-            (Shared::new(floats_mut::<T>(&mut result)?), self.rooms());
-        let rooms = [key_scratch, key_scratch, of_rows, grad_scores];
-        for_each_with_scratch(self.tasks(), rooms.iter().sum(), |task, scratch| {
-            let ([keys, values, rows, weights], count, stride) =
-                (divide(scratch, rooms), task.segment.keys.len(), task.stride());
+        let (output, ScratchLens { keys: keys_len, rows: rows_len, scores: scores_len }) =
+            (Shared::new(floats_mut::<T>(&mut result)?), self.scratch_lens());
+        let lens = [keys_len, keys_len, rows_len, scores_len];
+
+        // Each block computes `softmax(query @ key.T) @ value`.
+        for_each_with_scratch(self.tasks(), lens.iter().sum(), |task, scratch| {
+            let ([keys, values, rows, probs], count, stride) =
+                (split_scratch(scratch, lens), task.segment.keys.len(), task.stride());
             let keys = cpu.pack_columns(keys, width, count, |index| task.key(key, index));
             let values = cpu.pack_rows(values, count, width, |index| task.key(value, index));
             for block in task.blocks() {
                 task.gather(&block, query, self.scale, rows);
-                cpu.multiply(task.grad_scores(&block), Left::rows(rows, width), keys, weights, stride, false);
-                task.softmax(&block, weights);
-                cpu.multiply(task.of_rows(&block), Left::rows(weights, stride), values, rows, width, false);
+                cpu.multiply(task.scores_size(&block), Left::rows(rows, width), keys, probs, stride, false);
+                task.softmax(&block, probs);
+                cpu.multiply(task.output_size(&block), Left::rows(probs, stride), values, rows, width, false);
                 task.scatter(&block, rows, 1.0, output);
             }
         })?;
@@ -98,76 +112,83 @@ impl Attention {
         let (mut result, cpu, width) = (inputs[0].f_empty_like()?, self.cpu, self.width);
         let [query, key, value, grad_output] =
             [floats::<T>(&inputs[0])?, floats(&inputs[1])?, floats(&inputs[2])?, floats(grad_output)?];
-        // The gradients of keys and of values, for each head, in the order in which the segments see them.
+
+        // `gathered` receives the gradients of the keys and then of the values, head by head, in the order in
+        // which the segments gather them.
         let mut gathered = Tensor::f_empty(
             [(2 * self.key_heads * self.keys.len() * width) as i64],
             (Kind::Float, Device::Cpu),
         )?;
-        let (grad_query, of_gathered) =
+        let (grad_query, grad_gathered) =
             (Shared::new(floats_mut::<T>(&mut result)?), Shared::new(floats_mut::<f32>(&mut gathered)?));
-        let [key_scratch, of_rows, grad_scores] = self.rooms();
-        let rooms =
-            [key_scratch, key_scratch, key_scratch, of_rows, of_rows, of_rows, grad_scores, grad_scores];
-        for_each_with_scratch(self.tasks(), rooms.iter().sum(), |task, scratch| {
-            let [key_columns, value_columns, key_rows, queries, of_rows, room, weights, grad_scores] =
-                divide(scratch, rooms);
+        let ScratchLens { keys: keys_len, rows: rows_len, scores: scores_len } = self.scratch_lens();
+        let lens = [keys_len, keys_len, keys_len, rows_len, rows_len, rows_len, scores_len, scores_len];
+        for_each_with_scratch(self.tasks(), lens.iter().sum(), |task, scratch| {
+            let [key_columns, value_columns, key_rows, queries, grad_rows, panels, probs, grad_scores] =
+                split_scratch(scratch, lens);
             let (count, stride) = (task.segment.keys.len(), task.stride());
             let key_columns = cpu.pack_columns(key_columns, width, count, |index| task.key(key, index));
             let value_columns = cpu.pack_columns(value_columns, width, count, |index| task.key(value, index));
             let key_rows = cpu.pack_rows(key_rows, count, width, |index| task.key(key, index));
+
             let [grad_key, grad_value] = [0, 1].map(|which| {
                 let first = ((which * self.key_heads + task.head) * self.keys.len()
                     + task.segment.keys.start)
                     * width;
                 // SAFETY: each segment has a range of `keys` to itself, and each head a part of the buffer.
-                unsafe { of_gathered.part(first, count * width) }
+                unsafe { grad_gathered.part(first, count * width) }
             });
             grad_key.fill(0.0);
             grad_value.fill(0.0);
+
             for block in task.blocks() {
+                // Recompute the probabilities, and backpropagate through the softmax.
                 task.gather(&block, query, self.scale, queries);
-                task.gather(&block, grad_output, 1.0, of_rows);
+                task.gather(&block, grad_output, 1.0, grad_rows);
                 cpu.multiply(
-                    task.grad_scores(&block),
+                    task.scores_size(&block),
                     Left::rows(queries, width),
                     key_columns,
-                    weights,
+                    probs,
                     stride,
                     false,
                 );
-                task.softmax(&block, weights);
+                task.softmax(&block, probs);
                 cpu.multiply(
-                    task.grad_scores(&block),
-                    Left::rows(of_rows, width),
+                    task.scores_size(&block),
+                    Left::rows(grad_rows, width),
                     value_columns,
                     grad_scores,
                     stride,
                     false,
                 );
-                task.softmax_backward(&block, weights, grad_scores);
+                task.softmax_backward(&block, probs, grad_scores);
+
+                // Accumulate the gradients of the values and the keys, and then write that of the queries.
                 let size = Size { rows: block.keys, columns: width, depth: block.rows.len() };
                 for (left, right, sum) in
-                    [(&*weights, &*of_rows, &mut *grad_value), (grad_scores, queries, grad_key)]
+                    [(&*probs, &*grad_rows, &mut *grad_value), (grad_scores, queries, grad_key)]
                 {
-                    let right = cpu.pack_rows(room, size.depth, width, |row| &right[row * width..]);
+                    let right = cpu.pack_rows(panels, size.depth, width, |row| &right[row * width..]);
                     cpu.multiply(size, Left::transposed(left, stride), right, sum, width, true);
                 }
                 cpu.multiply(
-                    task.of_rows(&block),
+                    task.output_size(&block),
                     Left::rows(grad_scores, stride),
                     key_rows,
-                    of_rows,
+                    grad_rows,
                     width,
                     false,
                 );
-                task.scatter(&block, of_rows, self.scale, grad_query);
+                task.scatter(&block, grad_rows, self.scale, grad_query);
             }
         })?;
+
         let [grad_key, grad_value] = self.ungather(floats(&gathered)?, &inputs[1])?;
         Ok(vec![result, grad_key.f_to_kind(T::KIND)?, grad_value.f_to_kind(T::KIND)?])
     }
 
-    /// Sums what each token's key and value have had from all segments that see them.
+    /// Sums the gradients that each token's key and value received from all segments that attend to it.
     fn ungather(&self, gathered: &[f32], like: &Tensor) -> Result<[Tensor; 2]> {
         let zeros = || Tensor::f_zeros(like.size(), (Kind::Float, Device::Cpu));
         let (mut sums, width) = ([zeros()?, zeros()?], self.width);
@@ -177,7 +198,9 @@ impl Attention {
             for (head, gathered) in gathered.chunks(self.keys.len() * width).enumerate() {
                 for (&token, part) in self.keys.iter().zip(gathered.chunks(width)) {
                     let sum = &mut sum[(token as usize * self.key_heads + head) * width..][..width];
-                    sum.iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
+                    for (sum, part) in sum.iter_mut().zip(part) {
+                        *sum += part;
+                    }
                 }
             }
         })?;
@@ -193,15 +216,20 @@ impl Attention {
         (0..self.segments.len() * self.key_heads).map(task)
     }
 
-    /// The scratch for a task's packed keys, for a block's rows, and for its scores.
-    fn rooms(&self) -> [usize; 3] {
+    /// Returns scratch sizes that suffice for the longest segment.
+    fn scratch_lens(&self) -> ScratchLens {
         let keys = self.cpu.padded(self.segments.iter().map(|segment| segment.keys.len()).max().unwrap_or(0));
         let width = self.cpu.padded(self.width);
-        [keys * width, ROWS_IN_A_BLOCK * width, ROWS_IN_A_BLOCK * (keys + 32)]
+        ScratchLens {
+            keys: keys * width,
+            rows: ROWS_IN_A_BLOCK * width,
+            scores: ROWS_IN_A_BLOCK * (keys + 32),
+        }
     }
 }
 
-fn divide<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
+/// Splits a thread's scratch into consecutive buffers of these lengths.
+fn split_scratch<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -> [&mut [f32]; N] {
     lens.map(|len| scratch.split_off_mut(..len).unwrap_or_default())
 }
 
@@ -210,21 +238,24 @@ impl Task<'_> {
         let rows = self.segment.tokens.len() * self.attention.group;
         let rows =
             (0..rows).step_by(ROWS_IN_A_BLOCK).map(move |first| first..rows.min(first + ROWS_IN_A_BLOCK));
-        rows.map(move |rows| Block { keys: self.seen_by(rows.end - 1), rows })
+        rows.map(move |rows| Block { keys: self.visible_keys(rows.end - 1), rows })
     }
 
+    /// Returns how many keys the causal mask leaves to `row`.
     #[inline(always)]
-    fn seen_by(self, row: usize) -> usize {
+    fn visible_keys(self, row: usize) -> usize {
         self.segment.keys.len() - self.segment.tokens.len() + row / self.attention.group + 1
     }
 
-    /// Between rows of scores. An odd number of cache lines keeps a column's elements in different sets.
+    /// Returns the stride between rows of scores. An odd number of cache lines keeps a column's elements in
+    /// different cache sets.
     fn stride(self) -> usize {
         self.attention.cpu.padded(self.segment.keys.len()) | 16
     }
 
-    /// Whole tiles, since a partial one costs more.
-    fn grad_scores(self, block: &Block) -> Size {
+    /// Returns the size of `query @ key.T`, with the keys padded to whole tiles, since a partial tile costs
+    /// more.
+    fn scores_size(self, block: &Block) -> Size {
         Size {
             rows: block.rows.len(),
             columns: self.attention.cpu.padded(block.keys),
@@ -232,10 +263,12 @@ impl Task<'_> {
         }
     }
 
-    fn of_rows(self, block: &Block) -> Size {
+    /// Returns the size of `probs @ value`.
+    fn output_size(self, block: &Block) -> Size {
         Size { rows: block.rows.len(), columns: self.attention.width, depth: block.keys }
     }
 
+    /// Returns `keys` from the start of the task's `index`th key on. Values have the same layout.
     #[inline(always)]
     fn key<T>(self, keys: &[T], index: usize) -> &[T] {
         let Attention { key_heads, width, .. } = *self.attention;
@@ -243,13 +276,14 @@ impl Task<'_> {
             * width..]
     }
 
-    /// Where a row is in the queries.
+    /// Returns the offset of `row` in the query tensor.
     #[inline(always)]
     fn place(self, row: usize) -> usize {
         let Attention { key_heads, group, width, .. } = *self.attention;
         (((self.segment.tokens.start + row / group) * key_heads + self.head) * group + row % group) * width
     }
 
+    /// Copies a block's rows out of a tensor shaped like the queries, as fp32 multiplied by `factor`.
     fn gather<T: Float>(self, block: &Block, queries: &[T], factor: f32, rows: &mut [f32]) {
         self.attention.cpu.vectorized(
             #[inline(always)]
@@ -263,6 +297,7 @@ impl Task<'_> {
         );
     }
 
+    /// Undoes `gather`, and multiplies by `factor`.
     fn scatter<T: Float>(self, block: &Block, rows: &[f32], factor: f32, output: Shared<T>) {
         self.attention.cpu.vectorized(
             #[inline(always)]
@@ -278,6 +313,7 @@ impl Task<'_> {
         );
     }
 
+    /// Masks a block's scores, and replaces them with their softmax.
     fn softmax(self, block: &Block, scores: &mut [f32]) {
         self.attention.cpu.vectorized(
             #[inline(always)]
@@ -285,32 +321,31 @@ impl Task<'_> {
                 for (row, scores) in block.rows.clone().zip(scores.chunks_mut(self.stride())) {
                     // Masking up to a whole vector leaves the loops no slow remainder.
                     let scores = &mut scores[..block.keys.next_multiple_of(16)];
-                    scores[self.seen_by(row)..].fill(f32::NEG_INFINITY);
-                    scores[..self.seen_by(row).saturating_sub(self.attention.window)].fill(f32::NEG_INFINITY);
-                    let share = exponentiate(scores).1.recip();
+                    scores[self.visible_keys(row)..].fill(f32::NEG_INFINITY);
+                    scores[..self.visible_keys(row).saturating_sub(self.attention.window)]
+                        .fill(f32::NEG_INFINITY);
+                    let inverse_sum = exponentiate(scores).1.recip();
                     scores.iter_mut().for_each(
                         #[inline(always)]
-                        |score| *score *= share,
+                        |score| *score *= inverse_sum,
                     );
                 }
             },
         );
     }
 
-    /// From the gradient of the weights to that of the scores, in place.
-    fn softmax_backward(self, block: &Block, weights: &[f32], gradient: &mut [f32]) {
+    /// Turns the gradient of the probabilities into that of the scores, in place.
+    fn softmax_backward(self, block: &Block, probs: &[f32], gradient: &mut [f32]) {
         self.attention.cpu.vectorized(
             #[inline(always)]
             || {
                 let keys = block.keys.next_multiple_of(16);
-                for (gradient, weights) in gradient
-                    .chunks_mut(self.stride())
-                    .zip(weights.chunks(self.stride()))
-                    .take(block.rows.len())
+                for (gradient, probs) in
+                    gradient.chunks_mut(self.stride()).zip(probs.chunks(self.stride())).take(block.rows.len())
                 {
-                    let mean = dot(&weights[..keys], &gradient[..keys]);
-                    for (gradient, weight) in gradient[..keys].iter_mut().zip(weights) {
-                        *gradient = weight * (*gradient - mean);
+                    let mean = dot(&probs[..keys], &gradient[..keys]);
+                    for (gradient, prob) in gradient[..keys].iter_mut().zip(probs) {
+                        *gradient = prob * (*gradient - mean);
                     }
                 }
             },

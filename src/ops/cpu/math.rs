@@ -2,16 +2,16 @@
 
 use std::f32::consts::LOG2_E;
 
-/// A sum is split into this many, in the same order whatever the width of the processor's vectors.
+/// A sum is split into this many lanes, so that its order is the same for any vector width.
 const LANES: usize = 16;
-/// Below it the result is 0, which keeps later products out of the slow subnormal numbers.
+/// Below this exponent `exp` returns 0, which keeps later multiplications away from slow subnormal numbers.
 const LEAST_EXPONENT: f32 = -50.0;
 const GREATEST_EXPONENT: f32 = 88.0;
 
-/// Within two units in the last place. NaN stays NaN.
+/// Returns `e^exponent` to within two units in the last place. NaN stays NaN.
 #[inline(always)]
 pub(super) fn exp(exponent: f32) -> f32 {
-    // Adding it rounds to a whole number, which is then found in the lowest bits.
+    // Adding `ROUNDER` rounds to an integer, which then sits in the lowest bits of the mantissa.
     const ROUNDER: f32 = (3 << 22) as f32;
     const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let bounded = if exponent > GREATEST_EXPONENT { GREATEST_EXPONENT } else { exponent };
@@ -31,7 +31,7 @@ pub(super) fn sigmoid(value: f32) -> f32 {
     1.0 / (1.0 + exp(-value))
 }
 
-/// Folds the pairs of two rows of one length, in lanes that `join` then brings together.
+/// Reduces the element pairs of two equally long rows with `step`, in separate lanes that `join` then combines.
 #[inline(always)]
 fn fold<A: Copy, B: Copy>(
     one: &[A],
@@ -41,8 +41,9 @@ fn fold<A: Copy, B: Copy>(
     join: impl Fn(f32, f32) -> f32,
 ) -> f32 {
     let mut lanes = [start; LANES];
-    let ((ones, last_ones), (others, last_others)) = (one.as_chunks::<LANES>(), other.as_chunks::<LANES>());
-    for (one, other) in ones.iter().zip(others) {
+    let (left_chunks, left_rest) = one.as_chunks::<LANES>();
+    let (right_chunks, right_rest) = other.as_chunks::<LANES>();
+    for (one, other) in left_chunks.iter().zip(right_chunks) {
         for lane in 0..LANES {
             lanes[lane] = step(lanes[lane], one[lane], other[lane]);
         }
@@ -53,7 +54,7 @@ fn fold<A: Copy, B: Copy>(
         }
     }
     let mut result = lanes[0];
-    for (&one, &other) in last_ones.iter().zip(last_others) {
+    for (&one, &other) in left_rest.iter().zip(right_rest) {
         result = step(result, one, other);
     }
     result
@@ -72,7 +73,7 @@ pub(super) fn dot(one: &[f32], other: &[f32]) -> f32 {
     )
 }
 
-/// Replaces each value by `exp(value - largest)`, and returns the largest and their sum.
+/// Replaces each value with `exp(value - largest)`, and returns the largest value and the sum of the results.
 #[inline(always)]
 pub(super) fn exponentiate(values: &mut [f32]) -> (f32, f32) {
     #[inline(always)]
@@ -109,7 +110,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn exp_is_the_standard_one_without_a_bias() {
+    fn exp_matches_the_standard_library_without_bias() {
         let errors = (-500_000..880_000)
             .map(|step| step as f32 * 1e-4)
             .map(|value| f64::from(exp(value)) / f64::from(value).exp() - 1.0);

@@ -1,4 +1,4 @@
-//! Operations on each row by itself, each in one sweep over memory.
+//! Row-wise kernels for RMSNorm, RoPE, SwiGLU and the head's softmax. Each makes one sweep over memory.
 
 use tch::{Device, Kind, Tensor};
 
@@ -7,15 +7,15 @@ use super::{Cpu, for_kind};
 use crate::error::Result;
 use crate::torch::{Float, floats, floats_mut, for_each, for_each_with_scratch};
 
-/// Enough work to be worth handing to a thread.
+/// A task of this many elements is enough work to be worth giving to a thread.
 const ELEMENTS_IN_A_TASK: usize = 1 << 15;
 
 fn empty(shape: &[i64], kind: Kind) -> Result<Tensor> {
     Ok(Tensor::f_empty(shape, (kind, Device::Cpu))?)
 }
 
-/// The width of its rows, and the elements of a task of whole rows.
-fn split(matrix: &Tensor) -> Result<(usize, usize)> {
+/// Returns the matrix's row width, and the number of elements in a task of whole rows.
+fn row_and_task_len(matrix: &Tensor) -> Result<(usize, usize)> {
     let width = matrix.size2()?.1 as usize;
     Ok((width, ELEMENTS_IN_A_TASK.next_multiple_of(width)))
 }
@@ -26,7 +26,7 @@ fn inverse_rms(row: &[f32], epsilon: f32) -> f32 {
 }
 
 impl Cpu {
-    /// `input` and `gain` are fp32.
+    /// Computes RMSNorm, and returns it in the dtype `kind`. `input` and `gain` must be fp32.
     pub(in crate::ops) fn rms_norm(
         self,
         input: &Tensor,
@@ -38,7 +38,7 @@ impl Cpu {
     }
 
     fn rms_norm_in<T: Float>(self, input: &Tensor, gain: &[f32], epsilon: f32) -> Result<Tensor> {
-        let (mut output, (width, task)) = (empty(&input.size(), T::KIND)?, split(input)?);
+        let (mut output, (width, task)) = (empty(&input.size(), T::KIND)?, row_and_task_len(input)?);
         for_each(
             floats_mut::<T>(&mut output)?.chunks_mut(task).zip(floats::<f32>(input)?.chunks(task)),
             |(output, input)| {
@@ -58,7 +58,7 @@ impl Cpu {
         Ok(output)
     }
 
-    /// The gradients of the input and the gain.
+    /// Returns the gradients of the input and of the gain.
     pub(in crate::ops) fn rms_norm_backward(
         self,
         grad_output: &Tensor,
@@ -79,7 +79,7 @@ impl Cpu {
         gain: &[f32],
         epsilon: f32,
     ) -> Result<[Tensor; 2]> {
-        let (mut grad_input, (width, task)) = (empty(&input.size(), Kind::Float)?, split(input)?);
+        let (mut grad_input, (width, task)) = (empty(&input.size(), Kind::Float)?, row_and_task_len(input)?);
         let mut grad_gain = empty(&[input.numel().div_ceil(task) as i64, width as i64], Kind::Float)?;
         let outputs = floats_mut::<f32>(&mut grad_input)?
             .chunks_mut(task)
@@ -120,7 +120,7 @@ impl Cpu {
         Ok([grad_input, grad_gain.f_sum_dim_intlist(0, false, Kind::Float)?])
     }
 
-    /// With a `direction` of -1 it rotates back.
+    /// Applies RoPE, given the cosines and the sines. A `direction` of -1 applies the inverse rotation.
     pub(in crate::ops) fn rotate(
         self,
         input: &Tensor,
@@ -138,27 +138,29 @@ impl Cpu {
         head_width: usize,
         direction: f32,
     ) -> Result<Tensor> {
-        let (mut output, (width, task), turned) =
-            (empty(&input.size(), T::KIND)?, split(input)?, cos.size3()?.2 as usize);
+        let (mut output, (width, task), rotary_width) =
+            (empty(&input.size(), T::KIND)?, row_and_task_len(input)?, cos.size3()?.2 as usize);
         let angles = floats::<T>(cos)?
-            .chunks(task / width * turned)
-            .zip(floats::<T>(sin)?.chunks(task / width * turned));
+            .chunks(task / width * rotary_width)
+            .zip(floats::<T>(sin)?.chunks(task / width * rotary_width));
         for_each(
             floats_mut::<T>(&mut output)?.chunks_mut(task).zip(floats::<T>(input)?.chunks(task)).zip(angles),
             |((output, input), (cos, sin))| {
                 self.vectorized(
                     #[inline(always)]
                     || {
-                        let half = turned / 2;
+                        let half = rotary_width / 2;
                         for (token, (output, input)) in
                             output.chunks_mut(width).zip(input.chunks(width)).enumerate()
                         {
-                            let (cos, sin) =
-                                (&cos[token * turned..][..half], &sin[token * turned + half..][..half]);
+                            let (cos, sin) = (
+                                &cos[token * rotary_width..][..half],
+                                &sin[token * rotary_width + half..][..half],
+                            );
                             for (output, input) in output.chunks_mut(head_width).zip(input.chunks(head_width))
                             {
-                                if turned < head_width {
-                                    output[turned..].copy_from_slice(&input[turned..]);
+                                if rotary_width < head_width {
+                                    output[rotary_width..].copy_from_slice(&input[rotary_width..]);
                                 }
                                 let (low, high) = output.split_at_mut(half);
                                 let (high, first, second) =
@@ -177,6 +179,7 @@ impl Cpu {
         Ok(output)
     }
 
+    /// Computes `silu(gate) * up`.
     pub(in crate::ops) fn swiglu(self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
         for_kind!(gate.f_kind()?, self.swiglu_in(gate, up))
     }
@@ -197,7 +200,7 @@ impl Cpu {
         Ok(output)
     }
 
-    /// The gradients of `gate` and `up`.
+    /// Returns the gradients of `gate` and `up`.
     pub(in crate::ops) fn swiglu_backward(
         self,
         grad_output: &Tensor,
@@ -230,9 +233,11 @@ impl Cpu {
                         grad_gate.iter_mut().zip(grad_up).zip(grad_output.iter().zip(gate)).zip(up)
                     {
                         let (grad_output, gate) = (grad_output.get(), gate.get());
-                        let open = sigmoid(gate);
-                        *grad_gate = T::of(grad_output * up.get() * open * (1.0 + gate * (1.0 - open)));
-                        *grad_up = T::of(grad_output * gate * open);
+                        let sigmoid_gate = sigmoid(gate);
+                        *grad_gate = T::of(
+                            grad_output * up.get() * sigmoid_gate * (1.0 + gate * (1.0 - sigmoid_gate)),
+                        );
+                        *grad_up = T::of(grad_output * gate * sigmoid_gate);
                     }
                 },
             )
@@ -240,22 +245,24 @@ impl Cpu {
         Ok(vec![grad_gate, grad_up])
     }
 
-    /// Replaces fp32 logits by `exp(logit - largest)`, and returns each row's largest and its sum, as columns.
+    /// Replaces fp32 logits with `exp(logit - largest)`. Returns each row's largest logit and its sum, both as
+    /// columns.
     pub(in crate::ops) fn exponentiate(self, logits: &mut Tensor) -> Result<[Tensor; 2]> {
-        let (mut facts, (width, task)) = (empty(&[logits.size2()?.0, 2], Kind::Float)?, split(logits)?);
+        let (mut stats, (width, task)) =
+            (empty(&[logits.size2()?.0, 2], Kind::Float)?, row_and_task_len(logits)?);
         let tasks = floats_mut::<f32>(logits)?
             .chunks_mut(task)
-            .zip(floats_mut::<f32>(&mut facts)?.chunks_mut(2 * task / width));
-        for_each(tasks, |(logits, facts)| {
+            .zip(floats_mut::<f32>(&mut stats)?.chunks_mut(2 * task / width));
+        for_each(tasks, |(logits, stats)| {
             self.vectorized(
                 #[inline(always)]
                 || {
-                    for (row, facts) in logits.chunks_mut(width).zip(facts.chunks_mut(2)) {
-                        (facts[0], facts[1]) = exponentiate(row);
+                    for (row, stats) in logits.chunks_mut(width).zip(stats.chunks_mut(2)) {
+                        (stats[0], stats[1]) = exponentiate(row);
                     }
                 },
             )
         })?;
-        Ok([facts.f_narrow(1, 0, 1)?, facts.f_narrow(1, 1, 1)?])
+        Ok([stats.f_narrow(1, 0, 1)?, stats.f_narrow(1, 1, 1)?])
     }
 }
