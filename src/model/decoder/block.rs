@@ -1,4 +1,4 @@
-//! A decoder's layer: attention, and then an MLP or a mixture of experts.
+//! One layer of a decoder: attention, followed by an MLP or a mixture of experts.
 
 use super::config::{DecoderConfig, Experts};
 use super::state::{Flow, scoring_places};
@@ -7,60 +7,79 @@ use crate::error::Result;
 use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
 use crate::ops::{Activation, Compute, Graph, Heads, Linear, ParamId, RmsNorm, StageOutputs, Value};
 
+/// A transformer layer with pre-norms and two residual connections.
 pub(super) struct Block {
     width: usize,
+    /// The number of RoPEs whose angles pass through the block.
     ropes: usize,
-    /// It is the last, and so needs to hand on only the places that are scored.
+    /// Whether this is the last block, which needs to pass on only the scored positions.
     narrows: bool,
-    /// Before attention and before the MLP, and after each.
-    norms: [RmsNorm; 2],
-    update_norms: Option<[RmsNorm; 2]>,
+    /// The norms on the inputs of attention and of the MLP.
+    norms: SublayerNorms,
+    /// The norms on the outputs of attention and of the MLP, which only some families have.
+    update_norms: Option<SublayerNorms>,
     attention: Attention,
     activation: Activation,
     mlp: Mlp,
 }
 
+/// A norm for each of a block's two sublayers.
+#[derive(Clone, Copy)]
+struct SublayerNorms {
+    attention: RmsNorm,
+    mlp: RmsNorm,
+}
+
+/// The parameters and settings of a block's attention.
 struct Attention {
     heads: Heads,
+    /// The index of the layer's RoPE in `DecoderConfig::ropes`.
     rope: usize,
-    /// Query, key and value.
+    /// The query, key and value projections.
     inputs: Projections<3>,
-    /// Of query and key.
+    /// The per-head norms of the query and of the key.
     head_norms: Option<[RmsNorm; 2]>,
     output: Linear,
 }
 
+/// A block's gated MLP, or the mixture of experts that replaces it.
 enum Mlp {
-    /// Gate and up, then down.
-    Dense(Projections<2>, Linear, i64),
-    /// The router, and each expert's gate, up and down.
-    Sparse(Linear, Vec<[ParamId; 3]>, Experts),
+    Dense { gate_up: Projections<2>, down: Linear, width: i64 },
+    Sparse { router: Linear, weights: Vec<ExpertWeights>, experts: Experts },
 }
 
-/// Several products with one input.
+/// The three projections of one expert.
+struct ExpertWeights {
+    gate: ParamId,
+    up: ParamId,
+    down: ParamId,
+}
+
+/// Several linear layers on one input, which a checkpoint stores either separately or as one fused matrix.
 enum Projections<const N: usize> {
-    Apart([Linear; N]),
+    Separate([Linear; N]),
+    /// The fused layer, with the output width of each part.
     Fused(Linear, [i64; N]),
 }
 
 impl Block {
+    /// Declares the parameters of layer `index` in `model`.
     pub fn new(model: &mut ModelSpec, shape: &DecoderConfig, index: usize) -> Self {
         let (width, mlp_width, layer) = (shape.width, shape.mlp_width, shape.layers[index]);
         let heads = Heads { window: layer.window, ..shape.heads };
         let named = |part: &str| format!("model.layers.{index}.{part}");
-        let mut pair = |parts: [&str; 2], width| parts.map(|part| shape.norm(model, &named(part), width));
-        let norms = pair(
-            [
-                "input_layernorm",
-                if shape.norms_updates { "pre_feedforward_layernorm" } else { "post_attention_layernorm" },
-            ],
-            width,
-        );
-        let update_norms = shape
-            .norms_updates
-            .then(|| pair(["post_attention_layernorm", "post_feedforward_layernorm"], width));
-        let head_norms =
-            shape.norms_heads.then(|| pair(["self_attn.q_norm", "self_attn.k_norm"], heads.width));
+
+        let mut norm = |part: &str, width| shape.norm(model, &named(part), width);
+        let mlp_norm =
+            if shape.norms_updates { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
+        let norms = SublayerNorms { attention: norm("input_layernorm", width), mlp: norm(mlp_norm, width) };
+        let update_norms = shape.norms_updates.then(|| SublayerNorms {
+            attention: norm("post_attention_layernorm", width),
+            mlp: norm("post_feedforward_layernorm", width),
+        });
+        let head_norms = shape
+            .norms_heads
+            .then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(|part| norm(part, heads.width)));
 
         let [queries, keys] = [heads.query, heads.key_value].map(|count| count * heads.width);
         let parts = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
@@ -71,17 +90,15 @@ impl Block {
             head_norms,
             output: model.linear(&named("self_attn.o_proj"), width, queries, shape.output_bias),
         };
+
         let mlp = match shape.experts.filter(|_| layer.has_experts) {
             Some(experts) => Mlp::sparse(model, &named(experts.names.module), width, experts),
             None => {
                 let parts = [("gate_proj", mlp_width), ("up_proj", mlp_width)];
-                let inputs =
+                let gate_up =
                     Projections::new(model, shape, &named("mlp"), parts, "gate_up_proj", shape.mlp_bias);
-                Mlp::Dense(
-                    inputs,
-                    model.linear(&named("mlp.down_proj"), width, mlp_width, shape.mlp_bias),
-                    mlp_width,
-                )
+                let down = model.linear(&named("mlp.down_proj"), width, mlp_width, shape.mlp_bias);
+                Mlp::Dense { gate_up, down, width: mlp_width }
             }
         };
         Self {
@@ -95,30 +112,43 @@ impl Block {
             mlp,
         }
     }
+
+    /// Runs the attention sublayer, and adds its output to the residual stream.
+    fn add_attention(&self, graph: &mut Graph, pack: &Pack, flow: &mut Flow) -> Result<()> {
+        let normed = graph.rms_norm(&flow.stream, self.norms.attention)?;
+        let mut update = {
+            let mut context = self.attention.attend(graph, pack, &normed, flow)?;
+            if self.narrows && !graph.has_dropout() {
+                let positions = graph.compute.indices(scoring_places(pack))?;
+                context = graph.select_rows(&context, positions.shallow_clone())?;
+                flow.stream = graph.select_rows(&flow.stream, positions)?;
+            }
+            graph.linear(&context, self.attention.output)?
+        };
+        if let Some(norms) = self.update_norms {
+            update = graph.rms_norm(&update, norms.attention)?;
+        }
+        flow.stream = graph.add_residual(&flow.stream, &update)?;
+        Ok(())
+    }
+
+    /// Runs the MLP sublayer, and adds its output to the residual stream.
+    fn add_mlp(&self, graph: &mut Graph, flow: &mut Flow) -> Result<()> {
+        let normed = graph.rms_norm(&flow.stream, self.norms.mlp)?;
+        let mut update = self.mlp.forward(graph, self.activation, &normed, flow)?;
+        if let Some(norms) = self.update_norms {
+            update = graph.rms_norm(&update, norms.mlp)?;
+        }
+        flow.stream = graph.add_residual(&flow.stream, &update)?;
+        Ok(())
+    }
 }
 
 impl Stage for Block {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let mut flow = Flow::from_values(inputs, self.ropes);
-        for half in [0, 1] {
-            let normed = graph.rms_norm(&flow.stream, self.norms[half])?;
-            let mut update = match half {
-                0 => {
-                    let mut mixed = self.attention.mix(graph, pack, &normed, &flow)?;
-                    if self.narrows && !graph.has_dropout() {
-                        let places = graph.compute.indices(scoring_places(pack))?;
-                        mixed = graph.select_rows(&mixed, places.shallow_clone())?;
-                        flow.stream = graph.select_rows(&flow.stream, places)?;
-                    }
-                    graph.linear(&mixed, self.attention.output)?
-                }
-                _ => self.mlp.forward(graph, self.activation, &normed, &mut flow)?,
-            };
-            if let Some(norms) = self.update_norms {
-                update = graph.rms_norm(&update, norms[half])?;
-            }
-            flow.stream = graph.add_residual(&flow.stream, &update)?;
-        }
+        self.add_attention(graph, pack, &mut flow)?;
+        self.add_mlp(graph, &mut flow)?;
         Ok(StageOutputs::Hidden(flow.into_values()))
     }
 
@@ -126,8 +156,8 @@ impl Stage for Block {
         let (column, heads) = (tokens * compute.kind.elt_size_in_bytes(), self.attention.heads);
         let (stream, row) = (4 * tokens * self.width, column * self.width);
         let (mlp, of_rows) = match &self.mlp {
-            Mlp::Dense(.., width) => (column * *width as usize, 0),
-            Mlp::Sparse(.., experts) => {
+            Mlp::Dense { width, .. } => (column * *width as usize, 0),
+            Mlp::Sparse { experts, .. } => {
                 (column * (experts.chosen * experts.width) as usize, 2 * row * experts.chosen as usize)
             }
         };
@@ -146,7 +176,8 @@ impl Stage for Block {
 }
 
 impl Attention {
-    fn mix(&self, graph: &mut Graph, pack: &Pack, normed: &Value, flow: &Flow) -> Result<Value> {
+    /// Returns the attention output before the output projection.
+    fn attend(&self, graph: &mut Graph, pack: &Pack, normed: &Value, flow: &Flow) -> Result<Value> {
         let ([mut query, mut key, value], rotation) =
             (self.inputs.forward(graph, normed)?, flow.rotation(self.rope));
         for (which, heads) in [&mut query, &mut key].into_iter().enumerate() {
@@ -160,20 +191,25 @@ impl Attention {
 }
 
 impl Mlp {
+    /// Declares a router and its experts in `model`.
     fn sparse(model: &mut ModelSpec, module: &str, width: i64, experts: Experts) -> Self {
         let router = Linear {
             weight: model.param(&format!("{module}.gate.weight"), &[experts.count, width], ParamRole::Router),
             bias: None,
         };
         let (names, inner) = (experts.names, experts.width);
-        let of_expert = |index| {
-            [(names.gate, [inner, width]), (names.up, [inner, width]), (names.down, [width, inner])].map(
-                |(part, size)| {
-                    model.param(&format!("{module}.experts.{index}.{part}.weight"), &size, ParamRole::Expert)
-                },
-            )
-        };
-        Self::Sparse(router, (0..experts.count).map(of_expert).collect(), experts)
+        let mut weights = Vec::new();
+        for index in 0..experts.count {
+            let mut declare = |part: &str, size: [i64; 2]| {
+                model.param(&format!("{module}.experts.{index}.{part}.weight"), &size, ParamRole::Expert)
+            };
+            weights.push(ExpertWeights {
+                gate: declare(names.gate, [inner, width]),
+                up: declare(names.up, [inner, width]),
+                down: declare(names.down, [width, inner]),
+            });
+        }
+        Self::Sparse { router, weights, experts }
     }
 
     fn forward(
@@ -184,23 +220,26 @@ impl Mlp {
         flow: &mut Flow,
     ) -> Result<Value> {
         match self {
-            Self::Dense(inputs, down, _) => {
-                let [gate, up] = inputs.forward(graph, normed)?;
+            Self::Dense { gate_up, down, .. } => {
+                let [gate, up] = gate_up.forward(graph, normed)?;
                 let gated = graph.activate(activation, &gate, Some(&up))?;
                 graph.linear(&gated, *down)
             }
-            Self::Sparse(router, matrices, experts) => {
+            Self::Sparse { router, weights, experts } => {
                 let logits = graph.linear(normed, *router)?;
                 let routing = graph.route(&logits, experts.chosen, experts.normalizes)?;
-                flow.balance.iter_mut().try_for_each(|balance| balance.add(graph, &routing))?;
-                let all = |part: usize| matrices.iter().map(move |expert| expert[part]);
+                if let Some(balance) = &mut flow.balance {
+                    balance.add(graph, &routing)?;
+                }
+
                 let rows = graph.dispatch(normed, &routing)?;
                 let (gate, up) = (
-                    graph.grouped_linear(&rows, all(0), &routing)?,
-                    graph.grouped_linear(&rows, all(1), &routing)?,
+                    graph.grouped_linear(&rows, weights.iter().map(|expert| expert.gate), &routing)?,
+                    graph.grouped_linear(&rows, weights.iter().map(|expert| expert.up), &routing)?,
                 );
                 let gated = graph.activate(activation, &gate, Some(&up))?;
-                let outputs = graph.grouped_linear(&gated, all(2), &routing)?;
+                let outputs =
+                    graph.grouped_linear(&gated, weights.iter().map(|expert| expert.down), &routing)?;
                 graph.combine(&outputs, &routing)
             }
         }
@@ -208,7 +247,8 @@ impl Mlp {
 }
 
 impl<const N: usize> Projections<N> {
-    /// Each part has a name and a width.
+    /// Declares the `parts`, each a name and an output width, or one matrix named `fused` if the family fuses
+    /// them.
     fn new(
         model: &mut ModelSpec,
         shape: &DecoderConfig,
@@ -220,9 +260,10 @@ impl<const N: usize> Projections<N> {
         let mut linear =
             |name: &str, outputs| model.linear(&format!("{module}.{name}"), outputs, shape.width, has_bias);
         let widths = parts.map(|(_, width)| width);
-        match shape.is_fused {
-            true => Self::Fused(linear(fused, widths.iter().sum()), widths),
-            false => Self::Apart(parts.map(|(name, width)| linear(name, width))),
+        if shape.is_fused {
+            Self::Fused(linear(fused, widths.iter().sum()), widths)
+        } else {
+            Self::Separate(parts.map(|(name, width)| linear(name, width)))
         }
     }
 
@@ -231,7 +272,7 @@ impl<const N: usize> Projections<N> {
             Self::Fused(linear, widths) => {
                 graph.linear(input, *linear).and_then(|fused| graph.split(&fused, *widths))
             }
-            Self::Apart(linears) => {
+            Self::Separate(linears) => {
                 let mut outputs = linears.map(|_| input.share());
                 for (output, linear) in outputs.iter_mut().zip(linears) {
                     *output = graph.linear(input, *linear)?;

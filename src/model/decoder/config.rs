@@ -1,4 +1,4 @@
-//! The sizes and switches of the one decoder.
+//! The sizes and switches by which the families of decoders differ.
 
 use serde_json::{Value, json};
 
@@ -6,54 +6,62 @@ use crate::model::config::{Config, ConfigResult, DEEPEST, WIDEST};
 use crate::model::{ModelSpec, ParamRole, rope};
 use crate::ops::{Activation, Heads, RmsNorm, Rope};
 
+/// A decoder's config.json, in the same form for every family.
 pub(super) struct DecoderConfig {
     pub vocabulary: i64,
     pub width: i64,
     pub mlp_width: i64,
     pub layers: Vec<Layer>,
     pub heads: Heads,
-    /// The second, if there is one, is for the layers that have a window.
+    /// The model's RoPEs. The second, if there is one, is for the layers with a sliding window.
     pub ropes: Vec<Rope>,
     pub activation: Activation,
     pub norm_epsilon: f64,
-    /// Added to every norm's weight.
+    /// A constant that is added to every norm's weight.
     pub gain_offset: f64,
-    /// Queries and keys have a norm over each head.
+    /// Whether queries and keys are normalised over each head.
     pub norms_heads: bool,
-    /// Attention and the MLP have a norm after them too.
+    /// Whether the outputs of attention and of the MLP are normalised too.
     pub norms_updates: bool,
-    /// By the root of the width.
+    /// Whether embeddings are multiplied by the square root of the width.
     pub scales_embedding: bool,
-    /// Query, key and value are one matrix, and so are gate and up.
+    /// Whether the query, key and value projections are one matrix, and the gate and up projections another.
     pub is_fused: bool,
-    /// Of query, key and value, of attention's output, and of the MLP.
+    /// Whether the query, key and value projections have biases.
     pub input_bias: bool,
+    /// Whether attention's output projection has a bias.
     pub output_bias: bool,
     pub mlp_bias: bool,
     pub experts: Option<Experts>,
+    /// Whether the LM head shares the embedding's weight.
     pub tied: bool,
     pub padding_token: Option<i64>,
     /// Keys that ask for a kind of dropout that the decoder lacks.
     pub unimplemented_dropout: Vec<&'static str>,
 }
 
+/// The settings that vary from layer to layer.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Layer {
-    /// The tokens that a query sees, itself included.
+    /// The sliding window: the most tokens that a query attends to, itself included.
     pub window: Option<usize>,
     pub has_experts: bool,
 }
 
+/// The settings of a mixture of experts.
 #[derive(Clone, Copy)]
 pub(super) struct Experts {
     pub count: i64,
-    /// For each token.
+    /// The number of experts that each token is routed to.
     pub chosen: i64,
+    /// The intermediate size of one expert.
     pub width: i64,
+    /// Whether the weights of a token's chosen experts add up to one.
     pub normalizes: bool,
     pub names: ExpertNames,
 }
 
+/// A family's names for its mixture-of-experts module and for each expert's projections.
 #[derive(Clone, Copy)]
 pub(super) struct ExpertNames {
     pub module: &'static str,
@@ -63,6 +71,7 @@ pub(super) struct ExpertNames {
 }
 
 impl DecoderConfig {
+    /// Reads the keys that all families share, and sets every switch as Llama has it.
     pub fn of_llama(config: &Config) -> ConfigResult<Self> {
         for (key, only) in [
             ("rope_interleaved", false),
@@ -75,6 +84,7 @@ impl DecoderConfig {
         for key in ["attention_chunk_size", "attn_logit_softcapping", "final_logit_softcapping"] {
             config.require(key, json!(null))?;
         }
+
         let (vocabulary, width) = (config.size("vocab_size", WIDEST)?, config.size("hidden_size", WIDEST)?);
         let query = config.size("num_attention_heads", DEEPEST)?;
         let key_value = config.optional_size("num_key_value_heads", DEEPEST)?.unwrap_or(query);
@@ -113,6 +123,7 @@ impl DecoderConfig {
         })
     }
 
+    /// Declares the weight of the norm `name` in `model`.
     pub fn norm(&self, model: &mut ModelSpec, name: &str, width: i64) -> RmsNorm {
         // A weight that is added to one starts at zero, as a bias does.
         let role = if self.gain_offset == 0.0 { ParamRole::Gain } else { ParamRole::Bias };
@@ -123,18 +134,18 @@ impl DecoderConfig {
         }
     }
 
-    /// Gives these layers the config's window, if it has one.
+    /// Gives the config's `sliding_window`, if it has one, to the layers for which `slides` is true.
     pub fn slide_in(&mut self, config: &Config, slides: impl Fn(usize) -> bool) -> ConfigResult<()> {
         let window =
             config.optional_size("sliding_window", i64::from(i32::MAX))?.map(|window| window as usize);
-        self.layers
-            .iter_mut()
-            .enumerate()
-            .for_each(|(index, layer)| layer.window = window.filter(|_| slides(index)));
+        for (index, layer) in self.layers.iter_mut().enumerate() {
+            layer.window = window.filter(|_| slides(index));
+        }
         Ok(())
     }
 
-    /// The same for those that `layer_types` names, or else for those of the family's older rule.
+    /// Gives the sliding window to the layers that `layer_types` names. An older config without that key
+    /// follows the family's rule, `otherwise`.
     pub fn slide_as_listed(
         &mut self,
         config: &Config,
@@ -153,6 +164,8 @@ impl DecoderConfig {
         self.slide_in(config, |layer| slides(&kinds[layer]))
     }
 
+    /// Gives the sliding-window layers a RoPE of their own, whose base frequency older files hold in
+    /// `older_theta`.
     pub fn rotate_sliding_layers_apart(&mut self, config: &Config, older_theta: &str) -> ConfigResult<()> {
         self.ropes.push(rope::of_layers(config, "sliding_attention", older_theta, self.heads.width)?);
         Ok(())

@@ -1,4 +1,4 @@
-//! How each family of decoders differs from Llama. The defaults are those of its config class in transformers.
+//! The families of decoders, each described by how it differs from Llama.
 
 use serde_json::{Value, json};
 
@@ -6,10 +6,14 @@ use super::config::{DecoderConfig, ExpertNames, Experts};
 use crate::model::ModelSpec;
 use crate::model::config::{Config, ConfigResult, DEEPEST, WIDEST};
 
+/// One `model_type` of decoder.
 pub(in crate::model) struct Family {
     pub model_type: &'static str,
+    /// The name of the family's causal LM class in transformers.
     class: &'static str,
+    /// Returns the defaults of the family's config class in transformers, where they differ from Llama's.
     defaults: fn() -> Value,
+    /// Sets the switches in which the family differs from Llama, and rejects what zrl does not implement.
     configure: fn(&mut DecoderConfig, &Config) -> ConfigResult<()>,
 }
 
@@ -71,28 +75,31 @@ pub(in crate::model) const FAMILIES: [Family; 8] = [
 ];
 
 impl Family {
+    /// Builds the model that a config.json of this family describes.
     pub fn spec(&self, json: &Value) -> ConfigResult<ModelSpec> {
-        let of_llama = json!({ "rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_act": "silu" });
+        let llama_defaults = json!({ "rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_act": "silu" });
         let classifies = json["architectures"][0] == self.classifier();
         let class = if classifies { self.classifier() } else { self.class.into() };
-        let config = Config::new(json, &[(self.defaults)(), of_llama], &class)?;
+        let config = Config::new(json, &[(self.defaults)(), llama_defaults], &class)?;
+
         let labels = config.get("id2label").as_object().map(|labels| labels.len() as u64);
         if classifies && labels.or(config.get("num_labels").as_u64()) != Some(1) {
             return Err("a reward model has one label, and this classifier has more".into());
         }
+
         let mut shape = DecoderConfig::of_llama(&config)?;
         (self.configure)(&mut shape, &config)?;
         Ok(super::spec(&shape, classifies))
     }
 
-    /// transformers' class for the same model with a head of scores.
+    /// Returns the name of the family's sequence classification class in transformers.
     pub fn classifier(&self) -> String {
         self.class.replace("Gemma3", "Gemma3Text").replace("CausalLM", "SequenceClassification")
     }
 }
 
 fn llama(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
-    // Other architectures have passed themselves off as Llama with these.
+    // Other architectures have used these keys while calling themselves Llama.
     config.require("auto_map", json!({}))?;
     config.require("sliding_window", json!(null))?;
     shape.mlp_bias = config.flag("mlp_bias")?;
@@ -101,7 +108,9 @@ fn llama(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
 }
 
 fn bias_in_attention(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
-    (shape.input_bias, shape.output_bias) = (config.flag("attention_bias")?, config.flag("attention_bias")?);
+    let has_bias = config.flag("attention_bias")?;
+    shape.input_bias = has_bias;
+    shape.output_bias = has_bias;
     Ok(())
 }
 
@@ -116,6 +125,7 @@ fn qwen3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     slide_in_later_layers(shape, config)
 }
 
+/// Applies Qwen's rule: if `use_sliding_window` is set, the layers from `max_window_layers` on have a window.
 fn slide_in_later_layers(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     let first = config.number("max_window_layers")? as usize;
     if config.flag("use_sliding_window")? {
@@ -126,12 +136,14 @@ fn slide_in_later_layers(shape: &mut DecoderConfig, config: &Config) -> ConfigRe
 }
 
 fn mixtral(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
-    shape
-        .unimplemented_dropout
-        .extend((config.number("router_jitter_noise")? > 0.0).then_some("router_jitter_noise"));
+    if config.number("router_jitter_noise")? > 0.0 {
+        shape.unimplemented_dropout.push("router_jitter_noise");
+    }
     let names = ExpertNames { module: "block_sparse_moe", gate: "w1", up: "w3", down: "w2" };
     shape.experts = Some(Experts::new(config, names, shape.mlp_width, true)?);
-    shape.layers.iter_mut().for_each(|layer| layer.has_experts = true);
+    for layer in &mut shape.layers {
+        layer.has_experts = true;
+    }
     shape.slide_in(config, |_| true)
 }
 
@@ -143,12 +155,14 @@ fn qwen3_moe(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
         config.size("moe_intermediate_size", WIDEST)?,
         config.flag("norm_topk_prob")?,
     )?);
+
     let (step, dense) =
         (config.size("decoder_sparse_step", DEEPEST)? as usize, config.get("mlp_only_layers").as_array());
     for (index, layer) in shape.layers.iter_mut().enumerate() {
         layer.has_experts =
             (index + 1) % step == 0 && !dense.is_some_and(|dense| dense.contains(&json!(index)));
     }
+
     shape.norms_heads = true;
     bias_in_attention(shape, config)?;
     let slides = config.flag("use_sliding_window")?;
@@ -159,8 +173,10 @@ fn gemma3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     config.require("use_bidirectional_attention", json!(false))?;
     shape.activation = config.activation("hidden_activation")?;
     shape.heads.scale = config.number("query_pre_attn_scalar")?.sqrt().recip();
-    (shape.norms_heads, shape.norms_updates, shape.gain_offset, shape.scales_embedding) =
-        (true, true, 1.0, true);
+    shape.norms_heads = true;
+    shape.norms_updates = true;
+    shape.gain_offset = 1.0;
+    shape.scales_embedding = true;
     bias_in_attention(shape, config)?;
     shape.rotate_sliding_layers_apart(config, "rope_local_base_freq")?;
     let period = config.size("sliding_window_pattern", DEEPEST)? as usize;
@@ -170,7 +186,9 @@ fn gemma3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
 fn phi3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
     shape.is_fused = true;
     for key in ["resid_pdrop", "embd_pdrop"] {
-        shape.unimplemented_dropout.extend((config.number(key)? > 0.0).then_some(key));
+        if config.number(key)? > 0.0 {
+            shape.unimplemented_dropout.push(key);
+        }
     }
     shape.slide_in(config, |_| true)
 }

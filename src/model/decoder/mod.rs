@@ -1,4 +1,4 @@
-//! The one decoder, which each family configures: an embedding, blocks and a head.
+//! The decoder-only architecture that all families share: an embedding, blocks and a head.
 
 mod block;
 mod config;
@@ -22,6 +22,7 @@ use crate::recipe::SCORE_HEAD;
 
 const EMBEDDING: &str = "model.embed_tokens.weight";
 
+/// Builds a decoder's stages. If `classifies` is set, its head is a reward model's.
 fn spec(shape: &DecoderConfig, classifies: bool) -> ModelSpec {
     let (mut model, width) = (ModelSpec::default(), shape.width as usize);
     let sparse_layers = shape.layers.iter().filter(|layer| layer.has_experts).count();
@@ -34,14 +35,17 @@ fn spec(shape: &DecoderConfig, classifies: bool) -> ModelSpec {
         ropes: shape.ropes.clone(),
         experts: shape.experts.filter(|_| sparse_layers > 0).map(|experts| experts.count),
     });
+
     for index in 0..shape.layers.len() {
         let block = Block::new(&mut model, shape, index);
         model.layer(block);
     }
+
     let norm = shape.norm(&mut model, "model.norm", shape.width);
     let table = if classifies {
         let padding = shape.padding_token.and_then(|token| token.try_into().ok());
-        (model.classifier, model.unused) = (Some(Classifier { padding, is_new: false }), Some(HEAD));
+        model.classifier = Some(Classifier { padding, is_new: false });
+        model.unused = Some(HEAD);
         model.vocabulary = shape.vocabulary as usize;
         model.param(SCORE_HEAD, &[1, shape.width], ParamRole::Score)
     } else {
@@ -62,17 +66,21 @@ fn spec(shape: &DecoderConfig, classifies: bool) -> ModelSpec {
         Some(Widths { hidden: shape.width, mlp, vocabulary: shape.vocabulary, heads: shape.heads });
     model.has_experts = sparse_layers > 0;
     model.unimplemented_dropout = shape.unimplemented_dropout.first().copied();
-    model.arrangement =
-        shape.ropes[0].long.as_ref().map_or(PackLayout::Causal, |(most, _)| PackLayout::SplitAt(*most));
+    model.arrangement = shape.ropes[0]
+        .long
+        .as_ref()
+        .map_or(PackLayout::Causal, |(threshold, _)| PackLayout::SplitAt(*threshold));
     model
 }
 
+/// The first stage, which embeds the tokens and computes the RoPE angles for all layers.
 struct Embedding {
     width: usize,
     table: ParamId,
     padding_token: Option<i64>,
     is_scaled: bool,
     ropes: Vec<Rope>,
+    /// The number of experts, if any layer has them.
     experts: Option<i64>,
 }
 
@@ -82,9 +90,10 @@ impl Stage for Embedding {
         let mut stream =
             graph.embed(compute.indices(pack.tokens.iter().copied())?, self.table, self.padding_token)?;
         if self.is_scaled {
-            // transformers rounds the factor to the weights' type, and the model was trained so.
+            // transformers rounds the factor to the weights' dtype, and the model was trained that way.
             stream = graph.scale(&stream, compute.rounded((self.width as f64).sqrt()))?;
         }
+
         let mut angles = Vec::new();
         for rope in &self.ropes {
             let Rotation { cos, sin } = Rotation::new(compute, pack, rope)?;
@@ -104,9 +113,10 @@ impl Stage for Embedding {
     }
 }
 
+/// The last stage, which applies the final norm and the LM head or score head.
 struct Head {
     width: usize,
-    /// Absent for a reward model, whose table has one row.
+    /// The vocabulary's size, or `None` for a reward model, whose head has one row.
     vocabulary: Option<usize>,
     norm: RmsNorm,
     table: ParamId,
@@ -117,13 +127,19 @@ struct Head {
 impl Stage for Head {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let Flow { stream, balance, .. } = Flow::from_values(inputs, self.ropes);
-        let places = scoring_places(pack);
-        let row_of = |place| places.partition_point(|&other| other < place) as u32;
+        let positions = scoring_places(pack);
+        let row_of = |position| positions.partition_point(|&other| other < position) as u32;
         let targets: Vec<_> =
             pack.targets.iter().map(|target| Target { after: row_of(target.after), ..*target }).collect();
-        let is_narrowed = stream.tensor.size2()?.0 as usize == places.len();
-        let scored =
-            if is_narrowed { stream } else { graph.select_rows(&stream, graph.compute.indices(places)?)? };
+
+        // The last block has usually dropped the unscored rows already.
+        let is_narrowed = stream.tensor.size2()?.0 as usize == positions.len();
+        let scored = if is_narrowed {
+            stream
+        } else {
+            graph.select_rows(&stream, graph.compute.indices(positions)?)?
+        };
+
         let normed = graph.rms_norm(&scored, self.norm)?;
         let values = match self.vocabulary {
             Some(_) => graph.read_out(&normed, self.table, &targets, pack.head_output)?,

@@ -3,7 +3,8 @@
 use crate::data::Pack;
 use crate::ops::{Rotation, RouterLoad, Value};
 
-/// The places that predict a target, each once however many it has. No others matter after the last attention.
+/// Returns the sorted, distinct positions in the pack that predict a target. No other position matters after
+/// the last attention.
 pub(super) fn scoring_places(pack: &Pack) -> Vec<u32> {
     let mut places: Vec<_> = pack.targets.iter().map(|target| target.after).collect();
     places.sort_unstable();
@@ -11,15 +12,18 @@ pub(super) fn scoring_places(pack: &Pack) -> Vec<u32> {
     places
 }
 
-/// What goes from stage to stage.
+/// The inputs and outputs of a decoder's stage, by name.
 pub(super) struct Flow {
+    /// The fp32 residual stream.
     pub stream: Value,
-    /// The cosines and sines of each rope.
+    /// The cosines and then the sines of each RoPE.
     pub angles: Vec<Value>,
+    /// The routing statistics, if the pass computes a load-balancing loss.
     pub balance: Option<RouterLoad>,
 }
 
 impl Flow {
+    /// Undoes `into_values` for a model with this many `ropes`.
     pub fn from_values(values: &[Value], ropes: usize) -> Self {
         let (angles, rest) = values[1..].split_at(2 * ropes);
         Self {
@@ -29,6 +33,7 @@ impl Flow {
         }
     }
 
+    /// Flattens the state into the list that the engine passes to the next stage.
     pub fn into_values(self) -> Vec<Value> {
         [self.stream]
             .into_iter()
@@ -37,6 +42,7 @@ impl Flow {
             .collect()
     }
 
+    /// Returns the cosines and sines of the RoPE with this index.
     pub fn rotation(&self, rope: usize) -> Rotation {
         let [cos, sin] = [0, 1].map(|which| self.angles[2 * rope + which].tensor.shallow_clone());
         Rotation { cos, sin }
