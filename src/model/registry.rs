@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use super::config::ConfigResult;
 use super::{ModelSpec, decoder, t5};
 
-/// The model that the config describes. What is not implemented is refused by name.
+/// Builds the model that a config.json describes. A feature that zrl does not implement is rejected by name.
 pub(super) fn spec(json: &Value) -> ConfigResult<ModelSpec> {
-    let kind = json["model_type"].as_str().unwrap_or_default();
-    match decoder::FAMILIES.iter().find(|family| family.model_type == kind) {
+    let model_type = json["model_type"].as_str().unwrap_or_default();
+    match decoder::FAMILIES.iter().find(|family| family.model_type == model_type) {
         Some(family) => family.spec(json),
-        None if kind == t5::MODEL_TYPE => t5::spec(json),
+        None if model_type == t5::MODEL_TYPE => t5::spec(json),
         None => {
             let known: Vec<_> =
                 decoder::FAMILIES.iter().map(|family| family.model_type).chain([t5::MODEL_TYPE]).collect();
@@ -23,11 +23,12 @@ pub(super) fn spec(json: &Value) -> ConfigResult<ModelSpec> {
     }
 }
 
-/// The config of the same decoder with a head of one score.
+/// Returns the config.json of the same decoder as a reward model, whose head gives one score.
 pub(super) fn of_classifier(json: &Value) -> ConfigResult<Value> {
     let family = decoder::FAMILIES.iter().find(|family| json["model_type"] == family.model_type);
     let mut json = json.clone();
     json["architectures"] = json!([family.ok_or("only a decoder can be a reward model")?.classifier()]);
-    (json["id2label"], json["label2id"]) = (json!({ "0": "LABEL_0" }), json!({ "LABEL_0": 0 }));
+    json["id2label"] = json!({ "0": "LABEL_0" });
+    json["label2id"] = json!({ "LABEL_0": 0 });
     Ok(json)
 }

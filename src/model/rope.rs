@@ -1,4 +1,4 @@
-//! The rotary frequencies that a config asks for.
+//! Computes the RoPE frequencies that a config.json asks for, with any RoPE scaling.
 
 use std::f32::consts::TAU;
 
@@ -7,45 +7,53 @@ use serde_json::Value;
 use super::config::{Config, ConfigResult};
 use crate::ops::Rope;
 
-const CONTEXT: &str = "original_max_position_embeddings";
-const SHARE: &str = "partial_rotary_factor";
+const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
+const PARTIAL_FACTOR: &str = "partial_rotary_factor";
 
-/// For the layers of one kind. `older_theta` is the key that has their base in older files.
+/// Returns the RoPE of the layers of one `layer_type`. `older_theta` is the key that holds their base frequency
+/// in files from before transformers 5.
 pub(super) fn of_layers(
     config: &Config,
-    kind: &str,
+    layer_type: &str,
     older_theta: &str,
     head_width: i64,
 ) -> ConfigResult<Rope> {
-    // transformers 5 writes `rope_parameters`, by kind of layer if those differ. Earlier versions wrote
-    // `rope_scaling`, which is for layers without a window.
-    let is_older = !config.get("rope_scaling").is_null() && kind == "full_attention";
+    // transformers 5 writes `rope_parameters`, nested by layer type if the types differ. Earlier versions wrote
+    // `rope_scaling`, which applies to layers without a sliding window.
+    let is_older = !config.get("rope_scaling").is_null() && layer_type == "full_attention";
     let name = if is_older { "rope_scaling" } else { "rope_parameters" };
-    let (all, is_nested) = (config.get(name), config.get(name).get("full_attention").is_some());
-    let section =
-        Section { config, name, keys: if is_nested || kind != "full_attention" { &all[kind] } else { all } };
-    let theta = section
-        .optional("rope_theta")?
-        .map_or_else(|| config.number(older_theta).map(|theta| theta as f32), Ok)?;
-    let share = section.keys[SHARE].as_f64().or(config.get(SHARE).as_f64()).unwrap_or(1.0);
-    let width = (head_width as f64 * share) as i64;
-    // In transformers, the other families pass over it.
-    if share != 1.0 && config.get("model_type") != "phi3" {
-        return Err(format!("{SHARE} = {share} is not implemented"));
+    let all = config.get(name);
+    let is_nested = all.get("full_attention").is_some();
+    let keys = if is_nested || layer_type != "full_attention" { &all[layer_type] } else { all };
+    let section = Section { config, name, keys };
+
+    let theta = match section.optional("rope_theta")? {
+        Some(theta) => theta,
+        None => config.number(older_theta)? as f32,
+    };
+    let fraction =
+        section.keys[PARTIAL_FACTOR].as_f64().or(config.get(PARTIAL_FACTOR).as_f64()).unwrap_or(1.0);
+    let width = (head_width as f64 * fraction) as i64;
+    // In transformers, the other families ignore the factor.
+    if fraction != 1.0 && config.get("model_type") != "phi3" {
+        return Err(format!("{PARTIAL_FACTOR} = {fraction} is not implemented"));
     }
     if theta <= 0.0 {
         return Err(format!("{older_theta} must be a positive number"));
     }
     if width % 2 != 0 || !(2..=head_width).contains(&width) {
         return Err(format!(
-            "head_dim and {SHARE} leave {width} elements of a head to rotate, which is no number of pairs"
+            "head_dim and {PARTIAL_FACTOR} leave {width} elements of a head to rotate, which \
+             must be an even number from 2 to head_dim"
         ));
     }
+
     let plain: Vec<_> =
         (0..width).step_by(2).map(|index| theta.powf(index as f32 / width as f32).recip()).collect();
     section.scaled(plain, theta)
 }
 
+/// The object in config.json that holds the RoPE settings. `name` is its key, for error messages.
 struct Section<'config> {
     config: &'config Config,
     name: &'static str,
@@ -53,18 +61,19 @@ struct Section<'config> {
 }
 
 impl Section<'_> {
+    /// Applies the section's `rope_type` to the `plain` frequencies, and rejects keys that the type does not
+    /// use.
     fn scaled(&self, plain: Vec<f32>, theta: f32) -> ConfigResult<Rope> {
-        let kind = self.keys["rope_type"].as_str().or(self.keys["type"].as_str()).unwrap_or("default");
+        let rope_type = self.keys["rope_type"].as_str().or(self.keys["type"].as_str()).unwrap_or("default");
         let has_lists = self.keys.get("long_factor").is_some();
-        let (rope, used): (_, &[&str]) = match kind {
+        let (rope, used): (_, &[&str]) = match rope_type {
             "default" => (Rope::plain(plain), &[]),
-            "linear" => (
-                self.number("factor")
-                    .map(|factor| Rope::plain(plain.iter().map(|own| own / factor).collect()))?,
-                &["factor"],
-            ),
+            "linear" => {
+                let factor = self.number("factor")?;
+                (Rope::plain(plain.iter().map(|frequency| frequency / factor).collect()), &["factor"])
+            }
             "llama3" => (self.llama3(plain)?, &["factor", "low_freq_factor", "high_freq_factor"]),
-            // Phi's first configs have two other names for it.
+            // Phi's first configs call LongRoPE "su" or "yarn".
             "longrope" | "su" | "yarn" if has_lists => {
                 (self.long_rope(&plain)?, &["factor", "attention_factor", "short_factor", "long_factor"])
             }
@@ -76,22 +85,20 @@ impl Section<'_> {
                 return Err(format!("{} has the rope_type \"{other}\", which is not implemented", self.name));
             }
         };
+
         let is_known = |key: &str| {
-            used.contains(&key) || ["rope_type", "type", "rope_theta", SHARE, CONTEXT].contains(&key)
+            used.contains(&key)
+                || ["rope_type", "type", "rope_theta", PARTIAL_FACTOR, ORIGINAL_CONTEXT].contains(&key)
         };
-        match self
-            .keys
-            .as_object()
-            .into_iter()
-            .flatten()
-            .find(|(key, value)| !is_known(key) && !value.is_null())
-        {
+        let mut entries = self.keys.as_object().into_iter().flatten();
+        match entries.find(|(key, value)| !is_known(key) && !value.is_null()) {
             Some((key, value)) => Err(format!("{}.{key} = {value} is not implemented", self.name)),
             None => Ok(rope),
         }
     }
 
-    /// Waves that turn often within the original context stay, slow ones are stretched, and the rest blend.
+    /// Applies Llama 3's scaling. High frequencies stay, low ones are divided by the factor, and those between
+    /// are interpolated.
     fn llama3(&self, plain: Vec<f32>) -> ConfigResult<Rope> {
         let (factor, context) = (self.number("factor")?, self.context()?);
         let (low, high) = (self.number("low_freq_factor")?, self.number("high_freq_factor")?);
@@ -104,18 +111,21 @@ impl Section<'_> {
         Ok(Rope::plain(plain.into_iter().map(scale).collect()))
     }
 
-    /// The same idea (Peng et al., 2023), with a ramp over the waves' indices, and larger scores.
+    /// Applies YaRN (Peng et al., 2023). It interpolates as Llama 3's scaling does, but along a ramp over the
+    /// frequencies' indices, and it also enlarges the attention scores.
     fn yarn(&self, plain: Vec<f32>, theta: f32) -> ConfigResult<Rope> {
-        let (factor, context, waves) = (self.stretch()?, self.context()?, plain.len() as f32);
-        let index_that_turns = |times: f32| waves * (context / (times * TAU)).ln() / theta.ln();
+        let (factor, context, pairs) = (self.scaling_factor()?, self.context()?, plain.len() as f32);
+        let correction_dim = |rotations: f32| pairs * (context / (rotations * TAU)).ln() / theta.ln();
         let (mut low, mut high) = (
-            index_that_turns(self.optional("beta_fast")?.unwrap_or(32.0)),
-            index_that_turns(self.optional("beta_slow")?.unwrap_or(1.0)),
+            correction_dim(self.optional("beta_fast")?.unwrap_or(32.0)),
+            correction_dim(self.optional("beta_slow")?.unwrap_or(1.0)),
         );
         if self.keys["truncate"] != false {
-            (low, high) = (low.floor(), high.ceil());
+            low = low.floor();
+            high = high.ceil();
         }
-        let (low, high) = (low.max(0.0), high.min(2.0 * waves - 1.0));
+
+        let (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
         let kept = |index: usize| {
             1.0 - ((index as f32 - low) / if high == low { 1e-3 } else { high - low }).clamp(0.0, 1.0)
         };
@@ -130,18 +140,18 @@ impl Section<'_> {
         })
     }
 
-    /// A factor for each wave (Ding et al., 2024), and another for sequences beyond the original context.
+    /// Applies LongRoPE (Ding et al., 2024). Each frequency has one factor for short sequences, and another for
+    /// those beyond the original context.
     fn long_rope(&self, plain: &[f32]) -> ConfigResult<Rope> {
         let divided = |key: &str| {
             let factors: Vec<f32> = serde_json::from_value(self.keys[key].clone()).unwrap_or_default();
-            match factors.len() == plain.len() && factors.iter().all(|factor| *factor > 0.0) {
-                true => Ok(plain.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect()),
-                false => {
-                    Err(format!("{}.{key} must be a list of {} positive numbers", self.name, plain.len()))
-                }
+            if factors.len() == plain.len() && factors.iter().all(|factor| *factor > 0.0) {
+                Ok(plain.iter().zip(factors).map(|(frequency, factor)| frequency / factor).collect())
+            } else {
+                Err(format!("{}.{key} must be a list of {} positive numbers", self.name, plain.len()))
             }
         };
-        let (factor, context) = (self.stretch()?, self.context()?);
+        let (factor, context) = (self.scaling_factor()?, self.context()?);
         Ok(Rope {
             frequencies: divided("short_factor")?,
             long: Some((context as usize, divided("long_factor")?)),
@@ -151,17 +161,21 @@ impl Section<'_> {
         })
     }
 
-    /// The config's own key wins over the section's.
+    /// Returns the context length before scaling. A top-level key takes precedence over the section's.
     fn context(&self) -> ConfigResult<f32> {
-        let named =
-            [self.config.get(CONTEXT), &self.keys[CONTEXT], self.config.get("max_position_embeddings")];
+        let named = [
+            self.config.get(ORIGINAL_CONTEXT),
+            &self.keys[ORIGINAL_CONTEXT],
+            self.config.get("max_position_embeddings"),
+        ];
         let context = named.into_iter().find_map(Value::as_f64).filter(|context| *context > 1.0);
         context
             .map(|context| context as f32)
-            .ok_or_else(|| format!("{}.{CONTEXT} must be more than 1", self.name))
+            .ok_or_else(|| format!("{}.{ORIGINAL_CONTEXT} must be more than 1", self.name))
     }
 
-    fn stretch(&self) -> ConfigResult<f32> {
+    /// Returns the section's `factor`, or else the ratio of the context length to the original one.
+    fn scaling_factor(&self) -> ConfigResult<f32> {
         let implied = || Ok(self.config.number("max_position_embeddings")? as f32 / self.context()?);
         self.optional("factor")?.map_or_else(implied, Ok)
     }
@@ -178,6 +192,7 @@ impl Section<'_> {
     }
 }
 
+/// Interpolates between `frequency / factor` and `frequency`, giving the latter the weight `kept`.
 fn blend(frequency: f32, factor: f32, kept: f32) -> f32 {
     (1.0 - kept) * frequency / factor + kept * frequency
 }

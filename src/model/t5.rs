@@ -1,5 +1,7 @@
-//! T5 (Raffel et al., 2019) and Flan-T5. The encoder's stages hand on their stream and their table of position
-//! biases. The decoder's hand on the same, and the encoder's output.
+//! T5 (Raffel et al., 2019) and Flan-T5.
+//!
+//! The encoder's stages pass on the residual stream and the table of position biases. The decoder's stages pass
+//! on their own stream and table, followed by the encoder's output.
 
 use serde_json::json;
 
@@ -18,6 +20,7 @@ const EMBEDDING: &str = "shared.weight";
 const TIED: &str = "tie_word_embeddings";
 const SCALED: &str = "scale_decoder_outputs";
 
+/// The sizes and switches of a T5 model.
 #[derive(Clone, Copy)]
 struct T5Config {
     vocabulary: i64,
@@ -33,12 +36,14 @@ struct T5Config {
     is_gated: bool,
 }
 
-/// Whether the output is scaled before the head. Older files say so by tying the head to the embedding.
+/// Returns whether the decoder's output is scaled before the head. Older files express this by tying the head
+/// to the embedding.
 fn is_scaled(json: &serde_json::Value) -> bool {
     json[SCALED].as_bool().unwrap_or(json[TIED] != false)
 }
 
-/// transformers 5 calls every T5 tied, and goes by the weights. This writes down what they show, if they are at hand.
+/// Sets `tie_word_embeddings` according to whether the weights hold a head, if they are available. transformers
+/// 5 writes every T5 as tied, and decides from the weights when it loads one.
 pub(super) fn settle_tying(json: &mut serde_json::Value, has_own_head: impl FnOnce() -> Option<bool>) {
     if json["model_type"] == MODEL_TYPE
         && json[SCALED] == false
@@ -48,6 +53,7 @@ pub(super) fn settle_tying(json: &mut serde_json::Value, has_own_head: impl FnOn
     }
 }
 
+/// Builds the T5 model that a config.json describes.
 pub(super) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec> {
     let defaults = json!({
         "relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "dropout_rate": 0.1,
@@ -78,7 +84,7 @@ pub(super) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec> {
     let table = model.head(config.flag(TIED)?.then_some(EMBEDDING), shape.vocabulary, shape.width);
     model.stage(Head { shape, norm, table, is_scaled: is_scaled(json) });
 
-    // The first checkpoints have a table here that nothing reads.
+    // The first T5 checkpoints hold a bias table for cross-attention, which nothing reads.
     model.unused = Some("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight");
     let heads = Heads::new(shape.heads, shape.heads, shape.head_width);
     model.widths =
@@ -91,7 +97,8 @@ pub(super) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec> {
 impl T5Config {
     fn new(config: &Config) -> ConfigResult<Self> {
         let mlp = config.get("feed_forward_proj").as_str().unwrap_or_default();
-        // The two keys that follow from it win where a file has them.
+        // `feed_forward_proj` implies `dense_act_fn` and `is_gated_act`, but those keys win where a file has
+        // them.
         let implied = if mlp == "gated-gelu" { "gelu_new" } else { mlp.trim_start_matches("gated-") };
         let function = config.get("dense_act_fn").as_str().unwrap_or(implied);
         let shape = Self {
@@ -108,12 +115,16 @@ impl T5Config {
                 .ok_or_else(|| format!("the activation \"{function}\" is not implemented"))?,
             is_gated: config.get("is_gated_act").as_bool().unwrap_or(mlp.starts_with("gated-")),
         };
-        match shape.buckets >= 4 && 2 * shape.farthest > shape.buckets && shape.dropout < 1.0 {
-            true => Ok(shape),
-            false => Err("dropout_rate must be below 1, and relative_attention_num_buckets at least 4 and less than twice the distance".into()),
+
+        if shape.buckets < 4 || 2 * shape.farthest <= shape.buckets || shape.dropout >= 1.0 {
+            let reason = "dropout_rate must be below 1, and relative_attention_num_buckets at least 4 and less than \
+                          twice the distance";
+            return Err(reason.into());
         }
+        Ok(shape)
     }
 
+    /// Declares the weight of the norm `name`.
     fn norm(self, model: &mut ModelSpec, name: &str) -> RmsNorm {
         RmsNorm {
             weight: model.param(&format!("{name}.weight"), &[self.width], ParamRole::Gain),
@@ -122,13 +133,14 @@ impl T5Config {
         }
     }
 
-    /// Each place of dropout goes by a parameter near it.
+    /// Returns the dropout site that the nearby parameter `id` identifies.
     fn dropout_near(self, id: ParamId) -> DropoutSite {
         DropoutSite { near: id, rate: self.dropout }
     }
 }
 
-/// The start of a stack. The decoder's also ends the encoder.
+/// The first stage of the encoder or the decoder, which embeds its tokens. The decoder's also applies the
+/// encoder's final norm.
 struct Entry {
     shape: T5Config,
     table: ParamId,
@@ -157,6 +169,7 @@ impl Stage for Entry {
             encoded = Some(graph.dropout(&normed, self.shape.dropout_near(norm.weight))?);
             graph.is_on_sources = false;
         }
+
         let tokens = if encoded.is_some() { pack.tokens.clone() } else { pack.sources.concat() };
         let stream = graph.embed(graph.compute.indices(tokens)?, self.table, None)?;
         let stream = graph.dropout(&stream, self.shape.dropout_near(self.biases))?;
@@ -176,9 +189,10 @@ impl Stage for Entry {
     }
 }
 
+/// One layer of the encoder or the decoder.
 struct Block {
     shape: T5Config,
-    /// Within the stack, and in the decoder also across to the encoder.
+    /// Self-attention, which in the decoder is followed by cross-attention.
     attentions: Vec<Attention>,
     mlp_norm: RmsNorm,
     gate: Linear,
@@ -186,12 +200,15 @@ struct Block {
     down: Linear,
 }
 
+/// The parameters of one attention sublayer.
 #[derive(Clone, Copy)]
 struct Attention {
     reach: Reach,
     norm: RmsNorm,
-    /// Query, key, value and output.
-    linears: [Linear; 4],
+    query: Linear,
+    key: Linear,
+    value: Linear,
+    output: Linear,
 }
 
 impl Block {
@@ -204,12 +221,20 @@ impl Block {
             let module =
                 named(layer, if reach == Reach::Across { "EncDecAttention" } else { "SelfAttention" });
             let sizes = [("q", inner, width), ("k", inner, width), ("v", inner, width), ("o", width, inner)];
-            let linears = sizes.map(|(part, outputs, inputs)| {
+            let [query, key, value, output] = sizes.map(|(part, outputs, inputs)| {
                 model.linear(&format!("{module}.{part}"), outputs, inputs, false)
             });
-            Attention { reach, linears, norm: shape.norm(model, &named(layer, "layer_norm")) }
+            Attention {
+                reach,
+                query,
+                key,
+                value,
+                output,
+                norm: shape.norm(model, &named(layer, "layer_norm")),
+            }
         };
         let attentions = reaches.iter().enumerate().map(attention).collect();
+
         let mlp_norm = shape.norm(model, &named(reaches.len(), "layer_norm"));
         let mut linear = |part: &str, outputs, inputs| {
             model.linear(&named(reaches.len(), &format!("DenseReluDense.{part}")), outputs, inputs, false)
@@ -219,20 +244,24 @@ impl Block {
         Self { shape, attentions, mlp_norm, gate, up, down: linear("wo", width, mlp_width) }
     }
 
+    /// Runs one attention sublayer, and returns the new residual stream. Only the decoder has an
+    /// `encoder_output`.
     fn attend(
         &self,
         graph: &mut Graph,
         pack: &Pack,
-        own: &Attention,
+        attention: &Attention,
         stream: &Value,
-        handed_on: &[Value],
+        biases: &Value,
+        encoder_output: Option<&Value>,
     ) -> Result<Value> {
-        let (Attention { reach, norm, linears: [query, key, value, output] }, shape) = (*own, self.shape);
+        let (Attention { reach, norm, query, key, value, output }, shape) = (*attention, self.shape);
         let normed = graph.rms_norm(stream, norm)?;
         graph.is_on_sources = reach != Reach::Answer;
-        let seen = if reach == Reach::Across { &handed_on[1] } else { &normed };
-        let (keys, values) = (graph.linear(seen, key)?, graph.linear(seen, value)?);
+        let attended = encoder_output.filter(|_| reach == Reach::Across).unwrap_or(&normed);
+        let (keys, values) = (graph.linear(attended, key)?, graph.linear(attended, value)?);
         graph.is_on_sources = reach == Reach::Source;
+
         let queries = graph.linear(&normed, query)?;
         let how = RelativeAttention {
             reach,
@@ -240,11 +269,18 @@ impl Block {
             farthest: shape.farthest,
             dropout: shape.dropout_near(query.weight),
         };
-        let mixed = graph.attend_relatively([&queries, &keys, &values], &handed_on[0], how, pack)?;
-        self.add(graph, stream, &mixed, output)
+        let context = graph.attend_relatively([&queries, &keys, &values], biases, how, pack)?;
+        self.project_and_add(graph, stream, &context, output)
     }
 
-    fn add(&self, graph: &mut Graph, stream: &Value, inner: &Value, output: Linear) -> Result<Value> {
+    /// Projects `inner` through `output`, applies dropout, and adds the result to the residual stream.
+    fn project_and_add(
+        &self,
+        graph: &mut Graph,
+        stream: &Value,
+        inner: &Value,
+        output: Linear,
+    ) -> Result<Value> {
         let update = graph.linear(inner, output)?;
         let update = graph.dropout(&update, self.shape.dropout_near(output.weight))?;
         graph.add_residual(stream, &update)
@@ -253,23 +289,24 @@ impl Block {
 
 impl Stage for Block {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
-        let (mut stream, handed_on) = (inputs[0].share(), &inputs[1..]);
+        let (mut stream, passed_on) = (inputs[0].share(), &inputs[1..]);
         for attention in &self.attentions {
-            stream = self.attend(graph, pack, attention, &stream, handed_on)?;
+            stream = self.attend(graph, pack, attention, &stream, &passed_on[0], passed_on.get(1))?;
         }
+
         let normed = graph.rms_norm(&stream, self.mlp_norm)?;
         let (gate, up) =
             (graph.linear(&normed, self.gate)?, self.up.map(|up| graph.linear(&normed, up)).transpose()?);
         let inner = graph.activate(self.shape.activation, &gate, up.as_ref())?;
         let inner = graph.dropout(&inner, self.shape.dropout_near(self.gate.weight))?;
-        let outputs = [self.add(graph, &stream, &inner, self.down)?]
-            .into_iter()
-            .chain(handed_on.iter().map(Value::share))
-            .collect();
+
+        let mut outputs = vec![self.project_and_add(graph, &stream, &inner, self.down)?];
+        outputs.extend(passed_on.iter().map(Value::share));
         Ok(StageOutputs::Hidden(outputs))
     }
 
-    /// A pack's tokens are taken to be half sources and half answers.
+    /// Estimates the memory on the assumption that half of a pack's tokens are sources and half are
+    /// completions.
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
         let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.shape;
         let (column, stream) = (tokens / 2 * compute.kind.elt_size_in_bytes(), 2 * tokens * width as usize);
@@ -286,6 +323,7 @@ impl Stage for Block {
     }
 }
 
+/// The last stage, which applies the decoder's final norm and the LM head.
 struct Head {
     shape: T5Config,
     norm: RmsNorm,
