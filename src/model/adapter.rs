@@ -1,6 +1,6 @@
-//! A LoRA adapter (Hu et al., 2021): which layers it updates and how, under PEFT's names.
+//! A LoRA adapter (Hu et al., 2021): which layers it updates and how, under PEFT's tensor names.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::rc::Rc;
 
@@ -15,21 +15,24 @@ use crate::recipe::LoraSettings;
 use crate::reporter::Reporter;
 use crate::storage::{fingerprint, fingerprint_file};
 
-const HALVES: [(&str, ParamRole); 2] = [("lora_A", ParamRole::Down), ("lora_B", ParamRole::Up)];
+/// PEFT's names for the down and up projections of an update.
+const LORA_A: &str = "lora_A";
+const LORA_B: &str = "lora_B";
 
+/// The structure of a LoRA adapter and the source of its values, without the values themselves.
 #[derive(Clone)]
 pub(crate) struct Adapter {
     pub(super) config: PeftConfig,
     /// The rank of each adapted weight's update, by the weight's index.
     ranks: BTreeMap<usize, usize>,
-    /// Absent for a new adapter.
+    /// The repository and weights file of a saved adapter, or `None` for a new one.
     pub(super) saved: Option<(Rc<Repo>, Rc<TensorFile>)>,
-    /// Of a new adapter's values.
+    /// The seed of a new adapter's initial values.
     pub(super) seed: u64,
 }
 
 impl Adapter {
-    /// For the stages from `first_stage` on.
+    /// Makes a new adapter on the layers that `settings` target, in the stages from `first_stage` on.
     pub(super) fn new(
         base: &ModelSpec,
         settings: &LoraSettings,
@@ -41,37 +44,27 @@ impl Adapter {
         if chosen.is_empty() {
             bad_input!("no layer in lora.targets is among train.last_layers");
         }
-        // PEFT takes a layer's last word for all layers that end in it.
-        let last_word = |param: &Param| module(param).rsplit('.').next().unwrap_or_default().to_owned();
-        let mut modules: BTreeSet<_> = chosen.iter().map(|&index| last_word(&base.params[index])).collect();
-        if base
-            .params
-            .iter()
-            .filter(|param| param.is_matrix_of_a_block() && modules.contains(&last_word(param)))
-            .count()
-            > chosen.len()
-        {
-            modules = chosen.iter().map(|&index| module(&base.params[index]).into()).collect();
-        }
+
         let config = PeftConfig::new(
             rank,
             settings.alpha.unwrap_or(LoraSettings::ALPHA),
             settings.dropout.unwrap_or(0.0),
             settings.rslora.unwrap_or(false),
-            modules,
+            target_modules(base, &chosen),
             base.has_encoder(),
         );
         Ok(Self { config, ranks: chosen.into_iter().map(|index| (index, rank)).collect(), saved: None, seed })
     }
 
+    /// Opens a saved adapter, and checks its tensors against `base`.
     pub(super) fn open(
         base: &ModelSpec,
         config: PeftConfig,
         repo: Repo,
         report: &dyn Reporter,
     ) -> Result<Self> {
-        let lack = || repo.lacks(&format!("{ADAPTER_WEIGHTS} (.bin weights are not read)"));
-        let file = TensorFile::open(&repo.find(ADAPTER_WEIGHTS, report)?.ok_or_else(lack)?)?;
+        let missing = || repo.lacks(&format!("{ADAPTER_WEIGHTS} (.bin weights are not read)"));
+        let file = TensorFile::open(&repo.find(ADAPTER_WEIGHTS, report)?.ok_or_else(missing)?)?;
         let shapes =
             file.names().into_iter().map(|name| Ok((name.clone(), file.describe(&name)?.0.to_vec())));
         let ranks = ranks_of(base, &config, shapes.collect::<Result<_>>()?)
@@ -79,16 +72,16 @@ impl Adapter {
         Ok(Self { config, ranks, saved: Some((Rc::new(repo), Rc::new(file))), seed: 0 })
     }
 
-    /// The adapter whose tensors a checkpoint lists, with the values of a new one.
+    /// Rebuilds the adapter whose tensor `names` a checkpoint lists. Its values are those of a new adapter.
     pub(super) fn of_names(base: &ModelSpec, folder: &Path, names: &[String], seed: u64) -> Result<Self> {
         let config = PeftConfig::read(&folder.join(ADAPTER_CONFIG))?;
-        let adapted =
-            linear_layers(base).filter(|(_, param)| names.contains(&tensor_name(param, HALVES[0].0)));
+        let adapted = linear_layers(base).filter(|(_, param)| names.contains(&tensor_name(param, LORA_A)));
         let ranks = adapted.map(|(index, param)| (index, config.rank_of(module(param)))).collect();
         Ok(Self { config, ranks, saved: None, seed })
     }
 
-    /// Training goes on in the adapter's own shape, so `[lora]` may change its dropout and nothing else.
+    /// Prepares a saved adapter for further training. Its structure is fixed, so `[lora]` may change its
+    /// dropout and nothing else.
     pub(super) fn continued(
         mut self,
         base: &ModelSpec,
@@ -97,31 +90,27 @@ impl Adapter {
     ) -> Result<Self> {
         let is_trained = |index: &&usize| base.params[**index].stage >= first_stage;
         let PeftConfig { r, lora_alpha, use_rslora, .. } = self.config;
+        let targets_differ = settings.targets.is_some()
+            && !targets(base, settings)?.iter().filter(is_trained).eq(self.ranks.keys().filter(is_trained));
         let differs = [
             ("rank", settings.rank.is_some_and(|rank| rank != r), Value::from(r)),
             ("alpha", settings.alpha.is_some_and(|alpha| alpha != lora_alpha), lora_alpha.into()),
             ("rslora", settings.rslora.is_some_and(|rslora| rslora != use_rslora), use_rslora.into()),
-            (
-                "targets",
-                settings.targets.is_some()
-                    && !targets(base, settings)?
-                        .iter()
-                        .filter(is_trained)
-                        .eq(self.ranks.keys().filter(is_trained)),
-                self.config.target_modules.clone(),
-            ),
+            ("targets", targets_differ, self.config.target_modules.clone()),
         ];
-        if let Some((key, _, own)) = differs.into_iter().find(|(_, differs, _)| *differs) {
+        if let Some((key, _, saved)) = differs.into_iter().find(|(_, differs, _)| *differs) {
             bad_input!(
-                "lora.{key} differs from model.adapter's, which is {own}. Leave it out to go on with that adapter, or \
+                "lora.{key} differs from model.adapter's, which is {saved}. Leave it out to go on with that adapter, or \
                  merge it with `zrl export --merge` and train a new one on the result"
             );
         }
+
         self.config.lora_dropout = settings.dropout.unwrap_or(self.config.lora_dropout);
         Ok(self)
     }
 
-    /// `base`, frozen, with this adapter's parameters.
+    /// Returns `base` with this adapter's parameters added. All of the base is frozen, except a reward model's
+    /// head.
     pub(super) fn attached_to(&self, base: &ModelSpec) -> ModelSpec {
         let mut model = base.clone();
         for param in &mut model.params {
@@ -130,33 +119,35 @@ impl Adapter {
                 param.name.insert_str(0, peft::PREFIX);
             }
         }
-        let updates = self.ranks.iter().map(|(&index, &rank)| {
+
+        let mut updates = HashMap::new();
+        for (&index, &rank) in &self.ranks {
             let weight = &base.params[index];
-            let [down, up] = [0, 1].map(|half| {
-                let (word, role) = HALVES[half];
-                model.attach(tensor_name(weight, word), &shapes(weight, rank)[half], role, weight.stage)
-            });
-            let (scale, dropout) = (self.config.scale_of(module(weight)), self.config.lora_dropout);
-            (ParamId(index), LoraUpdate { down, up, scale, dropout })
-        });
-        let updates = Rc::new(updates.collect());
-        model.lora = updates;
+            let [down_shape, up_shape] = shapes(weight, rank);
+            let down = model.attach(tensor_name(weight, LORA_A), &down_shape, ParamRole::Down, weight.stage);
+            let up = model.attach(tensor_name(weight, LORA_B), &up_shape, ParamRole::Up, weight.stage);
+            let scale = self.config.scale_of(module(weight));
+            updates.insert(ParamId(index), LoraUpdate { down, up, scale, dropout: self.config.lora_dropout });
+        }
+        model.lora = Rc::new(updates);
         model
     }
 
-    /// `None` for a new adapter, which changes nothing yet.
+    /// Returns a hash of the adapter's weights and scales, or `None` for a new adapter, which does not change
+    /// the base yet.
     pub(super) fn fingerprint(&self, base: &ModelSpec, cache_dir: &Path) -> Result<Option<String>> {
+        let Some((_, file)) = &self.saved else { return Ok(None) };
         let scale = |&index: &usize| self.config.scale_of(module(&base.params[index]));
         let scales: Vec<_> = self.ranks.keys().map(scale).collect();
-        let of_file = |(_, file): &(_, Rc<TensorFile>)| fingerprint_file(file.path(), cache_dir);
-        Ok(self.saved.as_ref().map(of_file).transpose()?.map(|content| fingerprint(&(content, scales))))
+        let content = fingerprint_file(file.path(), cache_dir)?;
+        Ok(Some(fingerprint(&(content, scales))))
     }
 
     pub fn dropout(&self) -> f64 {
         self.config.lora_dropout
     }
 
-    /// Its settings, as `[lora]` would give them.
+    /// Returns the adapter's settings under the keys of the recipe's `[lora]` section.
     pub fn describe(&self) -> [(&'static str, Value); 5] {
         let PeftConfig { r, lora_alpha, lora_dropout, use_rslora, target_modules, .. } = &self.config;
         [
@@ -168,15 +159,32 @@ impl Adapter {
         ]
     }
 
+    /// Returns the repository of a saved adapter.
     pub fn repo(&self) -> Option<&Repo> {
         self.saved.as_ref().map(|(repo, _)| &**repo)
     }
 }
 
+/// Returns PEFT's `target_modules` for the `chosen` weights. PEFT applies a short name such as `q_proj` to every layer
+/// that ends in it, so full names are used if short ones would match too many.
+fn target_modules(base: &ModelSpec, chosen: &[usize]) -> BTreeSet<String> {
+    let short_name = |param: &Param| module(param).rsplit('.').next().unwrap_or_default().to_owned();
+    let short_names: BTreeSet<_> = chosen.iter().map(|&index| short_name(&base.params[index])).collect();
+    let is_matched =
+        |param: &&Param| param.is_matrix_of_a_block() && short_names.contains(&short_name(param));
+    if base.params.iter().filter(is_matched).count() > chosen.len() {
+        chosen.iter().map(|&index| module(&base.params[index]).into()).collect()
+    } else {
+        short_names
+    }
+}
+
+/// Returns the weights that can take an adapter, each with its index.
 fn linear_layers(base: &ModelSpec) -> impl Iterator<Item = (usize, &Param)> {
     base.params.iter().enumerate().filter(|(_, param)| param.role == ParamRole::Linear)
 }
 
+/// Returns the indices of the weights that `lora.targets` selects.
 fn targets(base: &ModelSpec, settings: &LoraSettings) -> Result<Vec<usize>> {
     let patterns = settings.targets.as_ref().filter(|targets| !targets.is_just(LoraSettings::ALL_LINEAR));
     if let Some(patterns) = patterns {
@@ -187,7 +195,8 @@ fn targets(base: &ModelSpec, settings: &LoraSettings) -> Result<Vec<usize>> {
     Ok(linear_layers(base).filter(|(_, param)| is_chosen(param)).map(|(index, _)| index).collect())
 }
 
-/// The file's tensors decide which layers are adapted. Each must fit, and none may be left over.
+/// Returns the rank of each weight that a file adapts, given the shapes `found` in it. Every tensor must fit
+/// the model, and none may be left over.
 fn ranks_of(
     base: &ModelSpec,
     config: &PeftConfig,
@@ -195,7 +204,7 @@ fn ranks_of(
 ) -> Result<BTreeMap<usize, usize>, String> {
     let mut ranks = BTreeMap::new();
     for (index, weight) in linear_layers(base) {
-        let names = HALVES.map(|(word, _)| tensor_name(weight, word));
+        let names = [LORA_A, LORA_B].map(|matrix| tensor_name(weight, matrix));
         if !names.iter().any(|name| found.contains_key(name)) {
             continue;
         }
@@ -210,6 +219,7 @@ fn ranks_of(
         }
         ranks.insert(index, rank);
     }
+
     if let Some(head) = base.params.iter().find(|param| param.role == ParamRole::Score && config.classifies())
     {
         let shape = found.remove(&format!("{}{}", peft::PREFIX, head.name));
@@ -217,6 +227,7 @@ fn ranks_of(
             return Err("holds no head of one score for this model".into());
         }
     }
+
     match found.keys().next() {
         Some(name) => {
             Err(format!("holds {name}, which is not part of an update of one of this model's linear layers"))
@@ -226,14 +237,16 @@ fn ranks_of(
     }
 }
 
+/// Returns the name of the module that owns `weight`.
 fn module(weight: &Param) -> &str {
     weight.name.trim_end_matches(".weight")
 }
 
-fn tensor_name(weight: &Param, half: &str) -> String {
-    format!("{}{}.{half}.weight", peft::PREFIX, module(weight))
+fn tensor_name(weight: &Param, matrix: &str) -> String {
+    format!("{}{}.{matrix}.weight", peft::PREFIX, module(weight))
 }
 
+/// Returns the shapes of `lora_A` and `lora_B` for `weight`.
 fn shapes(weight: &Param, rank: usize) -> [[i64; 2]; 2] {
     [[rank as i64, weight.shape[1]], [weight.shape[0], rank as i64]]
 }

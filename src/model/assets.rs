@@ -1,4 +1,5 @@
-//! All that a model's folder holds beside the weights. It is read up front, so an export needs no source.
+//! The files of a model folder other than the weights. They are read up front, so that an export does not need
+//! the source again.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -14,48 +15,54 @@ use crate::error::{AtPath, Result};
 use crate::reporter::Reporter;
 use crate::storage::write_json;
 
+/// A model's config, tokenizer files, model card and adapter config, held in memory.
 #[derive(Clone)]
 pub(crate) struct HfAssets {
     config: Value,
+    /// The files that are written byte for byte, by name.
     files: BTreeMap<&'static str, Vec<u8>>,
     /// The files that describe an adapter, if there is one.
-    of_adapter: Vec<(&'static str, Value)>,
+    adapter_files: Vec<(&'static str, Value)>,
 }
 
 impl HfAssets {
     pub fn read(source: &ModelSource, report: &dyn Reporter) -> Result<Self> {
-        let of_tokenizer = TOKENIZER_FILES.map(|name| (source.tokenizer_repo(), name));
+        let tokenizer_files = TOKENIZER_FILES.map(|name| (source.tokenizer_repo(), name));
         let mut files = BTreeMap::new();
-        for (repo, name) in of_tokenizer.into_iter().chain([(&*source.repo, GENERATION_CONFIG)]) {
+        for (repo, name) in tokenizer_files.into_iter().chain([(&*source.repo, GENERATION_CONFIG)]) {
             if let Some(path) = repo.find(name, report)? {
                 files.insert(name, fs::read(&path).reading(&path)?);
             }
         }
-        Ok(Self { config: source.config.clone(), files, of_adapter: Vec::new() }.describing(source))
+        Ok(Self { config: source.config.clone(), files, adapter_files: Vec::new() }.describing(source))
     }
 
-    /// With the description of this source's adapter.
+    /// Replaces the adapter files with those that describe `source`'s adapter, if it has one.
     pub fn describing(mut self, source: &ModelSource) -> Self {
-        self.of_adapter.clear();
+        self.adapter_files.clear();
         if let Some(mut config) = source.adapter.as_ref().map(|adapter| adapter.config.clone()) {
             let (base, revision) = source.repo.address();
-            (config.base_model_name_or_path, config.revision) = (Some(base), revision);
-            let classifier = source.spec.classifier.inspect(|_| config.make_classifier());
+            config.base_model_name_or_path = Some(base);
+            config.revision = revision;
+            let classifier = source.spec.classifier;
+            if classifier.is_some() {
+                config.make_classifier();
+            }
             let note =
                 AdapterNote::new(source.quantize, classifier.and_then(|classifier| classifier.padding));
-            self.of_adapter = vec![(ADAPTER_CONFIG, config.to_json()), (ADAPTER_NOTE, json!(note))];
+            self.adapter_files = vec![(ADAPTER_CONFIG, config.to_json()), (ADAPTER_NOTE, json!(note))];
         }
         self
     }
 
-    /// Takes the description of the adapter from a checkpoint, as it stands.
+    /// Replaces the adapter files with those of the checkpoint in `folder`, unchanged.
     pub fn with_adapter_files_of(mut self, folder: &Path) -> Result<Self> {
         let read = |name| Ok((name, crate::storage::read_json(&folder.join(name))?));
-        self.of_adapter = [ADAPTER_CONFIG, ADAPTER_NOTE].into_iter().map(read).collect::<Result<_>>()?;
+        self.adapter_files = [ADAPTER_CONFIG, ADAPTER_NOTE].into_iter().map(read).collect::<Result<_>>()?;
         Ok(self)
     }
 
-    /// A model must be used with the template that it was trained with.
+    /// Replaces the chat template, since a model must be used with the template that it was trained with.
     pub fn set_chat_template(&mut self, template: String) {
         self.files.insert(CHAT_TEMPLATE, template.into());
     }
@@ -64,34 +71,41 @@ impl HfAssets {
         self.files.insert(CARD, card.into());
     }
 
-    /// With the card in a checkpoint or an adapter. One that another tool wrote would not be true of the export.
+    /// Takes the model card from the checkpoint or adapter in `folder`, if zrl wrote it. Another tool's card
+    /// would not be true of the export.
     pub fn with_card_of(mut self, folder: &Path, merges: bool) -> Self {
         let card = fs::read_to_string(folder.join(CARD)).ok().filter(|card| card.contains("\n- zrl\n"));
-        let for_export = |card: String| {
-            if merges { card.replace("library_name: peft", "library_name: transformers") } else { card }
-        };
-        card.into_iter().for_each(|card| self.set_card(for_export(card)));
+        if let Some(card) = card {
+            self.set_card(if merges {
+                card.replace("library_name: peft", "library_name: transformers")
+            } else {
+                card
+            });
+        }
         self
     }
 
+    /// Records in the adapter's zrl_adapter.json which base it is trained on.
     pub fn set_base_fingerprint(&mut self, fingerprint: &str) {
-        for (_, note) in self.of_adapter.iter_mut().filter(|(name, _)| *name == ADAPTER_NOTE) {
+        for (_, note) in self.adapter_files.iter_mut().filter(|(name, _)| *name == ADAPTER_NOTE) {
             note["base_fingerprint"] = json!(fingerprint);
         }
     }
 
-    /// Writes them all, and returns their names.
+    /// Writes all the files, and returns their names.
     pub fn write_for_checkpoint(&self, folder: &Path) -> Result<Vec<&'static str>> {
         self.write(folder, Kind::Float, |_| true)
     }
 
-    /// transformers takes a folder for a model or an adapter by which config it holds.
+    /// Writes either the model's configs or the adapter's, since transformers tells the two kinds of folder
+    /// apart by which config they hold.
     pub(super) fn write_for_export(&self, folder: &Path, kind: Kind, is_adapter: bool) -> Result<()> {
         let left_out = if is_adapter { [CONFIG, GENERATION_CONFIG] } else { [ADAPTER_CONFIG, ADAPTER_NOTE] };
         self.write(folder, kind, |name| !left_out.contains(&name)).map(drop)
     }
 
-    /// `kind` is that of the weights.
+    /// Writes the wanted files, and returns their names. `kind` is the weights' dtype, which config.json
+    /// records.
     fn write(
         &self,
         folder: &Path,
@@ -104,11 +118,12 @@ impl HfAssets {
             Kind::BFloat16 => "bfloat16",
             _ => "float32",
         });
-        // The name that transformers 4 reads.
+        // transformers 4 reads the dtype from this key.
         config["torch_dtype"] = config["dtype"].clone();
+
         let mut written = Vec::new();
         for (name, json) in
-            [(CONFIG, config)].iter().chain(&self.of_adapter).filter(|(name, _)| is_wanted(name))
+            [(CONFIG, config)].iter().chain(&self.adapter_files).filter(|(name, _)| is_wanted(name))
         {
             write_json(&folder.join(name), json)?;
             written.push(*name);

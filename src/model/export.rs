@@ -1,4 +1,5 @@
-//! Writes a folder that transformers or PEFT loads, a parameter at a time. The folder appears only when whole.
+//! Writes a folder that transformers or PEFT loads, one parameter at a time. The folder appears only once it is
+//! complete.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
@@ -15,11 +16,13 @@ use super::{HfAssets, Param};
 use crate::error::{Error, Result, bad_input};
 use crate::storage::{StagedDir, names_in, sync, write_json};
 
+/// The default size limit of one exported safetensors file.
 pub(crate) const SHARD_BYTES: usize = 5_000_000_000;
-/// A parameter of more elements goes to the disk as soon as it is written.
+/// A parameter with more elements than this is synced to disk as soon as it is written.
 const SYNCED_AT_ONCE: usize = 1 << 24;
 
-/// Whether an export could have written a file of this name. Its card is known by its content instead.
+/// Returns whether an export could have written a file of this name. The model card is recognised by its
+/// content instead.
 pub(crate) fn is_exported_file(name: &str) -> bool {
     let is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
     is_shard
@@ -28,14 +31,18 @@ pub(crate) fn is_exported_file(name: &str) -> bool {
         || TOKENIZER_FILES.contains(&name)
 }
 
+/// An export in progress, in a temporary folder.
 pub(crate) struct Exporter {
     folder: StagedDir,
     kind: Kind,
     files: Vec<TensorFile>,
+    /// The index in `files` of the file that holds each tensor.
     homes: BTreeMap<String, usize>,
 }
 
 impl Exporter {
+    /// Writes the assets and the safetensors headers. The caller then passes each of `params` to `write`, and
+    /// calls `commit`.
     pub fn begin(
         target: &Path,
         params: &[&Param],
@@ -45,34 +52,20 @@ impl Exporter {
     ) -> Result<Self> {
         // The folder gets its name by a rename, which follows no link and crosses no mount point.
         let target = &target.canonicalize().unwrap_or(target.into());
-        if target.is_file() || !names_in(target)?.is_empty() {
-            bad_input!("{} exists already; export to a new or empty folder", target.display());
-        }
-        let drive = |path: &Path| path.metadata().map(|facts| facts.dev()).ok();
-        if target.exists() && drive(target) != drive(&target.join("..")) {
-            bad_input!("{} is a mount point; export to a new folder inside it", target.display());
-        }
+        check_target(target)?;
         let folder = StagedDir::new(target)?;
         let is_adapter = params.iter().any(|param| param.is_adapter());
         assets.write_for_export(folder.path(), kind, is_adapter)?;
 
         let bytes = |param: &Param| param.len() * kind.elt_size_in_bytes();
-        let (mut shards, mut filled): (Vec<Vec<&Param>>, _) = (Vec::new(), 0);
-        for &param in params {
-            filled += bytes(param);
-            match shards.last_mut() {
-                Some(shard) if filled <= shard_bytes || is_adapter => shard.push(param),
-                _ => {
-                    shards.push(vec![param]);
-                    filled = bytes(param);
-                }
-            }
-        }
+        // PEFT reads an adapter from a single file.
+        let shards = split_into_files(params, bytes, if is_adapter { usize::MAX } else { shard_bytes });
         let name_of = |index: usize| match shards.len() {
             1 if is_adapter => ADAPTER_WEIGHTS.into(),
             1 => SINGLE_FILE.into(),
             count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
         };
+
         let (mut files, mut homes) = (Vec::new(), BTreeMap::new());
         for (index, shard) in shards.iter().enumerate() {
             let shape = |param: &Param| param.shape.iter().map(|&size| size as usize).collect();
@@ -80,6 +73,7 @@ impl Exporter {
             files.push(TensorFile::create(&folder.path().join(name_of(index)), kind, tensors)?);
             homes.extend(shard.iter().map(|param| (param.name.clone(), index)));
         }
+
         if shards.len() > 1 {
             let weight_map: BTreeMap<_, _> =
                 homes.iter().map(|(name, &index)| (name, name_of(index))).collect();
@@ -92,6 +86,7 @@ impl Exporter {
         Ok(Self { folder, kind, files, homes })
     }
 
+    /// Writes all values of one parameter, cast to the export's dtype.
     pub fn write(&self, param: &Param, values: &Tensor) -> Result<()> {
         let (name, values) = (&param.name, values.f_to_kind(self.kind)?);
         if self.kind == Kind::Half && bool::try_from(values.f_isinf()?.f_any()?)? {
@@ -99,13 +94,48 @@ impl Exporter {
                 "{name} has values too large for fp16; export as bf16 or fp32"
             )));
         }
+
         let file = &self.files[self.homes[name]];
         file.write(name, 0, &values)?;
-        // Other ranks wait in a collective meanwhile, so no one sync may be long.
+        // Other ranks wait in a collective during the export, so no single sync may take long.
         if values.numel() > SYNCED_AT_ONCE { sync(file.path()) } else { Ok(()) }
     }
 
+    /// Gives the finished folder its final name.
     pub fn commit(self) -> Result<()> {
         self.folder.commit()
     }
+}
+
+/// Rejects a target that a rename could not replace.
+fn check_target(target: &Path) -> Result<()> {
+    if target.is_file() || !names_in(target)?.is_empty() {
+        bad_input!("{} exists already; export to a new or empty folder", target.display());
+    }
+    let device_id = |path: &Path| path.metadata().map(|metadata| metadata.dev()).ok();
+    if target.exists() && device_id(target) != device_id(&target.join("..")) {
+        bad_input!("{} is a mount point; export to a new folder inside it", target.display());
+    }
+    Ok(())
+}
+
+/// Groups consecutive parameters into files of at most `max_bytes`. A larger parameter gets a file of its own.
+fn split_into_files<'spec>(
+    params: &[&'spec Param],
+    bytes: impl Fn(&Param) -> usize,
+    max_bytes: usize,
+) -> Vec<Vec<&'spec Param>> {
+    let mut files: Vec<Vec<&Param>> = Vec::new();
+    let mut filled = 0;
+    for &param in params {
+        filled += bytes(param);
+        match files.last_mut() {
+            Some(file) if filled <= max_bytes => file.push(param),
+            _ => {
+                files.push(vec![param]);
+                filled = bytes(param);
+            }
+        }
+    }
+    files
 }

@@ -1,4 +1,5 @@
-//! PEFT's adapter_config.json, and zrl's note beside it. What is not implemented is refused by name.
+//! PEFT's adapter_config.json, and zrl's own zrl_adapter.json beside it. A feature that zrl does not implement
+//! is rejected by name.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -16,10 +17,11 @@ use crate::storage::read_json;
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(super) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub(super) const ADAPTER_NOTE: &str = "zrl_adapter.json";
-/// Of every tensor's name.
+/// The prefix of every tensor name in a PEFT adapter.
 pub(super) const PREFIX: &str = "base_model.model.";
 
-/// Keys that do not change what a saved adapter computes. Any other that zrl does not read must be off.
+/// Keys that do not change what a saved adapter computes. Any other key that zrl does not read must be null,
+/// false or empty.
 const HARMLESS: [&str; 13] = [
     "peft_type",
     "peft_version",
@@ -36,6 +38,7 @@ const HARMLESS: [&str; 13] = [
     "runtime_config",
 ];
 
+/// The contents of adapter_config.json.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct PeftConfig {
     pub base_model_name_or_path: Option<String>,
@@ -50,6 +53,7 @@ pub(super) struct PeftConfig {
     pub target_modules: Value,
     rank_pattern: Option<Map<String, Value>>,
     alpha_pattern: Option<Map<String, Value>>,
+    /// All other keys, which are checked and then written back unchanged.
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -82,6 +86,7 @@ impl PeftConfig {
         }
     }
 
+    /// Reads and validates an adapter_config.json.
     pub fn read(path: &Path) -> Result<Self> {
         let json: Value = read_json(path)?;
         if json["peft_type"] != "LORA" {
@@ -93,12 +98,10 @@ impl PeftConfig {
         }
         let mut config: Self = serde_path_to_error::deserialize(json).reading(path)?;
         config.check().reading(path)?;
-        // PEFT writes a set, in any order.
-        config
-            .target_modules
-            .as_array_mut()
-            .into_iter()
-            .for_each(|names| names.sort_by_key(Value::to_string));
+        // PEFT writes `target_modules` from a set, in any order.
+        if let Some(names) = config.target_modules.as_array_mut() {
+            names.sort_by_key(Value::to_string);
+        }
         Ok(config)
     }
 
@@ -119,40 +122,45 @@ impl PeftConfig {
         if let Some((key, value)) = self.others.iter().find(|(key, value)| !is_implemented(key, value)) {
             return Err(format!("{key} = {value} is not implemented"));
         }
+
         for (pattern, value) in [&self.rank_pattern, &self.alpha_pattern].into_iter().flatten().flatten() {
             if matcher(pattern).is_none() || value.as_f64().is_none_or(|number| number <= 0.0) {
                 return Err(format!("{pattern} = {value} is not a pattern with a positive number"));
             }
         }
-        match self.r > 0 && (0.0..1.0).contains(&self.lora_dropout) {
-            true => Ok(()),
-            false => Err("r must be at least 1, and lora_dropout at least 0 and below 1".into()),
+
+        if self.r == 0 || !(0.0..1.0).contains(&self.lora_dropout) {
+            return Err("r must be at least 1, and lora_dropout at least 0 and below 1".into());
         }
+        Ok(())
     }
 
-    /// Whether it is a reward model's, and holds the head.
+    /// Returns whether the adapter belongs to a reward model, and so also holds the score head.
     pub fn classifies(&self) -> bool {
         self.others.get("task_type").is_some_and(|task| task == "SEQ_CLS")
     }
 
+    /// Marks the adapter as a reward model's, with the score head among its saved modules.
     pub fn make_classifier(&mut self) {
         self.others.insert("task_type".into(), json!("SEQ_CLS"));
         self.others.insert("modules_to_save".into(), json!(["score"]));
     }
 
+    /// Returns a module's LoRA rank, taking `rank_pattern` into account.
     pub fn rank_of(&self, module: &str) -> usize {
-        special(&self.rank_pattern, module).map_or(self.r, |rank| rank.ceil() as usize)
+        pattern_value(&self.rank_pattern, module).map_or(self.r, |rank| rank.ceil() as usize)
     }
 
+    /// Returns a module's `alpha / rank`, or `alpha / sqrt(rank)` with rsLoRA.
     pub fn scale_of(&self, module: &str) -> f64 {
         let rank = self.rank_of(module) as f64;
-        special(&self.alpha_pattern, module).unwrap_or(self.lora_alpha)
+        pattern_value(&self.alpha_pattern, module).unwrap_or(self.lora_alpha)
             / if self.use_rslora { rank.sqrt() } else { rank }
     }
 
     pub fn to_json(&self) -> Value {
         let mut json = json!(self);
-        // Readers such as vLLM declare it a whole number.
+        // Readers such as vLLM require `lora_alpha` to be an integer.
         if self.lora_alpha.fract() == 0.0 {
             json["lora_alpha"] = json!(self.lora_alpha as i64);
         }
@@ -160,8 +168,8 @@ impl PeftConfig {
     }
 }
 
-/// The value of the first pattern that matches the end of the module's name.
-fn special(patterns: &Option<Map<String, Value>>, module: &str) -> Option<f64> {
+/// Returns the value of the first pattern that matches the end of the module's name.
+fn pattern_value(patterns: &Option<Map<String, Value>>, module: &str) -> Option<f64> {
     let matches = |pattern: &str| matcher(pattern).is_some_and(|matcher| matcher.is_match(module));
     patterns.iter().flatten().find(|(pattern, _)| matches(pattern))?.1.as_f64()
 }
@@ -170,14 +178,14 @@ fn matcher(pattern: &str) -> Option<Regex> {
     Regex::new(&format!(r"^(.*\.)?({pattern})$")).ok()
 }
 
-/// What PEFT's files have no place for.
+/// The contents of zrl_adapter.json, which holds the facts that PEFT's files have no key for.
 #[derive(Serialize, Deserialize)]
 pub(super) struct AdapterNote {
     format: u64,
-    /// How the base was stored while the adapter was trained.
+    /// The quantisation of the base while the adapter was trained.
     pub quantize: Quantize,
     pub base_fingerprint: Option<String>,
-    /// The token that a reward model does not score at.
+    /// The padding token, which a reward model skips when it looks for the last token to score.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub padding: Option<u32>,
 }
@@ -189,7 +197,7 @@ impl AdapterNote {
         Self { format: Self::FORMAT, quantize, base_fingerprint: None, padding }
     }
 
-    /// An adapter that zrl did not train has none.
+    /// Reads an adapter's zrl_adapter.json. Returns `None` for an adapter that zrl did not train.
     pub fn of(adapter: &Repo) -> Result<Option<Self>> {
         let Some(path) = adapter.find(ADAPTER_NOTE, &Silent)? else { return Ok(None) };
         match read_json::<Self>(&path)? {
