@@ -1,4 +1,5 @@
-//! Architectures as lists of stages, adapters, and the Hugging Face files that both are read from and written to.
+//! Model architectures as lists of stages, LoRA adapters, and the Hugging Face files that both are loaded from
+//! and exported to.
 
 mod adapter;
 mod assets;

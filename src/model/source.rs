@@ -1,4 +1,4 @@
-//! Where a model comes from.
+//! Locates a model and its adapter, and builds its `ModelSpec` from config.json.
 
 use std::path::Path;
 use std::rc::Rc;
@@ -19,32 +19,34 @@ use crate::storage::{fingerprint, read_json};
 #[derive(Clone)]
 pub struct ModelSource {
     pub(crate) repo: Rc<Repo>,
-    /// Set if the tokenizer lies elsewhere.
+    /// The tokenizer's repository, if it is not the model's.
     tokenizer: Option<Rc<Repo>>,
-    /// With the adapter, and with what is frozen marked.
+    /// The full model, with the adapter's parameters and with frozen parameters marked.
     pub(crate) spec: Rc<ModelSpec>,
+    /// The model without any adapter.
     pub(super) base: Rc<ModelSpec>,
     pub(crate) adapter: Option<Adapter>,
+    /// The contents of config.json.
     pub(super) config: Value,
     pub(super) init: Init,
     pub(super) quantize: Quantize,
-    /// Of a random base.
+    /// The seed of a randomly initialised base.
     pub(super) seed: u64,
 }
 
 impl ModelSource {
-    /// `path` is a folder or a Hub id.
+    /// Opens the model at `path`, which is a folder or a Hub id.
     pub fn open(path: &str) -> Result<Self> {
         let settings = ModelSettings { path: path.into(), ..ModelSettings::default() };
         Self::base(&settings, 0, &Pins::default(), &Silent)
     }
 
-    /// The number of parameters, counting tied ones once.
+    /// Returns the number of parameters, counting tied ones once.
     pub fn parameters(&self) -> usize {
         self.spec.parameters()
     }
 
-    /// The model that `settings` name.
+    /// Opens the model that `settings` name, with its adapter.
     pub(crate) fn of(
         settings: &ModelSettings,
         seed: u64,
@@ -54,7 +56,7 @@ impl ModelSource {
         Self::base(settings, seed, pins, report)?.with_adapter(settings.adapter.as_deref(), pins, report)
     }
 
-    /// The model that `settings` name, without its adapter.
+    /// Opens the model that `settings` name, without its adapter.
     pub(crate) fn base(
         settings: &ModelSettings,
         seed: u64,
@@ -68,12 +70,14 @@ impl ModelSource {
                 settings.path
             );
         }
+
         let repo = Repo::model(&settings.path, settings.revision.as_deref(), CONFIG, pins, report)?;
         let path = repo.require(CONFIG, report)?;
         let mut json = read_json(&path)?;
         t5::settle_tying(&mut json, || WeightFiles::holds_head(&repo));
-        let spec = described(&json, settings.quantize)
+        let spec = build_spec(&json, settings.quantize)
             .map_err(|reason| Error::Input(format!("{}: {reason}", path.display())))?;
+
         let tokenizer =
             settings.tokenizer.as_ref().map(|name| Repo::model(name, None, TOKENIZER_FILES[0], pins, report));
         let spec = Rc::new(spec);
@@ -90,7 +94,7 @@ impl ModelSource {
         })
     }
 
-    /// This base with a saved adapter, if one is named.
+    /// Returns this base with the saved adapter `name`, or with no adapter if `name` is `None`.
     pub(crate) fn with_adapter(
         &self,
         name: Option<&str>,
@@ -100,44 +104,51 @@ impl ModelSource {
         let Some(name) = name else { return Ok(self.adapted(None)) };
         let repo = Repo::model(name, None, ADAPTER_CONFIG, pins, report)?;
         let config = PeftConfig::read(&repo.require(ADAPTER_CONFIG, report)?)?;
-        let base = match config.classifies() && self.base.classifier.is_none() {
-            true => self.as_reward_model(AdapterNote::of(&repo)?.and_then(|note| note.padding))?,
-            false => self.clone(),
+        let base = if config.classifies() && self.base.classifier.is_none() {
+            self.as_reward_model(AdapterNote::of(&repo)?.and_then(|note| note.padding))?
+        } else {
+            self.clone()
         };
         Ok(base.adapted(Some(Adapter::open(&base.base, config, repo, report)?)))
     }
 
-    /// This base with a head of one score, which is new unless it has one. `padding` replaces its config's.
+    /// Returns this base as a reward model. The score head is new unless the base has one, and `padding`
+    /// overrides the config's padding token.
     pub(crate) fn as_reward_model(&self, padding: Option<u32>) -> Result<Self> {
-        let unfit = |reason| Error::Input(format!("{}: {reason}", self.repo.name()));
-        let mut config = registry::of_classifier(&self.config).map_err(unfit)?;
-        // As in TRL, the embedding goes on by the padding of the config as it was.
-        let mut spec = described(&config, self.quantize).map_err(unfit)?;
+        let invalid = |reason| Error::Input(format!("{}: {reason}", self.repo.name()));
+        let mut config = registry::of_classifier(&self.config).map_err(invalid)?;
+        // As in TRL, the embedding keeps the padding token of the original config.
+        let mut spec = build_spec(&config, self.quantize).map_err(invalid)?;
+
         let padding = padding.or(spec.classifier.and_then(|classifier| classifier.padding));
         let is_new = self.base.classifier.is_none_or(|classifier| classifier.is_new);
-        (spec.classifier, config["pad_token_id"]) = (Some(Classifier { padding, is_new }), padding.into());
+        spec.classifier = Some(Classifier { padding, is_new });
+        config["pad_token_id"] = padding.into();
         let spec = Rc::new(spec);
         Ok(Self { base: spec.clone(), spec, config, ..self.clone() })
     }
 
-    /// With its parameters in the same units as `leader`'s, so that it can follow that shard by shard.
+    /// Gives this model the same units as `leader`, so that it can be synced to `leader` shard by shard.
     pub(crate) fn laid_out_as(mut self, leader: &Self) -> Result<Self> {
         let spec = Rc::make_mut(&mut self.spec);
         spec.follows = true;
         let (ours, theirs) = (&mut spec.params, &leader.spec.params);
-        let facts = |params: &[Param]| {
+        let names_and_shapes = |params: &[Param]| {
             params.iter().map(|param| (param.name.clone(), param.shape.clone())).collect::<Vec<_>>()
         };
-        if facts(ours) != facts(theirs) {
+        if names_and_shapes(ours) != names_and_shapes(theirs) {
             bad_input!(
                 "reference.sync_every needs a reference with the same parameters as {}",
                 leader.repo.name()
             );
         }
-        ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| ours.frozen = theirs.frozen);
+        for (ours, theirs) in ours.iter_mut().zip(theirs) {
+            ours.frozen = theirs.frozen;
+        }
         Ok(self)
     }
 
+    /// Rejects a reward model where a language model is needed.
     pub(crate) fn require_language_model(&self) -> Result<()> {
         let name = self
             .adapter
@@ -152,17 +163,19 @@ impl ModelSource {
         }
     }
 
-    /// The tokens with which it ends an answer.
+    /// Returns the end-of-sequence tokens, from generation_config.json or else from config.json.
     pub(crate) fn end_tokens(&self, report: &dyn Reporter) -> Result<Vec<u32>> {
-        let own: Option<Value> =
+        let generation_config: Option<Value> =
             self.repo.find(GENERATION_CONFIG, report)?.map(|path| read_json(&path)).transpose()?;
-        let own = own.as_ref().map(|config| &config["eos_token_id"]).filter(|ids| !ids.is_null());
-        let ids = own.unwrap_or(&self.config["eos_token_id"]);
+        let ids =
+            generation_config.as_ref().map(|config| &config["eos_token_id"]).filter(|ids| !ids.is_null());
+        let ids = ids.unwrap_or(&self.config["eos_token_id"]);
         let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
         Ok(ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect())
     }
 
-    /// This base with the adapter that a checkpoint in `folder` describes, and that has these tensors.
+    /// Returns this base with the adapter that the checkpoint in `folder` describes, and that has these
+    /// `tensors`.
     pub(crate) fn with_adapter_of_checkpoint(
         &self,
         folder: &Path,
@@ -172,7 +185,8 @@ impl ModelSource {
         Ok(self.adapted(Some(Adapter::of_names(&self.base, folder, tensors, seed)?)))
     }
 
-    /// This model as `recipe` trains it: with a new adapter if it asks for one, and with some parts frozen.
+    /// Returns this model as `recipe` trains it: with a new adapter if the recipe asks for one, and with the
+    /// chosen parameters frozen.
     pub(crate) fn for_training(&self, recipe: &Recipe) -> Result<Self> {
         let first_stage = self.base.first_of_last_layers(recipe.train.last_layers)?;
         let adapter = match (self.adapter.clone(), &recipe.lora) {
@@ -187,6 +201,7 @@ impl ModelSource {
             }
             (saved, None) => saved,
         };
+
         let mut source = self.adapted(adapter);
         Rc::make_mut(&mut source.spec).freeze(&recipe.train.freeze, first_stage)?;
         let trained: Vec<_> = source.spec.unfrozen().map(|param| param.name.as_str()).collect();
@@ -196,21 +211,25 @@ impl ModelSource {
         Ok(source)
     }
 
+    /// Returns this base with `adapter` in place of any that it has.
     fn adapted(&self, adapter: Option<Adapter>) -> Self {
         let spec =
             adapter.as_ref().map_or(self.base.clone(), |adapter| Rc::new(adapter.attached_to(&self.base)));
         Self { spec, adapter, ..self.clone() }
     }
 
+    /// Returns a reader of the model's initial weights.
     pub(crate) fn values(&self) -> WeightReader<'_> {
         WeightReader::new(&self.repo, &self.base, self.adapter.as_ref(), &self.config, self.init, self.seed)
     }
 
+    /// Returns the config's `model_type`.
     pub(crate) fn family(&self) -> &str {
         self.config["model_type"].as_str().unwrap_or_default()
     }
 
-    /// Where the tokenizer and the template are that it was last trained with, unless others are named.
+    /// Returns the repository of the tokenizer and chat template that the model was last trained with. That is
+    /// the adapter's if it has a tokenizer, unless the settings name another.
     pub(crate) fn trained_tokenizer_repo(&self) -> &Repo {
         let has_one = |repo: &&Repo| {
             self.tokenizer.is_none() && matches!(repo.find(TOKENIZER_FILES[0], &Silent), Ok(Some(_)))
@@ -222,7 +241,8 @@ impl ModelSource {
         self.tokenizer.as_ref().unwrap_or(&self.repo)
     }
 
-    /// A warning if the adapter was trained on another base than this, whose fingerprint is given.
+    /// Returns a warning if the adapter was trained on a base other than this one, which has
+    /// `base_fingerprint`.
     pub(crate) fn adapter_warning(&self, base_fingerprint: &str) -> Result<Option<String>> {
         let Some(repo) = self.adapter.as_ref().and_then(Adapter::repo) else { return Ok(None) };
         let how = AdapterNote::of(repo)?.and_then(|note| match note.base_fingerprint {
@@ -236,7 +256,8 @@ impl ModelSource {
         Ok(how.map(|how| format!("the adapter {} was trained {how}", repo.name())))
     }
 
-    /// Differs whenever the base would compute something else. It downloads and checks the weights.
+    /// Returns a hash that changes whenever the base would compute something else. This downloads and validates
+    /// the weights.
     pub(crate) fn base_fingerprint(&self, cache_dir: &Path, report: &dyn Reporter) -> Result<String> {
         let weights = match self.init {
             Init::Pretrained => WeightFiles::open(&self.repo, &self.base, report)?.fingerprint(cache_dir)?,
@@ -246,17 +267,18 @@ impl ModelSource {
         Ok(if self.quantize == Quantize::None { plain } else { fingerprint(&(plain, self.quantize)) })
     }
 
-    /// The same for the whole model.
-    pub(crate) fn fingerprint(&self, of_base: &str, cache_dir: &Path) -> Result<String> {
-        let of_adapter = self.adapter.as_ref().map(|adapter| adapter.fingerprint(&self.base, cache_dir));
-        Ok(of_adapter
-            .transpose()?
-            .flatten()
-            .map_or(of_base.into(), |adapter| fingerprint(&(of_base, adapter))))
+    /// Returns a hash of the whole model, which extends `base_fingerprint` with the adapter.
+    pub(crate) fn fingerprint(&self, base_fingerprint: &str, cache_dir: &Path) -> Result<String> {
+        let Some(adapter) = &self.adapter else { return Ok(base_fingerprint.into()) };
+        Ok(match adapter.fingerprint(&self.base, cache_dir)? {
+            Some(adapter_fingerprint) => fingerprint(&(base_fingerprint, adapter_fingerprint)),
+            None => base_fingerprint.into(),
+        })
     }
 }
 
-fn described(config: &Value, quantize: Quantize) -> ConfigResult<ModelSpec> {
+/// Builds the model that `config` describes, and marks the weights that `quantize` applies to.
+fn build_spec(config: &Value, quantize: Quantize) -> ConfigResult<ModelSpec> {
     let mut spec = registry::spec(config)?;
     for param in spec.params.iter_mut().filter(|param| param.is_matrix_of_a_block()) {
         param.quantized = quantize == Quantize::Nf4;
@@ -264,7 +286,8 @@ fn described(config: &Value, quantize: Quantize) -> ConfigResult<ModelSpec> {
     Ok(spec)
 }
 
-/// The base that an adapter was trained on, as far as its files tell, unless it has `moved`.
+/// Returns the settings of the base that an adapter was trained on, as far as its files tell. `moved` overrides
+/// the base's path.
 pub(crate) fn base_of_adapter(adapter: &Repo, moved: Option<&str>) -> Result<ModelSettings> {
     let config = PeftConfig::read(&adapter.require(ADAPTER_CONFIG, &Silent)?)?;
     let Some(path) =

@@ -1,4 +1,4 @@
-//! A model without its weights: all that the engine knows of an architecture.
+//! The description of a model without its weights, which is all that the engine knows of an architecture.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -11,53 +11,62 @@ use crate::recipe::{Patterns, SCORE_HEAD};
 
 pub(super) const HEAD: &str = "lm_head.weight";
 
+/// The role of a parameter, which decides its initialisation, weight decay, and whether LoRA and quantisation
+/// apply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ParamRole {
-    /// A row for each token of the vocabulary.
+    /// An embedding or LM head, with a row for each token of the vocabulary.
     Table,
-    /// The matrix of a linear layer, which may be adapted or quantised.
+    /// The weight of a linear layer, which may be adapted or quantised.
     Linear,
-    /// One that may only be quantised.
+    /// An expert's weight, which may be quantised but not adapted.
     Expert,
-    /// One that stays as it is.
+    /// A router's weight, which is neither adapted nor quantised.
     Router,
-    /// The one row of a reward model's head. Beside an adapter it is trained, and saved with that.
+    /// The single row of a reward model's head. With LoRA it is trained too, and saved with the adapter.
     Score,
+    /// A parameter that starts at zero and has no weight decay.
     Bias,
-    /// A norm's factors.
+    /// A norm's weight, which starts at one and has no weight decay.
     Gain,
-    /// The two halves of an adapter's update.
+    /// The `lora_A` matrix of a LoRA update.
     Down,
+    /// The `lora_B` matrix of a LoRA update.
     Up,
 }
 
+/// The description of one parameter, without its values.
 #[derive(Clone)]
 pub(crate) struct Param {
-    /// As in a Hugging Face checkpoint.
+    /// The tensor's name in a Hugging Face checkpoint.
     pub name: String,
     pub shape: Vec<i64>,
     pub role: ParamRole,
-    /// The first stage that reads it.
+    /// The first stage that reads the parameter.
     pub stage: usize,
-    /// It stays as it is even when its model is trained.
+    /// Whether the parameter stays unchanged even when its model is trained.
     pub frozen: bool,
     pub quantized: bool,
 }
 
 impl Param {
+    /// Returns the number of elements.
     pub fn len(&self) -> usize {
         self.shape.iter().product::<i64>() as usize
     }
 
+    /// Returns whether weight decay applies by default.
     pub fn decays(&self) -> bool {
         !matches!(self.role, ParamRole::Bias | ParamRole::Gain)
     }
 
+    /// Returns whether this is a linear layer's or an expert's weight, which `model.quantize` applies to.
     pub fn is_matrix_of_a_block(&self) -> bool {
         matches!(self.role, ParamRole::Linear | ParamRole::Expert)
     }
 
-    /// A head that is saved with an adapter has another name there.
+    /// Returns the parameter under its name in a full model. Only a score head has another name inside an
+    /// adapter.
     pub fn in_whole_model(&self) -> Self {
         Self {
             name: if self.role == ParamRole::Score { SCORE_HEAD } else { &self.name }.into(),
@@ -65,35 +74,39 @@ impl Param {
         }
     }
 
+    /// Returns whether the parameter is saved in an adapter's file.
     pub fn is_adapter(&self) -> bool {
         matches!(self.role, ParamRole::Down | ParamRole::Up)
             || (self.role == ParamRole::Score && self.name != SCORE_HEAD)
     }
 }
 
-/// A part of a model that runs while its parameters are gathered. The first stage has no inputs, and the last one
-/// returns `StageOutputs::Head`.
+/// A part of a model that runs while its parameters are all-gathered, like a module that FSDP wraps. The first
+/// stage has no inputs, and the last one returns `StageOutputs::Head`.
 pub(crate) trait Stage {
+    /// Computes the stage with the operations of `graph`, which also records the backward pass.
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>>;
 
-    /// For a pack of `tokens`, all of them scored, whose longest sequence has `longest`.
+    /// Estimates the activation memory for a pack of `tokens`, all of them scored, whose longest sequence has
+    /// `longest` tokens.
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint;
 
-    /// If not, its units need not be gathered again for the backward pass.
+    /// Returns false if the stage's units need not be all-gathered again for the backward pass.
     fn backward_reads_weights(&self) -> bool {
         true
     }
 }
 
-/// The bytes of a stage's activations.
+/// The activation memory of one stage, in bytes.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Footprint {
-    /// Of the inputs that it does not hand on unchanged.
+    /// The bytes of the inputs that the stage does not pass on unchanged.
     pub inputs: usize,
-    /// Of its tape, with those inputs.
+    /// The bytes of the stage's tape, including `inputs`.
     pub kept: usize,
-    /// The most that it holds beside these, in each direction.
+    /// The peak temporary bytes of the forward pass, on top of `kept`.
     pub forward: usize,
+    /// The peak temporary bytes of the backward pass, on top of `kept`.
     pub backward: usize,
 }
 
@@ -113,57 +126,63 @@ impl Footprint {
     }
 }
 
-/// Of a reward model, which gives one score for each sequence in place of log-probs.
+/// The settings of a reward model, which gives one score for each sequence instead of log-probs.
 #[derive(Clone, Copy)]
 pub(crate) struct Classifier {
-    /// A sequence is scored at its last token that is not this.
+    /// A sequence is scored at its last token that is not this padding token.
     pub padding: Option<u32>,
-    /// The files are a language model's, and have no such head.
+    /// Whether the head must be initialised, because the files are a language model's and have none.
     pub is_new: bool,
 }
 
+/// A model's parameters and stages. An architecture builds it by declaring each stage's parameters and then
+/// adding the stage.
 #[derive(Clone, Default)]
 pub(crate) struct ModelSpec {
-    /// An adapter's come last, so the base's have the same ids with any adapter.
+    /// An adapter's parameters come last, so the base's have the same ids with any adapter.
     pub params: Vec<Param>,
-    /// Each with the parameters that it reads.
+    /// The stages in order, each with the parameters that it reads.
     pub stages: Vec<(Rc<dyn Stage>, Vec<ParamId>)>,
-    /// The stages that users count as layers.
+    /// The indices of the stages that users count as layers.
     pub layers: Vec<usize>,
-    /// The adapter's update of each weight that has one.
+    /// The LoRA update of each adapted weight.
     pub lora: Rc<HashMap<ParamId, LoraUpdate>>,
     pub vocabulary: usize,
     /// The sizes at which `zrl doctor --model` checks the kernels.
     pub widths: Option<Widths>,
+    /// The way in which the model needs its packs laid out.
     pub arrangement: PackLayout,
     pub classifier: Option<Classifier>,
-    /// The numbers that generation keeps of each token.
+    /// The number of KV cache elements for each token, over all layers.
     pub cached_width: usize,
-    /// It is never trained, and yet moves towards another model.
+    /// Whether the model is a reference that is synced towards the policy, and so changes without being
+    /// trained.
     pub follows: bool,
     pub has_experts: bool,
     pub has_dropout: bool,
     /// A key of the config that asks for a kind of dropout that the model lacks.
     pub unimplemented_dropout: Option<&'static str>,
-    /// Tensors that a file may also hold: copies of parameters, and one that nothing reads.
+    /// Tensors that a file may hold as duplicates, each with the name of the parameter that it must equal.
     pub(super) copies: Vec<(String, &'static str)>,
+    /// A tensor that a file may hold although nothing reads it.
     pub(super) unused: Option<&'static str>,
-    /// Read by the stage that is being described.
+    /// The parameters declared so far for the stage that is added next.
     pending: Vec<ParamId>,
 }
 
 impl ModelSpec {
-    /// Declares that the next stage reads this parameter. A table that was named before is the same one.
+    /// Declares that the next stage reads this parameter. Declaring a table a second time ties the two uses.
     pub(super) fn param(&mut self, name: &str, shape: &[i64], role: ParamRole) -> ParamId {
-        let known = (role == ParamRole::Table)
-            .then(|| self.params.iter().position(|param| param.name == name))
-            .flatten()
-            .map(ParamId);
+        let known = match role {
+            ParamRole::Table => self.params.iter().position(|param| param.name == name).map(ParamId),
+            _ => None,
+        };
         let id = known.unwrap_or_else(|| self.push(name.into(), shape, role, self.stages.len()));
         self.pending.push(id);
         id
     }
 
+    /// Declares the weight and the optional bias of a linear layer of the next stage.
     pub(super) fn linear(&mut self, module: &str, outputs: i64, inputs: i64, has_bias: bool) -> Linear {
         Linear {
             weight: self.param(&format!("{module}.weight"), &[outputs, inputs], ParamRole::Linear),
@@ -171,23 +190,25 @@ impl ModelSpec {
         }
     }
 
-    /// The head's table, which is the embedding's if it is tied to that.
+    /// Declares the LM head's weight, which is the embedding `tied_to` if that is given.
     pub(super) fn head(&mut self, tied_to: Option<&'static str>, vocabulary: i64, width: i64) -> ParamId {
         self.vocabulary = vocabulary as usize;
         self.copies.extend(tied_to.map(|embedding| (HEAD.into(), embedding)));
         self.param(tied_to.unwrap_or(HEAD), &[vocabulary, width], ParamRole::Table)
     }
 
+    /// Adds a stage, which reads the parameters declared since the previous one.
     pub(super) fn stage(&mut self, stage: impl Stage + 'static) {
         self.stages.push((Rc::new(stage), std::mem::take(&mut self.pending)));
     }
 
+    /// Adds a stage that counts as a layer for `train.last_layers`.
     pub(super) fn layer(&mut self, stage: impl Stage + 'static) {
         self.layers.push(self.stages.len());
         self.stage(stage);
     }
 
-    /// Adds a parameter to a stage that has been described.
+    /// Adds a parameter to an existing stage.
     pub(super) fn attach(&mut self, name: String, shape: &[i64], role: ParamRole, stage: usize) -> ParamId {
         let id = self.push(name, shape, role, stage);
         self.stages[stage].1.push(id);
@@ -199,11 +220,12 @@ impl ModelSpec {
         ParamId(self.params.len() - 1)
     }
 
+    /// Returns the number of elements in all parameters.
     pub fn parameters(&self) -> usize {
         self.params.iter().map(Param::len).sum()
     }
 
-    /// The pack as this model needs it, or `None` if it suits as it is.
+    /// Returns the pack in the layout that this model needs, or `None` if it already has that layout.
     pub fn arranged(&self, pack: &Pack) -> Option<Pack> {
         match self.classifier {
             Some(classifier) => Some(pack.scored_at_ends(classifier.padding, self.arrangement)),
@@ -211,17 +233,17 @@ impl ModelSpec {
         }
     }
 
-    /// Whether its values are drawn, since no file of the base holds them.
+    /// Returns whether `param` must be initialised randomly, because no file of the base holds it.
     pub(super) fn is_new(&self, param: &Param) -> bool {
         param.role == ParamRole::Score && self.classifier.is_some_and(|classifier| classifier.is_new)
     }
 
-    /// The bytes of all tapes of a pass.
+    /// Returns the bytes of all tapes of a pass.
     pub fn kept_bytes(&self, compute: Compute, tokens: usize) -> usize {
         self.stages.iter().map(|(stage, _)| stage.footprint(compute, tokens, tokens).kept).sum()
     }
 
-    /// Those that training changes.
+    /// Returns the trainable parameters.
     pub fn unfrozen(&self) -> impl Iterator<Item = &Param> {
         self.params.iter().filter(|param| !param.frozen)
     }
@@ -234,12 +256,12 @@ impl ModelSpec {
         !self.lora.is_empty()
     }
 
-    /// The adapter's parameters if there is one, and otherwise all.
+    /// Returns the parameters that an export holds: the adapter's if there is one, and otherwise all.
     pub fn exported(&self) -> impl Iterator<Item = &Param> {
         self.params.iter().filter(|param| param.is_adapter() == self.has_adapter())
     }
 
-    /// The first stage that is trained when only the `last` layers are.
+    /// Returns the first trained stage when only the `last` layers are trained.
     pub(super) fn first_of_last_layers(&self, last: Option<usize>) -> Result<usize> {
         match last.map(|last| self.layers.len().checked_sub(last)) {
             None => Ok(0),
@@ -250,6 +272,7 @@ impl ModelSpec {
         }
     }
 
+    /// Freezes the parameters that match `patterns`, and those of all stages before `before_stage`.
     pub(super) fn freeze(&mut self, patterns: &Patterns, before_stage: usize) -> Result<()> {
         let names: Vec<_> = self.params.iter().map(|param| param.name.as_str()).collect();
         patterns.require_used("train.freeze", "parameter", &names)?;

@@ -16,11 +16,12 @@ use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::refuse_lfs_pointer;
 use crate::torch::{UninitTensor, bytes_of};
 
-/// The format's own limit.
+/// The safetensors format limits a header to this many bytes.
 const LONGEST_HEADER: u64 = 100_000_000;
 const KINDS: [(Dtype, Kind); 3] =
     [(Dtype::F32, Kind::Float), (Dtype::BF16, Kind::BFloat16), (Dtype::F16, Kind::Half)];
 
+/// An open safetensors file with its parsed header.
 pub(crate) struct TensorFile {
     path: PathBuf,
     file: File,
@@ -29,12 +30,14 @@ pub(crate) struct TensorFile {
 }
 
 impl TensorFile {
+    /// Opens a file for reading, and checks that it is as long as its header says.
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::open(path).reading(path)?;
         let size = file.metadata().reading(path)?.len();
         let mut start = vec![0; size.min(64) as usize];
         file.read_exact_at(&mut start, 0).reading(path)?;
         refuse_lfs_pointer(path, &start)?;
+
         let header_size = start.first_chunk().map_or(0, |bytes| u64::from_le_bytes(*bytes));
         if header_size > LONGEST_HEADER {
             bad_input!("{} is not a safetensors file", path.display());
@@ -49,6 +52,7 @@ impl TensorFile {
         if size < data_start {
             return Err(truncated(data_start));
         }
+
         let mut text = vec![0; header_size as usize];
         file.read_exact_at(&mut text, 8).reading(path)?;
         let header: Metadata =
@@ -60,7 +64,7 @@ impl TensorFile {
         Ok(Self { path: path.into(), file, header, data_start })
     }
 
-    /// Starts a file of these tensors, whose values `write` then supplies in any order.
+    /// Creates a file with a header for these tensors, whose values `write` then supplies in any order.
     pub fn create(
         path: &Path,
         kind: Kind,
@@ -75,8 +79,10 @@ impl TensorFile {
         });
         let header =
             Metadata::new(Some([("format".into(), "pt".into())].into()), placed.collect()).writing(path)?;
+
         let mut text = serde_json::to_vec(&header).writing(path)?;
         text.resize(text.len().next_multiple_of(8), b' ');
+
         let file = File::create(path).writing(path)?;
         file.write_all_at(&[&(text.len() as u64).to_le_bytes(), &text[..]].concat(), 0).writing(path)?;
         Ok(Self { path: path.into(), file, header, data_start: 8 + text.len() as u64 })
@@ -90,7 +96,7 @@ impl TensorFile {
         self.header.offset_keys()
     }
 
-    /// The tensor's shape and type.
+    /// Returns a tensor's shape and dtype.
     pub fn describe(&self, name: &str) -> Result<(&[usize], Kind)> {
         let info = self.info(name)?;
         match KINDS.iter().find(|known| known.0 == info.dtype) {
@@ -101,7 +107,7 @@ impl TensorFile {
         }
     }
 
-    /// Elements of the flattened tensor, in the file's type.
+    /// Returns a range of the flattened tensor, in the file's dtype.
     pub fn read(&self, name: &str, elements: Range<usize>) -> Result<Tensor> {
         let (shape, kind) = self.describe(name)?;
         if elements.end > shape.iter().product() {
@@ -113,13 +119,15 @@ impl TensorFile {
             .fill(|bytes| self.file.read_exact_at(bytes, offset).reading(&self.path))
     }
 
-    /// Writes the flattened tensor from its element `first` on, from values of the file's type.
+    /// Writes `values`, which must have the file's dtype, into the flattened tensor from element `first` on.
     pub fn write(&self, name: &str, first: usize, values: &Tensor) -> Result<()> {
         let (start, end) = self.info(name)?.data_offsets;
         let start = start + first * self.describe(name)?.1.elt_size_in_bytes();
-        bytes_of(values, |bytes| match start + bytes.len() <= end {
-            true => self.file.write_all_at(bytes, self.data_start + start as u64).writing(&self.path),
-            false => Err(format!("{name} has the wrong size")).writing(&self.path),
+        bytes_of(values, |bytes| {
+            if start + bytes.len() > end {
+                return Err(format!("{name} has the wrong size")).writing(&self.path);
+            }
+            self.file.write_all_at(bytes, self.data_start + start as u64).writing(&self.path)
         })
     }
 

@@ -1,4 +1,4 @@
-//! The values that a model's parameters start with: from files, or drawn from a seed.
+//! The initial values of a model's parameters, which are read from files or drawn from a seed.
 
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -14,9 +14,10 @@ use crate::ops::random;
 use crate::recipe::Init;
 use crate::reporter::Silent;
 
-/// transformers' default `initializer_range`.
+/// The default `initializer_range` of transformers.
 const DEVIATION: f64 = 0.02;
 
+/// Reads any range of any parameter of a model, so that a rank loads only its own shard.
 pub(crate) struct WeightReader<'source> {
     repo: &'source Repo,
     base: &'source ModelSpec,
@@ -26,7 +27,7 @@ pub(crate) struct WeightReader<'source> {
     init: Init,
     /// The seed of the base's random weights. An adapter has its own.
     seed: u64,
-    /// Opened on first use, so that loading an adapter touches no file of its base.
+    /// The base's files are opened on first use, so that loading an adapter touches none of them.
     files: OnceCell<Result<WeightFiles>>,
 }
 
@@ -42,7 +43,7 @@ impl<'source> WeightReader<'source> {
         Self { repo, base, adapter, config, init, seed, files: OnceCell::new() }
     }
 
-    /// Elements of the flattened parameter, in any floating-point type.
+    /// Returns a range of the flattened parameter, in any floating-point dtype.
     pub fn read(&self, param: &Param, elements: Range<usize>) -> Result<Tensor> {
         match self.adapter.filter(|_| param.is_adapter()) {
             Some(adapter) if param.role == ParamRole::Score && !adapter.config.classifies() => {
@@ -62,14 +63,14 @@ impl<'source> WeightReader<'source> {
         }
     }
 
-    /// From the distributions of transformers and PEFT.
+    /// Initialises a range of a parameter from the distribution that transformers or PEFT uses.
     fn draw(&self, param: &Param, elements: Range<usize>, seed: u64) -> Result<Tensor> {
         let key = xxh3_64_with_seed(param.name.as_bytes(), seed);
-        let all =
+        let full =
             |value: f64| Ok(Tensor::f_full([elements.len() as i64], value, (Kind::Float, Device::Cpu))?);
         match param.role {
-            ParamRole::Gain => all(1.0),
-            ParamRole::Bias | ParamRole::Up => all(0.0),
+            ParamRole::Gain => full(1.0),
+            ParamRole::Bias | ParamRole::Up => full(0.0),
             ParamRole::Down => random::uniform_tensor(key, elements, (param.shape[1] as f32).sqrt().recip()),
             ParamRole::Table
             | ParamRole::Linear

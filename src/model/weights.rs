@@ -1,4 +1,4 @@
-//! A model's safetensors files, checked against its blueprint.
+//! A model's safetensors files, validated against its `ModelSpec`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -18,12 +18,14 @@ use crate::storage::{fingerprint, fingerprint_file, read_json};
 pub(super) const SINGLE_FILE: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 
+/// The open safetensors files of one model.
 pub(super) struct WeightFiles {
     files: Vec<TensorFile>,
-    /// The file that holds each tensor.
+    /// The index in `files` of the file that holds each tensor.
     homes: BTreeMap<String, usize>,
 }
 
+/// The contents of model.safetensors.index.json.
 #[derive(Deserialize)]
 struct Index {
     weight_map: BTreeMap<String, String>,
@@ -36,13 +38,15 @@ impl WeightFiles {
         Ok(weights)
     }
 
-    /// `None` for a folder without weights. On the Hub, where looking would cost a download, it is taken to.
+    /// Returns whether the weights include an LM head of their own, or `None` for a folder without weights. A
+    /// Hub model is assumed to have one, since checking would cost a download.
     pub(super) fn holds_head(repo: &Repo) -> Option<bool> {
         let in_folder =
             |_| Self::unchecked(repo, &Silent).ok().map(|weights| weights.homes.contains_key(HEAD));
         repo.folder().map_or(Some(true), in_folder)
     }
 
+    /// Opens the files without validating them against a model.
     fn unchecked(repo: &Repo, report: &dyn Reporter) -> Result<Self> {
         let paths = match repo.find(SINGLE_FILE, report)? {
             Some(path) => vec![path],
@@ -61,26 +65,27 @@ impl WeightFiles {
         Ok(Self { files, homes })
     }
 
-    /// Elements of the flattened parameter, in the file's type.
+    /// Returns a range of the flattened parameter, in the file's dtype.
     pub fn read(&self, param: &Param, elements: Range<usize>) -> Result<Tensor> {
-        self.home(&param.name)?.read(&param.name, elements)
+        self.file_of(&param.name)?.read(&param.name, elements)
     }
 
     pub fn fingerprint(&self, cache_dir: &Path) -> Result<String> {
-        let of_files = self.files.iter().map(|file| fingerprint_file(file.path(), cache_dir));
-        Ok(fingerprint(&of_files.collect::<Result<Vec<_>>>()?))
+        let file_hashes = self.files.iter().map(|file| fingerprint_file(file.path(), cache_dir));
+        Ok(fingerprint(&file_hashes.collect::<Result<Vec<_>>>()?))
     }
 
-    fn home(&self, name: &str) -> Result<&TensorFile> {
+    fn file_of(&self, name: &str) -> Result<&TensorFile> {
         match self.homes.get(name) {
             Some(&index) => Ok(&self.files[index]),
             None => bad_input!("the weights lack {name}, which config.json calls for"),
         }
     }
 
+    /// Checks that every parameter is present with the right shape, and that the files hold no unknown tensor.
     fn check(&self, model: &str, spec: &ModelSpec) -> Result<()> {
         for Param { name, shape, .. } in spec.params.iter().filter(|param| !spec.is_new(param)) {
-            let Ok(file) = self.home(name) else {
+            let Ok(file) = self.file_of(name) else {
                 bad_input!("the weights of {model} lack {name}, which its config.json calls for");
             };
             let (found, _) = file.describe(name)?;
@@ -91,10 +96,11 @@ impl WeightFiles {
                 );
             }
         }
+
         let known: BTreeSet<_> = spec.params.iter().map(|param| param.name.as_str()).collect();
         // Old checkpoints store the rotary frequencies, which follow from the config.
-        let is_needless = |name: &str| name.ends_with(".inv_freq") || spec.unused == Some(name);
-        for name in self.homes.keys().filter(|name| !known.contains(name.as_str()) && !is_needless(name)) {
+        let is_ignored = |name: &str| name.ends_with(".inv_freq") || spec.unused == Some(name);
+        for name in self.homes.keys().filter(|name| !known.contains(name.as_str()) && !is_ignored(name)) {
             let Some((_, original)) = spec.copies.iter().find(|(copy, _)| copy == name) else {
                 bad_input!("the weights of {model} hold {name}, which its config.json has no use for");
             };
@@ -107,14 +113,16 @@ impl WeightFiles {
         Ok(())
     }
 
+    /// Compares two tensors in chunks, so that neither is ever in memory whole.
     fn are_equal(&self, one: &str, other: &str) -> Result<bool> {
-        const AT_A_TIME: usize = 1 << 22;
-        let (ours, theirs) = (self.home(one)?, self.home(other)?);
+        const CHUNK_ELEMENTS: usize = 1 << 22;
+        let (ours, theirs) = (self.file_of(one)?, self.file_of(other)?);
         if ours.describe(one)? != theirs.describe(other)? {
             return Ok(false);
         }
+
         let len: usize = ours.describe(one)?.0.iter().product();
-        for part in (0..len).step_by(AT_A_TIME).map(|start| start..len.min(start + AT_A_TIME)) {
+        for part in (0..len).step_by(CHUNK_ELEMENTS).map(|start| start..len.min(start + CHUNK_ELEMENTS)) {
             if !ours.read(one, part.clone())?.f_equal(&theirs.read(other, part)?)? {
                 return Ok(false);
             }
