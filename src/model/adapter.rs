@@ -39,7 +39,8 @@ impl Adapter {
         first_stage: usize,
         seed: u64,
     ) -> Result<Self> {
-        let (mut chosen, rank) = (targets(base, settings)?, settings.rank.unwrap_or(LoraSettings::RANK));
+        let mut chosen = targets(base, settings)?;
+        let rank = settings.rank.unwrap_or(LoraSettings::RANK);
         chosen.retain(|&index| base.params[index].stage >= first_stage);
         if chosen.is_empty() {
             bad_input!("no layer in lora.targets is among train.last_layers");

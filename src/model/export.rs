@@ -66,7 +66,8 @@ impl Exporter {
             count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
         };
 
-        let (mut files, mut homes) = (Vec::new(), BTreeMap::new());
+        let mut files = Vec::new();
+        let mut homes = BTreeMap::new();
         for (index, shard) in shards.iter().enumerate() {
             let shape = |param: &Param| param.shape.iter().map(|&size| size as usize).collect();
             let tensors = shard.iter().map(|param| (param.name.clone(), shape(param)));
@@ -88,7 +89,8 @@ impl Exporter {
 
     /// Writes all values of one parameter, cast to the export's dtype.
     pub fn write(&self, param: &Param, values: &Tensor) -> Result<()> {
-        let (name, values) = (&param.name, values.f_to_kind(self.kind)?);
+        let name = &param.name;
+        let values = values.f_to_kind(self.kind)?;
         if self.kind == Kind::Half && bool::try_from(values.f_isinf()?.f_any()?)? {
             return Err(Error::Failure(format!(
                 "{name} has values too large for fp16; export as bf16 or fp32"

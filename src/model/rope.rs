@@ -100,8 +100,10 @@ impl Section<'_> {
     /// Applies Llama 3's scaling. High frequencies stay, low ones are divided by the factor, and those between
     /// are interpolated.
     fn llama3(&self, plain: Vec<f32>) -> ConfigResult<Rope> {
-        let (factor, context) = (self.number("factor")?, self.context()?);
-        let (low, high) = (self.number("low_freq_factor")?, self.number("high_freq_factor")?);
+        let factor = self.number("factor")?;
+        let context = self.context()?;
+        let low = self.number("low_freq_factor")?;
+        let high = self.number("high_freq_factor")?;
         if high <= low {
             return Err(format!("{}.high_freq_factor must exceed low_freq_factor", self.name));
         }
@@ -114,18 +116,19 @@ impl Section<'_> {
     /// Applies YaRN (Peng et al., 2023). It interpolates as Llama 3's scaling does, but along a ramp over the
     /// frequencies' indices, and it also enlarges the attention scores.
     fn yarn(&self, plain: Vec<f32>, theta: f32) -> ConfigResult<Rope> {
-        let (factor, context, pairs) = (self.scaling_factor()?, self.context()?, plain.len() as f32);
+        let factor = self.scaling_factor()?;
+        let context = self.context()?;
+        let pairs = plain.len() as f32;
         let correction_dim = |rotations: f32| pairs * (context / (rotations * TAU)).ln() / theta.ln();
-        let (mut low, mut high) = (
-            correction_dim(self.optional("beta_fast")?.unwrap_or(32.0)),
-            correction_dim(self.optional("beta_slow")?.unwrap_or(1.0)),
-        );
+        let mut low = correction_dim(self.optional("beta_fast")?.unwrap_or(32.0));
+        let mut high = correction_dim(self.optional("beta_slow")?.unwrap_or(1.0));
         if self.keys["truncate"] != false {
             low = low.floor();
             high = high.ceil();
         }
 
-        let (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
+        let low = low.max(0.0);
+        let high = high.min(2.0 * pairs - 1.0);
         let kept = |index: usize| {
             1.0 - ((index as f32 - low) / if high == low { 1e-3 } else { high - low }).clamp(0.0, 1.0)
         };
@@ -151,7 +154,8 @@ impl Section<'_> {
                 Err(format!("{}.{key} must be a list of {} positive numbers", self.name, plain.len()))
             }
         };
-        let (factor, context) = (self.scaling_factor()?, self.context()?);
+        let factor = self.scaling_factor()?;
+        let context = self.context()?;
         Ok(Rope {
             frequencies: divided("short_factor")?,
             long: Some((context as usize, divided("long_factor")?)),

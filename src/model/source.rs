@@ -132,7 +132,8 @@ impl ModelSource {
     pub(crate) fn laid_out_as(mut self, leader: &Self) -> Result<Self> {
         let spec = Rc::make_mut(&mut self.spec);
         spec.follows = true;
-        let (ours, theirs) = (&mut spec.params, &leader.spec.params);
+        let ours = &mut spec.params;
+        let theirs = &leader.spec.params;
         let names_and_shapes = |params: &[Param]| {
             params.iter().map(|param| (param.name.clone(), param.shape.clone())).collect::<Vec<_>>()
         };

@@ -116,7 +116,8 @@ impl Footprint {
     }
 
     pub(super) fn of_head(compute: Compute, tokens: usize, width: usize, vocabulary: usize) -> Self {
-        let (stream, (kept, working)) = (4 * tokens * width, logits_bytes(compute, tokens, vocabulary));
+        let stream = 4 * tokens * width;
+        let (kept, working) = logits_bytes(compute, tokens, vocabulary);
         Self {
             inputs: stream,
             kept: 2 * stream + kept,

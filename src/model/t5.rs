@@ -177,10 +177,8 @@ impl Stage for Entry {
     }
 
     fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
-        let (own, stream) = (
-            Footprint::of_embedding(tokens / 2, self.shape.width as usize),
-            2 * tokens * self.shape.width as usize,
-        );
+        let own = Footprint::of_embedding(tokens / 2, self.shape.width as usize);
+        let stream = 2 * tokens * self.shape.width as usize;
         if self.encoder_norm.is_some() { Footprint { inputs: stream, kept: 2 * stream, ..own } } else { own }
     }
 
@@ -213,7 +211,8 @@ struct Attention {
 
 impl Block {
     fn new(model: &mut ModelSpec, shape: T5Config, stack: &str, index: i64) -> Self {
-        let (T5Config { width, mlp_width, .. }, inner) = (shape, shape.heads * shape.head_width);
+        let T5Config { width, mlp_width, .. } = shape;
+        let inner = shape.heads * shape.head_width;
         let reaches: &[_] =
             if stack == "encoder" { &[Reach::Source] } else { &[Reach::Answer, Reach::Across] };
         let named = |layer: usize, part: &str| format!("{stack}.block.{index}.layer.{layer}.{part}");
@@ -255,11 +254,13 @@ impl Block {
         biases: &Value,
         encoder_output: Option<&Value>,
     ) -> Result<Value> {
-        let (Attention { reach, norm, query, key, value, output }, shape) = (*attention, self.shape);
+        let Attention { reach, norm, query, key, value, output } = *attention;
+        let shape = self.shape;
         let normed = graph.rms_norm(stream, norm)?;
         graph.is_on_sources = reach != Reach::Answer;
         let attended = encoder_output.filter(|_| reach == Reach::Across).unwrap_or(&normed);
-        let (keys, values) = (graph.linear(attended, key)?, graph.linear(attended, value)?);
+        let keys = graph.linear(attended, key)?;
+        let values = graph.linear(attended, value)?;
         graph.is_on_sources = reach == Reach::Source;
 
         let queries = graph.linear(&normed, query)?;
@@ -289,14 +290,15 @@ impl Block {
 
 impl Stage for Block {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
-        let (mut stream, passed_on) = (inputs[0].share(), &inputs[1..]);
+        let mut stream = inputs[0].share();
+        let passed_on = &inputs[1..];
         for attention in &self.attentions {
             stream = self.attend(graph, pack, attention, &stream, &passed_on[0], passed_on.get(1))?;
         }
 
         let normed = graph.rms_norm(&stream, self.mlp_norm)?;
-        let (gate, up) =
-            (graph.linear(&normed, self.gate)?, self.up.map(|up| graph.linear(&normed, up)).transpose()?);
+        let gate = graph.linear(&normed, self.gate)?;
+        let up = self.up.map(|up| graph.linear(&normed, up)).transpose()?;
         let inner = graph.activate(self.shape.activation, &gate, up.as_ref())?;
         let inner = graph.dropout(&inner, self.shape.dropout_near(self.gate.weight))?;
 
@@ -309,9 +311,12 @@ impl Stage for Block {
     /// completions.
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
         let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.shape;
-        let (column, stream) = (tokens / 2 * compute.kind.elt_size_in_bytes(), 2 * tokens * width as usize);
-        let (of_heads, mlp) = (column * (heads * head_width) as usize, column * mlp_width as usize);
-        let (parts, scores) = (self.attentions.len(), 4 * heads as usize * longest * longest);
+        let column = tokens / 2 * compute.kind.elt_size_in_bytes();
+        let stream = 2 * tokens * width as usize;
+        let of_heads = column * (heads * head_width) as usize;
+        let mlp = column * mlp_width as usize;
+        let parts = self.attentions.len();
+        let scores = 4 * heads as usize * longest * longest;
         Footprint {
             inputs: stream,
             kept: (parts + 1) * (stream + column * width as usize)

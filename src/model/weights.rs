@@ -116,7 +116,8 @@ impl WeightFiles {
     /// Compares two tensors in chunks, so that neither is ever in memory whole.
     fn are_equal(&self, one: &str, other: &str) -> Result<bool> {
         const CHUNK_ELEMENTS: usize = 1 << 22;
-        let (ours, theirs) = (self.file_of(one)?, self.file_of(other)?);
+        let ours = self.file_of(one)?;
+        let theirs = self.file_of(other)?;
         if ours.describe(one)? != theirs.describe(other)? {
             return Ok(false);
         }

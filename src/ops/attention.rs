@@ -129,9 +129,10 @@ impl Attention {
         let grad_value = zeros()?;
 
         for block in &self.blocks {
-            let (query, key) = (self.queries_of(block, &query)?, block.keys_of(&key)?);
-            let (grad_output, probs) =
-                (self.queries_of(block, &grad_output)?, self.probabilities(block, &query, &key)?);
+            let query = self.queries_of(block, &query)?;
+            let key = block.keys_of(&key)?;
+            let grad_output = self.queries_of(block, &grad_output)?;
+            let probs = self.probabilities(block, &query, &key)?;
 
             compute.add_matmul(&block.keys_of(&grad_value)?, &probs.f_mt()?, &grad_output)?;
             let grad_probs = grad_output.f_bmm(&block.keys_of(&value)?.f_mt()?)?;

@@ -117,7 +117,8 @@ impl Compute {
             return cpu.matmul(&mut sum, &fp32(left)?, right, true);
         }
 
-        let (left, right) = (&self.operand(left)?, &self.operand(right)?);
+        let left = &self.operand(left)?;
+        let right = &self.operand(right)?;
         let _ = if !is_matrix {
             sum.f_add_(&left.f_matmul(right)?)?
         } else if sum.f_kind()? == self.matmul_kind {

@@ -71,7 +71,8 @@ impl Graph<'_> {
         let whole: i64 = widths.iter().sum();
         let mut parts = widths.map(|_| input.share());
         for (index, part) in parts.iter_mut().enumerate() {
-            let (before, width) = (widths[..index].iter().sum(), widths[index]);
+            let before = widths[..index].iter().sum();
+            let width = widths[index];
             let columns = input.tensor.f_narrow(1, before, width)?.f_contiguous()?;
             *part = self.record(OpKind::Elementwise, columns, &[input], move |gradient, _| {
                 Ok(vec![gradient.f_constant_pad_nd([before, whole - before - width])?])

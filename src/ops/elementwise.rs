@@ -23,8 +23,8 @@ impl Graph<'_> {
 
     /// Computes `silu(gate) * up`. The backward pass recomputes the output instead of keeping it.
     pub fn swiglu(&mut self, gate: &Value, up: &Value) -> Result<Value> {
-        let (cpu, saved) =
-            (self.compute.cpu(), Rc::new([gate, up].map(|input| input.tensor.shallow_clone())));
+        let cpu = self.compute.cpu();
+        let saved = Rc::new([gate, up].map(|input| input.tensor.shallow_clone()));
         let forward = {
             let saved = saved.clone();
             move || match (cpu, &*saved) {

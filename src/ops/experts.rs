@@ -54,7 +54,8 @@ impl Graph<'_> {
         let choices = Vec::<i64>::try_from(experts.f_reshape([-1])?)?;
         let mut order: Vec<_> = (0..choices.len() as u32).collect();
         order.sort_by_key(|&index| choices[index as usize]);
-        let (mut inverse, mut rows) = (vec![0; order.len()], vec![0; logits.tensor.size2()?.1 as usize]);
+        let mut inverse = vec![0; order.len()];
+        let mut rows = vec![0; logits.tensor.size2()?.1 as usize];
         for (row, &index) in (0..).zip(&order) {
             inverse[index as usize] = row;
             rows[choices[index as usize] as usize] += 1;
@@ -82,7 +83,8 @@ impl Graph<'_> {
         matrices: impl Iterator<Item = ParamId>,
         routing: &Routing,
     ) -> Result<Value> {
-        let (compute, saved) = (self.compute, input.recall());
+        let compute = self.compute;
+        let saved = input.recall();
         let nonempty = matrices.zip(routing.rows.iter().copied()).filter(|&(_, rows)| rows > 0);
         let (matrices, rows): (Vec<_>, Vec<_>) = nonempty.unzip();
         let groups = input.tensor.f_split_with_sizes(&rows, 0)?;
@@ -92,7 +94,8 @@ impl Graph<'_> {
         let outputs = groups.iter().zip(&matrices).map(run_expert).collect::<Result<Vec<_>>>()?;
 
         Ok(self.record(OpKind::Products, Tensor::f_cat(&outputs, 0)?, &[input], move |gradient, weights| {
-            let (groups, mut grad_groups) = (saved()?.f_split_with_sizes(&rows, 0)?, Vec::new());
+            let groups = saved()?.f_split_with_sizes(&rows, 0)?;
+            let mut grad_groups = Vec::new();
             for ((gradient, group), matrix) in
                 gradient.f_split_with_sizes(&rows, 0)?.iter().zip(&groups).zip(matrices)
             {
@@ -107,7 +110,8 @@ impl Graph<'_> {
 
     /// Undoes `dispatch`, and returns each token's weighted sum of its experts' outputs.
     pub fn combine(&mut self, outputs: &Value, routing: &Routing) -> Result<Value> {
-        let (compute, inverse) = (self.compute, routing.inverse.shallow_clone());
+        let compute = self.compute;
+        let inverse = routing.inverse.shallow_clone();
         self.derived([outputs, &routing.weights], move |[outputs, weights]| {
             let by_token = fp32(&outputs.f_index_select(0, &inverse)?)?.f_unflatten(0, weights.size())?;
             compute.activation(&by_token.f_mul(&weights.f_unsqueeze(2)?)?.f_sum_dim_intlist(1, false, None)?)
@@ -118,7 +122,8 @@ impl Graph<'_> {
 impl RouterLoad {
     /// Makes the statistics of a pack before its first layer.
     pub fn new(compute: Compute, pack: &Pack, experts: i64) -> Result<Self> {
-        let (sequences, tokens) = (pack.paths().len(), pack.tokens.len());
+        let sequences = pack.paths().len();
+        let tokens = pack.tokens.len();
         let mut members = vec![0.0_f32; sequences * tokens];
         for (row, path) in members.chunks_mut(tokens).zip(pack.paths()) {
             for &token in path {

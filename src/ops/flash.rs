@@ -26,11 +26,12 @@ impl Graph<'_> {
         pack: &Pack,
     ) -> Result<Value> {
         let rows = self.compute.indices(pack.keys.iter().copied())?;
-        let (key, value) = (self.select_rows(key, rows.shallow_clone())?, self.select_rows(value, rows)?);
+        let key = self.select_rows(key, rows.shallow_clone())?;
+        let value = self.select_rows(value, rows)?;
 
         let by_head = |flat: &Tensor| flat.f_contiguous()?.f_unflatten(1, [-1, heads.width]);
-        let (queries, keys) =
-            (Sequences::of(pack, |segment| &segment.tokens), Sequences::of(pack, |segment| &segment.keys));
+        let queries = Sequences::of(pack, |segment| &segment.tokens);
+        let keys = Sequences::of(pack, |segment| &segment.keys);
         let starts = |sequences: &Sequences| upload(&sequences.starts, self.compute.device);
         let inputs = [
             by_head(&query.tensor)?,
@@ -84,8 +85,8 @@ mod tests {
         for tokens in sequences {
             pack.push(&tokens[..1], &tokens[1..]).unwrap();
         }
-        let (queries, keys) =
-            (Sequences::of(&pack, |segment| &segment.tokens), Sequences::of(&pack, |segment| &segment.keys));
+        let queries = Sequences::of(&pack, |segment| &segment.tokens);
+        let keys = Sequences::of(&pack, |segment| &segment.keys);
         assert_eq!((&queries.starts[..], queries.longest, keys.longest), (&[0, 4, 7, 8, 9][..], 4, 5));
         for (index, tokens) in sequences.iter().enumerate() {
             let rows = &pack.keys[keys.starts[index] as usize..keys.starts[index + 1] as usize];

@@ -108,9 +108,11 @@ impl Graph<'_> {
         limits: LogitLimits,
         log_sum_squared_probs: Option<&mut Tensor>,
     ) -> Result<Value> {
-        let (compute, weight) = (self.compute, self.weights.value(table)?);
+        let compute = self.compute;
+        let weight = self.weights.value(table)?;
         let input = compute.operand(&hidden.tensor)?;
-        let ((rows, width), vocabulary) = (input.size2()?, weight.size2()?.0);
+        let (rows, width) = input.size2()?;
+        let vocabulary = weight.size2()?.0;
 
         // With fewer rows than `width`, the chunk's part of the table's gradient is larger than its logits, and
         // sets the limit.
@@ -121,7 +123,9 @@ impl Graph<'_> {
         }
 
         let mut target_logits = Tensor::f_zeros([targets.len() as i64], (Kind::Float, compute.device))?;
-        let (mut chunks, mut log_sums, mut log_norms) = (Vec::new(), Vec::new(), Vec::new());
+        let mut chunks = Vec::new();
+        let mut log_sums = Vec::new();
+        let mut log_norms = Vec::new();
         for (first, inside) in (0..vocabulary).step_by(step as usize).zip(by_chunk) {
             let tokens = step.min(vocabulary - first);
             let cell = |target: &Target| target.after * tokens as u32 + target.token - first as u32;
@@ -233,7 +237,8 @@ mod tests {
         let wave = |rows: i64, pace: f64| {
             (Tensor::arange(rows * 9, (Kind::Float, Device::Cpu)) * pace).sin().view([rows, 9]) * 2.0
         };
-        let (hidden, table) = (wave(5, 1.3).set_requires_grad(true), wave(903, 0.7).set_requires_grad(true));
+        let hidden = wave(5, 1.3).set_requires_grad(true);
+        let table = wave(903, 0.7).set_requires_grad(true);
         let targets = [(0, 902), (1, 0), (1, 384), (3, 383), (4, 770), (4, 770)]
             .map(|(after, token)| Target { after, token });
         let cells = Tensor::from_slice(&targets.map(|target| i64::from(target.after * 903 + target.token)));
@@ -243,7 +248,8 @@ mod tests {
 
         let compute = Compute::PORTABLE;
         for (in_a_chunk, kept) in [(1 << 20, 1 << 20), (1, 1 << 20), (1, 5 * 768), (1, 0)] {
-            let (id, grad_table) = (ParamId(0), table.zeros_like());
+            let id = ParamId(0);
+            let grad_table = table.zeros_like();
             let weights = Weights {
                 values: [(id, crate::ops::Stored::Dense(table.detach()))].into(),
                 gradients: [(id, grad_table.shallow_clone())].into(),

@@ -18,7 +18,9 @@ struct Adapted {
 impl Graph<'_> {
     /// Maps `[tokens, inputs]` to `[tokens, outputs]`, and adds the weight's LoRA update if the model has one.
     pub fn linear(&mut self, input: &Value, Linear { weight, bias }: Linear) -> Result<Value> {
-        let (compute, weights, saved) = (self.compute, self.weights, input.recall());
+        let compute = self.compute;
+        let weights = self.weights;
+        let saved = input.recall();
 
         let wide = compute.operand(&input.tensor)?;
         let mut output = compute.matmul(&wide, &weights.value(weight)?.f_tr()?)?;
@@ -64,7 +66,8 @@ impl Graph<'_> {
 impl Adapted {
     /// Adds the LoRA update of `input` to `output`, in place.
     fn forward(graph: &Graph, update: LoraUpdate, input: &Tensor, output: &Tensor) -> Result<Self> {
-        let (compute, weights) = (graph.compute, graph.weights);
+        let compute = graph.compute;
+        let weights = graph.weights;
         let dropout =
             graph.dropout_at(DropoutSite { near: update.down, rate: update.dropout }, input.size2()?.1)?;
         let narrow = compute
@@ -83,7 +86,8 @@ impl Adapted {
         grad_output: &Tensor,
         grad_input: &Tensor,
     ) -> Result<()> {
-        let (LoraUpdate { down, up, scale, .. }, mut grad_input) = (self.update, grad_input.shallow_clone());
+        let LoraUpdate { down, up, scale, .. } = self.update;
+        let mut grad_input = grad_input.shallow_clone();
         if let Some(sum) = weights.gradient(up) {
             compute.add_matmul(&sum, &grad_output.f_tr()?, &self.narrow)?;
         }

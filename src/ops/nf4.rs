@@ -76,7 +76,8 @@ mod tests {
         let tensors: HashMap<_, _> =
             Tensor::read_safetensors(fixture("nf4.safetensors")).unwrap().into_iter().collect();
         for name in ["normal", "bf16", "ragged", "zeros"] {
-            let (values, theirs) = (&tensors[name], &tensors[&format!("{name}.restored")]);
+            let values = &tensors[name];
+            let theirs = &tensors[&format!("{name}.restored")];
             let ours = dequantize(&quantize(&values.flatten(0, -1)).unwrap(), &values.size()).unwrap();
             assert!(ours.to_kind(theirs.kind()).equal(theirs), "{name}");
         }

@@ -28,7 +28,9 @@ impl Graph<'_> {
     /// Normalises `input`, and returns it in the activations' dtype. A row that is wider than the weight is
     /// normalised in groups of the weight's width, which gives a norm for each attention head.
     pub fn rms_norm(&mut self, input: &Value, norm: RmsNorm) -> Result<Value> {
-        let (compute, saved, gain) = (self.compute, input.tensor.shallow_clone(), norm.gain(self.weights)?);
+        let compute = self.compute;
+        let saved = input.tensor.shallow_clone();
+        let gain = norm.gain(self.weights)?;
         let as_groups = |values: &Tensor, gain: &Tensor| values.f_reshape([-1, gain.numel() as i64]);
         let groups = fp32(&as_groups(&saved, &gain)?)?;
         let (output, scale) = match compute.cpu() {
@@ -40,7 +42,8 @@ impl Graph<'_> {
 
         Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, weights| {
             let gain = norm.gain(weights)?;
-            let (gradient, groups) = (as_groups(gradient, &gain)?, fp32(&as_groups(&saved, &gain)?)?);
+            let gradient = as_groups(gradient, &gain)?;
+            let groups = fp32(&as_groups(&saved, &gain)?)?;
             let [grad_input, grad_gain] = match compute.cpu() {
                 Some(cpu) => cpu.rms_norm_backward(&gradient, &groups, &gain, norm.epsilon)?,
                 None => backward(compute, &gradient, &groups, &scale, &gain)?,

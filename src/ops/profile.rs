@@ -50,7 +50,8 @@ impl Profile {
         let Some(last) = self.last.get() else { return };
         // The error can be ignored, since a failed device reports it again at its next use.
         let _ = synchronize(self.device);
-        let (now, total) = (Instant::now(), &self.totals[kind as usize]);
+        let now = Instant::now();
+        let total = &self.totals[kind as usize];
         total.set(total.get() + (now - last));
         self.last.set(Some(now));
     }

@@ -55,11 +55,10 @@ impl Graph<'_> {
         how: RelativeAttention,
         pack: &Pack,
     ) -> Result<Value> {
-        let (compute, inputs) = (self.compute, [query, key, value, biases]);
-        let (spans, saved) = (
-            self.spans(how, biases.tensor.size2()?.0, pack)?,
-            inputs.map(|input| input.tensor.shallow_clone()),
-        );
+        let compute = self.compute;
+        let inputs = [query, key, value, biases];
+        let spans = self.spans(how, biases.tensor.size2()?.0, pack)?;
+        let saved = inputs.map(|input| input.tensor.shallow_clone());
         let outputs = spans
             .iter()
             .map(|span| span.attend(compute, how, &span.select_inputs(&saved)?))

@@ -47,7 +47,8 @@ impl Rotation {
         let angles = positions.f_unsqueeze(1)?.f_mul(&frequencies)?.f_unsqueeze(1)?;
         let scaled =
             |mut values: Tensor| compute.activation(&values.f_mul_scalar_(f64::from(rope.amplitude))?);
-        let (cos, sin) = (scaled(angles.f_cos()?)?, scaled(angles.f_sin()?)?);
+        let cos = scaled(angles.f_cos()?)?;
+        let sin = scaled(angles.f_sin()?)?;
         Ok(Self { cos: Tensor::f_cat(&[&cos, &cos], 2)?, sin: Tensor::f_cat(&[&sin.f_neg()?, &sin], 2)? })
     }
 
@@ -72,8 +73,8 @@ impl Rotation {
 impl Graph<'_> {
     /// Applies RoPE to every head of a `[tokens, heads * head width]` input.
     pub fn rotate(&mut self, input: &Value, rotation: &Rotation, head_width: i64) -> Result<Value> {
-        let (compute, saved) =
-            (self.compute, Rotation { cos: rotation.cos.shallow_clone(), sin: rotation.sin.shallow_clone() });
+        let compute = self.compute;
+        let saved = Rotation { cos: rotation.cos.shallow_clone(), sin: rotation.sin.shallow_clone() };
         let output = saved.apply(compute, &input.tensor, head_width, 1.0)?;
         Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, _| {
             Ok(vec![saved.apply(compute, gradient, head_width, -1.0)?])

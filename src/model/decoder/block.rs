@@ -65,7 +65,9 @@ enum Projections<const N: usize> {
 impl Block {
     /// Declares the parameters of layer `index` in `model`.
     pub fn new(model: &mut ModelSpec, shape: &DecoderConfig, index: usize) -> Self {
-        let (width, mlp_width, layer) = (shape.width, shape.mlp_width, shape.layers[index]);
+        let width = shape.width;
+        let mlp_width = shape.mlp_width;
+        let layer = shape.layers[index];
         let heads = Heads { window: layer.window, ..shape.heads };
         let named = |part: &str| format!("model.layers.{index}.{part}");
 
@@ -153,8 +155,10 @@ impl Stage for Block {
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
-        let (column, heads) = (tokens * compute.kind.elt_size_in_bytes(), self.attention.heads);
-        let (stream, row) = (4 * tokens * self.width, column * self.width);
+        let column = tokens * compute.kind.elt_size_in_bytes();
+        let heads = self.attention.heads;
+        let stream = 4 * tokens * self.width;
+        let row = column * self.width;
         let (mlp, of_rows) = match &self.mlp {
             Mlp::Dense { width, .. } => (column * *width as usize, 0),
             Mlp::Sparse { experts, .. } => {
@@ -178,8 +182,8 @@ impl Stage for Block {
 impl Attention {
     /// Returns the attention output before the output projection.
     fn attend(&self, graph: &mut Graph, pack: &Pack, normed: &Value, flow: &Flow) -> Result<Value> {
-        let ([mut query, mut key, value], rotation) =
-            (self.inputs.forward(graph, normed)?, flow.rotation(self.rope));
+        let [mut query, mut key, value] = self.inputs.forward(graph, normed)?;
+        let rotation = flow.rotation(self.rope);
         for (which, heads) in [&mut query, &mut key].into_iter().enumerate() {
             if let Some(norms) = self.head_norms {
                 *heads = graph.rms_norm(heads, norms[which])?;
@@ -197,7 +201,8 @@ impl Mlp {
             weight: model.param(&format!("{module}.gate.weight"), &[experts.count, width], ParamRole::Router),
             bias: None,
         };
-        let (names, inner) = (experts.names, experts.width);
+        let names = experts.names;
+        let inner = experts.width;
         let mut weights = Vec::new();
         for index in 0..experts.count {
             let mut declare = |part: &str, size: [i64; 2]| {
@@ -233,10 +238,8 @@ impl Mlp {
                 }
 
                 let rows = graph.dispatch(normed, &routing)?;
-                let (gate, up) = (
-                    graph.grouped_linear(&rows, weights.iter().map(|expert| expert.gate), &routing)?,
-                    graph.grouped_linear(&rows, weights.iter().map(|expert| expert.up), &routing)?,
-                );
+                let gate = graph.grouped_linear(&rows, weights.iter().map(|expert| expert.gate), &routing)?;
+                let up = graph.grouped_linear(&rows, weights.iter().map(|expert| expert.up), &routing)?;
                 let gated = graph.activate(activation, &gate, Some(&up))?;
                 let outputs =
                     graph.grouped_linear(&gated, weights.iter().map(|expert| expert.down), &routing)?;

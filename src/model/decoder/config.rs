@@ -85,7 +85,8 @@ impl DecoderConfig {
             config.require(key, json!(null))?;
         }
 
-        let (vocabulary, width) = (config.size("vocab_size", WIDEST)?, config.size("hidden_size", WIDEST)?);
+        let vocabulary = config.size("vocab_size", WIDEST)?;
+        let width = config.size("hidden_size", WIDEST)?;
         let query = config.size("num_attention_heads", DEEPEST)?;
         let key_value = config.optional_size("num_key_value_heads", DEEPEST)?.unwrap_or(query);
         let heads =

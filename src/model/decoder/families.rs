@@ -156,8 +156,8 @@ fn qwen3_moe(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
         config.flag("norm_topk_prob")?,
     )?);
 
-    let (step, dense) =
-        (config.size("decoder_sparse_step", DEEPEST)? as usize, config.get("mlp_only_layers").as_array());
+    let step = config.size("decoder_sparse_step", DEEPEST)? as usize;
+    let dense = config.get("mlp_only_layers").as_array();
     for (index, layer) in shape.layers.iter_mut().enumerate() {
         layer.has_experts =
             (index + 1) % step == 0 && !dense.is_some_and(|dense| dense.contains(&json!(index)));

@@ -24,7 +24,8 @@ const EMBEDDING: &str = "model.embed_tokens.weight";
 
 /// Builds a decoder's stages. If `classifies` is set, its head is a reward model's.
 fn spec(shape: &DecoderConfig, classifies: bool) -> ModelSpec {
-    let (mut model, width) = (ModelSpec::default(), shape.width as usize);
+    let mut model = ModelSpec::default();
+    let width = shape.width as usize;
     let sparse_layers = shape.layers.iter().filter(|layer| layer.has_experts).count();
     let table = model.param(EMBEDDING, &[shape.vocabulary, shape.width], ParamRole::Table);
     model.stage(Embedding {

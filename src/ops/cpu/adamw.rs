@@ -34,13 +34,11 @@ impl Cpu {
 
         let [bias_correction1, bias_correction2] = adam.betas.map(|beta| 1.0 - beta.powf(adam.step as f64));
         let [one_minus_beta1, one_minus_beta2] = adam.betas.map(|beta| (1.0 - beta) as f32);
-        let (decay, step_size) =
-            ((1.0 - adam.lr * adam.weight_decay) as f32, (adam.lr / bias_correction1) as f32);
-        let (clip, unbias, epsilon) = (
-            adam.gradient_divisor.recip() as f32,
-            bias_correction2.sqrt().recip() as f32,
-            adam.epsilon as f32,
-        );
+        let decay = (1.0 - adam.lr * adam.weight_decay) as f32;
+        let step_size = (adam.lr / bias_correction1) as f32;
+        let clip = adam.gradient_divisor.recip() as f32;
+        let unbias = bias_correction2.sqrt().recip() as f32;
+        let epsilon = adam.epsilon as f32;
 
         for_each(tasks.into_iter(), move |(((weights, gradient), (exp_avg, exp_avg_sq)), rounded)| {
             self.vectorized(

@@ -61,8 +61,9 @@ impl Attention {
         segments.sort_by_key(|segment| {
             Reverse(segment.tokens.len() * (2 * segment.keys.len() - segment.tokens.len()))
         });
-        let (key_heads, group, width) =
-            (heads.key_value as usize, (heads.query / heads.key_value) as usize, heads.width as usize);
+        let key_heads = heads.key_value as usize;
+        let group = (heads.query / heads.key_value) as usize;
+        let width = heads.width as usize;
         Self {
             cpu,
             segments,
@@ -85,16 +86,21 @@ impl Attention {
     }
 
     fn forward_in<T: Float>(&self, [query, key, value]: &[Tensor; 3]) -> Result<Tensor> {
-        let (mut result, cpu, width) = (query.f_empty_like()?, self.cpu, self.width);
-        let (query, key, value) = (floats::<T>(query)?, floats::<T>(key)?, floats::<T>(value)?);
-        let (output, ScratchLens { keys: keys_len, rows: rows_len, scores: scores_len }) =
-            (Shared::new(floats_mut::<T>(&mut result)?), self.scratch_lens());
+        let mut result = query.f_empty_like()?;
+        let cpu = self.cpu;
+        let width = self.width;
+        let query = floats::<T>(query)?;
+        let key = floats::<T>(key)?;
+        let value = floats::<T>(value)?;
+        let output = Shared::new(floats_mut::<T>(&mut result)?);
+        let ScratchLens { keys: keys_len, rows: rows_len, scores: scores_len } = self.scratch_lens();
         let lens = [keys_len, keys_len, rows_len, scores_len];
 
         // Each block computes `softmax(query @ key.T) @ value`.
         for_each_with_scratch(self.tasks(), lens.iter().sum(), |task, scratch| {
-            let ([keys, values, rows, probs], count, stride) =
-                (split_scratch(scratch, lens), task.segment.keys.len(), task.stride());
+            let [keys, values, rows, probs] = split_scratch(scratch, lens);
+            let count = task.segment.keys.len();
+            let stride = task.stride();
             let keys = cpu.pack_columns(keys, width, count, |index| task.key(key, index));
             let values = cpu.pack_rows(values, count, width, |index| task.key(value, index));
             for block in task.blocks() {
@@ -109,7 +115,9 @@ impl Attention {
     }
 
     fn backward_in<T: Float>(&self, inputs: &[Tensor; 3], grad_output: &Tensor) -> Result<Vec<Tensor>> {
-        let (mut result, cpu, width) = (inputs[0].f_empty_like()?, self.cpu, self.width);
+        let mut result = inputs[0].f_empty_like()?;
+        let cpu = self.cpu;
+        let width = self.width;
         let [query, key, value, grad_output] =
             [floats::<T>(&inputs[0])?, floats(&inputs[1])?, floats(&inputs[2])?, floats(grad_output)?];
 
@@ -119,14 +127,15 @@ impl Attention {
             [(2 * self.key_heads * self.keys.len() * width) as i64],
             (Kind::Float, Device::Cpu),
         )?;
-        let (grad_query, grad_gathered) =
-            (Shared::new(floats_mut::<T>(&mut result)?), Shared::new(floats_mut::<f32>(&mut gathered)?));
+        let grad_query = Shared::new(floats_mut::<T>(&mut result)?);
+        let grad_gathered = Shared::new(floats_mut::<f32>(&mut gathered)?);
         let ScratchLens { keys: keys_len, rows: rows_len, scores: scores_len } = self.scratch_lens();
         let lens = [keys_len, keys_len, keys_len, rows_len, rows_len, rows_len, scores_len, scores_len];
         for_each_with_scratch(self.tasks(), lens.iter().sum(), |task, scratch| {
             let [key_columns, value_columns, key_rows, queries, grad_rows, panels, probs, grad_scores] =
                 split_scratch(scratch, lens);
-            let (count, stride) = (task.segment.keys.len(), task.stride());
+            let count = task.segment.keys.len();
+            let stride = task.stride();
             let key_columns = cpu.pack_columns(key_columns, width, count, |index| task.key(key, index));
             let value_columns = cpu.pack_columns(value_columns, width, count, |index| task.key(value, index));
             let key_rows = cpu.pack_rows(key_rows, count, width, |index| task.key(key, index));
@@ -191,7 +200,8 @@ impl Attention {
     /// Sums the gradients that each token's key and value received from all segments that attend to it.
     fn ungather(&self, gathered: &[f32], like: &Tensor) -> Result<[Tensor; 2]> {
         let zeros = || Tensor::f_zeros(like.size(), (Kind::Float, Device::Cpu));
-        let (mut sums, width) = ([zeros()?, zeros()?], self.width);
+        let mut sums = [zeros()?, zeros()?];
+        let width = self.width;
         let [grad_key, grad_value] = sums.each_mut().map(floats_mut::<f32>);
         let halves = [grad_key?, grad_value?].into_iter().zip(gathered.chunks(gathered.len() / 2));
         for_each(halves, |(sum, gathered)| {
@@ -325,10 +335,9 @@ impl Task<'_> {
                     scores[..self.visible_keys(row).saturating_sub(self.attention.window)]
                         .fill(f32::NEG_INFINITY);
                     let inverse_sum = exponentiate(scores).1.recip();
-                    scores.iter_mut().for_each(
-                        #[inline(always)]
-                        |score| *score *= inverse_sum,
-                    );
+                    for score in scores.iter_mut() {
+                        *score *= inverse_sum;
+                    }
                 }
             },
         );

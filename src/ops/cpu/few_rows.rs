@@ -25,12 +25,14 @@ impl Cpu {
         (rows, row_stride): (&[f32], usize),
         (weights, weight_stride): (&[f32], usize),
     ) -> Result<()> {
-        let (cpu, out) = (self.fitting(size.rows), Shared::new(out));
+        let cpu = self.fitting(size.rows);
+        let out = Shared::new(out);
         let width = cpu.padded(size.rows);
         let mut packed = Tensor::f_empty([(width * size.depth) as i64], (Kind::Float, Device::Cpu))?;
         let parts =
             floats_mut::<f32>(&mut packed)?.chunks_mut(width * depth).enumerate().map(|(index, packed)| {
-                let (first, depth) = (index * depth, packed.len() / width);
+                let first = index * depth;
+                let depth = packed.len() / width;
                 (
                     first,
                     depth,

@@ -46,12 +46,14 @@ impl Cpu {
         right: &Tensor,
         adds: bool,
     ) -> Result<()> {
-        let ((rows, depth), (inner, columns)) = (left.size2()?, right.size2()?);
+        let (rows, depth) = left.size2()?;
+        let (inner, columns) = right.size2()?;
         if inner != depth || out.size2()? != (rows, columns) || left.numel() * right.numel() == 0 {
             return Err(Error::Failure("a matmul's operands are empty or have mismatched shapes".into()));
         }
         let size = Size { rows: rows as usize, columns: columns as usize, depth: depth as usize };
-        let (left, packed) = (Matrix::of(left)?, &mut None);
+        let left = Matrix::of(left)?;
+        let mut packed = None;
 
         if size.rows <= FEW_ROWS
             && !adds
@@ -59,7 +61,8 @@ impl Cpu {
             && right.f_kind()? == Kind::Float
             && let Matrix { values, stride, is_transposed: true } = Matrix::of(right)?
         {
-            let (out, depth) = (floats_mut(out)?, part_of_depth(size));
+            let out = floats_mut(out)?;
+            let depth = part_of_depth(size);
             return self.matmul_of_few_rows(out, size, depth, (left.values, left.stride), (values, stride));
         }
 
@@ -81,9 +84,11 @@ impl Cpu {
         right: &Tensor,
         adds: bool,
     ) -> Result<()> {
-        let (out, right, threads) =
-            (Shared::new(out), Matrix::<T>::of(right)?, tch::get_num_threads() as usize);
-        let (width, depth) = (self.padded(COLUMNS_IN_A_BLOCK), part_of_depth(size));
+        let out = Shared::new(out);
+        let right = Matrix::<T>::of(right)?;
+        let threads = tch::get_num_threads() as usize;
+        let width = self.padded(COLUMNS_IN_A_BLOCK);
+        let depth = part_of_depth(size);
         // If the columns alone would leave threads idle, the rows are split too, and each part packs its
         // columns again.
         let across = size.columns.div_ceil(width);
@@ -134,7 +139,8 @@ impl Cpu {
         for_each(
             floats_mut::<f32>(&mut packed)?.chunks_mut(height * depth).enumerate(),
             |(strip, packed)| {
-                let (first, packed) = (strip * height, packed.as_chunks_mut::<ROWS>().0);
+                let first = strip * height;
+                let packed = packed.as_chunks_mut::<ROWS>().0;
                 let source =
                     |step: usize| &left.values[step * left.stride + first..][..height.min(rows - first)];
                 for step in 0..depth {
@@ -190,8 +196,8 @@ mod tests {
                 .flat_map(|cpu| (0..16).map(move |layout| (cpu, layout)))
             {
                 let [left_flips, right_flips, adds, is_bf16] = [1, 2, 4, 8].map(|bit| layout & bit > 0);
-                let (left, right) =
-                    (matrix(1, rows, depth, left_flips), matrix(2, depth, columns, right_flips));
+                let left = matrix(1, rows, depth, left_flips);
+                let right = matrix(2, depth, columns, right_flips);
                 let right = if is_bf16 { right.to_kind(Kind::BFloat16) } else { right };
                 let mut actual = matrix(3, rows, columns, false).contiguous();
                 let expected = left.mm(&right.to_kind(Kind::Float)) + &actual * f64::from(adds);

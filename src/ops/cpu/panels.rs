@@ -63,7 +63,8 @@ impl Cpu {
         columns: usize,
         row: impl Fn(usize) -> &'source [T],
     ) -> Panels<'packed> {
-        let (width, values) = (self.tile.columns, &mut buffer[..depth * self.padded(columns)]);
+        let width = self.tile.columns;
+        let values = &mut buffer[..depth * self.padded(columns)];
         let whole = columns - columns % 16;
         if columns < self.padded(columns) {
             values[columns / width * width * depth..].fill(0.0);
@@ -98,7 +99,8 @@ impl Cpu {
         columns: usize,
         column: impl Fn(usize) -> &'source [T],
     ) -> Panels<'packed> {
-        let (width, values) = (self.tile.columns, &mut buffer[..depth * self.padded(columns)]);
+        let width = self.tile.columns;
+        let values = &mut buffer[..depth * self.padded(columns)];
         if columns < self.padded(columns) {
             values[columns / width * width * depth..].fill(0.0);
         }
@@ -111,7 +113,8 @@ impl Cpu {
                     let eight = |first: usize| -> [_; 8] {
                         std::array::from_fn(|index| &column((first + index).min(columns - 1))[..depth])
                     };
-                    let (sources, next) = (eight(first), eight(first + 8));
+                    let sources = eight(first);
+                    let next = eight(first + 8);
                     let panel = &mut values[first / width * width * depth + first % width..];
                     for step in (0..depth - depth % 8).step_by(8) {
                         let mut block = [[0.0; 8]; 8];
@@ -161,7 +164,8 @@ impl Cpu {
         (out, first, out_stride): (Shared<f32>, usize, usize),
         adds: bool,
     ) {
-        let (Size { rows, columns, depth }, width) = (size, self.tile.columns);
+        let Size { rows, columns, depth } = size;
+        let width = self.tile.columns;
         assert!(
             rows > 0
                 && (1..=right.depth).contains(&depth)
@@ -178,8 +182,8 @@ impl Cpu {
                 left.values[left.place((row + offset).min(rows - 1), 0)..].as_ptr()
             });
             for column in (0..columns).step_by(width) {
-                let (corner, right) =
-                    (first + row * out_stride + column, right.values[column * right.depth..].as_ptr());
+                let corner = first + row * out_stride + column;
+                let right = right.values[column * right.depth..].as_ptr();
                 let whole = Operands {
                     depth,
                     left: starts,
@@ -263,7 +267,8 @@ fn transposed(block: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
             }
         }
         for row in 0..4 {
-            let (upper, lower) = (rows[row], rows[row + 4]);
+            let upper = rows[row];
+            let lower = rows[row + 4];
             (rows[row], rows[row + 4]) =
                 (_mm256_permute2f128_ps::<0x20>(upper, lower), _mm256_permute2f128_ps::<0x31>(upper, lower));
         }

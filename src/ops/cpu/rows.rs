@@ -38,7 +38,8 @@ impl Cpu {
     }
 
     fn rms_norm_in<T: Float>(self, input: &Tensor, gain: &[f32], epsilon: f32) -> Result<Tensor> {
-        let (mut output, (width, task)) = (empty(&input.size(), T::KIND)?, row_and_task_len(input)?);
+        let mut output = empty(&input.size(), T::KIND)?;
+        let (width, task) = row_and_task_len(input)?;
         for_each(
             floats_mut::<T>(&mut output)?.chunks_mut(task).zip(floats::<f32>(input)?.chunks(task)),
             |(output, input)| {
@@ -79,7 +80,8 @@ impl Cpu {
         gain: &[f32],
         epsilon: f32,
     ) -> Result<[Tensor; 2]> {
-        let (mut grad_input, (width, task)) = (empty(&input.size(), Kind::Float)?, row_and_task_len(input)?);
+        let mut grad_input = empty(&input.size(), Kind::Float)?;
+        let (width, task) = row_and_task_len(input)?;
         let mut grad_gain = empty(&[input.numel().div_ceil(task) as i64, width as i64], Kind::Float)?;
         let outputs = floats_mut::<f32>(&mut grad_input)?
             .chunks_mut(task)
@@ -92,16 +94,18 @@ impl Cpu {
                 self.vectorized(
                     #[inline(always)]
                     || {
-                        let (grad_normed, gain, grad_gain) =
-                            (&mut scratch[..width], &gain[..width], &mut grad_gain[..width]);
+                        let grad_normed = &mut scratch[..width];
+                        let gain = &gain[..width];
+                        let grad_gain = &mut grad_gain[..width];
                         grad_gain.fill(0.0);
                         for ((grad_input, grad_output), input) in grad_input
                             .chunks_mut(width)
                             .zip(grad_output.chunks(width))
                             .zip(input.chunks(width))
                         {
-                            let (scale, grad_output, input) =
-                                (inverse_rms(input, epsilon), &grad_output[..width], &input[..width]);
+                            let scale = inverse_rms(input, epsilon);
+                            let grad_output = &grad_output[..width];
+                            let input = &input[..width];
                             for index in 0..width {
                                 grad_gain[index] += grad_output[index].get() * input[index] * scale;
                                 grad_normed[index] = grad_output[index].get() * gain[index];
@@ -138,8 +142,9 @@ impl Cpu {
         head_width: usize,
         direction: f32,
     ) -> Result<Tensor> {
-        let (mut output, (width, task), rotary_width) =
-            (empty(&input.size(), T::KIND)?, row_and_task_len(input)?, cos.size3()?.2 as usize);
+        let mut output = empty(&input.size(), T::KIND)?;
+        let (width, task) = row_and_task_len(input)?;
+        let rotary_width = cos.size3()?.2 as usize;
         let angles = floats::<T>(cos)?
             .chunks(task / width * rotary_width)
             .zip(floats::<T>(sin)?.chunks(task / width * rotary_width));
@@ -153,20 +158,20 @@ impl Cpu {
                         for (token, (output, input)) in
                             output.chunks_mut(width).zip(input.chunks(width)).enumerate()
                         {
-                            let (cos, sin) = (
-                                &cos[token * rotary_width..][..half],
-                                &sin[token * rotary_width + half..][..half],
-                            );
+                            let cos = &cos[token * rotary_width..][..half];
+                            let sin = &sin[token * rotary_width + half..][..half];
                             for (output, input) in output.chunks_mut(head_width).zip(input.chunks(head_width))
                             {
                                 if rotary_width < head_width {
                                     output[rotary_width..].copy_from_slice(&input[rotary_width..]);
                                 }
                                 let (low, high) = output.split_at_mut(half);
-                                let (high, first, second) =
-                                    (&mut high[..half], &input[..half], &input[half..][..half]);
+                                let high = &mut high[..half];
+                                let first = &input[..half];
+                                let second = &input[half..][..half];
                                 for index in 0..half {
-                                    let (cos, sin) = (cos[index].get(), direction * sin[index].get());
+                                    let cos = cos[index].get();
+                                    let sin = direction * sin[index].get();
                                     low[index] = T::of(first[index].get() * cos - second[index].get() * sin);
                                     high[index] = T::of(second[index].get() * cos + first[index].get() * sin);
                                 }
@@ -185,7 +190,8 @@ impl Cpu {
     }
 
     fn swiglu_in<T: Float>(self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        let (mut output, task) = (empty(&gate.size(), T::KIND)?, ELEMENTS_IN_A_TASK);
+        let mut output = empty(&gate.size(), T::KIND)?;
+        let task = ELEMENTS_IN_A_TASK;
         let inputs = floats::<T>(gate)?.chunks(task).zip(floats::<T>(up)?.chunks(task));
         for_each(floats_mut::<T>(&mut output)?.chunks_mut(task).zip(inputs), |(output, (gate, up))| {
             self.vectorized(
@@ -216,8 +222,9 @@ impl Cpu {
         gate: &Tensor,
         up: &Tensor,
     ) -> Result<Vec<Tensor>> {
-        let (mut grad_gate, mut grad_up, task) =
-            (empty(&gate.size(), T::KIND)?, empty(&gate.size(), T::KIND)?, ELEMENTS_IN_A_TASK);
+        let mut grad_gate = empty(&gate.size(), T::KIND)?;
+        let mut grad_up = empty(&gate.size(), T::KIND)?;
+        let task = ELEMENTS_IN_A_TASK;
         let outputs = floats_mut::<T>(&mut grad_gate)?
             .chunks_mut(task)
             .zip(floats_mut::<T>(&mut grad_up)?.chunks_mut(task));
@@ -232,7 +239,8 @@ impl Cpu {
                     for (((grad_gate, grad_up), (grad_output, gate)), up) in
                         grad_gate.iter_mut().zip(grad_up).zip(grad_output.iter().zip(gate)).zip(up)
                     {
-                        let (grad_output, gate) = (grad_output.get(), gate.get());
+                        let grad_output = grad_output.get();
+                        let gate = gate.get();
                         let sigmoid_gate = sigmoid(gate);
                         *grad_gate = T::of(
                             grad_output * up.get() * sigmoid_gate * (1.0 + gate * (1.0 - sigmoid_gate)),
@@ -248,8 +256,8 @@ impl Cpu {
     /// Replaces fp32 logits with `exp(logit - largest)`. Returns each row's largest logit and its sum, both as
     /// columns.
     pub(in crate::ops) fn exponentiate(self, logits: &mut Tensor) -> Result<[Tensor; 2]> {
-        let (mut stats, (width, task)) =
-            (empty(&[logits.size2()?.0, 2], Kind::Float)?, row_and_task_len(logits)?);
+        let mut stats = empty(&[logits.size2()?.0, 2], Kind::Float)?;
+        let (width, task) = row_and_task_len(logits)?;
         let tasks = floats_mut::<f32>(logits)?
             .chunks_mut(task)
             .zip(floats_mut::<f32>(&mut stats)?.chunks_mut(2 * task / width));

@@ -69,7 +69,8 @@ mod x86 {
                     }
                     for row in 0..ROWS {
                         for index in 0..$vectors {
-                            let (place, sum) = (out.add(row * out_stride + index * $lanes), sums[row][index]);
+                            let place = out.add(row * out_stride + index * $lanes);
+                            let sum = sums[row][index];
                             $store(place, if adds { $add($load(place), sum) } else { sum });
                         }
                     }
