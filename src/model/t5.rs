@@ -11,8 +11,8 @@ use crate::data::{Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::check::Widths;
 use crate::ops::{
-    Activation, Compute, DropoutSite, Graph, Heads, Linear, ParamId, Reach, RelativeAttention, RmsNorm,
-    StageOutputs, Value,
+    Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, Linear, ParamId, RelativeAttention,
+    RmsNorm, StageOutputs, Value,
 };
 
 pub(super) const MODEL_TYPE: &str = "t5";
@@ -29,7 +29,7 @@ struct T5Config {
     heads: i64,
     head_width: i64,
     buckets: i64,
-    farthest: i64,
+    max_distance: i64,
     epsilon: f64,
     dropout: f64,
     activation: Activation,
@@ -108,7 +108,7 @@ impl T5Config {
             heads: config.size("num_heads", DEEPEST)?,
             head_width: config.size("d_kv", 1 << 12)?,
             buckets: config.size("relative_attention_num_buckets", WIDEST)?,
-            farthest: config.size("relative_attention_max_distance", WIDEST)?,
+            max_distance: config.size("relative_attention_max_distance", WIDEST)?,
             epsilon: config.number("layer_norm_epsilon")?,
             dropout: config.number("dropout_rate")?,
             activation: Activation::named(function)
@@ -116,7 +116,7 @@ impl T5Config {
             is_gated: config.get("is_gated_act").as_bool().unwrap_or(mlp.starts_with("gated-")),
         };
 
-        if shape.buckets < 4 || 2 * shape.farthest <= shape.buckets || shape.dropout >= 1.0 {
+        if shape.buckets < 4 || 2 * shape.max_distance <= shape.buckets || shape.dropout >= 1.0 {
             let reason = "dropout_rate must be below 1, and relative_attention_num_buckets at least 4 and less than \
                           twice the distance";
             return Err(reason.into());
@@ -135,7 +135,7 @@ impl T5Config {
 
     /// Returns the dropout site that the nearby parameter `id` identifies.
     fn dropout_near(self, id: ParamId) -> DropoutSite {
-        DropoutSite { near: id, rate: self.dropout }
+        DropoutSite { param: id, rate: self.dropout }
     }
 }
 
@@ -162,12 +162,12 @@ impl Entry {
 
 impl Stage for Entry {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
-        graph.is_on_sources = true;
+        graph.on_encoder_tokens = true;
         let mut encoded = None;
         if let Some(norm) = self.encoder_norm {
             let normed = graph.rms_norm(&inputs[0], norm)?;
             encoded = Some(graph.dropout(&normed, self.shape.dropout_near(norm.weight))?);
-            graph.is_on_sources = false;
+            graph.on_encoder_tokens = false;
         }
 
         let tokens = if encoded.is_some() { pack.tokens.clone() } else { pack.sources.concat() };
@@ -201,7 +201,7 @@ struct Block {
 /// The parameters of one attention sublayer.
 #[derive(Clone, Copy)]
 struct Attention {
-    reach: Reach,
+    kind: AttentionKind,
     norm: RmsNorm,
     query: Linear,
     key: Linear,
@@ -213,18 +213,21 @@ impl Block {
     fn new(model: &mut ModelSpec, shape: T5Config, stack: &str, index: i64) -> Self {
         let T5Config { width, mlp_width, .. } = shape;
         let inner = shape.heads * shape.head_width;
-        let reaches: &[_] =
-            if stack == "encoder" { &[Reach::Source] } else { &[Reach::Answer, Reach::Across] };
+        let kinds: &[_] = if stack == "encoder" {
+            &[AttentionKind::Encoder]
+        } else {
+            &[AttentionKind::Decoder, AttentionKind::Cross]
+        };
         let named = |layer: usize, part: &str| format!("{stack}.block.{index}.layer.{layer}.{part}");
-        let attention = |(layer, &reach)| {
+        let attention = |(layer, &kind)| {
             let module =
-                named(layer, if reach == Reach::Across { "EncDecAttention" } else { "SelfAttention" });
+                named(layer, if kind == AttentionKind::Cross { "EncDecAttention" } else { "SelfAttention" });
             let sizes = [("q", inner, width), ("k", inner, width), ("v", inner, width), ("o", width, inner)];
             let [query, key, value, output] = sizes.map(|(part, outputs, inputs)| {
                 model.linear(&format!("{module}.{part}"), outputs, inputs, false)
             });
             Attention {
-                reach,
+                kind,
                 query,
                 key,
                 value,
@@ -232,11 +235,11 @@ impl Block {
                 norm: shape.norm(model, &named(layer, "layer_norm")),
             }
         };
-        let attentions = reaches.iter().enumerate().map(attention).collect();
+        let attentions = kinds.iter().enumerate().map(attention).collect();
 
-        let mlp_norm = shape.norm(model, &named(reaches.len(), "layer_norm"));
+        let mlp_norm = shape.norm(model, &named(kinds.len(), "layer_norm"));
         let mut linear = |part: &str, outputs, inputs| {
-            model.linear(&named(reaches.len(), &format!("DenseReluDense.{part}")), outputs, inputs, false)
+            model.linear(&named(kinds.len(), &format!("DenseReluDense.{part}")), outputs, inputs, false)
         };
         let gate = linear(if shape.is_gated { "wi_0" } else { "wi" }, mlp_width, width);
         let up = shape.is_gated.then(|| linear("wi_1", mlp_width, width));
@@ -254,23 +257,23 @@ impl Block {
         biases: &Value,
         encoder_output: Option<&Value>,
     ) -> Result<Value> {
-        let Attention { reach, norm, query, key, value, output } = *attention;
+        let Attention { kind, norm, query, key, value, output } = *attention;
         let shape = self.shape;
         let normed = graph.rms_norm(stream, norm)?;
-        graph.is_on_sources = reach != Reach::Answer;
-        let attended = encoder_output.filter(|_| reach == Reach::Across).unwrap_or(&normed);
+        graph.on_encoder_tokens = kind != AttentionKind::Decoder;
+        let attended = encoder_output.filter(|_| kind == AttentionKind::Cross).unwrap_or(&normed);
         let keys = graph.linear(attended, key)?;
         let values = graph.linear(attended, value)?;
-        graph.is_on_sources = reach == Reach::Source;
+        graph.on_encoder_tokens = kind == AttentionKind::Encoder;
 
         let queries = graph.linear(&normed, query)?;
-        let how = RelativeAttention {
-            reach,
+        let settings = RelativeAttention {
+            kind,
             heads: shape.heads,
-            farthest: shape.farthest,
+            max_distance: shape.max_distance,
             dropout: shape.dropout_near(query.weight),
         };
-        let context = graph.attend_relatively([&queries, &keys, &values], biases, how, pack)?;
+        let context = graph.relative_attention([&queries, &keys, &values], biases, settings, pack)?;
         self.project_and_add(graph, stream, &context, output)
     }
 
@@ -290,7 +293,7 @@ impl Block {
 
 impl Stage for Block {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
-        let mut stream = inputs[0].share();
+        let mut stream = inputs[0].shallow_clone();
         let passed_on = &inputs[1..];
         for attention in &self.attentions {
             stream = self.attend(graph, pack, attention, &stream, &passed_on[0], passed_on.get(1))?;
@@ -303,7 +306,7 @@ impl Stage for Block {
         let inner = graph.dropout(&inner, self.shape.dropout_near(self.gate.weight))?;
 
         let mut outputs = vec![self.project_and_add(graph, &stream, &inner, self.down)?];
-        outputs.extend(passed_on.iter().map(Value::share));
+        outputs.extend(passed_on.iter().map(Value::shallow_clone));
         Ok(StageOutputs::Hidden(outputs))
     }
 
@@ -343,7 +346,7 @@ impl Stage for Head {
         if self.is_scaled {
             normed = graph.scale(&normed, (self.shape.width as f64).sqrt().recip())?;
         }
-        Ok(StageOutputs::Head(graph.read_out(&normed, self.table, &pack.targets, pack.head_output)?))
+        Ok(StageOutputs::Head(graph.lm_head(&normed, self.table, &pack.targets, pack.head_output)?))
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

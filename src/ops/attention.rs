@@ -15,7 +15,7 @@ const QUERIES_IN_A_BLOCK: usize = 128;
 
 /// A run of consecutive queries, with the range of gathered keys that they attend to.
 #[derive(Clone, Copy)]
-struct Block {
+struct QueryBlock {
     first_query: i64,
     queries: i64,
     first_key: i64,
@@ -23,10 +23,10 @@ struct Block {
 }
 
 /// Attention over one pack in plain libtorch calls.
-struct Attention {
+struct PortableAttention {
     compute: Compute,
     heads: Heads,
-    blocks: Vec<Block>,
+    blocks: Vec<QueryBlock>,
     /// The pack's tokens in the order in which their keys are gathered.
     key_rows: Tensor,
     /// The causal mask, of shape `[block, 1, block]`. It is minus infinity where the key comes after the query.
@@ -41,7 +41,7 @@ impl Heads {
             [self.query, self.key_value].map(|heads| tokens * (heads * self.width) as usize);
         // Where all rows share most of their prompt, more keys are gathered than this.
         let gathered = 2 * 2 * keys;
-        match flash::suits(compute, self) {
+        match flash::is_supported(compute, self) {
             false if compute.cpu().is_some() => (4 * (queries + gathered + 2 * keys), 0),
             true => {
                 (4 * queries + 2 * gathered * (self.query / self.key_value) as usize, 2 * gathered - 4 * keys)
@@ -63,19 +63,19 @@ impl Graph<'_> {
         };
         let [key, value] = cached.as_ref().map_or([key, value], |cached| cached.each_ref());
 
-        if flash::suits(self.compute, heads) {
+        if flash::is_supported(self.compute, heads) {
             return self.attend_with_flash([query, key, value], heads, pack);
         }
 
         let saved = [query, key, value].map(|input| input.tensor.shallow_clone());
-        if let Some(attention) = self.compute.cpu().map(|cpu| cpu::Attention::new(cpu, heads, pack)) {
+        if let Some(attention) = self.compute.cpu().map(|cpu| cpu::CpuAttention::new(cpu, heads, pack)) {
             let output = attention.forward(&saved)?;
             return Ok(self.record(OpKind::Attention, output, &[query, key, value], move |gradient, _| {
                 attention.backward(&saved, gradient)
             }));
         }
 
-        let attention = Attention::new(self.compute, heads, pack)?;
+        let attention = PortableAttention::new(self.compute, heads, pack)?;
         let output = attention.forward(&saved)?;
         Ok(self.record(OpKind::Attention, output, &[query, key, value], move |gradient, _| {
             attention.backward(&saved, gradient)
@@ -83,7 +83,7 @@ impl Graph<'_> {
     }
 }
 
-impl Attention {
+impl PortableAttention {
     fn new(compute: Compute, heads: Heads, pack: &Pack) -> Result<Self> {
         let mut blocks = Vec::new();
         for segment in &pack.segments {
@@ -93,7 +93,7 @@ impl Attention {
                 // Keys before the first query's window are left out.
                 let skipped =
                     heads.window.map_or(0, |window| (keys - (end - start) + 1).saturating_sub(window));
-                blocks.push(Block {
+                blocks.push(QueryBlock {
                     first_query: start as i64,
                     queries: (end - start) as i64,
                     first_key: (segment.keys.start + skipped) as i64,
@@ -152,7 +152,7 @@ impl Attention {
     }
 
     /// Returns the block's attention probabilities, of shape `[key heads, queries * group, keys]`.
-    fn probabilities(&self, block: &Block, query: &Tensor, key: &Tensor) -> Result<Tensor> {
+    fn probabilities(&self, block: &QueryBlock, query: &Tensor, key: &Tensor) -> Result<Tensor> {
         let scores = query.f_bmm(&key.f_mt()?)?;
         let by_query = scores.f_view([self.heads.key_value, block.queries, -1, block.keys])?;
         let future = self.future.f_narrow(0, 0, block.queries)?.f_narrow(2, 0, block.queries)?;
@@ -190,7 +190,7 @@ impl Attention {
         Ok(input.f_transpose(0, 1)?.f_flatten(1, 2)?.f_contiguous()?)
     }
 
-    fn queries_of(&self, block: &Block, by_head: &Tensor) -> Result<Tensor> {
+    fn queries_of(&self, block: &QueryBlock, by_head: &Tensor) -> Result<Tensor> {
         Ok(by_head.f_narrow(1, block.first_query * self.group(), block.queries * self.group())?)
     }
 
@@ -200,7 +200,7 @@ impl Attention {
     }
 }
 
-impl Block {
+impl QueryBlock {
     fn keys_of(&self, gathered: &Tensor) -> Result<Tensor> {
         Ok(gathered.f_narrow(1, self.first_key, self.keys)?)
     }

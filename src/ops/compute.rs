@@ -51,7 +51,7 @@ impl Compute {
         if self.kind == Kind::Float { Precision::Fp32 } else { Precision::Bf16 }
     }
 
-    pub(super) fn fuses_on_gpu(&self) -> bool {
+    pub(super) fn has_cuda_kernels(&self) -> bool {
         matches!(self.kernels, Kernels::Cuda)
     }
 
@@ -132,7 +132,7 @@ impl Compute {
     /// Returns `left @ right` for two matrices, in fp32. A GPU returns its fp32 accumulators without rounding
     /// them to bf16 first.
     pub(super) fn fp32_matmul(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
-        if self.fuses_on_gpu() && self.matmul_kind != Kind::Float {
+        if self.has_cuda_kernels() && self.matmul_kind != Kind::Float {
             Ok(left.f_mm_dtype(right, Kind::Float)?)
         } else {
             fp32(&self.matmul(left, right)?)

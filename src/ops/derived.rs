@@ -69,7 +69,7 @@ impl Graph<'_> {
     /// Splits each row into parts of these widths.
     pub fn split<const N: usize>(&mut self, input: &Value, widths: [i64; N]) -> Result<[Value; N]> {
         let whole: i64 = widths.iter().sum();
-        let mut parts = widths.map(|_| input.share());
+        let mut parts = widths.map(|_| input.shallow_clone());
         for (index, part) in parts.iter_mut().enumerate() {
             let before = widths[..index].iter().sum();
             let width = widths[index];

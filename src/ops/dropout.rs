@@ -1,13 +1,15 @@
 //! Dropout as an operation of a graph. `dropout_mask.rs` says how the masks are drawn.
 
-use super::dropout_mask::{Dropout, DropoutSite};
+use super::dropout_mask::{DropoutMask, DropoutSite};
 use super::{Graph, OpKind, Value};
 use crate::error::Result;
 
 impl Graph<'_> {
     /// Applies dropout to `[tokens, width]`. Returns the input unchanged in a pass without dropout.
     pub fn dropout(&mut self, input: &Value, site: DropoutSite) -> Result<Value> {
-        let Some(dropout) = self.dropout_at(site, input.tensor.size2()?.1)? else { return Ok(input.share()) };
+        let Some(dropout) = self.dropout_at(site, input.tensor.size2()?.1)? else {
+            return Ok(input.shallow_clone());
+        };
         Ok(self.record(OpKind::Elementwise, dropout.apply(&input.tensor)?, &[input], move |gradient, _| {
             Ok(vec![dropout.apply(gradient)?])
         }))
@@ -21,8 +23,10 @@ impl Graph<'_> {
 
     /// Returns the mask for a `[tokens, width]` tensor at `site`, or `None` if nothing is dropped there in this
     /// pass.
-    pub(super) fn dropout_at(&self, site: DropoutSite, width: i64) -> Result<Option<Dropout>> {
+    pub(super) fn dropout_at(&self, site: DropoutSite, width: i64) -> Result<Option<DropoutMask>> {
         let dropout_state = self.weights.dropout_state.as_ref().filter(|_| site.rate > 0.0);
-        dropout_state.map(|dropout_state| dropout_state.dropout(site, width, self.is_on_sources)).transpose()
+        dropout_state
+            .map(|dropout_state| dropout_state.dropout(site, width, self.on_encoder_tokens))
+            .transpose()
     }
 }

@@ -25,13 +25,13 @@ pub(crate) struct DropoutState {
 #[derive(Clone, Copy)]
 pub(crate) struct DropoutSite {
     /// A nearby parameter whose id seeds the site's masks. No two sites may use the same one.
-    pub near: ParamId,
+    pub param: ParamId,
     pub rate: f64,
 }
 
 /// A dropout mask, stored as one hash for each row and each column. An element is dropped if its two hashes,
 /// multiplied with wrap-around, fall below a threshold.
-pub(super) struct Dropout {
+pub(super) struct DropoutMask {
     rows: Tensor,
     columns: Tensor,
     rate: f64,
@@ -51,18 +51,18 @@ impl DropoutState {
 
     pub(super) fn dropout(
         &self,
-        DropoutSite { near, rate }: DropoutSite,
+        DropoutSite { param, rate }: DropoutSite,
         width: i64,
-        on_sources: bool,
-    ) -> Result<Dropout> {
-        let key = random::bits(self.seed, near.0 as u64);
-        let rows = if on_sources { &self.source_hashes } else { &self.token_hashes }.shallow_clone();
+        on_encoder_tokens: bool,
+    ) -> Result<DropoutMask> {
+        let key = random::bits(self.seed, param.0 as u64);
+        let rows = if on_encoder_tokens { &self.source_hashes } else { &self.token_hashes }.shallow_clone();
         let columns: Vec<_> = (0..width as u64).map(|column| random::bits(key, column) as i32).collect();
-        Ok(Dropout { columns: upload(&columns, rows.device())?, rows, rate })
+        Ok(DropoutMask { columns: upload(&columns, rows.device())?, rows, rate })
     }
 }
 
-impl Dropout {
+impl DropoutMask {
     /// Restricts the mask to a range of tokens.
     pub fn narrow_rows(self, tokens: Range<usize>) -> Result<Self> {
         Ok(Self { rows: self.rows.f_narrow(0, tokens.start as i64, tokens.len() as i64)?, ..self })
@@ -89,7 +89,7 @@ mod tests {
         let mask = |seed, layer| {
             let dropout = DropoutState::new(seed, &pack, Device::Cpu)
                 .unwrap()
-                .dropout(DropoutSite { near: ParamId(layer), rate: 0.2 }, 1000, false)
+                .dropout(DropoutSite { param: ParamId(layer), rate: 0.2 }, 1000, false)
                 .unwrap();
             dropout.apply(&Tensor::ones([1000, 1000], (Kind::Float, Device::Cpu))).unwrap() - 1.0
         };

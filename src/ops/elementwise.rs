@@ -38,7 +38,7 @@ impl Graph<'_> {
                 Ok(vec![gate.f_silu_backward(&gradient.f_mul(up)?)?, gate.f_silu()?.f_mul_(gradient)?])
             }
         };
-        Ok(self.record(OpKind::Elementwise, forward()?, &[gate, up], backward).recalled_by(forward))
+        Ok(self.record(OpKind::Elementwise, forward()?, &[gate, up], backward).recomputed_by(forward))
     }
 
     /// Gathers `rows` of `input`, like `index_select`. Rows may repeat.

@@ -32,11 +32,11 @@ pub(crate) struct Routing {
 pub(crate) struct RouterLoad {
     /// A `[sequences, tokens]` matrix that averages over each sequence: an entry is one over the sequence's
     /// length if the token belongs to it.
-    members: Value,
+    sequence_means: Value,
     /// The mean router probability of each expert, summed over layers, of shape `[sequences, experts]`.
     probabilities: Value,
     /// The fraction of tokens that chose each expert, summed over layers, of shape `[sequences, experts]`.
-    shares: Value,
+    token_fractions: Value,
 }
 
 impl Graph<'_> {
@@ -84,7 +84,7 @@ impl Graph<'_> {
         routing: &Routing,
     ) -> Result<Value> {
         let compute = self.compute;
-        let saved = input.recall();
+        let saved = input.save_for_backward();
         let nonempty = matrices.zip(routing.rows.iter().copied()).filter(|&(_, rows)| rows > 0);
         let (matrices, rows): (Vec<_>, Vec<_>) = nonempty.unzip();
         let groups = input.tensor.f_split_with_sizes(&rows, 0)?;
@@ -93,7 +93,7 @@ impl Graph<'_> {
         };
         let outputs = groups.iter().zip(&matrices).map(run_expert).collect::<Result<Vec<_>>>()?;
 
-        Ok(self.record(OpKind::Products, Tensor::f_cat(&outputs, 0)?, &[input], move |gradient, weights| {
+        Ok(self.record(OpKind::Matmul, Tensor::f_cat(&outputs, 0)?, &[input], move |gradient, weights| {
             let groups = saved()?.f_split_with_sizes(&rows, 0)?;
             let mut grad_groups = Vec::new();
             for ((gradient, group), matrix) in
@@ -124,8 +124,8 @@ impl RouterLoad {
     pub fn new(compute: Compute, pack: &Pack, experts: i64) -> Result<Self> {
         let sequences = pack.paths().len();
         let tokens = pack.tokens.len();
-        let mut members = vec![0.0_f32; sequences * tokens];
-        for (row, path) in members.chunks_mut(tokens).zip(pack.paths()) {
+        let mut sequence_means = vec![0.0_f32; sequences * tokens];
+        for (row, path) in sequence_means.chunks_mut(tokens).zip(pack.paths()) {
             for &token in path {
                 row[token as usize] = (path.len() as f32).recip();
             }
@@ -134,31 +134,32 @@ impl RouterLoad {
         let zeros = || {
             Tensor::f_zeros([sequences as i64, experts], (Kind::Float, compute.device)).map(Value::constant)
         };
-        let members = Value::constant(upload(&members, compute.device)?.f_view([sequences as i64, -1])?);
-        Ok(Self { members, probabilities: zeros()?, shares: zeros()? })
+        let sequence_means =
+            Value::constant(upload(&sequence_means, compute.device)?.f_view([sequences as i64, -1])?);
+        Ok(Self { sequence_means, probabilities: zeros()?, token_fractions: zeros()? })
     }
 
     /// Undoes `into_values`. Returns `None` if a stage's inputs hold no routing statistics.
     pub fn from_values(values: &[Value]) -> Option<Self> {
-        let [members, probabilities, shares] =
-            <&[Value; 3]>::try_from(values).ok()?.each_ref().map(Value::share);
-        Some(Self { members, probabilities, shares })
+        let [sequence_means, probabilities, token_fractions] =
+            <&[Value; 3]>::try_from(values).ok()?.each_ref().map(Value::shallow_clone);
+        Some(Self { sequence_means, probabilities, token_fractions })
     }
 
     /// Flattens the statistics, so that they can pass to the next stage.
     pub fn into_values(self) -> [Value; 3] {
-        [self.members, self.probabilities, self.shares]
+        [self.sequence_means, self.probabilities, self.token_fractions]
     }
 
     /// Adds one layer's routing to the statistics.
     pub fn add(&mut self, graph: &mut Graph, routing: &Routing) -> Result<()> {
-        let members = self.members.tensor.shallow_clone();
+        let sequence_means = self.sequence_means.tensor.shallow_clone();
         let chose =
             routing.probabilities.tensor.f_zeros_like()?.f_scatter_value_(1, &routing.experts, 1.0)?;
-        self.shares = Value::constant(self.shares.tensor.f_addmm(&members, &chose)?);
+        self.token_fractions = Value::constant(self.token_fractions.tensor.f_addmm(&sequence_means, &chose)?);
         self.probabilities = graph
             .derived([&self.probabilities, &routing.probabilities], move |[sum, layer]| {
-                Ok(sum.f_addmm(&members, layer)?)
+                Ok(sum.f_addmm(&sequence_means, layer)?)
             })?;
         Ok(())
     }
@@ -166,8 +167,8 @@ impl RouterLoad {
     /// Returns each sequence's load-balancing loss (Switch Transformer; Fedus et al., 2021), over all `layers`
     /// together.
     pub fn losses(&self, graph: &mut Graph, layers: usize) -> Result<Value> {
-        let experts = self.shares.tensor.size2()?.1;
-        let factors = self.shares.tensor.f_mul_scalar(experts as f64 / (layers * layers) as f64)?;
+        let experts = self.token_fractions.tensor.size2()?.1;
+        let factors = self.token_fractions.tensor.f_mul_scalar(experts as f64 / (layers * layers) as f64)?;
         graph.derived([&self.probabilities], move |[sum]| {
             Ok(sum.f_mul(&factors)?.f_sum_dim_intlist(1, false, None)?)
         })

@@ -13,9 +13,9 @@ use crate::torch::{FlashAttention, FlashShape, upload};
 const WIDEST_HEAD: i64 = 256;
 
 /// Returns whether FlashAttention supports this device, dtype and head size.
-pub(super) fn suits(compute: Compute, heads: Heads) -> bool {
+pub(super) fn is_supported(compute: Compute, heads: Heads) -> bool {
     let is_bf16 = compute.matmul_kind == Kind::BFloat16;
-    compute.fuses_on_gpu() && is_bf16 && heads.width % 8 == 0 && heads.width <= WIDEST_HEAD
+    compute.has_cuda_kernels() && is_bf16 && heads.width % 8 == 0 && heads.width <= WIDEST_HEAD
 }
 
 impl Graph<'_> {
@@ -30,9 +30,9 @@ impl Graph<'_> {
         let value = self.select_rows(value, rows)?;
 
         let by_head = |flat: &Tensor| flat.f_contiguous()?.f_unflatten(1, [-1, heads.width]);
-        let queries = Sequences::of(pack, |segment| &segment.tokens);
-        let keys = Sequences::of(pack, |segment| &segment.keys);
-        let starts = |sequences: &Sequences| upload(&sequences.starts, self.compute.device);
+        let queries = SequenceBounds::of(pack, |segment| &segment.tokens);
+        let keys = SequenceBounds::of(pack, |segment| &segment.keys);
+        let starts = |sequences: &SequenceBounds| upload(&sequences.starts, self.compute.device);
         let inputs = [
             by_head(&query.tensor)?,
             by_head(&key.tensor)?,
@@ -58,13 +58,13 @@ impl Graph<'_> {
 }
 
 /// The boundaries of a pack's segments, as FlashAttention's `cu_seqlens` and `max_seqlen`.
-struct Sequences {
+struct SequenceBounds {
     /// The start of each segment, followed by the end of the last.
     starts: Vec<i32>,
     longest: usize,
 }
 
-impl Sequences {
+impl SequenceBounds {
     /// Collects the boundaries of each segment's `part`. This relies on segments having no gaps between their
     /// tokens or their keys.
     fn of(pack: &Pack, part: fn(&Segment) -> &Range<usize>) -> Self {
@@ -85,8 +85,8 @@ mod tests {
         for tokens in sequences {
             pack.push(&tokens[..1], &tokens[1..]).unwrap();
         }
-        let queries = Sequences::of(&pack, |segment| &segment.tokens);
-        let keys = Sequences::of(&pack, |segment| &segment.keys);
+        let queries = SequenceBounds::of(&pack, |segment| &segment.tokens);
+        let keys = SequenceBounds::of(&pack, |segment| &segment.keys);
         assert_eq!((&queries.starts[..], queries.longest, keys.longest), (&[0, 4, 7, 8, 9][..], 4, 5));
         for (index, tokens) in sequences.iter().enumerate() {
             let rows = &pack.keys[keys.starts[index] as usize..keys.starts[index + 1] as usize];

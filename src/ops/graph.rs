@@ -16,32 +16,32 @@ pub(crate) struct Value {
     pub tensor: Tensor,
     node: Option<usize>,
     /// Recomputes the tensor. It is set when that is cheap from what the tape already holds.
-    again: Option<Recall>,
+    recompute: Option<SavedTensor>,
 }
 
 /// A tensor saved for the backward pass, as a function that either returns or recomputes it.
-pub(super) type Recall = Rc<dyn Fn() -> Result<Tensor>>;
+pub(super) type SavedTensor = Rc<dyn Fn() -> Result<Tensor>>;
 
 impl Value {
     /// Wraps a tensor that needs no gradient.
     pub fn constant(tensor: Tensor) -> Self {
-        Self { tensor, node: None, again: None }
+        Self { tensor, node: None, recompute: None }
     }
 
     /// Returns another handle to the same tensor and node, without copying.
-    pub fn share(&self) -> Self {
-        Self { tensor: self.tensor.shallow_clone(), node: self.node, again: self.again.clone() }
+    pub fn shallow_clone(&self) -> Self {
+        Self { tensor: self.tensor.shallow_clone(), node: self.node, recompute: self.recompute.clone() }
     }
 
     /// Makes later operations recompute this value in the backward pass instead of keeping it.
-    pub(super) fn recalled_by(self, again: impl Fn() -> Result<Tensor> + 'static) -> Self {
-        Self { again: Some(Rc::new(again)), ..self }
+    pub(super) fn recomputed_by(self, recompute: impl Fn() -> Result<Tensor> + 'static) -> Self {
+        Self { recompute: Some(Rc::new(recompute)), ..self }
     }
 
     /// Saves this value for the backward pass, like PyTorch's `ctx.save_for_backward`.
-    pub(super) fn recall(&self) -> Recall {
+    pub(super) fn save_for_backward(&self) -> SavedTensor {
         let kept = self.tensor.shallow_clone();
-        self.again.clone().unwrap_or_else(|| Rc::new(move || Ok(kept.shallow_clone())))
+        self.recompute.clone().unwrap_or_else(|| Rc::new(move || Ok(kept.shallow_clone())))
     }
 }
 
@@ -61,7 +61,7 @@ struct Node {
 pub(crate) struct Graph<'stage> {
     pub compute: Compute,
     /// Whether the current rows are an encoder's tokens, which have dropout masks of their own.
-    pub is_on_sources: bool,
+    pub on_encoder_tokens: bool,
     pub(super) weights: &'stage Weights,
     /// The operations so far, or `None` when no backward pass will follow.
     nodes: Option<Vec<Node>>,
@@ -77,11 +77,11 @@ impl<'stage> Graph<'stage> {
         stage: impl FnOnce(&mut Self, &[Value]) -> Result<StageOutputs<Value>>,
     ) -> Result<(StageOutputs<Tensor>, Option<Tape>)> {
         let leaves = || inputs.iter().map(|_| Node { inputs: Vec::new(), backward: None }).collect();
-        let mut graph = Self { compute, is_on_sources: false, weights, nodes: record.then(leaves) };
+        let mut graph = Self { compute, on_encoder_tokens: false, weights, nodes: record.then(leaves) };
         let as_value = |(index, tensor): (usize, &Tensor)| Value {
             tensor: tensor.shallow_clone(),
             node: Some(index),
-            again: None,
+            recompute: None,
         };
         let inputs: Vec<_> = inputs.iter().enumerate().map(as_value).collect();
 
@@ -109,7 +109,7 @@ impl<'stage> Graph<'stage> {
             nodes.push(Node { inputs, backward: Some((kind, Box::new(backward))) });
             nodes.len() - 1
         });
-        Value { tensor: output, node, again: None }
+        Value { tensor: output, node, recompute: None }
     }
 }
 

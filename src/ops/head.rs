@@ -31,7 +31,7 @@ impl LogitLimits {
 }
 
 /// A range of the vocabulary, with what the backward pass needs of its logits.
-struct Chunk {
+struct VocabChunk {
     first: i64,
     tokens: i64,
     /// The indices of the targets whose tokens lie in this chunk.
@@ -46,7 +46,7 @@ struct Chunk {
 
 impl Graph<'_> {
     /// Runs the language-model head, and returns what `head_output` asks for at each target.
-    pub fn read_out(
+    pub fn lm_head(
         &mut self,
         hidden: &Value,
         table: ParamId,
@@ -141,7 +141,7 @@ impl Graph<'_> {
             }
             let kept =
                 (self.is_recording() && (first + tokens) * rows <= limits.kept).then_some(exponentials);
-            chunks.push(Chunk { first, tokens, targets, cells, largest, kept });
+            chunks.push(VocabChunk { first, tokens, targets, cells, largest, kept });
         }
 
         let log_sum = Tensor::f_cat(&log_sums, 1)?.f_logsumexp(1, true)?;
@@ -152,7 +152,7 @@ impl Graph<'_> {
             *log_sum_squared_probs = log_squares.f_logsumexp(1, false)?.f_take(&target_rows)?;
         }
 
-        let saved = Sweep { compute, table, input, chunks, log_sum, target_rows };
+        let saved = HeadActivations { compute, table, input, chunks, log_sum, target_rows };
         Ok(self.record(OpKind::Head, logprobs, &[hidden], move |gradient, weights| {
             Ok(vec![saved.backward(gradient, weights)?])
         }))
@@ -160,17 +160,17 @@ impl Graph<'_> {
 }
 
 /// The state that the head's forward pass saves for its backward pass.
-struct Sweep {
+struct HeadActivations {
     compute: Compute,
     table: ParamId,
     input: Tensor,
-    chunks: Vec<Chunk>,
+    chunks: Vec<VocabChunk>,
     /// Each row's log-sum-exp over the whole vocabulary.
     log_sum: Tensor,
     target_rows: Tensor,
 }
 
-impl Sweep {
+impl HeadActivations {
     /// Returns the gradient of the hidden states, and accumulates that of the table. A log-prob's gradient with
     /// respect to the logits is its target's one-hot vector minus the softmax.
     fn backward(self, grad_logprobs: &Tensor, weights: &Weights) -> Result<Tensor> {
@@ -178,7 +178,7 @@ impl Sweep {
         let grad_log_sum =
             self.log_sum.f_zeros_like()?.f_put_(&self.target_rows, &grad_logprobs.f_neg()?, true)?;
         let grad_input = Tensor::f_zeros(self.input.size(), (Kind::Float, compute.device))?;
-        for Chunk { first, tokens, targets, cells, largest, kept } in self.chunks {
+        for VocabChunk { first, tokens, targets, cells, largest, kept } in self.chunks {
             let weight = weights.value(self.table)?.f_narrow(0, first, tokens)?;
             let mut exponentials = match kept {
                 Some(kept) => kept,

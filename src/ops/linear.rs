@@ -3,16 +3,16 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::dropout_mask::{Dropout, DropoutSite};
+use super::dropout_mask::{DropoutMask, DropoutSite};
 use super::{Compute, Graph, Linear, LoraUpdate, OpKind, ParamId, Value, Weights};
 use crate::error::Result;
 
 /// The state that the forward pass of a LoRA update saves for its backward pass.
-struct Adapted {
+struct LoraActivations {
     update: LoraUpdate,
-    dropout: Option<Dropout>,
+    dropout: Option<DropoutMask>,
     /// The input after the down projection and scaling, of shape `[tokens, rank]`.
-    narrow: Tensor,
+    low_rank: Tensor,
 }
 
 impl Graph<'_> {
@@ -20,19 +20,19 @@ impl Graph<'_> {
     pub fn linear(&mut self, input: &Value, Linear { weight, bias }: Linear) -> Result<Value> {
         let compute = self.compute;
         let weights = self.weights;
-        let saved = input.recall();
+        let saved = input.save_for_backward();
 
-        let wide = compute.operand(&input.tensor)?;
-        let mut output = compute.matmul(&wide, &weights.value(weight)?.f_tr()?)?;
+        let operand = compute.operand(&input.tensor)?;
+        let mut output = compute.matmul(&operand, &weights.value(weight)?.f_tr()?)?;
         if let Some(bias) = bias {
             let _ = output.f_add_(&weights.value(bias)?)?;
         }
-        let adapted = match weights.lora.get(&weight) {
-            Some(&update) => Some(Adapted::forward(self, update, &wide, &output)?),
+        let lora = match weights.lora.get(&weight) {
+            Some(&update) => Some(LoraActivations::forward(self, update, &operand, &output)?),
             None => None,
         };
 
-        Ok(self.record(OpKind::Products, compute.activation(&output)?, &[input], move |gradient, weights| {
+        Ok(self.record(OpKind::Matmul, compute.activation(&output)?, &[input], move |gradient, weights| {
             let gradient = compute.operand(gradient)?;
             if let Some(sum) = weights.gradient(weight) {
                 compute.add_matmul(&sum, &gradient.f_tr()?, &saved()?)?;
@@ -42,8 +42,8 @@ impl Graph<'_> {
             }
 
             let grad_input = compute.matmul(&gradient, &weights.value(weight)?)?;
-            if let Some(adapted) = adapted {
-                adapted.backward(compute, weights, &saved()?, &gradient, &grad_input)?;
+            if let Some(lora) = lora {
+                lora.backward(compute, weights, &saved()?, &gradient, &grad_input)?;
             }
             Ok(vec![compute.activation(&grad_input)?])
         }))
@@ -63,18 +63,18 @@ impl Graph<'_> {
     }
 }
 
-impl Adapted {
+impl LoraActivations {
     /// Adds the LoRA update of `input` to `output`, in place.
     fn forward(graph: &Graph, update: LoraUpdate, input: &Tensor, output: &Tensor) -> Result<Self> {
         let compute = graph.compute;
         let weights = graph.weights;
         let dropout =
-            graph.dropout_at(DropoutSite { near: update.down, rate: update.dropout }, input.size2()?.1)?;
-        let narrow = compute
+            graph.dropout_at(DropoutSite { param: update.down, rate: update.dropout }, input.size2()?.1)?;
+        let low_rank = compute
             .matmul(&dropped(dropout.as_ref(), input)?, &weights.value(update.down)?.f_tr()?)?
             .f_mul_scalar_(update.scale)?;
-        compute.add_matmul(output, &narrow, &weights.value(update.up)?.f_tr()?)?;
-        Ok(Self { update, dropout, narrow })
+        compute.add_matmul(output, &low_rank, &weights.value(update.up)?.f_tr()?)?;
+        Ok(Self { update, dropout, low_rank })
     }
 
     /// Accumulates the gradients of both LoRA matrices, and adds the update's share to `grad_input` in place.
@@ -89,26 +89,26 @@ impl Adapted {
         let LoraUpdate { down, up, scale, .. } = self.update;
         let mut grad_input = grad_input.shallow_clone();
         if let Some(sum) = weights.gradient(up) {
-            compute.add_matmul(&sum, &grad_output.f_tr()?, &self.narrow)?;
+            compute.add_matmul(&sum, &grad_output.f_tr()?, &self.low_rank)?;
         }
 
-        let of_narrow = compute.matmul(grad_output, &weights.value(up)?)?.f_mul_scalar_(scale)?;
+        let grad_low_rank = compute.matmul(grad_output, &weights.value(up)?)?.f_mul_scalar_(scale)?;
         if let Some(sum) = weights.gradient(down) {
-            compute.add_matmul(&sum, &of_narrow.f_tr()?, &dropped(self.dropout.as_ref(), input)?)?;
+            compute.add_matmul(&sum, &grad_low_rank.f_tr()?, &dropped(self.dropout.as_ref(), input)?)?;
         }
 
         let down = weights.value(down)?;
         match &self.dropout {
             Some(dropout) => {
-                let _ = grad_input.f_add_(&dropout.apply(&compute.matmul(&of_narrow, &down)?)?)?;
+                let _ = grad_input.f_add_(&dropout.apply(&compute.matmul(&grad_low_rank, &down)?)?)?;
                 Ok(())
             }
-            None => compute.add_matmul(&grad_input, &of_narrow, &down),
+            None => compute.add_matmul(&grad_input, &grad_low_rank, &down),
         }
     }
 }
 
-fn dropped(dropout: Option<&Dropout>, input: &Tensor) -> Result<Tensor> {
+fn dropped(dropout: Option<&DropoutMask>, input: &Tensor) -> Result<Tensor> {
     dropout.map_or_else(|| Ok(input.shallow_clone()), |dropout| dropout.apply(input))
 }
 

@@ -45,7 +45,7 @@ pub(crate) use norm::RmsNorm;
 pub(crate) use outputs::{HeadValues, StageOutputs};
 pub(crate) use params::{Linear, LoraUpdate, ParamId};
 pub(crate) use profile::{OpKind, Profile};
-pub(crate) use relative::{Reach, RelativeAttention};
+pub(crate) use relative::{AttentionKind, RelativeAttention};
 pub(crate) use rotary::{Rope, Rotation};
 pub(crate) use sample::pick_tokens;
 pub(crate) use weights::{Stored, Weights};

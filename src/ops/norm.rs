@@ -58,7 +58,7 @@ impl Graph<'_> {
 
 /// Returns the output, and the factor by which each row was scaled.
 fn forward(compute: Compute, input: &Tensor, gain: &Tensor, epsilon: f64) -> Result<(Tensor, Tensor)> {
-    if compute.fuses_on_gpu() {
+    if compute.has_cuda_kernels() {
         return Ok(input.f_internal_fused_rms_norm(gain.size(), Some(gain), epsilon)?);
     }
     let scale = row_mean(&input.f_mul(input)?)?.f_add_scalar_(epsilon)?.f_rsqrt_()?;
@@ -74,7 +74,7 @@ fn backward(
     gain: &Tensor,
 ) -> Result<[Tensor; 2]> {
     let grad_output = fp32(grad_output)?;
-    if compute.fuses_on_gpu() {
+    if compute.has_cuda_kernels() {
         return rms_norm_backward(&grad_output.f_contiguous()?, input, scale, gain);
     }
 

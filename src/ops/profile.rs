@@ -10,7 +10,7 @@ use crate::torch::synchronize;
 /// The categories of a profile, in the order of `NAMES`.
 #[derive(Clone, Copy)]
 pub(crate) enum OpKind {
-    Products,
+    Matmul,
     Attention,
     Head,
     Elementwise,

@@ -9,7 +9,7 @@ use tch::{Kind, Tensor};
 
 use super::compute::fp32;
 use super::derived::gradients_of;
-use super::dropout_mask::{Dropout, DropoutSite};
+use super::dropout_mask::{DropoutMask, DropoutSite};
 use super::linear::add_rows;
 use super::{Compute, Graph, OpKind, Value};
 use crate::data::Pack;
@@ -17,22 +17,22 @@ use crate::error::Result;
 
 /// The three kinds of attention in an encoder-decoder.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Reach {
+pub(crate) enum AttentionKind {
     /// Each encoder token attends to its whole source sequence.
-    Source,
+    Encoder,
     /// Each token of a completion attends to the completion so far.
-    Answer,
+    Decoder,
     /// Each token of a completion attends to its whole source sequence, with no position bias.
-    Across,
+    Cross,
 }
 
 /// The settings of one T5 attention layer.
 #[derive(Clone, Copy)]
 pub(crate) struct RelativeAttention {
-    pub reach: Reach,
+    pub kind: AttentionKind,
     pub heads: i64,
     /// All distances beyond this one share a bucket.
-    pub farthest: i64,
+    pub max_distance: i64,
     pub dropout: DropoutSite,
 }
 
@@ -42,26 +42,26 @@ struct Span {
     keys: Tensor,
     /// The `[queries, keys]` indices into the bias table. One index past the table's end masks a future key.
     buckets: Option<Tensor>,
-    dropout: Option<Dropout>,
+    dropout: Option<DropoutMask>,
 }
 
 impl Graph<'_> {
     /// Computes T5 attention from the query, the key and the value. `biases` is the `[buckets, heads]` table in
     /// fp32.
-    pub fn attend_relatively(
+    pub fn relative_attention(
         &mut self,
         [query, key, value]: [&Value; 3],
         biases: &Value,
-        how: RelativeAttention,
+        settings: RelativeAttention,
         pack: &Pack,
     ) -> Result<Value> {
         let compute = self.compute;
         let inputs = [query, key, value, biases];
-        let spans = self.spans(how, biases.tensor.size2()?.0, pack)?;
+        let spans = self.spans(settings, biases.tensor.size2()?.0, pack)?;
         let saved = inputs.map(|input| input.tensor.shallow_clone());
         let outputs = spans
             .iter()
-            .map(|span| span.attend(compute, how, &span.select_inputs(&saved)?))
+            .map(|span| span.attend(compute, settings, &span.select_inputs(&saved)?))
             .collect::<Result<Vec<_>>>()?;
 
         Ok(self.record(OpKind::Attention, Tensor::f_cat(&outputs, 0)?, &inputs, move |gradient, _| {
@@ -73,7 +73,7 @@ impl Graph<'_> {
             let mut grad_biases = zeros(biases)?;
 
             for span in &spans {
-                let attend = |inputs: &_| span.attend(compute, how, inputs);
+                let attend = |inputs: &_| span.attend(compute, settings, inputs);
                 let [span_grad_query, span_grad_key, span_grad_value, span_grad_biases] =
                     gradients_of(span.select_inputs(&saved)?, &span.rows_of(gradient)?, attend)?;
                 add_rows(&mut grad_key, &span.keys, &fp32(&span_grad_key)?)?;
@@ -91,7 +91,7 @@ impl Graph<'_> {
     }
 
     /// Splits the pack into spans: one for each source in the encoder, and one for each segment in the decoder.
-    fn spans(&self, how: RelativeAttention, buckets: i64, pack: &Pack) -> Result<Vec<Span>> {
+    fn spans(&self, settings: RelativeAttention, buckets: i64, pack: &Pack) -> Result<Vec<Span>> {
         let mut sources = Vec::new();
         let mut start = 0;
         for source in &pack.sources {
@@ -100,14 +100,14 @@ impl Graph<'_> {
         }
 
         let rows = |source: &Range<usize>| (source.start as u32..source.end as u32).collect::<Vec<_>>();
-        let parts: Vec<_> = match how.reach {
-            Reach::Source => sources.iter().map(|source| (source.clone(), rows(source))).collect(),
-            Reach::Answer => pack
+        let parts: Vec<_> = match settings.kind {
+            AttentionKind::Encoder => sources.iter().map(|source| (source.clone(), rows(source))).collect(),
+            AttentionKind::Decoder => pack
                 .segments
                 .iter()
                 .map(|segment| (segment.tokens.clone(), pack.keys[segment.keys.clone()].into()))
                 .collect(),
-            Reach::Across => pack
+            AttentionKind::Cross => pack
                 .segments
                 .iter()
                 .map(|segment| (segment.tokens.clone(), rows(&sources[segment.root])))
@@ -115,10 +115,10 @@ impl Graph<'_> {
         };
 
         let span = |(queries, keys): (Range<usize>, Vec<u32>)| {
-            let dropout = self.dropout_at(how.dropout, how.heads * keys.len() as i64)?;
+            let dropout = self.dropout_at(settings.dropout, settings.heads * keys.len() as i64)?;
             Ok(Span {
-                buckets: (how.reach != Reach::Across)
-                    .then(|| how.buckets(self.compute, buckets, queries.len() as i64, keys.len() as i64))
+                buckets: (settings.kind != AttentionKind::Cross)
+                    .then(|| settings.buckets(self.compute, buckets, queries.len() as i64, keys.len() as i64))
                     .transpose()?,
                 dropout: dropout.map(|dropout| dropout.narrow_rows(queries.clone())).transpose()?,
                 keys: self.compute.indices(keys)?,
@@ -133,8 +133,10 @@ impl RelativeAttention {
     /// Returns the `[queries, keys]` matrix of bucket indices, where the queries are at the last of the keys'
     /// positions.
     fn buckets(self, compute: Compute, buckets: i64, queries: i64, keys: i64) -> Result<Tensor> {
-        let bucket = |ahead: i64| match self.reach {
-            Reach::Source => self.bucket(ahead.abs(), buckets / 2) + if ahead > 0 { buckets / 2 } else { 0 },
+        let bucket = |ahead: i64| match self.kind {
+            AttentionKind::Encoder => {
+                self.bucket(ahead.abs(), buckets / 2) + if ahead > 0 { buckets / 2 } else { 0 }
+            }
             _ if ahead > 0 => buckets,
             _ => self.bucket(-ahead, buckets),
         };
@@ -148,7 +150,8 @@ impl RelativeAttention {
     fn bucket(self, distance: i64, buckets: i64) -> i64 {
         let exact = buckets / 2;
         // This is computed in fp32, so that distances at a bucket's edge fall as they do in transformers.
-        let share = (distance as f32 / exact as f32).ln() / (self.farthest as f64 / exact as f64).ln() as f32;
+        let share =
+            (distance as f32 / exact as f32).ln() / (self.max_distance as f64 / exact as f64).ln() as f32;
         if distance < exact {
             distance
         } else {
@@ -175,11 +178,13 @@ impl Span {
     fn attend(
         &self,
         compute: Compute,
-        how: RelativeAttention,
+        settings: RelativeAttention,
         [query, key, value, biases]: &[Tensor; 4],
     ) -> Result<Tensor> {
         let by_head = |flat: &Tensor| {
-            Ok::<_, crate::Error>(compute.operand(flat)?.f_unflatten(1, [how.heads, -1])?.f_transpose(0, 1)?)
+            Ok::<_, crate::Error>(
+                compute.operand(flat)?.f_unflatten(1, [settings.heads, -1])?.f_transpose(0, 1)?,
+            )
         };
         let bias = match &self.buckets {
             Some(buckets) => {
@@ -194,7 +199,7 @@ impl Span {
             fp32(&by_head(query)?.f_bmm(&by_head(key)?.f_mt()?)?)?.f_add(&bias)?.f_softmax(2, None)?;
         if let Some(dropout) = &self.dropout {
             let by_query = dropout.apply(&probs.f_permute([1, 2, 0])?.f_flatten(1, 2)?)?;
-            probs = by_query.f_unflatten(1, [-1, how.heads])?.f_permute([2, 0, 1])?;
+            probs = by_query.f_unflatten(1, [-1, settings.heads])?.f_permute([2, 0, 1])?;
         }
         compute.activation(
             &compute.operand(&probs)?.f_bmm(&by_head(value)?)?.f_transpose(0, 1)?.f_flatten(1, 2)?,

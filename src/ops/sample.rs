@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::torch::upload;
 
 /// The top-p nucleus nearly always lies among this many tokens, which avoids sorting the whole vocabulary.
-const LIKELIEST: i64 = 256;
+const INITIAL_TOP_K: i64 = 256;
 
 /// Samples one token for each row, greedily if `temperature` is 0. Each row has its own number in `[0, 1)` in
 /// `uniforms`, so that its token does not depend on the other rows.
@@ -41,7 +41,7 @@ pub(crate) fn pick_tokens(
 /// Returns, for each row, the smallest probability in the smallest set of tokens that reaches `top_p`.
 fn least_in_nucleus(probabilities: &Tensor, top_p: f64) -> Result<Tensor> {
     let vocabulary = probabilities.size2()?.1;
-    let mut count = LIKELIEST.min(vocabulary);
+    let mut count = INITIAL_TOP_K.min(vocabulary);
     loop {
         let (sorted, _) = probabilities.f_topk(count, 1, true, true)?;
         let below_top_p = sorted.f_cumsum(1, None)?.f_lt(top_p)?.f_sum_dim_intlist(1, true, None)?;

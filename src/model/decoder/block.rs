@@ -276,7 +276,7 @@ impl<const N: usize> Projections<N> {
                 graph.linear(input, *linear).and_then(|fused| graph.split(&fused, *widths))
             }
             Self::Separate(linears) => {
-                let mut outputs = linears.map(|_| input.share());
+                let mut outputs = linears.map(|_| input.shallow_clone());
                 for (output, linear) in outputs.iter_mut().zip(linears) {
                     *output = graph.linear(input, *linear)?;
                 }

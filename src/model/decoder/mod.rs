@@ -143,7 +143,7 @@ impl Stage for Head {
 
         let normed = graph.rms_norm(&scored, self.norm)?;
         let values = match self.vocabulary {
-            Some(_) => graph.read_out(&normed, self.table, &targets, pack.head_output)?,
+            Some(_) => graph.lm_head(&normed, self.table, &targets, pack.head_output)?,
             None => HeadValues::new(graph.target_scores(&normed, self.table, &targets)?),
         };
         let aux_loss = balance.map(|balance| balance.losses(graph, self.sparse_layers)).transpose()?;

@@ -27,8 +27,8 @@ impl Flow {
     pub fn from_values(values: &[Value], ropes: usize) -> Self {
         let (angles, rest) = values[1..].split_at(2 * ropes);
         Self {
-            stream: values[0].share(),
-            angles: angles.iter().map(Value::share).collect(),
+            stream: values[0].shallow_clone(),
+            angles: angles.iter().map(Value::shallow_clone).collect(),
             balance: RouterLoad::from_values(rest),
         }
     }

@@ -10,8 +10,8 @@ use super::{Scope, Widths};
 use crate::data::{Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::{
-    Compute, DropoutSite, DropoutState, Graph, Heads, Linear, LoraUpdate, ParamId, Reach, RelativeAttention,
-    RmsNorm, Rope, Rotation, StageOutputs, Stored, Value, Weights, nf4,
+    AttentionKind, Compute, DropoutSite, DropoutState, Graph, Heads, Linear, LoraUpdate, ParamId,
+    RelativeAttention, RmsNorm, Rope, Rotation, StageOutputs, Stored, Value, Weights, nf4,
 };
 
 const FIRST: ParamId = ParamId(0);
@@ -34,7 +34,7 @@ pub(super) struct Case {
     /// Whether the first parameter is stored in NF4.
     quantized: bool,
     lora: Option<LoraUpdate>,
-    arrangement: PackLayout,
+    layout: PackLayout,
 }
 
 /// Returns the cases that `scope` covers.
@@ -65,8 +65,12 @@ pub(super) fn in_scope(scope: Scope, widths: Widths) -> Vec<Case> {
 
     if let Scope::Thorough = scope {
         cases.push(experts(widths));
-        let reaches = [(Reach::Source, "encoder"), (Reach::Answer, "decoder"), (Reach::Across, "cross")];
-        cases.extend(reaches.map(|(reach, name)| t5_attention(widths, reach, name)));
+        let kinds = [
+            (AttentionKind::Encoder, "encoder"),
+            (AttentionKind::Decoder, "decoder"),
+            (AttentionKind::Cross, "cross"),
+        ];
+        cases.extend(kinds.map(|(kind, name)| t5_attention(widths, kind, name)));
     }
     cases
 }
@@ -153,14 +157,18 @@ fn experts(widths: Widths) -> Case {
     }
 }
 
-fn t5_attention(widths: Widths, reach: Reach, name: &str) -> Case {
-    let how =
-        RelativeAttention { reach, heads: 3, farthest: 128, dropout: DropoutSite { near: FIRST, rate: 0.1 } };
+fn t5_attention(widths: Widths, kind: AttentionKind, name: &str) -> Case {
+    let settings = RelativeAttention {
+        kind,
+        heads: 3,
+        max_distance: 128,
+        dropout: DropoutSite { param: FIRST, rate: 0.1 },
+    };
     let case = Case::new(&format!("T5's {name} attention"), widths, move |graph, pack, inputs| {
         let source_tokens = (pack.all_tokens() - pack.tokens.len()) as u32;
         let completion_tokens = pack.tokens.len() as u32;
-        let queries = if reach == Reach::Source { source_tokens } else { completion_tokens };
-        let keys = if reach == Reach::Answer { completion_tokens } else { source_tokens };
+        let queries = if kind == AttentionKind::Encoder { source_tokens } else { completion_tokens };
+        let keys = if kind == AttentionKind::Decoder { completion_tokens } else { source_tokens };
         let mut first_rows = |input: &Value, rows| graph.select_rows(input, graph.compute.indices(0..rows)?);
         let query = first_rows(&inputs[0], queries)?;
         let key = first_rows(&inputs[1], keys)?;
@@ -169,13 +177,13 @@ fn t5_attention(widths: Widths, reach: Reach, name: &str) -> Case {
         // T5 does not scale its scores, and expects queries that are small enough for that.
         let query = graph.scale(&query, 0.125)?;
         let biases = graph.parameter(FIRST)?;
-        graph.is_on_sources = reach == Reach::Source;
-        graph.attend_relatively([&query, &key, &value], &biases, how, pack)
+        graph.on_encoder_tokens = kind == AttentionKind::Encoder;
+        graph.relative_attention([&query, &key, &value], &biases, settings, pack)
     });
     Case {
-        inputs: vec![how.heads * 64; 3],
-        params: vec![vec![32, how.heads]],
-        arrangement: PackLayout::EncoderDecoder { start: 0 },
+        inputs: vec![settings.heads * 64; 3],
+        params: vec![vec![32, settings.heads]],
+        layout: PackLayout::EncoderDecoder { start: 0 },
         ..case
     }
 }
@@ -195,14 +203,14 @@ impl Case {
             params: Vec::new(),
             quantized: false,
             lora: None,
-            arrangement: PackLayout::Causal,
+            layout: PackLayout::Causal,
         }
     }
 
     /// Returns the output, and the gradients of the inputs and of the parameters.
     pub fn run(&self, compute: Compute, scope: Scope) -> Result<Vec<Tensor>> {
         let pack = sample_pack(if let Scope::Thorough = scope { 5 } else { 1 }, self.widths.vocabulary)?;
-        let pack = pack.arranged(self.arrangement).unwrap_or(pack);
+        let pack = pack.arranged(self.layout).unwrap_or(pack);
         let mut inputs = Vec::new();
         for (index, &width) in self.inputs.iter().enumerate() {
             let kind = if self.reads_stream && index == 0 { Kind::Float } else { compute.kind };

@@ -7,8 +7,8 @@ use std::ops::Range;
 use tch::{Device, Kind, Tensor};
 
 use super::math::{dot, exponentiate};
-use super::panels::{Left, Size};
-use super::{Cpu, Shared, for_kind};
+use super::panels::{LeftOperand, MatmulSize};
+use super::{Cpu, SharedOutput, for_kind};
 use crate::data::{Pack, Segment};
 use crate::error::Result;
 use crate::ops::Heads;
@@ -18,7 +18,7 @@ use crate::torch::{Float, floats, floats_mut, for_each, for_each_with_scratch};
 const ROWS_IN_A_BLOCK: usize = 48;
 
 /// Attention over one pack with the CPU kernels.
-pub(in crate::ops) struct Attention {
+pub(in crate::ops) struct CpuAttention {
     cpu: Cpu,
     /// The segments are sorted with the costliest first, so that threads finish together.
     segments: Vec<Segment>,
@@ -32,7 +32,7 @@ pub(in crate::ops) struct Attention {
 }
 
 /// A run of a task's rows, counted from the task's first, with the number of keys that the last row attends to.
-struct Block {
+struct RowBlock {
     rows: Range<usize>,
     keys: usize,
 }
@@ -40,7 +40,7 @@ struct Block {
 /// The work of one thread at a time, which is one segment under one key head.
 #[derive(Clone, Copy)]
 struct Task<'pack> {
-    attention: &'pack Attention,
+    attention: &'pack CpuAttention,
     segment: &'pack Segment,
     head: usize,
 }
@@ -55,7 +55,7 @@ struct ScratchLens {
     scores: usize,
 }
 
-impl Attention {
+impl CpuAttention {
     pub fn new(cpu: Cpu, heads: Heads, pack: &Pack) -> Self {
         let mut segments = pack.segments.clone();
         segments.sort_by_key(|segment| {
@@ -92,7 +92,7 @@ impl Attention {
         let query = floats::<T>(query)?;
         let key = floats::<T>(key)?;
         let value = floats::<T>(value)?;
-        let output = Shared::new(floats_mut::<T>(&mut result)?);
+        let output = SharedOutput::new(floats_mut::<T>(&mut result)?);
         let ScratchLens { keys: keys_len, rows: rows_len, scores: scores_len } = self.scratch_lens();
         let lens = [keys_len, keys_len, rows_len, scores_len];
 
@@ -105,9 +105,23 @@ impl Attention {
             let values = cpu.pack_rows(values, count, width, |index| task.key(value, index));
             for block in task.blocks() {
                 task.gather(&block, query, self.scale, rows);
-                cpu.multiply(task.scores_size(&block), Left::rows(rows, width), keys, probs, stride, false);
+                cpu.multiply(
+                    task.scores_size(&block),
+                    LeftOperand::rows(rows, width),
+                    keys,
+                    probs,
+                    stride,
+                    false,
+                );
                 task.softmax(&block, probs);
-                cpu.multiply(task.output_size(&block), Left::rows(probs, stride), values, rows, width, false);
+                cpu.multiply(
+                    task.output_size(&block),
+                    LeftOperand::rows(probs, stride),
+                    values,
+                    rows,
+                    width,
+                    false,
+                );
                 task.scatter(&block, rows, 1.0, output);
             }
         })?;
@@ -127,8 +141,8 @@ impl Attention {
             [(2 * self.key_heads * self.keys.len() * width) as i64],
             (Kind::Float, Device::Cpu),
         )?;
-        let grad_query = Shared::new(floats_mut::<T>(&mut result)?);
-        let grad_gathered = Shared::new(floats_mut::<f32>(&mut gathered)?);
+        let grad_query = SharedOutput::new(floats_mut::<T>(&mut result)?);
+        let grad_gathered = SharedOutput::new(floats_mut::<f32>(&mut gathered)?);
         let ScratchLens { keys: keys_len, rows: rows_len, scores: scores_len } = self.scratch_lens();
         let lens = [keys_len, keys_len, keys_len, rows_len, rows_len, rows_len, scores_len, scores_len];
         for_each_with_scratch(self.tasks(), lens.iter().sum(), |task, scratch| {
@@ -156,7 +170,7 @@ impl Attention {
                 task.gather(&block, grad_output, 1.0, grad_rows);
                 cpu.multiply(
                     task.scores_size(&block),
-                    Left::rows(queries, width),
+                    LeftOperand::rows(queries, width),
                     key_columns,
                     probs,
                     stride,
@@ -165,7 +179,7 @@ impl Attention {
                 task.softmax(&block, probs);
                 cpu.multiply(
                     task.scores_size(&block),
-                    Left::rows(grad_rows, width),
+                    LeftOperand::rows(grad_rows, width),
                     value_columns,
                     grad_scores,
                     stride,
@@ -174,16 +188,16 @@ impl Attention {
                 task.softmax_backward(&block, probs, grad_scores);
 
                 // Accumulate the gradients of the values and the keys, and then write that of the queries.
-                let size = Size { rows: block.keys, columns: width, depth: block.rows.len() };
+                let size = MatmulSize { rows: block.keys, columns: width, depth: block.rows.len() };
                 for (left, right, sum) in
                     [(&*probs, &*grad_rows, &mut *grad_value), (grad_scores, queries, grad_key)]
                 {
                     let right = cpu.pack_rows(panels, size.depth, width, |row| &right[row * width..]);
-                    cpu.multiply(size, Left::transposed(left, stride), right, sum, width, true);
+                    cpu.multiply(size, LeftOperand::transposed(left, stride), right, sum, width, true);
                 }
                 cpu.multiply(
                     task.output_size(&block),
-                    Left::rows(grad_scores, stride),
+                    LeftOperand::rows(grad_scores, stride),
                     key_rows,
                     grad_rows,
                     width,
@@ -244,11 +258,11 @@ fn split_scratch<const N: usize>(mut scratch: &mut [f32], lens: [usize; N]) -> [
 }
 
 impl Task<'_> {
-    fn blocks(self) -> impl Iterator<Item = Block> {
+    fn blocks(self) -> impl Iterator<Item = RowBlock> {
         let rows = self.segment.tokens.len() * self.attention.group;
         let rows =
             (0..rows).step_by(ROWS_IN_A_BLOCK).map(move |first| first..rows.min(first + ROWS_IN_A_BLOCK));
-        rows.map(move |rows| Block { keys: self.visible_keys(rows.end - 1), rows })
+        rows.map(move |rows| RowBlock { keys: self.visible_keys(rows.end - 1), rows })
     }
 
     /// Returns how many keys the causal mask leaves to `row`.
@@ -265,8 +279,8 @@ impl Task<'_> {
 
     /// Returns the size of `query @ key.T`, with the keys padded to whole tiles, since a partial tile costs
     /// more.
-    fn scores_size(self, block: &Block) -> Size {
-        Size {
+    fn scores_size(self, block: &RowBlock) -> MatmulSize {
+        MatmulSize {
             rows: block.rows.len(),
             columns: self.attention.cpu.padded(block.keys),
             depth: self.attention.width,
@@ -274,32 +288,32 @@ impl Task<'_> {
     }
 
     /// Returns the size of `probs @ value`.
-    fn output_size(self, block: &Block) -> Size {
-        Size { rows: block.rows.len(), columns: self.attention.width, depth: block.keys }
+    fn output_size(self, block: &RowBlock) -> MatmulSize {
+        MatmulSize { rows: block.rows.len(), columns: self.attention.width, depth: block.keys }
     }
 
     /// Returns `keys` from the start of the task's `index`th key on. Values have the same layout.
     #[inline(always)]
     fn key<T>(self, keys: &[T], index: usize) -> &[T] {
-        let Attention { key_heads, width, .. } = *self.attention;
+        let CpuAttention { key_heads, width, .. } = *self.attention;
         &keys[(self.attention.keys[self.segment.keys.start + index] as usize * key_heads + self.head)
             * width..]
     }
 
     /// Returns the offset of `row` in the query tensor.
     #[inline(always)]
-    fn place(self, row: usize) -> usize {
-        let Attention { key_heads, group, width, .. } = *self.attention;
+    fn offset_of(self, row: usize) -> usize {
+        let CpuAttention { key_heads, group, width, .. } = *self.attention;
         (((self.segment.tokens.start + row / group) * key_heads + self.head) * group + row % group) * width
     }
 
     /// Copies a block's rows out of a tensor shaped like the queries, as fp32 multiplied by `factor`.
-    fn gather<T: Float>(self, block: &Block, queries: &[T], factor: f32, rows: &mut [f32]) {
+    fn gather<T: Float>(self, block: &RowBlock, queries: &[T], factor: f32, rows: &mut [f32]) {
         self.attention.cpu.vectorized(
             #[inline(always)]
             || {
                 for (row, values) in block.rows.clone().zip(rows.chunks_mut(self.attention.width)) {
-                    for (value, query) in values.iter_mut().zip(&queries[self.place(row)..]) {
+                    for (value, query) in values.iter_mut().zip(&queries[self.offset_of(row)..]) {
                         *value = factor * query.get();
                     }
                 }
@@ -308,14 +322,14 @@ impl Task<'_> {
     }
 
     /// Undoes `gather`, and multiplies by `factor`.
-    fn scatter<T: Float>(self, block: &Block, rows: &[f32], factor: f32, output: Shared<T>) {
+    fn scatter<T: Float>(self, block: &RowBlock, rows: &[f32], factor: f32, output: SharedOutput<T>) {
         self.attention.cpu.vectorized(
             #[inline(always)]
             || {
                 for (row, values) in block.rows.clone().zip(rows.chunks(self.attention.width)) {
                     // SAFETY: a token lies in one segment and a query head under one key head, so the row is this task's.
-                    let place = unsafe { output.part(self.place(row), values.len()) };
-                    for (out, value) in place.iter_mut().zip(values) {
+                    let target = unsafe { output.part(self.offset_of(row), values.len()) };
+                    for (out, value) in target.iter_mut().zip(values) {
                         *out = T::of(factor * value);
                     }
                 }
@@ -324,7 +338,7 @@ impl Task<'_> {
     }
 
     /// Masks a block's scores, and replaces them with their softmax.
-    fn softmax(self, block: &Block, scores: &mut [f32]) {
+    fn softmax(self, block: &RowBlock, scores: &mut [f32]) {
         self.attention.cpu.vectorized(
             #[inline(always)]
             || {
@@ -344,7 +358,7 @@ impl Task<'_> {
     }
 
     /// Turns the gradient of the probabilities into that of the scores, in place.
-    fn softmax_backward(self, block: &Block, probs: &[f32], gradient: &mut [f32]) {
+    fn softmax_backward(self, block: &RowBlock, probs: &[f32], gradient: &mut [f32]) {
         self.attention.cpu.vectorized(
             #[inline(always)]
             || {

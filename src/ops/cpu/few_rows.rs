@@ -6,8 +6,8 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::panels::{Left, Size};
-use super::{Cpu, Shared};
+use super::panels::{LeftOperand, MatmulSize};
+use super::{Cpu, SharedOutput};
 use crate::error::Result;
 use crate::torch::{floats_mut, for_each_with_scratch};
 
@@ -20,13 +20,13 @@ impl Cpu {
     pub(super) fn matmul_of_few_rows(
         self,
         out: &mut [f32],
-        size: Size,
+        size: MatmulSize,
         depth: usize,
         (rows, row_stride): (&[f32], usize),
         (weights, weight_stride): (&[f32], usize),
     ) -> Result<()> {
         let cpu = self.fitting(size.rows);
-        let out = Shared::new(out);
+        let out = SharedOutput::new(out);
         let width = cpu.padded(size.rows);
         let mut packed = Tensor::f_empty([(width * size.depth) as i64], (Kind::Float, Device::Cpu))?;
         let parts =
@@ -45,12 +45,12 @@ impl Cpu {
         for_each_with_scratch(blocks, COLUMNS_IN_A_BLOCK * width, |column, sums| {
             let count = COLUMNS_IN_A_BLOCK.min(size.columns - column);
             for &(first, depth, panels) in &parts {
-                let left = Left {
+                let left = LeftOperand {
                     streams: true,
-                    ..Left::rows(&weights[column * weight_stride + first..], weight_stride)
+                    ..LeftOperand::rows(&weights[column * weight_stride + first..], weight_stride)
                 };
                 cpu.multiply(
-                    Size { rows: count, columns: width, depth },
+                    MatmulSize { rows: count, columns: width, depth },
                     left,
                     panels,
                     sums,

@@ -3,9 +3,9 @@
 use tch::{Device, Kind, Tensor};
 
 use super::few_rows::FEW_ROWS;
-use super::panels::{Left, Size, prefetch};
+use super::panels::{LeftOperand, MatmulSize, prefetch};
 use super::tile::ROWS;
-use super::{Cpu, Shared, for_kind};
+use super::{Cpu, SharedOutput, for_kind};
 use crate::error::{Error, Result};
 use crate::torch::{Float, floats, floats_mut, for_each, for_each_with_scratch, span};
 
@@ -38,25 +38,25 @@ impl<'tensor, T: Float> Matrix<'tensor, T> {
 }
 
 impl Cpu {
-    /// Computes `out = left @ right`, or `out += left @ right` if `adds` is set. `out` and `left` must be fp32.
+    /// Computes `out = left @ right`, or `out += left @ right` if `accumulate` is set. `out` and `left` must be fp32.
     pub(in crate::ops) fn matmul(
         self,
         out: &mut Tensor,
         left: &Tensor,
         right: &Tensor,
-        adds: bool,
+        accumulate: bool,
     ) -> Result<()> {
         let (rows, depth) = left.size2()?;
         let (inner, columns) = right.size2()?;
         if inner != depth || out.size2()? != (rows, columns) || left.numel() * right.numel() == 0 {
             return Err(Error::Failure("a matmul's operands are empty or have mismatched shapes".into()));
         }
-        let size = Size { rows: rows as usize, columns: columns as usize, depth: depth as usize };
+        let size = MatmulSize { rows: rows as usize, columns: columns as usize, depth: depth as usize };
         let left = Matrix::of(left)?;
         let mut packed = None;
 
         if size.rows <= FEW_ROWS
-            && !adds
+            && !accumulate
             && !left.is_transposed
             && right.f_kind()? == Kind::Float
             && let Matrix { values, stride, is_transposed: true } = Matrix::of(right)?
@@ -68,23 +68,29 @@ impl Cpu {
 
         let left = if left.is_transposed {
             let values = floats(packed.insert(self.pack_left(&left, size)?))?;
-            Left { values, tile_step: ROWS * size.depth, row_step: 1, depth_step: ROWS, streams: false }
+            LeftOperand {
+                values,
+                tile_step: ROWS * size.depth,
+                row_step: 1,
+                depth_step: ROWS,
+                streams: false,
+            }
         } else {
-            Left::rows(left.values, left.stride)
+            LeftOperand::rows(left.values, left.stride)
         };
-        for_kind!(right.f_kind()?, self.by_blocks(floats_mut(out)?, size, left, right, adds))
+        for_kind!(right.f_kind()?, self.by_blocks(floats_mut(out)?, size, left, right, accumulate))
     }
 
     /// Splits the output into blocks, and computes each block on one thread.
     fn by_blocks<T: Float>(
         self,
         out: &mut [f32],
-        size: Size,
-        left: Left,
+        size: MatmulSize,
+        left: LeftOperand,
         right: &Tensor,
-        adds: bool,
+        accumulate: bool,
     ) -> Result<()> {
-        let out = Shared::new(out);
+        let out = SharedOutput::new(out);
         let right = Matrix::<T>::of(right)?;
         let threads = tch::get_num_threads() as usize;
         let width = self.padded(COLUMNS_IN_A_BLOCK);
@@ -101,7 +107,7 @@ impl Cpu {
 
         for_each_with_scratch(blocks, width * depth, |(row, column), scratch| {
             for step in (0..size.depth).step_by(depth) {
-                let part = Size {
+                let part = MatmulSize {
                     rows: height.min(size.rows - row),
                     columns: width.min(size.columns - column),
                     depth: depth.min(size.depth - step),
@@ -115,7 +121,7 @@ impl Cpu {
                         &right.values[(step + index) * right.stride + column..]
                     })
                 };
-                let left = Left { values: &left.values[left.place(row, step)..], ..left };
+                let left = LeftOperand { values: &left.values[left.offset_of(row, step)..], ..left };
                 // SAFETY: each block is given to one thread, and no two overlap.
                 unsafe {
                     self.multiply_into(
@@ -123,7 +129,7 @@ impl Cpu {
                         left,
                         panels,
                         (out, row * size.columns + column, size.columns),
-                        adds || step > 0,
+                        accumulate || step > 0,
                     )
                 }
             }
@@ -132,7 +138,7 @@ impl Cpu {
 
     /// Packs a transposed left operand as `[tiles, depth, ROWS]`. If it were read in place, each step of the
     /// inner dimension would cost a cache line.
-    fn pack_left(self, left: &Matrix<f32>, Size { rows, depth, .. }: Size) -> Result<Tensor> {
+    fn pack_left(self, left: &Matrix<f32>, MatmulSize { rows, depth, .. }: MatmulSize) -> Result<Tensor> {
         let mut packed =
             Tensor::f_empty([(rows.next_multiple_of(ROWS) * depth) as i64], (Kind::Float, Device::Cpu))?;
         let height = TILES_IN_A_STRIP * ROWS;
@@ -160,7 +166,7 @@ impl Cpu {
 }
 
 /// Returns the length of the equal parts, of at most `MAX_DEPTH`, into which the inner dimension is split.
-fn part_of_depth(size: Size) -> usize {
+fn part_of_depth(size: MatmulSize) -> usize {
     size.depth.div_ceil(size.depth.div_ceil(MAX_DEPTH))
 }
 
@@ -195,13 +201,13 @@ mod tests {
                 .into_iter()
                 .flat_map(|cpu| (0..16).map(move |layout| (cpu, layout)))
             {
-                let [left_flips, right_flips, adds, is_bf16] = [1, 2, 4, 8].map(|bit| layout & bit > 0);
+                let [left_flips, right_flips, accumulate, is_bf16] = [1, 2, 4, 8].map(|bit| layout & bit > 0);
                 let left = matrix(1, rows, depth, left_flips);
                 let right = matrix(2, depth, columns, right_flips);
                 let right = if is_bf16 { right.to_kind(Kind::BFloat16) } else { right };
                 let mut actual = matrix(3, rows, columns, false).contiguous();
-                let expected = left.mm(&right.to_kind(Kind::Float)) + &actual * f64::from(adds);
-                cpu.matmul(&mut actual, &left, &right, adds).unwrap();
+                let expected = left.mm(&right.to_kind(Kind::Float)) + &actual * f64::from(accumulate);
+                cpu.matmul(&mut actual, &left, &right, accumulate).unwrap();
                 assert!(
                     actual.allclose(&expected, 1e-5, 2e-4, false),
                     "{rows} x {depth} x {columns}, layout {layout}"

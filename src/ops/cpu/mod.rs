@@ -11,7 +11,7 @@ mod panels;
 mod rows;
 mod tile;
 
-pub(super) use attention::Attention;
+pub(super) use attention::CpuAttention;
 use tile::Tile;
 
 /// The entry point of the CPU kernels. A value of this type proves that the processor has their instructions.
@@ -92,16 +92,16 @@ use for_kind;
 
 /// An output buffer of which several threads write disjoint parts.
 #[derive(Clone, Copy)]
-struct Shared<'output, T> {
+struct SharedOutput<'output, T> {
     start: *mut T,
     len: usize,
     _borrowed: std::marker::PhantomData<&'output mut [T]>,
 }
 
-// SAFETY: `Shared` gives access only through unsafe functions, whose callers keep to disjoint parts.
-unsafe impl<T: Send> Sync for Shared<'_, T> {}
+// SAFETY: `SharedOutput` gives access only through unsafe functions, whose callers keep to disjoint parts.
+unsafe impl<T: Send> Sync for SharedOutput<'_, T> {}
 
-impl<'output, T> Shared<'output, T> {
+impl<'output, T> SharedOutput<'output, T> {
     fn new(values: &'output mut [T]) -> Self {
         Self { start: values.as_mut_ptr(), len: values.len(), _borrowed: std::marker::PhantomData }
     }

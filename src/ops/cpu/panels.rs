@@ -1,7 +1,7 @@
 //! A single-threaded matmul, whose right operand is first packed into panels as wide as a tile.
 
-use super::tile::{MOST_COLUMNS, Operands, ROWS};
-use super::{Cpu, Shared};
+use super::tile::{MAX_COLUMNS, Operands, ROWS};
+use super::{Cpu, SharedOutput};
 use crate::torch::Float;
 
 /// A right operand packed as `[panels, depth, tile columns]` and padded with zeros. A matmul may use fewer
@@ -15,7 +15,7 @@ pub(super) struct Panels<'packed> {
 /// A left operand that is read in place. Element `[row, step]` is at `row / 6 * tile_step + row % 6 * row_step
 /// + step * depth_step`.
 #[derive(Clone, Copy)]
-pub(super) struct Left<'values> {
+pub(super) struct LeftOperand<'values> {
     pub values: &'values [f32],
     pub tile_step: usize,
     pub row_step: usize,
@@ -26,13 +26,13 @@ pub(super) struct Left<'values> {
 
 /// The dimensions of a matmul. The result is `[rows, columns]`, and `depth` is the inner dimension.
 #[derive(Clone, Copy)]
-pub(super) struct Size {
+pub(super) struct MatmulSize {
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
 }
 
-impl<'values> Left<'values> {
+impl<'values> LeftOperand<'values> {
     /// Views a row-major matrix.
     pub fn rows(values: &'values [f32], stride: usize) -> Self {
         Self { values, tile_step: ROWS * stride, row_step: stride, depth_step: 1, streams: false }
@@ -44,7 +44,7 @@ impl<'values> Left<'values> {
     }
 
     /// Returns the offset of element `[row, step]`.
-    pub fn place(&self, row: usize, step: usize) -> usize {
+    pub fn offset_of(&self, row: usize, step: usize) -> usize {
         row / ROWS * self.tile_step + row % ROWS * self.row_step + step * self.depth_step
     }
 }
@@ -75,15 +75,15 @@ impl Cpu {
                 for step in 0..depth {
                     prefetch(&row((step + 8).min(depth - 1))[..columns]);
                     // A tile's width is a power of two.
-                    let place = |column: usize| {
+                    let offset_of = |column: usize| {
                         (column & !(width - 1)) * depth + step * width + (column & (width - 1))
                     };
                     let row = &row(step)[..columns];
                     for (index, part) in row.as_chunks::<16>().0.iter().enumerate() {
-                        values[place(16 * index)..][..16].copy_from_slice(&widened::<T, 16>(part));
+                        values[offset_of(16 * index)..][..16].copy_from_slice(&widened::<T, 16>(part));
                     }
                     for column in whole..columns {
-                        values[place(column)] = row[column].get();
+                        values[offset_of(column)] = row[column].get();
                     }
                 }
             },
@@ -137,18 +137,18 @@ impl Cpu {
         Panels { values, depth }
     }
 
-    /// Computes `out = left @ right`, or `out += left @ right` if `adds` is set.
+    /// Computes `out = left @ right`, or `out += left @ right` if `accumulate` is set.
     pub(super) fn multiply(
         self,
-        size: Size,
-        left: Left,
+        size: MatmulSize,
+        left: LeftOperand,
         right: Panels,
         out: &mut [f32],
         out_stride: usize,
-        adds: bool,
+        accumulate: bool,
     ) {
         // SAFETY: `out` is borrowed exclusively, so nothing else uses any block of it.
-        unsafe { self.multiply_into(size, left, right, (Shared::new(out), 0, out_stride), adds) }
+        unsafe { self.multiply_into(size, left, right, (SharedOutput::new(out), 0, out_stride), accumulate) }
     }
 
     /// Computes `multiply` into a block of a shared matrix, which is given by its first element and its row
@@ -158,13 +158,13 @@ impl Cpu {
     /// Nothing else may use that block during the call.
     pub(super) unsafe fn multiply_into(
         self,
-        size: Size,
-        left: Left,
+        size: MatmulSize,
+        left: LeftOperand,
         right: Panels,
-        (out, first, out_stride): (Shared<f32>, usize, usize),
-        adds: bool,
+        (out, first, out_stride): (SharedOutput<f32>, usize, usize),
+        accumulate: bool,
     ) {
-        let Size { rows, columns, depth } = size;
+        let MatmulSize { rows, columns, depth } = size;
         let width = self.tile.columns;
         assert!(
             rows > 0
@@ -172,14 +172,14 @@ impl Cpu {
                 && self.padded(columns) * right.depth <= right.values.len()
         );
         assert!(
-            left.place(rows - 1, depth - 1) < left.values.len()
+            left.offset_of(rows - 1, depth - 1) < left.values.len()
                 && first + (rows - 1) * out_stride + columns <= out.len
         );
 
         for row in (0..rows).step_by(ROWS) {
             // The last row is repeated to fill a partial tile.
             let starts = std::array::from_fn(|offset| {
-                left.values[left.place((row + offset).min(rows - 1), 0)..].as_ptr()
+                left.values[left.offset_of((row + offset).min(rows - 1), 0)..].as_ptr()
             });
             for column in (0..columns).step_by(width) {
                 let corner = first + row * out_stride + column;
@@ -192,7 +192,7 @@ impl Cpu {
                     right,
                     out: out.start.wrapping_add(corner),
                     out_stride,
-                    adds,
+                    accumulate,
                 };
                 if row + ROWS <= rows && column + width <= columns {
                     let multiply =
@@ -203,13 +203,13 @@ impl Cpu {
                 }
 
                 // A partial tile is computed into a temporary, from which only its valid part is copied.
-                let mut edge = [0.0; ROWS * MOST_COLUMNS];
+                let mut edge = [0.0; ROWS * MAX_COLUMNS];
                 // SAFETY: the assertions above keep both inputs in bounds, and `edge` holds a whole tile.
                 unsafe {
                     (self.tile.multiply)(&Operands {
                         out: edge.as_mut_ptr(),
                         out_stride: width,
-                        adds: false,
+                        accumulate: false,
                         ..whole
                     })
                 };
@@ -217,7 +217,7 @@ impl Cpu {
                     // SAFETY: this row lies in the block that the caller has exclusive use of.
                     let part = unsafe { out.part(corner + offset * out_stride, width.min(columns - column)) };
                     for (out, sum) in part.iter_mut().zip(sums) {
-                        *out = if adds { *out + sum } else { *sum };
+                        *out = if accumulate { *out + sum } else { *sum };
                     }
                 }
             }

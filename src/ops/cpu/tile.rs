@@ -1,7 +1,7 @@
 //! The matmul microkernel. It computes a tile of six rows by a few vectors, whose sums stay in registers.
 
 pub(super) const ROWS: usize = 6;
-pub(super) const MOST_COLUMNS: usize = 64;
+pub(super) const MAX_COLUMNS: usize = 64;
 
 /// The arguments of one call of the microkernel.
 pub(super) struct Operands {
@@ -17,7 +17,7 @@ pub(super) struct Operands {
     pub out: *mut f32,
     pub out_stride: usize,
     /// Whether the result is added to `out` instead of overwriting it.
-    pub adds: bool,
+    pub accumulate: bool,
 }
 
 /// The microkernel for one instruction set.
@@ -40,7 +40,7 @@ mod x86 {
         ($features:literal, $vectors:literal of $lanes:literal, $splat:ident, $load:ident, $store:ident, $fma:ident, $add:ident) => {{
             #[target_feature(enable = $features)]
             unsafe fn multiply<const STREAMS: bool>(
-                &Operands { depth, left, left_step, ahead, right, out, out_stride, adds }: &Operands,
+                &Operands { depth, left, left_step, ahead, right, out, out_stride, accumulate }: &Operands,
             ) {
                 // SAFETY: the caller guarantees that every address read or written here is in bounds.
                 unsafe {
@@ -69,9 +69,9 @@ mod x86 {
                     }
                     for row in 0..ROWS {
                         for index in 0..$vectors {
-                            let place = out.add(row * out_stride + index * $lanes);
+                            let target = out.add(row * out_stride + index * $lanes);
                             let sum = sums[row][index];
-                            $store(place, if adds { $add($load(place), sum) } else { sum });
+                            $store(target, if accumulate { $add($load(target), sum) } else { sum });
                         }
                     }
                 }
