@@ -74,7 +74,12 @@ impl Adapter {
     }
 
     /// Rebuilds the adapter whose tensor `names` a checkpoint lists. Its values are those of a new adapter.
-    pub(super) fn of_names(base: &ModelSpec, folder: &Path, names: &[String], seed: u64) -> Result<Self> {
+    pub(super) fn from_tensor_names(
+        base: &ModelSpec,
+        folder: &Path,
+        names: &[String],
+        seed: u64,
+    ) -> Result<Self> {
         let config = PeftConfig::read(&folder.join(ADAPTER_CONFIG))?;
         let adapted = linear_layers(base).filter(|(_, param)| names.contains(&tensor_name(param, LORA_A)));
         let ranks = adapted.map(|(index, param)| (index, config.rank_of(module(param)))).collect();

@@ -10,7 +10,7 @@ use tch::Kind;
 
 use super::ModelSource;
 use super::file_names::{CARD, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
-use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, AdapterNote};
+use super::peft::{ADAPTER_CONFIG, ADAPTER_METADATA, AdapterMetadata};
 use crate::error::{AtPath, Result};
 use crate::reporter::Reporter;
 use crate::storage::write_json;
@@ -48,9 +48,10 @@ impl HfAssets {
             if classifier.is_some() {
                 config.make_classifier();
             }
-            let note =
-                AdapterNote::new(source.quantize, classifier.and_then(|classifier| classifier.padding));
-            self.adapter_files = vec![(ADAPTER_CONFIG, config.to_json()), (ADAPTER_NOTE, json!(note))];
+            let metadata =
+                AdapterMetadata::new(source.quantize, classifier.and_then(|classifier| classifier.padding));
+            self.adapter_files =
+                vec![(ADAPTER_CONFIG, config.to_json()), (ADAPTER_METADATA, json!(metadata))];
         }
         self
     }
@@ -58,7 +59,8 @@ impl HfAssets {
     /// Replaces the adapter files with those of the checkpoint in `folder`, unchanged.
     pub fn with_adapter_files_of(mut self, folder: &Path) -> Result<Self> {
         let read = |name| Ok((name, crate::storage::read_json(&folder.join(name))?));
-        self.adapter_files = [ADAPTER_CONFIG, ADAPTER_NOTE].into_iter().map(read).collect::<Result<_>>()?;
+        self.adapter_files =
+            [ADAPTER_CONFIG, ADAPTER_METADATA].into_iter().map(read).collect::<Result<_>>()?;
         Ok(self)
     }
 
@@ -87,8 +89,8 @@ impl HfAssets {
 
     /// Records in the adapter's zrl_adapter.json which base it is trained on.
     pub fn set_base_fingerprint(&mut self, fingerprint: &str) {
-        for (_, note) in self.adapter_files.iter_mut().filter(|(name, _)| *name == ADAPTER_NOTE) {
-            note["base_fingerprint"] = json!(fingerprint);
+        for (_, metadata) in self.adapter_files.iter_mut().filter(|(name, _)| *name == ADAPTER_METADATA) {
+            metadata["base_fingerprint"] = json!(fingerprint);
         }
     }
 
@@ -100,7 +102,8 @@ impl HfAssets {
     /// Writes either the model's configs or the adapter's, since transformers tells the two kinds of folder
     /// apart by which config they hold.
     pub(super) fn write_for_export(&self, folder: &Path, kind: Kind, is_adapter: bool) -> Result<()> {
-        let left_out = if is_adapter { [CONFIG, GENERATION_CONFIG] } else { [ADAPTER_CONFIG, ADAPTER_NOTE] };
+        let left_out =
+            if is_adapter { [CONFIG, GENERATION_CONFIG] } else { [ADAPTER_CONFIG, ADAPTER_METADATA] };
         self.write(folder, kind, |name| !left_out.contains(&name)).map(drop)
     }
 

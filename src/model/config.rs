@@ -6,16 +6,16 @@ use crate::ops::Activation;
 
 /// These limits on sizes and counts are far beyond any real model. They keep a damaged file from overflowing a
 /// multiplication or exhausting memory.
-pub(super) const WIDEST: i64 = 1 << 22;
-pub(super) const DEEPEST: i64 = 1 << 10;
+pub(super) const MAX_SIZE: i64 = 1 << 22;
+pub(super) const MAX_COUNT: i64 = 1 << 10;
 
 /// A result whose error says why a config cannot be used.
 pub(super) type ConfigResult<T> = Result<T, String>;
 
 /// The keys of a config.json, with its family's defaults filled in.
-pub(super) struct Config(Map<String, Value>);
+pub(super) struct HfConfig(Map<String, Value>);
 
-impl Config {
+impl HfConfig {
     /// Fills in absent keys from each of `defaults` in turn, keeping explicit nulls. Rejects a config whose
     /// `architectures` is not `class`, or that is quantised.
     pub fn new(json: &Value, defaults: &[Value], class: &str) -> ConfigResult<Self> {

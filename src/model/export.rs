@@ -9,7 +9,7 @@ use serde_json::json;
 use tch::{Kind, Tensor};
 
 use super::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
-use super::peft::{ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS};
+use super::peft::{ADAPTER_CONFIG, ADAPTER_METADATA, ADAPTER_WEIGHTS};
 use super::tensor_file::TensorFile;
 use super::weights::{INDEX, SINGLE_FILE};
 use super::{HfAssets, Param};
@@ -27,7 +27,7 @@ pub(crate) fn is_exported_file(name: &str) -> bool {
     let is_shard = name.starts_with("model-") && name.ends_with(".safetensors");
     is_shard
         || [CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX].contains(&name)
-        || [ADAPTER_CONFIG, ADAPTER_NOTE, ADAPTER_WEIGHTS].contains(&name)
+        || [ADAPTER_CONFIG, ADAPTER_METADATA, ADAPTER_WEIGHTS].contains(&name)
         || TOKENIZER_FILES.contains(&name)
 }
 
@@ -37,7 +37,7 @@ pub(crate) struct Exporter {
     kind: Kind,
     files: Vec<TensorFile>,
     /// The index in `files` of the file that holds each tensor.
-    homes: BTreeMap<String, usize>,
+    file_indices: BTreeMap<String, usize>,
 }
 
 impl Exporter {
@@ -67,24 +67,24 @@ impl Exporter {
         };
 
         let mut files = Vec::new();
-        let mut homes = BTreeMap::new();
+        let mut file_indices = BTreeMap::new();
         for (index, shard) in shards.iter().enumerate() {
             let shape = |param: &Param| param.shape.iter().map(|&size| size as usize).collect();
             let tensors = shard.iter().map(|param| (param.name.clone(), shape(param)));
             files.push(TensorFile::create(&folder.path().join(name_of(index)), kind, tensors)?);
-            homes.extend(shard.iter().map(|param| (param.name.clone(), index)));
+            file_indices.extend(shard.iter().map(|param| (param.name.clone(), index)));
         }
 
         if shards.len() > 1 {
             let weight_map: BTreeMap<_, _> =
-                homes.iter().map(|(name, &index)| (name, name_of(index))).collect();
+                file_indices.iter().map(|(name, &index)| (name, name_of(index))).collect();
             let metadata = json!({ "total_size": params.iter().copied().map(bytes).sum::<usize>() });
             write_json(
                 &folder.path().join(INDEX),
                 &json!({ "metadata": metadata, "weight_map": weight_map }),
             )?;
         }
-        Ok(Self { folder, kind, files, homes })
+        Ok(Self { folder, kind, files, file_indices })
     }
 
     /// Writes all values of one parameter, cast to the export's dtype.
@@ -97,7 +97,7 @@ impl Exporter {
             )));
         }
 
-        let file = &self.files[self.homes[name]];
+        let file = &self.files[self.file_indices[name]];
         file.write(name, 0, &values)?;
         // Other ranks wait in a collective during the export, so no single sync may take long.
         if values.numel() > SYNCED_AT_ONCE { sync(file.path()) } else { Ok(()) }

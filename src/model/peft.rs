@@ -16,7 +16,7 @@ use crate::storage::read_json;
 
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub(super) const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
-pub(super) const ADAPTER_NOTE: &str = "zrl_adapter.json";
+pub(super) const ADAPTER_METADATA: &str = "zrl_adapter.json";
 /// The prefix of every tensor name in a PEFT adapter.
 pub(super) const PREFIX: &str = "base_model.model.";
 
@@ -180,7 +180,7 @@ fn matcher(pattern: &str) -> Option<Regex> {
 
 /// The contents of zrl_adapter.json, which holds the facts that PEFT's files have no key for.
 #[derive(Serialize, Deserialize)]
-pub(super) struct AdapterNote {
+pub(super) struct AdapterMetadata {
     format: u64,
     /// The quantisation of the base while the adapter was trained.
     pub quantize: Quantize,
@@ -190,7 +190,7 @@ pub(super) struct AdapterNote {
     pub padding: Option<u32>,
 }
 
-impl AdapterNote {
+impl AdapterMetadata {
     const FORMAT: u64 = 1;
 
     pub fn new(quantize: Quantize, padding: Option<u32>) -> Self {
@@ -199,10 +199,10 @@ impl AdapterNote {
 
     /// Reads an adapter's zrl_adapter.json. Returns `None` for an adapter that zrl did not train.
     pub fn of(adapter: &Repo) -> Result<Option<Self>> {
-        let Some(path) = adapter.find(ADAPTER_NOTE, &Silent)? else { return Ok(None) };
+        let Some(path) = adapter.find(ADAPTER_METADATA, &Silent)? else { return Ok(None) };
         match read_json::<Self>(&path)? {
-            note if note.format > Self::FORMAT => bad_input!("{} needs a newer zrl", path.display()),
-            note => Ok(Some(note)),
+            metadata if metadata.format > Self::FORMAT => bad_input!("{} needs a newer zrl", path.display()),
+            metadata => Ok(Some(metadata)),
         }
     }
 }

@@ -24,7 +24,7 @@ pub(super) fn spec(json: &Value) -> ConfigResult<ModelSpec> {
 }
 
 /// Returns the config.json of the same decoder as a reward model, whose head gives one score.
-pub(super) fn of_classifier(json: &Value) -> ConfigResult<Value> {
+pub(super) fn classifier_config(json: &Value) -> ConfigResult<Value> {
     let family = decoder::FAMILIES.iter().find(|family| json["model_type"] == family.model_type);
     let mut json = json.clone();
     json["architectures"] = json!([family.ok_or("only a decoder can be a reward model")?.classifier()]);

@@ -4,7 +4,7 @@ use std::f32::consts::TAU;
 
 use serde_json::Value;
 
-use super::config::{Config, ConfigResult};
+use super::config::{ConfigResult, HfConfig};
 use crate::ops::Rope;
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
@@ -12,8 +12,8 @@ const PARTIAL_FACTOR: &str = "partial_rotary_factor";
 
 /// Returns the RoPE of the layers of one `layer_type`. `older_theta` is the key that holds their base frequency
 /// in files from before transformers 5.
-pub(super) fn of_layers(
-    config: &Config,
+pub(super) fn for_layer_type(
+    config: &HfConfig,
     layer_type: &str,
     older_theta: &str,
     head_width: i64,
@@ -25,7 +25,7 @@ pub(super) fn of_layers(
     let all = config.get(name);
     let is_nested = all.get("full_attention").is_some();
     let keys = if is_nested || layer_type != "full_attention" { &all[layer_type] } else { all };
-    let section = Section { config, name, keys };
+    let section = RopeSection { config, name, keys };
 
     let theta = match section.optional("rope_theta")? {
         Some(theta) => theta,
@@ -54,13 +54,13 @@ pub(super) fn of_layers(
 }
 
 /// The object in config.json that holds the RoPE settings. `name` is its key, for error messages.
-struct Section<'config> {
-    config: &'config Config,
+struct RopeSection<'config> {
+    config: &'config HfConfig,
     name: &'static str,
     keys: &'config Value,
 }
 
-impl Section<'_> {
+impl RopeSection<'_> {
     /// Applies the section's `rope_type` to the `plain` frequencies, and rejects keys that the type does not
     /// use.
     fn scaled(&self, plain: Vec<f32>, theta: f32) -> ConfigResult<Rope> {

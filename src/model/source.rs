@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::config::ConfigResult;
 use super::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
-use super::peft::{ADAPTER_CONFIG, AdapterNote, PeftConfig};
+use super::peft::{ADAPTER_CONFIG, AdapterMetadata, PeftConfig};
 use super::{Adapter, Classifier, ModelSpec, Param, WeightFiles, WeightReader, registry, t5};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
@@ -74,7 +74,7 @@ impl ModelSource {
         let repo = Repo::model(&settings.path, settings.revision.as_deref(), CONFIG, pins, report)?;
         let path = repo.require(CONFIG, report)?;
         let mut json = read_json(&path)?;
-        t5::settle_tying(&mut json, || WeightFiles::holds_head(&repo));
+        t5::resolve_tying(&mut json, || WeightFiles::has_lm_head(&repo));
         let spec = build_spec(&json, settings.quantize)
             .map_err(|reason| Error::Input(format!("{}: {reason}", path.display())))?;
 
@@ -105,7 +105,7 @@ impl ModelSource {
         let repo = Repo::model(name, None, ADAPTER_CONFIG, pins, report)?;
         let config = PeftConfig::read(&repo.require(ADAPTER_CONFIG, report)?)?;
         let base = if config.classifies() && self.base.classifier.is_none() {
-            self.as_reward_model(AdapterNote::of(&repo)?.and_then(|note| note.padding))?
+            self.as_reward_model(AdapterMetadata::of(&repo)?.and_then(|metadata| metadata.padding))?
         } else {
             self.clone()
         };
@@ -116,7 +116,7 @@ impl ModelSource {
     /// overrides the config's padding token.
     pub(crate) fn as_reward_model(&self, padding: Option<u32>) -> Result<Self> {
         let invalid = |reason| Error::Input(format!("{}: {reason}", self.repo.name()));
-        let mut config = registry::of_classifier(&self.config).map_err(invalid)?;
+        let mut config = registry::classifier_config(&self.config).map_err(invalid)?;
         // As in TRL, the embedding keeps the padding token of the original config.
         let mut spec = build_spec(&config, self.quantize).map_err(invalid)?;
 
@@ -183,7 +183,7 @@ impl ModelSource {
         tensors: &[String],
         seed: u64,
     ) -> Result<Self> {
-        Ok(self.adapted(Some(Adapter::of_names(&self.base, folder, tensors, seed)?)))
+        Ok(self.adapted(Some(Adapter::from_tensor_names(&self.base, folder, tensors, seed)?)))
     }
 
     /// Returns this model as `recipe` trains it: with a new adapter if the recipe asks for one, and with the
@@ -246,9 +246,9 @@ impl ModelSource {
     /// `base_fingerprint`.
     pub(crate) fn adapter_warning(&self, base_fingerprint: &str) -> Result<Option<String>> {
         let Some(repo) = self.adapter.as_ref().and_then(Adapter::repo) else { return Ok(None) };
-        let how = AdapterNote::of(repo)?.and_then(|note| match note.base_fingerprint {
-            _ if note.quantize != self.quantize => {
-                Some(format!("with model.quantize = \"{}\"", word_for(note.quantize)))
+        let how = AdapterMetadata::of(repo)?.and_then(|metadata| match metadata.base_fingerprint {
+            _ if metadata.quantize != self.quantize => {
+                Some(format!("with model.quantize = \"{}\"", word_for(metadata.quantize)))
             }
             known => known
                 .filter(|known| known != base_fingerprint)
@@ -299,7 +299,7 @@ pub(crate) fn base_of_adapter(adapter: &Repo, moved: Option<&str>) -> Result<Mod
     Ok(ModelSettings {
         path,
         revision: config.revision.filter(|_| moved.is_none()),
-        quantize: AdapterNote::of(adapter)?.map_or(Quantize::None, |note| note.quantize),
+        quantize: AdapterMetadata::of(adapter)?.map_or(Quantize::None, |metadata| metadata.quantize),
         ..ModelSettings::default()
     })
 }

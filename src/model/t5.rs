@@ -5,7 +5,7 @@
 
 use serde_json::json;
 
-use super::config::{Config, ConfigResult, DEEPEST, WIDEST};
+use super::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE};
 use super::{Footprint, ModelSpec, ParamRole, Stage};
 use crate::data::{Pack, PackLayout};
 use crate::error::Result;
@@ -44,7 +44,7 @@ fn is_scaled(json: &serde_json::Value) -> bool {
 
 /// Sets `tie_word_embeddings` according to whether the weights hold a head, if they are available. transformers
 /// 5 writes every T5 as tied, and decides from the weights when it loads one.
-pub(super) fn settle_tying(json: &mut serde_json::Value, has_own_head: impl FnOnce() -> Option<bool>) {
+pub(super) fn resolve_tying(json: &mut serde_json::Value, has_own_head: impl FnOnce() -> Option<bool>) {
     if json["model_type"] == MODEL_TYPE
         && json[SCALED] == false
         && let Some(has_own_head) = has_own_head()
@@ -59,56 +59,55 @@ pub(super) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec> {
         "relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "dropout_rate": 0.1,
         "layer_norm_epsilon": 1e-6, "feed_forward_proj": "relu", "pad_token_id": 0, TIED: true,
     });
-    let config = Config::new(json, &[defaults], "T5ForConditionalGeneration")?;
-    let shape = T5Config::new(&config)?;
-    let encoder_layers = config.size("num_layers", DEEPEST)?;
+    let config = HfConfig::new(json, &[defaults], "T5ForConditionalGeneration")?;
+    let t5 = T5Config::new(&config)?;
+    let encoder_layers = config.size("num_layers", MAX_COUNT)?;
     let start = config.get("decoder_start_token_id").as_i64().or(config.get("pad_token_id").as_i64());
     let start = start
-        .filter(|start| (0..shape.vocabulary).contains(start))
+        .filter(|start| (0..t5.vocabulary).contains(start))
         .ok_or("decoder_start_token_id is not a token")?;
 
     let mut model = ModelSpec::default();
     for (stack, layers) in [
         ("encoder", encoder_layers),
-        ("decoder", config.optional_size("num_decoder_layers", DEEPEST)?.unwrap_or(encoder_layers)),
+        ("decoder", config.optional_size("num_decoder_layers", MAX_COUNT)?.unwrap_or(encoder_layers)),
     ] {
-        let entry = Entry::new(&mut model, shape, stack);
-        model.stage(entry);
+        let input = StackInput::new(&mut model, t5, stack);
+        model.stage(input);
         for index in 0..layers {
-            let block = Block::new(&mut model, shape, stack, index);
+            let block = T5Block::new(&mut model, t5, stack, index);
             model.layer(block);
         }
         model.copies.push((format!("{stack}.embed_tokens.weight"), EMBEDDING));
     }
-    let norm = shape.norm(&mut model, "decoder.final_layer_norm");
-    let table = model.head(config.flag(TIED)?.then_some(EMBEDDING), shape.vocabulary, shape.width);
-    model.stage(Head { shape, norm, table, is_scaled: is_scaled(json) });
+    let norm = t5.norm(&mut model, "decoder.final_layer_norm");
+    let table = model.head(config.flag(TIED)?.then_some(EMBEDDING), t5.vocabulary, t5.width);
+    model.stage(T5Head { t5, norm, table, is_scaled: is_scaled(json) });
 
     // The first T5 checkpoints hold a bias table for cross-attention, which nothing reads.
     model.unused = Some("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight");
-    let heads = Heads::new(shape.heads, shape.heads, shape.head_width);
-    model.widths =
-        Some(Widths { hidden: shape.width, mlp: shape.mlp_width, vocabulary: shape.vocabulary, heads });
-    model.has_dropout = shape.dropout > 0.0;
+    let heads = Heads::new(t5.heads, t5.heads, t5.head_width);
+    model.widths = Some(Widths { hidden: t5.width, mlp: t5.mlp_width, vocabulary: t5.vocabulary, heads });
+    model.has_dropout = t5.dropout > 0.0;
     model.arrangement = PackLayout::EncoderDecoder { start: start as u32 };
     Ok(model)
 }
 
 impl T5Config {
-    fn new(config: &Config) -> ConfigResult<Self> {
+    fn new(config: &HfConfig) -> ConfigResult<Self> {
         let mlp = config.get("feed_forward_proj").as_str().unwrap_or_default();
         // `feed_forward_proj` implies `dense_act_fn` and `is_gated_act`, but those keys win where a file has
         // them.
         let implied = if mlp == "gated-gelu" { "gelu_new" } else { mlp.trim_start_matches("gated-") };
         let function = config.get("dense_act_fn").as_str().unwrap_or(implied);
-        let shape = Self {
-            vocabulary: config.size("vocab_size", WIDEST)?,
-            width: config.size("d_model", WIDEST)?,
-            mlp_width: config.size("d_ff", WIDEST)?,
-            heads: config.size("num_heads", DEEPEST)?,
+        let t5 = Self {
+            vocabulary: config.size("vocab_size", MAX_SIZE)?,
+            width: config.size("d_model", MAX_SIZE)?,
+            mlp_width: config.size("d_ff", MAX_SIZE)?,
+            heads: config.size("num_heads", MAX_COUNT)?,
             head_width: config.size("d_kv", 1 << 12)?,
-            buckets: config.size("relative_attention_num_buckets", WIDEST)?,
-            max_distance: config.size("relative_attention_max_distance", WIDEST)?,
+            buckets: config.size("relative_attention_num_buckets", MAX_SIZE)?,
+            max_distance: config.size("relative_attention_max_distance", MAX_SIZE)?,
             epsilon: config.number("layer_norm_epsilon")?,
             dropout: config.number("dropout_rate")?,
             activation: Activation::named(function)
@@ -116,12 +115,12 @@ impl T5Config {
             is_gated: config.get("is_gated_act").as_bool().unwrap_or(mlp.starts_with("gated-")),
         };
 
-        if shape.buckets < 4 || 2 * shape.max_distance <= shape.buckets || shape.dropout >= 1.0 {
+        if t5.buckets < 4 || 2 * t5.max_distance <= t5.buckets || t5.dropout >= 1.0 {
             let reason = "dropout_rate must be below 1, and relative_attention_num_buckets at least 4 and less than \
                           twice the distance";
             return Err(reason.into());
         }
-        Ok(shape)
+        Ok(t5)
     }
 
     /// Declares the weight of the norm `name`.
@@ -134,51 +133,51 @@ impl T5Config {
     }
 
     /// Returns the dropout site that the nearby parameter `id` identifies.
-    fn dropout_near(self, id: ParamId) -> DropoutSite {
+    fn dropout_site(self, id: ParamId) -> DropoutSite {
         DropoutSite { param: id, rate: self.dropout }
     }
 }
 
 /// The first stage of the encoder or the decoder, which embeds its tokens. The decoder's also applies the
 /// encoder's final norm.
-struct Entry {
-    shape: T5Config,
+struct StackInput {
+    t5: T5Config,
     table: ParamId,
     biases: ParamId,
     encoder_norm: Option<RmsNorm>,
 }
 
-impl Entry {
-    fn new(model: &mut ModelSpec, shape: T5Config, stack: &str) -> Self {
+impl StackInput {
+    fn new(model: &mut ModelSpec, t5: T5Config, stack: &str) -> Self {
         let biases = format!("{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight");
         Self {
-            shape,
-            table: model.param(EMBEDDING, &[shape.vocabulary, shape.width], ParamRole::Table),
-            biases: model.param(&biases, &[shape.buckets, shape.heads], ParamRole::Bias),
-            encoder_norm: (stack == "decoder").then(|| shape.norm(model, "encoder.final_layer_norm")),
+            t5,
+            table: model.param(EMBEDDING, &[t5.vocabulary, t5.width], ParamRole::Table),
+            biases: model.param(&biases, &[t5.buckets, t5.heads], ParamRole::Bias),
+            encoder_norm: (stack == "decoder").then(|| t5.norm(model, "encoder.final_layer_norm")),
         }
     }
 }
 
-impl Stage for Entry {
+impl Stage for StackInput {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         graph.on_encoder_tokens = true;
         let mut encoded = None;
         if let Some(norm) = self.encoder_norm {
             let normed = graph.rms_norm(&inputs[0], norm)?;
-            encoded = Some(graph.dropout(&normed, self.shape.dropout_near(norm.weight))?);
+            encoded = Some(graph.dropout(&normed, self.t5.dropout_site(norm.weight))?);
             graph.on_encoder_tokens = false;
         }
 
         let tokens = if encoded.is_some() { pack.tokens.clone() } else { pack.sources.concat() };
         let stream = graph.embed(graph.compute.indices(tokens)?, self.table, None)?;
-        let stream = graph.dropout(&stream, self.shape.dropout_near(self.biases))?;
+        let stream = graph.dropout(&stream, self.t5.dropout_site(self.biases))?;
         Ok(StageOutputs::Hidden([stream, graph.parameter(self.biases)?].into_iter().chain(encoded).collect()))
     }
 
     fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
-        let own = Footprint::of_embedding(tokens / 2, self.shape.width as usize);
-        let stream = 2 * tokens * self.shape.width as usize;
+        let own = Footprint::of_embedding(tokens / 2, self.t5.width as usize);
+        let stream = 2 * tokens * self.t5.width as usize;
         if self.encoder_norm.is_some() { Footprint { inputs: stream, kept: 2 * stream, ..own } } else { own }
     }
 
@@ -188,10 +187,10 @@ impl Stage for Entry {
 }
 
 /// One layer of the encoder or the decoder.
-struct Block {
-    shape: T5Config,
+struct T5Block {
+    t5: T5Config,
     /// Self-attention, which in the decoder is followed by cross-attention.
-    attentions: Vec<Attention>,
+    attentions: Vec<T5Attention>,
     mlp_norm: RmsNorm,
     gate: Linear,
     up: Option<Linear>,
@@ -200,7 +199,7 @@ struct Block {
 
 /// The parameters of one attention sublayer.
 #[derive(Clone, Copy)]
-struct Attention {
+struct T5Attention {
     kind: AttentionKind,
     norm: RmsNorm,
     query: Linear,
@@ -209,10 +208,10 @@ struct Attention {
     output: Linear,
 }
 
-impl Block {
-    fn new(model: &mut ModelSpec, shape: T5Config, stack: &str, index: i64) -> Self {
-        let T5Config { width, mlp_width, .. } = shape;
-        let inner = shape.heads * shape.head_width;
+impl T5Block {
+    fn new(model: &mut ModelSpec, t5: T5Config, stack: &str, index: i64) -> Self {
+        let T5Config { width, mlp_width, .. } = t5;
+        let inner = t5.heads * t5.head_width;
         let kinds: &[_] = if stack == "encoder" {
             &[AttentionKind::Encoder]
         } else {
@@ -226,24 +225,17 @@ impl Block {
             let [query, key, value, output] = sizes.map(|(part, outputs, inputs)| {
                 model.linear(&format!("{module}.{part}"), outputs, inputs, false)
             });
-            Attention {
-                kind,
-                query,
-                key,
-                value,
-                output,
-                norm: shape.norm(model, &named(layer, "layer_norm")),
-            }
+            T5Attention { kind, query, key, value, output, norm: t5.norm(model, &named(layer, "layer_norm")) }
         };
         let attentions = kinds.iter().enumerate().map(attention).collect();
 
-        let mlp_norm = shape.norm(model, &named(kinds.len(), "layer_norm"));
+        let mlp_norm = t5.norm(model, &named(kinds.len(), "layer_norm"));
         let mut linear = |part: &str, outputs, inputs| {
             model.linear(&named(kinds.len(), &format!("DenseReluDense.{part}")), outputs, inputs, false)
         };
-        let gate = linear(if shape.is_gated { "wi_0" } else { "wi" }, mlp_width, width);
-        let up = shape.is_gated.then(|| linear("wi_1", mlp_width, width));
-        Self { shape, attentions, mlp_norm, gate, up, down: linear("wo", width, mlp_width) }
+        let gate = linear(if t5.is_gated { "wi_0" } else { "wi" }, mlp_width, width);
+        let up = t5.is_gated.then(|| linear("wi_1", mlp_width, width));
+        Self { t5, attentions, mlp_norm, gate, up, down: linear("wo", width, mlp_width) }
     }
 
     /// Runs one attention sublayer, and returns the new residual stream. Only the decoder has an
@@ -252,13 +244,13 @@ impl Block {
         &self,
         graph: &mut Graph,
         pack: &Pack,
-        attention: &Attention,
+        attention: &T5Attention,
         stream: &Value,
         biases: &Value,
         encoder_output: Option<&Value>,
     ) -> Result<Value> {
-        let Attention { kind, norm, query, key, value, output } = *attention;
-        let shape = self.shape;
+        let T5Attention { kind, norm, query, key, value, output } = *attention;
+        let t5 = self.t5;
         let normed = graph.rms_norm(stream, norm)?;
         graph.on_encoder_tokens = kind != AttentionKind::Decoder;
         let attended = encoder_output.filter(|_| kind == AttentionKind::Cross).unwrap_or(&normed);
@@ -269,9 +261,9 @@ impl Block {
         let queries = graph.linear(&normed, query)?;
         let settings = RelativeAttention {
             kind,
-            heads: shape.heads,
-            max_distance: shape.max_distance,
-            dropout: shape.dropout_near(query.weight),
+            heads: t5.heads,
+            max_distance: t5.max_distance,
+            dropout: t5.dropout_site(query.weight),
         };
         let context = graph.relative_attention([&queries, &keys, &values], biases, settings, pack)?;
         self.project_and_add(graph, stream, &context, output)
@@ -286,12 +278,12 @@ impl Block {
         output: Linear,
     ) -> Result<Value> {
         let update = graph.linear(inner, output)?;
-        let update = graph.dropout(&update, self.shape.dropout_near(output.weight))?;
+        let update = graph.dropout(&update, self.t5.dropout_site(output.weight))?;
         graph.add_residual(stream, &update)
     }
 }
 
-impl Stage for Block {
+impl Stage for T5Block {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let mut stream = inputs[0].shallow_clone();
         let passed_on = &inputs[1..];
@@ -302,8 +294,8 @@ impl Stage for Block {
         let normed = graph.rms_norm(&stream, self.mlp_norm)?;
         let gate = graph.linear(&normed, self.gate)?;
         let up = self.up.map(|up| graph.linear(&normed, up)).transpose()?;
-        let inner = graph.activate(self.shape.activation, &gate, up.as_ref())?;
-        let inner = graph.dropout(&inner, self.shape.dropout_near(self.gate.weight))?;
+        let inner = graph.activate(self.t5.activation, &gate, up.as_ref())?;
+        let inner = graph.dropout(&inner, self.t5.dropout_site(self.gate.weight))?;
 
         let mut outputs = vec![self.project_and_add(graph, &stream, &inner, self.down)?];
         outputs.extend(passed_on.iter().map(Value::shallow_clone));
@@ -313,7 +305,7 @@ impl Stage for Block {
     /// Estimates the memory on the assumption that half of a pack's tokens are sources and half are
     /// completions.
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
-        let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.shape;
+        let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.t5;
         let column = tokens / 2 * compute.kind.elt_size_in_bytes();
         let stream = 2 * tokens * width as usize;
         let of_heads = column * (heads * head_width) as usize;
@@ -332,24 +324,24 @@ impl Stage for Block {
 }
 
 /// The last stage, which applies the decoder's final norm and the LM head.
-struct Head {
-    shape: T5Config,
+struct T5Head {
+    t5: T5Config,
     norm: RmsNorm,
     table: ParamId,
     is_scaled: bool,
 }
 
-impl Stage for Head {
+impl Stage for T5Head {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let normed = graph.rms_norm(&inputs[0], self.norm)?;
-        let mut normed = graph.dropout(&normed, self.shape.dropout_near(self.norm.weight))?;
+        let mut normed = graph.dropout(&normed, self.t5.dropout_site(self.norm.weight))?;
         if self.is_scaled {
-            normed = graph.scale(&normed, (self.shape.width as f64).sqrt().recip())?;
+            normed = graph.scale(&normed, (self.t5.width as f64).sqrt().recip())?;
         }
         Ok(StageOutputs::Head(graph.lm_head(&normed, self.table, &pack.targets, pack.head_output)?))
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {
-        Footprint::of_head(compute, tokens / 2, self.shape.width as usize, self.shape.vocabulary as usize)
+        Footprint::of_head(compute, tokens / 2, self.t5.width as usize, self.t5.vocabulary as usize)
     }
 }

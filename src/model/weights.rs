@@ -22,12 +22,12 @@ pub(super) const INDEX: &str = "model.safetensors.index.json";
 pub(super) struct WeightFiles {
     files: Vec<TensorFile>,
     /// The index in `files` of the file that holds each tensor.
-    homes: BTreeMap<String, usize>,
+    file_indices: BTreeMap<String, usize>,
 }
 
 /// The contents of model.safetensors.index.json.
 #[derive(Deserialize)]
-struct Index {
+struct ShardIndex {
     weight_map: BTreeMap<String, String>,
 }
 
@@ -40,9 +40,9 @@ impl WeightFiles {
 
     /// Returns whether the weights include an LM head of their own, or `None` for a folder without weights. A
     /// Hub model is assumed to have one, since checking would cost a download.
-    pub(super) fn holds_head(repo: &Repo) -> Option<bool> {
+    pub(super) fn has_lm_head(repo: &Repo) -> Option<bool> {
         let in_folder =
-            |_| Self::unchecked(repo, &Silent).ok().map(|weights| weights.homes.contains_key(HEAD));
+            |_| Self::unchecked(repo, &Silent).ok().map(|weights| weights.file_indices.contains_key(HEAD));
         repo.folder().map_or(Some(true), in_folder)
     }
 
@@ -51,18 +51,18 @@ impl WeightFiles {
         let paths = match repo.find(SINGLE_FILE, report)? {
             Some(path) => vec![path],
             None => {
-                let index: Index =
+                let index: ShardIndex =
                     read_json(&repo.find(INDEX, report)?.ok_or_else(|| no_safetensors(repo))?)?;
                 let names: BTreeSet<_> = index.weight_map.into_values().collect();
                 names.iter().map(|name| repo.require(name, report)).collect::<Result<_>>()?
             }
         };
         let files = paths.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;
-        let mut homes = BTreeMap::new();
+        let mut file_indices = BTreeMap::new();
         for (index, file) in files.iter().enumerate() {
-            homes.extend(file.names().into_iter().map(|name| (name, index)));
+            file_indices.extend(file.names().into_iter().map(|name| (name, index)));
         }
-        Ok(Self { files, homes })
+        Ok(Self { files, file_indices })
     }
 
     /// Returns a range of the flattened parameter, in the file's dtype.
@@ -76,7 +76,7 @@ impl WeightFiles {
     }
 
     fn file_of(&self, name: &str) -> Result<&TensorFile> {
-        match self.homes.get(name) {
+        match self.file_indices.get(name) {
             Some(&index) => Ok(&self.files[index]),
             None => bad_input!("the weights lack {name}, which config.json calls for"),
         }
@@ -100,7 +100,9 @@ impl WeightFiles {
         let known: BTreeSet<_> = spec.params.iter().map(|param| param.name.as_str()).collect();
         // Old checkpoints store the rotary frequencies, which follow from the config.
         let is_ignored = |name: &str| name.ends_with(".inv_freq") || spec.unused == Some(name);
-        for name in self.homes.keys().filter(|name| !known.contains(name.as_str()) && !is_ignored(name)) {
+        for name in
+            self.file_indices.keys().filter(|name| !known.contains(name.as_str()) && !is_ignored(name))
+        {
             let Some((_, original)) = spec.copies.iter().find(|(copy, _)| copy == name) else {
                 bad_input!("the weights of {model} hold {name}, which its config.json has no use for");
             };

@@ -1,24 +1,24 @@
 //! One layer of a decoder: attention, followed by an MLP or a mixture of experts.
 
-use super::config::{DecoderConfig, Experts};
-use super::state::{Flow, scoring_places};
+use super::config::{DecoderConfig, MoeConfig};
+use super::state::{DecoderState, scored_positions};
 use crate::data::Pack;
 use crate::error::Result;
 use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
 use crate::ops::{Activation, Compute, Graph, Heads, Linear, ParamId, RmsNorm, StageOutputs, Value};
 
 /// A transformer layer with pre-norms and two residual connections.
-pub(super) struct Block {
+pub(super) struct DecoderBlock {
     width: usize,
     /// The number of RoPEs whose angles pass through the block.
     ropes: usize,
     /// Whether this is the last block, which needs to pass on only the scored positions.
-    narrows: bool,
+    drops_unscored: bool,
     /// The norms on the inputs of attention and of the MLP.
     norms: SublayerNorms,
     /// The norms on the outputs of attention and of the MLP, which only some families have.
-    update_norms: Option<SublayerNorms>,
-    attention: Attention,
+    output_norms: Option<SublayerNorms>,
+    attention: SelfAttention,
     activation: Activation,
     mlp: Mlp,
 }
@@ -31,21 +31,21 @@ struct SublayerNorms {
 }
 
 /// The parameters and settings of a block's attention.
-struct Attention {
+struct SelfAttention {
     heads: Heads,
     /// The index of the layer's RoPE in `DecoderConfig::ropes`.
     rope: usize,
     /// The query, key and value projections.
     inputs: Projections<3>,
     /// The per-head norms of the query and of the key.
-    head_norms: Option<[RmsNorm; 2]>,
+    qk_norms: Option<[RmsNorm; 2]>,
     output: Linear,
 }
 
 /// A block's gated MLP, or the mixture of experts that replaces it.
 enum Mlp {
     Dense { gate_up: Projections<2>, down: Linear, width: i64 },
-    Sparse { router: Linear, weights: Vec<ExpertWeights>, experts: Experts },
+    Sparse { router: Linear, weights: Vec<ExpertWeights>, experts: MoeConfig },
 }
 
 /// The three projections of one expert.
@@ -62,96 +62,103 @@ enum Projections<const N: usize> {
     Fused(Linear, [i64; N]),
 }
 
-impl Block {
+impl DecoderBlock {
     /// Declares the parameters of layer `index` in `model`.
-    pub fn new(model: &mut ModelSpec, shape: &DecoderConfig, index: usize) -> Self {
-        let width = shape.width;
-        let mlp_width = shape.mlp_width;
-        let layer = shape.layers[index];
-        let heads = Heads { window: layer.window, ..shape.heads };
+    pub fn new(model: &mut ModelSpec, decoder: &DecoderConfig, index: usize) -> Self {
+        let width = decoder.width;
+        let mlp_width = decoder.mlp_width;
+        let layer = decoder.layers[index];
+        let heads = Heads { window: layer.window, ..decoder.heads };
         let named = |part: &str| format!("model.layers.{index}.{part}");
 
-        let mut norm = |part: &str, width| shape.norm(model, &named(part), width);
+        let mut norm = |part: &str, width| decoder.norm(model, &named(part), width);
         let mlp_norm =
-            if shape.norms_updates { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
+            if decoder.has_output_norms { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
         let norms = SublayerNorms { attention: norm("input_layernorm", width), mlp: norm(mlp_norm, width) };
-        let update_norms = shape.norms_updates.then(|| SublayerNorms {
+        let output_norms = decoder.has_output_norms.then(|| SublayerNorms {
             attention: norm("post_attention_layernorm", width),
             mlp: norm("post_feedforward_layernorm", width),
         });
-        let head_norms = shape
-            .norms_heads
+        let qk_norms = decoder
+            .has_qk_norm
             .then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(|part| norm(part, heads.width)));
 
         let [queries, keys] = [heads.query, heads.key_value].map(|count| count * heads.width);
         let parts = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
-        let attention = Attention {
+        let attention = SelfAttention {
             heads,
-            rope: if layer.window.is_some() { shape.ropes.len() - 1 } else { 0 },
-            inputs: Projections::new(model, shape, &named("self_attn"), parts, "qkv_proj", shape.input_bias),
-            head_norms,
-            output: model.linear(&named("self_attn.o_proj"), width, queries, shape.output_bias),
+            rope: if layer.window.is_some() { decoder.ropes.len() - 1 } else { 0 },
+            inputs: Projections::new(
+                model,
+                decoder,
+                &named("self_attn"),
+                parts,
+                "qkv_proj",
+                decoder.qkv_bias,
+            ),
+            qk_norms,
+            output: model.linear(&named("self_attn.o_proj"), width, queries, decoder.output_bias),
         };
 
-        let mlp = match shape.experts.filter(|_| layer.has_experts) {
+        let mlp = match decoder.experts.filter(|_| layer.has_experts) {
             Some(experts) => Mlp::sparse(model, &named(experts.names.module), width, experts),
             None => {
                 let parts = [("gate_proj", mlp_width), ("up_proj", mlp_width)];
                 let gate_up =
-                    Projections::new(model, shape, &named("mlp"), parts, "gate_up_proj", shape.mlp_bias);
-                let down = model.linear(&named("mlp.down_proj"), width, mlp_width, shape.mlp_bias);
+                    Projections::new(model, decoder, &named("mlp"), parts, "gate_up_proj", decoder.mlp_bias);
+                let down = model.linear(&named("mlp.down_proj"), width, mlp_width, decoder.mlp_bias);
                 Mlp::Dense { gate_up, down, width: mlp_width }
             }
         };
         Self {
             width: width as usize,
-            ropes: shape.ropes.len(),
-            narrows: index + 1 == shape.layers.len() && !layer.has_experts,
+            ropes: decoder.ropes.len(),
+            drops_unscored: index + 1 == decoder.layers.len() && !layer.has_experts,
             norms,
-            update_norms,
+            output_norms,
             attention,
-            activation: shape.activation,
+            activation: decoder.activation,
             mlp,
         }
     }
 
     /// Runs the attention sublayer, and adds its output to the residual stream.
-    fn add_attention(&self, graph: &mut Graph, pack: &Pack, flow: &mut Flow) -> Result<()> {
-        let normed = graph.rms_norm(&flow.stream, self.norms.attention)?;
+    fn add_attention(&self, graph: &mut Graph, pack: &Pack, state: &mut DecoderState) -> Result<()> {
+        let normed = graph.rms_norm(&state.stream, self.norms.attention)?;
         let mut update = {
-            let mut context = self.attention.attend(graph, pack, &normed, flow)?;
-            if self.narrows && !graph.has_dropout() {
-                let positions = graph.compute.indices(scoring_places(pack))?;
+            let mut context = self.attention.attend(graph, pack, &normed, state)?;
+            if self.drops_unscored && !graph.has_dropout() {
+                let positions = graph.compute.indices(scored_positions(pack))?;
                 context = graph.select_rows(&context, positions.shallow_clone())?;
-                flow.stream = graph.select_rows(&flow.stream, positions)?;
+                state.stream = graph.select_rows(&state.stream, positions)?;
             }
             graph.linear(&context, self.attention.output)?
         };
-        if let Some(norms) = self.update_norms {
+        if let Some(norms) = self.output_norms {
             update = graph.rms_norm(&update, norms.attention)?;
         }
-        flow.stream = graph.add_residual(&flow.stream, &update)?;
+        state.stream = graph.add_residual(&state.stream, &update)?;
         Ok(())
     }
 
     /// Runs the MLP sublayer, and adds its output to the residual stream.
-    fn add_mlp(&self, graph: &mut Graph, flow: &mut Flow) -> Result<()> {
-        let normed = graph.rms_norm(&flow.stream, self.norms.mlp)?;
-        let mut update = self.mlp.forward(graph, self.activation, &normed, flow)?;
-        if let Some(norms) = self.update_norms {
+    fn add_mlp(&self, graph: &mut Graph, state: &mut DecoderState) -> Result<()> {
+        let normed = graph.rms_norm(&state.stream, self.norms.mlp)?;
+        let mut update = self.mlp.forward(graph, self.activation, &normed, state)?;
+        if let Some(norms) = self.output_norms {
             update = graph.rms_norm(&update, norms.mlp)?;
         }
-        flow.stream = graph.add_residual(&flow.stream, &update)?;
+        state.stream = graph.add_residual(&state.stream, &update)?;
         Ok(())
     }
 }
 
-impl Stage for Block {
+impl Stage for DecoderBlock {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
-        let mut flow = Flow::from_values(inputs, self.ropes);
-        self.add_attention(graph, pack, &mut flow)?;
-        self.add_mlp(graph, &mut flow)?;
-        Ok(StageOutputs::Hidden(flow.into_values()))
+        let mut state = DecoderState::from_values(inputs, self.ropes);
+        self.add_attention(graph, pack, &mut state)?;
+        self.add_mlp(graph, &mut state)?;
+        Ok(StageOutputs::Hidden(state.into_values()))
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
@@ -162,12 +169,12 @@ impl Stage for Block {
         let (mlp, of_rows) = match &self.mlp {
             Mlp::Dense { width, .. } => (column * *width as usize, 0),
             Mlp::Sparse { experts, .. } => {
-                (column * (experts.chosen * experts.width) as usize, 2 * row * experts.chosen as usize)
+                (column * (experts.top_k * experts.width) as usize, 2 * row * experts.top_k as usize)
             }
         };
         let of_heads = column * ((heads.query + heads.key_value) * heads.width) as usize;
         let of_norms =
-            self.attention.head_norms.map_or(0, |_| of_heads) + self.update_norms.map_or(0, |_| 2 * row);
+            self.attention.qk_norms.map_or(0, |_| of_heads) + self.output_norms.map_or(0, |_| 2 * row);
         let of_mlp = if self.activation == Activation::Silu { 2 * mlp } else { 3 * mlp };
         let (attending, kept_keys) = heads.working_bytes(compute, tokens, longest);
         Footprint {
@@ -179,13 +186,13 @@ impl Stage for Block {
     }
 }
 
-impl Attention {
+impl SelfAttention {
     /// Returns the attention output before the output projection.
-    fn attend(&self, graph: &mut Graph, pack: &Pack, normed: &Value, flow: &Flow) -> Result<Value> {
+    fn attend(&self, graph: &mut Graph, pack: &Pack, normed: &Value, state: &DecoderState) -> Result<Value> {
         let [mut query, mut key, value] = self.inputs.forward(graph, normed)?;
-        let rotation = flow.rotation(self.rope);
+        let rotation = state.rotation(self.rope);
         for (which, heads) in [&mut query, &mut key].into_iter().enumerate() {
-            if let Some(norms) = self.head_norms {
+            if let Some(norms) = self.qk_norms {
                 *heads = graph.rms_norm(heads, norms[which])?;
             }
             *heads = graph.rotate(heads, &rotation, self.heads.width)?;
@@ -196,7 +203,7 @@ impl Attention {
 
 impl Mlp {
     /// Declares a router and its experts in `model`.
-    fn sparse(model: &mut ModelSpec, module: &str, width: i64, experts: Experts) -> Self {
+    fn sparse(model: &mut ModelSpec, module: &str, width: i64, experts: MoeConfig) -> Self {
         let router = Linear {
             weight: model.param(&format!("{module}.gate.weight"), &[experts.count, width], ParamRole::Router),
             bias: None,
@@ -222,7 +229,7 @@ impl Mlp {
         graph: &mut Graph,
         activation: Activation,
         normed: &Value,
-        flow: &mut Flow,
+        state: &mut DecoderState,
     ) -> Result<Value> {
         match self {
             Self::Dense { gate_up, down, .. } => {
@@ -232,9 +239,9 @@ impl Mlp {
             }
             Self::Sparse { router, weights, experts } => {
                 let logits = graph.linear(normed, *router)?;
-                let routing = graph.route(&logits, experts.chosen, experts.normalizes)?;
-                if let Some(balance) = &mut flow.balance {
-                    balance.add(graph, &routing)?;
+                let routing = graph.route(&logits, experts.top_k, experts.normalizes)?;
+                if let Some(router_load) = &mut state.router_load {
+                    router_load.add(graph, &routing)?;
                 }
 
                 let rows = graph.dispatch(normed, &routing)?;
@@ -254,16 +261,16 @@ impl<const N: usize> Projections<N> {
     /// them.
     fn new(
         model: &mut ModelSpec,
-        shape: &DecoderConfig,
+        decoder: &DecoderConfig,
         module: &str,
         parts: [(&str, i64); N],
         fused: &str,
         has_bias: bool,
     ) -> Self {
         let mut linear =
-            |name: &str, outputs| model.linear(&format!("{module}.{name}"), outputs, shape.width, has_bias);
+            |name: &str, outputs| model.linear(&format!("{module}.{name}"), outputs, decoder.width, has_bias);
         let widths = parts.map(|(_, width)| width);
-        if shape.is_fused {
+        if decoder.is_fused {
             Self::Fused(linear(fused, widths.iter().sum()), widths)
         } else {
             Self::Separate(parts.map(|(name, width)| linear(name, width)))

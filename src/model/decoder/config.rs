@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::model::config::{Config, ConfigResult, DEEPEST, WIDEST};
+use crate::model::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE};
 use crate::model::{ModelSpec, ParamRole, rope};
 use crate::ops::{Activation, Heads, RmsNorm, Rope};
 
@@ -11,7 +11,7 @@ pub(super) struct DecoderConfig {
     pub vocabulary: i64,
     pub width: i64,
     pub mlp_width: i64,
-    pub layers: Vec<Layer>,
+    pub layers: Vec<LayerConfig>,
     pub heads: Heads,
     /// The model's RoPEs. The second, if there is one, is for the layers with a sliding window.
     pub ropes: Vec<Rope>,
@@ -20,19 +20,19 @@ pub(super) struct DecoderConfig {
     /// A constant that is added to every norm's weight.
     pub gain_offset: f64,
     /// Whether queries and keys are normalised over each head.
-    pub norms_heads: bool,
+    pub has_qk_norm: bool,
     /// Whether the outputs of attention and of the MLP are normalised too.
-    pub norms_updates: bool,
+    pub has_output_norms: bool,
     /// Whether embeddings are multiplied by the square root of the width.
     pub scales_embedding: bool,
     /// Whether the query, key and value projections are one matrix, and the gate and up projections another.
     pub is_fused: bool,
     /// Whether the query, key and value projections have biases.
-    pub input_bias: bool,
+    pub qkv_bias: bool,
     /// Whether attention's output projection has a bias.
     pub output_bias: bool,
     pub mlp_bias: bool,
-    pub experts: Option<Experts>,
+    pub experts: Option<MoeConfig>,
     /// Whether the LM head shares the embedding's weight.
     pub tied: bool,
     pub padding_token: Option<i64>,
@@ -42,7 +42,7 @@ pub(super) struct DecoderConfig {
 
 /// The settings that vary from layer to layer.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Layer {
+pub(super) struct LayerConfig {
     /// The sliding window: the most tokens that a query attends to, itself included.
     pub window: Option<usize>,
     pub has_experts: bool,
@@ -50,10 +50,10 @@ pub(super) struct Layer {
 
 /// The settings of a mixture of experts.
 #[derive(Clone, Copy)]
-pub(super) struct Experts {
+pub(super) struct MoeConfig {
     pub count: i64,
     /// The number of experts that each token is routed to.
-    pub chosen: i64,
+    pub top_k: i64,
     /// The intermediate size of one expert.
     pub width: i64,
     /// Whether the weights of a token's chosen experts add up to one.
@@ -72,7 +72,7 @@ pub(super) struct ExpertNames {
 
 impl DecoderConfig {
     /// Reads the keys that all families share, and sets every switch as Llama has it.
-    pub fn of_llama(config: &Config) -> ConfigResult<Self> {
+    pub fn from_llama_keys(config: &HfConfig) -> ConfigResult<Self> {
         for (key, only) in [
             ("rope_interleaved", false),
             ("is_causal", true),
@@ -85,10 +85,10 @@ impl DecoderConfig {
             config.require(key, json!(null))?;
         }
 
-        let vocabulary = config.size("vocab_size", WIDEST)?;
-        let width = config.size("hidden_size", WIDEST)?;
-        let query = config.size("num_attention_heads", DEEPEST)?;
-        let key_value = config.optional_size("num_key_value_heads", DEEPEST)?.unwrap_or(query);
+        let vocabulary = config.size("vocab_size", MAX_SIZE)?;
+        let width = config.size("hidden_size", MAX_SIZE)?;
+        let query = config.size("num_attention_heads", MAX_COUNT)?;
+        let key_value = config.optional_size("num_key_value_heads", MAX_COUNT)?.unwrap_or(query);
         let heads =
             Heads::new(query, key_value, config.optional_size("head_dim", 1 << 12)?.unwrap_or(width / query));
         if query % key_value != 0 {
@@ -97,18 +97,18 @@ impl DecoderConfig {
         Ok(Self {
             vocabulary,
             width,
-            mlp_width: config.size("intermediate_size", WIDEST)?,
-            layers: vec![Layer::default(); config.size("num_hidden_layers", DEEPEST)? as usize],
+            mlp_width: config.size("intermediate_size", MAX_SIZE)?,
+            layers: vec![LayerConfig::default(); config.size("num_hidden_layers", MAX_COUNT)? as usize],
             heads,
-            ropes: vec![rope::of_layers(config, "full_attention", "rope_theta", heads.width)?],
+            ropes: vec![rope::for_layer_type(config, "full_attention", "rope_theta", heads.width)?],
             activation: config.activation("hidden_act")?,
             norm_epsilon: config.number("rms_norm_eps")?,
             gain_offset: 0.0,
-            norms_heads: false,
-            norms_updates: false,
+            has_qk_norm: false,
+            has_output_norms: false,
             scales_embedding: false,
             is_fused: false,
-            input_bias: false,
+            qkv_bias: false,
             output_bias: false,
             mlp_bias: false,
             experts: None,
@@ -136,7 +136,11 @@ impl DecoderConfig {
     }
 
     /// Gives the config's `sliding_window`, if it has one, to the layers for which `slides` is true.
-    pub fn slide_in(&mut self, config: &Config, slides: impl Fn(usize) -> bool) -> ConfigResult<()> {
+    pub fn set_sliding_window(
+        &mut self,
+        config: &HfConfig,
+        slides: impl Fn(usize) -> bool,
+    ) -> ConfigResult<()> {
         let window =
             config.optional_size("sliding_window", i64::from(i32::MAX))?.map(|window| window as usize);
         for (index, layer) in self.layers.iter_mut().enumerate() {
@@ -147,13 +151,13 @@ impl DecoderConfig {
 
     /// Gives the sliding window to the layers that `layer_types` names. An older config without that key
     /// follows the family's rule, `otherwise`.
-    pub fn slide_as_listed(
+    pub fn set_window_by_layer_types(
         &mut self,
-        config: &Config,
+        config: &HfConfig,
         otherwise: impl Fn(usize) -> bool,
     ) -> ConfigResult<()> {
         let Some(kinds) = config.get("layer_types").as_array() else {
-            return self.slide_in(config, otherwise);
+            return self.set_sliding_window(config, otherwise);
         };
         let slides = |kind: &Value| kind == "sliding_attention" && !config.get("sliding_window").is_null();
         if let Some(kind) = kinds.iter().find(|kind| *kind != "full_attention" && !slides(kind)) {
@@ -162,22 +166,22 @@ impl DecoderConfig {
         if kinds.len() != self.layers.len() {
             return Err("layer_types does not have one entry for each of num_hidden_layers".into());
         }
-        self.slide_in(config, |layer| slides(&kinds[layer]))
+        self.set_sliding_window(config, |layer| slides(&kinds[layer]))
     }
 
     /// Gives the sliding-window layers a RoPE of their own, whose base frequency older files hold in
     /// `older_theta`.
-    pub fn rotate_sliding_layers_apart(&mut self, config: &Config, older_theta: &str) -> ConfigResult<()> {
-        self.ropes.push(rope::of_layers(config, "sliding_attention", older_theta, self.heads.width)?);
+    pub fn add_sliding_rope(&mut self, config: &HfConfig, older_theta: &str) -> ConfigResult<()> {
+        self.ropes.push(rope::for_layer_type(config, "sliding_attention", older_theta, self.heads.width)?);
         Ok(())
     }
 }
 
-impl Experts {
-    pub fn new(config: &Config, names: ExpertNames, width: i64, normalizes: bool) -> ConfigResult<Self> {
+impl MoeConfig {
+    pub fn new(config: &HfConfig, names: ExpertNames, width: i64, normalizes: bool) -> ConfigResult<Self> {
         let count = config
-            .optional_size("num_local_experts", DEEPEST)?
-            .map_or_else(|| config.size("num_experts", DEEPEST), Ok)?;
-        Ok(Self { count, chosen: config.size("num_experts_per_tok", count)?, width, normalizes, names })
+            .optional_size("num_local_experts", MAX_COUNT)?
+            .map_or_else(|| config.size("num_experts", MAX_COUNT), Ok)?;
+        Ok(Self { count, top_k: config.size("num_experts_per_tok", count)?, width, normalizes, names })
     }
 }

@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::config::{DecoderConfig, ExpertNames, Experts};
+use super::config::{DecoderConfig, ExpertNames, MoeConfig};
 use crate::model::ModelSpec;
-use crate::model::config::{Config, ConfigResult, DEEPEST, WIDEST};
+use crate::model::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE};
 
 /// One `model_type` of decoder.
 pub(in crate::model) struct Family {
@@ -14,7 +14,7 @@ pub(in crate::model) struct Family {
     /// Returns the defaults of the family's config class in transformers, where they differ from Llama's.
     defaults: fn() -> Value,
     /// Sets the switches in which the family differs from Llama, and rejects what zrl does not implement.
-    configure: fn(&mut DecoderConfig, &Config) -> ConfigResult<()>,
+    configure: fn(&mut DecoderConfig, &HfConfig) -> ConfigResult<()>,
 }
 
 pub(in crate::model) const FAMILIES: [Family; 8] = [
@@ -23,7 +23,7 @@ pub(in crate::model) const FAMILIES: [Family; 8] = [
         model_type: "mistral",
         class: "MistralForCausalLM",
         defaults: || json!({ "sliding_window": 4096, "num_key_value_heads": 8 }),
-        configure: |shape, config| shape.slide_as_listed(config, |_| true),
+        configure: |decoder, config| decoder.set_window_by_layer_types(config, |_| true),
     },
     Family {
         model_type: "mixtral",
@@ -80,16 +80,16 @@ impl Family {
         let llama_defaults = json!({ "rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_act": "silu" });
         let classifies = json["architectures"][0] == self.classifier();
         let class = if classifies { self.classifier() } else { self.class.into() };
-        let config = Config::new(json, &[(self.defaults)(), llama_defaults], &class)?;
+        let config = HfConfig::new(json, &[(self.defaults)(), llama_defaults], &class)?;
 
         let labels = config.get("id2label").as_object().map(|labels| labels.len() as u64);
         if classifies && labels.or(config.get("num_labels").as_u64()) != Some(1) {
             return Err("a reward model has one label, and this classifier has more".into());
         }
 
-        let mut shape = DecoderConfig::of_llama(&config)?;
-        (self.configure)(&mut shape, &config)?;
-        Ok(super::spec(&shape, classifies))
+        let mut decoder = DecoderConfig::from_llama_keys(&config)?;
+        (self.configure)(&mut decoder, &config)?;
+        Ok(super::spec(&decoder, classifies))
     }
 
     /// Returns the name of the family's sequence classification class in transformers.
@@ -98,97 +98,97 @@ impl Family {
     }
 }
 
-fn llama(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
+fn llama(decoder: &mut DecoderConfig, config: &HfConfig) -> ConfigResult<()> {
     // Other architectures have used these keys while calling themselves Llama.
     config.require("auto_map", json!({}))?;
     config.require("sliding_window", json!(null))?;
-    shape.mlp_bias = config.flag("mlp_bias")?;
-    bias_in_attention(shape, config)?;
-    shape.slide_as_listed(config, |_| false)
+    decoder.mlp_bias = config.flag("mlp_bias")?;
+    read_attention_bias(decoder, config)?;
+    decoder.set_window_by_layer_types(config, |_| false)
 }
 
-fn bias_in_attention(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
+fn read_attention_bias(decoder: &mut DecoderConfig, config: &HfConfig) -> ConfigResult<()> {
     let has_bias = config.flag("attention_bias")?;
-    shape.input_bias = has_bias;
-    shape.output_bias = has_bias;
+    decoder.qkv_bias = has_bias;
+    decoder.output_bias = has_bias;
     Ok(())
 }
 
-fn qwen2(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
-    shape.input_bias = true;
-    slide_in_later_layers(shape, config)
+fn qwen2(decoder: &mut DecoderConfig, config: &HfConfig) -> ConfigResult<()> {
+    decoder.qkv_bias = true;
+    set_window_in_later_layers(decoder, config)
 }
 
-fn qwen3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
-    shape.norms_heads = true;
-    bias_in_attention(shape, config)?;
-    slide_in_later_layers(shape, config)
+fn qwen3(decoder: &mut DecoderConfig, config: &HfConfig) -> ConfigResult<()> {
+    decoder.has_qk_norm = true;
+    read_attention_bias(decoder, config)?;
+    set_window_in_later_layers(decoder, config)
 }
 
 /// Applies Qwen's rule: if `use_sliding_window` is set, the layers from `max_window_layers` on have a window.
-fn slide_in_later_layers(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
+fn set_window_in_later_layers(decoder: &mut DecoderConfig, config: &HfConfig) -> ConfigResult<()> {
     let first = config.number("max_window_layers")? as usize;
     if config.flag("use_sliding_window")? {
-        shape.slide_as_listed(config, |layer| layer >= first)
+        decoder.set_window_by_layer_types(config, |layer| layer >= first)
     } else {
         Ok(())
     }
 }
 
-fn mixtral(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
+fn mixtral(decoder: &mut DecoderConfig, config: &HfConfig) -> ConfigResult<()> {
     if config.number("router_jitter_noise")? > 0.0 {
-        shape.unimplemented_dropout.push("router_jitter_noise");
+        decoder.unimplemented_dropout.push("router_jitter_noise");
     }
     let names = ExpertNames { module: "block_sparse_moe", gate: "w1", up: "w3", down: "w2" };
-    shape.experts = Some(Experts::new(config, names, shape.mlp_width, true)?);
-    for layer in &mut shape.layers {
+    decoder.experts = Some(MoeConfig::new(config, names, decoder.mlp_width, true)?);
+    for layer in &mut decoder.layers {
         layer.has_experts = true;
     }
-    shape.slide_in(config, |_| true)
+    decoder.set_sliding_window(config, |_| true)
 }
 
-fn qwen3_moe(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
+fn qwen3_moe(decoder: &mut DecoderConfig, config: &HfConfig) -> ConfigResult<()> {
     let names = ExpertNames { module: "mlp", gate: "gate_proj", up: "up_proj", down: "down_proj" };
-    shape.experts = Some(Experts::new(
+    decoder.experts = Some(MoeConfig::new(
         config,
         names,
-        config.size("moe_intermediate_size", WIDEST)?,
+        config.size("moe_intermediate_size", MAX_SIZE)?,
         config.flag("norm_topk_prob")?,
     )?);
 
-    let step = config.size("decoder_sparse_step", DEEPEST)? as usize;
+    let step = config.size("decoder_sparse_step", MAX_COUNT)? as usize;
     let dense = config.get("mlp_only_layers").as_array();
-    for (index, layer) in shape.layers.iter_mut().enumerate() {
+    for (index, layer) in decoder.layers.iter_mut().enumerate() {
         layer.has_experts =
             (index + 1) % step == 0 && !dense.is_some_and(|dense| dense.contains(&json!(index)));
     }
 
-    shape.norms_heads = true;
-    bias_in_attention(shape, config)?;
+    decoder.has_qk_norm = true;
+    read_attention_bias(decoder, config)?;
     let slides = config.flag("use_sliding_window")?;
-    shape.slide_in(config, |_| slides)
+    decoder.set_sliding_window(config, |_| slides)
 }
 
-fn gemma3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
+fn gemma3(decoder: &mut DecoderConfig, config: &HfConfig) -> ConfigResult<()> {
     config.require("use_bidirectional_attention", json!(false))?;
-    shape.activation = config.activation("hidden_activation")?;
-    shape.heads.scale = config.number("query_pre_attn_scalar")?.sqrt().recip();
-    shape.norms_heads = true;
-    shape.norms_updates = true;
-    shape.gain_offset = 1.0;
-    shape.scales_embedding = true;
-    bias_in_attention(shape, config)?;
-    shape.rotate_sliding_layers_apart(config, "rope_local_base_freq")?;
-    let period = config.size("sliding_window_pattern", DEEPEST)? as usize;
-    shape.slide_as_listed(config, |layer| (layer + 1) % period != 0)
+    decoder.activation = config.activation("hidden_activation")?;
+    decoder.heads.scale = config.number("query_pre_attn_scalar")?.sqrt().recip();
+    decoder.has_qk_norm = true;
+    decoder.has_output_norms = true;
+    decoder.gain_offset = 1.0;
+    decoder.scales_embedding = true;
+    read_attention_bias(decoder, config)?;
+    decoder.add_sliding_rope(config, "rope_local_base_freq")?;
+    let period = config.size("sliding_window_pattern", MAX_COUNT)? as usize;
+    decoder.set_window_by_layer_types(config, |layer| (layer + 1) % period != 0)
 }
 
-fn phi3(shape: &mut DecoderConfig, config: &Config) -> ConfigResult<()> {
-    shape.is_fused = true;
+fn phi3(decoder: &mut DecoderConfig, config: &HfConfig) -> ConfigResult<()> {
+    decoder.is_fused = true;
     for key in ["resid_pdrop", "embd_pdrop"] {
         if config.number(key)? > 0.0 {
-            shape.unimplemented_dropout.push(key);
+            decoder.unimplemented_dropout.push(key);
         }
     }
-    shape.slide_in(config, |_| true)
+    decoder.set_sliding_window(config, |_| true)
 }

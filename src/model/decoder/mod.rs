@@ -5,10 +5,10 @@ mod config;
 mod families;
 mod state;
 
-use block::Block;
+use block::DecoderBlock;
 use config::DecoderConfig;
 pub(super) use families::FAMILIES;
-use state::{Flow, scoring_places};
+use state::{DecoderState, scored_positions};
 
 use super::spec::HEAD;
 use super::{Classifier, Footprint, ModelSpec, ParamRole, Stage};
@@ -23,51 +23,51 @@ use crate::recipe::SCORE_HEAD;
 const EMBEDDING: &str = "model.embed_tokens.weight";
 
 /// Builds a decoder's stages. If `classifies` is set, its head is a reward model's.
-fn spec(shape: &DecoderConfig, classifies: bool) -> ModelSpec {
+fn spec(decoder: &DecoderConfig, classifies: bool) -> ModelSpec {
     let mut model = ModelSpec::default();
-    let width = shape.width as usize;
-    let sparse_layers = shape.layers.iter().filter(|layer| layer.has_experts).count();
-    let table = model.param(EMBEDDING, &[shape.vocabulary, shape.width], ParamRole::Table);
+    let width = decoder.width as usize;
+    let sparse_layers = decoder.layers.iter().filter(|layer| layer.has_experts).count();
+    let table = model.param(EMBEDDING, &[decoder.vocabulary, decoder.width], ParamRole::Table);
     model.stage(Embedding {
         width,
         table,
-        padding_token: shape.padding_token,
-        is_scaled: shape.scales_embedding,
-        ropes: shape.ropes.clone(),
-        experts: shape.experts.filter(|_| sparse_layers > 0).map(|experts| experts.count),
+        padding_token: decoder.padding_token,
+        is_scaled: decoder.scales_embedding,
+        ropes: decoder.ropes.clone(),
+        experts: decoder.experts.filter(|_| sparse_layers > 0).map(|experts| experts.count),
     });
 
-    for index in 0..shape.layers.len() {
-        let block = Block::new(&mut model, shape, index);
+    for index in 0..decoder.layers.len() {
+        let block = DecoderBlock::new(&mut model, decoder, index);
         model.layer(block);
     }
 
-    let norm = shape.norm(&mut model, "model.norm", shape.width);
+    let norm = decoder.norm(&mut model, "model.norm", decoder.width);
     let table = if classifies {
-        let padding = shape.padding_token.and_then(|token| token.try_into().ok());
+        let padding = decoder.padding_token.and_then(|token| token.try_into().ok());
         model.classifier = Some(Classifier { padding, is_new: false });
         model.unused = Some(HEAD);
-        model.vocabulary = shape.vocabulary as usize;
-        model.param(SCORE_HEAD, &[1, shape.width], ParamRole::Score)
+        model.vocabulary = decoder.vocabulary as usize;
+        model.param(SCORE_HEAD, &[1, decoder.width], ParamRole::Score)
     } else {
-        model.head(shape.tied.then_some(EMBEDDING), shape.vocabulary, shape.width)
+        model.head(decoder.tied.then_some(EMBEDDING), decoder.vocabulary, decoder.width)
     };
-    model.stage(Head {
+    model.stage(DecoderHead {
         norm,
         table,
         width,
         vocabulary: (!classifies).then_some(model.vocabulary),
-        ropes: shape.ropes.len(),
+        ropes: decoder.ropes.len(),
         sparse_layers,
     });
 
-    model.cached_width = shape.layers.len() * (2 * shape.heads.key_value * shape.heads.width) as usize;
-    let mlp = shape.experts.map_or(shape.mlp_width, |experts| experts.width);
+    model.cached_width = decoder.layers.len() * (2 * decoder.heads.key_value * decoder.heads.width) as usize;
+    let mlp = decoder.experts.map_or(decoder.mlp_width, |experts| experts.width);
     model.widths =
-        Some(Widths { hidden: shape.width, mlp, vocabulary: shape.vocabulary, heads: shape.heads });
+        Some(Widths { hidden: decoder.width, mlp, vocabulary: decoder.vocabulary, heads: decoder.heads });
     model.has_experts = sparse_layers > 0;
-    model.unimplemented_dropout = shape.unimplemented_dropout.first().copied();
-    model.arrangement = shape.ropes[0]
+    model.unimplemented_dropout = decoder.unimplemented_dropout.first().copied();
+    model.arrangement = decoder.ropes[0]
         .long
         .as_ref()
         .map_or(PackLayout::Causal, |(threshold, _)| PackLayout::SplitAt(*threshold));
@@ -101,8 +101,8 @@ impl Stage for Embedding {
             angles.extend([cos, sin].map(Value::constant));
         }
         let experts = self.experts.filter(|_| pack.head_output != HeadOutput::Logits);
-        let balance = experts.map(|experts| RouterLoad::new(compute, pack, experts)).transpose()?;
-        Ok(StageOutputs::Hidden(Flow { stream, angles, balance }.into_values()))
+        let router_load = experts.map(|experts| RouterLoad::new(compute, pack, experts)).transpose()?;
+        Ok(StageOutputs::Hidden(DecoderState { stream, angles, router_load }.into_values()))
     }
 
     fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
@@ -115,7 +115,7 @@ impl Stage for Embedding {
 }
 
 /// The last stage, which applies the final norm and the LM head or score head.
-struct Head {
+struct DecoderHead {
     width: usize,
     /// The vocabulary's size, or `None` for a reward model, whose head has one row.
     vocabulary: Option<usize>,
@@ -125,17 +125,17 @@ struct Head {
     sparse_layers: usize,
 }
 
-impl Stage for Head {
+impl Stage for DecoderHead {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
-        let Flow { stream, balance, .. } = Flow::from_values(inputs, self.ropes);
-        let positions = scoring_places(pack);
+        let DecoderState { stream, router_load, .. } = DecoderState::from_values(inputs, self.ropes);
+        let positions = scored_positions(pack);
         let row_of = |position| positions.partition_point(|&other| other < position) as u32;
         let targets: Vec<_> =
             pack.targets.iter().map(|target| Target { after: row_of(target.after), ..*target }).collect();
 
         // The last block has usually dropped the unscored rows already.
-        let is_narrowed = stream.tensor.size2()?.0 as usize == positions.len();
-        let scored = if is_narrowed {
+        let is_selected = stream.tensor.size2()?.0 as usize == positions.len();
+        let scored = if is_selected {
             stream
         } else {
             graph.select_rows(&stream, graph.compute.indices(positions)?)?
@@ -146,7 +146,8 @@ impl Stage for Head {
             Some(_) => graph.lm_head(&normed, self.table, &targets, pack.head_output)?,
             None => HeadValues::new(graph.target_scores(&normed, self.table, &targets)?),
         };
-        let aux_loss = balance.map(|balance| balance.losses(graph, self.sparse_layers)).transpose()?;
+        let aux_loss =
+            router_load.map(|router_load| router_load.losses(graph, self.sparse_layers)).transpose()?;
         Ok(StageOutputs::Head(HeadValues { aux_loss, ..values }))
     }
 

@@ -5,7 +5,7 @@ use crate::ops::{Rotation, RouterLoad, Value};
 
 /// Returns the sorted, distinct positions in the pack that predict a target. No other position matters after
 /// the last attention.
-pub(super) fn scoring_places(pack: &Pack) -> Vec<u32> {
+pub(super) fn scored_positions(pack: &Pack) -> Vec<u32> {
     let mut places: Vec<_> = pack.targets.iter().map(|target| target.after).collect();
     places.sort_unstable();
     places.dedup();
@@ -13,23 +13,23 @@ pub(super) fn scoring_places(pack: &Pack) -> Vec<u32> {
 }
 
 /// The inputs and outputs of a decoder's stage, by name.
-pub(super) struct Flow {
+pub(super) struct DecoderState {
     /// The fp32 residual stream.
     pub stream: Value,
     /// The cosines and then the sines of each RoPE.
     pub angles: Vec<Value>,
     /// The routing statistics, if the pass computes a load-balancing loss.
-    pub balance: Option<RouterLoad>,
+    pub router_load: Option<RouterLoad>,
 }
 
-impl Flow {
+impl DecoderState {
     /// Undoes `into_values` for a model with this many `ropes`.
     pub fn from_values(values: &[Value], ropes: usize) -> Self {
         let (angles, rest) = values[1..].split_at(2 * ropes);
         Self {
             stream: values[0].shallow_clone(),
             angles: angles.iter().map(Value::shallow_clone).collect(),
-            balance: RouterLoad::from_values(rest),
+            router_load: RouterLoad::from_values(rest),
         }
     }
 
@@ -38,7 +38,7 @@ impl Flow {
         [self.stream]
             .into_iter()
             .chain(self.angles)
-            .chain(self.balance.into_iter().flat_map(RouterLoad::into_values))
+            .chain(self.router_load.into_iter().flat_map(RouterLoad::into_values))
             .collect()
     }
 
