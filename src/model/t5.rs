@@ -176,9 +176,13 @@ impl Stage for StackInput {
     }
 
     fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
-        let own = Footprint::of_embedding(tokens / 2, self.t5.width as usize);
+        let embedding = Footprint::of_embedding(tokens / 2, self.t5.width as usize);
         let stream = 2 * tokens * self.t5.width as usize;
-        if self.encoder_norm.is_some() { Footprint { inputs: stream, kept: 2 * stream, ..own } } else { own }
+        if self.encoder_norm.is_some() {
+            Footprint { inputs: stream, kept: 2 * stream, ..embedding }
+        } else {
+            embedding
+        }
     }
 
     fn backward_reads_weights(&self) -> bool {
@@ -308,17 +312,17 @@ impl Stage for T5Block {
         let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.t5;
         let column = tokens / 2 * compute.kind.elt_size_in_bytes();
         let stream = 2 * tokens * width as usize;
-        let of_heads = column * (heads * head_width) as usize;
+        let head_bytes = column * (heads * head_width) as usize;
         let mlp = column * mlp_width as usize;
         let parts = self.attentions.len();
         let scores = 4 * heads as usize * longest * longest;
         Footprint {
             inputs: stream,
             kept: (parts + 1) * (stream + column * width as usize)
-                + 4 * parts * of_heads
+                + 4 * parts * head_bytes
                 + (2 + usize::from(is_gated)) * mlp,
-            forward: 3 * stream + (2 * of_heads + 3 * scores).max(2 * mlp),
-            backward: 3 * stream + (8 * of_heads + 5 * scores).max(4 * mlp),
+            forward: 3 * stream + (2 * head_bytes + 3 * scores).max(2 * mlp),
+            backward: 3 * stream + (8 * head_bytes + 5 * scores).max(4 * mlp),
         }
     }
 }

@@ -73,8 +73,8 @@ impl Compute {
         } else {
             4 * usize::from(self.kind != self.matmul_kind && self.cpu().is_none())
         };
-        let of_gradient = 4 * usize::from(has_gradient && self.matmul_kind != Kind::Float);
-        elements * widened.max(of_gradient)
+        let gradient_bytes = 4 * usize::from(has_gradient && self.matmul_kind != Kind::Float);
+        elements * widened.max(gradient_bytes)
     }
 
     /// Rounds `value` to the weights' dtype.

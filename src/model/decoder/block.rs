@@ -166,22 +166,22 @@ impl Stage for DecoderBlock {
         let heads = self.attention.heads;
         let stream = 4 * tokens * self.width;
         let row = column * self.width;
-        let (mlp, of_rows) = match &self.mlp {
+        let (mlp, routed_bytes) = match &self.mlp {
             Mlp::Dense { width, .. } => (column * *width as usize, 0),
             Mlp::Sparse { experts, .. } => {
                 (column * (experts.top_k * experts.width) as usize, 2 * row * experts.top_k as usize)
             }
         };
-        let of_heads = column * ((heads.query + heads.key_value) * heads.width) as usize;
-        let of_norms =
-            self.attention.qk_norms.map_or(0, |_| of_heads) + self.output_norms.map_or(0, |_| 2 * row);
-        let of_mlp = if self.activation == Activation::Silu { 2 * mlp } else { 3 * mlp };
+        let head_bytes = column * ((heads.query + heads.key_value) * heads.width) as usize;
+        let norm_bytes =
+            self.attention.qk_norms.map_or(0, |_| head_bytes) + self.output_norms.map_or(0, |_| 2 * row);
+        let kept_mlp_bytes = if self.activation == Activation::Silu { 2 * mlp } else { 3 * mlp };
         let (attending, kept_keys) = heads.working_bytes(compute, tokens, longest);
         Footprint {
             inputs: stream,
-            kept: 2 * (stream + row + of_heads) + kept_keys + of_norms + of_mlp + of_rows,
-            forward: 3 * stream + attending.max(2 * mlp + of_rows),
-            backward: 3 * stream + attending.max(of_mlp + mlp + 2 * of_rows),
+            kept: 2 * (stream + row + head_bytes) + kept_keys + norm_bytes + kept_mlp_bytes + routed_bytes,
+            forward: 3 * stream + attending.max(2 * mlp + routed_bytes),
+            backward: 3 * stream + attending.max(kept_mlp_bytes + mlp + 2 * routed_bytes),
         }
     }
 }
