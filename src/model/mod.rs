@@ -14,6 +14,8 @@ mod source;
 mod spec;
 mod t5;
 mod tensor_file;
+#[cfg(test)]
+mod tests;
 mod values;
 mod weights;
 

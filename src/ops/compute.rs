@@ -94,7 +94,7 @@ impl Compute {
     }
 
     /// Casts a tensor to the dtype of activations.
-    pub(super) fn activation(&self, tensor: &Tensor) -> Result<Tensor> {
+    pub fn activation(&self, tensor: &Tensor) -> Result<Tensor> {
         Ok(tensor.f_to_kind(self.kind)?)
     }
 

@@ -1,4 +1,20 @@
-//! Operations whose backward libtorch derives. They read no weights, and keep only their inputs.
+//! Operations whose backward comes from libtorch's autograd. This is the way to write a new block.
+//!
+//! A block needs only a forward pass, built from three methods of `Graph`:
+//!
+//! - `linear` for each weight matrix, so that LoRA, NF4 and sharded gradients work unchanged;
+//! - `parameter` for each small learned tensor, such as a gain or a gate;
+//! - `derived` for any other function, written in plain tch calls.
+//!
+//! ```text
+//! let hidden = graph.linear(stream, self.up)?;
+//! let alpha = graph.parameter(self.alpha)?;
+//! let hidden = graph.derived([&hidden, &alpha], |[hidden, alpha]| Ok(hidden.f_mul(alpha)?.f_tanh()?))?;
+//! let update = graph.linear(&hidden, self.down)?;
+//! ```
+//!
+//! `model/tests.rs` holds this block in full. Write a backward by hand, with `Graph::record`, only where a
+//! profile shows that the derived one costs too much time or memory.
 
 use tch::{Kind, Tensor};
 
@@ -37,8 +53,19 @@ impl Activation {
 }
 
 impl Graph<'_> {
-    /// `function` must use every input. It is run again for the backward pass.
-    pub(super) fn derived<const N: usize>(
+    /// Computes `function(inputs)`, and has autograd derive the backward.
+    ///
+    /// Only the inputs are kept, and `function` runs again in the backward pass, as in gradient checkpointing. These
+    /// rules apply to it:
+    ///
+    /// - It must be deterministic, and must not modify its inputs. Use `Graph::dropout` for dropout.
+    /// - Every input must be a floating-point tensor that the output depends on. Capture masks and indices in the
+    ///   closure instead.
+    /// - A learned tensor must be an input that comes from `parameter`, since a captured tensor gets no gradient.
+    /// - It must not mix the rows of different sequences, which a pack lays end to end.
+    /// - A result that goes on to attention, RoPE or SwiGLU must be contiguous and in the activations' dtype, to which
+    ///   `Compute::activation` casts. `linear` and `rms_norm` also take fp32.
+    pub fn derived<const N: usize>(
         &mut self,
         inputs: [&Value; N],
         function: impl Fn(&[Tensor; N]) -> Result<Tensor> + 'static,
@@ -81,7 +108,10 @@ impl Graph<'_> {
         Ok(parts)
     }
 
-    /// An fp32 copy of a small parameter, which later stages can use without gathering it.
+    /// Returns an fp32 copy of a small parameter, and accumulates the copy's gradient into the parameter's.
+    ///
+    /// The copy can be an input of `derived`, or pass to later stages, which then need not all-gather the
+    /// parameter. The tape may keep it at full size on every rank, so use `linear` for a weight matrix.
     pub fn parameter(&mut self, id: ParamId) -> Result<Value> {
         let copy = self.weights.value(id)?.f_to_dtype(Kind::Float, false, true)?;
         Ok(self.record(OpKind::Elementwise, copy, &[], move |gradient, weights| {
