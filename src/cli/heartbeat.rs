@@ -14,9 +14,8 @@ use serde::{Deserialize, Serialize};
 
 use super::console::{print_error, status_of};
 use super::{exit, launch};
-use crate::distributed::{RankInfo, World};
+use crate::distributed::{RankInfo, RetiredGroups, World};
 use crate::error::{Error, Result};
-use crate::torch::RetiredGroups;
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(5);

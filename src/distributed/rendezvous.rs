@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::retired_groups::RetiredGroups;
 use crate::error::{Error, Result};
-use crate::torch::{RetiredGroups, Store};
+use crate::torch::Store;
 
 /// Polling starts fast, since most waits are short, and slows down to this.
 pub(super) const POLL: Duration = Duration::from_millis(10);

@@ -10,10 +10,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tch::Device;
 
-use super::RankInfo;
 use super::rendezvous::{POLL, Rendezvous, did_not_arrive};
+use super::retired_groups::RetiredGroups;
+use super::{ProcessGroup, RankInfo};
 use crate::error::{Error, Result};
-use crate::torch::{ProcessGroup, RetiredGroups, Store, catch_out_of_memory};
+use crate::torch::{BackendOptions, Store, catch_out_of_memory};
 
 const READY: &str = "zrl/ready";
 
@@ -199,16 +200,15 @@ impl World {
 
         let user_chose = std::env::var_os("GLOO_SOCKET_IFNAME").is_some();
         let address = self.address.filter(|ip| ip.is_loopback() || !user_chose);
-        let name = self.rendezvous.next_name();
-        ProcessGroup::connect(
-            store,
-            &name,
-            [self.rank(), self.size()],
+        let options = BackendOptions {
+            name: self.rendezvous.next_name(),
+            rank: self.rank(),
+            size: self.size(),
             device,
             address,
-            self.timeout.saturating_mul(2),
-            retired,
-        )
+            timeout: self.timeout.saturating_mul(2),
+        };
+        ProcessGroup::connect(store, options, retired)
     }
 
     /// Collective. Shuts down the NCCL communicators of engines that have been dropped, as dropping the world would.

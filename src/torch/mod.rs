@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod adamw;
+mod backend;
 mod bytes;
 mod copy;
 mod device;
@@ -9,11 +10,9 @@ mod errors;
 mod ffi;
 mod floats;
 mod gpus;
-mod group;
 mod kernels;
 pub(crate) mod memory;
 mod parallel;
-mod retired;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -21,16 +20,15 @@ mod trace;
 mod version;
 
 pub(crate) use adamw::{AdamStep, fused_adamw};
+pub(crate) use backend::{Backend, BackendOptions, Work};
 pub(crate) use bytes::{UninitTensor, bytes_of};
 pub(crate) use copy::{AsyncCopy, Pinned, copy_async, pinned_like, synchronize, upload};
 pub(crate) use device::{Hardware, host_memory, share_cores, usable_cores, visible_gpus};
 pub(crate) use errors::catch_out_of_memory;
 pub(crate) use floats::{Float, floats, floats_mut, span};
 pub(crate) use gpus::Driver;
-pub(crate) use group::{Collective, ProcessGroup};
 pub(crate) use kernels::{FlashAttention, FlashShape, rms_norm_backward};
 pub(crate) use parallel::{for_each, for_each_with_scratch};
-pub(crate) use retired::RetiredGroups;
 pub(crate) use store::Store;
 pub(crate) use trace::Trace;
 pub(crate) use version::{require_same_version, version};

@@ -7,7 +7,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
-use super::ffi::{self, Handle};
+use crate::torch::Backend;
 
 /// Aborting waits for the device, which may be stuck too.
 const TIME_TO_ABORT: Duration = Duration::from_secs(2);
@@ -18,24 +18,13 @@ pub(crate) struct RetiredGroups(Arc<Mutex<Vec<Communicator>>>);
 
 struct Communicator {
     name: String,
-    backend: Handle,
+    backend: Backend,
     is_idle: bool,
 }
 
-// SAFETY: c10d's backends may be closed from any thread, as NCCL's own watchdog does.
-unsafe impl Send for Communicator {}
-
-impl Communicator {
-    fn close(self, abort: bool) {
-        // SAFETY: this value owned the handle, and is consumed.
-        unsafe { ffi::zrl_group_free(self.backend, abort) }
-    }
-}
-
 impl RetiredGroups {
-    /// # Safety
-    /// `backend` is a live group that nothing else will use or free.
-    pub(super) unsafe fn add(&self, name: String, backend: Handle, is_idle: bool) {
+    /// Takes over the backend of a group that is being dropped.
+    pub fn add(&self, name: String, backend: Backend, is_idle: bool) {
         self.list().push(Communicator { name, backend, is_idle });
     }
 
@@ -52,7 +41,7 @@ impl RetiredGroups {
         // Ranks may have dropped their groups in different orders.
         agreed.sort_by(|one, other| one.name.cmp(&other.name));
         for group in agreed {
-            group.close(false);
+            group.backend.shut_down();
         }
     }
 
@@ -65,7 +54,7 @@ impl RetiredGroups {
         let (done, waiting) = mpsc::channel::<()>();
         let _ = std::thread::Builder::new().spawn(move || {
             for group in groups {
-                group.close(true);
+                group.backend.abort();
             }
             drop(done);
         });
