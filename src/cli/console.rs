@@ -125,14 +125,8 @@ pub(super) fn printable(text: &str) -> String {
         .collect()
 }
 
-/// Returns the exit status that goes with it.
-pub(super) fn print_error(error: &Error) -> u8 {
+pub(super) fn print_error(error: &Error) {
     print_line(&format!("error: {error}"));
-    status_of(error)
-}
-
-pub(super) fn status_of(error: &Error) -> u8 {
-    if matches!(error, Error::Input(_)) { 2 } else { 1 }
 }
 
 /// A reader that has seen enough, such as `head`, is no error.

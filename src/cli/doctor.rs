@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use serde_json::json;
 
 use super::args::Examination;
-use super::{DONE, FAILED};
+use super::exit::{DONE, FAILED};
 use crate::distributed::World;
 use crate::engine::{Engine, EngineOptions, Rates};
 use crate::error::Result;

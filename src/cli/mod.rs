@@ -4,38 +4,31 @@ mod args;
 mod console;
 mod doctor;
 mod examples;
+mod exit;
 mod generate;
-mod heartbeat;
 mod init;
 mod inspect;
-mod launch;
 mod plan;
 mod ranks;
 mod report;
 mod results;
 mod signals;
 
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 use args::{Cli, Command, Training};
 use console::Console;
-use heartbeat::Heartbeat;
+use exit::{DONE, STOPPED, exit, exit_for_error};
 use ranks::{Manner, on_ranks};
 use results::{compared, table};
 
-use crate::distributed::RankInfo;
+use crate::distributed::{Heartbeat, RankInfo, launcher};
 use crate::error::{Error, Result};
 use crate::recipe::{Method, Recipe};
 use crate::serve::{self, API_KEY, Auth};
 use crate::torch::{require_same_version, visible_gpus};
 use crate::train::{self, ExportRequest, Outcome};
-
-const DONE: u8 = 0;
-const FAILED: u8 = 1;
-/// `EX_TEMPFAIL`, which schedulers take as a wish to be run again.
-const STOPPED: u8 = 75;
 
 /// The whole of the `zrl` program.
 pub fn main() -> ! {
@@ -51,17 +44,18 @@ pub fn main() -> ! {
         let panic = last_panic.lock().map(|panic| panic.lines().take(2).collect::<Vec<_>>().join(" "));
         Err(Error::Failure(format!("a bug in zrl: {}", panic.unwrap_or_default())))
     });
-    exit(match (outcome, heartbeat) {
-        (Ok(status), heartbeat) => heartbeat.map_or(status, |heartbeat: Heartbeat| heartbeat.leave(status)),
+    match (outcome, heartbeat) {
+        (Ok(status), Some(heartbeat)) => {
+            heartbeat.leave();
+            exit(status)
+        }
+        (Ok(status), None) => exit(status),
         (Err(error), Some(heartbeat)) => heartbeat.fail(error),
-        (Err(error), None) => console::print_error(&error),
-    })
-}
-
-/// Skips libtorch's destructors, which may wait for ranks that are gone or race with its running threads.
-fn exit(status: u8) -> ! {
-    let _ = std::io::stdout().flush();
-    signal_hook::low_level::exit(status.into())
+        (Err(error), None) => {
+            console::print_error(&error);
+            exit_for_error(&error)
+        }
+    }
 }
 
 fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
@@ -104,7 +98,11 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
             serve::check_recipe(&recipe)?;
             on_ranks(job.ranks, recipe, Manner::Serves(&auth), heartbeat, |world, recipe, console| {
                 let open = || {
-                    if launch::started_this_process() { launch::inherited_listener() } else { auth.open() }
+                    if launcher::started_this_process() {
+                        launcher::inherited_listener()
+                    } else {
+                        auth.open()
+                    }
                 };
                 serve::serve(world, &recipe, &auth, open, console).map(|()| (DONE, String::new()))
             })

@@ -1,11 +1,14 @@
 //! Whether this process is a rank or their launcher, and what surrounds a rank's work.
 
 use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::time::Duration;
 
-use super::console::{self, Console};
-use super::heartbeat::Heartbeat;
-use super::{launch, signals};
-use crate::distributed::{RankInfo, World};
+use super::console::{self, Console, print_error, print_line};
+use super::exit::{DONE, FAILED, STOPPED, exit, exit_for_error};
+use super::signals;
+use crate::distributed::launcher::{self, Launcher};
+use crate::distributed::{FailureHandler, Heartbeat, RankInfo, World};
 use crate::error::Result;
 use crate::recipe::Recipe;
 use crate::serve::Auth;
@@ -32,26 +35,46 @@ pub(super) fn on_ranks(
     let (timeout, saves) = (recipe.train.timeout.0, !matches!(manner, Manner::Plain));
     let rank_info = match (part_of_this_process(ranks, &recipe)?, manner) {
         (Part::Rank(rank_info), _) => rank_info,
-        (Part::Local(ranks), Manner::Serves(auth)) => {
-            return launch::supervise(ranks, timeout, auth.open()?);
-        }
+        (Part::Local(ranks), Manner::Serves(auth)) => return supervise_server(ranks, timeout, auth),
         (Part::Local(1), _) => RankInfo::alone(),
-        (Part::Local(ranks), _) => return launch::launch(ranks, timeout, saves),
+        (Part::Local(ranks), _) => return new_launcher(ranks, timeout, saves)?.run(),
     };
     let console = Console::new(rank_info.rank == 0);
     if saves {
-        signals::listen(console.stop_flag(), rank_info.rank == 0 && !launch::started_this_process())?;
+        signals::listen(console.stop_flag(), rank_info.rank == 0 && !launcher::started_this_process())?;
     }
     share_cores(rank_info.local_size);
     // It is never dropped: rank 0 may hold the store, which the others could still be reading.
     let world = ManuallyDrop::new(World::join(rank_info, timeout)?);
-    *heartbeat = Heartbeat::start(&world, timeout)?;
+    *heartbeat =
+        Heartbeat::start(&world, timeout, FailureHandler { print: print_error, exit: exit_for_error })?;
     let (status, result) = world.run_task(|| work(&world, recipe, &console))?;
     world.close();
     if world.rank() == 0 {
         console::print_result(|out| out.write_all(result.as_bytes()))?;
     }
     Ok(status)
+}
+
+/// Returns a launcher, which passes stop signals on to its ranks if they can save.
+fn new_launcher(ranks: usize, timeout: Duration, can_save: bool) -> Result<Launcher> {
+    let launcher =
+        Launcher { ranks, timeout, stop: Arc::default(), done_status: DONE, stopped_status: STOPPED };
+    if can_save {
+        signals::listen(launcher.stop.clone(), true)?;
+    }
+    Ok(launcher)
+}
+
+/// Runs a server's ranks until it is asked to stop, and tells the user about each restart.
+fn supervise_server(ranks: usize, timeout: Duration, auth: &Auth) -> Result<u8> {
+    let listener = auth.open()?;
+    new_launcher(ranks, timeout, true)?.supervise(&listener, |error| {
+        if let Some(error) = error {
+            print_error(&error);
+        }
+        print_line("starting the ranks again");
+    })
 }
 
 enum Part {
@@ -62,10 +85,13 @@ enum Part {
 
 /// `--ranks` overrides a launcher's environment, unless that launcher is zrl itself.
 fn part_of_this_process(ranks: Option<u16>, recipe: &Recipe) -> Result<Part> {
-    if launch::started_this_process() {
-        launch::die_with_launcher()?;
+    if launcher::started_this_process() {
+        launcher::die_with_launcher()?;
+        if launcher::has_died() {
+            exit(FAILED);
+        }
     }
-    if (ranks.is_none() || launch::started_this_process())
+    if (ranks.is_none() || launcher::started_this_process())
         && let Some(rank_info) = RankInfo::from_env()?
     {
         return Ok(Part::Rank(rank_info));

@@ -7,10 +7,8 @@ use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 
 use super::console::print_line;
+use super::exit::INTERRUPTED;
 use crate::error::{Error, Result};
-
-/// The shell's status for a program that Ctrl-C ended.
-const INTERRUPTED: u8 = 130;
 
 /// Raises `stop` on SIGTERM, SIGUSR1 or Ctrl-C. A second Ctrl-C ends the process at once.
 pub(super) fn listen(stop: Arc<AtomicBool>, speaks: bool) -> Result<()> {

@@ -1,12 +1,14 @@
 //! Ranks: how they are launched and find each other, their process groups, and their heartbeats.
 
+mod heartbeat;
+pub(crate) mod launcher;
 mod process_group;
 mod rank_info;
 mod rendezvous;
 mod retired_groups;
 mod world;
 
+pub(crate) use heartbeat::{FailureHandler, Heartbeat};
 pub(crate) use process_group::{Collective, ProcessGroup};
 pub(crate) use rank_info::RankInfo;
-pub(crate) use retired_groups::RetiredGroups;
 pub use world::World;

@@ -12,9 +12,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::console::{print_error, status_of};
-use super::{exit, launch};
-use crate::distributed::{RankInfo, RetiredGroups, World};
+use super::retired_groups::RetiredGroups;
+use super::{RankInfo, World, launcher};
 use crate::error::{Error, Result};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -34,8 +33,16 @@ enum Word {
     },
 }
 
+/// The functions with which the program reports a failed job and ends its process.
+pub(crate) struct FailureHandler {
+    /// Prints the error. It is called on one rank of each machine.
+    pub print: fn(&Error),
+    /// Ends the process. It is called on every rank, after NCCL has been aborted.
+    pub exit: fn(&Error) -> !,
+}
+
 #[derive(Clone)]
-pub(super) struct Heartbeat(Arc<Lines>);
+pub(crate) struct Heartbeat(Arc<Lines>);
 
 struct Lines {
     rank_info: RankInfo,
@@ -44,11 +51,12 @@ struct Lines {
     left: AtomicUsize,
     ending: AtomicBool,
     retired: RetiredGroups,
+    on_failure: FailureHandler,
 }
 
 impl Heartbeat {
     /// Collective. A rank that is alone needs none.
-    pub fn start(world: &World, timeout: Duration) -> Result<Option<Self>> {
+    pub fn start(world: &World, timeout: Duration, on_failure: FailureHandler) -> Result<Option<Self>> {
         if world.size() == 1 {
             return Ok(None);
         }
@@ -62,6 +70,7 @@ impl Heartbeat {
             left,
             ending,
             retired: world.retired_groups(),
+            on_failure,
         }));
         for (rank, stream) in peers {
             let heartbeat = heartbeat.clone();
@@ -78,7 +87,7 @@ impl Heartbeat {
     }
 
     /// Waits for the other end to finish too: rank 0 may hold the store, and a launcher may kill all when one exits.
-    pub fn leave(self, status: u8) -> u8 {
+    pub fn leave(self) {
         let is_first = self.0.rank_info.rank == 0;
         if !is_first {
             self.send(&Word::Leaving);
@@ -89,7 +98,6 @@ impl Heartbeat {
         if is_first {
             self.send(&Word::Leaving);
         }
-        status
     }
 
     /// Ends every rank over this rank's error.
@@ -139,7 +147,7 @@ impl Heartbeat {
                 _ => break "has died".into(),
             }
         };
-        if launch::started_this_process() {
+        if launcher::started_this_process() {
             // The launcher knows which signal it was, and says so first.
             sleep(MOMENT);
         }
@@ -153,7 +161,7 @@ impl Heartbeat {
             sleep(MOMENT);
         }
         if rank_info.local_rank == usize::from(lost == Some(rank_info.rank - rank_info.local_rank)) {
-            print_error(error);
+            (self.0.on_failure.print)(error);
         }
         if rank_info.rank == 0 {
             self.send(&Word::Verdict { error: error.clone(), lost });
@@ -161,7 +169,7 @@ impl Heartbeat {
         // Closing at once could reset the lines before the verdict is read, or get the printing rank killed.
         sleep(MOMENT / 5);
         self.0.retired.abort();
-        exit(status_of(error))
+        (self.0.on_failure.exit)(error)
     }
 
     fn send(&self, word: &Word) {

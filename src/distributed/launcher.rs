@@ -1,0 +1,184 @@
+//! `--ranks N`: starts this program N times on loopback, and sees that all of them end together.
+
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, getppid, kill_process, set_parent_process_death_signal};
+
+use super::World;
+use crate::error::{Error, Result};
+use crate::torch::{Store, usable_cores};
+
+/// Holds the launcher's process id.
+const LAUNCHER: &str = "ZRL_LAUNCHER";
+const POLL: Duration = Duration::from_millis(10);
+/// After one rank has failed, the others have this long to say why.
+const GRACE: Duration = Duration::from_secs(3);
+
+pub(crate) fn started_this_process() -> bool {
+    std::env::var_os(LAUNCHER).is_some()
+}
+
+/// Has the kernel kill this rank when the launcher dies, however it does.
+pub(crate) fn die_with_launcher() -> Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL)).map_err(|error| Error::Failure(error.to_string()))
+}
+
+/// Returns whether the launcher is gone. The kernel sends no signal for one that died before `die_with_launcher`.
+pub(crate) fn has_died() -> bool {
+    let parent = getppid().map(|parent| parent.as_raw_nonzero().to_string());
+    parent != std::env::var(LAUNCHER).ok()
+}
+
+struct Ranks(Vec<Child>);
+
+impl Drop for Ranks {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|rank| drop(rank.kill()));
+        self.0.iter_mut().for_each(|rank| drop(rank.wait()));
+    }
+}
+
+/// Starts a job's ranks as child processes, with this program's own arguments.
+pub(crate) struct Launcher {
+    pub ranks: usize,
+    /// The timeout of the store that the launcher serves.
+    pub timeout: Duration,
+    /// Setting this flag asks the ranks to save and stop.
+    pub stop: Arc<AtomicBool>,
+    /// The exit status of a rank that has finished its work.
+    pub done_status: u8,
+    /// The exit status of a rank that stopped on request. Any status but these two is a failure.
+    pub stopped_status: u8,
+}
+
+impl Launcher {
+    /// Runs the ranks once, and returns the job's exit status. A rank that fails has printed the reason itself.
+    pub fn run(&self) -> Result<u8> {
+        let (store, port) = rendezvous(self.timeout)?;
+        self.run_ranks(&store, port, None)
+    }
+
+    /// Runs a server's ranks, and restarts them whenever they fail after having been ready.
+    ///
+    /// The listener outlives the ranks, so clients wait through a restart and are not refused. `on_restart` is
+    /// called before each restart, with the error unless a rank has printed it already.
+    pub fn supervise(&self, listener: &TcpListener, on_restart: impl Fn(Option<Error>)) -> Result<u8> {
+        loop {
+            let (store, port) = rendezvous(self.timeout)?;
+            match self.run_ranks(&store, port, Some(listener)) {
+                Ok(status) if !self.is_failure(status) => return Ok(self.done_status),
+                outcome if self.is_stopping() || !World::was_ready(&store) => return outcome,
+                outcome => on_restart(outcome.err()),
+            }
+        }
+    }
+
+    fn is_failure(&self, status: u8) -> bool {
+        status != self.done_status && status != self.stopped_status
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.stop.load(Ordering::Relaxed)
+    }
+
+    fn run_ranks(&self, store: &Store, port: u16, listener: Option<&TcpListener>) -> Result<u8> {
+        let mut children = Ranks(Vec::new());
+        for rank in 0..self.ranks {
+            let stdin = match listener {
+                Some(listener) if rank == 0 => OwnedFd::from(listener.try_clone().map_err(failure)?).into(),
+                _ => Stdio::null(),
+            };
+            children.0.push(spawn(rank, self.ranks, port, stdin).map_err(failure)?);
+        }
+        self.wait_for(&mut children.0, store)
+    }
+
+    /// Polls the ranks until the job has ended, and returns its exit status.
+    fn wait_for(&self, children: &mut [Child], store: &Store) -> Result<u8> {
+        let mut has_forwarded_stop = false;
+        let mut first_failure: Option<(u8, Instant)> = None;
+        loop {
+            let exits: Vec<_> =
+                children.iter_mut().map(Child::try_wait).collect::<io::Result<_>>().map_err(failure)?;
+
+            let signalled =
+                exits.iter().enumerate().find_map(|(rank, exit)| Some((rank, (*exit)?.signal()?)));
+            if let Some((rank, signal)) = signalled {
+                // Ctrl-C kills a rank that is still starting, but such a rank has nothing to save.
+                if self.is_stopping() && !World::has_joined(store, rank) {
+                    return Ok(self.stopped_status);
+                }
+                return Err(killed(rank, signal));
+            }
+
+            let statuses: Vec<_> =
+                exits.iter().flatten().filter_map(ExitStatus::code).map(|status| status as u8).collect();
+            let all_exited = statuses.len() == self.ranks;
+            if first_failure.is_none() {
+                let failed = statuses.iter().find(|&&status| self.is_failure(status));
+                first_failure = failed.map(|&status| (status, Instant::now()));
+            }
+            match first_failure {
+                Some((status, since)) if all_exited || since.elapsed() > GRACE => return Ok(status),
+                None if all_exited => return Ok(statuses[0]),
+                _ => std::thread::sleep(POLL),
+            }
+
+            // Signalling rank 0 stops every rank. A rank has installed its signal handler by the time that it joins.
+            if !has_forwarded_stop && self.is_stopping() && exits[0].is_none() && World::has_joined(store, 0)
+            {
+                has_forwarded_stop = kill_process(Pid::from_child(&children[0]), Signal::USR1).is_ok();
+            }
+        }
+    }
+}
+
+/// Rank 0 gets the launcher's listener as its standard input.
+pub(crate) fn inherited_listener() -> Result<TcpListener> {
+    io::stdin().as_fd().try_clone_to_owned().map(TcpListener::from).map_err(failure)
+}
+
+fn rendezvous(timeout: Duration) -> Result<(Store, u16)> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failure)?;
+    let port = listener.local_addr().map_err(failure)?.port();
+    Ok((Store::serve(listener, timeout)?, port))
+}
+
+fn failure(error: io::Error) -> Error {
+    Error::Failure(format!("cannot run the ranks: {error}"))
+}
+
+fn spawn(rank: usize, count: usize, port: u16, input: Stdio) -> io::Result<Child> {
+    // An upgrade may have replaced the file while a server runs.
+    let mut command = Command::new(
+        Some(std::env::current_exe()?).filter(|path| path.exists()).unwrap_or("/proc/self/exe".into()),
+    );
+    command.args(std::env::args_os().skip(1)).stdin(input);
+    for (name, number) in
+        [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count)]
+    {
+        command.env(name, number.to_string());
+    }
+    command.env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string()).env("MASTER_PORT", port.to_string());
+    command.env("TORCHELASTIC_USE_AGENT_STORE", "True").env(LAUNCHER, std::process::id().to_string());
+    let threads = (usable_cores() / count).max(1).to_string();
+    for (name, value) in [("OMP_NUM_THREADS", threads.as_str()), ("NCCL_SOCKET_IFNAME", "lo")] {
+        if std::env::var_os(name).is_none() {
+            command.env(name, value);
+        }
+    }
+    command.spawn()
+}
+
+fn killed(rank: usize, signal: i32) -> Error {
+    let name = signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), Into::into);
+    let hint = if signal == Signal::KILL.as_raw() { ", perhaps for want of memory" } else { "" };
+    Error::Failure(format!("rank {rank} was killed by {name}{hint}"))
+}
