@@ -36,7 +36,7 @@ pub(super) fn examine(world: &World, request: &Examination) -> Result<(u8, Strin
     let named_widths = source.and_then(|source| source.spec.widths);
 
     let mut report =
-        Report { driver: Driver::ask(), ranks: world.size(), on_gpu: false, sections: Vec::new() };
+        Report { driver: Driver::query(), ranks: world.size(), on_gpu: false, sections: Vec::new() };
     for precision in [Precision::Fp32, Precision::Bf16] {
         let options = EngineOptions { device: request.device, precision, ..EngineOptions::default() };
         let engine = Engine::unchecked(world, &options)?;

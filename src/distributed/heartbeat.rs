@@ -16,20 +16,20 @@ use super::retired_groups::RetiredGroups;
 use super::{RankInfo, World, launcher};
 use crate::error::{Error, Result};
 
-const HEARTBEAT: Duration = Duration::from_millis(250);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(5);
 /// Time for a better account of a failure to arrive, or for another rank to print its own.
-const MOMENT: Duration = Duration::from_millis(500);
+const SETTLE_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Serialize, Deserialize)]
-enum Word {
+enum Message {
     Alive,
     /// The sender has finished, so its silence means nothing.
-    Leaving,
-    /// `lost` is the rank that cannot speak for itself, if there is one.
-    Verdict {
+    Finished,
+    /// `lost_rank` is the rank that cannot speak for itself, if there is one.
+    Failed {
         error: Error,
-        lost: Option<usize>,
+        lost_rank: Option<usize>,
     },
 }
 
@@ -42,14 +42,14 @@ pub(crate) struct FailureHandler {
 }
 
 #[derive(Clone)]
-pub(crate) struct Heartbeat(Arc<Lines>);
+pub(crate) struct Heartbeat(Arc<HeartbeatState>);
 
-struct Lines {
+struct HeartbeatState {
     rank_info: RankInfo,
     /// Rank 0 has one to every other rank.
     streams: Vec<Mutex<TcpStream>>,
-    left: AtomicUsize,
-    ending: AtomicBool,
+    finished_peers: AtomicUsize,
+    is_ending: AtomicBool,
     retired: RetiredGroups,
     on_failure: FailureHandler,
 }
@@ -63,24 +63,24 @@ impl Heartbeat {
         let peers = connect(world, timeout)?;
         let streams =
             peers.iter().map(|(_, stream)| stream.try_clone().map(Mutex::new)).collect::<io::Result<_>>();
-        let (left, ending) = Default::default();
-        let heartbeat = Self(Arc::new(Lines {
+        let (finished_peers, is_ending) = Default::default();
+        let heartbeat = Self(Arc::new(HeartbeatState {
             rank_info: world.rank_info.clone(),
-            streams: streams.map_err(no_line)?,
-            left,
-            ending,
+            streams: streams.map_err(connection_error)?,
+            finished_peers,
+            is_ending,
             retired: world.retired_groups(),
             on_failure,
         }));
         for (rank, stream) in peers {
             let heartbeat = heartbeat.clone();
-            spawn(move || heartbeat.listen(rank, stream, timeout));
+            spawn(move || heartbeat.watch_peer(rank, stream, timeout));
         }
-        let heart = heartbeat.clone();
+        let sender = heartbeat.clone();
         spawn(move || {
             loop {
-                heart.send(&Word::Alive);
-                sleep(HEARTBEAT);
+                sender.send(&Message::Alive);
+                sleep(HEARTBEAT_INTERVAL);
             }
         });
         Ok(Some(heartbeat))
@@ -90,13 +90,13 @@ impl Heartbeat {
     pub fn leave(self) {
         let is_first = self.0.rank_info.rank == 0;
         if !is_first {
-            self.send(&Word::Leaving);
+            self.send(&Message::Finished);
         }
-        while self.0.left.load(Ordering::SeqCst) < self.0.streams.len() {
+        while self.0.finished_peers.load(Ordering::SeqCst) < self.0.streams.len() {
             sleep(POLL);
         }
         if is_first {
-            self.send(&Word::Leaving);
+            self.send(&Message::Finished);
         }
     }
 
@@ -104,11 +104,11 @@ impl Heartbeat {
     pub fn fail(self, error: Error) -> ! {
         if matches!(error, Error::Link(_)) {
             // This is a symptom. The cause is on its way.
-            sleep(4 * MOMENT);
+            sleep(4 * SETTLE_TIME);
         }
         if self.0.rank_info.rank != 0 {
             // Ranks that agreed on an error all have it, and rank 0's own account comes first.
-            sleep(MOMENT / 5);
+            sleep(SETTLE_TIME / 5);
             let named = |text: String| {
                 if text.starts_with("rank ") {
                     text
@@ -121,23 +121,23 @@ impl Heartbeat {
             } else {
                 Error::Failure(named(error.to_string()))
             };
-            self.send(&Word::Verdict { error, lost: None });
+            self.send(&Message::Failed { error, lost_rank: None });
             // Rank 0's answer ends this process, unless rank 0 is frozen.
-            sleep(4 * MOMENT);
+            sleep(4 * SETTLE_TIME);
         }
-        self.end(&error, None)
+        self.end_job(&error, None)
     }
 
-    fn listen(&self, rank: usize, stream: TcpStream, timeout: Duration) {
+    fn watch_peer(&self, rank: usize, stream: TcpStream, timeout: Duration) {
         let mut lines = BufReader::new(stream).lines();
         let outcome = loop {
             match lines.next().map(|line| line.map(|line| serde_json::from_str(&line))) {
-                Some(Ok(Ok(Word::Alive))) => {}
-                Some(Ok(Ok(Word::Leaving))) => {
-                    self.0.left.fetch_add(1, Ordering::SeqCst);
+                Some(Ok(Ok(Message::Alive))) => {}
+                Some(Ok(Ok(Message::Finished))) => {
+                    self.0.finished_peers.fetch_add(1, Ordering::SeqCst);
                     return;
                 }
-                Some(Ok(Ok(Word::Verdict { error, lost }))) => self.end(&error, lost),
+                Some(Ok(Ok(Message::Failed { error, lost_rank }))) => self.end_job(&error, lost_rank),
                 Some(Err(error)) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
                     let waited = humantime::format_duration(timeout);
                     break format!(
@@ -149,31 +149,31 @@ impl Heartbeat {
         };
         if launcher::started_this_process() {
             // The launcher knows which signal it was, and says so first.
-            sleep(MOMENT);
+            sleep(SETTLE_TIME);
         }
-        self.end(&Error::Failure(format!("rank {rank} {outcome}")), Some(rank));
+        self.end_job(&Error::Failure(format!("rank {rank} {outcome}")), Some(rank));
     }
 
     /// The first rank of each machine prints, or the second if the first is the one that was lost.
-    fn end(&self, error: &Error, lost: Option<usize>) -> ! {
-        let Lines { rank_info, ending, .. } = &*self.0;
-        while ending.swap(true, Ordering::SeqCst) {
-            sleep(MOMENT);
+    fn end_job(&self, error: &Error, lost_rank: Option<usize>) -> ! {
+        let HeartbeatState { rank_info, is_ending, .. } = &*self.0;
+        while is_ending.swap(true, Ordering::SeqCst) {
+            sleep(SETTLE_TIME);
         }
-        if rank_info.local_rank == usize::from(lost == Some(rank_info.rank - rank_info.local_rank)) {
+        if rank_info.local_rank == usize::from(lost_rank == Some(rank_info.rank - rank_info.local_rank)) {
             (self.0.on_failure.print)(error);
         }
         if rank_info.rank == 0 {
-            self.send(&Word::Verdict { error: error.clone(), lost });
+            self.send(&Message::Failed { error: error.clone(), lost_rank });
         }
         // Closing at once could reset the lines before the verdict is read, or get the printing rank killed.
-        sleep(MOMENT / 5);
+        sleep(SETTLE_TIME / 5);
         self.0.retired.abort();
         (self.0.on_failure.exit)(error)
     }
 
-    fn send(&self, word: &Word) {
-        let line = serde_json::to_string(word).unwrap_or_default() + "\n";
+    fn send(&self, message: &Message) {
+        let line = serde_json::to_string(message).unwrap_or_default() + "\n";
         for mut stream in self.0.streams.iter().filter_map(|stream| stream.lock().ok()) {
             // A broken line is for its listener to report.
             let _ = stream.write_all(line.as_bytes());
@@ -187,21 +187,22 @@ fn connect(world: &World, timeout: Duration) -> Result<Vec<(usize, TcpStream)>> 
     let mut listener = None;
     let port = world.on_first_rank(|| {
         let bound = TcpListener::bind((listening, 0)).and_then(|bound| listener.insert(bound).local_addr());
-        Ok(bound.map_err(no_line)?.port())
+        Ok(bound.map_err(connection_error)?.port())
     })?;
     let set_up = |stream: &TcpStream| {
         stream.set_nodelay(true)?;
-        stream.set_write_timeout(Some(MOMENT))?;
+        stream.set_write_timeout(Some(SETTLE_TIME))?;
         stream.set_read_timeout(Some(timeout))
     };
     let Some(listener) = listener else {
-        let mut stream = TcpStream::connect_timeout(&(first_rank, port).into(), timeout).map_err(no_line)?;
+        let mut stream =
+            TcpStream::connect_timeout(&(first_rank, port).into(), timeout).map_err(connection_error)?;
         set_up(&stream)
             .and_then(|()| stream.write_all(&(world.rank() as u32).to_le_bytes()))
-            .map_err(no_line)?;
+            .map_err(connection_error)?;
         return Ok(vec![(0, stream)]);
     };
-    listener.set_nonblocking(true).map_err(no_line)?;
+    listener.set_nonblocking(true).map_err(connection_error)?;
     let (mut peers, began) = (Vec::new(), Instant::now());
     while peers.len() < world.size() - 1 {
         match listener.accept() {
@@ -214,13 +215,13 @@ fn connect(world: &World, timeout: Duration) -> Result<Vec<(usize, TcpStream)>> 
                     rank.ok().filter(|rank| (1..world.size()).contains(rank)).map(|rank| (rank, stream)),
                 );
             }
-            Err(error) if began.elapsed() > timeout => return Err(no_line(error)),
+            Err(error) if began.elapsed() > timeout => return Err(connection_error(error)),
             Err(_) => sleep(POLL),
         }
     }
     Ok(peers)
 }
 
-fn no_line(error: io::Error) -> Error {
+fn connection_error(error: io::Error) -> Error {
     Error::Link(format!("cannot open a line between rank 0 and the other ranks: {error}"))
 }

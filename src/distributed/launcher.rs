@@ -16,13 +16,13 @@ use crate::error::{Error, Result};
 use crate::torch::{Store, usable_cores};
 
 /// Holds the launcher's process id.
-const LAUNCHER: &str = "ZRL_LAUNCHER";
+const LAUNCHER_PID: &str = "ZRL_LAUNCHER";
 const POLL: Duration = Duration::from_millis(10);
 /// After one rank has failed, the others have this long to say why.
-const GRACE: Duration = Duration::from_secs(3);
+const GRACE_PERIOD: Duration = Duration::from_secs(3);
 
 pub(crate) fn started_this_process() -> bool {
-    std::env::var_os(LAUNCHER).is_some()
+    std::env::var_os(LAUNCHER_PID).is_some()
 }
 
 /// Has the kernel kill this rank when the launcher dies, however it does.
@@ -33,12 +33,12 @@ pub(crate) fn die_with_launcher() -> Result<()> {
 /// Returns whether the launcher is gone. The kernel sends no signal for one that died before `die_with_launcher`.
 pub(crate) fn has_died() -> bool {
     let parent = getppid().map(|parent| parent.as_raw_nonzero().to_string());
-    parent != std::env::var(LAUNCHER).ok()
+    parent != std::env::var(LAUNCHER_PID).ok()
 }
 
-struct Ranks(Vec<Child>);
+struct RankProcesses(Vec<Child>);
 
-impl Drop for Ranks {
+impl Drop for RankProcesses {
     fn drop(&mut self) {
         self.0.iter_mut().for_each(|rank| drop(rank.kill()));
         self.0.iter_mut().for_each(|rank| drop(rank.wait()));
@@ -61,7 +61,7 @@ pub(crate) struct Launcher {
 impl Launcher {
     /// Runs the ranks once, and returns the job's exit status. A rank that fails has printed the reason itself.
     pub fn run(&self) -> Result<u8> {
-        let (store, port) = rendezvous(self.timeout)?;
+        let (store, port) = serve_store(self.timeout)?;
         self.run_ranks(&store, port, None)
     }
 
@@ -71,7 +71,7 @@ impl Launcher {
     /// called before each restart, with the error unless a rank has printed it already.
     pub fn supervise(&self, listener: &TcpListener, on_restart: impl Fn(Option<Error>)) -> Result<u8> {
         loop {
-            let (store, port) = rendezvous(self.timeout)?;
+            let (store, port) = serve_store(self.timeout)?;
             match self.run_ranks(&store, port, Some(listener)) {
                 Ok(status) if !self.is_failure(status) => return Ok(self.done_status),
                 outcome if self.is_stopping() || !World::was_ready(&store) => return outcome,
@@ -89,13 +89,15 @@ impl Launcher {
     }
 
     fn run_ranks(&self, store: &Store, port: u16, listener: Option<&TcpListener>) -> Result<u8> {
-        let mut children = Ranks(Vec::new());
+        let mut children = RankProcesses(Vec::new());
         for rank in 0..self.ranks {
             let stdin = match listener {
-                Some(listener) if rank == 0 => OwnedFd::from(listener.try_clone().map_err(failure)?).into(),
+                Some(listener) if rank == 0 => {
+                    OwnedFd::from(listener.try_clone().map_err(launch_error)?).into()
+                }
                 _ => Stdio::null(),
             };
-            children.0.push(spawn(rank, self.ranks, port, stdin).map_err(failure)?);
+            children.0.push(spawn(rank, self.ranks, port, stdin).map_err(launch_error)?);
         }
         self.wait_for(&mut children.0, store)
     }
@@ -106,7 +108,7 @@ impl Launcher {
         let mut first_failure: Option<(u8, Instant)> = None;
         loop {
             let exits: Vec<_> =
-                children.iter_mut().map(Child::try_wait).collect::<io::Result<_>>().map_err(failure)?;
+                children.iter_mut().map(Child::try_wait).collect::<io::Result<_>>().map_err(launch_error)?;
 
             let signalled =
                 exits.iter().enumerate().find_map(|(rank, exit)| Some((rank, (*exit)?.signal()?)));
@@ -115,7 +117,7 @@ impl Launcher {
                 if self.is_stopping() && !World::has_joined(store, rank) {
                     return Ok(self.stopped_status);
                 }
-                return Err(killed(rank, signal));
+                return Err(killed_error(rank, signal));
             }
 
             let statuses: Vec<_> =
@@ -126,7 +128,7 @@ impl Launcher {
                 first_failure = failed.map(|&status| (status, Instant::now()));
             }
             match first_failure {
-                Some((status, since)) if all_exited || since.elapsed() > GRACE => return Ok(status),
+                Some((status, since)) if all_exited || since.elapsed() > GRACE_PERIOD => return Ok(status),
                 None if all_exited => return Ok(statuses[0]),
                 _ => std::thread::sleep(POLL),
             }
@@ -142,32 +144,32 @@ impl Launcher {
 
 /// Rank 0 gets the launcher's listener as its standard input.
 pub(crate) fn inherited_listener() -> Result<TcpListener> {
-    io::stdin().as_fd().try_clone_to_owned().map(TcpListener::from).map_err(failure)
+    io::stdin().as_fd().try_clone_to_owned().map(TcpListener::from).map_err(launch_error)
 }
 
-fn rendezvous(timeout: Duration) -> Result<(Store, u16)> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failure)?;
-    let port = listener.local_addr().map_err(failure)?.port();
+fn serve_store(timeout: Duration) -> Result<(Store, u16)> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(launch_error)?;
+    let port = listener.local_addr().map_err(launch_error)?.port();
     Ok((Store::serve(listener, timeout)?, port))
 }
 
-fn failure(error: io::Error) -> Error {
+fn launch_error(error: io::Error) -> Error {
     Error::Failure(format!("cannot run the ranks: {error}"))
 }
 
-fn spawn(rank: usize, count: usize, port: u16, input: Stdio) -> io::Result<Child> {
+fn spawn(rank: usize, count: usize, port: u16, stdin: Stdio) -> io::Result<Child> {
     // An upgrade may have replaced the file while a server runs.
     let mut command = Command::new(
         Some(std::env::current_exe()?).filter(|path| path.exists()).unwrap_or("/proc/self/exe".into()),
     );
-    command.args(std::env::args_os().skip(1)).stdin(input);
+    command.args(std::env::args_os().skip(1)).stdin(stdin);
     for (name, number) in
         [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count)]
     {
         command.env(name, number.to_string());
     }
     command.env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string()).env("MASTER_PORT", port.to_string());
-    command.env("TORCHELASTIC_USE_AGENT_STORE", "True").env(LAUNCHER, std::process::id().to_string());
+    command.env("TORCHELASTIC_USE_AGENT_STORE", "True").env(LAUNCHER_PID, std::process::id().to_string());
     let threads = (usable_cores() / count).max(1).to_string();
     for (name, value) in [("OMP_NUM_THREADS", threads.as_str()), ("NCCL_SOCKET_IFNAME", "lo")] {
         if std::env::var_os(name).is_none() {
@@ -177,7 +179,7 @@ fn spawn(rank: usize, count: usize, port: u16, input: Stdio) -> io::Result<Child
     command.spawn()
 }
 
-fn killed(rank: usize, signal: i32) -> Error {
+fn killed_error(rank: usize, signal: i32) -> Error {
     let name = signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), Into::into);
     let hint = if signal == Signal::KILL.as_raw() { ", perhaps for want of memory" } else { "" };
     Error::Failure(format!("rank {rank} was killed by {name}{hint}"))

@@ -76,11 +76,11 @@ impl RankInfo {
             );
         }
 
-        let first_listed =
+        let first_pbs_node =
             || std::fs::read_to_string(text("PBS_NODEFILE")?).ok()?.split_whitespace().next().map(Into::into);
         let host = text("MASTER_ADDR")
             .or_else(|| (local_size == size).then(|| Self::alone().host))
-            .or_else(first_listed)
+            .or_else(first_pbs_node)
             .or_else(|| {
                 text("SLURM_JOB_NODELIST")
                     .filter(|_| has("OMPI_COMM_WORLD_RANK"))
@@ -164,7 +164,7 @@ mod tests {
     }
 
     #[test]
-    fn rank_comes_before_the_scheduler() {
+    fn the_rank_variable_overrides_slurm() {
         let rank_info = rank_info(&format!("RANK=1 WORLD_SIZE=2 MASTER_PORT=1234 {SRUN}")).unwrap().unwrap();
         assert_eq!(
             (rank_info.rank, rank_info.size, rank_info.port, rank_info.host.as_str()),
@@ -173,7 +173,7 @@ mod tests {
     }
 
     #[test]
-    fn mpirun_under_pbs_meets_at_the_first_listed_node() {
+    fn mpirun_under_pbs_uses_the_first_listed_node_as_master() {
         let nodes = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&nodes, "node7\nnode7\nnode9\nnode9\n").unwrap();
         let mpi = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2";

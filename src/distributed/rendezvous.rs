@@ -17,7 +17,7 @@ use crate::torch::Store;
 pub(super) const POLL: Duration = Duration::from_millis(10);
 const FIRST_POLL: Duration = Duration::from_micros(100);
 /// How long a rank that leaves waits for the others, before it takes itself to have failed alone.
-const PATIENCE_AT_THE_END: Duration = Duration::from_secs(5);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Rendezvous {
@@ -47,9 +47,9 @@ impl Rendezvous {
     pub fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         value: &T,
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> Result<Vec<T>> {
-        self.all_gather_at(&self.next_name(), value, patience)
+        self.all_gather_at(&self.next_name(), value, timeout)
     }
 
     /// Like `all_gather`, after work that may have left the ranks at different barriers. `name` is used once.
@@ -57,10 +57,10 @@ impl Rendezvous {
         &self,
         name: &str,
         value: T,
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> Result<Vec<T>> {
         let own = ([self.names_used.get() as u64, self.calls_to_wait_for_first_rank.get()], value);
-        let all = self.all_gather_at(&format!("zrl/{}/{name}", self.session), &own, patience)?;
+        let all = self.all_gather_at(&format!("zrl/{}/{name}", self.session), &own, timeout)?;
         let most = |counter: usize| all.iter().map(|(counters, _)| counters[counter]).max().unwrap_or(0);
         self.names_used.set(most(0) as usize);
         self.calls_to_wait_for_first_rank.set(most(1));
@@ -84,10 +84,10 @@ impl Rendezvous {
     }
 
     /// Collective. Shuts the retired NCCL communicators down together, or aborts them if some rank stays away.
-    pub fn close(&self, patience: Duration) {
+    pub fn close(&self, timeout: Duration) {
         let idle = self.retired.idle_names();
         if !idle.is_empty()
-            && let Ok(idle_by_rank) = self.regroup("closing", idle, Some(patience))
+            && let Ok(idle_by_rank) = self.regroup("closing", idle, Some(timeout))
         {
             self.retired.shut_down(&idle_by_rank);
         }
@@ -102,15 +102,15 @@ impl Rendezvous {
         &self,
         barrier: &str,
         value: &T,
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> Result<Vec<T>> {
-        let garbled = |error| Error::Failure(format!("a message between ranks is garbled: {error}"));
-        let own = serde_json::to_string(value).map_err(garbled)?;
+        let invalid_message = |error| Error::Failure(format!("a message between ranks is garbled: {error}"));
+        let own = serde_json::to_string(value).map_err(invalid_message)?;
         let messages = match &self.store {
-            Some(store) => self.exchange(store, barrier, &own, patience)?,
+            Some(store) => self.exchange(store, barrier, &own, timeout)?,
             None => vec![own],
         };
-        messages.iter().map(|message| serde_json::from_str(message).map_err(garbled)).collect()
+        messages.iter().map(|message| serde_json::from_str(message).map_err(invalid_message)).collect()
     }
 
     fn exchange(
@@ -118,7 +118,7 @@ impl Rendezvous {
         store: &Store,
         barrier: &str,
         own: &str,
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> Result<Vec<String>> {
         let key_of = |rank: usize| format!("{barrier}/{rank}");
         store.set(&key_of(self.rank), own)?;
@@ -127,12 +127,12 @@ impl Rendezvous {
         let mut pause = FIRST_POLL;
         let mut messages = Vec::new();
         while messages.len() < self.size {
-            match (store.get(&key_of(messages.len()))?, patience) {
+            match (store.get(&key_of(messages.len()))?, timeout) {
                 (Some(message), _) => messages.push(message),
-                (None, Some(patience)) if began.elapsed() > patience => {
+                (None, Some(timeout)) if began.elapsed() > timeout => {
                     let missing =
                         (0..self.size).filter(|&rank| !matches!(store.get(&key_of(rank)), Ok(Some(_))));
-                    return Err(did_not_arrive(missing, patience));
+                    return Err(did_not_arrive(missing, timeout));
                 }
                 (None, _) => back_off(&mut pause),
             }
@@ -148,7 +148,7 @@ impl Rendezvous {
 
 impl Drop for Rendezvous {
     fn drop(&mut self) {
-        self.close(PATIENCE_AT_THE_END);
+        self.close(SHUTDOWN_TIMEOUT);
     }
 }
 
@@ -157,11 +157,7 @@ fn back_off(pause: &mut Duration) {
     *pause = POLL.min(*pause * 2);
 }
 
-pub(super) fn did_not_arrive(ranks: impl Iterator<Item = usize>, patience: Duration) -> Error {
+pub(super) fn did_not_arrive(ranks: impl Iterator<Item = usize>, timeout: Duration) -> Error {
     let ranks: Vec<_> = ranks.map(|rank| format!("rank {rank}")).collect();
-    Error::Link(format!(
-        "{} did not arrive within {}",
-        ranks.join(", "),
-        humantime::format_duration(patience)
-    ))
+    Error::Link(format!("{} did not arrive within {}", ranks.join(", "), humantime::format_duration(timeout)))
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::torch::Backend;
 
 /// Aborting waits for the device, which may be stuck too.
-const TIME_TO_ABORT: Duration = Duration::from_secs(2);
+const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The retired communicators of one world. Clones share the list, so that any thread can abort them.
 #[derive(Clone, Default)]
@@ -58,7 +58,7 @@ impl RetiredGroups {
             }
             drop(done);
         });
-        let _ = waiting.recv_timeout(TIME_TO_ABORT);
+        let _ = waiting.recv_timeout(ABORT_TIMEOUT);
     }
 
     fn list(&self) -> MutexGuard<'_, Vec<Communicator>> {

@@ -16,7 +16,7 @@ use super::{ProcessGroup, RankInfo};
 use crate::error::{Error, Result};
 use crate::torch::{BackendOptions, Store, catch_out_of_memory};
 
-const READY: &str = "zrl/ready";
+const READY_KEY: &str = "zrl/ready";
 
 /// The processes that train together. Any number of engines may be made from it, one after another or side by
 /// side, as long as every rank makes them in the same order.
@@ -144,10 +144,12 @@ impl World {
 
     /// Adds this rank and its phase to a failed allocation that does not name a rank yet.
     fn locate(&self, mut error: Error) -> Error {
-        if let Error::OutOfMemory(facts) = &mut error {
+        if let Error::OutOfMemory(details) = &mut error {
             let Phase { activity, step } = self.phase.get();
-            let of_step = step.map(|step| format!(" of step {step}")).unwrap_or_default();
-            facts.place.get_or_insert((self.rank(), format!("{}{of_step}", activity.unwrap_or("the start"))));
+            let step_suffix = step.map(|step| format!(" of step {step}")).unwrap_or_default();
+            details
+                .place
+                .get_or_insert((self.rank(), format!("{}{step_suffix}", activity.unwrap_or("the start"))));
         }
         error
     }
@@ -171,18 +173,18 @@ impl World {
         &self,
         name: &str,
         value: T,
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> Result<Vec<T>> {
-        self.rendezvous.regroup(name, value, patience)
+        self.rendezvous.regroup(name, value, timeout)
     }
 
     /// Tells a launcher that restarts ranks that these have started well.
     pub(crate) fn announce_ready(&self) -> Result<()> {
-        self.rendezvous.store.iter().try_for_each(|store| store.set(READY, ""))
+        self.rendezvous.store.iter().try_for_each(|store| store.set(READY_KEY, ""))
     }
 
     pub(crate) fn was_ready(store: &Store) -> bool {
-        matches!(store.get(READY), Ok(Some(_)))
+        matches!(store.get(READY_KEY), Ok(Some(_)))
     }
 
     /// Where rank 0 can be reached, and the address on which it should listen.
@@ -227,30 +229,30 @@ fn hello_key(rank: usize) -> String {
 
 /// Each rank posts a new random word, and rank 0 answers every word with its own, which names the session. Words
 /// left by ranks that have since been restarted get an answer that nobody reads.
-fn open_session(store: &Store, rank_info: &RankInfo, patience: Duration) -> Result<String> {
-    let (word, began) = (format!("{:016x}", RandomState::new().hash_one(Instant::now())), Instant::now());
-    store.set(&hello_key(rank_info.rank), &word)?;
+fn open_session(store: &Store, rank_info: &RankInfo, timeout: Duration) -> Result<String> {
+    let (nonce, began) = (format!("{:016x}", RandomState::new().hash_one(Instant::now())), Instant::now());
+    store.set(&hello_key(rank_info.rank), &nonce)?;
     let mut missing: Vec<usize> = if rank_info.rank == 0 { (1..rank_info.size).collect() } else { vec![0] };
-    while began.elapsed() < patience {
+    while began.elapsed() < timeout {
         if rank_info.rank == 0 {
             for rank in std::mem::take(&mut missing) {
-                if store.get(&format!("zrl/{word}/here/{rank}"))?.is_none() {
+                if store.get(&format!("zrl/{nonce}/here/{rank}"))?.is_none() {
                     missing.push(rank);
                     if let Some(theirs) = store.get(&hello_key(rank))? {
-                        store.set(&format!("zrl/answer/{theirs}"), &word)?;
+                        store.set(&format!("zrl/answer/{theirs}"), &nonce)?;
                     }
                 }
             }
             if missing.is_empty() {
-                return Ok(word);
+                return Ok(nonce);
             }
-        } else if let Some(session) = store.get(&format!("zrl/answer/{word}"))? {
+        } else if let Some(session) = store.get(&format!("zrl/answer/{nonce}"))? {
             store.set(&format!("zrl/{session}/here/{}", rank_info.rank), "")?;
             return Ok(session);
         }
         std::thread::sleep(POLL);
     }
-    Err(did_not_arrive(missing.into_iter(), patience))
+    Err(did_not_arrive(missing.into_iter(), timeout))
 }
 
 fn resolve(rank_info: &RankInfo) -> Result<SocketAddr> {
@@ -273,11 +275,11 @@ fn listen(rank_info: &RankInfo, master: SocketAddr) -> Result<TcpListener> {
 }
 
 /// c10d would retry as well, but slowly and without saying who is missing.
-fn wait_for_server(master: SocketAddr, patience: Duration) -> Result<()> {
+fn wait_for_server(master: SocketAddr, timeout: Duration) -> Result<()> {
     let began = Instant::now();
-    while let Err(error) = TcpStream::connect_timeout(&master, patience) {
-        if began.elapsed() > patience {
-            let waited = humantime::format_duration(patience);
+    while let Err(error) = TcpStream::connect_timeout(&master, timeout) {
+        if began.elapsed() > timeout {
+            let waited = humantime::format_duration(timeout);
             return Err(Error::Link(format!("rank 0 did not arrive at {master} within {waited}: {error}")));
         }
         std::thread::sleep(5 * POLL);

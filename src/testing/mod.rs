@@ -17,7 +17,7 @@ use crate::torch::memory::live_tensor_bytes;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
-const SCRATCH: &str = "ZRL_TEST_SCRATCH";
+const SCRATCH_VARIABLE: &str = "ZRL_TEST_SCRATCH";
 
 /// Something that `scripts/fixtures` wrote.
 pub fn fixture(name: &str) -> PathBuf {
@@ -34,7 +34,7 @@ pub fn on_ranks<Body: FnOnce(&World, &Path)>(sizes: &[usize], body: Body) {
 
 /// Like [`on_ranks`], for a test that is about one kind of device.
 pub fn on_ranks_of<Body: FnOnce(&World, &Path)>(device: TestDevice, sizes: &[usize], body: Body) {
-    if let Some(scratch) = std::env::var_os(SCRATCH) {
+    if let Some(scratch) = std::env::var_os(SCRATCH_VARIABLE) {
         return run_as_rank(body, scratch.as_ref());
     }
     let mut sizes: Vec<_> = sizes.iter().map(|&size| device.ranks(size)).collect();
@@ -49,7 +49,7 @@ pub fn on_ranks_of<Body: FnOnce(&World, &Path)>(device: TestDevice, sizes: &[usi
 /// if that tells it to make its mistake.
 pub fn assert_simulator_catches<Body: FnOnce(&World, bool)>(size: usize, words: &str, body: Body) {
     const MISTAKE: &str = "ZRL_TEST_MISTAKE";
-    if let Some(scratch) = std::env::var_os(SCRATCH) {
+    if let Some(scratch) = std::env::var_os(SCRATCH_VARIABLE) {
         return run_as_rank(|world, _| body(world, std::env::var_os(MISTAKE).is_some()), scratch.as_ref());
     }
     let printed = start_ranks::<Body>(TestDevice::Simulator, size, &[]);
@@ -83,15 +83,15 @@ fn start_ranks<Body>(device: TestDevice, size: usize, variables: &[(&str, &str)]
             .envs(numbers.map(|(name, number)| (name, number.to_string())))
             .envs(variables.iter().copied())
             .env("TORCHELASTIC_USE_AGENT_STORE", "True")
-            .env(SCRATCH, scratch.path());
+            .env(SCRATCH_VARIABLE, scratch.path());
         command.stdout(log()).stderr(log()).spawn().unwrap()
     };
-    end_together((0..size).map(start).collect());
+    wait_or_kill_all((0..size).map(start).collect());
     fs::read_to_string(&printed).unwrap()
 }
 
 /// Ranks wait for each other without limit, so the first to fail must take the others with it.
-fn end_together(mut ranks: Vec<Child>) {
+fn wait_or_kill_all(mut ranks: Vec<Child>) {
     let began = Instant::now();
     while began.elapsed() < 3 * TIMEOUT {
         let ends: Vec<_> = ranks.iter_mut().map(|rank| rank.try_wait().unwrap()).collect();
@@ -108,7 +108,7 @@ fn end_together(mut ranks: Vec<Child>) {
 
 /// The bytes of all CPU tensors, once Gloo's threads have let go of the buffers of transfers that are done.
 pub fn settled_tensor_bytes() -> usize {
-    let awake = || {
+    let running_threads = || {
         let states =
             fs::read_dir("/proc/self/task").unwrap().flatten().map(|task| task.path().join("status"));
         states.filter(|path| fs::read_to_string(path).is_ok_and(|text| text.contains("State:\tR"))).count()
@@ -118,7 +118,7 @@ pub fn settled_tensor_bytes() -> usize {
         assert!(began.elapsed() < TIMEOUT, "another thread never comes to rest");
         let bytes = live_tensor_bytes();
         sleep(POLL);
-        if awake() == 1 && bytes == live_tensor_bytes() {
+        if running_threads() == 1 && bytes == live_tensor_bytes() {
             return bytes;
         }
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tch::{Device, Tensor};
 
 use super::Store;
-use super::ffi::{self, Handle, Status, c_text};
+use super::ffi::{self, Handle, Status, c_string};
 use crate::error::{Error, Result};
 
 /// The settings with which one rank connects to a backend.
@@ -40,8 +40,8 @@ pub(crate) struct Work<'backend> {
 impl Backend {
     /// Connects to the other ranks, which must all make the same call.
     pub fn connect(store: &Store, options: &BackendOptions) -> Result<Self> {
-        let prefix = c_text(&options.name);
-        let address = c_text(&options.address.map(|ip| ip.to_string()).unwrap_or_default());
+        let prefix = c_string(&options.name);
+        let address = c_string(&options.address.map(|ip| ip.to_string()).unwrap_or_default());
         let mut handle = null_mut();
         // SAFETY: the store is live, and both strings outlive the call.
         unsafe {

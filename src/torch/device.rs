@@ -10,7 +10,7 @@ use super::memory::gpu_memory;
 use crate::error::{Error, Result, bad_input};
 use crate::recipe::DeviceChoice;
 
-const WITHOUT_GPUS: &str = "Set train.device = \"cpu\" to do without";
+const CPU_FALLBACK_HINT: &str = "Set train.device = \"cpu\" to do without";
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Hardware {
@@ -45,7 +45,7 @@ impl Hardware {
             Err(Error::OutOfMemory(_)) => {
                 bad_input!("GPU {index} is full: `nvidia-smi` shows what is using it")
             }
-            Err(reason) => bad_input!("GPU {index} cannot be used: {reason}. {WITHOUT_GPUS}"),
+            Err(reason) => bad_input!("GPU {index} cannot be used: {reason}. {CPU_FALLBACK_HINT}"),
         }
         let device = Device::Cuda(index);
         let memory = gpu_memory(device)?.unwrap_or_default();
@@ -67,10 +67,10 @@ fn usable_gpus(choice: DeviceChoice) -> Result<Vec<Gpu>> {
         return Ok(Vec::new());
     }
     let hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| matches!(list.trim(), "" | "-1"));
-    let driver = match Driver::ask() {
+    let driver = match Driver::query() {
         Ok(driver) => driver,
         Err(reason) if !hidden && Path::new("/dev/nvidiactl").exists() => {
-            bad_input!("this machine's NVIDIA driver fails with {reason}. {WITHOUT_GPUS}")
+            bad_input!("this machine's NVIDIA driver fails with {reason}. {CPU_FALLBACK_HINT}")
         }
         Err(_) => Driver::default(),
     };
@@ -83,12 +83,12 @@ fn usable_gpus(choice: DeviceChoice) -> Result<Vec<Gpu>> {
 
     // SAFETY: the status comes straight from the shim.
     if let Err(reason) = unsafe { ffi::check(ffi::zrl_cuda_load()) } {
-        bad_input!("this machine's GPUs cannot be used: {reason}. {WITHOUT_GPUS}");
+        bad_input!("this machine's GPUs cannot be used: {reason}. {CPU_FALLBACK_HINT}");
     }
     if tch::Cuda::device_count() == 0 {
         bad_input!(
             "libtorch cannot use this machine's GPUs. It may be built for a newer CUDA than the driver's {}. \
-             {WITHOUT_GPUS}",
+             {CPU_FALLBACK_HINT}",
             driver.version()
         );
     }

@@ -72,18 +72,18 @@ mod tests {
 
     use super::*;
 
-    fn facts(error: Error) -> (bool, [Option<u64>; 3]) {
-        let Error::OutOfMemory(facts) = error else { panic!("{error} is another error") };
-        (facts.on_gpu, [facts.requested, facts.allocated, facts.free])
+    fn details(error: Error) -> (bool, [Option<u64>; 3]) {
+        let Error::OutOfMemory(details) = error else { panic!("{error} is another error") };
+        (details.on_gpu, [details.requested, details.allocated, details.free])
     }
 
     #[test]
-    fn every_layers_message_for_a_full_gpu_is_recognised() {
-        let of_allocator = "CUDA out of memory. Tried to allocate 1.50 GiB. GPU 1 has a total capacity of 79.00 GiB of \
+    fn gpu_out_of_memory_is_recognised_from_every_library() {
+        let allocator_message = "CUDA out of memory. Tried to allocate 1.50 GiB. GPU 1 has a total capacity of 79.00 GiB of \
             which 512.00 MiB is free. Including non-PyTorch memory, this process has 78.50 GiB memory in use. Of the \
             allocated memory 77.00 GiB is allocated by PyTorch, and 1.00 GiB is reserved by PyTorch but unallocated.";
         assert_eq!(
-            facts(from_message(of_allocator, Error::Link)),
+            details(from_message(allocator_message, Error::Link)),
             (true, [Some(3 << 29), Some(77 << 30), Some(512 << 20)])
         );
         for message in [
@@ -91,7 +91,7 @@ mod tests {
             "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
             "NCCL error: unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'",
         ] {
-            assert_eq!(facts(from_message(message, Error::Link)), (true, [None; 3]));
+            assert_eq!(details(from_message(message, Error::Link)), (true, [None; 3]));
         }
         assert!(matches!(from_message("Connection reset by peer", Error::Link), Error::Link(_)));
     }
@@ -99,13 +99,13 @@ mod tests {
     #[test]
     fn a_call_with_a_scalar_that_runs_out_of_memory_is_an_error() {
         let full = || Ok(Tensor::f_full([1 << 58], 1.0, (Kind::Uint8, Device::Cpu))?);
-        let (on_gpu, [requested, ..]) = facts(catch_out_of_memory(full).unwrap_err());
+        let (on_gpu, [requested, ..]) = details(catch_out_of_memory(full).unwrap_err());
         assert_eq!((on_gpu, requested), (false, Some(1 << 58)));
     }
 
     #[test]
     #[should_panic = "another mistake"]
-    fn other_panics_go_on() {
+    fn other_panics_propagate() {
         let _ = catch_out_of_memory::<()>(|| panic!("another mistake"));
     }
 }

@@ -108,7 +108,7 @@ unsafe extern "C" {
 
 /// # Safety
 /// `text` is null, or a string that the shim returned and that nothing else owns.
-pub(super) unsafe fn take_text(text: *mut c_char) -> Option<String> {
+pub(super) unsafe fn take_string(text: *mut c_char) -> Option<String> {
     if text.is_null() {
         return None;
     }
@@ -133,12 +133,12 @@ pub(super) unsafe fn check(status: Status) -> Result<()> {
 /// `status` was just returned by the shim.
 pub(super) unsafe fn check_as(status: Status, wrap: impl FnOnce(String) -> Error) -> Result<()> {
     // SAFETY: passed on from the caller.
-    match unsafe { take_text(status) } {
+    match unsafe { take_string(status) } {
         Some(message) => Err(super::errors::from_message(&message, wrap)),
         None => Ok(()),
     }
 }
 
-pub(super) fn c_text(text: &str) -> CString {
+pub(super) fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', " ")).unwrap_or_default()
 }

@@ -72,8 +72,8 @@ fn locate<T: Float>(tensor: &Tensor) -> Result<(*mut T, usize)> {
     Ok((tensor.data_ptr().cast(), last as usize + 1))
 }
 
-fn require(suits: bool) -> Result<()> {
-    suits
+fn require(is_valid: bool) -> Result<()> {
+    is_valid
         .then_some(())
         .ok_or_else(|| Error::Failure("a kernel was given a tensor of another type or layout".into()))
 }

@@ -20,7 +20,7 @@ pub(crate) struct Driver {
 
 impl Driver {
     /// Without a driver, or with all GPUs hidden, there are none. The error is the reason that it does not work.
-    pub fn ask() -> Result<Self, String> {
+    pub fn query() -> Result<Self, String> {
         // SAFETY: it only tries to load the driver's library.
         if !unsafe { sys::is_culib_present() } {
             return Ok(Self::default());

@@ -21,18 +21,18 @@ pub(crate) struct FlashAttention {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct FlashShape {
-    most_queries: i64,
-    most_keys: i64,
+    max_queries: i64,
+    max_keys: i64,
     /// The keys that a query sees before its own, or -1 for all.
-    earlier_keys: i64,
+    window_size_left: i64,
     scale: f64,
 }
 
 impl FlashShape {
-    pub fn new(most_queries: usize, most_keys: usize, scale: f64, window: Option<usize>) -> Self {
+    pub fn new(max_queries: usize, max_keys: usize, scale: f64, window: Option<usize>) -> Self {
         // With a single query the kernel takes a path for decoding, whose log-sum-exp the backward cannot read.
-        let (most_queries, most_keys) = (most_queries.max(2) as i64, most_keys.max(2) as i64);
-        Self { most_queries, most_keys, earlier_keys: window.map_or(-1, |window| window as i64 - 1), scale }
+        let (max_queries, max_keys) = (max_queries.max(2) as i64, max_keys.max(2) as i64);
+        Self { max_queries, max_keys, window_size_left: window.map_or(-1, |window| window as i64 - 1), scale }
     }
 }
 
@@ -49,8 +49,8 @@ impl FlashAttention {
     }
 
     /// The gradients of query, key and value.
-    pub fn backward(&self, of_output: &Tensor) -> Result<[Tensor; 3]> {
-        let inputs = self.inputs.iter().chain(&self.outputs).chain([of_output]);
+    pub fn backward(&self, grad_output: &Tensor) -> Result<[Tensor; 3]> {
+        let inputs = self.inputs.iter().chain(&self.outputs).chain([grad_output]);
         // SAFETY: the shim reads ten tensors and writes three.
         unsafe { call(inputs, |inputs, out| ffi::zrl_flash_backward(inputs, &self.shape, out)) }
     }
@@ -58,14 +58,14 @@ impl FlashAttention {
 
 /// The gradients of the input and the gain. All are of one type, and `scale` is the forward kernel's.
 pub(crate) fn rms_norm_backward(
-    of_output: &Tensor,
+    grad_output: &Tensor,
     input: &Tensor,
     scale: &Tensor,
-    gain: &Tensor,
+    weight: &Tensor,
 ) -> Result<[Tensor; 2]> {
     // SAFETY: the shim reads four tensors and writes two.
     unsafe {
-        call([of_output, input, scale, gain].into_iter(), |inputs, out| {
+        call([grad_output, input, scale, weight].into_iter(), |inputs, out| {
             ffi::zrl_rms_norm_backward(inputs, out)
         })
     }

@@ -5,7 +5,7 @@ use std::os::fd::IntoRawFd;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use super::ffi::{self, Handle, c_text};
+use super::ffi::{self, Handle, c_string};
 use crate::error::{Error, Result};
 
 pub(crate) struct Store(pub(super) Handle);
@@ -24,7 +24,7 @@ impl Store {
 
     fn open(host: &str, port: u16, listener: i32, timeout: Duration) -> Result<Self> {
         ffi::zrl_quieten_logs();
-        let (name, mut handle) = (c_text(host), null_mut());
+        let (name, mut handle) = (c_string(host), null_mut());
         let timeout = timeout.as_millis() as i64;
         // SAFETY: `name` outlives the call, and nothing else owns `listener`.
         unsafe { ffi::check(ffi::zrl_store_open(name.as_ptr(), port, listener, timeout, &mut handle)) }
@@ -35,24 +35,24 @@ impl Store {
     }
 
     pub fn set(&self, key: &str, value: &str) -> Result<()> {
-        let (key, value) = (c_text(key), c_text(value));
+        let (key, value) = (c_string(key), c_string(value));
         // SAFETY: the handle is live, and both strings outlive the call.
         unsafe { ffi::check(ffi::zrl_store_set(self.0, key.as_ptr(), value.as_ptr())) }.map_err(lost)
     }
 
     pub fn remove(&self, key: &str) -> Result<()> {
-        let key = c_text(key);
+        let key = c_string(key);
         // SAFETY: the handle is live, and `key` outlives the call.
         unsafe { ffi::check(ffi::zrl_store_remove(self.0, key.as_ptr())) }.map_err(lost)
     }
 
     /// The key's value, without waiting for it to be set.
     pub fn get(&self, key: &str) -> Result<Option<String>> {
-        let (key, mut value) = (c_text(key), null_mut());
+        let (key, mut value) = (c_string(key), null_mut());
         // SAFETY: the handle is live, `key` outlives the call, and `value` is null or ours to free.
         unsafe {
             ffi::check(ffi::zrl_store_get(self.0, key.as_ptr(), &mut value)).map_err(lost)?;
-            Ok(ffi::take_text(value))
+            Ok(ffi::take_string(value))
         }
     }
 }

@@ -46,8 +46,8 @@ fn a_missing_wait_for_a_collective_is_fatal() {
     assert_simulator_catches(2, "race: sum reads on stream 0 what all_reduce writes", |world, mistake| {
         let values = ones(gpu(world));
         let group = world.new_group(values.device()).unwrap();
-        let transfer = group.all_reduce(&values).unwrap();
-        assert_eq!(sum(&if mistake { values } else { transfer.wait().unwrap() }), 16.0);
+        let all_reduce = group.all_reduce(&values).unwrap();
+        assert_eq!(sum(&if mistake { values } else { all_reduce.wait().unwrap() }), 16.0);
     });
 }
 
@@ -131,39 +131,44 @@ fn the_host_following_a_device_pointer_is_fatal() {
 }
 
 #[test]
-fn the_cuda_only_kernels_refuse_what_libtorchs_do() {
+fn simulated_cuda_kernels_reject_the_same_inputs_as_libtorch() {
     on_ranks_of(TestDevice::Simulator, &[1], |world, _| {
         let device = gpu(world);
-        let of = |shape: &[i64], kind| Tensor::ones(shape, (kind, device));
-        let multiplies =
-            |left, right, result| of(&[2, 2], left).f_mm_dtype(&of(&[2, 2], right), result).is_ok();
-        assert!(multiplies(Kind::BFloat16, Kind::BFloat16, Kind::Float));
-        assert!(!multiplies(Kind::BFloat16, Kind::Float, Kind::Float));
-        assert!(!multiplies(Kind::Float, Kind::Float, Kind::BFloat16));
-        assert!(of(&[2, 2], Kind::BFloat16).f_mm(&of(&[2, 2], Kind::Float)).is_err());
+        let filled = |shape: &[i64], kind| Tensor::ones(shape, (kind, device));
+        let matmul_succeeds =
+            |left, right, result| filled(&[2, 2], left).f_mm_dtype(&filled(&[2, 2], right), result).is_ok();
+        assert!(matmul_succeeds(Kind::BFloat16, Kind::BFloat16, Kind::Float));
+        assert!(!matmul_succeeds(Kind::BFloat16, Kind::Float, Kind::Float));
+        assert!(!matmul_succeeds(Kind::Float, Kind::Float, Kind::BFloat16));
+        assert!(filled(&[2, 2], Kind::BFloat16).f_mm(&filled(&[2, 2], Kind::Float)).is_err());
 
-        let norms = |weight: Tensor| {
-            of(&[2, 8], Kind::Float).f_internal_fused_rms_norm([8], Some(weight), 1e-6).is_ok()
+        let rms_norm_succeeds = |weight: Tensor| {
+            filled(&[2, 8], Kind::Float).f_internal_fused_rms_norm([8], Some(weight), 1e-6).is_ok()
         };
         assert!(
-            norms(of(&[8], Kind::Float)) && !norms(of(&[4], Kind::Float)) && !norms(of(&[8], Kind::BFloat16))
+            rms_norm_succeeds(filled(&[8], Kind::Float))
+                && !rms_norm_succeeds(filled(&[4], Kind::Float))
+                && !rms_norm_succeeds(filled(&[8], Kind::BFloat16))
         );
 
-        let attends = |heads, width, kind, starts_kind| {
-            let keys = || of(&[4, 2, width], kind);
+        let attention_succeeds = |heads, head_dim, kind, starts_kind| {
+            let keys = || filled(&[4, 2, head_dim], kind);
             let starts = || upload(&[0, 4], device).unwrap().to_kind(starts_kind);
-            let inputs = [of(&[4, heads, width], kind), keys(), keys(), starts(), starts()];
+            let inputs = [filled(&[4, heads, head_dim], kind), keys(), keys(), starts(), starts()];
             FlashAttention::forward(inputs, FlashShape::new(4, 4, 1.0, None)).is_ok()
         };
-        assert!(attends(4, 256, Kind::BFloat16, Kind::Int));
-        for (heads, width, kind, starts_kind) in [
+        assert!(attention_succeeds(4, 256, Kind::BFloat16, Kind::Int));
+        for (heads, head_dim, kind, starts_kind) in [
             (3, 64, Kind::BFloat16, Kind::Int),
             (4, 12, Kind::BFloat16, Kind::Int),
             (4, 264, Kind::BFloat16, Kind::Int),
             (4, 64, Kind::Float, Kind::Int),
             (4, 64, Kind::BFloat16, Kind::Int64),
         ] {
-            assert!(!attends(heads, width, kind, starts_kind), "{heads} heads of {width} in {kind:?}");
+            assert!(
+                !attention_succeeds(heads, head_dim, kind, starts_kind),
+                "{heads} heads of {head_dim} in {kind:?}"
+            );
         }
     });
 }

@@ -26,7 +26,7 @@ impl Trace {
 
     pub fn save(self) -> Result<()> {
         synchronize(self.device)?;
-        let path = ffi::c_text(&self.path.to_string_lossy());
+        let path = ffi::c_string(&self.path.to_string_lossy());
         // SAFETY: `path` outlives the call.
         unsafe { ffi::check(ffi::zrl_trace_save(path.as_ptr())) }
     }
