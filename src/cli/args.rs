@@ -24,13 +24,14 @@ pub(super) struct Cli {
 }
 
 impl Cli {
-    pub fn described() -> clap::Command {
+    pub fn command_with_examples() -> clap::Command {
         examples::with_examples(Self::command())
     }
 
     /// It exits after help, or on bad usage.
-    pub fn from_arguments() -> Self {
-        Self::from_arg_matches(&Self::described().get_matches()).unwrap_or_else(|error| error.exit())
+    pub fn parse_or_exit() -> Self {
+        Self::from_arg_matches(&Self::command_with_examples().get_matches())
+            .unwrap_or_else(|error| error.exit())
     }
 }
 
@@ -43,21 +44,21 @@ pub(super) enum Command {
         name: String,
     },
     /// Train on chosen and rejected answers with DPO, one of its variants, SimPO or ORPO
-    Dpo(Training),
+    Dpo(TrainArgs),
     /// Fine-tune on answers
-    Sft(Training),
+    Sft(TrainArgs),
     /// Train on answers that are labelled good or bad, with KTO
-    Kto(Training),
+    Kto(TrainArgs),
     /// Train a reward model on chosen and rejected answers
-    Reward(Training),
+    Reward(TrainArgs),
     /// Train on the model's own answers and their rewards, with GRPO
-    Grpo(Training),
+    Grpo(TrainArgs),
     /// Sample answers from a model or an adapter
-    Generate(Generation),
+    Generate(GenerateArgs),
     /// Score data.train under the reference, in file order
     Logprobs {
         #[command(flatten)]
-        job: Job,
+        job: JobArgs,
         /// A .csv, .jsonl, .parquet or .arrow file
         #[arg(long, value_name = "FILE")]
         output: PathBuf,
@@ -65,9 +66,9 @@ pub(super) enum Command {
     /// Print held-out metrics of the model against the reference
     Eval {
         #[command(flatten)]
-        job: Job,
+        job: JobArgs,
         /// The command whose metrics to give [default: that of the recipe's section, else dpo for pairs and sft]
-        #[arg(long = "for", value_name = "COMMAND", value_parser = method())]
+        #[arg(long = "for", value_name = "COMMAND", value_parser = method_parser())]
         method: Option<Method>,
         /// Held-out prompts to show answered before and after training
         #[arg(long, value_name = "N", default_value_t = 3)]
@@ -77,18 +78,18 @@ pub(super) enum Command {
         json: bool,
     },
     /// Show what will be trained on, loading no weights
-    Data(Inspection),
+    Data(DataArgs),
     /// Show each rank's memory and whether the run fits, from config.json alone
     Plan(Planning),
     /// List the devices, check the kernels and collectives, and measure their speed
-    Doctor(Examination),
+    Doctor(DoctorArgs),
     /// Train adapters on one resident base, over HTTP
     #[command(
         after_help = "Set ZRL_API_KEY to require it as a bearer token. Listening beyond loopback needs one."
     )]
     Serve {
         #[command(flatten)]
-        job: Job,
+        job: JobArgs,
         /// Port 0 takes any that is free
         #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:8080")]
         listen: String,
@@ -107,7 +108,7 @@ pub(super) enum Command {
         #[arg(long, value_name = "DIR")]
         output: PathBuf,
         /// auto is the run's precision, the base's type for a merged adapter, and fp32 for an adapter
-        #[arg(long, default_value = "auto", value_parser = word::<Dtype>(["auto", "bf16", "fp16", "fp32"]))]
+        #[arg(long, default_value = "auto", value_parser = keyword_parser::<Dtype>(["auto", "bf16", "fp16", "fp32"]))]
         dtype: Dtype,
         /// The largest weights file [default: 5GB]
         #[arg(long, value_name = "SIZE")]
@@ -151,7 +152,7 @@ impl RecipeArgs {
 }
 
 #[derive(Args)]
-pub(super) struct Job {
+pub(super) struct JobArgs {
     #[command(flatten)]
     pub recipe: RecipeArgs,
     /// Processes to start on this machine [default: the visible GPUs, else 1]
@@ -160,12 +161,12 @@ pub(super) struct Job {
 }
 
 #[derive(Args)]
-pub(super) struct Examination {
+pub(super) struct DoctorArgs {
     /// Processes to start on this machine [default: the visible GPUs, else 2]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     pub ranks: Option<u16>,
     /// What to check
-    #[arg(long, default_value = "auto", value_parser = device())]
+    #[arg(long, default_value = "auto", value_parser = device_parser())]
     pub device: DeviceChoice,
     /// Check at this model's widths too, from its config.json alone [default on GPUs: those of Llama-3.1-8B]
     #[arg(long, value_name = "MODEL")]
@@ -189,7 +190,7 @@ pub(super) struct Planning {
     #[arg(long, value_name = "SIZE")]
     pub host_memory: Option<ByteSize>,
     /// The command that will be run [default: that of the recipe's section, else dpo]
-    #[arg(long = "for", value_name = "COMMAND", value_parser = method())]
+    #[arg(long = "for", value_name = "COMMAND", value_parser = method_parser())]
     pub method: Option<Method>,
     /// Print one JSON object
     #[arg(long)]
@@ -197,9 +198,9 @@ pub(super) struct Planning {
 }
 
 #[derive(Args)]
-pub(super) struct Training {
+pub(super) struct TrainArgs {
     #[command(flatten)]
-    pub job: Job,
+    pub job: JobArgs,
     /// Replace another or a finished run in output.dir. An unfinished one of this recipe is still resumed
     #[arg(long)]
     pub overwrite: bool,
@@ -209,14 +210,14 @@ pub(super) struct Training {
 }
 
 #[derive(Args)]
-pub(super) struct Inspection {
+pub(super) struct DataArgs {
     #[command(flatten)]
-    pub job: Job,
+    pub job: JobArgs,
     /// Print each row's token ids, as a line of JSON
     #[arg(long)]
     pub json: bool,
     /// The command that will read the data [default: that of the recipe's section, else dpo for pairs and sft]
-    #[arg(long = "for", value_name = "COMMAND", value_parser = method())]
+    #[arg(long = "for", value_name = "COMMAND", value_parser = method_parser())]
     pub method: Option<Method>,
     /// Show the held-out rows instead
     #[arg(long)]
@@ -227,7 +228,7 @@ pub(super) struct Inspection {
 }
 
 #[derive(Args)]
-pub(super) struct Generation {
+pub(super) struct GenerateArgs {
     /// A model or an adapter, as a folder or a Hub id, or a run's folder
     pub model: String,
     /// Give it several times for a batch
@@ -261,7 +262,7 @@ pub(super) struct Generation {
     #[arg(long, value_name = "MODEL")]
     pub base: Option<String>,
     /// What to compute on
-    #[arg(long, default_value = "auto", value_parser = device())]
+    #[arg(long, default_value = "auto", value_parser = device_parser())]
     pub device: DeviceChoice,
     /// What to compute in
     #[arg(long, default_value = "auto", value_parser = ["auto", "bf16", "fp32"])]
@@ -271,16 +272,16 @@ pub(super) struct Generation {
     pub json: bool,
 }
 
-fn device() -> impl TypedValueParser<Value = DeviceChoice> {
-    word(["auto", "cpu", "cuda"])
+fn device_parser() -> impl TypedValueParser<Value = DeviceChoice> {
+    keyword_parser(["auto", "cpu", "cuda"])
 }
 
-fn method() -> impl TypedValueParser<Value = Method> {
-    word(Method::ALL.map(Method::name))
+fn method_parser() -> impl TypedValueParser<Value = Method> {
+    keyword_parser(Method::ALL.map(Method::name))
 }
 
 /// Reads one of these words as a recipe would, which keeps clap out of the public types.
-fn word<T: DeserializeOwned + Clone + Send + Sync + 'static>(
+fn keyword_parser<T: DeserializeOwned + Clone + Send + Sync + 'static>(
     words: impl Into<PossibleValuesParser>,
 ) -> impl TypedValueParser<Value = T> {
     words.into().try_map(|word| serde_json::from_value(word.into()))

@@ -13,17 +13,17 @@ use crate::error::{Error, Result};
 use crate::reporter::Reporter;
 
 /// In a log file, a task gets a line this often.
-const LINE_EVERY: Duration = Duration::from_secs(10);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) struct Console {
     /// Only one rank speaks.
-    speaks: bool,
+    is_enabled: bool,
     bars: Option<MultiProgress>,
-    tasks: Mutex<Vec<Task>>,
+    tasks: Mutex<Vec<ProgressTask>>,
     stop: Arc<AtomicBool>,
 }
 
-struct Task {
+struct ProgressTask {
     name: String,
     /// When it was first heard of, and how much it had done by then, as after a resume.
     first: (Instant, u64),
@@ -32,9 +32,9 @@ struct Task {
 }
 
 impl Console {
-    pub fn new(speaks: bool) -> Self {
+    pub fn new(is_enabled: bool) -> Self {
         let bars = io::stderr().is_terminal().then(MultiProgress::new).filter(|bars| !bars.is_hidden());
-        Self { speaks, bars, tasks: Mutex::default(), stop: Arc::default() }
+        Self { is_enabled, bars, tasks: Mutex::default(), stop: Arc::default() }
     }
 
     pub fn stop_flag(&self) -> Arc<AtomicBool> {
@@ -43,19 +43,19 @@ impl Console {
 
     fn line(&self, text: &str) {
         match &self.bars {
-            _ if !self.speaks => {}
+            _ if !self.is_enabled => {}
             Some(bars) => bars.suspend(|| print_line(text)),
             None => print_line(text),
         }
     }
 
-    fn begin(&self, name: &str, done: u64) -> Task {
+    fn begin(&self, name: &str, done: u64) -> ProgressTask {
         let style = ProgressStyle::with_template("{prefix} [{bar:14}] {wide_msg}")
             .unwrap_or(ProgressStyle::default_bar());
         let bar =
             || ProgressBar::no_length().with_style(style.progress_chars("=> ")).with_prefix(name.to_owned());
         let now = Instant::now();
-        Task {
+        ProgressTask {
             name: name.into(),
             first: (now, done),
             last_line: now,
@@ -74,7 +74,7 @@ impl Reporter for Console {
     }
 
     fn progress(&self, name: &str, done: u64, total: u64, detail: &str) {
-        let (true, Ok(mut tasks)) = (self.speaks, self.tasks.lock()) else { return };
+        let (true, Ok(mut tasks)) = (self.is_enabled, self.tasks.lock()) else { return };
         let index = tasks.iter().position(|task| task.name == name).unwrap_or_else(|| {
             tasks.push(self.begin(name, done));
             tasks.len() - 1
@@ -93,12 +93,12 @@ impl Reporter for Console {
             _ => format!("{done}/{total} {detail}"),
         };
         // A quick side task is not worth a line. One that has a loss to show always is.
-        let is_worth_a_line = name == "training" && (advanced == 0 || done == total);
+        let must_log = name == "training" && (advanced == 0 || done == total);
         if let Some(bar) = task.bar.as_ref().filter(|_| done != total) {
             bar.set_length(if total == 0 { u64::MAX } else { total });
             bar.set_position(done);
             bar.set_message(status);
-        } else if is_worth_a_line || task.last_line.elapsed() > LINE_EVERY {
+        } else if must_log || task.last_line.elapsed() > LOG_INTERVAL {
             task.last_line = Instant::now();
             self.line(&format!("{name} {status}"));
         }

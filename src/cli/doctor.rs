@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use bytesize::ByteSize;
 use serde_json::json;
 
-use super::args::Examination;
+use super::args::DoctorArgs;
 use super::exit::{DONE, FAILED};
 use crate::distributed::World;
 use crate::engine::{Engine, EngineOptions, Rates};
@@ -16,65 +16,61 @@ use crate::ops::check::{CheckResult, Scope, Widths};
 use crate::recipe::{Precision, word_for};
 use crate::torch::{self, Driver, host_memory, usable_cores};
 
-struct Report {
+struct DoctorReport {
     driver: Result<Driver, String>,
     ranks: usize,
     on_gpu: bool,
-    sections: Vec<Section>,
+    precisions: Vec<PrecisionReport>,
 }
 
 /// What was found in one precision.
-struct Section {
+struct PrecisionReport {
     precision: Precision,
-    findings: Vec<CheckResult>,
+    checks: Vec<CheckResult>,
     rates: Rates,
 }
 
 /// Returns the exit status and the text to print.
-pub(super) fn examine(world: &World, request: &Examination) -> Result<(u8, String)> {
+pub(super) fn run(world: &World, request: &DoctorArgs) -> Result<(u8, String)> {
     let source = world.agree(request.model.as_deref().map(ModelSource::open).transpose())?;
-    let named_widths = source.and_then(|source| source.spec.widths);
+    let model_widths = source.and_then(|source| source.spec.widths);
 
     let mut report =
-        Report { driver: Driver::query(), ranks: world.size(), on_gpu: false, sections: Vec::new() };
+        DoctorReport { driver: Driver::query(), ranks: world.size(), on_gpu: false, precisions: Vec::new() };
     for precision in [Precision::Fp32, Precision::Bf16] {
         let options = EngineOptions { device: request.device, precision, ..EngineOptions::default() };
         let engine = Engine::unchecked(world, &options)?;
         report.on_gpu = engine.compute.device.is_cuda();
-        let mut findings = engine.check_itself(Scope::Thorough)?;
-        if let Some(widths) = named_widths.or(report.on_gpu.then(Widths::of_llama_8b)) {
-            findings.extend(engine.check_itself(Scope::Model(widths))?);
+        let mut checks = engine.check_itself(Scope::Thorough)?;
+        if let Some(widths) = model_widths.or(report.on_gpu.then(Widths::of_llama_8b)) {
+            checks.extend(engine.check_itself(Scope::Model(widths))?);
         }
-        report.sections.push(Section { precision, findings, rates: engine.measure_rates()? });
+        report.precisions.push(PrecisionReport { precision, checks, rates: engine.measure_rates()? });
     }
 
     let text = if request.json { format!("{}\n", report.to_json()) } else { report.to_string() };
     Ok((if report.failures() == 0 { DONE } else { FAILED }, text))
 }
 
-impl Report {
+impl DoctorReport {
     fn failures(&self) -> usize {
-        self.sections
-            .iter()
-            .flat_map(|section| &section.findings)
-            .filter(|finding| !finding.is_good())
-            .count()
+        self.precisions.iter().flat_map(|section| &section.checks).filter(|result| !result.is_good()).count()
     }
 
     fn to_json(&self) -> serde_json::Value {
-        let check = |finding: &CheckResult| {
+        let check = |result: &CheckResult| {
             json!({
-                "name": finding.name,
-                "passed": finding.is_good(),
-                "error": finding.error,
-                "tolerance": finding.tolerance,
-                "failure": finding.failure.as_ref().map(ToString::to_string),
+                "name": result.name,
+                "passed": result.is_good(),
+                "error": result.error,
+                "tolerance": result.tolerance,
+                "failure": result.failure.as_ref().map(ToString::to_string),
             })
         };
-        let section = |Section { precision, findings, rates }: &Section| {
+        let section = |PrecisionReport { precision, checks, rates }: &PrecisionReport| {
             (
                 word_for(precision),
-                json!({ "checks": Vec::from_iter(findings.iter().map(check)), "per_second": rates }),
+                json!({ "checks": Vec::from_iter(checks.iter().map(check)), "per_second": rates }),
             )
         };
         let driver = self.driver.as_ref().ok().filter(|driver| !driver.gpus.is_empty());
@@ -88,7 +84,7 @@ impl Report {
             "gpus": driver.map_or(&[][..], |driver| &driver.gpus),
             "device": if self.on_gpu { "cuda" } else { "cpu" },
             "ranks": self.ranks,
-            "precisions": serde_json::Map::from_iter(self.sections.iter().map(section)),
+            "precisions": serde_json::Map::from_iter(self.precisions.iter().map(section)),
         })
     }
 
@@ -120,15 +116,15 @@ impl Report {
     }
 }
 
-impl Display for Report {
+impl Display for DoctorReport {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         self.write_machine(out)?;
-        for Section { precision, findings, rates } in &self.sections {
+        for PrecisionReport { precision, checks, rates } in &self.precisions {
             let device = if self.on_gpu { "GPU" } else { "CPU" };
             writeln!(out, "\n{} on {} x {device}", word_for(precision), self.ranks)?;
-            for finding in findings {
-                let verdict = if finding.is_good() { "ok" } else { "FAILED" };
-                writeln!(out, "  {verdict:<7}{:<42}{}", finding.name, finding.describe())?;
+            for result in checks {
+                let status = if result.is_good() { "ok" } else { "FAILED" };
+                writeln!(out, "  {status:<7}{:<42}{}", result.name, result.describe())?;
             }
             writeln!(out, "  {:<7}{:<42}{:.2} TFLOP/s", "rate", "a large matmul", rates.matmul_flops / 1e12)?;
             let transfers = [

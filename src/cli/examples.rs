@@ -50,7 +50,9 @@ mod tests {
 
     #[test]
     fn every_command_has_examples_that_parse() {
-        assert!(Cli::described().get_subcommands().all(|command| command.get_after_help().is_some()));
+        assert!(
+            Cli::command_with_examples().get_subcommands().all(|command| command.get_after_help().is_some())
+        );
         for line in EXAMPLES.iter().flat_map(|(_, lines)| *lines) {
             let command = line.split(" > ").next().unwrap();
             let parts = command.split('\'').enumerate();
@@ -60,7 +62,7 @@ mod tests {
                         if index % 2 == 1 { vec![part] } else { part.split_whitespace().collect() }
                     },
                 );
-            assert!(Cli::described().try_get_matches_from(words).is_ok(), "{line}");
+            assert!(Cli::command_with_examples().try_get_matches_from(words).is_ok(), "{line}");
         }
     }
 }

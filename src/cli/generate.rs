@@ -2,14 +2,14 @@
 
 use serde_json::json;
 
-use super::args::Generation;
+use super::args::GenerateArgs;
 use super::console::{Console, print_result, printable};
 use crate::distributed::World;
 use crate::error::Result;
 use crate::recipe::{Keys, Recipe};
 use crate::train;
 
-pub(super) fn show(request: &Generation) -> Result<()> {
+pub(super) fn show(request: &GenerateArgs) -> Result<()> {
     let keys = [
         ("model.path", json!(request.model)),
         ("generation.max_tokens", json!(request.max_tokens)),
@@ -35,16 +35,16 @@ pub(super) fn show(request: &Generation) -> Result<()> {
         train::generate(&world, recipe, request.base.as_deref(), &prompts, samples, &Console::new(true))
     })?;
     print_result(|out| {
-        for (index, (prompt_ids, answer)) in answers.iter().enumerate() {
+        for (index, (prompt_ids, completion)) in answers.iter().enumerate() {
             let prompt = &request.prompt[index / samples];
             if request.json {
-                let mut line = json!(answer);
+                let mut line = json!(completion);
                 (line["prompt"], line["prompt_ids"]) = (json!(prompt), json!(prompt_ids));
                 writeln!(out, "{line}")?;
             } else if answers.len() == 1 {
-                writeln!(out, "{}", printable(&answer.completion))?;
+                writeln!(out, "{}", printable(&completion.completion))?;
             } else {
-                writeln!(out, "> {}\n{}\n", printable(prompt), printable(&answer.completion))?;
+                writeln!(out, "> {}\n{}\n", printable(prompt), printable(&completion.completion))?;
             }
         }
         Ok(())

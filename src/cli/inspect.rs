@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::json;
 
-use super::args::Inspection;
+use super::args::DataArgs;
 use super::console::{Console, print_result, printable};
 use crate::data::{DataKind, Example, Split, Tokenizer};
 use crate::error::{Error, Result};
@@ -13,17 +13,17 @@ use crate::reporter::Reporter;
 use crate::train::Datasets;
 
 /// Runs of row numbers that are printed for each reason. The store's summary has them all.
-const ROWS_NAMED: usize = 100;
+const MAX_LISTED_ROW_RANGES: usize = 100;
 const BINS: usize = 8;
-const LONGEST_BAR: usize = 40;
+const MAX_BAR_WIDTH: usize = 40;
 
-pub(super) fn show(request: &Inspection) -> Result<()> {
+pub(super) fn show(request: &DataArgs) -> Result<()> {
     let (recipe, console) = (request.job.recipe.load()?, Console::new(true));
     let purpose = request.method.or(recipe.implied_method()).map_or(DataKind::Either, DataKind::of);
     let datasets = Datasets::open(&recipe, purpose, &Pins::default(), &console)?;
     let split = if request.held_out { datasets.held_out.as_ref() } else { Some(&datasets.train) };
     let split = split.ok_or_else(|| Error::Input("--held-out needs data.eval".into()))?;
-    let warnings = datasets.warnings(ROWS_NAMED);
+    let warnings = datasets.warnings(MAX_LISTED_ROW_RANGES);
     if request.json {
         warnings.iter().for_each(|line| console.warn(line));
         return print_result(|out| {
@@ -49,11 +49,11 @@ pub(super) fn show(request: &Inspection) -> Result<()> {
 
 fn as_json(example: &Example) -> serde_json::Value {
     let mut line = json!({ "row": example.row, "prompt_ids": example.prompt });
-    for (name, answer) in answer_names(example).iter().zip(&example.completions) {
-        line[format!("{name}_ids")] = json!(answer);
+    for (name, completion) in completion_names(example).iter().zip(&example.completions) {
+        line[format!("{name}_ids")] = json!(completion);
     }
-    if let [merit] = example.advantages_or_labels[..] {
-        line["label"] = json!(merit > 0.0);
+    if let [label] = example.advantages_or_labels[..] {
+        line["label"] = json!(label > 0.0);
     }
     if let Ok(fields) = serde_json::from_str(&example.fields) {
         line["columns"] = fields;
@@ -65,7 +65,7 @@ fn as_json(example: &Example) -> serde_json::Value {
     line
 }
 
-fn answer_names(example: &Example) -> &'static [&'static str] {
+fn completion_names(example: &Example) -> &'static [&'static str] {
     if example.completions.len() == 2 { &["chosen", "rejected"] } else { &["completion"] }
 }
 
@@ -84,8 +84,8 @@ fn histogram(out: &mut dyn Write, split: &Split) -> io::Result<()> {
         .collect();
     let fullest = bins.iter().map(|(_, rows)| *rows).max().unwrap_or(1);
     for (start, rows) in bins {
-        let bar = "#".repeat((rows * LONGEST_BAR).div_ceil(fullest));
-        writeln!(out, "{start:>7} - {:<7} {bar:<LONGEST_BAR$} {rows}", start + width - 1)?;
+        let bar = "#".repeat((rows * MAX_BAR_WIDTH).div_ceil(fullest));
+        writeln!(out, "{start:>7} - {:<7} {bar:<MAX_BAR_WIDTH$} {rows}", start + width - 1)?;
     }
     Ok(())
 }
@@ -99,11 +99,11 @@ fn sample(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) -> io::
         "prompt",
         text(&example.prompt)
     )?;
-    for (name, answer) in answer_names(example).iter().zip(&example.completions) {
-        writeln!(out, "{name:>10}  {}", example.marked(answer, text))?;
+    for (name, completion) in completion_names(example).iter().zip(&example.completions) {
+        writeln!(out, "{name:>10}  {}", example.marked(completion, text))?;
     }
-    if let [merit] = example.advantages_or_labels[..] {
-        writeln!(out, "{:>10}  {}", "label", if merit > 0.0 { "good" } else { "bad" })?;
+    if let [label] = example.advantages_or_labels[..] {
+        writeln!(out, "{:>10}  {}", "label", if label > 0.0 { "good" } else { "bad" })?;
     }
     Ok(())
 }

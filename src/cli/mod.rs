@@ -17,11 +17,11 @@ mod signals;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-use args::{Cli, Command, Training};
+use args::{Cli, Command, TrainArgs};
 use console::Console;
 use exit::{DONE, STOPPED, exit, exit_for_error};
-use ranks::{Manner, on_ranks};
-use results::{compared, table};
+use ranks::{RunMode, on_ranks};
+use results::{format_comparison, format_metrics};
 
 use crate::distributed::{Heartbeat, RankInfo, launcher};
 use crate::error::{Error, Result};
@@ -32,7 +32,7 @@ use crate::train::{self, ExportRequest, Outcome};
 
 /// The whole of the `zrl` program.
 pub fn main() -> ! {
-    let command = Cli::from_arguments().command;
+    let command = Cli::parse_or_exit().command;
     // A panic is reported once, as an error, by whoever catches it.
     let last_panic = Arc::new(Mutex::new(String::new()));
     let noted = last_panic.clone();
@@ -68,7 +68,7 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(*shell, &mut Cli::described(), "zrl", &mut script);
+            clap_complete::generate(*shell, &mut Cli::command_with_examples(), "zrl", &mut script);
             console::print_result(|out| out.write_all(&script)).map(|()| DONE)
         }
         Command::Dpo(training) => run_training(training, Method::Dpo, heartbeat),
@@ -78,15 +78,18 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
         Command::Grpo(training) => run_training(training, Method::Grpo, heartbeat),
         Command::Generate(request) => generate::show(request).map(|()| DONE),
         Command::Logprobs { job, output } => {
-            on_ranks(job.ranks, job.recipe.load()?, Manner::Plain, heartbeat, |world, recipe, console| {
+            on_ranks(job.ranks, job.recipe.load()?, RunMode::Plain, heartbeat, |world, recipe, console| {
                 train::write_logprobs(world, &recipe, output, console).map(|()| (DONE, String::new()))
             })
         }
         Command::Eval { job, method, samples, json } => {
-            on_ranks(job.ranks, job.recipe.load()?, Manner::Plain, heartbeat, |world, recipe, console| {
+            on_ranks(job.ranks, job.recipe.load()?, RunMode::Plain, heartbeat, |world, recipe, console| {
                 let (mut metrics, answers) = train::evaluate(world, recipe, *method, *samples, console)?;
                 if !json {
-                    return Ok((DONE, answers.iter().map(compared).chain([table(&metrics)]).collect()));
+                    return Ok((
+                        DONE,
+                        answers.iter().map(format_comparison).chain([format_metrics(&metrics)]).collect(),
+                    ));
                 }
                 metrics.insert("answers".into(), serde_json::json!(answers));
                 Ok((DONE, format!("{}\n", serde_json::Value::from(metrics))))
@@ -96,7 +99,7 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
             let (recipe, auth) =
                 (job.recipe.without_data()?, Auth::new(listen, std::env::var(API_KEY).ok())?);
             serve::check_recipe(&recipe)?;
-            on_ranks(job.ranks, recipe, Manner::Serves(&auth), heartbeat, |world, recipe, console| {
+            on_ranks(job.ranks, recipe, RunMode::Server(&auth), heartbeat, |world, recipe, console| {
                 let open = || {
                     if launcher::started_this_process() {
                         launcher::inherited_listener()
@@ -115,7 +118,7 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
                 && RankInfo::from_env()?.is_none()
                 && visible_gpus(request.device)? == 0;
             let ranks = if is_alone { Some(2) } else { request.ranks };
-            on_ranks(ranks, recipe, Manner::Plain, heartbeat, |world, _, _| doctor::examine(world, request))
+            on_ranks(ranks, recipe, RunMode::Plain, heartbeat, |world, _, _| doctor::run(world, request))
         }
         Command::Data(request) => inspect::show(request).map(|()| DONE),
         Command::Export { checkpoint, output, merge, base, dtype, shard_size } => {
@@ -133,15 +136,15 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
 }
 
 fn run_training(
-    Training { job, overwrite, profile }: &Training,
+    TrainArgs { job, overwrite, profile }: &TrainArgs,
     method: Method,
     heartbeat: &mut Option<Heartbeat>,
 ) -> Result<u8> {
     let mut recipe = job.recipe.load()?;
     recipe.train.profile |= profile;
-    on_ranks(job.ranks, recipe, Manner::Saves, heartbeat, |world, recipe, console| {
+    on_ranks(job.ranks, recipe, RunMode::Training, heartbeat, |world, recipe, console| {
         let ending = train::train(world, method, recipe, *overwrite, None, console)?;
-        let metrics = table(&ending.evaluation.unwrap_or_default());
+        let metrics = format_metrics(&ending.evaluation.unwrap_or_default());
         Ok(match ending.outcome {
             Outcome::Stopped => (STOPPED, String::new()),
             Outcome::Finished => (DONE, format!("model: {}\n{metrics}", ending.model.display())),

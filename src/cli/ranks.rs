@@ -16,28 +16,28 @@ use crate::torch::{share_cores, visible_gpus};
 
 /// How a command's ranks are started and stopped.
 #[derive(Clone, Copy)]
-pub(super) enum Manner<'door> {
+pub(super) enum RunMode<'auth> {
     Plain,
     /// A signal makes them save and stop.
-    Saves,
+    Training,
     /// The same, and they are started again if they fail.
-    Serves(&'door Auth),
+    Server(&'auth Auth),
 }
 
 /// Starts the ranks, or does `work` as one of them. It returns the exit status and what to print.
 pub(super) fn on_ranks(
     ranks: Option<u16>,
     recipe: Recipe,
-    manner: Manner,
+    mode: RunMode,
     heartbeat: &mut Option<Heartbeat>,
     work: impl FnOnce(&World, Recipe, &Console) -> Result<(u8, String)>,
 ) -> Result<u8> {
-    let (timeout, saves) = (recipe.train.timeout.0, !matches!(manner, Manner::Plain));
-    let rank_info = match (part_of_this_process(ranks, &recipe)?, manner) {
-        (Part::Rank(rank_info), _) => rank_info,
-        (Part::Local(ranks), Manner::Serves(auth)) => return supervise_server(ranks, timeout, auth),
-        (Part::Local(1), _) => RankInfo::alone(),
-        (Part::Local(ranks), _) => return new_launcher(ranks, timeout, saves)?.run(),
+    let (timeout, saves) = (recipe.train.timeout.0, !matches!(mode, RunMode::Plain));
+    let rank_info = match (process_role(ranks, &recipe)?, mode) {
+        (ProcessRole::Rank(rank_info), _) => rank_info,
+        (ProcessRole::Launch(ranks), RunMode::Server(auth)) => return supervise_server(ranks, timeout, auth),
+        (ProcessRole::Launch(1), _) => RankInfo::alone(),
+        (ProcessRole::Launch(ranks), _) => return new_launcher(ranks, timeout, saves)?.run(),
     };
     let console = Console::new(rank_info.rank == 0);
     if saves {
@@ -77,14 +77,14 @@ fn supervise_server(ranks: usize, timeout: Duration, auth: &Auth) -> Result<u8> 
     })
 }
 
-enum Part {
+enum ProcessRole {
     Rank(RankInfo),
     /// This many ranks are to run on this machine.
-    Local(usize),
+    Launch(usize),
 }
 
 /// `--ranks` overrides a launcher's environment, unless that launcher is zrl itself.
-fn part_of_this_process(ranks: Option<u16>, recipe: &Recipe) -> Result<Part> {
+fn process_role(ranks: Option<u16>, recipe: &Recipe) -> Result<ProcessRole> {
     if launcher::started_this_process() {
         launcher::die_with_launcher()?;
         if launcher::has_died() {
@@ -94,8 +94,8 @@ fn part_of_this_process(ranks: Option<u16>, recipe: &Recipe) -> Result<Part> {
     if (ranks.is_none() || launcher::started_this_process())
         && let Some(rank_info) = RankInfo::from_env()?
     {
-        return Ok(Part::Rank(rank_info));
+        return Ok(ProcessRole::Rank(rank_info));
     }
     let gpus = visible_gpus(recipe.train.device)?;
-    Ok(Part::Local(ranks.map_or(gpus, usize::from).max(1)))
+    Ok(ProcessRole::Launch(ranks.map_or(gpus, usize::from).max(1)))
 }

@@ -4,7 +4,7 @@ use super::console::printable;
 use crate::train::{Comparison, Metrics};
 
 /// Accuracy or reward comes last, as the figure that people look for.
-pub(super) fn table(metrics: &Metrics) -> String {
+pub(super) fn format_metrics(metrics: &Metrics) -> String {
     let mut rows: Vec<_> = metrics.iter().collect();
     rows.sort_by_key(|(name, _)| name.contains("accurac") || *name == "eval_reward");
     let row = |(name, value): (&String, &serde_json::Value)| match value.as_f64().filter(|_| value.is_f64()) {
@@ -14,7 +14,7 @@ pub(super) fn table(metrics: &Metrics) -> String {
     rows.into_iter().map(row).collect()
 }
 
-pub(super) fn compared(Comparison { row, prompt, before, after }: &Comparison) -> String {
+pub(super) fn format_comparison(Comparison { row, prompt, before, after }: &Comparison) -> String {
     let parts = [("prompt", Some(prompt)), ("before", before.as_ref()), ("after", Some(after))];
     let line = |(name, text): (&str, Option<&String>)| {
         Some(format!("{name:>8}  {}\n", printable(text?.trim()).replace('\n', "\n          ")))

@@ -11,7 +11,7 @@ use super::exit::INTERRUPTED;
 use crate::error::{Error, Result};
 
 /// Raises `stop` on SIGTERM, SIGUSR1 or Ctrl-C. A second Ctrl-C ends the process at once.
-pub(super) fn listen(stop: Arc<AtomicBool>, speaks: bool) -> Result<()> {
+pub(super) fn listen(stop: Arc<AtomicBool>, is_enabled: bool) -> Result<()> {
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGUSR1])
         .map_err(|error| Error::Failure(format!("cannot catch signals: {error}")))?;
     std::thread::spawn(move || {
@@ -20,9 +20,9 @@ pub(super) fn listen(stop: Arc<AtomicBool>, speaks: bool) -> Result<()> {
             if signal == SIGINT && std::mem::replace(&mut interrupted, true) {
                 signal_hook::low_level::exit(INTERRUPTED.into());
             }
-            if !stop.swap(true, Ordering::Relaxed) && speaks {
-                let hurry = if signal == SIGINT { ". Press Ctrl-C again to stop at once" } else { "" };
-                print_line(&format!("finishing this step, then saving{hurry}"));
+            if !stop.swap(true, Ordering::Relaxed) && is_enabled {
+                let hint = if signal == SIGINT { ". Press Ctrl-C again to stop at once" } else { "" };
+                print_line(&format!("finishing this step, then saving{hint}"));
             }
         }
     });

@@ -5,7 +5,7 @@ use serde::Serialize;
 /// The plot's width and height, in the page's units.
 const SIZE: [f64; 2] = [300.0, 140.0];
 /// A longer curve is drawn through the means of runs of its points.
-const MOST_POINTS: usize = 300;
+const MAX_POINTS: usize = 300;
 
 #[derive(Serialize)]
 pub(super) struct Series {
@@ -31,15 +31,15 @@ impl Chart {
             let mean = |run: &[[f64; 2]]| {
                 [0, 1].map(|axis| run.iter().map(|point| point[axis]).sum::<f64>() / run.len() as f64)
             };
-            *points = points.chunks(points.len().div_ceil(MOST_POINTS)).map(mean).collect();
+            *points = points.chunks(points.len().div_ceil(MAX_POINTS)).map(mean).collect();
         }
         let values =
             |axis: usize| series.iter().flat_map(|series| &series.points).map(move |point| point[axis]);
         let steps = Axis::new(0.0, values(0).reduce(f64::max)?, 1.0);
         let axes = [steps, Axis::new(values(1).reduce(f64::min)?, values(1).reduce(f64::max)?, 0.0)];
         let place = |axis: usize, value: f64| {
-            let share = axes[axis].share(value);
-            (10.0 * SIZE[axis] * if axis == 0 { share } else { 1.0 - share }).round() / 10.0
+            let fraction = axes[axis].fraction(value);
+            (10.0 * SIZE[axis] * if axis == 0 { fraction } else { 1.0 - fraction }).round() / 10.0
         };
         for point in series.iter_mut().flat_map(|series| &mut series.points) {
             *point = [0, 1].map(|axis| place(axis, point[axis]));
@@ -58,23 +58,23 @@ struct Axis {
 }
 
 impl Axis {
-    fn new(least: f64, most: f64, shortest_interval: f64) -> Self {
-        let span = if most - least > 1e-6 * most.abs() {
-            most - least
-        } else if most == 0.0 {
+    fn new(min: f64, max: f64, shortest_interval: f64) -> Self {
+        let span = if max - min > 1e-6 * max.abs() {
+            max - min
+        } else if max == 0.0 {
             1.0
         } else {
-            most.abs()
+            max.abs()
         };
         let power = 10_f64.powf((span / 5.0).log10().floor());
         let round =
             [1.0, 2.0, 5.0].map(|digit| digit * power).into_iter().find(|interval| span / interval <= 5.0);
         let interval = round.unwrap_or(10.0 * power).max(shortest_interval);
-        let first = (least / interval).floor();
-        Self { first, intervals: (((most / interval - 1e-9).ceil() - first) as usize).clamp(1, 10), interval }
+        let first = (min / interval).floor();
+        Self { first, intervals: (((max / interval - 1e-9).ceil() - first) as usize).clamp(1, 10), interval }
     }
 
-    fn share(&self, value: f64) -> f64 {
+    fn fraction(&self, value: f64) -> f64 {
         (value / self.interval - self.first) / self.intervals as f64
     }
 
@@ -108,7 +108,7 @@ mod tests {
         assert_eq!(labels(&[1.4e-6, 1e-7]), ["0", "5e-7", "1e-6", "1.5e-6"]);
         for values in [&[0.0][..], &[-3.0, -3.0], &[1e30, -1e-30], &[1e-5; 5000], &[7.0, 7.0 + 1e-12]] {
             let points = chart(values).unwrap().series.remove(0).points;
-            assert!(points.len() <= MOST_POINTS);
+            assert!(points.len() <= MAX_POINTS);
             assert!(
                 points.iter().all(|point| (0..2).all(|axis| (0.0..=SIZE[axis]).contains(&point[axis]))),
                 "{points:?}"

@@ -17,7 +17,7 @@ use crate::train::{HARDEST, Hardest, METRICS, Metrics, RECORD};
 use chart::{Chart, Series};
 
 const PAGE: &str = include_str!("page.html");
-const MARK: &str = "<meta name=\"generator\" content=\"zrl report\">";
+const GENERATOR_TAG: &str = "<meta name=\"generator\" content=\"zrl report\">";
 
 /// Each with the metrics that it may show, of which a run has one at most.
 const CHARTS: [(&str, &[&str]); 9] = [
@@ -33,20 +33,20 @@ const CHARTS: [(&str, &[&str]); 9] = [
 ];
 
 #[derive(Serialize)]
-struct Run {
+struct RunSummary {
     name: String,
     record: Value,
     hardest: Option<Hardest>,
     /// Of the rank that took most: on its GPU, or else in host memory.
-    peak: Share,
-    models: Vec<Share>,
+    peak: MemoryUsage,
+    models: Vec<MemoryUsage>,
     #[serde(skip)]
     lines: Vec<Metrics>,
 }
 
 /// A part of one rank's memory.
 #[derive(Serialize)]
-struct Share {
+struct MemoryUsage {
     name: String,
     bytes: u64,
     size: String,
@@ -55,10 +55,11 @@ struct Share {
 }
 
 pub(super) fn write(folders: &[PathBuf], path: &Path) -> Result<()> {
-    let runs = folders.iter().map(|folder| Run::read(folder)).collect::<Result<Vec<_>>>()?;
+    let runs = folders.iter().map(|folder| RunSummary::read(folder)).collect::<Result<Vec<_>>>()?;
     let chart = |(title, names): &(&'static str, &[&str])| {
-        let of_run =
-            |(index, run): (usize, &Run)| [false, true].map(|held_out| run.series(index, names, held_out));
+        let of_run = |(index, run): (usize, &RunSummary)| {
+            [false, true].map(|held_out| run.series(index, names, held_out))
+        };
         Chart::new(title, runs.iter().enumerate().flat_map(of_run).collect())
     };
     let (charts, most): (Vec<_>, _) =
@@ -74,7 +75,8 @@ pub(super) fn write(folders: &[PathBuf], path: &Path) -> Result<()> {
     if path == Path::new("-") {
         return print_result(|out| out.write_all(page.as_bytes()));
     }
-    let is_report = || fs::read_to_string(path).is_ok_and(|there| there.is_empty() || there.contains(MARK));
+    let is_report =
+        || fs::read_to_string(path).is_ok_and(|there| there.is_empty() || there.contains(GENERATOR_TAG));
     if path.exists() && !(path.is_file() && is_report()) {
         bad_input!("{} exists already, and is no report of zrl's. Choose another --output", path.display());
     }
@@ -82,7 +84,7 @@ pub(super) fn write(folders: &[PathBuf], path: &Path) -> Result<()> {
     print_result(|out| writeln!(out, "report: {}", path.display()))
 }
 
-impl Run {
+impl RunSummary {
     fn read(folder: &Path) -> Result<Self> {
         let (record, metrics, hardest) = (folder.join(RECORD), folder.join(METRICS), folder.join(HARDEST));
         if !record.exists() {
@@ -113,13 +115,13 @@ impl Run {
         let peaks =
             record["peak_memory"].as_array().into_iter().flatten().filter_map(|rank| rank[kind].as_u64());
         let models = record["models"].as_object().into_iter().flatten();
-        let of_model = |(name, facts): (&String, &Value)| {
-            Share::new(name, facts["held_bytes"].as_u64(), facts["seconds"].as_f64())
+        let of_model = |(name, model): (&String, &Value)| {
+            MemoryUsage::new(name, model["held_bytes"].as_u64(), model["seconds"].as_f64())
         };
         Ok(Self {
             name: folder.to_string_lossy().trim_end_matches('/').into(),
             hardest: optional(&hardest, read_json),
-            peak: Share::new("peak", peaks.max(), None),
+            peak: MemoryUsage::new("peak", peaks.max(), None),
             models: models.map(of_model).collect(),
             record,
             lines,
@@ -137,7 +139,7 @@ impl Run {
     }
 }
 
-impl Share {
+impl MemoryUsage {
     fn new(name: &str, bytes: Option<u64>, seconds: Option<f64>) -> Self {
         let size = bytes.map(|bytes| ByteSize(bytes).to_string()).unwrap_or_default();
         Self { name: name.replace('_', " "), bytes: bytes.unwrap_or(0), size, seconds }
