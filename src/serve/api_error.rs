@@ -22,11 +22,11 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, "invalid_request", message)
     }
 
-    pub fn unknown(what: &str, id: &str) -> Self {
+    pub fn not_found(what: &str, id: &str) -> Self {
         Self::new(StatusCode::NOT_FOUND, "not_found", format!("there is no {what} {id:?}"))
     }
 
-    pub fn hinting(self, hint: &str) -> Self {
+    pub fn with_hint(self, hint: &str) -> Self {
         Self { message: format!("{}. {hint}", self.message), ..self }
     }
 
@@ -39,7 +39,7 @@ impl ApiError {
     }
 
     /// One of axum's own, for a request that it could not take apart.
-    pub fn unreadable(status: StatusCode, message: String) -> Self {
+    pub fn from_rejection(status: StatusCode, message: String) -> Self {
         if status == StatusCode::PAYLOAD_TOO_LARGE {
             Self::too_large(message)
         } else {

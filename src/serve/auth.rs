@@ -11,7 +11,7 @@ use crate::error::{Error, Result, bad_input};
 
 /// The variable that holds the bearer token. In a recipe or an argument, others could read it.
 pub(crate) const API_KEY: &str = "ZRL_API_KEY";
-const SHORTEST_KEY: usize = 16;
+const MIN_KEY_LEN: usize = 16;
 
 #[derive(Clone)]
 pub(crate) struct Auth {
@@ -25,10 +25,10 @@ impl Auth {
         else {
             bad_input!("--listen {listen} is not an address with a port, such as 127.0.0.1:8080");
         };
-        let is_sound =
-            |key: &String| key.len() >= SHORTEST_KEY && key.bytes().all(|byte| byte.is_ascii_graphic());
-        if key.as_ref().is_some_and(|key| !is_sound(key)) {
-            bad_input!("{API_KEY} must have at least {SHORTEST_KEY} letters, digits or signs, and no spaces");
+        let is_valid =
+            |key: &String| key.len() >= MIN_KEY_LEN && key.bytes().all(|byte| byte.is_ascii_graphic());
+        if key.as_ref().is_some_and(|key| !is_valid(key)) {
+            bad_input!("{API_KEY} must have at least {MIN_KEY_LEN} letters, digits or signs, and no spaces");
         }
         if key.is_none() && !address.ip().is_loopback() {
             bad_input!(
@@ -43,14 +43,14 @@ impl Auth {
             .map_err(|error| Error::Input(format!("cannot listen on {}: {error}", self.address)))
     }
 
-    pub(super) fn admit(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+    pub(super) fn authorize(&self, headers: &HeaderMap) -> Result<(), ApiError> {
         let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
         if let Some(key) = &self.key {
-            let sent = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
-            return match sent {
-                Some((scheme, sent))
+            let file_response = text(header::AUTHORIZATION).and_then(|value| value.split_once(' '));
+            return match file_response {
+                Some((scheme, file_response))
                     if scheme.eq_ignore_ascii_case("bearer")
-                        && bool::from(sent.as_bytes().ct_eq(key.as_bytes())) =>
+                        && bool::from(file_response.as_bytes().ct_eq(key.as_bytes())) =>
                 {
                     Ok(())
                 }
@@ -62,7 +62,7 @@ impl Auth {
             };
         }
         // A web page can make a browser call loopback, directly or through a name of its own.
-        match headers.contains_key(header::ORIGIN) || !text(header::HOST).is_none_or(names_loopback) {
+        match headers.contains_key(header::ORIGIN) || !text(header::HOST).is_none_or(is_loopback_host) {
             true => Err(ApiError::new(
                 StatusCode::FORBIDDEN,
                 "not_local",
@@ -73,7 +73,7 @@ impl Auth {
     }
 }
 
-fn names_loopback(host: &str) -> bool {
+fn is_loopback_host(host: &str) -> bool {
     host.parse::<Authority>().is_ok_and(|authority| {
         let name = authority.host().trim_matches(['[', ']']);
         name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())

@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::request::is_template_word;
+use super::request::is_builtin_template;
 use crate::error::{Error, Result};
 use crate::recipe::{Keys, Method};
 
@@ -28,7 +28,7 @@ pub(super) struct Upload {
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Status {
+pub(super) enum JobStatus {
     Queued,
     Running,
     Succeeded,
@@ -43,8 +43,8 @@ pub(super) struct Job {
     pub number: u64,
     pub created_at: u64,
     pub finished_at: Option<u64>,
-    pub status: Status,
-    pub error: Option<Fault>,
+    pub status: JobStatus,
+    pub error: Option<JobError>,
     /// The times that the ranks went down while it ran.
     pub crashes: u32,
     pub method: Method,
@@ -64,13 +64,13 @@ pub(super) struct Job {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Fault {
+pub(super) struct JobError {
     pub code: String,
     pub message: String,
 }
 
 impl Upload {
-    pub fn view(&self) -> Value {
+    pub fn to_json(&self) -> Value {
         json!({
             "object": "file",
             "id": self.id,
@@ -84,14 +84,14 @@ impl Upload {
 }
 
 impl Job {
-    pub fn is_open(&self) -> bool {
-        matches!(self.status, Status::Queued | Status::Running)
+    pub fn is_active(&self) -> bool {
+        matches!(self.status, JobStatus::Queued | JobStatus::Running)
     }
 
-    pub fn view_of_result(&self, bytes: u64) -> Value {
+    pub fn result_file_json(&self, bytes: u64) -> Value {
         let (id, created_at) = (format!("{RESULT_PREFIX}{}", self.id), self.finished_at.unwrap_or_default());
         let filename = format!("{}.tar", self.id);
-        let mut view = Upload {
+        let mut to_json = Upload {
             format: self.format,
             id,
             number: 0,
@@ -100,16 +100,16 @@ impl Job {
             stored_as: String::new(),
             bytes,
         }
-        .view();
-        view["purpose"] = json!("fine-tune-results");
-        view
+        .to_json();
+        to_json["purpose"] = json!("fine-tune-results");
+        to_json
     }
 
     pub fn files(&self) -> impl Iterator<Item = &String> {
         [&self.training_file].into_iter().chain(&self.validation_file)
     }
 
-    pub fn view(&self) -> Value {
+    pub fn to_json(&self) -> Value {
         let setting = |key: &str| self.settings.get(key).cloned().unwrap_or_default();
         let epochs = setting("train.epochs").as_f64().filter(|epochs| epochs.fract() == 0.0);
         let shared = json!({
@@ -122,8 +122,8 @@ impl Job {
             own["beta"] = setting("dpo.beta");
         }
         let mut settings = self.settings.clone();
-        settings.retain(|key, value| key != "data.template" || is_template_word(value));
-        let succeeded = self.status == Status::Succeeded;
+        settings.retain(|key, value| key != "data.template" || is_builtin_template(value));
+        let succeeded = self.status == JobStatus::Succeeded;
         json!({
             "object": "fine_tuning.job",
             "id": self.id,

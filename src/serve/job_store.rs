@@ -12,35 +12,35 @@ use tokio::sync::oneshot;
 
 use super::api_error::ApiError;
 use super::events;
-use super::folder::{FORMAT, Folder, RECORD};
-use super::job::{Fault, Job, Status, Upload, new_id, now};
+use super::job::{Job, JobError, JobStatus, Upload, new_id, now};
 use super::request::JobRequest;
+use super::server_dir::{FORMAT, RECORD, ServerDir};
 use crate::error::Result;
 use crate::recipe::{Keys, Recipe};
 use crate::storage::{StagedDir, remove_atomically, write_json};
 use crate::train::{CHECKPOINTS, Metrics};
 
-const MOST_CRASHES: u32 = 2;
+const MAX_CRASHES: u32 = 2;
 
 pub(super) struct JobStore {
-    pub folder: Folder,
+    pub folder: ServerDir,
     pub recipe: Recipe,
-    books: Mutex<Books>,
+    state: Mutex<StoreState>,
     changed: Condvar,
     _lock: File,
 }
 
 /// Uploads and jobs are in order of arrival.
 #[derive(Default)]
-pub(super) struct Books {
+pub(super) struct StoreState {
     pub is_ready: bool,
     pub uploads: Vec<Upload>,
     pub jobs: Vec<Job>,
-    scorings: VecDeque<Scoring>,
+    logprob_requests: VecDeque<LogprobRequest>,
 }
 
 /// A request for log-probs. Its rows lie in `scratch`, where the result is to go too.
-pub(super) struct Scoring {
+pub(super) struct LogprobRequest {
     pub scratch: tempfile::TempDir,
     pub adapter: Option<Job>,
     /// It gets the folder back, with the warnings.
@@ -48,24 +48,25 @@ pub(super) struct Scoring {
 }
 
 /// How a job's turn ended.
-pub(super) enum Turn {
+pub(super) enum JobOutcome {
     Finished(Option<Metrics>),
     Stopped,
-    Failed(Fault),
+    Failed(JobError),
 }
 
 impl JobStore {
-    pub fn open(folder: Folder, recipe: Recipe) -> Result<Self> {
-        let _lock = folder.claim()?;
-        let mut books = Books { uploads: folder.files()?, jobs: folder.jobs()?, ..Books::default() };
-        books.uploads.sort_by_key(|upload| upload.number);
-        books.jobs.sort_by_key(|job| job.number);
-        let jobs = books.jobs.clone();
-        let job_store = Self { folder, recipe, books: Mutex::new(books), changed: Condvar::new(), _lock };
+    pub fn open(folder: ServerDir, recipe: Recipe) -> Result<Self> {
+        let _lock = folder.lock_and_clean()?;
+        let mut state =
+            StoreState { uploads: folder.files()?, jobs: folder.jobs()?, ..StoreState::default() };
+        state.uploads.sort_by_key(|upload| upload.number);
+        state.jobs.sort_by_key(|job| job.number);
+        let jobs = state.jobs.clone();
+        let job_store = Self { folder, recipe, state: Mutex::new(state), changed: Condvar::new(), _lock };
         for job in jobs {
             match job.status {
-                Status::Running => job_store.recover(&job.id)?,
-                _ => job_store.tidy(&job),
+                JobStatus::Running => job_store.recover(&job.id)?,
+                _ => job_store.clean_up(&job),
             }
         }
         Ok(job_store)
@@ -73,36 +74,36 @@ impl JobStore {
 
     /// The job was running when the ranks went down.
     fn recover(&self, id: &str) -> Result<()> {
-        let said = fs::read_to_string(self.folder.last_words(id))
-            .map(|words| format!(": {}", self.for_clients(&words)));
-        let said = said.unwrap_or_default();
-        let job = self.change(id, |job| {
+        let reason = fs::read_to_string(self.folder.crash_message(id))
+            .map(|words| format!(": {}", self.hide_paths(&words)));
+        let reason = reason.unwrap_or_default();
+        let job = self.update(id, |job| {
             job.crashes += 1;
             // A second crash is counted and judged in one write.
-            job.status = if job.crashes < MOST_CRASHES { Status::Queued } else { Status::Failed };
-            if job.status == Status::Failed {
+            job.status = if job.crashes < MAX_CRASHES { JobStatus::Queued } else { JobStatus::Failed };
+            if job.status == JobStatus::Failed {
                 let message =
-                    format!("the ranks went down twice during this job, so it is not tried again{said}");
-                job.error = Some(Fault { code: "crashed".into(), message });
+                    format!("the ranks went down twice during this job, so it is not tried again{reason}");
+                job.error = Some(JobError { code: "crashed".into(), message });
             }
         })?;
         match job.and_then(|job| job.error) {
-            Some(fault) => self.tell(id, "error", &fault.message),
-            None => self.tell(
+            Some(job_error) => self.add_event(id, "error", &job_error.message),
+            None => self.add_event(
                 id,
                 "warn",
-                &format!("the ranks went down during this job, and it will resume{said}"),
+                &format!("the ranks went down during this job, and it will resume{reason}"),
             ),
         }
         Ok(())
     }
 
-    pub fn books(&self) -> MutexGuard<'_, Books> {
-        self.books.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn state(&self) -> MutexGuard<'_, StoreState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn set_ready(&self) {
-        self.books().is_ready = true;
+        self.state().is_ready = true;
     }
 
     /// What clients call the base: its Hub id, or its folder's own name.
@@ -120,21 +121,21 @@ impl JobStore {
         if model == self.base_name() || model == self.recipe.model.path {
             return Ok(None);
         }
-        match self.books().jobs.iter().find(|job| job.id == model || job.adapter_name == model) {
-            Some(job) if job.status == Status::Succeeded => Ok(Some(job.clone())),
+        match self.state().jobs.iter().find(|job| job.id == model || job.adapter_name == model) {
+            Some(job) if job.status == JobStatus::Succeeded => Ok(Some(job.clone())),
             Some(job) => Err(ApiError::invalid(format!(
                 "the job {} has no adapter, since it is {}",
                 job.id,
                 json!(job.status)
             ))),
-            None => Err(ApiError::unknown("model", model)
-                .hinting(&format!("This server's base is {:?}", self.base_name()))),
+            None => Err(ApiError::not_found("model", model)
+                .with_hint(&format!("This server's base is {:?}", self.base_name()))),
         }
     }
 
-    pub fn require_room(&self, books: &Books, bytes: u64) -> Result<(), ApiError> {
+    pub fn require_storage(&self, state: &StoreState, bytes: u64) -> Result<(), ApiError> {
         let limit = self.recipe.serve.max_stored.0;
-        match books.uploads.iter().map(|upload| upload.bytes).sum::<u64>().saturating_add(bytes) > limit {
+        match state.uploads.iter().map(|upload| upload.bytes).sum::<u64>().saturating_add(bytes) > limit {
             true => Err(ApiError::too_large(format!(
                 "all files together may take {} (serve.max_stored). Delete some",
                 ByteSize(limit)
@@ -145,23 +146,24 @@ impl JobStore {
 
     /// `staged` holds the data already.
     pub fn add_upload(&self, mut upload: Upload, staged: StagedDir) -> Result<Upload, ApiError> {
-        let mut books = self.books();
-        self.require_room(&books, upload.bytes)?;
-        upload.number = books.uploads.last().map_or(0, |last| last.number + 1);
+        let mut state = self.state();
+        self.require_storage(&state, upload.bytes)?;
+        upload.number = state.uploads.last().map_or(0, |last| last.number + 1);
         write_json(&staged.path().join(RECORD), &upload)?;
         staged.commit()?;
-        books.uploads.push(upload.clone());
+        state.uploads.push(upload.clone());
         Ok(upload)
     }
 
     pub fn remove_upload(&self, id: &str) -> Result<(), ApiError> {
-        let mut books = self.books();
-        books.upload(id)?;
-        if let Some(job) = books.jobs.iter().find(|job| job.is_open() && job.files().any(|file| file == id)) {
+        let mut state = self.state();
+        state.upload(id)?;
+        if let Some(job) = state.jobs.iter().find(|job| job.is_active() && job.files().any(|file| file == id))
+        {
             return Err(ApiError::invalid(format!("the job {} still needs this file", job.id)));
         }
         remove_atomically(&self.folder.file(id))?;
-        books.uploads.retain(|upload| upload.id != id);
+        state.uploads.retain(|upload| upload.id != id);
         Ok(())
     }
 
@@ -173,7 +175,7 @@ impl JobStore {
         let parent = self.adapter_of(&request.model)?;
         let (settings, learning_rate_multiplier) =
             request.resolve(&self.recipe, parent.as_ref().map(|job| &job.settings))?;
-        let (id, base, mut books) = (new_id("ftjob")?, self.base_name(), self.books());
+        let (id, base, mut state) = (new_id("ftjob")?, self.base_name(), self.state());
         let job = Job {
             format: FORMAT,
             adapter_name: format!(
@@ -182,10 +184,10 @@ impl JobStore {
                 request.suffix.as_deref().unwrap_or_default()
             ),
             id,
-            number: books.jobs.last().map_or(0, |last| last.number + 1),
+            number: state.jobs.last().map_or(0, |last| last.number + 1),
             created_at: now(),
             finished_at: None,
-            status: Status::Queued,
+            status: JobStatus::Queued,
             error: None,
             crashes: 0,
             method: request.method(),
@@ -198,34 +200,34 @@ impl JobStore {
             metadata: request.metadata,
             evaluation: None,
         };
-        job.files().try_for_each(|file| books.upload(file).map(drop))?;
+        job.files().try_for_each(|file| state.upload(file).map(drop))?;
         let limit = self.recipe.serve.max_queue;
-        if books.jobs.iter().filter(|job| job.status == Status::Queued).count() >= limit {
+        if state.jobs.iter().filter(|job| job.status == JobStatus::Queued).count() >= limit {
             return Err(ApiError::busy(format!("{limit} jobs are waiting already (serve.max_queue)")));
         }
         let staged = StagedDir::new(&self.folder.job(&job.id))?;
         write_json(&staged.path().join(RECORD), &job)?;
         staged.commit()?;
-        self.tell(&job.id, "info", "queued");
-        books.jobs.push(job.clone());
+        self.add_event(&job.id, "info", "queued");
+        state.jobs.push(job.clone());
         self.changed.notify_all();
         Ok(job)
     }
 
     /// A running job sees it before its next step.
     pub fn cancel(&self, id: &str) -> Result<Job, ApiError> {
-        let mut was_open = false;
-        let job = self.change(id, |job| {
-            was_open = job.is_open();
-            job.status = if was_open { Status::Cancelled } else { job.status };
+        let mut was_active = false;
+        let job = self.update(id, |job| {
+            was_active = job.is_active();
+            job.status = if was_active { JobStatus::Cancelled } else { job.status };
         })?;
-        match job.ok_or_else(|| ApiError::unknown("job", id))? {
-            job if job.status != Status::Cancelled => {
+        match job.ok_or_else(|| ApiError::not_found("job", id))? {
+            job if job.status != JobStatus::Cancelled => {
                 Err(ApiError::invalid(format!("the job has ended already, as {}", json!(job.status))))
             }
             job => {
-                if was_open {
-                    self.tell(id, "info", "cancelled");
+                if was_active {
+                    self.add_event(id, "info", "cancelled");
                 }
                 Ok(job)
             }
@@ -233,38 +235,39 @@ impl JobStore {
     }
 
     pub fn is_cancelled(&self, id: &str) -> bool {
-        self.books().job(id).is_ok_and(|job| job.status == Status::Cancelled)
+        self.state().job(id).is_ok_and(|job| job.status == JobStatus::Cancelled)
     }
 
-    pub fn add_scoring(&self, scoring: Scoring) {
-        self.books().scorings.push_back(scoring);
+    pub fn add_logprob_request(&self, request: LogprobRequest) {
+        self.state().logprob_requests.push_back(request);
         self.changed.notify_all();
     }
 
     /// All whose clients are still there.
-    pub fn take_scorings(&self) -> Vec<Scoring> {
-        self.books().scorings.drain(..).filter(|scoring| !scoring.reply.is_closed()).collect()
+    pub fn take_logprob_requests(&self) -> Vec<LogprobRequest> {
+        self.state().logprob_requests.drain(..).filter(|request| !request.reply.is_closed()).collect()
     }
 
     /// Whether there is work, after waiting a little for some.
-    pub fn wait_for_work(&self, patience: Duration) -> bool {
-        let is_idle = |books: &mut Books| {
-            books.scorings.is_empty() && !books.jobs.iter().any(|job| job.status == Status::Queued)
+    pub fn wait_for_work(&self, timeout: Duration) -> bool {
+        let is_idle = |state: &mut StoreState| {
+            state.logprob_requests.is_empty() && !state.jobs.iter().any(|job| job.status == JobStatus::Queued)
         };
         self.changed
-            .wait_timeout_while(self.books(), patience, is_idle)
+            .wait_timeout_while(self.state(), timeout, is_idle)
             .is_ok_and(|(_, waited)| !waited.timed_out())
     }
 
     /// Marks the oldest waiting job as running, and returns it with the keys of its recipe.
     pub fn start_next(&self) -> Result<Option<(Job, Keys)>> {
         let next =
-            self.books().jobs.iter().find(|job| job.status == Status::Queued).map(|job| job.id.clone());
-        let start = |job: &mut Job| job.status = if job.is_open() { Status::Running } else { job.status };
-        let job = next.map(|id| self.change(&id, start)).transpose()?.flatten();
-        let Some(job) = job.filter(Job::is_open) else { return Ok(None) };
-        let (books, folder) = (self.books(), &self.folder);
-        let path = |file: &String| json!(books.upload(file).ok().map(|upload| self.data_path(upload)));
+            self.state().jobs.iter().find(|job| job.status == JobStatus::Queued).map(|job| job.id.clone());
+        let start =
+            |job: &mut Job| job.status = if job.is_active() { JobStatus::Running } else { job.status };
+        let job = next.map(|id| self.update(&id, start)).transpose()?.flatten();
+        let Some(job) = job.filter(Job::is_active) else { return Ok(None) };
+        let (state, folder) = (self.state(), &self.folder);
+        let path = |file: &String| json!(state.upload(file).ok().map(|upload| self.data_path(upload)));
         let mut keys = job.settings.clone();
         keys.extend(job.validation_file.iter().map(|file| ("data.eval".into(), path(file))));
         let places = [
@@ -274,66 +277,68 @@ impl JobStore {
             ("output.cache_dir", json!(folder.cache(&job.id))),
         ];
         keys.extend(places.map(|(key, place)| (key.into(), place)));
-        self.tell(&job.id, "info", "started");
+        self.add_event(&job.id, "info", "started");
         Ok(Some((job, keys)))
     }
 
-    pub fn end_turn(&self, id: &str, turn: Turn) -> Result<Status> {
-        let job = self.change(id, |job| match turn {
-            _ if job.status == Status::Cancelled => {}
-            Turn::Finished(evaluation) => (job.status, job.evaluation) = (Status::Succeeded, evaluation),
-            Turn::Stopped => job.status = Status::Queued,
-            Turn::Failed(fault) => (job.status, job.error) = (Status::Failed, Some(fault)),
-        })?;
-        let Some(job) = job else { return Ok(Status::Cancelled) };
-        match (job.status, &job.error) {
-            (_, Some(fault)) => self.tell(id, "error", &fault.message),
-            (Status::Succeeded, _) => {
-                self.tell(id, "info", &format!("succeeded: the adapter is {}", job.adapter_name))
+    pub fn record_outcome(&self, id: &str, turn: JobOutcome) -> Result<JobStatus> {
+        let job = self.update(id, |job| match turn {
+            _ if job.status == JobStatus::Cancelled => {}
+            JobOutcome::Finished(evaluation) => {
+                (job.status, job.evaluation) = (JobStatus::Succeeded, evaluation)
             }
-            (Status::Queued, _) => {
-                self.tell(id, "info", "saved, and will resume when the server starts again")
+            JobOutcome::Stopped => job.status = JobStatus::Queued,
+            JobOutcome::Failed(job_error) => (job.status, job.error) = (JobStatus::Failed, Some(job_error)),
+        })?;
+        let Some(job) = job else { return Ok(JobStatus::Cancelled) };
+        match (job.status, &job.error) {
+            (_, Some(job_error)) => self.add_event(id, "error", &job_error.message),
+            (JobStatus::Succeeded, _) => {
+                self.add_event(id, "info", &format!("succeeded: the adapter is {}", job.adapter_name))
+            }
+            (JobStatus::Queued, _) => {
+                self.add_event(id, "info", "saved, and will resume when the server starts again")
             }
             _ => {}
         }
-        self.tidy(&job);
+        self.clean_up(&job);
         Ok(job.status)
     }
 
     /// Removes what an ended job no longer needs. A failed one keeps its checkpoints.
-    fn tidy(&self, job: &Job) {
+    fn clean_up(&self, job: &Job) {
         let (cache, run) = (self.folder.cache(&job.id), self.folder.run(&job.id));
-        let spent = match job.status {
-            Status::Queued | Status::Running => vec![],
-            Status::Failed => vec![cache],
-            Status::Succeeded => vec![cache, run.join(CHECKPOINTS)],
-            Status::Cancelled => vec![cache, run],
+        let unneeded = match job.status {
+            JobStatus::Queued | JobStatus::Running => vec![],
+            JobStatus::Failed => vec![cache],
+            JobStatus::Succeeded => vec![cache, run.join(CHECKPOINTS)],
+            JobStatus::Cancelled => vec![cache, run],
         };
-        spent.iter().for_each(|folder| drop(fs::remove_dir_all(folder)));
+        unneeded.iter().for_each(|folder| drop(fs::remove_dir_all(folder)));
     }
 
-    fn change(&self, id: &str, change: impl FnOnce(&mut Job)) -> Result<Option<Job>> {
-        let mut books = self.books();
-        let Some(known) = books.jobs.iter_mut().find(|job| job.id == id) else { return Ok(None) };
+    fn update(&self, id: &str, update: impl FnOnce(&mut Job)) -> Result<Option<Job>> {
+        let mut state = self.state();
+        let Some(known) = state.jobs.iter_mut().find(|job| job.id == id) else { return Ok(None) };
         let mut job = known.clone();
-        change(&mut job);
-        job.finished_at = job.finished_at.or((!job.is_open()).then(now));
+        update(&mut job);
+        job.finished_at = job.finished_at.or((!job.is_active()).then(now));
         write_json(&self.folder.job(id).join(RECORD), &job)?;
         *known = job.clone();
         Ok(Some(job))
     }
 
-    pub fn tell(&self, job: &str, level: &str, message: &str) {
+    pub fn add_event(&self, job: &str, level: &str, message: &str) {
         events::append(&self.folder.events(job), level, message, None);
     }
 
     /// A message with the names that clients know, in place of the server's paths.
-    pub fn for_clients(&self, message: &str) -> String {
+    pub fn hide_paths(&self, message: &str) -> String {
         let named = |text: String, upload: &Upload| {
             text.replace(&*self.data_path(upload).to_string_lossy(), &upload.filename)
         };
         let text = self
-            .books()
+            .state()
             .uploads
             .iter()
             .filter(|upload| message.contains(&upload.id))
@@ -346,12 +351,12 @@ impl JobStore {
     }
 }
 
-impl Books {
+impl StoreState {
     pub fn upload(&self, id: &str) -> Result<&Upload, ApiError> {
-        self.uploads.iter().find(|upload| upload.id == id).ok_or_else(|| ApiError::unknown("file", id))
+        self.uploads.iter().find(|upload| upload.id == id).ok_or_else(|| ApiError::not_found("file", id))
     }
 
     pub fn job(&self, id: &str) -> Result<&Job, ApiError> {
-        self.jobs.iter().find(|job| job.id == id).ok_or_else(|| ApiError::unknown("job", id))
+        self.jobs.iter().find(|job| job.id == id).ok_or_else(|| ApiError::not_found("job", id))
     }
 }

@@ -5,11 +5,11 @@
 mod api_error;
 mod auth;
 mod events;
-mod folder;
 mod job;
 mod job_store;
 mod request;
 mod routes;
+mod server_dir;
 mod worker;
 
 use std::net::TcpListener;
@@ -18,8 +18,8 @@ use std::sync::Arc;
 use serde_json::json;
 
 pub(crate) use auth::{API_KEY, Auth};
-use folder::Folder;
 use job_store::JobStore;
+use server_dir::ServerDir;
 use worker::Worker;
 
 use crate::distributed::World;
@@ -52,7 +52,7 @@ pub(crate) fn serve(
     listener: impl FnOnce() -> Result<TcpListener>,
     report: &dyn Reporter,
 ) -> Result<()> {
-    let (folder, mut job_store) = (Folder::of(recipe)?, None);
+    let (folder, mut job_store) = (ServerDir::of(recipe)?, None);
     let pins: Pins = world.on_first_rank(|| {
         let job_store = job_store.insert(Arc::new(JobStore::open(folder.clone(), recipe.clone())?));
         let address = routes::start(job_store.clone(), auth.clone(), listener()?)?;

@@ -9,7 +9,7 @@ use crate::error::{Result, bad_input};
 use crate::recipe::{Keys, Method, Recipe, dotted};
 
 /// The keys that a job may set, by their start. None of them is a path, and none moves the base.
-const OF_A_JOB: [&str; 28] = [
+const JOB_KEYS: [&str; 28] = [
     "lora.",
     "dpo.",
     "data.columns.",
@@ -40,9 +40,9 @@ const OF_A_JOB: [&str; 28] = [
     "train.seed",
 ];
 /// A job cannot set these, but they are part of what makes its run the same run.
-const HELD_STILL: [&str; 2] = ["train.freeze", "train.precision"];
-const INHERITED: [&str; 4] = ["lora.rank", "lora.alpha", "lora.rslora", "data.template"];
-const LONGEST_SUFFIX: usize = 64;
+const FIXED_KEYS: [&str; 2] = ["train.freeze", "train.precision"];
+const INHERITED_KEYS: [&str; 4] = ["lora.rank", "lora.alpha", "lora.rslora", "data.template"];
+const MAX_SUFFIX_LEN: usize = 64;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -64,13 +64,13 @@ pub(super) struct JobRequest {
 #[derive(Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
 enum MethodRequest {
-    Supervised { supervised: Option<Tuning> },
-    Dpo { dpo: Option<Tuning> },
+    Supervised { supervised: Option<MethodOptions> },
+    Dpo { dpo: Option<MethodOptions> },
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Tuning {
+struct MethodOptions {
     hyperparameters: Option<Hyperparameters>,
 }
 
@@ -92,13 +92,13 @@ impl JobRequest {
     /// The job's settings and its multiplier of the learning rate. `parent` has those of the adapter it starts from.
     pub fn resolve(&self, server: &Recipe, parent: Option<&Keys>) -> Result<(Keys, f64)> {
         self.check_extras()?;
-        let (mut asked, multiplier) = self.asked()?;
+        let (mut requested_keys, multiplier) = self.requested_keys()?;
         let mut changes = server.lora.clone().unwrap_or_default().resolved();
         changes.extend(
             parent
                 .into_iter()
                 .flatten()
-                .filter(|(key, _)| INHERITED.contains(&key.as_str()))
+                .filter(|(key, _)| INHERITED_KEYS.contains(&key.as_str()))
                 .map(|(key, value)| (key.clone(), value.clone())),
         );
         let mut unset = |keys: &[&str]| changes.extend(keys.iter().map(|key| ((*key).into(), Value::Null)));
@@ -106,22 +106,22 @@ impl JobRequest {
         if parent.is_some() {
             unset(&["lora.targets"]);
         }
-        if asked.contains_key("train.epochs") {
+        if requested_keys.contains_key("train.epochs") {
             unset(&["train.max_steps"]);
         }
         if self.validation_file.is_some() {
-            asked.insert("data.eval".into(), json!("validation_file"));
-        } else if !asked.get("data.eval").unwrap_or(&json!(server.data.eval)).is_f64() {
+            requested_keys.insert("data.eval".into(), json!("validation_file"));
+        } else if !requested_keys.get("data.eval").unwrap_or(&json!(server.data.eval)).is_f64() {
             unset(&["data.eval", "train.eval_every"]);
         }
-        changes.extend(asked);
+        changes.extend(requested_keys);
         let mut recipe = server.with(&changes)?.resolved_for(self.method())?;
         let rates =
             recipe.optimizer.groups.iter_mut().map(|group| &mut group.lr).chain([&mut recipe.optimizer.lr]);
         rates.flatten().for_each(|lr| *lr *= multiplier);
-        within_limits(&recipe, server)?;
+        check_limits(&recipe, server)?;
         let mut settings = recipe.keys();
-        settings.retain(|key, _| is_of_a_job(key) || HELD_STILL.contains(&key.as_str()));
+        settings.retain(|key, _| is_job_key(key) || FIXED_KEYS.contains(&key.as_str()));
         if self.validation_file.is_some() {
             settings.remove("data.eval");
         }
@@ -133,10 +133,10 @@ impl JobRequest {
         if self
             .suffix
             .as_ref()
-            .is_some_and(|suffix| suffix.len() > LONGEST_SUFFIX || !suffix.chars().all(is_plain))
+            .is_some_and(|suffix| suffix.len() > MAX_SUFFIX_LEN || !suffix.chars().all(is_plain))
         {
             bad_input!(
-                "suffix may have up to {LONGEST_SUFFIX} letters, digits, dots, dashes and underscores"
+                "suffix may have up to {MAX_SUFFIX_LEN} letters, digits, dots, dashes and underscores"
             );
         }
         if self.integrations.as_ref().is_some_and(|integrations| !integrations.is_empty()) {
@@ -145,21 +145,21 @@ impl JobRequest {
         Ok(())
     }
 
-    fn asked(&self) -> Result<(Keys, f64)> {
-        let mut asked = dotted(self.settings.clone().unwrap_or_default().into());
-        if let Some(key) = asked.keys().find(|key| !is_of_a_job(key)) {
+    fn requested_keys(&self) -> Result<(Keys, f64)> {
+        let mut requested_keys = dotted(self.settings.clone().unwrap_or_default().into());
+        if let Some(key) = requested_keys.keys().find(|key| !is_job_key(key)) {
             bad_input!(
                 "a job cannot set {key}. It can set {}",
-                OF_A_JOB.map(|key| key.trim_end_matches('.')).join(", ")
+                JOB_KEYS.map(|key| key.trim_end_matches('.')).join(", ")
             );
         }
-        if asked
+        if requested_keys
             .get("data.eval")
             .is_some_and(|eval| self.validation_file.is_some() || !(eval.is_f64() || eval.is_null()))
         {
             bad_input!("data.eval must be a fraction, and cannot go with a validation_file");
         }
-        if asked.get("data.template").is_some_and(|name| !is_template_word(name)) {
+        if requested_keys.get("data.template").is_some_and(|name| !is_builtin_template(name)) {
             bad_input!("data.template must be \"auto\", \"chat\" or \"none\"");
         }
         let tuning = self.method.as_ref().and_then(
@@ -177,30 +177,30 @@ impl JobRequest {
             ("train.seed", self.seed.map(Value::from)),
         ];
         for (key, value) in named.into_iter().filter_map(|(key, value)| Some((key, value?))) {
-            if asked.insert(key.into(), value.clone()).is_some_and(|other| other != value) {
+            if requested_keys.insert(key.into(), value.clone()).is_some_and(|other| other != value) {
                 bad_input!("{key} is given twice, with different values");
             }
         }
         match number(|given| &given.learning_rate_multiplier).map_or(Some(1.0), |value| value.as_f64()) {
-            Some(multiplier) if multiplier > 0.0 && multiplier <= 1e4 => Ok((asked, multiplier)),
+            Some(multiplier) if multiplier > 0.0 && multiplier <= 1e4 => Ok((requested_keys, multiplier)),
             _ => bad_input!("learning_rate_multiplier must be \"auto\", or more than 0 and at most 10000"),
         }
     }
 }
 
 /// Anything else is one of the server's files.
-pub(super) fn is_template_word(name: &Value) -> bool {
+pub(super) fn is_builtin_template(name: &Value) -> bool {
     ["auto", "chat", "none"].iter().any(|word| name == word)
 }
 
-fn is_of_a_job(key: &str) -> bool {
-    OF_A_JOB.iter().any(|start| {
+fn is_job_key(key: &str) -> bool {
+    JOB_KEYS.iter().any(|start| {
         key.strip_prefix(start)
             .is_some_and(|rest| rest.is_empty() != start.ends_with('.') && !rest.contains('.'))
     })
 }
 
-fn within_limits(job: &Recipe, server: &Recipe) -> Result<()> {
+fn check_limits(job: &Recipe, server: &Recipe) -> Result<()> {
     let (train, limits) = (&job.train, &server.serve);
     let rank = job.lora.as_ref().and_then(|lora| lora.rank).unwrap_or(0);
     let amounts = [

@@ -12,30 +12,34 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tokio::sync::oneshot;
 
-use super::{Answer, Shared, blocking, files, parse};
+use super::{JsonResult, SharedStore, blocking, files, parse};
 use crate::error::{AtPath, Error};
 use crate::serve::api_error::ApiError;
-use crate::serve::job::Status;
-use crate::serve::job_store::{JobStore, Scoring};
+use crate::serve::job::JobStatus;
+use crate::serve::job_store::{JobStore, LogprobRequest};
 use crate::serve::worker::{ROWS, SCORES};
 use crate::storage::{names_in, read_text};
 
-const MOST_ROWS: usize = 256;
+const MAX_ROWS: usize = 256;
 
-pub(super) async fn list(State(job_store): Shared) -> Answer {
+pub(super) async fn list(State(job_store): SharedStore) -> JsonResult {
     blocking(job_store, |job_store| {
         let model = |id: &str, created: u64| json!({ "object": "model", "id": id, "created": created, "owned_by": "zrl" });
         let mut models = vec![model(&job_store.base_name(), 0)];
-        let books = job_store.books();
-        let finished = books.jobs.iter().filter(|job| job.status == Status::Succeeded);
+        let state = job_store.state();
+        let finished = state.jobs.iter().filter(|job| job.status == JobStatus::Succeeded);
         models.extend(finished.map(|job| model(&job.adapter_name, job.finished_at.unwrap_or_default())));
         Ok(Json(json!({ "object": "list", "data": models })))
     })
     .await
 }
 
-pub(super) async fn download(State(job_store): Shared, Path(id): Path<String>) -> Result<Response, ApiError> {
-    blocking(job_store, move |job_store| files::sent(archive(job_store, &id)?, "application/x-tar")).await
+pub(super) async fn download(
+    State(job_store): SharedStore,
+    Path(id): Path<String>,
+) -> Result<Response, ApiError> {
+    blocking(job_store, move |job_store| files::file_response(archive(job_store, &id)?, "application/x-tar"))
+        .await
 }
 
 /// A tar archive of the folder that PEFT loads, in a file that has no name.
@@ -54,24 +58,27 @@ pub(super) fn archive(job_store: &JobStore, adapter: &str) -> Result<fs::File, A
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct ScoringRequest {
+struct LogprobBody {
     model: String,
     /// In any layout that a JSON data file may have.
     rows: Vec<Map<String, Value>>,
 }
 
-pub(super) async fn logprobs(State(job_store): Shared, body: Result<Bytes, BytesRejection>) -> Answer {
+pub(super) async fn logprobs(
+    State(job_store): SharedStore,
+    body: Result<Bytes, BytesRejection>,
+) -> JsonResult {
     let (reply, scored) = oneshot::channel();
     let queued = blocking(job_store.clone(), |job_store| {
-        let ScoringRequest { model, rows } = parse(body)?;
-        if !(1..=MOST_ROWS).contains(&rows.len()) {
-            return Err(ApiError::invalid(format!("send between 1 and {MOST_ROWS} rows")));
+        let LogprobBody { model, rows } = parse(body)?;
+        if !(1..=MAX_ROWS).contains(&rows.len()) {
+            return Err(ApiError::invalid(format!("send between 1 and {MAX_ROWS} rows")));
         }
         let (adapter, scratch) = (job_store.adapter_of(&model)?, job_store.folder.scratch()?);
         let (path, lines) =
             (scratch.path().join(ROWS), rows.into_iter().map(|row| format!("{}\n", Value::from(row))));
         fs::write(&path, lines.collect::<String>()).writing(&path)?;
-        job_store.add_scoring(Scoring { scratch, adapter, reply });
+        job_store.add_logprob_request(LogprobRequest { scratch, adapter, reply });
         Ok((model, path.to_string_lossy().into_owned()))
     });
     let (model, rows_path) = queued.await?;

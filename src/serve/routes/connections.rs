@@ -13,40 +13,40 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, Sleep, sleep};
 
-const MOST_CONNECTIONS: u64 = 1024;
+const MAX_CONNECTIONS: u64 = 1024;
 /// As long as OpenAI's clients wait for an answer.
-const LONGEST_SILENCE: Duration = Duration::from_secs(600);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Further clients wait in the system's backlog.
-pub(super) struct Bounded {
+pub(super) struct BoundedListener {
     listener: TcpListener,
-    places: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
 }
 
 pub(super) struct Connection {
     stream: TcpStream,
     deadline: Pin<Box<Sleep>>,
-    _place: Option<OwnedSemaphorePermit>,
+    _permit: Option<OwnedSemaphorePermit>,
 }
 
-impl Bounded {
+impl BoundedListener {
     pub fn new(listener: TcpListener) -> Self {
         // A connection may have a file open too.
-        let places = getrlimit(Resource::Nofile)
+        let permits = getrlimit(Resource::Nofile)
             .current
-            .map_or(MOST_CONNECTIONS, |files| (files / 4).min(MOST_CONNECTIONS));
-        Self { listener, places: Arc::new(Semaphore::new(places as usize)) }
+            .map_or(MAX_CONNECTIONS, |files| (files / 4).min(MAX_CONNECTIONS));
+        Self { listener, permits: Arc::new(Semaphore::new(permits as usize)) }
     }
 }
 
-impl axum::serve::Listener for Bounded {
+impl axum::serve::Listener for BoundedListener {
     type Io = Connection;
     type Addr = SocketAddr;
 
     async fn accept(&mut self) -> (Connection, SocketAddr) {
-        let _place = self.places.clone().acquire_owned().await.ok();
+        let _permit = self.permits.clone().acquire_owned().await.ok();
         let (stream, address) = axum::serve::Listener::accept(&mut self.listener).await;
-        (Connection { stream, deadline: Box::pin(sleep(LONGEST_SILENCE)), _place }, address)
+        (Connection { stream, deadline: Box::pin(sleep(IDLE_TIMEOUT)), _permit }, address)
     }
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -55,13 +55,13 @@ impl axum::serve::Listener for Bounded {
 }
 
 impl Connection {
-    fn unless_silent<T>(
+    fn with_idle_timeout<T>(
         &mut self,
         context: &mut Context,
         polled: Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         if polled.is_ready() {
-            self.deadline.as_mut().reset(Instant::now() + LONGEST_SILENCE);
+            self.deadline.as_mut().reset(Instant::now() + IDLE_TIMEOUT);
             return polled;
         }
         self.deadline.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
@@ -75,14 +75,14 @@ impl AsyncRead for Connection {
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
         let polled = Pin::new(&mut self.stream).poll_read(context, buffer);
-        self.unless_silent(context, polled)
+        self.with_idle_timeout(context, polled)
     }
 }
 
 impl AsyncWrite for Connection {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let polled = Pin::new(&mut self.stream).poll_write(context, bytes);
-        self.unless_silent(context, polled)
+        self.with_idle_timeout(context, polled)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {

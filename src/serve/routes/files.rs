@@ -14,43 +14,43 @@ use serde_json::json;
 use tokio::io::AsyncWriteExt;
 use tokio_util::io::ReaderStream;
 
-use super::{Answer, LONGEST_PAGE, PageQuery, Shared, adapters, blocking, page};
+use super::{JsonResult, MAX_PAGE_SIZE, PageQuery, SharedStore, adapters, blocking, paginate};
 use crate::error::AtPath;
 use crate::serve::api_error::ApiError;
-use crate::serve::folder::FORMAT;
 use crate::serve::job::{RESULT_PREFIX, Upload, new_id, now};
+use crate::serve::server_dir::FORMAT;
 use crate::storage::StagedDir;
 
 /// Room for a form's boundaries and its other fields.
 pub(super) const FORM_OVERHEAD: u64 = 16 << 10;
-const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// The reader goes by these where the content leaves a doubt.
 const EXTENSIONS: [&str; 8] = ["csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "feather"];
 
 pub(super) async fn upload(
-    State(job_store): Shared,
+    State(job_store): SharedStore,
     headers: HeaderMap,
     form: Result<Multipart, MultipartRejection>,
-) -> Answer {
+) -> JsonResult {
     let limit = job_store.recipe.serve.max_upload.0;
     let announced =
         headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<u64>().ok());
     let at_least = announced.unwrap_or(0).saturating_sub(FORM_OVERHEAD);
-    require_within(at_least, limit)?;
+    check_upload_size(at_least, limit)?;
     let mut form =
         form.map_err(|_| ApiError::invalid("send a multipart form with the fields `file` and `purpose`"))?;
     let id = new_id("file")?;
     let target = job_store.folder.file(&id);
     let staged = blocking(job_store.clone(), move |job_store| {
-        job_store.require_room(&job_store.books(), at_least)?;
+        job_store.require_storage(&job_store.state(), at_least)?;
         Ok(StagedDir::new(&target)?)
     });
     let (staged, mut upload) = (staged.await?, None);
-    while let Some(field) = patiently(form.next_field()).await? {
+    while let Some(field) = read_with_timeout(form.next_field()).await? {
         match field.name().unwrap_or_default() {
             "file" if upload.is_none() => upload = Some(receive(field, &id, staged.path(), limit).await?),
             "purpose" => {
-                if patiently(field.bytes()).await? != "fine-tune" {
+                if read_with_timeout(field.bytes()).await? != "fine-tune" {
                     return Err(ApiError::invalid("purpose must be \"fine-tune\""));
                 }
             }
@@ -62,7 +62,7 @@ pub(super) async fn upload(
         }
     }
     let upload = upload.ok_or_else(|| ApiError::invalid("the form has no field `file`"))?;
-    blocking(job_store, |job_store| Ok(Json(job_store.add_upload(upload, staged)?.view()))).await
+    blocking(job_store, |job_store| Ok(Json(job_store.add_upload(upload, staged)?.to_json()))).await
 }
 
 async fn receive(mut field: Field<'_>, id: &str, folder: &FilePath, limit: u64) -> Result<Upload, ApiError> {
@@ -74,9 +74,9 @@ async fn receive(mut field: Field<'_>, id: &str, folder: &FilePath, limit: u64) 
     let stored_as = extension.map_or("data".into(), |extension| format!("data.{extension}"));
     let shown = FilePath::new(&filename);
     let (mut file, mut bytes) = (tokio::fs::File::create(folder.join(&stored_as)).await.writing(shown)?, 0);
-    while let Some(chunk) = patiently(field.chunk()).await? {
+    while let Some(chunk) = read_with_timeout(field.chunk()).await? {
         bytes += chunk.len() as u64;
-        require_within(bytes, limit)?;
+        check_upload_size(bytes, limit)?;
         file.write_all(&chunk).await.writing(shown)?;
     }
     if bytes == 0 {
@@ -86,7 +86,7 @@ async fn receive(mut field: Field<'_>, id: &str, folder: &FilePath, limit: u64) 
     Ok(Upload { format: FORMAT, id: id.into(), number: 0, created_at: now(), filename, stored_as, bytes })
 }
 
-fn require_within(bytes: u64, limit: u64) -> Result<(), ApiError> {
+fn check_upload_size(bytes: u64, limit: u64) -> Result<(), ApiError> {
     match bytes > limit {
         true => {
             Err(ApiError::too_large(format!("a file may have up to {} (serve.max_upload)", ByteSize(limit))))
@@ -96,32 +96,32 @@ fn require_within(bytes: u64, limit: u64) -> Result<(), ApiError> {
 }
 
 /// A client that falls silent must not keep its turn.
-async fn patiently<T>(read: impl Future<Output = Result<T, MultipartError>>) -> Result<T, ApiError> {
-    let read = tokio::time::timeout(LONGEST_SILENCE, read)
+async fn read_with_timeout<T>(read: impl Future<Output = Result<T, MultipartError>>) -> Result<T, ApiError> {
+    let read = tokio::time::timeout(IDLE_TIMEOUT, read)
         .await
         .map_err(|_| ApiError::invalid("the upload has stalled"))?;
-    read.map_err(|error| ApiError::unreadable(error.status(), error.body_text()))
+    read.map_err(|error| ApiError::from_rejection(error.status(), error.body_text()))
 }
 
-pub(super) async fn list(State(job_store): Shared, query: PageQuery) -> Answer {
+pub(super) async fn list(State(job_store): SharedStore, query: PageQuery) -> JsonResult {
     blocking(job_store, |job_store| {
-        page(query, LONGEST_PAGE, job_store.books().uploads.iter().rev().map(Upload::view))
+        paginate(query, MAX_PAGE_SIZE, job_store.state().uploads.iter().rev().map(Upload::to_json))
     })
     .await
 }
 
-pub(super) async fn retrieve(State(job_store): Shared, Path(id): Path<String>) -> Answer {
+pub(super) async fn retrieve(State(job_store): SharedStore, Path(id): Path<String>) -> JsonResult {
     blocking(job_store, move |job_store| match job_of_result(&id) {
         Some(job) => {
             let bytes = adapters::archive(job_store, job)?.metadata().map_or(0, |facts| facts.len());
-            Ok(Json(job_store.books().job(job)?.view_of_result(bytes)))
+            Ok(Json(job_store.state().job(job)?.result_file_json(bytes)))
         }
-        None => Ok(Json(job_store.books().upload(&id)?.view())),
+        None => Ok(Json(job_store.state().upload(&id)?.to_json())),
     })
     .await
 }
 
-pub(super) async fn delete(State(job_store): Shared, Path(id): Path<String>) -> Answer {
+pub(super) async fn delete(State(job_store): SharedStore, Path(id): Path<String>) -> JsonResult {
     blocking(job_store, move |job_store| {
         job_store.remove_upload(&id)?;
         Ok(Json(json!({ "object": "file", "id": id, "deleted": true })))
@@ -129,13 +129,16 @@ pub(super) async fn delete(State(job_store): Shared, Path(id): Path<String>) -> 
     .await
 }
 
-pub(super) async fn content(State(job_store): Shared, Path(id): Path<String>) -> Result<Response, ApiError> {
+pub(super) async fn content(
+    State(job_store): SharedStore,
+    Path(id): Path<String>,
+) -> Result<Response, ApiError> {
     if let Some(job) = job_of_result(&id) {
         return adapters::download(State(job_store), Path(job.into())).await;
     }
     blocking(job_store, move |job_store| {
-        let path = job_store.data_path(job_store.books().upload(&id)?);
-        sent(std::fs::File::open(&path).reading(&path)?, "application/octet-stream")
+        let path = job_store.data_path(job_store.state().upload(&id)?);
+        file_response(std::fs::File::open(&path).reading(&path)?, "application/octet-stream")
     })
     .await
 }
@@ -145,7 +148,7 @@ fn job_of_result(file: &str) -> Option<&str> {
 }
 
 /// The rest of an open file, as the body of a response.
-pub(super) fn sent(file: std::fs::File, kind: &'static str) -> Result<Response, ApiError> {
+pub(super) fn file_response(file: std::fs::File, kind: &'static str) -> Result<Response, ApiError> {
     let length = file.metadata().reading("the file".as_ref())?.len();
     let headers = [(header::CONTENT_TYPE, kind.to_owned()), (header::CONTENT_LENGTH, length.to_string())];
     Ok((headers, Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from(file), 1 << 16)))

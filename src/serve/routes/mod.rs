@@ -23,18 +23,18 @@ use tokio::sync::Semaphore;
 
 use super::Auth;
 use super::api_error::ApiError;
-use super::job::Status;
+use super::job::JobStatus;
 use super::job_store::JobStore;
 use crate::error::{Error, Result};
 
-const LONGEST_JOB_REQUEST: usize = 64 << 10;
-const LONGEST_SCORING_REQUEST: usize = 8 << 20;
-const UPLOADS_AT_ONCE: usize = 8;
-const SCORINGS_AT_ONCE: usize = 16;
-const LONGEST_PAGE: usize = 10_000;
+const MAX_JOB_REQUEST_BYTES: usize = 64 << 10;
+const MAX_LOGPROB_REQUEST_BYTES: usize = 8 << 20;
+const MAX_CONCURRENT_UPLOADS: usize = 8;
+const MAX_CONCURRENT_LOGPROB_REQUESTS: usize = 16;
+const MAX_PAGE_SIZE: usize = 10_000;
 
-type Shared = State<Arc<JobStore>>;
-type Answer = Result<Json<Value>, ApiError>;
+type SharedStore = State<Arc<JobStore>>;
+type JsonResult = Result<Json<Value>, ApiError>;
 
 /// Serves on a thread that lasts as long as the process.
 pub(super) fn start(job_store: Arc<JobStore>, auth: Auth, listener: TcpListener) -> Result<SocketAddr> {
@@ -44,23 +44,25 @@ pub(super) fn start(job_store: Arc<JobStore>, auth: Auth, listener: TcpListener)
     let listener =
         runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(failure)?;
     std::thread::spawn(move || {
-        runtime
-            .block_on(axum::serve(connections::Bounded::new(listener), router(job_store, auth)).into_future())
+        runtime.block_on(
+            axum::serve(connections::BoundedListener::new(listener), router(job_store, auth)).into_future(),
+        )
     });
     Ok(address)
 }
 
 fn router(job_store: Arc<JobStore>, auth: Auth) -> Router {
     let longest_upload = job_store.recipe.serve.max_upload.0.saturating_add(files::FORM_OVERHEAD) as usize;
-    let at_once = |most| from_fn_with_state((most, Arc::new(Semaphore::new(most))), take_turn);
-    let upload = post(files::upload).layer((DefaultBodyLimit::max(longest_upload), at_once(UPLOADS_AT_ONCE)));
+    let at_once = |most| from_fn_with_state((most, Arc::new(Semaphore::new(most))), limit_concurrency);
+    let upload =
+        post(files::upload).layer((DefaultBodyLimit::max(longest_upload), at_once(MAX_CONCURRENT_UPLOADS)));
     Router::new()
         .route("/v1/files", upload.get(files::list))
         .route("/v1/files/{id}", get(files::retrieve).delete(files::delete))
         .route("/v1/files/{id}/content", get(files::content))
         .route(
             "/v1/fine_tuning/jobs",
-            post(jobs::create).layer(DefaultBodyLimit::max(LONGEST_JOB_REQUEST)).get(jobs::list),
+            post(jobs::create).layer(DefaultBodyLimit::max(MAX_JOB_REQUEST_BYTES)).get(jobs::list),
         )
         .route("/v1/fine_tuning/jobs/{id}", get(jobs::retrieve))
         .route("/v1/fine_tuning/jobs/{id}/events", get(jobs::events))
@@ -69,23 +71,25 @@ fn router(job_store: Arc<JobStore>, auth: Auth) -> Router {
         .route("/v1/adapters/{id}", get(adapters::download))
         .route(
             "/v1/logprobs",
-            post(adapters::logprobs)
-                .layer((DefaultBodyLimit::max(LONGEST_SCORING_REQUEST), at_once(SCORINGS_AT_ONCE))),
+            post(adapters::logprobs).layer((
+                DefaultBodyLimit::max(MAX_LOGPROB_REQUEST_BYTES),
+                at_once(MAX_CONCURRENT_LOGPROB_REQUESTS),
+            )),
         )
         .fallback(no_route)
         .method_not_allowed_fallback(no_route)
-        .layer(from_fn_with_state(auth, guard))
+        .layer(from_fn_with_state(auth, require_auth))
         .route("/health", get(health))
         .with_state(job_store)
 }
 
-async fn guard(State(auth): State<Auth>, request: Request, next: Next) -> Result<Response, ApiError> {
-    auth.admit(request.headers())?;
+async fn require_auth(State(auth): State<Auth>, request: Request, next: Next) -> Result<Response, ApiError> {
+    auth.authorize(request.headers())?;
     Ok(next.run(request).await)
 }
 
 /// Refuses before the body is read.
-async fn take_turn(
+async fn limit_concurrency(
     State((most, turns)): State<(usize, Arc<Semaphore>)>,
     request: Request,
     next: Next,
@@ -97,20 +101,20 @@ async fn take_turn(
 }
 
 async fn no_route(method: Method, uri: Uri) -> ApiError {
-    ApiError::unknown("route", &format!("{method} {}", uri.path()))
+    ApiError::not_found("route", &format!("{method} {}", uri.path()))
 }
 
-async fn health(State(job_store): Shared) -> Result<Response, ApiError> {
+async fn health(State(job_store): SharedStore) -> Result<Response, ApiError> {
     blocking(job_store, |job_store| {
-        let books = job_store.books();
-        let count = |status| books.jobs.iter().filter(|job| job.status == status).count();
-        let (status, word) = if books.is_ready {
+        let state = job_store.state();
+        let count = |status| state.jobs.iter().filter(|job| job.status == status).count();
+        let (status, word) = if state.is_ready {
             (StatusCode::OK, "ready")
         } else {
             (StatusCode::SERVICE_UNAVAILABLE, "loading")
         };
         let facts =
-            json!({ "status": word, "running": count(Status::Running), "queued": count(Status::Queued) });
+            json!({ "status": word, "running": count(JobStatus::Running), "queued": count(JobStatus::Queued) });
         Ok((status, Json(facts)).into_response())
     })
     .await
@@ -123,7 +127,7 @@ async fn blocking<T: Send + 'static>(
 ) -> Result<T, ApiError> {
     let task = tokio::task::spawn_blocking(move || {
         work(&job_store).map_err(|mut api_error| {
-            api_error.message = job_store.for_clients(&api_error.message);
+            api_error.message = job_store.hide_paths(&api_error.message);
             api_error
         })
     });
@@ -132,7 +136,8 @@ async fn blocking<T: Send + 'static>(
 
 /// Whatever its content type, since curl's default is not JSON.
 fn parse<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Result<T, ApiError> {
-    let body = body.map_err(|rejection| ApiError::unreadable(rejection.status(), rejection.body_text()))?;
+    let body =
+        body.map_err(|rejection| ApiError::from_rejection(rejection.status(), rejection.body_text()))?;
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&body)).map_err(|error| {
         ApiError::invalid(format!("the request's JSON: {}", error.to_string().trim_start_matches(".: ")))
     })
@@ -147,11 +152,11 @@ struct Page {
 type PageQuery = Result<Query<Page>, QueryRejection>;
 
 /// One page of `items`, which come the latest first.
-fn page(query: PageQuery, usual: usize, items: impl Iterator<Item = Value>) -> Answer {
+fn paginate(query: PageQuery, default_size: usize, items: impl Iterator<Item = Value>) -> JsonResult {
     let Query(Page { after, limit }) = query.map_err(|rejection| ApiError::invalid(rejection.body_text()))?;
-    let (limit, mut items) = (limit.unwrap_or(usual).clamp(1, LONGEST_PAGE), items.peekable());
+    let (limit, mut items) = (limit.unwrap_or(default_size).clamp(1, MAX_PAGE_SIZE), items.peekable());
     if let Some(after) = after.filter(|after| !items.any(|item| item["id"] == **after)) {
-        return Err(ApiError::unknown("listed item", &after));
+        return Err(ApiError::not_found("listed item", &after));
     }
     let data: Vec<_> = items.by_ref().take(limit).collect();
     Ok(Json(json!({ "object": "list", "data": data, "has_more": items.peek().is_some() })))

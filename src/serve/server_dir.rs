@@ -23,20 +23,20 @@ const JOBS: &str = "jobs";
 const SCRATCH: &str = "scratch";
 pub(super) const RECORD: &str = "record.json";
 /// Time for a server that was just killed to let go of the lock.
-const PATIENCE: Duration = Duration::from_secs(3);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
-pub(super) struct Folder(PathBuf);
+pub(super) struct ServerDir(PathBuf);
 
 #[derive(Default, Serialize, Deserialize)]
-struct Binding {
+struct ServerRecord {
     format: u64,
     /// The base's path and fingerprint, once it has been opened.
     base: Option<(String, String)>,
     pins: Pins,
 }
 
-impl Folder {
+impl ServerDir {
     pub fn of(recipe: &Recipe) -> Result<Self> {
         let path = recipe.output_dir("serve");
         Ok(Self(std::path::absolute(&path).reading(&path)?))
@@ -47,20 +47,22 @@ impl Folder {
     }
 
     /// Takes the folder for as long as the lock is held, and clears what a killed server left half-written.
-    pub fn claim(&self) -> Result<File> {
+    pub fn lock_and_clean(&self) -> Result<File> {
         let unusable = |error: Error| Error::Input(format!("output.dir cannot be used: {error}"));
-        let is_ours = self.0.join(SERVER).exists();
-        let is_incidental =
+        let is_server_dir = self.0.join(SERVER).exists();
+        let is_ignored =
             |name: &String| [LOCK, "lost+found"].contains(&name.as_str()) || name.starts_with(STAGING_PREFIX);
-        if let Some(name) = names_in(&self.0)?.iter().find(|name| !is_ours && !is_incidental(name)) {
+        if let Some(name) = names_in(&self.0)?.iter().find(|name| !is_server_dir && !is_ignored(name)) {
             bad_input!("{} holds {name}, and no server's jobs. Choose another output.dir", self.0.display());
         }
-        let Some(lock) = eventually(PATIENCE, || try_lock(&self.0.join(LOCK))).map_err(unusable)? else {
+        let Some(lock) = eventually(LOCK_TIMEOUT, || try_lock(&self.0.join(LOCK))).map_err(unusable)? else {
             bad_input!("another server is using {}", self.0.display());
         };
-        match is_ours {
-            true => self.binding().map(drop)?,
-            false => write_json(&self.0.join(SERVER), &Binding { format: FORMAT, ..Binding::default() })?,
+        match is_server_dir {
+            true => self.server_record().map(drop)?,
+            false => {
+                write_json(&self.0.join(SERVER), &ServerRecord { format: FORMAT, ..ServerRecord::default() })?
+            }
         }
         for folder in [FILES, JOBS, SCRATCH].map(|name| self.0.join(name)) {
             fs::create_dir_all(&folder).writing(&folder)?;
@@ -73,12 +75,12 @@ impl Folder {
 
     /// The Hub commits that the base had when the first job could have run.
     pub fn pins(&self) -> Result<Pins> {
-        Ok(self.binding()?.pins)
+        Ok(self.server_record()?.pins)
     }
 
     /// An adapter means nothing on another base.
     pub fn bind_to_base(&self, path: &str, fingerprint: &str, pins: &Pins) -> Result<()> {
-        match self.binding()?.base {
+        match self.server_record()?.base {
             Some((before, known)) if known != fingerprint && !names_in(&self.0.join(JOBS))?.is_empty() => {
                 bad_input!(
                     "{} holds jobs on {before} as it was then, and {path} has other weights, config or quantisation. \
@@ -88,12 +90,12 @@ impl Folder {
             }
             _ => {
                 let base = Some((path.into(), fingerprint.into()));
-                write_json(&self.0.join(SERVER), &Binding { format: FORMAT, base, pins: pins.clone() })
+                write_json(&self.0.join(SERVER), &ServerRecord { format: FORMAT, base, pins: pins.clone() })
             }
         }
     }
 
-    fn binding(&self) -> Result<Binding> {
+    fn server_record(&self) -> Result<ServerRecord> {
         read_record(&self.0.join(SERVER))
     }
 
@@ -128,7 +130,7 @@ impl Folder {
     }
 
     /// What a rank said before it went down.
-    pub fn last_words(&self, job: &str) -> PathBuf {
+    pub fn crash_message(&self, job: &str) -> PathBuf {
         self.job(job).join("fault.txt")
     }
 
