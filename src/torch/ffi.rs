@@ -1,4 +1,4 @@
-//! The shim's declarations, and the passing of text across it.
+//! The declarations of the C++ shim's functions and structs, and helpers for its strings and errors.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
@@ -6,11 +6,36 @@ use torch_sys::C_tensor;
 
 use crate::error::{Error, Result};
 
-/// Null, or an error message that the receiver owns.
+/// The result of a fallible shim function: null on success, or an error message that the caller must free.
 pub(super) type Status = *mut c_char;
-/// A store, a group or a piece of work.
+/// An opaque pointer to a C++ object: a store, a backend, a collective or a copy.
 pub(super) type Handle = *mut c_void;
 type TensorPtr = *const C_tensor;
+
+/// A GPU's memory statistics, in bytes. `shim/cuda.cpp` declares a struct with the same layout.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct GpuMemory {
+    /// The memory that no process holds.
+    pub free: u64,
+    /// The memory in this process's tensors.
+    pub allocated: u64,
+    /// The memory that this process's caching allocator holds, tensors included.
+    pub reserved: u64,
+    pub peak_allocated: u64,
+    pub peak_reserved: u64,
+}
+
+/// The scalar arguments of flash attention. `shim/kernels.cpp` declares a struct with the same layout.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct FlashShape {
+    pub(super) max_queries: i64,
+    pub(super) max_keys: i64,
+    /// The number of keys that a query sees before its own, or -1 for all of them.
+    pub(super) window_size_left: i64,
+    pub(super) scale: f64,
+}
 
 unsafe extern "C" {
     fn zrl_text_free(text: *mut c_char);
@@ -27,7 +52,7 @@ unsafe extern "C" {
     pub(super) fn zrl_cuda_load() -> Status;
     pub(super) fn zrl_cuda_select(device: c_int) -> Status;
     pub(super) fn zrl_cuda_synchronize(device: c_int) -> Status;
-    pub(super) fn zrl_cuda_memory(device: c_int, memory: &mut super::memory::GpuMemory) -> Status;
+    pub(super) fn zrl_cuda_memory(device: c_int, memory: &mut GpuMemory) -> Status;
     pub(super) fn zrl_cuda_reset_peak(device: c_int) -> Status;
 
     pub(super) fn zrl_trace_start(with_gpu: bool) -> Status;
@@ -79,12 +104,12 @@ unsafe extern "C" {
 
     pub(super) fn zrl_flash_forward(
         inputs: *const TensorPtr,
-        shape: &super::FlashShape,
+        shape: &FlashShape,
         out: *mut *mut C_tensor,
     ) -> Status;
     pub(super) fn zrl_flash_backward(
         inputs: *const TensorPtr,
-        shape: &super::FlashShape,
+        shape: &FlashShape,
         out: *mut *mut C_tensor,
     ) -> Status;
     pub(super) fn zrl_rms_norm_backward(inputs: *const TensorPtr, out: *mut *mut C_tensor) -> Status;
@@ -106,6 +131,8 @@ unsafe extern "C" {
     ) -> Status;
 }
 
+/// Copies a string that the shim allocated, and frees the original.
+///
 /// # Safety
 /// `text` is null, or a string that the shim returned and that nothing else owns.
 pub(super) unsafe fn take_string(text: *mut c_char) -> Option<String> {
@@ -120,25 +147,28 @@ pub(super) unsafe fn take_string(text: *mut c_char) -> Option<String> {
     }
 }
 
+/// Converts a status into a `Result`.
+///
 /// # Safety
 /// `status` was just returned by the shim.
 pub(super) unsafe fn check(status: Status) -> Result<()> {
-    // SAFETY: passed on from the caller.
+    // SAFETY: the caller guarantees that the status came from the shim.
     unsafe { check_as(status, Error::Failure) }
 }
 
-/// Like [`check`], but `wrap` makes the error from libtorch's sentence, unless memory ran out.
+/// Converts a status into a `Result`, with `wrap` making the error from libtorch's message unless memory ran out.
 ///
 /// # Safety
 /// `status` was just returned by the shim.
 pub(super) unsafe fn check_as(status: Status, wrap: impl FnOnce(String) -> Error) -> Result<()> {
-    // SAFETY: passed on from the caller.
+    // SAFETY: the caller guarantees that the status came from the shim.
     match unsafe { take_string(status) } {
         Some(message) => Err(super::errors::from_message(&message, wrap)),
         None => Ok(()),
     }
 }
 
+/// Converts text for the shim. A NUL, which would end the C string early, becomes a space.
 pub(super) fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', " ")).unwrap_or_default()
 }

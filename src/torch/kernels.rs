@@ -5,58 +5,60 @@ use std::ptr::null_mut;
 use tch::Tensor;
 use torch_sys::C_tensor;
 
-use super::ffi::{self, Status};
+use super::ffi::{self, FlashShape, Status};
 use crate::error::Result;
 
-/// Causal attention over sequences laid end to end, each with its own numbers of queries and keys. The mask is
-/// aligned at the end: the last query sees every key.
+/// A finished forward pass of variable-length causal flash attention, with all that its backward pass needs.
+///
+/// The sequences are packed end to end, each with its own numbers of queries and keys. The causal mask is aligned at
+/// the bottom right, so a sequence's last query sees all of its keys.
 pub(crate) struct FlashAttention {
-    /// Query, key and value as `[tokens, heads, width]`, and where each sequence's queries and keys start, in int32.
+    /// The inputs of `forward`, in the order in which the shim reads them.
     inputs: [Tensor; 5],
     shape: FlashShape,
-    outputs: [Tensor; 4],
-}
-
-/// The shim has the same struct.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(crate) struct FlashShape {
-    max_queries: i64,
-    max_keys: i64,
-    /// The keys that a query sees before its own, or -1 for all.
-    window_size_left: i64,
-    scale: f64,
+    output: Tensor,
+    /// The backward kernel needs these as well: the log-sum-exp and two dropout states.
+    saved: [Tensor; 3],
 }
 
 impl FlashShape {
+    /// Describes a call by its longest sequences. `window` is the size of a sliding window, the query's own key
+    /// included.
     pub fn new(max_queries: usize, max_keys: usize, scale: f64, window: Option<usize>) -> Self {
-        // With a single query the kernel takes a path for decoding, whose log-sum-exp the backward cannot read.
-        let (max_queries, max_keys) = (max_queries.max(2) as i64, max_keys.max(2) as i64);
-        Self { max_queries, max_keys, window_size_left: window.map_or(-1, |window| window as i64 - 1), scale }
+        Self {
+            // With a single query the kernel takes a path for decoding, whose log-sum-exp the backward cannot read.
+            max_queries: max_queries.max(2) as i64,
+            max_keys: max_keys.max(2) as i64,
+            window_size_left: window.map_or(-1, |window| window as i64 - 1),
+            scale,
+        }
     }
 }
 
 impl FlashAttention {
+    /// Runs the forward kernel. `inputs` are query, key and value as `[tokens, heads, head_dim]`, and then
+    /// `cu_seqlens_q` and `cu_seqlens_k`: the int32 offsets at which each sequence's queries and keys start.
     pub fn forward(inputs: [Tensor; 5], shape: FlashShape) -> Result<Self> {
         // SAFETY: the shim reads five tensors and writes four.
-        let outputs =
+        let [output, saved @ ..]: [Tensor; 4] =
             unsafe { call(inputs.iter(), |inputs, out| ffi::zrl_flash_forward(inputs, &shape, out)) }?;
-        Ok(Self { inputs, shape, outputs })
+        Ok(Self { inputs, shape, output, saved })
     }
 
     pub fn output(&self) -> &Tensor {
-        &self.outputs[0]
+        &self.output
     }
 
-    /// The gradients of query, key and value.
+    /// Returns the gradients of query, key and value.
     pub fn backward(&self, grad_output: &Tensor) -> Result<[Tensor; 3]> {
-        let inputs = self.inputs.iter().chain(&self.outputs).chain([grad_output]);
+        let inputs = self.inputs.iter().chain([&self.output]).chain(&self.saved).chain([grad_output]);
         // SAFETY: the shim reads ten tensors and writes three.
         unsafe { call(inputs, |inputs, out| ffi::zrl_flash_backward(inputs, &self.shape, out)) }
     }
 }
 
-/// The gradients of the input and the gain. All are of one type, and `scale` is the forward kernel's.
+/// Returns the gradients of RMSNorm's input and weight. All tensors have one dtype, and `scale` is each row's
+/// reciprocal RMS, as the forward kernel returned it.
 pub(crate) fn rms_norm_backward(
     grad_output: &Tensor,
     input: &Tensor,
@@ -71,14 +73,17 @@ pub(crate) fn rms_norm_backward(
     }
 }
 
+/// Calls a shim function that takes an array of tensors, and returns the `N` tensors that it makes.
+///
 /// # Safety
 /// `kernel` reads no more pointers than there are `inputs`, and on success has written `N` new tensors.
 unsafe fn call<'input, const N: usize>(
     inputs: impl Iterator<Item = &'input Tensor>,
     kernel: impl FnOnce(*const *const C_tensor, *mut *mut C_tensor) -> Status,
 ) -> Result<[Tensor; N]> {
-    let (inputs, mut outputs) = (inputs.map(Tensor::as_ptr).collect::<Vec<_>>(), [null_mut(); N]);
-    // SAFETY: passed on from the caller.
+    let inputs: Vec<_> = inputs.map(Tensor::as_ptr).collect();
+    let mut outputs = [null_mut(); N];
+    // SAFETY: the caller guarantees that `kernel` stays within both arrays, and fills `outputs` on success.
     unsafe {
         ffi::check(kernel(inputs.as_ptr(), outputs.as_mut_ptr()))?;
         Ok(outputs.map(|output| Tensor::from_ptr(output)))

@@ -1,4 +1,6 @@
-//! What tch lacks, through a small C++ shim. Outside the tuned kernels, all `unsafe` is here.
+//! Devices, and the parts of libtorch that tch does not bind, reached through a small C++ shim.
+//!
+//! All of zrl's `unsafe` code is here, except for that of the CPU kernels in `ops/cpu/`.
 #![allow(unsafe_code)]
 
 mod adamw;
@@ -25,9 +27,10 @@ pub(crate) use bytes::{UninitTensor, bytes_of};
 pub(crate) use copy::{AsyncCopy, Pinned, copy_async, pinned_like, synchronize, upload};
 pub(crate) use device::{Hardware, host_memory, share_cores, usable_cores, visible_gpus};
 pub(crate) use errors::catch_out_of_memory;
+pub(crate) use ffi::FlashShape;
 pub(crate) use floats::{Float, floats, floats_mut, span};
 pub(crate) use gpus::Driver;
-pub(crate) use kernels::{FlashAttention, FlashShape, rms_norm_backward};
+pub(crate) use kernels::{FlashAttention, rms_norm_backward};
 pub(crate) use parallel::{for_each, for_each_with_scratch};
 pub(crate) use store::Store;
 pub(crate) use trace::Trace;
