@@ -5,22 +5,24 @@ use tch::Tensor;
 use super::ffi;
 use crate::error::Result;
 
+/// The hyperparameters of one AdamW update.
 pub(crate) struct AdamStep {
-    /// Counted from 1.
+    /// The number of this update, counted from 1, for the bias correction.
     pub step: u64,
     pub lr: f64,
     pub betas: [f64; 2],
     pub epsilon: f64,
     pub weight_decay: f64,
-    /// Gradients are divided by this as they are read, so clipping costs no sweep of its own.
+    /// Gradients are divided by this as they are read, so clipping needs no extra pass over them.
     pub gradient_divisor: f64,
 }
 
-/// Updates each `[weights, gradient, first moment, second moment]` in place.
+/// Applies one AdamW update in place to each `[weights, gradient, first moment, second moment]`.
 pub(crate) fn fused_adamw<'state>(
     tensors: impl Iterator<Item = &'state [Tensor; 4]>,
     adam: &AdamStep,
 ) -> Result<()> {
+    let [beta1, beta2] = adam.betas;
     let pointers: Vec<_> = tensors.flatten().map(Tensor::as_ptr).collect();
     if pointers.is_empty() {
         return Ok(());
@@ -32,8 +34,8 @@ pub(crate) fn fused_adamw<'state>(
             pointers.len() / 4,
             adam.step as i64,
             adam.lr,
-            adam.betas[0],
-            adam.betas[1],
+            beta1,
+            beta2,
             adam.epsilon,
             adam.weight_decay,
             adam.gradient_divisor,

@@ -1,10 +1,10 @@
-//! Tensors as bytes, so that files are read into them and written from them without a copy.
+//! Byte views of tensors, so that files are read into tensors and written from them without a copy.
 
 use tch::{Device, Kind, Tensor};
 
 use crate::error::Result;
 
-/// A new flat CPU tensor that nothing else refers to. It may be filled on another thread.
+/// A new flat CPU tensor that waits to be filled. Nothing else refers to it, so any thread may fill it.
 pub(crate) struct UninitTensor(Tensor);
 
 impl UninitTensor {
@@ -12,6 +12,7 @@ impl UninitTensor {
         Ok(Self(Tensor::f_zeros([len as i64], (kind, Device::Cpu))?))
     }
 
+    /// Lets `fill` write the tensor's bytes, and returns the tensor.
     pub fn fill(self, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Tensor> {
         let size = self.0.numel() * self.0.f_kind()?.elt_size_in_bytes();
         if size > 0 {
@@ -22,7 +23,8 @@ impl UninitTensor {
     }
 }
 
-/// Lends the tensor's bytes to `read`, which must not change the tensor.
+/// Passes the tensor's bytes to `read`, which must not change the tensor. A tensor that is on a GPU or is not
+/// contiguous is copied first.
 pub(crate) fn bytes_of<T>(tensor: &Tensor, read: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {
     let tensor = tensor.f_to_device(Device::Cpu)?.f_contiguous()?;
     match tensor.numel() * tensor.f_kind()?.elt_size_in_bytes() {

@@ -1,4 +1,4 @@
-//! Copies between the host and the device that hold up neither.
+//! Non-blocking copies between the host and a GPU, and the pinned memory that they need.
 
 use std::ptr::null_mut;
 
@@ -9,7 +9,8 @@ use tch::{Device, Kind, Tensor};
 use super::ffi::{self, Handle};
 use crate::error::{Error, Result};
 
-/// A few values on the device. From ordinary memory, libtorch would wait for every kernel so far.
+/// Copies a small slice to the device through pinned memory. A copy from pageable memory would make the host wait for
+/// every kernel queued so far.
 pub(crate) fn upload<T: Element>(values: &[T], device: Device) -> Result<Tensor> {
     let values = Tensor::f_from_slice(values)?;
     if !device.is_cuda() || values.numel() == 0 {
@@ -20,15 +21,15 @@ pub(crate) fn upload<T: Element>(values: &[T], device: Device) -> Result<Tensor>
     Ok(pinned.f_to_device_(device, T::KIND, true, false)?)
 }
 
-/// Waits until the device has done all that it was given, so that the host may touch pinned memory.
+/// Blocks until the device's compute stream has finished its queued work, so that the host may touch pinned memory.
 pub(crate) fn synchronize(device: Device) -> Result<()> {
     let Device::Cuda(index) = device else { return Ok(()) };
     // SAFETY: the status comes straight from the shim. tch's own call would panic over a fault of the device.
     unsafe { ffi::check(ffi::zrl_cuda_synchronize(index as i32)) }
 }
 
-/// Uninitialised pinned memory from libtorch's cache, for a short-lived buffer. Its size is rounded up to a
-/// power of two.
+/// Returns an uninitialised pinned tensor with the shape and dtype of `values`. It comes from libtorch's cache, which
+/// rounds sizes up to a power of two, so it suits short-lived buffers.
 pub(crate) fn pinned_like(values: &Tensor) -> Result<Tensor> {
     let mut pinned = null_mut();
     // SAFETY: `values` is live, and on success `pinned` is a new tensor that nothing else owns.
@@ -38,15 +39,17 @@ pub(crate) fn pinned_like(values: &Tensor) -> Result<Tensor> {
     }
 }
 
-/// A copy under way. It holds both tensors, so that their memory is not reused before the copy is done with it.
+/// A copy in flight. This holds both tensors, so that their memory is not reused before the copy has finished.
 #[must_use]
 pub(crate) struct AsyncCopy {
+    /// The event that marks the copy's end on its side stream. A copy within one device has none.
     event: Option<Handle>,
     to: Tensor,
     _from: Tensor,
 }
 
-/// Starts to copy between a GPU and pinned memory. A copy within the host is done at once.
+/// Starts a copy between a GPU and pinned memory, on a side stream that overlaps with compute. A copy within one
+/// device is made directly.
 pub(crate) fn copy_async(mut to: Tensor, from: &Tensor) -> Result<AsyncCopy> {
     if to.device() == from.device() {
         to.f_copy_(from)?;
@@ -59,7 +62,8 @@ pub(crate) fn copy_async(mut to: Tensor, from: &Tensor) -> Result<AsyncCopy> {
 }
 
 impl AsyncCopy {
-    /// The copy, for later kernels and copies. The host may read it only after `synchronize`.
+    /// Makes the compute stream wait for the copy, and returns the destination. The host does not wait, and may read
+    /// the destination only after `synchronize`.
     pub fn wait(self) -> Result<Tensor> {
         if let Some(event) = self.event {
             // SAFETY: the event is live until `self` drops.
@@ -81,7 +85,8 @@ impl Drop for AsyncCopy {
     }
 }
 
-/// Keeps a host tensor's pages locked. libtorch's own pinned memory would round its size up to a power of two.
+/// A guard that keeps a host tensor's pages pinned. Large buffers use this, because libtorch's own pinned memory
+/// would round their size up to a power of two.
 pub(crate) struct Pinned(Tensor);
 
 impl Pinned {
@@ -95,6 +100,7 @@ impl Pinned {
         let start = padded.data_ptr().addr();
         let pages = padded.f_narrow(0, (start.next_multiple_of(page) - start) as i64, bytes as i64)?;
         let values = pages.f_view_dtype(kind)?.f_narrow(0, 0, len as i64)?;
+
         // SAFETY: the range is the tensor's memory, which `Self` keeps until it has been unregistered.
         match unsafe { driver::cuMemHostRegister_v2(pages.data_ptr(), bytes, 0) }.result() {
             Ok(()) => Ok((values, Self(pages))),
@@ -105,7 +111,7 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: the address was registered in `new`, and no copy is under way once the context is idle.
+        // SAFETY: the address was registered in `zeros`, and no copy is in flight once the context is idle.
         unsafe {
             driver::cuCtxSynchronize();
             driver::cuMemHostUnregister(self.0.data_ptr());

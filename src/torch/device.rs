@@ -1,4 +1,4 @@
-//! Which device a rank computes on, and what it can do.
+//! Selects each rank's device, and finds out how much memory and how many cores the rank may use.
 
 use std::path::Path;
 
@@ -10,13 +10,15 @@ use super::memory::gpu_memory;
 use crate::error::{Error, Result, bad_input};
 use crate::recipe::DeviceChoice;
 
-const CPU_FALLBACK_HINT: &str = "Set train.device = \"cpu\" to do without";
+const CPU_FALLBACK_HINT: &str = "Set train.device = \"cpu\" to run without GPUs";
 
+/// A rank's device, with the properties that decide the precision and the memory plan.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Hardware {
     pub device: Device,
-    /// The bytes that are free on the GPU, or this rank's share of the host's memory.
+    /// The usable memory in bytes: what is free on the GPU, or this rank's share of the host's memory.
     pub memory: u64,
+    /// Whether the device has bf16 instructions.
     pub fast_bf16: bool,
 }
 
@@ -28,15 +30,11 @@ impl Hardware {
             let memory = host_memory() / local_size as u64;
             return Ok(Self { device: Device::Cpu, memory, fast_bf16: cpu_has_bf16() });
         }
-        // srun can show each task only its own GPU.
+        // srun can show each task only its own GPU, which then has index 0.
         let is_bound = gpus.len() == 1 && std::env::var_os("SLURM_GPUS_PER_TASK").is_some();
         let index = if is_bound { 0 } else { local_rank };
         let Some(gpu) = gpus.get(index).filter(|_| is_bound || local_size <= gpus.len()) else {
-            bad_input!(
-                "{} ranks on this machine need a GPU each, but {} are visible",
-                local_size,
-                gpus.len()
-            );
+            bad_input!("{local_size} ranks on this machine need a GPU each, but {} are visible", gpus.len());
         };
 
         // SAFETY: the status comes straight from the shim.
@@ -47,6 +45,7 @@ impl Hardware {
             }
             Err(reason) => bad_input!("GPU {index} cannot be used: {reason}. {CPU_FALLBACK_HINT}"),
         }
+
         let device = Device::Cuda(index);
         let memory = gpu_memory(device)?.unwrap_or_default();
         Ok(Self {
@@ -57,11 +56,15 @@ impl Hardware {
     }
 }
 
+/// Returns the number of GPUs that a run would use, which is 0 for a run on the CPU.
 pub(crate) fn visible_gpus(choice: DeviceChoice) -> Result<usize> {
     Ok(usable_gpus(choice)?.len())
 }
 
-/// The GPUs that a run would use. Falling back to the CPU on a machine that has some would waste its time.
+/// Returns the GPUs that a run would use, and loads libtorch's CUDA libraries if there are any.
+///
+/// GPUs that are present but do not work are an error, since silently falling back to the CPU would waste the
+/// machine's time.
 fn usable_gpus(choice: DeviceChoice) -> Result<Vec<Gpu>> {
     if choice == DeviceChoice::Cpu {
         return Ok(Vec::new());
@@ -95,38 +98,48 @@ fn usable_gpus(choice: DeviceChoice) -> Result<Vec<Gpu>> {
     Ok(driver.gpus)
 }
 
-/// The machine's memory, or a container's or a batch job's limit if that is lower.
+/// Returns the machine's memory in bytes, or the limit of a container or a batch job if that is lower.
 pub(crate) fn host_memory() -> u64 {
     let system = rustix::system::sysinfo();
-    let groups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let limit_files = groups.lines().filter_map(|line| match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-        [_, "", group] => Some(("/sys/fs/cgroup", group, "memory.max")),
-        [_, "memory", group] => Some(("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes")),
-        _ => None,
-    });
-    let limits = limit_files.flat_map(|(root, group, file)| {
-        let read =
-            move |group: &Path| std::fs::read_to_string(format!("{root}{}/{file}", group.display())).ok();
-        Path::new(group).ancestors().filter_map(move |group| read(group)?.trim().parse().ok())
-    });
-    limits.fold(system.totalram * u64::from(system.mem_unit), u64::min)
+    let mut memory = system.totalram * u64::from(system.mem_unit);
+
+    let cgroups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    for line in cgroups.lines() {
+        // A line of cgroup v2 names no controller, and a line of v1 names one.
+        let (root, cgroup, file) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", cgroup] => ("/sys/fs/cgroup", cgroup, "memory.max"),
+            [_, "memory", cgroup] => ("/sys/fs/cgroup/memory", cgroup, "memory.limit_in_bytes"),
+            _ => continue,
+        };
+        for ancestor in Path::new(cgroup).ancestors() {
+            let text =
+                std::fs::read_to_string(format!("{root}{}/{file}", ancestor.display())).unwrap_or_default();
+            if let Ok(limit) = text.trim().parse() {
+                memory = memory.min(limit);
+            }
+        }
+    }
+    memory
 }
 
-/// Physical cores, within this process's affinity and quota.
+/// Returns the number of physical cores that this process may use, within its CPU affinity and quota.
 pub(crate) fn usable_cores() -> usize {
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     allowed.min(tch::get_num_threads().max(1) as usize)
 }
 
-/// Takes this rank's share of the machine's cores, unless the user or the launcher has chosen.
+/// Limits libtorch's threads to this rank's share of the machine's cores, unless `OMP_NUM_THREADS` is set.
 pub(crate) fn share_cores(ranks_on_machine: usize) {
+    if std::env::var_os("OMP_NUM_THREADS").is_some() {
+        return;
+    }
     let online =
         std::fs::read_to_string("/proc/cpuinfo").map_or(0, |text| text.matches("processor\t").count());
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    // A launcher that binds each rank to cores of its own has divided them already.
     let is_bound = allowed * ranks_on_machine <= online;
-    if std::env::var_os("OMP_NUM_THREADS").is_none() {
-        tch::set_num_threads((usable_cores() / if is_bound { 1 } else { ranks_on_machine }).max(1) as i32);
-    }
+    let threads = if is_bound { usable_cores() } else { usable_cores() / ranks_on_machine };
+    tch::set_num_threads(threads.max(1) as i32);
 }
 
 fn cpu_has_bf16() -> bool {

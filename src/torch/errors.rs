@@ -1,4 +1,4 @@
-//! Turns libtorch's exceptions, and the panics that tch makes of some, into zrl's errors.
+//! Converts libtorch's exceptions into zrl's errors, including those that tch turns into panics.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
@@ -16,7 +16,8 @@ impl From<tch::TchError> for Error {
     }
 }
 
-/// Recognises a failed allocation, and gives the first sentence of any other message to `wrap`.
+/// Returns an out-of-memory error if `message` reports a failed allocation. Otherwise `wrap` makes the error from the
+/// message's first line.
 pub(super) fn from_message(message: &str, wrap: impl FnOnce(String) -> Error) -> Error {
     out_of_memory(message).unwrap_or_else(|| wrap(without_trace(message)))
 }
@@ -24,7 +25,7 @@ pub(super) fn from_message(message: &str, wrap: impl FnOnce(String) -> Error) ->
 /// Runs `work`, and returns an error where tch would panic over a failed allocation.
 ///
 /// Even tch's fallible calls panic if they take a scalar, whose destructor finds the pending error first. So do the
-/// arithmetic operators that losses are written with, a user's included. Any other panic goes on.
+/// arithmetic operators that losses are written with, a user's included. Any other panic propagates.
 pub(crate) fn catch_out_of_memory<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         match panic.downcast_ref::<String>().and_then(|message| out_of_memory(message)) {
@@ -34,9 +35,10 @@ pub(crate) fn catch_out_of_memory<T>(work: impl FnOnce() -> Result<T>) -> Result
     })
 }
 
+/// Parses an out-of-memory message, with the sizes that it mentions. Returns `None` for any other message.
 fn out_of_memory(message: &str) -> Option<Error> {
     let on_host = ["out of memory: could not get", "DefaultCPUAllocator: can't allocate", "std::bad_alloc"];
-    // The caching allocator, the runtime, cuBLAS and NCCL each have words of their own.
+    // The caching allocator, the CUDA runtime, cuBLAS and NCCL each word the error differently.
     let on_gpu =
         ["CUDA out of memory", "CUDA error: out of memory", "STATUS_ALLOC_FAILED", "'out of memory'"];
     let has_any = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
@@ -44,7 +46,7 @@ fn out_of_memory(message: &str) -> Option<Error> {
         return None;
     }
 
-    let size = |before: &str, after: &str| {
+    let size_between = |before: &str, after: &str| {
         let pattern = Regex::new(&format!("{before} ([0-9.]+) (?:more )?(?:bytes|([KMG]iB)){after}")).ok()?;
         let found = pattern.captures(message)?;
         let unit = found.get(2).map_or("B", |unit| unit.as_str());
@@ -52,14 +54,14 @@ fn out_of_memory(message: &str) -> Option<Error> {
     };
     Some(Error::OutOfMemory(Box::new(OutOfMemory {
         on_gpu: has_any(&on_gpu),
-        requested: size("(?:allocate|could not get)", ""),
-        allocated: size("memory", " is allocated by PyTorch"),
-        free: size("which", " is free"),
+        requested: size_between("(?:allocate|could not get)", ""),
+        allocated: size_between("memory", " is allocated by PyTorch"),
+        free: size_between("which", " is free"),
         ..OutOfMemory::default()
     })))
 }
 
-/// The sentence in a libtorch error, without the source location before it and the frames after it.
+/// Returns a libtorch error's own text, without the source location before it and the stack trace after it.
 fn without_trace(message: &str) -> String {
     let line = message.lines().find(|line| !line.trim().is_empty()).unwrap_or("libtorch failed");
     let located = line.strip_prefix('[').and_then(|rest| rest.split_once("] "));

@@ -1,14 +1,16 @@
-//! A CPU tensor's numbers as a slice, for kernels that are written in Rust.
+//! Slice views of CPU tensors, for the kernels that are written in Rust.
 
 use half::bf16;
 use tch::{Device, Kind, Tensor};
 
 use crate::error::{Error, Result};
 
-/// A type in which a pass holds its numbers. Arithmetic is always in fp32.
+/// An element type of activations and weights: fp32 or bf16. Kernels always do their arithmetic in fp32.
 pub(crate) trait Float: Copy + Send + Sync + 'static {
     const KIND: Kind;
+    /// Converts this value to fp32.
     fn get(self) -> f32;
+    /// Converts an fp32 value to this type.
     fn of(value: f32) -> Self;
 }
 
@@ -26,7 +28,7 @@ impl Float for f32 {
     }
 }
 
-// `half` has these conversions too, but with branches that keep a loop from being vectorised.
+// The `half` crate has these conversions too, but with branches that keep a loop from being vectorised.
 impl Float for bf16 {
     const KIND: Kind = Kind::BFloat16;
 
@@ -35,7 +37,7 @@ impl Float for bf16 {
         f32::from_bits(u32::from(self.to_bits()) << 16)
     }
 
-    /// To the nearest, and to the even one of two.
+    /// Rounds to the nearest bf16, with ties to even.
     #[inline(always)]
     fn of(value: f32) -> Self {
         let bits = value.to_bits();
@@ -44,25 +46,30 @@ impl Float for bf16 {
     }
 }
 
-/// From its first element to its last, with whatever its strides pass over. Nothing may write to it meanwhile.
+/// Returns the storage from a tensor's first element to its last, including any elements that its strides skip.
+/// Nothing may write to the tensor while the slice is in use.
 pub(crate) fn span<T: Float>(tensor: &Tensor) -> Result<&[T]> {
     let (start, len) = locate(tensor)?;
     // SAFETY: a tensor's storage holds all that its strides reach, and lives as long as the tensor.
     Ok(unsafe { std::slice::from_raw_parts(start, len) })
 }
 
-/// Of a contiguous tensor.
+/// Returns the elements of a contiguous tensor.
 pub(crate) fn floats<T: Float>(tensor: &Tensor) -> Result<&[T]> {
-    require(tensor.is_contiguous()).and_then(|()| span(tensor))
+    require(tensor.is_contiguous())?;
+    span(tensor)
 }
 
-/// Of a contiguous tensor that no other slice overlaps meanwhile.
+/// Returns the elements of a contiguous tensor for writing. No other slice may overlap them while this is in use.
 pub(crate) fn floats_mut<T: Float>(tensor: &mut Tensor) -> Result<&mut [T]> {
-    let (start, len) = require(tensor.is_contiguous()).and_then(|()| locate(tensor))?;
-    // SAFETY: as in `span`. Any bits are a number, so those of a new tensor are too.
+    require(tensor.is_contiguous())?;
+    let (start, len) = locate(tensor)?;
+    // SAFETY: the tensor's storage holds the whole range, and lives as long as the tensor. Every bit pattern is a
+    // valid float, so a tensor that has not been written yet is valid too.
     Ok(unsafe { std::slice::from_raw_parts_mut(start, len) })
 }
 
+/// Returns the address of a CPU tensor's first element, and the number of elements from there to its last.
 fn locate<T: Float>(tensor: &Tensor) -> Result<(*mut T, usize)> {
     require(tensor.f_kind()? == T::KIND && tensor.device() == Device::Cpu)?;
     if tensor.numel() == 0 {
@@ -73,7 +80,8 @@ fn locate<T: Float>(tensor: &Tensor) -> Result<(*mut T, usize)> {
 }
 
 fn require(is_valid: bool) -> Result<()> {
-    is_valid
-        .then_some(())
-        .ok_or_else(|| Error::Failure("a kernel was given a tensor of another type or layout".into()))
+    if !is_valid {
+        return Err(Error::Failure("a kernel was given a tensor of another type or layout".into()));
+    }
+    Ok(())
 }

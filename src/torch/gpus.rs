@@ -1,27 +1,30 @@
-//! The GPUs that NVIDIA's driver shows. Asking takes none of their memory, and works when libtorch cannot use them.
+//! Lists GPUs through NVIDIA's driver. This takes none of their memory, and works even if libtorch cannot use them.
 
 use cudarc::driver::result::{self, DriverError, device};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
+/// One GPU as the driver describes it. `zrl doctor --json` prints these fields.
 #[derive(serde::Serialize)]
 pub(crate) struct Gpu {
     pub name: String,
     pub memory: u64,
-    /// Major and minor.
+    /// The compute capability, as its major and minor numbers.
     pub capability: [i32; 2],
 }
 
+/// The NVIDIA driver's version, and the GPUs that it shows to this process.
 #[derive(Default)]
 pub(crate) struct Driver {
-    /// The newest CUDA that it runs, as `1000 * major + 10 * minor`.
+    /// The newest CUDA version that the driver supports, as `1000 * major + 10 * minor`.
     pub cuda_version: i32,
     pub gpus: Vec<Gpu>,
 }
 
 impl Driver {
-    /// Without a driver, or with all GPUs hidden, there are none. The error is the reason that it does not work.
+    /// Queries the driver. The list is empty if there is no driver, or if all GPUs are hidden. A driver that is
+    /// present but fails gives the name of its error.
     pub fn query() -> Result<Self, String> {
-        // SAFETY: it only tries to load the driver's library.
+        // SAFETY: the call only tries to load the driver's library.
         if !unsafe { sys::is_culib_present() } {
             return Ok(Self::default());
         }
@@ -34,7 +37,7 @@ impl Driver {
 
     fn describe() -> Result<Self, DriverError> {
         result::init()?;
-        let describe = |ordinal| {
+        let describe_gpu = |ordinal| {
             let gpu = device::get(ordinal)?;
             // SAFETY: `gpu` has just come from the driver.
             unsafe {
@@ -49,12 +52,15 @@ impl Driver {
                 })
             }
         };
+
         let mut cuda_version = 0;
-        // SAFETY: it only writes to the reference.
+        // SAFETY: the call only writes to the reference.
         unsafe { sys::cuDriverGetVersion(&mut cuda_version) }.result()?;
-        Ok(Self { cuda_version, gpus: (0..device::get_count()?).map(describe).collect::<Result<_, _>>()? })
+        let gpus = (0..device::get_count()?).map(describe_gpu).collect::<Result<_, _>>()?;
+        Ok(Self { cuda_version, gpus })
     }
 
+    /// Returns the driver's CUDA version as text, such as "12.8".
     pub fn version(&self) -> String {
         format!("{}.{}", self.cuda_version / 1000, self.cuda_version % 1000 / 10)
     }

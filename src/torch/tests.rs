@@ -1,4 +1,5 @@
-//! The simulated GPU fails on the mistakes that a real one would turn into wrong results, and only on those.
+//! Tests that the simulated GPU catches the mistakes that a real GPU would turn into wrong results, and accepts
+//! correct code.
 
 use tch::{Device, Kind, Tensor};
 
@@ -8,9 +9,9 @@ use crate::recipe::DeviceChoice;
 use crate::testing::{TestDevice, assert_simulator_catches, on_ranks_of};
 
 fn gpu(world: &World) -> Device {
-    let device = Hardware::select(DeviceChoice::Cuda, world.rank_info.local_rank, world.rank_info.local_size)
-        .unwrap()
-        .device;
+    let rank_info = &world.rank_info;
+    let device =
+        Hardware::select(DeviceChoice::Cuda, rank_info.local_rank, rank_info.local_size).unwrap().device;
     assert!(device.is_cuda());
     device
 }
@@ -145,11 +146,9 @@ fn simulated_cuda_kernels_reject_the_same_inputs_as_libtorch() {
         let rms_norm_succeeds = |weight: Tensor| {
             filled(&[2, 8], Kind::Float).f_internal_fused_rms_norm([8], Some(weight), 1e-6).is_ok()
         };
-        assert!(
-            rms_norm_succeeds(filled(&[8], Kind::Float))
-                && !rms_norm_succeeds(filled(&[4], Kind::Float))
-                && !rms_norm_succeeds(filled(&[8], Kind::BFloat16))
-        );
+        assert!(rms_norm_succeeds(filled(&[8], Kind::Float)));
+        assert!(!rms_norm_succeeds(filled(&[4], Kind::Float)));
+        assert!(!rms_norm_succeeds(filled(&[8], Kind::BFloat16)));
 
         let attention_succeeds = |heads, head_dim, kind, starts_kind| {
             let keys = || filled(&[4, 2, head_dim], kind);

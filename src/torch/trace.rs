@@ -1,4 +1,4 @@
-//! A Chrome trace of operators and GPU kernels, from the profiler behind `torch.profiler`.
+//! Records a Chrome trace of operators and GPU kernels, with the profiler behind `torch.profiler`.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -16,7 +16,7 @@ pub(crate) struct Trace {
 
 impl Trace {
     pub fn start(path: &Path, device: Device) -> Result<Self> {
-        // The profiler only logs a file that it cannot write.
+        // The file is created now to catch a bad path, since the profiler would only log that it cannot write.
         File::create(path).writing(path)?;
         synchronize(device)?;
         // SAFETY: the status comes straight from the shim.
@@ -24,6 +24,7 @@ impl Trace {
         Ok(Self { path: path.into(), device })
     }
 
+    /// Stops the profiler, and writes the trace.
     pub fn save(self) -> Result<()> {
         synchronize(self.device)?;
         let path = ffi::c_string(&self.path.to_string_lossy());
