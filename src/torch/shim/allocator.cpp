@@ -1,8 +1,8 @@
 // A caching allocator for CPU tensors, like the one that libtorch has for GPUs.
 //
-// malloc maps and unmaps every large tensor, and faulting in those pages costs as much as the arithmetic.
-// Telling it not to lets small objects pin the heap, which then grows from step to step. Here large tensors
-// are cut best-fit from segments of their own, and neighbouring free blocks merge.
+// malloc maps and unmaps every large tensor, and faulting in those pages costs as much as the arithmetic. If malloc
+// is told to keep that memory, small objects pin the heap, which then grows from step to step. This allocator takes
+// large tensors best-fit from segments of their own, and merges neighbouring free blocks.
 #include <c10/core/CPUAllocator.h>
 #include <malloc.h>
 #include <sys/mman.h>
@@ -93,7 +93,7 @@ class Segments {
 
   std::mutex mutex_;
   std::map<char*, size_t> segments_;
-  // The free blocks, indexed both ways.
+  // These two index the same free blocks: by address for merging, and by size for the best fit.
   std::map<char*, size_t> by_address_;
   std::set<std::pair<size_t, char*>> by_size_;
 };
@@ -153,7 +153,7 @@ void zrl_allocator_trim() {
 
 size_t zrl_allocator_live() { return CachingAllocator::get().live; }
 
-// The most that was live since the last call.
+// Returns the peak of live bytes since the last call, and resets that peak.
 size_t zrl_allocator_take_peak() {
   auto& allocator = CachingAllocator::get();
   return allocator.peak.exchange(allocator.live);

@@ -1,4 +1,5 @@
-// No exception may cross into Rust. Fallible functions return null, or a message for zrl_text_free.
+// No C++ exception may cross into Rust. A fallible function returns null on success, or else an error message that
+// the caller frees with zrl_text_free.
 #pragma once
 
 #include <c10/util/Exception.h>

@@ -13,7 +13,7 @@ using std::chrono::milliseconds;
 
 static Backend make_gloo(const Store& store, int rank, int size, const char* address, milliseconds timeout) {
   using Gloo = c10d::ProcessGroupGloo;
-  // Without an address Gloo follows GLOO_SOCKET_IFNAME, or else the host's name.
+  // Gloo follows GLOO_SOCKET_IFNAME, or else the host's name, if `address` is empty.
   auto options = *address ? Gloo::Options::create(timeout) : Gloo::Options::create_default(timeout);
   if (*address) options->devices.push_back(Gloo::createDeviceForHostname(address));
   return c10::make_intrusive<Gloo>(store, rank, size, options);
@@ -21,7 +21,7 @@ static Backend make_gloo(const Store& store, int rank, int size, const char* add
 
 extern "C" {
 
-// Serves on `listener`, and takes it over, unless it is negative.
+// Opens the store as its server, which takes over the socket `listener`, or as a client if `listener` is negative.
 char* zrl_store_open(const char* host, uint16_t port, int listener, int64_t timeout_ms, Store** out) {
   return guarded([&] {
     c10d::TCPStoreOptions options;
@@ -38,7 +38,7 @@ char* zrl_store_set(Store* store, const char* key, const char* value) {
   return guarded([&] { (*store)->set(key, std::string(value)); });
 }
 
-// Leaves `value` alone if the key is not set.
+// Reads a key without waiting for it. `value` is left unchanged if the key is not set.
 char* zrl_store_get(Store* store, const char* key, char** value) {
   return guarded([&] {
     if ((*store)->check({key})) *value = strdup((*store)->get_to_str(key).c_str());
@@ -61,7 +61,7 @@ char* zrl_group_new(Store* store, const char* prefix, int rank, int size, bool c
 }
 
 void zrl_group_free(Backend* group, bool abort) {
-  // There is nobody to tell if a group that is done with fails to close.
+  // An error is ignored, since the group is no longer needed and nobody could act on it.
   free(guarded([&] { abort ? (*group)->abort() : (*group)->shutdown(); }));
   delete group;
 }

@@ -38,7 +38,7 @@ char* zrl_copy_start(const at::Tensor* to, const at::Tensor* from, Copy** out) {
   });
 }
 
-// Later kernels wait for the copy. The host does not.
+// Makes the compute stream wait for the copy, without blocking the host.
 char* zrl_copy_wait(Copy* copy) {
   return guarded([&] { copy->done.block(copy->compute); });
 }

@@ -10,7 +10,7 @@
 
 #include "boundary.h"
 
-// The bytes of nccl.cpp's library. The file is empty in a build without CUDA's headers.
+// This embeds the shared library built from nccl.cpp. The file is empty in a build without CUDA's headers.
 asm(".pushsection .rodata\n"
     "zrl_nccl_library_start: .incbin \"" ZRL_NCCL_LIBRARY "\"\n"
     "zrl_nccl_library_end:\n"
@@ -19,7 +19,8 @@ extern "C" __attribute__((visibility("hidden"))) const char zrl_nccl_library_sta
 
 namespace {
 
-// Names a library that takes the place of both libtorch's CUDA part and nccl.cpp. The simulated GPU is one.
+// This environment variable names a library that replaces both libtorch's CUDA part and nccl.cpp, such as the
+// simulated GPU.
 constexpr const char* kReplacement = "ZRL_CUDA_LIBRARY";
 
 void* open_library(const std::string& path) {
@@ -55,12 +56,12 @@ void* open_cuda_part() {
   if (access((folder + "/libtorch_cuda.so").c_str(), F_OK) != 0) {
     throw std::runtime_error("the libtorch in " + folder + " is a build for CPUs. Install a CUDA build of its version");
   }
-  // Loading it registers its kernels and its allocator with the rest of libtorch.
+  // Loading libtorch_cuda.so registers its kernels and its allocator with the rest of libtorch.
   open_library(folder + "/libtorch_cuda.so");
   return open_nccl_library();
 }
 
-// Loads on the first call that succeeds.
+// Returns the library that makes NCCL groups. The first call that succeeds loads it, with libtorch's CUDA part.
 void* cuda_part() {
   static void* const library = open_cuda_part();
   return library;
@@ -83,7 +84,7 @@ c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store
   return group;
 }
 
-// Rust has the same struct.
+// ffi.rs declares a struct with the same layout.
 struct GpuMemory {
   uint64_t free, allocated, reserved, peak_allocated, peak_reserved;
 };
@@ -94,14 +95,14 @@ char* zrl_cuda_load() { return guarded(cuda_part); }
 
 char* zrl_cuda_select(int device) {
   return guarded([&] {
-    // Packs differ in size, and fixed segments would be left with gaps between them.
+    // Expandable segments avoid fragmentation, which packs of different sizes would cause in fixed segments.
     auto& allocator = c10::CachingAllocator::AcceleratorAllocatorConfig::instance();
     if (allocator.last_allocator_settings().empty()) allocator.parseArgs("expandable_segments:True");
     at::globalContext().lazyInitDevice(at::kCUDA);
-    // Some containers turn it on, and fp32 would then keep only ten bits.
+    // Some containers turn TF32 on, and fp32 matmuls would then keep only ten bits of mantissa.
     at::globalContext().setAllowTF32CuBLAS(false);
     c10::impl::VirtualGuardImpl(at::kCUDA).setDevice({at::kCUDA, static_cast<c10::DeviceIndex>(device)});
-    // This makes the device's context, and makes it current for calls to the driver.
+    // Asking for the memory creates the device's context, and makes it current for calls to the driver.
     c10::getDeviceAllocator(at::kCUDA)->getMemoryInfo(device);
   });
 }

@@ -3,6 +3,6 @@
 
 #include "nccl.h"
 
-// Throws if the CUDA part could not be loaded.
+// Makes an NCCL backend, or throws if libtorch's CUDA part could not be loaded.
 c10::intrusive_ptr<c10d::Backend> make_nccl(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
                                             std::chrono::milliseconds timeout);

@@ -13,6 +13,7 @@ static void hand_over(const Tuple& tensors, at::Tensor** out) {
   std::apply([&](const auto&... tensor) { ((*out++ = new at::Tensor(tensor)), ...); }, tensors);
 }
 
+// ffi.rs declares a struct with the same layout, and describes its fields.
 struct FlashShape {
   int64_t most_queries, most_keys, earlier_keys;
   double scale;
@@ -20,7 +21,8 @@ struct FlashShape {
 
 extern "C" {
 
-// From query, key, value and the two lists of starts to the output, the log-sum-exp and two states for the backward.
+// Takes query, key, value, cu_seqlens_q and cu_seqlens_k. Returns the output, the log-sum-exp, and two dropout states
+// that the backward needs.
 char* zrl_flash_forward(Inputs in, const FlashShape* shape, at::Tensor** out) {
   return guarded([&] {
     const auto [output, log_sum, state, unused, mask] = at::_flash_attention_forward(
@@ -30,7 +32,7 @@ char* zrl_flash_forward(Inputs in, const FlashShape* shape, at::Tensor** out) {
   });
 }
 
-// From the forward's five inputs, its four outputs and the output's gradient to those of query, key and value.
+// Takes the forward's five inputs, its four outputs and grad_output. Returns the gradients of query, key and value.
 char* zrl_flash_backward(Inputs in, const FlashShape* shape, at::Tensor** out) {
   return guarded([&] {
     hand_over(at::_flash_attention_backward(*in[9], *in[0], *in[1], *in[2], *in[5], *in[6], *in[3], *in[4],
@@ -41,7 +43,7 @@ char* zrl_flash_backward(Inputs in, const FlashShape* shape, at::Tensor** out) {
   });
 }
 
-// From the output's gradient, the input, each row's scale and the gain to the gradients of input and gain.
+// Takes grad_output, the input, each row's reciprocal RMS and the weight. Returns the gradients of input and weight.
 char* zrl_rms_norm_backward(Inputs in, at::Tensor** out) {
   return guarded([&] {
     hand_over(at::_fused_rms_norm_backward(*in[0], *in[1], {in[1]->size(-1)}, *in[2], *in[3], {true, true}), out);

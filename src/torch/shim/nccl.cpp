@@ -10,9 +10,9 @@ void zrl_new_nccl_group(const c10::intrusive_ptr<c10d::Store>& store, int rank, 
                         std::chrono::milliseconds timeout, c10::intrusive_ptr<c10d::Backend>& group) {
   auto options = c10d::ProcessGroupNCCL::Options::create();
   options->timeout = timeout;
-  // Copies take their streams from the other pool, and so never queue behind a collective.
+  // Copies use low-priority streams, so with this they never queue behind a collective.
   options->is_high_priority_stream = true;
-  // NCCL's watchdog ends the process, and its log is all that says why.
+  // Errors must be logged, because NCCL's watchdog ends the process and only its log says why.
   FLAGS_caffe2_log_level = std::min<int>(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
   group = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
 }

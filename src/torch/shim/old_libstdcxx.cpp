@@ -1,4 +1,4 @@
-// The two things that the shim would need of a libstdc++ newer than manylinux_2_28 has.
+// Defines the two symbols that the shim would otherwise need from a libstdc++ newer than manylinux_2_28's.
 #include <new>
 #include <sstream>
 

@@ -15,13 +15,13 @@ void zrl_text_free(char* text) { free(text); }
 
 const char* zrl_torch_version() { return TORCH_VERSION; }
 
-// c10d logs a stack trace for each failure that it also throws, and zrl reports those itself.
+// Silences c10d, which logs a stack trace for each error that it also throws. zrl reports those errors itself.
 void zrl_quieten_logs() {
   if (getenv("TORCH_CPP_LOG_LEVEL") == nullptr) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
 }
 
-// Calls `work` on up to `threads` of libtorch's threads. at::parallel_for is a template that would need this file
-// built with libtorch's very OpenMP, while an iterator's loop is compiled into libtorch.
+// Calls `work` on up to `threads` of libtorch's threads. This uses a TensorIterator, whose loop is compiled into
+// libtorch. at::parallel_for is a template, and would need this file to be built with the same OpenMP as libtorch.
 char* zrl_on_threads(int64_t threads, void (*work)(const void*), const void* context) {
   return guarded([&] {
     const at::Tensor places = at::empty({threads}, at::kByte);
