@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, getppid, kill_process, set_parent_process_death_signal};
 
 use super::World;
+use super::session::has_joined;
 use crate::error::{Error, Result};
 use crate::torch::{Store, usable_cores};
 
@@ -114,7 +115,7 @@ impl Launcher {
                 exits.iter().enumerate().find_map(|(rank, exit)| Some((rank, (*exit)?.signal()?)));
             if let Some((rank, signal)) = signalled {
                 // Ctrl-C kills a rank that is still starting, but such a rank has nothing to save.
-                if self.is_stopping() && !World::has_joined(store, rank) {
+                if self.is_stopping() && !has_joined(store, rank) {
                     return Ok(self.stopped_status);
                 }
                 return Err(killed_error(rank, signal));
@@ -134,8 +135,7 @@ impl Launcher {
             }
 
             // Signalling rank 0 stops every rank. A rank has installed its signal handler by the time that it joins.
-            if !has_forwarded_stop && self.is_stopping() && exits[0].is_none() && World::has_joined(store, 0)
-            {
+            if !has_forwarded_stop && self.is_stopping() && exits[0].is_none() && has_joined(store, 0) {
                 has_forwarded_stop = kill_process(Pid::from_child(&children[0]), Signal::USR1).is_ok();
             }
         }

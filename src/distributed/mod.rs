@@ -2,10 +2,12 @@
 
 mod heartbeat;
 pub(crate) mod launcher;
+mod network;
 mod process_group;
 mod rank_info;
 mod rendezvous;
 mod retired_groups;
+mod session;
 mod world;
 
 pub(crate) use heartbeat::{FailureHandler, Heartbeat};

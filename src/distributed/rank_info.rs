@@ -27,6 +27,11 @@ impl RankInfo {
         Self { rank: 0, size: 1, local_rank: 0, local_size: 1, host, port: 0, launcher_has_store: false }
     }
 
+    /// Returns whether all ranks of the job are on this machine.
+    pub(super) fn is_single_machine(&self) -> bool {
+        self.local_size == self.size
+    }
+
     /// The seat that a launcher gave this process, if one did.
     pub fn from_env() -> Result<Option<Self>> {
         Self::from_variables(&|name| std::env::var(name).ok().filter(|value| !value.is_empty()))

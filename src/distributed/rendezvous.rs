@@ -157,7 +157,7 @@ fn back_off(pause: &mut Duration) {
     *pause = POLL.min(*pause * 2);
 }
 
-pub(super) fn did_not_arrive(ranks: impl Iterator<Item = usize>, timeout: Duration) -> Error {
-    let ranks: Vec<_> = ranks.map(|rank| format!("rank {rank}")).collect();
+pub(super) fn did_not_arrive(ranks: impl IntoIterator<Item = usize>, timeout: Duration) -> Error {
+    let ranks: Vec<_> = ranks.into_iter().map(|rank| format!("rank {rank}")).collect();
     Error::Link(format!("{} did not arrive within {}", ranks.join(", "), humantime::format_duration(timeout)))
 }

@@ -1,17 +1,18 @@
 //! The ranks of a job, and how they meet.
 
 use std::cell::Cell;
-use std::hash::{BuildHasher, RandomState};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
+use std::net::IpAddr;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tch::Device;
 
-use super::rendezvous::{POLL, Rendezvous, did_not_arrive};
+use super::network::{address_towards, listen, listening_address, resolve_master, wait_for_server};
+use super::rendezvous::Rendezvous;
 use super::retired_groups::RetiredGroups;
+use super::session::open_session;
 use super::{ProcessGroup, RankInfo};
 use crate::error::{Error, Result};
 use crate::torch::{BackendOptions, Store, catch_out_of_memory};
@@ -81,15 +82,14 @@ impl World {
         if rank_info.size == 1 && !rank_info.launcher_has_store {
             return Ok(Self::alone());
         }
-        let master = resolve(&rank_info)?;
+        let master = resolve_master(&rank_info)?;
         let store = if rank_info.rank == 0 && !rank_info.launcher_has_store {
             Store::serve(listen(&rank_info, master)?, timeout)?
         } else {
             wait_for_server(master, timeout)?;
             Store::connect(&master.ip().to_string(), rank_info.port, timeout)?
         };
-        let address =
-            address_towards(master).filter(|ip| !ip.is_loopback() || rank_info.local_size == rank_info.size);
+        let address = address_towards(master).filter(|ip| !ip.is_loopback() || rank_info.is_single_machine());
         let session = open_session(&store, &rank_info, timeout)?;
         let rendezvous = Rc::new(Rendezvous::new(store, rank_info.rank, rank_info.size, session));
         let mut world = Self { rank_info, rendezvous, address, timeout, phase: Rc::default() };
@@ -98,11 +98,6 @@ impl World {
         let from_outside = reached.into_iter().find(|ip| !ip.is_loopback());
         world.address = address.or(from_outside.filter(|_| master.ip().is_loopback()));
         Ok(world)
-    }
-
-    /// Whether `rank` has come as far as joining the world that meets at `store`.
-    pub(crate) fn has_joined(store: &Store, rank: usize) -> bool {
-        matches!(store.get(&hello_key(rank)), Ok(Some(_)))
     }
 
     /// Every rank's value, or the first rank's error. It waits without limit, since the work may be a long download.
@@ -189,7 +184,7 @@ impl World {
 
     /// Where rank 0 can be reached, and the address on which it should listen.
     pub(crate) fn first_rank_addresses(&self) -> Result<(IpAddr, IpAddr)> {
-        let master = resolve(&self.rank_info)?;
+        let master = resolve_master(&self.rank_info)?;
         Ok((master.ip(), listening_address(&self.rank_info, master)))
     }
 
@@ -221,79 +216,4 @@ impl World {
     pub(crate) fn retired_groups(&self) -> RetiredGroups {
         self.rendezvous.retired.clone()
     }
-}
-
-fn hello_key(rank: usize) -> String {
-    format!("zrl/hello/{rank}")
-}
-
-/// Each rank posts a new random word, and rank 0 answers every word with its own, which names the session. Words
-/// left by ranks that have since been restarted get an answer that nobody reads.
-fn open_session(store: &Store, rank_info: &RankInfo, timeout: Duration) -> Result<String> {
-    let (nonce, began) = (format!("{:016x}", RandomState::new().hash_one(Instant::now())), Instant::now());
-    store.set(&hello_key(rank_info.rank), &nonce)?;
-    let mut missing: Vec<usize> = if rank_info.rank == 0 { (1..rank_info.size).collect() } else { vec![0] };
-    while began.elapsed() < timeout {
-        if rank_info.rank == 0 {
-            for rank in std::mem::take(&mut missing) {
-                if store.get(&format!("zrl/{nonce}/here/{rank}"))?.is_none() {
-                    missing.push(rank);
-                    if let Some(theirs) = store.get(&hello_key(rank))? {
-                        store.set(&format!("zrl/answer/{theirs}"), &nonce)?;
-                    }
-                }
-            }
-            if missing.is_empty() {
-                return Ok(nonce);
-            }
-        } else if let Some(session) = store.get(&format!("zrl/answer/{nonce}"))? {
-            store.set(&format!("zrl/{session}/here/{}", rank_info.rank), "")?;
-            return Ok(session);
-        }
-        std::thread::sleep(POLL);
-    }
-    Err(did_not_arrive(missing.into_iter(), timeout))
-}
-
-fn resolve(rank_info: &RankInfo) -> Result<SocketAddr> {
-    let found = (rank_info.host.as_str(), rank_info.port).to_socket_addrs().into_iter().flatten();
-    let address = found.min_by_key(SocketAddr::is_ipv6);
-    address.ok_or_else(|| {
-        Error::Input(format!("cannot find the address of {}, where the ranks meet", rank_info.host))
-    })
-}
-
-fn listening_address(rank_info: &RankInfo, master: SocketAddr) -> IpAddr {
-    // A host's own name may resolve to loopback there, and to its real address on the other machines.
-    if rank_info.local_size == rank_info.size { master.ip() } else { any_address(master) }
-}
-
-fn listen(rank_info: &RankInfo, master: SocketAddr) -> Result<TcpListener> {
-    TcpListener::bind((listening_address(rank_info, master), rank_info.port)).map_err(|error| {
-        Error::Input(format!("cannot listen on port {}: {error}. Set MASTER_PORT", rank_info.port))
-    })
-}
-
-/// c10d would retry as well, but slowly and without saying who is missing.
-fn wait_for_server(master: SocketAddr, timeout: Duration) -> Result<()> {
-    let began = Instant::now();
-    while let Err(error) = TcpStream::connect_timeout(&master, timeout) {
-        if began.elapsed() > timeout {
-            let waited = humantime::format_duration(timeout);
-            return Err(Error::Link(format!("rank 0 did not arrive at {master} within {waited}: {error}")));
-        }
-        std::thread::sleep(5 * POLL);
-    }
-    Ok(())
-}
-
-/// This machine's address on the route to `peer`. Connecting a UDP socket sends nothing.
-fn address_towards(peer: SocketAddr) -> Option<IpAddr> {
-    let probe = UdpSocket::bind((any_address(peer), 0)).ok()?;
-    probe.connect(peer).ok()?;
-    Some(probe.local_addr().ok()?.ip())
-}
-
-fn any_address(like: SocketAddr) -> IpAddr {
-    if like.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
 }
