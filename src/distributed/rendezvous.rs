@@ -6,41 +6,57 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use super::retired_groups::RetiredGroups;
 use crate::error::{Error, Result};
 use crate::torch::Store;
 
-/// Polling starts fast, since most waits are short, and slows down to this.
+/// The longest pause between two polls of the store. Pauses start at `FIRST_POLL` and double, since most waits are
+/// short.
 pub(super) const POLL: Duration = Duration::from_millis(10);
 const FIRST_POLL: Duration = Duration::from_micros(100);
-/// How long a rank that leaves waits for the others, before it takes itself to have failed alone.
+/// How long a rank that drops its world waits for the others, before it assumes that it has failed alone.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// One rank's connection to the store, with the counters that keep its keys in step with the other ranks'.
 #[derive(Default)]
 pub(super) struct Rendezvous {
-    /// A rank that is alone has no store.
+    /// A job with a single rank needs no store.
     pub store: Option<Store>,
     pub retired: RetiredGroups,
     rank: usize,
     size: usize,
-    /// A name unique to this start of the ranks, since a launcher's store outlives the ranks that it restarts.
+    /// The session's name is unique to this start of the ranks, since a launcher's store outlives ranks that it
+    /// restarts.
     session: String,
-    /// The number of barriers and groups so far. It names each, so that none finds another's keys in the store.
+    /// The number of barriers and groups so far. Each is named by its number, so that none finds another's keys.
     names_used: Cell<usize>,
     /// The key of this rank's message at the last barrier.
     last_key: Cell<Option<String>>,
     calls_to_wait_for_first_rank: Cell<u64>,
 }
 
+/// A rank's counters, which the ranks exchange to get back in step.
+#[derive(Serialize, Deserialize)]
+struct Counters {
+    names_used: usize,
+    calls_to_wait_for_first_rank: u64,
+}
+
 impl Rendezvous {
     pub fn new(store: Store, rank: usize, size: usize, session: String) -> Self {
-        let mut rendezvous = Self::default();
-        (rendezvous.store, rendezvous.rank, rendezvous.size) = (Some(store), rank, size);
-        rendezvous.session = session;
-        rendezvous
+        Self {
+            store: Some(store),
+            retired: RetiredGroups::default(),
+            rank,
+            size,
+            session,
+            names_used: Cell::new(0),
+            last_key: Cell::new(None),
+            calls_to_wait_for_first_rank: Cell::new(0),
+        }
     }
 
     /// Waits for every rank, and returns their values in rank order.
@@ -52,22 +68,30 @@ impl Rendezvous {
         self.all_gather_at(&self.next_name(), value, timeout)
     }
 
-    /// Like `all_gather`, after work that may have left the ranks at different barriers. `name` is used once.
+    /// All-gathers `value` after work that may have left the ranks at different barriers, and moves every rank's
+    /// counters up to the highest. `name` must not be used again.
     pub fn regroup<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
         value: T,
         timeout: Option<Duration>,
     ) -> Result<Vec<T>> {
-        let own = ([self.names_used.get() as u64, self.calls_to_wait_for_first_rank.get()], value);
-        let all = self.all_gather_at(&format!("zrl/{}/{name}", self.session), &own, timeout)?;
-        let most = |counter: usize| all.iter().map(|(counters, _)| counters[counter]).max().unwrap_or(0);
-        self.names_used.set(most(0) as usize);
-        self.calls_to_wait_for_first_rank.set(most(1));
-        Ok(all.into_iter().map(|(_, value)| value).collect())
+        let own = Counters {
+            names_used: self.names_used.get(),
+            calls_to_wait_for_first_rank: self.calls_to_wait_for_first_rank.get(),
+        };
+        let messages = self.all_gather_at(&format!("zrl/{}/{name}", self.session), &(own, value), timeout)?;
+
+        let mut values = Vec::new();
+        for (counters, value) in messages {
+            self.names_used.update(|own| own.max(counters.names_used));
+            self.calls_to_wait_for_first_rank.update(|own| own.max(counters.calls_to_wait_for_first_rank));
+            values.push(value);
+        }
+        Ok(values)
     }
 
-    /// Holds the other ranks until rank 0 has made the same call. It costs rank 0 one write, and no wait.
+    /// Blocks the other ranks until rank 0 has made the same call. Rank 0 only writes one key, and does not wait.
     pub fn wait_for_first_rank(&self) -> Result<()> {
         let Some(store) = &self.store else { return Ok(()) };
         let key = format!("zrl/{}/first-rank", self.session);
@@ -83,7 +107,8 @@ impl Rendezvous {
         Ok(())
     }
 
-    /// Collective. Shuts the retired NCCL communicators down together, or aborts them if some rank stays away.
+    /// Shuts the retired NCCL communicators down together with the other ranks, or aborts them if some rank does not
+    /// arrive within `timeout`.
     pub fn close(&self, timeout: Duration) {
         let idle = self.retired.idle_names();
         if !idle.is_empty()
@@ -94,6 +119,7 @@ impl Rendezvous {
         self.retired.abort();
     }
 
+    /// Returns a new key prefix for a barrier or a process group. Ranks that are in step get the same one.
     pub fn next_name(&self) -> String {
         format!("zrl/{}/{}", self.session, self.names_used.replace(self.names_used.get() + 1))
     }
@@ -113,6 +139,7 @@ impl Rendezvous {
         messages.iter().map(|message| serde_json::from_str(message).map_err(invalid_message)).collect()
     }
 
+    /// Posts this rank's message under `barrier`, and polls until it has read the message of every rank.
     fn exchange(
         &self,
         store: &Store,
@@ -138,7 +165,7 @@ impl Rendezvous {
             }
         }
 
-        // All ranks have come this far, so none still reads the barrier before.
+        // Every rank has reached this barrier, so none still reads the keys of the previous one.
         if let Some(key) = self.last_key.replace(Some(key_of(self.rank))) {
             store.remove(&key)?;
         }
@@ -152,6 +179,7 @@ impl Drop for Rendezvous {
     }
 }
 
+/// Sleeps for `pause`, and doubles it for the next time, up to `POLL`.
 fn back_off(pause: &mut Duration) {
     std::thread::sleep(*pause);
     *pause = POLL.min(*pause * 2);

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::torch::Backend;
 
-/// Aborting waits for the device, which may be stuck too.
+/// The longest wait for an abort. Aborting waits for the device, which may be stuck too.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The retired communicators of one world. Clones share the list, so that any thread can abort them.
@@ -28,12 +28,12 @@ impl RetiredGroups {
         self.list().push(Communicator { name, backend, is_idle });
     }
 
-    /// Names the groups that have no unfinished collective, and so could be shut down.
+    /// Returns the names of the groups that have no unfinished collective, and so could be shut down.
     pub fn idle_names(&self) -> Vec<String> {
         self.list().iter().filter(|group| group.is_idle).map(|group| group.name.clone()).collect()
     }
 
-    /// Collective. Shuts down the groups that every rank has listed in `idle_by_rank`.
+    /// Shuts down the groups that every rank has listed in `idle_by_rank`. Every rank must call this.
     pub fn shut_down(&self, idle_by_rank: &[Vec<String>]) {
         let is_agreed =
             |group: &mut Communicator| idle_by_rank.iter().all(|names| names.contains(&group.name));
@@ -45,20 +45,20 @@ impl RetiredGroups {
         }
     }
 
-    /// Aborts all groups, which needs no other rank.
+    /// Aborts all groups, which needs no other rank. A thread does the work, so that a stuck abort can be abandoned.
     pub fn abort(&self) {
         let groups = std::mem::take(&mut *self.list());
         if groups.is_empty() {
             return;
         }
-        let (done, waiting) = mpsc::channel::<()>();
+        let (done, wait_until_done) = mpsc::channel::<()>();
         let _ = std::thread::Builder::new().spawn(move || {
             for group in groups {
                 group.backend.abort();
             }
             drop(done);
         });
-        let _ = waiting.recv_timeout(ABORT_TIMEOUT);
+        let _ = wait_until_done.recv_timeout(ABORT_TIMEOUT);
     }
 
     fn list(&self) -> MutexGuard<'_, Vec<Communicator>> {

@@ -1,4 +1,4 @@
-//! The ranks of a job, and how they meet.
+//! `World`: the ranks of a job, and the host-side operations that they run together.
 
 use std::cell::Cell;
 use std::net::IpAddr;
@@ -24,13 +24,13 @@ const READY_KEY: &str = "zrl/ready";
 pub struct World {
     pub(crate) rank_info: RankInfo,
     rendezvous: Rc<Rendezvous>,
-    /// Where the other ranks can reach this one, if that is known.
+    /// The address at which the other ranks can reach this one, if that is known.
     address: Option<IpAddr>,
     timeout: Duration,
     phase: Rc<Cell<Phase>>,
 }
 
-/// What this rank is doing, for the message if it fails.
+/// The work that this rank is doing, which an out-of-memory error names.
 #[derive(Clone, Copy, Default)]
 struct Phase {
     activity: Option<&'static str>,
@@ -38,7 +38,7 @@ struct Phase {
 }
 
 impl World {
-    /// Just this process.
+    /// Returns a world in which this process is the only rank.
     pub fn alone() -> Self {
         Self {
             rank_info: RankInfo::alone(),
@@ -49,7 +49,7 @@ impl World {
         }
     }
 
-    /// Another handle to the same ranks, for an engine to keep.
+    /// Returns another handle to the same ranks, for an engine to keep.
     pub(crate) fn handle(&self) -> Self {
         Self {
             rank_info: self.rank_info.clone(),
@@ -59,8 +59,8 @@ impl World {
         }
     }
 
-    /// Meets the ranks that a launcher such as torchrun started, or stands alone if none did. A rank that does
-    /// not arrive within `timeout` is an error, as is a collective that takes twice as long.
+    /// Joins the ranks that a launcher such as torchrun started, or runs as the only rank if none did. A rank that
+    /// does not arrive within `timeout` is an error, as is a collective that takes twice as long.
     ///
     /// On GPUs, the ranks shut NCCL down together when the world and its engines have been dropped. A rank that gets
     /// there alone waits five seconds for the others, and then aborts its communicators.
@@ -68,16 +68,17 @@ impl World {
         Self::join(RankInfo::from_env()?.unwrap_or_else(RankInfo::alone), timeout)
     }
 
-    /// This process's rank, from 0.
+    /// Returns this process's rank, counted from 0.
     pub fn rank(&self) -> usize {
         self.rank_info.rank
     }
 
-    /// The number of ranks.
+    /// Returns the number of ranks.
     pub fn size(&self) -> usize {
         self.rank_info.size
     }
 
+    /// Connects to the store, which rank 0 serves unless the launcher does, and waits for all ranks.
     pub(crate) fn join(rank_info: RankInfo, timeout: Duration) -> Result<Self> {
         if rank_info.size == 1 && !rank_info.launcher_has_store {
             return Ok(Self::alone());
@@ -89,42 +90,49 @@ impl World {
             wait_for_server(master, timeout)?;
             Store::connect(&master.ip().to_string(), rank_info.port, timeout)?
         };
+
         let address = address_towards(master).filter(|ip| !ip.is_loopback() || rank_info.is_single_machine());
         let session = open_session(&store, &rank_info, timeout)?;
         let rendezvous = Rc::new(Rendezvous::new(store, rank_info.rank, rank_info.size, session));
         let mut world = Self { rank_info, rendezvous, address, timeout, phase: Rc::default() };
-        // Where a host's own name means loopback, its ranks learn their address from those who reached it.
-        let reached = world.rendezvous.all_gather(&master.ip(), Some(timeout))?;
-        let from_outside = reached.into_iter().find(|ip| !ip.is_loopback());
-        world.address = address.or(from_outside.filter(|_| master.ip().is_loopback()));
+
+        // On rank 0's machine, the host's name may resolve to loopback. The ranks there learn their real address
+        // from the ranks that reached it from other machines.
+        let master_addresses = world.rendezvous.all_gather(&master.ip(), Some(timeout))?;
+        if world.address.is_none() && master.ip().is_loopback() {
+            world.address = master_addresses.into_iter().find(|ip| !ip.is_loopback());
+        }
         Ok(world)
     }
 
-    /// Every rank's value, or the first rank's error. It waits without limit, since the work may be a long download.
+    /// Returns every rank's value in rank order, or the error of the lowest rank that failed. The wait has no
+    /// timeout, since another rank may be busy with a long download.
     pub(crate) fn all_gather_object<T: Serialize + DeserializeOwned>(
         &self,
         outcome: Result<T>,
     ) -> Result<Vec<T>> {
-        let outcome = outcome.map_err(|error| self.locate(error));
+        let outcome = outcome.map_err(|error| self.with_rank_and_phase(error));
         self.rendezvous.all_gather(&outcome, None)?.into_iter().collect()
     }
 
-    /// Lets every rank go on with its own value, or fails them all with the first rank's error.
+    /// Returns this rank's own value if all ranks succeeded, and otherwise the error of the lowest rank that failed.
     pub(crate) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
-        self.all_gather_object(outcome.as_ref().map(drop).map_err(Clone::clone)).and(outcome)
+        self.all_gather_object(outcome.as_ref().map(drop).map_err(Clone::clone))?;
+        outcome
     }
 
-    /// Holds the other ranks outside any collective until rank 0, which writes the logs, has come this far.
+    /// Blocks the other ranks, outside any collective, until rank 0 has made the same call. Rank 0 writes the logs,
+    /// and a slow drive must not make a collective time out.
     pub(crate) fn wait_for_first_rank(&self) -> Result<()> {
         self.rendezvous.wait_for_first_rank()
     }
 
-    /// Notes what this rank does from now on, as in "the backward pass".
+    /// Records what this rank does from now on, such as "the backward pass", for out-of-memory errors.
     pub(crate) fn enter(&self, activity: &'static str) {
         self.phase.set(Phase { activity: Some(activity), ..self.phase.get() });
     }
 
-    /// Notes the training step that is under way, or that none is.
+    /// Records the current training step, or that there is none, for out-of-memory errors.
     pub(crate) fn set_step(&self, step: Option<u64>) {
         self.phase.set(Phase { step, ..self.phase.get() });
     }
@@ -132,13 +140,13 @@ impl World {
     /// Runs a command's work. If memory runs out in it, the result is an error that names the rank and the phase.
     pub(crate) fn run_task<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let before = self.phase.take();
-        let outcome = catch_out_of_memory(work).map_err(|error| self.locate(error));
+        let outcome = catch_out_of_memory(work).map_err(|error| self.with_rank_and_phase(error));
         self.phase.set(before);
         outcome
     }
 
     /// Adds this rank and its phase to a failed allocation that does not name a rank yet.
-    fn locate(&self, mut error: Error) -> Error {
+    fn with_rank_and_phase(&self, mut error: Error) -> Error {
         if let Error::OutOfMemory(details) = &mut error {
             let Phase { activity, step } = self.phase.get();
             let step_suffix = step.map(|step| format!(" of step {step}")).unwrap_or_default();
@@ -149,21 +157,22 @@ impl World {
         error
     }
 
-    /// Rank 0 does the work, and every rank gets its outcome.
+    /// Runs `work` on rank 0 only, and broadcasts its result or its error to every rank.
     pub(crate) fn on_first_rank<T: Serialize + DeserializeOwned>(
         &self,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        // A list, because JSON cannot tell an absent value from one that is null.
+        // The value travels in a list, because JSON cannot tell an absent value from one that is null.
         let own: Result<Vec<T>> = (self.rank() == 0).then(work).into_iter().collect();
         self.all_gather_object(own)?
             .into_iter()
             .flatten()
             .next()
-            .ok_or_else(|| Error::Link("rank 0 sent no answer".into()))
+            .ok_or_else(|| Error::Link("rank 0 sent no result".into()))
     }
 
-    /// Brings the ranks together after work that may have left them at different meetings. `name` is used once.
+    /// All-gathers `value` after work that may have left the ranks at different barriers, as a failed task can.
+    /// `name` must be the same on every rank, and must not be used again.
     pub(crate) fn regroup<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
@@ -173,30 +182,38 @@ impl World {
         self.rendezvous.regroup(name, value, timeout)
     }
 
-    /// Tells a launcher that restarts ranks that these have started well.
+    /// Tells zrl's launcher that the ranks have started successfully, so that it restarts them if they fail later.
     pub(crate) fn announce_ready(&self) -> Result<()> {
-        self.rendezvous.store.iter().try_for_each(|store| store.set(READY_KEY, ""))
+        if let Some(store) = &self.rendezvous.store {
+            store.set(READY_KEY, "")?;
+        }
+        Ok(())
     }
 
-    pub(crate) fn was_ready(store: &Store) -> bool {
+    /// Returns whether the ranks that used `store` got as far as [`World::announce_ready`].
+    pub(super) fn was_ready(store: &Store) -> bool {
         matches!(store.get(READY_KEY), Ok(Some(_)))
     }
 
-    /// Where rank 0 can be reached, and the address on which it should listen.
-    pub(crate) fn first_rank_addresses(&self) -> Result<(IpAddr, IpAddr)> {
+    /// Returns the address at which rank 0 can be reached, and the address on which it should listen.
+    pub(super) fn first_rank_addresses(&self) -> Result<(IpAddr, IpAddr)> {
         let master = resolve_master(&self.rank_info)?;
         Ok((master.ip(), listening_address(&self.rank_info, master)))
     }
 
+    /// Creates a process group on `device`. Every rank must call this.
     pub(crate) fn new_group(&self, device: Device) -> Result<ProcessGroup> {
         let Some(store) = self.rendezvous.store.as_ref().filter(|_| self.size() > 1) else {
             return Ok(ProcessGroup::alone(device));
         };
-        let retired = &self.rendezvous.retired;
-        retired.shut_down(&self.rendezvous.all_gather(&retired.idle_names(), Some(self.timeout))?);
 
-        let user_chose = std::env::var_os("GLOO_SOCKET_IFNAME").is_some();
-        let address = self.address.filter(|ip| ip.is_loopback() || !user_chose);
+        // All ranks are here together, so they can shut down the NCCL communicators of engines that were dropped.
+        let retired = &self.rendezvous.retired;
+        let idle_by_rank = self.rendezvous.all_gather(&retired.idle_names(), Some(self.timeout))?;
+        retired.shut_down(&idle_by_rank);
+
+        let user_chose_interface = std::env::var_os("GLOO_SOCKET_IFNAME").is_some();
+        let address = self.address.filter(|ip| ip.is_loopback() || !user_chose_interface);
         let options = BackendOptions {
             name: self.rendezvous.next_name(),
             rank: self.rank(),
@@ -208,12 +225,13 @@ impl World {
         ProcessGroup::connect(store, options, retired)
     }
 
-    /// Collective. Shuts down the NCCL communicators of engines that have been dropped, as dropping the world would.
+    /// Shuts down the NCCL communicators of engines that have been dropped, as dropping the world would. Every rank
+    /// must call this.
     pub(crate) fn close(&self) {
         self.rendezvous.close(self.timeout);
     }
 
-    pub(crate) fn retired_groups(&self) -> RetiredGroups {
+    pub(super) fn retired_groups(&self) -> RetiredGroups {
         self.rendezvous.retired.clone()
     }
 }
