@@ -1,4 +1,4 @@
-//! A process's place in a job, as torchrun, mpirun or srun describes it.
+//! Reads a process's rank, and the address of the store, from the environment that torchrun, mpirun or srun sets.
 
 use std::net::Ipv4Addr;
 
@@ -6,9 +6,11 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result, bad_input};
 
-/// Ports that are derived from a job's id lie here, below those that the kernel hands out.
+/// The range of ports that are derived from a job's id. It lies below the kernel's ephemeral ports.
 const DERIVED_PORTS: std::ops::Range<u64> = 20_000..30_000;
 
+/// A process's position in a job. The fields match torchrun's `RANK`, `WORLD_SIZE`, `LOCAL_RANK`, `LOCAL_WORLD_SIZE`,
+/// `MASTER_ADDR` and `MASTER_PORT`.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct RankInfo {
     pub rank: usize,
@@ -17,11 +19,12 @@ pub(crate) struct RankInfo {
     pub local_size: usize,
     pub host: String,
     pub port: u16,
-    /// The launcher serves the store; otherwise rank 0 does.
+    /// Whether the launcher serves the store. Otherwise rank 0 does.
     pub launcher_has_store: bool,
 }
 
 impl RankInfo {
+    /// Returns the position of a process that is its job's only rank.
     pub fn alone() -> Self {
         let host = Ipv4Addr::LOCALHOST.to_string();
         Self { rank: 0, size: 1, local_rank: 0, local_size: 1, host, port: 0, launcher_has_store: false }
@@ -32,90 +35,156 @@ impl RankInfo {
         self.local_size == self.size
     }
 
-    /// The seat that a launcher gave this process, if one did.
+    /// Returns the position that a launcher gave this process, or `None` if no launcher started it.
     pub fn from_env() -> Result<Option<Self>> {
         Self::from_variables(&|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
     }
 
-    fn from_variables(text: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
-        let has = |name| text(name).is_some();
-        let number = |name: &str| {
-            let number = text(name).and_then(|value| value.parse::<usize>().ok());
-            number.ok_or_else(|| {
-                Error::Input(format!("a launcher started this rank, but {name} is not a number"))
-            })
-        };
-        let all = |[rank, size, local_rank, local_size]: [&str; 4]| -> Result<_> {
-            Ok([number(rank)?, number(size)?, number(local_rank)?, number(local_size)?])
-        };
-        // mpirun may itself run under srun. An sbatch script has a task count too, but no step.
-        let [rank, size, local_rank, local_size] = if has("RANK") {
-            let (rank, size) = (number("RANK")?, number("WORLD_SIZE")?);
-            // Unless told, ranks that meet on loopback share a machine, and others each have one.
-            let is_local = text("MASTER_ADDR")
-                .is_none_or(|host| host == "localhost" || host == "::1" || host.starts_with("127."));
-            let local_rank = number("LOCAL_RANK").unwrap_or(if is_local { rank } else { 0 });
-            let likely_size = if is_local { size } else { local_rank.saturating_add(1) };
-            [rank, size, local_rank, number("LOCAL_WORLD_SIZE").unwrap_or(likely_size)]
-        } else if has("OMPI_COMM_WORLD_RANK") {
-            all([
-                "OMPI_COMM_WORLD_RANK",
-                "OMPI_COMM_WORLD_SIZE",
-                "OMPI_COMM_WORLD_LOCAL_RANK",
-                "OMPI_COMM_WORLD_LOCAL_SIZE",
-            ])?
-        } else if has("MPI_LOCALRANKID") {
-            all(["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"])?
-        } else if number("SLURM_STEP_NUM_TASKS").is_ok_and(|tasks| tasks > 1) && !has("SLURM_PTY_PORT") {
-            let counts = text("SLURM_STEP_TASKS_PER_NODE").unwrap_or_default();
-            let Some(local_size) = tasks_on_node(&counts, number("SLURM_NODEID")?) else {
-                bad_input!("SLURM_STEP_TASKS_PER_NODE is `{counts}`, which has no count for this node");
-            };
-            [number("SLURM_PROCID")?, number("SLURM_STEP_NUM_TASKS")?, number("SLURM_LOCALID")?, local_size]
-        } else {
-            return Ok(None);
-        };
+    fn from_variables(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        let env = Environment(lookup);
+        let Some(Position { rank, size, local_rank, local_size }) = env.position()? else { return Ok(None) };
         if rank >= size || local_rank >= local_size || local_size > size {
             bad_input!(
                 "the launcher made this rank {rank} of {size}, and {local_rank} of {local_size} on its machine"
             );
         }
 
-        let first_pbs_node =
-            || std::fs::read_to_string(text("PBS_NODEFILE")?).ok()?.split_whitespace().next().map(Into::into);
-        let host = text("MASTER_ADDR")
-            .or_else(|| (local_size == size).then(|| Self::alone().host))
-            .or_else(first_pbs_node)
-            .or_else(|| {
-                text("SLURM_JOB_NODELIST")
-                    .filter(|_| has("OMPI_COMM_WORLD_RANK"))
-                    .or(text("SLURM_STEP_NODELIST"))
-                    .map(|nodes| first_node(&nodes))
-            });
-        let Some(host) = host else {
-            bad_input!("the ranks are on several machines: set MASTER_ADDR to rank 0's")
+        let Some(host) = env.master_host(local_size == size) else {
+            bad_input!(
+                "the ranks are on several machines: set MASTER_ADDR to the address of rank 0's machine"
+            )
         };
-        let port = match text("MASTER_PORT") {
-            Some(port) => port
-                .parse()
-                .map_err(|_| Error::Input(format!("MASTER_PORT is `{port}`, which is no port")))?,
-            None => {
-                let names: &[_] = if has("PMIX_NAMESPACE") {
-                    &["PMIX_NAMESPACE"]
-                } else {
-                    &["PBS_JOBID", "SLURM_JOB_ID", "SLURM_STEP_ID"]
-                };
-                let job: String = names.iter().filter_map(|name| text(name)).collect();
-                (DERIVED_PORTS.start + xxh3_64(job.as_bytes()) % (DERIVED_PORTS.end - DERIVED_PORTS.start))
-                    as u16
-            }
-        };
-        let launcher_has_store = text("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True");
+        let port = env.master_port()?;
+        let launcher_has_store = env.get("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True");
         Ok(Some(Self { rank, size, local_rank, local_size, host, port, launcher_has_store }))
     }
 }
 
-/// SLURM writes 8, 8, 8, 4 as `8(x3),4`.
+/// The four numbers that every launcher provides, each under names of its own.
+struct Position {
+    rank: usize,
+    size: usize,
+    local_rank: usize,
+    local_size: usize,
+}
+
+/// The environment variables, behind a function so that tests can supply their own.
+struct Environment<'lookup>(&'lookup dyn Fn(&str) -> Option<String>);
+
+impl Environment<'_> {
+    fn get(&self, name: &str) -> Option<String> {
+        self.0(name)
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
+    fn number(&self, name: &str) -> Result<usize> {
+        let number = self.get(name).and_then(|value| value.parse().ok());
+        number
+            .ok_or_else(|| Error::Input(format!("a launcher started this rank, but {name} is not a number")))
+    }
+
+    /// Detects the launcher, and reads its variables. SLURM comes last, because torchrun and mpirun may themselves
+    /// run under srun.
+    fn position(&self) -> Result<Option<Position>> {
+        let position = if self.has("RANK") {
+            self.torchrun_position()?
+        } else if self.has("OMPI_COMM_WORLD_RANK") {
+            Position {
+                rank: self.number("OMPI_COMM_WORLD_RANK")?,
+                size: self.number("OMPI_COMM_WORLD_SIZE")?,
+                local_rank: self.number("OMPI_COMM_WORLD_LOCAL_RANK")?,
+                local_size: self.number("OMPI_COMM_WORLD_LOCAL_SIZE")?,
+            }
+        } else if self.has("MPI_LOCALRANKID") {
+            Position {
+                rank: self.number("PMI_RANK")?,
+                size: self.number("PMI_SIZE")?,
+                local_rank: self.number("MPI_LOCALRANKID")?,
+                local_size: self.number("MPI_LOCALNRANKS")?,
+            }
+        } else if self.is_srun_task() {
+            self.srun_position()?
+        } else {
+            return Ok(None);
+        };
+        Ok(Some(position))
+    }
+
+    /// Reads torchrun's variables. If the local ones are missing, ranks with a loopback `MASTER_ADDR` are assumed to
+    /// share one machine, and other ranks to have a machine each.
+    fn torchrun_position(&self) -> Result<Position> {
+        let rank = self.number("RANK")?;
+        let size = self.number("WORLD_SIZE")?;
+        let is_local = self
+            .get("MASTER_ADDR")
+            .is_none_or(|host| host == "localhost" || host == "::1" || host.starts_with("127."));
+        let local_rank = self.number("LOCAL_RANK").unwrap_or(if is_local { rank } else { 0 });
+        let likely_size = if is_local { size } else { local_rank.saturating_add(1) };
+        let local_size = self.number("LOCAL_WORLD_SIZE").unwrap_or(likely_size);
+        Ok(Position { rank, size, local_rank, local_size })
+    }
+
+    /// Returns whether srun started this process as one of several tasks. An sbatch script has a task count too, but
+    /// no step, and an interactive shell from `srun --pty` is not a rank either.
+    fn is_srun_task(&self) -> bool {
+        self.number("SLURM_STEP_NUM_TASKS").is_ok_and(|tasks| tasks > 1) && !self.has("SLURM_PTY_PORT")
+    }
+
+    fn srun_position(&self) -> Result<Position> {
+        let counts = self.get("SLURM_STEP_TASKS_PER_NODE").unwrap_or_default();
+        let Some(local_size) = tasks_on_node(&counts, self.number("SLURM_NODEID")?) else {
+            bad_input!("SLURM_STEP_TASKS_PER_NODE is `{counts}`, which has no count for this node");
+        };
+        Ok(Position {
+            rank: self.number("SLURM_PROCID")?,
+            size: self.number("SLURM_STEP_NUM_TASKS")?,
+            local_rank: self.number("SLURM_LOCALID")?,
+            local_size,
+        })
+    }
+
+    /// Returns the host of the store: `MASTER_ADDR`, or else loopback on one machine, or else the job's first node.
+    fn master_host(&self, is_single_machine: bool) -> Option<String> {
+        self.get("MASTER_ADDR")
+            .or_else(|| is_single_machine.then(|| Ipv4Addr::LOCALHOST.to_string()))
+            .or_else(|| self.first_pbs_node())
+            .or_else(|| self.first_slurm_node())
+    }
+
+    fn first_pbs_node(&self) -> Option<String> {
+        let nodes = std::fs::read_to_string(self.get("PBS_NODEFILE")?).ok()?;
+        nodes.split_whitespace().next().map(Into::into)
+    }
+
+    /// Returns the first node of the whole job under Open MPI, and otherwise the first node of srun's step.
+    fn first_slurm_node(&self) -> Option<String> {
+        let job_nodes = self.get("SLURM_JOB_NODELIST").filter(|_| self.has("OMPI_COMM_WORLD_RANK"));
+        let nodes = job_nodes.or_else(|| self.get("SLURM_STEP_NODELIST"))?;
+        Some(first_node(&nodes))
+    }
+
+    /// Returns `MASTER_PORT`, or else a port derived from the job's id, so that jobs on one machine rarely collide.
+    fn master_port(&self) -> Result<u16> {
+        if let Some(port) = self.get("MASTER_PORT") {
+            return port
+                .parse()
+                .map_err(|_| Error::Input(format!("MASTER_PORT is `{port}`, which is not a port number")));
+        }
+        let id_variables: &[_] = if self.has("PMIX_NAMESPACE") {
+            &["PMIX_NAMESPACE"]
+        } else {
+            &["PBS_JOBID", "SLURM_JOB_ID", "SLURM_STEP_ID"]
+        };
+        let job_id: String = id_variables.iter().filter_map(|name| self.get(name)).collect();
+        let offset = xxh3_64(job_id.as_bytes()) % (DERIVED_PORTS.end - DERIVED_PORTS.start);
+        Ok((DERIVED_PORTS.start + offset) as u16)
+    }
+}
+
+/// Returns the number of tasks on the node with index `node`. SLURM writes the counts 8, 8, 8, 4 as `8(x3),4`.
 fn tasks_on_node(counts: &str, mut node: usize) -> Option<usize> {
     for entry in counts.split(',') {
         let (tasks, nodes) = entry.trim_end_matches(')').split_once("(x").unwrap_or((entry, "1"));
@@ -127,12 +196,17 @@ fn tasks_on_node(counts: &str, mut node: usize) -> Option<usize> {
     None
 }
 
-/// `gpu[03-05,9],login` begins with `gpu03`.
+/// Returns the first name in a SLURM node list. For example, `gpu[03-05,9],login` begins with `gpu03`.
 fn first_node(nodes: &str) -> String {
-    let (mut name, mut in_brackets, mut past_first) = (String::new(), false, false);
+    let mut name = String::new();
+    let mut in_brackets = false;
+    let mut past_first = false;
     for letter in nodes.chars() {
         match letter {
-            '[' | ']' => (in_brackets, past_first) = (letter == '[', false),
+            '[' | ']' => {
+                in_brackets = letter == '[';
+                past_first = false;
+            }
             ',' | '-' if in_brackets => past_first = true,
             ',' => break,
             _ if past_first => {}
