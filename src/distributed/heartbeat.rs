@@ -1,10 +1,11 @@
-//! Notices a rank that has failed, died or frozen, and ends every other with one message that names it.
+//! Detects a rank that has failed, died or frozen, and ends all other ranks with one message that names it.
 //!
-//! Collectives cannot do this: they notice only when next called, and do not say who is missing. So each rank keeps
-//! a line to rank 0, on threads of its own, over which go heartbeats and last words and never any tensor.
+//! Collectives cannot do this: they notice a lost rank only when next called, and do not say which one it is. So each
+//! rank keeps a TCP connection to rank 0, served by background threads. It carries heartbeats and errors, and never
+//! a tensor.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{sleep, spawn};
@@ -18,15 +19,21 @@ use crate::error::{Error, Result};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(5);
-/// Time for a better account of a failure to arrive, or for another rank to print its own.
-const SETTLE_TIME: Duration = Duration::from_millis(500);
+const WRITE_TIMEOUT: Duration = Duration::from_millis(500);
+/// How long a failing rank waits for another rank's error, which may name the real cause and end this process.
+const WAIT_FOR_OTHER_RANKS: Duration = Duration::from_secs(2);
+/// How long a rank waits for zrl's launcher to report a dead rank.
+const WAIT_FOR_LAUNCHER: Duration = Duration::from_millis(500);
+/// How long a message is given to reach the other ranks and be printed.
+const WAIT_FOR_DELIVERY: Duration = Duration::from_millis(100);
 
+/// A message between rank 0 and another rank, sent as one line of JSON.
 #[derive(Serialize, Deserialize)]
 enum Message {
     Alive,
-    /// The sender has finished, so its silence means nothing.
+    /// The sender has finished its work, so its silence from now on is not a fault.
     Finished,
-    /// `lost_rank` is the rank that cannot speak for itself, if there is one.
+    /// The job has failed. `lost_rank` is the rank that died or froze, if that is the cause.
     Failed {
         error: Error,
         lost_rank: Option<usize>,
@@ -41,40 +48,50 @@ pub(crate) struct FailureHandler {
     pub exit: fn(&Error) -> !,
 }
 
+/// A handle to this rank's heartbeat threads, which run until the process exits.
 #[derive(Clone)]
 pub(crate) struct Heartbeat(Arc<HeartbeatState>);
 
 struct HeartbeatState {
     rank_info: RankInfo,
-    /// Rank 0 has one to every other rank.
+    /// Rank 0 has a stream to every other rank, and every other rank has one stream, to rank 0.
     streams: Vec<Mutex<TcpStream>>,
+    /// The number of peers that have sent `Message::Finished`.
     finished_peers: AtomicUsize,
+    /// Whether some thread has begun to end the process.
     is_ending: AtomicBool,
     retired: RetiredGroups,
     on_failure: FailureHandler,
 }
 
+/// A connection, with the rank at its other end.
+struct Peer {
+    rank: usize,
+    stream: TcpStream,
+}
+
 impl Heartbeat {
-    /// Collective. A rank that is alone needs none.
+    /// Connects the ranks and starts the threads. A peer that is silent for `timeout` counts as frozen. Every rank
+    /// must call this. A single rank needs no heartbeat, and gets `None`.
     pub fn start(world: &World, timeout: Duration, on_failure: FailureHandler) -> Result<Option<Self>> {
         if world.size() == 1 {
             return Ok(None);
         }
         let peers = connect(world, timeout)?;
         let streams =
-            peers.iter().map(|(_, stream)| stream.try_clone().map(Mutex::new)).collect::<io::Result<_>>();
-        let (finished_peers, is_ending) = Default::default();
+            peers.iter().map(|peer| peer.stream.try_clone().map(Mutex::new)).collect::<io::Result<_>>();
         let heartbeat = Self(Arc::new(HeartbeatState {
             rank_info: world.rank_info.clone(),
             streams: streams.map_err(connection_error)?,
-            finished_peers,
-            is_ending,
+            finished_peers: AtomicUsize::new(0),
+            is_ending: AtomicBool::new(false),
             retired: world.retired_groups(),
             on_failure,
         }));
-        for (rank, stream) in peers {
-            let heartbeat = heartbeat.clone();
-            spawn(move || heartbeat.watch_peer(rank, stream, timeout));
+
+        for peer in peers {
+            let watcher = heartbeat.clone();
+            spawn(move || watcher.watch_peer(peer, timeout));
         }
         let sender = heartbeat.clone();
         spawn(move || {
@@ -86,142 +103,173 @@ impl Heartbeat {
         Ok(Some(heartbeat))
     }
 
-    /// Waits for the other end to finish too: rank 0 may hold the store, and a launcher may kill all when one exits.
+    /// Reports that this rank has finished, and waits until all ranks have. No rank may exit earlier: rank 0 may be
+    /// serving the store, and a launcher may kill every rank when one exits.
     pub fn leave(self) {
-        let is_first = self.0.rank_info.rank == 0;
-        if !is_first {
+        let is_rank_zero = self.0.rank_info.rank == 0;
+        if !is_rank_zero {
             self.send(&Message::Finished);
         }
         while self.0.finished_peers.load(Ordering::SeqCst) < self.0.streams.len() {
             sleep(POLL);
         }
-        if is_first {
+        if is_rank_zero {
             self.send(&Message::Finished);
         }
     }
 
-    /// Ends every rank over this rank's error.
+    /// Ends every rank because of this rank's error.
     pub fn fail(self, error: Error) -> ! {
         if matches!(error, Error::Link(_)) {
-            // This is a symptom. The cause is on its way.
-            sleep(4 * SETTLE_TIME);
+            // Lost contact is a symptom of another rank's failure, whose own error should arrive soon.
+            sleep(WAIT_FOR_OTHER_RANKS);
         }
-        if self.0.rank_info.rank != 0 {
-            // Ranks that agreed on an error all have it, and rank 0's own account comes first.
-            sleep(SETTLE_TIME / 5);
-            let named = |text: String| {
-                if text.starts_with("rank ") {
-                    text
-                } else {
-                    format!("on rank {}: {text}", self.0.rank_info.rank)
-                }
-            };
-            let error = if let Error::Input(text) = &error {
-                Error::Input(named(text.clone()))
-            } else {
-                Error::Failure(named(error.to_string()))
-            };
-            self.send(&Message::Failed { error, lost_rank: None });
-            // Rank 0's answer ends this process, unless rank 0 is frozen.
-            sleep(4 * SETTLE_TIME);
+        let rank = self.0.rank_info.rank;
+        if rank != 0 {
+            // If all ranks have the same error, rank 0 should report it first, without naming a rank.
+            sleep(WAIT_FOR_DELIVERY);
+            self.send(&Message::Failed { error: with_rank(&error, rank), lost_rank: None });
+            // Rank 0's reply ends this process during the sleep, unless rank 0 is frozen.
+            sleep(WAIT_FOR_OTHER_RANKS);
         }
         self.end_job(&error, None)
     }
 
-    fn watch_peer(&self, rank: usize, stream: TcpStream, timeout: Duration) {
+    /// Reads a peer's messages until it has finished. Ends the job if the peer fails, dies or falls silent.
+    fn watch_peer(&self, Peer { rank, stream }: Peer, timeout: Duration) {
         let mut lines = BufReader::new(stream).lines();
-        let outcome = loop {
-            match lines.next().map(|line| line.map(|line| serde_json::from_str(&line))) {
-                Some(Ok(Ok(Message::Alive))) => {}
-                Some(Ok(Ok(Message::Finished))) => {
-                    self.0.finished_peers.fetch_add(1, Ordering::SeqCst);
-                    return;
-                }
-                Some(Ok(Ok(Message::Failed { error, lost_rank }))) => self.end_job(&error, lost_rank),
+        let problem = loop {
+            let line = match lines.next() {
+                Some(Ok(line)) => line,
                 Some(Err(error)) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
                     let waited = humantime::format_duration(timeout);
                     break format!(
                         "has been silent for {waited} (train.timeout): it is frozen, or the link to it is cut"
                     );
                 }
-                _ => break "has died".into(),
+                Some(Err(_)) | None => break "has died".into(),
+            };
+            match serde_json::from_str(&line) {
+                Ok(Message::Alive) => {}
+                Ok(Message::Finished) => {
+                    self.0.finished_peers.fetch_add(1, Ordering::SeqCst);
+                    return;
+                }
+                Ok(Message::Failed { error, lost_rank }) => self.end_job(&error, lost_rank),
+                Err(_) => break "has died".into(),
             }
         };
+
         if launcher::started_this_process() {
-            // The launcher knows which signal it was, and says so first.
-            sleep(SETTLE_TIME);
+            // The launcher knows which signal killed the rank, so its message is the better one.
+            sleep(WAIT_FOR_LAUNCHER);
         }
-        self.end_job(&Error::Failure(format!("rank {rank} {outcome}")), Some(rank));
+        self.end_job(&Error::Failure(format!("rank {rank} {problem}")), Some(rank));
     }
 
-    /// The first rank of each machine prints, or the second if the first is the one that was lost.
+    /// Prints the error once on each machine, passes it on from rank 0 to the other ranks, and ends this process.
     fn end_job(&self, error: &Error, lost_rank: Option<usize>) -> ! {
-        let HeartbeatState { rank_info, is_ending, .. } = &*self.0;
+        let HeartbeatState { rank_info, is_ending, retired, on_failure, .. } = &*self.0;
+        // Only the first thread to get here reports. Any other sleeps until the process has exited.
         while is_ending.swap(true, Ordering::SeqCst) {
-            sleep(SETTLE_TIME);
+            sleep(WAIT_FOR_OTHER_RANKS);
         }
-        if rank_info.local_rank == usize::from(lost_rank == Some(rank_info.rank - rank_info.local_rank)) {
-            (self.0.on_failure.print)(error);
+
+        // Each machine's first rank prints, or its second if the first is the one that was lost.
+        let first_on_machine = rank_info.rank - rank_info.local_rank;
+        let printing_local_rank = if lost_rank == Some(first_on_machine) { 1 } else { 0 };
+        if rank_info.local_rank == printing_local_rank {
+            (on_failure.print)(error);
         }
         if rank_info.rank == 0 {
             self.send(&Message::Failed { error: error.clone(), lost_rank });
         }
-        // Closing at once could reset the lines before the verdict is read, or get the printing rank killed.
-        sleep(SETTLE_TIME / 5);
-        self.0.retired.abort();
-        (self.0.on_failure.exit)(error)
+
+        // Exiting at once could reset the connections before the message is read, or get the printing rank killed.
+        sleep(WAIT_FOR_DELIVERY);
+        retired.abort();
+        (on_failure.exit)(error)
     }
 
+    /// Sends a message to all of this rank's peers.
     fn send(&self, message: &Message) {
         let line = serde_json::to_string(message).unwrap_or_default() + "\n";
         for mut stream in self.0.streams.iter().filter_map(|stream| stream.lock().ok()) {
-            // A broken line is for its listener to report.
+            // The thread that reads a broken connection reports it.
             let _ = stream.write_all(line.as_bytes());
         }
     }
 }
 
-/// This rank's lines, each with the rank at its other end.
-fn connect(world: &World, timeout: Duration) -> Result<Vec<(usize, TcpStream)>> {
-    let (first_rank, listening) = world.first_rank_addresses()?;
+/// Prefixes an error with the rank that it happened on, unless it begins with a rank already. Bad input stays bad
+/// input, so that it keeps its exit status.
+fn with_rank(error: &Error, rank: usize) -> Error {
+    let mut text = error.to_string();
+    if !text.starts_with("rank ") {
+        text = format!("on rank {rank}: {text}");
+    }
+    if matches!(error, Error::Input(_)) { Error::Input(text) } else { Error::Failure(text) }
+}
+
+/// Connects every other rank to a free port of rank 0, and returns this rank's peers.
+fn connect(world: &World, timeout: Duration) -> Result<Vec<Peer>> {
+    let (rank_zero_address, listening_address) = world.first_rank_addresses()?;
     let mut listener = None;
     let port = world.on_first_rank(|| {
-        let bound = TcpListener::bind((listening, 0)).and_then(|bound| listener.insert(bound).local_addr());
-        Ok(bound.map_err(connection_error)?.port())
+        let bound = TcpListener::bind((listening_address, 0)).map_err(connection_error)?;
+        Ok(listener.insert(bound).local_addr().map_err(connection_error)?.port())
     })?;
-    let set_up = |stream: &TcpStream| {
-        stream.set_nodelay(true)?;
-        stream.set_write_timeout(Some(SETTLE_TIME))?;
-        stream.set_read_timeout(Some(timeout))
+    let peers = match listener {
+        Some(listener) => accept_peers(&listener, world.size(), timeout),
+        None => connect_to_rank_zero((rank_zero_address, port).into(), world.rank(), timeout)
+            .map(|peer| vec![peer]),
     };
-    let Some(listener) = listener else {
-        let mut stream =
-            TcpStream::connect_timeout(&(first_rank, port).into(), timeout).map_err(connection_error)?;
-        set_up(&stream)
-            .and_then(|()| stream.write_all(&(world.rank() as u32).to_le_bytes()))
-            .map_err(connection_error)?;
-        return Ok(vec![(0, stream)]);
-    };
-    listener.set_nonblocking(true).map_err(connection_error)?;
-    let (mut peers, began) = (Vec::new(), Instant::now());
-    while peers.len() < world.size() - 1 {
+    peers.map_err(connection_error)
+}
+
+/// Opens a connection to rank 0, and sends this rank's number as its first four bytes.
+fn connect_to_rank_zero(address: SocketAddr, own_rank: usize, timeout: Duration) -> io::Result<Peer> {
+    let mut stream = TcpStream::connect_timeout(&address, timeout)?;
+    configure(&stream, timeout)?;
+    stream.write_all(&(own_rank as u32).to_le_bytes())?;
+    Ok(Peer { rank: 0, stream })
+}
+
+/// Accepts a connection from every other rank. A connection that does not begin with a valid rank is dropped.
+fn accept_peers(listener: &TcpListener, size: usize, timeout: Duration) -> io::Result<Vec<Peer>> {
+    listener.set_nonblocking(true)?;
+    let began = Instant::now();
+    let mut peers = Vec::new();
+    while peers.len() < size - 1 {
         match listener.accept() {
-            Ok((mut stream, _)) => {
-                let mut rank = [0; 4];
-                let rank = set_up(&stream)
-                    .and_then(|()| stream.read_exact(&mut rank))
-                    .map(|()| u32::from_le_bytes(rank) as usize);
-                peers.extend(
-                    rank.ok().filter(|rank| (1..world.size()).contains(rank)).map(|rank| (rank, stream)),
-                );
+            Ok((stream, _)) => {
+                if let Ok(peer) = identify(stream, timeout)
+                    && (1..size).contains(&peer.rank)
+                {
+                    peers.push(peer);
+                }
             }
-            Err(error) if began.elapsed() > timeout => return Err(connection_error(error)),
+            Err(error) if began.elapsed() > timeout => return Err(error),
             Err(_) => sleep(POLL),
         }
     }
     Ok(peers)
 }
 
+/// Reads the rank with which a new connection begins.
+fn identify(mut stream: TcpStream, timeout: Duration) -> io::Result<Peer> {
+    configure(&stream, timeout)?;
+    let mut rank = [0; 4];
+    stream.read_exact(&mut rank)?;
+    Ok(Peer { rank: u32::from_le_bytes(rank) as usize, stream })
+}
+
+fn configure(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    stream.set_write_timeout(Some(WRITE_TIMEOUT))?;
+    stream.set_read_timeout(Some(timeout))
+}
+
 fn connection_error(error: io::Error) -> Error {
-    Error::Link(format!("cannot open a line between rank 0 and the other ranks: {error}"))
+    Error::Link(format!("cannot open a heartbeat connection between rank 0 and the other ranks: {error}"))
 }

@@ -1,4 +1,5 @@
-//! `--ranks N`: starts this program N times on loopback, and sees that all of them end together.
+//! zrl's own launcher, behind `--ranks N`. It starts this program N times on loopback, with the environment that
+//! torchrun would set, and makes sure that all ranks end together.
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
@@ -16,17 +17,18 @@ use super::session::has_joined;
 use crate::error::{Error, Result};
 use crate::torch::{Store, usable_cores};
 
-/// Holds the launcher's process id.
+/// The environment variable in which the launcher gives its process id to the ranks.
 const LAUNCHER_PID: &str = "ZRL_LAUNCHER";
 const POLL: Duration = Duration::from_millis(10);
-/// After one rank has failed, the others have this long to say why.
+/// How long the other ranks have to report and exit after one has failed, before they are killed.
 const GRACE_PERIOD: Duration = Duration::from_secs(3);
 
+/// Returns whether this process is a rank that zrl's launcher started.
 pub(crate) fn started_this_process() -> bool {
     std::env::var_os(LAUNCHER_PID).is_some()
 }
 
-/// Has the kernel kill this rank when the launcher dies, however it does.
+/// Asks the kernel to kill this rank when the launcher dies, even if the launcher is killed itself.
 pub(crate) fn die_with_launcher() -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL)).map_err(|error| Error::Failure(error.to_string()))
 }
@@ -37,12 +39,17 @@ pub(crate) fn has_died() -> bool {
     parent != std::env::var(LAUNCHER_PID).ok()
 }
 
+/// The ranks' processes. Dropping this kills any that still run, and waits for them.
 struct RankProcesses(Vec<Child>);
 
 impl Drop for RankProcesses {
     fn drop(&mut self) {
-        self.0.iter_mut().for_each(|rank| drop(rank.kill()));
-        self.0.iter_mut().for_each(|rank| drop(rank.wait()));
+        for rank in &mut self.0 {
+            let _ = rank.kill();
+        }
+        for rank in &mut self.0 {
+            let _ = rank.wait();
+        }
     }
 }
 
@@ -142,11 +149,12 @@ impl Launcher {
     }
 }
 
-/// Rank 0 gets the launcher's listener as its standard input.
+/// Returns the server's listening socket, which the launcher passes to rank 0 as its standard input.
 pub(crate) fn inherited_listener() -> Result<TcpListener> {
     io::stdin().as_fd().try_clone_to_owned().map(TcpListener::from).map_err(launch_error)
 }
 
+/// Serves a new store on a free port of loopback, and returns it with that port.
 fn serve_store(timeout: Duration) -> Result<(Store, u16)> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(launch_error)?;
     let port = listener.local_addr().map_err(launch_error)?.port();
@@ -157,12 +165,16 @@ fn launch_error(error: io::Error) -> Error {
     Error::Failure(format!("cannot run the ranks: {error}"))
 }
 
+/// Starts one rank, as this program with the same arguments.
 fn spawn(rank: usize, count: usize, port: u16, stdin: Stdio) -> io::Result<Child> {
-    // An upgrade may have replaced the file while a server runs.
-    let mut command = Command::new(
-        Some(std::env::current_exe()?).filter(|path| path.exists()).unwrap_or("/proc/self/exe".into()),
-    );
+    let mut program = std::env::current_exe()?;
+    if !program.exists() {
+        // An upgrade may have replaced the file while a server runs. The kernel still has the running one.
+        program = "/proc/self/exe".into();
+    }
+    let mut command = Command::new(program);
     command.args(std::env::args_os().skip(1)).stdin(stdin);
+
     for (name, number) in
         [("RANK", rank), ("LOCAL_RANK", rank), ("WORLD_SIZE", count), ("LOCAL_WORLD_SIZE", count)]
     {
@@ -170,6 +182,8 @@ fn spawn(rank: usize, count: usize, port: u16, stdin: Stdio) -> io::Result<Child
     }
     command.env("MASTER_ADDR", Ipv4Addr::LOCALHOST.to_string()).env("MASTER_PORT", port.to_string());
     command.env("TORCHELASTIC_USE_AGENT_STORE", "True").env(LAUNCHER_PID, std::process::id().to_string());
+
+    // These two are only defaults, which the user's own environment overrides.
     let threads = (usable_cores() / count).max(1).to_string();
     for (name, value) in [("OMP_NUM_THREADS", threads.as_str()), ("NCCL_SOCKET_IFNAME", "lo")] {
         if std::env::var_os(name).is_none() {
@@ -181,6 +195,6 @@ fn spawn(rank: usize, count: usize, port: u16, stdin: Stdio) -> io::Result<Child
 
 fn killed_error(rank: usize, signal: i32) -> Error {
     let name = signal_hook::low_level::signal_name(signal).map_or(format!("signal {signal}"), Into::into);
-    let hint = if signal == Signal::KILL.as_raw() { ", perhaps for want of memory" } else { "" };
+    let hint = if signal == Signal::KILL.as_raw() { ", perhaps because memory ran out" } else { "" };
     Error::Failure(format!("rank {rank} was killed by {name}{hint}"))
 }
