@@ -1,4 +1,4 @@
-//! The device that the tests run on. The unit tests and the tests of the command line both include this file.
+//! Selects the device that tests run on. Both the unit tests and the command-line tests include this file.
 
 use std::path::Path;
 use std::process::Command;
@@ -15,7 +15,7 @@ pub enum TestDevice {
 }
 
 impl TestDevice {
-    /// Reads `ZRL_TEST_DEVICE`.
+    /// Returns the device that `ZRL_TEST_DEVICE` names. The default is the CPU.
     pub fn chosen() -> Self {
         match std::env::var("ZRL_TEST_DEVICE").as_deref() {
             Err(_) | Ok("cpu") => Self::Cpu,
@@ -27,7 +27,7 @@ impl TestDevice {
         }
     }
 
-    /// The ranks that a test gets if it asks for `wanted`. NCCL needs a GPU for each.
+    /// Returns the number of ranks that a test gets if it asks for `wanted`. NCCL needs a GPU for each rank.
     pub fn ranks(self, wanted: usize) -> usize {
         match self {
             Self::Cuda { gpus } => wanted.min(gpus),
@@ -35,7 +35,7 @@ impl TestDevice {
         }
     }
 
-    /// Shows `command` one device of this kind for each rank.
+    /// Sets the environment of `command` so that it sees one device of this kind for each rank.
     pub fn select(self, command: &mut Command, ranks: usize) {
         match self {
             Self::Cpu => command.env("CUDA_VISIBLE_DEVICES", "").env("ZRL_TEST_DEVICE", "cpu"),
@@ -48,7 +48,9 @@ impl TestDevice {
                 let all = || (0..ranks).map(|index| index.to_string()).collect::<Vec<_>>().join(",");
                 let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_else(|_| all());
                 // A cluster may keep the driver's library outside the usual folders.
-                command.envs(std::env::var_os("LD_LIBRARY_PATH").map(|path| ("LD_LIBRARY_PATH", path)));
+                if let Some(path) = std::env::var_os("LD_LIBRARY_PATH") {
+                    command.env("LD_LIBRARY_PATH", path);
+                }
                 command
                     .env("CUDA_VISIBLE_DEVICES", visible.split(',').take(ranks).collect::<Vec<_>>().join(","))
             }

@@ -1,4 +1,4 @@
-//! What the tests share: the fixtures, and real processes as ranks.
+//! Helpers for the unit tests, which find fixtures and run a test's body on real processes as ranks.
 
 mod device;
 
@@ -17,22 +17,23 @@ use crate::torch::memory::live_tensor_bytes;
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(10);
+/// The environment variable that names the ranks' shared folder. A process that has it is a rank.
 const SCRATCH_VARIABLE: &str = "ZRL_TEST_SCRATCH";
 
-/// Something that `scripts/fixtures` wrote.
+/// Returns the path of a fixture that `scripts/fixtures` wrote.
 pub fn fixture(name: &str) -> PathBuf {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/fixtures").join(name);
     assert!(path.exists(), "{} is missing: run `make test`", path.display());
     path
 }
 
-/// Runs the calling test again in processes of its own, once for each number of ranks, on the device that
-/// `ZRL_TEST_DEVICE` names. `body` gets a shared folder.
+/// Runs `body` on every rank, once for each world size in `sizes`, on the device that `ZRL_TEST_DEVICE` names. Each
+/// rank is a new process that runs the calling test again. `body` gets a folder that the ranks share.
 pub fn on_ranks<Body: FnOnce(&World, &Path)>(sizes: &[usize], body: Body) {
     on_ranks_of(TestDevice::chosen(), sizes, body);
 }
 
-/// Like [`on_ranks`], for a test that is about one kind of device.
+/// Runs `body` like [`on_ranks`], but always on `device`.
 pub fn on_ranks_of<Body: FnOnce(&World, &Path)>(device: TestDevice, sizes: &[usize], body: Body) {
     if let Some(scratch) = std::env::var_os(SCRATCH_VARIABLE) {
         return run_as_rank(body, scratch.as_ref());
@@ -45,8 +46,8 @@ pub fn on_ranks_of<Body: FnOnce(&World, &Path)>(device: TestDevice, sizes: &[usi
     }
 }
 
-/// Asserts that `body` passes on the simulated GPU if its second argument is false, and that it fails with `words`
-/// if that tells it to make its mistake.
+/// Asserts that the simulated GPU catches a mistake, which `body` makes if its second argument is true. `body` must
+/// pass without the mistake, and must fail with `words` in its output with it.
 pub fn assert_simulator_catches<Body: FnOnce(&World, bool)>(size: usize, words: &str, body: Body) {
     const MISTAKE: &str = "ZRL_TEST_MISTAKE";
     if let Some(scratch) = std::env::var_os(SCRATCH_VARIABLE) {
@@ -68,9 +69,11 @@ fn run_as_rank(body: impl FnOnce(&World, &Path), scratch: &Path) {
 fn start_ranks<Body>(device: TestDevice, size: usize, variables: &[(&str, &str)]) -> String {
     let test = std::any::type_name::<Body>().trim_start_matches("zrl::").trim_end_matches("::{{closure}}");
     let scratch = tempfile::tempdir().unwrap();
+
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
     let _store = Store::serve(listener, TIMEOUT).unwrap();
+
     let printed = tempfile::NamedTempFile::new().unwrap();
     let log = || File::options().append(true).open(&printed).unwrap();
     let start = |rank: usize| {
@@ -90,12 +93,13 @@ fn start_ranks<Body>(device: TestDevice, size: usize, variables: &[(&str, &str)]
     fs::read_to_string(&printed).unwrap()
 }
 
-/// Ranks wait for each other without limit, so the first to fail must take the others with it.
+/// Waits for the ranks, and kills the rest once one fails or time runs out. Ranks wait for each other without a
+/// timeout, so the survivors would otherwise hang.
 fn wait_or_kill_all(mut ranks: Vec<Child>) {
     let began = Instant::now();
     while began.elapsed() < 3 * TIMEOUT {
-        let ends: Vec<_> = ranks.iter_mut().map(|rank| rank.try_wait().unwrap()).collect();
-        if ends.iter().all(Option::is_some) || ends.iter().flatten().any(|status| !status.success()) {
+        let exits: Vec<_> = ranks.iter_mut().map(|rank| rank.try_wait().unwrap()).collect();
+        if exits.iter().all(Option::is_some) || exits.iter().flatten().any(|status| !status.success()) {
             break;
         }
         sleep(POLL);
@@ -106,7 +110,7 @@ fn wait_or_kill_all(mut ranks: Vec<Child>) {
     }
 }
 
-/// The bytes of all CPU tensors, once Gloo's threads have let go of the buffers of transfers that are done.
+/// Returns the bytes in all CPU tensors, once Gloo's threads have released the buffers of finished collectives.
 pub fn settled_tensor_bytes() -> usize {
     let running_threads = || {
         let states =
@@ -115,7 +119,7 @@ pub fn settled_tensor_bytes() -> usize {
     };
     let began = Instant::now();
     loop {
-        assert!(began.elapsed() < TIMEOUT, "another thread never comes to rest");
+        assert!(began.elapsed() < TIMEOUT, "another thread never becomes idle");
         let bytes = live_tensor_bytes();
         sleep(POLL);
         if running_threads() == 1 && bytes == live_tensor_bytes() {
