@@ -2,6 +2,7 @@
 
 use clap::Command;
 
+/// Each command's name, with its example command lines.
 const EXAMPLES: [(&str, &[&str]); 17] = [
     ("init", &["zrl init smollm2-135m"]),
     (
@@ -34,13 +35,15 @@ const EXAMPLES: [(&str, &[&str]); 17] = [
     ("completions", &["zrl completions bash > zrl.bash && . ./zrl.bash"]),
 ];
 
-pub(super) fn with_examples(program: Command) -> Command {
-    EXAMPLES.iter().fold(program, |program, (name, lines)| {
-        program.mut_subcommand(name, |command| {
-            let earlier = command.get_after_help().map(|text| format!("{text}\n\n")).unwrap_or_default();
-            command.after_help(format!("{earlier}Examples:\n  {}", lines.join("\n  ")))
-        })
-    })
+/// Appends the examples to the help of each of `program`'s commands.
+pub(super) fn with_examples(mut program: Command) -> Command {
+    for (name, lines) in EXAMPLES {
+        program = program.mut_subcommand(name, |command| {
+            let existing = command.get_after_help().map(|text| format!("{text}\n\n")).unwrap_or_default();
+            command.after_help(format!("{existing}Examples:\n  {}", lines.join("\n  ")))
+        });
+    }
+    program
 }
 
 #[cfg(test)]
@@ -55,13 +58,15 @@ mod tests {
         );
         for line in EXAMPLES.iter().flat_map(|(_, lines)| *lines) {
             let command = line.split(" > ").next().unwrap();
-            let parts = command.split('\'').enumerate();
-            let words =
-                parts.flat_map(
-                    |(index, part)| {
-                        if index % 2 == 1 { vec![part] } else { part.split_whitespace().collect() }
-                    },
-                );
+            let mut words = Vec::new();
+            for (index, part) in command.split('\'').enumerate() {
+                let is_quoted = index % 2 == 1;
+                if is_quoted {
+                    words.push(part);
+                } else {
+                    words.extend(part.split_whitespace());
+                }
+            }
             assert!(Cli::command_with_examples().try_get_matches_from(words).is_ok(), "{line}");
         }
     }
