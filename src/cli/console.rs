@@ -1,6 +1,6 @@
-//! Progress and messages on standard error, and results on standard output.
+//! Prints progress and messages on standard error, and results on standard output.
 //!
-//! Nothing here panics on a closed stream: a run must outlive its terminal.
+//! Nothing here panics on a closed stream, because a run must outlive its terminal.
 
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -12,22 +12,28 @@ use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
 use crate::error::{Error, Result};
 use crate::reporter::Reporter;
 
-/// In a log file, a task gets a line this often.
+/// The time between two progress lines of a task, when there is no terminal to draw a bar on.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
+/// Estimates of the time left are capped, so that formatting them cannot overflow.
+const MAX_TIME_LEFT: Duration = Duration::from_secs(1 << 32);
 
+/// The command line's `Reporter`. It draws progress bars on a terminal, and otherwise prints lines that suit a log.
 pub(super) struct Console {
-    /// Only one rank speaks.
+    /// Whether this console prints anything. Only rank 0's does.
     is_enabled: bool,
+    /// There are bars only if standard error is a terminal.
     bars: Option<MultiProgress>,
     tasks: Mutex<Vec<ProgressTask>>,
     stop: Arc<AtomicBool>,
 }
 
+/// A task that has reported progress and has not ended yet.
 struct ProgressTask {
     name: String,
-    /// When it was first heard of, and how much it had done by then, as after a resume.
-    first: (Instant, u64),
-    last_line: Instant,
+    started_at: Instant,
+    /// The count in the task's first report, which is above 0 after a resume.
+    done_at_start: u64,
+    last_logged_at: Instant,
     bar: Option<ProgressBar>,
 }
 
@@ -37,29 +43,54 @@ impl Console {
         Self { is_enabled, bars, tasks: Mutex::default(), stop: Arc::default() }
     }
 
+    /// Returns the flag that a signal handler sets to make the run save and stop.
     pub fn stop_flag(&self) -> Arc<AtomicBool> {
         self.stop.clone()
     }
 
+    /// Prints a line above any progress bars.
     fn line(&self, text: &str) {
+        if !self.is_enabled {
+            return;
+        }
         match &self.bars {
-            _ if !self.is_enabled => {}
             Some(bars) => bars.suspend(|| print_line(text)),
             None => print_line(text),
         }
     }
 
-    fn begin(&self, name: &str, done: u64) -> ProgressTask {
-        let style = ProgressStyle::with_template("{prefix} [{bar:14}] {wide_msg}")
-            .unwrap_or(ProgressStyle::default_bar());
-        let bar =
-            || ProgressBar::no_length().with_style(style.progress_chars("=> ")).with_prefix(name.to_owned());
+    fn begin_task(&self, name: &str, done: u64) -> ProgressTask {
         let now = Instant::now();
         ProgressTask {
             name: name.into(),
-            first: (now, done),
-            last_line: now,
-            bar: self.bars.as_ref().map(|bars| bars.add(bar())),
+            started_at: now,
+            done_at_start: done,
+            last_logged_at: now,
+            bar: self.bars.as_ref().map(|bars| bars.add(new_bar(name))),
+        }
+    }
+}
+
+fn new_bar(name: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix} [{bar:14}] {wide_msg}")
+        .unwrap_or(ProgressStyle::default_bar());
+    ProgressBar::no_length().with_style(style.progress_chars("=> ")).with_prefix(name.to_owned())
+}
+
+impl ProgressTask {
+    /// Describes the task's progress, with the time left once that can be estimated.
+    fn status(&self, done: u64, total: u64, detail: &str) -> String {
+        if total == 0 {
+            return format!("{done} {detail}");
+        }
+        let advanced = done.saturating_sub(self.done_at_start);
+        let seconds_left =
+            self.started_at.elapsed().as_secs_f64() * total.saturating_sub(done) as f64 / advanced as f64;
+        match Duration::try_from_secs_f64(seconds_left) {
+            Ok(left) if done < total => {
+                format!("{done}/{total} {detail}, {} left", HumanDuration(left.min(MAX_TIME_LEFT)))
+            }
+            _ => format!("{done}/{total} {detail}"),
         }
     }
 }
@@ -74,36 +105,33 @@ impl Reporter for Console {
     }
 
     fn progress(&self, name: &str, done: u64, total: u64, detail: &str) {
-        let (true, Ok(mut tasks)) = (self.is_enabled, self.tasks.lock()) else { return };
+        if !self.is_enabled {
+            return;
+        }
+        let Ok(mut tasks) = self.tasks.lock() else { return };
         let index = tasks.iter().position(|task| task.name == name).unwrap_or_else(|| {
-            tasks.push(self.begin(name, done));
+            tasks.push(self.begin_task(name, done));
             tasks.len() - 1
         });
         let task = &mut tasks[index];
-        let (since, advanced) = (task.first.0.elapsed(), done.saturating_sub(task.first.1));
-        let left = Duration::try_from_secs_f64(
-            since.as_secs_f64() * total.saturating_sub(done) as f64 / advanced as f64,
-        );
-        let status = match left {
-            _ if total == 0 => format!("{done} {detail}"),
-            Ok(left) if done < total => format!(
-                "{done}/{total} {detail}, {} left",
-                HumanDuration(left.min(Duration::from_secs(1 << 32)))
-            ),
-            _ => format!("{done}/{total} {detail}"),
-        };
-        // A quick side task is not worth a line. One that has a loss to show always is.
-        let must_log = name == "training" && (advanced == 0 || done == total);
-        if let Some(bar) = task.bar.as_ref().filter(|_| done != total) {
+        let status = task.status(done, total, detail);
+        let is_finished = done == total;
+
+        // Training always logs its first and last step, which show the loss. Other tasks log only if they are slow.
+        let must_log = name == "training" && (done <= task.done_at_start || is_finished);
+        if let Some(bar) = &task.bar
+            && !is_finished
+        {
             bar.set_length(if total == 0 { u64::MAX } else { total });
             bar.set_position(done);
             bar.set_message(status);
-        } else if must_log || task.last_line.elapsed() > LOG_INTERVAL {
-            task.last_line = Instant::now();
+        } else if must_log || task.last_logged_at.elapsed() > LOG_INTERVAL {
+            task.last_logged_at = Instant::now();
             self.line(&format!("{name} {status}"));
         }
-        if done == total {
-            tasks.remove(index).bar.iter().for_each(ProgressBar::finish_and_clear);
+
+        if is_finished && let Some(bar) = tasks.remove(index).bar {
+            bar.finish_and_clear();
         }
     }
 
@@ -112,12 +140,12 @@ impl Reporter for Console {
     }
 }
 
-/// In one write, so that the lines of several ranks do not mix.
+/// Prints a line on standard error with a single write, so that the lines of several ranks do not mix.
 pub(super) fn print_line(text: &str) {
     let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
 }
 
-/// Control characters but for line ends and tabs are spelt out, so that a model's text cannot drive the terminal.
+/// Escapes all control characters except newlines and tabs, so that a model's text cannot control the terminal.
 pub(super) fn printable(text: &str) -> String {
     let is_plain = |letter: char| !letter.is_control() || "\n\t".contains(letter);
     text.chars()
@@ -129,7 +157,7 @@ pub(super) fn print_error(error: &Error) {
     print_line(&format!("error: {error}"));
 }
 
-/// A reader that has seen enough, such as `head`, is no error.
+/// Lets `write` print a command's result on standard output. A pipe that closes early, as with `head`, is not an error.
 pub(super) fn print_result(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     match write(&mut out).and_then(|()| out.flush()) {

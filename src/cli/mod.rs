@@ -1,4 +1,4 @@
-//! The command line: arguments, starting ranks, and printing.
+//! The command line, which parses arguments, starts ranks, and prints results and errors.
 
 mod args;
 mod console;
@@ -17,7 +17,7 @@ mod signals;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-use args::{Cli, Command, TrainArgs};
+use args::{Cli, Command, DoctorArgs, JobArgs, TrainArgs};
 use console::Console;
 use exit::{DONE, STOPPED, exit, exit_for_error};
 use ranks::{RunMode, on_ranks};
@@ -30,20 +30,12 @@ use crate::serve::{self, API_KEY, Auth};
 use crate::torch::{require_same_version, visible_gpus};
 use crate::train::{self, ExportRequest, Outcome};
 
-/// The whole of the `zrl` program.
+/// Runs the `zrl` program, and exits with its status.
 pub fn main() -> ! {
     let command = Cli::parse_or_exit().command;
-    // A panic is reported once, as an error, by whoever catches it.
-    let last_panic = Arc::new(Mutex::new(String::new()));
-    let noted = last_panic.clone();
-    std::panic::set_hook(Box::new(move |panic| {
-        drop(noted.lock().map(|mut noted| *noted = panic.to_string()))
-    }));
+    // The heartbeat is kept out here, so that it can tell the other ranks about any error or panic of the command.
     let mut heartbeat = None;
-    let outcome = catch_unwind(AssertUnwindSafe(|| run(&command, &mut heartbeat))).unwrap_or_else(|_| {
-        let panic = last_panic.lock().map(|panic| panic.lines().take(2).collect::<Vec<_>>().join(" "));
-        Err(Error::Failure(format!("a bug in zrl: {}", panic.unwrap_or_default())))
-    });
+    let outcome = catch_panic(|| run(&command, &mut heartbeat));
     match (outcome, heartbeat) {
         (Ok(status), Some(heartbeat)) => {
             heartbeat.leave();
@@ -58,6 +50,23 @@ pub fn main() -> ! {
     }
 }
 
+/// Runs `work`, and turns a panic into an error. Panics print nothing from here on, so that each is reported only
+/// once, by the code that catches it.
+fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    let last_panic = Arc::new(Mutex::new(String::new()));
+    let written_by_hook = last_panic.clone();
+    std::panic::set_hook(Box::new(move |panic| {
+        if let Ok(mut message) = written_by_hook.lock() {
+            *message = panic.to_string();
+        }
+    }));
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
+        let summary = last_panic.lock().map(|message| message.lines().take(2).collect::<Vec<_>>().join(" "));
+        Err(Error::Failure(format!("a bug in zrl: {}", summary.unwrap_or_default())))
+    })
+}
+
+/// Runs a command, and returns its exit status. A command that runs on several ranks fills in `heartbeat`.
 fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
     require_same_version()?;
     match command {
@@ -86,40 +95,16 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
             on_ranks(job.ranks, job.recipe.load()?, RunMode::Plain, heartbeat, |world, recipe, console| {
                 let (mut metrics, answers) = train::evaluate(world, recipe, *method, *samples, console)?;
                 if !json {
-                    return Ok((
-                        DONE,
-                        answers.iter().map(format_comparison).chain([format_metrics(&metrics)]).collect(),
-                    ));
+                    let comparisons: String = answers.iter().map(format_comparison).collect();
+                    return Ok((DONE, comparisons + &format_metrics(&metrics)));
                 }
                 metrics.insert("answers".into(), serde_json::json!(answers));
                 Ok((DONE, format!("{}\n", serde_json::Value::from(metrics))))
             })
         }
-        Command::Serve { job, listen } => {
-            let (recipe, auth) =
-                (job.recipe.without_data()?, Auth::new(listen, std::env::var(API_KEY).ok())?);
-            serve::check_recipe(&recipe)?;
-            on_ranks(job.ranks, recipe, RunMode::Server(&auth), heartbeat, |world, recipe, console| {
-                let open = || {
-                    if launcher::started_this_process() {
-                        launcher::inherited_listener()
-                    } else {
-                        auth.open()
-                    }
-                };
-                serve::serve(world, &recipe, &auth, open, console).map(|()| (DONE, String::new()))
-            })
-        }
+        Command::Serve { job, listen } => run_server(job, listen, heartbeat),
         Command::Plan(request) => plan::show(request).map(|()| DONE),
-        Command::Doctor(request) => {
-            let mut recipe = Recipe::default();
-            recipe.train.device = request.device;
-            let is_alone = request.ranks.is_none()
-                && RankInfo::from_env()?.is_none()
-                && visible_gpus(request.device)? == 0;
-            let ranks = if is_alone { Some(2) } else { request.ranks };
-            on_ranks(ranks, recipe, RunMode::Plain, heartbeat, |world, _, _| doctor::run(world, request))
-        }
+        Command::Doctor(request) => run_doctor(request, heartbeat),
         Command::Data(request) => inspect::show(request).map(|()| DONE),
         Command::Export { checkpoint, output, merge, base, dtype, shard_size } => {
             let request = ExportRequest {
@@ -133,6 +118,28 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
             train::export(&request, &Console::new(true)).map(|()| DONE)
         }
     }
+}
+
+fn run_server(job: &JobArgs, listen: &str, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
+    let recipe = job.recipe.without_data()?;
+    let auth = Auth::new(listen, std::env::var(API_KEY).ok())?;
+    serve::check_recipe(&recipe)?;
+    // zrl's launcher opens the socket itself, so that it stays open while the ranks restart.
+    let open_listener =
+        || if launcher::started_this_process() { launcher::inherited_listener() } else { auth.open() };
+    on_ranks(job.ranks, recipe, RunMode::Server(&auth), heartbeat, |world, recipe, console| {
+        serve::serve(world, &recipe, &auth, open_listener, console).map(|()| (DONE, String::new()))
+    })
+}
+
+fn run_doctor(request: &DoctorArgs, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
+    let mut recipe = Recipe::default();
+    recipe.train.device = request.device;
+    // Checking the collectives takes two ranks, so a machine without GPUs gets two by default.
+    let would_run_alone =
+        request.ranks.is_none() && RankInfo::from_env()?.is_none() && visible_gpus(request.device)? == 0;
+    let ranks = if would_run_alone { Some(2) } else { request.ranks };
+    on_ranks(ranks, recipe, RunMode::Plain, heartbeat, |world, _, _| doctor::run(world, request))
 }
 
 fn run_training(

@@ -1,4 +1,4 @@
-//! Whether this process is a rank or their launcher, and what surrounds a rank's work.
+//! Decides whether this process is a rank or the ranks' launcher, and sets a rank up for its work.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -17,14 +17,16 @@ use crate::torch::{share_cores, visible_gpus};
 /// How a command's ranks are started and stopped.
 #[derive(Clone, Copy)]
 pub(super) enum RunMode<'auth> {
+    /// A signal ends the ranks at once, since they have nothing to save.
     Plain,
-    /// A signal makes them save and stop.
+    /// A signal makes the ranks save and stop.
     Training,
-    /// The same, and they are started again if they fail.
+    /// A signal makes the ranks save and stop, and ranks that fail are restarted.
     Server(&'auth Auth),
 }
 
-/// Starts the ranks, or does `work` as one of them. It returns the exit status and what to print.
+/// Launches the ranks, or runs `work` as one of them, and returns the exit status. `work` returns that status, and
+/// the text that rank 0 prints on standard output.
 pub(super) fn on_ranks(
     ranks: Option<u16>,
     recipe: Recipe,
@@ -32,22 +34,28 @@ pub(super) fn on_ranks(
     heartbeat: &mut Option<Heartbeat>,
     work: impl FnOnce(&World, Recipe, &Console) -> Result<(u8, String)>,
 ) -> Result<u8> {
-    let (timeout, saves) = (recipe.train.timeout.0, !matches!(mode, RunMode::Plain));
+    let timeout = recipe.train.timeout.0;
+    let can_save = !matches!(mode, RunMode::Plain);
     let rank_info = match (process_role(ranks, &recipe)?, mode) {
         (ProcessRole::Rank(rank_info), _) => rank_info,
         (ProcessRole::Launch(ranks), RunMode::Server(auth)) => return supervise_server(ranks, timeout, auth),
         (ProcessRole::Launch(1), _) => RankInfo::alone(),
-        (ProcessRole::Launch(ranks), _) => return new_launcher(ranks, timeout, saves)?.run(),
+        (ProcessRole::Launch(ranks), _) => return new_launcher(ranks, timeout, can_save)?.run(),
     };
+
     let console = Console::new(rank_info.rank == 0);
-    if saves {
-        signals::listen(console.stop_flag(), rank_info.rank == 0 && !launcher::started_this_process())?;
+    if can_save {
+        // Under zrl's launcher, it is the launcher that tells the user about a signal.
+        let announces_stop = rank_info.rank == 0 && !launcher::started_this_process();
+        signals::listen(console.stop_flag(), announces_stop)?;
     }
     share_cores(rank_info.local_size);
-    // It is never dropped: rank 0 may hold the store, which the others could still be reading.
+
+    // The world is never dropped, because rank 0 may serve the store, which other ranks could still be reading.
     let world = ManuallyDrop::new(World::join(rank_info, timeout)?);
-    *heartbeat =
-        Heartbeat::start(&world, timeout, FailureHandler { print: print_error, exit: exit_for_error })?;
+    let on_failure = FailureHandler { print: print_error, exit: exit_for_error };
+    *heartbeat = Heartbeat::start(&world, timeout, on_failure)?;
+
     let (status, result) = world.run_task(|| work(&world, recipe, &console))?;
     world.close();
     if world.rank() == 0 {
@@ -78,12 +86,14 @@ fn supervise_server(ranks: usize, timeout: Duration, auth: &Auth) -> Result<u8> 
 }
 
 enum ProcessRole {
+    /// A launcher started this process as one of its ranks.
     Rank(RankInfo),
-    /// This many ranks are to run on this machine.
+    /// This process is responsible for running this many ranks on its machine.
     Launch(usize),
 }
 
-/// `--ranks` overrides a launcher's environment, unless that launcher is zrl itself.
+/// Decides this process's role. `--ranks` overrides a launcher's environment, unless that launcher is zrl itself,
+/// whose ranks inherit the flag.
 fn process_role(ranks: Option<u16>, recipe: &Recipe) -> Result<ProcessRole> {
     if launcher::started_this_process() {
         launcher::die_with_launcher()?;

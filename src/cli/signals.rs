@@ -1,4 +1,4 @@
-//! Signals that ask a run to save and stop.
+//! Catches the signals that ask a run to save and stop.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,8 +10,9 @@ use super::console::print_line;
 use super::exit::INTERRUPTED;
 use crate::error::{Error, Result};
 
-/// Raises `stop` on SIGTERM, SIGUSR1 or Ctrl-C. A second Ctrl-C ends the process at once.
-pub(super) fn listen(stop: Arc<AtomicBool>, is_enabled: bool) -> Result<()> {
+/// Sets `stop` on SIGTERM, SIGUSR1 or Ctrl-C, and tells the user if `announces_stop` is set. A second Ctrl-C ends the
+/// process at once.
+pub(super) fn listen(stop: Arc<AtomicBool>, announces_stop: bool) -> Result<()> {
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGUSR1])
         .map_err(|error| Error::Failure(format!("cannot catch signals: {error}")))?;
     std::thread::spawn(move || {
@@ -20,7 +21,7 @@ pub(super) fn listen(stop: Arc<AtomicBool>, is_enabled: bool) -> Result<()> {
             if signal == SIGINT && std::mem::replace(&mut interrupted, true) {
                 signal_hook::low_level::exit(INTERRUPTED.into());
             }
-            if !stop.swap(true, Ordering::Relaxed) && is_enabled {
+            if !stop.swap(true, Ordering::Relaxed) && announces_stop {
                 let hint = if signal == SIGINT { ". Press Ctrl-C again to stop at once" } else { "" };
                 print_line(&format!("finishing this step, then saving{hint}"));
             }
