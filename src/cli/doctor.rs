@@ -1,4 +1,5 @@
-//! `zrl doctor`: what the machine has, whether zrl computes rightly on it, and how fast it is.
+//! `zrl doctor`, which lists the machine's devices, checks that zrl computes correctly on them, and measures their
+//! speed.
 
 use std::fmt::{self, Display};
 
@@ -16,6 +17,7 @@ use crate::ops::check::{CheckResult, Scope, Widths};
 use crate::recipe::{Precision, word_for};
 use crate::torch::{self, Driver, host_memory, usable_cores};
 
+/// Everything that `zrl doctor` prints, as text or as JSON.
 struct DoctorReport {
     driver: Result<Driver, String>,
     ranks: usize,
@@ -23,14 +25,14 @@ struct DoctorReport {
     precisions: Vec<PrecisionReport>,
 }
 
-/// What was found in one precision.
+/// The results of the checks and the measured speeds in one precision.
 struct PrecisionReport {
     precision: Precision,
     checks: Vec<CheckResult>,
     rates: Rates,
 }
 
-/// Returns the exit status and the text to print.
+/// Runs the checks on every rank, and returns the exit status and the text to print.
 pub(super) fn run(world: &World, request: &DoctorArgs) -> Result<(u8, String)> {
     let source = world.agree(request.model.as_deref().map(ModelSource::open).transpose())?;
     let model_widths = source.and_then(|source| source.spec.widths);
@@ -54,11 +56,11 @@ pub(super) fn run(world: &World, request: &DoctorArgs) -> Result<(u8, String)> {
 
 impl DoctorReport {
     fn failures(&self) -> usize {
-        self.precisions.iter().flat_map(|section| &section.checks).filter(|result| !result.is_good()).count()
+        self.precisions.iter().flat_map(|report| &report.checks).filter(|result| !result.is_good()).count()
     }
 
     fn to_json(&self) -> serde_json::Value {
-        let check = |result: &CheckResult| {
+        let check_to_json = |result: &CheckResult| {
             json!({
                 "name": result.name,
                 "passed": result.is_good(),
@@ -67,12 +69,12 @@ impl DoctorReport {
                 "failure": result.failure.as_ref().map(ToString::to_string),
             })
         };
-        let section = |PrecisionReport { precision, checks, rates }: &PrecisionReport| {
-            (
-                word_for(precision),
-                json!({ "checks": Vec::from_iter(checks.iter().map(check)), "per_second": rates }),
-            )
-        };
+        let mut precisions = serde_json::Map::new();
+        for PrecisionReport { precision, checks, rates } in &self.precisions {
+            let checks: Vec<_> = checks.iter().map(check_to_json).collect();
+            precisions.insert(word_for(precision), json!({ "checks": checks, "per_second": rates }));
+        }
+
         let driver = self.driver.as_ref().ok().filter(|driver| !driver.gpus.is_empty());
         json!({
             "passed": self.failures() == 0,
@@ -84,7 +86,7 @@ impl DoctorReport {
             "gpus": driver.map_or(&[][..], |driver| &driver.gpus),
             "device": if self.on_gpu { "cuda" } else { "cpu" },
             "ranks": self.ranks,
-            "precisions": serde_json::Map::from_iter(self.precisions.iter().map(section)),
+            "precisions": precisions,
         })
     }
 

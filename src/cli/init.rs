@@ -1,21 +1,32 @@
-//! `zrl init`: the bundled recipes and their sample data.
+//! `zrl init`, which writes a bundled recipe and its sample data into the current folder.
 
 use std::fs;
 use std::path::Path;
 
 use super::console::print_result;
-use crate::error::{Error, Result, bad_input};
+use crate::error::{Result, bad_input};
 use crate::recipe::Method;
 use crate::storage::write_text;
 
+/// A recipe from `recipes/` that is compiled into the program.
+struct BundledRecipe {
+    name: &'static str,
+    /// The training command that the recipe is for.
+    method: Method,
+    text: &'static str,
+}
+
 macro_rules! recipes {
     ($($name:literal: $method:ident,)*) => {
-        [$(($name, Method::$method, include_str!(concat!("../../recipes/", $name, ".toml"))),)*]
+        [$(BundledRecipe {
+            name: $name,
+            method: Method::$method,
+            text: include_str!(concat!("../../recipes/", $name, ".toml")),
+        },)*]
     };
 }
 
-/// Each with the command that it is for.
-const RECIPES: [(&str, Method, &str); 13] = recipes! {
+const RECIPES: [BundledRecipe; 13] = recipes! {
     "smollm2-135m": Dpo,
     "smollm2-135m-tr-dpo": Dpo,
     "smollm2-135m-simpo": Dpo,
@@ -31,6 +42,7 @@ const RECIPES: [(&str, Method, &str); 13] = recipes! {
     "t5-11b": Sft,
 };
 
+/// The path and content of each sample data file.
 const DATA: [(&str, &str); 3] = [
     ("data/preferences.csv", include_str!("../../data/preferences.csv")),
     ("data/feedback.csv", include_str!("../../data/feedback.csv")),
@@ -38,22 +50,25 @@ const DATA: [(&str, &str); 3] = [
 ];
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {
-    RECIPES.iter().map(|(name, ..)| *name)
+    RECIPES.iter().map(|recipe| recipe.name)
 }
 
+/// Writes the recipe `name`, and the data files that it mentions. No existing file is overwritten.
 pub(super) fn write(name: &str) -> Result<()> {
-    let found = RECIPES.iter().find(|(known, ..)| *known == name);
-    let (_, method, text) = found.ok_or_else(|| Error::Input(format!("there is no recipe {name}")))?;
+    let Some(&BundledRecipe { method, text, .. }) = RECIPES.iter().find(|recipe| recipe.name == name) else {
+        bad_input!("there is no recipe {name}");
+    };
     let recipe = format!("recipes/{name}.toml");
-    let mut report = String::new();
-    if fs::read(&recipe).is_ok_and(|there| there != text.as_bytes()) {
+    if fs::read(&recipe).is_ok_and(|existing| existing != text.as_bytes()) {
         bad_input!("{recipe} exists already, with changes. Move it away to get the original");
     }
-    for (file, content) in
-        [(&*recipe, *text)].into_iter().chain(DATA.into_iter().filter(|(file, _)| text.contains(file)))
-    {
+
+    let mut files = vec![(recipe.as_str(), text)];
+    files.extend(DATA.into_iter().filter(|(file, _)| text.contains(file)));
+    let mut report = String::new();
+    for (file, content) in files {
         let path = Path::new(file);
-        // The data may have become the user's own.
+        // The user may have replaced the sample data with their own.
         if path.exists() {
             report += &format!("kept {file}\n");
             continue;

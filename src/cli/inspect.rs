@@ -1,4 +1,4 @@
-//! `zrl data`: exactly what will be trained on.
+//! `zrl data`, which shows exactly the tokens that will be trained on.
 
 use std::io::{self, Write};
 
@@ -12,24 +12,32 @@ use crate::hub::Pins;
 use crate::reporter::Reporter;
 use crate::train::Datasets;
 
-/// Runs of row numbers that are printed for each reason. The store's summary has them all.
+/// The most ranges of row numbers that one warning lists. The dataset's summary file has all of them.
 const MAX_LISTED_ROW_RANGES: usize = 100;
 const BINS: usize = 8;
 const MAX_BAR_WIDTH: usize = 40;
 
 pub(super) fn show(request: &DataArgs) -> Result<()> {
-    let (recipe, console) = (request.job.recipe.load()?, Console::new(true));
+    let recipe = request.job.recipe.load()?;
+    let console = Console::new(true);
     let purpose = request.method.or(recipe.implied_method()).map_or(DataKind::Either, DataKind::of);
     let datasets = Datasets::open(&recipe, purpose, &Pins::default(), &console)?;
     let split = if request.held_out { datasets.held_out.as_ref() } else { Some(&datasets.train) };
     let split = split.ok_or_else(|| Error::Input("--held-out needs data.eval".into()))?;
     let warnings = datasets.warnings(MAX_LISTED_ROW_RANGES);
+
     if request.json {
-        warnings.iter().for_each(|line| console.warn(line));
+        for warning in &warnings {
+            console.warn(warning);
+        }
         return print_result(|out| {
-            split.iter().try_for_each(|example| writeln!(out, "{}", as_json(&example)))
+            for example in split.iter() {
+                writeln!(out, "{}", as_json(&example))?;
+            }
+            Ok(())
         });
     }
+
     print_result(|out| {
         writeln!(out, "{}", datasets.overview().join("\n"))?;
         if warnings.is_empty() {
@@ -42,11 +50,15 @@ pub(super) fn show(request: &DataArgs) -> Result<()> {
                 split.dataset.summary_path.display()
             )?;
         }
-        histogram(out, split)?;
-        split.iter().take(request.samples).try_for_each(|example| sample(out, &example, &datasets.tokenizer))
+        write_histogram(out, split)?;
+        for example in split.iter().take(request.samples) {
+            write_example(out, &example, &datasets.tokenizer)?;
+        }
+        Ok(())
     })
 }
 
+/// Returns the line that `--json` prints for one example.
 fn as_json(example: &Example) -> serde_json::Value {
     let mut line = json!({ "row": example.row, "prompt_ids": example.prompt });
     for (name, completion) in completion_names(example).iter().zip(&example.completions) {
@@ -69,18 +81,25 @@ fn completion_names(example: &Example) -> &'static [&'static str] {
     if example.completions.len() == 2 { &["chosen", "rejected"] } else { &["completion"] }
 }
 
-fn histogram(out: &mut dyn Write, split: &Split) -> io::Result<()> {
+/// Draws a text histogram of the examples' lengths in tokens.
+fn write_histogram(out: &mut dyn Write, split: &Split) -> io::Result<()> {
     let length =
         |example: Example| example.prompt.len() + example.completions.iter().map(Vec::len).max().unwrap_or(0);
     let mut lengths: Vec<_> = split.iter().map(length).collect();
     lengths.sort_unstable();
-    let (shortest, median, longest) = (lengths[0], lengths[lengths.len() / 2], lengths[lengths.len() - 1]);
-    writeln!(out, "\nTokens in the prompt and its longer answer: {shortest} to {longest}, median {median}")?;
+    let shortest = lengths[0];
+    let median = lengths[lengths.len() / 2];
+    let longest = lengths[lengths.len() - 1];
+    writeln!(
+        out,
+        "\nTokens in the prompt and its longer completion: {shortest} to {longest}, median {median}"
+    )?;
+
     let width = (longest - shortest + 1).div_ceil(BINS);
-    let below = |bound| lengths.partition_point(|&length| length < bound);
+    let count_below = |bound| lengths.partition_point(|&length| length < bound);
     let bins: Vec<_> = (shortest..=longest)
         .step_by(width)
-        .map(|start| (start, below(start + width) - below(start)))
+        .map(|start| (start, count_below(start + width) - count_below(start)))
         .collect();
     let fullest = bins.iter().map(|(_, rows)| *rows).max().unwrap_or(1);
     for (start, rows) in bins {
@@ -90,7 +109,8 @@ fn histogram(out: &mut dyn Write, split: &Split) -> io::Result<()> {
     Ok(())
 }
 
-fn sample(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) -> io::Result<()> {
+/// Prints one example as text, with the tokens that count towards the loss marked.
+fn write_example(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) -> io::Result<()> {
     let text = |ids: &[u32]| printable(&tokenizer.decode(ids)).replace('\n', "\\n").replace('\t', "\\t");
     writeln!(
         out,
