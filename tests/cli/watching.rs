@@ -46,7 +46,9 @@ fn the_report_overlays_runs_lists_the_worst_pair_first_and_keeps_text_as_text() 
     let loss = page.split_once("<figcaption>Loss").unwrap().1.split_once("</figure>").unwrap().0;
     assert_eq!([loss.matches("<polyline").count(), loss.matches("run-1").count()], [3, 1]);
     assert!(
-        ["Reward margin", "Accuracy", "Rows a second", "reference "].iter().all(|words| page.contains(words))
+        ["Reward margin", "Accuracy", "Rows per second", "reference "]
+            .iter()
+            .all(|words| page.contains(words))
     );
 
     let hardest = project.json("run/hardest.json");
@@ -67,7 +69,7 @@ fn the_report_overlays_runs_lists_the_worst_pair_first_and_keeps_text_as_text() 
     project.refuses("report run --output held.csv", &["exists already"]);
     project.write("run/hardest.json", "");
     assert!(project.run("report run").stderr.contains("warning: cannot read run/hardest.json"));
-    project.refuses("report fixtures", &["no run's folder"]);
+    project.refuses("report fixtures", &["not a run's folder"]);
 }
 
 #[test]

@@ -1,64 +1,88 @@
-//! A line chart's geometry. The page draws it.
+//! Lays out a line chart: its axes, its ticks and the positions of its points. page.html draws it as SVG.
 
 use serde::Serialize;
 
-/// The plot's width and height, in the page's units.
-const SIZE: [f64; 2] = [300.0, 140.0];
-/// A longer curve is drawn through the means of runs of its points.
+/// The plot's width and height in SVG units. page.html assumes this size.
+const WIDTH: f64 = 300.0;
+const HEIGHT: f64 = 140.0;
+/// A longer curve is downsampled to this many points, by averaging consecutive ones.
 const MAX_POINTS: usize = 300;
 
+/// A step and a metric's value. Inside a [`Chart`], it is their position in the plot instead.
+#[derive(Debug, Serialize)]
+pub(super) struct Point {
+    pub x: f64,
+    pub y: f64,
+}
+
+/// One curve: a metric of one run, in training or on held-out data.
 #[derive(Serialize)]
 pub(super) struct Series {
+    /// The index of the run, which picks the curve's colour.
     pub run: usize,
     pub held_out: bool,
-    /// Steps and values, and in a chart their places.
-    pub points: Vec<[f64; 2]>,
+    pub points: Vec<Point>,
+}
+
+#[derive(Serialize)]
+struct Tick {
+    label: String,
+    position: f64,
 }
 
 #[derive(Serialize)]
 pub(super) struct Chart {
     title: &'static str,
     series: Vec<Series>,
-    /// For each axis, its labels and their places.
-    ticks: [Vec<(String, f64)>; 2],
+    x_ticks: Vec<Tick>,
+    y_ticks: Vec<Tick>,
 }
 
 impl Chart {
-    /// `None` if there is nothing to show.
+    /// Lays out the curves on shared axes. Returns `None` if none of them has a point.
     pub fn new(title: &'static str, mut series: Vec<Series>) -> Option<Self> {
         series.retain(|series| !series.points.is_empty());
         for Series { points, .. } in &mut series {
-            let mean = |run: &[[f64; 2]]| {
-                [0, 1].map(|axis| run.iter().map(|point| point[axis]).sum::<f64>() / run.len() as f64)
-            };
             *points = points.chunks(points.len().div_ceil(MAX_POINTS)).map(mean).collect();
         }
-        let values =
-            |axis: usize| series.iter().flat_map(|series| &series.points).map(move |point| point[axis]);
-        let steps = Axis::new(0.0, values(0).reduce(f64::max)?, 1.0);
-        let axes = [steps, Axis::new(values(1).reduce(f64::min)?, values(1).reduce(f64::max)?, 0.0)];
-        let place = |axis: usize, value: f64| {
-            let fraction = axes[axis].fraction(value);
-            (10.0 * SIZE[axis] * if axis == 0 { fraction } else { 1.0 - fraction }).round() / 10.0
-        };
+
+        let points = || series.iter().flat_map(|series| &series.points);
+        let last_step = points().map(|point| point.x).reduce(f64::max)?;
+        let lowest = points().map(|point| point.y).reduce(f64::min)?;
+        let highest = points().map(|point| point.y).reduce(f64::max)?;
+        let x_axis = Axis::new(0.0, last_step, 1.0);
+        let y_axis = Axis::new(lowest, highest, 0.0);
+
+        // Positions are rounded to one decimal to keep the page small. In SVG, y grows downwards.
+        let x_position = |step: f64| (10.0 * WIDTH * x_axis.fraction(step)).round() / 10.0;
+        let y_position = |value: f64| (10.0 * HEIGHT * (1.0 - y_axis.fraction(value))).round() / 10.0;
         for point in series.iter_mut().flat_map(|series| &mut series.points) {
-            *point = [0, 1].map(|axis| place(axis, point[axis]));
+            *point = Point { x: x_position(point.x), y: y_position(point.y) };
         }
-        let ticks =
-            [0, 1].map(|axis| axes[axis].ticks().map(|(label, value)| (label, place(axis, value))).collect());
-        Some(Self { title, series, ticks })
+        Some(Self { title, series, x_ticks: x_axis.ticks(x_position), y_ticks: y_axis.ticks(y_position) })
     }
 }
 
-/// From one multiple of a round interval to another.
+fn mean(points: &[Point]) -> Point {
+    let count = points.len() as f64;
+    Point {
+        x: points.iter().map(|point| point.x).sum::<f64>() / count,
+        y: points.iter().map(|point| point.y).sum::<f64>() / count,
+    }
+}
+
+/// An axis that begins and ends at multiples of a round interval, with a tick at every multiple.
 struct Axis {
+    /// The value of the first tick, divided by `interval`.
     first: f64,
     intervals: usize,
     interval: f64,
 }
 
 impl Axis {
-    fn new(min: f64, max: f64, shortest_interval: f64) -> Self {
+    /// Covers `min` to `max` with about five intervals of 1, 2 or 5 times a power of ten.
+    fn new(min: f64, max: f64, min_interval: f64) -> Self {
+        // A flat curve has no range of its own, so its magnitude sets the scale.
         let span = if max - min > 1e-6 * max.abs() {
             max - min
         } else if max == 0.0 {
@@ -67,27 +91,35 @@ impl Axis {
             max.abs()
         };
         let power = 10_f64.powf((span / 5.0).log10().floor());
-        let round =
-            [1.0, 2.0, 5.0].map(|digit| digit * power).into_iter().find(|interval| span / interval <= 5.0);
-        let interval = round.unwrap_or(10.0 * power).max(shortest_interval);
+        let candidates = [1.0, 2.0, 5.0].map(|digit| digit * power);
+        let round_interval = candidates.into_iter().find(|interval| span / interval <= 5.0);
+        let interval = round_interval.unwrap_or(10.0 * power).max(min_interval);
+
         let first = (min / interval).floor();
-        Self { first, intervals: (((max / interval - 1e-9).ceil() - first) as usize).clamp(1, 10), interval }
+        let last = (max / interval - 1e-9).ceil();
+        Self { first, intervals: ((last - first) as usize).clamp(1, 10), interval }
     }
 
+    /// Returns how far along the axis `value` lies, from 0 to 1.
     fn fraction(&self, value: f64) -> f64 {
         (value / self.interval - self.first) / self.intervals as f64
     }
 
-    fn ticks(&self) -> impl Iterator<Item = (String, f64)> {
-        (0..=self.intervals).map(|index| {
-            let value = (self.first + index as f64) * self.interval;
-            let label = match -self.interval.log10().floor() {
-                _ if value == 0.0 => "0".into(),
-                decimals @ -5.0..=4.0 => format!("{value:.*}", decimals.max(0.0) as usize),
-                _ => format!("{:e}", value as f32),
-            };
-            (label, value)
-        })
+    fn ticks(&self, position_of: impl Fn(f64) -> f64) -> Vec<Tick> {
+        let values = (0..=self.intervals).map(|index| (self.first + index as f64) * self.interval);
+        values.map(|value| Tick { label: self.label(value), position: position_of(value) }).collect()
+    }
+
+    /// Formats a tick with as many decimals as the interval needs, or in scientific notation if that would be long.
+    fn label(&self, value: f64) -> String {
+        let decimals = -self.interval.log10().floor();
+        if value == 0.0 {
+            "0".into()
+        } else if (-5.0..=4.0).contains(&decimals) {
+            format!("{value:.*}", decimals.max(0.0) as usize)
+        } else {
+            format!("{:e}", value as f32)
+        }
     }
 }
 
@@ -98,21 +130,22 @@ mod tests {
     #[test]
     fn every_point_lies_in_the_plot_between_round_ticks() {
         let chart = |values: &[f64]| {
-            let points = (1..).zip(values).map(|(step, &value)| [f64::from(step), value]).collect();
+            let points =
+                (1..).zip(values).map(|(step, &value)| Point { x: f64::from(step), y: value }).collect();
             Chart::new("", vec![Series { run: 0, held_out: false, points }])
         };
         let labels = |values: &[f64]| {
-            chart(values).unwrap().ticks[1].iter().map(|tick| tick.0.clone()).collect::<Vec<_>>()
+            chart(values).unwrap().y_ticks.into_iter().map(|tick| tick.label).collect::<Vec<_>>()
         };
         assert_eq!(labels(&[0.69, 0.12]), ["0", "0.2", "0.4", "0.6", "0.8"]);
         assert_eq!(labels(&[1.4e-6, 1e-7]), ["0", "5e-7", "1e-6", "1.5e-6"]);
+
+        let is_in_plot =
+            |point: &Point| (0.0..=WIDTH).contains(&point.x) && (0.0..=HEIGHT).contains(&point.y);
         for values in [&[0.0][..], &[-3.0, -3.0], &[1e30, -1e-30], &[1e-5; 5000], &[7.0, 7.0 + 1e-12]] {
             let points = chart(values).unwrap().series.remove(0).points;
             assert!(points.len() <= MAX_POINTS);
-            assert!(
-                points.iter().all(|point| (0..2).all(|axis| (0.0..=SIZE[axis]).contains(&point[axis]))),
-                "{points:?}"
-            );
+            assert!(points.iter().all(is_in_plot), "{points:?}");
         }
         assert!(chart(&[]).is_none());
     }

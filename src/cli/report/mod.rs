@@ -1,4 +1,4 @@
-//! `zrl report`: one HTML page about some runs. It has no script and loads nothing.
+//! `zrl report`, which writes one HTML page about one or more runs. The page has no script and loads nothing.
 
 mod chart;
 
@@ -14,128 +14,132 @@ use super::console::{print_line, print_result};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::{read_json, write_text};
 use crate::train::{HARDEST, Hardest, METRICS, Metrics, RECORD};
-use chart::{Chart, Series};
+use chart::{Chart, Point, Series};
 
 const PAGE: &str = include_str!("page.html");
+/// The tag in page.html by which an earlier report is recognised, and so may be overwritten.
 const GENERATOR_TAG: &str = "<meta name=\"generator\" content=\"zrl report\">";
 
-/// Each with the metrics that it may show, of which a run has one at most.
+/// Each chart's title, with the names that its metric has under different objectives. A run logs at most one of them.
 const CHARTS: [(&str, &[&str]); 9] = [
     ("Loss", &["loss"]),
     ("Reward margin", &["rewards/margins", "margin"]),
     ("Accuracy", &["rewards/accuracies", "accuracy"]),
-    ("Reward of samples", &["reward"]),
-    ("Tokens in a sample", &["completions/mean_length"]),
+    ("Mean reward", &["reward"]),
+    ("Completion length in tokens", &["completions/mean_length"]),
     ("KL divergence", &["kl"]),
-    ("Rows a second", &["speed"]),
+    ("Rows per second", &["speed"]),
     ("Gradient norm", &["grad_norm"]),
     ("Learning rate", &["learning_rate"]),
 ];
 
+/// The facts about one run that the page shows.
 #[derive(Serialize)]
 struct RunSummary {
     name: String,
+    /// The content of run.json, brought up to date from the metrics log.
     record: Value,
     hardest: Option<Hardest>,
-    /// Of the rank that took most: on its GPU, or else in host memory.
+    /// The peak memory of the rank that used the most: GPU memory, or host memory in a run on CPUs.
     peak: MemoryUsage,
     models: Vec<MemoryUsage>,
+    /// The lines of the metrics log.
     #[serde(skip)]
     lines: Vec<Metrics>,
 }
 
-/// A part of one rank's memory.
+/// An amount of one rank's memory: either its peak, or what one model holds between passes.
 #[derive(Serialize)]
 struct MemoryUsage {
     name: String,
     bytes: u64,
+    /// The same amount as `bytes`, formatted for people.
     size: String,
-    /// Of the steps' and evaluations' time.
+    /// The time that the model's passes took, in training steps and evaluations.
     seconds: Option<f64>,
 }
 
+/// Writes the page about the runs in `folders` to `path`, or to standard output if that is `-`.
 pub(super) fn write(folders: &[PathBuf], path: &Path) -> Result<()> {
     let runs = folders.iter().map(|folder| RunSummary::read(folder)).collect::<Result<Vec<_>>>()?;
-    let chart = |(title, names): &(&'static str, &[&str])| {
-        let of_run = |(index, run): (usize, &RunSummary)| {
-            [false, true].map(|held_out| run.series(index, names, held_out))
-        };
-        Chart::new(title, runs.iter().enumerate().flat_map(of_run).collect())
-    };
-    let (charts, most): (Vec<_>, _) =
-        (CHARTS.iter().filter_map(chart).collect(), runs.iter().map(|run| run.peak.bytes).max());
-    // By this name, every value is escaped as HTML.
-    let page = minijinja::Environment::new()
-        .render_named_str(
-            "page.html",
-            PAGE,
-            Serde(json!({ "runs": runs, "charts": charts, "most_bytes": most.unwrap_or(0).max(1) })),
-        )
-        .map_err(|error| Error::Input(format!("a run's {RECORD} cannot be shown: {error}")))?;
+    let page = render(&runs)?;
     if path == Path::new("-") {
         return print_result(|out| out.write_all(page.as_bytes()));
     }
     let is_report =
-        || fs::read_to_string(path).is_ok_and(|there| there.is_empty() || there.contains(GENERATOR_TAG));
+        || fs::read_to_string(path).is_ok_and(|text| text.is_empty() || text.contains(GENERATOR_TAG));
     if path.exists() && !(path.is_file() && is_report()) {
-        bad_input!("{} exists already, and is no report of zrl's. Choose another --output", path.display());
+        bad_input!("{} exists already, and is not a zrl report. Choose another --output", path.display());
     }
     write_text(path, &page)?;
     print_result(|out| writeln!(out, "report: {}", path.display()))
 }
 
+fn render(runs: &[RunSummary]) -> Result<String> {
+    let charts: Vec<_> = CHARTS.iter().filter_map(|(title, names)| chart(title, names, runs)).collect();
+    let max_bytes = runs.iter().map(|run| run.peak.bytes).max().unwrap_or(0).max(1);
+    let context = json!({ "runs": runs, "charts": charts, "max_bytes": max_bytes });
+    // The template's name must end in .html, which makes minijinja escape every value.
+    minijinja::Environment::new()
+        .render_named_str("page.html", PAGE, Serde(context))
+        .map_err(|error| Error::Input(format!("a run's {RECORD} cannot be shown: {error}")))
+}
+
+/// Returns the chart of one metric, with a training curve and a held-out curve for each run that logged them.
+fn chart(title: &'static str, names: &[&str], runs: &[RunSummary]) -> Option<Chart> {
+    let mut series = Vec::new();
+    for (index, run) in runs.iter().enumerate() {
+        for held_out in [false, true] {
+            series.push(Series { run: index, held_out, points: run.points(names, held_out) });
+        }
+    }
+    Chart::new(title, series)
+}
+
 impl RunSummary {
     fn read(folder: &Path) -> Result<Self> {
-        let (record, metrics, hardest) = (folder.join(RECORD), folder.join(METRICS), folder.join(HARDEST));
-        if !record.exists() {
-            bad_input!("{} is no run's folder: it has no {RECORD}", folder.display());
+        let record_path = folder.join(RECORD);
+        if !record_path.exists() {
+            bad_input!("{} is not a run's folder: it has no {RECORD}", folder.display());
         }
-        let (mut record, text): (Metrics, _) = (
-            read_json(&record)?,
-            optional(&metrics, |path| fs::read(path).reading(path)).unwrap_or_default(),
-        );
-        // A run that is under way may be in the middle of a line.
-        let mut lines: Vec<Metrics> =
-            text.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect();
-        for line in &mut lines {
-            let speed =
-                number(line, "examples").zip(number(line, "seconds")).map(|(rows, seconds)| rows / seconds);
-            line.insert("speed".into(), json!(speed));
+        let mut record: Metrics = read_json(&record_path)?;
+        let lines = read_metrics_log(&folder.join(METRICS));
+
+        // run.json is only as new as the last save, so the step and the evaluation come from the log.
+        if let Some(step) = lines.last().and_then(|line| line.get("step")) {
+            record.insert("step".into(), step.clone());
         }
-        // The record is only as new as the last save.
-        record.extend(lines.last().and_then(|line| Some(("step".into(), line.get("step")?.clone()))));
-        record.extend(
-            lines
-                .iter()
-                .rfind(|line| line.contains_key("eval_examples"))
-                .map(|line| ("evaluation".into(), json!(line))),
-        );
+        if let Some(evaluation) = lines.iter().rfind(|line| line.contains_key("eval_examples")) {
+            record.insert("evaluation".into(), json!(evaluation));
+        }
         let record = Value::Object(record);
-        let kind = if record["device"] == "cuda" { "device_bytes" } else { "host_bytes" };
-        let peaks =
-            record["peak_memory"].as_array().into_iter().flatten().filter_map(|rank| rank[kind].as_u64());
-        let models = record["models"].as_object().into_iter().flatten();
-        let of_model = |(name, model): (&String, &Value)| {
-            MemoryUsage::new(name, model["held_bytes"].as_u64(), model["seconds"].as_f64())
-        };
+
+        let peak_key = if record["device"] == "cuda" { "device_bytes" } else { "host_bytes" };
+        let ranks = record["peak_memory"].as_array().into_iter().flatten();
+        let peak = ranks.filter_map(|rank| rank[peak_key].as_u64()).max();
+        let mut models = Vec::new();
+        for (name, model) in record["models"].as_object().into_iter().flatten() {
+            models.push(MemoryUsage::new(name, model["held_bytes"].as_u64(), model["seconds"].as_f64()));
+        }
+
         Ok(Self {
             name: folder.to_string_lossy().trim_end_matches('/').into(),
-            hardest: optional(&hardest, read_json),
-            peak: MemoryUsage::new("peak", peaks.max(), None),
-            models: models.map(of_model).collect(),
+            hardest: read_optional(&folder.join(HARDEST), read_json),
+            peak: MemoryUsage::new("peak", peak, None),
+            models,
             record,
             lines,
         })
     }
 
-    fn series(&self, run: usize, names: &[&str], held_out: bool) -> Series {
+    /// Returns a metric's value at each step that logged it, under any of its `names`.
+    fn points(&self, names: &[&str], held_out: bool) -> Vec<Point> {
+        let prefix = if held_out { "eval_" } else { "" };
         let point = |line: &Metrics| {
-            let value = names
-                .iter()
-                .find_map(|name| number(line, &format!("{}{name}", if held_out { "eval_" } else { "" })));
-            Some([number(line, "step")?, value?])
+            let value = names.iter().find_map(|name| number(line, &format!("{prefix}{name}")))?;
+            Some(Point { x: number(line, "step")?, y: value })
         };
-        Series { run, held_out, points: self.lines.iter().filter_map(point).collect() }
+        self.lines.iter().filter_map(point).collect()
     }
 }
 
@@ -146,9 +150,26 @@ impl MemoryUsage {
     }
 }
 
-/// One file that cannot be read does not spoil the page.
-fn optional<T>(path: &Path, read: impl FnOnce(&Path) -> Result<T>) -> Option<T> {
-    path.exists().then(|| read(path))?.inspect_err(|error| print_line(&format!("warning: {error}"))).ok()
+/// Reads the metrics log, and adds the rows per second to each line as `speed`.
+fn read_metrics_log(path: &Path) -> Vec<Metrics> {
+    let text = read_optional(path, |path| fs::read(path).reading(path)).unwrap_or_default();
+    // A line that does not parse is skipped, since a run in progress may have written only part of it.
+    let mut lines: Vec<Metrics> =
+        text.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect();
+    for line in &mut lines {
+        let speed =
+            number(line, "examples").zip(number(line, "seconds")).map(|(rows, seconds)| rows / seconds);
+        line.insert("speed".into(), json!(speed));
+    }
+    lines
+}
+
+/// Reads a file that the page can do without. A file that exists but cannot be read gives a warning.
+fn read_optional<T>(path: &Path, read: impl FnOnce(&Path) -> Result<T>) -> Option<T> {
+    if !path.exists() {
+        return None;
+    }
+    read(path).inspect_err(|error| print_line(&format!("warning: {error}"))).ok()
 }
 
 fn number(line: &Metrics, name: &str) -> Option<f64> {
