@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tokio::sync::oneshot;
 
-use super::{JsonResult, SharedStore, blocking, files, parse};
+use super::common::{JsonResult, SharedStore, blocking, file_response, parse};
 use crate::error::{AtPath, Error};
 use crate::serve::api_error::ApiError;
 use crate::serve::job::JobStatus;
@@ -38,8 +38,7 @@ pub(super) async fn download(
     State(job_store): SharedStore,
     Path(id): Path<String>,
 ) -> Result<Response, ApiError> {
-    blocking(job_store, move |job_store| files::file_response(archive(job_store, &id)?, "application/x-tar"))
-        .await
+    blocking(job_store, move |job_store| file_response(archive(job_store, &id)?, "application/x-tar")).await
 }
 
 /// A tar archive of the folder that PEFT loads, in a file that has no name.

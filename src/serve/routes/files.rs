@@ -4,17 +4,16 @@ use std::path::Path as FilePath;
 use std::time::Duration;
 
 use axum::Json;
-use axum::body::Body;
 use axum::extract::multipart::{Field, MultipartError, MultipartRejection};
 use axum::extract::{Multipart, Path, State};
 use axum::http::{HeaderMap, header};
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use bytesize::ByteSize;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
-use tokio_util::io::ReaderStream;
 
-use super::{JsonResult, MAX_PAGE_SIZE, PageQuery, SharedStore, adapters, blocking, paginate};
+use super::adapters;
+use super::common::{JsonResult, MAX_PAGE_SIZE, PageQuery, SharedStore, blocking, file_response, paginate};
 use crate::error::AtPath;
 use crate::serve::api_error::ApiError;
 use crate::serve::job::{RESULT_PREFIX, Upload, new_id, now};
@@ -145,12 +144,4 @@ pub(super) async fn content(
 
 fn job_of_result(file: &str) -> Option<&str> {
     file.strip_prefix(RESULT_PREFIX).filter(|rest| rest.starts_with("ftjob-"))
-}
-
-/// The rest of an open file, as the body of a response.
-pub(super) fn file_response(file: std::fs::File, kind: &'static str) -> Result<Response, ApiError> {
-    let length = file.metadata().reading("the file".as_ref())?.len();
-    let headers = [(header::CONTENT_TYPE, kind.to_owned()), (header::CONTENT_LENGTH, length.to_string())];
-    Ok((headers, Body::from_stream(ReaderStream::with_capacity(tokio::fs::File::from(file), 1 << 16)))
-        .into_response())
 }

@@ -7,7 +7,7 @@ use axum::body::Bytes;
 use axum::extract::rejection::BytesRejection;
 use axum::extract::{Path, Query, State};
 
-use super::{JsonResult, PageQuery, SharedStore, blocking, paginate, parse};
+use super::common::{JsonResult, PageQuery, SharedStore, blocking, paginate, parse};
 use crate::serve::events;
 use crate::serve::job::Job;
 

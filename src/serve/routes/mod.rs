@@ -1,6 +1,7 @@
-//! The HTTP routes, and what they all share.
+//! The HTTP server: its table of routes, and the middleware that checks access and limits concurrency.
 
 mod adapters;
+mod common;
 mod connections;
 mod files;
 mod jobs;
@@ -8,17 +9,13 @@ mod jobs;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
-use axum::body::Bytes;
-use axum::extract::rejection::{BytesRejection, QueryRejection};
-use axum::extract::{DefaultBodyLimit, Query, Request, State};
+use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::Semaphore;
 
 use super::Auth;
@@ -26,15 +23,13 @@ use super::api_error::ApiError;
 use super::job::JobStatus;
 use super::job_store::JobStore;
 use crate::error::{Error, Result};
+use common::{SharedStore, blocking};
+use connections::BoundedListener;
 
 const MAX_JOB_REQUEST_BYTES: usize = 64 << 10;
 const MAX_LOGPROB_REQUEST_BYTES: usize = 8 << 20;
 const MAX_CONCURRENT_UPLOADS: usize = 8;
 const MAX_CONCURRENT_LOGPROB_REQUESTS: usize = 16;
-const MAX_PAGE_SIZE: usize = 10_000;
-
-type SharedStore = State<Arc<JobStore>>;
-type JsonResult = Result<Json<Value>, ApiError>;
 
 /// Serves on a thread that lasts as long as the process.
 pub(super) fn start(job_store: Arc<JobStore>, auth: Auth, listener: TcpListener) -> Result<SocketAddr> {
@@ -115,49 +110,5 @@ async fn health(State(job_store): SharedStore) -> Result<Response, ApiError> {
         };
         let facts =
             json!({ "status": word, "running": count(JobStatus::Running), "queued": count(JobStatus::Queued) });
-        Ok((status, Json(facts)).into_response())
-    })
-    .await
-}
-
-/// The ledger waits for the disk, so it is kept off the thread that serves all connections.
-async fn blocking<T: Send + 'static>(
-    job_store: Arc<JobStore>,
-    work: impl FnOnce(&JobStore) -> Result<T, ApiError> + Send + 'static,
-) -> Result<T, ApiError> {
-    let task = tokio::task::spawn_blocking(move || {
-        work(&job_store).map_err(|mut api_error| {
-            api_error.message = job_store.hide_paths(&api_error.message);
-            api_error
-        })
-    });
-    task.await.unwrap_or_else(|_| Err(Error::Failure("a bug in zrl ended this request".into()).into()))
-}
-
-/// Whatever its content type, since curl's default is not JSON.
-fn parse<T: DeserializeOwned>(body: Result<Bytes, BytesRejection>) -> Result<T, ApiError> {
-    let body =
-        body.map_err(|rejection| ApiError::from_rejection(rejection.status(), rejection.body_text()))?;
-    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(&body)).map_err(|error| {
-        ApiError::invalid(format!("the request's JSON: {}", error.to_string().trim_start_matches(".: ")))
-    })
-}
-
-#[derive(Deserialize)]
-struct Page {
-    after: Option<String>,
-    limit: Option<usize>,
-}
-
-type PageQuery = Result<Query<Page>, QueryRejection>;
-
-/// One page of `items`, which come the latest first.
-fn paginate(query: PageQuery, default_size: usize, items: impl Iterator<Item = Value>) -> JsonResult {
-    let Query(Page { after, limit }) = query.map_err(|rejection| ApiError::invalid(rejection.body_text()))?;
-    let (limit, mut items) = (limit.unwrap_or(default_size).clamp(1, MAX_PAGE_SIZE), items.peekable());
-    if let Some(after) = after.filter(|after| !items.any(|item| item["id"] == **after)) {
-        return Err(ApiError::not_found("listed item", &after));
-    }
-    let data: Vec<_> = items.by_ref().take(limit).collect();
-    Ok(Json(json!({ "object": "list", "data": data, "has_more": items.peek().is_some() })))
+        Ok((status, Json(facts)).into_response()) }) .await
 }
