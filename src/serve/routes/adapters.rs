@@ -1,4 +1,4 @@
-//! What can be done with the base and with finished adapters: list, download and score.
+//! The handlers for the base model and for finished adapters, which list them, download them and compute log-probs.
 
 use std::fs;
 use std::io::Seek;
@@ -22,18 +22,23 @@ use crate::storage::{names_in, read_text};
 
 const MAX_ROWS: usize = 256;
 
+/// Handles `GET /v1/models`, which lists the base model and the adapter of every job that has succeeded.
 pub(super) async fn list(State(job_store): SharedStore) -> JsonResult {
     blocking(job_store, |job_store| {
-        let model = |id: &str, created: u64| json!({ "object": "model", "id": id, "created": created, "owned_by": "zrl" });
-        let mut models = vec![model(&job_store.base_name(), 0)];
+        let mut models = vec![model_json(&job_store.base_name(), 0)];
         let state = job_store.state();
         let finished = state.jobs.iter().filter(|job| job.status == JobStatus::Succeeded);
-        models.extend(finished.map(|job| model(&job.adapter_name, job.finished_at.unwrap_or_default())));
+        models.extend(finished.map(|job| model_json(&job.adapter_name, job.finished_at.unwrap_or_default())));
         Ok(Json(json!({ "object": "list", "data": models })))
     })
     .await
 }
 
+fn model_json(id: &str, created: u64) -> Value {
+    json!({ "object": "model", "id": id, "created": created, "owned_by": "zrl" })
+}
+
+/// Handles `GET /v1/adapters/{id}`, which sends an adapter as a tar archive.
 pub(super) async fn download(
     State(job_store): SharedStore,
     Path(id): Path<String>,
@@ -41,28 +46,36 @@ pub(super) async fn download(
     blocking(job_store, move |job_store| file_response(archive(job_store, &id)?, "application/x-tar")).await
 }
 
-/// A tar archive of the folder that PEFT loads, in a file that has no name.
+/// Packs an adapter's folder, as PEFT loads it, into a tar archive. The file has no name, and so disappears when it
+/// is closed.
 pub(super) fn archive(job_store: &JobStore, adapter: &str) -> Result<fs::File, ApiError> {
     let job = job_store
         .adapter_of(adapter)?
-        .ok_or_else(|| ApiError::invalid("that is the base, and no adapter"))?;
-    let (folder, scratch) = (job_store.folder.adapter(&job.id), job_store.folder.scratch()?);
+        .ok_or_else(|| ApiError::invalid("that is the base model, not an adapter"))?;
+    let folder = job_store.folder.adapter(&job.id);
+    let scratch = job_store.folder.scratch()?;
+
     let mut archive = tar::Builder::new(tempfile::tempfile_in(&scratch).writing(scratch.path())?);
     archive.mode(tar::HeaderMode::Deterministic);
     for name in names_in(&folder)? {
         archive.append_path_with_name(folder.join(&name), &name).writing(scratch.path())?;
     }
-    Ok(archive.into_inner().and_then(|mut file| file.rewind().map(|()| file)).writing(scratch.path())?)
+    let mut file = archive.into_inner().writing(scratch.path())?;
+    file.rewind().writing(scratch.path())?;
+    Ok(file)
 }
 
+/// The JSON body of `POST /v1/logprobs`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct LogprobBody {
     model: String,
-    /// In any layout that a JSON data file may have.
+    /// The rows may have any layout that a JSON data file may have.
     rows: Vec<Map<String, Value>>,
 }
 
+/// Handles `POST /v1/logprobs`. It writes the rows to a scratch folder, queues them for the ranks, and waits for the
+/// result.
 pub(super) async fn logprobs(
     State(job_store): SharedStore,
     body: Result<Bytes, BytesRejection>,
@@ -73,16 +86,19 @@ pub(super) async fn logprobs(
         if !(1..=MAX_ROWS).contains(&rows.len()) {
             return Err(ApiError::invalid(format!("send between 1 and {MAX_ROWS} rows")));
         }
-        let (adapter, scratch) = (job_store.adapter_of(&model)?, job_store.folder.scratch()?);
-        let (path, lines) =
-            (scratch.path().join(ROWS), rows.into_iter().map(|row| format!("{}\n", Value::from(row))));
-        fs::write(&path, lines.collect::<String>()).writing(&path)?;
+        let adapter = job_store.adapter_of(&model)?;
+        let scratch = job_store.folder.scratch()?;
+        let path = scratch.path().join(ROWS);
+        let lines: String = rows.into_iter().map(|row| format!("{}\n", Value::from(row))).collect();
+        fs::write(&path, lines).writing(&path)?;
         job_store.add_logprob_request(LogprobRequest { scratch, adapter, reply });
         Ok((model, path.to_string_lossy().into_owned()))
     });
     let (model, rows_path) = queued.await?;
+
     let scored = scored.await.unwrap_or_else(|_| Err(Error::Failure("the server is stopping".into())));
     blocking(job_store, move |_| {
+        // Messages name the scratch file, which the client knows only as the request's `rows`.
         let (scratch, warnings) = scored.map_err(|error| {
             let mut api_error = ApiError::from(error);
             api_error.message = api_error.message.replace(&rows_path, "rows");

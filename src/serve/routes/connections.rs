@@ -1,4 +1,5 @@
-//! Bounds the open connections, which share their file descriptors with the job that is running.
+//! Limits the number of open connections and closes idle ones, because they share the process's file descriptors with
+//! the running job.
 
 use std::io;
 use std::net::SocketAddr;
@@ -14,15 +15,16 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, Sleep, sleep};
 
 const MAX_CONNECTIONS: u64 = 1024;
-/// As long as OpenAI's clients wait for an answer.
+/// A connection is closed after this long without traffic, which is as long as OpenAI's clients wait for a response.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Further clients wait in the system's backlog.
+/// A listener that accepts only so many connections at once. Further clients wait in the kernel's backlog.
 pub(super) struct BoundedListener {
     listener: TcpListener,
     permits: Arc<Semaphore>,
 }
 
+/// An accepted connection, which holds one of the listener's permits and times out when idle.
 pub(super) struct Connection {
     stream: TcpStream,
     deadline: Pin<Box<Sleep>>,
@@ -31,7 +33,7 @@ pub(super) struct Connection {
 
 impl BoundedListener {
     pub fn new(listener: TcpListener) -> Self {
-        // A connection may have a file open too.
+        // Connections get a quarter of the file descriptors, since each may have a file open too.
         let permits = getrlimit(Resource::Nofile)
             .current
             .map_or(MAX_CONNECTIONS, |files| (files / 4).min(MAX_CONNECTIONS));
@@ -55,6 +57,7 @@ impl axum::serve::Listener for BoundedListener {
 }
 
 impl Connection {
+    /// Passes on the result of polling the stream. Progress resets the deadline, and waiting past it is an error.
     fn with_idle_timeout<T>(
         &mut self,
         context: &mut Context,

@@ -1,4 +1,4 @@
-//! `/v1/fine_tuning/jobs`
+//! The handlers of `/v1/fine_tuning/jobs`, which create, list, inspect and cancel jobs.
 
 use std::collections::BTreeMap;
 
@@ -17,26 +17,28 @@ pub(super) async fn create(State(job_store): SharedStore, body: Result<Bytes, By
     blocking(job_store, |job_store| Ok(Json(job_store.add_job(parse(body)?)?.to_json()))).await
 }
 
-/// `metadata[key]=value` keeps the jobs that have it.
+/// Lists the jobs, newest first. A query parameter `metadata[key]=value` keeps only the jobs with that metadata.
 pub(super) async fn list(
     State(job_store): SharedStore,
     query: PageQuery,
     Query(filters): Query<BTreeMap<String, String>>,
 ) -> JsonResult {
-    let is_wanted = move |job: &&Job| {
-        let mut wanted = filters
-            .iter()
-            .filter_map(|(name, value)| Some((name.strip_prefix("metadata[")?.strip_suffix(']')?, value)));
-        wanted.all(|(key, value)| job.metadata.as_ref().and_then(|metadata| metadata.get(key)) == Some(value))
-    };
-    blocking(job_store, |job_store| {
-        paginate(
-            query,
-            DEFAULT_PAGE_SIZE,
-            job_store.state().jobs.iter().rev().filter(is_wanted).map(Job::to_json),
-        )
+    blocking(job_store, move |job_store| {
+        let state = job_store.state();
+        let jobs = state.jobs.iter().rev().filter(|job| matches_metadata(job, &filters));
+        paginate(query, DEFAULT_PAGE_SIZE, jobs.map(Job::to_json))
     })
     .await
+}
+
+/// Returns whether the job has every value that a `metadata[key]` parameter asks for. Other parameters are ignored.
+fn matches_metadata(job: &Job, parameters: &BTreeMap<String, String>) -> bool {
+    parameters.iter().all(|(name, value)| {
+        let Some(key) = name.strip_prefix("metadata[").and_then(|rest| rest.strip_suffix(']')) else {
+            return true;
+        };
+        job.metadata.as_ref().and_then(|metadata| metadata.get(key)) == Some(value)
+    })
 }
 
 pub(super) async fn retrieve(State(job_store): SharedStore, Path(id): Path<String>) -> JsonResult {

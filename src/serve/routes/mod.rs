@@ -31,49 +31,45 @@ const MAX_LOGPROB_REQUEST_BYTES: usize = 8 << 20;
 const MAX_CONCURRENT_UPLOADS: usize = 8;
 const MAX_CONCURRENT_LOGPROB_REQUESTS: usize = 16;
 
-/// Serves on a thread that lasts as long as the process.
+/// Starts the server on a thread that lasts as long as the process, and returns the address that it listens on.
 pub(super) fn start(job_store: Arc<JobStore>, auth: Auth, listener: TcpListener) -> Result<SocketAddr> {
     let failure = |error| Error::Failure(format!("cannot serve HTTP: {error}"));
-    let address = listener.set_nonblocking(true).and_then(|()| listener.local_addr()).map_err(failure)?;
+    listener.set_nonblocking(true).map_err(failure)?;
+    let address = listener.local_addr().map_err(failure)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failure)?;
     let listener =
         runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(failure)?;
     std::thread::spawn(move || {
-        runtime.block_on(
-            axum::serve(connections::BoundedListener::new(listener), router(job_store, auth)).into_future(),
-        )
+        let server = axum::serve(BoundedListener::new(listener), router(job_store, auth));
+        runtime.block_on(server.into_future())
     });
     Ok(address)
 }
 
 fn router(job_store: Arc<JobStore>, auth: Auth) -> Router {
-    let longest_upload = job_store.recipe.serve.max_upload.0.saturating_add(files::FORM_OVERHEAD) as usize;
-    let at_once = |most| from_fn_with_state((most, Arc::new(Semaphore::new(most))), limit_concurrency);
+    let max_upload_bytes = job_store.recipe.serve.max_upload.0.saturating_add(files::FORM_OVERHEAD) as usize;
+    let at_most = |limit| from_fn_with_state((limit, Arc::new(Semaphore::new(limit))), limit_concurrency);
     let upload =
-        post(files::upload).layer((DefaultBodyLimit::max(longest_upload), at_once(MAX_CONCURRENT_UPLOADS)));
+        post(files::upload).layer((DefaultBodyLimit::max(max_upload_bytes), at_most(MAX_CONCURRENT_UPLOADS)));
+    let create_job = post(jobs::create).layer(DefaultBodyLimit::max(MAX_JOB_REQUEST_BYTES));
+    let logprobs = post(adapters::logprobs)
+        .layer((DefaultBodyLimit::max(MAX_LOGPROB_REQUEST_BYTES), at_most(MAX_CONCURRENT_LOGPROB_REQUESTS)));
+
     Router::new()
         .route("/v1/files", upload.get(files::list))
         .route("/v1/files/{id}", get(files::retrieve).delete(files::delete))
         .route("/v1/files/{id}/content", get(files::content))
-        .route(
-            "/v1/fine_tuning/jobs",
-            post(jobs::create).layer(DefaultBodyLimit::max(MAX_JOB_REQUEST_BYTES)).get(jobs::list),
-        )
+        .route("/v1/fine_tuning/jobs", create_job.get(jobs::list))
         .route("/v1/fine_tuning/jobs/{id}", get(jobs::retrieve))
         .route("/v1/fine_tuning/jobs/{id}/events", get(jobs::events))
         .route("/v1/fine_tuning/jobs/{id}/cancel", post(jobs::cancel))
         .route("/v1/models", get(adapters::list))
         .route("/v1/adapters/{id}", get(adapters::download))
-        .route(
-            "/v1/logprobs",
-            post(adapters::logprobs).layer((
-                DefaultBodyLimit::max(MAX_LOGPROB_REQUEST_BYTES),
-                at_once(MAX_CONCURRENT_LOGPROB_REQUESTS),
-            )),
-        )
+        .route("/v1/logprobs", logprobs)
         .fallback(no_route)
         .method_not_allowed_fallback(no_route)
         .layer(from_fn_with_state(auth, require_auth))
+        // A route that is added after the layer needs no key.
         .route("/health", get(health))
         .with_state(job_store)
 }
@@ -83,15 +79,15 @@ async fn require_auth(State(auth): State<Auth>, request: Request, next: Next) ->
     Ok(next.run(request).await)
 }
 
-/// Refuses before the body is read.
+/// Rejects a request, before its body is read, if `limit` requests to its route are in progress already.
 async fn limit_concurrency(
-    State((most, turns)): State<(usize, Arc<Semaphore>)>,
+    State((limit, permits)): State<(usize, Arc<Semaphore>)>,
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let _turn = turns
+    let _permit = permits
         .try_acquire()
-        .map_err(|_| ApiError::busy(format!("{most} such requests are under way already")))?;
+        .map_err(|_| ApiError::busy(format!("{limit} requests of this kind are in progress already")))?;
     Ok(next.run(request).await)
 }
 
@@ -99,6 +95,7 @@ async fn no_route(method: Method, uri: Uri) -> ApiError {
     ApiError::not_found("route", &format!("{method} {}", uri.path()))
 }
 
+/// Handles `GET /health`, whose status is 503 until the base model is loaded.
 async fn health(State(job_store): SharedStore) -> Result<Response, ApiError> {
     blocking(job_store, |job_store| {
         let state = job_store.state();
@@ -108,7 +105,7 @@ async fn health(State(job_store): SharedStore) -> Result<Response, ApiError> {
         } else {
             (StatusCode::SERVICE_UNAVAILABLE, "loading")
         };
-        let facts =
+        let body =
             json!({ "status": word, "running": count(JobStatus::Running), "queued": count(JobStatus::Queued) });
-        Ok((status, Json(facts)).into_response()) }) .await
+        Ok((status, Json(body)).into_response()) }) .await
 }
