@@ -1,4 +1,4 @@
-//! An answer other than success, in OpenAI's form.
+//! HTTP error responses, in OpenAI's format.
 
 use axum::Json;
 use axum::http::StatusCode;
@@ -7,6 +7,7 @@ use serde_json::json;
 
 use crate::error::Error;
 
+/// A failed request's HTTP status, with the `code` and `message` of its JSON body.
 pub(super) struct ApiError {
     status: StatusCode,
     code: &'static str,
@@ -26,6 +27,7 @@ impl ApiError {
         Self::new(StatusCode::NOT_FOUND, "not_found", format!("there is no {what} {id:?}"))
     }
 
+    /// Appends a sentence to the message.
     pub fn with_hint(self, hint: &str) -> Self {
         Self { message: format!("{}. {hint}", self.message), ..self }
     }
@@ -38,7 +40,7 @@ impl ApiError {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message)
     }
 
-    /// One of axum's own, for a request that it could not take apart.
+    /// Converts axum's rejection of a request that it could not parse.
     pub fn from_rejection(status: StatusCode, message: String) -> Self {
         if status == StatusCode::PAYLOAD_TOO_LARGE {
             Self::too_large(message)
@@ -61,7 +63,7 @@ impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let kind = if self.status.is_server_error() { "server_error" } else { "invalid_request_error" };
         let error = json!({ "message": self.message, "type": kind, "param": null, "code": self.code });
-        // OpenAI's clients would otherwise try some of these again, and so delay the news.
+        // OpenAI's clients would retry some statuses without this header, which would only delay the error.
         (self.status, [("x-should-retry", "false")], Json(json!({ "error": error }))).into_response()
     }
 }

@@ -1,4 +1,4 @@
-//! A job's events, a line each.
+//! A job's event log, which has one line of JSON for each event.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -8,21 +8,19 @@ use serde_json::{Value, json};
 
 use super::job::now;
 
-/// A lost event is not worth a job, so errors are passed over.
+/// Appends an event to the log. Errors are ignored, since losing an event is better than failing the job.
 pub(super) fn append(path: &Path, level: &str, message: &str, metrics: Option<Value>) {
     let kind = if metrics.is_some() { "metrics" } else { "message" };
     let event =
         json!({ "created_at": now(), "level": level, "message": message, "type": kind, "data": metrics });
-    // The line break comes first, so that a line which a crash cut short spoils no other.
+    // The line break comes first, so that a line that a crash cut short does not corrupt the next one.
     let line = format!("\n{event}");
-    let _ = File::options()
-        .create(true)
-        .append(true)
-        .open(path)
-        .and_then(|mut file| file.write_all(line.as_bytes()));
+    if let Ok(mut file) = File::options().create(true).append(true).open(path) {
+        let _ = file.write_all(line.as_bytes());
+    }
 }
 
-/// The latest first.
+/// Returns a job's events as OpenAI's event objects, newest first. An event's id comes from its line number.
 pub(super) fn read(path: &Path, job: &str) -> Vec<Value> {
     let text = fs::read(path).unwrap_or_default();
     let lines = text.split(|&byte| byte == b'\n').enumerate();

@@ -10,18 +10,20 @@ use super::request::is_builtin_template;
 use crate::error::{Error, Result};
 use crate::recipe::{Keys, Method};
 
-/// A finished job's adapter is also a file, whose id is this and the job's.
+/// A finished job's adapter can be downloaded as a file, whose id is this prefix followed by the job's id.
 pub(super) const RESULT_PREFIX: &str = "file-";
 
+/// An uploaded data file, as its record.json stores it.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Upload {
     pub format: u64,
     pub id: String,
-    /// Counts up in order of arrival.
+    /// The sequence number, which orders uploads by arrival.
     pub number: u64,
     pub created_at: u64,
-    /// As the client called it. It is never part of a path.
+    /// The name that the client gave the file. It is never used in a path.
     pub filename: String,
+    /// The name of the data file in the upload's folder.
     pub stored_as: String,
     pub bytes: u64,
 }
@@ -36,33 +38,38 @@ pub(super) enum JobStatus {
     Cancelled,
 }
 
+/// A fine-tuning job, as its record.json stores it.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Job {
     pub format: u64,
     pub id: String,
+    /// The sequence number, which orders jobs by arrival.
     pub number: u64,
     pub created_at: u64,
     pub finished_at: Option<u64>,
     pub status: JobStatus,
     pub error: Option<JobError>,
-    /// The times that the ranks went down while it ran.
+    /// The number of times that the ranks went down while this job was running.
     pub crashes: u32,
     pub method: Method,
-    /// As the client named it.
+    /// The name of the model that the job starts from: the base model, or an adapter as the client named it.
     pub model: String,
-    /// The job whose adapter it starts from.
+    /// The id of the job whose adapter this one starts from, if it does not start from the base model.
     pub parent: Option<String>,
-    /// The name of its adapter, once it has succeeded.
+    /// The name of this job's adapter, which clients see as `fine_tuned_model` once the job has succeeded.
     pub adapter_name: String,
     pub training_file: String,
     pub validation_file: Option<String>,
-    /// Every recipe key that a job may set, so that a later change to the server's recipe leaves it as it is.
+    /// The value of every recipe key that a job may set, so that later changes to the server's recipe do not affect
+    /// it.
     pub settings: Keys,
     pub learning_rate_multiplier: f64,
     pub metadata: Option<BTreeMap<String, String>>,
+    /// The last held-out metrics, once the job has succeeded.
     pub evaluation: Option<serde_json::Map<String, Value>>,
 }
 
+/// The reason that a job failed, as clients see it under `error`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct JobError {
     pub code: String,
@@ -70,59 +77,71 @@ pub(super) struct JobError {
 }
 
 impl Upload {
+    /// Returns the upload as OpenAI's file object.
     pub fn to_json(&self) -> Value {
-        json!({
-            "object": "file",
-            "id": self.id,
-            "bytes": self.bytes,
-            "created_at": self.created_at,
-            "filename": self.filename,
-            "purpose": "fine-tune",
-            "status": "processed",
-        })
+        file_json(&self.id, self.bytes, self.created_at, &self.filename, "fine-tune")
     }
 }
 
+fn file_json(id: &str, bytes: u64, created_at: u64, filename: &str, purpose: &str) -> Value {
+    json!({
+        "object": "file",
+        "id": id,
+        "bytes": bytes,
+        "created_at": created_at,
+        "filename": filename,
+        "purpose": purpose,
+        "status": "processed",
+    })
+}
+
 impl Job {
+    /// Returns whether the job is queued or running.
     pub fn is_active(&self) -> bool {
         matches!(self.status, JobStatus::Queued | JobStatus::Running)
     }
 
-    pub fn result_file_json(&self, bytes: u64) -> Value {
-        let (id, created_at) = (format!("{RESULT_PREFIX}{}", self.id), self.finished_at.unwrap_or_default());
-        let filename = format!("{}.tar", self.id);
-        let mut to_json = Upload {
-            format: self.format,
-            id,
-            number: 0,
-            created_at,
-            filename,
-            stored_as: String::new(),
-            bytes,
-        }
-        .to_json();
-        to_json["purpose"] = json!("fine-tune-results");
-        to_json
-    }
-
+    /// Returns the ids of the uploads that the job reads.
     pub fn files(&self) -> impl Iterator<Item = &String> {
         [&self.training_file].into_iter().chain(&self.validation_file)
     }
 
+    fn result_file_id(&self) -> String {
+        format!("{RESULT_PREFIX}{}", self.id)
+    }
+
+    /// Returns OpenAI's file object for the archive of the job's adapter, whose size is `bytes`.
+    pub fn result_file_json(&self, bytes: u64) -> Value {
+        let created_at = self.finished_at.unwrap_or_default();
+        let filename = format!("{}.tar", self.id);
+        file_json(&self.result_file_id(), bytes, created_at, &filename, "fine-tune-results")
+    }
+
+    /// Returns the job as OpenAI's fine-tuning job object, with `settings` and `evaluation` added.
     pub fn to_json(&self) -> Value {
         let setting = |key: &str| self.settings.get(key).cloned().unwrap_or_default();
-        let epochs = setting("train.epochs").as_f64().filter(|epochs| epochs.fract() == 0.0);
-        let shared = json!({
-            "n_epochs": epochs.filter(|_| setting("train.max_steps").is_null()).map_or(json!("auto"), |epochs| json!(epochs as u64)),
+        // OpenAI's `n_epochs` can express only a whole number of epochs.
+        let n_epochs = match setting("train.epochs").as_f64() {
+            Some(epochs) if epochs.fract() == 0.0 && setting("train.max_steps").is_null() => {
+                json!(epochs as u64)
+            }
+            _ => json!("auto"),
+        };
+        let hyperparameters = json!({
+            "n_epochs": n_epochs,
             "batch_size": setting("train.batch_size"),
             "learning_rate_multiplier": self.learning_rate_multiplier,
         });
-        let (mut own, kind) = (shared.clone(), if self.method == Method::Dpo { "dpo" } else { "supervised" });
+        let kind = if self.method == Method::Dpo { "dpo" } else { "supervised" };
+        let mut method_hyperparameters = hyperparameters.clone();
         if self.method == Method::Dpo {
-            own["beta"] = setting("dpo.beta");
+            method_hyperparameters["beta"] = setting("dpo.beta");
         }
+
+        // A template file is a path on the server, which clients must not see.
         let mut settings = self.settings.clone();
         settings.retain(|key, value| key != "data.template" || is_builtin_template(value));
+
         let succeeded = self.status == JobStatus::Succeeded;
         json!({
             "object": "fine_tuning.job",
@@ -136,10 +155,10 @@ impl Job {
             "organization_id": "zrl",
             "training_file": self.training_file,
             "validation_file": self.validation_file,
-            "result_files": Vec::from_iter(succeeded.then(|| format!("{RESULT_PREFIX}{}", self.id))),
+            "result_files": Vec::from_iter(succeeded.then(|| self.result_file_id())),
             "seed": setting("train.seed"),
-            "hyperparameters": shared,
-            "method": { "type": kind, kind: { "hyperparameters": own } },
+            "hyperparameters": hyperparameters,
+            "method": { "type": kind, kind: { "hyperparameters": method_hyperparameters } },
             "metadata": self.metadata,
             "settings": settings,
             "evaluation": self.evaluation,
@@ -147,12 +166,14 @@ impl Job {
     }
 }
 
+/// Returns a random id of the form `prefix-` and 24 hexadecimal digits.
 pub(super) fn new_id(prefix: &str) -> Result<String> {
     let mut bytes = [0; 12];
-    getrandom::fill(&mut bytes).map_err(|error| Error::Failure(format!("cannot draw an id: {error}")))?;
+    getrandom::fill(&mut bytes).map_err(|error| Error::Failure(format!("cannot generate an id: {error}")))?;
     Ok(bytes.iter().fold(format!("{prefix}-"), |id, byte| format!("{id}{byte:02x}")))
 }
 
+/// Returns the current Unix time in seconds.
 pub(super) fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs())
 }

@@ -1,4 +1,4 @@
-//! The server's folder: where each thing lies, and which base it belongs to.
+//! The layout of the server's `output.dir`, and the record of which base model its jobs belong to.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -14,7 +14,7 @@ use crate::recipe::Recipe;
 use crate::storage::{STAGING_PREFIX, eventually, names_in, read_json, try_lock, write_json};
 use crate::train::MODEL;
 
-/// Of server.json, and of each file's and job's record.
+/// The format version of server.json, and of the record of each file and job.
 pub(super) const FORMAT: u64 = 1;
 const SERVER: &str = "server.json";
 const LOCK: &str = ".zrl-lock";
@@ -22,16 +22,18 @@ const FILES: &str = "files";
 const JOBS: &str = "jobs";
 const SCRATCH: &str = "scratch";
 pub(super) const RECORD: &str = "record.json";
-/// Time for a server that was just killed to let go of the lock.
+/// How long to wait for the lock, which a server that was just killed may still hold.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The absolute path of the server's `output.dir`.
 #[derive(Clone)]
 pub(super) struct ServerDir(PathBuf);
 
+/// The content of server.json.
 #[derive(Default, Serialize, Deserialize)]
 struct ServerRecord {
     format: u64,
-    /// The base's path and fingerprint, once it has been opened.
+    /// The base model's path and fingerprint, once it has been opened.
     base: Option<(String, String)>,
     pins: Pins,
 }
@@ -46,24 +48,31 @@ impl ServerDir {
         &self.0
     }
 
-    /// Takes the folder for as long as the lock is held, and clears what a killed server left half-written.
+    /// Locks the folder against other servers until the returned file is dropped, and removes what a killed server
+    /// left half-written. A folder that holds anything but a server's files is rejected.
     pub fn lock_and_clean(&self) -> Result<File> {
         let unusable = |error: Error| Error::Input(format!("output.dir cannot be used: {error}"));
         let is_server_dir = self.0.join(SERVER).exists();
         let is_ignored =
             |name: &String| [LOCK, "lost+found"].contains(&name.as_str()) || name.starts_with(STAGING_PREFIX);
-        if let Some(name) = names_in(&self.0)?.iter().find(|name| !is_server_dir && !is_ignored(name)) {
-            bad_input!("{} holds {name}, and no server's jobs. Choose another output.dir", self.0.display());
+        let names = names_in(&self.0)?;
+        if !is_server_dir && let Some(name) = names.iter().find(|name| !is_ignored(name)) {
+            bad_input!(
+                "{} holds {name}, and is not a server's folder. Choose another output.dir",
+                self.0.display()
+            );
         }
+
         let Some(lock) = eventually(LOCK_TIMEOUT, || try_lock(&self.0.join(LOCK))).map_err(unusable)? else {
             bad_input!("another server is using {}", self.0.display());
         };
-        match is_server_dir {
-            true => self.server_record().map(drop)?,
-            false => {
-                write_json(&self.0.join(SERVER), &ServerRecord { format: FORMAT, ..ServerRecord::default() })?
-            }
+        if is_server_dir {
+            // Reading the record rejects a folder that a newer zrl wrote.
+            self.server_record()?;
+        } else {
+            write_json(&self.0.join(SERVER), &ServerRecord { format: FORMAT, ..ServerRecord::default() })?;
         }
+
         for folder in [FILES, JOBS, SCRATCH].map(|name| self.0.join(name)) {
             fs::create_dir_all(&folder).writing(&folder)?;
             for name in names_in(&folder)?.iter().filter(|name| name.starts_with(STAGING_PREFIX)) {
@@ -73,63 +82,69 @@ impl ServerDir {
         Ok(lock)
     }
 
-    /// The Hub commits that the base had when the first job could have run.
+    /// Returns the Hub commits at which the base model was recorded, so that a restart loads the same weights.
     pub fn pins(&self) -> Result<Pins> {
         Ok(self.server_record()?.pins)
     }
 
-    /// An adapter means nothing on another base.
+    /// Records the base model. Fails if the folder has jobs for a different one, on which their adapters would be
+    /// meaningless.
     pub fn bind_to_base(&self, path: &str, fingerprint: &str, pins: &Pins) -> Result<()> {
-        match self.server_record()?.base {
-            Some((before, known)) if known != fingerprint && !names_in(&self.0.join(JOBS))?.is_empty() => {
-                bad_input!(
-                    "{} holds jobs on {before} as it was then, and {path} has other weights, config or quantisation. \
-                 Choose another output.dir",
-                    self.0.display()
-                )
-            }
-            _ => {
-                let base = Some((path.into(), fingerprint.into()));
-                write_json(&self.0.join(SERVER), &ServerRecord { format: FORMAT, base, pins: pins.clone() })
-            }
+        if let Some((recorded_path, recorded_fingerprint)) = self.server_record()?.base
+            && recorded_fingerprint != fingerprint
+            && !names_in(&self.0.join(JOBS))?.is_empty()
+        {
+            bad_input!(
+                "{} holds jobs on {recorded_path} as it was then, and {path} has other weights, config or \
+                 quantisation. Choose another output.dir",
+                self.0.display()
+            );
         }
+        let base = Some((path.into(), fingerprint.into()));
+        write_json(&self.0.join(SERVER), &ServerRecord { format: FORMAT, base, pins: pins.clone() })
     }
 
     fn server_record(&self) -> Result<ServerRecord> {
         read_record(&self.0.join(SERVER))
     }
 
+    /// Reads the records of all uploaded files.
     pub fn files<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         records_in(&self.0.join(FILES))
     }
 
+    /// Reads the records of all jobs.
     pub fn jobs<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
         records_in(&self.0.join(JOBS))
     }
 
+    /// Returns the folder of an uploaded file, which holds its data and its record.
     pub fn file(&self, id: &str) -> PathBuf {
         self.0.join(FILES).join(id)
     }
 
+    /// Returns the folder of a job.
     pub fn job(&self, id: &str) -> PathBuf {
         self.0.join(JOBS).join(id)
     }
 
-    /// A job's `output.dir`.
+    /// Returns the folder that serves as a job's own `output.dir`.
     pub fn run(&self, job: &str) -> PathBuf {
         self.job(job).join("run")
     }
 
+    /// Returns the folder of a finished job's adapter.
     pub fn adapter(&self, job: &str) -> PathBuf {
         self.run(job).join(MODEL)
     }
 
-    /// A job has a cache of its own, so that no other job can change its result and none outlives it.
+    /// Returns a job's cache folder. Each job has its own, so that no other job can change its result, and so that
+    /// the cache can be removed when the job ends.
     pub fn cache(&self, job: &str) -> PathBuf {
         self.job(job).join("cache")
     }
 
-    /// What a rank said before it went down.
+    /// Returns the file in which a rank leaves a job's error, in case the ranks go down before it is recorded.
     pub fn crash_message(&self, job: &str) -> PathBuf {
         self.job(job).join("fault.txt")
     }
@@ -138,6 +153,7 @@ impl ServerDir {
         self.job(job).join("events.jsonl")
     }
 
+    /// Creates a temporary folder. If the server is killed before dropping it, the next start removes it.
     pub fn scratch(&self) -> Result<tempfile::TempDir> {
         let folder = self.0.join(SCRATCH);
         tempfile::Builder::new().prefix(STAGING_PREFIX).tempdir_in(&folder).writing(&folder)
