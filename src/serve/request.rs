@@ -1,4 +1,4 @@
-//! From what a client asks for to a job's recipe keys, within the server's limits.
+//! Turns a client's request for a job into recipe keys, and checks them against the server's limits.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use crate::error::{Result, bad_input};
 use crate::recipe::{Keys, Method, Recipe, dotted};
 
-/// The keys that a job may set, by their start. None of them is a path, and none moves the base.
+/// The keys that a job may set. An entry that ends in a dot stands for every key directly below it. None of these
+/// keys is a path, and none changes the base model or its placement.
 const JOB_KEYS: [&str; 28] = [
     "lora.",
     "dpo.",
@@ -39,11 +40,13 @@ const JOB_KEYS: [&str; 28] = [
     "train.router_aux_loss",
     "train.seed",
 ];
-/// A job cannot set these, but they are part of what makes its run the same run.
+/// The keys that a job cannot set but still stores, because its run could not be resumed if they changed.
 const FIXED_KEYS: [&str; 2] = ["train.freeze", "train.precision"];
+/// The keys that a job takes over from the job whose adapter it starts from.
 const INHERITED_KEYS: [&str; 4] = ["lora.rank", "lora.alpha", "lora.rslora", "data.template"];
 const MAX_SUFFIX_LEN: usize = 64;
 
+/// The JSON body of `POST /v1/fine_tuning/jobs`: OpenAI's fields, and zrl's own `settings`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct JobRequest {
@@ -54,10 +57,10 @@ pub(super) struct JobRequest {
     pub metadata: Option<BTreeMap<String, String>>,
     seed: Option<u64>,
     method: Option<MethodRequest>,
-    /// The older place for them.
+    /// The deprecated place for hyperparameters, which counts only if `method` has none.
     hyperparameters: Option<Hyperparameters>,
     integrations: Option<Vec<Value>>,
-    /// Recipe keys, nested or dotted.
+    /// Recipe keys, given as nested objects or with dotted names.
     settings: Option<serde_json::Map<String, Value>>,
 }
 
@@ -74,7 +77,7 @@ struct MethodOptions {
     hyperparameters: Option<Hyperparameters>,
 }
 
-/// Each is a number or "auto".
+/// OpenAI's hyperparameters. Each is a number, or "auto" for the value in the server's recipe.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Hyperparameters {
@@ -89,37 +92,22 @@ impl JobRequest {
         if matches!(self.method, Some(MethodRequest::Dpo { .. })) { Method::Dpo } else { Method::Sft }
     }
 
-    /// The job's settings and its multiplier of the learning rate. `parent` has those of the adapter it starts from.
+    /// Returns the job's settings and its learning-rate multiplier, which the settings already include. `parent` has
+    /// the settings of the job whose adapter this one starts from.
     pub fn resolve(&self, server: &Recipe, parent: Option<&Keys>) -> Result<(Keys, f64)> {
-        self.check_extras()?;
-        let (mut requested_keys, multiplier) = self.requested_keys()?;
-        let mut changes = server.lora.clone().unwrap_or_default().resolved();
-        changes.extend(
-            parent
-                .into_iter()
-                .flatten()
-                .filter(|(key, _)| INHERITED_KEYS.contains(&key.as_str()))
-                .map(|(key, value)| (key.clone(), value.clone())),
-        );
-        let mut unset = |keys: &[&str]| changes.extend(keys.iter().map(|key| ((*key).into(), Value::Null)));
-        unset(&["train.keep_best"]);
-        if parent.is_some() {
-            unset(&["lora.targets"]);
-        }
-        if requested_keys.contains_key("train.epochs") {
-            unset(&["train.max_steps"]);
-        }
-        if self.validation_file.is_some() {
-            requested_keys.insert("data.eval".into(), json!("validation_file"));
-        } else if !requested_keys.get("data.eval").unwrap_or(&json!(server.data.eval)).is_f64() {
-            unset(&["data.eval", "train.eval_every"]);
-        }
-        changes.extend(requested_keys);
+        self.check_suffix_and_integrations()?;
+        let requested = self.requested_keys()?;
+        let multiplier = self.learning_rate_multiplier()?;
+
+        let changes = self.recipe_changes(server, parent, requested);
         let mut recipe = server.with(&changes)?.resolved_for(self.method())?;
-        let rates =
-            recipe.optimizer.groups.iter_mut().map(|group| &mut group.lr).chain([&mut recipe.optimizer.lr]);
-        rates.flatten().for_each(|lr| *lr *= multiplier);
+        let optimizer = &mut recipe.optimizer;
+        let group_rates = optimizer.groups.iter_mut().map(|group| &mut group.lr);
+        for lr in group_rates.chain([&mut optimizer.lr]).flatten() {
+            *lr *= multiplier;
+        }
         check_limits(&recipe, server)?;
+
         let mut settings = recipe.keys();
         settings.retain(|key, _| is_job_key(key) || FIXED_KEYS.contains(&key.as_str()));
         if self.validation_file.is_some() {
@@ -128,12 +116,38 @@ impl JobRequest {
         Ok((settings, multiplier))
     }
 
-    fn check_extras(&self) -> Result<()> {
+    /// Returns the keys that turn the server's recipe into this job's. A null value unsets a key.
+    fn recipe_changes(&self, server: &Recipe, parent: Option<&Keys>, mut requested: Keys) -> Keys {
+        let mut changes = server.lora.clone().unwrap_or_default().resolved();
+        let mut unset = vec!["train.keep_best"];
+        if let Some(parent) = parent {
+            for key in INHERITED_KEYS {
+                if let Some(value) = parent.get(key) {
+                    changes.insert(key.into(), value.clone());
+                }
+            }
+            unset.push("lora.targets");
+        }
+        if requested.contains_key("train.epochs") {
+            unset.push("train.max_steps");
+        }
+        if self.validation_file.is_some() {
+            // This placeholder lets the recipe be checked. The real path is filled in when the job starts.
+            requested.insert("data.eval".into(), json!("validation_file"));
+        } else if !requested.get("data.eval").unwrap_or(&json!(server.data.eval)).is_f64() {
+            // A job may hold out a fraction of its own data, but never uses the server's evaluation files.
+            unset.extend(["data.eval", "train.eval_every"]);
+        }
+
+        changes.extend(unset.into_iter().map(|key| (key.into(), Value::Null)));
+        changes.extend(requested);
+        changes
+    }
+
+    fn check_suffix_and_integrations(&self) -> Result<()> {
         let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
-        if self
-            .suffix
-            .as_ref()
-            .is_some_and(|suffix| suffix.len() > MAX_SUFFIX_LEN || !suffix.chars().all(is_plain))
+        if let Some(suffix) = &self.suffix
+            && (suffix.len() > MAX_SUFFIX_LEN || !suffix.chars().all(is_plain))
         {
             bad_input!(
                 "suffix may have up to {MAX_SUFFIX_LEN} letters, digits, dots, dashes and underscores"
@@ -145,63 +159,78 @@ impl JobRequest {
         Ok(())
     }
 
-    fn requested_keys(&self) -> Result<(Keys, f64)> {
-        let mut requested_keys = dotted(self.settings.clone().unwrap_or_default().into());
-        if let Some(key) = requested_keys.keys().find(|key| !is_job_key(key)) {
-            bad_input!(
-                "a job cannot set {key}. It can set {}",
-                JOB_KEYS.map(|key| key.trim_end_matches('.')).join(", ")
-            );
+    /// Returns the recipe keys that the request sets, through `settings` or through OpenAI's fields.
+    fn requested_keys(&self) -> Result<Keys> {
+        let mut keys = dotted(self.settings.clone().unwrap_or_default().into());
+        if let Some(key) = keys.keys().find(|key| !is_job_key(key)) {
+            let allowed = JOB_KEYS.map(|key| key.trim_end_matches('.')).join(", ");
+            bad_input!("a job cannot set {key}. It can set {allowed}");
         }
-        if requested_keys
-            .get("data.eval")
-            .is_some_and(|eval| self.validation_file.is_some() || !(eval.is_f64() || eval.is_null()))
+        if let Some(eval) = keys.get("data.eval")
+            && (self.validation_file.is_some() || !(eval.is_f64() || eval.is_null()))
         {
-            bad_input!("data.eval must be a fraction, and cannot go with a validation_file");
+            bad_input!("data.eval must be a fraction, and cannot be combined with a validation_file");
         }
-        if requested_keys.get("data.template").is_some_and(|name| !is_builtin_template(name)) {
+        if keys.get("data.template").is_some_and(|name| !is_builtin_template(name)) {
             bad_input!("data.template must be \"auto\", \"chat\" or \"none\"");
         }
-        let tuning = self.method.as_ref().and_then(
-            |(MethodRequest::Supervised { supervised: own } | MethodRequest::Dpo { dpo: own })| own.as_ref(),
-        );
-        let given =
-            tuning.and_then(|tuning| tuning.hyperparameters.as_ref()).or(self.hyperparameters.as_ref());
-        let number = |pick: fn(&Hyperparameters) -> &Option<Value>| {
-            given.and_then(|given| pick(given).clone()).filter(|value| value != "auto")
-        };
-        let named = [
-            ("train.epochs", number(|given| &given.n_epochs)),
-            ("train.batch_size", number(|given| &given.batch_size)),
-            ("dpo.beta", number(|given| &given.beta)),
+
+        let openai_fields = [
+            ("train.epochs", self.hyperparameter(|all| &all.n_epochs)),
+            ("train.batch_size", self.hyperparameter(|all| &all.batch_size)),
+            ("dpo.beta", self.hyperparameter(|all| &all.beta)),
             ("train.seed", self.seed.map(Value::from)),
         ];
-        for (key, value) in named.into_iter().filter_map(|(key, value)| Some((key, value?))) {
-            if requested_keys.insert(key.into(), value.clone()).is_some_and(|other| other != value) {
+        for (key, value) in openai_fields {
+            let Some(value) = value else { continue };
+            if keys.get(key).is_some_and(|in_settings| *in_settings != value) {
                 bad_input!("{key} is given twice, with different values");
             }
+            keys.insert(key.into(), value);
         }
-        match number(|given| &given.learning_rate_multiplier).map_or(Some(1.0), |value| value.as_f64()) {
-            Some(multiplier) if multiplier > 0.0 && multiplier <= 1e4 => Ok((requested_keys, multiplier)),
+        Ok(keys)
+    }
+
+    fn learning_rate_multiplier(&self) -> Result<f64> {
+        let Some(value) = self.hyperparameter(|all| &all.learning_rate_multiplier) else { return Ok(1.0) };
+        match value.as_f64() {
+            Some(multiplier) if multiplier > 0.0 && multiplier <= 1e4 => Ok(multiplier),
             _ => bad_input!("learning_rate_multiplier must be \"auto\", or more than 0 and at most 10000"),
         }
     }
+
+    /// Returns the hyperparameter that `field` selects, or `None` if it is absent or "auto".
+    fn hyperparameter(&self, field: fn(&Hyperparameters) -> &Option<Value>) -> Option<Value> {
+        let options = match &self.method {
+            Some(MethodRequest::Supervised { supervised }) => supervised.as_ref(),
+            Some(MethodRequest::Dpo { dpo }) => dpo.as_ref(),
+            None => None,
+        };
+        let in_method = options.and_then(|options| options.hyperparameters.as_ref());
+        let hyperparameters = in_method.or(self.hyperparameters.as_ref())?;
+        field(hyperparameters).clone().filter(|value| value != "auto")
+    }
 }
 
-/// Anything else is one of the server's files.
+/// Returns whether a value of `data.template` is a keyword. Any other value is the path of a file on the server.
 pub(super) fn is_builtin_template(name: &Value) -> bool {
     ["auto", "chat", "none"].iter().any(|word| name == word)
 }
 
 fn is_job_key(key: &str) -> bool {
-    JOB_KEYS.iter().any(|start| {
-        key.strip_prefix(start)
-            .is_some_and(|rest| rest.is_empty() != start.ends_with('.') && !rest.contains('.'))
+    JOB_KEYS.iter().any(|allowed| {
+        if allowed.ends_with('.') {
+            key.strip_prefix(allowed).is_some_and(|name| !name.is_empty() && !name.contains('.'))
+        } else {
+            key == *allowed
+        }
     })
 }
 
+/// Rejects a job that exceeds one of the server's limits.
 fn check_limits(job: &Recipe, server: &Recipe) -> Result<()> {
-    let (train, limits) = (&job.train, &server.serve);
+    let train = &job.train;
+    let limits = &server.serve;
     let rank = job.lora.as_ref().and_then(|lora| lora.rank).unwrap_or(0);
     let amounts = [
         ("lora.rank", rank as f64, "serve.max_rank", limits.max_rank as f64),
@@ -210,10 +239,10 @@ fn check_limits(job: &Recipe, server: &Recipe) -> Result<()> {
         ("train.max_steps", train.max_steps.unwrap_or(0) as f64, "serve.max_steps", limits.max_steps as f64),
         ("data.max_length", job.data.max_length as f64, "the server's own", server.data.max_length as f64),
     ];
-    match amounts.into_iter().find(|(_, amount, _, limit)| amount > limit) {
-        Some((key, amount, name, limit)) => {
-            bad_input!("{key} is {amount}, and the limit is {limit} ({name})")
+    for (key, amount, limit_name, limit) in amounts {
+        if amount > limit {
+            bad_input!("{key} is {amount}, and the limit is {limit} ({limit_name})");
         }
-        None => Ok(()),
     }
+    Ok(())
 }
