@@ -1,4 +1,5 @@
-//! Rank 0's account of uploads, jobs and waiting requests. Every change is on disk before it is made known.
+//! Rank 0's store of uploads, jobs and waiting log-prob requests. Every change to an upload or a job is written to
+//! disk before clients can see it.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -20,49 +21,60 @@ use crate::recipe::{Keys, Recipe};
 use crate::storage::{StagedDir, remove_atomically, write_json};
 use crate::train::{CHECKPOINTS, Metrics};
 
+/// A job fails once the ranks have gone down this many times while it was running.
 const MAX_CRASHES: u32 = 2;
 
+/// The state that the HTTP handlers share with rank 0's worker loop.
 pub(super) struct JobStore {
     pub folder: ServerDir,
     pub recipe: Recipe,
     state: Mutex<StoreState>,
-    changed: Condvar,
+    /// Notified when a job or a log-prob request is queued.
+    work_queued: Condvar,
+    /// The lock on the folder, which keeps other servers out.
     _lock: File,
 }
 
-/// Uploads and jobs are in order of arrival.
+/// The part of the store that its mutex guards. Uploads and jobs are in order of arrival.
 #[derive(Default)]
 pub(super) struct StoreState {
+    /// Whether the base model has been loaded.
     pub is_ready: bool,
     pub uploads: Vec<Upload>,
     pub jobs: Vec<Job>,
     logprob_requests: VecDeque<LogprobRequest>,
 }
 
-/// A request for log-probs. Its rows lie in `scratch`, where the result is to go too.
+/// A queued request for log-probs.
 pub(super) struct LogprobRequest {
+    /// The folder that holds the request's rows, and that the result is written to.
     pub scratch: tempfile::TempDir,
+    /// The job whose adapter is to be used, or `None` for the base model.
     pub adapter: Option<Job>,
-    /// It gets the folder back, with the warnings.
+    /// The channel that returns `scratch` to the HTTP handler, with any warnings.
     pub reply: oneshot::Sender<Result<(tempfile::TempDir, Vec<String>)>>,
 }
 
-/// How a job's turn ended.
+/// The way in which one attempt at running a job ended.
 pub(super) enum JobOutcome {
+    /// The job trained to its end, with these held-out metrics if it has any.
     Finished(Option<Metrics>),
+    /// The job was interrupted, and goes back into the queue unless it was cancelled.
     Stopped,
     Failed(JobError),
 }
 
 impl JobStore {
+    /// Locks the folder and loads its records. Jobs that were running when the last server went down are recovered.
     pub fn open(folder: ServerDir, recipe: Recipe) -> Result<Self> {
         let _lock = folder.lock_and_clean()?;
         let mut state =
             StoreState { uploads: folder.files()?, jobs: folder.jobs()?, ..StoreState::default() };
         state.uploads.sort_by_key(|upload| upload.number);
         state.jobs.sort_by_key(|job| job.number);
+
         let jobs = state.jobs.clone();
-        let job_store = Self { folder, recipe, state: Mutex::new(state), changed: Condvar::new(), _lock };
+        let job_store = Self { folder, recipe, state: Mutex::new(state), work_queued: Condvar::new(), _lock };
         for job in jobs {
             match job.status {
                 JobStatus::Running => job_store.recover(&job.id)?,
@@ -72,32 +84,36 @@ impl JobStore {
         Ok(job_store)
     }
 
-    /// The job was running when the ranks went down.
+    /// Counts a crash against a job that was running when the ranks went down. The job is queued again, or fails if
+    /// it has crashed too often.
     fn recover(&self, id: &str) -> Result<()> {
-        let reason = fs::read_to_string(self.folder.crash_message(id))
-            .map(|words| format!(": {}", self.hide_paths(&words)));
-        let reason = reason.unwrap_or_default();
+        let reason = match fs::read_to_string(self.folder.crash_message(id)) {
+            Ok(message) => format!(": {}", self.hide_paths(&message)),
+            Err(_) => String::new(),
+        };
+        // The count and the new status go into one write, so that another crash cannot separate them.
         let job = self.update(id, |job| {
             job.crashes += 1;
-            // A second crash is counted and judged in one write.
-            job.status = if job.crashes < MAX_CRASHES { JobStatus::Queued } else { JobStatus::Failed };
-            if job.status == JobStatus::Failed {
+            if job.crashes < MAX_CRASHES {
+                job.status = JobStatus::Queued;
+            } else {
                 let message =
                     format!("the ranks went down twice during this job, so it is not tried again{reason}");
+                job.status = JobStatus::Failed;
                 job.error = Some(JobError { code: "crashed".into(), message });
             }
         })?;
-        match job.and_then(|job| job.error) {
-            Some(job_error) => self.add_event(id, "error", &job_error.message),
-            None => self.add_event(
-                id,
-                "warn",
-                &format!("the ranks went down during this job, and it will resume{reason}"),
-            ),
+
+        if let Some(error) = job.and_then(|job| job.error) {
+            self.add_event(id, "error", &error.message);
+        } else {
+            let message = format!("the ranks went down during this job, and it will resume{reason}");
+            self.add_event(id, "warn", &message);
         }
         Ok(())
     }
 
+    /// Locks the store's state.
     pub fn state(&self) -> MutexGuard<'_, StoreState> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -106,7 +122,7 @@ impl JobStore {
         self.state().is_ready = true;
     }
 
-    /// What clients call the base: its Hub id, or its folder's own name.
+    /// Returns the name by which clients know the base model: its Hub id, or the last part of its folder's path.
     pub fn base_name(&self) -> String {
         let path = &self.recipe.model.path;
         let folder = Path::new(path)
@@ -116,7 +132,8 @@ impl JobStore {
         folder.unwrap_or(path.clone())
     }
 
-    /// The job whose adapter has this name, or `None` for the base.
+    /// Returns the job whose id or adapter name is `model`, or `None` if `model` names the base model. An unknown
+    /// name is an error, and so is a job that has not succeeded.
     pub fn adapter_of(&self, model: &str) -> Result<Option<Job>, ApiError> {
         if model == self.base_name() || model == self.recipe.model.path {
             return Ok(None);
@@ -133,18 +150,21 @@ impl JobStore {
         }
     }
 
+    /// Fails if `bytes` more would take all uploads together over `serve.max_stored`.
     pub fn require_storage(&self, state: &StoreState, bytes: u64) -> Result<(), ApiError> {
         let limit = self.recipe.serve.max_stored.0;
-        match state.uploads.iter().map(|upload| upload.bytes).sum::<u64>().saturating_add(bytes) > limit {
-            true => Err(ApiError::too_large(format!(
-                "all files together may take {} (serve.max_stored). Delete some",
+        let stored: u64 = state.uploads.iter().map(|upload| upload.bytes).sum();
+        if stored.saturating_add(bytes) > limit {
+            let message = format!(
+                "all files together may take at most {} (serve.max_stored). Delete some",
                 ByteSize(limit)
-            ))),
-            false => Ok(()),
+            );
+            return Err(ApiError::too_large(message));
         }
+        Ok(())
     }
 
-    /// `staged` holds the data already.
+    /// Numbers an upload, and commits it with its record. `staged` must hold the data already.
     pub fn add_upload(&self, mut upload: Upload, staged: StagedDir) -> Result<Upload, ApiError> {
         let mut state = self.state();
         self.require_storage(&state, upload.bytes)?;
@@ -155,6 +175,7 @@ impl JobStore {
         Ok(upload)
     }
 
+    /// Deletes an upload, unless a queued or running job needs it.
     pub fn remove_upload(&self, id: &str) -> Result<(), ApiError> {
         let mut state = self.state();
         state.upload(id)?;
@@ -171,18 +192,20 @@ impl JobStore {
         self.folder.file(&upload.id).join(&upload.stored_as)
     }
 
+    /// Checks a request, and puts its job at the end of the queue.
     pub fn add_job(&self, request: JobRequest) -> Result<Job, ApiError> {
         let parent = self.adapter_of(&request.model)?;
         let (settings, learning_rate_multiplier) =
             request.resolve(&self.recipe, parent.as_ref().map(|job| &job.settings))?;
-        let (id, base, mut state) = (new_id("ftjob")?, self.base_name(), self.state());
+        let id = new_id("ftjob")?;
+        let base = self.base_name();
+        let short_base = base.rsplit('/').next().unwrap_or_default();
+        let suffix = request.suffix.as_deref().unwrap_or_default();
+
+        let mut state = self.state();
         let job = Job {
             format: FORMAT,
-            adapter_name: format!(
-                "ft:{}:{}:{id}",
-                base.rsplit('/').next().unwrap_or_default(),
-                request.suffix.as_deref().unwrap_or_default()
-            ),
+            adapter_name: format!("ft:{short_base}:{suffix}:{id}"),
             id,
             number: state.jobs.last().map_or(0, |last| last.number + 1),
             created_at: now(),
@@ -200,38 +223,40 @@ impl JobStore {
             metadata: request.metadata,
             evaluation: None,
         };
-        job.files().try_for_each(|file| state.upload(file).map(drop))?;
+        for file in job.files() {
+            state.upload(file)?;
+        }
         let limit = self.recipe.serve.max_queue;
         if state.jobs.iter().filter(|job| job.status == JobStatus::Queued).count() >= limit {
             return Err(ApiError::busy(format!("{limit} jobs are waiting already (serve.max_queue)")));
         }
+
         let staged = StagedDir::new(&self.folder.job(&job.id))?;
         write_json(&staged.path().join(RECORD), &job)?;
         staged.commit()?;
         self.add_event(&job.id, "info", "queued");
         state.jobs.push(job.clone());
-        self.changed.notify_all();
+        self.work_queued.notify_all();
         Ok(job)
     }
 
-    /// A running job sees it before its next step.
+    /// Cancels a job. A running job stops before its next step. Cancelling twice is not an error.
     pub fn cancel(&self, id: &str) -> Result<Job, ApiError> {
         let mut was_active = false;
         let job = self.update(id, |job| {
             was_active = job.is_active();
-            job.status = if was_active { JobStatus::Cancelled } else { job.status };
+            if was_active {
+                job.status = JobStatus::Cancelled;
+            }
         })?;
-        match job.ok_or_else(|| ApiError::not_found("job", id))? {
-            job if job.status != JobStatus::Cancelled => {
-                Err(ApiError::invalid(format!("the job has ended already, as {}", json!(job.status))))
-            }
-            job => {
-                if was_active {
-                    self.add_event(id, "info", "cancelled");
-                }
-                Ok(job)
-            }
+        let job = job.ok_or_else(|| ApiError::not_found("job", id))?;
+        if job.status != JobStatus::Cancelled {
+            return Err(ApiError::invalid(format!("the job has ended already, as {}", json!(job.status))));
         }
+        if was_active {
+            self.add_event(id, "info", "cancelled");
+        }
+        Ok(job)
     }
 
     pub fn is_cancelled(&self, id: &str) -> bool {
@@ -240,20 +265,20 @@ impl JobStore {
 
     pub fn add_logprob_request(&self, request: LogprobRequest) {
         self.state().logprob_requests.push_back(request);
-        self.changed.notify_all();
+        self.work_queued.notify_all();
     }
 
-    /// All whose clients are still there.
+    /// Empties the queue of log-prob requests, and returns those whose clients are still connected.
     pub fn take_logprob_requests(&self) -> Vec<LogprobRequest> {
         self.state().logprob_requests.drain(..).filter(|request| !request.reply.is_closed()).collect()
     }
 
-    /// Whether there is work, after waiting a little for some.
+    /// Waits up to `timeout` for a queued job or a log-prob request, and returns whether there is one.
     pub fn wait_for_work(&self, timeout: Duration) -> bool {
         let is_idle = |state: &mut StoreState| {
             state.logprob_requests.is_empty() && !state.jobs.iter().any(|job| job.status == JobStatus::Queued)
         };
-        self.changed
+        self.work_queued
             .wait_timeout_while(self.state(), timeout, is_idle)
             .is_ok_and(|(_, waited)| !waited.timed_out())
     }
@@ -262,37 +287,51 @@ impl JobStore {
     pub fn start_next(&self) -> Result<Option<(Job, Keys)>> {
         let next =
             self.state().jobs.iter().find(|job| job.status == JobStatus::Queued).map(|job| job.id.clone());
-        let start =
-            |job: &mut Job| job.status = if job.is_active() { JobStatus::Running } else { job.status };
-        let job = next.map(|id| self.update(&id, start)).transpose()?.flatten();
+        let Some(id) = next else { return Ok(None) };
+        // The lock was released in between, so a client may have cancelled the job.
+        let job = self.update(&id, |job| {
+            if job.is_active() {
+                job.status = JobStatus::Running;
+            }
+        })?;
         let Some(job) = job.filter(Job::is_active) else { return Ok(None) };
-        let (state, folder) = (self.state(), &self.folder);
+
+        let state = self.state();
+        let folder = &self.folder;
         let path = |file: &String| json!(state.upload(file).ok().map(|upload| self.data_path(upload)));
         let mut keys = job.settings.clone();
-        keys.extend(job.validation_file.iter().map(|file| ("data.eval".into(), path(file))));
-        let places = [
+        if let Some(file) = &job.validation_file {
+            keys.insert("data.eval".into(), path(file));
+        }
+        let paths = [
             ("data.train", path(&job.training_file)),
             ("model.adapter", json!(job.parent.as_ref().map(|parent| folder.adapter(parent)))),
             ("output.dir", json!(folder.run(&job.id))),
             ("output.cache_dir", json!(folder.cache(&job.id))),
         ];
-        keys.extend(places.map(|(key, place)| (key.into(), place)));
+        keys.extend(paths.map(|(key, path)| (key.into(), path)));
         self.add_event(&job.id, "info", "started");
         Ok(Some((job, keys)))
     }
 
-    pub fn record_outcome(&self, id: &str, turn: JobOutcome) -> Result<JobStatus> {
-        let job = self.update(id, |job| match turn {
+    /// Records how an attempt at a job ended, and returns the job's new status. A cancelled job stays cancelled.
+    pub fn record_outcome(&self, id: &str, outcome: JobOutcome) -> Result<JobStatus> {
+        let job = self.update(id, |job| match outcome {
             _ if job.status == JobStatus::Cancelled => {}
             JobOutcome::Finished(evaluation) => {
-                (job.status, job.evaluation) = (JobStatus::Succeeded, evaluation)
+                job.status = JobStatus::Succeeded;
+                job.evaluation = evaluation;
             }
             JobOutcome::Stopped => job.status = JobStatus::Queued,
-            JobOutcome::Failed(job_error) => (job.status, job.error) = (JobStatus::Failed, Some(job_error)),
+            JobOutcome::Failed(error) => {
+                job.status = JobStatus::Failed;
+                job.error = Some(error);
+            }
         })?;
         let Some(job) = job else { return Ok(JobStatus::Cancelled) };
+
         match (job.status, &job.error) {
-            (_, Some(job_error)) => self.add_event(id, "error", &job_error.message),
+            (_, Some(error)) => self.add_event(id, "error", &error.message),
             (JobStatus::Succeeded, _) => {
                 self.add_event(id, "info", &format!("succeeded: the adapter is {}", job.adapter_name))
             }
@@ -307,24 +346,31 @@ impl JobStore {
 
     /// Removes what an ended job no longer needs. A failed one keeps its checkpoints.
     fn clean_up(&self, job: &Job) {
-        let (cache, run) = (self.folder.cache(&job.id), self.folder.run(&job.id));
+        let cache = self.folder.cache(&job.id);
+        let run = self.folder.run(&job.id);
         let unneeded = match job.status {
             JobStatus::Queued | JobStatus::Running => vec![],
             JobStatus::Failed => vec![cache],
             JobStatus::Succeeded => vec![cache, run.join(CHECKPOINTS)],
             JobStatus::Cancelled => vec![cache, run],
         };
-        unneeded.iter().for_each(|folder| drop(fs::remove_dir_all(folder)));
+        for folder in unneeded {
+            let _ = fs::remove_dir_all(folder);
+        }
     }
 
-    fn update(&self, id: &str, update: impl FnOnce(&mut Job)) -> Result<Option<Job>> {
+    /// Applies `change` to a job, on disk first and then in memory. Returns the changed job, or `None` for an unknown
+    /// id.
+    fn update(&self, id: &str, change: impl FnOnce(&mut Job)) -> Result<Option<Job>> {
         let mut state = self.state();
-        let Some(known) = state.jobs.iter_mut().find(|job| job.id == id) else { return Ok(None) };
-        let mut job = known.clone();
-        update(&mut job);
-        job.finished_at = job.finished_at.or((!job.is_active()).then(now));
+        let Some(stored) = state.jobs.iter_mut().find(|job| job.id == id) else { return Ok(None) };
+        let mut job = stored.clone();
+        change(&mut job);
+        if !job.is_active() {
+            job.finished_at.get_or_insert_with(now);
+        }
         write_json(&self.folder.job(id).join(RECORD), &job)?;
-        *known = job.clone();
+        *stored = job.clone();
         Ok(Some(job))
     }
 
@@ -332,22 +378,17 @@ impl JobStore {
         events::append(&self.folder.events(job), level, message, None);
     }
 
-    /// A message with the names that clients know, in place of the server's paths.
+    /// Replaces the server's paths in a message with the names that clients know.
     pub fn hide_paths(&self, message: &str) -> String {
-        let named = |text: String, upload: &Upload| {
-            text.replace(&*self.data_path(upload).to_string_lossy(), &upload.filename)
-        };
-        let text = self
-            .state()
-            .uploads
-            .iter()
-            .filter(|upload| message.contains(&upload.id))
-            .fold(message.into(), named);
-        let text = text.replace(&format!("{}/", self.folder.path().display()), "");
-        match self.recipe.model.path.contains('/') {
-            true => text.replace(&self.recipe.model.path, &self.base_name()),
-            false => text,
+        let mut text = message.to_owned();
+        for upload in self.state().uploads.iter().filter(|upload| message.contains(&upload.id)) {
+            text = text.replace(&*self.data_path(upload).to_string_lossy(), &upload.filename);
         }
+        text = text.replace(&format!("{}/", self.folder.path().display()), "");
+        if self.recipe.model.path.contains('/') {
+            text = text.replace(&self.recipe.model.path, &self.base_name());
+        }
+        text
     }
 }
 
