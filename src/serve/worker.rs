@@ -1,6 +1,6 @@
-//! What every rank does: it takes the next task from rank 0, and works on it with the others.
+//! The loop that every rank of a server runs: it receives the next task from rank 0, and runs it with the others.
 //!
-//! Between tasks the ranks wait at the store and in no collective, so an idle server meets no timeout.
+//! Between tasks the ranks wait on the store and not in a collective, so an idle server never times out.
 
 use std::cell::Cell;
 use std::path::PathBuf;
@@ -22,16 +22,19 @@ use crate::reporter::Reporter;
 use crate::torch::memory;
 use crate::train::{Metrics, Outcome, SharedBase, StepHook};
 
-/// In a scoring's scratch folder.
+/// The file with a log-prob request's rows, in its scratch folder.
 pub(super) const ROWS: &str = "rows.jsonl";
+/// The file with a log-prob request's result, in its scratch folder.
 pub(super) const SCORES: &str = "scores.jsonl";
 const POLL: Duration = Duration::from_millis(50);
-/// After an error that all ranks share, they arrive together. One that stays away is stuck in a collective.
+/// How long a rank whose task failed waits for the others. Ranks that all have the error arrive together, so one that
+/// takes longer is stuck in a collective.
 const REGROUP_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_METRIC_EVENTS: u64 = 1000;
-/// An adapter's checkpoint is small, so a crash need not cost more than this.
+/// The default `train.save_every` of jobs. An adapter's checkpoint is small, so it is cheap to save this often.
 const SAVE_EVERY: &str = "1m";
 
+/// The next thing to do, which rank 0 broadcasts to all ranks.
 #[derive(Serialize, Deserialize)]
 enum WorkerTask {
     Train { id: String, method: Method, keys: Keys },
@@ -39,16 +42,27 @@ enum WorkerTask {
     Stop,
 }
 
+/// The report that each rank sends to the others after a task.
+#[derive(Serialize, Deserialize)]
+struct RankReport {
+    error: Option<Error>,
+    /// Whether this rank's engine can run another pass, which it cannot after failing in the middle of one.
+    is_in_sync: bool,
+    wants_stop: bool,
+}
+
+/// One rank's side of the server.
 pub(super) struct Worker<'server> {
     world: &'server World,
     recipe: &'server Recipe,
     base: &'server SharedBase,
     folder: &'server ServerDir,
-    /// Rank 0 has it.
+    /// Only rank 0 has the job store.
     job_store: Option<&'server JobStore>,
     console: &'server dyn Reporter,
+    /// The number of tasks so far, which names the barrier after each.
     tasks_done: Cell<u64>,
-    /// Some rank has had a signal.
+    /// Whether any rank has received a signal to stop.
     is_stopping: Cell<bool>,
 }
 
@@ -73,7 +87,7 @@ impl<'server> Worker<'server> {
         }
     }
 
-    /// An error means that the ranks must be started again.
+    /// Runs tasks until the server is asked to stop. After an error, the ranks must be restarted.
     pub fn work(&self, engine: &mut Engine) -> Result<()> {
         loop {
             match self.world.on_first_rank(|| self.next_task())? {
@@ -85,22 +99,21 @@ impl<'server> Worker<'server> {
         }
     }
 
+    /// Waits on rank 0 until there is something to do.
     fn next_task(&self) -> Result<WorkerTask> {
-        while let Some(job_store) =
-            self.job_store.filter(|_| !self.is_stopping.get() && !self.console.wants_stop())
-        {
+        let Some(job_store) = self.job_store else { return Ok(WorkerTask::Stop) };
+        while !self.is_stopping.get() && !self.console.wants_stop() {
             if job_store.wait_for_work(POLL) {
-                let job = job_store.start_next()?;
-                return Ok(job.map_or(WorkerTask::Logprobs, |(job, keys)| WorkerTask::Train {
-                    id: job.id,
-                    method: job.method,
-                    keys,
-                }));
+                return Ok(match job_store.start_next()? {
+                    Some((job, keys)) => WorkerTask::Train { id: job.id, method: job.method, keys },
+                    None => WorkerTask::Logprobs,
+                });
             }
         }
         Ok(WorkerTask::Stop)
     }
 
+    /// Runs one job, and records its outcome. A job that fails is not an error here, unless the ranks cannot go on.
     fn train(&self, engine: &mut Engine, id: &str, method: Method, keys: Keys) -> Result<()> {
         self.console.note(&format!("{id}: started"));
         let log = JobReporter { id, job_store: self.job_store, console: self.console };
@@ -108,18 +121,24 @@ impl<'server> Worker<'server> {
         let ended = self
             .recipe_with(keys)
             .and_then(|recipe| self.base.train(self.world, engine, method, recipe, &hook, &log));
-        if let (Err(error), true) = (&ended, hook.has_failed.get()) {
-            // The job is not to blame, so it goes back into the queue with no crash counted.
-            self.job_store.map(|job_store| job_store.record_outcome(id, JobOutcome::Stopped)).transpose()?;
+
+        if let Err(error) = &ended
+            && hook.has_failed.get()
+        {
+            // A log-prob request failed between two steps, so the job goes back into the queue with no crash counted.
+            if let Some(job_store) = self.job_store {
+                job_store.record_outcome(id, JobOutcome::Stopped)?;
+            }
             return Err(error.clone());
         }
         if let Err(error @ (Error::Failure(_) | Error::Input(_) | Error::OutOfMemory(_))) = &ended {
-            // If the other ranks are stuck, this is all that the next server learns.
+            // If the other ranks are stuck, this file is all that the restarted server learns about the error.
             let _ = std::fs::write(self.folder.crash_message(id), error.to_string());
         }
+
         let (ended, in_sync) = self.regroup(engine, ended)?;
         if let Some(job_store) = self.job_store {
-            let turn = match ended {
+            let outcome = match ended {
                 Ok((Outcome::Finished, evaluation)) => JobOutcome::Finished(evaluation),
                 Ok((Outcome::Stopped, _)) => JobOutcome::Stopped,
                 Err(error) => {
@@ -130,18 +149,22 @@ impl<'server> Worker<'server> {
                     })
                 }
             };
-            self.console.note(&format!("{id}: {}", word_for(job_store.record_outcome(id, turn)?)));
+            let status = job_store.record_outcome(id, outcome)?;
+            self.console.note(&format!("{id}: {}", word_for(status)));
         }
         self.require_in_sync(in_sync)
     }
 
+    /// Runs all waiting log-prob requests. Every rank calls this, when the server is idle and after each training
+    /// step.
     fn serve_logprob_requests(&self, engine: &mut Engine) -> Result<()> {
         let mut waiting = self.job_store.map(JobStore::take_logprob_requests).unwrap_or_default().into_iter();
-        // Rank 0 has just written the job's events.
+        // Rank 0 may be slow to write the job's events, so the others wait for it outside the collective.
         self.world.wait_for_first_rank()?;
         if engine.group.any([waiting.len() > 0])? == [false] {
             return Ok(());
         }
+
         let tasks = self.world.on_first_rank(|| {
             Ok(waiting.as_slice().iter().map(|request| self.logprob_task(request)).collect::<Vec<_>>())
         })?;
@@ -160,7 +183,7 @@ impl<'server> Worker<'server> {
         Ok(())
     }
 
-    /// The keys of its recipe, and where its result goes.
+    /// Returns the recipe keys of a log-prob request, and the file that its result goes to.
     fn logprob_task(&self, LogprobRequest { scratch, adapter, .. }: &LogprobRequest) -> (Keys, PathBuf) {
         let keys = [
             ("data.train", json!(scratch.path().join(ROWS))),
@@ -169,15 +192,16 @@ impl<'server> Worker<'server> {
             ("reference.cache", json!(false)),
             ("output.cache_dir", json!(scratch.path())),
         ];
-        let template = adapter
-            .as_ref()
-            .and_then(|job| Some(("data.template", job.settings.get("data.template")?.clone())));
-        (
-            keys.into_iter().chain(template).map(|(key, value)| (key.into(), value)).collect(),
-            scratch.path().join(SCORES),
-        )
+        let mut keys = Keys::from(keys.map(|(key, value)| (key.into(), value)));
+        if let Some(job) = adapter
+            && let Some(template) = job.settings.get("data.template")
+        {
+            keys.insert("data.template".into(), template.clone());
+        }
+        (keys, scratch.path().join(SCORES))
     }
 
+    /// Returns the server's recipe with a task's `keys` applied, and with the settings that every task gets.
     fn recipe_with(&self, mut keys: Keys) -> Result<Recipe> {
         keys.extend(["train.max_time", "train.keep_best"].map(|key| (key.into(), Value::Null)));
         keys.insert("output.offload_dir".into(), json!(self.recipe.offload_dir()));
@@ -187,21 +211,30 @@ impl<'server> Worker<'server> {
         self.recipe.with(&keys)
     }
 
-    /// The task's outcome on all ranks together, and whether they can take another. It fails if some never arrive.
+    /// Brings the ranks together after a task. Returns the lowest failed rank's error, or else this rank's `outcome`,
+    /// and whether all ranks are still in sync to run another task. Fails if some rank is lost or never arrives.
     fn regroup<T>(&self, engine: &Engine, outcome: Result<T>) -> Result<(Result<T>, bool)> {
         let error = outcome.as_ref().err().cloned();
         if let Some(lost @ Error::Link(_)) = error {
             return Err(lost);
         }
+
         let name = format!("task-{}", self.tasks_done.replace(self.tasks_done.get() + 1));
-        let timeout = error.as_ref().map(|_| REGROUP_TIMEOUT);
-        let own = (error.clone(), engine.is_in_sync(), self.console.wants_stop());
-        let all = self.world.regroup(&name, own, timeout).map_err(|stuck| error.unwrap_or(stuck))?;
-        self.is_stopping.set(all.iter().any(|(.., stops)| *stops));
-        let in_sync = all.iter().all(|(_, is_in_sync, _)| *is_in_sync);
-        Ok((all.into_iter().find_map(|(error, ..)| error).map_or(outcome, Err), in_sync))
+        let timeout = error.is_some().then_some(REGROUP_TIMEOUT);
+        let own = RankReport {
+            error: error.clone(),
+            is_in_sync: engine.is_in_sync(),
+            wants_stop: self.console.wants_stop(),
+        };
+        let reports = self.world.regroup(&name, own, timeout).map_err(|stuck| error.unwrap_or(stuck))?;
+
+        self.is_stopping.set(reports.iter().any(|report| report.wants_stop));
+        let in_sync = reports.iter().all(|report| report.is_in_sync);
+        let first_error = reports.into_iter().find_map(|report| report.error);
+        Ok((first_error.map_or(outcome, Err), in_sync))
     }
 
+    /// Fails on every rank if the ranks are out of sync, which makes the launcher restart them.
     fn require_in_sync(&self, in_sync: bool) -> Result<()> {
         if in_sync {
             return Ok(());
@@ -212,49 +245,56 @@ impl<'server> Worker<'server> {
     }
 }
 
+/// The hook that runs after each step of a job. It logs the step's metrics, and serves waiting log-prob requests.
 struct JobStepHook<'job> {
     worker: &'job Worker<'job>,
     job: &'job str,
+    /// Whether the job was ended by an error in a log-prob request, for which the job is not to blame.
     has_failed: Cell<bool>,
 }
 
 impl StepHook for JobStepHook<'_> {
     fn after_step(&self, engine: &mut Engine, step: u64, steps: u64, metrics: &Metrics) -> Result<()> {
-        if self.worker.job_store.is_some()
-            && (step == steps || step.is_multiple_of(steps.div_ceil(MAX_METRIC_EVENTS)))
-        {
-            let (mut data, loss) = (json!(metrics), &metrics["loss"]);
-            (data["step"], data["total_steps"], data["train_loss"]) =
-                (json!(step), json!(steps), loss.clone());
+        let is_logged = step == steps || step.is_multiple_of(steps.div_ceil(MAX_METRIC_EVENTS));
+        if self.worker.job_store.is_some() && is_logged {
+            let loss = &metrics["loss"];
+            let mut data = json!(metrics);
+            data["step"] = json!(step);
+            data["total_steps"] = json!(steps);
+            data["train_loss"] = loss.clone();
             let message =
                 format!("Step {step}/{steps}: training loss={:.4}", loss.as_f64().unwrap_or(f64::NAN));
             events::append(&self.worker.folder.events(self.job), "info", &message, Some(data));
         }
-        // A lost rank is noticed here as often as anywhere, and still counts against the job.
+        // A lost rank may be noticed here whatever killed it, so that error still counts as a crash of the job.
         self.worker
             .serve_logprob_requests(engine)
             .inspect_err(|error| self.has_failed.set(!matches!(error, Error::Link(_))))
     }
 }
 
-/// Turns a run's words into events.
+/// A `Reporter` that turns a job's notes and warnings into events, and stops the job if it is cancelled.
 struct JobReporter<'job> {
     id: &'job str,
     job_store: Option<&'job JobStore>,
     console: &'job dyn Reporter,
 }
 
+impl JobReporter<'_> {
+    fn add_event(&self, level: &str, text: &str) {
+        if let Some(job_store) = self.job_store {
+            job_store.add_event(self.id, level, &job_store.hide_paths(text));
+        }
+    }
+}
+
 impl Reporter for JobReporter<'_> {
     fn note(&self, text: &str) {
-        self.job_store
-            .iter()
-            .for_each(|job_store| job_store.add_event(self.id, "info", &job_store.hide_paths(text)));
+        self.add_event("info", text);
     }
 
     fn warn(&self, text: &str) {
-        self.job_store
-            .iter()
-            .for_each(|job_store| job_store.add_event(self.id, "warn", &job_store.hide_paths(text)));
+        self.add_event("warn", text);
     }
 
     fn wants_stop(&self) -> bool {
@@ -262,11 +302,14 @@ impl Reporter for JobReporter<'_> {
     }
 }
 
+/// A `Reporter` that collects warnings, for the response to a log-prob request.
 #[derive(Default)]
 struct WarningCollector(Mutex<Vec<String>>);
 
 impl Reporter for WarningCollector {
     fn warn(&self, text: &str) {
-        drop(self.0.lock().map(|mut all| all.push(text.into())));
+        if let Ok(mut warnings) = self.0.lock() {
+            warnings.push(text.into());
+        }
     }
 }
