@@ -80,7 +80,7 @@ pub(super) fn not_negative(number: f64) -> bool {
     number.is_finite() && number >= 0.0
 }
 
-/// Each rule is whether it holds, and what to say if not.
+/// Fails with the message of the first rule that does not hold.
 pub(super) fn first_broken<const N: usize>(rules: [(bool, &str); N]) -> Result<()> {
     match rules.into_iter().find(|(holds, _)| !holds) {
         Some((_, rule)) => bad_input!("{rule}"),

@@ -1,15 +1,13 @@
-//! What the objectives' settings must be, by themselves and for the command that uses them.
+//! The ranges of the objectives' settings. Each objective checks how they combine with the rest of a recipe.
 
 use super::check::{first_broken, not_negative, positive};
-use super::{DpoLoss, KtoLoss, Method, Quantize, Recipe, RewardKind, RewardRule};
+use super::{Recipe, RewardKind, RewardRule};
 use crate::error::{Result, bad_input};
 
 pub(super) fn check(recipe: &Recipe) -> Result<()> {
     let Recipe { dpo, kto, reward, grpo, generation, reference, .. } = recipe;
     let is_share = |number: f64| (0.0..=1.0).contains(&number);
     let is_count = |count: usize| (1..=1 << 16).contains(&count);
-    let goes_without_reference =
-        |loss: &DpoLoss| matches!(loss, DpoLoss::Simpo | DpoLoss::Orpo | DpoLoss::Sft);
     first_broken([
         (positive(dpo.beta), "dpo.beta must be more than 0"),
         (!dpo.loss.0.is_empty(), "dpo.loss must name a loss"),
@@ -19,25 +17,9 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         ),
         (dpo.weighted_losses().all(|(_, weight)| not_negative(weight)), "dpo.loss_weights must be 0 or more"),
         ((0.0..0.5).contains(&dpo.label_smoothing), "dpo.label_smoothing must be at least 0 and below 0.5"),
-        (
-            dpo.label_smoothing > 0.0 || !dpo.has(&[DpoLoss::ExoPair]),
-            "the exo_pair loss needs a dpo.label_smoothing above 0, such as 0.001",
-        ),
         (dpo.ld_alpha.is_none_or(is_share), "dpo.ld_alpha must be between 0 and 1"),
         (positive(dpo.discopop_tau), "dpo.discopop_tau must be more than 0"),
         (not_negative(dpo.simpo_gamma), "dpo.simpo_gamma must be 0 or more"),
-        (
-            !(dpo.use_weighting && dpo.has(&[DpoLoss::Aot, DpoLoss::AotUnpaired])),
-            "dpo.use_weighting weighs pairs, which the aot losses take apart",
-        ),
-        (
-            dpo.needs_reference() || dpo.loss.0.iter().all(goes_without_reference),
-            "simpo and orpo have no reference, so dpo.loss can mix them only with each other and with sft",
-        ),
-        (
-            dpo.needs_reference() || (dpo.ld_alpha.is_none() && !dpo.use_weighting),
-            "dpo.ld_alpha and dpo.use_weighting do not apply to simpo or orpo",
-        ),
         (positive(kto.beta), "kto.beta must be more than 0"),
         (
             not_negative(kto.desirable_weight) && not_negative(kto.undesirable_weight),
@@ -103,59 +85,4 @@ fn check_rule(rule: &RewardRule) -> Result<()> {
             "program needs a command, such as [\"python3\", \"reward.py\"], and no other kind takes one",
         ),
     ])
-}
-
-impl Recipe {
-    pub(super) fn check_for(&self, method: Method) -> Result<()> {
-        let Self { model, data, train, kto, grpo, generation, reward_model, .. } = self;
-        let (theirs, syncs) = (self.reference_model(), self.reference.sync_every.is_some());
-        let (is_grpo, is_kto) = (method == Method::Grpo, method == Method::Kto && kto.loss == KtoLoss::Kto);
-        let uses_model = grpo.rewards.iter().any(|rule| rule.kind == RewardKind::Model);
-        first_broken([
-            (
-                !is_kto || train.batch_size > 1,
-                "KTO compares the rows of a step, so train.batch_size must be at least 2",
-            ),
-            (
-                !is_grpo || !grpo.rewards.is_empty(),
-                "grpo.rewards must name a reward, as in rewards = [{ kind = \"number\" }]",
-            ),
-            (
-                !is_grpo || uses_model != reward_model.path.is_empty(),
-                "reward_model.path and a reward of the kind \"model\" in grpo.rewards go together",
-            ),
-            (
-                !is_grpo || generation.temperature > 0.0,
-                "GRPO needs samples that differ, so generation.temperature must be above 0",
-            ),
-            (
-                !is_grpo || generation.max_tokens < data.max_length,
-                "data.max_length holds a prompt and an answer, so it must be more than generation.max_tokens",
-            ),
-            (
-                !syncs || self.needs_reference(method),
-                "reference.sync_every is set, but this objective has no reference",
-            ),
-            (
-                !syncs
-                    || (!self.trains_adapter()
-                        && theirs.adapter.is_none()
-                        && theirs.quantize == Quantize::None),
-                "reference.sync_every mixes whole weights, so neither model may have an adapter or be quantised",
-            ),
-            (
-                !syncs || (model.sharding, model.persist_below) == (theirs.sharding, theirs.persist_below),
-                "reference.sync_every mixes shard with shard, so both models need the same sharding and persist_below",
-            ),
-        ])
-    }
-
-    /// A setting that is allowed, and yet does not do what its writer is likely to expect.
-    pub fn warning(&self, method: Method) -> Option<&'static str> {
-        use DpoLoss::*;
-        let is_smoothed = self.dpo.has(&[ExoPair, Robust, Aot, AotUnpaired, Udpo, Simpo]);
-        (method == Method::Dpo && self.dpo.label_smoothing > 0.0 && !is_smoothed).then_some(
-            "as in TRL, dpo.label_smoothing changes only the losses robust, exo_pair, udpo, simpo, aot and aot_unpaired",
-        )
-    }
 }

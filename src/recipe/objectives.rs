@@ -7,15 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::section::{Effect, Section, section};
 use super::values::{OneOrMore, Span};
-use super::words::words;
+use super::words::{word_for, words};
 
-words!(
-    /// A loss over a pair of answers, by TRL's name.
-    pub(crate) DpoLoss {
-        Sigmoid, Hinge, Ipo, ExoPair, NcaPair, Robust, BcoPair, SppoHard, Aot, AotUnpaired, ApoZero, ApoDown,
-        Discopop, Sft, SigmoidNorm, Udpo, Simpo, Orpo,
-    }
-);
+/// A loss over a pair of completions, by TRL's name.
+// The names are registered in objective/preference/losses, which also checks them and adds them to the schema.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+pub(crate) struct DpoLoss(String);
+
 words!(pub(crate) KtoLoss { Kto, ApoZeroUnpaired });
 words!(pub(crate) GrpoLoss { Grpo, DrGrpo, Dapo });
 words!(pub(crate) Advantage { Group, LeaveOneOut });
@@ -25,15 +23,15 @@ words!(pub(crate) RewardKind { Exact, Number, Regex, Length, Model, Program });
 section!(DpoSettings {
     /// How strongly the policy is held to the reference.
     beta: f64 = 0.1 => Result,
-    /// A loss, or a list of them to add up.
-    loss: OneOrMore<DpoLoss> = OneOrMore(vec![DpoLoss::Sigmoid]) => Result,
-    /// One for each loss. Each is 1 if unset.
+    /// The loss, or a list of losses to add up.
+    loss: OneOrMore<DpoLoss> = OneOrMore(vec![DpoLoss("sigmoid".into())]) => Result,
+    /// The weight of each of dpo.loss. Each is 1 by default.
     loss_weights: Option<Vec<f64>> = None => Result,
     /// The share of pairs that are taken to be labelled the wrong way round.
     label_smoothing: f64 = 0.0 => Result,
-    /// The weight of the tokens by which one answer is longer than the other.
+    /// The weight of the tokens by which one completion is longer than the other (LD-DPO).
     ld_alpha: Option<f64> = None => Result,
-    /// Weigh each pair by how likely the policy is to write it (WPO).
+    /// Whether to weigh each pair by how likely the policy is to write it (WPO).
     use_weighting: bool = false => Result,
     /// The temperature of the discopop loss.
     discopop_tau: f64 = 0.05 => Result,
@@ -42,21 +40,14 @@ section!(DpoSettings {
 });
 
 impl DpoSettings {
-    pub fn has(&self, losses: &[DpoLoss]) -> bool {
-        self.loss.0.iter().any(|loss| losses.contains(loss))
-    }
-
-    pub fn needs_reference(&self) -> bool {
-        !self.has(&[DpoLoss::Simpo, DpoLoss::Orpo])
-    }
-
-    pub fn weighted_losses(&self) -> impl Iterator<Item = (DpoLoss, f64)> {
+    /// Yields the name and the weight of each loss.
+    pub fn weighted_losses(&self) -> impl Iterator<Item = (&str, f64)> {
         let weights = self.loss_weights.iter().flatten().copied().chain(std::iter::repeat(1.0));
-        self.loss.0.iter().copied().zip(weights)
+        self.loss.0.iter().map(|loss| loss.0.as_str()).zip(weights)
     }
 }
 
-/// It has no keys, and says that the recipe is for `zrl sft`.
+/// This section has no keys, and says that the recipe is for `zrl sft`.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct SftSettings {}
@@ -68,7 +59,7 @@ impl Section for SftSettings {
 section!(KtoSettings {
     /// How strongly the policy is held to the reference.
     beta: f64 = 0.1 => Result,
-    /// apo_zero_unpaired does without the estimate of the KL divergence.
+    /// The loss. apo_zero_unpaired does without the estimate of the KL divergence.
     loss: KtoLoss = KtoLoss::Kto => Result,
     /// The weight of the rows that are labelled good.
     desirable_weight: f64 = 1.0 => Result,
@@ -84,11 +75,11 @@ section!(RewardSettings {
 });
 
 section!(GrpoSettings {
-    /// Answers that are sampled for each prompt.
+    /// The number of completions that are sampled for each prompt.
     samples: usize = 8 => Result,
-    /// The same for a held-out prompt, if it differs.
+    /// The number of completions for each held-out prompt. The default is grpo.samples.
     eval_samples: Option<usize> = None => Result,
-    /// What the sum over tokens is divided by: each answer's length, generation.max_tokens, or the mean length.
+    /// What the sum over tokens is divided by: each completion's length, generation.max_tokens, or the mean length.
     loss: GrpoLoss = GrpoLoss::Dapo => Result,
     /// A sample is compared with the mean of its group, or with that of the others in it.
     advantage: Advantage = Advantage::Group => Result,
@@ -96,13 +87,13 @@ section!(GrpoSettings {
     scale_rewards: Option<RewardScale> = None => Result,
     /// The weight of the KL term. With 0, no reference is loaded.
     beta: f64 = 0.0 => Result,
-    /// Updates from each step's samples.
+    /// The number of optimizer updates that are made from each step's samples.
     iterations: usize = 1 => Result,
     /// How far a token's probability may move within a step before it is clipped.
     epsilon: f64 = 0.2 => Result,
-    /// The same upwards, if it differs.
+    /// The clipping range for a probability that rises. The default is grpo.epsilon.
     epsilon_high: Option<f64> = None => Result,
-    /// They are summed by weight.
+    /// The reward functions. A sample's reward is their weighted sum.
     rewards: Vec<RewardRule> = Vec::new() => Result,
     /// How long a reward program may take for one batch.
     timeout: Span = Span(Duration::from_secs(60)) => Execution,
@@ -113,44 +104,44 @@ section!(GrpoSettings {
 #[serde(deny_unknown_fields)]
 pub(crate) struct RewardRule {
     pub kind: RewardKind,
-    /// 1 if unset.
+    /// The weight of this reward in the sum. The default is 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weight: Option<f64>,
-    /// For the logs. Its kind if unset.
+    /// The reward's name in the logs. The default is its kind.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// For exact and number: the column with the right answer. "answer" if unset.
+    /// The column with the reference answer, for exact and number. The default is "answer".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub column: Option<String>,
-    /// For regex: what must be found. For exact and number: where in a sample its answer stands.
+    /// The regular expression that regex must find, or that picks out the final answer for exact and number.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pattern: Option<String>,
-    /// For number: how far off it may be.
+    /// The largest difference that number accepts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tolerance: Option<f64>,
-    /// For length: the best number of tokens.
+    /// The number of tokens that length rewards most.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<usize>,
-    /// For program: the program and its arguments.
+    /// The program to run and its arguments, for the kind program.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<Vec<String>>,
 }
 
 impl RewardRule {
     pub fn name(&self) -> String {
-        self.name.clone().unwrap_or_else(|| super::word_for(self.kind))
+        self.name.clone().unwrap_or_else(|| word_for(self.kind))
     }
 }
 
 section!(GenerationSettings {
-    /// The most tokens in an answer.
+    /// The most tokens in a completion.
     max_tokens: usize = 512 => Result,
-    /// 0 always takes the likeliest token.
+    /// The sampling temperature. 0 always takes the likeliest token.
     temperature: f64 = 1.0 => Result,
     /// Only the likeliest tokens that make up this much probability are sampled.
     top_p: f64 = 1.0 => Result,
-    /// Tokens that end an answer, beside the model's own.
+    /// Tokens that end a completion, beside the model's own.
     stop: Vec<String> = Vec::new() => Result,
-    /// Answers that a rank writes at once.
+    /// The number of completions that a rank generates at once.
     batch_size: usize = 64 => Execution,
 });

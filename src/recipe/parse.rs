@@ -1,4 +1,4 @@
-//! Text to settings, with errors that name the key.
+//! Parses TOML and overrides into a recipe, with errors that name the key.
 
 use std::path::Path;
 
@@ -35,7 +35,7 @@ pub(super) fn change(mut table: Table, changes: &Keys) -> Result<Recipe> {
     interpret(table, Vec::new())
 }
 
-/// `written` has the text of the keys that were set on the command line.
+/// Deserialises the table. `written` has the text of each key that was set on the command line.
 fn interpret(mut table: Table, mut written: Vec<(&str, &str)>) -> Result<Recipe> {
     refuse_unknown_keys(&table, "", &known_keys())?;
     loop {
@@ -43,7 +43,8 @@ fn interpret(mut table: Table, mut written: Vec<(&str, &str)>) -> Result<Recipe>
             Ok(recipe) => return Ok(Recipe { written: table, ..recipe }),
             Err(error) => error,
         };
-        let (key, reason) = (error.path().to_string(), error.inner().message().trim());
+        let key = error.path().to_string();
+        let reason = error.inner().message().trim();
         // A bare string may look like a number or a date, as in `--set output.dir=2024`.
         match written.iter().rposition(|(written, _)| *written == key) {
             Some(at) if reason.ends_with("string") => set(&mut table, &key, written.remove(at).1.into())?,
@@ -90,7 +91,7 @@ fn set(table: &mut Table, key: &str, value: Value) -> Result<()> {
     Ok(())
 }
 
-/// The key's section, made if need be, and its name in there.
+/// Returns the key's section, which is created if it is missing, and the key's name within it.
 fn section_of<'table, 'key>(
     mut table: &'table mut Table,
     key: &'key str,
@@ -108,7 +109,7 @@ fn section_of<'table, 'key>(
     Ok((table, last))
 }
 
-/// Every section and key, by its dotted name.
+/// Returns the dotted name of every section and key.
 fn known_keys() -> Vec<String> {
     let keys = Recipe { lora: Some(Default::default()), ..Recipe::default() }.keys().into_keys();
     keys.flat_map(|key| key.rsplit_once('.').map(|(section, _)| section.to_owned()).into_iter().chain([key]))
@@ -163,12 +164,12 @@ const TRL_NAMES: &[(&str, &str)] = &[
 
 fn unknown_key(key: &str, known: &[String]) -> String {
     let last = |key: &str| key.rsplit('.').next().unwrap_or_default().to_lowercase();
-    let likeness = |other: &&String| {
+    let similarity = |other: &&String| {
         let of_names = strsim::jaro_winkler(&last(key), &last(other));
         (1000.0 * (3.0 * of_names + strsim::normalized_levenshtein(key, other))) as u32
     };
     let from_trl = TRL_NAMES.iter().find(|(name, _)| *name == last(key)).map(|(_, ours)| *ours);
     let nearest =
-        from_trl.or(known.iter().rev().max_by_key(likeness).map(String::as_str)).unwrap_or_default();
+        from_trl.or(known.iter().rev().max_by_key(similarity).map(String::as_str)).unwrap_or_default();
     format!("unknown key `{key}`; the nearest is `{nearest}`")
 }

@@ -1,11 +1,11 @@
-//! Paths as people write them: with `~`, or with the backslashes of Windows.
+//! Accepts paths as people write them: with `~`, or with the backslashes of Windows.
 
 use std::path::Path;
 
 use super::{HeldOut, Recipe};
 use crate::error::{Result, bad_input};
 
-/// Backslashes become slashes, unless something really has that name.
+/// Expands `~` and turns backslashes into slashes in every path, unless a file has the name as it is written.
 pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
     let Recipe { model, reference, reward_model, data, train, output, .. } = recipe;
     let mut paths = vec![("model.path", &mut model.path), ("data.template", &mut data.template)];
@@ -47,7 +47,7 @@ fn adapt(key: &str, path: &str) -> Result<String> {
         return Ok(path.into());
     }
     let path = path.replace('\\', "/");
-    // No shell has expanded it.
+    // No shell has seen a recipe's paths, so `~` is still in them.
     match (path.strip_prefix("~/"), std::env::home_dir()) {
         (Some(rest), Some(home)) => Ok(home.join(rest).to_string_lossy().into()),
         _ => Ok(path),

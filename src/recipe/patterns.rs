@@ -5,13 +5,13 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::error::{Result, bad_input};
 
-/// Each matches a name that has it as a run of whole dotted parts, with `*`, `?` and `[0-3]` as in a shell. So
+/// A list of patterns. A pattern matches a name that contains it as a run of whole dotted parts, with `*`, `?` and `[0-3]` as in a shell. So
 /// `layers.1` matches `model.layers.1.mlp.up_proj.weight`, and nothing in `model.layers.10`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Patterns(Vec<(String, glob::Pattern)>);
 
 impl Patterns {
-    pub(super) fn just(name: &str) -> Self {
+    pub fn just(name: &str) -> Self {
         Self::deserialize(toml::Value::from(name)).unwrap_or_default()
     }
 
@@ -27,7 +27,7 @@ impl Patterns {
         self.0.iter().any(|(_, pattern)| pattern.matches(&format!(".{name}.")))
     }
 
-    /// A pattern that matches nothing is a mistake that would otherwise go unseen.
+    /// Refuses a pattern that matches none of `names`, since that mistake would otherwise go unseen.
     pub fn require_used(&self, key: &str, what: &str, names: &[&str]) -> Result<()> {
         for (written, pattern) in &self.0 {
             if !names.iter().any(|name| pattern.matches(&format!(".{name}."))) {

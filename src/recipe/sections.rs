@@ -15,25 +15,25 @@ use super::{Keys, Patterns, dotted};
 pub(crate) const PERSIST_BELOW: usize = 100_000;
 
 section!(ModelSettings {
-    /// A Hub id or a folder.
+    /// The model's Hub id or folder.
     path: String = String::new() => Path,
-    /// A branch, tag or commit on the Hub.
+    /// The model's branch, tag or commit on the Hub.
     revision: Option<String> = None => Model,
-    /// Where the tokenizer is, if not at path.
+    /// The tokenizer's Hub id or folder, if it is not the model's.
     tokenizer: Option<String> = None => Path,
     /// A PEFT adapter to start from.
     adapter: Option<String> = None => Path,
-    /// Random weights need only config.json.
+    /// Whether the weights are pretrained or random. Random weights need only config.json.
     init: Init = Init::Pretrained => Result,
-    /// nf4 stores the frozen linear layers in four bits.
+    /// The quantisation of the frozen linear layers. nf4 stores them in four bits, as QLoRA does.
     quantize: Quantize = Quantize::None => Result,
-    /// How it is spread over the ranks.
+    /// How the model is spread over the ranks. full is ZeRO-3, and replicated is DDP.
     sharding: Sharding = Sharding::Full => Execution,
-    /// Where its shards are kept.
+    /// Where the model's shards are kept between uses.
     offload: Offload = Offload::None => Execution,
     /// Parameters of at most this many elements stay gathered.
     persist_below: usize = PERSIST_BELOW => Execution,
-    /// So do whole units, up to this size.
+    /// Whole units stay gathered too, up to this total size.
     persist_budget: Bytes = Bytes(0) => Execution,
 });
 
@@ -41,7 +41,7 @@ section!(ReferenceSettings {
     path: Option<String> = None => Path,
     revision: Option<String> = None => Model,
     tokenizer: Option<String> = None => Path,
-    /// Empty for none, where the policy has one.
+    /// The reference's adapter. An empty name means none, even if the policy starts from one.
     adapter: Option<String> = None => Path,
     init: Option<Init> = None => Model,
     quantize: Option<Quantize> = None => Model,
@@ -49,25 +49,25 @@ section!(ReferenceSettings {
     offload: Option<Offload> = None => Execution,
     persist_below: Option<usize> = None => Execution,
     persist_budget: Option<Bytes> = None => Execution,
-    /// Keep its log-probs for later epochs and runs.
+    /// Whether the reference's log-probs are cached for later epochs and runs.
     cache: bool = true => Execution,
-    /// After each so many steps, it moves towards the policy (TR-DPO).
+    /// The number of steps after which the reference's weights move towards the policy's (TR-DPO).
     sync_every: Option<u64> = None => Result,
-    /// The policy's share in that mix.
+    /// The policy's share in the reference's new weights at each sync.
     sync_alpha: f64 = 0.6 => Result,
 });
 
-// What is unset comes from `model.adapter`, or else has its usual value.
+// A key that is unset takes its value from `model.adapter`, or else has its default.
 section!(LoraSettings {
-    /// 16 if unset.
+    /// The rank of the LoRA matrices. The default is 16.
     rank: Option<usize> = None => Model,
-    /// 32 if unset.
+    /// LoRA's update is scaled by alpha / rank. The default is 32.
     alpha: Option<f64> = None => Model,
-    /// Only `zrl sft` applies it.
+    /// The dropout on the adapter's input. Only `zrl sft` applies it.
     dropout: Option<f64> = None => Model,
-    /// Patterns of linear layers, or "all-linear".
+    /// Patterns of the linear layers that get an adapter, or "all-linear".
     targets: Option<Patterns> = None => Model,
-    /// Scale by alpha / sqrt(rank), and not by alpha / rank.
+    /// Whether to scale by alpha / sqrt(rank), and not by alpha / rank.
     rslora: Option<bool> = None => Model,
 });
 
@@ -76,7 +76,7 @@ impl LoraSettings {
     pub const ALPHA: f64 = 32.0;
     pub const ALL_LINEAR: &str = "all-linear";
 
-    /// With the usual value for each that is unset.
+    /// Returns the section's keys, with the default for each that is unset.
     pub fn resolved(&self) -> Keys {
         dotted(json!({ "lora": {
             "rank": self.rank.unwrap_or(Self::RANK),
@@ -89,25 +89,25 @@ impl LoraSettings {
 }
 
 section!(DataSettings {
-    /// Files, globs or Hub addresses.
+    /// The training data, as files, globs or Hub addresses.
     train: Files = Files::default() => Path,
-    /// The same, or a fraction of train to hold out.
+    /// The held-out data, as files, globs or Hub addresses, or the fraction of data.train to hold out.
     eval: Option<HeldOut> = None => Result,
-    /// "auto", "chat", "none" or a .jinja file.
+    /// The chat template: "auto", "chat", "none" or a .jinja file.
     template: String = "auto".into() => Path,
     /// The source's and the target's keys in a `translation` column.
     languages: Option<[String; 2]> = None => Result,
-    /// Put before every prompt that is plain text.
+    /// Text that is put before every plain-text prompt.
     source_prefix: String = String::new() => Result,
-    /// Tokens in the prompt and one answer.
+    /// The most tokens in a prompt and one completion together.
     max_length: usize = 1024 => Result,
-    /// What becomes of a longer row.
+    /// Whether a row that is longer than max_length is cut or dropped.
     overlong: Overlong = Overlong::Cut => Result,
-    /// Tokens of a prompt that cutting leaves. The default is a quarter of `max_length`.
+    /// The fewest tokens of a prompt that cutting leaves. The default is a quarter of `max_length`.
     min_prompt_length: Option<usize> = None => Result,
-    /// Leave out malformed rows, which are otherwise an error.
+    /// Whether to leave out malformed rows, which are otherwise an error.
     skip_bad_rows: bool = false => Result,
-    /// Take the rows in a new order in each epoch.
+    /// Whether to take the rows in a new order in each epoch.
     shuffle: bool = true => Result,
     /// Which column plays which part, where its name does not say.
     columns: Columns = Columns::default() => Result,
@@ -127,47 +127,47 @@ section!(Columns {
 });
 
 section!(TrainSettings {
-    /// Rows in a step, over all ranks.
+    /// The number of rows in a step, over all ranks.
     batch_size: usize = 8 => Result,
-    /// Tokens in a pack. A larger row gets its own.
+    /// The most tokens in one micro-batch's pack. A larger row gets a pack of its own.
     micro_tokens: Auto<usize> = Auto(None) => Execution,
-    /// It may be a fraction.
+    /// The number of passes over the data, which may be a fraction.
     epochs: f64 = 1.0 => Result,
-    /// It replaces epochs.
+    /// The number of steps to train for. If it is set, train.epochs is ignored.
     max_steps: Option<u64> = None => Result,
-    /// What to compute on.
+    /// The kind of device to compute on.
     device: DeviceChoice = DeviceChoice::Auto => Execution,
-    /// What to compute in.
+    /// The precision of weights and activations in a pass. Master weights are always fp32.
     precision: Precision = Precision::Auto => Result,
-    /// Compute activations again for the backward pass, in place of keeping them.
+    /// Whether to use gradient checkpointing, which recomputes activations in the backward pass.
     recompute: Auto<bool> = Auto(None) => Execution,
-    /// What a rank may use of its device, if that is not all that it has.
+    /// The memory that a rank may use on its device. The default is all that is free.
     memory: Option<Bytes> = None => Execution,
-    /// Where a recomputed stage's inputs wait.
+    /// Where a checkpointed stage's inputs wait for the backward pass.
     offload_activations: Offload = Offload::None => Execution,
     /// Patterns of parameters that are not trained.
     freeze: Patterns = Patterns::default() => Result,
-    /// Everything before this many last layers is frozen.
+    /// The number of last layers that are trained. Everything before them is frozen.
     last_layers: Option<usize> = None => Result,
-    /// false turns off the model's and the adapter's. Only `zrl sft` has any.
+    /// Whether the model's and the adapter's dropout apply. Only `zrl sft` uses dropout.
     dropout: bool = true => Result,
     /// The weight of the balancing loss of a mixture of experts.
     router_aux_loss: f64 = 0.0 => Result,
-    /// Say at the end where the steps' time went.
+    /// Whether to say at the end where the steps' time went.
     profile: bool = false => Execution,
     /// A file for a Chrome trace of rank 0's operators and GPU kernels in the last step.
     trace: Option<PathBuf> = None => Path,
-    /// Of the order, the held-out rows, new weights, dropout and samples.
+    /// The seed of the rows' order, the held-out rows, new weights, dropout and samples.
     seed: u64 = 42 => Result,
-    /// In steps. With data.eval, a run always ends with an evaluation.
+    /// The number of steps between evaluations. With data.eval, a run always ends with an evaluation.
     eval_every: Option<u64> = None => Execution,
     /// How often a checkpoint is saved.
     save_every: SaveEvery = SaveEvery::Time(Span(Duration::from_secs(30 * 60))) => Execution,
-    /// The checkpoints that are kept.
+    /// The number of latest checkpoints that are kept.
     keep_last: usize = 2 => Execution,
     /// The held-out metric by which one more checkpoint is kept.
     keep_best: Option<String> = None => Execution,
-    /// Save and stop before this much time has passed.
+    /// The run saves and stops before this much time has passed.
     max_time: Option<Span> = None => Execution,
     /// How long a rank waits for a silent one.
     timeout: Span = Span(Duration::from_secs(5 * 60)) => Execution,
@@ -176,21 +176,21 @@ section!(TrainSettings {
 section!(OptimizerSettings {
     /// The learning rate. If unset, TRL's for the command, and more for an adapter.
     lr: Option<f64> = None => Result,
-    /// How the rate falls after the warm-up.
+    /// How the learning rate falls after the warm-up.
     schedule: Schedule = Schedule::Linear => Result,
-    /// Steps, or a fraction of them.
+    /// The length of the warm-up, as a number of steps or as a fraction of all steps.
     warmup: Warmup = Warmup::Steps(0) => Result,
-    /// Never on norms or biases.
+    /// AdamW's weight decay. It never applies to norms or biases.
     weight_decay: f64 = 0.0 => Result,
     /// The largest gradient norm, or 0 for no clipping.
     clip: f64 = 1.0 => Result,
     /// The decay rates of AdamW's moments.
     betas: [f64; 2] = [0.9, 0.999] => Result,
-    /// Added to AdamW's denominator.
+    /// The term that is added to AdamW's denominator.
     epsilon: f64 = 1e-8 => Result,
     /// Where master weights and moments are kept.
     offload: Offload = Offload::None => Execution,
-    /// Parameters with rates of their own. The first that matches counts.
+    /// Groups of parameters with a learning rate or decay of their own. The first group that matches counts.
     groups: Vec<ParamGroup> = Vec::new() => Result,
 });
 
@@ -206,29 +206,29 @@ pub(crate) struct ParamGroup {
 }
 
 section!(OutputSettings {
-    /// runs/RECIPE-COMMAND if unset. Every rank must see it.
+    /// The output folder, which every rank must see. The default is runs/RECIPE-COMMAND.
     dir: Option<PathBuf> = None => Path,
-    /// Of the export.
+    /// The dtype of the exported weights.
     dtype: Dtype = Dtype::Auto => Execution,
-    /// For tokens and reference log-probs. In the user's cache folder if unset.
+    /// The folder that caches tokens and reference log-probs. The default is in the user's cache folder.
     cache_dir: Option<PathBuf> = None => Path,
-    /// For what is offloaded to disk. cache_dir if unset.
+    /// The folder for all that is offloaded to disk. The default is output.cache_dir.
     offload_dir: Option<PathBuf> = None => Path,
 });
 
 section!(ServeSettings {
-    /// Of one file.
+    /// The largest size of one uploaded file.
     max_upload: Bytes = Bytes(512 << 20) => Execution,
-    /// Of all uploads together.
+    /// The largest size of all uploads together.
     max_stored: Bytes = Bytes(20 << 30) => Execution,
-    /// Jobs that may wait.
+    /// The most jobs that may wait in the queue.
     max_queue: usize = 64 => Execution,
-    /// Of a job's adapter.
+    /// The largest LoRA rank that a job may ask for.
     max_rank: usize = 256 => Execution,
-    /// Of a job.
+    /// The largest batch size that a job may ask for.
     max_batch_size: usize = 256 => Execution,
-    /// Of a job.
+    /// The most epochs that a job may ask for.
     max_epochs: f64 = 50.0 => Execution,
-    /// Of a job.
+    /// The most steps that a job may have.
     max_steps: u64 = 100_000 => Execution,
 });

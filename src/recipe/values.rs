@@ -50,7 +50,7 @@ macro_rules! written_as {
     };
 }
 
-/// `"auto"`, or a value.
+/// A setting that is either `"auto"`, which is held as `None`, or a value.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Auto<T>(pub Option<T>);
 
@@ -75,7 +75,7 @@ impl<T: Serialize> Serialize for Auto<T> {
     }
 }
 
-/// A value, or a list of them.
+/// A setting that is written as one value or as a list of values.
 #[derive(Clone, Debug)]
 pub(crate) struct OneOrMore<T>(pub Vec<T>);
 
@@ -111,7 +111,7 @@ written_as!(Bytes, "a size such as \"2GiB\"", [{ "type": "string" }, { "type": "
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Span(pub Duration);
 
-/// Longer times overflow clocks, and no run needs them.
+/// The limit on a time. Longer times overflow clocks, and no run needs them.
 const LONGEST_SPAN: Duration = Duration::from_secs(365 * 24 * 3600);
 
 written_as!(Span, "a time such as \"90s\" or \"11h30m\", of at most a year", [{ "type": "string" }], |value| {
@@ -148,7 +148,7 @@ impl Serialize for SaveEvery {
     }
 }
 
-/// Paths, globs or Hub addresses.
+/// Data files, each given as a path, a glob or a Hub address.
 #[derive(Clone, Debug, Default, Serialize)]
 pub(crate) struct Files(pub Vec<String>);
 

@@ -17,9 +17,9 @@ pub(super) use words;
 words!(
     /// How a model is spread over the ranks.
     pub Sharding {
-        /// Each rank holds an equal shard.
+        /// Each rank holds an equal shard, as in ZeRO-3 and FSDP.
         Full,
-        /// Each rank holds all of it.
+        /// Each rank holds the whole model, as in DDP.
         Replicated,
     }
 );
@@ -61,11 +61,11 @@ words!(
 words!(
     /// Where something is kept while it is not in use.
     pub Offload {
-        /// On the device that computes.
+        /// The data stays on the device that computes.
         None,
-        /// In host memory.
+        /// The data is kept in host memory.
         Cpu,
-        /// In a file.
+        /// The data is kept in a file.
         Disk,
     }
 );
@@ -74,7 +74,7 @@ words!(pub(crate) Quantize { None, Nf4, });
 words!(pub(crate) Overlong { Cut, Drop, });
 words!(pub(crate) Schedule { Linear, Cosine, Constant, });
 
-/// As it is written in a recipe.
+/// Returns the word by which a recipe names `value`.
 pub(crate) fn word_for(value: impl Serialize) -> String {
     serde_json::json!(value).as_str().unwrap_or_default().into()
 }

@@ -1,0 +1,35 @@
+//! The ways to get a checked recipe: from a file, or by changing another recipe.
+
+use std::path::Path;
+
+use super::{Keys, Recipe, check, check_objectives, parse, paths};
+use crate::error::{Result, bad_input};
+
+impl Recipe {
+    /// Reads and checks a recipe. Each override is written as `section.key=value`.
+    pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
+        let recipe = Self::load_without_data(path, overrides)?;
+        if recipe.data.train.0.is_empty() {
+            bad_input!("data.train is required: the file to train on");
+        }
+        Ok(recipe)
+    }
+
+    /// Reads a recipe that may lack `data.train`, for a command that gets its data elsewhere or needs none.
+    pub fn load_without_data(path: &Path, overrides: &[String]) -> Result<Self> {
+        parse::read(path, overrides)?.checked(&path.file_stem().unwrap_or_default().to_string_lossy())
+    }
+
+    /// Returns the recipe as it was written, with these keys set. A null unsets a key.
+    pub fn with(&self, changes: &Keys) -> Result<Self> {
+        parse::change(self.written.clone(), changes)?.checked(&self.name)
+    }
+
+    fn checked(mut self, name: &str) -> Result<Self> {
+        paths::adapt_paths(&mut self)?;
+        check::check(&self)?;
+        check_objectives::check(&self)?;
+        self.name = name.into();
+        Ok(self)
+    }
+}

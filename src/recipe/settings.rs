@@ -1,0 +1,169 @@
+//! The recipe as a whole: its sections, and the settings that follow from several of them.
+
+use std::path::{Path, PathBuf};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::keys::{Keys, dotted};
+use super::method::Method;
+use super::objectives::*;
+use super::section::{Effect, Section};
+use super::sections::*;
+use crate::storage::default_cache_dir;
+
+/// The name of a reward model's head, as transformers has it.
+pub(crate) const SCORE_HEAD: &str = "score.weight";
+
+/// The sections that count towards a run's fingerprint only if its objective reads them. Any other always counts.
+const OPTIONAL_SECTIONS: [&str; 7] = ["dpo", "sft", "kto", "reward", "grpo", "generation", "reward_model"];
+
+/// The settings of a run. Only model.path and data.train are required.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+#[schemars(deny_unknown_fields, title = "zrl recipe")]
+pub(crate) struct Recipe {
+    /// The file's name without its extension.
+    #[serde(skip)]
+    pub(super) name: String,
+    /// The keys that were set.
+    #[serde(skip)]
+    pub(super) written: toml::Table,
+    /// The model that is trained.
+    pub model: ModelSettings,
+    /// The frozen model that the policy is compared with. An unset key has its value from `model`.
+    pub reference: ReferenceSettings,
+    /// The model that grades GRPO's samples.
+    pub reward_model: ModelSettings,
+    /// With this section, a LoRA adapter is trained in place of every weight.
+    pub lora: Option<LoraSettings>,
+    pub data: DataSettings,
+    pub train: TrainSettings,
+    pub optimizer: OptimizerSettings,
+    pub dpo: DpoSettings,
+    pub sft: SftSettings,
+    pub kto: KtoSettings,
+    pub reward: RewardSettings,
+    pub grpo: GrpoSettings,
+    pub generation: GenerationSettings,
+    pub output: OutputSettings,
+    /// The limits of `zrl serve`.
+    pub serve: ServeSettings,
+}
+
+impl Recipe {
+    /// Returns the method whose section the recipe has, if it has just one.
+    pub fn implied_method(&self) -> Option<Method> {
+        let mut written = Method::ALL.into_iter().filter(|method| self.written.contains_key(method.name()));
+        written.next().filter(|_| written.next().is_none())
+    }
+
+    /// Returns the JSON Schema of recipes, in draft 7, which is the one that TOML editors read.
+    pub fn schema() -> serde_json::Value {
+        schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<Self>().into()
+    }
+
+    pub fn written(&self) -> &toml::Table {
+        &self.written
+    }
+
+    /// Returns whether the key was written, and does not just have its default.
+    pub fn sets(&self, section: &str, key: &str) -> bool {
+        self.written.get(section).is_some_and(|section| section.get(key).is_some())
+    }
+
+    pub fn trains_adapter(&self) -> bool {
+        self.lora.is_some() || self.model.adapter.is_some()
+    }
+
+    pub fn output_dir(&self, command: &str) -> PathBuf {
+        self.output.dir.clone().unwrap_or_else(|| Path::new("runs").join(format!("{}-{command}", self.name)))
+    }
+
+    pub fn offload_dir(&self) -> PathBuf {
+        self.output.offload_dir.clone().unwrap_or_else(|| self.cache_dir())
+    }
+
+    /// Returns the reference's settings, with the policy's wherever it has none.
+    pub fn reference_model(&self) -> ModelSettings {
+        let own = self.reference.clone();
+        let policy = self.model.clone();
+        let same_source = own.path.as_ref().is_none_or(|path| *path == policy.path);
+        ModelSettings {
+            revision: own.revision.or(policy.revision.filter(|_| same_source)),
+            tokenizer: own.tokenizer.or(policy.tokenizer.filter(|_| same_source)),
+            path: own.path.unwrap_or(policy.path),
+            adapter: own.adapter.or(policy.adapter.filter(|_| same_source)).filter(|name| !name.is_empty()),
+            quantize: own.quantize.unwrap_or(policy.quantize),
+            init: own.init.unwrap_or(policy.init),
+            sharding: own.sharding.unwrap_or(policy.sharding),
+            offload: own.offload.unwrap_or(policy.offload),
+            persist_below: own.persist_below.unwrap_or(policy.persist_below),
+            persist_budget: own.persist_budget.unwrap_or(policy.persist_budget),
+        }
+    }
+
+    pub fn keys(&self) -> Keys {
+        dotted(serde_json::to_value(self).unwrap_or_default())
+    }
+
+    /// Returns the effect of a key, given by its dotted name.
+    pub fn effect_of(&self, key: &str) -> Option<Effect> {
+        // The pattern lists every field, so that a new section cannot be forgotten here.
+        let Self {
+            name: _,
+            written: _,
+            model,
+            reference,
+            reward_model,
+            lora: _,
+            data,
+            train,
+            optimizer,
+            dpo,
+            sft,
+            kto,
+            reward,
+            grpo,
+            generation,
+            output,
+            serve,
+        } = self;
+        let mut names = key.split('.');
+        let effects = match names.next()? {
+            "model" => model.effects(),
+            "reference" => reference.effects(),
+            "reward_model" => reward_model.effects(),
+            "lora" => LoraSettings::EFFECTS,
+            "data" => data.effects(),
+            "train" => train.effects(),
+            "optimizer" => optimizer.effects(),
+            "dpo" => dpo.effects(),
+            "sft" => sft.effects(),
+            "kto" => kto.effects(),
+            "reward" => reward.effects(),
+            "grpo" => grpo.effects(),
+            "generation" => generation.effects(),
+            "output" => output.effects(),
+            "serve" => serve.effects(),
+            _ => return None,
+        };
+        let name = names.next()?;
+        effects.iter().find(|(known, _)| *known == name).map(|(_, effect)| *effect)
+    }
+
+    /// Returns the keys that change the result of a run whose objective reads `objective_sections`.
+    pub fn keys_of_result(&self, objective_sections: &[&str]) -> Keys {
+        let mut keys = self.keys();
+        keys.retain(|key, _| {
+            let section = key.split('.').next().unwrap_or_default();
+            let is_read = objective_sections.contains(&section) || !OPTIONAL_SECTIONS.contains(&section);
+            is_read && self.effect_of(key) == Some(Effect::Result)
+        });
+        keys
+    }
+
+    pub fn cache_dir(&self) -> PathBuf {
+        self.output.cache_dir.clone().unwrap_or_else(default_cache_dir)
+    }
+}
