@@ -1,0 +1,29 @@
+//! ORPO (Hong et al., 2024): the chosen completion's negative log-prob plus a loss on the odds ratio.
+
+use std::f64::consts::LN_2;
+
+use super::prelude::*;
+
+pub(super) const LOSS: PairLoss = PairLoss {
+    reference: ReferenceUse::Forbidden,
+    scope: LossScope::BatchTokens,
+    scores_prompt: true,
+    ..PairLoss::new("orpo", loss)
+};
+
+fn loss(pairs: &Pairs) -> Result<Tensor> {
+    // As in TRL, the likelihood term includes a decoder's prompt, which is each example's third sequence.
+    let chosen_with_prompt =
+        pairs.inputs.sum_by_example(&pairs.inputs.policy.sums()?)? - pairs.logps().rejected;
+    let means = pairs.mean_logps()?;
+    let log_odds_ratio = log_odds(&means.chosen) - log_odds(&means.rejected);
+    Ok(-pairs.mean_over_tokens(&chosen_with_prompt, true)
+        - log_odds_ratio.log_sigmoid() * pairs.settings.beta)
+}
+
+fn log_odds(logp: &Tensor) -> Tensor {
+    // A completion that is certain to fp32's precision would have infinite odds.
+    let logp = logp.clamp_max(-f64::from(f32::EPSILON));
+    // Each form of log(1 - p) keeps its digits on its own side of one half.
+    &logp - (-logp.expm1()).log().where_self(&logp.gt(-LN_2), &(-logp.clamp_max(-LN_2).exp()).log1p())
+}
