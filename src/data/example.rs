@@ -7,7 +7,6 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::Pack;
 use crate::error::Result;
-use crate::recipe::Method;
 
 /// The purpose for which rows are read, which decides the columns that they need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,17 +24,6 @@ pub(crate) enum DataKind {
     Labelled,
     /// The rows are prompts to sample completions for.
     Prompts,
-}
-
-impl DataKind {
-    pub fn of(method: Method) -> Self {
-        match method {
-            Method::Dpo | Method::Reward => Self::Pairs,
-            Method::Sft => Self::Completions,
-            Method::Kto => Self::Labelled,
-            Method::Grpo => Self::Prompts,
-        }
-    }
 }
 
 /// One tokenised row: a prompt, and the completions that share it.

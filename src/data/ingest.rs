@@ -134,7 +134,7 @@ impl<'run> Ingest<'run> {
     /// Tokenises the records in parallel, and stores or counts each in order. `unit` is the word for a record's
     /// position in messages: "line" or "record".
     fn process(&mut self, records: &[RawRecord], unit: &str) -> Result<()> {
-        let worker = Worker {
+        let row_encoder = RowEncoder {
             encoder: self.encoder,
             limits: &self.limits,
             layout: self.layout.as_ref(),
@@ -143,7 +143,7 @@ impl<'run> Ingest<'run> {
             chosen_column_is_named: self.settings.columns.chosen.is_some(),
         };
         let outcomes: Vec<_> =
-            self.threads.install(|| records.par_iter().map(|record| worker.example(record)).collect());
+            self.threads.install(|| records.par_iter().map(|record| row_encoder.example(record)).collect());
 
         let mut kept = Vec::new();
         for (record, outcome) in records.iter().zip(outcomes) {
@@ -206,7 +206,7 @@ impl Sink for Ingest<'_> {
 }
 
 /// The read-only state that the tokenising threads share.
-struct Worker<'run> {
+struct RowEncoder<'run> {
     encoder: &'run Encoder<'run>,
     limits: &'run LengthLimits,
     layout: Option<&'run RowLayout>,
@@ -216,7 +216,7 @@ struct Worker<'run> {
     chosen_column_is_named: bool,
 }
 
-impl Worker<'_> {
+impl RowEncoder<'_> {
     /// Returns a record's example, with what happened to it on the way.
     fn example(&self, record: &RawRecord) -> Result<(Example, Vec<RowOutcome>), Rejection> {
         let fields = record.fields.as_ref().map_err(Clone::clone)?;

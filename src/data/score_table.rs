@@ -13,7 +13,7 @@ use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::StagedFile;
 
 #[derive(Clone, Copy)]
-enum Format {
+enum OutputFormat {
     Csv,
     JsonLines,
     Parquet,
@@ -30,7 +30,7 @@ struct CompletionColumns {
 /// The output table, which is collected in memory and written at the end.
 pub(crate) struct ScoreTable {
     path: PathBuf,
-    format: Format,
+    format: OutputFormat,
     rows: Vec<u64>,
     prompt_tokens: Vec<u64>,
     sides: Vec<CompletionColumns>,
@@ -41,10 +41,10 @@ impl ScoreTable {
     pub fn new(path: &Path) -> Result<Self> {
         let format = match path.extension().unwrap_or_default().to_string_lossy().to_lowercase().as_str() {
             _ if path.is_dir() => bad_input!("--output {} is a folder", path.display()),
-            "csv" => Format::Csv,
-            "jsonl" => Format::JsonLines,
-            "parquet" => Format::Parquet,
-            "arrow" => Format::Arrow,
+            "csv" => OutputFormat::Csv,
+            "jsonl" => OutputFormat::JsonLines,
+            "parquet" => OutputFormat::Parquet,
+            "arrow" => OutputFormat::Arrow,
             _ => bad_input!("--output {} must end in .csv, .jsonl, .parquet or .arrow", path.display()),
         };
         StagedFile::new(path).map_err(|error| Error::Input(error.to_string()))?;
@@ -78,10 +78,10 @@ impl ScoreTable {
         let staged = StagedFile::new(&self.path)?;
         let mut file = BufWriter::new(staged.file());
         match self.format {
-            Format::Csv => polars_io::prelude::CsvWriter::new(&mut file).finish(&mut table),
-            Format::Parquet => ParquetWriter::new(&mut file).finish(&mut table).map(drop),
-            Format::Arrow => IpcWriter::new(&mut file).finish(&mut table),
-            Format::JsonLines => write_json_lines(&mut file, &table),
+            OutputFormat::Csv => polars_io::prelude::CsvWriter::new(&mut file).finish(&mut table),
+            OutputFormat::Parquet => ParquetWriter::new(&mut file).finish(&mut table).map(drop),
+            OutputFormat::Arrow => IpcWriter::new(&mut file).finish(&mut table),
+            OutputFormat::JsonLines => write_json_lines(&mut file, &table),
         }
         .writing(&self.path)?;
         file.flush().writing(&self.path)?;

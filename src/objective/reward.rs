@@ -1,24 +1,57 @@
-//! The Bradley-Terry loss, by which a reward model learns to score a chosen answer above a rejected one.
+//! The Bradley-Terry loss, by which a reward model learns to score a chosen completion above a rejected one.
 
 use tch::{Kind, Tensor};
 
-use super::pairs::sides;
-use super::{LossInputs, Objective};
+use super::loss_inputs::PairValues;
+use super::requirements::DefaultLr;
+use super::{LossInputs, Objective, Requirements};
+use crate::data::DataKind;
 use crate::error::Result;
+use crate::recipe::{ParamGroup, Patterns, Recipe, SCORE_HEAD};
 
 pub(super) struct BradleyTerry {
     /// The weight of the term that keeps scores around 0 (Eisenstein et al., 2023).
-    pub center: f64,
+    center: f64,
+}
+
+impl BradleyTerry {
+    pub fn new(recipe: &Recipe) -> Self {
+        Self { center: recipe.reward.center }
+    }
 }
 
 impl Objective for BradleyTerry {
-    fn metrics(&self) -> Vec<&'static str> {
+    fn name(&self) -> &'static str {
+        "reward"
+    }
+
+    fn description(&self) -> String {
+        "the Bradley-Terry loss, as a reward model".into()
+    }
+
+    fn requirements(&self, recipe: &Recipe) -> Requirements {
+        let head_group =
+            |lr| ParamGroup { params: Patterns::just(SCORE_HEAD), lr: Some(lr), weight_decay: None };
+        Requirements {
+            policy_is_classifier: true,
+            default_lr: DefaultLr { full: 1e-4, adapter: 1e-3 },
+            param_groups: Vec::from_iter(recipe.reward.head_lr.map(head_group)),
+            ..Requirements::new(DataKind::Pairs, &["reward"])
+        }
+    }
+
+    fn metric_names(&self) -> Vec<&'static str> {
         vec!["accuracy", "margin", "mean_reward"]
     }
 
-    fn evaluate(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
-        let [chosen, rejected] = sides(inputs, inputs.policy.tokens());
-        let (margin, sum) = (&chosen - &rejected, &chosen + &rejected);
+    fn margin_metric(&self) -> Option<usize> {
+        Some(1)
+    }
+
+    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
+        let scores = PairValues::split(inputs, inputs.policy.tokens());
+        let margin = scores.margin();
+        let sum = &scores.chosen + &scores.rejected;
         let loss = -margin.log_sigmoid() + sum.square() * self.center;
         Ok(vec![loss, margin.gt(0.0).to_kind(Kind::Float), margin, sum / 2.0])
     }

@@ -1,23 +1,41 @@
-//! Supervised fine-tuning: the mean negative log-prob of a step's scored tokens.
+//! Supervised fine-tuning: the mean negative log-prob of a batch's scored tokens.
 
 use tch::Tensor;
 
-use super::{LossInputs, Objective};
-use crate::data::Example;
+use super::requirements::DefaultLr;
+use super::{LossInputs, Objective, Requirements};
+use crate::data::{DataKind, Example};
 use crate::error::Result;
+use crate::recipe::Recipe;
 
 pub(super) struct Sft;
 
 impl Objective for Sft {
-    fn metrics(&self) -> Vec<&'static str> {
+    fn name(&self) -> &'static str {
+        "sft"
+    }
+
+    fn description(&self) -> String {
+        "supervised fine-tuning".into()
+    }
+
+    fn requirements(&self, _: &Recipe) -> Requirements {
+        Requirements {
+            uses_dropout: true,
+            default_lr: DefaultLr { full: 2e-5, adapter: 1e-4 },
+            ..Requirements::new(DataKind::Completions, &["sft"])
+        }
+    }
+
+    fn metric_names(&self) -> Vec<&'static str> {
         Vec::new()
     }
 
-    fn evaluate(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
+    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
         Ok(vec![-inputs.policy.sums()?])
     }
 
-    fn divisors(&self, step: &[Example]) -> Vec<f64> {
-        vec![step.iter().flat_map(Example::scored_counts).sum::<usize>() as f64]
+    fn divisors(&self, batch: &[Example]) -> Vec<f64> {
+        vec![batch.iter().flat_map(Example::scored_counts).sum::<usize>() as f64]
     }
 }

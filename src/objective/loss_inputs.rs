@@ -1,0 +1,76 @@
+//! All that a loss may depend on.
+
+use std::collections::BTreeMap;
+
+use tch::Tensor;
+
+use crate::data::Example;
+use crate::engine::LogProbs;
+use crate::error::{Error, Result};
+use crate::recipe::ModelRole;
+
+/// For each model, and for each example of a batch, the log-prob of every scored token.
+pub(crate) type BatchLogProbs = BTreeMap<ModelRole, Vec<Vec<f32>>>;
+
+/// One micro-batch of a step, with the log-probs that the models gave it.
+pub(crate) struct LossInputs<'step> {
+    /// The whole batch over all ranks, as `Objective::select` returned it.
+    pub batch: &'step [Example],
+    /// The indices in `batch` of this micro-batch's examples.
+    pub indices: &'step [usize],
+    /// The policy's log-probs. The gradient flows through these alone.
+    pub policy: &'step LogProbs,
+    pub frozen: &'step BTreeMap<ModelRole, LogProbs>,
+    /// The policy's log-probs at the batch's first update, if this is a later one.
+    pub old_logprobs: Option<&'step LogProbs>,
+    /// The log-probs of `Objective::examples_to_prescore`. With `HeadOutput::WithSquaredProbs`, the policy's have
+    /// their `log_sum_squared_probs` subtracted.
+    pub prescored: &'step BatchLogProbs,
+}
+
+impl LossInputs<'_> {
+    /// Returns the log-probs of a frozen model that the objective declared.
+    pub fn logprobs_of(&self, role: ModelRole) -> Result<&LogProbs> {
+        self.frozen.get(&role).ok_or_else(|| Error::Failure(format!("this objective declared no {role}")))
+    }
+
+    /// Returns a model's log-probs for each prescored example. The list is empty if none was prescored.
+    pub fn prescored_by(&self, role: ModelRole) -> &[Vec<f32>] {
+        self.prescored.get(&role).map_or(&[], Vec::as_slice)
+    }
+
+    /// Returns the advantage or the label of each sequence of the micro-batch.
+    pub fn advantages_or_labels(&self) -> Vec<f32> {
+        self.examples().flat_map(|example| &example.advantages_or_labels).copied().collect()
+    }
+
+    /// Sums a value for each sequence into one for each example.
+    pub fn sum_by_example(&self, values: &Tensor) -> Result<Tensor> {
+        let counts: Vec<_> = self.examples().map(|example| example.sequences() as i64).collect();
+        let sums: Vec<_> = values.f_split_with_sizes(counts, 0)?.iter().map(|part| part.sum(None)).collect();
+        Ok(Tensor::f_stack(&sums, 0)?)
+    }
+
+    fn examples(&self) -> impl Iterator<Item = &Example> {
+        self.indices.iter().map(|&index| &self.batch[index])
+    }
+}
+
+/// One value for each pair's chosen completion, and one for its rejected completion.
+pub(crate) struct PairValues {
+    pub chosen: Tensor,
+    pub rejected: Tensor,
+}
+
+impl PairValues {
+    /// Splits a value for each sequence of a micro-batch of pairs.
+    pub fn split(inputs: &LossInputs, values: &Tensor) -> Self {
+        let by_example = values.view([inputs.indices.len() as i64, -1]);
+        Self { chosen: by_example.select(1, 0), rejected: by_example.select(1, 1) }
+    }
+
+    /// Returns chosen minus rejected.
+    pub fn margin(&self) -> Tensor {
+        &self.chosen - &self.rejected
+    }
+}
