@@ -1,4 +1,4 @@
-//! A stage's inputs, kept for the backward pass to recompute from.
+//! Gradient checkpointing: a stage's inputs, kept so that the backward pass can recompute its activations.
 
 use tch::{Device, Tensor};
 
@@ -7,59 +7,75 @@ use crate::error::Result;
 use crate::recipe::Offload;
 use crate::torch::AsyncCopy;
 
-pub(super) struct CheckpointedInputs(Vec<(Vec<i64>, Kept)>);
+pub(super) struct CheckpointedInputs(Vec<Input>);
 
-enum Kept {
-    Away(Buffer, Option<AsyncCopy>),
-    Coming(Fetch),
+struct Input {
+    shape: Vec<i64>,
+    location: InputStorage,
+}
+
+enum InputStorage {
+    /// The input is offloaded. Until the copy has been waited for, it keeps the device's tensor alive.
+    Offloaded(Buffer, Option<AsyncCopy>),
+    /// The input is on the device, or on its way back there.
+    OnDevice(Fetch),
 }
 
 impl CheckpointedInputs {
-    /// An input that the stage hands on unchanged is in use anyway, and stays where it is.
+    /// An input that the stage passes on unchanged among its `outputs` is in use anyway, so it is not offloaded.
     pub fn new(
         inputs: Vec<Tensor>,
         outputs: &[Tensor],
         offload: Offload,
         allocator: &BufferAllocator,
     ) -> Result<Self> {
-        let keep = |input: Tensor| {
-            if offload == Offload::None || outputs.iter().any(|output| output.data_ptr() == input.data_ptr())
+        let mut kept = Vec::new();
+        for input in inputs {
+            let shape = input.size();
+            let is_passed_on = outputs.iter().any(|output| output.data_ptr() == input.data_ptr());
+            let location = if offload == Offload::None || is_passed_on {
+                InputStorage::OnDevice(Fetch::Ready(input))
+            } else {
+                let (buffer, copy) = allocator.offloaded_copy(&input.f_reshape([-1])?, offload)?;
+                InputStorage::Offloaded(buffer, copy)
+            };
+            kept.push(Input { shape, location });
+        }
+        Ok(Self(kept))
+    }
+
+    /// Waits for the copies to the host, which frees the device's tensors.
+    pub fn wait_for_offload(&mut self) -> Result<()> {
+        for input in &mut self.0 {
+            if let InputStorage::Offloaded(_, copy) = &mut input.location
+                && let Some(copy) = copy.take()
             {
-                return Ok((input.size(), Kept::Coming(Fetch::Here(input))));
-            }
-            let (buffer, copy) = allocator.stash(&input.f_reshape([-1])?, offload)?;
-            Ok((input.size(), Kept::Away(buffer, copy)))
-        };
-        inputs.into_iter().map(keep).collect::<Result<_>>().map(Self)
-    }
-
-    /// Frees the device's copies, once they have had a stage's time to leave.
-    pub fn settle(&mut self) -> Result<()> {
-        for (_, kept) in &mut self.0 {
-            if let Kept::Away(_, copy) = kept {
-                copy.take().map(AsyncCopy::wait).transpose()?;
+                let _ = copy.wait()?;
             }
         }
         Ok(())
     }
 
-    /// Starts to bring back those that are away.
+    /// Starts to copy the offloaded inputs back to the device.
     pub fn prefetch(&mut self, device: Device) -> Result<()> {
-        self.settle()?;
-        for (_, kept) in &mut self.0 {
-            if let Kept::Away(buffer, _) = kept {
-                *kept = Kept::Coming(buffer.fetch(device)?);
+        self.wait_for_offload()?;
+        for input in &mut self.0 {
+            if let InputStorage::Offloaded(buffer, _) = &input.location {
+                input.location = InputStorage::OnDevice(buffer.fetch(device)?);
             }
         }
         Ok(())
     }
 
+    /// Returns the inputs on the device.
     pub fn take(mut self, device: Device) -> Result<Vec<Tensor>> {
         self.prefetch(device)?;
-        let arrive = |(shape, kept): (Vec<i64>, Kept)| match kept {
-            Kept::Coming(fetch) => Some(fetch.wait().and_then(|values| Ok(values.f_reshape(shape)?))),
-            Kept::Away(..) => None,
-        };
-        self.0.into_iter().filter_map(arrive).collect()
+        let mut inputs = Vec::new();
+        for Input { shape, location } in self.0 {
+            if let InputStorage::OnDevice(fetch) = location {
+                inputs.push(fetch.wait()?.f_reshape(shape)?);
+            }
+        }
+        Ok(inputs)
     }
 }

@@ -1,213 +1,211 @@
-//! The transfers of one pass. An offloaded shard is fetched two stages ahead, a unit is gathered one stage ahead,
-//! and gradients go out one stage behind.
-//!
-//! Which collectives run, and in what order, depends on the model and its updates, and never on the data.
+//! Performs the transfers of one pass: ZeRO-3's prefetch, all-gather and reduce-scatter. `schedule` gives their order.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
 use super::Model;
 use super::buffer::Fetch;
-use super::layout::UnitLayout;
+use super::schedule::Transfer;
 use crate::distributed::{Collective, ProcessGroup};
 use crate::error::{Error, Result};
 use crate::ops::{Compute, ParamId, Stored, Weights};
 use crate::torch::AsyncCopy;
 
+/// The transfers of one pass that are in flight, and the buffers that they fill. Each map is keyed by a unit's index.
 pub(super) struct CommScheduler<'pass> {
     group: &'pass ProcessGroup,
     compute: Compute,
     pub model: &'pass mut Model,
-    keeps_all: bool,
-    fetching: BTreeMap<usize, Fetch>,
-    incoming: BTreeMap<usize, Collective<'pass>>,
-    /// The slots: gathered units that the current stage or the next reads.
+    prefetches: BTreeMap<usize, Fetch>,
+    all_gathers: BTreeMap<usize, Collective<'pass>>,
+    /// The whole weights of the units that are gathered.
     gathered: BTreeMap<usize, Tensor>,
-    /// Whole units' gradients that are being summed.
-    summing: BTreeMap<usize, Tensor>,
-    /// The one that is being reduced, with the sum of earlier passes that it will be added to.
-    outgoing: Option<(usize, Collective<'pass>, Fetch)>,
-    /// The one that is on its way back to the host.
-    storing: Option<(usize, AsyncCopy)>,
+    /// The whole fp32 gradients that the backward pass is accumulating in.
+    gradients: BTreeMap<usize, Tensor>,
+    reduce_scatters: BTreeMap<usize, ReduceScatterState<'pass>>,
+    /// The gradient shard that is being copied back to the host, with its unit.
+    offloading: Option<(usize, AsyncCopy)>,
+}
+
+struct ReduceScatterState<'pass> {
+    collective: Collective<'pass>,
+    /// The gradient shard of the step's earlier passes, which the result is added to.
+    accumulated: Fetch,
 }
 
 impl<'pass> CommScheduler<'pass> {
     pub fn new(group: &'pass ProcessGroup, compute: Compute, model: &'pass mut Model) -> Self {
-        let (fetching, gathered, incoming, summing) = Default::default();
         Self {
             group,
             compute,
             model,
-            keeps_all: false,
-            fetching,
-            gathered,
-            incoming,
-            summing,
-            outgoing: None,
-            storing: None,
+            prefetches: BTreeMap::new(),
+            all_gathers: BTreeMap::new(),
+            gathered: BTreeMap::new(),
+            gradients: BTreeMap::new(),
+            reduce_scatters: BTreeMap::new(),
+            offloading: None,
         }
     }
 
-    /// It releases no unit, and so gathers none twice.
-    pub fn keeping_all(self) -> Self {
-        Self { keeps_all: true, ..self }
-    }
-
-    /// The weights of the first of these stages, while those of the other two set off. Others are released.
-    pub fn weights(&mut self, stages: [Option<usize>; 3]) -> Result<Weights> {
-        let [now, next, later] =
-            stages.map(|stage| stage.map(|stage| self.model.stage_units[stage].clone()).unwrap_or_default());
-        let units = &self.model.units;
-        self.gathered.retain(|unit, _| {
-            self.keeps_all || now.contains(unit) || next.contains(unit) || units[*unit].layout.persistent
-        });
-        now.iter().chain(&next).try_for_each(|&unit| self.request(unit))?;
-        for unit in later {
-            if !self.is_requested(unit) && self.model.units[unit].shard.on(self.compute.device).is_none() {
-                self.fetching.insert(unit, self.model.units[unit].shard.fetch(self.compute.device)?);
+    pub fn perform(&mut self, transfer: Transfer) -> Result<()> {
+        match transfer {
+            Transfer::Prefetch(unit) => self.prefetch(unit),
+            Transfer::AllGather(unit) => self.all_gather(unit),
+            Transfer::WaitForAllGather(unit) => self.wait_for_all_gather(unit),
+            Transfer::Free(unit) => {
+                self.gathered.remove(&unit);
+                Ok(())
             }
+            Transfer::AllocateGradient(unit) => self.allocate_gradient(unit),
+            Transfer::ReduceScatter(unit) => self.reduce_scatter(unit),
+            Transfer::WaitForReduceScatter(unit) => self.wait_for_reduce_scatter(unit),
         }
-        for &unit in &now {
-            if let Some(transfer) = self.incoming.remove(&unit) {
-                let (whole, state) = (transfer.wait()?, &self.model.units[unit]);
-                if state.layout.persistent {
-                    state.copy.replace(Some(whole.shallow_clone()));
-                }
-                self.gathered.insert(unit, whole);
-            }
-        }
-        let mut weights = Weights { lora: self.model.spec.lora.clone(), ..Weights::default() };
-        for (id, layout, flat) in self.places(stages[0], &self.gathered)? {
-            let shape = self.model.spec.params[id.0].shape.clone();
-            let stored = match layout.class.quantized {
-                true => Stored::Nf4 { blocks: flat, shape, kind: self.compute.kind },
-                false => Stored::Dense(flat.f_view(shape.as_slice())?),
-            };
-            weights.values.insert(id, stored);
-        }
-        Ok(weights)
     }
 
-    fn is_requested(&self, unit: usize) -> bool {
-        self.gathered.contains_key(&unit) || self.incoming.contains_key(&unit)
+    /// The copy runs on its own stream, or on a thread for a file, so it overlaps with the next two stages' compute.
+    fn prefetch(&mut self, index: usize) -> Result<()> {
+        self.prefetches.insert(index, self.model.units[index].shard.fetch(self.compute.device)?);
+        Ok(())
     }
 
-    fn request(&mut self, index: usize) -> Result<()> {
-        if self.is_requested(index) {
-            return Ok(());
-        }
+    fn all_gather(&mut self, index: usize) -> Result<()> {
         let Model { units, counters, .. } = &mut *self.model;
-        let (unit, layout) = (&units[index], &units[index].layout);
-        if let Some(whole) = &*unit.copy.borrow() {
+        let unit = &units[index];
+        let prefetch = self.prefetches.remove(&index);
+        if let Some(whole) = &*unit.persistent_copy.borrow() {
             counters.persistent_hits += 1;
             self.gathered.insert(index, whole.shallow_clone());
             return Ok(());
         }
-        let shard =
-            self.fetching.remove(&index).map_or_else(|| unit.shard.fetch(self.compute.device), Ok)?.wait()?;
+
+        let layout = &unit.layout;
+        let shard = prefetch.map_or_else(|| unit.shard.fetch(self.compute.device), Ok)?.wait()?;
         if layout.replicated {
             counters.persistent_hits += u64::from(layout.persistent);
             self.gathered.insert(index, shard);
         } else {
             counters.gathers += 1;
             counters.gathered_bytes += layout.bytes(layout.len - layout.shard_len()) as u64;
-            self.incoming.insert(index, self.group.all_gather(&shard)?);
+            self.all_gathers.insert(index, self.group.all_gather(&shard)?);
         }
         Ok(())
     }
 
-    /// Gives `weights` the buffers that the stage's gradients add into.
-    pub fn open_gradients(&mut self, stage: usize, weights: &mut Weights) -> Result<()> {
-        for &index in &self.model.stage_units[stage] {
-            let unit = &self.model.units[index];
-            if unit.training.is_some() && !self.summing.contains_key(&index) {
-                let zeros = || Tensor::f_zeros([unit.layout.len as i64], (Kind::Float, self.compute.device));
-                self.summing.insert(index, self.whole_gradient(index).map_or_else(zeros, Ok)?);
-            }
+    /// On a GPU it is the compute stream that waits, and not the host.
+    fn wait_for_all_gather(&mut self, index: usize) -> Result<()> {
+        let Some(collective) = self.all_gathers.remove(&index) else { return Ok(()) };
+        let whole = collective.wait()?;
+        let unit = &self.model.units[index];
+        if unit.layout.persistent {
+            unit.persistent_copy.replace(Some(whole.shallow_clone()));
         }
-        for (id, _, flat) in self.places(Some(stage), &self.summing)? {
-            weights.gradients.insert(id, flat.f_view(self.model.spec.params[id.0].shape.as_slice())?);
-        }
+        self.gathered.insert(index, whole);
         Ok(())
     }
 
-    /// One that is here in full is summed in place. A replica's meets the others' at the update.
-    fn whole_gradient(&self, unit: usize) -> Option<Tensor> {
-        let unit = Some(&self.model.units[unit]).filter(|unit| unit.layout.is_whole())?;
-        unit.training.as_ref()?.gradient.on(self.compute.device).map(Tensor::shallow_clone)
-    }
-
-    /// Sends off a stage's gradients. Those of small parameters, which every stage adds to, wait for `finish`.
-    pub fn close_gradients(&mut self) -> Result<()> {
-        let units = &self.model.units;
-        let done: Vec<_> =
-            self.summing.extract_if(.., |unit, _| units[*unit].layout.class.stage.is_some()).collect();
-        done.into_iter().try_for_each(|(unit, sum)| self.reduce(unit, &sum))
-    }
-
-    fn reduce(&mut self, index: usize, sum: &Tensor) -> Result<()> {
-        self.land_outgoing()?;
-        let unit = self.model.units[index].clone();
-        if let Some(training) = unit.training.as_ref().filter(|_| self.whole_gradient(index).is_none()) {
-            // A tied unit may be the very one that is still being stored.
-            self.storing.take_if(|(stored, _)| *stored == index).map(|(_, copy)| copy.wait()).transpose()?;
-            let transfer = if unit.layout.is_whole() {
-                self.group.completed(sum)
-            } else {
-                self.group.reduce_scatter(sum)?
-            };
-            self.outgoing = Some((index, transfer, training.gradient.fetch(self.compute.device)?));
-        }
-        Ok(())
-    }
-
-    fn land_outgoing(&mut self) -> Result<()> {
-        if let Some((unit, transfer, earlier)) = self.outgoing.take()
-            && let Some(training) = &self.model.units[unit].training
-        {
-            let total = earlier.wait()?.f_add_(&transfer.wait()?)?;
-            self.storing.take().map(|(_, copy)| copy.wait()).transpose()?;
-            self.storing = training.gradient.store(&total)?.map(|copy| (unit, copy));
-        }
-        Ok(())
-    }
-
-    /// After this, no transfer of the pass is under way.
-    pub fn finish(mut self) -> Result<()> {
-        while let Some((unit, sum)) = self.summing.pop_first() {
-            self.reduce(unit, &sum)?;
-        }
-        self.land_outgoing()?;
-        self.storing.map(|(_, copy)| copy.wait()).transpose()?;
-        match self.incoming.is_empty() && self.fetching.is_empty() {
-            true => Ok(()),
-            false => Err(Error::Failure("a pass ended before a stage that it had fetched".into())),
-        }
-    }
-
-    /// The stage's parameters, as flat views of those of its units that are in `buffers`.
-    fn places(
-        &self,
-        stage: Option<usize>,
-        buffers: &BTreeMap<usize, Tensor>,
-    ) -> Result<Vec<(ParamId, &UnitLayout, Tensor)>> {
-        let (Model { units, stage_units, spec, .. }, Some(stage)) = (&*self.model, stage) else {
-            return Ok(Vec::new());
+    fn allocate_gradient(&mut self, index: usize) -> Result<()> {
+        let len = self.model.units[index].layout.len as i64;
+        let buffer = match self.unsharded_gradient(index) {
+            Some(gradient) => gradient,
+            None => Tensor::f_zeros([len], (Kind::Float, self.compute.device))?,
         };
-        let mut places = Vec::new();
-        for (layout, buffer) in
-            stage_units[stage].iter().filter_map(|unit| Some((&units[*unit].layout, buffers.get(unit)?)))
-        {
-            for (id, Range { start, end }) in
-                layout.params.iter().filter(|(id, _)| spec.stages[stage].1.contains(id))
-            {
-                let flat =
-                    buffer.f_narrow(0, layout.stored(*start) as i64, layout.stored(end - start) as i64)?;
-                places.push((*id, layout, flat));
+        self.gradients.insert(index, buffer);
+        Ok(())
+    }
+
+    /// Returns the unit's own gradient if all of it is on the device. The backward pass then accumulates in place, and
+    /// a replicated model's gradient is all-reduced only at the update.
+    fn unsharded_gradient(&self, index: usize) -> Option<Tensor> {
+        let unit = &self.model.units[index];
+        let gradient =
+            unit.training.as_ref().filter(|_| unit.layout.is_whole())?.gradient.on(self.compute.device);
+        gradient.map(Tensor::shallow_clone)
+    }
+
+    /// The collective overlaps with the backward of the next stage.
+    fn reduce_scatter(&mut self, index: usize) -> Result<()> {
+        let unit = self.model.units[index].clone();
+        let Some((whole, training)) = self.gradients.remove(&index).zip(unit.training.as_ref()) else {
+            return Ok(());
+        };
+        if self.unsharded_gradient(index).is_some() {
+            return Ok(());
+        }
+
+        // A tied unit is reduced twice in a pass, and its first result may still be on its way to the host.
+        if self.offloading.as_ref().is_some_and(|(offloaded, _)| *offloaded == index) {
+            self.wait_for_offload()?;
+        }
+        let collective = if unit.layout.is_whole() {
+            self.group.completed(&whole)
+        } else {
+            self.group.reduce_scatter(&whole)?
+        };
+        let accumulated = training.gradient.fetch(self.compute.device)?;
+        self.reduce_scatters.insert(index, ReduceScatterState { collective, accumulated });
+        Ok(())
+    }
+
+    fn wait_for_reduce_scatter(&mut self, index: usize) -> Result<()> {
+        let unit = self.model.units[index].clone();
+        let Some((state, training)) = self.reduce_scatters.remove(&index).zip(unit.training.as_ref()) else {
+            return Ok(());
+        };
+        let total = state.accumulated.wait()?.f_add_(&state.collective.wait()?)?;
+        self.wait_for_offload()?;
+        self.offloading = training.gradient.store(&total)?.map(|copy| (index, copy));
+        Ok(())
+    }
+
+    fn wait_for_offload(&mut self) -> Result<()> {
+        if let Some((_, copy)) = self.offloading.take() {
+            let _ = copy.wait()?;
+        }
+        Ok(())
+    }
+
+    /// Ends the pass. Afterwards none of its transfers is in flight.
+    pub fn finish(mut self) -> Result<()> {
+        self.wait_for_offload()?;
+        if !self.all_gathers.is_empty() || !self.prefetches.is_empty() || !self.reduce_scatters.is_empty() {
+            return Err(Error::Failure("a pass ended with a transfer in flight".into()));
+        }
+        Ok(())
+    }
+
+    /// Returns views of a stage's parameters, and of their gradients, in the units that are gathered or accumulating.
+    pub fn weights(&self, stage: usize) -> Result<Weights> {
+        let spec = &self.model.spec;
+        let mut weights = Weights { lora: spec.lora.clone(), ..Weights::default() };
+        for (id, flat) in self.flat_views(stage, &self.gathered)? {
+            let param = &spec.params[id.0];
+            let stored = if param.quantized {
+                Stored::Nf4 { blocks: flat, shape: param.shape.clone(), kind: self.compute.kind }
+            } else {
+                Stored::Dense(flat.f_view(param.shape.as_slice())?)
+            };
+            weights.values.insert(id, stored);
+        }
+        for (id, flat) in self.flat_views(stage, &self.gradients)? {
+            weights.gradients.insert(id, flat.f_view(spec.params[id.0].shape.as_slice())?);
+        }
+        Ok(weights)
+    }
+
+    /// Returns each of the stage's parameters as a flat view of its unit's buffer, if `buffers` has that unit.
+    fn flat_views(&self, stage: usize, buffers: &BTreeMap<usize, Tensor>) -> Result<Vec<(ParamId, Tensor)>> {
+        let Model { units, stage_units, spec, .. } = &*self.model;
+        let mut views = Vec::new();
+        for index in &stage_units[stage] {
+            let Some(buffer) = buffers.get(index) else { continue };
+            let layout = &units[*index].layout;
+            for (id, elements) in layout.params.iter().filter(|(id, _)| spec.stages[stage].1.contains(id)) {
+                let start = layout.stored(elements.start) as i64;
+                views.push((*id, buffer.f_narrow(0, start, layout.stored(elements.len()) as i64)?));
             }
         }
-        Ok(places)
+        Ok(views)
     }
 }

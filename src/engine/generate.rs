@@ -1,4 +1,4 @@
-//! Writes answers a token at a time, with a model that has been gathered whole.
+//! Generates completions a token at a time, with a model that has been all-gathered whole.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use tch::Tensor;
 
 use super::comm::CommScheduler;
-use super::pass::forward_schedule;
+use super::schedule::{Event, PassKind, schedule};
 use super::{Engine, Model};
 use crate::data::{Pack, Target};
 use crate::error::{Result, bad_input};
@@ -18,46 +18,54 @@ pub(crate) struct Sampling {
     pub max_tokens: usize,
     pub temperature: f64,
     pub top_p: f64,
-    /// An answer ends with the first of these.
+    /// A completion ends with the first of these tokens that it samples.
     pub stop: Vec<u32>,
-    /// Answers that are written at once, and tokens of their prompts that are read at once.
+    /// The number of sequences that are decoded at once.
     pub batch_size: usize,
+    /// The number of prompt tokens in one pass of the prefill.
     pub micro_tokens: usize,
 }
 
-/// The answer depends on these and on nothing else in its batch.
+/// A prompt and the seed of its sample. The completion depends on nothing else in its batch.
 pub(crate) struct Prompt<'tokens> {
     pub tokens: &'tokens [u32],
     pub seed: u64,
 }
 
-/// All of a model on this rank. It needs no collective, and no update can come while it lasts.
+/// All of a model's weights on this rank. Generation needs no collective, and no update can come while this lives.
 pub(crate) struct GatheredModel<'model> {
     spec: &'model ModelSpec,
     compute: Compute,
     stages: Vec<Weights>,
 }
 
-/// An answer that is being written.
+/// A sequence whose completion is being generated.
 struct Sequence<'job> {
     prompt: &'job Prompt<'job>,
-    answer: &'job mut Vec<u32>,
-    /// Its tokens' places in the caches.
+    completion: &'job mut Vec<u32>,
+    /// The index of each of the sequence's tokens in the KV caches.
     path: Vec<u32>,
 }
 
 impl Engine {
-    /// Collective.
+    /// Collective. All-gathers every unit of the model, after which each rank generates alone.
     pub(crate) fn gather<'model>(&mut self, model: &'model mut Model) -> Result<GatheredModel<'model>> {
-        self.check(model)?;
+        self.require_usable(model)?;
         self.world.enter("the sampling");
+        let events = schedule(&model.spec, &model.layouts(), PassKind::GatherAll);
+
         self.interrupted = true;
-        let count = model.spec.stages.len();
-        let mut comm = CommScheduler::new(&self.group, self.compute, model).keeping_all();
-        let of_stage = |stage| {
-            Ok(Weights { profile: self.profile.clone(), ..comm.weights(forward_schedule(count, stage))? })
-        };
-        let stages = (0..count).map(of_stage).collect::<Result<_>>()?;
+        let mut comm = CommScheduler::new(&self.group, self.compute, model);
+        let mut stages = Vec::new();
+        for event in events {
+            match event {
+                Event::Transfer(transfer) => comm.perform(transfer)?,
+                Event::Forward(stage) => {
+                    stages.push(Weights { profile: self.profile.clone(), ..comm.weights(stage)? })
+                }
+                Event::Loss | Event::Backward(_) => {}
+            }
+        }
         comm.finish()?;
         self.interrupted = false;
         self.profile.ended(OpKind::Waiting);
@@ -66,7 +74,7 @@ impl Engine {
 }
 
 impl GatheredModel<'_> {
-    /// An answer for each prompt, with the token that stopped it.
+    /// Returns a completion for each prompt, with the token that stopped it.
     pub fn generate(&mut self, prompts: &[Prompt], sampling: &Sampling) -> Result<Vec<Vec<u32>>> {
         let vocabulary = self.spec.vocabulary;
         if let Some(token) =
@@ -78,50 +86,56 @@ impl GatheredModel<'_> {
         let mut waiting: VecDeque<_> = prompts
             .iter()
             .zip(&mut completions)
-            .map(|(prompt, answer)| Sequence { prompt, answer, path: Vec::new() })
+            .map(|(prompt, completion)| Sequence { prompt, completion, path: Vec::new() })
             .collect();
         while !waiting.is_empty() {
             let sequences = waiting.drain(..sampling.batch_size.min(waiting.len())).collect();
-            let unfinished = match self.spec.has_encoder() {
-                true => self.write_without_cache(sequences, sampling)?,
-                false => self.write(sequences, sampling)?,
+            let restarted = if self.spec.has_encoder() {
+                self.generate_without_cache(sequences, sampling)?
+            } else {
+                self.generate_with_cache(sequences, sampling)?
             };
-            waiting.extend(unfinished);
+            waiting.extend(restarted);
         }
         drop(waiting);
         Ok(completions)
     }
 
-    /// Returns those that have grown so long that the model computes them in another way, from their start.
-    fn write<'job>(
+    /// Returns the sequences that crossed the LongRoPE threshold and need a new prefill.
+    fn generate_with_cache<'job>(
         &mut self,
         mut sequences: Vec<Sequence<'job>>,
         sampling: &Sampling,
     ) -> Result<Vec<Sequence<'job>>> {
         let arrangement = self.spec.arrangement;
-        let mut trie = Pack::new();
+        let mut prompts_pack = Pack::new();
         for sequence in &sequences {
-            trie.push_open([sequence.prompt.tokens, sequence.answer].concat(), arrangement);
+            prompts_pack.push_open([sequence.prompt.tokens, sequence.completion].concat(), arrangement);
         }
-        sequences.iter_mut().zip(trie.paths()).for_each(|(sequence, path)| sequence.path = path.into());
-        let (mut used, mut outgrown) = (trie.tokens.len(), Vec::new());
-        let room = used + sequences.len() * sampling.max_tokens;
-        self.stages.iter_mut().for_each(|weights| weights.cache = Some(RefCell::new(KvCache::new(room))));
+        for (sequence, path) in sequences.iter_mut().zip(prompts_pack.paths()) {
+            sequence.path = path.into();
+        }
+        let mut cache_len = prompts_pack.tokens.len();
+        let cache_capacity = cache_len + sequences.len() * sampling.max_tokens;
+        for weights in &mut self.stages {
+            weights.cache = Some(RefCell::new(KvCache::new(cache_capacity)));
+        }
 
-        let mut logits = self.read_prompts(&trie, sampling.micro_tokens)?;
+        let mut needs_prefill = Vec::new();
+        let mut logits = self.prefill(&prompts_pack, sampling.micro_tokens)?;
         loop {
-            extend(&mut sequences, &logits, sampling)?;
+            sample_next_tokens(&mut sequences, &logits, sampling)?;
             let root = |sequence: &Sequence, more: usize| arrangement.root_for(sequence.path.len() + more);
-            outgrown.extend(sequences.extract_if(.., |sequence| root(sequence, 1) != root(sequence, 0)));
+            needs_prefill.extend(sequences.extract_if(.., |sequence| root(sequence, 1) != root(sequence, 0)));
             if sequences.is_empty() {
-                return Ok(outgrown);
+                return Ok(needs_prefill);
             }
             let mut pack = Pack::of_logits();
             for sequence in &mut sequences {
-                sequence.path.push(used as u32);
-                used += 1;
+                sequence.path.push(cache_len as u32);
+                cache_len += 1;
                 pack.push_continuation(
-                    &sequence.answer[sequence.answer.len() - 1..],
+                    &sequence.completion[sequence.completion.len() - 1..],
                     &sequence.path,
                     root(sequence, 0),
                 );
@@ -131,21 +145,24 @@ impl GatheredModel<'_> {
         }
     }
 
-    /// The logits that follow each of the trie's sequences. Its tokens get the same places in the caches.
-    fn read_prompts(&self, trie: &Pack, micro_tokens: usize) -> Result<Tensor> {
-        let (mut segments, mut parts, mut rows) = (trie.segments.iter().peekable(), Vec::new(), Vec::new());
+    /// Returns the logits that follow each of the pack's sequences. A token's index in the pack becomes its index in
+    /// the KV caches.
+    fn prefill(&self, prompts_pack: &Pack, micro_tokens: usize) -> Result<Tensor> {
+        let mut segments = prompts_pack.segments.iter().peekable();
+        let mut parts = Vec::new();
+        let mut rows = Vec::new();
         while let Some(first) = segments.peek().map(|segment| segment.tokens.start) {
             let mut pack = Pack::of_logits();
             while let Some(segment) = segments
                 .next_if(|segment| pack.tokens.is_empty() || segment.tokens.end - first <= micro_tokens)
             {
                 pack.push_continuation(
-                    &trie.tokens[segment.tokens.clone()],
-                    &trie.keys[segment.keys.clone()],
+                    &prompts_pack.tokens[segment.tokens.clone()],
+                    &prompts_pack.keys[segment.keys.clone()],
                     segment.root,
                 );
             }
-            for (row, target) in trie.targets.iter().enumerate() {
+            for (row, target) in prompts_pack.targets.iter().enumerate() {
                 if (first..first + pack.tokens.len()).contains(&(target.after as usize)) {
                     pack.targets.push(Target { after: target.after - first as u32, token: 0 });
                     rows.push(row as u32);
@@ -156,8 +173,8 @@ impl GatheredModel<'_> {
         Ok(Tensor::f_cat(&parts, 0)?.f_index_select(0, &self.compute.indices(rows)?.f_argsort(0, false)?)?)
     }
 
-    /// An encoder-decoder reads its source and the answer so far anew for each token.
-    fn write_without_cache<'job>(
+    /// An encoder-decoder reads its source and the completion so far anew for each token.
+    fn generate_without_cache<'job>(
         &self,
         mut sequences: Vec<Sequence<'job>>,
         sampling: &Sampling,
@@ -165,20 +182,20 @@ impl GatheredModel<'_> {
         while !sequences.is_empty() {
             let longest = sequences
                 .iter()
-                .map(|sequence| sequence.prompt.tokens.len() + sequence.answer.len() + 1)
+                .map(|sequence| sequence.prompt.tokens.len() + sequence.completion.len() + 1)
                 .max();
-            let of_part = |part: &[Sequence]| {
+            let logits_of = |part: &[Sequence]| {
                 let mut pack = Pack::of_logits();
-                for Sequence { prompt, answer, .. } in part {
-                    pack.push_scoring(prompt.tokens, &[answer, &[0][..]].concat(), |index| {
-                        index == answer.len()
+                for Sequence { prompt, completion, .. } in part {
+                    pack.push_scoring(prompt.tokens, &[completion, &[0][..]].concat(), |index| {
+                        index == completion.len()
                     })?;
                 }
                 self.logits(&self.spec.arranged(&pack).unwrap_or(pack))
             };
             let parts = sequences.chunks((sampling.micro_tokens / longest.unwrap_or(1)).max(1));
-            let logits = Tensor::f_cat(&parts.map(of_part).collect::<Result<Vec<_>>>()?, 0)?;
-            extend(&mut sequences, &logits, sampling)?;
+            let logits = Tensor::f_cat(&parts.map(logits_of).collect::<Result<Vec<_>>>()?, 0)?;
+            sample_next_tokens(&mut sequences, &logits, sampling)?;
         }
         Ok(sequences)
     }
@@ -195,25 +212,25 @@ impl GatheredModel<'_> {
     }
 }
 
-/// Gives each draft its next token, and keeps those that go on.
-fn extend(sequences: &mut Vec<Sequence>, logits: &Tensor, sampling: &Sampling) -> Result<()> {
+/// Samples the next token of each sequence, and drops the sequences that have ended.
+fn sample_next_tokens(sequences: &mut Vec<Sequence>, logits: &Tensor, sampling: &Sampling) -> Result<()> {
     let uniforms: Vec<_> = sequences
         .iter()
-        .map(|sequence| random::uniform(sequence.prompt.seed, sequence.answer.len() as u64))
+        .map(|sequence| random::uniform(sequence.prompt.seed, sequence.completion.len() as u64))
         .collect();
     for (sequence, token) in
         sequences.iter_mut().zip(pick_tokens(logits, sampling.temperature, sampling.top_p, &uniforms)?)
     {
-        sequence.answer.push(token);
+        sequence.completion.push(token);
     }
     sequences.retain(|sequence| {
-        sequence.answer.len() < sampling.max_tokens && !sampling.has_stopped(sequence.answer)
+        sequence.completion.len() < sampling.max_tokens && !sampling.has_stopped(sequence.completion)
     });
     Ok(())
 }
 
 impl Sampling {
-    pub fn has_stopped(&self, answer: &[u32]) -> bool {
-        answer.last().is_some_and(|token| self.stop.contains(token))
+    pub fn has_stopped(&self, completion: &[u32]) -> bool {
+        completion.last().is_some_and(|token| self.stop.contains(token))
     }
 }

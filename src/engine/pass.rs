@@ -1,33 +1,111 @@
-//! One model's walk over one pack: forward through the stages, then back.
+//! One model's pass over one pack: forward through the stages, then the loss, then backward.
 
 use std::rc::Rc;
+use std::time::Instant;
 
 use tch::{Kind, Tensor};
 
 use super::buffer::BufferAllocator;
 use super::checkpointed::CheckpointedInputs;
 use super::comm::CommScheduler;
+use super::schedule::{Event, Keep, PassKind, schedule};
 use super::{Engine, LogProbs, Model};
 use crate::data::Pack;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSpec;
 use crate::ops::{DropoutState, Graph, HeadValues, OpKind, StageOutputs, Tape, Weights};
 use crate::recipe::Offload;
+use crate::torch::catch_out_of_memory;
 
-pub(super) struct Pass<'pass> {
+impl Engine {
+    /// Runs one forward pass, without gradients.
+    pub fn logprobs(&mut self, model: &mut Model, pack: &Pack) -> Result<LogProbs> {
+        self.with_pass(model, pack, PassKind::Forward, |pass, events| {
+            pass.perform(events)?;
+            pass.take_logprobs()
+        })
+    }
+
+    /// Runs one forward and backward pass, which adds the gradient of `loss` to the model's. `loss` returns a scalar,
+    /// and is not called for a pack without targets. Gradients are summed over passes and ranks, so divide the loss by
+    /// the whole step's count of examples or tokens.
+    pub fn forward_backward(
+        &mut self,
+        model: &mut Model,
+        pack: &Pack,
+        loss: impl FnOnce(&LogProbs) -> Result<Tensor>,
+    ) -> Result<()> {
+        let kind = PassKind::ForwardBackward { first_trained: model.first_trained_stage()? };
+        self.with_pass(model, pack, kind, |pass, events| {
+            let (forward, backward) =
+                events.split_at(events.iter().take_while(|&&event| event != Event::Loss).count());
+            pass.perform(forward)?;
+            let loss_outcome = pass.differentiate(loss)?;
+            pass.perform(backward)?;
+            Ok(loss_outcome)
+        })?
+    }
+
+    fn with_pass<T>(
+        &mut self,
+        model: &mut Model,
+        pack: &Pack,
+        kind: PassKind,
+        run: impl FnOnce(&mut Pass, &[Event]) -> Result<T>,
+    ) -> Result<T> {
+        self.require_usable(model)?;
+        let began = Instant::now();
+        let arranged = model.spec.arranged(pack);
+        let pack = arranged.as_ref().unwrap_or(pack);
+        let vocabulary = model.spec.vocabulary;
+        let unknown_token = pack.largest_token().filter(|&token| token as usize >= vocabulary);
+        // A bad pack still takes part as an empty one, or the other ranks would wait for this one.
+        let pack = if unknown_token.is_some() { &Pack::new() } else { pack };
+        let events = schedule(&model.spec, &model.layouts(), kind);
+
+        self.interrupted = true;
+        let outcome = catch_out_of_memory(|| {
+            let mut pass = Pass::new(self, model, pack, kind)?;
+            let outcome = run(&mut pass, &events)?;
+            pass.comm.finish()?;
+            Ok(outcome)
+        })?;
+        self.profile.ended(OpKind::Waiting);
+        self.world.enter("the reduction of results");
+        self.interrupted = false;
+        model.was_busy_since(began);
+
+        if let Some(token) = unknown_token {
+            bad_input!("token {token} lies outside the model's vocabulary of {vocabulary}");
+        }
+        Ok(outcome)
+    }
+
+    /// Each rank decides on gradient checkpointing for itself, since that changes neither the collectives nor the result.
+    fn recomputes(&self, model: &Model, pack: &Pack, kind: PassKind) -> bool {
+        let is_needed =
+            || self.offload_activations != Offload::None || !self.has_room_for_activations(model, pack, kind);
+        matches!(kind, PassKind::ForwardBackward { .. }) && self.recompute.unwrap_or_else(is_needed)
+    }
+}
+
+struct Pass<'pass> {
     engine: &'pass Engine,
     comm: CommScheduler<'pass>,
     spec: Rc<ModelSpec>,
     pack: &'pass Pack,
-    dropout_state: Option<Rc<DropoutState>>,
-}
-
-/// What a stage's forward is to leave for its backward.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Keep {
-    Nothing,
-    Tape,
-    Inputs,
+    kind: PassKind,
+    recompute: bool,
+    dropout: Option<Rc<DropoutState>>,
+    /// This allocator provides the space for offloaded activations.
+    allocator: BufferAllocator<'pass>,
+    /// The outputs of the stage that ran last. It is empty once the loss has taken them.
+    outputs: Option<StageOutputs<Tensor>>,
+    /// What each stage's forward has left for its backward, as a stack.
+    saved: Vec<Saved>,
+    /// The gradients of the outputs of the stage whose backward is next. Without them the backward pass computes
+    /// nothing, and only takes part in the collectives.
+    grad_outputs: Option<StageOutputs<Option<Tensor>>>,
 }
 
 enum Saved {
@@ -35,152 +113,143 @@ enum Saved {
     Inputs(CheckpointedInputs),
 }
 
-impl Keep {
-    pub fn in_training(spec: &ModelSpec, stage: usize, first_trained: usize, recompute: bool) -> Self {
-        // The last stage's backward follows at once, and recomputing needs weights.
-        let is_last = stage + 1 == spec.stages.len();
-        match recompute && !is_last && spec.stages[stage].0.backward_reads_weights() {
-            _ if stage < first_trained => Self::Nothing,
-            true => Self::Inputs,
-            false => Self::Tape,
-        }
-    }
-}
-
-/// The stages whose weights are needed now, next and after that.
-pub(super) fn forward_schedule(stages: usize, stage: usize) -> [Option<usize>; 3] {
-    [0, 1, 2].map(|ahead| Some(stage + ahead).filter(|&next| next < stages))
-}
-
-/// The same on the way back, which ends at `first`.
-pub(super) fn backward_schedule(spec: &ModelSpec, first: usize, stage: usize) -> [Option<usize>; 3] {
-    let reads_weights = |stage: &usize| *stage >= first && spec.stages[*stage].0.backward_reads_weights();
-    [0, 1, 2].map(|ahead| stage.checked_sub(ahead).filter(reads_weights))
-}
-
 impl<'pass> Pass<'pass> {
-    pub fn new(engine: &'pass Engine, model: &'pass mut Model, pack: &'pass Pack) -> Self {
-        engine.profile.ended(OpKind::Data);
+    fn new(
+        engine: &'pass Engine,
+        model: &'pass mut Model,
+        pack: &'pass Pack,
+        kind: PassKind,
+    ) -> Result<Self> {
+        engine.world.enter("the forward pass");
         let spec = model.spec.clone();
-        Self {
+        let device = engine.compute.device;
+        let has_dropout = spec.has_dropout || spec.lora.values().any(|update| update.dropout > 0.0);
+        let mut dropout = None;
+        if let (Some(seed), PassKind::ForwardBackward { .. }) = (model.dropout_seed, kind)
+            && has_dropout
+            && !pack.targets.is_empty()
+        {
+            dropout = Some(Rc::new(DropoutState::new(seed, pack, device)?));
+        }
+        let recompute = engine.recomputes(model, pack, kind);
+        engine.profile.ended(OpKind::Data);
+        Ok(Self {
             engine,
-            spec,
             comm: CommScheduler::new(&engine.group, engine.compute, model),
+            spec,
             pack,
-            dropout_state: None,
-        }
+            kind,
+            recompute,
+            dropout,
+            allocator: BufferAllocator::new(device, &engine.offload_dir),
+            outputs: None,
+            saved: Vec::new(),
+            grad_outputs: None,
+        })
     }
 
-    pub fn score(&mut self) -> Result<LogProbs> {
-        Ok(self.forward(|_| Keep::Nothing)?.0)
-    }
-
-    /// The inner error is the loss's own. The pass then adds nothing, but keeps in step with the other ranks.
-    pub fn train(&mut self, loss: impl FnOnce(&LogProbs) -> Result<Tensor>) -> Result<Result<()>> {
-        let (spec, first) = (self.spec.clone(), self.comm.model.first_trained_stage()?);
-        let recompute = self.recomputes();
-        let drops =
-            !self.is_idle() && (spec.has_dropout || spec.lora.values().any(|update| update.dropout > 0.0));
-        let seed = self.comm.model.dropout_seed.filter(|_| drops);
-        self.dropout_state = seed
-            .map(|seed| DropoutState::new(seed, self.pack, self.engine.compute.device).map(Rc::new))
-            .transpose()?;
-        let (logprobs, saved) = self.forward(|stage| Keep::in_training(&spec, stage, first, recompute))?;
-        self.engine.world.enter("the loss");
-        let differentiated = if self.is_idle() { Ok(None) } else { logprobs.differentiate(loss).map(Some) };
-        let (outcome, gradient, saved) = match differentiated {
-            Ok(Some((value, gradient))) => {
-                let losses = &mut self.comm.model.losses;
-                *losses = Some(losses.take().map_or(Ok(value.shallow_clone()), |sum| sum.f_add(&value))?);
-                (Ok(()), StageOutputs::Head(gradient), saved)
+    fn perform(&mut self, events: &[Event]) -> Result<()> {
+        for &event in events {
+            match event {
+                Event::Transfer(transfer) => self.comm.perform(transfer)?,
+                Event::Forward(stage) => self.forward(stage)?,
+                // `differentiate` has run the loss by now, since only the caller has it.
+                Event::Loss => self.engine.world.enter("the backward pass"),
+                Event::Backward(stage) => self.backward(stage)?,
             }
-            // The ranks cannot be kept in step without memory, and the phase would no longer be the loss.
-            Err(error @ Error::OutOfMemory(_)) => return Err(error),
-            other => (other.map(drop), StageOutputs::Hidden(Vec::new()), Vec::new()),
-        };
-        self.engine.profile.ended(OpKind::Data);
-        self.backward(first, saved, gradient)?;
-        Ok(outcome)
-    }
-
-    pub fn finish(self) -> Result<()> {
-        self.comm.finish().inspect(|()| self.engine.profile.ended(OpKind::Waiting))
-    }
-
-    fn forward(&mut self, keep: impl Fn(usize) -> Keep) -> Result<(LogProbs, Vec<Saved>)> {
-        let (stages, device) = (self.spec.stages.len(), self.engine.compute.device);
-        self.engine.world.enter("the forward pass");
-        let allocator = BufferAllocator::new(device, &self.engine.offload_dir);
-        let mut saved = Vec::new();
-        let mut outputs = StageOutputs::Hidden(Vec::new());
-        for stage in 0..stages {
-            let weights = self.weights(forward_schedule(stages, stage))?;
-            if self.is_idle() {
-                continue;
-            }
-            let inputs = outputs.into_hidden()?;
-            let tape;
-            (outputs, tape) = self.run(stage, &weights, &inputs, keep(stage) == Keep::Tape)?;
-            if let Some(Saved::Inputs(earlier)) = saved.last_mut() {
-                earlier.settle()?;
-            }
-            saved.extend(tape.map(Saved::Tape));
-            if let (Keep::Inputs, StageOutputs::Hidden(outputs)) = (keep(stage), &outputs) {
-                let offload = self.engine.offload_activations;
-                saved.push(Saved::Inputs(CheckpointedInputs::new(inputs, outputs, offload, &allocator)?));
-            }
-        }
-        let head = match self.is_idle() {
-            true => HeadValues::new(Tensor::f_zeros([0], (Kind::Float, device))?),
-            false => outputs.into_head()?,
-        };
-        Ok((LogProbs::from_head(head, self.pack), saved))
-    }
-
-    /// With nothing `saved`, it only takes part in the collectives.
-    fn backward(
-        &mut self,
-        first: usize,
-        mut saved: Vec<Saved>,
-        mut gradients: StageOutputs<Option<Tensor>>,
-    ) -> Result<()> {
-        let (spec, device) = (self.spec.clone(), self.engine.compute.device);
-        self.engine.world.enter("the backward pass");
-        for stage in (first..spec.stages.len()).rev() {
-            let mut weights = self.weights(backward_schedule(&spec, first, stage))?;
-            self.comm.open_gradients(stage, &mut weights)?;
-            self.engine.profile.ended(OpKind::Waiting);
-            let own = saved.pop();
-            if let Some(Saved::Inputs(next)) = saved.last_mut() {
-                next.prefetch(device)?;
-            }
-            let tape = match own {
-                Some(Saved::Tape(tape)) => Some(tape),
-                Some(Saved::Inputs(inputs)) => self.run(stage, &weights, &inputs.take(device)?, true)?.1,
-                None => None,
-            };
-            if let Some(tape) = tape {
-                let grad_inputs =
-                    tape.backward(gradients, &weights).map_err(|error| in_stage(stage, error))?;
-                gradients = StageOutputs::Hidden(grad_inputs);
-            }
-            drop(weights);
-            self.comm.close_gradients()?;
         }
         Ok(())
     }
 
-    fn weights(&mut self, stages: [Option<usize>; 3]) -> Result<Weights> {
-        let weights = self.comm.weights(stages)?;
-        self.engine.profile.ended(OpKind::Waiting);
-        Ok(Weights {
-            dropout_state: self.dropout_state.clone(),
-            profile: self.engine.profile.clone(),
-            ..weights
-        })
+    fn forward(&mut self, stage: usize) -> Result<()> {
+        let weights = self.weights(stage)?;
+        if self.is_idle() {
+            return Ok(());
+        }
+        let keep = self.kind.keep(&self.spec, stage, self.recompute);
+        let inputs = self.outputs.take().map_or(Ok(Vec::new()), StageOutputs::into_hidden)?;
+        let (outputs, tape) = self.run_stage(stage, &weights, &inputs, keep == Keep::Tape)?;
+
+        // The previous stage's inputs have had this stage's compute time to reach the host.
+        if let Some(Saved::Inputs(previous)) = self.saved.last_mut() {
+            previous.wait_for_offload()?;
+        }
+        self.saved.extend(tape.map(Saved::Tape));
+        if let (Keep::Inputs, StageOutputs::Hidden(outputs)) = (keep, &outputs) {
+            let offload = self.engine.offload_activations;
+            self.saved.push(Saved::Inputs(CheckpointedInputs::new(
+                inputs,
+                outputs,
+                offload,
+                &self.allocator,
+            )?));
+        }
+        self.outputs = Some(outputs);
+        Ok(())
     }
 
-    fn run(
+    fn take_logprobs(&mut self) -> Result<LogProbs> {
+        let head = match self.outputs.take() {
+            Some(outputs) => outputs.into_head()?,
+            None => HeadValues::new(Tensor::f_zeros([0], (Kind::Float, self.engine.compute.device))?),
+        };
+        Ok(LogProbs::from_head(head, self.pack))
+    }
+
+    /// Computes the loss and its gradient. The inner error is the loss's own: the pass then adds no gradient, but goes
+    /// on, so that it stays in step with the other ranks.
+    fn differentiate(&mut self, loss: impl FnOnce(&LogProbs) -> Result<Tensor>) -> Result<Result<()>> {
+        self.engine.world.enter("the loss");
+        if self.is_idle() {
+            return Ok(Ok(()));
+        }
+        let outcome = match self.take_logprobs()?.differentiate(loss) {
+            Ok((value, gradients)) => {
+                self.comm.model.add_loss(value)?;
+                self.grad_outputs = Some(StageOutputs::Head(gradients));
+                Ok(())
+            }
+            // The ranks cannot be kept in step without memory.
+            Err(error @ Error::OutOfMemory(_)) => return Err(error),
+            Err(error) => {
+                self.saved.clear();
+                Err(error)
+            }
+        };
+        self.engine.profile.ended(OpKind::Data);
+        Ok(outcome)
+    }
+
+    fn backward(&mut self, stage: usize) -> Result<()> {
+        let weights = self.weights(stage)?;
+        let Some((saved, grad_outputs)) = self.saved.pop().zip(self.grad_outputs.take()) else {
+            return Ok(());
+        };
+        let device = self.engine.compute.device;
+        // The next stage's offloaded inputs return while this stage computes.
+        if let Some(Saved::Inputs(next)) = self.saved.last_mut() {
+            next.prefetch(device)?;
+        }
+
+        let tape = match saved {
+            Saved::Tape(tape) => Some(tape),
+            Saved::Inputs(inputs) => self.run_stage(stage, &weights, &inputs.take(device)?, true)?.1,
+        };
+        if let Some(tape) = tape {
+            let grad_inputs =
+                tape.backward(grad_outputs, &weights).map_err(|error| in_stage(stage, error))?;
+            self.grad_outputs = Some(StageOutputs::Hidden(grad_inputs));
+        }
+        Ok(())
+    }
+
+    fn weights(&self, stage: usize) -> Result<Weights> {
+        let weights = self.comm.weights(stage)?;
+        self.engine.profile.ended(OpKind::Waiting);
+        Ok(Weights { dropout_state: self.dropout.clone(), profile: self.engine.profile.clone(), ..weights })
+    }
+
+    fn run_stage(
         &self,
         stage: usize,
         weights: &Weights,
@@ -194,14 +263,7 @@ impl<'pass> Pass<'pass> {
         .map_err(|error| in_stage(stage, error))
     }
 
-    /// Each rank decides for itself: the choice changes neither the collectives nor the result.
-    fn recomputes(&self) -> bool {
-        let Engine { recompute, offload_activations, compute, .. } = *self.engine;
-        let activations = || self.spec.kept_bytes(compute, self.pack.all_tokens()) as u64;
-        recompute
-            .unwrap_or_else(|| offload_activations != Offload::None || activations() > self.engine.room() / 2)
-    }
-
+    /// Returns whether this rank has nothing to compute, and only takes part in the collectives.
     fn is_idle(&self) -> bool {
         self.pack.targets.is_empty()
     }

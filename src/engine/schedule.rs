@@ -1,0 +1,233 @@
+//! The one schedule of ZeRO-3: the order in which a pass prefetches, all-gathers, computes, reduce-scatters and frees.
+//!
+//! The engine performs these events, and the memory plan counts them. An offloaded shard is prefetched two stages
+//! ahead, a unit is all-gathered one stage ahead, and a gradient is reduce-scattered while the next stage's backward
+//! runs. The order depends on the model and never on the data, so all ranks issue the same collectives.
+
+use std::collections::BTreeSet;
+
+use super::layout::{UnitLayout, units_of_stages};
+use crate::model::ModelSpec;
+
+#[derive(Clone, Copy)]
+pub(super) enum PassKind {
+    /// A forward pass without gradients.
+    Forward,
+    /// A forward pass, and a backward pass that ends at the first stage with a trained parameter.
+    ForwardBackward { first_trained: usize },
+    /// A forward pass that frees no unit, so that generation can go on without collectives.
+    GatherAll,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Event {
+    Transfer(Transfer),
+    /// Runs the forward of this stage.
+    Forward(usize),
+    /// Computes the loss, and its gradient with respect to the head's outputs.
+    Loss,
+    /// Runs the backward of this stage, after recomputing its activations if they were not kept.
+    Backward(usize),
+}
+
+/// A step in the life of one unit, which is given by its index.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Transfer {
+    /// Starts to copy this rank's shard to the device, if the shard is offloaded.
+    Prefetch(usize),
+    /// Starts the all-gather of the unit's weights. FSDP calls this `unshard`.
+    AllGather(usize),
+    WaitForAllGather(usize),
+    /// Frees the gathered weights. FSDP calls this `reshard`.
+    Free(usize),
+    /// Provides the fp32 buffer that the whole unit's gradient accumulates in.
+    AllocateGradient(usize),
+    /// Starts the reduce-scatter of that buffer.
+    ReduceScatter(usize),
+    /// Waits for the reduce-scatter, and adds its result to this rank's gradient shard.
+    WaitForReduceScatter(usize),
+}
+
+/// What a stage's forward leaves for its backward.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Keep {
+    Nothing,
+    /// The tape of activations is kept.
+    Tape,
+    /// Only the inputs are kept, which is gradient checkpointing.
+    Inputs,
+}
+
+impl PassKind {
+    pub fn keep(self, spec: &ModelSpec, stage: usize, recompute: bool) -> Keep {
+        let Self::ForwardBackward { first_trained } = self else { return Keep::Nothing };
+        // The last stage's backward follows at once, and recomputing needs the stage's weights.
+        let is_last = stage + 1 == spec.stages.len();
+        if stage < first_trained {
+            Keep::Nothing
+        } else if recompute && !is_last && spec.stages[stage].0.backward_reads_weights() {
+            Keep::Inputs
+        } else {
+            Keep::Tape
+        }
+    }
+}
+
+/// Returns the events of one pass, in order.
+pub(super) fn schedule(spec: &ModelSpec, units: &[&UnitLayout], kind: PassKind) -> Vec<Event> {
+    let mut builder = ScheduleBuilder {
+        units,
+        stage_units: &units_of_stages(spec, units),
+        frees_units: !matches!(kind, PassKind::GatherAll),
+        prefetched: BTreeSet::new(),
+        all_gathering: BTreeSet::new(),
+        gathered: BTreeSet::new(),
+        accumulating: BTreeSet::new(),
+        reducing: None,
+        events: Vec::new(),
+    };
+    let stages = spec.stages.len();
+    for stage in 0..stages {
+        builder.gather(|ahead| Some(stage + ahead).filter(|&other| other < stages));
+        builder.events.push(Event::Forward(stage));
+    }
+
+    if let PassKind::ForwardBackward { first_trained } = kind {
+        builder.events.push(Event::Loss);
+        let reads_weights =
+            |&other: &usize| other >= first_trained && spec.stages[other].0.backward_reads_weights();
+        for stage in (first_trained..stages).rev() {
+            builder.gather(|ahead| stage.checked_sub(ahead).filter(reads_weights));
+            builder.allocate_gradients(stage);
+            builder.events.push(Event::Backward(stage));
+            // Every stage adds to the unit of small parameters, so that one waits for the end of the pass.
+            builder.reduce_scatter(|unit| unit.class.stage.is_some());
+        }
+        builder.reduce_scatter(|_| true);
+        builder.wait_for_reduce_scatter();
+    }
+    builder.events
+}
+
+/// The state of each unit at the point that the schedule has reached.
+struct ScheduleBuilder<'model> {
+    units: &'model [&'model UnitLayout],
+    stage_units: &'model [Vec<usize>],
+    frees_units: bool,
+    prefetched: BTreeSet<usize>,
+    all_gathering: BTreeSet<usize>,
+    gathered: BTreeSet<usize>,
+    accumulating: BTreeSet<usize>,
+    /// At most one reduce-scatter is in flight, which bounds the memory of whole gradients.
+    reducing: Option<usize>,
+    events: Vec<Event>,
+}
+
+impl ScheduleBuilder<'_> {
+    /// Makes the current stage's weights ready. `stage_ahead(n)` is the stage that needs weights `n` stages from now.
+    fn gather(&mut self, stage_ahead: impl Fn(usize) -> Option<usize>) {
+        let stage_units = self.stage_units;
+        let [current, next, after_next] =
+            [0, 1, 2].map(|ahead| stage_ahead(ahead).map_or(&[][..], |stage| &stage_units[stage]));
+
+        for unit in self.gathered.clone() {
+            let is_needed = current.contains(&unit) || next.contains(&unit) || self.units[unit].persistent;
+            if self.frees_units && !is_needed {
+                self.gathered.remove(&unit);
+                self.push(Transfer::Free(unit));
+            }
+        }
+        // The next stage's all-gather overlaps with the current stage's compute.
+        for &unit in current.iter().chain(next) {
+            if !self.gathered.contains(&unit) && self.all_gathering.insert(unit) {
+                self.prefetched.remove(&unit);
+                self.push(Transfer::AllGather(unit));
+            }
+        }
+        for &unit in after_next {
+            let is_requested = self.gathered.contains(&unit) || self.all_gathering.contains(&unit);
+            if !is_requested && self.prefetched.insert(unit) {
+                self.push(Transfer::Prefetch(unit));
+            }
+        }
+        for &unit in current {
+            if self.all_gathering.remove(&unit) {
+                self.gathered.insert(unit);
+                self.push(Transfer::WaitForAllGather(unit));
+            }
+        }
+    }
+
+    fn allocate_gradients(&mut self, stage: usize) {
+        for &unit in &self.stage_units[stage] {
+            if self.units[unit].class.trained && self.accumulating.insert(unit) {
+                self.push(Transfer::AllocateGradient(unit));
+            }
+        }
+    }
+
+    fn reduce_scatter(&mut self, is_complete: impl Fn(&UnitLayout) -> bool) {
+        for unit in self.accumulating.clone() {
+            if is_complete(self.units[unit]) {
+                self.wait_for_reduce_scatter();
+                self.accumulating.remove(&unit);
+                self.reducing = Some(unit);
+                self.push(Transfer::ReduceScatter(unit));
+            }
+        }
+    }
+
+    fn wait_for_reduce_scatter(&mut self) {
+        if let Some(unit) = self.reducing.take() {
+            self.push(Transfer::WaitForReduceScatter(unit));
+        }
+    }
+
+    fn push(&mut self, transfer: Transfer) {
+        self.events.push(Event::Transfer(transfer));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tch::Kind;
+
+    use super::*;
+    use crate::engine::Placement;
+    use crate::engine::layout::LayoutOptions;
+    use crate::model::ModelSource;
+    use crate::testing::fixture;
+
+    #[test]
+    fn transfers_overlap_with_compute_and_every_gradient_is_reduced_once() {
+        let spec = ModelSource::open(fixture("untied").to_str().unwrap()).unwrap().spec;
+        let placement = &Placement { persist_below: 0, ..Placement::default() };
+        let options = LayoutOptions { placement, trains: true, kind: Kind::Float, rank: 0, ranks: 2 };
+        let units = UnitLayout::of_model(&spec, |_| true, options);
+        assert_eq!(units.len(), spec.stages.len());
+        let units: Vec<_> = units.iter().collect();
+
+        let events = schedule(&spec, &units, PassKind::ForwardBackward { first_trained: 0 });
+        let position = |event| events.iter().position(|&other| other == event).unwrap();
+        let transfer = |transfer| position(Event::Transfer(transfer));
+        for unit in 1..units.len() {
+            assert!(transfer(Transfer::AllGather(unit)) < position(Event::Forward(unit - 1)));
+            assert!(position(Event::Forward(unit - 1)) < transfer(Transfer::WaitForAllGather(unit)));
+            assert!(transfer(Transfer::ReduceScatter(unit)) < position(Event::Backward(unit - 1)));
+            assert!(position(Event::Backward(unit - 1)) < transfer(Transfer::WaitForReduceScatter(unit)));
+        }
+
+        let mut in_memory = 0;
+        let mut reduced = Vec::new();
+        for event in events {
+            match event {
+                Event::Transfer(Transfer::AllGather(_)) => in_memory += 1,
+                Event::Transfer(Transfer::Free(_)) => in_memory -= 1,
+                Event::Transfer(Transfer::WaitForReduceScatter(unit)) => reduced.push(unit),
+                _ => {}
+            }
+            assert!(in_memory <= 2);
+        }
+        assert!(reduced.into_iter().eq((0..units.len()).rev()));
+    }
+}
