@@ -117,7 +117,7 @@ impl Footprint {
 
     pub(super) fn of_head(compute: Compute, tokens: usize, width: usize, vocabulary: usize) -> Self {
         let stream = 4 * tokens * width;
-        let (kept, working) = logits_bytes(compute, tokens, vocabulary);
+        let (kept, working) = logits_bytes(compute, tokens, width, vocabulary);
         Self {
             inputs: stream,
             kept: 2 * stream + kept,
@@ -240,6 +240,7 @@ impl ModelSpec {
     }
 
     /// Returns the bytes of all tapes of a pass.
+    #[cfg(test)]
     pub fn kept_bytes(&self, compute: Compute, tokens: usize) -> usize {
         self.stages.iter().map(|(stage, _)| stage.footprint(compute, tokens, tokens).kept).sum()
     }

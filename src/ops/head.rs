@@ -219,10 +219,17 @@ fn logits_in_a_chunk(compute: Compute) -> i64 {
     if compute.device.is_cuda() { LOGITS_IN_A_CHUNK_ON_GPU } else { LOGITS_IN_A_CHUNK_ON_CPU }
 }
 
-/// Returns the bytes of the logits that are kept for the backward pass, and the bytes of the chunk in progress.
-pub(crate) fn logits_bytes(compute: Compute, rows: usize, vocabulary: usize) -> (usize, usize) {
-    let bytes = |most: i64| 4 * (rows * vocabulary).min(most as usize);
-    (bytes(LOGITS_KEPT), 2 * bytes(logits_in_a_chunk(compute)))
+/// Returns the bytes of the logits that are kept for the backward pass, and the most that the head needs beside them.
+pub(crate) fn logits_bytes(compute: Compute, rows: usize, width: usize, vocabulary: usize) -> (usize, usize) {
+    let per_chunk = logits_in_a_chunk(compute) as usize;
+    let all = rows * vocabulary;
+    let kept = all.min(LOGITS_KEPT as usize);
+    let chunk = all.min(per_chunk);
+    let forward = 4 * chunk.min(all - kept);
+    // In bf16, the backward pass rounds a chunk's gradient, and computes the table's gradient in an fp32 temporary.
+    let table_gradient = width * vocabulary.min(per_chunk / rows.max(width));
+    let backward = if compute.kind == Kind::BFloat16 { 2 * chunk + 4 * table_gradient } else { 0 };
+    (4 * kept, forward.max(backward))
 }
 
 #[cfg(test)]

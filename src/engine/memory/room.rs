@@ -1,0 +1,52 @@
+//! Asks of a loaded model what the planner asks of a recipe: whether some work fits.
+
+use super::replay::Replay;
+use super::{GenerationSize, Scenario, TransientMemory, usable_bytes};
+use crate::data::Pack;
+use crate::engine::schedule::PassKind;
+use crate::engine::{Engine, Model};
+
+impl Engine {
+    /// Returns whether a pass over `pack` fits without gradient checkpointing.
+    pub(in crate::engine) fn has_room_for_activations(
+        &self,
+        model: &Model,
+        pack: &Pack,
+        kind: PassKind,
+    ) -> bool {
+        let layouts = model.layouts();
+        let longest = pack.paths().map(<[u32]>::len).max().unwrap_or(0);
+        let mut replay = Replay::new(&model.spec, &layouts, self.scenario(pack.all_tokens(), longest));
+        replay.pass(kind);
+        self.has_room_for(replay.peak)
+    }
+
+    /// Returns whether this rank can gather all of `model`, and generate after prompts of up to `longest_prompt` tokens.
+    pub(crate) fn has_room_to_generate(
+        &self,
+        model: &Model,
+        size: GenerationSize,
+        longest_prompt: usize,
+    ) -> bool {
+        let scenario = self.scenario(size.sequences * longest_prompt, longest_prompt);
+        self.has_room_for(Replay::new(&model.spec, &model.layouts(), scenario).generate(size))
+    }
+
+    fn has_room_for(&self, transient: TransientMemory) -> bool {
+        let on_gpu = self.compute.device.is_cuda();
+        let needed = transient.total() + transient.overhead(on_gpu, false);
+        needed.compute_bytes(on_gpu) <= usable_bytes(self.free_bytes(), on_gpu)
+    }
+
+    fn scenario(&self, tokens: usize, longest: usize) -> Scenario {
+        Scenario {
+            compute: self.compute,
+            ranks: self.group.size,
+            tokens,
+            longest,
+            recompute: false,
+            offload_activations: self.offload_activations,
+            generation: None,
+        }
+    }
+}
