@@ -6,14 +6,14 @@ use super::Engine;
 use super::buffer::BufferAllocator;
 use crate::error::{Error, Result};
 use crate::ops::check::{CheckResult, Scope, check_kernels, relative_error};
-use crate::ops::{AdamWTensors, random};
+use crate::ops::random;
 use crate::recipe::Offload;
-use crate::torch::{AdamStep, AsyncCopy, catch_out_of_memory, synchronize};
+use crate::torch::{AdamStep, AdamWTensors, catch_out_of_memory, synchronize};
 
 const ELEMENTS: usize = 100_008;
 
 impl Engine {
-    /// Collective. For each thing that is checked, the worst finding of any rank.
+    /// Collective. Returns the worst result of any rank for each check.
     pub(crate) fn check_itself(&self, scope: Scope) -> Result<Vec<CheckResult>> {
         self.world.enter("the check of the device");
         let mut own = check_kernels(self.compute, scope);
@@ -28,23 +28,24 @@ impl Engine {
             }
         }
         // A full device is no fault of its kernels.
-        let mut failures = own.iter().filter_map(|finding| finding.failure.as_ref());
+        let mut failures = own.iter().filter_map(|result| result.failure.as_ref());
         let out_of_memory = failures.find(|error| matches!(error, Error::OutOfMemory(_))).cloned();
         let all = self.world.all_gather_object(out_of_memory.map_or(Ok(own.clone()), Err))?;
-        let badness = |finding: &&CheckResult| finding.error.unwrap_or(f64::INFINITY);
+        let badness = |result: &&CheckResult| result.error.unwrap_or(f64::INFINITY);
         let worst = |index| {
             all.iter()
-                .filter_map(|findings| findings.get(index))
+                .filter_map(|results| results.get(index))
                 .max_by(|one, other| badness(one).total_cmp(&badness(other)))
         };
         Ok((0..own.len()).filter_map(worst).cloned().collect())
     }
 
-    /// Training on a kernel that is wrong would waste the run without a sign.
+    /// Collective. Refuses a device that fails the short check, since a wrong kernel would waste a run without a sign.
     pub(super) fn require_valid_kernels(&self) -> Result<()> {
         refuse_mismatch(&catch_out_of_memory(|| self.check_itself(Scope::StartUp))?)
     }
 
+    /// Returns the error of the fused AdamW kernel against the formula.
     fn check_update(&self) -> Result<f64> {
         let draw = |key| random::normal(key, 0..ELEMENTS, 1.0);
         let [weights, gradient, first, second] = [draw(0)?, draw(1)?, draw(2)?, draw(3)?.f_abs()?];
@@ -57,14 +58,18 @@ impl Engine {
             gradient_divisor: 2.0,
         };
         let copy = |values: &Tensor| values.f_mul_scalar(1.0)?.f_to_device(self.compute.device);
-        let ours = [copy(&weights)?, copy(&gradient)?, copy(&first)?, copy(&second)?];
-        let rounded = ours[1].f_to_kind(Kind::BFloat16)?;
+        let [new_weights, new_gradient, new_first, new_second] =
+            [copy(&weights)?, copy(&gradient)?, copy(&first)?, copy(&second)?];
+        let rounded = new_gradient.f_to_kind(Kind::BFloat16)?;
         let piece = AdamWTensors {
-            state: ours.each_ref().map(Tensor::shallow_clone),
+            weights: new_weights.shallow_clone(),
+            gradient: new_gradient.shallow_clone(),
+            first_moment: new_first.shallow_clone(),
+            second_moment: new_second.shallow_clone(),
             rounded: Some(rounded.shallow_clone()),
         };
         self.compute.adamw(vec![piece], &adam)?;
-        if !rounded.f_equal(&ours[0].f_to_kind(Kind::BFloat16)?)? {
+        if !rounded.f_equal(&new_weights.f_to_kind(Kind::BFloat16)?)? {
             return Err(Error::Failure("the weights are rounded wrongly".into()));
         }
 
@@ -76,55 +81,57 @@ impl Engine {
         let weights = weights
             .f_mul_scalar(1.0 - adam.lr * adam.weight_decay)?
             .f_sub(&change.f_mul_scalar(adam.lr / first_bias)?)?;
-        [(0, weights), (1, gradient.f_zeros_like()?), (2, first), (3, second)]
-            .iter()
-            .try_fold(0.0, |sum, (index, theirs)| Ok(sum + relative_error(&ours[*index], theirs)?))
+        Ok(relative_error(&new_weights, &weights)?
+            + relative_error(&new_gradient, &gradient.f_zeros_like()?)?
+            + relative_error(&new_first, &first)?
+            + relative_error(&new_second, &second)?)
     }
 
-    /// As an offloaded gradient goes there and back in several passes, with no wait on the host between them.
+    /// Sends a buffer to the device and back several times with no wait on the host, as an offloaded gradient goes.
     fn check_copies(&self, must_pin: bool) -> Result<f64> {
-        let (device, elements, rounds) = (self.compute.device, 40 * ELEMENTS, 5);
+        let device = self.compute.device;
+        let elements = 40 * ELEMENTS;
+        let rounds = 5;
         let buffer = match BufferAllocator::new(device, &self.offload_dir).zeros(
             elements,
             Kind::Float,
             Offload::Cpu,
             true,
         ) {
-            // Only a run that offloads needs it, and that one meets the same error as it loads.
+            // Only a run that offloads needs pinned memory, and such a run meets the same error as it loads.
             Err(_) if !must_pin => return Ok(0.0),
             buffer => buffer?,
         };
         for _ in 0..rounds {
-            buffer
-                .store(&buffer.fetch(device)?.wait()?.f_add_scalar(1.0)?)?
-                .map(AsyncCopy::wait)
-                .transpose()?;
+            if let Some(copy) = buffer.store(&buffer.fetch(device)?.wait()?.f_add_scalar(1.0)?)? {
+                let _ = copy.wait()?;
+            }
         }
         synchronize(device)?;
         relative_error(&buffer.read(0..elements)?, &Tensor::f_full([1], rounds, (Kind::Float, Device::Cpu))?)
     }
 
     fn check_collectives(&self) -> Result<[CheckResult; 3]> {
-        let (group, device) = (&self.group, self.compute.device);
-        // Whole numbers below 256, which every type holds and fp32 sums exactly.
-        let of_rank = |rank: usize, len: usize| {
+        let group = &self.group;
+        let device = self.compute.device;
+        // The values are whole numbers below 256, which every type holds and fp32 sums exactly.
+        let values_of_rank = |rank: usize, len: usize| {
             Ok(random::uniform_tensor(rank as u64, 0..len, 100.0)?.f_abs()?.f_floor()?)
         };
-        let all = |len| (0..group.size).map(|rank| of_rank(rank, len)).collect::<Result<Vec<Tensor>>>();
-        let mut gathering = 0.0;
+        let all =
+            |len| (0..group.size).map(|rank| values_of_rank(rank, len)).collect::<Result<Vec<Tensor>>>();
+        let mut all_gather_error = 0.0;
         for kind in [Kind::Float, Kind::BFloat16, Kind::Uint8] {
-            let own = of_rank(group.rank, ELEMENTS)?.f_to_kind(kind)?.f_to_device(device)?;
-            gathering +=
+            let own = values_of_rank(group.rank, ELEMENTS)?.f_to_kind(kind)?.f_to_device(device)?;
+            all_gather_error +=
                 relative_error(&group.all_gather(&own)?.wait()?, &Tensor::f_cat(&all(ELEMENTS)?, 0)?)?;
         }
         let len = ELEMENTS.next_multiple_of(group.size);
-        let (own, sum) = (
-            of_rank(group.rank, len)?.f_to_device(device)?,
-            Tensor::f_stack(&all(len)?, 0)?.f_sum_dim_intlist(0, false, None)?,
-        );
+        let own = values_of_rank(group.rank, len)?.f_to_device(device)?;
+        let sum = Tensor::f_stack(&all(len)?, 0)?.f_sum_dim_intlist(0, false, None)?;
         let shard = sum.f_view([group.size as i64, -1])?.f_select(0, group.rank as i64)?;
         Ok([
-            CheckResult::new("all-gather", Ok(gathering), 0.0),
+            CheckResult::new("all-gather", Ok(all_gather_error), 0.0),
             CheckResult::new(
                 "reduce-scatter",
                 relative_error(&group.reduce_scatter(&own)?.wait()?, &shard),
@@ -135,12 +142,12 @@ impl Engine {
     }
 }
 
-fn refuse_mismatch(findings: &[CheckResult]) -> Result<()> {
-    match findings.iter().find(|finding| !finding.is_good()) {
-        Some(finding) => Err(Error::Failure(format!(
+fn refuse_mismatch(results: &[CheckResult]) -> Result<()> {
+    match results.iter().find(|result| !result.is_good()) {
+        Some(result) => Err(Error::Failure(format!(
             "this device fails the check of {}: {}. Nothing was trained; `zrl doctor` shows all checks",
-            finding.name,
-            finding.describe()
+            result.name,
+            result.describe()
         ))),
         None => Ok(()),
     }

@@ -1,8 +1,8 @@
 //! The optimizer step: gradient clipping, AdamW, rounding the weights to bf16, and zeroing the gradients.
 
-use super::{AdamWTensors, Compute};
+use super::Compute;
 use crate::error::Result;
-use crate::torch::{AdamStep, fused_adamw};
+use crate::torch::{AdamStep, AdamWTensors, fused_adamw};
 
 impl Compute {
     /// Updates each piece's weights and moments in place, and zeroes its gradient.
@@ -11,8 +11,8 @@ impl Compute {
             return cpu.adamw(&mut pieces, adam);
         }
 
-        fused_adamw(pieces.iter().map(|piece| &piece.state), adam)?;
-        for AdamWTensors { state: [weights, gradient, ..], rounded } in &mut pieces {
+        fused_adamw(&pieces, adam)?;
+        for AdamWTensors { weights, gradient, rounded, .. } in &mut pieces {
             let _ = gradient.f_zero_()?;
             if let Some(rounded) = rounded {
                 rounded.f_copy_(weights)?;

@@ -4,7 +4,6 @@
 //! write a new block whose backward comes from autograd.
 
 mod adamw;
-mod adamw_tensors;
 mod attention;
 pub(crate) mod check;
 mod compute;
@@ -31,7 +30,6 @@ mod rotary;
 mod sample;
 mod weights;
 
-pub(crate) use adamw_tensors::AdamWTensors;
 pub(crate) use compute::Compute;
 pub(crate) use cpu::Cpu;
 pub(crate) use derived::Activation;

@@ -37,7 +37,7 @@ pub(crate) struct RelativeAttention {
 }
 
 /// A run of consecutive queries, with the rows of the keys that they attend to.
-struct Span {
+struct AttentionSpan {
     queries: Range<usize>,
     keys: Tensor,
     /// The `[queries, keys]` indices into the bias table. One index past the table's end masks a future key.
@@ -91,7 +91,7 @@ impl Graph<'_> {
     }
 
     /// Splits the pack into spans: one for each source in the encoder, and one for each segment in the decoder.
-    fn spans(&self, settings: RelativeAttention, buckets: i64, pack: &Pack) -> Result<Vec<Span>> {
+    fn spans(&self, settings: RelativeAttention, buckets: i64, pack: &Pack) -> Result<Vec<AttentionSpan>> {
         let mut sources = Vec::new();
         let mut start = 0;
         for source in &pack.sources {
@@ -116,7 +116,7 @@ impl Graph<'_> {
 
         let span = |(queries, keys): (Range<usize>, Vec<u32>)| {
             let dropout = self.dropout_at(settings.dropout, settings.heads * keys.len() as i64)?;
-            Ok(Span {
+            Ok(AttentionSpan {
                 buckets: (settings.kind != AttentionKind::Cross)
                     .then(|| settings.buckets(self.compute, buckets, queries.len() as i64, keys.len() as i64))
                     .transpose()?,
@@ -160,7 +160,7 @@ impl RelativeAttention {
     }
 }
 
-impl Span {
+impl AttentionSpan {
     fn rows_of(&self, all: &Tensor) -> Result<Tensor> {
         Ok(all.f_narrow(0, self.queries.start as i64, self.queries.len() as i64)?)
     }

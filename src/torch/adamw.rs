@@ -17,13 +17,24 @@ pub(crate) struct AdamStep {
     pub gradient_divisor: f64,
 }
 
-/// Applies one AdamW update in place to each `[weights, gradient, first moment, second moment]`.
-pub(crate) fn fused_adamw<'state>(
-    tensors: impl Iterator<Item = &'state [Tensor; 4]>,
-    adam: &AdamStep,
-) -> Result<()> {
+/// The tensors that AdamW updates for one contiguous piece of a shard. All are flat, and all but `rounded` are fp32.
+pub(crate) struct AdamWTensors {
+    pub weights: Tensor,
+    pub gradient: Tensor,
+    pub first_moment: Tensor,
+    pub second_moment: Tensor,
+    /// The bf16 compute weights, which are to receive a rounded copy of the new master weights.
+    pub rounded: Option<Tensor>,
+}
+
+/// Updates each piece's weights and moments in place. The gradient and `rounded` are left as they are.
+pub(crate) fn fused_adamw(pieces: &[AdamWTensors], adam: &AdamStep) -> Result<()> {
     let [beta1, beta2] = adam.betas;
-    let pointers: Vec<_> = tensors.flatten().map(Tensor::as_ptr).collect();
+    let pointers: Vec<_> = pieces
+        .iter()
+        .flat_map(|piece| [&piece.weights, &piece.gradient, &piece.first_moment, &piece.second_moment])
+        .map(Tensor::as_ptr)
+        .collect();
     if pointers.is_empty() {
         return Ok(());
     }

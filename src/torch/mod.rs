@@ -21,7 +21,7 @@ mod tests;
 mod trace;
 mod version;
 
-pub(crate) use adamw::{AdamStep, fused_adamw};
+pub(crate) use adamw::{AdamStep, AdamWTensors, fused_adamw};
 pub(crate) use backend::{Backend, BackendOptions, Work};
 pub(crate) use bytes::{UninitTensor, bytes_of};
 pub(crate) use copy::{AsyncCopy, Pinned, copy_async, pinned_like, synchronize, upload};

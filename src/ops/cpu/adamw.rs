@@ -4,8 +4,7 @@ use half::bf16;
 
 use super::Cpu;
 use crate::error::Result;
-use crate::ops::AdamWTensors;
-use crate::torch::{AdamStep, Float, floats_mut, for_each};
+use crate::torch::{AdamStep, AdamWTensors, Float, floats_mut, for_each};
 
 /// A run is short enough that its weights are still in the L1 cache when they are rounded to bf16.
 const ELEMENTS_IN_A_RUN: usize = 1 << 10;
@@ -14,9 +13,8 @@ const ELEMENTS_IN_A_TASK: usize = 1 << 16;
 impl Cpu {
     pub(in crate::ops) fn adamw(self, pieces: &mut [AdamWTensors], adam: &AdamStep) -> Result<()> {
         let mut tasks = Vec::new();
-        for AdamWTensors { state, rounded } in pieces {
-            let [weights, gradient, exp_avg, exp_avg_sq] = state
-                .each_mut()
+        for AdamWTensors { weights, gradient, first_moment, second_moment, rounded } in pieces {
+            let [weights, gradient, exp_avg, exp_avg_sq] = [weights, gradient, first_moment, second_moment]
                 .map(|tensor| floats_mut::<f32>(tensor).map(|all| all.chunks_mut(ELEMENTS_IN_A_TASK)));
             let mut rounded = rounded
                 .as_mut()

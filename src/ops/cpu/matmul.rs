@@ -99,7 +99,7 @@ impl Cpu {
         // columns again.
         let across = size.columns.div_ceil(width);
         let down = (1..=threads)
-            .find(|down| (across * down) % threads == 0 || across * down >= 6 * threads)
+            .find(|down| (across * down).is_multiple_of(threads) || across * down >= 6 * threads)
             .unwrap_or(1);
         let height = size.rows.div_ceil(down).next_multiple_of(ROWS);
         let blocks = (0..across * size.rows.div_ceil(height))
