@@ -1,4 +1,6 @@
 //! A flat buffer that is kept on the device, in host memory or in a file.
+//!
+//! The rest of the engine only fetches and stores buffers, so offloading has no code path of its own.
 
 use std::cell::{Cell, OnceCell};
 use std::fs::{self, File};
@@ -20,19 +22,19 @@ use crate::torch::{AsyncCopy, Pinned, UninitTensor, bytes_of, copy_async, pinned
 
 pub(super) enum Buffer {
     Memory { values: Tensor, _pinned: Option<Pinned> },
-    Disk(Extent),
+    Disk(FileRange),
 }
 
 /// A range of a file. It is read and written, never mapped, so that a failing disk gives an error.
 #[derive(Clone)]
-pub(super) struct Extent {
+pub(super) struct FileRange {
     file: Arc<(File, PathBuf)>,
     start: u64,
     len: usize,
     kind: Kind,
 }
 
-/// Makes shelves. Those on disk share one file, which has no name and so goes when they do, even after a kill.
+/// Makes buffers. Those on disk share one file, which has no name and so vanishes with them, even after a kill.
 pub(super) struct BufferAllocator<'engine> {
     device: Device,
     folder: &'engine Path,
@@ -40,9 +42,9 @@ pub(super) struct BufferAllocator<'engine> {
     end: Cell<u64>,
 }
 
-/// A shelf's values on their way to the device.
+/// A buffer's values on their way to the device.
 pub(super) enum Fetch {
-    Here(Tensor),
+    Ready(Tensor),
     Copying(AsyncCopy),
     HeadOutput(JoinHandle<Result<Tensor>>, Device),
 }
@@ -52,22 +54,22 @@ impl<'engine> BufferAllocator<'engine> {
         Self { device, folder, file: OnceCell::new(), end: Cell::new(0) }
     }
 
-    /// `travels` says that it will be fetched, for which host memory must be pinned.
-    pub fn zeros(&self, len: usize, kind: Kind, offload: Offload, travels: bool) -> Result<Buffer> {
+    /// Makes a buffer of zeros. If it `is_fetched` during passes, its host memory is pinned so that copies can overlap.
+    pub fn zeros(&self, len: usize, kind: Kind, offload: Offload, is_fetched: bool) -> Result<Buffer> {
         let home = match offload {
             Offload::None => self.device,
             Offload::Cpu => Device::Cpu,
             Offload::Disk => return Ok(Buffer::Disk(self.reserve(len, kind)?)),
         };
-        if travels && home != self.device {
+        if is_fetched && home != self.device {
             let (values, pinned) = Pinned::zeros(len, kind)?;
             return Ok(Buffer::Memory { values, _pinned: Some(pinned) });
         }
         Ok(Buffer::Memory { values: Tensor::f_zeros([len as i64], (kind, home))?, _pinned: None })
     }
 
-    /// A short-lived shelf with these flat values, and the copy that must end before it is fetched.
-    pub fn stash(&self, values: &Tensor, offload: Offload) -> Result<(Buffer, Option<AsyncCopy>)> {
+    /// Returns a short-lived buffer with these flat values, and the copy that must end before the buffer is fetched.
+    pub fn offloaded_copy(&self, values: &Tensor, offload: Offload) -> Result<(Buffer, Option<AsyncCopy>)> {
         let buffer = match offload {
             Offload::Disk => Buffer::Disk(self.reserve(values.numel(), values.f_kind()?)?),
             Offload::Cpu if self.device.is_cuda() => {
@@ -78,23 +80,25 @@ impl<'engine> BufferAllocator<'engine> {
         buffer.store(values).map(|copy| (buffer, copy))
     }
 
-    /// The space is taken now, so that the disk cannot fill up in the middle of a run.
-    fn reserve(&self, len: usize, kind: Kind) -> Result<Extent> {
+    /// Reserves a range of the file. The space is taken now, so that the disk cannot fill up in the middle of a run.
+    fn reserve(&self, len: usize, kind: Kind) -> Result<FileRange> {
         if self.file.get().is_none() {
             let file = fs::create_dir_all(self.folder).and_then(|()| tempfile::tempfile_in(self.folder));
             let _ =
                 self.file.set(Arc::new((file.map_err(|error| self.unusable(&error))?, self.folder.into())));
         }
         let file = self.file.get().ok_or_else(|| self.unusable(&"it has no file"))?.clone();
-        let (start, bytes) = (self.end.get(), (len * kind.elt_size_in_bytes()) as u64);
+
+        let start = self.end.get();
+        let bytes = (len * kind.elt_size_in_bytes()) as u64;
         self.end.set((start + bytes).next_multiple_of(4096));
-        let extent = Extent { file, start, len, kind };
-        match fallocate(&extent.file.0, FallocateFlags::empty(), start, bytes) {
+        let range = FileRange { file, start, len, kind };
+        match fallocate(&range.file.0, FallocateFlags::empty(), start, bytes) {
             Ok(()) => {}
-            Err(Errno::OPNOTSUPP) => Buffer::Disk(extent.clone()).clear()?,
+            Err(Errno::OPNOTSUPP) => Buffer::Disk(range.clone()).clear()?,
             Err(error) => return Err(self.unusable(&format!("{error}, at {}", ByteSize(start + bytes)))),
         }
-        Ok(extent)
+        Ok(range)
     }
 
     fn unusable(&self, reason: &dyn std::fmt::Display) -> Error {
@@ -109,11 +113,11 @@ impl Buffer {
     pub fn len(&self) -> usize {
         match self {
             Self::Memory { values, .. } => values.numel(),
-            Self::Disk(extent) => extent.len,
+            Self::Disk(range) => range.len,
         }
     }
 
-    /// Where `read` yields its values.
+    /// Returns the device on which `read` yields the values.
     pub fn home(&self) -> Device {
         match self {
             Self::Memory { values, .. } => values.device(),
@@ -121,7 +125,7 @@ impl Buffer {
         }
     }
 
-    /// The values themselves, if they are on this device.
+    /// Returns the values themselves, if they are on this device.
     pub fn on(&self, device: Device) -> Option<&Tensor> {
         match self {
             Self::Memory { values, .. } if values.device() == device => Some(values),
@@ -129,15 +133,15 @@ impl Buffer {
         }
     }
 
-    /// A view, unless it is on disk.
+    /// Returns a part of the values. The result is a view, unless the buffer is on disk.
     pub fn read(&self, part: Range<usize>) -> Result<Tensor> {
         match self {
             Self::Memory { values, .. } => Ok(values.f_narrow(0, part.start as i64, part.len() as i64)?),
-            Self::Disk(extent) => extent.read_into(UninitTensor::new(part.len(), extent.kind)?, part.start),
+            Self::Disk(range) => range.read_into(UninitTensor::new(part.len(), range.kind)?, part.start),
         }
     }
 
-    /// From any device and type. Writing a view back to its own place costs nothing.
+    /// Writes values of any device and type. Writing a view back to its own place costs nothing.
     pub fn write(&self, start: usize, values: &Tensor) -> Result<()> {
         match self {
             Self::Memory { .. } => {
@@ -147,8 +151,8 @@ impl Buffer {
                 }
                 Ok(())
             }
-            Self::Disk(extent) => bytes_of(&values.f_to_kind(extent.kind)?, |bytes| {
-                extent.file.0.write_all_at(bytes, extent.offset(start)).writing(&extent.file.1)
+            Self::Disk(range) => bytes_of(&values.f_to_kind(range.kind)?, |bytes| {
+                range.file.0.write_all_at(bytes, range.offset(start)).writing(&range.file.1)
             }),
         }
     }
@@ -156,23 +160,30 @@ impl Buffer {
     pub fn clear(&self) -> Result<()> {
         match self {
             Self::Memory { values, .. } => Ok(values.shallow_clone().f_zero_().map(drop)?),
-            Self::Disk(extent) => windows(extent.len).try_for_each(|window| {
-                self.write(window.start, &Tensor::f_zeros([window.len() as i64], (extent.kind, Device::Cpu))?)
-            }),
+            Self::Disk(range) => {
+                for window in windows(range.len) {
+                    self.write(
+                        window.start,
+                        &Tensor::f_zeros([window.len() as i64], (range.kind, Device::Cpu))?,
+                    )?;
+                }
+                Ok(())
+            }
         }
     }
 
-    /// Starts to bring all of it to the device.
+    /// Starts to copy the whole buffer to the device.
     pub fn fetch(&self, device: Device) -> Result<Fetch> {
         Ok(match self {
-            Self::Memory { values, .. } if values.device() == device => Fetch::Here(values.shallow_clone()),
+            Self::Memory { values, .. } if values.device() == device => Fetch::Ready(values.shallow_clone()),
             Self::Memory { values, .. } => Fetch::Copying(copy_async(
                 Tensor::f_empty(values.size(), (values.f_kind()?, device))?,
                 values,
             )?),
-            Self::Disk(extent) => {
-                let (blank, extent) = (UninitTensor::new(extent.len, extent.kind)?, extent.clone());
-                let reader = std::thread::Builder::new().spawn(move || extent.read_into(blank, 0));
+            Self::Disk(range) => {
+                let target = UninitTensor::new(range.len, range.kind)?;
+                let range = range.clone();
+                let reader = std::thread::Builder::new().spawn(move || range.read_into(target, 0));
                 Fetch::HeadOutput(
                     reader.map_err(|error| Error::Failure(format!("cannot start a thread: {error}")))?,
                     device,
@@ -181,7 +192,7 @@ impl Buffer {
         })
     }
 
-    /// Starts to put back what was fetched.
+    /// Starts to write back values that were fetched. It returns the copy to wait for, if there is one.
     pub fn store(&self, fetched: &Tensor) -> Result<Option<AsyncCopy>> {
         match self {
             Self::Memory { values, .. } if values.device() != fetched.device() => {
@@ -192,13 +203,13 @@ impl Buffer {
     }
 }
 
-impl Extent {
+impl FileRange {
     fn offset(&self, element: usize) -> u64 {
         self.start + (element * self.kind.elt_size_in_bytes()) as u64
     }
 
-    fn read_into(&self, blank: UninitTensor, first: usize) -> Result<Tensor> {
-        blank.fill(|bytes| {
+    fn read_into(&self, target: UninitTensor, first: usize) -> Result<Tensor> {
+        target.fill(|bytes| {
             self.file.0.read_exact_at(bytes, self.offset(first)).map_err(|error| {
                 Error::Failure(format!(
                     "cannot read what was offloaded to {}: {error}",
@@ -212,7 +223,7 @@ impl Extent {
 impl Fetch {
     pub fn wait(self) -> Result<Tensor> {
         match self {
-            Self::Here(values) => Ok(values),
+            Self::Ready(values) => Ok(values),
             Self::Copying(copy) => copy.wait(),
             Self::HeadOutput(reader, device) => {
                 let read =

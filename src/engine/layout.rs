@@ -1,4 +1,6 @@
-//! How a model's parameters lie in units, and the units in shards.
+//! How a model's parameters are grouped into flat units, and how each unit is split into one shard for each rank.
+//!
+//! A unit is what FSDP calls a parameter group: it is all-gathered, reduce-scattered and freed as a whole.
 
 use std::ops::Range;
 
@@ -8,16 +10,16 @@ use crate::model::{ModelSpec, Param};
 use crate::ops::{ParamId, nf4};
 use crate::recipe::{ModelSettings, Offload, PERSIST_BELOW, Recipe, Sharding};
 
-/// In elements: 16 bytes of the narrowest type.
+/// Each parameter starts at a multiple of this many elements, which is 16 bytes in the narrowest type.
 const ALIGNMENT: usize = 8;
-/// The most elements that are read, converted or written at once. It is a multiple of a quantised block.
+/// At most this many elements are read, converted or written at once. The number is a multiple of an NF4 block.
 pub(super) const WINDOW: usize = 1 << 22;
 
 /// Where one model's parameters live.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Placement {
-    /// Whether the ranks share the model or each hold all of it.
+    /// Whether the model is sharded over the ranks, as in ZeRO-3, or replicated on each.
     pub sharding: Sharding,
     /// Parameters of at most this many elements stay gathered.
     pub persist_below: usize,
@@ -47,38 +49,37 @@ impl Placement {
         Self { sharding, persist_below, persist_budget: persist_budget.0, offload, ..Self::default() }
     }
 
-    /// One that follows the policy has masters, which lie where the policy's do.
-    pub(crate) fn of_reference(recipe: &Recipe) -> Self {
-        Self { optimizer_offload: recipe.optimizer.offload, ..Self::of(&recipe.reference_model()) }
-    }
-
-    pub(crate) fn of_policy(recipe: &Recipe) -> Self {
-        Self { optimizer_offload: recipe.optimizer.offload, ..Self::of(&recipe.model) }
+    /// Adds the recipe's `optimizer.offload`, for a model that may have fp32 master weights: the policy, or a frozen
+    /// model that is synced with it.
+    pub(crate) fn with_optimizer(settings: &ModelSettings, recipe: &Recipe) -> Self {
+        Self { optimizer_offload: recipe.optimizer.offload, ..Self::of(settings) }
     }
 }
 
-/// Parameters share a unit only if they agree in all of this.
+/// The properties that parameters must have in common to share a unit.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct UnitClass {
-    /// The first stage that reads them. Small parameters of all stages go together, and have none.
+    /// The first stage that reads the parameters. Small parameters of all stages go together, and have none.
     pub stage: Option<usize>,
     pub trained: bool,
-    /// It would not be trained even if its model were.
+    /// Whether the parameters would stay as they are even in a model that is trained.
     frozen: bool,
     pub quantized: bool,
-    pub of_adapter: bool,
+    pub is_adapter: bool,
 }
 
-/// Parameters that travel together, as one flat buffer. Lengths and places count parameters' elements.
+/// The layout of parameters that travel together as one flat buffer. Lengths and ranges count the parameters'
+/// elements, even in a quantised unit.
 pub(super) struct UnitLayout {
     pub class: UnitClass,
     pub params: Vec<(ParamId, Range<usize>)>,
-    /// Padded at the tail, so that it splits into equal, aligned shards.
+    /// The length, with the padding at the end that lets the unit split into equal, aligned shards.
     pub len: usize,
-    /// Of the buffer.
+    /// The type of the buffer's elements.
     pub kind: Kind,
-    /// Its weights move in steps that the compute precision would round away.
-    moves: bool,
+    /// Whether the weights change, by steps that the compute precision would round away.
+    is_updated: bool,
+    /// Whether the unit stays gathered between passes.
     pub persistent: bool,
     pub replicated: bool,
     pub offload: Offload,
@@ -88,16 +89,17 @@ pub(super) struct UnitLayout {
 }
 
 /// The part of a parameter that lies in this rank's shard.
-pub(super) struct Piece {
+pub(super) struct ShardPiece {
     pub param: ParamId,
-    /// Of the flattened parameter.
+    /// The range within the flattened parameter.
     pub elements: Range<usize>,
+    /// The range of the same elements within the shard.
     pub in_shard: Range<usize>,
 }
 
 /// All that a layout depends on beside the model.
 #[derive(Clone, Copy)]
-pub(super) struct Setting<'placement> {
+pub(super) struct LayoutOptions<'placement> {
     pub placement: &'placement Placement,
     pub trains: bool,
     pub kind: Kind,
@@ -106,30 +108,32 @@ pub(super) struct Setting<'placement> {
 }
 
 impl UnitLayout {
-    /// The units of those parameters that are `wanted`.
-    pub fn of_model(spec: &ModelSpec, wanted: impl Fn(&Param) -> bool, setting: Setting) -> Vec<Self> {
+    /// Lays out the parameters that are `wanted` in units.
+    pub fn of_model(spec: &ModelSpec, wanted: impl Fn(&Param) -> bool, options: LayoutOptions) -> Vec<Self> {
         let mut units: Vec<Self> = Vec::new();
         for (index, param) in spec.params.iter().enumerate().filter(|(_, param)| wanted(param)) {
             let class = UnitClass {
-                stage: (param.len() > setting.placement.persist_below).then_some(param.stage),
-                trained: setting.trains && !param.frozen,
+                stage: (param.len() > options.placement.persist_below).then_some(param.stage),
+                trained: options.trains && !param.frozen,
                 frozen: param.frozen,
                 quantized: param.quantized,
-                of_adapter: param.is_adapter(),
+                is_adapter: param.is_adapter(),
             };
-            let home = units.iter().rposition(|unit| unit.class == class).unwrap_or_else(|| {
-                units.push(Self::empty(class, spec.follows, setting));
+            let unit_index = units.iter().rposition(|unit| unit.class == class).unwrap_or_else(|| {
+                units.push(Self::empty(class, spec.follows, options));
                 units.len() - 1
             });
-            let unit = &mut units[home];
+            let unit = &mut units[unit_index];
             unit.params.push((ParamId(index), unit.len..unit.len + param.len()));
             unit.len += param.len().next_multiple_of(unit.alignment());
         }
-        let mut budget = setting.placement.persist_budget;
+
+        let mut budget = options.placement.persist_budget;
         for unit in &mut units {
             let bytes = unit.bytes(unit.len) as u64;
             if unit.class.stage.is_some() && bytes <= budget {
-                (unit.persistent, unit.offload) = (true, Offload::None);
+                unit.persistent = true;
+                unit.offload = Offload::None;
                 budget -= bytes;
             }
             unit.len = unit.len.next_multiple_of(unit.alignment() * unit.shards);
@@ -137,18 +141,22 @@ impl UnitLayout {
         units
     }
 
-    fn empty(class: UnitClass, follows: bool, Setting { placement, kind, rank, ranks, .. }: Setting) -> Self {
+    fn empty(
+        class: UnitClass,
+        is_synced: bool,
+        LayoutOptions { placement, kind, rank, ranks, .. }: LayoutOptions,
+    ) -> Self {
         let replicated = placement.sharding == Sharding::Replicated;
         let (own_shard, shards) = if replicated { (0, 1) } else { (rank, ranks) };
         // An adapter is too small for offloading to repay its traffic.
         let offload =
-            if class.stage.is_none() || class.of_adapter { Offload::None } else { placement.offload };
+            if class.stage.is_none() || class.is_adapter { Offload::None } else { placement.offload };
         Self {
             class,
             params: Vec::new(),
             len: 0,
             kind: if class.quantized { Kind::Uint8 } else { kind },
-            moves: class.trained || follows,
+            is_updated: class.trained || is_synced,
             persistent: class.stage.is_none() || (replicated && offload == Offload::None),
             replicated,
             offload,
@@ -162,7 +170,7 @@ impl UnitLayout {
         if self.class.quantized { nf4::BLOCK } else { ALIGNMENT }
     }
 
-    /// The buffer's elements that hold this many of the parameters'.
+    /// Returns how many of the buffer's elements hold this many of the parameters' elements.
     pub fn stored(&self, elements: usize) -> usize {
         if self.class.quantized { elements.div_ceil(nf4::BLOCK) * nf4::BLOCK_BYTES } else { elements }
     }
@@ -175,27 +183,28 @@ impl UnitLayout {
         self.len / self.shards
     }
 
-    /// Whether the shard is all of it.
+    /// Returns whether this rank's shard is the whole unit.
     pub fn is_whole(&self) -> bool {
         self.shards == 1
     }
 
-    /// In fp32 passes the shard is its own master.
+    /// Returns whether the unit needs fp32 master weights. In fp32 passes the shard is its own master.
     pub fn has_master(&self) -> bool {
-        self.moves && self.kind != Kind::Float
+        self.is_updated && self.kind != Kind::Float
     }
 
-    pub fn pieces(&self) -> impl Iterator<Item = Piece> {
+    /// Yields the part of each parameter that lies in this rank's shard.
+    pub fn pieces(&self) -> impl Iterator<Item = ShardPiece> {
         self.pieces_in(0..self.shard_len())
     }
 
-    /// Those in a part of the shard.
-    pub fn pieces_in(&self, part: Range<usize>) -> impl Iterator<Item = Piece> {
+    /// Yields the pieces that lie in a part of the shard.
+    pub fn pieces_in(&self, part: Range<usize>) -> impl Iterator<Item = ShardPiece> {
         let shard_start = self.own_shard * self.shard_len();
         self.params.iter().filter_map(move |(param, place)| {
-            let (start, end) =
-                (place.start.max(shard_start + part.start), place.end.min(shard_start + part.end));
-            (start < end).then(|| Piece {
+            let start = place.start.max(shard_start + part.start);
+            let end = place.end.min(shard_start + part.end);
+            (start < end).then(|| ShardPiece {
                 param: *param,
                 elements: start - place.start..end - place.start,
                 in_shard: start - shard_start..end - shard_start,
@@ -203,30 +212,30 @@ impl UnitLayout {
         })
     }
 
-    /// The same, cut so that none is longer than a window.
-    pub fn short_pieces(&self) -> impl Iterator<Item = Piece> {
+    /// Yields the pieces of the shard, cut so that none is longer than `WINDOW`.
+    pub fn short_pieces(&self) -> impl Iterator<Item = ShardPiece> {
         windows(self.shard_len()).flat_map(|window| self.pieces_in(window))
     }
 }
 
+/// Splits `0..len` into ranges of at most `WINDOW` elements.
 pub(super) fn windows(len: usize) -> impl Iterator<Item = Range<usize>> {
     (0..len).step_by(WINDOW).map(move |start| start..len.min(start + WINDOW))
 }
 
-/// For each stage, the units that it reads.
-pub(super) fn units_of_stages<'units>(
-    spec: &ModelSpec,
-    units: impl Iterator<Item = &'units UnitLayout>,
-) -> Vec<Vec<usize>> {
-    let mut homes = vec![0; spec.params.len()];
-    for (index, unit) in units.enumerate() {
-        unit.params.iter().for_each(|(id, _)| homes[id.0] = index);
+/// Returns, for each stage, the indices of the units that it reads.
+pub(super) fn units_of_stages(spec: &ModelSpec, units: &[&UnitLayout]) -> Vec<Vec<usize>> {
+    let mut unit_of_param = vec![0; spec.params.len()];
+    for (index, unit) in units.iter().enumerate() {
+        for (id, _) in &unit.params {
+            unit_of_param[id.0] = index;
+        }
     }
-    let of_stage = |params: &[ParamId]| {
-        let mut read: Vec<_> = params.iter().map(|id| homes[id.0]).collect();
+    let read_by = |params: &[ParamId]| {
+        let mut read: Vec<_> = params.iter().map(|id| unit_of_param[id.0]).collect();
         read.sort_unstable();
         read.dedup();
         read
     };
-    spec.stages.iter().map(|(_, params)| of_stage(params)).collect()
+    spec.stages.iter().map(|(_, params)| read_by(params)).collect()
 }

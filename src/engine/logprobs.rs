@@ -1,4 +1,4 @@
-//! What a pass yields, and all that a loss sees of a model.
+//! The result of a pass, which is all that a loss sees of a model.
 
 use tch::{Kind, Tensor};
 
@@ -11,9 +11,9 @@ use crate::torch::upload;
 pub struct LogProbs {
     tokens: Tensor,
     counts: Vec<usize>,
-    /// The balancing loss of each sequence, from a mixture of experts.
+    /// The load-balancing loss of each sequence, if the model is a mixture of experts.
     pub(crate) aux_loss: Option<Tensor>,
-    /// If the pack asked for them.
+    /// `log(sum(p^2))` over the vocabulary at each scored token, if the pack asked for it.
     pub(crate) log_sum_squared_probs: Option<Tensor>,
 }
 
@@ -27,28 +27,28 @@ impl LogProbs {
         Self { aux_loss, log_sum_squared_probs, ..Self::new(per_target, pack) }
     }
 
-    /// One for each scored token, sequence after sequence in the order in which they were pushed.
+    /// Returns the log-prob of each scored token, sequence after sequence in the order in which they were pushed.
     pub fn tokens(&self) -> &Tensor {
         &self.tokens
     }
 
-    /// One sum for each sequence.
+    /// Returns the sum of each sequence's log-probs.
     pub fn sums(&self) -> Result<Tensor> {
-        self.sums_of(&self.tokens)
+        self.sum_by_sequence(&self.tokens)
     }
 
-    /// The number of scored tokens in each sequence.
+    /// Returns the number of scored tokens in each sequence.
     pub(crate) fn counts(&self) -> &[usize] {
         &self.counts
     }
 
-    /// The same on the device, and never below one, to divide by.
+    /// Returns each sequence's number of scored tokens as a tensor to divide by. None is below 1.
     pub(crate) fn lengths(&self) -> Result<Tensor> {
         self.constants(self.counts.iter().map(|&count| count.max(1) as f32))
     }
 
-    /// A number for each token, from the index of its sequence and its own index in that.
-    pub(crate) fn for_each_token(&self, value: impl Fn(usize, usize) -> f32) -> Result<Tensor> {
+    /// Makes a tensor with a value for each scored token, from its sequence's index and its own index in that sequence.
+    pub(crate) fn per_token(&self, value: impl Fn(usize, usize) -> f32) -> Result<Tensor> {
         let places = self
             .counts
             .iter()
@@ -57,15 +57,17 @@ impl LogProbs {
         self.constants(places.map(|(sequence, index)| value(sequence, index)))
     }
 
+    /// Uploads `values` to the device of the log-probs.
     pub(crate) fn constants(&self, values: impl IntoIterator<Item = f32>) -> Result<Tensor> {
         upload(&values.into_iter().collect::<Vec<_>>(), self.tokens.device())
     }
 
-    /// For each sequence, the sum of `values`, which has one for each token.
-    pub(crate) fn sums_of(&self, values: &Tensor) -> Result<Tensor> {
+    /// Sums `values`, which has an entry for each scored token, over each sequence.
+    pub(crate) fn sum_by_sequence(&self, values: &Tensor) -> Result<Tensor> {
         // Padded rows sum in a fixed order on every device, which a scatter would not.
         let longest = self.counts.iter().copied().max().unwrap_or(0);
-        let (padding, mut next) = (self.tokens.numel(), 0);
+        let padding = self.tokens.numel();
+        let mut next = 0;
         let mut cells = Vec::with_capacity(self.counts.len() * longest);
         for &count in &self.counts {
             cells.extend((0..longest).map(|index| if index < count { next + index } else { padding } as i64));
@@ -80,7 +82,7 @@ impl LogProbs {
         )?)
     }
 
-    /// The same values, through which no gradient flows.
+    /// Returns the same log-probs, through which no gradient flows.
     pub(crate) fn detached(&self) -> Result<Self> {
         Ok(Self {
             tokens: self.tokens.f_detach()?,
@@ -90,7 +92,7 @@ impl LogProbs {
         })
     }
 
-    /// The value of `loss` and its gradients with respect to the last stage's outputs.
+    /// Returns the value of `loss`, and its gradients with respect to the head's outputs.
     pub(super) fn differentiate(
         self,
         loss: impl FnOnce(&Self) -> Result<Tensor>,

@@ -1,52 +1,55 @@
 //! One rank's share of one model.
 
 use std::cell::Cell;
+use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use tch::Tensor;
 
+use super::Placement;
 use super::buffer::BufferAllocator;
-use super::layout::{Setting, UnitLayout, units_of_stages};
+use super::layout::{LayoutOptions, UnitLayout, units_of_stages};
 use super::unit::Unit;
-use super::{Engine, Placement};
 use crate::error::{Error, Result, bad_input};
 use crate::model::{HfAssets, ModelSource, ModelSpec, Param};
+use crate::ops::Compute;
 use crate::reporter::Silent;
 use crate::torch::memory;
 
 /// A model's shards, its persistent set and, if it is trained, its optimizer state. Dropping it frees them all.
 ///
-/// It is not `Clone`, so no copy of it can exist without its shards.
+/// A model is not `Clone`, so no copy of it can exist without its shards.
 pub struct Model {
+    pub(crate) source: ModelSource,
     pub(crate) spec: Rc<ModelSpec>,
     pub(crate) assets: HfAssets,
-    /// Dropout is applied, with masks from this seed, while there is one.
+    /// The seed of the dropout masks. Without one, no dropout is applied.
     pub(crate) dropout_seed: Option<u64>,
-    /// The time of its passes and updates. A GPU runs behind the host, so there it is not known.
+    /// The time spent in this model's passes and updates. It is unknown on a GPU, which runs behind the host.
     pub(crate) busy: Option<Duration>,
     pub(super) units: Vec<Rc<Unit>>,
-    /// So many of the first are another model's.
-    shared: usize,
-    /// The units that each stage reads.
+    /// Number of leading units shared with the base model.
+    shared_units: usize,
+    /// For each stage, the indices of the units that it reads.
     pub(super) stage_units: Vec<Vec<usize>>,
     pub(super) updates: u64,
-    /// The sum of this rank's losses since the last update. It stays on the device until then.
-    pub(super) losses: Option<Tensor>,
-    pub(super) counters: Counters,
-    /// Last, so that it drops after the tensors.
+    /// The sum of this rank's losses since the last update. It stays on the device, so that the host need not wait.
+    pub(super) loss_sum: Option<Tensor>,
+    pub(super) counters: GatherCounters,
+    /// This field is last, so that it is dropped after the tensors.
     owner: Owner,
 }
 
-/// What one model's passes have moved to this rank.
+/// The all-gathers that one model's passes have made on this rank.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-pub(crate) struct Counters {
-    /// Units gathered.
+pub(crate) struct GatherCounters {
+    /// The number of units that were all-gathered.
     pub gathers: u64,
-    /// Bytes of them that came from other ranks.
+    /// The bytes of those units that came from other ranks.
     pub gathered_bytes: u64,
-    /// Gathers that a persistent copy saved.
+    /// The number of all-gathers that a persistent copy saved.
     pub persistent_hits: u64,
 }
 
@@ -56,69 +59,78 @@ pub(crate) struct LoadRequest<'model> {
     pub source: &'model ModelSource,
     pub placement: &'model Placement,
     pub trains: bool,
-    /// A model with the same frozen base, whose units this one is to share.
+    /// A loaded model with the same frozen base, whose units the new model is to share.
     pub base: Option<&'model Model>,
 }
 
+/// The facts about an engine that loading a model depends on.
+pub(super) struct LoadContext<'engine> {
+    pub compute: Compute,
+    pub rank: usize,
+    pub ranks: usize,
+    pub offload_dir: &'engine Path,
+    pub held_bytes: &'engine Rc<Cell<usize>>,
+}
+
 impl Model {
-    /// `fill` gives each new unit its values.
+    /// Allocates the model's units, and lets `fill` give each new one its values.
     pub(super) fn new(
-        engine: &Engine,
+        context: &LoadContext,
         request: LoadRequest,
         fill: impl Fn(&Unit) -> Result<()>,
     ) -> Result<Self> {
         let LoadRequest { source, placement, trains, base } = request;
-        let (spec, device) = (source.spec.clone(), engine.compute.device);
-        let mut units = base.map(|base| base.base_units(engine)).transpose()?.unwrap_or_default();
-        let setting = Setting {
-            placement,
-            trains,
-            kind: engine.compute.kind,
-            rank: engine.group.rank,
-            ranks: engine.group.size,
-        };
-        let layouts = UnitLayout::of_model(&spec, |param| base.is_none() || param.is_adapter(), setting);
-        // All are allocated before any is filled, so that a lack of room shows at once.
-        let (allocator, shared) = (BufferAllocator::new(device, &engine.offload_dir), units.len());
-        for layout in layouts {
-            units.push(Rc::new(Unit::allocate(layout, &allocator, device, &engine.held)?));
+        let LoadContext { compute, rank, ranks, offload_dir, held_bytes } = *context;
+        let spec = source.spec.clone();
+        let mut units = base.map(|base| base.base_units(held_bytes)).transpose()?.unwrap_or_default();
+        let shared_units = units.len();
+
+        // All units are allocated before any is filled, so that a lack of memory shows at once.
+        let options = LayoutOptions { placement, trains, kind: compute.kind, rank, ranks };
+        let allocator = BufferAllocator::new(compute.device, offload_dir);
+        for layout in UnitLayout::of_model(&spec, |param| base.is_none() || param.is_adapter(), options) {
+            units.push(Rc::new(Unit::allocate(layout, &allocator, compute.device, held_bytes)?));
         }
-        units[shared..].iter().try_for_each(|unit| fill(unit))?;
+        for unit in &units[shared_units..] {
+            fill(unit)?;
+        }
+
         let assets = match base {
             Some(base) => base.assets.clone().describing(source),
             None => HfAssets::read(source, &Silent)?,
         };
+        let layouts: Vec<_> = units.iter().map(|unit| &unit.layout).collect();
         Ok(Self {
-            stage_units: units_of_stages(&spec, units.iter().map(|unit| &unit.layout)),
+            source: source.clone(),
+            stage_units: units_of_stages(&spec, &layouts),
             spec,
             assets,
             dropout_seed: None,
-            busy: (!device.is_cuda()).then_some(Duration::ZERO),
+            busy: (!compute.device.is_cuda()).then_some(Duration::ZERO),
             units,
-            shared,
+            shared_units,
             updates: 0,
-            losses: None,
-            counters: Counters::default(),
-            owner: Owner(engine.held.clone()),
+            loss_sum: None,
+            counters: GatherCounters::default(),
+            owner: Owner(held_bytes.clone()),
         })
     }
 
-    fn base_units(&self, engine: &Engine) -> Result<Vec<Rc<Unit>>> {
-        let units: Vec<_> = self.units.iter().filter(|unit| !unit.layout.class.of_adapter).cloned().collect();
-        match self.belongs_to(engine) && units.iter().all(|unit| unit.training.is_none()) {
-            true => Ok(units),
-            false => Err(Error::Failure("only a frozen base in the same engine can be shared".into())),
+    fn base_units(&self, held_bytes: &Rc<Cell<usize>>) -> Result<Vec<Rc<Unit>>> {
+        let units: Vec<_> = self.units.iter().filter(|unit| !unit.layout.class.is_adapter).cloned().collect();
+        if !self.is_counted_in(held_bytes) || units.iter().any(|unit| unit.training.is_some()) {
+            return Err(Error::Failure("only a frozen base in the same engine can be shared".into()));
         }
+        Ok(units)
     }
 
-    /// The names of the parameters that stay gathered.
+    pub(super) fn layouts(&self) -> Vec<&UnitLayout> {
+        self.units.iter().map(|unit| &unit.layout).collect()
+    }
+
+    /// Returns the names of the parameters that stay gathered.
     pub(crate) fn persistent_set(&self) -> Vec<&str> {
         self.persistent_params().map(|param| param.name.as_str()).collect()
-    }
-
-    /// Its transfers so far.
-    pub(crate) fn counters(&self) -> Counters {
-        self.counters
     }
 
     pub(crate) fn persistent_params(&self) -> impl Iterator<Item = &Param> {
@@ -126,33 +138,38 @@ impl Model {
         persistent.flat_map(|unit| &unit.layout.params).map(|(id, _)| &self.spec.params[id.0])
     }
 
-    /// On the device, between passes.
+    pub(crate) fn counters(&self) -> GatherCounters {
+        self.counters
+    }
+
+    /// Returns the device bytes that the model holds between passes, without any base that it shares.
     pub(crate) fn held_bytes(&self) -> usize {
-        self.units[self.shared..].iter().map(|unit| unit.held_bytes()).sum()
+        self.units[self.shared_units..].iter().map(|unit| unit.held_bytes()).sum()
     }
 
     pub(crate) fn was_busy_since(&mut self, began: Instant) {
         self.busy = self.busy.map(|busy| busy + began.elapsed());
     }
 
-    /// What it holds more while all of it is gathered.
-    pub(crate) fn bytes_to_gather(&self, engine: &Engine) -> u64 {
-        let away = self
-            .units
-            .iter()
-            .filter(|unit| !unit.layout.is_whole() || unit.shard.on(engine.compute.device).is_none());
-        away.map(|unit| unit.layout.bytes(unit.layout.len) as u64).sum()
-    }
-
+    /// Returns the number of optimizer updates that were applied.
     pub(crate) fn updates(&self) -> u64 {
         self.updates
     }
 
-    pub(super) fn belongs_to(&self, engine: &Engine) -> bool {
-        Rc::ptr_eq(&self.owner.0, &engine.held)
+    pub(super) fn add_loss(&mut self, loss: Tensor) -> Result<()> {
+        self.loss_sum = Some(match self.loss_sum.take() {
+            Some(sum) => sum.f_add(&loss)?,
+            None => loss,
+        });
+        Ok(())
     }
 
-    /// The backward pass ends there.
+    /// Returns whether the model belongs to the engine that has this counter of bytes.
+    pub(super) fn is_counted_in(&self, held_bytes: &Rc<Cell<usize>>) -> bool {
+        Rc::ptr_eq(&self.owner.0, held_bytes)
+    }
+
+    /// Returns the stage at which the backward pass ends, or an error for a frozen model.
     pub(super) fn first_trained_stage(&self) -> Result<usize> {
         let trained =
             self.units.iter().filter(|unit| unit.training.is_some()).flat_map(|unit| &unit.layout.params);
@@ -163,7 +180,7 @@ impl Model {
     }
 }
 
-/// Marks a model as one engine's, and returns the memory that it has freed to the system.
+/// Marks a model as one engine's. When it is dropped, the memory that the model has freed returns to the system.
 struct Owner(Rc<Cell<usize>>);
 
 impl Drop for Owner {

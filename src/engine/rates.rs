@@ -17,13 +17,13 @@ const BYTES_ON_A_GPU: usize = 256 << 20;
 const BYTES_ON_A_CPU: usize = 16 << 20;
 const REPEATS: u32 = 5;
 
-/// Each rate is for one second. One that does not apply is absent.
+/// A device's measured rates, each per second. A rate that does not apply is `None`.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Rates {
     pub matmul_flops: f64,
-    /// The bytes that reach one rank from the others.
+    /// The bytes per second that reach one rank from the others.
     pub all_gather_bytes: Option<f64>,
-    /// The bytes that go from pinned host memory to the GPU, and back.
+    /// The bytes per second that go from pinned host memory to the GPU, and back.
     pub upload_bytes: Option<f64>,
     pub download_bytes: Option<f64>,
 }

@@ -1,4 +1,4 @@
-//! One rank's share of one unit.
+//! One rank's share of one unit: its shard of the weights and, if they are trained, of the gradient and the optimizer.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -16,23 +16,24 @@ use crate::recipe::Offload;
 /// Models that differ only in their adapters share their other units, which never change.
 pub(super) struct Unit {
     pub layout: UnitLayout,
-    /// In the compute precision, or quantised.
+    /// This rank's weights, in the compute precision or quantised.
     pub shard: Buffer,
-    /// In fp32, if the shard is not and its weights move.
+    /// The fp32 master weights, if the weights change and the shard is not in fp32.
     master: Option<Buffer>,
-    pub training: Option<Training>,
-    /// The gathered unit, if it persists. An update drops it.
-    pub copy: RefCell<Option<Tensor>>,
-    lease: Lease,
+    pub training: Option<TrainingState>,
+    /// The gathered weights of a persistent unit. An update drops them, and the next pass gathers them again.
+    pub persistent_copy: RefCell<Option<Tensor>>,
+    lease: MemoryLease,
 }
 
-/// Shards in fp32.
-pub(super) struct Training {
+/// This rank's fp32 shards of the gradient and of AdamW's moments.
+pub(super) struct TrainingState {
     pub gradient: Buffer,
-    pub moments: [Buffer; 2],
+    pub first_moment: Buffer,
+    pub second_moment: Buffer,
 }
 
-/// What a unit is made of on one rank, and so what the plan counts.
+/// The kinds of memory that a unit holds between passes.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum MemoryKind {
     Shard,
@@ -42,93 +43,109 @@ pub(super) enum MemoryKind {
 }
 
 impl UnitLayout {
-    /// Each with where it is kept and its bytes.
-    pub fn memory(&self) -> [(MemoryKind, Offload, usize); 4] {
-        let in_fp32 = if self.class.trained { 4 * self.shard_len() } else { 0 };
-        let of_master = if self.has_master() { 4 * self.shard_len() } else { 0 };
-        let copy = if self.persistent && !self.is_whole() { self.bytes(self.len) } else { 0 };
-        [
-            (MemoryKind::Shard, self.offload, self.bytes(self.shard_len())),
-            (MemoryKind::PersistentCopy, Offload::None, copy),
-            (MemoryKind::Gradient, self.offload, in_fp32),
-            (MemoryKind::Optimizer, self.optimizer_offload, 2 * in_fp32 + of_master),
-        ]
+    /// Returns where one kind of the unit's memory is kept, and its bytes on this rank.
+    pub fn memory(&self, kind: MemoryKind) -> (Offload, usize) {
+        let fp32_shard = 4 * self.shard_len();
+        let if_trained = if self.class.trained { fp32_shard } else { 0 };
+        match kind {
+            MemoryKind::Shard => (self.offload, self.bytes(self.shard_len())),
+            MemoryKind::PersistentCopy if self.persistent && !self.is_whole() => {
+                (Offload::None, self.bytes(self.len))
+            }
+            MemoryKind::PersistentCopy => (Offload::None, 0),
+            MemoryKind::Gradient => (self.offload, if_trained),
+            MemoryKind::Optimizer => {
+                let master = if self.has_master() { fp32_shard } else { 0 };
+                (self.optimizer_offload, 2 * if_trained + master)
+            }
+        }
     }
 }
 
 impl Unit {
-    /// With all weights zero. `held` counts the bytes on the device.
+    /// Allocates the unit with all values zero, and adds its bytes on the device to `held_bytes`.
     pub fn allocate(
         layout: UnitLayout,
         allocator: &BufferAllocator,
         device: Device,
-        held: &Rc<Cell<usize>>,
+        held_bytes: &Rc<Cell<usize>>,
     ) -> Result<Self> {
         let len = layout.shard_len();
         let shard = allocator.zeros(layout.stored(len), layout.kind, layout.offload, true)?;
-        let of_optimizer = || allocator.zeros(len, Kind::Float, layout.optimizer_offload, false);
-        let master = layout.has_master().then(of_optimizer).transpose()?;
-        let training = match layout.class.trained {
-            true => Some(Training {
+        let optimizer_buffer = || allocator.zeros(len, Kind::Float, layout.optimizer_offload, false);
+        let master = layout.has_master().then(optimizer_buffer).transpose()?;
+        let mut training = None;
+        if layout.class.trained {
+            training = Some(TrainingState {
                 gradient: allocator.zeros(len, Kind::Float, layout.offload, true)?,
-                moments: [of_optimizer()?, of_optimizer()?],
-            }),
-            false => None,
-        };
-        let is_on_device = |place| place == Offload::None || (place == Offload::Cpu && !device.is_cuda());
-        let bytes = layout.memory().iter().filter(|held| is_on_device(held.1)).map(|held| held.2).sum();
-        Ok(Self { layout, shard, master, training, copy: RefCell::new(None), lease: Lease::new(held, bytes) })
+                first_moment: optimizer_buffer()?,
+                second_moment: optimizer_buffer()?,
+            });
+        }
+
+        let mut device_bytes = 0;
+        for kind in
+            [MemoryKind::Shard, MemoryKind::PersistentCopy, MemoryKind::Gradient, MemoryKind::Optimizer]
+        {
+            let (offload, bytes) = layout.memory(kind);
+            if offload == Offload::None || (offload == Offload::Cpu && !device.is_cuda()) {
+                device_bytes += bytes;
+            }
+        }
+        let lease = MemoryLease::new(held_bytes, device_bytes);
+        Ok(Self { layout, shard, master, training, persistent_copy: RefCell::new(None), lease })
     }
 
-    /// On the device.
+    /// Returns the unit's bytes on the device.
     pub fn held_bytes(&self) -> usize {
         self.lease.bytes
     }
 
-    /// The most precise form of the shard.
-    pub fn exact(&self) -> &Buffer {
+    /// Returns the most precise form of this rank's weights, which is the shard itself if there is no master copy.
+    pub fn master_weights(&self) -> &Buffer {
         self.master.as_ref().unwrap_or(&self.shard)
     }
 
-    /// Sets the master, and the shard to its rounded values.
+    /// Writes `values` into the master weights, and their rounded or quantised form into the shard.
     pub fn write_weights(&self, start: usize, values: &Tensor) -> Result<()> {
         if self.layout.class.quantized {
             let blocks = nf4::quantize(&values.f_to_device(self.shard.home())?)?;
             return self.shard.write(self.layout.stored(start), &blocks);
         }
-        if self.layout.has_master() {
-            self.exact().write(start, values)?;
+        if let Some(master) = &self.master {
+            master.write(start, values)?;
         }
         self.shard.write(start, values)
     }
 
-    /// Asks `read` for this rank's ranges, and for no others.
+    /// Fills the weights from `read`, which is asked for this rank's ranges and for no others.
     pub fn load(
         &self,
         spec: &ModelSpec,
         read: impl Fn(&Param, Range<usize>) -> Result<Tensor>,
     ) -> Result<()> {
-        self.layout.short_pieces().try_for_each(|piece| {
-            self.write_weights(piece.in_shard.start, &read(&spec.params[piece.param.0], piece.elements)?)
-        })
+        for piece in self.layout.short_pieces() {
+            self.write_weights(piece.in_shard.start, &read(&spec.params[piece.param.0], piece.elements)?)?;
+        }
+        Ok(())
     }
 }
 
-/// A unit's entry in its engine's count of memory.
-struct Lease {
-    held: Rc<Cell<usize>>,
+/// A unit's entry in its engine's count of device memory. Dropping it takes the entry out.
+struct MemoryLease {
+    held_bytes: Rc<Cell<usize>>,
     bytes: usize,
 }
 
-impl Lease {
-    fn new(held: &Rc<Cell<usize>>, bytes: usize) -> Self {
-        held.set(held.get() + bytes);
-        Self { held: held.clone(), bytes }
+impl MemoryLease {
+    fn new(held_bytes: &Rc<Cell<usize>>, bytes: usize) -> Self {
+        held_bytes.set(held_bytes.get() + bytes);
+        Self { held_bytes: held_bytes.clone(), bytes }
     }
 }
 
-impl Drop for Lease {
+impl Drop for MemoryLease {
     fn drop(&mut self) {
-        self.held.set(self.held.get() - self.bytes);
+        self.held_bytes.set(self.held_bytes.get() - self.bytes);
     }
 }

@@ -25,7 +25,8 @@ fn an_adapter_has_pefts_gradients_on_a_plain_and_on_a_quantised_base() {
             for (placement, recompute) in
                 [(sharded(0, 0), true), (sharded(200, 0), false), (replicated(), false)]
             {
-                let (mut engine, all) = (engine(world, Precision::Fp32, recompute), sequences(name));
+                let mut engine = engine(world, Precision::Fp32, recompute);
+                let all = sequences(name);
                 let mut model = engine.add_trainable(&adapted(quantize), &placement).unwrap();
                 assert_scores_as_transformers(world, &mut engine, &mut model, &all);
                 engine.forward_backward(&mut model, &own_pack(world, &all), loss).unwrap();
@@ -39,7 +40,8 @@ fn an_adapter_has_pefts_gradients_on_a_plain_and_on_a_quantised_base() {
 #[test]
 fn a_shared_base_is_held_once_and_outlives_the_model_that_loaded_it() {
     on_ranks_of(TestDevice::Cpu, &[1, 2], |world, _| {
-        let (mut engine, placement) = (engine(world, Precision::Fp32, false), &sharded(0, 0));
+        let mut engine = engine(world, Precision::Fp32, false);
+        let placement = &sharded(0, 0);
         let mut policy = engine.add_trainable(&adapted(Quantize::None), placement).unwrap();
         let held = settled_tensor_bytes();
         let request =
@@ -47,7 +49,8 @@ fn a_shared_base_is_held_once_and_outlives_the_model_that_loaded_it() {
         let mut reference = engine.add(request).unwrap();
         assert!(settled_tensor_bytes() < held + 2000);
         // Weights alone for the base. Weights, gradient and moments for the adapter.
-        let (all, of_base) = (policy.spec.parameters(), reference.spec.parameters());
+        let all = policy.spec.parameters();
+        let of_base = reference.spec.parameters();
         assert!(held < (4 * of_base + 16 * (all - of_base)) / world.size() + 4000);
 
         engine.forward_backward(&mut policy, &own_pack(world, &sequences("untied")), loss).unwrap();

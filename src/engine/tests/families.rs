@@ -28,7 +28,8 @@ fn every_family_gives_the_gradients_of_transformers() {
     on_ranks(&[1, 3], |world, _| {
         let mut failures = Vec::new();
         for (name, is_plain) in FAMILIES.into_iter().flat_map(|name| [(name, true), (name, false)]) {
-            let (mut engine, all) = (engine(world, Precision::Fp32, !is_plain), sequences(name));
+            let mut engine = engine(world, Precision::Fp32, !is_plain);
+            let all = sequences(name);
             if !is_plain {
                 engine.compute = Compute { device: engine.compute.device, ..Compute::PORTABLE };
             }
@@ -57,7 +58,8 @@ fn every_family_is_close_in_bf16() {
     on_ranks(&[1], |world, _| {
         for (name, matmul_kind) in FAMILIES.into_iter().zip([tch::Kind::Float, tch::Kind::BFloat16].repeat(6))
         {
-            let (mut engine, all) = (engine(world, Precision::Bf16, false), sequences(name));
+            let mut engine = engine(world, Precision::Bf16, false);
+            let all = sequences(name);
             engine.compute.matmul_kind = matmul_kind;
             let mut model = engine.add_trainable(&source(name), &sharded(100, 0)).unwrap();
             let ours = scores(&mut engine, &mut model, &own_pack(world, &all));

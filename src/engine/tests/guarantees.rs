@@ -12,8 +12,9 @@ fn train(world: &World, engine: &mut Engine, model: &mut Model, batch: &[Sequenc
 #[test]
 fn g1_each_model_has_its_own_persistent_set() {
     on_ranks(&[2, 3], |world, _| {
-        let (mut engine, all, tied) =
-            (engine(world, Precision::Fp32, false), sequences("tied"), source("tied"));
+        let mut engine = engine(world, Precision::Fp32, false);
+        let all = sequences("tied");
+        let tied = source("tied");
         let mut policy = engine.add_trainable(&tied, &sharded(30, 0)).unwrap();
         let mut reference = engine.add_frozen(&tied, &sharded(0, 1 << 20)).unwrap();
         let mut third = engine.add_frozen(&tied, &sharded(0, 0)).unwrap();
@@ -43,7 +44,8 @@ fn g1_each_model_has_its_own_persistent_set() {
 #[test]
 fn g2_evaluating_between_steps_changes_nothing() {
     on_ranks(&[2, 3], |world, _| {
-        let (mut engine, all) = (engine(world, Precision::Fp32, true), sequences("untied"));
+        let mut engine = engine(world, Precision::Fp32, true);
+        let all = sequences("untied");
         let [mut evaluated, mut plain] =
             [(); 2].map(|()| engine.add_trainable(&source("untied"), &sharded(100, 0)).unwrap());
         let mut reference = engine.add_frozen(&source("untied"), &sharded(0, 0)).unwrap();
@@ -64,8 +66,10 @@ fn g2_evaluating_between_steps_changes_nothing() {
 #[test]
 fn g3_an_export_within_a_step_leaves_the_step_unchanged() {
     on_ranks(&[1, 2, 3], |world, scratch| {
-        let (mut engine, all) = (engine(world, Precision::Fp32, false), sequences("tied"));
-        let (folder, pack) = (scratch.join("midway"), own_pack(world, &all));
+        let mut engine = engine(world, Precision::Fp32, false);
+        let all = sequences("tied");
+        let folder = scratch.join("midway");
+        let pack = own_pack(world, &all);
         let mut step = |exports: bool| {
             let mut model = engine.add_trainable(&source("tied"), &sharded(100, 0)).unwrap();
             for (index, pass) in all.chunks(3).enumerate() {
@@ -115,7 +119,8 @@ fn g4_engines_come_and_go_and_give_their_memory_back() {
 #[test]
 fn g5_a_sharded_and_a_replicated_model_train_side_by_side() {
     on_ranks(&[2, 3], |world, scratch| {
-        let (mut engine, all) = (engine(world, Precision::Fp32, false), sequences("tied"));
+        let mut engine = engine(world, Precision::Fp32, false);
+        let all = sequences("tied");
         let mut models = [sharded(100, 0), replicated()]
             .map(|place| engine.add_trainable(&source("tied"), &place).unwrap());
         for _ in 0..3 {

@@ -41,8 +41,8 @@ fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
             let slots = block * 5 * (2 + 4);
             // Keeping every gathered unit, as a graph that held views of them would, does not fit in that.
             assert!(slots < 2 * deep.parameters());
-            let (resident, peak) =
-                (settled_tensor_bytes() - share - persistent, take_peak_tensor_bytes() - share - persistent);
+            let resident = settled_tensor_bytes() - share - persistent;
+            let peak = take_peak_tensor_bytes() - share - persistent;
             let activations =
                 if recompute { 0 } else { deep.spec.kept_bytes(engine.compute, pack.tokens.len()) };
             assert!(peak < slots + activations, "{peak} bytes at the peak, and slots of {slots}");
@@ -54,7 +54,8 @@ fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
 #[test]
 fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and_moves() {
     on_ranks_of(TestDevice::Cpu, &[1, 3], |world, _| {
-        let (deep, mut engine) = (source("deep"), engine(world, Precision::Bf16, true));
+        let deep = source("deep");
+        let mut engine = engine(world, Precision::Bf16, true);
         let mut pack = Pack::new();
         pack.push(&[5, 6], &[7]).unwrap();
         let scenario = Scenario {
@@ -64,7 +65,7 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
             longest: 2,
             recompute: true,
             offload_activations: Offload::None,
-            rollout: None,
+            generation: None,
         };
         let held =
             [(Offload::None, Offload::None), (Offload::None, Offload::Disk), (Offload::Disk, Offload::Disk)]
@@ -82,7 +83,7 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
                     engine.forward_backward(&mut model, &pack, loss).unwrap();
                     assert_eq!(
                         model.counters().gathered_bytes,
-                        plan.in_a_pass.gathered_bytes + plan.in_a_step.gathered_bytes
+                        plan.transfers_per_pass.gathered_bytes + plan.transfers_per_step.gathered_bytes
                     );
                     held
                 });

@@ -11,7 +11,12 @@ use serde::Deserialize;
 use tch::Tensor;
 
 use super::*;
-use crate::recipe::Sharding;
+use crate::data::Pack;
+use crate::distributed::World;
+use crate::error::Result;
+use crate::model::ModelSource;
+use crate::ops::Compute;
+use crate::recipe::{DeviceChoice, Offload, Precision, Sharding};
 use crate::storage::read_json;
 use crate::testing::{TestDevice, fixture, on_ranks, on_ranks_of, settled_tensor_bytes};
 
@@ -19,7 +24,7 @@ use crate::testing::{TestDevice, fixture, on_ranks, on_ranks_of, settled_tensor_
 struct Sequence {
     prompt: Vec<u32>,
     answer: Vec<u32>,
-    /// From transformers.
+    /// The log-probs that transformers gives the completion.
     logprobs: Vec<f32>,
 }
 
@@ -54,18 +59,20 @@ fn replicated() -> Placement {
     Placement { sharding: Sharding::Replicated, ..sharded(100, 0) }
 }
 
-/// Every `size`th sequence, so that some ranks have none when there are few.
+/// Yields every `size`th sequence, so that some ranks have none when there are few.
 fn own_share<'all>(world: &World, sequences: &'all [Sequence]) -> impl Iterator<Item = &'all Sequence> {
     sequences.iter().skip(world.rank()).step_by(world.size())
 }
 
 fn own_pack(world: &World, sequences: &[Sequence]) -> Pack {
     let mut pack = Pack::new();
-    own_share(world, sequences).for_each(|sequence| pack.push(&sequence.prompt, &sequence.answer).unwrap());
+    for sequence in own_share(world, sequences) {
+        pack.push(&sequence.prompt, &sequence.answer).unwrap();
+    }
     pack
 }
 
-/// The loss whose gradients the fixtures hold.
+/// Computes the loss whose gradients the fixtures hold.
 fn loss(logprobs: &LogProbs) -> Result<Tensor> {
     Ok(logprobs.tokens().cos().sum(None))
 }

@@ -37,7 +37,8 @@ pub(super) fn gradient_error(engine: &Engine, model: &Model, name: &str) -> f64 
 fn every_switch_gives_the_gradients_of_transformers() {
     on_ranks(&[1, 2, 3], |world, _| {
         for (name, recompute) in [("tied", false), ("tied", true), ("untied", false), ("untied", true)] {
-            let (mut engine, all) = (engine(world, Precision::Fp32, recompute), sequences(name));
+            let mut engine = engine(world, Precision::Fp32, recompute);
+            let all = sequences(name);
             for placement in [
                 sharded(0, 0),
                 sharded(100, 0),
@@ -80,7 +81,8 @@ fn bf16_is_close_with_and_without_bf16_products() {
 #[test]
 fn a_loss_that_is_not_finite_on_one_rank_is_applied_on_none() {
     on_ranks(&[2], |world, _| {
-        let (mut engine, all) = (engine(world, Precision::Fp32, false), sequences("tied"));
+        let mut engine = engine(world, Precision::Fp32, false);
+        let all = sequences("tied");
         for placement in [sharded(100, 0), replicated()] {
             let mut model = engine.add_trainable(&source("tied"), &placement).unwrap();
             // The gradient stays finite.
@@ -99,9 +101,10 @@ fn a_loss_that_is_not_finite_on_one_rank_is_applied_on_none() {
 #[test]
 fn misuse_on_one_rank_is_an_error_that_leaves_the_ranks_in_step() {
     on_ranks(&[2], |world, _| {
-        let (mut other, mut engine) =
-            (engine(world, Precision::Fp32, false), engine(world, Precision::Fp32, false));
-        let (all, is_second) = (sequences("tied"), world.rank() == 1);
+        let mut other = engine(world, Precision::Fp32, false);
+        let mut engine = engine(world, Precision::Fp32, false);
+        let all = sequences("tied");
+        let is_second = world.rank() == 1;
         let mut model = engine.add_trainable(&source("tied"), &sharded(100, 0)).unwrap();
         let mut pack = Pack::new();
         pack.push(&[1], &[if is_second { 100_000 } else { 2 }]).unwrap();

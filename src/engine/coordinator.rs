@@ -1,0 +1,162 @@
+//! The engine itself: one rank's device and process group, and the loading of models onto them.
+
+use std::cell::Cell;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use super::model::LoadContext;
+use super::unit::Unit;
+use super::{LoadRequest, Model, Placement};
+use crate::distributed::{ProcessGroup, World};
+use crate::error::{Error, Result, bad_input};
+use crate::model::ModelSource;
+use crate::ops::{Compute, Profile};
+use crate::recipe::{DeviceChoice, Offload, Precision, Recipe};
+use crate::storage::default_cache_dir;
+use crate::torch::{Hardware, catch_out_of_memory, memory};
+
+/// The settings that apply to every model of an engine.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EngineOptions {
+    /// The kind of device.
+    pub device: DeviceChoice,
+    /// The precision of passes. Master weights and gradient sums are always fp32.
+    pub precision: Precision,
+    /// Whether to use gradient checkpointing. `None` keeps the activations when they fit.
+    pub recompute: Option<bool>,
+    /// Where a checkpointed stage's inputs wait for the backward pass.
+    pub offload_activations: Offload,
+    /// The folder for all that is offloaded to disk.
+    pub offload_dir: PathBuf,
+}
+
+impl Default for EngineOptions {
+    fn default() -> Self {
+        Self {
+            device: DeviceChoice::Auto,
+            precision: Precision::Auto,
+            recompute: None,
+            offload_activations: Offload::None,
+            offload_dir: default_cache_dir(),
+        }
+    }
+}
+
+/// The coordinator that owns every transfer between ranks. Each method is collective: all ranks call the same ones in
+/// the same order, and a rank with nothing to compute passes an empty pack.
+pub struct Engine {
+    pub(crate) group: ProcessGroup,
+    /// This field follows `group`, which must be retired before the last handle to the world closes it.
+    pub(crate) world: World,
+    pub(crate) compute: Compute,
+    pub(crate) recompute: Option<bool>,
+    pub(crate) profile: Rc<Profile>,
+    pub(super) offload_activations: Offload,
+    pub(super) offload_dir: PathBuf,
+    device_memory: u64,
+    /// The device bytes that this engine's models hold. Sharing the counter also marks a model as this engine's.
+    held_bytes: Rc<Cell<usize>>,
+    /// Whether a pass was cut short, so that the ranks may be at different collectives.
+    pub(super) interrupted: bool,
+}
+
+impl Engine {
+    /// Picks this rank's device and connects to the other ranks. On GPUs it first checks its kernels and collectives.
+    pub fn new(world: &World, options: &EngineOptions) -> Result<Self> {
+        let engine = Self::unchecked(world, options)?;
+        if engine.compute.device.is_cuda() {
+            engine.require_valid_kernels()?;
+            memory::reset_gpu_peak(engine.compute.device)?;
+        }
+        Ok(engine)
+    }
+
+    /// Makes an engine with a recipe's settings, in the precision that its plan chose.
+    pub(crate) fn for_recipe(world: &World, recipe: &Recipe, precision: Precision) -> Result<Self> {
+        let options = EngineOptions {
+            device: recipe.train.device,
+            precision,
+            recompute: recipe.train.recompute.0,
+            offload_activations: recipe.train.offload_activations,
+            offload_dir: recipe.offload_dir(),
+        };
+        Self::new(world, &options)
+    }
+
+    /// Makes an engine without the check of its kernels, for `zrl doctor`, which reports on them instead.
+    pub(crate) fn unchecked(world: &World, options: &EngineOptions) -> Result<Self> {
+        memory::use_caching_allocator();
+        let hardware =
+            Hardware::select(options.device, world.rank_info.local_rank, world.rank_info.local_size)?;
+        let group = world.new_group(hardware.device)?;
+        // Machines of different kinds must still compute in one precision.
+        let fast_bf16 = world.all_gather_object(Ok(hardware.fast_bf16))?.into_iter().all(|fast| fast);
+        let compute = Compute::new(&Hardware { fast_bf16, ..hardware }, options.precision);
+        Ok(Self {
+            group,
+            world: world.handle(),
+            compute,
+            recompute: options.recompute,
+            offload_activations: options.offload_activations,
+            offload_dir: options.offload_dir.clone(),
+            device_memory: hardware.memory,
+            profile: Rc::new(Profile::new(compute.device)),
+            held_bytes: Rc::default(),
+            interrupted: false,
+        })
+    }
+
+    /// Loads this rank's shards of a model that is only scored.
+    pub fn add_frozen(&mut self, source: &ModelSource, placement: &Placement) -> Result<Model> {
+        self.add(LoadRequest { source, placement, trains: false, base: None })
+    }
+
+    /// Loads this rank's shards of a model, with fp32 master weights, gradients and AdamW state. If the model has a
+    /// LoRA adapter, only that is trained.
+    pub fn add_trainable(&mut self, source: &ModelSource, placement: &Placement) -> Result<Model> {
+        self.add(LoadRequest { source, placement, trains: true, base: None })
+    }
+
+    pub(crate) fn add(&mut self, request: LoadRequest) -> Result<Model> {
+        let spec = &request.source.spec;
+        let weights = request.source.values();
+        self.load(request, |unit| unit.load(spec, |param, elements| weights.read(param, elements)))
+    }
+
+    /// Makes a model whose new units get their values from `fill`. If that fails on one rank, it fails on all.
+    pub(super) fn load(&self, request: LoadRequest, fill: impl Fn(&Unit) -> Result<()>) -> Result<Model> {
+        self.world.enter("the loading of weights");
+        let context = LoadContext {
+            compute: self.compute,
+            rank: self.group.rank,
+            ranks: self.group.size,
+            offload_dir: &self.offload_dir,
+            held_bytes: &self.held_bytes,
+        };
+        self.world.agree(catch_out_of_memory(|| Model::new(&context, request, fill)))
+    }
+
+    /// Returns the bytes of the device that no model holds.
+    pub(super) fn free_bytes(&self) -> u64 {
+        self.device_memory.saturating_sub(self.held_bytes.get() as u64)
+    }
+
+    /// Returns whether this rank is still at the same collective as the others.
+    pub(crate) fn is_in_sync(&self) -> bool {
+        !self.interrupted && self.group.is_idle()
+    }
+
+    /// Refuses another engine's model, and any work after a pass has failed midway.
+    pub(super) fn require_usable(&self, model: &Model) -> Result<()> {
+        if !model.is_counted_in(&self.held_bytes) {
+            bad_input!("this model was added to another engine");
+        }
+        if !self.is_in_sync() {
+            return Err(Error::Failure(
+                "an earlier pass of this engine failed midway; make a new engine".into(),
+            ));
+        }
+        Ok(())
+    }
+}
