@@ -1,4 +1,4 @@
-//! `zrl plan`: the table.
+//! Prints the result of `zrl plan`, as a table or as JSON.
 
 use std::io::{self, Write};
 
@@ -6,27 +6,32 @@ use bytesize::ByteSize;
 
 use super::args::Planning;
 use super::console::{Console, print_result};
+use crate::commands;
 use crate::engine::{MemoryBytes, ModelPlan};
 use crate::error::Result;
-use crate::recipe::{Method, word_for};
-use crate::train::{self, Described, Plan};
+use crate::planner::{MachineRequest, Plan, Shortage};
+use crate::recipe::{Method, ModelRole, word_for};
 
 pub(super) fn show(request: &Planning) -> Result<()> {
     let recipe = request.recipe.without_data()?;
     let method = request.method.or(recipe.implied_method()).unwrap_or(Method::Dpo);
-    let described = Described {
+    let machine = MachineRequest {
         ranks: request.ranks.map(|ranks| ranks as usize),
         device_memory: request.device_memory.map(|size| size.as_u64()),
         host_memory: request.host_memory.map(|size| size.as_u64()),
     };
-    let plan = train::plan(method, &recipe, &described, &Console::new(true))?;
+    let plan = commands::plan(method, recipe, &machine, &Console::new(true))?;
     print_result(|out| {
-        if request.json { writeln!(out, "{}", serde_json::json!(plan)) } else { table(out, method, &plan) }
+        if request.json {
+            return writeln!(out, "{}", serde_json::json!(plan));
+        }
+        write_table(out, method, &plan)?;
+        write_verdict(out, &plan)
     })
 }
 
-fn table(out: &mut dyn Write, method: Method, plan: &Plan) -> io::Result<()> {
-    let (machine, traffic) = (plan.machine, plan.traffic);
+fn write_table(out: &mut dyn Write, method: Method, plan: &Plan) -> io::Result<()> {
+    let machine = plan.machine;
     writeln!(
         out,
         "zrl {} on {} x {} in {}, with packs of {} tokens and {}\n",
@@ -38,47 +43,54 @@ fn table(out: &mut dyn Write, method: Method, plan: &Plan) -> io::Result<()> {
         if plan.recompute { "recomputed activations" } else { "kept activations" }
     )?;
     writeln!(out, "{:<24}{:>9}{:>9}{:>9}", "GiB for each rank", "device", "host", "disk")?;
-    model(out, "policy", &plan.models.policy)?;
-    plan.models.reference.iter().try_for_each(|reference| model(out, "reference", reference))?;
-    plan.models.reward_model.iter().try_for_each(|judge| model(out, "reward model", judge))?;
-    row(out, "runtime and gaps", amounts(plan.runtime))?;
-    row(out, "peak", [plan.peak_device_bytes, plan.peak_host_bytes, plan.peak_disk_bytes].map(Some))?;
-    row(out, "available", [machine.device_bytes, machine.host_bytes, machine.disk_bytes])?;
+    for (&role, model) in &plan.models {
+        write_model(out, role, model)?;
+    }
+    write_row(out, "runtime and gaps", cells(plan.runtime))?;
+    write_row(out, "peak", [plan.peak_device_bytes, plan.peak_host_bytes, plan.peak_disk_bytes].map(Some))?;
+    write_row(out, "available", [machine.device_bytes, machine.host_bytes, machine.disk_bytes])?;
     writeln!(
         out,
-        "Slots, activations and the head count for one model at a time, and not while it samples.\n"
+        "Slots (all-gathered weights), activations and the head count for one model at a time, and not while it samples.\n"
     )?;
     writeln!(
         out,
-        "In a step of the longest rows (passes for each model: {}), a rank gathers {} and reduces {}. It moves {} to \
-         and from host memory, and {} to and from disk.",
+        "In a step of the longest rows (passes for each model: {}), a rank all-gathers {} and reduce-scatters {}. It \
+         moves {} to and from host memory, and {} to and from disk.",
         plan.passes,
-        ByteSize(traffic.gathered_bytes),
-        ByteSize(traffic.reduced_bytes),
-        ByteSize(traffic.host_bytes),
-        ByteSize(traffic.disk_bytes),
+        ByteSize(plan.traffic.gathered_bytes),
+        ByteSize(plan.traffic.reduced_bytes),
+        ByteSize(plan.traffic.host_bytes),
+        ByteSize(plan.traffic.disk_bytes),
+    )
+}
+
+fn write_verdict(out: &mut dyn Write, plan: &Plan) -> io::Result<()> {
+    let Some(Shortage { kind, needed, available }) = plan.shortage() else {
+        return writeln!(out, "It fits.");
+    };
+    writeln!(
+        out,
+        "It does not fit: a rank needs {} of {kind}, and has {}.",
+        ByteSize(needed),
+        ByteSize(available)
     )?;
-    let Some((kind, needs, has)) = plan.shortage() else { return writeln!(out, "It fits.") };
-    writeln!(out, "It does not fit: a rank needs {} of {kind}, and has {}.", ByteSize(needs), ByteSize(has))?;
-    match plan.changes.is_empty() {
-        true => writeln!(out, "Offloading is not enough. Lower data.max_length, or train a [lora] adapter."),
-        false => writeln!(out, "It would with: {}", plan.changes.join("\n           or: ")),
+    if plan.changes.is_empty() {
+        writeln!(out, "Offloading is not enough. Lower data.max_length, or train a [lora] adapter.")
+    } else {
+        writeln!(out, "It would with: {}", plan.changes.join("\n           or: "))
     }
 }
 
-fn model(out: &mut dyn Write, name: &str, model: &ModelPlan) -> io::Result<()> {
-    let facts = [
-        (model.trained_parameters > 0).then(|| format!(", {} trained", model.trained_parameters)),
-        Some(format!(", {} persistent", model.persistent_parameters)),
-        model.shares_base.then(|| ", on the policy's base".into()),
-    ];
-    writeln!(
-        out,
-        "{name}: {} parameters{}",
-        model.parameters,
-        facts.into_iter().flatten().collect::<String>()
-    )?;
-    let parts = [
+fn write_model(out: &mut dyn Write, role: ModelRole, model: &ModelPlan) -> io::Result<()> {
+    write!(out, "{role}: {} parameters", short_count(model.parameters))?;
+    if model.trained_parameters > 0 {
+        write!(out, ", {} trained", short_count(model.trained_parameters))?;
+    }
+    write!(out, ", {} persistent", short_count(model.persistent_parameters))?;
+    writeln!(out, "{}", if model.shares_base { ", on the policy's base" } else { "" })?;
+
+    let mut parts = vec![
         ("shards", model.shards),
         ("persistent set", model.persistent),
         ("gradients", model.gradients),
@@ -87,24 +99,31 @@ fn model(out: &mut dyn Write, name: &str, model: &ModelPlan) -> io::Result<()> {
         ("activations", model.transient.activations),
         ("head", model.transient.head),
     ];
-    let of_rollout = model.rollout.into_iter().flat_map(|rollout| {
-        [
-            ("to sample: weights", rollout.slots),
-            ("to sample: cache", rollout.activations),
-            ("to sample: logits", rollout.head),
-        ]
-    });
-    parts
-        .into_iter()
-        .chain(of_rollout)
-        .try_for_each(|(part, bytes)| row(out, &format!("  {part}"), amounts(bytes)))
+    if let Some(rollout) = model.rollout {
+        parts.push(("to sample: weights", rollout.slots));
+        parts.push(("to sample: KV cache", rollout.activations));
+        parts.push(("to sample: logits", rollout.head));
+    }
+    for (part, bytes) in parts {
+        write_row(out, &format!("  {part}"), cells(bytes))?;
+    }
+    Ok(())
 }
 
-fn amounts(MemoryBytes { device_bytes, host_bytes, disk_bytes }: MemoryBytes) -> [Option<u64>; 3] {
+/// Formats a number of parameters as people say it, as in 70.6B.
+fn short_count(count: usize) -> String {
+    let units = [(1e9, "B"), (1e6, "M"), (1e3, "K")];
+    match units.into_iter().find(|(size, _)| count as f64 >= *size) {
+        Some((size, unit)) => format!("{:.1}{unit}", count as f64 / size),
+        None => count.to_string(),
+    }
+}
+
+fn cells(MemoryBytes { device_bytes, host_bytes, disk_bytes }: MemoryBytes) -> [Option<u64>; 3] {
     [device_bytes, host_bytes, disk_bytes].map(Some)
 }
 
-fn row(out: &mut dyn Write, name: &str, bytes: [Option<u64>; 3]) -> io::Result<()> {
+fn write_row(out: &mut dyn Write, name: &str, bytes: [Option<u64>; 3]) -> io::Result<()> {
     let [device, host, disk] = bytes.map(|bytes| match bytes {
         None | Some(0) => "-".into(),
         Some(bytes) => format!("{:.2}", bytes as f64 / f64::from(1 << 30)),

@@ -1,72 +1,38 @@
-//! Whether a run fits its machine, and the fastest of its "auto" settings with which it does.
+//! A run's peak memory, and the fastest of its "auto" settings with which it fits.
 
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+use serde::{Serialize, Serializer};
 use tch::Device;
 
+use super::{Machine, Workload};
 use crate::engine::{
-    Engine, MemoryBytes, ModelPlan, Placement, RolloutSize, Scenario, TransferBytes, TransientMemory,
-    export_kind,
+    Engine, GenerationSize, MemoryBytes, ModelPlan, Placement, Scenario, TransferBytes, export_kind,
+    usable_bytes,
 };
-use crate::model::ModelSource;
 use crate::ops::Compute;
-use crate::recipe::{Offload, Precision, Recipe};
+use crate::recipe::{ModelRole, Offload, Precision, Recipe};
 use crate::torch::Hardware;
-use crate::train::reference::can_share_base;
 
-/// Tokens in a pack: enough for matrix products to run at full speed, and on GPUs to hide the gathers.
-const PACK_ON_CPU: usize = 1024;
-const PACK_ON_GPU: usize = 8192;
-/// Halving a pack costs less than recomputing, up to this many times. With several ranks, each doubles the traffic.
+/// A pack of this many tokens lets matmuls run at full speed, and on GPUs hides the all-gathers.
+const MICRO_TOKENS_ON_CPU: usize = 1024;
+const MICRO_TOKENS_ON_GPU: usize = 8192;
+/// Halving a pack costs less than gradient checkpointing, up to this many times. With several ranks, each halving
+/// doubles the communication.
 const HALVINGS_ON_ONE_RANK: u32 = 2;
 const HALVINGS_ON_SEVERAL: u32 = 1;
 const MOST_HALVINGS: u32 = 4;
 
-/// libtorch, the tokenizer and the threads' stacks, as measured on a CPU.
-const RUNTIME_ON_CPU: u64 = 470 << 20;
-/// Allowances for CUDA's context, cuBLAS and NCCL. They have not been measured.
-const RUNTIME_ON_GPU: u64 = 1536 << 20;
-const RUNTIME_BESIDE_GPU: u64 = 3 << 30;
-/// The share of short-lived tensors' memory that an allocator loses between them.
-const GAPS_ON_CPU: f64 = 0.1;
-const GAPS_ON_GPU: f64 = 0.25;
-/// The share of a GPU's free memory that automatic choices leave unplanned.
-const SPARE_ON_GPU: f64 = 0.05;
-
-/// A pass that keeps no activations is small enough without a plan.
-pub(crate) fn pack_for_scoring(recipe: &Recipe, engine: &Engine) -> usize {
-    recipe.train.micro_tokens.0.unwrap_or(usual_pack(engine.compute.device))
+/// Returns the pack size for passes without gradients, which keep no activations and so need no plan.
+pub(crate) fn scoring_micro_tokens(recipe: &Recipe, engine: &Engine) -> usize {
+    recipe.train.micro_tokens.0.unwrap_or(full_micro_tokens(engine.compute.device))
 }
 
-fn usual_pack(device: Device) -> usize {
-    if device.is_cuda() { PACK_ON_GPU } else { PACK_ON_CPU }
+fn full_micro_tokens(device: Device) -> usize {
+    if device.is_cuda() { MICRO_TOKENS_ON_GPU } else { MICRO_TOKENS_ON_CPU }
 }
 
-/// What each rank has. An amount that is absent is not judged.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Machine {
-    pub ranks: usize,
-    pub is_gpu: bool,
-    pub fast_bf16: bool,
-    pub device_bytes: Option<u64>,
-    pub host_bytes: Option<u64>,
-    pub disk_bytes: Option<u64>,
-}
-
-/// The models and rows of a run.
-#[derive(Clone, Copy)]
-pub(crate) struct Workload<'run> {
-    pub policy: &'run ModelSource,
-    /// With whether it has the policy's base.
-    pub reference: Option<(&'run ModelSource, bool)>,
-    pub reward_model: Option<&'run ModelSource>,
-    /// The answers that the policy writes to each row, if it does. Each then counts as an example.
-    pub samples: Option<usize>,
-    /// Tokens in the largest example, all of its answers included.
-    pub largest_example: usize,
-    /// Set when it can no longer be chosen.
-    pub precision: Option<Precision>,
-}
-
+/// The memory and communication of one rank. It is the output of `zrl plan --json`.
 #[derive(Clone, Serialize)]
 pub(crate) struct Plan {
     pub fits: bool,
@@ -77,106 +43,92 @@ pub(crate) struct Plan {
     pub precision: Precision,
     pub recompute: bool,
     pub micro_tokens: usize,
-    /// For each model, in a step whose examples are all as large as they may be.
+    /// The number of passes that each model makes in a step whose examples are all as large as they may be.
     pub passes: u64,
-    pub models: Models,
+    #[serde(serialize_with = "serialize_models")]
+    pub models: BTreeMap<ModelRole, ModelPlan>,
+    /// The allowance for the runtime and for fragmentation.
     pub runtime: MemoryBytes,
     pub traffic: TransferBytes,
-    /// Each is a list of arguments that would make it fit, the cheapest first.
+    /// Lists of arguments that would each make the run fit, the cheapest first.
     pub changes: Vec<String>,
 }
 
-#[derive(Clone, Serialize)]
-pub(crate) struct Models {
-    pub policy: ModelPlan,
-    pub reference: Option<ModelPlan>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reward_model: Option<ModelPlan>,
+/// A kind of memory of which a rank has too little.
+pub(crate) struct Shortage {
+    pub kind: &'static str,
+    pub needed: u64,
+    pub available: u64,
+}
+
+/// The settings that the search varies.
+#[derive(Clone, Copy)]
+struct Choice {
+    precision: Precision,
+    recompute: bool,
+    micro_tokens: usize,
 }
 
 impl Plan {
-    /// The first that fits with memory to spare, or else the smallest.
-    pub(crate) fn fastest(recipe: &Recipe, work: Workload, machine: Machine) -> Self {
+    /// Returns the fastest plan that fits with memory to spare, or else the smallest.
+    pub fn fastest(recipe: &Recipe, work: &Workload, machine: Machine) -> Self {
         let in_precision = |precision| Self::fastest_in(precision, recipe, work, machine);
         match work.precision.unwrap_or(recipe.train.precision) {
             Precision::Auto if machine.fast_bf16 => in_precision(Precision::Bf16),
             Precision::Auto => {
-                // A trained model takes more in bf16, where it needs masters, and a frozen one less.
-                let plans = [Precision::Fp32, Precision::Bf16].map(in_precision);
+                // In bf16 a trained model takes more memory, since it needs master weights, and a frozen one less.
+                let fp32 = in_precision(Precision::Fp32);
+                let bf16 = in_precision(Precision::Bf16);
                 let size =
                     |plan: &Self| if plan.fits { 0 } else { plan.peak_device_bytes + plan.peak_host_bytes };
-                let [wide, narrow] = plans;
-                if size(&narrow) < size(&wide) { narrow } else { wide }
+                if size(&bf16) < size(&fp32) { bf16 } else { fp32 }
             }
             chosen => in_precision(chosen),
         }
     }
 
-    fn fastest_in(precision: Precision, recipe: &Recipe, work: Workload, machine: Machine) -> Self {
+    fn fastest_in(precision: Precision, recipe: &Recipe, work: &Workload, machine: Machine) -> Self {
         let train = &recipe.train;
-        let recompute = train.recompute.0.or((train.offload_activations != Offload::None).then_some(true));
-        let plan = |(recompute, halvings): (bool, u32)| {
-            let pack = train.micro_tokens.0.unwrap_or(usual_pack(machine.device()) >> halvings);
-            Self::with(recipe, work, machine, precision, recompute, pack)
+        let fixed_recompute =
+            train.recompute.0.or((train.offload_activations != Offload::None).then_some(true));
+        let plan = |recompute: bool, halvings: u32| {
+            let micro_tokens =
+                train.micro_tokens.0.unwrap_or(full_micro_tokens(machine.device()) >> halvings);
+            Self::count(recipe, work, machine, Choice { precision, recompute, micro_tokens })
         };
-        let smallest = plan((recompute.unwrap_or(true), MOST_HALVINGS));
+        let recompute = fixed_recompute.unwrap_or(true);
+        let smallest = plan(recompute, MOST_HALVINGS);
         if !smallest.leaves_spare() {
             return smallest;
         }
-        let halvings = if machine.ranks == 1 { HALVINGS_ON_ONE_RANK } else { HALVINGS_ON_SEVERAL };
-        let kept = (0..=halvings).filter(|_| recompute.is_none()).map(|halvings| (false, halvings));
-        let others = (0..MOST_HALVINGS).map(|halvings| (smallest.recompute, halvings));
-        kept.chain(others).map(plan).find(Self::leaves_spare).unwrap_or(smallest)
+
+        let cheap_halvings = if machine.ranks == 1 { HALVINGS_ON_ONE_RANK } else { HALVINGS_ON_SEVERAL };
+        let with_kept_activations =
+            (0..=cheap_halvings).filter(|_| fixed_recompute.is_none()).map(|halvings| plan(false, halvings));
+        let others = (0..MOST_HALVINGS).map(|halvings| plan(recompute, halvings));
+        with_kept_activations.chain(others).find(Self::leaves_spare).unwrap_or(smallest)
     }
 
-    fn with(
-        recipe: &Recipe,
-        work: Workload,
-        machine: Machine,
-        precision: Precision,
-        recompute: bool,
-        micro_tokens: usize,
-    ) -> Self {
-        let compute = Compute::new(
-            &Hardware { device: machine.device(), memory: 0, fast_bf16: machine.fast_bf16 },
-            precision,
-        );
-        let examples =
-            recipe.train.batch_size.saturating_mul(work.samples.unwrap_or(1)).div_ceil(machine.ranks);
-        let (completions, largest) = (recipe.generation.batch_size, work.largest_example.max(1));
-        // An evaluation fills the batch of answers, however small a step is.
-        let completions = if recipe.data.eval.is_some() { completions } else { completions.min(examples) };
-        let scenario = Scenario {
-            compute,
-            ranks: machine.ranks,
-            tokens: micro_tokens.min(examples.saturating_mul(largest)).max(largest),
-            longest: recipe.data.max_length.min(largest),
-            recompute,
-            offload_activations: recipe.train.offload_activations,
-            rollout: work.samples.map(|_| RolloutSize { completions, tokens: completions * largest }),
-        };
-        let exports = export_kind(&work.policy.spec, recipe.output.dtype, compute.kind);
-        let policy =
-            ModelPlan::new(&work.policy.spec, &Placement::of_policy(recipe), Some(exports), false, scenario);
-        let reference = work.reference.map(|(source, has_same_base)| {
-            let shares_base = can_share_base(work.policy, has_same_base, recipe);
-            ModelPlan::new(&source.spec, &Placement::of_reference(recipe), None, shares_base, scenario)
-        });
-        let reward_model = work.reward_model.map(|source| {
-            ModelPlan::new(&source.spec, &Placement::of(&recipe.reward_model), None, false, scenario)
-        });
+    fn count(recipe: &Recipe, work: &Workload, machine: Machine, choice: Choice) -> Self {
+        let Choice { precision, recompute, micro_tokens } = choice;
+        let scenario = scenario(recipe, work, machine, choice);
+        let models = plan_models(recipe, work, scenario);
+        let examples_per_pass = (micro_tokens / work.largest_example.max(1)).max(1);
+        let passes = examples_per_rank(recipe, work, machine).div_ceil(examples_per_pass) as u64;
 
-        let passes = examples.div_ceil((micro_tokens / largest).max(1)) as u64;
-        let (mut resident, mut transient, mut traffic) =
-            (MemoryBytes::default(), policy.rollout.unwrap_or(policy.transient), TransferBytes::default());
-        for model in [&policy].into_iter().chain(&reference).chain(&reward_model) {
+        let mut resident = MemoryBytes::default();
+        let mut transient = models[&ModelRole::POLICY].rollout.unwrap_or_default();
+        let mut traffic = TransferBytes::default();
+        for model in models.values() {
+            resident = resident + model.resident();
             // Only one model is in a pass at a time.
-            (resident, transient) = (resident + model.resident(), transient.fuller(model.transient, compute));
-            traffic.add(model.in_a_pass, passes);
-            traffic.add(model.in_a_step, 1);
+            transient = transient.larger(model.transient, machine.is_gpu);
+            traffic.add(model.transfers_per_pass, passes);
+            traffic.add(model.transfers_per_step, 1);
         }
-        let runtime = machine.runtime(transient, resident.disk_bytes > 0);
+        let runtime = transient.overhead(machine.is_gpu, resident.disk_bytes > 0);
         let peak = resident + transient.total() + runtime;
+
         let mut plan = Self {
             fits: true,
             peak_device_bytes: peak.device_bytes,
@@ -187,7 +139,7 @@ impl Plan {
             recompute,
             micro_tokens,
             passes,
-            models: Models { policy, reference, reward_model },
+            models,
             runtime,
             traffic,
             changes: Vec::new(),
@@ -196,53 +148,80 @@ impl Plan {
         plan
     }
 
-    /// Whether it fits, and on a GPU with the margin that automatic choices keep.
+    /// Returns whether the run fits, and on a GPU with the margin that automatic choices keep.
     pub fn leaves_spare(&self) -> bool {
-        let usable = |bytes: u64| bytes as f64 * (1.0 - SPARE_ON_GPU);
-        self.fits && self.machine.device_bytes.is_none_or(|has| self.peak_device_bytes as f64 <= usable(has))
+        let has_margin = |free| self.peak_device_bytes <= usable_bytes(free, true);
+        self.fits && self.machine.device_bytes.is_none_or(has_margin)
     }
 
-    /// The peak of tensors alone, on the GPU or on the host, without the allowances for the runtime and for gaps.
+    /// Returns the peak of tensors alone, on the GPU or on the host, without the allowance in `runtime`.
     pub fn tensor_bytes(&self, on_gpu: bool) -> u64 {
-        match on_gpu {
-            true => self.peak_device_bytes - self.runtime.device_bytes,
-            false => self.peak_host_bytes - self.runtime.host_bytes,
+        if on_gpu {
+            self.peak_device_bytes - self.runtime.device_bytes
+        } else {
+            self.peak_host_bytes - self.runtime.host_bytes
         }
     }
 
-    /// The kind of memory that is too small, with what a rank needs of it and what it has.
-    pub fn shortage(&self) -> Option<(&'static str, u64, u64)> {
+    pub fn shortage(&self) -> Option<Shortage> {
         let Machine { device_bytes, host_bytes, disk_bytes, .. } = self.machine;
         let kinds = [
             ("GPU memory", self.peak_device_bytes, device_bytes),
             ("host memory", self.peak_host_bytes, host_bytes),
             ("disk for offloading", self.peak_disk_bytes, disk_bytes),
         ];
-        kinds.into_iter().find_map(|(kind, needs, has)| Some((kind, needs, has.filter(|&has| needs > has)?)))
+        kinds.into_iter().find_map(|(kind, needed, available)| {
+            let available = available.filter(|&available| needed > available)?;
+            Some(Shortage { kind, needed, available })
+        })
     }
 }
 
-impl Machine {
-    fn device(&self) -> Device {
-        if self.is_gpu { Device::Cuda(0) } else { Device::Cpu }
-    }
+fn examples_per_rank(recipe: &Recipe, work: &Workload, machine: Machine) -> usize {
+    recipe.train.batch_size.saturating_mul(work.completions_per_prompt.unwrap_or(1)).div_ceil(machine.ranks)
+}
 
-    /// What a rank holds that belongs to no model.
-    fn runtime(&self, transient: TransientMemory, uses_disk: bool) -> MemoryBytes {
-        let gaps = |bytes: u64, share: f64| (bytes as f64 * share) as u64;
-        if !self.is_gpu {
-            // Slots come in a few large sizes, which fit each other's gaps badly, and so count twice.
-            let short_lived = (transient.total() + transient.slots).host_bytes;
-            return MemoryBytes {
-                host_bytes: RUNTIME_ON_CPU + gaps(short_lived, GAPS_ON_CPU),
-                ..MemoryBytes::default()
-            };
-        }
-        MemoryBytes {
-            device_bytes: RUNTIME_ON_GPU + gaps(transient.total().device_bytes, GAPS_ON_GPU),
-            // What goes between disk and device passes through the host.
-            host_bytes: RUNTIME_BESIDE_GPU + if uses_disk { transient.slots.device_bytes } else { 0 },
-            disk_bytes: 0,
-        }
+fn scenario(recipe: &Recipe, work: &Workload, machine: Machine, choice: Choice) -> Scenario {
+    let hardware = Hardware { device: machine.device(), memory: 0, fast_bf16: machine.fast_bf16 };
+    let examples = examples_per_rank(recipe, work, machine);
+    let largest = work.largest_example.max(1);
+    // An evaluation fills the generation batch, however small a step is.
+    let batch_size = recipe.generation.batch_size;
+    let sequences = if recipe.data.eval.is_some() { batch_size } else { batch_size.min(examples) };
+    Scenario {
+        compute: Compute::new(&hardware, choice.precision),
+        ranks: machine.ranks,
+        tokens: choice.micro_tokens.min(examples.saturating_mul(largest)).max(largest),
+        longest: recipe.data.max_length.min(largest),
+        recompute: choice.recompute,
+        offload_activations: recipe.train.offload_activations,
+        generation: work
+            .completions_per_prompt
+            .map(|_| GenerationSize { sequences, tokens: sequences * largest }),
     }
+}
+
+fn plan_models(recipe: &Recipe, work: &Workload, scenario: Scenario) -> BTreeMap<ModelRole, ModelPlan> {
+    let policy = &work.policy.spec;
+    let export_kind = export_kind(policy, recipe.output.dtype, scenario.compute.kind);
+    let placement = Placement::with_optimizer(&recipe.model, recipe);
+    let mut models = BTreeMap::new();
+    models.insert(ModelRole::POLICY, ModelPlan::new(policy, &placement, Some(export_kind), false, scenario));
+    for frozen in &work.frozen {
+        let shares_base = frozen.declared.can_share_base(policy, frozen.has_policys_base, recipe);
+        let placement = frozen.declared.placement(recipe);
+        let plan = ModelPlan::new(&frozen.source.spec, &placement, None, shares_base, scenario);
+        models.insert(frozen.declared.role, plan);
+    }
+    models
+}
+
+/// Scripts may read `models.reference` without checking for the key, so it is null where a run has no reference.
+fn serialize_models<S: Serializer>(
+    models: &BTreeMap<ModelRole, ModelPlan>,
+    out: S,
+) -> Result<S::Ok, S::Error> {
+    let mut listed: BTreeMap<_, _> = models.iter().map(|(role, plan)| (*role, Some(plan))).collect();
+    listed.entry(ModelRole::REFERENCE).or_default();
+    listed.serialize(out)
 }
