@@ -1,46 +1,58 @@
-//! What makes a run the same run, and ranks the same job.
+//! What makes a stopped run the same run as a new one, and makes ranks parts of the same job.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::distributed::World;
 use crate::error::{Result, bad_input};
-use crate::model::Adapter;
-use crate::recipe::{Effect, HeldOut, Keys, Method, Recipe};
-use crate::storage::fingerprint;
-use crate::train::inputs::Inputs;
+use crate::model::{Adapter, HfAssets, ModelSource};
+use crate::recipe::{Effect, HeldOut, Keys, Recipe};
+use crate::reporter::Reporter;
 
-/// Facts by name. Those in `fingerprints` mean nothing to a reader, so only their names are shown.
+/// A model whose files have been downloaded, checked and hashed.
+pub(crate) struct FingerprintedModel {
+    pub source: ModelSource,
+    /// The hash of the config and the weights, without any adapter.
+    pub base_fingerprint: String,
+    /// The hash of the base together with its adapter.
+    pub fingerprint: String,
+}
+
+impl FingerprintedModel {
+    pub fn new(source: ModelSource, cache_dir: &Path, report: &dyn Reporter) -> Result<Self> {
+        // Reading the assets now downloads them, so that a missing one is found before training.
+        HfAssets::read(&source, report)?;
+        let base_fingerprint = source.base_fingerprint(cache_dir, report)?;
+        Self::on_base(source, base_fingerprint, cache_dir)
+    }
+
+    /// Hashes only the adapter, for a model whose base has been hashed already.
+    pub fn on_base(source: ModelSource, base_fingerprint: String, cache_dir: &Path) -> Result<Self> {
+        let fingerprint = source.fingerprint(&base_fingerprint, cache_dir)?;
+        Ok(Self { source, base_fingerprint, fingerprint })
+    }
+}
+
+/// The settings and the inputs that define a run, each under the name of its recipe key.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct RunFingerprint {
-    settings: BTreeMap<String, Value>,
-    fingerprints: BTreeMap<String, String>,
+    settings: Keys,
+    /// Hashes of the inputs' content. They mean nothing to a reader, so messages show only their names.
+    #[serde(rename = "fingerprints")]
+    contents: BTreeMap<String, String>,
 }
 
 impl RunFingerprint {
-    /// The settings that change a run's result.
-    pub fn of_result(method: Method, recipe: &Recipe) -> Self {
-        let sections = [method.name(), if method == Method::Grpo { "generation" } else { "" }];
-        Self::from_keys(method.name(), recipe, recipe.keys_of_result(&sections))
+    /// Takes the keys that change the result of `command`, whose objective reads `objective_sections`.
+    pub fn of_result(command: &str, objective_sections: &[&str], recipe: &Recipe) -> Self {
+        Self::from_keys(command, recipe, recipe.keys_of_result(objective_sections))
     }
 
-    /// An adapter's settings count as they are resolved, since a default may be written out or not.
-    pub fn with_inputs(mut self, inputs: &Inputs) -> Self {
-        let adapter = inputs.policy.as_ref().and_then(|policy| policy.source.adapter.as_ref());
-        self.settings.extend(adapter.map(|_| ("lora".into(), "on".into())));
-        let described = adapter.into_iter().flat_map(Adapter::describe);
-        self.settings.extend(described.map(|(key, value)| (format!("lora.{key}"), value)));
-        Self { settings: self.settings, ..Self::of_inputs(inputs) }
-    }
-
-    pub fn has_settings_of(&self, other: &Self) -> bool {
-        self.settings.iter().all(|(key, ours)| other.settings.get(key).is_none_or(|theirs| theirs == ours))
-    }
-
-    /// All that ranks must agree on before they read anything.
-    pub fn of_settings(command: &str, recipe: &Recipe) -> Self {
+    /// Takes all that ranks must agree on before they read anything. Only paths may differ between machines.
+    pub fn of_job(command: &str, recipe: &Recipe) -> Self {
         let mut settings = recipe.keys();
         settings.retain(|key, _| recipe.effect_of(key) != Some(Effect::Path));
         settings.insert("the version of zrl".into(), env!("CARGO_PKG_VERSION").into());
@@ -55,50 +67,93 @@ impl RunFingerprint {
         Self { settings, ..Self::default() }
     }
 
-    pub fn of_inputs(Inputs { datasets, policy, reference, reward_model, .. }: &Inputs) -> Self {
-        let mut data = datasets.sources().map(|split| &split.dataset.source_fingerprint);
-        let of_reward_text = reward_model
-            .as_ref()
-            .map(|(_, tokenizer)| fingerprint(&(&tokenizer.fingerprint, tokenizer.default_template())));
-        let named = [
-            ("data.train", data.next()),
-            ("data.eval", data.next()),
-            ("data.template", Some(&datasets.template_fingerprint)),
-            ("model.tokenizer", Some(&datasets.tokenizer.fingerprint)),
-            ("model.path", policy.as_ref().map(|model| &model.fingerprint)),
-            ("reward_model.path", reward_model.as_ref().map(|(model, _)| &model.fingerprint)),
-            ("reward_model.tokenizer", of_reward_text.as_ref()),
-            ("reference.path", reference.as_ref().map(|model| &model.fingerprint)),
-        ];
-        let fingerprints = named.into_iter().filter_map(|(name, value)| Some((name.into(), value?.clone())));
-        Self { fingerprints: fingerprints.collect(), ..Self::default() }
+    /// Adds the hashes of the inputs, by recipe key.
+    pub fn with_contents(self, contents: BTreeMap<String, String>) -> Self {
+        Self { contents, ..self }
     }
 
-    /// Each difference in words, or `None`. A setting that one side lacks has its default there.
-    pub fn differences(&self, other: &Self, [there, here]: [&str; 2]) -> Option<String> {
+    /// Adds an adapter's settings as they are resolved, since a recipe may write out a default or leave it.
+    pub fn with_adapter(mut self, adapter: Option<&Adapter>) -> Self {
+        if let Some(adapter) = adapter {
+            self.settings.insert("lora".into(), "on".into());
+            self.settings.extend(adapter.describe().map(|(key, value)| (format!("lora.{key}"), value)));
+        }
+        self
+    }
+
+    /// Returns whether the two agree on every setting that both have.
+    pub(super) fn has_settings_of(&self, other: &Self) -> bool {
+        self.settings.iter().all(|(key, ours)| other.settings.get(key).is_none_or(|theirs| theirs == ours))
+    }
+
+    /// Describes each difference, or returns `None`. `places` say where `self` and `other` come from.
+    ///
+    /// A setting that one side lacks has its default there, so a key that a later zrl adds does not keep an older
+    /// run from resuming.
+    pub(super) fn differences(&self, other: &Self, places: [&str; 2]) -> Option<String> {
+        let [our_place, their_place] = places;
         let defaults = Recipe::default().keys();
-        let keys: BTreeSet<_> = self.settings.keys().chain(other.settings.keys()).collect();
-        let changed = keys.into_iter().filter_map(|key| {
-            let [ours, theirs] = [self, other].map(|side| side.settings.get(key).or(defaults.get(key)));
-            let (ours, theirs) = ours.zip(theirs).filter(|(ours, theirs)| ours != theirs)?;
-            let show = |value: &Value| if value.is_null() { "unset".into() } else { value.to_string() };
-            Some(format!("{key} is {} {there} and {} {here}", show(ours), show(theirs)))
-        });
-        let names: BTreeSet<_> = self.fingerprints.keys().chain(other.fingerprints.keys()).collect();
-        let altered =
-            names.into_iter().filter(|name| self.fingerprints.get(*name) != other.fingerprints.get(*name));
-        let all: Vec<_> =
-            changed.chain(altered.map(|name| format!("the content of {name} differs"))).collect();
-        (!all.is_empty()).then(|| all.join("; "))
+        let show = |value: &Value| if value.is_null() { "unset".into() } else { value.to_string() };
+        let mut differences = Vec::new();
+        for key in self.settings.keys().chain(other.settings.keys()).collect::<BTreeSet<_>>() {
+            if let Some(ours) = self.settings.get(key).or(defaults.get(key))
+                && let Some(theirs) = other.settings.get(key).or(defaults.get(key))
+                && ours != theirs
+            {
+                differences.push(format!(
+                    "{key} is {} {our_place} and {} {their_place}",
+                    show(ours),
+                    show(theirs)
+                ));
+            }
+        }
+        for name in self.contents.keys().chain(other.contents.keys()).collect::<BTreeSet<_>>() {
+            if self.contents.get(name) != other.contents.get(name) {
+                differences.push(format!("the content of {name} differs"));
+            }
+        }
+        (!differences.is_empty()).then(|| differences.join("; "))
+    }
+
+    /// Collective. Refuses a job whose ranks have different fingerprints.
+    pub fn require_same_on_all_ranks(&self, world: &World) -> Result<()> {
+        let all = world.all_gather_object(Ok(self.clone()))?;
+        for (rank, other) in all.iter().enumerate() {
+            if let Some(differences) = all[0].differences(other, ["on rank 0", &format!("on rank {rank}")]) {
+                bad_input!("rank {rank} is not running the same job as rank 0: {differences}");
+            }
+        }
+        Ok(())
     }
 }
 
-pub(crate) fn require_same_on_all_ranks(world: &World, own: &RunFingerprint) -> Result<()> {
-    let all = world.all_gather_object(Ok(own.clone()))?;
-    for (rank, other) in all.iter().enumerate() {
-        if let Some(differences) = all[0].differences(other, ["on rank 0", &format!("on rank {rank}")]) {
-            bad_input!("rank {rank} is not running the same job as rank 0: {differences}");
-        }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_key_has_an_effect() {
+        let recipe = Recipe::default()
+            .with(&[("model.path".into(), "m".into()), ("lora.rank".into(), 1.into())].into());
+        let recipe = recipe.unwrap();
+        let lacking: Vec<_> =
+            recipe.keys().into_keys().filter(|key| recipe.effect_of(key).is_none()).collect();
+        assert_eq!(lacking, [""; 0]);
     }
-    Ok(())
+
+    #[test]
+    fn a_key_that_an_older_run_lacks_counts_only_away_from_its_default() {
+        let mut recipe = Recipe::default();
+        let mut older = RunFingerprint::of_result("test", &[], &recipe);
+        older.settings.remove("optimizer.clip").unwrap();
+        let differences = |recipe: &Recipe| {
+            older.differences(&RunFingerprint::of_result("test", &[], recipe), ["there", "here"])
+        };
+
+        recipe.train.keep_last = 7;
+        recipe.generation.top_p = 0.5;
+        assert_eq!(differences(&recipe), None);
+        recipe.optimizer.clip = 2.0;
+        assert_eq!(differences(&recipe).unwrap(), "optimizer.clip is 1.0 there and 2.0 here");
+    }
 }

@@ -5,47 +5,38 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use super::names::{CHECKPOINTS, LOGS, MODEL, RUN_JSON, checkpoint_path, foreign_file, saved_steps, step_of};
+use super::{RunFingerprint, RunState};
 use crate::distributed::World;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::{
-    STAGING_PREFIX, StagedFile, eventually, free_space, names_in, read_json, remove_atomically, try_lock,
+    STAGING_PREFIX, StagedFile, eventually, free_space, names_in, remove_atomically, try_lock,
 };
-use crate::train::checkpoint::{self, CHECKPOINTS, Manifest};
-use crate::train::fingerprint::RunFingerprint;
-use crate::train::logs::LOGS;
-use crate::train::record::{RECORD, RECORD_FORMAT, RunRecord};
 
-pub(crate) const MODEL: &str = "model";
 const LOCK: &str = ".zrl-lock";
-/// Time for a run that was just killed to let go of the lock, and for a network drive to show a new file.
-const PATIENCE: Duration = Duration::from_secs(3);
-const PATIENCE_ACROSS_MACHINES: Duration = Duration::from_secs(20);
+/// A run that was just killed has this long to release the lock.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(3);
+/// A network drive has this long to show rank 0's lock file to the other machines.
+const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The run that a folder holds. A checkpoint can stand in for a lost run.json.
-pub(crate) fn previous_run(folder: &Path) -> Option<RunRecord> {
-    let from_checkpoint = |&step: &u64| Manifest::read(&checkpoint::path_of(folder, step)).ok();
-    let manifest = || checkpoint::saved_steps(folder).ok()?.iter().find_map(from_checkpoint);
-    read_json(&folder.join(RECORD))
-        .ok()
-        .or_else(|| manifest().map(|saved| RunRecord::new(saved.identity, saved.pins)))
-}
-
-/// A folder that no other run can use while this lasts.
-pub(crate) struct Output {
+/// A run's output folder, which no other run can use while this value lives.
+pub(crate) struct OutputDir {
     pub folder: PathBuf,
-    /// It may lie inside, and is no sign of another run.
+    /// The cache may lie inside the folder, and is then no sign of another run.
     cache_dir: PathBuf,
+    /// The content of the lock file, which is unique to this start of the run.
     token: String,
     _lock: Option<File>,
 }
 
-impl Output {
-    /// Collective. It also checks that every rank sees this very folder, and can write to it.
+impl OutputDir {
+    /// Collective. Locks the folder, and checks that every rank sees this very folder, and can write to it.
     pub fn claim(world: &World, folder: &Path, cache_dir: PathBuf) -> Result<Self> {
         let as_input = |error: Error| Error::Input(format!("output.dir cannot be used: {error}"));
-        let (path, mut lock) = (folder.join(LOCK), None);
+        let path = folder.join(LOCK);
+        let mut lock = None;
         let token = world.on_first_rank(|| {
-            let Some(mut file) = eventually(PATIENCE, || try_lock(&path)).map_err(as_input)? else {
+            let Some(mut file) = eventually(LOCK_TIMEOUT, || try_lock(&path)).map_err(as_input)? else {
                 bad_input!("another run is using {}", folder.display());
             };
             let token = format!("{} {:?}", std::process::id(), SystemTime::now());
@@ -56,12 +47,9 @@ impl Output {
             lock = Some(file);
             written.writing(&path).map_err(as_input).map(|()| token)
         })?;
-        let patience = if world.rank_info.local_size == world.size() {
-            Duration::ZERO
-        } else {
-            PATIENCE_ACROSS_MACHINES
-        };
-        let seen = eventually(patience, || Ok(fs::read_to_string(&path).ok().filter(|text| *text == token)))?;
+        let timeout =
+            if world.rank_info.local_size == world.size() { Duration::ZERO } else { VISIBILITY_TIMEOUT };
+        let seen = eventually(timeout, || Ok(fs::read_to_string(&path).ok().filter(|text| *text == token)))?;
         world.all_gather_object(match seen {
             Some(_) => StagedFile::new(&path).map(drop).map_err(as_input),
             None => Err(Error::Input(format!(
@@ -73,7 +61,7 @@ impl Output {
         Ok(Self { folder: folder.into(), cache_dir, token, _lock: lock })
     }
 
-    /// Where a drive has no locks, the run that came last has the folder, and this is how the other finds out.
+    /// Fails if another run has taken the folder. On a drive without locks, the run that started last has it.
     pub fn require_still_ours(&self) -> Result<()> {
         match fs::read_to_string(self.folder.join(LOCK)) {
             Ok(token) if token != self.token => {
@@ -83,24 +71,26 @@ impl Output {
         }
     }
 
-    /// The same run's record, or `None` if the folder is free. Anything else is refused.
-    pub fn same_run(&self, identity: &RunFingerprint) -> Result<Option<RunRecord>> {
-        let (folder, advice) = (self.folder.display(), "Choose another output.dir, or add --overwrite");
-        let Some(record) = previous_run(&self.folder) else {
+    /// Returns the state of the same run, or `None` if the folder is free. Any other content is refused.
+    pub(super) fn same_run(&self, fingerprint: &RunFingerprint) -> Result<Option<RunState>> {
+        let folder = self.folder.display();
+        let advice = "Choose another output.dir, or add --overwrite";
+        let Some(state) = RunState::read(&self.folder) else {
             return match names_in(&self.folder)?.into_iter().find(|name| !self.is_incidental(name)) {
                 Some(name) => bad_input!("{folder} holds {name}, and no run of zrl's. {advice}"),
                 None => Ok(None),
             };
         };
-        if record.format > RECORD_FORMAT {
+        if state.is_of_newer_zrl() {
             bad_input!("{folder} holds a run of a newer zrl. {advice}");
         }
-        match record.identity.differences(identity, ["there", "here"]) {
+        match state.fingerprint.differences(fingerprint, ["there", "here"]) {
             Some(differences) => bad_input!("{folder} holds another run: {differences}. {advice}"),
-            None => Ok(Some(record)),
+            None => Ok(Some(state)),
         }
     }
 
+    /// Returns whether an entry of the folder may be there although the folder is free.
     fn is_incidental(&self, name: &str) -> bool {
         let path = self.folder.join(name);
         let is_cache = path
@@ -111,22 +101,22 @@ impl Output {
             || (name == CHECKPOINTS && names_in(&path).is_ok_and(|names| names.is_empty()))
     }
 
-    /// The paths that a run writes. The record comes last, so that the folder is still known as zrl's if their
-    /// removal is cut short.
-    pub fn written(&self, with_checkpoints: bool) -> Result<Vec<PathBuf>> {
+    /// Returns the paths that a run writes. run.json comes last, so that the folder is still known as zrl's if
+    /// their removal is cut short.
+    pub(super) fn paths_of_a_run(&self, with_checkpoints: bool) -> Result<Vec<PathBuf>> {
         let checkpoints = self.folder.join(CHECKPOINTS);
         let mut saves = names_in(&checkpoints)?;
-        saves.retain(|name| {
-            with_checkpoints && checkpoint::step_of(name.trim_end_matches(".damaged")).is_some()
-        });
+        saves.retain(|name| with_checkpoints && step_of(name.trim_end_matches(".damaged")).is_some());
         let saves = saves.into_iter().map(|name| checkpoints.join(name));
-        Ok(saves.chain(LOGS.into_iter().chain([MODEL, RECORD]).map(|name| self.folder.join(name))).collect())
+        Ok(saves
+            .chain(LOGS.into_iter().chain([MODEL, RUN_JSON]).map(|name| self.folder.join(name)))
+            .collect())
     }
 
-    /// Those of `paths` that exist. It refuses if they hold an input, or something that zrl did not write.
-    pub fn removable(&self, mut paths: Vec<PathBuf>, inputs: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    /// Returns those of `paths` that exist. It refuses any that holds an input, or a file that zrl did not write.
+    pub(super) fn removable(&self, mut paths: Vec<PathBuf>, inputs: &[PathBuf]) -> Result<Vec<PathBuf>> {
         paths.retain(|path| path.exists());
-        let is_ours = previous_run(&self.folder).is_some();
+        let is_ours = RunState::read(&self.folder).is_some();
         for path in &paths {
             let resolved = path.canonicalize().reading(path)?;
             if let Some(input) = inputs
@@ -138,7 +128,7 @@ impl Output {
                     input.display()
                 );
             }
-            let foreign = checkpoint::foreign_file(path)?;
+            let foreign = foreign_file(path)?;
             if let Some(foreign) = foreign.as_ref().or(Some(path).filter(|_| !is_ours)) {
                 bad_input!(
                     "{} is in the way, and zrl did not write it. Move it, or choose another output.dir",
@@ -160,11 +150,9 @@ impl Output {
         Ok(())
     }
 
-    /// The space that is free, counting what the checkpoints here take up already.
+    /// Returns the free space on the drive, plus the space that this run's checkpoints and export take already.
     pub fn room(&self) -> Result<u64> {
-        let saves = checkpoint::saved_steps(&self.folder)?
-            .into_iter()
-            .map(|step| checkpoint::path_of(&self.folder, step));
+        let saves = saved_steps(&self.folder)?.into_iter().map(|step| checkpoint_path(&self.folder, step));
         let files = saves
             .chain([self.folder.join(MODEL)])
             .flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());

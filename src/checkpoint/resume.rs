@@ -1,88 +1,90 @@
-//! What to make of the output folder: start afresh, resume from which checkpoint, or do nothing.
+//! Decides from the output folder whether a run starts afresh, resumes from a checkpoint, or has finished.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use super::manifest::Unusable;
+use super::names::{MODEL, checkpoint_path, saved_steps};
+use super::{Manifest, OutputDir, RunFingerprint, RunState, RunStatus};
 use crate::distributed::World;
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
-use crate::reporter::Reporter;
+use crate::reporter::{Metrics, Reporter};
 use crate::storage::remove_atomically;
-use crate::train::Metrics;
-use crate::train::checkpoint::{Manifest, Unusable, path_of, saved_steps};
-use crate::train::fingerprint::RunFingerprint;
-use crate::train::output::{MODEL, Output, previous_run};
-use crate::train::record::Status;
 
 #[derive(Default)]
-pub(crate) struct Found {
+pub(crate) struct ResumePoint {
     pub is_finished: bool,
-    pub saved: Option<Manifest>,
-    /// The latest one, of a run that is finished or resumed.
+    pub checkpoint: Option<Manifest>,
+    /// The latest evaluation of a run that is finished or resumed.
     pub evaluation: Option<Metrics>,
-    /// To be removed once the new run is ready.
+    /// Files of an earlier run, which are removed only once the new run is ready.
     pub stale: Vec<PathBuf>,
 }
 
-/// Those of the run in `folder`, if it may be continued. `settings` is all that is known before the inputs are read.
-pub(crate) fn pins(folder: &Path, settings: &RunFingerprint, overwrite: bool) -> Pins {
-    let previous = previous_run(folder).filter(|record| {
-        !overwrite || (record.status != Status::Finished && record.identity.has_settings_of(settings))
-    });
-    previous.map(|record| record.pins).unwrap_or_default()
+/// Returns the Hub commits of the run in `folder`, if that run may be continued. `settings` is all that is known of
+/// the new run before its inputs are read.
+pub(crate) fn pins_of_previous_run(folder: &Path, settings: &RunFingerprint, overwrite: bool) -> Pins {
+    let may_continue = |state: &RunState| {
+        !overwrite || (state.status != RunStatus::Finished && state.fingerprint.has_settings_of(settings))
+    };
+    RunState::read(folder).filter(may_continue).map(|state| state.pins).unwrap_or_default()
 }
 
 /// Collective. Even with `overwrite` an unfinished run is resumed, since a job script runs again after every stop.
-pub(crate) fn examine(
+pub(crate) fn find_resume_point(
     world: &World,
-    output: &Output,
-    identity: &RunFingerprint,
+    output: &OutputDir,
+    fingerprint: &RunFingerprint,
     inputs: &[PathBuf],
     overwrite: bool,
     report: &dyn Reporter,
-) -> Result<Found> {
+) -> Result<ResumePoint> {
     let model = output.folder.join(MODEL);
     let (previous, has_model) = world.on_first_rank(|| {
         output.remove(&[])?;
-        let previous = match output.same_run(identity) {
-            same if overwrite => same.ok().flatten().filter(|record| record.status != Status::Finished),
+        let previous = match output.same_run(fingerprint) {
+            same if overwrite => same.ok().flatten().filter(|state| state.status != RunStatus::Finished),
             same => same?,
         };
         Ok((previous, model.exists()))
     })?;
-    let mut found = Found::default();
-    if let Some(record) = previous {
-        found.is_finished = record.status == Status::Finished && has_model;
-        if !found.is_finished {
-            found.saved = latest_valid(world, &output.folder, identity, overwrite, report)?;
+
+    let mut point = ResumePoint::default();
+    if let Some(state) = previous {
+        point.is_finished = state.status == RunStatus::Finished && has_model;
+        if !point.is_finished {
+            // Starting again unasked could throw away days of work over a drive that is only down for a moment.
+            let refusal = (!overwrite).then_some("Add --overwrite to start again");
+            point.checkpoint = latest_valid_checkpoint(world, &output.folder, fingerprint, refusal, report)?;
         }
-        found.evaluation = record.evaluation.filter(|_| found.is_finished || found.saved.is_some());
+        point.evaluation = state.evaluation.filter(|_| point.is_finished || point.checkpoint.is_some());
     }
-    found.stale = world.on_first_rank(|| match &found.saved {
-        _ if found.is_finished => Ok(Vec::new()),
-        // A run that was killed between its export and its last record exports again.
+    point.stale = world.on_first_rank(|| match &point.checkpoint {
+        _ if point.is_finished => Ok(Vec::new()),
+        // A run that was killed between its export and its last run.json exports again.
         Some(_) => output.removable(vec![model], inputs),
-        None => output.removable(output.written(overwrite)?, inputs),
+        None => output.removable(output.paths_of_a_run(overwrite)?, inputs),
     })?;
-    Ok(found)
+    Ok(point)
 }
 
-/// The latest checkpoint that is whole. Damaged ones after it are reported and set aside.
-fn latest_valid(
+/// Collective. Returns the latest checkpoint that is whole, and sets aside damaged ones after it. If all are damaged,
+/// the result is an error that ends with `advice_if_all_damaged`, or `None` if no advice is given.
+pub(crate) fn latest_valid_checkpoint(
     world: &World,
     output: &Path,
-    identity: &RunFingerprint,
-    overwrite: bool,
+    fingerprint: &RunFingerprint,
+    advice_if_all_damaged: Option<&str>,
     report: &dyn Reporter,
 ) -> Result<Option<Manifest>> {
     let mut damaged = Vec::new();
     for step in world.on_first_rank(|| saved_steps(output))? {
-        let folder = path_of(output, step);
-        let checked = match Manifest::read(&folder) {
+        let folder = checkpoint_path(output, step);
+        let verified = match Manifest::read(&folder) {
             Ok(manifest) => {
-                if manifest.progress.step != step
-                    || manifest.identity.differences(identity, ["", ""]).is_some()
-                {
+                let is_same_run = manifest.fingerprint.differences(fingerprint, ["", ""]).is_none();
+                if manifest.progress.step != step || !is_same_run {
                     bad_input!("{} belongs to another run or step. Move it away", folder.display());
                 }
                 manifest.verify(&folder, world.rank(), world.size()).map(|()| manifest)
@@ -90,28 +92,31 @@ fn latest_valid(
             Err(too_new @ Unusable::TooNew(_)) => return Err(too_new.into()),
             Err(unusable) => Err(unusable.into()),
         };
-        let faults = world.all_gather_object(Ok(checked.as_ref().err().map(ToString::to_string)))?;
-        if let Some(fault) = faults.into_iter().flatten().next() {
-            damaged.push((folder, format!("the checkpoint of step {step} is damaged: {fault}")));
-            continue;
-        }
-        for (folder, fault) in &damaged {
-            let aside = folder.with_extension("damaged");
-            report.warn(&format!("{fault}. It is set aside as {}", aside.display()));
-            world.on_first_rank(|| {
-                if aside.exists() {
-                    remove_atomically(&aside)?;
-                }
-                fs::rename(folder, &aside).writing(&aside)
-            })?;
-        }
-        return checked.map(Some);
+
+        let faults = world.all_gather_object(Ok(verified.as_ref().err().map(ToString::to_string)))?;
+        let Some(fault) = faults.into_iter().flatten().next() else {
+            set_aside(world, &damaged, report)?;
+            return verified.map(Some);
+        };
+        damaged.push((folder, format!("the checkpoint of step {step} is damaged: {fault}")));
     }
-    // Starting again unasked could throw away days of work over a drive that is only down for a moment.
-    match damaged.first().filter(|_| !overwrite) {
-        Some((_, fault)) => {
-            bad_input!("{fault}, and no earlier one is whole. Add --overwrite to start again")
-        }
+    match damaged.first().zip(advice_if_all_damaged) {
+        Some(((_, fault), advice)) => bad_input!("{fault}, and no earlier one is whole. {advice}"),
         None => Ok(None),
     }
+}
+
+/// Collective. Renames each damaged checkpoint, so that the run can save that step again.
+fn set_aside(world: &World, damaged: &[(PathBuf, String)], report: &dyn Reporter) -> Result<()> {
+    for (folder, fault) in damaged {
+        let aside = folder.with_extension("damaged");
+        report.warn(&format!("{fault}. It is set aside as {}", aside.display()));
+        world.on_first_rank(|| {
+            if aside.exists() {
+                remove_atomically(&aside)?;
+            }
+            fs::rename(folder, &aside).writing(&aside)
+        })?;
+    }
+    Ok(())
 }

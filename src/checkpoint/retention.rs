@@ -5,28 +5,29 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
+use super::names::{checkpoint_path, foreign_file, saved_steps};
+use super::{Best, Progress};
 use crate::error::{Result, bad_input};
 use crate::model::{ModelSpec, Param};
-use crate::recipe::{Recipe, SaveEvery, TrainSettings};
-use crate::reporter::Reporter;
+use crate::recipe::{SaveEvery, TrainSettings};
+use crate::reporter::{Metrics, Reporter};
 use crate::storage::remove_atomically;
-use crate::train::Metrics;
-use crate::train::checkpoint::{Best, Progress, foreign_file, path_of, saved_steps};
 
-/// Assumed of the disk until a save has been timed.
-const BYTES_IN_A_SECOND: f64 = 200e6;
+/// The disk is assumed to write at this rate until a save has been timed.
+const ASSUMED_BYTES_PER_SECOND: f64 = 200e6;
 
-/// An fp32 master and two moments for each trained parameter, and a reference that follows the policy.
-pub(crate) fn checkpoint_bytes(recipe: &Recipe, policy: &ModelSpec) -> u64 {
-    let of_reference = recipe.reference.sync_every.map_or(0, |_| policy.parameters());
-    4 * (3 * policy.unfrozen().map(Param::len).sum::<usize>() + of_reference) as u64
+/// Returns a checkpoint's size. It holds an fp32 master weight and two moments for each trained parameter, and all
+/// weights of each frozen model that is synced with the policy.
+pub(crate) fn checkpoint_bytes(policy: &ModelSpec, synced_models: usize) -> u64 {
+    let trained: usize = policy.unfrozen().map(Param::len).sum();
+    4 * (3 * trained + synced_models * policy.parameters()) as u64
 }
 
-pub(crate) fn likely_duration(bytes: u64) -> Duration {
-    Duration::from_secs_f64(bytes as f64 / BYTES_IN_A_SECOND)
+pub(crate) fn estimated_save_time(bytes: u64) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / ASSUMED_BYTES_PER_SECOND)
 }
 
-/// Removes all but the latest checkpoints, the best, and those to which the user has added something.
+/// Removes all checkpoints but the latest, the best, and any to which the user has added a file.
 pub(crate) fn prune(
     output: &Path,
     settings: &TrainSettings,
@@ -35,10 +36,10 @@ pub(crate) fn prune(
 ) -> Result<()> {
     let best = progress.best.as_ref().map(|best| best.step);
     for step in saved_steps(output)?.into_iter().skip(settings.keep_last).filter(|&step| Some(step) != best) {
-        match foreign_file(&path_of(output, step))? {
+        match foreign_file(&checkpoint_path(output, step))? {
             Some(file) => report
                 .warn(&format!("the checkpoint of step {step} is kept, since it holds {}", file.display())),
-            None => remove_atomically(&path_of(output, step))?,
+            None => remove_atomically(&checkpoint_path(output, step))?,
         }
     }
     Ok(())
@@ -55,7 +56,8 @@ pub(crate) fn update_best(progress: &mut Progress, metric: &str, evaluation: &Me
     is_best
 }
 
-/// A new checkpoint is written before an old one goes, so there must be room for one more than is kept.
+/// Refuses a run that would fill the disk. A new checkpoint is written before an old one is removed, so there must
+/// be room for one more than is kept.
 pub(crate) fn require_room(
     output: &Path,
     room: u64,
