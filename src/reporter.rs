@@ -1,5 +1,8 @@
 //! The trait through which long-running work reports to the user, without knowing where the messages go.
 
+/// Named values, in the order in which they are reported.
+pub(crate) type Metrics = serde_json::Map<String, serde_json::Value>;
+
 /// Receives a run's notes and progress, and may ask it to stop. Every method does nothing unless overridden.
 pub trait Reporter: Sync {
     /// Tells the user something that they should know.

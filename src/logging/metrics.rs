@@ -1,35 +1,37 @@
-//! All that a run notes down as it goes. Only rank 0 has files.
+//! The logs that grow as a run goes. Only rank 0 opens them.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use crate::data::{Example, Split, Tokenizer};
+use super::tensorboard::EventWriter;
+use crate::checkpoint::Progress;
+use crate::checkpoint::names::{HARDEST, METRICS, SAMPLES};
+use crate::data::{Split, Tokenizer};
 use crate::error::{AtPath, Result};
+use crate::reporter::Metrics;
 use crate::storage::{StagedFile, write_json};
-use crate::train::checkpoint::Progress;
-use crate::train::measure::Evaluation;
-use crate::train::tensorboard::{Events, TENSORBOARD};
 
-pub(crate) const METRICS: &str = "metrics.jsonl";
-pub(crate) const HARDEST: &str = "hardest.json";
-const SAMPLES: &str = "samples.jsonl";
-pub(crate) const LOGS: [&str; 4] = [METRICS, SAMPLES, HARDEST, TENSORBOARD];
 const HARDEST_KEPT: usize = 20;
-
-pub(crate) type Metrics = Map<String, Value>;
 
 pub(crate) struct Logs {
     folder: PathBuf,
-    metrics: Lines,
-    samples: Option<Lines>,
-    events: Events,
+    metrics: StepLines,
+    samples: Option<StepLines>,
+    events: EventWriter,
 }
 
-/// The held-out pairs with the lowest margins, the worst first.
+/// The result of one evaluation on the held-out rows.
+pub(crate) struct Evaluation {
+    pub metrics: Metrics,
+    /// For each held-out pair, by how much its chosen completion is ahead. The list is empty for other kinds of row.
+    pub margins: Vec<f64>,
+}
+
+/// The content of hardest.json: the held-out pairs with the lowest margins, the worst first.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Hardest {
     step: u64,
@@ -46,21 +48,28 @@ struct HardPair {
 }
 
 impl Logs {
-    pub fn open(folder: &Path, done: &Progress, has_samples: bool) -> Result<Self> {
+    /// Opens the logs of a run that has come as far as `progress`.
+    pub fn open(folder: &Path, progress: &Progress, has_samples: bool) -> Result<Self> {
         Ok(Self {
             folder: folder.into(),
-            metrics: Lines::open(&folder.join(METRICS), done)?,
-            samples: has_samples.then(|| Lines::open(&folder.join(SAMPLES), done)).transpose()?,
-            events: Events::begin(folder, done.step)?,
+            metrics: StepLines::open(&folder.join(METRICS), progress)?,
+            samples: has_samples.then(|| StepLines::open(&folder.join(SAMPLES), progress)).transpose()?,
+            events: EventWriter::begin(folder, progress.step)?,
         })
     }
 
     pub fn add_metrics(&mut self, step: u64, metrics: &Metrics) -> Result<()> {
-        self.metrics.write(step, metrics).and_then(|()| self.events.write(step, metrics))
+        self.metrics.write(step, metrics)?;
+        self.events.write(step, metrics)
     }
 
-    pub fn add_sample(&mut self, step: u64, sample: &Metrics) -> Result<()> {
-        self.samples.iter_mut().try_for_each(|samples| samples.write(step, sample))
+    pub fn add_samples(&mut self, step: u64, samples: &[Metrics]) -> Result<()> {
+        if let Some(lines) = &mut self.samples {
+            for sample in samples {
+                lines.write(step, sample)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn add_evaluation(
@@ -74,10 +83,14 @@ impl Logs {
             evaluation.margins.iter().enumerate().filter(|(_, margin)| margin.is_finite()).collect();
         margins.sort_by(|one, other| one.1.total_cmp(other.1));
         let describe = |&(index, &margin): &(usize, &f64)| {
-            let Example { row, prompt, completions, .. } = held_out.get(index);
-            let [prompt, chosen, rejected] =
-                [&prompt, &completions[0], &completions[1]].map(|tokens| tokenizer.decode_completion(tokens));
-            HardPair { row, margin, prompt, chosen, rejected }
+            let pair = held_out.get(index);
+            HardPair {
+                row: pair.row,
+                margin,
+                prompt: tokenizer.decode_completion(&pair.prompt),
+                chosen: tokenizer.decode_completion(&pair.completions[0]),
+                rejected: tokenizer.decode_completion(&pair.completions[1]),
+            }
         };
         let pairs: Vec<_> = margins.iter().take(HARDEST_KEPT).map(describe).collect();
         if !pairs.is_empty() {
@@ -87,32 +100,35 @@ impl Logs {
     }
 
     pub fn sync(&self) -> Result<()> {
-        let mut all = [&self.metrics].into_iter().chain(&self.samples);
-        all.try_for_each(|Lines { path, file }| file.sync_data().writing(path))
+        for lines in [&self.metrics].into_iter().chain(&self.samples) {
+            lines.file.sync_data().writing(&lines.path)?;
+        }
+        Ok(())
     }
 }
 
 /// A file of JSON Lines that each belong to a step.
-struct Lines {
+struct StepLines {
     path: PathBuf,
     file: File,
 }
 
-impl Lines {
-    /// Keeps the lines of what has been done, so that each step stands once after a resume.
-    fn open(path: &Path, done: &Progress) -> Result<Self> {
+impl StepLines {
+    /// Drops the lines that come after `progress`, so that each step stands once after a resume.
+    fn open(path: &Path, progress: &Progress) -> Result<Self> {
         let is_done = |line: &Metrics| match line.get("step").and_then(Value::as_u64) {
-            Some(step) if step == done.step && line.keys().any(|name| name.starts_with("eval_")) => {
-                done.evaluation.is_some()
+            Some(step) if step == progress.step && line.keys().any(|name| name.starts_with("eval_")) => {
+                progress.evaluation.is_some()
             }
-            step => step.is_some_and(|step| step <= done.step),
+            step => step.is_some_and(|step| step <= progress.step),
         };
         let staged = StagedFile::new(path)?;
-        let old = path.exists().then(|| File::open(path).reading(path)).transpose()?;
-        for line in old.into_iter().flat_map(|file| BufReader::new(file).split(b'\n')) {
-            let line = line.reading(path)?;
-            if serde_json::from_slice(&line).is_ok_and(|line| is_done(&line)) {
-                staged.file().write_all(&[&line[..], b"\n"].concat()).writing(path)?;
+        if path.exists() {
+            for line in BufReader::new(File::open(path).reading(path)?).split(b'\n') {
+                let line = line.reading(path)?;
+                if serde_json::from_slice(&line).is_ok_and(|line| is_done(&line)) {
+                    staged.file().write_all(&[&line[..], b"\n"].concat()).writing(path)?;
+                }
             }
         }
         staged.commit()?;

@@ -1,6 +1,10 @@
-//! Metrics, TensorBoard events, run.json and the model card.
+//! What a run writes for people: metrics, TensorBoard events, run.json and the model card.
 
-pub(crate) mod metrics;
-pub(crate) mod model_card;
-pub(crate) mod run_json;
-pub(crate) mod tensorboard;
+mod metrics;
+mod model_card;
+mod run_json;
+mod tensorboard;
+
+pub(crate) use metrics::{Evaluation, Hardest, Logs};
+pub(crate) use model_card::model_card;
+pub(crate) use run_json::{RunDetails, describe_model, write_run_json};
