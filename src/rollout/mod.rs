@@ -1,5 +1,10 @@
-//! Sampling completions, and their rewards.
+//! Rollouts: the policy samples completions for prompts, and rewards grade them.
 
-pub(crate) mod generator;
-pub(crate) mod rewards;
-pub(crate) mod sampler;
+mod generator;
+mod rewards;
+mod sampler;
+
+pub use generator::Completion;
+pub(crate) use generator::{Generator, sample_seed};
+pub(crate) use rewards::{RewardModel, Rewards, check_rows};
+pub(crate) use sampler::{PromptGroup, RolloutBatch, RolloutSampler, metric_names};

@@ -1,176 +1,166 @@
-//! Online training's examples: the policy's own answers, and what the rewards make of them.
+//! Turns prompts into training examples: the policy's own completions, with their advantages.
 
 use serde_json::json;
 
+use super::rewards::{PromptRow, Rollout};
+use super::{Completion, Generator, Rewards, sample_seed};
 use crate::data::Example;
-use crate::distributed::World;
 use crate::engine::{Engine, Model, Prompt};
 use crate::error::Result;
-use crate::objective::{advantages, deviation, mean};
-use crate::recipe::Recipe;
-use crate::reporter::Reporter;
-use crate::train::Metrics;
-use crate::train::answers::{Completion, Generator, seed_of};
-use crate::train::inputs::Inputs;
-use crate::train::rewards::{Graded, Rewards};
+use crate::objective::statistics::{mean, std_dev};
+use crate::objective::{Objective, RolloutSettings};
+use crate::reporter::Metrics;
 
-pub(crate) struct Sampler<'run> {
-    recipe: &'run Recipe,
-    generator: Generator<'run>,
+const METRICS: [&str; 5] =
+    ["reward", "reward_std", "frac_reward_zero_std", "completions/mean_length", "completions/clipped_ratio"];
+
+pub(crate) struct RolloutSampler<'run> {
+    pub settings: &'run RolloutSettings,
+    pub generator: Generator<'run>,
     pub rewards: Rewards<'run>,
+    pub seed: u64,
 }
 
-/// The answers to one prompt, each with its rewards.
+/// The completions of one prompt, with their rewards.
 pub(crate) struct PromptGroup {
-    completions: Vec<Completion>,
-    /// For each answer, one for each rule.
-    parts: Vec<Vec<f64>>,
-    totals: Vec<f64>,
+    prompt: PromptRow,
+    completions: Vec<GradedCompletion>,
 }
 
-/// What a step's prompts have become.
-pub(crate) struct Rollout {
+struct GradedCompletion {
+    completion: Completion,
+    /// One reward for each of `RolloutSettings::rewards`.
+    rewards: Vec<f64>,
+    /// The weighted sum of `rewards`.
+    reward: f64,
+}
+
+/// The result of one training step's rollouts.
+pub(crate) struct RolloutBatch {
     pub examples: Vec<Example>,
     pub metrics: Metrics,
-    /// One for each answer.
-    pub lines: Vec<Metrics>,
+    /// One line of samples.jsonl for each completion.
+    pub samples: Vec<Metrics>,
 }
 
-impl<'run> Sampler<'run> {
-    pub fn new(
-        world: &'run World,
-        engine: &mut Engine,
-        inputs: &'run Inputs,
-        recipe: &'run Recipe,
-        micro_tokens: usize,
-        report: &dyn Reporter,
-    ) -> Result<Self> {
-        let generator = Generator::new(
-            world,
-            recipe,
-            &inputs.policy()?.source,
-            &inputs.datasets.tokenizer,
-            micro_tokens,
-            report,
-        )?;
-        Ok(Self { recipe, generator, rewards: Rewards::new(world, engine, inputs, recipe, micro_tokens)? })
-    }
-
-    /// Without a step the prompts are held out, and draw the same lots at every evaluation.
+impl RolloutSampler<'_> {
+    /// Collective. Samples and grades completions. Without a `step` the prompts are held out, and draw the same
+    /// random numbers at every evaluation.
     pub fn sample(
-        &mut self,
+        &self,
         engine: &mut Engine,
         policy: &mut Model,
+        reward_model: Option<&mut Model>,
         prompts: &[Example],
         step: Option<u64>,
     ) -> Result<Vec<PromptGroup>> {
-        let (grpo, seed) = (&self.recipe.grpo, self.recipe.train.seed);
-        let size = grpo.eval_samples.filter(|_| step.is_none()).unwrap_or(grpo.samples);
-        let each = || prompts.iter().flat_map(|example| (0..size).map(move |sample| (example, sample)));
-        let requests: Vec<_> = each()
-            .map(|(example, sample)| Prompt {
+        let group_size = match step {
+            Some(_) => self.settings.completions_per_prompt,
+            None => self.settings.completions_per_held_out_prompt,
+        };
+        let mut requests = Vec::new();
+        for example in prompts {
+            requests.extend((0..group_size).map(|sample| Prompt {
                 tokens: &example.prompt,
-                seed: seed_of(seed, step.unwrap_or(0), example.row, sample),
-            })
+                seed: sample_seed(self.seed, step.unwrap_or(0), example.row, sample),
+            }));
+        }
+        let completions = self.generator.generate(engine, policy, &requests)?;
+
+        let rows: Vec<_> = prompts.iter().map(PromptRow::new).collect();
+        let samples: Vec<_> = completions
+            .iter()
+            .enumerate()
+            .map(|(index, completion)| Rollout { prompt: &rows[index / group_size], completion })
             .collect();
-        let completions = self.generator.answer(engine, policy, &requests)?;
-        let graded: Vec<_> =
-            each().zip(&completions).map(|((example, _), answer)| Graded::new(example, answer)).collect();
-        let parts = self.rewards.grade(engine, &graded)?;
-        let total = |parts: &Vec<f64>| {
-            parts.iter().zip(&grpo.rewards).map(|(part, rule)| part * rule.weight.unwrap_or(1.0)).sum()
-        };
-        let group = |(completions, parts): (&[Completion], &[Vec<f64>])| PromptGroup {
-            completions: completions.into(),
-            parts: parts.into(),
-            totals: parts.iter().map(total).collect(),
-        };
-        Ok(completions.chunks(size).zip(parts.chunks(size)).map(group).collect())
+        let rewards = self.rewards.grade(engine, reward_model, &samples)?;
+
+        let mut graded = completions.into_iter().zip(rewards).map(|(completion, rewards)| {
+            let weighted = rewards.iter().zip(&self.settings.rewards);
+            let reward = weighted.map(|(reward, rule)| reward * rule.weight.unwrap_or(1.0)).sum();
+            GradedCompletion { completion, rewards, reward }
+        });
+        let group = |prompt| PromptGroup { prompt, completions: graded.by_ref().take(group_size).collect() };
+        Ok(rows.into_iter().map(group).collect())
     }
 
-    pub fn roll_out(
-        &mut self,
-        engine: &mut Engine,
-        policy: &mut Model,
+    /// Makes the examples that `objective` trains on from the groups that were sampled for `prompts`.
+    pub fn training_batch(
+        &self,
+        objective: &dyn Objective,
         prompts: &[Example],
-        step: u64,
-    ) -> Result<Rollout> {
-        let (groups, grpo) = (self.sample(engine, policy, prompts, Some(step))?, &self.recipe.grpo);
-        let totals: Vec<_> = groups.iter().flat_map(|group| group.totals.clone()).collect();
-        let (mut advantages, mut examples, mut lines) =
-            (advantages(&totals, grpo).into_iter(), Vec::new(), Vec::new());
-        for (prompt, group) in prompts.iter().zip(&groups) {
+        groups: &[PromptGroup],
+    ) -> RolloutBatch {
+        let rewards: Vec<_> = groups.iter().flat_map(PromptGroup::rewards).collect();
+        let mut advantages = objective.advantages(&rewards).into_iter();
+        let mut examples = Vec::new();
+        let mut samples = Vec::new();
+        for (prompt, group) in prompts.iter().zip(groups) {
             examples.push(Example { fields: String::new(), ..prompt.clone() });
-            for (index, (answer, advantage)) in group.completions.iter().zip(&mut advantages).enumerate() {
-                add_sample(
-                    &mut examples,
-                    &answer.completion_ids,
-                    advantage,
-                    self.generator.sampling.micro_tokens,
-                );
-                let parts: Metrics = grpo
-                    .rewards
-                    .iter()
-                    .zip(&group.parts[index])
-                    .map(|(rule, part)| (rule.name(), json!(part)))
-                    .collect();
-                let verdict = [
-                    ("reward", json!(group.totals[index])),
-                    ("rewards", parts.into()),
-                    ("advantage", json!(advantage)),
-                ];
-                let mut line = Graded::new(prompt, answer).without_columns();
-                line.extend(verdict.map(|(name, value)| (name.into(), value)));
-                lines.push(line);
+            for (graded, advantage) in group.completions.iter().zip(&mut advantages) {
+                let micro_tokens = self.generator.sampling.micro_tokens;
+                add_completion(&mut examples, &graded.completion.tokens, advantage, micro_tokens);
+                samples.push(self.log_line(&group.prompt, graded, advantage));
             }
         }
-        Ok(Rollout { examples, metrics: self.metrics(&groups), lines })
+        RolloutBatch { examples, metrics: self.metrics(groups), samples }
     }
 
+    fn log_line(&self, prompt: &PromptRow, graded: &GradedCompletion, advantage: f32) -> Metrics {
+        let by_rule = self.settings.rewards.iter().zip(&graded.rewards);
+        let mut line = Rollout { prompt, completion: &graded.completion }.to_json();
+        line.insert("reward".into(), json!(graded.reward));
+        line.insert("rewards".into(), by_rule.map(|(rule, reward)| (rule.name(), json!(reward))).collect());
+        line.insert("advantage".into(), json!(advantage));
+        line
+    }
+
+    /// Returns the metrics that `metric_names` lists.
     pub fn metrics(&self, groups: &[PromptGroup]) -> Metrics {
-        let all = |value: &dyn Fn(&PromptGroup, usize) -> f64| -> Vec<f64> {
-            groups
-                .iter()
-                .flat_map(|group| (0..group.completions.len()).map(move |index| value(group, index)))
-                .collect()
+        let each = |value: &dyn Fn(&GradedCompletion) -> f64| -> Vec<f64> {
+            groups.iter().flat_map(|group| &group.completions).map(value).collect()
         };
-        let totals = all(&|group, index| group.totals[index]);
-        let usual = [
-            mean(&totals),
-            deviation(&totals),
-            mean(&all(&|group, _| f64::from(deviation(&group.totals) == 0.0))),
-            mean(&all(&|group, index| group.completions[index].completion_ids.len() as f64)),
-            mean(&all(&|group, index| f64::from(!group.completions[index].finished))),
+        let rewards = each(&|graded| graded.reward);
+        let has_zero_std = |group: &PromptGroup| {
+            let is_zero = std_dev(&group.rewards()) == 0.0;
+            std::iter::repeat_n(f64::from(is_zero), group.completions.len())
+        };
+        let mut values = vec![
+            mean(&rewards),
+            std_dev(&rewards),
+            mean(&groups.iter().flat_map(has_zero_std).collect::<Vec<_>>()),
+            mean(&each(&|graded| graded.completion.tokens.len() as f64)),
+            mean(&each(&|graded| f64::from(!graded.completion.finished))),
         ];
-        let by_rule = (0..self.recipe.grpo.rewards.len())
-            .map(|rule| mean(&all(&|group, index| group.parts[index][rule])));
-        metric_names(self.recipe).into_iter().zip(usual.into_iter().chain(by_rule).map(Into::into)).collect()
+        values
+            .extend((0..self.settings.rewards.len()).map(|rule| mean(&each(&|graded| graded.rewards[rule]))));
+        metric_names(self.settings).into_iter().zip(values.into_iter().map(Into::into)).collect()
     }
 }
 
-/// To the last example. A group that is too large for a pack is split, and each part has the prompt again.
-fn add_sample(examples: &mut Vec<Example>, answer: &[u32], advantage: f32, micro_tokens: usize) {
-    let Some(part) = examples.last_mut() else { return };
-    part.completions.push(answer.into());
-    part.advantages_or_labels.push(advantage);
-    if let last @ 1.. = part.completions.len() - 1
-        && part.cost() > micro_tokens
-    {
-        let (completions, advantages_or_labels) =
-            (part.completions.split_off(last), part.advantages_or_labels.split_off(last));
-        let rest = Example { completions, advantages_or_labels, ..part.clone() };
+impl PromptGroup {
+    fn rewards(&self) -> Vec<f64> {
+        self.completions.iter().map(|graded| graded.reward).collect()
+    }
+}
+
+/// Adds a completion to the last example. A group that is too large for a pack is split into several examples, each
+/// with the prompt.
+fn add_completion(examples: &mut Vec<Example>, tokens: &[u32], advantage: f32, micro_tokens: usize) {
+    let Some(example) = examples.last_mut() else { return };
+    let earlier = example.completions.len();
+    example.completions.push(tokens.into());
+    example.advantages_or_labels.push(advantage);
+    if earlier > 0 && example.cost() > micro_tokens {
+        let completions = example.completions.split_off(earlier);
+        let advantages_or_labels = example.advantages_or_labels.split_off(earlier);
+        let rest = Example { completions, advantages_or_labels, ..example.clone() };
         examples.push(rest);
     }
 }
 
-pub(crate) fn metric_names(recipe: &Recipe) -> Vec<String> {
-    let usual = [
-        "reward",
-        "reward_std",
-        "frac_reward_zero_std",
-        "completions/mean_length",
-        "completions/clipped_ratio",
-    ];
-    let by_rule = recipe.grpo.rewards.iter().map(|rule| format!("rewards/{}/mean", rule.name()));
-    usual.into_iter().map(String::from).chain(by_rule).collect()
+/// Returns the names of the metrics that rollouts report, under TRL's names.
+pub(crate) fn metric_names(settings: &RolloutSettings) -> Vec<String> {
+    let by_rule = settings.rewards.iter().map(|rule| format!("rewards/{}/mean", rule.name()));
+    METRICS.into_iter().map(String::from).chain(by_rule).collect()
 }

@@ -1,141 +1,73 @@
-//! Grades sampled answers: by rules, with a reward model, or with the user's program.
+//! Grades sampled completions: by rules, with a reward model, or with the user's program.
 
+mod model;
 mod program;
+mod rollout;
 mod rules;
 
-use serde_json::{Map, Value, json};
-
-use crate::data::{Example, Renderer};
-use crate::distributed::World;
-use crate::engine::{Engine, Model, Placement};
-use crate::error::{Error, Result, bad_input};
-use crate::recipe::{Recipe, RewardKind};
-use crate::train::Datasets;
-use crate::train::answers::Completion;
-use crate::train::inputs::Inputs;
-use crate::train::micro_batches::{micro_batches, score};
+pub(crate) use model::RewardModel;
+pub(super) use rollout::{PromptRow, Rollout};
 use rules::Rule;
 
+use crate::data::Split;
+use crate::engine::{Engine, Model};
+use crate::error::{Result, bad_input};
+use crate::objective::RolloutSettings;
+use crate::recipe::RewardKind;
+
+/// The rewards of a run, with their regular expressions compiled once.
 pub(crate) struct Rewards<'run> {
-    world: &'run World,
-    recipe: &'run Recipe,
-    /// It reads each answer as text, through its own template and tokenizer.
-    pub model: Option<(Model, Renderer<'run>)>,
-    micro_tokens: usize,
-}
-
-/// An answer, and the row of its prompt.
-pub(crate) struct Graded<'step> {
-    row: u64,
-    fields: Map<String, Value>,
-    answer: &'step Completion,
-}
-
-impl<'step> Graded<'step> {
-    pub fn new(example: &Example, answer: &'step Completion) -> Self {
-        Self { row: example.row, fields: fields_of(example), answer }
-    }
-
-    pub fn without_columns(&self) -> Map<String, Value> {
-        let mut line = json!({ "row": self.row, "prompt": self.fields.get("prompt") });
-        let mut line = line.as_object_mut().map(std::mem::take).unwrap_or_default();
-        line.extend(json!(self.answer).as_object().cloned().unwrap_or_default());
-        line
-    }
-}
-
-fn fields_of(example: &Example) -> Map<String, Value> {
-    serde_json::from_str(&example.fields).unwrap_or_default()
-}
-
-/// Finds a row that a rule could not grade before any weights are loaded.
-pub(crate) fn check_rows(recipe: &Recipe, datasets: &Datasets) -> Result<()> {
-    let rules = recipe.grpo.rewards.iter().map(|rule| Rule::new(rule, recipe)).collect::<Result<Vec<_>>>()?;
-    for (split, key) in
-        [&datasets.train].into_iter().chain(&datasets.held_out).zip(["data.train", "data.eval"])
-    {
-        for example in split.iter() {
-            let fields = fields_of(&example);
-            if let Some(reason) = rules.iter().find_map(|rule| rule.expected(&fields).err()) {
-                bad_input!("row {} of {key} {reason}", example.row);
-            }
-        }
-    }
-    Ok(())
+    settings: &'run RolloutSettings,
+    rules: Vec<Rule<'run>>,
+    reward_model: Option<RewardModel<'run>>,
 }
 
 impl<'run> Rewards<'run> {
+    /// `max_tokens` is the longest completion that can be sampled.
     pub fn new(
-        world: &'run World,
-        engine: &mut Engine,
-        inputs: &'run Inputs,
-        recipe: &'run Recipe,
-        micro_tokens: usize,
+        settings: &'run RolloutSettings,
+        max_tokens: usize,
+        reward_model: Option<RewardModel<'run>>,
     ) -> Result<Self> {
-        let mut model = None;
-        if let Some((checked, tokenizer)) = &inputs.reward_model {
-            let renderer = Renderer::new(
-                tokenizer,
-                if recipe.data.template == "none" { "none" } else { "auto" },
-                &inputs.pins,
-            )?;
-            model =
-                Some((engine.add_frozen(&checked.source, &Placement::of(&recipe.reward_model))?, renderer));
-        }
-        Ok(Self { world, recipe, model, micro_tokens })
+        let rules = settings.rewards.iter().map(|rule| Rule::new(rule, max_tokens)).collect::<Result<_>>()?;
+        Ok(Self { settings, rules, reward_model })
     }
 
-    /// Collective. For each answer, a number from each of `grpo.rewards`.
-    pub fn grade(&mut self, engine: &mut Engine, completions: &[Graded]) -> Result<Vec<Vec<f64>>> {
-        let (mut parts, grpo) = (vec![Vec::new(); completions.len()], &self.recipe.grpo);
-        for settings in &grpo.rewards {
+    /// Collective. Returns, for each sample, one number from each reward.
+    pub(super) fn grade(
+        &self,
+        engine: &mut Engine,
+        mut model: Option<&mut Model>,
+        samples: &[Rollout],
+    ) -> Result<Vec<Vec<f64>>> {
+        let mut rewards = vec![Vec::new(); samples.len()];
+        for (settings, rule) in self.settings.rewards.iter().zip(&self.rules) {
             let values = match (settings.kind, &settings.command) {
-                (RewardKind::Model, _) => self.by_model(engine, completions)?,
+                (RewardKind::Model, _) => match self.reward_model.as_ref().zip(model.as_deref_mut()) {
+                    Some((reward_model, model)) => reward_model.grade(engine, model, samples)?,
+                    None => bad_input!("reward_model.path is not set"),
+                },
                 (_, Some(command)) => {
-                    self.world.on_first_rank(|| program::grade(command, grpo.timeout.0, completions))?
+                    let timeout = self.settings.reward_timeout;
+                    engine.world.on_first_rank(|| program::grade(command, timeout, samples))?
                 }
-                _ => {
-                    let rule = Rule::new(settings, self.recipe)?;
-                    completions.iter().map(|graded| rule.grade(graded)).collect()
-                }
+                _ => samples.iter().map(|sample| rule.grade(sample)).collect(),
             };
-            parts.iter_mut().zip(values).for_each(|(parts, value)| parts.push(value));
-        }
-        Ok(parts)
-    }
-
-    fn by_model(&mut self, engine: &mut Engine, completions: &[Graded]) -> Result<Vec<f64>> {
-        let Some((model, renderer)) = &mut self.model else { bad_input!("reward_model.path is not set") };
-        let render = |graded: &Graded| {
-            let example = renderer
-                .render(graded.fields.get("prompt").unwrap_or_default(), Some(&graded.answer.completion));
-            let mut example = example
-                .or_else(|error| bad_input!("the reward model cannot read row {}: {error}", graded.row))?;
-            renderer.cut(&mut example, &self.recipe.data);
-            // Every rank must find it, and not only the one that is dealt the row.
-            match example
-                .completions
-                .iter()
-                .flatten()
-                .chain(&example.prompt)
-                .all(|&token| (token as usize) < model.spec.vocabulary)
-            {
-                true => Ok(example),
-                false => bad_input!(
-                    "the reward model's tokenizer gives row {} a token that the model lacks",
-                    graded.row
-                ),
+            for (sample_rewards, value) in rewards.iter_mut().zip(values) {
+                sample_rewards.push(value);
             }
-        };
-        let examples = completions.iter().map(render).collect::<Result<Vec<_>>>()?;
-        let scores =
-            score(engine, model, &examples, &micro_batches(engine, self.micro_tokens, &examples)?)?.concat();
-        match scores.iter().position(|score| !score.is_finite()) {
-            Some(index) => Err(Error::Failure(format!(
-                "the reward model's score for row {} is not finite",
-                completions[index].row
-            ))),
-            None => Ok(scores.into_iter().map(f64::from).collect()),
+        }
+        Ok(rewards)
+    }
+}
+
+/// Refuses a row that a rule could not grade, before any weights are loaded. `key` names the rows' recipe key.
+pub(crate) fn check_rows(rewards: &Rewards, rows: &Split, key: &str) -> Result<()> {
+    for example in rows.iter() {
+        let prompt = PromptRow::new(&example);
+        if let Some(reason) = rewards.rules.iter().find_map(|rule| rule.expected(&prompt.columns).err()) {
+            bad_input!("row {} of {key} {reason}", example.row);
         }
     }
+    Ok(())
 }

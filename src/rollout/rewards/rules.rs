@@ -1,13 +1,13 @@
-//! The rewards that follow from an answer's text or length alone.
+//! The rewards that follow from a completion's text or length alone.
 
 use regex::Regex;
 use serde_json::{Map, Value};
 
-use super::Graded;
+use super::Rollout;
 use crate::error::{Error, Result};
-use crate::recipe::{Recipe, RewardKind, RewardRule};
+use crate::recipe::{RewardKind, RewardRule};
 
-/// With or without commas between thousands. A dash after a word or a digit is no sign.
+/// Matches a number, with or without commas between thousands. A dash after a word or a digit is no sign.
 const NUMBER: &str =
     r"(?:\B-)?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+\b|[0-9]+)(?:\.[0-9]+)?|\B\.[0-9]+)(?:[eE][-+]?[0-9]+\b)?";
 const TOLERANCE: f64 = 1e-6;
@@ -20,15 +20,16 @@ pub(super) struct Rule<'recipe> {
 }
 
 impl<'recipe> Rule<'recipe> {
-    pub fn new(settings: &'recipe RewardRule, recipe: &Recipe) -> Result<Self> {
+    pub fn new(settings: &'recipe RewardRule, max_tokens: usize) -> Result<Self> {
         let compile = |pattern| Regex::new(pattern).map_err(|error| Error::Input(error.to_string()));
         let pattern = settings.pattern.as_deref().map(compile).transpose()?;
-        Ok(Self { settings, pattern, number: compile(NUMBER)?, max_tokens: recipe.generation.max_tokens })
+        Ok(Self { settings, pattern, number: compile(NUMBER)?, max_tokens })
     }
 
-    /// The right answer, if the rule needs one. An error completes "row 3 ...".
+    /// Returns the row's right answer, if the rule needs one. An error's text continues "row 3 of data.train".
     pub fn expected(&self, fields: &Map<String, Value>) -> Result<String, String> {
-        let (kind, column) = (self.settings.kind, self.settings.column.as_deref().unwrap_or("answer"));
+        let kind = self.settings.kind;
+        let column = self.settings.column.as_deref().unwrap_or("answer");
         let loosely = || {
             fields.iter().find(|(name, _)| name.trim().eq_ignore_ascii_case(column)).map(|(_, value)| value)
         };
@@ -50,7 +51,7 @@ impl<'recipe> Rule<'recipe> {
             RewardKind::Number if self.last_number(&text).is_none() => {
                 Err(format!("has no number in `{column}`"))
             }
-            // Of 1,5 or 3/4 the last number alone would count.
+            // In 1,5 or 3/4 only the last number would count.
             RewardKind::Number
                 if self.number.find_iter(&text).count() > 1
                     && !text.contains(|letter: char| letter.is_alphabetic() || "#=".contains(letter)) =>
@@ -62,8 +63,9 @@ impl<'recipe> Rule<'recipe> {
         }
     }
 
-    pub fn grade(&self, Graded { fields, answer, .. }: &Graded) -> f64 {
-        let (expected, text) = (self.expected(fields).unwrap_or_default(), answer.completion.as_str());
+    pub fn grade(&self, Rollout { prompt, completion }: &Rollout) -> f64 {
+        let expected = self.expected(&prompt.columns).unwrap_or_default();
+        let text = completion.text.as_str();
         let given = match &self.pattern {
             Some(pattern) => {
                 let last = pattern.captures_iter(text).last();
@@ -73,9 +75,7 @@ impl<'recipe> Rule<'recipe> {
             None => Some(text),
         };
         match (self.settings.kind, self.settings.target) {
-            (_, Some(target)) => {
-                -(answer.completion_ids.len().abs_diff(target) as f64) / self.max_tokens as f64
-            }
+            (_, Some(target)) => -(completion.tokens.len().abs_diff(target) as f64) / self.max_tokens as f64,
             (RewardKind::Exact, _) => f64::from(given.map(str::trim) == Some(&expected)),
             (RewardKind::Number, _) => {
                 let both = given.and_then(|given| self.last_number(given)).zip(self.last_number(&expected));
@@ -97,14 +97,13 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::train::answers::Completion;
+    use crate::rollout::Completion;
+    use crate::rollout::rewards::PromptRow;
 
     fn grade(rule: Value, expected: Value, completion: &str) -> f64 {
-        let answer =
-            Completion { completion: completion.into(), completion_ids: vec![0; 72], finished: true };
-        let graded =
-            Graded { row: 0, fields: [("answer".into(), expected)].into_iter().collect(), answer: &answer };
-        Rule::new(&serde_json::from_value(rule).unwrap(), &Recipe::default()).unwrap().grade(&graded)
+        let completion = &Completion { text: completion.into(), tokens: vec![0; 72], finished: true };
+        let prompt = &PromptRow { row: 0, columns: [("answer".into(), expected)].into_iter().collect() };
+        Rule::new(&serde_json::from_value(rule).unwrap(), 512).unwrap().grade(&Rollout { prompt, completion })
     }
 
     #[test]
@@ -131,7 +130,7 @@ mod tests {
     #[test]
     fn an_answer_that_would_be_misread_is_refused() {
         let settings = serde_json::from_value(json!({ "kind": "number" })).unwrap();
-        let rule = Rule::new(&settings, &Recipe::default()).unwrap();
+        let rule = Rule::new(&settings, 512).unwrap();
         let is_read =
             |text: &str| rule.expected(&[("Answer ".into(), json!(text))].into_iter().collect()).is_ok();
         assert_eq!(
@@ -142,8 +141,8 @@ mod tests {
 
     #[test]
     fn text_patterns_and_lengths_are_graded() {
-        let (exact, tagged) =
-            (json!({ "kind": "exact" }), json!({ "kind": "exact", "pattern": "<a>(.*?)</a>" }));
+        let exact = json!({ "kind": "exact" });
+        let tagged = json!({ "kind": "exact", "pattern": "<a>(.*?)</a>" });
         assert_eq!(
             [" Rome\n", "rome", "Rome."].map(|text| grade(exact.clone(), json!("Rome"), text)),
             [1.0, 0.0, 0.0]

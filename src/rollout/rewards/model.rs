@@ -1,0 +1,61 @@
+//! The reward that a trained classifier gives.
+
+use super::Rollout;
+use crate::data::{Example, Renderer, Tokenizer};
+use crate::engine::{Engine, Model};
+use crate::error::{Error, Result, bad_input};
+use crate::hub::Pins;
+use crate::recipe::DataSettings;
+
+/// How a reward model reads a sample: as text, through its own chat template and tokenizer.
+pub(crate) struct RewardModel<'run> {
+    renderer: Renderer<'run>,
+    data: &'run DataSettings,
+    micro_tokens: usize,
+}
+
+impl<'run> RewardModel<'run> {
+    pub fn new(
+        tokenizer: &'run Tokenizer,
+        data: &'run DataSettings,
+        pins: &Pins,
+        micro_tokens: usize,
+    ) -> Result<Self> {
+        let template = if data.template == "none" { "none" } else { "auto" };
+        Ok(Self { renderer: Renderer::new(tokenizer, template, pins)?, data, micro_tokens })
+    }
+
+    /// Collective. Returns the model's score for each sample.
+    pub(super) fn grade(
+        &self,
+        engine: &mut Engine,
+        model: &mut Model,
+        samples: &[Rollout],
+    ) -> Result<Vec<f64>> {
+        let mut examples = Vec::new();
+        for sample in samples {
+            examples.push(self.tokenize(sample, model.spec.vocabulary)?);
+        }
+        let micro_batches = engine.micro_batches(&examples, self.micro_tokens)?;
+        let scores = engine.score_batch(model, &examples, &micro_batches)?.concat();
+        if let Some(index) = scores.iter().position(|score| !score.is_finite()) {
+            let row = samples[index].prompt.row;
+            return Err(Error::Failure(format!("the reward model's score for row {row} is not finite")));
+        }
+        Ok(scores.into_iter().map(f64::from).collect())
+    }
+
+    fn tokenize(&self, sample: &Rollout, vocabulary: usize) -> Result<Example> {
+        let row = sample.prompt.row;
+        let rendered = self.renderer.render(sample.prompt.prompt(), Some(&sample.completion.text));
+        let mut example =
+            rendered.or_else(|error| bad_input!("the reward model cannot read row {row}: {error}"))?;
+        self.renderer.cut(&mut example, self.data);
+        // Every rank must find an unknown token, and not only the one whose micro-batch has the row.
+        let mut tokens = example.completions.iter().flatten().chain(&example.prompt);
+        if tokens.any(|&token| token as usize >= vocabulary) {
+            bad_input!("the reward model's tokenizer gives row {row} a token that the model lacks");
+        }
+        Ok(example)
+    }
+}

@@ -1,0 +1,41 @@
+//! What a reward is given: a completion, and the row of its prompt.
+
+use serde_json::{Map, Value, json};
+
+use crate::data::Example;
+use crate::rollout::Completion;
+
+/// A prompt's row in the data. It is parsed once for all of the prompt's completions.
+pub(crate) struct PromptRow {
+    pub row: u64,
+    pub columns: Map<String, Value>,
+}
+
+impl PromptRow {
+    pub fn new(example: &Example) -> Self {
+        Self { row: example.row, columns: serde_json::from_str(&example.fields).unwrap_or_default() }
+    }
+
+    /// Returns the prompt as text, or as a list of messages.
+    pub fn prompt(&self) -> &Value {
+        self.columns.get("prompt").unwrap_or_default()
+    }
+}
+
+pub(crate) struct Rollout<'step> {
+    pub prompt: &'step PromptRow,
+    pub completion: &'step Completion,
+}
+
+impl Rollout<'_> {
+    /// Returns the row number, the prompt and the completion's fields, without the row's other columns.
+    pub fn to_json(&self) -> Map<String, Value> {
+        let mut line = Map::new();
+        line.insert("row".into(), json!(self.prompt.row));
+        line.insert("prompt".into(), self.prompt.prompt().clone());
+        if let Value::Object(completion) = json!(self.completion) {
+            line.extend(completion);
+        }
+        line
+    }
+}
