@@ -16,6 +16,7 @@ mod t5;
 mod tensor_file;
 #[cfg(test)]
 mod tests;
+mod tokenizer;
 mod values;
 mod weights;
 
@@ -28,5 +29,6 @@ pub use source::ModelSource;
 pub(crate) use source::base_of_adapter;
 pub(crate) use spec::{Classifier, Footprint, ModelSpec, Param, ParamRole, Stage};
 pub(crate) use tensor_file::TensorFile;
+pub(crate) use tokenizer::TokenizerChoice;
 pub(crate) use values::WeightReader;
 use weights::WeightFiles;

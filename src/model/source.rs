@@ -28,10 +28,10 @@ pub struct ModelSource {
     pub(crate) adapter: Option<Adapter>,
     /// The contents of config.json.
     pub(super) config: Value,
-    pub(super) init: Init,
-    pub(super) quantize: Quantize,
+    pub(crate) init: Init,
+    pub(crate) quantize: Quantize,
     /// The seed of a randomly initialised base.
-    pub(super) seed: u64,
+    pub(crate) seed: u64,
 }
 
 impl ModelSource {
@@ -266,6 +266,11 @@ impl ModelSource {
         };
         let plain = fingerprint(&(&self.config, weights));
         Ok(if self.quantize == Quantize::None { plain } else { fingerprint(&(plain, self.quantize)) })
+    }
+
+    /// Downloads and checks the base's weights with a progress report, which loading them would not give.
+    pub(crate) fn download_weights(&self, report: &dyn Reporter) -> Result<()> {
+        WeightFiles::open(&self.repo, &self.base, report).map(drop)
     }
 
     /// Returns a hash of the whole model, which extends `base_fingerprint` with the adapter.
