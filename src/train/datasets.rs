@@ -1,65 +1,60 @@
-//! The recipe's data, as tokens.
+//! The recipe's training and held-out data, as tokens.
 
 use std::rc::Rc;
 
 use crate::data::{DataKind, Preparer, Split, Tokenizer};
 use crate::error::Result;
 use crate::hub::Pins;
-use crate::model::ModelSource;
-use crate::recipe::{DataSettings, HeldOut, ModelSettings, Recipe};
-use crate::reporter::{Reporter, Silent};
+use crate::recipe::{HeldOut, Recipe};
+use crate::reporter::Reporter;
 use crate::storage::read_text;
-use crate::train::inputs::tokenizer_of;
 
 const FILES_NAMED: usize = 5;
+/// A warning lists at most this many ranges of row numbers.
+const ROW_RANGES_NAMED: usize = 8;
 
 pub(crate) struct Datasets {
     pub tokenizer: Rc<Tokenizer>,
     pub train: Split,
     pub held_out: Option<Split>,
-    pub(crate) template_fingerprint: String,
-    /// The text of the template, if the recipe names a file.
-    pub(crate) own_template: Option<String>,
+    pub(super) template_fingerprint: String,
+    /// The text of the chat template, if the recipe names a file.
+    pub(super) own_template: Option<String>,
 }
 
 impl Datasets {
-    pub fn open(recipe: &Recipe, purpose: DataKind, pins: &Pins, report: &dyn Reporter) -> Result<Self> {
-        // Rows can be looked at even for a model that zrl cannot train.
-        let model = ModelSettings { tokenizer: None, ..recipe.model.clone() };
-        let has_encoder =
-            ModelSource::base(&model, 0, pins, &Silent).is_ok_and(|source| source.spec.has_encoder());
-        let tokenizer = tokenizer_of(&recipe.model, has_encoder, pins, report)?;
-        Self::with_tokenizer(Rc::new(tokenizer), recipe, purpose, pins, report)
-    }
-
-    pub(crate) fn with_tokenizer(
+    /// Tokenises the recipe's files, or finds them in the cache.
+    pub fn open(
         tokenizer: Rc<Tokenizer>,
         recipe: &Recipe,
-        purpose: DataKind,
+        kind: DataKind,
         pins: &Pins,
         report: &dyn Reporter,
     ) -> Result<Self> {
         let mut settings = recipe.data.clone();
-        if purpose == DataKind::Prompts {
-            let max_length = settings.max_length.saturating_sub(recipe.generation.max_tokens).max(1);
-            settings = DataSettings { max_length, min_prompt_length: None, ..settings };
+        if kind == DataKind::Prompts {
+            // A prompt must leave room for the longest completion.
+            settings.max_length = settings.max_length.saturating_sub(recipe.generation.max_tokens).max(1);
+            settings.min_prompt_length = None;
         }
         let preparer = Preparer {
             tokenizer: &tokenizer,
             settings: &settings,
-            purpose,
+            purpose: kind,
             cache_dir: recipe.cache_dir(),
             pins,
             report,
         };
+
         let whole = Split::whole(preparer.prepare(&recipe.data.train, &["train"])?);
-        let (train, held_out) = match recipe.data.eval.as_ref().filter(|_| purpose != DataKind::Scoring) {
+        let (train, held_out) = match recipe.data.eval.as_ref().filter(|_| kind != DataKind::Scoring) {
             None => (whole, None),
             Some(HeldOut::Files(files)) => {
                 (whole, Some(Split::whole(preparer.prepare(files, &["validation", "test", "eval"])?)))
             }
             Some(HeldOut::Fraction(share)) => {
-                whole.hold_out(*share, recipe.train.seed).map(|(left, held)| (left, Some(held)))?
+                let (train, held_out) = whole.hold_out(*share, recipe.train.seed)?;
+                (train, Some(held_out))
             }
         };
         let own_template = preparer.template_file().map(read_text).transpose()?;
@@ -67,32 +62,43 @@ impl Datasets {
         Ok(Self { tokenizer, train, held_out, template_fingerprint, own_template })
     }
 
-    /// The training split, and the held-out one if it comes from other files.
-    pub(crate) fn sources(&self) -> impl Iterator<Item = &Split> {
-        let apart = self.held_out.iter().filter(|held| !Rc::ptr_eq(&held.dataset, &self.train.dataset));
-        [&self.train].into_iter().chain(apart)
+    /// Yields the training split, and then the held-out one if it comes from other files.
+    pub(super) fn splits_by_source(&self) -> impl Iterator<Item = &Split> {
+        let separate = self.held_out.iter().filter(|held| !Rc::ptr_eq(&held.dataset, &self.train.dataset));
+        [&self.train].into_iter().chain(separate)
     }
 
-    /// What was read, and how.
+    /// Tells the user what was read, and warns of what was guessed, cut, dropped or leaked.
+    pub fn report(&self, report: &dyn Reporter) {
+        for line in self.overview() {
+            report.note(&line);
+        }
+        for line in self.warnings(ROW_RANGES_NAMED) {
+            report.warn(&line);
+        }
+    }
+
+    /// Returns lines that say what was read, and how.
     pub fn overview(&self) -> Vec<String> {
-        let summaries = self.sources().map(|split| &split.dataset.summary);
-        let read = summaries.flat_map(|summary| {
-            summary.layouts.iter().take(FILES_NAMED).cloned().chain([summary.overview()])
-        });
-        let split = self
-            .held_out
-            .iter()
-            .map(|held| format!("{} rows to train on, {} held out", self.train.len(), held.len()));
-        read.chain(split).collect()
+        let mut lines = Vec::new();
+        for split in self.splits_by_source() {
+            let summary = &split.dataset.summary;
+            lines.extend(summary.layouts.iter().take(FILES_NAMED).cloned());
+            lines.push(summary.overview());
+        }
+        if let Some(held_out) = &self.held_out {
+            lines.push(format!("{} rows to train on, {} held out", self.train.len(), held_out.len()));
+        }
+        lines
     }
 
-    /// What was guessed, cut, dropped or leaked, naming at most `runs` runs of rows for each reason.
-    pub fn warnings(&self, runs: usize) -> Vec<String> {
+    /// Returns lines that say what was guessed, cut, dropped or leaked. Each names at most `ranges` ranges of rows.
+    pub fn warnings(&self, ranges: usize) -> Vec<String> {
         let mut lines = Vec::new();
-        for (split, prefix) in self.sources().zip(["", "in data.eval, "]) {
+        for (split, prefix) in self.splits_by_source().zip(["", "in data.eval, "]) {
             let summary = &split.dataset.summary;
             lines.extend(
-                summary.guesses.iter().chain(&summary.losses(runs)).map(|line| format!("{prefix}{line}")),
+                summary.guesses.iter().chain(&summary.losses(ranges)).map(|line| format!("{prefix}{line}")),
             );
         }
         if let Some(leaked @ 1..) = self.held_out.as_ref().map(|held| held.shared_prompts(&self.train)) {

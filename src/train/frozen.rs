@@ -1,214 +1,214 @@
-//! The frozen reference: its log-probs come from the cache if they can, and it is loaded only if they cannot.
+//! A frozen model in a run. Its log-probs come from the cache if they can, and it is loaded only if they cannot.
 
 use serde_json::{Value, json};
 
+use super::inputs::FrozenInput;
+use crate::checkpoint::FingerprintedModel;
 use crate::data::{Example, MicroBatch, ScoreCache};
-use crate::distributed::World;
 use crate::engine::{Engine, LoadRequest, Model, Placement, SavedState};
 use crate::error::Result;
+use crate::logging::describe_model;
 use crate::model::ModelSource;
+use crate::objective::{FrozenRole, FrozenUse};
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
-use crate::train::inputs::{Inputs, OpenModel};
-use crate::train::micro_batches;
-use crate::train::record::describe_model;
 
-pub(crate) struct Reference<'run> {
+pub(crate) struct FrozenModel<'run> {
+    pub declared: FrozenRole,
+    /// Whether the model has the weights that the policy starts with.
+    pub is_policy_at_start: bool,
     source: &'run ModelSource,
     placement: Placement,
     model: Option<Model>,
-    /// It holds only an adapter of its own, if that, so it stays loaded.
+    /// Whether the base weights are another model's. This one then holds at most an adapter, and stays loaded.
     shares_base: bool,
-    has_moved: bool,
+    /// Whether the weights have been synced with the policy, and so differ from their files.
+    has_changed: bool,
     cache: Option<ScoreCache>,
-    /// It has the weights that the policy starts with.
-    pub is_policy_at_start: bool,
-    leads_machine: bool,
     report: &'run dyn Reporter,
-    /// What the model had done when it was last released.
-    released: Option<Value>,
+    /// The model's entry in run.json at the time when it was last freed.
+    facts_when_freed: Option<Value>,
     cached_batches: u64,
 }
 
-pub(crate) struct Scores {
-    /// For each example of the batch, a log-prob for each scored token.
+/// A frozen model's log-probs for one batch. Every rank has all of them.
+pub(crate) struct FrozenScores {
+    /// For each example of the batch, the log-prob of each scored token.
     pub by_example: Vec<Vec<f32>>,
     pub from_cache: bool,
 }
 
-impl<'run> Reference<'run> {
+impl<'run> FrozenModel<'run> {
+    /// Loads no weights yet.
     pub fn new(
-        checked: &'run OpenModel,
-        policy: Option<&OpenModel>,
+        input: &'run FrozenInput,
         recipe: &Recipe,
         engine: &Engine,
-        leads_machine: bool,
         report: &'run dyn Reporter,
     ) -> Self {
-        let computed_by = format!(
-            "{} {:?} gpu={}",
-            checked.fingerprint,
-            engine.compute.precision(),
-            engine.compute.device.is_cuda()
-        );
+        let compute = engine.compute;
+        let computed_by =
+            format!("{} {:?} gpu={}", input.model.fingerprint, compute.precision(), compute.device.is_cuda());
+        let has_cache = matches!(input.declared.usage, FrozenUse::LogProbs { cache: true, .. });
         Self {
-            source: &checked.source,
-            placement: Placement::of_reference(recipe),
+            declared: input.declared,
+            is_policy_at_start: false,
+            source: &input.model.source,
+            placement: input.declared.placement(recipe),
             model: None,
             shares_base: false,
-            has_moved: false,
-            cache: recipe.reference.cache.then(|| ScoreCache::open(&recipe.cache_dir(), &computed_by)),
-            is_policy_at_start: policy.is_some_and(|policy| policy.fingerprint == checked.fingerprint),
-            leads_machine,
+            has_changed: false,
+            cache: has_cache.then(|| ScoreCache::open(&recipe.cache_dir(), &computed_by)),
             report,
-            released: None,
+            facts_when_freed: None,
             cached_batches: 0,
         }
     }
 
-    /// The reference of `policy`, if the command has one.
-    pub fn beside(
-        world: &World,
-        engine: &mut Engine,
+    /// Collective. Makes the model beside a loaded policy, and shares that policy's base where it can.
+    pub(super) fn beside_policy(
+        input: &'run FrozenInput,
+        policy_files: &FingerprintedModel,
         policy: &Model,
-        inputs: &'run Inputs,
         recipe: &Recipe,
+        engine: &mut Engine,
         report: &'run dyn Reporter,
-    ) -> Result<Option<Self>> {
-        let Some(checked) = &inputs.reference else { return Ok(None) };
-        let mut reference = Self::new(
-            checked,
-            inputs.policy.as_ref(),
-            recipe,
-            engine,
-            world.rank_info.local_rank == 0,
-            report,
-        );
-        let OpenModel { source, base_fingerprint, .. } = inputs.policy()?;
-        if can_share_base(source, *base_fingerprint == checked.base_fingerprint, recipe) {
-            reference.share_base_of(engine, policy)?;
+    ) -> Result<Self> {
+        let mut frozen = Self::new(input, recipe, engine, report);
+        frozen.is_policy_at_start = policy_files.fingerprint == input.model.fingerprint;
+        let has_same_base = policy_files.base_fingerprint == input.model.base_fingerprint;
+        if input.declared.can_share_base(&policy.spec, has_same_base, recipe) {
+            frozen.share_base_of(engine, policy)?;
+        } else if !input.declared.gives_logprobs() {
+            frozen.load(engine)?;
         }
-        Ok(Some(reference))
+        Ok(frozen)
     }
 
-    /// Puts it on the frozen base that `other` has loaded.
+    /// Collective. Loads the model on the frozen base that `other` has loaded.
     pub fn share_base_of(&mut self, engine: &mut Engine, other: &Model) -> Result<()> {
-        let request =
-            LoadRequest { source: self.source, placement: &self.placement, trains: false, base: Some(other) };
-        (self.model, self.shares_base) = (Some(engine.add(request)?), true);
+        self.model = Some(engine.add(LoadRequest { base: Some(other), ..self.load_request() })?);
+        self.shares_base = true;
         Ok(())
     }
 
-    /// Loads the model if any rank lacks one of these examples, and releases it otherwise. Deciding ahead means
-    /// that a model which does not fit fails now, and not hours later.
+    /// Collective. Loads the weights that a checkpoint holds of a model that was synced with the policy.
+    pub(super) fn restore(&mut self, engine: &mut Engine, state: &SavedState) -> Result<()> {
+        self.model = Some(engine.add_resumed(self.load_request(), state, 0)?);
+        self.has_changed = true;
+        Ok(())
+    }
+
+    fn load_request(&self) -> LoadRequest<'_> {
+        LoadRequest { source: self.source, placement: &self.placement, trains: false, base: None }
+    }
+
+    /// Collective. Returns the model, which is loaded first if it is not in memory.
+    pub fn load(&mut self, engine: &mut Engine) -> Result<&mut Model> {
+        let model = match self.model.take() {
+            Some(model) => model,
+            None => engine.add(self.load_request())?,
+        };
+        Ok(self.model.insert(model))
+    }
+
+    /// Collective. Loads the model if any rank's cache lacks one of `examples`, and frees it otherwise. Deciding ahead
+    /// means that a model which does not fit fails now, and not hours later.
     pub fn prepare_for(
         &mut self,
         engine: &mut Engine,
         mut examples: impl Iterator<Item = Example>,
     ) -> Result<()> {
-        if self.shares_base || self.has_moved {
+        if self.shares_base || self.has_changed || !self.declared.gives_logprobs() {
             return Ok(());
         }
-        let lacks = examples.any(|example| !self.is_cached(example.key()));
-        if engine.world.all_gather_object(Ok(lacks))?.contains(&true) {
-            return self.loaded(engine).map(drop);
+        let lacks_some = examples.any(|example| !self.is_cached(example.key()));
+        if engine.world.all_gather_object(Ok(lacks_some))?.contains(&true) {
+            return self.load(engine).map(drop);
         }
-        if self.released.is_none() || self.model.is_some() {
-            self.report.note("the reference's log-probs are all in the cache, so it takes no memory");
-            self.released = Some(self.model.take().as_ref().map_or(json!({}), describe_model));
+        if self.facts_when_freed.is_none() || self.model.is_some() {
+            let role = self.declared.role;
+            self.report.note(&format!("the {role}'s log-probs are all in the cache, so it takes no memory"));
+            self.facts_when_freed = Some(self.model.take().as_ref().map_or(json!({}), describe_model));
         }
         Ok(())
     }
 
-    /// The same values on every rank.
+    /// Collective. Returns the batch's log-probs, from the cache if every rank has all of them there.
     pub fn score(
         &mut self,
         engine: &mut Engine,
         batch: &[Example],
         micro_batches: &[MicroBatch],
-    ) -> Result<Scores> {
+    ) -> Result<FrozenScores> {
         let keys: Vec<_> = batch.iter().map(Example::key).collect();
-        let lacks = !keys.iter().all(|&key| self.is_cached(key));
-        let [computes, flushes] =
-            engine.group.any([lacks, self.cache.as_ref().is_some_and(ScoreCache::is_due)])?;
+        let lacks_some = !keys.iter().all(|&key| self.is_cached(key));
+        let flush_is_due = self.cache.as_ref().is_some_and(ScoreCache::is_due);
+        let [computes, flushes] = engine.group.any([lacks_some, flush_is_due])?;
         if flushes {
-            self.flush(engine)?;
+            self.flush_cache(engine)?;
         }
+
         let mut by_example = vec![Vec::new(); batch.len()];
         if computes {
-            let model = self.loaded(engine)?;
-            by_example = micro_batches::score(engine, model, batch, micro_batches)?;
+            let model = self.load(engine)?;
+            by_example = engine.score_batch(model, batch, micro_batches)?;
+        } else {
+            self.cached_batches += 1;
         }
-        self.cached_batches += u64::from(!computes);
         if let Some(cache) = &mut self.cache {
             for (&key, logprobs) in keys.iter().zip(&mut by_example) {
                 cache.insert(key, logprobs);
-                // Values that are cached win over fresh ones, so a resumed run sees what an unbroken one would.
+                // Cached values win over fresh ones, so that a resumed run sees what an unbroken one would.
                 if let Some(cached) = cache.get(key) {
                     *logprobs = cached.into();
                 }
             }
         }
-        Ok(Scores { by_example, from_cache: !computes })
-    }
-
-    /// A cache that cannot be written costs time and nothing else.
-    pub fn flush(&mut self, engine: &Engine) -> Result<()> {
-        // A machine's leader writes the part, and its other ranks then find it there.
-        for leaders_turn in [true, false] {
-            if let Some(Err(error)) =
-                self.cache.as_mut().filter(|_| self.leads_machine == leaders_turn).map(ScoreCache::flush)
-            {
-                self.report.warn(&format!("reference log-probs are not being cached: {error}"));
-            }
-            engine.world.agree(Ok(()))?;
-        }
-        Ok(())
-    }
-
-    pub fn describe(&self) -> Value {
-        let mut facts =
-            self.model.as_ref().map(describe_model).or(self.released.clone()).unwrap_or(json!({}));
-        facts["loaded"] = json!(facts.get("gathers").is_some());
-        facts["shares_base"] = json!(self.shares_base);
-        facts["parameters"] = json!(self.source.parameters());
-        facts["cached_batches"] = json!(self.cached_batches);
-        facts
+        Ok(FrozenScores { by_example, from_cache: !computes })
     }
 
     fn is_cached(&self, key: u128) -> bool {
         self.cache.as_ref().is_some_and(|cache| cache.get(key).is_some())
     }
 
-    pub fn loaded(&mut self, engine: &mut Engine) -> Result<&mut Model> {
-        let model = self.model.take().map_or_else(|| engine.add_frozen(self.source, &self.placement), Ok)?;
-        Ok(self.model.insert(model))
-    }
-
-    /// Moves it towards the policy. Such a reference has no cache, since its log-probs do not last.
-    pub fn follow(&mut self, engine: &mut Engine, policy: &Model, share: f64) -> Result<()> {
-        let model = self.loaded(engine)?;
-        engine.blend(model, policy, share)?;
-        self.has_moved = true;
+    /// Collective. Writes new log-probs to disk. A cache that cannot be written only costs time, so that is a warning.
+    pub fn flush_cache(&mut self, engine: &Engine) -> Result<()> {
+        let Some(cache) = &mut self.cache else { return Ok(()) };
+        // A machine's first rank writes the file, and its other ranks then find it there.
+        let is_first = engine.world.rank_info.local_rank == 0;
+        for is_own_turn in [is_first, !is_first] {
+            if is_own_turn && let Err(error) = cache.flush() {
+                self.report.warn(&format!("{} log-probs are not being cached: {error}", self.declared.role));
+            }
+            engine.world.agree(Ok(()))?;
+        }
         Ok(())
     }
 
-    /// The model, if its files no longer have its weights.
-    pub fn moved(&self) -> Option<&Model> {
-        self.model.as_ref().filter(|_| self.has_moved)
-    }
-
-    pub fn restore(&mut self, engine: &mut Engine, state: &SavedState) -> Result<()> {
-        let request =
-            LoadRequest { source: self.source, placement: &self.placement, trains: false, base: None };
-        (self.model, self.has_moved) = (Some(engine.add_resumed(request, state, 0)?), true);
+    /// Collective. Moves the weights towards the policy's, if the model is synced and that is due after `step`.
+    pub(super) fn sync_if_due(&mut self, engine: &mut Engine, policy: &Model, step: u64) -> Result<()> {
+        if let Some(sync) = self.declared.sync().filter(|sync| step.is_multiple_of(sync.every_steps)) {
+            let model = self.load(engine)?;
+            engine.blend(model, policy, sync.alpha)?;
+            self.has_changed = true;
+        }
         Ok(())
     }
-}
 
-/// Whether the two are one frozen base in one place, with different adapters or none.
-pub(crate) fn can_share_base(policy: &ModelSource, has_same_base: bool, recipe: &Recipe) -> bool {
-    policy.spec.has_adapter()
-        && has_same_base
-        && Placement::of(&recipe.model) == Placement::of(&recipe.reference_model())
+    /// Returns the model if a checkpoint must hold it, because its files no longer have its weights.
+    pub(super) fn changed_model(&self) -> Option<&Model> {
+        self.model.as_ref().filter(|_| self.has_changed)
+    }
+
+    /// Returns the model's entry in run.json.
+    pub(super) fn describe(&self) -> Value {
+        let mut facts =
+            self.model.as_ref().map(describe_model).or(self.facts_when_freed.clone()).unwrap_or(json!({}));
+        facts["loaded"] = json!(facts.get("gathers").is_some());
+        facts["shares_base"] = json!(self.shares_base);
+        facts["parameters"] = json!(self.source.parameters());
+        facts["cached_batches"] = json!(self.cached_batches);
+        facts
+    }
 }

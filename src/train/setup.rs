@@ -1,266 +1,371 @@
-//! All that comes before a run's first step: checks, the output folder, and loading or resuming.
+//! All that comes before a run's first step: checks, the output folder, the plan, and loading or resuming.
 
 use std::path::PathBuf;
 use std::time::Instant;
 
 use bytesize::ByteSize;
-use serde_json::json;
 
-use crate::data::{BatchSampler, DataKind};
+use super::clock::Clock;
+use super::saving::RunWriter;
+use super::trainer::Trainer;
+use super::{InputNeeds, Inputs, Learner, Outcome, PolicyUse, SharedBase, StepHook};
+use crate::checkpoint::names::{MODEL, checkpoint_path};
+use crate::checkpoint::{
+    Origin, OutputDir, ResumePoint, RunFingerprint, RunState, RunStatus, find_resume_point,
+    pins_of_previous_run, retention,
+};
+use crate::data::BatchSampler;
 use crate::distributed::World;
-use crate::engine::{Engine, LoadRequest, Model, Placement, SavedState, export_kind};
+use crate::engine::{Engine, LoadRequest, LrSchedule, Model, Placement, export_kind};
 use crate::error::{Error, Result, bad_input};
+use crate::logging::model_card;
 use crate::model::{ModelSource, Param};
-use crate::objective::objective;
-use crate::recipe::{Method, Recipe, word_for};
-use crate::reporter::Reporter;
-use crate::train::card::model_card;
-use crate::train::checkpoint::{self, Manifest, Origin};
-use crate::train::clock::Clock;
-use crate::train::fingerprint::RunFingerprint;
-use crate::train::inputs::{Inputs, Needs, engine_for};
-use crate::train::logs::Logs;
-use crate::train::measure::Learner;
-use crate::train::output::{MODEL, Output};
-use crate::train::record::{RunRecord, Status};
-use crate::train::reference::Reference;
-use crate::train::resident::Host;
-use crate::train::resume::Found;
-use crate::train::run::Run;
-use crate::train::sampler::{self, Sampler};
-use crate::train::schedule::LrSchedule;
-use crate::train::sizing::{least_machine, require_fit, workload_of};
-use crate::train::{Metrics, Outcome, Plan, advice, resume, saving};
+use crate::objective::{Objective, Requirements};
+use crate::planner::{FrozenWorkload, Machine, Plan, Workload, advice_after_out_of_memory, require_fit};
+use crate::recipe::{Precision, Recipe, word_for};
+use crate::reporter::{Metrics, Reporter};
+use crate::rollout;
 
-pub(crate) struct Ending {
+pub(crate) struct RunSummary {
     pub outcome: Outcome,
+    /// The folder of the exported model.
     pub model: PathBuf,
     pub evaluation: Option<Metrics>,
 }
 
-/// With a `host`, the run takes its engine and its base from there.
+/// The engine and the loaded base that a server lends to a run.
+pub(crate) struct Host<'server> {
+    pub engine: &'server mut Engine,
+    pub base: &'server SharedBase,
+    pub hook: &'server dyn StepHook,
+}
+
+/// A run whose inputs are open and whose output folder is claimed, but whose weights are not loaded yet.
+struct Setup<'run> {
+    world: &'run World,
+    objective: &'run dyn Objective,
+    requirements: Requirements,
+    recipe: &'run Recipe,
+    inputs: Inputs,
+    output: OutputDir,
+    fingerprint: RunFingerprint,
+    resume: ResumePoint,
+    began: Instant,
+    report: &'run dyn Reporter,
+}
+
+/// Collective. Trains or resumes a run. `recipe` must have the objective's defaults filled in.
 pub(crate) fn train(
     world: &World,
-    method: Method,
-    recipe: Recipe,
+    objective: &dyn Objective,
+    recipe: &Recipe,
     overwrite: bool,
     host: Option<Host>,
     report: &dyn Reporter,
-) -> Result<Ending> {
-    let began = Instant::now();
-    let recipe = &recipe.resolved_for(method)?;
-    let folder = recipe.output.dir.clone().unwrap_or_default();
-    check_metric(method, recipe)?;
-    recipe.warning(method).into_iter().for_each(|warning| report.warn(warning));
-    let settings = RunFingerprint::of_result(method, recipe);
-    let pins = resume::pins(&folder, &settings, overwrite);
-    let (loaded, hook) = (host.as_ref().map(|host| host.base), host.as_ref().map(|host| host.hook));
-    let (purpose, reference) = (DataKind::of(method), recipe.needs_reference(method));
-    let (classifies, drops) = (method == Method::Reward, method == Method::Sft);
-    let needs = Needs {
-        purpose,
-        policy: true,
-        classifies,
-        trains: true,
-        reference,
-        base: loaded.map(|base| &base.opened),
-    };
-    let inputs = &Inputs::open(world, method.name(), recipe, needs, pins, report)?;
-    let source = &inputs.policy()?.source;
-    if !drops && source.adapter.as_ref().is_some_and(|adapter| adapter.dropout() > 0.0) {
-        report.note("the adapter's dropout is off, as it is in all but `zrl sft`");
+) -> Result<RunSummary> {
+    let setup =
+        Setup::open(world, objective, recipe, overwrite, host.as_ref().map(|host| host.base), report)?;
+    if setup.resume.is_finished {
+        report.note(&format!("this run has finished already, in {}", setup.output.folder.display()));
+        return Ok(setup.summary(Outcome::Finished, setup.resume.evaluation.clone()));
     }
-    if let Some(key) = source.spec.unimplemented_dropout.filter(|_| drops && recipe.train.dropout) {
+    let steps = setup.schedule().steps;
+    if host.is_some() && steps > recipe.serve.max_steps {
         bad_input!(
-            "{key} in the config.json of {} is not implemented: set train.dropout = false",
-            recipe.model.path
-        );
-    }
-    if recipe.train.router_aux_loss > 0.0 && !source.spec.has_experts {
-        bad_input!("train.router_aux_loss is set, but {} is no mixture of experts", recipe.model.path);
-    }
-
-    let output = Output::claim(world, &folder, recipe.cache_dir())?;
-    let (identity, model) = (settings.with_inputs(inputs), folder.join(MODEL));
-    let Found { is_finished, saved, evaluation, stale } =
-        resume::examine(world, &output, &identity, &inputs.paths(recipe), overwrite, report)?;
-    if is_finished {
-        report.note(&format!("this run has finished already, in {}", folder.display()));
-        return Ok(Ending { outcome: Outcome::Finished, model, evaluation });
-    }
-
-    let (data, train) = (&inputs.datasets, &recipe.train);
-    let order =
-        BatchSampler::new(data.train.len(), train.batch_size, recipe.data.shuffle.then_some(train.seed));
-    let timetable = LrSchedule::new(recipe, order.steps_per_epoch());
-    if host.is_some() && timetable.steps > recipe.serve.max_steps {
-        bad_input!(
-            "this job has {} steps, and the limit is {} (serve.max_steps)",
-            timetable.steps,
+            "this job has {steps} steps, and the limit is {} (serve.max_steps)",
             recipe.serve.max_steps
         );
     }
-    // On other hardware, `auto` could come to mean another precision than the run has had.
-    let settled = host
-        .as_ref()
-        .map(|host| host.engine.compute.precision())
-        .or(saved.as_ref().map(|saved| saved.precision));
-    let machine = loaded.map_or_else(|| least_machine(world, recipe), |base| Ok(base.machine))?;
-    let work = workload_of(method, recipe, inputs, settled)?;
-    let plan = require_fit(recipe, work, machine)?;
+
+    // On other hardware, "auto" could come to mean another precision than the run has had.
+    let (machine, precision) = match &host {
+        Some(host) => (host.base.machine, Some(host.engine.compute.precision())),
+        None => {
+            let saved = setup.resume.checkpoint.as_ref();
+            (Machine::least_of_ranks(world, recipe)?, saved.map(|manifest| manifest.precision))
+        }
+    };
+    let work = setup.workload(precision)?;
+    let plan = require_fit(recipe, &work, machine)?;
     if !plan.leaves_spare() {
         report.warn(
             "this run leaves less than 5% of the GPU's memory spare. `zrl plan` shows what takes the room",
         );
     }
-    let mut ending = world.run_task(|| {
-        let mut own_engine = None;
-        let engine = match host {
-            Some(host) => host.engine,
-            None => own_engine.insert(engine_for(world, recipe, plan.precision)?),
+
+    let mut summary = world.run_task(|| match host {
+        Some(Host { engine, base, hook }) => setup.load_and_run(engine, &plan, Some(&base.model), Some(hook)),
+        None => {
+            setup.load_and_run(&mut Engine::for_recipe(world, recipe, plan.precision)?, &plan, None, None)
+        }
+    });
+    if let Err(Error::OutOfMemory(failure)) = &mut summary {
+        failure.advice = Some(advice_after_out_of_memory(recipe, &work, &plan, failure));
+    }
+    summary
+}
+
+impl<'run> Setup<'run> {
+    fn open(
+        world: &'run World,
+        objective: &'run dyn Objective,
+        recipe: &'run Recipe,
+        overwrite: bool,
+        shared_base: Option<&SharedBase>,
+        report: &'run dyn Reporter,
+    ) -> Result<Self> {
+        let began = Instant::now();
+        let requirements = objective.requirements(recipe);
+        check_keep_best(objective, &requirements, recipe)?;
+        if let Some(warning) = objective.warning() {
+            report.warn(&warning);
+        }
+
+        let folder = recipe.output_dir(objective.name());
+        let settings = RunFingerprint::of_result(objective.name(), requirements.sections, recipe);
+        let pins = pins_of_previous_run(&folder, &settings, overwrite);
+        let needs = InputNeeds {
+            data: requirements.data,
+            policy: Some(PolicyUse { is_classifier: requirements.policy_is_classifier, is_trained: true }),
+            frozen: &requirements.frozen_models,
+            rollouts: requirements.rollouts(),
+            shared_base: shared_base.map(|base| &base.files),
         };
+        let inputs = Inputs::open(world, objective.name(), recipe, needs, pins, report)?;
+        let policy = &inputs.policy()?.source;
+        check_policy(policy, &requirements, recipe, report)?;
+
+        let output = OutputDir::claim(world, &folder, recipe.cache_dir())?;
+        let fingerprint =
+            settings.with_adapter(policy.adapter.as_ref()).with_contents(inputs.content_hashes());
+        let resume =
+            find_resume_point(world, &output, &fingerprint, &inputs.paths(recipe), overwrite, report)?;
+        Ok(Self {
+            world,
+            objective,
+            requirements,
+            recipe,
+            inputs,
+            output,
+            fingerprint,
+            resume,
+            began,
+            report,
+        })
+    }
+
+    fn batch_sampler(&self) -> BatchSampler {
+        let train = &self.recipe.train;
+        let shuffle_seed = self.recipe.data.shuffle.then_some(train.seed);
+        BatchSampler::new(self.inputs.datasets.train.len(), train.batch_size, shuffle_seed)
+    }
+
+    fn schedule(&self) -> LrSchedule {
+        LrSchedule::new(self.recipe, self.batch_sampler().steps_per_epoch())
+    }
+
+    /// Describes the run for the planner, with its real longest row.
+    fn workload(&self, precision: Option<Precision>) -> Result<Workload<'_>> {
+        let policy = self.inputs.policy()?;
+        let frozen = self.inputs.frozen.values().map(|input| FrozenWorkload {
+            declared: input.declared,
+            source: &input.model.source,
+            has_policys_base: input.model.base_fingerprint == policy.base_fingerprint,
+        });
+        let rollouts = self.requirements.rollouts();
+        let longest_row = self.inputs.datasets.train.iter().map(|example| example.cost()).max().unwrap_or(0);
+        Ok(Workload {
+            policy: &policy.source,
+            frozen: frozen.collect(),
+            completions_per_prompt: rollouts.map(|settings| settings.completions_per_prompt),
+            largest_example: longest_row + rollouts.map_or(0, |_| self.recipe.generation.max_tokens),
+            precision,
+        })
+    }
+
+    fn load_and_run(
+        &self,
+        engine: &mut Engine,
+        plan: &Plan,
+        shared_base: Option<&Model>,
+        hook: Option<&dyn StepHook>,
+    ) -> Result<RunSummary> {
+        let Self { world, report, .. } = *self;
+        let policy = self.inputs.policy()?;
         engine.recompute = Some(plan.recompute);
-        report.note(&introduction(source, engine, &plan));
-        let kind = export_kind(&source.spec, recipe.output.dtype, engine.compute.kind);
-        let export_bytes =
-            (source.spec.exported().map(Param::len).sum::<usize>() * kind.elt_size_in_bytes()) as u64;
-        let checkpoint_bytes = saving::checkpoint_bytes(recipe, &source.spec);
-        world.on_first_rank(|| {
-            saving::require_room(
-                &folder,
-                output.room()?,
-                train,
-                timetable.steps,
+        report.note(&introduction(&policy.source, engine, plan));
+        let checkpoint_bytes = self.require_disk_room(engine)?;
+
+        let checkpoint = self.resume.checkpoint.as_ref();
+        let progress = checkpoint.map(|manifest| manifest.progress.clone()).unwrap_or_default();
+        let learner = self.load_models(engine, plan, shared_base)?;
+        let mut state = RunState::new(self.fingerprint.clone(), self.inputs.pins.clone());
+        state.evaluation = self.resume.evaluation.clone();
+        let schedule = self.schedule();
+        let writer = RunWriter {
+            world,
+            output: &self.output,
+            state,
+            plan,
+            schedule,
+            origin: Origin::of(policy),
+            clock: Clock::new(self.began, progress.step, retention::estimated_save_time(checkpoint_bytes)),
+            logs: None,
+            report,
+        };
+        let datasets = &self.inputs.datasets;
+        let batches = self.batch_sampler();
+        let mut trainer =
+            Trainer { world, learner, writer, datasets, batches, schedule, progress, hook, report };
+        trainer.prepare_frozen_models()?;
+        if trainer.learner.engine.group.any([report.wants_stop()])? == [true] {
+            report.note("stopped before the first step, with nothing changed");
+            return Ok(self.summary(Outcome::Stopped, None));
+        }
+
+        // Only now that the models have loaded is anything of an earlier run removed.
+        world.on_first_rank(|| self.output.remove(&self.resume.stale))?;
+        trainer.writer.write_run_json(RunStatus::Running, &trainer.learner, &trainer.progress)?;
+        trainer.writer.open_logs(&trainer.progress, self.requirements.rollouts().is_some())?;
+        let outcome = trainer.run()?;
+        Ok(self.summary(outcome, trainer.writer.state.evaluation))
+    }
+
+    /// Collective. Refuses a run whose checkpoints and export would fill the disk, and returns a checkpoint's size.
+    fn require_disk_room(&self, engine: &Engine) -> Result<u64> {
+        let spec = &self.inputs.policy()?.source.spec;
+        let kind = export_kind(spec, self.recipe.output.dtype, engine.compute.kind);
+        let export_bytes = (spec.exported().map(Param::len).sum::<usize>() * kind.elt_size_in_bytes()) as u64;
+        let synced_models =
+            self.requirements.frozen_models.iter().filter(|model| model.sync().is_some()).count();
+        let checkpoint_bytes = retention::checkpoint_bytes(spec, synced_models);
+        self.world.on_first_rank(|| {
+            let room = self.output.room()?;
+            let steps = self.schedule().steps;
+            retention::require_room(
+                &self.output.folder,
+                room,
+                &self.recipe.train,
+                steps,
                 checkpoint_bytes,
                 export_bytes,
             )
         })?;
-
-        let mut policy =
-            load_policy(engine, recipe, inputs, saved.as_ref(), loaded.map(|base| &base.model), report)?;
-        policy.assets.set_card(model_card(method, recipe, source));
-        let mut reference = Reference::beside(world, engine, &policy, inputs, recipe, report)?;
-        if let Some((reference, saved)) = reference.as_mut().zip(saved.as_ref())
-            && !saved.reference_parts.is_empty()
-        {
-            let folder = checkpoint::path_of(&folder, saved.progress.step);
-            reference.restore(engine, &SavedState::new(&folder, &saved.reference_parts))?;
-        }
-        let (objective, micro_tokens) =
-            (objective(method, recipe, source.spec.has_encoder()), plan.micro_tokens);
-        let sampler = (method == Method::Grpo)
-            .then(|| Sampler::new(world, engine, inputs, recipe, micro_tokens, report))
-            .transpose()?;
-        let learner = Learner { policy, reference, sampler, engine, objective, recipe, micro_tokens };
-        let progress = saved.map(|saved| saved.progress).unwrap_or_default();
-        let mut record = RunRecord::new(identity, inputs.pins.clone());
-        record.evaluation = evaluation;
-        record.planned_memory = json!({
-            "host_bytes": plan.peak_host_bytes,
-            "device_bytes": plan.machine.is_gpu.then_some(plan.peak_device_bytes),
-            "device_tensor_bytes": plan.machine.is_gpu.then(|| plan.tensor_bytes(true)),
-        });
-        let clock = Clock::new(began, progress.step, saving::likely_duration(checkpoint_bytes));
-        let origin = Origin::of(inputs.policy()?, recipe);
-        let mut run = Run {
-            world,
-            learner,
-            data,
-            order,
-            timetable,
-            progress,
-            record,
-            logs: None,
-            method,
-            output: &output,
-            clock,
-            origin,
-            hook,
-            report,
-        };
-        run.prepare_reference()?;
-        if run.learner.engine.group.any([report.wants_stop()])? == [true] {
-            report.note("stopped before the first step, with nothing changed");
-            return Ok(Ending { outcome: Outcome::Stopped, model, evaluation: None });
-        }
-        // Only now that the models have loaded is anything of an earlier run removed.
-        world.on_first_rank(|| output.remove(&stale))?;
-        run.write_record(Status::Running)?;
-        world.on_first_rank(|| {
-            Logs::open(&folder, &run.progress, method == Method::Grpo).map(|logs| run.logs = Some(logs))
-        })?;
-        let outcome = run.train()?;
-        Ok(Ending { outcome, model, evaluation: run.record.evaluation })
-    });
-    if let Err(Error::OutOfMemory(failure)) = &mut ending {
-        failure.advice = Some(advice::after_failure(recipe, work, &plan, failure));
+        Ok(checkpoint_bytes)
     }
-    ending
+
+    /// Collective. Loads the models from their files, or from the checkpoint that the run resumes from.
+    fn load_models<'models>(
+        &'models self,
+        engine: &'models mut Engine,
+        plan: &Plan,
+        shared_base: Option<&Model>,
+    ) -> Result<Learner<'models>> {
+        let Self { objective, recipe, report, .. } = *self;
+        let files = self.inputs.policy()?;
+        let placement = &Placement::with_optimizer(&recipe.model, recipe);
+        let request = LoadRequest { source: &files.source, placement, trains: true, base: shared_base };
+        let checkpoint = self.resume.checkpoint.as_ref();
+        let checkpoint = checkpoint
+            .map(|manifest| (manifest, checkpoint_path(&self.output.folder, manifest.progress.step)));
+
+        let mut policy = match &checkpoint {
+            Some((manifest, folder)) => {
+                report.note(&format!(
+                    "resuming after step {}, from {}",
+                    manifest.progress.step,
+                    folder.display()
+                ));
+                for pin in self.inputs.pins.describe() {
+                    report.note(&format!("as when it began, {pin}"));
+                }
+                engine.add_resumed(request, &manifest.policy_state(folder)?, manifest.updates)?
+            }
+            None => engine.add(request)?,
+        };
+        policy.assets.set_base_fingerprint(&files.base_fingerprint);
+        policy.assets.set_card(model_card(objective, recipe, &files.source));
+        if let Some(template) = &self.inputs.datasets.own_template {
+            policy.assets.set_chat_template(template.clone());
+        }
+
+        let objective = (objective, &self.requirements);
+        let mut learner =
+            Learner::new(engine, policy, objective, &self.inputs, recipe, plan.micro_tokens, report)?;
+        if let Some((manifest, folder)) = &checkpoint {
+            for (&role, frozen) in &mut learner.frozen {
+                if let Some(state) = manifest.state_of(role, folder) {
+                    frozen.restore(learner.engine, &state)?;
+                }
+            }
+        }
+        Ok(learner)
+    }
+
+    fn summary(&self, outcome: Outcome, evaluation: Option<Metrics>) -> RunSummary {
+        RunSummary { outcome, model: self.output.folder.join(MODEL), evaluation }
+    }
 }
 
-fn check_metric(method: Method, recipe: &Recipe) -> Result<()> {
-    let names = match method {
-        Method::Grpo => sampler::metric_names(recipe),
-        _ => {
-            ["loss"].into_iter().chain(objective(method, recipe, false).metrics()).map(String::from).collect()
-        }
+/// Refuses a `train.keep_best` that names none of the run's held-out metrics.
+fn check_keep_best(objective: &dyn Objective, requirements: &Requirements, recipe: &Recipe) -> Result<()> {
+    let names = match requirements.rollouts() {
+        Some(settings) => rollout::metric_names(settings),
+        None => ["loss"].into_iter().chain(objective.metric_names()).map(String::from).collect(),
     };
     let known: Vec<_> = names.iter().map(|name| format!("eval_{name}")).collect();
-    match &recipe.train.keep_best {
-        Some(metric) if !known.contains(metric) => {
-            bad_input!("train.keep_best must be one of {}", known.join(", "))
-        }
-        _ => Ok(()),
+    if recipe.train.keep_best.as_ref().is_some_and(|metric| !known.contains(metric)) {
+        bad_input!("train.keep_best must be one of {}", known.join(", "));
     }
+    Ok(())
 }
 
-fn load_policy(
-    engine: &mut Engine,
+/// Refuses settings that the policy's architecture cannot honour.
+fn check_policy(
+    policy: &ModelSource,
+    requirements: &Requirements,
     recipe: &Recipe,
-    inputs: &Inputs,
-    saved: Option<&Manifest>,
-    base: Option<&Model>,
     report: &dyn Reporter,
-) -> Result<Model> {
-    let source = &inputs.policy()?.source;
-    let placement = &Placement::of_policy(recipe);
-    let request = LoadRequest { source, placement, trains: true, base };
-    let mut policy = match saved {
-        Some(Manifest { progress, parts, updates, .. }) => {
-            let folder =
-                checkpoint::path_of(recipe.output.dir.as_deref().unwrap_or("".as_ref()), progress.step);
-            report.note(&format!("resuming after step {}, from {}", progress.step, folder.display()));
-            inputs.pins.describe().iter().for_each(|pin| report.note(&format!("as when it began, {pin}")));
-            engine.add_resumed(request, &SavedState::new(&folder, parts), *updates)?
-        }
-        None => engine.add(request)?,
-    };
-    policy.assets.set_base_fingerprint(&inputs.policy()?.base_fingerprint);
-    if let Some(template) = &inputs.datasets.own_template {
-        policy.assets.set_chat_template(template.clone());
+) -> Result<()> {
+    let path = &recipe.model.path;
+    if !requirements.uses_dropout && policy.adapter.as_ref().is_some_and(|adapter| adapter.dropout() > 0.0) {
+        report.note("the adapter's dropout is off, since this objective trains without dropout");
     }
-    Ok(policy)
+    if let Some(key) = policy.spec.unimplemented_dropout
+        && requirements.uses_dropout
+        && recipe.train.dropout
+    {
+        bad_input!("{key} in the config.json of {path} is not implemented: set train.dropout = false");
+    }
+    if recipe.train.router_aux_loss > 0.0 && !policy.spec.has_experts {
+        bad_input!("train.router_aux_loss is set, but {path} is no mixture of experts");
+    }
+    Ok(())
 }
 
-fn introduction(source: &ModelSource, engine: &Engine, plan: &Plan) -> String {
-    let (all, trained) = (source.parameters(), source.spec.unfrozen().map(Param::len).sum::<usize>());
+/// Returns the line that says what is trained, on what, and with which automatic settings.
+fn introduction(policy: &ModelSource, engine: &Engine, plan: &Plan) -> String {
     let millions = |count: usize| format!("{:.1}M", count as f64 / 1e6);
-    let share =
-        if trained < all { format!(", {} of them trained,", millions(trained)) } else { String::new() };
-    let device = match engine.compute.device.is_cuda() {
-        true => "GPU".into(),
-        false => format!("{} CPU threads", tch::get_num_threads()),
+    let parameters = policy.parameters();
+    let trained: usize = policy.spec.unfrozen().map(Param::len).sum();
+    let of_them = if trained < parameters {
+        format!(", {} of them trained,", millions(trained))
+    } else {
+        String::new()
     };
-    let (precision, peak) = (
-        word_for(plan.precision),
-        if plan.machine.is_gpu { plan.peak_device_bytes } else { plan.peak_host_bytes },
-    );
-    let (pack, recomputed) = (plan.micro_tokens, if plan.recompute { ", recomputed" } else { "" });
+    let (device, peak) = if plan.machine.is_gpu {
+        ("GPU".into(), plan.peak_device_bytes)
+    } else {
+        (format!("{} CPU threads", tch::get_num_threads()), plan.peak_host_bytes)
+    };
     format!(
-        "{}: {} parameters{share} in {precision} on {} x {device}. Packs of {pack} tokens{recomputed}; up to {} a rank",
-        source.repo.name(),
-        millions(all),
+        "{}: {} parameters{of_them} in {} on {} x {device}. Packs of {} tokens{}; up to {} a rank",
+        policy.repo.name(),
+        millions(parameters),
+        word_for(plan.precision),
         engine.group.size,
+        plan.micro_tokens,
+        if plan.recompute { ", recomputed" } else { "" },
         ByteSize(peak)
     )
 }
