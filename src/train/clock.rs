@@ -1,26 +1,32 @@
-//! A run's times: when it last saved, and whether it must stop to meet a limit.
+//! A run's times: when it last saved, and whether it must stop to meet `train.max_time`.
 
 use std::time::{Duration, Instant};
 
 #[derive(Clone)]
-pub(crate) struct Clock {
+pub(super) struct Clock {
     began: Instant,
     last_save: Instant,
-    /// The step of that save.
+    /// The step of the latest checkpoint, or 0 if there is none.
     pub saved_step: u64,
     longest_step: Duration,
     longest_save: Option<Duration>,
-    /// Stands in until a save has been timed.
-    likely_save: Duration,
+    /// This estimate stands in for `longest_save` until a save has been timed.
+    estimated_save: Duration,
 }
 
 impl Clock {
-    pub fn new(began: Instant, saved_step: u64, likely_save: Duration) -> Self {
-        let (longest_step, longest_save) = Default::default();
-        Self { began, last_save: Instant::now(), saved_step, longest_step, longest_save, likely_save }
+    pub fn new(began: Instant, saved_step: u64, estimated_save: Duration) -> Self {
+        Self {
+            began,
+            last_save: Instant::now(),
+            saved_step,
+            longest_step: Duration::ZERO,
+            longest_save: None,
+            estimated_save,
+        }
     }
 
-    pub fn stepped(&mut self, took: Duration) {
+    pub fn record_step(&mut self, took: Duration) {
         self.longest_step = self.longest_step.max(took);
     }
 
@@ -28,8 +34,9 @@ impl Clock {
         !self.longest_step.is_zero()
     }
 
-    pub fn saved(&mut self, step: u64, took: Duration) {
-        (self.saved_step, self.last_save) = (step, Instant::now());
+    pub fn record_save(&mut self, step: u64, took: Duration) {
+        self.saved_step = step;
+        self.last_save = Instant::now();
         self.longest_save = self.longest_save.max(Some(took));
     }
 
@@ -37,8 +44,9 @@ impl Clock {
         self.last_save.elapsed()
     }
 
-    /// Whether a save that is due, one more step and the save after it might end after `limit`.
+    /// Returns whether a save that is due, one more step and the save after it might end after `limit`.
     pub fn is_near(&self, limit: Duration) -> bool {
-        self.began.elapsed() + self.longest_step + 2 * self.longest_save.unwrap_or(self.likely_save) >= limit
+        let save = self.longest_save.unwrap_or(self.estimated_save);
+        self.began.elapsed() + self.longest_step + 2 * save >= limit
     }
 }

@@ -1,221 +1,326 @@
 //! Applies an objective to batches, with or without its gradient.
 
+use std::collections::BTreeMap;
+
 use tch::Tensor;
 
+use super::frozen::FrozenScores;
+use super::{FrozenModel, Inputs};
 use crate::data::{Example, HeadOutput, MicroBatch, Split};
 use crate::engine::{AdamW, Engine, LogProbs, Model};
 use crate::error::Result;
-use crate::objective::{LossInputs, Objective, Preview};
-use crate::recipe::Recipe;
-use crate::reporter::Reporter;
-use crate::train::Metrics;
-use crate::train::micro_batches::{self, SCORED_BY_A_RANK_AT_ONCE, micro_batches, read_as};
-use crate::train::reference::{Reference, Scores};
-use crate::train::sampler::Sampler;
+use crate::logging::Evaluation;
+use crate::objective::{BatchLogProbs, LossInputs, Objective, Requirements};
+use crate::recipe::{ModelRole, Recipe};
+use crate::reporter::{Metrics, Reporter};
+use crate::rollout::{Generator, PromptGroup, RewardModel, Rewards, RolloutBatch, RolloutSampler};
 
-/// The models, and the objective that judges them.
+/// The loaded models, and the objective that judges them.
 pub(crate) struct Learner<'run> {
     pub policy: Model,
-    pub reference: Option<Reference<'run>>,
-    /// Set if the policy writes the answers that it learns from.
-    pub sampler: Option<Sampler<'run>>,
+    pub frozen: BTreeMap<ModelRole, FrozenModel<'run>>,
+    /// The sampler, if the policy generates the completions that it learns from.
+    pub(super) sampler: Option<RolloutSampler<'run>>,
     pub engine: &'run mut Engine,
-    pub objective: Box<dyn Objective>,
-    pub recipe: &'run Recipe,
-    pub micro_tokens: usize,
+    objective: &'run dyn Objective,
+    pub(super) requirements: &'run Requirements,
+    pub(super) recipe: &'run Recipe,
+    micro_tokens: usize,
 }
 
-/// The loss and each metric of some batches, over all ranks.
+/// The loss and the metrics of some batches over all ranks, before they are averaged.
 #[derive(Default)]
-pub(crate) struct MetricSums {
-    /// Each with its row.
-    pub by_example: Vec<(u64, Vec<f64>)>,
+pub(super) struct MetricSums {
+    pub by_example: Vec<ExampleMetrics>,
+    /// What the sum of the loss, and of each metric, is divided by.
     divisors: Vec<f64>,
 }
 
-pub(crate) struct Evaluation {
-    pub metrics: Metrics,
-    /// For each held-out pair, by how much its chosen answer is ahead. Other rows have none.
-    pub margins: Vec<f64>,
+pub(super) struct ExampleMetrics {
+    pub row: u64,
+    /// The example's term of the loss, and then of each metric.
+    pub values: Vec<f64>,
 }
 
-/// A batch that has been dealt, with all that stays the same over its updates.
-struct PreparedBatch {
+/// Examples that have been split into this rank's micro-batches, and scored by the frozen models.
+struct ScoredBatch {
     examples: Vec<Example>,
-    divisors: Vec<f64>,
     micro_batches: Vec<MicroBatch>,
-    scores: Option<Scores>,
-    previews: Vec<Preview>,
-    /// For each hand, the policy's log-probs at the first update.
+    frozen_scores: BTreeMap<ModelRole, FrozenScores>,
+}
+
+/// A batch with all that stays the same over its optimizer updates.
+struct PreparedBatch {
+    scored: ScoredBatch,
+    divisors: Vec<f64>,
+    prescored: BatchLogProbs,
+    /// For each micro-batch, the policy's log-probs at the first update.
     old_logprobs: Vec<Option<LogProbs>>,
 }
 
-impl Learner<'_> {
-    /// Returns the gradient's mean norm too. The first update whose norm is not finite is the last.
-    pub fn learn(&mut self, batch: &[Example], adamw: &AdamW) -> Result<(MetricSums, f64)> {
-        let (mut prepared, mut sums, mut norm) = (self.prepare(batch)?, MetricSums::default(), 0.0_f64);
-        let updates = if self.sampler.is_some() { self.recipe.grpo.iterations } else { 1 };
+impl<'run> Learner<'run> {
+    /// Collective. Sets up the frozen models and the sampler beside a loaded policy.
+    pub fn new(
+        engine: &'run mut Engine,
+        policy: Model,
+        (objective, requirements): (&'run dyn Objective, &'run Requirements),
+        inputs: &'run Inputs,
+        recipe: &'run Recipe,
+        micro_tokens: usize,
+        report: &'run dyn Reporter,
+    ) -> Result<Self> {
+        let policy_files = inputs.policy()?;
+        let mut sampler = None;
+        if let Some(settings) = requirements.rollouts() {
+            let tokenizer = &inputs.datasets.tokenizer;
+            let generator =
+                Generator::new(&recipe.generation, &policy_files.source, tokenizer, micro_tokens, report)?;
+            let reward_model = inputs
+                .frozen
+                .values()
+                .find_map(|input| input.tokenizer.as_ref())
+                .map(|tokenizer| RewardModel::new(tokenizer, &recipe.data, &inputs.pins, micro_tokens));
+            let rewards = Rewards::new(settings, recipe.generation.max_tokens, reward_model.transpose()?)?;
+            sampler = Some(RolloutSampler { settings, generator, rewards, seed: recipe.train.seed });
+        }
+
+        let mut frozen = BTreeMap::new();
+        for (&role, input) in &inputs.frozen {
+            frozen.insert(
+                role,
+                FrozenModel::beside_policy(input, policy_files, &policy, recipe, engine, report)?,
+            );
+        }
+        Ok(Self { policy, frozen, sampler, engine, objective, requirements, recipe, micro_tokens })
+    }
+
+    /// Collective. Samples a step's rollouts, if the objective learns from those.
+    pub(super) fn roll_out(&mut self, prompts: &[Example], step: u64) -> Result<Option<RolloutBatch>> {
+        let groups = self.sample(prompts, Some(step))?;
+        Ok(self.sampler.as_ref().map(|sampler| sampler.training_batch(self.objective, prompts, &groups)))
+    }
+
+    fn sample(&mut self, prompts: &[Example], step: Option<u64>) -> Result<Vec<PromptGroup>> {
+        let Some(sampler) = &self.sampler else { return Ok(Vec::new()) };
+        let reward_model = self.frozen.values_mut().find(|model| !model.declared.gives_logprobs());
+        let reward_model = reward_model.map(|model| model.load(self.engine)).transpose()?;
+        sampler.sample(self.engine, &mut self.policy, reward_model, prompts, step)
+    }
+
+    /// Collective. Makes a batch's optimizer updates, and returns its metrics and the mean norm of its gradients.
+    /// An update whose norm is not finite changes nothing, and is the batch's last.
+    pub(super) fn learn(&mut self, batch: &[Example], adamw: &AdamW) -> Result<(MetricSums, f64)> {
+        let mut prepared = self.prepare(batch)?;
+        let updates = self.requirements.rollouts().map_or(1, |settings| settings.updates_per_batch);
+        let mut sums = MetricSums::default();
+        let mut grad_norm = 0.0_f64;
         for _ in 0..updates {
-            sums.add(self.measure(&mut prepared, true)?);
-            norm += self.engine.step(&mut self.policy, adamw)? / updates as f64;
-            if !norm.is_finite() {
+            sums.add(self.compute_loss(&mut prepared, true)?);
+            grad_norm += self.engine.step(&mut self.policy, adamw)? / updates as f64;
+            if !grad_norm.is_finite() {
                 break;
             }
         }
-        Ok((sums, norm))
+        Ok((sums, grad_norm))
     }
 
-    /// `None` if some rank came to want to stop.
+    /// Collective. Returns `None` if any rank asks to stop before the evaluation ends.
     pub fn evaluate(
         &mut self,
         held_out: &Split,
         wants_stop: impl Fn() -> bool,
         report: &dyn Reporter,
     ) -> Result<Option<Evaluation>> {
-        let (mut sums, mut samples, mut done, rows) =
-            (MetricSums::default(), Vec::new(), 0, held_out.len() as u64);
-        let size = match self.objective.couples_examples() {
-            true => self.recipe.train.batch_size,
-            false => SCORED_BY_A_RANK_AT_ONCE * self.engine.group.size,
+        let batch_size = if self.objective.couples_examples() {
+            self.recipe.train.batch_size
+        } else {
+            self.engine.scoring_batch_size()
         };
-        for batch in held_out.batches(size) {
+        let mut sums = MetricSums::default();
+        let mut groups = Vec::new();
+        let mut rows_done = 0;
+        for batch in held_out.batches(batch_size) {
             if self.engine.group.any([wants_stop()])? == [true] {
                 return Ok(None);
             }
-            if let Some(sampler) = &mut self.sampler {
-                samples.extend(sampler.sample(self.engine, &mut self.policy, &batch, None)?);
+            if self.sampler.is_some() {
+                groups.extend(self.sample(&batch, None)?);
             } else {
                 let mut prepared = self.prepare(&batch)?;
-                sums.add(self.measure(&mut prepared, false)?);
+                sums.add(self.compute_loss(&mut prepared, false)?);
             }
-            done += batch.len() as u64;
-            report.progress("evaluating", done, rows, "rows");
+            rows_done += batch.len() as u64;
+            report.progress("evaluating", rows_done, held_out.len() as u64, "rows");
         }
-        let metrics =
-            self.sampler.as_ref().map_or_else(|| self.means(&sums), |sampler| sampler.metrics(&samples));
-        let metrics = metrics.into_iter().chain([("examples".into(), rows.into())]);
-        Ok(Some(Evaluation {
-            metrics: metrics.map(|(name, value)| (format!("eval_{name}"), value)).collect(),
-            margins: self
-                .objective
-                .margin()
-                .into_iter()
-                .flat_map(|metric| sums.by_example.iter().map(move |(_, values)| values[1 + metric]))
-                .collect(),
-        }))
+
+        let mut metrics = match &self.sampler {
+            Some(sampler) => sampler.metrics(&groups),
+            None => self.means(&sums),
+        };
+        metrics.insert("examples".into(), rows_done.into());
+        let metrics = metrics.into_iter().map(|(name, value)| (format!("eval_{name}"), value)).collect();
+        let margins = match self.objective.margin_metric() {
+            Some(metric) => sums.by_example.iter().map(|example| example.values[1 + metric]).collect(),
+            None => Vec::new(),
+        };
+        Ok(Some(Evaluation { metrics, margins }))
     }
 
-    pub fn means(&self, sums: &MetricSums) -> Metrics {
-        let names = ["loss"].into_iter().chain(self.objective.metrics()).chain(["aux_loss"]);
-        let sum = |column: usize| sums.by_example.iter().fold(0.0, |sum, (_, values)| sum + values[column]);
+    /// Collective. Writes the frozen models' new log-probs to their caches.
+    pub fn flush_caches(&mut self) -> Result<()> {
+        for frozen in self.frozen.values_mut() {
+            frozen.flush_cache(self.engine)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the mean of the loss and of each metric, by name.
+    pub(super) fn means(&self, sums: &MetricSums) -> Metrics {
+        let sum =
+            |column: usize| sums.by_example.iter().fold(0.0, |sum, example| sum + example.values[column]);
         let mean = |(column, &divisor): (usize, &f64)| (divisor > 0.0).then(|| sum(column) / divisor);
         let mut means: Vec<_> = sums.divisors.iter().enumerate().map(mean).collect();
-        self.objective.complete(&mut means);
+        self.objective.derive_metrics(&mut means);
+        let names = ["loss"].into_iter().chain(self.objective.metric_names()).chain(["aux_loss"]);
         names.zip(means).filter_map(|(name, mean)| Some((name.into(), mean?.into()))).collect()
     }
 
     fn prepare(&mut self, batch: &[Example]) -> Result<PreparedBatch> {
-        let (examples, divisors) = (self.objective.select(batch), self.objective.divisors(batch));
-        let (micro_batches, scores) = self.partition(&examples)?;
-        let mut previews = Vec::new();
-        if let Some(previewed) = self.objective.to_preview(&examples) {
-            let other = (previewed != examples).then(|| self.partition(&previewed)).transpose()?;
-            let (micro_batches, scores) = other
-                .as_ref()
-                .map_or((&micro_batches, &scores), |(micro_batches, scores)| (micro_batches, scores));
-            let ours = micro_batches::score(self.engine, &mut self.policy, &previewed, micro_batches)?;
-            let theirs = scores.iter().flat_map(|scores| scores.by_example.clone());
-            previews.extend(
-                ours.into_iter().zip(theirs).map(|(policy, reference)| Preview { policy, reference }),
-            );
-        }
-        Ok(PreparedBatch {
-            old_logprobs: micro_batches.iter().map(|_| None).collect(),
-            examples,
-            divisors,
-            micro_batches,
-            scores,
-            previews,
-        })
+        let scored = self.score_with_frozen_models(self.objective.select(batch, &self.policy.spec))?;
+        let prescored = match self.objective.examples_to_prescore(&scored.examples, &self.policy.spec) {
+            Some(examples) if examples == scored.examples => self.prescore(&scored)?,
+            Some(examples) => {
+                let others = self.score_with_frozen_models(examples)?;
+                self.prescore(&others)?
+            }
+            None => BatchLogProbs::new(),
+        };
+        let old_logprobs = scored.micro_batches.iter().map(|_| None).collect();
+        Ok(PreparedBatch { scored, divisors: self.objective.divisors(batch), prescored, old_logprobs })
     }
 
-    /// This rank's packs, and the reference's log-probs.
-    fn partition(&mut self, examples: &[Example]) -> Result<(Vec<MicroBatch>, Option<Scores>)> {
-        let (mut micro_batches, head_output) =
-            (micro_batches(self.engine, self.micro_tokens, examples)?, self.objective.head_output());
-        read_as(
-            &mut micro_batches,
-            if head_output == HeadOutput::WithSquaredProbs { HeadOutput::LogProbs } else { head_output },
-        );
-        let scores =
-            self.reference.as_mut().map(|reference| reference.score(self.engine, examples, &micro_batches));
-        read_as(&mut micro_batches, head_output);
-        Ok((micro_batches, scores.transpose()?))
-    }
-
-    /// With `learn`, the gradient of the batch's loss is added to the policy's.
-    fn measure(&mut self, prepared: &mut PreparedBatch, learn: bool) -> Result<MetricSums> {
-        let Self { engine, policy, objective, .. } = self;
-        let PreparedBatch { examples, micro_batches, scores, previews, .. } = prepared;
-        // Cached values may come from other packs, and so differ in rounding from those of the very same weights.
-        let mirrors_policy = policy.updates() == 0
-            && self.reference.as_ref().is_some_and(|reference| reference.is_policy_at_start)
-            && scores.as_ref().is_some_and(|scores| scores.from_cache);
-        let of_balancing = Some(self.recipe.train.router_aux_loss).filter(|&factor| learn && factor > 0.0);
-        let (mut divisors, sequences) =
-            (prepared.divisors.clone(), examples.iter().map(Example::sequences).sum::<usize>() as f64);
-        divisors.extend(of_balancing.map(|_| sequences));
-        let mut measured = Vec::new();
-        for (micro_batch, old_logprobs) in micro_batches.iter().zip(&mut prepared.old_logprobs) {
-            let mut loss = |logprobs: &LogProbs| {
-                let reference = match &*scores {
-                    Some(_) if mirrors_policy => Some(logprobs.detached()?),
-                    Some(scores) => Some(of_hand(scores, micro_batch, logprobs)?),
-                    None => None,
-                };
-                let (members, reference) = (&micro_batch.examples, reference.as_ref());
-                let seen = LossInputs {
-                    step: examples,
-                    members,
-                    policy: logprobs,
-                    reference,
-                    old_logprobs: old_logprobs.as_ref(),
-                    previews,
-                };
-                let mut terms = objective.evaluate(&seen)?;
-                if let Some((factor, aux_loss)) = of_balancing.zip(logprobs.aux_loss.as_ref()) {
-                    // Every sequence counts alike in it, whatever it counts for in the objective.
-                    let own = seen.by_example(aux_loss)?;
-                    terms[0] = terms[0].f_add(&own.f_mul_scalar(factor * divisors[0] / sequences)?)?;
-                    terms.push(own);
-                }
-                old_logprobs.get_or_insert(logprobs.detached()?);
-                measured.push((micro_batch, Tensor::f_stack(&terms, 1)?.f_detach()?));
-                Ok(terms[0].f_sum(None)?.f_div_scalar(divisors[0])?)
-            };
-            if learn {
-                engine.forward_backward(policy, &micro_batch.pack, loss)?;
-            } else if let logprobs = engine.logprobs(policy, &micro_batch.pack)?
-                && !micro_batch.examples.is_empty()
-            {
-                let _ = loss(&logprobs)?;
+    fn score_with_frozen_models(&mut self, examples: Vec<Example>) -> Result<ScoredBatch> {
+        let mut micro_batches = self.engine.micro_batches(&examples, self.micro_tokens)?;
+        let head_output = self.requirements.head_output;
+        // A loss uses the squared probabilities of the policy alone.
+        let of_frozen =
+            if head_output == HeadOutput::WithSquaredProbs { HeadOutput::LogProbs } else { head_output };
+        set_head_output(&mut micro_batches, of_frozen);
+        let mut frozen_scores = BTreeMap::new();
+        for (&role, model) in &mut self.frozen {
+            if model.declared.gives_logprobs() {
+                frozen_scores.insert(role, model.score(self.engine, &examples, &micro_batches)?);
             }
         }
-        // Reading them earlier would make the host wait for the device in the middle of a pass.
-        let mut table = vec![vec![0.0; divisors.len()]; examples.len()];
-        for (micro_batch, terms) in measured {
-            micro_batch
-                .examples
-                .iter()
-                .zip(Vec::<Vec<f64>>::try_from(terms)?)
-                .for_each(|(&index, values)| table[index] = values);
+        set_head_output(&mut micro_batches, head_output);
+        Ok(ScoredBatch { examples, micro_batches, frozen_scores })
+    }
+
+    /// Scores a batch with the policy too, without gradients, and returns every model's log-probs.
+    fn prescore(&mut self, batch: &ScoredBatch) -> Result<BatchLogProbs> {
+        let policy = self.engine.score_batch(&mut self.policy, &batch.examples, &batch.micro_batches)?;
+        let frozen = batch.frozen_scores.iter().map(|(&role, scores)| (role, scores.by_example.clone()));
+        Ok(frozen.chain([(ModelRole::POLICY, policy)]).collect())
+    }
+
+    /// Runs the policy over each micro-batch. With `backward`, the gradient of the batch's loss is accumulated.
+    fn compute_loss(&mut self, prepared: &mut PreparedBatch, backward: bool) -> Result<MetricSums> {
+        let PreparedBatch { scored, prescored, old_logprobs, .. } = prepared;
+        let mirrors = self.mirrors_of_policy(scored);
+        let aux_loss_weight =
+            Some(self.recipe.train.router_aux_loss).filter(|&weight| backward && weight > 0.0);
+        let sequences = scored.examples.iter().map(Example::sequences).sum::<usize>() as f64;
+        let mut divisors = prepared.divisors.clone();
+        divisors.extend(aux_loss_weight.map(|_| sequences));
+
+        let mut tables = Vec::new();
+        for (micro_batch, old_logprobs) in scored.micro_batches.iter().zip(old_logprobs) {
+            let mut loss = |logprobs: &LogProbs| {
+                let inputs = LossInputs {
+                    batch: &scored.examples,
+                    indices: &micro_batch.examples,
+                    policy: logprobs,
+                    frozen: &scored.frozen_logprobs(micro_batch, logprobs, &mirrors)?,
+                    old_logprobs: old_logprobs.as_ref(),
+                    prescored,
+                };
+                let mut columns = self.objective.loss_and_metrics(&inputs)?;
+                if let Some((weight, aux_loss)) = aux_loss_weight.zip(logprobs.aux_loss.as_ref()) {
+                    // Every sequence counts alike in the load-balancing loss, whatever the objective divides by.
+                    let aux_loss = inputs.sum_by_example(aux_loss)?;
+                    columns[0] =
+                        columns[0].f_add(&aux_loss.f_mul_scalar(weight * divisors[0] / sequences)?)?;
+                    columns.push(aux_loss);
+                }
+                old_logprobs.get_or_insert(logprobs.detached()?);
+                tables.push((micro_batch, Tensor::f_stack(&columns, 1)?.f_detach()?));
+                Ok(columns[0].f_sum(None)?.f_div_scalar(divisors[0])?)
+            };
+            if backward {
+                self.engine.forward_backward(&mut self.policy, &micro_batch.pack, loss)?;
+            } else {
+                let logprobs = self.engine.logprobs(&mut self.policy, &micro_batch.pack)?;
+                if !micro_batch.examples.is_empty() {
+                    let _ = loss(&logprobs)?;
+                }
+            }
         }
-        let table = engine.group.sum(&table.concat())?;
-        let rows = examples.iter().zip(table.chunks(divisors.len()));
-        Ok(MetricSums {
-            by_example: rows.map(|(example, values)| (example.row, values.into())).collect(),
-            divisors,
-        })
+        // The tables are read only now, since reading makes the host wait for the device.
+        self.all_reduce_metrics(&scored.examples, tables, divisors)
+    }
+
+    /// Returns the frozen models whose cached log-probs are to be replaced by the policy's own. Before the first update
+    /// both have the same weights, but cached values may come from other packs and so differ in rounding.
+    fn mirrors_of_policy(&self, batch: &ScoredBatch) -> Vec<ModelRole> {
+        let mirrors = |role: &ModelRole| {
+            self.policy.updates() == 0
+                && self.frozen[role].is_policy_at_start
+                && batch.frozen_scores[role].from_cache
+        };
+        batch.frozen_scores.keys().copied().filter(mirrors).collect()
+    }
+
+    /// Collective. Each table has a row of loss and metrics for each example of one of this rank's micro-batches.
+    fn all_reduce_metrics(
+        &self,
+        examples: &[Example],
+        tables: Vec<(&MicroBatch, Tensor)>,
+        divisors: Vec<f64>,
+    ) -> Result<MetricSums> {
+        let mut own = vec![vec![0.0; divisors.len()]; examples.len()];
+        for (micro_batch, table) in tables {
+            for (&index, values) in micro_batch.examples.iter().zip(Vec::<Vec<f64>>::try_from(table)?) {
+                own[index] = values;
+            }
+        }
+        let all = self.engine.group.sum(&own.concat())?;
+        let rows = examples.iter().zip(all.chunks(divisors.len()));
+        let by_example =
+            rows.map(|(example, values)| ExampleMetrics { row: example.row, values: values.into() });
+        Ok(MetricSums { by_example: by_example.collect(), divisors })
+    }
+}
+
+impl ScoredBatch {
+    /// Returns each frozen model's log-probs for one micro-batch, on the device of the policy's.
+    fn frozen_logprobs(
+        &self,
+        micro_batch: &MicroBatch,
+        policy: &LogProbs,
+        mirrors: &[ModelRole],
+    ) -> Result<BTreeMap<ModelRole, LogProbs>> {
+        let mut logprobs = BTreeMap::new();
+        for (&role, scores) in &self.frozen_scores {
+            let own = if mirrors.contains(&role) {
+                policy.detached()?
+            } else {
+                let values =
+                    micro_batch.examples.iter().flat_map(|&index| &scores.by_example[index]).copied();
+                LogProbs::new(policy.constants(values)?, &micro_batch.pack)
+            };
+            logprobs.insert(role, own);
+        }
+        Ok(logprobs)
     }
 }
 
@@ -223,11 +328,14 @@ impl MetricSums {
     fn add(&mut self, other: Self) {
         self.by_example.extend(other.by_example);
         self.divisors.resize(other.divisors.len(), 0.0);
-        self.divisors.iter_mut().zip(other.divisors).for_each(|(sum, divisor)| *sum += divisor);
+        for (sum, divisor) in self.divisors.iter_mut().zip(other.divisors) {
+            *sum += divisor;
+        }
     }
 }
 
-fn of_hand(scores: &Scores, micro_batch: &MicroBatch, like: &LogProbs) -> Result<LogProbs> {
-    let values = micro_batch.examples.iter().flat_map(|&index| &scores.by_example[index]).copied();
-    Ok(LogProbs::new(like.constants(values)?, &micro_batch.pack))
+fn set_head_output(micro_batches: &mut [MicroBatch], head_output: HeadOutput) {
+    for micro_batch in micro_batches {
+        micro_batch.pack.head_output = head_output;
+    }
 }

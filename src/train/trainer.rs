@@ -1,95 +1,93 @@
 //! The one training loop.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use crate::data::{BatchSampler, Example, Split};
+use super::learner::MetricSums;
+use super::saving::RunWriter;
+use super::{Datasets, Learner};
+use crate::checkpoint::{Progress, RunStatus, retention};
+use crate::data::{BatchSampler, Split};
 use crate::distributed::World;
+use crate::engine::{Engine, LrSchedule};
 use crate::error::{Error, Result};
 use crate::ops::random;
-use crate::recipe::{Method, SaveEvery};
-use crate::reporter::Reporter;
+use crate::recipe::SaveEvery;
+use crate::reporter::{Metrics, Reporter};
 use crate::torch::Trace;
-use crate::train::checkpoint::{Manifest, Origin, Progress, path_of};
-use crate::train::clock::Clock;
-use crate::train::logs::Logs;
-use crate::train::measure::{Learner, MetricSums};
-use crate::train::output::{MODEL, Output};
-use crate::train::record::{RunRecord, Status};
-use crate::train::reference::Reference;
-use crate::train::sampler::Rollout;
-use crate::train::schedule::LrSchedule;
-use crate::train::{Datasets, Outcome, StepHook, saving};
 
 const MOST_SKIPPED_IN_A_ROW: u32 = 5;
 
-pub(crate) struct Run<'run> {
+/// How a run ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// Every step is done, and the model is exported.
+    Finished,
+    /// The run stopped early, and the same call resumes it.
+    Stopped,
+}
+
+/// Code that runs on every rank after each step, and may use the engine meanwhile.
+pub(crate) trait StepHook {
+    fn after_step(&self, engine: &mut Engine, step: u64, steps: u64, metrics: &Metrics) -> Result<()>;
+}
+
+pub(super) struct Trainer<'run> {
     pub world: &'run World,
     pub learner: Learner<'run>,
-    pub data: &'run Datasets,
-    pub order: BatchSampler,
-    pub timetable: LrSchedule,
+    pub writer: RunWriter<'run>,
+    pub datasets: &'run Datasets,
+    pub batches: BatchSampler,
+    pub schedule: LrSchedule,
     pub progress: Progress,
-    pub record: RunRecord,
-    /// On rank 0.
-    pub logs: Option<Logs>,
-    pub method: Method,
-    pub output: &'run Output,
-    pub clock: Clock,
-    pub origin: Option<Origin>,
     pub hook: Option<&'run dyn StepHook>,
     pub report: &'run dyn Reporter,
 }
 
-impl Run<'_> {
-    pub fn train(&mut self) -> Result<Outcome> {
-        let (settings, first_step) = (&self.learner.recipe.train, self.progress.step);
+#[derive(PartialEq)]
+enum EvaluationOutcome {
+    NewBest,
+    Interrupted,
+    /// No evaluation was due, or its result is not the best so far.
+    Other,
+}
+
+impl Trainer<'_> {
+    /// Collective. Between any two steps the run evaluates, saves or stops, as is due.
+    pub fn run(&mut self) -> Result<Outcome> {
+        let settings = &self.learner.recipe.train;
+        let first_step = self.progress.step;
         loop {
             let step = self.progress.step;
-            let is_last = step >= self.timetable.steps;
+            let is_last = step >= self.schedule.steps;
             // Time never stops a run before its first step, or a short limit would keep it from ever advancing.
-            let limit = settings.max_time.filter(|_| step > first_step).map(|limit| limit.0);
-            let (clock, report) = (self.clock.clone(), self.report);
-            let wants_stop = || report.wants_stop() || limit.is_some_and(|limit| clock.is_near(limit));
+            let time_limit = settings.max_time.filter(|_| step > first_step).map(|limit| limit.0);
+            let clock = self.writer.clock.clone();
+            let report = self.report;
+            let wants_stop = || report.wants_stop() || time_limit.is_some_and(|limit| clock.is_near(limit));
 
-            let (mut is_best, mut interrupted) = (false, false);
-            let evaluates =
-                is_last || (step > 0 && settings.eval_every.is_some_and(|every| step.is_multiple_of(every)));
-            if let Some(held_out) =
-                self.data.held_out.as_ref().filter(|_| evaluates && self.progress.evaluation.is_none())
-            {
-                let evaluation = self.learner.evaluate(held_out, wants_stop, report);
-                match self.saving_on_failure(evaluation)? {
-                    Some(evaluation) => {
-                        let tokenizer = &self.data.tokenizer;
-                        self.log(|logs| logs.add_evaluation(step, &evaluation, held_out, tokenizer))?;
-                        let metrics = evaluation.metrics;
-                        is_best = settings
-                            .keep_best
-                            .as_ref()
-                            .is_some_and(|name| saving::update_best(&mut self.progress, name, &metrics));
-                        self.record.evaluation = Some(self.progress.evaluation.insert(metrics).clone());
-                    }
-                    None => interrupted = true,
-                }
-            }
+            let evaluation = self.evaluate_if_due(is_last, wants_stop)?;
+            let stop_is_due = evaluation == EvaluationOutcome::Interrupted || (!is_last && wants_stop());
             let save_is_due = match settings.save_every {
                 SaveEvery::Steps(every) => is_last || step.is_multiple_of(every),
                 SaveEvery::Time(every) => is_last || clock.since_save() >= every.0,
                 SaveEvery::Never => false,
             };
-            let [stops, saves] =
-                self.learner.engine.group.any([interrupted || (!is_last && wants_stop()), save_is_due])?;
-            if stops || saves || is_best {
+            // Clocks and signals differ between ranks, so they decide together.
+            let [stops, saves] = self.learner.engine.group.any([stop_is_due, save_is_due])?;
+            if stops || saves || evaluation == EvaluationOutcome::NewBest {
                 self.save()?;
             }
+
             if (stops || is_last) && settings.profile {
                 self.report.note(&self.learner.engine.profile.describe());
             }
             if stops {
                 return self.stop();
-            } else if is_last {
+            }
+            if is_last {
                 return self.finish();
             }
             self.step()?;
@@ -97,103 +95,129 @@ impl Run<'_> {
     }
 
     fn step(&mut self) -> Result<()> {
-        let (began, step) = (Instant::now(), self.progress.step + 1);
-        // A run's first step also pays for new memory, and is left out.
-        if self.learner.recipe.train.profile && self.clock.has_stepped() {
+        let began = Instant::now();
+        let step = self.progress.step + 1;
+        let recipe = self.learner.recipe;
+        // A run's first step also pays for new memory, so it is not profiled.
+        if recipe.train.profile && self.writer.clock.has_stepped() {
             self.learner.engine.profile.start();
         }
         self.world.set_step(Some(step));
         let trace = self.start_trace()?;
-        let batch = self.order.batch(step, &self.data.train);
-        let rollout = self.roll_out(&batch, step)?;
-        let (recipe, learner) = (self.learner.recipe, &mut self.learner);
-        // Log-probs that are compared with each other must not be noisy.
-        learner.policy.dropout_seed = (recipe.train.dropout && self.method == Method::Sft)
-            .then(|| random::bits(recipe.train.seed, step));
-        let adamw = self.timetable.adamw(step, &recipe.optimizer);
-        let (sums, grad_norm) =
-            learner.learn(rollout.as_ref().map_or(&batch, |rollout| &rollout.examples), &adamw)?;
-        if let Some(reference) = &mut learner.reference
-            && recipe.reference.sync_every.is_some_and(|every| step.is_multiple_of(every))
-        {
-            reference.follow(learner.engine, &learner.policy, recipe.reference.sync_alpha)?;
+
+        let batch = self.batches.batch(step, &self.datasets.train);
+        let rollouts = self.learner.roll_out(&batch, step);
+        let rollouts = self.save_if_rewards_failed(rollouts)?;
+        if let Some(rollouts) = &rollouts {
+            self.writer.log(|logs| logs.add_samples(step, &rollouts.samples))?;
         }
-        (self.progress.step, self.progress.evaluation) = (step, None);
+
+        let learner = &mut self.learner;
+        let uses_dropout = recipe.train.dropout && learner.requirements.uses_dropout;
+        learner.policy.dropout_seed = uses_dropout.then(|| random::bits(recipe.train.seed, step));
+        let adamw = self.schedule.adamw(step, &recipe.optimizer);
+        let examples = rollouts.as_ref().map_or(&batch, |rollouts| &rollouts.examples);
+        let (sums, grad_norm) = learner.learn(examples, &adamw)?;
+        for frozen in learner.frozen.values_mut() {
+            frozen.sync_if_due(learner.engine, &learner.policy, step)?;
+        }
+        self.progress.step = step;
+        self.progress.evaluation = None;
 
         learner.engine.profile.stop();
-        let seconds = began.elapsed();
-        self.clock.stepped(seconds);
+        let took = began.elapsed();
+        self.writer.clock.record_step(took);
         self.world.set_step(None);
         if let Some(trace) = trace {
             trace.save()?;
         }
-        let mut metrics = learner.means(&sums);
-        metrics.extend(rollout.map(|rollout| rollout.metrics).unwrap_or_default());
-        let (speed, headline) = (
-            batch.len() as f64 / seconds.as_secs_f64(),
-            if learner.sampler.is_some() { "reward" } else { "loss" },
-        );
-        let detail =
-            format!("{headline} {:.4}, {speed:.1} rows/s", metrics[headline].as_f64().unwrap_or(f64::NAN));
-        let facts = [
-            ("grad_norm", json!(grad_norm)),
-            ("learning_rate", json!(adamw.lr)),
-            ("epoch", json!(step as f64 / self.timetable.steps_per_epoch as f64)),
-            ("examples", json!(batch.len())),
-            ("seconds", json!(seconds.as_secs_f64())),
-        ];
-        let skipped = (!grad_norm.is_finite()).then_some(("skipped", json!(true)));
-        metrics.extend(facts.into_iter().chain(skipped).map(|(name, value)| (name.into(), value)));
-        self.log(|logs| logs.add_metrics(step, &metrics))?;
-        self.report.progress("training", step, self.timetable.steps, &detail);
 
+        let mut metrics = learner.means(&sums);
+        metrics.extend(rollouts.map(|rollouts| rollouts.metrics).unwrap_or_default());
+        metrics.insert("grad_norm".into(), json!(grad_norm));
+        metrics.insert("learning_rate".into(), json!(adamw.lr));
+        self.log_step(&mut metrics, batch.len(), took, grad_norm.is_finite())?;
         if grad_norm.is_finite() {
             self.progress.skipped_in_a_row = 0;
         } else {
-            self.skip(&sums)?;
+            self.report_skipped_step(&sums)?;
         }
-        if step.is_multiple_of(self.timetable.steps_per_epoch) && step < self.timetable.steps {
-            self.prepare_reference()?;
+
+        if step.is_multiple_of(self.schedule.steps_per_epoch) && step < self.schedule.steps {
+            self.prepare_frozen_models()?;
         }
-        self.hook
-            .map_or(Ok(()), |hook| hook.after_step(self.learner.engine, step, self.timetable.steps, &metrics))
+        match self.hook {
+            Some(hook) => hook.after_step(self.learner.engine, step, self.schedule.steps, &metrics),
+            None => Ok(()),
+        }
+    }
+
+    /// Adds the step's size and time to its metrics, writes them, and reports progress.
+    fn log_step(
+        &mut self,
+        metrics: &mut Metrics,
+        examples: usize,
+        took: Duration,
+        was_applied: bool,
+    ) -> Result<()> {
+        let step = self.progress.step;
+        metrics.insert("epoch".into(), json!(step as f64 / self.schedule.steps_per_epoch as f64));
+        metrics.insert("examples".into(), json!(examples));
+        metrics.insert("seconds".into(), json!(took.as_secs_f64()));
+        if !was_applied {
+            metrics.insert("skipped".into(), json!(true));
+        }
+        self.writer.log(|logs| logs.add_metrics(step, metrics))?;
+
+        let headline = if self.learner.sampler.is_some() { "reward" } else { "loss" };
+        let value = metrics[headline].as_f64().unwrap_or(f64::NAN);
+        let speed = examples as f64 / took.as_secs_f64();
+        let detail = format!("{headline} {value:.4}, {speed:.1} rows/s");
+        self.report.progress("training", step, self.schedule.steps, &detail);
+        Ok(())
+    }
+
+    fn evaluate_if_due(&mut self, is_last: bool, wants_stop: impl Fn() -> bool) -> Result<EvaluationOutcome> {
+        let settings = &self.learner.recipe.train;
+        let step = self.progress.step;
+        let is_due =
+            is_last || (step > 0 && settings.eval_every.is_some_and(|every| step.is_multiple_of(every)));
+        // A resumed run may have been saved after this step's evaluation.
+        let Some(held_out) =
+            self.datasets.held_out.as_ref().filter(|_| is_due && self.progress.evaluation.is_none())
+        else {
+            return Ok(EvaluationOutcome::Other);
+        };
+
+        let evaluation = self.learner.evaluate(held_out, wants_stop, self.report);
+        let Some(evaluation) = self.save_if_rewards_failed(evaluation)? else {
+            return Ok(EvaluationOutcome::Interrupted);
+        };
+        self.writer.log(|logs| logs.add_evaluation(step, &evaluation, held_out, &self.datasets.tokenizer))?;
+        let metrics = evaluation.metrics;
+        let is_best = settings
+            .keep_best
+            .as_ref()
+            .is_some_and(|name| retention::update_best(&mut self.progress, name, &metrics));
+        self.progress.evaluation = Some(metrics.clone());
+        self.writer.state.evaluation = Some(metrics);
+        Ok(if is_best { EvaluationOutcome::NewBest } else { EvaluationOutcome::Other })
     }
 
     /// Starts `train.trace` on rank 0, if the run's last step is next. By then nothing is still warming up.
     fn start_trace(&self) -> Result<Option<Trace>> {
-        let is_due = self.world.rank() == 0 && self.progress.step + 1 == self.timetable.steps;
+        let is_due = self.world.rank() == 0 && self.progress.step + 1 == self.schedule.steps;
         let path = self.learner.recipe.train.trace.as_ref().filter(|_| is_due);
         path.map(|path| Trace::start(path, self.learner.engine.compute.device)).transpose()
     }
 
-    /// The policy's answers to a step's prompts, if it learns from those.
-    fn roll_out(&mut self, prompts: &[Example], step: u64) -> Result<Option<Rollout>> {
-        let Learner { sampler, engine, policy, .. } = &mut self.learner;
-        let rollout =
-            sampler.as_mut().map(|sampler| sampler.roll_out(engine, policy, prompts, step)).transpose();
-        let rollout = self.saving_on_failure(rollout)?;
-        if let Some(rollout) = &rollout {
-            self.log(|logs| rollout.lines.iter().try_for_each(|line| logs.add_sample(step, line)))?;
-        }
-        Ok(rollout)
-    }
-
-    /// Writes on rank 0. The other ranks wait outside any collective, whose timeout a slow drive could outlast.
-    fn log(&mut self, write: impl FnOnce(&mut Logs) -> Result<()>) -> Result<()> {
-        if let Some(logs) = &mut self.logs {
-            write(logs)?;
-        }
-        self.world.wait_for_first_rank()
-    }
-
     /// A reward fails on all ranks alike and does the weights no harm, so they are saved before the run ends.
-    fn saving_on_failure<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        let can_save =
-            self.learner.sampler.is_some() && self.learner.engine.is_in_sync() && self.progress.step > 0;
+    fn save_if_rewards_failed<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        let step = self.progress.step;
+        let can_save = self.learner.sampler.is_some() && self.learner.engine.is_in_sync() && step > 0;
         match outcome {
             Err(error @ (Error::Input(_) | Error::Failure(_))) if can_save => {
                 self.save()?;
-                let step = self.progress.step;
                 Err(Error::Failure(format!(
                     "{error}. The run is saved, and the same command goes on after step {step}"
                 )))
@@ -201,20 +225,20 @@ impl Run<'_> {
             // A failed allocation names its rank once the ranks have shared it, and only then can they save together.
             Err(Error::OutOfMemory(facts)) if can_save && facts.place.is_some() => {
                 self.save()?;
-                self.report.note(&format!("the run is saved after step {}", self.progress.step));
+                self.report.note(&format!("the run is saved after step {step}"));
                 Err(Error::OutOfMemory(facts))
             }
             other => other,
         }
     }
 
-    /// The engine has left the weights as they were.
-    fn skip(&mut self, sums: &MetricSums) -> Result<()> {
-        let losses = || sums.by_example.iter().map(|(row, values)| (row, values[0].is_finite()));
-        let only_gradient = losses().all(|(_, finite)| finite);
-        let rows: Vec<_> =
-            losses().filter(|(_, finite)| only_gradient || !finite).map(|(row, _)| row.to_string()).collect();
-        let what = if only_gradient { "gradient" } else { "loss" };
+    /// Names the rows of a step that the engine did not apply, and ends the run after too many such steps.
+    fn report_skipped_step(&mut self, sums: &MetricSums) -> Result<()> {
+        let losses_are_finite = sums.by_example.iter().all(|example| example.values[0].is_finite());
+        let suspects =
+            sums.by_example.iter().filter(|example| losses_are_finite || !example.values[0].is_finite());
+        let rows: Vec<_> = suspects.map(|example| example.row.to_string()).collect();
+        let what = if losses_are_finite { "gradient" } else { "loss" };
         let fault = format!(
             "step {} is skipped: the {what} is not finite for rows {}",
             self.progress.step,
@@ -225,7 +249,8 @@ impl Run<'_> {
             self.report.warn(&fault);
             return Ok(());
         }
-        // The weights are sound, so they are kept. A resume then has as many tries again.
+
+        // The weights are still valid, so they are saved. A resumed run has as many tries again.
         let count = std::mem::take(&mut self.progress.skipped_in_a_row);
         self.save()?;
         Err(Error::Failure(format!(
@@ -234,59 +259,29 @@ impl Run<'_> {
         )))
     }
 
-    /// Loads or releases the reference, according to what the rest of the run needs.
-    pub fn prepare_reference(&mut self) -> Result<()> {
-        let Some(reference) = &mut self.learner.reference else { return Ok(()) };
+    /// Collective. Loads or frees each frozen model, according to what the rest of the run needs.
+    pub fn prepare_frozen_models(&mut self) -> Result<()> {
         // Any two epochs' worth of steps hold every example.
-        let last = self.timetable.steps.min(self.progress.step + 2 * self.timetable.steps_per_epoch);
-        let upcoming =
-            (self.progress.step + 1..=last).flat_map(|step| self.order.batch(step, &self.data.train));
-        reference
-            .prepare_for(self.learner.engine, upcoming.chain(self.data.held_out.iter().flat_map(Split::iter)))
+        let last = self.schedule.steps.min(self.progress.step + 2 * self.schedule.steps_per_epoch);
+        for frozen in self.learner.frozen.values_mut() {
+            let steps = self.progress.step + 1..=last;
+            let upcoming = steps.flat_map(|step| self.batches.batch(step, &self.datasets.train));
+            let held_out = self.datasets.held_out.iter().flat_map(Split::iter);
+            frozen.prepare_for(self.learner.engine, upcoming.chain(held_out))?;
+        }
+        Ok(())
     }
 
     fn save(&mut self) -> Result<()> {
-        let (began, step) = (Instant::now(), self.progress.step);
-        if step == self.clock.saved_step {
-            return Ok(());
-        }
-        self.flush_reference()?;
-        let Learner { engine, policy, reference, recipe, .. } = &self.learner;
-        let reference = reference.as_ref().and_then(Reference::moved);
-        let manifest = Manifest::new(
-            self.progress.clone(),
-            self.timetable,
-            self.record.identity.clone(),
-            self.record.pins.clone(),
-            self.origin.clone(),
-        );
-        let ready =
-            self.world.on_first_rank(|| self.output.require_still_ours().and_then(|()| self.sync_logs()));
-        let saved = ready.and_then(|()| {
-            manifest.save(self.world, engine, policy, reference, &path_of(&self.output.folder, step))
-        });
-        saved.map_err(|error| match (error, self.clock.saved_step) {
-            (error @ (Error::Link(_) | Error::OutOfMemory(_)), _) => error,
-            (error, 0) => Error::Failure(format!("the checkpoint of step {step} was not saved: {error}")),
-            (error, whole) => Error::Failure(format!(
-                "the checkpoint of step {step} was not saved: {error}. That of step {whole} is whole, and the same command resumes from it"
-            )),
-        })?;
-        self.world.on_first_rank(|| {
-            if let Err(error) = saving::prune(&self.output.folder, &recipe.train, &self.progress, self.report)
-            {
-                self.report.warn(&format!("an old checkpoint was not removed: {error}"));
-            }
-            Ok(())
-        })?;
-        self.clock.saved(step, began.elapsed());
-        self.write_record(Status::Running)
+        self.writer.save_checkpoint(&mut self.learner, &self.progress)
     }
 
     fn stop(&mut self) -> Result<Outcome> {
-        self.write_record(Status::Stopped)?;
-        let (step, steps) = (self.progress.step, self.timetable.steps);
-        self.report.note(&format!("stopped after step {step} of {steps}. The same command resumes the run"));
+        self.writer.write_run_json(RunStatus::Stopped, &self.learner, &self.progress)?;
+        self.report.note(&format!(
+            "stopped after step {} of {}. The same command resumes the run",
+            self.progress.step, self.schedule.steps
+        ));
         Ok(Outcome::Stopped)
     }
 
@@ -296,33 +291,7 @@ impl Run<'_> {
                 "every step was skipped as not finite, so nothing was trained".into(),
             ));
         }
-        self.flush_reference()?;
-        let Learner { engine, policy, recipe, .. } = &mut self.learner;
-        engine.export(policy, &self.output.folder.join(MODEL), recipe.output.dtype)?;
-        self.world.agree(self.sync_logs())?;
-        if let Some(best) = &self.progress.best {
-            let folder = path_of(&self.output.folder, best.step);
-            self.report.note(&format!(
-                "the best {} is {:.4}, in {}",
-                best.metric,
-                best.value,
-                folder.display()
-            ));
-        }
-        self.write_record(Status::Finished)?;
+        self.writer.finish(&mut self.learner, &self.progress)?;
         Ok(Outcome::Finished)
-    }
-
-    fn sync_logs(&self) -> Result<()> {
-        self.logs.iter().try_for_each(Logs::sync)
-    }
-
-    fn flush_reference(&mut self) -> Result<()> {
-        self.learner.reference.iter_mut().try_for_each(|reference| reference.flush(self.learner.engine))
-    }
-
-    pub fn write_record(&mut self, status: Status) -> Result<()> {
-        self.record.status = status;
-        self.record.write(&self.output.folder, self.progress.step, &self.learner)
     }
 }
