@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 
 use super::{examples, init};
 use crate::error::Result;
+use crate::objective;
 use crate::recipe::{DeviceChoice, Dtype, Method, Recipe};
 
 #[derive(Parser)]
@@ -147,13 +148,19 @@ pub(super) struct RecipeArgs {
 impl RecipeArgs {
     /// Loads the recipe, and applies the `--set` overrides.
     pub fn load(&self) -> Result<Recipe> {
-        Recipe::load(&self.recipe, &self.set)
+        checked(Recipe::load(&self.recipe, &self.set)?)
     }
 
     /// Loads the recipe like `load`, but for a command that does not need `data.train`.
     pub fn without_data(&self) -> Result<Recipe> {
-        Recipe::load_without_data(&self.recipe, &self.set)
+        checked(Recipe::load_without_data(&self.recipe, &self.set)?)
     }
+}
+
+/// Refuses an unknown loss before any rank starts, whichever command the recipe is given to.
+fn checked(recipe: Recipe) -> Result<Recipe> {
+    objective::check_recipe(&recipe)?;
+    Ok(recipe)
 }
 
 #[derive(Args)]

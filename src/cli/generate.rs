@@ -4,10 +4,10 @@ use serde_json::json;
 
 use super::args::GenerateArgs;
 use super::console::{Console, print_result, printable};
+use crate::commands;
 use crate::distributed::World;
 use crate::error::Result;
 use crate::recipe::{Keys, Recipe};
-use crate::train;
 
 pub(super) fn show(request: &GenerateArgs) -> Result<()> {
     let recipe = recipe_from_flags(request)?;
@@ -22,7 +22,7 @@ pub(super) fn show(request: &GenerateArgs) -> Result<()> {
 
     let world = World::alone();
     let completions = world.run_task(|| {
-        train::generate(&world, recipe, request.base.as_deref(), &prompts, samples, &Console::new(true))
+        commands::generate(&world, recipe, request.base.as_deref(), &prompts, samples, &Console::new(true))
     })?;
 
     print_result(|out| {
@@ -34,9 +34,9 @@ pub(super) fn show(request: &GenerateArgs) -> Result<()> {
                 line["prompt_ids"] = json!(prompt_ids);
                 writeln!(out, "{line}")?;
             } else if completions.len() == 1 {
-                writeln!(out, "{}", printable(&sample.completion))?;
+                writeln!(out, "{}", printable(&sample.text))?;
             } else {
-                writeln!(out, "> {}\n{}\n", printable(prompt), printable(&sample.completion))?;
+                writeln!(out, "> {}\n{}\n", printable(prompt), printable(&sample.text))?;
             }
         }
         Ok(())

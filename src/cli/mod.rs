@@ -23,12 +23,14 @@ use exit::{DONE, STOPPED, exit, exit_for_error};
 use ranks::{RunMode, on_ranks};
 use results::{format_comparison, format_metrics};
 
+use crate::commands::{self, ExportRequest};
 use crate::distributed::{Heartbeat, RankInfo, launcher};
 use crate::error::{Error, Result};
+use crate::objective::recipe_schema;
 use crate::recipe::{Method, Recipe};
 use crate::serve::{self, API_KEY, Auth};
 use crate::torch::{require_same_version, visible_gpus};
-use crate::train::{self, ExportRequest, Outcome};
+use crate::train::Outcome;
 
 /// Runs the `zrl` program, and exits with its status.
 pub fn main() -> ! {
@@ -72,9 +74,7 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
     match command {
         Command::Init { name } => init::write(name).map(|()| DONE),
         Command::Report { runs, output } => report::write(runs, output).map(|()| DONE),
-        Command::Schema => {
-            console::print_result(|out| writeln!(out, "{:#}", Recipe::schema())).map(|()| DONE)
-        }
+        Command::Schema => console::print_result(|out| writeln!(out, "{:#}", recipe_schema())).map(|()| DONE),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Cli::command_with_examples(), "zrl", &mut script);
@@ -88,17 +88,18 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
         Command::Generate(request) => generate::show(request).map(|()| DONE),
         Command::Logprobs { job, output } => {
             on_ranks(job.ranks, job.recipe.load()?, RunMode::Plain, heartbeat, |world, recipe, console| {
-                train::write_logprobs(world, &recipe, output, console).map(|()| (DONE, String::new()))
+                commands::write_logprobs(world, &recipe, output, None, console)
+                    .map(|()| (DONE, String::new()))
             })
         }
         Command::Eval { job, method, samples, json } => {
             on_ranks(job.ranks, job.recipe.load()?, RunMode::Plain, heartbeat, |world, recipe, console| {
-                let (mut metrics, answers) = train::evaluate(world, recipe, *method, *samples, console)?;
+                let (mut metrics, samples) = commands::evaluate(world, recipe, *method, *samples, console)?;
                 if !json {
-                    let comparisons: String = answers.iter().map(format_comparison).collect();
+                    let comparisons: String = samples.iter().map(format_comparison).collect();
                     return Ok((DONE, comparisons + &format_metrics(&metrics)));
                 }
-                metrics.insert("answers".into(), serde_json::json!(answers));
+                metrics.insert("answers".into(), serde_json::json!(samples));
                 Ok((DONE, format!("{}\n", serde_json::Value::from(metrics))))
             })
         }
@@ -115,7 +116,7 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
                 dtype: *dtype,
                 shard_bytes: shard_size.map_or(crate::model::SHARD_BYTES, |size| size.as_u64() as usize),
             };
-            train::export(&request, &Console::new(true)).map(|()| DONE)
+            commands::export(&request, &Console::new(true)).map(|()| DONE)
         }
     }
 }
@@ -150,7 +151,7 @@ fn run_training(
     let mut recipe = job.recipe.load()?;
     recipe.train.profile |= profile;
     on_ranks(job.ranks, recipe, RunMode::Training, heartbeat, |world, recipe, console| {
-        let ending = train::train(world, method, recipe, *overwrite, None, console)?;
+        let ending = commands::train(world, method, recipe, *overwrite, None, console)?;
         let metrics = format_metrics(&ending.evaluation.unwrap_or_default());
         Ok(match ending.outcome {
             Outcome::Stopped => (STOPPED, String::new()),

@@ -1,7 +1,8 @@
 //! Formats evaluation metrics and sample completions for people to read.
 
 use super::console::printable;
-use crate::train::{Comparison, Metrics};
+use crate::commands::Comparison;
+use crate::reporter::Metrics;
 
 /// Formats metrics as a table. Accuracy or reward comes last, because it is the figure that people look for.
 pub(super) fn format_metrics(metrics: &Metrics) -> String {

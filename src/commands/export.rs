@@ -1,12 +1,14 @@
 //! `zrl export`: a checkpoint, or an adapter merged into its base, as a Hugging Face folder.
 //!
-//! It holds one parameter at a time.
+//! The export holds one parameter in memory at a time, and starts no ranks.
 
 use std::path::{Path, PathBuf};
 
 use tch::{Kind, Tensor};
 
-use crate::engine::{SavedState, export_kind, kind_of};
+use crate::checkpoint::names::{MANIFEST, MODEL, checkpoint_path, saved_steps};
+use crate::checkpoint::{Manifest, Origin};
+use crate::engine::{export_kind, kind_of};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::{
@@ -16,15 +18,13 @@ use crate::ops::{ParamId, nf4};
 use crate::recipe::{Dtype, ModelSettings, Precision};
 use crate::reporter::Reporter;
 use crate::storage::default_cache_dir;
-use crate::train::checkpoint::{MANIFEST, Manifest, Origin, path_of, saved_steps};
-use crate::train::output::MODEL;
 
 pub(crate) struct ExportRequest<'args> {
-    /// A checkpoint, an adapter, or a run's folder.
+    /// The folder of a checkpoint, an adapter or a run.
     pub from: &'args Path,
     pub target: &'args Path,
     pub merge: bool,
-    /// Where the base is now, if it has moved.
+    /// The base model's present location, if it has moved since the run.
     pub base: Option<&'args str>,
     pub dtype: Dtype,
     pub shard_bytes: usize,
@@ -34,16 +34,16 @@ pub(crate) fn export(request: &ExportRequest, report: &dyn Reporter) -> Result<(
     let is_adapter =
         |folder: &PathBuf| folder.join(ADAPTER_CONFIG).exists() && !folder.join(MANIFEST).exists();
     let from = request.from;
-    let what = match (
-        find_checkpoint(from, report)?,
-        [from.into(), from.join(MODEL)].into_iter().find(is_adapter),
-    ) {
+    let checkpoint = find_checkpoint(from, report)?;
+    let adapter = [from.into(), from.join(MODEL)].into_iter().find(is_adapter);
+    let what = match (checkpoint, adapter) {
         (Some((folder, manifest)), _) => {
             export_checkpoint(request, &folder, &manifest, report)?;
             format!("step {}", manifest.progress.step)
         }
         (None, Some(adapter)) if request.merge => {
-            merge_adapter(request, &adapter, report).map(|()| "the merged model".into())?
+            merge_adapter(request, &adapter, report)?;
+            "the merged model".into()
         }
         (None, Some(adapter)) => bad_input!(
             "{} is an adapter that PEFT loads as it is. Add --merge for a whole model",
@@ -65,8 +65,10 @@ fn merge_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) 
     // The adapter's own tokenizer has the template that it was trained with.
     settings.tokenizer = folder.join("tokenizer.json").exists().then(|| name.to_string());
     let source = open_base(&settings, 0, report)?.with_adapter(Some(&name), &Pins::default(), report)?;
-    let warning = source.adapter_warning(&source.base_fingerprint(&default_cache_dir(), report)?)?;
-    warning.iter().for_each(|warning| report.warn(warning));
+    if let Some(warning) = source.adapter_warning(&source.base_fingerprint(&default_cache_dir(), report)?)? {
+        report.warn(&warning);
+    }
+
     let values = source.values();
     let read = |param: &Param| values.read(param, 0..param.len());
     let stored = source
@@ -101,15 +103,17 @@ fn export_checkpoint(
         None => {}
     }
     let computed_in = if manifest.precision == Precision::Bf16 { Kind::BFloat16 } else { Kind::Float };
-    let kind = match request.merge {
-        true => kind_of(request.dtype).unwrap_or(computed_in),
-        false => export_kind(&source.spec, request.dtype, computed_in),
+    let kind = if request.merge {
+        kind_of(request.dtype).unwrap_or(computed_in)
+    } else {
+        export_kind(&source.spec, request.dtype, computed_in)
     };
-    let state = SavedState::new(folder, &manifest.parts);
+
+    let state = manifest.policy_state(folder)?;
     let spec = &source.spec;
     let needs_origin = request.merge || spec.exported().any(|param| !state.holds(param));
     let start = match manifest.origin.as_ref().filter(|_| needs_origin) {
-        Some(origin) => start_of_run(request, folder, origin, spec.classifier, report)?,
+        Some(origin) => open_starting_model(request, folder, origin, spec.classifier, report)?,
         None => source.clone(),
     };
     let values = start.values();
@@ -119,8 +123,8 @@ fn export_checkpoint(
     write(request, &start.spec, &assets, kind, read, report)
 }
 
-/// The model as the run began with it, which has the values of all that stayed frozen.
-fn start_of_run(
+/// Opens the model that the run began with, which has the values of all parameters that stayed frozen.
+fn open_starting_model(
     request: &ExportRequest,
     checkpoint: &Path,
     origin: &Origin,
@@ -130,8 +134,11 @@ fn start_of_run(
     let Origin { path, revision, init, quantize, seed, .. } = origin.clone();
     let (path, revision) = request.base.map_or((path, revision), |moved| (moved.into(), None));
     let settings = ModelSettings { path, revision, init, quantize, ..ModelSettings::default() };
-    let (base, cache_dir) = (open_base(&settings, seed, report)?, default_cache_dir());
-    let base = classifier.map_or(Ok(base.clone()), |classifier| base.as_reward_model(classifier.padding))?;
+    let cache_dir = default_cache_dir();
+    let mut base = open_base(&settings, seed, report)?;
+    if let Some(classifier) = classifier {
+        base = base.as_reward_model(classifier.padding)?;
+    }
     if base.base_fingerprint(&cache_dir, report)? != origin.base_fingerprint {
         bad_input!("{} is not the model that this run began with. Give that one with --base", settings.path);
     }
@@ -162,11 +169,11 @@ fn write(
     read: impl Fn(&Param) -> Result<Tensor>,
     report: &dyn Reporter,
 ) -> Result<()> {
-    let of_adapter = spec.has_adapter() && !request.merge;
-    let is_written = |param: &Param| param.is_adapter() == of_adapter || param.role == ParamRole::Score;
+    let writes_adapter = spec.has_adapter() && !request.merge;
+    let is_written = |param: &Param| param.is_adapter() == writes_adapter || param.role == ParamRole::Score;
     let chosen = spec.params.iter().enumerate().filter(|(_, param)| is_written(param));
     let (ids, params): (Vec<_>, Vec<_>) = chosen
-        .map(|(id, param)| (id, if of_adapter { param.clone() } else { param.in_whole_model() }))
+        .map(|(id, param)| (id, if writes_adapter { param.clone() } else { param.in_whole_model() }))
         .unzip();
     let exporter =
         Exporter::begin(request.target, &Vec::from_iter(&params), assets, kind, request.shard_bytes)?;
@@ -177,7 +184,7 @@ fn write(
     exporter.commit()
 }
 
-/// A weight as the model computes with it: rounded to four bits if it was, and with its adapter's update.
+/// Returns a weight as the model computes with it: rounded to NF4 if it is quantised, and with its LoRA update.
 fn merged(spec: &ModelSpec, id: ParamId, read: impl Fn(&Param) -> Result<Tensor>) -> Result<Tensor> {
     let param = &spec.params[id.0];
     let mut values = read(param)?;
@@ -188,21 +195,22 @@ fn merged(spec: &ModelSpec, id: ParamId, read: impl Fn(&Param) -> Result<Tensor>
     let matrix = |values: Tensor, id: ParamId| {
         values.f_to_kind(Kind::Float)?.f_view(spec.params[id.0].shape.as_slice())
     };
-    let half = |id: ParamId| Ok::<_, crate::Error>(matrix(read(&spec.params[id.0])?, id)?);
-    Ok(matrix(values, id)?.f_addmm_(&half(update.up)?.f_mul_scalar(update.scale)?, &half(update.down)?)?)
+    let lora_matrix = |id: ParamId| Ok::<_, crate::Error>(matrix(read(&spec.params[id.0])?, id)?);
+    Ok(matrix(values, id)?
+        .f_addmm_(&lora_matrix(update.up)?.f_mul_scalar(update.scale)?, &lora_matrix(update.down)?)?)
 }
 
-/// A run's folder stands for its latest checkpoint that is whole.
+/// Reads and verifies the checkpoint at `path`. A run's folder stands for its latest checkpoint that is whole.
 fn find_checkpoint(path: &Path, report: &dyn Reporter) -> Result<Option<(PathBuf, Manifest)>> {
-    let checked = |folder: PathBuf| {
+    let verified = |folder: PathBuf| {
         let manifest = Manifest::read(&folder)?;
         manifest.verify(&folder, 0, 1).map(|()| Some((folder, manifest)))
     };
     if path.join(MANIFEST).exists() {
-        return checked(path.into());
+        return verified(path.into());
     }
     for step in saved_steps(path)? {
-        match checked(path_of(path, step)) {
+        match verified(checkpoint_path(path, step)) {
             Ok(found) => return Ok(found),
             Err(error) => report.warn(&format!("the checkpoint of step {step} is passed over: {error}")),
         }

@@ -7,76 +7,70 @@ use crate::distributed::World;
 use crate::engine::Engine;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
-use crate::recipe::Recipe;
+use crate::objective::FrozenRole;
+use crate::planner::scoring_micro_tokens;
+use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::Reporter;
-use crate::train::SharedBase;
-use crate::train::inputs::{Inputs, Needs, engine_for};
-use crate::train::micro_batches::{SCORED_BY_A_RANK_AT_ONCE, micro_batches};
-use crate::train::plan::pack_for_scoring;
-use crate::train::reference::Reference;
+use crate::train::{FrozenModel, InputNeeds, Inputs, SharedBase};
 
+/// Collective. `host` has an engine with the reference's base, if that is loaded already.
 pub(crate) fn write_logprobs(
     world: &World,
     recipe: &Recipe,
     output: &Path,
+    host: Option<(&mut Engine, &SharedBase)>,
     report: &dyn Reporter,
 ) -> Result<()> {
-    let rows = score_rows(world, None, recipe, output, report)?;
-    report.note(&format!("wrote {rows} rows to {}", output.display()));
+    let (engine, shared_base) = host.unzip();
+    let mut table = None;
+    world.on_first_rank(|| {
+        table = Some(ScoreTable::new(output)?);
+        Ok(())
+    })?;
+    let needs = InputNeeds {
+        data: DataKind::Scoring,
+        policy: None,
+        frozen: &[FrozenRole::reference(recipe)],
+        rollouts: None,
+        shared_base: shared_base.map(|base| &base.files),
+    };
+    let inputs = Inputs::open(world, "logprobs", recipe, needs, Pins::default(), report)?;
+    world.on_first_rank(|| require_no_input(output, &inputs, recipe))?;
+
+    let engine = match engine {
+        Some(engine) => engine,
+        None => &mut Engine::for_recipe(world, recipe, recipe.train.precision)?,
+    };
+    let rows = &inputs.datasets.train;
+    let mut reference = FrozenModel::new(&inputs.frozen[&ModelRole::REFERENCE], recipe, engine, report);
+    if let Some(base) = shared_base {
+        reference.share_base_of(engine, &base.model)?;
+    }
+    reference.prepare_for(engine, rows.iter())?;
+
+    let mut rows_done = 0;
+    for batch in rows.batches(engine.scoring_batch_size()) {
+        let micro_batches = engine.micro_batches(&batch, scoring_micro_tokens(recipe, engine))?;
+        let scores = reference.score(engine, &batch, &micro_batches)?;
+        if let Some(table) = &mut table {
+            for (example, logprobs) in batch.iter().zip(&scores.by_example) {
+                table.push(example, logprobs);
+            }
+        }
+        rows_done += batch.len() as u64;
+        report.progress("scoring", rows_done, rows.len() as u64, "rows");
+    }
+    reference.flush_cache(engine)?;
+    world.on_first_rank(|| table.map_or(Ok(()), ScoreTable::write))?;
+    report.note(&format!("wrote {} rows to {}", rows.len(), output.display()));
     Ok(())
 }
 
-/// `host` has the reference's base, if that is loaded already. Returns the number of rows.
-pub(crate) fn score_rows(
-    world: &World,
-    host: Option<(&mut Engine, &SharedBase)>,
-    recipe: &Recipe,
-    output: &Path,
-    report: &dyn Reporter,
-) -> Result<usize> {
-    let (mut table, (engine, resident)) = (None, host.unzip());
-    world.on_first_rank(|| ScoreTable::new(output).map(|new| table = Some(new)))?;
-    let base = resident.map(|resident| &resident.opened);
-    let needs = Needs {
-        purpose: DataKind::Scoring,
-        policy: false,
-        classifies: false,
-        trains: false,
-        reference: true,
-        base,
-    };
-    let inputs = Inputs::open(world, "logprobs", recipe, needs, Pins::default(), report)?;
-    world.on_first_rank(|| {
-        let is_output = |input: &Path| {
-            input.canonicalize().is_ok_and(|input| output.canonicalize().is_ok_and(|output| input == output))
-        };
-        if inputs.paths(recipe).iter().any(|input| is_output(input)) {
-            bad_input!("--output {} is one of the files to be read", output.display());
-        }
-        Ok(())
-    })?;
-    let engine = match engine {
-        Some(engine) => engine,
-        None => &mut engine_for(world, recipe, recipe.train.precision)?,
-    };
-
-    let (rows, mut done) = (&inputs.datasets.train, 0);
-    let mut reference =
-        Reference::new(inputs.reference()?, None, recipe, engine, world.rank_info.local_rank == 0, report);
-    resident.into_iter().try_for_each(|resident| reference.share_base_of(engine, &resident.model))?;
-    reference.prepare_for(engine, rows.iter())?;
-    for batch in rows.batches(SCORED_BY_A_RANK_AT_ONCE * world.size()) {
-        let micro_batches = micro_batches(engine, pack_for_scoring(recipe, engine), &batch)?;
-        let scores = reference.score(engine, &batch, &micro_batches)?;
-        if let Some(table) = &mut table {
-            batch
-                .iter()
-                .zip(&scores.by_example)
-                .for_each(|(example, logprobs)| table.push(example, logprobs));
-        }
-        done += batch.len() as u64;
-        report.progress("scoring", done, rows.len() as u64, "rows");
+fn require_no_input(output: &Path, inputs: &Inputs, recipe: &Recipe) -> Result<()> {
+    if let Ok(resolved) = output.canonicalize()
+        && inputs.paths(recipe).iter().any(|input| input.canonicalize().is_ok_and(|input| input == resolved))
+    {
+        bad_input!("--output {} is one of the files to be read", output.display());
     }
-    reference.flush(engine)?;
-    world.on_first_rank(|| table.map_or(Ok(()), ScoreTable::write)).map(|()| rows.len())
+    Ok(())
 }

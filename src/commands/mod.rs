@@ -1,5 +1,18 @@
-//! The commands, a file each.
+//! What each command does, a file each. The command line only parses arguments and prints what these return.
 
-pub(crate) mod eval;
-pub(crate) mod export;
-pub(crate) mod logprobs;
+mod data;
+mod eval;
+mod export;
+mod generate;
+mod logprobs;
+mod plan;
+mod train;
+
+pub(crate) use data::open_datasets;
+pub(crate) use eval::{Comparison, evaluate};
+pub(crate) use export::{ExportRequest, export};
+pub(crate) use generate::generate;
+pub(crate) use logprobs::write_logprobs;
+pub(crate) use plan::plan;
+pub(crate) use train::train;
+pub use train::{RunOptions, run_recipe};

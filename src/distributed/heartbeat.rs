@@ -29,7 +29,7 @@ const WAIT_FOR_DELIVERY: Duration = Duration::from_millis(100);
 
 /// A message between rank 0 and another rank, sent as one line of JSON.
 #[derive(Serialize, Deserialize)]
-enum Message {
+enum HeartbeatMessage {
     Alive,
     /// The sender has finished its work, so its silence from now on is not a fault.
     Finished,
@@ -56,7 +56,7 @@ struct HeartbeatState {
     rank_info: RankInfo,
     /// Rank 0 has a stream to every other rank, and every other rank has one stream, to rank 0.
     streams: Vec<Mutex<TcpStream>>,
-    /// The number of peers that have sent `Message::Finished`.
+    /// The number of peers that have sent `HeartbeatMessage::Finished`.
     finished_peers: AtomicUsize,
     /// Whether some thread has begun to end the process.
     is_ending: AtomicBool,
@@ -96,7 +96,7 @@ impl Heartbeat {
         let sender = heartbeat.clone();
         spawn(move || {
             loop {
-                sender.send(&Message::Alive);
+                sender.send(&HeartbeatMessage::Alive);
                 sleep(HEARTBEAT_INTERVAL);
             }
         });
@@ -108,13 +108,13 @@ impl Heartbeat {
     pub fn leave(self) {
         let is_rank_zero = self.0.rank_info.rank == 0;
         if !is_rank_zero {
-            self.send(&Message::Finished);
+            self.send(&HeartbeatMessage::Finished);
         }
         while self.0.finished_peers.load(Ordering::SeqCst) < self.0.streams.len() {
             sleep(POLL);
         }
         if is_rank_zero {
-            self.send(&Message::Finished);
+            self.send(&HeartbeatMessage::Finished);
         }
     }
 
@@ -128,7 +128,7 @@ impl Heartbeat {
         if rank != 0 {
             // If all ranks have the same error, rank 0 should report it first, without naming a rank.
             sleep(WAIT_FOR_DELIVERY);
-            self.send(&Message::Failed { error: with_rank(&error, rank), lost_rank: None });
+            self.send(&HeartbeatMessage::Failed { error: with_rank(&error, rank), lost_rank: None });
             // Rank 0's reply ends this process during the sleep, unless rank 0 is frozen.
             sleep(WAIT_FOR_OTHER_RANKS);
         }
@@ -150,12 +150,12 @@ impl Heartbeat {
                 Some(Err(_)) | None => break "has died".into(),
             };
             match serde_json::from_str(&line) {
-                Ok(Message::Alive) => {}
-                Ok(Message::Finished) => {
+                Ok(HeartbeatMessage::Alive) => {}
+                Ok(HeartbeatMessage::Finished) => {
                     self.0.finished_peers.fetch_add(1, Ordering::SeqCst);
                     return;
                 }
-                Ok(Message::Failed { error, lost_rank }) => self.end_job(&error, lost_rank),
+                Ok(HeartbeatMessage::Failed { error, lost_rank }) => self.end_job(&error, lost_rank),
                 Err(_) => break "has died".into(),
             }
         };
@@ -182,7 +182,7 @@ impl Heartbeat {
             (on_failure.print)(error);
         }
         if rank_info.rank == 0 {
-            self.send(&Message::Failed { error: error.clone(), lost_rank });
+            self.send(&HeartbeatMessage::Failed { error: error.clone(), lost_rank });
         }
 
         // Exiting at once could reset the connections before the message is read, or get the printing rank killed.
@@ -192,7 +192,7 @@ impl Heartbeat {
     }
 
     /// Sends a message to all of this rank's peers.
-    fn send(&self, message: &Message) {
+    fn send(&self, message: &HeartbeatMessage) {
         let line = serde_json::to_string(message).unwrap_or_default() + "\n";
         for mut stream in self.0.streams.iter().filter_map(|stream| stream.lock().ok()) {
             // The thread that reads a broken connection reports it.

@@ -16,10 +16,11 @@ use super::events;
 use super::job::{Job, JobError, JobStatus, Upload, new_id, now};
 use super::request::JobRequest;
 use super::server_dir::{FORMAT, RECORD, ServerDir};
+use crate::checkpoint::names::CHECKPOINTS;
 use crate::error::Result;
 use crate::recipe::{Keys, Recipe};
+use crate::reporter::Metrics;
 use crate::storage::{StagedDir, remove_atomically, write_json};
-use crate::train::{CHECKPOINTS, Metrics};
 
 /// A job fails once the ranks have gone down this many times while it was running.
 const MAX_CRASHES: u32 = 2;

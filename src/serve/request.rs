@@ -6,6 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::error::{Result, bad_input};
+use crate::objective;
 use crate::recipe::{Keys, Method, Recipe, dotted};
 
 /// The keys that a job may set. An entry that ends in a dot stands for every key directly below it. None of these
@@ -100,7 +101,7 @@ impl JobRequest {
         let multiplier = self.learning_rate_multiplier()?;
 
         let changes = self.recipe_changes(server, parent, requested);
-        let mut recipe = server.with(&changes)?.resolved_for(self.method())?;
+        let (mut recipe, _) = objective::resolve(self.method(), server.with(&changes)?)?;
         let optimizer = &mut recipe.optimizer;
         let group_rates = optimizer.groups.iter_mut().map(|group| &mut group.lr);
         for lr in group_rates.chain([&mut optimizer.lr]).flatten() {

@@ -8,11 +8,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::checkpoint::names::MODEL;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::Recipe;
 use crate::storage::{STAGING_PREFIX, eventually, names_in, read_json, try_lock, write_json};
-use crate::train::MODEL;
 
 /// The format version of server.json, and of the record of each file and job.
 pub(super) const FORMAT: u64 = 1;

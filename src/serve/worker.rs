@@ -14,13 +14,14 @@ use super::events;
 use super::job::JobError;
 use super::job_store::{JobOutcome, JobStore, LogprobRequest};
 use super::server_dir::ServerDir;
+use crate::commands;
 use crate::distributed::World;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::recipe::{Keys, Method, Recipe, word_for};
-use crate::reporter::Reporter;
+use crate::reporter::{Metrics, Reporter};
 use crate::torch::memory;
-use crate::train::{Metrics, Outcome, SharedBase, StepHook};
+use crate::train::{Host, Outcome, SharedBase, StepHook};
 
 /// The file with a log-prob request's rows, in its scratch folder.
 pub(super) const ROWS: &str = "rows.jsonl";
@@ -118,9 +119,11 @@ impl<'server> Worker<'server> {
         self.console.note(&format!("{id}: started"));
         let log = JobReporter { id, job_store: self.job_store, console: self.console };
         let hook = JobStepHook { worker: self, job: id, has_failed: Cell::new(false) };
+        let host = Host { engine, base: self.base, hook: &hook };
         let ended = self
             .recipe_with(keys)
-            .and_then(|recipe| self.base.train(self.world, engine, method, recipe, &hook, &log));
+            .and_then(|recipe| commands::train(self.world, method, recipe, false, Some(host), &log))
+            .map(|summary| (summary.outcome, summary.evaluation));
 
         if let Err(error) = &ended
             && hook.has_failed.get()
@@ -171,7 +174,8 @@ impl<'server> Worker<'server> {
         for (keys, output) in tasks {
             let warnings = WarningCollector::default();
             let scored = self.world.run_task(|| {
-                self.base.write_logprobs(self.world, engine, &self.recipe_with(keys)?, &output, &warnings)
+                let host = Some((&mut *engine, self.base));
+                commands::write_logprobs(self.world, &self.recipe_with(keys)?, &output, host, &warnings)
             });
             let (scored, in_sync) = self.regroup(engine, scored)?;
             if let Some(request) = waiting.next() {

@@ -11,9 +11,11 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::console::{print_line, print_result};
+use crate::checkpoint::names::{HARDEST, METRICS, RUN_JSON};
 use crate::error::{AtPath, Error, Result, bad_input};
+use crate::logging::Hardest;
+use crate::reporter::Metrics;
 use crate::storage::{read_json, write_text};
-use crate::train::{HARDEST, Hardest, METRICS, Metrics, RECORD};
 use chart::{Chart, Point, Series};
 
 const PAGE: &str = include_str!("page.html");
@@ -35,7 +37,7 @@ const CHARTS: [(&str, &[&str]); 9] = [
 
 /// The facts about one run that the page shows.
 #[derive(Serialize)]
-struct RunSummary {
+struct RunReport {
     name: String,
     /// The content of run.json, brought up to date from the metrics log.
     record: Value,
@@ -61,7 +63,7 @@ struct MemoryUsage {
 
 /// Writes the page about the runs in `folders` to `path`, or to standard output if that is `-`.
 pub(super) fn write(folders: &[PathBuf], path: &Path) -> Result<()> {
-    let runs = folders.iter().map(|folder| RunSummary::read(folder)).collect::<Result<Vec<_>>>()?;
+    let runs = folders.iter().map(|folder| RunReport::read(folder)).collect::<Result<Vec<_>>>()?;
     let page = render(&runs)?;
     if path == Path::new("-") {
         return print_result(|out| out.write_all(page.as_bytes()));
@@ -75,18 +77,18 @@ pub(super) fn write(folders: &[PathBuf], path: &Path) -> Result<()> {
     print_result(|out| writeln!(out, "report: {}", path.display()))
 }
 
-fn render(runs: &[RunSummary]) -> Result<String> {
+fn render(runs: &[RunReport]) -> Result<String> {
     let charts: Vec<_> = CHARTS.iter().filter_map(|(title, names)| chart(title, names, runs)).collect();
     let max_bytes = runs.iter().map(|run| run.peak.bytes).max().unwrap_or(0).max(1);
     let context = json!({ "runs": runs, "charts": charts, "max_bytes": max_bytes });
     // The template's name must end in .html, which makes minijinja escape every value.
     minijinja::Environment::new()
         .render_named_str("page.html", PAGE, Serde(context))
-        .map_err(|error| Error::Input(format!("a run's {RECORD} cannot be shown: {error}")))
+        .map_err(|error| Error::Input(format!("a run's {RUN_JSON} cannot be shown: {error}")))
 }
 
 /// Returns the chart of one metric, with a training curve and a held-out curve for each run that logged them.
-fn chart(title: &'static str, names: &[&str], runs: &[RunSummary]) -> Option<Chart> {
+fn chart(title: &'static str, names: &[&str], runs: &[RunReport]) -> Option<Chart> {
     let mut series = Vec::new();
     for (index, run) in runs.iter().enumerate() {
         for held_out in [false, true] {
@@ -96,11 +98,11 @@ fn chart(title: &'static str, names: &[&str], runs: &[RunSummary]) -> Option<Cha
     Chart::new(title, series)
 }
 
-impl RunSummary {
+impl RunReport {
     fn read(folder: &Path) -> Result<Self> {
-        let record_path = folder.join(RECORD);
+        let record_path = folder.join(RUN_JSON);
         if !record_path.exists() {
-            bad_input!("{} is not a run's folder: it has no {RECORD}", folder.display());
+            bad_input!("{} is not a run's folder: it has no {RUN_JSON}", folder.display());
         }
         let mut record: Metrics = read_json(&record_path)?;
         let lines = read_metrics_log(&folder.join(METRICS));

@@ -1,0 +1,80 @@
+//! `zrl generate`: completions for prompts from the command line.
+
+use std::path::Path;
+use std::time::Instant;
+
+use serde_json::Value;
+
+use crate::checkpoint::names::MODEL;
+use crate::data::Renderer;
+use crate::distributed::World;
+use crate::engine::{Engine, Placement, Prompt};
+use crate::error::{Result, bad_input};
+use crate::hub::{Pins, Repo};
+use crate::model::{ADAPTER_CONFIG, ModelSource, TokenizerChoice, base_of_adapter};
+use crate::planner::scoring_micro_tokens;
+use crate::recipe::{ModelSettings, Recipe};
+use crate::reporter::Reporter;
+use crate::rollout::{Completion, Generator, sample_seed};
+
+/// Returns `samples` completions for each prompt, each with its prompt's tokens. `recipe.model.path` may also name an
+/// adapter or a run's folder.
+pub(crate) fn generate(
+    world: &World,
+    recipe: Recipe,
+    base: Option<&str>,
+    prompts: &[Value],
+    samples: usize,
+    report: &dyn Reporter,
+) -> Result<Vec<(Vec<u32>, Completion)>> {
+    let pins = Pins::default();
+    let seed = recipe.train.seed;
+    let settings = find_model(&recipe.model, base, &pins, report)?;
+    let source = ModelSource::of(&settings, seed, &pins, report)?;
+    source.require_language_model()?;
+
+    let tokenizer = source.load_tokenizer(TokenizerChoice::LastTrained, report)?;
+    let renderer = Renderer::new(&tokenizer, &recipe.data.template, &pins)?;
+    let rendered = prompts.iter().map(|prompt| renderer.render(prompt, None)).collect::<Result<Vec<_>>>()?;
+    let mut requests = Vec::new();
+    for (row, example) in (0..).zip(&rendered) {
+        let request = |sample| Prompt { tokens: &example.prompt, seed: sample_seed(seed, 0, row, sample) };
+        requests.extend((0..samples).map(request));
+    }
+
+    let engine = &mut Engine::for_recipe(world, &recipe, recipe.train.precision)?;
+    let micro_tokens = scoring_micro_tokens(&recipe, engine);
+    let generator = Generator::new(&recipe.generation, &source, &tokenizer, micro_tokens, report)?;
+    // Hashing the base reads all of its weights, and serves only to check an adapter against it.
+    if source.adapter.is_none() {
+        source.download_weights(report)?;
+    } else if let Some(warning) =
+        source.adapter_warning(&source.base_fingerprint(&recipe.cache_dir(), report)?)?
+    {
+        report.warn(&warning);
+    }
+    let mut model = engine.add_frozen(&source, &Placement::of(&settings))?;
+
+    let began = Instant::now();
+    let completions = generator.generate(engine, &mut model, &requests)?;
+    let tokens: usize = completions.iter().map(|completion| completion.tokens.len()).sum();
+    report.note(&format!("{tokens} tokens in {:.3} s", began.elapsed().as_secs_f64()));
+    Ok(requests.iter().map(|request| request.tokens.into()).zip(completions).collect())
+}
+
+/// Returns the settings of the model, the adapter or the run's export that `given.path` names.
+fn find_model(
+    given: &ModelSettings,
+    base: Option<&str>,
+    pins: &Pins,
+    report: &dyn Reporter,
+) -> Result<ModelSettings> {
+    let export = Path::new(&given.path).join(MODEL);
+    let name = if export.is_dir() { export.to_string_lossy().into() } else { given.path.clone() };
+    let is_adapter = |repo: &Repo| repo.find(ADAPTER_CONFIG, report).is_ok_and(|config| config.is_some());
+    match Repo::model(&name, None, ADAPTER_CONFIG, pins, report).ok().filter(is_adapter) {
+        Some(adapter) => Ok(ModelSettings { adapter: Some(name), ..base_of_adapter(&adapter, base)? }),
+        None if base.is_some() => bad_input!("--base is for an adapter, and {name} is none"),
+        None => Ok(ModelSettings { path: name, ..given.clone() }),
+    }
+}

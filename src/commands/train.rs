@@ -1,0 +1,48 @@
+//! `zrl dpo` and the other commands that train.
+
+use std::path::Path;
+
+use crate::distributed::World;
+use crate::error::Result;
+use crate::objective;
+use crate::recipe::{Method, Recipe};
+use crate::reporter::Reporter;
+use crate::train::{self, Host, Outcome, RunSummary};
+
+/// The options of a run that the command line has flags for.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct RunOptions {
+    /// Keys to override, each written as `section.key=value`, as for `--set`.
+    pub overrides: Vec<String>,
+    /// Whether to replace another or a finished run in the output folder, as `--overwrite` does.
+    pub overwrite: bool,
+}
+
+/// Trains or resumes as the command of `method`'s name does, on every rank of `world`.
+///
+/// This function handles no signal: [`Reporter::wants_stop`] stops the run. Nor does it watch the other ranks, and it
+/// may wait for ever for one that has died, so use a launcher that ends all ranks when one fails, as torchrun does.
+pub fn run_recipe(
+    world: &World,
+    method: Method,
+    recipe: &Path,
+    options: &RunOptions,
+    report: &dyn Reporter,
+) -> Result<Outcome> {
+    let recipe = Recipe::load(recipe, &options.overrides)?;
+    Ok(train(world, method, recipe, options.overwrite, None, report)?.outcome)
+}
+
+/// Collective. With a `host`, the run takes its engine and its base model from there.
+pub(crate) fn train(
+    world: &World,
+    method: Method,
+    recipe: Recipe,
+    overwrite: bool,
+    host: Option<Host>,
+    report: &dyn Reporter,
+) -> Result<RunSummary> {
+    let (recipe, objective) = objective::resolve(method, recipe)?;
+    train::train(world, &*objective, &recipe, overwrite, host, report)
+}
