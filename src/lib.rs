@@ -20,11 +20,14 @@
 //! # }
 //! ```
 //!
-//! `examples/own_loss.rs` does the same with two models. zrl has no tokenizer in its API: take token ids from the
-//! `tokenizers` crate, or from `zrl data --json`. A program that depends on zrl is built with `LIBTORCH_USE_PYTORCH=1`
+//! `examples/own_loop.rs` tokenises a file with a [`Tokenizer`], trains a [`Lora`] adapter, generates, and saves and
+//! resumes with [`Checkpoints`]. `examples/own_loss.rs` trains against a frozen reference.
+//!
+//! A program that depends on zrl is built with `LIBTORCH_USE_PYTORCH=1`
 //! or `LIBTORCH`, and needs libtorch's `lib` folder in its own rpath or in `LD_LIBRARY_PATH`.
 #![warn(missing_docs)]
 
+mod api;
 mod checkpoint;
 #[doc(hidden)]
 pub mod cli;
@@ -49,6 +52,8 @@ mod testing;
 mod torch;
 mod train;
 
+pub use api::{Checkpoints, GenerationOptions, Lora, Row, Tokenizer};
+pub use commands::{RunOptions, run_recipe};
 pub use data::Pack;
 pub use distributed::World;
 pub use engine::{AdamW, Engine, EngineOptions, LogProbs, Model, Placement};
@@ -56,6 +61,7 @@ pub use error::{Error, OutOfMemory, Result};
 pub use model::ModelSource;
 pub use recipe::{DeviceChoice, Dtype, Method, Offload, Precision, Sharding};
 pub use reporter::{Reporter, Silent};
+pub use rollout::Completion;
 /// The crate of the tensors that a loss is written with. Its version follows that of libtorch.
 pub use tch;
-pub use train::{Outcome, RunOptions, run_recipe};
+pub use train::Outcome;

@@ -44,3 +44,36 @@ fn the_example_trains_with_its_own_loss() {
     let metrics: serde_json::Value = serde_json::from_str(&project.run(line).stdout).unwrap();
     assert!(metrics["eval_rewards/accuracies"].as_f64().unwrap() > 0.9, "{metrics}");
 }
+
+#[test]
+fn the_example_of_a_loop_trains_an_adapter_that_resumes_and_generates() {
+    let project = Project::on(TestDevice::Cpu);
+    let start = |model: &str, folder: &str, steps: &str| {
+        let mut example = project.program(Path::new(ZRL).with_file_name("examples/own_loop"));
+        Running::new(example.args([model, "fixtures/pairs.csv", folder, steps]))
+    };
+    let unbroken = start("fixtures/tied", "unbroken", "4").ends_with(0, &[]).stdout;
+    start("fixtures/tied", "resumed", "2").ends_with(0, &[]);
+    let resumed = start("fixtures/tied", "resumed", "4").ends_with(0, &[]).stdout;
+
+    assert!(resumed.starts_with("step 3") && unbroken.ends_with(&resumed), "{unbroken}\n{resumed}");
+    let weights = |folder: &str| format!("{folder}/adapter_model.safetensors");
+    assert_eq!(project.distance(&weights("unbroken/adapter-4"), &weights("resumed/adapter-4")), 0.0);
+    assert!(project.distance(&weights("resumed/adapter-2"), &weights("resumed/adapter-4")) > 1e-4);
+    assert_eq!(project.names("resumed/checkpoints"), ["step-3", "step-4"]);
+
+    let mut generate = project.program(ZRL);
+    generate.args(["generate", "resumed/adapter-4", "--temperature", "0", "--max-tokens", "32", "--json"]);
+    let sample = Running::new(generate.args(["--prompt", "Why is the sky blue?"])).ends_with(0, &[]).stdout;
+    let sample: serde_json::Value = serde_json::from_str(&sample).unwrap();
+    assert_eq!(resumed.lines().last().unwrap(), format!("{:?}", sample["completion"].as_str().unwrap()));
+
+    project.run("export resumed/checkpoints/step-4 --output exported");
+    assert_eq!(project.distance(&weights("exported"), &weights("resumed/adapter-4")), 0.0);
+    start("fixtures/untied", "resumed", "5").ends_with(1, &["belongs to another run"]);
+}
+
+#[test]
+fn imports_point_down_the_layers_and_form_no_cycle() {
+    Project::new().python("tests/check_imports.py", [repository("")]);
+}
