@@ -92,9 +92,7 @@ def main() -> None:
     phases, advice, seconds = zip(*results, strict=True)
     for name, count in (Counter(phases) + Counter(advice)).most_common():
         print(f"{count:4}  {name}")
-    print(
-        f"{len(results)} failures were reported; the longest job took {max(seconds):.1f} s in all"
-    )
+    print(f"{len(results)} failures were reported; the longest job took {max(seconds):.1f} s in all")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Checks that the imports of src/ point down the layers, and that no files import each other in a cycle.
 
-The layers are the rows of the table in docs/architecture.md. A name is traced through re-exports to the file that
-defines it. Tests may import anything.
+The layers are the rows of the table in docs/architecture.md. A name is traced through re-exports to the
+file that defines it. Tests may import anything.
 """
 
 import re
@@ -74,9 +74,7 @@ class Crate:
     def dependencies(self, module: Module) -> set[Module]:
         body = USE.sub("", self.code[module])
         words = set(re.findall(r"\w+", body))
-        paths = [
-            path for public, path, name in self.uses[module] if not public or name in words
-        ]
+        paths = [path for public, path, name in self.uses[module] if not public or name in words]
         paths += [tuple(path.split("::")) for path in re.findall(r"(?<![\w:])[a-z_]\w*(?:::\w+)+", body)]
         return {self.definer(module, path) for path in paths} - {None, module}
 

@@ -33,7 +33,8 @@ fn a_resumed_run_equals_an_unbroken_one_bit_for_bit() {
     for settings in
         ["--ranks 2 train.precision=bf16", "--ranks 2 model.sharding=replicated reference.cache=false", ""]
     {
-        let (project, line) = (project(), format!("{EVERY_STEP} {settings}"));
+        let project = project();
+        let line = format!("{EVERY_STEP} {settings}");
         project.run(&line);
         project.copy("run", "unbroken");
         for step in [4, 6] {
@@ -48,7 +49,8 @@ fn a_resumed_run_equals_an_unbroken_one_bit_for_bit() {
 
 #[test]
 fn a_run_moves_between_numbers_of_ranks_and_placements() {
-    let (project, line) = (project(), format!("{EVERY_STEP} reference.cache=false"));
+    let project = project();
+    let line = format!("{EVERY_STEP} reference.cache=false");
     project.run(&format!("{line} --ranks 2"));
     project.copy("run", "unbroken");
     for (step, settings) in
@@ -64,7 +66,8 @@ fn a_run_moves_between_numbers_of_ranks_and_placements() {
 
 #[test]
 fn a_damaged_checkpoint_is_reported_and_the_one_before_is_used() {
-    let (project, line) = (project(), format!("{EVERY_STEP} --ranks 2"));
+    let project = project();
+    let line = format!("{EVERY_STEP} --ranks 2");
     project.run(&line);
     project.copy("run", "unbroken");
     rewind(&project, 9);
@@ -113,7 +116,8 @@ fn the_last_checkpoints_and_the_best_are_kept() {
 
 #[test]
 fn what_a_user_puts_among_the_checkpoints_is_neither_removed_nor_resumed() {
-    let (project, line) = (project(), "dpo train.save_every=1 train.keep_last=1 output.cache_dir=run/cache");
+    let project = project();
+    let line = "dpo train.save_every=1 train.keep_last=1 output.cache_dir=run/cache";
     project.start(&format!("{line} train.max_time=1ms")).ends_with(75, &[]);
     project.run("dpo output.dir=other optimizer.lr=0.1");
     project.copy("other/checkpoints/step-4", "run/checkpoints/step-4");
@@ -151,8 +155,8 @@ fn a_checkpoint_exports_in_each_type_and_in_shards() {
         project.run(&format!(
             "export run/checkpoints/step-1 --output {dtype} --dtype {dtype} --shard-size 30KB"
         ));
-        let (exported, index) =
-            (project.weights(dtype), project.json(&format!("{dtype}/model.safetensors.index.json")));
+        let exported = project.weights(dtype);
+        let index = project.json(&format!("{dtype}/model.safetensors.index.json"));
         for (name, exact) in project.weights("run/model") {
             assert!(exported[&name].kind() == kind && exported[&name].equal(&exact.to_kind(kind)));
             assert!(

@@ -8,9 +8,11 @@ use crate::project::*;
 
 #[test]
 fn transformers_and_peft_load_what_each_family_exports() {
-    let (project, mut exports) = (Project::new(), Vec::new());
+    let project = Project::new();
+    let mut exports = Vec::new();
     for family in ["qwen2", "qwen3", "mistral", "gemma3", "phi3", "mixtral", "qwen3-moe", "t5", "flan-t5"] {
-        let (base, adapter) = (format!("model.path=fixtures/{family}"), format!("{family}-lora"));
+        let base = format!("model.path=fixtures/{family}");
+        let adapter = format!("{family}-lora");
         let train = format!("dpo {base} train.max_steps=2 --overwrite");
         project.run(&format!("{train} --ranks 2 optimizer.offload=disk train.offload_activations=disk"));
         assert_close(&project.metric("run", "loss")[..1], &[2_f64.ln()], 1e-6);
@@ -56,7 +58,8 @@ fn the_balancing_loss_adds_to_the_objective_on_any_ranks_and_experts_can_be_quan
 
 #[test]
 fn t5s_dropout_is_the_same_on_any_ranks_and_can_be_turned_off() {
-    let (project, line) = (Project::new(), "sft model.path=fixtures/t5 train.max_steps=2 lora.dropout=0.2");
+    let project = Project::new();
+    let line = "sft model.path=fixtures/t5 train.max_steps=2 lora.dropout=0.2";
     assert_same_on_any_ranks(&project, line);
     project.run(&format!("{line} output.dir=plain train.dropout=false"));
     assert!((project.metric("plain", "loss")[0] - project.metric("run", "loss")[0]).abs() > 1e-4);

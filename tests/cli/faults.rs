@@ -90,7 +90,8 @@ fn a_dead_or_frozen_rank_is_named_and_ends_the_others() {
 
 #[test]
 fn a_save_that_fails_leaves_the_last_checkpoint_whole() {
-    let (project, line) = (Project::new(), "dpo train.save_every=1 train.keep_last=1 --ranks 2");
+    let project = Project::new();
+    let line = "dpo train.save_every=1 train.keep_last=1 --ranks 2";
     project.run(&format!("{line} output.dir=unbroken"));
     project.start(&format!("{line} train.max_time=1ms")).ends_with(75, &[]);
     // A limit on the size of files stands in for a full disk, which takes privileges to set up.

@@ -83,7 +83,8 @@ fn automatic_choices_start_from_free_memory_and_leave_a_twentieth() {
         serde_json::from_str::<Value>(&start(&project, line, &variables).ends_with(0, &[]).stdout).unwrap()
     };
     for in_use in [0, 12 << 30] {
-        let (plan, free) = (plan(in_use), (79 << 30) - in_use);
+        let plan = plan(in_use);
+        let free = (79 << 30) - in_use;
         assert_eq!((&plan["fits"], &plan["machine"]["device_bytes"]), (&true.into(), &free.into()));
         assert!(plan["peak_device_bytes"].as_u64().unwrap() <= free / 20 * 19, "{plan}");
     }

@@ -26,7 +26,8 @@ fn task(project: &Project, line: &str, rank: usize, port: &str) -> Command {
 
 #[test]
 fn torchrun_restarts_a_killed_run_where_it_was() {
-    let (project, line) = (Project::new(), "dpo train.max_steps=200 train.save_every=2");
+    let project = Project::new();
+    let line = "dpo train.max_steps=200 train.save_every=2";
     project.run(&format!("{line} --ranks 2 output.dir=unbroken"));
     let mut torchrun = project.program(repository(".venv/bin/python"));
     torchrun.args([
@@ -64,11 +65,13 @@ fn ranks_that_differ_are_refused() {
 
 #[test]
 fn a_rank_that_never_comes_or_dies_is_named() {
-    let (project, port) = (Project::new(), free_port());
+    let project = Project::new();
+    let port = free_port();
     Running::new(&mut task(&project, "dpo train.timeout=1s", 0, &port))
         .ends_with(1, &["rank 1 did not arrive"]);
     for victim in [0, 1] {
-        let (port, line) = (free_port(), format!("dpo train.max_steps=1000000 output.dir=run{victim}"));
+        let port = free_port();
+        let line = format!("dpo train.max_steps=1000000 output.dir=run{victim}");
         let [dying, surviving] =
             [victim, 1 - victim].map(|rank| Running::new(&mut task(&project, &line, rank, &port)));
         project.wait_for_steps(&format!("run{victim}"), 1);

@@ -22,7 +22,8 @@ fn assert_each_case_matches_trl(options: &str) {
         let project = Project::new();
         let keys: Vec<_> =
             case["keys"].as_object().unwrap().iter().map(|(key, value)| format!("{key}={value}")).collect();
-        let (command, keys) = (case["command"].as_str().unwrap(), keys.join(" "));
+        let command = case["command"].as_str().unwrap();
+        let keys = keys.join(" ");
         project.run(&format!(
             "{command} reference.path=fixtures/other data.shuffle=false train.max_steps=1 optimizer.clip=0 {keys} {options}"
         ));
@@ -31,7 +32,8 @@ fn assert_each_case_matches_trl(options: &str) {
         for (name, value) in
             ours.as_object().unwrap().iter().filter(|(name, _)| !of_step.contains(&name.as_str()))
         {
-            let (ours, theirs) = (value.as_f64().unwrap(), case["metrics"][name].as_f64().unwrap());
+            let ours = value.as_f64().unwrap();
+            let theirs = case["metrics"][name].as_f64().unwrap();
             assert!(
                 (ours - theirs).abs() < 1e-4 * theirs.abs().max(1.0),
                 "{keys}: {name} is {ours} and not {theirs}"
@@ -103,7 +105,8 @@ fn a_reference_that_has_moved_is_resumed_on_other_ranks() {
 fn transformers_and_peft_load_reward_models_and_score_alike() {
     let project = Project::new();
     project.write("rows.jsonl", project.run("data --json").stdout);
-    let (mut models, mut margins) = (Vec::new(), Vec::new());
+    let mut models = Vec::new();
+    let mut margins = Vec::new();
     for (name, options) in [
         ("tied", "--ranks 3 train.last_layers=1"),
         ("qwen2", "lora.rank=2 --ranks 2"),
@@ -142,7 +145,8 @@ fn a_new_head_is_the_same_on_any_ranks_and_has_a_rate_of_its_own() {
     project.run(line);
     project.run(&format!("{line} output.dir=split --ranks 3"));
     assert!(project.distance("run/model", "split/model") < 1e-4);
-    let (mut trained, start) = (project.weights("run/model"), project.weights("fixtures/tied"));
+    let mut trained = project.weights("run/model");
+    let start = project.weights("fixtures/tied");
     assert!(trained.remove("score.weight").unwrap().abs().max().double_value(&[]) > 0.1);
     assert!(trained.iter().all(|(name, values)| values.equal(&start[name])));
 }
@@ -197,7 +201,8 @@ fn a_reference_in_bf16_takes_a_share_too_small_for_that_precision() {
     let project = Project::new();
     project.run("dpo train.precision=bf16 train.last_layers=1 reference.sync_every=1 reference.sync_alpha=0.01 train.max_steps=1");
     let saved = |file: &str| project.weights(&format!("run/checkpoints/step-1/{file}.safetensors"));
-    let (name, start) = ("model.norm.weight", project.weights("fixtures/tied"));
+    let name = "model.norm.weight";
+    let start = project.weights("fixtures/tied");
     let [policy, reference] = ["rank-00000", "rank-00000-frozen"]
         .map(|file| &saved(file)[&format!("master/{name}")] - &start[name]);
     assert!(

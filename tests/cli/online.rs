@@ -19,7 +19,8 @@ fn sampled(project: &Project, run: &str, name: &str) -> Vec<Value> {
 
 #[test]
 fn grpo_gives_trls_rewards_losses_and_weights_with_three_models_in_three_placements() {
-    let (project, with_model) = (Project::new(), format!("{RULES},{{kind='model',weight=0.3}}"));
+    let project = Project::new();
+    let with_model = format!("{RULES},{{kind='model',weight=0.3}}");
     let three_models = "grpo.beta=0.2 reference.path=fixtures/other reference.sharding=replicated \
         reward_model.path=fixtures/judge reward_model.offload=disk reward_model.persist_below=0 generation.temperature=0.7";
     let runs = [
@@ -118,7 +119,7 @@ fn a_reward_program_that_fails_leaves_a_saved_run_that_resumes_as_if_unbroken() 
     for (fault, options, words) in [
         ("exit", "", "exit status: 3"),
         ("NaN", "", "printed \"NaN\""),
-        ("skip", "", "printed 0 rewards for 8 answers"),
+        ("skip", "", "printed 0 rewards for 8 completions"),
         ("hang", "grpo.timeout=5s", "grpo.timeout"),
     ] {
         project.write("fault", fault);
@@ -178,7 +179,8 @@ fn the_plan_counts_the_gathered_policy_its_cache_and_the_reward_model() {
     let line =
         grpo("{kind='model'}", "reward_model.path=fixtures/judge data.max_length=100 --ranks 2 --json");
     let plan: Value = serde_json::from_str(&project.run(&line.replacen("grpo", "plan", 1)).stdout).unwrap();
-    let (policy, judge) = (&plan["models"]["policy"], &plan["models"]["reward_model"]);
+    let policy = &plan["models"]["policy"];
+    let judge = &plan["models"]["reward_model"];
     let count = |value: &Value| value.as_u64().unwrap();
     let sharded = count(&policy["parameters"]) - count(&policy["persistent_parameters"]);
     assert!(count(&policy["rollout"]["slots"]["host_bytes"]) >= 4 * sharded);
@@ -208,10 +210,8 @@ fn generate_and_eval_give_the_same_answers_before_and_after_an_adapter() {
     let shown = &serde_json::from_str::<Value>(&project.run(line).stdout).unwrap()["answers"][0];
     assert_eq!([&shown["before"], &shown["after"]], [&before, &after]);
 
-    let (few, more) = (
-        generate("run", "--samples 2 --top-p 0.9"),
-        generate("run", "--samples 3 --top-p 0.9 --prompt How?"),
-    );
+    let few = generate("run", "--samples 2 --top-p 0.9");
+    let more = generate("run", "--samples 3 --top-p 0.9 --prompt How?");
     assert!(few[0] != few[1] && few == more[..2] && more.len() == 6);
     assert_ne!(few, generate("run", "--samples 2 --top-p 0.9 --seed 1"));
     project.refuses("generate fixtures/judge --prompt Why?", &["is a reward model"]);

@@ -50,7 +50,8 @@ fn run_json_has_each_models_persistent_set_and_each_ranks_memory() {
     let project = Project::new();
     project.run("dpo --ranks 2 reference.persist_budget=1GiB reference.cache=false");
     let record = project.json("run/run.json");
-    let (policy, reference) = (&record["models"]["policy"], &record["models"]["reference"]);
+    let policy = &record["models"]["policy"];
+    let reference = &record["models"]["reference"];
     assert_eq!(policy["persistent_parameters"], 5 * 30);
     assert_eq!(reference["persistent_parameters"], reference["parameters"]);
     assert_eq!(reference["gathers"], 4);

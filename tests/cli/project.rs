@@ -75,7 +75,7 @@ impl Project {
         self.write("model/config.json", config.to_string());
     }
 
-    /// With no environment but what keeps it inside this folder.
+    /// Builds a command whose environment has only what keeps it inside this folder.
     pub fn program(&self, program: impl AsRef<Path>) -> Command {
         let mut command = Command::new(program.as_ref());
         command
@@ -152,7 +152,7 @@ impl Project {
         names
     }
 
-    /// From a safetensors file, or from all those in a folder.
+    /// Reads the tensors of a safetensors file, or of all those in a folder.
     pub fn weights(&self, name: &str) -> BTreeMap<String, Tensor> {
         let files = self.names(name).into_iter().map(|file| format!("{name}/{file}")).chain([name.into()]);
         let files = files.filter(|file| file.ends_with(".safetensors"));
@@ -162,9 +162,10 @@ impl Project {
         weights
     }
 
-    /// The largest difference between two models' weights.
+    /// Returns the largest difference between two models' weights.
     pub fn distance(&self, one: &str, other: &str) -> f64 {
-        let (one, other) = (self.weights(one), self.weights(other));
+        let one = self.weights(one);
+        let other = self.weights(other);
         assert!(one.keys().eq(other.keys()));
         let gaps: Vec<_> =
             one.values().zip(other.values()).map(|(one, other)| (one - other).abs().max()).collect();
@@ -176,7 +177,7 @@ impl Project {
     }
 }
 
-/// The command gets the recipe, and each `key=value` becomes a `--set`.
+/// Splits a command line. The command gets the recipe, and each `key=value` becomes a `--set`.
 pub fn arguments(line: &str) -> Vec<&str> {
     let mut words = line.split_whitespace();
     let command = words.next().unwrap();

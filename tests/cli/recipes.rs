@@ -55,7 +55,7 @@ fn machines_for(recipe: &str) -> Vec<String> {
     }
 }
 
-/// With the config of its model in `model`, and that of a smaller Llama in `1b`.
+/// Makes a project with the config of the recipe's model in `model`, and that of a smaller Llama in `1b`.
 pub fn with_recipe(name: &str) -> Project {
     let project = Project::new();
     project.copy(repository(&format!("recipes/{name}.toml")), "recipe.toml");
@@ -146,7 +146,8 @@ fn the_schema_takes_every_recipe_and_no_mistake() {
 
 #[test]
 fn the_manual_lists_every_key_with_its_default() {
-    let (project, listed) = (Project::new(), listed_keys());
+    let project = Project::new();
+    let listed = listed_keys();
     let schema: Value = serde_json::from_str(&project.run("schema").stdout).unwrap();
     let part =
         |section: &str| listed.split_once(&format!("[{section}]")).unwrap().1.split("\n\n").next().unwrap();

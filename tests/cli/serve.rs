@@ -32,7 +32,8 @@ fn the_openai_client_works_unchanged() {
 fn a_job_gives_the_command_lines_adapter_whatever_ran_before_it() {
     let project = Project::new();
     let server = Server::start(&project, "--ranks 2 train.timeout=8s");
-    let (file, settings) = (server.upload_pairs(), json!({ "lora": { "rank": 4 } }));
+    let file = server.upload_pairs();
+    let settings = json!({ "lora": { "rank": 4 } });
     let first = server.submit("dpo", &file, settings.clone());
     let broken = id(server.try_upload("../broken.csv", b"prompt,chosen,rejected\na,b\n"));
     let bad = server.submit("dpo", &broken, json!({}));
@@ -74,13 +75,12 @@ fn a_job_gives_the_command_lines_adapter_whatever_ran_before_it() {
 
 #[test]
 fn jobs_survive_a_kill_and_a_stop_and_the_running_one_resumes() {
-    let (project, options) = (Project::new(), "--ranks 2 train.save_every=5");
+    let project = Project::new();
+    let options = "--ranks 2 train.save_every=5";
     let server = Server::start(&project, options);
     let file = server.upload_pairs();
-    let (running, waiting) = (
-        server.submit("dpo", &file, json!({ "train.epochs": 50 })),
-        server.submit("supervised", &file, json!({})),
-    );
+    let running = server.submit("dpo", &file, json!({ "train.epochs": 50 }));
+    let waiting = server.submit("supervised", &file, json!({}));
     project.wait_for_steps(&run_of(&running), 7);
     drop(server);
 
@@ -105,7 +105,8 @@ fn a_job_that_brings_the_ranks_down_twice_fails_and_the_next_one_runs() {
     let project = Project::new();
     let server = Server::start(&project, "--ranks 2");
     let file = server.upload_pairs();
-    let (doomed, next) = (server.submit("dpo", &file, endless()), server.submit("dpo", &file, json!({})));
+    let doomed = server.submit("dpo", &file, endless());
+    let next = server.submit("dpo", &file, json!({}));
     for (start, victim) in [(1, 1), (2, 0)] {
         wait_until(|| server.process.stderr().matches(&format!("{doomed}: started")).count() == start);
         signal(server.process.ranks()[victim], Signal::KILL);

@@ -36,7 +36,8 @@ fn every_mix_of_offloading_gives_the_same_run() {
 
 #[test]
 fn an_offloaded_run_in_bf16_resumes_with_other_offloading() {
-    let (project, line) = (Project::new(), "dpo train.precision=bf16 train.save_every=2 --ranks 2");
+    let project = Project::new();
+    let line = "dpo train.precision=bf16 train.save_every=2 --ranks 2";
     project.run(&format!("{line} output.dir=plain"));
     project.run(&format!("{line} optimizer.offload=disk"));
     for last in ["model", "checkpoints/step-4"] {
@@ -95,7 +96,8 @@ fn auto_settings_give_way_as_memory_shrinks_until_the_run_is_refused() {
     let project = Project::new();
     let line =
         "dpo model.path=fixtures/deep train.precision=auto train.batch_size=23 train.max_steps=1 --overwrite";
-    let (mut memory, mut seen) = (1 << 30, Vec::new());
+    let mut memory = 1 << 30;
+    let mut seen = Vec::new();
     // Each run is given a little less than the one before planned for.
     while seen.last().is_none_or(|(recompute, _)| recompute == &json!(false)) {
         let stderr = project.run(&format!("{line} train.memory={memory}")).stderr;

@@ -35,7 +35,8 @@ fn tensorboard_reads_each_step_once_after_a_resume_and_only_the_new_run_after_an
 
 #[test]
 fn the_report_overlays_runs_lists_the_worst_pair_first_and_keeps_text_as_text() {
-    let (project, markup) = (Project::new(), "<script>alert(1)</script><img src=x>");
+    let project = Project::new();
+    let markup = "<script>alert(1)</script><img src=x>";
     let rows = (0..4).map(|row| format!("{markup}{row},good {row},{}\n", "bad ".repeat(row + 1)));
     project.write("held.csv", format!("prompt,chosen,rejected\n{}", rows.collect::<String>()));
     project.run("dpo data.eval=held.csv");
