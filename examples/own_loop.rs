@@ -5,6 +5,7 @@
 //! Under torchrun, srun or mpirun, the same program shards the model over the ranks.
 
 use std::path::Path;
+use std::process::ExitCode;
 use std::time::Duration;
 
 use zrl::{
@@ -14,7 +15,13 @@ use zrl::{
 
 const BATCH_SIZE: usize = 8;
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+fn main() -> ExitCode {
+    let Err(error) = train() else { return ExitCode::SUCCESS };
+    eprintln!("error: {error}");
+    ExitCode::FAILURE
+}
+
+fn train() -> Result<(), Box<dyn std::error::Error>> {
     let [model, data, folder, steps] = &std::env::args().skip(1).collect::<Vec<_>>()[..] else {
         return Err("usage: own_loop MODEL DATA_FILE OUTPUT_DIR STEPS".into());
     };

@@ -27,7 +27,7 @@ pub(crate) fn estimated_save_time(bytes: u64) -> Duration {
     Duration::from_secs_f64(bytes as f64 / ASSUMED_BYTES_PER_SECOND)
 }
 
-/// Removes all checkpoints but the latest, the best, and any to which the user has added a file.
+/// Removes all checkpoints but the latest `train.keep_last`, the best, and any to which the user has added a file.
 pub(crate) fn prune(
     output: &Path,
     settings: &TrainSettings,

@@ -43,7 +43,7 @@ impl Default for EngineOptions {
     }
 }
 
-/// The coordinator that owns every transfer between ranks. Each method is collective: all ranks call the same ones in
+/// The coordinator that owns every transfer between ranks. Each public method is collective: all ranks call the same ones in
 /// the same order, and a rank with nothing to compute passes an empty pack.
 pub struct Engine {
     pub(crate) group: ProcessGroup,

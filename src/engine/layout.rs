@@ -77,7 +77,7 @@ pub(super) struct UnitLayout {
     pub len: usize,
     /// The type of the buffer's elements.
     pub kind: Kind,
-    /// Whether the weights change, by steps that the compute precision would round away.
+    /// Whether the weights are trained or synced with the policy, and so need fp32 master weights in bf16.
     is_updated: bool,
     /// Whether the unit stays gathered between passes.
     pub persistent: bool,
@@ -120,7 +120,7 @@ impl UnitLayout {
                 is_adapter: param.is_adapter(),
             };
             let unit_index = units.iter().rposition(|unit| unit.class == class).unwrap_or_else(|| {
-                units.push(Self::empty(class, spec.follows, options));
+                units.push(Self::empty(class, spec.is_synced_with_policy, options));
                 units.len() - 1
             });
             let unit = &mut units[unit_index];
@@ -171,12 +171,12 @@ impl UnitLayout {
     }
 
     /// Returns how many of the buffer's elements hold this many of the parameters' elements.
-    pub fn stored(&self, elements: usize) -> usize {
+    pub fn stored_len(&self, elements: usize) -> usize {
         if self.class.quantized { elements.div_ceil(nf4::BLOCK) * nf4::BLOCK_BYTES } else { elements }
     }
 
     pub fn bytes(&self, elements: usize) -> usize {
-        self.stored(elements) * self.kind.elt_size_in_bytes()
+        self.stored_len(elements) * self.kind.elt_size_in_bytes()
     }
 
     pub fn shard_len(&self) -> usize {

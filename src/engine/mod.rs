@@ -4,11 +4,11 @@
 //! all-gather, forward, backward, reduce-scatter and free. `pass` walks that list, `comm` performs its transfers, and
 //! `memory` replays it to count bytes. `optimizer` then updates each rank's shards.
 
+mod activation_checkpoint;
 mod batches;
 mod blend;
 mod buffer;
 mod check;
-mod checkpointed;
 mod comm;
 mod coordinator;
 mod export;

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use tch::{Kind, Tensor};
 
+use super::activation_checkpoint::CheckpointedInputs;
 use super::buffer::BufferAllocator;
-use super::checkpointed::CheckpointedInputs;
 use super::comm::CommScheduler;
 use super::schedule::{Event, Keep, PassKind, schedule};
 use super::{Engine, LogProbs, Model};

@@ -33,7 +33,8 @@ pub(super) enum Event {
 /// A step in the life of one unit, which is given by its index.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Transfer {
-    /// Starts to copy this rank's shard to the device, if the shard is offloaded.
+    /// Starts to copy this rank's shard to the device, if the shard is offloaded. What FSDP calls prefetching is the
+    /// next event, which is issued one stage early.
     Prefetch(usize),
     /// Starts the all-gather of the unit's weights. FSDP calls this `unshard`.
     AllGather(usize),

@@ -71,7 +71,7 @@ impl Unit {
         held_bytes: &Rc<Cell<usize>>,
     ) -> Result<Self> {
         let len = layout.shard_len();
-        let shard = allocator.zeros(layout.stored(len), layout.kind, layout.offload, true)?;
+        let shard = allocator.zeros(layout.stored_len(len), layout.kind, layout.offload, true)?;
         let optimizer_buffer = || allocator.zeros(len, Kind::Float, layout.optimizer_offload, false);
         let master = layout.has_master().then(optimizer_buffer).transpose()?;
         let mut training = None;
@@ -110,7 +110,7 @@ impl Unit {
     pub fn write_weights(&self, start: usize, values: &Tensor) -> Result<()> {
         if self.layout.class.quantized {
             let blocks = nf4::quantize(&values.f_to_device(self.shard.home())?)?;
-            return self.shard.write(self.layout.stored(start), &blocks);
+            return self.shard.write(self.layout.stored_len(start), &blocks);
         }
         if let Some(master) = &self.master {
             master.write(start, values)?;

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::recipe::{Keys, Method, Recipe, word_for};
 use crate::reporter::{Metrics, Reporter};
 use crate::torch::memory;
-use crate::train::{Host, Outcome, SharedBase, StepHook};
+use crate::train::{Outcome, ServerResources, SharedBase, StepHook};
 
 /// The file with a log-prob request's rows, in its scratch folder.
 pub(super) const ROWS: &str = "rows.jsonl";
@@ -119,7 +119,7 @@ impl<'server> Worker<'server> {
         self.console.note(&format!("{id}: started"));
         let log = JobReporter { id, job_store: self.job_store, console: self.console };
         let hook = JobStepHook { worker: self, job: id, has_failed: Cell::new(false) };
-        let host = Host { engine, base: self.base, hook: &hook };
+        let host = ServerResources { engine, base: self.base, hook: &hook };
         let ended = self
             .recipe_with(keys)
             .and_then(|recipe| commands::train(self.world, method, recipe, false, Some(host), &log))

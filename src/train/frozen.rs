@@ -27,7 +27,7 @@ pub(crate) struct FrozenModel<'run> {
     cache: Option<ScoreCache>,
     report: &'run dyn Reporter,
     /// The model's entry in run.json at the time when it was last freed.
-    facts_when_freed: Option<Value>,
+    run_json_when_freed: Option<Value>,
     cached_batches: u64,
 }
 
@@ -60,7 +60,7 @@ impl<'run> FrozenModel<'run> {
             has_changed: false,
             cache: has_cache.then(|| ScoreCache::open(&recipe.cache_dir(), &computed_by)),
             report,
-            facts_when_freed: None,
+            run_json_when_freed: None,
             cached_batches: 0,
         }
     }
@@ -126,10 +126,10 @@ impl<'run> FrozenModel<'run> {
         if engine.world.all_gather_object(Ok(lacks_some))?.contains(&true) {
             return self.load(engine).map(drop);
         }
-        if self.facts_when_freed.is_none() || self.model.is_some() {
+        if self.run_json_when_freed.is_none() || self.model.is_some() {
             let role = self.declared.role;
             self.report.note(&format!("the {role}'s log-probs are all in the cache, so it takes no memory"));
-            self.facts_when_freed = Some(self.model.take().as_ref().map_or(json!({}), describe_model));
+            self.run_json_when_freed = Some(self.model.take().as_ref().map_or(json!({}), describe_model));
         }
         Ok(())
     }
@@ -204,7 +204,7 @@ impl<'run> FrozenModel<'run> {
     /// Returns the model's entry in run.json.
     pub(super) fn describe(&self) -> Value {
         let mut facts =
-            self.model.as_ref().map(describe_model).or(self.facts_when_freed.clone()).unwrap_or(json!({}));
+            self.model.as_ref().map(describe_model).or(self.run_json_when_freed.clone()).unwrap_or(json!({}));
         facts["loaded"] = json!(facts.get("gathers").is_some());
         facts["shares_base"] = json!(self.shares_base);
         facts["parameters"] = json!(self.source.parameters());

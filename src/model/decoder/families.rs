@@ -17,7 +17,7 @@ pub(in crate::model) struct Family {
     configure: fn(&mut DecoderConfig, &HfConfig) -> ConfigResult<()>,
 }
 
-pub(in crate::model) const FAMILIES: [Family; 8] = [
+pub(in crate::model) const FAMILIES: &[Family] = &[
     Family { model_type: "llama", class: "LlamaForCausalLM", defaults: || json!({}), configure: llama },
     Family {
         model_type: "mistral",

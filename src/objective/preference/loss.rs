@@ -24,7 +24,7 @@ pub(super) struct PairLoss {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum ReferenceUse {
     Required,
-    /// The loss reads no reference, and can be mixed with losses that do.
+    /// The loss reads no reference, and can be mixed with losses that do. One is loaded unless another loss forbids it.
     Unused,
     /// A run with this loss loads no reference.
     Forbidden,

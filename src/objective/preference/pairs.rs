@@ -85,7 +85,8 @@ impl<'step> Pairs<'step> {
         sums * (batch.len() as f64 / batch.iter().map(tokens).sum::<usize>() as f64)
     }
 
-    /// Returns a model's log-probs for every pair of the batch. Only `LossScope::SortedBatch` guarantees them.
+    /// Returns a model's log-probs for every pair of the batch. They exist under `LossScope::SortedBatch`, and under
+    /// `LossScope::BatchTokens` with WPO.
     pub fn prescored(&self, role: ModelRole) -> Vec<PrescoredPair> {
         let sum = |own: &[f32], other: &[f32]| {
             let weighted = |(index, logp)| logp * ld_weight(self.settings, index, other.len());

@@ -1,4 +1,4 @@
-//! The values of `dpo.loss`. To add one, write a file that defines `LOSS`, and add its name to the list below.
+//! The values of `dpo.loss`. To add one, write a file that defines `LOSS`, and add that file to the list below.
 
 mod prelude;
 
