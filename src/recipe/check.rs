@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Offload, Recipe};
+use super::{HeldOut, Offload, Recipe};
 use crate::error::{Result, bad_input};
 
 pub(super) fn check(recipe: &Recipe) -> Result<()> {
@@ -27,6 +27,23 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             data.min_prompt_length.is_none_or(|least| (1..data.max_length).contains(&least)),
             "data.min_prompt_length must be at least 1, and less than data.max_length",
         ),
+        (
+            model.add_tokens.iter().all(|token| !token.trim().is_empty()),
+            "model.add_tokens must not have a blank token",
+        ),
+        (
+            data.eval_split.is_none() || !matches!(data.eval, Some(HeldOut::Fraction(_))),
+            "data.eval_split cannot be combined with a fraction in data.eval. Remove one of them",
+        ),
+        (
+            data.chat_template_kwargs
+                .iter()
+                .flatten()
+                .all(|(name, _)| name != "messages" && name != "add_generation_prompt"),
+            "data.chat_template_kwargs cannot set messages or add_generation_prompt",
+        ),
+        (!train.eval_on_start || data.eval.is_some(), "train.eval_on_start needs data.eval"),
+        (is_named(&train.init_from), "train.init_from must not be empty"),
         (train.batch_size > 0, "train.batch_size must be at least 1"),
         (
             train.micro_tokens.0.is_none_or(|tokens| (1..=1 << 24).contains(&tokens)),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Keys, Recipe, check, check_objectives, parse, paths};
+use super::{DataSource, Files, HeldOut, Keys, Recipe, check, check_objectives, parse, paths};
 use crate::error::{Result, bad_input};
 
 impl Recipe {
@@ -27,6 +27,14 @@ impl Recipe {
 
     fn checked(mut self, name: &str) -> Result<Self> {
         paths::adapt_paths(&mut self)?;
+        if self.data.eval_split.is_some() && self.data.eval.is_none() {
+            let other_split = |source: &DataSource| DataSource {
+                subset: source.subset.clone(),
+                split: self.data.eval_split.clone(),
+                ..DataSource::at(&source.path)
+            };
+            self.data.eval = Some(HeldOut::Files(Files(self.data.train.0.iter().map(other_split).collect())));
+        }
         check::check(&self)?;
         check_objectives::check(&self)?;
         self.name = name.into();

@@ -13,6 +13,7 @@ mod role;
 mod section;
 mod sections;
 mod settings;
+mod sources;
 mod values;
 mod words;
 
@@ -24,6 +25,7 @@ pub(crate) use role::ModelRole;
 pub(crate) use section::Effect;
 pub(crate) use sections::*;
 pub(crate) use settings::{Recipe, SCORE_HEAD};
-pub(crate) use values::{Files, HeldOut, SaveEvery, Warmup};
+pub(crate) use sources::{DataSource, Files, HeldOut};
+pub(crate) use values::{SaveEvery, TokenName, Warmup};
 pub use words::{DeviceChoice, Dtype, Offload, Precision, Sharding};
 pub(crate) use words::{Init, Overlong, Quantize, Schedule, word_for};

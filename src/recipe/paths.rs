@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{HeldOut, Recipe};
+use super::Recipe;
 use crate::error::{Result, bad_input};
 
 /// Expands `~` and turns backslashes into slashes in every path, unless a file has the name as it is written.
@@ -10,9 +10,9 @@ pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
     let Recipe { model, reference, reward_model, data, train, output, .. } = recipe;
     let mut paths = vec![("model.path", &mut model.path), ("data.template", &mut data.template)];
     paths.push(("reward_model.path", &mut reward_model.path));
-    paths.extend(data.train.0.iter_mut().map(|path| ("data.train", path)));
-    if let Some(HeldOut::Files(files)) = &mut data.eval {
-        paths.extend(files.0.iter_mut().map(|path| ("data.eval", path)));
+    paths.extend(data.train.0.iter_mut().map(|source| ("data.train", &mut source.path)));
+    if let Some(held_out) = &mut data.eval {
+        paths.extend(held_out.sources_mut().map(|source| ("data.eval", &mut source.path)));
     }
     let optional = [
         ("model.tokenizer", &mut model.tokenizer),
@@ -28,6 +28,7 @@ pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
         *path = adapt(key, path)?;
     }
     let folders = [
+        ("train.init_from", &mut train.init_from),
         ("train.trace", &mut train.trace),
         ("output.dir", &mut output.dir),
         ("output.cache_dir", &mut output.cache_dir),

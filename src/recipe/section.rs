@@ -6,7 +6,7 @@
 pub(crate) enum Effect {
     /// The key changes the result, so its value is part of the fingerprint.
     Result,
-    /// The key helps to define a model. The fingerprint has that model's content in place of the key.
+    /// The key helps to define a model or the data. The fingerprint has that input's content in place of the key.
     Model,
     /// The key names a file or a folder, which may differ between machines. An input counts by its content.
     Path,

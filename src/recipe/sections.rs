@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::section::{Effect, Section, section};
+use super::sources::{Files, HeldOut};
 use super::values::*;
 use super::words::*;
 use super::{Keys, Patterns, dotted};
@@ -23,6 +24,8 @@ section!(ModelSettings {
     tokenizer: Option<String> = None => Path,
     /// A PEFT adapter to start from.
     adapter: Option<String> = None => Path,
+    /// Tokens to add to the tokenizer. The embedding and the head get a row for each, which starts as the mean row.
+    add_tokens: Vec<String> = Vec::new() => Result,
     /// Whether the weights are pretrained or random. Random weights need only config.json.
     init: Init = Init::Pretrained => Result,
     /// The quantisation of the frozen linear layers. nf4 stores them in four bits, as QLoRA does.
@@ -69,6 +72,11 @@ section!(LoraSettings {
     targets: Option<Patterns> = None => Model,
     /// Whether to scale by alpha / sqrt(rank), and not by alpha / rank.
     rslora: Option<bool> = None => Model,
+    /// The tokens whose rows of the embedding and the head are trained too. The default, "auto", takes the new tokens
+    /// and the untrained ones in the data.
+    train_tokens: Option<Auto<Vec<TokenName>>> = None => Model,
+    /// Modules that are trained in full and saved with the adapter, as in PEFT.
+    modules_to_save: Option<Vec<String>> = None => Model,
 });
 
 impl LoraSettings {
@@ -89,19 +97,27 @@ impl LoraSettings {
 }
 
 section!(DataSettings {
-    /// The training data, as files, globs or Hub addresses.
+    /// The training data: files, globs or Hub data sets. A table such as { path, weight, limit } gives one options.
     train: Files = Files::default() => Path,
-    /// The held-out data, as files, globs or Hub addresses, or the fraction of data.train to hold out.
+    /// The held-out data, written as data.train is. It may also be a table of named sets, or a fraction of data.train.
     eval: Option<HeldOut> = None => Result,
-    /// The chat template: "auto", "chat", "none" or a .jinja file.
+    /// The subset of a Hub data set, which `datasets` calls its configuration.
+    subset: Option<String> = None => Model,
+    /// The split of a data set to train on. The default is "train".
+    split: Option<String> = None => Model,
+    /// The split of a data set to hold out. Without data.eval, it is a split of data.train.
+    eval_split: Option<String> = None => Model,
+    /// The chat template: "auto", "chat", "none", a bundled one such as "chatml", a model that has one, or a .jinja file.
     template: String = "auto".into() => Path,
+    /// Variables for the chat template, such as enable_thinking. A row's own chat_template_kwargs win.
+    chat_template_kwargs: Option<serde_json::Map<String, serde_json::Value>> = None => Result,
     /// The source's and the target's keys in a `translation` column.
     languages: Option<[String; 2]> = None => Result,
     /// Text that is put before every plain-text prompt.
     source_prefix: String = String::new() => Result,
     /// The most tokens in a prompt and one completion together.
     max_length: usize = 1024 => Result,
-    /// Whether a row that is longer than max_length is cut or dropped.
+    /// Whether a row that is longer than max_length is cut or dropped. split keeps all of a plain text, in windows.
     overlong: Overlong = Overlong::Cut => Result,
     /// The fewest tokens of a prompt that cutting leaves. The default is a quarter of `max_length`.
     min_prompt_length: Option<usize> = None => Result,
@@ -124,6 +140,9 @@ section!(Columns {
     input: Option<String> = None => Result,
     tools: Option<String> = None => Result,
     label: Option<String> = None => Result,
+    response_a: Option<String> = None => Result,
+    response_b: Option<String> = None => Result,
+    winner: Option<String> = None => Result,
 });
 
 section!(TrainSettings {
@@ -161,6 +180,10 @@ section!(TrainSettings {
     seed: u64 = 42 => Result,
     /// The number of steps between evaluations. With data.eval, a run always ends with an evaluation.
     eval_every: Option<u64> = None => Execution,
+    /// Whether to evaluate before the first step too.
+    eval_on_start: bool = false => Execution,
+    /// A checkpoint, or a run's folder, whose weights and optimizer state this new run starts with.
+    init_from: Option<PathBuf> = None => Path,
     /// How often a checkpoint is saved.
     save_every: SaveEvery = SaveEvery::Time(Span(Duration::from_secs(30 * 60))) => Execution,
     /// The number of latest checkpoints that are kept.

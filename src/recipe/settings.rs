@@ -94,6 +94,7 @@ impl Recipe {
             tokenizer: own.tokenizer.or(policy.tokenizer.filter(|_| same_source)),
             path: own.path.unwrap_or(policy.path),
             adapter: own.adapter.or(policy.adapter.filter(|_| same_source)).filter(|name| !name.is_empty()),
+            add_tokens: policy.add_tokens,
             quantize: own.quantize.unwrap_or(policy.quantize),
             init: own.init.unwrap_or(policy.init),
             sharding: own.sharding.unwrap_or(policy.sharding),

@@ -30,6 +30,8 @@ macro_rules! schema_of {
     };
 }
 
+pub(super) use schema_of;
+
 schema_of!(Auto<T> with value, [{ "const": "auto" }, value]);
 schema_of!(OneOrMore<T> with value, [value, { "type": "array", "items": value }]);
 schema_of!(Patterns, [{ "type": "string" }, { "type": "array", "items": { "type": "string" } }]);
@@ -148,29 +150,13 @@ impl Serialize for SaveEvery {
     }
 }
 
-/// Data files, each given as a path, a glob or a Hub address.
-#[derive(Clone, Debug, Default, Serialize)]
-pub(crate) struct Files(pub Vec<String>);
-
-fn files(value: &Value) -> Option<Files> {
-    let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    let names: Option<Vec<_>> = names.iter().map(|name| name.as_str().map(str::to_owned)).collect();
-    names.filter(|names| !names.is_empty() && names.iter().all(|name| !name.is_empty())).map(Files)
+/// A token, written as its text or as its id.
+#[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a token's text or id")]
+pub(crate) enum TokenName {
+    Id(u32),
+    Text(String),
 }
-
-written_as!(Files, "a file or a list of files", [{ "type": "string" }, { "type": "array", "items": { "type": "string" } }], files);
-
-#[derive(Clone, Debug, Serialize)]
-#[serde(untagged)]
-pub(crate) enum HeldOut {
-    Files(Files),
-    Fraction(f64),
-}
-
-written_as!(HeldOut, "a file, a list of files, or a fraction between 0 and 1", [{ "type": ["string", "array"] }, { "type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1 }], |value| match value {
-    Value::Float(share) => (*share > 0.0 && *share < 1.0).then_some(HeldOut::Fraction(*share)),
-    _ => files(value).map(HeldOut::Files),
-});
 
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(untagged)]

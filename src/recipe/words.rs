@@ -71,7 +71,7 @@ words!(
 );
 words!(pub(crate) Init { Pretrained, Random, });
 words!(pub(crate) Quantize { None, Nf4, });
-words!(pub(crate) Overlong { Cut, Drop, });
+words!(pub(crate) Overlong { Cut, Drop, Split, });
 words!(pub(crate) Schedule { Linear, Cosine, Constant, });
 
 /// Returns the word by which a recipe names `value`.
