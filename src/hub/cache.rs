@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 
 use super::names::{RepoKind, is_commit};
 use crate::error::{AtPath, Result};
-use crate::storage::{StagedFile, lock, user_cache_dir};
+use crate::storage::{StagedFile, lock, read_json, user_cache_dir, write_json};
+
+const LISTINGS: &str = ".zrl-listings";
 
 pub(super) fn hf_home() -> PathBuf {
     path_from_env("HF_HOME").unwrap_or_else(|| user_cache_dir().join("huggingface"))
@@ -91,7 +93,10 @@ impl RepoCache {
             fs::create_dir_all(&blobs).writing(&blobs)?;
             let partial = blobs.join(format!("{etag}.incomplete"));
             download(&partial)?;
-            fs::rename(&partial, &blob).writing(&blob)?;
+            // Where locks do nothing, another process may have finished the same file and renamed it first.
+            fs::rename(&partial, &blob)
+                .or_else(|error| if blob.exists() { Ok(()) } else { Err(error) })
+                .writing(&blob)?;
         }
 
         let link = self.snapshot_path(commit, file);
@@ -102,15 +107,30 @@ impl RepoCache {
             let up = "../".repeat(Path::new(file).components().count() + 1);
             // On a file system without symbolic links, the blob itself moves into the snapshot.
             std::os::unix::fs::symlink(format!("{up}blobs/{etag}"), &link)
-                .or_else(|_| fs::rename(&blob, &link))
+                .or_else(|_| if link.exists() { Ok(()) } else { fs::rename(&blob, &link) })
                 .writing(&link)?;
         }
         Ok(link)
     }
 
-    /// Returns the path of the list of a commit's files, which is kept so that a glob matches the same files offline.
-    pub fn listing(&self, commit: &str) -> PathBuf {
-        self.dir.join(".zrl-listings").join(commit)
+    /// Returns the Hub's list of a commit's files, which is kept so that a glob matches the same files offline.
+    pub fn listing(&self, commit: &str) -> Option<Vec<String>> {
+        read_json(&self.dir.join(LISTINGS).join(commit)).ok()
+    }
+
+    /// Keeps the list of a commit's files. Failures are ignored, since without it the Hub is just asked again.
+    pub fn set_listing(&self, commit: &str, names: &[String]) {
+        let _ = write_json(&self.dir.join(LISTINGS).join(commit), &names);
+    }
+
+    /// Returns the kept list of a commit's files, or else the files of its snapshot, which Python may have downloaded.
+    pub fn file_names(&self, commit: &str) -> Vec<String> {
+        self.listing(commit).unwrap_or_else(|| {
+            let snapshot = self.snapshot_path(commit, "");
+            let pattern = format!("{}**/*", glob::Pattern::escape(&snapshot.to_string_lossy()));
+            let files = glob::glob(&pattern).into_iter().flatten().flatten().filter(|path| path.is_file());
+            files.filter_map(|path| Some(path.strip_prefix(&snapshot).ok()?.to_str()?.into())).collect()
+        })
     }
 
     fn snapshot_path(&self, commit: &str, file: &str) -> PathBuf {

@@ -1,70 +1,48 @@
-//! The HTTP client that lists and downloads a Hub repository's files.
+//! The HTTP client that lists and requests a Hub repository's files.
 
-use std::fs::{self, File};
-use std::io::{BufReader, Read, Write};
-use std::path::Path;
+use std::fs;
+use std::io::BufReader;
 use std::sync::Arc;
 use std::time::Duration;
 
+use chrono::{DateTime, Utc};
 use serde::Deserialize;
 use ureq::config::RedirectAuthHeaders;
-use ureq::http::Response;
+use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::cache::{hf_home, path_from_env};
+use super::errors::{HubError, header};
 use super::names::{RepoKind, is_commit, is_safe_relative_path};
-use crate::error::{AtPath, Error, Result};
 use crate::reporter::Reporter;
 
-const MAX_REDIRECTS: usize = 5;
-const ATTEMPTS_WITHOUT_PROGRESS: usize = 3;
+const MAX_REDIRECTS: usize = 10;
 /// A connection is renewed this often, so that one that has stalled cannot hang a download.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(300);
+/// The statuses with which a server says that it is busy, and that the same request may succeed later.
+const BUSY: [u16; 5] = [429, 500, 502, 503, 504];
+const MAX_RETRIES: u32 = 4;
+const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+/// The Hub's rate limits last five minutes. A request that is told to wait much longer fails instead.
+const LONGEST_WAIT: Duration = Duration::from_secs(360);
 
 pub(super) struct Client {
     agent: Agent,
     endpoint: String,
     kind: RepoKind,
-    id: String,
+    pub id: String,
     token: Option<String>,
 }
 
 /// A file's metadata, as the Hub gives it in response to a HEAD request.
 pub(super) struct RemoteFile {
+    pub name: String,
     pub commit: String,
     /// The hash of the file's content, which names its blob in the cache.
     pub etag: String,
     url: String,
-    size: Option<u64>,
-}
-
-pub(super) enum HubError {
-    Gated,
-    NoRepo,
-    NoRevision,
-    /// The file does not exist. `certain` is true if the Hub itself said so, and false if a proxy may have.
-    NoFile {
-        certain: bool,
-    },
-    Unreachable(String),
-}
-
-impl HubError {
-    /// Returns the message for the user, given the repository and the file that were asked for.
-    pub fn explain(&self, id: &str, file: &str) -> String {
-        match self {
-            Self::Gated => format!(
-                "{id} is gated or private: accept its terms on the Hub, then set HF_TOKEN to a token that may read it"
-            ),
-            Self::NoRepo => format!(
-                "{id} is neither a folder nor a Hub repository that you can read. If it is private or gated, set HF_TOKEN"
-            ),
-            Self::NoRevision => format!("{id} has no such revision on the Hub"),
-            Self::NoFile { .. } => format!("{id} is not a folder, and the Hub has no {file} under that name"),
-            Self::Unreachable(reason) => format!("cannot reach the Hub for {file} of {id}: {reason}"),
-        }
-    }
+    pub size: Option<u64>,
 }
 
 impl Client {
@@ -77,7 +55,10 @@ impl Client {
             return None;
         }
         let token_file = path_from_env("HF_TOKEN_PATH").unwrap_or_else(|| hf_home().join("token"));
-        let token = text("HF_TOKEN").or_else(|| fs::read_to_string(token_file).ok());
+        let token = text("HF_TOKEN")
+            .or(text("HUGGING_FACE_HUB_TOKEN"))
+            .or_else(|| fs::read_to_string(token_file).ok());
+        let token = token.filter(|_| !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on));
 
         #[allow(deprecated, reason = "it lacks only post-quantum key exchange, and builds far faster")]
         let tls = TlsConfig::builder()
@@ -103,19 +84,29 @@ impl Client {
     }
 
     /// Returns the metadata of a file at `revision`, without downloading it.
-    pub fn head_file(&self, revision: &str, file: &str) -> Result<RemoteFile, HubError> {
-        let file: Vec<_> = file.split('/').map(escape).collect();
+    pub fn head_file(
+        &self,
+        revision: &str,
+        name: &str,
+        report: &dyn Reporter,
+    ) -> Result<RemoteFile, HubError> {
+        let file: Vec<_> = name.split('/').map(escape).collect();
         let prefix = if self.kind == RepoKind::Dataset { "datasets/" } else { "" };
         let mut url =
             format!("{}/{prefix}{}/resolve/{}/{}", self.endpoint, self.id, escape(revision), file.join("/"));
         for _ in 0..MAX_REDIRECTS {
+            let request =
+                || self.authorised(self.agent.head(&url), &url).config().max_redirects(0).build().call();
+            let response = send(request, report)?;
             // A redirect to the storage network is not followed, since the redirect's own headers describe the file.
-            let request = self.authorised(self.agent.head(&url)).config().max_redirects(0).build();
-            let response = request.call().map_err(|error| HubError::Unreachable(error.to_string()))?;
-            check_status(&response)?;
-            if let Some(moved) = header(&response, "location").filter(|to| to.starts_with('/')) {
-                url = format!("{}{moved}", self.endpoint);
-                continue;
+            if let Some(location) =
+                header(&response, "location").filter(|_| header(&response, "x-linked-etag").is_none())
+            {
+                let target = join_url(&url, location);
+                if origin(&target) == origin(&url) || header(&response, "x-repo-commit").is_none() {
+                    url = target;
+                    continue;
+                }
             }
 
             let etag = header(&response, "x-linked-etag").or(header(&response, "etag"));
@@ -124,7 +115,7 @@ impl Client {
             let size = header(&response, "x-linked-size").or(own_length).and_then(|size| size.parse().ok());
             return match (header(&response, "x-repo-commit"), etag) {
                 (Some(commit), Some(etag)) if is_commit(commit) && is_safe_relative_path(etag) => {
-                    Ok(RemoteFile { commit: commit.into(), etag: etag.into(), url, size })
+                    Ok(RemoteFile { name: name.into(), commit: commit.into(), etag: etag.into(), url, size })
                 }
                 _ => Err(HubError::Unreachable(format!("{} does not respond like the Hub", self.endpoint))),
             };
@@ -133,7 +124,7 @@ impl Client {
     }
 
     /// Returns the revision's commit and the names of its files.
-    pub fn list(&self, revision: &str) -> Result<(String, Vec<String>), HubError> {
+    pub fn list(&self, revision: &str, report: &dyn Reporter) -> Result<(String, Vec<String>), HubError> {
         #[derive(Deserialize)]
         struct Listing {
             sha: String,
@@ -145,9 +136,7 @@ impl Client {
         }
         let url =
             format!("{}/api/{}/{}/revision/{}", self.endpoint, self.kind.plural(), self.id, escape(revision));
-        let response = self.authorised(self.agent.get(url)).call();
-        let response = response.map_err(|error| HubError::Unreachable(error.to_string()))?;
-        check_status(&response)?;
+        let response = send(|| self.authorised(self.agent.get(&url), &url).call(), report)?;
         match serde_json::from_reader(BufReader::new(response.into_body().into_reader())) {
             Ok(Listing { sha, siblings }) if is_commit(&sha) => {
                 Ok((sha, siblings.into_iter().map(|file| file.rfilename).collect()))
@@ -156,108 +145,78 @@ impl Client {
         }
     }
 
-    /// Downloads the file into `partial`, resuming from the bytes that it holds already. A broken connection is
-    /// retried for as long as the download makes progress.
-    pub fn download(
+    /// Requests a file's content from the byte `first` on. Any status but 206 means that it comes from its start.
+    pub fn get_file(
         &self,
         remote: &RemoteFile,
-        name: &str,
-        partial: &Path,
+        first: u64,
         report: &dyn Reporter,
-    ) -> Result<()> {
-        let file = File::options().create(true).append(true).open(partial).writing(partial)?;
-        let length = || file.metadata().map(|metadata| metadata.len()).writing(partial);
-        let mut failed_attempts = 0;
-        loop {
-            // A download can be resumed only if the partial file is known to be shorter than the whole.
-            if remote.size.is_none_or(|size| length().is_ok_and(|downloaded| downloaded >= size)) {
-                file.set_len(0).writing(partial)?;
-            }
-            let before = length()?;
-            let outcome = self.append(remote, name, &file, before, report).writing(partial)?;
-            let after = length()?;
-            let reason = match outcome {
-                Ok(()) if remote.size.is_none_or(|size| size == after) => {
-                    return file.sync_all().writing(partial);
-                }
-                Ok(()) => "the file came with the wrong length".into(),
-                Err(HubError::Unreachable(reason)) => reason,
-                Err(error) => return Err(Error::Input(error.explain(&self.id, name))),
-            };
-
-            let progressed = before < after && remote.size.is_some_and(|size| after < size);
-            failed_attempts += usize::from(!progressed);
-            if failed_attempts == ATTEMPTS_WITHOUT_PROGRESS {
-                return Err(Error::Failure(HubError::Unreachable(reason).explain(&self.id, name)));
-            }
-        }
-    }
-
-    /// Appends to `file` as much as one request delivers. The outer error is the disk's, and the inner one the
-    /// network's.
-    fn append(
-        &self,
-        remote: &RemoteFile,
-        name: &str,
-        mut file: &File,
-        mut downloaded: u64,
-        report: &dyn Reporter,
-    ) -> std::io::Result<Result<(), HubError>> {
-        let mut request = self.authorised(self.agent.get(&remote.url));
-        if downloaded > 0 {
-            request = request.header("range", format!("bytes={downloaded}-"));
-        }
-        let response = request.call().map_err(|error| HubError::Unreachable(error.to_string()));
-        let response = match response.and_then(|response| check_status(&response).map(|()| response)) {
-            Ok(response) => response,
-            Err(error) => return Ok(Err(error)),
+    ) -> Result<Response<Body>, HubError> {
+        let request = || {
+            let request = self.authorised(self.agent.get(&remote.url), &remote.url);
+            if first > 0 { request.header("range", format!("bytes={first}-")) } else { request }.call()
         };
-        // Any status but 206 means that the server is sending the file from its start.
-        if response.status() != 206 {
-            file.set_len(0)?;
-            downloaded = 0;
-        }
-
-        let mut body = response.into_body().into_reader();
-        let mut buffer = vec![0; 1 << 20];
-        let task = format!("downloading {name}");
-        loop {
-            match body.read(&mut buffer) {
-                Ok(0) => return Ok(Ok(())),
-                Ok(read) => {
-                    file.write_all(&buffer[..read])?;
-                    downloaded += read as u64;
-                    if let Some(size) = remote.size.filter(|size| size >> 20 > 8) {
-                        report.progress(&task, downloaded >> 20, size >> 20, "MiB");
-                    }
-                }
-                Err(error) => return Ok(Err(HubError::Unreachable(error.to_string()))),
-            }
-        }
+        send(request, report)
     }
 
-    fn authorised<State>(&self, request: RequestBuilder<State>) -> RequestBuilder<State> {
-        match &self.token {
+    /// Adds the token to a request, unless `url` is on another server than the endpoint.
+    fn authorised<State>(&self, request: RequestBuilder<State>, url: &str) -> RequestBuilder<State> {
+        match self.token.as_ref().filter(|_| origin(url) == origin(&self.endpoint)) {
             Some(token) => request.header("authorization", format!("Bearer {token}")),
             None => request,
         }
     }
 }
 
-fn check_status(response: &Response<Body>) -> Result<(), HubError> {
-    Err(match (response.status().as_u16(), header(response, "x-error-code")) {
-        (..=399, _) => return Ok(()),
-        (_, Some("RepoNotFound")) => HubError::NoRepo,
-        (_, Some("RevisionNotFound")) => HubError::NoRevision,
-        (_, Some("GatedRepo")) | (403, _) => HubError::Gated,
-        (401, _) => HubError::NoRepo,
-        (404, code) => HubError::NoFile { certain: code == Some("EntryNotFound") },
-        (status, _) => HubError::Unreachable(format!("it responded with status {status}")),
-    })
+/// Makes a request, and makes it again after a pause for as long as the server says that it is busy.
+fn send(
+    request: impl Fn() -> Result<Response<Body>, ureq::Error>,
+    report: &dyn Reporter,
+) -> Result<Response<Body>, HubError> {
+    let mut retries = 0;
+    loop {
+        let response = request().map_err(|error| HubError::Unreachable(error.to_string()))?;
+        let status = response.status().as_u16();
+        let wait = requested_wait(&response).unwrap_or(FIRST_BACKOFF * 2_u32.pow(retries));
+        if !BUSY.contains(&status) || retries == MAX_RETRIES || wait > LONGEST_WAIT {
+            return HubError::check(&response).map(|()| response);
+        }
+        report
+            .note(&format!("the Hub is busy (status {status}); trying again in {:.1} s", wait.as_secs_f64()));
+        std::thread::sleep(wait);
+        retries += 1;
+    }
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
+/// Returns the pause that `Retry-After` asks for, or else the Hub's own `RateLimit` header.
+fn requested_wait(response: &Response<Body>) -> Option<Duration> {
+    let Some(retry_after) = header(response, "retry-after") else {
+        let seconds =
+            header(response, "ratelimit")?.split(';').find_map(|part| part.trim().strip_prefix("t="))?;
+        return seconds.parse().ok().filter(|_| response.status() == 429).map(Duration::from_secs);
+    };
+    let until_date =
+        || DateTime::parse_from_rfc2822(retry_after).ok()?.signed_duration_since(Utc::now()).to_std().ok();
+    retry_after.parse().ok().map(Duration::from_secs).or_else(until_date)
+}
+
+/// Returns the scheme and the authority of a URL, as in `https://huggingface.co`.
+fn origin(url: &str) -> Option<String> {
+    let uri: Uri = url.parse().ok()?;
+    Some(format!("{}://{}", uri.scheme_str()?, uri.authority()?))
+}
+
+/// Resolves a redirect's location against the URL that was asked for.
+fn join_url(base: &str, location: &str) -> String {
+    if origin(location).is_some() {
+        location.into()
+    } else if location.starts_with("//") {
+        format!("{}:{location}", base.split(':').next().unwrap_or_default())
+    } else if location.starts_with('/') {
+        format!("{}{location}", origin(base).unwrap_or_default())
+    } else {
+        format!("{}/{location}", base.rsplit_once('/').map_or(base, |(folder, _)| folder))
+    }
 }
 
 /// Percent-encodes one segment of a URL's path.

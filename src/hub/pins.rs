@@ -6,19 +6,46 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+/// The pin that says by which rules a run's rows became tokens when it began. Version 0.1.0 wrote none.
+const DATA_RULES: &str = "data rules";
+const FIRST_DATA_RULES: &str = "1";
+const CURRENT_DATA_RULES: &str = "2";
+
 /// The pinned values, by name. Each is recorded when it is first looked up, so that other ranks and a resumed run use
 /// the same value.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct Pins(RefCell<BTreeMap<String, String>>);
 
 impl Pins {
+    pub fn of_new_run() -> Self {
+        let pins = Self::default();
+        pins.set(DATA_RULES, CURRENT_DATA_RULES);
+        pins
+    }
+
+    /// Returns the pins that a stored run goes on with.
+    pub fn resumed(self) -> Self {
+        self.0.borrow_mut().entry(DATA_RULES.into()).or_insert(FIRST_DATA_RULES.into());
+        self
+    }
+
+    /// Returns whether the run began under version 0.1.0, which accepted some rows and rewards that are now refused.
+    pub fn is_of_first_release(&self) -> bool {
+        self.get(DATA_RULES).is_some_and(|rules| rules == FIRST_DATA_RULES)
+    }
+
     pub fn get(&self, name: &str) -> Option<String> {
         self.0.borrow().get(name).cloned()
     }
 
     /// Returns a line of the form `name: value` for each pin.
     pub fn describe(&self) -> Vec<String> {
-        self.0.borrow().iter().map(|(name, value)| format!("{name}: {value}")).collect()
+        self.0
+            .borrow()
+            .iter()
+            .filter(|(name, _)| *name != DATA_RULES)
+            .map(|(name, value)| format!("{name}: {value}"))
+            .collect()
     }
 
     pub fn set(&self, name: &str, value: &str) {

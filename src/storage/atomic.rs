@@ -80,8 +80,12 @@ pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
 }
 
 pub(crate) fn write_text(path: &Path, text: &str) -> Result<()> {
+    write_bytes(path, text.as_bytes())
+}
+
+pub(crate) fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
     let staged = StagedFile::new(path)?;
-    staged.file().write_all(text.as_bytes()).writing(path)?;
+    staged.file().write_all(bytes).writing(path)?;
     staged.commit()
 }
 

@@ -8,7 +8,7 @@ mod lock;
 mod text;
 
 pub(crate) use atomic::{
-    STAGING_PREFIX, StagedDir, StagedFile, remove_atomically, sync, write_json, write_text,
+    STAGING_PREFIX, StagedDir, StagedFile, remove_atomically, sync, write_bytes, write_json, write_text,
 };
 pub(crate) use encoding::guess_encoding;
 pub(crate) use fingerprint::{checksum, fingerprint, fingerprint_file};
