@@ -1,40 +1,88 @@
-//! Resolves the paths, globs and `hf://` addresses of a recipe to files on this machine.
+//! Resolves the paths, globs, `hf://` addresses and Hub data sets of a recipe to files on this machine.
 
 use std::path::{Path, PathBuf};
 
+use regex::Regex;
 use serde_json::Value;
 
 use super::DataFile;
-use crate::error::{AtPath, Error, Result, bad_input};
-use crate::hub::{Pins, Repo};
-use crate::recipe::Files;
+use crate::error::{AtPath, Result, bad_input};
+use crate::hub::{DatasetRepo, Pins, has_data_extension};
+use crate::recipe::DataSource;
 use crate::reporter::Reporter;
 use crate::storage::read_json;
 
-/// Returns the data files that `files` names. In a saved dataset with several splits, the first of `splits` that
-/// exists is used.
+/// The file that marks a folder as a saved `DatasetDict`, which has a folder for each split.
+const DATASET_DICT: &str = "dataset_dict.json";
+
+/// The subset and the split to take from a data set, for a source that names none itself.
+#[derive(Clone, Copy)]
+pub(crate) struct SplitChoice<'recipe> {
+    pub subset: Option<&'recipe str>,
+    pub split: Option<&'recipe str>,
+    /// The splits to look for if none is named, in order of preference.
+    pub usual_splits: &'recipe [&'recipe str],
+}
+
+/// Returns the data files of each source.
 pub(in crate::data) fn locate(
-    files: &Files,
-    splits: &[&str],
+    sources: &[DataSource],
+    choice: SplitChoice,
     pins: &Pins,
     report: &dyn Reporter,
-) -> Result<Vec<DataFile>> {
+) -> Result<Vec<Vec<DataFile>>> {
     let mut found = Vec::new();
-    for name in &files.0 {
-        if let Some(address) = name.strip_prefix("hf://") {
-            found.extend(on_hub(address, pins, report)?);
-            continue;
-        }
-        for path in matches(name)? {
-            let paths = if path.is_dir() { saved_dataset(&path, splits)? } else { vec![path] };
-            if let Some(odd) = paths.iter().find(|path| path.exists() && !path.is_file()) {
-                bad_input!(
-                    "{} is not a regular file. Data is read twice, so save a pipe's output first",
-                    odd.display()
-                );
+    let mut any_has_splits = false;
+    for source in sources {
+        let split = source.split.as_deref().or(choice.split);
+        let splits = split.as_ref().map_or(choice.usual_splits, std::slice::from_ref);
+        let has_splits = match hub_address(&source.path)? {
+            Some((id, revision, pattern)) => {
+                let repo = DatasetRepo::open(id, &revision, pattern, pins, report)?;
+                let paths = match pattern {
+                    Some(pattern) => repo.matching(pattern, report)?,
+                    None => repo.split(source.subset.as_deref().or(choice.subset), splits, report)?,
+                };
+                let named = |path: PathBuf| DataFile {
+                    name: format!("{id}: {}", path.file_name().unwrap_or_default().display()),
+                    path,
+                };
+                found.push(paths.into_iter().map(named).collect());
+                pattern.is_none()
             }
-            found.extend(paths.into_iter().map(|path| DataFile { name: path.display().to_string(), path }));
+            None => {
+                found.push(on_disk(&source.path, splits)?);
+                Path::new(&source.path).join(DATASET_DICT).exists()
+            }
+        };
+        if !has_splits && (source.split.is_some() || source.subset.is_some()) {
+            bad_input!(
+                "{} has no splits or subsets: only a Hub data set or a saved DatasetDict has",
+                source.path
+            );
         }
+        any_has_splits |= has_splits;
+    }
+    if let Some(split) = choice.split.filter(|_| !any_has_splits) {
+        bad_input!(
+            "{} has no split {split:?}: only a Hub data set or a saved DatasetDict has splits",
+            sources[0].path
+        );
+    }
+    Ok(found)
+}
+
+fn on_disk(name: &str, splits: &[&str]) -> Result<Vec<DataFile>> {
+    let mut found = Vec::new();
+    for path in matches(name)? {
+        let paths = if path.is_dir() { saved_dataset(&path, splits)? } else { vec![path] };
+        if let Some(odd) = paths.iter().find(|path| path.exists() && !path.is_file()) {
+            bad_input!(
+                "{} is not a regular file. Data is read twice, so save a pipe's output first",
+                odd.display()
+            );
+        }
+        found.extend(paths.into_iter().map(|path| DataFile { name: path.display().to_string(), path }));
     }
     Ok(found)
 }
@@ -62,12 +110,12 @@ fn matches(name: &str) -> Result<Vec<PathBuf>> {
 /// Returns the data files of a folder that `datasets` wrote with `save_to_disk`.
 fn saved_dataset(folder: &Path, splits: &[&str]) -> Result<Vec<PathBuf>> {
     let state = folder.join("state.json");
-    let dictionary = folder.join("dataset_dict.json");
+    let dictionary = folder.join(DATASET_DICT);
     if dictionary.exists() {
         return match splits.iter().map(|split| folder.join(split)).find(|split| split.is_dir()) {
             Some(split) => saved_dataset(&split, &[]),
             None => bad_input!(
-                "{} has the splits {}: name one's folder",
+                "{} has the splits {}: name one in data.split or data.eval_split, or name one's folder",
                 folder.display(),
                 read_json::<Value>(&dictionary)?["splits"]
             ),
@@ -87,25 +135,28 @@ fn saved_dataset(folder: &Path, splits: &[&str]) -> Result<Vec<PathBuf>> {
     paths.filter(|paths| !paths.is_empty()).ok_or("it lists no data files").reading(&state)
 }
 
-/// Downloads the files at a Hub address, which is given without its `hf://`.
-fn on_hub(address: &str, pins: &Pins, report: &dyn Reporter) -> Result<Vec<DataFile>> {
-    let parts: Vec<_> = address.splitn(4, '/').collect();
-    let ["datasets", owner, name, pattern] = parts[..] else {
-        return Err(Error::Input(format!(
-            "write hf://{address} as hf://datasets/OWNER/NAME[@REVISION]/FILE_OR_GLOB"
-        )));
+/// Returns the id, the revision and any file pattern of a source that is on the Hub.
+///
+/// A bare `owner/name` is taken for a data set only if it cannot be a mistyped path: it does not end as a data file
+/// does, and there is no folder `owner`.
+fn hub_address(name: &str) -> Result<Option<(&str, String, Option<&str>)>> {
+    let pattern =
+        r"^(?<id>[\w.-]+/[\w.-]+)(@(?<revision>refs/(convert/\w+|pr/\d+)|[^/]+))?(/(?<file>.+)|/)?$";
+    let parse = |address| Regex::new(pattern).ok()?.captures(address);
+    let parts = match name.strip_prefix("hf://") {
+        Some(address) => match address.strip_prefix("datasets/").and_then(parse) {
+            None => bad_input!("write {name} as hf://datasets/OWNER/NAME[@REVISION][/FILE_OR_GLOB]"),
+            parts => parts,
+        },
+        None if has_data_extension(name)
+            || name.split('/').next().is_some_and(|owner| Path::new(owner).exists()) =>
+        {
+            None
+        }
+        None => parse(name).filter(|parts| parts.name("file").is_none()),
     };
-    let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
-    let paths = Repo::dataset_files(
-        &format!("{owner}/{name}"),
-        &revision.replace("%2F", "/"),
-        pattern,
-        pins,
-        report,
-    )?;
-    let named = |path: PathBuf| {
-        let file = path.file_name().unwrap_or_default().to_string_lossy();
-        DataFile { name: format!("{owner}/{name}: {file}"), path }
-    };
-    Ok(paths.into_iter().map(named).collect())
+    Ok(parts.map(|parts| {
+        let part = |name| parts.name(name).map(|found| found.as_str());
+        (part("id").unwrap_or_default(), part("revision").unwrap_or("main").replace("%2F", "/"), part("file"))
+    }))
 }
