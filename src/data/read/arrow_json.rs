@@ -2,7 +2,7 @@
 
 use polars_core::utils::arrow::array::{
     Array, BinaryArray, BinaryViewArray, BooleanArray, DictionaryArray, FixedSizeListArray, ListArray,
-    PrimitiveArray, StructArray, Utf8Array, Utf8ViewArray,
+    MapArray, PrimitiveArray, StructArray, Utf8Array, Utf8ViewArray,
 };
 use polars_core::utils::arrow::datatypes::ArrowDataType;
 use serde_json::Value;
@@ -39,11 +39,15 @@ impl JsonConverter {
         return_if_type!(array: BinaryViewArray, BinaryArray<i32>, BinaryArray<i64> => {
             self.text(std::str::from_utf8(array.value(row)).ok()?, self.bytes_are_json)
         });
-        return_if_type!(array: BooleanArray, PrimitiveArray<i32>, PrimitiveArray<i64>, PrimitiveArray<u32>, PrimitiveArray<u64>,
-            PrimitiveArray<f32>, PrimitiveArray<f64> => Some(array.value(row).into()));
+        return_if_type!(array: BooleanArray, PrimitiveArray<i8>, PrimitiveArray<i16>, PrimitiveArray<i32>, PrimitiveArray<i64>,
+            PrimitiveArray<u8>, PrimitiveArray<u16>, PrimitiveArray<u32>, PrimitiveArray<u64>, PrimitiveArray<f32>,
+            PrimitiveArray<f64> => Some(array.value(row).into()));
+        if let ArrowDataType::Decimal(_, scale) = *array.dtype() {
+            return_if_type!(array: PrimitiveArray<i128> => Some((array.value(row) as f64 / 10_f64.powi(scale as i32)).into()));
+        }
         return_if_type!(array: DictionaryArray<i8>, DictionaryArray<i16>, DictionaryArray<i32>, DictionaryArray<u8>,
             DictionaryArray<u32> => self.cell(array.values().as_ref(), array.key_value(row)));
-        return_if_type!(array: ListArray<i32>, ListArray<i64>, FixedSizeListArray => {
+        return_if_type!(array: ListArray<i32>, ListArray<i64>, FixedSizeListArray, MapArray => {
             let items = array.value(row);
             (0..items.len()).map(|index| self.cell(items.as_ref(), index)).collect()
         });

@@ -47,7 +47,7 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     }
 
     loop {
-        let mut batch = RawBatch { columns: names.clone(), records: Vec::new(), has_lines: true };
+        let mut batch = RawBatch { columns: names.clone(), has_lines: true, ..RawBatch::default() };
         let mut bytes = 0;
         while batch.records.len() < MAX_BATCH_RECORDS
             && bytes < MAX_BATCH_BYTES
@@ -69,10 +69,16 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
             }
         }
         sink.take(batch)?;
-        if rows.peek().is_none() {
+        if sink.is_full() || rows.peek().is_none() {
             return Ok(());
         }
     }
+}
+
+/// Returns whether a text that begins with `head` has a header that the sink understands.
+pub(super) fn has_known_header(head: &[u8], sink: &dyn Sink) -> bool {
+    // One known word on a later line may well be a heading in prose.
+    sniff(head, sink).is_some_and(|header| sink.uses(&header.names).len() > usize::from(header.index > 0))
 }
 
 /// Returns whether `row` is the header again, perhaps behind a byte order mark, as in files that were concatenated.

@@ -1,4 +1,4 @@
-//! A data file on this machine, which may be gzipped.
+//! A data file on this machine, which may be compressed with gzip or Zstandard.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -12,12 +12,27 @@ pub(in crate::data) struct DataFile {
     pub path: PathBuf,
 }
 
-/// Returns a reader of the file's bytes, which decompresses them if the file is gzipped.
+const GZIP: &[u8] = &[0x1f, 0x8b];
+const ZSTD: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
+/// This is the largest window that `zstd --long` writes, as published corpora often use.
+const ZSTD_WINDOW_LOG: u32 = 31;
+
+/// Returns whether a file that begins with these bytes is compressed.
+pub(super) fn is_compressed(start: &[u8]) -> bool {
+    start.starts_with(GZIP) || start.starts_with(ZSTD)
+}
+
+/// Returns a reader of the file's bytes, which decompresses them if the file is compressed.
 pub(super) fn open(path: &Path) -> io::Result<Box<dyn Read>> {
     let mut file = BufReader::new(File::open(path)?);
-    Ok(if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) {
-        Box::new(MultiGzDecoder::new(file))
-    } else {
-        Box::new(file)
-    })
+    let start = file.fill_buf()?;
+    if start.starts_with(GZIP) {
+        return Ok(Box::new(MultiGzDecoder::new(file)));
+    }
+    if start.starts_with(ZSTD) {
+        let mut decoder = zstd::Decoder::with_buffer(file)?;
+        decoder.window_log_max(ZSTD_WINDOW_LOG)?;
+        return Ok(Box::new(decoder));
+    }
+    Ok(Box::new(file))
 }

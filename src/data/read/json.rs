@@ -80,6 +80,9 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
             sink.take(RawBatch { has_lines: true, ..std::mem::take(&mut batch) })?;
             bytes = 0;
         }
+        if sink.is_full() {
+            return Ok(());
+        }
         if ended {
             return expect_end(name, &mut text, closing);
         }

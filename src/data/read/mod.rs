@@ -8,6 +8,7 @@ mod file;
 mod json;
 mod lines;
 mod locate;
+mod prose;
 mod record;
 mod table;
 
@@ -16,6 +17,7 @@ use std::path::Path;
 
 pub(super) use file::DataFile;
 use file::open;
+pub(crate) use locate::SplitChoice;
 pub(super) use locate::locate;
 pub(super) use record::{Fields, RawBatch, RawRecord, Sink};
 
@@ -37,24 +39,29 @@ pub(super) fn read(file: &DataFile, sink: &mut dyn Sink) -> Result<()> {
         [b'P', b'K', 3, 4, ..] | [0xd0, 0xcf, 0x11, 0xe0, ..] => {
             bad_input!("{} is a workbook or a zip archive: save it as CSV, or unpack it", file.name)
         }
-        [0x28, 0xb5, 0x2f, 0xfd, ..]
-        | [0xfd, b'7', b'z', b'X', b'Z', ..]
-        | [b'B', b'Z', b'h', b'1'..=b'9', ..] => {
-            bad_input!("{} is compressed, and only gzip is read: unpack it first", file.name)
+        [0xfd, b'7', b'z', b'X', b'Z', ..] | [b'B', b'Z', b'h', b'1'..=b'9', ..] => {
+            bad_input!("{} is compressed, and only gzip and Zstandard are read: unpack it first", file.name)
         }
         _ => {}
     }
 
     let mut text = encoding::as_utf8(file, &start, sink)?;
-    let first = text.fill_buf().reading(name)?.trim_ascii_start().first().copied();
+    let head = text.fill_buf().reading(name)?;
+    let opening: Vec<_> = head.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(2).collect();
     let lower = file.name.to_lowercase();
-    match lower.trim_end_matches(".gz").rsplit('.').next() {
+    match lower.rsplit('.').find(|extension| !["gz", "zst", "zstd"].contains(extension)) {
         Some("parquet" | "arrow" | "feather") => {
             bad_input!("{} does not begin as its format must", file.name)
         }
         Some("json" | "jsonl" | "ndjson") => json::read(name, text, sink),
         Some("csv" | "tsv") => csv::read(name, text, sink),
-        _ if matches!(first, Some(b'[' | b'{')) => json::read(name, text, sink),
+        // A text file may hold JSON or CSV, and prose too may begin with a bracket.
+        Some("txt" | "text" | "md")
+            if opening != b"[{" && opening != b"{\"" && !csv::has_known_header(head, sink) =>
+        {
+            prose::read(name, text, sink)
+        }
+        _ if matches!(opening.first(), Some(b'[' | b'{')) => json::read(name, text, sink),
         _ => csv::read(name, text, sink),
     }
 }

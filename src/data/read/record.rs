@@ -29,17 +29,25 @@ pub(in crate::data) struct RawBatch {
     pub records: Vec<RawRecord>,
     /// Whether `RawRecord::line` counts lines of text, rather than records.
     pub has_lines: bool,
+    /// Whether the records are consecutive blocks of one long text, and not rows.
+    pub is_prose: bool,
 }
 
 /// The consumer of the records that a reader finds.
 pub(in crate::data) trait Sink {
     /// Returns those of `columns` that the sink would use, or none if it does not understand them as a header.
     fn uses(&self, columns: &[String]) -> Vec<String>;
+    /// Returns those of the used columns that a row cannot do without. The others only go to the reward functions.
+    fn needs(&self, columns: &[String]) -> Vec<String> {
+        self.uses(columns)
+    }
     /// Records a guess that the reader had to make, to be shown as a warning. `guess` follows the file's name in a
     /// sentence.
     fn assume(&mut self, guess: &str);
     /// Consumes the next batch of records.
     fn take(&mut self, batch: RawBatch) -> Result<()>;
+    /// Returns whether the sink has all the rows that it wants, so that the rest of the file need not be read.
+    fn is_full(&self) -> bool;
 }
 
 /// Returns the fault of a record that exceeds `MAX_RECORD_BYTES`.

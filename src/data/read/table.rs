@@ -2,20 +2,24 @@
 
 use std::fs::File;
 use std::io::{self, Seek};
+use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 
-use polars_core::prelude::{ArrowSchema, CompatLevel, PolarsResult};
+use polars_core::prelude::{ArrowField, ArrowSchema, PolarsResult};
 use polars_core::utils::arrow::array::Array;
+use polars_core::utils::arrow::compute::concatenate::concatenate_unchecked;
 use polars_core::utils::arrow::io::ipc::read::{
     FileReader, StreamReader, StreamState, read_file_metadata, read_stream_metadata,
 };
 use polars_io::SerReader;
-use polars_io::prelude::ParquetReader;
+use polars_io::parquet::read::_internal::to_deserializer;
+use polars_io::parquet::read::{FileMetadata, ParquetReader, infer_schema};
+use serde_json::Value;
 
 use super::arrow_json::JsonConverter;
-use super::file::{DataFile, open};
+use super::file::{DataFile, is_compressed, open};
 use super::record::{
     MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_RECORD_BYTES, RawBatch, RawRecord, Sink, too_long,
 };
@@ -44,10 +48,11 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
     let source = seekable(&file.path).reading(name)?;
     let Table { columns, used, mut chunks, bytes_are_json } =
         catching_panics(name, || open_table(source, format, sink))?;
-    let mut take = |records| sink.take(RawBatch { columns: columns.clone(), records, has_lines: false });
+    let batch = |records| RawBatch { columns: columns.clone(), records, ..RawBatch::default() };
     // An empty batch lets the sink check the columns before any row is decoded.
-    take(Vec::new())?;
+    sink.take(batch(Vec::new()))?;
 
+    let needed = sink.needs(&columns);
     let mut records = Vec::new();
     let mut bytes = 0;
     let mut line = 0;
@@ -56,6 +61,7 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
             let mut converter = JsonConverter { bytes_are_json, size: 0 };
             let cell = |(&column, array): (&usize, &dyn Array)| match converter.cell(array, row) {
                 Some(value) => Ok((columns[column].clone(), value)),
+                None if !needed.contains(&columns[column]) => Ok((columns[column].clone(), Value::Null)),
                 None => Err(format!("the column `{}` holds neither text nor messages", columns[column])),
             };
             let fields = used.iter().zip(arrays.iter().map(Box::as_ref)).map(cell).collect();
@@ -66,12 +72,15 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
                 fields: if converter.size > MAX_RECORD_BYTES { Err(too_long()) } else { fields },
             });
             if records.len() == MAX_BATCH_RECORDS || bytes > MAX_BATCH_BYTES {
-                take(std::mem::take(&mut records))?;
+                sink.take(batch(std::mem::take(&mut records)))?;
+                if sink.is_full() {
+                    return Ok(());
+                }
                 bytes = 0;
             }
         }
     }
-    take(records)
+    sink.take(batch(records))
 }
 
 /// Reads the file's schema, asks the sink which columns it uses, and prepares to decode only those.
@@ -105,9 +114,7 @@ fn open_table(mut source: File, format: Format, sink: &dyn Sink) -> PolarsResult
             Table { columns, used, chunks: Box::new(chunks), bytes_are_json: false }
         }
         Format::Parquet => {
-            let mut reader = ParquetReader::new(source.try_clone()?);
-            let (columns, used) = choose(&*reader.schema()?);
-            let mut metadata = reader.get_metadata()?.clone();
+            let mut metadata = ParquetReader::new(source.try_clone()?).get_metadata()?.clone();
             // Without the writer's hints, a column of categories is read as the text that it is stored as.
             let hints = Arc::make_mut(&mut metadata).key_value_metadata.take().unwrap_or_default();
             let bytes_are_json = hints
@@ -115,29 +122,44 @@ fn open_table(mut source: File, format: Format, sink: &dyn Sink) -> PolarsResult
                 .filter_map(|hint| hint.value.as_ref())
                 .any(|hint| hint.contains(r#""_type": "Json""#));
 
-            let projection = used.clone();
-            let mut start = 0;
+            let schema = infer_schema(&metadata)?;
+            let (columns, used) = choose(&schema);
+            let fields: Vec<_> =
+                used.iter().filter_map(|&index| Some(schema.get_at_index(index)?.1.clone())).collect();
             let chunks = (0..metadata.row_groups.len()).map(move |group| {
-                let rows = metadata.row_groups[group].num_rows();
-                let slice = (start, rows);
-                start += rows;
-                let mut reader = ParquetReader::new(source.try_clone()?);
-                reader.set_metadata(metadata.clone());
-                let table =
-                    reader.with_projection(Some(projection.clone())).with_slice(Some(slice)).finish()?;
-                Ok(table.rechunk_to_arrow(CompatLevel::newest()))
+                fields.iter().map(|field| read_column(&source, &metadata, group, field)).collect()
             });
             Table { columns, used, chunks: Box::new(chunks), bytes_are_json }
         }
     })
 }
 
-/// Opens the file itself, or a temporary decompressed copy if it is gzipped, since the readers must seek.
+/// Decodes one column of a Parquet row group. Unlike a polars `Series`, an Arrow array can be of any type, whichever
+/// features polars was built with.
+fn read_column(
+    source: &File,
+    metadata: &FileMetadata,
+    group: usize,
+    field: &ArrowField,
+) -> PolarsResult<Box<dyn Array>> {
+    let file_length = source.metadata()?.len();
+    let mut chunks = Vec::new();
+    for chunk in metadata.row_groups[group].columns_under_root_iter(&field.name).into_iter().flatten() {
+        let range = chunk.byte_range();
+        let mut bytes = vec![0; range.end.min(file_length).saturating_sub(range.start) as usize];
+        source.read_exact_at(&mut bytes, range.start)?;
+        chunks.push((chunk, bytes.into()));
+    }
+    let (mut arrays, _) = to_deserializer(chunks, field.clone(), None)?;
+    if arrays.len() == 1 { Ok(arrays.remove(0)) } else { concatenate_unchecked(&arrays) }
+}
+
+/// Opens the file itself, or a temporary decompressed copy if it is compressed, since the readers must seek.
 fn seekable(path: &Path) -> io::Result<File> {
     let mut file = File::open(path)?;
-    let mut start = [0; 2];
+    let mut start = [0; 4];
     io::Read::read_exact(&mut file, &mut start)?;
-    if start == [0x1f, 0x8b] {
+    if is_compressed(&start) {
         file = tempfile::tempfile()?;
         io::copy(&mut open(path)?, &mut file)?;
     }
