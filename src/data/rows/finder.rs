@@ -1,11 +1,14 @@
 //! The usual names of columns, and the search for a column by those names.
 
+use super::contest::{Contest, Verdict};
 use super::kind::RowKind;
+use super::names::{quoted, simplify};
 use crate::data::DataKind;
+use crate::recipe::Columns;
 
 /// Words that a header may add to a name in `CHOSEN` or `REJECTED` without changing its meaning, as in `Chosen
 /// Response`.
-const COMPLETION_NOUNS: [&str; 10] = [
+const COMPLETION_NOUNS: [&str; 11] = [
     "response",
     "responses",
     "completion",
@@ -16,6 +19,7 @@ const COMPLETION_NOUNS: [&str; 10] = [
     "message",
     "messages",
     "conversation",
+    "candidate",
 ];
 pub(super) const CHOSEN: [&str; 5] = ["chosen", "accepted", "accept", "preferred", "winner"];
 pub(super) const REJECTED: [&str; 7] =
@@ -42,12 +46,18 @@ pub(super) const PROMPT: [&str; 14] = [
 pub(super) const INPUT: [&str; 3] = ["input", "inputs", "context"];
 const COMPLETION: [&str; 8] =
     ["completion", "output", "response", "solution", "answer", "target", "reply", "assistant"];
-pub(super) const MESSAGES: [&str; 6] =
-    ["messages", "conversations", "conversation", "chat", "dialog", "dialogue"];
+pub(super) const MESSAGES: [&str; 7] =
+    ["messages", "conversations", "conversation", "chat", "dialog", "dialogue", "contents"];
 pub(super) const TRANSLATION: &str = "translation";
-pub(super) const SYSTEM: [&str; 3] = ["system", "systemprompt", "systemmessage"];
+pub(super) const SYSTEM: [&str; 4] = ["system", "systemprompt", "systemmessage", "systeminstruction"];
+/// The names of a column that says which of two completions won.
+const WINNER: [&str; 7] =
+    ["winner", "preference", "preferred", "choice", "chosen", "better", "betterresponseid"];
+/// The endings that tell a contest's two completions apart, as in `response_a` and `response_b`.
+const SIDE_TAGS: [[&str; 2]; 3] = [["a", "b"], ["0", "1"], ["1", "2"]];
 
 /// Finds columns by name, and assigns each to at most one role.
+#[derive(Clone)]
 pub(super) struct ColumnFinder<'columns> {
     pub all: &'columns [String],
     /// The columns that have no role yet, each with its simplified name.
@@ -59,7 +69,8 @@ impl<'columns> ColumnFinder<'columns> {
         Self { all, free: all.iter().map(|name| (name, simplify(name))).collect() }
     }
 
-    /// Takes the column that the recipe gives for `key`, or else the first that has one of `names`.
+    /// Takes the column that the recipe gives for `key`, or else the first that has one of `names`. A recipe gives an
+    /// empty name to say that no column has the role.
     pub fn for_role(
         &mut self,
         key: &str,
@@ -67,9 +78,63 @@ impl<'columns> ColumnFinder<'columns> {
         names: &[&str],
     ) -> Result<Option<String>, String> {
         match given {
+            Some(name) if name.is_empty() && !self.all.contains(name) => Ok(None),
             Some(name) => self.given(key, name).map(Some),
             None => self.first(names),
         }
+    }
+
+    /// Takes the columns of a contest, if the recipe names them or the file has them under their usual names.
+    pub fn contest(&mut self, given: &Columns) -> Result<Option<Contest>, String> {
+        let mut finder = self.clone();
+        let named = [
+            finder.for_role("response_a", &given.response_a, &[])?,
+            finder.for_role("response_b", &given.response_b, &[])?,
+        ];
+        let is_named = named.iter().any(Option::is_some) || given.winner.is_some();
+        let names_other_kind = [&given.chosen, &given.rejected, &given.completion, &given.text]
+            .iter()
+            .any(|name| name.is_some());
+        if !is_named && (names_other_kind || finder.clone().side(&REJECTED)?.is_some()) {
+            return Ok(None);
+        }
+
+        let sides = match named {
+            [Some(first), Some(second)] => Some([first, second]),
+            _ => finder.both(&[&COMPLETION_NOUNS[..], &["option", ""]].concat()),
+        };
+        let verdict = match finder.for_role("winner", &given.winner, &WINNER)? {
+            Some(column) => Some(Verdict::Winner(column)),
+            None => finder.both(&["winnermodel", "winner"]).map(Verdict::Flags),
+        };
+        // A lone `winner` beside two unknown columns is a verdict, and must not be trained on as a completion.
+        let has_verdict_alone = matches!(&verdict, Some(Verdict::Winner(name)) if simplify(name) == "winner")
+            && finder.free.len() > 2;
+        let Some((sides, verdict)) = sides.zip(verdict) else {
+            if is_named || has_verdict_alone {
+                return Err(format!(
+                    "found no two completions with a winner among {}. Name the columns in the recipe, as in\n  \
+                     data.columns = {{ response_a = \"...\", response_b = \"...\", winner = \"...\" }}",
+                    quoted(self.all)
+                ));
+            }
+            return Ok(None);
+        };
+        let models = finder.both(&["model"]);
+        *self = finder;
+        Ok(Some(Contest { sides, verdict, models }))
+    }
+
+    /// Takes two columns whose names are one of `nouns` with a pair of `SIDE_TAGS`.
+    fn both(&mut self, nouns: &[&str]) -> Option<[String; 2]> {
+        let column = |name: String| {
+            self.free.iter().find(|(_, simple)| *simple == name).map(|(name, _)| (*name).clone())
+        };
+        let mut names =
+            nouns.iter().flat_map(|noun| SIDE_TAGS.map(|tags| tags.map(|tag| format!("{noun}{tag}"))));
+        let found = names.find_map(|[first, second]| Some([column(first)?, column(second)?]))?;
+        self.free.retain(|(name, _)| !found.contains(name));
+        Some(found)
     }
 
     /// Decides the kind of row from the columns found so far, and takes any others that this kind needs.
@@ -97,7 +162,26 @@ impl<'columns> ColumnFinder<'columns> {
             return Ok(RowKind::Pair { prompt, chosen, rejected });
         }
 
+        if let Some(prompt) = messages.clone().filter(|name| simplify(name) == "contents")
+            && let Some(completions) = self.first(&["completions"])?
+        {
+            return Ok(RowKind::Ranked { prompt, completions });
+        }
+
         let completion = if completion.is_some() { completion } else { self.first(&COMPLETION)? };
+        // Beside a rejected completion, the row's ordinary one is chosen. SFT reads such a row as if it had no other.
+        if purpose != DataKind::Completions && (!is_named || purpose == DataKind::Pairs) {
+            let rejected = if rejected.is_some() { rejected } else { self.side(&REJECTED)? };
+            match (rejected, prompt.clone().or(messages.clone()), completion.clone(), messages.clone()) {
+                (Some(rejected), _, None, Some(messages)) => {
+                    return Ok(RowKind::LastTurnChosen { messages, rejected });
+                }
+                (rejected @ Some(_), prompt @ Some(_), Some(chosen), _) => {
+                    return Ok(RowKind::Pair { prompt, chosen, rejected });
+                }
+                _ => {}
+            }
+        }
         match (prompt, messages, completion, self.first(&["text"])?) {
             // The columns from which a conversation was made are often left beside it.
             (Some(_), Some(messages), Some(completion), _)
@@ -169,7 +253,8 @@ impl<'columns> ColumnFinder<'columns> {
         Ok(found.pop())
     }
 
-    /// Returns the message for a missing column, with a `data.columns` line for the user to adapt.
+    /// Returns the message for a missing column, with a `data.columns` line for the user to complete. The line names
+    /// a column only where its name says what it holds.
     pub fn lacks(&self, what: &str, purpose: DataKind) -> String {
         if self.all.iter().any(|name| simplify(name) == TRANSLATION) {
             return format!(
@@ -182,11 +267,17 @@ impl<'columns> ColumnFinder<'columns> {
             DataKind::Labelled => &["prompt", "completion", "label"],
             _ => &["prompt", "chosen", "rejected"],
         };
-        let mut names =
-            self.all.iter().filter(|name| !["", "id", "index", "unnamed0"].contains(&&*simplify(name)));
+        let mut finder = Self::new(self.all);
+        let mut column_of = |part: &str| match part {
+            "prompt" => finder.first(&[&PROMPT[..], &MESSAGES, &INPUT].concat()),
+            "completion" => finder.first(&COMPLETION),
+            "chosen" => finder.side(&CHOSEN),
+            "rejected" => finder.side(&REJECTED),
+            _ => Ok(None),
+        };
         let line: Vec<_> = parts
             .iter()
-            .map(|part| format!("{part} = {:?}", names.next().map_or("...", |name| name)))
+            .map(|part| format!("{part} = {:?}", column_of(part).ok().flatten().unwrap_or("...".into())))
             .collect();
         format!(
             "found no column for {what} among {}. Name the columns in the recipe, as in\n  data.columns = {{ {} }}",
@@ -204,16 +295,4 @@ pub(super) fn is_instruction(column: &str) -> bool {
 /// Returns whether the column has one of the usual names for a conversation.
 pub(super) fn names_messages(column: &str) -> bool {
     MESSAGES.contains(&&*simplify(column))
-}
-
-/// Returns `name` in lower case, without spaces or punctuation.
-pub(super) fn simplify(name: &str) -> String {
-    name.chars().filter(|letter| letter.is_alphanumeric()).flat_map(char::to_lowercase).collect()
-}
-
-/// Formats column names for a message, and shortens long names and long lists.
-pub(super) fn quoted(names: &[String]) -> String {
-    let short = |name: &String| format!("`{}`", name.chars().take(40).collect::<String>());
-    let more = if names.len() > 30 { ", ..." } else { "" };
-    names.iter().take(30).map(short).collect::<Vec<_>>().join(", ") + more
 }

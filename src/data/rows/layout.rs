@@ -2,18 +2,23 @@
 
 use std::fmt;
 
+use super::contest::Verdict;
 use super::finder::*;
 use super::kind::RowKind;
 use super::label::LABEL;
+use super::names::{quoted, simplify};
 use crate::data::DataKind;
+use crate::data::summary::Correction;
 use crate::recipe::Columns;
 
 /// The role of each column of a file. Every `String` is the name of a column.
 #[derive(Clone, Debug)]
 pub(in crate::data) struct RowLayout {
     pub kind: RowKind,
-    /// Alpaca's input, which is appended to the instruction.
+    /// Alpaca's input, which is appended to the prompt.
     pub input: Option<String>,
+    /// Whether the prompt may hold the input already, as a column that is not called an instruction often does.
+    pub prompt_may_hold_input: bool,
     /// Alpaca's history, which holds the earlier exchanges as pairs of texts.
     pub history: Option<String>,
     pub system: Option<String>,
@@ -45,62 +50,78 @@ impl RowLayout {
         let messages = named("messages", &given.messages)?;
         let text = named("text", &given.text)?;
         let system = named("system", &given.system)?;
-        let mut input = named("input", &given.input)?;
+        let input = named("input", &given.input)?;
         let tools = named("tools", &given.tools)?;
+        let contest = finder.contest(given)?;
 
         // A column that the recipe names settles the kind of row, whatever else the file has.
         let named_single = chosen.is_none() && (completion.is_some() || text.is_some());
-        let chosen = if chosen.is_some() || (named_single && rejected.is_none()) {
+        let chosen = if chosen.is_some() || contest.is_some() || (named_single && rejected.is_none()) {
             chosen
         } else {
             finder.side(&CHOSEN)?
         };
         let rejected =
             if rejected.is_some() || chosen.is_none() { rejected } else { finder.side(&REJECTED)? };
-        let kind = if let (Some(text), None) = (&text, &chosen) {
+        let kind = if let Some(contest) = contest {
+            let names = [&PROMPT[..], &MESSAGES, &INPUT].concat();
+            let prompt =
+                prompt.or(messages).map_or_else(|| finder.first(&names), |prompt| Ok(Some(prompt)))?;
+            RowKind::Contest { prompt, contest }
+        } else if let (Some(text), None) = (&text, &chosen) {
             RowKind::Text { text: text.clone() }
         } else if let (Some(messages), None, None) = (&messages, &chosen, &completion) {
-            RowKind::Conversation { messages: messages.clone() }
+            match rejected.filter(|_| purpose != DataKind::Completions) {
+                Some(rejected) => RowKind::LastTurnChosen { messages: messages.clone(), rejected },
+                None => RowKind::Conversation { messages: messages.clone() },
+            }
         } else {
             let prompt =
                 prompt.or(messages).map_or_else(|| finder.first(&PROMPT), |prompt| Ok(Some(prompt)))?;
-            if prompt.as_deref().is_some_and(is_instruction) && input.is_none() {
-                input = finder.first(&INPUT)?;
-            }
             finder.kind(prompt, chosen, rejected, completion, purpose)?
         };
 
-        let is_pair = matches!(kind, RowKind::Pair { rejected: Some(_), .. });
-        if purpose == DataKind::Pairs && !is_pair {
+        // Bedrock puts a pair inside a conversation's last turn, so only its rows can tell.
+        if purpose == DataKind::Pairs && !kind.is_pair() && !matches!(kind, RowKind::Conversation { .. }) {
             let lacking =
                 if matches!(kind, RowKind::Pair { .. }) { "rejected" } else { "chosen and rejected" };
             return Err(finder.lacks(&format!("the {lacking} completions"), purpose));
         }
-        let mut label = None;
-        if purpose == DataKind::Labelled && !is_pair {
-            let found = finder.for_role("label", &given.label, &LABEL)?;
-            label = Some(found.ok_or_else(|| finder.lacks("the label, good or bad,", purpose))?);
-        }
-        Self::with_optional_columns(kind, OptionalColumns { input, system, tools, label }, finder)
+        let label = match purpose {
+            _ if kind.is_pair() => None,
+            DataKind::Labelled => {
+                let found = finder.for_role("label", &given.label, &LABEL)?;
+                Some(found.ok_or_else(|| finder.lacks("the label, good or bad,", purpose))?)
+            }
+            // Beside plain text, a label is a class, and no verdict on a completion. `labels` are often token ids.
+            DataKind::Completions | DataKind::Either if !matches!(kind, RowKind::Text { .. }) => {
+                finder.for_role("label", &given.label, &LABEL[..LABEL.len() - 1])?
+            }
+            _ => None,
+        };
+        Self::with_optional_columns(kind, OptionalColumns { input, system, tools, label }, given, finder)
+    }
+
+    /// Returns the message for a file with these columns whose rows turn out not to be pairs.
+    pub fn lacks_pairs(columns: &[String]) -> String {
+        ColumnFinder::new(columns).lacks("the chosen and rejected completions", DataKind::Pairs)
     }
 
     /// Returns the layout of rows that are read only for their prompts, as in GRPO.
     pub fn of_prompts(columns: &[String], given: &Columns) -> Result<Self, String> {
         let mut finder = ColumnFinder::new(columns);
         let mut named = |key, name| finder.for_role(key, name, &[]);
-        let mut input = named("input", &given.input)?;
+        let input = named("input", &given.input)?;
         let system = named("system", &given.system)?;
         let tools = named("tools", &given.tools)?;
 
         let names = [&PROMPT[..], &MESSAGES, &INPUT].concat();
         let prompt = finder.for_role("prompt", &given.prompt.clone().or(given.messages.clone()), &names)?;
         let prompt = prompt.ok_or_else(|| finder.lacks("the prompt", DataKind::Prompts))?;
-        if is_instruction(&prompt) && input.is_none() {
-            input = finder.first(&INPUT)?;
-        }
         Self::with_optional_columns(
             RowKind::Prompt { prompt },
             OptionalColumns { input, system, tools, label: None },
+            given,
             finder,
         )
     }
@@ -109,18 +130,41 @@ impl RowLayout {
     fn with_optional_columns(
         kind: RowKind,
         OptionalColumns { input, system, tools, label }: OptionalColumns,
+        given: &Columns,
         mut finder: ColumnFinder,
     ) -> Result<Self, String> {
+        let prompt = match &kind {
+            RowKind::Pair { prompt, .. } | RowKind::Contest { prompt, .. } => prompt.as_deref(),
+            RowKind::Completion { prompt, .. } | RowKind::Prompt { prompt } => Some(prompt.as_str()),
+            _ => None,
+        };
+        let prompt = prompt.filter(|name| !names_messages(name) && given.input.is_none());
+        let input = if prompt.is_some() { finder.first(&INPUT)? } else { input };
+        let prompt_may_hold_input = input.is_some() && prompt.is_some_and(|name| !is_instruction(name));
+        // These two names mean tools only in the vendors' formats, which have a column of messages.
+        let has_messages = finder.all.iter().any(|name| names_messages(name));
+        let tool_names: &[&str] =
+            if has_messages { &["tools", "toolconfig", "functions"] } else { &["tools"] };
+
         let mut optional = |named: Option<String>, names: &[&str]| {
             named.map_or_else(|| finder.first(names), |name| Ok(Some(name)))
         };
         let system = optional(system, &SYSTEM)?;
-        let tools = optional(tools, &["tools"])?;
+        let tools = optional(tools, tool_names)?;
         let history = finder.first(&["history"])?;
         let template_arguments = finder.first(&["chattemplatekwargs"])?;
 
-        let mut layout =
-            Self { kind, input, history, system, tools, template_arguments, label, ignored: Vec::new() };
+        let mut layout = Self {
+            kind,
+            input,
+            prompt_may_hold_input,
+            history,
+            system,
+            tools,
+            template_arguments,
+            label,
+            ignored: Vec::new(),
+        };
         let used = layout.columns();
         let is_index = |name: &str| {
             name.trim().is_empty() || name.starts_with("Unnamed: ") || name.starts_with("__index")
@@ -150,6 +194,7 @@ impl RowLayout {
         Ok(Self {
             kind: RowKind::Translation { column: column.clone(), languages: languages.clone() },
             input: None,
+            prompt_may_hold_input: false,
             history: None,
             system: None,
             tools: None,
@@ -165,8 +210,23 @@ impl RowLayout {
         self.roles().into_iter().map(|(_, column)| column).chain(kept).cloned().collect()
     }
 
+    pub fn columns_with_roles(&self) -> Vec<String> {
+        self.roles().into_iter().map(|(_, column)| column.clone()).collect()
+    }
+
     pub fn has_implicit_prompt(&self) -> bool {
-        matches!(self.kind, RowKind::Pair { prompt: None, .. })
+        matches!(self.kind, RowKind::Pair { prompt: None, .. } | RowKind::Contest { prompt: None, .. })
+    }
+
+    /// Returns the way in which version 0.1.0 misread files with these columns, if it did.
+    pub fn correction(&self) -> Option<Correction> {
+        let is_new = |column: &String| {
+            ["toolconfig", "functions", "systeminstruction"].contains(&simplify(column).as_str())
+        };
+        match self.kind {
+            RowKind::Contest { .. } => Some(Correction::Winner),
+            _ => self.tools.iter().chain(&self.system).any(is_new).then_some(Correction::Columns),
+        }
     }
 
     /// Returns the column of the first completion (`side` 0) or of the second (`side` 1).
@@ -179,6 +239,28 @@ impl RowLayout {
         let main = match &self.kind {
             RowKind::Pair { prompt, chosen, rejected } => {
                 vec![("prompt", prompt.as_ref()), ("chosen", Some(chosen)), ("rejected", rejected.as_ref())]
+            }
+            RowKind::Contest { prompt, contest } => {
+                let [first, second] = &contest.sides;
+                let mut roles = vec![
+                    ("prompt", prompt.as_ref()),
+                    ("response_a", Some(first)),
+                    ("response_b", Some(second)),
+                ];
+                match &contest.verdict {
+                    Verdict::Winner(column) => roles.push(("winner", Some(column))),
+                    Verdict::Flags(columns) => {
+                        roles.extend(columns.iter().map(|column| ("winner", Some(column))))
+                    }
+                }
+                roles.extend(contest.models.iter().flatten().map(|column| ("model", Some(column))));
+                roles
+            }
+            RowKind::LastTurnChosen { messages, rejected } => {
+                vec![("messages", Some(messages)), ("rejected", Some(rejected))]
+            }
+            RowKind::Ranked { prompt, completions } => {
+                vec![("prompt", Some(prompt)), ("completions", Some(completions))]
             }
             RowKind::Completion { prompt, completion } => {
                 vec![("prompt", Some(prompt)), ("completion", Some(completion))]
@@ -212,6 +294,9 @@ impl fmt::Display for RowLayout {
             }
             RowKind::Pair { .. } if self.input.is_some() => "Alpaca pairs",
             RowKind::Pair { .. } => "pairs",
+            RowKind::Contest { .. } => "pairs with a winner",
+            RowKind::LastTurnChosen { .. } => "conversations whose last turn is chosen",
+            RowKind::Ranked { .. } => "pairs in Gemini's layout",
             RowKind::Completion { .. } if self.input.is_some() => "Alpaca instructions",
             RowKind::Completion { .. } => "prompts and completions",
             RowKind::Conversation { messages } if is_named(messages, "conversations") => {
