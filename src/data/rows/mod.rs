@@ -1,13 +1,28 @@
-//! Interprets a record: finds each column's role, and reads the prompt and completions from the cells.
+//! Works out what a file's columns mean, and reads each record into a prompt and its completions.
 
+mod body;
 mod cell;
+mod contest;
+mod conversation;
 mod finder;
 mod kind;
 mod label;
 mod layout;
+mod message;
+mod names;
+mod pairs;
+mod parts;
+mod reader;
 mod sample;
+mod structured;
+mod tools;
 
-pub(super) use cell::Message;
+pub(super) use body::Body;
+#[cfg(test)]
+pub(super) use conversation::read_messages;
 pub(super) use label::read_label;
 pub(super) use layout::RowLayout;
-pub(super) use sample::{Body, Sample};
+pub(super) use message::Message;
+pub(super) use sample::Sample;
+pub(crate) use structured::parse_structured;
+pub(super) use tools::as_function;
