@@ -1,44 +1,76 @@
 //! Chooses the chat templates that `data.template` asks for.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use chrono::{NaiveDateTime, SubsecRound};
+use serde_json::{Map, Value};
 
+use super::bundled::{self, bundled_template_names};
+use super::dialect::Dialect;
 use super::encode::Wrapping;
+use super::markers::TemplateMarkers;
+use super::template_files::{TemplateSources, read_templates};
 use super::{ChatTemplate, Encoder, Tokenizer};
 use crate::error::{Error, Result, bad_input};
-use crate::hub::Pins;
+use crate::hub::{Pins, Repo};
+use crate::recipe::DataSettings;
+use crate::reporter::Reporter;
 use crate::storage::{fingerprint, read_text};
 
 const DATE_PIN: &str = "template date";
 
 /// The chosen chat templates, not yet compiled.
-pub(in crate::data) struct Templates {
+pub(crate) struct Templates {
     wrapping: Wrapping,
-    /// The Jinja source of each template, by its name.
-    sources: BTreeMap<String, String>,
+    pub sources: TemplateSources,
+    /// The variables of `data.chat_template_kwargs`.
+    variables: Map<String, Value>,
 }
 
 impl Templates {
-    pub fn chosen(tokenizer: &Tokenizer, choice: &str) -> Result<Self> {
+    pub fn chosen(
+        tokenizer: &Tokenizer,
+        settings: &DataSettings,
+        pins: &Pins,
+        report: &dyn Reporter,
+    ) -> Result<Self> {
         let own = &tokenizer.templates;
-        let (wrapping, sources) = match choice {
-            "none" => (Wrapping::Never, BTreeMap::new()),
-            "auto" if !own.contains_key("default") => (Wrapping::Auto, BTreeMap::new()),
+        let only = |source: String| TemplateSources::from([("default".into(), source)]);
+        let (wrapping, sources) = match settings.template.as_str() {
+            "none" => (Wrapping::Never, TemplateSources::new()),
+            "auto" if !own.contains_key("default") => (Wrapping::Auto, TemplateSources::new()),
             "auto" => (Wrapping::Auto, own.clone()),
             "chat" if own.contains_key("default") => (Wrapping::Always, own.clone()),
             "chat" => bad_input!(
-                "data.template is \"chat\", but the model has no chat template. Name a .jinja file"
+                "data.template is \"chat\", but the model has no chat template. Name \"chatml\", a model or a .jinja file"
             ),
-            file if Path::new(file).is_file() => {
-                (Wrapping::Auto, [("default".into(), read_text(Path::new(file))?)].into())
-            }
-            other => bad_input!(
-                "data.template must be \"auto\", \"chat\", \"none\" or a file, and there is no file {other}"
-            ),
+            file if Path::new(file).is_file() => (Wrapping::Auto, only(read_text(Path::new(file))?)),
+            name if let Some(source) = bundled::source(name) => (Wrapping::Auto, only(source)),
+            model => (Wrapping::Auto, lent_by(model, pins, report)?),
         };
-        Ok(Self { wrapping, sources })
+        let variables = settings.chat_template_kwargs.clone().unwrap_or_default();
+        if !variables.is_empty() && sources.is_empty() {
+            bad_input!("data.chat_template_kwargs is set, but no chat template is in use");
+        }
+        Ok(Self { wrapping, sources, variables })
+    }
+
+    /// Returns the markers that the template puts around turns, or `None` if there is no template that can show them.
+    pub fn markers(&self, tokenizer: &Tokenizer) -> Option<TemplateMarkers> {
+        TemplateMarkers::of(
+            self.encoder(tokenizer, NaiveDateTime::default()).ok()?.template.as_ref()?,
+            tokenizer,
+        )
+    }
+
+    /// Returns the token with which the template ends an assistant's turn, if it has one.
+    pub fn end_of_turn(&self, tokenizer: &Tokenizer) -> Option<u32> {
+        self.markers(tokenizer)?.end_of_turn
+    }
+
+    /// Returns the variables of `data.chat_template_kwargs` that no template names, which are likely misspelt.
+    pub fn unused_variables(&self) -> impl Iterator<Item = &String> {
+        self.variables.keys().filter(|name| !self.sources.values().any(|source| source.contains(*name)))
     }
 
     pub fn fingerprint(&self) -> String {
@@ -46,22 +78,56 @@ impl Templates {
     }
 
     /// Returns whether any template prints the current date.
-    pub fn print_date(&self) -> bool {
+    pub(in crate::data) fn print_date(&self) -> bool {
         self.sources.values().any(|source| source.contains("strftime_now"))
     }
 
     /// Compiles the templates into an encoder. `now` is the time that they take for the present.
-    pub fn encoder<'model>(
+    pub(in crate::data) fn encoder<'model>(
         &self,
         tokenizer: &'model Tokenizer,
         now: NaiveDateTime,
     ) -> Result<Encoder<'model>> {
-        let compile = || ChatTemplate::compile(&self.sources, &tokenizer.named_tokens, now);
+        let compile =
+            || ChatTemplate::compile(&self.sources, &tokenizer.named_tokens, self.variables.clone(), now);
         let template = (!self.sources.is_empty()).then(compile).transpose();
         let template =
             template.map_err(|reason| Error::Input(format!("the chat template is not valid: {reason}")))?;
-        Ok(Encoder { tokenizer, template, wrapping: self.wrapping, allows_blank_completions: false })
+        Ok(Encoder {
+            tokenizer,
+            template,
+            dialect: Dialect::default(),
+            wrapping: self.wrapping,
+            allows_blank_completions: false,
+            keeps_lossy_rows: false,
+            max_length: usize::MAX,
+        })
     }
+}
+
+/// Returns whether a value of `data.template` names neither a file nor a model.
+pub(crate) fn is_template_keyword(name: &str) -> bool {
+    ["auto", "chat", "none"].into_iter().chain(bundled_template_names()).any(|keyword| keyword == name)
+}
+
+/// Returns the templates of the model with this folder or Hub id.
+fn lent_by(model: &str, pins: &Pins, report: &dyn Reporter) -> Result<TemplateSources> {
+    let path = Path::new(model);
+    let may_be_hub_id = model.matches('/').count() == 1
+        && !model.ends_with(".jinja")
+        && !path.parent().is_some_and(Path::is_dir);
+    if !path.is_dir() && !may_be_hub_id {
+        let bundled: Vec<_> = bundled_template_names().map(|name| format!("{name:?}")).collect();
+        bad_input!(
+            "data.template must be \"auto\", \"chat\", \"none\", {}, a model or a file, and there is no file {model}",
+            bundled.join(", ")
+        );
+    }
+    let sources = read_templates(&Repo::model(model, None, "tokenizer_config.json", pins, report)?, report)?;
+    if !sources.contains_key("default") {
+        bad_input!("data.template names {model}, which has no chat template");
+    }
+    Ok(sources)
 }
 
 /// Returns the time that this run's templates print. The first call pins it to `otherwise`.

@@ -1,6 +1,6 @@
 //! Makes minijinja behave as Python's Jinja does, where chat templates depend on the difference.
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 use minijinja_contrib::pycompat;
 
@@ -87,6 +87,18 @@ fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<
     };
     options.assert_all_used()?;
     dump.value(value, 0)
+}
+
+/// Returns `value` as Python's `json.dumps` writes it.
+pub(super) fn to_json(value: &serde_json::Value) -> String {
+    let dump = JsonOptions {
+        ensure_ascii: false,
+        indent: None,
+        item_separator: ", ".into(),
+        key_separator: ": ".into(),
+        sort_keys: false,
+    };
+    dump.value(&Value::from(Serde(value)), 0).unwrap_or_else(|_| value.to_string())
 }
 
 impl JsonOptions {

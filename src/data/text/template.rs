@@ -22,6 +22,10 @@ const MAX_RENDERED_BYTES: usize = 64 << 20;
 pub(in crate::data) struct ChatTemplate {
     environment: Environment<'static>,
     has_tool_variant: bool,
+    /// The variables that the recipe sets for every row.
+    variables: Map<String, serde_json::Value>,
+    /// The Jinja source of all variants.
+    source: String,
 }
 
 /// The reason why a rendering failed.
@@ -39,6 +43,7 @@ impl ChatTemplate {
     pub fn compile(
         sources: &BTreeMap<String, String>,
         tokens: &BTreeMap<String, String>,
+        variables: Map<String, serde_json::Value>,
         now: NaiveDateTime,
     ) -> Result<Self, String> {
         let mut environment = Environment::new();
@@ -66,7 +71,27 @@ impl ChatTemplate {
             let source = without_generation_tags(&with_newlines(source));
             environment.add_template_owned(name.clone(), source).map_err(|error| describe(&error))?;
         }
-        Ok(Self { environment, has_tool_variant: sources.contains_key("tool_use") })
+        let source = sources.values().cloned().collect();
+        Ok(Self { environment, has_tool_variant: sources.contains_key("tool_use"), variables, source })
+    }
+
+    /// Returns whether the source names `key` as an attribute or as a string, and so may read it from a message.
+    pub(super) fn mentions(&self, key: &str) -> bool {
+        self.source.match_indices(key).any(|(start, _)| {
+            let after = &self.source[start + key.len()..];
+            self.source[..start].ends_with(['.', '\'', '"'])
+                && !after.starts_with(|next: char| next.is_alphanumeric() || next == '_')
+        })
+    }
+
+    /// Returns whether the source compares a message's role with `role`, as in `message.role == 'developer'`.
+    pub(super) fn compares_role_with(&self, role: &str) -> bool {
+        ['\'', '"'].iter().any(|quote| {
+            self.source.match_indices(&format!("{quote}{role}{quote}")).any(|(start, _)| {
+                let tag = self.source[..start].rsplit(['{', '\n']).next().unwrap_or_default();
+                tag.contains("role")
+            })
+        })
     }
 
     /// Renders the concatenation of `messages`, with `arguments` as further variables.
@@ -78,7 +103,12 @@ impl ChatTemplate {
     ) -> Result<String, RenderError> {
         let messages = messages.iter().copied().flatten().map(|message| Value::from(Serde(&message.0)));
         let mut context = BTreeMap::from([("tools", Value::from(())), ("documents", Value::from(()))]);
-        context.extend(arguments.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value)))));
+        // A row's own variables win over the recipe's, unless the row leaves one null.
+        for (name, value) in self.variables.iter().chain(arguments) {
+            if !value.is_null() || !self.variables.contains_key(name) {
+                context.insert(name, Value::from(Serde(value)));
+            }
+        }
         context.insert("messages", messages.collect());
         context.insert("add_generation_prompt", generation_prompt.into());
 

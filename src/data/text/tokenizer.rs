@@ -6,10 +6,11 @@ use std::ops::Range;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
-use crate::error::{AtPath, Result};
+use super::template_files::{TemplateSources, read_templates};
+use crate::error::{AtPath, Error, Result};
 use crate::hub::Repo;
 use crate::reporter::Reporter;
-use crate::storage::{fingerprint, read_json, read_text};
+use crate::storage::{fingerprint, read_json};
 
 /// The model families for which transformers ignores the class that tokenizer_config.json names, and uses
 /// tokenizer.json as written.
@@ -24,7 +25,7 @@ pub(crate) struct Tokenizer {
     /// The ids that the tokenizer puts before any text, such as BOS.
     prefix_ids: Vec<u32>,
     /// The sources of the chat templates by name: `default`, and perhaps `tool_use`.
-    pub(in crate::data) templates: BTreeMap<String, String>,
+    pub templates: TemplateSources,
     /// Whether prompts and completions are tokenised as separate texts, each with the special tokens that surround
     /// one.
     pub(in crate::data) is_encoder_decoder: bool,
@@ -80,12 +81,40 @@ impl Tokenizer {
         Ok(Self {
             prefix_ids: prefix_ids.map(|(id, _)| *id).collect(),
             special_tokens: special.map(|token| token.content).collect(),
-            templates: templates(repo, &config, report)?,
+            templates: read_templates(repo, report)?,
             inner,
             named_tokens,
             is_encoder_decoder: false,
             fingerprint,
         })
+    }
+
+    /// Adds those of `texts` that are not added tokens yet. One that is written as `<|name|>` is special, which hides
+    /// it in decoded completions.
+    pub fn add_tokens(&mut self, texts: &[String]) -> Result<()> {
+        let known = self.inner.get_added_vocabulary().get_vocab();
+        let is_special = |text: &str| text.starts_with("<|") && text.ends_with("|>");
+        let new = texts.iter().filter(|text| !known.contains_key(*text));
+        let new: Vec<_> =
+            new.map(|text| AddedToken::from(text, is_special(text)).normalized(false)).collect();
+        if !new.is_empty() {
+            self.fingerprint = fingerprint(&(&self.fingerprint, &new));
+            self.special_tokens
+                .extend(new.iter().filter(|token| token.special).map(|token| token.content.clone()));
+            self.inner.add_tokens(new).map_err(|error| Error::Input(format!("model.add_tokens: {error}")))?;
+        }
+        Ok(())
+    }
+
+    /// Returns one more than the largest id.
+    pub fn size(&self) -> usize {
+        let largest_added = self.added_tokens().into_keys().next_back();
+        self.inner.get_vocab_size(false).max(largest_added.map_or(0, |id| id as usize + 1))
+    }
+
+    /// Returns the tokens that are matched as wholes before any other tokenising, such as `<|im_start|>`, by id.
+    pub fn added_tokens(&self) -> BTreeMap<u32, AddedToken> {
+        self.inner.get_added_tokens_decoder().into_iter().collect()
     }
 
     /// Returns this tokenizer, set up for an encoder-decoder model.
@@ -154,7 +183,7 @@ impl Tokenizer {
         self.inner.token_to_id(self.named_tokens.get(name)?)
     }
 
-    pub(in crate::data) fn bos(&self) -> Option<u32> {
+    pub fn bos(&self) -> Option<u32> {
         self.prefix_ids.first().copied().or(self.named("bos_token"))
     }
 
@@ -241,22 +270,4 @@ fn added_tokens(
     let known = inner.get_added_vocabulary().get_vocab();
     tokens.retain(|token| !known.contains_key(&token.content));
     tokens
-}
-
-/// Returns the model's chat templates by name, from chat_template.jinja or else from tokenizer_config.json.
-fn templates(repo: &Repo, config: &Value, report: &dyn Reporter) -> Result<BTreeMap<String, String>> {
-    let own_file = repo.find("chat_template.jinja", report)?.map(|path| read_text(&path)).transpose()?;
-    if let Some(template) = own_file.or(config["chat_template"].as_str().map(Into::into)) {
-        return Ok([("default".into(), template)].into());
-    }
-    if config["chat_template"].is_null() && repo.may_have("chat_template.jinja") {
-        report.warn(&format!(
-            "no chat template of {} is in the Hub cache, and the Hub cannot be asked for one",
-            repo.name()
-        ));
-    }
-    let named = config["chat_template"].as_array().into_iter().flatten();
-    Ok(named
-        .filter_map(|entry| Some((entry["name"].as_str()?.into(), entry["template"].as_str()?.into())))
-        .collect())
 }

@@ -1,0 +1,47 @@
+//! Finds the markers that a chat template puts around turns, by rendering a short conversation.
+
+use regex::Regex;
+use serde_json::Map;
+
+use super::{ChatTemplate, Tokenizer};
+use crate::data::rows::Message;
+
+/// Matches what is written as a control token: `<|im_end|>`, `<start_of_turn>` or `[/INST]`.
+const MARKER: &str = r"<[^\s<>]{2,40}>|\[/?[A-Z_]{3,}\]";
+const REPLY: &str = "zrlreplyx";
+
+pub(crate) struct TemplateMarkers {
+    /// The added token with which the template ends an assistant's turn, at which sampling must stop.
+    pub end_of_turn: Option<u32>,
+    /// The markers that are not tokens of the vocabulary, and so are spelt out in ordinary tokens.
+    pub unknown: Vec<String>,
+}
+
+impl TemplateMarkers {
+    /// Returns `None` if the template cannot render a question and its reply.
+    pub(super) fn of(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<Self> {
+        let messages = [
+            Message::new("system", "Hello"),
+            Message::new("user", "Hello"),
+            Message::new("assistant", REPLY),
+        ];
+        let render = |messages| template.render(&[messages], &Map::new(), false).ok();
+        let without_system = render(&messages[1..])?;
+        let (_, ending) = without_system.split_once(REPLY)?;
+        let added = tokenizer.added_tokens();
+        // Some vocabularies have white space among their added tokens.
+        let is_marker = |id: &u32| added.get(id).is_some_and(|token| !token.content.trim().is_empty());
+        let end_of_turn = tokenizer.encode(ending).ok()?.into_iter().find(is_marker);
+
+        let mut unknown = Vec::new();
+        for marker in
+            Regex::new(MARKER).ok()?.find_iter(render(&messages).as_ref().unwrap_or(&without_system))
+        {
+            let marker = marker.as_str().to_owned();
+            if tokenizer.single_token(&marker).is_none() && !unknown.contains(&marker) {
+                unknown.push(marker);
+            }
+        }
+        Some(Self { end_of_turn, unknown })
+    }
+}
