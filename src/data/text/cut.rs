@@ -2,7 +2,7 @@
 
 use super::Tokenizer;
 use crate::data::Example;
-use crate::data::summary::RowOutcome;
+use crate::data::summary::{RowNotes, RowOutcome};
 use crate::recipe::{DataSettings, Overlong};
 
 /// The recipe's limits on length, with what truncation must know of the tokenizer.
@@ -26,21 +26,69 @@ impl LengthLimits {
         }
     }
 
-    /// Truncates the example and adds to `outcomes` what was cut, or returns the reason why the example is dropped.
-    pub fn fit(&self, example: &mut Example, outcomes: &mut Vec<RowOutcome>) -> Result<(), RowOutcome> {
+    /// Truncates the example and adds to `notes` what was cut, or returns the reason why the example is dropped.
+    pub fn fit(&self, example: &mut Example, notes: &mut RowNotes) -> Result<(), RowOutcome> {
         if self.is_encoder_decoder {
-            return self.fit_each(example, outcomes);
+            return self.fit_each(example, notes);
         }
-        let Example { prompt, completions, unscored, .. } = example;
-        let longest = completions.iter().map(Vec::len).max().unwrap_or(0);
-        if prompt.len() + longest <= self.max_length {
+        if example.with_later_sequences().all(|sequence| sequence.length() <= self.max_length) {
             return Ok(());
         }
         if self.overlong == Overlong::Drop {
             return Err(RowOutcome::TooLong);
         }
 
-        let prompt_kept = self.max_length.saturating_sub(longest).max(self.min_prompt).min(prompt.len());
+        self.cut(example, self.min_prompt, notes);
+        // A later turn keeps all of its context, as it would in a conversation that is one sequence.
+        for mut later in std::mem::take(&mut example.later_sequences) {
+            if later.prompt.len() < self.max_length {
+                self.cut(&mut later, self.max_length, notes);
+                example.later_sequences.push(later);
+            } else {
+                notes.add(RowOutcome::CompletionCut);
+            }
+        }
+        Ok(())
+    }
+
+    /// Splits plain text into examples of at most `max_length` tokens, so that every token is scored once. Each window
+    /// begins with BOS, if the text does, and with the token before its first.
+    pub fn windows(&self, text: Example, notes: &mut RowNotes) -> Vec<Example> {
+        if text.length() <= self.max_length {
+            return vec![text];
+        }
+        notes.add(RowOutcome::SplitIntoWindows);
+        let bos = self.bos.filter(|bos| text.prompt.first() == Some(bos) && self.max_length > 2);
+        let mut windows = Vec::new();
+        let mut prompt = text.prompt.clone();
+        let mut rest = &text.completions[0][..];
+        while !rest.is_empty() {
+            let completion;
+            (completion, rest) = rest.split_at(rest.len().min(self.max_length - prompt.len()));
+            let next_prompt = bos.into_iter().chain(completion.last().copied()).collect();
+            let prompt = std::mem::replace(&mut prompt, next_prompt);
+            windows.push(Example {
+                prompt,
+                completions: vec![completion.into()],
+                prompt_key: text.prompt_key,
+                ..Example::default()
+            });
+        }
+        windows
+    }
+
+    /// Truncates one sequence, whose prompt keeps at least `min_prompt` tokens.
+    fn cut(
+        &self,
+        Example { prompt, completions, unscored, .. }: &mut Example,
+        min_prompt: usize,
+        notes: &mut RowNotes,
+    ) {
+        let longest = completions.iter().map(Vec::len).max().unwrap_or(0);
+        if prompt.len() + longest <= self.max_length {
+            return;
+        }
+        let prompt_kept = self.max_length.saturating_sub(longest).max(min_prompt).min(prompt.len());
         let room = self.max_length - prompt_kept;
         // Unscored turns that no scored token follows are of no use, so their room goes back to the prompt.
         let room = unscored
@@ -52,16 +100,15 @@ impl LengthLimits {
             for completion in completions {
                 completion.truncate(room);
             }
-            outcomes.push(RowOutcome::CompletionCut);
+            notes.add(RowOutcome::CompletionCut);
         }
 
         let excess = (prompt.len() + longest.min(room)).saturating_sub(self.max_length);
         if excess > 0 {
             let start = usize::from(prompt.first() == self.bos.as_ref());
             prompt.drain(start..start + excess);
-            outcomes.push(RowOutcome::PromptCut);
+            notes.add(RowOutcome::PromptCut);
         }
-        Ok(())
     }
 
     /// Truncates an encoder-decoder's example. The source and each target may have `max_length` tokens, and keep
@@ -69,7 +116,7 @@ impl LengthLimits {
     fn fit_each(
         &self,
         Example { prompt, completions, .. }: &mut Example,
-        outcomes: &mut Vec<RowOutcome>,
+        notes: &mut RowNotes,
     ) -> Result<(), RowOutcome> {
         let parts = [(prompt, RowOutcome::SourceCut)]
             .into_iter()
@@ -79,9 +126,7 @@ impl LengthLimits {
                 return Err(RowOutcome::TooLong);
             }
             tokens.drain(self.max_length - 1..tokens.len() - 1);
-            if !outcomes.contains(&outcome) {
-                outcomes.push(outcome);
-            }
+            notes.add(outcome);
         }
         Ok(())
     }

@@ -3,36 +3,15 @@
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::turns::RenderedConversation;
+use super::coverage::{Rendering, RowTemplate, refuse_loss};
+use super::dialect::Dialect;
+use super::markup::{has_markup, question_in};
+use super::turns::{Conversation, shared_len};
 use super::{ChatTemplate, Rejection, Tokenizer};
 use crate::data::Example;
 use crate::data::rows::{Body, Message, Sample};
-use crate::data::summary::RowOutcome;
+use crate::data::summary::{Correction, RowNotes, RowOutcome};
 
-/// A prompt that begins with one of these has already been through some chat template.
-const MARKUP_PREFIXES: [&str; 10] = [
-    "[INST]",
-    "<s>[INST]",
-    "<s> [INST]",
-    "<|im_start|>",
-    "<|begin_of_text|>",
-    "<|start_header_id|>",
-    "<|user|>",
-    "<|system|>",
-    "<start_of_turn>",
-    "<bos>",
-];
-/// A prompt that ends with one of these has already been through some chat template.
-const MARKUP_SUFFIXES: [&str; 8] = [
-    "[/INST]",
-    "<|im_start|>assistant",
-    "<|end_header_id|>",
-    "<|assistant|>",
-    "<start_of_turn>model",
-    "<｜Assistant｜>",
-    "\nAssistant:",
-    "### Response:",
-];
 /// The most tokens that a generation prompt's header accounts for. If more of a prompt than this ends up in the
 /// completion, the template has rewritten the prompt.
 const MAX_HEADER_TOKENS: usize = 12;
@@ -52,38 +31,64 @@ pub(in crate::data) enum Wrapping {
 pub(in crate::data) struct Encoder<'model> {
     pub tokenizer: &'model Tokenizer,
     pub template: Option<ChatTemplate>,
+    pub dialect: Dialect,
     pub wrapping: Wrapping,
     /// Whether blank completions are kept. A sampled completion may well be blank.
     pub allows_blank_completions: bool,
+    /// Whether a row that loses a message, a tool or a call is kept and reported, in place of being refused.
+    pub keeps_lossy_rows: bool,
+    /// The length that examples will be cut to, beyond which a conversation need not be tokenised.
+    pub max_length: usize,
 }
 
 type Arguments = Map<String, Value>;
 
 impl Encoder<'_> {
-    /// Returns the sample as tokens, and adds to `outcomes` how it was rendered.
+    /// Returns the sample as tokens, and adds to `notes` how it was rendered and what it lost.
     pub fn encode(
         &self,
-        Sample { body, arguments, .. }: Sample,
-        outcomes: &mut Vec<RowOutcome>,
+        Sample { mut body, mut arguments, .. }: Sample,
+        notes: &mut RowNotes,
     ) -> Result<Example, Rejection> {
+        if let Some(template) = &self.template {
+            self.dialect.adapt(template, &mut body, &mut arguments, notes);
+        }
+        if body.messages_mut().any(|message| message.masked_by().is_some_and(|key| key != "weight")) {
+            notes.corrected(Correction::Masks);
+        }
         let example = match body {
-            body if self.tokenizer.is_encoder_decoder => self.source_and_targets(body, outcomes)?,
+            body if self.tokenizer.is_encoder_decoder => self.source_and_targets(body, &arguments, notes)?,
             Body::Text(text) => {
+                self.refuse_tools(&arguments, "", notes)?;
                 self.drop_if_blank([text.trim().is_empty()], false)?;
-                outcomes.push(RowOutcome::Untemplated);
+                notes.add(RowOutcome::Untemplated);
                 let mut prompt = self.tokenizer.encode_from_start(&self.with_eos(text)?)?;
                 let completions = vec![prompt.split_off(prompt.len().min(1))];
                 Example { prompt_key: key_of(&completions[0]), prompt, completions, ..Example::default() }
             }
             Body::Plain { system, prompt, completions, implicit } => {
-                self.text_prompt(system, prompt, &completions, implicit, &arguments, outcomes)?
+                self.text_prompt(system, prompt, &completions, implicit, &arguments, notes)?
             }
             Body::Chat { prompt, completions } => {
                 let blanks = completions.iter().map(|completion| completion.iter().all(Message::is_blank));
                 self.drop_if_blank(blanks, prompt.iter().all(Message::is_blank))?;
-                self.chat(&prompt, &completions, &arguments, outcomes)?
+                let is_all_scored = |turn: &Message| turn.is_assistant() && turn.masked_by().is_none();
+                match &completions[..] {
+                    [turns]
+                        if !turns.iter().all(is_all_scored) && turns.iter().any(Message::is_assistant) =>
+                    {
+                        notes.corrected(Correction::Masks);
+                        self.conversation(&[&prompt[..], turns].concat(), prompt.len(), &arguments, notes)?
+                    }
+                    _ => {
+                        if !completions.iter().flatten().all(is_all_scored) {
+                            notes.add(RowOutcome::OtherTurnsScored);
+                        }
+                        self.chat(&prompt, &completions, &arguments, notes)?
+                    }
+                }
             }
-            Body::Conversation(messages) => self.conversation(&messages, &arguments, outcomes)?,
+            Body::Conversation(messages) => self.conversation(&messages, 0, &arguments, notes)?,
         };
         self.drop_if_blank(example.completions.iter().map(Vec::is_empty), example.prompt.is_empty())?;
         Ok(example)
@@ -97,25 +102,29 @@ impl Encoder<'_> {
         completions: &[String],
         implicit: bool,
         arguments: &Arguments,
-        outcomes: &mut Vec<RowOutcome>,
+        notes: &mut RowNotes,
     ) -> Result<Example, Rejection> {
         let is_blank =
             |completion: &String| if implicit { completion.is_empty() } else { completion.trim().is_empty() };
         self.drop_if_blank(completions.iter().map(is_blank), prompt.trim().is_empty())?;
 
-        let has_markup = self.has_markup(&prompt);
+        let has_markup = has_markup(&prompt, self.tokenizer);
         let suits_template = self.template.is_some() && !has_markup;
         if !implicit && (suits_template || self.wrapping == Wrapping::Always) {
             let system = (!system.is_empty()).then(|| Message::new("system", &system));
             let prompt: Vec<_> = system.into_iter().chain([Message::new("user", &prompt)]).collect();
             let completions: Vec<_> =
                 completions.iter().map(|completion| vec![Message::new("assistant", completion)]).collect();
-            return self.chat(&prompt, &completions, arguments, outcomes);
+            return self.chat(&prompt, &completions, arguments, notes);
         }
 
-        outcomes.push(if has_markup { RowOutcome::AlreadyTemplated } else { RowOutcome::Untemplated });
-        let lacks_system = !has_markup && !prompt.contains(&system);
-        let prompt = if lacks_system { format!("{system}\n\n{prompt}") } else { prompt };
+        notes.add(if has_markup { RowOutcome::AlreadyTemplated } else { RowOutcome::Untemplated });
+        self.refuse_tools(arguments, &prompt, notes)?;
+        let lacks_system = !prompt.contains(&system);
+        if has_markup && !prompt.contains(system.trim()) {
+            notes.add(RowOutcome::SystemLost);
+        }
+        let prompt = if lacks_system && !has_markup { format!("{system}\n\n{prompt}") } else { prompt };
         let mut example = self.plain(&prompt, completions)?;
         if implicit {
             example.prompt_key = xxh3_64(question_in(&prompt).as_bytes());
@@ -125,7 +134,27 @@ impl Encoder<'_> {
 
     /// Encodes a sample for an encoder-decoder, which has no chat template. The turns before a completion are joined
     /// into its source.
-    fn source_and_targets(&self, body: Body, outcomes: &mut Vec<RowOutcome>) -> Result<Example, Rejection> {
+    fn source_and_targets(
+        &self,
+        mut body: Body,
+        arguments: &Arguments,
+        notes: &mut RowNotes,
+    ) -> Result<Example, Rejection> {
+        let has_tools = arguments.get("tools").is_some_and(Value::is_array);
+        if !self.keeps_lossy_rows
+            && (has_tools || body.messages_mut().any(|message| !message.tool_calls().is_empty()))
+        {
+            return Err("an encoder-decoder has no chat template, so it cannot read tools or their calls"
+                .to_owned()
+                .into());
+        }
+        for message in body.messages_mut() {
+            notes.unread_keys.extend(message.other_keys().map(|(key, _)| key.clone()));
+            if !message.reasoning().trim().is_empty() {
+                notes.add(RowOutcome::ReasoningLost);
+            }
+        }
+
         let joined = Message::joined;
         let (source, targets): (_, Vec<_>) = match body {
             Body::Plain { system, prompt, completions, implicit: false } if system.is_empty() => {
@@ -142,6 +171,7 @@ impl Encoder<'_> {
                     .iter()
                     .rposition(Message::is_scored)
                     .ok_or(Rejection::Dropped(RowOutcome::EmptyCompletion))?;
+                note_unscored_turns(&messages[..last], &messages[last + 1..], notes);
                 (joined(&messages[..last]), vec![joined(&messages[last..=last])])
             }
             Body::Plain { .. } | Body::Text(_) => {
@@ -151,7 +181,7 @@ impl Encoder<'_> {
             }
         };
         self.drop_if_blank(targets.iter().map(|target| target.trim().is_empty()), source.trim().is_empty())?;
-        outcomes.push(RowOutcome::Untemplated);
+        notes.add(RowOutcome::Untemplated);
         let prompt = self.tokenizer.encode_whole(&source)?;
         let completions =
             targets.iter().map(|target| self.tokenizer.encode_whole(target)).collect::<Result<_, _>>()?;
@@ -175,36 +205,53 @@ impl Encoder<'_> {
         prompt: &[Message],
         completions: &[Vec<Message>],
         arguments: &Arguments,
-        outcomes: &mut Vec<RowOutcome>,
+        notes: &mut RowNotes,
     ) -> Result<Example, Rejection> {
-        let template = self.template(outcomes)?;
-        let ids = |messages: &[&[Message]], add_generation_prompt: bool| -> Result<_, Rejection> {
-            Ok(self.tokenizer.encode(&template.render(messages, arguments, add_generation_prompt)?)?)
-        };
-        let alone = ids(&[prompt], true)?;
+        let template = self.template(arguments, notes)?;
+        let opened = template.render(&[prompt], true)?;
+        if completions.is_empty() {
+            let rendering = Rendering {
+                messages: &[prompt],
+                has_generation_prompt: true,
+                text: &opened,
+                checked: 0,
+                last_turn_start: opened.len(),
+            };
+            template.check(&rendering, notes)?;
+        }
+        let mut sequences = Vec::new();
+        for (index, completion) in completions.iter().enumerate() {
+            let messages = &[prompt, completion];
+            let text = &template.render(messages, false)?;
+            let checked = if index == 0 { 0 } else { prompt.len() };
+            let last_turn_start = shared_len(&opened, text);
+            template.check(
+                &Rendering { messages, has_generation_prompt: false, text, checked, last_turn_start },
+                notes,
+            )?;
+            sequences.push(self.tokenizer.encode(text)?);
+        }
+
+        let alone = self.tokenizer.encode(&opened)?;
         let alone_len = alone.len();
-        let example = split(
-            alone,
-            completions
-                .iter()
-                .map(|completion| ids(&[prompt, completion], false))
-                .collect::<Result<_, _>>()?,
-        );
+        let example = split(alone, sequences);
         if alone_len > example.prompt.len() + MAX_HEADER_TOKENS {
-            outcomes.push(RowOutcome::PromptScored);
+            notes.add(RowOutcome::PromptScored);
         }
         Ok(example)
     }
 
-    /// Encodes a conversation as one sequence, in which only the assistant's turns are scored.
+    /// Encodes a conversation, in which only the assistant's turns from the index `first_scored` on are scored.
     fn conversation(
         &self,
         messages: &[Message],
+        first_scored: usize,
         arguments: &Arguments,
-        outcomes: &mut Vec<RowOutcome>,
+        notes: &mut RowNotes,
     ) -> Result<Example, Rejection> {
         // An assistant turn that opens the conversation has no prompt, so it is never scored.
-        let scored: Vec<_> = (1..messages.len()).filter(|&turn| messages[turn].is_scored()).collect();
+        let scored: Vec<_> =
+            (first_scored.max(1)..messages.len()).filter(|&turn| messages[turn].is_scored()).collect();
         let Some(&last) = scored.last() else { return Err(Rejection::Dropped(RowOutcome::EmptyCompletion)) };
         if scored.len() > MAX_SCORED_TURNS {
             return Err(format!(
@@ -212,33 +259,57 @@ impl Encoder<'_> {
             )
             .into());
         }
+        note_unscored_turns(&messages[first_scored.min(1)..1], &messages[last + 1..], notes);
         if scored.len() == 1 {
             self.drop_if_blank([], messages[..last].iter().all(Message::is_blank))?;
-            return self.chat(&messages[..last], &[vec![messages[last].clone()]], arguments, outcomes);
+            let example = self.chat(&messages[..last], &[vec![messages[last].clone()]], arguments, notes)?;
+            // TRL's split is kept unless it would score a prompt that the template has rewritten.
+            if !notes.outcomes.remove(&RowOutcome::PromptScored) {
+                return Ok(example);
+            }
+            notes.corrected(Correction::Turns);
         }
-        let turns = RenderedConversation::render(
-            self.template(outcomes)?,
-            self.tokenizer,
-            &messages[..=last],
-            arguments,
-        )?;
-        let example = turns.example(&scored)?;
+        let conversation =
+            Conversation { template: &self.template(arguments, notes)?, tokenizer: self.tokenizer, messages };
+        let example = conversation.example(&scored, self.max_length, notes)?;
         Ok(Example { prompt_key: key_of(&example.prompt), ..example })
     }
 
     /// Returns the chat template and records that the row uses it, or fails if there is none.
-    fn template(&self, outcomes: &mut Vec<RowOutcome>) -> Result<&ChatTemplate, Rejection> {
-        outcomes.push(RowOutcome::Templated);
-        self.template.as_ref().ok_or_else(|| {
+    fn template<'row>(
+        &'row self,
+        arguments: &'row Arguments,
+        notes: &mut RowNotes,
+    ) -> Result<RowTemplate<'row>, Rejection> {
+        notes.add(RowOutcome::Templated);
+        let template = self.template.as_ref().ok_or_else(|| {
             let cause = if self.wrapping == Wrapping::Never {
                 "data.template is \"none\""
             } else {
                 "the model has none"
             };
             Rejection::Fatal(format!(
-                "messages need a chat template, and {cause}. Set data.template to a .jinja file"
+                "messages need a chat template, and {cause}. Set data.template to \"chatml\", to a model that has one, or to a .jinja file"
             ))
-        })
+        })?;
+        Ok(RowTemplate { template, arguments, keeps_lossy_rows: self.keeps_lossy_rows })
+    }
+
+    /// Refuses the tools of a row that goes through no template, unless its `prompt` names them all already.
+    fn refuse_tools(
+        &self,
+        arguments: &Arguments,
+        prompt: &str,
+        notes: &mut RowNotes,
+    ) -> Result<(), Rejection> {
+        let mut tools = arguments.get("tools").and_then(Value::as_array).into_iter().flatten();
+        let is_named = |tool: &Value| {
+            tool.get("function").unwrap_or(tool)["name"].as_str().is_some_and(|name| prompt.contains(name))
+        };
+        if tools.all(is_named) {
+            return Ok(());
+        }
+        refuse_loss("the row has tools, but goes through no chat template", self.keeps_lossy_rows, notes)
     }
 
     /// Returns `text` with EOS at its end, which is added unless it is there already.
@@ -249,15 +320,6 @@ impl Encoder<'_> {
                 "the tokenizer names no eos_token, with which to end a completion".into(),
             )),
         }
-    }
-
-    /// Returns whether the prompt has already been through a chat template.
-    fn has_markup(&self, prompt: &str) -> bool {
-        let prompt = prompt.trim();
-        let special = self.tokenizer.special_tokens.iter().map(String::as_str);
-        MARKUP_PREFIXES.into_iter().chain(special).any(|opening| prompt.starts_with(opening))
-            || MARKUP_SUFFIXES.iter().any(|ending| prompt.ends_with(ending))
-            || prompt.split_once("[INST]").is_some_and(|(_, rest)| rest.contains("[/INST]"))
     }
 
     /// Drops the row if a completion or the prompt is blank. The arguments say which of them are.
@@ -275,6 +337,16 @@ impl Encoder<'_> {
     }
 }
 
+/// Notes that assistant turns in `context` go unscored against their author's wish, and that `trailing` turns are lost.
+fn note_unscored_turns(context: &[Message], trailing: &[Message], notes: &mut RowNotes) {
+    if context.iter().any(Message::is_scored) {
+        notes.add(RowOutcome::TurnUnscored);
+    }
+    if !trailing.iter().all(Message::is_blank) {
+        notes.add(RowOutcome::TrailingTurnsLost);
+    }
+}
+
 /// Splits whole sequences into one prompt and their completions. The prompt ends at the first token where any
 /// sequence differs from it, so that all completions share it.
 fn split(mut prompt: Vec<u32>, sequences: Vec<Vec<u32>>) -> Example {
@@ -285,16 +357,6 @@ fn split(mut prompt: Vec<u32>, sequences: Vec<Vec<u32>>) -> Example {
     prompt.truncate(sequences.iter().map(agreeing).min().unwrap_or(prompt.len()));
     let completions = sequences.iter().map(|sequence| sequence[prompt.len()..].to_vec()).collect();
     Example { prompt_key, prompt, completions, ..Example::default() }
-}
-
-/// Returns an implicit prompt without the words with which its two completions happen to begin, as far as that can be
-/// told.
-fn question_in(prompt: &str) -> &str {
-    let turn = MARKUP_SUFFIXES.iter().filter_map(|ending| prompt.rfind(ending)).max();
-    let end = turn.or_else(|| {
-        ['\n', '?', ':', '.'].into_iter().find_map(|mark| prompt.rfind(mark).filter(|&end| end > 0))
-    });
-    &prompt[..end.unwrap_or(prompt.len())]
 }
 
 fn key_of(tokens: &[u32]) -> u64 {

@@ -1,19 +1,30 @@
 //! Turns a sample into tokens, with the tokenizer, the chat template and the limit on length.
 
+mod bundled;
 mod choice;
+mod coverage;
 mod cut;
+mod dialect;
 mod encode;
+mod markers;
+mod markup;
 mod python;
 mod rejection;
 mod render;
 mod template;
+mod template_files;
 mod tokenizer;
 mod turns;
 
-pub(super) use choice::{Templates, pin_date};
+#[cfg(test)]
+pub(super) use bundled::bundled_template_names;
+pub(super) use choice::pin_date;
+pub(crate) use choice::{Templates, is_template_keyword};
 pub(super) use cut::LengthLimits;
 pub(super) use encode::Encoder;
+pub(crate) use markers::TemplateMarkers;
 pub(super) use rejection::Rejection;
 pub(crate) use render::Renderer;
 pub(super) use template::ChatTemplate;
+pub(crate) use template_files::{ADDITIONAL_TEMPLATES, CHAT_TEMPLATE, TemplateSources, read_templates};
 pub(crate) use tokenizer::Tokenizer;

@@ -1,64 +1,112 @@
-//! Finds the assistant's turns in a rendered conversation, without `{% generation %}` marks in the template.
+//! Finds the assistant's turns in a conversation, without `{% generation %}` marks in the template.
+//!
+//! Each turn is scored as the template renders it when it is the last, since that is what the model must generate.
+//! Where a later rendering only appends to an earlier one, both turns share a sequence. Where the template rewrites
+//! an earlier turn, as by dropping its reasoning, a new sequence begins.
 
 use std::ops::Range;
 
-use serde_json::{Map, Value};
-
-use super::{ChatTemplate, Rejection, Tokenizer};
+use super::coverage::{Rendering, RowTemplate};
+use super::{Rejection, Tokenizer};
 use crate::data::Example;
 use crate::data::rows::Message;
+use crate::data::summary::{Correction, RowNotes, RowOutcome};
 
 /// A placeholder for a turn's content. No real text contains it, and no template trims it.
 const MARKER: &str = "\u{f8fe}turn\u{f8fe}";
 
-/// A conversation's text, with all that is needed to render parts and variants of it again.
-pub(super) struct RenderedConversation<'row> {
-    template: &'row ChatTemplate,
-    tokenizer: &'row Tokenizer,
-    messages: &'row [Message],
-    arguments: &'row Map<String, Value>,
-    text: String,
+pub(super) struct Conversation<'row> {
+    pub template: &'row RowTemplate<'row>,
+    pub tokenizer: &'row Tokenizer,
+    pub messages: &'row [Message],
 }
 
-impl<'row> RenderedConversation<'row> {
-    pub fn render(
-        template: &'row ChatTemplate,
-        tokenizer: &'row Tokenizer,
-        messages: &'row [Message],
-        arguments: &'row Map<String, Value>,
-    ) -> Result<Self, Rejection> {
-        Ok(Self {
-            template,
-            tokenizer,
-            messages,
-            arguments,
-            text: template.render(&[messages], arguments, false)?,
-        })
-    }
+/// The text of one sequence, and the bytes of each turn that is scored in it.
+#[derive(Default)]
+struct SequenceText {
+    text: String,
+    spans: Vec<Range<usize>>,
+}
 
-    /// Returns the whole conversation as an example, in which only the messages at the indices `turns` are scored.
-    pub fn example(&self, turns: &[usize]) -> Result<Example, Rejection> {
-        let mut spans = Vec::new();
+impl Conversation<'_> {
+    /// Returns the conversation as an example, in which only the messages at the indices `turns` are scored. It ends
+    /// with the first sequence whose context alone fills `max_length`, since none after that could be kept.
+    pub fn example(
+        &self,
+        turns: &[usize],
+        max_length: usize,
+        notes: &mut RowNotes,
+    ) -> Result<Example, Rejection> {
+        let mut sequences = Vec::new();
+        let mut current = SequenceText::default();
+        let mut checked = 0;
         for &turn in turns {
-            let span = match self.span_by_appending(turn)? {
-                Some(span) => Some(span),
-                None => self.span_by_marker(turn)?,
+            let messages = &[&self.messages[..=turn]];
+            let text = self.template.render(messages, false)?;
+            let start = self.start_of(turn, &text)?;
+            let rendering = Rendering {
+                messages,
+                has_generation_prompt: false,
+                text: &text,
+                checked,
+                last_turn_start: start,
             };
-            let Some(span) = span else {
-                return Err(Rejection::Malformed(format!(
-                    "the chat template rewrites message {} once later ones exist, so its tokens cannot be told \
-                     apart. Give each assistant turn a row of its own",
-                    turn + 1
-                )));
-            };
-            spans.push(span);
+            self.template.check(&rendering, notes)?;
+            checked = turn + 1;
+
+            if !current.is_continued_by(&text, self.tokenizer) {
+                let finished = self.tokenise(&std::mem::take(&mut current))?;
+                let is_full = finished.prompt.len() >= max_length;
+                sequences.push(finished);
+                if is_full {
+                    notes.add(RowOutcome::CompletionCut);
+                    break;
+                }
+            }
+            current.spans.push(start..text.len());
+            current.text = text;
+        }
+        if !current.spans.is_empty() {
+            sequences.push(self.tokenise(&current)?);
         }
 
-        let tokens = self.tokenizer.encode_with_offsets(&self.text)?;
+        let mut example = sequences.remove(0);
+        example.later_sequences = sequences;
+        if !example.later_sequences.is_empty() {
+            notes.add(RowOutcome::SplitByTurn);
+            notes.corrected(Correction::Turns);
+        }
+        if example
+            .later_sequences
+            .iter()
+            .any(|later| later.prompt.is_empty() || later.completions[0].is_empty())
+        {
+            return Err("the chat template leaves a turn without a prompt or without tokens"
+                .to_owned()
+                .into());
+        }
+        Ok(example)
+    }
+
+    /// Returns the offset at which the model's own text begins in `text`, which ends with the message `turn`.
+    fn start_of(&self, turn: usize, text: &str) -> Result<usize, Rejection> {
+        let before = &self.messages[..turn];
+        let opened = self.template.render(&[before], true)?;
+        let start = shared_len(&opened, text);
+        // The turn follows the generation prompt, or at least its header, after which a prompt may open a thinking block.
+        if start == opened.len() || start > shared_len(&opened, &self.template.render(&[before], false)?) {
+            return Ok(start);
+        }
+        // The template rewrites the prompt once a turn follows it, so the turn begins where another turn would differ.
+        Ok(shared_len(&self.template.render(&[before, &[Message::new("assistant", MARKER)]], false)?, text))
+    }
+
+    fn tokenise(&self, sequence: &SequenceText) -> Result<Example, Rejection> {
+        let tokens = self.tokenizer.encode_with_offsets(&sequence.text)?;
         // A token that straddles a span's start holds some of the turn, and is scored. One that straddles its end
         // belongs to the next header, and is not.
         let in_span = |offsets: &Range<usize>| {
-            spans.iter().any(|span| span.start < offsets.end && offsets.end <= span.end)
+            sequence.spans.iter().any(|span| span.start < offsets.end && offsets.end <= span.end)
         };
         let scored: Vec<_> = tokens.iter().map(|(_, offsets)| in_span(offsets)).collect();
         let first = scored.iter().position(|&scored| scored).unwrap_or(scored.len());
@@ -75,55 +123,30 @@ impl<'row> RenderedConversation<'row> {
         let completions = vec![prompt.split_off(first)];
         Ok(Example { prompt, completions, unscored, ..Example::default() })
     }
-
-    /// Returns the turn's bytes in the text, if the template only appends, as most do. The turn is then what it adds
-    /// to the generation prompt before it.
-    fn span_by_appending(&self, turn: usize) -> Result<Option<Range<usize>>, Rejection> {
-        let render = |messages, open| self.template.render(&[messages], self.arguments, open);
-        let before = &self.messages[..turn];
-        let through = render(&self.messages[..=turn], false)?;
-        let opened = render(before, true)?;
-        let start = shared_len(&opened, &through);
-        let only_appends = self.text.starts_with(&through)
-            && (start == opened.len() || start > shared_len(&opened, &render(before, false)?));
-        Ok(only_appends.then_some(start..through.len()))
-    }
-
-    /// Returns the turn's bytes in the text, for a template that renders earlier turns anew. The content is where a
-    /// marker lands in its place, and the turn's ending is what would follow the marker if it were the last turn.
-    fn span_by_marker(&self, turn: usize) -> Result<Option<Range<usize>>, Rejection> {
-        let mut marked = self.messages.to_vec();
-        marked[turn].0.insert("content".into(), MARKER.into());
-        let render = |messages| self.template.render(&[messages], self.arguments, false);
-        let whole = render(&marked)?;
-        let as_last = render(&marked[..=turn])?;
-        let Some((before, after)) = whole.split_once(MARKER) else { return Ok(None) };
-        let Some((_, ending)) = as_last.split_once(MARKER) else { return Ok(None) };
-        if !self.text.ends_with(after) || self.text.len() < after.len() + shared_len(before, &self.text) {
-            return Ok(None);
-        }
-
-        // The real turn may differ from the marked one within its own header, as when it holds a thinking block.
-        let start = shared_len(before, &self.text);
-        let shared = &after[..shared_len(after, ending)];
-        let ending = match first_tag(after) {
-            _ if shared == ending || marked[turn].calls_tools() => shared,
-            // The last turn ends otherwise than this one, so only the end token itself is certain.
-            Some(end_token) => end_token,
-            None => return Ok(None),
-        };
-        Ok(Some(start..self.text.len() - after.len() + ending.len()))
-    }
 }
 
-/// Returns the token, such as `<|end|>`, with which `text` begins, including the white space around it.
-fn first_tag(text: &str) -> Option<&str> {
-    let (_, rest) = text.trim_start().strip_prefix('<')?.split_once('>')?;
-    text.strip_suffix(rest.trim_start())
+impl SequenceText {
+    /// Returns whether `later` only appends to this text. An EOS that closes the whole conversation, after the last
+    /// turn's own end token, does not count, and is then taken out of that turn.
+    fn is_continued_by(&mut self, later: &str, tokenizer: &Tokenizer) -> bool {
+        if later.starts_with(&self.text) {
+            return true;
+        }
+        let eos = tokenizer.named_tokens.get("eos_token");
+        let open = eos.and_then(|eos| self.text.strip_suffix(eos));
+        let Some(open) = open.filter(|open| open.trim_end().ends_with("|>") && later.starts_with(open))
+        else {
+            return false;
+        };
+        if let Some(span) = self.spans.last_mut() {
+            span.end = open.len();
+        }
+        true
+    }
 }
 
 /// Returns the length in bytes of the texts' common prefix, which ends at a character boundary.
-fn shared_len(one: &str, other: &str) -> usize {
+pub(super) fn shared_len(one: &str, other: &str) -> usize {
     one.floor_char_boundary(
         one.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count(),
     )
