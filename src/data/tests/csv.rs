@@ -106,7 +106,14 @@ fn messages_in_a_cell_are_never_trained_on_as_text() {
 fn headers_that_match_nothing_are_listed_with_the_line_to_add() {
     let file = "ask;good;bad\nq;a;b\n";
     let line = r#"data.columns = { prompt = "ask", chosen = "good", rejected = "bad" }"#;
-    assert_refused(Setup::new().read("odd.csv", file), &["odd.csv", "`ask`, `good`, `bad`", line]);
+    assert_refused(
+        Setup::new().read("odd.csv", file),
+        &[
+            "odd.csv",
+            "`ask`, `good`, `bad`",
+            r#"data.columns = { prompt = "...", chosen = "...", rejected = "..." }"#,
+        ],
+    );
     let setup = Setup::new().with(line.trim_start_matches("data."));
     assert_eq!(
         examples(setup.read("odd.csv", file)),

@@ -1,5 +1,6 @@
 //! Tests that write data files and check the tokens that come out.
 
+mod conversations;
 mod csv;
 mod formats;
 mod layouts;
@@ -7,6 +8,7 @@ mod lengths;
 mod properties;
 mod templates;
 mod tokens;
+mod vendors;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -18,7 +20,7 @@ use super::summary::RowOutcome;
 use super::*;
 use crate::error::{Error, Result};
 use crate::hub::{Pins, Repo};
-use crate::recipe::{DataSettings, Files};
+use crate::recipe::{DataSettings, DataSource};
 use crate::reporter::Silent;
 use crate::storage::read_json;
 use crate::testing::fixture;
@@ -71,9 +73,10 @@ impl Setup {
     fn open(&self, paths: &[&Path]) -> Result<Dataset> {
         let Self { tokenizer, settings, purpose, pins, .. } = self;
         let cache_dir = self.folder.path().join("cache");
-        let files = Files(paths.iter().map(|path| path.display().to_string()).collect());
-        Preparer { tokenizer, settings, purpose: *purpose, cache_dir, pins, report: &Silent }
-            .prepare(&files, &["train"])
+        let sources: Vec<_> = paths.iter().map(|path| DataSource::at(path.to_str().unwrap())).collect();
+        let templates = &Templates::chosen(tokenizer, settings, pins, &Silent)?;
+        Preparer { tokenizer, templates, settings, purpose: *purpose, cache_dir, pins, report: &Silent }
+            .prepare(&sources, SplitChoice { subset: None, split: None, usual_splits: &["train"] })
     }
 
     fn read(&self, name: &str, content: impl AsRef<[u8]>) -> Result<Dataset> {
@@ -84,16 +87,26 @@ impl Setup {
         self.read("rows.json", rows.to_string())
     }
 
-    /// Returns each example as text, with its scored parts in ⟦ ⟧.
+    /// Returns each example as text, with its scored parts in ⟦ ⟧, and with ¶ between a split conversation's sequences.
     fn marked(&self, dataset: Result<Dataset>) -> Vec<String> {
-        let mark = |example: Example| {
-            let completions = example
+        let mark = |sequence: &Example| {
+            let completions = sequence
                 .completions
                 .iter()
-                .map(|completion| example.marked(completion, |ids| self.tokenizer.decode(ids)));
-            self.tokenizer.decode(&example.prompt) + &completions.collect::<String>()
+                .map(|completion| sequence.marked(completion, |ids| self.tokenizer.decode(ids)));
+            self.tokenizer.decode(&sequence.prompt) + &completions.collect::<String>()
         };
-        examples(dataset).into_iter().map(mark).collect()
+        examples(dataset)
+            .iter()
+            .map(|example| example.with_later_sequences().map(mark).collect::<Vec<_>>().join("¶"))
+            .collect()
+    }
+
+    /// Returns one row as `marked` does, with all that is reported of it.
+    fn marked_with_losses(&self, row: Value) -> (String, String) {
+        let dataset = self.rows(json!([row])).unwrap();
+        let losses = dataset.summary.losses(10).join("\n");
+        (self.marked(Ok(dataset)).remove(0), losses)
     }
 }
 

@@ -31,6 +31,10 @@ impl Sink for Cells {
 
     fn assume(&mut self, _: &str) {}
 
+    fn is_full(&self) -> bool {
+        false
+    }
+
     fn take(&mut self, batch: RawBatch) -> Result<()> {
         for record in batch.records {
             let fields = record.fields.map_err(Error::Input)?;

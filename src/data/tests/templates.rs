@@ -1,12 +1,12 @@
 //! Tests of chat templates against the renderings of transformers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::*;
-use crate::data::rows::Message;
+use crate::data::rows::read_messages;
 use crate::data::text::ChatTemplate;
 
-fn golden() -> Value {
+pub(super) fn golden() -> Value {
     read_json(&fixture("templates.json")).unwrap()
 }
 
@@ -19,7 +19,7 @@ fn every_template_of_trl_renders_as_in_transformers() {
     let mut differences = Vec::new();
     for template in golden["templates"].as_array().unwrap() {
         let sources = BTreeMap::from([("default".into(), template["source"].as_str().unwrap().into())]);
-        let compiled = ChatTemplate::compile(&sources, &tokens, now);
+        let compiled = ChatTemplate::compile(&sources, &tokens, Default::default(), now);
         let conversations = golden["conversations"]
             .as_array()
             .unwrap()
@@ -28,12 +28,7 @@ fn every_template_of_trl_renders_as_in_transformers() {
         for (index, (conversation, theirs)) in
             conversations.enumerate().filter(|(_, (_, theirs))| !theirs.is_null())
         {
-            let messages = conversation["messages"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|message| Message::read(message).unwrap());
-            let messages: Vec<_> = messages.collect();
+            let messages = read_messages(conversation["messages"].as_array().unwrap()).unwrap();
             let arguments = conversation["arguments"].as_object().cloned();
             let ours = compiled.as_ref().map_err(Clone::clone).and_then(|compiled| {
                 let rendered = compiled.render(
@@ -100,6 +95,58 @@ fn stock_templates_score_both_completions_and_no_question() {
         scored_well += 1;
     }
     assert!(scored_well > 100 && refused.is_empty(), "{scored_well} scored, and refused: {refused:?}");
+}
+
+/// Each part of these conversations is one word, which begins with "own" if the assistant writes it.
+#[test]
+fn every_template_of_trl_scores_what_it_prints_and_reports_the_rest() {
+    let golden = golden();
+    let word = regex::Regex::new(r"\b(own|other)[A-Z][a-z]+[0-9]?").unwrap();
+    let words_in =
+        |text: &str| word.find_iter(text).map(|found| found.as_str().to_owned()).collect::<BTreeSet<_>>();
+    let mut setup = Setup::new().with("max_length = 90000");
+    setup.pins.set("template date", golden["now"].as_str().unwrap());
+    let [mut scored_rightly, mut reported] = [0; 2];
+    let mut faults = Vec::new();
+    for template in golden["templates"].as_array().unwrap() {
+        setup = setup.template(template["source"].as_str().unwrap());
+        for (case, conversation) in golden["scored_conversations"].as_array().unwrap().iter().enumerate() {
+            let row =
+                json!({ "messages": conversation["messages"], "tools": conversation["arguments"]["tools"] });
+            let wanted = words_in(&row.to_string().replace("\\n", " "));
+            let theirs: Option<Vec<_>> =
+                template["turns"][case].as_array().unwrap().iter().map(Value::as_str).collect();
+            let prints =
+                |texts: &[&str]| wanted.iter().all(|word| texts.iter().any(|text| text.contains(word)));
+            let is_printed = theirs.as_deref().is_some_and(prints);
+
+            let dataset = setup.rows(json!([row]));
+            let is_reported = dataset.as_ref().map_or(true, |dataset| !dataset.summary.losses(1).is_empty());
+            let problem = dataset
+                .as_ref()
+                .map_or_else(ToString::to_string, |dataset| dataset.summary.losses(1).join("; "));
+            if is_reported && !is_printed {
+                reported += 1;
+                continue;
+            }
+            let text = if dataset.is_ok() { setup.marked(dataset).remove(0) } else { String::new() };
+            let scored: String =
+                text.split('⟦').skip(1).map(|part| part.split_once('⟧').unwrap().0).collect();
+            let is_right =
+                |word: &String| text.contains(word) && scored.contains(word) == word.starts_with("own");
+            let unmarked = text.replace(['⟦', '⟧'], "");
+            let is_as_transformers = !is_printed
+                || unmarked.split('¶').all(|ours| theirs.iter().flatten().any(|theirs| ours == *theirs));
+            if !is_reported && wanted.iter().all(is_right) && is_as_transformers {
+                scored_rightly += 1;
+            } else {
+                faults.push(format!("{}, conversation {case}: {problem}\n{text}", template["name"]));
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{} faults:\n{}", faults.len(), faults.join("\n\n"));
+    println!("{scored_rightly} cases are scored rightly, and {reported} are reported or refused");
+    assert!(scored_rightly > 600 && reported > 100, "{scored_rightly} scored and {reported} reported");
 }
 
 #[test]

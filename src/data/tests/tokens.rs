@@ -61,7 +61,7 @@ fn a_generation_prompt_that_is_no_prefix_gives_one_split() {
 }
 
 #[test]
-fn earlier_turns_that_are_rendered_anew_are_still_scored_without_headers() {
+fn a_template_that_renders_earlier_turns_anew_gives_a_sequence_for_each_turn() {
     let thinks_last = TURNS.replace(
         "{{ m.content }}",
         "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}",
@@ -69,13 +69,21 @@ fn earlier_turns_that_are_rendered_anew_are_still_scored_without_headers() {
     let opens = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
     let rows = json!([{ "messages": chat(&["Q", "A", "P", "B"]) }]);
     let setup = Setup::new().template(&format!("{thinks_last}{opens}"));
-    let expected = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n⟦A<|im_end|>\n⟧\
+    let expected = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n⟦<think></think>A<|im_end|>\n⟧¶\
+        <|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\nA<|im_end|>\n\
         <|im_start|>user\nP<|im_end|>\n<|im_start|>assistant\n⟦<think></think>B<|im_end|>\n⟧";
     assert_eq!(setup.marked(setup.rows(rows.clone())), [expected]);
 
     let forgets =
         Setup::new().template(&format!("{}{opens}", TURNS.replace("in messages", "in messages[-2:]")));
-    assert_refused(forgets.rows(rows), &["rewrites message 2"]);
+    let turn = |question, reply| {
+        format!("<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n⟦{reply}<|im_end|>\n⟧")
+    };
+    let text = forgets.marked(forgets.rows(rows)).remove(0);
+    assert!(
+        text.starts_with(&turn("Q", "A")) && text.ends_with("B<|im_end|>\n⟧") && !text.contains("⟦P"),
+        "{text}"
+    );
 }
 
 #[test]
