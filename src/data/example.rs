@@ -38,6 +38,9 @@ pub(crate) struct Example {
     pub completions: Vec<Vec<u32>>,
     /// The ranges of a single completion that are context only, which are the other turns of a conversation.
     pub unscored: Vec<Range<usize>>,
+    /// Further sequences of a conversation whose template renders earlier turns differently. Each has its own prompt
+    /// and one completion. To a loss, their scored tokens are part of this example's one completion.
+    pub later_sequences: Vec<Example>,
     /// A value for each completion, if the objective needs one: a label of 1 or -1, or a sample's advantage.
     pub advantages_or_labels: Vec<f32>,
     /// Whether the prompt is scored too, as one more sequence after the completions.
@@ -54,7 +57,24 @@ impl Example {
     /// Returns the number of scored tokens in each completion.
     pub fn scored_counts(&self) -> impl Iterator<Item = usize> {
         let unscored: usize = self.unscored.iter().map(Range::len).sum();
-        self.completions.iter().map(move |completion| completion.len() - unscored)
+        let later: usize =
+            self.later_sequences.iter().map(|later| later.scored_counts().sum::<usize>()).sum();
+        self.completions.iter().map(move |completion| completion.len() - unscored + later)
+    }
+
+    /// Yields this example, and then each of its later sequences.
+    pub fn with_later_sequences(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.later_sequences)
+    }
+
+    /// Yields the tokens of the prompt and then of each completion, without those of later sequences.
+    pub fn own_tokens(&self) -> impl Iterator<Item = u32> {
+        self.prompt.iter().chain(self.completions.iter().flatten()).copied()
+    }
+
+    /// Returns the number of tokens in the prompt and the longest completion.
+    pub fn length(&self) -> usize {
+        self.prompt.len() + self.completions.iter().map(Vec::len).max().unwrap_or(0)
     }
 
     /// Returns the text of one of the example's completions, with the scored parts in ⟦ ⟧. `text` decodes tokens.
@@ -77,14 +97,25 @@ impl Example {
     pub fn cost(&self) -> usize {
         let completion_tokens: usize =
             self.completions.iter().map(|completion| completion.len().saturating_sub(1)).sum();
-        (self.prompt.len() + completion_tokens)
-            .max((self.completions.len() * self.prompt.len() + completion_tokens) / 2)
+        let mut tokens = self.prompt.len() + completion_tokens;
+        let mut keys = self.completions.len() * self.prompt.len() + completion_tokens;
+        for (earlier, later) in self.with_later_sequences().zip(&self.later_sequences) {
+            // A sequence's last token is not in the pack, so it cannot be shared.
+            let in_pack = earlier.own_tokens().take(earlier.length() - 1);
+            let shared = in_pack.zip(later.own_tokens()).take_while(|(one, other)| one == other).count();
+            tokens += (later.length() - 1).saturating_sub(shared);
+            keys += later.length() - 1;
+        }
+        tokens.max(keys / 2)
     }
 
     /// Adds the example's sequences to `pack`.
     pub fn add_to(&self, pack: &mut Pack) -> Result<()> {
         for completion in &self.completions {
             pack.push_scoring(&self.prompt, completion, |index| self.is_scored(index))?;
+        }
+        for later in &self.later_sequences {
+            pack.extend_last(&later.prompt, &later.completions[0], |index| later.is_scored(index));
         }
         if self.scores_prompt { pack.push(&self.prompt[..1], &self.prompt[1..]) } else { Ok(()) }
     }
@@ -104,6 +135,7 @@ impl Example {
                 .map(|completion| completion[..room.min(completion.len())].into())
                 .collect(),
             unscored: unscored.collect(),
+            later_sequences: Vec::new(),
             ..self.clone()
         }
     }
@@ -119,6 +151,9 @@ impl Example {
         for list in [&self.unscored_bounds(), &self.prompt].into_iter().chain(&self.completions) {
             let numbers = [list.len() as u32].into_iter().chain(list.iter().copied());
             hasher.update(&numbers.flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+        }
+        for later in &self.later_sequences {
+            hasher.update(&later.key().to_le_bytes());
         }
         hasher.digest128()
     }

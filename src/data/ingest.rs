@@ -3,9 +3,10 @@
 use rayon::prelude::*;
 
 use super::read::{DataFile, RawBatch, RawRecord, Sink, read};
-use super::rows::{RowLayout, Sample, read_label};
+use super::row_encoder::RowEncoder;
+use super::rows::RowLayout;
 use super::store::StoreWriter;
-use super::summary::{RowOutcome, Summary};
+use super::summary::{Correction, RowNotes, RowOutcome, Summary};
 use super::text::{Encoder, LengthLimits, Rejection};
 use super::{DataKind, Example};
 use crate::error::{Error, Result, bad_input};
@@ -14,6 +15,12 @@ use crate::reporter::Reporter;
 
 /// The first rows are tokenised on their own, and are few, so that a broken template is found out at once.
 const FIRST_ROWS: usize = 4;
+
+/// The files of one of the recipe's sources, and the most rows to keep from them.
+pub(super) struct LocatedSource {
+    pub files: Vec<DataFile>,
+    pub limit: Option<usize>,
+}
 
 /// The sink that turns the records of all data files into a token store and its summary.
 pub(super) struct Ingest<'run> {
@@ -27,6 +34,12 @@ pub(super) struct Ingest<'run> {
     summary: Summary,
     /// The number of completions in each example so far, which must be the same for all.
     completions: Option<usize>,
+    /// The number of examples in the store.
+    examples: usize,
+    /// The value of `summary.kept` at which the current source has reached its limit.
+    full_at: u64,
+    /// For each id of the vocabulary, whether it is an added token.
+    is_added_token: Vec<bool>,
     /// The name of the file that is being read.
     file: &'run str,
     /// The columns that have been seen in that file so far.
@@ -36,17 +49,21 @@ pub(super) struct Ingest<'run> {
 }
 
 impl<'run> Ingest<'run> {
-    /// Writes the examples of `files` to `store`, and returns the summary. Fails if no row is usable.
+    /// Writes the examples of `sources` to `store`, and returns the summary. Fails if no row is usable.
     pub fn run(
         settings: &'run DataSettings,
         purpose: DataKind,
         report: &'run dyn Reporter,
         encoder: &'run Encoder,
-        files: &'run [DataFile],
+        sources: &'run [LocatedSource],
         store: &'run mut StoreWriter,
     ) -> Result<Summary> {
         let threads =
             rayon::ThreadPoolBuilder::new().build().map_err(|error| Error::Failure(error.to_string()))?;
+        let mut is_added_token = vec![false; encoder.tokenizer.size()];
+        for id in encoder.tokenizer.added_tokens().into_keys() {
+            is_added_token[id as usize] = true;
+        }
         let mut ingest = Self {
             settings,
             purpose,
@@ -57,12 +74,22 @@ impl<'run> Ingest<'run> {
             store,
             summary: Summary::default(),
             completions: None,
+            examples: 0,
+            full_at: u64::MAX,
+            is_added_token,
             file: "",
             columns: Vec::new(),
             layout: None,
         };
-        for file in files {
-            ingest.read_file(file)?;
+        for source in sources {
+            ingest.full_at =
+                source.limit.map_or(u64::MAX, |limit| ingest.summary.kept.saturating_add(limit as u64));
+            for file in &source.files {
+                if !ingest.is_full() {
+                    ingest.read_file(file)?;
+                }
+            }
+            ingest.summary.source_ends.push(ingest.examples);
         }
         report.progress("tokenising", ingest.summary.records, ingest.summary.records, "rows");
         if ingest.summary.kept == 0 {
@@ -133,41 +160,42 @@ impl<'run> Ingest<'run> {
 
     /// Tokenises the records in parallel, and stores or counts each in order. `unit` is the word for a record's
     /// position in messages: "line" or "record".
-    fn process(&mut self, records: &[RawRecord], unit: &str) -> Result<()> {
+    fn process(&mut self, records: &[RawRecord], unit: &str, is_prose: bool) -> Result<()> {
         let row_encoder = RowEncoder {
             encoder: self.encoder,
             limits: &self.limits,
             layout: self.layout.as_ref(),
             purpose: self.purpose,
-            source_prefix: &self.settings.source_prefix,
-            chosen_column_is_named: self.settings.columns.chosen.is_some(),
+            settings: self.settings,
+            columns: &self.columns,
+            is_prose,
         };
         let outcomes: Vec<_> =
-            self.threads.install(|| records.par_iter().map(|record| row_encoder.example(record)).collect());
+            self.threads.install(|| records.par_iter().map(|record| row_encoder.examples(record)).collect());
 
         let mut kept = Vec::new();
         for (record, outcome) in records.iter().zip(outcomes) {
+            if self.is_full() {
+                break;
+            }
             let row = self.summary.records;
             self.summary.records += 1;
             let place = || format!("{}, {unit} {}", self.file, record.line);
             match outcome {
-                Ok((example, _))
-                    if *self.completions.get_or_insert(example.completions.len())
-                        != example.completions.len() =>
-                {
-                    bad_input!("{}: pairs and single completions cannot be used together", place());
-                }
-                Ok((example, outcomes)) => {
-                    for outcome in outcomes {
-                        self.summary.add(outcome, row);
+                Ok((examples, notes)) => {
+                    let completions = examples[0].completions.len();
+                    if *self.completions.get_or_insert(completions) != completions {
+                        bad_input!("{}: pairs and single completions cannot be used together", place());
                     }
-                    let tokens = example.completions.iter().flatten().chain(&example.prompt);
-                    self.summary.largest_token =
-                        tokens.fold(self.summary.largest_token, |largest, &token| largest.max(token));
-                    self.summary.kept += 1;
-                    kept.push(Example { row, ..example });
+                    self.count_kept(&examples, notes, row);
+                    kept.extend(examples.into_iter().map(|example| Example { row, ..example }));
                 }
-                Err(Rejection::Dropped(outcome)) => self.summary.add(outcome, row),
+                Err(Rejection::Dropped(outcome)) => {
+                    self.summary.add(outcome, row);
+                    self.summary
+                        .corrections
+                        .extend((outcome == RowOutcome::LabelledBad).then_some(Correction::Labels));
+                }
                 Err(Rejection::Malformed(reason)) if self.settings.skip_bad_rows => {
                     self.summary.add_fault(row, format!("{}: {reason}", place()));
                 }
@@ -182,6 +210,18 @@ impl<'run> Ingest<'run> {
         }
         if kept.is_empty() { Ok(()) } else { self.store.write(&kept) }
     }
+
+    /// Adds a row that is kept to the summary, with the tokens that its examples use.
+    fn count_kept(&mut self, examples: &[Example], notes: RowNotes, row: u64) {
+        self.summary.add_kept(notes, row);
+        self.examples += examples.len();
+        for token in examples.iter().flat_map(Example::with_later_sequences).flat_map(Example::own_tokens) {
+            self.summary.largest_token = self.summary.largest_token.max(token);
+            if self.is_added_token.get(token as usize) == Some(&true) {
+                self.summary.added_tokens.insert(token);
+            }
+        }
+    }
 }
 
 impl Sink for Ingest<'_> {
@@ -189,69 +229,26 @@ impl Sink for Ingest<'_> {
         self.detect(columns).map(|layout| layout.columns()).unwrap_or_default()
     }
 
+    fn needs(&self, columns: &[String]) -> Vec<String> {
+        self.detect(columns).map(|layout| layout.columns_with_roles()).unwrap_or_default()
+    }
+
     fn assume(&mut self, guess: &str) {
         self.summary.guesses.push(format!("{} {guess}", self.file));
     }
 
-    fn take(&mut self, RawBatch { columns, records, has_lines }: RawBatch) -> Result<()> {
+    fn take(&mut self, RawBatch { columns, records, has_lines, is_prose }: RawBatch) -> Result<()> {
         self.update_layout(columns)?;
         let (first, rest) =
             records.split_at(if self.summary.records == 0 { records.len().min(FIRST_ROWS) } else { 0 });
         for records in [first, rest] {
-            self.process(records, if has_lines { "line" } else { "record" })?;
+            self.process(records, if has_lines { "line" } else { "record" }, is_prose)?;
         }
         self.report.progress("tokenising", self.summary.records, 0, "rows");
         Ok(())
     }
-}
 
-/// The read-only state that the tokenising threads share.
-struct RowEncoder<'run> {
-    encoder: &'run Encoder<'run>,
-    limits: &'run LengthLimits,
-    layout: Option<&'run RowLayout>,
-    purpose: DataKind,
-    source_prefix: &'run str,
-    /// Whether `data.columns` names the chosen column, which turns off the check for an overlooked prompt column.
-    chosen_column_is_named: bool,
-}
-
-impl RowEncoder<'_> {
-    /// Returns a record's example, with what happened to it on the way.
-    fn example(&self, record: &RawRecord) -> Result<(Example, Vec<RowOutcome>), Rejection> {
-        let fields = record.fields.as_ref().map_err(Clone::clone)?;
-        let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
-        let mut outcomes = Vec::new();
-        let mut sample = Sample::read(fields, layout, self.purpose)?;
-        if let Some(column) =
-            sample.overlooked_prompt(fields, layout).filter(|_| !self.chosen_column_is_named)
-        {
-            return Err(Rejection::Fatal(format!(
-                "no column is known as the prompt, but `{column}` looks like one. If it is, add\n  \
-                 data.columns = {{ prompt = {column:?} }}\n  \
-                 If the completions hold their own prompt, name them there instead"
-            )));
-        }
-
-        sample.body.prefix_prompt(self.source_prefix).map_err(Rejection::Fatal)?;
-        let for_rewards = (self.purpose == DataKind::Prompts).then(|| sample.for_rewards(fields, layout));
-        let mut example = self.encoder.encode(sample, &mut outcomes)?;
-        example.fields = for_rewards.unwrap_or_default();
-        example.advantages_or_labels = match &layout.label {
-            Some(column) => vec![read_label(fields, column)?],
-            None if self.purpose == DataKind::Labelled => vec![1.0, -1.0],
-            None => Vec::new(),
-        };
-
-        let drop_if_equal = |example: &Example, outcome| match &example.completions[..] {
-            [chosen, rejected] if self.purpose != DataKind::Scoring && chosen == rejected => {
-                Err(Rejection::Dropped(outcome))
-            }
-            _ => Ok(()),
-        };
-        drop_if_equal(&example, RowOutcome::Equal)?;
-        self.limits.fit(&mut example, &mut outcomes).map_err(Rejection::Dropped)?;
-        drop_if_equal(&example, RowOutcome::EqualOnceCut)?;
-        Ok((example, outcomes))
+    fn is_full(&self) -> bool {
+        self.summary.kept >= self.full_at
     }
 }

@@ -9,6 +9,7 @@ mod partition;
 mod prepare;
 mod python_repr;
 mod read;
+mod row_encoder;
 mod rows;
 mod score_cache;
 mod score_table;
@@ -24,7 +25,12 @@ pub use pack::Pack;
 pub(crate) use pack::{HeadOutput, PackLayout, Segment, Target};
 pub(crate) use partition::{MicroBatch, partition};
 pub(crate) use prepare::Preparer;
+pub(crate) use read::SplitChoice;
+pub(crate) use rows::parse_structured;
 pub(crate) use score_cache::ScoreCache;
 pub(crate) use score_table::ScoreTable;
 pub(crate) use store::Dataset;
-pub(crate) use text::{Renderer, Tokenizer};
+pub(crate) use text::{
+    ADDITIONAL_TEMPLATES, CHAT_TEMPLATE, Renderer, TemplateMarkers, TemplateSources, Templates, Tokenizer,
+    is_template_keyword, read_templates,
+};

@@ -3,6 +3,7 @@
 //! Both come from hashes of the seed, so they need no saved state and are the same in every version.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::rc::Rc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -10,7 +11,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{Dataset, Example};
 use crate::error::{Result, bad_input};
 
-/// A subset of a dataset's examples, in file order.
+/// A subset of a dataset's examples, in file order. An example with a weight may appear several times.
 pub(crate) struct Split {
     pub dataset: Rc<Dataset>,
     /// The indices of the examples in the dataset.
@@ -38,6 +39,30 @@ impl Split {
         };
         let (held, left) = members.into_iter().partition(|&index| sort_key(index) <= last_held);
         Ok((Self { dataset: dataset.clone(), members: left }, Self { dataset, members: held }))
+    }
+
+    /// Returns those examples that came from the recipe's sources with these indices.
+    pub fn of_sources(&self, sources: Range<usize>) -> Self {
+        let ends = &self.dataset.summary.source_ends;
+        let indices = sources.start.checked_sub(1).map_or(0, |before| ends[before])..ends[sources.end - 1];
+        let members = self.members.iter().copied().filter(|index| indices.contains(index)).collect();
+        Self { dataset: self.dataset.clone(), members }
+    }
+
+    /// Repeats each source's examples by its weight. For a weight of 2.5, all appear twice, and half of them, chosen by
+    /// the seed, a third time.
+    pub fn weighted(self, weights: &[f64], seed: u64) -> Self {
+        let mut members = Vec::new();
+        for (source, weight) in weights.iter().enumerate() {
+            let mut own = self.of_sources(source..source + 1).members;
+            if weight.fract() > 0.0 {
+                own.sort_by_cached_key(|&index| xxh3_64_with_seed(&(index as u64).to_le_bytes(), seed));
+            }
+            let count = ((own.len() as f64 * weight).round() as usize).max(1);
+            members.extend(own.into_iter().cycle().take(count));
+        }
+        members.sort_unstable();
+        Self { members, ..self }
     }
 
     pub fn len(&self) -> usize {

@@ -71,8 +71,23 @@ struct PackedSequence {
     prompt: Vec<u32>,
     completion: Vec<u32>,
     scored: Vec<bool>,
+    /// Whether the targets count as those of the sequence before, because both are parts of one conversation.
+    extends_last: bool,
     /// The indices in the pack of all the sequence's tokens but the last.
     path: Vec<u32>,
+}
+
+impl PackedSequence {
+    fn new(prompt: &[u32], completion: &[u32], scored: impl Fn(usize) -> bool) -> Self {
+        let scored = (0..completion.len()).map(scored).collect();
+        Self {
+            prompt: prompt.into(),
+            completion: completion.into(),
+            scored,
+            extends_last: false,
+            path: Vec::new(),
+        }
+    }
 }
 
 /// The rule for which sequences may share tokens, which depends on the model.
@@ -115,16 +130,25 @@ impl Pack {
         if prompt.is_empty() {
             bad_input!("a prompt needs at least one token, from which the completion's first is predicted");
         }
-        let scored = (0..completion.len()).map(scored).collect();
-        self.insert(
-            0,
-            PackedSequence { prompt: prompt.into(), completion: completion.into(), scored, path: Vec::new() },
-        );
+        self.insert(0, PackedSequence::new(prompt, completion, scored));
         Ok(())
     }
 
+    /// Adds a further sequence of the conversation that was added last. A loss sees the targets of both as one
+    /// sequence's. The prompt must not be empty.
+    pub(crate) fn extend_last(&mut self, prompt: &[u32], completion: &[u32], scored: impl Fn(usize) -> bool) {
+        self.insert(
+            0,
+            PackedSequence { extends_last: true, ..PackedSequence::new(prompt, completion, scored) },
+        );
+    }
+
     /// Adds a sequence to the trie of `root`, and reuses the tokens of any prefix that is there already.
-    fn insert(&mut self, root: usize, PackedSequence { prompt, completion, scored, .. }: PackedSequence) {
+    fn insert(
+        &mut self,
+        root: usize,
+        PackedSequence { prompt, completion, scored, extends_last, .. }: PackedSequence,
+    ) {
         let first_new = self.tokens.len();
         let mut path = Vec::new();
         // The last token is a target and never an input.
@@ -142,14 +166,18 @@ impl Pack {
         let targets =
             path[prompt.len() - 1..].iter().zip(&completion).map(|(&after, &token)| Target { after, token });
         self.targets.extend(targets.zip(&scored).filter(|(_, scored)| **scored).map(|(target, _)| target));
-        self.target_counts.push(self.targets.len() - earlier_targets);
+        let new_targets = self.targets.len() - earlier_targets;
+        match self.target_counts.last_mut().filter(|_| extends_last) {
+            Some(count) => *count += new_targets,
+            None => self.target_counts.push(new_targets),
+        }
 
         if first_new < self.tokens.len() {
             let keys = self.keys.len()..self.keys.len() + path.len();
             self.segments.push(Segment { tokens: first_new..self.tokens.len(), keys, root });
             self.keys.extend(&path);
         }
-        self.sequences.push(PackedSequence { prompt, completion, scored, path });
+        self.sequences.push(PackedSequence { prompt, completion, scored, extends_last, path });
     }
 
     /// Returns a pack with the same sequences and targets, in the same order, laid out for `layout`. Returns `None`
@@ -180,7 +208,7 @@ impl Pack {
     /// transformers reads a sequence's score.
     pub(crate) fn scored_at_ends(&self, padding: Option<u32>, layout: PackLayout) -> Self {
         let mut pack = Self::new();
-        for PackedSequence { prompt, completion, .. } in &self.sequences {
+        for PackedSequence { prompt, completion, .. } in self.whole_sequences() {
             let mut tokens = [&prompt[..], completion].concat();
             tokens.truncate(1 + tokens.iter().rposition(|&token| Some(token) != padding).unwrap_or(0));
             pack.push_open(tokens, layout);
@@ -196,10 +224,7 @@ impl Pack {
     /// Adds a sequence with one placeholder target, so that the head runs after its last token.
     pub(crate) fn push_open(&mut self, tokens: Vec<u32>, layout: PackLayout) {
         let root = layout.root_for(tokens.len());
-        self.insert(
-            root,
-            PackedSequence { prompt: tokens, completion: vec![0], scored: vec![true], path: Vec::new() },
-        );
+        self.insert(root, PackedSequence::new(&tokens, &[0], |_| true));
     }
 
     /// Adds tokens that continue a sequence from earlier packs. `path` holds the KV cache slots of the whole
@@ -219,7 +244,12 @@ impl Pack {
 
     /// Returns, for each sequence, the indices in the pack of its input tokens.
     pub(crate) fn paths(&self) -> impl ExactSizeIterator<Item = &[u32]> {
-        self.sequences.iter().map(|sequence| sequence.path.as_slice())
+        self.whole_sequences().into_iter().map(|sequence| sequence.path.as_slice())
+    }
+
+    /// Returns one sequence for each that a loss sees. Of a split conversation, that is the last, which has every turn.
+    fn whole_sequences(&self) -> Vec<&PackedSequence> {
+        self.sequences.chunk_by(|_, next| next.extends_last).filter_map(<[_]>::last).collect()
     }
 
     /// Returns a hash of each token together with its whole prefix, which is the same in any pack.

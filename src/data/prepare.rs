@@ -4,23 +4,25 @@ use std::path::{Path, PathBuf};
 
 use chrono::{Local, NaiveDateTime};
 
-use super::ingest::Ingest;
-use super::read::{DataFile, locate};
+use super::ingest::{Ingest, LocatedSource};
+use super::read::{DataFile, SplitChoice, locate};
 use super::store::StoreWriter;
-use super::text::{Templates, pin_date};
+use super::summary::{RowOutcome, Summary};
+use super::text::{Encoder, Templates, pin_date};
 use super::{DataKind, Dataset, Tokenizer};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
-use crate::recipe::{DataSettings, Files};
+use crate::recipe::{DataSettings, DataSource};
 use crate::reporter::Reporter;
 use crate::storage::{fingerprint, fingerprint_file, lock, read_json, write_json};
 
 /// The store's version. Raise it whenever the same files and settings would give a different store.
-const FORMAT: u32 = 2;
+const FORMAT: u32 = 3;
 
 /// Turns data files into a `Dataset`, with one tokenizer and the recipe's data settings.
 pub(crate) struct Preparer<'run> {
     pub tokenizer: &'run Tokenizer,
+    pub templates: &'run Templates,
     pub settings: &'run DataSettings,
     pub purpose: DataKind,
     pub cache_dir: PathBuf,
@@ -29,12 +31,18 @@ pub(crate) struct Preparer<'run> {
 }
 
 impl Preparer<'_> {
-    /// Returns the files' examples, which are tokenised unless they are cached. In a saved dataset with several
-    /// splits, the first of `splits` that exists is used.
-    pub fn prepare(&self, files: &Files, splits: &[&str]) -> Result<Dataset> {
-        let files = locate(files, splits, self.pins, self.report)?;
+    /// Returns the examples of all `sources`, which are tokenised unless they are cached.
+    pub fn prepare(&self, sources: &[DataSource], choice: SplitChoice) -> Result<Dataset> {
+        let located = locate(sources, choice, self.pins, self.report)?.into_iter().zip(sources);
+        let located: Vec<_> =
+            located.map(|(files, source)| LocatedSource { files, limit: source.limit }).collect();
+        let sizes_and_limits: Vec<_> =
+            located.iter().map(|source| (source.files.len(), source.limit)).collect();
+        let files: Vec<_> = located.iter().flat_map(|source| &source.files).collect();
         let contents = self.contents(&files)?;
-        let templates = Templates::chosen(self.tokenizer, &self.settings.template)?;
+        let templates = self.templates;
+        // Version 0.1.0 trained on rows that are now refused, and its runs must still resume.
+        let keeps_lossy_rows = self.pins.is_of_first_release();
 
         let DataSettings { max_length, overlong, min_prompt_length, skip_bad_rows, columns, .. } =
             self.settings;
@@ -51,6 +59,9 @@ impl Preparer<'_> {
                 columns,
                 &self.settings.languages,
                 &self.settings.source_prefix,
+                &self.settings.chat_template_kwargs,
+                keeps_lossy_rows,
+                sizes_and_limits,
             ),
         ));
 
@@ -69,10 +80,12 @@ impl Preparer<'_> {
             if folder.exists() {
                 std::fs::remove_dir_all(&folder).writing(&folder)?;
             }
-            let encoder = templates.encoder(self.tokenizer, now)?;
-            let mut store = StoreWriter::new(&folder)?;
-            let summary =
-                Ingest::run(self.settings, self.purpose, self.report, &encoder, &files, &mut store)?;
+            let encoder = Encoder {
+                keeps_lossy_rows,
+                max_length: *max_length,
+                ..templates.encoder(self.tokenizer, now)?
+            };
+            let (store, summary) = self.ingest(&encoder, &located, &folder)?;
             if self.contents(&files)? != contents {
                 bad_input!("{} changed while it was being read", files[0].name);
             }
@@ -80,21 +93,36 @@ impl Preparer<'_> {
             let committed = store.commit(summary, &self.cache_dir);
             Dataset::open(&folder, &self.cache_dir).or_else(|error| committed.and(Err(error)))
         })?;
-        Ok(dataset.read_from(fingerprint(&contents), files.into_iter().map(|file| file.path).collect()))
+        Ok(dataset.read_from(fingerprint(&contents), files.iter().map(|file| file.path.clone()).collect()))
     }
 
-    pub fn template_fingerprint(&self) -> Result<String> {
-        Ok(Templates::chosen(self.tokenizer, &self.settings.template)?.fingerprint())
-    }
-
-    /// Returns the file that `data.template` names, if it names one.
-    pub fn template_file(&self) -> Option<&Path> {
-        let name = self.settings.template.as_str();
-        (!["auto", "chat", "none"].contains(&name)).then_some(Path::new(name))
+    /// Tokenises the sources into a store that is not committed yet.
+    fn ingest(
+        &self,
+        encoder: &Encoder,
+        sources: &[LocatedSource],
+        folder: &Path,
+    ) -> Result<(StoreWriter, Summary)> {
+        let run = |settings: &DataSettings| -> Result<_> {
+            let mut store = StoreWriter::new(folder)?;
+            let summary = Ingest::run(settings, self.purpose, self.report, encoder, sources, &mut store)?;
+            Ok((store, summary))
+        };
+        let (store, summary) = run(self.settings)?;
+        if !summary.has_class_labels
+            || summary.count(RowOutcome::LabelledBad) == 0
+            || self.settings.columns.label.is_some()
+        {
+            return Ok((store, summary));
+        }
+        // Among labels such as 0, 1, 2 and 3, the 0 is one more class and no verdict, so no row may be left out for it.
+        let mut settings = self.settings.clone();
+        settings.columns.label = Some(String::new());
+        run(&settings)
     }
 
     /// Returns the fingerprint of each file's content.
-    fn contents(&self, files: &[DataFile]) -> Result<Vec<String>> {
+    fn contents(&self, files: &[&DataFile]) -> Result<Vec<String>> {
         files.iter().map(|file| fingerprint_file(&file.path, &self.cache_dir)).collect()
     }
 

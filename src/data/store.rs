@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::io::BufWriter;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use arrow_array::RecordBatch;
@@ -30,6 +31,7 @@ mod column {
     pub const UNSCORED: usize = 5;
     pub const LABELS: usize = 6;
     pub const FIELDS: usize = 7;
+    pub const LATER_SEQUENCES: usize = 8;
 }
 
 /// The content of summary.json.
@@ -101,10 +103,8 @@ impl Dataset {
                 .filter(|completion| !completion.is_empty())
                 .map(Vec::from)
                 .collect(),
-            unscored: list(column::UNSCORED)
-                .chunks_exact(2)
-                .map(|ends| ends[0] as usize..ends[1] as usize)
-                .collect(),
+            unscored: ranges(list(column::UNSCORED)),
+            later_sequences: unflatten(list(column::LATER_SEQUENCES)),
             advantages_or_labels: list_at::<Float32Type>(batch.column(column::LABELS), row).into(),
             scores_prompt: false,
             fields: String::from_utf8_lossy(list_at::<UInt8Type>(batch.column(column::FIELDS), row)).into(),
@@ -164,7 +164,43 @@ fn batch(examples: &[Example]) -> Result<RecordBatch, ArrowError> {
         ("chosen", lists::<UInt32Type>(completions(0))),
         ("rejected", lists::<UInt32Type>(completions(1))),
         ("unscored", lists::<UInt32Type>(examples.iter().map(Example::unscored_bounds))),
-        ("merits", lists::<Float32Type>(examples.iter().map(|example| &example.advantages_or_labels))),
+        ("labels", lists::<Float32Type>(examples.iter().map(|example| &example.advantages_or_labels))),
         ("fields", lists::<UInt8Type>(examples.iter().map(|example| &example.fields))),
+        (
+            "later_sequences",
+            lists::<UInt32Type>(examples.iter().map(|example| flatten(&example.later_sequences))),
+        ),
     ])
+}
+
+/// Writes each sequence as its prompt, its completion and its unscored bounds, each preceded by its length.
+fn flatten(sequences: &[Example]) -> Vec<u32> {
+    let mut flat = Vec::new();
+    for sequence in sequences {
+        for list in [&sequence.prompt, &sequence.completions[0], &sequence.unscored_bounds()] {
+            flat.push(list.len() as u32);
+            flat.extend(list);
+        }
+    }
+    flat
+}
+
+fn unflatten(mut flat: &[u32]) -> Vec<Example> {
+    let mut lists = Vec::new();
+    while let Some((&length, rest)) = flat.split_first() {
+        let list;
+        (list, flat) = rest.split_at(length as usize);
+        lists.push(list);
+    }
+    let sequence = |&[prompt, completion, bounds]: &[&[u32]; 3]| Example {
+        prompt: prompt.into(),
+        completions: vec![completion.into()],
+        unscored: ranges(bounds),
+        ..Example::default()
+    };
+    lists.as_chunks().0.iter().map(sequence).collect()
+}
+
+fn ranges(bounds: &[u32]) -> Vec<Range<usize>> {
+    bounds.chunks_exact(2).map(|ends| ends[0] as usize..ends[1] as usize).collect()
 }

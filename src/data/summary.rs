@@ -1,6 +1,6 @@
 //! Records what became of every row: how it was rendered, and whether it was cut or dropped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,6 +11,17 @@ pub(crate) enum RowOutcome {
     Templated,
     AlreadyTemplated,
     Untemplated,
+    SplitByTurn,
+    SplitIntoWindows,
+    ReasoningLost,
+    SystemLost,
+    TextBesideCallLost,
+    InputLost,
+    PartLost,
+    TextChanged,
+    TrailingTurnsLost,
+    TurnUnscored,
+    OtherTurnsScored,
     PromptScored,
     PromptCut,
     SourceCut,
@@ -21,6 +32,8 @@ pub(crate) enum RowOutcome {
     #[serde(rename = "empty_answer")]
     EmptyCompletion,
     EmptyRejected,
+    Tie,
+    LabelledBad,
     Equal,
     EqualOnceCut,
     Malformed,
@@ -29,7 +42,7 @@ pub(crate) enum RowOutcome {
 impl RowOutcome {
     /// Returns whether the outcome says how a row was rendered, rather than what it lost. Such variants come first.
     fn is_rendering(self) -> bool {
-        self <= Self::Untemplated
+        self <= Self::SplitIntoWindows
     }
 
     fn describe(self) -> &'static str {
@@ -37,6 +50,29 @@ impl RowOutcome {
             Self::Templated => "rendered with the chat template",
             Self::AlreadyTemplated => "with no template, since the prompt carries chat markup already",
             Self::Untemplated => "as plain text, with no template",
+            Self::SplitByTurn => {
+                "split into several sequences, since the template renders earlier turns differently"
+            }
+            Self::SplitIntoWindows => "split into windows of max_length",
+            Self::ReasoningLost => "trained without some reasoning, which the chat template does not print",
+            Self::SystemLost => "trained without a system prompt, for which the rendered text has no place",
+            Self::TextBesideCallLost => {
+                "trained without the text beside a tool call, which the chat template does not print"
+            }
+            Self::InputLost => {
+                "trained without a prompt, input or history column that has no place beside the row's other columns"
+            }
+            Self::PartLost => {
+                "trained without a message, a tool or a tool call, which the chat template does not print"
+            }
+            Self::TextChanged => "trained without some words of a message, which the chat template removes",
+            Self::TrailingTurnsLost => "trained without the turns that follow the last scored one",
+            Self::TurnUnscored => {
+                "trained with an assistant turn as context only, since it cannot be scored where it stands"
+            }
+            Self::OtherTurnsScored => {
+                "scored on user, tool or masked turns, since all of a pair's completion counts, as in TRL"
+            }
             Self::PromptScored => {
                 "scored from within the prompt, which the template rewrites once a completion follows"
             }
@@ -47,6 +83,8 @@ impl RowOutcome {
             Self::EmptyPrompt => "dropped for an empty prompt",
             Self::EmptyCompletion => "dropped for an empty completion",
             Self::EmptyRejected => "dropped for an empty rejected completion",
+            Self::Tie => "dropped as a tie",
+            Self::LabelledBad => "dropped for a label that says bad, unless data.columns.label is \"\"",
             Self::Equal => "dropped because chosen equals rejected",
             Self::EqualOnceCut => "dropped because chosen equals rejected once cut",
             Self::Malformed => "skipped as malformed",
@@ -54,6 +92,69 @@ impl RowOutcome {
     }
 }
 
+/// A way in which a row's tokens differ from those that version 0.1.0 gave it. A run that began under that version is
+/// told of each when it resumes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Correction {
+    Turns,
+    Masks,
+    Roles,
+    ToolCalls,
+    Labels,
+    Input,
+    Columns,
+    Winner,
+}
+
+impl Correction {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Turns => {
+                "each assistant turn is scored as the template renders it when it is the last, with its reasoning"
+            }
+            Self::Masks => {
+                "only assistant turns are scored, and none that is marked \"loss\": false or \"train\": false"
+            }
+            Self::Roles => {
+                "a role that the template does not know, such as developer, becomes system or tool"
+            }
+            Self::ToolCalls => {
+                "tool calls are given to the template in the form that it prints, with arguments as an object"
+            }
+            Self::Labels => "rows whose label says bad are left out",
+            Self::Input => "the input column joins the prompt",
+            Self::Columns => {
+                "a column of functions, tools or system instructions under a vendor's name is read"
+            }
+            Self::Winner => "the completion that the winner column names is chosen, and ties are dropped",
+        }
+    }
+}
+
+/// All that is to be reported of one row.
+#[derive(Default)]
+pub(in crate::data) struct RowNotes {
+    pub outcomes: BTreeSet<RowOutcome>,
+    pub corrections: BTreeSet<Correction>,
+    /// The keys of the row's messages that neither zrl nor the chat template read.
+    pub unread_keys: BTreeSet<String>,
+    /// Whether the row's label is neither good nor bad, and so names a class.
+    pub has_class_label: bool,
+}
+
+impl RowNotes {
+    pub fn add(&mut self, outcome: RowOutcome) {
+        self.outcomes.insert(outcome);
+    }
+
+    pub fn corrected(&mut self, correction: Correction) {
+        self.corrections.insert(correction);
+    }
+}
+
+/// At most this many different unread keys are named.
+const MAX_UNREAD_KEYS: usize = 20;
 /// Malformed rows beyond this many are counted without their reasons.
 const MAX_FAULTS_LISTED: usize = 10;
 
@@ -72,6 +173,15 @@ pub(crate) struct Summary {
     /// The location and reason of the first malformed rows.
     faults: Vec<String>,
     pub largest_token: u32,
+    /// The added tokens, such as `<|im_start|>`, that occur in the examples.
+    pub added_tokens: BTreeSet<u32>,
+    /// For each key of a message that nothing read, the number of rows that have it.
+    unread_keys: BTreeMap<String, u64>,
+    pub corrections: BTreeSet<Correction>,
+    /// Whether some label is neither good nor bad.
+    pub(super) has_class_labels: bool,
+    /// For each of the recipe's data sources, the number of examples that it and those before it gave.
+    pub source_ends: Vec<usize>,
 }
 
 impl Summary {
@@ -82,6 +192,26 @@ impl Summary {
             Some([_, last]) if *last + 1 == row => *last = row,
             _ => runs.push([row, row]),
         }
+    }
+
+    /// Records all that happened to a row that is kept.
+    pub(super) fn add_kept(&mut self, notes: RowNotes, row: u64) {
+        self.kept += 1;
+        for outcome in notes.outcomes {
+            self.add(outcome, row);
+        }
+        self.corrections.extend(notes.corrections);
+        self.has_class_labels |= notes.has_class_label;
+        for key in notes.unread_keys {
+            if self.unread_keys.len() < MAX_UNREAD_KEYS || self.unread_keys.contains_key(&key) {
+                *self.unread_keys.entry(key).or_default() += 1;
+            }
+        }
+    }
+
+    /// Returns whether any row is in a chat template's format.
+    pub fn has_chats(&self) -> bool {
+        self.count(RowOutcome::Templated) + self.count(RowOutcome::AlreadyTemplated) > 0
     }
 
     pub(super) fn add_fault(&mut self, row: u64, fault: String) {
@@ -103,7 +233,7 @@ impl Summary {
         format!("{} of {} rows kept: {}", self.kept, self.records, ways.join("; "))
     }
 
-    /// Returns a line for each reason why rows were cut or dropped, with at most `runs_shown` runs of row numbers.
+    /// Returns a line for each reason why rows were dropped or lost a part, with at most `runs_shown` runs of row numbers.
     pub fn losses(&self, runs_shown: usize) -> Vec<String> {
         let line = |(&outcome, runs): (&RowOutcome, &Vec<[u64; 2]>)| {
             let run = |[first, last]: &[u64; 2]| {
@@ -116,6 +246,13 @@ impl Summary {
             format!("{count} {noun} {} ({noun} {}{more})", outcome.describe(), rows.join(", "))
         };
         let lines = self.rows.iter().filter(|(outcome, _)| !outcome.is_rendering()).map(line);
-        lines.chain(self.faults.iter().map(|fault| format!("skipped {fault}"))).collect()
+        let unread = self.unread_keys.iter().map(|(key, &count)| {
+            let rows = if count == 1 { "row has" } else { "rows have" };
+            let key: String = key.escape_debug().take(40).collect();
+            format!(
+                "{count} {rows} a message with the key `{key}`, which neither zrl nor the chat template reads"
+            )
+        });
+        lines.chain(unread).chain(self.faults.iter().map(|fault| format!("skipped {fault}"))).collect()
     }
 }

@@ -1,0 +1,105 @@
+//! Turns one record into its examples. The tokenising threads all run this, on different records.
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::read::{Fields, RawRecord};
+use super::rows::{Body, RowLayout, Sample, read_label};
+use super::summary::{RowNotes, RowOutcome};
+use super::text::{Encoder, LengthLimits, Rejection};
+use super::{DataKind, Example};
+use crate::recipe::{DataSettings, Overlong};
+
+pub(super) struct RowEncoder<'run> {
+    pub encoder: &'run Encoder<'run>,
+    pub limits: &'run LengthLimits,
+    pub settings: &'run DataSettings,
+    pub columns: &'run [String],
+    pub layout: Option<&'run RowLayout>,
+    pub purpose: DataKind,
+    /// Whether the records are blocks of one long text.
+    pub is_prose: bool,
+}
+
+impl RowEncoder<'_> {
+    /// Returns a record's examples, with what happened to it on the way. Only a long plain text has several.
+    pub fn examples(&self, record: &RawRecord) -> Result<(Vec<Example>, RowNotes), Rejection> {
+        let fields = record.fields.as_ref().map_err(Clone::clone)?;
+        let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
+        let mut notes = RowNotes::default();
+        let labels = self.labels(fields, layout, &mut notes)?;
+        notes.corrections.extend(layout.correction());
+        let sample = self.sample(fields, layout, &mut notes)?;
+
+        let is_text = matches!(sample.body, Body::Text(_));
+        let for_rewards = (self.purpose == DataKind::Prompts).then(|| sample.for_rewards(fields, layout));
+        let mut example = self.encoder.encode(sample, &mut notes)?;
+        if is_text && labels.is_empty() && (self.is_prose || self.settings.overlong == Overlong::Split) {
+            return Ok((self.windows(example, &mut notes), notes));
+        }
+        example.fields = for_rewards.unwrap_or_default();
+        example.advantages_or_labels = labels;
+
+        let drop_if_equal = |example: &Example, outcome| match &example.completions[..] {
+            [chosen, rejected] if self.purpose != DataKind::Scoring && chosen == rejected => {
+                Err(Rejection::Dropped(outcome))
+            }
+            _ => Ok(()),
+        };
+        drop_if_equal(&example, RowOutcome::Equal)?;
+        self.limits.fit(&mut example, &mut notes).map_err(Rejection::Dropped)?;
+        drop_if_equal(&example, RowOutcome::EqualOnceCut)?;
+        Ok((vec![example], notes))
+    }
+
+    fn sample(&self, fields: &Fields, layout: &RowLayout, notes: &mut RowNotes) -> Result<Sample, Rejection> {
+        let mut sample =
+            Sample::read(fields, layout, self.purpose, notes)?.ok_or(Rejection::Dropped(RowOutcome::Tie))?;
+        if self.purpose == DataKind::Pairs && matches!(sample.body, Body::Conversation(_)) {
+            return Err(Rejection::Fatal(RowLayout::lacks_pairs(self.columns)));
+        }
+        // A recipe that names the chosen column has said all that there is to say of the layout.
+        if let Some(column) =
+            sample.overlooked_prompt(fields, layout).filter(|_| self.settings.columns.chosen.is_none())
+        {
+            return Err(Rejection::Fatal(format!(
+                "no column is known as the prompt, but `{column}` looks like one. If it is, add\n  \
+                 data.columns = {{ prompt = {column:?} }}\n  \
+                 If the completions hold their own prompt, name them there instead"
+            )));
+        }
+        sample.body.prefix_prompt(&self.settings.source_prefix).map_err(Rejection::Fatal)?;
+        Ok(sample)
+    }
+
+    /// Returns the label of each completion, if the objective reads labels. Any other objective drops a bad row.
+    fn labels(
+        &self,
+        fields: &Fields,
+        layout: &RowLayout,
+        notes: &mut RowNotes,
+    ) -> Result<Vec<f32>, Rejection> {
+        match (self.purpose, layout.label.as_ref().map(|column| read_label(fields, column))) {
+            (DataKind::Labelled, Some(label)) => Ok(vec![label?]),
+            (DataKind::Labelled, None) => Ok(vec![1.0, -1.0]),
+            (_, Some(Ok(label))) if label < 0.0 => Err(Rejection::Dropped(RowOutcome::LabelledBad)),
+            (_, label) => {
+                let is_blank =
+                    |column: &String| fields.get(column).is_none_or(|value| value.is_null() || value == "");
+                notes.has_class_label =
+                    label.is_some_and(|label| label.is_err()) && !layout.label.iter().all(is_blank);
+                Ok(Vec::new())
+            }
+        }
+    }
+
+    fn windows(&self, text: Example, notes: &mut RowNotes) -> Vec<Example> {
+        let mut windows = self.limits.windows(text, notes);
+        // A document's windows are held out together. A file of prose is one document, so its windows must part.
+        if self.is_prose {
+            for (index, window) in (0_u64..).zip(&mut windows) {
+                window.prompt_key = xxh3_64_with_seed(&index.to_le_bytes(), window.prompt_key);
+            }
+        }
+        windows
+    }
+}
