@@ -178,7 +178,8 @@ impl<'pass> CommScheduler<'pass> {
     /// Returns views of a stage's parameters, and of their gradients, in the units that are gathered or accumulating.
     pub fn weights(&self, stage: usize) -> Result<Weights> {
         let spec = &self.model.spec;
-        let mut weights = Weights { lora: spec.lora.clone(), ..Weights::default() };
+        let mut weights =
+            Weights { lora: spec.lora.clone(), token_rows: spec.token_rows.clone(), ..Weights::default() };
         for (id, flat) in self.flat_views(stage, &self.gathered)? {
             let param = &spec.params[id.0];
             let stored = if param.quantized {
@@ -186,10 +187,10 @@ impl<'pass> CommScheduler<'pass> {
             } else {
                 Stored::Dense(flat.f_view(param.shape.as_slice())?)
             };
-            weights.values.insert(id, stored);
+            weights.values.insert(spec.read_as(id), stored);
         }
         for (id, flat) in self.flat_views(stage, &self.gradients)? {
-            weights.gradients.insert(id, flat.f_view(spec.params[id.0].shape.as_slice())?);
+            weights.gradients.insert(spec.read_as(id), flat.f_view(spec.params[id.0].shape.as_slice())?);
         }
         Ok(weights)
     }
@@ -202,8 +203,8 @@ impl<'pass> CommScheduler<'pass> {
             let Some(buffer) = buffers.get(index) else { continue };
             let layout = &units[*index].layout;
             for (id, elements) in layout.params.iter().filter(|(id, _)| spec.stages[stage].1.contains(id)) {
-                let start = layout.stored(elements.start) as i64;
-                views.push((*id, buffer.f_narrow(0, start, layout.stored(elements.len()) as i64)?));
+                let start = layout.stored_len(elements.start) as i64;
+                views.push((*id, buffer.f_narrow(0, start, layout.stored_len(elements.len()) as i64)?));
             }
         }
         Ok(views)

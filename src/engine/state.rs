@@ -124,6 +124,15 @@ impl<'manifest> SavedState<'manifest> {
         self.parts.iter().any(|(part, _)| part.elements.contains_key(&param.name))
     }
 
+    /// Returns the number of elements that the checkpoint has of each parameter, by name.
+    pub fn sizes(&self) -> BTreeMap<&str, usize> {
+        let mut sizes = BTreeMap::new();
+        for (name, elements) in self.parts.iter().flat_map(|(part, _)| &part.elements) {
+            *sizes.entry(name.as_str()).or_default() += elements.len();
+        }
+        sizes
+    }
+
     pub fn master(&self, param: &Param) -> Result<Tensor> {
         self.read(MASTER, param, 0..param.len())
     }

@@ -4,6 +4,7 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
+use super::head_table::TableRange;
 use super::{Compute, Graph, HeadValues, Linear, OpKind, ParamId, Value, Weights};
 use crate::data::{HeadOutput, Target};
 use crate::error::Result;
@@ -70,7 +71,9 @@ impl Graph<'_> {
             HeadOutput::Logits => {
                 let rows = self.rows_of(hidden, targets)?;
                 let rows = self.compute.operand(&rows.tensor)?;
-                let logits = self.compute.fp32_matmul(&rows, &self.weights.value(table)?.f_tr()?)?;
+                let vocabulary = self.weights.value(table)?.size2()?.0;
+                let logits =
+                    TableRange::new(self.compute, self.weights, table, 0..vocabulary)?.logits(&rows)?;
                 HeadValues::new(self.record(OpKind::Head, logits, &[], |_, _| Ok(Vec::new())))
             }
         })
@@ -109,10 +112,9 @@ impl Graph<'_> {
         log_sum_squared_probs: Option<&mut Tensor>,
     ) -> Result<Value> {
         let compute = self.compute;
-        let weight = self.weights.value(table)?;
         let input = compute.operand(&hidden.tensor)?;
         let (rows, width) = input.size2()?;
-        let vocabulary = weight.size2()?.0;
+        let vocabulary = self.weights.value(table)?.size2()?.0;
 
         // With fewer rows than `width`, the chunk's part of the table's gradient is larger than its logits, and
         // sets the limit.
@@ -132,7 +134,8 @@ impl Graph<'_> {
             let targets = compute.indices(inside.iter().map(|(index, _)| *index))?;
             let cells = compute.indices(inside.iter().map(|(_, target)| cell(target)))?;
 
-            let logits = compute.fp32_matmul(&input, &weight.f_narrow(0, first, tokens)?.f_tr()?)?;
+            let logits =
+                TableRange::new(compute, self.weights, table, first..first + tokens)?.logits(&input)?;
             let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
             let [exponentials, largest, sum] = exponentiate(compute, logits)?;
             log_sums.push(sum.f_log()?.f_add_(&largest)?);
@@ -179,12 +182,11 @@ impl HeadActivations {
             self.log_sum.f_zeros_like()?.f_put_(&self.target_rows, &grad_logprobs.f_neg()?, true)?;
         let grad_input = Tensor::f_zeros(self.input.size(), (Kind::Float, compute.device))?;
         for VocabChunk { first, tokens, targets, cells, largest, kept } in self.chunks {
-            let weight = weights.value(self.table)?.f_narrow(0, first, tokens)?;
+            let table = TableRange::new(compute, weights, self.table, first..first + tokens)?;
             let mut exponentials = match kept {
                 Some(kept) => kept,
                 None => {
-                    let logits = compute.fp32_matmul(&self.input, &weight.f_tr()?)?;
-                    let [exponentials, ..] = exponentiate(compute, logits)?;
+                    let [exponentials, ..] = exponentiate(compute, table.logits(&self.input)?)?;
                     exponentials
                 }
             };
@@ -193,11 +195,7 @@ impl HeadActivations {
 
             let grad_logits =
                 exponentials.f_mul_(&factor)?.f_put_(&cells, &grad_logprobs.f_take(&targets)?, true)?;
-            let grad_logits = compute.operand(&grad_logits)?;
-            compute.add_matmul(&grad_input, &grad_logits, &weight)?;
-            if let Some(sum) = weights.gradient(self.table) {
-                compute.add_matmul(&sum.f_narrow(0, first, tokens)?, &grad_logits.f_tr()?, &self.input)?;
-            }
+            table.backward(compute.operand(&grad_logits)?, &self.input, &grad_input)?;
         }
         compute.activation(&grad_input)
     }
@@ -219,17 +217,32 @@ fn logits_in_a_chunk(compute: Compute) -> i64 {
     if compute.device.is_cuda() { LOGITS_IN_A_CHUNK_ON_GPU } else { LOGITS_IN_A_CHUNK_ON_CPU }
 }
 
-/// Returns the bytes of the logits that are kept for the backward pass, and the most that the head needs beside them.
-pub(crate) fn logits_bytes(compute: Compute, rows: usize, width: usize, vocabulary: usize) -> (usize, usize) {
-    let per_chunk = logits_in_a_chunk(compute) as usize;
-    let all = rows * vocabulary;
-    let kept = all.min(LOGITS_KEPT as usize);
-    let chunk = all.min(per_chunk);
-    let forward = 4 * chunk.min(all - kept);
-    // In bf16, the backward pass rounds a chunk's gradient, and computes the table's gradient in an fp32 temporary.
-    let table_gradient = width * vocabulary.min(per_chunk / rows.max(width));
-    let backward = if compute.kind == Kind::BFloat16 { 2 * chunk + 4 * table_gradient } else { 0 };
-    (4 * kept, forward.max(backward))
+/// The memory that the head needs for its logits, in bytes.
+pub(crate) struct LogitBytes {
+    /// The logits that are kept for the backward pass.
+    pub kept: usize,
+    /// The most that the forward pass holds beside those.
+    pub forward: usize,
+    /// The most that the backward pass holds beside those, which in bf16 includes a rounded copy of a chunk's gradient.
+    pub backward: usize,
+    /// The fp32 temporary in which bf16 matmuls compute a chunk of the table's gradient.
+    pub table_gradient: usize,
+}
+
+impl LogitBytes {
+    pub fn new(compute: Compute, rows: usize, width: usize, vocabulary: usize) -> Self {
+        let per_chunk = logits_in_a_chunk(compute) as usize;
+        let all = rows * vocabulary;
+        let kept = all.min(LOGITS_KEPT as usize);
+        let chunk = all.min(per_chunk);
+        let is_bf16 = usize::from(compute.kind == Kind::BFloat16);
+        Self {
+            kept: 4 * kept,
+            forward: 4 * chunk.min(all - kept),
+            backward: is_bf16 * 2 * chunk,
+            table_gradient: is_bf16 * 4 * width * vocabulary.min(per_chunk / rows.max(width)),
+        }
+    }
 }
 
 #[cfg(test)]

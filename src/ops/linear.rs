@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::compute::fp32;
 use super::dropout_mask::{DropoutMask, DropoutSite};
-use super::{Compute, Graph, Linear, LoraUpdate, OpKind, ParamId, Value, Weights};
+use super::{Compute, Graph, Linear, LoraUpdate, OpKind, ParamId, TokenRows, Value, Weights};
 use crate::error::Result;
 
 /// The state that the forward pass of a LoRA update saves for its backward pass.
@@ -52,11 +52,29 @@ impl Graph<'_> {
     /// Looks up `tokens` in `table`, and returns the rows in fp32. As with torch's `padding_idx`, looking up
     /// `padding` adds nothing to the gradient.
     pub fn embed(&mut self, tokens: Tensor, table: ParamId, padding: Option<i64>) -> Result<Value> {
-        let output = fp32(&self.weights.value(table)?.f_index_select(0, &tokens)?)?;
+        let compute = self.compute;
+        let mut output = fp32(&self.weights.value(table)?.f_index_select(0, &tokens)?)?;
+        // A one-hot matmul picks the trained rows exactly, and the host need not know where their tokens stand.
+        let mut trained = None;
+        if let Some(TokenRows { rows, tokens: trained_tokens }) = self.weights.token_rows.get(&table) {
+            let matches =
+                tokens.f_unsqueeze(1)?.f_eq_tensor(&compute.indices(trained_tokens.iter().copied())?)?;
+            let one_hot = fp32(&matches)?;
+            let kept = output.f_masked_fill(&matches.f_any_dim(1, true)?, 0.0)?;
+            output = kept.f_addmm(&one_hot, &fp32(&self.weights.value(*rows)?)?)?;
+            trained = Some((*rows, one_hot));
+        }
+
         Ok(self.record(OpKind::Elementwise, output, &[], move |gradient, weights| {
+            let without_padding =
+                || gradient.f_masked_fill(&tokens.f_eq(padding.unwrap_or(-1))?.f_unsqueeze(1)?, 0.0);
             if let Some(mut sum) = weights.gradient(table) {
-                let is_padding = tokens.f_eq(padding.unwrap_or(-1))?.f_unsqueeze(1)?;
-                add_rows(&mut sum, &tokens, &gradient.f_masked_fill(&is_padding, 0.0)?)?;
+                add_rows(&mut sum, &tokens, &without_padding()?)?;
+            }
+            if let Some((rows, one_hot)) = trained
+                && let Some(mut sum) = weights.gradient(rows)
+            {
+                let _ = sum.f_addmm_(&one_hot.f_tr()?, &without_padding()?)?;
             }
             Ok(Vec::new())
         }))

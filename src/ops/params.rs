@@ -23,3 +23,12 @@ pub(crate) struct LoraUpdate {
     /// The dropout rate on the update's input.
     pub dropout: f64,
 }
+
+/// Rows of an embedding or a head that an adapter replaces with trained ones, as PEFT's trainable tokens do.
+#[derive(Clone)]
+pub(crate) struct TokenRows {
+    /// The `[tokens, width]` matrix of the trained rows.
+    pub rows: ParamId,
+    /// The token of each row.
+    pub tokens: Vec<u32>,
+}

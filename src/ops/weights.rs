@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::{DropoutState, KvCache, LoraUpdate, ParamId, Profile, nf4};
+use super::{DropoutState, KvCache, LoraUpdate, ParamId, Profile, TokenRows, nf4};
 use crate::error::{Error, Result};
 
 /// A gathered parameter in its storage format.
@@ -29,6 +29,8 @@ pub(crate) struct Weights {
     pub gradients: HashMap<ParamId, Tensor>,
     /// The LoRA update of each adapted weight.
     pub lora: Rc<HashMap<ParamId, LoraUpdate>>,
+    /// The trained rows of each embedding or head that has some.
+    pub token_rows: Rc<HashMap<ParamId, TokenRows>>,
     /// The source of dropout masks, or `None` in a pass without dropout.
     pub dropout_state: Option<Rc<DropoutState>>,
     /// The stage's KV cache, which exists only during generation.

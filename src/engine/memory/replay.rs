@@ -8,7 +8,7 @@ use super::{GenerationSize, MemoryBytes, Scenario, TransferBytes, TransientMemor
 use crate::engine::layout::{UnitLayout, WINDOW};
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer, schedule};
 use crate::engine::unit::MemoryKind;
-use crate::model::{Footprint, ModelSpec};
+use crate::model::{Footprint, ModelSpec, ParamRole};
 use crate::recipe::Offload;
 
 const FP32_BYTES: usize = 4;
@@ -126,7 +126,10 @@ impl<'model> Replay<'model> {
 
     fn backward(&mut self, stage: usize) {
         self.kept.pop();
-        let Footprint { kept, backward, .. } = self.footprint(stage);
+        let Footprint { kept, backward, table_gradient, .. } = self.footprint(stage);
+        let mut params = self.spec.stages[stage].1.iter().map(|id| &self.spec.params[id.0]);
+        let trains_table = params.any(|param| param.role == ParamRole::Table && !param.frozen);
+        let backward = backward + if trains_table { table_gradient } else { 0 };
         self.note_stage_peak(stage, kept + backward + self.matmul_scratch(stage, true));
     }
 

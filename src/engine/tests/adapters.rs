@@ -19,6 +19,25 @@ fn adapted(quantize: Quantize) -> ModelSource {
 }
 
 #[test]
+fn trained_token_rows_and_saved_modules_have_pefts_gradients() {
+    on_ranks(&[1, 3], |world, _| {
+        for name in ["tied-tokens", "untied-tokens", "tied-saved", "untied-saved"] {
+            let base = base(name.split('-').next().unwrap(), Quantize::None);
+            let source = base.with_adapter(fixture(name).to_str(), &Pins::default(), &Silent).unwrap();
+            for (placement, recompute) in [(sharded(0, 0), true), (sharded(200, 0), false)] {
+                let mut engine = engine(world, Precision::Fp32, recompute);
+                let all = sequences(name);
+                let mut model = engine.add_trainable(&source, &placement).unwrap();
+                assert_scores_as_transformers(world, &mut engine, &mut model, &all);
+                engine.forward_backward(&mut model, &own_pack(world, &all), loss).unwrap();
+                let error = gradient_error(&engine, &model, name);
+                assert!(error < 2e-4, "{name}, {placement:?}: {error}");
+            }
+        }
+    });
+}
+
+#[test]
 fn an_adapter_has_pefts_gradients_on_a_plain_and_on_a_quantised_base() {
     on_ranks(&[1, 3], |world, _| {
         for (name, quantize) in [("untied-adapter", Quantize::None), ("untied-nf4", Quantize::Nf4)] {
