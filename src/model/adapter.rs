@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 use std::rc::Rc;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::extras::{Extras, is_tied, saved_params, table_modules};
 use super::peft::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftConfig};
 use super::{ModelSpec, Param, ParamRole, TensorFile};
 use crate::error::{Error, Result, bad_input};
@@ -18,6 +19,7 @@ use crate::storage::{fingerprint, fingerprint_file};
 /// PEFT's names for the down and up projections of an update.
 const LORA_A: &str = "lora_A";
 const LORA_B: &str = "lora_B";
+const HEAD_MODULE: &str = "lm_head";
 
 /// The structure of a LoRA adapter and the source of its values, without the values themselves.
 #[derive(Clone)]
@@ -25,6 +27,7 @@ pub(crate) struct Adapter {
     pub(super) config: PeftConfig,
     /// The rank of each adapted weight's update, by the weight's index.
     ranks: BTreeMap<usize, usize>,
+    pub(super) extras: Extras,
     /// The repository and weights file of a saved adapter, or `None` for a new one.
     pub(super) saved: Option<(Rc<Repo>, Rc<TensorFile>)>,
     /// The seed of a new adapter's initial values.
@@ -32,11 +35,13 @@ pub(crate) struct Adapter {
 }
 
 impl Adapter {
-    /// Makes a new adapter on the layers that `settings` target, in the stages from `first_stage` on.
+    /// Makes a new adapter on the layers that `settings` target, in the stages from `first_stage` on. It
+    /// also trains the rows of `tokens` in the embedding and the head.
     pub(super) fn new(
         base: &ModelSpec,
         settings: &LoraSettings,
         first_stage: usize,
+        tokens: &BTreeSet<u32>,
         seed: u64,
     ) -> Result<Self> {
         let mut chosen = targets(base, settings)?;
@@ -46,7 +51,7 @@ impl Adapter {
             bad_input!("no layer in lora.targets is among train.last_layers");
         }
 
-        let config = PeftConfig::new(
+        let mut config = PeftConfig::new(
             rank,
             settings.alpha.unwrap_or(LoraSettings::ALPHA),
             settings.dropout.unwrap_or(0.0),
@@ -54,13 +59,16 @@ impl Adapter {
             target_modules(base, &chosen),
             base.has_encoder(),
         );
-        Ok(Self { config, ranks: chosen.into_iter().map(|index| (index, rank)).collect(), saved: None, seed })
+        set_extras(&mut config, base, settings.modules_to_save.clone().unwrap_or_default(), tokens)?;
+        let extras = Extras::of(base, &config).map_err(|reason| Error::Input(format!("[lora]: {reason}")))?;
+        let ranks = chosen.into_iter().map(|index| (index, rank)).collect();
+        Ok(Self { config, ranks, extras, saved: None, seed })
     }
 
     /// Opens a saved adapter, and checks its tensors against `base`.
     pub(super) fn open(
         base: &ModelSpec,
-        config: PeftConfig,
+        mut config: PeftConfig,
         repo: Repo,
         report: &dyn Reporter,
     ) -> Result<Self> {
@@ -68,9 +76,18 @@ impl Adapter {
         let file = TensorFile::open(&repo.find(ADAPTER_WEIGHTS, report)?.ok_or_else(missing)?)?;
         let shapes =
             file.names().into_iter().map(|name| Ok((name.clone(), file.describe(&name)?.0.to_vec())));
-        let ranks = ranks_of(base, &config, shapes.collect::<Result<_>>()?)
-            .map_err(|reason| Error::Input(format!("the adapter {} {reason}", repo.name())))?;
-        Ok(Self { config, ranks, saved: Some((Rc::new(repo), Rc::new(file))), seed: 0 })
+        let mut found: BTreeMap<_, _> = shapes.collect::<Result<_>>()?;
+        // A language model's adapter can start a reward model, which has no use for what it trained of the LM head.
+        if base.classifier.is_some() && !config.classifies() {
+            config.forget_module(HEAD_MODULE);
+            found.retain(|name, _| !name.starts_with(&format!("{}{HEAD_MODULE}.", peft::PREFIX)));
+        }
+
+        let invalid = |reason: String| Error::Input(format!("the adapter {} {reason}", repo.name()));
+        let extras =
+            Extras::of(base, &config).map_err(|reason| invalid(format!("cannot be used: {reason}")))?;
+        let ranks = ranks_of(base, &config, &extras, found).map_err(invalid)?;
+        Ok(Self { config, ranks, extras, saved: Some((Rc::new(repo), Rc::new(file))), seed: 0 })
     }
 
     /// Rebuilds the adapter whose tensor `names` a checkpoint lists. Its values are those of a new adapter.
@@ -83,26 +100,37 @@ impl Adapter {
         let config = PeftConfig::read(&folder.join(ADAPTER_CONFIG))?;
         let adapted = linear_layers(base).filter(|(_, param)| names.contains(&tensor_name(param, LORA_A)));
         let ranks = adapted.map(|(index, param)| (index, config.rank_of(module(param)))).collect();
-        Ok(Self { config, ranks, saved: None, seed })
+        let extras = Extras::of(base, &config).map_err(Error::Input)?;
+        Ok(Self { config, ranks, extras, saved: None, seed })
     }
 
     /// Prepares a saved adapter for further training. Its structure is fixed, so `[lora]` may change its
-    /// dropout and nothing else.
+    /// dropout and nothing else. `listed_tokens` are those that `lora.train_tokens` lists.
     pub(super) fn continued(
         mut self,
         base: &ModelSpec,
         settings: &LoraSettings,
         first_stage: usize,
+        listed_tokens: &BTreeSet<u32>,
     ) -> Result<Self> {
         let is_trained = |index: &&usize| base.params[**index].stage >= first_stage;
         let PeftConfig { r, lora_alpha, use_rslora, .. } = self.config;
         let targets_differ = settings.targets.is_some()
             && !targets(base, settings)?.iter().filter(is_trained).eq(self.ranks.keys().filter(is_trained));
+        let wanted = saved_params(base, settings.modules_to_save.as_deref().unwrap_or_default());
+        let saves_less = !wanted.iter().all(|param| self.extras.saves(param.id));
+        let model = self.attached_to(base);
         let differs = [
             ("rank", settings.rank.is_some_and(|rank| rank != r), Value::from(r)),
             ("alpha", settings.alpha.is_some_and(|alpha| alpha != lora_alpha), lora_alpha.into()),
             ("rslora", settings.rslora.is_some_and(|rslora| rslora != use_rslora), use_rslora.into()),
             ("targets", targets_differ, self.config.target_modules.clone()),
+            ("modules_to_save", saves_less, json!(self.config.modules_to_save())),
+            (
+                "train_tokens",
+                !listed_tokens.iter().all(|&token| model.trains_token(token)),
+                json!(self.config.trained_tokens()),
+            ),
         ];
         if let Some((key, _, saved)) = differs.into_iter().find(|(_, differs, _)| *differs) {
             bad_input!(
@@ -136,6 +164,7 @@ impl Adapter {
             updates.insert(ParamId(index), LoraUpdate { down, up, scale, dropout: self.config.lora_dropout });
         }
         model.lora = Rc::new(updates);
+        self.extras.attach_to(&mut model);
         model
     }
 
@@ -154,21 +183,61 @@ impl Adapter {
     }
 
     /// Returns the adapter's settings under the keys of the recipe's `[lora]` section.
-    pub fn describe(&self) -> [(&'static str, Value); 5] {
+    pub fn describe(&self) -> Vec<(&'static str, Value)> {
         let PeftConfig { r, lora_alpha, lora_dropout, use_rslora, target_modules, .. } = &self.config;
-        [
+        let extras = [
+            ("modules_to_save", json!(self.config.modules_to_save())),
+            ("train_tokens", json!(self.config.trained_tokens())),
+        ];
+        let mut settings = vec![
             ("rank", (*r).into()),
             ("alpha", (*lora_alpha).into()),
             ("dropout", (*lora_dropout).into()),
             ("rslora", (*use_rslora).into()),
             ("targets", target_modules.clone()),
-        ]
+        ];
+        settings.extend(extras.into_iter().filter(|(_, listed)| listed.get(0).is_some()));
+        settings
     }
 
     /// Returns the repository of a saved adapter.
     pub fn repo(&self) -> Option<&Repo> {
         self.saved.as_ref().map(|(repo, _)| &**repo)
     }
+}
+
+/// Writes the saved modules and the trained tokens into `config`, in a form that PEFT loads.
+fn set_extras(
+    config: &mut PeftConfig,
+    base: &ModelSpec,
+    mut modules: Vec<String>,
+    tokens: &BTreeSet<u32>,
+) -> Result<()> {
+    let is_score_head = |module: &String| base.classifier.is_some() && module == "score";
+    let matches_nothing = |module: &&String| saved_params(base, std::slice::from_ref(module)).is_empty();
+    if let Some(module) = modules.iter().filter(|module| !is_score_head(module)).find(matches_nothing) {
+        bad_input!(
+            "`{module}` in lora.modules_to_save names no module. They have names such as lm_head and embed_tokens"
+        );
+    }
+
+    let tables = table_modules(base);
+    let unsaved = tables.iter().filter(|table| !modules.iter().any(|module| table.is_in(module)));
+    let unsaved: Vec<String> = unsaved.map(|table| table.short_module_name().into()).collect();
+    if !tokens.is_empty() && !unsaved.is_empty() {
+        if !is_tied(base) {
+            config.set_trainable_token_indices(
+                unsaved.into_iter().map(|module| (module, json!(tokens))).collect(),
+            );
+        } else if unsaved.len() == tables.len() {
+            config.set_trainable_token_indices(json!(tokens));
+        } else {
+            // PEFT cannot train rows of one tied module while it saves the other, so both are saved.
+            modules.extend(unsaved);
+        }
+    }
+    config.set_modules_to_save(&modules);
+    Ok(())
 }
 
 /// Returns PEFT's `target_modules` for the `chosen` weights. PEFT applies a short name such as `q_proj` to every layer
@@ -190,7 +259,7 @@ fn linear_layers(base: &ModelSpec) -> impl Iterator<Item = (usize, &Param)> {
     base.params.iter().enumerate().filter(|(_, param)| param.role == ParamRole::Linear)
 }
 
-/// Returns the indices of the weights that `lora.targets` selects.
+/// Returns the indices of the weights that `lora.targets` selects. As in PEFT, a saved module takes no LoRA update.
 fn targets(base: &ModelSpec, settings: &LoraSettings) -> Result<Vec<usize>> {
     let patterns = settings.targets.as_ref().filter(|targets| !targets.is_just(LoraSettings::ALL_LINEAR));
     if let Some(patterns) = patterns {
@@ -198,7 +267,9 @@ fn targets(base: &ModelSpec, settings: &LoraSettings) -> Result<Vec<usize>> {
         patterns.require_used("lora.targets", "linear layer of a block", &names)?;
     }
     let is_chosen = |param: &Param| patterns.is_none_or(|patterns| patterns.matches(module(param)));
-    Ok(linear_layers(base).filter(|(_, param)| is_chosen(param)).map(|(index, _)| index).collect())
+    let saved = saved_params(base, settings.modules_to_save.as_deref().unwrap_or_default());
+    let unsaved = linear_layers(base).filter(|(index, _)| saved.iter().all(|param| param.id.0 != *index));
+    Ok(unsaved.filter(|(_, param)| is_chosen(param)).map(|(index, _)| index).collect())
 }
 
 /// Returns the rank of each weight that a file adapts, given the shapes `found` in it. Every tensor must fit
@@ -206,6 +277,7 @@ fn targets(base: &ModelSpec, settings: &LoraSettings) -> Result<Vec<usize>> {
 fn ranks_of(
     base: &ModelSpec,
     config: &PeftConfig,
+    extras: &Extras,
     mut found: BTreeMap<String, Vec<usize>>,
 ) -> Result<BTreeMap<usize, usize>, String> {
     let mut ranks = BTreeMap::new();
@@ -216,14 +288,13 @@ fn ranks_of(
         }
         let rank = config.rank_of(module(weight));
         for (name, wanted) in names.iter().zip(shapes(weight, rank)) {
-            let shape = found.remove(name).ok_or_else(|| format!("lacks {name}"))?;
-            if !shape.iter().map(|&size| size as i64).eq(wanted) {
-                return Err(format!(
-                    "has {name} as {shape:?}, where this model needs {wanted:?}. Is it another model's?"
-                ));
-            }
+            take_tensor(&mut found, name, &wanted)?;
         }
         ranks.insert(index, rank);
+    }
+    for (name, wanted) in extras.tensors(base) {
+        take_tensor(&mut found, &name, &wanted)
+            .map_err(|reason| format!("{reason} (modules_to_save or trainable tokens)"))?;
     }
 
     if let Some(head) = base.params.iter().find(|param| param.role == ParamRole::Score && config.classifies())
@@ -241,6 +312,17 @@ fn ranks_of(
         None if ranks.is_empty() => Err("holds no tensor".into()),
         None => Ok(ranks),
     }
+}
+
+/// Removes a tensor from those `found` in an adapter's file. It must be there, with the wanted shape.
+fn take_tensor(found: &mut BTreeMap<String, Vec<usize>>, name: &str, wanted: &[i64]) -> Result<(), String> {
+    let shape = found.remove(name).ok_or_else(|| format!("lacks {name}"))?;
+    if !shape.iter().map(|&size| size as i64).eq(wanted.iter().copied()) {
+        return Err(format!(
+            "has {name} as {shape:?}, where this model needs {wanted:?}. Is it another model's?"
+        ));
+    }
+    Ok(())
 }
 
 /// Returns the name of the module that owns `weight`.

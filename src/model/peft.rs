@@ -2,6 +2,7 @@
 //! is rejected by name.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::path::Path;
 
 use regex::Regex;
@@ -22,7 +23,11 @@ pub(super) const PREFIX: &str = "base_model.model.";
 
 /// Keys that do not change what a saved adapter computes. Any other key that zrl does not read must be null,
 /// false or empty.
-const HARMLESS: [&str; 13] = [
+const HARMLESS: [&str; 17] = [
+    "lora_dtype",
+    "lorap_lr_ratio",
+    "lorap_emb_lr",
+    "modules_to_tie",
     "peft_type",
     "peft_version",
     "task_type",
@@ -37,6 +42,9 @@ const HARMLESS: [&str; 13] = [
     "eva_config",
     "runtime_config",
 ];
+
+/// The prefixes of keys with which other trainers record how they made an adapter.
+const TRAINERS_NOTES: [&str; 1] = ["unsloth_"];
 
 /// The contents of adapter_config.json.
 #[derive(Clone, Serialize, Deserialize)]
@@ -108,11 +116,12 @@ impl PeftConfig {
     fn check(&self) -> Result<(), String> {
         let is_implemented = |key: &str, value: &Value| match key {
             "bias" => value == "none",
-            "modules_to_save" if self.classifies() => value
-                .as_array()
-                .into_iter()
-                .flatten()
-                .all(|module| module == "score" || module == "classifier"),
+            "modules_to_save" => {
+                value.is_null()
+                    || value.as_array().is_some_and(|modules| modules.iter().all(Value::is_string))
+            }
+            "trainable_token_indices" => true,
+            _ if TRAINERS_NOTES.iter().any(|prefix| key.starts_with(prefix)) => true,
             // The other ways to initialise an adapter change the base as well.
             "init_lora_weights" => {
                 value.is_boolean() || ["gaussian", "eva", "orthogonal"].iter().any(|word| value == word)
@@ -143,7 +152,59 @@ impl PeftConfig {
     /// Marks the adapter as a reward model's, with the score head among its saved modules.
     pub fn make_classifier(&mut self) {
         self.others.insert("task_type".into(), json!("SEQ_CLS"));
-        self.others.insert("modules_to_save".into(), json!(["score"]));
+        let mut modules = self.modules_to_save();
+        modules.push("score".into());
+        self.set_modules_to_save(&modules);
+    }
+
+    /// Returns the modules that are trained in full, other than a reward model's head.
+    pub fn modules_to_save(&self) -> Vec<String> {
+        let listed = self.others.get("modules_to_save").and_then(Value::as_array).into_iter().flatten();
+        let mut modules: Vec<String> = listed.filter_map(|module| Some(module.as_str()?.into())).collect();
+        modules.retain(|module| module != "score" && module != "classifier");
+        modules.sort();
+        modules
+    }
+
+    pub fn set_modules_to_save(&mut self, modules: &[String]) {
+        if !modules.is_empty() {
+            self.others.insert("modules_to_save".into(), json!(modules));
+        }
+    }
+
+    /// Takes a module out of the saved modules and the trainable tokens.
+    pub fn forget_module(&mut self, module: &str) {
+        if let Some(Value::Array(modules)) = self.others.get_mut("modules_to_save") {
+            modules.retain(|saved| saved != module);
+        }
+        if let Some(Value::Object(by_module)) = self.others.get_mut("trainable_token_indices") {
+            by_module.shift_remove(module);
+        }
+    }
+
+    /// Returns whether a saved embedding and a saved head are to stay one parameter.
+    pub fn ties_saved_modules(&self) -> bool {
+        self.others.get("ensure_weight_tying").is_some_and(|ties| ties == true)
+    }
+
+    pub fn trainable_token_indices(&self) -> &Value {
+        self.others.get("trainable_token_indices").unwrap_or_default()
+    }
+
+    pub fn set_trainable_token_indices(&mut self, indices: Value) {
+        self.others.insert("trainable_token_indices".into(), indices);
+    }
+
+    /// Returns the tokens that have a trained row in any table.
+    pub fn trained_tokens(&self) -> BTreeSet<u32> {
+        let indices = self.trainable_token_indices();
+        let lists = indices.as_object().map_or(vec![indices], |by_module| by_module.values().collect());
+        lists
+            .into_iter()
+            .filter_map(Value::as_array)
+            .flatten()
+            .filter_map(|id| id.as_u64()?.try_into().ok())
+            .collect()
     }
 
     /// Returns a module's LoRA rank, taking `rank_pattern` into account.
@@ -188,13 +249,16 @@ pub(super) struct AdapterMetadata {
     /// The padding token, which a reward model skips when it looks for the last token to score.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub padding: Option<u32>,
+    /// The ids of the tokens that were added to the base's vocabulary.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub new_tokens: Option<Range<usize>>,
 }
 
 impl AdapterMetadata {
     const FORMAT: u64 = 1;
 
-    pub fn new(quantize: Quantize, padding: Option<u32>) -> Self {
-        Self { format: Self::FORMAT, quantize, base_fingerprint: None, padding }
+    pub fn new(quantize: Quantize, padding: Option<u32>, new_tokens: Option<Range<usize>>) -> Self {
+        Self { format: Self::FORMAT, quantize, base_fingerprint: None, padding, new_tokens }
     }
 
     /// Reads an adapter's zrl_adapter.json. Returns `None` for an adapter that zrl did not train.

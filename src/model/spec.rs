@@ -1,12 +1,13 @@
 //! The description of a model without its weights, which is all that the engine knows of an architecture.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::rc::Rc;
 
 use crate::data::{Pack, PackLayout};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
-use crate::ops::{Compute, Graph, Linear, LoraUpdate, ParamId, StageOutputs, Value, logits_bytes};
+use crate::ops::{Compute, Graph, Linear, LogitBytes, LoraUpdate, ParamId, StageOutputs, TokenRows, Value};
 use crate::recipe::{Patterns, SCORE_HEAD};
 
 pub(super) const HEAD: &str = "lm_head.weight";
@@ -33,6 +34,8 @@ pub(crate) enum ParamRole {
     Down,
     /// The `lora_B` matrix of a LoRA update.
     Up,
+    /// The rows of a table that an adapter trains for some tokens.
+    TokenRows,
 }
 
 /// The description of one parameter, without its values.
@@ -47,6 +50,8 @@ pub(crate) struct Param {
     /// Whether the parameter stays unchanged even when its model is trained.
     pub frozen: bool,
     pub quantized: bool,
+    /// The base's parameter that an adapter's token rows or saved module start as a copy of.
+    pub copy_of: Option<ParamId>,
 }
 
 impl Param {
@@ -77,6 +82,7 @@ impl Param {
     /// Returns whether the parameter is saved in an adapter's file.
     pub fn is_adapter(&self) -> bool {
         matches!(self.role, ParamRole::Down | ParamRole::Up)
+            || self.copy_of.is_some()
             || (self.role == ParamRole::Score && self.name != SCORE_HEAD)
     }
 }
@@ -108,6 +114,8 @@ pub(crate) struct Footprint {
     pub forward: usize,
     /// The peak temporary bytes of the backward pass, on top of `kept`.
     pub backward: usize,
+    /// The further bytes that the backward pass needs if the stage's table is trained.
+    pub table_gradient: usize,
 }
 
 impl Footprint {
@@ -117,12 +125,13 @@ impl Footprint {
 
     pub(super) fn of_head(compute: Compute, tokens: usize, width: usize, vocabulary: usize) -> Self {
         let stream = 4 * tokens * width;
-        let (kept, working) = logits_bytes(compute, tokens, width, vocabulary);
+        let logits = LogitBytes::new(compute, tokens, width, vocabulary);
         Self {
             inputs: stream,
-            kept: 2 * stream + kept,
-            forward: 2 * stream + working,
-            backward: 2 * stream + working,
+            kept: 2 * stream + logits.kept,
+            forward: 2 * stream + logits.forward,
+            backward: 2 * stream + logits.backward,
+            table_gradient: logits.table_gradient,
         }
     }
 }
@@ -134,6 +143,14 @@ pub(crate) struct Classifier {
     pub padding: Option<u32>,
     /// Whether the head must be initialised, because the files are a language model's and have none.
     pub is_new: bool,
+}
+
+/// The rows of the embedding and the head that belong to added tokens, and so are in no file of the base.
+#[derive(Clone)]
+pub(crate) struct NewRows {
+    pub tokens: Range<usize>,
+    /// The number of rows that the files have. It exceeds `tokens.start` if the tables were padded with spare rows.
+    pub stored: usize,
 }
 
 /// A model's parameters and stages. An architecture builds it by declaring each stage's parameters and then
@@ -148,7 +165,10 @@ pub(crate) struct ModelSpec {
     pub layers: Vec<usize>,
     /// The LoRA update of each adapted weight.
     pub lora: Rc<HashMap<ParamId, LoraUpdate>>,
+    /// The trained rows of each table that has some.
+    pub token_rows: Rc<HashMap<ParamId, TokenRows>>,
     pub vocabulary: usize,
+    pub new_rows: Option<NewRows>,
     /// The sizes at which `zrl doctor --model` checks the kernels.
     pub widths: Option<Widths>,
     /// The way in which the model needs its packs laid out.
@@ -158,7 +178,7 @@ pub(crate) struct ModelSpec {
     pub cached_width: usize,
     /// Whether the model is a reference that is synced towards the policy, and so changes without being
     /// trained.
-    pub follows: bool,
+    pub is_synced_with_policy: bool,
     pub has_experts: bool,
     pub has_dropout: bool,
     /// A key of the config that asks for a kind of dropout that the model lacks.
@@ -217,8 +237,47 @@ impl ModelSpec {
     }
 
     fn push(&mut self, name: String, shape: &[i64], role: ParamRole, stage: usize) -> ParamId {
-        self.params.push(Param { name, shape: shape.into(), role, stage, frozen: false, quantized: false });
+        self.params.push(Param {
+            name,
+            shape: shape.into(),
+            role,
+            stage,
+            frozen: false,
+            quantized: false,
+            copy_of: None,
+        });
         ParamId(self.params.len() - 1)
+    }
+
+    /// Returns the id by which stages read a parameter. A module that an adapter saves stands in for the base's own.
+    pub fn read_as(&self, id: ParamId) -> ParamId {
+        let param = &self.params[id.0];
+        param.copy_of.filter(|_| param.role != ParamRole::TokenRows).unwrap_or(id)
+    }
+
+    /// Yields the embedding and the head, which are one parameter if they are tied.
+    pub fn tables(&self) -> impl Iterator<Item = (ParamId, &Param)> {
+        let is_read = |id: &ParamId| self.stages.iter().any(|(_, read)| read.contains(id));
+        let tables = (0..).map(ParamId).zip(&self.params).filter(|(_, param)| param.role == ParamRole::Table);
+        tables.filter(move |(id, _)| is_read(id))
+    }
+
+    /// Returns whether training changes a token's row in both the embedding and the head.
+    pub fn trains_token(&self, token: u32) -> bool {
+        let has_row = |id| {
+            self.token_rows
+                .get(&id)
+                .is_some_and(|rows| rows.tokens.contains(&token) && !self.params[rows.rows.0].frozen)
+        };
+        self.tables().all(|(id, table)| !table.frozen || has_row(id))
+    }
+
+    /// Returns the shape that a parameter has in the base's files.
+    pub(super) fn stored_shape(&self, param: &Param) -> Vec<i64> {
+        match self.new_rows.as_ref().filter(|_| param.role == ParamRole::Table) {
+            Some(new_rows) => vec![new_rows.stored as i64, param.shape[1]],
+            None => param.shape.clone(),
+        }
     }
 
     /// Returns the number of elements in all parameters.
@@ -274,12 +333,14 @@ impl ModelSpec {
         }
     }
 
-    /// Freezes the parameters that match `patterns`, and those of all stages before `before_stage`.
+    /// Freezes the parameters that match `patterns`, and those of all stages before `before_stage`. An
+    /// adapter's token rows and saved modules are trained in any stage.
     pub(super) fn freeze(&mut self, patterns: &Patterns, before_stage: usize) -> Result<()> {
         let names: Vec<_> = self.params.iter().map(|param| param.name.as_str()).collect();
         patterns.require_used("train.freeze", "parameter", &names)?;
         for param in &mut self.params {
-            param.frozen |= param.stage < before_stage || patterns.matches(&param.name);
+            param.frozen |=
+                (param.stage < before_stage && param.copy_of.is_none()) || patterns.matches(&param.name);
         }
         if self.unfrozen().next().is_none() {
             bad_input!("train.freeze and train.last_layers leave nothing to train");

@@ -323,6 +323,7 @@ impl Stage for T5Block {
                 + (2 + usize::from(is_gated)) * mlp,
             forward: 3 * stream + (2 * head_bytes + 3 * scores).max(2 * mlp),
             backward: 3 * stream + (8 * head_bytes + 5 * scores).max(4 * mlp),
+            table_gradient: 0,
         }
     }
 }

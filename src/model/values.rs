@@ -1,13 +1,14 @@
 //! The initial values of a model's parameters, which are read from files or drawn from a seed.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
 use std::ops::Range;
 
 use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Adapter, ModelSpec, Param, ParamRole, WeightFiles};
+use super::{Adapter, ModelSpec, NewRows, Param, ParamRole, WeightFiles};
 use crate::error::Result;
 use crate::hub::Repo;
 use crate::ops::random;
@@ -16,6 +17,8 @@ use crate::reporter::Silent;
 
 /// The default `initializer_range` of transformers.
 const DEVIATION: f64 = 0.02;
+/// A table is averaged this many rows at a time, so that it is never in memory whole.
+const ROWS_AT_ONCE: usize = 512;
 
 /// Reads any range of any parameter of a model, so that a rank loads only its own shard.
 pub(crate) struct WeightReader<'source> {
@@ -29,6 +32,8 @@ pub(crate) struct WeightReader<'source> {
     seed: u64,
     /// The base's files are opened on first use, so that loading an adapter touches none of them.
     files: OnceCell<Result<WeightFiles>>,
+    /// The mean row of each table that has grown, by name.
+    mean_rows: RefCell<HashMap<String, Tensor>>,
 }
 
 impl<'source> WeightReader<'source> {
@@ -40,7 +45,16 @@ impl<'source> WeightReader<'source> {
         init: Init,
         seed: u64,
     ) -> Self {
-        Self { repo, base, adapter, config, init, seed, files: OnceCell::new() }
+        Self {
+            repo,
+            base,
+            adapter,
+            config,
+            init,
+            seed,
+            files: OnceCell::new(),
+            mean_rows: RefCell::default(),
+        }
     }
 
     /// Returns a range of the flattened parameter, in any floating-point dtype.
@@ -49,18 +63,79 @@ impl<'source> WeightReader<'source> {
             Some(adapter) if param.role == ParamRole::Score && !adapter.config.classifies() => {
                 self.read(&param.in_whole_model(), elements)
             }
-            Some(adapter) => match &adapter.saved {
-                Some((_, file)) => file.read(&param.name, elements),
-                None => self.draw(param, elements, adapter.seed),
+            Some(adapter) => match (&adapter.saved, param.copy_of) {
+                (Some((_, file)), _) => file.read(&param.name, elements),
+                (None, Some(table)) if param.role == ParamRole::TokenRows => {
+                    let rows = self.rows(&self.base.params[table.0], adapter.extras.tokens_of(table))?;
+                    Ok(rows.f_view([-1])?.f_narrow(0, elements.start as i64, elements.len() as i64)?)
+                }
+                (None, Some(original)) => self.read(&self.base.params[original.0], elements),
+                (None, None) => self.draw(param, elements, adapter.seed),
             },
             None if self.init == Init::Random || self.base.is_new(param) => {
                 self.draw(param, elements, self.seed)
             }
-            None => {
-                let files = self.files.get_or_init(|| WeightFiles::open(self.repo, self.base, &Silent));
-                files.as_ref().map_err(Clone::clone)?.read(param, elements)
-            }
+            None => match self.base.new_rows.as_ref().filter(|_| param.role == ParamRole::Table) {
+                Some(new_rows) => self.read_grown(param, elements, new_rows),
+                None => self.files()?.read(param, elements),
+            },
         }
+    }
+
+    /// Returns a table's rows for `tokens`, of which there must be at least one, in fp32.
+    pub(super) fn rows(&self, table: &Param, tokens: &[u32]) -> Result<Tensor> {
+        let width = table.shape[1] as usize;
+        let mut rows = Vec::new();
+        for first in tokens.iter().map(|&token| token as usize * width) {
+            rows.push(self.read(table, first..first + width)?.f_to_kind(Kind::Float)?);
+        }
+        Ok(Tensor::f_stack(&rows, 0)?)
+    }
+
+    fn files(&self) -> Result<&WeightFiles> {
+        self.files
+            .get_or_init(|| WeightFiles::open(self.repo, self.base, &Silent))
+            .as_ref()
+            .map_err(Clone::clone)
+    }
+
+    /// Reads a range of a table whose new rows each start as the mean of the rows before them.
+    fn read_grown(&self, table: &Param, elements: Range<usize>, new_rows: &NewRows) -> Result<Tensor> {
+        let width = table.shape[1] as usize;
+        let clamp = |row: usize| (row * width).clamp(elements.start, elements.end);
+        let new = clamp(new_rows.tokens.start)..clamp(new_rows.tokens.end);
+        if new.is_empty() {
+            return self.files()?.read(table, elements);
+        }
+
+        let repeated =
+            self.mean_row(table, new_rows.tokens.start)?.f_repeat([(new.len() / width + 2) as i64])?;
+        let mut pieces = vec![repeated.f_narrow(0, (new.start % width) as i64, new.len() as i64)?];
+        if elements.start < new.start {
+            pieces.insert(0, self.files()?.read(table, elements.start..new.start)?);
+        }
+        if new.end < elements.end {
+            pieces.push(self.files()?.read(table, new.end..elements.end)?);
+        }
+        Ok(Tensor::f_cat(&pieces, 0)?)
+    }
+
+    /// Returns the mean of a table's first rows, in the file's dtype. Every rank sums them in the same order.
+    fn mean_row(&self, table: &Param, rows: usize) -> Result<Tensor> {
+        if let Some(mean) = self.mean_rows.borrow().get(&table.name) {
+            return Ok(mean.shallow_clone());
+        }
+        let files = self.files()?;
+        let width = table.shape[1];
+        let mut sum = Tensor::f_zeros([width], (Kind::Double, Device::Cpu))?;
+        for first in (0..rows).step_by(ROWS_AT_ONCE) {
+            let values =
+                files.read(table, first * width as usize..rows.min(first + ROWS_AT_ONCE) * width as usize)?;
+            sum = sum.f_add(&values.f_view([-1, width])?.f_sum_dim_intlist(0, false, Kind::Double)?)?;
+        }
+        let mean = sum.f_div_scalar(rows.max(1) as f64)?.f_to_kind(files.read(table, 0..1)?.f_kind()?)?;
+        self.mean_rows.borrow_mut().insert(table.name.clone(), mean.shallow_clone());
+        Ok(mean)
     }
 
     /// Initialises a range of a parameter from the distribution that transformers or PEFT uses.
@@ -73,6 +148,7 @@ impl<'source> WeightReader<'source> {
             ParamRole::Bias | ParamRole::Up => full(0.0),
             ParamRole::Down => random::uniform_tensor(key, elements, (param.shape[1] as f32).sqrt().recip()),
             ParamRole::Table
+            | ParamRole::TokenRows
             | ParamRole::Linear
             | ParamRole::Expert
             | ParamRole::Router

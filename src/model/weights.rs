@@ -84,7 +84,9 @@ impl WeightFiles {
 
     /// Checks that every parameter is present with the right shape, and that the files hold no unknown tensor.
     fn check(&self, model: &str, spec: &ModelSpec) -> Result<()> {
-        for Param { name, shape, .. } in spec.params.iter().filter(|param| !spec.is_new(param)) {
+        for param in spec.params.iter().filter(|param| !spec.is_new(param)) {
+            let name = &param.name;
+            let shape = spec.stored_shape(param);
             let Ok(file) = self.file_of(name) else {
                 bad_input!("the weights of {model} lack {name}, which its config.json calls for");
             };

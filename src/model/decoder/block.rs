@@ -182,6 +182,7 @@ impl Stage for DecoderBlock {
             kept: 2 * (stream + row + head_bytes) + kept_keys + norm_bytes + kept_mlp_bytes + routed_bytes,
             forward: 3 * stream + attending.max(2 * mlp + routed_bytes),
             backward: 3 * stream + attending.max(kept_mlp_bytes + mlp + 2 * routed_bytes),
+            table_gradient: 0,
         }
     }
 }

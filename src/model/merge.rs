@@ -1,0 +1,64 @@
+//! Merges an adapter into its base, one parameter at a time.
+
+use tch::{Kind, Tensor};
+
+use super::peft::PREFIX;
+use super::spec::HEAD;
+use super::{ModelSpec, Param, ParamRole};
+use crate::error::Result;
+use crate::ops::{ParamId, nf4};
+
+impl ModelSpec {
+    /// Returns the parameters of the merged model, each with the id of the parameter that has its values. If the adapter
+    /// saves the embedding or the head of a tied model, the two are no longer one.
+    pub fn merged_params(&self) -> Vec<(Param, ParamId)> {
+        let all = || (0..).map(ParamId).zip(&self.params);
+        let copy_named = |name: &str| {
+            all().find(|(_, copy)| copy.name.strip_prefix(PREFIX) == Some(name)).map(|(id, _)| id)
+        };
+        let of_base = all().filter(|(_, param)| !param.is_adapter() || param.role == ParamRole::Score);
+        let mut merged: Vec<_> = of_base
+            .map(|(id, param)| (param.in_whole_model(), copy_named(&param.name).unwrap_or(id)))
+            .collect();
+        if let Some((id, embedding)) =
+            all().find(|(_, param)| param.role == ParamRole::Table).filter(|_| self.unties_head())
+        {
+            merged.push((Param { name: HEAD.into(), ..embedding.clone() }, copy_named(HEAD).unwrap_or(id)));
+        }
+        merged
+    }
+
+    /// Returns whether the adapter has made the head differ from the embedding that it is tied to in the base.
+    pub fn unties_head(&self) -> bool {
+        let saves_a_table =
+            self.params.iter().any(|param| param.role == ParamRole::Table && param.is_adapter());
+        saves_a_table && self.classifier.is_none() && self.params.iter().all(|param| param.name != HEAD)
+    }
+
+    /// Returns a parameter as the model computes with it: rounded to NF4 if it is quantised, with its LoRA update, and
+    /// with its trained token rows. `read` returns all values of any parameter.
+    pub fn merged_values(&self, id: ParamId, read: impl Fn(&Param) -> Result<Tensor>) -> Result<Tensor> {
+        let param = &self.params[id.0];
+        let mut values = read(param)?;
+        if param.quantized {
+            values = nf4::dequantize(&nf4::quantize(&values)?, &param.shape)?;
+        }
+        let matrix = |values: Tensor, id: ParamId| {
+            values.f_to_kind(Kind::Float)?.f_view(self.params[id.0].shape.as_slice())
+        };
+        let read_matrix = |id: ParamId| -> Result<Tensor> { Ok(matrix(read(&self.params[id.0])?, id)?) };
+        if let Some(update) = self.lora.get(&id) {
+            values = matrix(values, id)?
+                .f_addmm_(&read_matrix(update.up)?.f_mul_scalar(update.scale)?, &read_matrix(update.down)?)?;
+        }
+        if let Some(trained) = self.token_rows.get(&id) {
+            let tokens: Vec<_> = trained.tokens.iter().map(|&token| i64::from(token)).collect();
+            values = matrix(values, id)?.f_index_copy_(
+                0,
+                &Tensor::f_from_slice(&tokens)?,
+                &read_matrix(trained.rows)?,
+            )?;
+        }
+        Ok(values)
+    }
+}
