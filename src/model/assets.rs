@@ -1,7 +1,6 @@
 //! The files of a model folder other than the weights. They are read up front, so that an export does not need
 //! the source again.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -9,32 +8,47 @@ use serde_json::{Value, json};
 use tch::Kind;
 
 use super::ModelSource;
-use super::file_names::{CARD, CHAT_TEMPLATE, CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
+use super::file_names::{CARD, CONFIG, GENERATION_CONFIG};
 use super::peft::{ADAPTER_CONFIG, ADAPTER_METADATA, AdapterMetadata};
-use crate::error::{AtPath, Result};
+use super::source::end_tokens_in;
+use super::tokenizer_files::TokenizerFiles;
+use crate::data::{TemplateSources, Tokenizer};
+use crate::error::Result;
+use crate::hub::Repo;
 use crate::reporter::Reporter;
-use crate::storage::write_json;
+use crate::storage::{read_json, write_bytes, write_json};
 
 /// A model's config, tokenizer files, model card and adapter config, held in memory.
 #[derive(Clone)]
 pub(crate) struct HfAssets {
     config: Value,
-    /// The files that are written byte for byte, by name.
-    files: BTreeMap<&'static str, Vec<u8>>,
+    /// The content of generation_config.json, or null if there is none.
+    generation_config: Value,
+    tokenizer: TokenizerFiles,
+    card: Option<String>,
     /// The files that describe an adapter, if there is one.
     adapter_files: Vec<(&'static str, Value)>,
 }
 
 impl HfAssets {
     pub fn read(source: &ModelSource, report: &dyn Reporter) -> Result<Self> {
-        let tokenizer_files = TOKENIZER_FILES.map(|name| (source.tokenizer_repo(), name));
-        let mut files = BTreeMap::new();
-        for (repo, name) in tokenizer_files.into_iter().chain([(&*source.repo, GENERATION_CONFIG)]) {
-            if let Some(path) = repo.find(name, report)? {
-                files.insert(name, fs::read(&path).reading(&path)?);
+        let generation_config_of = |repo: &Repo| -> Result<Value> {
+            let json = repo.find(GENERATION_CONFIG, report)?.map(|path| read_json(&path)).transpose()?;
+            Ok(json.filter(Value::is_object).unwrap_or_default())
+        };
+        let mut assets = Self {
+            config: without_remote_code(source),
+            generation_config: generation_config_of(&source.repo)?,
+            tokenizer: TokenizerFiles::read(source, report)?,
+            card: None,
+            adapter_files: Vec::new(),
+        };
+        if let Some(adapter) = source.adapter_repo() {
+            for token in end_tokens_in(&generation_config_of(adapter)?, &Value::Null).into_iter().rev() {
+                assets.list_end_token(token);
             }
         }
-        Ok(Self { config: source.config.clone(), files, adapter_files: Vec::new() }.describing(source))
+        Ok(assets.describing(source))
     }
 
     /// Replaces the adapter files with those that describe `source`'s adapter, if it has one.
@@ -48,8 +62,11 @@ impl HfAssets {
             if classifier.is_some() {
                 config.make_classifier();
             }
-            let metadata =
-                AdapterMetadata::new(source.quantize, classifier.and_then(|classifier| classifier.padding));
+            let metadata = AdapterMetadata::new(
+                source.quantize,
+                classifier.and_then(|classifier| classifier.padding),
+                Some(source.new_tokens()).filter(|tokens| !tokens.is_empty()),
+            );
             self.adapter_files =
                 vec![(ADAPTER_CONFIG, config.to_json()), (ADAPTER_METADATA, json!(metadata))];
         }
@@ -58,19 +75,43 @@ impl HfAssets {
 
     /// Replaces the adapter files with those of the checkpoint in `folder`, unchanged.
     pub fn with_adapter_files_of(mut self, folder: &Path) -> Result<Self> {
-        let read = |name| Ok((name, crate::storage::read_json(&folder.join(name))?));
+        let read = |name| Ok((name, read_json(&folder.join(name))?));
         self.adapter_files =
             [ADAPTER_CONFIG, ADAPTER_METADATA].into_iter().map(read).collect::<Result<_>>()?;
         Ok(self)
     }
 
-    /// Replaces the chat template, since a model must be used with the template that it was trained with.
-    pub fn set_chat_template(&mut self, template: String) {
-        self.files.insert(CHAT_TEMPLATE, template.into());
+    /// Replaces the chat templates, since a model must be used with the one that it was trained with.
+    pub fn set_chat_templates(&mut self, templates: &TemplateSources) {
+        self.tokenizer.set_templates(templates);
+    }
+
+    /// Makes generation stop at the token with which the chat template ends a turn.
+    pub fn set_end_of_turn(&mut self, token: u32, tokenizer: &Tokenizer) {
+        if self.list_end_token(token) {
+            self.tokenizer.set_eos(&tokenizer.decode(&[token]));
+        }
+    }
+
+    /// Puts `token` first among the end tokens, unless it is one already. Returns whether it was new.
+    fn list_end_token(&mut self, token: u32) -> bool {
+        let mut ends = end_tokens_in(&self.generation_config, &self.config);
+        if ends.contains(&token) {
+            return false;
+        }
+        ends.insert(0, token);
+        self.generation_config["eos_token_id"] = json!(ends);
+        // Converters read a single id from config.json.
+        self.config["eos_token_id"] = json!(token);
+        true
+    }
+
+    pub fn untie_head(&mut self) {
+        self.config["tie_word_embeddings"] = json!(false);
     }
 
     pub fn set_card(&mut self, card: String) {
-        self.files.insert(CARD, card.into());
+        self.card = Some(card);
     }
 
     /// Takes the model card from the checkpoint or adapter in `folder`, if zrl wrote it. Another tool's card
@@ -95,16 +136,24 @@ impl HfAssets {
     }
 
     /// Writes all the files, and returns their names.
-    pub fn write_for_checkpoint(&self, folder: &Path) -> Result<Vec<&'static str>> {
-        self.write(folder, Kind::Float, |_| true)
+    pub fn write_for_checkpoint(&self, folder: &Path) -> Result<Vec<String>> {
+        self.write(folder, self.config.clone(), Kind::Float, |_| true)
     }
 
     /// Writes either the model's configs or the adapter's, since transformers tells the two kinds of folder
     /// apart by which config they hold.
     pub(super) fn write_for_export(&self, folder: &Path, kind: Kind, is_adapter: bool) -> Result<()> {
-        let left_out =
-            if is_adapter { [CONFIG, GENERATION_CONFIG] } else { [ADAPTER_CONFIG, ADAPTER_METADATA] };
-        self.write(folder, kind, |name| !left_out.contains(&name)).map(drop)
+        let left_out: &[&str] = if is_adapter { &[CONFIG] } else { &[ADAPTER_CONFIG, ADAPTER_METADATA] };
+        let mut config = self.config.clone();
+        // transformers cannot build an embedding whose padding token has no row.
+        if config["pad_token_id"]
+            .as_u64()
+            .zip(config["vocab_size"].as_u64())
+            .is_some_and(|(token, rows)| token >= rows)
+        {
+            config["pad_token_id"] = Value::Null;
+        }
+        self.write(folder, config, kind, |name| !left_out.contains(&name)).map(drop)
     }
 
     /// Writes the wanted files, and returns their names. `kind` is the weights' dtype, which config.json
@@ -112,10 +161,10 @@ impl HfAssets {
     fn write(
         &self,
         folder: &Path,
+        mut config: Value,
         kind: Kind,
         is_wanted: impl Fn(&str) -> bool,
-    ) -> Result<Vec<&'static str>> {
-        let mut config = self.config.clone();
+    ) -> Result<Vec<String>> {
         config["dtype"] = json!(match kind {
             Kind::Half => "float16",
             Kind::BFloat16 => "bfloat16",
@@ -125,16 +174,32 @@ impl HfAssets {
         config["torch_dtype"] = config["dtype"].clone();
 
         let mut written = Vec::new();
-        for (name, json) in
-            [(CONFIG, config)].iter().chain(&self.adapter_files).filter(|(name, _)| is_wanted(name))
+        let configs = [(CONFIG, config), (GENERATION_CONFIG, self.generation_config.clone())];
+        for (name, json) in configs
+            .iter()
+            .chain(&self.adapter_files)
+            .filter(|(name, json)| is_wanted(name) && !json.is_null())
         {
             write_json(&folder.join(name), json)?;
-            written.push(*name);
+            written.push((*name).into());
         }
-        for (name, bytes) in self.files.iter().filter(|(name, _)| is_wanted(name)) {
-            fs::write(folder.join(name), bytes).writing(&folder.join(name))?;
-            written.push(name);
+        let card = self.card.iter().map(|card| (CARD, card.as_bytes()));
+        for (name, bytes) in
+            self.tokenizer.files.iter().map(|(name, bytes)| (name.as_str(), &bytes[..])).chain(card)
+        {
+            write_bytes(&folder.join(name), bytes)?;
+            written.push(name.into());
         }
         Ok(written)
     }
+}
+
+/// Returns the model's config without its remote code.
+fn without_remote_code(source: &ModelSource) -> Value {
+    let mut config = source.config.clone();
+    // An export has no .py files, and zrl has trained the architecture that transformers itself implements.
+    if let Some(keys) = config.as_object_mut() {
+        keys.shift_remove("auto_map");
+    }
+    config
 }

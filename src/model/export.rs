@@ -13,6 +13,7 @@ use super::peft::{ADAPTER_CONFIG, ADAPTER_METADATA, ADAPTER_WEIGHTS};
 use super::tensor_file::TensorFile;
 use super::weights::{INDEX, SINGLE_FILE};
 use super::{HfAssets, Param};
+use crate::data::ADDITIONAL_TEMPLATES;
 use crate::error::{Error, Result, bad_input};
 use crate::storage::{StagedDir, names_in, sync, write_json};
 
@@ -29,6 +30,7 @@ pub(crate) fn is_exported_file(name: &str) -> bool {
         || [CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX].contains(&name)
         || [ADAPTER_CONFIG, ADAPTER_METADATA, ADAPTER_WEIGHTS].contains(&name)
         || TOKENIZER_FILES.contains(&name)
+        || name == ADDITIONAL_TEMPLATES
 }
 
 /// An export in progress, in a temporary folder.

@@ -1,17 +1,19 @@
 //! The names of the files in a Hugging Face model folder, other than the weights.
 
-pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+use crate::data::CHAT_TEMPLATE;
+
 pub(crate) const CARD: &str = "README.md";
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 /// The tokenizer files that an export copies. The first is the one that zrl itself needs.
-pub(super) const TOKENIZER_FILES: [&str; 8] = [
+pub(super) const TOKENIZER_FILES: [&str; 9] = [
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     CHAT_TEMPLATE,
     "tokenizer.model",
+    "spiece.model",
     "vocab.json",
     "merges.txt",
 ];

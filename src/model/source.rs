@@ -1,5 +1,6 @@
 //! Locates a model and its adapter, and builds its `ModelSpec` from config.json.
 
+use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -8,10 +9,11 @@ use serde_json::Value;
 use super::config::ConfigResult;
 use super::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
 use super::peft::{ADAPTER_CONFIG, AdapterMetadata, PeftConfig};
-use super::{Adapter, Classifier, ModelSpec, Param, WeightFiles, WeightReader, registry, t5};
+use super::{Adapter, Classifier, ModelSpec, NewRows, Param, WeightFiles, WeightReader, registry, t5};
+use crate::data::Tokenizer;
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
-use crate::recipe::{Init, ModelSettings, Quantize, Recipe, word_for};
+use crate::recipe::{Init, ModelSettings, Quantize, word_for};
 use crate::reporter::{Reporter, Silent};
 use crate::storage::{fingerprint, read_json};
 
@@ -20,7 +22,9 @@ use crate::storage::{fingerprint, read_json};
 pub struct ModelSource {
     pub(crate) repo: Rc<Repo>,
     /// The tokenizer's repository, if it is not the model's.
-    tokenizer: Option<Rc<Repo>>,
+    pub(super) tokenizer: Option<Rc<Repo>>,
+    /// The texts of `model.add_tokens`, which are added to the tokenizer when it is loaded.
+    pub(super) added_tokens: Vec<String>,
     /// The full model, with the adapter's parameters and with frozen parameters marked.
     pub(crate) spec: Rc<ModelSpec>,
     /// The model without any adapter.
@@ -46,14 +50,19 @@ impl ModelSource {
         self.spec.parameters()
     }
 
-    /// Opens the model that `settings` name, with its adapter.
+    /// Opens the model that `settings` name, with its adapter and its added tokens.
     pub(crate) fn of(
         settings: &ModelSettings,
         seed: u64,
         pins: &Pins,
         report: &dyn Reporter,
     ) -> Result<Self> {
-        Self::base(settings, seed, pins, report)?.with_adapter(settings.adapter.as_deref(), pins, report)
+        let adapted = Self::base(settings, seed, pins, report)?.with_adapter(
+            settings.adapter.as_deref(),
+            pins,
+            report,
+        )?;
+        adapted.with_added_tokens(&settings.add_tokens, report)
     }
 
     /// Opens the model that `settings` name, without its adapter.
@@ -84,6 +93,7 @@ impl ModelSource {
         Ok(Self {
             repo: Rc::new(repo),
             tokenizer: tokenizer.transpose()?.map(Rc::new),
+            added_tokens: Vec::new(),
             base: spec.clone(),
             spec,
             adapter: None,
@@ -104,12 +114,42 @@ impl ModelSource {
         let Some(name) = name else { return Ok(self.adapted(None)) };
         let repo = Repo::model(name, None, ADAPTER_CONFIG, pins, report)?;
         let config = PeftConfig::read(&repo.require(ADAPTER_CONFIG, report)?)?;
-        let base = if config.classifies() && self.base.classifier.is_none() {
-            self.as_reward_model(AdapterMetadata::of(&repo)?.and_then(|metadata| metadata.padding))?
-        } else {
-            self.clone()
+        let metadata = AdapterMetadata::of(&repo)?;
+        let may_hold_rows = !config.trained_tokens().is_empty() || !config.modules_to_save().is_empty();
+        let new_tokens = match &metadata {
+            Some(metadata) => metadata.new_tokens.clone().unwrap_or_default(),
+            // As PEFT does, another trainer's adapter grows the base to the size of the adapter's own tokenizer.
+            None if may_hold_rows && has_tokenizer(&repo) => {
+                self.base.vocabulary..Tokenizer::load(&repo, self.family(), report)?.size()
+            }
+            None => 0..0,
         };
+        let mut base = self.with_new_rows(new_tokens)?;
+        if config.classifies() && base.base.classifier.is_none() {
+            base = base.as_reward_model(metadata.and_then(|metadata| metadata.padding))?;
+        }
         Ok(base.adapted(Some(Adapter::open(&base.base, config, repo, report)?)))
+    }
+
+    /// Returns this base with a row for each of `tokens` in its embedding and its head, which grow if they must.
+    pub(crate) fn with_new_rows(&self, tokens: Range<usize>) -> Result<Self> {
+        if tokens.is_empty() || tokens == self.new_tokens() {
+            return Ok(self.clone());
+        }
+        let stored = self.base.new_rows.as_ref().map_or(self.base.vocabulary, |new_rows| new_rows.stored);
+        let mut config = self.config.clone();
+        config["vocab_size"] = stored.max(tokens.end).into();
+        let mut spec = build_spec(&config, self.quantize)
+            .map_err(|reason| Error::Input(format!("{}: {reason}", self.repo.name())))?;
+        spec.classifier = self.base.classifier;
+        spec.new_rows = Some(NewRows { tokens: tokens.start.min(stored)..tokens.end, stored });
+        let spec = Rc::new(spec);
+        Ok(Self { base: spec.clone(), spec, config, adapter: None, ..self.clone() })
+    }
+
+    /// Returns the ids of the tokens that have no trained row in the base's files.
+    pub(crate) fn new_tokens(&self) -> Range<usize> {
+        self.base.new_rows.as_ref().map_or(0..0, |new_rows| new_rows.tokens.clone())
     }
 
     /// Returns this base as a reward model. The score head is new unless the base has one, and `padding`
@@ -123,6 +163,7 @@ impl ModelSource {
         let padding = padding.or(spec.classifier.and_then(|classifier| classifier.padding));
         let is_new = self.base.classifier.is_none_or(|classifier| classifier.is_new);
         spec.classifier = Some(Classifier { padding, is_new });
+        spec.new_rows = self.base.new_rows.clone();
         config["pad_token_id"] = padding.into();
         let spec = Rc::new(spec);
         Ok(Self { base: spec.clone(), spec, config, ..self.clone() })
@@ -131,7 +172,7 @@ impl ModelSource {
     /// Gives this model the same units as `leader`, so that it can be synced to `leader` shard by shard.
     pub(crate) fn laid_out_as(mut self, leader: &Self) -> Result<Self> {
         let spec = Rc::make_mut(&mut self.spec);
-        spec.follows = true;
+        spec.is_synced_with_policy = true;
         let ours = &mut spec.params;
         let theirs = &leader.spec.params;
         let names_and_shapes = |params: &[Param]| {
@@ -168,11 +209,7 @@ impl ModelSource {
     pub(crate) fn end_tokens(&self, report: &dyn Reporter) -> Result<Vec<u32>> {
         let generation_config: Option<Value> =
             self.repo.find(GENERATION_CONFIG, report)?.map(|path| read_json(&path)).transpose()?;
-        let ids =
-            generation_config.as_ref().map(|config| &config["eos_token_id"]).filter(|ids| !ids.is_null());
-        let ids = ids.unwrap_or(&self.config["eos_token_id"]);
-        let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
-        Ok(ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect())
+        Ok(end_tokens_in(&generation_config.unwrap_or_default(), &self.config))
     }
 
     /// Returns this base with the adapter that the checkpoint in `folder` describes, and that has these
@@ -186,34 +223,8 @@ impl ModelSource {
         Ok(self.adapted(Some(Adapter::from_tensor_names(&self.base, folder, tensors, seed)?)))
     }
 
-    /// Returns this model as `recipe` trains it: with a new adapter if the recipe asks for one, and with the
-    /// chosen parameters frozen.
-    pub(crate) fn for_training(&self, recipe: &Recipe) -> Result<Self> {
-        let first_stage = self.base.first_of_last_layers(recipe.train.last_layers)?;
-        let adapter = match (self.adapter.clone(), &recipe.lora) {
-            (Some(saved), Some(settings)) => Some(saved.continued(&self.base, settings, first_stage)?),
-            (None, Some(settings)) => {
-                Some(Adapter::new(&self.base, settings, first_stage, recipe.train.seed)?)
-            }
-            (None, None) if self.quantize != Quantize::None => {
-                bad_input!(
-                    "quantised weights cannot be trained: add a [lora] section, or remove model.quantize"
-                )
-            }
-            (saved, None) => saved,
-        };
-
-        let mut source = self.adapted(adapter);
-        Rc::make_mut(&mut source.spec).freeze(&recipe.train.freeze, first_stage)?;
-        let trained: Vec<_> = source.spec.unfrozen().map(|param| param.name.as_str()).collect();
-        for group in &recipe.optimizer.groups {
-            group.params.require_used("optimizer.groups", "trained parameter", &trained)?;
-        }
-        Ok(source)
-    }
-
     /// Returns this base with `adapter` in place of any that it has.
-    fn adapted(&self, adapter: Option<Adapter>) -> Self {
+    pub(super) fn adapted(&self, adapter: Option<Adapter>) -> Self {
         let spec =
             adapter.as_ref().map_or(self.base.clone(), |adapter| Rc::new(adapter.attached_to(&self.base)));
         Self { spec, adapter, ..self.clone() }
@@ -229,17 +240,18 @@ impl ModelSource {
         self.config["model_type"].as_str().unwrap_or_default()
     }
 
-    /// Returns the repository of the tokenizer and chat template that the model was last trained with. That is
-    /// the adapter's if it has a tokenizer, unless the settings name another.
-    pub(crate) fn trained_tokenizer_repo(&self) -> &Repo {
-        let has_one = |repo: &&Repo| {
-            self.tokenizer.is_none() && matches!(repo.find(TOKENIZER_FILES[0], &Silent), Ok(Some(_)))
-        };
-        self.adapter.as_ref().and_then(Adapter::repo).filter(has_one).unwrap_or(self.tokenizer_repo())
+    pub(crate) fn adapter_repo(&self) -> Option<&Repo> {
+        self.adapter.as_ref()?.repo()
+    }
+
+    /// Returns whether the tokenizer is the adapter's, as it is if the adapter has one and the settings name no other.
+    pub(crate) fn has_adapters_tokenizer(&self) -> bool {
+        self.tokenizer.is_none() && self.adapter_repo().is_some_and(has_tokenizer)
     }
 
     pub(crate) fn tokenizer_repo(&self) -> &Repo {
-        self.tokenizer.as_ref().unwrap_or(&self.repo)
+        let of_adapter = self.adapter_repo().filter(|_| self.has_adapters_tokenizer());
+        of_adapter.unwrap_or(self.tokenizer.as_ref().unwrap_or(&self.repo))
     }
 
     /// Returns a warning if the adapter was trained on a base other than this one, which has
@@ -264,6 +276,8 @@ impl ModelSource {
             Init::Pretrained => WeightFiles::open(&self.repo, &self.base, report)?.fingerprint(cache_dir)?,
             Init::Random => format!("random {}", self.seed),
         };
+        let weights =
+            if self.new_tokens().is_empty() { weights } else { format!("{weights} {:?}", self.new_tokens()) };
         let plain = fingerprint(&(&self.config, weights));
         Ok(if self.quantize == Quantize::None { plain } else { fingerprint(&(plain, self.quantize)) })
     }
@@ -281,6 +295,29 @@ impl ModelSource {
             None => base_fingerprint.into(),
         })
     }
+}
+
+fn has_tokenizer(repo: &Repo) -> bool {
+    matches!(repo.find(TOKENIZER_FILES[0], &Silent), Ok(Some(_)))
+}
+
+/// Returns the `eos_token_id` of a generation config, or else of the model's config.
+pub(super) fn end_tokens_in(generation_config: &Value, config: &Value) -> Vec<u32> {
+    let ids = Some(&generation_config["eos_token_id"])
+        .filter(|ids| !ids.is_null())
+        .unwrap_or(&config["eos_token_id"]);
+    let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
+    ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
+}
+
+/// Returns the tokens whose rows are trained by the adapter in `folder`, or none if it holds no adapter.
+pub(crate) fn trained_tokens_in(folder: &Path) -> Result<Vec<u32>> {
+    let path = folder.join(ADAPTER_CONFIG);
+    Ok(if path.exists() {
+        PeftConfig::read(&path)?.trained_tokens().into_iter().collect()
+    } else {
+        Vec::new()
+    })
 }
 
 /// Builds the model that `config` describes, and marks the weights that `quantize` applies to.
