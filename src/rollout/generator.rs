@@ -13,6 +13,9 @@ use crate::recipe::GenerationSettings;
 use crate::reporter::Reporter;
 use crate::torch::catch_out_of_memory;
 
+/// An opening tag is looked for in this many last tokens of a prompt, which is enough even if each is one letter.
+const TOKENS_OF_A_TAG: usize = 16;
+
 /// A sampled completion.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -30,20 +33,24 @@ pub struct Completion {
 /// The settings and the tokenizer with which one model's completions are made.
 pub(crate) struct Generator<'run> {
     tokenizer: &'run Tokenizer,
+    end_of_turn: Option<u32>,
     pub sampling: Sampling,
 }
 
 impl<'run> Generator<'run> {
+    /// `end_of_turn` is the token with which the chat template in use ends a turn.
     pub fn new(
         settings: &GenerationSettings,
         source: &ModelSource,
         tokenizer: &'run Tokenizer,
+        end_of_turn: Option<u32>,
         micro_tokens: usize,
         report: &dyn Reporter,
     ) -> Result<Self> {
         let GenerationSettings { max_tokens, temperature, top_p, batch_size, .. } = *settings;
-        // Training ends every completion with the tokenizer's EOS, which the model's config may not list.
-        let mut stop: Vec<_> = source.end_tokens(report)?.into_iter().chain(tokenizer.eos()).collect();
+        // Training ends every completion with EOS or the template's own token, which the model's config may not list.
+        let mut stop: Vec<_> =
+            source.end_tokens(report)?.into_iter().chain(tokenizer.eos()).chain(end_of_turn).collect();
         for text in &settings.stop {
             let Some(token) = tokenizer.single_token(text) else {
                 bad_input!("generation.stop has {text:?}, which is not one token of this model");
@@ -52,8 +59,20 @@ impl<'run> Generator<'run> {
         }
         Ok(Self {
             tokenizer,
+            end_of_turn,
             sampling: Sampling { max_tokens, temperature, top_p, stop, batch_size, micro_tokens },
         })
+    }
+
+    /// Returns the tag, such as `<think>`, that a prompt ends with, and any white space after it. It is empty if there is none.
+    pub fn opening_tag(&self, prompt: &[u32]) -> String {
+        let end = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(TOKENS_OF_A_TAG)..]);
+        let tag = end.rfind('<').map_or("", |start| &end[start..]);
+        let name =
+            tag.trim_end().strip_prefix('<').and_then(|rest| rest.strip_suffix('>')).unwrap_or_default();
+        let is_opening =
+            !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphabetic() || letter == '_');
+        if is_opening { tag.into() } else { String::new() }
     }
 
     /// Collective. Each rank completes a contiguous part of the prompts, and all get every completion.
@@ -75,7 +94,9 @@ impl<'run> Generator<'run> {
         // Ranks may end far apart, so they wait outside any collective, whose timeout would be too short.
         let all = engine.world.all_gather_object(own)?;
         let decode = |tokens: Vec<u32>| Completion {
-            text: self.tokenizer.decode_completion(&tokens),
+            text: self
+                .tokenizer
+                .decode_completion(tokens.strip_suffix(self.end_of_turn.as_slice()).unwrap_or(&tokens)),
             finished: self.sampling.has_stopped(&tokens),
             tokens,
         };

@@ -67,7 +67,10 @@ impl RolloutSampler<'_> {
         }
         let completions = self.generator.generate(engine, policy, &requests)?;
 
-        let rows: Vec<_> = prompts.iter().map(PromptRow::new).collect();
+        let rows: Vec<_> = prompts
+            .iter()
+            .map(|example| PromptRow::new(example, self.generator.opening_tag(&example.prompt)))
+            .collect();
         let samples: Vec<_> = completions
             .iter()
             .enumerate()

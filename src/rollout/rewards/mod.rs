@@ -1,6 +1,7 @@
 //! Grades sampled completions: by rules, with a reward model, or with the user's program.
 
 mod model;
+mod numbers;
 mod program;
 mod rollout;
 mod rules;
@@ -64,7 +65,7 @@ impl<'run> Rewards<'run> {
 /// Refuses a row that a rule could not grade, before any weights are loaded. `key` names the rows' recipe key.
 pub(crate) fn check_rows(rewards: &Rewards, rows: &Split, key: &str) -> Result<()> {
     for example in rows.iter() {
-        let prompt = PromptRow::new(&example);
+        let prompt = PromptRow::new(&example, String::new());
         if let Some(reason) = rewards.rules.iter().find_map(|rule| rule.expected(&prompt.columns).err()) {
             bad_input!("row {} of {key} {reason}", example.row);
         }

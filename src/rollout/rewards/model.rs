@@ -1,11 +1,12 @@
 //! The reward that a trained classifier gives.
 
 use super::Rollout;
-use crate::data::{Example, Renderer, Tokenizer};
+use crate::data::{Example, Renderer, Templates, Tokenizer};
 use crate::engine::{Engine, Model};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::DataSettings;
+use crate::reporter::Silent;
 
 /// How a reward model reads a sample: as text, through its own chat template and tokenizer.
 pub(crate) struct RewardModel<'run> {
@@ -22,7 +23,9 @@ impl<'run> RewardModel<'run> {
         micro_tokens: usize,
     ) -> Result<Self> {
         let template = if data.template == "none" { "none" } else { "auto" };
-        Ok(Self { renderer: Renderer::new(tokenizer, template, pins)?, data, micro_tokens })
+        let settings = DataSettings { template: template.into(), ..DataSettings::default() };
+        let templates = Templates::chosen(tokenizer, &settings, pins, &Silent)?;
+        Ok(Self { renderer: Renderer::new(tokenizer, &templates, pins)?, data, micro_tokens })
     }
 
     /// Collective. Returns the model's score for each sample.

@@ -9,11 +9,17 @@ use crate::rollout::Completion;
 pub(crate) struct PromptRow {
     pub row: u64,
     pub columns: Map<String, Value>,
+    /// The tag, such as `<think>`, with which the prompt has already opened the completion, or else nothing.
+    pub opening_tag: String,
 }
 
 impl PromptRow {
-    pub fn new(example: &Example) -> Self {
-        Self { row: example.row, columns: serde_json::from_str(&example.fields).unwrap_or_default() }
+    pub fn new(example: &Example, opening_tag: String) -> Self {
+        Self {
+            row: example.row,
+            columns: serde_json::from_str(&example.fields).unwrap_or_default(),
+            opening_tag,
+        }
     }
 
     /// Returns the prompt as text, or as a list of messages.
@@ -33,6 +39,9 @@ impl Rollout<'_> {
         let mut line = Map::new();
         line.insert("row".into(), json!(self.prompt.row));
         line.insert("prompt".into(), self.prompt.prompt().clone());
+        if !self.prompt.opening_tag.is_empty() {
+            line.insert("opening_tag".into(), json!(self.prompt.opening_tag));
+        }
         if let Value::Object(completion) = json!(self.completion) {
             line.extend(completion);
         }

@@ -4,18 +4,17 @@ use regex::Regex;
 use serde_json::{Map, Value};
 
 use super::Rollout;
+use super::numbers::NumberReader;
+use crate::data::parse_structured;
 use crate::error::{Error, Result};
 use crate::recipe::{RewardKind, RewardRule};
 
-/// Matches a number, with or without commas between thousands. A dash after a word or a digit is no sign.
-const NUMBER: &str =
-    r"(?:\B-)?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+\b|[0-9]+)(?:\.[0-9]+)?|\B\.[0-9]+)(?:[eE][-+]?[0-9]+\b)?";
 const TOLERANCE: f64 = 1e-6;
 
 pub(super) struct Rule<'recipe> {
     settings: &'recipe RewardRule,
     pattern: Option<Regex>,
-    number: Regex,
+    numbers: NumberReader,
     max_tokens: usize,
 }
 
@@ -23,41 +22,35 @@ impl<'recipe> Rule<'recipe> {
     pub fn new(settings: &'recipe RewardRule, max_tokens: usize) -> Result<Self> {
         let compile = |pattern| Regex::new(pattern).map_err(|error| Error::Input(error.to_string()));
         let pattern = settings.pattern.as_deref().map(compile).transpose()?;
-        Ok(Self { settings, pattern, number: compile(NUMBER)?, max_tokens })
+        Ok(Self { settings, pattern, numbers: NumberReader::new()?, max_tokens })
     }
 
     /// Returns the row's right answer, if the rule needs one. An error's text continues "row 3 of data.train".
     pub fn expected(&self, fields: &Map<String, Value>) -> Result<String, String> {
         let kind = self.settings.kind;
         let column = self.settings.column.as_deref().unwrap_or("answer");
-        let loosely = || {
-            fields.iter().find(|(name, _)| name.trim().eq_ignore_ascii_case(column)).map(|(_, value)| value)
-        };
-        let text = match fields.get(column).or_else(loosely) {
+        let text = match find_field(fields, column) {
             _ if !matches!(kind, RewardKind::Exact | RewardKind::Number) => return Ok(String::new()),
             Some(Value::String(text)) => text.trim().into(),
             Some(Value::Null) => String::new(),
             Some(other) => other.to_string(),
             None => {
-                let known: Vec<_> = fields.keys().map(String::as_str).collect();
                 return Err(format!(
                     "has no `{column}` for the reward `{}`. Set its column to one of {}",
                     self.settings.name(),
-                    known.join(", ")
+                    field_names(fields).join(", ")
                 ));
             }
         };
         match kind {
-            RewardKind::Number if self.last_number(&text).is_none() => {
+            RewardKind::Number if !text.contains(|letter: char| letter.is_ascii_digit()) => {
                 Err(format!("has no number in `{column}`"))
             }
-            // In 1,5 or 3/4 only the last number would count.
-            RewardKind::Number
-                if self.number.find_iter(&text).count() > 1
-                    && !text.contains(|letter: char| letter.is_alphabetic() || "#=".contains(letter)) =>
-            {
-                Err(format!("has {text:?} in `{column}`, which is not one number with a decimal point"))
-            }
+            RewardKind::Number if self.numbers.of_reference(&text).is_none() => Err(format!(
+                "has {:?} in `{column}`, which is not one number with a decimal point, nor a fraction. To compare \
+                 expressions, use a reward of the kind `program`",
+                text.chars().take(80).collect::<String>()
+            )),
             _ if text.is_empty() => Err(format!("has nothing in `{column}`")),
             _ => Ok(text),
         }
@@ -66,30 +59,68 @@ impl<'recipe> Rule<'recipe> {
     pub fn grade(&self, Rollout { prompt, completion }: &Rollout) -> f64 {
         let expected = self.expected(&prompt.columns).unwrap_or_default();
         let text = completion.text.as_str();
+        // A pattern may expect the tag with which the template has already opened the completion.
+        let opened = format!("{}{text}", prompt.opening_tag);
         let given = match &self.pattern {
-            Some(pattern) => {
-                let last = pattern.captures_iter(text).last();
-                last.and_then(|found| found.iter().skip(1).flatten().next().or(found.get(0)))
-                    .map(|found| found.as_str())
-            }
+            Some(pattern) => last_match(pattern, text).or_else(|| last_match(pattern, &opened)),
             None => Some(text),
         };
-        match (self.settings.kind, self.settings.target) {
-            (_, Some(target)) => -(completion.tokens.len().abs_diff(target) as f64) / self.max_tokens as f64,
-            (RewardKind::Exact, _) => f64::from(given.map(str::trim) == Some(&expected)),
-            (RewardKind::Number, _) => {
-                let both = given.and_then(|given| self.last_number(given)).zip(self.last_number(&expected));
+        match self.settings.kind {
+            RewardKind::Length => {
+                -(completion.tokens.len().abs_diff(self.settings.target.unwrap_or(0)) as f64)
+                    / self.max_tokens as f64
+            }
+            RewardKind::Exact => f64::from(given.map(str::trim) == Some(&expected)),
+            RewardKind::Number => {
+                let both = given
+                    .and_then(|given| self.numbers.of_completion(given))
+                    .zip(self.numbers.of_reference(&expected));
                 f64::from(both.is_some_and(|(ours, theirs)| {
                     (ours - theirs).abs() <= self.settings.tolerance.unwrap_or(TOLERANCE)
                 }))
             }
-            _ => f64::from(given.is_some()),
+            RewardKind::Regex => f64::from(given.is_some()),
+            // `Rewards::grade` computes these two for a whole batch.
+            RewardKind::Model | RewardKind::Program => f64::NAN,
         }
     }
+}
 
-    fn last_number(&self, text: &str) -> Option<f64> {
-        self.number.find_iter(text).last()?.as_str().replace(',', "").parse().ok()
+/// Returns the first group of the pattern's last match, or all of that match if it has no group.
+fn last_match<'text>(pattern: &Regex, text: &'text str) -> Option<&'text str> {
+    let found = pattern.captures_iter(text).last()?;
+    found.iter().skip(1).flatten().next().or(found.get(0)).map(|part| part.as_str())
+}
+
+/// Returns a column's value, or a nested field's by a path such as `reward_model.ground_truth`. Names match in any
+/// case, and a cell may hold its fields as JSON text.
+fn find_field(fields: &Map<String, Value>, path: &str) -> Option<Value> {
+    let loosely = |name: &str| {
+        fields.iter().find(|(key, _)| key.trim().eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    };
+    let named = |name: &str| fields.get(name).or_else(|| loosely(name));
+    let nested = |(dot, _)| find_field(&nested_fields(named(&path[..dot])?)?, &path[dot + 1..]);
+    named(path).cloned().or_else(|| path.match_indices('.').find_map(nested))
+}
+
+/// Returns the fields of a dict, or the items of a list under their indices.
+fn nested_fields(value: &Value) -> Option<Map<String, Value>> {
+    match parse_structured(value).ok()? {
+        Value::Object(fields) => Some(fields),
+        Value::Array(items) => {
+            Some(items.into_iter().enumerate().map(|(index, item)| (index.to_string(), item)).collect())
+        }
+        _ => None,
     }
+}
+
+/// Returns the names of a row's columns, with the fields of each that is a dict in place of that column.
+fn field_names(fields: &Map<String, Value>) -> Vec<String> {
+    let names_of = |(name, value): (&String, &Value)| match value.as_object() {
+        Some(nested) => field_names(nested).iter().map(|field| format!("{name}.{field}")).collect(),
+        None => vec![name.clone()],
+    };
+    fields.iter().flat_map(names_of).collect()
 }
 
 #[cfg(test)]
@@ -102,7 +133,11 @@ mod tests {
 
     fn grade(rule: Value, expected: Value, completion: &str) -> f64 {
         let completion = &Completion { text: completion.into(), tokens: vec![0; 72], finished: true };
-        let prompt = &PromptRow { row: 0, columns: [("answer".into(), expected)].into_iter().collect() };
+        let prompt = &PromptRow {
+            row: 0,
+            opening_tag: "<think>\n".into(),
+            columns: [("answer".into(), expected)].into_iter().collect(),
+        };
         Rule::new(&serde_json::from_value(rule).unwrap(), 512).unwrap().grade(&Rollout { prompt, completion })
     }
 
@@ -120,6 +155,26 @@ mod tests {
             (json!(5), "the end.5", 1.0),
             (json!(1e21), "1e21", 1.0),
             (json!(0), "none", 0.0),
+            (json!(r"\frac{3}{2}"), r"\boxed{\frac{1}{2}}", 0.0),
+            (json!(r"\frac{1}{2}"), r"\boxed{2}", 0.0),
+            (json!(r"\frac{1}{2}"), r"so $\boxed{\dfrac12}$.", 1.0),
+            (json!(r"$-\frac{3}{2}$"), r"\boxed{-1\frac{1}{2}}", 1.0),
+            (json!(7), r"\boxed{7} on day 3", 1.0),
+            (json!(3), r"\boxed{3}, no: \boxed{x = 7 \text{ cm}^2}", 0.0),
+            (json!(7), r"\boxed{3}, no: \boxed{x = 7 \text{ cm}^2}", 1.0),
+            (json!(2400), "2{,}400", 1.0),
+            (json!(1e6), r"\boxed{\$1\,000\,000}", 1.0),
+            (json!(90), r"\(90^\circ\)", 1.0),
+            (json!(-5), "-$5", 1.0),
+            (json!(-7), "−7", 1.0),
+            (json!(0.75), "3/4", 1.0),
+            (json!(4), "3/4", 0.0),
+            (json!(3), r"\boxed{2\sqrt{3}}", 0.0),
+            (json!(3), r"It is 2\sqrt{3}.", 0.0),
+            (json!(2), r"It is \frac{\pi}{2}.", 0.0),
+            (json!(3), r"\boxed{2, 3}", 0.0),
+            (json!(5), "**$5/day**", 1.0),
+            (json!("The total is 72."), "72", 1.0),
         ];
         for (expected, completion, reward) in cases {
             assert_eq!(grade(json!({ "kind": "number" }), expected, completion), reward, "{completion}");
@@ -135,8 +190,29 @@ mod tests {
             |text: &str| rule.expected(&[("Answer ".into(), json!(text))].into_iter().collect()).is_ok();
         assert_eq!(
             ["1,500", "1,5", "3/4", "1 500", "12:30", ""].map(is_read),
-            [true, false, false, false, false, false]
+            [true, false, true, false, false, false]
         );
+        for expression in
+            [r"2\sqrt{3}", r"\frac{\pi}{2}", "x^2+1", "2x", "x-1", "(1, 2)", r"so it is \boxed{3\pi}", "1/0"]
+        {
+            let reason =
+                rule.expected(&[("answer".into(), json!(expression))].into_iter().collect()).unwrap_err();
+            assert!(reason.contains("`program`"), "{expression}: {reason}");
+        }
+    }
+
+    #[test]
+    fn a_nested_field_holds_the_reference_answer() {
+        let rule = json!({ "kind": "number", "column": "answer.ground_truth" });
+        for cell in [json!({ "ground_truth": "7" }), json!("{'ground_truth': 7}")] {
+            assert_eq!(["7", "8"].map(|text| grade(rule.clone(), cell.clone(), text)), [1.0, 0.0]);
+        }
+    }
+
+    #[test]
+    fn a_pattern_sees_the_tag_that_the_template_has_opened() {
+        let rule = json!({ "kind": "regex", "pattern": "(?s)^<think>.*</think>" });
+        assert_eq!(["Hm.</think>Yes", "Yes"].map(|text| grade(rule.clone(), json!(null), text)), [1.0, 0.0]);
     }
 
     #[test]
