@@ -1,4 +1,4 @@
-//! What makes a stopped run the same run as a new one, and makes ranks parts of the same job.
+//! A run's settings and the hashes of its inputs, which are compared on resuming and across ranks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -60,7 +60,9 @@ impl RunFingerprint {
     }
 
     fn from_keys(command: &str, recipe: &Recipe, mut settings: Keys) -> Self {
-        if let Some(HeldOut::Files(_)) = recipe.data.eval {
+        // Held-out files count by their content, so only their presence is a setting.
+        if let Some(HeldOut::Files(_) | HeldOut::Named(_)) = recipe.data.eval {
+            settings.retain(|key, _| !key.starts_with("data.eval."));
             settings.insert("data.eval".into(), "files".into());
         }
         settings.insert("command".into(), command.into());
@@ -76,9 +78,26 @@ impl RunFingerprint {
     pub fn with_adapter(mut self, adapter: Option<&Adapter>) -> Self {
         if let Some(adapter) = adapter {
             self.settings.insert("lora".into(), "on".into());
-            self.settings.extend(adapter.describe().map(|(key, value)| (format!("lora.{key}"), value)));
+            self.settings
+                .extend(adapter.describe().into_iter().map(|(key, value)| (format!("lora.{key}"), value)));
         }
         self
+    }
+
+    /// Takes the hash of one input from `stored`, and returns whether it differed.
+    pub fn keep_content_of(&mut self, stored: &Self, key: &str) -> bool {
+        let Some(hash) = stored.contents.get(key) else { return false };
+        self.contents.insert(key.into(), hash.clone()).as_ref() != Some(hash)
+    }
+
+    /// Describes how the two runs' adapters differ in what their weights mean, or returns `None`.
+    pub(super) fn adapter_differences(&self, other: &Self, places: [&str; 2]) -> Option<String> {
+        let [ours, theirs] = [self, other].map(|side| {
+            let mut settings = side.settings.clone();
+            settings.retain(|key, _| key.starts_with("lora") && key != "lora.dropout");
+            Self { settings, ..Self::default() }
+        });
+        ours.differences(&theirs, places)
     }
 
     /// Returns whether the two agree on every setting that both have.
@@ -96,10 +115,9 @@ impl RunFingerprint {
         let show = |value: &Value| if value.is_null() { "unset".into() } else { value.to_string() };
         let mut differences = Vec::new();
         for key in self.settings.keys().chain(other.settings.keys()).collect::<BTreeSet<_>>() {
-            if let Some(ours) = self.settings.get(key).or(defaults.get(key))
-                && let Some(theirs) = other.settings.get(key).or(defaults.get(key))
-                && ours != theirs
-            {
+            let [ours, theirs] =
+                [self, other].map(|side| side.settings.get(key).or(defaults.get(key)).unwrap_or_default());
+            if ours != theirs {
                 differences.push(format!(
                     "{key} is {} {our_place} and {} {their_place}",
                     show(ours),

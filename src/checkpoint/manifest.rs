@@ -44,7 +44,7 @@ pub(crate) struct Manifest {
     /// The number of optimizer updates, which AdamW's bias correction needs. A skipped step makes none.
     pub updates: u64,
     #[serde(rename = "timetable")]
-    schedule: LrSchedule,
+    pub schedule: LrSchedule,
     pub precision: Precision,
     #[serde(rename = "identity")]
     pub fingerprint: RunFingerprint,
@@ -102,6 +102,11 @@ impl Manifest {
         }
         serde_json::from_value(json.into())
             .map_err(|error| Unusable::Damaged(format!("{}: {error}", path.display())))
+    }
+
+    /// Returns a hash of all that the checkpoint holds.
+    pub fn content_hash(&self) -> String {
+        fingerprint(&self.checksums)
     }
 
     /// Checks this rank's share of the files against their checksums.
@@ -163,7 +168,8 @@ impl Manifest {
         for name in policy.assets.write_for_checkpoint(staged.path())? {
             // The model card is for people, who may add to it, so it has no checksum here.
             if name != CARD {
-                self.checksums.insert(name.into(), checksum(&staged.path().join(name))?);
+                let checksum = checksum(&staged.path().join(&name))?;
+                self.checksums.insert(name, checksum);
             }
         }
         let mut json = serde_json::to_value(&self).writing(staged.path())?;

@@ -1,6 +1,8 @@
 //! Checkpoints, and the output folder that holds them: saving, resuming, retention, and what makes a run the same run.
 
+mod clock;
 mod fingerprint;
+mod init_from;
 mod manifest;
 pub(crate) mod names;
 mod origin;
@@ -9,9 +11,13 @@ mod resume;
 pub(crate) mod retention;
 mod state;
 
+pub(crate) use clock::Clock;
 pub(crate) use fingerprint::{FingerprintedModel, RunFingerprint};
+pub(crate) use init_from::{InitialCheckpoint, InitialFacts};
 pub(crate) use manifest::{Best, Manifest, Progress};
 pub(crate) use origin::Origin;
 pub(crate) use output::OutputDir;
-pub(crate) use resume::{ResumePoint, find_resume_point, latest_valid_checkpoint, pins_of_previous_run};
+pub(crate) use resume::{
+    ResumePoint, find_checkpoint, find_resume_point, latest_valid_checkpoint, pins_of_previous_run,
+};
 pub(crate) use state::{RunState, RunStatus};

@@ -1,5 +1,7 @@
 //! Where a run's frozen parameters come from. A checkpoint does not hold them, so an export must find them again.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use super::FingerprintedModel;
@@ -20,6 +22,9 @@ pub(crate) struct Origin {
     /// The name of every tensor of the adapter, trained or not.
     pub adapter_tensors: Vec<String>,
     pub has_frozen_adapter: bool,
+    /// The ids of the tokens that were added to the base's vocabulary.
+    #[serde(default)]
+    pub new_tokens: Range<usize>,
 }
 
 impl Origin {
@@ -41,6 +46,7 @@ impl Origin {
             seed: source.seed,
             base_fingerprint: policy.base_fingerprint.clone(),
             fingerprint: policy.fingerprint.clone(),
+            new_tokens: source.new_tokens(),
             has_frozen_adapter: adapter_params().any(|param| param.frozen),
             adapter_tensors: adapter_params().map(|param| param.name.clone()).collect(),
         })

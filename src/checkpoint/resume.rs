@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::manifest::Unusable;
-use super::names::{MODEL, checkpoint_path, saved_steps};
+use super::names::{MANIFEST, MODEL, checkpoint_path, saved_steps};
 use super::{Manifest, OutputDir, RunFingerprint, RunState, RunStatus};
 use crate::distributed::World;
 use crate::error::{AtPath, Result, bad_input};
@@ -22,13 +22,13 @@ pub(crate) struct ResumePoint {
     pub stale: Vec<PathBuf>,
 }
 
-/// Returns the Hub commits of the run in `folder`, if that run may be continued. `settings` is all that is known of
+/// Returns the pins of the run in `folder`, if that run may be continued. `settings` is all that is known of
 /// the new run before its inputs are read.
 pub(crate) fn pins_of_previous_run(folder: &Path, settings: &RunFingerprint, overwrite: bool) -> Pins {
     let may_continue = |state: &RunState| {
         !overwrite || (state.status != RunStatus::Finished && state.fingerprint.has_settings_of(settings))
     };
-    RunState::read(folder).filter(may_continue).map(|state| state.pins).unwrap_or_default()
+    RunState::read(folder).filter(may_continue).map_or_else(Pins::of_new_run, |state| state.pins.resumed())
 }
 
 /// Collective. Even with `overwrite` an unfinished run is resumed, since a job script runs again after every stop.
@@ -119,4 +119,22 @@ fn set_aside(world: &World, damaged: &[(PathBuf, String)], report: &dyn Reporter
         })?;
     }
     Ok(())
+}
+
+/// Reads and verifies the checkpoint at `path`. A run's folder stands for its latest checkpoint that is whole.
+pub(crate) fn find_checkpoint(path: &Path, report: &dyn Reporter) -> Result<Option<(PathBuf, Manifest)>> {
+    let verified = |folder: PathBuf| {
+        let manifest = Manifest::read(&folder)?;
+        manifest.verify(&folder, 0, 1).map(|()| Some((folder, manifest)))
+    };
+    if path.join(MANIFEST).exists() {
+        return verified(path.into());
+    }
+    for step in saved_steps(path)? {
+        match verified(checkpoint_path(path, step)) {
+            Ok(found) => return Ok(found),
+            Err(error) => report.warn(&format!("the checkpoint of step {step} is passed over: {error}")),
+        }
+    }
+    Ok(None)
 }

@@ -37,7 +37,7 @@ impl RunState {
     }
 
     /// Returns the run that a folder holds. A checkpoint can stand in for a lost run.json.
-    pub(super) fn read(folder: &Path) -> Option<Self> {
+    pub fn read(folder: &Path) -> Option<Self> {
         read_json(&folder.join(RUN_JSON)).ok().or_else(|| {
             let steps = saved_steps(folder).ok()?;
             let manifest =

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 #[derive(Clone)]
-pub(super) struct Clock {
+pub(crate) struct Clock {
     began: Instant,
     last_save: Instant,
     /// The step of the latest checkpoint, or 0 if there is none.
@@ -45,7 +45,7 @@ impl Clock {
     }
 
     /// Returns whether a save that is due, one more step and the save after it might end after `limit`.
-    pub fn is_near(&self, limit: Duration) -> bool {
+    pub fn must_stop_before(&self, limit: Duration) -> bool {
         let save = self.longest_save.unwrap_or(self.estimated_save);
         self.began.elapsed() + self.longest_step + 2 * save >= limit
     }
