@@ -1,13 +1,17 @@
 //! The recipe's training and held-out data, as tokens.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use crate::data::{DataKind, Preparer, Split, Tokenizer};
-use crate::error::Result;
+use crate::data::{DataKind, Preparer, Split, SplitChoice, TemplateMarkers, Templates, Tokenizer};
+use crate::error::{Result, bad_input};
 use crate::hub::Pins;
-use crate::recipe::{HeldOut, Recipe};
+use crate::model::ModelSource;
+use crate::objective::RolloutSettings;
+use crate::recipe::{DataSource, HeldOut, Recipe};
 use crate::reporter::Reporter;
-use crate::storage::read_text;
+use crate::rollout::{Rewards, check_rows};
+use crate::storage::fingerprint;
 
 const FILES_NAMED: usize = 5;
 /// A warning lists at most this many ranges of row numbers.
@@ -17,9 +21,11 @@ pub(crate) struct Datasets {
     pub tokenizer: Rc<Tokenizer>,
     pub train: Split,
     pub held_out: Option<Split>,
-    pub(super) template_fingerprint: String,
-    /// The text of the chat template, if the recipe names a file.
-    pub(super) own_template: Option<String>,
+    /// The parts of `held_out` that `data.eval` names, in order.
+    pub(super) named_held_out: Vec<(String, Split)>,
+    pub(super) templates: Templates,
+    /// The markers of the chat template, if any row is a chat.
+    markers: Option<TemplateMarkers>,
 }
 
 impl Datasets {
@@ -37,8 +43,10 @@ impl Datasets {
             settings.max_length = settings.max_length.saturating_sub(recipe.generation.max_tokens).max(1);
             settings.min_prompt_length = None;
         }
+        let templates = Templates::chosen(&tokenizer, &settings, pins, report)?;
         let preparer = Preparer {
             tokenizer: &tokenizer,
+            templates: &templates,
             settings: &settings,
             purpose: kind,
             cache_dir: recipe.cache_dir(),
@@ -46,20 +54,106 @@ impl Datasets {
             report,
         };
 
-        let whole = Split::whole(preparer.prepare(&recipe.data.train, &["train"])?);
-        let (train, held_out) = match recipe.data.eval.as_ref().filter(|_| kind != DataKind::Scoring) {
-            None => (whole, None),
-            Some(HeldOut::Files(files)) => {
-                (whole, Some(Split::whole(preparer.prepare(files, &["validation", "test", "eval"])?)))
-            }
-            Some(HeldOut::Fraction(share)) => {
-                let (train, held_out) = whole.hold_out(*share, recipe.train.seed)?;
-                (train, Some(held_out))
-            }
+        let choice = SplitChoice {
+            subset: settings.subset.as_deref(),
+            split: settings.split.as_deref(),
+            usual_splits: &["train"],
         };
-        let own_template = preparer.template_file().map(read_text).transpose()?;
-        let template_fingerprint = preparer.template_fingerprint()?;
-        Ok(Self { tokenizer, train, held_out, template_fingerprint, own_template })
+        let mut train = Split::whole(preparer.prepare(&settings.train.0, choice)?);
+        let mut held_out = None;
+        let mut named_held_out = Vec::new();
+        match settings.eval.clone().filter(|_| kind != DataKind::Scoring) {
+            None => {}
+            Some(HeldOut::Fraction(share)) => {
+                let held;
+                (train, held) = train.hold_out(share, recipe.train.seed)?;
+                held_out = Some(held);
+            }
+            Some(mut sets) => {
+                let sources: Vec<_> = sets.sources_mut().map(|source| source.clone()).collect();
+                let choice = SplitChoice {
+                    split: settings.eval_split.as_deref(),
+                    usual_splits: &["validation", "test", "eval"],
+                    ..choice
+                };
+                let all = held_out.insert(Split::whole(preparer.prepare(&sources, choice)?));
+                named_held_out = split_by_name(all, &sets)?;
+            }
+        }
+        // Scoring gives each row one line, however often it is trained on.
+        if kind != DataKind::Scoring && settings.train.0.iter().any(|source| source.weight.is_some()) {
+            let weights: Vec<_> =
+                settings.train.0.iter().map(|source| source.weight.unwrap_or(1.0)).collect();
+            train = train.weighted(&weights, recipe.train.seed);
+        }
+
+        let markers = templates.markers(&tokenizer).filter(|_| train.dataset.summary.has_chats());
+        Ok(Self { tokenizer, train, held_out, named_held_out, templates, markers })
+    }
+
+    /// Returns the token with which the chat template ends a turn, if the rows are chats.
+    pub fn end_of_turn(&self) -> Option<u32> {
+        self.markers.as_ref()?.end_of_turn
+    }
+
+    /// Returns the chat template's tokens in the training rows, if `model` was never trained to end a turn as this
+    /// template does. That is the sign of a base model, whose rows for all these tokens mean nothing yet.
+    pub(super) fn tokens_new_to(&self, model: &ModelSource, report: &dyn Reporter) -> Result<BTreeSet<u32>> {
+        let tokenizer = &self.tokenizer;
+        let mut known = model.end_tokens(report)?;
+        known.extend(tokenizer.eos());
+        let Some(end_of_turn) = self.end_of_turn().filter(|token| !known.contains(token)) else {
+            return Ok(BTreeSet::new());
+        };
+        known.extend(tokenizer.bos());
+        let is_in_template = |token: &u32| {
+            let text = tokenizer.decode(&[*token]);
+            !text.trim().is_empty() && self.templates.sources.values().any(|source| source.contains(&text))
+        };
+        let in_rows = self.train.dataset.summary.added_tokens.iter().copied();
+        Ok(in_rows
+            .filter(|token| !known.contains(token))
+            .filter(is_in_template)
+            .chain([end_of_turn])
+            .collect())
+    }
+
+    /// Refuses rows with a token for which `model` has no row.
+    pub fn require_known_tokens(&self, model: &ModelSource) -> Result<()> {
+        let largest =
+            self.splits_by_source().map(|split| split.dataset.summary.largest_token).max().unwrap_or(0);
+        let vocabulary = model.spec.vocabulary;
+        if largest as usize >= vocabulary {
+            bad_input!(
+                "the tokenizer gives the token {largest}, but {} has a vocabulary of {vocabulary}. To grow it, name that token in \
+                 model.add_tokens",
+                model.repo.name()
+            );
+        }
+        Ok(())
+    }
+
+    /// Refuses a row that the rewards could not grade.
+    pub fn require_gradable(&self, settings: &RolloutSettings, recipe: &Recipe) -> Result<()> {
+        let rewards = Rewards::new(settings, recipe.generation.max_tokens, None)?;
+        check_rows(&rewards, &self.train, "data.train")?;
+        self.held_out.as_ref().map_or(Ok(()), |held_out| check_rows(&rewards, held_out, "data.eval"))
+    }
+
+    /// Yields the recipe key of each source of rows, with a hash of its content and of the options that choose its rows.
+    pub(super) fn content_hashes(&self, recipe: &Recipe) -> impl Iterator<Item = (&'static str, String)> {
+        let mut held_out = recipe.data.eval.clone();
+        let names: Vec<_> = held_out.iter().flat_map(HeldOut::names).cloned().collect();
+        let options = |source: &DataSource| (source.weight, source.limit);
+        let of_held_out =
+            held_out.iter_mut().flat_map(HeldOut::sources_mut).map(|source| options(source)).collect();
+        let of_train: Vec<_> = recipe.data.train.0.iter().map(options).collect();
+        let keys = [("data.train", of_train, Vec::new()), ("data.eval", of_held_out, names)];
+        keys.into_iter().zip(self.splits_by_source()).map(|((key, options, names), split)| {
+            let content = &split.dataset.source_fingerprint;
+            let has_options = !names.is_empty() || options.iter().any(|options| *options != (None, None));
+            (key, if has_options { fingerprint(&(content, options, names)) } else { content.clone() })
+        })
     }
 
     /// Yields the training split, and then the held-out one if it comes from other files.
@@ -88,6 +182,8 @@ impl Datasets {
         }
         if let Some(held_out) = &self.held_out {
             lines.push(format!("{} rows to train on, {} held out", self.train.len(), held_out.len()));
+        } else if self.train.len() as u64 != self.train.dataset.summary.kept {
+            lines.push(format!("{} rows to train on in each epoch", self.train.len()));
         }
         lines
     }
@@ -104,6 +200,46 @@ impl Datasets {
         if let Some(leaked @ 1..) = self.held_out.as_ref().map(|held| held.shared_prompts(&self.train)) {
             lines.push(format!("{leaked} held-out rows have a prompt that is also trained on"));
         }
+        lines.extend(self.template_warning());
+        let unused = self.templates.unused_variables();
+        lines
+            .extend(unused.map(|name| {
+                format!("the chat template does not read `{name}` of data.chat_template_kwargs")
+            }));
         lines
     }
+
+    /// Says what would keep the model from learning the chat template's format.
+    fn template_warning(&self) -> Option<String> {
+        let TemplateMarkers { end_of_turn, unknown } = self.markers.as_ref()?;
+        // A model's own template may spell out a marker on purpose, as Llama 2's does with [INST].
+        if !unknown.is_empty()
+            && (self.templates.sources != self.tokenizer.templates || end_of_turn.is_none())
+        {
+            return Some(format!(
+                "the chat template's markers {} are not in the vocabulary, and are trained as ordinary text. To make them \
+                 tokens, set model.add_tokens = {unknown:?}",
+                unknown.join(", ")
+            ));
+        }
+        let warning =
+            "the chat template ends a turn with no special token, so the model cannot learn to stop";
+        end_of_turn.is_none().then(|| warning.into())
+    }
+}
+
+/// Returns each named set's part of all the held-out rows.
+fn split_by_name(all: &Split, held_out: &HeldOut) -> Result<Vec<(String, Split)>> {
+    let HeldOut::Named(sets) = held_out else { return Ok(Vec::new()) };
+    let mut named = Vec::new();
+    let mut first = 0;
+    for (name, files) in sets {
+        let split = all.of_sources(first..first + files.0.len());
+        if split.len() == 0 {
+            bad_input!("data.eval.{name} has no usable row");
+        }
+        named.push((name.clone(), split));
+        first += files.0.len();
+    }
+    Ok(named)
 }

@@ -1,21 +1,20 @@
 //! Opens and checks all that a command reads, before any weights are loaded.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::{Datasets, PolicyUse, SourceOpener};
 use crate::checkpoint::{FingerprintedModel, RunFingerprint};
-use crate::data::{DataKind, Tokenizer};
+use crate::data::{DataKind, Tokenizer, is_template_keyword, read_templates};
 use crate::distributed::World;
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
-use crate::model::{Adapter, CHAT_TEMPLATE, ModelSource, TokenizerChoice};
+use crate::model::ModelSource;
 use crate::objective::{FrozenRole, RolloutSettings};
 use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::{Reporter, Silent};
-use crate::rollout::{Rewards, check_rows};
-use crate::storage::{fingerprint, read_text};
+use crate::storage::fingerprint;
 
 /// The inputs that a command asks for.
 #[derive(Clone, Copy)]
@@ -26,12 +25,15 @@ pub(crate) struct InputNeeds<'run> {
     /// The rollouts whose rewards must be able to grade every row.
     pub rollouts: Option<&'run RolloutSettings>,
     pub shared_base: Option<&'run OpenBase>,
+    /// Token ids that override those which `lora.train_tokens = "auto"` would choose from the data.
+    pub trained_tokens: Option<&'run BTreeSet<u32>>,
 }
 
 /// The files of a base model that were opened and checked once, for many runs.
 pub(crate) struct OpenBase {
     pub(super) model: FingerprintedModel,
     pub(super) tokenizer: Rc<Tokenizer>,
+    pub(super) tokens_with_zero_rows: BTreeSet<u32>,
 }
 
 pub(crate) struct FrozenInput {
@@ -61,7 +63,9 @@ impl Inputs {
         RunFingerprint::of_job(command, recipe).require_same_on_all_ranks(world)?;
         let inputs =
             first_rank_first(world, pins, |pins| Self::open_on_this_rank(recipe, needs, pins, report))?;
-        RunFingerprint::default().with_contents(inputs.content_hashes()).require_same_on_all_ranks(world)?;
+        RunFingerprint::default()
+            .with_contents(inputs.content_hashes(recipe))
+            .require_same_on_all_ranks(world)?;
 
         inputs.datasets.report(report);
         for line in inputs.adapter_warnings() {
@@ -79,41 +83,47 @@ impl Inputs {
     ) -> Result<Self> {
         let shared_base = needs.shared_base.map(|base| &base.model.source);
         let opener = SourceOpener { recipe, shared_base, finds_tokenizers: true, pins, report };
-        let base = opener.base(&recipe.model)?;
+        let model = opener.model()?;
         let tokenizer = match needs.shared_base {
             Some(shared) => shared.tokenizer.clone(),
-            None => Rc::new(base.load_tokenizer(TokenizerChoice::Configured, report)?),
+            None => Rc::new(model.load_tokenizer(report)?),
         };
 
-        let mut policy = None;
-        if let Some(usage) = needs.policy {
-            let source = policy.insert(opener.policy(base.clone(), usage, tokenizer.padding())?);
-            if !usage.is_classifier {
-                source.require_language_model()?;
-            }
-        }
-        let trained_policy = policy.as_ref().filter(|_| needs.policy.is_some_and(|usage| usage.is_trained));
+        let mut policy = match needs.policy {
+            Some(usage) if usage.is_classifier => Some(opener.classifier(&model, tokenizer.padding())?),
+            Some(_) => model.require_language_model().map(|()| Some(model.clone()))?,
+            None => None,
+        };
+        // The data decides which tokens' rows are trained, so this first form of the policy only checks the recipe.
+        let is_trained = needs.policy.is_some_and(|usage| usage.is_trained);
+        let checked = policy
+            .as_ref()
+            .filter(|_| is_trained)
+            .map(|policy| policy.for_training(recipe, &BTreeSet::new()))
+            .transpose()?;
         let mut frozen_sources = Vec::new();
         for &declared in needs.frozen {
-            let source = opener.frozen(declared, trained_policy)?;
+            let source = opener.frozen(declared, &model, checked.as_ref())?;
             if declared.gives_logprobs() {
-                require_same_tokens(declared.role, &source, &base, &tokenizer, report)?;
+                require_same_tokens(declared.role, &source, &model, &tokenizer, report)?;
             }
             frozen_sources.push((declared, source));
         }
 
         let datasets = Datasets::open(tokenizer, recipe, needs.data, pins, report)?;
-        if let Some(settings) = needs.rollouts {
-            let rewards = Rewards::new(settings, recipe.generation.max_tokens, None)?;
-            check_rows(&rewards, &datasets.train, "data.train")?;
-            if let Some(held_out) = &datasets.held_out {
-                check_rows(&rewards, held_out, "data.eval")?;
+        match needs.rollouts.map(|settings| datasets.require_gradable(settings, recipe)) {
+            Some(Err(error)) if pins.is_of_first_release() => {
+                report.warn(&format!("{error}. Such rows get a reward of 0"))
             }
+            checked => checked.unwrap_or(Ok(()))?,
+        }
+        if let Some(policy) = policy.as_mut().filter(|_| is_trained) {
+            *policy = with_trained_tokens(policy, recipe, &datasets, needs, pins, report)?;
         }
 
         let cache_dir = recipe.cache_dir();
         let hash_language_model = |source: ModelSource| {
-            require_known_tokens(&source, &datasets)?;
+            datasets.require_known_tokens(&source)?;
             match needs.shared_base {
                 Some(base) => {
                     FingerprintedModel::on_base(source, base.model.base_fingerprint.clone(), &cache_dir)
@@ -127,7 +137,7 @@ impl Inputs {
             let input = if declared.gives_logprobs() {
                 FrozenInput { declared, model: hash_language_model(source)?, tokenizer: None }
             } else {
-                let tokenizer = Some(source.load_tokenizer(TokenizerChoice::LastTrained, report)?);
+                let tokenizer = Some(source.load_tokenizer(report)?);
                 FrozenInput {
                     declared,
                     model: FingerprintedModel::new(source, &cache_dir, report)?,
@@ -150,13 +160,11 @@ impl Inputs {
     }
 
     /// Returns a hash of each input's content, under the recipe key that names the input.
-    pub(super) fn content_hashes(&self) -> BTreeMap<String, String> {
+    pub(super) fn content_hashes(&self, recipe: &Recipe) -> BTreeMap<String, String> {
         let datasets = &self.datasets;
-        let mut hashes = BTreeMap::new();
-        for (key, split) in ["data.train", "data.eval"].into_iter().zip(datasets.splits_by_source()) {
-            hashes.insert(key.into(), split.dataset.source_fingerprint.clone());
-        }
-        hashes.insert("data.template".into(), datasets.template_fingerprint.clone());
+        let mut hashes: BTreeMap<_, _> =
+            datasets.content_hashes(recipe).map(|(key, hash)| (key.to_owned(), hash)).collect();
+        hashes.insert("data.template".into(), datasets.templates.fingerprint());
         hashes.insert("model.tokenizer".into(), datasets.tokenizer.fingerprint.clone());
         for (role, model) in self.models() {
             hashes.insert(role.key("path"), model.fingerprint.clone());
@@ -174,16 +182,15 @@ impl Inputs {
     pub fn paths(&self, recipe: &Recipe) -> Vec<PathBuf> {
         let mut paths = Vec::new();
         for (_, FingerprintedModel { source, .. }) in self.models() {
-            let adapter = source.adapter.as_ref().and_then(Adapter::repo);
-            let repos = [&*source.repo, source.tokenizer_repo()].into_iter().chain(adapter);
+            let repos = [&*source.repo, source.tokenizer_repo()].into_iter().chain(source.adapter_repo());
             paths.extend(repos.filter_map(Repo::folder).map(PathBuf::from));
         }
         for split in self.datasets.splits_by_source() {
             paths.extend(split.dataset.source_paths.iter().cloned());
         }
-        if self.datasets.own_template.is_some() {
-            paths.push(PathBuf::from(&recipe.data.template));
-        }
+        paths
+            .extend(Some(&recipe.data.template).filter(|name| !is_template_keyword(name)).map(PathBuf::from));
+        paths.extend(recipe.train.init_from.clone());
         paths
     }
 
@@ -202,13 +209,13 @@ impl Inputs {
     }
 
     fn other_template_warning(&self, source: &ModelSource) -> Option<String> {
-        let path = source.adapter.as_ref()?.repo()?.find(CHAT_TEMPLATE, &Silent).ok()??;
-        let in_use = self.datasets.own_template.as_deref().or(self.datasets.tokenizer.default_template());
-        let differs = Some(read_text(&path).ok()?.trim()) != in_use.map(str::trim);
-        differs.then(|| {
+        let adapter = source.adapter_repo()?;
+        let trained_with = read_templates(adapter, &Silent).ok()?.remove("default")?;
+        let in_use = self.datasets.templates.sources.get("default");
+        (Some(trained_with.trim()) != in_use.map(|source| source.trim())).then(|| {
             format!(
                 "the adapter has another chat template. To use it, set data.template to {}",
-                path.display()
+                adapter.name()
             )
         })
     }
@@ -228,7 +235,7 @@ fn require_same_tokens(
     }
     // A frozen model needs no tokenizer of its own, so one that does not load is no fault.
     if frozen.repo.name() != base.repo.name()
-        && let Ok(own) = frozen.load_tokenizer(TokenizerChoice::Configured, report)
+        && let Ok(own) = frozen.load_tokenizer(report)
         && !tokenizer.agrees_with(&own)
     {
         bad_input!("the {role} {} has another vocabulary than {}", frozen.repo.name(), base.repo.name());
@@ -236,17 +243,38 @@ fn require_same_tokens(
     Ok(())
 }
 
-fn require_known_tokens(source: &ModelSource, datasets: &Datasets) -> Result<()> {
-    let largest =
-        datasets.splits_by_source().map(|split| split.dataset.summary.largest_token).max().unwrap_or(0);
-    let vocabulary = source.spec.vocabulary;
-    if largest as usize >= vocabulary {
-        bad_input!(
-            "the tokenizer gives the token {largest}, but {} has a vocabulary of {vocabulary}",
-            source.repo.name()
-        );
+/// Returns the policy as the recipe trains it, and warns of untrained tokens in the data that it leaves frozen.
+fn with_trained_tokens(
+    policy: &ModelSource,
+    recipe: &Recipe,
+    datasets: &Datasets,
+    needs: InputNeeds,
+    pins: &Pins,
+    report: &dyn Reporter,
+) -> Result<ModelSource> {
+    let in_data = &datasets.train.dataset.summary.added_tokens;
+    let mut untrained = datasets.tokens_new_to(policy, report)?;
+    untrained.extend(in_data.iter().filter(|&&token| policy.new_tokens().contains(&(token as usize))));
+    match needs.shared_base {
+        Some(base) => untrained.extend(base.tokens_with_zero_rows.intersection(in_data)),
+        None => untrained.extend(policy.tokens_with_zero_rows(in_data.iter().copied(), report)?),
     }
-    Ok(())
+
+    // A run that starts from a checkpoint must have that checkpoint's parameters, and version 0.1.0 trained no rows.
+    let none = BTreeSet::new();
+    let fixed = needs.trained_tokens.or(pins.is_of_first_release().then_some(&none));
+    let policy = policy.for_training(recipe, fixed.unwrap_or(&untrained))?;
+    policy.check_groups(recipe)?;
+
+    let frozen = untrained.iter().filter(|&&token| !policy.spec.trains_token(token));
+    let frozen: Vec<_> = frozen.map(|&token| datasets.tokenizer.decode(&[token])).collect();
+    if !frozen.is_empty() {
+        report.warn(&format!(
+            "the data has the untrained tokens {frozen:?}, whose rows stay frozen in this run, so the model may never learn \
+             to write them. A new adapter trains them with lora.train_tokens = \"auto\""
+        ));
+    }
+    Ok(policy)
 }
 
 /// Collective. Runs `open` on rank 0, which fills the caches and pins the Hub commits, and then on the other ranks.

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use tch::Tensor;
 
 use super::frozen::FrozenScores;
-use super::{FrozenModel, Inputs};
-use crate::data::{Example, HeadOutput, MicroBatch, Split};
+use super::{Datasets, FrozenModel, Inputs};
+use crate::data::{Example, HeadOutput, MicroBatch};
 use crate::engine::{AdamW, Engine, LogProbs, Model};
 use crate::error::Result;
 use crate::logging::Evaluation;
@@ -49,7 +49,7 @@ struct ScoredBatch {
     frozen_scores: BTreeMap<ModelRole, FrozenScores>,
 }
 
-/// A batch with all that stays the same over its optimizer updates.
+/// A batch, with the values that are reused across its optimizer updates.
 struct PreparedBatch {
     scored: ScoredBatch,
     divisors: Vec<f64>,
@@ -73,8 +73,14 @@ impl<'run> Learner<'run> {
         let mut sampler = None;
         if let Some(settings) = requirements.rollouts() {
             let tokenizer = &inputs.datasets.tokenizer;
-            let generator =
-                Generator::new(&recipe.generation, &policy_files.source, tokenizer, micro_tokens, report)?;
+            let generator = Generator::new(
+                &recipe.generation,
+                &policy_files.source,
+                tokenizer,
+                inputs.datasets.end_of_turn(),
+                micro_tokens,
+                report,
+            )?;
             let reward_model = inputs
                 .frozen
                 .values()
@@ -124,10 +130,11 @@ impl<'run> Learner<'run> {
         Ok((sums, grad_norm))
     }
 
-    /// Collective. Returns `None` if any rank asks to stop before the evaluation ends.
+    /// Collective. Evaluates all held-out rows together, and each named set of them. Returns `None` if any rank asks to
+    /// stop before the evaluation ends.
     pub fn evaluate(
         &mut self,
-        held_out: &Split,
+        datasets: &Datasets,
         wants_stop: impl Fn() -> bool,
         report: &dyn Reporter,
     ) -> Result<Option<Evaluation>> {
@@ -136,34 +143,65 @@ impl<'run> Learner<'run> {
         } else {
             self.engine.scoring_batch_size()
         };
+        let mut sets: Vec<_> =
+            datasets.named_held_out.iter().map(|(name, split)| (Some(name), split)).collect();
+        if sets.is_empty() {
+            sets.extend(datasets.held_out.iter().map(|split| (None, split)));
+        }
+        let rows: usize = sets.iter().map(|(_, split)| split.len()).sum();
+        let mut rows_done = 0;
         let mut sums = MetricSums::default();
         let mut groups = Vec::new();
-        let mut rows_done = 0;
-        for batch in held_out.batches(batch_size) {
-            if self.engine.group.any([wants_stop()])? == [true] {
-                return Ok(None);
+        let mut by_set = Metrics::new();
+        for (name, split) in sets {
+            let mut own_sums = MetricSums::default();
+            let first_group = groups.len();
+            for batch in split.batches(batch_size) {
+                if self.engine.group.any([wants_stop()])? == [true] {
+                    return Ok(None);
+                }
+                if self.sampler.is_some() {
+                    groups.extend(self.sample(&batch, None)?);
+                } else {
+                    let mut prepared = self.prepare(&batch)?;
+                    own_sums.add(self.compute_loss(&mut prepared, false)?);
+                }
+                rows_done += batch.len() as u64;
+                report.progress("evaluating", rows_done, rows as u64, "rows");
             }
-            if self.sampler.is_some() {
-                groups.extend(self.sample(&batch, None)?);
-            } else {
-                let mut prepared = self.prepare(&batch)?;
-                sums.add(self.compute_loss(&mut prepared, false)?);
+            if let Some(name) = name {
+                by_set.extend(self.held_out_metrics(
+                    &format!("eval_{name}"),
+                    &own_sums,
+                    &groups[first_group..],
+                    split.len(),
+                ));
             }
-            rows_done += batch.len() as u64;
-            report.progress("evaluating", rows_done, held_out.len() as u64, "rows");
+            sums.add(own_sums);
         }
 
-        let mut metrics = match &self.sampler {
-            Some(sampler) => sampler.metrics(&groups),
-            None => self.means(&sums),
-        };
-        metrics.insert("examples".into(), rows_done.into());
-        let metrics = metrics.into_iter().map(|(name, value)| (format!("eval_{name}"), value)).collect();
+        let mut metrics = self.held_out_metrics("eval", &sums, &groups, rows);
+        metrics.extend(by_set);
         let margins = match self.objective.margin_metric() {
             Some(metric) => sums.by_example.iter().map(|example| example.values[1 + metric]).collect(),
             None => Vec::new(),
         };
         Ok(Some(Evaluation { metrics, margins }))
+    }
+
+    fn held_out_metrics(
+        &self,
+        prefix: &str,
+        sums: &MetricSums,
+        groups: &[PromptGroup],
+        rows: usize,
+    ) -> Metrics {
+        let mut metrics = match &self.sampler {
+            Some(sampler) => sampler.metrics(groups),
+            None => self.means(sums),
+        };
+        metrics.insert("examples".into(), rows.into());
+        metrics.into_iter().map(|(name, value)| (format!("{prefix}_{name}"), value)).collect()
     }
 
     /// Collective. Writes the frozen models' new log-probs to their caches.
@@ -226,7 +264,7 @@ impl<'run> Learner<'run> {
     /// Runs the policy over each micro-batch. With `backward`, the gradient of the batch's loss is accumulated.
     fn compute_loss(&mut self, prepared: &mut PreparedBatch, backward: bool) -> Result<MetricSums> {
         let PreparedBatch { scored, prescored, old_logprobs, .. } = prepared;
-        let mirrors = self.mirrors_of_policy(scored);
+        let mirrors = self.roles_reusing_policy_logprobs(scored);
         let aux_loss_weight =
             Some(self.recipe.train.router_aux_loss).filter(|&weight| backward && weight > 0.0);
         let sequences = scored.examples.iter().map(Example::sequences).sum::<usize>() as f64;
@@ -271,7 +309,7 @@ impl<'run> Learner<'run> {
 
     /// Returns the frozen models whose cached log-probs are to be replaced by the policy's own. Before the first update
     /// both have the same weights, but cached values may come from other packs and so differ in rounding.
-    fn mirrors_of_policy(&self, batch: &ScoredBatch) -> Vec<ModelRole> {
+    fn roles_reusing_policy_logprobs(&self, batch: &ScoredBatch) -> Vec<ModelRole> {
         let mirrors = |role: &ModelRole| {
             self.policy.updates() == 0
                 && self.frozen[role].is_policy_at_start

@@ -3,7 +3,7 @@
 //! `setup::train` opens the `Inputs`, finds the point to resume from, plans the memory and loads the models.
 //! `Trainer` then runs the loop, in which `Learner` computes each batch's loss and update.
 
-mod clock;
+mod checks;
 mod datasets;
 mod frozen;
 mod inputs;
@@ -20,7 +20,7 @@ pub(crate) use datasets::Datasets;
 pub(crate) use frozen::FrozenModel;
 pub(crate) use inputs::{InputNeeds, Inputs};
 pub(crate) use learner::Learner;
-pub(crate) use setup::{Host, RunSummary, train};
+pub(crate) use setup::{RunSummary, ServerResources, train};
 pub(crate) use shared_base::SharedBase;
 pub(crate) use sources::{PolicyUse, SourceOpener};
 pub use trainer::Outcome;

@@ -6,9 +6,8 @@ use std::time::Instant;
 use serde_json::json;
 
 use super::Learner;
-use super::clock::Clock;
 use crate::checkpoint::names::{MODEL, checkpoint_path};
-use crate::checkpoint::{Manifest, Origin, OutputDir, Progress, RunState, RunStatus, retention};
+use crate::checkpoint::{Clock, Manifest, Origin, OutputDir, Progress, RunState, RunStatus, retention};
 use crate::distributed::World;
 use crate::engine::LrSchedule;
 use crate::error::{Error, Result};

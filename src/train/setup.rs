@@ -5,26 +5,26 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 
-use super::clock::Clock;
+use super::checks::{changes_since_first_release, check_keep_best, check_policy, keep_stored_tokenizer};
 use super::saving::RunWriter;
 use super::trainer::Trainer;
 use super::{InputNeeds, Inputs, Learner, Outcome, PolicyUse, SharedBase, StepHook};
 use crate::checkpoint::names::{MODEL, checkpoint_path};
 use crate::checkpoint::{
-    Origin, OutputDir, ResumePoint, RunFingerprint, RunState, RunStatus, find_resume_point,
-    pins_of_previous_run, retention,
+    Clock, InitialCheckpoint, InitialFacts, Origin, OutputDir, ResumePoint, RunFingerprint, RunState,
+    RunStatus, find_resume_point, pins_of_previous_run, retention,
 };
 use crate::data::BatchSampler;
 use crate::distributed::World;
 use crate::engine::{Engine, LoadRequest, LrSchedule, Model, Placement, export_kind};
 use crate::error::{Error, Result, bad_input};
+use crate::hub::Pins;
 use crate::logging::model_card;
 use crate::model::{ModelSource, Param};
 use crate::objective::{Objective, Requirements};
 use crate::planner::{FrozenWorkload, Machine, Plan, Workload, advice_after_out_of_memory, require_fit};
 use crate::recipe::{Precision, Recipe, word_for};
 use crate::reporter::{Metrics, Reporter};
-use crate::rollout;
 
 pub(crate) struct RunSummary {
     pub outcome: Outcome,
@@ -34,7 +34,7 @@ pub(crate) struct RunSummary {
 }
 
 /// The engine and the loaded base that a server lends to a run.
-pub(crate) struct Host<'server> {
+pub(crate) struct ServerResources<'server> {
     pub engine: &'server mut Engine,
     pub base: &'server SharedBase,
     pub hook: &'server dyn StepHook,
@@ -50,6 +50,8 @@ struct Setup<'run> {
     output: OutputDir,
     fingerprint: RunFingerprint,
     resume: ResumePoint,
+    /// The checkpoint of `train.init_from`, unless the run resumes from one of its own.
+    initial: Option<InitialCheckpoint>,
     began: Instant,
     report: &'run dyn Reporter,
 }
@@ -60,11 +62,20 @@ pub(crate) fn train(
     objective: &dyn Objective,
     recipe: &Recipe,
     overwrite: bool,
-    host: Option<Host>,
+    host: Option<ServerResources>,
     report: &dyn Reporter,
 ) -> Result<RunSummary> {
-    let setup =
-        Setup::open(world, objective, recipe, overwrite, host.as_ref().map(|host| host.base), report)?;
+    let shared_base = host.as_ref().map(|host| host.base);
+    let open = |pins, overwrite| Setup::open(world, objective, recipe, overwrite, shared_base, pins, report);
+    let mut setup = open(None, overwrite)?;
+    // A run that version 0.1.0 began but never saved starts again, and so has no reason to keep that version's rules.
+    if setup.inputs.pins.is_of_first_release()
+        && setup.resume.checkpoint.is_none()
+        && !setup.resume.is_finished
+    {
+        drop(setup);
+        setup = open(Some(Pins::of_new_run()), true)?;
+    }
     if setup.resume.is_finished {
         report.note(&format!("this run has finished already, in {}", setup.output.folder.display()));
         return Ok(setup.summary(Outcome::Finished, setup.resume.evaluation.clone()));
@@ -94,7 +105,9 @@ pub(crate) fn train(
     }
 
     let mut summary = world.run_task(|| match host {
-        Some(Host { engine, base, hook }) => setup.load_and_run(engine, &plan, Some(&base.model), Some(hook)),
+        Some(ServerResources { engine, base, hook }) => {
+            setup.load_and_run(engine, &plan, Some(&base.model), Some(hook))
+        }
         None => {
             setup.load_and_run(&mut Engine::for_recipe(world, recipe, plan.precision)?, &plan, None, None)
         }
@@ -106,12 +119,14 @@ pub(crate) fn train(
 }
 
 impl<'run> Setup<'run> {
+    /// Collective. Unless `pins` is given, the Hub commits and data rules are those of the run in the output folder.
     fn open(
         world: &'run World,
         objective: &'run dyn Objective,
         recipe: &'run Recipe,
         overwrite: bool,
         shared_base: Option<&SharedBase>,
+        pins: Option<Pins>,
         report: &'run dyn Reporter,
     ) -> Result<Self> {
         let began = Instant::now();
@@ -123,23 +138,58 @@ impl<'run> Setup<'run> {
 
         let folder = recipe.output_dir(objective.name());
         let settings = RunFingerprint::of_result(objective.name(), requirements.sections, recipe);
-        let pins = pins_of_previous_run(&folder, &settings, overwrite);
+        let pins = world.on_first_rank(|| {
+            Ok(pins.unwrap_or_else(|| pins_of_previous_run(&folder, &settings, overwrite)))
+        })?;
+        let init_from = recipe.train.init_from.as_deref();
+        let (initial_facts, initial) =
+            init_from.map(|path| InitialFacts::pinned(world, path, &pins, report)).transpose()?.unzip();
         let needs = InputNeeds {
             data: requirements.data,
             policy: Some(PolicyUse { is_classifier: requirements.policy_is_classifier, is_trained: true }),
             frozen: &requirements.frozen_models,
             rollouts: requirements.rollouts(),
             shared_base: shared_base.map(|base| &base.files),
+            trained_tokens: initial_facts.as_ref().map(|facts| &facts.trained_tokens),
         };
         let inputs = Inputs::open(world, objective.name(), recipe, needs, pins, report)?;
         let policy = &inputs.policy()?.source;
         check_policy(policy, &requirements, recipe, report)?;
 
         let output = OutputDir::claim(world, &folder, recipe.cache_dir())?;
-        let fingerprint =
-            settings.with_adapter(policy.adapter.as_ref()).with_contents(inputs.content_hashes());
+        let mut contents = inputs.content_hashes(recipe);
+        contents.extend(initial_facts.map(|facts| ("train.init_from".into(), facts.content_hash)));
+        let mut fingerprint = settings.with_adapter(policy.adapter.as_ref()).with_contents(contents);
+        let mut changes = Vec::new();
+        if inputs.pins.is_of_first_release() {
+            let stored =
+                world.on_first_rank(|| Ok(RunState::read(&folder).map(|state| state.fingerprint)))?;
+            changes = changes_since_first_release(&inputs, &requirements, recipe, report)?;
+            changes.extend(keep_stored_tokenizer(
+                &mut fingerprint,
+                &stored.unwrap_or_default(),
+                policy,
+                recipe,
+            ));
+        }
         let resume =
             find_resume_point(world, &output, &fingerprint, &inputs.paths(recipe), overwrite, report)?;
+        if resume.checkpoint.is_some() && !changes.is_empty() {
+            report.warn(&format!(
+                "this run began under zrl 0.1.0, and goes on with these corrections: {}",
+                changes.join("; ")
+            ));
+        }
+
+        let initial = match init_from.filter(|_| resume.checkpoint.is_none() && !resume.is_finished) {
+            Some(path) => {
+                Some(initial.flatten().map_or_else(|| InitialCheckpoint::open(world, path, report), Ok)?)
+            }
+            None => None,
+        };
+        if let Some(initial) = &initial {
+            initial.require_same_model(inputs.policy()?, &fingerprint)?;
+        }
         Ok(Self {
             world,
             objective,
@@ -149,6 +199,7 @@ impl<'run> Setup<'run> {
             output,
             fingerprint,
             resume,
+            initial,
             began,
             report,
         })
@@ -160,8 +211,16 @@ impl<'run> Setup<'run> {
         BatchSampler::new(self.inputs.datasets.train.len(), train.batch_size, shuffle_seed)
     }
 
+    /// A resumed run keeps its length and its learning rates, even if a correction has changed its number of rows.
     fn schedule(&self) -> LrSchedule {
-        LrSchedule::new(self.recipe, self.batch_sampler().steps_per_epoch())
+        let steps_per_epoch = self.batch_sampler().steps_per_epoch();
+        let mut schedule = self
+            .resume
+            .checkpoint
+            .as_ref()
+            .map_or_else(|| LrSchedule::new(self.recipe, steps_per_epoch), |saved| saved.schedule);
+        schedule.steps_per_epoch = steps_per_epoch;
+        schedule
     }
 
     /// Describes the run for the planner, with its real longest row.
@@ -281,12 +340,21 @@ impl<'run> Setup<'run> {
                 }
                 engine.add_resumed(request, &manifest.policy_state(folder)?, manifest.updates)?
             }
+            None if let Some(InitialCheckpoint { folder, manifest }) = &self.initial => {
+                report.note(&format!(
+                    "starting from the weights and the optimizer state of {}",
+                    folder.display()
+                ));
+                engine.add_resumed(request, &manifest.policy_state(folder)?, manifest.updates)?
+            }
             None => engine.add(request)?,
         };
         policy.assets.set_base_fingerprint(&files.base_fingerprint);
         policy.assets.set_card(model_card(objective, recipe, &files.source));
-        if let Some(template) = &self.inputs.datasets.own_template {
-            policy.assets.set_chat_template(template.clone());
+        let datasets = &self.inputs.datasets;
+        policy.assets.set_chat_templates(&datasets.templates.sources);
+        if let Some(token) = datasets.end_of_turn().filter(|_| files.source.spec.classifier.is_none()) {
+            policy.assets.set_end_of_turn(token, &datasets.tokenizer);
         }
 
         let objective = (objective, &self.requirements);
@@ -305,42 +373,6 @@ impl<'run> Setup<'run> {
     fn summary(&self, outcome: Outcome, evaluation: Option<Metrics>) -> RunSummary {
         RunSummary { outcome, model: self.output.folder.join(MODEL), evaluation }
     }
-}
-
-/// Refuses a `train.keep_best` that names none of the run's held-out metrics.
-fn check_keep_best(objective: &dyn Objective, requirements: &Requirements, recipe: &Recipe) -> Result<()> {
-    let names = match requirements.rollouts() {
-        Some(settings) => rollout::metric_names(settings),
-        None => ["loss"].into_iter().chain(objective.metric_names()).map(String::from).collect(),
-    };
-    let known: Vec<_> = names.iter().map(|name| format!("eval_{name}")).collect();
-    if recipe.train.keep_best.as_ref().is_some_and(|metric| !known.contains(metric)) {
-        bad_input!("train.keep_best must be one of {}", known.join(", "));
-    }
-    Ok(())
-}
-
-/// Refuses settings that the policy's architecture cannot honour.
-fn check_policy(
-    policy: &ModelSource,
-    requirements: &Requirements,
-    recipe: &Recipe,
-    report: &dyn Reporter,
-) -> Result<()> {
-    let path = &recipe.model.path;
-    if !requirements.uses_dropout && policy.adapter.as_ref().is_some_and(|adapter| adapter.dropout() > 0.0) {
-        report.note("the adapter's dropout is off, since this objective trains without dropout");
-    }
-    if let Some(key) = policy.spec.unimplemented_dropout
-        && requirements.uses_dropout
-        && recipe.train.dropout
-    {
-        bad_input!("{key} in the config.json of {path} is not implemented: set train.dropout = false");
-    }
-    if recipe.train.router_aux_loss > 0.0 && !policy.spec.has_experts {
-        bad_input!("train.router_aux_loss is set, but {path} is no mixture of experts");
-    }
-    Ok(())
 }
 
 /// Returns the line that says what is trained, on what, and with which automatic settings.

@@ -1,5 +1,6 @@
 //! A frozen base model that stays loaded, on which the server trains and scores adapters one after another.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::inputs::{OpenBase, first_rank_first};
@@ -8,7 +9,7 @@ use crate::distributed::World;
 use crate::engine::{Engine, Model, Placement};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
-use crate::model::{ModelSource, TokenizerChoice};
+use crate::model::ModelSource;
 use crate::objective::FrozenRole;
 use crate::planner::{FrozenWorkload, Machine, Workload, require_fit};
 use crate::recipe::{Precision, Recipe};
@@ -32,11 +33,13 @@ impl SharedBase {
     ) -> Result<(Self, Engine)> {
         RunFingerprint::of_job("serve", recipe).require_same_on_all_ranks(world)?;
         let open = |pins: &Pins| {
-            let source = ModelSource::base(&recipe.model, recipe.train.seed, pins, report)?;
-            let tokenizer = Rc::new(source.load_tokenizer(TokenizerChoice::Configured, report)?);
+            let source = ModelSource::of(&recipe.model, recipe.train.seed, pins, report)?;
+            let tokenizer = Rc::new(source.load_tokenizer(report)?);
             source.require_language_model()?;
+            let tokens_with_zero_rows =
+                source.tokens_with_zero_rows(tokenizer.added_tokens().into_keys(), report)?;
             let model = FingerprintedModel::new(source, &recipe.cache_dir(), report)?;
-            Ok((OpenBase { model, tokenizer }, pins.clone()))
+            Ok((OpenBase { model, tokenizer, tokens_with_zero_rows }, pins.clone()))
         };
         let (files, pins) = first_rank_first(world, pins, open)?;
 
@@ -61,7 +64,7 @@ fn precision_of_smallest_job(recipe: &Recipe, base: &ModelSource, machine: Machi
     let reference =
         FrozenWorkload { declared: FrozenRole::reference(&smallest), source: base, has_policys_base: true };
     let work = Workload {
-        policy: &base.for_training(&smallest)?,
+        policy: &base.for_training(&smallest, &BTreeSet::new())?,
         frozen: vec![reference],
         completions_per_prompt: None,
         largest_example: 1,

@@ -26,35 +26,55 @@ pub(crate) struct SourceOpener<'run> {
 }
 
 impl SourceOpener<'_> {
-    /// Opens a model without its adapter.
-    pub fn base(&self, settings: &ModelSettings) -> Result<ModelSource> {
+    /// Opens the model of the recipe's `[model]`, with its adapter and its added tokens.
+    pub fn model(&self) -> Result<ModelSource> {
+        let settings = &self.recipe.model;
+        let adapted =
+            self.base(settings)?.with_adapter(settings.adapter.as_deref(), self.pins, self.report)?;
+        // A shared base has its added tokens already.
+        if self.shared_base.is_some() {
+            Ok(adapted)
+        } else {
+            adapted.with_added_tokens(&settings.add_tokens, self.report)
+        }
+    }
+
+    fn base(&self, settings: &ModelSettings) -> Result<ModelSource> {
         if let Some(base) = self.shared_base {
             return Ok(base.clone());
         }
-        let tokenizer = settings.tokenizer.clone().filter(|_| self.finds_tokenizers);
+        let tokenizer =
+            settings.tokenizer.clone().filter(|_| self.finds_tokenizers || !settings.add_tokens.is_empty());
         let settings = ModelSettings { tokenizer, ..settings.clone() };
         ModelSource::base(&settings, self.recipe.train.seed, self.pins, self.report)
     }
 
-    /// Makes the policy from its base. A classifier scores the last token of a sequence that is not `padding`.
-    pub fn policy(
-        &self,
-        mut base: ModelSource,
-        usage: PolicyUse,
-        padding: Option<u32>,
-    ) -> Result<ModelSource> {
-        if usage.is_classifier {
-            base = base.as_reward_model(padding)?;
-        }
-        let source = base.with_adapter(self.recipe.model.adapter.as_deref(), self.pins, self.report)?;
-        if usage.is_trained { source.for_training(self.recipe) } else { Ok(source) }
+    /// Gives `model` a reward model's head, which scores the last token of a sequence that is not `padding`.
+    pub fn classifier(&self, model: &ModelSource, padding: Option<u32>) -> Result<ModelSource> {
+        model.as_reward_model(padding)?.with_adapter(
+            self.recipe.model.adapter.as_deref(),
+            self.pins,
+            self.report,
+        )
     }
 
-    /// Opens a frozen model. If it is synced with `trained_policy`, it is sharded as that is.
-    pub fn frozen(&self, declared: FrozenRole, trained_policy: Option<&ModelSource>) -> Result<ModelSource> {
+    /// Opens a frozen model. One that scores the policy's tokens gets rows for the new tokens of `model`, and one that
+    /// is synced with `trained_policy` is sharded as that is.
+    pub fn frozen(
+        &self,
+        declared: FrozenRole,
+        model: &ModelSource,
+        trained_policy: Option<&ModelSource>,
+    ) -> Result<ModelSource> {
         let settings = (declared.settings)(self.recipe);
-        let source =
-            self.base(&settings)?.with_adapter(settings.adapter.as_deref(), self.pins, self.report)?;
+        let mut base = self.base(&settings)?;
+        let new_tokens = model.new_tokens();
+        if declared.gives_logprobs()
+            && (base.repo.name() == model.repo.name() || base.spec.vocabulary < new_tokens.end)
+        {
+            base = base.with_new_rows(new_tokens)?;
+        }
+        let source = base.with_adapter(settings.adapter.as_deref(), self.pins, self.report)?;
         if !declared.gives_logprobs() && source.spec.classifier.is_none() {
             bad_input!(
                 "{} is {}, a language model. `zrl reward` makes a reward model of it",

@@ -66,7 +66,8 @@ impl Trainer<'_> {
             let time_limit = settings.max_time.filter(|_| step > first_step).map(|limit| limit.0);
             let clock = self.writer.clock.clone();
             let report = self.report;
-            let wants_stop = || report.wants_stop() || time_limit.is_some_and(|limit| clock.is_near(limit));
+            let wants_stop =
+                || report.wants_stop() || time_limit.is_some_and(|limit| clock.must_stop_before(limit));
 
             let evaluation = self.evaluate_if_due(is_last, wants_stop)?;
             let stop_is_due = evaluation == EvaluationOutcome::Interrupted || (!is_last && wants_stop());
@@ -180,8 +181,12 @@ impl Trainer<'_> {
     fn evaluate_if_due(&mut self, is_last: bool, wants_stop: impl Fn() -> bool) -> Result<EvaluationOutcome> {
         let settings = &self.learner.recipe.train;
         let step = self.progress.step;
-        let is_due =
-            is_last || (step > 0 && settings.eval_every.is_some_and(|every| step.is_multiple_of(every)));
+        let is_due = is_last
+            || if step == 0 {
+                settings.eval_on_start
+            } else {
+                settings.eval_every.is_some_and(|every| step.is_multiple_of(every))
+            };
         // A resumed run may have been saved after this step's evaluation.
         let Some(held_out) =
             self.datasets.held_out.as_ref().filter(|_| is_due && self.progress.evaluation.is_none())
@@ -189,16 +194,18 @@ impl Trainer<'_> {
             return Ok(EvaluationOutcome::Other);
         };
 
-        let evaluation = self.learner.evaluate(held_out, wants_stop, self.report);
+        let evaluation = self.learner.evaluate(self.datasets, wants_stop, self.report);
         let Some(evaluation) = self.save_if_rewards_failed(evaluation)? else {
             return Ok(EvaluationOutcome::Interrupted);
         };
         self.writer.log(|logs| logs.add_evaluation(step, &evaluation, held_out, &self.datasets.tokenizer))?;
         let metrics = evaluation.metrics;
-        let is_best = settings
-            .keep_best
-            .as_ref()
-            .is_some_and(|name| retention::update_best(&mut self.progress, name, &metrics));
+        // The starting weights are no checkpoint, so they cannot be kept as the best.
+        let is_best = step > 0
+            && settings
+                .keep_best
+                .as_ref()
+                .is_some_and(|name| retention::update_best(&mut self.progress, name, &metrics));
         self.progress.evaluation = Some(metrics.clone());
         self.writer.state.evaluation = Some(metrics);
         Ok(if is_best { EvaluationOutcome::NewBest } else { EvaluationOutcome::Other })
