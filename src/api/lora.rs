@@ -1,5 +1,7 @@
 //! Adds a new LoRA adapter to a model.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 
 use crate::error::Result;
@@ -35,6 +37,6 @@ impl ModelSource {
             "lora": { "rank": lora.rank, "alpha": lora.alpha, "targets": lora.targets },
             "train": { "seed": lora.seed },
         }));
-        self.for_training(&Recipe::default().with(&keys)?)
+        self.for_training(&Recipe::default().with(&keys)?, &BTreeSet::new())
     }
 }

@@ -5,11 +5,11 @@ use std::rc::Rc;
 
 use serde_json::json;
 
-use crate::data::{self, DataKind, Example, Pack, Renderer};
+use crate::data::{self, DataKind, Example, Pack, Renderer, Templates};
 use crate::error::Result;
 use crate::hub::Pins;
-use crate::model::{ModelSource, TokenizerChoice};
-use crate::recipe::{Recipe, dotted};
+use crate::model::ModelSource;
+use crate::recipe::{DataSettings, Recipe, dotted};
 use crate::reporter::{Reporter, Silent};
 use crate::train::Datasets;
 
@@ -23,7 +23,7 @@ pub struct Row(Example);
 impl Tokenizer {
     /// Loads the tokenizer of a model.
     pub fn of(source: &ModelSource) -> Result<Self> {
-        Ok(Self(Rc::new(source.load_tokenizer(TokenizerChoice::Configured, &Silent)?)))
+        Ok(Self(Rc::new(source.load_tokenizer(&Silent)?)))
     }
 
     /// Reads a file in any format and layout that `zrl data` reads, and cuts each row to `max_length` tokens.
@@ -39,7 +39,11 @@ impl Tokenizer {
 
     /// Returns the tokens of a prompt as a user's turn in the chat template, or as plain text if there is none.
     pub fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
-        Ok(Renderer::new(&self.0, "auto", &Pins::default())?.render(&json!(prompt), None)?.prompt)
+        Ok(Renderer::new(&self.0, &self.templates()?, &Pins::default())?.render(&json!(prompt), None)?.prompt)
+    }
+
+    pub(super) fn templates(&self) -> Result<Templates> {
+        Templates::chosen(&self.0, &DataSettings::default(), &Pins::default(), &Silent)
     }
 }
 

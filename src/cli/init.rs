@@ -26,8 +26,9 @@ macro_rules! recipes {
     };
 }
 
-const RECIPES: [BundledRecipe; 13] = recipes! {
+const RECIPES: [BundledRecipe; 14] = recipes! {
     "smollm2-135m": Dpo,
+    "smollm2-135m-chat": Sft,
     "smollm2-135m-tr-dpo": Dpo,
     "smollm2-135m-simpo": Dpo,
     "smollm2-135m-orpo": Dpo,

@@ -19,7 +19,7 @@ const MAX_BAR_WIDTH: usize = 40;
 pub(super) fn show(request: &DataArgs) -> Result<()> {
     let recipe = request.job.recipe.load()?;
     let console = Console::new(true);
-    let datasets = commands::open_datasets(&recipe, request.method, &console)?;
+    let datasets = commands::open_datasets(recipe, request.method, &console)?;
     let split = if request.held_out { datasets.held_out.as_ref() } else { Some(&datasets.train) };
     let split = split.ok_or_else(|| Error::Input("--held-out needs data.eval".into()))?;
     let warnings = datasets.warnings(MAX_LISTED_ROW_RANGES);
@@ -30,7 +30,9 @@ pub(super) fn show(request: &DataArgs) -> Result<()> {
         }
         return print_result(|out| {
             for example in split.iter() {
-                writeln!(out, "{}", as_json(&example))?;
+                for sequence in example.with_later_sequences() {
+                    writeln!(out, "{}", as_json(&example, sequence))?;
+                }
             }
             Ok(())
         });
@@ -56,10 +58,10 @@ pub(super) fn show(request: &DataArgs) -> Result<()> {
     })
 }
 
-/// Returns the line that `--json` prints for one example.
-fn as_json(example: &Example) -> serde_json::Value {
-    let mut line = json!({ "row": example.row, "prompt_ids": example.prompt });
-    for (name, completion) in completion_names(example).iter().zip(&example.completions) {
+/// Returns the line that `--json` prints for an example, or for one sequence of a conversation that is split.
+fn as_json(example: &Example, sequence: &Example) -> serde_json::Value {
+    let mut line = json!({ "row": example.row, "prompt_ids": sequence.prompt });
+    for (name, completion) in completion_names(example).iter().zip(&sequence.completions) {
         line[format!("{name}_ids")] = json!(completion);
     }
     if let [label] = example.advantages_or_labels[..] {
@@ -68,9 +70,9 @@ fn as_json(example: &Example) -> serde_json::Value {
     if let Ok(fields) = serde_json::from_str(&example.fields) {
         line["columns"] = fields;
     }
-    if !example.unscored.is_empty() {
+    if !sequence.unscored.is_empty() {
         line["completion_mask"] =
-            (0..example.completions[0].len()).map(|index| u8::from(example.is_scored(index))).collect();
+            (0..sequence.completions[0].len()).map(|index| u8::from(sequence.is_scored(index))).collect();
     }
     line
 }
@@ -81,8 +83,7 @@ fn completion_names(example: &Example) -> &'static [&'static str] {
 
 /// Draws a text histogram of the examples' lengths in tokens.
 fn write_histogram(out: &mut dyn Write, split: &Split) -> io::Result<()> {
-    let length =
-        |example: Example| example.prompt.len() + example.completions.iter().map(Vec::len).max().unwrap_or(0);
+    let length = |example: Example| example.with_later_sequences().map(Example::length).max().unwrap_or(0);
     let mut lengths: Vec<_> = split.iter().map(length).collect();
     lengths.sort_unstable();
     let shortest = lengths[0];
@@ -110,15 +111,15 @@ fn write_histogram(out: &mut dyn Write, split: &Split) -> io::Result<()> {
 /// Prints one example as text, with the tokens that count towards the loss marked.
 fn write_example(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) -> io::Result<()> {
     let text = |ids: &[u32]| printable(&tokenizer.decode(ids)).replace('\n', "\\n").replace('\t', "\\t");
-    writeln!(
-        out,
-        "\nRow {}, with scored tokens in ⟦ ⟧\n{:>10}  {}",
-        example.row,
-        "prompt",
-        text(&example.prompt)
-    )?;
-    for (name, completion) in completion_names(example).iter().zip(&example.completions) {
-        writeln!(out, "{name:>10}  {}", example.marked(completion, text))?;
+    writeln!(out, "\nRow {}, with scored tokens in ⟦ ⟧", example.row)?;
+    for (index, sequence) in example.with_later_sequences().enumerate() {
+        if !example.later_sequences.is_empty() {
+            writeln!(out, "{:>10}  {} of {}", "sequence", index + 1, example.later_sequences.len() + 1)?;
+        }
+        writeln!(out, "{:>10}  {}", "prompt", text(&sequence.prompt))?;
+        for (name, completion) in completion_names(example).iter().zip(&sequence.completions) {
+            writeln!(out, "{name:>10}  {}", sequence.marked(completion, text))?;
+        }
     }
     if let [label] = example.advantages_or_labels[..] {
         writeln!(out, "{:>10}  {}", "label", if label > 0.0 { "good" } else { "bad" })?;

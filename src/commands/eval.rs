@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use super::{Reads, with_model_folders};
 use crate::data::{DataKind, Example};
 use crate::distributed::World;
 use crate::engine::{Engine, GenerationSize, Model, Placement, Prompt};
@@ -36,6 +37,7 @@ pub(crate) fn evaluate(
 ) -> Result<(Metrics, Vec<Comparison>)> {
     let no_rows = || Error::Input("zrl eval needs data.eval: a file, or a fraction of data.train".into());
     recipe.data.eval.as_ref().ok_or_else(no_rows)?;
+    recipe = world.agree(with_model_folders(recipe, Reads::Weights, report))?;
     let method =
         method.or_else(|| names_reward_model(&recipe).then_some(Method::Reward)).or(recipe.implied_method());
     let mut requirements = Requirements::new(DataKind::Either, &[]);
@@ -73,7 +75,7 @@ pub(crate) fn evaluate(
     if source.spec.classifier.is_some_and(|head| head.is_new) && source.adapter.is_none() {
         report.warn("the model's head is untrained. To judge a trained one, add --set model.path=RUN/model");
     }
-    let evaluation = learner.evaluate(held_out, || false, report)?;
+    let evaluation = learner.evaluate(&inputs.datasets, || false, report)?;
     let metrics = evaluation.map(|evaluation| evaluation.metrics).unwrap_or_default();
     learner.flush_caches()?;
 
@@ -82,7 +84,14 @@ pub(crate) fn evaluate(
     let shown: Vec<_> =
         held_out.iter().take(if requirements.policy_is_classifier { 0 } else { samples }).collect();
     let tokenizer = &inputs.datasets.tokenizer;
-    let mut generator = Generator::new(&recipe.generation, source, tokenizer, micro_tokens, report)?;
+    let mut generator = Generator::new(
+        &recipe.generation,
+        source,
+        tokenizer,
+        inputs.datasets.end_of_turn(),
+        micro_tokens,
+        report,
+    )?;
     generator.sampling.temperature = 0.0;
     let after = complete(&generator, engine, &mut policy, &shown, report)?;
     drop(policy);
@@ -121,6 +130,7 @@ fn open_inputs(
         frozen: &frozen,
         rollouts: requirements.rollouts(),
         shared_base: None,
+        trained_tokens: None,
     };
     Inputs::open(world, "eval", recipe, needs, Pins::default(), report)
 }

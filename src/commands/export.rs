@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 
 use tch::{Kind, Tensor};
 
-use crate::checkpoint::names::{MANIFEST, MODEL, checkpoint_path, saved_steps};
-use crate::checkpoint::{Manifest, Origin};
+use crate::checkpoint::names::{MANIFEST, MODEL};
+use crate::checkpoint::{Manifest, Origin, find_checkpoint};
 use crate::engine::{export_kind, kind_of};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::{
-    ADAPTER_CONFIG, Classifier, Exporter, HfAssets, ModelSource, ModelSpec, Param, ParamRole, base_of_adapter,
+    ADAPTER_CONFIG, Classifier, Exporter, HfAssets, ModelSource, ModelSpec, Param, base_of_adapter,
 };
-use crate::ops::{ParamId, nf4};
+use crate::ops::ParamId;
 use crate::recipe::{Dtype, ModelSettings, Precision};
 use crate::reporter::Reporter;
 use crate::storage::default_cache_dir;
@@ -60,10 +60,8 @@ pub(crate) fn export(request: &ExportRequest, report: &dyn Reporter) -> Result<(
 
 fn merge_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) -> Result<()> {
     let name = folder.to_string_lossy();
-    let mut settings =
+    let settings =
         base_of_adapter(&Repo::model(&name, None, ADAPTER_CONFIG, &Pins::default(), report)?, request.base)?;
-    // The adapter's own tokenizer has the template that it was trained with.
-    settings.tokenizer = folder.join("tokenizer.json").exists().then(|| name.to_string());
     let source = open_base(&settings, 0, report)?.with_adapter(Some(&name), &Pins::default(), report)?;
     if let Some(warning) = source.adapter_warning(&source.base_fingerprint(&default_cache_dir(), report)?)? {
         report.warn(&warning);
@@ -86,7 +84,7 @@ fn merge_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) 
     )
 }
 
-fn export_checkpoint(
+pub(super) fn export_checkpoint(
     request: &ExportRequest,
     folder: &Path,
     manifest: &Manifest,
@@ -135,7 +133,7 @@ fn open_starting_model(
     let (path, revision) = request.base.map_or((path, revision), |moved| (moved.into(), None));
     let settings = ModelSettings { path, revision, init, quantize, ..ModelSettings::default() };
     let cache_dir = default_cache_dir();
-    let mut base = open_base(&settings, seed, report)?;
+    let mut base = open_base(&settings, seed, report)?.with_new_rows(origin.new_tokens.clone())?;
     if let Some(classifier) = classifier {
         base = base.as_reward_model(classifier.padding)?;
     }
@@ -169,51 +167,20 @@ fn write(
     read: impl Fn(&Param) -> Result<Tensor>,
     report: &dyn Reporter,
 ) -> Result<()> {
-    let writes_adapter = spec.has_adapter() && !request.merge;
-    let is_written = |param: &Param| param.is_adapter() == writes_adapter || param.role == ParamRole::Score;
-    let chosen = spec.params.iter().enumerate().filter(|(_, param)| is_written(param));
-    let (ids, params): (Vec<_>, Vec<_>) = chosen
-        .map(|(id, param)| (id, if writes_adapter { param.clone() } else { param.in_whole_model() }))
-        .unzip();
-    let exporter =
-        Exporter::begin(request.target, &Vec::from_iter(&params), assets, kind, request.shard_bytes)?;
-    for (done, (id, param)) in (1..).zip(ids.into_iter().zip(&params)) {
-        exporter.write(param, &merged(spec, ParamId(id), &read)?)?;
+    let mut assets = assets.clone();
+    let params = if spec.has_adapter() && !request.merge {
+        spec.params.iter().cloned().zip((0..).map(ParamId)).filter(|(param, _)| param.is_adapter()).collect()
+    } else {
+        if spec.unties_head() {
+            assets.untie_head();
+        }
+        spec.merged_params()
+    };
+    let listed: Vec<_> = params.iter().map(|(param, _)| param).collect();
+    let exporter = Exporter::begin(request.target, &listed, &assets, kind, request.shard_bytes)?;
+    for (done, (param, id)) in (1..).zip(&params) {
+        exporter.write(param, &spec.merged_values(*id, &read)?)?;
         report.progress("exporting", done, params.len() as u64, "tensors");
     }
     exporter.commit()
-}
-
-/// Returns a weight as the model computes with it: rounded to NF4 if it is quantised, and with its LoRA update.
-fn merged(spec: &ModelSpec, id: ParamId, read: impl Fn(&Param) -> Result<Tensor>) -> Result<Tensor> {
-    let param = &spec.params[id.0];
-    let mut values = read(param)?;
-    if param.quantized {
-        values = nf4::dequantize(&nf4::quantize(&values)?, &param.shape)?;
-    }
-    let Some(update) = spec.lora.get(&id) else { return Ok(values) };
-    let matrix = |values: Tensor, id: ParamId| {
-        values.f_to_kind(Kind::Float)?.f_view(spec.params[id.0].shape.as_slice())
-    };
-    let lora_matrix = |id: ParamId| Ok::<_, crate::Error>(matrix(read(&spec.params[id.0])?, id)?);
-    Ok(matrix(values, id)?
-        .f_addmm_(&lora_matrix(update.up)?.f_mul_scalar(update.scale)?, &lora_matrix(update.down)?)?)
-}
-
-/// Reads and verifies the checkpoint at `path`. A run's folder stands for its latest checkpoint that is whole.
-fn find_checkpoint(path: &Path, report: &dyn Reporter) -> Result<Option<(PathBuf, Manifest)>> {
-    let verified = |folder: PathBuf| {
-        let manifest = Manifest::read(&folder)?;
-        manifest.verify(&folder, 0, 1).map(|()| Some((folder, manifest)))
-    };
-    if path.join(MANIFEST).exists() {
-        return verified(path.into());
-    }
-    for step in saved_steps(path)? {
-        match verified(checkpoint_path(path, step)) {
-            Ok(found) => return Ok(found),
-            Err(error) => report.warn(&format!("the checkpoint of step {step} is passed over: {error}")),
-        }
-    }
-    Ok(None)
 }

@@ -5,20 +5,21 @@ use std::time::Instant;
 
 use serde_json::Value;
 
+use super::{Reads, with_model_folders};
 use crate::checkpoint::names::MODEL;
-use crate::data::Renderer;
+use crate::data::{Renderer, Templates};
 use crate::distributed::World;
 use crate::engine::{Engine, Placement, Prompt};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
-use crate::model::{ADAPTER_CONFIG, ModelSource, TokenizerChoice, base_of_adapter};
+use crate::model::{ADAPTER_CONFIG, ModelSource, base_of_adapter};
 use crate::planner::scoring_micro_tokens;
 use crate::recipe::{ModelSettings, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::{Completion, Generator, sample_seed};
 
 /// Returns `samples` completions for each prompt, each with its prompt's tokens. `recipe.model.path` may also name an
-/// adapter or a run's folder.
+/// adapter, a run's folder or a checkpoint.
 pub(crate) fn generate(
     world: &World,
     recipe: Recipe,
@@ -29,12 +30,19 @@ pub(crate) fn generate(
 ) -> Result<Vec<(Vec<u32>, Completion)>> {
     let pins = Pins::default();
     let seed = recipe.train.seed;
+    // A run's export is taken as it is, so that `--base` can stand for a base that has moved.
+    let recipe = if Path::new(&recipe.model.path).join(MODEL).is_dir() {
+        recipe
+    } else {
+        with_model_folders(recipe, Reads::Weights, report)?
+    };
     let settings = find_model(&recipe.model, base, &pins, report)?;
     let source = ModelSource::of(&settings, seed, &pins, report)?;
     source.require_language_model()?;
 
-    let tokenizer = source.load_tokenizer(TokenizerChoice::LastTrained, report)?;
-    let renderer = Renderer::new(&tokenizer, &recipe.data.template, &pins)?;
+    let tokenizer = source.load_tokenizer(report)?;
+    let templates = Templates::chosen(&tokenizer, &recipe.data, &pins, report)?;
+    let renderer = Renderer::new(&tokenizer, &templates, &pins)?;
     let rendered = prompts.iter().map(|prompt| renderer.render(prompt, None)).collect::<Result<Vec<_>>>()?;
     let mut requests = Vec::new();
     for (row, example) in (0..).zip(&rendered) {
@@ -44,7 +52,14 @@ pub(crate) fn generate(
 
     let engine = &mut Engine::for_recipe(world, &recipe, recipe.train.precision)?;
     let micro_tokens = scoring_micro_tokens(&recipe, engine);
-    let generator = Generator::new(&recipe.generation, &source, &tokenizer, micro_tokens, report)?;
+    let generator = Generator::new(
+        &recipe.generation,
+        &source,
+        &tokenizer,
+        templates.end_of_turn(&tokenizer),
+        micro_tokens,
+        report,
+    )?;
     // Hashing the base reads all of its weights, and serves only to check an adapter against it.
     if source.adapter.is_none() {
         source.download_weights(report)?;

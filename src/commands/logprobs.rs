@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::{Reads, with_model_folders};
 use crate::data::{DataKind, ScoreTable};
 use crate::distributed::World;
 use crate::engine::Engine;
@@ -22,6 +23,7 @@ pub(crate) fn write_logprobs(
     report: &dyn Reporter,
 ) -> Result<()> {
     let (engine, shared_base) = host.unzip();
+    let recipe = &world.agree(with_model_folders(recipe.clone(), Reads::Weights, report))?;
     let mut table = None;
     world.on_first_rank(|| {
         table = Some(ScoreTable::new(output)?);
@@ -33,6 +35,7 @@ pub(crate) fn write_logprobs(
         frozen: &[FrozenRole::reference(recipe)],
         rollouts: None,
         shared_base: shared_base.map(|base| &base.files),
+        trained_tokens: None,
     };
     let inputs = Inputs::open(world, "logprobs", recipe, needs, Pins::default(), report)?;
     world.on_first_rank(|| require_no_input(output, &inputs, recipe))?;

@@ -5,6 +5,7 @@ mod eval;
 mod export;
 mod generate;
 mod logprobs;
+mod model_folders;
 mod plan;
 mod train;
 
@@ -13,6 +14,7 @@ pub(crate) use eval::{Comparison, evaluate};
 pub(crate) use export::{ExportRequest, export};
 pub(crate) use generate::generate;
 pub(crate) use logprobs::write_logprobs;
+pub(crate) use model_folders::{Reads, with_model_folders};
 pub(crate) use plan::plan;
 pub(crate) use train::train;
 pub use train::{RunOptions, run_recipe};

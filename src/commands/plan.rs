@@ -1,5 +1,8 @@
 //! `zrl plan`: a run's memory, from the models' config.json files alone.
 
+use std::collections::BTreeSet;
+
+use super::{Reads, with_model_folders};
 use crate::data::DataKind;
 use crate::error::Result;
 use crate::hub::Pins;
@@ -7,7 +10,7 @@ use crate::objective;
 use crate::planner::{FrozenWorkload, MachineRequest, Plan, Workload, cheapest_change};
 use crate::recipe::{Method, ModelSettings, Recipe};
 use crate::reporter::Reporter;
-use crate::train::{PolicyUse, SourceOpener};
+use crate::train::SourceOpener;
 
 const MOST_RANKS: usize = 1024;
 
@@ -18,17 +21,20 @@ pub(crate) fn plan(
     request: &MachineRequest,
     report: &dyn Reporter,
 ) -> Result<Plan> {
-    let (recipe, objective) = objective::resolve(method, recipe)?;
+    let (recipe, objective) =
+        objective::resolve(method, with_model_folders(recipe, Reads::Configs, report)?)?;
     let recipe = &recipe;
     let requirements = objective.requirements(recipe);
 
     let opener =
         SourceOpener { recipe, shared_base: None, finds_tokenizers: false, pins: &Pins::default(), report };
-    let usage = PolicyUse { is_classifier: requirements.policy_is_classifier, is_trained: true };
-    let policy = opener.policy(opener.base(&recipe.model)?, usage, None)?;
+    let model = opener.model()?;
+    let policy =
+        if requirements.policy_is_classifier { opener.classifier(&model, None)? } else { model.clone() };
+    let policy = policy.for_training(recipe, &BTreeSet::new())?;
     let mut sources = Vec::new();
     for &declared in &requirements.frozen_models {
-        sources.push(opener.frozen(declared, Some(&policy))?);
+        sources.push(opener.frozen(declared, &model, Some(&policy))?);
     }
     let frozen = requirements.frozen_models.iter().zip(&sources).map(|(&declared, source)| FrozenWorkload {
         declared,

@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
+use super::model_folders::with_model_folders_for_run;
 use crate::distributed::World;
 use crate::error::Result;
 use crate::objective;
 use crate::recipe::{Method, Recipe};
 use crate::reporter::Reporter;
-use crate::train::{self, Host, Outcome, RunSummary};
+use crate::train::{self, Outcome, RunSummary, ServerResources};
 
 /// The options of a run that the command line has flags for.
 #[derive(Clone, Debug, Default)]
@@ -40,9 +41,10 @@ pub(crate) fn train(
     method: Method,
     recipe: Recipe,
     overwrite: bool,
-    host: Option<Host>,
+    host: Option<ServerResources>,
     report: &dyn Reporter,
 ) -> Result<RunSummary> {
+    let recipe = world.agree(with_model_folders_for_run(recipe, method.name(), report))?;
     let (recipe, objective) = objective::resolve(method, recipe)?;
     train::train(world, &*objective, &recipe, overwrite, host, report)
 }

@@ -23,6 +23,7 @@ use job_store::JobStore;
 use server_dir::ServerDir;
 use worker::Worker;
 
+use crate::commands::{Reads, with_model_folders};
 use crate::distributed::World;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
@@ -36,6 +37,11 @@ pub(crate) fn check_recipe(recipe: &Recipe) -> Result<()> {
         bad_input!(
             "a server needs a base model without an adapter, so remove model.adapter. `zrl export --merge` turns an \
              adapter into a base model"
+        );
+    }
+    if recipe.train.init_from.is_some() || recipe.data.split.is_some() || recipe.data.eval_split.is_some() {
+        bad_input!(
+            "a server's jobs bring their own data and start, so remove train.init_from, data.split and data.eval_split"
         );
     }
     if recipe.reference.adapter.is_some()
@@ -55,6 +61,8 @@ pub(crate) fn serve(
     open_listener: impl FnOnce() -> Result<TcpListener>,
     report: &dyn Reporter,
 ) -> Result<()> {
+    let recipe = &world.agree(with_model_folders(recipe.clone(), Reads::Weights, report))?;
+    check_recipe(recipe)?;
     let folder = ServerDir::of(recipe)?;
 
     // HTTP starts before the base model is loaded, so that `/health` can report the loading.

@@ -5,15 +5,17 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::data::is_template_keyword;
 use crate::error::{Result, bad_input};
 use crate::objective;
 use crate::recipe::{Keys, Method, Recipe, dotted};
 
 /// The keys that a job may set. An entry that ends in a dot stands for every key directly below it. None of these
 /// keys is a path, and none changes the base model or its placement.
-const JOB_KEYS: [&str; 28] = [
+const JOB_KEYS: [&str; 30] = [
     "lora.",
     "dpo.",
+    "data.chat_template_kwargs.",
     "data.columns.",
     "data.eval",
     "data.languages",
@@ -36,6 +38,7 @@ const JOB_KEYS: [&str; 28] = [
     "train.dropout",
     "train.epochs",
     "train.eval_every",
+    "train.eval_on_start",
     "train.last_layers",
     "train.max_steps",
     "train.router_aux_loss",
@@ -137,7 +140,7 @@ impl JobRequest {
             requested.insert("data.eval".into(), json!("validation_file"));
         } else if !requested.get("data.eval").unwrap_or(&json!(server.data.eval)).is_f64() {
             // A job may hold out a fraction of its own data, but never uses the server's evaluation files.
-            unset.extend(["data.eval", "train.eval_every"]);
+            unset.extend(["data.eval", "train.eval_every", "train.eval_on_start"]);
         }
 
         changes.extend(unset.into_iter().map(|key| (key.into(), Value::Null)));
@@ -173,7 +176,9 @@ impl JobRequest {
             bad_input!("data.eval must be a fraction, and cannot be combined with a validation_file");
         }
         if keys.get("data.template").is_some_and(|name| !is_builtin_template(name)) {
-            bad_input!("data.template must be \"auto\", \"chat\" or \"none\"");
+            bad_input!(
+                "data.template must be \"auto\", \"chat\" or \"none\", or a bundled one such as \"chatml\""
+            );
         }
 
         let openai_fields = [
@@ -213,9 +218,10 @@ impl JobRequest {
     }
 }
 
-/// Returns whether a value of `data.template` is a keyword. Any other value is the path of a file on the server.
+/// Returns whether a value of `data.template` is a keyword or a bundled template. Any other value names a file on
+/// the server, or a model that it would have to download.
 pub(super) fn is_builtin_template(name: &Value) -> bool {
-    ["auto", "chat", "none"].iter().any(|word| name == word)
+    name.as_str().is_some_and(is_template_keyword)
 }
 
 fn is_job_key(key: &str) -> bool {
@@ -233,7 +239,18 @@ fn check_limits(job: &Recipe, server: &Recipe) -> Result<()> {
     let train = &job.train;
     let limits = &server.serve;
     let rank = job.lora.as_ref().and_then(|lora| lora.rank).unwrap_or(0);
+    let saved_modules = |recipe: &Recipe| {
+        recipe.lora.as_ref().and_then(|lora| lora.modules_to_save.clone()).unwrap_or_default()
+    };
+    if saved_modules(job) != saved_modules(server) {
+        bad_input!(
+            "a job cannot set lora.modules_to_save, since whole modules would pass any limit on an adapter's size"
+        );
+    }
+    let tokens =
+        job.lora.as_ref().and_then(|lora| lora.train_tokens.as_ref()?.0.as_ref()).map_or(0, Vec::len);
     let amounts = [
+        ("the length of lora.train_tokens", tokens as f64, "serve.max_rank", limits.max_rank as f64),
         ("lora.rank", rank as f64, "serve.max_rank", limits.max_rank as f64),
         ("train.batch_size", train.batch_size as f64, "serve.max_batch_size", limits.max_batch_size as f64),
         ("train.epochs", train.epochs, "serve.max_epochs", limits.max_epochs),

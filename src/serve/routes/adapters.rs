@@ -58,7 +58,13 @@ pub(super) fn archive(job_store: &JobStore, adapter: &str) -> Result<fs::File, A
     let mut archive = tar::Builder::new(tempfile::tempfile_in(&scratch).writing(scratch.path())?);
     archive.mode(tar::HeaderMode::Deterministic);
     for name in names_in(&folder)? {
-        archive.append_path_with_name(folder.join(&name), &name).writing(scratch.path())?;
+        let path = folder.join(&name);
+        let added = if path.is_dir() {
+            archive.append_dir_all(&name, &path)
+        } else {
+            archive.append_path_with_name(&path, &name)
+        };
+        added.writing(scratch.path())?;
     }
     let mut file = archive.into_inner().writing(scratch.path())?;
     file.rewind().writing(scratch.path())?;
