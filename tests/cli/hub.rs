@@ -1,93 +1,12 @@
 //! Tests of models and datasets that come from a mock Hub on loopback.
 
 use std::fs;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::path::{Path, PathBuf};
 
-use serde_json::json;
-
+use crate::mock_hub::{MockHub, socks_proxy};
 use crate::project::*;
 
 const FIRST: &str = "1111111111111111111111111111111111111111";
 const SECOND: &str = "2222222222222222222222222222222222222222";
-
-/// A mock Hub that serves `hub/NAME/COMMIT/FILE`. The file `hub/NAME/main` holds the commit of the main branch, and
-/// the repository `gated` needs a token.
-struct MockHub {
-    project: Project,
-    endpoint: String,
-}
-
-impl MockHub {
-    fn new() -> Self {
-        let project = Project::new();
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let endpoint = format!("http://{}", listener.local_addr().unwrap());
-        let root = project.path("hub");
-        std::thread::spawn(move || {
-            for stream in listener.incoming().flatten() {
-                respond(&root, stream);
-            }
-        });
-        Self { project, endpoint }
-    }
-
-    fn publish(&self, name: &str, commit: &str, folder: &str) {
-        self.project.write(&format!("hub/{name}/main"), commit);
-        self.project.copy(folder, &format!("hub/{name}/{commit}"));
-    }
-
-    fn start(&self, line: &str, token: &str) -> Running {
-        let mut command = self.project.command(line);
-        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", &self.endpoint).env("HF_TOKEN", token);
-        Running::new(&mut command)
-    }
-}
-
-/// Serves one HTTP request, with the headers and error codes that the Hub uses.
-fn respond(root: &Path, mut stream: TcpStream) {
-    let request: Vec<_> =
-        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let [method, url, _] = request[0].split(' ').collect::<Vec<_>>()[..] else { return };
-    let [name, action, revision, file @ ..] =
-        &url.split_once("/owner/").unwrap().1.split('/').collect::<Vec<_>>()[..]
-    else {
-        return;
-    };
-    let commit = if *revision == "main" {
-        fs::read_to_string(root.join(name).join("main")).unwrap_or_default()
-    } else {
-        revision.to_string()
-    };
-    let folder = root.join(name).join(&commit);
-    let found = match *action {
-        _ if commit.is_empty() || url.contains("datasets/") != (*name == "rows") => {
-            Err((401, "RepoNotFound"))
-        }
-        _ if *name == "gated" && !request.iter().any(|line| line.ends_with("Bearer secret")) => {
-            Err((401, "GatedRepo"))
-        }
-        "revision" => {
-            let paths = glob::glob(folder.join("**/*.*").to_str().unwrap()).unwrap().flatten();
-            let siblings: Vec<_> =
-                paths.map(|path| json!({ "rfilename": path.strip_prefix(&folder).unwrap() })).collect();
-            Ok(json!({ "sha": commit, "siblings": siblings }).to_string().into_bytes())
-        }
-        _ => fs::read(folder.join(PathBuf::from_iter(file))).map_err(|_| (404, "EntryNotFound")),
-    };
-    let (status, code) = found.as_ref().err().copied().unwrap_or((200, ""));
-    let body = found.unwrap_or_default();
-    let mut etag = DefaultHasher::new();
-    body.hash(&mut etag);
-    let head = format!(
-        "HTTP/1.1 {status} -\r\nconnection: close\r\nx-error-code: {code}\r\nx-repo-commit: {commit}\r\netag: \"{:x}\"\r\ncontent-length: {}\r\n\r\n",
-        etag.finish(),
-        body.len()
-    );
-    let _ = stream.write_all(&[head.as_bytes(), if method == "GET" { &body } else { &[] }].concat());
-}
 
 #[test]
 fn a_model_is_downloaded_into_the_cache_that_python_reads() {
@@ -124,7 +43,7 @@ fn a_dataset_is_read_by_file_or_glob_and_again_offline() {
         assert_eq!(hub.project.run(&line).stdout, expected);
     }
     hub.start("data data.train=hf://datasets/owner/rows/none.csv", "").ends_with(2, &["none.csv"]);
-    hub.start("data data.train=hf://datasets/owner/rows", "").ends_with(2, &["OWNER/NAME"]);
+    hub.start("data data.train=hf://datasets/owner", "").ends_with(2, &["OWNER/NAME"]);
 }
 
 #[test]
@@ -138,4 +57,111 @@ fn a_run_resumes_with_the_commit_that_it_began_with() {
     fs::remove_dir_all(hub.project.path(".cache")).unwrap();
     hub.start(line, "").ends_with(0, &["resuming after step 1", FIRST]);
     assert_eq!(hub.project.history("run"), hub.project.history("unbroken"));
+}
+
+/// Publishes a data set whose every file has as many rows as its entry says.
+fn publish_rows(hub: &MockHub, commit: &str, card: &str, files: &[(&str, usize)]) {
+    hub.project.write(&format!("{commit}/README.md"), card);
+    for (name, rows) in files {
+        hub.project.write(&format!("{commit}/{name}"), "{\"text\": \"A row\"}\n".repeat(*rows));
+    }
+    hub.publish("rows", commit, commit);
+}
+
+#[test]
+fn a_dataset_is_read_by_name_with_its_subsets_and_splits() {
+    let hub = MockHub::new();
+    let count = |keys: &str| {
+        let line = format!("data --json data.train=owner/rows {keys}");
+        let online = hub.start(&line, "").ends_with(0, &[]).stdout;
+        assert_eq!(hub.project.run(&line).stdout, online);
+        online.lines().count()
+    };
+    let shards = [
+        ("data/train-00000-of-00002.jsonl", 1),
+        ("data/train-00001-of-00002.jsonl", 2),
+        ("data/test_sft-00000-of-00001.jsonl", 4),
+    ];
+    publish_rows(&hub, FIRST, "# Rows", &shards);
+    assert_eq!(["", "data.split=test_sft", "data.eval_split=test_sft --held-out"].map(count), [3, 4, 4]);
+    hub.start("data data.train=owner/rows data.split=dev", "").ends_with(2, &["\"test_sft\", \"train\""]);
+
+    let card = "---\nconfigs:\n- config_name: main\n  data_files:\n  - split: train\n    path: main/a*\n  - split: test\n    \
+        path: [main/b.jsonl]\n- config_name: other\n  data_dir: other\n---\n# Rows";
+    publish_rows(
+        &hub,
+        SECOND,
+        card,
+        &[("main/a.jsonl", 5), ("main/b.jsonl", 6), ("other/my_train.jsonl", 7), ("other/dev.jsonl", 8)],
+    );
+    hub.start("data data.train=owner/rows", "").ends_with(2, &["\"main\", \"other\"", "data.subset"]);
+    let cases = [
+        "data.subset=main",
+        "data.subset=main data.eval=owner/rows --held-out",
+        "data.subset=other",
+        "data.subset=other data.split=validation",
+    ];
+    assert_eq!(cases.map(count), [5, 6, 7, 8]);
+    assert_eq!(
+        count(r#"data.train=[{path="owner/rows",subset="main",limit=2},{path="owner/rows",subset="other"}]"#),
+        9
+    );
+}
+
+#[test]
+fn a_converted_revision_is_read_and_so_is_pythons_snapshot_offline() {
+    let hub = MockHub::new();
+    publish_rows(&hub, FIRST, "", &[("default/train/0.jsonl", 1), ("default/train/1.jsonl", 2)]);
+    let line = "data --json data.train=hf://datasets/owner/rows@refs/convert/parquet/default/train/*.jsonl";
+    assert_eq!(hub.start(line, "").ends_with(0, &[]).stdout.lines().count(), 3);
+
+    // Python's cache has the snapshot and its ref, and not zrl's list of files.
+    fs::remove_dir_all(hub.project.path(".cache/huggingface/hub/datasets--owner--rows/.zrl-listings"))
+        .unwrap();
+    assert_eq!(hub.project.run(line).stdout.lines().count(), 3);
+}
+
+#[test]
+fn a_download_gets_its_name_only_if_it_matches_its_hash() {
+    let hub = MockHub::new();
+    hub.publish("model", FIRST, "fixtures/tied");
+    let line = "logprobs model.path=owner/model --output scores.jsonl";
+    hub.start(line, "").ends_with(0, &[]);
+
+    // Two downloads that were killed have left a partial file with mixed content.
+    let snapshot =
+        hub.project.path(&format!(".cache/huggingface/hub/models--owner--model/snapshots/{FIRST}"));
+    let blob = snapshot.join("model.safetensors").canonicalize().unwrap();
+    let whole = fs::read(&blob).unwrap();
+    fs::remove_file(&blob).unwrap();
+    fs::write(blob.with_extension("incomplete"), [&whole[..5000], &whole[..5000]].concat()).unwrap();
+    hub.start(line, "").ends_with(0, &[]);
+    assert!(fs::read(&blob).unwrap() == whole);
+
+    hub.publish("corrupt", FIRST, "fixtures/tied");
+    hub.start("data model.path=owner/corrupt", "").ends_with(1, &["does not match its hash"]);
+    assert_eq!(hub.project.names(".cache/huggingface/hub/models--owner--corrupt/blobs"), [""; 0]);
+}
+
+#[test]
+fn rate_limits_redirects_and_tokens_are_handled_as_in_python() {
+    let hub = MockHub::new();
+    for name in ["model", "gated", "busy"] {
+        hub.publish(name, FIRST, "fixtures/tied");
+    }
+    let start = |name: &str, variables: &[(&str, &str)]| {
+        let _ = fs::remove_dir_all(hub.project.path(".cache"));
+        Running::new(hub.command(&format!("data model.path=owner/{name}")).envs(variables.iter().copied()))
+    };
+    start("busy", &[]).ends_with(0, &["trying again in 1.0 s"]);
+    for name in ["moved-absolute", "moved-relative"] {
+        start(name, &[]).ends_with(0, &[]);
+        start(name, &[("HF_ENDPOINT", &format!("{}/mirror/", hub.endpoint))]).ends_with(0, &[]);
+    }
+    start("gated", &[("HUGGING_FACE_HUB_TOKEN", "secret")]).ends_with(0, &[]);
+    start("model", &[("HF_TOKEN", "old")]).ends_with(2, &["hf auth login", "OAuth token has expired"]);
+
+    let (proxy, connections) = socks_proxy(&hub);
+    start("model", &[("all_proxy", &proxy)]).ends_with(0, &[]);
+    assert!(connections.try_iter().count() > 3);
 }

@@ -2,15 +2,19 @@
 
 mod adapters;
 mod bad_input;
+mod base_models;
 mod checkpoints;
 #[path = "../../src/testing/device.rs"]
 mod device;
+mod exports;
 mod families;
 mod faults;
 mod gpus;
 mod hub;
 mod installed;
 mod launchers;
+mod mixes;
+mod mock_hub;
 mod numbers;
 mod objectives;
 mod online;
