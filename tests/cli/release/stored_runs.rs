@@ -43,6 +43,7 @@ fn assert_exports_and_resumes(name: &str, command: &str, ranks: usize) {
 
     let stderr = zrl(&project, &format!("{command} {name}/recipe.toml --ranks {ranks}")).stderr;
     assert!(stderr.contains(&format!("resuming after step {stopped_after}")), "{stderr}");
+    assert!(!stderr.contains("began under"), "{stderr}");
 
     for log in ["metrics.jsonl", "samples.jsonl"] {
         let resumed = project.lines(&format!("{name}/run/{log}"));
@@ -101,6 +102,34 @@ fn grpo_with_a_kl_term_and_a_reward_model_resumes() {
 #[test]
 fn grpo_on_an_adapter_with_a_reward_adapter_resumes() {
     assert_exports_and_resumes("grpo-adapter", "grpo", 1);
+}
+
+#[test]
+fn a_run_whose_tokens_are_corrected_goes_on_with_the_corrected_ones_and_says_so() {
+    let project = project_with_stored_runs();
+    let stderr = zrl(&project, "sft masked/recipe.toml").stderr;
+    for expected in ["resuming after step 1", "began under zrl 0.1.0", r#""loss": false"#] {
+        assert!(stderr.contains(expected), "{stderr}");
+    }
+
+    let stderr = zrl(&project, "sft masked/recipe.toml --set output.dir=fresh").stderr;
+    assert!(!stderr.contains("warning"), "{stderr}");
+    let resumed = project.metric("masked/run", "loss");
+    let fresh = project.metric("fresh", "loss");
+    // The release took the first step, and scored the masked turns in it.
+    assert!((resumed[0] - fresh[0]).abs() > 0.01);
+    for step in 1..3 {
+        assert!((resumed[step] - fresh[step]).abs() < TOLERANCE, "{resumed:?} against {fresh:?}");
+    }
+}
+
+#[test]
+fn a_run_whose_reward_is_corrected_resumes_and_says_so() {
+    let project = project_with_stored_runs();
+    let stderr = zrl(&project, "grpo number/recipe.toml").stderr;
+    for expected in ["resuming after step 1", "began under zrl 0.1.0", "the number reward"] {
+        assert!(stderr.contains(expected), "{stderr}");
+    }
 }
 
 #[test]
