@@ -2,6 +2,7 @@
 
 use super::contest::{Contest, Verdict};
 use super::kind::RowKind;
+use super::label::LABEL;
 use super::names::{quoted, simplify};
 use crate::data::DataKind;
 use crate::recipe::Columns;
@@ -273,7 +274,7 @@ impl<'columns> ColumnFinder<'columns> {
             "completion" => finder.first(&COMPLETION),
             "chosen" => finder.side(&CHOSEN),
             "rejected" => finder.side(&REJECTED),
-            _ => Ok(None),
+            _ => finder.first(&[&LABEL[..], &["verdict", "feedback"]].concat()),
         };
         let line: Vec<_> = parts
             .iter()
