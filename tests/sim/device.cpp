@@ -3,6 +3,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <atomic>
+#include <chrono>
 
 #include "pinned.h"
 #include "settings.h"
@@ -12,6 +13,15 @@ namespace sim {
 namespace {
 
 thread_local c10::DeviceIndex current_gpu = 0;
+
+struct Event {
+  // The clock of the event's stream at the time of recording.
+  Clock clock;
+  // Kernels run at once, so the host's time is also the device's. An event has none unless it was made for timing.
+  std::optional<std::chrono::steady_clock::time_point> time;
+};
+
+Event& event_at(void* handle) { return *static_cast<Event*>(handle); }
 
 class DeviceGuard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -46,20 +56,33 @@ class DeviceGuard final : public c10::impl::DeviceGuardImplInterface {
     return stream(next.device(), std::exchange(current_stream(), next.id()));
   }
 
-  // An event is the clock of its stream at the time of recording.
-  void record(void** event, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag) const override {
-    if (*event == nullptr) *event = new Clock;
-    *static_cast<Clock*>(*event) = clock_of(on.id());
+  void* getStreamNativeHandle(c10::Stream stream) const override { return reinterpret_cast<void*>(stream.id()); }
+
+  void record(void** event, const c10::Stream& on, c10::DeviceIndex, c10::EventFlag flag) const override {
+    if (*event == nullptr) *event = new Event;
+    event_at(*event).clock = clock_of(on.id());
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) event_at(*event).time = std::chrono::steady_clock::now();
   }
 
   void block(void* event, const c10::Stream& waiting) const override {
-    if (event != nullptr) make_stream_wait(waiting.id(), *static_cast<Clock*>(event));
+    if (event != nullptr) make_stream_wait(waiting.id(), event_at(event).clock);
   }
 
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Clock*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
 
   void synchronizeEvent(void* event) const override {
-    if (event != nullptr) make_host_wait(*static_cast<Clock*>(event), "event");
+    if (event != nullptr) make_host_wait(event_at(event).clock, "event");
+  }
+
+  bool queryEvent(void* event) const override {
+    const Clock known = host_clock();
+    return event == nullptr || std::equal(known.begin(), known.end(), event_at(event).clock.begin(), std::greater_equal());
+  }
+
+  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
+    TORCH_CHECK(event_at(start).time && event_at(end).time, "CUDA error: invalid resource handle");
+    TORCH_CHECK(queryEvent(start) && queryEvent(end), "CUDA error: device not ready");
+    return std::chrono::duration<double, std::milli>(*event_at(end).time - *event_at(start).time).count();
   }
 
   void synchronizeStream(const c10::Stream& awaited) const override {

@@ -34,7 +34,8 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
 }
 
 int cuDeviceGetName(char* name, int length, int) {
-  std::snprintf(name, length, "Simulated GPU");
+  // zrl looks a GPU's peak rate up by its name.
+  std::snprintf(name, length, "Simulated GPU%s", sim::settings().major_capability == 9 ? " like H100" : "");
   return kSuccess;
 }
 

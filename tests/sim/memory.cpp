@@ -88,7 +88,14 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     return {address, address, release, device};
   }
 
-  Block& block_of(const at::Tensor& tensor) { return blocks_.at(tensor.storage().data()); }
+  Block& block_of(Range extent, const std::string& operation) {
+    const auto next = blocks_.upper_bound(reinterpret_cast<const void*>(extent.start));
+    if (next != blocks_.begin()) {
+      auto& [start, block] = *std::prev(next);
+      if (extent.end <= reinterpret_cast<uintptr_t>(start) + block.bytes) return block;
+    }
+    fatal(operation + " reaches outside the device's allocations");
+  }
 
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
     const auto locked = lock();
@@ -173,9 +180,8 @@ at::Tensor host_view(const at::Tensor& tensor) {
 }
 
 // The gaps of a strided view need not have been written, so only its ends are checked. Poison shows the rest.
-bool is_written(const Block& block, const at::Tensor& tensor) {
-  const Range extent = extent_of(tensor);
-  if (tensor.is_non_overlapping_and_dense()) return block.written.covers(extent);
+bool is_written(const Block& block, Range extent, bool is_dense) {
+  if (is_dense) return block.written.covers(extent);
   return block.written.covers({extent.start, extent.start + 1}) && block.written.covers({extent.end - 1, extent.end});
 }
 
@@ -190,16 +196,19 @@ Range extent_of(const at::Tensor& tensor) {
   return {start, start + (last + 1) * tensor.element_size()};
 }
 
+void* access(Range extent, bool is_dense, Access how, const std::string& operation) {
+  const auto locked = lock();
+  Block& block = DeviceAllocator::get().block_of(extent, operation);
+  block.uses.add(extent, how != Access::kRead, operation);
+  if (how != Access::kWrite && !is_written(block, extent, is_dense)) fatal(operation + " reads unwritten memory");
+  if (how != Access::kRead) block.written.insert(extent);
+  return host_address(reinterpret_cast<void*>(extent.start));
+}
+
 at::Tensor access(const at::Tensor& tensor, Access how, const std::string& operation) {
   TORCH_CHECK(tensor.is_cuda(), "Expected all tensors to be on the same device, but ", operation,
               " got one on the CPU beside one on a GPU");
-  if (tensor.numel() > 0) {
-    const auto locked = lock();
-    Block& block = DeviceAllocator::get().block_of(tensor);
-    block.uses.add(extent_of(tensor), how != Access::kRead, operation);
-    if (how != Access::kWrite && !is_written(block, tensor)) fatal(operation + " reads unwritten memory");
-    if (how != Access::kRead) block.written.insert(extent_of(tensor));
-  }
+  if (tensor.numel() > 0) access(extent_of(tensor), tensor.is_non_overlapping_and_dense(), how, operation);
   return host_view(tensor);
 }
 

@@ -18,6 +18,14 @@ Range extent_of(const at::Tensor& tensor);
 // a read of unwritten memory is fatal.
 at::Tensor access(const at::Tensor& tensor, Access how, const std::string& operation);
 
+// Does the same for a range of device addresses, which has gaps unless it `is_dense`, and returns its start on the host.
+// A range that does not lie within one allocation is fatal.
+void* access(Range extent, bool is_dense, Access how, const std::string& operation);
+
+inline at::Tensor read_fp32(const at::Tensor& tensor, const char* operation) {
+  return access(tensor, Access::kRead, operation).to(at::kFloat);
+}
+
 // Copies a kernel's result into a new device tensor.
 at::Tensor to_device(const at::Tensor& result, at::Device device, const std::string& operation);
 

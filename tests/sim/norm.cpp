@@ -1,4 +1,4 @@
-// The matmul with an fp32 result and the fused RMSNorm, which libtorch has only for CUDA.
+// The fused RMSNorm, which libtorch has only for CUDA.
 #include <ATen/native/layer_norm.h>
 #include <torch/library.h>
 
@@ -9,23 +9,6 @@ namespace sim {
 namespace {
 
 using at::Tensor;
-
-Tensor read_fp32(const Tensor& tensor, const char* operation) {
-  return access(tensor, Access::kRead, operation).to(at::kFloat);
-}
-
-Tensor mm_with_dtype(const Tensor& left, const Tensor& right, at::ScalarType type) {
-  TORCH_CHECK(left.dim() == 2 && right.dim() == 2 && left.size(1) == right.size(0), "mm.dtype cannot multiply ",
-              left.sizes(), " by ", right.sizes());
-  TORCH_CHECK(left.scalar_type() == right.scalar_type(), "mm.dtype needs operands of one dtype");
-  const bool is_16_bit = left.scalar_type() == at::kBFloat16 || left.scalar_type() == at::kHalf;
-  TORCH_CHECK(type == left.scalar_type() || (is_16_bit && type == at::kFloat),
-              "mm.dtype gives its operands' dtype, or fp32 from 16-bit operands");
-
-  const Tensor result = read_fp32(left, "mm.dtype").mm(read_fp32(right, "mm.dtype")).to(type);
-  trace("product", "mm.dtype", left.nbytes() + right.nbytes() + result.nbytes());
-  return to_device(result, left.device(), "mm.dtype");
-}
 
 // Checks the shapes with libtorch's own function, and returns the number of rows and their width.
 std::pair<int64_t, int64_t> check_norm(const Tensor& input, at::IntArrayRef shape,
@@ -85,7 +68,6 @@ std::tuple<Tensor, Tensor> rms_norm_backward(const Tensor& grad_output, const Te
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, CUDA, library) {
-  library.impl("mm.dtype", mm_with_dtype);
   library.impl("_fused_rms_norm", rms_norm);
   library.impl("_fused_rms_norm_backward", rms_norm_backward);
 }
