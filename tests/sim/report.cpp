@@ -25,6 +25,8 @@ void claim_gpu(int index) {
   }
 }
 
+int own_gpu() { return claimed_gpu; }
+
 void trace(std::string_view kind, std::string_view name, int64_t bytes) {
   if (claimed_gpu != 0 || settings().trace_file.empty()) return;
   static std::FILE* const file = std::fopen(settings().trace_file.c_str(), "w");

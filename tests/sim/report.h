@@ -13,6 +13,8 @@ namespace sim {
 // Ties this process to the first GPU that it uses. A rank that touches a second one wastes a context there.
 void claim_gpu(int index);
 
+int own_gpu();
+
 // Adds a line to SIM_TRACE, if this process has GPU 0.
 void trace(std::string_view kind, std::string_view name, int64_t bytes);
 

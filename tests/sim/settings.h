@@ -24,6 +24,7 @@ struct Settings {
   int64_t bytes_of_other_processes = number_setting("SIM_MEMORY_IN_USE", 0);
   int64_t failing_allocation = number_setting("SIM_OOM_AT", 0);
   int failing_gpu = number_setting("SIM_OOM_GPU", gpus - 1);
+  std::string wrong_kernel = text_setting("SIM_WRONG_KERNEL");
   std::string trace_file = text_setting("SIM_TRACE");
   std::string state_folder = text_setting("SIM_STATE");
 };

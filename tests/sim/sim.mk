@@ -1,7 +1,8 @@
 # Builds the simulated GPU into target/sim. The top Makefile includes this file.
 SIM := target/sim
 SIM_TORCH := $(abspath $(or $(LIBTORCH),$(VENV)/libtorch))
-SIM_OBJECTS := $(patsubst tests/sim/%.cpp,$(SIM)/%.o,$(wildcard tests/sim/*.cpp))
+SIM_OBJECTS := $(patsubst tests/sim/%.cpp,$(SIM)/%.o,$(wildcard tests/sim/*.cpp)) \
+	$(SIM)/kernels-bf16.o $(SIM)/kernels-fp32.o
 SIM_FLAGS := -std=c++17 -O1 -fPIC -Wall -Werror -DUSE_DISTRIBUTED -DUSE_C10D_GLOO \
 	-isystem $(SIM_TORCH)/include -isystem $(SIM_TORCH)/include/torch/csrc/api/include \
 	-isystem src/torch/shim/stand_ins
@@ -10,6 +11,12 @@ SIMULATOR := $(SIM)/zrl $(SIM)/libsimulated_gpu.so $(SIM)/driver-only/libcuda.so
 $(SIM)/%.o: tests/sim/%.cpp $(wildcard tests/sim/*.h) src/torch/shim/nccl.h $(TORCH)
 	@mkdir -p $(@D)
 	$(CXX) $(SIM_FLAGS) -c $< -o $@
+
+# The sanitizer makes a misaligned wide load or store fatal, as it is on a GPU.
+$(SIM)/kernels-%.o: tests/sim/kernels.cc tests/sim/launch.h tests/sim/threads.h $(wildcard src/ops/cuda/kernels/*.cu)
+	@mkdir -p $(@D)
+	$(CXX) -std=c++17 -O2 -fPIC -Wall -Werror -fno-strict-aliasing -fno-math-errno -fsanitize=alignment \
+		-fsanitize-undefined-trap-on-error -DDTYPE=$* -Isrc/ops/cuda/kernels -c $< -o $@
 
 # It bears the driver's name, so that zrl finds it loaded already when it asks for the driver.
 $(SIM)/libsimulated_gpu.so: $(SIM_OBJECTS)

@@ -1,0 +1,111 @@
+// The part of NVIDIA's driver API that loads and launches kernels.
+#include "launch.h"
+
+#include <elf.h>
+
+#include <cstring>
+#include <map>
+#include <vector>
+
+#include "memory.h"
+#include "report.h"
+#include "settings.h"
+#include "threads.h"
+
+namespace sim {
+namespace {
+
+constexpr int kSuccess = 0;
+constexpr int kInvalidValue = 1;
+constexpr int kInvalidImage = 200;
+constexpr int kNotFound = 500;
+constexpr unsigned kMostBlocksInY = 65535;
+
+struct Kernel {
+  std::string name;
+  unsigned max_threads;
+  BindKernel bind;
+};
+
+std::map<std::string, Kernel>& kernels() {
+  static auto& all = *new std::map<std::string, Kernel>;
+  return all;
+}
+
+const Kernel* running = nullptr;
+
+// A module is the part of a cubin before its section headers, which holds the names of its kernels.
+using Module = std::string;
+
+// A kernel that SIM_WRONG_KERNEL names leaves the first row of each matrix that it writes filled with zeros.
+void spoil(const Kernel& kernel, const std::vector<Operand>& written) {
+  const std::string name = kernel.name.substr(0, kernel.name.rfind('_'));
+  if (name != settings().wrong_kernel || own_gpu() != settings().gpus - 1) return;
+  for (const Operand& operand : written) std::memset(operand.data, 0, operand.row_bytes);
+}
+
+void launch(const Kernel& kernel, Dim3 grid, unsigned threads, void** arguments) {
+  int64_t bytes = 0;
+  std::vector<Operand> written;
+  const auto bind_operand = [&](Operand operand) -> void* {
+    if (operand.data == nullptr) return nullptr;
+    const auto start = reinterpret_cast<uintptr_t>(operand.data);
+    if (start % operand.element_bytes != 0) fatal("misaligned address in " + kernel.name);
+    const Range extent{start, start + (operand.rows - 1) * operand.stride_bytes + operand.row_bytes};
+    const Access how = !operand.writes ? Access::kRead : operand.reads ? Access::kUpdate : Access::kWrite;
+    operand.data = access(extent, operand.stride_bytes == operand.row_bytes, how, kernel.name);
+    bytes += (operand.reads + operand.writes) * operand.rows * operand.row_bytes;
+    if (operand.writes) written.push_back(operand);
+    return operand.data;
+  };
+  running = &kernel;
+  run_grid(kernel.name, grid, threads, kernel.bind(arguments, bind_operand));
+  spoil(kernel, written);
+  trace("other", kernel.name, bytes);
+}
+
+}  // namespace
+
+bool register_kernel(const char* name, unsigned max_threads, BindKernel bind) {
+  return kernels().emplace(name, Kernel{name, max_threads, std::move(bind)}).second;
+}
+
+void out_of_bounds(const char* function, int64_t row, int64_t column) {
+  fatal(running->name + " leaves a matrix in " + function + ", at row " + std::to_string(row) + " and column " +
+        std::to_string(column));
+}
+
+}  // namespace sim
+
+extern "C" {
+
+int cuModuleLoadData(sim::Module** module, const char* image) {
+  Elf64_Ehdr header;
+  std::memcpy(&header, image, sizeof header);
+  if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_machine != EM_CUDA) return sim::kInvalidImage;
+  *module = new sim::Module(image, header.e_shoff);
+  return sim::kSuccess;
+}
+
+int cuModuleGetFunction(const sim::Kernel** function, const sim::Module* module, const char* name) {
+  const auto found = sim::kernels().find(name);
+  const bool is_compiled = module->find(std::string(".text.") + name + '\0') != std::string::npos;
+  if (found == sim::kernels().end() || !is_compiled) return sim::kNotFound;
+  *function = &found->second;
+  return sim::kSuccess;
+}
+
+int cuLaunchKernel(const sim::Kernel* kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                   unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** arguments, void**) {
+  if (grid_z != 1 || block_y != 1 || block_z != 1 || shared_bytes != 0) sim::fatal("this launch is not simulated");
+  if (grid_x == 0 || grid_y == 0 || grid_y > sim::kMostBlocksInY || block_x == 0 || block_x > kernel->max_threads) {
+    return sim::kInvalidValue;
+  }
+  const auto locked = sim::lock();
+  const int before = std::exchange(sim::current_stream(), reinterpret_cast<intptr_t>(stream));
+  sim::launch(*kernel, {grid_x, grid_y}, block_x, arguments);
+  sim::current_stream() = before;
+  return sim::kSuccess;
+}
+
+}  // extern "C"
