@@ -20,6 +20,10 @@ pub(crate) struct Hardware {
     pub memory: u64,
     /// Whether the device has bf16 instructions.
     pub fast_bf16: bool,
+    /// A GPU's compute capability, as its major and minor numbers.
+    pub capability: Option<[i32; 2]>,
+    /// The peak FLOP/s of dense bf16 matmuls, if the device is a GPU that zrl knows.
+    pub peak_flops: Option<f64>,
 }
 
 impl Hardware {
@@ -28,7 +32,8 @@ impl Hardware {
         let gpus = usable_gpus(choice)?;
         if gpus.is_empty() {
             let memory = host_memory() / local_size as u64;
-            return Ok(Self { device: Device::Cpu, memory, fast_bf16: cpu_has_bf16() });
+            let fast_bf16 = cpu_has_bf16();
+            return Ok(Self { device: Device::Cpu, memory, fast_bf16, capability: None, peak_flops: None });
         }
         // srun can show each task only its own GPU, which then has index 0.
         let is_bound = gpus.len() == 1 && std::env::var_os("SLURM_GPUS_PER_TASK").is_some();
@@ -52,6 +57,8 @@ impl Hardware {
             device,
             memory: memory.free + memory.reserved - memory.allocated,
             fast_bf16: gpu.capability[0] >= 8,
+            capability: Some(gpu.capability),
+            peak_flops: gpu.peak_flops,
         })
     }
 }

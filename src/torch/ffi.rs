@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 
 /// The result of a fallible shim function: null on success, or an error message that the caller must free.
 pub(super) type Status = *mut c_char;
-/// An opaque pointer to a C++ object: a store, a backend, a collective or a copy.
+/// An opaque pointer to a C++ object: a store, a backend, a collective, a copy or an event.
 pub(super) type Handle = *mut c_void;
 type TensorPtr = *const C_tensor;
 
@@ -52,8 +52,15 @@ unsafe extern "C" {
     pub(super) fn zrl_cuda_load() -> Status;
     pub(super) fn zrl_cuda_select(device: c_int) -> Status;
     pub(super) fn zrl_cuda_synchronize(device: c_int) -> Status;
+    pub(super) fn zrl_cuda_stream(device: c_int, out: &mut Handle) -> Status;
     pub(super) fn zrl_cuda_memory(device: c_int, memory: &mut GpuMemory) -> Status;
     pub(super) fn zrl_cuda_reset_peak(device: c_int) -> Status;
+
+    pub(super) safe fn zrl_nvrtc_preload();
+
+    pub(super) fn zrl_event_record(device: c_int, out: &mut Handle) -> Status;
+    pub(super) fn zrl_event_elapsed(start: Handle, end: Handle, milliseconds: &mut f64) -> Status;
+    pub(super) fn zrl_event_free(event: Handle);
 
     pub(super) fn zrl_trace_start(with_gpu: bool) -> Status;
     pub(super) fn zrl_trace_save(path: *const c_char) -> Status;

@@ -1,6 +1,6 @@
 //! Devices, and the parts of libtorch that tch does not bind, reached through a small C++ shim.
 //!
-//! All of zrl's `unsafe` code is here, except for that of the CPU kernels in `ops/cpu/`.
+//! All of zrl's `unsafe` code is here, except for that of the kernels in `ops/cpu/` and `ops/cuda/`.
 #![allow(unsafe_code)]
 
 mod adamw;
@@ -9,11 +9,14 @@ mod bytes;
 mod copy;
 mod device;
 mod errors;
+mod event;
 mod ffi;
 mod floats;
 mod gpus;
 mod kernels;
 pub(crate) mod memory;
+mod module;
+mod nvrtc;
 mod parallel;
 mod store;
 #[cfg(test)]
@@ -27,10 +30,13 @@ pub(crate) use bytes::{UninitTensor, bytes_of};
 pub(crate) use copy::{AsyncCopy, Pinned, copy_async, pinned_like, synchronize, upload};
 pub(crate) use device::{Hardware, host_memory, share_cores, usable_cores, visible_gpus};
 pub(crate) use errors::catch_out_of_memory;
+pub(crate) use event::Event;
 pub(crate) use ffi::FlashShape;
 pub(crate) use floats::{Float, floats, floats_mut, span};
 pub(crate) use gpus::Driver;
 pub(crate) use kernels::{FlashAttention, rms_norm_backward};
+pub(crate) use module::{Argument, Grid, Module, View};
+pub(crate) use nvrtc::Nvrtc;
 pub(crate) use parallel::{for_each, for_each_with_scratch};
 pub(crate) use store::Store;
 pub(crate) use trace::Trace;

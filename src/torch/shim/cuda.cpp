@@ -3,8 +3,10 @@
 #include <ATen/Context.h>
 #include <c10/core/AllocatorConfig.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <dlfcn.h>
+#include <glob.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -61,6 +63,10 @@ void* open_cuda_part() {
   return open_nccl_library();
 }
 
+c10::Stream compute_stream(int device) {
+  return c10::impl::VirtualGuardImpl(at::kCUDA).getStream({at::kCUDA, static_cast<c10::DeviceIndex>(device)});
+}
+
 // Returns the library that makes NCCL groups. The first call that succeeds loads it, with libtorch's CUDA part.
 void* cuda_part() {
   static void* const library = open_cuda_part();
@@ -108,11 +114,37 @@ char* zrl_cuda_select(int device) {
 }
 
 char* zrl_cuda_synchronize(int device) {
+  return guarded([&] { compute_stream(device).synchronize(); });
+}
+
+char* zrl_cuda_stream(int device, void** out) {
+  return guarded([&] { *out = compute_stream(device).native_handle(); });
+}
+
+// pip installs NVRTC beside torch, where the loader does not look. NVRTC finds its builtins only if they are loaded.
+void zrl_nvrtc_preload() {
+  for (const char* name : {"libnvrtc-builtins.so.*", "libnvrtc.so.*"}) {
+    glob_t found{};
+    glob((libtorch_folder() + "/../../nvidia/*/lib/" + name).c_str(), 0, nullptr, &found);
+    for (size_t index = 0; index < found.gl_pathc; index++) dlopen(found.gl_pathv[index], RTLD_LAZY);
+    globfree(&found);
+  }
+}
+
+char* zrl_event_record(int device, c10::Event** out) {
   return guarded([&] {
-    const c10::impl::VirtualGuardImpl streams(at::kCUDA);
-    streams.synchronizeStream(streams.getStream({at::kCUDA, static_cast<c10::DeviceIndex>(device)}));
+    // libtorch's own default is an event that cannot be timed.
+    c10::Event event(at::kCUDA, c10::EventFlag::BACKEND_DEFAULT);
+    event.record(compute_stream(device));
+    *out = new c10::Event(std::move(event));
   });
 }
+
+char* zrl_event_elapsed(const c10::Event* start, const c10::Event* end, double* milliseconds) {
+  return guarded([&] { *milliseconds = start->elapsedTime(*end); });
+}
+
+void zrl_event_free(c10::Event* event) { delete event; }
 
 char* zrl_cuda_memory(int device, GpuMemory* out) {
   return guarded([&] {
