@@ -1,8 +1,10 @@
 //! The device, dtypes and kernels that a pass computes with, and the matmuls that dispatch on them.
 
+use std::path::Path;
+
 use tch::{Device, Kind, Tensor};
 
-use super::Cpu;
+use super::{Cpu, CudaKernels, FastPath, FastPaths};
 use crate::error::Result;
 use crate::recipe::Precision;
 use crate::torch::{Hardware, upload};
@@ -24,7 +26,12 @@ pub(crate) struct Compute {
 pub(crate) enum Kernels {
     Portable,
     Cpu(Cpu),
-    Cuda,
+    /// libtorch's CUDA operators, except on the fast paths that are in use.
+    Cuda {
+        paths: FastPaths,
+        /// zrl's own kernels. A plan has none, since it only counts memory.
+        loaded: Option<CudaKernels>,
+    },
 }
 
 impl Compute {
@@ -40,7 +47,7 @@ impl Compute {
             Precision::Fp32 => (Kind::Float, Kind::Float),
         };
         let kernels = if hardware.device.is_cuda() {
-            Kernels::Cuda
+            Kernels::Cuda { paths: FastPaths::NONE, loaded: None }
         } else {
             Cpu::detect().map_or(Kernels::Portable, Kernels::Cpu)
         };
@@ -52,7 +59,38 @@ impl Compute {
     }
 
     pub(super) fn has_cuda_kernels(&self) -> bool {
-        matches!(self.kernels, Kernels::Cuda)
+        matches!(self.kernels, Kernels::Cuda { .. })
+    }
+
+    /// Returns the same settings with these fast paths, which only a GPU has.
+    pub fn with_fast_paths(self, paths: FastPaths) -> Self {
+        match self.kernels {
+            Kernels::Cuda { loaded, .. } => Self { kernels: Kernels::Cuda { paths, loaded }, ..self },
+            _ => self,
+        }
+    }
+
+    pub fn fast_paths(&self) -> FastPaths {
+        if let Kernels::Cuda { paths, .. } = self.kernels { paths } else { FastPaths::NONE }
+    }
+
+    pub fn takes(&self, path: FastPath) -> bool {
+        self.fast_paths().contains(path)
+    }
+
+    /// Returns zrl's CUDA kernels, if `path` is in use.
+    pub(super) fn fused(&self, path: FastPath) -> Option<CudaKernels> {
+        match self.kernels {
+            Kernels::Cuda { paths, loaded } if paths.contains(path) => loaded,
+            _ => None,
+        }
+    }
+
+    /// Compiles and loads zrl's CUDA kernels, and turns on every fast path that a GPU of this `capability` has.
+    pub fn with_cuda_kernels(self, capability: [i32; 2], cache_dir: &Path) -> Result<Self> {
+        let loaded = Some(CudaKernels::load(self.device, self.kind, capability, cache_dir)?);
+        let paths = FastPaths::available(self.matmul_kind, capability);
+        Ok(Self { kernels: Kernels::Cuda { paths, loaded }, ..self })
     }
 
     /// Returns the CPU kernels, if they are in use.
@@ -68,12 +106,15 @@ impl Compute {
     /// Returns the temporary bytes that a matmul with a weight of `elements` needs besides its operands and
     /// result.
     pub fn scratch_bytes(&self, elements: usize, is_quantized: bool, has_gradient: bool) -> usize {
-        let widened = if is_quantized {
+        let widened = if is_quantized && self.takes(FastPath::Nf4) {
+            self.kind.elt_size_in_bytes()
+        } else if is_quantized {
             6
         } else {
             4 * usize::from(self.kind != self.matmul_kind && self.cpu().is_none())
         };
-        let gradient_bytes = 4 * usize::from(has_gradient && self.matmul_kind != Kind::Float);
+        let adds_in_place = self.matmul_kind == Kind::Float || self.takes(FastPath::Matmuls);
+        let gradient_bytes = 4 * usize::from(has_gradient && !adds_in_place);
         elements * widened.max(gradient_bytes)
     }
 
@@ -100,12 +141,18 @@ impl Compute {
 
     /// Returns `left @ right` for two matrices, in `matmul_kind`.
     pub fn matmul(&self, left: &Tensor, right: &Tensor) -> Result<Tensor> {
-        let Some(cpu) = self.cpu_for_matmuls() else {
-            return Ok(self.operand(left)?.f_mm(&self.operand(right)?)?);
-        };
-        let mut output = Tensor::f_empty([left.size2()?.0, right.size2()?.1], (Kind::Float, Device::Cpu))?;
-        cpu.matmul(&mut output, &fp32(left)?, right, false)?;
+        let output = Tensor::f_empty([left.size2()?.0, right.size2()?.1], (self.matmul_kind, self.device))?;
+        self.matmul_into(&output, left, right)?;
         Ok(output)
+    }
+
+    /// Overwrites `output`, which is in `matmul_kind`, with `left @ right`.
+    pub(super) fn matmul_into(&self, output: &Tensor, left: &Tensor, right: &Tensor) -> Result<()> {
+        if let Some(cpu) = self.cpu_for_matmuls() {
+            return cpu.matmul(&mut output.shallow_clone(), &fp32(left)?, right, false);
+        }
+        let _ = self.operand(left)?.f_mm_out(output, &self.operand(right)?)?;
+        Ok(())
     }
 
     /// Computes `sum += left @ right` for matrices or batches of them. `sum` must be in fp32 or in
@@ -123,6 +170,8 @@ impl Compute {
             sum.f_add_(&left.f_matmul(right)?)?
         } else if sum.f_kind()? == self.matmul_kind {
             sum.f_addmm_(left, right)?
+        } else if self.takes(FastPath::Matmuls) {
+            sum.f_addmm_dtype_out(&sum, left, right, Kind::Float)?
         } else {
             sum.f_add_(&self.fp32_matmul(left, right)?)?
         };

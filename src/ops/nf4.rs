@@ -7,6 +7,7 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
+use super::{Compute, FastPath};
 use crate::error::Result;
 use crate::torch::upload;
 
@@ -47,6 +48,18 @@ pub(crate) fn quantize(values: &Tensor) -> Result<Tensor> {
     let bytes =
         codes.f_select(2, 0)?.f_mul_scalar(16)?.f_add_(&codes.f_select(2, 1)?)?.f_to_kind(Kind::Uint8)?;
     Ok(Tensor::f_cat(&[bytes, scales.f_view_dtype(Kind::Uint8)?], 1)?.f_view([-1])?)
+}
+
+impl Compute {
+    /// Returns the first `elements` values that each row of `blocks` encodes, in the weights' dtype.
+    pub(super) fn dequantize(&self, blocks: &Tensor, elements: i64) -> Result<Tensor> {
+        if let Some(kernels) = self.fused(FastPath::Nf4) {
+            return kernels.dequantize_nf4(blocks, elements, LEVELS);
+        }
+        let (rows, bytes) = blocks.size2()?;
+        let all = dequantize(&blocks.f_contiguous()?, &[rows, bytes / BLOCK_BYTES as i64 * BLOCK as i64])?;
+        self.activation(&all.f_narrow(1, 0, elements)?)
+    }
 }
 
 /// Returns the fp32 tensor of this `shape` that `blocks` encode.

@@ -4,9 +4,9 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
-use super::{DropoutState, KvCache, LoraUpdate, ParamId, Profile, TokenRows, nf4};
+use super::{Compute, DropoutState, KvCache, LoraUpdate, ParamId, Profile, TokenRows};
 use crate::error::{Error, Result};
 
 /// A gathered parameter in its storage format.
@@ -16,7 +16,7 @@ pub(crate) enum Stored {
     Nf4 {
         blocks: Tensor,
         shape: Vec<i64>,
-        kind: Kind,
+        compute: Compute,
     },
 }
 
@@ -41,13 +41,25 @@ pub(crate) struct Weights {
 impl Weights {
     /// Returns a parameter as a dense tensor, dequantising it if needed.
     pub(super) fn value(&self, id: ParamId) -> Result<Tensor> {
-        match self.values.get(&id) {
-            Some(Stored::Dense(values)) => Ok(values.shallow_clone()),
-            Some(Stored::Nf4 { blocks, shape, kind }) => {
-                Ok(nf4::dequantize(blocks, shape)?.f_to_kind(*kind)?)
+        match self.stored(id)? {
+            Stored::Dense(values) => Ok(values.shallow_clone()),
+            Stored::Nf4 { blocks, shape, compute } => {
+                Ok(compute.dequantize(&blocks.f_unsqueeze(0)?, shape.iter().product())?.f_view(&shape[..])?)
             }
-            None => Err(Error::Failure(format!("a stage read {id:?} without declaring it"))),
         }
+    }
+
+    pub(super) fn shape(&self, id: ParamId) -> Result<Vec<i64>> {
+        Ok(match self.stored(id)? {
+            Stored::Dense(values) => values.size(),
+            Stored::Nf4 { shape, .. } => shape.clone(),
+        })
+    }
+
+    pub(super) fn stored(&self, id: ParamId) -> Result<&Stored> {
+        self.values
+            .get(&id)
+            .ok_or_else(|| Error::Failure(format!("a stage read {id:?} without declaring it")))
     }
 
     /// Returns a parameter's gradient buffer, or `None` if the parameter is frozen.

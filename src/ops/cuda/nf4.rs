@@ -1,0 +1,38 @@
+//! Launches NF4 dequantisation.
+
+use tch::{Kind, Tensor};
+
+use super::{CudaKernels, THREADS, VECTOR, div_ceil};
+use crate::error::Result;
+use crate::torch::Argument::Table;
+use crate::torch::Grid;
+
+/// A block first copies the levels to shared memory, which this many vectors for each thread repay.
+const VECTORS_OF_A_THREAD: i64 = 8;
+
+impl CudaKernels {
+    /// Returns the first `elements` values that each row of the bytes in `blocks` encodes.
+    pub(in crate::ops) fn dequantize_nf4(
+        &self,
+        blocks: &Tensor,
+        elements: i64,
+        levels: [f32; 16],
+    ) -> Result<Tensor> {
+        let rows = blocks.size2()?.0;
+        let output = self.empty(&[rows, elements], self.kind)?;
+        let words = blocks.f_view_dtype(Kind::Int)?;
+        let grid = Grid {
+            blocks: [div_ceil(elements, VECTORS_OF_A_THREAD * THREADS * VECTOR), rows],
+            threads: THREADS,
+        };
+        // SAFETY: a row of `words` holds whole blocks for at least `elements` values.
+        unsafe {
+            self.launch(
+                "dequantize_nf4",
+                grid,
+                &[self.ints(&words)?, Table(levels), self.activations(&output)?],
+            )
+        }?;
+        Ok(output)
+    }
+}

@@ -1,0 +1,82 @@
+//! The ways in which a GPU departs from libtorch's plain operators. Each can be turned off by itself.
+
+use serde::{Deserialize, Serialize};
+use tch::Kind;
+
+/// One fast path. Those that end in "kernels" in `name` run zrl's own CUDA code.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum FastPath {
+    /// Layers on one input share a matmul, and weight gradients add into fp32 without a temporary.
+    Matmuls,
+    Norm,
+    Rotary,
+    Gate,
+    Head,
+    Nf4,
+    /// Tokens are routed, sorted and combined on the device.
+    Routing,
+    /// All experts run in one call of libtorch's `_grouped_mm`.
+    GroupedMatmul,
+    Update,
+}
+
+/// A set of fast paths.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct FastPaths(u16);
+
+impl FastPath {
+    const ALL: [Self; 9] = [
+        Self::Matmuls,
+        Self::Norm,
+        Self::Rotary,
+        Self::Gate,
+        Self::Head,
+        Self::Nf4,
+        Self::Routing,
+        Self::GroupedMatmul,
+        Self::Update,
+    ];
+
+    /// Returns the path's name in messages and in run.json.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Matmuls => "joined matmuls",
+            Self::Norm => "RMSNorm kernels",
+            Self::Rotary => "RoPE kernels",
+            Self::Gate => "SwiGLU and GeGLU kernels",
+            Self::Head => "log-softmax kernels",
+            Self::Nf4 => "NF4 kernels",
+            Self::Routing => "routing kernels",
+            Self::GroupedMatmul => "grouped matmuls",
+            Self::Update => "AdamW kernels",
+        }
+    }
+}
+
+impl FromIterator<FastPath> for FastPaths {
+    fn from_iter<Paths: IntoIterator<Item = FastPath>>(paths: Paths) -> Self {
+        paths.into_iter().fold(Self::NONE, Self::with)
+    }
+}
+
+impl FastPaths {
+    pub const NONE: Self = Self(0);
+
+    /// Returns the paths of a GPU. libtorch's grouped matmul is fast only in bf16 on Hopper and on data-centre Blackwell.
+    pub fn available(matmul_kind: Kind, [major, _]: [i32; 2]) -> Self {
+        let groups = matmul_kind == Kind::BFloat16 && matches!(major, 9 | 10);
+        FastPath::ALL.into_iter().filter(|&path| groups || path != FastPath::GroupedMatmul).collect()
+    }
+
+    pub fn with(self, path: FastPath) -> Self {
+        Self(self.0 | 1 << path as u16)
+    }
+
+    pub fn contains(self, path: FastPath) -> bool {
+        self.with(path) == self
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = FastPath> {
+        FastPath::ALL.into_iter().filter(move |&path| self.contains(path))
+    }
+}
