@@ -9,12 +9,12 @@ use std::rc::Rc;
 use tch::Tensor;
 
 use super::{Compute, OpKind, StageOutputs, Weights};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
-/// A tensor in a graph, with the node that produced it if a gradient flows back through it.
+/// A tensor in a graph, with the slot that collects its gradient if one flows back through it.
 pub(crate) struct Value {
     pub tensor: Tensor,
-    node: Option<usize>,
+    slot: Option<usize>,
     /// Recomputes the tensor. It is set when that is cheap from what the tape already holds.
     recompute: Option<SavedTensor>,
 }
@@ -25,12 +25,12 @@ pub(super) type SavedTensor = Rc<dyn Fn() -> Result<Tensor>>;
 impl Value {
     /// Wraps a tensor that needs no gradient.
     pub fn constant(tensor: Tensor) -> Self {
-        Self { tensor, node: None, recompute: None }
+        Self { tensor, slot: None, recompute: None }
     }
 
-    /// Returns another handle to the same tensor and node, without copying.
+    /// Returns another handle to the same tensor and slot, without copying.
     pub fn shallow_clone(&self) -> Self {
-        Self { tensor: self.tensor.shallow_clone(), node: self.node, recompute: self.recompute.clone() }
+        Self { tensor: self.tensor.shallow_clone(), slot: self.slot, recompute: self.recompute.clone() }
     }
 
     /// Makes later operations recompute this value in the backward pass instead of keeping it.
@@ -45,15 +45,17 @@ impl Value {
     }
 }
 
-/// Maps an output's gradient to each input's gradient. The function must not modify the output's gradient.
-type Backward = Box<dyn FnOnce(&Tensor, &Weights) -> Result<Vec<Tensor>>>;
+/// Maps the gradients of an operation's outputs to those of its inputs. The function must not modify the former.
+type Backward = Box<dyn FnOnce(Vec<Option<Tensor>>, &Weights) -> Result<Vec<Tensor>>>;
 
 /// One recorded operation.
 struct Node {
-    /// The node that produced each input, or `None` for a constant.
+    /// The gradient slot of each input, or `None` for a constant.
     inputs: Vec<Option<usize>>,
-    /// The stage's own inputs are the first nodes, and have no backward function.
-    backward: Option<(OpKind, Backward)>,
+    /// The number of outputs, whose slots follow those of the operation before.
+    outputs: usize,
+    kind: OpKind,
+    backward: Backward,
 }
 
 /// The context in which a stage runs. Operations are its methods, and it records them if a backward pass
@@ -65,6 +67,8 @@ pub(crate) struct Graph<'stage> {
     pub(super) weights: &'stage Weights,
     /// The operations so far, or `None` when no backward pass will follow.
     nodes: Option<Vec<Node>>,
+    /// The number of gradient slots so far. The stage's inputs have the first ones.
+    slots: usize,
 }
 
 impl<'stage> Graph<'stage> {
@@ -76,17 +80,21 @@ impl<'stage> Graph<'stage> {
         record: bool,
         stage: impl FnOnce(&mut Self, &[Value]) -> Result<StageOutputs<Value>>,
     ) -> Result<(StageOutputs<Tensor>, Option<Tape>)> {
-        let leaves = || inputs.iter().map(|_| Node { inputs: Vec::new(), backward: None }).collect();
-        let mut graph = Self { compute, on_encoder_tokens: false, weights, nodes: record.then(leaves) };
+        let nodes = record.then(Vec::new);
+        let mut graph = Self { compute, on_encoder_tokens: false, weights, nodes, slots: inputs.len() };
         let as_value = |(index, tensor): (usize, &Tensor)| Value {
             tensor: tensor.shallow_clone(),
-            node: Some(index),
+            slot: Some(index),
             recompute: None,
         };
         let inputs: Vec<_> = inputs.iter().enumerate().map(as_value).collect();
 
         let outputs = stage(&mut graph, &inputs)?;
-        let tape = graph.nodes.map(|nodes| Tape { nodes, outputs: outputs.map(|value| value.node) });
+        let tape = graph.nodes.map(|nodes| Tape {
+            nodes,
+            slots: graph.slots,
+            outputs: outputs.map(|value| value.slot),
+        });
         Ok((outputs.map(|value| value.tensor.shallow_clone()), tape))
     }
 
@@ -103,19 +111,47 @@ impl<'stage> Graph<'stage> {
         inputs: &[&Value],
         backward: impl FnOnce(&Tensor, &Weights) -> Result<Vec<Tensor>> + 'static,
     ) -> Value {
-        self.weights.profile.ended(kind);
-        let node = self.nodes.as_mut().map(|nodes| {
-            let inputs = inputs.iter().map(|input| input.node).collect();
-            nodes.push(Node { inputs, backward: Some((kind, Box::new(backward))) });
-            nodes.len() - 1
+        let [value] = self.record_outputs(kind, [output], inputs, move |[gradient], weights| {
+            backward(&required(gradient)?, weights)
         });
-        Value { tensor: output, node, recompute: None }
+        value
     }
+
+    /// Records an operation with several outputs. `backward` gets `None` for an output that the loss does not depend
+    /// on, and does not run if that holds for all.
+    pub(super) fn record_outputs<const N: usize>(
+        &mut self,
+        kind: OpKind,
+        outputs: [Tensor; N],
+        inputs: &[&Value],
+        backward: impl FnOnce([Option<Tensor>; N], &Weights) -> Result<Vec<Tensor>> + 'static,
+    ) -> [Value; N] {
+        self.weights.profile.ended(kind);
+        let Some(nodes) = &mut self.nodes else { return outputs.map(Value::constant) };
+        nodes.push(Node {
+            inputs: inputs.iter().map(|input| input.slot).collect(),
+            outputs: N,
+            kind,
+            backward: Box::new(move |mut gradients, weights| {
+                backward(std::array::from_fn(|index| gradients[index].take()), weights)
+            }),
+        });
+        outputs.map(|tensor| {
+            self.slots += 1;
+            Value { tensor, slot: Some(self.slots - 1), recompute: None }
+        })
+    }
+}
+
+/// Returns the gradient of an output that every model uses.
+pub(super) fn required(gradient: Option<Tensor>) -> Result<Tensor> {
+    gradient.ok_or_else(|| Error::Failure("an operation's output has no gradient".into()))
 }
 
 /// The recorded forward pass of one stage, which owns the activations that its backward pass needs.
 pub(crate) struct Tape {
     nodes: Vec<Node>,
+    slots: usize,
     outputs: StageOutputs<Option<usize>>,
 }
 
@@ -127,17 +163,20 @@ impl Tape {
         grad_outputs: StageOutputs<Option<Tensor>>,
         weights: &Weights,
     ) -> Result<Vec<Option<Tensor>>> {
-        let mut gradients: Vec<Option<Tensor>> = self.nodes.iter().map(|_| None).collect();
-        for (node, gradient) in self.outputs.with_gradients(grad_outputs)? {
-            accumulate(&mut gradients, node, gradient)?;
+        let mut gradients: Vec<Option<Tensor>> = (0..self.slots).map(|_| None).collect();
+        for (slot, gradient) in self.outputs.with_gradients(grad_outputs)? {
+            accumulate(&mut gradients, slot, gradient)?;
         }
 
-        while let Some(Node { inputs, backward: Some((kind, backward)) }) = self.nodes.pop() {
-            let Some(gradient) = gradients.pop().flatten() else { continue };
-            let grad_inputs = backward(&gradient, weights)?;
+        while let Some(Node { inputs, outputs, kind, backward }) = self.nodes.pop() {
+            let of_outputs = gradients.split_off(gradients.len() - outputs);
+            if of_outputs.iter().all(Option::is_none) {
+                continue;
+            }
+            let grad_inputs = backward(of_outputs, weights)?;
             weights.profile.ended(kind);
-            for (node, gradient) in inputs.into_iter().zip(grad_inputs) {
-                accumulate(&mut gradients, node, Some(gradient))?;
+            for (slot, gradient) in inputs.into_iter().zip(grad_inputs) {
+                accumulate(&mut gradients, slot, Some(gradient))?;
             }
             weights.profile.ended(OpKind::Elementwise);
         }
@@ -145,11 +184,11 @@ impl Tape {
     }
 }
 
-/// Adds `gradient` to what `node` has received so far.
-fn accumulate(gradients: &mut [Option<Tensor>], node: Option<usize>, gradient: Option<Tensor>) -> Result<()> {
-    if let (Some(node), Some(gradient)) = (node, gradient) {
+/// Adds `gradient` to what `slot` has received so far.
+fn accumulate(gradients: &mut [Option<Tensor>], slot: Option<usize>, gradient: Option<Tensor>) -> Result<()> {
+    if let (Some(slot), Some(gradient)) = (slot, gradient) {
         // The addition is not in place, since the backward of a sum gives one tensor to both of its inputs.
-        gradients[node] = Some(match gradients[node].take() {
+        gradients[slot] = Some(match gradients[slot].take() {
             Some(sum) => sum.f_add(&gradient)?,
             None => gradient,
         });
