@@ -11,8 +11,8 @@ use crate::data::{Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::check::Widths;
 use crate::ops::{
-    Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, Linear, ParamId, RelativeAttention,
-    RmsNorm, StageOutputs, Value,
+    Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, Linear, ParamId, Projected,
+    RelativeAttention, RmsNorm, StageOutputs, Value,
 };
 
 pub(super) const MODEL_TYPE: &str = "t5";
@@ -297,8 +297,10 @@ impl Stage for T5Block {
 
         let normed = graph.rms_norm(&stream, self.mlp_norm)?;
         let gate = graph.linear(&normed, self.gate)?;
-        let up = self.up.map(|up| graph.linear(&normed, up)).transpose()?;
-        let inner = graph.activate(self.t5.activation, &gate, up.as_ref())?;
+        let inner = match self.up.map(|up| graph.linear(&normed, up)).transpose()? {
+            Some(up) => graph.gate(self.t5.activation, Projected::Separate([gate, up]))?,
+            None => graph.activate(self.t5.activation, &gate)?,
+        };
         let inner = graph.dropout(&inner, self.t5.dropout_site(self.gate.weight))?;
 
         let mut outputs = vec![self.project_and_add(graph, &stream, &inner, self.down)?];

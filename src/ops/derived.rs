@@ -21,37 +21,6 @@ use tch::{Kind, Tensor};
 use super::{Graph, OpKind, ParamId, Value};
 use crate::error::{Error, Result};
 
-/// The activation function of an MLP.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Activation {
-    Silu,
-    Relu,
-    Gelu,
-    GeluTanh,
-}
-
-impl Activation {
-    /// Returns the activation that transformers calls `name`.
-    pub fn named(name: &str) -> Option<Self> {
-        match name {
-            "silu" | "swish" => Some(Self::Silu),
-            "relu" => Some(Self::Relu),
-            "gelu" => Some(Self::Gelu),
-            "gelu_new" | "gelu_pytorch_tanh" => Some(Self::GeluTanh),
-            _ => None,
-        }
-    }
-
-    fn apply(self, input: &Tensor) -> Result<Tensor> {
-        Ok(match self {
-            Self::Silu => input.f_silu(),
-            Self::Relu => input.f_relu(),
-            Self::Gelu => input.f_gelu("none"),
-            Self::GeluTanh => input.f_gelu("tanh"),
-        }?)
-    }
-}
-
 impl Graph<'_> {
     /// Computes `function(inputs)`, and has autograd derive the backward.
     ///
@@ -76,15 +45,6 @@ impl Graph<'_> {
         }))
     }
 
-    /// Computes `activation(gate) * up`, or `activation(gate)` if there is no `up`.
-    pub fn activate(&mut self, activation: Activation, gate: &Value, up: Option<&Value>) -> Result<Value> {
-        match up {
-            Some(up) if activation == Activation::Silu => self.swiglu(gate, up),
-            Some(up) => self.derived([gate, up], move |[gate, up]| Ok(activation.apply(gate)?.f_mul(up)?)),
-            None => self.derived([gate], move |[gate]| activation.apply(gate)),
-        }
-    }
-
     /// Multiplies `input` by a constant.
     pub fn scale(&mut self, input: &Value, factor: f64) -> Result<Value> {
         let scaled = move |values: &Tensor| values.f_mul_scalar(factor);
@@ -94,7 +54,7 @@ impl Graph<'_> {
     }
 
     /// Splits each row into parts of these widths.
-    pub fn split<const N: usize>(&mut self, input: &Value, widths: [i64; N]) -> Result<[Value; N]> {
+    pub(super) fn split<const N: usize>(&mut self, input: &Value, widths: [i64; N]) -> Result<[Value; N]> {
         let whole: i64 = widths.iter().sum();
         let mut parts = widths.map(|_| input.shallow_clone());
         for (index, part) in parts.iter_mut().enumerate() {

@@ -1,12 +1,10 @@
-//! Residual addition, SwiGLU and row selection.
-
-use std::rc::Rc;
+//! Residual addition and row selection.
 
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
 use super::linear::add_rows;
-use super::{Graph, OpKind, Value, Weights};
+use super::{Graph, OpKind, Value};
 use crate::error::Result;
 
 impl Graph<'_> {
@@ -19,26 +17,6 @@ impl Graph<'_> {
             &[stream, update],
             move |gradient, _| Ok(vec![gradient.shallow_clone(), compute.activation(gradient)?]),
         ))
-    }
-
-    /// Computes `silu(gate) * up`. The backward pass recomputes the output instead of keeping it.
-    pub fn swiglu(&mut self, gate: &Value, up: &Value) -> Result<Value> {
-        let cpu = self.compute.cpu();
-        let saved = Rc::new([gate, up].map(|input| input.tensor.shallow_clone()));
-        let forward = {
-            let saved = saved.clone();
-            move || match (cpu, &*saved) {
-                (Some(cpu), [gate, up]) => cpu.swiglu(gate, up),
-                (None, [gate, up]) => Ok(gate.f_silu()?.f_mul_(up)?),
-            }
-        };
-        let backward = move |gradient: &Tensor, _: &Weights| match (cpu, &*saved) {
-            (Some(cpu), [gate, up]) => cpu.swiglu_backward(gradient, gate, up),
-            (None, [gate, up]) => {
-                Ok(vec![gate.f_silu_backward(&gradient.f_mul(up)?)?, gate.f_silu()?.f_mul_(gradient)?])
-            }
-        };
-        Ok(self.record(OpKind::Elementwise, forward()?, &[gate, up], backward).recomputed_by(forward))
     }
 
     /// Gathers `rows` of `input`, like `index_select`. Rows may repeat.

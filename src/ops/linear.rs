@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::compute::fp32;
 use super::dropout_mask::{DropoutMask, DropoutSite};
-use super::{Compute, Graph, Linear, LoraUpdate, OpKind, ParamId, TokenRows, Value, Weights};
+use super::{Compute, FastPath, Graph, Linear, LoraUpdate, OpKind, ParamId, TokenRows, Value, Weights};
 use crate::error::Result;
 
 /// The state that the forward pass of a LoRA update saves for its backward pass.
@@ -17,33 +17,47 @@ struct LoraActivations {
 
 impl Graph<'_> {
     /// Maps `[tokens, inputs]` to `[tokens, outputs]`, and adds the weight's LoRA update if the model has one.
-    pub fn linear(&mut self, input: &Value, Linear { weight, bias }: Linear) -> Result<Value> {
+    pub fn linear(&mut self, input: &Value, layer: Linear) -> Result<Value> {
+        self.stacked_linear(input, &[layer])
+    }
+
+    /// Runs several linear layers on one input as a single matmul, and returns their outputs side by side. Either all
+    /// of them have a bias or none does.
+    pub(super) fn stacked_linear(&mut self, input: &Value, layers: &[Linear]) -> Result<Value> {
         let compute = self.compute;
         let weights = self.weights;
         let saved = input.save_for_backward();
+        let matrices: Vec<_> = layers.iter().map(|layer| layer.weight).collect();
+        let biases: Vec<_> = layers.iter().filter_map(|layer| layer.bias).collect();
+        let widths = weights.rows_of_each(&matrices)?;
 
         let operand = compute.operand(&input.tensor)?;
-        let mut output = compute.matmul(&operand, &weights.value(weight)?.f_tr()?)?;
-        if let Some(bias) = bias {
-            let _ = output.f_add_(&weights.value(bias)?)?;
+        let bias = (!biases.is_empty()).then(|| weights.stacked(&biases)).transpose()?;
+        let output = biased_matmul(compute, &operand, &weights.stacked(&matrices)?.f_tr()?, bias)?;
+        let mut updates = Vec::new();
+        for (matrix, output) in matrices.iter().zip(output.f_split_with_sizes(&widths, 1)?) {
+            let forward = |&update| LoraActivations::forward(self, update, &operand, &output);
+            updates.push(weights.lora.get(matrix).map(forward).transpose()?);
         }
-        let lora = match weights.lora.get(&weight) {
-            Some(&update) => Some(LoraActivations::forward(self, update, &operand, &output)?),
-            None => None,
-        };
 
         Ok(self.record(OpKind::Matmul, compute.activation(&output)?, &[input], move |gradient, weights| {
             let gradient = compute.operand(gradient)?;
-            if let Some(sum) = weights.gradient(weight) {
-                compute.add_matmul(&sum, &gradient.f_tr()?, &saved()?)?;
-            }
-            if let Some(mut sum) = bias.and_then(|bias| weights.gradient(bias)) {
-                let _ = sum.f_add_(&gradient.f_sum_dim_intlist(0, false, Kind::Float)?)?;
+            let parts = gradient.f_split_with_sizes(&widths, 1)?;
+            // A frozen layer without an adapter needs no input, which would have to be recomputed.
+            let needs_input = weights.trains_any(&matrices) || updates.iter().any(Option::is_some);
+            let input = if needs_input { saved()? } else { Tensor::new() };
+            weights.add_weight_gradients(compute, &matrices, &gradient, &input)?;
+            for (bias, gradient) in biases.into_iter().zip(&parts) {
+                if let Some(mut sum) = weights.gradient(bias) {
+                    let _ = sum.f_add_(&gradient.f_sum_dim_intlist(0, false, Kind::Float)?)?;
+                }
             }
 
-            let grad_input = compute.matmul(&gradient, &weights.value(weight)?)?;
-            if let Some(lora) = lora {
-                lora.backward(compute, weights, &saved()?, &gradient, &grad_input)?;
+            let grad_input = compute.matmul(&gradient, &weights.stacked(&matrices)?)?;
+            for (update, gradient) in updates.into_iter().zip(&parts) {
+                if let Some(update) = update {
+                    update.backward(compute, weights, &input, gradient, &grad_input)?;
+                }
             }
             Ok(vec![compute.activation(&grad_input)?])
         }))
@@ -123,6 +137,18 @@ impl LoraActivations {
             }
             None => compute.add_matmul(&grad_input, &grad_low_rank, &down),
         }
+    }
+}
+
+/// Returns `left @ right + bias`, in the dtype of matmul operands.
+fn biased_matmul(compute: Compute, left: &Tensor, right: &Tensor, bias: Option<Tensor>) -> Result<Tensor> {
+    match bias {
+        // cuBLAS adds the bias as it writes the result.
+        Some(bias) if compute.takes(FastPath::Matmuls) => {
+            Ok(compute.operand(&bias)?.f_addmm(left, &compute.operand(right)?)?)
+        }
+        Some(bias) => Ok(compute.matmul(left, right)?.f_add_(&bias)?),
+        None => compute.matmul(left, right),
     }
 }
 
