@@ -7,8 +7,7 @@
 use tch::{Kind, Tensor};
 
 use super::linear::add_rows;
-use super::{Compute, Graph, Heads, OpKind, Value, cpu, flash};
-use crate::data::Pack;
+use super::{AttentionIndices, Compute, Graph, Heads, OpKind, Value, cpu, flash};
 use crate::error::Result;
 
 const QUERIES_IN_A_BLOCK: usize = 128;
@@ -56,7 +55,13 @@ impl Heads {
 impl Graph<'_> {
     /// Computes causal attention, through the KV cache during generation. The inputs and the output have the
     /// shape `[tokens, heads * head width]`.
-    pub fn attend(&mut self, [query, key, value]: [&Value; 3], heads: Heads, pack: &Pack) -> Result<Value> {
+    pub fn attend(
+        &mut self,
+        [query, key, value]: [&Value; 3],
+        heads: Heads,
+        indices: AttentionIndices,
+    ) -> Result<Value> {
+        let pack = indices.pack;
         let cached = match &self.weights.cache {
             Some(cache) => Some(cache.borrow_mut().extend(&key.tensor, &value.tensor)?.map(Value::constant)),
             None => None,
@@ -64,7 +69,8 @@ impl Graph<'_> {
         let [key, value] = cached.as_ref().map_or([key, value], |cached| cached.each_ref());
 
         if flash::is_supported(self.compute, heads) {
-            return self.attend_with_flash([query, key, value], heads, pack);
+            let [key, value] = self.gather_keys([key, value], indices)?;
+            return self.attend_with_flash([query, &key, &value], heads, indices);
         }
 
         let saved = [query, key, value].map(|input| input.tensor.shallow_clone());
@@ -75,7 +81,7 @@ impl Graph<'_> {
             }));
         }
 
-        let attention = PortableAttention::new(self.compute, heads, pack)?;
+        let attention = PortableAttention::new(self.compute, heads, indices)?;
         let output = attention.forward(&saved)?;
         Ok(self.record(OpKind::Attention, output, &[query, key, value], move |gradient, _| {
             attention.backward(&saved, gradient)
@@ -84,9 +90,9 @@ impl Graph<'_> {
 }
 
 impl PortableAttention {
-    fn new(compute: Compute, heads: Heads, pack: &Pack) -> Result<Self> {
+    fn new(compute: Compute, heads: Heads, indices: AttentionIndices) -> Result<Self> {
         let mut blocks = Vec::new();
-        for segment in &pack.segments {
+        for segment in &indices.pack.segments {
             for start in segment.tokens.clone().step_by(QUERIES_IN_A_BLOCK) {
                 let end = segment.tokens.end.min(start + QUERIES_IN_A_BLOCK);
                 let keys = segment.keys.len() - (segment.tokens.end - end);
@@ -104,7 +110,7 @@ impl PortableAttention {
 
         let side = blocks.iter().map(|block| block.queries).max().unwrap_or(0);
         let future = Tensor::f_full([side, side], f64::NEG_INFINITY, (compute.matmul_kind, compute.device))?;
-        let key_rows = compute.indices(pack.keys.iter().copied())?;
+        let key_rows = indices.key_rows()?;
         Ok(Self { compute, heads, blocks, key_rows, future: future.f_triu(1)?.f_unsqueeze(1)? })
     }
 

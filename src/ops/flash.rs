@@ -1,14 +1,11 @@
 //! Attention on a GPU. Each segment's keys are gathered after its ancestors', so that one call of
 //! variable-length FlashAttention covers the pack.
 
-use std::ops::Range;
-
 use tch::{Kind, Tensor};
 
-use super::{Compute, Graph, Heads, OpKind, Value};
-use crate::data::{Pack, Segment};
+use super::{AttentionIndices, Compute, Graph, Heads, OpKind, Value};
 use crate::error::Result;
-use crate::torch::{FlashAttention, FlashShape, upload};
+use crate::torch::{FlashAttention, FlashShape};
 
 const WIDEST_HEAD: i64 = 256;
 
@@ -19,80 +16,48 @@ pub(super) fn is_supported(compute: Compute, heads: Heads) -> bool {
 }
 
 impl Graph<'_> {
+    /// Copies keys and values to the rows that `attend_with_flash` reads, unless they lie there already.
+    pub(super) fn gather_keys(
+        &mut self,
+        [key, value]: [&Value; 2],
+        indices: AttentionIndices,
+    ) -> Result<[Value; 2]> {
+        if indices.pack.keys.iter().copied().eq(0..key.tensor.size2()?.0 as u32) {
+            return Ok([key.shallow_clone(), value.shallow_clone()]);
+        }
+        Ok([self.select_rows(key, indices.key_rows()?)?, self.select_rows(value, indices.key_rows()?)?])
+    }
+
+    /// `key` and `value` have a row for each entry of `Pack::keys`.
     pub(super) fn attend_with_flash(
         &mut self,
         [query, key, value]: [&Value; 3],
         heads: Heads,
-        pack: &Pack,
+        indices: AttentionIndices,
     ) -> Result<Value> {
-        let rows = self.compute.indices(pack.keys.iter().copied())?;
-        let key = self.select_rows(key, rows.shallow_clone())?;
-        let value = self.select_rows(value, rows)?;
-
         let by_head = |flat: &Tensor| flat.f_contiguous()?.f_unflatten(1, [-1, heads.width]);
-        let queries = SequenceBounds::of(pack, |segment| &segment.tokens);
-        let keys = SequenceBounds::of(pack, |segment| &segment.keys);
-        let starts = |sequences: &SequenceBounds| upload(&sequences.starts, self.compute.device);
+        let [query_starts, key_starts] = indices.segment_starts()?;
+        let [most_queries, most_keys] = indices.longest_segment();
         let inputs = [
             by_head(&query.tensor)?,
             by_head(&key.tensor)?,
             by_head(&value.tensor)?,
-            starts(&queries)?,
-            starts(&keys)?,
+            query_starts,
+            key_starts,
         ];
         let flash = FlashAttention::forward(
             inputs,
-            FlashShape::new(queries.longest, keys.longest, heads.scale, heads.window),
+            FlashShape::new(most_queries, most_keys, heads.scale, heads.window),
         )?;
 
         Ok(self.record(
             OpKind::Attention,
             flash.output().f_flatten(1, 2)?,
-            &[query, &key, &value],
+            &[query, key, value],
             move |gradient, _| {
                 let grad_output = gradient.f_contiguous()?.f_unflatten(1, [-1, heads.width])?;
                 flash.backward(&grad_output)?.iter().map(|gradient| Ok(gradient.f_flatten(1, 2)?)).collect()
             },
         ))
-    }
-}
-
-/// The boundaries of a pack's segments, as FlashAttention's `cu_seqlens` and `max_seqlen`.
-struct SequenceBounds {
-    /// The start of each segment, followed by the end of the last.
-    starts: Vec<i32>,
-    longest: usize,
-}
-
-impl SequenceBounds {
-    /// Collects the boundaries of each segment's `part`. This relies on segments having no gaps between their
-    /// tokens or their keys.
-    fn of(pack: &Pack, part: fn(&Segment) -> &Range<usize>) -> Self {
-        let parts = || pack.segments.iter().map(part);
-        let starts = [0].into_iter().chain(parts().map(|part| part.end as i32)).collect();
-        Self { starts, longest: parts().map(Range::len).max().unwrap_or(0) }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_mask_aligned_at_the_end_shows_each_query_its_own_sequence_so_far() {
-        let mut pack = Pack::new();
-        let sequences: [&[u32]; 4] = [&[1, 2, 3, 4, 0], &[1, 2, 5, 6, 7, 0], &[8, 0], &[1, 2, 5, 9, 0]];
-        for tokens in sequences {
-            pack.push(&tokens[..1], &tokens[1..]).unwrap();
-        }
-        let queries = SequenceBounds::of(&pack, |segment| &segment.tokens);
-        let keys = SequenceBounds::of(&pack, |segment| &segment.keys);
-        assert_eq!((&queries.starts[..], queries.longest, keys.longest), (&[0, 4, 7, 8, 9][..], 4, 5));
-        for (index, tokens) in sequences.iter().enumerate() {
-            let rows = &pack.keys[keys.starts[index] as usize..keys.starts[index + 1] as usize];
-            assert!(rows.iter().map(|&row| &pack.tokens[row as usize]).eq(&tokens[..tokens.len() - 1]));
-            let own: Vec<_> = (queries.starts[index] as u32..queries.starts[index + 1] as u32).collect();
-            assert!(rows.ends_with(&own));
-        }
     }
 }

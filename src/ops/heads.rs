@@ -1,7 +1,7 @@
 //! The shape of an attention layer's heads, which all attention kernels share.
 
 /// The head counts, head size and masking of one attention layer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Heads {
     /// The number of query heads.
     pub query: i64,

@@ -1,9 +1,11 @@
-//! RMSNorm.
+//! RMSNorm, alone and with the residual addition before it.
 
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
-use super::{Compute, Graph, OpKind, ParamId, Value, Weights};
+use super::cuda::{NormInput, NormWeight};
+use super::graph::required;
+use super::{Compute, CudaKernels, FastPath, Graph, OpKind, ParamId, Value, Weights};
 use crate::error::Result;
 use crate::torch::rms_norm_backward;
 
@@ -22,6 +24,16 @@ impl RmsNorm {
         let weight = fp32(&weights.value(self.weight)?)?;
         Ok(if self.offset == 0.0 { weight } else { weight.f_add_scalar(self.offset)? })
     }
+
+    /// Returns the norm in the form that the CUDA kernels take.
+    pub(super) fn for_kernels(self, weights: &Weights) -> Result<NormWeight> {
+        Ok(NormWeight {
+            weight: weights.value(self.weight)?,
+            gradient: weights.gradient(self.weight),
+            offset: self.offset as f32,
+            epsilon: self.epsilon as f32,
+        })
+    }
 }
 
 impl Graph<'_> {
@@ -29,6 +41,9 @@ impl Graph<'_> {
     /// normalised in groups of the weight's width, which gives a norm for each attention head.
     pub fn rms_norm(&mut self, input: &Value, norm: RmsNorm) -> Result<Value> {
         let compute = self.compute;
+        if let Some(kernels) = self.norm_kernels(norm)? {
+            return self.fused_rms_norm(kernels, input, norm);
+        }
         let saved = input.tensor.shallow_clone();
         let gain = norm.gain(self.weights)?;
         let as_groups = |values: &Tensor, gain: &Tensor| values.f_reshape([-1, gain.numel() as i64]);
@@ -53,6 +68,74 @@ impl Graph<'_> {
             }
             Ok(vec![grad_input.f_to_kind(saved.f_kind()?)?.f_view_as(&saved)?])
         }))
+    }
+
+    /// Adds `update`, if there is one, to the fp32 residual stream. Returns the new stream, and its normalised form.
+    ///
+    /// Later operations should read the returned stream, even without an update. A fused backward then adds up its two
+    /// gradients on the way.
+    pub fn add_and_norm(
+        &mut self,
+        stream: &Value,
+        update: Option<&Value>,
+        norm: RmsNorm,
+    ) -> Result<[Value; 2]> {
+        let Some(kernels) = self.norm_kernels(norm)? else {
+            let sum =
+                update.map_or(Ok(stream.shallow_clone()), |update| self.add_residual(stream, update))?;
+            let normed = self.rms_norm(&sum, norm)?;
+            return Ok([sum, normed]);
+        };
+
+        let input = NormInput { stream: Some(&stream.tensor), update: update.map(|update| &update.tensor) };
+        let (sum, normed) = kernels.rms_norm(input, &norm.for_kernels(self.weights)?)?;
+        let sum = sum.unwrap_or_else(|| stream.tensor.shallow_clone());
+        let saved = sum.shallow_clone();
+        let has_update = update.is_some();
+        let inputs: Vec<_> = [stream].into_iter().chain(update).collect();
+        Ok(self.record_outputs(
+            OpKind::Elementwise,
+            [sum, normed],
+            &inputs,
+            move |[grad_sum, grad_normed], weights| {
+                let norm = norm.for_kernels(weights)?;
+                kernels.rms_norm_backward(
+                    &saved,
+                    &norm,
+                    &required(grad_normed)?,
+                    grad_sum.as_ref(),
+                    has_update,
+                )
+            },
+        ))
+    }
+
+    fn fused_rms_norm(&mut self, kernels: CudaKernels, input: &Value, norm: RmsNorm) -> Result<Value> {
+        let shape = input.tensor.size();
+        let groups = input.tensor.f_reshape([-1, self.weights.shape(norm.weight)?[0]])?;
+        let (_, output) = kernels.rms_norm(NormInput::of(&groups)?, &norm.for_kernels(self.weights)?)?;
+        Ok(self.record(
+            OpKind::Elementwise,
+            output.f_view(&shape[..])?,
+            &[input],
+            move |gradient, weights| {
+                let gradient = gradient.f_reshape_as(&groups)?;
+                let gradients = kernels.rms_norm_backward(
+                    &groups,
+                    &norm.for_kernels(weights)?,
+                    &gradient,
+                    None,
+                    false,
+                )?;
+                Ok(vec![gradients[0].f_view(&shape[..])?])
+            },
+        ))
+    }
+
+    /// Returns the CUDA kernels, if they are in use and a row of this norm fits into one of their blocks.
+    fn norm_kernels(&self, norm: RmsNorm) -> Result<Option<CudaKernels>> {
+        let width = self.weights.shape(norm.weight)?[0];
+        Ok(self.compute.fused(FastPath::Norm).filter(|_| width <= CudaKernels::WIDEST_NORM))
     }
 }
 

@@ -52,6 +52,13 @@ impl Rotation {
         Ok(Self { cos: Tensor::f_cat(&[&cos, &cos], 2)?, sin: Tensor::f_cat(&[&sin.f_neg()?, &sin], 2)? })
     }
 
+    /// Returns views of the cosines and sines, with the shape `[tokens, rotated pairs]`.
+    pub(super) fn of_pairs(&self) -> Result<[Tensor; 2]> {
+        let pairs = self.cos.size3()?.2 / 2;
+        let second_half = |values: &Tensor| values.f_select(1, 0)?.f_narrow(1, pairs, pairs);
+        Ok([second_half(&self.cos)?, second_half(&self.sin)?])
+    }
+
     /// Rotates each head of `input`. A `direction` of -1 applies the inverse rotation, for the backward pass.
     fn apply(&self, compute: Compute, input: &Tensor, head_width: i64, direction: f32) -> Result<Tensor> {
         if let Some(cpu) = compute.cpu() {
@@ -72,7 +79,7 @@ impl Rotation {
 
 impl Graph<'_> {
     /// Applies RoPE to every head of a `[tokens, heads * head width]` input.
-    pub fn rotate(&mut self, input: &Value, rotation: &Rotation, head_width: i64) -> Result<Value> {
+    pub(super) fn rotate(&mut self, input: &Value, rotation: &Rotation, head_width: i64) -> Result<Value> {
         let compute = self.compute;
         let saved = Rotation { cos: rotation.cos.shallow_clone(), sin: rotation.sin.shallow_clone() };
         let output = saved.apply(compute, &input.tensor, head_width, 1.0)?;
