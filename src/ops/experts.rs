@@ -1,176 +1,130 @@
-//! A mixture of experts. Tokens are sorted by expert, and each expert runs one matmul over its group of rows.
+//! The matmuls of a mixture of experts, on rows that `routing.rs` has sorted by expert.
 //!
 //! An expert without rows computes nothing. Its unit is all-gathered and reduce-scattered like any other, with
 //! a gradient of zero.
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
-use super::compute::fp32;
-use super::{Compute, Graph, OpKind, ParamId, Value};
-use crate::data::Pack;
+use super::projected::try_map;
+use super::routing::Routing;
+use super::{Compute, FastPath, Graph, OpKind, ParamId, Projected, Value, Weights};
 use crate::error::Result;
-use crate::torch::upload;
 
-/// The assignment of one layer's tokens to experts.
-pub(crate) struct Routing {
-    /// The router's softmax, of shape `[tokens, experts]`.
-    pub probabilities: Value,
-    /// The experts that each token chose, of shape `[tokens, top_k]`.
-    experts: Tensor,
-    /// The weight of each chosen expert's output, of shape `[tokens, top_k]`.
-    weights: Value,
-    /// The index into the flattened `experts` of each sorted row.
-    order: Tensor,
-    /// The inverse permutation of `order`.
-    inverse: Tensor,
-    /// The number of rows in each expert's group.
-    rows: Vec<i64>,
-}
-
-/// The routing statistics of the layers so far, for the load-balancing loss. Each sequence has a loss of its
-/// own, so that the result does not depend on ranks or packs.
-pub(crate) struct RouterLoad {
-    /// A `[sequences, tokens]` matrix that averages over each sequence: an entry is one over the sequence's
-    /// length if the token belongs to it.
-    sequence_means: Value,
-    /// The mean router probability of each expert, summed over layers, of shape `[sequences, experts]`.
-    probabilities: Value,
-    /// The fraction of tokens that chose each expert, summed over layers, of shape `[sequences, experts]`.
-    token_fractions: Value,
-}
+/// libtorch's grouped matmul takes fewer groups than this, and rows of a multiple of 16 bytes.
+const TOO_MANY_GROUPS: usize = 1024;
+const GROUPED_ALIGNMENT: i64 = 8;
 
 impl Graph<'_> {
-    /// Picks each token's `top_k` experts. If `normalizes` is set, the weights of those experts add up to one.
-    pub fn route(&mut self, logits: &Value, top_k: i64, normalizes: bool) -> Result<Routing> {
-        let probabilities = self.derived([logits], |[logits]| Ok(logits.f_softmax(1, Kind::Float)?))?;
-        let (_, experts) = probabilities.tensor.f_topk(top_k, 1, true, true)?;
-        let chosen = experts.shallow_clone();
-        let weights = self.derived([&probabilities], move |[probabilities]| {
-            let weights = probabilities.f_gather(1, &chosen, false)?;
-            Ok(if normalizes { weights.f_div(&weights.f_sum_dim_intlist(1, true, None)?)? } else { weights })
-        })?;
-
-        // The host needs the groups' sizes, so here it waits for the device.
-        let choices = Vec::<i64>::try_from(experts.f_reshape([-1])?)?;
-        let mut order: Vec<_> = (0..choices.len() as u32).collect();
-        order.sort_by_key(|&index| choices[index as usize]);
-        let mut inverse = vec![0; order.len()];
-        let mut rows = vec![0; logits.tensor.size2()?.1 as usize];
-        for (row, &index) in (0..).zip(&order) {
-            inverse[index as usize] = row;
-            rows[choices[index as usize] as usize] += 1;
+    /// Runs each expert's `N` linear layers on its group of rows, on a GPU as one matmul.
+    pub fn project_by_expert<const N: usize>(
+        &mut self,
+        input: &Value,
+        experts: &[[ParamId; N]],
+        routing: &Routing,
+    ) -> Result<Projected<N>> {
+        if self.compute.takes(FastPath::Matmuls) {
+            let widths = try_map(experts[0], |matrix| Ok(self.weights.shape(matrix)?[0]))?;
+            let joined = self.grouped_linear(input, experts.iter().map(Vec::from).collect(), routing)?;
+            return Ok(Projected::Joined(joined, widths));
         }
-
-        Ok(Routing {
-            probabilities,
-            experts,
-            weights,
-            order: self.compute.indices(order)?,
-            inverse: self.compute.indices(inverse)?,
-            rows,
-        })
+        Ok(Projected::Separate(try_map(std::array::from_fn(|layer| layer), |layer| {
+            self.grouped_linear(
+                input,
+                experts.iter().map(|matrices| vec![matrices[layer]]).collect(),
+                routing,
+            )
+        })?))
     }
 
-    /// Returns one row of `input` for each token and chosen expert, sorted by expert.
-    pub fn dispatch(&mut self, input: &Value, routing: &Routing) -> Result<Value> {
-        self.select_rows(input, routing.order.f_floor_divide_scalar(routing.experts.size2()?.1)?)
-    }
-
-    /// Multiplies each group of rows by its own expert's weight.
+    /// Multiplies each group of rows by its own expert's stacked matrices.
     pub fn grouped_linear(
         &mut self,
         input: &Value,
-        matrices: impl Iterator<Item = ParamId>,
+        experts: Vec<Vec<ParamId>>,
         routing: &Routing,
     ) -> Result<Value> {
-        let compute = self.compute;
-        let saved = input.save_for_backward();
-        let nonempty = matrices.zip(routing.rows.iter().copied()).filter(|&(_, rows)| rows > 0);
-        let (matrices, rows): (Vec<_>, Vec<_>) = nonempty.unzip();
-        let groups = input.tensor.f_split_with_sizes(&rows, 0)?;
-        let run_expert = |(group, &matrix)| {
-            compute.activation(&compute.matmul(group, &self.weights.value(matrix)?.f_tr()?)?)
-        };
-        let outputs = groups.iter().zip(&matrices).map(run_expert).collect::<Result<Vec<_>>>()?;
+        let mut sizes = self.weights.rows_of_each(&experts[0])?;
+        sizes.push(input.tensor.size2()?.1);
+        let can_group = self.compute.takes(FastPath::GroupedMatmul)
+            && experts.len() < TOO_MANY_GROUPS
+            && sizes.iter().all(|size| size % GROUPED_ALIGNMENT == 0);
+        match routing.group_ends().filter(|_| can_group) {
+            Some(ends) => self.all_experts_at_once(input, experts, ends.shallow_clone()),
+            None => self.each_expert_in_turn(input, experts, routing.group_sizes()?),
+        }
+    }
 
-        Ok(self.record(OpKind::Matmul, Tensor::f_cat(&outputs, 0)?, &[input], move |gradient, weights| {
-            let groups = saved()?.f_split_with_sizes(&rows, 0)?;
-            let mut grad_groups = Vec::new();
-            for ((gradient, group), matrix) in
-                gradient.f_split_with_sizes(&rows, 0)?.iter().zip(&groups).zip(matrices)
-            {
-                if let Some(sum) = weights.gradient(matrix) {
-                    compute.add_matmul(&sum, &gradient.f_tr()?, group)?;
-                }
-                grad_groups.push(compute.activation(&compute.matmul(gradient, &weights.value(matrix)?)?)?);
+    /// The host never learns the groups' sizes, and so does not wait for the device.
+    fn all_experts_at_once(
+        &mut self,
+        input: &Value,
+        experts: Vec<Vec<ParamId>>,
+        ends: Tensor,
+    ) -> Result<Value> {
+        let saved = input.save_for_backward();
+        let matmul =
+            move |left: &Tensor, right: &Tensor| left.f_internal_grouped_mm(right, Some(&ends), None, None);
+        let output = matmul(&input.tensor, &self.weights.stacked_by_expert(&experts)?.f_mt()?)?;
+        Ok(self.record(OpKind::Matmul, output, &[input], move |gradient, weights| {
+            let gradient = gradient.f_contiguous()?;
+            if experts.iter().any(|matrices| weights.trains_any(matrices)) {
+                // The grouped matmul has only its operands' dtype, so these gradients pass through a bf16 temporary.
+                weights.add_expert_gradients(&experts, &matmul(&gradient.f_tr()?, &saved()?)?)?;
             }
-            Ok(vec![Tensor::f_cat(&grad_groups, 0)?])
+            Ok(vec![matmul(&gradient, &weights.stacked_by_expert(&experts)?)?])
         }))
     }
 
-    /// Undoes `dispatch`, and returns each token's weighted sum of its experts' outputs.
-    pub fn combine(&mut self, outputs: &Value, routing: &Routing) -> Result<Value> {
+    fn each_expert_in_turn(
+        &mut self,
+        input: &Value,
+        experts: Vec<Vec<ParamId>>,
+        sizes: &[i64],
+    ) -> Result<Value> {
         let compute = self.compute;
-        let inverse = routing.inverse.shallow_clone();
-        self.derived([outputs, &routing.weights], move |[outputs, weights]| {
-            let by_token = fp32(&outputs.f_index_select(0, &inverse)?)?.f_unflatten(0, weights.size())?;
-            compute.activation(&by_token.f_mul(&weights.f_unsqueeze(2)?)?.f_sum_dim_intlist(1, false, None)?)
-        })
+        let saved = input.save_for_backward();
+        let (experts, sizes): (Vec<_>, Vec<_>) =
+            experts.into_iter().zip(sizes.iter().copied()).filter(|&(_, rows)| rows > 0).unzip();
+        let groups = Groups { compute, experts, sizes };
+        let output = groups.matmul(&input.tensor, self.weights, true)?;
+        Ok(self.record(OpKind::Matmul, output, &[input], move |gradient, weights| {
+            if groups.experts.iter().any(|matrices| weights.trains_any(matrices)) {
+                let pairs = groups.split(gradient)?.into_iter().zip(groups.split(&saved()?)?);
+                for (matrices, (gradient, input)) in groups.experts.iter().zip(pairs) {
+                    weights.add_weight_gradients(compute, matrices, &gradient, &input)?;
+                }
+            }
+            Ok(vec![groups.matmul(gradient, weights, false)?])
+        }))
     }
 }
 
-impl RouterLoad {
-    /// Makes the statistics of a pack before its first layer.
-    pub fn new(compute: Compute, pack: &Pack, experts: i64) -> Result<Self> {
-        let sequences = pack.paths().len();
-        let tokens = pack.tokens.len();
-        let mut sequence_means = vec![0.0_f32; sequences * tokens];
-        for (row, path) in sequence_means.chunks_mut(tokens).zip(pack.paths()) {
-            for &token in path {
-                row[token as usize] = (path.len() as f32).recip();
-            }
-        }
+/// The experts that have rows, with the number of rows of each.
+struct Groups {
+    compute: Compute,
+    experts: Vec<Vec<ParamId>>,
+    sizes: Vec<i64>,
+}
 
-        let zeros = || {
-            Tensor::f_zeros([sequences as i64, experts], (Kind::Float, compute.device)).map(Value::constant)
+impl Groups {
+    fn split(&self, rows: &Tensor) -> Result<Vec<Tensor>> {
+        Ok(rows.f_split_with_sizes(&self.sizes, 0)?)
+    }
+
+    /// Multiplies each group of `rows` by its expert's weight, or by the transpose of that.
+    fn matmul(&self, rows: &Tensor, weights: &Weights, transposes: bool) -> Result<Tensor> {
+        let compute = self.compute;
+        let width = if transposes {
+            weights.rows_of_each(&self.experts[0])?.iter().sum()
+        } else {
+            weights.shape(self.experts[0][0])?[1]
         };
-        let sequence_means =
-            Value::constant(upload(&sequence_means, compute.device)?.f_view([sequences as i64, -1])?);
-        Ok(Self { sequence_means, probabilities: zeros()?, token_fractions: zeros()? })
-    }
-
-    /// Undoes `into_values`. Returns `None` if a stage's inputs hold no routing statistics.
-    pub fn from_values(values: &[Value]) -> Option<Self> {
-        let [sequence_means, probabilities, token_fractions] =
-            <&[Value; 3]>::try_from(values).ok()?.each_ref().map(Value::shallow_clone);
-        Some(Self { sequence_means, probabilities, token_fractions })
-    }
-
-    /// Flattens the statistics, so that they can pass to the next stage.
-    pub fn into_values(self) -> [Value; 3] {
-        [self.sequence_means, self.probabilities, self.token_fractions]
-    }
-
-    /// Adds one layer's routing to the statistics.
-    pub fn add(&mut self, graph: &mut Graph, routing: &Routing) -> Result<()> {
-        let sequence_means = self.sequence_means.tensor.shallow_clone();
-        let chose =
-            routing.probabilities.tensor.f_zeros_like()?.f_scatter_value_(1, &routing.experts, 1.0)?;
-        self.token_fractions = Value::constant(self.token_fractions.tensor.f_addmm(&sequence_means, &chose)?);
-        self.probabilities = graph
-            .derived([&self.probabilities, &routing.probabilities], move |[sum, layer]| {
-                Ok(sum.f_addmm(&sequence_means, layer)?)
-            })?;
-        Ok(())
-    }
-
-    /// Returns each sequence's load-balancing loss (Switch Transformer; Fedus et al., 2021), over all `layers`
-    /// together.
-    pub fn losses(&self, graph: &mut Graph, layers: usize) -> Result<Value> {
-        let experts = self.token_fractions.tensor.size2()?.1;
-        let factors = self.token_fractions.tensor.f_mul_scalar(experts as f64 / (layers * layers) as f64)?;
-        graph.derived([&self.probabilities], move |[sum]| {
-            Ok(sum.f_mul(&factors)?.f_sum_dim_intlist(1, false, None)?)
-        })
+        let output = Tensor::f_empty([rows.size2()?.0, width], (compute.matmul_kind, compute.device))?;
+        for ((matrices, rows), output) in self.experts.iter().zip(self.split(rows)?).zip(self.split(&output)?)
+        {
+            let weight = weights.stacked(matrices)?;
+            compute.matmul_into(&output, &rows, &if transposes { weight.f_tr()? } else { weight })?;
+        }
+        compute.activation(&output)
     }
 }
