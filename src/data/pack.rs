@@ -42,6 +42,8 @@ pub(crate) enum HeadOutput {
     AtTemperature(f64),
     /// The head returns each target's log-prob, and the log of the sum of all squared probabilities at its position.
     WithSquaredProbs,
+    /// The head returns each target's log-prob, and the entropy of the softmax at its position.
+    WithEntropy,
     /// The head returns the logits of the whole vocabulary, with no gradient.
     Logits,
 }

@@ -23,7 +23,7 @@ impl LogProbs {
     }
 
     pub(super) fn from_head(head: HeadValues<Tensor>, pack: &Pack) -> Self {
-        let HeadValues { per_target, aux_loss, log_sum_squared_probs } = head;
+        let HeadValues { per_target, aux_loss, log_sum_squared_probs, .. } = head;
         Self { aux_loss, log_sum_squared_probs, ..Self::new(per_target, pack) }
     }
 
@@ -112,9 +112,8 @@ impl LogProbs {
             leaf.f_grad().and_then(|own| own.defined().then(|| own.f_contiguous()).transpose())
         };
         let gradients = HeadValues {
-            per_target: gradient(&leaf.tokens)?,
             aux_loss: leaf.aux_loss.as_ref().map(gradient).transpose()?,
-            log_sum_squared_probs: None,
+            ..HeadValues::new(gradient(&leaf.tokens)?)
         };
         Ok((loss.f_detach()?.f_reshape([])?, gradients))
     }

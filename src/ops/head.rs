@@ -4,8 +4,9 @@
 use tch::{Kind, Tensor};
 
 use super::compute::fp32;
+use super::head_chunks::{Chunk, ChunkSummaries};
 use super::head_table::TableRange;
-use super::{Compute, Graph, HeadValues, Linear, OpKind, ParamId, Value, Weights};
+use super::{Compute, FastPath, Graph, HeadValues, Linear, OpKind, ParamId, Value, Weights};
 use crate::data::{HeadOutput, Target};
 use crate::error::Result;
 
@@ -19,10 +20,10 @@ const LOGITS_KEPT: i64 = 1 << 26;
 
 /// The limits on how many logits exist at once.
 #[derive(Clone, Copy)]
-struct LogitLimits {
-    per_chunk: i64,
+pub(super) struct LogitLimits {
+    pub per_chunk: i64,
     /// The most logits that are kept for the backward pass.
-    kept: i64,
+    pub kept: i64,
 }
 
 impl LogitLimits {
@@ -54,29 +55,22 @@ impl Graph<'_> {
         targets: &[Target],
         head_output: HeadOutput,
     ) -> Result<HeadValues<Value>> {
-        Ok(match head_output {
-            HeadOutput::LogProbs => HeadValues::new(self.target_logprobs(hidden, table, targets)?),
+        let limits = LogitLimits::new(self.compute);
+        match head_output {
             HeadOutput::AtTemperature(temperature) => {
                 let scaled = self.scale(hidden, temperature.recip())?;
-                HeadValues::new(self.target_logprobs(&scaled, table, targets)?)
-            }
-            HeadOutput::WithSquaredProbs => {
-                let mut log_sum_squared_probs = Tensor::new();
-                let limits = LogitLimits::new(self.compute);
-                let logprobs =
-                    self.chunked_logprobs(hidden, table, targets, limits, Some(&mut log_sum_squared_probs))?;
-                let log_sum_squared_probs = Some(Value::constant(log_sum_squared_probs));
-                HeadValues { log_sum_squared_probs, ..HeadValues::new(logprobs) }
+                self.chunked_logprobs(&scaled, table, targets, limits, HeadOutput::LogProbs)
             }
             HeadOutput::Logits => {
                 let rows = self.rows_of(hidden, targets)?;
                 let rows = self.compute.operand(&rows.tensor)?;
-                let vocabulary = self.weights.value(table)?.size2()?.0;
+                let vocabulary = self.weights.shape(table)?[0];
                 let logits =
                     TableRange::new(self.compute, self.weights, table, 0..vocabulary)?.logits(&rows)?;
-                HeadValues::new(self.record(OpKind::Head, logits, &[], |_, _| Ok(Vec::new())))
+                Ok(HeadValues::new(self.record(OpKind::Head, logits, &[], |_, _| Ok(Vec::new()))))
             }
-        })
+            _ => self.chunked_logprobs(hidden, table, targets, limits, head_output),
+        }
     }
 
     /// Runs a reward model's head, whose `weight` has one row. Returns one fp32 score for each target.
@@ -91,74 +85,96 @@ impl Graph<'_> {
         self.select_rows(hidden, self.compute.indices(targets.iter().map(|target| target.after))?)
     }
 
-    /// Returns the fp32 log-prob of each target. A target's `after` is a row of `hidden`, and `table` has the
-    /// shape `[vocabulary, width]`.
-    pub(super) fn target_logprobs(
-        &mut self,
-        hidden: &Value,
-        table: ParamId,
-        targets: &[Target],
-    ) -> Result<Value> {
-        self.chunked_logprobs(hidden, table, targets, LogitLimits::new(self.compute), None)
-    }
-
-    /// Implements `target_logprobs`, and also fills in `log_sum_squared_probs` if that is given.
-    fn chunked_logprobs(
+    /// Returns the fp32 log-prob of each target, with the statistic that is `wanted`. A target's `after` is a row of
+    /// `hidden`, and `table` has the shape `[vocabulary, width]`.
+    pub(super) fn chunked_logprobs(
         &mut self,
         hidden: &Value,
         table: ParamId,
         targets: &[Target],
         limits: LogitLimits,
-        log_sum_squared_probs: Option<&mut Tensor>,
-    ) -> Result<Value> {
-        let compute = self.compute;
-        let input = compute.operand(&hidden.tensor)?;
-        let (rows, width) = input.size2()?;
-        let vocabulary = self.weights.value(table)?.size2()?.0;
-
+        wanted: HeadOutput,
+    ) -> Result<HeadValues<Value>> {
+        let (rows, width) = hidden.tensor.size2()?;
+        let vocabulary = self.weights.shape(table)?[0];
         // With fewer rows than `width`, the chunk's part of the table's gradient is larger than its logits, and
         // sets the limit.
         let step = (limits.per_chunk / rows.max(width) / CHUNK_UNIT).max(1) * CHUNK_UNIT;
-        let mut by_chunk = vec![Vec::new(); (vocabulary as usize).div_ceil(step as usize)];
+        let chunk_at = |first: i64| {
+            let end = vocabulary.min(first + step);
+            Chunk { tokens: first..end, is_kept: self.is_recording() && end * rows <= limits.kept }
+        };
+        let chunks = (0..vocabulary).step_by(step as usize).map(chunk_at).collect();
+
+        let (logprobs, summaries) = match self.compute.fused(FastPath::Head) {
+            Some(kernels) => self.fused_logprobs(kernels, hidden, table, targets, chunks)?,
+            None => self.portable_logprobs(hidden, table, targets, chunks, wanted)?,
+        };
+        let of_targets = |of_rows: Tensor| -> Result<_> {
+            let rows = self.compute.indices(targets.iter().map(|target| target.after))?;
+            Ok(Some(Value::constant(of_rows.f_take(&rows)?)))
+        };
+        let mut values = HeadValues::new(logprobs);
+        match wanted {
+            HeadOutput::WithSquaredProbs => {
+                values.log_sum_squared_probs = of_targets(summaries.log_sum_squared_probs()?)?
+            }
+            HeadOutput::WithEntropy => values.entropy = of_targets(summaries.entropy()?)?,
+            _ => {}
+        }
+        Ok(values)
+    }
+
+    fn portable_logprobs(
+        &mut self,
+        hidden: &Value,
+        table: ParamId,
+        targets: &[Target],
+        ranges: Vec<Chunk>,
+        wanted: HeadOutput,
+    ) -> Result<(Value, ChunkSummaries)> {
+        let compute = self.compute;
+        let input = compute.operand(&hidden.tensor)?;
+        let mut by_chunk = vec![Vec::new(); ranges.len()];
         for (index, target) in targets.iter().enumerate() {
-            by_chunk[target.token as usize / step as usize].push((index as u32, target));
+            by_chunk[target.token as usize / ranges[0].tokens.end as usize].push((index as u32, target));
         }
 
         let mut target_logits = Tensor::f_zeros([targets.len() as i64], (Kind::Float, compute.device))?;
         let mut chunks = Vec::new();
-        let mut log_sums = Vec::new();
-        let mut log_norms = Vec::new();
-        for (first, inside) in (0..vocabulary).step_by(step as usize).zip(by_chunk) {
-            let tokens = step.min(vocabulary - first);
+        let mut summaries = ChunkSummaries::default();
+        for (Chunk { tokens: range, is_kept }, inside) in ranges.into_iter().zip(by_chunk) {
+            let first = range.start;
+            let tokens = range.end - first;
             let cell = |target: &Target| target.after * tokens as u32 + target.token - first as u32;
             let targets = compute.indices(inside.iter().map(|(index, _)| *index))?;
             let cells = compute.indices(inside.iter().map(|(_, target)| cell(target)))?;
 
-            let logits =
-                TableRange::new(compute, self.weights, table, first..first + tokens)?.logits(&input)?;
+            let logits = TableRange::new(compute, self.weights, table, range)?.logits(&input)?;
             let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
             let [exponentials, largest, sum] = exponentiate(compute, logits)?;
-            log_sums.push(sum.f_log()?.f_add_(&largest)?);
-            if log_sum_squared_probs.is_some() {
-                log_norms.push(exponentials.f_norm_scalaropt_dim(2.0, 1, true)?.f_log_()?.f_add_(&largest)?);
+            summaries.log_sums.push(sum.f_log()?.f_add_(&largest)?);
+            if wanted == HeadOutput::WithSquaredProbs {
+                summaries
+                    .log_norms
+                    .push(exponentials.f_norm_scalaropt_dim(2.0, 1, true)?.f_log_()?.f_add_(&largest)?);
             }
-            let kept =
-                (self.is_recording() && (first + tokens) * rows <= limits.kept).then_some(exponentials);
+            if wanted == HeadOutput::WithEntropy {
+                let weighted = exponentials.f_xlogy(&exponentials)?.f_sum_dim_intlist(1, true, None)?;
+                summaries.mean_logits.push(weighted.f_div(&sum)?.f_add_(&largest)?);
+            }
+            let kept = is_kept.then_some(exponentials);
             chunks.push(VocabChunk { first, tokens, targets, cells, largest, kept });
         }
 
-        let log_sum = Tensor::f_cat(&log_sums, 1)?.f_logsumexp(1, true)?;
+        let log_sum = summaries.log_sum()?;
         let target_rows = compute.indices(targets.iter().map(|target| target.after))?;
         let logprobs = target_logits.f_sub(&log_sum.f_take(&target_rows)?)?;
-        if let Some(log_sum_squared_probs) = log_sum_squared_probs {
-            let log_squares = Tensor::f_cat(&log_norms, 1)?.f_sub_(&log_sum)?.f_mul_scalar_(2.0)?;
-            *log_sum_squared_probs = log_squares.f_logsumexp(1, false)?.f_take(&target_rows)?;
-        }
-
         let saved = HeadActivations { compute, table, input, chunks, log_sum, target_rows };
-        Ok(self.record(OpKind::Head, logprobs, &[hidden], move |gradient, weights| {
+        let logprobs = self.record(OpKind::Head, logprobs, &[hidden], move |gradient, weights| {
             Ok(vec![saved.backward(gradient, weights)?])
-        }))
+        });
+        Ok((logprobs, summaries))
     }
 }
 
@@ -223,7 +239,7 @@ pub(crate) struct LogitBytes {
     pub kept: usize,
     /// The most that the forward pass holds beside those.
     pub forward: usize,
-    /// The most that the backward pass holds beside those, which in bf16 includes a rounded copy of a chunk's gradient.
+    /// The most that the backward pass holds beside those, which in bf16 may include a rounded copy of a chunk's gradient.
     pub backward: usize,
     /// The fp32 temporary in which bf16 matmuls compute a chunk of the table's gradient.
     pub table_gradient: usize,
@@ -235,12 +251,15 @@ impl LogitBytes {
         let all = rows * vocabulary;
         let kept = all.min(LOGITS_KEPT as usize);
         let chunk = all.min(per_chunk);
-        let is_bf16 = usize::from(compute.kind == Kind::BFloat16);
+        let needs_copy = |path| usize::from(compute.kind == Kind::BFloat16 && !compute.takes(path));
         Self {
             kept: 4 * kept,
             forward: 4 * chunk.min(all - kept),
-            backward: is_bf16 * 2 * chunk,
-            table_gradient: is_bf16 * 4 * width * vocabulary.min(per_chunk / rows.max(width)),
+            backward: needs_copy(FastPath::Head) * 2 * chunk,
+            table_gradient: needs_copy(FastPath::Matmuls)
+                * 4
+                * width
+                * vocabulary.min(per_chunk / rows.max(width)),
         }
     }
 }
@@ -275,26 +294,25 @@ mod tests {
                 gradients: [(id, grad_table.shallow_clone())].into(),
                 ..Weights::default()
             };
-            let mut log_sum_squared_probs = Tensor::new();
             let (logprobs, tape) =
                 Graph::run(compute, &weights, &[hidden.detach()], true, |graph, inputs| {
-                    Ok(StageOutputs::Hidden(vec![graph.chunked_logprobs(
-                        &inputs[0],
-                        id,
-                        &targets,
-                        LogitLimits { per_chunk: in_a_chunk, kept },
-                        Some(&mut log_sum_squared_probs),
-                    )?]))
+                    let limits = LogitLimits { per_chunk: in_a_chunk, kept };
+                    let mut head = |wanted| graph.chunked_logprobs(&inputs[0], id, &targets, limits, wanted);
+                    let with_entropy = head(HeadOutput::WithEntropy)?;
+                    let squares = head(HeadOutput::WithSquaredProbs)?.log_sum_squared_probs;
+                    Ok(StageOutputs::Hidden(vec![
+                        with_entropy.per_target,
+                        squares.unwrap(),
+                        with_entropy.entropy.unwrap(),
+                    ]))
                 })
                 .unwrap();
             let logprobs = logprobs.into_hidden().unwrap();
-            let squares = hidden.mm(&table.tr()).softmax(1, None).square().sum_dim_intlist(1, false, None);
-            assert!(log_sum_squared_probs.allclose(
-                &squares.log().take(&cells.floor_divide_scalar(903)),
-                1e-4,
-                1e-5,
-                false
-            ));
+            let probs = hidden.mm(&table.tr()).softmax(1, None);
+            let sum_at_targets =
+                |values: Tensor| values.sum_dim_intlist(1, false, None).take(&cells.floor_divide_scalar(903));
+            assert!(logprobs[1].allclose(&sum_at_targets(probs.square()).log(), 1e-4, 1e-5, false));
+            assert!(logprobs[2].allclose(&-sum_at_targets(probs.xlogy(&probs)), 1e-4, 1e-5, false));
             let grad_hidden = tape
                 .unwrap()
                 .backward(StageOutputs::Hidden(vec![Some(grad_logprobs.copy())]), &weights)

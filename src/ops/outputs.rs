@@ -1,4 +1,4 @@
-//! The outputs of a stage. The same types hold values, tensors, tape nodes or gradients.
+//! The outputs of a stage. The same types hold values, tensors, gradient slots or gradients.
 
 use crate::error::{Error, Result};
 
@@ -18,12 +18,14 @@ pub(crate) struct HeadValues<T> {
     pub aux_loss: Option<T>,
     /// `log(sum(p^2))` over the vocabulary at each target, if the pack asks for it. It has no gradient.
     pub log_sum_squared_probs: Option<T>,
+    /// The entropy of the softmax at each target, if the pack asks for it. It has no gradient.
+    pub entropy: Option<T>,
 }
 
 impl<T> HeadValues<T> {
     /// Makes the results of a head that has no further output.
     pub fn new(per_target: T) -> Self {
-        Self { per_target, aux_loss: None, log_sum_squared_probs: None }
+        Self { per_target, aux_loss: None, log_sum_squared_probs: None, entropy: None }
     }
 }
 
@@ -49,6 +51,7 @@ impl<T> StageOutputs<T> {
                 per_target: convert(&head.per_target),
                 aux_loss: head.aux_loss.as_ref().map(&convert),
                 log_sum_squared_probs: head.log_sum_squared_probs.as_ref().map(&convert),
+                entropy: head.entropy.as_ref().map(&convert),
             }),
         }
     }
