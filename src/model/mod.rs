@@ -8,6 +8,7 @@ mod decoder;
 mod export;
 mod extras;
 mod file_names;
+mod flops;
 mod merge;
 mod peft;
 mod registry;

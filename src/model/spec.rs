@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use super::flops::StageWork;
 use crate::data::{Pack, PackLayout};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
@@ -96,6 +97,11 @@ pub(crate) trait Stage {
     /// Estimates the activation memory for a pack of `tokens`, all of them scored, whose longest sequence has
     /// `longest` tokens.
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint;
+
+    /// Returns the amount of the stage's matmuls. A model whose stages all keep this default reports no MFU.
+    fn work(&self, _pack: &Pack) -> StageWork {
+        StageWork::default()
+    }
 
     /// Returns false if the stage's units need not be all-gathered again for the backward pass.
     fn backward_reads_weights(&self) -> bool {

@@ -4,8 +4,12 @@ use super::config::{DecoderConfig, MoeConfig};
 use super::state::{DecoderState, scored_positions};
 use crate::data::Pack;
 use crate::error::Result;
+use crate::model::flops::{StageWork, attention_flops};
 use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
-use crate::ops::{Activation, Compute, Graph, Heads, Linear, ParamId, RmsNorm, StageOutputs, Value};
+use crate::ops::{
+    Activation, AttentionIndices, Compute, Graph, Heads, Linear, ParamId, Projected, RmsNorm,
+    RotaryAttention, StageOutputs, Value,
+};
 
 /// A transformer layer with pre-norms and two residual connections.
 pub(super) struct DecoderBlock {
@@ -122,43 +126,61 @@ impl DecoderBlock {
         }
     }
 
-    /// Runs the attention sublayer, and adds its output to the residual stream.
-    fn add_attention(&self, graph: &mut Graph, pack: &Pack, state: &mut DecoderState) -> Result<()> {
-        let normed = graph.rms_norm(&state.stream, self.norms.attention)?;
-        let mut update = {
-            let mut context = self.attention.attend(graph, pack, &normed, state)?;
-            if self.drops_unscored && !graph.has_dropout() {
-                let positions = graph.compute.indices(scored_positions(pack))?;
-                context = graph.select_rows(&context, positions.shallow_clone())?;
-                state.stream = graph.select_rows(&state.stream, positions)?;
-            }
-            graph.linear(&context, self.attention.output)?
-        };
-        if let Some(norms) = self.output_norms {
-            update = graph.rms_norm(&update, norms.attention)?;
+    /// Runs the attention sublayer, and returns what it adds to the residual stream.
+    fn attention_update(&self, graph: &mut Graph, pack: &Pack, state: &mut DecoderState) -> Result<Value> {
+        let [stream, normed] = graph.add_and_norm(&state.stream, None, self.norms.attention)?;
+        state.stream = stream;
+        let mut context = self.attention.attend(graph, pack, &normed, state)?;
+        if self.drops_unscored && !graph.has_dropout() {
+            let positions = graph.compute.indices(scored_positions(pack))?;
+            context = graph.select_rows(&context, positions.shallow_clone())?;
+            state.stream = graph.select_rows(&state.stream, positions)?;
         }
-        state.stream = graph.add_residual(&state.stream, &update)?;
-        Ok(())
+        let update = graph.linear(&context, self.attention.output)?;
+        match self.output_norms {
+            Some(norms) => graph.rms_norm(&update, norms.attention),
+            None => Ok(update),
+        }
     }
 
-    /// Runs the MLP sublayer, and adds its output to the residual stream.
-    fn add_mlp(&self, graph: &mut Graph, state: &mut DecoderState) -> Result<()> {
-        let normed = graph.rms_norm(&state.stream, self.norms.mlp)?;
-        let mut update = self.mlp.forward(graph, self.activation, &normed, state)?;
-        if let Some(norms) = self.output_norms {
-            update = graph.rms_norm(&update, norms.mlp)?;
+    /// Adds attention's update to the residual stream, runs the MLP sublayer, and returns what that adds.
+    fn mlp_update(
+        &self,
+        graph: &mut Graph,
+        attention_update: Value,
+        state: &mut DecoderState,
+    ) -> Result<Value> {
+        let [stream, normed] = graph.add_and_norm(&state.stream, Some(&attention_update), self.norms.mlp)?;
+        drop(attention_update);
+        state.stream = stream;
+        let update = self.mlp.forward(graph, self.activation, &normed, state)?;
+        match self.output_norms {
+            Some(norms) => graph.rms_norm(&update, norms.mlp),
+            None => Ok(update),
         }
-        state.stream = graph.add_residual(&state.stream, &update)?;
-        Ok(())
     }
 }
 
 impl Stage for DecoderBlock {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let mut state = DecoderState::from_values(inputs, self.ropes);
-        self.add_attention(graph, pack, &mut state)?;
-        self.add_mlp(graph, &mut state)?;
+        let update = self.attention_update(graph, pack, &mut state)?;
+        let update = self.mlp_update(graph, update, &mut state)?;
+        state.stream = graph.add_residual(&state.stream, &update)?;
         Ok(StageOutputs::Hidden(state.into_values()))
+    }
+
+    fn work(&self, pack: &Pack) -> StageWork {
+        let rows = pack.tokens.len() as f64;
+        let share = match &self.mlp {
+            Mlp::Dense { .. } => 0.0,
+            Mlp::Sparse { experts, .. } => experts.top_k as f64 / experts.count as f64,
+        };
+        StageWork {
+            rows,
+            rows_of_an_expert: share * rows,
+            attention: attention_flops(self.attention.heads, pack),
+        }
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
@@ -190,15 +212,17 @@ impl Stage for DecoderBlock {
 impl SelfAttention {
     /// Returns the attention output before the output projection.
     fn attend(&self, graph: &mut Graph, pack: &Pack, normed: &Value, state: &DecoderState) -> Result<Value> {
-        let [mut query, mut key, value] = self.inputs.forward(graph, normed)?;
-        let rotation = state.rotation(self.rope);
-        for (which, heads) in [&mut query, &mut key].into_iter().enumerate() {
-            if let Some(norms) = self.qk_norms {
-                *heads = graph.rms_norm(heads, norms[which])?;
-            }
-            *heads = graph.rotate(heads, &rotation, self.heads.width)?;
-        }
-        graph.attend([&query, &key, &value], self.heads, pack)
+        let projected = self.inputs.forward(graph, normed)?;
+        let attention = RotaryAttention {
+            heads: self.heads,
+            qk_norms: self.qk_norms,
+            rotation: state.rotation(self.rope),
+        };
+        graph.rotary_attention(
+            projected,
+            attention,
+            AttentionIndices::new(pack, &state.attention_indices.tensor),
+        )
     }
 }
 
@@ -234,8 +258,8 @@ impl Mlp {
     ) -> Result<Value> {
         match self {
             Self::Dense { gate_up, down, .. } => {
-                let [gate, up] = gate_up.forward(graph, normed)?;
-                let gated = graph.activate(activation, &gate, Some(&up))?;
+                let gate_up = gate_up.forward(graph, normed)?;
+                let gated = graph.gate(activation, gate_up)?;
                 graph.linear(&gated, *down)
             }
             Self::Sparse { router, weights, experts } => {
@@ -246,11 +270,11 @@ impl Mlp {
                 }
 
                 let rows = graph.dispatch(normed, &routing)?;
-                let gate = graph.grouped_linear(&rows, weights.iter().map(|expert| expert.gate), &routing)?;
-                let up = graph.grouped_linear(&rows, weights.iter().map(|expert| expert.up), &routing)?;
-                let gated = graph.activate(activation, &gate, Some(&up))?;
-                let outputs =
-                    graph.grouped_linear(&gated, weights.iter().map(|expert| expert.down), &routing)?;
+                let matrices: Vec<_> = weights.iter().map(|expert| [expert.gate, expert.up]).collect();
+                let gate_up = graph.project_by_expert(&rows, &matrices, &routing)?;
+                let gated = graph.gate(activation, gate_up)?;
+                let matrices = weights.iter().map(|expert| vec![expert.down]).collect();
+                let outputs = graph.grouped_linear(&gated, matrices, &routing)?;
                 graph.combine(&outputs, &routing)
             }
         }
@@ -278,18 +302,10 @@ impl<const N: usize> Projections<N> {
         }
     }
 
-    fn forward(&self, graph: &mut Graph, input: &Value) -> Result<[Value; N]> {
+    fn forward(&self, graph: &mut Graph, input: &Value) -> Result<Projected<N>> {
         match self {
-            Self::Fused(linear, widths) => {
-                graph.linear(input, *linear).and_then(|fused| graph.split(&fused, *widths))
-            }
-            Self::Separate(linears) => {
-                let mut outputs = linears.map(|_| input.shallow_clone());
-                for (output, linear) in outputs.iter_mut().zip(linears) {
-                    *output = graph.linear(input, *linear)?;
-                }
-                Ok(outputs)
-            }
+            Self::Fused(linear, widths) => Ok(Projected::Joined(graph.linear(input, *linear)?, *widths)),
+            Self::Separate(linears) => graph.project(input, *linears),
         }
     }
 }

@@ -10,6 +10,7 @@ use config::DecoderConfig;
 pub(super) use families::FAMILIES;
 use state::{DecoderState, scored_positions};
 
+use super::flops::StageWork;
 use super::spec::HEAD;
 use super::{Classifier, Footprint, ModelSpec, ParamRole, Stage};
 use crate::data::{HeadOutput, Pack, PackLayout, Target};
@@ -74,7 +75,7 @@ fn spec(decoder: &DecoderConfig, classifies: bool) -> ModelSpec {
     model
 }
 
-/// The first stage, which embeds the tokens and computes the RoPE angles for all layers.
+/// The first stage, which embeds the tokens and prepares the RoPE angles and attention's indices for all layers.
 struct Embedding {
     width: usize,
     table: ParamId,
@@ -102,7 +103,10 @@ impl Stage for Embedding {
         }
         let experts = self.experts.filter(|_| pack.head_output != HeadOutput::Logits);
         let router_load = experts.map(|experts| RouterLoad::new(compute, pack, experts)).transpose()?;
-        Ok(StageOutputs::Hidden(DecoderState { stream, angles, router_load }.into_values()))
+        let attention_indices = Value::constant(graph.upload_attention_indices(pack)?);
+        Ok(StageOutputs::Hidden(
+            DecoderState { stream, attention_indices, angles, router_load }.into_values(),
+        ))
     }
 
     fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
@@ -149,6 +153,10 @@ impl Stage for DecoderHead {
         let aux_loss =
             router_load.map(|router_load| router_load.losses(graph, self.sparse_layers)).transpose()?;
         Ok(StageOutputs::Head(HeadValues { aux_loss, ..values }))
+    }
+
+    fn work(&self, pack: &Pack) -> StageWork {
+        StageWork { rows: scored_positions(pack).len() as f64, ..StageWork::default() }
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

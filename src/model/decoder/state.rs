@@ -16,6 +16,8 @@ pub(super) fn scored_positions(pack: &Pack) -> Vec<u32> {
 pub(super) struct DecoderState {
     /// The fp32 residual stream.
     pub stream: Value,
+    /// The tensor behind the pack's `AttentionIndices`.
+    pub attention_indices: Value,
     /// The cosines and then the sines of each RoPE.
     pub angles: Vec<Value>,
     /// The routing statistics, if the pass computes a load-balancing loss.
@@ -25,9 +27,10 @@ pub(super) struct DecoderState {
 impl DecoderState {
     /// Undoes `into_values` for a model with this many `ropes`.
     pub fn from_values(values: &[Value], ropes: usize) -> Self {
-        let (angles, rest) = values[1..].split_at(2 * ropes);
+        let (angles, rest) = values[2..].split_at(2 * ropes);
         Self {
             stream: values[0].shallow_clone(),
+            attention_indices: values[1].shallow_clone(),
             angles: angles.iter().map(Value::shallow_clone).collect(),
             router_load: RouterLoad::from_values(rest),
         }
@@ -35,7 +38,7 @@ impl DecoderState {
 
     /// Flattens the state into the list that the engine passes to the next stage.
     pub fn into_values(self) -> Vec<Value> {
-        [self.stream]
+        [self.stream, self.attention_indices]
             .into_iter()
             .chain(self.angles)
             .chain(self.router_load.into_iter().flat_map(RouterLoad::into_values))
