@@ -183,6 +183,9 @@ pub(super) struct DoctorArgs {
     /// Also check the kernels at this model's dimensions, from its config.json alone [default on GPUs: Llama-3.1-8B]
     #[arg(long, value_name = "MODEL")]
     pub model: Option<String>,
+    /// On GPUs, also time each fused kernel against libtorch's operators, on a pack of about this many tokens
+    #[arg(long, value_name = "TOKENS", value_parser = clap::value_parser!(u32).range(1..=65536))]
+    pub time_kernels: Option<u32>,
     /// Print one JSON object
     #[arg(long)]
     pub json: bool,

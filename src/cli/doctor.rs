@@ -13,9 +13,9 @@ use crate::engine::{Engine, EngineOptions, Rates};
 use crate::error::Result;
 use crate::model::ModelSource;
 use crate::ops::Cpu;
-use crate::ops::check::{CheckResult, Scope, Widths};
+use crate::ops::check::{CheckResult, KernelTime, KernelTimes, Scope, Widths, time_kernels};
 use crate::recipe::{Precision, word_for};
-use crate::torch::{self, Driver, host_memory, usable_cores};
+use crate::torch::{self, Driver, catch_out_of_memory, host_memory, usable_cores};
 
 /// Everything that `zrl doctor` prints, as text or as JSON.
 struct DoctorReport {
@@ -30,6 +30,7 @@ struct PrecisionReport {
     precision: Precision,
     checks: Vec<CheckResult>,
     rates: Rates,
+    kernel_times: Option<KernelTimes>,
 }
 
 /// Runs the checks on every rank, and returns the exit status and the text to print.
@@ -44,10 +45,24 @@ pub(super) fn run(world: &World, request: &DoctorArgs) -> Result<(u8, String)> {
         let engine = Engine::unchecked(world, &options)?;
         report.on_gpu = engine.compute.device.is_cuda();
         let mut checks = engine.check_itself(Scope::Thorough)?;
+        if let Some(failure) = engine.kernel_failure.clone() {
+            checks.push(CheckResult::new("compiling the fused kernels", Err(failure), 0.0));
+        }
         if let Some(widths) = model_widths.or(report.on_gpu.then(Widths::of_llama_8b)) {
             checks.extend(engine.check_itself(Scope::Model(widths))?);
         }
-        report.precisions.push(PrecisionReport { precision, checks, rates: engine.measure_rates()? });
+        let rates = engine.measure_rates()?;
+        let widths = model_widths.unwrap_or_else(Widths::of_llama_8b);
+        let timed_tokens = request.time_kernels.filter(|_| report.on_gpu && precision == Precision::Bf16);
+        let time = |tokens| {
+            world.agree(catch_out_of_memory(|| time_kernels(engine.compute, widths, tokens as usize)))
+        };
+        report.precisions.push(PrecisionReport {
+            precision,
+            checks,
+            rates,
+            kernel_times: timed_tokens.map(time).transpose()?,
+        });
     }
 
     let text = if request.json { format!("{}\n", report.to_json()) } else { report.to_string() };
@@ -70,9 +85,12 @@ impl DoctorReport {
             })
         };
         let mut precisions = serde_json::Map::new();
-        for PrecisionReport { precision, checks, rates } in &self.precisions {
+        for PrecisionReport { precision, checks, rates, kernel_times } in &self.precisions {
             let checks: Vec<_> = checks.iter().map(check_to_json).collect();
-            precisions.insert(word_for(precision), json!({ "checks": checks, "per_second": rates }));
+            precisions.insert(
+                word_for(precision),
+                json!({ "checks": checks, "per_second": rates, "kernel_times": kernel_times }),
+            );
         }
 
         let driver = self.driver.as_ref().ok().filter(|driver| !driver.gpus.is_empty());
@@ -118,15 +136,33 @@ impl DoctorReport {
     }
 }
 
+fn write_kernel_times(
+    out: &mut fmt::Formatter,
+    KernelTimes { bandwidth, kernels }: &KernelTimes,
+) -> fmt::Result {
+    writeln!(out, "  {:<7}{:<42}{:.1} GB/s", "rate", "copy within the GPU", bandwidth / 1e9)?;
+    for KernelTime { name, seconds, libtorch_seconds, bytes } in kernels {
+        let share = 100.0 * bytes / seconds / bandwidth;
+        let speedup = libtorch_seconds / seconds;
+        let microseconds = seconds * 1e6;
+        writeln!(
+            out,
+            "  {:<7}{name:<42}{microseconds:.0} µs, {speedup:.1} x libtorch's speed, {share:.0}% of a copy's",
+            "time"
+        )?;
+    }
+    Ok(())
+}
+
 impl Display for DoctorReport {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         self.write_machine(out)?;
-        for PrecisionReport { precision, checks, rates } in &self.precisions {
+        for PrecisionReport { precision, checks, rates, kernel_times } in &self.precisions {
             let device = if self.on_gpu { "GPU" } else { "CPU" };
             writeln!(out, "\n{} on {} x {device}", word_for(precision), self.ranks)?;
             for result in checks {
                 let status = if result.is_good() { "ok" } else { "FAILED" };
-                writeln!(out, "  {status:<7}{:<42}{}", result.name, result.describe())?;
+                writeln!(out, "  {status:<7}{:<41} {}", result.name, result.describe())?;
             }
             writeln!(out, "  {:<7}{:<42}{:.2} TFLOP/s", "rate", "a large matmul", rates.matmul_flops / 1e12)?;
             let transfers = [
@@ -138,6 +174,9 @@ impl Display for DoctorReport {
                 if let Some(bytes) = bytes {
                     writeln!(out, "  {:<7}{name:<42}{:.1} GB/s", "rate", bytes / 1e9)?;
                 }
+            }
+            if let Some(times) = kernel_times {
+                write_kernel_times(out, times)?;
             }
         }
         if self.ranks == 1 {

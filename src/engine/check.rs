@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::ops::check::{CheckResult, Scope, check_kernels, relative_error};
 use crate::ops::random;
 use crate::recipe::Offload;
-use crate::torch::{AdamStep, AdamWTensors, catch_out_of_memory, synchronize};
+use crate::torch::{AdamStep, AdamWTensors, synchronize};
 
 const ELEMENTS: usize = 100_008;
 
@@ -17,7 +17,7 @@ impl Engine {
     pub(crate) fn check_itself(&self, scope: Scope) -> Result<Vec<CheckResult>> {
         self.world.enter("the check of the device");
         let mut own = check_kernels(self.compute, scope);
-        if !matches!(scope, Scope::Model(_)) {
+        if matches!(scope, Scope::StartUp | Scope::Thorough) {
             own.push(CheckResult::new("AdamW", self.check_update(), 1e-5));
             let must_pin = matches!(scope, Scope::Thorough);
             own.push(CheckResult::new("copies to and from the host", self.check_copies(must_pin), 0.0));
@@ -40,12 +40,7 @@ impl Engine {
         Ok((0..own.len()).filter_map(worst).cloned().collect())
     }
 
-    /// Collective. Refuses a device that fails the short check, since a wrong kernel would waste a run without a sign.
-    pub(super) fn require_valid_kernels(&self) -> Result<()> {
-        refuse_mismatch(&catch_out_of_memory(|| self.check_itself(Scope::StartUp))?)
-    }
-
-    /// Returns the error of the fused AdamW kernel against the formula.
+    /// Returns the error of the gradient's norm and of the fused AdamW kernel against their formulas.
     fn check_update(&self) -> Result<f64> {
         let draw = |key| random::normal(key, 0..ELEMENTS, 1.0);
         let [weights, gradient, first, second] = [draw(0)?, draw(1)?, draw(2)?, draw(3)?.f_abs()?];
@@ -68,6 +63,8 @@ impl Engine {
             second_moment: new_second.shallow_clone(),
             rounded: Some(rounded.shallow_clone()),
         };
+        let squares = self.compute.sums_of_squares(&new_gradient)?.f_sum(None)?;
+        let error_of_squares = relative_error(&squares, &gradient.f_square()?.f_sum(None)?)?;
         self.compute.adamw(vec![piece], &adam)?;
         if !rounded.f_equal(&new_weights.f_to_kind(Kind::BFloat16)?)? {
             return Err(Error::Failure("the weights are rounded wrongly".into()));
@@ -81,7 +78,8 @@ impl Engine {
         let weights = weights
             .f_mul_scalar(1.0 - adam.lr * adam.weight_decay)?
             .f_sub(&change.f_mul_scalar(adam.lr / first_bias)?)?;
-        Ok(relative_error(&new_weights, &weights)?
+        Ok(error_of_squares
+            + relative_error(&new_weights, &weights)?
             + relative_error(&new_gradient, &gradient.f_zeros_like()?)?
             + relative_error(&new_first, &first)?
             + relative_error(&new_second, &second)?)
@@ -142,17 +140,6 @@ impl Engine {
     }
 }
 
-fn refuse_mismatch(results: &[CheckResult]) -> Result<()> {
-    match results.iter().find(|result| !result.is_good()) {
-        Some(result) => Err(Error::Failure(format!(
-            "this device fails the check of {}: {}. Nothing was trained; `zrl doctor` shows all checks",
-            result.name,
-            result.describe()
-        ))),
-        None => Ok(()),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -164,17 +151,6 @@ mod tests {
         for compute in [engine.compute, crate::ops::Compute::PORTABLE] {
             engine.compute = compute;
             assert!(engine.check_update().unwrap() < 1e-5);
-        }
-    }
-
-    #[test]
-    fn a_mismatch_or_a_kernel_that_fails_stops_the_run() {
-        let good = CheckResult::new("norm", Ok(1e-6), 1e-4);
-        assert!(refuse_mismatch(std::slice::from_ref(&good)).is_ok());
-        for error in [Ok(1e-3), Ok(f64::NAN), Err(Error::Failure("no kernel image".into()))] {
-            let refusal =
-                refuse_mismatch(&[good.clone(), CheckResult::new("attention", error, 1e-4)]).unwrap_err();
-            assert!(refusal.to_string().contains("attention"));
         }
     }
 }

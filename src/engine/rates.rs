@@ -1,21 +1,21 @@
 //! Measures how fast the device multiplies, gathers and copies.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use super::Engine;
 use crate::error::Result;
+use crate::ops::check::mean_time;
 use crate::ops::random;
-use crate::torch::{Pinned, copy_async, synchronize};
+use crate::torch::{Pinned, copy_async};
 
 /// A matmul grows until it reaches this side, which fills any GPU, or takes this long.
 const LARGEST_SIDE: i64 = 8192;
 const LONG_ENOUGH: Duration = Duration::from_millis(20);
 const BYTES_ON_A_GPU: usize = 256 << 20;
 const BYTES_ON_A_CPU: usize = 16 << 20;
-const REPEATS: u32 = 5;
 
 /// A device's measured rates, each per second. A rate that does not apply is `None`.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -58,7 +58,7 @@ impl Engine {
             // Zeros would draw less power, and so run faster than real weights.
             let matrix = random::normal(0, 0..(side * side) as usize, 1.0)?.f_view([side, side])?;
             let matrix = matrix.f_to_kind(self.compute.kind)?.f_to_device(self.compute.device)?;
-            let each = self.time(|| self.compute.matmul(&matrix, &matrix.f_tr()?))?;
+            let each = mean_time(self.compute.device, || self.compute.matmul(&matrix, &matrix.f_tr()?))?;
             if side == LARGEST_SIDE || each >= LONG_ENOUGH {
                 return Ok(2.0 * (side as f64).powi(3) / each.as_secs_f64());
             }
@@ -70,7 +70,7 @@ impl Engine {
         let device = self.compute.device;
         let shard_bytes = if device.is_cuda() { BYTES_ON_A_GPU } else { BYTES_ON_A_CPU } / self.group.size;
         let shard = Tensor::f_zeros([shard_bytes as i64 / 4], (Kind::Float, device))?;
-        let each = self.time(|| self.group.all_gather(&shard)?.wait())?;
+        let each = mean_time(self.compute.device, || self.group.all_gather(&shard)?.wait())?;
         Ok((shard_bytes * (self.group.size - 1)) as f64 / each.as_secs_f64())
     }
 
@@ -78,21 +78,9 @@ impl Engine {
         let (on_host, _pinned) = Pinned::zeros(BYTES_ON_A_GPU, Kind::Uint8)?;
         let on_device = Tensor::f_empty(on_host.size(), (Kind::Uint8, self.compute.device))?;
         let rate = |to: &Tensor, from: &Tensor| -> Result<f64> {
-            let each = self.time(|| copy_async(to.shallow_clone(), from)?.wait())?;
+            let each = mean_time(self.compute.device, || copy_async(to.shallow_clone(), from)?.wait())?;
             Ok(BYTES_ON_A_GPU as f64 / each.as_secs_f64())
         };
         Ok((rate(&on_device, &on_host)?, rate(&on_host, &on_device)?))
-    }
-
-    /// Returns the mean time of `work`, after one run that warms it up.
-    fn time(&self, work: impl Fn() -> Result<Tensor>) -> Result<Duration> {
-        let _ = work()?;
-        synchronize(self.compute.device)?;
-        let began = Instant::now();
-        for _ in 0..REPEATS {
-            let _ = work()?;
-        }
-        synchronize(self.compute.device)?;
-        Ok(began.elapsed() / REPEATS)
     }
 }

@@ -1,70 +1,61 @@
 //! The operations that are checked forward and backward, each with the shapes of its inputs and parameters.
 
-use std::collections::HashMap;
-use std::rc::Rc;
-
-use tch::{Kind, Tensor};
-
-use super::inputs::{draw, sample_pack};
+use super::case::Case;
 use super::{Scope, Widths};
-use crate::data::{Pack, PackLayout};
+use crate::data::{HeadOutput, PackLayout};
 use crate::error::Result;
+use crate::ops::head::LogitLimits;
 use crate::ops::{
-    AttentionKind, Compute, DropoutSite, DropoutState, Graph, Heads, Linear, LoraUpdate, ParamId,
-    RelativeAttention, RmsNorm, Rope, Rotation, StageOutputs, Stored, Value, Weights, nf4,
+    Activation, AttentionIndices, AttentionKind, DropoutSite, Graph, HeadValues, Heads, Linear, LoraUpdate,
+    ParamId, Projected, RelativeAttention, RmsNorm, Rope, RotaryAttention, Rotation, Value,
 };
+use crate::torch::upload;
 
 const FIRST: ParamId = ParamId(0);
 const EXPERTS: usize = 6;
 const CHOSEN_EXPERTS: i64 = 2;
 
-type Operation = Box<dyn Fn(&mut Graph, &Pack, &[Value]) -> Result<Value>>;
-
-/// One operation to check, with a description of the random inputs and parameters that it runs on.
-pub(super) struct Case {
-    pub name: String,
-    operation: Operation,
-    widths: Widths,
-    /// The widths of the inputs, which have a row for each token.
-    inputs: Vec<i64>,
-    /// Whether the first input is in fp32, as the residual stream is.
-    reads_stream: bool,
-    /// The shape of each parameter.
-    params: Vec<Vec<i64>>,
-    /// Whether the first parameter is stored in NF4.
-    quantized: bool,
-    lora: Option<LoraUpdate>,
-    layout: PackLayout,
-}
-
 /// Returns the cases that `scope` covers.
 pub(super) fn in_scope(scope: Scope, widths: Widths) -> Vec<Case> {
-    let mut cases =
-        vec![linear(widths), qlora(widths), embedding(widths), norm(widths), swiglu(widths), head(widths)];
-
-    let shapes: &[_] = match scope {
-        Scope::StartUp => &[(4, 2, 64, Some(20)), (4, 1, 128, None)],
-        Scope::Thorough => &[
-            (9, 3, 64, None),
-            (8, 2, 128, None),
-            (2, 2, 96, Some(150)),
-            (2, 1, 256, Some(5)),
-            (3, 1, 10, None),
-        ],
-        Scope::Model(_) => &[],
-    };
-    for &(query, key_value, width, window) in shapes {
-        cases.push(attention(widths, Heads { window, scale: 0.1, ..Heads::new(query, key_value, width) }));
+    let mut cases = vec![norm(widths), residual_norms(widths), gate(widths, Activation::Silu, "SwiGLU")];
+    if let Scope::Fused(Widths { heads, .. }) | Scope::Model(Widths { heads, .. }) = scope {
+        let pairs = heads.width / 2;
+        cases.extend([attention(widths, heads, pairs, false), prepared_heads(widths, pairs, true)]);
+    }
+    if let Scope::Fused(_) = scope {
+        return cases;
     }
 
-    if let Scope::Model(Widths { heads, .. }) = scope {
-        cases.extend([attention(widths, heads), rotary(widths, heads.query, heads.width, heads.width / 2)]);
-    } else {
-        cases.push(rotary(widths, 3, 50, 22));
+    cases.extend([linear(widths), qlora(widths), joined_linears(widths), embedding(widths), head(widths)]);
+    if let Scope::Model(_) = scope {
+        return cases;
+    }
+
+    cases.extend([gate(widths, Activation::GeluTanh, "GeGLU"), experts(widths, 40, false)]);
+    let shapes: &[_] = match scope {
+        Scope::StartUp => &[(4, 2, 64, Some(20), 22, false), (4, 1, 128, None, 64, true)],
+        _ => &[
+            (9, 3, 64, None, 32, false),
+            (8, 2, 128, None, 64, true),
+            (2, 2, 96, Some(150), 22, true),
+            (2, 1, 256, Some(5), 64, false),
+            (3, 1, 10, None, 5, true),
+        ],
+    };
+    for &(query, key_value, width, window, rotated_pairs, has_norms) in shapes {
+        let heads = Heads { window, scale: 0.1, ..Heads::new(query, key_value, width) };
+        cases.push(attention(widths, heads, rotated_pairs, has_norms));
     }
 
     if let Scope::Thorough = scope {
-        cases.push(experts(widths));
+        cases.extend([
+            gate(widths, Activation::Gelu, "GeGLU with erf"),
+            gate(widths, Activation::Relu, "ReGLU"),
+            norm(Widths { hidden: 1029, ..widths }).named("norm of an odd width"),
+            routing(widths, 67, 5),
+            experts(widths, 43, false).named("experts of an odd width"),
+            experts(widths, 40, true).named("experts in nf4"),
+        ]);
         let kinds = [
             (AttentionKind::Encoder, "encoder"),
             (AttentionKind::Decoder, "decoder"),
@@ -89,7 +80,7 @@ fn linear(widths: Widths) -> Case {
 
 fn qlora(widths: Widths) -> Case {
     let lora = Some(LoraUpdate { down: ParamId(2), up: ParamId(3), scale: 0.5, dropout: 0.25 });
-    Case { name: "linear, nf4 and LoRA".into(), quantized: true, lora, ..linear(widths) }
+    Case { name: "linear, nf4 and LoRA".into(), quantized: 1, lora, ..linear(widths) }
 }
 
 fn embedding(widths: Widths) -> Case {
@@ -99,62 +90,152 @@ fn embedding(widths: Widths) -> Case {
     Case { params: vec![vec![widths.vocabulary, widths.hidden]], ..case }
 }
 
-fn norm(widths: Widths) -> Case {
+pub(super) fn norm(widths: Widths) -> Case {
     let case = Case::new("norm", widths, |graph, _, inputs| {
         graph.rms_norm(&inputs[0], RmsNorm { weight: FIRST, epsilon: 1e-2, offset: 0.5 })
     });
     Case { inputs: vec![widths.hidden], reads_stream: true, params: vec![vec![widths.hidden]], ..case }
 }
 
-fn rotary(widths: Widths, heads: i64, head_width: i64, rotated_pairs: i64) -> Case {
-    let case = Case::new("rotary", widths, move |graph, pack, inputs| {
-        let frequencies = (0..rotated_pairs as i32).map(|index| 0.7_f32.powi(index + 4)).collect();
-        graph.rotate(&inputs[0], &Rotation::new(graph.compute, pack, &Rope::plain(frequencies))?, head_width)
+/// Checks the norms of a block: on the stream alone, on a sublayer's output, and after the residual addition.
+pub(super) fn residual_norms(widths: Widths) -> Case {
+    let case = Case::with_outputs("residual addition and norms", widths, |graph, _, inputs| {
+        let norm = |index| RmsNorm { weight: ParamId(index), epsilon: 1e-5, offset: 1.0 };
+        let [stream, first] = graph.add_and_norm(&inputs[0], None, norm(0))?;
+        let update = graph.rms_norm(&inputs[1], norm(1))?;
+        let [stream, second] = graph.add_and_norm(&stream, Some(&update), norm(2))?;
+        Ok(vec![stream, first, second])
     });
-    Case { inputs: vec![heads * head_width], ..case }
+    Case { inputs: vec![widths.hidden; 2], reads_stream: true, params: vec![vec![widths.hidden]; 3], ..case }
 }
 
-fn swiglu(widths: Widths) -> Case {
-    let case = Case::new("SwiGLU", widths, |graph, _, inputs| graph.swiglu(&inputs[0], &inputs[1]));
-    Case { inputs: vec![widths.mlp; 2], ..case }
+pub(super) fn gate(widths: Widths, activation: Activation, name: &str) -> Case {
+    let case = Case::new(name, widths, move |graph, _, inputs| {
+        graph.gate(activation, Projected::Joined(inputs[0].shallow_clone(), [widths.mlp; 2]))
+    });
+    Case { inputs: vec![2 * widths.mlp], ..case }
 }
 
-fn head(widths: Widths) -> Case {
-    let case = Case::new("head", widths, |graph, pack, inputs| {
-        graph.target_logprobs(&inputs[0], FIRST, &pack.targets)
+fn joined_linears(widths: Widths) -> Case {
+    let case = Case::with_outputs("linear layers on one input", widths, |graph, _, inputs| {
+        let layers = [0, 1].map(|index| Linear { weight: ParamId(index), bias: None });
+        let projected = graph.project(&inputs[0], layers)?;
+        Ok(graph.separate(projected)?.into())
+    });
+    Case {
+        inputs: vec![widths.hidden],
+        params: vec![vec![64, widths.hidden], vec![24, widths.hidden]],
+        ..case
+    }
+}
+
+/// Checks the head in three chunks, of which the first is kept for the backward pass and the others are recomputed.
+pub(super) fn head(widths: Widths) -> Case {
+    let case = Case::with_outputs("head", widths, move |graph, pack, inputs| {
+        let rows = pack.tokens.len() as i64;
+        let per_chunk = rows.max(widths.hidden) * widths.vocabulary / 2;
+        let limits = LogitLimits { per_chunk, kept: rows * widths.vocabulary / 2 };
+        let mut head = |wanted| graph.chunked_logprobs(&inputs[0], FIRST, &pack.targets, limits, wanted);
+        let HeadValues { per_target, entropy, .. } = head(HeadOutput::WithEntropy)?;
+        let squares = head(HeadOutput::WithSquaredProbs)?.log_sum_squared_probs;
+        Ok([per_target].into_iter().chain(entropy).chain(squares).collect())
     });
     Case { inputs: vec![widths.hidden], params: vec![vec![widths.vocabulary, widths.hidden]], ..case }
 }
 
-fn attention(widths: Widths, heads: Heads) -> Case {
-    let name = format!("attention, {} heads of {}", heads.query, heads.width);
-    let case = Case::new(&name, widths, move |graph, pack, inputs| {
-        graph.attend([&inputs[0], &inputs[1], &inputs[2]], heads, pack)
-    });
-    Case {
-        inputs: [heads.query, heads.key_value, heads.key_value].map(|count| count * heads.width).into(),
-        ..case
-    }
+fn attention(widths: Widths, heads: Heads, rotated_pairs: i64, has_norms: bool) -> Case {
+    let name = format!(
+        "attention, {} {}heads of {}",
+        heads.query,
+        if has_norms { "normed " } else { "" },
+        heads.width
+    );
+    on_projected_heads(
+        &name,
+        Widths { heads, ..widths },
+        rotated_pairs,
+        has_norms,
+        |graph, projected, attention, indices| {
+            Ok(vec![graph.rotary_attention(projected, attention, indices)?])
+        },
+    )
 }
 
-fn experts(widths: Widths) -> Case {
-    let case = Case::new("experts", widths, |graph, _, inputs| {
-        // Devices break ties between equal logits differently, so no two may be equal.
-        let logits = graph.derived([&inputs[0]], |[logits]| {
-            let offsets = Tensor::f_arange(EXPERTS as i64, (Kind::Float, logits.device()))?;
-            Ok(logits.f_add(&offsets.f_mul_scalar(1.3e-5)?)?)
-        })?;
+/// Checks all that comes between the projections and flash attention.
+pub(super) fn prepared_heads(widths: Widths, rotated_pairs: i64, has_norms: bool) -> Case {
+    let name = if has_norms { "head norms, RoPE and gathering" } else { "RoPE and gathering" };
+    on_projected_heads(name, widths, rotated_pairs, has_norms, |graph, projected, attention, indices| {
+        Ok(graph.prepare_heads(projected, attention, Some(indices))?.into())
+    })
+}
+
+fn on_projected_heads(
+    name: &str,
+    widths: Widths,
+    rotated_pairs: i64,
+    has_norms: bool,
+    operation: fn(&mut Graph, Projected<3>, RotaryAttention, AttentionIndices) -> Result<Vec<Value>>,
+) -> Case {
+    let heads = widths.heads;
+    let parts = [heads.query, heads.key_value, heads.key_value].map(|count| count * heads.width);
+    let case = Case::with_outputs(name, widths, move |graph, pack, inputs| {
+        let frequencies = (0..rotated_pairs as i32).map(|index| 0.9_f32.powi(index + 4)).collect();
+        let norm = |index| RmsNorm { weight: ParamId(index), epsilon: 1e-2, offset: 1.0 };
+        let attention = RotaryAttention {
+            heads,
+            qk_norms: has_norms.then(|| [norm(0), norm(1)]),
+            rotation: Rotation::new(graph.compute, pack, &Rope::plain(frequencies))?,
+        };
+        let indices = graph.upload_attention_indices(pack)?;
+        let projected = Projected::Joined(inputs[0].shallow_clone(), parts);
+        operation(graph, projected, attention, AttentionIndices::new(pack, &indices))
+    });
+    Case { inputs: vec![parts.iter().sum()], params: vec![vec![heads.width]; 2], ..case }
+}
+
+fn experts(widths: Widths, inner: i64, quantized: bool) -> Case {
+    let case = Case::with_outputs("experts", widths, |graph, _, inputs| {
+        let logits = without_ties(graph, &inputs[0])?;
         let routing = graph.route(&logits, CHOSEN_EXPERTS, true)?;
         let rows = graph.dispatch(&inputs[1], &routing)?;
-        let outputs = graph.grouped_linear(&rows, (0..EXPERTS).map(ParamId), &routing)?;
-        graph.combine(&outputs, &routing)
+        let matrices =
+            (0..EXPERTS).map(|expert| vec![ParamId(2 * expert), ParamId(2 * expert + 1)]).collect();
+        let outputs = graph.grouped_linear(&rows, matrices, &routing)?;
+        Ok(vec![graph.combine(&outputs, &routing)?, routing.probabilities])
     });
     Case {
         inputs: vec![EXPERTS as i64, widths.hidden],
         reads_stream: true,
-        params: vec![vec![widths.mlp, widths.hidden]; EXPERTS],
+        params: vec![vec![inner, widths.hidden]; 2 * EXPERTS],
+        quantized: if quantized { 2 * EXPERTS } else { 0 },
         ..case
     }
+}
+
+/// Checks all of a mixture of experts but its matmuls, with weights that are not normalised.
+pub(super) fn routing(widths: Widths, experts: i64, top_k: i64) -> Case {
+    let case = Case::with_outputs("routing, dispatch and combine", widths, move |graph, _, inputs| {
+        let logits = without_ties(graph, &inputs[0])?;
+        let routing = graph.route(&logits, top_k, false)?;
+        let rows = graph.dispatch(&inputs[1], &routing)?;
+        Ok(vec![graph.combine(&rows, &routing)?])
+    });
+    Case { inputs: vec![experts, widths.hidden], reads_stream: true, ..case }
+}
+
+/// Devices break ties between equal logits differently, so no two may be equal. The third expert gets no rows.
+fn without_ties(graph: &mut Graph, logits: &Value) -> Result<Value> {
+    let offset = |expert| if expert == 2 { -20.0 } else { 1.3e-5 * expert as f32 };
+    let offsets =
+        upload(&(0..logits.tensor.size2()?.1).map(offset).collect::<Vec<_>>(), graph.compute.device)?;
+    graph.derived([logits], move |[logits]| Ok(logits.f_add(&offsets)?))
+}
+
+pub(super) fn dequantization(widths: Widths) -> Case {
+    let case = Case::new("NF4 dequantisation", widths, |graph, _, _| {
+        Ok(Value::constant(graph.weights.value(FIRST)?))
+    });
+    Case { params: vec![vec![widths.mlp, widths.hidden]], quantized: 1, ..case }
 }
 
 fn t5_attention(widths: Widths, kind: AttentionKind, name: &str) -> Case {
@@ -185,75 +266,5 @@ fn t5_attention(widths: Widths, kind: AttentionKind, name: &str) -> Case {
         params: vec![vec![32, settings.heads]],
         layout: PackLayout::EncoderDecoder { start: 0 },
         ..case
-    }
-}
-
-impl Case {
-    fn new(
-        name: &str,
-        widths: Widths,
-        operation: impl Fn(&mut Graph, &Pack, &[Value]) -> Result<Value> + 'static,
-    ) -> Self {
-        Self {
-            name: name.into(),
-            operation: Box::new(operation),
-            widths,
-            inputs: Vec::new(),
-            reads_stream: false,
-            params: Vec::new(),
-            quantized: false,
-            lora: None,
-            layout: PackLayout::Causal,
-        }
-    }
-
-    /// Returns the output, and the gradients of the inputs and of the parameters.
-    pub fn run(&self, compute: Compute, scope: Scope) -> Result<Vec<Tensor>> {
-        let pack = sample_pack(if let Scope::Thorough = scope { 5 } else { 1 }, self.widths.vocabulary)?;
-        let pack = pack.arranged(self.layout).unwrap_or(pack);
-        let mut inputs = Vec::new();
-        for (index, &width) in self.inputs.iter().enumerate() {
-            let kind = if self.reads_stream && index == 0 { Kind::Float } else { compute.kind };
-            inputs.push(draw(index, &[pack.all_tokens() as i64, width], 1.0, kind, compute.device)?);
-        }
-        let weights = self.weights(compute, &pack)?;
-
-        let (outputs, tape) = Graph::run(compute, &weights, &inputs, true, |graph, inputs| {
-            Ok(StageOutputs::Hidden(vec![(self.operation)(graph, &pack, inputs)?]))
-        })?;
-        let mut results = outputs.into_hidden()?;
-        let grad_output = draw(30, &results[0].size(), 1.0, results[0].f_kind()?, compute.device)?;
-        if let Some(tape) = tape {
-            results.extend(
-                tape.backward(StageOutputs::Hidden(vec![Some(grad_output)]), &weights)?.into_iter().flatten(),
-            );
-        }
-        results.extend((0..self.params.len()).filter_map(|index| weights.gradient(ParamId(index))));
-        Ok(results)
-    }
-
-    fn weights(&self, compute: Compute, pack: &Pack) -> Result<Weights> {
-        let mut weights = Weights {
-            lora: Rc::new(HashMap::from_iter(self.lora.map(|update| (FIRST, update)))),
-            dropout_state: Some(Rc::new(DropoutState::new(1, pack, compute.device)?)),
-            ..Weights::default()
-        };
-        // This deviation gives a matmul's results the same magnitude at any width.
-        let deviation = 2.33 / (self.widths.hidden as f32).sqrt();
-        for (index, shape) in self.params.iter().enumerate() {
-            let values = draw(10 + index, shape, deviation, compute.kind, compute.device)?;
-            let stored = if self.quantized && index == 0 {
-                let blocks = nf4::quantize(&values.f_view([-1])?)?;
-                Stored::Nf4 { blocks, shape: shape.clone(), kind: compute.kind }
-            } else {
-                // The gradient buffer starts nonzero, to check that the operation accumulates into it.
-                weights
-                    .gradients
-                    .insert(ParamId(index), draw(20 + index, shape, 1.0, Kind::Float, compute.device)?);
-                Stored::Dense(values)
-            };
-            weights.values.insert(ParamId(index), stored);
-        }
-        Ok(weights)
     }
 }

@@ -7,7 +7,9 @@ use tch::{Device, Tensor};
 use super::inputs::{draw, sample_pack};
 use crate::data::Pack;
 use crate::error::Result;
-use crate::ops::{Compute, Graph, Heads, KvCache, StageOutputs, Weights, pick_tokens, random};
+use crate::ops::{
+    AttentionIndices, Compute, Graph, Heads, KvCache, StageOutputs, Weights, pick_tokens, random,
+};
 
 const DECODED_TOKENS: usize = 3;
 const SAMPLED_ROWS: usize = 128;
@@ -39,7 +41,13 @@ pub(super) fn attend_with_cache(compute: Compute, heads: Heads) -> Result<Vec<Te
             inputs.push(draw(3 * index + inputs.len(), &shape, 1.0, compute.kind, compute.device)?);
         }
         let (output, _) = Graph::run(compute, &weights, &inputs, false, |graph, inputs| {
-            Ok(StageOutputs::Hidden(vec![graph.attend([&inputs[0], &inputs[1], &inputs[2]], heads, pack)?]))
+            let indices = graph.upload_attention_indices(pack)?;
+            let indices = AttentionIndices::new(pack, &indices);
+            Ok(StageOutputs::Hidden(vec![graph.attend(
+                [&inputs[0], &inputs[1], &inputs[2]],
+                heads,
+                indices,
+            )?]))
         })?;
         outputs.extend(output.into_hidden()?);
     }

@@ -1,13 +1,21 @@
 //! Compares each operation, as a device computes it, with its portable definition in fp32 on the CPU.
 
+mod case;
 mod cases;
 mod decoding;
 mod inputs;
 mod scope;
+#[cfg(test)]
+mod tests;
+mod timing;
 
+use std::convert::identity;
+
+use inputs::sample_pack;
 pub(crate) use scope::{Scope, Widths};
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
+pub(crate) use timing::{KernelTime, KernelTimes, mean_time, time_kernels};
 
 use super::Compute;
 use crate::error::{Error, Result};
@@ -59,7 +67,7 @@ pub(crate) fn check_kernels(compute: Compute, scope: Scope) -> Vec<CheckResult> 
 
 fn check_within(compute: Compute, scope: Scope, tolerance: f64) -> Vec<CheckResult> {
     let (widths, suffix) = match scope {
-        Scope::Model(widths) => (widths, format!(", width {}", widths.hidden)),
+        Scope::Model(widths) | Scope::Fused(widths) => (widths, format!(", width {}", widths.hidden)),
         _ => (Widths::unaligned(), String::new()),
     };
     let mut results = Vec::new();
@@ -67,10 +75,12 @@ fn check_within(compute: Compute, scope: Scope, tolerance: f64) -> Vec<CheckResu
         results.push(CheckResult::new(&format!("{name}{suffix}"), error, tolerance))
     };
 
+    let stretch = if let Scope::Thorough = scope { 5 } else { 1 };
     for case in cases::in_scope(scope, widths) {
-        add(&case.name, compare(compute, |compute| case.run(compute, scope)), tolerance);
+        let run = |compute| case.prepare(compute, sample_pack(stretch, widths.vocabulary)?, identity)?.run();
+        add(&case.name, compare(compute, run), tolerance);
     }
-    if !matches!(scope, Scope::StartUp) {
+    if matches!(scope, Scope::Thorough | Scope::Model(_)) {
         let decode = |compute| decoding::attend_with_cache(compute, widths.heads);
         add("decoding with a KV cache", compare(compute, decode), tolerance);
         add("sampling", decoding::sampling_error(compute.device, widths.vocabulary), TOLERANCE_OF_SAMPLING);
@@ -90,41 +100,9 @@ fn compare(compute: Compute, run: impl Fn(Compute) -> Result<Vec<Tensor>>) -> Re
 
 /// Returns the largest absolute difference, divided by the largest magnitude in `expected`.
 pub(crate) fn relative_error(actual: &Tensor, expected: &Tensor) -> Result<f64> {
+    if actual.size() == expected.size() && expected.numel() == 0 {
+        return Ok(0.0);
+    }
     let gap = actual.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?.f_sub(expected)?.f_abs()?.f_max()?;
     Ok(f64::try_from(gap)? / f64::try_from(expected.f_abs()?.f_max()?)?.max(f64::MIN_POSITIVE))
-}
-
-#[cfg(all(test, target_arch = "x86_64"))]
-mod tests {
-    use super::*;
-    use crate::ops::Cpu;
-    use crate::ops::compute::Kernels;
-
-    #[test]
-    fn every_kernel_matches_its_portable_definition() {
-        for (kind, matmul_kind) in
-            [(Kind::Float, Kind::Float), (Kind::BFloat16, Kind::Float), (Kind::BFloat16, Kind::BFloat16)]
-        {
-            let tuned =
-                Cpu::detect().into_iter().flat_map(|cpu| [cpu, cpu.with_wide_tiles()]).map(Kernels::Cpu);
-            let all = tuned.chain([Kernels::Portable]).map(|kernels| Compute {
-                kind,
-                matmul_kind,
-                kernels,
-                ..Compute::PORTABLE
-            });
-            let scope = if matmul_kind == Kind::Float { Scope::Thorough } else { Scope::StartUp };
-            for result in all.flat_map(|compute| check_kernels(compute, scope)) {
-                assert!(result.is_good(), "{} in {kind:?}: {}", result.name, result.describe());
-            }
-        }
-    }
-
-    #[test]
-    fn a_kernel_that_computes_something_else_is_found() {
-        let rounded = Compute { kind: Kind::BFloat16, ..Compute::PORTABLE };
-        let results = check_within(rounded, Scope::StartUp, TOLERANCE_IN_FP32);
-        // An embedding lookup rounds nothing, so it alone passes.
-        assert!(results.iter().all(|result| result.is_good() == (result.name == "embedding")));
-    }
 }

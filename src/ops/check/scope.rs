@@ -3,7 +3,7 @@
 use crate::ops::Heads;
 
 /// The model dimensions that decide which path a kernel takes, and how large its offsets get.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Widths {
     pub hidden: i64,
     pub mlp: i64,
@@ -33,4 +33,6 @@ pub(crate) enum Scope {
     Thorough,
     /// This scope has a decoder's operations at one model's sizes.
     Model(Widths),
+    /// This scope has the part of `Model` that needs no large matrix, and is quick enough for each model that is loaded.
+    Fused(Widths),
 }

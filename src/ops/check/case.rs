@@ -1,0 +1,163 @@
+//! Runs one operation forward and backward on reproducible inputs.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use tch::{Kind, Tensor};
+
+use super::Widths;
+use super::inputs::draw;
+use crate::data::{Pack, PackLayout};
+use crate::error::Result;
+use crate::ops::{
+    Compute, DropoutState, Graph, LoraUpdate, ParamId, StageOutputs, Stored, Tape, Value, Weights, nf4,
+};
+
+type Operation = Box<dyn Fn(&mut Graph, &Pack, &[Value]) -> Result<Vec<Value>>>;
+
+/// One operation to check, with a description of the random inputs and parameters that it runs on.
+pub(super) struct Case {
+    pub name: String,
+    pub operation: Operation,
+    pub widths: Widths,
+    /// The widths of the inputs, which have a row for each token.
+    pub inputs: Vec<i64>,
+    /// Whether the first input is in fp32, as the residual stream is.
+    pub reads_stream: bool,
+    /// The shape of each parameter.
+    pub params: Vec<Vec<i64>>,
+    /// The number of leading parameters that are stored in NF4.
+    pub quantized: usize,
+    /// The LoRA update of the first parameter.
+    pub lora: Option<LoraUpdate>,
+    pub layout: PackLayout,
+}
+
+/// A case with all its tensors on the device, which can run any number of times.
+pub(super) struct PreparedCase<'case> {
+    case: &'case Case,
+    compute: Compute,
+    pack: Pack,
+    inputs: Vec<Tensor>,
+    weights: Weights,
+    grad_outputs: Vec<Tensor>,
+}
+
+impl Case {
+    pub fn new(
+        name: &str,
+        widths: Widths,
+        operation: impl Fn(&mut Graph, &Pack, &[Value]) -> Result<Value> + 'static,
+    ) -> Self {
+        Self::with_outputs(name, widths, move |graph, pack, inputs| Ok(vec![operation(graph, pack, inputs)?]))
+    }
+
+    pub fn with_outputs(
+        name: &str,
+        widths: Widths,
+        operation: impl Fn(&mut Graph, &Pack, &[Value]) -> Result<Vec<Value>> + 'static,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            operation: Box::new(operation),
+            widths,
+            inputs: Vec::new(),
+            reads_stream: false,
+            params: Vec::new(),
+            quantized: 0,
+            lora: None,
+            layout: PackLayout::Causal,
+        }
+    }
+
+    pub fn named(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// Draws the case's inputs, parameters and output gradients for `pack`. `lay_out` may change how each input and
+    /// gradient lies in memory.
+    pub fn prepare(
+        &self,
+        compute: Compute,
+        pack: Pack,
+        lay_out: impl Fn(Tensor) -> Tensor,
+    ) -> Result<PreparedCase<'_>> {
+        let pack = pack.arranged(self.layout).unwrap_or(pack);
+        let mut inputs = Vec::new();
+        for (index, &width) in self.inputs.iter().enumerate() {
+            let kind = if self.reads_stream && index == 0 { Kind::Float } else { compute.kind };
+            inputs.push(lay_out(draw(index, &[pack.all_tokens() as i64, width], 1.0, kind, compute.device)?));
+        }
+        let weights = self.weights(compute, &pack)?;
+        let mut prepared =
+            PreparedCase { case: self, compute, pack, inputs, weights, grad_outputs: Vec::new() };
+        for (key, output) in (100..).zip(prepared.forward(false)?.0) {
+            prepared.grad_outputs.push(lay_out(draw(
+                key,
+                &output.size(),
+                1.0,
+                output.f_kind()?,
+                compute.device,
+            )?));
+        }
+        Ok(prepared)
+    }
+
+    /// Makes parameters that are neighbours in flat buffers, as those of a unit are.
+    fn weights(&self, compute: Compute, pack: &Pack) -> Result<Weights> {
+        let mut weights = Weights {
+            lora: Rc::new(HashMap::from_iter(self.lora.map(|update| (ParamId(0), update)))),
+            dropout_state: Some(Rc::new(DropoutState::new(1, pack, compute.device)?)),
+            ..Weights::default()
+        };
+        let lengths: Vec<i64> = self.params.iter().map(|shape| shape.iter().product()).collect();
+        let draw_all = |key, deviation, kind| -> Result<_> {
+            Ok(draw(key, &[lengths.iter().sum()], deviation, kind, compute.device)?
+                .f_split_with_sizes(&lengths, 0)?)
+        };
+        // This deviation gives a matmul's results the same magnitude at any width.
+        let values = draw_all(10, 2.33 / (self.widths.hidden as f32).sqrt(), compute.kind)?;
+        // The gradient buffers start nonzero, to check that the operation accumulates into them.
+        let gradients = draw_all(20, 1.0, Kind::Float)?;
+
+        let mut blocks = values[..self.quantized].iter().map(nf4::quantize).collect::<Result<Vec<_>>>()?;
+        if !blocks.is_empty() {
+            blocks = Tensor::f_cat(&blocks, 0)?.f_chunk(self.quantized as i64, 0)?;
+        }
+        for (index, shape) in self.params.iter().enumerate() {
+            let stored = match blocks.get(index) {
+                Some(blocks) => Stored::Nf4 { blocks: blocks.shallow_clone(), shape: shape.clone(), compute },
+                None => {
+                    weights.gradients.insert(ParamId(index), gradients[index].f_view(&shape[..])?);
+                    Stored::Dense(values[index].f_view(&shape[..])?)
+                }
+            };
+            weights.values.insert(ParamId(index), stored);
+        }
+        Ok(weights)
+    }
+}
+
+impl PreparedCase<'_> {
+    /// Returns the outputs, and the gradients of the inputs and of the parameters.
+    pub fn run(&self) -> Result<Vec<Tensor>> {
+        let (mut results, tape) = self.forward(true)?;
+        if let Some(tape) = tape {
+            let grad_outputs =
+                self.grad_outputs.iter().map(|gradient| Some(gradient.shallow_clone())).collect();
+            results.extend(
+                tape.backward(StageOutputs::Hidden(grad_outputs), &self.weights)?.into_iter().flatten(),
+            );
+        }
+        results.extend((0..self.case.params.len()).filter_map(|index| self.weights.gradient(ParamId(index))));
+        Ok(results)
+    }
+
+    fn forward(&self, record: bool) -> Result<(Vec<Tensor>, Option<Tape>)> {
+        let (outputs, tape) =
+            Graph::run(self.compute, &self.weights, &self.inputs, record, |graph, inputs| {
+                Ok(StageOutputs::Hidden((self.case.operation)(graph, &self.pack, inputs)?))
+            })?;
+        Ok((outputs.into_hidden()?, tape))
+    }
+}
