@@ -59,7 +59,7 @@ pub use distributed::World;
 pub use engine::{AdamW, Engine, EngineOptions, LogProbs, Model, Placement};
 pub use error::{Error, OutOfMemory, Result};
 pub use model::ModelSource;
-pub use recipe::{DeviceChoice, Dtype, Method, Offload, Precision, Sharding};
+pub use recipe::{DeviceChoice, Dtype, KernelChoice, Method, Offload, Precision, ReduceDtype, Sharding};
 pub use reporter::{Reporter, Silent};
 pub use rollout::Completion;
 /// The crate of the tensors that a loss is written with. Its version follows that of libtorch.

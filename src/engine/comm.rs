@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use tch::{Kind, Tensor};
 
-use super::Model;
 use super::buffer::Fetch;
 use super::schedule::Transfer;
+use super::{Engine, Model};
 use crate::distributed::{Collective, ProcessGroup};
 use crate::error::{Error, Result};
 use crate::ops::{Compute, ParamId, Stored, Weights};
@@ -16,6 +16,7 @@ use crate::torch::AsyncCopy;
 pub(super) struct CommScheduler<'pass> {
     group: &'pass ProcessGroup,
     compute: Compute,
+    reduce_kind: Kind,
     pub model: &'pass mut Model,
     prefetches: BTreeMap<usize, Fetch>,
     all_gathers: BTreeMap<usize, Collective<'pass>>,
@@ -35,10 +36,11 @@ struct ReduceScatterState<'pass> {
 }
 
 impl<'pass> CommScheduler<'pass> {
-    pub fn new(group: &'pass ProcessGroup, compute: Compute, model: &'pass mut Model) -> Self {
+    pub fn new(engine: &'pass Engine, model: &'pass mut Model) -> Self {
         Self {
-            group,
-            compute,
+            group: &engine.group,
+            compute: engine.compute,
+            reduce_kind: engine.reduce_kind(),
             model,
             prefetches: BTreeMap::new(),
             all_gathers: BTreeMap::new(),
@@ -141,7 +143,7 @@ impl<'pass> CommScheduler<'pass> {
         let collective = if unit.layout.is_whole() {
             self.group.completed(&whole)
         } else {
-            self.group.reduce_scatter(&whole)?
+            self.group.reduce_scatter(&whole.f_to_kind(self.reduce_kind)?)?
         };
         let accumulated = training.gradient.fetch(self.compute.device)?;
         self.reduce_scatters.insert(index, ReduceScatterState { collective, accumulated });
@@ -183,7 +185,7 @@ impl<'pass> CommScheduler<'pass> {
         for (id, flat) in self.flat_views(stage, &self.gathered)? {
             let param = &spec.params[id.0];
             let stored = if param.quantized {
-                Stored::Nf4 { blocks: flat, shape: param.shape.clone(), kind: self.compute.kind }
+                Stored::Nf4 { blocks: flat, shape: param.shape.clone(), compute: self.compute }
             } else {
                 Stored::Dense(flat.f_view(param.shape.as_slice())?)
             };

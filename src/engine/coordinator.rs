@@ -4,14 +4,18 @@ use std::cell::Cell;
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use tch::Kind;
+
+use super::kernels::with_cuda_kernels;
 use super::model::LoadContext;
 use super::unit::Unit;
 use super::{LoadRequest, Model, Placement};
 use crate::distributed::{ProcessGroup, World};
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSource;
+use crate::ops::check::Widths;
 use crate::ops::{Compute, Profile};
-use crate::recipe::{DeviceChoice, Offload, Precision, Recipe};
+use crate::recipe::{DeviceChoice, KernelChoice, Offload, Precision, Recipe, ReduceDtype};
 use crate::storage::default_cache_dir;
 use crate::torch::{Hardware, catch_out_of_memory, memory};
 
@@ -23,6 +27,10 @@ pub struct EngineOptions {
     pub device: DeviceChoice,
     /// The precision of passes. Master weights and gradient sums are always fp32.
     pub precision: Precision,
+    /// The kernels that a GPU computes with.
+    pub kernels: KernelChoice,
+    /// The type in which gradients are summed over ranks.
+    pub reduce_dtype: ReduceDtype,
     /// Whether to use gradient checkpointing. `None` keeps the activations when they fit.
     pub recompute: Option<bool>,
     /// Where a checkpointed stage's inputs wait for the backward pass.
@@ -36,6 +44,8 @@ impl Default for EngineOptions {
         Self {
             device: DeviceChoice::Auto,
             precision: Precision::Auto,
+            kernels: KernelChoice::Auto,
+            reduce_dtype: ReduceDtype::Fp32,
             recompute: None,
             offload_activations: Offload::None,
             offload_dir: default_cache_dir(),
@@ -52,6 +62,15 @@ pub struct Engine {
     pub(crate) compute: Compute,
     pub(crate) recompute: Option<bool>,
     pub(crate) profile: Rc<Profile>,
+    /// The peak FLOP/s of all ranks together, if every rank has a GPU that zrl knows.
+    pub(crate) peak_flops: Option<f64>,
+    /// The FLOPs of this rank's passes since they were last summed over the ranks.
+    pub(crate) flops: Cell<f64>,
+    /// The reason why zrl's CUDA kernels are not in use although they were asked for.
+    pub(crate) kernel_failure: Option<Error>,
+    /// The widths of the models at which the fast paths have been checked.
+    pub(super) checked_widths: Vec<Widths>,
+    pub(super) reduce_dtype: ReduceDtype,
     pub(super) offload_activations: Offload,
     pub(super) offload_dir: PathBuf,
     device_memory: u64,
@@ -62,9 +81,10 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Picks this rank's device and connects to the other ranks. On GPUs it first checks its kernels and collectives.
+    /// Picks this rank's device and connects to the other ranks. On GPUs it first checks its kernels and collectives,
+    /// and warns on standard error of any fused kernel that it has to do without.
     pub fn new(world: &World, options: &EngineOptions) -> Result<Self> {
-        let engine = Self::unchecked(world, options)?;
+        let mut engine = Self::unchecked(world, options)?;
         if engine.compute.device.is_cuda() {
             engine.require_valid_kernels()?;
             memory::reset_gpu_peak(engine.compute.device)?;
@@ -77,6 +97,8 @@ impl Engine {
         let options = EngineOptions {
             device: recipe.train.device,
             precision,
+            kernels: recipe.train.kernels,
+            reduce_dtype: recipe.train.reduce_dtype,
             recompute: recipe.train.recompute.0,
             offload_activations: recipe.train.offload_activations,
             offload_dir: recipe.offload_dir(),
@@ -91,12 +113,23 @@ impl Engine {
             Hardware::select(options.device, world.rank_info.local_rank, world.rank_info.local_size)?;
         let group = world.new_group(hardware.device)?;
         // Machines of different kinds must still compute in one precision.
-        let fast_bf16 = world.all_gather_object(Ok(hardware.fast_bf16))?.into_iter().all(|fast| fast);
-        let compute = Compute::new(&Hardware { fast_bf16, ..hardware }, options.precision);
+        let all = world.all_gather_object(Ok((hardware.fast_bf16, hardware.peak_flops)))?;
+        let fast_bf16 = all.iter().all(|&(fast, _)| fast);
+        let plain = Compute::new(&Hardware { fast_bf16, ..hardware }, options.precision);
+        let (compute, kernel_failure) =
+            match hardware.capability.filter(|_| options.kernels == KernelChoice::Auto) {
+                Some(capability) => with_cuda_kernels(world, plain, capability)?,
+                None => (plain, None),
+            };
         Ok(Self {
             group,
             world: world.handle(),
             compute,
+            peak_flops: all.iter().map(|&(_, peak)| peak).sum(),
+            flops: Cell::new(0.0),
+            kernel_failure,
+            checked_widths: Vec::new(),
+            reduce_dtype: options.reduce_dtype,
             recompute: options.recompute,
             offload_activations: options.offload_activations,
             offload_dir: options.offload_dir.clone(),
@@ -125,7 +158,10 @@ impl Engine {
     }
 
     /// Makes a model whose new units get their values from `fill`. If that fails on one rank, it fails on all.
-    pub(super) fn load(&self, request: LoadRequest, fill: impl Fn(&Unit) -> Result<()>) -> Result<Model> {
+    pub(super) fn load(&mut self, request: LoadRequest, fill: impl Fn(&Unit) -> Result<()>) -> Result<Model> {
+        if let Some(widths) = request.source.spec.widths {
+            self.check_kernels_at(widths)?;
+        }
         self.world.enter("the loading of weights");
         let context = LoadContext {
             compute: self.compute,
@@ -135,6 +171,15 @@ impl Engine {
             held_bytes: &self.held_bytes,
         };
         self.world.agree(catch_out_of_memory(|| Model::new(&context, request, fill)))
+    }
+
+    /// Returns the dtype in which gradients cross between ranks. A single rank rounds nothing.
+    pub(super) fn reduce_kind(&self) -> Kind {
+        if self.reduce_dtype == ReduceDtype::Bf16 && self.group.size > 1 {
+            Kind::BFloat16
+        } else {
+            Kind::Float
+        }
     }
 
     /// Returns the bytes of the device that no model holds.

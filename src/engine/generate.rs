@@ -55,7 +55,7 @@ impl Engine {
         let events = schedule(&model.spec, &model.layouts(), PassKind::GatherAll);
 
         self.interrupted = true;
-        let mut comm = CommScheduler::new(&self.group, self.compute, model);
+        let mut comm = CommScheduler::new(self, model);
         let mut stages = Vec::new();
         for event in events {
             match event {

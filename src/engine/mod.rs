@@ -13,6 +13,7 @@ mod comm;
 mod coordinator;
 mod export;
 mod generate;
+mod kernels;
 mod layout;
 mod logprobs;
 mod lr_schedule;

@@ -74,6 +74,9 @@ impl Engine {
         self.world.enter("the reduction of results");
         self.interrupted = false;
         model.was_busy_since(began);
+        let first_trained =
+            if let PassKind::ForwardBackward { first_trained } = kind { Some(first_trained) } else { None };
+        self.flops.update(|flops| flops + model.spec.flops(pack, first_trained));
 
         if let Some(token) = unknown_token {
             bad_input!("token {token} lies outside the model's vocabulary of {vocabulary}");
@@ -135,7 +138,7 @@ impl<'pass> Pass<'pass> {
         engine.profile.ended(OpKind::Data);
         Ok(Self {
             engine,
-            comm: CommScheduler::new(&engine.group, engine.compute, model),
+            comm: CommScheduler::new(engine, model),
             spec,
             pack,
             kind,

@@ -10,6 +10,7 @@ use crate::checkpoint::names::RUN_JSON;
 use crate::engine::{Engine, Model};
 use crate::error::{AtPath, Result};
 use crate::model::Param;
+use crate::ops::FastPath;
 use crate::planner::Plan;
 use crate::recipe::{ModelRole, Recipe};
 use crate::storage::write_json;
@@ -48,6 +49,7 @@ pub(crate) fn write_run_json(
     run["ranks"] = json!(engine.group.size);
     run["device"] = json!(if device.is_cuda() { "cuda" } else { "cpu" });
     run["precision"] = json!(engine.compute.precision());
+    run["fast_paths"] = json!(engine.compute.fast_paths().iter().map(FastPath::name).collect::<Vec<_>>());
     run["micro_tokens"] = json!(plan.micro_tokens);
     run["recompute"] = json!(engine.recompute);
     run["planned_memory"] = json!({

@@ -10,8 +10,8 @@ use crate::engine::{
     Engine, GenerationSize, MemoryBytes, ModelPlan, Placement, Scenario, TransferBytes, export_kind,
     usable_bytes,
 };
-use crate::ops::Compute;
-use crate::recipe::{ModelRole, Offload, Precision, Recipe};
+use crate::ops::{Compute, FastPaths};
+use crate::recipe::{KernelChoice, ModelRole, Offload, Precision, Recipe};
 use crate::torch::Hardware;
 
 /// A pack of this many tokens lets matmuls run at full speed, and on GPUs hides the all-gathers.
@@ -182,19 +182,31 @@ fn examples_per_rank(recipe: &Recipe, work: &Workload, machine: Machine) -> usiz
 }
 
 fn scenario(recipe: &Recipe, work: &Workload, machine: Machine, choice: Choice) -> Scenario {
-    let hardware = Hardware { device: machine.device(), memory: 0, fast_bf16: machine.fast_bf16 };
+    let hardware = Hardware {
+        device: machine.device(),
+        memory: 0,
+        fast_bf16: machine.fast_bf16,
+        capability: None,
+        peak_flops: None,
+    };
+    let mut compute = Compute::new(&hardware, choice.precision);
+    if recipe.train.kernels == KernelChoice::Auto {
+        // The plan is that of an H100, whose grouped matmuls need the most memory.
+        compute = compute.with_fast_paths(FastPaths::available(compute.matmul_kind, [9, 0]));
+    }
     let examples = examples_per_rank(recipe, work, machine);
     let largest = work.largest_example.max(1);
     // An evaluation fills the generation batch, however small a step is.
     let batch_size = recipe.generation.batch_size;
     let sequences = if recipe.data.eval.is_some() { batch_size } else { batch_size.min(examples) };
     Scenario {
-        compute: Compute::new(&hardware, choice.precision),
+        compute,
         ranks: machine.ranks,
         tokens: choice.micro_tokens.min(examples.saturating_mul(largest)).max(largest),
         longest: recipe.data.max_length.min(largest),
         recompute: choice.recompute,
         offload_activations: recipe.train.offload_activations,
+        reduce_dtype: recipe.train.reduce_dtype,
         generation: work
             .completions_per_prompt
             .map(|_| GenerationSize { sequences, tokens: sequences * largest }),

@@ -27,5 +27,5 @@ pub(crate) use sections::*;
 pub(crate) use settings::{Recipe, SCORE_HEAD};
 pub(crate) use sources::{DataSource, Files, HeldOut};
 pub(crate) use values::{SaveEvery, TokenName, Warmup};
-pub use words::{DeviceChoice, Dtype, Offload, Precision, Sharding};
+pub use words::{DeviceChoice, Dtype, KernelChoice, Offload, Precision, ReduceDtype, Sharding};
 pub(crate) use words::{Init, Overlong, Quantize, Schedule, word_for};

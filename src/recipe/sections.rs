@@ -158,6 +158,10 @@ section!(TrainSettings {
     device: DeviceChoice = DeviceChoice::Auto => Execution,
     /// The precision of weights and activations in a pass. Master weights are always fp32.
     precision: Precision = Precision::Auto => Result,
+    /// The kernels that a GPU computes with. With "libtorch", none of zrl's own is compiled or run.
+    kernels: KernelChoice = KernelChoice::Auto => Execution,
+    /// The type in which gradients are summed over ranks. Their sum over a step's passes is always in fp32.
+    reduce_dtype: ReduceDtype = ReduceDtype::Fp32 => Result,
     /// Whether to use gradient checkpointing, which recomputes activations in the backward pass.
     recompute: Auto<bool> = Auto(None) => Execution,
     /// The memory that a rank may use on its device. The default is all that is free.

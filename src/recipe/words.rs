@@ -46,6 +46,24 @@ words!(
     }
 );
 words!(
+    /// The kernels that a GPU computes with.
+    pub KernelChoice {
+        /// zrl's fused kernels, each of which is checked at start-up.
+        Auto,
+        /// Only libtorch's operators.
+        Libtorch,
+    }
+);
+words!(
+    /// The type in which gradients are summed over ranks.
+    pub ReduceDtype {
+        /// float32.
+        Fp32,
+        /// bfloat16, which halves the traffic.
+        Bf16,
+    }
+);
+words!(
     /// The type of exported weights.
     pub Dtype {
         /// The compute precision, or fp32 for an adapter.

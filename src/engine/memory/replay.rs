@@ -8,7 +8,8 @@ use super::{GenerationSize, MemoryBytes, Scenario, TransferBytes, TransientMemor
 use crate::engine::layout::{UnitLayout, WINDOW};
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer, schedule};
 use crate::engine::unit::MemoryKind;
-use crate::model::{Footprint, ModelSpec, ParamRole};
+use crate::model::{Footprint, ModelSpec, Param, ParamRole};
+use crate::ops::FastPath;
 use crate::recipe::Offload;
 
 const FP32_BYTES: usize = 4;
@@ -102,10 +103,12 @@ impl<'model> Replay<'model> {
         }
         let whole = FP32_BYTES * unit.len;
         let shard = FP32_BYTES * unit.shard_len();
-        let result = if unit.is_whole() { 0 } else { shard + self.gloo_copy(whole) };
+        let [sent, received] = [unit.len, unit.shard_len()].map(|len| self.scenario.reduced_bytes(len));
+        let rounded_copy = if sent < whole { sent } else { 0 };
+        let result = if unit.is_whole() { 0 } else { rounded_copy + received + self.gloo_copy(sent) };
         let accumulated = if self.scenario.needs_copy(unit.offload) { shard } else { 0 };
         self.slots.insert((index, Slot::Gradient), whole + result + accumulated);
-        self.transfers.reduced_bytes += (whole - shard) as u64;
+        self.transfers.reduced_bytes += (sent - received) as u64;
         self.count_offloaded(unit.offload, 2 * shard);
     }
 
@@ -170,7 +173,8 @@ impl<'model> Replay<'model> {
 
             let ranks = self.scenario.ranks;
             if unit.replicated {
-                self.transfers.reduced_bytes += (2 * FP32_BYTES * unit.len * (ranks - 1) / ranks) as u64;
+                self.transfers.reduced_bytes +=
+                    (2 * self.scenario.reduced_bytes(unit.len) * (ranks - 1) / ranks) as u64;
             } else if unit.persistent {
                 self.transfers.gathered_bytes += unit.bytes(unit.len - shard_len) as u64;
             }
@@ -193,13 +197,19 @@ impl<'model> Replay<'model> {
 
     /// Returns the bytes that the stage's largest matmul needs beside its operands.
     fn matmul_scratch(&self, stage: usize, is_backward: bool) -> usize {
-        let params = self.spec.stages[stage].1.iter().map(|id| &self.spec.params[id.0]);
+        let params = || self.spec.stages[stage].1.iter().map(|id| &self.spec.params[id.0]);
         let compute = self.scenario.compute;
-        params
-            .filter(|param| param.is_matrix_of_a_block())
-            .map(|param| compute.scratch_bytes(param.len(), param.quantized, is_backward && !param.frozen))
-            .max()
-            .unwrap_or(0)
+        let scratch =
+            |param: &Param| compute.scratch_bytes(param.len(), param.quantized, is_backward && !param.frozen);
+        let of_one = params().filter(|param| param.is_matrix_of_a_block()).map(scratch).max().unwrap_or(0);
+        // The largest joined matmul is that of gate and up, which are two thirds of an expert.
+        let of_joined = if compute.takes(FastPath::Matmuls) { 2 * of_one } else { of_one };
+        let has_temporary = |param: &&Param| {
+            param.role == ParamRole::Expert && (param.quantized || (is_backward && !param.frozen))
+        };
+        let of_experts =
+            params().filter(has_temporary).map(Param::len).sum::<usize>() * compute.kind.elt_size_in_bytes();
+        if compute.takes(FastPath::GroupedMatmul) { of_joined.max(of_experts * 2 / 3) } else { of_joined }
     }
 
     /// Returns whether the whole unit needs a buffer on the device, because the rank's own data cannot serve as one.

@@ -46,6 +46,7 @@ impl Engine {
             longest,
             recompute: false,
             offload_activations: self.offload_activations,
+            reduce_dtype: self.reduce_dtype,
             generation: None,
         }
     }

@@ -2,7 +2,7 @@
 
 use super::MemoryBytes;
 use crate::ops::Compute;
-use crate::recipe::Offload;
+use crate::recipe::{Offload, ReduceDtype};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Scenario {
@@ -14,6 +14,7 @@ pub(crate) struct Scenario {
     pub longest: usize,
     pub recompute: bool,
     pub offload_activations: Offload,
+    pub reduce_dtype: ReduceDtype,
     /// The size of generation, if the trained model samples in each step.
     pub generation: Option<GenerationSize>,
 }
@@ -29,6 +30,11 @@ pub(crate) struct GenerationSize {
 impl Scenario {
     pub(super) fn on_gpu(&self) -> bool {
         self.compute.device.is_cuda()
+    }
+
+    /// Returns the bytes that this many elements of a gradient have as they cross between ranks.
+    pub(super) fn reduced_bytes(&self, elements: usize) -> usize {
+        elements * if self.reduce_dtype == ReduceDtype::Bf16 { 2 } else { 4 }
     }
 
     /// Returns `bytes` as an amount of the memory that `offload` stands for.

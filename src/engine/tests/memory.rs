@@ -65,6 +65,7 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
             longest: 2,
             recompute: true,
             offload_activations: Offload::None,
+            reduce_dtype: crate::ReduceDtype::Fp32,
             generation: None,
         };
         let held =
