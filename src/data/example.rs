@@ -72,6 +72,15 @@ impl Example {
         self.prompt.iter().chain(self.completions.iter().flatten()).copied()
     }
 
+    /// Returns the number of tokens in all of the example's sequences. A prompt counts once for each completion, as it
+    /// does in TRL's `num_tokens`.
+    pub fn tokens_of_sequences(&self) -> usize {
+        let of_one = |own: &Self| {
+            own.completions.iter().map(|completion| own.prompt.len() + completion.len()).sum::<usize>()
+        };
+        self.with_later_sequences().map(of_one).sum()
+    }
+
     /// Returns the number of tokens in the prompt and the longest completion.
     pub fn length(&self) -> usize {
         self.prompt.len() + self.completions.iter().map(Vec::len).max().unwrap_or(0)

@@ -6,7 +6,7 @@ use tch::{Device, Tensor};
 
 use super::retired_groups::RetiredGroups;
 use crate::error::Result;
-use crate::torch::{Backend, BackendOptions, Store, Work};
+use crate::torch::{Backend, BackendOptions, Store, Work, upload};
 
 /// One engine's connection to all ranks. With a single rank, every collective returns its input at once.
 pub(crate) struct ProcessGroup {
@@ -73,11 +73,18 @@ impl ProcessGroup {
 
     /// Returns the element-wise sums of every rank's `values`.
     pub fn sum(&self, values: &[f64]) -> Result<Vec<f64>> {
-        if values.is_empty() {
+        if self.backend.is_none() {
+            return Ok(values.into());
+        }
+        self.sum_tensor(&upload(values, self.device)?)
+    }
+
+    /// Sums the flat fp64 `values` over the ranks in place, waits for the device, and returns the sums.
+    pub fn sum_tensor(&self, values: &Tensor) -> Result<Vec<f64>> {
+        if values.numel() == 0 {
             return Ok(Vec::new());
         }
-        let values = Tensor::f_from_slice(values)?.f_to_device(self.device)?;
-        Ok(Vec::try_from(self.all_reduce(&values)?.wait()?)?)
+        Ok(Vec::try_from(self.all_reduce(values)?.wait()?)?)
     }
 
     /// Returns, for each flag, whether any rank has set it.

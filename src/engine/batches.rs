@@ -1,5 +1,7 @@
 //! Scores a whole batch of examples over all ranks.
 
+use tch::{Kind, Tensor};
+
 use super::{Engine, Model};
 use crate::data::{Example, MicroBatch, partition};
 use crate::error::Result;
@@ -26,32 +28,48 @@ impl Engine {
         batch: &[Example],
         micro_batches: &[MicroBatch],
     ) -> Result<Vec<Vec<f32>>> {
-        // No result is read until all passes have been queued on the device.
         let mut scored = Vec::new();
         for micro_batch in micro_batches {
-            scored.push(self.logprobs(model, &micro_batch.pack)?);
+            let logprobs = self.logprobs(model, &micro_batch.pack)?;
+            let values = match &logprobs.log_sum_squared_probs {
+                Some(log_sum_squared_probs) => logprobs.tokens().f_sub(log_sum_squared_probs)?,
+                None => logprobs.tokens().shallow_clone(),
+            };
+            scored.push((micro_batch, values));
         }
 
         let count = |example: &Example| match model.spec.classifier {
             Some(_) => example.completions.len(),
             None => example.scored_counts().sum(),
         };
-        let mut own: Vec<_> = batch.iter().map(|example| vec![0.0; count(example)]).collect();
-        for (micro_batch, logprobs) in micro_batches.iter().zip(scored) {
-            let values = match &logprobs.log_sum_squared_probs {
-                Some(log_sum_squared_probs) => logprobs.tokens().f_sub(log_sum_squared_probs)?,
-                None => logprobs.tokens().shallow_clone(),
-            };
-            let mut values = Vec::<f32>::try_from(values)?.into_iter();
-            for &index in &micro_batch.examples {
-                for (slot, value) in own[index].iter_mut().zip(&mut values) {
-                    *slot = f64::from(value);
-                }
-            }
-        }
+        let counts: Vec<_> = batch.iter().map(count).collect();
+        // The host waits only here, when all passes have been queued on the device.
+        let all = self.group.sum_tensor(&self.in_batch_order(&counts, scored)?)?;
+        let mut all = all.into_iter().map(|value| value as f32);
+        Ok(counts.iter().map(|&count| all.by_ref().take(count).collect()).collect())
+    }
 
-        // Each value comes from one rank and is zero on the others, so the all-reduce is exact.
-        let mut all = self.group.sum(&own.concat())?.into_iter().map(|value| value as f32);
-        Ok(own.iter().map(|slots| all.by_ref().take(slots.len()).collect()).collect())
+    /// Lays out the values of this rank's micro-batches in one flat fp64 tensor, which has `counts` values for each
+    /// example of the batch. Other ranks' examples get zeros, so a sum over the ranks is exact.
+    pub(crate) fn in_batch_order(
+        &self,
+        counts: &[usize],
+        values: Vec<(&MicroBatch, Tensor)>,
+    ) -> Result<Tensor> {
+        let mut starts = vec![0];
+        for &count in counts {
+            starts.push(starts[starts.len() - 1] + count as u32);
+        }
+        let mut all =
+            Tensor::f_zeros([i64::from(starts[counts.len()])], (Kind::Double, self.compute.device))?;
+        for (micro_batch, values) in values {
+            let places = micro_batch.examples.iter().flat_map(|&index| starts[index]..starts[index + 1]);
+            let _ = all.f_index_copy_(
+                0,
+                &self.compute.indices(places)?,
+                &values.f_flatten(0, -1)?.f_to_kind(Kind::Double)?,
+            )?;
+        }
+        Ok(all)
     }
 }

@@ -12,10 +12,7 @@ use crate::error::{Error, Result};
 use crate::model::Param;
 use crate::ops::{Compute, OpKind};
 use crate::recipe::ParamGroup;
-use crate::torch::{AdamStep, AdamWTensors, catch_out_of_memory, synchronize};
-
-/// fp32 sums of squares lose digits over more elements than this.
-const ELEMENTS_IN_A_SUM: i64 = 1 << 20;
+use crate::torch::{AdamStep, AdamWTensors, catch_out_of_memory, synchronize, upload};
 
 /// The settings of one update.
 #[derive(Clone, Debug)]
@@ -52,21 +49,43 @@ impl AdamW {
     }
 }
 
+/// The sums over all ranks that one update has made.
+pub(crate) struct StepTotals {
+    /// The gradient's norm before clipping. It is not finite if the update was skipped.
+    pub grad_norm: f64,
+    /// The FLOPs of all passes that `Engine::flops` has counted.
+    pub flops: f64,
+    pub metrics: Vec<f64>,
+}
+
 impl Engine {
     /// Applies and clears the gradients of the passes since the last step, and returns their norm before clipping.
     ///
     /// If a gradient or a loss was not finite on any rank, no rank updates anything, and the norm is not finite.
     pub fn step(&mut self, model: &mut Model, adamw: &AdamW) -> Result<f64> {
+        let nothing = Tensor::f_zeros([0], (Kind::Double, self.compute.device))?;
+        Ok(self.step_and_sum(model, adamw, &nothing)?.grad_norm)
+    }
+
+    /// Does what `step` does, and sums the flat fp64 `metrics` over the ranks in the same wait for the device.
+    pub(crate) fn step_and_sum(
+        &mut self,
+        model: &mut Model,
+        adamw: &AdamW,
+        metrics: &Tensor,
+    ) -> Result<StepTotals> {
         self.require_usable(model)?;
         model.first_trained_stage()?;
         self.world.enter("the optimizer's update");
-        catch_out_of_memory(|| self.clip_and_update(model, adamw))
+        catch_out_of_memory(|| self.clip_and_update(model, adamw, metrics))
     }
 
-    fn clip_and_update(&self, model: &mut Model, adamw: &AdamW) -> Result<f64> {
+    fn clip_and_update(&self, model: &mut Model, adamw: &AdamW, metrics: &Tensor) -> Result<StepTotals> {
         self.profile.ended(OpKind::Waiting);
         let began = Instant::now();
-        let norm = self.gradient_norm(model)?;
+        self.all_reduce_replicated(model)?;
+        let totals = self.sum_over_ranks(model, metrics)?;
+        let norm = totals.grad_norm;
         model.updates += u64::from(norm.is_finite());
         model.loss_sum = None;
         for (unit, training) in trained(model) {
@@ -79,40 +98,54 @@ impl Engine {
         }
         self.profile.ended(OpKind::Optimizer);
         model.was_busy_since(began);
-        Ok(norm)
+        Ok(totals)
     }
 
-    /// Collective. All-reduces the gradients of replicated units, and returns the norm over all ranks. The norm is NaN if
-    /// any rank's loss was not finite.
-    fn gradient_norm(&self, model: &Model) -> Result<f64> {
-        let device = self.compute.device;
+    /// Collective. Sums the gradients of replicated units over the ranks.
+    fn all_reduce_replicated(&self, model: &Model) -> Result<()> {
         for (_, TrainingState { gradient, .. }) in trained(model).filter(|(unit, _)| unit.layout.replicated) {
-            let sum = self.group.all_reduce(&gradient.fetch(device)?.wait()?)?.wait()?;
-            if let Some(copy) = gradient.store(&sum)? {
+            let mut own = gradient.fetch(self.compute.device)?.wait()?;
+            let sum = self.group.all_reduce(&own.f_to_kind(self.reduce_kind())?)?.wait()?;
+            if self.reduce_kind() != Kind::Float {
+                own.f_copy_(&sum)?;
+            }
+            if let Some(copy) = gradient.store(&own)? {
                 let _ = copy.wait()?;
             }
         }
-        synchronize(device)?;
+        Ok(())
+    }
 
-        // Tensors can be stacked only on one device, so offloaded gradients are summed apart.
-        let mut on_device = Vec::new();
-        let mut offloaded = Vec::new();
-        for (_, TrainingState { gradient, .. }) in
-            trained(model).filter(|(unit, _)| !unit.layout.replicated || self.group.rank == 0)
-        {
-            let squares = if gradient.home() == device { &mut on_device } else { &mut offloaded };
+    /// Collective. Unless gradients are offloaded, this is the step's only wait for the device.
+    fn sum_over_ranks(&self, model: &Model, metrics: &Tensor) -> Result<StepTotals> {
+        let device = self.compute.device;
+        let counted = || trained(model).filter(|(unit, _)| !unit.layout.replicated || self.group.rank == 0);
+        if counted().any(|(_, training)| training.gradient.home() != device) {
+            synchronize(device)?;
+        }
+        let mut squares = vec![Tensor::f_zeros([1], (Kind::Float, device))?];
+        let mut offloaded_squares = 0.0;
+        for (_, TrainingState { gradient, .. }) in counted() {
+            if let Some(gradient) = gradient.on(device) {
+                squares.push(self.compute.sums_of_squares(gradient)?);
+                continue;
+            }
             for window in windows(gradient.len()) {
-                for part in gradient.read(window)?.f_split(ELEMENTS_IN_A_SUM, 0)? {
-                    squares.push(part.f_dot(&part)?);
-                }
+                offloaded_squares += f64::try_from(
+                    self.compute.sums_of_squares(&gradient.read(window)?)?.f_sum(Kind::Double)?,
+                )?;
             }
         }
-        let mut own = 0.0;
-        for squares in [on_device, offloaded].iter().filter(|squares| !squares.is_empty()) {
-            own += f64::try_from(Tensor::f_stack(squares, 0)?.f_sum(Kind::Double)?)?;
+        // Zero times a loss that is not finite is NaN, and so then is the norm.
+        if let Some(loss) = &model.loss_sum {
+            squares.push(loss.f_mul_scalar(0.0)?.f_to_kind(Kind::Float)?.f_view([1])?);
         }
-        let losses = model.loss_sum.as_ref().map_or(Ok(0.0), f64::try_from)?;
-        Ok(self.group.sum(&[if losses.is_finite() { own } else { f64::NAN }])?[0].sqrt())
+
+        let squares = Tensor::f_cat(&squares, 0)?.f_sum_dim_intlist(0, true, Kind::Double)?;
+        let from_host = upload(&[offloaded_squares, self.flops.take()], device)?;
+        let mut sums = self.group.sum_tensor(&Tensor::f_cat(&[&squares, &from_host, metrics], 0)?)?;
+        let metrics = sums.split_off(3);
+        Ok(StepTotals { grad_norm: (sums[0] + sums[1]).sqrt(), flops: sums[2], metrics })
     }
 }
 

@@ -1,11 +1,12 @@
 //! A profiler that splits the time of training steps by kind of operation.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
 use tch::Device;
 
-use crate::torch::synchronize;
+use crate::error::Result;
+use crate::torch::{Event, synchronize};
 
 /// The categories of a profile, in the order of `NAMES`.
 #[derive(Clone, Copy)]
@@ -25,35 +26,61 @@ pub(crate) enum OpKind {
 const NAMES: [&str; 7] = ["products", "attention", "head", "elementwise", "optimizer", "waiting", "data"];
 
 /// A lap timer: each operation is charged the time since the previous one ended.
+///
+/// On a GPU the laps are marked by events in the compute stream, so the host runs ahead as it always does.
 pub(crate) struct Profile {
     device: Device,
-    /// The time at which the previous operation ended, or `None` while the profiler is stopped.
-    last: Cell<Option<Instant>>,
+    /// The start, and the end of each operation since, with its kind. It is empty while the profiler is stopped.
+    marks: RefCell<Vec<(Mark, OpKind)>>,
     totals: [Cell<Duration>; NAMES.len()],
+}
+
+enum Mark {
+    Host(Instant),
+    Device(Event),
 }
 
 impl Profile {
     pub fn new(device: Device) -> Self {
-        Self { device, last: Cell::new(None), totals: Default::default() }
+        Self { device, marks: RefCell::default(), totals: Default::default() }
     }
 
     pub fn start(&self) {
-        self.last.set(Some(Instant::now()));
+        self.marks.take();
+        self.mark(OpKind::Data);
     }
 
-    pub fn stop(&self) {
-        self.last.set(None);
+    /// Waits for the device, and adds the laps since `start` to the totals.
+    pub fn stop(&self) -> Result<()> {
+        let marks = self.marks.take();
+        if !marks.is_empty() {
+            synchronize(self.device)?;
+        }
+        for ((start, _), (end, kind)) in marks.iter().zip(marks.iter().skip(1)) {
+            let lap = match (start, end) {
+                (Mark::Host(start), Mark::Host(end)) => *end - *start,
+                (Mark::Device(start), Mark::Device(end)) => end.since(start)?,
+                _ => Duration::ZERO,
+            };
+            self.totals[*kind as usize].update(|total| total + lap);
+        }
+        Ok(())
     }
 
-    /// Waits for the device, and charges the time since the previous operation to `kind`.
+    /// Charges the time since the previous operation to `kind`.
     pub fn ended(&self, kind: OpKind) {
-        let Some(last) = self.last.get() else { return };
-        // The error can be ignored, since a failed device reports it again at its next use.
-        let _ = synchronize(self.device);
-        let now = Instant::now();
-        let total = &self.totals[kind as usize];
-        total.set(total.get() + (now - last));
-        self.last.set(Some(now));
+        if !self.marks.borrow().is_empty() {
+            self.mark(kind);
+        }
+    }
+
+    fn mark(&self, kind: OpKind) {
+        let mark = match self.device {
+            // The error can be ignored, since a failed device reports it again at its next use.
+            Device::Cuda(gpu) => Event::record(gpu).map(Mark::Device).ok(),
+            _ => Some(Mark::Host(Instant::now())),
+        };
+        self.marks.borrow_mut().extend(mark.map(|mark| (mark, kind)));
     }
 
     /// Formats the totals as a table for the user.

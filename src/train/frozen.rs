@@ -144,7 +144,12 @@ impl<'run> FrozenModel<'run> {
         let keys: Vec<_> = batch.iter().map(Example::key).collect();
         let lacks_some = !keys.iter().all(|&key| self.is_cached(key));
         let flush_is_due = self.cache.as_ref().is_some_and(ScoreCache::is_due);
-        let [computes, flushes] = engine.group.any([lacks_some, flush_is_due])?;
+        // Without a cache the ranks have nothing to agree on, and agreeing would wait for the device.
+        let [computes, flushes] = if self.cache.is_some() {
+            engine.group.any([lacks_some, flush_is_due])?
+        } else {
+            [lacks_some, false]
+        };
         if flushes {
             self.flush_cache(engine)?;
         }

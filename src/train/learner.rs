@@ -42,6 +42,23 @@ pub(super) struct ExampleMetrics {
     pub values: Vec<f64>,
 }
 
+/// This rank's share of a batch's metrics. It stays on the device, since reading it makes the host wait.
+struct OwnMetrics {
+    /// Each example's term of the loss and of each metric, flattened.
+    table: Tensor,
+    divisors: Vec<f64>,
+}
+
+/// The results of all optimizer updates on one batch.
+#[derive(Default)]
+pub(super) struct LearnedBatch {
+    pub sums: MetricSums,
+    /// The mean norm of the gradients.
+    pub grad_norm: f64,
+    /// The FLOPs of all ranks' passes, those of frozen models included.
+    pub flops: f64,
+}
+
 /// Examples that have been split into this rank's micro-batches, and scored by the frozen models.
 struct ScoredBatch {
     examples: Vec<Example>,
@@ -113,21 +130,25 @@ impl<'run> Learner<'run> {
         sampler.sample(self.engine, &mut self.policy, reward_model, prompts, step)
     }
 
-    /// Collective. Makes a batch's optimizer updates, and returns its metrics and the mean norm of its gradients.
+    /// Collective. Makes a batch's optimizer updates.
     /// An update whose norm is not finite changes nothing, and is the batch's last.
-    pub(super) fn learn(&mut self, batch: &[Example], adamw: &AdamW) -> Result<(MetricSums, f64)> {
+    pub(super) fn learn(&mut self, batch: &[Example], adamw: &AdamW) -> Result<LearnedBatch> {
+        // An evaluation's passes belong to no step.
+        self.engine.flops.set(0.0);
         let mut prepared = self.prepare(batch)?;
         let updates = self.requirements.rollouts().map_or(1, |settings| settings.updates_per_batch);
-        let mut sums = MetricSums::default();
-        let mut grad_norm = 0.0_f64;
+        let mut learned = LearnedBatch::default();
         for _ in 0..updates {
-            sums.add(self.compute_loss(&mut prepared, true)?);
-            grad_norm += self.engine.step(&mut self.policy, adamw)? / updates as f64;
-            if !grad_norm.is_finite() {
+            let OwnMetrics { table, divisors } = self.compute_loss(&mut prepared, true)?;
+            let totals = self.engine.step_and_sum(&mut self.policy, adamw, &table)?;
+            learned.sums.add(MetricSums::new(&prepared.scored.examples, &totals.metrics, divisors));
+            learned.grad_norm += totals.grad_norm / updates as f64;
+            learned.flops += totals.flops;
+            if !learned.grad_norm.is_finite() {
                 break;
             }
         }
-        Ok((sums, grad_norm))
+        Ok(learned)
     }
 
     /// Collective. Evaluates all held-out rows together, and each named set of them. Returns `None` if any rank asks to
@@ -164,7 +185,9 @@ impl<'run> Learner<'run> {
                     groups.extend(self.sample(&batch, None)?);
                 } else {
                     let mut prepared = self.prepare(&batch)?;
-                    own_sums.add(self.compute_loss(&mut prepared, false)?);
+                    let OwnMetrics { table, divisors } = self.compute_loss(&mut prepared, false)?;
+                    let totals = self.engine.group.sum_tensor(&table)?;
+                    own_sums.add(MetricSums::new(&prepared.scored.examples, &totals, divisors));
                 }
                 rows_done += batch.len() as u64;
                 report.progress("evaluating", rows_done, rows as u64, "rows");
@@ -262,7 +285,7 @@ impl<'run> Learner<'run> {
     }
 
     /// Runs the policy over each micro-batch. With `backward`, the gradient of the batch's loss is accumulated.
-    fn compute_loss(&mut self, prepared: &mut PreparedBatch, backward: bool) -> Result<MetricSums> {
+    fn compute_loss(&mut self, prepared: &mut PreparedBatch, backward: bool) -> Result<OwnMetrics> {
         let PreparedBatch { scored, prescored, old_logprobs, .. } = prepared;
         let mirrors = self.roles_reusing_policy_logprobs(scored);
         let aux_loss_weight =
@@ -303,8 +326,8 @@ impl<'run> Learner<'run> {
                 }
             }
         }
-        // The tables are read only now, since reading makes the host wait for the device.
-        self.all_reduce_metrics(&scored.examples, tables, divisors)
+        let counts = vec![divisors.len(); scored.examples.len()];
+        Ok(OwnMetrics { table: self.engine.in_batch_order(&counts, tables)?, divisors })
     }
 
     /// Returns the frozen models whose cached log-probs are to be replaced by the policy's own. Before the first update
@@ -316,26 +339,6 @@ impl<'run> Learner<'run> {
                 && batch.frozen_scores[role].from_cache
         };
         batch.frozen_scores.keys().copied().filter(mirrors).collect()
-    }
-
-    /// Collective. Each table has a row of loss and metrics for each example of one of this rank's micro-batches.
-    fn all_reduce_metrics(
-        &self,
-        examples: &[Example],
-        tables: Vec<(&MicroBatch, Tensor)>,
-        divisors: Vec<f64>,
-    ) -> Result<MetricSums> {
-        let mut own = vec![vec![0.0; divisors.len()]; examples.len()];
-        for (micro_batch, table) in tables {
-            for (&index, values) in micro_batch.examples.iter().zip(Vec::<Vec<f64>>::try_from(table)?) {
-                own[index] = values;
-            }
-        }
-        let all = self.engine.group.sum(&own.concat())?;
-        let rows = examples.iter().zip(all.chunks(divisors.len()));
-        let by_example =
-            rows.map(|(example, values)| ExampleMetrics { row: example.row, values: values.into() });
-        Ok(MetricSums { by_example: by_example.collect(), divisors })
     }
 }
 
@@ -363,6 +366,14 @@ impl ScoredBatch {
 }
 
 impl MetricSums {
+    /// `totals` is the sum of every rank's `OwnMetrics::table`.
+    fn new(examples: &[Example], totals: &[f64], divisors: Vec<f64>) -> Self {
+        let rows = examples.iter().zip(totals.chunks(divisors.len()));
+        let by_example =
+            rows.map(|(example, values)| ExampleMetrics { row: example.row, values: values.into() });
+        Self { by_example: by_example.collect(), divisors }
+    }
+
     fn add(&mut self, other: Self) {
         self.by_example.extend(other.by_example);
         self.divisors.resize(other.divisors.len(), 0.0);

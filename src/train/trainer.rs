@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::learner::MetricSums;
+use super::learner::{LearnedBatch, MetricSums};
 use super::saving::RunWriter;
 use super::{Datasets, Learner};
 use crate::checkpoint::{Progress, RunStatus, retention};
-use crate::data::{BatchSampler, Split};
+use crate::data::{BatchSampler, Example, Split};
 use crate::distributed::World;
 use crate::engine::{Engine, LrSchedule};
 use crate::error::{Error, Result};
@@ -46,6 +46,13 @@ pub(super) struct Trainer<'run> {
     pub report: &'run dyn Reporter,
 }
 
+/// The work of one step, over all ranks.
+struct StepSize {
+    examples: usize,
+    tokens: usize,
+    flops: f64,
+}
+
 #[derive(PartialEq)]
 enum EvaluationOutcome {
     NewBest,
@@ -76,10 +83,13 @@ impl Trainer<'_> {
                 SaveEvery::Time(every) => is_last || clock.since_save() >= every.0,
                 SaveEvery::Never => false,
             };
+            // This wait is for the last step's update on a GPU, so the next step's time includes it.
+            let mut began = Instant::now();
             // Clocks and signals differ between ranks, so they decide together.
             let [stops, saves] = self.learner.engine.group.any([stop_is_due, save_is_due])?;
             if stops || saves || evaluation == EvaluationOutcome::NewBest {
                 self.save()?;
+                began = Instant::now();
             }
 
             if (stops || is_last) && settings.profile {
@@ -91,12 +101,11 @@ impl Trainer<'_> {
             if is_last {
                 return self.finish();
             }
-            self.step()?;
+            self.step(began)?;
         }
     }
 
-    fn step(&mut self) -> Result<()> {
-        let began = Instant::now();
+    fn step(&mut self, began: Instant) -> Result<()> {
         let step = self.progress.step + 1;
         let recipe = self.learner.recipe;
         // A run's first step also pays for new memory, so it is not profiled.
@@ -118,14 +127,15 @@ impl Trainer<'_> {
         learner.policy.dropout_seed = uses_dropout.then(|| random::bits(recipe.train.seed, step));
         let adamw = self.schedule.adamw(step, &recipe.optimizer);
         let examples = rollouts.as_ref().map_or(&batch, |rollouts| &rollouts.examples);
-        let (sums, grad_norm) = learner.learn(examples, &adamw)?;
+        let tokens = examples.iter().map(Example::tokens_of_sequences).sum();
+        let LearnedBatch { sums, grad_norm, flops } = learner.learn(examples, &adamw)?;
         for frozen in learner.frozen.values_mut() {
             frozen.sync_if_due(learner.engine, &learner.policy, step)?;
         }
         self.progress.step = step;
         self.progress.evaluation = None;
 
-        learner.engine.profile.stop();
+        learner.engine.profile.stop()?;
         let took = began.elapsed();
         self.writer.clock.record_step(took);
         self.world.set_step(None);
@@ -137,7 +147,12 @@ impl Trainer<'_> {
         metrics.extend(rollouts.map(|rollouts| rollouts.metrics).unwrap_or_default());
         metrics.insert("grad_norm".into(), json!(grad_norm));
         metrics.insert("learning_rate".into(), json!(adamw.lr));
-        self.log_step(&mut metrics, batch.len(), took, grad_norm.is_finite())?;
+        self.log_step(
+            &mut metrics,
+            StepSize { examples: batch.len(), tokens, flops },
+            took,
+            grad_norm.is_finite(),
+        )?;
         if grad_norm.is_finite() {
             self.progress.skipped_in_a_row = 0;
         } else {
@@ -157,7 +172,7 @@ impl Trainer<'_> {
     fn log_step(
         &mut self,
         metrics: &mut Metrics,
-        examples: usize,
+        StepSize { examples, tokens, flops }: StepSize,
         took: Duration,
         was_applied: bool,
     ) -> Result<()> {
@@ -165,6 +180,11 @@ impl Trainer<'_> {
         metrics.insert("epoch".into(), json!(step as f64 / self.schedule.steps_per_epoch as f64));
         metrics.insert("examples".into(), json!(examples));
         metrics.insert("seconds".into(), json!(took.as_secs_f64()));
+        let speed = tokens as f64 / took.as_secs_f64();
+        metrics.insert("tokens_per_second".into(), json!(speed));
+        let peak = self.learner.engine.peak_flops.filter(|_| flops > 0.0);
+        let mfu = peak.map(|peak| flops / took.as_secs_f64() / peak);
+        metrics.extend(mfu.map(|mfu| ("mfu".into(), json!(mfu))));
         if !was_applied {
             metrics.insert("skipped".into(), json!(true));
         }
@@ -172,8 +192,8 @@ impl Trainer<'_> {
 
         let headline = if self.learner.sampler.is_some() { "reward" } else { "loss" };
         let value = metrics[headline].as_f64().unwrap_or(f64::NAN);
-        let speed = examples as f64 / took.as_secs_f64();
-        let detail = format!("{headline} {value:.4}, {speed:.1} rows/s");
+        let share = mfu.map_or(String::new(), |mfu| format!(", {:.1}% MFU", 100.0 * mfu));
+        let detail = format!("{headline} {value:.4}, {speed:.0} tokens/s{share}");
         self.report.progress("training", step, self.schedule.steps, &detail);
         Ok(())
     }
