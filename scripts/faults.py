@@ -49,7 +49,9 @@ class Job:
         """Runs the job to its end, and returns the exported weights and the metrics without their times."""
         subprocess.run(self.command, capture_output=True, timeout=PATIENCE).check_returncode()
         lines = (self.output / "metrics.jsonl").read_text().splitlines()
-        metrics = [json.loads(line) | {"seconds": 0} for line in lines]
+        metrics = [
+            json.loads(line) | dict.fromkeys(["seconds", "tokens_per_second", "mfu"]) for line in lines
+        ]
         return (self.output / "model/model.safetensors").read_bytes(), metrics
 
     def half_written(self) -> set[Path]:

@@ -155,11 +155,16 @@ fn the_trace_has_a_line_for_each_launch_and_copy() {
         "sync",
         "upload"
     ]));
-    // The start-up check has one SwiGLU of 181 tokens by 203, whose backward reads two tensors and writes one.
-    assert_eq!(
-        lines.iter().find(|line| line[1] == "silu_backward").unwrap()[2],
-        (3 * 181 * 203 * 2).to_string()
-    );
+    // The start-up check has a SwiGLU of 181 tokens by 203, whose backward reads three tensors and writes two.
+    let bytes_of =
+        |trace: &str, name| trace.lines().find_map(|line| line.strip_prefix(name)?.parse::<usize>().ok());
+    assert_eq!(bytes_of(&trace, "other gate_backward_bf16 "), Some(5 * 181 * 203 * 2));
+
+    start(&project, &format!("{line} train.kernels=libtorch --overwrite"), &[("SIM_TRACE", "trace.txt")])
+        .ends_with(0, &[]);
+    let trace = fs::read_to_string(project.path("trace.txt")).unwrap();
+    assert_eq!(bytes_of(&trace, "other silu_backward "), Some(3 * 181 * 203 * 2));
+    assert!(!trace.contains("_bf16 ") && !trace.contains("addmm.dtype"));
 }
 
 #[test]
@@ -211,7 +216,7 @@ fn the_program_starts_without_libtorchs_cuda_part_and_says_why_gpus_are_of_no_us
 #[test]
 fn a_chrome_trace_holds_the_last_steps_operators() {
     let project = project();
-    project.run("dpo --ranks 2 train.max_steps=2 train.trace=trace.json");
+    project.run("dpo --ranks 2 train.max_steps=2 train.trace=trace.json train.kernels=libtorch");
     let trace = project.json("trace.json");
     let count = |name: &str| {
         trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["name"] == name).count()

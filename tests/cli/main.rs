@@ -9,6 +9,7 @@ mod device;
 mod exports;
 mod families;
 mod faults;
+mod fused_kernels;
 mod gpus;
 mod hub;
 mod installed;

@@ -123,3 +123,23 @@ fn eval_gives_the_metrics_that_the_run_ended_with() {
         assert_close(&[metrics[name].as_f64().unwrap()], &project.metric("run", name), 1e-5);
     }
 }
+
+#[test]
+fn gradients_that_are_reduced_in_bf16_differ_only_by_rounding() {
+    let project = Project::new();
+    for sharding in ["full", "replicated"] {
+        let norm = |options: &str| {
+            project.run(&format!("sft model.sharding={sharding} train.max_steps=1 {options} --overwrite"));
+            project.metric("run", "grad_norm")[0]
+        };
+        let error = |ranks| {
+            (norm(&format!("--ranks {ranks} train.reduce_dtype=bf16")) / norm(&format!("--ranks {ranks}"))
+                - 1.0)
+                .abs()
+        };
+        assert_eq!(error(1), 0.0);
+        if TestDevice::chosen().ranks(2) == 2 {
+            assert!((1e-7..4e-3).contains(&error(2)), "{sharding}");
+        }
+    }
+}

@@ -28,7 +28,8 @@ fn assert_each_case_matches_trl(options: &str) {
             "{command} reference.path=fixtures/other data.shuffle=false train.max_steps=1 optimizer.clip=0 {keys} {options}"
         ));
         let ours = project.lines("run/metrics.jsonl").remove(0);
-        let of_step = ["step", "grad_norm", "learning_rate", "epoch", "examples", "seconds"];
+        let of_step =
+            [&["step", "grad_norm", "learning_rate", "epoch", "examples"][..], &TIMED_METRICS].concat();
         for (name, value) in
             ours.as_object().unwrap().iter().filter(|(name, _)| !of_step.contains(&name.as_str()))
         {

@@ -38,6 +38,9 @@ pub fn repository(path: &str) -> PathBuf {
     path
 }
 
+/// The metrics of a step that depend on the clock.
+pub const TIMED_METRICS: [&str; 3] = ["seconds", "tokens_per_second", "mfu"];
+
 pub struct Project(TempDir, TestDevice);
 
 impl Project {
@@ -96,7 +99,18 @@ impl Project {
             arguments[flag + 1] = ranks.to_string();
         }
         self.1.select(command.args(arguments), ranks);
+        if self.1 != TestDevice::Cpu {
+            self.share_compiled_kernels();
+        }
         command
+    }
+
+    /// Links the cache of CUDA kernels to one for all tests, which would otherwise each spend seconds compiling them.
+    fn share_compiled_kernels(&self) {
+        let shared = Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels");
+        fs::create_dir_all(&shared).unwrap();
+        fs::create_dir_all(self.path(".cache/zrl")).unwrap();
+        let _ = std::os::unix::fs::symlink(shared, self.path(".cache/zrl/kernels"));
     }
 
     pub fn start(&self, line: &str) -> Running {
@@ -140,7 +154,9 @@ impl Project {
     /// A run's metrics without their times.
     pub fn history(&self, run: &str) -> Vec<Value> {
         let mut lines = self.lines(&format!("{run}/metrics.jsonl"));
-        lines.iter_mut().for_each(|line| drop(line.as_object_mut().unwrap().remove("seconds")));
+        for line in &mut lines {
+            line.as_object_mut().unwrap().retain(|name, _| !TIMED_METRICS.contains(&name.as_str()));
+        }
         lines
     }
 
