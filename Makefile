@@ -5,7 +5,7 @@ FIXTURES := target/fixtures
 DEVICE_TESTS := engine::tests:: numbers:: objectives:: online:: adapters:: base_models:: families:: checkpoints:: offload
 TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
 
-.PHONY: build setup demo sim test test-on-device lint wheel bench gpu-check
+.PHONY: build setup demo sim test test-on-device lint wheel bench bench-sim gpu-check
 
 build: $(TORCH)
 	cargo build --release --locked
@@ -24,6 +24,7 @@ test: sim $(FIXTURES)/.made
 	$(MAKE) test-on-device ZRL_TEST_DEVICE=sim
 	$(VENV)/bin/python scripts/faults.py --kills 8 --seed 1
 	$(VENV)/bin/python -m scripts.out_of_memory --failures 15
+	$(VENV)/bin/python -m scripts.count_launches --kernels auto
 
 # The tests of numbers, on the device that ZRL_TEST_DEVICE names: cpu, sim or cuda.
 test-on-device: sim $(FIXTURES)/.made
@@ -45,6 +46,9 @@ wheel: $(VENV)/.wheel
 # Options go in BENCH, as in: make bench BENCH="--data pairs.csv --workloads dpo"
 bench: build $(VENV)/.bench
 	$(VENV)/bin/python -u -m scripts.bench $(BENCH)
+
+bench-sim: sim $(FIXTURES)/.made
+	$(VENV)/bin/python -u -m scripts.count_launches
 
 # Packs the check into a bundle for other machines, and runs it on this one's GPUs, or else on two simulated ones.
 gpu-check: sim $(FIXTURES)/.made

@@ -1,7 +1,9 @@
 """Starts zrl and reads what it wrote, for the scripts that measure it."""
 
+import csv
 import json
 import os
+import random
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,8 @@ def zrl_command(zrl: str, command: str, keys: Keys, *options: str) -> list[str]:
     return [zrl, command, os.devnull, *options, *(f"--set={key}={value}" for key, value in text.items())]
 
 
-def output_of(command: list[str]) -> str:
-    ended = subprocess.run(command, capture_output=True, text=True)
+def output_of(command: list[str], environment: dict[str, str] | None = None) -> str:
+    ended = subprocess.run(command, capture_output=True, text=True, env=environment)
     if ended.returncode:
         raise SystemExit(f"{' '.join(command)}\n{ended.stdout}{ended.stderr}")
     return ended.stdout
@@ -33,6 +35,20 @@ def steps_of(run: Path) -> list[dict[str, Any]]:
 def peak_bytes(run: Path, kind: str = "host_bytes") -> int:
     """Returns the peak memory of the rank that took the most."""
     return max(rank[kind] for rank in json.loads((run / "run.json").read_text())["peak_memory"])
+
+
+def write_random_pairs(path: Path, pairs: int, prompt: int, completion: int) -> Path:
+    """Writes pairs with this many tokens. The fixtures' tokenizer never merges these signs."""
+    draw = random.Random(0)
+
+    def text(first: str, length: int) -> str:
+        return first + "".join(draw.choices("^@#%&|", k=length - 1))
+
+    # The completions differ from their first token on, so that a pack shares only the prompt.
+    rows = [[text("#", prompt), text("^", completion), text("@", completion)] for _ in range(pairs)]
+    with open(path, "w", newline="") as file:
+        csv.writer(file).writerows([["prompt", "chosen", "rejected"], *rows])
+    return path
 
 
 def write_llama_config(

@@ -1,4 +1,4 @@
-"""Checks zrl on this machine's GPUs, with no network: the doctor, TRL's numbers on tiny models, and speed.
+"""Checks zrl on this machine's GPUs, with no network: the doctor, TRL's numbers, kernels and speed.
 
 Run it from the unpacked bundle, with a Python that has torch 2.11. Without a real GPU it uses small shapes.
 """
@@ -10,11 +10,11 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from . import doctor, parity, speed
+from . import doctor, fused, parity, speed
 from .part import Part
 from .report import Report
 
-PARTS = {"doctor": doctor.check, "parity": parity.check, "speed": speed.check}
+PARTS = {"doctor": doctor.check, "parity": parity.check, "kernels": fused.check, "speed": speed.check}
 
 
 def use_this_pythons_libtorch() -> None:

@@ -9,19 +9,6 @@ from .part import Failed, Part, run_within, tail
 from .report import Facts, Machine
 from .speed import LLAMA_8B, SMALL
 
-# Dense bf16 TFLOP/s with fp32 accumulation, from NVIDIA's data sheets. The first name that matches counts.
-DATA_SHEETS = {
-    "B200": 2250,
-    "H200 NVL": 835,
-    "H200": 989,
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "A100": 312,
-    "L40S": 362,
-    "RTX 4090": 165,
-}
-
 
 def describe_machine(zrl: str, peak_tflops: float | None) -> Machine:
     versions: dict[str, str | None] = {"python": platform.python_version()}
@@ -35,10 +22,10 @@ def describe_machine(zrl: str, peak_tflops: float | None) -> Machine:
         # The parts will meet the same fault, and record it.
         return Machine(versions, [], None, None)
 
-    name = found["gpus"][0]["name"] if found["gpus"] else ""
-    tflops = peak_tflops or next((rate for known, rate in DATA_SHEETS.items() if known in name), None)
+    known_peak = found["gpus"][0]["peak_flops"] if found["gpus"] else None
+    peak = peak_tflops * 1e12 if peak_tflops else known_peak
     measured = found["precisions"]["bf16"]["per_second"]["matmul_flops"]
-    return Machine(versions | found["versions"], found["gpus"], measured, tflops * 1e12 if tflops else None)
+    return Machine(versions | found["versions"], found["gpus"], measured, peak)
 
 
 def check(part: Part) -> None:

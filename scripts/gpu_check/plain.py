@@ -48,6 +48,12 @@ def margins(model: Any, rows: list[dict[str, Any]]) -> Any:
     return torch.stack(sums[::2]) - torch.stack(sums[1::2])
 
 
+def peak_bytes() -> int:
+    if torch.cuda.is_available():
+        return int(torch.cuda.max_memory_reserved())
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+
 def main() -> None:
     try:
         import transformers
@@ -84,12 +90,7 @@ def main() -> None:
         # Reading a value waits for the device.
         norm.item()
         seconds.append(time.perf_counter() - began)
-    peak = (
-        torch.cuda.max_memory_reserved()
-        if on_gpu
-        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-    )
-    print(json.dumps([seconds, peak]))
+    print(json.dumps([seconds, peak_bytes()]))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,14 @@
-"""Times a step of DPO with random weights, in zrl and in plain transformers."""
+"""Times a step of DPO with random weights, in zrl and in TRL, or without that in plain transformers."""
 
-import csv
 import json
-import random
 import shutil
 import sys
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from importlib.util import find_spec
 from typing import Any
 
-from ..running import Keys, peak_bytes, steps_of, write_llama_config, zrl_command
+from ..running import Keys, peak_bytes, steps_of, write_llama_config, write_random_pairs, zrl_command
 from .kernels import by_kernel
 from .part import Part, Skipped
 from .report import Facts
@@ -37,17 +35,6 @@ class Workload:
     @property
     def batch(self) -> int:
         return PAIRS_FOR_A_RANK * self.ranks
-
-
-def write_rows(path: Path, batch: int, prompt: int, answer: int) -> Path:
-    """These signs never merge, so each is a token."""
-    draw = random.Random(0)
-    rows = [
-        ["".join(draw.choices("^@#%&|", k=k)) for k in (prompt, answer, answer)] for _ in range(STEPS * batch)
-    ]
-    with open(path, "w", newline="") as file:
-        csv.writer(file).writerows([["prompt", "chosen", "rejected"], *rows])
-    return path
 
 
 def useful_flops(shape: tuple[int, ...], rows: list[dict[str, Any]], has_lora: bool) -> float:
@@ -77,7 +64,11 @@ def check(part: Part) -> None:
     for work in workloads:
         part.case(name_of(work), partial(time_zrl, part, work))
     for work in workloads[:2]:
-        part.case(f"transformers, {name_of(work)}", partial(time_transformers, part, work))
+        if find_spec("trl"):
+            peer, module = "TRL with Liger" if find_spec("liger_kernel") else "TRL", "trl_steps"
+        else:
+            peer, module = "transformers", "plain"
+        part.case(f"{peer}, {name_of(work)}", partial(time_peer, module, part, work))
 
 
 def prepare(part: Part, work: Workload) -> tuple[Keys, list[dict[str, Any]]]:
@@ -88,7 +79,7 @@ def prepare(part: Part, work: Workload) -> tuple[Keys, list[dict[str, Any]]]:
         "model.init": "random",
         "model.tokenizer": "fixtures/tied",
         "reference.cache": False,
-        "data.train": write_rows(part.scratch / "rows.csv", work.batch, *sizes),
+        "data.train": write_random_pairs(part.scratch / "rows.csv", STEPS * work.batch, *sizes),
         "data.template": "none",
         "data.shuffle": False,
         "train.batch_size": work.batch,
@@ -119,18 +110,18 @@ def time_zrl(part: Part, work: Workload) -> Facts:
         facts["summary"] += (
             f"\n{name} memory: {sizes['peak'] / 2**30:.2f} GiB, {sizes['planned'] / 2**30:.2f} planned"
         )
-    chosen = {key: record[key] for key in ("precision", "micro_tokens", "recompute")}
+    chosen = {key: record[key] for key in ("precision", "micro_tokens", "recompute", "fast_paths")}
     return facts | {"memory": memory, "settings": chosen, "kernels": by_kernel(keys["train.trace"])}
 
 
-def time_transformers(part: Part, work: Workload) -> Facts:
+def time_peer(module: str, part: Part, work: Workload) -> Facts:
     _, rows = prepare(part, work)
     arguments = [str(part.scratch), str(work.batch), str(LORA_RANK * work.has_lora)]
-    ended = part.run([sys.executable, "-m", "scripts.gpu_check.plain", *arguments], 150)
+    ended = part.run([sys.executable, "-m", f"scripts.gpu_check.{module}", *arguments], 150)
     if ended.returncode:
         # The peer's failure, most often for lack of memory, is not zrl's.
         raise Skipped(ended.stderr.strip().rpartition("\n")[2][:200])
-    seconds, peak = json.loads(ended.stdout)
+    seconds, peak = json.loads(ended.stdout.splitlines()[-1])
     facts = speed_of(part, work, rows, seconds)
     return facts | {"summary": f"{facts['summary']}, peak {peak / 2**30:.2f} GiB", "peak_bytes": peak}
 
