@@ -1,31 +1,10 @@
 //! Chooses the fast paths of a GPU. All ranks take those that compile and pass their checks on every rank.
 
 use super::Engine;
-use crate::distributed::World;
 use crate::error::{Error, Result};
+use crate::ops::FastPaths;
 use crate::ops::check::{CheckResult, Scope, Widths};
-use crate::ops::{Compute, FastPaths};
-use crate::storage::default_cache_dir;
 use crate::torch::catch_out_of_memory;
-
-/// Collective. Returns `plain` with zrl's CUDA kernels, or as it is with the reason why some rank cannot have them.
-pub(super) fn with_cuda_kernels(
-    world: &World,
-    plain: Compute,
-    capability: [i32; 2],
-) -> Result<(Compute, Option<Error>)> {
-    world.enter("the compiling of kernels");
-    let loaded = plain.with_cuda_kernels(capability, &default_cache_dir().join("kernels"));
-    let all = world.all_gather_object(Ok(loaded.as_ref().map(Compute::fast_paths).map_err(Error::clone)))?;
-    Ok(match (loaded, all.into_iter().collect::<Result<Vec<_>>>()) {
-        (Ok(compute), Ok(all)) => {
-            let common =
-                compute.fast_paths().iter().filter(|&path| all.iter().all(|paths| paths.contains(path)));
-            (compute.with_fast_paths(common.collect()), None)
-        }
-        (_, Err(error)) | (Err(error), _) => (plain, Some(error)),
-    })
-}
 
 impl Engine {
     /// Collective. Runs the short check, since a wrong kernel would waste a run without a sign.

@@ -7,17 +7,6 @@ use super::{ModelSpec, Param, ParamRole};
 use crate::data::Pack;
 use crate::ops::Heads;
 
-/// The amount of a stage's work on one pack.
-#[derive(Default)]
-pub(crate) struct StageWork {
-    /// The number of rows that each of the stage's matrices multiplies.
-    pub rows: f64,
-    /// The mean number of rows of one expert.
-    pub rows_of_an_expert: f64,
-    /// The FLOPs of attention's forward pass.
-    pub attention: f64,
-}
-
 impl ModelSpec {
     /// Returns the FLOPs of a forward pass, and of a backward pass down to the stage `first_trained` if that is given.
     pub fn flops(&self, pack: &Pack, first_trained: Option<usize>) -> f64 {

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::flops::StageWork;
 use crate::data::{Pack, PackLayout};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
@@ -107,6 +106,17 @@ pub(crate) trait Stage {
     fn backward_reads_weights(&self) -> bool {
         true
     }
+}
+
+/// The amount of a stage's work on one pack.
+#[derive(Default)]
+pub(crate) struct StageWork {
+    /// The number of rows that each of the stage's matrices multiplies.
+    pub rows: f64,
+    /// The mean number of rows of one expert.
+    pub rows_of_an_expert: f64,
+    /// The FLOPs of attention's forward pass.
+    pub attention: f64,
 }
 
 /// The activation memory of one stage, in bytes.

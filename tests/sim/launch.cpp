@@ -37,11 +37,15 @@ const Kernel* running = nullptr;
 // A module is the part of a cubin before its section headers, which holds the names of its kernels.
 using Module = std::string;
 
-// A kernel that SIM_WRONG_KERNEL names leaves the first row of each matrix that it writes filled with zeros.
+// A kernel that SIM_WRONG_KERNEL names leaves zeros in the first half of each row of its first output.
 void spoil(const Kernel& kernel, const std::vector<Operand>& written) {
   const std::string name = kernel.name.substr(0, kernel.name.rfind('_'));
   if (name != settings().wrong_kernel || own_gpu() != settings().gpus - 1) return;
-  for (const Operand& operand : written) std::memset(operand.data, 0, operand.row_bytes);
+  const Operand& output = written.at(0);
+  const int64_t bytes = (output.row_bytes / output.element_bytes + 1) / 2 * output.element_bytes;
+  for (int64_t row = 0; row < output.rows; row++) {
+    std::memset(static_cast<char*>(output.data) + row * output.stride_bytes, 0, bytes);
+  }
 }
 
 void launch(const Kernel& kernel, Dim3 grid, unsigned threads, void** arguments) {

@@ -4,7 +4,8 @@ use super::config::{DecoderConfig, MoeConfig};
 use super::state::{DecoderState, scored_positions};
 use crate::data::Pack;
 use crate::error::Result;
-use crate::model::flops::{StageWork, attention_flops};
+use crate::model::flops::attention_flops;
+use crate::model::spec::StageWork;
 use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
 use crate::ops::{
     Activation, AttentionIndices, Compute, Graph, Heads, Linear, ParamId, Projected, RmsNorm,

@@ -10,8 +10,7 @@ use config::DecoderConfig;
 pub(super) use families::FAMILIES;
 use state::{DecoderState, scored_positions};
 
-use super::flops::StageWork;
-use super::spec::HEAD;
+use super::spec::{HEAD, StageWork};
 use super::{Classifier, Footprint, ModelSpec, ParamRole, Stage};
 use crate::data::{HeadOutput, Pack, PackLayout, Target};
 use crate::error::Result;

@@ -12,7 +12,7 @@ const VECTORS_IN_A_SUM: i64 = 16;
 
 impl CudaKernels {
     /// Returns partial sums of the squares of the flat `values`.
-    pub(in crate::ops) fn sums_of_squares(&self, values: &Tensor) -> Result<Tensor> {
+    pub(crate) fn sums_of_squares(&self, values: &Tensor) -> Result<Tensor> {
         let blocks = div_ceil(values.size1()?, VECTORS_IN_A_SUM * THREADS * VECTOR);
         let sums = self.empty(&[blocks], Kind::Float)?;
         let grid = Grid { blocks: [blocks, 1], threads: THREADS };
@@ -21,7 +21,7 @@ impl CudaKernels {
         Ok(sums)
     }
 
-    pub(in crate::ops) fn adamw(&self, piece: &AdamWTensors, adam: &AdamStep) -> Result<()> {
+    pub(crate) fn adamw(&self, piece: &AdamWTensors, adam: &AdamStep) -> Result<()> {
         let [first_correction, second_correction] = adam.betas.map(|beta| 1.0 - beta.powf(adam.step as f64));
         let tensors = [
             self.floats(&piece.weights)?,

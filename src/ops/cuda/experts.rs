@@ -10,10 +10,10 @@ use crate::torch::Grid;
 
 impl CudaKernels {
     /// Each of a token's choices needs a lane of one warp.
-    pub(in crate::ops) const MOST_CHOSEN_EXPERTS: i64 = WARP;
+    pub(crate) const MOST_CHOSEN_EXPERTS: i64 = WARP;
 
     /// Returns the softmax of the fp32 `logits`, each token's chosen experts, and their weights.
-    pub(in crate::ops) fn route(&self, logits: &Tensor, top_k: i64, normalizes: bool) -> Result<[Tensor; 3]> {
+    pub(crate) fn route(&self, logits: &Tensor, top_k: i64, normalizes: bool) -> Result<[Tensor; 3]> {
         let (tokens, count) = logits.size2()?;
         if top_k > count {
             bad_input!("a token cannot choose {top_k} of {count} experts");
@@ -34,7 +34,7 @@ impl CudaKernels {
     }
 
     /// Returns the gradient of the logits, given those of the probabilities and of the weights.
-    pub(in crate::ops) fn route_backward(
+    pub(crate) fn route_backward(
         &self,
         [probabilities, experts]: &[Tensor; 2],
         normalizes: bool,
@@ -57,7 +57,7 @@ impl CudaKernels {
     }
 
     /// Returns the sorted row of each choice, and the row after the last of each of `count` experts.
-    pub(in crate::ops) fn sort_by_expert(&self, experts: &Tensor, count: i64) -> Result<[Tensor; 2]> {
+    pub(crate) fn sort_by_expert(&self, experts: &Tensor, count: i64) -> Result<[Tensor; 2]> {
         let choices = experts.f_view([-1])?;
         let rows = self.empty(&choices.size(), Kind::Int)?;
         let ends = self.empty(&[count], Kind::Int)?;
@@ -68,7 +68,7 @@ impl CudaKernels {
     }
 
     /// Copies each token to its sorted rows, times its `weights` if those are given.
-    pub(in crate::ops) fn scatter_to_experts(
+    pub(crate) fn scatter_to_experts(
         &self,
         by_token: &Tensor,
         rows: &Tensor,
@@ -78,7 +78,7 @@ impl CudaKernels {
     }
 
     /// Sums each token's sorted rows, times its `weights` if those are given.
-    pub(in crate::ops) fn sum_over_experts(
+    pub(crate) fn sum_over_experts(
         &self,
         sorted: &Tensor,
         rows: &Tensor,
@@ -105,7 +105,7 @@ impl CudaKernels {
     }
 
     /// Returns the gradient of the weights of `sum_over_experts`.
-    pub(in crate::ops) fn expert_weight_gradients(
+    pub(crate) fn expert_weight_gradients(
         &self,
         sorted: &Tensor,
         rows: &Tensor,

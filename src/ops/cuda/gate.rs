@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::torch::Argument::Int;
 
 impl CudaKernels {
-    pub(in crate::ops) fn gate(&self, [gate, up]: &[Tensor; 2], function: i32) -> Result<Tensor> {
+    pub(crate) fn gate(&self, [gate, up]: &[Tensor; 2], function: i32) -> Result<Tensor> {
         let (rows, columns) = gate.size2()?;
         let output = self.empty(&[rows, columns], self.kind)?;
         let arguments =
@@ -18,7 +18,7 @@ impl CudaKernels {
     }
 
     /// Fills the gradients of the gate and of up.
-    pub(in crate::ops) fn gate_backward(
+    pub(crate) fn gate_backward(
         &self,
         [gate, up]: &[Tensor; 2],
         function: i32,

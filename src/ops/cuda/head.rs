@@ -9,7 +9,7 @@ use crate::torch::Argument::Int;
 use crate::torch::{Argument, Grid, upload};
 
 /// A pack's targets, sorted by the row of logits that predicts them. `kernels/head.cu` describes the two lists.
-pub(in crate::ops) struct SortedTargets {
+pub(crate) struct SortedTargets {
     starts: Tensor,
     targets: Tensor,
 }
@@ -32,7 +32,7 @@ impl SortedTargets {
 impl CudaKernels {
     /// Fills in the logits of the targets whose tokens lie in the chunk, and returns the three columns of
     /// `ChunkSummaries`.
-    pub(in crate::ops) fn summarize_logits(
+    pub(crate) fn summarize_logits(
         &self,
         logits: &Tensor,
         first_token: i64,
@@ -48,7 +48,7 @@ impl CudaKernels {
     }
 
     /// Overwrites the contiguous fp32 `logits` with their gradient, and returns a view of that in the activations' dtype.
-    pub(in crate::ops) fn logit_gradients(
+    pub(crate) fn logit_gradients(
         &self,
         logits: Tensor,
         first_token: i64,

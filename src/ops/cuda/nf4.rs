@@ -12,12 +12,7 @@ const VECTORS_OF_A_THREAD: i64 = 8;
 
 impl CudaKernels {
     /// Returns the first `elements` values that each row of the bytes in `blocks` encodes.
-    pub(in crate::ops) fn dequantize_nf4(
-        &self,
-        blocks: &Tensor,
-        elements: i64,
-        levels: [f32; 16],
-    ) -> Result<Tensor> {
+    pub(crate) fn dequantize_nf4(&self, blocks: &Tensor, elements: i64, levels: [f32; 16]) -> Result<Tensor> {
         let rows = blocks.size2()?.0;
         let output = self.empty(&[rows, elements], self.kind)?;
         let words = blocks.f_view_dtype(Kind::Int)?;

@@ -12,13 +12,13 @@ const ROWS_IN_A_BLOCK: i64 = 8;
 
 /// The terms whose sum is normalised: one in fp32, and one in the activations' dtype.
 #[derive(Clone, Copy)]
-pub(in crate::ops) struct NormInput<'tensor> {
+pub(crate) struct NormInput<'tensor> {
     pub stream: Option<&'tensor Tensor>,
     pub update: Option<&'tensor Tensor>,
 }
 
 /// A norm's weight and settings.
-pub(in crate::ops) struct NormWeight {
+pub(crate) struct NormWeight {
     pub weight: Tensor,
     /// The buffer that the weight's gradient is added to, if it is trained.
     pub gradient: Option<Tensor>,
@@ -36,14 +36,10 @@ impl<'tensor> NormInput<'tensor> {
 
 impl CudaKernels {
     /// A block has at most 1,024 threads, and holds a whole row.
-    pub(in crate::ops) const WIDEST_NORM: i64 = 1024 * VECTOR;
+    pub(crate) const WIDEST_NORM: i64 = 1024 * VECTOR;
 
     /// Returns the sum if there are two terms, and its normalised form.
-    pub(in crate::ops) fn rms_norm(
-        &self,
-        input: NormInput,
-        norm: &NormWeight,
-    ) -> Result<(Option<Tensor>, Tensor)> {
+    pub(crate) fn rms_norm(&self, input: NormInput, norm: &NormWeight) -> Result<(Option<Tensor>, Tensor)> {
         let rows = input.stream.or(input.update).map_or(Ok((0, 0)), Tensor::size2)?.0;
         let shape = [rows, norm.weight.size1()?];
         let sum = input.stream.and(input.update).map(|_| self.empty(&shape, Kind::Float)).transpose()?;
@@ -59,7 +55,7 @@ impl CudaKernels {
 
     /// Accumulates the weight's gradient. Returns the gradient of `input` plus `grad_sum` in the dtype of `input`, and
     /// then in the activations' dtype if an fp32 input `had_update`.
-    pub(in crate::ops) fn rms_norm_backward(
+    pub(crate) fn rms_norm_backward(
         &self,
         input: &Tensor,
         norm: &NormWeight,

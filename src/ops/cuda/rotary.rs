@@ -11,7 +11,7 @@ use crate::torch::{Argument, Grid};
 const HEADS_IN_A_GROUP: i64 = 16;
 
 /// The steps that are applied to each head, in this order. Any of them may be left out.
-pub(in crate::ops) struct HeadTransform<'call> {
+pub(crate) struct HeadTransform<'call> {
     pub head_width: i64,
     pub norm: Option<NormWeight>,
     /// The cosines and sines, each of shape `[tokens, rotated pairs]`.
@@ -31,9 +31,9 @@ impl HeadTransform<'_> {
 
 impl CudaKernels {
     /// A head must fit into one warp, of which one lane may be lost between the rotated part and the rest.
-    pub(in crate::ops) const WIDEST_HEAD: i64 = (WARP - 1) * 2 * VECTOR;
+    pub(crate) const WIDEST_HEAD: i64 = (WARP - 1) * 2 * VECTOR;
 
-    pub(in crate::ops) fn rotate_heads(&self, input: &Tensor, transform: &HeadTransform) -> Result<Tensor> {
+    pub(crate) fn rotate_heads(&self, input: &Tensor, transform: &HeadTransform) -> Result<Tensor> {
         let (tokens, columns) = input.size2()?;
         let rows = transform.copies.map_or(Ok(tokens), |[_, copies]| copies.size1())?;
         let output = self.empty(&[rows, columns], self.kind)?;
@@ -46,7 +46,7 @@ impl CudaKernels {
     }
 
     /// Fills `grad_input`, and accumulates the gradient of the norm's weight. Only a norm needs `input`.
-    pub(in crate::ops) fn rotate_heads_backward(
+    pub(crate) fn rotate_heads_backward(
         &self,
         input: Option<&Tensor>,
         transform: &HeadTransform,
