@@ -67,9 +67,9 @@ fn a_gpu_that_nvrtc_cannot_compile_for_trains_with_libtorch_and_fails_the_doctor
         &["warning: zrl's fused kernels are not available", "NVRTC"],
     );
     assert!(fast_paths(&project).is_empty());
-    let doctor = Running::new(project.command("doctor --model fixtures/aligned").env("SIM_SM", "99"))
-        .ends_with(1, &[]);
-    assert!(doctor.stdout.contains("FAILED compiling the fused kernels"));
+    let doctor = project.command("doctor --model fixtures/aligned").env("SIM_SM", "99").output().unwrap();
+    assert_eq!(doctor.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&doctor.stdout).contains("FAILED compiling the fused kernels"));
 }
 
 #[test]
@@ -117,15 +117,15 @@ fn the_logs_give_tokens_per_second_and_mfu_and_a_profile_waits_once_a_step() {
     let plain = waits(&project, line);
     let step = project.lines("run/metrics.jsonl").remove(0);
     let times_seconds = |name: &str| step[name].as_f64().unwrap() * step["seconds"].as_f64().unwrap();
-    assert_close(&[times_seconds("tokens_per_second")], &[(3.0 + 3.0) + (3.0 + 2.0)], 1e-9);
+    assert_close(&[times_seconds("tokens_per_second")], &[(4.0 + 3.0) + (4.0 + 2.0)], 1e-9);
 
-    // The pack has the prompt once, and neither end token. Four of its six tokens predict a target.
+    // The pack has the prompt once, and neither end token. Four of its seven tokens predict a target.
     let config = project.json("fixtures/tied/config.json");
     let size = |key: &str| config[key].as_f64().unwrap();
     let matrices =
         project.weights("fixtures/tied").into_iter().filter(|(name, _)| name.ends_with("proj.weight"));
-    let of_layers = 6.0 * matrices.map(|(_, matrix)| matrix.numel() as f64).sum::<f64>();
-    let keys_seen = f64::from(1 + 2 + 3 + 4 + 5 + 4);
+    let of_layers = 7.0 * matrices.map(|(_, matrix)| matrix.numel() as f64).sum::<f64>();
+    let keys_seen = f64::from(1 + 2 + 3 + 4 + 5 + 6 + 5);
     let attention =
         2.0 * keys_seen * size("num_hidden_layers") * size("num_attention_heads") * size("head_dim");
     let forward = 2.0 * (of_layers + attention + 4.0 * size("vocab_size") * size("hidden_size"));
