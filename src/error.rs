@@ -6,6 +6,8 @@ use std::path::Path;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
+use crate::activity::is_interrupted;
+
 /// An error, with a message for the user. The serialised form passes between the ranks of one job, and may change.
 #[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -22,6 +24,9 @@ pub enum Error {
     /// A rank could not allocate a tensor.
     #[error("{0}")]
     OutOfMemory(Box<OutOfMemory>),
+    /// A request to stop came while there was nothing to save, and ended the work.
+    #[error("stopped on request")]
+    Interrupted,
 }
 
 /// The details of a failed allocation. `Display` formats them as the message for the user.
@@ -80,10 +85,19 @@ pub(crate) trait AtPath<T> {
 
 impl<T, E: Display> AtPath<T> for Result<T, E> {
     fn reading(self, path: &Path) -> Result<T> {
-        self.map_err(|error| Error::Input(format!("cannot read {}: {error}", path.display())))
+        self.map_err(|error| {
+            unless_interrupted(Error::Input(format!("cannot read {}: {error}", path.display())))
+        })
     }
 
     fn writing(self, path: &Path) -> Result<T> {
-        self.map_err(|error| Error::Failure(format!("cannot write {}: {error}", path.display())))
+        self.map_err(|error| {
+            unless_interrupted(Error::Failure(format!("cannot write {}: {error}", path.display())))
+        })
     }
+}
+
+/// An interruption makes reads fail, which is no fault of their files.
+fn unless_interrupted(error: Error) -> Error {
+    if is_interrupted() { Error::Interrupted } else { error }
 }

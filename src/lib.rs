@@ -27,6 +27,7 @@
 //! or `LIBTORCH`, and needs libtorch's `lib` folder in its own rpath or in `LD_LIBRARY_PATH`.
 #![warn(missing_docs)]
 
+mod activity;
 mod api;
 mod checkpoint;
 #[doc(hidden)]

@@ -1,14 +1,16 @@
 //! Atomic writes. Content is written under a hidden name, synced and then renamed, so a crash leaves either the old
 //! version or the new one, and never a partial one.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
-use tempfile::{Builder, NamedTempFile, TempDir};
+use tempfile::{Builder, TempDir, TempPath};
 
+use super::WatchedFile;
+use crate::activity::on_file;
 use crate::error::{AtPath, Result};
 
 /// The prefix of the names of files and folders that are still being written, or are being deleted.
@@ -16,32 +18,32 @@ pub(crate) const STAGING_PREFIX: &str = ".zrl-partial-";
 
 /// A temporary file that becomes `target` when committed, and is removed otherwise.
 pub(crate) struct StagedFile {
-    file: NamedTempFile,
-    target: PathBuf,
+    file: WatchedFile,
+    temporary: TempPath,
 }
 
 impl StagedFile {
     pub fn new(target: &Path) -> Result<Self> {
         let parent = parent_of(target);
-        fs::create_dir_all(parent).writing(target)?;
         // A temporary file is private by default, but this one should get whatever the umask allows.
         let permissions = Permissions::from_mode(0o666);
-        let file = Builder::new()
-            .prefix(STAGING_PREFIX)
-            .permissions(permissions)
-            .tempfile_in(parent)
-            .writing(target)?;
-        Ok(Self { file, target: target.to_owned() })
+        let create = || {
+            fs::create_dir_all(parent)?;
+            Builder::new().prefix(STAGING_PREFIX).permissions(permissions).tempfile_in(parent)
+        };
+        let (file, temporary) = on_file(target, create).writing(target)?.into_parts();
+        Ok(Self { file: WatchedFile::new(file, target), temporary })
     }
 
-    pub fn file(&self) -> &File {
-        self.file.as_file()
+    pub fn file(&self) -> &WatchedFile {
+        &self.file
     }
 
     pub fn commit(self) -> Result<()> {
-        self.file().sync_all().writing(&self.target)?;
-        self.file.persist(&self.target).writing(&self.target)?;
-        sync(parent_of(&self.target))
+        let target = self.file.path();
+        self.file.sync().writing(target)?;
+        on_file(target, || self.temporary.persist(target)).writing(target)?;
+        sync(parent_of(target))
     }
 }
 
@@ -54,8 +56,10 @@ pub(crate) struct StagedDir {
 impl StagedDir {
     pub fn new(target: &Path) -> Result<Self> {
         let parent = parent_of(target);
-        fs::create_dir_all(parent).writing(target)?;
-        let dir = Builder::new().prefix(STAGING_PREFIX).tempdir_in(parent).writing(target)?;
+        let create = || {
+            fs::create_dir_all(parent).and_then(|()| Builder::new().prefix(STAGING_PREFIX).tempdir_in(parent))
+        };
+        let dir = on_file(target, create).writing(target)?;
         Ok(Self { dir, target: target.to_owned() })
     }
 
@@ -69,7 +73,7 @@ impl StagedDir {
             sync(&entry.writing(&self.target)?.path())?;
         }
         sync(self.path())?;
-        fs::rename(self.path(), &self.target).writing(&self.target)?;
+        on_file(&self.target, || fs::rename(self.path(), &self.target)).writing(&self.target)?;
         let _ = self.dir.keep();
         sync(parent_of(&self.target))
     }
@@ -91,18 +95,24 @@ pub(crate) fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
 
 /// Renames a folder away before deleting its files, so that a half-deleted folder never stands under its name.
 pub(crate) fn remove_atomically(folder: &Path) -> Result<()> {
-    let trash = Builder::new().prefix(STAGING_PREFIX).tempdir_in(parent_of(folder));
-    match trash {
-        Ok(trash) => fs::rename(folder, trash.path().join("removed")).and_then(|()| trash.close()),
+    let Ok(trash) = on_file(folder, || Builder::new().prefix(STAGING_PREFIX).tempdir_in(parent_of(folder)))
+    else {
         // A full disk has no room even for an empty folder.
-        Err(_) => fs::remove_dir_all(folder),
+        return on_file(folder, || fs::remove_dir_all(folder)).writing(folder);
+    };
+    let removed = trash.path().join("removed");
+    on_file(folder, || fs::rename(folder, &removed)).writing(folder)?;
+    // Deleting a large file takes a while, so each one counts as progress. A link to a folder is not followed.
+    let files = if removed.is_symlink() { None } else { fs::read_dir(&removed).ok() };
+    for file in files.into_iter().flatten().flatten() {
+        let _ = on_file(folder, || fs::remove_file(file.path()));
     }
-    .writing(folder)
+    on_file(folder, || trash.close()).writing(folder)
 }
 
 /// Flushes a file or folder to the disk.
-pub(crate) fn sync(path: &Path) -> Result<()> {
-    match File::open(path).and_then(|file| file.sync_all()) {
+fn sync(path: &Path) -> Result<()> {
+    match WatchedFile::open(path).and_then(|file| file.sync()) {
         // Some file systems cannot sync a folder.
         Err(error) if path.is_dir() && error.kind() == std::io::ErrorKind::InvalidInput => Ok(()),
         outcome => outcome.writing(path),

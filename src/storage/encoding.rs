@@ -19,7 +19,16 @@ pub(crate) fn guess_encoding(mut source: impl BufRead) -> io::Result<&'static En
     let mut invalid = 0;
     let mut sample = Vec::new();
     let mut line = Vec::new();
-    while source.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? > 0 {
+    loop {
+        // Whole lines of ASCII say nothing, and are skipped a buffer at a time.
+        let buffer = source.fill_buf()?;
+        if buffer.is_ascii() {
+            let lines = buffer.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+            source.consume(lines);
+        }
+        if source.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? == 0 {
+            break;
+        }
         let invalid_before = invalid;
         for chunk in line.utf8_chunks() {
             valid += chunk.valid().bytes().filter(|byte| !byte.is_ascii()).count();

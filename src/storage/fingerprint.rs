@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::Serialize;
 use xxhash_rust::xxh3::{Xxh3, xxh3_128};
 
-use super::{lock, read_json, write_json};
+use super::{USUAL_PATIENCE, WatchedFile, lock, read_json, write_json};
 use crate::error::{AtPath, Result};
 
 /// A smaller file is hashed every time, since that is cheap.
@@ -26,8 +26,8 @@ pub(crate) fn fingerprint(value: &impl Serialize) -> String {
 /// Returns the fingerprint of a file's content. A large file's fingerprint is cached in `cache_dir` until the file
 /// changes.
 pub(crate) fn fingerprint_file(path: &Path, cache_dir: &Path) -> Result<String> {
-    let file = File::open(path).reading(path)?;
-    let metadata = file.metadata().reading(path)?;
+    let file = WatchedFile::open(path).reading(path)?;
+    let metadata = file.call(File::metadata).reading(path)?;
     let age = metadata.modified().ok().and_then(|time| time.elapsed().ok());
     if metadata.len() < MIN_CACHED_BYTES || age.is_none_or(|age| age < MIN_CACHED_AGE) {
         return hash(file).reading(path);
@@ -41,21 +41,22 @@ pub(crate) fn fingerprint_file(path: &Path, cache_dir: &Path) -> Result<String> 
     ));
 
     let memo = cache_dir.join("fingerprints").join(state);
-    let _lock = lock(&memo.with_extension("lock"))?;
+    let _lock = lock(&memo.with_extension("lock"), &memo, USUAL_PATIENCE)?;
     if let Ok(remembered) = read_json(&memo) {
         return Ok(remembered);
     }
     let hashed = hash(file).reading(path)?;
-    write_json(&memo, &hashed)?;
+    // Without the memo the file is only hashed again.
+    let _ = write_json(&memo, &hashed);
     Ok(hashed)
 }
 
 /// Returns the same value as `fingerprint_file`, but always reads the file and never uses the cache.
 pub(crate) fn checksum(path: &Path) -> Result<String> {
-    File::open(path).and_then(hash).reading(path)
+    WatchedFile::open(path).and_then(hash).reading(path)
 }
 
-fn hash(mut file: File) -> io::Result<String> {
+fn hash(mut file: WatchedFile) -> io::Result<String> {
     let mut hasher = Xxh3::new();
     let mut buffer = vec![0; 1 << 20];
     loop {

@@ -4,12 +4,13 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use crate::activity::on_file;
 use crate::error::{AtPath, Result};
 
 /// Returns the sorted names of a folder's entries, or none if the folder does not exist. Any other failure is an
 /// error, so that it is never mistaken for an empty folder.
 pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
-    let entries = match fs::read_dir(folder) {
+    let entries = match on_file(folder, || fs::read_dir(folder)) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
             return Ok(Vec::new());
         }

@@ -1,19 +1,35 @@
 //! Reads small text and JSON files.
 
-use std::fs;
+use std::fs::File;
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 
-use super::guess_encoding;
+use super::file::not_regular;
+use super::{WatchedFile, guess_encoding, read_bytes};
 use crate::error::{AtPath, Result, bad_input};
 
 /// Returns the content of a small text file, such as a config or a template.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).reading(path)?;
-    refuse_lfs_pointer(path, &bytes)?;
+    decode(path, &read_bytes(path).reading(path)?)
+}
+
+/// Does what `read_text` does, but also takes a pipe such as `/dev/stdin`, if that has a writer.
+pub(crate) fn read_text_or_pipe(path: &Path) -> Result<String> {
+    let bytes = WatchedFile::open_anything(path, File::options().read(true))
+        .and_then(WatchedFile::read_small)
+        .reading(path)?;
+    if bytes.is_empty() && path.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()) {
+        return Err(not_regular()).reading(path);
+    }
+    decode(path, &bytes)
+}
+
+fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
+    refuse_lfs_pointer(path, bytes)?;
     // `decode` lets a byte order mark, as Windows editors write one, override the guess.
-    let (text, encoding, malformed) = guess_encoding(bytes.as_slice()).reading(path)?.decode(&bytes);
+    let (text, encoding, malformed) = guess_encoding(bytes).reading(path)?.decode(bytes);
     if malformed {
         bad_input!("{} has bytes that are not {} text: save it as UTF-8", path.display(), encoding.name());
     }
