@@ -7,7 +7,11 @@ use std::path::{Path, PathBuf};
 
 use super::names::{RepoKind, is_commit};
 use crate::error::{AtPath, Result};
-use crate::storage::{StagedFile, lock, read_json, user_cache_dir, write_json};
+use crate::storage::{StagedFile, lock, read_json, read_string, user_cache_dir, write_json};
+
+/// How long another process's download may stand still before this one goes on without its lock. Python's downloads write
+/// in bursts, and do not touch the lock's file.
+const DOWNLOAD_PATIENCE: std::time::Duration = std::time::Duration::from_secs(60);
 
 const LISTINGS: &str = ".zrl-listings";
 
@@ -48,7 +52,7 @@ impl RepoCache {
         if is_commit(revision) {
             return Some(revision.into());
         }
-        Some(fs::read_to_string(self.dir.join("refs").join(revision)).ok()?.trim().to_owned())
+        Some(read_string(&self.dir.join("refs").join(revision)).ok()?.trim().to_owned())
     }
 
     /// Records the commit that `revision` names. Failures are ignored, since a read-only shared cache is still of
@@ -86,12 +90,12 @@ impl RepoCache {
         etag: &str,
         download: impl FnOnce(&Path) -> Result<()>,
     ) -> Result<PathBuf> {
-        let _lock = lock(&self.locks.join(format!("{etag}.lock")))?;
         let blobs = self.dir.join("blobs");
+        let partial = blobs.join(format!("{etag}.incomplete"));
+        let _lock = lock(&self.locks.join(format!("{etag}.lock")), &partial, DOWNLOAD_PATIENCE)?;
         let blob = blobs.join(etag);
         if !blob.exists() {
             fs::create_dir_all(&blobs).writing(&blobs)?;
-            let partial = blobs.join(format!("{etag}.incomplete"));
             download(&partial)?;
             // Where locks do nothing, another process may have finished the same file and renamed it first.
             fs::rename(&partial, &blob)

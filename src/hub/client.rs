@@ -1,6 +1,5 @@
 //! The HTTP client that lists and requests a Hub repository's files.
 
-use std::fs;
 use std::io::BufReader;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,11 +14,13 @@ use ureq::{Agent, Body, RequestBuilder};
 use super::cache::{hf_home, path_from_env};
 use super::errors::{HubError, header};
 use super::names::{RepoKind, is_commit, is_safe_relative_path};
+use crate::activity::{Blocker, blocked_on};
 use crate::reporter::Reporter;
+use crate::storage::read_string;
 
 const MAX_REDIRECTS: usize = 10;
-/// A connection is renewed this often, so that one that has stalled cannot hang a download.
-const CONNECTION_LIFETIME: Duration = Duration::from_secs(300);
+/// A connection is renewed this often, so that one that has stalled is replaced before `train.timeout` ends the job.
+const CONNECTION_LIFETIME: Duration = Duration::from_secs(120);
 /// The statuses with which a server says that it is busy, and that the same request may succeed later.
 const BUSY: [u16; 5] = [429, 500, 502, 503, 504];
 const MAX_RETRIES: u32 = 4;
@@ -55,9 +56,8 @@ impl Client {
             return None;
         }
         let token_file = path_from_env("HF_TOKEN_PATH").unwrap_or_else(|| hf_home().join("token"));
-        let token = text("HF_TOKEN")
-            .or(text("HUGGING_FACE_HUB_TOKEN"))
-            .or_else(|| fs::read_to_string(token_file).ok());
+        let token =
+            text("HF_TOKEN").or(text("HUGGING_FACE_HUB_TOKEN")).or_else(|| read_string(&token_file).ok());
         let token = token.filter(|_| !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on));
 
         #[allow(deprecated, reason = "it lacks only post-quantum key exchange, and builds far faster")]
@@ -168,6 +168,12 @@ impl Client {
     }
 }
 
+/// Makes a call that may block on the network.
+pub(super) fn from_hub<T>(call: impl FnOnce() -> T) -> T {
+    let _blocked = blocked_on(Blocker::Resource("the Hub".into()));
+    call()
+}
+
 /// Makes a request, and makes it again after a pause for as long as the server says that it is busy.
 fn send(
     request: impl Fn() -> Result<Response<Body>, ureq::Error>,
@@ -175,7 +181,7 @@ fn send(
 ) -> Result<Response<Body>, HubError> {
     let mut retries = 0;
     loop {
-        let response = request().map_err(|error| HubError::Unreachable(error.to_string()))?;
+        let response = from_hub(&request).map_err(|error| HubError::Unreachable(error.to_string()))?;
         let status = response.status().as_u16();
         let wait = requested_wait(&response).unwrap_or(FIRST_BACKOFF * 2_u32.pow(retries));
         if !BUSY.contains(&status) || retries == MAX_RETRIES || wait > LONGEST_WAIT {
@@ -183,6 +189,7 @@ fn send(
         }
         report
             .note(&format!("the Hub is busy (status {status}); trying again in {:.1} s", wait.as_secs_f64()));
+        let _pausing = blocked_on(Blocker::Unwatched);
         std::thread::sleep(wait);
         retries += 1;
     }

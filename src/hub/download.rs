@@ -5,15 +5,16 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
-use super::client::{Client, RemoteFile};
+use super::client::{Client, RemoteFile, from_hub};
 use super::errors::HubError;
+use crate::activity;
 use crate::error::{AtPath, Error, Result};
 use crate::reporter::Reporter;
+use crate::storage::WatchedFile;
 
 const ATTEMPTS_WITHOUT_PROGRESS: usize = 3;
 const BUFFER_BYTES: usize = 1 << 20;
@@ -26,21 +27,20 @@ pub(super) fn download(
     report: &dyn Reporter,
 ) -> Result<()> {
     for _ in 0..2 {
-        let file = File::options()
-            .create(true)
-            .truncate(false)
-            .read(true)
-            .write(true)
-            .open(partial)
-            .writing(partial)?;
-        let length = file.metadata().reading(partial)?.len();
+        let mut file = WatchedFile::with_options(
+            partial,
+            File::options().create(true).truncate(false).read(true).write(true),
+        )
+        .writing(partial)?;
+        let length = file.size().reading(partial)?;
         // Bytes that are there already can be trusted only if the whole will be checked.
         let can_resume = hasher(remote, 0).is_some() && remote.size.is_some_and(|size| length < size);
         let mut transfer =
             Transfer { client, remote, file: &file, position: if can_resume { length } else { 0 }, report };
         transfer.complete(partial)?;
-        if matches_hash(&file, remote, transfer.position).reading(partial)? {
-            return file.sync_all().writing(partial);
+        let length = transfer.position;
+        if matches_hash(&mut file, remote, length).reading(partial)? {
+            return file.sync().writing(partial);
         }
         let _ = fs::remove_file(partial);
     }
@@ -53,7 +53,7 @@ pub(super) fn download(
 struct Transfer<'download> {
     client: &'download Client,
     remote: &'download RemoteFile,
-    file: &'download File,
+    file: &'download WatchedFile,
     /// The number of leading bytes that the file has.
     position: u64,
     report: &'download dyn Reporter,
@@ -68,7 +68,7 @@ impl Transfer<'_> {
         loop {
             let reason = match self.request_rest().writing(path)? {
                 Ok(()) if size.is_none_or(|size| size == self.position) => {
-                    return self.file.set_len(self.position).writing(path);
+                    return self.file.call(|file| file.set_len(self.position)).writing(path);
                 }
                 Ok(()) => "the file came with the wrong length".into(),
                 Err(HubError::Unreachable(reason)) => reason,
@@ -99,11 +99,14 @@ impl Transfer<'_> {
         let mut buffer = vec![0; BUFFER_BYTES];
         let task = format!("downloading {}", self.remote.name);
         loop {
-            let read = match body.read(&mut buffer) {
+            let read = match from_hub(|| body.read(&mut buffer)) {
                 Ok(0) => return Ok(Ok(())),
                 Ok(read) => read,
                 Err(error) => return Ok(Err(HubError::Unreachable(error.to_string()))),
             };
+            if activity::is_interrupted() {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
             self.file.write_all_at(&buffer[..read], self.position)?;
             self.position += read as u64;
             if let Some(size) = self.remote.size.filter(|size| size >> 20 > 8) {
@@ -129,7 +132,7 @@ fn hasher(remote: &RemoteFile, length: u64) -> Option<Context> {
 }
 
 /// Reads the file from its start, which is where its cursor still is.
-fn matches_hash(mut file: &File, remote: &RemoteFile, length: u64) -> io::Result<bool> {
+fn matches_hash(file: &mut WatchedFile, remote: &RemoteFile, length: u64) -> io::Result<bool> {
     let Some(mut hasher) = hasher(remote, length) else { return Ok(true) };
     let mut buffer = vec![0; BUFFER_BYTES];
     while let read @ 1.. = file.read(&mut buffer)? {
