@@ -1,43 +1,45 @@
-//! Detects a rank that has failed, died or frozen, and ends all other ranks with one message that names it.
+//! Detects a rank that has failed, died, frozen or got stuck, and ends all ranks with one message that names it.
 //!
 //! Collectives cannot do this: they notice a lost rank only when next called, and do not say which one it is. So each
-//! rank keeps a TCP connection to rank 0, served by background threads. It carries heartbeats and errors, and never
-//! a tensor.
+//! rank keeps a TCP connection to rank 0, served by background threads. It carries errors, and heartbeats with the
+//! rank's phase and its count of work, which rank 0 judges. A single rank judges itself.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::TcpStream;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{sleep, spawn};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::liveness::{Liveness, Verdict};
+use super::peers::{Peer, connect, connection_error};
 use super::retired_groups::RetiredGroups;
 use super::{RankInfo, World, launcher};
+use crate::activity::{self, Activity, Blocker, Status, Stopwatch, blocked_on};
 use crate::error::{Error, Result};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
 const POLL: Duration = Duration::from_millis(5);
-const WRITE_TIMEOUT: Duration = Duration::from_millis(500);
 /// How long a failing rank waits for another rank's error, which may name the real cause and end this process.
 const WAIT_FOR_OTHER_RANKS: Duration = Duration::from_secs(2);
 /// How long a rank waits for zrl's launcher to report a dead rank.
 const WAIT_FOR_LAUNCHER: Duration = Duration::from_millis(500);
 /// How long a message is given to reach the other ranks and be printed.
 const WAIT_FOR_DELIVERY: Duration = Duration::from_millis(100);
+/// How long a rank may take to report and to abort NCCL, since either can block too.
+const LONGEST_ENDING: Duration = Duration::from_secs(4);
 
 /// A message between rank 0 and another rank, sent as one line of JSON.
 #[derive(Serialize, Deserialize)]
 enum HeartbeatMessage {
-    Alive,
+    /// The sender is running, and its activities have these statuses.
+    Alive(Vec<Status>),
     /// The sender has finished its work, so its silence from now on is not a fault.
     Finished,
     /// The job has failed. `lost_rank` is the rank that died or froze, if that is the cause.
-    Failed {
-        error: Error,
-        lost_rank: Option<usize>,
-    },
+    Failed { error: Error, lost_rank: Option<usize> },
 }
 
 /// The functions with which the program reports a failed job and ends its process.
@@ -54,63 +56,116 @@ pub(crate) struct Heartbeat(Arc<HeartbeatState>);
 
 struct HeartbeatState {
     rank_info: RankInfo,
-    /// Rank 0 has a stream to every other rank, and every other rank has one stream, to rank 0.
-    streams: Vec<Mutex<TcpStream>>,
+    /// This is set once the ranks have found each other.
+    links: OnceLock<Links>,
+    liveness: Mutex<(Liveness, Stopwatch)>,
     /// The number of peers that have sent `HeartbeatMessage::Finished`.
     finished_peers: AtomicUsize,
     /// Whether some thread has begun to end the process.
     is_ending: AtomicBool,
-    retired: RetiredGroups,
     on_failure: FailureHandler,
 }
 
-/// A connection, with the rank at its other end.
-struct Peer {
-    rank: usize,
-    stream: TcpStream,
+struct Links {
+    /// Rank 0 has a stream to every other rank, and every other rank has one stream, to rank 0.
+    streams: Vec<Mutex<TcpStream>>,
+    retired: RetiredGroups,
 }
 
 impl Heartbeat {
-    /// Connects the ranks and starts the threads. A peer that is silent for `timeout` counts as frozen. Every rank
-    /// must call this. A single rank needs no heartbeat, and gets `None`.
-    pub fn start(world: &World, timeout: Duration, on_failure: FailureHandler) -> Result<Option<Self>> {
-        if world.size() == 1 {
-            return Ok(None);
-        }
-        let peers = connect(world, timeout)?;
-        let streams =
-            peers.iter().map(|peer| peer.stream.try_clone().map(Mutex::new)).collect::<io::Result<_>>();
+    /// Starts to watch this rank's `activity`, which must advance within each `timeout`.
+    pub fn start(
+        rank_info: RankInfo,
+        activity: Activity,
+        timeout: Duration,
+        on_failure: FailureHandler,
+    ) -> Self {
         let heartbeat = Self(Arc::new(HeartbeatState {
-            rank_info: world.rank_info.clone(),
-            streams: streams.map_err(connection_error)?,
+            rank_info,
+            links: OnceLock::new(),
+            liveness: Mutex::new((Liveness::new(timeout), Stopwatch::start())),
             finished_peers: AtomicUsize::new(0),
             is_ending: AtomicBool::new(false),
-            retired: world.retired_groups(),
             on_failure,
         }));
+        let own = heartbeat.clone();
+        spawn(move || own.beat(&activity));
+        heartbeat
+    }
 
+    /// Connects the ranks, so that rank 0 watches them all. Every rank must call this.
+    pub fn connect(&self, world: &World, timeout: Duration) -> Result<()> {
+        let peers = if world.size() > 1 { connect(world, timeout)? } else { Vec::new() };
+        let streams =
+            peers.iter().map(|peer| peer.stream.try_clone().map(Mutex::new)).collect::<io::Result<_>>();
+        let _ = self
+            .0
+            .links
+            .set(Links { streams: streams.map_err(connection_error)?, retired: world.retired_groups() });
         for peer in peers {
-            let watcher = heartbeat.clone();
-            spawn(move || watcher.watch_peer(peer, timeout));
+            self.hear(peer.rank, Vec::new());
+            let watcher = self.clone();
+            spawn(move || watcher.watch_peer(peer));
         }
-        let sender = heartbeat.clone();
-        spawn(move || {
-            loop {
-                sender.send(&HeartbeatMessage::Alive);
-                sleep(HEARTBEAT_INTERVAL);
+        Ok(())
+    }
+
+    /// Sends this rank's heartbeats, and ends the job once a rank is silent or stuck.
+    fn beat(&self, activity: &Activity) -> ! {
+        activity.enter();
+        let rank = self.0.rank_info.rank;
+        let mut store_was_slow = false;
+        loop {
+            // A rank judges itself until rank 0 can, which also sees whom the others wait for.
+            let is_judge = rank == 0 || self.streams().is_empty();
+            let (judged, sent) =
+                if is_judge { (activity.statuses(), Vec::new()) } else { (Vec::new(), activity.statuses()) };
+            self.send(&HeartbeatMessage::Alive(sent));
+            self.hear(rank, judged);
+
+            let (verdict, store_is_slow) = {
+                let (liveness, clock) = &mut *self.liveness();
+                let now = clock.elapsed();
+                (liveness.verdict(now), liveness.store_is_slow(now))
+            };
+            match verdict {
+                Some(Verdict::Silent { rank, message }) => self.end_job(&Error::Failure(message), Some(rank)),
+                Some(Verdict::Stuck(message)) => self.end_job(&Error::Failure(message), None),
+                None if store_is_slow && !store_was_slow => {
+                    let server = if self.0.rank_info.launcher_has_store { "the launcher" } else { "rank 0" };
+                    activity::notify(&format!(
+                        "waiting for {server}, which serves the ranks' store and may be suspended"
+                    ));
+                }
+                None => {}
             }
-        });
-        Ok(Some(heartbeat))
+            store_was_slow = store_is_slow;
+            sleep(HEARTBEAT_INTERVAL);
+        }
+    }
+
+    fn hear(&self, rank: usize, statuses: Vec<Status>) {
+        let (liveness, clock) = &mut *self.liveness();
+        liveness.hear(rank, statuses, clock.elapsed());
+    }
+
+    fn liveness(&self) -> MutexGuard<'_, (Liveness, Stopwatch)> {
+        self.0.liveness.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn streams(&self) -> &[Mutex<TcpStream>] {
+        self.0.links.get().map_or(&[], |links| &links.streams)
     }
 
     /// Reports that this rank has finished, and waits until all ranks have. No rank may exit earlier: rank 0 may be
     /// serving the store, and a launcher may kill every rank when one exits.
     pub fn leave(self) {
+        let _waiting = blocked_on(Blocker::Peers);
         let is_rank_zero = self.0.rank_info.rank == 0;
         if !is_rank_zero {
             self.send(&HeartbeatMessage::Finished);
         }
-        while self.0.finished_peers.load(Ordering::SeqCst) < self.0.streams.len() {
+        while self.0.finished_peers.load(Ordering::SeqCst) < self.streams().len() {
             sleep(POLL);
         }
         if is_rank_zero {
@@ -120,6 +175,10 @@ impl Heartbeat {
 
     /// Ends every rank because of this rank's error.
     pub fn fail(self, error: Error) -> ! {
+        let _ending = blocked_on(Blocker::Unwatched);
+        if self.streams().is_empty() {
+            self.end_job(&error, None)
+        }
         if matches!(error, Error::Link(_)) {
             // Lost contact is a symptom of another rank's failure, whose own error should arrive soon.
             sleep(WAIT_FOR_OTHER_RANKS);
@@ -135,50 +194,47 @@ impl Heartbeat {
         self.end_job(&error, None)
     }
 
-    /// Reads a peer's messages until it has finished. Ends the job if the peer fails, dies or falls silent.
-    fn watch_peer(&self, Peer { rank, stream }: Peer, timeout: Duration) {
-        let mut lines = BufReader::new(stream).lines();
-        let problem = loop {
-            let line = match lines.next() {
-                Some(Ok(line)) => line,
-                Some(Err(error)) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
-                    let waited = humantime::format_duration(timeout);
-                    break format!(
-                        "has been silent for {waited} (train.timeout): it is frozen, or the link to it is cut"
-                    );
-                }
-                Some(Err(_)) | None => break "has died".into(),
-            };
+    /// Reads a peer's messages. Ends the job if the peer fails, or dies before the job has finished.
+    fn watch_peer(&self, Peer { rank, stream }: Peer) {
+        for line in BufReader::new(stream).lines().map_while(io::Result::ok) {
             match serde_json::from_str(&line) {
-                Ok(HeartbeatMessage::Alive) => {}
+                Ok(HeartbeatMessage::Alive(statuses)) => self.hear(rank, statuses),
                 Ok(HeartbeatMessage::Finished) => {
+                    let (liveness, clock) = &mut *self.liveness();
+                    liveness.forget(rank, clock.elapsed());
                     self.0.finished_peers.fetch_add(1, Ordering::SeqCst);
                     return;
                 }
                 Ok(HeartbeatMessage::Failed { error, lost_rank }) => self.end_job(&error, lost_rank),
-                Err(_) => break "has died".into(),
+                Err(_) => break,
             }
-        };
+        }
 
         if launcher::started_this_process() {
             // The launcher knows which signal killed the rank, so its message is the better one.
             sleep(WAIT_FOR_LAUNCHER);
         }
-        self.end_job(&Error::Failure(format!("rank {rank} {problem}")), Some(rank));
+        self.end_job(&Error::Failure(format!("rank {rank} has died")), Some(rank));
     }
 
     /// Prints the error once on each machine, passes it on from rank 0 to the other ranks, and ends this process.
     fn end_job(&self, error: &Error, lost_rank: Option<usize>) -> ! {
-        let HeartbeatState { rank_info, is_ending, retired, on_failure, .. } = &*self.0;
+        let HeartbeatState { rank_info, is_ending, links, on_failure, .. } = &*self.0;
         // Only the first thread to get here reports. Any other sleeps until the process has exited.
         while is_ending.swap(true, Ordering::SeqCst) {
             sleep(WAIT_FOR_OTHER_RANKS);
         }
 
+        let (exit, reason) = (on_failure.exit, error.clone());
+        spawn(move || {
+            sleep(LONGEST_ENDING);
+            exit(&reason)
+        });
+
         // Each machine's first rank prints, or its second if the first is the one that was lost.
         let first_on_machine = rank_info.rank - rank_info.local_rank;
         let printing_local_rank = if lost_rank == Some(first_on_machine) { 1 } else { 0 };
-        if rank_info.local_rank == printing_local_rank {
+        if rank_info.local_rank == printing_local_rank || self.streams().is_empty() {
             (on_failure.print)(error);
         }
         if rank_info.rank == 0 {
@@ -186,15 +242,17 @@ impl Heartbeat {
         }
 
         // Exiting at once could reset the connections before the message is read, or get the printing rank killed.
-        sleep(WAIT_FOR_DELIVERY);
-        retired.abort();
+        if let Some(links) = links.get().filter(|links| !links.streams.is_empty()) {
+            sleep(WAIT_FOR_DELIVERY);
+            links.retired.abort();
+        }
         (on_failure.exit)(error)
     }
 
     /// Sends a message to all of this rank's peers.
     fn send(&self, message: &HeartbeatMessage) {
         let line = serde_json::to_string(message).unwrap_or_default() + "\n";
-        for mut stream in self.0.streams.iter().filter_map(|stream| stream.lock().ok()) {
+        for mut stream in self.streams().iter().filter_map(|stream| stream.lock().ok()) {
             // The thread that reads a broken connection reports it.
             let _ = stream.write_all(line.as_bytes());
         }
@@ -209,67 +267,4 @@ fn with_rank(error: &Error, rank: usize) -> Error {
         text = format!("on rank {rank}: {text}");
     }
     if matches!(error, Error::Input(_)) { Error::Input(text) } else { Error::Failure(text) }
-}
-
-/// Connects every other rank to a free port of rank 0, and returns this rank's peers.
-fn connect(world: &World, timeout: Duration) -> Result<Vec<Peer>> {
-    let (rank_zero_address, listening_address) = world.first_rank_addresses()?;
-    let mut listener = None;
-    let port = world.on_first_rank(|| {
-        let bound = TcpListener::bind((listening_address, 0)).map_err(connection_error)?;
-        Ok(listener.insert(bound).local_addr().map_err(connection_error)?.port())
-    })?;
-    let peers = match listener {
-        Some(listener) => accept_peers(&listener, world.size(), timeout),
-        None => connect_to_rank_zero((rank_zero_address, port).into(), world.rank(), timeout)
-            .map(|peer| vec![peer]),
-    };
-    peers.map_err(connection_error)
-}
-
-/// Opens a connection to rank 0, and sends this rank's number as its first four bytes.
-fn connect_to_rank_zero(address: SocketAddr, own_rank: usize, timeout: Duration) -> io::Result<Peer> {
-    let mut stream = TcpStream::connect_timeout(&address, timeout)?;
-    configure(&stream, timeout)?;
-    stream.write_all(&(own_rank as u32).to_le_bytes())?;
-    Ok(Peer { rank: 0, stream })
-}
-
-/// Accepts a connection from every other rank. A connection that does not begin with a valid rank is dropped.
-fn accept_peers(listener: &TcpListener, size: usize, timeout: Duration) -> io::Result<Vec<Peer>> {
-    listener.set_nonblocking(true)?;
-    let began = Instant::now();
-    let mut peers = Vec::new();
-    while peers.len() < size - 1 {
-        match listener.accept() {
-            Ok((stream, _)) => {
-                if let Ok(peer) = identify(stream, timeout)
-                    && (1..size).contains(&peer.rank)
-                {
-                    peers.push(peer);
-                }
-            }
-            Err(error) if began.elapsed() > timeout => return Err(error),
-            Err(_) => sleep(POLL),
-        }
-    }
-    Ok(peers)
-}
-
-/// Reads the rank with which a new connection begins.
-fn identify(mut stream: TcpStream, timeout: Duration) -> io::Result<Peer> {
-    configure(&stream, timeout)?;
-    let mut rank = [0; 4];
-    stream.read_exact(&mut rank)?;
-    Ok(Peer { rank: u32::from_le_bytes(rank) as usize, stream })
-}
-
-fn configure(stream: &TcpStream, timeout: Duration) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    stream.set_write_timeout(Some(WRITE_TIMEOUT))?;
-    stream.set_read_timeout(Some(timeout))
-}
-
-fn connection_error(error: io::Error) -> Error {
-    Error::Link(format!("cannot open a heartbeat connection between rank 0 and the other ranks: {error}"))
 }

@@ -14,11 +14,10 @@ use rustix::process::{Pid, Signal, getppid, kill_process, set_parent_process_dea
 
 use super::World;
 use super::session::has_joined;
+use crate::activity::Stopwatch;
 use crate::error::{Error, Result};
-use crate::torch::{Store, usable_cores};
+use crate::torch::{LAUNCHER_PID, Store, usable_cores};
 
-/// The environment variable in which the launcher gives its process id to the ranks.
-const LAUNCHER_PID: &str = "ZRL_LAUNCHER";
 const POLL: Duration = Duration::from_millis(10);
 /// How long the other ranks have to report and exit after one has failed, before they are killed.
 const GRACE_PERIOD: Duration = Duration::from_secs(3);
@@ -47,8 +46,12 @@ impl Drop for RankProcesses {
         for rank in &mut self.0 {
             let _ = rank.kill();
         }
-        for rank in &mut self.0 {
-            let _ = rank.wait();
+        // A process that is blocked in the kernel, as on a lost network drive, may never end.
+        let mut waited = Stopwatch::start();
+        while self.0.iter_mut().any(|rank| matches!(rank.try_wait(), Ok(None)))
+            && waited.elapsed() < GRACE_PERIOD
+        {
+            std::thread::sleep(POLL);
         }
     }
 }
@@ -114,6 +117,7 @@ impl Launcher {
     fn wait_for(&self, children: &mut [Child], store: &Store) -> Result<u8> {
         let mut has_forwarded_stop = false;
         let mut first_failure: Option<(u8, Instant)> = None;
+        let mut first_exit = None;
         loop {
             let exits: Vec<_> =
                 children.iter_mut().map(Child::try_wait).collect::<io::Result<_>>().map_err(launch_error)?;
@@ -138,6 +142,12 @@ impl Launcher {
             match first_failure {
                 Some((status, since)) if all_exited || since.elapsed() > GRACE_PERIOD => return Ok(status),
                 None if all_exited => return Ok(statuses[0]),
+                // No rank exits before all have finished, so one that lingers has been frozen since.
+                None if !statuses.is_empty()
+                    && first_exit.get_or_insert_with(Stopwatch::start).elapsed() > self.timeout =>
+                {
+                    return Ok(statuses[0]);
+                }
                 _ => std::thread::sleep(POLL),
             }
 

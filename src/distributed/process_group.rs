@@ -5,6 +5,7 @@ use std::cell::Cell;
 use tch::{Device, Tensor};
 
 use super::retired_groups::RetiredGroups;
+use crate::activity::{self, Blocker, blocked_on};
 use crate::error::Result;
 use crate::torch::{Backend, BackendOptions, Store, Work, upload};
 
@@ -84,7 +85,10 @@ impl ProcessGroup {
         if values.numel() == 0 {
             return Ok(Vec::new());
         }
-        Ok(Vec::try_from(self.all_reduce(values)?.wait()?)?)
+        let sums = self.all_reduce(values)?.wait()?;
+        // On a GPU it is the download that waits for the other ranks.
+        let _waiting = self.backend.as_ref().map(|_| blocked_on(Blocker::Peers));
+        Ok(Vec::try_from(sums)?)
     }
 
     /// Returns, for each flag, whether any rank has set it.
@@ -111,6 +115,8 @@ impl ProcessGroup {
     ) -> Result<Collective<'group>> {
         // The count goes up first, so that a collective that fails to start stays unfinished too.
         self.unfinished.set(self.unfinished.get() + 1);
+        // NCCL connects the ranks in its first collective.
+        let _waiting = blocked_on(Blocker::Peers);
         let work = launch(&result)?;
         Ok(Collective { group: self, work: Some(work), result, _source: Some(source.shallow_clone()) })
     }
@@ -120,7 +126,9 @@ impl Collective<'_> {
     /// Waits for the collective, and returns its result.
     pub fn wait(self) -> Result<Tensor> {
         if let Some(work) = &self.work {
+            let _waiting = blocked_on(Blocker::Peers);
             work.wait()?;
+            activity::advance();
             self.group.unfinished.set(self.group.unfinished.get() - 1);
         }
         Ok(self.result.shallow_clone())

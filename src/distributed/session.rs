@@ -8,12 +8,14 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::{Duration, Instant};
 
 use super::RankInfo;
-use super::rendezvous::{POLL, did_not_arrive};
+use super::exchange::{POLL, did_not_arrive};
+use crate::activity::{Blocker, Stopwatch, blocked_on};
 use crate::error::Result;
 use crate::torch::Store;
 
 /// Runs the handshake, and returns the session's name. Every rank must call this.
 pub(super) fn open_session(store: &Store, rank_info: &RankInfo, timeout: Duration) -> Result<String> {
+    let _waiting = blocked_on(Blocker::Unwatched);
     let nonce = format!("{:016x}", RandomState::new().hash_one(Instant::now()));
     store.set(&hello_key(rank_info.rank), &nonce)?;
     if rank_info.rank == 0 {
@@ -31,9 +33,9 @@ pub(super) fn has_joined(store: &Store, rank: usize) -> bool {
 
 /// Runs rank 0's side: replies to the other ranks' nonces until each of them has confirmed `session`.
 fn offer_session(store: &Store, session: &str, size: usize, timeout: Duration) -> Result<()> {
-    let began = Instant::now();
+    let mut waited = Stopwatch::start();
     let mut missing: Vec<usize> = (1..size).collect();
-    while began.elapsed() < timeout {
+    while waited.elapsed() < timeout {
         for rank in std::mem::take(&mut missing) {
             if store.get(&confirmation_key(session, rank))?.is_some() {
                 continue;
@@ -53,8 +55,8 @@ fn offer_session(store: &Store, session: &str, size: usize, timeout: Duration) -
 
 /// Runs another rank's side: waits for the reply to `nonce`, and confirms the session that the reply names.
 fn accept_session(store: &Store, nonce: &str, rank: usize, timeout: Duration) -> Result<String> {
-    let began = Instant::now();
-    while began.elapsed() < timeout {
+    let mut waited = Stopwatch::start();
+    while waited.elapsed() < timeout {
         if let Some(session) = store.get(&reply_key(nonce))? {
             store.set(&confirmation_key(&session, rank), "")?;
             return Ok(session);
