@@ -4,19 +4,17 @@
 //! drive or a download takes, so every wait for work on the host goes through the store.
 
 use std::cell::Cell;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::exchange::{Exchange, poll};
 use super::retired_groups::RetiredGroups;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::torch::Store;
 
-/// The longest pause between two polls of the store. Pauses start at `FIRST_POLL` and double, since most waits are
-/// short.
-pub(super) const POLL: Duration = Duration::from_millis(10);
-const FIRST_POLL: Duration = Duration::from_micros(100);
 /// How long a rank that drops its world waits for the others, before it assumes that it has failed alone.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -24,7 +22,7 @@ const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(super) struct Rendezvous {
     /// A job with a single rank needs no store.
-    pub store: Option<Store>,
+    pub store: Option<Arc<Store>>,
     pub retired: RetiredGroups,
     rank: usize,
     size: usize,
@@ -33,8 +31,9 @@ pub(super) struct Rendezvous {
     session: String,
     /// The number of barriers and groups so far. Each is named by its number, so that none finds another's keys.
     names_used: Cell<usize>,
-    /// The key of this rank's message at the last barrier.
-    last_key: Cell<Option<String>>,
+    /// The names of the latest exchanges, whose replies are still in the store.
+    last_exchange: Cell<Option<String>>,
+    last_background_exchange: Cell<Option<String>>,
     calls_to_wait_for_first_rank: Cell<u64>,
 }
 
@@ -48,13 +47,14 @@ struct Counters {
 impl Rendezvous {
     pub fn new(store: Store, rank: usize, size: usize, session: String) -> Self {
         Self {
-            store: Some(store),
+            store: Some(Arc::new(store)),
             retired: RetiredGroups::default(),
             rank,
             size,
             session,
             names_used: Cell::new(0),
-            last_key: Cell::new(None),
+            last_exchange: Cell::new(None),
+            last_background_exchange: Cell::new(None),
             calls_to_wait_for_first_rank: Cell::new(0),
         }
     }
@@ -65,7 +65,7 @@ impl Rendezvous {
         value: &T,
         timeout: Option<Duration>,
     ) -> Result<Vec<T>> {
-        self.all_gather_at(&self.next_name(), value, timeout)
+        self.exchange(self.next_name(), &self.last_exchange, timeout).all_gather(value)
     }
 
     /// All-gathers `value` after work that may have left the ranks at different barriers, and moves every rank's
@@ -80,7 +80,9 @@ impl Rendezvous {
             names_used: self.names_used.get(),
             calls_to_wait_for_first_rank: self.calls_to_wait_for_first_rank.get(),
         };
-        let messages = self.all_gather_at(&format!("zrl/{}/{name}", self.session), &(own, value), timeout)?;
+        let messages = self
+            .exchange(format!("zrl/{}/{name}", self.session), &self.last_exchange, timeout)
+            .all_gather(&(own, value))?;
 
         let mut values = Vec::new();
         for (counters, value) in messages {
@@ -100,11 +102,13 @@ impl Rendezvous {
         if self.rank == 0 {
             return store.set(&key, &calls.to_string());
         }
-        let mut pause = FIRST_POLL;
-        while store.get(&key)?.and_then(|text| text.parse().ok()).unwrap_or(0) < calls {
-            back_off(&mut pause);
-        }
-        Ok(())
+        poll(|| {
+            Ok(store
+                .get(&key)?
+                .and_then(|text| text.parse::<u64>().ok())
+                .filter(|&done| done >= calls)
+                .map(drop))
+        })
     }
 
     /// Shuts the retired NCCL communicators down together with the other ranks, or aborts them if some rank does not
@@ -124,52 +128,14 @@ impl Rendezvous {
         format!("zrl/{}/{}", self.session, self.names_used.replace(self.names_used.get() + 1))
     }
 
-    fn all_gather_at<T: Serialize + DeserializeOwned>(
-        &self,
-        barrier: &str,
-        value: &T,
-        timeout: Option<Duration>,
-    ) -> Result<Vec<T>> {
-        let invalid_message = |error| Error::Failure(format!("a message between ranks is garbled: {error}"));
-        let own = serde_json::to_string(value).map_err(invalid_message)?;
-        let messages = match &self.store {
-            Some(store) => self.exchange(store, barrier, &own, timeout)?,
-            None => vec![own],
-        };
-        messages.iter().map(|message| serde_json::from_str(message).map_err(invalid_message)).collect()
+    /// Returns an exchange for another thread to carry out. It must have ended before this is called again.
+    pub fn background_exchange(&self) -> Exchange {
+        self.exchange(self.next_name(), &self.last_background_exchange, None)
     }
 
-    /// Posts this rank's message under `barrier`, and polls until it has read the message of every rank.
-    fn exchange(
-        &self,
-        store: &Store,
-        barrier: &str,
-        own: &str,
-        timeout: Option<Duration>,
-    ) -> Result<Vec<String>> {
-        let key_of = |rank: usize| format!("{barrier}/{rank}");
-        store.set(&key_of(self.rank), own)?;
-
-        let began = Instant::now();
-        let mut pause = FIRST_POLL;
-        let mut messages = Vec::new();
-        while messages.len() < self.size {
-            match (store.get(&key_of(messages.len()))?, timeout) {
-                (Some(message), _) => messages.push(message),
-                (None, Some(timeout)) if began.elapsed() > timeout => {
-                    let missing =
-                        (0..self.size).filter(|&rank| !matches!(store.get(&key_of(rank)), Ok(Some(_))));
-                    return Err(did_not_arrive(missing, timeout));
-                }
-                (None, _) => back_off(&mut pause),
-            }
-        }
-
-        // Every rank has reached this barrier, so none still reads the keys of the previous one.
-        if let Some(key) = self.last_key.replace(Some(key_of(self.rank))) {
-            store.remove(&key)?;
-        }
-        Ok(messages)
+    fn exchange(&self, name: String, last: &Cell<Option<String>>, timeout: Option<Duration>) -> Exchange {
+        let earlier = last.replace(Some(name.clone()));
+        Exchange { store: self.store.clone(), rank: self.rank, size: self.size, name, earlier, timeout }
     }
 }
 
@@ -177,15 +143,4 @@ impl Drop for Rendezvous {
     fn drop(&mut self) {
         self.close(SHUTDOWN_TIMEOUT);
     }
-}
-
-/// Sleeps for `pause`, and doubles it for the next time, up to `POLL`.
-fn back_off(pause: &mut Duration) {
-    std::thread::sleep(*pause);
-    *pause = POLL.min(*pause * 2);
-}
-
-pub(super) fn did_not_arrive(ranks: impl IntoIterator<Item = usize>, timeout: Duration) -> Error {
-    let ranks: Vec<_> = ranks.into_iter().map(|rank| format!("rank {rank}")).collect();
-    Error::Link(format!("{} did not arrive within {}", ranks.join(", "), humantime::format_duration(timeout)))
 }

@@ -1,6 +1,7 @@
 //! `World`: the ranks of a job, and the host-side operations that they run together.
 
 use std::cell::Cell;
+use std::fmt::{self, Display};
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::Duration;
@@ -13,10 +14,13 @@ use super::network::{address_towards, listen, listening_address, resolve_master,
 use super::rendezvous::Rendezvous;
 use super::retired_groups::RetiredGroups;
 use super::session::open_session;
-use super::{ProcessGroup, RankInfo};
+use super::{Exchange, ProcessGroup, RankInfo};
+use crate::activity::{self, Blocker, blocked_on};
 use crate::error::{Error, Result};
 use crate::torch::{BackendOptions, Store, catch_out_of_memory};
 
+/// c10d counts milliseconds in 32 bits in places, which holds 24 days.
+const NEVER: Duration = Duration::from_secs(20 * 24 * 3600);
 const READY_KEY: &str = "zrl/ready";
 
 /// The processes that train together. Any number of engines may be made from it, one after another or side by
@@ -27,14 +31,23 @@ pub struct World {
     /// The address at which the other ranks can reach this one, if that is known.
     address: Option<IpAddr>,
     timeout: Duration,
+    /// The time after which a collective or a call to the store fails.
+    call_timeout: Duration,
     phase: Rc<Cell<Phase>>,
 }
 
-/// The work that this rank is doing, which an out-of-memory error names.
+/// The work that this rank is doing, which the heartbeat and an out-of-memory error name.
 #[derive(Clone, Copy, Default)]
 struct Phase {
     activity: Option<&'static str>,
     step: Option<u64>,
+}
+
+impl Display for Phase {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(self.activity.unwrap_or("the start"))?;
+        self.step.map_or(Ok(()), |step| write!(out, " of step {step}"))
+    }
 }
 
 impl World {
@@ -45,6 +58,7 @@ impl World {
             rendezvous: Rc::default(),
             address: None,
             timeout: Duration::MAX,
+            call_timeout: Duration::MAX,
             phase: Rc::default(),
         }
     }
@@ -65,7 +79,7 @@ impl World {
     /// On GPUs, the ranks shut NCCL down together when the world and its engines have been dropped. A rank that gets
     /// there alone waits five seconds for the others, and then aborts its communicators.
     pub fn from_env(timeout: Duration) -> Result<Self> {
-        Self::join(RankInfo::from_env()?.unwrap_or_else(RankInfo::alone), timeout)
+        Self::join(RankInfo::from_env()?.unwrap_or_else(RankInfo::alone), timeout, timeout.saturating_mul(2))
     }
 
     /// Returns this process's rank, counted from 0.
@@ -78,26 +92,33 @@ impl World {
         self.rank_info.size
     }
 
+    /// Joins the ranks of a job whose heartbeat watches them. Calls then need no timeout of their own, which would end a
+    /// job that is only slow, or that has been suspended.
+    pub(crate) fn watched(rank_info: RankInfo, timeout: Duration) -> Result<Self> {
+        Self::join(rank_info, timeout, NEVER)
+    }
+
     /// Connects to the store, which rank 0 serves unless the launcher does, and waits for all ranks.
-    pub(crate) fn join(rank_info: RankInfo, timeout: Duration) -> Result<Self> {
+    fn join(rank_info: RankInfo, timeout: Duration, call_timeout: Duration) -> Result<Self> {
         if rank_info.size == 1 && !rank_info.launcher_has_store {
             return Ok(Self::alone());
         }
-        let master = resolve_master(&rank_info)?;
+        let master = resolve_master(&rank_info, timeout)?;
         let store = if rank_info.rank == 0 && !rank_info.launcher_has_store {
-            Store::serve(listen(&rank_info, master)?, timeout)?
+            Store::serve(listen(&rank_info, master)?, call_timeout)?
         } else {
             wait_for_server(master, timeout)?;
-            Store::connect(&master.ip().to_string(), rank_info.port, timeout)?
+            Store::connect(&master.ip().to_string(), rank_info.port, call_timeout)?
         };
 
         let address = address_towards(master).filter(|ip| !ip.is_loopback() || rank_info.is_single_machine());
         let session = open_session(&store, &rank_info, timeout)?;
         let rendezvous = Rc::new(Rendezvous::new(store, rank_info.rank, rank_info.size, session));
-        let mut world = Self { rank_info, rendezvous, address, timeout, phase: Rc::default() };
+        let mut world = Self { rank_info, rendezvous, address, timeout, call_timeout, phase: Rc::default() };
 
         // On rank 0's machine, the host's name may resolve to loopback. The ranks there learn their real address
         // from the ranks that reached it from other machines.
+        let _joining = blocked_on(Blocker::Unwatched);
         let master_addresses = world.rendezvous.all_gather(&master.ip(), Some(timeout))?;
         if world.address.is_none() && master.ip().is_loopback() {
             world.address = master_addresses.into_iter().find(|ip| !ip.is_loopback());
@@ -127,32 +148,38 @@ impl World {
         self.rendezvous.wait_for_first_rank()
     }
 
-    /// Records what this rank does from now on, such as "the backward pass", for out-of-memory errors.
+    /// Records what this rank does from now on, such as "the backward pass".
     pub(crate) fn enter(&self, activity: &'static str) {
-        self.phase.set(Phase { activity: Some(activity), ..self.phase.get() });
+        self.set_phase(Phase { activity: Some(activity), ..self.phase.get() });
     }
 
-    /// Records the current training step, or that there is none, for out-of-memory errors.
+    /// Records the current training step, or that there is none.
     pub(crate) fn set_step(&self, step: Option<u64>) {
-        self.phase.set(Phase { step, ..self.phase.get() });
+        self.set_phase(Phase { step, ..self.phase.get() });
+    }
+
+    fn set_phase(&self, phase: Phase) {
+        self.phase.set(phase);
+        activity::set_phase(phase.to_string());
+    }
+
+    /// Returns an exchange for a thread in the background. Every rank must call this.
+    pub(crate) fn background_exchange(&self) -> Exchange {
+        self.rendezvous.background_exchange()
     }
 
     /// Runs a command's work. If memory runs out in it, the result is an error that names the rank and the phase.
     pub(crate) fn run_task<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let before = self.phase.take();
         let outcome = catch_out_of_memory(work).map_err(|error| self.with_rank_and_phase(error));
-        self.phase.set(before);
+        self.set_phase(before);
         outcome
     }
 
     /// Adds this rank and its phase to a failed allocation that does not name a rank yet.
     fn with_rank_and_phase(&self, mut error: Error) -> Error {
         if let Error::OutOfMemory(details) = &mut error {
-            let Phase { activity, step } = self.phase.get();
-            let step_suffix = step.map(|step| format!(" of step {step}")).unwrap_or_default();
-            details
-                .place
-                .get_or_insert((self.rank(), format!("{}{step_suffix}", activity.unwrap_or("the start"))));
+            details.place.get_or_insert((self.rank(), self.phase.get().to_string()));
         }
         error
     }
@@ -197,7 +224,7 @@ impl World {
 
     /// Returns the address at which rank 0 can be reached, and the address on which it should listen.
     pub(super) fn first_rank_addresses(&self) -> Result<(IpAddr, IpAddr)> {
-        let master = resolve_master(&self.rank_info)?;
+        let master = resolve_master(&self.rank_info, self.timeout)?;
         Ok((master.ip(), listening_address(&self.rank_info, master)))
     }
 
@@ -209,7 +236,7 @@ impl World {
 
         // All ranks are here together, so they can shut down the NCCL communicators of engines that were dropped.
         let retired = &self.rendezvous.retired;
-        let idle_by_rank = self.rendezvous.all_gather(&retired.idle_names(), Some(self.timeout))?;
+        let idle_by_rank = self.rendezvous.all_gather(&retired.idle_names(), Some(self.call_timeout))?;
         retired.shut_down(&idle_by_rank);
 
         let user_chose_interface = std::env::var_os("GLOO_SOCKET_IFNAME").is_some();
@@ -220,8 +247,9 @@ impl World {
             size: self.size(),
             device,
             address,
-            timeout: self.timeout.saturating_mul(2),
+            timeout: self.call_timeout,
         };
+        let _waiting = blocked_on(Blocker::Peers);
         ProcessGroup::connect(store, options, retired)
     }
 

@@ -6,10 +6,16 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 use super::ffi::{self, Handle, c_string};
+use crate::activity::{Blocker, blocked_on};
 use crate::error::{Error, Result};
 
 /// A connection to the store. In one process of a job, this also runs the store's server.
 pub(crate) struct Store(pub(super) Handle);
+
+// SAFETY: c10d's `TCPStore` takes a mutex in every call, and has no state that belongs to one thread.
+unsafe impl Send for Store {}
+// SAFETY: the same mutex makes calls from several threads take turns.
+unsafe impl Sync for Store {}
 
 impl Store {
     /// Starts the store's server on `listener`. Left to bind its own socket, c10d would listen on every interface.
@@ -27,6 +33,7 @@ impl Store {
     /// Opens the store as its server if `listener` is a file descriptor, and as a client if it is negative.
     fn open(host: &str, port: u16, listener: i32, timeout: Duration) -> Result<Self> {
         ffi::zrl_quieten_logs();
+        let _blocked = blocked_on(Blocker::Store);
         let c_host = c_string(host);
         let timeout_ms = timeout.as_millis() as i64;
         let mut handle = null_mut();
@@ -39,6 +46,7 @@ impl Store {
     }
 
     pub fn set(&self, key: &str, value: &str) -> Result<()> {
+        let _blocked = blocked_on(Blocker::Store);
         let key = c_string(key);
         let value = c_string(value);
         // SAFETY: the handle is live, and both strings outlive the call.
@@ -46,6 +54,7 @@ impl Store {
     }
 
     pub fn remove(&self, key: &str) -> Result<()> {
+        let _blocked = blocked_on(Blocker::Store);
         let key = c_string(key);
         // SAFETY: the handle is live, and `key` outlives the call.
         unsafe { ffi::check(ffi::zrl_store_remove(self.0, key.as_ptr())) }.map_err(lost_store)
@@ -53,6 +62,7 @@ impl Store {
 
     /// Returns the key's value, or `None` if it is not set yet. Unlike c10d's `get`, this does not wait.
     pub fn get(&self, key: &str) -> Result<Option<String>> {
+        let _blocked = blocked_on(Blocker::Store);
         let key = c_string(key);
         let mut value = null_mut();
         // SAFETY: the handle is live, `key` outlives the call, and `value` is null or ours to free.
