@@ -4,16 +4,37 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, T
 use std::time::{Duration, Instant};
 
 use super::RankInfo;
+use crate::activity::{self, Blocker, Stopwatch, blocked_on};
 use crate::error::{Error, Result};
 
 const CONNECT_INTERVAL: Duration = Duration::from_millis(50);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const LOOKUP_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Resolves `MASTER_ADDR` and `MASTER_PORT`, and prefers IPv4.
-pub(super) fn resolve_master(rank_info: &RankInfo) -> Result<SocketAddr> {
-    let found = (rank_info.host.as_str(), rank_info.port).to_socket_addrs().into_iter().flatten();
-    found.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| {
-        Error::Input(format!("cannot find the address of {}, which is rank 0's host", rank_info.host))
-    })
+/// Resolves `MASTER_ADDR` and `MASTER_PORT`, and prefers IPv4. It keeps trying for `timeout`, since the name of a
+/// Kubernetes pod resolves only once that pod is up.
+pub(super) fn resolve_master(rank_info: &RankInfo, timeout: Duration) -> Result<SocketAddr> {
+    let _waiting = blocked_on(Blocker::Unwatched);
+    let host = rank_info.host.as_str();
+    // One lookup can take seconds, which a `Stopwatch` would take for a suspension.
+    let began = Instant::now();
+    for attempt in 0.. {
+        let found = (host, rank_info.port).to_socket_addrs().into_iter().flatten();
+        if let Some(address) = found.min_by_key(SocketAddr::is_ipv6) {
+            return Ok(address);
+        }
+        if began.elapsed() > timeout {
+            break;
+        }
+        if attempt == 0 && rank_info.local_rank == 0 {
+            activity::notify(&format!("waiting for the name {host}, which is rank 0's host, to resolve"));
+        }
+        std::thread::sleep(LOOKUP_INTERVAL);
+    }
+    let waited = humantime::format_duration(timeout);
+    Err(Error::Input(format!(
+        "cannot find the address of {host}, which is rank 0's host, within {waited} (train.timeout)"
+    )))
 }
 
 /// Returns the address on which rank 0 listens. In a job on several machines that is every interface, because the
@@ -32,9 +53,10 @@ pub(super) fn listen(rank_info: &RankInfo, master: SocketAddr) -> Result<TcpList
 /// Waits until the store's server accepts connections. c10d would retry as well, but slowly, and without saying
 /// which rank is missing.
 pub(super) fn wait_for_server(master: SocketAddr, timeout: Duration) -> Result<()> {
-    let began = Instant::now();
-    while let Err(error) = TcpStream::connect_timeout(&master, timeout) {
-        if began.elapsed() > timeout {
+    let _waiting = blocked_on(Blocker::Unwatched);
+    let mut waited = Stopwatch::start();
+    while let Err(error) = TcpStream::connect_timeout(&master, CONNECT_TIMEOUT) {
+        if waited.elapsed() > timeout {
             let waited = humantime::format_duration(timeout);
             return Err(Error::Link(format!("rank 0 did not arrive at {master} within {waited}: {error}")));
         }

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, Result, bad_input};
+use crate::storage::read_string;
 
 /// The range of ports that are derived from a job's id. It lies below the kernel's ephemeral ports.
 const DERIVED_PORTS: std::ops::Range<u64> = 20_000..30_000;
@@ -105,26 +106,48 @@ impl Environment<'_> {
                 local_rank: self.number("MPI_LOCALRANKID")?,
                 local_size: self.number("MPI_LOCALNRANKS")?,
             }
-        } else if self.is_srun_task() {
+        } else if self.is_srun_task() && !self.has("PALS_RANKID") {
             self.srun_position()?
+        } else if self.has("PALS_RANKID") || self.has("PMI_LOCAL_RANK") {
+            self.pals_position()?
         } else {
             return Ok(None);
         };
         Ok(Some(position))
     }
 
-    /// Reads torchrun's variables. If the local ones are missing, ranks with a loopback `MASTER_ADDR` are assumed to
-    /// share one machine, and other ranks to have a machine each.
     fn torchrun_position(&self) -> Result<Position> {
         let rank = self.number("RANK")?;
         let size = self.number("WORLD_SIZE")?;
+        Ok(self.with_local_position(rank, size, self.number("LOCAL_RANK"), self.number("LOCAL_WORLD_SIZE")))
+    }
+
+    /// Reads the variables of Cray's mpiexec, which sets those of PMI, those of PALS, or both.
+    fn pals_position(&self) -> Result<Position> {
+        let either = |first, second| self.number(first).or_else(|error| self.number(second).or(Err(error)));
+        let Ok(size) = either("PMI_SIZE", "WORLD_SIZE") else {
+            bad_input!("mpiexec started this rank without PMI_SIZE: set WORLD_SIZE to the number of ranks");
+        };
+        let local_rank = either("PMI_LOCAL_RANK", "PALS_LOCAL_RANKID");
+        let local_size = either("PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE");
+        Ok(self.with_local_position(either("PMI_RANK", "PALS_RANKID")?, size, local_rank, local_size))
+    }
+
+    /// If the local numbers are missing, ranks with a loopback `MASTER_ADDR` are assumed to share one machine, and other
+    /// ranks to have a machine each.
+    fn with_local_position(
+        &self,
+        rank: usize,
+        size: usize,
+        local_rank: Result<usize>,
+        local_size: Result<usize>,
+    ) -> Position {
         let is_local = self
             .get("MASTER_ADDR")
             .is_none_or(|host| host == "localhost" || host == "::1" || host.starts_with("127."));
-        let local_rank = self.number("LOCAL_RANK").unwrap_or(if is_local { rank } else { 0 });
+        let local_rank = local_rank.unwrap_or(if is_local { rank } else { 0 });
         let likely_size = if is_local { size } else { local_rank.saturating_add(1) };
-        let local_size = self.number("LOCAL_WORLD_SIZE").unwrap_or(likely_size);
-        Ok(Position { rank, size, local_rank, local_size })
+        Position { rank, size, local_rank, local_size: local_size.unwrap_or(likely_size) }
     }
 
     /// Returns whether srun started this process as one of several tasks. An sbatch script has a task count too, but
@@ -155,7 +178,7 @@ impl Environment<'_> {
     }
 
     fn first_pbs_node(&self) -> Option<String> {
-        let nodes = std::fs::read_to_string(self.get("PBS_NODEFILE")?).ok()?;
+        let nodes = read_string(self.get("PBS_NODEFILE")?.as_ref()).ok()?;
         nodes.split_whitespace().next().map(Into::into)
     }
 
@@ -176,7 +199,7 @@ impl Environment<'_> {
         let id_variables: &[_] = if self.has("PMIX_NAMESPACE") {
             &["PMIX_NAMESPACE"]
         } else {
-            &["PBS_JOBID", "SLURM_JOB_ID", "SLURM_STEP_ID"]
+            &["PALS_APID", "PBS_JOBID", "SLURM_JOB_ID", "SLURM_STEP_ID"]
         };
         let job_id: String = id_variables.iter().filter_map(|name| self.get(name)).collect();
         let offset = xxh3_64(job_id.as_bytes()) % (DERIVED_PORTS.end - DERIVED_PORTS.start);
@@ -235,6 +258,18 @@ mod tests {
         let RankInfo { rank, size, local_size, host, port, .. } = rank_info(SRUN).unwrap().unwrap();
         assert_eq!((rank, size, local_size, host.as_str()), (6, 7, 1, "r1-gpu03"));
         assert_ne!(port, rank_info(&SRUN.replace("JOB_ID=77", "JOB_ID=78")).unwrap().unwrap().port);
+    }
+
+    #[test]
+    fn crays_mpiexec_is_recognised_by_either_family_of_variables() {
+        for variables in [
+            "PMI_RANK=5 PMI_SIZE=8 PMI_LOCAL_RANK=1 PMI_LOCAL_SIZE=4 PALS_RANKID=5",
+            "PALS_RANKID=5 WORLD_SIZE=8 PALS_LOCAL_RANKID=1 PALS_LOCAL_SIZE=4",
+        ] {
+            let found = rank_info(&format!("{variables} MASTER_ADDR=node7")).unwrap().unwrap();
+            assert_eq!((found.rank, found.size, found.local_rank, found.local_size), (5, 8, 1, 4));
+        }
+        assert!(rank_info("PALS_RANKID=0").unwrap_err().to_string().contains("set WORLD_SIZE"));
     }
 
     #[test]

@@ -10,6 +10,8 @@ use super::memory::gpu_memory;
 use crate::error::{Error, Result, bad_input};
 use crate::recipe::DeviceChoice;
 
+/// The environment variable in which zrl's launcher gives its process id to the ranks.
+pub(crate) const LAUNCHER_PID: &str = "ZRL_LAUNCHER";
 const CPU_FALLBACK_HINT: &str = "Set train.device = \"cpu\" to run without GPUs";
 
 /// A rank's device, with the properties that decide the precision and the memory plan.
@@ -35,8 +37,10 @@ impl Hardware {
             let fast_bf16 = cpu_has_bf16();
             return Ok(Self { device: Device::Cpu, memory, fast_bf16, capability: None, peak_flops: None });
         }
-        // srun can show each task only its own GPU, which then has index 0.
-        let is_bound = gpus.len() == 1 && std::env::var_os("SLURM_GPUS_PER_TASK").is_some();
+        // srun or a wrapper can show each rank only its own GPU, which then has index 0. zrl's launcher never does.
+        let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+        let binders = ["CUDA_VISIBLE_DEVICES", "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"];
+        let is_bound = gpus.len() == 1 && binders.into_iter().any(is_set) && !is_set(LAUNCHER_PID);
         let index = if is_bound { 0 } else { local_rank };
         let Some(gpu) = gpus.get(index).filter(|_| is_bound || local_size <= gpus.len()) else {
             bad_input!("{local_size} ranks on this machine need a GPU each, but {} are visible", gpus.len());
@@ -127,6 +131,14 @@ pub(crate) fn host_memory() -> u64 {
         }
     }
     memory
+}
+
+/// Returns the bytes that the kernel could give this machine's processes now without swapping, if it says.
+pub(crate) fn available_host_memory() -> Option<u64> {
+    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let kibibytes =
+        text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.split_whitespace().next()?;
+    Some(kibibytes.parse::<u64>().ok()? << 10)
 }
 
 /// Returns the number of physical cores that this process may use, within its CPU affinity and quota.

@@ -105,3 +105,64 @@ fn a_local_run_listens_on_loopback_only() {
         "{listening:?}"
     );
 }
+
+#[test]
+fn a_rank_may_see_only_its_own_gpu_and_idle_gpus_are_warned_of() {
+    let project = Project::on(TestDevice::Simulator);
+    let line = "sft train.max_steps=1 --overwrite";
+    let port = free_port();
+    let bound = |rank: usize| {
+        Running::new(task(&project, line, rank, &port).env("CUDA_VISIBLE_DEVICES", rank.to_string()))
+    };
+    let [first, _second] = [0, 1].map(bound);
+    assert!(!first.ends_with(0, &["on 2 x GPU"]).stderr.contains("idle"));
+
+    let port = free_port();
+    let on_own_machine = |rank: usize| {
+        let mut command = task(&project, line, rank, &port);
+        command.envs([
+            ("SLURM_STEP_TASKS_PER_NODE", "1(x2)"),
+            ("SLURM_LOCALID", "0"),
+            ("MASTER_ADDR", "127.0.0.1"),
+        ]);
+        Running::new(command.env("SLURM_NODEID", rank.to_string()).env("SIM_GPUS", "8"))
+    };
+    let [first, _second] = [0, 1].map(on_own_machine);
+    first.ends_with(0, &["warning: 7 of this machine's 8 GPUs are idle"]);
+}
+
+/// Makes every name fail to resolve until the file `resolves` exists, and from then on mean loopback.
+const LATE_NAME: &str = r#"
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <netdb.h>
+#include <unistd.h>
+int getaddrinfo(const char* name, const char* service, const struct addrinfo* hints, struct addrinfo** found) {
+  if (access("resolves", F_OK) != 0) return EAI_NONAME;
+  return ((__typeof__(&getaddrinfo))dlsym(RTLD_NEXT, "getaddrinfo"))("127.0.0.1", service, hints, found);
+}
+"#;
+
+#[test]
+fn crays_mpiexec_is_recognised_and_a_name_that_resolves_late_is_retried() {
+    let project = Project::new();
+    project.write("late.c", LATE_NAME);
+    Running::new(project.program("cc").args(["-shared", "-fPIC", "late.c", "-o", "late.so"]))
+        .ends_with(0, &[]);
+    let port = free_port();
+    let start = |rank: usize| {
+        let mut command = project.command("sft train.max_steps=1 train.device=cpu");
+        command.envs(["PMI_RANK", "PMI_LOCAL_RANK", "PALS_RANKID"].map(|name| (name, rank.to_string())));
+        command.envs([
+            ("PMI_SIZE", "2"),
+            ("PALS_LOCAL_SIZE", "2"),
+            ("MASTER_ADDR", "pod-0"),
+            ("MASTER_PORT", &port),
+        ]);
+        Running::new(command.env("LD_PRELOAD", "./late.so"))
+    };
+    let [first, _second] = [0, 1].map(start);
+    wait_until(|| first.stderr().contains("waiting for the name pod-0"));
+    project.write("resolves", "");
+    first.ends_with(0, &["on 2 x"]);
+}
