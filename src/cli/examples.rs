@@ -3,7 +3,7 @@
 use clap::Command;
 
 /// Each command's name, with its example command lines.
-const EXAMPLES: [(&str, &[&str]); 17] = [
+const EXAMPLES: [(&str, &[&str]); 18] = [
     ("init", &["zrl init smollm2-135m"]),
     (
         "dpo",
@@ -22,6 +22,7 @@ const EXAMPLES: [(&str, &[&str]); 17] = [
     ("data", &["zrl data recipe.toml --samples 10", "zrl data recipe.toml --for sft --json"]),
     ("plan", &["zrl plan recipes/llama8b.toml --ranks 3 --device-memory 40GiB"]),
     ("doctor", &["zrl doctor --ranks 8", "zrl doctor --model Qwen/Qwen3-8B"]),
+    ("cache", &["zrl cache", "zrl cache prune --keep 10GiB"]),
     ("serve", &["zrl serve recipe.toml --listen 127.0.0.1:8080"]),
     (
         "export",

@@ -1,11 +1,11 @@
 //! `zrl init`, which writes a bundled recipe and its sample data into the current folder.
 
-use std::fs;
 use std::path::Path;
 
 use super::console::print_result;
 use crate::error::{Result, bad_input};
 use crate::recipe::Method;
+use crate::storage::read_bytes;
 use crate::storage::write_text;
 
 /// A recipe from `recipes/` that is compiled into the program.
@@ -60,7 +60,7 @@ pub(super) fn write(name: &str) -> Result<()> {
         bad_input!("there is no recipe {name}");
     };
     let recipe = format!("recipes/{name}.toml");
-    if fs::read(&recipe).is_ok_and(|existing| existing != text.as_bytes()) {
+    if read_bytes(Path::new(&recipe)).is_ok_and(|existing| existing != text.as_bytes()) {
         bad_input!("{recipe} exists already, with changes. Move it away to get the original");
     }
 

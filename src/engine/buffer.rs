@@ -3,10 +3,9 @@
 //! The rest of the engine only fetches and stores buffers, so offloading has no code path of its own.
 
 use std::cell::{Cell, OnceCell};
-use std::fs::{self, File};
+use std::fs::{self};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -16,8 +15,10 @@ use rustix::io::Errno;
 use tch::{Device, Kind, Tensor};
 
 use super::layout::windows;
+use crate::activity::Activity;
 use crate::error::{AtPath, Error, Result};
 use crate::recipe::Offload;
+use crate::storage::WatchedFile;
 use crate::torch::{AsyncCopy, Pinned, UninitTensor, bytes_of, copy_async, pinned_like};
 
 pub(super) enum Buffer {
@@ -28,7 +29,7 @@ pub(super) enum Buffer {
 /// A range of a file. It is read and written, never mapped, so that a failing disk gives an error.
 #[derive(Clone)]
 pub(super) struct FileRange {
-    file: Arc<(File, PathBuf)>,
+    file: Arc<WatchedFile>,
     start: u64,
     len: usize,
     kind: Kind,
@@ -38,7 +39,7 @@ pub(super) struct FileRange {
 pub(super) struct BufferAllocator<'engine> {
     device: Device,
     folder: &'engine Path,
-    file: OnceCell<Arc<(File, PathBuf)>>,
+    file: OnceCell<Arc<WatchedFile>>,
     end: Cell<u64>,
 }
 
@@ -46,7 +47,7 @@ pub(super) struct BufferAllocator<'engine> {
 pub(super) enum Fetch {
     Ready(Tensor),
     Copying(AsyncCopy),
-    HeadOutput(JoinHandle<Result<Tensor>>, Device),
+    Reading(JoinHandle<Result<Tensor>>, Device),
 }
 
 impl<'engine> BufferAllocator<'engine> {
@@ -84,8 +85,9 @@ impl<'engine> BufferAllocator<'engine> {
     fn reserve(&self, len: usize, kind: Kind) -> Result<FileRange> {
         if self.file.get().is_none() {
             let file = fs::create_dir_all(self.folder).and_then(|()| tempfile::tempfile_in(self.folder));
-            let _ =
-                self.file.set(Arc::new((file.map_err(|error| self.unusable(&error))?, self.folder.into())));
+            let _ = self
+                .file
+                .set(Arc::new(WatchedFile::new(file.map_err(|error| self.unusable(&error))?, self.folder)));
         }
         let file = self.file.get().ok_or_else(|| self.unusable(&"it has no file"))?.clone();
 
@@ -93,7 +95,7 @@ impl<'engine> BufferAllocator<'engine> {
         let bytes = (len * kind.elt_size_in_bytes()) as u64;
         self.end.set((start + bytes).next_multiple_of(4096));
         let range = FileRange { file, start, len, kind };
-        match fallocate(&range.file.0, FallocateFlags::empty(), start, bytes) {
+        match range.file.call(|file| fallocate(file, FallocateFlags::empty(), start, bytes)) {
             Ok(()) => {}
             Err(Errno::OPNOTSUPP) => Buffer::Disk(range.clone()).clear()?,
             Err(error) => return Err(self.unusable(&format!("{error}, at {}", ByteSize(start + bytes)))),
@@ -152,7 +154,7 @@ impl Buffer {
                 Ok(())
             }
             Self::Disk(range) => bytes_of(&values.f_to_kind(range.kind)?, |bytes| {
-                range.file.0.write_all_at(bytes, range.offset(start)).writing(&range.file.1)
+                range.file.write_scratch_at(bytes, range.offset(start)).writing(range.file.path())
             }),
         }
     }
@@ -183,8 +185,12 @@ impl Buffer {
             Self::Disk(range) => {
                 let target = UninitTensor::new(range.len, range.kind)?;
                 let range = range.clone();
-                let reader = std::thread::Builder::new().spawn(move || range.read_into(target, 0));
-                Fetch::HeadOutput(
+                let parent = Activity::current();
+                let reader = std::thread::Builder::new().spawn(move || {
+                    parent.iter().for_each(Activity::enter);
+                    range.read_into(target, 0)
+                });
+                Fetch::Reading(
                     reader.map_err(|error| Error::Failure(format!("cannot start a thread: {error}")))?,
                     device,
                 )
@@ -210,10 +216,10 @@ impl FileRange {
 
     fn read_into(&self, target: UninitTensor, first: usize) -> Result<Tensor> {
         target.fill(|bytes| {
-            self.file.0.read_exact_at(bytes, self.offset(first)).map_err(|error| {
+            self.file.read_exact_at(bytes, self.offset(first)).map_err(|error| {
                 Error::Failure(format!(
                     "cannot read what was offloaded to {}: {error}",
-                    self.file.1.display()
+                    self.file.path().display()
                 ))
             })
         })
@@ -225,7 +231,7 @@ impl Fetch {
         match self {
             Self::Ready(values) => Ok(values),
             Self::Copying(copy) => copy.wait(),
-            Self::HeadOutput(reader, device) => {
+            Self::Reading(reader, device) => {
                 let read =
                     reader.join().map_err(|_| Error::Failure("the thread that reads a shard died".into()))?;
                 Ok(read?.f_to_device(device)?)

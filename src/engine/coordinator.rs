@@ -169,7 +169,11 @@ impl Engine {
             offload_dir: &self.offload_dir,
             held_bytes: &self.held_bytes,
         };
-        self.world.agree(catch_out_of_memory(|| Model::new(&context, request, fill)))
+        self.world.agree(catch_out_of_memory(|| {
+            let mut model = Model::new(&context, request, fill)?;
+            model.non_finite_when_loaded = model.non_finite_params()?;
+            Ok(model)
+        }))
     }
 
     /// Returns the dtype in which gradients cross between ranks. A single rank rounds nothing.

@@ -17,6 +17,7 @@ impl Engine {
     pub fn export(&mut self, model: &Model, folder: &Path, dtype: Dtype) -> Result<()> {
         self.require_usable(model)?;
         self.world.enter("the export");
+        self.require_finite(model)?;
         let spec = &model.spec;
         let params: Vec<_> = spec.exported().collect();
         let kind = export_kind(spec, dtype, self.compute.kind);

@@ -1,5 +1,7 @@
 //! Chooses the fast paths of a GPU. All ranks take those that compile and pass their checks on every rank.
 
+use std::io::Write;
+
 use super::Engine;
 use crate::error::{Error, Result};
 use crate::ops::FastPaths;
@@ -61,7 +63,7 @@ impl Engine {
     /// An engine has no reporter, and a program that uses it as a library must learn of this too.
     fn warn(&self, text: &str) {
         if self.world.rank() == 0 {
-            eprintln!("warning: {text}");
+            let _ = writeln!(std::io::stderr(), "warning: {text}");
         }
     }
 }

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use tch::Kind;
 
+use crate::activity;
 use crate::model::{ModelSpec, Param};
 use crate::ops::{ParamId, nf4};
 use crate::recipe::{ModelSettings, Offload, PERSIST_BELOW, Recipe, Sharding};
@@ -220,7 +221,8 @@ impl UnitLayout {
 
 /// Splits `0..len` into ranges of at most `WINDOW` elements.
 pub(super) fn windows(len: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len).step_by(WINDOW).map(move |start| start..len.min(start + WINDOW))
+    // Every long loop over a unit takes its windows from here, so each counts as progress.
+    (0..len).step_by(WINDOW).inspect(|_| activity::advance()).map(move |start| start..len.min(start + WINDOW))
 }
 
 /// Returns, for each stage, the indices of the units that it reads.

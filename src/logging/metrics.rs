@@ -13,7 +13,7 @@ use crate::checkpoint::names::{HARDEST, METRICS, SAMPLES};
 use crate::data::{Split, Tokenizer};
 use crate::error::{AtPath, Result};
 use crate::reporter::Metrics;
-use crate::storage::{StagedFile, write_json};
+use crate::storage::{StagedFile, WatchedFile, write_json};
 
 const HARDEST_KEPT: usize = 20;
 
@@ -101,7 +101,7 @@ impl Logs {
 
     pub fn sync(&self) -> Result<()> {
         for lines in [&self.metrics].into_iter().chain(&self.samples) {
-            lines.file.sync_data().writing(&lines.path)?;
+            lines.file.sync().writing(&lines.path)?;
         }
         Ok(())
     }
@@ -110,7 +110,7 @@ impl Logs {
 /// A file of JSON Lines that each belong to a step.
 struct StepLines {
     path: PathBuf,
-    file: File,
+    file: WatchedFile,
 }
 
 impl StepLines {
@@ -124,7 +124,7 @@ impl StepLines {
         };
         let staged = StagedFile::new(path)?;
         if path.exists() {
-            for line in BufReader::new(File::open(path).reading(path)?).split(b'\n') {
+            for line in BufReader::new(WatchedFile::open(path).reading(path)?).split(b'\n') {
                 let line = line.reading(path)?;
                 if serde_json::from_slice(&line).is_ok_and(|line| is_done(&line)) {
                     staged.file().write_all(&[&line[..], b"\n"].concat()).writing(path)?;
@@ -132,7 +132,10 @@ impl StepLines {
             }
         }
         staged.commit()?;
-        Ok(Self { path: path.into(), file: File::options().append(true).open(path).writing(path)? })
+        Ok(Self {
+            path: path.into(),
+            file: WatchedFile::with_options(path, File::options().append(true)).writing(path)?,
+        })
     }
 
     fn write(&mut self, step: u64, facts: &Metrics) -> Result<()> {

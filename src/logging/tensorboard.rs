@@ -1,6 +1,6 @@
 //! A run's metrics as TensorBoard's events: protocol buffers, each framed by its length and two checksums.
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -10,6 +10,7 @@ use prost::Message;
 use crate::checkpoint::names::{EVENTS_PREFIX, TENSORBOARD};
 use crate::error::{AtPath, Result};
 use crate::reporter::Metrics;
+use crate::storage::WatchedFile;
 
 const SESSION_START: i32 = 1;
 
@@ -50,7 +51,7 @@ struct SessionLog {
 
 pub(super) struct EventWriter {
     path: PathBuf,
-    file: File,
+    file: WatchedFile,
 }
 
 impl EventWriter {
@@ -58,7 +59,7 @@ impl EventWriter {
     pub fn begin(run: &Path, steps_done: u64) -> Result<Self> {
         let folder = run.join(TENSORBOARD);
         let path = folder.join(format!("{EVENTS_PREFIX}{}.{:09}.zrl", now().as_secs(), now().subsec_nanos()));
-        let file = fs::create_dir_all(&folder).and_then(|()| File::create(&path)).writing(&path)?;
+        let file = fs::create_dir_all(&folder).and_then(|()| WatchedFile::create(&path)).writing(&path)?;
         let mut events = Self { path, file };
         events.append(EventProto { file_version: Some("brain.Event:2".into()), ..EventProto::default() })?;
         let session_log = Some(SessionLog { status: SESSION_START });

@@ -1,7 +1,6 @@
 //! The files of a model folder other than the weights. They are read up front, so that an export does not need
 //! the source again.
 
-use std::fs;
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -16,6 +15,7 @@ use crate::data::{TemplateSources, Tokenizer};
 use crate::error::Result;
 use crate::hub::Repo;
 use crate::reporter::Reporter;
+use crate::storage::read_string;
 use crate::storage::{read_json, write_bytes, write_json};
 
 /// A model's config, tokenizer files, model card and adapter config, held in memory.
@@ -117,7 +117,7 @@ impl HfAssets {
     /// Takes the model card from the checkpoint or adapter in `folder`, if zrl wrote it. Another tool's card
     /// would not be true of the export.
     pub fn with_card_of(mut self, folder: &Path, merges: bool) -> Self {
-        let card = fs::read_to_string(folder.join(CARD)).ok().filter(|card| card.contains("\n- zrl\n"));
+        let card = read_string(&folder.join(CARD)).ok().filter(|card| card.contains("\n- zrl\n"));
         if let Some(card) = card {
             self.set_card(if merges {
                 card.replace("library_name: peft", "library_name: transformers")

@@ -3,17 +3,16 @@
 //! Ranges are read straight into tensors. Mapping the file instead would count it as the rank's memory, and would
 //! kill the process if the file shrank or its network drive went away.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use tch::{Kind, Tensor};
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::{AtPath, Error, Result, bad_input};
-use crate::storage::refuse_lfs_pointer;
+use crate::storage::{WatchedFile, refuse_lfs_pointer};
 use crate::torch::{UninitTensor, bytes_of};
 
 /// The safetensors format limits a header to this many bytes.
@@ -24,7 +23,7 @@ const KINDS: [(Dtype, Kind); 3] =
 /// An open safetensors file with its parsed header.
 pub(crate) struct TensorFile {
     path: PathBuf,
-    file: File,
+    file: WatchedFile,
     header: Metadata,
     data_start: u64,
 }
@@ -32,8 +31,8 @@ pub(crate) struct TensorFile {
 impl TensorFile {
     /// Opens a file for reading, and checks that it is as long as its header says.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = File::open(path).reading(path)?;
-        let size = file.metadata().reading(path)?.len();
+        let file = WatchedFile::open(path).reading(path)?;
+        let size = file.size().reading(path)?;
         let mut start = vec![0; size.min(64) as usize];
         file.read_exact_at(&mut start, 0).reading(path)?;
         refuse_lfs_pointer(path, &start)?;
@@ -70,6 +69,39 @@ impl TensorFile {
         kind: Kind,
         tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
     ) -> Result<Self> {
+        Ok(Self::create_with_header(path, kind, tensors)?.0)
+    }
+
+    /// Writes and syncs a whole file, whose values `parts` yields in order. Returns the file's checksum, which is taken
+    /// from what was meant to be written, and needs no second pass over the file.
+    pub fn write_whole(
+        path: &Path,
+        kind: Kind,
+        tensors: Vec<(String, Vec<usize>)>,
+        parts: impl Iterator<Item = Result<Tensor>>,
+    ) -> Result<String> {
+        let (Self { file, data_start, .. }, header) = Self::create_with_header(path, kind, tensors)?;
+        let mut hasher = Xxh3::new();
+        hasher.update(&header);
+        let mut offset = data_start;
+        for part in parts {
+            bytes_of(&part?, |bytes| {
+                hasher.update(bytes);
+                file.write_all_at(bytes, offset).writing(path)?;
+                offset += bytes.len() as u64;
+                Ok(())
+            })?;
+        }
+        file.sync().writing(path)?;
+        Ok(format!("{:032x}", hasher.digest128()))
+    }
+
+    /// Creates the file, and returns it with the bytes before its data.
+    fn create_with_header(
+        path: &Path,
+        kind: Kind,
+        tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
+    ) -> Result<(Self, Vec<u8>)> {
         let dtype = KINDS.iter().find(|known| known.1 == kind).ok_or("an unknown type").writing(path)?.0;
         let mut end = 0;
         let placed = tensors.into_iter().map(|(name, shape)| {
@@ -83,9 +115,10 @@ impl TensorFile {
         let mut text = serde_json::to_vec(&header).writing(path)?;
         text.resize(text.len().next_multiple_of(8), b' ');
 
-        let file = File::create(path).writing(path)?;
-        file.write_all_at(&[&(text.len() as u64).to_le_bytes(), &text[..]].concat(), 0).writing(path)?;
-        Ok(Self { path: path.into(), file, header, data_start: 8 + text.len() as u64 })
+        let start = [&(text.len() as u64).to_le_bytes(), &text[..]].concat();
+        let file = WatchedFile::create(path).writing(path)?;
+        file.write_all_at(&start, 0).writing(path)?;
+        Ok((Self { path: path.into(), file, header, data_start: start.len() as u64 }, start))
     }
 
     pub fn path(&self) -> &Path {

@@ -1,7 +1,6 @@
 //! The tokenizer's files in an export. They are copied byte for byte, except where training has changed what they say.
 
 use std::collections::BTreeMap;
-use std::fs;
 
 use serde_json::{Map, Value, json};
 
@@ -10,6 +9,7 @@ use super::file_names::TOKENIZER_FILES;
 use crate::data::{ADDITIONAL_TEMPLATES, CHAT_TEMPLATE, TemplateSources, Tokenizer, read_templates};
 use crate::error::{AtPath, Result};
 use crate::reporter::{Reporter, Silent};
+use crate::storage::read_bytes;
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
@@ -27,7 +27,7 @@ impl TokenizerFiles {
         let mut own = Self { files: BTreeMap::new(), templates: read_templates(repo, &Silent)? };
         for name in TOKENIZER_FILES {
             if let Some(path) = repo.find(name, report)? {
-                own.files.insert(name.into(), fs::read(&path).reading(&path)?);
+                own.files.insert(name.into(), read_bytes(&path).reading(&path)?);
             }
         }
         if own.files.contains_key(CHAT_TEMPLATE) {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use tch::Device;
 
+use crate::activity;
 use crate::error::Result;
 use crate::torch::{Event, synchronize};
 
@@ -67,8 +68,9 @@ impl Profile {
         Ok(())
     }
 
-    /// Charges the time since the previous operation to `kind`.
+    /// Charges the time since the previous operation to `kind`, and counts the operation as progress.
     pub fn ended(&self, kind: OpKind) {
+        activity::advance();
         if !self.marks.borrow().is_empty() {
             self.mark(kind);
         }

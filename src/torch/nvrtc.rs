@@ -4,6 +4,7 @@ use cudarc::nvrtc::result::{self, NvrtcError};
 use cudarc::nvrtc::sys;
 
 use super::ffi;
+use crate::activity::{Blocker, blocked_on};
 use crate::error::{Error, Result};
 
 /// Proof that NVRTC's library is loaded.
@@ -38,6 +39,7 @@ impl Nvrtc {
 
     /// Compiles CUDA C++. The `options` must name a real architecture, such as `sm_90`.
     pub fn compile(&self, source: &str, options: &[String]) -> Result<Compiled> {
+        let _compiling = blocked_on(Blocker::Unwatched);
         let source = ffi::c_string(source);
         let program = Program(result::create_program(&source, Some(c"zrl.cu")).map_err(failure)?);
         // SAFETY: the program is live, and so is its source.

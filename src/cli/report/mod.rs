@@ -2,7 +2,6 @@
 
 mod chart;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
@@ -15,6 +14,7 @@ use crate::checkpoint::names::{HARDEST, METRICS, RUN_JSON};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::logging::Hardest;
 use crate::reporter::Metrics;
+use crate::storage::{read_bytes, read_string};
 use crate::storage::{read_json, write_text};
 use chart::{Chart, Point, Series};
 
@@ -68,8 +68,7 @@ pub(super) fn write(folders: &[PathBuf], path: &Path) -> Result<()> {
     if path == Path::new("-") {
         return print_result(|out| out.write_all(page.as_bytes()));
     }
-    let is_report =
-        || fs::read_to_string(path).is_ok_and(|text| text.is_empty() || text.contains(GENERATOR_TAG));
+    let is_report = || read_string(path).is_ok_and(|text| text.is_empty() || text.contains(GENERATOR_TAG));
     if path.exists() && !(path.is_file() && is_report()) {
         bad_input!("{} exists already, and is not a zrl report. Choose another --output", path.display());
     }
@@ -154,7 +153,7 @@ impl MemoryUsage {
 
 /// Reads the metrics log, and adds the rows per second to each line as `speed`.
 fn read_metrics_log(path: &Path) -> Vec<Metrics> {
-    let text = read_optional(path, |path| fs::read(path).reading(path)).unwrap_or_default();
+    let text = read_optional(path, |path| read_bytes(path).reading(path)).unwrap_or_default();
     // A line that does not parse is skipped, since a run in progress may have written only part of it.
     let mut lines: Vec<Metrics> =
         text.split(|&byte| byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect();

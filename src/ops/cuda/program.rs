@@ -1,12 +1,11 @@
 //! Compiles the kernels' source, and keeps the result on disk.
 
-use std::fs;
 use std::path::Path;
 
 use tch::Kind;
 
 use crate::error::Result;
-use crate::storage::{fingerprint, write_bytes};
+use crate::storage::{fingerprint, read_bytes, write_bytes};
 use crate::torch::Nvrtc;
 
 /// The files of the one program. A file may use what the files before it define.
@@ -34,7 +33,7 @@ pub(super) fn cubin(kind: Kind, capability: [i32; 2], cache_dir: &Path) -> Resul
 
     // A cached file ends with a checksum, since the driver may crash on a damaged cubin.
     let checksum = |cubin: &[u8]| crc32c::crc32c(cubin).to_le_bytes();
-    if let Some((cubin, stored)) = fs::read(&path).unwrap_or_default().split_last_chunk()
+    if let Some((cubin, stored)) = read_bytes(&path).unwrap_or_default().split_last_chunk()
         && !cubin.is_empty()
         && *stored == checksum(cubin)
     {
@@ -43,7 +42,6 @@ pub(super) fn cubin(kind: Kind, capability: [i32; 2], cache_dir: &Path) -> Resul
 
     let cubin = nvrtc.compile(&SOURCES.concat(), &options)?.cubin;
     // A cache that cannot be written only costs the next run a few seconds.
-    let _ = fs::create_dir_all(cache_dir);
     let _ = write_bytes(&path, &[&cubin[..], &checksum(&cubin)].concat());
     Ok(cubin)
 }
@@ -58,6 +56,8 @@ fn options(kind: Kind, [major, minor]: [i32; 2]) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]
