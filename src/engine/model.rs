@@ -1,6 +1,7 @@
 //! One rank's share of one model.
 
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -35,6 +36,8 @@ pub struct Model {
     /// For each stage, the indices of the units that it reads.
     pub(super) stage_units: Vec<Vec<usize>>,
     pub(super) updates: u64,
+    /// The result of `non_finite_params` before any training.
+    pub(super) non_finite_when_loaded: BTreeSet<usize>,
     /// The sum of this rank's losses since the last update. It stays on the device, so that the host need not wait.
     pub(super) loss_sum: Option<Tensor>,
     pub(super) counters: GatherCounters,
@@ -110,6 +113,7 @@ impl Model {
             units,
             shared_units,
             updates: 0,
+            non_finite_when_loaded: BTreeSet::new(),
             loss_sum: None,
             counters: GatherCounters::default(),
             owner: Owner(held_bytes.clone()),

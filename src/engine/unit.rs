@@ -8,6 +8,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::buffer::{Buffer, BufferAllocator};
 use super::layout::UnitLayout;
+use crate::activity;
 use crate::error::Result;
 use crate::model::{ModelSpec, Param};
 use crate::ops::nf4;
@@ -70,6 +71,7 @@ impl Unit {
         device: Device,
         held_bytes: &Rc<Cell<usize>>,
     ) -> Result<Self> {
+        activity::advance();
         let len = layout.shard_len();
         let shard = allocator.zeros(layout.stored_len(len), layout.kind, layout.offload, true)?;
         let optimizer_buffer = || allocator.zeros(len, Kind::Float, layout.optimizer_offload, false);

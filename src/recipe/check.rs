@@ -2,13 +2,19 @@
 
 use std::path::PathBuf;
 
+use serde_json::{Value, json};
+
 use super::{HeldOut, Offload, Recipe};
 use crate::error::{Result, bad_input};
+
+const LARGEST_NUMBER: f64 = 1e38;
 
 pub(super) fn check(recipe: &Recipe) -> Result<()> {
     let Recipe { model, data, train, optimizer, output, serve, .. } = recipe;
     let lora = recipe.lora.clone().unwrap_or_default();
     let is_named = |folder: &Option<PathBuf>| folder.as_ref().is_none_or(|path| !path.as_os_str().is_empty());
+    require_fp32_range("lora.alpha", &json!(lora.alpha))?;
+    require_fp32_range("train.router_aux_loss", &json!(train.router_aux_loss))?;
     first_broken([
         (!model.path.is_empty(), "model.path is required: a Hub id or a folder"),
         (model.adapter.as_ref().is_none_or(|name| !name.is_empty()), "model.adapter must not be empty"),
@@ -87,6 +93,20 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         (serve.max_queue > 0, "serve.max_queue must be at least 1"),
         (positive(serve.max_epochs), "serve.max_epochs must be more than 0"),
     ])
+}
+
+/// Refuses any number below the dotted `key` that fp32 cannot hold. A loss computes with those, and libtorch throws.
+pub(super) fn require_fp32_range(key: &str, value: &Value) -> Result<()> {
+    match value {
+        Value::Number(number) if number.as_f64().is_some_and(|number| number.abs() > LARGEST_NUMBER) => {
+            bad_input!("{key} must be at most {LARGEST_NUMBER:e}, to stay within the range of fp32")
+        }
+        Value::Array(items) => items.iter().try_for_each(|item| require_fp32_range(key, item)),
+        Value::Object(table) => {
+            table.iter().try_for_each(|(name, value)| require_fp32_range(&format!("{key}.{name}"), value))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub(super) fn positive(number: f64) -> bool {

@@ -1,6 +1,8 @@
 //! The ranges of the objectives' settings. Each objective checks how they combine with the rest of a recipe.
 
-use super::check::{first_broken, not_negative, positive};
+use serde_json::json;
+
+use super::check::{first_broken, not_negative, positive, require_fp32_range};
 use super::{Recipe, RewardKind, RewardRule};
 use crate::error::{Result, bad_input};
 
@@ -49,6 +51,10 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         (reference.sync_every != Some(0), "reference.sync_every must be at least 1"),
         (is_share(reference.sync_alpha), "reference.sync_alpha must be between 0 and 1"),
     ])?;
+    require_fp32_range("dpo", &json!(dpo))?;
+    require_fp32_range("kto", &json!(kto))?;
+    require_fp32_range("reward", &json!(reward))?;
+    require_fp32_range("grpo", &json!(grpo))?;
     for (index, rule) in grpo.rewards.iter().enumerate() {
         check_rule(rule)
             .or_else(|error| bad_input!("the reward `{}` in grpo.rewards: {error}", rule.name()))?;

@@ -6,10 +6,10 @@ use toml::{Table, Value};
 
 use super::{Keys, Recipe};
 use crate::error::{Error, Result, bad_input};
-use crate::storage::{read_text, with_newlines};
+use crate::storage::{read_text_or_pipe, with_newlines};
 
 pub(super) fn read(path: &Path, overrides: &[String]) -> Result<Recipe> {
-    let text = with_newlines(&read_text(path)?);
+    let text = with_newlines(&read_text_or_pipe(path)?);
     let mut table: Table = text.parse().map_err(|error| syntax_error(path, &text, &error))?;
     let mut written = Vec::new();
     for assignment in overrides {
