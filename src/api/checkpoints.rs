@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::checkpoint::names::checkpoint_path;
 use crate::checkpoint::{
-    FingerprintedModel, Manifest, Origin, OutputDir, Progress, RunFingerprint, latest_valid_checkpoint,
+    FingerprintedModel, Manifest, Origin, OutputDir, Progress, RunFingerprint, Save, latest_valid_checkpoint,
     retention,
 };
 use crate::distributed::World;
@@ -86,12 +86,9 @@ impl<'report> Checkpoints<'report> {
         let target = checkpoint_path(folder, step);
         let fingerprint = self.fingerprint.clone();
         let origin = Origin::of(&self.model);
-        Manifest::new(progress.clone(), LrSchedule::default(), fingerprint, Pins::default(), origin).save(
-            engine,
-            model,
-            &[],
-            &target,
-        )?;
+        let manifest =
+            Manifest::new(progress.clone(), LrSchedule::default(), fingerprint, Pins::default(), origin);
+        Save::begin(manifest, engine, model, &[], &target)?.write_in_place()?;
         self.latest = Some(world.on_first_rank(|| {
             retention::prune(folder, &TrainSettings::default(), &progress, self.report)?;
             Ok(Manifest::read(&target)?)

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 pub(crate) struct Clock {
     began: Instant,
     last_save: Instant,
-    /// The step of the latest checkpoint, or 0 if there is none.
+    /// The step of the latest checkpoint, which may still be being written, or 0 if there is none.
     pub saved_step: u64,
     longest_step: Duration,
     longest_save: Option<Duration>,
@@ -34,9 +34,13 @@ impl Clock {
         !self.longest_step.is_zero()
     }
 
-    pub fn record_save(&mut self, step: u64, took: Duration) {
+    /// Notes that the state after `step` is saved, or is being saved.
+    pub fn begin_save(&mut self, step: u64) {
         self.saved_step = step;
         self.last_save = Instant::now();
+    }
+
+    pub fn record_save(&mut self, took: Duration) {
         self.longest_save = self.longest_save.max(Some(took));
     }
 

@@ -9,6 +9,7 @@ mod origin;
 mod output;
 mod resume;
 pub(crate) mod retention;
+mod save;
 mod state;
 
 pub(crate) use clock::Clock;
@@ -20,4 +21,5 @@ pub(crate) use output::OutputDir;
 pub(crate) use resume::{
     ResumePoint, find_checkpoint, find_resume_point, latest_valid_checkpoint, pins_of_previous_run,
 };
+pub(crate) use save::{BackgroundSave, Save};
 pub(crate) use state::{RunState, RunStatus};

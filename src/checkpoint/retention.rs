@@ -8,20 +8,12 @@ use bytesize::ByteSize;
 use super::names::{checkpoint_path, foreign_file, saved_steps};
 use super::{Best, Progress};
 use crate::error::{Result, bad_input};
-use crate::model::{ModelSpec, Param};
 use crate::recipe::{SaveEvery, TrainSettings};
 use crate::reporter::{Metrics, Reporter};
 use crate::storage::remove_atomically;
 
 /// The disk is assumed to write at this rate until a save has been timed.
 const ASSUMED_BYTES_PER_SECOND: f64 = 200e6;
-
-/// Returns a checkpoint's size. It holds an fp32 master weight and two moments for each trained parameter, and all
-/// weights of each frozen model that is synced with the policy.
-pub(crate) fn checkpoint_bytes(policy: &ModelSpec, synced_models: usize) -> u64 {
-    let trained: usize = policy.unfrozen().map(Param::len).sum();
-    4 * (3 * trained + synced_models * policy.parameters()) as u64
-}
 
 pub(crate) fn estimated_save_time(bytes: u64) -> Duration {
     Duration::from_secs_f64(bytes as f64 / ASSUMED_BYTES_PER_SECOND)

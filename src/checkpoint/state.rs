@@ -36,14 +36,23 @@ impl RunState {
         Self { format: FORMAT, status: RunStatus::Running, evaluation: None, fingerprint, pins }
     }
 
-    /// Returns the run that a folder holds. A checkpoint can stand in for a lost run.json.
+    /// Returns the run that a folder holds. run.json has no checksum, so if the checkpoints agree on their run, they
+    /// decide which it is. They also stand in for a lost run.json.
     pub fn read(folder: &Path) -> Option<Self> {
-        read_json(&folder.join(RUN_JSON)).ok().or_else(|| {
-            let steps = saved_steps(folder).ok()?;
-            let manifest =
-                steps.iter().find_map(|&step| Manifest::read(&checkpoint_path(folder, step)).ok())?;
-            Some(Self::new(manifest.fingerprint, manifest.pins))
-        })
+        let stated: Option<Self> = read_json(&folder.join(RUN_JSON)).ok();
+        let steps = saved_steps(folder).unwrap_or_default();
+        let mut manifests =
+            steps.iter().filter_map(|&step| Manifest::read(&checkpoint_path(folder, step)).ok());
+        let Some(Manifest { fingerprint, pins, .. }) = manifests.next() else { return stated };
+        match stated {
+            Some(stated)
+                if manifests.any(|other| other.fingerprint.differences(&fingerprint, ["", ""]).is_some()) =>
+            {
+                Some(stated)
+            }
+            Some(stated) => Some(Self { fingerprint, pins, ..stated }),
+            None => Some(Self::new(fingerprint, pins)),
+        }
     }
 
     pub(super) fn is_of_newer_zrl(&self) -> bool {

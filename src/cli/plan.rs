@@ -51,6 +51,16 @@ fn write_table(out: &mut dyn Write, method: Method, plan: &Plan) -> io::Result<(
     write_row(out, "available", [machine.device_bytes, machine.host_bytes, machine.disk_bytes])?;
     writeln!(
         out,
+        "A save in the background takes {} more of host memory{}.",
+        ByteSize(plan.snapshot_host_bytes),
+        if plan.has_room_for_snapshot() {
+            ""
+        } else {
+            ". There is no room for that, so training waits for each save"
+        }
+    )?;
+    writeln!(
+        out,
         "Slots (all-gathered weights), activations and the head count for one model at a time, and not while it samples.\n"
     )?;
     writeln!(

@@ -8,15 +8,13 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::buffer::Buffer;
-use super::layout::ShardPiece;
 use super::unit::Unit;
 use super::{Engine, LoadRequest, Model};
 use crate::error::{Result, bad_input};
 use crate::model::{Param, TensorFile};
-use crate::storage::sync;
 
 /// These are the prefixes of the saved tensors' names.
 const MASTER: &str = "master";
@@ -27,12 +25,12 @@ const SECOND_MOMENT: &str = "second_moment";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct RankFile {
     pub file: String,
-    elements: BTreeMap<String, Range<usize>>,
+    pub(super) elements: BTreeMap<String, Range<usize>>,
 }
 
 impl Unit {
     /// Returns each buffer that a checkpoint holds of this unit, with its prefix.
-    fn saved_buffers(&self) -> Vec<(&'static str, &Buffer)> {
+    pub(super) fn saved_buffers(&self) -> Vec<(&'static str, &Buffer)> {
         let mut buffers = vec![(MASTER, self.master_weights())];
         if let Some(training) = &self.training {
             buffers
@@ -43,44 +41,6 @@ impl Unit {
 }
 
 impl Engine {
-    /// Writes and syncs this rank's file, with no collective. A trained model's frozen parameters are left out. A
-    /// frozen model is saved whole, as one that has been synced with the policy must be.
-    pub(crate) fn save_state(&self, model: &Model, folder: &Path, file_suffix: &str) -> Result<RankFile> {
-        let rank = self.group.rank;
-        let is_frozen = model.first_trained_stage().is_err();
-        let mut units = Vec::new();
-        for (index, unit) in model.units.iter().enumerate() {
-            // Replicas take turns, so that each unit is written once.
-            let is_own = !unit.layout.replicated || index % self.group.size == rank;
-            if is_own && (is_frozen || unit.training.is_some()) {
-                units.push(unit);
-            }
-        }
-
-        let name_of = |piece: &ShardPiece| &model.spec.params[piece.param.0].name;
-        let pieces = units.iter().flat_map(|unit| unit.layout.pieces());
-        let elements: BTreeMap<_, _> =
-            pieces.map(|piece| (name_of(&piece).clone(), piece.elements)).collect();
-        let prefixes: &[&str] = if is_frozen { &[MASTER] } else { &[MASTER, FIRST_MOMENT, SECOND_MOMENT] };
-        let shapes = elements.iter().flat_map(|(name, held)| {
-            prefixes.iter().map(move |prefix| (format!("{prefix}/{name}"), vec![held.len()]))
-        });
-        let file_name = format!("rank-{rank:05}{file_suffix}.safetensors");
-        let file = TensorFile::create(&folder.join(&file_name), Kind::Float, shapes)?;
-
-        for unit in units {
-            for piece in unit.layout.short_pieces() {
-                let name = name_of(&piece);
-                let first = piece.elements.start - elements[name].start;
-                for (prefix, buffer) in unit.saved_buffers() {
-                    file.write(&format!("{prefix}/{name}"), first, &buffer.read(piece.in_shard.clone())?)?;
-                }
-            }
-        }
-        sync(file.path())?;
-        Ok(RankFile { file: file_name, elements })
-    }
-
     /// Loads a model as `add` does, but with the weights and the optimizer state that it had after `updates` updates.
     pub(crate) fn add_resumed(
         &mut self,

@@ -301,6 +301,13 @@ impl ModelSpec {
         self.params.iter().map(Param::len).sum()
     }
 
+    /// Returns the size of this policy's checkpoint. It holds an fp32 master weight and two moments for each trained
+    /// parameter, and all weights of each frozen model that is synced with the policy.
+    pub fn checkpoint_bytes(&self, synced_models: usize) -> u64 {
+        let trained: usize = self.unfrozen().map(Param::len).sum();
+        4 * (3 * trained + synced_models * self.parameters()) as u64
+    }
+
     /// Returns the pack in the layout that this model needs, or `None` if it already has that layout.
     pub fn arranged(&self, pack: &Pack) -> Option<Pack> {
         match self.classifier {

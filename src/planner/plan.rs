@@ -39,6 +39,8 @@ pub(crate) struct Plan {
     pub peak_device_bytes: u64,
     pub peak_host_bytes: u64,
     pub peak_disk_bytes: u64,
+    /// The host memory of a save in the background. A save can do without it, so it is no part of the peak or of `fits`.
+    pub snapshot_host_bytes: u64,
     pub machine: Machine,
     pub precision: Precision,
     pub recompute: bool,
@@ -134,6 +136,7 @@ impl Plan {
             peak_device_bytes: peak.device_bytes,
             peak_host_bytes: peak.host_bytes,
             peak_disk_bytes: peak.disk_bytes,
+            snapshot_host_bytes: snapshot_bytes(work).div_ceil(machine.ranks as u64),
             machine,
             precision,
             recompute,
@@ -152,6 +155,10 @@ impl Plan {
     pub fn leaves_spare(&self) -> bool {
         let has_margin = |free| self.peak_device_bytes <= usable_bytes(free, true);
         self.fits && self.machine.device_bytes.is_none_or(has_margin)
+    }
+
+    pub fn has_room_for_snapshot(&self) -> bool {
+        self.machine.host_bytes.is_none_or(|bytes| self.peak_host_bytes + self.snapshot_host_bytes <= bytes)
     }
 
     /// Returns the peak of tensors alone, on the GPU or on the host, without the allowance in `runtime`.
@@ -175,6 +182,13 @@ impl Plan {
             Some(Shortage { kind, needed, available })
         })
     }
+}
+
+/// Returns the size of a checkpoint's tensors over all ranks.
+fn snapshot_bytes(work: &Workload) -> u64 {
+    work.policy
+        .spec
+        .checkpoint_bytes(work.frozen.iter().filter(|frozen| frozen.declared.sync().is_some()).count())
 }
 
 fn examples_per_rank(recipe: &Recipe, work: &Workload, machine: Machine) -> usize {

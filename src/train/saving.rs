@@ -1,21 +1,23 @@
 //! All that a run writes into its output folder, and when: logs, checkpoints, run.json and the export.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
 
 use super::Learner;
 use crate::checkpoint::names::{MODEL, checkpoint_path};
-use crate::checkpoint::{Clock, Manifest, Origin, OutputDir, Progress, RunState, RunStatus, retention};
+use crate::checkpoint::{
+    BackgroundSave, Clock, Manifest, Origin, OutputDir, Progress, RunState, RunStatus, Save, retention,
+};
 use crate::distributed::World;
 use crate::engine::LrSchedule;
 use crate::error::{Error, Result};
 use crate::logging::{Logs, RunDetails, describe_model, write_run_json};
 use crate::model::Param;
 use crate::planner::Plan;
-use crate::recipe::ModelRole;
-use crate::reporter::Reporter;
+use crate::recipe::{ModelRole, Recipe};
+use crate::reporter::{Reporter, WarningCollector};
 
 /// Writes a run's output. Every method is collective.
 pub(super) struct RunWriter<'run> {
@@ -28,7 +30,34 @@ pub(super) struct RunWriter<'run> {
     pub clock: Clock,
     /// Only rank 0 has the logs open.
     pub logs: Option<Logs>,
+    pub background: Option<(BackgroundSave<SaveReport>, SaveSteps)>,
     pub report: &'run dyn Reporter,
+}
+
+/// The step of a save, and that of the checkpoint before it, which is 0 if there is none.
+#[derive(Clone, Copy)]
+pub(super) struct SaveSteps {
+    own: u64,
+    before: u64,
+}
+
+/// The facts about a save that has succeeded.
+pub(super) struct SaveReport {
+    took: Duration,
+    warnings: Vec<String>,
+}
+
+impl SaveSteps {
+    fn explain(self, error: Error) -> Error {
+        if let Error::Link(_) | Error::OutOfMemory(_) = error {
+            return error;
+        }
+        let fallback = match self.before {
+            0 => String::new(),
+            saved => format!(". That of step {saved} is whole, and the same command resumes from it"),
+        };
+        Error::Failure(format!("the checkpoint of step {} was not saved: {error}{fallback}", self.own))
+    }
 }
 
 impl RunWriter<'_> {
@@ -41,34 +70,62 @@ impl RunWriter<'_> {
 
     /// Writes on rank 0. The other ranks wait outside any collective, whose timeout a slow drive could outlast.
     pub fn log(&mut self, write: impl FnOnce(&mut Logs) -> Result<()>) -> Result<()> {
+        self.world.enter("the writing of logs");
         if let Some(logs) = &mut self.logs {
             write(logs)?;
         }
         self.world.wait_for_first_rank()
     }
 
-    /// Saves a checkpoint unless this step has one, and removes those that are no longer kept.
-    pub fn save_checkpoint(&mut self, learner: &mut Learner, progress: &Progress) -> Result<()> {
+    /// Saves a checkpoint unless this step has one, and removes those that are no longer kept. Unless `must_wait` is set,
+    /// training may go on while the files are written.
+    pub fn save_checkpoint(
+        &mut self,
+        learner: &mut Learner,
+        progress: &Progress,
+        must_wait: bool,
+    ) -> Result<()> {
+        self.wait_for_save()?;
         if progress.step == self.clock.saved_step {
             return Ok(());
         }
+        let steps = SaveSteps { own: progress.step, before: self.clock.saved_step };
         let began = Instant::now();
+        self.world.enter("the saving of a checkpoint");
+        // The small files are synced first, since behind a checkpoint's data each sync could take as long as that.
         learner.flush_caches()?;
-        self.write_checkpoint(learner, progress)
-            .map_err(|error| self.explain_failed_save(error, progress.step))?;
-        self.world.on_first_rank(|| {
-            if let Err(error) =
-                retention::prune(&self.output.folder, &learner.recipe.train, progress, self.report)
-            {
-                self.report.warn(&format!("an old checkpoint was not removed: {error}"));
+        self.write_run_json(RunStatus::Running, learner, progress).map_err(|error| steps.explain(error))?;
+        let mut save = self.begin_save(learner, progress).map_err(|error| steps.explain(error))?;
+
+        let afterwards = self.after_save(learner.recipe, progress, began);
+        if !must_wait && self.plan.has_room_for_snapshot() {
+            match save.write_in_background(afterwards.clone()).map_err(|error| steps.explain(error))? {
+                Ok(background) => {
+                    self.clock.begin_save(progress.step);
+                    self.background = Some((background, steps));
+                    return Ok(());
+                }
+                Err(without_room) => save = without_room,
             }
-            Ok(())
-        })?;
-        self.clock.record_save(progress.step, began.elapsed());
-        self.write_run_json(RunStatus::Running, learner, progress)
+        }
+        save.write_in_place().map_err(|error| steps.explain(error))?;
+        self.clock.begin_save(progress.step);
+        self.finish_save(afterwards())
     }
 
-    fn write_checkpoint(&self, learner: &Learner, progress: &Progress) -> Result<()> {
+    /// Returns whether `wait_for_save` has an outcome to collect without waiting on this rank.
+    pub fn save_has_ended(&self) -> bool {
+        self.background.as_ref().is_some_and(|(save, _)| save.has_ended())
+    }
+
+    /// Waits for the save in the background, if there is one, and fails if that has.
+    pub fn wait_for_save(&mut self) -> Result<()> {
+        let Some((save, steps)) = self.background.take() else { return Ok(()) };
+        self.world.enter("the saving of a checkpoint");
+        self.finish_save(save.wait().map_err(|error| steps.explain(error))?)
+    }
+
+    fn begin_save<'model>(&self, learner: &'model Learner, progress: &Progress) -> Result<Save<'model>> {
         self.world.on_first_rank(|| {
             self.output.require_still_ours()?;
             self.sync_logs()
@@ -86,22 +143,41 @@ impl RunWriter<'_> {
             .filter_map(|(&role, frozen)| Some((role, frozen.changed_model()?)))
             .collect();
         let target = checkpoint_path(&self.output.folder, progress.step);
-        manifest.save(learner.engine, &learner.policy, &changed_frozen, &target)
+        Save::begin(manifest, learner.engine, &learner.policy, &changed_frozen, &target)
     }
 
-    fn explain_failed_save(&self, error: Error, step: u64) -> Error {
-        if let Error::Link(_) | Error::OutOfMemory(_) = error {
-            return error;
+    /// Returns the work that follows a save on whichever thread made it, in which rank 0 removes old checkpoints.
+    fn after_save(
+        &self,
+        recipe: &Recipe,
+        progress: &Progress,
+        began: Instant,
+    ) -> impl FnOnce() -> SaveReport + Clone + use<> {
+        let folder = (self.world.rank() == 0).then(|| self.output.folder.clone());
+        let settings = recipe.train.clone();
+        let progress = progress.clone();
+        move || {
+            let warnings = WarningCollector::default();
+            if let Some(Err(error)) =
+                folder.map(|folder| retention::prune(&folder, &settings, &progress, &warnings))
+            {
+                warnings.warn(&format!("an old checkpoint was not removed: {error}"));
+            }
+            SaveReport { took: began.elapsed(), warnings: warnings.into_warnings() }
         }
-        let fallback = match self.clock.saved_step {
-            0 => String::new(),
-            saved => format!(". That of step {saved} is whole, and the same command resumes from it"),
-        };
-        Error::Failure(format!("the checkpoint of step {step} was not saved: {error}{fallback}"))
+    }
+
+    fn finish_save(&mut self, SaveReport { took, warnings }: SaveReport) -> Result<()> {
+        for warning in warnings {
+            self.report.warn(&warning);
+        }
+        self.clock.record_save(took);
+        self.world.wait_for_first_rank()
     }
 
     /// Exports the trained model, and marks the run as finished.
     pub fn finish(&mut self, learner: &mut Learner, progress: &Progress) -> Result<()> {
+        self.wait_for_save()?;
         learner.flush_caches()?;
         learner.engine.export(
             &learner.policy,

@@ -86,9 +86,13 @@ impl Trainer<'_> {
             // This wait is for the last step's update on a GPU, so the next step's time includes it.
             let mut began = Instant::now();
             // Clocks and signals differ between ranks, so they decide together.
-            let [stops, saves] = self.learner.engine.group.any([stop_is_due, save_is_due])?;
+            let flags = [stop_is_due, save_is_due, self.writer.save_has_ended()];
+            let [stops, saves, save_has_ended] = self.learner.engine.group.any(flags)?;
+            if save_has_ended {
+                self.writer.wait_for_save()?;
+            }
             if stops || saves || evaluation == EvaluationOutcome::NewBest {
-                self.save()?;
+                self.writer.save_checkpoint(&mut self.learner, &self.progress, stops || is_last)?;
                 began = Instant::now();
             }
 
@@ -115,6 +119,7 @@ impl Trainer<'_> {
         self.world.set_step(Some(step));
         let trace = self.start_trace()?;
 
+        self.datasets.require_unchanged()?;
         let batch = self.batches.batch(step, &self.datasets.train);
         let rollouts = self.learner.roll_out(&batch, step);
         let rollouts = self.save_if_rewards_failed(rollouts)?;
@@ -214,6 +219,7 @@ impl Trainer<'_> {
             return Ok(EvaluationOutcome::Other);
         };
 
+        self.datasets.require_unchanged()?;
         let evaluation = self.learner.evaluate(self.datasets, wants_stop, self.report);
         let Some(evaluation) = self.save_if_rewards_failed(evaluation)? else {
             return Ok(EvaluationOutcome::Interrupted);
@@ -288,6 +294,7 @@ impl Trainer<'_> {
 
     /// Collective. Loads or frees each frozen model, according to what the rest of the run needs.
     pub fn prepare_frozen_models(&mut self) -> Result<()> {
+        self.datasets.require_unchanged()?;
         // Any two epochs' worth of steps hold every example.
         let last = self.schedule.steps.min(self.progress.step + 2 * self.schedule.steps_per_epoch);
         for frozen in self.learner.frozen.values_mut() {
@@ -299,8 +306,9 @@ impl Trainer<'_> {
         Ok(())
     }
 
+    /// Saves a run that is about to fail.
     fn save(&mut self) -> Result<()> {
-        self.writer.save_checkpoint(&mut self.learner, &self.progress)
+        self.writer.save_checkpoint(&mut self.learner, &self.progress, true)
     }
 
     fn stop(&mut self) -> Result<Outcome> {
