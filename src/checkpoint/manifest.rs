@@ -8,10 +8,10 @@ use serde_json::{Map, Value};
 
 use super::names::MANIFEST;
 use super::{Origin, RunFingerprint};
-use crate::engine::{Engine, LrSchedule, Model, RankFile, SavedState};
+use crate::engine::{LrSchedule, RankFile, SavedState, WrittenFile};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
-use crate::model::CARD;
+use crate::model::{CARD, HfAssets};
 use crate::recipe::{ModelRole, Precision};
 use crate::reporter::Metrics;
 use crate::storage::{StagedDir, checksum, fingerprint, read_json, write_json};
@@ -64,7 +64,7 @@ pub(crate) enum Unusable {
 }
 
 impl Manifest {
-    /// Describes a checkpoint that `save` will write.
+    /// Describes a checkpoint that a `Save` will write.
     pub fn new(
         progress: Progress,
         schedule: LrSchedule,
@@ -91,7 +91,18 @@ impl Manifest {
         let mut json: Map<String, Value> =
             read_json(&path).map_err(|error| Unusable::Damaged(error.to_string()))?;
         let stated_checksum = json.shift_remove("checksum");
-        if let Some(format) = json.get("format").and_then(Value::as_u64).filter(|&format| format > FORMAT) {
+        // One flipped bit turns format 1 into 3, which the checksum shows.
+        let mut as_known_format = json.clone();
+        as_known_format.insert("format".into(), FORMAT.into());
+        let is_flipped = |format: u64| {
+            (format ^ FORMAT).is_power_of_two()
+                && stated_checksum == Some(fingerprint(&as_known_format).into())
+        };
+        if let Some(format) = json
+            .get("format")
+            .and_then(Value::as_u64)
+            .filter(|&format| format > FORMAT && !is_flipped(format))
+        {
             return Err(Unusable::TooNew(format!(
                 "{} has format {format}, which needs a newer zrl",
                 folder.display()
@@ -130,42 +141,15 @@ impl Manifest {
             .ok_or_else(|| Error::Input(format!("{} holds no weights", folder.display())))
     }
 
-    /// Collective. Writes the policy, and the frozen models whose weights are no longer those of their files.
-    /// `target` appears only once every rank has synced its part.
-    ///
-    /// Ranks wait for each other outside any collective, whose timeout a slow disk could outlast.
-    pub fn save(
-        mut self,
-        engine: &Engine,
-        policy: &Model,
-        changed_frozen: &[(ModelRole, &Model)],
-        target: &Path,
-    ) -> Result<()> {
-        let world = &engine.world;
-        let mut staged = None;
-        let staged_name = world.on_first_rank(|| {
-            let path = staged.insert(StagedDir::new(target)?).path();
-            Ok(path.file_name().unwrap_or_default().to_string_lossy().into_owned())
-        })?;
-        let folder = target.with_file_name(staged_name);
-
-        for &(role, model) in [(ModelRole::POLICY, policy)].iter().chain(changed_frozen) {
-            let written = engine
-                .save_state(model, &folder, &file_suffix(role))
-                .and_then(|file| Ok((checksum(&folder.join(&file.file))?, file)));
-            for (checksum, file) in world.all_gather_object(written)? {
-                self.checksums.insert(file.file.clone(), checksum);
-                self.rank_files.entry(rank_files_key(role)).or_default().push(file);
-            }
-        }
-
-        self.updates = policy.updates();
-        self.precision = engine.compute.precision();
-        world.on_first_rank(|| staged.map_or(Ok(()), |staged| self.commit(policy, staged)))
+    /// Adds one rank's file of a model. Each model's files must be added in the order of their ranks.
+    pub(super) fn add_rank_file(&mut self, role: ModelRole, (file, checksum): WrittenFile) {
+        self.checksums.insert(file.file.clone(), checksum);
+        self.rank_files.entry(rank_files_key(role)).or_default().push(file);
     }
 
-    fn commit(mut self, policy: &Model, staged: StagedDir) -> Result<()> {
-        for name in policy.assets.write_for_checkpoint(staged.path())? {
+    /// Writes the assets and the manifest beside the ranks' files, and gives the folder its name.
+    pub(super) fn commit(mut self, assets: &HfAssets, staged: StagedDir) -> Result<()> {
+        for name in assets.write_for_checkpoint(staged.path())? {
             // The model card is for people, who may add to it, so it has no checksum here.
             if name != CARD {
                 let checksum = checksum(&staged.path().join(&name))?;
@@ -181,15 +165,6 @@ impl Manifest {
 
 fn rank_files_key(role: ModelRole) -> String {
     if role == ModelRole::POLICY { "parts".into() } else { format!("{}_parts", role.0) }
-}
-
-/// Format 1 fixes the suffixes of the policy and the reference.
-fn file_suffix(role: ModelRole) -> String {
-    match role {
-        ModelRole::POLICY => String::new(),
-        ModelRole::REFERENCE => "-frozen".into(),
-        ModelRole(name) => format!("-{name}"),
-    }
 }
 
 impl From<Unusable> for Error {

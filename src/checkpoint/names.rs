@@ -1,11 +1,10 @@
 //! The names of all that a run writes into its output folder, and how to tell a user's file from zrl's.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::error::Result;
 use crate::model::{CARD, is_exported_file};
-use crate::storage::{fingerprint, names_in};
+use crate::storage::{fingerprint, names_in, read_string};
 
 pub(crate) const MODEL: &str = "model";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
@@ -61,5 +60,5 @@ fn is_unedited_card(path: &Path) -> bool {
     let matches_checksum = |text: String| {
         text.rsplit_once(CARD_CHECKSUM).is_some_and(|(card, _)| card_with_checksum(card) == text)
     };
-    fs::read_to_string(path).is_ok_and(matches_checksum)
+    read_string(path).is_ok_and(matches_checksum)
 }

@@ -1,6 +1,6 @@
 //! The output folder: what it holds already, who may write to it, and what may be removed from it.
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -10,7 +10,8 @@ use super::{RunFingerprint, RunState};
 use crate::distributed::World;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::{
-    STAGING_PREFIX, StagedFile, eventually, free_space, names_in, remove_atomically, try_lock,
+    STAGING_PREFIX, StagedFile, WatchedFile, eventually, free_space, names_in, read_string,
+    remove_atomically, try_lock,
 };
 
 const LOCK: &str = ".zrl-lock";
@@ -26,7 +27,7 @@ pub(crate) struct OutputDir {
     cache_dir: PathBuf,
     /// The content of the lock file, which is unique to this start of the run.
     token: String,
-    _lock: Option<File>,
+    _lock: Option<WatchedFile>,
 }
 
 impl OutputDir {
@@ -41,15 +42,15 @@ impl OutputDir {
             };
             let token = format!("{} {:?}", std::process::id(), SystemTime::now());
             let written = file
-                .set_len(0)
+                .call(|file| file.set_len(0))
                 .and_then(|()| file.write_all(token.as_bytes()))
-                .and_then(|()| file.sync_all());
+                .and_then(|()| file.sync());
             lock = Some(file);
             written.writing(&path).map_err(as_input).map(|()| token)
         })?;
         let timeout =
             if world.rank_info.local_size == world.size() { Duration::ZERO } else { VISIBILITY_TIMEOUT };
-        let seen = eventually(timeout, || Ok(fs::read_to_string(&path).ok().filter(|text| *text == token)))?;
+        let seen = eventually(timeout, || Ok(read_string(&path).ok().filter(|text| *text == token)))?;
         world.all_gather_object(match seen {
             Some(_) => StagedFile::new(&path).map(drop).map_err(as_input),
             None => Err(Error::Input(format!(
@@ -63,7 +64,7 @@ impl OutputDir {
 
     /// Fails if another run has taken the folder. On a drive without locks, the run that started last has it.
     pub fn require_still_ours(&self) -> Result<()> {
-        match fs::read_to_string(self.folder.join(LOCK)) {
+        match read_string(&self.folder.join(LOCK)) {
             Ok(token) if token != self.token => {
                 Err(Error::Failure(format!("another run has taken {}", self.folder.display())))
             }

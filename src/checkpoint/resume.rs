@@ -9,6 +9,7 @@ use super::{Manifest, OutputDir, RunFingerprint, RunState, RunStatus};
 use crate::distributed::World;
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
+use crate::model::check_export;
 use crate::reporter::{Metrics, Reporter};
 use crate::storage::remove_atomically;
 
@@ -43,11 +44,21 @@ pub(crate) fn find_resume_point(
     let model = output.folder.join(MODEL);
     let (previous, has_model) = world.on_first_rank(|| {
         output.remove(&[])?;
-        let previous = match output.same_run(fingerprint) {
-            same if overwrite => same.ok().flatten().filter(|state| state.status != RunStatus::Finished),
-            same => same?,
+        let is_unfinished_same_run = |state: &RunState| {
+            state.status != RunStatus::Finished
+                && state.fingerprint.differences(fingerprint, ["", ""]).is_none()
         };
-        Ok((previous, model.exists()))
+        let previous = if overwrite {
+            RunState::read(&output.folder).filter(is_unfinished_same_run)
+        } else {
+            output.same_run(fingerprint)?
+        };
+        let is_finished = previous.as_ref().is_some_and(|state| state.status == RunStatus::Finished);
+        let fault = (is_finished && model.exists()).then(|| check_export(&model).err()).flatten();
+        if let Some(fault) = &fault {
+            report.warn(&format!("the exported model is damaged, and is made again: {fault}"));
+        }
+        Ok((previous, model.exists() && fault.is_none()))
     })?;
 
     let mut point = ResumePoint::default();
@@ -81,13 +92,15 @@ pub(crate) fn latest_valid_checkpoint(
     let mut damaged = Vec::new();
     for step in world.on_first_rank(|| saved_steps(output))? {
         let folder = checkpoint_path(output, step);
-        let verified = match Manifest::read(&folder) {
+        // A read that fails once may be the drive's fault and not the checkpoint's, so each is tried twice.
+        let verified = match Manifest::read(&folder).or_else(|_| Manifest::read(&folder)) {
             Ok(manifest) => {
                 let is_same_run = manifest.fingerprint.differences(fingerprint, ["", ""]).is_none();
                 if manifest.progress.step != step || !is_same_run {
                     bad_input!("{} belongs to another run or step. Move it away", folder.display());
                 }
-                manifest.verify(&folder, world.rank(), world.size()).map(|()| manifest)
+                let verify = || manifest.verify(&folder, world.rank(), world.size());
+                verify().or_else(|_| verify()).map(|()| manifest)
             }
             Err(too_new @ Unusable::TooNew(_)) => return Err(too_new.into()),
             Err(unusable) => Err(unusable.into()),

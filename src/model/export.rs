@@ -1,11 +1,11 @@
 //! Writes a folder that transformers or PEFT loads, one parameter at a time. The folder appears only once it is
 //! complete.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 
 use super::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
@@ -15,12 +15,10 @@ use super::weights::{INDEX, SINGLE_FILE};
 use super::{HfAssets, Param};
 use crate::data::ADDITIONAL_TEMPLATES;
 use crate::error::{Error, Result, bad_input};
-use crate::storage::{StagedDir, names_in, sync, write_json};
+use crate::storage::{StagedDir, names_in, read_json, write_json};
 
 /// The default size limit of one exported safetensors file.
 pub(crate) const SHARD_BYTES: usize = 5_000_000_000;
-/// A parameter with more elements than this is synced to disk as soon as it is written.
-const SYNCED_AT_ONCE: usize = 1 << 24;
 
 /// Returns whether an export could have written a file of this name. The model card is recognised by its
 /// content instead.
@@ -31,6 +29,32 @@ pub(crate) fn is_exported_file(name: &str) -> bool {
         || [ADAPTER_CONFIG, ADAPTER_METADATA, ADAPTER_WEIGHTS].contains(&name)
         || TOKENIZER_FILES.contains(&name)
         || name == ADDITIONAL_TEMPLATES
+}
+
+/// Fails if a file of the export in `folder` is missing or cut short. A user may edit the files, so their content is free.
+pub(crate) fn check_export(folder: &Path) -> Result<()> {
+    let names = names_in(folder)?;
+    let has = |name: &str| names.iter().any(|own| own == name);
+    let mut needed: Vec<String> = match (has(ADAPTER_CONFIG) || has(ADAPTER_WEIGHTS), has(INDEX)) {
+        (true, _) => vec![ADAPTER_CONFIG.into(), ADAPTER_WEIGHTS.into()],
+        (false, true) => vec![CONFIG.into()],
+        (false, false) => vec![CONFIG.into(), SINGLE_FILE.into()],
+    };
+    if has(INDEX) {
+        let index: Value = read_json(&folder.join(INDEX))?;
+        let shards = index["weight_map"].as_object().into_iter().flatten();
+        needed.extend(shards.filter_map(|(_, file)| file.as_str().map(String::from)));
+    }
+    let files: BTreeSet<_> =
+        needed.iter().chain(names.iter().filter(|name| is_exported_file(name))).collect();
+    for name in files {
+        if name.ends_with(".safetensors") {
+            TensorFile::open(&folder.join(name))?;
+        } else if name.ends_with(".json") {
+            read_json::<serde::de::IgnoredAny>(&folder.join(name))?;
+        }
+    }
+    Ok(())
 }
 
 /// An export in progress, in a temporary folder.
@@ -99,10 +123,7 @@ impl Exporter {
             )));
         }
 
-        let file = &self.files[self.file_indices[name]];
-        file.write(name, 0, &values)?;
-        // Other ranks wait in a collective during the export, so no single sync may take long.
-        if values.numel() > SYNCED_AT_ONCE { sync(file.path()) } else { Ok(()) }
+        self.files[self.file_indices[name]].write(name, 0, &values)
     }
 
     /// Gives the finished folder its final name.

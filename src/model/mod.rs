@@ -27,7 +27,7 @@ mod weights;
 
 pub(crate) use adapter::Adapter;
 pub(crate) use assets::HfAssets;
-pub(crate) use export::{Exporter, SHARD_BYTES, is_exported_file};
+pub(crate) use export::{Exporter, SHARD_BYTES, check_export, is_exported_file};
 pub(crate) use file_names::CARD;
 pub(crate) use peft::ADAPTER_CONFIG;
 pub use source::ModelSource;

@@ -9,6 +9,7 @@ use super::checks::{changes_since_first_release, check_keep_best, check_policy, 
 use super::saving::RunWriter;
 use super::trainer::Trainer;
 use super::{InputNeeds, Inputs, Learner, Outcome, PolicyUse, SharedBase, StepHook};
+use crate::activity::interruptible;
 use crate::checkpoint::names::{MODEL, checkpoint_path};
 use crate::checkpoint::{
     Clock, InitialCheckpoint, InitialFacts, Origin, OutputDir, ResumePoint, RunFingerprint, RunState,
@@ -58,6 +59,24 @@ struct Setup<'run> {
 
 /// Collective. Trains or resumes a run. `recipe` must have the objective's defaults filled in.
 pub(crate) fn train(
+    world: &World,
+    objective: &dyn Objective,
+    recipe: &Recipe,
+    overwrite: bool,
+    host: Option<ServerResources>,
+    report: &dyn Reporter,
+) -> Result<RunSummary> {
+    match set_up_and_train(world, objective, recipe, overwrite, host, report) {
+        Err(Error::Interrupted) => {
+            report.note("stopped before the first step, with nothing changed");
+            let model = recipe.output_dir(objective.name()).join(MODEL);
+            Ok(RunSummary { outcome: Outcome::Stopped, model, evaluation: None })
+        }
+        summary => summary,
+    }
+}
+
+fn set_up_and_train(
     world: &World,
     objective: &dyn Objective,
     recipe: &Recipe,
@@ -172,6 +191,7 @@ impl<'run> Setup<'run> {
                 recipe,
             ));
         }
+        world.enter("the search for a checkpoint");
         let resume =
             find_resume_point(world, &output, &fingerprint, &inputs.paths(recipe), overwrite, report)?;
         if resume.checkpoint.is_some() && !changes.is_empty() {
@@ -257,7 +277,7 @@ impl<'run> Setup<'run> {
 
         let checkpoint = self.resume.checkpoint.as_ref();
         let progress = checkpoint.map(|manifest| manifest.progress.clone()).unwrap_or_default();
-        let learner = self.load_models(engine, plan, shared_base)?;
+        let learner = interruptible(|| report.wants_stop(), || self.load_models(engine, plan, shared_base))?;
         let mut state = RunState::new(self.fingerprint.clone(), self.inputs.pins.clone());
         state.evaluation = self.resume.evaluation.clone();
         let schedule = self.schedule();
@@ -270,6 +290,7 @@ impl<'run> Setup<'run> {
             origin: Origin::of(policy),
             clock: Clock::new(self.began, progress.step, retention::estimated_save_time(checkpoint_bytes)),
             logs: None,
+            background: None,
             report,
         };
         let datasets = &self.inputs.datasets;
@@ -278,8 +299,7 @@ impl<'run> Setup<'run> {
             Trainer { world, learner, writer, datasets, batches, schedule, progress, hook, report };
         trainer.prepare_frozen_models()?;
         if trainer.learner.engine.group.any([report.wants_stop()])? == [true] {
-            report.note("stopped before the first step, with nothing changed");
-            return Ok(self.summary(Outcome::Stopped, None));
+            return Err(Error::Interrupted);
         }
 
         // Only now that the models have loaded is anything of an earlier run removed.
@@ -297,7 +317,7 @@ impl<'run> Setup<'run> {
         let export_bytes = (spec.exported().map(Param::len).sum::<usize>() * kind.elt_size_in_bytes()) as u64;
         let synced_models =
             self.requirements.frozen_models.iter().filter(|model| model.sync().is_some()).count();
-        let checkpoint_bytes = retention::checkpoint_bytes(spec, synced_models);
+        let checkpoint_bytes = spec.checkpoint_bytes(synced_models);
         self.world.on_first_rank(|| {
             let room = self.output.room()?;
             let steps = self.schedule().steps;
