@@ -1,8 +1,5 @@
-//! Helpers for zrl's own Arrow files, which are written once and then memory-mapped, so that the ranks of a machine
-//! share one copy.
+//! Helpers for zrl's own Arrow files, which are written once and never changed.
 
-use std::fs::File;
-use std::path::Path;
 use std::sync::Arc;
 
 use arrow_array::cast::AsArray;
@@ -14,16 +11,17 @@ use arrow_schema::Field;
 use polars_utils::mmap::MMapSemaphore;
 
 use crate::error::{AtPath, Result};
+use crate::storage::WatchedFile;
 
-/// Maps the file and returns its batches, which point into the mapping. The caller must have checked the file's
-/// fingerprint.
-pub(super) fn map(path: &Path) -> Result<Vec<RecordBatch>> {
-    let mapping = MMapSemaphore::new_from_file(&File::open(path).reading(path)?).reading(path)?;
-    decode(&Buffer::from(bytes::Bytes::from_owner(mapping))).ok_or("it is damaged").reading(path)
+/// Maps the file and returns its batches, which point into the mapping, so that the ranks of a machine share one copy.
+/// The caller must have checked the file's fingerprint.
+pub(super) fn map(file: &WatchedFile) -> Result<Vec<RecordBatch>> {
+    let mapping = file.call(MMapSemaphore::new_from_file).reading(file.path())?;
+    decode(&Buffer::from(bytes::Bytes::from_owner(mapping))).ok_or("it is damaged").reading(file.path())
 }
 
 /// Returns the batches of an Arrow IPC file without copying them, or `None` if the file is damaged.
-fn decode(file: &Buffer) -> Option<Vec<RecordBatch>> {
+pub(super) fn decode(file: &Buffer) -> Option<Vec<RecordBatch>> {
     let (body, trailer) = file.split_last_chunk()?;
     let footer_start = body.len().checked_sub(read_footer_length(*trailer).ok()?)?;
     let footer = arrow_ipc::root_as_footer(&body[footer_start..]).ok()?;

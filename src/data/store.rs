@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::BufWriter;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use arrow_array::RecordBatch;
 use arrow_array::types::{Float32Type, UInt8Type, UInt32Type, UInt64Type};
@@ -15,8 +16,9 @@ use serde::{Deserialize, Serialize};
 use super::Example;
 use super::arrow_file::{self, list_at, lists, number_at, numbers};
 use super::summary::Summary;
-use crate::error::{AtPath, Result};
-use crate::storage::{StagedDir, fingerprint_file, read_json, write_json};
+use crate::activity;
+use crate::error::{AtPath, Error, Result};
+use crate::storage::{InUse, StagedDir, WatchedFile, fingerprint_file, read_json, write_json};
 
 const TOKENS: &str = "tokens.arrow";
 const SUMMARY: &str = "summary.json";
@@ -47,6 +49,9 @@ pub(crate) struct Dataset {
     batches: Vec<RecordBatch>,
     /// The index of each batch's first example.
     starts: Vec<usize>,
+    /// The mapped file, with its size and time when it was checked.
+    file: (WatchedFile, FileState),
+    _in_use: InUse,
     pub summary: Summary,
     /// The path of summary.json, which lists every row that was cut or dropped.
     pub summary_path: PathBuf,
@@ -58,13 +63,16 @@ pub(crate) struct Dataset {
 impl Dataset {
     /// Opens the store in `folder`, and fails unless it is complete and undamaged.
     pub(super) fn open(folder: &Path, cache_dir: &Path) -> Result<Self> {
+        let _in_use = InUse::mark(folder);
         let tokens = folder.join(TOKENS);
         let summary_path = folder.join(SUMMARY);
         let StoredSummary { tokens_fingerprint, summary } = read_json(&summary_path)?;
         if fingerprint_file(&tokens, cache_dir)? != tokens_fingerprint {
             return Err("it is damaged").reading(&tokens);
         }
-        let batches = arrow_file::map(&tokens)?;
+        let file = WatchedFile::open(&tokens).reading(&tokens)?;
+        let state = state_of(&file).reading(&tokens)?;
+        let batches = arrow_file::map(&file)?;
 
         let mut starts = Vec::new();
         let mut rows = 0;
@@ -75,6 +83,8 @@ impl Dataset {
         Ok(Self {
             batches,
             starts,
+            file: (file, state),
+            _in_use,
             summary,
             summary_path,
             source_fingerprint: String::new(),
@@ -87,11 +97,24 @@ impl Dataset {
         Self { source_fingerprint, source_paths, ..self }
     }
 
+    /// Fails if the store's file has been written to since it was checked, since its mapping then holds other tokens.
+    pub fn require_unchanged(&self) -> Result<()> {
+        let (file, state) = &self.file;
+        if state_of(file).is_ok_and(|now| now == *state) {
+            return Ok(());
+        }
+        Err(Error::Failure(format!(
+            "the cached tokens in {} were changed or lost during the run",
+            file.path().display()
+        )))
+    }
+
     pub fn len(&self) -> usize {
         self.batches.iter().map(RecordBatch::num_rows).sum()
     }
 
     pub fn get(&self, index: usize) -> Example {
+        activity::advance();
         let (batch, row) = self.find(index);
         let list = |column| list_at::<UInt32Type>(batch.column(column), row);
         Example {
@@ -123,18 +146,25 @@ impl Dataset {
     }
 }
 
+type FileState = (u64, SystemTime);
+
+fn state_of(file: &WatchedFile) -> std::io::Result<FileState> {
+    let metadata = file.call(File::metadata)?;
+    Ok((metadata.len(), metadata.modified()?))
+}
+
 /// Writes a token store, which appears under its name only when committed.
 pub(super) struct StoreWriter {
     folder: StagedDir,
     path: PathBuf,
-    tokens: FileWriter<BufWriter<File>>,
+    tokens: FileWriter<BufWriter<WatchedFile>>,
 }
 
 impl StoreWriter {
     pub fn new(target: &Path) -> Result<Self> {
         let folder = StagedDir::new(target)?;
         let path = folder.path().join(TOKENS);
-        let file = File::create(&path).writing(&path)?;
+        let file = WatchedFile::create(&path).writing(&path)?;
         let tokens = batch(&[])
             .and_then(|empty| FileWriter::try_new_buffered(file, &empty.schema()))
             .writing(&path)?;

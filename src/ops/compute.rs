@@ -5,9 +5,13 @@ use std::path::Path;
 use tch::{Device, Kind, Tensor};
 
 use super::{Cpu, CudaKernels, FastPath, FastPaths};
+use crate::activity;
 use crate::error::Result;
 use crate::recipe::Precision;
-use crate::torch::{Hardware, upload};
+use crate::torch::{Hardware, upload, version};
+
+/// Raise this whenever a kernel or a model is corrected, so that no log-probs from before are taken from a cache.
+const ARITHMETIC_VERSION: u32 = 2;
 
 /// The device, dtypes and kernels that a pass computes with.
 #[derive(Clone, Copy, Debug)]
@@ -118,6 +122,17 @@ impl Compute {
         elements * widened.max(gradient_bytes)
     }
 
+    /// Describes all that decides how results are rounded, for the key of a cache.
+    pub fn arithmetic(&self) -> String {
+        let Self { kind, device, .. } = self;
+        format!(
+            "{ARITHMETIC_VERSION} {} {kind:?} gpu={} {:?}",
+            version(),
+            device.is_cuda(),
+            self.fast_paths()
+        )
+    }
+
     /// Rounds `value` to the weights' dtype.
     pub fn rounded(&self, value: f64) -> f64 {
         if self.kind == Kind::BFloat16 { half::bf16::from_f64(value).to_f64() } else { value }
@@ -148,6 +163,8 @@ impl Compute {
 
     /// Overwrites `output`, which is in `matmul_kind`, with `left @ right`.
     pub(super) fn matmul_into(&self, output: &Tensor, left: &Tensor, right: &Tensor) -> Result<()> {
+        // One operation of the head is many matmuls, which on a CPU can take minutes together.
+        activity::advance();
         if let Some(cpu) = self.cpu_for_matmuls() {
             return cpu.matmul(&mut output.shallow_clone(), &fp32(left)?, right, false);
         }
@@ -158,6 +175,7 @@ impl Compute {
     /// Computes `sum += left @ right` for matrices or batches of them. `sum` must be in fp32 or in
     /// `matmul_kind`.
     pub(super) fn add_matmul(&self, sum: &Tensor, left: &Tensor, right: &Tensor) -> Result<()> {
+        activity::advance();
         let mut sum = sum.shallow_clone();
         let is_matrix = sum.dim() == 2;
         if let Some(cpu) = self.cpu_for_matmuls().filter(|_| is_matrix) {

@@ -46,9 +46,7 @@ impl<'run> FrozenModel<'run> {
         engine: &Engine,
         report: &'run dyn Reporter,
     ) -> Self {
-        let compute = engine.compute;
-        let computed_by =
-            format!("{} {:?} gpu={}", input.model.fingerprint, compute.precision(), compute.device.is_cuda());
+        let computed_by = format!("{} {}", input.model.fingerprint, engine.compute.arithmetic());
         let has_cache = matches!(input.declared.usage, FrozenUse::LogProbs { cache: true, .. });
         Self {
             declared: input.declared,
@@ -142,7 +140,8 @@ impl<'run> FrozenModel<'run> {
         micro_batches: &[MicroBatch],
     ) -> Result<FrozenScores> {
         let keys: Vec<_> = batch.iter().map(Example::key).collect();
-        let lacks_some = !keys.iter().all(|&key| self.is_cached(key));
+        let cached: Vec<_> = keys.iter().map(|&key| self.cache.as_mut()?.get(key)).collect();
+        let lacks_some = cached.contains(&None);
         let flush_is_due = self.cache.as_ref().is_some_and(ScoreCache::is_due);
         // Without a cache the ranks have nothing to agree on, and agreeing would wait for the device.
         let [computes, flushes] = if self.cache.is_some() {
@@ -162,11 +161,12 @@ impl<'run> FrozenModel<'run> {
             self.cached_batches += 1;
         }
         if let Some(cache) = &mut self.cache {
-            for (&key, logprobs) in keys.iter().zip(&mut by_example) {
-                cache.insert(key, logprobs);
-                // Cached values win over fresh ones, so that a resumed run sees what an unbroken one would.
-                if let Some(cached) = cache.get(key) {
-                    *logprobs = cached.into();
+            for ((&key, logprobs), cached) in keys.iter().zip(&mut by_example).zip(cached) {
+                // Cached values win over fresh ones, so that a resumed run sees what an unbroken one would. That holds
+                // for a row that a batch has twice, too.
+                match cached.or_else(|| cache.get(key)) {
+                    Some(cached) => *logprobs = cached,
+                    None => cache.insert(key, logprobs),
                 }
             }
         }
@@ -174,7 +174,7 @@ impl<'run> FrozenModel<'run> {
     }
 
     fn is_cached(&self, key: u128) -> bool {
-        self.cache.as_ref().is_some_and(|cache| cache.get(key).is_some())
+        self.cache.as_ref().is_some_and(|cache| cache.contains(key))
     }
 
     /// Collective. Writes new log-probs to disk. A cache that cannot be written only costs time, so that is a warning.
