@@ -86,6 +86,8 @@ pub(super) enum Command {
     Plan(Planning),
     /// List the devices, check the kernels and collectives, and measure their speed
     Doctor(DoctorArgs),
+    /// List or prune the cache of tokens, reference log-probs, exported checkpoints and kernels
+    Cache(CacheArgs),
     /// Serve a fine-tuning API over HTTP, which trains LoRA adapters on one loaded base model
     #[command(
         after_help = "Set ZRL_API_KEY to require that key as a bearer token. Listening beyond loopback needs a key."
@@ -170,6 +172,33 @@ pub(super) struct JobArgs {
     /// The number of ranks to start on this machine [default: one per visible GPU, else 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     pub ranks: Option<u16>,
+}
+
+#[derive(Args)]
+pub(super) struct CacheArgs {
+    #[command(subcommand)]
+    pub action: Option<CacheAction>,
+    /// The cache's folder, as in output.cache_dir [default: ~/.cache/zrl]
+    #[arg(long, global = true, value_name = "FOLDER")]
+    pub dir: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, Subcommand)]
+pub(super) enum CacheAction {
+    /// List the entries, the least recently used first. This is the default
+    List,
+    /// Remove entries that no run is using, the least recently used first
+    Prune {
+        /// Stop once the rest takes at most this much
+        #[arg(long, value_name = "SIZE", default_value = "0")]
+        keep: ByteSize,
+        /// Also remove exported checkpoints, which an adapter may name as its base
+        #[arg(long)]
+        exports: bool,
+    },
 }
 
 #[derive(Args)]

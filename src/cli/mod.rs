@@ -1,6 +1,7 @@
 //! The command line, which parses arguments, starts ranks, and prints results and errors.
 
 mod args;
+mod cache;
 mod console;
 mod doctor;
 mod examples;
@@ -23,6 +24,7 @@ use exit::{DONE, STOPPED, exit, exit_for_error};
 use ranks::{RunMode, on_ranks};
 use results::{format_comparison, format_metrics};
 
+use crate::activity::Activity;
 use crate::commands::{self, ExportRequest};
 use crate::distributed::{Heartbeat, RankInfo, launcher};
 use crate::error::{Error, Result};
@@ -35,6 +37,7 @@ use crate::train::Outcome;
 /// Runs the `zrl` program, and exits with its status.
 pub fn main() -> ! {
     let command = Cli::parse_or_exit().command;
+    Activity::new("the start", console::print_line).enter();
     // The heartbeat is kept out here, so that it can tell the other ranks about any error or panic of the command.
     let mut heartbeat = None;
     let outcome = catch_panic(|| run(&command, &mut heartbeat));
@@ -71,9 +74,11 @@ fn catch_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
 /// Runs a command, and returns its exit status. A command that runs on several ranks fills in `heartbeat`.
 fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
     require_same_version()?;
+    signals::report_bus_errors()?;
     match command {
         Command::Init { name } => init::write(name).map(|()| DONE),
         Command::Report { runs, output } => report::write(runs, output).map(|()| DONE),
+        Command::Cache(request) => cache::run(request).map(|()| DONE),
         Command::Schema => console::print_result(|out| writeln!(out, "{:#}", recipe_schema())).map(|()| DONE),
         Command::Completions { shell } => {
             let mut script = Vec::new();

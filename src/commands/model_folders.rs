@@ -11,7 +11,7 @@ use crate::hub::{Pins, Repo};
 use crate::model::{ADAPTER_CONFIG, SHARD_BYTES, base_of_adapter};
 use crate::recipe::{Dtype, Init, ModelSettings, Quantize, Recipe};
 use crate::reporter::Reporter;
-use crate::storage::lock;
+use crate::storage::{InUse, USUAL_PATIENCE, lock};
 
 /// Whether a command reads a model's weights, or only its config and tokenizer, which a checkpoint has as they are.
 #[derive(Clone, Copy, PartialEq)]
@@ -143,7 +143,9 @@ impl FolderResolver<'_> {
         }
         let manifest = Manifest::read(checkpoint)?;
         let target = self.cache_dir.join("exports").join(manifest.content_hash());
-        let _lock = lock(&target.with_extension("lock"))?;
+        let _lock = lock(&target.with_extension("lock"), &target, USUAL_PATIENCE)?;
+        // The weights are opened later and kept open, so the export counts as in use for the rest of the process.
+        std::mem::forget(InUse::mark(&target));
         if !target.exists() {
             manifest.verify(checkpoint, 0, 1)?;
             let request = ExportRequest {

@@ -196,7 +196,7 @@ section!(TrainSettings {
     keep_best: Option<String> = None => Execution,
     /// The run saves and stops before this much time has passed.
     max_time: Option<Span> = None => Execution,
-    /// How long a rank waits for a silent one.
+    /// How long a rank may be silent or make no progress before the job is ended.
     timeout: Span = Span(Duration::from_secs(5 * 60)) => Execution,
 });
 
@@ -239,6 +239,8 @@ section!(OutputSettings {
     dtype: Dtype = Dtype::Auto => Execution,
     /// The folder that caches tokens and reference log-probs. The default is in the user's cache folder.
     cache_dir: Option<PathBuf> = None => Path,
+    /// The size beyond which the least recently used entries of the cache are removed, when a run starts.
+    cache_limit: Bytes = Bytes(100 << 30) => Execution,
     /// The folder for all that is offloaded to disk. The default is output.cache_dir.
     offload_dir: Option<PathBuf> = None => Path,
 });

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::{Datasets, PolicyUse, SourceOpener};
+use crate::activity::interruptible;
 use crate::checkpoint::{FingerprintedModel, RunFingerprint};
 use crate::data::{DataKind, Tokenizer, is_template_keyword, read_templates};
 use crate::distributed::World;
@@ -14,7 +15,7 @@ use crate::model::ModelSource;
 use crate::objective::{FrozenRole, RolloutSettings};
 use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::{Reporter, Silent};
-use crate::storage::fingerprint;
+use crate::storage::{fingerprint, prune_cache};
 
 /// The inputs that a command asks for.
 #[derive(Clone, Copy)]
@@ -61,8 +62,17 @@ impl Inputs {
         report: &dyn Reporter,
     ) -> Result<Self> {
         RunFingerprint::of_job(command, recipe).require_same_on_all_ranks(world)?;
-        let inputs =
-            first_rank_first(world, pins, |pins| Self::open_on_this_rank(recipe, needs, pins, report))?;
+        world.enter("the reading of inputs");
+        let open = |pins: &Pins| {
+            interruptible(|| report.wants_stop(), || Self::open_on_this_rank(recipe, needs, pins, report))
+        };
+        let inputs = first_rank_first(world, pins, open)?;
+        // The cache is pruned only now, when this run has marked its tokens as in use.
+        if world.rank_info.local_rank == 0
+            && let Err(error) = prune_cache(&recipe.cache_dir(), recipe.output.cache_limit.0, false)
+        {
+            report.warn(&format!("the cache was not pruned: {error}"));
+        }
         RunFingerprint::default()
             .with_contents(inputs.content_hashes(recipe))
             .require_same_on_all_ranks(world)?;
