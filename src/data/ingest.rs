@@ -1,14 +1,17 @@
 //! Takes records from the readers, tokenises them in parallel, and writes what is kept to the store.
 
+use std::collections::HashSet;
+
 use rayon::prelude::*;
 
-use super::read::{DataFile, RawBatch, RawRecord, Sink, read};
+use super::read::{DataFile, MAX_KEYS, RawBatch, RawRecord, Sink, read};
 use super::row_encoder::RowEncoder;
 use super::rows::RowLayout;
 use super::store::StoreWriter;
 use super::summary::{Correction, RowNotes, RowOutcome, Summary};
 use super::text::{Encoder, LengthLimits, Rejection};
 use super::{DataKind, Example};
+use crate::activity::{self, Activity};
 use crate::error::{Error, Result, bad_input};
 use crate::recipe::DataSettings;
 use crate::reporter::Reporter;
@@ -58,8 +61,12 @@ impl<'run> Ingest<'run> {
         sources: &'run [LocatedSource],
         store: &'run mut StoreWriter,
     ) -> Result<Summary> {
-        let threads =
-            rayon::ThreadPoolBuilder::new().build().map_err(|error| Error::Failure(error.to_string()))?;
+        let parent = Activity::current();
+        let share_activity = move |_| parent.iter().for_each(Activity::enter);
+        let threads = rayon::ThreadPoolBuilder::new()
+            .start_handler(share_activity)
+            .build()
+            .map_err(|error| Error::Failure(error.to_string()))?;
         let mut is_added_token = vec![false; encoder.tokenizer.size()];
         for id in encoder.tokenizer.added_tokens().into_keys() {
             is_added_token[id as usize] = true;
@@ -135,11 +142,15 @@ impl<'run> Ingest<'run> {
 
     /// Detects the layout again if there are new columns, since JSON rows may bring optional keys at any point.
     fn update_layout(&mut self, columns: Vec<String>) -> Result<()> {
-        let new: Vec<_> = columns.into_iter().filter(|column| !self.columns.contains(column)).collect();
+        let known: HashSet<_> = self.columns.iter().collect();
+        let new: Vec<_> = columns.into_iter().filter(|column| !known.contains(column)).collect();
         if new.is_empty() {
             return Ok(());
         }
         self.columns.extend(new);
+        if self.columns.len() > MAX_KEYS {
+            bad_input!("{} has more than the limit of {MAX_KEYS} different columns", self.file);
+        }
         let layout =
             self.detect(&self.columns).map_err(|reason| Error::Input(format!("{}: {reason}", self.file)))?;
         if let Some(earlier) = self.layout.as_ref().filter(|earlier| earlier.kind != layout.kind) {
@@ -170,8 +181,12 @@ impl<'run> Ingest<'run> {
             columns: &self.columns,
             is_prose,
         };
-        let outcomes: Vec<_> =
-            self.threads.install(|| records.par_iter().map(|record| row_encoder.examples(record)).collect());
+        let encode = |record| {
+            activity::advance();
+            (!activity::is_interrupted()).then(|| row_encoder.examples(record))
+        };
+        let outcomes: Option<Vec<_>> = self.threads.install(|| records.par_iter().map(encode).collect());
+        let outcomes = outcomes.ok_or(Error::Interrupted)?;
 
         let mut kept = Vec::new();
         for (record, outcome) in records.iter().zip(outcomes) {

@@ -14,7 +14,7 @@ use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::{DataSettings, DataSource};
 use crate::reporter::Reporter;
-use crate::storage::{fingerprint, fingerprint_file, lock, read_json, write_json};
+use crate::storage::{InUse, USUAL_PATIENCE, fingerprint, fingerprint_file, lock, read_json, write_json};
 
 /// The store's version. Raise it whenever the same files and settings would give a different store.
 const FORMAT: u32 = 3;
@@ -66,8 +66,10 @@ impl Preparer<'_> {
         ));
 
         let stores = self.cache_dir.join("tokens");
-        let _lock = lock(&stores.join(format!("{key}.lock"))).map_err(|error| {
-            Error::Input(format!("{error}. Set output.cache_dir to a folder that can be written"))
+        let lock_path = stores.join(format!("{key}.lock"));
+        let _lock = lock(&lock_path, &lock_path, USUAL_PATIENCE).map_err(|error| match error {
+            Error::Interrupted => error,
+            _ => Error::Input(format!("{error}. Set output.cache_dir to a folder that can be written")),
         })?;
         let now = if templates.print_date() {
             self.date(&stores.join(format!("{key}.date")))?
@@ -76,7 +78,11 @@ impl Preparer<'_> {
         };
         let folder = stores.join(fingerprint(&(key, now.to_string())));
 
-        let dataset = Dataset::open(&folder, &self.cache_dir).or_else(|_| {
+        let _in_use = InUse::mark(&folder);
+        let dataset = Dataset::open(&folder, &self.cache_dir).or_else(|error| {
+            if let Error::Interrupted = error {
+                return Err(error);
+            }
             if folder.exists() {
                 std::fs::remove_dir_all(&folder).writing(&folder)?;
             }

@@ -133,6 +133,14 @@ impl Datasets {
         Ok(())
     }
 
+    /// Fails if a file of cached tokens has changed since it was opened.
+    pub(super) fn require_unchanged(&self) -> Result<()> {
+        for split in self.splits_by_source() {
+            split.dataset.require_unchanged()?;
+        }
+        Ok(())
+    }
+
     /// Refuses a row that the rewards could not grade.
     pub fn require_gradable(&self, settings: &RolloutSettings, recipe: &Recipe) -> Result<()> {
         let rewards = Rewards::new(settings, recipe.generation.max_tokens, None)?;

@@ -1,10 +1,13 @@
 //! A data file on this machine, which may be compressed with gzip or Zstandard.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use bytesize::ByteSize;
 use flate2::read::MultiGzDecoder;
+
+use crate::activity;
+use crate::storage::WatchedFile;
 
 pub(in crate::data) struct DataFile {
     /// The name by which messages refer to the file.
@@ -16,6 +19,20 @@ const GZIP: &[u8] = &[0x1f, 0x8b];
 const ZSTD: &[u8] = &[0x28, 0xb5, 0x2f, 0xfd];
 /// This is the largest window that `zstd --long` writes, as published corpora often use.
 const ZSTD_WINDOW_LOG: u32 = 31;
+/// Text shrinks to between a third and a twentieth. Any file may expand to `ALWAYS_UNPACKED_BYTES`, and a larger one
+/// by this factor.
+const MAX_EXPANSION: u64 = 250;
+const ALWAYS_UNPACKED_BYTES: u64 = 256 << 20;
+/// The limit on an unbroken run of white space, which is four times that on a whole row.
+const MAX_BLANK_BYTES: usize = 16 << 20;
+
+/// A file's bytes after decompression, which end in an error if they pass a limit.
+struct Bounded {
+    bytes: Box<dyn Read>,
+    packed_size: u64,
+    size_so_far: u64,
+    blank_run: usize,
+}
 
 /// Returns whether a file that begins with these bytes is compressed.
 pub(super) fn is_compressed(start: &[u8]) -> bool {
@@ -24,15 +41,52 @@ pub(super) fn is_compressed(start: &[u8]) -> bool {
 
 /// Returns a reader of the file's bytes, which decompresses them if the file is compressed.
 pub(super) fn open(path: &Path) -> io::Result<Box<dyn Read>> {
-    let mut file = BufReader::new(File::open(path)?);
+    let file = WatchedFile::open(path)?;
+    let packed_size = file.size()?;
+    let mut file = BufReader::with_capacity(1 << 16, file);
     let start = file.fill_buf()?;
-    if start.starts_with(GZIP) {
-        return Ok(Box::new(MultiGzDecoder::new(file)));
-    }
-    if start.starts_with(ZSTD) {
+    let bytes: Box<dyn Read> = if start.starts_with(GZIP) {
+        Box::new(MultiGzDecoder::new(file))
+    } else if start.starts_with(ZSTD) {
         let mut decoder = zstd::Decoder::with_buffer(file)?;
         decoder.window_log_max(ZSTD_WINDOW_LOG)?;
-        return Ok(Box::new(decoder));
+        Box::new(decoder)
+    } else {
+        Box::new(file)
+    };
+    Ok(Box::new(Bounded { bytes, packed_size, size_so_far: 0, blank_run: 0 }))
+}
+
+/// Fails if data of `packed_size` expands beyond the limit.
+pub(super) fn check_expansion(packed_size: u64, size: u64) -> io::Result<()> {
+    if size <= ALWAYS_UNPACKED_BYTES.max(packed_size.saturating_mul(MAX_EXPANSION)) {
+        return Ok(());
     }
-    Ok(Box::new(file))
+    Err(io::Error::other(format!(
+        "its {} expand beyond the limit of {MAX_EXPANSION} times their size. If that is right, save it without compression",
+        ByteSize(packed_size)
+    )))
+}
+
+impl Read for Bounded {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        // A few bytes of the file may expand to much, so the file's own checks come too seldom.
+        if activity::is_interrupted() {
+            return Err(io::Error::other("the run is stopping"));
+        }
+        let read = self.bytes.read(buffer)?;
+        activity::advance();
+        self.size_so_far += read as u64;
+        check_expansion(self.packed_size, self.size_so_far)?;
+
+        let is_blank = buffer[..read].iter().all(u8::is_ascii_whitespace);
+        self.blank_run = if is_blank { self.blank_run + read } else { 0 };
+        if self.blank_run > MAX_BLANK_BYTES {
+            return Err(io::Error::other(format!(
+                "it has more blank lines in a row than the limit of {} MiB",
+                MAX_BLANK_BYTES >> 20
+            )));
+        }
+        Ok(read)
+    }
 }

@@ -1,5 +1,6 @@
 //! Reads JSON Lines, and JSON arrays or sequences of objects, one record at a time.
 
+use std::collections::HashSet;
 use std::io::{self, BufRead};
 use std::path::Path;
 
@@ -58,6 +59,7 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     while !closing.is_empty() && text.next().reading(name)?.is_some_and(|byte| byte != b'[') {}
 
     let mut batch = RawBatch::default();
+    let mut columns = HashSet::new();
     let mut bytes = 0;
     loop {
         let framed = if by_lines { next_line(&mut text) } else { next_object(&mut text) }.reading(name)?;
@@ -70,7 +72,8 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
                 parse(&json)
             };
             for key in fields.iter().flat_map(Fields::keys) {
-                if !batch.columns.contains(key) {
+                if !columns.contains(key) {
+                    columns.insert(key.clone());
                     batch.columns.push(key.clone());
                 }
             }
@@ -78,6 +81,7 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
         }
         if ended || batch.records.len() == MAX_BATCH_RECORDS || bytes > MAX_BATCH_BYTES {
             sink.take(RawBatch { has_lines: true, ..std::mem::take(&mut batch) })?;
+            columns.clear();
             bytes = 0;
         }
         if sink.is_full() {

@@ -19,7 +19,7 @@ pub(super) use file::DataFile;
 use file::open;
 pub(crate) use locate::SplitChoice;
 pub(super) use locate::locate;
-pub(super) use record::{Fields, RawBatch, RawRecord, Sink};
+pub(super) use record::{Fields, MAX_KEYS, RawBatch, RawRecord, Sink};
 
 use crate::error::{AtPath, Result, bad_input};
 use crate::storage::refuse_lfs_pointer;

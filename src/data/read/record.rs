@@ -10,6 +10,9 @@ pub(super) const MAX_RECORD_BYTES: usize = 4 << 20;
 pub(super) const MAX_BATCH_RECORDS: usize = 4096;
 pub(super) const MAX_BATCH_BYTES: usize = 8 << 20;
 
+/// The limit on the different keys in one JSON file.
+pub(in crate::data) const MAX_KEYS: usize = 16_384;
+
 /// A record's values, by column name.
 pub(in crate::data) type Fields = Map<String, Value>;
 

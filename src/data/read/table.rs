@@ -1,8 +1,6 @@
 //! Reads Parquet and Arrow files. Only the columns in use are decoded, so the others may be of any type.
 
-use std::fs::File;
 use std::io::{self, Seek};
-use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
@@ -19,11 +17,16 @@ use polars_io::parquet::read::{FileMetadata, ParquetReader, infer_schema};
 use serde_json::Value;
 
 use super::arrow_json::JsonConverter;
-use super::file::{DataFile, is_compressed, open};
+use super::file::{DataFile, check_expansion, is_compressed, open};
 use super::record::{
     MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_RECORD_BYTES, RawBatch, RawRecord, Sink, too_long,
 };
 use crate::error::{AtPath, Result};
+use crate::storage::WatchedFile;
+
+/// A column of a Parquet row group is decoded whole, at 16 bytes or more for each value. Writers make groups of at most
+/// about a million rows.
+const MAX_VALUES_IN_A_COLUMN_CHUNK: i64 = 10_000_000;
 
 #[derive(Clone, Copy)]
 pub(super) enum Format {
@@ -84,7 +87,7 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
 }
 
 /// Reads the file's schema, asks the sink which columns it uses, and prepares to decode only those.
-fn open_table(mut source: File, format: Format, sink: &dyn Sink) -> PolarsResult<Table> {
+fn open_table(mut source: WatchedFile, format: Format, sink: &dyn Sink) -> PolarsResult<Table> {
     let choose = |schema: &ArrowSchema| {
         let columns: Vec<_> = schema.iter_names().map(ToString::to_string).collect();
         let wanted = sink.uses(&columns);
@@ -114,7 +117,8 @@ fn open_table(mut source: File, format: Format, sink: &dyn Sink) -> PolarsResult
             Table { columns, used, chunks: Box::new(chunks), bytes_are_json: false }
         }
         Format::Parquet => {
-            let mut metadata = ParquetReader::new(source.try_clone()?).get_metadata()?.clone();
+            let mut metadata =
+                source.call(|file| ParquetReader::new(file.try_clone()?).get_metadata().cloned())?;
             // Without the writer's hints, a column of categories is read as the text that it is stored as.
             let hints = Arc::make_mut(&mut metadata).key_value_metadata.take().unwrap_or_default();
             let bytes_are_json = hints
@@ -137,15 +141,23 @@ fn open_table(mut source: File, format: Format, sink: &dyn Sink) -> PolarsResult
 /// Decodes one column of a Parquet row group. Unlike a polars `Series`, an Arrow array can be of any type, whichever
 /// features polars was built with.
 fn read_column(
-    source: &File,
+    source: &WatchedFile,
     metadata: &FileMetadata,
     group: usize,
     field: &ArrowField,
 ) -> PolarsResult<Box<dyn Array>> {
-    let file_length = source.metadata()?.len();
+    let file_length = source.size()?;
     let mut chunks = Vec::new();
     for chunk in metadata.row_groups[group].columns_under_root_iter(&field.name).into_iter().flatten() {
         let range = chunk.byte_range();
+        check_expansion(range.end.saturating_sub(range.start), chunk.uncompressed_size() as u64)?;
+        if chunk.num_values() > MAX_VALUES_IN_A_COLUMN_CHUNK {
+            return Err(io::Error::other(format!(
+                "a row group has {} values of `{}`, and the limit is {MAX_VALUES_IN_A_COLUMN_CHUNK}. Save it with a smaller row_group_size",
+                chunk.num_values(),
+                field.name
+            )).into());
+        }
         let mut bytes = vec![0; range.end.min(file_length).saturating_sub(range.start) as usize];
         source.read_exact_at(&mut bytes, range.start)?;
         chunks.push((chunk, bytes.into()));
@@ -155,12 +167,12 @@ fn read_column(
 }
 
 /// Opens the file itself, or a temporary decompressed copy if it is compressed, since the readers must seek.
-fn seekable(path: &Path) -> io::Result<File> {
-    let mut file = File::open(path)?;
+fn seekable(path: &Path) -> io::Result<WatchedFile> {
+    let mut file = WatchedFile::open(path)?;
     let mut start = [0; 4];
     io::Read::read_exact(&mut file, &mut start)?;
     if is_compressed(&start) {
-        file = tempfile::tempfile()?;
+        file = WatchedFile::new(tempfile::tempfile()?, &std::env::temp_dir());
         io::copy(&mut open(path)?, &mut file)?;
     }
     Ok(file)

@@ -106,7 +106,7 @@ fn cached_scores_belong_to_one_model_and_survive_only_whole() {
     cache.insert(2, &[f32::NAN]);
     cache.flush().unwrap();
     cache.insert(1, &[-9.0, -9.0]);
-    assert_eq!((cache.get(1), cache.get(2)), (Some(&[-0.5, -1.5][..]), None));
+    assert_eq!((cache.get(1), cache.get(2)), (Some(vec![-0.5, -1.5]), None));
     drop(cache);
     assert!(ScoreCache::open(folder.path(), "model").get(1).is_some());
     assert!(ScoreCache::open(folder.path(), "another").get(1).is_none());
@@ -120,4 +120,25 @@ fn cached_scores_belong_to_one_model_and_survive_only_whole() {
     fs::write(&part, bytes.iter().map(|&byte| if byte == 0xbf { 0xbe } else { byte }).collect::<Vec<_>>())
         .unwrap();
     assert!(ScoreCache::open(folder.path(), "model").get(1).is_none());
+}
+
+#[test]
+fn fifteen_hundred_flushes_leave_few_files_and_every_value() {
+    let folder = TempDir::new().unwrap();
+    let parts = || glob::glob(folder.path().join("logprobs/*/*.arrow").to_str().unwrap()).unwrap().flatten();
+    let mut cache = ScoreCache::open(folder.path(), "model");
+    for key in 0..1500 {
+        cache.insert(key, &[-(key as f32); 3]);
+        cache.flush().unwrap();
+        assert!(parts().count() <= 16);
+    }
+    for cache in [&mut ScoreCache::open(folder.path(), "model"), &mut cache] {
+        assert!((0..1500).all(|key| cache.get(key) == Some(vec![-(key as f32); 3])));
+    }
+
+    // A part that shrinks while it is open is a miss, and no fault.
+    for part in parts() {
+        fs::File::options().write(true).open(part).unwrap().set_len(0).unwrap();
+    }
+    assert!(cache.contains(7) && cache.get(7).is_none() && !cache.contains(7));
 }
