@@ -3,6 +3,7 @@
 mod conversations;
 mod csv;
 mod formats;
+mod fuzz;
 mod layouts;
 mod lengths;
 mod properties;

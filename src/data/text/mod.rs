@@ -6,6 +6,7 @@ mod coverage;
 mod cut;
 mod dialect;
 mod encode;
+mod limits;
 mod markers;
 mod markup;
 mod python;

@@ -4,16 +4,20 @@ use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 use minijinja_contrib::pycompat;
 
+use super::limits::check_length;
+
 /// The limit on the nesting of a value that is printed, which keeps recursion from overflowing the stack.
 const MAX_DEPTH: usize = 256;
 
 /// Adds Python's methods, filters, tests and formatting to the environment.
 pub(super) fn install(environment: &mut Environment) {
-    environment.set_unknown_method_callback(pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(|state, value, method, arguments| {
+        check_length(value).and_then(|()| pycompat::unknown_method_callback(state, value, method, arguments))
+    });
     environment.add_filter("tojson", tojson);
     environment.add_filter("string", |value: &Value| python_str(value, 0));
     environment.set_formatter(|out, _, value| match value.as_str() {
-        Some(text) => Ok(out.write_str(text)?),
+        Some(text) => check_length(value).and_then(|()| Ok(out.write_str(text)?)),
         None => Ok(out.write_str(&python_str(value, 0))?),
     });
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());

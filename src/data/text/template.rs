@@ -10,7 +10,7 @@ use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use serde_json::Map;
 
-use super::python;
+use super::{limits, python};
 use crate::data::rows::Message;
 use crate::storage::with_newlines;
 
@@ -48,10 +48,12 @@ impl ChatTemplate {
     ) -> Result<Self, String> {
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
-        environment.set_syntax(syntax.map_err(|error| error.to_string())?);
+        let syntax = syntax.map_err(|error| error.to_string())?;
+        environment.set_syntax(syntax.clone());
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_fuel(Some(FUEL));
         python::install(&mut environment);
+        limits::install(&mut environment);
 
         environment.add_function("raise_exception", |message: String| -> Result<(), Error> {
             Err(Error::new(ErrorKind::InvalidOperation, message))
@@ -68,7 +70,8 @@ impl ChatTemplate {
             sources.iter().filter(|(name, _)| ["default", "tool_use"].contains(&name.as_str()))
         {
             // Jinja reads every kind of line end as a newline.
-            let source = without_generation_tags(&with_newlines(source));
+            let source =
+                limits::with_checks(&without_generation_tags(&with_newlines(source)), syntax.clone())?;
             environment.add_template_owned(name.clone(), source).map_err(|error| describe(&error))?;
         }
         let source = sources.values().cloned().collect();
@@ -121,6 +124,9 @@ impl ChatTemplate {
             Ok(()) => String::from_utf8(output.0).map_err(|error| RenderError::Template(error.to_string())),
             Err(error) if matches!(error.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure) => {
                 Err(RenderError::Template("the chat template runs without end, and was stopped".into()))
+            }
+            Err(error) if error.detail().is_some_and(|detail| detail.starts_with(limits::TOO_LARGE)) => {
+                Err(RenderError::Template(format!("the chat template was stopped: {}", describe(&error))))
             }
             Err(error) => Err(RenderError::Row(format!("the chat template fails: {}", describe(&error)))),
         }
