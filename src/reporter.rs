@@ -1,5 +1,7 @@
 //! The trait through which long-running work reports to the user, without knowing where the messages go.
 
+use std::sync::Mutex;
+
 /// Named values, in the order in which they are reported.
 pub(crate) type Metrics = serde_json::Map<String, serde_json::Value>;
 
@@ -16,6 +18,24 @@ pub trait Reporter: Sync {
     /// saves and stops.
     fn wants_stop(&self) -> bool {
         false
+    }
+}
+
+/// A reporter that keeps warnings, for a caller to pass on later.
+#[derive(Default)]
+pub(crate) struct WarningCollector(Mutex<Vec<String>>);
+
+impl WarningCollector {
+    pub fn into_warnings(self) -> Vec<String> {
+        self.0.into_inner().unwrap_or_default()
+    }
+}
+
+impl Reporter for WarningCollector {
+    fn warn(&self, text: &str) {
+        if let Ok(mut warnings) = self.0.lock() {
+            warnings.push(text.into());
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
 
+use crate::activity::{Blocker, blocked_on};
 use crate::error::{Error, Result};
 use crate::reporter::Reporter;
 
@@ -74,7 +75,7 @@ impl Console {
 fn new_bar(name: &str) -> ProgressBar {
     let style = ProgressStyle::with_template("{prefix} [{bar:14}] {wide_msg}")
         .unwrap_or(ProgressStyle::default_bar());
-    ProgressBar::no_length().with_style(style.progress_chars("=> ")).with_prefix(name.to_owned())
+    ProgressBar::no_length().with_style(style.progress_chars("=> ")).with_prefix(printable(name))
 }
 
 impl ProgressTask {
@@ -124,7 +125,7 @@ impl Reporter for Console {
         {
             bar.set_length(if total == 0 { u64::MAX } else { total });
             bar.set_position(done);
-            bar.set_message(status);
+            bar.set_message(printable(&status));
         } else if must_log || task.last_logged_at.elapsed() > LOG_INTERVAL {
             task.last_logged_at = Instant::now();
             self.line(&format!("{name} {status}"));
@@ -142,12 +143,12 @@ impl Reporter for Console {
 
 /// Prints a line on standard error with a single write, so that the lines of several ranks do not mix.
 pub(super) fn print_line(text: &str) {
-    let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
+    let _blocked = blocked_on(Blocker::Resource("standard error".into()));
+    let _ = io::stderr().write_all(format!("{}\n", printable(text)).as_bytes());
 }
 
-/// Escapes all control characters except newlines and tabs, so that a model's text cannot control the terminal.
+/// Escapes all control characters except newlines and tabs, so that the text of a file or a model cannot control the terminal.
 pub(super) fn printable(text: &str) -> String {
-    let is_plain = |letter: char| !letter.is_control() || "\n\t".contains(letter);
     text.chars()
         .map(|letter| if is_plain(letter) { letter.into() } else { letter.escape_default().to_string() })
         .collect()
@@ -159,11 +160,36 @@ pub(super) fn print_error(error: &Error) {
 
 /// Lets `write` print a command's result on standard output. A pipe that closes early, as with `head`, is not an error.
 pub(super) fn print_result(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
-    let mut out = BufWriter::new(io::stdout().lock());
+    // A reader such as `less` may take any time.
+    let _printing = blocked_on(Blocker::Unwatched);
+    let mut out = WithoutControls(BufWriter::new(io::stdout().lock()));
     match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::Failure(format!("cannot print the result: {error}")))
         }
         _ => Ok(()),
     }
+}
+
+/// A writer of text that escapes control characters as JSON does, so that a result in JSON keeps its meaning.
+struct WithoutControls<W>(W);
+
+impl<W: Write> Write for WithoutControls<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(bytes);
+        let mut start = 0;
+        for (index, control) in text.char_indices().filter(|&(_, letter)| !is_plain(letter)) {
+            write!(self.0, "{}\\u{:04x}", &text[start..index], control as u32)?;
+            start = index + control.len_utf8();
+        }
+        self.0.write_all(&text.as_bytes()[start..]).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
+fn is_plain(letter: char) -> bool {
+    !letter.is_control() || "\n\t".contains(letter)
 }

@@ -1,7 +1,5 @@
 //! The program's exit statuses, and the way in which it exits.
 
-use std::io::Write;
-
 use crate::error::Error;
 
 pub(super) const DONE: u8 = 0;
@@ -13,8 +11,8 @@ pub(super) const STOPPED: u8 = 75;
 pub(super) const INTERRUPTED: u8 = 130;
 
 /// Exits without running libtorch's destructors, which may wait for ranks that are gone or race with its threads.
+/// `print_result` has flushed standard output, which another thread may be blocked on.
 pub(super) fn exit(status: u8) -> ! {
-    let _ = std::io::stdout().flush();
     signal_hook::low_level::exit(status.into())
 }
 

@@ -7,10 +7,12 @@ use std::time::Duration;
 use super::console::{self, Console, print_error, print_line};
 use super::exit::{DONE, FAILED, STOPPED, exit, exit_for_error};
 use super::signals;
+use crate::activity::Activity;
 use crate::distributed::launcher::{self, Launcher};
 use crate::distributed::{FailureHandler, Heartbeat, RankInfo, World};
 use crate::error::Result;
 use crate::recipe::Recipe;
+use crate::reporter::Reporter;
 use crate::serve::Auth;
 use crate::torch::{share_cores, visible_gpus};
 
@@ -50,11 +52,14 @@ pub(super) fn on_ranks(
         signals::listen(console.stop_flag(), announces_stop)?;
     }
     share_cores(rank_info.local_size);
+    warn_of_idle_gpus(&rank_info, &recipe, &console);
 
-    // The world is never dropped, because rank 0 may serve the store, which other ranks could still be reading.
-    let world = ManuallyDrop::new(World::join(rank_info, timeout)?);
     let on_failure = FailureHandler { print: print_error, exit: exit_for_error };
-    *heartbeat = Heartbeat::start(&world, timeout, on_failure)?;
+    let activity = Activity::current().unwrap_or_else(|| Activity::new("the start", print_line));
+    let heartbeat = heartbeat.insert(Heartbeat::start(rank_info.clone(), activity, timeout, on_failure));
+    // The world is never dropped, because rank 0 may serve the store, which other ranks could still be reading.
+    let world = ManuallyDrop::new(World::watched(rank_info, timeout)?);
+    heartbeat.connect(&world, timeout)?;
 
     let (status, result) = world.run_task(|| work(&world, recipe, &console))?;
     world.close();
@@ -62,6 +67,18 @@ pub(super) fn on_ranks(
         console::print_result(|out| out.write_all(result.as_bytes()))?;
     }
     Ok(status)
+}
+
+/// A job script that asks for one task on each machine would leave its other GPUs idle without a word.
+fn warn_of_idle_gpus(rank_info: &RankInfo, recipe: &Recipe, console: &Console) {
+    if rank_info.size == 1 || launcher::started_this_process() {
+        return;
+    }
+    // The rank reports a GPU that it cannot use later, when the others can learn of it.
+    let gpus = visible_gpus(recipe.train.device).unwrap_or(0);
+    if let idle @ 1.. = gpus.saturating_sub(rank_info.local_size) {
+        console.warn(&format!("{idle} of this machine's {gpus} GPUs are idle. Start one task for each GPU"));
+    }
 }
 
 /// Returns a launcher, which passes stop signals on to its ranks if they can save.

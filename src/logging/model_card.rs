@@ -31,14 +31,27 @@ pub(crate) fn model_card(objective: &dyn Objective, recipe: &Recipe, policy: &Mo
     for (section, value) in &mut written {
         hide_private(recipe, section, value);
     }
+    let recipe_text = written.to_string();
+    let fence = backticks_beyond(&recipe_text, 4);
+    // A path is the user's text, so it stays on one line and inside its code span.
+    let base = base.replace(char::is_control, " ");
+    let quote = backticks_beyond(&base, 1);
+    let padding = if quote.len() > 1 { " " } else { "" };
+    let base = format!("{quote}{padding}{base}{padding}{quote}");
     card_with_checksum(&format!(
         "---\n{base_model}library_name: {library}\npipeline_tag: {task}\ntags:\n- zrl\n- {command}\n---\n\n\
          # {base}, trained with `zrl {command}`\n\n\
-         - Base model: `{base}`{revision}. Its licence applies to this model too.\n\
+         - Base model: {base}{revision}. Its licence applies to this model too.\n\
          - Objective: {description}{how}.\n\
          - Recipe: below. All other keys have the defaults of zrl {version}.\n\n\
-         ````toml\n{written}````\n"
+         {fence}toml\n{recipe_text}{fence}\n"
     ))
+}
+
+/// Returns at least `least` backticks, and more than `text` has in a row, so that it cannot end its code block.
+fn backticks_beyond(text: &str, least: usize) -> String {
+    let longest = text.split(|letter| letter != '`').map(str::len).max().unwrap_or(0);
+    "`".repeat(least.max(longest + 1))
 }
 
 /// Removes absolute folders and reward commands from the value of a dotted key. A card is made to be published, and

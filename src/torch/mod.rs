@@ -5,6 +5,7 @@
 
 mod adamw;
 mod backend;
+mod bus_errors;
 mod bytes;
 mod copy;
 mod device;
@@ -26,9 +27,12 @@ mod version;
 
 pub(crate) use adamw::{AdamStep, AdamWTensors, fused_adamw};
 pub(crate) use backend::{Backend, BackendOptions, Work};
+pub(crate) use bus_errors::exit_on_bus_error;
 pub(crate) use bytes::{UninitTensor, bytes_of};
 pub(crate) use copy::{AsyncCopy, Pinned, copy_async, pinned_like, synchronize, upload};
-pub(crate) use device::{Hardware, host_memory, share_cores, usable_cores, visible_gpus};
+pub(crate) use device::{
+    Hardware, LAUNCHER_PID, available_host_memory, host_memory, share_cores, usable_cores, visible_gpus,
+};
 pub(crate) use errors::catch_out_of_memory;
 pub(crate) use event::Event;
 pub(crate) use ffi::FlashShape;

@@ -41,6 +41,7 @@ impl<'run> Rewards<'run> {
         mut model: Option<&mut Model>,
         samples: &[Rollout],
     ) -> Result<Vec<Vec<f64>>> {
+        engine.world.enter("the grading of completions");
         let mut rewards = vec![Vec::new(); samples.len()];
         for (settings, rule) in self.settings.rewards.iter().zip(&self.rules) {
             let values = match (settings.kind, &settings.command) {

@@ -7,31 +7,57 @@ use std::io::{self, Read, Seek, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::Value;
 
 use super::Rollout;
+use crate::activity::{Blocker, Stopwatch, blocked_on};
 use crate::error::{Error, Result};
 
 const MOST_OUTPUT_BYTES_PER_SAMPLE: u64 = 1 << 16;
 const POLL: Duration = Duration::from_millis(2);
 
+/// The process group of a reward program. It is not zrl's, so that a Ctrl-C that is meant to save the run does not reach it.
+///
+/// Its leader is a shell that kills the group when its input closes, which happens even if zrl is killed itself.
+struct ProgramGroup(Child);
+
+impl ProgramGroup {
+    fn start() -> io::Result<Self> {
+        let mut leader = Command::new("/bin/sh");
+        leader
+            .args(["-c", "trap '' HUP INT TERM; read line; kill -KILL 0"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null());
+        leader.process_group(0).spawn().map(Self)
+    }
+}
+
+impl Drop for ProgramGroup {
+    fn drop(&mut self) {
+        // The leader is reaped only afterwards, so its id cannot have passed to another process.
+        let _ = kill_process_group(Pid::from_child(&self.0), Signal::KILL);
+        let _ = self.0.wait();
+    }
+}
+
 pub(super) fn grade(command: &[String], timeout: Duration, samples: &[Rollout]) -> Result<Vec<f64>> {
     let about = |what: &str| format!("the reward program `{}` {what}", command.join(" "));
     let fails = |what: &str| Error::Failure(about(what));
     let input = input_file(samples).map_err(|error| fails(&format!("cannot be given its input: {error}")))?;
-    // The program gets its own process group, so that a Ctrl-C that is meant to save the run does not reach it.
+    let _waiting = blocked_on(Blocker::Unwatched);
+    let group = ProgramGroup::start().map_err(|error| fails(&format!("cannot be started: {error}")))?;
     let started = Command::new(&command[0])
         .args(&command[1..])
         .stdin(input)
         .stdout(Stdio::piped())
-        .process_group(0)
+        .process_group(group.0.id() as i32)
         .spawn();
     let child = started.map_err(|error| Error::Input(about(&format!("cannot be started: {error}"))))?;
     let output_limit = MOST_OUTPUT_BYTES_PER_SAMPLE * samples.len() as u64;
-    let (status, output) = match finish(child, timeout, output_limit)
+    let (status, output) = match finish(child, group, timeout, output_limit)
         .map_err(|error| fails(&format!("was lost: {error}")))?
     {
         Some((_, output)) if output.len() as u64 == output_limit => return Err(fails("prints far too much")),
@@ -81,11 +107,11 @@ fn input_file(samples: &[Rollout]) -> io::Result<std::fs::File> {
 /// processes that it has started.
 fn finish(
     mut child: Child,
+    group: ProgramGroup,
     timeout: Duration,
     output_limit: u64,
 ) -> io::Result<Option<(ExitStatus, Vec<u8>)>> {
-    let began = Instant::now();
-    let id = Pid::from_child(&child);
+    let mut waited = Stopwatch::start();
     let (sender, printed) = mpsc::channel();
     let mut pipe = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?.take(output_limit);
     std::thread::Builder::new().spawn(move || {
@@ -93,14 +119,16 @@ fn finish(
         let _ = sender.send(pipe.read_to_end(&mut output).map(|_| output));
     })?;
 
-    // The program is not reaped until its group has been killed, so its id cannot have passed to another process.
-    let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-    let has_ended = || !matches!(waitid(WaitId::Pid(id), options), Ok(None));
-    while !has_ended() && began.elapsed() < timeout {
+    while child.try_wait()?.is_none() && waited.elapsed() < timeout {
         std::thread::sleep(POLL);
     }
-    let in_time = has_ended();
-    let _ = kill_process_group(id, Signal::KILL);
+    let in_time = child.try_wait()?.is_some();
+    drop(group);
+    // A program such as `timeout` leaves the group for one of its own.
+    if !in_time {
+        let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+        let _ = child.kill();
+    }
     let status = child.wait()?;
     let output = in_time.then(|| printed.recv_timeout(timeout).ok()).flatten().transpose()?;
     Ok(output.map(|output| (status, output)))
