@@ -96,6 +96,42 @@ fn file_json(id: &str, bytes: u64, created_at: u64, filename: &str, purpose: &st
 }
 
 impl Job {
+    /// Makes the failed job that stands for a folder whose record cannot be read. The folder is left as it is.
+    pub fn with_damaged_record(id: String) -> Self {
+        Self {
+            format: 0,
+            adapter_name: id.clone(),
+            id,
+            number: 0,
+            created_at: 0,
+            finished_at: Some(now()),
+            status: JobStatus::Failed,
+            error: Some(JobError {
+                code: "damaged_record".into(),
+                message: "the job's record.json cannot be read".into(),
+            }),
+            crashes: 0,
+            method: Method::Sft,
+            model: String::new(),
+            parent: None,
+            training_file: String::new(),
+            validation_file: None,
+            settings: Keys::new(),
+            learning_rate_multiplier: 1.0,
+            metadata: None,
+            evaluation: None,
+        }
+    }
+
+    /// Applies `change`, and notes the time if that ends the job.
+    pub fn changed_by(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        if !self.is_active() {
+            self.finished_at.get_or_insert_with(now);
+        }
+        self
+    }
+
     /// Returns whether the job is queued or running.
     pub fn is_active(&self) -> bool {
         matches!(self.status, JobStatus::Queued | JobStatus::Running)

@@ -1,11 +1,11 @@
-//! Rank 0's store of uploads, jobs and waiting log-prob requests. Every change to an upload or a job is written to
-//! disk before clients can see it.
+//! Rank 0's store of uploads, jobs and waiting log-prob requests. A client's change to an upload or a job is written
+//! to disk before it takes effect.
 
-use std::collections::VecDeque;
-use std::fs::{self, File};
+use std::collections::{BTreeSet, VecDeque};
+use std::fs::{self};
 use std::path::{Path, PathBuf};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use serde_json::json;
@@ -19,11 +19,12 @@ use super::server_dir::{FORMAT, RECORD, ServerDir};
 use crate::checkpoint::names::CHECKPOINTS;
 use crate::error::Result;
 use crate::recipe::{Keys, Recipe};
-use crate::reporter::Metrics;
-use crate::storage::{StagedDir, remove_atomically, write_json};
+use crate::reporter::{Metrics, Reporter};
+use crate::storage::{StagedDir, WatchedFile, read_string, remove_atomically, write_json};
 
 /// A job fails once the ranks have gone down this many times while it was running.
 const MAX_CRASHES: u32 = 2;
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The state that the HTTP handlers share with rank 0's worker loop.
 pub(super) struct JobStore {
@@ -33,7 +34,7 @@ pub(super) struct JobStore {
     /// Notified when a job or a log-prob request is queued.
     work_queued: Condvar,
     /// The lock on the folder, which keeps other servers out.
-    _lock: File,
+    _lock: WatchedFile,
 }
 
 /// The part of the store that its mutex guards. Uploads and jobs are in order of arrival.
@@ -44,6 +45,9 @@ pub(super) struct StoreState {
     pub uploads: Vec<Upload>,
     pub jobs: Vec<Job>,
     logprob_requests: VecDeque<LogprobRequest>,
+    /// The jobs whose latest change could not be written, and the time of the last try.
+    unsaved: BTreeSet<String>,
+    last_retry: Option<Instant>,
 }
 
 /// A queued request for log-probs.
@@ -67,10 +71,21 @@ pub(super) enum JobOutcome {
 
 impl JobStore {
     /// Locks the folder and loads its records. Jobs that were running when the last server went down are recovered.
-    pub fn open(folder: ServerDir, recipe: Recipe) -> Result<Self> {
+    pub fn open(folder: ServerDir, recipe: Recipe, report: &dyn Reporter) -> Result<Self> {
         let _lock = folder.lock_and_clean()?;
-        let mut state =
-            StoreState { uploads: folder.files()?, jobs: folder.jobs()?, ..StoreState::default() };
+        let mut state = StoreState::default();
+        for (id, record) in folder.files()? {
+            match record {
+                Ok(upload) => state.uploads.push(upload),
+                Err(error) => report.warn(&format!("the file {id} is left out: {error}")),
+            }
+        }
+        for (id, record) in folder.jobs()? {
+            state.jobs.push(record.unwrap_or_else(|error| {
+                report.warn(&format!("the job {id} counts as failed: {error}"));
+                Job::with_damaged_record(id)
+            }));
+        }
         state.uploads.sort_by_key(|upload| upload.number);
         state.jobs.sort_by_key(|job| job.number);
 
@@ -78,7 +93,7 @@ impl JobStore {
         let job_store = Self { folder, recipe, state: Mutex::new(state), work_queued: Condvar::new(), _lock };
         for job in jobs {
             match job.status {
-                JobStatus::Running => job_store.recover(&job.id)?,
+                JobStatus::Running => job_store.recover(&job.id),
                 _ => job_store.clean_up(&job),
             }
         }
@@ -87,13 +102,13 @@ impl JobStore {
 
     /// Counts a crash against a job that was running when the ranks went down. The job is queued again, or fails if
     /// it has crashed too often.
-    fn recover(&self, id: &str) -> Result<()> {
-        let reason = match fs::read_to_string(self.folder.crash_message(id)) {
+    fn recover(&self, id: &str) {
+        let reason = match read_string(&self.folder.crash_message(id)) {
             Ok(message) => format!(": {}", self.hide_paths(&message)),
             Err(_) => String::new(),
         };
         // The count and the new status go into one write, so that another crash cannot separate them.
-        let job = self.update(id, |job| {
+        let job = self.advance(id, |job| {
             job.crashes += 1;
             if job.crashes < MAX_CRASHES {
                 job.status = JobStatus::Queued;
@@ -103,7 +118,7 @@ impl JobStore {
                 job.status = JobStatus::Failed;
                 job.error = Some(JobError { code: "crashed".into(), message });
             }
-        })?;
+        });
 
         if let Some(error) = job.and_then(|job| job.error) {
             self.add_event(id, "error", &error.message);
@@ -111,7 +126,6 @@ impl JobStore {
             let message = format!("the ranks went down during this job, and it will resume{reason}");
             self.add_event(id, "warn", &message);
         }
-        Ok(())
     }
 
     /// Locks the store's state.
@@ -285,17 +299,17 @@ impl JobStore {
     }
 
     /// Marks the oldest waiting job as running, and returns it with the keys of its recipe.
-    pub fn start_next(&self) -> Result<Option<(Job, Keys)>> {
+    pub fn start_next(&self) -> Option<(Job, Keys)> {
         let next =
             self.state().jobs.iter().find(|job| job.status == JobStatus::Queued).map(|job| job.id.clone());
-        let Some(id) = next else { return Ok(None) };
+        let id = next?;
         // The lock was released in between, so a client may have cancelled the job.
-        let job = self.update(&id, |job| {
+        let job = self.advance(&id, |job| {
             if job.is_active() {
                 job.status = JobStatus::Running;
             }
-        })?;
-        let Some(job) = job.filter(Job::is_active) else { return Ok(None) };
+        });
+        let job = job.filter(Job::is_active)?;
 
         let state = self.state();
         let folder = &self.folder;
@@ -312,12 +326,12 @@ impl JobStore {
         ];
         keys.extend(paths.map(|(key, path)| (key.into(), path)));
         self.add_event(&job.id, "info", "started");
-        Ok(Some((job, keys)))
+        Some((job, keys))
     }
 
     /// Records how an attempt at a job ended, and returns the job's new status. A cancelled job stays cancelled.
-    pub fn record_outcome(&self, id: &str, outcome: JobOutcome) -> Result<JobStatus> {
-        let job = self.update(id, |job| match outcome {
+    pub fn record_outcome(&self, id: &str, outcome: JobOutcome) -> JobStatus {
+        let job = self.advance(id, |job| match outcome {
             _ if job.status == JobStatus::Cancelled => {}
             JobOutcome::Finished(evaluation) => {
                 job.status = JobStatus::Succeeded;
@@ -328,8 +342,8 @@ impl JobStore {
                 job.status = JobStatus::Failed;
                 job.error = Some(error);
             }
-        })?;
-        let Some(job) = job else { return Ok(JobStatus::Cancelled) };
+        });
+        let Some(job) = job else { return JobStatus::Cancelled };
 
         match (job.status, &job.error) {
             (_, Some(error)) => self.add_event(id, "error", &error.message),
@@ -341,8 +355,11 @@ impl JobStore {
             }
             _ => {}
         }
-        self.clean_up(&job);
-        Ok(job.status)
+        // Until the record says that the job has succeeded, a restart needs its checkpoints.
+        if job.status != JobStatus::Succeeded || !self.state().unsaved.contains(id) {
+            self.clean_up(&job);
+        }
+        job.status
     }
 
     /// Removes what an ended job no longer needs. A failed one keeps its checkpoints.
@@ -365,14 +382,37 @@ impl JobStore {
     fn update(&self, id: &str, change: impl FnOnce(&mut Job)) -> Result<Option<Job>> {
         let mut state = self.state();
         let Some(stored) = state.jobs.iter_mut().find(|job| job.id == id) else { return Ok(None) };
-        let mut job = stored.clone();
-        change(&mut job);
-        if !job.is_active() {
-            job.finished_at.get_or_insert_with(now);
-        }
-        write_json(&self.folder.job(id).join(RECORD), &job)?;
+        let job = stored.clone().changed_by(change);
+        self.write_record(&job)?;
         *stored = job.clone();
         Ok(Some(job))
+    }
+
+    /// Does what `update` does for a change that the ranks have made. That holds even if the disk is full, so that one job
+    /// cannot stop the server, and its record is written later.
+    fn advance(&self, id: &str, change: impl FnOnce(&mut Job)) -> Option<Job> {
+        let mut state = self.state();
+        let stored = state.jobs.iter_mut().find(|job| job.id == id)?;
+        *stored = stored.clone().changed_by(change);
+        let job = stored.clone();
+        if self.write_record(&job).is_err() {
+            state.unsaved.insert(id.into());
+        }
+        Some(job)
+    }
+
+    pub fn retry_unsaved_records(&self) {
+        let mut state = self.state();
+        if state.unsaved.is_empty() || state.last_retry.is_some_and(|last| last.elapsed() < RETRY_INTERVAL) {
+            return;
+        }
+        state.last_retry = Some(Instant::now());
+        let StoreState { jobs, unsaved, .. } = &mut *state;
+        unsaved.retain(|id| jobs.iter().any(|job| job.id == *id && self.write_record(job).is_err()));
+    }
+
+    fn write_record(&self, job: &Job) -> Result<()> {
+        write_json(&self.folder.job(&job.id).join(RECORD), job)
     }
 
     pub fn add_event(&self, job: &str, level: &str, message: &str) {

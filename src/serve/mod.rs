@@ -68,7 +68,7 @@ pub(crate) fn serve(
     // HTTP starts before the base model is loaded, so that `/health` can report the loading.
     let mut job_store = None;
     let pins: Pins = world.on_first_rank(|| {
-        let job_store = job_store.insert(Arc::new(JobStore::open(folder.clone(), recipe.clone())?));
+        let job_store = job_store.insert(Arc::new(JobStore::open(folder.clone(), recipe.clone(), report)?));
         let address = routes::start(job_store.clone(), auth.clone(), open_listener()?)?;
         report.note(&format!("listening on http://{address}, with jobs in {}", folder.path().display()));
         folder.pins()

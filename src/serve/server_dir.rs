@@ -1,6 +1,6 @@
 //! The layout of the server's `output.dir`, and the record of which base model its jobs belong to.
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::checkpoint::names::MODEL;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::Recipe;
-use crate::storage::{STAGING_PREFIX, eventually, names_in, read_json, try_lock, write_json};
+use crate::storage::{STAGING_PREFIX, WatchedFile, eventually, names_in, read_json, try_lock, write_json};
 
 /// The format version of server.json, and of the record of each file and job.
 pub(super) const FORMAT: u64 = 1;
@@ -50,7 +50,7 @@ impl ServerDir {
 
     /// Locks the folder against other servers until the returned file is dropped, and removes what a killed server
     /// left half-written. A folder that holds anything but a server's files is rejected.
-    pub fn lock_and_clean(&self) -> Result<File> {
+    pub fn lock_and_clean(&self) -> Result<WatchedFile> {
         let unusable = |error: Error| Error::Input(format!("output.dir cannot be used: {error}"));
         let is_server_dir = self.0.join(SERVER).exists();
         let is_ignored =
@@ -90,7 +90,17 @@ impl ServerDir {
     /// Records the base model. Fails if the folder has jobs for a different one, on which their adapters would be
     /// meaningless.
     pub fn bind_to_base(&self, path: &str, fingerprint: &str, pins: &Pins) -> Result<()> {
-        if let Some((recorded_path, recorded_fingerprint)) = self.server_record()?.base
+        let recorded = self.server_record()?;
+        let record = ServerRecord {
+            format: FORMAT,
+            base: Some((path.into(), fingerprint.into())),
+            pins: pins.clone(),
+        };
+        // A restart writes nothing, so that it works on a full disk.
+        if serde_json::json!(record) == serde_json::json!(recorded) {
+            return Ok(());
+        }
+        if let Some((recorded_path, recorded_fingerprint)) = recorded.base
             && recorded_fingerprint != fingerprint
             && !names_in(&self.0.join(JOBS))?.is_empty()
         {
@@ -100,21 +110,20 @@ impl ServerDir {
                 self.0.display()
             );
         }
-        let base = Some((path.into(), fingerprint.into()));
-        write_json(&self.0.join(SERVER), &ServerRecord { format: FORMAT, base, pins: pins.clone() })
+        write_json(&self.0.join(SERVER), &record)
     }
 
     fn server_record(&self) -> Result<ServerRecord> {
-        read_record(&self.0.join(SERVER))
+        read_record(&self.0.join(SERVER))?
     }
 
     /// Reads the records of all uploaded files.
-    pub fn files<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+    pub fn files<T: DeserializeOwned>(&self) -> Result<Records<T>> {
         records_in(&self.0.join(FILES))
     }
 
     /// Reads the records of all jobs.
-    pub fn jobs<T: DeserializeOwned>(&self) -> Result<Vec<T>> {
+    pub fn jobs<T: DeserializeOwned>(&self) -> Result<Records<T>> {
         records_in(&self.0.join(JOBS))
     }
 
@@ -160,15 +169,22 @@ impl ServerDir {
     }
 }
 
-fn records_in<T: DeserializeOwned>(folder: &Path) -> Result<Vec<T>> {
-    let folders = names_in(folder)?.into_iter().filter(|name| !name.starts_with('.'));
-    folders.map(|name| read_record(&folder.join(name).join(RECORD))).collect()
+/// The id of each file or job, with its record or the reason why that cannot be read.
+pub(super) type Records<T> = Vec<(String, Result<T>)>;
+
+/// A damaged record is one entry's fault, but one of a newer zrl makes the whole folder unusable.
+fn records_in<T: DeserializeOwned>(folder: &Path) -> Result<Records<T>> {
+    let ids = names_in(folder)?.into_iter().filter(|name| !name.starts_with('.'));
+    ids.map(|id| Ok((id.clone(), read_record(&folder.join(id).join(RECORD))?))).collect()
 }
 
-fn read_record<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    let json: Value = read_json(path)?;
-    if json["format"].as_u64().is_some_and(|format| format > FORMAT) {
-        bad_input!("{} has format {}, which needs a newer zrl", path.display(), json["format"]);
+/// The outer error is that of a newer format, and the inner one that of any damage.
+fn read_record<T: DeserializeOwned>(path: &Path) -> Result<Result<T>> {
+    let json = read_json::<Value>(path);
+    if let Some(format) =
+        json.as_ref().ok().and_then(|json| json["format"].as_u64()).filter(|&format| format > FORMAT)
+    {
+        bad_input!("{} has format {format}, which needs a newer zrl", path.display());
     }
-    serde_json::from_value(json).reading(path)
+    Ok(json.and_then(|json| serde_json::from_value(json).reading(path)))
 }

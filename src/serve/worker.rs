@@ -4,7 +4,6 @@
 
 use std::cell::Cell;
 use std::path::PathBuf;
-use std::sync::Mutex;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -14,12 +13,14 @@ use super::events;
 use super::job::JobError;
 use super::job_store::{JobOutcome, JobStore, LogprobRequest};
 use super::server_dir::ServerDir;
+use crate::activity;
 use crate::commands;
 use crate::distributed::World;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::recipe::{Keys, Method, Recipe, word_for};
-use crate::reporter::{Metrics, Reporter};
+use crate::reporter::{Metrics, Reporter, WarningCollector};
+use crate::storage::write_text;
 use crate::torch::memory;
 use crate::train::{Outcome, ServerResources, SharedBase, StepHook};
 
@@ -91,6 +92,7 @@ impl<'server> Worker<'server> {
     /// Runs tasks until the server is asked to stop. After an error, the ranks must be restarted.
     pub fn work(&self, engine: &mut Engine) -> Result<()> {
         loop {
+            self.world.enter("the wait for a job");
             match self.world.on_first_rank(|| self.next_task())? {
                 WorkerTask::Train { id, method, keys } => self.train(engine, &id, method, keys)?,
                 WorkerTask::Logprobs => self.serve_logprob_requests(engine)?,
@@ -104,8 +106,12 @@ impl<'server> Worker<'server> {
     fn next_task(&self) -> Result<WorkerTask> {
         let Some(job_store) = self.job_store else { return Ok(WorkerTask::Stop) };
         while !self.is_stopping.get() && !self.console.wants_stop() {
-            if job_store.wait_for_work(POLL) {
-                return Ok(match job_store.start_next()? {
+            job_store.retry_unsaved_records();
+            let has_work = job_store.wait_for_work(POLL);
+            // Waiting for work is all that an idle server can do, so each round counts.
+            activity::advance();
+            if has_work {
+                return Ok(match job_store.start_next() {
                     Some((job, keys)) => WorkerTask::Train { id: job.id, method: job.method, keys },
                     None => WorkerTask::Logprobs,
                 });
@@ -130,13 +136,13 @@ impl<'server> Worker<'server> {
         {
             // A log-prob request failed between two steps, so the job goes back into the queue with no crash counted.
             if let Some(job_store) = self.job_store {
-                job_store.record_outcome(id, JobOutcome::Stopped)?;
+                job_store.record_outcome(id, JobOutcome::Stopped);
             }
             return Err(error.clone());
         }
         if let Err(error @ (Error::Failure(_) | Error::Input(_) | Error::OutOfMemory(_))) = &ended {
             // If the other ranks are stuck, this file is all that the restarted server learns about the error.
-            let _ = std::fs::write(self.folder.crash_message(id), error.to_string());
+            let _ = write_text(&self.folder.crash_message(id), &error.to_string());
         }
 
         let (ended, in_sync) = self.regroup(engine, ended)?;
@@ -152,7 +158,7 @@ impl<'server> Worker<'server> {
                     })
                 }
             };
-            let status = job_store.record_outcome(id, outcome)?;
+            let status = job_store.record_outcome(id, outcome);
             self.console.note(&format!("{id}: {}", word_for(status)));
         }
         self.require_in_sync(in_sync)
@@ -179,7 +185,7 @@ impl<'server> Worker<'server> {
             });
             let (scored, in_sync) = self.regroup(engine, scored)?;
             if let Some(request) = waiting.next() {
-                let warnings = warnings.0.into_inner().unwrap_or_default();
+                let warnings = warnings.into_warnings();
                 let _ = request.reply.send(scored.map(|()| (request.scratch, warnings)));
             }
             self.require_in_sync(in_sync)?;
@@ -303,17 +309,5 @@ impl Reporter for JobReporter<'_> {
 
     fn wants_stop(&self) -> bool {
         self.console.wants_stop() || self.job_store.is_some_and(|job_store| job_store.is_cancelled(self.id))
-    }
-}
-
-/// A `Reporter` that collects warnings, for the response to a log-prob request.
-#[derive(Default)]
-struct WarningCollector(Mutex<Vec<String>>);
-
-impl Reporter for WarningCollector {
-    fn warn(&self, text: &str) {
-        if let Ok(mut warnings) = self.0.lock() {
-            warnings.push(text.into());
-        }
     }
 }

@@ -20,6 +20,7 @@ use crate::serve::api_error::ApiError;
 use crate::serve::job::{RESULT_PREFIX, Upload, new_id, now};
 use crate::serve::server_dir::FORMAT;
 use crate::storage::StagedDir;
+use crate::storage::WatchedFile;
 
 /// The bytes allowed for a multipart form's boundaries and other fields, on top of the file itself.
 pub(super) const FORM_OVERHEAD: u64 = 16 << 10;
@@ -150,7 +151,10 @@ pub(super) async fn content(
     }
     blocking(job_store, move |job_store| {
         let path = job_store.data_path(job_store.state().upload(&id)?);
-        file_response(std::fs::File::open(&path).reading(&path)?, "application/octet-stream")
+        file_response(
+            WatchedFile::open(&path).and_then(|file| file.call(std::fs::File::try_clone)).reading(&path)?,
+            "application/octet-stream",
+        )
     })
     .await
 }

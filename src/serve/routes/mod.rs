@@ -6,17 +6,21 @@ mod connections;
 mod files;
 mod jobs;
 
+use std::convert::Infallible;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::time::Duration;
 
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::json;
 use tokio::sync::Semaphore;
+use tower_http::timeout::RequestBodyTimeoutLayer;
 
 use super::Auth;
 use super::api_error::ApiError;
@@ -30,6 +34,9 @@ const MAX_JOB_REQUEST_BYTES: usize = 64 << 10;
 const MAX_LOGPROB_REQUEST_BYTES: usize = 8 << 20;
 const MAX_CONCURRENT_UPLOADS: usize = 8;
 const MAX_CONCURRENT_LOGPROB_REQUESTS: usize = 16;
+const MAX_LOGPROB_BODIES: usize = 128;
+/// The longest silence within the body of a log-prob request.
+const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Starts the server on a thread that lasts as long as the process, and returns the address that it listens on.
 pub(super) fn start(job_store: Arc<JobStore>, auth: Auth, listener: TcpListener) -> Result<SocketAddr> {
@@ -52,8 +59,12 @@ fn router(job_store: Arc<JobStore>, auth: Auth) -> Router {
     let upload =
         post(files::upload).layer((DefaultBodyLimit::max(max_upload_bytes), at_most(MAX_CONCURRENT_UPLOADS)));
     let create_job = post(jobs::create).layer(DefaultBodyLimit::max(MAX_JOB_REQUEST_BYTES));
+    // The last layer comes first. A client that stalls holds only one of the many places for reading, and not for long.
     let logprobs = post(adapters::logprobs)
-        .layer((DefaultBodyLimit::max(MAX_LOGPROB_REQUEST_BYTES), at_most(MAX_CONCURRENT_LOGPROB_REQUESTS)));
+        .layer::<_, Infallible>(at_most(MAX_CONCURRENT_LOGPROB_REQUESTS))
+        .layer::<_, Infallible>(from_fn(read_whole_body))
+        .layer::<_, Infallible>(RequestBodyTimeoutLayer::new(BODY_TIMEOUT))
+        .layer((DefaultBodyLimit::max(MAX_LOGPROB_REQUEST_BYTES), at_most(MAX_LOGPROB_BODIES)));
 
     Router::new()
         .route("/v1/files", upload.get(files::list))
@@ -89,6 +100,14 @@ async fn limit_concurrency(
         .try_acquire()
         .map_err(|_| ApiError::busy(format!("{limit} requests of this kind are in progress already")))?;
     Ok(next.run(request).await)
+}
+
+async fn read_whole_body(request: Request, next: Next) -> Result<Response, ApiError> {
+    let (head, body) = request.into_parts();
+    let bytes = Bytes::from_request(Request::from_parts(head.clone(), body), &()).await;
+    let bytes =
+        bytes.map_err(|rejection| ApiError::from_rejection(rejection.status(), rejection.body_text()))?;
+    Ok(next.run(Request::from_parts(head, bytes.into())).await)
 }
 
 async fn no_route(method: Method, uri: Uri) -> ApiError {
