@@ -2,6 +2,7 @@
 
 use rustix::process::Signal;
 
+use crate::liveness::with_fault;
 use crate::project::*;
 
 const ENDLESS: &str = "dpo train.max_steps=1000000 optimizer.lr=1e-5";
@@ -48,14 +49,13 @@ fn a_second_ctrl_c_stops_at_once() {
 fn ctrl_c_before_the_first_step_leaves_the_old_run_alone() {
     let project = Project::new();
     project.run("dpo");
-    // The new run waits for this lock, after it has begun to catch signals.
-    let lock = std::fs::File::open(project.path("run/.zrl-lock")).unwrap();
-    lock.lock().unwrap();
-    let running = project.start("sft --overwrite");
-    wait_until(|| running.stderr().contains("rows kept"));
+    // The new run's first read is held until the mark is removed, and it catches signals by then.
+    let running =
+        Running::new(&mut with_fault(&project, "sft --overwrite", ["held", "read", "0", "*/pairs.csv"]));
+    wait_until(|| project.path("mark").exists());
     signal(running.id(), Signal::INT);
     wait_until(|| running.stderr().contains("Ctrl-C again"));
-    drop(lock);
+    std::fs::remove_file(project.path("mark")).unwrap();
     running.ends_with(75, &["nothing changed"]);
     assert_eq!(project.json("run/run.json")["status"], "finished");
 }

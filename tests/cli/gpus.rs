@@ -103,38 +103,6 @@ fn expandable_segments_are_on_unless_the_user_has_configured_the_allocator() {
     }
 }
 
-/// Delays the first sync of a run's record and the first of its exported weights, as a slow network drive would.
-const SLOW_DRIVE: &str = r#"
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <fnmatch.h>
-#include <stdio.h>
-#include <unistd.h>
-int fsync(int file) {
-  static int delayed[2];
-  const char* patterns[2] = {"*/run/.zrl-partial-??????", "*/run/.zrl-partial-*/model.safetensors"};
-  char link[64], path[4096] = {0};
-  snprintf(link, sizeof link, "/proc/self/fd/%d", file);
-  if (readlink(link, path, sizeof path - 1) < 0) return -1;
-  for (int index = 0; index < 2; index++) {
-    if (!fnmatch(patterns[index], path, 0) && !delayed[index]++) sleep(13);
-  }
-  return ((int (*)(int))dlsym(RTLD_NEXT, "fsync"))(file);
-}
-"#;
-
-#[test]
-fn a_drive_slower_than_the_collectives_timeout_does_not_end_the_job() {
-    let project = project();
-    project.write("slow.c", SLOW_DRIVE);
-    Running::new(project.program("cc").args(["-shared", "-fPIC", "slow.c", "-o", "slow.so"]))
-        .ends_with(0, &[]);
-    let began = std::time::Instant::now();
-    let line = "dpo --ranks 2 train.max_steps=1 train.timeout=6s";
-    start(&project, line, &[("LD_PRELOAD", "./slow.so")]).ends_with(0, &[]);
-    assert!(began.elapsed().as_secs() >= 26, "the drive was not slow");
-}
-
 #[test]
 fn the_trace_has_a_line_for_each_launch_and_copy() {
     let project = project();

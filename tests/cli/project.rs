@@ -201,8 +201,9 @@ pub fn arguments(line: &str) -> Vec<&str> {
     [command]
         .into_iter()
         .chain(
-            (!["doctor", "export", "generate", "init", "report", "schema", "completions"].contains(&command))
-                .then_some("recipe.toml"),
+            (!["cache", "doctor", "export", "generate", "init", "report", "schema", "completions"]
+                .contains(&command))
+            .then_some("recipe.toml"),
         )
         .chain(rest)
         .collect()
@@ -263,6 +264,12 @@ impl Running {
 
     pub fn stderr(&self) -> String {
         fs::read_to_string(&self.streams[1]).unwrap()
+    }
+
+    /// Waits for the end, and returns the exit status and standard error.
+    pub fn end(mut self) -> (Option<i32>, String) {
+        wait_until(|| self.child.try_wait().unwrap().is_some());
+        (self.child.wait().unwrap().code(), self.stderr())
     }
 
     /// A failure must also come as exactly one message, with no trace.
