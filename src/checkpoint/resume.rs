@@ -42,7 +42,7 @@ pub(crate) fn find_resume_point(
     report: &dyn Reporter,
 ) -> Result<ResumePoint> {
     let model = output.folder.join(MODEL);
-    let (previous, has_model) = world.on_first_rank(|| {
+    let (previous, has_model, export_fault) = world.on_first_rank(|| {
         output.remove(&[])?;
         let is_unfinished_same_run = |state: &RunState| {
             state.status != RunStatus::Finished
@@ -54,11 +54,9 @@ pub(crate) fn find_resume_point(
             output.same_run(fingerprint)?
         };
         let is_finished = previous.as_ref().is_some_and(|state| state.status == RunStatus::Finished);
-        let fault = (is_finished && model.exists()).then(|| check_export(&model).err()).flatten();
-        if let Some(fault) = &fault {
-            report.warn(&format!("the exported model is damaged, and is made again: {fault}"));
-        }
-        Ok((previous, model.exists() && fault.is_none()))
+        let check = || check_export(&model).or_else(|_| check_export(&model)).err();
+        let fault = (is_finished && model.exists()).then(check).flatten();
+        Ok((previous, model.exists() && fault.is_none(), fault.map(|fault| fault.to_string())))
     })?;
 
     let mut point = ResumePoint::default();
@@ -70,6 +68,13 @@ pub(crate) fn find_resume_point(
             point.checkpoint = latest_valid_checkpoint(world, &output.folder, fingerprint, refusal, report)?;
         }
         point.evaluation = state.evaluation.filter(|_| point.is_finished || point.checkpoint.is_some());
+    }
+    match export_fault {
+        Some(fault) if point.checkpoint.is_none() => bad_input!(
+            "the exported model is damaged, and no checkpoint is left to make it from: {fault}. Add --overwrite to train again"
+        ),
+        Some(fault) => report.warn(&format!("the exported model is damaged, and is made again: {fault}")),
+        None => {}
     }
     point.stale = world.on_first_rank(|| match &point.checkpoint {
         _ if point.is_finished => Ok(Vec::new()),
