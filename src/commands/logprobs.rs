@@ -12,7 +12,7 @@ use crate::objective::FrozenRole;
 use crate::planner::scoring_micro_tokens;
 use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::Reporter;
-use crate::train::{FrozenModel, InputNeeds, Inputs, SharedBase};
+use crate::train::{FrozenModel, InputNeeds, Inputs, SharedBase, apply_cache_limit};
 
 /// Collective. `host` has an engine with the reference's base, if that is loaded already.
 pub(crate) fn write_logprobs(
@@ -46,6 +46,7 @@ pub(crate) fn write_logprobs(
     };
     let rows = &inputs.datasets.train;
     let mut reference = FrozenModel::new(&inputs.frozen[&ModelRole::REFERENCE], recipe, engine, report);
+    apply_cache_limit(world, recipe, report);
     if let Some(base) = shared_base {
         reference.share_base_of(engine, &base.model)?;
     }

@@ -15,7 +15,7 @@ use crate::model::ModelSource;
 use crate::objective::{FrozenRole, RolloutSettings};
 use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::{Reporter, Silent};
-use crate::storage::{fingerprint, prune_cache};
+use crate::storage::fingerprint;
 
 /// The inputs that a command asks for.
 #[derive(Clone, Copy)]
@@ -67,12 +67,6 @@ impl Inputs {
             interruptible(|| report.wants_stop(), || Self::open_on_this_rank(recipe, needs, pins, report))
         };
         let inputs = first_rank_first(world, pins, open)?;
-        // The cache is pruned only now, when this run has marked its tokens as in use.
-        if world.rank_info.local_rank == 0
-            && let Err(error) = prune_cache(&recipe.cache_dir(), recipe.output.cache_limit.0, false)
-        {
-            report.warn(&format!("the cache was not pruned: {error}"));
-        }
         RunFingerprint::default()
             .with_contents(inputs.content_hashes(recipe))
             .require_same_on_all_ranks(world)?;

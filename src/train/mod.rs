@@ -3,6 +3,7 @@
 //! `setup::train` opens the `Inputs`, finds the point to resume from, plans the memory and loads the models.
 //! `Trainer` then runs the loop, in which `Learner` computes each batch's loss and update.
 
+mod cache_limit;
 mod checks;
 mod datasets;
 mod frozen;
@@ -16,6 +17,7 @@ mod sources;
 mod tests;
 mod trainer;
 
+pub(crate) use cache_limit::apply_cache_limit;
 pub(crate) use datasets::Datasets;
 pub(crate) use frozen::FrozenModel;
 pub(crate) use inputs::{InputNeeds, Inputs};

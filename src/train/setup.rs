@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use super::checks::{changes_since_first_release, check_keep_best, check_policy, keep_stored_tokenizer};
 use super::saving::RunWriter;
 use super::trainer::Trainer;
-use super::{InputNeeds, Inputs, Learner, Outcome, PolicyUse, SharedBase, StepHook};
+use super::{InputNeeds, Inputs, Learner, Outcome, PolicyUse, SharedBase, StepHook, apply_cache_limit};
 use crate::activity::interruptible;
 use crate::checkpoint::names::{MODEL, checkpoint_path};
 use crate::checkpoint::{
@@ -269,7 +269,7 @@ impl<'run> Setup<'run> {
         shared_base: Option<&Model>,
         hook: Option<&dyn StepHook>,
     ) -> Result<RunSummary> {
-        let Self { world, report, .. } = *self;
+        let Self { world, recipe, report, .. } = *self;
         let policy = self.inputs.policy()?;
         engine.recompute = Some(plan.recompute);
         report.note(&introduction(&policy.source, engine, plan));
@@ -297,6 +297,7 @@ impl<'run> Setup<'run> {
         let batches = self.batch_sampler();
         let mut trainer =
             Trainer { world, learner, writer, datasets, batches, schedule, progress, hook, report };
+        apply_cache_limit(world, recipe, report);
         trainer.prepare_frozen_models()?;
         if trainer.learner.engine.group.any([report.wants_stop()])? == [true] {
             return Err(Error::Interrupted);

@@ -104,6 +104,11 @@ fn a_finished_run_whose_export_is_damaged_exports_it_again() {
         assert_eq!(project.distance("run/model", "whole"), 0.0);
     }
     project.start("dpo").ends_with(0, &["finished already"]);
+
+    fs::remove_dir_all(project.path("run/checkpoints")).unwrap();
+    truncate(&project, "run/model/tokenizer.json", 1000);
+    project.refuses("dpo", &["no checkpoint is left", "--overwrite"]);
+    assert!(project.path("run/model/model.safetensors").exists());
 }
 
 #[test]
@@ -153,6 +158,17 @@ fn the_cache_is_pruned_to_its_limit_but_for_what_a_live_run_uses() {
     assert_eq!(kinds("list"), "logprobs logprobs tokens tokens");
     assert_eq!(kinds("prune --keep 1GiB"), "logprobs logprobs tokens tokens");
     assert_eq!(kinds("prune"), "logprobs tokens");
+    signal(running.id(), Signal::TERM);
+    running.ends_with(75, &[]);
+
+    // A run that resumes over the limit keeps its own log-probs, which it has not read yet.
+    let parts = || glob::glob(project.path("cache/logprobs/*/*.arrow").to_str().unwrap()).unwrap().count();
+    let over_the_limit =
+        format!("{ENDLESS} output.cache_dir=cache output.cache_limit=1B train.save_every=1000000");
+    let steps = project.metric("run", "loss").len();
+    let running = project.start(&over_the_limit);
+    project.wait_for_steps("run", steps + 1);
+    assert!(parts() > 0);
     signal(running.id(), Signal::TERM);
     running.ends_with(75, &[]);
 
