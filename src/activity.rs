@@ -107,6 +107,11 @@ impl Activity {
         self.0.count.fetch_add(1, Ordering::Relaxed);
     }
 
+    /// Tells the user of a wait. From a thread outside the activity, the printing leaves its status as it is.
+    pub fn notify(&self, text: &str) {
+        (self.0.notify)(text);
+    }
+
     pub fn count(&self) -> u64 {
         self.0.count.load(Ordering::Relaxed)
     }
@@ -155,7 +160,7 @@ pub(crate) fn set_phase(phase: String) {
 
 /// Tells the user of a wait at once. Code that has a `Reporter` uses that instead.
 pub(crate) fn notify(text: &str) {
-    with_current(|activity| (activity.0.notify)(text));
+    with_current(|activity| activity.notify(text));
 }
 
 /// Records that this thread may block until the result is dropped.

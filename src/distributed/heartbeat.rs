@@ -17,7 +17,7 @@ use super::liveness::{Liveness, Verdict};
 use super::peers::{Peer, connect, connection_error};
 use super::retired_groups::RetiredGroups;
 use super::{RankInfo, World, launcher};
-use crate::activity::{self, Activity, Blocker, Status, Stopwatch, blocked_on};
+use crate::activity::{Activity, Blocker, Status, Stopwatch, blocked_on};
 use crate::error::{Error, Result};
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
@@ -112,7 +112,6 @@ impl Heartbeat {
 
     /// Sends this rank's heartbeats, and ends the job once a rank is silent or stuck.
     fn beat(&self, activity: &Activity) -> ! {
-        activity.enter();
         let rank = self.0.rank_info.rank;
         let mut store_was_slow = false;
         loop {
@@ -133,7 +132,7 @@ impl Heartbeat {
                 Some(Verdict::Stuck(message)) => self.end_job(&Error::Failure(message), None),
                 None if store_is_slow && !store_was_slow => {
                     let server = if self.0.rank_info.launcher_has_store { "the launcher" } else { "rank 0" };
-                    activity::notify(&format!(
+                    activity.notify(&format!(
                         "waiting for {server}, which serves the ranks' store and may be suspended"
                     ));
                 }

@@ -17,12 +17,14 @@ const SLOW_STORE: Duration = Duration::from_secs(2);
 pub(super) struct Liveness {
     timeout: Duration,
     ranks: Vec<RankRecord>,
+    /// The last time at which any rank advanced or finished.
     last_advance: Duration,
 }
 
 struct RankRecord {
     rank: usize,
     last_heard: Duration,
+    last_advance: Duration,
     /// The status of each of the rank's activities, with the time since which it has not changed.
     activities: Vec<(Status, Duration)>,
 }
@@ -46,7 +48,10 @@ impl Liveness {
     /// Notes a heartbeat of `rank`. A rank without statuses is only expected to keep sending heartbeats.
     pub fn hear(&mut self, rank: usize, statuses: Vec<Status>, now: Duration) {
         let index = self.ranks.binary_search_by_key(&rank, |record| record.rank).unwrap_or_else(|index| {
-            self.ranks.insert(index, RankRecord { rank, last_heard: now, activities: Vec::new() });
+            self.ranks.insert(
+                index,
+                RankRecord { rank, last_heard: now, last_advance: now, activities: Vec::new() },
+            );
             index
         });
         let record = &mut self.ranks[index];
@@ -57,7 +62,7 @@ impl Liveness {
             if status.blocker == Some(Blocker::Unwatched)
                 || before.is_none_or(|(before, _)| before.count != status.count)
             {
-                self.last_advance = now;
+                (self.last_advance, record.last_advance) = (now, now);
             }
             let since = before.filter(|(before, _)| *before == status).map_or(now, |(_, since)| *since);
             record.activities.push((status, since));
@@ -91,8 +96,14 @@ impl Liveness {
         }
 
         // On a GPU, a rank that waits for another may block in any call, and so seem stuck itself. It stalls later than
-        // the culprit, and not on a file.
-        if self.stalls(now).any(|(_, _, stalled)| stalled > self.timeout) {
+        // the culprit and not on a file, and is not blamed while another rank advances.
+        let others_advance = |rank| {
+            self.ranks.iter().any(|other| other.rank != rank && now - other.last_advance <= self.timeout)
+        };
+        let is_stuck = |(rank, status, stalled): (usize, &Status, Duration)| {
+            stalled > self.timeout && (status.blocker.is_some() || !others_advance(rank))
+        };
+        if self.stalls(now).any(is_stuck) {
             let suspects = self.stalls(now).filter(|(_, _, stalled)| *stalled > self.timeout / 2);
             let (rank, status, _) = suspects.max_by_key(|(_, status, stalled)| {
                 (matches!(status.blocker, Some(Blocker::Resource(_))), *stalled)
@@ -164,11 +175,17 @@ mod tests {
     }
 
     #[test]
+    fn a_rank_that_blocks_on_its_gpu_behind_slow_work_is_not_blamed() {
+        let slow = |second| Some(vec![status(second / (TIMEOUT - 1), None)]);
+        assert_eq!(first_verdict(|second| vec![Some(vec![status(0, None)]), slow(second)]), None);
+    }
+
+    #[test]
     fn the_rank_on_a_file_is_named_before_one_that_blocks_behind_it() {
         let on_file = |second: u64| status(second.min(1), Some(Blocker::Resource("weights".into())));
         let (second, message) =
             first_verdict(|second| vec![Some(vec![status(0, None)]), Some(vec![on_file(second)])]).unwrap();
-        assert_eq!(second, TIMEOUT + 1);
+        assert_eq!(second, TIMEOUT + 2);
         assert_eq!(
             message,
             "rank 1 has made no progress in a save for 10s (train.timeout): it is blocked on weights"
