@@ -87,8 +87,7 @@ impl<'run> Learner<'run> {
         report: &'run dyn Reporter,
     ) -> Result<Self> {
         let policy_files = inputs.policy()?;
-        let mut sampler = None;
-        if let Some(settings) = requirements.rollouts() {
+        let sampler = requirements.rollouts().map(|settings| {
             let tokenizer = &inputs.datasets.tokenizer;
             let generator = Generator::new(
                 &recipe.generation,
@@ -104,8 +103,10 @@ impl<'run> Learner<'run> {
                 .find_map(|input| input.tokenizer.as_ref())
                 .map(|tokenizer| RewardModel::new(tokenizer, &recipe.data, &inputs.pins, micro_tokens));
             let rewards = Rewards::new(settings, recipe.generation.max_tokens, reward_model.transpose()?)?;
-            sampler = Some(RolloutSampler { settings, generator, rewards, seed: recipe.train.seed });
-        }
+            Ok(RolloutSampler { settings, generator, rewards, seed: recipe.train.seed })
+        });
+        // The sampler reads files, which a stop or a bad drive may fail on one rank alone.
+        let sampler = engine.world.agree(sampler.transpose())?;
 
         let mut frozen = BTreeMap::new();
         for (&role, input) in &inputs.frozen {

@@ -92,6 +92,9 @@ impl RunWriter<'_> {
         let steps = SaveSteps { own: progress.step, before: self.clock.saved_step };
         let began = Instant::now();
         self.world.enter("the saving of a checkpoint");
+        self.world
+            .on_first_rank(|| self.output.require_still_ours())
+            .map_err(|error| steps.explain(error))?;
         // The small files are synced first, since behind a checkpoint's data each sync could take as long as that.
         learner.flush_caches()?;
         self.write_run_json(RunStatus::Running, learner, progress).map_err(|error| steps.explain(error))?;
@@ -126,10 +129,7 @@ impl RunWriter<'_> {
     }
 
     fn begin_save<'model>(&self, learner: &'model Learner, progress: &Progress) -> Result<Save<'model>> {
-        self.world.on_first_rank(|| {
-            self.output.require_still_ours()?;
-            self.sync_logs()
-        })?;
+        self.world.on_first_rank(|| self.sync_logs())?;
         let manifest = Manifest::new(
             progress.clone(),
             self.schedule,

@@ -9,6 +9,8 @@ use rustix::process::Signal;
 use crate::project::*;
 
 const ENDLESS: &str = "dpo train.max_steps=1000000 optimizer.lr=1e-5";
+const OFFLOADED_GRPO: &str = "grpo --ranks 2 grpo.rewards=[{kind='regex',pattern='e'}] generation.max_tokens=2 \
+    lora.rank=2 model.offload=disk model.persist_below=0 optimizer.offload=none output.offload_dir=offload";
 
 /// Returns a command in which a fault of this `kind` begins at the first of a rank's `calls` on a matching file.
 pub fn with_fault(project: &Project, line: &str, [kind, calls, rank, pattern]: [&str; 4]) -> Command {
@@ -47,6 +49,29 @@ fn a_rank_that_blocks_in_a_load_or_a_save_is_named_with_its_file() {
         let ended = Running::new(&mut with_fault(&project, &line, fault)).ends_with(1, &[&named]);
         assert!(ended.stderr.trim_end().ends_with(file), "{}", ended.stderr);
     }
+}
+
+#[test]
+fn a_rank_that_blocks_on_its_offloaded_weights_is_named_in_a_load_and_in_a_rollout() {
+    for (calls, phase) in [("write", "the loading of weights"), ("read", "the sampling")] {
+        let project = Project::new();
+        let line = format!("{OFFLOADED_GRPO} train.timeout=5s");
+        Running::new(&mut with_fault(&project, &line, ["stuck", calls, "1", "*/offload/*"]))
+            .ends_with(1, &["rank 1 has made no progress", phase, "offload"]);
+    }
+}
+
+#[test]
+fn a_stop_while_another_rank_still_loads_stops_all_ranks() {
+    let project = Project::new();
+    let running =
+        Running::new(&mut with_fault(&project, OFFLOADED_GRPO, ["held", "write", "1", "*/offload/*"]));
+    wait_until(|| project.path("mark").exists());
+    signal(running.id(), Signal::TERM);
+    // Rank 0 is given time to notice the stop before rank 1 goes on. The outcome must be the same if it does not.
+    std::thread::sleep(Duration::from_secs(1));
+    fs::remove_file(project.path("mark")).unwrap();
+    running.ends_with(75, &["before the first step"]);
 }
 
 #[test]
