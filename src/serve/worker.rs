@@ -230,7 +230,8 @@ impl<'server> Worker<'server> {
         }
 
         let name = format!("task-{}", self.tasks_done.replace(self.tasks_done.get() + 1));
-        let timeout = error.is_some().then_some(REGROUP_TIMEOUT);
+        // A rank that has failed must give up before the heartbeat does, which would not know the reason.
+        let timeout = error.is_some().then_some(REGROUP_TIMEOUT.min(self.recipe.train.timeout.0 / 2));
         let own = RankReport {
             error: error.clone(),
             is_in_sync: engine.is_in_sync(),

@@ -75,3 +75,15 @@ fn log_prob_clients_that_stall_keep_no_other_waiting() {
         ),
     );
 }
+
+#[test]
+fn a_rank_that_runs_out_of_memory_alone_gives_its_reason_within_a_short_timeout() {
+    let project = Project::new();
+    let line = "serve --listen 127.0.0.1:0 --ranks 2 train.timeout=5s";
+    let mut command = with_fault(&project, line, ["error", "allocate", "1", "*"]);
+    // This allocation comes some steps into the first job.
+    let server = Server::of(command.env("FAULT_AT", "10000"));
+    server.submit("supervised", &server.upload_pairs(), json!({ "train.max_steps": 10_000 }));
+    wait_until(|| server.process.stderr().contains("starting the ranks again"));
+    assert!(server.process.stderr().contains("rank 1 ran out of"), "{}", server.process.stderr());
+}
