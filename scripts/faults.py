@@ -82,7 +82,11 @@ def main() -> None:
                 return None
             return kind
 
-        outcomes = Counter(workers.map(outcome, range(len(plan))))
+        outcomes: Counter[str | None] = Counter()
+        for done, result in enumerate(workers.map(outcome, range(len(plan))), start=1):
+            outcomes[result] += 1
+            if done % 25 == 0:
+                print(f"{done} faults tried, of which {outcomes[None]} broke a promise", flush=True)
     if None in outcomes:
         raise SystemExit(f"{outcomes[None]} of {len(plan)} faults broke a promise")
     print(f"{len(plan)} faults in {len(used)} kinds of run did no harm: {dict(outcomes)}")

@@ -19,7 +19,8 @@ STEPS, SAVE_EVERY = 10, 3
 def measure(zrl: str, keys: Keys, scratch: Path) -> tuple[float, float, float]:
     """Returns the median delay of a save, and the median seconds of a step after a save and of one before."""
     keys = keys | {"output.dir": scratch / "run", "output.cache_dir": scratch / "cache"}
-    metrics, arrivals = scratch / "run/metrics.jsonl", []
+    metrics = scratch / "run/metrics.jsonl"
+    arrivals: list[float] = []
     with subprocess.Popen(
         zrl_command(zrl, "sft", keys), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as run:

@@ -24,7 +24,7 @@ class Server(Subject):
         return self.serve_one_job(folder, variables, lambda _: None)
 
     def suffer(self, kind: str, folder: Path, draw: random.Random) -> bool:
-        signals = []
+        signals: list[bool] = []
 
         def disturb(process: subprocess.Popen[bytes]) -> None:
             if kind not in INJECTED and not signals:
