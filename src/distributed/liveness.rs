@@ -13,7 +13,7 @@ const JOB_GRACE: Duration = Duration::from_secs(2);
 /// The store answers within milliseconds unless its process is suspended.
 const SLOW_STORE: Duration = Duration::from_secs(2);
 
-/// What one rank knows of some ranks. Rank 0 follows all, and any other rank only rank 0.
+/// The record of the heartbeats that one rank has received. Rank 0 follows every rank, and the others only rank 0.
 pub(super) struct Liveness {
     timeout: Duration,
     ranks: Vec<RankRecord>,

@@ -16,7 +16,7 @@ pub(crate) struct Nvrtc {
 /// A program in a GPU's machine code.
 pub(crate) struct Compiled {
     pub cubin: Vec<u8>,
-    /// What the compiler printed.
+    /// The log holds the warnings and register counts that NVRTC printed.
     #[cfg(test)]
     pub log: String,
 }

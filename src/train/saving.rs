@@ -68,7 +68,7 @@ impl RunWriter<'_> {
         })
     }
 
-    /// Writes on rank 0. The other ranks wait outside any collective, whose timeout a slow drive could outlast.
+    /// Writes on rank 0. The other ranks wait outside any collective, which has a timeout when zrl is used as a library.
     pub fn log(&mut self, write: impl FnOnce(&mut Logs) -> Result<()>) -> Result<()> {
         self.world.enter("the writing of logs");
         if let Some(logs) = &mut self.logs {
