@@ -6,7 +6,8 @@
 //   FAULT_AT       the number of the call at which the fault begins, from 1
 //   FAULT_MARK     a file that is created then, and holds the path of that call. If it exists already, nothing happens
 //   FAULT_KIND     "stuck" or "error" for that call; "held", "slow", "short" or "full" for every later one too, until
-//                  the mark is removed; or "count", which only adds a byte to FAULT_MARK.CALLS.RANK for each call
+//                  the mark is removed; or "count", which only adds a byte to FAULT_MARK.CALLS.RANK for each call.
+//                  A slow call takes half a second, and adds a byte to FAULT_MARK.slow
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -49,7 +50,12 @@ static int fault(const char* calls, const char* path, size_t* bytes) {
   }
   if (!has_begun || access(setting("FAULT_MARK"), F_OK) != 0) return 0;
   while (is("FAULT_KIND", "held") && access(setting("FAULT_MARK"), F_OK) == 0) usleep(1000);
-  if (is("FAULT_KIND", "slow")) usleep(250000);
+  if (is("FAULT_KIND", "slow")) {
+    char counter[4096];
+    snprintf(counter, sizeof counter, "%s.slow", setting("FAULT_MARK"));
+    append(counter, 0, ".");
+    usleep(500000);
+  }
   if (is("FAULT_KIND", "short")) *bytes = (*bytes + 1) / 2;
   return is("FAULT_KIND", "full") ? ENOSPC : 0;
 }

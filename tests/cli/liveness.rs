@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::process::Signal;
 
@@ -78,10 +78,11 @@ fn a_stop_while_another_rank_still_loads_stops_all_ranks() {
 fn a_drive_that_is_slow_but_advances_does_not_end_the_job() {
     let project = Project::on(TestDevice::Simulator);
     let line = "sft --ranks 2 train.max_steps=1 train.timeout=5s";
-    let began = Instant::now();
     Running::new(&mut with_fault(&project, line, ["slow", "write", "1", "*/rank-00001.safetensors"]))
         .ends_with(0, &[]);
-    assert!(began.elapsed() > Duration::from_secs(11), "the save did not outlast twice the timeout");
+    // Each slow call takes at least half a second on any machine.
+    let slow_calls = fs::read(project.path("mark.slow")).unwrap().len();
+    assert!(slow_calls > 20, "{slow_calls} calls do not outlast twice the timeout");
 }
 
 #[test]
