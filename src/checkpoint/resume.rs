@@ -54,7 +54,7 @@ pub(crate) fn find_resume_point(
             output.same_run(fingerprint)?
         };
         let is_finished = previous.as_ref().is_some_and(|state| state.status == RunStatus::Finished);
-        let check = || check_export(&model).or_else(|_| check_export(&model)).err();
+        let check = || with_retry(|| check_export(&model)).err();
         let fault = (is_finished && model.exists()).then(check).flatten();
         Ok((previous, model.exists() && fault.is_none(), fault.map(|fault| fault.to_string())))
     })?;
@@ -97,15 +97,13 @@ pub(crate) fn latest_valid_checkpoint(
     let mut damaged = Vec::new();
     for step in world.on_first_rank(|| saved_steps(output))? {
         let folder = checkpoint_path(output, step);
-        // A read that fails once may be the drive's fault and not the checkpoint's, so each is tried twice.
-        let verified = match Manifest::read(&folder).or_else(|_| Manifest::read(&folder)) {
+        let verified = match with_retry(|| Manifest::read(&folder)) {
             Ok(manifest) => {
                 let is_same_run = manifest.fingerprint.differences(fingerprint, ["", ""]).is_none();
                 if manifest.progress.step != step || !is_same_run {
                     bad_input!("{} belongs to another run or step. Move it away", folder.display());
                 }
-                let verify = || manifest.verify(&folder, world.rank(), world.size());
-                verify().or_else(|_| verify()).map(|()| manifest)
+                with_retry(|| manifest.verify(&folder, world.rank(), world.size())).map(|()| manifest)
             }
             Err(too_new @ Unusable::TooNew(_)) => return Err(too_new.into()),
             Err(unusable) => Err(unusable.into()),
@@ -122,6 +120,11 @@ pub(crate) fn latest_valid_checkpoint(
         Some(((_, fault), advice)) => bad_input!("{fault}, and no earlier one is whole. {advice}"),
         None => Ok(None),
     }
+}
+
+/// Tries a read twice, since one that fails once may be the drive's fault and not the file's.
+fn with_retry<T, E>(read: impl Fn() -> Result<T, E>) -> Result<T, E> {
+    read().or_else(|_| read())
 }
 
 /// Collective. Renames each damaged checkpoint, so that the run can save that step again.
