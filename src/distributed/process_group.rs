@@ -1,6 +1,10 @@
 //! The process group, which runs asynchronous collectives over all ranks: with Gloo on CPUs, and NCCL on GPUs.
+//!
+//! Gloo's own all-gather works on a copy, and its reduce-scatter is a whole all-reduce. On CPUs the ranks therefore send
+//! each other the shards directly, which moves half the bytes.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 
 use tch::{Device, Tensor};
 
@@ -32,8 +36,10 @@ struct Retirement {
 #[must_use]
 pub(crate) struct Collective<'group> {
     group: &'group ProcessGroup,
-    work: Option<Work<'group>>,
+    works: Vec<Work<'group>>,
     result: Tensor,
+    /// The tensors that are added to `result` once they have arrived.
+    addends: Vec<Tensor>,
     /// The input is held so that its memory is not reused while the collective reads it.
     _source: Option<Tensor>,
 }
@@ -56,20 +62,58 @@ impl ProcessGroup {
     pub fn all_gather(&self, shard: &Tensor) -> Result<Collective<'_>> {
         let Some(backend) = &self.backend else { return Ok(self.completed(shard)) };
         let full = Tensor::f_empty([(shard.numel() * self.size) as i64], (shard.f_kind()?, self.device))?;
-        self.start(full, shard, |full| backend.all_gather(full, shard))
+        if self.device.is_cuda() {
+            return self.start(full, shard, |full| Ok(vec![backend.all_gather(full, shard)?]));
+        }
+        let shards = self.shards_of(&full)?;
+        shards[self.rank].shallow_clone().f_copy_(shard)?;
+        self.start(full, shard, |_| self.exchange(backend, |_| shard, |peer| &shards[peer]))
     }
 
     /// Starts a reduce-scatter, whose result is this rank's shard of the sum of every rank's flat `full`.
     pub fn reduce_scatter(&self, full: &Tensor) -> Result<Collective<'_>> {
         let Some(backend) = &self.backend else { return Ok(self.completed(full)) };
-        let shard = Tensor::f_empty([(full.numel() / self.size) as i64], (full.f_kind()?, self.device))?;
-        self.start(shard, full, |shard| backend.reduce_scatter(shard, full))
+        let new_shard = || Tensor::f_empty([(full.numel() / self.size) as i64], (full.f_kind()?, self.device));
+        if self.device.is_cuda() {
+            return self.start(new_shard()?, full, |shard| Ok(vec![backend.reduce_scatter(shard, full)?]));
+        }
+        let shards = self.shards_of(full)?;
+        let term =
+            |rank: usize| if rank == self.rank { Ok(shards[rank].shallow_clone()) } else { new_shard() };
+        let mut terms = (0..self.size).map(term).collect::<Result<Vec<_>, _>>()?;
+        // The sum is made in a buffer that was received, so that `full` stays as it is.
+        let first = (self.rank + 1) % self.size;
+        let exchange = |_: &Tensor| self.exchange(backend, |peer| &shards[peer], |peer| &terms[peer]);
+        let mut collective = self.start(terms[first].shallow_clone(), full, exchange)?;
+        drop(terms.remove(first));
+        collective.addends = terms;
+        Ok(collective)
+    }
+
+    fn shards_of(&self, full: &Tensor) -> Result<Vec<Tensor>> {
+        Ok(full.f_view([self.size as i64, -1])?.f_unbind(0)?)
+    }
+
+    /// Starts to send one tensor to each other rank, and to receive one from it.
+    fn exchange<'group, 'tensors>(
+        &self,
+        backend: &'group Backend,
+        sent_to: impl Fn(usize) -> &'tensors Tensor,
+        received_from: impl Fn(usize) -> &'tensors Tensor,
+    ) -> Result<Vec<Work<'group>>> {
+        // After a failure the transfers that have begun must stay open, for the reason that `Collective::drop` gives.
+        let mut works = ManuallyDrop::new(Vec::new());
+        for peer in (1..self.size).map(|distance| (self.rank + distance) % self.size) {
+            works.push(backend.receive(received_from(peer), peer)?);
+            works.push(backend.send(sent_to(peer), peer)?);
+        }
+        Ok(ManuallyDrop::into_inner(works))
     }
 
     /// Starts an all-reduce, which sums `values` over the ranks in place.
     pub fn all_reduce(&self, values: &Tensor) -> Result<Collective<'_>> {
         let Some(backend) = &self.backend else { return Ok(self.completed(values)) };
-        self.start(values.shallow_clone(), values, |values| backend.all_reduce(values))
+        self.start(values.shallow_clone(), values, |values| Ok(vec![backend.all_reduce(values)?]))
     }
 
     /// Returns the element-wise sums of every rank's `values`.
@@ -99,7 +143,7 @@ impl ProcessGroup {
 
     /// Wraps a tensor that needs no communication as a collective that has already finished.
     pub fn completed(&self, result: &Tensor) -> Collective<'_> {
-        Collective { group: self, work: None, result: result.shallow_clone(), _source: None }
+        Collective { group: self, works: Vec::new(), result: result.shallow_clone(), addends: Vec::new(), _source: None }
     }
 
     /// Returns whether every collective so far has finished successfully.
@@ -111,27 +155,42 @@ impl ProcessGroup {
         &'group self,
         result: Tensor,
         source: &Tensor,
-        launch: impl FnOnce(&Tensor) -> Result<Work<'group>>,
+        launch: impl FnOnce(&Tensor) -> Result<Vec<Work<'group>>>,
     ) -> Result<Collective<'group>> {
         // The count goes up first, so that a collective that fails to start stays unfinished too.
         self.unfinished.set(self.unfinished.get() + 1);
         // NCCL connects the ranks in its first collective.
         let _waiting = blocked_on(Blocker::Peers);
-        let work = launch(&result)?;
-        Ok(Collective { group: self, work: Some(work), result, _source: Some(source.shallow_clone()) })
+        let works = launch(&result)?;
+        Ok(Collective { group: self, works, result, addends: Vec::new(), _source: Some(source.shallow_clone()) })
     }
 }
 
 impl Collective<'_> {
     /// Waits for the collective, and returns its result.
-    pub fn wait(self) -> Result<Tensor> {
-        if let Some(work) = &self.work {
+    pub fn wait(mut self) -> Result<Tensor> {
+        if !self.works.is_empty() {
             let _waiting = blocked_on(Blocker::Peers);
-            work.wait()?;
+            for work in &self.works {
+                work.wait()?;
+            }
+            self.works.clear();
             activity::advance();
             self.group.unfinished.set(self.group.unfinished.get() - 1);
         }
+        for addend in &self.addends {
+            let _ = self.result.f_add_(addend)?;
+        }
         Ok(self.result.shallow_clone())
+    }
+}
+
+impl Drop for Collective<'_> {
+    /// Gloo's thread goes on using the buffer of a send or a receive, so one that has not finished is left open.
+    fn drop(&mut self) {
+        if !self.group.device.is_cuda() {
+            std::mem::forget(std::mem::take(&mut self.works));
+        }
     }
 }
 

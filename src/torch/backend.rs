@@ -80,6 +80,18 @@ impl Backend {
         self.start(|work| unsafe { ffi::zrl_all_reduce(self.0, values.as_ptr(), work) })
     }
 
+    /// Starts to send `values` to the rank `peer`. The messages between two ranks arrive in the order of their calls.
+    pub fn send(&self, values: &Tensor, peer: usize) -> Result<Work<'_>> {
+        // SAFETY: the backend and the tensor are live, and c10d takes its own reference to the tensor.
+        self.start(|work| unsafe { ffi::zrl_send(self.0, values.as_ptr(), peer as i32, work) })
+    }
+
+    /// Starts to fill `values` with the next message of the rank `peer`.
+    pub fn receive(&self, values: &Tensor, peer: usize) -> Result<Work<'_>> {
+        // SAFETY: the backend and the tensor are live, and c10d takes its own reference to the tensor.
+        self.start(|work| unsafe { ffi::zrl_receive(self.0, values.as_ptr(), peer as i32, work) })
+    }
+
     /// Closes the backend once its collectives have finished. With NCCL, every rank must make this call.
     pub fn shut_down(self) {
         // SAFETY: this value owns the handle and is consumed, so no `Work` still borrows it.

@@ -28,7 +28,7 @@ pub(super) struct Replay<'model> {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Slot {
-    /// The device's copy of an offloaded shard, and any copy that a collective works on.
+    /// The device's copy of an offloaded shard.
     AllGatherInput,
     Weights,
     Gradient,
@@ -89,7 +89,7 @@ impl<'model> Replay<'model> {
         let whole = unit.bytes(unit.len);
         let shard = unit.bytes(unit.shard_len());
         // With a single shard, the fetched copy is the gathered unit.
-        let input = if unit.is_whole() { 0 } else { self.fetched_bytes(unit) + self.gloo_copy(whole) };
+        let input = if unit.is_whole() { 0 } else { self.fetched_bytes(unit) };
         self.slots.insert((index, Slot::AllGatherInput), input);
         self.slots.insert((index, Slot::Weights), if self.needs_own_buffer(unit) { whole } else { 0 });
         self.transfers.gathered_bytes += (whole - shard) as u64;
@@ -105,7 +105,9 @@ impl<'model> Replay<'model> {
         let shard = FP32_BYTES * unit.shard_len();
         let [sent, received] = [unit.len, unit.shard_len()].map(|len| self.scenario.reduced_bytes(len));
         let rounded_copy = if sent < whole { sent } else { 0 };
-        let result = if unit.is_whole() { 0 } else { rounded_copy + received + self.gloo_copy(sent) };
+        // On a CPU, every other rank's part arrives before any is added.
+        let arriving = if self.scenario.on_gpu() { received } else { sent - received };
+        let result = if unit.is_whole() { 0 } else { rounded_copy + arriving };
         let accumulated = if self.scenario.needs_copy(unit.offload) { shard } else { 0 };
         self.slots.insert((index, Slot::Gradient), whole + result + accumulated);
         self.transfers.reduced_bytes += (sent - received) as u64;
@@ -185,7 +187,7 @@ impl<'model> Replay<'model> {
     pub fn export(&mut self, kind: Kind) {
         for unit in self.units.iter().filter(|unit| unit.class.is_adapter == self.spec.has_adapter()) {
             let whole = unit.len * kind.elt_size_in_bytes();
-            let gathered = if unit.is_whole() { 0 } else { whole + self.gloo_copy(whole) };
+            let gathered = if unit.is_whole() { 0 } else { whole };
             self.note_buffer_peak(unit.shard_len() * kind.elt_size_in_bytes() + gathered);
         }
     }
@@ -219,11 +221,6 @@ impl<'model> Replay<'model> {
 
     fn fetched_bytes(&self, unit: &UnitLayout) -> usize {
         if self.scenario.needs_copy(unit.offload) { unit.bytes(unit.shard_len()) } else { 0 }
-    }
-
-    /// Gloo works on a copy of what it gathers or reduces, and NCCL does not.
-    fn gloo_copy(&self, bytes: usize) -> usize {
-        if self.scenario.on_gpu() { 0 } else { bytes }
     }
 
     fn count_offloaded(&mut self, offload: Offload, bytes: usize) {

@@ -36,10 +36,9 @@ fn a_rank_holds_its_share_its_slots_and_its_persistent_set() {
                 .map(|param| 2 * param.len())
                 .sum();
             assert_eq!(persistent > 3 << 20, budget > 0);
-            // The engine holds two gathered units and two whole gradients, and Gloo a copy of the one of each that is
-            // in flight. Each of Gloo's two threads keeps at most one finished buffer, however late it lets go of it,
-            // so this bound holds for every order in which the threads run.
-            let slots = block * (3 * (2 + 4) + 2 * 4);
+            // The engine holds two gathered units and two whole gradients, the other ranks' parts of the gradient that
+            // is in flight, and the matmuls' scratch.
+            let slots = block * (2 * (2 + 4) + 4 + 4);
             // Keeping every gathered unit, as a graph that held views of them would, does not fit in that.
             assert!(slots < 2 * deep.parameters());
             let resident = settled_tensor_bytes() - share - persistent;

@@ -81,6 +81,20 @@ char* zrl_all_reduce(Backend* group, at::Tensor* values, Work** out) {
   });
 }
 
+char* zrl_send(Backend* group, at::Tensor* values, int peer, Work** out) {
+  return guarded([&] {
+    std::vector<at::Tensor> tensors{*values};
+    *out = new Work((*group)->send(tensors, peer, /*tag=*/0));
+  });
+}
+
+char* zrl_receive(Backend* group, at::Tensor* values, int peer, Work** out) {
+  return guarded([&] {
+    std::vector<at::Tensor> tensors{*values};
+    *out = new Work((*group)->recv(tensors, peer, /*tag=*/0));
+  });
+}
+
 char* zrl_work_wait(Work* work) {
   return guarded([&] { (*work)->wait(); });
 }
