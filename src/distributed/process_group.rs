@@ -13,7 +13,7 @@ use crate::activity::{self, Blocker, blocked_on};
 use crate::error::Result;
 use crate::torch::{Backend, BackendOptions, Store, Work, upload};
 
-/// One engine's connection to all ranks. With a single rank, every collective returns its input at once.
+/// One engine's connection to all ranks, or to some of them. With a single rank, every collective returns its input at once.
 pub(crate) struct ProcessGroup {
     /// A single rank needs no backend.
     backend: Option<Backend>,
@@ -50,10 +50,16 @@ impl ProcessGroup {
         Self { backend: None, retirement: None, rank: 0, size: 1, device, unfinished: Cell::new(0) }
     }
 
-    /// Connects to the other ranks. An NCCL backend moves to `retired` when the group is dropped.
-    pub(super) fn connect(store: &Store, options: BackendOptions, retired: &RetiredGroups) -> Result<Self> {
+    /// Connects to the other ranks. An NCCL backend moves to `retired` when the group is dropped, under a `name` that
+    /// all groups of one split share.
+    pub(super) fn connect(
+        store: &Store,
+        options: BackendOptions,
+        name: String,
+        retired: &RetiredGroups,
+    ) -> Result<Self> {
         let backend = Backend::connect(store, &options)?;
-        let BackendOptions { name, rank, size, device, .. } = options;
+        let BackendOptions { rank, size, device, .. } = options;
         let retirement = device.is_cuda().then(|| Retirement { name, list: retired.clone() });
         Ok(Self { backend: Some(backend), retirement, rank, size, device, unfinished: Cell::new(0) })
     }
@@ -73,7 +79,8 @@ impl ProcessGroup {
     /// Starts a reduce-scatter, whose result is this rank's shard of the sum of every rank's flat `full`.
     pub fn reduce_scatter(&self, full: &Tensor) -> Result<Collective<'_>> {
         let Some(backend) = &self.backend else { return Ok(self.completed(full)) };
-        let new_shard = || Tensor::f_empty([(full.numel() / self.size) as i64], (full.f_kind()?, self.device));
+        let new_shard =
+            || Tensor::f_empty([(full.numel() / self.size) as i64], (full.f_kind()?, self.device));
         if self.device.is_cuda() {
             return self.start(new_shard()?, full, |shard| Ok(vec![backend.reduce_scatter(shard, full)?]));
         }
@@ -143,7 +150,13 @@ impl ProcessGroup {
 
     /// Wraps a tensor that needs no communication as a collective that has already finished.
     pub fn completed(&self, result: &Tensor) -> Collective<'_> {
-        Collective { group: self, works: Vec::new(), result: result.shallow_clone(), addends: Vec::new(), _source: None }
+        Collective {
+            group: self,
+            works: Vec::new(),
+            result: result.shallow_clone(),
+            addends: Vec::new(),
+            _source: None,
+        }
     }
 
     /// Returns whether every collective so far has finished successfully.
@@ -162,7 +175,13 @@ impl ProcessGroup {
         // NCCL connects the ranks in its first collective.
         let _waiting = blocked_on(Blocker::Peers);
         let works = launch(&result)?;
-        Ok(Collective { group: self, works, result, addends: Vec::new(), _source: Some(source.shallow_clone()) })
+        Ok(Collective {
+            group: self,
+            works,
+            result,
+            addends: Vec::new(),
+            _source: Some(source.shallow_clone()),
+        })
     }
 }
 

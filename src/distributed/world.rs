@@ -228,8 +228,21 @@ impl World {
         Ok((master.ip(), listening_address(&self.rank_info, master)))
     }
 
-    /// Creates a process group on `device`. Every rank must call this.
+    /// Collective. Returns the number of ranks on each machine, if all machines have as many, with consecutive numbers.
+    pub(crate) fn ranks_per_machine(&self) -> Result<Option<usize>> {
+        let RankInfo { rank, local_rank, local_size, .. } = self.rank_info;
+        let all = self.all_gather_object(Ok((rank % local_size == local_rank).then_some(local_size)))?;
+        Ok(all[0].filter(|_| all.iter().all(|own| *own == all[0])))
+    }
+
+    /// Creates a process group of all ranks on `device`. Every rank must call this.
     pub(crate) fn new_group(&self, device: Device) -> Result<ProcessGroup> {
+        self.split(device, |_| 0)
+    }
+
+    /// Splits the ranks into process groups, and returns this rank's. Ranks of the same `color` share a group, as in
+    /// MPI. Every rank must call this.
+    pub(crate) fn split(&self, device: Device, color: impl Fn(usize) -> usize) -> Result<ProcessGroup> {
         let Some(store) = self.rendezvous.store.as_ref().filter(|_| self.size() > 1) else {
             return Ok(ProcessGroup::alone(device));
         };
@@ -241,16 +254,19 @@ impl World {
 
         let user_chose_interface = std::env::var_os("GLOO_SOCKET_IFNAME").is_some();
         let address = self.address.filter(|ip| ip.is_loopback() || !user_chose_interface);
+        let name = self.rendezvous.next_name();
+        let own_color = color(self.rank());
+        let members_below = |end: usize| (0..end).filter(|&rank| color(rank) == own_color).count();
         let options = BackendOptions {
-            name: self.rendezvous.next_name(),
-            rank: self.rank(),
-            size: self.size(),
+            name: format!("{name}/{own_color}"),
+            rank: members_below(self.rank()),
+            size: members_below(self.size()),
             device,
             address,
             timeout: self.call_timeout,
         };
         let _waiting = blocked_on(Blocker::Peers);
-        ProcessGroup::connect(store, options, retired)
+        ProcessGroup::connect(store, options, name, retired)
     }
 
     /// Shuts down the NCCL communicators of engines that have been dropped, as dropping the world would. Every rank

@@ -7,16 +7,15 @@ use tch::{Kind, Tensor};
 use super::buffer::Fetch;
 use super::schedule::Transfer;
 use super::{Engine, Model};
-use crate::distributed::{Collective, ProcessGroup};
+use crate::distributed::Collective;
 use crate::error::{Error, Result};
 use crate::ops::{Compute, ParamId, Stored, Weights};
 use crate::torch::AsyncCopy;
 
 /// The transfers of one pass that are in flight, and the buffers that they fill. Each map is keyed by a unit's index.
 pub(super) struct CommScheduler<'pass> {
-    group: &'pass ProcessGroup,
+    engine: &'pass Engine,
     compute: Compute,
-    reduce_kind: Kind,
     pub model: &'pass mut Model,
     prefetches: BTreeMap<usize, Fetch>,
     all_gathers: BTreeMap<usize, Collective<'pass>>,
@@ -38,9 +37,8 @@ struct ReduceScatterState<'pass> {
 impl<'pass> CommScheduler<'pass> {
     pub fn new(engine: &'pass Engine, model: &'pass mut Model) -> Self {
         Self {
-            group: &engine.group,
+            engine,
             compute: engine.compute,
-            reduce_kind: engine.reduce_kind(),
             model,
             prefetches: BTreeMap::new(),
             all_gathers: BTreeMap::new(),
@@ -84,13 +82,13 @@ impl<'pass> CommScheduler<'pass> {
 
         let layout = &unit.layout;
         let shard = prefetch.map_or_else(|| unit.shard.fetch(self.compute.device), Ok)?.wait()?;
-        if layout.replicated {
+        if layout.is_whole() {
             counters.persistent_hits += u64::from(layout.persistent);
             self.gathered.insert(index, shard);
         } else {
             counters.gathers += 1;
             counters.gathered_bytes += layout.bytes(layout.len - layout.shard_len()) as u64;
-            self.all_gathers.insert(index, self.group.all_gather(&shard)?);
+            self.all_gathers.insert(index, self.engine.shard_group(layout).all_gather(&shard)?);
         }
         Ok(())
     }
@@ -140,10 +138,11 @@ impl<'pass> CommScheduler<'pass> {
         if self.offloading.as_ref().is_some_and(|(offloaded, _)| *offloaded == index) {
             self.wait_for_offload()?;
         }
+        let group = self.engine.shard_group(&unit.layout);
         let collective = if unit.layout.is_whole() {
-            self.group.completed(&whole)
+            group.completed(&whole)
         } else {
-            self.group.reduce_scatter(&whole.f_to_kind(self.reduce_kind)?)?
+            group.reduce_scatter(&whole.f_to_kind(self.engine.reduce_kind())?)?
         };
         let accumulated = training.gradient.fetch(self.compute.device)?;
         self.reduce_scatters.insert(index, ReduceScatterState { collective, accumulated });

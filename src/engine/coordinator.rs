@@ -1,11 +1,13 @@
 //! The engine itself: one rank's device and process group, and the loading of models onto them.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use tch::Kind;
 
+use super::hybrid::HybridGroups;
 use super::model::LoadContext;
 use super::unit::Unit;
 use super::{LoadRequest, Model, Placement};
@@ -56,7 +58,9 @@ impl Default for EngineOptions {
 /// the same order, and a rank with nothing to compute passes an empty pack.
 pub struct Engine {
     pub(crate) group: ProcessGroup,
-    /// This field follows `group`, which must be retired before the last handle to the world closes it.
+    /// The groups of hybrid sharding, by the number of shards.
+    pub(super) hybrid_groups: BTreeMap<usize, HybridGroups>,
+    /// This field follows the groups, which must be retired before the last handle to the world closes it.
     pub(crate) world: World,
     pub(crate) compute: Compute,
     pub(crate) recompute: Option<bool>,
@@ -122,6 +126,7 @@ impl Engine {
             };
         Ok(Self {
             group,
+            hybrid_groups: BTreeMap::new(),
             world: world.handle(),
             compute,
             peak_flops: all.iter().map(|&(_, peak)| peak).sum(),
@@ -162,10 +167,12 @@ impl Engine {
             self.check_kernels_at(widths)?;
         }
         self.world.enter("the loading of weights");
+        let shards = self.connect_shards(request.placement)?;
         let context = LoadContext {
             compute: self.compute,
             rank: self.group.rank,
             ranks: self.group.size,
+            shards,
             offload_dir: &self.offload_dir,
             held_bytes: &self.held_bytes,
         };
@@ -192,7 +199,7 @@ impl Engine {
 
     /// Returns whether this rank is still at the same collective as the others.
     pub(crate) fn is_in_sync(&self) -> bool {
-        !self.interrupted && self.group.is_idle()
+        !self.interrupted && self.group.is_idle() && self.hybrid_groups.values().all(HybridGroups::are_idle)
     }
 
     /// Refuses another engine's model, and any work after a pass has failed midway.

@@ -48,7 +48,11 @@ impl Engine {
         for window in windows(master.len()) {
             shard.f_narrow(0, window.start as i64, window.len() as i64)?.f_copy_(&master.read(window)?)?;
         }
-        if unit.layout.replicated { Ok(shard) } else { self.group.all_gather(&shard)?.wait() }
+        if unit.layout.is_whole() {
+            Ok(shard)
+        } else {
+            self.shard_group(&unit.layout).all_gather(&shard)?.wait()
+        }
     }
 }
 

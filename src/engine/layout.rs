@@ -9,7 +9,7 @@ use tch::Kind;
 use crate::activity;
 use crate::model::{ModelSpec, Param};
 use crate::ops::{ParamId, nf4};
-use crate::recipe::{ModelSettings, Offload, PERSIST_BELOW, Recipe, Sharding};
+use crate::recipe::{ModelSettings, Offload, PERSIST_BELOW, Recipe, ShardRanks, Sharding};
 
 /// Each parameter starts at a multiple of this many elements, which is 16 bytes in the narrowest type.
 const ALIGNMENT: usize = 8;
@@ -30,6 +30,8 @@ pub struct Placement {
     pub offload: Offload,
     /// Where master weights and AdamW's moments are kept. If offloaded, they are updated on the host.
     pub optimizer_offload: Offload,
+    /// The ranks over which one copy is sharded, if those are not all.
+    pub(crate) shard_ranks: Option<ShardRanks>,
 }
 
 impl Default for Placement {
@@ -40,14 +42,22 @@ impl Default for Placement {
             persist_budget: 0,
             offload: Offload::None,
             optimizer_offload: Offload::None,
+            shard_ranks: None,
         }
     }
 }
 
 impl Placement {
     pub(crate) fn of(settings: &ModelSettings) -> Self {
-        let ModelSettings { sharding, persist_below, persist_budget, offload, .. } = *settings;
-        Self { sharding, persist_below, persist_budget: persist_budget.0, offload, ..Self::default() }
+        let ModelSettings { sharding, shard_ranks, persist_below, persist_budget, offload, .. } = *settings;
+        Self {
+            sharding,
+            shard_ranks,
+            persist_below,
+            persist_budget: persist_budget.0,
+            offload,
+            ..Self::default()
+        }
     }
 
     /// Adds the recipe's `optimizer.offload`, for a model that may have fp32 master weights: the policy, or a frozen
@@ -82,11 +92,13 @@ pub(super) struct UnitLayout {
     is_updated: bool,
     /// Whether the unit stays gathered between passes.
     pub persistent: bool,
-    pub replicated: bool,
     pub offload: Offload,
     pub optimizer_offload: Offload,
-    shards: usize,
+    pub shards: usize,
     own_shard: usize,
+    /// The number of ranks that hold each shard.
+    pub replicas: usize,
+    pub own_replica: usize,
 }
 
 /// The part of a parameter that lies in this rank's shard.
@@ -106,6 +118,8 @@ pub(super) struct LayoutOptions<'placement> {
     pub kind: Kind,
     pub rank: usize,
     pub ranks: usize,
+    /// The number of shards, which divides `ranks`.
+    pub shards: usize,
 }
 
 impl UnitLayout {
@@ -145,10 +159,9 @@ impl UnitLayout {
     fn empty(
         class: UnitClass,
         is_synced: bool,
-        LayoutOptions { placement, kind, rank, ranks, .. }: LayoutOptions,
+        LayoutOptions { placement, kind, rank, ranks, shards, .. }: LayoutOptions,
     ) -> Self {
         let replicated = placement.sharding == Sharding::Replicated;
-        let (own_shard, shards) = if replicated { (0, 1) } else { (rank, ranks) };
         // An adapter is too small for offloading to repay its traffic.
         let offload =
             if class.stage.is_none() || class.is_adapter { Offload::None } else { placement.offload };
@@ -159,11 +172,12 @@ impl UnitLayout {
             kind: if class.quantized { Kind::Uint8 } else { kind },
             is_updated: class.trained || is_synced,
             persistent: class.stage.is_none() || (replicated && offload == Offload::None),
-            replicated,
             offload,
             optimizer_offload: placement.optimizer_offload,
             shards,
-            own_shard,
+            own_shard: rank % shards,
+            replicas: ranks / shards,
+            own_replica: rank / shards,
         }
     }
 

@@ -14,6 +14,7 @@ mod coordinator;
 mod export;
 mod finite;
 mod generate;
+mod hybrid;
 mod kernels;
 mod layout;
 mod logprobs;

@@ -71,6 +71,7 @@ pub(super) struct LoadContext<'engine> {
     pub compute: Compute,
     pub rank: usize,
     pub ranks: usize,
+    pub shards: usize,
     pub offload_dir: &'engine Path,
     pub held_bytes: &'engine Rc<Cell<usize>>,
 }
@@ -83,13 +84,13 @@ impl Model {
         fill: impl Fn(&Unit) -> Result<()>,
     ) -> Result<Self> {
         let LoadRequest { source, placement, trains, base } = request;
-        let LoadContext { compute, rank, ranks, offload_dir, held_bytes } = *context;
+        let LoadContext { compute, rank, ranks, shards, offload_dir, held_bytes } = *context;
         let spec = source.spec.clone();
         let mut units = base.map(|base| base.base_units(held_bytes)).transpose()?.unwrap_or_default();
         let shared_units = units.len();
 
         // All units are allocated before any is filled, so that a lack of memory shows at once.
-        let options = LayoutOptions { placement, trains, kind: compute.kind, rank, ranks };
+        let options = LayoutOptions { placement, trains, kind: compute.kind, rank, ranks, shards };
         let allocator = BufferAllocator::new(compute.device, offload_dir);
         for layout in UnitLayout::of_model(&spec, |param| base.is_none() || param.is_adapter(), options) {
             units.push(Rc::new(Unit::allocate(layout, &allocator, compute.device, held_bytes)?));

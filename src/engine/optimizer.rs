@@ -103,9 +103,12 @@ impl Engine {
 
     /// Collective. Sums the gradients of replicated units over the ranks.
     fn all_reduce_replicated(&self, model: &Model) -> Result<()> {
-        for (_, TrainingState { gradient, .. }) in trained(model).filter(|(unit, _)| unit.layout.replicated) {
+        for (unit, TrainingState { gradient, .. }) in
+            trained(model).filter(|(unit, _)| unit.layout.replicas > 1)
+        {
             let mut own = gradient.fetch(self.compute.device)?.wait()?;
-            let sum = self.group.all_reduce(&own.f_to_kind(self.reduce_kind())?)?.wait()?;
+            let sum =
+                self.replica_group(&unit.layout).all_reduce(&own.f_to_kind(self.reduce_kind())?)?.wait()?;
             if self.reduce_kind() != Kind::Float {
                 own.f_copy_(&sum)?;
             }
@@ -119,7 +122,7 @@ impl Engine {
     /// Collective. Unless gradients are offloaded, this is the step's only wait for the device.
     fn sum_over_ranks(&self, model: &Model, metrics: &Tensor) -> Result<StepTotals> {
         let device = self.compute.device;
-        let counted = || trained(model).filter(|(unit, _)| !unit.layout.replicated || self.group.rank == 0);
+        let counted = || trained(model).filter(|(unit, _)| unit.layout.own_replica == 0);
         if counted().any(|(_, training)| training.gradient.home() != device) {
             synchronize(device)?;
         }

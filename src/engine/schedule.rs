@@ -203,7 +203,8 @@ mod tests {
     fn transfers_overlap_with_compute_and_every_gradient_is_reduced_once() {
         let spec = ModelSource::open(fixture("untied").to_str().unwrap()).unwrap().spec;
         let placement = &Placement { persist_below: 0, ..Placement::default() };
-        let options = LayoutOptions { placement, trains: true, kind: Kind::Float, rank: 0, ranks: 2 };
+        let options =
+            LayoutOptions { placement, trains: true, kind: Kind::Float, rank: 0, ranks: 2, shards: 2 };
         let units = UnitLayout::of_model(&spec, |_| true, options);
         assert_eq!(units.len(), spec.stages.len());
         let units: Vec<_> = units.iter().collect();

@@ -72,9 +72,12 @@ fn check_reference_sync(recipe: &Recipe, has_reference: bool) -> Result<()> {
             "reference.sync_every mixes whole weights, so neither model may have an adapter or be quantised"
         );
     }
-    if policy.sharding != reference.sharding || policy.persist_below != reference.persist_below {
+    if policy.sharding != reference.sharding
+        || policy.shard_ranks != reference.shard_ranks
+        || policy.persist_below != reference.persist_below
+    {
         bad_input!(
-            "reference.sync_every mixes shard with shard, so both models need the same sharding and persist_below"
+            "reference.sync_every mixes shard with shard, so both models need the same sharding, shard_ranks and persist_below"
         );
     }
     Ok(())

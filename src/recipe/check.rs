@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::{HeldOut, Offload, Recipe};
+use super::{HeldOut, Offload, Recipe, Sharding};
 use crate::error::{Result, bad_input};
 
 const LARGEST_NUMBER: f64 = 1e38;
@@ -18,6 +18,10 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
     first_broken([
         (!model.path.is_empty(), "model.path is required: a Hub id or a folder"),
         (model.adapter.as_ref().is_none_or(|name| !name.is_empty()), "model.adapter must not be empty"),
+        (
+            model.shard_ranks.is_none() || model.sharding == Sharding::Full,
+            "model.shard_ranks cannot be combined with model.sharding = \"replicated\". Remove one of them",
+        ),
         (lora.rank.is_none_or(|rank| (1..=4096).contains(&rank)), "lora.rank must be between 1 and 4096"),
         (lora.alpha.is_none_or(positive), "lora.alpha must be more than 0"),
         (

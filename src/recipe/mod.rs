@@ -26,6 +26,6 @@ pub(crate) use section::Effect;
 pub(crate) use sections::*;
 pub(crate) use settings::{Recipe, SCORE_HEAD};
 pub(crate) use sources::{DataSource, Files, HeldOut};
-pub(crate) use values::{SaveEvery, TokenName, Warmup};
+pub(crate) use values::{SaveEvery, ShardRanks, TokenName, Warmup};
 pub use words::{DeviceChoice, Dtype, KernelChoice, Offload, Precision, ReduceDtype, Sharding};
 pub(crate) use words::{Init, Overlong, Quantize, Schedule, word_for};

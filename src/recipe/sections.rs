@@ -32,6 +32,9 @@ section!(ModelSettings {
     quantize: Quantize = Quantize::None => Result,
     /// How the model is spread over the ranks. full is ZeRO-3, and replicated is DDP.
     sharding: Sharding = Sharding::Full => Execution,
+    /// The number of ranks that share one copy of the model, or "node". The copies are replicas, as in FSDP's hybrid
+    /// sharding. The default is all ranks.
+    shard_ranks: Option<ShardRanks> = None => Execution,
     /// Where the model's shards are kept between uses.
     offload: Offload = Offload::None => Execution,
     /// Parameters of at most this many elements stay gathered.
@@ -49,6 +52,7 @@ section!(ReferenceSettings {
     init: Option<Init> = None => Model,
     quantize: Option<Quantize> = None => Model,
     sharding: Option<Sharding> = None => Execution,
+    shard_ranks: Option<ShardRanks> = None => Execution,
     offload: Option<Offload> = None => Execution,
     persist_below: Option<usize> = None => Execution,
     persist_budget: Option<Bytes> = None => Execution,

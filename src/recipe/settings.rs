@@ -98,6 +98,7 @@ impl Recipe {
             quantize: own.quantize.unwrap_or(policy.quantize),
             init: own.init.unwrap_or(policy.init),
             sharding: own.sharding.unwrap_or(policy.sharding),
+            shard_ranks: own.shard_ranks.or(policy.shard_ranks),
             offload: own.offload.unwrap_or(policy.offload),
             persist_below: own.persist_below.unwrap_or(policy.persist_below),
             persist_budget: own.persist_budget.unwrap_or(policy.persist_budget),

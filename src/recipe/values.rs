@@ -150,6 +150,28 @@ impl Serialize for SaveEvery {
     }
 }
 
+/// The number of ranks over which one copy of a model is sharded.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ShardRanks {
+    Count(usize),
+    /// The ranks of one machine.
+    Node,
+}
+
+written_as!(ShardRanks, "a number of ranks, or \"node\"", [{ "const": "node" }, { "type": "integer", "minimum": 1 }], |value| match value {
+    Value::Integer(count @ 1..) => Some(ShardRanks::Count(*count as usize)),
+    _ => (value.as_str()? == "node").then_some(ShardRanks::Node),
+});
+
+impl Serialize for ShardRanks {
+    fn serialize<S: Serializer>(&self, sink: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Count(count) => count.serialize(sink),
+            Self::Node => sink.serialize_str("node"),
+        }
+    }
+}
+
 /// A token, written as its text or as its id.
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(untagged, expecting = "expected a token's text or id")]

@@ -44,8 +44,10 @@ impl ModelPlan {
         scenario: Scenario,
     ) -> Self {
         let trains = export_kind.is_some();
+        let ranks = scenario.ranks;
+        let shards = placement.shards(ranks, Some(ranks)).unwrap_or(ranks);
         let options =
-            LayoutOptions { placement, trains, kind: scenario.compute.kind, rank: 0, ranks: scenario.ranks };
+            LayoutOptions { placement, trains, kind: scenario.compute.kind, rank: 0, ranks, shards };
         let layouts = UnitLayout::of_model(spec, |_| true, options);
         let units: Vec<_> = layouts.iter().collect();
         let parameters_in = |is_counted: fn(&UnitLayout) -> bool| {

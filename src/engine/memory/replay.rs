@@ -173,11 +173,9 @@ impl<'model> Replay<'model> {
                 self.note_buffer_peak(4 * FP32_BYTES * shard_len.min(WINDOW));
             }
 
-            let ranks = self.scenario.ranks;
-            if unit.replicated {
-                self.transfers.reduced_bytes +=
-                    (2 * self.scenario.reduced_bytes(unit.len) * (ranks - 1) / ranks) as u64;
-            } else if unit.persistent {
+            self.transfers.reduced_bytes +=
+                (2 * self.scenario.reduced_bytes(shard_len) * (unit.replicas - 1) / unit.replicas) as u64;
+            if unit.persistent {
                 self.transfers.gathered_bytes += unit.bytes(unit.len - shard_len) as u64;
             }
         }

@@ -1,0 +1,71 @@
+//! Hybrid sharding: a model is sharded within each group of consecutive ranks, and replicated across the groups.
+
+use super::layout::UnitLayout;
+use super::{Engine, Placement};
+use crate::distributed::ProcessGroup;
+use crate::error::{Result, bad_input};
+use crate::recipe::{ShardRanks, Sharding};
+
+/// This rank's two process groups for models of one number of shards.
+pub(super) struct HybridGroups {
+    /// The ranks that hold the other shards of this rank's copy of the model.
+    shards: ProcessGroup,
+    /// The ranks that hold the same shard as this one.
+    replicas: ProcessGroup,
+}
+
+impl Placement {
+    /// Returns the number of shards that each unit has. `ranks_per_machine` is `None` if the machines differ.
+    pub(crate) fn shards(&self, ranks: usize, ranks_per_machine: Option<usize>) -> Result<usize> {
+        let shards = match (self.shard_ranks, ranks_per_machine) {
+            _ if self.sharding == Sharding::Replicated => 1,
+            (None, _) => ranks,
+            (Some(ShardRanks::Count(count)), _) | (Some(ShardRanks::Node), Some(count)) => count.min(ranks),
+            (Some(ShardRanks::Node), None) => bad_input!(
+                "shard_ranks = \"node\" needs equally many ranks on each machine, with consecutive numbers"
+            ),
+        };
+        if !ranks.is_multiple_of(shards) {
+            bad_input!(
+                "{ranks} ranks do not split into groups of {shards}. Set shard_ranks to a divisor of {ranks}, as in \
+                 --set model.shard_ranks={ranks}"
+            );
+        }
+        Ok(shards)
+    }
+}
+
+impl Engine {
+    /// Collective. Returns the number of shards that `placement` asks for, and connects the groups that those need.
+    pub(super) fn connect_shards(&mut self, placement: &Placement) -> Result<usize> {
+        let ranks = self.group.size;
+        let is_by_machine = placement.shard_ranks == Some(ShardRanks::Node);
+        let ranks_per_machine = if is_by_machine { self.world.ranks_per_machine()? } else { None };
+        let shards = placement.shards(ranks, ranks_per_machine)?;
+        if shards > 1 && shards < ranks && !self.hybrid_groups.contains_key(&shards) {
+            let device = self.compute.device;
+            let groups = HybridGroups {
+                shards: self.world.split(device, |rank| rank / shards)?,
+                replicas: self.world.split(device, |rank| rank % shards)?,
+            };
+            self.hybrid_groups.insert(shards, groups);
+        }
+        Ok(shards)
+    }
+
+    /// Returns the group that all-gathers and reduce-scatters a unit of several shards.
+    pub(super) fn shard_group(&self, unit: &UnitLayout) -> &ProcessGroup {
+        self.hybrid_groups.get(&unit.shards).map_or(&self.group, |groups| &groups.shards)
+    }
+
+    /// Returns the group that all-reduces the gradient of a unit of several replicas.
+    pub(super) fn replica_group(&self, unit: &UnitLayout) -> &ProcessGroup {
+        self.hybrid_groups.get(&unit.shards).map_or(&self.group, |groups| &groups.replicas)
+    }
+}
+
+impl HybridGroups {
+    pub fn are_idle(&self) -> bool {
+        self.shards.is_idle() && self.replicas.is_idle()
+    }
+}
