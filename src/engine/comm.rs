@@ -1,4 +1,4 @@
-//! Performs the transfers of one pass: ZeRO-3's prefetch, all-gather and reduce-scatter. `schedule` gives their order.
+//! Performs the transfers of one pass: ZeRO-3's prefetch, all-gather and reductions. `schedule` gives their order.
 
 use std::collections::BTreeMap;
 
@@ -6,6 +6,7 @@ use tch::{Kind, Tensor};
 
 use super::buffer::Fetch;
 use super::schedule::Transfer;
+use super::unit::TrainingState;
 use super::{Engine, Model};
 use crate::distributed::Collective;
 use crate::error::{Error, Result};
@@ -24,6 +25,8 @@ pub(super) struct CommScheduler<'pass> {
     /// The whole fp32 gradients that the backward pass is accumulating in.
     gradients: BTreeMap<usize, Tensor>,
     reduce_scatters: BTreeMap<usize, ReduceScatterState<'pass>>,
+    /// Each all-reduce, with the fp32 gradient shard that its result replaces.
+    all_reduces: BTreeMap<usize, (Collective<'pass>, Tensor)>,
     /// The gradient shard that is being copied back to the host, with its unit.
     offloading: Option<(usize, AsyncCopy)>,
 }
@@ -45,6 +48,7 @@ impl<'pass> CommScheduler<'pass> {
             gathered: BTreeMap::new(),
             gradients: BTreeMap::new(),
             reduce_scatters: BTreeMap::new(),
+            all_reduces: BTreeMap::new(),
             offloading: None,
         }
     }
@@ -61,6 +65,8 @@ impl<'pass> CommScheduler<'pass> {
             Transfer::AllocateGradient(unit) => self.allocate_gradient(unit),
             Transfer::ReduceScatter(unit) => self.reduce_scatter(unit),
             Transfer::WaitForReduceScatter(unit) => self.wait_for_reduce_scatter(unit),
+            Transfer::AllReduce(unit) => self.all_reduce(unit),
+            Transfer::WaitForAllReduce(unit) => self.wait_for_all_reduce(unit),
         }
     }
 
@@ -106,17 +112,17 @@ impl<'pass> CommScheduler<'pass> {
     }
 
     fn allocate_gradient(&mut self, index: usize) -> Result<()> {
-        let len = self.model.units[index].layout.len as i64;
-        let buffer = match self.unsharded_gradient(index) {
+        let unit = &self.model.units[index];
+        let unreduced = unit.training.as_ref().and_then(|training| training.unreduced.take());
+        let buffer = match unreduced.or_else(|| self.unsharded_gradient(index)) {
             Some(gradient) => gradient,
-            None => Tensor::f_zeros([len], (Kind::Float, self.compute.device))?,
+            None => Tensor::f_zeros([unit.layout.len as i64], (Kind::Float, self.compute.device))?,
         };
         self.gradients.insert(index, buffer);
         Ok(())
     }
 
-    /// Returns the unit's own gradient if all of it is on the device. The backward pass then accumulates in place, and
-    /// a replicated model's gradient is all-reduced only at the update.
+    /// Returns the unit's own gradient if all of it is on the device. The backward pass then accumulates in place.
     fn unsharded_gradient(&self, index: usize) -> Option<Tensor> {
         let unit = &self.model.units[index];
         let gradient =
@@ -134,17 +140,13 @@ impl<'pass> CommScheduler<'pass> {
             return Ok(());
         }
 
-        // A tied unit is reduced twice in a pass, and its first result may still be on its way to the host.
-        if self.offloading.as_ref().is_some_and(|(offloaded, _)| *offloaded == index) {
-            self.wait_for_offload()?;
-        }
         let group = self.engine.shard_group(&unit.layout);
         let collective = if unit.layout.is_whole() {
             group.completed(&whole)
         } else {
             group.reduce_scatter(&whole.f_to_kind(self.engine.reduce_kind())?)?
         };
-        let accumulated = training.gradient.fetch(self.compute.device)?;
+        let accumulated = self.fetch_gradient(index, training)?;
         self.reduce_scatters.insert(index, ReduceScatterState { collective, accumulated });
         Ok(())
     }
@@ -155,8 +157,44 @@ impl<'pass> CommScheduler<'pass> {
             return Ok(());
         };
         let total = state.accumulated.wait()?.f_add_(&state.collective.wait()?)?;
+        self.store_gradient(index, training, &total)
+    }
+
+    /// The collective overlaps with the backward of the next stage.
+    fn all_reduce(&mut self, index: usize) -> Result<()> {
+        let unit = self.model.units[index].clone();
+        let Some(training) = &unit.training else { return Ok(()) };
+        let own = self.fetch_gradient(index, training)?.wait()?;
+        let group = self.engine.replica_group(&unit.layout);
+        self.all_reduces.insert(index, (group.all_reduce(&own.f_to_kind(self.engine.reduce_kind())?)?, own));
+        Ok(())
+    }
+
+    fn wait_for_all_reduce(&mut self, index: usize) -> Result<()> {
+        let unit = self.model.units[index].clone();
+        let Some(((collective, mut own), training)) =
+            self.all_reduces.remove(&index).zip(unit.training.as_ref())
+        else {
+            return Ok(());
+        };
+        let sum = collective.wait()?;
+        if sum.f_kind()? != Kind::Float {
+            own.f_copy_(&sum)?;
+        }
+        self.store_gradient(index, training, &own)
+    }
+
+    fn fetch_gradient(&mut self, index: usize, training: &TrainingState) -> Result<Fetch> {
+        // An earlier result of the same unit may still be on its way to the host.
+        if self.offloading.as_ref().is_some_and(|(offloaded, _)| *offloaded == index) {
+            self.wait_for_offload()?;
+        }
+        training.gradient.fetch(self.compute.device)
+    }
+
+    fn store_gradient(&mut self, index: usize, training: &TrainingState, shard: &Tensor) -> Result<()> {
         self.wait_for_offload()?;
-        self.offloading = training.gradient.store(&total)?.map(|copy| (index, copy));
+        self.offloading = training.gradient.store(shard)?.map(|copy| (index, copy));
         Ok(())
     }
 
@@ -170,7 +208,16 @@ impl<'pass> CommScheduler<'pass> {
     /// Ends the pass. Afterwards none of its transfers is in flight.
     pub fn finish(mut self) -> Result<()> {
         self.wait_for_offload()?;
-        if !self.all_gathers.is_empty() || !self.prefetches.is_empty() || !self.reduce_scatters.is_empty() {
+        for (index, gradient) in self.gradients {
+            if let Some(training) = &self.model.units[index].training {
+                training.unreduced.replace(Some(gradient));
+            }
+        }
+        let in_flight = self.all_gathers.len()
+            + self.prefetches.len()
+            + self.reduce_scatters.len()
+            + self.all_reduces.len();
+        if in_flight > 0 {
             return Err(Error::Failure("a pass ended with a transfer in flight".into()));
         }
         Ok(())

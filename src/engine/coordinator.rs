@@ -63,7 +63,8 @@ pub struct Engine {
     /// This field follows the groups, which must be retired before the last handle to the world closes it.
     pub(crate) world: World,
     pub(crate) compute: Compute,
-    pub(crate) recompute: Option<bool>,
+    /// The stages before this one use gradient checkpointing. Without a number, each pass decides for itself.
+    pub(crate) recompute_before: Option<usize>,
     pub(crate) profile: Rc<Profile>,
     /// The peak FLOP/s of all ranks together, if every rank has a GPU that zrl knows.
     pub(crate) peak_flops: Option<f64>,
@@ -134,7 +135,7 @@ impl Engine {
             kernel_failure,
             checked_widths: Vec::new(),
             reduce_dtype: options.reduce_dtype,
-            recompute: options.recompute,
+            recompute_before: options.recompute.map(|recompute| if recompute { usize::MAX } else { 0 }),
             offload_activations: options.offload_activations,
             offload_dir: options.offload_dir.clone(),
             device_memory: hardware.memory,

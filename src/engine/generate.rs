@@ -52,7 +52,7 @@ impl Engine {
     pub(crate) fn gather<'model>(&mut self, model: &'model mut Model) -> Result<GatheredModel<'model>> {
         self.require_usable(model)?;
         self.world.enter("the sampling");
-        let events = schedule(&model.spec, &model.layouts(), PassKind::GatherAll);
+        let events = schedule(&model.spec, &model.layouts(), &model.stage_units, PassKind::GatherAll);
 
         self.interrupted = true;
         let mut comm = CommScheduler::new(self, model);

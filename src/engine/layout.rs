@@ -32,6 +32,10 @@ pub struct Placement {
     pub optimizer_offload: Offload,
     /// The ranks over which one copy is sharded, if those are not all.
     pub(crate) shard_ranks: Option<ShardRanks>,
+    /// Whole gradients stay unreduced until a step's last pass, up to this many bytes. FSDP calls that `no_sync`.
+    pub(crate) gradient_budget: u64,
+    /// Up to this many bytes of the optimizer's state are exempt from `optimizer_offload`.
+    pub(crate) optimizer_budget: u64,
 }
 
 impl Default for Placement {
@@ -43,6 +47,8 @@ impl Default for Placement {
             offload: Offload::None,
             optimizer_offload: Offload::None,
             shard_ranks: None,
+            gradient_budget: 0,
+            optimizer_budget: 0,
         }
     }
 }
@@ -86,12 +92,15 @@ pub(super) struct UnitLayout {
     pub params: Vec<(ParamId, Range<usize>)>,
     /// The length, with the padding at the end that lets the unit split into equal, aligned shards.
     pub len: usize,
+    unpadded_len: usize,
     /// The type of the buffer's elements.
     pub kind: Kind,
     /// Whether the weights are trained or synced with the policy, and so need fp32 master weights in bf16.
     is_updated: bool,
     /// Whether the unit stays gathered between passes.
     pub persistent: bool,
+    /// Whether the whole gradient accumulates over a step's passes, and is reduce-scattered only in the last.
+    pub defers_reduction: bool,
     pub offload: Offload,
     pub optimizer_offload: Offload,
     pub shards: usize,
@@ -143,37 +152,50 @@ impl UnitLayout {
             unit.len += param.len().next_multiple_of(unit.alignment());
         }
 
-        let mut budget = options.placement.persist_budget;
         for unit in &mut units {
-            let bytes = unit.bytes(unit.len) as u64;
-            if unit.class.stage.is_some() && bytes <= budget {
-                unit.persistent = true;
-                unit.offload = Offload::None;
-                budget -= bytes;
-            }
+            unit.unpadded_len = unit.len;
             unit.len = unit.len.next_multiple_of(unit.alignment() * unit.shards);
         }
+        Self::place(&mut units, options.placement);
         units
+    }
+
+    /// Decides where each unit's memory lies. Each of the placement's budgets goes to the first units that it covers.
+    pub fn place(units: &mut [Self], placement: &Placement) {
+        let Placement { mut persist_budget, mut gradient_budget, mut optimizer_budget, .. } = *placement;
+        let take = |budget: &mut u64, bytes: usize| {
+            budget.checked_sub(bytes as u64).map(|left| *budget = left).is_some()
+        };
+        for unit in units {
+            let is_kept =
+                unit.class.stage.is_none() || take(&mut persist_budget, unit.bytes(unit.unpadded_len));
+            // An adapter is too small for offloading to repay its traffic.
+            unit.offload = if is_kept || unit.class.is_adapter { Offload::None } else { placement.offload };
+            unit.persistent =
+                is_kept || (placement.sharding == Sharding::Replicated && unit.offload == Offload::None);
+            unit.defers_reduction =
+                unit.class.trained && !unit.is_whole() && take(&mut gradient_budget, 4 * unit.len);
+            let is_exempt = take(&mut optimizer_budget, unit.optimizer_bytes());
+            unit.optimizer_offload = if is_exempt { Offload::None } else { placement.optimizer_offload };
+        }
     }
 
     fn empty(
         class: UnitClass,
         is_synced: bool,
-        LayoutOptions { placement, kind, rank, ranks, shards, .. }: LayoutOptions,
+        LayoutOptions { kind, rank, ranks, shards, .. }: LayoutOptions,
     ) -> Self {
-        let replicated = placement.sharding == Sharding::Replicated;
-        // An adapter is too small for offloading to repay its traffic.
-        let offload =
-            if class.stage.is_none() || class.is_adapter { Offload::None } else { placement.offload };
         Self {
             class,
             params: Vec::new(),
             len: 0,
+            unpadded_len: 0,
             kind: if class.quantized { Kind::Uint8 } else { kind },
             is_updated: class.trained || is_synced,
-            persistent: class.stage.is_none() || (replicated && offload == Offload::None),
-            offload,
-            optimizer_offload: placement.optimizer_offload,
+            persistent: false,
+            defers_reduction: false,
+            offload: Offload::None,
+            optimizer_offload: Offload::None,
             shards,
             own_shard: rank % shards,
             replicas: ranks / shards,
@@ -201,6 +223,11 @@ impl UnitLayout {
     /// Returns whether this rank's shard is the whole unit.
     pub fn is_whole(&self) -> bool {
         self.shards == 1
+    }
+
+    /// Returns the bytes of this rank's master weights and AdamW moments.
+    pub fn optimizer_bytes(&self) -> usize {
+        4 * self.shard_len() * (2 * usize::from(self.class.trained) + usize::from(self.has_master()))
     }
 
     /// Returns whether the unit needs fp32 master weights. In fp32 passes the shard is its own master.

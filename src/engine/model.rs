@@ -40,6 +40,8 @@ pub struct Model {
     pub(super) non_finite_when_loaded: BTreeSet<usize>,
     /// The sum of this rank's losses since the last update. It stays on the device, so that the host need not wait.
     pub(super) loss_sum: Option<Tensor>,
+    /// Whether a pass has made the reductions that end a step, so that only the update may follow.
+    pub(super) is_reduced: bool,
     pub(super) counters: GatherCounters,
     /// This field is last, so that it is dropped after the tensors.
     owner: Owner,
@@ -116,6 +118,7 @@ impl Model {
             updates: 0,
             non_finite_when_loaded: BTreeSet::new(),
             loss_sum: None,
+            is_reduced: false,
             counters: GatherCounters::default(),
             owner: Owner(held_bytes.clone()),
         })

@@ -5,7 +5,9 @@ use std::time::Instant;
 use tch::{Kind, Tensor};
 
 use super::buffer::Buffer;
+use super::comm::CommScheduler;
 use super::layout::windows;
+use super::schedule::final_reductions;
 use super::unit::{TrainingState, Unit};
 use super::{Engine, Model};
 use crate::error::{Error, Result};
@@ -77,13 +79,17 @@ impl Engine {
         self.require_usable(model)?;
         model.first_trained_stage()?;
         self.world.enter("the optimizer's update");
+        if !std::mem::take(&mut model.is_reduced) {
+            self.interrupted = true;
+            catch_out_of_memory(|| self.finish_reductions(model))?;
+            self.interrupted = false;
+        }
         catch_out_of_memory(|| self.clip_and_update(model, adamw, metrics))
     }
 
     fn clip_and_update(&self, model: &mut Model, adamw: &AdamW, metrics: &Tensor) -> Result<StepTotals> {
         self.profile.ended(OpKind::Waiting);
         let began = Instant::now();
-        self.all_reduce_replicated(model)?;
         let totals = self.sum_over_ranks(model, metrics)?;
         let norm = totals.grad_norm;
         model.updates += u64::from(norm.is_finite());
@@ -101,22 +107,14 @@ impl Engine {
         Ok(totals)
     }
 
-    /// Collective. Sums the gradients of replicated units over the ranks.
-    fn all_reduce_replicated(&self, model: &Model) -> Result<()> {
-        for (unit, TrainingState { gradient, .. }) in
-            trained(model).filter(|(unit, _)| unit.layout.replicas > 1)
-        {
-            let mut own = gradient.fetch(self.compute.device)?.wait()?;
-            let sum =
-                self.replica_group(&unit.layout).all_reduce(&own.f_to_kind(self.reduce_kind())?)?.wait()?;
-            if self.reduce_kind() != Kind::Float {
-                own.f_copy_(&sum)?;
-            }
-            if let Some(copy) = gradient.store(&own)? {
-                let _ = copy.wait()?;
-            }
+    /// Collective. Makes the reductions that a step's last pass would have overlapped with its backward.
+    fn finish_reductions(&self, model: &mut Model) -> Result<()> {
+        let transfers = final_reductions(&model.layouts());
+        let mut comm = CommScheduler::new(self, model);
+        for transfer in transfers {
+            comm.perform(transfer)?;
         }
-        Ok(())
+        comm.finish()
     }
 
     /// Collective. Unless gradients are offloaded, this is the step's only wait for the device.

@@ -35,7 +35,20 @@ impl Engine {
         pack: &Pack,
         loss: impl FnOnce(&LogProbs) -> Result<Tensor>,
     ) -> Result<()> {
-        let kind = PassKind::ForwardBackward { first_trained: model.first_trained_stage()? };
+        self.accumulate(model, pack, false, loss)
+    }
+
+    /// Does what `forward_backward` does. If the pass `ends_step`, the update must follow, and the reductions that
+    /// would precede it overlap with this backward instead.
+    pub(crate) fn accumulate(
+        &mut self,
+        model: &mut Model,
+        pack: &Pack,
+        ends_step: bool,
+        loss: impl FnOnce(&LogProbs) -> Result<Tensor>,
+    ) -> Result<()> {
+        let kind = PassKind::ForwardBackward { first_trained: model.first_trained_stage()?, ends_step };
+        model.is_reduced = ends_step;
         self.with_pass(model, pack, kind, |pass, events| {
             let (forward, backward) =
                 events.split_at(events.iter().take_while(|&&event| event != Event::Loss).count());
@@ -61,7 +74,7 @@ impl Engine {
         let unknown_token = pack.largest_token().filter(|&token| token as usize >= vocabulary);
         // A bad pack still takes part as an empty one, or the other ranks would wait for this one.
         let pack = if unknown_token.is_some() { &Pack::new() } else { pack };
-        let events = schedule(&model.spec, &model.layouts(), kind);
+        let events = schedule(&model.spec, &model.layouts(), &model.stage_units, kind);
 
         self.interrupted = true;
         let outcome = catch_out_of_memory(|| {
@@ -74,8 +87,11 @@ impl Engine {
         self.world.enter("the reduction of results");
         self.interrupted = false;
         model.was_busy_since(began);
-        let first_trained =
-            if let PassKind::ForwardBackward { first_trained } = kind { Some(first_trained) } else { None };
+        let first_trained = if let PassKind::ForwardBackward { first_trained, .. } = kind {
+            Some(first_trained)
+        } else {
+            None
+        };
         self.flops.update(|flops| flops + model.spec.flops(pack, first_trained));
 
         if let Some(token) = unknown_token {
@@ -84,11 +100,15 @@ impl Engine {
         Ok(outcome)
     }
 
-    /// Each rank decides on gradient checkpointing for itself, since that changes neither the collectives nor the result.
-    fn recomputes(&self, model: &Model, pack: &Pack, kind: PassKind) -> bool {
-        let is_needed =
-            || self.offload_activations != Offload::None || !self.has_room_for_activations(model, pack, kind);
-        matches!(kind, PassKind::ForwardBackward { .. }) && self.recompute.unwrap_or_else(is_needed)
+    /// Returns the first stage that keeps its activations. Each rank decides on gradient checkpointing for itself,
+    /// since that changes neither the collectives nor the result.
+    fn first_stage_kept(&self, model: &Model, pack: &Pack, kind: PassKind) -> usize {
+        let is_needed = || {
+            matches!(kind, PassKind::ForwardBackward { .. })
+                && (self.offload_activations != Offload::None
+                    || !self.has_room_for_activations(model, pack, kind))
+        };
+        self.recompute_before.unwrap_or_else(|| if is_needed() { usize::MAX } else { 0 })
     }
 }
 
@@ -98,7 +118,7 @@ struct Pass<'pass> {
     spec: Rc<ModelSpec>,
     pack: &'pass Pack,
     kind: PassKind,
-    recompute: bool,
+    recompute_before: usize,
     dropout: Option<Rc<DropoutState>>,
     /// This allocator provides the space for offloaded activations.
     allocator: BufferAllocator<'pass>,
@@ -134,7 +154,7 @@ impl<'pass> Pass<'pass> {
         {
             dropout = Some(Rc::new(DropoutState::new(seed, pack, device)?));
         }
-        let recompute = engine.recomputes(model, pack, kind);
+        let recompute_before = engine.first_stage_kept(model, pack, kind);
         engine.profile.ended(OpKind::Data);
         Ok(Self {
             engine,
@@ -142,7 +162,7 @@ impl<'pass> Pass<'pass> {
             spec,
             pack,
             kind,
-            recompute,
+            recompute_before,
             dropout,
             allocator: BufferAllocator::new(device, &engine.offload_dir),
             outputs: None,
@@ -169,7 +189,7 @@ impl<'pass> Pass<'pass> {
         if self.is_idle() {
             return Ok(());
         }
-        let keep = self.kind.keep(&self.spec, stage, self.recompute);
+        let keep = self.kind.keep(&self.spec, stage, self.recompute_before);
         let inputs = self.outputs.take().map_or(Ok(Vec::new()), StageOutputs::into_hidden)?;
         let (outputs, tape) = self.run_stage(stage, &weights, &inputs, keep == Keep::Tape)?;
 

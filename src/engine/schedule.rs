@@ -6,15 +6,16 @@
 
 use std::collections::BTreeSet;
 
-use super::layout::{UnitLayout, units_of_stages};
+use super::layout::UnitLayout;
 use crate::model::ModelSpec;
 
 #[derive(Clone, Copy)]
 pub(super) enum PassKind {
     /// A forward pass without gradients.
     Forward,
-    /// A forward pass, and a backward pass that ends at the first stage with a trained parameter.
-    ForwardBackward { first_trained: usize },
+    /// A forward pass, and a backward pass that ends at the first stage with a trained parameter. If it
+    /// `ends_step`, it also makes the reductions that happen once in a step.
+    ForwardBackward { first_trained: usize, ends_step: bool },
     /// A forward pass that frees no unit, so that generation can go on without collectives.
     GatherAll,
 }
@@ -47,6 +48,9 @@ pub(super) enum Transfer {
     ReduceScatter(usize),
     /// Waits for the reduce-scatter, and adds its result to this rank's gradient shard.
     WaitForReduceScatter(usize),
+    /// Starts the sum of this rank's gradient shard over its replicas.
+    AllReduce(usize),
+    WaitForAllReduce(usize),
 }
 
 /// What a stage's forward leaves for its backward.
@@ -60,13 +64,15 @@ pub(super) enum Keep {
 }
 
 impl PassKind {
-    pub fn keep(self, spec: &ModelSpec, stage: usize, recompute: bool) -> Keep {
-        let Self::ForwardBackward { first_trained } = self else { return Keep::Nothing };
+    /// The stages before `recompute_before` use gradient checkpointing. By the time that those are recomputed, the
+    /// later ones have freed their activations.
+    pub fn keep(self, spec: &ModelSpec, stage: usize, recompute_before: usize) -> Keep {
+        let Self::ForwardBackward { first_trained, .. } = self else { return Keep::Nothing };
         // The last stage's backward follows at once, and recomputing needs the stage's weights.
         let is_last = stage + 1 == spec.stages.len();
         if stage < first_trained {
             Keep::Nothing
-        } else if recompute && !is_last && spec.stages[stage].0.backward_reads_weights() {
+        } else if stage < recompute_before && !is_last && spec.stages[stage].0.backward_reads_weights() {
             Keep::Inputs
         } else {
             Keep::Tape
@@ -74,18 +80,18 @@ impl PassKind {
     }
 }
 
-/// Returns the events of one pass, in order.
-pub(super) fn schedule(spec: &ModelSpec, units: &[&UnitLayout], kind: PassKind) -> Vec<Event> {
+/// Returns the events of one pass, in order. `stage_units` lists the units that each stage reads.
+pub(super) fn schedule(
+    spec: &ModelSpec,
+    units: &[&UnitLayout],
+    stage_units: &[Vec<usize>],
+    kind: PassKind,
+) -> Vec<Event> {
     let mut builder = ScheduleBuilder {
         units,
-        stage_units: &units_of_stages(spec, units),
+        stage_units,
         frees_units: !matches!(kind, PassKind::GatherAll),
-        prefetched: BTreeSet::new(),
-        all_gathering: BTreeSet::new(),
-        gathered: BTreeSet::new(),
-        accumulating: BTreeSet::new(),
-        reducing: None,
-        events: Vec::new(),
+        ..Default::default()
     };
     let stages = spec.stages.len();
     for stage in 0..stages {
@@ -93,24 +99,47 @@ pub(super) fn schedule(spec: &ModelSpec, units: &[&UnitLayout], kind: PassKind) 
         builder.events.push(Event::Forward(stage));
     }
 
-    if let PassKind::ForwardBackward { first_trained } = kind {
+    if let PassKind::ForwardBackward { first_trained, ends_step } = kind {
         builder.events.push(Event::Loss);
+        let mut readers_left = vec![0; units.len()];
+        for &unit in stage_units[first_trained..].iter().flatten() {
+            readers_left[unit] += 1;
+        }
         let reads_weights =
             |&other: &usize| other >= first_trained && spec.stages[other].0.backward_reads_weights();
         for stage in (first_trained..stages).rev() {
             builder.gather(|ahead| stage.checked_sub(ahead).filter(reads_weights));
             builder.allocate_gradients(stage);
             builder.events.push(Event::Backward(stage));
-            // Every stage adds to the unit of small parameters, so that one waits for the end of the pass.
-            builder.reduce_scatter(|unit| unit.class.stage.is_some());
+            for &unit in &stage_units[stage] {
+                readers_left[unit] -= 1;
+                builder.reduce_if_due(unit, readers_left[unit] == 0, ends_step);
+            }
         }
-        builder.reduce_scatter(|_| true);
-        builder.wait_for_reduce_scatter();
+        builder.wait_for_reductions();
     }
     builder.events
 }
 
+/// Returns the reductions that a step still owes if none of its passes was known to be the last.
+pub(super) fn final_reductions(units: &[&UnitLayout]) -> Vec<Transfer> {
+    let mut builder = ScheduleBuilder { units, ..Default::default() };
+    for (index, unit) in units.iter().enumerate().filter(|(_, unit)| unit.class.trained) {
+        builder.complete.insert(index);
+        if unit.defers_reduction {
+            builder.push(Transfer::AllocateGradient(index));
+            builder.reduce_scatter(index);
+        } else {
+            builder.all_reduce(index);
+        }
+    }
+    builder.wait_for_reductions();
+    let transfer = |event| if let Event::Transfer(transfer) = event { Some(transfer) } else { None };
+    builder.events.into_iter().filter_map(transfer).collect()
+}
+
 /// The state of each unit at the point that the schedule has reached.
+#[derive(Default)]
 struct ScheduleBuilder<'model> {
     units: &'model [&'model UnitLayout],
     stage_units: &'model [Vec<usize>],
@@ -121,6 +150,9 @@ struct ScheduleBuilder<'model> {
     accumulating: BTreeSet<usize>,
     /// At most one reduce-scatter is in flight, which bounds the memory of whole gradients.
     reducing: Option<usize>,
+    /// The units whose gradient no later pass or stage of the step adds to.
+    complete: BTreeSet<usize>,
+    all_reducing: Option<usize>,
     events: Vec<Event>,
 }
 
@@ -167,21 +199,58 @@ impl ScheduleBuilder<'_> {
         }
     }
 
-    fn reduce_scatter(&mut self, is_complete: impl Fn(&UnitLayout) -> bool) {
-        for unit in self.accumulating.clone() {
-            if is_complete(self.units[unit]) {
-                self.wait_for_reduce_scatter();
-                self.accumulating.remove(&unit);
-                self.reducing = Some(unit);
-                self.push(Transfer::ReduceScatter(unit));
+    /// Follows the backward of a stage that reads `unit`.
+    fn reduce_if_due(&mut self, unit: usize, is_last_reader: bool, ends_step: bool) {
+        let layout = self.units[unit];
+        let is_complete = is_last_reader && ends_step;
+        // A tied table is reduced after each of its readers, which frees its buffer in between. Small parameters wait.
+        let is_due = if layout.defers_reduction {
+            is_complete
+        } else {
+            is_last_reader || layout.class.stage.is_some()
+        };
+        if is_due && self.accumulating.remove(&unit) {
+            // An earlier reduction of the same unit must not be taken for its last.
+            self.wait_for_reduce_scatter();
+            if is_complete {
+                self.complete.insert(unit);
             }
+            self.reduce_scatter(unit);
         }
+    }
+
+    fn reduce_scatter(&mut self, unit: usize) {
+        self.wait_for_reduce_scatter();
+        self.reducing = Some(unit);
+        self.push(Transfer::ReduceScatter(unit));
     }
 
     fn wait_for_reduce_scatter(&mut self) {
         if let Some(unit) = self.reducing.take() {
             self.push(Transfer::WaitForReduceScatter(unit));
+            if self.complete.contains(&unit) {
+                self.all_reduce(unit);
+            }
         }
+    }
+
+    fn all_reduce(&mut self, unit: usize) {
+        if self.units[unit].replicas > 1 {
+            self.wait_for_all_reduce();
+            self.all_reducing = Some(unit);
+            self.push(Transfer::AllReduce(unit));
+        }
+    }
+
+    fn wait_for_all_reduce(&mut self) {
+        if let Some(unit) = self.all_reducing.take() {
+            self.push(Transfer::WaitForAllReduce(unit));
+        }
+    }
+
+    fn wait_for_reductions(&mut self) {
+        self.wait_for_reduce_scatter();
+        self.wait_for_all_reduce();
     }
 
     fn push(&mut self, transfer: Transfer) {
@@ -195,7 +264,7 @@ mod tests {
 
     use super::*;
     use crate::engine::Placement;
-    use crate::engine::layout::LayoutOptions;
+    use crate::engine::layout::{LayoutOptions, units_of_stages};
     use crate::model::ModelSource;
     use crate::testing::fixture;
 
@@ -209,7 +278,12 @@ mod tests {
         assert_eq!(units.len(), spec.stages.len());
         let units: Vec<_> = units.iter().collect();
 
-        let events = schedule(&spec, &units, PassKind::ForwardBackward { first_trained: 0 });
+        let events = schedule(
+            &spec,
+            &units,
+            &units_of_stages(&spec, &units),
+            PassKind::ForwardBackward { first_trained: 0, ends_step: true },
+        );
         let position = |event| events.iter().position(|&other| other == event).unwrap();
         let transfer = |transfer| position(Event::Transfer(transfer));
         for unit in 1..units.len() {
@@ -231,5 +305,37 @@ mod tests {
             assert!(in_memory <= 2);
         }
         assert!(reduced.into_iter().eq((0..units.len()).rev()));
+    }
+
+    #[test]
+    fn a_step_ends_with_one_all_reduce_of_each_unit_and_one_reduce_scatter_of_each_deferred_one() {
+        let spec = ModelSource::open(fixture("tied").to_str().unwrap()).unwrap().spec;
+        for gradient_budget in [0, u64::MAX] {
+            let placement = &Placement { persist_below: 100, gradient_budget, ..Placement::default() };
+            let options =
+                LayoutOptions { placement, trains: true, kind: Kind::Float, rank: 0, ranks: 4, shards: 2 };
+            let units = UnitLayout::of_model(&spec, |_| true, options);
+            let units: Vec<_> = units.iter().collect();
+            let [early, last] = [false, true].map(|ends_step| {
+                let kind = PassKind::ForwardBackward { first_trained: 0, ends_step };
+                schedule(&spec, &units, &units_of_stages(&spec, &units), kind)
+            });
+            let count = |events: &[Event], transfer| {
+                events.iter().filter(|&&event| event == Event::Transfer(transfer)).count()
+            };
+            let latest =
+                |transfer| last.iter().rposition(|&event| event == Event::Transfer(transfer)).unwrap();
+            for unit in 0..units.len() {
+                assert_eq!([&early, &last].map(|events| count(events, Transfer::AllReduce(unit))), [0, 1]);
+                assert!(latest(Transfer::WaitForReduceScatter(unit)) < latest(Transfer::AllReduce(unit)));
+                // Unit 0 is the tied table.
+                let usual = if unit == 0 { 2 } else { 1 };
+                let expected = if gradient_budget == 0 { [usual; 2] } else { [0, 1] };
+                assert_eq!(
+                    [&early, &last].map(|events| count(events, Transfer::ReduceScatter(unit))),
+                    expected
+                );
+            }
+        }
     }
 }

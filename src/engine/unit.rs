@@ -32,6 +32,8 @@ pub(super) struct TrainingState {
     pub gradient: Buffer,
     pub first_moment: Buffer,
     pub second_moment: Buffer,
+    /// The whole gradient of this rank's passes so far, in a unit that defers its reduction.
+    pub unreduced: RefCell<Option<Tensor>>,
 }
 
 /// The kinds of memory that a unit holds between passes.
@@ -40,25 +42,24 @@ pub(super) enum MemoryKind {
     Shard,
     PersistentCopy,
     Gradient,
+    UnreducedGradient,
     Optimizer,
 }
 
 impl UnitLayout {
     /// Returns where one kind of the unit's memory is kept, and its bytes on this rank.
     pub fn memory(&self, kind: MemoryKind) -> (Offload, usize) {
-        let fp32_shard = 4 * self.shard_len();
-        let if_trained = if self.class.trained { fp32_shard } else { 0 };
         match kind {
             MemoryKind::Shard => (self.offload, self.bytes(self.shard_len())),
             MemoryKind::PersistentCopy if self.persistent && !self.is_whole() => {
                 (Offload::None, self.bytes(self.len))
             }
             MemoryKind::PersistentCopy => (Offload::None, 0),
-            MemoryKind::Gradient => (self.offload, if_trained),
-            MemoryKind::Optimizer => {
-                let master = if self.has_master() { fp32_shard } else { 0 };
-                (self.optimizer_offload, 2 * if_trained + master)
+            MemoryKind::Gradient => (self.offload, if self.class.trained { 4 * self.shard_len() } else { 0 }),
+            MemoryKind::UnreducedGradient => {
+                (Offload::None, if self.defers_reduction { 4 * self.len } else { 0 })
             }
+            MemoryKind::Optimizer => (self.optimizer_offload, self.optimizer_bytes()),
         }
     }
 }
@@ -82,13 +83,18 @@ impl Unit {
                 gradient: allocator.zeros(len, Kind::Float, layout.offload, true)?,
                 first_moment: optimizer_buffer()?,
                 second_moment: optimizer_buffer()?,
+                unreduced: RefCell::new(None),
             });
         }
 
         let mut device_bytes = 0;
-        for kind in
-            [MemoryKind::Shard, MemoryKind::PersistentCopy, MemoryKind::Gradient, MemoryKind::Optimizer]
-        {
+        for kind in [
+            MemoryKind::Shard,
+            MemoryKind::PersistentCopy,
+            MemoryKind::Gradient,
+            MemoryKind::UnreducedGradient,
+            MemoryKind::Optimizer,
+        ] {
             let (offload, bytes) = layout.memory(kind);
             if offload == Offload::None || (offload == Offload::Cpu && !device.is_cuda()) {
                 device_bytes += bytes;

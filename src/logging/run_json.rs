@@ -51,7 +51,7 @@ pub(crate) fn write_run_json(
     run["precision"] = json!(engine.compute.precision());
     run["fast_paths"] = json!(engine.compute.fast_paths().iter().map(FastPath::name).collect::<Vec<_>>());
     run["micro_tokens"] = json!(plan.micro_tokens);
-    run["recompute"] = json!(engine.recompute);
+    run["recompute"] = json!(plan.recompute);
     run["planned_memory"] = json!({
         "host_bytes": plan.peak_host_bytes,
         "device_bytes": plan.machine.is_gpu.then_some(plan.peak_device_bytes),

@@ -296,7 +296,8 @@ impl<'run> Learner<'run> {
         divisors.extend(aux_loss_weight.map(|_| sequences));
 
         let mut tables = Vec::new();
-        for (micro_batch, old_logprobs) in scored.micro_batches.iter().zip(old_logprobs) {
+        for (index, (micro_batch, old_logprobs)) in scored.micro_batches.iter().zip(old_logprobs).enumerate()
+        {
             let mut loss = |logprobs: &LogProbs| {
                 let inputs = LossInputs {
                     batch: &scored.examples,
@@ -319,7 +320,8 @@ impl<'run> Learner<'run> {
                 Ok(columns[0].f_sum(None)?.f_div_scalar(divisors[0])?)
             };
             if backward {
-                self.engine.forward_backward(&mut self.policy, &micro_batch.pack, loss)?;
+                let ends_step = index + 1 == scored.micro_batches.len();
+                self.engine.accumulate(&mut self.policy, &micro_batch.pack, ends_step, loss)?;
             } else {
                 let logprobs = self.engine.logprobs(&mut self.policy, &micro_batch.pack)?;
                 if !micro_batch.examples.is_empty() {

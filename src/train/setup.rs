@@ -271,7 +271,7 @@ impl<'run> Setup<'run> {
     ) -> Result<RunSummary> {
         let Self { world, recipe, report, .. } = *self;
         let policy = self.inputs.policy()?;
-        engine.recompute = Some(plan.recompute);
+        engine.recompute_before = Some(if plan.recompute { usize::MAX } else { 0 });
         report.note(&introduction(&policy.source, engine, plan));
         let checkpoint_bytes = self.require_disk_room(engine)?;
 

@@ -64,10 +64,10 @@ impl ModelPlan {
 
         let mut replay = Replay::new(spec, &units, scenario);
         let first_trained = spec.unfrozen().map(|param| param.stage).min().filter(|_| trains);
-        replay.pass(
-            first_trained
-                .map_or(PassKind::Forward, |first_trained| PassKind::ForwardBackward { first_trained }),
-        );
+        replay.pass(first_trained.map_or(PassKind::Forward, |first_trained| PassKind::ForwardBackward {
+            first_trained,
+            ends_step: true,
+        }));
         let transfers_per_pass = std::mem::take(&mut replay.transfers);
         if let Some(kind) = export_kind {
             replay.update();

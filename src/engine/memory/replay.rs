@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tch::Kind;
 
 use super::{GenerationSize, MemoryBytes, Scenario, TransferBytes, TransientMemory};
-use crate::engine::layout::{UnitLayout, WINDOW};
+use crate::engine::layout::{UnitLayout, WINDOW, units_of_stages};
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer, schedule};
 use crate::engine::unit::MemoryKind;
 use crate::model::{Footprint, ModelSpec, Param, ParamRole};
@@ -48,12 +48,13 @@ impl<'model> Replay<'model> {
     }
 
     pub fn pass(&mut self, kind: PassKind) {
-        for event in schedule(self.spec, self.units, kind) {
+        for event in schedule(self.spec, self.units, &units_of_stages(self.spec, self.units), kind) {
             match event {
                 Event::Transfer(transfer) => self.transfer(transfer),
-                Event::Forward(stage) => {
-                    self.forward(stage, kind.keep(self.spec, stage, self.scenario.recompute))
-                }
+                Event::Forward(stage) => self.forward(
+                    stage,
+                    kind.keep(self.spec, stage, if self.scenario.recompute { usize::MAX } else { 0 }),
+                ),
                 Event::Loss => {}
                 Event::Backward(stage) => self.backward(stage),
             }
@@ -73,7 +74,7 @@ impl<'model> Replay<'model> {
             Transfer::AllocateGradient(index) if self.needs_own_buffer(self.units[index]) => {
                 self.slots.insert((index, Slot::Gradient), FP32_BYTES * self.units[index].len);
             }
-            Transfer::AllocateGradient(_) => {}
+            Transfer::AllocateGradient(_) | Transfer::AllReduce(_) | Transfer::WaitForAllReduce(_) => {}
             Transfer::ReduceScatter(index) => self.reduce_scatter(index),
             Transfer::WaitForReduceScatter(index) => drop(self.slots.remove(&(index, Slot::Gradient))),
         }
@@ -140,7 +141,9 @@ impl<'model> Replay<'model> {
 
     /// Counts the gathering of the whole model, and returns the memory that generation then holds.
     pub fn generate(&mut self, size: GenerationSize) -> TransientMemory {
-        for event in schedule(self.spec, self.units, PassKind::GatherAll) {
+        for event in
+            schedule(self.spec, self.units, &units_of_stages(self.spec, self.units), PassKind::GatherAll)
+        {
             if let Event::Transfer(transfer) = event {
                 self.transfer(transfer);
             }
