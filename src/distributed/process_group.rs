@@ -11,7 +11,7 @@ use tch::{Device, Tensor};
 use super::retired_groups::RetiredGroups;
 use crate::activity::{self, Blocker, blocked_on};
 use crate::error::Result;
-use crate::torch::{Backend, BackendOptions, Store, Work, upload};
+use crate::torch::{Backend, BackendOptions, Store, Work, download, upload};
 
 /// One engine's connection to all ranks, or to some of them. With a single rank, every collective returns its input at once.
 pub(crate) struct ProcessGroup {
@@ -139,7 +139,7 @@ impl ProcessGroup {
         let sums = self.all_reduce(values)?.wait()?;
         // On a GPU it is the download that waits for the other ranks.
         let _waiting = self.backend.as_ref().map(|_| blocked_on(Blocker::Peers));
-        Ok(Vec::try_from(sums)?)
+        Ok(Vec::try_from(download(&sums)?)?)
     }
 
     /// Returns, for each flag, whether any rank has set it.

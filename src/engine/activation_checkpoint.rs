@@ -2,10 +2,9 @@
 
 use tch::{Device, Tensor};
 
-use super::buffer::{Buffer, BufferAllocator, Fetch};
+use super::buffer::{Buffer, BufferAllocator, Fetch, Store};
 use crate::error::Result;
 use crate::recipe::Offload;
-use crate::torch::AsyncCopy;
 
 pub(super) struct CheckpointedInputs(Vec<Input>);
 
@@ -15,8 +14,8 @@ struct Input {
 }
 
 enum InputStorage {
-    /// The input is offloaded. Until the copy has been waited for, it keeps the device's tensor alive.
-    Offloaded(Buffer, Option<AsyncCopy>),
+    /// The input is offloaded. Until the store has been waited for, it keeps the device's tensor alive.
+    Offloaded(Buffer, Store),
     /// The input is on the device, or on its way back there.
     OnDevice(Fetch),
 }
@@ -36,8 +35,8 @@ impl CheckpointedInputs {
             let location = if offload == Offload::None || is_passed_on {
                 InputStorage::OnDevice(Fetch::Ready(input))
             } else {
-                let (buffer, copy) = allocator.offloaded_copy(&input.f_reshape([-1])?, offload)?;
-                InputStorage::Offloaded(buffer, copy)
+                let (buffer, store) = allocator.offloaded_copy(&input.f_reshape([-1])?, offload)?;
+                InputStorage::Offloaded(buffer, store)
             };
             kept.push(Input { shape, location });
         }
@@ -47,10 +46,8 @@ impl CheckpointedInputs {
     /// Waits for the copies to the host, which frees the device's tensors.
     pub fn wait_for_offload(&mut self) -> Result<()> {
         for input in &mut self.0 {
-            if let InputStorage::Offloaded(_, copy) = &mut input.location
-                && let Some(copy) = copy.take()
-            {
-                let _ = copy.wait()?;
+            if let InputStorage::Offloaded(_, store) = &mut input.location {
+                std::mem::replace(store, Store::Done).wait()?;
             }
         }
         Ok(())

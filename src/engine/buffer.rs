@@ -19,7 +19,9 @@ use crate::activity::Activity;
 use crate::error::{AtPath, Error, Result};
 use crate::recipe::Offload;
 use crate::storage::WatchedFile;
-use crate::torch::{AsyncCopy, Pinned, UninitTensor, bytes_of, copy_async, pinned_like};
+use crate::torch::{
+    AsyncCopy, Pinned, UninitTensor, bytes_of, copy_async, pinned_like, synchronize, upload_tensor,
+};
 
 pub(super) enum Buffer {
     Memory { values: Tensor, _pinned: Option<Pinned> },
@@ -50,12 +52,21 @@ pub(super) enum Fetch {
     Reading(JoinHandle<Result<Tensor>>, Device),
 }
 
+/// Values on their way back to a buffer.
+#[must_use]
+pub(super) enum Store {
+    Done,
+    Copying(AsyncCopy),
+    /// The values go from this GPU to pinned memory, and then to the file.
+    Staging(AsyncCopy, Device, FileRange),
+}
+
 impl<'engine> BufferAllocator<'engine> {
     pub fn new(device: Device, folder: &'engine Path) -> Self {
         Self { device, folder, file: OnceCell::new(), end: Cell::new(0) }
     }
 
-    /// Makes a buffer of zeros. If it `is_fetched` during passes, its host memory is pinned so that copies can overlap.
+    /// Makes a buffer of zeros. If it `is_fetched` in every step, its host memory is pinned so that copies can overlap.
     pub fn zeros(&self, len: usize, kind: Kind, offload: Offload, is_fetched: bool) -> Result<Buffer> {
         let home = match offload {
             Offload::None => self.device,
@@ -69,8 +80,8 @@ impl<'engine> BufferAllocator<'engine> {
         Ok(Buffer::Memory { values: Tensor::f_zeros([len as i64], (kind, home))?, _pinned: None })
     }
 
-    /// Returns a short-lived buffer with these flat values, and the copy that must end before the buffer is fetched.
-    pub fn offloaded_copy(&self, values: &Tensor, offload: Offload) -> Result<(Buffer, Option<AsyncCopy>)> {
+    /// Returns a short-lived buffer with these flat values, and the store that must end before the buffer is fetched.
+    pub fn offloaded_copy(&self, values: &Tensor, offload: Offload) -> Result<(Buffer, Store)> {
         let buffer = match offload {
             Offload::Disk => Buffer::Disk(self.reserve(values.numel(), values.f_kind()?)?),
             Offload::Cpu if self.device.is_cuda() => {
@@ -78,7 +89,7 @@ impl<'engine> BufferAllocator<'engine> {
             }
             _ => Buffer::Memory { values: values.shallow_clone(), _pinned: None },
         };
-        buffer.store(values).map(|copy| (buffer, copy))
+        buffer.store(values).map(|store| (buffer, store))
     }
 
     /// Reserves a range of the file. The space is taken now, so that the disk cannot fill up in the middle of a run.
@@ -174,6 +185,16 @@ impl Buffer {
         }
     }
 
+    /// Returns a buffer that refers to a part of this one, and must not outlive it.
+    pub fn part(&self, part: Range<usize>) -> Result<Self> {
+        Ok(match self {
+            Self::Memory { .. } => Self::Memory { values: self.read(part)?, _pinned: None },
+            Self::Disk(range) => {
+                Self::Disk(FileRange { start: range.offset(part.start), len: part.len(), ..range.clone() })
+            }
+        })
+    }
+
     /// Starts to copy the whole buffer to the device.
     pub fn fetch(&self, device: Device) -> Result<Fetch> {
         Ok(match self {
@@ -198,14 +219,15 @@ impl Buffer {
         })
     }
 
-    /// Starts to write back values that were fetched. It returns the copy to wait for, if there is one.
-    pub fn store(&self, fetched: &Tensor) -> Result<Option<AsyncCopy>> {
-        match self {
-            Self::Memory { values, .. } if values.device() != fetched.device() => {
-                copy_async(values.shallow_clone(), fetched).map(Some)
+    /// Starts to write back values that were fetched.
+    pub fn store(&self, fetched: &Tensor) -> Result<Store> {
+        Ok(match self {
+            _ if self.home() == fetched.device() => self.write(0, fetched).map(|()| Store::Done)?,
+            Self::Memory { values, .. } => Store::Copying(copy_async(values.shallow_clone(), fetched)?),
+            Self::Disk(range) => {
+                Store::Staging(copy_async(pinned_like(fetched)?, fetched)?, fetched.device(), range.clone())
             }
-            _ => self.write(0, fetched).map(|()| None),
-        }
+        })
     }
 }
 
@@ -234,7 +256,22 @@ impl Fetch {
             Self::Reading(reader, device) => {
                 let read =
                     reader.join().map_err(|_| Error::Failure("the thread that reads a shard died".into()))?;
-                Ok(read?.f_to_device(device)?)
+                upload_tensor(&read?, device)
+            }
+        }
+    }
+}
+
+impl Store {
+    /// Makes the compute stream wait for the store. The host waits too if it has to write a file.
+    pub fn wait(self) -> Result<()> {
+        match self {
+            Self::Done => Ok(()),
+            Self::Copying(copy) => copy.wait().map(drop),
+            Self::Staging(copy, device, range) => {
+                let staged = copy.wait()?;
+                synchronize(device)?;
+                Buffer::Disk(range).write(0, &staged)
             }
         }
     }

@@ -101,9 +101,7 @@ impl Engine {
             buffer => buffer?,
         };
         for _ in 0..rounds {
-            if let Some(copy) = buffer.store(&buffer.fetch(device)?.wait()?.f_add_scalar(1.0)?)? {
-                let _ = copy.wait()?;
-            }
+            buffer.store(&buffer.fetch(device)?.wait()?.f_add_scalar(1.0)?)?.wait()?;
         }
         synchronize(device)?;
         relative_error(&buffer.read(0..elements)?, &Tensor::f_full([1], rounds, (Kind::Float, Device::Cpu))?)

@@ -4,14 +4,13 @@ use std::collections::BTreeMap;
 
 use tch::{Kind, Tensor};
 
-use super::buffer::Fetch;
+use super::buffer::{Fetch, Store};
 use super::schedule::Transfer;
 use super::unit::TrainingState;
 use super::{Engine, Model};
 use crate::distributed::Collective;
 use crate::error::{Error, Result};
 use crate::ops::{Compute, ParamId, Stored, Weights};
-use crate::torch::AsyncCopy;
 
 /// The transfers of one pass that are in flight, and the buffers that they fill. Each map is keyed by a unit's index.
 pub(super) struct CommScheduler<'pass> {
@@ -28,7 +27,7 @@ pub(super) struct CommScheduler<'pass> {
     /// Each all-reduce, with the fp32 gradient shard that its result replaces.
     all_reduces: BTreeMap<usize, (Collective<'pass>, Tensor)>,
     /// The gradient shard that is being copied back to the host, with its unit.
-    offloading: Option<(usize, AsyncCopy)>,
+    offloading: Option<(usize, Store)>,
 }
 
 struct ReduceScatterState<'pass> {
@@ -194,13 +193,13 @@ impl<'pass> CommScheduler<'pass> {
 
     fn store_gradient(&mut self, index: usize, training: &TrainingState, shard: &Tensor) -> Result<()> {
         self.wait_for_offload()?;
-        self.offloading = training.gradient.store(shard)?.map(|copy| (index, copy));
+        self.offloading = Some((index, training.gradient.store(shard)?));
         Ok(())
     }
 
     fn wait_for_offload(&mut self) -> Result<()> {
-        if let Some((_, copy)) = self.offloading.take() {
-            let _ = copy.wait()?;
+        if let Some((_, store)) = self.offloading.take() {
+            store.wait()?;
         }
         Ok(())
     }

@@ -28,7 +28,7 @@ pub struct Placement {
     pub persist_budget: u64,
     /// Where the weights that do not stay gathered are kept, and their gradients.
     pub offload: Offload,
-    /// Where master weights and AdamW's moments are kept. If offloaded, they are updated on the host.
+    /// Where master weights and AdamW's moments are kept.
     pub optimizer_offload: Offload,
     /// The ranks over which one copy is sharded, if those are not all.
     pub(crate) shard_ranks: Option<ShardRanks>,
@@ -223,6 +223,11 @@ impl UnitLayout {
     /// Returns whether this rank's shard is the whole unit.
     pub fn is_whole(&self) -> bool {
         self.shards == 1
+    }
+
+    /// Returns whether the host makes the update, since it has both the gradient and the optimizer's state.
+    pub fn is_updated_on_host(&self) -> bool {
+        self.offload != Offload::None && self.optimizer_offload != Offload::None
     }
 
     /// Returns the bytes of this rank's master weights and AdamW moments.

@@ -2,7 +2,7 @@
 //!
 //! `layout` groups parameters into units and shards. `schedule` lists the events of a pass in order: prefetch,
 //! all-gather, forward, backward, reduce-scatter and free. `pass` walks that list, `comm` performs its transfers, and
-//! `memory` replays it to count bytes. `optimizer` then updates each rank's shards.
+//! `memory` replays it to count bytes. `optimizer` and `update` then change each rank's shards.
 
 mod activation_checkpoint;
 mod batches;
@@ -28,6 +28,7 @@ mod schedule;
 mod snapshot;
 mod state;
 mod unit;
+mod update;
 
 #[cfg(test)]
 mod tests;
@@ -41,7 +42,7 @@ pub(crate) use lr_schedule::LrSchedule;
 pub(crate) use memory::{GenerationSize, MemoryBytes, ModelPlan, Scenario, TransferBytes, usable_bytes};
 pub(crate) use model::LoadRequest;
 pub use model::Model;
-pub use optimizer::AdamW;
 pub(crate) use rates::Rates;
 pub(crate) use snapshot::{RankState, WrittenFile};
 pub(crate) use state::{RankFile, SavedState};
+pub use update::AdamW;

@@ -12,7 +12,7 @@ use tch::Tensor;
 use super::Placement;
 use super::buffer::BufferAllocator;
 use super::layout::{LayoutOptions, UnitLayout, units_of_stages};
-use super::unit::Unit;
+use super::unit::{TrainingState, Unit};
 use crate::error::{Error, Result, bad_input};
 use crate::model::{HfAssets, ModelSource, ModelSpec, Param};
 use crate::ops::Compute;
@@ -136,6 +136,10 @@ impl Model {
         self.units.iter().map(|unit| &unit.layout).collect()
     }
 
+    pub(super) fn trained_units(&self) -> impl Iterator<Item = (&Unit, &TrainingState)> {
+        self.units.iter().filter_map(|unit| Some((&**unit, unit.training.as_ref()?)))
+    }
+
     /// Returns the names of the parameters that stay gathered.
     pub(crate) fn persistent_set(&self) -> Vec<&str> {
         self.persistent_params().map(|param| param.name.as_str()).collect()
@@ -179,8 +183,7 @@ impl Model {
 
     /// Returns the stage at which the backward pass ends, or an error for a frozen model.
     pub(super) fn first_trained_stage(&self) -> Result<usize> {
-        let trained =
-            self.units.iter().filter(|unit| unit.training.is_some()).flat_map(|unit| &unit.layout.params);
+        let trained = self.trained_units().flat_map(|(unit, _)| &unit.layout.params);
         match trained.map(|(id, _)| self.spec.params[id.0].stage).min() {
             Some(stage) => Ok(stage),
             None => bad_input!("this model is frozen; add it with `add_trainable` to train it"),

@@ -1,55 +1,18 @@
-//! The optimizer's update: the global gradient norm, clipping, and fused AdamW on this rank's shards.
+//! The end of a step: the last reductions and the global gradient norm, which decides on clipping and on the update.
 
 use std::time::Instant;
 
 use tch::{Kind, Tensor};
 
-use super::buffer::Buffer;
 use super::comm::CommScheduler;
 use super::layout::windows;
 use super::schedule::final_reductions;
-use super::unit::{TrainingState, Unit};
-use super::{Engine, Model};
-use crate::error::{Error, Result};
-use crate::model::Param;
-use crate::ops::{Compute, OpKind};
-use crate::recipe::ParamGroup;
-use crate::torch::{AdamStep, AdamWTensors, catch_out_of_memory, synchronize, upload};
-
-/// The settings of one update.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct AdamW {
-    /// The learning rate.
-    pub lr: f64,
-    /// The decay rates of the two moments.
-    pub betas: [f64; 2],
-    /// The term that is added to the denominator.
-    pub epsilon: f64,
-    /// The weight decay, which applies to matrices and never to norms or biases.
-    pub weight_decay: f64,
-    /// The largest gradient norm, or 0 for no clipping.
-    pub clip: f64,
-    /// Parameter groups with rates of their own. The first group that matches a parameter applies.
-    pub(crate) groups: Vec<ParamGroup>,
-}
-
-impl AdamW {
-    /// Makes settings with this learning rate, and with TRL's defaults for all else.
-    pub fn new(lr: f64) -> Self {
-        Self { lr, betas: [0.9, 0.999], epsilon: 1e-8, weight_decay: 0.0, clip: 1.0, groups: Vec::new() }
-    }
-
-    /// Returns a parameter's learning rate and weight decay.
-    fn rates_of(&self, param: &Param) -> (f64, f64) {
-        let group = self.groups.iter().find(|group| group.params.matches(&param.name));
-        let usual_decay = if param.decays() { self.weight_decay } else { 0.0 };
-        (
-            group.and_then(|group| group.lr).unwrap_or(self.lr),
-            group.and_then(|group| group.weight_decay).unwrap_or(usual_decay),
-        )
-    }
-}
+use super::unit::TrainingState;
+use super::update::update;
+use super::{AdamW, Engine, Model};
+use crate::error::Result;
+use crate::ops::OpKind;
+use crate::torch::{catch_out_of_memory, synchronize, upload};
 
 /// The sums over all ranks that one update has made.
 pub(crate) struct StepTotals {
@@ -94,11 +57,10 @@ impl Engine {
         let norm = totals.grad_norm;
         model.updates += u64::from(norm.is_finite());
         model.loss_sum = None;
-        for (unit, training) in trained(model) {
-            if norm.is_finite() {
-                update(self.compute, model, unit, training, adamw, norm)?;
-                unit.persistent_copy.take();
-            } else {
+        if norm.is_finite() {
+            update(self.compute, model, adamw, norm)?;
+        } else {
+            for (_, training) in model.trained_units() {
                 training.gradient.clear()?;
             }
         }
@@ -117,10 +79,10 @@ impl Engine {
         comm.finish()
     }
 
-    /// Collective. Unless gradients are offloaded, this is the step's only wait for the device.
+    /// Collective. Unless something is offloaded, this is the step's only wait for the device.
     fn sum_over_ranks(&self, model: &Model, metrics: &Tensor) -> Result<StepTotals> {
         let device = self.compute.device;
-        let counted = || trained(model).filter(|(unit, _)| unit.layout.own_replica == 0);
+        let counted = || model.trained_units().filter(|(unit, _)| unit.layout.own_replica == 0);
         if counted().any(|(_, training)| training.gradient.home() != device) {
             synchronize(device)?;
         }
@@ -148,69 +110,4 @@ impl Engine {
         let metrics = sums.split_off(3);
         Ok(StepTotals { grad_norm: (sums[0] + sums[1]).sqrt(), flops: sums[2], metrics })
     }
-}
-
-fn trained(model: &Model) -> impl Iterator<Item = (&Unit, &TrainingState)> {
-    model.units.iter().filter_map(|unit| Some((&**unit, unit.training.as_ref()?)))
-}
-
-/// Updates one unit on the device that has its moments. Whatever lies elsewhere is copied there a window at a time.
-fn update(
-    compute: Compute,
-    model: &Model,
-    unit: &Unit,
-    training: &TrainingState,
-    adamw: &AdamW,
-    norm: f64,
-) -> Result<()> {
-    let AdamW { betas, epsilon, clip, .. } = *adamw;
-    // The formula is that of `torch.nn.utils.clip_grad_norm_`.
-    let gradient_divisor = if clip > 0.0 { ((norm + 1e-6) / clip).max(1.0) } else { 1.0 };
-    let home = training.first_moment.home();
-    let rounds_in_place = unit.layout.has_master() && unit.shard.on(home).is_some();
-
-    for window in windows(unit.layout.shard_len()) {
-        let read = |buffer: &Buffer| Ok::<_, Error>(buffer.read(window.clone())?.f_to_device(home)?);
-        let weights = read(unit.master_weights())?;
-        let gradient = read(&training.gradient)?;
-        let first_moment = read(&training.first_moment)?;
-        let second_moment = read(&training.second_moment)?;
-
-        // Pieces with the same rates are updated by one fused kernel.
-        let mut groups: Vec<(_, Vec<AdamWTensors>)> = Vec::new();
-        for piece in unit.layout.pieces_in(window.clone()) {
-            let start = (piece.in_shard.start - window.start) as i64;
-            let part = |values: &Tensor| values.f_narrow(0, start, piece.in_shard.len() as i64);
-            let tensors = AdamWTensors {
-                weights: part(&weights)?,
-                gradient: part(&gradient)?,
-                first_moment: part(&first_moment)?,
-                second_moment: part(&second_moment)?,
-                rounded: rounds_in_place.then(|| unit.shard.read(piece.in_shard.clone())).transpose()?,
-            };
-            let rates = adamw.rates_of(&model.spec.params[piece.param.0]);
-            match groups.iter_mut().find(|(known, _)| *known == rates) {
-                Some((_, members)) => members.push(tensors),
-                None => groups.push((rates, vec![tensors])),
-            }
-        }
-        for ((lr, weight_decay), members) in groups {
-            let step = AdamStep { step: model.updates, lr, betas, epsilon, weight_decay, gradient_divisor };
-            compute.adamw(members, &step)?;
-        }
-
-        unit.master_weights().write(window.start, &weights)?;
-        training.first_moment.write(window.start, &first_moment)?;
-        training.second_moment.write(window.start, &second_moment)?;
-        if unit.layout.has_master() && !rounds_in_place {
-            // The weights are rounded first, so that half as many bytes cross to the device.
-            unit.shard.write(window.start, &weights.f_to_kind(unit.layout.kind)?)?;
-        }
-    }
-
-    // The kernel zeroes the gradient that it is given, which was only a copy if the gradient lies elsewhere.
-    if training.gradient.on(home).is_none() {
-        training.gradient.clear()?;
-    }
-    Ok(())
 }

@@ -75,7 +75,8 @@ impl Unit {
         activity::advance();
         let len = layout.shard_len();
         let shard = allocator.zeros(layout.stored_len(len), layout.kind, layout.offload, true)?;
-        let optimizer_buffer = || allocator.zeros(len, Kind::Float, layout.optimizer_offload, false);
+        let is_fetched = layout.class.trained && !layout.is_updated_on_host();
+        let optimizer_buffer = || allocator.zeros(len, Kind::Float, layout.optimizer_offload, is_fetched);
         let master = layout.has_master().then(optimizer_buffer).transpose()?;
         let mut training = None;
         if layout.class.trained {

@@ -12,13 +12,27 @@ use crate::error::{Error, Result};
 /// Copies a small slice to the device through pinned memory. A copy from pageable memory would make the host wait for
 /// every kernel queued so far.
 pub(crate) fn upload<T: Element>(values: &[T], device: Device) -> Result<Tensor> {
-    let values = Tensor::f_from_slice(values)?;
+    upload_tensor(&Tensor::f_from_slice(values)?, device)
+}
+
+/// Does what `upload` does, for a tensor on the host.
+pub(crate) fn upload_tensor(values: &Tensor, device: Device) -> Result<Tensor> {
     if !device.is_cuda() || values.numel() == 0 {
         return Ok(values.f_to_device(device)?);
     }
-    let mut pinned = pinned_like(&values)?;
-    pinned.f_copy_(&values)?;
-    Ok(pinned.f_to_device_(device, T::KIND, true, false)?)
+    let mut pinned = pinned_like(values)?;
+    pinned.f_copy_(values)?;
+    Ok(pinned.f_to_device_(device, values.f_kind()?, true, false)?)
+}
+
+/// Waits for the device, and returns `values` on the host. The copy is into pinned memory, which the driver need not stage.
+pub(crate) fn download(values: &Tensor) -> Result<Tensor> {
+    if !values.device().is_cuda() {
+        return Ok(values.shallow_clone());
+    }
+    let mut pinned = pinned_like(values)?;
+    pinned.f_copy_(values)?;
+    Ok(pinned)
 }
 
 /// Blocks until the device's compute stream has finished its queued work, so that the host may touch pinned memory.

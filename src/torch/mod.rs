@@ -29,7 +29,9 @@ pub(crate) use adamw::{AdamStep, AdamWTensors, fused_adamw};
 pub(crate) use backend::{Backend, BackendOptions, Work};
 pub(crate) use bus_errors::exit_on_bus_error;
 pub(crate) use bytes::{UninitTensor, bytes_of};
-pub(crate) use copy::{AsyncCopy, Pinned, copy_async, pinned_like, synchronize, upload};
+pub(crate) use copy::{
+    AsyncCopy, Pinned, copy_async, download, pinned_like, synchronize, upload, upload_tensor,
+};
 pub(crate) use device::{
     Hardware, LAUNCHER_PID, available_host_memory, host_memory, share_cores, usable_cores, visible_gpus,
 };

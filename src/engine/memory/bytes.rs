@@ -87,8 +87,9 @@ impl TransientMemory {
         if on_gpu {
             return MemoryBytes {
                 device_bytes: RUNTIME_ON_GPU + share(self.total().device_bytes, FRAGMENTATION_ON_GPU),
-                // Whatever moves between the disk and the GPU passes through the host.
-                host_bytes: RUNTIME_BESIDE_GPU + if uses_disk { self.slots.device_bytes } else { 0 },
+                // Whatever moves between the disk and the GPU passes through the host, and through pinned memory there,
+                // which libtorch rounds up to powers of two.
+                host_bytes: RUNTIME_BESIDE_GPU + if uses_disk { 3 * self.slots.device_bytes } else { 0 },
                 disk_bytes: 0,
             };
         }
