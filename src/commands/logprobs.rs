@@ -45,7 +45,8 @@ pub(crate) fn write_logprobs(
         None => &mut Engine::for_recipe(world, recipe, recipe.train.precision)?,
     };
     let rows = &inputs.datasets.train;
-    let mut reference = FrozenModel::new(&inputs.frozen[&ModelRole::REFERENCE], recipe, engine, report);
+    let input = &inputs.frozen[&ModelRole::REFERENCE];
+    let mut reference = FrozenModel::new(input, recipe, engine, report);
     apply_cache_limit(world, recipe, report);
     if let Some(base) = shared_base {
         reference.share_base_of(engine, &base.model)?;
@@ -54,7 +55,8 @@ pub(crate) fn write_logprobs(
 
     let mut rows_done = 0;
     for batch in rows.batches(engine.scoring_batch_size()) {
-        let micro_batches = engine.micro_batches(&batch, scoring_micro_tokens(recipe, engine))?;
+        let micro_batches =
+            engine.micro_batches(&input.model.source.spec, &batch, scoring_micro_tokens(recipe, engine))?;
         let scores = reference.score(engine, &batch, &micro_batches)?;
         if let Some(table) = &mut table {
             for (example, logprobs) in batch.iter().zip(&scores.by_example) {

@@ -104,18 +104,23 @@ impl Example {
     /// Returns the example's cost against a pack's token budget. It adds at most this many tokens to a pack, and at
     /// most twice as many keys, since each completion gathers the prompt's keys again.
     pub fn cost(&self) -> usize {
-        let completion_tokens: usize =
-            self.completions.iter().map(|completion| completion.len().saturating_sub(1)).sum();
-        let mut tokens = self.prompt.len() + completion_tokens;
-        let mut keys = self.completions.len() * self.prompt.len() + completion_tokens;
-        for (earlier, later) in self.with_later_sequences().zip(&self.later_sequences) {
-            // A sequence's last token is not in the pack, so it cannot be shared.
+        let tokens: usize = self.positions_in_pack().map(|positions| positions.len()).sum();
+        let keys: usize = self.positions_in_pack().skip(1).map(|positions| positions.end).sum();
+        tokens.max(keys / 2)
+    }
+
+    /// Yields the positions that a pack computes for the prompt, for each completion, and for each later sequence.
+    /// A sequence's last token is not in the pack, and so cannot be shared either.
+    pub(super) fn positions_in_pack(&self) -> impl Iterator<Item = Range<usize>> {
+        let prompt = self.prompt.len();
+        let completions =
+            self.completions.iter().map(move |tokens| prompt..prompt + tokens.len().saturating_sub(1));
+        let later = self.with_later_sequences().zip(&self.later_sequences).map(|(earlier, later)| {
             let in_pack = earlier.own_tokens().take(earlier.length() - 1);
             let shared = in_pack.zip(later.own_tokens()).take_while(|(one, other)| one == other).count();
-            tokens += (later.length() - 1).saturating_sub(shared);
-            keys += later.length() - 1;
-        }
-        tokens.max(keys / 2)
+            shared..later.length() - 1
+        });
+        std::iter::once(0..prompt).chain(completions).chain(later)
     }
 
     /// Adds the example's sequences to `pack`.

@@ -1,8 +1,12 @@
 //! Partitions a batch among the ranks, and each rank's examples into micro-batches.
+//!
+//! Ranks wait for each other at the end of a step, and in every pass whose weights are not gathered yet. So both their
+//! totals and their packs of one pass are balanced.
 
 use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
-use super::{Example, Pack};
+use super::{Example, Pack, PackSize};
 use crate::error::Result;
 
 /// The examples that this rank computes on in one pass.
@@ -13,20 +17,26 @@ pub(crate) struct MicroBatch {
     pub examples: Vec<usize>,
 }
 
+/// What one example adds to a pack.
+#[derive(Clone, Copy)]
+pub(crate) struct ExampleLoad {
+    /// The example's part of the pack's token budget.
+    pub tokens: usize,
+    /// The time that the example takes, in any unit.
+    pub work: u64,
+}
+
 /// Returns this rank's micro-batches. Every rank computes the whole partition, so all get the same number of
 /// micro-batches without communicating. A rank with fewer is padded with empty ones.
 pub(crate) fn partition(
     batch: &[Example],
     micro_tokens: usize,
+    work_of: impl Fn(PackSize) -> u64,
     rank: usize,
     ranks: usize,
 ) -> Result<Vec<MicroBatch>> {
-    let costs: Vec<_> = batch.iter().map(Example::cost).collect();
-    let mut plans: Vec<_> =
-        balance(&costs, ranks).iter().map(|assigned| first_fit(assigned, &costs, micro_tokens)).collect();
-    let passes = plans.iter().map(Vec::len).max().unwrap_or(0);
-    let mut own = plans.swap_remove(rank);
-    own.resize(passes, Vec::new());
+    let load_of = |example: &Example| ExampleLoad { tokens: example.cost(), work: work_of(example.size()) };
+    let loads: Vec<_> = batch.iter().map(load_of).collect();
     let micro_batch = |examples: Vec<usize>| {
         let mut pack = Pack::new();
         for &index in &examples {
@@ -34,34 +44,98 @@ pub(crate) fn partition(
         }
         Ok(MicroBatch { pack, examples })
     };
-    own.into_iter().map(micro_batch).collect()
+    assign(&loads, micro_tokens, ranks).swap_remove(rank).into_iter().map(micro_batch).collect()
 }
 
-/// Assigns each example, the costliest first, to the rank with the least load so far. Returns each rank's examples.
-fn balance(costs: &[usize], ranks: usize) -> Vec<Vec<usize>> {
-    let mut order: Vec<_> = (0..costs.len()).collect();
-    order.sort_by_key(|&index| Reverse(costs[index]));
-    let mut assignments = vec![(0, Vec::new()); ranks];
+/// Returns, for each rank and each pass, the indices of the pack's examples.
+pub(crate) fn assign(loads: &[ExampleLoad], micro_tokens: usize, ranks: usize) -> Vec<Vec<Vec<usize>>> {
+    let by_rank = balance(loads, ranks);
+    let fewest: Vec<_> = by_rank.iter().map(|own| first_fit(own, loads, micro_tokens)).collect();
+    let passes = fewest.iter().map(Vec::len).max().unwrap_or(0);
+    let packs_of_rank = |(own, fewest): (&Vec<usize>, Vec<PlannedPack>)| {
+        let mut packs = spread(own, loads, micro_tokens, passes).unwrap_or(fewest);
+        packs.resize_with(passes, PlannedPack::default);
+        packs.sort_by_key(|pack| Reverse(pack.work));
+        packs.into_iter().map(|pack| pack.examples).collect()
+    };
+    by_rank.iter().zip(fewest).map(packs_of_rank).collect()
+}
+
+#[derive(Clone, Default)]
+struct PlannedPack {
+    examples: Vec<usize>,
+    tokens: usize,
+    work: u64,
+}
+
+impl PlannedPack {
+    /// An example over the budget gets a pack of its own.
+    fn has_room(&self, load: ExampleLoad, budget: usize) -> bool {
+        self.examples.is_empty() || self.tokens + load.tokens <= budget
+    }
+
+    fn add(&mut self, index: usize, load: ExampleLoad) {
+        self.examples.push(index);
+        self.tokens += load.tokens;
+        self.work += load.work;
+    }
+}
+
+/// Assigns each example, the slowest first, to the rank with the least work so far. Returns each rank's examples.
+fn balance(loads: &[ExampleLoad], ranks: usize) -> Vec<Vec<usize>> {
+    let mut order: Vec<_> = (0..loads.len()).collect();
+    order.sort_by_key(|&index| Reverse(loads[index].work));
+    let mut by_rank = vec![Vec::new(); ranks];
+    let mut totals: BinaryHeap<_> = (0..ranks).map(|rank| Reverse((0, rank))).collect();
     for index in order {
-        if let Some((load, assigned)) = assignments.iter_mut().min_by_key(|(load, _)| *load) {
-            *load += costs[index];
-            assigned.push(index);
+        if let Some(Reverse((work, rank))) = totals.pop() {
+            by_rank[rank].push(index);
+            totals.push(Reverse((work + loads[index].work, rank)));
         }
     }
-    assignments.into_iter().map(|(_, assigned)| assigned).collect()
+    by_rank
 }
 
-/// Puts each example into the first pack that has room. An example over the budget gets a pack of its own.
-fn first_fit(assigned: &[usize], costs: &[usize], budget: usize) -> Vec<Vec<usize>> {
-    let mut packs: Vec<(usize, Vec<usize>)> = Vec::new();
-    for &index in assigned {
-        match packs.iter_mut().find(|(used, _)| used + costs[index] <= budget) {
-            Some((used, pack)) => {
-                *used += costs[index];
-                pack.push(index);
-            }
-            None => packs.push((costs[index], vec![index])),
-        }
+/// Puts each example into the first pack that has room, which makes few packs.
+fn first_fit(examples: &[usize], loads: &[ExampleLoad], budget: usize) -> Vec<PlannedPack> {
+    let mut packs: Vec<PlannedPack> = Vec::new();
+    for &index in examples {
+        let chosen = packs.iter().position(|pack| pack.has_room(loads[index], budget)).unwrap_or_else(|| {
+            packs.push(PlannedPack::default());
+            packs.len() - 1
+        });
+        packs[chosen].add(index, loads[index]);
     }
-    packs.into_iter().map(|(_, pack)| pack).collect()
+    packs
+}
+
+/// Puts each example into the pack with the least work, which makes `count` even packs. They may lack the room.
+fn spread(
+    examples: &[usize],
+    loads: &[ExampleLoad],
+    budget: usize,
+    count: usize,
+) -> Option<Vec<PlannedPack>> {
+    let mut packs = vec![PlannedPack::default(); count];
+    for &index in examples {
+        let with_room = packs.iter_mut().filter(|pack| pack.has_room(loads[index], budget));
+        with_room.min_by_key(|pack| pack.work)?.add(index, loads[index]);
+    }
+    Some(packs)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_get_equal_work_in_every_pass_even_if_their_tokens_differ() {
+        // Attention makes each long example as slow as four of half its length.
+        let mut loads = vec![ExampleLoad { tokens: 100, work: 400 }; 2];
+        loads.extend([ExampleLoad { tokens: 50, work: 100 }; 16]);
+        let packs = assign(&loads, 300, 3);
+        let work = |pack: &Vec<usize>| pack.iter().map(|&index| loads[index].work).sum::<u64>();
+        let by_rank: Vec<Vec<_>> = packs.iter().map(|own| own.iter().map(work).collect()).collect();
+        assert_eq!(by_rank, [[400, 400]; 3]);
+    }
 }

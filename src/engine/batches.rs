@@ -5,14 +5,22 @@ use tch::{Kind, Tensor};
 use super::{Engine, Model};
 use crate::data::{Example, MicroBatch, partition};
 use crate::error::Result;
+use crate::model::ModelSpec;
 
 /// With no update to wait for, a batch need only be large enough to fill packs.
 const SCORED_EXAMPLES_PER_RANK: usize = 32;
 
 impl Engine {
-    /// Returns this rank's micro-batches of `batch`. Every rank gets the same number of them.
-    pub(crate) fn micro_batches(&self, batch: &[Example], micro_tokens: usize) -> Result<Vec<MicroBatch>> {
-        partition(batch, micro_tokens, self.group.rank, self.group.size)
+    /// Returns this rank's micro-batches of `batch`. Every rank gets the same number of them, and about the same work
+    /// for a model of this `spec`.
+    pub(crate) fn micro_batches(
+        &self,
+        spec: &ModelSpec,
+        batch: &[Example],
+        micro_tokens: usize,
+    ) -> Result<Vec<MicroBatch>> {
+        let matmuls = spec.matmuls();
+        partition(batch, micro_tokens, |size| matmuls.work(size), self.group.rank, self.group.size)
     }
 
     /// Returns the batch size for passes without gradients.

@@ -1,39 +1,120 @@
-//! Counts the FLOPs of a pass, for MFU.
+//! Counts the FLOPs of a pass: for MFU, for balancing packs, and for estimates of time.
 //!
 //! The count is of the matmuls that the pack needs, attention's included. A shared prefix counts once, and neither
 //! recomputation nor the masked half of attention counts at all.
 
-use super::{ModelSpec, Param, ParamRole};
-use crate::data::Pack;
-use crate::ops::Heads;
+use std::collections::BTreeMap;
+
+use super::spec::{Rows, StageWork};
+use super::{ModelSpec, ParamRole};
+use crate::data::{Pack, PackSize};
+
+/// Attention runs at about half the rate of a large matmul.
+const ATTENTION_SLOWNESS: f64 = 2.0;
+
+/// The sizes of one stage's matrices, in elements.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct StageMatmuls {
+    work: StageWork,
+    /// The weights that one row is multiplied by.
+    pub active: MatrixSizes,
+    /// All weights, which with experts are more.
+    pub stored: MatrixSizes,
+    /// The results of one row.
+    pub outputs: f64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct MatrixSizes {
+    pub all: f64,
+    pub trained: f64,
+    pub quantized: f64,
+}
+
+/// A model's `StageMatmuls`, in the order of its stages.
+pub(crate) struct ModelMatmuls(pub Vec<StageMatmuls>);
 
 impl ModelSpec {
-    /// Returns the FLOPs of a forward pass, and of a backward pass down to the stage `first_trained` if that is given.
-    pub fn flops(&self, pack: &Pack, first_trained: Option<usize>) -> f64 {
-        let mut flops = 0.0;
-        for (index, (stage, params)) in self.stages.iter().enumerate() {
-            let work = stage.work(pack);
-            let has_backward = first_trained.is_some_and(|first| index >= first);
-            // A backward pass repeats a matmul for the input's gradient, and again for a trained weight's.
-            let matmuls = |is_trained: bool| 1.0 + f64::from(has_backward) * (1.0 + f64::from(is_trained));
-            let of_param = |param: &Param| {
-                let rows = match param.role {
-                    ParamRole::Expert => work.rows_of_an_expert,
-                    ParamRole::Bias | ParamRole::Gain => 0.0,
-                    _ => work.rows,
+    pub fn matmuls(&self) -> ModelMatmuls {
+        let mut stages = Vec::new();
+        for (stage, params) in &self.stages {
+            let mut matmuls = StageMatmuls { work: stage.work(), ..StageMatmuls::default() };
+            for param in params.iter().map(|id| &self.params[id.0]) {
+                let share = match (matmuls.work.rows, param.role) {
+                    (Rows::None, _) | (_, ParamRole::Bias | ParamRole::Gain) => continue,
+                    (_, ParamRole::Expert) => matmuls.work.expert_share,
+                    _ => 1.0,
                 };
-                2.0 * rows * param.len() as f64 * matmuls(!param.frozen)
-            };
-            flops += params.iter().map(|id| of_param(&self.params[id.0])).sum::<f64>()
-                + work.attention * matmuls(true);
+                for (sizes, share) in [(&mut matmuls.active, share), (&mut matmuls.stored, 1.0)] {
+                    let elements = share * param.len() as f64;
+                    sizes.all += elements;
+                    sizes.trained += elements * f64::from(!param.frozen);
+                    sizes.quantized += elements * f64::from(param.quantized);
+                }
+                matmuls.outputs += share * param.shape[0] as f64;
+            }
+            stages.push(matmuls);
+        }
+        ModelMatmuls(stages)
+    }
+
+    /// Returns the FLOPs of a forward pass, and of a backward pass down to the stage `first_trained` if that is given.
+    /// An encoder-decoder's are known only roughly, and count as 0.
+    pub fn flops(&self, pack: &Pack, first_trained: Option<usize>) -> f64 {
+        if self.has_encoder() {
+            return 0.0;
+        }
+        let mut sizes = BTreeMap::new();
+        let mut flops = 0.0;
+        for (index, stage) in self.matmuls().0.iter().enumerate() {
+            let window = stage.work.attention.and_then(|heads| heads.window);
+            let size = *sizes.entry(window).or_insert_with(|| pack.size(window));
+            flops += stage.flops(size, first_trained.is_some_and(|first| index >= first));
         }
         flops
     }
 }
 
-/// Returns the FLOPs of the two matmuls of causal attention over `pack`.
-pub(super) fn attention_flops(heads: Heads, pack: &Pack) -> f64 {
-    let window = heads.window.unwrap_or(usize::MAX);
-    let keys_seen: usize = pack.positions.iter().map(|&position| window.min(position as usize + 1)).sum();
-    4.0 * (heads.query * heads.width) as f64 * keys_seen as f64
+impl ModelMatmuls {
+    /// Returns a number that grows as the time of a pass over `size` does.
+    pub fn work(&self, size: PackSize) -> u64 {
+        let of_stage = |stage: &StageMatmuls| {
+            stage.forward_flops(size) + ATTENTION_SLOWNESS * stage.attention_flops(size)
+        };
+        self.0.iter().map(of_stage).sum::<f64>() as u64
+    }
+}
+
+impl StageMatmuls {
+    pub fn rows(&self, size: PackSize) -> f64 {
+        match self.work.rows {
+            Rows::None => 0.0,
+            Rows::All => size.tokens,
+            Rows::Scored => size.scored,
+            Rows::Unscored => (size.tokens - size.scored).max(0.0),
+        }
+    }
+
+    pub fn forward_flops(&self, size: PackSize) -> f64 {
+        2.0 * self.rows(size) * self.active.all
+    }
+
+    /// A backward pass repeats a matmul for the input's gradient, and again for a trained weight's.
+    pub fn backward_flops(&self, size: PackSize) -> f64 {
+        2.0 * self.rows(size) * (self.active.all + self.active.trained)
+    }
+
+    /// Returns the FLOPs of attention's two matmuls in a forward pass. Its backward pass has four.
+    pub fn attention_flops(&self, size: PackSize) -> f64 {
+        let Some(heads) = self.work.attention else { return 0.0 };
+        let attended = size.attended.min(size.tokens * heads.window.unwrap_or(usize::MAX) as f64);
+        4.0 * (heads.query * heads.width) as f64 * attended
+    }
+
+    /// Returns the FLOPs of the stage's forward, with those of its backward if it has one.
+    pub fn flops(&self, size: PackSize, has_backward: bool) -> f64 {
+        let attention = self.attention_flops(size);
+        let backward = if has_backward { self.backward_flops(size) + 2.0 * attention } else { 0.0 };
+        self.forward_flops(size) + attention + backward
+    }
 }

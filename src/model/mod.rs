@@ -29,6 +29,7 @@ pub(crate) use adapter::Adapter;
 pub(crate) use assets::HfAssets;
 pub(crate) use export::{Exporter, SHARD_BYTES, check_export, is_exported_file};
 pub(crate) use file_names::CARD;
+pub(crate) use flops::{ModelMatmuls, StageMatmuls};
 pub(crate) use peft::ADAPTER_CONFIG;
 pub use source::ModelSource;
 pub(crate) use source::{base_of_adapter, trained_tokens_in};

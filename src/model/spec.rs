@@ -7,7 +7,9 @@ use std::rc::Rc;
 use crate::data::{Pack, PackLayout};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
-use crate::ops::{Compute, Graph, Linear, LogitBytes, LoraUpdate, ParamId, StageOutputs, TokenRows, Value};
+use crate::ops::{
+    Compute, Graph, Heads, Linear, LogitBytes, LoraUpdate, ParamId, StageOutputs, TokenRows, Value,
+};
 use crate::recipe::{Patterns, SCORE_HEAD};
 
 pub(super) const HEAD: &str = "lm_head.weight";
@@ -97,8 +99,8 @@ pub(crate) trait Stage {
     /// `longest` tokens.
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint;
 
-    /// Returns the amount of the stage's matmuls. A model whose stages all keep this default reports no MFU.
-    fn work(&self, _pack: &Pack) -> StageWork {
+    /// Describes the stage's matmuls, for MFU and for estimates of time. The default is that of a stage without any.
+    fn work(&self) -> StageWork {
         StageWork::default()
     }
 
@@ -108,15 +110,24 @@ pub(crate) trait Stage {
     }
 }
 
-/// The amount of a stage's work on one pack.
-#[derive(Default)]
+/// What a stage's matmuls depend on, beside the shapes of its parameters.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct StageWork {
-    /// The number of rows that each of the stage's matrices multiplies.
-    pub rows: f64,
-    /// The mean number of rows of one expert.
-    pub rows_of_an_expert: f64,
-    /// The FLOPs of attention's forward pass.
-    pub attention: f64,
+    /// The tokens that each of the stage's matrices multiplies.
+    pub rows: Rows,
+    /// The share of those tokens that one expert gets.
+    pub expert_share: f64,
+    pub attention: Option<Heads>,
+}
+
+/// A choice of a pack's tokens.
+#[derive(Clone, Copy, Default)]
+pub(crate) enum Rows {
+    #[default]
+    None,
+    All,
+    Scored,
+    Unscored,
 }
 
 /// The activation memory of one stage, in bytes.

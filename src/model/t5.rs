@@ -6,6 +6,7 @@
 use serde_json::json;
 
 use super::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE};
+use super::spec::{Rows, StageWork};
 use super::{Footprint, ModelSpec, ParamRole, Stage};
 use crate::data::{Pack, PackLayout};
 use crate::error::Result;
@@ -308,6 +309,13 @@ impl Stage for T5Block {
         Ok(StageOutputs::Hidden(outputs))
     }
 
+    fn work(&self) -> StageWork {
+        let rows =
+            if self.attentions[0].kind == AttentionKind::Encoder { Rows::Unscored } else { Rows::Scored };
+        let attention = Some(Heads::new(self.t5.heads, self.t5.heads, self.t5.head_width));
+        StageWork { rows, attention, ..StageWork::default() }
+    }
+
     /// Estimates the memory on the assumption that half of a pack's tokens are sources and half are
     /// completions.
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
@@ -346,6 +354,10 @@ impl Stage for T5Head {
             normed = graph.scale(&normed, (self.t5.width as f64).sqrt().recip())?;
         }
         Ok(StageOutputs::Head(graph.lm_head(&normed, self.table, &pack.targets, pack.head_output)?))
+    }
+
+    fn work(&self) -> StageWork {
+        StageWork { rows: Rows::Scored, ..StageWork::default() }
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

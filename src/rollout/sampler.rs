@@ -87,22 +87,27 @@ impl RolloutSampler<'_> {
         Ok(rows.into_iter().map(group).collect())
     }
 
-    /// Makes the examples that `objective` trains on from the groups that were sampled for `prompts`.
+    /// Makes the examples that `objective` trains on from the groups that were sampled for `prompts`. A group is split
+    /// where one rank's even share of the completions ends, so that no rank idles for lack of prompts.
     pub fn training_batch(
         &self,
         objective: &dyn Objective,
         prompts: &[Example],
         groups: &[PromptGroup],
+        ranks: usize,
     ) -> RolloutBatch {
         let rewards: Vec<_> = groups.iter().flat_map(PromptGroup::rewards).collect();
         let mut advantages = objective.advantages(&rewards).into_iter();
+        let rank_of = |completion: usize| completion * ranks / rewards.len();
         let mut examples = Vec::new();
         let mut samples = Vec::new();
         for (prompt, group) in prompts.iter().zip(groups) {
             examples.push(Example { fields: String::new(), ..prompt.clone() });
             for (graded, advantage) in group.completions.iter().zip(&mut advantages) {
-                let micro_tokens = self.generator.sampling.micro_tokens;
-                add_completion(&mut examples, &graded.completion.tokens, advantage, micro_tokens);
+                let index = samples.len();
+                let is_for_next_rank = rank_of(index) != rank_of(index.saturating_sub(1));
+                let most_tokens = if is_for_next_rank { 0 } else { self.generator.sampling.micro_tokens };
+                add_completion(&mut examples, &graded.completion.tokens, advantage, most_tokens);
                 samples.push(self.log_line(&group.prompt, graded, advantage));
             }
         }
@@ -147,14 +152,14 @@ impl PromptGroup {
     }
 }
 
-/// Adds a completion to the last example. A group that is too large for a pack is split into several examples, each
-/// with the prompt.
-fn add_completion(examples: &mut Vec<Example>, tokens: &[u32], advantage: f32, micro_tokens: usize) {
+/// Adds a completion to the last example. If that grows beyond `most_tokens`, the completion begins a new example with
+/// the same prompt.
+fn add_completion(examples: &mut Vec<Example>, tokens: &[u32], advantage: f32, most_tokens: usize) {
     let Some(example) = examples.last_mut() else { return };
     let earlier = example.completions.len();
     example.completions.push(tokens.into());
     example.advantages_or_labels.push(advantage);
-    if earlier > 0 && example.cost() > micro_tokens {
+    if earlier > 0 && example.cost() > most_tokens {
         let completions = example.completions.split_off(earlier);
         let advantages_or_labels = example.advantages_or_labels.split_off(earlier);
         let rest = Example { completions, advantages_or_labels, ..example.clone() };

@@ -121,7 +121,10 @@ impl<'run> Learner<'run> {
     /// Collective. Samples a step's rollouts, if the objective learns from those.
     pub(super) fn roll_out(&mut self, prompts: &[Example], step: u64) -> Result<Option<RolloutBatch>> {
         let groups = self.sample(prompts, Some(step))?;
-        Ok(self.sampler.as_ref().map(|sampler| sampler.training_batch(self.objective, prompts, &groups)))
+        Ok(self
+            .sampler
+            .as_ref()
+            .map(|sampler| sampler.training_batch(self.objective, prompts, &groups, self.engine.group.size)))
     }
 
     fn sample(&mut self, prompts: &[Example], step: Option<u64>) -> Result<Vec<PromptGroup>> {
@@ -262,7 +265,7 @@ impl<'run> Learner<'run> {
     }
 
     fn score_with_frozen_models(&mut self, examples: Vec<Example>) -> Result<ScoredBatch> {
-        let mut micro_batches = self.engine.micro_batches(&examples, self.micro_tokens)?;
+        let mut micro_batches = self.engine.micro_batches(&self.policy.spec, &examples, self.micro_tokens)?;
         let head_output = self.requirements.head_output;
         // A loss uses the squared probabilities of the policy alone.
         let of_frozen =

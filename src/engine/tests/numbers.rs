@@ -18,9 +18,8 @@ pub(super) fn gradient_error(engine: &Engine, model: &Model, name: &str) -> f64 
     {
         let shard =
             training.gradient.read(0..unit.shard_len()).unwrap().to_device(engine.compute.device).copy();
-        let group = &engine.group;
-        let whole = if unit.replicated { group.all_reduce(&shard) } else { group.all_gather(&shard) };
-        let whole = whole.unwrap().wait().unwrap().to_device(tch::Device::Cpu);
+        let all = engine.group.all_gather(&shard).unwrap().wait().unwrap().to_device(tch::Device::Cpu);
+        let whole = all.view([unit.replicas as i64, -1]).sum_dim_intlist(0, false, None);
         for (id, place) in &unit.params {
             let theirs = expected.remove(&model.spec.params[id.0].name).unwrap().flatten(0, -1);
             let error = (whole.narrow(0, place.start as i64, place.len() as i64) - &theirs).abs().max();

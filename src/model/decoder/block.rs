@@ -4,8 +4,7 @@ use super::config::{DecoderConfig, MoeConfig};
 use super::state::{DecoderState, scored_positions};
 use crate::data::Pack;
 use crate::error::Result;
-use crate::model::flops::attention_flops;
-use crate::model::spec::StageWork;
+use crate::model::spec::{Rows, StageWork};
 use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
 use crate::ops::{
     Activation, AttentionIndices, Compute, Graph, Heads, Linear, ParamId, Projected, RmsNorm,
@@ -171,17 +170,12 @@ impl Stage for DecoderBlock {
         Ok(StageOutputs::Hidden(state.into_values()))
     }
 
-    fn work(&self, pack: &Pack) -> StageWork {
-        let rows = pack.tokens.len() as f64;
-        let share = match &self.mlp {
+    fn work(&self) -> StageWork {
+        let expert_share = match &self.mlp {
             Mlp::Dense { .. } => 0.0,
             Mlp::Sparse { experts, .. } => experts.top_k as f64 / experts.count as f64,
         };
-        StageWork {
-            rows,
-            rows_of_an_expert: share * rows,
-            attention: attention_flops(self.attention.heads, pack),
-        }
+        StageWork { rows: Rows::All, expert_share, attention: Some(self.attention.heads) }
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {

@@ -10,7 +10,7 @@ use config::DecoderConfig;
 pub(super) use families::FAMILIES;
 use state::{DecoderState, scored_positions};
 
-use super::spec::{HEAD, StageWork};
+use super::spec::{HEAD, Rows, StageWork};
 use super::{Classifier, Footprint, ModelSpec, ParamRole, Stage};
 use crate::data::{HeadOutput, Pack, PackLayout, Target};
 use crate::error::Result;
@@ -154,8 +154,8 @@ impl Stage for DecoderHead {
         Ok(StageOutputs::Head(HeadValues { aux_loss, ..values }))
     }
 
-    fn work(&self, pack: &Pack) -> StageWork {
-        StageWork { rows: scored_positions(pack).len() as f64, ..StageWork::default() }
+    fn work(&self) -> StageWork {
+        StageWork { rows: Rows::Scored, ..StageWork::default() }
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

@@ -39,7 +39,7 @@ impl<'run> RewardModel<'run> {
         for sample in samples {
             examples.push(self.tokenize(sample, model.spec.vocabulary)?);
         }
-        let micro_batches = engine.micro_batches(&examples, self.micro_tokens)?;
+        let micro_batches = engine.micro_batches(&model.spec, &examples, self.micro_tokens)?;
         let scores = engine.score_batch(model, &examples, &micro_batches)?.concat();
         if let Some(index) = scores.iter().position(|score| !score.is_finite()) {
             let row = samples[index].prompt.row;

@@ -1,0 +1,74 @@
+//! The amounts that decide how much work an example or a pack is.
+
+use std::collections::BTreeSet;
+use std::iter::Sum;
+use std::ops::{Add, Mul, Range};
+
+use super::{Example, Pack};
+
+/// The fields are fractions, since a plan works with means.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct PackSize {
+    pub tokens: f64,
+    /// The number of tokens that the head runs on.
+    pub scored: f64,
+    /// The number of pairs of a query and a key that it attends to.
+    pub attended: f64,
+}
+
+impl PackSize {
+    /// Returns the size of consecutive tokens of one sequence, none of which is scored.
+    pub fn of_positions(positions: Range<usize>) -> Self {
+        let tokens = positions.len() as f64;
+        Self { tokens, scored: 0.0, attended: tokens * (positions.start as f64 + (tokens + 1.0) / 2.0) }
+    }
+
+    pub fn all_scored(self) -> Self {
+        Self { scored: self.tokens, ..self }
+    }
+}
+
+impl Example {
+    pub fn size(&self) -> PackSize {
+        let unscored: PackSize = self.positions_in_pack().map(PackSize::of_positions).sum();
+        PackSize { scored: self.scored_counts().sum::<usize>() as f64, ..unscored }
+    }
+}
+
+impl Pack {
+    /// Returns the size for a layer whose queries attend to at most `window` keys.
+    pub(crate) fn size(&self, window: Option<usize>) -> PackSize {
+        let keys_seen = |&position: &u32| window.unwrap_or(usize::MAX).min(position as usize + 1);
+        PackSize {
+            tokens: self.tokens.len() as f64,
+            scored: self.targets.iter().map(|target| target.after).collect::<BTreeSet<_>>().len() as f64,
+            attended: self.positions.iter().map(keys_seen).sum::<usize>() as f64,
+        }
+    }
+}
+
+impl Add for PackSize {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            tokens: self.tokens + other.tokens,
+            scored: self.scored + other.scored,
+            attended: self.attended + other.attended,
+        }
+    }
+}
+
+impl Mul<f64> for PackSize {
+    type Output = Self;
+
+    fn mul(self, times: f64) -> Self {
+        Self { tokens: self.tokens * times, scored: self.scored * times, attended: self.attended * times }
+    }
+}
+
+impl Sum for PackSize {
+    fn sum<Sizes: Iterator<Item = Self>>(sizes: Sizes) -> Self {
+        sizes.fold(Self::default(), Self::add)
+    }
+}
