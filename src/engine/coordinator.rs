@@ -18,7 +18,7 @@ use crate::ops::check::Widths;
 use crate::ops::{Compute, Profile};
 use crate::recipe::{DeviceChoice, KernelChoice, Offload, Precision, Recipe, ReduceDtype};
 use crate::storage::default_cache_dir;
-use crate::torch::{Hardware, catch_out_of_memory, memory};
+use crate::torch::{GpuModel, Hardware, catch_out_of_memory, memory};
 
 /// The settings that apply to every model of an engine.
 #[derive(Clone, Debug)]
@@ -117,7 +117,8 @@ impl Engine {
             Hardware::select(options.device, world.rank_info.local_rank, world.rank_info.local_size)?;
         let group = world.new_group(hardware.device)?;
         // Machines of different kinds must still compute in one precision.
-        let all = world.all_gather_object(Ok((hardware.fast_bf16, hardware.peak_flops)))?;
+        let all =
+            world.all_gather_object(Ok((hardware.fast_bf16, hardware.model.map(GpuModel::peak_flops))))?;
         let fast_bf16 = all.iter().all(|&(fast, _)| fast);
         let plain = Compute::new(&Hardware { fast_bf16, ..hardware }, options.precision);
         let (compute, kernel_failure) =

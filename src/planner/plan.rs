@@ -201,7 +201,7 @@ fn scenario(recipe: &Recipe, work: &Workload, machine: Machine, choice: Choice) 
         memory: 0,
         fast_bf16: machine.fast_bf16,
         capability: None,
-        peak_flops: None,
+        model: None,
     };
     let mut compute = Compute::new(&hardware, choice.precision);
     if recipe.train.kernels == KernelChoice::Auto {

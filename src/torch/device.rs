@@ -4,9 +4,9 @@ use std::path::Path;
 
 use tch::Device;
 
-use super::ffi;
 use super::gpus::{Driver, Gpu};
 use super::memory::gpu_memory;
+use super::{GpuModel, ffi};
 use crate::error::{Error, Result, bad_input};
 use crate::recipe::DeviceChoice;
 
@@ -24,8 +24,8 @@ pub(crate) struct Hardware {
     pub fast_bf16: bool,
     /// A GPU's compute capability, as its major and minor numbers.
     pub capability: Option<[i32; 2]>,
-    /// The peak FLOP/s of dense bf16 matmuls, if the device is a GPU that zrl knows.
-    pub peak_flops: Option<f64>,
+    /// The data sheet, if the device is a GPU that zrl knows.
+    pub model: Option<&'static GpuModel>,
 }
 
 impl Hardware {
@@ -35,7 +35,7 @@ impl Hardware {
         if gpus.is_empty() {
             let memory = host_memory() / local_size as u64;
             let fast_bf16 = cpu_has_bf16();
-            return Ok(Self { device: Device::Cpu, memory, fast_bf16, capability: None, peak_flops: None });
+            return Ok(Self { device: Device::Cpu, memory, fast_bf16, capability: None, model: None });
         }
         // srun or a wrapper can show each rank only its own GPU, which then has index 0. zrl's launcher never does.
         let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
@@ -62,7 +62,7 @@ impl Hardware {
             memory: memory.free + memory.reserved - memory.allocated,
             fast_bf16: gpu.capability[0] >= 8,
             capability: Some(gpu.capability),
-            peak_flops: gpu.peak_flops,
+            model: GpuModel::of_driver(&gpu.name),
         })
     }
 }

@@ -3,6 +3,8 @@
 use cudarc::driver::result::{self, DriverError, device};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
+use super::GpuModel;
+
 /// One GPU as the driver describes it. `zrl doctor --json` prints these fields.
 #[derive(serde::Serialize)]
 pub(crate) struct Gpu {
@@ -12,31 +14,6 @@ pub(crate) struct Gpu {
     pub capability: [i32; 2],
     /// The peak FLOP/s that MFU is a share of, if zrl knows this GPU.
     pub peak_flops: Option<f64>,
-}
-
-/// The dense bf16 TFLOP/s of GPUs, with fp32 accumulation, from NVIDIA's data sheets and architecture white papers. The
-/// first entry whose words all stand in the driver's name for a GPU applies.
-const PEAK_TFLOPS: [(&str, f64); 13] = [
-    ("A100", 312.0),
-    ("A10", 125.0),
-    ("H100 NVL", 835.0),
-    ("H100 PCIe", 756.0),
-    ("H100", 989.0),
-    ("H200 NVL", 835.0),
-    ("H200", 989.0),
-    ("GH200", 989.0),
-    ("B200", 2250.0),
-    ("L40S", 362.0),
-    ("L4", 121.0),
-    ("RTX 4090", 165.0),
-    ("RTX 3090", 71.0),
-];
-
-/// A MIG slice has only part of its GPU, so its peak is unknown.
-fn peak_flops(name: &str) -> Option<f64> {
-    let has_word = |word: &str| name.split([' ', '-']).any(|own| own == word);
-    let (_, tflops) = PEAK_TFLOPS.iter().find(|(model, _)| model.split(' ').all(has_word))?;
-    (!has_word("MIG")).then_some(tflops * 1e12)
 }
 
 /// The NVIDIA driver's version, and the GPUs that it shows to this process.
@@ -74,7 +51,7 @@ impl Driver {
                     device::get_attribute(gpu, Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
                 let name = device::get_name(gpu)?;
                 Ok(Gpu {
-                    peak_flops: peak_flops(&name),
+                    peak_flops: GpuModel::of_driver(&name).map(GpuModel::peak_flops),
                     name,
                     memory: device::total_mem(gpu)? as u64,
                     capability: [major, minor],
@@ -92,23 +69,5 @@ impl Driver {
     /// Returns the driver's CUDA version as text, such as "12.8".
     pub fn version(&self) -> String {
         format!("{}.{}", self.cuda_version / 1000, self.cuda_version % 1000 / 10)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_peak_is_found_by_whole_words_of_the_name() {
-        for (name, tflops) in [
-            ("NVIDIA A100-SXM4-80GB", Some(312.0)),
-            ("NVIDIA H100 80GB HBM3", Some(989.0)),
-            ("NVIDIA H100 PCIe", Some(756.0)),
-            ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", None),
-            ("NVIDIA L40", None),
-        ] {
-            assert_eq!(peak_flops(name).map(|flops| flops / 1e12), tflops, "{name}");
-        }
     }
 }
