@@ -2,6 +2,7 @@
 
 mod exchange;
 mod heartbeat;
+mod hybrid_groups;
 pub(crate) mod launcher;
 mod liveness;
 mod network;
@@ -15,6 +16,7 @@ mod world;
 
 pub(crate) use exchange::Exchange;
 pub(crate) use heartbeat::{FailureHandler, Heartbeat};
+pub(crate) use hybrid_groups::HybridGroups;
 pub(crate) use process_group::{Collective, ProcessGroup};
 pub(crate) use rank_info::RankInfo;
 pub use world::World;

@@ -87,7 +87,7 @@ impl<'pass> CommScheduler<'pass> {
 
         let layout = &unit.layout;
         let shard = prefetch.map_or_else(|| unit.shard.fetch(self.compute.device), Ok)?.wait()?;
-        if layout.is_whole() {
+        if layout.is_whole() && layout.replicas > 1 {
             counters.persistent_hits += u64::from(layout.persistent);
             self.gathered.insert(index, shard);
         } else {

@@ -7,11 +7,10 @@ use std::rc::Rc;
 
 use tch::Kind;
 
-use super::hybrid::HybridGroups;
 use super::model::LoadContext;
 use super::unit::Unit;
 use super::{LoadRequest, Model, Placement};
-use crate::distributed::{ProcessGroup, World};
+use crate::distributed::{HybridGroups, ProcessGroup, World};
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSource;
 use crate::ops::check::Widths;
@@ -195,7 +194,7 @@ impl Engine {
     }
 
     /// Returns the bytes of the device that no model holds.
-    pub(super) fn free_bytes(&self) -> u64 {
+    pub(crate) fn free_bytes(&self) -> u64 {
         self.device_memory.saturating_sub(self.held_bytes.get() as u64)
     }
 

@@ -2,17 +2,9 @@
 
 use super::layout::UnitLayout;
 use super::{Engine, Placement};
-use crate::distributed::ProcessGroup;
+use crate::distributed::{HybridGroups, ProcessGroup};
 use crate::error::{Result, bad_input};
 use crate::recipe::{ShardRanks, Sharding};
-
-/// This rank's two process groups for models of one number of shards.
-pub(super) struct HybridGroups {
-    /// The ranks that hold the other shards of this rank's copy of the model.
-    shards: ProcessGroup,
-    /// The ranks that hold the same shard as this one.
-    replicas: ProcessGroup,
-}
 
 impl Placement {
     /// Returns the number of shards that each unit has. `ranks_per_machine` is `None` if the machines differ.
@@ -43,12 +35,8 @@ impl Engine {
         let ranks_per_machine = if is_by_machine { self.world.ranks_per_machine()? } else { None };
         let shards = placement.shards(ranks, ranks_per_machine)?;
         if shards > 1 && shards < ranks && !self.hybrid_groups.contains_key(&shards) {
-            let device = self.compute.device;
-            let groups = HybridGroups {
-                shards: self.world.split(device, |rank| rank / shards)?,
-                replicas: self.world.split(device, |rank| rank % shards)?,
-            };
-            self.hybrid_groups.insert(shards, groups);
+            self.hybrid_groups
+                .insert(shards, HybridGroups::connect(&self.world, self.compute.device, shards)?);
         }
         Ok(shards)
     }
@@ -61,11 +49,5 @@ impl Engine {
     /// Returns the group that all-reduces the gradient of a unit of several replicas.
     pub(super) fn replica_group(&self, unit: &UnitLayout) -> &ProcessGroup {
         self.hybrid_groups.get(&unit.shards).map_or(&self.group, |groups| &groups.replicas)
-    }
-}
-
-impl HybridGroups {
-    pub fn are_idle(&self) -> bool {
-        self.shards.is_idle() && self.replicas.is_idle()
     }
 }
