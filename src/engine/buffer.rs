@@ -14,7 +14,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use tch::{Device, Kind, Tensor};
 
-use super::layout::windows;
+use super::layout::{WINDOW, windows};
 use crate::activity::Activity;
 use crate::error::{AtPath, Error, Result};
 use crate::recipe::Offload;
@@ -29,6 +29,9 @@ pub(super) enum Buffer {
 }
 
 /// A range of a file. It is read and written, never mapped, so that a failing disk gives an error.
+///
+/// A range of at most a window, as the update's are, travels to and from a GPU through pinned memory. A whole shard
+/// does not, since libtorch would pin up to twice its size for good.
 #[derive(Clone)]
 pub(super) struct FileRange {
     file: Arc<WatchedFile>,
@@ -224,6 +227,7 @@ impl Buffer {
         Ok(match self {
             _ if self.home() == fetched.device() => self.write(0, fetched).map(|()| Store::Done)?,
             Self::Memory { values, .. } => Store::Copying(copy_async(values.shallow_clone(), fetched)?),
+            Self::Disk(range) if range.len > WINDOW => self.write(0, fetched).map(|()| Store::Done)?,
             Self::Disk(range) => {
                 Store::Staging(copy_async(pinned_like(fetched)?, fetched)?, fetched.device(), range.clone())
             }
@@ -256,7 +260,12 @@ impl Fetch {
             Self::Reading(reader, device) => {
                 let read =
                     reader.join().map_err(|_| Error::Failure("the thread that reads a shard died".into()))?;
-                upload_tensor(&read?, device)
+                let values = read?;
+                if values.numel() > WINDOW {
+                    Ok(values.f_to_device(device)?)
+                } else {
+                    upload_tensor(&values, device)
+                }
             }
         }
     }
