@@ -41,6 +41,8 @@ pub(crate) struct ScoreCache {
     /// The log-probs that are not on disk yet, by `Example::key`.
     pending: BTreeMap<u128, Vec<f32>>,
     pending_values: usize,
+    /// Log-probs that are not finite are kept only in memory, so that the next run tries them again.
+    not_finite: HashMap<u128, Vec<f32>>,
     _in_use: InUse,
 }
 
@@ -72,6 +74,7 @@ impl ScoreCache {
             locations: HashMap::new(),
             pending: BTreeMap::new(),
             pending_values: 0,
+            not_finite: HashMap::new(),
             _in_use,
         };
         for path in &paths {
@@ -82,13 +85,15 @@ impl ScoreCache {
 
     /// Returns whether the cache has an example, without reading it.
     pub fn contains(&self, key: u128) -> bool {
-        self.locations.contains_key(&key) || self.pending.contains_key(&key)
+        self.locations.contains_key(&key)
+            || self.pending.contains_key(&key)
+            || self.not_finite.contains_key(&key)
     }
 
     /// Returns an example's log-probs. Those that can no longer be read as they were stored are forgotten.
     pub fn get(&mut self, key: u128) -> Option<Vec<f32>> {
         let Some(Location { part, bytes, offset, hash }) = self.locations.get(&key) else {
-            return self.pending.get(&key).cloned();
+            return self.pending.get(&key).or(self.not_finite.get(&key)).cloned();
         };
         let mut stored = vec![0; *bytes as usize];
         if self.parts[part].file.read_exact_at(&mut stored, *offset).is_err() || xxh3_64(&stored) != *hash {
@@ -98,11 +103,16 @@ impl ScoreCache {
         Some(stored.as_chunks().0.iter().copied().map(f32::from_ne_bytes).collect())
     }
 
-    /// Adds an example's log-probs, unless the key has some already or any value is not finite.
+    /// Adds an example's log-probs, unless the key has some already.
     pub fn insert(&mut self, key: u128, logprobs: &[f32]) {
-        if !self.contains(key) && logprobs.iter().all(|value| value.is_finite()) {
+        if self.contains(key) {
+            return;
+        }
+        if logprobs.iter().all(|value| value.is_finite()) {
             self.pending_values += logprobs.len();
             self.pending.insert(key, logprobs.into());
+        } else {
+            self.not_finite.insert(key, logprobs.into());
         }
     }
 
