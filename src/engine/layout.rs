@@ -54,13 +54,14 @@ impl Default for Placement {
 }
 
 impl Placement {
+    /// A key on "auto" takes the value that holds no more than the shards, from which the planner starts.
     pub(crate) fn of(settings: &ModelSettings) -> Self {
         let ModelSettings { sharding, shard_ranks, persist_below, persist_budget, offload, .. } = *settings;
         Self {
             sharding,
             shard_ranks,
             persist_below,
-            persist_budget: persist_budget.0,
+            persist_budget: persist_budget.0.map_or(0, |bytes| bytes.0),
             offload,
             ..Self::default()
         }
@@ -69,7 +70,7 @@ impl Placement {
     /// Adds the recipe's `optimizer.offload`, for a model that may have fp32 master weights: the policy, or a frozen
     /// model that is synced with it.
     pub(crate) fn with_optimizer(settings: &ModelSettings, recipe: &Recipe) -> Self {
-        Self { optimizer_offload: recipe.optimizer.offload, ..Self::of(settings) }
+        Self { optimizer_offload: recipe.optimizer.offload.0.unwrap_or(Offload::None), ..Self::of(settings) }
     }
 }
 
@@ -87,6 +88,7 @@ pub(super) struct UnitClass {
 
 /// The layout of parameters that travel together as one flat buffer. Lengths and ranges count the parameters'
 /// elements, even in a quantised unit.
+#[derive(Clone)]
 pub(super) struct UnitLayout {
     pub class: UnitClass,
     pub params: Vec<(ParamId, Range<usize>)>,

@@ -22,6 +22,8 @@ pub(crate) struct StageMatmuls {
     pub stored: MatrixSizes,
     /// The results of one row.
     pub outputs: f64,
+    /// The inputs and the outputs of one row in the layers that have a LoRA update.
+    pub adapted_widths: f64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -52,6 +54,9 @@ impl ModelSpec {
                     sizes.quantized += elements * f64::from(param.quantized);
                 }
                 matmuls.outputs += share * param.shape[0] as f64;
+                if matches!(param.role, ParamRole::Down | ParamRole::Up) {
+                    matmuls.adapted_widths += param.shape[0].max(param.shape[1]) as f64;
+                }
             }
             stages.push(matmuls);
         }
@@ -76,6 +81,12 @@ impl ModelSpec {
 }
 
 impl ModelMatmuls {
+    /// Does what `ModelSpec::flops` does, for a pack of which only the size is known.
+    pub fn flops(&self, size: PackSize, first_trained: Option<usize>) -> f64 {
+        let has_backward = |index| first_trained.is_some_and(|first| index >= first);
+        self.0.iter().enumerate().map(|(index, stage)| stage.flops(size, has_backward(index))).sum()
+    }
+
     /// Returns a number that grows as the time of a pass over `size` does.
     pub fn work(&self, size: PackSize) -> u64 {
         let of_stage = |stage: &StageMatmuls| {

@@ -169,6 +169,17 @@ impl ModelSource {
         Ok(Self { base: spec.clone(), spec, config, ..self.clone() })
     }
 
+    /// Returns the model as `model.quantize = "nf4"` would have it.
+    pub(crate) fn quantized(&self) -> Self {
+        let mut source = Self { quantize: Quantize::Nf4, ..self.clone() };
+        for param in
+            Rc::make_mut(&mut source.spec).params.iter_mut().filter(|param| param.is_matrix_of_a_block())
+        {
+            param.quantized = true;
+        }
+        source
+    }
+
     /// Gives this model the same units as `leader`, so that it can be synced to `leader` shard by shard.
     pub(crate) fn laid_out_as(mut self, leader: &Self) -> Result<Self> {
         let spec = Rc::make_mut(&mut self.spec);

@@ -246,6 +246,11 @@ pub(crate) struct LogitBytes {
 }
 
 impl LogitBytes {
+    /// Returns the share of this many logits that the backward pass computes again.
+    pub fn recomputed_share(logits: f64) -> f64 {
+        1.0 - LOGITS_KEPT as f64 / logits.max(LOGITS_KEPT as f64)
+    }
+
     pub fn new(compute: Compute, rows: usize, width: usize, vocabulary: usize) -> Self {
         let per_chunk = logits_in_a_chunk(compute) as usize;
         let all = rows * vocabulary;

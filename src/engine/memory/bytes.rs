@@ -9,6 +9,8 @@ const RUNTIME_ON_CPU: u64 = 470 << 20;
 /// These allowances are for CUDA's context, cuBLAS and NCCL. They have not been measured.
 const RUNTIME_ON_GPU: u64 = 1536 << 20;
 const RUNTIME_BESIDE_GPU: u64 = 3 << 30;
+/// The windows of an update that are between the disk and the GPU take this much.
+const UPDATE_FROM_DISK: u64 = 256 << 20;
 /// An allocator loses this share of short-lived tensors' memory to fragmentation.
 const FRAGMENTATION_ON_CPU: f64 = 0.1;
 const FRAGMENTATION_ON_GPU: f64 = 0.25;
@@ -32,15 +34,6 @@ pub(crate) struct TransientMemory {
     pub head: MemoryBytes,
 }
 
-/// The bytes that reach one rank from the others, and that it copies to or from where they are offloaded.
-#[derive(Clone, Copy, Default, Serialize)]
-pub(crate) struct TransferBytes {
-    pub gathered_bytes: u64,
-    pub reduced_bytes: u64,
-    pub host_bytes: u64,
-    pub disk_bytes: u64,
-}
-
 /// Returns how much of a device's free memory an automatic choice may plan for.
 pub(crate) fn usable_bytes(free: u64, on_gpu: bool) -> u64 {
     if on_gpu { (free as f64 * (1.0 - SPARE_ON_GPU)) as u64 } else { free }
@@ -48,7 +41,7 @@ pub(crate) fn usable_bytes(free: u64, on_gpu: bool) -> u64 {
 
 impl MemoryBytes {
     /// Returns the bytes in the memory that is computed from: the GPU's, or else the host's.
-    pub(super) fn compute_bytes(&self, on_gpu: bool) -> u64 {
+    pub fn compute_bytes(&self, on_gpu: bool) -> u64 {
         if on_gpu { self.device_bytes } else { self.host_bytes }
     }
 }
@@ -87,9 +80,9 @@ impl TransientMemory {
         if on_gpu {
             return MemoryBytes {
                 device_bytes: RUNTIME_ON_GPU + share(self.total().device_bytes, FRAGMENTATION_ON_GPU),
-                // Whatever moves between the disk and the GPU passes through the host, and through pinned memory there,
-                // which libtorch rounds up to powers of two.
-                host_bytes: RUNTIME_BESIDE_GPU + if uses_disk { 3 * self.slots.device_bytes } else { 0 },
+                // Whatever moves between the disk and the GPU passes through the host.
+                host_bytes: RUNTIME_BESIDE_GPU
+                    + if uses_disk { self.slots.device_bytes.max(UPDATE_FROM_DISK) } else { 0 },
                 disk_bytes: 0,
             };
         }
@@ -99,14 +92,5 @@ impl TransientMemory {
             host_bytes: RUNTIME_ON_CPU + share(short_lived, FRAGMENTATION_ON_CPU),
             ..Default::default()
         }
-    }
-}
-
-impl TransferBytes {
-    pub fn add(&mut self, other: Self, times: u64) {
-        self.gathered_bytes += times * other.gathered_bytes;
-        self.reduced_bytes += times * other.reduced_bytes;
-        self.host_bytes += times * other.host_bytes;
-        self.disk_bytes += times * other.disk_bytes;
     }
 }

@@ -1,29 +1,25 @@
-//! Replays the schedule of a pass, and counts bytes where the engine would allocate and move them.
+//! Replays the schedule of a pass, and counts bytes where the engine would allocate them.
 
 use std::collections::BTreeMap;
 
 use tch::Kind;
 
-use super::{GenerationSize, MemoryBytes, Scenario, TransferBytes, TransientMemory};
-use crate::engine::layout::{UnitLayout, WINDOW, units_of_stages};
-use crate::engine::schedule::{Event, Keep, PassKind, Transfer, schedule};
-use crate::engine::unit::MemoryKind;
-use crate::model::{Footprint, ModelSpec, Param, ParamRole};
-use crate::ops::FastPath;
+use super::{GenerationSize, MemoryBytes, ModelOutline, PackBound, Scenario, TransientMemory};
+use crate::engine::layout::{UnitLayout, WINDOW};
+use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
+use crate::model::Footprint;
 use crate::recipe::Offload;
 
 const FP32_BYTES: usize = 4;
 
 pub(super) struct Replay<'model> {
-    spec: &'model ModelSpec,
-    units: &'model [&'model UnitLayout],
+    model: &'model ModelOutline,
     scenario: Scenario,
     /// The bytes of each live buffer, by its unit's index and its purpose.
     slots: BTreeMap<(usize, Slot), usize>,
     /// For each stage whose backward is still to come, the activations that it and all earlier stages keep.
     kept: Vec<MemoryBytes>,
     pub peak: TransientMemory,
-    pub transfers: TransferBytes,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,31 +28,26 @@ enum Slot {
     AllGatherInput,
     Weights,
     Gradient,
+    /// The copies that an all-reduce works on.
+    AllReduce,
 }
 
 impl<'model> Replay<'model> {
-    pub fn new(spec: &'model ModelSpec, units: &'model [&'model UnitLayout], scenario: Scenario) -> Self {
-        Self {
-            spec,
-            units,
-            scenario,
-            slots: BTreeMap::new(),
-            kept: Vec::new(),
-            peak: TransientMemory::default(),
-            transfers: TransferBytes::default(),
-        }
+    pub fn new(model: &'model ModelOutline, scenario: Scenario) -> Self {
+        Self { model, scenario, slots: BTreeMap::new(), kept: Vec::new(), peak: TransientMemory::default() }
     }
 
-    pub fn pass(&mut self, kind: PassKind) {
-        for event in schedule(self.spec, self.units, &units_of_stages(self.spec, self.units), kind) {
+    pub fn pass(&mut self, kind: PassKind, pack: PackBound) {
+        for event in self.model.schedule(kind) {
             match event {
                 Event::Transfer(transfer) => self.transfer(transfer),
                 Event::Forward(stage) => self.forward(
                     stage,
-                    kind.keep(self.spec, stage, if self.scenario.recompute { usize::MAX } else { 0 }),
+                    pack,
+                    kind.keep(&self.model.spec, stage, self.scenario.recompute_before),
                 ),
                 Event::Loss => {}
-                Event::Backward(stage) => self.backward(stage),
+                Event::Backward(stage) => self.backward(stage, pack),
             }
         }
         self.slots.clear();
@@ -64,94 +55,93 @@ impl<'model> Replay<'model> {
     }
 
     fn transfer(&mut self, transfer: Transfer) {
+        let units = &self.model.units;
         match transfer {
             Transfer::Prefetch(index) => {
-                self.slots.insert((index, Slot::AllGatherInput), self.fetched_bytes(self.units[index]));
+                self.hold(index, Slot::AllGatherInput, self.fetched_bytes(&units[index]))
             }
             Transfer::AllGather(index) => self.all_gather(index),
-            Transfer::WaitForAllGather(index) => drop(self.slots.remove(&(index, Slot::AllGatherInput))),
-            Transfer::Free(index) => drop(self.slots.remove(&(index, Slot::Weights))),
-            Transfer::AllocateGradient(index) if self.needs_own_buffer(self.units[index]) => {
-                self.slots.insert((index, Slot::Gradient), FP32_BYTES * self.units[index].len);
+            Transfer::WaitForAllGather(index) => self.hold(index, Slot::AllGatherInput, 0),
+            Transfer::Free(index) => self.hold(index, Slot::Weights, 0),
+            Transfer::AllocateGradient(index) => {
+                self.hold(index, Slot::Gradient, self.gradient_bytes(&units[index]))
             }
-            Transfer::AllocateGradient(_) | Transfer::AllReduce(_) | Transfer::WaitForAllReduce(_) => {}
             Transfer::ReduceScatter(index) => self.reduce_scatter(index),
-            Transfer::WaitForReduceScatter(index) => drop(self.slots.remove(&(index, Slot::Gradient))),
+            Transfer::WaitForReduceScatter(index) => self.hold(index, Slot::Gradient, 0),
+            Transfer::AllReduce(index) => {
+                let unit = &units[index];
+                let copies = self.fetched_gradient_bytes(unit) + self.rounded_copy_bytes(unit.shard_len());
+                self.hold(index, Slot::AllReduce, copies);
+            }
+            Transfer::WaitForAllReduce(index) => self.hold(index, Slot::AllReduce, 0),
         }
-        self.note_peak(0, 0);
+    }
+
+    /// Sets the size of a buffer, which 0 frees.
+    fn hold(&mut self, unit: usize, slot: Slot, bytes: usize) {
+        if bytes == 0 {
+            self.slots.remove(&(unit, slot));
+        } else {
+            self.slots.insert((unit, slot), bytes);
+            self.note_peak(0, 0);
+        }
     }
 
     fn all_gather(&mut self, index: usize) {
-        let unit = self.units[index];
-        // A persistent unit's copy is resident memory, and is gathered once in a step.
-        if unit.persistent {
+        let unit = &self.model.units[index];
+        // A persistent unit's copy is resident memory.
+        if unit.persistent || !self.scenario.needs_own_buffer(unit) {
             return;
         }
-        let whole = unit.bytes(unit.len);
-        let shard = unit.bytes(unit.shard_len());
         // With a single shard, the fetched copy is the gathered unit.
-        let input = if unit.is_whole() { 0 } else { self.fetched_bytes(unit) };
-        self.slots.insert((index, Slot::AllGatherInput), input);
-        self.slots.insert((index, Slot::Weights), if self.needs_own_buffer(unit) { whole } else { 0 });
-        self.transfers.gathered_bytes += (whole - shard) as u64;
-        self.count_offloaded(unit.offload, shard);
+        self.hold(index, Slot::AllGatherInput, if unit.is_whole() { 0 } else { self.fetched_bytes(unit) });
+        self.hold(index, Slot::Weights, unit.bytes(unit.len));
     }
 
     fn reduce_scatter(&mut self, index: usize) {
-        let unit = self.units[index];
-        if !self.needs_own_buffer(unit) {
-            return;
+        let unit = &self.model.units[index];
+        let mut bytes = self.gradient_bytes(unit) + self.fetched_gradient_bytes(unit);
+        if !unit.is_whole() {
+            // On a CPU, every other rank's part arrives before any is added.
+            let parts = if self.scenario.on_gpu() { 1 } else { unit.shards - 1 };
+            bytes +=
+                self.rounded_copy_bytes(unit.len) + parts * self.scenario.reduced_bytes(unit.shard_len());
         }
-        let whole = FP32_BYTES * unit.len;
-        let shard = FP32_BYTES * unit.shard_len();
-        let [sent, received] = [unit.len, unit.shard_len()].map(|len| self.scenario.reduced_bytes(len));
-        let rounded_copy = if sent < whole { sent } else { 0 };
-        // On a CPU, every other rank's part arrives before any is added.
-        let arriving = if self.scenario.on_gpu() { received } else { sent - received };
-        let result = if unit.is_whole() { 0 } else { rounded_copy + arriving };
-        let accumulated = if self.scenario.needs_copy(unit.offload) { shard } else { 0 };
-        self.slots.insert((index, Slot::Gradient), whole + result + accumulated);
-        self.transfers.reduced_bytes += (sent - received) as u64;
-        self.count_offloaded(unit.offload, 2 * shard);
+        self.hold(index, Slot::Gradient, bytes);
     }
 
-    fn forward(&mut self, stage: usize, keep: Keep) {
-        let Footprint { inputs, kept, forward, .. } = self.footprint(stage);
+    fn forward(&mut self, stage: usize, pack: PackBound, keep: Keep) {
+        let Footprint { inputs, kept, forward, .. } = self.footprint(stage, pack);
         let held = if keep == Keep::Tape { kept } else { inputs };
-        self.note_stage_peak(stage, held + forward + self.matmul_scratch(stage, false));
+        self.note_stage_peak(stage, held + forward + self.model.stages[stage].forward_scratch);
         let left_behind = match keep {
             Keep::Nothing => MemoryBytes::default(),
             Keep::Tape => self.scenario.bytes_at(Offload::None, kept),
-            Keep::Inputs => {
-                self.count_offloaded(self.scenario.offload_activations, 2 * inputs);
-                self.scenario.checkpointed_bytes(inputs)
-            }
+            Keep::Inputs => self.scenario.checkpointed_bytes(inputs),
         };
         self.kept.push(self.kept_activations() + left_behind);
     }
 
-    fn backward(&mut self, stage: usize) {
+    fn backward(&mut self, stage: usize, pack: PackBound) {
         self.kept.pop();
-        let Footprint { kept, backward, table_gradient, .. } = self.footprint(stage);
-        let mut params = self.spec.stages[stage].1.iter().map(|id| &self.spec.params[id.0]);
-        let trains_table = params.any(|param| param.role == ParamRole::Table && !param.frozen);
-        let backward = backward + if trains_table { table_gradient } else { 0 };
-        self.note_stage_peak(stage, kept + backward + self.matmul_scratch(stage, true));
+        let Footprint { kept, backward, table_gradient, .. } = self.footprint(stage, pack);
+        let facts = &self.model.stages[stage];
+        let backward = backward + if facts.trains_table { table_gradient } else { 0 };
+        self.note_stage_peak(stage, kept + backward + facts.backward_scratch);
     }
 
     /// Counts the gathering of the whole model, and returns the memory that generation then holds.
     pub fn generate(&mut self, size: GenerationSize) -> TransientMemory {
-        for event in
-            schedule(self.spec, self.units, &units_of_stages(self.spec, self.units), PassKind::GatherAll)
-        {
+        for event in self.model.schedule(PassKind::GatherAll) {
             if let Event::Transfer(transfer) = event {
                 self.transfer(transfer);
             }
         }
-        let kv_cache = size.tokens * self.spec.cached_width * self.scenario.compute.kind.elt_size_in_bytes();
-        let prefill = self.footprint(1).forward;
+        let spec = &self.model.spec;
+        let kv_cache = size.tokens * spec.cached_width * self.scenario.compute.kind.elt_size_in_bytes();
+        let prefill = self.footprint(1, self.scenario.held_out_pack.unwrap_or(self.scenario.pack)).forward;
         // Sampling holds the logits, and two more arrays of their size.
-        let logits = 3 * FP32_BYTES * size.sequences * self.spec.vocabulary;
+        let logits = 3 * FP32_BYTES * size.sequences * spec.vocabulary;
         TransientMemory {
             slots: self.peak.slots,
             activations: self.scenario.bytes_at(Offload::None, kv_cache + prefill),
@@ -159,77 +149,48 @@ impl<'model> Replay<'model> {
         }
     }
 
-    /// Counts the optimizer's update, and the all-gather of persistent units that follows from it.
+    /// Counts the update's pipeline, which holds three windows of whatever is offloaded.
     pub fn update(&mut self) {
-        for &unit in self.units.iter().filter(|unit| unit.class.trained) {
-            let shard_len = unit.shard_len();
-            // The gradient goes to where the optimizer is, and the new weights come back.
-            let round_trip = FP32_BYTES * shard_len + unit.bytes(shard_len);
-            if unit.optimizer_offload == Offload::None {
-                self.count_offloaded(unit.offload, round_trip);
-            } else if unit.offload == Offload::None {
-                self.count_offloaded(Offload::Cpu, round_trip);
-            }
-            if unit.optimizer_offload == Offload::Disk {
-                self.count_offloaded(Offload::Disk, 2 * unit.memory(MemoryKind::Optimizer).1);
-                // The update reads one window each of the weights, the gradient and both moments.
-                self.note_buffer_peak(4 * FP32_BYTES * shard_len.min(WINDOW));
-            }
-
-            self.transfers.reduced_bytes +=
-                (2 * self.scenario.reduced_bytes(shard_len) * (unit.replicas - 1) / unit.replicas) as u64;
-            if unit.persistent {
-                self.transfers.gathered_bytes += unit.bytes(unit.len - shard_len) as u64;
-            }
+        for unit in self.model.units.iter().filter(|unit| unit.class.trained) {
+            let on_host = self.scenario.on_gpu() && unit.is_updated_on_host();
+            let fetched =
+                |offload, arrays| if self.scenario.needs_copy(offload) && !on_host { arrays } else { 0 };
+            let arrays = fetched(unit.optimizer_offload, 3) + fetched(unit.offload, 2);
+            self.note_buffer_peak(3 * arrays * FP32_BYTES * unit.shard_len().min(WINDOW));
         }
     }
 
     /// Counts the export, which converts and all-gathers one unit at a time.
     pub fn export(&mut self, kind: Kind) {
-        for unit in self.units.iter().filter(|unit| unit.class.is_adapter == self.spec.has_adapter()) {
-            let whole = unit.len * kind.elt_size_in_bytes();
-            let gathered = if unit.is_whole() { 0 } else { whole };
-            self.note_buffer_peak(unit.shard_len() * kind.elt_size_in_bytes() + gathered);
+        let has_adapter = self.model.spec.has_adapter();
+        for unit in self.model.units.iter().filter(|unit| unit.class.is_adapter == has_adapter) {
+            let gathered = if unit.is_whole() { 0 } else { unit.len };
+            self.note_buffer_peak((unit.shard_len() + gathered) * kind.elt_size_in_bytes());
         }
     }
 
-    fn footprint(&self, stage: usize) -> Footprint {
-        let Scenario { compute, tokens, longest, .. } = self.scenario;
-        self.spec.stages[stage].0.footprint(compute, tokens, longest)
+    fn footprint(&self, stage: usize, PackBound { tokens, longest }: PackBound) -> Footprint {
+        self.model.spec.stages[stage].0.footprint(self.scenario.compute, tokens, longest)
     }
 
-    /// Returns the bytes that the stage's largest matmul needs beside its operands.
-    fn matmul_scratch(&self, stage: usize, is_backward: bool) -> usize {
-        let params = || self.spec.stages[stage].1.iter().map(|id| &self.spec.params[id.0]);
-        let compute = self.scenario.compute;
-        let scratch =
-            |param: &Param| compute.scratch_bytes(param.len(), param.quantized, is_backward && !param.frozen);
-        let of_one = params().filter(|param| param.is_matrix_of_a_block()).map(scratch).max().unwrap_or(0);
-        // The largest joined matmul is that of gate and up, which are two thirds of an expert.
-        let of_joined = if compute.takes(FastPath::Matmuls) { 2 * of_one } else { of_one };
-        let has_temporary = |param: &&Param| {
-            param.role == ParamRole::Expert && (param.quantized || (is_backward && !param.frozen))
-        };
-        let of_experts =
-            params().filter(has_temporary).map(Param::len).sum::<usize>() * compute.kind.elt_size_in_bytes();
-        if compute.takes(FastPath::GroupedMatmul) { of_joined.max(of_experts * 2 / 3) } else { of_joined }
-    }
-
-    /// Returns whether the whole unit needs a buffer on the device, because the rank's own data cannot serve as one.
-    fn needs_own_buffer(&self, unit: &UnitLayout) -> bool {
-        !unit.is_whole() || self.scenario.needs_copy(unit.offload)
+    /// Returns the bytes of the buffer that a unit's gradient accumulates in, unless that is resident memory.
+    fn gradient_bytes(&self, unit: &UnitLayout) -> usize {
+        if self.scenario.needs_own_buffer(unit) && !unit.defers_reduction { FP32_BYTES * unit.len } else { 0 }
     }
 
     fn fetched_bytes(&self, unit: &UnitLayout) -> usize {
         if self.scenario.needs_copy(unit.offload) { unit.bytes(unit.shard_len()) } else { 0 }
     }
 
-    fn count_offloaded(&mut self, offload: Offload, bytes: usize) {
-        if offload == Offload::Disk {
-            self.transfers.disk_bytes += bytes as u64;
-        } else if self.scenario.needs_copy(offload) {
-            self.transfers.host_bytes += bytes as u64;
-        }
+    fn fetched_gradient_bytes(&self, unit: &UnitLayout) -> usize {
+        if self.scenario.needs_copy(unit.offload) { FP32_BYTES * unit.shard_len() } else { 0 }
+    }
+
+    /// Returns the bytes of a gradient's copy in bf16, if it crosses between ranks in that type.
+    fn rounded_copy_bytes(&self, elements: usize) -> usize {
+        Some(self.scenario.reduced_bytes(elements))
+            .filter(|&bytes| bytes < FP32_BYTES * elements)
+            .unwrap_or(0)
     }
 
     fn kept_activations(&self) -> MemoryBytes {
@@ -237,7 +198,7 @@ impl<'model> Replay<'model> {
     }
 
     fn note_stage_peak(&mut self, stage: usize, bytes: usize) {
-        if stage + 1 == self.spec.stages.len() { self.note_peak(0, bytes) } else { self.note_peak(bytes, 0) }
+        if stage + 1 == self.model.stages.len() { self.note_peak(0, bytes) } else { self.note_peak(bytes, 0) }
     }
 
     /// Notes the present moment, at which a running stage holds these bytes beside the slots and the kept activations.

@@ -1,7 +1,7 @@
 //! Asks of a loaded model what the planner asks of a recipe: whether some work fits.
 
 use super::replay::Replay;
-use super::{GenerationSize, Scenario, TransientMemory, usable_bytes};
+use super::{GenerationSize, ModelOutline, PackBound, Scenario, TransientMemory, usable_bytes};
 use crate::data::Pack;
 use crate::engine::schedule::PassKind;
 use crate::engine::{Engine, Model};
@@ -14,10 +14,11 @@ impl Engine {
         pack: &Pack,
         kind: PassKind,
     ) -> bool {
-        let layouts = model.layouts();
+        let outline = ModelOutline::of_loaded(model, self.compute);
         let longest = pack.paths().map(<[u32]>::len).max().unwrap_or(0);
-        let mut replay = Replay::new(&model.spec, &layouts, self.scenario(pack.all_tokens(), longest));
-        replay.pass(kind);
+        let scenario = self.scenario(pack.all_tokens(), longest);
+        let mut replay = Replay::new(&outline, scenario);
+        replay.pass(kind, scenario.pack);
         self.has_room_for(replay.peak)
     }
 
@@ -29,7 +30,7 @@ impl Engine {
         longest_prompt: usize,
     ) -> bool {
         let scenario = self.scenario(size.sequences * longest_prompt, longest_prompt);
-        self.has_room_for(Replay::new(&model.spec, &model.layouts(), scenario).generate(size))
+        self.has_room_for(Replay::new(&ModelOutline::of_loaded(model, self.compute), scenario).generate(size))
     }
 
     fn has_room_for(&self, transient: TransientMemory) -> bool {
@@ -41,10 +42,9 @@ impl Engine {
     fn scenario(&self, tokens: usize, longest: usize) -> Scenario {
         Scenario {
             compute: self.compute,
-            ranks: self.group.size,
-            tokens,
-            longest,
-            recompute: false,
+            pack: PackBound { tokens, longest },
+            held_out_pack: None,
+            recompute_before: 0,
             offload_activations: self.offload_activations,
             reduce_dtype: self.reduce_dtype,
             generation: None,

@@ -1,22 +1,31 @@
-//! All that a count of memory depends on, beside the model.
+//! All that a count of memory or of time depends on, beside the model.
 
 use super::MemoryBytes;
+use crate::engine::layout::UnitLayout;
 use crate::ops::Compute;
 use crate::recipe::{Offload, ReduceDtype};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Scenario {
     pub compute: Compute,
-    pub ranks: usize,
-    /// The number of tokens in the largest pack.
-    pub tokens: usize,
-    /// The number of tokens in that pack's longest sequence.
-    pub longest: usize,
-    pub recompute: bool,
+    /// The largest pack of a training step.
+    pub pack: PackBound,
+    /// The largest pack of an evaluation, if the run has one.
+    pub held_out_pack: Option<PackBound>,
+    /// The stages before this one use gradient checkpointing.
+    pub recompute_before: usize,
     pub offload_activations: Offload,
     pub reduce_dtype: ReduceDtype,
     /// The size of generation, if the trained model samples in each step.
     pub generation: Option<GenerationSize>,
+}
+
+/// The most that a pack holds.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct PackBound {
+    pub tokens: usize,
+    /// The number of tokens in the longest sequence.
+    pub longest: usize,
 }
 
 /// The sequences that one rank generates at once.
@@ -28,12 +37,12 @@ pub(crate) struct GenerationSize {
 }
 
 impl Scenario {
-    pub(super) fn on_gpu(&self) -> bool {
+    pub(in crate::engine) fn on_gpu(&self) -> bool {
         self.compute.device.is_cuda()
     }
 
     /// Returns the bytes that this many elements of a gradient have as they cross between ranks.
-    pub(super) fn reduced_bytes(&self, elements: usize) -> usize {
+    pub(in crate::engine) fn reduced_bytes(&self, elements: usize) -> usize {
         elements * if self.reduce_dtype == ReduceDtype::Bf16 { 2 } else { 4 }
     }
 
@@ -55,7 +64,12 @@ impl Scenario {
     }
 
     /// Returns whether data that is kept at `offload` must be copied before it can be computed with.
-    pub(super) fn needs_copy(&self, offload: Offload) -> bool {
+    pub(in crate::engine) fn needs_copy(&self, offload: Offload) -> bool {
         offload == Offload::Disk || (offload == Offload::Cpu && self.on_gpu())
+    }
+
+    /// Returns whether the whole unit needs a buffer on the device, because the rank's own data cannot serve as one.
+    pub(in crate::engine) fn needs_own_buffer(&self, unit: &UnitLayout) -> bool {
+        !unit.is_whole() || self.needs_copy(unit.offload)
     }
 }
