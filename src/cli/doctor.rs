@@ -166,6 +166,7 @@ impl Display for DoctorReport {
             }
             writeln!(out, "  {:<7}{:<42}{:.2} TFLOP/s", "rate", "a large matmul", rates.matmul_flops / 1e12)?;
             let transfers = [
+                ("reading and writing memory", rates.memory_bytes),
                 ("all-gather, into one rank", rates.all_gather_bytes),
                 ("copy from the host", rates.upload_bytes),
                 ("copy to the host", rates.download_bytes),

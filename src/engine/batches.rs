@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::model::ModelSpec;
 
 /// With no update to wait for, a batch need only be large enough to fill packs.
-const SCORED_EXAMPLES_PER_RANK: usize = 32;
+pub(crate) const SCORED_EXAMPLES_PER_RANK: usize = 32;
 
 impl Engine {
     /// Returns this rank's micro-batches of `batch`. Every rank gets the same number of them, and about the same work

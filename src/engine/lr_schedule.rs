@@ -1,6 +1,7 @@
 //! The number of steps in a run, and the learning rate of each.
 
 use std::f64::consts::PI;
+use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,13 @@ impl LrSchedule {
             Warmup::Fraction(share) => (share * steps as f64).ceil() as u64,
         };
         Self { steps, steps_per_epoch, warmup_steps }
+    }
+
+    /// Returns the next steps, as far as needed to meet every row that the rest of the run trains on.
+    pub fn steps_of_every_row(&self, steps_done: u64) -> RangeInclusive<u64> {
+        // The rest of this epoch and all of the next hold every row.
+        steps_done + 1
+            ..=self.steps.min(steps_done.next_multiple_of(self.steps_per_epoch) + self.steps_per_epoch)
     }
 
     /// Returns the optimizer's settings for a step, counted from 1.

@@ -2,7 +2,7 @@
 //!
 //! `layout` groups parameters into units and shards. `schedule` lists the events of a pass in order: prefetch,
 //! all-gather, forward, backward, reduce-scatter and free. `pass` walks that list, `comm` performs its transfers, and
-//! `memory` replays it to count bytes. `optimizer` and `update` then change each rank's shards.
+//! `memory` and `timing` replay it to count bytes and seconds. `optimizer` and `update` then change each rank's shards.
 
 mod activation_checkpoint;
 mod batches;
@@ -27,22 +27,27 @@ mod rates;
 mod schedule;
 mod snapshot;
 mod state;
+mod timing;
 mod unit;
 mod update;
 
 #[cfg(test)]
 mod tests;
 
+pub(crate) use batches::SCORED_EXAMPLES_PER_RANK;
 pub use coordinator::{Engine, EngineOptions};
 pub(crate) use export::{export_kind, kind_of};
 pub(crate) use generate::{Prompt, Sampling};
 pub use layout::Placement;
 pub use logprobs::LogProbs;
 pub(crate) use lr_schedule::LrSchedule;
-pub(crate) use memory::{GenerationSize, MemoryBytes, ModelPlan, Scenario, TransferBytes, usable_bytes};
+pub(crate) use memory::{
+    GenerationSize, MemoryBytes, ModelOutline, ModelPlan, PackBound, Scenario, TransientMemory, usable_bytes,
+};
 pub(crate) use model::LoadRequest;
 pub use model::Model;
 pub(crate) use rates::Rates;
 pub(crate) use snapshot::{RankState, WrittenFile};
 pub(crate) use state::{RankFile, SavedState};
+pub(crate) use timing::{Cost, Decoding, Seconds, Speeds, Timeline, TransferBytes};
 pub use update::AdamW;

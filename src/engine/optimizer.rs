@@ -70,7 +70,7 @@ impl Engine {
     }
 
     /// Collective. Makes the reductions that a step's last pass would have overlapped with its backward.
-    fn finish_reductions(&self, model: &mut Model) -> Result<()> {
+    pub(super) fn finish_reductions(&self, model: &mut Model) -> Result<()> {
         let transfers = final_reductions(&model.layouts());
         let mut comm = CommScheduler::new(self, model);
         for transfer in transfers {

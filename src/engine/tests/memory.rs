@@ -60,10 +60,9 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
         pack.push(&[5, 6], &[7]).unwrap();
         let scenario = Scenario {
             compute: engine.compute,
-            ranks: world.size(),
-            tokens: 2,
-            longest: 2,
-            recompute: true,
+            pack: PackBound { tokens: 2, longest: 2 },
+            held_out_pack: None,
+            recompute_before: usize::MAX,
             offload_activations: Offload::None,
             reduce_dtype: crate::ReduceDtype::Fp32,
             generation: None,
@@ -72,8 +71,18 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
             [(Offload::None, Offload::None), (Offload::None, Offload::Disk), (Offload::Disk, Offload::Disk)]
                 .map(|(offload, optimizer_offload)| {
                     let placement = Placement { offload, optimizer_offload, ..sharded(128, 0) };
-                    let plan =
-                        ModelPlan::new(&deep.spec, &placement, Some(tch::Kind::Float), false, scenario);
+                    let ranks = world.size();
+                    let outline = ModelOutline::new(
+                        &deep.spec,
+                        &placement,
+                        Some(tch::Kind::Float),
+                        engine.compute,
+                        ranks,
+                        ranks,
+                    );
+                    let plan = ModelPlan::new(&outline, false, scenario);
+                    let step = Timeline::new(&outline, scenario, Speeds::of_cpu(1, 1), ranks)
+                        .train(1, pack.size(None));
                     let before = settled_tensor_bytes();
                     let mut model = engine.add_trainable(&deep, &placement).unwrap();
                     let held = settled_tensor_bytes() - before;
@@ -82,10 +91,7 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
                             < 50_000
                     );
                     engine.forward_backward(&mut model, &pack, loss).unwrap();
-                    assert_eq!(
-                        model.counters().gathered_bytes,
-                        plan.transfers_per_pass.gathered_bytes + plan.transfers_per_step.gathered_bytes
-                    );
+                    assert_eq!(model.counters().gathered_bytes, step.traffic.gathered_bytes);
                     held
                 });
         assert!(held[1] < held[0] * 34 / 100 && held[2] < held[0] / 100, "{held:?}");

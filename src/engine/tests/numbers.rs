@@ -42,6 +42,7 @@ fn every_switch_gives_the_gradients_of_transformers() {
                 sharded(0, 0),
                 sharded(100, 0),
                 sharded(100, 90_000),
+                Placement { gradient_budget: 90_000, ..sharded(100, 90_000) },
                 sharded(1 << 30, 0),
                 replicated(),
                 Placement { offload: Offload::Cpu, ..sharded(100, 0) },
@@ -54,6 +55,9 @@ fn every_switch_gives_the_gradients_of_transformers() {
                     assert_scores_as_transformers(world, &mut engine, &mut model, &all);
                     for pass in all.chunks(in_a_pass) {
                         engine.forward_backward(&mut model, &own_pack(world, pass), loss).unwrap();
+                    }
+                    if placement.gradient_budget > 0 {
+                        engine.finish_reductions(&mut model).unwrap();
                     }
                     let error = gradient_error(&engine, &model, name);
                     assert!(error < 2e-4, "{name}, recompute {recompute}, {placement:?}: {error}");

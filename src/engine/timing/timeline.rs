@@ -1,0 +1,342 @@
+//! Replays the schedule of a step against a clock.
+//!
+//! On a GPU each link works through its own queue beside the compute stream, which loses time only where the schedule
+//! makes it wait. On a CPU the same cores do everything, so nothing overlaps.
+
+use std::collections::BTreeMap;
+
+use super::kernel_time::KernelTimer;
+use super::{Cost, Seconds, Speeds};
+use crate::data::PackSize;
+use crate::engine::layout::UnitLayout;
+use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
+use crate::engine::{ModelOutline, Scenario};
+use crate::recipe::Offload;
+
+/// A collective's kernels take this share of its time from the compute beside it.
+const COLLECTIVE_INTERFERENCE: f64 = 0.1;
+/// The update reads a gradient for the norm, reads and writes four fp32 arrays, and writes the rounded weights.
+const UPDATE_BYTES: f64 = 38.0;
+
+/// The sampling that one rank does in a step.
+#[derive(Clone, Copy)]
+pub(crate) struct Decoding {
+    pub prompts: PackSize,
+    /// The size of one decoding step, with a token for each sequence of a batch.
+    pub step: PackSize,
+    /// The number of decoding steps, over all batches.
+    pub steps: u64,
+}
+
+/// One model's work in a step. Its methods are called in the order of the work, and each returns the cost of its own.
+pub(crate) struct Timeline<'model> {
+    model: &'model ModelOutline,
+    scenario: Scenario,
+    kernels: KernelTimer,
+    ranks_per_machine: usize,
+    /// For each unit, whether its persistent copy is up to date.
+    is_gathered: Vec<bool>,
+    /// For each unit, whether an unreduced gradient is left from an earlier pass.
+    has_gradient: Vec<bool>,
+    /// The cost of the current pass so far. The total of its seconds is the compute stream's clock.
+    cost: Cost,
+    /// The time at which each link's queue will be empty.
+    busy_until: BTreeMap<Link, f64>,
+    /// The time at which each unit's latest transfer on each link ends.
+    ends: BTreeMap<(Link, usize), f64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Link {
+    Shards,
+    Replicas,
+    Upload,
+    Download,
+}
+
+impl<'model> Timeline<'model> {
+    /// Begins any step but the first, which also has to gather the persistent units that are frozen.
+    pub fn new(
+        model: &'model ModelOutline,
+        scenario: Scenario,
+        speeds: Speeds,
+        ranks_per_machine: usize,
+    ) -> Self {
+        Self {
+            model,
+            scenario,
+            kernels: KernelTimer { compute: scenario.compute, speeds },
+            ranks_per_machine,
+            is_gathered: model.units.iter().map(|unit| unit.persistent && !unit.class.trained).collect(),
+            has_gradient: vec![false; model.units.len()],
+            cost: Cost::default(),
+            busy_until: BTreeMap::new(),
+            ends: BTreeMap::new(),
+        }
+    }
+
+    /// Times `passes` passes without gradients.
+    pub fn score(&mut self, passes: u64, size: PackSize) -> Cost {
+        self.repeat(PassKind::Forward, passes, size)
+    }
+
+    /// Times `passes` passes with gradients, and the update.
+    pub fn train(&mut self, passes: u64, size: PackSize) -> Cost {
+        let mut cost = self.repeat(self.model.training_pass(false), passes.saturating_sub(1), size);
+        cost.add(self.pass(self.model.training_pass(true), size), 1);
+        cost.add(self.update(), 1);
+        cost
+    }
+
+    /// Times the gathering of the whole model, the prefill and the decoding.
+    pub fn sample(&mut self, Decoding { prompts, step, steps }: Decoding) -> Cost {
+        let mut cost = self.pass(PassKind::GatherAll, prompts);
+        let stages = self.model.matmuls.0.iter();
+        let forward: f64 = stages.map(|stage| self.kernels.forward(stage, step).total()).sum();
+        // Each step copies the keys and values that it attends to, and then reads the copy.
+        let cached = self.model.spec.cached_width * self.scenario.compute.kind.elt_size_in_bytes();
+        let kv_cache = 3.0 * step.attended * cached as f64 / self.kernels.speeds.memory_bytes;
+        let sampling = cost.seconds.total() + steps as f64 * (forward + kv_cache);
+        cost.seconds = Seconds { sampling, ..Seconds::default() };
+        cost
+    }
+
+    /// Only the first of equal passes differs from the others.
+    fn repeat(&mut self, kind: PassKind, passes: u64, size: PackSize) -> Cost {
+        let mut cost = Cost::default();
+        for times in [passes.min(1), passes.saturating_sub(1)].into_iter().filter(|&times| times > 0) {
+            cost.add(self.pass(kind, size), times);
+        }
+        cost
+    }
+
+    fn pass(&mut self, kind: PassKind, size: PackSize) -> Cost {
+        let model = self.model;
+        let is_recomputed = |stage, before| kind.keep(&model.spec, stage, before) == Keep::Inputs;
+        for event in model.schedule(kind) {
+            let (stage, mut seconds) = match event {
+                Event::Transfer(transfer) => {
+                    self.transfer(transfer);
+                    continue;
+                }
+                Event::Loss => continue,
+                Event::Forward(stage) => (stage, self.kernels.forward(&model.matmuls.0[stage], size)),
+                Event::Backward(stage) => (stage, self.kernels.backward(&model.matmuls.0[stage], size)),
+            };
+            if event == Event::Backward(model.matmuls.0.len() - 1) {
+                seconds.recomputation = self.kernels.recompute_logits(&model.matmuls.0[stage], size);
+            }
+            if is_recomputed(stage, self.scenario.recompute_before) {
+                if event == Event::Backward(stage) {
+                    seconds.recomputation = self.kernels.forward(&model.matmuls.0[stage], size).total();
+                }
+                seconds.offloading = self.move_inputs(stage, size, seconds.total());
+            }
+            self.cost.add(Cost { seconds, ..Cost::default() }, 1);
+        }
+        self.drain(Link::Download);
+        self.busy_until.clear();
+        self.ends.clear();
+        std::mem::take(&mut self.cost)
+    }
+
+    /// Counts one copy of a checkpointed stage's inputs, and returns the part of its time that `compute` does not hide.
+    fn move_inputs(&mut self, stage: usize, size: PackSize, compute: f64) -> f64 {
+        let tokens = size.tokens.round() as usize;
+        let bytes = self.model.spec.stages[stage].0.footprint(self.scenario.compute, tokens, tokens).inputs;
+        let seconds = self.count_copy(self.scenario.offload_activations, bytes);
+        if self.scenario.on_gpu() { (seconds - compute).max(0.0) } else { seconds }
+    }
+
+    fn transfer(&mut self, transfer: Transfer) {
+        let units = &self.model.units;
+        match transfer {
+            Transfer::Prefetch(index) => {
+                self.copy(Link::Upload, index, units[index].bytes(units[index].shard_len()))
+            }
+            Transfer::AllGather(index) => self.all_gather(index),
+            Transfer::WaitForAllGather(index) => self.wait(Link::Shards, index),
+            Transfer::Free(_) => {}
+            Transfer::AllocateGradient(index) => {
+                let unit = &units[index];
+                if self.scenario.needs_own_buffer(unit) && !self.has_gradient[index] {
+                    self.move_memory(4 * unit.len);
+                }
+                self.has_gradient[index] = unit.defers_reduction;
+            }
+            Transfer::ReduceScatter(index) => {
+                let unit = &units[index];
+                let bytes = self.scenario.reduced_bytes(unit.len - unit.shard_len());
+                self.cost.traffic.reduced_bytes += bytes as u64;
+                self.collective(Link::Shards, index, bytes);
+                self.copy(Link::Upload, index, 4 * unit.shard_len());
+                self.has_gradient[index] = false;
+            }
+            Transfer::WaitForReduceScatter(index) => {
+                let unit = &units[index];
+                if self.scenario.needs_own_buffer(unit) {
+                    let additions = if self.scenario.on_gpu() { 1 } else { unit.shards };
+                    self.move_memory(additions * 12 * unit.shard_len());
+                }
+                self.store_gradient(Link::Shards, index);
+            }
+            Transfer::AllReduce(index) => {
+                let unit = &units[index];
+                self.copy(Link::Upload, index, 4 * unit.shard_len());
+                self.wait(Link::Upload, index);
+                let bytes =
+                    2 * self.scenario.reduced_bytes(unit.shard_len()) * (unit.replicas - 1) / unit.replicas;
+                self.cost.traffic.reduced_bytes += bytes as u64;
+                self.collective(Link::Replicas, index, bytes);
+            }
+            Transfer::WaitForAllReduce(index) => self.store_gradient(Link::Replicas, index),
+        }
+    }
+
+    fn all_gather(&mut self, index: usize) {
+        let unit = &self.model.units[index];
+        if std::mem::replace(&mut self.is_gathered[index], unit.persistent) {
+            return;
+        }
+        if !self.ends.contains_key(&(Link::Upload, index)) {
+            self.transfer(Transfer::Prefetch(index));
+        }
+        self.wait(Link::Upload, index);
+        let bytes = unit.bytes(unit.len - unit.shard_len());
+        self.cost.traffic.gathered_bytes += bytes as u64;
+        self.collective(Link::Shards, index, bytes);
+    }
+
+    /// Waits for a gradient's collective on `link`, and starts to copy the result to where the gradient is kept.
+    fn store_gradient(&mut self, link: Link, index: usize) {
+        self.wait(Link::Upload, index);
+        self.wait(link, index);
+        self.drain(Link::Download);
+        self.copy(Link::Download, index, 4 * self.model.units[index].shard_len());
+    }
+
+    fn update(&mut self) -> Cost {
+        let speeds = self.kernels.speeds;
+        for (index, unit) in self.model.units.iter().enumerate().filter(|(_, unit)| unit.class.trained) {
+            self.is_gathered[index] = false;
+            let on_host = self.scenario.on_gpu() && unit.is_updated_on_host();
+            let memory_rate = if on_host { speeds.host_memory_bytes } else { speeds.memory_bytes };
+            let kernels = UPDATE_BYTES * unit.shard_len() as f64 / memory_rate;
+            let copies = self.copy_for_update(unit, on_host);
+            self.cost.seconds.update += kernels;
+            self.cost.seconds.offloading +=
+                if self.scenario.on_gpu() { (copies - kernels).max(0.0) } else { copies };
+        }
+        std::mem::take(&mut self.cost)
+    }
+
+    /// Counts what the update of a unit fetches and stores, and returns the time of those copies.
+    fn copy_for_update(&mut self, unit: &UnitLayout, on_host: bool) -> f64 {
+        let gradient = 4 * unit.shard_len();
+        let shard = unit.bytes(unit.shard_len());
+        let shard_fetched = if unit.has_master() { 0 } else { shard };
+        // A gradient on disk is also read for the norm, and overwritten with zeros.
+        let mut disk_bytes = if unit.offload == Offload::Disk { 2 * gradient } else { 0 };
+        let mut uploaded = 0;
+        let mut downloaded = 0;
+        for (offload, fetched, stored) in [
+            (unit.optimizer_offload, unit.optimizer_bytes(), unit.optimizer_bytes()),
+            (unit.offload, gradient + shard_fetched, shard),
+        ] {
+            if offload == Offload::Disk {
+                disk_bytes += fetched + stored;
+            }
+            if offload != Offload::None && self.scenario.on_gpu() && !on_host {
+                uploaded += fetched;
+                downloaded += stored;
+            }
+        }
+        self.cost.traffic.host_bytes += (uploaded + downloaded) as u64;
+        self.cost.traffic.disk_bytes += disk_bytes as u64;
+        let speeds = self.kernels.speeds;
+        uploaded.max(downloaded) as f64 / speeds.host_copy_bytes + disk_bytes as f64 / speeds.disk_bytes
+    }
+
+    /// Starts a collective that brings this many bytes to each rank.
+    fn collective(&mut self, link: Link, index: usize, bytes: usize) {
+        if bytes == 0 {
+            return;
+        }
+        let unit = &self.model.units[index];
+        let speeds = self.kernels.speeds;
+        let (members, on_this_machine) = match link {
+            Link::Replicas => (unit.replicas, self.ranks_per_machine.div_ceil(unit.shards)),
+            _ => (unit.shards, self.ranks_per_machine),
+        };
+        // A ring enters each machine once, and so can use the network adapters of all its members there.
+        let network = if members > on_this_machine {
+            speeds.between_machines_bytes * on_this_machine as f64
+        } else {
+            f64::INFINITY
+        };
+        let seconds =
+            members as f64 * speeds.hop_seconds + bytes as f64 / speeds.within_machine_bytes.min(network);
+        self.start(link, index, seconds);
+        if self.scenario.on_gpu() {
+            self.cost.seconds.collectives += COLLECTIVE_INTERFERENCE * seconds;
+        }
+    }
+
+    /// Starts to copy bytes of a unit to or from where it is offloaded, if it is.
+    fn copy(&mut self, link: Link, index: usize, bytes: usize) {
+        let offload = self.model.units[index].offload;
+        if self.scenario.needs_copy(offload) {
+            let seconds = self.count_copy(offload, bytes);
+            self.start(link, index, seconds);
+        }
+    }
+
+    /// Counts a copy between the device and `offload`, and returns its time.
+    fn count_copy(&mut self, offload: Offload, bytes: usize) -> f64 {
+        let mut seconds = 0.0;
+        if offload == Offload::Disk {
+            self.cost.traffic.disk_bytes += bytes as u64;
+            seconds += bytes as f64 / self.kernels.speeds.disk_bytes;
+        }
+        if offload != Offload::None && self.scenario.on_gpu() {
+            self.cost.traffic.host_bytes += bytes as u64;
+            seconds += bytes as f64 / self.kernels.speeds.host_copy_bytes;
+        }
+        seconds
+    }
+
+    fn move_memory(&mut self, bytes: usize) {
+        self.cost.seconds.memory_traffic += bytes as f64 / self.kernels.speeds.memory_bytes;
+    }
+
+    fn start(&mut self, link: Link, index: usize, seconds: f64) {
+        let now = self.cost.seconds.total();
+        let end = self.busy_until.get(&link).map_or(now, |busy| busy.max(now)) + seconds;
+        self.busy_until.insert(link, end);
+        self.ends.insert((link, index), end);
+        if !self.scenario.on_gpu() {
+            self.drain(link);
+        }
+    }
+
+    fn wait(&mut self, link: Link, index: usize) {
+        if let Some(end) = self.ends.remove(&(link, index)) {
+            self.wait_until(link, end);
+        }
+    }
+
+    fn drain(&mut self, link: Link) {
+        if let Some(&end) = self.busy_until.get(&link) {
+            self.wait_until(link, end);
+        }
+    }
+
+    fn wait_until(&mut self, link: Link, end: f64) {
+        let seconds = &mut self.cost.seconds;
+        let waited = (end - seconds.total()).max(0.0);
+        match link {
+            Link::Shards | Link::Replicas => seconds.collectives += waited,
+            Link::Upload | Link::Download => seconds.offloading += waited,
+        }
+    }
+}
