@@ -13,14 +13,19 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
     let Recipe { model, data, train, optimizer, output, serve, .. } = recipe;
     let lora = recipe.lora.clone().unwrap_or_default();
     let is_named = |folder: &Option<PathBuf>| folder.as_ref().is_none_or(|path| !path.as_os_str().is_empty());
+    let shardings = [
+        (model.shard_ranks, model.sharding),
+        (recipe.reference.shard_ranks, recipe.reference_model().sharding),
+        (recipe.reward_model.shard_ranks, recipe.reward_model.sharding),
+    ];
     require_fp32_range("lora.alpha", &json!(lora.alpha))?;
     require_fp32_range("train.router_aux_loss", &json!(train.router_aux_loss))?;
     first_broken([
         (!model.path.is_empty(), "model.path is required: a Hub id or a folder"),
         (model.adapter.as_ref().is_none_or(|name| !name.is_empty()), "model.adapter must not be empty"),
         (
-            model.shard_ranks.is_none() || model.sharding == Sharding::Full,
-            "model.shard_ranks cannot be combined with model.sharding = \"replicated\". Remove one of them",
+            shardings.into_iter().all(|(ranks, sharding)| ranks.is_none() || sharding == Sharding::Full),
+            "shard_ranks cannot be combined with sharding = \"replicated\". Remove one of them",
         ),
         (lora.rank.is_none_or(|rank| (1..=4096).contains(&rank)), "lora.rank must be between 1 and 4096"),
         (lora.alpha.is_none_or(positive), "lora.alpha must be more than 0"),

@@ -29,6 +29,7 @@ pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
     }
     let folders = [
         ("train.init_from", &mut train.init_from),
+        ("train.rates", &mut train.rates),
         ("train.trace", &mut train.trace),
         ("output.dir", &mut output.dir),
         ("output.cache_dir", &mut output.cache_dir),

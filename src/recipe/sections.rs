@@ -39,8 +39,9 @@ section!(ModelSettings {
     offload: Offload = Offload::None => Execution,
     /// Parameters of at most this many elements stay gathered.
     persist_below: usize = PERSIST_BELOW => Execution,
-    /// Whole units stay gathered too, up to this total size.
-    persist_budget: Bytes = Bytes(0) => Execution,
+    /// Whole units stay gathered too, up to this total size. "auto" is as much as fits, and also keeps gradients unreduced
+    /// until a step's last pass if there is room.
+    persist_budget: Auto<Bytes> = Auto(None) => Execution,
 });
 
 section!(ReferenceSettings {
@@ -55,7 +56,7 @@ section!(ReferenceSettings {
     shard_ranks: Option<ShardRanks> = None => Execution,
     offload: Option<Offload> = None => Execution,
     persist_below: Option<usize> = None => Execution,
-    persist_budget: Option<Bytes> = None => Execution,
+    persist_budget: Option<Auto<Bytes>> = None => Execution,
     /// Whether the reference's log-probs are cached for later epochs and runs.
     cache: bool = true => Execution,
     /// The number of steps after which the reference's weights move towards the policy's (TR-DPO).
@@ -166,10 +167,13 @@ section!(TrainSettings {
     kernels: KernelChoice = KernelChoice::Auto => Execution,
     /// The type in which gradients are summed over ranks. Their sum over a step's passes is always in fp32.
     reduce_dtype: ReduceDtype = ReduceDtype::Fp32 => Result,
-    /// Whether to use gradient checkpointing, which recomputes activations in the backward pass.
+    /// Whether to use gradient checkpointing, which recomputes activations in the backward pass. "auto" takes only as many
+    /// layers as pays.
     recompute: Auto<bool> = Auto(None) => Execution,
     /// The memory that a rank may use on its device. The default is all that is free.
     memory: Option<Bytes> = None => Execution,
+    /// A file with the output of `zrl doctor --json`. The plan then uses its measured rates.
+    rates: Option<PathBuf> = None => Path,
     /// Where a checkpointed stage's inputs wait for the backward pass.
     offload_activations: Offload = Offload::None => Execution,
     /// Patterns of parameters that are not trained.
@@ -219,8 +223,8 @@ section!(OptimizerSettings {
     betas: [f64; 2] = [0.9, 0.999] => Result,
     /// The term that is added to AdamW's denominator.
     epsilon: f64 = 1e-8 => Result,
-    /// Where master weights and moments are kept.
-    offload: Offload = Offload::None => Execution,
+    /// Where master weights and moments are kept. "auto" offloads only the part that does not fit.
+    offload: Auto<Offload> = Auto(None) => Execution,
     /// Groups of parameters with a learning rate or decay of their own. The first group that matches counts.
     groups: Vec<ParamGroup> = Vec::new() => Result,
 });

@@ -53,7 +53,7 @@ macro_rules! written_as {
 }
 
 /// A setting that is either `"auto"`, which is held as `None`, or a value.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Auto<T>(pub Option<T>);
 
 impl<'de, T: DeserializeOwned> Deserialize<'de> for Auto<T> {
@@ -102,7 +102,7 @@ impl<T: Serialize> Serialize for OneOrMore<T> {
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub(crate) struct Bytes(pub u64);
 
 written_as!(Bytes, "a size such as \"2GiB\"", [{ "type": "string" }, { "type": "integer", "minimum": 0 }], |value| match value {
