@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Dataset, Example};
 use crate::error::{Result, bad_input};
+use crate::recipe::Recipe;
 
 /// A subset of a dataset's examples, in file order. An example with a weight may appear several times.
 pub(crate) struct Split {
@@ -102,6 +103,11 @@ pub(crate) struct BatchSampler {
 impl BatchSampler {
     pub fn new(examples: usize, batch_size: usize, seed: Option<u64>) -> Self {
         Self { examples, batch_size: batch_size.min(examples), seed, epoch: None }
+    }
+
+    /// Returns the sampler with which a recipe trains on `split`.
+    pub fn of_recipe(recipe: &Recipe, split: &Split) -> Self {
+        Self::new(split.len(), recipe.train.batch_size, recipe.data.shuffle.then_some(recipe.train.seed))
     }
 
     pub fn steps_per_epoch(&self) -> u64 {

@@ -1,19 +1,22 @@
 //! All that a plan needs to know of a run's models and rows.
 
+use super::RowSizes;
 use crate::model::ModelSource;
-use crate::objective::FrozenRole;
+use crate::objective::{FrozenRole, RolloutSettings};
 use crate::recipe::Precision;
 
 #[derive(Clone)]
 pub(crate) struct Workload<'run> {
     pub policy: &'run ModelSource,
     pub frozen: Vec<FrozenWorkload<'run>>,
-    /// The completions that the policy samples for each row, if it samples. Each then counts as an example.
-    pub completions_per_prompt: Option<usize>,
-    /// The number of tokens in the largest example, with all of its completions.
-    pub largest_example: usize,
+    pub rollouts: Option<&'run RolloutSettings>,
+    /// Whether the policy scores each batch without gradients before it trains on it.
+    pub prescores: bool,
+    pub rows: &'run RowSizes,
     /// The precision, if it can no longer be chosen, as in a resumed run.
     pub precision: Option<Precision>,
+    /// Whether a server has loaded the base, and so has settled which of its units stay gathered.
+    pub base_is_loaded: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -22,4 +25,11 @@ pub(crate) struct FrozenWorkload<'run> {
     pub source: &'run ModelSource,
     /// Whether the model's base weights are the policy's.
     pub has_policys_base: bool,
+}
+
+impl Workload<'_> {
+    /// Returns the number of parts into which a step can be split among the ranks: its rows, or their samples.
+    pub fn examples_per_step(&self) -> usize {
+        self.rows.per_step.saturating_mul(self.rollouts.map_or(1, |settings| settings.completions_per_prompt))
+    }
 }
