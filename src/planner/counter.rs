@@ -1,0 +1,285 @@
+//! Counts the memory and the time of one choice of settings, over all of a run's models.
+
+use std::collections::BTreeMap;
+
+use super::plan::{Choice, Estimate, Plan};
+use super::step_shape::StepShape;
+use super::{Machine, Workload};
+use crate::engine::{
+    Cost, GenerationSize, MemoryBytes, ModelOutline, ModelPlan, PackBound, Placement,
+    SCORED_EXAMPLES_PER_RANK, Scenario, Timeline, TransientMemory, export_kind,
+};
+use crate::error::Result;
+use crate::objective::{FrozenRole, FrozenUse};
+use crate::ops::Compute;
+use crate::recipe::{ModelRole, Precision, Recipe};
+
+pub(super) struct Counter<'run> {
+    pub recipe: &'run Recipe,
+    pub work: &'run Workload<'run>,
+    pub machine: &'run Machine,
+    pub models: BTreeMap<ModelRole, CountedModel>,
+    compute: Compute,
+    /// The shape of a step, by the most tokens in a pack.
+    shapes: BTreeMap<usize, StepShape>,
+}
+
+pub(super) struct CountedModel {
+    pub outline: ModelOutline,
+    /// The placement that the recipe asks for, before any automatic choice.
+    pub placement: Placement,
+    /// What the objective has declared of a frozen model.
+    pub declared: Option<FrozenRole>,
+    pub shares_base: bool,
+    /// The latest count of memory, with its placement, pack size and first kept stage. A search changes one model at a time.
+    latest: Option<((Placement, usize, usize), ModelPlan)>,
+}
+
+pub(super) struct Memory {
+    pub models: BTreeMap<ModelRole, ModelPlan>,
+    pub runtime: MemoryBytes,
+    pub peak: MemoryBytes,
+}
+
+impl<'run> Counter<'run> {
+    pub fn new(
+        recipe: &'run Recipe,
+        work: &'run Workload,
+        machine: &'run Machine,
+        precision: Precision,
+    ) -> Result<Self> {
+        let compute = machine.compute(recipe, precision);
+        let policy = &work.policy.spec;
+        let mut models = BTreeMap::new();
+        let frozen = work.frozen.iter().map(Some);
+        for model in [None].into_iter().chain(frozen) {
+            let declared = model.map(|model| model.declared);
+            let placement = declared.map_or_else(
+                || Placement::with_optimizer(&recipe.model, recipe),
+                |declared| declared.placement(recipe),
+            );
+            let spec = model.map_or(policy, |model| &model.source.spec);
+            let exports = model.is_none().then(|| export_kind(policy, recipe.output.dtype, compute.kind));
+            let shards = placement.shards(machine.ranks, machine.ranks_per_machine)?;
+            let counted = CountedModel {
+                outline: ModelOutline::new(spec, &placement, exports, compute, machine.ranks, shards),
+                placement,
+                declared,
+                shares_base: model.is_some_and(|model| {
+                    model.declared.can_share_base(policy, model.has_policys_base, recipe)
+                }),
+                latest: None,
+            };
+            models.insert(declared.map_or(ModelRole::POLICY, |declared| declared.role), counted);
+        }
+        Ok(Self { recipe, work, machine, models, compute, shapes: BTreeMap::new() })
+    }
+
+    pub fn policy(&self) -> &ModelOutline {
+        &self.models[&ModelRole::POLICY].outline
+    }
+
+    /// Returns the most tokens that a pack of a training step holds.
+    pub fn pack_tokens(&self, micro_tokens: usize) -> usize {
+        let largest = self.work.rows.largest.max(1);
+        micro_tokens.min(self.examples_per_rank().saturating_mul(largest)).max(largest)
+    }
+
+    fn examples_per_rank(&self) -> usize {
+        self.work.examples_per_step().div_ceil(self.machine.ranks)
+    }
+
+    fn scenario(&self, choice: &Choice) -> Scenario {
+        let Self { recipe, work, .. } = *self;
+        let rows = work.rows;
+        let bound = |tokens: usize, largest: usize| PackBound {
+            tokens: tokens.max(largest),
+            longest: recipe.data.max_length.min(largest).max(1),
+        };
+        // An evaluation fills its packs and the generation batch, however small a step is.
+        let batch_size = recipe.generation.batch_size;
+        let sequences =
+            rows.largest_held_out.map_or(batch_size.min(self.examples_per_rank()), |_| batch_size);
+        let longest_rollout = rows.largest.max(rows.largest_held_out.unwrap_or(0));
+        let held_out_rows = SCORED_EXAMPLES_PER_RANK.max(rows.per_step.div_ceil(self.machine.ranks));
+        let samples = work.rollouts.map_or(1, |settings| settings.completions_per_held_out_prompt);
+        let held_out_tokens =
+            |largest| choice.micro_tokens.min(held_out_rows.saturating_mul(samples).saturating_mul(largest));
+        Scenario {
+            compute: self.compute,
+            pack: bound(self.pack_tokens(choice.micro_tokens), rows.largest),
+            held_out_pack: rows.largest_held_out.map(|largest| bound(held_out_tokens(largest), largest)),
+            recompute_before: choice.recompute_before,
+            offload_activations: recipe.train.offload_activations,
+            reduce_dtype: recipe.train.reduce_dtype,
+            generation: work
+                .rollouts
+                .map(|_| GenerationSize { sequences, tokens: sequences * longest_rollout }),
+        }
+    }
+
+    pub fn shape(&mut self, micro_tokens: usize) -> StepShape {
+        let Self { recipe, work, machine, .. } = *self;
+        let pack_tokens = self.pack_tokens(micro_tokens).min(micro_tokens);
+        let matmuls = &self.models[&ModelRole::POLICY].outline.matmuls;
+        *self.shapes.entry(pack_tokens).or_insert_with(|| match work.rollouts {
+            Some(settings) => {
+                StepShape::of_rollouts(work, settings, &recipe.generation, pack_tokens, machine.ranks)
+            }
+            None => StepShape::of_rows(work, matmuls, pack_tokens, machine.ranks),
+        })
+    }
+
+    pub fn memory(&mut self, choice: &Choice) -> Memory {
+        let scenario = self.scenario(choice);
+        let mut models = BTreeMap::new();
+        for (&role, model) in &mut self.models {
+            models.insert(role, model.memory(choice, role, scenario));
+        }
+
+        // A model that is scored first is alone in memory, and is gone when the others come.
+        let on_gpu = self.machine.is_gpu;
+        let [(runtime, training), (first_runtime, first)] = [false, true].map(|is_first| {
+            let present = models.iter().filter(|(role, _)| (choice.scored_first == Some(**role)) == is_first);
+            peak_of(present.map(|(_, model)| model), on_gpu)
+        });
+        let peak = MemoryBytes {
+            device_bytes: training.device_bytes.max(first.device_bytes),
+            host_bytes: training.host_bytes.max(first.host_bytes),
+            disk_bytes: training.disk_bytes.max(first.disk_bytes),
+        };
+        let first_is_larger = first.compute_bytes(on_gpu) > training.compute_bytes(on_gpu);
+        Memory { models, runtime: if first_is_larger { first_runtime } else { runtime }, peak }
+    }
+
+    /// Returns each model's cost in a typical step, and the FLOPs of all ranks that count towards MFU.
+    fn costs(&mut self, choice: &Choice) -> (BTreeMap<ModelRole, Cost>, f64) {
+        let Self { work, machine, .. } = *self;
+        let scenario = self.scenario(choice);
+        let StepShape { passes, pack, total, decoding, .. } = self.shape(choice.micro_tokens);
+        let updates = work.rollouts.map_or(1, |settings| settings.updates_per_batch) as u64;
+        let mut costs = BTreeMap::new();
+        let mut flops = 0.0;
+        for (&role, model) in &mut self.models {
+            model.outline.place(model.placement_in(choice, role));
+            let outline = &model.outline;
+            let mut timeline =
+                Timeline::new(outline, scenario, machine.rates, machine.ranks_per_machine.unwrap_or(1));
+            let mut cost = Cost::default();
+            let is_policy = role == ModelRole::POLICY;
+            if let Some(decoding) = decoding.filter(|_| is_policy) {
+                cost.add(timeline.sample(decoding), 1);
+            }
+            // Rows that are prescored are new to a frozen model only if its log-probs cannot be cached.
+            let scorings = u64::from(!is_policy) + u64::from(work.prescores && !model.has_cache());
+            cost.add(timeline.score(scorings * passes, pack), 1);
+            flops += scorings as f64 * outline.matmuls.flops(total, None);
+            if is_policy {
+                cost.add(timeline.train(passes, pack), 1);
+                // Only a batch's first update may find the persistent units gathered already.
+                if updates > 1 {
+                    cost.add(timeline.train(passes, pack), updates - 1);
+                }
+                flops += updates as f64 * outline.matmuls.flops(total, outline.first_trained);
+            }
+            costs.insert(role, cost);
+        }
+        (costs, flops)
+    }
+
+    pub fn plan(&mut self, choice: Choice) -> Plan {
+        let Self { work, machine, .. } = *self;
+        let Memory { models, runtime, peak } = self.memory(&choice);
+        let shape = self.shape(choice.micro_tokens);
+        let (costs, flops) = self.costs(&choice);
+        let mut step = Cost::default();
+        let mut cached_seconds = 0.0;
+        for (role, &cost) in &costs {
+            step.add(cost, 1);
+            cached_seconds += if self.models[role].has_cache() { cost.seconds.total() } else { 0.0 };
+        }
+
+        let seconds = step.seconds.total();
+        let spec = &work.policy.spec;
+        let peak_flops = machine.peak_flops.filter(|_| !spec.has_encoder());
+        let largest_part =
+            step.seconds.parts().into_iter().max_by(|(_, one), (_, other)| one.total_cmp(other));
+        let estimate = Estimate {
+            seconds_per_step: seconds,
+            tokens_per_second: shape.sequence_tokens / seconds,
+            mfu: peak_flops.map(|peak| flops / seconds / peak / machine.ranks as f64),
+            run_seconds: work.rows.schedule.map(|schedule| {
+                let later_epochs = schedule.steps.saturating_sub(schedule.steps_per_epoch);
+                schedule.steps as f64 * seconds - later_epochs as f64 * cached_seconds
+            }),
+            limited_by: largest_part.map_or("", |(name, _)| name),
+            seconds: step.seconds,
+        };
+        let recomputed = self.policy().first_trained.unwrap_or(0)..choice.recompute_before;
+        let synced_models = work.frozen.iter().filter(|frozen| frozen.declared.sync().is_some()).count();
+        let mut plan = Plan {
+            fits: true,
+            peak_device_bytes: peak.device_bytes,
+            peak_host_bytes: peak.host_bytes,
+            peak_disk_bytes: peak.disk_bytes,
+            snapshot_host_bytes: spec.checkpoint_bytes(synced_models).div_ceil(machine.ranks as u64),
+            machine: machine.clone(),
+            precision: self.compute.precision(),
+            recompute: !recomputed.is_empty(),
+            recomputed_layers: spec.layers.iter().filter(|stage| recomputed.contains(stage)).count(),
+            layers: spec.layers.len(),
+            pack_tokens: self.pack_tokens(choice.micro_tokens),
+            choice,
+            passes: shape.passes,
+            idle_ranks: machine.ranks.saturating_sub(work.examples_per_step()),
+            models,
+            runtime,
+            traffic: step.traffic,
+            estimate,
+            changes: Vec::new(),
+        };
+        plan.fits = plan.shortage().is_none();
+        plan
+    }
+}
+
+impl CountedModel {
+    pub fn has_cache(&self) -> bool {
+        self.declared
+            .is_some_and(|declared| matches!(declared.usage, FrozenUse::LogProbs { cache: true, .. }))
+    }
+
+    /// A shared base lies as the policy has placed it.
+    fn placement_in<'choice>(&self, choice: &'choice Choice, role: ModelRole) -> &'choice Placement {
+        &choice.placements[if self.shares_base { &ModelRole::POLICY } else { &role }]
+    }
+
+    fn memory(&mut self, choice: &Choice, role: ModelRole, scenario: Scenario) -> ModelPlan {
+        let placement = self.placement_in(choice, role);
+        let recompute_before = if self.declared.is_none() { choice.recompute_before } else { 0 };
+        let key = (placement.clone(), choice.micro_tokens, recompute_before);
+        self.latest.take_if(|(known, _)| *known != key);
+        let count = || {
+            self.outline.place(placement);
+            (key, ModelPlan::new(&self.outline, self.shares_base, scenario))
+        };
+        self.latest.get_or_insert_with(count).1.clone()
+    }
+}
+
+/// Returns the allowance for the runtime, and the whole peak, of models that are in memory together.
+fn peak_of<'plan>(
+    models: impl Iterator<Item = &'plan ModelPlan>,
+    on_gpu: bool,
+) -> (MemoryBytes, MemoryBytes) {
+    let mut resident = MemoryBytes::default();
+    let mut transient = TransientMemory::default();
+    for model in models {
+        resident = resident + model.resident();
+        // Only one model is in a pass at a time.
+        transient =
+            transient.larger(model.transient, on_gpu).larger(model.rollout.unwrap_or_default(), on_gpu);
+    }
+    let runtime = transient.overhead(on_gpu, resident.disk_bytes > 0);
+    (runtime, resident + transient.total() + runtime)
+}
