@@ -3,9 +3,9 @@
 use bytesize::ByteSize;
 use serde_json::{Value, json};
 
-use super::{Machine, Plan, Shortage, Workload};
+use super::{FrozenWorkload, Machine, Plan, Shortage, Workload};
 use crate::error::{OutOfMemory, Result, bad_input};
-use crate::recipe::{Keys, Recipe};
+use crate::recipe::{Keys, Offload, Quantize, Recipe};
 
 /// Values to try for one key, each with a rough price in speed, from the mildest to the one that saves most.
 type Values = &'static [(&'static str, u32)];
@@ -14,10 +14,11 @@ type Values = &'static [(&'static str, u32)];
 const EXECUTION_REMEDIES: [(&str, Values); 5] = [
     ("train.micro_tokens", &[("auto", 1)]),
     ("train.recompute", &[("auto", 2)]),
-    ("model.persist_budget", &[("0GiB", 1)]),
+    ("model.persist_budget", NO_PERSISTENCE),
     ("model.sharding", &[("full", 3)]),
     ("train.precision", &[("auto", 9)]),
 ];
+const NO_PERSISTENCE: Values = &[("0GiB", 1)];
 const FROZEN_OFFLOAD: Values = &[("cpu", 4), ("disk", 20)];
 const POLICY_OFFLOAD_REMEDIES: [(&str, Values); 3] = [
     ("optimizer.offload", &[("cpu", 5), ("disk", 30)]),
@@ -36,20 +37,14 @@ struct Remedy {
 }
 
 /// Returns the run's plan, or refuses a run that does not fit and says what would help.
-pub(crate) fn require_fit(recipe: &Recipe, work: &Workload, machine: Machine) -> Result<Plan> {
-    let plan = Plan::fastest(recipe, work, machine);
+pub(crate) fn require_fit(recipe: &Recipe, work: &Workload, machine: &Machine) -> Result<Plan> {
+    let plan = Plan::fastest(recipe, work, machine)?;
     let Some(Shortage { kind, needed, available }) = plan.shortage() else { return Ok(plan) };
-    let advice = match cheapest_change(recipe, work, machine) {
-        Some(change) => format!("It would with {change}"),
-        None if work.completions_per_prompt.is_some() => {
-            "Sampling gathers the whole policy on each rank: lower generation.batch_size or generation.max_tokens, \
-             or quantise"
-                .into()
-        }
-        None => {
-            "Offloading is not enough: add GPUs, lower data.max_length, or train a smaller [lora] adapter"
-                .into()
-        }
+    let changes = changes_that_fit(recipe, work, machine);
+    let advice = if changes.is_empty() {
+        last_resort(recipe, &plan)
+    } else {
+        format!("It would with {}", changes.join(", or with "))
     };
     bad_input!(
         "this run does not fit: a rank needs {} of {kind}, and has {}. {advice}. `zrl plan` shows what takes the room",
@@ -58,12 +53,59 @@ pub(crate) fn require_fit(recipe: &Recipe, work: &Workload, machine: Machine) ->
     )
 }
 
-/// Returns the `--set` arguments with which the run would fit `machine`, if any would.
-pub(crate) fn cheapest_change(recipe: &Recipe, work: &Workload, machine: Machine) -> Option<String> {
-    let remedies = remedies_for(recipe, work, machine);
-    let plan_with = |keys: &Keys| recipe.with(keys).map(|recipe| Plan::fastest(&recipe, work, machine));
-    cheapest(&remedies, |keys| plan_with(keys).is_ok_and(|plan| plan.leaves_spare()))
-        .or_else(|| cheapest(&remedies, |keys| plan_with(keys).is_ok_and(|plan| plan.fits)))
+/// Returns lists of `--set` arguments with which the run would fit `machine`: the cheapest that leaves the result as it
+/// is, and the cheapest that quantises an adapter's base.
+pub(crate) fn changes_that_fit(recipe: &Recipe, work: &Workload, machine: &Machine) -> Vec<String> {
+    let mut changes = Vec::from_iter(cheapest_change(recipe, work, machine));
+    if work.policy.spec.has_adapter() && recipe.model.quantize == Quantize::None && !work.base_is_loaded {
+        changes.extend(change_with_nf4(recipe, work, machine));
+    }
+    changes
+}
+
+/// Says what is left to try when no setting of placement is enough.
+pub(crate) fn last_resort(recipe: &Recipe, plan: &Plan) -> String {
+    let samples = plan.models.values().any(|model| model.rollout.is_some());
+    let why = if samples { ", since sampling gathers the whole policy on each rank" } else { "" };
+    let smaller = if recipe.trains_adapter() { "take a smaller model" } else { "train a [lora] adapter" };
+    let more = if samples { "use larger GPUs" } else { "add GPUs" };
+    format!("Offloading is not enough{why}: {more}, lower data.max_length, or {smaller}")
+}
+
+fn cheapest_change(recipe: &Recipe, work: &Workload, machine: &Machine) -> Option<String> {
+    let mut remedies = remedies_for(recipe, work, machine);
+    // The plan has tried all that a key on "auto" offers.
+    let keys = recipe.keys();
+    remedies.retain(|remedy| keys[&remedy.key] != "auto");
+    let is_offloaded = recipe.optimizer.offload.0 != Some(Offload::None);
+    if let Some(remedy) = remedies.iter_mut().find(|remedy| remedy.key == "optimizer.offload" && is_offloaded)
+    {
+        remedy.values.insert(0, (json!("auto"), 1));
+    }
+    let holds = |keys: &Keys, test: fn(&Plan) -> bool| {
+        plan_with(keys, recipe, work, machine).is_some_and(|plan| test(&plan))
+    };
+    cheapest(&remedies, |keys| holds(keys, Plan::leaves_spare))
+        .or_else(|| cheapest(&remedies, |keys| holds(keys, |plan| plan.fits)))
+}
+
+fn change_with_nf4(recipe: &Recipe, work: &Workload, machine: &Machine) -> Option<String> {
+    let recipe = &recipe.with(&[("model.quantize".into(), json!("nf4"))].into()).ok()?;
+    let policy = &work.policy.quantized();
+    let sources: Vec<_> = work
+        .frozen
+        .iter()
+        .map(|frozen| if frozen.has_policys_base { frozen.source.quantized() } else { frozen.source.clone() })
+        .collect();
+    let frozen =
+        work.frozen.iter().zip(&sources).map(|(frozen, source)| FrozenWorkload { source, ..*frozen });
+    let others =
+        cheapest_change(recipe, &Workload { policy, frozen: frozen.collect(), ..work.clone() }, machine)?;
+    Some(format!("--set model.quantize=nf4 {others}").trim_end().into())
+}
+
+fn plan_with(keys: &Keys, recipe: &Recipe, work: &Workload, machine: &Machine) -> Option<Plan> {
+    Plan::fastest(&recipe.with(keys).ok()?, work, machine).ok()
 }
 
 /// Says which settings would fit, now that `plan` has proved too large. None of them changes the run's result.
@@ -78,14 +120,14 @@ pub(crate) fn advice_after_out_of_memory(
     let work = &Workload { precision: Some(plan.precision), ..work.clone() };
 
     // The automatic keys would only choose the same again, so they get explicit values.
-    let mut remedies = remedies_for(recipe, work, plan.machine);
+    let mut remedies = remedies_for(recipe, work, &plan.machine);
     remedies.retain(|remedy| remedy.values.iter().all(|(value, _)| value != "auto"));
     let smaller_packs = (1..)
-        .map(|halvings| (plan.micro_tokens >> halvings, halvings))
+        .map(|halvings| (plan.choice.micro_tokens >> halvings, halvings))
         .take_while(|(tokens, _)| *tokens >= FEWEST_MICRO_TOKENS)
         .map(|(tokens, price)| (json!(tokens), price));
     remedies.push(Remedy { key: "train.micro_tokens".into(), values: smaller_packs.collect() });
-    if !plan.recompute {
+    if plan.recomputed_layers < plan.layers {
         remedies.push(Remedy { key: "train.recompute".into(), values: vec![(json!(true), 2)] });
     }
     if failure.on_gpu {
@@ -96,8 +138,8 @@ pub(crate) fn advice_after_out_of_memory(
     }
 
     let fits = |keys: &Keys| {
-        let changed = recipe.with(keys).map(|recipe| Plan::fastest(&recipe, work, plan.machine));
-        changed.is_ok_and(|changed| changed.tensor_bytes(failure.on_gpu) as f64 <= budget)
+        plan_with(keys, recipe, work, &plan.machine)
+            .is_some_and(|changed| changed.tensor_bytes(failure.on_gpu) as f64 <= budget)
     };
     let strongest =
         remedies.iter().filter_map(|remedy| Some((remedy.key.clone(), remedy.values.last()?.0.clone())));
@@ -110,11 +152,13 @@ pub(crate) fn advice_after_out_of_memory(
 }
 
 /// Returns the remedies that would change something in this run.
-fn remedies_for(recipe: &Recipe, work: &Workload, machine: Machine) -> Vec<Remedy> {
+fn remedies_for(recipe: &Recipe, work: &Workload, machine: &Machine) -> Vec<Remedy> {
     let owned = |(key, values): (&str, Values)| (key.to_owned(), values);
     let mut candidates = Vec::from(EXECUTION_REMEDIES.map(owned));
-    candidates
-        .extend(work.frozen.iter().rev().map(|frozen| (frozen.declared.role.key("offload"), FROZEN_OFFLOAD)));
+    for role in work.frozen.iter().rev().map(|frozen| frozen.declared.role) {
+        candidates
+            .extend([(role.key("persist_budget"), NO_PERSISTENCE), (role.key("offload"), FROZEN_OFFLOAD)]);
+    }
     candidates.extend(POLICY_OFFLOAD_REMEDIES.map(owned));
 
     let keys = recipe.keys();
@@ -122,11 +166,19 @@ fn remedies_for(recipe: &Recipe, work: &Workload, machine: Machine) -> Vec<Remed
     for (key, values) in candidates {
         let Some(current) = keys.get(&key) else { continue };
         let changes_something = |value: &str| {
-            let is_current = current == value || (value == "0GiB" && current == 0);
+            let is_current = current == value || (value == "0GiB" && (current == 0 || current.is_null()));
             !is_current && (machine.is_gpu || value != "cpu")
         };
         let values = values.iter().filter(|(value, _)| changes_something(value));
         remedies.push(Remedy { key, values: values.map(|&(value, price)| (json!(value), price)).collect() });
+    }
+    if recipe.model.shard_ranks.is_some() {
+        remedies.push(Remedy { key: "model.shard_ranks".into(), values: vec![(json!(machine.ranks), 3)] });
+    }
+    if work.rollouts.is_some() {
+        let smaller = (1..).map(|halvings| (recipe.generation.batch_size >> halvings, 2 * halvings));
+        let values = smaller.take_while(|(size, _)| *size > 0).map(|(size, price)| (json!(size), price));
+        remedies.push(Remedy { key: "generation.batch_size".into(), values: values.collect() });
     }
     remedies
 }

@@ -1,0 +1,286 @@
+//! The search for the fastest plan that fits, over the keys that are on "auto".
+//!
+//! For each pack size, the memory that is left over goes either to activations or to the budgets of the placements, and
+//! then to the other. The model of time picks among the results.
+
+use tch::Device;
+
+use super::counter::{CountedModel, Counter};
+use super::plan::{Choice, Plan};
+use super::{Machine, Workload};
+use crate::engine::{Engine, ModelOutline, Placement, usable_bytes};
+use crate::error::Result;
+use crate::model::ModelSource;
+use crate::recipe::{ModelRole, ModelSettings, Offload, Precision, Recipe};
+
+/// A pack of this many tokens lets matmuls run at full speed.
+const MICRO_TOKENS_ON_CPU: usize = 1024;
+const MICRO_TOKENS_ON_GPU: usize = 8192;
+/// The multiples of that size that are tried, the most usual first.
+const PACK_SCALES: [f64; 7] = [1.0, 0.5, 0.25, 0.125, 0.0625, 2.0, 4.0];
+/// A less usual plan must be this much faster, since estimates are no finer than that.
+const WORTHWHILE_GAIN: f64 = 0.02;
+/// Other programs share a host's memory, so budgets fill only this much of it.
+const SHARE_OF_A_HOST: f64 = 0.75;
+/// A budget is a whole number of such parts of what it could cover.
+const BUDGET_PARTS: usize = 128;
+
+/// Returns the pack size for passes without gradients, which keep no activations and so need no plan.
+pub(crate) fn scoring_micro_tokens(recipe: &Recipe, engine: &Engine) -> usize {
+    recipe.train.micro_tokens.0.unwrap_or(full_micro_tokens(engine.compute.device))
+}
+
+/// Collective. Places a model for a command that has no plan. It stays gathered if that takes a quarter of the memory at most.
+pub(crate) fn placement_for_scoring(
+    settings: &ModelSettings,
+    source: &ModelSource,
+    recipe: &Recipe,
+    engine: &Engine,
+) -> Result<Placement> {
+    let mut placement = Placement::of(settings);
+    if settings.persist_budget.0.is_none() && settings.offload == Offload::None && engine.group.size > 1 {
+        let bytes = ModelOutline::new(&source.spec, &placement, None, engine.compute, 1, 1).weight_bytes();
+        let free = engine.free_bytes().min(recipe.train.memory.map_or(u64::MAX, |memory| memory.0));
+        if engine.group.any([bytes > free / 4])? == [false] {
+            placement.persist_budget = bytes;
+        }
+    }
+    Ok(placement)
+}
+
+fn full_micro_tokens(device: Device) -> usize {
+    if device.is_cuda() { MICRO_TOKENS_ON_GPU } else { MICRO_TOKENS_ON_CPU }
+}
+
+/// A use of spare memory. They are listed by the time that a byte saves, the most first.
+#[derive(Clone, Copy)]
+enum Budget {
+    Optimizer,
+    Weights(ModelRole),
+    Gradients,
+}
+
+impl Plan {
+    /// Returns the fastest plan that fits with memory to spare, or else the smallest.
+    pub fn fastest(recipe: &Recipe, work: &Workload, machine: &Machine) -> Result<Self> {
+        let precisions = match work.precision.unwrap_or(recipe.train.precision) {
+            Precision::Auto if machine.fast_bf16 => vec![Precision::Bf16],
+            // In bf16 a trained model takes more memory, since it needs master weights, and a frozen one less.
+            Precision::Auto => vec![Precision::Fp32, Precision::Bf16],
+            chosen => vec![chosen],
+        };
+        let counters = precisions.into_iter().map(|precision| Counter::new(recipe, work, machine, precision));
+        let mut counters = counters.collect::<Result<Vec<_>>>()?;
+        // The optimizer is offloaded only if nothing fits otherwise, and to the disk only if the host is full too.
+        let offloads = match recipe.optimizer.offload.0 {
+            Some(chosen) => vec![chosen],
+            None if machine.is_gpu => vec![Offload::None, Offload::Cpu, Offload::Disk],
+            None => vec![Offload::None, Offload::Disk],
+        };
+        let mut smallest = Vec::new();
+        for offload in offloads {
+            for counter in &mut counters {
+                let mut search = Search { counter, offload };
+                let plan = search.smallest();
+                if plan.leaves_spare() {
+                    return Ok(search.fastest().unwrap_or(plan));
+                }
+                smallest.push(plan);
+            }
+        }
+        smallest.sort_by(|one, other| one.overuse().total_cmp(&other.overuse()));
+        Ok(smallest.swap_remove(0))
+    }
+
+    /// Returns the same placement, timed at the rates of `machine`.
+    pub fn timed_on(self, recipe: &Recipe, work: &Workload, machine: &Machine) -> Result<Self> {
+        Ok(Counter::new(recipe, work, machine, self.precision)?.plan(self.choice))
+    }
+}
+
+/// The search in one precision, and with one place for the part of the optimizer that is offloaded.
+struct Search<'search, 'run> {
+    counter: &'search mut Counter<'run>,
+    offload: Offload,
+}
+
+impl Search<'_, '_> {
+    fn fastest(&mut self) -> Option<Plan> {
+        let mut best: Option<Plan> = None;
+        for scored_first in [None].into_iter().chain(self.can_score_first().map(Some)) {
+            // A job with a time limit should reach its steps, since the next job may not have this one's cache.
+            if best.is_some() && self.counter.recipe.train.max_time.is_some() {
+                break;
+            }
+            for micro_tokens in self.pack_sizes() {
+                let leanest = self.leanest(micro_tokens, scored_first);
+                for choice in self.fill(leanest) {
+                    let plan = self.counter.plan(choice);
+                    let to_beat = best.as_ref().map_or(f64::INFINITY, price);
+                    if plan.fits && price(&plan) < (1.0 - WORTHWHILE_GAIN) * to_beat {
+                        best = Some(plan);
+                    }
+                }
+            }
+        }
+        best
+    }
+
+    fn pack_sizes(&self) -> Vec<usize> {
+        let full = full_micro_tokens(self.counter.machine.device()) as f64;
+        match self.counter.recipe.train.micro_tokens.0 {
+            Some(chosen) => vec![chosen],
+            None => PACK_SCALES.map(|scale| (scale * full) as usize).into(),
+        }
+    }
+
+    /// Returns a frozen model whose log-probs for the whole run can be cached in advance, if that frees its memory.
+    fn can_score_first(&self) -> Option<ModelRole> {
+        let mut models = self.counter.models.iter();
+        models.find(|(_, model)| model.has_cache() && !model.shares_base).map(|(&role, _)| role)
+    }
+
+    /// Returns the plan that fits if any does. It takes the least of the device, and offloads no more than it must.
+    fn smallest(&mut self) -> Plan {
+        let mut choice =
+            self.leanest(self.pack_sizes().into_iter().min().unwrap_or(1), self.can_score_first());
+        if self.splits_optimizer() && self.has_room(&choice) {
+            choice = self.spend(&choice, Budget::Optimizer, self.counter.policy().optimizer_bytes());
+        }
+        self.counter.plan(choice)
+    }
+
+    fn splits_optimizer(&self) -> bool {
+        self.counter.recipe.optimizer.offload.0.is_none() && self.offload != Offload::None
+    }
+
+    /// Returns the choice that takes the least memory with packs of this size.
+    fn leanest(&self, micro_tokens: usize, scored_first: Option<ModelRole>) -> Choice {
+        let placements = self.counter.models.iter().map(|(&role, model)| {
+            (role, Placement { optimizer_offload: self.offload, ..model.placement.clone() })
+        });
+        let recomputes = self.counter.recipe.train.recompute.0.unwrap_or(true);
+        let recompute_before = if recomputes { self.counter.policy().spec.stages.len() } else { 0 };
+        Choice { micro_tokens, scored_first, recompute_before, placements: placements.collect() }
+    }
+
+    /// Returns the ways to use the memory that `leanest` leaves.
+    fn fill(&mut self, leanest: Choice) -> Vec<Choice> {
+        if !self.has_room(&leanest) {
+            return Vec::new();
+        }
+        let activations_first = self.keep_activations(leanest.clone());
+        let activations_first = self.spend_on_budgets(activations_first);
+        let budgets_first = self.spend_on_budgets(leanest);
+        if budgets_first.placements == activations_first.placements {
+            return vec![activations_first];
+        }
+        vec![activations_first, self.keep_activations(budgets_first)]
+    }
+
+    /// Keeps the activations of as many stages as fit.
+    fn keep_activations(&mut self, choice: Choice) -> Choice {
+        let train = &self.counter.recipe.train;
+        if train.recompute.0.is_some() || train.offload_activations != Offload::None {
+            return choice;
+        }
+        let stages = choice.recompute_before;
+        self.largest(stages, |kept| Choice { recompute_before: stages - kept, ..choice.clone() })
+    }
+
+    fn spend_on_budgets(&mut self, mut choice: Choice) -> Choice {
+        for (budget, most) in self.budgets(choice.micro_tokens).into_iter().filter(|&(_, most)| most > 0) {
+            choice = self.spend(&choice, budget, most);
+        }
+        choice
+    }
+
+    fn spend(&mut self, choice: &Choice, budget: Budget, most: u64) -> Choice {
+        self.largest(BUDGET_PARTS, |parts| budget.set(choice, most * parts as u64 / BUDGET_PARTS as u64))
+    }
+
+    /// Returns each budget that the recipe leaves open, with the most bytes that it could use.
+    fn budgets(&mut self, micro_tokens: usize) -> Vec<(Budget, u64)> {
+        let passes = self.counter.shape(micro_tokens).passes;
+        let Counter { recipe, work, models, .. } = &*self.counter;
+        let policy = self.counter.policy();
+        let mut budgets = Vec::new();
+        if self.splits_optimizer() {
+            budgets.push((Budget::Optimizer, policy.optimizer_bytes()));
+        }
+        let is_open = |model: &CountedModel| {
+            let settings =
+                model.declared.map_or_else(|| recipe.model.clone(), |declared| (declared.settings)(recipe));
+            // A unit that stays gathered is not offloaded, so a model that the user offloads gets no budget.
+            settings.persist_budget.0.is_none()
+                && settings.offload == Offload::None
+                && model.outline.shards() > 1
+        };
+        let base_is_open =
+            !work.base_is_loaded && models.values().filter(|model| model.shares_base).all(is_open);
+        for (&role, model) in models {
+            if is_open(model) && !model.shares_base && (base_is_open || role != ModelRole::POLICY) {
+                budgets.push((Budget::Weights(role), model.outline.weight_bytes()));
+            }
+        }
+        if is_open(&models[&ModelRole::POLICY]) {
+            budgets.push((Budget::Gradients, policy.deferrable_bytes(passes)));
+        }
+        budgets
+    }
+
+    /// Returns the choice for the largest amount up to `most` that has room. That for 0 must have it.
+    fn largest(&mut self, most: usize, choice_for: impl Fn(usize) -> Choice) -> Choice {
+        let mut fitting = 0;
+        let mut too_large = most + 1;
+        let mut next = most;
+        while fitting + 1 < too_large {
+            if self.has_room(&choice_for(next)) {
+                fitting = next;
+            } else {
+                too_large = next;
+            }
+            next = fitting.midpoint(too_large);
+        }
+        choice_for(fitting)
+    }
+
+    /// Returns whether the computing device holds the choice, with the margin that automatic choices keep.
+    fn has_room(&mut self, choice: &Choice) -> bool {
+        let machine = self.counter.machine;
+        let peak = self.counter.memory(choice).peak;
+        if machine.is_gpu {
+            return machine.device_bytes.is_none_or(|free| peak.device_bytes <= usable_bytes(free, true));
+        }
+        let has_budgets = self.counter.models.iter().any(|(role, model)| {
+            let chosen = &choice.placements[role];
+            chosen.persist_budget > model.placement.persist_budget
+                || chosen.gradient_budget + chosen.optimizer_budget > 0
+        });
+        let share = if has_budgets { SHARE_OF_A_HOST } else { 1.0 };
+        machine.host_bytes.is_none_or(|bytes| peak.host_bytes as f64 <= share * bytes as f64)
+    }
+}
+
+/// Returns the time of a step. On GPUs, it counts up to double as offloading fills the last quarter of the host.
+fn price(plan: &Plan) -> f64 {
+    let host = plan.machine.host_bytes.filter(|_| plan.machine.is_gpu);
+    let excess =
+        host.map_or(0.0, |bytes| (plan.peak_host_bytes as f64 / bytes as f64 - SHARE_OF_A_HOST).max(0.0));
+    plan.estimate.seconds_per_step * (1.0 + excess / (1.0 - SHARE_OF_A_HOST))
+}
+
+impl Budget {
+    fn set(self, choice: &Choice, bytes: u64) -> Choice {
+        let mut choice = choice.clone();
+        let role = if let Self::Weights(role) = self { role } else { ModelRole::POLICY };
+        if let Some(placement) = choice.placements.get_mut(&role) {
+            match self {
+                Self::Optimizer => placement.optimizer_budget = bytes,
+                Self::Weights(_) => placement.persist_budget = bytes,
+                Self::Gradients => placement.gradient_budget = bytes,
+            }
+        }
+        choice
+    }
+}
