@@ -1,20 +1,22 @@
 //! `zrl eval`: held-out metrics, and a few completions before and after training.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 
 use super::{Reads, with_model_folders};
 use crate::data::{DataKind, Example};
 use crate::distributed::World;
-use crate::engine::{Engine, GenerationSize, Model, Placement, Prompt};
+use crate::engine::{Engine, GenerationSize, Model, Prompt};
 use crate::error::{Error, Result};
 use crate::hub::Pins;
 use crate::model::ModelSource;
 use crate::objective::{self, FrozenRole, Requirements};
-use crate::planner::scoring_micro_tokens;
+use crate::planner::{placement_for_scoring, scoring_micro_tokens};
 use crate::recipe::{Method, ModelRole, Recipe};
 use crate::reporter::{Metrics, Reporter, Silent};
 use crate::rollout::Generator;
-use crate::train::{InputNeeds, Inputs, Learner, PolicyUse};
+use crate::train::{FrozenModel, InputNeeds, Inputs, Learner, PackLimits, PolicyUse};
 
 /// The greedy completions of one held-out prompt.
 #[derive(Serialize)]
@@ -58,9 +60,16 @@ pub(crate) fn evaluate(
     let source = &inputs.policy()?.source;
     let engine = &mut Engine::for_recipe(world, recipe, recipe.train.precision)?;
     let micro_tokens = scoring_micro_tokens(recipe, engine);
-    let policy = engine.add_frozen(source, &Placement::of(&recipe.model))?;
+    let policy = engine.add_frozen(source, &placement_for_scoring(&recipe.model, source, recipe, engine)?)?;
+    let mut frozen = BTreeMap::new();
+    for (&role, input) in &inputs.frozen {
+        let placement =
+            placement_for_scoring(&(input.declared.settings)(recipe), &input.model.source, recipe, engine)?;
+        frozen.insert(role, FrozenModel::new(input, placement, recipe, engine, report));
+    }
+    let limits = PackLimits { training: micro_tokens, scoring: micro_tokens };
     let mut learner =
-        Learner::new(engine, policy, (&*objective, requirements), inputs, recipe, micro_tokens, report)?;
+        Learner::new(engine, (policy, frozen), (&*objective, requirements), inputs, recipe, limits, report)?;
 
     // Rollouts are judged by their rewards alone, so they need no reference here.
     let scores_reference = requirements.has(ModelRole::REFERENCE) && requirements.rollouts().is_none();

@@ -9,7 +9,7 @@ use crate::engine::Engine;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::objective::FrozenRole;
-use crate::planner::scoring_micro_tokens;
+use crate::planner::{placement_for_scoring, scoring_micro_tokens};
 use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::Reporter;
 use crate::train::{FrozenModel, InputNeeds, Inputs, SharedBase, apply_cache_limit};
@@ -46,7 +46,8 @@ pub(crate) fn write_logprobs(
     };
     let rows = &inputs.datasets.train;
     let input = &inputs.frozen[&ModelRole::REFERENCE];
-    let mut reference = FrozenModel::new(input, recipe, engine, report);
+    let placement = placement_for_scoring(&recipe.reference_model(), &input.model.source, recipe, engine)?;
+    let mut reference = FrozenModel::new(input, placement, recipe, engine, report);
     apply_cache_limit(world, recipe, report);
     if let Some(base) = shared_base {
         reference.share_base_of(engine, &base.model)?;

@@ -45,13 +45,21 @@ pub(crate) fn write_run_json(
     let mut run = serde_json::to_value(state).writing(&path)?;
     run["step"] = json!(step);
     run["recipe"] = serde_json::to_value(recipe).unwrap_or_default();
+    // Scripts read these keys as numbers, so "auto" gives way to the bytes that it came to.
+    for (section, role) in [("model", ModelRole::POLICY), ("reward_model", ModelRole::REWARD_MODEL)] {
+        let placement = plan.choice.placements.get(&role);
+        run["recipe"][section]["persist_budget"] =
+            json!(placement.map_or(0, |placement| placement.persist_budget));
+    }
     run["versions"] = json!({ "zrl": env!("CARGO_PKG_VERSION"), "libtorch": version() });
     run["ranks"] = json!(engine.group.size);
     run["device"] = json!(if device.is_cuda() { "cuda" } else { "cpu" });
     run["precision"] = json!(engine.compute.precision());
     run["fast_paths"] = json!(engine.compute.fast_paths().iter().map(FastPath::name).collect::<Vec<_>>());
-    run["micro_tokens"] = json!(plan.micro_tokens);
+    run["micro_tokens"] = json!(plan.choice.micro_tokens);
     run["recompute"] = json!(plan.recompute);
+    run["recomputed_layers"] = json!(plan.recomputed_layers);
+    run["placement"] = json!(plan.choices());
     run["planned_memory"] = json!({
         "host_bytes": plan.peak_host_bytes,
         "device_bytes": plan.machine.is_gpu.then_some(plan.peak_device_bytes),

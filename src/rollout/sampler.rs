@@ -95,6 +95,7 @@ impl RolloutSampler<'_> {
         prompts: &[Example],
         groups: &[PromptGroup],
         ranks: usize,
+        micro_tokens: usize,
     ) -> RolloutBatch {
         let rewards: Vec<_> = groups.iter().flat_map(PromptGroup::rewards).collect();
         let mut advantages = objective.advantages(&rewards).into_iter();
@@ -106,7 +107,7 @@ impl RolloutSampler<'_> {
             for (graded, advantage) in group.completions.iter().zip(&mut advantages) {
                 let index = samples.len();
                 let is_for_next_rank = rank_of(index) != rank_of(index.saturating_sub(1));
-                let most_tokens = if is_for_next_rank { 0 } else { self.generator.sampling.micro_tokens };
+                let most_tokens = if is_for_next_rank { 0 } else { micro_tokens };
                 add_completion(&mut examples, &graded.completion.tokens, advantage, most_tokens);
                 samples.push(self.log_line(&group.prompt, graded, advantage));
             }

@@ -42,6 +42,7 @@ impl<'run> FrozenModel<'run> {
     /// Loads no weights yet.
     pub fn new(
         input: &'run FrozenInput,
+        placement: Placement,
         recipe: &Recipe,
         engine: &Engine,
         report: &'run dyn Reporter,
@@ -52,7 +53,7 @@ impl<'run> FrozenModel<'run> {
             declared: input.declared,
             is_policy_at_start: false,
             source: &input.model.source,
-            placement: input.declared.placement(recipe),
+            placement,
             model: None,
             shares_base: false,
             has_changed: false,
@@ -63,24 +64,23 @@ impl<'run> FrozenModel<'run> {
         }
     }
 
-    /// Collective. Makes the model beside a loaded policy, and shares that policy's base where it can.
-    pub(super) fn beside_policy(
-        input: &'run FrozenInput,
+    /// Collective. Shares the base of a loaded policy where the model can, and loads a model that grades rollouts.
+    pub(super) fn join_policy(
+        &mut self,
+        input: &FrozenInput,
         policy_files: &FingerprintedModel,
         policy: &Model,
         recipe: &Recipe,
         engine: &mut Engine,
-        report: &'run dyn Reporter,
-    ) -> Result<Self> {
-        let mut frozen = Self::new(input, recipe, engine, report);
-        frozen.is_policy_at_start = policy_files.fingerprint == input.model.fingerprint;
+    ) -> Result<()> {
+        self.is_policy_at_start = policy_files.fingerprint == input.model.fingerprint;
         let has_same_base = policy_files.base_fingerprint == input.model.base_fingerprint;
-        if input.declared.can_share_base(&policy.spec, has_same_base, recipe) {
-            frozen.share_base_of(engine, policy)?;
-        } else if !input.declared.gives_logprobs() {
-            frozen.load(engine)?;
+        if self.declared.can_share_base(&policy.spec, has_same_base, recipe) {
+            self.share_base_of(engine, policy)?;
+        } else if !self.declared.gives_logprobs() {
+            self.load(engine)?;
         }
-        Ok(frozen)
+        Ok(())
     }
 
     /// Collective. Loads the model on the frozen base that `other` has loaded.
@@ -127,9 +127,19 @@ impl<'run> FrozenModel<'run> {
         if self.run_json_when_freed.is_none() || self.model.is_some() {
             let role = self.declared.role;
             self.report.note(&format!("the {role}'s log-probs are all in the cache, so it takes no memory"));
-            self.run_json_when_freed = Some(self.model.take().as_ref().map_or(json!({}), describe_model));
+            self.free();
         }
         Ok(())
+    }
+
+    fn free(&mut self) {
+        self.run_json_when_freed = Some(self.model.take().as_ref().map_or(json!({}), describe_model));
+    }
+
+    /// Frees a model that was placed as if it were alone. If its cache is lost, it comes back beside the others.
+    pub(super) fn free_after_scoring(&mut self) {
+        self.free();
+        self.placement.persist_budget = 0;
     }
 
     /// Collective. Returns the batch's log-probs, from the cache if every rank has all of them there.
@@ -173,7 +183,7 @@ impl<'run> FrozenModel<'run> {
         Ok(FrozenScores { by_example, from_cache: !computes })
     }
 
-    fn is_cached(&self, key: u128) -> bool {
+    pub(super) fn is_cached(&self, key: u128) -> bool {
         self.cache.as_ref().is_some_and(|cache| cache.contains(key))
     }
 

@@ -11,6 +11,7 @@ use crate::engine::{AdamW, Engine, LogProbs, Model};
 use crate::error::Result;
 use crate::logging::Evaluation;
 use crate::objective::{BatchLogProbs, LossInputs, Objective, Requirements};
+use crate::planner::Plan;
 use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::{Metrics, Reporter};
 use crate::rollout::{Generator, PromptGroup, RewardModel, Rewards, RolloutBatch, RolloutSampler};
@@ -25,7 +26,22 @@ pub(crate) struct Learner<'run> {
     objective: &'run dyn Objective,
     pub(super) requirements: &'run Requirements,
     pub(super) recipe: &'run Recipe,
-    micro_tokens: usize,
+    limits: PackLimits,
+}
+
+/// The most tokens in a pack.
+#[derive(Clone, Copy)]
+pub(crate) struct PackLimits {
+    pub training: usize,
+    /// The limit in evaluations and in rollouts, which keep no activations.
+    pub scoring: usize,
+}
+
+impl PackLimits {
+    pub(super) fn of(plan: &Plan) -> Self {
+        let scoring = plan.choice.micro_tokens;
+        Self { training: plan.pack_tokens.min(scoring), scoring }
+    }
 }
 
 /// The loss and the metrics of some batches over all ranks, before they are averaged.
@@ -79,11 +95,11 @@ impl<'run> Learner<'run> {
     /// Collective. Sets up the frozen models and the sampler beside a loaded policy.
     pub fn new(
         engine: &'run mut Engine,
-        policy: Model,
+        (policy, mut frozen): (Model, BTreeMap<ModelRole, FrozenModel<'run>>),
         (objective, requirements): (&'run dyn Objective, &'run Requirements),
         inputs: &'run Inputs,
         recipe: &'run Recipe,
-        micro_tokens: usize,
+        limits: PackLimits,
         report: &'run dyn Reporter,
     ) -> Result<Self> {
         let policy_files = inputs.policy()?;
@@ -94,37 +110,38 @@ impl<'run> Learner<'run> {
                 &policy_files.source,
                 tokenizer,
                 inputs.datasets.end_of_turn(),
-                micro_tokens,
+                limits.scoring,
                 report,
             )?;
             let reward_model = inputs
                 .frozen
                 .values()
                 .find_map(|input| input.tokenizer.as_ref())
-                .map(|tokenizer| RewardModel::new(tokenizer, &recipe.data, &inputs.pins, micro_tokens));
+                .map(|tokenizer| RewardModel::new(tokenizer, &recipe.data, &inputs.pins, limits.scoring));
             let rewards = Rewards::new(settings, recipe.generation.max_tokens, reward_model.transpose()?)?;
             Ok(RolloutSampler { settings, generator, rewards, seed: recipe.train.seed })
         });
         // The sampler reads files, which a stop or a bad drive may fail on one rank alone.
         let sampler = engine.world.agree(sampler.transpose())?;
 
-        let mut frozen = BTreeMap::new();
-        for (&role, input) in &inputs.frozen {
-            frozen.insert(
-                role,
-                FrozenModel::beside_policy(input, policy_files, &policy, recipe, engine, report)?,
-            );
+        for (role, model) in &mut frozen {
+            model.join_policy(&inputs.frozen[role], policy_files, &policy, recipe, engine)?;
         }
-        Ok(Self { policy, frozen, sampler, engine, objective, requirements, recipe, micro_tokens })
+        Ok(Self { policy, frozen, sampler, engine, objective, requirements, recipe, limits })
     }
 
     /// Collective. Samples a step's rollouts, if the objective learns from those.
     pub(super) fn roll_out(&mut self, prompts: &[Example], step: u64) -> Result<Option<RolloutBatch>> {
         let groups = self.sample(prompts, Some(step))?;
-        Ok(self
-            .sampler
-            .as_ref()
-            .map(|sampler| sampler.training_batch(self.objective, prompts, &groups, self.engine.group.size)))
+        Ok(self.sampler.as_ref().map(|sampler| {
+            sampler.training_batch(
+                self.objective,
+                prompts,
+                &groups,
+                self.engine.group.size,
+                self.limits.training,
+            )
+        }))
     }
 
     fn sample(&mut self, prompts: &[Example], step: Option<u64>) -> Result<Vec<PromptGroup>> {
@@ -139,7 +156,7 @@ impl<'run> Learner<'run> {
     pub(super) fn learn(&mut self, batch: &[Example], adamw: &AdamW) -> Result<LearnedBatch> {
         // An evaluation's passes belong to no step.
         self.engine.flops.set(0.0);
-        let mut prepared = self.prepare(batch)?;
+        let mut prepared = self.prepare(batch, self.limits.training)?;
         let updates = self.requirements.rollouts().map_or(1, |settings| settings.updates_per_batch);
         let mut learned = LearnedBatch::default();
         for _ in 0..updates {
@@ -188,7 +205,7 @@ impl<'run> Learner<'run> {
                 if self.sampler.is_some() {
                     groups.extend(self.sample(&batch, None)?);
                 } else {
-                    let mut prepared = self.prepare(&batch)?;
+                    let mut prepared = self.prepare(&batch, self.limits.scoring)?;
                     let OwnMetrics { table, divisors } = self.compute_loss(&mut prepared, false)?;
                     let totals = self.engine.group.sum_tensor(&table)?;
                     own_sums.add(MetricSums::new(&prepared.scored.examples, &totals, divisors));
@@ -250,12 +267,13 @@ impl<'run> Learner<'run> {
         names.zip(means).filter_map(|(name, mean)| Some((name.into(), mean?.into()))).collect()
     }
 
-    fn prepare(&mut self, batch: &[Example]) -> Result<PreparedBatch> {
-        let scored = self.score_with_frozen_models(self.objective.select(batch, &self.policy.spec))?;
+    fn prepare(&mut self, batch: &[Example], micro_tokens: usize) -> Result<PreparedBatch> {
+        let scored =
+            self.score_with_frozen_models(self.objective.select(batch, &self.policy.spec), micro_tokens)?;
         let prescored = match self.objective.examples_to_prescore(&scored.examples, &self.policy.spec) {
             Some(examples) if examples == scored.examples => self.prescore(&scored)?,
             Some(examples) => {
-                let others = self.score_with_frozen_models(examples)?;
+                let others = self.score_with_frozen_models(examples, micro_tokens)?;
                 self.prescore(&others)?
             }
             None => BatchLogProbs::new(),
@@ -264,13 +282,14 @@ impl<'run> Learner<'run> {
         Ok(PreparedBatch { scored, divisors: self.objective.divisors(batch), prescored, old_logprobs })
     }
 
-    fn score_with_frozen_models(&mut self, examples: Vec<Example>) -> Result<ScoredBatch> {
-        let mut micro_batches = self.engine.micro_batches(&self.policy.spec, &examples, self.micro_tokens)?;
+    fn score_with_frozen_models(
+        &mut self,
+        examples: Vec<Example>,
+        micro_tokens: usize,
+    ) -> Result<ScoredBatch> {
+        let mut micro_batches = self.engine.micro_batches(&self.policy.spec, &examples, micro_tokens)?;
         let head_output = self.requirements.head_output;
-        // A loss uses the squared probabilities of the policy alone.
-        let of_frozen =
-            if head_output == HeadOutput::WithSquaredProbs { HeadOutput::LogProbs } else { head_output };
-        set_head_output(&mut micro_batches, of_frozen);
+        for_frozen_models(&mut micro_batches, head_output);
         let mut frozen_scores = BTreeMap::new();
         for (&role, model) in &mut self.frozen {
             if model.declared.gives_logprobs() {
@@ -387,6 +406,13 @@ impl MetricSums {
             *sum += divisor;
         }
     }
+}
+
+/// Asks of the head what an objective with this `head_output` needs of its frozen models.
+pub(super) fn for_frozen_models(micro_batches: &mut [MicroBatch], head_output: HeadOutput) {
+    // A loss uses the squared probabilities of the policy alone.
+    let is_squared = head_output == HeadOutput::WithSquaredProbs;
+    set_head_output(micro_batches, if is_squared { HeadOutput::LogProbs } else { head_output });
 }
 
 fn set_head_output(micro_batches: &mut [MicroBatch], head_output: HeadOutput) {

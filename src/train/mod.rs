@@ -3,12 +3,14 @@
 //! `setup::train` opens the `Inputs`, finds the point to resume from, plans the memory and loads the models.
 //! `Trainer` then runs the loop, in which `Learner` computes each batch's loss and update.
 
+mod advance_scoring;
 mod cache_limit;
 mod checks;
 mod datasets;
 mod frozen;
 mod inputs;
 mod learner;
+mod loading;
 mod saving;
 mod setup;
 mod shared_base;
@@ -21,7 +23,7 @@ pub(crate) use cache_limit::apply_cache_limit;
 pub(crate) use datasets::Datasets;
 pub(crate) use frozen::FrozenModel;
 pub(crate) use inputs::{InputNeeds, Inputs};
-pub(crate) use learner::Learner;
+pub(crate) use learner::{Learner, PackLimits};
 pub(crate) use setup::{RunSummary, ServerResources, train};
 pub(crate) use shared_base::SharedBase;
 pub(crate) use sources::{PolicyUse, SourceOpener};

@@ -8,22 +8,23 @@ use bytesize::ByteSize;
 use super::checks::{changes_since_first_release, check_keep_best, check_policy, keep_stored_tokenizer};
 use super::saving::RunWriter;
 use super::trainer::Trainer;
-use super::{InputNeeds, Inputs, Learner, Outcome, PolicyUse, SharedBase, StepHook, apply_cache_limit};
+use super::{InputNeeds, Inputs, Outcome, PolicyUse, SharedBase, StepHook, apply_cache_limit};
 use crate::activity::interruptible;
-use crate::checkpoint::names::{MODEL, checkpoint_path};
+use crate::checkpoint::names::MODEL;
 use crate::checkpoint::{
     Clock, InitialCheckpoint, InitialFacts, Origin, OutputDir, ResumePoint, RunFingerprint, RunState,
     RunStatus, find_resume_point, pins_of_previous_run, retention,
 };
 use crate::data::BatchSampler;
 use crate::distributed::World;
-use crate::engine::{Engine, LoadRequest, LrSchedule, Model, Placement, export_kind};
+use crate::engine::{Engine, LrSchedule, Model, export_kind};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Pins;
-use crate::logging::model_card;
 use crate::model::{ModelSource, Param};
 use crate::objective::{Objective, Requirements};
-use crate::planner::{FrozenWorkload, Machine, Plan, Workload, advice_after_out_of_memory, require_fit};
+use crate::planner::{
+    FrozenWorkload, Machine, Plan, RowSizes, Workload, advice_after_out_of_memory, require_fit,
+};
 use crate::recipe::{Precision, Recipe, word_for};
 use crate::reporter::{Metrics, Reporter};
 
@@ -42,19 +43,19 @@ pub(crate) struct ServerResources<'server> {
 }
 
 /// A run whose inputs are open and whose output folder is claimed, but whose weights are not loaded yet.
-struct Setup<'run> {
+pub(super) struct Setup<'run> {
     world: &'run World,
-    objective: &'run dyn Objective,
-    requirements: Requirements,
-    recipe: &'run Recipe,
-    inputs: Inputs,
-    output: OutputDir,
+    pub objective: &'run dyn Objective,
+    pub requirements: Requirements,
+    pub recipe: &'run Recipe,
+    pub inputs: Inputs,
+    pub output: OutputDir,
     fingerprint: RunFingerprint,
-    resume: ResumePoint,
+    pub resume: ResumePoint,
     /// The checkpoint of `train.init_from`, unless the run resumes from one of its own.
-    initial: Option<InitialCheckpoint>,
+    pub initial: Option<InitialCheckpoint>,
     began: Instant,
-    report: &'run dyn Reporter,
+    pub report: &'run dyn Reporter,
 }
 
 /// Collective. Trains or resumes a run. `recipe` must have the objective's defaults filled in.
@@ -109,14 +110,20 @@ fn set_up_and_train(
 
     // On other hardware, "auto" could come to mean another precision than the run has had.
     let (machine, precision) = match &host {
-        Some(host) => (host.base.machine, Some(host.engine.compute.precision())),
+        Some(host) => (host.base.machine.clone(), Some(host.engine.compute.precision())),
         None => {
             let saved = setup.resume.checkpoint.as_ref();
             (Machine::least_of_ranks(world, recipe)?, saved.map(|manifest| manifest.precision))
         }
     };
-    let work = setup.workload(precision)?;
-    let plan = require_fit(recipe, &work, machine)?;
+    let datasets = &setup.inputs.datasets;
+    let rows =
+        RowSizes::of_data(recipe, setup.requirements.data, &datasets.train, datasets.held_out.as_ref());
+    let work = setup.workload(&rows, precision, host.is_some())?;
+    let plan = require_fit(recipe, &work, &machine)?;
+    if let Some(warning) = plan.idle_warning() {
+        report.warn(&warning);
+    }
     if !plan.leaves_spare() {
         report.warn(
             "this run leaves less than 5% of the GPU's memory spare. `zrl plan` shows what takes the room",
@@ -225,14 +232,12 @@ impl<'run> Setup<'run> {
         })
     }
 
-    fn batch_sampler(&self) -> BatchSampler {
-        let train = &self.recipe.train;
-        let shuffle_seed = self.recipe.data.shuffle.then_some(train.seed);
-        BatchSampler::new(self.inputs.datasets.train.len(), train.batch_size, shuffle_seed)
+    pub fn batch_sampler(&self) -> BatchSampler {
+        BatchSampler::of_recipe(self.recipe, &self.inputs.datasets.train)
     }
 
     /// A resumed run keeps its length and its learning rates, even if a correction has changed its number of rows.
-    fn schedule(&self) -> LrSchedule {
+    pub fn schedule(&self) -> LrSchedule {
         let steps_per_epoch = self.batch_sampler().steps_per_epoch();
         let mut schedule = self
             .resume
@@ -243,22 +248,27 @@ impl<'run> Setup<'run> {
         schedule
     }
 
-    /// Describes the run for the planner, with its real longest row.
-    fn workload(&self, precision: Option<Precision>) -> Result<Workload<'_>> {
+    /// Describes the run for the planner.
+    fn workload<'work>(
+        &'work self,
+        rows: &'work RowSizes,
+        precision: Option<Precision>,
+        base_is_loaded: bool,
+    ) -> Result<Workload<'work>> {
         let policy = self.inputs.policy()?;
         let frozen = self.inputs.frozen.values().map(|input| FrozenWorkload {
             declared: input.declared,
             source: &input.model.source,
             has_policys_base: input.model.base_fingerprint == policy.base_fingerprint,
         });
-        let rollouts = self.requirements.rollouts();
-        let longest_row = self.inputs.datasets.train.iter().map(|example| example.cost()).max().unwrap_or(0);
         Ok(Workload {
             policy: &policy.source,
             frozen: frozen.collect(),
-            completions_per_prompt: rollouts.map(|settings| settings.completions_per_prompt),
-            largest_example: longest_row + rollouts.map_or(0, |_| self.recipe.generation.max_tokens),
+            rollouts: self.requirements.rollouts(),
+            prescores: self.objective.examples_to_prescore(&[], &policy.source.spec).is_some(),
+            rows,
             precision,
+            base_is_loaded,
         })
     }
 
@@ -271,13 +281,18 @@ impl<'run> Setup<'run> {
     ) -> Result<RunSummary> {
         let Self { world, recipe, report, .. } = *self;
         let policy = self.inputs.policy()?;
-        engine.recompute_before = Some(if plan.recompute { usize::MAX } else { 0 });
+        engine.recompute_before = Some(plan.choice.recompute_before);
         report.note(&introduction(&policy.source, engine, plan));
+        report.note(&plan.summary());
         let checkpoint_bytes = self.require_disk_room(engine)?;
 
         let checkpoint = self.resume.checkpoint.as_ref();
         let progress = checkpoint.map(|manifest| manifest.progress.clone()).unwrap_or_default();
-        let learner = interruptible(|| report.wants_stop(), || self.load_models(engine, plan, shared_base))?;
+        let new_clock =
+            || Clock::new(self.began, progress.step, retention::estimated_save_time(checkpoint_bytes));
+        let frozen = self.open_frozen_models(engine, plan, progress.step, &new_clock())?;
+        let learner =
+            interruptible(|| report.wants_stop(), || self.load_models(engine, plan, frozen, shared_base))?;
         let mut state = RunState::new(self.fingerprint.clone(), self.inputs.pins.clone());
         state.evaluation = self.resume.evaluation.clone();
         let schedule = self.schedule();
@@ -288,7 +303,7 @@ impl<'run> Setup<'run> {
             plan,
             schedule,
             origin: Origin::of(policy),
-            clock: Clock::new(self.began, progress.step, retention::estimated_save_time(checkpoint_bytes)),
+            clock: new_clock(),
             logs: None,
             background: None,
             report,
@@ -334,69 +349,12 @@ impl<'run> Setup<'run> {
         Ok(checkpoint_bytes)
     }
 
-    /// Collective. Loads the models from their files, or from the checkpoint that the run resumes from.
-    fn load_models<'models>(
-        &'models self,
-        engine: &'models mut Engine,
-        plan: &Plan,
-        shared_base: Option<&Model>,
-    ) -> Result<Learner<'models>> {
-        let Self { objective, recipe, report, .. } = *self;
-        let files = self.inputs.policy()?;
-        let placement = &Placement::with_optimizer(&recipe.model, recipe);
-        let request = LoadRequest { source: &files.source, placement, trains: true, base: shared_base };
-        let checkpoint = self.resume.checkpoint.as_ref();
-        let checkpoint = checkpoint
-            .map(|manifest| (manifest, checkpoint_path(&self.output.folder, manifest.progress.step)));
-
-        let mut policy = match &checkpoint {
-            Some((manifest, folder)) => {
-                report.note(&format!(
-                    "resuming after step {}, from {}",
-                    manifest.progress.step,
-                    folder.display()
-                ));
-                for pin in self.inputs.pins.describe() {
-                    report.note(&format!("as when it began, {pin}"));
-                }
-                engine.add_resumed(request, &manifest.policy_state(folder)?, manifest.updates)?
-            }
-            None if let Some(InitialCheckpoint { folder, manifest }) = &self.initial => {
-                report.note(&format!(
-                    "starting from the weights and the optimizer state of {}",
-                    folder.display()
-                ));
-                engine.add_resumed(request, &manifest.policy_state(folder)?, manifest.updates)?
-            }
-            None => engine.add(request)?,
-        };
-        policy.assets.set_base_fingerprint(&files.base_fingerprint);
-        policy.assets.set_card(model_card(objective, recipe, &files.source));
-        let datasets = &self.inputs.datasets;
-        policy.assets.set_chat_templates(&datasets.templates.sources);
-        if let Some(token) = datasets.end_of_turn().filter(|_| files.source.spec.classifier.is_none()) {
-            policy.assets.set_end_of_turn(token, &datasets.tokenizer);
-        }
-
-        let objective = (objective, &self.requirements);
-        let mut learner =
-            Learner::new(engine, policy, objective, &self.inputs, recipe, plan.micro_tokens, report)?;
-        if let Some((manifest, folder)) = &checkpoint {
-            for (&role, frozen) in &mut learner.frozen {
-                if let Some(state) = manifest.state_of(role, folder) {
-                    frozen.restore(learner.engine, &state)?;
-                }
-            }
-        }
-        Ok(learner)
-    }
-
     fn summary(&self, outcome: Outcome, evaluation: Option<Metrics>) -> RunSummary {
         RunSummary { outcome, model: self.output.folder.join(MODEL), evaluation }
     }
 }
 
-/// Returns the line that says what is trained, on what, and with which automatic settings.
+/// Returns the line that says what is trained, and on what.
 fn introduction(policy: &ModelSource, engine: &Engine, plan: &Plan) -> String {
     let millions = |count: usize| format!("{:.1}M", count as f64 / 1e6);
     let parameters = policy.parameters();
@@ -412,13 +370,11 @@ fn introduction(policy: &ModelSource, engine: &Engine, plan: &Plan) -> String {
         (format!("{} CPU threads", tch::get_num_threads()), plan.peak_host_bytes)
     };
     format!(
-        "{}: {} parameters{of_them} in {} on {} x {device}. Packs of {} tokens{}; up to {} a rank",
+        "{}: {} parameters{of_them} in {} on {} x {device}, with up to {} a rank",
         policy.repo.name(),
         millions(parameters),
         word_for(plan.precision),
         engine.group.size,
-        plan.micro_tokens,
-        if plan.recompute { ", recomputed" } else { "" },
         ByteSize(peak)
     )
 }

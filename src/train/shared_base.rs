@@ -5,13 +5,14 @@ use std::rc::Rc;
 
 use super::inputs::{OpenBase, first_rank_first};
 use crate::checkpoint::{FingerprintedModel, RunFingerprint};
+use crate::data::DataKind;
 use crate::distributed::World;
 use crate::engine::{Engine, Model, Placement};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
 use crate::objective::FrozenRole;
-use crate::planner::{FrozenWorkload, Machine, Workload, require_fit};
+use crate::planner::{FrozenWorkload, Machine, RowSizes, Workload, require_fit};
 use crate::recipe::{Precision, Recipe};
 use crate::reporter::Reporter;
 
@@ -51,7 +52,7 @@ impl SharedBase {
         }
 
         let machine = Machine::least_of_ranks(world, recipe)?;
-        let precision = precision_of_smallest_job(recipe, source, machine)?;
+        let precision = precision_of_smallest_job(recipe, source, &machine)?;
         let mut engine = Engine::for_recipe(world, recipe, precision)?;
         let model = engine.add_frozen(source, &Placement::of(&recipe.model))?;
         Ok((Self { files, model, machine }, engine))
@@ -59,16 +60,19 @@ impl SharedBase {
 }
 
 /// Plans a job with an adapter of rank 1 and rows of one token. If that does not fit, no job will.
-fn precision_of_smallest_job(recipe: &Recipe, base: &ModelSource, machine: Machine) -> Result<Precision> {
-    let smallest = recipe.with(&[("lora.rank".into(), 1.into())].into())?;
+fn precision_of_smallest_job(recipe: &Recipe, base: &ModelSource, machine: &Machine) -> Result<Precision> {
+    let mut smallest = recipe.with(&[("lora.rank".into(), 1.into())].into())?;
+    smallest.data.max_length = 1;
     let reference =
         FrozenWorkload { declared: FrozenRole::reference(&smallest), source: base, has_policys_base: true };
     let work = Workload {
         policy: &base.for_training(&smallest, &BTreeSet::new())?,
         frozen: vec![reference],
-        completions_per_prompt: None,
-        largest_example: 1,
+        rollouts: None,
+        prescores: false,
+        rows: &RowSizes::longest(&smallest, DataKind::Completions, false),
         precision: None,
+        base_is_loaded: true,
     };
     Ok(require_fit(&smallest, &work, machine)?.precision)
 }

@@ -295,10 +295,8 @@ impl Trainer<'_> {
     /// Collective. Loads or frees each frozen model, according to what the rest of the run needs.
     pub fn prepare_frozen_models(&mut self) -> Result<()> {
         self.datasets.require_unchanged()?;
-        // Any two epochs' worth of steps hold every example.
-        let last = self.schedule.steps.min(self.progress.step + 2 * self.schedule.steps_per_epoch);
         for frozen in self.learner.frozen.values_mut() {
-            let steps = self.progress.step + 1..=last;
+            let steps = self.schedule.steps_of_every_row(self.progress.step);
             let upcoming = steps.flat_map(|step| self.batches.batch(step, &self.datasets.train));
             let held_out = self.datasets.held_out.iter().flat_map(Split::iter);
             frozen.prepare_for(self.learner.engine, upcoming.chain(held_out))?;
