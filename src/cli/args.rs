@@ -227,6 +227,12 @@ pub(super) struct Planning {
     /// The total number of ranks, over all machines [default: one per visible GPU, else 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536))]
     pub ranks: Option<u32>,
+    /// Plan for GPUs of this kind, such as h100-80gb or a100-40gb, eight per machine, instead of for this machine
+    #[arg(long, value_name = "NAME")]
+    pub gpu: Option<String>,
+    /// Read the data to estimate the run's time, even if that needs a download or the files exceed 1 MiB
+    #[arg(long)]
+    pub read_data: bool,
     /// Plan for GPUs with this much memory, eight per machine, instead of for this machine
     #[arg(long, value_name = "SIZE")]
     pub device_memory: Option<ByteSize>,

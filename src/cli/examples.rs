@@ -20,7 +20,7 @@ const EXAMPLES: [(&str, &[&str]); 18] = [
     ("logprobs", &["zrl logprobs recipes/smollm2-135m.toml --output scores.parquet"]),
     ("eval", &["zrl eval recipe.toml --set model.path=runs/demo/model --set reference.path=owner/base"]),
     ("data", &["zrl data recipe.toml --samples 10", "zrl data recipe.toml --for sft --json"]),
-    ("plan", &["zrl plan recipes/llama8b.toml --ranks 3 --device-memory 40GiB"]),
+    ("plan", &["zrl plan recipes/llama8b.toml --ranks 3 --gpu h100-80gb"]),
     ("doctor", &["zrl doctor --ranks 8", "zrl doctor --model Qwen/Qwen3-8B"]),
     ("cache", &["zrl cache", "zrl cache prune --keep 10GiB"]),
     ("serve", &["zrl serve recipe.toml --listen 127.0.0.1:8080"]),

@@ -9,6 +9,7 @@ use super::console::{Console, print_result, printable};
 use crate::commands;
 use crate::data::{Example, Split, Tokenizer};
 use crate::error::{Error, Result};
+use crate::hub::Pins;
 use crate::reporter::Reporter;
 
 /// The most ranges of row numbers that one warning lists. The dataset's summary file has all of them.
@@ -19,7 +20,7 @@ const MAX_BAR_WIDTH: usize = 40;
 pub(super) fn show(request: &DataArgs) -> Result<()> {
     let recipe = request.job.recipe.load()?;
     let console = Console::new(true);
-    let datasets = commands::open_datasets(recipe, request.method, &console)?;
+    let datasets = commands::open_datasets(recipe, request.method, &Pins::default(), &console)?;
     let split = if request.held_out { datasets.held_out.as_ref() } else { Some(&datasets.train) };
     let split = split.ok_or_else(|| Error::Input("--held-out needs data.eval".into()))?;
     let warnings = datasets.warnings(MAX_LISTED_ROW_RANGES);

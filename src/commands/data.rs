@@ -17,6 +17,7 @@ use crate::train::Datasets;
 pub(crate) fn open_datasets(
     recipe: Recipe,
     method: Option<Method>,
+    pins: &Pins,
     report: &dyn Reporter,
 ) -> Result<Datasets> {
     let recipe = &with_model_folders(recipe, Reads::Configs, report)?;
@@ -24,7 +25,6 @@ pub(crate) fn open_datasets(
         Some(method) => objective::build(method, recipe)?.requirements(recipe),
         None => Requirements::new(DataKind::Either, &[]),
     };
-    let pins = &Pins::default();
     // Rows can be looked at even for a model that zrl cannot train.
     let is_trainable = ModelSource::base(&recipe.model, 0, pins, report).is_ok();
     let model = is_trainable.then(|| ModelSource::of(&recipe.model, 0, pins, report)).transpose()?;

@@ -1,33 +1,37 @@
-//! `zrl plan`: a run's memory, from the models' config.json files alone.
+//! `zrl plan`: a run's memory and time, from the models' config.json files.
 
 use std::collections::BTreeSet;
 
+use super::data::open_datasets;
 use super::{Reads, with_model_folders};
-use crate::data::DataKind;
-use crate::error::Result;
-use crate::hub::Pins;
+use crate::error::{Result, bad_input};
+use crate::hub::{Pins, Repo};
+use crate::model::ModelSource;
 use crate::objective;
-use crate::planner::{FrozenWorkload, MachineRequest, Plan, Workload, cheapest_change};
-use crate::recipe::{Method, ModelSettings, Recipe};
-use crate::reporter::Reporter;
-use crate::train::SourceOpener;
+use crate::planner::{FrozenWorkload, MachineRequest, Plan, RowSizes, Workload, changes_that_fit};
+use crate::recipe::{DataSource, HeldOut, Method, ModelSettings, Recipe};
+use crate::reporter::{Reporter, Silent};
+use crate::train::{Datasets, SourceOpener};
 
 const MOST_RANKS: usize = 1024;
+const MOST_BYTES_READ_UNASKED: u64 = 1 << 20;
+const TOKENIZER: &str = "tokenizer.json";
 
-/// No data is read, so every example is taken to be as long as `data.max_length` allows.
+/// Memory is planned for examples that are as long as `data.max_length` allows. So is time, unless the data is read.
 pub(crate) fn plan(
     method: Method,
     recipe: Recipe,
     request: &MachineRequest,
+    reads_data: bool,
     report: &dyn Reporter,
 ) -> Result<Plan> {
-    let (recipe, objective) =
-        objective::resolve(method, with_model_folders(recipe, Reads::Configs, report)?)?;
+    let written = with_model_folders(recipe, Reads::Configs, report)?;
+    let (recipe, objective) = objective::resolve(method, written.clone())?;
     let recipe = &recipe;
     let requirements = objective.requirements(recipe);
 
-    let opener =
-        SourceOpener { recipe, shared_base: None, finds_tokenizers: false, pins: &Pins::default(), report };
+    let pins = &Pins::default();
+    let opener = SourceOpener { recipe, shared_base: None, finds_tokenizers: false, pins, report };
     let model = opener.model()?;
     let policy =
         if requirements.policy_is_classifier { opener.classifier(&model, None)? } else { model.clone() };
@@ -42,27 +46,65 @@ pub(crate) fn plan(
         has_policys_base: name_same_base(&(declared.settings)(recipe), &recipe.model),
     });
 
-    let completions = if matches!(requirements.data, DataKind::Pairs | DataKind::Labelled) { 2 } else { 1 };
-    // An encoder's input has `max_length` to itself.
-    let sequences = completions + usize::from(policy.spec.has_encoder());
+    let mut rows = RowSizes::longest(recipe, requirements.data, policy.spec.has_encoder());
+    if let Some(datasets) = datasets_at_hand(&written, method, &model, reads_data, pins, report)? {
+        rows = RowSizes::of_data(recipe, requirements.data, &datasets.train, None).with_largest_of(&rows);
+    }
     let work = &Workload {
         policy: &policy,
         frozen: frozen.collect(),
-        completions_per_prompt: requirements.rollouts().map(|settings| settings.completions_per_prompt),
-        largest_example: recipe.data.max_length.saturating_mul(sequences),
+        rollouts: requirements.rollouts(),
+        prescores: objective.examples_to_prescore(&[], &policy.spec).is_some(),
+        rows: &rows,
         precision: None,
+        base_is_loaded: false,
     };
 
-    let mut plan = Plan::fastest(recipe, work, request.machine(recipe, request.ranks(recipe)?)?);
+    let machine = request.machine(recipe, request.ranks(recipe)?)?;
+    let mut plan = Plan::fastest(recipe, work, &machine)?;
     if !plan.fits {
-        plan.changes.extend(cheapest_change(recipe, work, plan.machine));
+        plan.changes = changes_that_fit(recipe, work, &machine);
         // More ranks on this machine have no more memory, so they are proposed only for described GPUs.
-        if request.device_memory.is_some() {
-            let ranks = fewest_ranks_that_fit(recipe, work, request, plan.machine.ranks + 1);
+        if request.is_described() {
+            let ranks = fewest_ranks_that_fit(recipe, work, request, machine.ranks + 1);
             plan.changes.extend(ranks.map(|ranks| format!("--ranks {ranks}")));
         }
+    } else if !machine.is_gpu && recipe.train.rates.is_none() {
+        let measured = machine.with_measured_cpu(recipe, plan.precision)?;
+        plan = plan.timed_on(recipe, work, &measured)?;
     }
     Ok(plan)
+}
+
+/// Reads the rows if the user asks for that, or if it takes no download and little time.
+fn datasets_at_hand(
+    recipe: &Recipe,
+    method: Method,
+    model: &ModelSource,
+    is_asked_for: bool,
+    pins: &Pins,
+    report: &dyn Reporter,
+) -> Result<Option<Datasets>> {
+    if is_asked_for {
+        if recipe.data.train.0.is_empty() {
+            bad_input!("--read-data needs data.train");
+        }
+        return open_datasets(recipe.clone(), Some(method), pins, report).map(Some);
+    }
+    let mut held_out = recipe.data.eval.clone();
+    let held_out = held_out.iter_mut().flat_map(HeldOut::sources_mut).map(|source| &*source);
+    let size =
+        |source: &DataSource| Some(std::fs::metadata(&source.path).ok().filter(|file| file.is_file())?.len());
+    let bytes: Option<u64> = held_out.map(size).chain(recipe.data.train.0.iter().map(size)).sum();
+    let has_tokenizer = match &recipe.model.tokenizer {
+        Some(name) => Repo::is_at_hand(name, None, TOKENIZER),
+        None => Repo::is_at_hand(model.tokenizer_repo().name(), recipe.model.revision.as_deref(), TOKENIZER),
+    };
+    if !has_tokenizer || bytes.is_none_or(|bytes| bytes == 0 || bytes > MOST_BYTES_READ_UNASKED) {
+        return Ok(None);
+    }
+    // A fault of the data is for `zrl data` to report, and leaves the plan as it would be without the data.
+    Ok(open_datasets(recipe.clone(), Some(method), pins, &Silent).ok())
 }
 
 fn name_same_base(one: &ModelSettings, other: &ModelSettings) -> bool {
@@ -80,9 +122,8 @@ fn fewest_ranks_that_fit(
     least: usize,
 ) -> Option<usize> {
     let fits = |&ranks: &usize| {
-        request
-            .machine(recipe, ranks)
-            .is_ok_and(|machine| Plan::fastest(recipe, work, machine).leaves_spare())
+        let plan = request.machine(recipe, ranks).and_then(|machine| Plan::fastest(recipe, work, &machine));
+        plan.is_ok_and(|plan| plan.leaves_spare())
     };
     (least..=MOST_RANKS).filter(|&ranks| ranks <= 8 || ranks.is_power_of_two()).find(fits)
 }

@@ -52,6 +52,17 @@ impl Repo {
         Self::on_hub(RepoKind::Model, name, revision.unwrap_or("main"), Some(probe), pins, report)
     }
 
+    /// Returns whether a model's folder has this file, or the Hub cache does.
+    pub fn is_at_hand(name: &str, revision: Option<&str>, file: &str) -> bool {
+        let revision = revision.unwrap_or("main");
+        let is_cached = || {
+            let cache = RepoCache::new(RepoKind::Model, name);
+            cache.commit_of(revision).is_some_and(|commit| cache.file(&commit, file).is_some())
+        };
+        Path::new(name).join(file).is_file()
+            || (is_repo_id(name) && is_safe_relative_path(revision) && is_cached())
+    }
+
     /// Opens a Hub repository and pins its commit. The commit is found by asking for `probe`, or else for the list of
     /// files. If that request fails, a cached commit is used with a warning.
     pub(super) fn on_hub(
