@@ -26,7 +26,7 @@ macro_rules! recipes {
     };
 }
 
-const RECIPES: [BundledRecipe; 14] = recipes! {
+const RECIPES: [BundledRecipe; 15] = recipes! {
     "smollm2-135m": Dpo,
     "smollm2-135m-chat": Sft,
     "smollm2-135m-tr-dpo": Dpo,
@@ -39,6 +39,7 @@ const RECIPES: [BundledRecipe; 14] = recipes! {
     "llama8b": Dpo,
     "llama8b-lora": Dpo,
     "llama8b-sft": Sft,
+    "llama70b": Dpo,
     "mixtral-8x7b-qlora": Dpo,
     "t5-11b": Sft,
 };

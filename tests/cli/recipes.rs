@@ -34,6 +34,11 @@ pub fn config_for(recipe: &str) -> (Value, u64) {
         "smollm2" => (smol, 134_515_008),
         "qwen2.5" => (qwen, 494_032_768),
         "llama8b" => (llama(4096, 14_336, 32, false), 8_030_261_248),
+        "llama70b" => {
+            let mut config = llama(8192, 28_672, 80, false);
+            config["num_attention_heads"] = json!(64);
+            (config, 70_553_706_496)
+        }
         "mixtral" => (mixtral, 46_702_792_704),
         "t5" => (t5, 11_307_321_344),
         other => panic!("give {other} a config"),
@@ -47,6 +52,9 @@ fn machines_for(recipe: &str) -> Vec<String> {
     match recipe {
         "llama8b" => ["40GB", "40GiB", "80GiB"].map(three).into(),
         "llama8b-sft" => vec![three("40GiB")],
+        "llama70b" => ["h100-80gb", "a100-80gb"]
+            .map(|gpu| format!("--ranks 32 --gpu {gpu} optimizer.offload=none"))
+            .into(),
         "llama8b-lora" => ["22GiB", "11GiB model.quantize=nf4"].map(one).into(),
         "qwen2.5-0.5b" => vec![one("15GiB")],
         "mixtral-8x7b-qlora" => ["40GB", "22GiB --ranks 2"].map(one).into(),
