@@ -7,35 +7,36 @@ use crate::project::*;
 const AS_TRL: &str = "data.shuffle=false data.eval=fixtures/pairs.csv train.epochs=2 train.eval_every=3 \
     optimizer.warmup=2 optimizer.weight_decay=0.5";
 
+const DPO: &str = "dpo reference.path=fixtures/other dpo.beta=0.05 optimizer.schedule=cosine";
+
 pub fn assert_matches_trl(name: &str, line: &str, metrics: &[&str]) {
-    for ranks in ["--ranks 1", "--ranks 2 train.micro_tokens=100 train.recompute=true", "--ranks 3"] {
+    for ranks in [
+        "--ranks 1",
+        "--ranks 2 train.micro_tokens=100 train.recompute=true",
+        "--ranks 3 model.persist_budget=0",
+    ] {
         let project = Project::new();
         project.run(&format!("{line} {AS_TRL} {ranks}"));
-        let trl = project.json(&format!("fixtures/{name}.json"));
-        let theirs = |name: &str| {
-            trl["steps"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|step| step[name].as_f64().unwrap())
-                .collect::<Vec<_>>()
-        };
-        assert_close(&project.metric("run", "learning_rate"), &theirs("learning_rate"), 1e-12);
-        for name in ["loss", "grad_norm"].iter().chain(metrics) {
-            assert_close(&project.metric("run", name), &theirs(name), 1e-4);
-        }
-        assert_eq!(project.metric("run", "examples"), [7.0, 7.0, 7.0, 2.0].repeat(2));
-        for name in ["loss"].iter().chain(metrics).map(|name| format!("eval_{name}")) {
-            assert_close(
-                &project.metric("run", &name)[2..],
-                &[trl["evaluation"][&name].as_f64().unwrap()],
-                1e-4,
-            );
-        }
-        let ours = project.weights("run/model");
-        for (name, theirs) in project.weights(&format!("fixtures/{name}.safetensors")) {
-            assert!((&ours[&name] - theirs).abs().max().double_value(&[]) < 2e-4, "{name}");
-        }
+        assert_run_matches_trl(&project, name, metrics);
+    }
+}
+
+fn assert_run_matches_trl(project: &Project, name: &str, metrics: &[&str]) {
+    let trl = project.json(&format!("fixtures/{name}.json"));
+    let theirs = |name: &str| {
+        trl["steps"].as_array().unwrap().iter().map(|step| step[name].as_f64().unwrap()).collect::<Vec<_>>()
+    };
+    assert_close(&project.metric("run", "learning_rate"), &theirs("learning_rate"), 1e-12);
+    for name in ["loss", "grad_norm"].iter().chain(metrics) {
+        assert_close(&project.metric("run", name), &theirs(name), 1e-4);
+    }
+    assert_eq!(project.metric("run", "examples"), [7.0, 7.0, 7.0, 2.0].repeat(2));
+    for name in ["loss"].iter().chain(metrics).map(|name| format!("eval_{name}")) {
+        assert_close(&project.metric("run", &name)[2..], &[trl["evaluation"][&name].as_f64().unwrap()], 1e-4);
+    }
+    let ours = project.weights("run/model");
+    for (name, theirs) in project.weights(&format!("fixtures/{name}.safetensors")) {
+        assert!((&ours[&name] - theirs).abs().max().double_value(&[]) < 2e-4, "{name}");
     }
 }
 
@@ -49,11 +50,30 @@ fn dpo_gives_trls_metrics_and_weights() {
         "logps/chosen",
         "logps/rejected",
     ];
-    assert_matches_trl(
-        "dpo",
-        "dpo reference.path=fixtures/other dpo.beta=0.05 optimizer.schedule=cosine",
-        &metrics,
-    );
+    assert_matches_trl("dpo", DPO, &metrics);
+}
+
+#[test]
+fn four_ranks_in_groups_of_two_give_trls_run_and_save_one_copy_that_resumes_on_three() {
+    let line = format!("{DPO} {AS_TRL} train.save_every=4 train.micro_tokens=100");
+    for placement in ["model.persist_budget=auto", "model.offload=cpu reference.shard_ranks=node"] {
+        let project = Project::new();
+        project.run(&format!("{line} {placement} --ranks 4 model.shard_ranks=2"));
+        assert_run_matches_trl(&project, "dpo", &["rewards/margins"]);
+        let mut saved = 0;
+        for file in project.names("run/checkpoints/step-4").iter().filter(|name| name.starts_with("rank-")) {
+            let tensors =
+                tch::Tensor::read_safetensors(project.path(&format!("run/checkpoints/step-4/{file}")));
+            saved += tensors.unwrap().iter().map(|(_, tensor)| tensor.numel()).sum::<usize>();
+        }
+        assert_eq!(project.json("run/run.json")["models"]["policy"]["parameters"], saved / 3);
+
+        for last in ["model", "checkpoints/step-8"] {
+            std::fs::remove_dir_all(project.path(&format!("run/{last}"))).unwrap();
+        }
+        project.start(&format!("{line} --ranks 3")).ends_with(0, &["resuming after step 4"]);
+        assert_run_matches_trl(&project, "dpo", &["rewards/margins"]);
+    }
 }
 
 #[test]

@@ -48,7 +48,7 @@ fn overwrite_removes_only_what_zrl_wrote_and_never_an_input() {
 #[test]
 fn run_json_has_each_models_persistent_set_and_each_ranks_memory() {
     let project = Project::new();
-    project.run("dpo --ranks 2 reference.persist_budget=1GiB reference.cache=false");
+    project.run("dpo --ranks 2 model.persist_budget=0 reference.persist_budget=1GiB reference.cache=false");
     let record = project.json("run/run.json");
     let policy = &record["models"]["policy"];
     let reference = &record["models"]["reference"];

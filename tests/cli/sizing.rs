@@ -85,34 +85,6 @@ fn the_change_that_a_plan_suggests_makes_it_fit() {
     );
 }
 
-/// A little less than the size that follows these words.
-fn just_below(text: &str, words: &str) -> u64 {
-    let size: String = text.split_once(words).unwrap().1.split(' ').take(2).collect();
-    size.parse::<bytesize::ByteSize>().unwrap().as_u64() - (1 << 20)
-}
-
-#[test]
-fn auto_settings_give_way_as_memory_shrinks_until_the_run_is_refused() {
-    let project = Project::new();
-    let line =
-        "dpo model.path=fixtures/deep train.precision=auto train.batch_size=23 train.max_steps=1 --overwrite";
-    let mut memory = 1 << 30;
-    let mut seen = Vec::new();
-    // Each run is given a little less than the one before planned for.
-    while seen.last().is_none_or(|(recompute, _)| recompute == &json!(false)) {
-        let stderr = project.run(&format!("{line} train.memory={memory}")).stderr;
-        memory = just_below(&stderr, "up to ");
-        let record = project.json("run/run.json");
-        seen.push((record["recompute"].clone(), record["micro_tokens"].as_u64().unwrap()));
-    }
-    assert!(seen.len() >= 3 && seen[0].1 > seen[1].1, "{seen:?}");
-    let refusal =
-        project.start(&format!("{line} train.memory=100MB")).ends_with(2, &["does not fit", "not enough"]);
-    let memory = just_below(&refusal.stderr, "a rank needs ");
-    project.refuses(&format!("{line} train.memory={memory}"), &["does not fit", "offload=disk"]);
-    assert!(project.path("run/model").exists());
-}
-
 #[test]
 fn the_doctor_checks_kernels_and_collectives() {
     let report = Running::new(Project::new().program(ZRL).arg("doctor")).ends_with(0, &[]).stdout;

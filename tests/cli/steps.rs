@@ -72,7 +72,7 @@ fn the_first_bf16_loss_is_ln_2_live_cached_and_with_dropout() {
 #[test]
 fn the_cache_changes_no_loss_and_spares_later_epochs_the_reference() {
     let project = Project::new();
-    let line = "dpo reference.path=fixtures/other train.epochs=3 --ranks 2";
+    let line = "dpo model.persist_budget=0 reference.path=fixtures/other train.epochs=3 --ranks 2";
     let gathers = || project.json("run/run.json")["models"]["reference"]["gathers"].as_u64();
     let live = loss_and_norm(&project, &format!("{line} reference.cache=false"));
     let live_gathers = gathers().unwrap();

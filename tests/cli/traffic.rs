@@ -1,0 +1,76 @@
+//! The bytes that the plan predicts for a step, against those in the simulated GPU's trace.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::project::*;
+
+/// Every step is the same, and has several passes on each rank.
+const RUN: &str = "model.path=fixtures/aligned data.train=rows.csv data.template=none train.batch_size=8 \
+    train.micro_tokens=20 train.recompute=true train.precision=bf16 train.save_every=never reference.cache=false";
+
+struct Step {
+    /// The bytes of the trace's lines, by their kind and name.
+    traced: BTreeMap<String, i64>,
+    planned: Value,
+}
+
+impl Step {
+    /// A step is what a run of three does beyond a run of two.
+    fn of(options: &str) -> Self {
+        let project = Project::on(TestDevice::Simulator);
+        project.write("rows.csv", format!("prompt,chosen,rejected\n{}", "#%#%,^^&&||,@@&&||\n".repeat(8)));
+        let mut traced = BTreeMap::new();
+        for (steps, sign) in [(3, 1), (2, -1)] {
+            let mut command =
+                project.command(&format!("dpo {RUN} {options} train.max_steps={steps} --overwrite"));
+            Running::new(command.env("SIM_TRACE", "trace.txt")).ends_with(0, &[]);
+            for line in std::fs::read_to_string(project.path("trace.txt")).unwrap().lines() {
+                let (name, bytes) = line.rsplit_once(' ').unwrap();
+                *traced.entry(name.to_owned()).or_default() += sign * bytes.parse::<i64>().unwrap();
+            }
+        }
+        let plan: Value =
+            serde_json::from_str(&project.run(&format!("plan --json {RUN} {options}")).stdout).unwrap();
+        assert!(plan["passes"].as_u64() > Some(1));
+        Self { traced, planned: plan["traffic"].clone() }
+    }
+
+    fn bytes(&self, name: &str) -> i64 {
+        self.traced.get(name).copied().unwrap_or(0)
+    }
+
+    fn copied(&self) -> i64 {
+        self.bytes("upload pinned") + self.bytes("download pinned")
+    }
+
+    /// The trace counts a whole unit, of which half reaches a rank in a group of two. An all-reduce brings two halves.
+    /// `plain` has the sums of metrics, which are no part of the plan.
+    fn assert_collectives_as_planned(&self, plain: &Self) {
+        let all_reduced = self.bytes("collective all_reduce") - plain.bytes("collective all_reduce");
+        assert_eq!(self.planned["gathered_bytes"], self.bytes("collective all_gather") / 2);
+        assert_eq!(self.planned["reduced_bytes"], self.bytes("collective reduce_scatter") / 2 + all_reduced);
+    }
+}
+
+#[test]
+fn a_step_moves_exactly_the_planned_bytes_and_none_through_pageable_memory() {
+    let plain = Step::of("--ranks 2");
+    plain.assert_collectives_as_planned(&plain);
+    Step::of("--ranks 4 model.shard_ranks=2 train.reduce_dtype=bf16").assert_collectives_as_planned(&plain);
+
+    for options in [
+        "optimizer.offload=cpu model.persist_budget=0",
+        "optimizer.offload=disk",
+        "model.offload=cpu model.sharding=replicated",
+        "model.offload=cpu optimizer.offload=cpu train.offload_activations=cpu",
+    ] {
+        let step = Step::of(&format!("--ranks 2 {options}"));
+        step.assert_collectives_as_planned(&plain);
+        // `plain` has the uploads of each pack's indices.
+        assert_eq!(step.planned["host_bytes"], step.copied() - plain.copied(), "{options}");
+        assert!(step.copied() > plain.copied());
+        assert_eq!([step.bytes("upload pageable"), step.bytes("download pageable")], [0, 0], "{options}");
+    }
+}
