@@ -25,6 +25,7 @@ test: sim $(FIXTURES)/.made
 	$(VENV)/bin/python -m scripts.faults --faults 13 --seed 1 --commands dpo grpo serve
 	$(VENV)/bin/python -m scripts.out_of_memory --failures 15
 	$(VENV)/bin/python -m scripts.count_launches --kernels auto
+	$(VENV)/bin/python -m scripts.scaling_table --check
 
 # The tests of numbers, on the device that ZRL_TEST_DEVICE names: cpu, sim or cuda.
 test-on-device: sim $(FIXTURES)/.made

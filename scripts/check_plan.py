@@ -12,7 +12,7 @@ import random
 import tempfile
 from pathlib import Path
 
-from .running import MODEL, SIMULATED_ZRL, ZRL, Keys, output_of, peak_bytes, write_llama_config, zrl_command
+from .running import MODEL, SIMULATED_ZRL, ZRL, Keys, output_of, peak_bytes, random_model, zrl_command
 
 TOLERANCE = 0.1
 # The share of a GPU that automatic choices leave spare.
@@ -20,12 +20,7 @@ MARGIN_ON_GPUS = 0.05
 
 
 def cpu_cases(scratch: Path) -> list[tuple[str, int, Keys]]:
-    wide = {
-        "model.path": write_llama_config(scratch / "wide", 2048, 5632, 4, 16, 49152),
-        "model.init": "random",
-        "model.tokenizer": MODEL,
-        "data.max_length": 32,
-    }
+    wide = random_model(scratch / "wide", 2048, 5632, 4, 16) | {"data.max_length": 32}
     on_disk = {"model.offload": "disk", "optimizer.offload": "disk"}
     return [
         ("dpo", 1, {}),
@@ -42,13 +37,8 @@ def cpu_cases(scratch: Path) -> list[tuple[str, int, Keys]]:
 
 
 def gpu_cases(scratch: Path) -> list[tuple[str, int, Keys]]:
-    def random_model(name: str, *sizes: int, **changes: object) -> Keys:
-        config = write_llama_config(scratch / name, *sizes) / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
-        return {"model.path": config.parent, "model.init": "random", "model.tokenizer": MODEL}
-
     bf16 = {"train.precision": "bf16"}
-    long_rows = bf16 | random_model("long", 512, 1792, 8, 4, 49152) | {"data.max_length": 1024}
+    long_rows = bf16 | random_model(scratch / "long", 512, 1792, 8, 4) | {"data.max_length": 1024}
     experts = dict(model_type="mixtral", num_local_experts=8, num_experts_per_tok=2)
     offloaded = dict.fromkeys(("model.offload", "optimizer.offload", "train.offload_activations"), "cpu")
     rollout = {
@@ -65,7 +55,7 @@ def gpu_cases(scratch: Path) -> list[tuple[str, int, Keys]]:
         ("sft", 2, bf16 | {"lora.rank": 64, "model.quantize": "nf4", "data.max_length": 512}),
         ("reward", 3, bf16 | {"model.sharding": "replicated", "train.batch_size": 3}),
         ("dpo", 2, long_rows | offloaded),
-        ("sft", 2, long_rows | random_model("sparse", 512, 1024, 4, 4, 49152, **experts)),
+        ("sft", 2, long_rows | random_model(scratch / "sparse", 512, 1024, 4, 4, **experts)),
         ("grpo", 2, bf16 | rollout | {"data.max_length": 32}),
     ]
 

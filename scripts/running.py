@@ -52,10 +52,10 @@ def write_random_pairs(path: Path, pairs: int, prompt: int, completion: int) -> 
 
 
 def write_llama_config(
-    folder: Path, width: int, mlp_width: int, layers: int, heads: int, vocabulary: int
+    folder: Path, width: int, mlp_width: int, layers: int, heads: int, vocabulary: int, **changes: object
 ) -> Path:
     """Writes a model with no weights, for `model.init = "random"`. Four query heads share a key head."""
-    config = dict(
+    config: Keys = dict(
         model_type="llama",
         hidden_size=width,
         intermediate_size=mlp_width,
@@ -66,5 +66,13 @@ def write_llama_config(
         tie_word_embeddings=False,
     )
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | changes))
     return folder
+
+
+def random_model(
+    folder: Path, width: int, mlp_width: int, layers: int, heads: int, **changes: object
+) -> Keys:
+    """Returns the keys of a model with random weights and SmolLM2's tokenizer."""
+    write_llama_config(folder, width, mlp_width, layers, heads, 49152, **changes)
+    return {"model.path": folder, "model.init": "random", "model.tokenizer": MODEL}
