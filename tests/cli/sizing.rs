@@ -98,7 +98,7 @@ fn the_doctor_checks_kernels_and_collectives() {
 #[test]
 fn auto_takes_whichever_precision_fits_on_a_cpu() {
     let project = with_recipe("llama8b");
-    let line = "data.max_length=8 train.device=cpu";
+    let line = "data.max_length=8 train.device=cpu optimizer.offload=none";
     // Frozen weights are smaller in bf16, and trained ones in fp32.
     for (options, smaller) in [("lora.rank=8", "bf16"), ("--for sft", "fp32")] {
         let needs =
