@@ -201,7 +201,7 @@ fn as_memory_shrinks_each_choice_up_to_offloading_gives_the_same_run() {
         data.eval=0.2 optimizer.lr=1e-5";
     let mut memory = 8.0 * GIB;
     let mut placements = String::new();
-    for round in 0.. {
+    for round in 0..20 {
         let options = format!("train.memory={memory:.0} output.dir={round} output.cache_dir=cache-{round}");
         let (status, stderr) = project.start(&format!("{line} {options}")).end();
         if status != Some(0) {
@@ -218,6 +218,10 @@ fn as_memory_shrinks_each_choice_up_to_offloading_gives_the_same_run() {
         }
         placements += stderr.lines().find(|line| line.contains("placement: ")).unwrap();
 
+        // A GPU's smallest plan still runs when it leaves nothing spare.
+        if stderr.contains("less than 5%") {
+            break;
+        }
         // The next run has a quarter less for its tensors, beside the runtime's allowance.
         let planned = &project.json(&format!("{round}/run.json"))["planned_memory"];
         memory = match planned["device_bytes"].as_f64() {
