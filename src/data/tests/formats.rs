@@ -106,8 +106,11 @@ fn cached_scores_belong_to_one_model_and_survive_only_whole() {
     cache.insert(2, &[f32::NAN]);
     cache.flush().unwrap();
     cache.insert(1, &[-9.0, -9.0]);
-    assert_eq!((cache.get(1), cache.get(2)), (Some(vec![-0.5, -1.5]), None));
+    assert_eq!(cache.get(1), Some(vec![-0.5, -1.5]));
+    // A value that is not finite serves the run that computed it, and no later one.
+    assert!(cache.get(2).is_some_and(|values| values[0].is_nan()));
     drop(cache);
+    assert!(ScoreCache::open(folder.path(), "model").get(2).is_none());
     assert!(ScoreCache::open(folder.path(), "model").get(1).is_some());
     assert!(ScoreCache::open(folder.path(), "another").get(1).is_none());
 
