@@ -158,9 +158,10 @@ fn a_hang_up_saves_and_stops_unless_it_is_ignored() {
     let project = Project::new();
     let mut nohup = project.program("nohup");
     nohup.arg(ZRL).args(arguments(&format!("{ENDLESS} --ranks 2")));
-    for (mut command, is_ignored) in
-        [(project.command(&format!("{ENDLESS} --ranks 2")), false), (nohup, true)]
-    {
+    // The tests may run under `nohup` themselves, and an ignored signal is inherited.
+    let mut plain = project.program("env");
+    plain.args(["--default-signal=HUP", ZRL]).args(arguments(&format!("{ENDLESS} --ranks 2")));
+    for (mut command, is_ignored) in [(plain, false), (nohup, true)] {
         let steps = || project.metric("run", "loss").len();
         let before = steps();
         let running = Running::new(&mut command);
