@@ -27,6 +27,9 @@ pub struct Pack {
     /// The distinct prompts that go to an encoder. A completion's root is the index of its prompt here.
     pub(crate) sources: Vec<Vec<u32>>,
     pub(crate) head_output: HeadOutput,
+    /// During generation, the KV cache slots of the tokens that later packs continue from. A recurrent layer keeps its
+    /// state after each of them.
+    pub(crate) continued_slots: Vec<u32>,
     sequences: Vec<PackedSequence>,
     /// The index in `tokens` of each token, keyed by its root, the index of the token before it, and its id.
     trie: HashMap<(usize, Option<u32>, u32), u32>,
@@ -244,6 +247,11 @@ impl Pack {
         });
     }
 
+    /// Returns the key of the token before a segment's first, or `None` if the segment starts a sequence.
+    pub(crate) fn parent_of(&self, segment: &Segment) -> Option<u32> {
+        self.keys[segment.keys.start..segment.keys.end - segment.tokens.len()].last().copied()
+    }
+
     /// Returns, for each sequence, the indices in the pack of its input tokens.
     pub(crate) fn paths(&self) -> impl ExactSizeIterator<Item = &[u32]> {
         self.whole_sequences().into_iter().map(|sequence| sequence.path.as_slice())
@@ -257,11 +265,10 @@ impl Pack {
     /// Returns a hash of each token together with its whole prefix, which is the same in any pack.
     pub(crate) fn token_hashes(&self, seed: u64) -> Vec<u64> {
         let mut hashes: Vec<u64> = Vec::with_capacity(self.tokens.len());
-        for Segment { tokens, keys, root } in &self.segments {
-            let ancestors = &self.keys[keys.start..keys.end - tokens.len()];
+        for segment @ Segment { tokens, root, .. } in &self.segments {
             let source_hash =
                 || self.sources.get(*root).and_then(|source| running_hashes(seed, source).last());
-            let before = ancestors.last().map(|&parent| hashes[parent as usize]).or_else(source_hash);
+            let before = self.parent_of(segment).map(|parent| hashes[parent as usize]).or_else(source_hash);
             hashes.extend(running_hashes(before.unwrap_or(seed), &self.tokens[tokens.clone()]));
         }
         hashes
