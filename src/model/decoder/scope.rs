@@ -1,0 +1,101 @@
+//! The context in which a decoder's parts declare their parameters.
+
+use super::state::StateShape;
+use crate::model::{ModelSpec, ParamRole};
+use crate::ops::{Heads, Linear, ParamId, RmsNorm, Rope};
+
+/// The settings that a model's norms share.
+#[derive(Clone, Copy)]
+pub(super) struct NormConfig {
+    pub epsilon: f64,
+    /// A constant that is added to the weight.
+    pub offset: f64,
+}
+
+/// A decoder that is being built, stage by stage.
+pub(super) struct Builder {
+    pub model: ModelSpec,
+    /// The width of the residual stream.
+    pub width: i64,
+    pub norm: NormConfig,
+    /// The distinct RoPEs of all layers.
+    pub ropes: Vec<Rope>,
+    /// The state that the stages so far pass on.
+    pub state: StateShape,
+    /// The first attention layer's heads, at which the kernels are checked.
+    pub checked_heads: Option<Heads>,
+    /// The intermediate size at which the kernels are checked.
+    pub checked_mlp_width: i64,
+}
+
+/// One module of a decoder that is being built. Its methods take names within that module.
+pub(super) struct Scope<'builder> {
+    pub builder: &'builder mut Builder,
+    /// The module's name in transformers, with a final dot.
+    path: String,
+}
+
+impl Builder {
+    /// Returns the module that holds the embedding, the layers and the final norm.
+    pub fn root(&mut self) -> Scope<'_> {
+        Scope { path: self.model.prefix.into(), builder: self }
+    }
+}
+
+impl Scope<'_> {
+    pub fn child(&mut self, name: &str) -> Scope<'_> {
+        Scope { path: format!("{}{name}.", self.path), builder: self.builder }
+    }
+
+    pub fn full_name(&self, name: &str) -> String {
+        format!("{}{name}", self.path)
+    }
+
+    /// Returns the width of the residual stream.
+    pub fn width(&self) -> i64 {
+        self.builder.width
+    }
+
+    pub fn param(&mut self, name: &str, shape: &[i64], role: ParamRole) -> ParamId {
+        let name = self.full_name(name);
+        self.builder.model.param(&name, shape, role)
+    }
+
+    pub fn linear(&mut self, name: &str, outputs: i64, inputs: i64, has_bias: bool) -> Linear {
+        let name = self.full_name(name);
+        self.builder.model.linear(&name, outputs, inputs, has_bias)
+    }
+
+    /// Declares the router `name`, which gives each of `experts` a logit.
+    pub fn router(&mut self, name: &str, experts: i64) -> Linear {
+        let weight = self.param(&format!("{name}.weight"), &[experts, self.width()], ParamRole::Router);
+        Linear { weight, bias: None }
+    }
+
+    /// Declares a norm with the model's usual settings.
+    pub fn norm(&mut self, name: &str, width: i64) -> RmsNorm {
+        self.norm_with(name, width, self.builder.norm)
+    }
+
+    pub fn norm_with(
+        &mut self,
+        name: &str,
+        width: i64,
+        NormConfig { epsilon, offset }: NormConfig,
+    ) -> RmsNorm {
+        // A weight that is added to one starts at zero, as a bias does.
+        let role = if offset == 0.0 { ParamRole::Gain } else { ParamRole::Bias };
+        RmsNorm { weight: self.param(&format!("{name}.weight"), &[width], role), epsilon, offset }
+    }
+
+    /// Counts an attention layer that has keys and values of its own.
+    pub fn add_to_kv_cache(&mut self, heads: Heads) {
+        self.builder.model.cached_width += (2 * heads.key_value * heads.width) as usize;
+        self.builder.checked_heads.get_or_insert(Heads { window: None, sinks: None, ..heads });
+    }
+
+    /// Returns the index under which `DecoderState::rotation` has the angles of `rope`.
+    pub fn rope_index(&self, rope: &Rope) -> usize {
+        self.builder.ropes.iter().take_while(|&other| other != rope).count()
+    }
+}
