@@ -1,0 +1,93 @@
+//! A decoder's last stage, which applies the final norm and the LM head or score head.
+
+use super::config::DecoderConfig;
+use super::scope::Builder;
+use super::state::{DecoderState, StateShape, scored_positions};
+use crate::data::{Pack, Target};
+use crate::error::Result;
+use crate::model::spec::{EMBEDDING, HEAD, Rows, StageWork};
+use crate::model::{Classifier, Footprint, ParamRole, Stage};
+use crate::ops::{Compute, Graph, HeadValues, LmHead, LogitBytes, RmsNorm, StageOutputs, Value};
+use crate::recipe::SCORE_HEAD;
+
+pub(super) struct DecoderHead {
+    inputs: StateShape,
+    width: usize,
+    /// The vocabulary's size, or `None` for a reward model, whose head has one row.
+    vocabulary: Option<usize>,
+    norm: RmsNorm,
+    head: LmHead,
+    logit_scale: f64,
+    /// The number of layers that take part in the load-balancing loss.
+    balanced_layers: usize,
+}
+
+impl DecoderHead {
+    pub fn add_to(builder: &mut Builder, decoder: &DecoderConfig, classifies: bool, balanced_layers: usize) {
+        let norm = builder.root().norm("norm", decoder.width);
+        let embedding = builder.root().full_name(EMBEDDING);
+        let model = &mut builder.model;
+        let table = if classifies {
+            let padding = decoder.padding_token.and_then(|token| token.try_into().ok());
+            model.classifier = Some(Classifier { padding, is_new: false });
+            model.unused = Some(HEAD);
+            model.vocabulary = decoder.vocabulary as usize;
+            model.param(SCORE_HEAD, &[1, decoder.width], ParamRole::Score)
+        } else {
+            model.head(decoder.tied.then_some(&embedding), decoder.vocabulary, decoder.width)
+        };
+        model.stage(Self {
+            inputs: builder.state,
+            width: decoder.width as usize,
+            vocabulary: (!classifies).then_some(decoder.vocabulary as usize),
+            norm,
+            head: LmHead { table, soft_cap: decoder.logit_soft_cap },
+            logit_scale: decoder.logit_scale,
+            balanced_layers,
+        });
+    }
+}
+
+impl Stage for DecoderHead {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
+        let DecoderState { stream, router_load, .. } = DecoderState::from_values(inputs, self.inputs);
+        let positions = scored_positions(pack);
+        let row_of = |position| positions.partition_point(|&other| other < position) as u32;
+        let targets: Vec<_> =
+            pack.targets.iter().map(|target| Target { after: row_of(target.after), ..*target }).collect();
+
+        // The last block has usually dropped the unscored rows already.
+        let is_selected = stream.tensor.size2()?.0 as usize == positions.len();
+        let scored = if is_selected {
+            stream
+        } else {
+            graph.select_rows(&stream, graph.compute.indices(positions)?)?
+        };
+
+        let normed = graph.rms_norm(&scored, self.norm)?;
+        let values = match self.vocabulary {
+            Some(_) => {
+                let scaled = graph.scale(&normed, self.logit_scale)?;
+                graph.lm_head(&scaled, self.head, &targets, pack.head_output)?
+            }
+            None => HeadValues::new(graph.target_scores(&normed, self.head.table, &targets)?),
+        };
+        let aux_loss =
+            router_load.map(|router_load| router_load.losses(graph, self.balanced_layers)).transpose()?;
+        Ok(StageOutputs::Head(HeadValues { aux_loss, ..values }))
+    }
+
+    fn work(&self) -> StageWork {
+        StageWork { rows: Rows::Scored, ..StageWork::default() }
+    }
+
+    fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {
+        let vocabulary = self.vocabulary.unwrap_or(1);
+        let mut footprint = Footprint::of_head(compute, tokens, self.width, vocabulary);
+        if self.head.soft_cap.is_some() {
+            // The backward pass holds the cap's derivative beside a chunk of logits.
+            footprint.backward += LogitBytes::new(compute, tokens, self.width, vocabulary).chunk;
+        }
+        footprint
+    }
+}

@@ -1,0 +1,60 @@
+//! Builds a decoder's stages from its config.
+
+use super::block::DecoderBlock;
+use super::config::DecoderConfig;
+use super::embedding::Embedding;
+use super::head::DecoderHead;
+use super::scope::Builder;
+use super::state::StateShape;
+use crate::data::PackLayout;
+use crate::model::ModelSpec;
+use crate::ops::Rope;
+use crate::ops::check::Widths;
+
+/// Builds a decoder whose modules' names begin with `prefix`. If `classifies` is set, its head is a reward model's.
+pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bool) -> ModelSpec {
+    let mut ropes: Vec<Rope> = Vec::new();
+    for rope in decoder.layers.iter().filter_map(|layer| layer.mixer.rope()) {
+        if !ropes.contains(rope) {
+            ropes.push(rope.clone());
+        }
+    }
+    let balanced: Vec<_> =
+        decoder.layers.iter().filter_map(|layer| layer.feed_forward.balanced_experts()).collect();
+
+    let mut model = ModelSpec::default();
+    model.prefix = prefix;
+    model.carried_modules = decoder.carried_modules.clone();
+    model.has_balancing_loss = !balanced.is_empty();
+    model.unimplemented_dropout = decoder.unimplemented_dropout.first().copied();
+    let long_rope = ropes.iter().find_map(|rope| rope.long.as_ref());
+    model.arrangement =
+        long_rope.map_or(PackLayout::Causal, |(threshold, _)| PackLayout::SplitAt(*threshold));
+    let mut builder = Builder {
+        model,
+        width: decoder.width,
+        norm: decoder.norm,
+        state: StateShape { ropes: ropes.len(), ..StateShape::default() },
+        ropes,
+        checked_heads: None,
+        checked_mlp_width: decoder.width,
+    };
+
+    Embedding::add_to(&mut builder, decoder, balanced.first().copied());
+    if let Some(per_layer) = decoder.per_layer_embeddings {
+        per_layer.add_stages(&mut builder, decoder.layers.len(), decoder.padding_token);
+    }
+    for index in 0..decoder.layers.len() {
+        DecoderBlock::add_to(&mut builder, decoder, index);
+    }
+    DecoderHead::add_to(&mut builder, decoder, classifies, balanced.len());
+
+    let Builder { mut model, checked_heads, checked_mlp_width: mlp, .. } = builder;
+    model.widths = checked_heads.map(|heads| Widths {
+        hidden: decoder.width,
+        mlp,
+        vocabulary: decoder.vocabulary,
+        heads,
+    });
+    model
+}
