@@ -119,6 +119,7 @@ impl GatheredModel<'_> {
         let cache_capacity = cache_len + sequences.len() * sampling.max_tokens;
         for weights in &mut self.stages {
             weights.cache = Some(RefCell::new(KvCache::new(cache_capacity)));
+            weights.recurrent_cache = RefCell::default();
         }
 
         let mut needs_prefill = Vec::new();
@@ -133,6 +134,7 @@ impl GatheredModel<'_> {
             let mut pack = Pack::of_logits();
             for sequence in &mut sequences {
                 sequence.path.push(cache_len as u32);
+                pack.continued_slots.push(cache_len as u32);
                 cache_len += 1;
                 pack.push_continuation(
                     &sequence.completion[sequence.completion.len() - 1..],
@@ -162,6 +164,9 @@ impl GatheredModel<'_> {
                     segment.root,
                 );
             }
+            let parents = segments.clone().filter_map(|segment| prompts_pack.parent_of(segment));
+            pack.continued_slots =
+                prompts_pack.targets.iter().map(|target| target.after).chain(parents).collect();
             for (row, target) in prompts_pack.targets.iter().enumerate() {
                 if (first..first + pack.tokens.len()).contains(&(target.after as usize)) {
                     pack.targets.push(Target { after: target.after - first as u32, token: 0 });

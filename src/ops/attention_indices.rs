@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tch::Tensor;
 
-use super::Graph;
+use super::{Compute, Graph};
 use crate::data::{Pack, Segment};
 use crate::error::Result;
 use crate::torch::upload;
@@ -63,6 +63,15 @@ impl<'pass> AttentionIndices<'pass> {
     /// Returns `Pack::keys`.
     pub(super) fn key_rows(self) -> Result<Tensor> {
         self.part(Part::KeyRows)
+    }
+
+    /// Does what `key_rows` does, on a CPU too, for which no indices were uploaded.
+    pub(super) fn key_rows_on(self, compute: Compute) -> Result<Tensor> {
+        if compute.cpu().is_some() {
+            compute.indices(self.pack.keys.iter().copied())
+        } else {
+            self.key_rows()
+        }
     }
 
     /// Returns the two lists of `copy_lists`.

@@ -18,8 +18,20 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Graph, OpKind, ParamId, Value};
+use super::{Compute, Graph, OpKind, ParamId, Value};
 use crate::error::{Error, Result};
+
+impl Compute {
+    /// Returns `rows` of `input`, like `index_select`. Where rows repeat, autograd adds their gradients in a fixed order.
+    pub fn gather_rows(&self, input: &Tensor, rows: &Tensor) -> Result<Tensor> {
+        // The backward of each of these two operators uses atomic additions on the other device.
+        Ok(if self.device.is_cuda() {
+            input.f_index(&[Some(rows)])?
+        } else {
+            input.f_index_select(0, rows)?
+        })
+    }
+}
 
 impl Graph<'_> {
     /// Computes `function(inputs)`, and has autograd derive the backward.
@@ -43,29 +55,6 @@ impl Graph<'_> {
         Ok(self.record(OpKind::Elementwise, function(&saved)?, &inputs, move |gradient, _| {
             Ok(gradients_of(saved, gradient, function)?.into())
         }))
-    }
-
-    /// Multiplies `input` by a constant.
-    pub fn scale(&mut self, input: &Value, factor: f64) -> Result<Value> {
-        let scaled = move |values: &Tensor| values.f_mul_scalar(factor);
-        Ok(self.record(OpKind::Elementwise, scaled(&input.tensor)?, &[input], move |gradient, _| {
-            Ok(vec![scaled(gradient)?])
-        }))
-    }
-
-    /// Splits each row into parts of these widths.
-    pub(super) fn split<const N: usize>(&mut self, input: &Value, widths: [i64; N]) -> Result<[Value; N]> {
-        let whole: i64 = widths.iter().sum();
-        let mut parts = widths.map(|_| input.shallow_clone());
-        for (index, part) in parts.iter_mut().enumerate() {
-            let before = widths[..index].iter().sum();
-            let width = widths[index];
-            let columns = input.tensor.f_narrow(1, before, width)?.f_contiguous()?;
-            *part = self.record(OpKind::Elementwise, columns, &[input], move |gradient, _| {
-                Ok(vec![gradient.f_constant_pad_nd([before, whole - before - width])?])
-            });
-        }
-        Ok(parts)
     }
 
     /// Returns an fp32 copy of a small parameter, and accumulates the copy's gradient into the parameter's.

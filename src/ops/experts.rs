@@ -7,12 +7,9 @@ use tch::Tensor;
 
 use super::projected::try_map;
 use super::routing::Routing;
+use super::row_groups::can_group;
 use super::{Compute, FastPath, Graph, OpKind, ParamId, Projected, Value, Weights};
 use crate::error::Result;
-
-/// libtorch's grouped matmul takes fewer groups than this, and rows of a multiple of 16 bytes.
-const TOO_MANY_GROUPS: usize = 1024;
-const GROUPED_ALIGNMENT: i64 = 8;
 
 impl Graph<'_> {
     /// Runs each expert's `N` linear layers on its group of rows, on a GPU as one matmul.
@@ -22,7 +19,8 @@ impl Graph<'_> {
         experts: &[[ParamId; N]],
         routing: &Routing,
     ) -> Result<Projected<N>> {
-        if self.compute.takes(FastPath::Matmuls) {
+        // One LoRA update spans all the layers, as it does in PEFT.
+        if self.compute.takes(FastPath::Matmuls) || self.weights.lora.contains_key(&experts[0][0]) {
             let widths = try_map(experts[0], |matrix| Ok(self.weights.shape(matrix)?[0]))?;
             let joined = self.grouped_linear(input, experts.iter().map(Vec::from).collect(), routing)?;
             return Ok(Projected::Joined(joined, widths));
@@ -36,7 +34,7 @@ impl Graph<'_> {
         })?))
     }
 
-    /// Multiplies each group of rows by its own expert's stacked matrices.
+    /// Multiplies each group of rows by its own expert's stacked matrices, and adds their LoRA update if they have one.
     pub fn grouped_linear(
         &mut self,
         input: &Value,
@@ -45,12 +43,15 @@ impl Graph<'_> {
     ) -> Result<Value> {
         let mut sizes = self.weights.rows_of_each(&experts[0])?;
         sizes.push(input.tensor.size2()?.1);
-        let can_group = self.compute.takes(FastPath::GroupedMatmul)
-            && experts.len() < TOO_MANY_GROUPS
-            && sizes.iter().all(|size| size % GROUPED_ALIGNMENT == 0);
-        match routing.group_ends().filter(|_| can_group) {
-            Some(ends) => self.all_experts_at_once(input, experts, ends.shallow_clone()),
-            None => self.each_expert_in_turn(input, experts, routing.group_sizes()?),
+        let update = self.weights.lora.get(&experts[0][0]).copied();
+        let count = experts.len();
+        let output = match routing.group_ends().filter(|_| can_group(self.compute, count, &sizes)) {
+            Some(ends) => self.all_experts_at_once(input, experts, ends.shallow_clone())?,
+            None => self.each_expert_in_turn(input, experts, routing.group_sizes()?)?,
+        };
+        match update {
+            Some(update) => self.add_expert_lora(input, &output, update, routing),
+            None => Ok(output),
         }
     }
 

@@ -3,16 +3,18 @@
 
 use tch::{Kind, Tensor};
 
+use super::compute::fp32;
 use super::{AttentionIndices, Compute, Graph, Heads, OpKind, Value};
 use crate::error::Result;
 use crate::torch::{FlashAttention, FlashShape};
 
 const WIDEST_HEAD: i64 = 256;
 
-/// Returns whether FlashAttention supports this device, dtype and head size.
+/// Returns whether FlashAttention supports this device, dtype and head size. It has no soft cap.
 pub(super) fn is_supported(compute: Compute, heads: Heads) -> bool {
     let is_bf16 = compute.matmul_kind == Kind::BFloat16;
-    compute.has_cuda_kernels() && is_bf16 && heads.width % 8 == 0 && heads.width <= WIDEST_HEAD
+    let has_kernel = heads.width % 8 == 0 && heads.width <= WIDEST_HEAD && heads.soft_cap.is_none();
+    compute.has_cuda_kernels() && is_bf16 && has_kernel
 }
 
 impl Graph<'_> {
@@ -45,17 +47,28 @@ impl Graph<'_> {
             query_starts,
             key_starts,
         ];
-        let flash = FlashAttention::forward(
+        let mut flash = FlashAttention::forward(
             inputs,
             FlashShape::new(most_queries, most_keys, heads.scale, heads.window),
         )?;
+        let mut sinks = None;
+        if let Some(id) = heads.sinks {
+            sinks = Some((id, flash.add_sinks(&fp32(&self.weights.value(id)?)?)?));
+        }
 
         Ok(self.record(
             OpKind::Attention,
             flash.output().f_flatten(1, 2)?,
             &[query, key, value],
-            move |gradient, _| {
+            move |gradient, weights| {
                 let grad_output = gradient.f_contiguous()?.f_unflatten(1, [-1, heads.width])?;
+                if let Some((id, probs)) = sinks
+                    && let Some(mut sum) = weights.gradient(id)
+                {
+                    let along =
+                        fp32(&grad_output)?.f_mul(flash.output())?.f_sum_dim_intlist(2, false, None)?;
+                    let _ = sum.f_sub_(&along.f_mul(&probs.f_tr()?)?.f_sum_dim_intlist(0, false, None)?)?;
+                }
                 flash.backward(&grad_output)?.iter().map(|gradient| Ok(gradient.f_flatten(1, 2)?)).collect()
             },
         ))

@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 use super::cuda::SortedTargets;
 use super::head_chunks::{Chunk, ChunkSummaries};
 use super::head_table::TableRange;
-use super::{CudaKernels, Graph, OpKind, ParamId, Value};
+use super::{CudaKernels, Graph, LmHead, OpKind, Value};
 use crate::data::Target;
 use crate::error::Result;
 
@@ -16,7 +16,7 @@ impl Graph<'_> {
         &mut self,
         kernels: CudaKernels,
         hidden: &Value,
-        table: ParamId,
+        head: LmHead,
         targets: &[Target],
         chunks: Vec<Chunk>,
     ) -> Result<(Value, ChunkSummaries)> {
@@ -27,7 +27,7 @@ impl Graph<'_> {
         let mut summaries = ChunkSummaries::default();
         let mut kept = Vec::new();
         for Chunk { tokens, is_kept } in &chunks {
-            let logits = TableRange::new(compute, self.weights, table, tokens.clone())?.logits(&input)?;
+            let logits = TableRange::new(compute, self.weights, head, tokens.clone())?.logits(&input)?;
             let summary = kernels.summarize_logits(&logits, tokens.start, &sorted, &target_logits)?;
             summaries.log_sums.push(summary.f_narrow(1, 0, 1)?);
             summaries.log_norms.push(summary.f_narrow(1, 1, 1)?);
@@ -41,8 +41,8 @@ impl Graph<'_> {
         let logprobs = self.record(OpKind::Head, logprobs, &[hidden], move |gradient, weights| {
             let grad_input = Tensor::f_zeros(input.size(), (Kind::Float, compute.device))?;
             for (Chunk { tokens, .. }, logits) in chunks.into_iter().zip(kept) {
-                let range = TableRange::new(compute, weights, table, tokens.clone())?;
-                let logits = logits.map_or_else(|| range.logits(&input), Ok)?;
+                let mut range = TableRange::new(compute, weights, head, tokens.clone())?;
+                let logits = logits.map_or_else(|| range.logits_for_backward(&input), Ok)?;
                 let grad_logits =
                     kernels.logit_gradients(logits, tokens.start, &sorted, &log_sum, gradient)?;
                 range.backward(compute.operand(&grad_logits)?, &input, &grad_input)?;

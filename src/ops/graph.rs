@@ -126,20 +126,33 @@ impl<'stage> Graph<'stage> {
         inputs: &[&Value],
         backward: impl FnOnce([Option<Tensor>; N], &Weights) -> Result<Vec<Tensor>> + 'static,
     ) -> [Value; N] {
+        let mut values = self.record_list(kind, outputs.into(), inputs, move |mut gradients, weights| {
+            backward(std::array::from_fn(|index| gradients[index].take()), weights)
+        });
+        std::array::from_fn(|_| values.remove(0))
+    }
+
+    /// Does what `record_outputs` does, for a number of outputs that depends on the model.
+    pub(super) fn record_list(
+        &mut self,
+        kind: OpKind,
+        outputs: Vec<Tensor>,
+        inputs: &[&Value],
+        backward: impl FnOnce(Vec<Option<Tensor>>, &Weights) -> Result<Vec<Tensor>> + 'static,
+    ) -> Vec<Value> {
         self.weights.profile.ended(kind);
-        let Some(nodes) = &mut self.nodes else { return outputs.map(Value::constant) };
+        let Some(nodes) = &mut self.nodes else { return outputs.into_iter().map(Value::constant).collect() };
         nodes.push(Node {
             inputs: inputs.iter().map(|input| input.slot).collect(),
-            outputs: N,
+            outputs: outputs.len(),
             kind,
-            backward: Box::new(move |mut gradients, weights| {
-                backward(std::array::from_fn(|index| gradients[index].take()), weights)
-            }),
+            backward: Box::new(backward),
         });
-        outputs.map(|tensor| {
+        let with_slot = |tensor| {
             self.slots += 1;
             Value { tensor, slot: Some(self.slots - 1), recompute: None }
-        })
+        };
+        outputs.into_iter().map(with_slot).collect()
     }
 }
 

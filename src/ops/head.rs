@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 use super::compute::fp32;
 use super::head_chunks::{Chunk, ChunkSummaries};
 use super::head_table::TableRange;
-use super::{Compute, FastPath, Graph, HeadValues, Linear, OpKind, ParamId, Value, Weights};
+use super::{Compute, FastPath, Graph, HeadValues, Linear, LmHead, OpKind, ParamId, Value, Weights};
 use crate::data::{HeadOutput, Target};
 use crate::error::Result;
 
@@ -51,7 +51,7 @@ impl Graph<'_> {
     pub fn lm_head(
         &mut self,
         hidden: &Value,
-        table: ParamId,
+        head: LmHead,
         targets: &[Target],
         head_output: HeadOutput,
     ) -> Result<HeadValues<Value>> {
@@ -59,17 +59,19 @@ impl Graph<'_> {
         match head_output {
             HeadOutput::AtTemperature(temperature) => {
                 let scaled = self.scale(hidden, temperature.recip())?;
-                self.chunked_logprobs(&scaled, table, targets, limits, HeadOutput::LogProbs)
+                // The temperature divides the capped logits, and so the cap too.
+                let head = LmHead { soft_cap: head.soft_cap.map(|cap| cap / temperature), ..head };
+                self.chunked_logprobs(&scaled, head, targets, limits, HeadOutput::LogProbs)
             }
             HeadOutput::Logits => {
                 let rows = self.rows_of(hidden, targets)?;
                 let rows = self.compute.operand(&rows.tensor)?;
-                let vocabulary = self.weights.shape(table)?[0];
+                let vocabulary = self.weights.shape(head.table)?[0];
                 let logits =
-                    TableRange::new(self.compute, self.weights, table, 0..vocabulary)?.logits(&rows)?;
+                    TableRange::new(self.compute, self.weights, head, 0..vocabulary)?.logits(&rows)?;
                 Ok(HeadValues::new(self.record(OpKind::Head, logits, &[], |_, _| Ok(Vec::new()))))
             }
-            _ => self.chunked_logprobs(hidden, table, targets, limits, head_output),
+            _ => self.chunked_logprobs(hidden, head, targets, limits, head_output),
         }
     }
 
@@ -86,29 +88,31 @@ impl Graph<'_> {
     }
 
     /// Returns the fp32 log-prob of each target, with the statistic that is `wanted`. A target's `after` is a row of
-    /// `hidden`, and `table` has the shape `[vocabulary, width]`.
+    /// `hidden`.
     pub(super) fn chunked_logprobs(
         &mut self,
         hidden: &Value,
-        table: ParamId,
+        head: LmHead,
         targets: &[Target],
         limits: LogitLimits,
         wanted: HeadOutput,
     ) -> Result<HeadValues<Value>> {
         let (rows, width) = hidden.tensor.size2()?;
-        let vocabulary = self.weights.shape(table)?[0];
+        let vocabulary = self.weights.shape(head.table)?[0];
         // With fewer rows than `width`, the chunk's part of the table's gradient is larger than its logits, and
         // sets the limit.
         let step = (limits.per_chunk / rows.max(width) / CHUNK_UNIT).max(1) * CHUNK_UNIT;
+        // A soft cap's gradient needs the logits themselves, which a kept chunk no longer has.
+        let may_keep = self.is_recording() && head.soft_cap.is_none();
         let chunk_at = |first: i64| {
             let end = vocabulary.min(first + step);
-            Chunk { tokens: first..end, is_kept: self.is_recording() && end * rows <= limits.kept }
+            Chunk { tokens: first..end, is_kept: may_keep && end * rows <= limits.kept }
         };
         let chunks = (0..vocabulary).step_by(step as usize).map(chunk_at).collect();
 
         let (logprobs, summaries) = match self.compute.fused(FastPath::Head) {
-            Some(kernels) => self.fused_logprobs(kernels, hidden, table, targets, chunks)?,
-            None => self.portable_logprobs(hidden, table, targets, chunks, wanted)?,
+            Some(kernels) => self.fused_logprobs(kernels, hidden, head, targets, chunks)?,
+            None => self.portable_logprobs(hidden, head, targets, chunks, wanted)?,
         };
         let of_targets = |of_rows: Tensor| -> Result<_> {
             let rows = self.compute.indices(targets.iter().map(|target| target.after))?;
@@ -128,7 +132,7 @@ impl Graph<'_> {
     fn portable_logprobs(
         &mut self,
         hidden: &Value,
-        table: ParamId,
+        head: LmHead,
         targets: &[Target],
         ranges: Vec<Chunk>,
         wanted: HeadOutput,
@@ -150,7 +154,7 @@ impl Graph<'_> {
             let targets = compute.indices(inside.iter().map(|(index, _)| *index))?;
             let cells = compute.indices(inside.iter().map(|(_, target)| cell(target)))?;
 
-            let logits = TableRange::new(compute, self.weights, table, range)?.logits(&input)?;
+            let logits = TableRange::new(compute, self.weights, head, range)?.logits(&input)?;
             let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
             let [exponentials, largest, sum] = exponentiate(compute, logits)?;
             summaries.log_sums.push(sum.f_log()?.f_add_(&largest)?);
@@ -170,7 +174,7 @@ impl Graph<'_> {
         let log_sum = summaries.log_sum()?;
         let target_rows = compute.indices(targets.iter().map(|target| target.after))?;
         let logprobs = target_logits.f_sub(&log_sum.f_take(&target_rows)?)?;
-        let saved = HeadActivations { compute, table, input, chunks, log_sum, target_rows };
+        let saved = HeadActivations { compute, head, input, chunks, log_sum, target_rows };
         let logprobs = self.record(OpKind::Head, logprobs, &[hidden], move |gradient, weights| {
             Ok(vec![saved.backward(gradient, weights)?])
         });
@@ -181,7 +185,7 @@ impl Graph<'_> {
 /// The state that the head's forward pass saves for its backward pass.
 struct HeadActivations {
     compute: Compute,
-    table: ParamId,
+    head: LmHead,
     input: Tensor,
     chunks: Vec<VocabChunk>,
     /// Each row's log-sum-exp over the whole vocabulary.
@@ -198,11 +202,11 @@ impl HeadActivations {
             self.log_sum.f_zeros_like()?.f_put_(&self.target_rows, &grad_logprobs.f_neg()?, true)?;
         let grad_input = Tensor::f_zeros(self.input.size(), (Kind::Float, compute.device))?;
         for VocabChunk { first, tokens, targets, cells, largest, kept } in self.chunks {
-            let table = TableRange::new(compute, weights, self.table, first..first + tokens)?;
+            let mut table = TableRange::new(compute, weights, self.head, first..first + tokens)?;
             let mut exponentials = match kept {
                 Some(kept) => kept,
                 None => {
-                    let [exponentials, ..] = exponentiate(compute, table.logits(&self.input)?)?;
+                    let [exponentials, ..] = exponentiate(compute, table.logits_for_backward(&self.input)?)?;
                     exponentials
                 }
             };
@@ -243,6 +247,8 @@ pub(crate) struct LogitBytes {
     pub backward: usize,
     /// The fp32 temporary in which bf16 matmuls compute a chunk of the table's gradient.
     pub table_gradient: usize,
+    /// The logits of one chunk.
+    pub chunk: usize,
 }
 
 impl LogitBytes {
@@ -258,6 +264,7 @@ impl LogitBytes {
         let chunk = all.min(per_chunk);
         let needs_copy = |path| usize::from(compute.kind == Kind::BFloat16 && !compute.takes(path));
         Self {
+            chunk: 4 * chunk,
             kept: 4 * kept,
             forward: 4 * chunk.min(all - kept),
             backward: needs_copy(FastPath::Head) * 2 * chunk,
@@ -302,7 +309,9 @@ mod tests {
             let (logprobs, tape) =
                 Graph::run(compute, &weights, &[hidden.detach()], true, |graph, inputs| {
                     let limits = LogitLimits { per_chunk: in_a_chunk, kept };
-                    let mut head = |wanted| graph.chunked_logprobs(&inputs[0], id, &targets, limits, wanted);
+                    let mut head = |wanted| {
+                        graph.chunked_logprobs(&inputs[0], LmHead::plain(id), &targets, limits, wanted)
+                    };
                     let with_entropy = head(HeadOutput::WithEntropy)?;
                     let squares = head(HeadOutput::WithSquaredProbs)?.log_sum_squared_probs;
                     Ok(StageOutputs::Hidden(vec![

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tch::Tensor;
 
-use super::{Compute, ParamId, Weights};
+use super::{Compute, LmHead, ParamId, Weights};
 use crate::error::Result;
 
 /// The rows of the head's table for a range of the vocabulary.
@@ -15,6 +15,9 @@ pub(super) struct TableRange<'stage> {
     tokens: Range<i64>,
     values: Tensor,
     replaced: Option<ReplacedRows>,
+    soft_cap: Option<f64>,
+    /// The soft cap's derivative at each logit, once `logits_for_backward` has run.
+    cap_slopes: Option<Tensor>,
 }
 
 /// The trained rows whose tokens lie in a range.
@@ -31,7 +34,7 @@ impl<'stage> TableRange<'stage> {
     pub fn new(
         compute: Compute,
         weights: &'stage Weights,
-        table: ParamId,
+        LmHead { table, soft_cap }: LmHead,
         tokens: Range<i64>,
     ) -> Result<Self> {
         let values = weights.value(table)?.f_narrow(0, tokens.start, tokens.end - tokens.start)?;
@@ -51,7 +54,7 @@ impl<'stage> TableRange<'stage> {
                 });
             }
         }
-        Ok(Self { compute, weights, table, tokens, values, replaced })
+        Ok(Self { compute, weights, table, tokens, values, replaced, soft_cap, cap_slopes: None })
     }
 
     /// Returns the range's fp32 logits, of the shape `[rows of input, tokens]`.
@@ -60,12 +63,27 @@ impl<'stage> TableRange<'stage> {
         if let Some(ReplacedRows { columns, values, .. }) = &self.replaced {
             let _ = logits.f_index_copy_(1, columns, &self.compute.fp32_matmul(input, &values.f_tr()?)?)?;
         }
+        if let Some(cap) = self.soft_cap {
+            let _ = logits.f_div_scalar_(cap)?.f_tanh_()?.f_mul_scalar_(cap)?;
+        }
+        Ok(logits)
+    }
+
+    /// Returns `logits`, and keeps what `backward` needs of them under a soft cap.
+    pub fn logits_for_backward(&mut self, input: &Tensor) -> Result<Tensor> {
+        let logits = self.logits(input)?;
+        if let Some(cap) = self.soft_cap {
+            self.cap_slopes = Some(logits.f_square()?.f_div_scalar_(-cap * cap)?.f_add_scalar_(1.0)?);
+        }
         Ok(logits)
     }
 
     /// Adds the range's share to `grad_input`, and accumulates the gradients of whichever rows are trained.
     pub fn backward(&self, mut grad_logits: Tensor, input: &Tensor, grad_input: &Tensor) -> Result<()> {
         let Self { compute, weights, .. } = *self;
+        if let Some(slopes) = &self.cap_slopes {
+            let _ = grad_logits.f_mul_(slopes)?;
+        }
         if let Some(ReplacedRows { param, indices, columns, values }) = &self.replaced {
             let own = grad_logits.f_index_select(1, columns)?;
             compute.add_matmul(grad_input, &own, values)?;

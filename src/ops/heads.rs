@@ -1,5 +1,7 @@
 //! The shape of an attention layer's heads, which all attention kernels share.
 
+use super::ParamId;
+
 /// The head counts, head size and masking of one attention layer.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Heads {
@@ -13,11 +15,23 @@ pub(crate) struct Heads {
     pub scale: f64,
     /// The sliding window: the most tokens that a query attends to, itself included.
     pub window: Option<usize>,
+    /// With a soft cap, a score `s` becomes `cap * tanh(s / cap)`.
+    pub soft_cap: Option<f64>,
+    /// The attention sinks: for each query head, a learned score that takes part in the softmax and has no value.
+    pub sinks: Option<ParamId>,
 }
 
 impl Heads {
     /// Makes heads with the usual scale of `1 / sqrt(width)` and no sliding window.
     pub fn new(query: i64, key_value: i64, width: i64) -> Self {
-        Self { query, key_value, width, scale: (width as f64).sqrt().recip(), window: None }
+        Self {
+            query,
+            key_value,
+            width,
+            scale: (width as f64).sqrt().recip(),
+            window: None,
+            soft_cap: None,
+            sinks: None,
+        }
     }
 }

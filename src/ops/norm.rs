@@ -70,6 +70,16 @@ impl Graph<'_> {
         }))
     }
 
+    /// Normalises each group of `width` elements as `rms_norm` does, with no learned weight.
+    pub fn weightless_rms_norm(&mut self, input: &Value, width: i64, epsilon: f64) -> Result<Value> {
+        let compute = self.compute;
+        self.derived([input], move |[input]| {
+            let groups = fp32(input)?.f_unflatten(1, [-1, width])?;
+            let scale = row_mean(&groups.f_square()?)?.f_add_scalar(epsilon)?.f_rsqrt()?;
+            compute.activation(&groups.f_mul(&scale)?.f_flatten(1, 2)?)
+        })
+    }
+
     /// Adds `update`, if there is one, to the fp32 residual stream. Returns the new stream, and its normalised form.
     ///
     /// Later operations should read the returned stream, even without an update. A fused backward then adds up its two

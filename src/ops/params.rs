@@ -12,6 +12,21 @@ pub(crate) struct Linear {
     pub bias: Option<ParamId>,
 }
 
+/// The output layer of a language model.
+#[derive(Clone, Copy)]
+pub(crate) struct LmHead {
+    /// The table has the shape `[vocabulary, width]`.
+    pub table: ParamId,
+    /// With a soft cap, a logit `x` becomes `cap * tanh(x / cap)`.
+    pub soft_cap: Option<f64>,
+}
+
+impl LmHead {
+    pub fn plain(table: ParamId) -> Self {
+        Self { table, soft_cap: None }
+    }
+}
+
 /// The LoRA update of one weight, which is `scale * up @ down`.
 #[derive(Clone, Copy)]
 pub(crate) struct LoraUpdate {

@@ -30,10 +30,10 @@ impl Graph<'_> {
     }
 
     /// Returns each output as a contiguous tensor, which copies those that are joined.
-    pub(super) fn separate<const N: usize>(&mut self, projected: Projected<N>) -> Result<[Value; N]> {
+    pub fn separate<const N: usize>(&mut self, projected: Projected<N>) -> Result<[Value; N]> {
         match projected {
             Projected::Separate(values) => Ok(values),
-            Projected::Joined(value, widths) => self.split(&value, widths),
+            Projected::Joined(value, widths) => self.split(&value, 1, widths),
         }
     }
 }

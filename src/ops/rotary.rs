@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::torch::upload;
 
 /// The frequencies of a rotary embedding, after any RoPE scaling.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Rope {
     /// The inverse frequency of each rotated pair of elements.
     pub frequencies: Vec<f32>,
@@ -79,7 +79,7 @@ impl Rotation {
 
 impl Graph<'_> {
     /// Applies RoPE to every head of a `[tokens, heads * head width]` input.
-    pub(super) fn rotate(&mut self, input: &Value, rotation: &Rotation, head_width: i64) -> Result<Value> {
+    pub fn rotate(&mut self, input: &Value, rotation: &Rotation, head_width: i64) -> Result<Value> {
         let compute = self.compute;
         let saved = Rotation { cos: rotation.cos.shallow_clone(), sin: rotation.sin.shallow_clone() };
         let output = saved.apply(compute, &input.tensor, head_width, 1.0)?;

@@ -32,13 +32,24 @@ impl Graph<'_> {
         indices: AttentionIndices,
     ) -> Result<Value> {
         let heads = attention.heads;
-        let gathers = flash::is_supported(self.compute, heads) && self.weights.cache.is_none();
-        let inputs = self.prepare_heads(projected, attention, gathers.then_some(indices))?;
-        if gathers {
-            self.attend_with_flash(inputs.each_ref(), heads, indices)
-        } else {
-            self.attend(inputs.each_ref(), heads, indices)
+        let inputs = self.rotated_heads(projected, attention, indices)?;
+        self.attend(inputs.each_ref(), heads, indices)
+    }
+
+    /// Returns the inputs of `attend`. Later layers with the same heads may attend to the same keys and values.
+    pub fn rotated_heads(
+        &mut self,
+        projected: Projected<3>,
+        attention: RotaryAttention,
+        indices: AttentionIndices,
+    ) -> Result<[Value; 3]> {
+        let heads = attention.heads;
+        if flash::is_supported(self.compute, heads) && self.weights.cache.is_none() {
+            return self.prepare_heads(projected, attention, Some(indices));
         }
+        let [query, key, value] = self.prepare_heads(projected, attention, None)?;
+        let [key, value] = self.visible_keys([&key, &value], heads, indices)?;
+        Ok([query, key, value])
     }
 
     /// Returns the query, key and value after the head norms and RoPE. With `gather_by`, keys and values have a row for

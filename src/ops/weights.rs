@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use tch::Tensor;
 
-use super::{Compute, DropoutState, KvCache, LoraUpdate, ParamId, Profile, TokenRows};
+use super::{Compute, DropoutState, KvCache, LoraUpdate, ParamId, Profile, RecurrentCache, TokenRows};
 use crate::error::{Error, Result};
 
 /// A gathered parameter in its storage format.
@@ -35,6 +35,8 @@ pub(crate) struct Weights {
     pub dropout_state: Option<Rc<DropoutState>>,
     /// The stage's KV cache, which exists only during generation.
     pub cache: Option<RefCell<KvCache>>,
+    /// The states that a recurrent layer has in place of a KV cache.
+    pub recurrent_cache: RefCell<RecurrentCache>,
     pub profile: Rc<Profile>,
 }
 

@@ -45,6 +45,19 @@ impl FlashAttention {
         Ok(Self { inputs, shape, output, saved })
     }
 
+    /// Makes the result that of a softmax with one more score for each head, which has no value. Returns the probabilities
+    /// of these `sinks`, of shape `[heads, tokens]`.
+    ///
+    /// The backward kernel rebuilds the probabilities from the log-sum-exp, so with the new one it is exact too.
+    pub fn add_sinks(&mut self, sinks: &Tensor) -> Result<Tensor> {
+        let sinks = sinks.f_unsqueeze(1)?;
+        let log_sum_exp = &mut self.saved[0];
+        let with_sinks = log_sum_exp.f_logaddexp(&sinks)?;
+        let _ = self.output.f_mul_(&log_sum_exp.f_sub(&with_sinks)?.f_exp()?.f_tr()?.f_unsqueeze(2)?)?;
+        log_sum_exp.f_copy_(&with_sinks)?;
+        Ok(sinks.f_sub(&with_sinks)?.f_exp()?)
+    }
+
     pub fn output(&self) -> &Tensor {
         &self.output
     }

@@ -6,8 +6,9 @@ use crate::data::{HeadOutput, PackLayout};
 use crate::error::Result;
 use crate::ops::head::LogitLimits;
 use crate::ops::{
-    Activation, AttentionIndices, AttentionKind, DropoutSite, Graph, HeadValues, Heads, Linear, LoraUpdate,
-    ParamId, Projected, RelativeAttention, RmsNorm, Rope, RotaryAttention, Rotation, Value,
+    Activation, AttentionIndices, AttentionKind, DeltaHeads, DropoutSite, Graph, GroupedChoice, HeadValues,
+    Heads, Linear, LmHead, LoraUpdate, ParamId, Projected, RelativeAttention, RmsNorm, Rope, RotaryAttention,
+    Rotation, Value,
 };
 use crate::torch::upload;
 
@@ -55,6 +56,19 @@ pub(super) fn in_scope(scope: Scope, widths: Widths) -> Vec<Case> {
             routing(widths, 67, 5),
             experts(widths, 43, false).named("experts of an odd width"),
             experts(widths, 40, true).named("experts in nf4"),
+            adapted_experts(widths),
+            grouped_routing(widths),
+            short_conv(widths),
+            delta_rule(widths),
+            capped_head(widths),
+        ]);
+        let heads = Heads { window: Some(150), ..Heads::new(4, 2, 64) };
+        cases.extend([
+            attention(widths, Heads { sinks: Some(ParamId(2)), ..heads }, 32, false)
+                .named("attention with sinks"),
+            attention(widths, Heads { soft_cap: Some(2.0), ..heads }, 32, false)
+                .named("attention with a soft cap"),
+            attention(widths, Heads::new(2, 1, 512), 256, true),
         ]);
         let kinds = [
             (AttentionKind::Encoder, "encoder"),
@@ -135,7 +149,8 @@ pub(super) fn head(widths: Widths) -> Case {
         let rows = pack.tokens.len() as i64;
         let per_chunk = rows.max(widths.hidden) * widths.vocabulary / 2;
         let limits = LogitLimits { per_chunk, kept: rows * widths.vocabulary / 2 };
-        let mut head = |wanted| graph.chunked_logprobs(&inputs[0], FIRST, &pack.targets, limits, wanted);
+        let mut head =
+            |wanted| graph.chunked_logprobs(&inputs[0], LmHead::plain(FIRST), &pack.targets, limits, wanted);
         let HeadValues { per_target, entropy, .. } = head(HeadOutput::WithEntropy)?;
         let squares = head(HeadOutput::WithSquaredProbs)?.log_sum_squared_probs;
         Ok([per_target].into_iter().chain(entropy).chain(squares).collect())
@@ -190,7 +205,9 @@ fn on_projected_heads(
         let projected = Projected::Joined(inputs[0].shallow_clone(), parts);
         operation(graph, projected, attention, AttentionIndices::new(pack, &indices))
     });
-    Case { inputs: vec![parts.iter().sum()], params: vec![vec![heads.width]; 2], ..case }
+    let mut params = vec![vec![heads.width]; 2];
+    params.extend(heads.sinks.map(|_| vec![heads.query]));
+    Case { inputs: vec![parts.iter().sum()], params, ..case }
 }
 
 fn experts(widths: Widths, inner: i64, quantized: bool) -> Case {
@@ -221,6 +238,60 @@ pub(super) fn routing(widths: Widths, experts: i64, top_k: i64) -> Case {
         Ok(vec![graph.combine(&rows, &routing)?])
     });
     Case { inputs: vec![experts, widths.hidden], reads_stream: true, ..case }
+}
+
+fn adapted_experts(widths: Widths) -> Case {
+    let mut case = experts(widths, 40, false).named("experts with LoRA");
+    case.params.extend([vec![8 * EXPERTS as i64, widths.hidden], vec![80, 8 * EXPERTS as i64]]);
+    let lora = Some(LoraUpdate {
+        down: ParamId(2 * EXPERTS),
+        up: ParamId(2 * EXPERTS + 1),
+        scale: 0.5,
+        dropout: 0.0,
+    });
+    Case { lora, ..case }
+}
+
+/// Checks DeepSeek's router, with a scale and a bias for each expert.
+fn grouped_routing(widths: Widths) -> Case {
+    let case = Case::new("routing by group", widths, |graph, _, inputs| {
+        let logits = without_ties(graph, &inputs[0])?;
+        let bias = graph.parameter(FIRST)?.tensor;
+        let choice = GroupedChoice { groups: 4, chosen_groups: 2, top_k: 3, normalizes: true, scale: 2.5 };
+        let routing = graph.route_by_group(&logits, &bias, choice)?;
+        let routing = graph.scale_by_expert(routing, ParamId(1))?;
+        let rows = graph.dispatch(&inputs[1], &routing)?;
+        let rows = graph.add_expert_biases(&rows, ParamId(2), &routing)?;
+        graph.combine(&rows, &routing)
+    });
+    let params = vec![vec![12], vec![12], vec![12, widths.hidden]];
+    Case { inputs: vec![12, widths.hidden], reads_stream: true, params, ..case }
+}
+
+fn short_conv(widths: Widths) -> Case {
+    let case = Case::new("short convolution", widths, |graph, pack, inputs| {
+        graph.short_conv(&inputs[0], FIRST, pack)
+    });
+    Case { inputs: vec![widths.mlp], params: vec![vec![widths.mlp, 1, 4]], ..case }
+}
+
+fn delta_rule(widths: Widths) -> Case {
+    let heads = DeltaHeads { key: 2, value: 4, key_width: 27, value_width: 41 };
+    let case = Case::new("gated delta rule", widths, move |graph, pack, inputs| {
+        let [decay, beta] = graph.split(&inputs[0], 1, [heads.value; 2])?;
+        let log_decay = graph.derived([&decay], |[decay]| Ok(decay.f_softplus()?.f_mul_scalar(-0.05)?))?;
+        let beta = graph.derived([&beta], |[beta]| Ok(beta.f_sigmoid()?))?;
+        graph.delta_rule([&inputs[1], &log_decay, &beta], heads, pack)
+    });
+    Case { inputs: vec![2 * heads.value, heads.widths().iter().sum()], reads_stream: true, ..case }
+}
+
+fn capped_head(widths: Widths) -> Case {
+    let case = Case::new("head with a soft cap", widths, |graph, pack, inputs| {
+        let head = LmHead { table: FIRST, soft_cap: Some(3.0) };
+        Ok(graph.lm_head(&inputs[0], head, &pack.targets, HeadOutput::LogProbs)?.per_target)
+    });
+    Case { inputs: vec![widths.hidden], params: vec![vec![widths.vocabulary, widths.hidden]], ..case }
 }
 
 /// Devices break ties between equal logits differently, so no two may be equal. The third expert gets no rows.

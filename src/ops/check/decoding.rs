@@ -43,11 +43,8 @@ pub(super) fn attend_with_cache(compute: Compute, heads: Heads) -> Result<Vec<Te
         let (output, _) = Graph::run(compute, &weights, &inputs, false, |graph, inputs| {
             let indices = graph.upload_attention_indices(pack)?;
             let indices = AttentionIndices::new(pack, &indices);
-            Ok(StageOutputs::Hidden(vec![graph.attend(
-                [&inputs[0], &inputs[1], &inputs[2]],
-                heads,
-                indices,
-            )?]))
+            let [key, value] = graph.visible_keys([&inputs[1], &inputs[2]], heads, indices)?;
+            Ok(StageOutputs::Hidden(vec![graph.attend([&inputs[0], &key, &value], heads, indices)?]))
         })?;
         outputs.extend(output.into_hidden()?);
     }

@@ -10,7 +10,7 @@ use super::case::Case;
 use super::inputs::sample_pack;
 use super::{Widths, cases};
 use crate::error::Result;
-use crate::ops::{Activation, Compute, FastPaths, ParamId, RmsNorm};
+use crate::ops::{Activation, Compute, FastPaths, LmHead, ParamId, RmsNorm};
 use crate::torch::{AdamStep, AdamWTensors, synchronize};
 
 const REPEATS: u32 = 5;
@@ -128,7 +128,7 @@ fn add_and_norm(widths: Widths) -> Case {
 fn log_softmax(widths: Widths) -> Case {
     let widths = Widths { hidden: 8, ..widths };
     let case = Case::new("the head's log-softmax", widths, |graph, pack, inputs| {
-        Ok(graph.lm_head(&inputs[0], ParamId(0), &pack.targets, pack.head_output)?.per_target)
+        Ok(graph.lm_head(&inputs[0], LmHead::plain(ParamId(0)), &pack.targets, pack.head_output)?.per_target)
     });
     Case { inputs: vec![widths.hidden], params: vec![vec![widths.vocabulary, widths.hidden]], ..case }
 }
