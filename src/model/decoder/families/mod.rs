@@ -1,0 +1,25 @@
+//! The families of decoders. Each is a short declaration of the parts that its layers have.
+
+mod deepseek;
+mod gemma;
+mod gpt_oss;
+mod llama;
+mod mistral;
+mod olmo;
+mod qwen;
+
+use super::family::Family;
+
+pub(in crate::model) fn families() -> impl Iterator<Item = &'static Family> {
+    [
+        llama::FAMILIES,
+        mistral::FAMILIES,
+        qwen::FAMILIES,
+        gemma::FAMILIES,
+        gpt_oss::FAMILIES,
+        deepseek::FAMILIES,
+        olmo::FAMILIES,
+    ]
+    .into_iter()
+    .flatten()
+}
