@@ -3,7 +3,7 @@
 //! The count is of the matmuls that the pack needs, attention's included. A shared prefix counts once, and neither
 //! recomputation nor the masked half of attention counts at all.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::spec::{Rows, StageWork};
 use super::{ModelSpec, ParamRole};
@@ -38,12 +38,19 @@ pub(crate) struct ModelMatmuls(pub Vec<StageMatmuls>);
 
 impl ModelSpec {
     pub fn matmuls(&self) -> ModelMatmuls {
+        let updates_of_experts =
+            self.lora.iter().filter(|(id, _)| self.params[id.0].role == ParamRole::Expert);
+        let adapt_experts: HashSet<_> =
+            updates_of_experts.flat_map(|(_, update)| [update.down, update.up]).collect();
         let mut stages = Vec::new();
         for (stage, params) in &self.stages {
             let mut matmuls = StageMatmuls { work: stage.work(), ..StageMatmuls::default() };
-            for param in params.iter().map(|id| &self.params[id.0]) {
+            for id in params {
+                let param = &self.params[id.0];
                 let share = match (matmuls.work.rows, param.role) {
                     (Rows::None, _) | (_, ParamRole::Bias | ParamRole::Gain) => continue,
+                    (_, ParamRole::Plain(_) | ParamRole::Buffer(_)) => continue,
+                    _ if adapt_experts.contains(id) => matmuls.work.expert_share,
                     (_, ParamRole::Expert) => matmuls.work.expert_share,
                     _ => 1.0,
                 };
@@ -115,9 +122,9 @@ impl StageMatmuls {
         2.0 * self.rows(size) * (self.active.all + self.active.trained)
     }
 
-    /// Returns the FLOPs of attention's two matmuls in a forward pass. Its backward pass has four.
+    /// Returns the FLOPs of attention's two matmuls in a forward pass, or of a recurrence. The backward pass has twice as many.
     pub fn attention_flops(&self, size: PackSize) -> f64 {
-        let Some(heads) = self.work.attention else { return 0.0 };
+        let Some(heads) = self.work.attention else { return self.work.recurrent_flops * size.tokens };
         let attended = size.attended.min(size.tokens * heads.window.unwrap_or(usize::MAX) as f64);
         4.0 * (heads.query * heads.width) as f64 * attended
     }

@@ -9,6 +9,19 @@ use crate::ops::Rope;
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 const PARTIAL_FACTOR: &str = "partial_rotary_factor";
+const QUERY_SCALING: &str = "llama_4_scaling_beta";
+/// The `mrope` keys divide the frequencies among an image's axes. In text all axes have the same position.
+const KEYS_OF_ANY_TYPE: [&str; 9] = [
+    "rope_type",
+    "type",
+    "rope_theta",
+    PARTIAL_FACTOR,
+    ORIGINAL_CONTEXT,
+    "max_position_embeddings",
+    QUERY_SCALING,
+    "mrope_section",
+    "mrope_interleaved",
+];
 
 /// Returns the RoPE of the layers of one `layer_type`. `older_theta` is the key that holds their base frequency
 /// in files from before transformers 5.
@@ -18,39 +31,57 @@ pub(super) fn for_layer_type(
     older_theta: &str,
     head_width: i64,
 ) -> ConfigResult<Rope> {
-    // transformers 5 writes `rope_parameters`, nested by layer type if the types differ. Earlier versions wrote
-    // `rope_scaling`, which applies to layers without a sliding window.
-    let is_older = !config.get("rope_scaling").is_null() && layer_type == "full_attention";
-    let name = if is_older { "rope_scaling" } else { "rope_parameters" };
-    let all = config.get(name);
-    let is_nested = all.get("full_attention").is_some();
-    let keys = if is_nested || layer_type != "full_attention" { &all[layer_type] } else { all };
-    let section = RopeSection { config, name, keys };
-
+    let section = RopeSection::of(config, layer_type);
     let theta = match section.optional("rope_theta")? {
         Some(theta) => theta,
         None => config.number(older_theta)? as f32,
     };
     let fraction =
         section.keys[PARTIAL_FACTOR].as_f64().or(config.get(PARTIAL_FACTOR).as_f64()).unwrap_or(1.0);
-    let width = (head_width as f64 * fraction) as i64;
+    // Proportional RoPE pairs the elements of the whole head, and gives the pairs beyond the fraction no frequency.
+    let is_proportional = section.rope_type() == "proportional";
+    let width = if is_proportional { head_width } else { (head_width as f64 * fraction) as i64 };
     // In transformers, the other families ignore the factor.
-    if fraction != 1.0 && config.get("model_type") != "phi3" {
+    if fraction != 1.0 && !is_proportional && !config.has_default(PARTIAL_FACTOR) {
         return Err(format!("{PARTIAL_FACTOR} = {fraction} is not implemented"));
     }
     if theta <= 0.0 {
         return Err(format!("{older_theta} must be a positive number"));
     }
-    if width % 2 != 0 || !(2..=head_width).contains(&width) {
+    // As in transformers, an odd width is rounded up to whole pairs.
+    if width < 2 || width + width % 2 > head_width {
         return Err(format!(
             "head_dim and {PARTIAL_FACTOR} leave {width} elements of a head to rotate, which \
-             must be an even number from 2 to head_dim"
+             must be from 2 to head_dim, in whole pairs"
         ));
     }
 
-    let plain: Vec<_> =
+    let mut plain: Vec<_> =
         (0..width).step_by(2).map(|index| theta.powf(index as f32 / width as f32).recip()).collect();
+    if is_proportional {
+        let rotated_pairs = ((head_width as f64 * fraction / 2.0) as usize).min(plain.len());
+        plain[rotated_pairs..].fill(0.0);
+    }
     section.scaled(plain, theta)
+}
+
+/// Returns the factor by which DeepSeek multiplies all attention scores under YaRN.
+pub(super) fn score_factor(config: &HfConfig) -> ConfigResult<f64> {
+    let section = RopeSection::of(config, "full_attention");
+    Ok(match section.yarn_weight("mscale_all_dim").filter(|_| section.rope_type() != "default") {
+        Some(weight) => f64::from(yarn_amplitude(section.scaling_factor()?, weight)).powi(2),
+        None => 1.0,
+    })
+}
+
+/// Returns the `beta` and the period of Ministral 3's scaling of queries by their position.
+pub(super) fn query_scaling(config: &HfConfig) -> ConfigResult<(f64, u32)> {
+    let section = RopeSection::of(config, "full_attention");
+    let beta = section.keys[QUERY_SCALING].as_f64();
+    Ok((
+        beta.ok_or_else(|| format!("{}.{QUERY_SCALING} must be a number", section.name))?,
+        section.context()? as u32,
+    ))
 }
 
 /// The object in config.json that holds the RoPE settings. `name` is its key, for error messages.
@@ -60,16 +91,34 @@ struct RopeSection<'config> {
     keys: &'config Value,
 }
 
-impl RopeSection<'_> {
+impl<'config> RopeSection<'config> {
+    fn of(config: &'config HfConfig, layer_type: &str) -> Self {
+        // transformers 5 writes `rope_parameters`, nested by layer type if the types differ. Earlier versions wrote
+        // `rope_scaling`, which applies to layers without a sliding window.
+        let is_older = !config.get("rope_scaling").is_null() && layer_type == "full_attention";
+        let name = if is_older { "rope_scaling" } else { "rope_parameters" };
+        let all = config.get(name);
+        let is_nested = all.get("full_attention").is_some();
+        let keys = if is_nested || layer_type != "full_attention" { &all[layer_type] } else { all };
+        Self { config, name, keys }
+    }
+
+    fn rope_type(&self) -> &str {
+        self.keys["rope_type"].as_str().or(self.keys["type"].as_str()).unwrap_or("default")
+    }
+
     /// Applies the section's `rope_type` to the `plain` frequencies, and rejects keys that the type does not
     /// use.
     fn scaled(&self, plain: Vec<f32>, theta: f32) -> ConfigResult<Rope> {
-        let rope_type = self.keys["rope_type"].as_str().or(self.keys["type"].as_str()).unwrap_or("default");
         let has_lists = self.keys.get("long_factor").is_some();
-        let (rope, used): (_, &[&str]) = match rope_type {
+        let (rope, used): (_, &[&str]) = match self.rope_type() {
             "default" => (Rope::plain(plain), &[]),
             "linear" => {
                 let factor = self.number("factor")?;
+                (Rope::plain(plain.iter().map(|frequency| frequency / factor).collect()), &["factor"])
+            }
+            "proportional" => {
+                let factor = self.optional("factor")?.unwrap_or(1.0);
                 (Rope::plain(plain.iter().map(|frequency| frequency / factor).collect()), &["factor"])
             }
             "llama3" => (self.llama3(plain)?, &["factor", "low_freq_factor", "high_freq_factor"]),
@@ -79,17 +128,22 @@ impl RopeSection<'_> {
             }
             "yarn" => (
                 self.yarn(plain, theta)?,
-                &["factor", "attention_factor", "beta_fast", "beta_slow", "truncate"],
+                &[
+                    "factor",
+                    "attention_factor",
+                    "beta_fast",
+                    "beta_slow",
+                    "truncate",
+                    "mscale",
+                    "mscale_all_dim",
+                ],
             ),
             other => {
                 return Err(format!("{} has the rope_type \"{other}\", which is not implemented", self.name));
             }
         };
 
-        let is_known = |key: &str| {
-            used.contains(&key)
-                || ["rope_type", "type", "rope_theta", PARTIAL_FACTOR, ORIGINAL_CONTEXT].contains(&key)
-        };
+        let is_known = |key: &str| used.contains(&key) || KEYS_OF_ANY_TYPE.contains(&key);
         let mut entries = self.keys.as_object().into_iter().flatten();
         match entries.find(|(key, value)| !is_known(key) && !value.is_null()) {
             Some((key, value)) => Err(format!("{}.{key} = {value} is not implemented", self.name)),
@@ -132,6 +186,10 @@ impl RopeSection<'_> {
         let kept = |index: usize| {
             1.0 - ((index as f32 - low) / if high == low { 1e-3 } else { high - low }).clamp(0.0, 1.0)
         };
+        let amplitude = match self.yarn_weight("mscale").zip(self.yarn_weight("mscale_all_dim")) {
+            Some((of_rotated, of_all)) => yarn_amplitude(factor, of_rotated) / yarn_amplitude(factor, of_all),
+            None => yarn_amplitude(factor, 1.0),
+        };
         Ok(Rope {
             frequencies: plain
                 .into_iter()
@@ -139,7 +197,7 @@ impl RopeSection<'_> {
                 .map(|(index, frequency)| blend(frequency, factor, kept(index)))
                 .collect(),
             long: None,
-            amplitude: self.optional("attention_factor")?.unwrap_or(1.0 + 0.1 * factor.max(1.0).ln()),
+            amplitude: self.optional("attention_factor")?.unwrap_or(amplitude),
         })
     }
 
@@ -184,6 +242,11 @@ impl RopeSection<'_> {
         self.optional("factor")?.map_or_else(implied, Ok)
     }
 
+    /// Reads `mscale` or `mscale_all_dim`, for which 0 means the same as no value.
+    fn yarn_weight(&self, key: &str) -> Option<f32> {
+        self.keys[key].as_f64().filter(|weight| *weight != 0.0).map(|weight| weight as f32)
+    }
+
     fn optional(&self, key: &str) -> ConfigResult<Option<f32>> {
         (!self.keys[key].is_null()).then(|| self.number(key)).transpose()
     }
@@ -194,6 +257,10 @@ impl RopeSection<'_> {
             .map(|number| number as f32)
             .ok_or_else(|| format!("{}.{key} must be a positive number", self.name))
     }
+}
+
+fn yarn_amplitude(factor: f32, weight: f32) -> f32 {
+    1.0 + 0.1 * weight * factor.max(1.0).ln()
 }
 
 /// Interpolates between `frequency / factor` and `frequency`, giving the latter the weight `kept`.

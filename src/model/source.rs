@@ -5,11 +5,14 @@ use std::path::Path;
 use std::rc::Rc;
 
 use serde_json::Value;
+use tch::Kind;
 
-use super::config::ConfigResult;
+use super::config::{ConfigResult, text_config, text_config_mut};
 use super::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
 use super::peft::{ADAPTER_CONFIG, AdapterMetadata, PeftConfig};
-use super::{Adapter, Classifier, ModelSpec, NewRows, Param, WeightFiles, WeightReader, registry, t5};
+use super::{
+    Adapter, Classifier, ModelSpec, NewRows, Param, WeightFiles, WeightReader, decoder, registry, t5,
+};
 use crate::data::Tokenizer;
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
@@ -84,6 +87,7 @@ impl ModelSource {
         let path = repo.require(CONFIG, report)?;
         let mut json = read_json(&path)?;
         t5::resolve_tying(&mut json, || WeightFiles::has_lm_head(&repo));
+        decoder::resolve_tying(&mut json, || WeightFiles::has_lm_head(&repo));
         let spec = build_spec(&json, settings.quantize)
             .map_err(|reason| Error::Input(format!("{}: {reason}", path.display())))?;
 
@@ -138,7 +142,7 @@ impl ModelSource {
         }
         let stored = self.base.new_rows.as_ref().map_or(self.base.vocabulary, |new_rows| new_rows.stored);
         let mut config = self.config.clone();
-        config["vocab_size"] = stored.max(tokens.end).into();
+        text_config_mut(&mut config)["vocab_size"] = stored.max(tokens.end).into();
         let mut spec = build_spec(&config, self.quantize)
             .map_err(|reason| Error::Input(format!("{}: {reason}", self.repo.name())))?;
         spec.classifier = self.base.classifier;
@@ -164,7 +168,7 @@ impl ModelSource {
         let is_new = self.base.classifier.is_none_or(|classifier| classifier.is_new);
         spec.classifier = Some(Classifier { padding, is_new });
         spec.new_rows = self.base.new_rows.clone();
-        config["pad_token_id"] = padding.into();
+        text_config_mut(&mut config)["pad_token_id"] = padding.into();
         let spec = Rc::new(spec);
         Ok(Self { base: spec.clone(), spec, config, ..self.clone() })
     }
@@ -246,6 +250,25 @@ impl ModelSource {
         WeightReader::new(&self.repo, &self.base, self.adapter.as_ref(), &self.config, self.init, self.seed)
     }
 
+    /// Opens the base's weights, if an export of the whole model takes tensors or the spelling of names from them.
+    pub(crate) fn carried_from(&self) -> Result<Option<WeightFiles>> {
+        let is_needed = self.base.may_carry_tensors() && self.init == Init::Pretrained;
+        let files = is_needed.then(|| WeightFiles::open(&self.repo, &self.base, &Silent)).transpose()?;
+        Ok(files.filter(WeightFiles::shapes_export))
+    }
+
+    /// Returns the size of the weights in an export of `kind`.
+    pub(crate) fn export_bytes(&self, kind: Kind) -> Result<u64> {
+        let base = if self.spec.has_adapter() { None } else { self.carried_from()? };
+        let carried = base.map_or(Ok(0), |base| base.carried_bytes(kind))?;
+        Ok((self.spec.exported().map(Param::len).sum::<usize>() * kind.elt_size_in_bytes() + carried) as u64)
+    }
+
+    /// Returns the name of the quantised format in which the base's weights are published, if they are.
+    pub(crate) fn published_format(&self) -> Option<&'static str> {
+        self.base.stored_as.filter(|_| self.init == Init::Pretrained).map(|format| format.name())
+    }
+
     /// Returns the config's `model_type`.
     pub(crate) fn family(&self) -> &str {
         self.config["model_type"].as_str().unwrap_or_default()
@@ -314,9 +337,12 @@ fn has_tokenizer(repo: &Repo) -> bool {
 
 /// Returns the `eos_token_id` of a generation config, or else of the model's config.
 pub(super) fn end_tokens_in(generation_config: &Value, config: &Value) -> Vec<u32> {
-    let ids = Some(&generation_config["eos_token_id"])
-        .filter(|ids| !ids.is_null())
-        .unwrap_or(&config["eos_token_id"]);
+    let configs = [generation_config, config, text_config(config)];
+    let ids = configs
+        .into_iter()
+        .map(|config| &config["eos_token_id"])
+        .find(|ids| !ids.is_null())
+        .unwrap_or_default();
     let ids = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
     ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }

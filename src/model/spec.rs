@@ -4,90 +4,21 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use super::encodings::Quantization;
+use super::param::{Param, ParamRole};
 use crate::data::{Pack, PackLayout};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
 use crate::ops::{
     Compute, Graph, Heads, Linear, LogitBytes, LoraUpdate, ParamId, StageOutputs, TokenRows, Value,
 };
-use crate::recipe::{Patterns, SCORE_HEAD};
+use crate::recipe::Patterns;
 
 pub(super) const HEAD: &str = "lm_head.weight";
-
-/// The role of a parameter, which decides its initialisation, weight decay, and whether LoRA and quantisation
-/// apply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ParamRole {
-    /// An embedding or LM head, with a row for each token of the vocabulary.
-    Table,
-    /// The weight of a linear layer, which may be adapted or quantised.
-    Linear,
-    /// An expert's weight, which may be quantised but not adapted.
-    Expert,
-    /// A router's weight, which is neither adapted nor quantised.
-    Router,
-    /// The single row of a reward model's head. With LoRA it is trained too, and saved with the adapter.
-    Score,
-    /// A parameter that starts at zero and has no weight decay.
-    Bias,
-    /// A norm's weight, which starts at one and has no weight decay.
-    Gain,
-    /// The `lora_A` matrix of a LoRA update.
-    Down,
-    /// The `lora_B` matrix of a LoRA update.
-    Up,
-    /// The rows of a table that an adapter trains for some tokens.
-    TokenRows,
-}
-
-/// The description of one parameter, without its values.
-#[derive(Clone)]
-pub(crate) struct Param {
-    /// The tensor's name in a Hugging Face checkpoint.
-    pub name: String,
-    pub shape: Vec<i64>,
-    pub role: ParamRole,
-    /// The first stage that reads the parameter.
-    pub stage: usize,
-    /// Whether the parameter stays unchanged even when its model is trained.
-    pub frozen: bool,
-    pub quantized: bool,
-    /// The base's parameter that an adapter's token rows or saved module start as a copy of.
-    pub copy_of: Option<ParamId>,
-}
-
-impl Param {
-    /// Returns the number of elements.
-    pub fn len(&self) -> usize {
-        self.shape.iter().product::<i64>() as usize
-    }
-
-    /// Returns whether weight decay applies by default.
-    pub fn decays(&self) -> bool {
-        !matches!(self.role, ParamRole::Bias | ParamRole::Gain)
-    }
-
-    /// Returns whether this is a linear layer's or an expert's weight, which `model.quantize` applies to.
-    pub fn is_matrix_of_a_block(&self) -> bool {
-        matches!(self.role, ParamRole::Linear | ParamRole::Expert)
-    }
-
-    /// Returns the parameter under its name in a full model. Only a score head has another name inside an
-    /// adapter.
-    pub fn in_whole_model(&self) -> Self {
-        Self {
-            name: if self.role == ParamRole::Score { SCORE_HEAD } else { &self.name }.into(),
-            ..self.clone()
-        }
-    }
-
-    /// Returns whether the parameter is saved in an adapter's file.
-    pub fn is_adapter(&self) -> bool {
-        matches!(self.role, ParamRole::Down | ParamRole::Up)
-            || self.copy_of.is_some()
-            || (self.role == ParamRole::Score && self.name != SCORE_HEAD)
-    }
-}
+/// The name of a decoder's embedding, after one of the two prefixes below.
+pub(super) const EMBEDDING: &str = "embed_tokens.weight";
+pub(super) const TEXT_PREFIX: &str = "model.";
+pub(super) const MULTIMODAL_PREFIX: &str = "model.language_model.";
 
 /// A part of a model that runs while its parameters are all-gathered, like a module that FSDP wraps. The first
 /// stage has no inputs, and the last one returns `StageOutputs::Head`.
@@ -118,6 +49,8 @@ pub(crate) struct StageWork {
     /// The share of those tokens that one expert gets.
     pub expert_share: f64,
     pub attention: Option<Heads>,
+    /// The FLOPs of a recurrent layer's forward pass for one token.
+    pub recurrent_flops: f64,
 }
 
 /// A choice of a pack's tokens.
@@ -203,17 +136,26 @@ pub(crate) struct ModelSpec {
     pub classifier: Option<Classifier>,
     /// The number of KV cache elements for each token, over all layers.
     pub cached_width: usize,
+    /// The number of fp32 elements that the recurrent layers keep for each sequence during generation.
+    pub recurrent_state_len: usize,
     /// Whether the model is a reference that is synced towards the policy, and so changes without being
     /// trained.
     pub is_synced_with_policy: bool,
-    pub has_experts: bool,
+    /// Whether the model has experts for which transformers defines a load-balancing loss.
+    pub has_balancing_loss: bool,
     pub has_dropout: bool,
     /// A key of the config that asks for a kind of dropout that the model lacks.
     pub unimplemented_dropout: Option<&'static str>,
     /// Tensors that a file may hold as duplicates, each with the name of the parameter that it must equal.
-    pub(super) copies: Vec<(String, &'static str)>,
+    pub(super) copies: Vec<(String, String)>,
     /// A tensor that a file may hold although nothing reads it.
     pub(super) unused: Option<&'static str>,
+    /// The start of the names of a decoder's modules, other than its head.
+    pub(super) prefix: &'static str,
+    /// Modules that the files may hold beside the language model. An export gets their tensors unchanged.
+    pub(super) carried_modules: Vec<String>,
+    /// The quantisation of the published files, which is undone as they are read.
+    pub(super) stored_as: Option<Quantization>,
     /// The parameters declared so far for the stage that is added next.
     pending: Vec<ParamId>,
 }
@@ -239,9 +181,9 @@ impl ModelSpec {
     }
 
     /// Declares the LM head's weight, which is the embedding `tied_to` if that is given.
-    pub(super) fn head(&mut self, tied_to: Option<&'static str>, vocabulary: i64, width: i64) -> ParamId {
+    pub(super) fn head(&mut self, tied_to: Option<&str>, vocabulary: i64, width: i64) -> ParamId {
         self.vocabulary = vocabulary as usize;
-        self.copies.extend(tied_to.map(|embedding| (HEAD.into(), embedding)));
+        self.copies.extend(tied_to.map(|embedding| (HEAD.into(), embedding.into())));
         self.param(tied_to.unwrap_or(HEAD), &[vocabulary, width], ParamRole::Table)
     }
 
@@ -269,9 +211,10 @@ impl ModelSpec {
             shape: shape.into(),
             role,
             stage,
-            frozen: false,
+            frozen: matches!(role, ParamRole::Buffer(_)),
             quantized: false,
             copy_of: None,
+            slice: None,
         });
         ParamId(self.params.len() - 1)
     }
@@ -307,9 +250,14 @@ impl ModelSpec {
         }
     }
 
-    /// Returns the number of elements in all parameters.
+    /// Returns the number of elements in all parameters, without buffers.
     pub fn parameters(&self) -> usize {
-        self.params.iter().map(Param::len).sum()
+        self.params.iter().filter(|param| !param.is_buffer()).map(Param::len).sum()
+    }
+
+    /// Returns whether an export of the whole model may need tensors of the base's files that are no parameters.
+    pub(super) fn may_carry_tensors(&self) -> bool {
+        !self.carried_modules.is_empty()
     }
 
     /// Returns the size of this policy's checkpoint. It holds an fp32 master weight and two moments for each trained

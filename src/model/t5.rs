@@ -5,18 +5,19 @@
 
 use serde_json::json;
 
-use super::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE};
+use super::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE, read_class};
 use super::spec::{Rows, StageWork};
 use super::{Footprint, ModelSpec, ParamRole, Stage};
 use crate::data::{Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::check::Widths;
 use crate::ops::{
-    Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, Linear, ParamId, Projected,
+    Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, Linear, LmHead, ParamId, Projected,
     RelativeAttention, RmsNorm, StageOutputs, Value,
 };
 
 pub(super) const MODEL_TYPE: &str = "t5";
+pub(super) const CLASS: &str = "T5ForConditionalGeneration";
 const EMBEDDING: &str = "shared.weight";
 const TIED: &str = "tie_word_embeddings";
 const SCALED: &str = "scale_decoder_outputs";
@@ -60,7 +61,8 @@ pub(super) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec> {
         "relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "dropout_rate": 0.1,
         "layer_norm_epsilon": 1e-6, "feed_forward_proj": "relu", "pad_token_id": 0, TIED: true,
     });
-    let config = HfConfig::new(json, &[defaults], "T5ForConditionalGeneration")?;
+    read_class(json, CLASS, None)?;
+    let config = HfConfig::new(json, &[defaults]);
     let t5 = T5Config::new(&config)?;
     let encoder_layers = config.size("num_layers", MAX_COUNT)?;
     let start = config.get("decoder_start_token_id").as_i64().or(config.get("pad_token_id").as_i64());
@@ -79,7 +81,7 @@ pub(super) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec> {
             let block = T5Block::new(&mut model, t5, stack, index);
             model.layer(block);
         }
-        model.copies.push((format!("{stack}.embed_tokens.weight"), EMBEDDING));
+        model.copies.push((format!("{stack}.embed_tokens.weight"), EMBEDDING.into()));
     }
     let norm = t5.norm(&mut model, "decoder.final_layer_norm");
     let table = model.head(config.flag(TIED)?.then_some(EMBEDDING), t5.vocabulary, t5.width);
@@ -353,7 +355,12 @@ impl Stage for T5Head {
         if self.is_scaled {
             normed = graph.scale(&normed, (self.t5.width as f64).sqrt().recip())?;
         }
-        Ok(StageOutputs::Head(graph.lm_head(&normed, self.table, &pack.targets, pack.head_output)?))
+        Ok(StageOutputs::Head(graph.lm_head(
+            &normed,
+            LmHead::plain(self.table),
+            &pack.targets,
+            pack.head_output,
+        )?))
     }
 
     fn work(&self) -> StageWork {

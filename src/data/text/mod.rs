@@ -27,5 +27,7 @@ pub(crate) use markers::TemplateMarkers;
 pub(super) use rejection::Rejection;
 pub(crate) use render::Renderer;
 pub(super) use template::ChatTemplate;
-pub(crate) use template_files::{ADDITIONAL_TEMPLATES, CHAT_TEMPLATE, TemplateSources, read_templates};
+pub(crate) use template_files::{
+    ADDITIONAL_TEMPLATES, CHAT_TEMPLATE, PROCESSOR_TEMPLATE, TemplateSources, read_templates,
+};
 pub(crate) use tokenizer::Tokenizer;

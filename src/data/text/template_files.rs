@@ -10,13 +10,15 @@ use crate::reporter::Reporter;
 use crate::storage::{read_json, read_text};
 
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+/// The file in which transformers 4 kept the template of a multimodal model's processor.
+pub(crate) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 /// The folder in which transformers keeps a model's other templates, as `NAME.jinja`.
 pub(crate) const ADDITIONAL_TEMPLATES: &str = "additional_chat_templates";
 
 /// The Jinja source of each chat template, by its name: `default`, and perhaps others such as `tool_use`.
 pub(crate) type TemplateSources = BTreeMap<String, String>;
 
-/// Returns a model's chat templates, from its .jinja files or else from tokenizer_config.json.
+/// Returns a model's chat templates, from its .jinja files or else from tokenizer_config.json or its processor's file.
 pub(crate) fn read_templates(repo: &Repo, report: &dyn Reporter) -> Result<TemplateSources> {
     if let Some(path) = repo.find(CHAT_TEMPLATE, report)? {
         let mut sources = TemplateSources::from([("default".into(), read_text(&path)?)]);
@@ -31,7 +33,13 @@ pub(crate) fn read_templates(repo: &Repo, report: &dyn Reporter) -> Result<Templ
 
     let config: Option<Value> =
         repo.find("tokenizer_config.json", report)?.map(|path| read_json(&path)).transpose()?;
-    let written = &config.unwrap_or_default()["chat_template"];
+    let mut config = config.unwrap_or_default();
+    if config["chat_template"].is_null()
+        && let Some(path) = repo.find(PROCESSOR_TEMPLATE, report)?
+    {
+        config = read_json(&path)?;
+    }
+    let written = &config["chat_template"];
     if let Some(source) = written.as_str() {
         return Ok([("default".into(), source.into())].into());
     }

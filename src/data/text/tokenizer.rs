@@ -14,7 +14,18 @@ use crate::storage::{fingerprint, read_json};
 
 /// The model families for which transformers ignores the class that tokenizer_config.json names, and uses
 /// tokenizer.json as written.
-const FAMILIES_WITHOUT_REBUILD: [&str; 3] = ["mistral", "mixtral", "phi3"];
+const FAMILIES_WITHOUT_REBUILD: [&str; 10] = [
+    "mistral",
+    "mixtral",
+    "ministral",
+    "ministral3",
+    "mistral3",
+    "phi3",
+    "granite",
+    "olmo2",
+    "olmo3",
+    "glm4_moe",
+];
 
 /// A model's tokenizer, with its special tokens and chat templates.
 pub(crate) struct Tokenizer {
