@@ -6,8 +6,14 @@ use std::rc::Rc;
 
 use serde_json::{Value, json};
 
+use super::adapted::{
+    adaptable, full_names, fused_experts, linear_layers, target_modules, target_name, tensor_names,
+    tensor_shapes,
+};
 use super::extras::{Extras, is_tied, saved_params, table_modules};
 use super::peft::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftConfig};
+use super::spec::MULTIMODAL_PREFIX;
+use super::spelling::Spelling;
 use super::{ModelSpec, Param, ParamRole, TensorFile};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Repo;
@@ -16,9 +22,6 @@ use crate::recipe::LoraSettings;
 use crate::reporter::Reporter;
 use crate::storage::{fingerprint, fingerprint_file};
 
-/// PEFT's names for the down and up projections of an update.
-const LORA_A: &str = "lora_A";
-const LORA_B: &str = "lora_B";
 const HEAD_MODULE: &str = "lm_head";
 
 /// The structure of a LoRA adapter and the source of its values, without the values themselves.
@@ -30,6 +33,8 @@ pub(crate) struct Adapter {
     pub(super) extras: Extras,
     /// The repository and weights file of a saved adapter, or `None` for a new one.
     pub(super) saved: Option<(Rc<Repo>, Rc<TensorFile>)>,
+    /// The way in which a saved adapter's file spells the decoder's names.
+    spelling: Spelling,
     /// The seed of a new adapter's initial values.
     pub(super) seed: u64,
 }
@@ -47,7 +52,9 @@ impl Adapter {
         let mut chosen = targets(base, settings)?;
         let rank = settings.rank.unwrap_or(LoraSettings::RANK);
         chosen.retain(|&index| base.params[index].stage >= first_stage);
-        if chosen.is_empty() {
+        let mut experts = target_experts(base, settings)?;
+        experts.retain(|&index| base.params[index].stage >= first_stage);
+        if chosen.is_empty() && experts.is_empty() {
             bad_input!("no layer in lora.targets is among train.last_layers");
         }
 
@@ -59,10 +66,12 @@ impl Adapter {
             target_modules(base, &chosen),
             base.has_encoder(),
         );
+        config.set_target_parameters(full_names(base, &experts));
+        config.check_dropout().map_err(|reason| Error::Input(format!("[lora]: {reason}")))?;
         set_extras(&mut config, base, settings.modules_to_save.clone().unwrap_or_default(), tokens)?;
         let extras = Extras::of(base, &config).map_err(|reason| Error::Input(format!("[lora]: {reason}")))?;
-        let ranks = chosen.into_iter().map(|index| (index, rank)).collect();
-        Ok(Self { config, ranks, extras, saved: None, seed })
+        let ranks = chosen.into_iter().chain(experts).map(|index| (index, rank)).collect();
+        Ok(Self { config, ranks, extras, saved: None, spelling: Spelling::default(), seed })
     }
 
     /// Opens a saved adapter, and checks its tensors against `base`.
@@ -74,9 +83,21 @@ impl Adapter {
     ) -> Result<Self> {
         let missing = || repo.lacks(&format!("{ADAPTER_WEIGHTS} (.bin weights are not read)"));
         let file = TensorFile::open(&repo.find(ADAPTER_WEIGHTS, report)?.ok_or_else(missing)?)?;
-        let shapes =
-            file.names().into_iter().map(|name| Ok((name.clone(), file.describe(&name)?.0.to_vec())));
-        let mut found: BTreeMap<_, _> = shapes.collect::<Result<_>>()?;
+        let names = decoder_tensors(base, &file, repo.name())?;
+        let has_layers = |prefix: &str| {
+            names.iter().any(|name| name.starts_with(&format!("{}{prefix}layers.", peft::PREFIX)))
+        };
+        let spelling = Spelling::detect(base.prefix, has_layers);
+        if spelling.differs() && config.has_patterns() {
+            bad_input!(
+                "the adapter {} has a rank_pattern or an alpha_pattern for another class of this model",
+                repo.name()
+            );
+        }
+        let mut found = BTreeMap::new();
+        for name in &names {
+            found.insert(respelled(name, |name| spelling.own_name(name)), file.describe(name)?.0.to_vec());
+        }
         // A language model's adapter can start a reward model, which has no use for what it trained of the LM head.
         if base.classifier.is_some() && !config.classifies() {
             config.forget_module(HEAD_MODULE);
@@ -87,7 +108,7 @@ impl Adapter {
         let extras =
             Extras::of(base, &config).map_err(|reason| invalid(format!("cannot be used: {reason}")))?;
         let ranks = ranks_of(base, &config, &extras, found).map_err(invalid)?;
-        Ok(Self { config, ranks, extras, saved: Some((Rc::new(repo), Rc::new(file))), seed: 0 })
+        Ok(Self { config, ranks, extras, saved: Some((Rc::new(repo), Rc::new(file))), spelling, seed: 0 })
     }
 
     /// Rebuilds the adapter whose tensor `names` a checkpoint lists. Its values are those of a new adapter.
@@ -98,10 +119,12 @@ impl Adapter {
         seed: u64,
     ) -> Result<Self> {
         let config = PeftConfig::read(&folder.join(ADAPTER_CONFIG))?;
-        let adapted = linear_layers(base).filter(|(_, param)| names.contains(&tensor_name(param, LORA_A)));
-        let ranks = adapted.map(|(index, param)| (index, config.rank_of(module(param)))).collect();
+        let adapted = adaptable(base, &config)
+            .into_iter()
+            .filter(|(_, param)| names.contains(&tensor_names(param, &config)[0]));
+        let ranks = adapted.map(|(index, param)| (index, config.rank_of(target_name(param)))).collect();
         let extras = Extras::of(base, &config).map_err(Error::Input)?;
-        Ok(Self { config, ranks, extras, saved: None, seed })
+        Ok(Self { config, ranks, extras, saved: None, spelling: Spelling::default(), seed })
     }
 
     /// Prepares a saved adapter for further training. Its structure is fixed, so `[lora]` may change its
@@ -115,8 +138,14 @@ impl Adapter {
     ) -> Result<Self> {
         let is_trained = |index: &&usize| base.params[**index].stage >= first_stage;
         let PeftConfig { r, lora_alpha, use_rslora, .. } = self.config;
-        let targets_differ = settings.targets.is_some()
-            && !targets(base, settings)?.iter().filter(is_trained).eq(self.ranks.keys().filter(is_trained));
+        let differs_from = |wanted: Vec<usize>, role| {
+            let saved = self.ranks.keys().filter(|&&index| base.params[index].role == role);
+            !wanted.iter().filter(is_trained).eq(saved.filter(is_trained))
+        };
+        let targets_differ =
+            settings.targets.is_some() && differs_from(targets(base, settings)?, ParamRole::Linear);
+        let experts_differ = settings.target_parameters.is_some()
+            && differs_from(target_experts(base, settings)?, ParamRole::Expert);
         let wanted = saved_params(base, settings.modules_to_save.as_deref().unwrap_or_default());
         let saves_less = !wanted.iter().all(|param| self.extras.saves(param.id));
         let model = self.attached_to(base);
@@ -125,6 +154,7 @@ impl Adapter {
             ("alpha", settings.alpha.is_some_and(|alpha| alpha != lora_alpha), lora_alpha.into()),
             ("rslora", settings.rslora.is_some_and(|rslora| rslora != use_rslora), use_rslora.into()),
             ("targets", targets_differ, self.config.target_modules.clone()),
+            ("target_parameters", experts_differ, json!(self.config.target_parameters())),
             ("modules_to_save", saves_less, json!(self.config.modules_to_save())),
             (
                 "train_tokens",
@@ -140,6 +170,7 @@ impl Adapter {
         }
 
         self.config.lora_dropout = settings.dropout.unwrap_or(self.config.lora_dropout);
+        self.config.check_dropout().map_err(|reason| Error::Input(format!("[lora]: {reason}")))?;
         Ok(self)
     }
 
@@ -157,10 +188,11 @@ impl Adapter {
         let mut updates = HashMap::new();
         for (&index, &rank) in &self.ranks {
             let weight = &base.params[index];
-            let [down_shape, up_shape] = shapes(weight, rank);
-            let down = model.attach(tensor_name(weight, LORA_A), &down_shape, ParamRole::Down, weight.stage);
-            let up = model.attach(tensor_name(weight, LORA_B), &up_shape, ParamRole::Up, weight.stage);
-            let scale = self.config.scale_of(module(weight));
+            let [down_shape, up_shape] = tensor_shapes(weight, rank);
+            let [down_name, up_name] = tensor_names(weight, &self.config);
+            let down = model.attach(down_name, &down_shape, ParamRole::Down, weight.stage);
+            let up = model.attach(up_name, &up_shape, ParamRole::Up, weight.stage);
+            let scale = self.config.scale_of(target_name(weight));
             updates.insert(ParamId(index), LoraUpdate { down, up, scale, dropout: self.config.lora_dropout });
         }
         model.lora = Rc::new(updates);
@@ -172,10 +204,15 @@ impl Adapter {
     /// the base yet.
     pub(super) fn fingerprint(&self, base: &ModelSpec, cache_dir: &Path) -> Result<Option<String>> {
         let Some((_, file)) = &self.saved else { return Ok(None) };
-        let scale = |&index: &usize| self.config.scale_of(module(&base.params[index]));
+        let scale = |&index: &usize| self.config.scale_of(target_name(&base.params[index]));
         let scales: Vec<_> = self.ranks.keys().map(scale).collect();
         let content = fingerprint_file(file.path(), cache_dir)?;
         Ok(Some(fingerprint(&(content, scales))))
+    }
+
+    /// Returns the name that a parameter has in a saved adapter's file.
+    pub(super) fn stored_name(&self, param: &Param) -> String {
+        respelled(&param.name, |name| self.spelling.stored_name(name))
     }
 
     pub fn dropout(&self) -> f64 {
@@ -186,6 +223,7 @@ impl Adapter {
     pub fn describe(&self) -> Vec<(&'static str, Value)> {
         let PeftConfig { r, lora_alpha, lora_dropout, use_rslora, target_modules, .. } = &self.config;
         let extras = [
+            ("target_parameters", json!(self.config.target_parameters())),
             ("modules_to_save", json!(self.config.modules_to_save())),
             ("train_tokens", json!(self.config.trained_tokens())),
         ];
@@ -204,6 +242,30 @@ impl Adapter {
     pub fn repo(&self) -> Option<&Repo> {
         self.saved.as_ref().map(|(repo, _)| &**repo)
     }
+}
+
+/// Applies `spell` to what follows PEFT's prefix in a tensor's name.
+fn respelled(name: &str, spell: impl Fn(&str) -> String) -> String {
+    name.strip_prefix(peft::PREFIX).map_or(name.into(), |rest| format!("{}{}", peft::PREFIX, spell(rest)))
+}
+
+/// Returns the names in an adapter's file, without the updates of a vision or audio tower. Training on text leaves those
+/// at zero, and any other is refused, since a merge would lose it.
+fn decoder_tensors(base: &ModelSpec, file: &TensorFile, adapter: &str) -> Result<Vec<String>> {
+    let is_of_tower = |name: &String| {
+        name.contains(".lora_")
+            && base.carried_modules.iter().any(|module| name.contains(&format!(".{module}.")))
+    };
+    let (of_towers, names): (Vec<_>, Vec<_>) = file.names().into_iter().partition(is_of_tower);
+    for name in of_towers.iter().filter(|name| name.contains(".lora_B.")) {
+        let values = file.read(name, 0..file.describe(name)?.0.iter().product())?;
+        if bool::try_from(values.f_any()?)? {
+            bad_input!(
+                "the adapter {adapter} has trained {name}, which lies outside the language model. Merge it with PEFT first"
+            );
+        }
+    }
+    Ok(names)
 }
 
 /// Writes the saved modules and the trained tokens into `config`, in a form that PEFT loads.
@@ -236,40 +298,44 @@ fn set_extras(
             modules.extend(unsaved);
         }
     }
+    if base.prefix == MULTIMODAL_PREFIX {
+        // PEFT would apply a short name to the towers too.
+        let saved = saved_params(base, &modules);
+        let in_full =
+            saved.iter().filter_map(|param| modules.iter().find_map(|module| param.full_name_of(module)));
+        modules = BTreeSet::from_iter(in_full).into_iter().collect();
+    }
     config.set_modules_to_save(&modules);
     Ok(())
-}
-
-/// Returns PEFT's `target_modules` for the `chosen` weights. PEFT applies a short name such as `q_proj` to every layer
-/// that ends in it, so full names are used if short ones would match too many.
-fn target_modules(base: &ModelSpec, chosen: &[usize]) -> BTreeSet<String> {
-    let short_name = |param: &Param| module(param).rsplit('.').next().unwrap_or_default().to_owned();
-    let short_names: BTreeSet<_> = chosen.iter().map(|&index| short_name(&base.params[index])).collect();
-    let is_matched =
-        |param: &&Param| param.is_matrix_of_a_block() && short_names.contains(&short_name(param));
-    if base.params.iter().filter(is_matched).count() > chosen.len() {
-        chosen.iter().map(|&index| module(&base.params[index]).into()).collect()
-    } else {
-        short_names
-    }
-}
-
-/// Returns the weights that can take an adapter, each with its index.
-fn linear_layers(base: &ModelSpec) -> impl Iterator<Item = (usize, &Param)> {
-    base.params.iter().enumerate().filter(|(_, param)| param.role == ParamRole::Linear)
 }
 
 /// Returns the indices of the weights that `lora.targets` selects. As in PEFT, a saved module takes no LoRA update.
 fn targets(base: &ModelSpec, settings: &LoraSettings) -> Result<Vec<usize>> {
     let patterns = settings.targets.as_ref().filter(|targets| !targets.is_just(LoraSettings::ALL_LINEAR));
     if let Some(patterns) = patterns {
-        let names: Vec<_> = linear_layers(base).map(|(_, param)| module(param)).collect();
+        let names: Vec<_> = linear_layers(base).map(|(_, param)| target_name(param)).collect();
         patterns.require_used("lora.targets", "linear layer of a block", &names)?;
     }
-    let is_chosen = |param: &Param| patterns.is_none_or(|patterns| patterns.matches(module(param)));
+    let is_chosen = |param: &Param| patterns.is_none_or(|patterns| patterns.matches(target_name(param)));
     let saved = saved_params(base, settings.modules_to_save.as_deref().unwrap_or_default());
     let unsaved = linear_layers(base).filter(|(index, _)| saved.iter().all(|param| param.id.0 != *index));
     Ok(unsaved.filter(|(_, param)| is_chosen(param)).map(|(index, _)| index).collect())
+}
+
+/// Returns the indices that stand for the experts' tensors that `lora.target_parameters` selects.
+fn target_experts(base: &ModelSpec, settings: &LoraSettings) -> Result<Vec<usize>> {
+    let Some(patterns) = settings.target_parameters.as_ref().filter(|patterns| !patterns.is_empty()) else {
+        return Ok(Vec::new());
+    };
+    let names: Vec<_> = fused_experts(base).map(|(_, param)| target_name(param)).collect();
+    if names.is_empty() {
+        bad_input!("lora.target_parameters adapts experts, and this model has none");
+    }
+    patterns.require_used("lora.target_parameters", "tensor of experts", &names)?;
+    Ok(fused_experts(base)
+        .filter(|(_, param)| patterns.matches(target_name(param)))
+        .map(|(index, _)| index)
+        .collect())
 }
 
 /// Returns the rank of each weight that a file adapts, given the shapes `found` in it. Every tensor must fit
@@ -281,13 +347,13 @@ fn ranks_of(
     mut found: BTreeMap<String, Vec<usize>>,
 ) -> Result<BTreeMap<usize, usize>, String> {
     let mut ranks = BTreeMap::new();
-    for (index, weight) in linear_layers(base) {
-        let names = [LORA_A, LORA_B].map(|matrix| tensor_name(weight, matrix));
+    for (index, weight) in adaptable(base, config) {
+        let names = tensor_names(weight, config);
         if !names.iter().any(|name| found.contains_key(name)) {
             continue;
         }
-        let rank = config.rank_of(module(weight));
-        for (name, wanted) in names.iter().zip(shapes(weight, rank)) {
+        let rank = config.rank_of(target_name(weight));
+        for (name, wanted) in names.iter().zip(tensor_shapes(weight, rank)) {
             take_tensor(&mut found, name, &wanted)?;
         }
         ranks.insert(index, rank);
@@ -323,18 +389,4 @@ fn take_tensor(found: &mut BTreeMap<String, Vec<usize>>, name: &str, wanted: &[i
         ));
     }
     Ok(())
-}
-
-/// Returns the name of the module that owns `weight`.
-fn module(weight: &Param) -> &str {
-    weight.name.trim_end_matches(".weight")
-}
-
-fn tensor_name(weight: &Param, matrix: &str) -> String {
-    format!("{}{}.{matrix}.weight", peft::PREFIX, module(weight))
-}
-
-/// Returns the shapes of `lora_A` and `lora_B` for `weight`.
-fn shapes(weight: &Param, rank: usize) -> [[i64; 2]; 2] {
-    [[rank as i64, weight.shape[1]], [weight.shape[0], rank as i64]]
 }

@@ -34,6 +34,7 @@ impl Extras {
         for ModuleParam { id, name, .. } in &saved {
             match base.params[id.0].role {
                 ParamRole::Expert => return Err(format!("modules_to_save cannot hold an expert's {name}")),
+                ParamRole::Buffer(_) => return Err(format!("modules_to_save cannot hold the buffer {name}")),
                 ParamRole::Table if base.has_encoder() => {
                     return Err(
                         "modules_to_save cannot hold the embedding or the head of an encoder-decoder".into(),
@@ -123,7 +124,13 @@ impl Extras {
 impl ModuleParam {
     /// Returns whether `module` is how the name of this parameter's module, or of one that contains it, ends.
     pub fn is_in(&self, module: &str) -> bool {
-        format!(".{}", self.name).contains(&format!(".{module}."))
+        self.full_name_of(module).is_some()
+    }
+
+    /// Returns the full name of the module that `is_in` finds.
+    pub fn full_name_of(&self, module: &str) -> Option<String> {
+        let start = format!(".{}", self.name).find(&format!(".{module}."))?;
+        Some(self.name[..start + module.len()].into())
     }
 
     /// Returns the last part of the module's name, such as `lm_head`.

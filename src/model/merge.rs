@@ -1,11 +1,14 @@
 //! Merges an adapter into its base, one parameter at a time.
 
+use std::collections::HashMap;
+
 use tch::{Kind, Tensor};
 
 use super::peft::PREFIX;
 use super::spec::HEAD;
 use super::{ModelSpec, Param, ParamRole};
 use crate::error::Result;
+use crate::ops::expert_lora::{down_by_expert, up_by_expert};
 use crate::ops::{ParamId, nf4};
 
 impl ModelSpec {
@@ -13,9 +16,9 @@ impl ModelSpec {
     /// saves the embedding or the head of a tied model, the two are no longer one.
     pub fn merged_params(&self) -> Vec<(Param, ParamId)> {
         let all = || (0..).map(ParamId).zip(&self.params);
-        let copy_named = |name: &str| {
-            all().find(|(_, copy)| copy.name.strip_prefix(PREFIX) == Some(name)).map(|(id, _)| id)
-        };
+        let copies: HashMap<_, _> =
+            all().filter_map(|(id, copy)| Some((copy.name.strip_prefix(PREFIX)?, id))).collect();
+        let copy_named = |name: &str| copies.get(name).copied();
         let of_base = all().filter(|(_, param)| !param.is_adapter() || param.role == ParamRole::Score);
         let mut merged: Vec<_> = of_base
             .map(|(id, param)| (param.in_whole_model(), copy_named(&param.name).unwrap_or(id)))
@@ -47,9 +50,19 @@ impl ModelSpec {
             values.f_to_kind(Kind::Float)?.f_view(self.params[id.0].shape.as_slice())
         };
         let read_matrix = |id: ParamId| -> Result<Tensor> { Ok(matrix(read(&self.params[id.0])?, id)?) };
-        if let Some(update) = self.lora.get(&id) {
-            values = matrix(values, id)?
-                .f_addmm_(&read_matrix(update.up)?.f_mul_scalar(update.scale)?, &read_matrix(update.down)?)?;
+        if let Some(update) = self.lora.get(&param.slice.as_ref().map_or(id, |slice| slice.fused.first)) {
+            let mut up = read_matrix(update.up)?;
+            let mut down = read_matrix(update.down)?;
+            if let Some(slice) = &param.slice {
+                let experts = slice.fused.shape[0];
+                up = up_by_expert(&up, experts)?.f_select(0, slice.expert)?.f_narrow(
+                    0,
+                    slice.first_row,
+                    param.shape[0],
+                )?;
+                down = down_by_expert(&down, experts)?.f_select(0, slice.expert)?;
+            }
+            values = matrix(values, id)?.f_addmm_(&up.f_mul_scalar(update.scale)?, &down)?;
         }
         if let Some(trained) = self.token_rows.get(&id) {
             let tokens: Vec<_> = trained.tokens.iter().map(|&token| i64::from(token)).collect();

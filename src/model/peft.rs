@@ -116,7 +116,7 @@ impl PeftConfig {
     fn check(&self) -> Result<(), String> {
         let is_implemented = |key: &str, value: &Value| match key {
             "bias" => value == "none",
-            "modules_to_save" => {
+            "modules_to_save" | "target_parameters" => {
                 value.is_null()
                     || value.as_array().is_some_and(|modules| modules.iter().all(Value::is_string))
             }
@@ -141,7 +141,35 @@ impl PeftConfig {
         if self.r == 0 || !(0.0..1.0).contains(&self.lora_dropout) {
             return Err("r must be at least 1, and lora_dropout at least 0 and below 1".into());
         }
+        self.check_dropout()
+    }
+
+    pub fn check_dropout(&self) -> Result<(), String> {
+        if self.lora_dropout > 0.0 && !self.target_parameters().is_empty() {
+            return Err(
+                "PEFT has no dropout in an adapter with target_parameters. Set the dropout to 0".into()
+            );
+        }
         Ok(())
+    }
+
+    /// Returns the names, or their ends, of the tensors that are adapted as parameters and not as modules.
+    pub fn target_parameters(&self) -> BTreeSet<&str> {
+        let listed = self.others.get("target_parameters").and_then(Value::as_array).into_iter().flatten();
+        listed.filter_map(Value::as_str).collect()
+    }
+
+    pub fn targets_parameter(&self, name: &str) -> bool {
+        let is_end = |target: &str| {
+            name.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+        };
+        self.target_parameters().into_iter().any(is_end)
+    }
+
+    pub fn set_target_parameters(&mut self, names: BTreeSet<String>) {
+        if !names.is_empty() {
+            self.others.insert("target_parameters".into(), json!(names));
+        }
     }
 
     /// Returns whether the adapter belongs to a reward model, and so also holds the score head.
@@ -205,6 +233,10 @@ impl PeftConfig {
             .flatten()
             .filter_map(|id| id.as_u64()?.try_into().ok())
             .collect()
+    }
+
+    pub fn has_patterns(&self) -> bool {
+        [&self.rank_pattern, &self.alpha_pattern].into_iter().flatten().any(|patterns| !patterns.is_empty())
     }
 
     /// Returns a module's LoRA rank, taking `rank_pattern` into account.

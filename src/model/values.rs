@@ -8,7 +8,8 @@ use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{Adapter, ModelSpec, NewRows, Param, ParamRole, WeightFiles};
+use super::config::text_config;
+use super::{Adapter, Fill, ModelSpec, NewRows, Param, ParamRole, WeightFiles};
 use crate::error::Result;
 use crate::hub::Repo;
 use crate::ops::random;
@@ -64,7 +65,7 @@ impl<'source> WeightReader<'source> {
                 self.read(&param.in_whole_model(), elements)
             }
             Some(adapter) => match (&adapter.saved, param.copy_of) {
-                (Some((_, file)), _) => file.read(&param.name, elements),
+                (Some((_, file)), _) => file.read(&adapter.stored_name(param), elements),
                 (None, Some(table)) if param.role == ParamRole::TokenRows => {
                     let rows = self.rows(&self.base.params[table.0], adapter.extras.tokens_of(table))?;
                     Ok(rows.f_view([-1])?.f_narrow(0, elements.start as i64, elements.len() as i64)?)
@@ -143,17 +144,28 @@ impl<'source> WeightReader<'source> {
         let key = xxh3_64_with_seed(param.name.as_bytes(), seed);
         let full =
             |value: f64| Ok(Tensor::f_full([elements.len() as i64], value, (Kind::Float, Device::Cpu))?);
-        match param.role {
-            ParamRole::Gain => full(1.0),
-            ParamRole::Bias | ParamRole::Up => full(0.0),
-            ParamRole::Down => random::uniform_tensor(key, elements, (param.shape[1] as f32).sqrt().recip()),
+        let fill = match param.role {
+            ParamRole::Down => {
+                return random::uniform_tensor(key, elements, (param.shape[1] as f32).sqrt().recip());
+            }
+            ParamRole::Gain => Fill::Ones,
+            ParamRole::Bias | ParamRole::Up => Fill::Zeros,
+            ParamRole::Plain(fill) | ParamRole::Buffer(fill) => fill,
             ParamRole::Table
             | ParamRole::TokenRows
             | ParamRole::Linear
             | ParamRole::Expert
             | ParamRole::Router
-            | ParamRole::Score => {
-                let deviation = self.config["initializer_range"].as_f64().unwrap_or(DEVIATION);
+            | ParamRole::Score => Fill::Normal,
+        };
+        match fill {
+            Fill::Zeros => full(0.0),
+            Fill::Ones => full(1.0),
+            Fill::LogRate => {
+                Ok(random::uniform_tensor(key, elements, 7.995)?.f_add_scalar(8.005)?.f_log()?)
+            }
+            Fill::Normal => {
+                let deviation = text_config(self.config)["initializer_range"].as_f64().unwrap_or(DEVIATION);
                 random::normal(key, elements, deviation as f32)
             }
         }

@@ -33,7 +33,11 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             lora.dropout.is_none_or(|rate| (0.0..1.0).contains(&rate)),
             "lora.dropout must be at least 0 and below 1",
         ),
-        (lora.targets.is_none_or(|targets| !targets.is_empty()), "lora.targets must name a layer"),
+        (
+            lora.targets.is_none_or(|targets| !targets.is_empty())
+                || lora.target_parameters.is_some_and(|experts| !experts.is_empty()),
+            "lora.targets must name a layer",
+        ),
         (
             (2..=1 << 24).contains(&data.max_length),
             "data.max_length must be at least 2, and at most 16777216",

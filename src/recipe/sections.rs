@@ -75,6 +75,8 @@ section!(LoraSettings {
     dropout: Option<f64> = None => Model,
     /// Patterns of the linear layers that get an adapter, or "all-linear".
     targets: Option<Patterns> = None => Model,
+    /// Patterns of the experts' tensors that get an adapter, such as "experts" or "experts.down_proj".
+    target_parameters: Option<Patterns> = None => Model,
     /// Whether to scale by alpha / sqrt(rank), and not by alpha / rank.
     rslora: Option<bool> = None => Model,
     /// The tokens whose rows of the embedding and the head are trained too. The default, "auto", takes the new tokens

@@ -247,6 +247,13 @@ fn check_limits(job: &Recipe, server: &Recipe) -> Result<()> {
             "a job cannot set lora.modules_to_save, since whole modules would pass any limit on an adapter's size"
         );
     }
+    let experts =
+        |recipe: &Recipe| serde_json::json!(recipe.lora.as_ref().map(|lora| &lora.target_parameters));
+    if experts(job) != experts(server) {
+        bad_input!(
+            "a job cannot set lora.target_parameters, since an update for each expert would pass serve.max_rank"
+        );
+    }
     let tokens =
         job.lora.as_ref().and_then(|lora| lora.train_tokens.as_ref()?.0.as_ref()).map_or(0, Vec::len);
     let amounts = [
