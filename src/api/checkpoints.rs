@@ -85,7 +85,7 @@ impl<'report> Checkpoints<'report> {
         let progress = Progress { step, ..Progress::default() };
         let target = checkpoint_path(folder, step);
         let fingerprint = self.fingerprint.clone();
-        let origin = Origin::of(&self.model);
+        let origin = Origin::of(&self.model)?;
         let manifest =
             Manifest::new(progress.clone(), LrSchedule::default(), fingerprint, Pins::default(), origin);
         Save::begin(manifest, engine, model, &[], &target)?.write_in_place()?;

@@ -47,12 +47,10 @@ impl InitialCheckpoint {
         {
             bad_input!("train.init_from needs the adapter of {folder}: {differences}");
         }
-        if self
-            .manifest
-            .origin
-            .as_ref()
-            .is_some_and(|origin| origin.base_fingerprint != policy.base_fingerprint)
-        {
+        // A run in which every parameter is trained has an origin too, if its export needs buffers or carried tensors.
+        let has_frozen = policy.source.spec.params.iter().any(|param| param.frozen && !param.is_buffer());
+        let origin = self.manifest.origin.as_ref().filter(|_| has_frozen);
+        if origin.is_some_and(|origin| origin.base_fingerprint != policy.base_fingerprint) {
             bad_input!("{folder} was trained on other frozen weights than model.path has");
         }
         let trained = policy.source.spec.unfrozen().map(|param| (param.name.as_str(), param.len()));

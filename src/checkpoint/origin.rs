@@ -1,10 +1,12 @@
-//! Where a run's frozen parameters come from. A checkpoint does not hold them, so an export must find them again.
+//! Where a run's frozen parameters and carried tensors come from. A checkpoint does not hold them, so an export must find
+//! them again.
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use super::FingerprintedModel;
+use crate::error::Result;
 use crate::model::Adapter;
 use crate::recipe::{Init, Quantize};
 
@@ -28,16 +30,16 @@ pub(crate) struct Origin {
 }
 
 impl Origin {
-    /// Returns `None` if every parameter of the policy is trained.
-    pub fn of(policy: &FingerprintedModel) -> Option<Self> {
+    /// Returns `None` if every tensor of an export is trained.
+    pub fn of(policy: &FingerprintedModel) -> Result<Option<Self>> {
         let source = &policy.source;
         let params = &source.spec.params;
-        if params.iter().all(|param| !param.frozen) {
-            return None;
+        if params.iter().all(|param| !param.frozen) && source.carried_from()?.is_none() {
+            return Ok(None);
         }
         let (path, revision) = source.repo.address();
         let adapter_params = || params.iter().filter(|param| param.is_adapter());
-        Some(Self {
+        Ok(Some(Self {
             path,
             revision,
             adapter: source.adapter.as_ref().and_then(Adapter::repo).map(|repo| repo.address().0),
@@ -49,6 +51,6 @@ impl Origin {
             new_tokens: source.new_tokens(),
             has_frozen_adapter: adapter_params().any(|param| param.frozen),
             adapter_tensors: adapter_params().map(|param| param.name.clone()).collect(),
-        })
+        }))
     }
 }

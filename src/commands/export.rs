@@ -2,6 +2,8 @@
 //!
 //! The export holds one parameter in memory at a time, and starts no ranks.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use tch::{Kind, Tensor};
@@ -12,7 +14,8 @@ use crate::engine::{export_kind, kind_of};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::{
-    ADAPTER_CONFIG, Classifier, Exporter, HfAssets, ModelSource, ModelSpec, Param, base_of_adapter,
+    ADAPTER_CONFIG, Classifier, Exporter, HfAssets, ModelSource, ModelSpec, Param, ParamRole, WeightFiles,
+    base_of_adapter,
 };
 use crate::ops::ParamId;
 use crate::recipe::{Dtype, ModelSettings, Precision};
@@ -77,6 +80,7 @@ fn merge_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) 
     write(
         request,
         &source.spec,
+        source.carried_from()?,
         &HfAssets::read(&source, report)?.with_card_of(folder, request.merge),
         kind_of(request.dtype).unwrap_or(stored),
         read,
@@ -109,7 +113,8 @@ pub(super) fn export_checkpoint(
 
     let state = manifest.policy_state(folder)?;
     let spec = &source.spec;
-    let needs_origin = request.merge || spec.exported().any(|param| !state.holds(param));
+    let is_whole_model = request.merge || !spec.has_adapter();
+    let needs_origin = is_whole_model || spec.exported().any(|param| !state.holds(param));
     let start = match manifest.origin.as_ref().filter(|_| needs_origin) {
         Some(origin) => open_starting_model(request, folder, origin, spec.classifier, report)?,
         None => source.clone(),
@@ -118,7 +123,8 @@ pub(super) fn export_checkpoint(
     let read = |param: &Param| {
         if state.holds(param) { state.master(param) } else { values.read(param, 0..param.len()) }
     };
-    write(request, &start.spec, &assets, kind, read, report)
+    let base = if is_whole_model && manifest.origin.is_some() { start.carried_from()? } else { None };
+    write(request, &start.spec, base, &assets, kind, read, report)
 }
 
 /// Opens the model that the run began with, which has the values of all parameters that stayed frozen.
@@ -162,6 +168,7 @@ fn open_base(settings: &ModelSettings, seed: u64, report: &dyn Reporter) -> Resu
 fn write(
     request: &ExportRequest,
     spec: &ModelSpec,
+    base: Option<WeightFiles>,
     assets: &HfAssets,
     kind: Kind,
     read: impl Fn(&Param) -> Result<Tensor>,
@@ -177,10 +184,28 @@ fn write(
         spec.merged_params()
     };
     let listed: Vec<_> = params.iter().map(|(param, _)| param).collect();
-    let exporter = Exporter::begin(request.target, &listed, &assets, kind, request.shard_bytes)?;
+    let exporter =
+        Exporter::begin(request.target, &listed, &assets, base.as_ref(), kind, request.shard_bytes)?;
+    let read = with_lora_cache(read);
     for (done, (param, id)) in (1..).zip(&params) {
         exporter.write(param, &spec.merged_values(*id, &read)?)?;
         report.progress("exporting", done, params.len() as u64, "tensors");
     }
     exporter.commit()
+}
+
+/// Makes `read` keep the LoRA matrices of the latest stage, since the merge of each expert needs the same ones.
+fn with_lora_cache(read: impl Fn(&Param) -> Result<Tensor>) -> impl Fn(&Param) -> Result<Tensor> {
+    let cache: RefCell<HashMap<String, (usize, Tensor)>> = RefCell::default();
+    move |param| {
+        if !matches!(param.role, ParamRole::Down | ParamRole::Up) {
+            return read(param);
+        }
+        let mut cache = cache.borrow_mut();
+        cache.retain(|_, (stage, _)| *stage == param.stage);
+        if !cache.contains_key(&param.name) {
+            cache.insert(param.name.clone(), (param.stage, read(param)?));
+        }
+        Ok(cache[&param.name].1.shallow_clone())
+    }
 }

@@ -21,11 +21,14 @@ impl Engine {
         let spec = &model.spec;
         let params: Vec<_> = spec.exported().collect();
         let kind = export_kind(spec, dtype, self.compute.kind);
-        let begin = || Exporter::begin(folder, &params, &model.assets, kind, SHARD_BYTES);
+        let begin = || {
+            Exporter::begin(folder, &params, &model.assets, model.carried_from.as_ref(), kind, SHARD_BYTES)
+        };
         let exporter = self.world.agree((self.group.rank == 0).then(begin).transpose())?;
 
         for unit in model.units.iter().filter(|unit| unit.layout.class.is_adapter == spec.has_adapter()) {
-            let whole = self.gather_master_weights(unit, kind)?;
+            let whole = self
+                .gather_master_weights(unit, if unit.layout.class.is_buffer { Kind::Float } else { kind })?;
             let write = |exporter: &Exporter| {
                 for (id, elements) in &unit.layout.params {
                     let values = whole.f_narrow(0, elements.start as i64, elements.len() as i64)?;

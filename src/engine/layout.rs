@@ -84,6 +84,8 @@ pub(super) struct UnitClass {
     frozen: bool,
     pub quantized: bool,
     pub is_adapter: bool,
+    /// Whether the tensors are buffers, which stay in fp32.
+    pub is_buffer: bool,
 }
 
 /// The layout of parameters that travel together as one flat buffer. Lengths and ranges count the parameters'
@@ -144,6 +146,7 @@ impl UnitLayout {
                 frozen: param.frozen,
                 quantized: param.quantized,
                 is_adapter: param.is_adapter(),
+                is_buffer: param.is_buffer(),
             };
             let unit_index = units.iter().rposition(|unit| unit.class == class).unwrap_or_else(|| {
                 units.push(Self::empty(class, spec.is_synced_with_policy, options));
@@ -192,7 +195,11 @@ impl UnitLayout {
             params: Vec::new(),
             len: 0,
             unpadded_len: 0,
-            kind: if class.quantized { Kind::Uint8 } else { kind },
+            kind: match class {
+                UnitClass { quantized: true, .. } => Kind::Uint8,
+                UnitClass { is_buffer: true, .. } => Kind::Float,
+                _ => kind,
+            },
             is_updated: class.trained || is_synced,
             persistent: false,
             defers_reduction: false,

@@ -14,7 +14,7 @@ use super::buffer::BufferAllocator;
 use super::layout::{LayoutOptions, UnitLayout, units_of_stages};
 use super::unit::{TrainingState, Unit};
 use crate::error::{Error, Result, bad_input};
-use crate::model::{HfAssets, ModelSource, ModelSpec, Param};
+use crate::model::{HfAssets, ModelSource, ModelSpec, Param, WeightFiles};
 use crate::ops::Compute;
 use crate::reporter::Silent;
 use crate::torch::memory;
@@ -26,6 +26,8 @@ pub struct Model {
     pub(crate) source: ModelSource,
     pub(crate) spec: Rc<ModelSpec>,
     pub(crate) assets: HfAssets,
+    /// The base's files, if an export copies tensors from them. They stay open, in case they are moved during the run.
+    pub(super) carried_from: Option<WeightFiles>,
     /// The seed of the dropout masks. Without one, no dropout is applied.
     pub(crate) dropout_seed: Option<u64>,
     /// The time spent in this model's passes and updates. It is unknown on a GPU, which runs behind the host.
@@ -109,6 +111,7 @@ impl Model {
         Ok(Self {
             source: source.clone(),
             stage_units: units_of_stages(&spec, &layouts),
+            carried_from: if spec.has_adapter() { None } else { source.carried_from()? },
             spec,
             assets,
             dropout_seed: None,

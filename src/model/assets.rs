@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 use tch::Kind;
 
 use super::ModelSource;
+use super::config::text_config_mut;
+use super::encodings::QUANTIZATION_CONFIG;
 use super::file_names::{CARD, CONFIG, GENERATION_CONFIG};
 use super::peft::{ADAPTER_CONFIG, ADAPTER_METADATA, AdapterMetadata};
 use super::source::end_tokens_in;
@@ -37,7 +39,7 @@ impl HfAssets {
             Ok(json.filter(Value::is_object).unwrap_or_default())
         };
         let mut assets = Self {
-            config: without_remote_code(source),
+            config: exported_config(source),
             generation_config: generation_config_of(&source.repo)?,
             tokenizer: TokenizerFiles::read(source, report)?,
             card: None,
@@ -102,12 +104,12 @@ impl HfAssets {
         ends.insert(0, token);
         self.generation_config["eos_token_id"] = json!(ends);
         // Converters read a single id from config.json.
-        self.config["eos_token_id"] = json!(token);
+        set_in_both(&mut self.config, "eos_token_id", json!(token));
         true
     }
 
     pub fn untie_head(&mut self) {
-        self.config["tie_word_embeddings"] = json!(false);
+        set_in_both(&mut self.config, "tie_word_embeddings", json!(false));
     }
 
     pub fn set_card(&mut self, card: String) {
@@ -146,12 +148,13 @@ impl HfAssets {
         let left_out: &[&str] = if is_adapter { &[CONFIG] } else { &[ADAPTER_CONFIG, ADAPTER_METADATA] };
         let mut config = self.config.clone();
         // transformers cannot build an embedding whose padding token has no row.
-        if config["pad_token_id"]
+        let text = text_config_mut(&mut config);
+        if text["pad_token_id"]
             .as_u64()
-            .zip(config["vocab_size"].as_u64())
+            .zip(text["vocab_size"].as_u64())
             .is_some_and(|(token, rows)| token >= rows)
         {
-            config["pad_token_id"] = Value::Null;
+            text["pad_token_id"] = Value::Null;
         }
         self.write(folder, config, kind, |name| !left_out.contains(&name)).map(drop)
     }
@@ -165,13 +168,14 @@ impl HfAssets {
         kind: Kind,
         is_wanted: impl Fn(&str) -> bool,
     ) -> Result<Vec<String>> {
-        config["dtype"] = json!(match kind {
+        let dtype = json!(match kind {
             Kind::Half => "float16",
             Kind::BFloat16 => "bfloat16",
             _ => "float32",
         });
+        set_in_both(&mut config, "dtype", dtype.clone());
         // transformers 4 reads the dtype from this key.
-        config["torch_dtype"] = config["dtype"].clone();
+        set_in_both(&mut config, "torch_dtype", dtype);
 
         let mut written = Vec::new();
         let configs = [(CONFIG, config), (GENERATION_CONFIG, self.generation_config.clone())];
@@ -194,12 +198,22 @@ impl HfAssets {
     }
 }
 
-/// Returns the model's config without its remote code.
-fn without_remote_code(source: &ModelSource) -> Value {
+/// Sets a key of a config.json, and of its `text_config` if the model is multimodal.
+fn set_in_both(config: &mut Value, key: &str, value: Value) {
+    text_config_mut(config)[key] = value.clone();
+    config[key] = value;
+}
+
+/// Returns the model's config without its remote code and its quantisation.
+fn exported_config(source: &ModelSource) -> Value {
     let mut config = source.config.clone();
     // An export has no .py files, and zrl has trained the architecture that transformers itself implements.
     if let Some(keys) = config.as_object_mut() {
         keys.shift_remove("auto_map");
+        keys.shift_remove(QUANTIZATION_CONFIG);
+    }
+    if let Some(keys) = text_config_mut(&mut config).as_object_mut() {
+        keys.shift_remove(QUANTIZATION_CONFIG);
     }
     config
 }

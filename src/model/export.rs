@@ -8,11 +8,12 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 
-use super::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
+use super::file_names::{CONFIG, GENERATION_CONFIG, PROCESSOR_FILES, TOKENIZER_FILES};
+use super::param::ExpertSlice;
 use super::peft::{ADAPTER_CONFIG, ADAPTER_METADATA, ADAPTER_WEIGHTS};
-use super::tensor_file::TensorFile;
-use super::weights::{INDEX, SINGLE_FILE};
-use super::{HfAssets, Param};
+use super::tensor_file::{TensorFile, TensorHeader};
+use super::tensor_set::{INDEX, SINGLE_FILE, TensorSet};
+use super::{HfAssets, Param, WeightFiles};
 use crate::data::ADDITIONAL_TEMPLATES;
 use crate::error::{Error, Result, bad_input};
 use crate::storage::{StagedDir, names_in, read_json, write_json};
@@ -28,6 +29,7 @@ pub(crate) fn is_exported_file(name: &str) -> bool {
         || [CONFIG, GENERATION_CONFIG, SINGLE_FILE, INDEX].contains(&name)
         || [ADAPTER_CONFIG, ADAPTER_METADATA, ADAPTER_WEIGHTS].contains(&name)
         || TOKENIZER_FILES.contains(&name)
+        || PROCESSOR_FILES.contains(&name)
         || name == ADDITIONAL_TEMPLATES
 }
 
@@ -58,21 +60,21 @@ pub(crate) fn check_export(folder: &Path) -> Result<()> {
 }
 
 /// An export in progress, in a temporary folder.
-pub(crate) struct Exporter {
+pub(crate) struct Exporter<'base> {
     folder: StagedDir,
     kind: Kind,
-    files: Vec<TensorFile>,
-    /// The index in `files` of the file that holds each tensor.
-    file_indices: BTreeMap<String, usize>,
+    files: TensorSet,
+    base: Option<&'base WeightFiles>,
 }
 
-impl Exporter {
+impl<'base> Exporter<'base> {
     /// Writes the assets and the safetensors headers. The caller then passes each of `params` to `write`, and
-    /// calls `commit`.
+    /// calls `commit`. If there is a `base`, the export spells names as that does, and holds its carried tensors too.
     pub fn begin(
         target: &Path,
         params: &[&Param],
         assets: &HfAssets,
+        base: Option<&'base WeightFiles>,
         kind: Kind,
         shard_bytes: usize,
     ) -> Result<Self> {
@@ -83,53 +85,93 @@ impl Exporter {
         let is_adapter = params.iter().any(|param| param.is_adapter());
         assets.write_for_export(folder.path(), kind, is_adapter)?;
 
-        let bytes = |param: &Param| param.len() * kind.elt_size_in_bytes();
-        // PEFT reads an adapter from a single file.
-        let shards = split_into_files(params, bytes, if is_adapter { usize::MAX } else { shard_bytes });
-        let name_of = |index: usize| match shards.len() {
-            1 if is_adapter => ADAPTER_WEIGHTS.into(),
-            1 => SINGLE_FILE.into(),
-            count => format!("model-{:05}-of-{count:05}.safetensors", index + 1),
+        let mut headers = Vec::new();
+        for param in params {
+            let shape = match exported_slice(param) {
+                Some(slice) if slice.offset() > 0 => continue,
+                Some(slice) => slice.fused.stored_shape(),
+                None => param.shape.clone(),
+            };
+            let shape = shape.into_iter().map(|size| size as usize).collect();
+            headers.push(TensorHeader::new(exported_name(param, base), param.exported_kind(kind), shape)?);
+        }
+        if let Some(base) = base {
+            headers.extend(base.carried(kind)?);
+        }
+        let files = if is_adapter {
+            // PEFT reads an adapter from a single file.
+            vec![TensorFile::create(&folder.path().join(ADAPTER_WEIGHTS), headers)?]
+        } else {
+            create_shards(folder.path(), headers, shard_bytes)?
         };
-
-        let mut files = Vec::new();
-        let mut file_indices = BTreeMap::new();
-        for (index, shard) in shards.iter().enumerate() {
-            let shape = |param: &Param| param.shape.iter().map(|&size| size as usize).collect();
-            let tensors = shard.iter().map(|param| (param.name.clone(), shape(param)));
-            files.push(TensorFile::create(&folder.path().join(name_of(index)), kind, tensors)?);
-            file_indices.extend(shard.iter().map(|param| (param.name.clone(), index)));
-        }
-
-        if shards.len() > 1 {
-            let weight_map: BTreeMap<_, _> =
-                file_indices.iter().map(|(name, &index)| (name, name_of(index))).collect();
-            let metadata = json!({ "total_size": params.iter().copied().map(bytes).sum::<usize>() });
-            write_json(
-                &folder.path().join(INDEX),
-                &json!({ "metadata": metadata, "weight_map": weight_map }),
-            )?;
-        }
-        Ok(Self { folder, kind, files, file_indices })
+        Ok(Self { folder, kind, files: TensorSet::new(files), base })
     }
 
     /// Writes all values of one parameter, cast to the export's dtype.
     pub fn write(&self, param: &Param, values: &Tensor) -> Result<()> {
-        let name = &param.name;
-        let values = values.f_to_kind(self.kind)?;
+        let mut values = values.f_to_kind(param.exported_kind(self.kind))?;
         if self.kind == Kind::Half && bool::try_from(values.f_isinf()?.f_any()?)? {
             return Err(Error::Failure(format!(
-                "{name} has values too large for fp16; export as bf16 or fp32"
+                "{} has values too large for fp16; export as bf16 or fp32",
+                param.name
             )));
         }
 
-        self.files[self.file_indices[name]].write(name, 0, &values)
+        let slice = exported_slice(param);
+        if slice.is_some_and(|slice| slice.fused.is_transposed) {
+            values = values.f_view(&param.shape[..])?.f_tr()?;
+        }
+        let name = exported_name(param, self.base);
+        self.files.file_of(&name)?.write(&name, slice.map_or(0, ExpertSlice::offset), &values)
     }
 
-    /// Gives the finished folder its final name.
+    /// Copies the carried tensors, and gives the finished folder its final name.
     pub fn commit(self) -> Result<()> {
+        if let Some(base) = self.base {
+            for header in base.carried(self.kind)? {
+                let file = self.files.file_of(&header.name)?;
+                base.copy_carried(&header, self.kind, |first, values| {
+                    file.write(&header.name, first, values)
+                })?;
+            }
+        }
         self.folder.commit()
     }
+}
+
+/// Returns an expert's place in its fused tensor, if an export holds that tensor.
+fn exported_slice(param: &Param) -> Option<&ExpertSlice> {
+    param.slice.as_ref().filter(|slice| slice.fused.is_exported)
+}
+
+fn exported_name(param: &Param, base: Option<&WeightFiles>) -> String {
+    let name = exported_slice(param).map_or(&param.name, |slice| &slice.fused.name);
+    base.map_or_else(|| name.clone(), |base| base.stored_name(name))
+}
+
+/// Creates a model's safetensors files, with an index if there are several.
+fn create_shards(folder: &Path, headers: Vec<TensorHeader>, shard_bytes: usize) -> Result<Vec<TensorFile>> {
+    let total_size: usize = headers.iter().map(TensorHeader::bytes).sum();
+    let shards = split_into_files(headers, shard_bytes);
+    let count = shards.len();
+    let mut files = Vec::new();
+    let mut weight_map = BTreeMap::new();
+    for (number, shard) in (1..).zip(shards) {
+        let name = if count == 1 {
+            SINGLE_FILE.into()
+        } else {
+            format!("model-{number:05}-of-{count:05}.safetensors")
+        };
+        weight_map.extend(shard.iter().map(|header| (header.name.clone(), name.clone())));
+        files.push(TensorFile::create(&folder.join(name), shard)?);
+    }
+    if count > 1 {
+        write_json(
+            &folder.join(INDEX),
+            &json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map }),
+        )?;
+    }
+    Ok(files)
 }
 
 /// Rejects a target that a rename could not replace.
@@ -144,21 +186,17 @@ fn check_target(target: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Groups consecutive parameters into files of at most `max_bytes`. A larger parameter gets a file of its own.
-fn split_into_files<'spec>(
-    params: &[&'spec Param],
-    bytes: impl Fn(&Param) -> usize,
-    max_bytes: usize,
-) -> Vec<Vec<&'spec Param>> {
-    let mut files: Vec<Vec<&Param>> = Vec::new();
+/// Groups consecutive tensors into files of at most `max_bytes`. A larger tensor gets a file of its own.
+fn split_into_files(headers: Vec<TensorHeader>, max_bytes: usize) -> Vec<Vec<TensorHeader>> {
+    let mut files: Vec<Vec<TensorHeader>> = Vec::new();
     let mut filled = 0;
-    for &param in params {
-        filled += bytes(param);
+    for header in headers {
+        filled += header.bytes();
         match files.last_mut() {
-            Some(file) if filled <= max_bytes => file.push(param),
+            Some(file) if filled <= max_bytes => file.push(header),
             _ => {
-                files.push(vec![param]);
-                filled = bytes(param);
+                filled = header.bytes();
+                files.push(vec![header]);
             }
         }
     }

@@ -1,6 +1,6 @@
 //! The names of the files in a Hugging Face model folder, other than the weights.
 
-use crate::data::CHAT_TEMPLATE;
+use crate::data::{CHAT_TEMPLATE, PROCESSOR_TEMPLATE};
 
 pub(crate) const CARD: &str = "README.md";
 pub(super) const CONFIG: &str = "config.json";
@@ -16,4 +16,12 @@ pub(super) const TOKENIZER_FILES: [&str; 9] = [
     "spiece.model",
     "vocab.json",
     "merges.txt",
+];
+/// The files of a multimodal model's processor, which an export copies too.
+pub(super) const PROCESSOR_FILES: [&str; 5] = [
+    PROCESSOR_TEMPLATE,
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
 ];

@@ -20,6 +20,26 @@ const LONGEST_HEADER: u64 = 100_000_000;
 const KINDS: [(Dtype, Kind); 3] =
     [(Dtype::F32, Kind::Float), (Dtype::BF16, Kind::BFloat16), (Dtype::F16, Kind::Half)];
 
+/// The description of a tensor that is to be written.
+pub(super) struct TensorHeader {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+}
+
+impl TensorHeader {
+    pub fn new(name: String, kind: Kind, shape: Vec<usize>) -> Result<Self> {
+        match KINDS.iter().find(|known| known.1 == kind) {
+            Some(&(dtype, _)) => Ok(Self { name, dtype, shape }),
+            None => Err(Error::Failure(format!("{name} cannot be written as {kind:?}"))),
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
+    }
+}
+
 /// An open safetensors file with its parsed header.
 pub(crate) struct TensorFile {
     path: PathBuf,
@@ -64,12 +84,10 @@ impl TensorFile {
     }
 
     /// Creates a file with a header for these tensors, whose values `write` then supplies in any order.
-    pub fn create(
-        path: &Path,
-        kind: Kind,
-        tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
-    ) -> Result<Self> {
-        Ok(Self::create_with_header(path, kind, tensors)?.0)
+    pub(super) fn create(path: &Path, mut tensors: Vec<TensorHeader>) -> Result<Self> {
+        // Readers that map the file need each tensor aligned to its element size.
+        tensors.sort_by_key(|tensor| std::cmp::Reverse(tensor.dtype.bitsize()));
+        Ok(Self::create_with_header(path, tensors)?.0)
     }
 
     /// Writes and syncs a whole file, whose values `parts` yields in order. Returns the file's checksum, which is taken
@@ -80,7 +98,9 @@ impl TensorFile {
         tensors: Vec<(String, Vec<usize>)>,
         parts: impl Iterator<Item = Result<Tensor>>,
     ) -> Result<String> {
-        let (Self { file, data_start, .. }, header) = Self::create_with_header(path, kind, tensors)?;
+        let headers = tensors.into_iter().map(|(name, shape)| TensorHeader::new(name, kind, shape));
+        let (Self { file, data_start, .. }, header) =
+            Self::create_with_header(path, headers.collect::<Result<_>>()?)?;
         let mut hasher = Xxh3::new();
         hasher.update(&header);
         let mut offset = data_start;
@@ -97,17 +117,12 @@ impl TensorFile {
     }
 
     /// Creates the file, and returns it with the bytes before its data.
-    fn create_with_header(
-        path: &Path,
-        kind: Kind,
-        tensors: impl IntoIterator<Item = (String, Vec<usize>)>,
-    ) -> Result<(Self, Vec<u8>)> {
-        let dtype = KINDS.iter().find(|known| known.1 == kind).ok_or("an unknown type").writing(path)?.0;
+    fn create_with_header(path: &Path, tensors: Vec<TensorHeader>) -> Result<(Self, Vec<u8>)> {
         let mut end = 0;
-        let placed = tensors.into_iter().map(|(name, shape)| {
+        let placed = tensors.into_iter().map(|tensor| {
             let start = end;
-            end += shape.iter().product::<usize>() * kind.elt_size_in_bytes();
-            (name, TensorInfo { dtype, shape, data_offsets: (start, end) })
+            end += tensor.bytes();
+            (tensor.name, TensorInfo { dtype: tensor.dtype, shape: tensor.shape, data_offsets: (start, end) })
         });
         let header =
             Metadata::new(Some([("format".into(), "pt".into())].into()), placed.collect()).writing(path)?;
@@ -142,20 +157,24 @@ impl TensorFile {
 
     /// Returns a range of the flattened tensor, in the file's dtype.
     pub fn read(&self, name: &str, elements: Range<usize>) -> Result<Tensor> {
-        let (shape, kind) = self.describe(name)?;
-        if elements.end > shape.iter().product() {
+        self.read_as(name, self.describe(name)?.1, elements)
+    }
+
+    /// Reads a tensor's bytes as elements of `kind`, whatever its dtype is, and returns a range of those.
+    pub(super) fn read_as(&self, name: &str, kind: Kind, elements: Range<usize>) -> Result<Tensor> {
+        let (start, end) = self.info(name)?.data_offsets;
+        if start + elements.end * kind.elt_size_in_bytes() > end {
             bad_input!("{} holds too little of {name}", self.path.display());
         }
-        let offset = self.data_start
-            + (self.info(name)?.data_offsets.0 + elements.start * kind.elt_size_in_bytes()) as u64;
+        let offset = self.data_start + (start + elements.start * kind.elt_size_in_bytes()) as u64;
         UninitTensor::new(elements.len(), kind)?
             .fill(|bytes| self.file.read_exact_at(bytes, offset).reading(&self.path))
     }
 
-    /// Writes `values`, which must have the file's dtype, into the flattened tensor from element `first` on.
-    pub fn write(&self, name: &str, first: usize, values: &Tensor) -> Result<()> {
+    /// Writes the bytes of `values` into a tensor. `first` is their place, counted in elements of their own dtype.
+    pub(super) fn write(&self, name: &str, first: usize, values: &Tensor) -> Result<()> {
         let (start, end) = self.info(name)?.data_offsets;
-        let start = start + first * self.describe(name)?.1.elt_size_in_bytes();
+        let start = start + first * values.f_kind()?.elt_size_in_bytes();
         bytes_of(values, |bytes| {
             if start + bytes.len() > end {
                 return Err(format!("{name} has the wrong size")).writing(&self.path);
@@ -164,7 +183,7 @@ impl TensorFile {
         })
     }
 
-    fn info(&self, name: &str) -> Result<&TensorInfo> {
+    pub(super) fn info(&self, name: &str) -> Result<&TensorInfo> {
         self.header
             .info(name)
             .ok_or_else(|| Error::Input(format!("{} has no tensor {name}", self.path.display())))

@@ -1,12 +1,16 @@
-//! The tokenizer's files in an export. They are copied byte for byte, except where training has changed what they say.
+//! The files of the tokenizer and the processor in an export. They are copied byte for byte, except where training has
+//! changed what they say.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
 use super::ModelSource;
-use super::file_names::TOKENIZER_FILES;
-use crate::data::{ADDITIONAL_TEMPLATES, CHAT_TEMPLATE, TemplateSources, Tokenizer, read_templates};
+use super::file_names::{PROCESSOR_FILES, TOKENIZER_FILES};
+use super::spec::MULTIMODAL_PREFIX;
+use crate::data::{
+    ADDITIONAL_TEMPLATES, CHAT_TEMPLATE, PROCESSOR_TEMPLATE, TemplateSources, Tokenizer, read_templates,
+};
 use crate::error::{AtPath, Result};
 use crate::reporter::{Reporter, Silent};
 use crate::storage::read_bytes;
@@ -25,7 +29,9 @@ impl TokenizerFiles {
     pub fn read(source: &ModelSource, report: &dyn Reporter) -> Result<Self> {
         let repo = source.tokenizer_repo();
         let mut own = Self { files: BTreeMap::new(), templates: read_templates(repo, &Silent)? };
-        for name in TOKENIZER_FILES {
+        let of_processor = PROCESSOR_FILES.into_iter().filter(|_| source.spec.prefix == MULTIMODAL_PREFIX);
+        let of_tokenizer = TOKENIZER_FILES.into_iter().map(|name| (repo, name));
+        for (repo, name) in of_tokenizer.chain(of_processor.map(|name| (&*source.repo, name))) {
             if let Some(path) = repo.find(name, report)? {
                 own.files.insert(name.into(), read_bytes(&path).reading(&path)?);
             }
@@ -49,7 +55,7 @@ impl TokenizerFiles {
     /// transformers and of llama.cpp's converter look nowhere else.
     pub fn set_templates(&mut self, templates: &TemplateSources) {
         let Some(default) = templates.get("default").filter(|_| *templates != self.templates) else { return };
-        self.files.retain(|name, _| !name.starts_with(ADDITIONAL_TEMPLATES));
+        self.files.retain(|name, _| !name.starts_with(ADDITIONAL_TEMPLATES) && name != PROCESSOR_TEMPLATE);
         self.edit(TOKENIZER_CONFIG, |config| drop(config.insert("chat_template".into(), json!(default))));
         self.files.insert(CHAT_TEMPLATE.into(), default.clone().into());
         self.templates = templates.clone();

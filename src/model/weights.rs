@@ -1,134 +1,206 @@
-//! A model's safetensors files, validated against its `ModelSpec`.
+//! A model's published weights, validated against its `ModelSpec`. This file knows under which names they are stored.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 
-use serde::Deserialize;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
-use super::spec::HEAD;
-use super::tensor_file::TensorFile;
+use super::encodings::{StoredTensor, stored_tensors};
+use super::param::ExpertSlice;
+use super::spec::{EMBEDDING, HEAD};
+use super::spelling::Spelling;
+use super::tensor_file::TensorHeader;
+use super::tensor_set::TensorSet;
 use super::{ModelSpec, Param};
-use crate::error::{Error, Result, bad_input};
+use crate::activity;
+use crate::error::{Result, bad_input};
 use crate::hub::Repo;
 use crate::reporter::{Reporter, Silent};
-use crate::storage::{fingerprint, fingerprint_file, read_json};
 
-pub(super) const SINGLE_FILE: &str = "model.safetensors";
-pub(super) const INDEX: &str = "model.safetensors.index.json";
+/// Tensors are compared and copied in chunks of this many elements, so that none is ever in memory whole.
+const CHUNK_ELEMENTS: usize = 1 << 22;
 
-/// The open safetensors files of one model.
-pub(super) struct WeightFiles {
-    files: Vec<TensorFile>,
-    /// The index in `files` of the file that holds each tensor.
-    file_indices: BTreeMap<String, usize>,
-}
-
-/// The contents of model.safetensors.index.json.
-#[derive(Deserialize)]
-struct ShardIndex {
-    weight_map: BTreeMap<String, String>,
+/// The open weights of one model.
+pub(crate) struct WeightFiles {
+    files: TensorSet,
+    tensors: BTreeMap<String, StoredTensor>,
+    spelling: Spelling,
+    /// The tensors that belong to the `ModelSpec`'s carried modules.
+    carried: Vec<String>,
 }
 
 impl WeightFiles {
     pub(super) fn open(repo: &Repo, spec: &ModelSpec, report: &dyn Reporter) -> Result<Self> {
-        let weights = Self::unchecked(repo, report)?;
-        weights.check(repo.name(), spec)?;
+        let files = TensorSet::open(repo, report)?;
+        let tensors = stored_tensors(&files, spec.stored_as)?;
+        let spelling =
+            Spelling::detect(spec.prefix, |prefix| tensors.contains_key(&format!("{prefix}{EMBEDDING}")));
+        let mut weights = Self { files, tensors, spelling, carried: Vec::new() };
+        weights.carried = weights.check(repo.name(), spec)?;
         Ok(weights)
     }
 
     /// Returns whether the weights include an LM head of their own, or `None` for a folder without weights. A
     /// Hub model is assumed to have one, since checking would cost a download.
     pub(super) fn has_lm_head(repo: &Repo) -> Option<bool> {
-        let in_folder =
-            |_| Self::unchecked(repo, &Silent).ok().map(|weights| weights.file_indices.contains_key(HEAD));
-        repo.folder().map_or(Some(true), in_folder)
+        let has_head = |files: TensorSet| Spelling::head_names().iter().any(|name| files.has(name));
+        repo.folder().map_or(Some(true), |_| TensorSet::open(repo, &Silent).ok().map(has_head))
     }
 
-    /// Opens the files without validating them against a model.
-    fn unchecked(repo: &Repo, report: &dyn Reporter) -> Result<Self> {
-        let paths = match repo.find(SINGLE_FILE, report)? {
-            Some(path) => vec![path],
-            None => {
-                let index: ShardIndex =
-                    read_json(&repo.find(INDEX, report)?.ok_or_else(|| no_safetensors(repo))?)?;
-                let names: BTreeSet<_> = index.weight_map.into_values().collect();
-                names.iter().map(|name| repo.require(name, report)).collect::<Result<_>>()?
+    /// Returns the files' spelling of a name in the `ModelSpec`.
+    pub(super) fn stored_name(&self, name: &str) -> String {
+        self.spelling.stored_name(name)
+    }
+
+    /// Returns whether an export would differ without these files, in its tensors or in their names.
+    pub(super) fn shapes_export(&self) -> bool {
+        self.spelling.differs() || !self.carried.is_empty()
+    }
+
+    /// Returns a range of the flattened parameter, in the file's dtype or dequantised.
+    pub(super) fn read(&self, param: &Param, elements: Range<usize>) -> Result<Tensor> {
+        let (name, slice) = self.locate(param);
+        let Some(slice) = slice else { return self.read_stored(&name, elements) };
+        let offset = slice.offset();
+        if !self.is_transposed(&name, slice) {
+            return self.read_stored(&name, offset + elements.start..offset + elements.end);
+        }
+        let matrix = self
+            .read_stored(&name, offset..offset + param.len())?
+            .f_view([param.shape[1], param.shape[0]])?;
+        Ok(matrix.f_tr()?.f_reshape([-1])?.f_narrow(0, elements.start as i64, elements.len() as i64)?)
+    }
+
+    pub(super) fn fingerprint(&self, cache_dir: &Path) -> Result<String> {
+        self.files.fingerprint(cache_dir)
+    }
+
+    /// Describes the carried tensors as an export holds them. Those that are quantised become `kind`.
+    pub(super) fn carried(&self, kind: Kind) -> Result<Vec<TensorHeader>> {
+        let describe = |name: &String| {
+            let tensor = &self.tensors[name];
+            if tensor.is_quantized() {
+                return TensorHeader::new(name.clone(), kind, tensor.shape.clone());
             }
+            let dtype = self.files.file_of(name)?.info(name)?.dtype;
+            Ok(TensorHeader { name: name.clone(), dtype, shape: tensor.shape.clone() })
         };
-        let files = paths.iter().map(|path| TensorFile::open(path)).collect::<Result<Vec<_>>>()?;
-        let mut file_indices = BTreeMap::new();
-        for (index, file) in files.iter().enumerate() {
-            file_indices.extend(file.names().into_iter().map(|name| (name, index)));
-        }
-        Ok(Self { files, file_indices })
+        self.carried.iter().map(describe).collect()
     }
 
-    /// Returns a range of the flattened parameter, in the file's dtype.
-    pub fn read(&self, param: &Param, elements: Range<usize>) -> Result<Tensor> {
-        self.file_of(&param.name)?.read(&param.name, elements)
+    /// Returns the size of the carried tensors in an export.
+    pub(super) fn carried_bytes(&self, kind: Kind) -> Result<usize> {
+        Ok(self.carried(kind)?.iter().map(TensorHeader::bytes).sum())
     }
 
-    pub fn fingerprint(&self, cache_dir: &Path) -> Result<String> {
-        let file_hashes = self.files.iter().map(|file| fingerprint_file(file.path(), cache_dir));
-        Ok(fingerprint(&file_hashes.collect::<Result<Vec<_>>>()?))
-    }
-
-    fn file_of(&self, name: &str) -> Result<&TensorFile> {
-        match self.file_indices.get(name) {
-            Some(&index) => Ok(&self.files[index]),
-            None => bad_input!("the weights lack {name}, which config.json calls for"),
-        }
-    }
-
-    /// Checks that every parameter is present with the right shape, and that the files hold no unknown tensor.
-    fn check(&self, model: &str, spec: &ModelSpec) -> Result<()> {
-        for param in spec.params.iter().filter(|param| !spec.is_new(param)) {
-            let name = &param.name;
-            let shape = spec.stored_shape(param);
-            let Ok(file) = self.file_of(name) else {
-                bad_input!("the weights of {model} lack {name}, which its config.json calls for");
-            };
-            let (found, _) = file.describe(name)?;
-            if !found.iter().map(|&size| size as i64).eq(shape.iter().copied()) {
-                bad_input!(
-                    "{name} in {} is {found:?}, but config.json makes it {shape:?}",
-                    file.path().display()
-                );
+    /// Passes the chunks of a tensor from `carried` to `write`, each with its place in elements of its own dtype.
+    pub(super) fn copy_carried(
+        &self,
+        header: &TensorHeader,
+        kind: Kind,
+        write: impl Fn(usize, &Tensor) -> Result<()>,
+    ) -> Result<()> {
+        let name = &header.name;
+        if self.tensors[name].is_quantized() {
+            for chunk in chunks(header.shape.iter().product()) {
+                write(chunk.start, &self.read_stored(name, chunk)?.f_to_kind(kind)?)?;
             }
-        }
-
-        let known: BTreeSet<_> = spec.params.iter().map(|param| param.name.as_str()).collect();
-        // Old checkpoints store the rotary frequencies, which follow from the config.
-        let is_ignored = |name: &str| name.ends_with(".inv_freq") || spec.unused == Some(name);
-        for name in
-            self.file_indices.keys().filter(|name| !known.contains(name.as_str()) && !is_ignored(name))
-        {
-            let Some((_, original)) = spec.copies.iter().find(|(copy, _)| copy == name) else {
-                bad_input!("the weights of {model} hold {name}, which its config.json has no use for");
-            };
-            if !self.are_equal(name, original)? {
-                let advice =
-                    if name == HEAD { ": set tie_word_embeddings to false in its config.json" } else { "" };
-                bad_input!("{model} has a {name} that differs from its {original}{advice}");
+        } else {
+            for chunk in chunks(header.bytes()) {
+                write(chunk.start, &self.files.file_of(name)?.read_as(name, Kind::Uint8, chunk)?)?;
             }
         }
         Ok(())
     }
 
-    /// Compares two tensors in chunks, so that neither is ever in memory whole.
+    /// Returns the name of the tensor that holds a parameter, with the parameter's place if that is a tensor of all experts.
+    fn locate<'param>(&self, param: &'param Param) -> (String, Option<&'param ExpertSlice>) {
+        let fused = param.slice.as_ref().map(|slice| (self.stored_name(&slice.fused.name), Some(slice)));
+        fused
+            .filter(|(name, _)| self.tensors.contains_key(name))
+            .unwrap_or_else(|| (self.stored_name(&param.name), None))
+    }
+
+    fn is_transposed(&self, name: &str, slice: &ExpertSlice) -> bool {
+        slice.fused.is_transposed && !self.tensors[name].is_never_transposed()
+    }
+
+    fn read_stored(&self, name: &str, elements: Range<usize>) -> Result<Tensor> {
+        match self.tensors.get(name) {
+            Some(tensor) => tensor.read(&self.files, name, elements),
+            None => bad_input!("the weights lack {name}, which config.json calls for"),
+        }
+    }
+
+    /// Checks that every parameter is present with the right shape, and that the files hold no unknown tensor. Returns the
+    /// names of the carried tensors.
+    fn check(&self, model: &str, spec: &ModelSpec) -> Result<Vec<String>> {
+        let mut known = BTreeSet::new();
+        for param in spec.params.iter().filter(|param| !spec.is_new(param)) {
+            known.insert(self.check_param(model, spec, param)?);
+        }
+        known.extend(spec.unused.map(|name| self.stored_name(name)));
+
+        let modules: Vec<_> =
+            spec.carried_modules.iter().map(|module| format!(".{}.", self.stored_name(module))).collect();
+        let mut carried = Vec::new();
+        // Old checkpoints store the rotary frequencies, which follow from the config.
+        for name in self.tensors.keys().filter(|name| !known.contains(*name) && !name.ends_with(".inv_freq"))
+        {
+            let dotted = format!(".{name}");
+            if modules.iter().any(|module| dotted.contains(module)) {
+                carried.push(name.clone());
+                continue;
+            }
+            let Some((copy, original)) = spec.copies.iter().find(|(copy, _)| self.stored_name(copy) == *name)
+            else {
+                bad_input!("the weights of {model} hold {name}, which its config.json has no use for");
+            };
+            if !self.are_equal(name, &self.stored_name(original))? {
+                let advice =
+                    if copy == HEAD { ": set tie_word_embeddings to false in its config.json" } else { "" };
+                bad_input!("{model} has a {name} that differs from its {original}{advice}");
+            }
+        }
+        Ok(carried)
+    }
+
+    /// Checks the tensor that holds a parameter, and returns its name.
+    fn check_param(&self, model: &str, spec: &ModelSpec, param: &Param) -> Result<String> {
+        let (name, slice) = self.locate(param);
+        let Some(tensor) = self.tensors.get(&name) else {
+            let fused = param.slice.as_ref().filter(|slice| slice.fused.is_exported);
+            let name = fused.map_or(name, |slice| self.stored_name(&slice.fused.name));
+            bad_input!("the weights of {model} lack {name}, which its config.json calls for");
+        };
+        let shape = match slice {
+            Some(slice) if self.is_transposed(&name, slice) => slice.fused.stored_shape(),
+            Some(slice) => slice.fused.shape.into(),
+            None => spec.stored_shape(param),
+        };
+        let mut place = model.into();
+        if !tensor.is_quantized() {
+            // This refuses a dtype that is no floating-point type.
+            let file = self.files.file_of(&name)?;
+            file.describe(&name)?;
+            place = file.path().to_string_lossy();
+        }
+        if !tensor.shape.iter().map(|&size| size as i64).eq(shape.iter().copied()) {
+            bad_input!("{name} in {place} is {:?}, but config.json makes it {shape:?}", tensor.shape);
+        }
+        Ok(name)
+    }
+
     fn are_equal(&self, one: &str, other: &str) -> Result<bool> {
-        const CHUNK_ELEMENTS: usize = 1 << 22;
-        let ours = self.file_of(one)?;
-        let theirs = self.file_of(other)?;
-        if ours.describe(one)? != theirs.describe(other)? {
+        let shape = &self.tensors[one].shape;
+        if *shape != self.tensors[other].shape {
             return Ok(false);
         }
-
-        let len: usize = ours.describe(one)?.0.iter().product();
-        for part in (0..len).step_by(CHUNK_ELEMENTS).map(|start| start..len.min(start + CHUNK_ELEMENTS)) {
-            if !ours.read(one, part.clone())?.f_equal(&theirs.read(other, part)?)? {
+        for chunk in chunks(shape.iter().product()) {
+            let ours = self.read_stored(one, chunk.clone())?;
+            let theirs = self.read_stored(other, chunk)?;
+            if ours.f_kind()? != theirs.f_kind()? || !ours.f_equal(&theirs)? {
                 return Ok(false);
             }
         }
@@ -136,12 +208,7 @@ impl WeightFiles {
     }
 }
 
-fn no_safetensors(repo: &Repo) -> Error {
-    Error::Input(format!(
-        "{}. Pickled weights such as pytorch_model.bin can run code, and are not read. If you trust them, convert them:\n  \
-         python -c \"import transformers as t; t.pipeline('text-generation', '{}').save_pretrained('converted')\"\n  \
-         For T5, load it with AutoModelForSeq2SeqLM and AutoTokenizer, and call save_pretrained on both",
-        repo.lacks("model.safetensors or index of shards"),
-        repo.name()
-    ))
+fn chunks(len: usize) -> impl Iterator<Item = Range<usize>> {
+    let starts = (0..len).step_by(CHUNK_ELEMENTS).inspect(|_| activity::advance());
+    starts.map(move |start| start..len.min(start + CHUNK_ELEMENTS))
 }

@@ -57,8 +57,17 @@ pub(super) fn check_policy(
              score one sequence at a time. To give it a row, name it in model.add_tokens"
         ));
     }
-    if recipe.train.router_aux_loss > 0.0 && !policy.spec.has_experts {
-        bad_input!("train.router_aux_loss is set, but {path} is no mixture of experts");
+    if recipe.train.router_aux_loss > 0.0 && !policy.spec.has_balancing_loss {
+        bad_input!(
+            "train.router_aux_loss is set, but {path} is no mixture of experts with a load-balancing loss"
+        );
+    }
+    if let Some(format) = policy.published_format() {
+        let export =
+            if policy.spec.has_adapter() { "is an adapter, and merging it gives" } else { "will hold" };
+        report.note(&format!(
+            "{path} is stored in {format}, and is dequantised as it is read. The export {export} unquantised weights"
+        ));
     }
     Ok(())
 }

@@ -302,7 +302,7 @@ impl<'run> Setup<'run> {
             state,
             plan,
             schedule,
-            origin: Origin::of(policy),
+            origin: Origin::of(policy)?,
             clock: new_clock(),
             logs: None,
             background: None,
@@ -328,14 +328,15 @@ impl<'run> Setup<'run> {
 
     /// Collective. Refuses a run whose checkpoints and export would fill the disk, and returns a checkpoint's size.
     fn require_disk_room(&self, engine: &Engine) -> Result<u64> {
-        let spec = &self.inputs.policy()?.source.spec;
+        let source = &self.inputs.policy()?.source;
+        let spec = &source.spec;
         let kind = export_kind(spec, self.recipe.output.dtype, engine.compute.kind);
-        let export_bytes = (spec.exported().map(Param::len).sum::<usize>() * kind.elt_size_in_bytes()) as u64;
         let synced_models =
             self.requirements.frozen_models.iter().filter(|model| model.sync().is_some()).count();
         let checkpoint_bytes = spec.checkpoint_bytes(synced_models);
         self.world.on_first_rank(|| {
             let room = self.output.room()?;
+            let export_bytes = source.export_bytes(kind)?;
             let steps = self.schedule().steps;
             retention::require_room(
                 &self.output.folder,

@@ -34,7 +34,10 @@ impl ModelPlan {
     pub fn new(model: &ModelOutline, shares_base: bool, scenario: Scenario) -> Self {
         let parameters_in = |is_counted: fn(&UnitLayout) -> bool| {
             let units = model.units.iter().zip(&model.unit_parameters);
-            units.filter(|(unit, _)| is_counted(unit)).map(|(_, parameters)| parameters).sum()
+            units
+                .filter(|(unit, _)| is_counted(unit) && !unit.class.is_buffer)
+                .map(|(_, parameters)| parameters)
+                .sum()
         };
         let resident = |kind: MemoryKind| {
             let own_units = model.units.iter().filter(|unit| !shares_base || unit.class.is_adapter);

@@ -139,12 +139,15 @@ impl<'model> Replay<'model> {
         }
         let spec = &self.model.spec;
         let kv_cache = size.tokens * spec.cached_width * self.scenario.compute.kind.elt_size_in_bytes();
-        let prefill = self.footprint(1, self.scenario.held_out_pack.unwrap_or(self.scenario.pack)).forward;
+        // A prefill also keeps the states at which prompts branch, and a layer holds its old states beside its new ones.
+        let states = 2 * FP32_BYTES * size.sequences * spec.recurrent_state_len;
+        let prefill =
+            self.footprint(spec.layers[0], self.scenario.held_out_pack.unwrap_or(self.scenario.pack)).forward;
         // Sampling holds the logits, and two more arrays of their size.
         let logits = 3 * FP32_BYTES * size.sequences * spec.vocabulary;
         TransientMemory {
             slots: self.peak.slots,
-            activations: self.scenario.bytes_at(Offload::None, kv_cache + prefill),
+            activations: self.scenario.bytes_at(Offload::None, kv_cache + states + prefill),
             head: self.scenario.bytes_at(Offload::None, logits),
         }
     }
