@@ -9,9 +9,9 @@ from pathlib import Path
 
 import peft
 import torch
-import transformers
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
+from scripts.fixtures.families import loader  # noqa: E402
 from scripts.fixtures.numbers import token_logprobs  # noqa: E402
 
 
@@ -19,9 +19,8 @@ def load(folder):
     if (folder / "adapter_config.json").exists():
         base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
         return peft.PeftModel.from_pretrained(load(Path(base)), folder)
-    has_encoder = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
-    loader = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
-    model, facts = loader.from_pretrained(folder, output_loading_info=True)
+    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    model, facts = loader(kind).from_pretrained(folder, output_loading_info=True)
     assert not facts["missing_keys"] and not facts["unexpected_keys"], facts
     return model
 
