@@ -55,7 +55,8 @@ fn config_features_that_are_not_implemented_are_refused_by_name() {
     let project = Project::new();
     for (changes, name) in [
         (json!({ "model_type": "mamba" }), "mamba"),
-        (json!({ "model_type": "gemma3" }), "qwen3_moe, gemma3_text, phi3, t5"),
+        (json!({ "model_type": "olmo4", "architectures": [] }), "nearest that it reads is olmo"),
+        (json!({ "model_type": "aquila" }), "nearest that it reads is llama"),
         (json!({ "hidden_act": "mish" }), "hidden_act"),
         (json!({ "rope_parameters": { "rope_type": "dynamic" } }), "dynamic"),
         (json!({ "quantization_config": { "bits": 4 } }), "quantization_config"),

@@ -6,32 +6,264 @@ use serde_json::{Value, json};
 
 use crate::project::*;
 
-#[test]
-fn transformers_and_peft_load_what_each_family_exports() {
+/// Scores the rows with the model that `options` name, for `assert_scored_as_by_transformers`.
+fn score(project: &Project, name: &str, options: &str) -> String {
+    project.write(&format!("{name}.rows"), project.run(&format!("data {options} --json")).stdout);
+    project.run(&format!("logprobs {options} --output {name}.jsonl"));
+    name.into()
+}
+
+fn assert_scored_as_by_transformers(project: &Project, exports: &[String]) {
+    let errors: BTreeMap<String, f64> =
+        serde_json::from_str(&project.python("tests/score_exports.py", exports)).unwrap();
+    assert!(errors.len() == exports.len() && errors.values().all(|error| *error < 1e-3), "{errors:?}");
+}
+
+/// Trains each family in full, with a stop on two ranks and a resume on one, and then with LoRA under these options.
+fn assert_resumes_and_exports_load(families: &[&str], lora: &str) {
     let project = Project::new();
     let mut exports = Vec::new();
-    for family in ["qwen2", "qwen3", "mistral", "gemma3", "phi3", "mixtral", "qwen3-moe", "t5", "flan-t5"] {
+    for family in families {
         let base = format!("model.path=fixtures/{family}");
-        let adapter = format!("{family}-lora");
-        let train = format!("dpo {base} train.max_steps=2 --overwrite");
-        project.run(&format!("{train} --ranks 2 optimizer.offload=disk train.offload_activations=disk"));
+        let train = format!("dpo {base} train.max_steps=2");
+        project.run(&format!(
+            "{train} --overwrite --ranks 2 train.save_every=1 optimizer.offload=disk train.offload_activations=disk"
+        ));
         assert_close(&project.metric("run", "loss")[..1], &[2_f64.ln()], 1e-6);
         project.run(&format!("export run --output {family}"));
         assert_eq!(project.distance(family, "run/model"), 0.0);
-        assert!(project.distance(family, &format!("fixtures/{family}")) > 1e-3);
-        project.run(&format!("{train} lora.rank=3 model.offload=disk"));
+        exports.push(score(&project, family, &format!("model.path={family}")));
+
+        let losses = project.metric("run", "loss");
+        assert!((losses[1] - losses[0]).abs() > 1e-4, "{family} has learned nothing");
+        for later in ["run/checkpoints/step-2", "run/model"] {
+            std::fs::remove_dir_all(project.path(later)).unwrap();
+        }
+        assert!(project.run(&train).stderr.contains("step-1"), "{family} has not resumed");
+        assert_close(&project.metric("run", "loss"), &losses, 1e-4);
+        assert!(project.distance(family, "run/model") < 1e-2, "{family}");
+
+        let adapter = format!("{family}-lora");
+        project.run(&format!("{train} --overwrite lora.rank=3 model.offload=disk {lora}"));
         project.run(&format!("export run --output {adapter}"));
-        for (name, model) in
-            [(family, format!("model.path={family}")), (&adapter, format!("{base} model.adapter={adapter}"))]
-        {
-            project.write(&format!("{name}.rows"), project.run(&format!("data {model} --json")).stdout);
-            project.run(&format!("logprobs {model} --output {name}.jsonl"));
-            exports.push(name.to_owned());
+        exports.push(score(&project, &adapter, &format!("{base} model.adapter={adapter}")));
+    }
+    assert_scored_as_by_transformers(&project, &exports);
+}
+
+#[test]
+fn dense_families_resume_and_transformers_and_peft_load_their_exports() {
+    let like_llama = ["qwen2", "qwen3", "mistral", "ministral", "ministral3", "phi3", "smollm3", "granite"];
+    assert_resumes_and_exports_load(&like_llama, "");
+    assert_resumes_and_exports_load(
+        &["olmo2", "olmo3-older", "gemma2", "gemma3", "gemma4", "qwen3_5", "t5", "flan-t5"],
+        "",
+    );
+}
+
+#[test]
+fn mixtures_resume_and_peft_loads_lora_on_their_experts() {
+    let families = [
+        "mixtral",
+        "qwen2-moe",
+        "qwen3-moe",
+        "qwen3-next",
+        "qwen3_5-moe",
+        "gemma4-moe-older",
+        "gpt-oss",
+        "deepseek-v3",
+        "glm4-moe",
+    ];
+    assert_resumes_and_exports_load(&families, "lora.target_parameters=experts");
+}
+
+#[test]
+fn multimodal_checkpoints_resume_and_their_exports_load_under_the_original_class() {
+    let families = [
+        "gemma3-vision",
+        "gemma4-vision",
+        "gemma4-unified",
+        "mistral3-vision",
+        "qwen3_5-vision",
+        "qwen3_5-moe-vision",
+    ];
+    assert_resumes_and_exports_load(&families, "");
+}
+
+#[test]
+fn a_merge_of_lora_on_experts_scores_as_the_adapter_does() {
+    let project = Project::new();
+    let mut exports = Vec::new();
+    for (family, options) in [
+        ("gpt-oss", "lora.target_parameters=experts"),
+        ("qwen3_5-moe-vision", "lora.target_parameters=experts.gate_up_proj train.last_layers=2"),
+        ("deepseek-v3", "lora.target_parameters=experts.down_proj lora.targets=[]"),
+    ] {
+        let base = format!("model.path=fixtures/{family}");
+        project.run(&format!("sft {base} train.max_steps=2 lora.rank=2 {options} --overwrite"));
+        project.run(&format!("export run --output {family}-lora"));
+        project.run(&format!("export run --merge --output {family}"));
+        exports.push(score(
+            &project,
+            &format!("{family}-lora"),
+            &format!("{base} model.adapter={family}-lora"),
+        ));
+        exports.push(score(&project, family, &format!("model.path={family}")));
+        let [adapted, merged] = [format!("{family}-lora.jsonl"), format!("{family}.jsonl")].map(|file| {
+            project
+                .lines(&file)
+                .iter()
+                .map(|row| row["ref_chosen_logps"].as_f64().unwrap())
+                .collect::<Vec<_>>()
+        });
+        assert_close(&merged, &adapted, 1e-3);
+        let weights = project.weights(&format!("{family}-lora"));
+        assert!(
+            weights
+                .iter()
+                .any(|(name, up)| name.ends_with("experts.lora_B.weight") && up.any().int64_value(&[]) == 1)
+        );
+    }
+    assert_scored_as_by_transformers(&project, &exports);
+    project.refuses("sft lora.target_parameters=experts --overwrite", &["this model has none"]);
+    project.refuses(
+        "sft model.path=fixtures/mixtral lora.target_parameters=experts lora.dropout=0.1 --overwrite",
+        &["dropout"],
+    );
+}
+
+#[test]
+fn an_export_carries_towers_prediction_layers_and_processor_files_unchanged() {
+    let project = Project::new();
+    for (family, further, carried) in [
+        ("gemma3-vision", "vision_tower.position_ids", "vision_tower"),
+        ("qwen3_5-vision", "mtp.fc.weight", "visual"),
+        ("deepseek-v3", "model.layers.3.eh_proj.weight", "e_score_correction_bias"),
+        ("gemma4", "model.layers.5.self_attn.k_norm.weight", "layer_scalar"),
+    ] {
+        project.model_with(family, json!({}));
+        project.write("model/preprocessor_config.json", "{ \"size\":  8 }");
+        let mut base = project.weights("model");
+        base.insert(further.into(), tch::Tensor::from_slice(&[3_i64, 1, 4]));
+        std::fs::remove_file(project.path("model/model.safetensors")).unwrap();
+        tch::Tensor::write_safetensors(&Vec::from_iter(&base), project.path("model/model.safetensors"))
+            .unwrap();
+
+        project.run("sft model.path=model train.max_steps=1 output.dtype=bf16 --overwrite");
+        project.run(&format!("export run --dtype bf16 --output {family}"));
+        for folder in ["run/model", family] {
+            let exported = project.weights(folder);
+            assert!(exported.keys().eq(base.keys()), "{family}: {:?}", exported.keys());
+            let unchanged: Vec<_> =
+                base.keys().filter(|name| name.contains(carried) || *name == further).collect();
+            assert!(unchanged.len() > 1);
+            for name in unchanged {
+                assert!(
+                    exported[name].kind() == base[name].kind() && exported[name].equal(&base[name]),
+                    "{name}"
+                );
+            }
+            if family.ends_with("vision") {
+                let processor =
+                    std::fs::read_to_string(project.path(&format!("{folder}/preprocessor_config.json")));
+                assert_eq!(processor.unwrap(), "{ \"size\":  8 }");
+            }
         }
     }
-    let errors: BTreeMap<String, f64> =
-        serde_json::from_str(&project.python("tests/score_exports.py", &exports)).unwrap();
-    assert!(errors.len() == exports.len() && errors.values().all(|error| *error < 1e-3), "{errors:?}");
+}
+
+#[test]
+fn an_adapter_of_a_multimodal_checkpoint_is_read_in_any_spelling_unless_it_has_trained_a_tower() {
+    let project = Project::new();
+    let base = "model.path=fixtures/gemma4-vision";
+    project.run(&format!("sft {base} train.max_steps=2 lora.rank=2 lora.modules_to_save=['q_norm']"));
+    project.copy("run/model", "adapter");
+    let options = format!("{base} model.adapter=adapter");
+    assert_scored_as_by_transformers(&project, &[score(&project, "adapter", &options)]);
+
+    let original = project.weights("run/model");
+    let rewrite = |prefix: &str, of_tower: f32| {
+        let renamed = |name: &String| name.replace("model.language_model.", prefix);
+        let mut tensors: Vec<_> =
+            original.iter().map(|(name, values)| (renamed(name), values.copy())).collect();
+        let tower = "base_model.model.model.vision_tower.q_proj.lora_B.weight";
+        tensors.push((tower.into(), tch::Tensor::from_slice(&[0.0, of_tower])));
+        tch::Tensor::write_safetensors(&tensors, project.path("adapter/adapter_model.safetensors")).unwrap();
+    };
+    for (name, prefix) in [("text", "model."), ("older", "language_model.model.")] {
+        rewrite(prefix, 0.0);
+        score(&project, name, &options);
+        assert_eq!(project.lines(&format!("{name}.jsonl")), project.lines("adapter.jsonl"));
+    }
+    rewrite("model.language_model.", 0.5);
+    project.refuses(
+        &format!("logprobs {options} --output none.jsonl"),
+        &["vision_tower", "outside the language model"],
+    );
+}
+
+#[test]
+fn a_full_fine_tune_needs_its_base_only_for_tensors_that_it_carries() {
+    let project = Project::new();
+    project.model_with("qwen3_5", json!({}));
+    project.run("sft model.path=model train.max_steps=1");
+    std::fs::remove_dir_all(project.path("model")).unwrap();
+    project.run("export run --output text");
+    assert_eq!(project.distance("text", "run/model"), 0.0);
+
+    // Mistral 3's outer config says that the head is tied even where the files have one of its own.
+    project.model_with("mistral3-vision", json!({ "tie_word_embeddings": true }));
+    project.run("sft model.path=model train.max_steps=1 --overwrite");
+    assert_eq!(project.json("run/model/config.json")["tie_word_embeddings"], false);
+    project.run("sft model.path=run/model train.init_from=run train.max_steps=1 output.dir=later");
+    std::fs::rename(project.path("model"), project.path("moved")).unwrap();
+    project.refuses("export run --output whole", &["--base"]);
+    project.run("export run --output whole --base moved");
+    assert_eq!(project.distance("whole", "run/model"), 0.0);
+}
+
+#[test]
+fn a_quantised_checkpoint_trains_as_its_dequantised_form_and_exports_plain_weights() {
+    let project = Project::new();
+    let mut exports = Vec::new();
+    for (name, format) in
+        [("fp8", "FP8"), ("fp8-per-tensor", "FP8"), ("mxfp4", "MXFP4"), ("nf4-nested", "NF4")]
+    {
+        let train = "sft train.max_steps=1 --overwrite";
+        let said = project.run(&format!("{train} model.path=fixtures/{name} --ranks 2")).stderr;
+        assert!(
+            said.contains(&format!("stored in {format}")) && said.contains("unquantised weights"),
+            "{said}"
+        );
+        project.run(&format!("{train} model.path=fixtures/{name}-dequantized output.dir=plain --ranks 2"));
+        project.run(&format!("export run --output {name}"));
+        assert_eq!(project.distance(name, "plain/model"), 0.0);
+        exports.push(score(&project, name, &format!("model.path={name}")));
+    }
+    assert_scored_as_by_transformers(&project, &exports);
+}
+
+#[test]
+fn the_plan_counts_the_parameters_of_each_default_config() {
+    let project = Project::new();
+    for (family, count) in project.json("fixtures/default-configs.json").as_object().unwrap() {
+        let line = format!(
+            "plan --json --for sft --device-memory 100TB model.path=fixtures/default-configs/{family}"
+        );
+        let plan: Value = serde_json::from_str(&project.run(&line).stdout).unwrap();
+        assert_eq!(&plan["models"]["policy"]["parameters"], count, "{family}");
+    }
+}
+
+#[test]
+fn a_multimodal_checkpoint_becomes_a_reward_model_only_where_transformers_has_a_class() {
+    let project = Project::new();
+    project.run("reward model.path=fixtures/qwen3_5-vision train.max_steps=1");
+    assert_eq!(
+        project.json("run/model/config.json")["architectures"],
+        json!(["Qwen3_5ForSequenceClassification"])
+    );
+    project.refuses("reward model.path=fixtures/gemma4-vision --overwrite", &["cannot be a reward model"]);
 }
 
 fn assert_same_on_any_ranks(project: &Project, line: &str) {

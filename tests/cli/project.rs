@@ -183,8 +183,12 @@ impl Project {
         let one = self.weights(one);
         let other = self.weights(other);
         assert!(one.keys().eq(other.keys()));
-        let gaps: Vec<_> =
-            one.values().zip(other.values()).map(|(one, other)| (one - other).abs().max()).collect();
+        // Equal infinities, which Gemma 4 stores as limits, have no gap.
+        let gaps: Vec<_> = one
+            .values()
+            .zip(other.values())
+            .map(|(one, other)| (one - other).masked_fill(&one.eq_tensor(other), 0).abs().max())
+            .collect();
         Tensor::stack(&gaps, 0).max().double_value(&[])
     }
 

@@ -126,6 +126,10 @@ fn every_template_of_trl_scores_what_it_prints_and_reports_the_rest() {
                 .as_ref()
                 .map_or_else(ToString::to_string, |dataset| dataset.summary.losses(1).join("; "));
             if is_reported && !is_printed {
+                // gpt-oss's harmony template prints neither <think> tags as reasoning nor parallel calls, but all else.
+                if template["name"] == "gptoss" && ![2, 6].contains(&case) {
+                    faults.push(format!("gptoss, conversation {case}: {problem}"));
+                }
                 reported += 1;
                 continue;
             }

@@ -1,21 +1,35 @@
 //! Every family's log-probs and gradients, against transformers.
 
-use super::numbers::gradient_error;
+use super::numbers::worst_gradient;
 use super::*;
 
-const FAMILIES: [&str; 12] = [
+// Each list has a test of its own, so that none comes near the time limit.
+const LIKE_LLAMA: &[&str] = &[
     "qwen2",
     "qwen2-older",
     "qwen3",
     "mistral",
-    "gemma3",
-    "gemma3-older",
+    "ministral",
+    "ministral3",
     "phi3",
     "phi3-older",
-    "mixtral",
-    "qwen3-moe",
-    "t5",
-    "flan-t5",
+    "smollm3",
+    "granite",
+    "olmo2",
+    "olmo3-older",
+];
+const GEMMAS_AND_T5: &[&str] =
+    &["gemma2", "gemma3", "gemma3-older", "gemma4", "gemma4-moe-older", "t5", "flan-t5"];
+const MIXTURES: &[&str] =
+    &["mixtral", "qwen2-moe", "qwen3-moe", "gpt-oss", "deepseek-v3", "deepseek-v3-lite", "glm4-moe"];
+const HYBRIDS: &[&str] = &["qwen3-next", "qwen3_5", "qwen3_5-moe"];
+const MULTIMODAL: &[&str] = &[
+    "gemma3-vision",
+    "gemma4-vision",
+    "gemma4-unified",
+    "mistral3-vision",
+    "qwen3_5-vision",
+    "qwen3_5-moe-vision",
 ];
 
 /// The loss whose gradients the fixtures hold.
@@ -24,39 +38,67 @@ fn with_balancing(logprobs: &LogProbs) -> Result<Tensor> {
 }
 
 #[test]
-fn every_family_gives_the_gradients_of_transformers() {
-    on_ranks(&[1, 3], |world, _| {
-        let mut failures = Vec::new();
-        for (name, is_plain) in FAMILIES.into_iter().flat_map(|name| [(name, true), (name, false)]) {
-            let mut engine = engine(world, Precision::Fp32, !is_plain);
-            let all = sequences(name);
-            if !is_plain {
-                engine.compute = Compute { device: engine.compute.device, ..Compute::PORTABLE };
-            }
-            let mut model =
-                engine.add_trainable(&source(name), &sharded(if is_plain { 100 } else { 0 }, 0)).unwrap();
-            let expected = own_share(world, &all).flat_map(|sequence| &sequence.logprobs);
-            let ours = scores(&mut engine, &mut model, &own_pack(world, &all));
-            let of_scores =
-                ours.iter().zip(expected).map(|(ours, theirs)| (ours - theirs).abs()).max_by(f32::total_cmp);
-            // Passes of two leave ranks idle, and experts without a token.
-            for pass in all.chunks(if is_plain { all.len() } else { 2 }) {
-                engine.forward_backward(&mut model, &own_pack(world, pass), with_balancing).unwrap();
-            }
-            let errors = [f64::from(of_scores.unwrap()), gradient_error(&engine, &model, name)];
-            failures.extend(
-                (!errors.iter().all(|error| *error < 1e-4))
-                    .then(|| format!("{name}, {is_plain}: {errors:?}")),
-            );
+fn families_like_llama_give_the_gradients_of_transformers() {
+    on_ranks(&[1, 3], |world, _| assert_gradients_of_transformers(world, LIKE_LLAMA));
+}
+
+#[test]
+fn gemma_and_t5_give_the_gradients_of_transformers() {
+    on_ranks(&[1, 3], |world, _| assert_gradients_of_transformers(world, GEMMAS_AND_T5));
+}
+
+#[test]
+fn mixtures_of_experts_give_the_gradients_of_transformers() {
+    on_ranks(&[1, 3], |world, _| assert_gradients_of_transformers(world, MIXTURES));
+}
+
+#[test]
+fn hybrids_give_the_gradients_of_transformers() {
+    on_ranks(&[1, 3], |world, _| assert_gradients_of_transformers(world, HYBRIDS));
+}
+
+#[test]
+fn multimodal_checkpoints_give_the_gradients_of_transformers() {
+    on_ranks(&[1, 3], |world, _| assert_gradients_of_transformers(world, MULTIMODAL));
+}
+
+fn assert_gradients_of_transformers(world: &World, families: &[&str]) {
+    let mut failures = Vec::new();
+    for (name, is_plain) in families.iter().flat_map(|&name| [(name, true), (name, false)]) {
+        let mut engine = engine(world, Precision::Fp32, !is_plain);
+        let all = sequences(name);
+        if !is_plain {
+            engine.compute = Compute { device: engine.compute.device, ..Compute::PORTABLE };
         }
-        assert!(failures.is_empty(), "{failures:#?}");
-    });
+        let mut model =
+            engine.add_trainable(&source(name), &sharded(if is_plain { 100 } else { 0 }, 0)).unwrap();
+        let expected = own_share(world, &all).flat_map(|sequence| &sequence.logprobs);
+        let ours = scores(&mut engine, &mut model, &own_pack(world, &all));
+        let of_scores =
+            ours.iter().zip(expected).map(|(ours, theirs)| (ours - theirs).abs()).max_by(f32::total_cmp);
+        // Passes of two leave ranks idle, and experts without a token.
+        for pass in all.chunks(if is_plain { all.len() } else { 2 }) {
+            engine.forward_backward(&mut model, &own_pack(world, pass), with_balancing).unwrap();
+        }
+        let gradients = source(&format!("{name}-gradients"));
+        let gradients = gradients.values();
+        let (of_gradients, worst) =
+            worst_gradient(&engine, &model, |param| gradients.read(param, 0..param.len()).unwrap());
+        let errors = [f64::from(of_scores.unwrap()), of_gradients];
+        if !errors.iter().all(|error| *error < 1e-4) {
+            failures.push(format!("{name}, {is_plain}: {errors:?} in {worst}"));
+        }
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
 }
 
 #[test]
 fn every_family_is_close_in_bf16() {
     on_ranks(&[1], |world, _| {
-        for (name, matmul_kind) in FAMILIES.into_iter().zip([tch::Kind::Float, tch::Kind::BFloat16].repeat(6))
+        let families = [LIKE_LLAMA, GEMMAS_AND_T5, MIXTURES, HYBRIDS].concat();
+        let mut failures = Vec::new();
+        for (name, matmul_kind) in
+            families.into_iter().flat_map(|name| [(name, tch::Kind::Float), (name, tch::Kind::BFloat16)])
         {
             let mut engine = engine(world, Precision::Bf16, false);
             let all = sequences(name);
@@ -71,18 +113,36 @@ fn every_family_is_close_in_bf16() {
                 gaps.sum::<f32>() / ours.len() as f32,
                 read_json(&fixture(&format!("{name}-bf16.json"))).unwrap(),
             );
-            assert!(
-                error < 1.5 * of_transformers,
-                "{name}: {error}, where transformers has {of_transformers}"
-            );
             engine.forward_backward(&mut model, &own_pack(world, &all), with_balancing).unwrap();
-            let theirs = Tensor::read_safetensors(fixture(&format!("{name}-gradients.safetensors"))).unwrap();
-            let norm = theirs
-                .iter()
-                .map(|(_, gradient)| gradient.square().sum(None).double_value(&[]))
-                .sum::<f64>()
-                .sqrt();
-            assert!((engine.step(&mut model, &AdamW::new(0.01)).unwrap() / norm - 1.0).abs() < 0.1, "{name}");
+            let gradients = source(&format!("{name}-gradients"));
+            let values = gradients.values();
+            let squares =
+                gradients.spec.unfrozen().map(|param| values.read(param, 0..param.len()).unwrap().square());
+            let norm = squares.map(|squares| squares.sum(None).double_value(&[])).sum::<f64>().sqrt();
+            let norm_ratio = engine.step(&mut model, &AdamW::new(0.01)).unwrap() / norm;
+            if !(error < 1.5 * of_transformers && (norm_ratio - 1.0).abs() < 0.1) {
+                failures.push(format!(
+                    "{name}, {matmul_kind:?}: {error}, where transformers has {of_transformers}; norm times {norm_ratio}"
+                ));
+            }
         }
+        assert!(failures.is_empty(), "{failures:#?}");
     });
+}
+
+#[test]
+fn any_range_of_a_quantised_file_has_the_values_that_its_own_library_gives() {
+    for name in ["fp8", "fp8-experts", "fp8-per-tensor", "mxfp4", "nf4", "nf4-nested"] {
+        let quantized = source(name);
+        let dequantized = source(&format!("{name}-dequantized"));
+        let [ours, theirs] = [&quantized, &dequantized].map(ModelSource::values);
+        for param in &quantized.spec.params {
+            let len = param.len();
+            for range in [0..len, len / 3..len / 3 + 1, len / 7..len - len / 5, len..len] {
+                let [ours, theirs] = [&ours, &theirs]
+                    .map(|values| values.read(param, range.clone()).unwrap().to_kind(tch::Kind::Float));
+                assert!(ours.equal(&theirs), "{name}: {range:?} of {}", param.name);
+            }
+        }
+    }
 }

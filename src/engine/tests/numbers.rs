@@ -5,12 +5,24 @@ use std::collections::HashMap;
 use tch::Kind;
 
 use super::*;
+use crate::model::Param;
 
 /// The worst error of any parameter's gradient, relative to the largest element of that gradient.
 pub(super) fn gradient_error(engine: &Engine, model: &Model, name: &str) -> f64 {
     let expected = Tensor::read_safetensors(fixture(&format!("{name}-gradients.safetensors"))).unwrap();
     let mut expected: HashMap<_, _> = expected.into_iter().collect();
-    let mut worst = 0.0_f64;
+    let error = worst_gradient(engine, model, |param| expected.remove(&param.name).unwrap()).0;
+    assert!(expected.is_empty());
+    error
+}
+
+/// Returns the largest relative error against the gradients that `expected` gives, with the name of its parameter.
+pub(super) fn worst_gradient(
+    engine: &Engine,
+    model: &Model,
+    mut expected: impl FnMut(&Param) -> Tensor,
+) -> (f64, String) {
+    let mut worst = (0.0, String::new());
     // An offloaded gradient may still be on its way to the host.
     crate::torch::synchronize(engine.compute.device).unwrap();
     for (unit, training) in
@@ -21,14 +33,16 @@ pub(super) fn gradient_error(engine: &Engine, model: &Model, name: &str) -> f64 
         let all = engine.group.all_gather(&shard).unwrap().wait().unwrap().to_device(tch::Device::Cpu);
         let whole = all.view([unit.replicas as i64, -1]).sum_dim_intlist(0, false, None);
         for (id, place) in &unit.params {
-            let theirs = expected.remove(&model.spec.params[id.0].name).unwrap().flatten(0, -1);
+            let param = &model.spec.params[id.0];
+            let theirs = expected(param).flatten(0, -1);
             let error = (whole.narrow(0, place.start as i64, place.len() as i64) - &theirs).abs().max();
-            let error = f64::try_from(error / theirs.abs().max()).unwrap();
-            assert!(error.is_finite());
-            worst = worst.max(error);
+            let error = f64::try_from(error / theirs.abs().max().clamp_min(1e-30)).unwrap();
+            assert!(error.is_finite(), "{}", param.name);
+            if error > worst.0 {
+                worst = (error, param.name.clone());
+            }
         }
     }
-    assert!(expected.is_empty());
     worst
 }
 
