@@ -26,7 +26,7 @@ macro_rules! recipes {
     };
 }
 
-const RECIPES: [BundledRecipe; 15] = recipes! {
+const RECIPES: [BundledRecipe; 23] = recipes! {
     "smollm2-135m": Dpo,
     "smollm2-135m-chat": Sft,
     "smollm2-135m-tr-dpo": Dpo,
@@ -41,6 +41,14 @@ const RECIPES: [BundledRecipe; 15] = recipes! {
     "llama8b-sft": Sft,
     "llama70b": Dpo,
     "mixtral-8x7b-qlora": Dpo,
+    "gemma3-4b-lora": Dpo,
+    "mistral3-24b": Dpo,
+    "qwen3.5-0.8b": Dpo,
+    "qwen3.5-35b-a3b-lora": Dpo,
+    "gemma4-e2b-lora": Dpo,
+    "gemma4-31b": Dpo,
+    "gpt-oss-20b-qlora": Dpo,
+    "gpt-oss-120b-lora": Dpo,
     "t5-11b": Sft,
 };
 

@@ -41,6 +41,60 @@ pub fn config_for(recipe: &str) -> (Value, u64) {
         }
         "mixtral" => (mixtral, 46_702_792_704),
         "t5" => (t5, 11_307_321_344),
+        _ => recent_config(recipe),
+    }
+}
+
+/// Does what `config_for` does, for the families whose default configs give most of the keys.
+fn recent_config(recipe: &str) -> (Value, u64) {
+    let sizes = |[vocabulary, width, mlp_width, layers, heads]: [u32; 5], mut config: Value| {
+        config["vocab_size"] = json!(vocabulary);
+        config["hidden_size"] = json!(width);
+        config["intermediate_size"] = json!(mlp_width);
+        config["num_hidden_layers"] = json!(layers);
+        config["num_attention_heads"] = json!(heads);
+        config
+    };
+    let multimodal =
+        |model_type: &str, all, text| json!({ "model_type": model_type, "text_config": sizes(all, text) });
+    let gpt_oss = |layers, experts: u32| {
+        sizes(
+            [201_088, 2880, 2880, layers, 64],
+            json!({ "model_type": "gpt_oss", "num_local_experts": experts }),
+        )
+    };
+    match recipe {
+        "gemma3-4b-lora" => (
+            multimodal("gemma3", [262_208, 2560, 10_240, 34, 8], json!({ "sliding_window": 1024 })),
+            3_880_263_168,
+        ),
+        "mistral3-24b" => {
+            let text = json!({ "head_dim": 128, "sliding_window": null });
+            (multimodal("mistral3", [131_072, 5120, 32_768, 40, 32], text), 23_572_403_200)
+        }
+        "qwen3.5-0.8b" => {
+            let text = json!({ "num_key_value_heads": 2, "linear_num_value_heads": 16, "tie_word_embeddings": true });
+            (multimodal("qwen3_5", [248_320, 1024, 3584, 24, 8], text), 752_393_024)
+        }
+        "qwen3.5-35b-a3b-lora" => {
+            (multimodal("qwen3_5_moe", [248_320, 2048, 1, 40, 16], json!({})), 34_660_610_688)
+        }
+        "gemma4-e2b-lora" => {
+            let kinds = [&["sliding_attention"; 4][..], &["full_attention"]].concat().repeat(7);
+            let text = json!({
+                "num_key_value_heads": 1, "num_kv_shared_layers": 20, "use_double_wide_mlp": true, "layer_types": kinds,
+            });
+            (multimodal("gemma4", [262_144, 1536, 6144, 35, 8], text), 4_628_569_344)
+        }
+        "gemma4-31b" => {
+            let text = json!({
+                "num_key_value_heads": 16, "num_global_key_value_heads": 4, "attention_k_eq_v": true,
+                "hidden_size_per_layer_input": 0, "sliding_window": 1024,
+            });
+            (multimodal("gemma4", [262_144, 5376, 21_504, 60, 32], text), 30_697_345_280)
+        }
+        "gpt-oss-20b-qlora" => (gpt_oss(24, 32), 20_914_757_184),
+        "gpt-oss-120b-lora" => (gpt_oss(36, 128), 116_829_156_672),
         other => panic!("give {other} a config"),
     }
 }
@@ -58,6 +112,12 @@ fn machines_for(recipe: &str) -> Vec<String> {
         "llama8b-lora" => ["22GiB", "11GiB model.quantize=nf4"].map(one).into(),
         "qwen2.5-0.5b" => vec![one("15GiB")],
         "mixtral-8x7b-qlora" => ["40GB", "22GiB --ranks 2"].map(one).into(),
+        "gemma3-4b-lora" | "qwen3.5-0.8b" | "gemma4-e2b-lora" | "gpt-oss-20b-qlora" => vec![one("22GiB")],
+        "qwen3.5-35b-a3b-lora" => vec!["--ranks 4 --gpu h100-80gb".into()],
+        "mistral3-24b" | "gpt-oss-120b-lora" => {
+            vec!["--ranks 8 --gpu h100-80gb optimizer.offload=none".into()]
+        }
+        "gemma4-31b" => vec!["--ranks 16 --gpu h100-80gb optimizer.offload=none".into()],
         "t5-11b" => vec![one("40GB --ranks 4 --host-memory 192GiB")],
         _ => vec!["train.device=cpu --host-memory 8GiB".into()],
     }
