@@ -47,9 +47,18 @@ def needed_flops(zrl: str, work: Workload, scratch: Path) -> float:
     )
     width, layers, heads = config["hidden_size"], config["num_hidden_layers"], config["num_attention_heads"]
     head_width = config.get("head_dim") or width // heads
-    in_a_layer = width * (
-        2 * head_width * (heads + config["num_key_value_heads"]) + 3 * config["intermediate_size"]
-    )
+    in_attention = 2 * width * head_width * (heads + config["num_key_value_heads"])
+    in_layers = layers * 3 * width * config["intermediate_size"]
+    if recurrent := (config.get("layer_types") or []).count("linear_attention"):
+        # Qwen3.5 gates its attention, and a Gated DeltaNet layer multiplies a token by its state three times.
+        key_width = config["linear_key_head_dim"]
+        values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        in_attention += width * heads * head_width
+        in_layers += recurrent * (
+            width * (2 * config["linear_num_key_heads"] * key_width + 3 * values) + 3 * key_width * values
+        )
+        layers -= recurrent
+    in_layers += layers * in_attention
 
     reader = "--for=sft" if work.command == "sft" else "--for=dpo"
     rows = [
@@ -74,7 +83,7 @@ def needed_flops(zrl: str, work: Workload, scratch: Path) -> float:
     # A backward pass takes two matmuls for each one of the forward pass, or one where the weights are frozen.
     with_keys = {"logprobs": 1, "sft": 3, "dpo": 4}[work.command]
     with_weights = with_keys - (work.lora > 0)
-    weights = tokens * layers * in_a_layer + scored * width * config["vocab_size"]
+    weights = tokens * in_layers + scored * width * config["vocab_size"]
     return float(2 * with_weights * weights + 4 * with_keys * keys * layers * heads * head_width)
 
 
