@@ -12,6 +12,8 @@ from pathlib import Path
 
 Module = tuple[str, ...]
 COMMENT_OR_LITERAL = re.compile(r'//[^\n]*|r(#+)".*?"\1|"(?:\\.|[^"\\])*"|\'(?:\\.|[^\'\\])\'', re.S)
+# A restricted visibility names a module without depending on it.
+VISIBILITY = re.compile(r"pub\(in [^)]*\)")
 USE = re.compile(r"^\s*(pub(?:\([^)]*\))? )?use ([^;]+);", re.M)
 
 
@@ -75,7 +77,10 @@ class Crate:
         body = USE.sub("", self.code[module])
         words = set(re.findall(r"\w+", body))
         paths = [path for public, path, name in self.uses[module] if not public or name in words]
-        paths += [tuple(path.split("::")) for path in re.findall(r"(?<![\w:])[a-z_]\w*(?:::\w+)+", body)]
+        paths += [
+            tuple(path.split("::"))
+            for path in re.findall(r"(?<![\w:])[a-z_]\w*(?:::\w+)+", VISIBILITY.sub("", body))
+        ]
         return {self.definer(module, path) for path in paths} - {None, module}
 
 
