@@ -116,6 +116,11 @@ unsafe extern "C" {
         shape: &FlashShape,
         out: *mut *mut C_tensor,
     ) -> Status;
+    pub(super) fn zrl_flash_decode(
+        inputs: *const TensorPtr,
+        shape: &FlashShape,
+        out: *mut *mut C_tensor,
+    ) -> Status;
     pub(super) fn zrl_flash_backward(
         inputs: *const TensorPtr,
         shape: &FlashShape,

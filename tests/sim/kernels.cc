@@ -32,6 +32,11 @@ View<T, kReads, kWrites> bind(View<T, kReads, kWrites> view, const sim::BindOper
   return view;
 }
 
+template <class T, bool kReads, bool kWrites>
+void count_access(const View<T, kReads, kWrites>&, int elements) {
+  if constexpr (!kReads) sim::count_store(elements * sizeof(T));
+}
+
 template <class... Arguments, size_t... kIndices>
 std::function<void()> bind_all(void (*kernel)(Arguments...), void** arguments, const sim::BindOperand& bind_operand,
                                std::index_sequence<kIndices...>) {
@@ -55,7 +60,8 @@ sim::BindKernel binder(void (*kernel)(Arguments...)) {
 #define CHECK_ACCESS(view, row, column, count)                                         \
   if (row < 0 || row >= view.rows || column < 0 || column + count > view.columns) { \
     sim::out_of_bounds(__func__, row, column);                                         \
-  }
+  }                                                                                    \
+  count_access(view, count)
 #define UNROLL
 
 #define __device__

@@ -33,6 +33,7 @@ std::map<std::string, Kernel>& kernels() {
 }
 
 const Kernel* running = nullptr;
+int64_t stored_bytes = 0;
 
 // A module is the part of a cubin before its section headers, which holds the names of its kernels.
 using Module = std::string;
@@ -58,14 +59,15 @@ void launch(const Kernel& kernel, Dim3 grid, unsigned threads, void** arguments)
     const Range extent{start, start + (operand.rows - 1) * operand.stride_bytes + operand.row_bytes};
     const Access how = !operand.writes ? Access::kRead : operand.reads ? Access::kUpdate : Access::kWrite;
     operand.data = access(extent, operand.stride_bytes == operand.row_bytes, how, kernel.name);
-    bytes += (operand.reads + operand.writes) * operand.rows * operand.row_bytes;
+    if (operand.reads) bytes += (1 + operand.writes) * operand.rows * operand.row_bytes;
     if (operand.writes) written.push_back(operand);
     return operand.data;
   };
   running = &kernel;
+  stored_bytes = 0;
   run_grid(kernel.name, grid, threads, kernel.bind(arguments, bind_operand));
   spoil(kernel, written);
-  trace("other", kernel.name, bytes);
+  trace("other", kernel.name, bytes + stored_bytes);
 }
 
 }  // namespace
@@ -73,6 +75,8 @@ void launch(const Kernel& kernel, Dim3 grid, unsigned threads, void** arguments)
 bool register_kernel(const char* name, unsigned max_threads, BindKernel bind) {
   return kernels().emplace(name, Kernel{name, max_threads, std::move(bind)}).second;
 }
+
+void count_store(int64_t bytes) { stored_bytes += bytes; }
 
 void out_of_bounds(const char* function, int64_t row, int64_t column) {
   fatal(running->name + " leaves a matrix in " + function + ", at row " + std::to_string(row) + " and column " +

@@ -22,6 +22,9 @@ using BindKernel = std::function<std::function<void()>(void** arguments, const B
 
 bool register_kernel(const char* name, unsigned max_threads, BindKernel bind);
 
+// Counts a store into an operand that the kernel does not read. Such a kernel may write a few rows of a large matrix.
+void count_store(int64_t bytes);
+
 [[noreturn]] void out_of_bounds(const char* function, int64_t row, int64_t column);
 
 }  // namespace sim
