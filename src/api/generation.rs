@@ -69,6 +69,6 @@ impl Engine {
             micro_tokens,
             &Silent,
         )?;
-        generator.generate(self, model, &requests)
+        Ok(generator.generate(self, model, &requests)?.into_iter().map(|sample| sample.completion).collect())
     }
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{Reads, with_model_folders};
 use crate::data::{DataKind, Example};
 use crate::distributed::World;
-use crate::engine::{Engine, GenerationSize, Model, Prompt};
+use crate::engine::{Engine, Model, Prompt};
 use crate::error::{Error, Result};
 use crate::hub::Pins;
 use crate::model::ModelSource;
@@ -60,11 +60,11 @@ pub(crate) fn evaluate(
     let source = &inputs.policy()?.source;
     let engine = &mut Engine::for_recipe(world, recipe, recipe.train.precision)?;
     let micro_tokens = scoring_micro_tokens(recipe, engine);
-    let policy = engine.add_frozen(source, &placement_for_scoring(&recipe.model, source, recipe, engine)?)?;
+    let policy = engine.add_frozen(source, &placement_for_scoring(&recipe.model, source, engine)?)?;
     let mut frozen = BTreeMap::new();
     for (&role, input) in &inputs.frozen {
         let placement =
-            placement_for_scoring(&(input.declared.settings)(recipe), &input.model.source, recipe, engine)?;
+            placement_for_scoring(&(input.declared.settings)(recipe), &input.model.source, engine)?;
         frozen.insert(role, FrozenModel::new(input, placement, recipe, engine, report));
     }
     let limits = PackLimits { training: micro_tokens, scoring: micro_tokens };
@@ -101,7 +101,7 @@ pub(crate) fn evaluate(
         micro_tokens,
         report,
     )?;
-    generator.sampling.temperature = 0.0;
+    generator.sampling.sampler.temperature = 0.0;
     let after = complete(&generator, engine, &mut policy, &shown, report)?;
     drop(policy);
     let mut before = Vec::new();
@@ -155,15 +155,18 @@ fn complete(
     let Some(longest) = examples.iter().map(|example| example.prompt.len()).max() else {
         return Ok(Vec::new());
     };
-    let sequences = examples.len().min(generator.sampling.batch_size);
-    let size = GenerationSize { sequences, tokens: sequences * (longest + generator.sampling.max_tokens) };
-    if engine.group.any([!engine.has_room_to_generate(model, size, longest)])? == [true] {
+    let size = generator.sampling.size(examples.len(), longest);
+    if engine.group.any([!engine.has_room_to_generate(model, size, 0)])? == [true] {
         report.note("no completions are shown, since a rank has no room for the whole model");
         return Ok(Vec::new());
     }
     let prompts: Vec<_> =
         examples.iter().map(|example| Prompt { tokens: &example.prompt, seed: 0 }).collect();
-    Ok(generator.generate(engine, model, &prompts)?.into_iter().map(|completion| completion.text).collect())
+    Ok(generator
+        .generate(engine, model, &prompts)?
+        .into_iter()
+        .map(|sample| sample.completion.text)
+        .collect())
 }
 
 /// A model that cannot be opened counts as a language model here, and is reported with the other inputs.

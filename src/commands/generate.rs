@@ -71,7 +71,8 @@ pub(crate) fn generate(
     let mut model = engine.add_frozen(&source, &Placement::of(&settings))?;
 
     let began = Instant::now();
-    let completions = generator.generate(engine, &mut model, &requests)?;
+    let sampled = generator.generate(engine, &mut model, &requests)?;
+    let completions: Vec<_> = sampled.into_iter().map(|sample| sample.completion).collect();
     let tokens: usize = completions.iter().map(|completion| completion.tokens.len()).sum();
     report.note(&format!("{tokens} tokens in {:.3} s", began.elapsed().as_secs_f64()));
     Ok(requests.iter().map(|request| request.tokens.into()).zip(completions).collect())

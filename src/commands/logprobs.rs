@@ -46,7 +46,7 @@ pub(crate) fn write_logprobs(
     };
     let rows = &inputs.datasets.train;
     let input = &inputs.frozen[&ModelRole::REFERENCE];
-    let placement = placement_for_scoring(&recipe.reference_model(), &input.model.source, recipe, engine)?;
+    let placement = placement_for_scoring(&recipe.reference_model(), &input.model.source, engine)?;
     let mut reference = FrozenModel::new(input, placement, recipe, engine, report);
     apply_cache_limit(world, recipe, report);
     if let Some(base) = shared_base {

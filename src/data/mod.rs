@@ -1,7 +1,9 @@
 //! Reads files into rows, tokenises rows into examples, and lays examples out in packs. Nothing here uses tensors.
 
 mod arrow_file;
+mod cache_access;
 mod example;
+mod generation_packs;
 mod ingest;
 mod order;
 mod pack;
@@ -20,6 +22,7 @@ mod summary;
 mod tests;
 mod text;
 
+pub(crate) use cache_access::{CacheAccess, CommonPrefix, Prefill};
 pub(crate) use example::{DataKind, Example};
 pub(crate) use order::{BatchSampler, Split};
 pub use pack::Pack;

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::cache_access::CacheAccess;
 use crate::error::{Result, bad_input};
 
 /// The tokens that one rank computes on in one pass. A pack has no padding, and may be empty.
@@ -27,9 +28,7 @@ pub struct Pack {
     /// The distinct prompts that go to an encoder. A completion's root is the index of its prompt here.
     pub(crate) sources: Vec<Vec<u32>>,
     pub(crate) head_output: HeadOutput,
-    /// During generation, the KV cache slots of the tokens that later packs continue from. A recurrent layer keeps its
-    /// state after each of them.
-    pub(crate) continued_slots: Vec<u32>,
+    pub(crate) cache_access: CacheAccess,
     sequences: Vec<PackedSequence>,
     /// The index in `tokens` of each token, keyed by its root, the index of the token before it, and its id.
     trie: HashMap<(usize, Option<u32>, u32), u32>,
@@ -230,21 +229,6 @@ impl Pack {
     pub(crate) fn push_open(&mut self, tokens: Vec<u32>, layout: PackLayout) {
         let root = layout.root_for(tokens.len());
         self.insert(root, PackedSequence::new(&tokens, &[0], |_| true));
-    }
-
-    /// Adds tokens that continue a sequence from earlier packs. `path` holds the KV cache slots of the whole
-    /// sequence, and ends with those of `tokens`.
-    pub(crate) fn push_continuation(&mut self, tokens: &[u32], path: &[u32], root: usize) {
-        let first = self.tokens.len();
-        let first_key = self.keys.len();
-        self.tokens.extend(tokens);
-        self.positions.extend((path.len() - tokens.len()) as u32..path.len() as u32);
-        self.keys.extend(path);
-        self.segments.push(Segment {
-            tokens: first..self.tokens.len(),
-            keys: first_key..self.keys.len(),
-            root,
-        });
     }
 
     /// Returns the key of the token before a segment's first, or `None` if the segment starts a sequence.

@@ -106,7 +106,11 @@ impl Engine {
             offload_activations: recipe.train.offload_activations,
             offload_dir: recipe.offload_dir(),
         };
-        Self::new(world, &options)
+        let mut engine = Self::new(world, &options)?;
+        if let Some(limit) = recipe.train.memory {
+            engine.device_memory = engine.device_memory.min(limit.0);
+        }
+        Ok(engine)
     }
 
     /// Makes an engine without the check of its kernels, for `zrl doctor`, which reports on them instead.

@@ -37,7 +37,7 @@ mod tests;
 pub(crate) use batches::SCORED_EXAMPLES_PER_RANK;
 pub use coordinator::{Engine, EngineOptions};
 pub(crate) use export::{export_kind, kind_of};
-pub(crate) use generate::{Prompt, Sampling};
+pub(crate) use generate::{ContinuousBatch, Generated, Occupancy, Prompt, Sampling};
 pub use layout::Placement;
 pub use logprobs::LogProbs;
 pub(crate) use lr_schedule::LrSchedule;

@@ -134,8 +134,8 @@ pub(crate) struct ModelSpec {
     /// The way in which the model needs its packs laid out.
     pub arrangement: PackLayout,
     pub classifier: Option<Classifier>,
-    /// The number of KV cache elements for each token, over all layers.
-    pub cached_width: usize,
+    /// The heads of each layer that has a KV cache.
+    pub cached_layers: Vec<Heads>,
     /// The number of fp32 elements that the recurrent layers keep for each sequence during generation.
     pub recurrent_state_len: usize,
     /// Whether the model is a reference that is synced towards the policy, and so changes without being

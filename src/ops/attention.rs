@@ -36,18 +36,21 @@ impl Heads {
 }
 
 impl Graph<'_> {
-    /// Returns the keys and values that the pack's queries attend to, as `attend` takes them. During generation those are
-    /// the KV cache's, after this pack's have been added.
+    /// Returns the keys and values that the pack's queries attend to, as `attend` takes them. A prefill also stores them in
+    /// the KV cache.
     pub(super) fn visible_keys(
         &mut self,
         [key, value]: [&Value; 2],
         heads: Heads,
         indices: AttentionIndices,
     ) -> Result<[Value; 2]> {
-        let visible = match &self.weights.cache {
-            Some(cache) => cache.borrow_mut().extend(&key.tensor, &value.tensor)?.map(Value::constant),
-            None => [key, value].map(Value::shallow_clone),
-        };
+        let mut visible = [key, value].map(Value::shallow_clone);
+        if let Some(prefill) = indices.pack.prefill() {
+            let cache = &mut self.weights.cache()?.attention;
+            visible = cache
+                .prefill(self.compute, heads, prefill, [&key.tensor, &value.tensor])?
+                .map(Value::constant);
+        }
         if flash::is_supported(self.compute, heads) {
             self.gather_keys(visible.each_ref(), indices)
         } else {
@@ -55,9 +58,12 @@ impl Graph<'_> {
         }
     }
 
-    /// Computes causal attention over keys and values from `visible_keys` or `rotated_heads`. The query and the output have
+    /// Computes causal attention over keys and values from `rotated_heads`. The query and the output have
     /// the shape `[tokens, heads * head width]`.
     pub fn attend(&mut self, inputs: [&Value; 3], heads: Heads, indices: AttentionIndices) -> Result<Value> {
+        if indices.pack.is_decoding() {
+            return self.attend_to_cache(inputs.map(|input| &input.tensor), heads, indices);
+        }
         if flash::is_supported(self.compute, heads) {
             return self.attend_with_flash(inputs, heads, indices);
         }

@@ -3,7 +3,8 @@
 //! Each head has a state `S` of shape `[key width, value width]`. A token decays it, corrects what it holds for the token's
 //! key, and reads it: `S *= exp(g)`, then `S += beta * k (v - k S)`, and the output is `q S`.
 //!
-//! This file has the chunked form, which is all matmuls. A chunk starts from its parent's final state, so autograd gives a
+//! Decoding applies that recurrence. Training and prefills use the chunked form, which is all matmuls.
+//! A chunk starts from its parent's final state, so autograd gives a
 //! parent the sum of its children's state gradients.
 
 use tch::{Kind, Tensor};
@@ -59,13 +60,21 @@ impl Graph<'_> {
     /// by side, and then `g` and `beta` in fp32, with a column for each value head. Queries and keys are normalised here.
     pub fn delta_rule(&mut self, inputs: [&Value; 3], heads: DeltaHeads, pack: &Pack) -> Result<Value> {
         let weights = self.weights;
-        let saved = &mut weights.recurrent_cache.borrow_mut().delta_rule;
-        let lineage = Lineage::new(pack, saved);
-        let chunks = TrieChunks::new(&lineage, TOKENS_IN_A_CHUNK);
         let tensors = inputs.map(|input| input.tensor.shallow_clone());
-        let rule = ChunkedRule::new(self.compute, heads, chunks)?;
-        let (output, states) = rule.run(&tensors, saved, &lineage.continued)?;
-        *saved = states;
+        let mut saved = SavedStates::default();
+        if pack.is_decoding() {
+            let states = weights.cache()?.delta_rule.first_slots(pack.tokens.len())?;
+            return Ok(Value::constant(self.compute.activation(&decode(heads, &tensors, states)?)?));
+        } else if let Some(prefill) = pack.prefill() {
+            saved = weights.cache()?.delta_rule.before(prefill);
+        }
+
+        let lineage = Lineage::new(pack, &saved);
+        let rule = ChunkedRule::new(self.compute, heads, TrieChunks::new(&lineage, TOKENS_IN_A_CHUNK))?;
+        let (output, states) = rule.run(&tensors, &saved, &lineage.continued)?;
+        if let Some(prefill) = pack.prefill() {
+            weights.cache()?.delta_rule.store(self.compute, prefill, states)?;
+        }
         Ok(self.record(OpKind::Attention, output, &inputs, move |gradient, _| {
             let forward = |inputs: &_| Ok(rule.run(inputs, &SavedStates::default(), &[])?.0);
             Ok(super::derived::gradients_of(tensors, gradient, forward)?.into())
@@ -106,14 +115,14 @@ impl ChunkedRule {
         // Returns the number of levels after which `states` holds a point's state, and its index there.
         let place_of = |after| match after {
             After::Saved(index) => (0, index),
-            After::Nothing => (0, saved.slots.len()),
+            After::Nothing => (0, saved.keys.len()),
             After::Token(token) => (self.chunks.places[token].0 + 1, self.chunks.places[token].1),
         };
-        let mut slots = Vec::new();
+        let mut keys = Vec::new();
         let mut kept = Vec::new();
         let mut keep = |states: &Tensor, levels: usize| -> Result<()> {
             let here = continued.iter().filter(|&&(_, after)| place_of(after).0 == levels);
-            slots.extend(here.clone().map(|&(slot, _)| slot));
+            keys.extend(here.clone().map(|&(key, _)| key));
             let indices: Vec<_> = here.map(|&(_, after)| place_of(after).1).collect();
             if !indices.is_empty() {
                 kept.push(self.select(states, indices)?);
@@ -121,7 +130,6 @@ impl ChunkedRule {
             Ok(())
         };
 
-        keep(&states, 0)?;
         let mut outputs = Vec::new();
         for (level, terms) in self.chunks.levels.iter().zip(self.terms(inputs)?.by_level(&self.chunks)?) {
             let initial =
@@ -135,7 +143,7 @@ impl ChunkedRule {
         let padded = self.compute.activation(&Tensor::f_cat(&outputs, 0)?)?.f_transpose(1, 2)?;
         let output = padded.f_reshape([-1, value * value_width])?.f_index_select(0, &self.token_places)?;
         let values = (!kept.is_empty()).then(|| Tensor::f_cat(&kept, 0)).transpose()?;
-        Ok((output, SavedStates { slots, values }))
+        Ok((output, SavedStates { keys, values }))
     }
 
     fn select(&self, states: &Tensor, indices: Vec<usize>) -> Result<Tensor> {
@@ -163,23 +171,17 @@ impl ChunkedRule {
         let between = decay(&log_decay.f_sub(&log_decay.f_mt()?)?.f_add(&future)?)?;
         let from_start = decay(&log_decay)?;
         let last = log_decay.f_narrow(2, side - 1, 1)?;
-        let for_each_value_head = |of_key_heads: &Tensor| {
-            of_key_heads
-                .f_unsqueeze(2)?
-                .f_expand([-1, -1, heads.value / heads.key, -1, -1], false)?
-                .f_flatten(1, 2)
-        };
 
         // Each token's correction depends on those before it, which is a triangular system. The decays factor out of it.
-        let system = for_each_value_head(&keys.f_matmul(&keys.f_mt()?)?)?.f_mul(&beta)?;
+        let system = for_each_value_head(heads, &keys.f_matmul(&keys.f_mt()?)?)?.f_mul(&beta)?;
         let inverse = system.f_linalg_solve_triangular(&Tensor::f_eye(side, options)?, false, true, true)?;
         let mixing = inverse.f_mul(&beta.f_mt()?)?;
-        let scores = for_each_value_head(&queries.f_matmul(&keys.f_mt()?)?)?.f_mul(&between)?;
-        let keys = for_each_value_head(&keys)?;
+        let scores = for_each_value_head(heads, &queries.f_matmul(&keys.f_mt()?)?)?.f_mul(&between)?;
+        let keys = for_each_value_head(heads, &keys)?;
         Ok(ChunkTerms {
             values: mixing.f_mul(&between)?.f_matmul(&values)?,
             erasing_keys: mixing.f_mul(&from_start)?.f_matmul(&keys)?,
-            queries: for_each_value_head(&queries)?.f_mul(&from_start)?,
+            queries: for_each_value_head(heads, &queries)?.f_mul(&from_start)?,
             scores,
             decay: decay(&last)?,
             keys: keys.f_mul(&decay(&last.f_sub(&log_decay)?)?)?,
@@ -212,6 +214,31 @@ impl ChunkTerms {
         };
         Ok((0..sizes.len()).map(of_level).collect())
     }
+}
+
+/// Applies the rule to one new token of each sequence, and updates the sequences' `states` in place.
+fn decode(
+    heads: DeltaHeads,
+    [projected, log_decay, beta]: &[Tensor; 3],
+    mut states: Tensor,
+) -> Result<Tensor> {
+    let parts = projected.f_unsqueeze(1)?.f_split_with_sizes(heads.widths(), 2)?;
+    let of_value_heads = |input: &Tensor| by_head(&input.f_unsqueeze(1)?, heads.value);
+    let of_key_heads = |part: &Tensor| for_each_value_head(heads, &normalized(&by_head(part, heads.key)?)?);
+    let queries = of_key_heads(&parts[0])?.f_div_scalar((heads.key_width as f64).sqrt())?;
+    let keys = of_key_heads(&parts[1])?;
+
+    let _ = states.f_mul_(&decay(&of_value_heads(log_decay)?)?)?;
+    let written =
+        by_head(&parts[2], heads.value)?.f_sub(&keys.f_matmul(&states)?)?.f_mul(&of_value_heads(beta)?)?;
+    let _ = states.f_addcmul_(&keys.f_mt()?, &written)?;
+    Ok(queries.f_matmul(&states)?.f_flatten(1, 3)?)
+}
+
+/// Repeats the key heads in the second dimension for the value heads that share them.
+fn for_each_value_head(heads: DeltaHeads, of_key_heads: &Tensor) -> Result<Tensor> {
+    let repeated = of_key_heads.f_unsqueeze(2)?.f_expand([-1, -1, heads.value / heads.key, -1, -1], false)?;
+    Ok(repeated.f_flatten(1, 2)?)
 }
 
 /// Rearranges `[chunks, tokens, heads * width]` as `[chunks, heads, tokens, width]` in fp32.

@@ -18,6 +18,8 @@ pub(crate) enum FastPath {
     /// All experts run in one call of libtorch's `_grouped_mm`.
     GroupedMatmul,
     Update,
+    /// FlashAttention reads the KV cache in a decoding step.
+    Decoding,
 }
 
 /// A set of fast paths.
@@ -25,7 +27,7 @@ pub(crate) enum FastPath {
 pub(crate) struct FastPaths(u16);
 
 impl FastPath {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::Matmuls,
         Self::Norm,
         Self::Rotary,
@@ -35,6 +37,7 @@ impl FastPath {
         Self::Routing,
         Self::GroupedMatmul,
         Self::Update,
+        Self::Decoding,
     ];
 
     /// Returns the path's name in messages and in run.json.
@@ -49,6 +52,7 @@ impl FastPath {
             Self::Routing => "routing kernels",
             Self::GroupedMatmul => "grouped matmuls",
             Self::Update => "AdamW kernels",
+            Self::Decoding => "flash decoding calls",
         }
     }
 }

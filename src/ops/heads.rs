@@ -22,6 +22,11 @@ pub(crate) struct Heads {
 }
 
 impl Heads {
+    /// Returns the number of elements in one token's keys and values.
+    pub fn cached_width(self) -> usize {
+        (2 * self.key_value * self.width) as usize
+    }
+
     /// Makes heads with the usual scale of `1 / sqrt(width)` and no sliding window.
     pub fn new(query: i64, key_value: i64, width: i64) -> Self {
         Self {

@@ -44,7 +44,10 @@ impl Graph<'_> {
         indices: AttentionIndices,
     ) -> Result<[Value; 3]> {
         let heads = attention.heads;
-        if flash::is_supported(self.compute, heads) && self.weights.cache.is_none() {
+        if indices.pack.is_decoding() {
+            return self.append_to_cache(projected, attention, indices);
+        }
+        if flash::is_supported(self.compute, heads) && indices.pack.prefill().is_none() {
             return self.prepare_heads(projected, attention, Some(indices));
         }
         let [query, key, value] = self.prepare_heads(projected, attention, None)?;
@@ -61,9 +64,7 @@ impl Graph<'_> {
         gather_by: Option<AttentionIndices>,
     ) -> Result<[Value; 3]> {
         let width = attention.heads.width;
-        if let Some(kernels) =
-            self.compute.fused(FastPath::Rotary).filter(|_| width <= CudaKernels::WIDEST_HEAD)
-        {
+        if let Some(kernels) = self.rotary_kernels(attention.heads) {
             let copies = gather_by.map(AttentionIndices::copies).transpose()?;
             return self.transform_heads(kernels, projected, attention, copies);
         }
@@ -79,6 +80,39 @@ impl Graph<'_> {
             [key, value] = self.gather_keys([&key, &value], indices)?;
         }
         Ok([query, key, value])
+    }
+
+    /// Writes a decoding step's keys and values into the KV cache. Returns the query, and the sequences' slots of both.
+    fn append_to_cache(
+        &mut self,
+        projected: Projected<3>,
+        attention: RotaryAttention,
+        indices: AttentionIndices,
+    ) -> Result<[Value; 3]> {
+        let [keys, values] = self.weights.cache()?.attention.first_slots(indices.pack.tokens.len())?;
+        let slots = indices.slots(keys.size3()?.1)?;
+        let cached = [(KEY, keys.f_flatten(0, 1)?), (VALUE, values.f_flatten(0, 1)?)];
+
+        let query = if let Some(kernels) = self.rotary_kernels(attention.heads) {
+            let inputs = projected.tensors()?;
+            let copies = [slots.token_starts, slots.new_rows];
+            for (which, rows) in cached {
+                let transform = attention.transform(which, self.weights, Some(&copies))?;
+                kernels.rotate_heads_into(&rows, &inputs[which], &transform)?;
+            }
+            kernels.rotate_heads(&inputs[QUERY], &attention.transform(QUERY, self.weights, None)?)?
+        } else {
+            let prepared = self.prepare_heads(projected, attention, None)?;
+            for (which, mut rows) in cached {
+                let _ = rows.f_index_put_(&[Some(&slots.new_rows)], &prepared[which].tensor, false)?;
+            }
+            prepared[QUERY].tensor.shallow_clone()
+        };
+        Ok([query, keys, values].map(Value::constant))
+    }
+
+    fn rotary_kernels(&self, heads: Heads) -> Option<CudaKernels> {
+        self.compute.fused(FastPath::Rotary).filter(|_| heads.width <= CudaKernels::WIDEST_HEAD)
     }
 
     /// The kernel that rotates a key writes it straight to each of its `copies`.

@@ -25,9 +25,16 @@ impl Graph<'_> {
         let weights = self.weights;
         let channels = input.tensor.size2()?.1;
         let history = weights.shape(filter)?[2] - 1;
-        let saved = &mut weights.recurrent_cache.borrow_mut().convolution;
-        let lineage = Lineage::new(pack, saved);
-        let rows = InputRows::new(&lineage, saved, history as usize);
+        let mut saved = SavedStates::default();
+        if pack.is_decoding() {
+            let latest = weights.cache()?.convolution.first_slots(pack.tokens.len())?;
+            let sum = decode(&fp32(&input.tensor)?, &fp32(&weights.value(filter)?)?, latest)?;
+            return Ok(Value::constant(compute.activation(&sum.f_silu()?)?));
+        } else if let Some(prefill) = pack.prefill() {
+            saved = weights.cache()?.convolution.before(prefill);
+        }
+        let lineage = Lineage::new(pack, &saved);
+        let rows = InputRows::new(&lineage, &saved, history as usize);
 
         let mut earlier = Tensor::f_zeros([1, channels], (Kind::Float, compute.device))?;
         if let Some(values) = &saved.values {
@@ -35,11 +42,12 @@ impl Graph<'_> {
         }
         let all_rows =
             move |input: &Tensor| Ok::<_, crate::Error>(Tensor::f_cat(&[&fp32(input)?, &earlier], 0)?);
-        if !lineage.continued.is_empty() {
+        if let Some(prefill) = pack.prefill() {
             let latest = lineage.continued.iter().flat_map(|&(_, after)| rows.history_at(after));
             let values = all_rows(&input.tensor)?.f_index_select(0, &compute.indices(latest)?)?;
-            let slots = lineage.continued.iter().map(|&(slot, _)| slot).collect();
-            *saved = SavedStates { slots, values: Some(values.f_view([-1, history, channels])?) };
+            let keys = lineage.continued.iter().map(|&(key, _)| key).collect();
+            let states = SavedStates { keys, values: Some(values.f_view([-1, history, channels])?) };
+            weights.cache()?.convolution.store(compute, prefill, states)?;
         }
 
         let read = lineage.predecessors.iter().flat_map(|&after| rows.history_at(after));
@@ -57,13 +65,21 @@ impl Graph<'_> {
     }
 }
 
+/// Convolves one new token of each sequence, and shifts it into the sequence's `latest` inputs, which are newest first.
+fn decode(input: &Tensor, filter: &Tensor, mut latest: Tensor) -> Result<Tensor> {
+    let window = Tensor::f_cat(&[&input.f_unsqueeze(1)?, &latest], 1)?;
+    latest.f_copy_(&window.f_narrow(1, 0, latest.size3()?.1)?)?;
+    let taps = filter.f_flatten(0, 1)?.f_tr()?.f_flip(0)?;
+    Ok(window.f_mul(&taps)?.f_sum_dim_intlist(1, false, None)?)
+}
+
 impl InputRows {
     fn new(lineage: &Lineage, saved: &SavedStates, history: usize) -> Self {
         let mut rows = Self { tokens: lineage.predecessors.len(), history, previous: Vec::new() };
         let zeros = rows.row(After::Nothing);
         let mut previous: Vec<_> = lineage.predecessors.iter().map(|&after| rows.row(after)).collect();
         previous.push(zeros);
-        for newest in (0..saved.slots.len()).map(|index| rows.row(After::Saved(index))) {
+        for newest in (0..saved.keys.len()).map(|index| rows.row(After::Saved(index))) {
             previous.extend((newest + 1..newest + history as u32).chain([zeros]));
         }
         rows.previous = previous;

@@ -1,12 +1,12 @@
 //! The gathered parameters that the running stage may read, with the rest of its per-pass state.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use tch::Tensor;
 
-use super::{Compute, DropoutState, KvCache, LoraUpdate, ParamId, Profile, RecurrentCache, TokenRows};
+use super::{Compute, DropoutState, LoraUpdate, ParamId, Profile, StageCache, TokenRows};
 use crate::error::{Error, Result};
 
 /// A gathered parameter in its storage format.
@@ -33,10 +33,8 @@ pub(crate) struct Weights {
     pub token_rows: Rc<HashMap<ParamId, TokenRows>>,
     /// The source of dropout masks, or `None` in a pass without dropout.
     pub dropout_state: Option<Rc<DropoutState>>,
-    /// The stage's KV cache, which exists only during generation.
-    pub cache: Option<RefCell<KvCache>>,
-    /// The states that a recurrent layer has in place of a KV cache.
-    pub recurrent_cache: RefCell<RecurrentCache>,
+    /// The stage's KV cache or recurrent states, which exist only during generation.
+    pub cache: Option<RefCell<StageCache>>,
     pub profile: Rc<Profile>,
 }
 
@@ -62,6 +60,12 @@ impl Weights {
         self.values
             .get(&id)
             .ok_or_else(|| Error::Failure(format!("a stage read {id:?} without declaring it")))
+    }
+
+    pub(super) fn cache(&self) -> Result<RefMut<'_, StageCache>> {
+        let cache =
+            self.cache.as_ref().ok_or_else(|| Error::Failure("a stage generates without a cache".into()))?;
+        Ok(cache.borrow_mut())
     }
 
     /// Returns a parameter's gradient buffer, or `None` if the parameter is frozen.

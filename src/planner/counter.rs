@@ -112,9 +112,7 @@ impl<'run> Counter<'run> {
             recompute_before: choice.recompute_before,
             offload_activations: recipe.train.offload_activations,
             reduce_dtype: recipe.train.reduce_dtype,
-            generation: work
-                .rollouts
-                .map(|_| GenerationSize { sequences, tokens: sequences * longest_rollout }),
+            generation: work.rollouts.map(|_| GenerationSize { sequences, longest: longest_rollout }),
         }
     }
 

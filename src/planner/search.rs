@@ -34,14 +34,12 @@ pub(crate) fn scoring_micro_tokens(recipe: &Recipe, engine: &Engine) -> usize {
 pub(crate) fn placement_for_scoring(
     settings: &ModelSettings,
     source: &ModelSource,
-    recipe: &Recipe,
     engine: &Engine,
 ) -> Result<Placement> {
     let mut placement = Placement::of(settings);
     if settings.persist_budget.0.is_none() && settings.offload == Offload::None && engine.group.size > 1 {
         let bytes = ModelOutline::new(&source.spec, &placement, None, engine.compute, 1, 1).weight_bytes();
-        let free = engine.free_bytes().min(recipe.train.memory.map_or(u64::MAX, |memory| memory.0));
-        if engine.group.any([bytes > free / 4])? == [false] {
+        if engine.group.any([bytes > engine.free_bytes() / 4])? == [false] {
             placement.persist_budget = bytes;
         }
     }

@@ -47,6 +47,15 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             generation.top_p > 0.0 && generation.top_p <= 1.0,
             "generation.top_p must be more than 0, and at most 1",
         ),
+        (is_share(generation.min_p), "generation.min_p must be between 0 and 1"),
+        (
+            (1e-3..=1e3).contains(&generation.repetition_penalty),
+            "generation.repetition_penalty must be between 0.001 and 1000. 1 is no penalty",
+        ),
+        (
+            !generation.stop.iter().chain(&generation.stop_strings).any(String::is_empty),
+            "generation.stop and generation.stop_strings must not have an empty text",
+        ),
         (is_count(generation.batch_size), "generation.batch_size must be between 1 and 65536"),
         (reference.sync_every != Some(0), "reference.sync_every must be at least 1"),
         (is_share(reference.sync_alpha), "reference.sync_alpha must be between 0 and 1"),

@@ -140,8 +140,16 @@ section!(GenerationSettings {
     temperature: f64 = 1.0 => Result,
     /// Only the likeliest tokens that make up this much probability are sampled.
     top_p: f64 = 1.0 => Result,
-    /// Tokens that end a completion, beside the model's own.
+    /// Only this many of the likeliest tokens are sampled. 0 sets no limit.
+    top_k: usize = 0 => Result,
+    /// Only tokens with at least this share of the likeliest token's probability are sampled.
+    min_p: f64 = 0.0 => Result,
+    /// Above 1, this makes the tokens of the prompt and of the completion so far less likely.
+    repetition_penalty: f64 = 1.0 => Result,
+    /// Tokens that end a completion, beside the model's own. An entry that is not one token is a stop string.
     stop: Vec<String> = Vec::new() => Result,
+    /// Texts that end a completion, however they are split into tokens.
+    stop_strings: Vec<String> = Vec::new() => Result,
     /// The number of completions that a rank generates at once.
     batch_size: usize = 64 => Execution,
 });

@@ -4,11 +4,12 @@ use std::time::Instant;
 
 use serde::Serialize;
 
+use super::stop_rules::StopRules;
 use crate::data::Tokenizer;
-use crate::engine::{Engine, Model, Prompt, Sampling};
-use crate::error::{Result, bad_input};
+use crate::engine::{ContinuousBatch, Engine, Generated, Model, Prompt, Sampling};
+use crate::error::Result;
 use crate::model::ModelSource;
-use crate::ops::random;
+use crate::ops::{TokenSampler, random};
 use crate::recipe::GenerationSettings;
 use crate::reporter::Reporter;
 use crate::torch::catch_out_of_memory;
@@ -26,14 +27,23 @@ pub struct Completion {
     /// The token ids, with the token that stopped the completion.
     #[serde(rename = "completion_ids")]
     pub tokens: Vec<u32>,
-    /// Whether the completion ended with a stop token, and not at the limit of tokens.
+    /// Whether the completion ended with a stop token or a stop string, and not at the limit of tokens.
     pub finished: bool,
+}
+
+/// A completion, with what the sampler knows of its tokens.
+pub(crate) struct Sample {
+    pub completion: Completion,
+    pub logprobs: Vec<f32>,
+    /// The sum of the entropies at all tokens.
+    pub entropy: f64,
 }
 
 /// The settings and the tokenizer with which one model's completions are made.
 pub(crate) struct Generator<'run> {
     tokenizer: &'run Tokenizer,
     end_of_turn: Option<u32>,
+    stops: StopRules<'run>,
     pub sampling: Sampling,
 }
 
@@ -47,20 +57,26 @@ impl<'run> Generator<'run> {
         micro_tokens: usize,
         report: &dyn Reporter,
     ) -> Result<Self> {
-        let GenerationSettings { max_tokens, temperature, top_p, batch_size, .. } = *settings;
+        let GenerationSettings {
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repetition_penalty,
+            batch_size,
+            ..
+        } = *settings;
+        let sampler =
+            TokenSampler { repetition_penalty, temperature, top_k, top_p, min_p, is_for_training: false };
         // Training ends every completion with EOS or the template's own token, which the model's config may not list.
-        let mut stop: Vec<_> =
+        let end_tokens =
             source.end_tokens(report)?.into_iter().chain(tokenizer.eos()).chain(end_of_turn).collect();
-        for text in &settings.stop {
-            let Some(token) = tokenizer.single_token(text) else {
-                bad_input!("generation.stop has {text:?}, which is not one token of this model");
-            };
-            stop.push(token);
-        }
         Ok(Self {
             tokenizer,
             end_of_turn,
-            sampling: Sampling { max_tokens, temperature, top_p, stop, batch_size, micro_tokens },
+            stops: StopRules::new(settings, end_tokens, tokenizer),
+            sampling: Sampling { max_tokens, sampler, batch_size, micro_tokens },
         })
     }
 
@@ -81,26 +97,35 @@ impl<'run> Generator<'run> {
         engine: &mut Engine,
         model: &mut Model,
         prompts: &[Prompt],
-    ) -> Result<Vec<Completion>> {
+    ) -> Result<Vec<Sample>> {
         let rank = engine.group.rank;
         let first_of = |rank: usize| (prompts.len() * rank).div_ceil(engine.group.size);
         let own_prompts = &prompts[first_of(rank)..first_of(rank + 1)];
+        let longest = own_prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0);
 
         let began = Instant::now();
-        let mut gathered = engine.gather(model)?;
-        let own = catch_out_of_memory(move || gathered.generate(own_prompts, &self.sampling));
+        let gathered = engine.gather(model, self.sampling.size(own_prompts.len(), longest))?;
+        let has_stopped = |tokens: &[u32]| self.has_stopped(tokens);
+        let own = catch_out_of_memory(|| {
+            ContinuousBatch::new(gathered, &self.sampling, &has_stopped)?.complete(own_prompts)
+        });
         model.was_busy_since(began);
 
         // Ranks may end far apart, so they wait outside any collective, whose timeout would be too short.
         let all = engine.world.all_gather_object(own)?;
-        let decode = |tokens: Vec<u32>| Completion {
-            text: self
-                .tokenizer
-                .decode_completion(tokens.strip_suffix(self.end_of_turn.as_slice()).unwrap_or(&tokens)),
-            finished: self.sampling.has_stopped(&tokens),
-            tokens,
-        };
-        Ok(all.into_iter().flatten().map(decode).collect())
+        Ok(all.into_iter().flatten().map(|generated| self.decode(generated)).collect())
+    }
+
+    pub(super) fn has_stopped(&self, completion: &[u32]) -> bool {
+        self.stops.has_stopped(completion)
+    }
+
+    pub(super) fn decode(&self, Generated { tokens, logprobs, entropy, has_stopped }: Generated) -> Sample {
+        let mut text = self
+            .tokenizer
+            .decode_completion(tokens.strip_suffix(self.end_of_turn.as_slice()).unwrap_or(&tokens));
+        text.truncate(self.stops.end_of_stop_string(&text).unwrap_or(text.len()));
+        Sample { completion: Completion { text, tokens, finished: has_stopped }, logprobs, entropy }
     }
 }
 

@@ -3,6 +3,7 @@
 mod generator;
 mod rewards;
 mod sampler;
+mod stop_rules;
 
 pub use generator::Completion;
 pub(crate) use generator::{Generator, sample_seed};

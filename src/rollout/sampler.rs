@@ -66,6 +66,7 @@ impl RolloutSampler<'_> {
             }));
         }
         let completions = self.generator.generate(engine, policy, &requests)?;
+        let completions: Vec<_> = completions.into_iter().map(|sample| sample.completion).collect();
 
         let rows: Vec<_> = prompts
             .iter()

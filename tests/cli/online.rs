@@ -148,7 +148,7 @@ fn rewards_that_cannot_work_are_refused_before_the_first_step() {
         ("{kind='model'}", "", "reward_model.path"),
         ("{kind='model'}", "reward_model.path=fixtures/tied", "a language model"),
         ("{kind='program',command=['./nowhere']}", "", "cannot be started"),
-        (RULES, "generation.stop=['zzzzzz']", "not one token"),
+        (RULES, "generation.stop=['']", "an empty text"),
         (RULES, "generation.temperature=0", "above 0"),
         (RULES, "data.max_length=9", "more than generation.max_tokens"),
     ] {

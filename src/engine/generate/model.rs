@@ -1,55 +1,35 @@
-//! Generates completions a token at a time, with a model that has been all-gathered whole.
+//! A model that has been all-gathered whole, with its KV cache.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::collections::BTreeSet;
 
 use tch::Tensor;
 
-use super::comm::CommScheduler;
-use super::schedule::{Event, PassKind, schedule};
-use super::{Engine, Model};
-use crate::data::{Pack, Target};
-use crate::error::{Result, bad_input};
-use crate::model::ModelSpec;
-use crate::ops::{Compute, Graph, KvCache, OpKind, StageOutputs, Weights, pick_tokens, random};
-
-#[derive(Clone)]
-pub(crate) struct Sampling {
-    pub max_tokens: usize,
-    pub temperature: f64,
-    pub top_p: f64,
-    /// A completion ends with the first of these tokens that it samples.
-    pub stop: Vec<u32>,
-    /// The number of sequences that are decoded at once.
-    pub batch_size: usize,
-    /// The number of prompt tokens in one pass of the prefill.
-    pub micro_tokens: usize,
-}
-
-/// A prompt and the seed of its sample. The completion depends on nothing else in its batch.
-pub(crate) struct Prompt<'tokens> {
-    pub tokens: &'tokens [u32],
-    pub seed: u64,
-}
+use crate::data::{CommonPrefix, Pack};
+use crate::engine::comm::CommScheduler;
+use crate::engine::schedule::{Event, PassKind, schedule};
+use crate::engine::{Engine, GenerationSize, Model};
+use crate::error::Result;
+use crate::model::{ModelSpec, ParamRole};
+use crate::ops::{Compute, Graph, OpKind, ParamId, StageCache, StageOutputs, Weights};
 
 /// All of a model's weights on this rank. Generation needs no collective, and no update can come while this lives.
 pub(crate) struct GatheredModel<'model> {
-    spec: &'model ModelSpec,
-    compute: Compute,
+    pub(super) spec: &'model ModelSpec,
+    pub(super) compute: Compute,
+    pub(super) size: GenerationSize,
     stages: Vec<Weights>,
-}
-
-/// A sequence whose completion is being generated.
-struct Sequence<'job> {
-    prompt: &'job Prompt<'job>,
-    completion: &'job mut Vec<u32>,
-    /// The index of each of the sequence's tokens in the KV caches.
-    path: Vec<u32>,
+    /// Whether there is room for dense copies of the matrices that are quantised or have an adapter.
+    has_room_to_merge: bool,
 }
 
 impl Engine {
     /// Collective. All-gathers every unit of the model, after which each rank generates alone.
-    pub(crate) fn gather<'model>(&mut self, model: &'model mut Model) -> Result<GatheredModel<'model>> {
+    pub(crate) fn gather<'model>(
+        &mut self,
+        model: &'model mut Model,
+        size: GenerationSize,
+    ) -> Result<GatheredModel<'model>> {
         self.require_usable(model)?;
         self.world.enter("the sampling");
         let events = schedule(&model.spec, &model.layouts(), &model.stage_units, PassKind::GatherAll);
@@ -69,140 +49,79 @@ impl Engine {
         comm.finish()?;
         self.interrupted = false;
         self.profile.ended(OpKind::Waiting);
-        Ok(GatheredModel { spec: &model.spec, compute: self.compute, stages })
+
+        let spec = &model.spec;
+        let merged = (0..spec.stages.len()).flat_map(|stage| matrices_to_merge(spec, stage));
+        let lengths: Vec<_> = merged.map(|id| spec.params[id.0].len()).collect();
+        // One matrix at a time is also held in fp32.
+        let bytes = lengths.iter().sum::<usize>() * self.compute.kind.elt_size_in_bytes()
+            + 8 * lengths.iter().max().unwrap_or(&0);
+        let has_room_to_merge = bytes > 0 && self.has_room_to_generate(model, size, bytes);
+        Ok(GatheredModel { spec, compute: self.compute, size, stages, has_room_to_merge })
     }
 }
 
 impl GatheredModel<'_> {
-    /// Returns a completion for each prompt, with the token that stopped it.
-    pub fn generate(&mut self, prompts: &[Prompt], sampling: &Sampling) -> Result<Vec<Vec<u32>>> {
-        let vocabulary = self.spec.vocabulary;
-        if let Some(token) =
-            prompts.iter().flat_map(|prompt| prompt.tokens).find(|&&token| token as usize >= vocabulary)
-        {
-            bad_input!("token {token} lies outside the model's vocabulary of {vocabulary}");
+    /// Gives each stage an empty cache. Where there is room, it also dequantises the weights and merges the adapter.
+    pub(super) fn prepare(&mut self) -> Result<()> {
+        let spec = self.spec;
+        for (stage, weights) in self.stages.iter_mut().enumerate() {
+            weights.cache = Some(RefCell::new(StageCache::new(self.size.cache())));
+            let matrices = matrices_to_merge(spec, stage);
+            if self.has_room_to_merge && !matrices.is_empty() {
+                weights
+                    .make_dense(self.compute, &matrices, |id| spec.params[id.0].role == ParamRole::Linear)?;
+            }
         }
-        let mut completions = vec![Vec::new(); prompts.len()];
-        let mut waiting: VecDeque<_> = prompts
-            .iter()
-            .zip(&mut completions)
-            .map(|(prompt, completion)| Sequence { prompt, completion, path: Vec::new() })
-            .collect();
-        while !waiting.is_empty() {
-            let sequences = waiting.drain(..sampling.batch_size.min(waiting.len())).collect();
-            let restarted = if self.spec.has_encoder() {
-                self.generate_without_cache(sequences, sampling)?
-            } else {
-                self.generate_with_cache(sequences, sampling)?
-            };
-            waiting.extend(restarted);
-        }
-        drop(waiting);
-        Ok(completions)
+        Ok(())
     }
 
-    /// Returns the sequences that crossed the LongRoPE threshold and need a new prefill.
-    fn generate_with_cache<'job>(
-        &mut self,
-        mut sequences: Vec<Sequence<'job>>,
-        sampling: &Sampling,
-    ) -> Result<Vec<Sequence<'job>>> {
-        let arrangement = self.spec.arrangement;
-        let mut prompts_pack = Pack::new();
-        for sequence in &sequences {
-            prompts_pack.push_open([sequence.prompt.tokens, sequence.completion].concat(), arrangement);
-        }
-        for (sequence, path) in sequences.iter_mut().zip(prompts_pack.paths()) {
-            sequence.path = path.into();
-        }
-        let mut cache_len = prompts_pack.tokens.len();
-        let cache_capacity = cache_len + sequences.len() * sampling.max_tokens;
-        for weights in &mut self.stages {
-            weights.cache = Some(RefCell::new(KvCache::new(cache_capacity)));
-            weights.recurrent_cache = RefCell::default();
-        }
-
-        let mut needs_prefill = Vec::new();
-        let mut logits = self.prefill(&prompts_pack, sampling.micro_tokens)?;
-        loop {
-            sample_next_tokens(&mut sequences, &logits, sampling)?;
-            let root = |sequence: &Sequence, more: usize| arrangement.root_for(sequence.path.len() + more);
-            needs_prefill.extend(sequences.extract_if(.., |sequence| root(sequence, 1) != root(sequence, 0)));
-            if sequences.is_empty() {
-                return Ok(needs_prefill);
-            }
-            let mut pack = Pack::of_logits();
-            for sequence in &mut sequences {
-                sequence.path.push(cache_len as u32);
-                pack.continued_slots.push(cache_len as u32);
-                cache_len += 1;
-                pack.push_continuation(
-                    &sequence.completion[sequence.completion.len() - 1..],
-                    &sequence.path,
-                    root(sequence, 0),
-                );
-                pack.targets.push(Target { after: pack.tokens.len() as u32 - 1, token: 0 });
-            }
-            logits = self.logits(&pack)?;
-        }
+    /// Fills each slot with its prompt, and returns the logits that follow each prompt.
+    pub(super) fn prefill(&self, prompts: &[(usize, &[u32])], prefix: CommonPrefix) -> Result<Tensor> {
+        self.logits(&Pack::for_prefill(prompts, prefix, self.spec.arrangement))
     }
 
-    /// Returns the logits that follow each of the pack's sequences. A token's index in the pack becomes its index in
-    /// the KV caches.
-    fn prefill(&self, prompts_pack: &Pack, micro_tokens: usize) -> Result<Tensor> {
-        let mut segments = prompts_pack.segments.iter().peekable();
-        let mut parts = Vec::new();
-        let mut rows = Vec::new();
-        while let Some(first) = segments.peek().map(|segment| segment.tokens.start) {
-            let mut pack = Pack::of_logits();
-            while let Some(segment) = segments
-                .next_if(|segment| pack.tokens.is_empty() || segment.tokens.end - first <= micro_tokens)
-            {
-                pack.push_continuation(
-                    &prompts_pack.tokens[segment.tokens.clone()],
-                    &prompts_pack.keys[segment.keys.clone()],
-                    segment.root,
-                );
-            }
-            let parents = segments.clone().filter_map(|segment| prompts_pack.parent_of(segment));
-            pack.continued_slots =
-                prompts_pack.targets.iter().map(|target| target.after).chain(parents).collect();
-            for (row, target) in prompts_pack.targets.iter().enumerate() {
-                if (first..first + pack.tokens.len()).contains(&(target.after as usize)) {
-                    pack.targets.push(Target { after: target.after - first as u32, token: 0 });
-                    rows.push(row as u32);
-                }
-            }
-            parts.push(self.logits(&pack)?);
+    /// Returns the logits that follow each of `sequences`, which lie in the first slots. The cache has all their tokens but
+    /// the last.
+    pub(super) fn decode(&self, sequences: &[&[u32]]) -> Result<Tensor> {
+        // A GPU's steps come in a few fixed shapes. The extra rows compute on the free slots, and are dropped.
+        let mut rows = sequences.len();
+        if self.compute.device.is_cuda() {
+            rows = rows.next_power_of_two().min(self.size.sequences);
         }
-        Ok(Tensor::f_cat(&parts, 0)?.f_index_select(0, &self.compute.indices(rows)?.f_argsort(0, false)?)?)
+        let newest = sequences.iter().map(|tokens| (tokens[tokens.len() - 1], tokens.len() - 1));
+        let padded = newest.chain(std::iter::repeat((0, 0))).take(rows);
+        let slot_lengths: BTreeSet<_> =
+            self.spec.cached_layers.iter().map(|&heads| self.size.cache().slot_length(heads)).collect();
+        let pack = Pack::for_decoding(padded, slot_lengths.into_iter().collect(), self.spec.arrangement);
+        Ok(self.logits(&pack)?.f_narrow(0, 0, sequences.len() as i64)?)
     }
 
-    /// An encoder-decoder reads its source and the completion so far anew for each token.
-    fn generate_without_cache<'job>(
+    /// Returns the logits that follow each prompt and its completion so far. An encoder-decoder has no cache, and reads both
+    /// anew for each token.
+    pub(super) fn decode_without_cache(
         &self,
-        mut sequences: Vec<Sequence<'job>>,
-        sampling: &Sampling,
-    ) -> Result<Vec<Sequence<'job>>> {
-        while !sequences.is_empty() {
-            let longest = sequences
-                .iter()
-                .map(|sequence| sequence.prompt.tokens.len() + sequence.completion.len() + 1)
-                .max();
-            let logits_of = |part: &[Sequence]| {
-                let mut pack = Pack::of_logits();
-                for Sequence { prompt, completion, .. } in part {
-                    pack.push_scoring(prompt.tokens, &[completion, &[0][..]].concat(), |index| {
-                        index == completion.len()
-                    })?;
-                }
-                self.logits(&self.spec.arranged(&pack).unwrap_or(pack))
-            };
-            let parts = sequences.chunks((sampling.micro_tokens / longest.unwrap_or(1)).max(1));
-            let logits = Tensor::f_cat(&parts.map(logits_of).collect::<Result<Vec<_>>>()?, 0)?;
-            sample_next_tokens(&mut sequences, &logits, sampling)?;
+        sequences: &[(&[u32], &[u32])],
+        micro_tokens: usize,
+    ) -> Result<Tensor> {
+        let longest = sequences.iter().map(|(prompt, completion)| prompt.len() + completion.len() + 1).max();
+        let mut parts = Vec::new();
+        for part in sequences.chunks((micro_tokens / longest.unwrap_or(1)).max(1)) {
+            let mut pack = Pack::of_logits();
+            for &(prompt, completion) in part {
+                pack.push_scoring(prompt, &[completion, &[0]].concat(), |index| index == completion.len())?;
+            }
+            parts.push(self.logits(&self.spec.arranged(&pack).unwrap_or(pack))?);
         }
-        Ok(sequences)
+        Ok(Tensor::f_cat(&parts, 0)?)
+    }
+
+    /// Copies a sequence of so many `tokens` into another slot.
+    pub(super) fn copy_slot(&self, from: usize, to: usize, tokens: usize) -> Result<()> {
+        for cache in self.stages.iter().filter_map(|weights| weights.cache.as_ref()) {
+            cache.borrow().copy_slot(from, to, tokens)?;
+        }
+        Ok(())
     }
 
     fn logits(&self, pack: &Pack) -> Result<Tensor> {
@@ -217,25 +136,18 @@ impl GatheredModel<'_> {
     }
 }
 
-/// Samples the next token of each sequence, and drops the sequences that have ended.
-fn sample_next_tokens(sequences: &mut Vec<Sequence>, logits: &Tensor, sampling: &Sampling) -> Result<()> {
-    let uniforms: Vec<_> = sequences
-        .iter()
-        .map(|sequence| random::uniform(sequence.prompt.seed, sequence.completion.len() as u64))
-        .collect();
-    for (sequence, token) in
-        sequences.iter_mut().zip(pick_tokens(logits, sampling.temperature, sampling.top_p, &uniforms)?)
-    {
-        sequence.completion.push(token);
+/// Returns the matrices of a stage that are worth a dense copy. They are all of a kind or none, since they share matmuls.
+fn matrices_to_merge(spec: &ModelSpec, stage: usize) -> Vec<ParamId> {
+    let mut matrices = Vec::new();
+    for role in [ParamRole::Linear, ParamRole::Expert] {
+        let own = spec.stages[stage].1.iter().copied().filter(|id| spec.params[id.0].role == role);
+        // An adapter on experts stays apart, since merging it would touch every expert for the few that a token reads.
+        let is_slow = |id: ParamId| {
+            spec.params[id.0].quantized || (role == ParamRole::Linear && spec.lora.contains_key(&id))
+        };
+        if own.clone().any(is_slow) {
+            matrices.extend(own.filter(|&id| spec.read_as(id) == id));
+        }
     }
-    sequences.retain(|sequence| {
-        sequence.completion.len() < sampling.max_tokens && !sampling.has_stopped(sequence.completion)
-    });
-    Ok(())
-}
-
-impl Sampling {
-    pub fn has_stopped(&self, completion: &[u32]) -> bool {
-        completion.last().is_some_and(|token| self.stop.contains(token))
-    }
+    matrices
 }

@@ -8,6 +8,7 @@ use super::{GenerationSize, MemoryBytes, ModelOutline, PackBound, Scenario, Tran
 use crate::engine::layout::{UnitLayout, WINDOW};
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
 use crate::model::Footprint;
+use crate::ops::Heads;
 use crate::recipe::Offload;
 
 const FP32_BYTES: usize = 4;
@@ -138,13 +139,18 @@ impl<'model> Replay<'model> {
             }
         }
         let spec = &self.model.spec;
-        let kv_cache = size.tokens * spec.cached_width * self.scenario.compute.kind.elt_size_in_bytes();
-        // A prefill also keeps the states at which prompts branch, and a layer holds its old states beside its new ones.
-        let states = 2 * FP32_BYTES * size.sequences * spec.recurrent_state_len;
+        let cache = size.cache();
+        // Beside its slots, a layer keeps the prefix that all prompts have in common.
+        let of_layer =
+            |&heads: &Heads| (cache.slots * cache.slot_length(heads) + size.longest) * heads.cached_width();
+        let kv_cache = spec.cached_layers.iter().map(of_layer).sum::<usize>()
+            * self.scenario.compute.kind.elt_size_in_bytes();
+        let states = FP32_BYTES * (cache.slots + 1) * spec.recurrent_state_len;
         let prefill =
             self.footprint(spec.layers[0], self.scenario.held_out_pack.unwrap_or(self.scenario.pack)).forward;
-        // Sampling holds the logits, and two more arrays of their size.
-        let logits = 3 * FP32_BYTES * size.sequences * spec.vocabulary;
+        // Sampling holds the logits and three more arrays of their size. A GPU's sort for top-p needs about six more.
+        let arrays = if self.scenario.on_gpu() { 10 } else { 4 };
+        let logits = arrays * FP32_BYTES * size.sequences * spec.vocabulary;
         TransientMemory {
             slots: self.peak.slots,
             activations: self.scenario.bytes_at(Offload::None, kv_cache + states + prefill),

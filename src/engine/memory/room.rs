@@ -5,6 +5,10 @@ use super::{GenerationSize, ModelOutline, PackBound, Scenario, TransientMemory, 
 use crate::data::Pack;
 use crate::engine::schedule::PassKind;
 use crate::engine::{Engine, Model};
+use crate::recipe::Offload;
+
+/// The size of a prefill's pack that room is left for, unless one prompt is longer.
+const PREFILL_TOKENS: usize = 8192;
 
 impl Engine {
     /// Returns whether a pass over `pack` fits without gradient checkpointing.
@@ -22,15 +26,19 @@ impl Engine {
         self.has_room_for(replay.peak)
     }
 
-    /// Returns whether this rank can gather all of `model`, and generate after prompts of up to `longest_prompt` tokens.
+    /// Returns whether this rank can gather all of `model` and generate with it, and still hold `further_bytes`.
     pub(crate) fn has_room_to_generate(
         &self,
         model: &Model,
         size: GenerationSize,
-        longest_prompt: usize,
+        further_bytes: usize,
     ) -> bool {
-        let scenario = self.scenario(size.sequences * longest_prompt, longest_prompt);
-        self.has_room_for(Replay::new(&ModelOutline::of_loaded(model, self.compute), scenario).generate(size))
+        let scenario = self
+            .scenario((size.sequences * size.longest).min(PREFILL_TOKENS).max(size.longest), size.longest);
+        let mut transient =
+            Replay::new(&ModelOutline::of_loaded(model, self.compute), scenario).generate(size);
+        transient.slots = transient.slots + scenario.bytes_at(Offload::None, further_bytes);
+        self.has_room_for(transient)
     }
 
     fn has_room_for(&self, transient: TransientMemory) -> bool {

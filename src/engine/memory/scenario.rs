@@ -2,7 +2,7 @@
 
 use super::MemoryBytes;
 use crate::engine::layout::UnitLayout;
-use crate::ops::Compute;
+use crate::ops::{CacheSize, Compute};
 use crate::recipe::{Offload, ReduceDtype};
 
 #[derive(Clone, Copy)]
@@ -32,8 +32,15 @@ pub(crate) struct PackBound {
 #[derive(Clone, Copy)]
 pub(crate) struct GenerationSize {
     pub sequences: usize,
-    /// The number of tokens in all of them, with their prompts.
-    pub tokens: usize,
+    /// The most tokens in one of them, with its prompt.
+    pub longest: usize,
+}
+
+impl GenerationSize {
+    /// Returns the size of the KV cache. It has one more slot, in which a prompt waits for its later samples.
+    pub(in crate::engine) fn cache(self) -> CacheSize {
+        CacheSize { slots: self.sequences + 1, tokens: self.longest }
+    }
 }
 
 impl Scenario {

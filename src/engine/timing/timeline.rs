@@ -11,6 +11,7 @@ use crate::data::PackSize;
 use crate::engine::layout::UnitLayout;
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
 use crate::engine::{ModelOutline, Scenario};
+use crate::ops::Heads;
 use crate::recipe::Offload;
 
 /// A collective's kernels take this share of its time from the compute beside it.
@@ -93,9 +94,19 @@ impl<'model> Timeline<'model> {
         let mut cost = self.pass(PassKind::GatherAll, prompts);
         let stages = self.model.matmuls.0.iter();
         let forward: f64 = stages.map(|stage| self.kernels.forward(stage, step).total()).sum();
-        // Each step copies the keys and values that it attends to, and then reads the copy.
-        let cached = self.model.spec.cached_width * self.scenario.compute.kind.elt_size_in_bytes();
-        let kv_cache = 3.0 * step.attended * cached as f64 / self.kernels.speeds.memory_bytes;
+        // Each step reads the keys and values that it attends to once, in place.
+        let attended = |heads: &Heads| {
+            step.attended.min(heads.window.map_or(f64::MAX, |window| window as f64 * step.tokens))
+        };
+        let cached: f64 = self
+            .model
+            .spec
+            .cached_layers
+            .iter()
+            .map(|heads| attended(heads) * heads.cached_width() as f64)
+            .sum();
+        let kv_cache =
+            cached * self.scenario.compute.kind.elt_size_in_bytes() as f64 / self.kernels.speeds.memory_bytes;
         let sampling = cost.seconds.total() + steps as f64 * (forward + kv_cache);
         cost.seconds = Seconds { sampling, ..Seconds::default() };
         cost

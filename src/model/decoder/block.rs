@@ -73,7 +73,7 @@ impl DecoderBlock {
         let (residual, mixer) = &self.mixer;
         let input = residual.enter(graph, state, None)?;
         let mut mixed = mixer.mix(graph, pack, &input, state)?;
-        if self.drops_unscored && !graph.has_dropout() {
+        if self.drops_unscored && !graph.has_dropout() && !pack.is_decoding() {
             let positions = graph.compute.indices(scored_positions(pack))?;
             mixed = graph.select_rows(&mixed, positions.shallow_clone())?;
             state.stream = graph.select_rows(&state.stream, positions)?;

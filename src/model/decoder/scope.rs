@@ -90,7 +90,7 @@ impl Scope<'_> {
 
     /// Counts an attention layer that has keys and values of its own.
     pub fn add_to_kv_cache(&mut self, heads: Heads) {
-        self.builder.model.cached_width += (2 * heads.key_value * heads.width) as usize;
+        self.builder.model.cached_layers.push(heads);
         self.builder.checked_heads.get_or_insert(Heads { window: None, sinks: None, ..heads });
     }
 

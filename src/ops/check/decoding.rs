@@ -4,66 +4,80 @@ use std::cell::RefCell;
 
 use tch::{Device, Tensor};
 
-use super::inputs::{draw, sample_pack};
-use crate::data::Pack;
+use super::inputs::draw;
+use crate::data::{CommonPrefix, Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::{
-    AttentionIndices, Compute, Graph, Heads, KvCache, StageOutputs, Weights, pick_tokens, random,
+    AttentionIndices, CacheSize, Compute, Graph, Heads, ParamId, Projected, Rope, RotaryAttention, Rotation,
+    StageCache, StageOutputs, Stored, TokenSampler, Weights, random,
 };
 
-const DECODED_TOKENS: usize = 3;
+const PROMPT_LENGTHS: [usize; 3] = [9, 2, 21];
+const DECODED_TOKENS: usize = 2;
 const SAMPLED_ROWS: usize = 128;
+/// The parameter that `Heads::sinks` must name, if it names one.
+pub(super) const SINKS: ParamId = ParamId(0);
 
 /// Returns attention's outputs for a prefill, and for each of a few steps that add one token to every sequence.
 pub(super) fn attend_with_cache(compute: Compute, heads: Heads) -> Result<Vec<Tensor>> {
-    let prefill = sample_pack(1, 1000)?;
-    let mut paths: Vec<Vec<u32>> = prefill.paths().map(Vec::from).collect();
-    let mut used = prefill.tokens.len();
-    let cache = KvCache::new(used + DECODED_TOKENS * paths.len());
-    let weights = Weights { cache: Some(RefCell::new(cache)), ..Weights::default() };
+    let size = CacheSize { slots: PROMPT_LENGTHS.len() + 1, tokens: 32 };
+    let sinks = draw(0, &[heads.query], 1.0, compute.kind, compute.device)?;
+    let weights = Weights {
+        values: [(SINKS, Stored::Dense(sinks))].into(),
+        cache: Some(RefCell::new(StageCache::new(size))),
+        ..Weights::default()
+    };
 
-    let mut packs = vec![prefill];
-    for _ in 0..DECODED_TOKENS {
-        let mut step = Pack::of_logits();
-        for path in &mut paths {
-            path.push(used as u32);
-            used += 1;
-            step.push_continuation(&[0], path, 0);
-        }
-        packs.push(step);
+    let prompts = PROMPT_LENGTHS.map(|length| vec![length as u32; length]);
+    let prompts: Vec<_> = prompts.iter().map(Vec::as_slice).enumerate().collect();
+    let mut packs = vec![Pack::for_prefill(&prompts, CommonPrefix::None, PackLayout::Causal)];
+    for step in 0..DECODED_TOKENS {
+        let newest = PROMPT_LENGTHS.into_iter().map(|length| (0, length + step));
+        packs.push(Pack::for_decoding(newest, vec![size.slot_length(heads)], PackLayout::Causal));
     }
 
+    let widths = [heads.query, heads.key_value, heads.key_value].map(|count| count * heads.width);
+    let rope = Rope::plain(vec![0.3; heads.width as usize / 2]);
     let mut outputs = Vec::new();
-    for (index, pack) in packs.iter().enumerate() {
-        let mut inputs = Vec::new();
-        for count in [heads.query, heads.key_value, heads.key_value] {
-            let shape = [pack.tokens.len() as i64, count * heads.width];
-            inputs.push(draw(3 * index + inputs.len(), &shape, 1.0, compute.kind, compute.device)?);
-        }
-        let (output, _) = Graph::run(compute, &weights, &inputs, false, |graph, inputs| {
+    for (key, pack) in (1..).zip(&packs) {
+        let input =
+            draw(key, &[pack.tokens.len() as i64, widths.iter().sum()], 1.0, compute.kind, compute.device)?;
+        let (output, _) = Graph::run(compute, &weights, &[input], false, |graph, inputs| {
             let indices = graph.upload_attention_indices(pack)?;
-            let indices = AttentionIndices::new(pack, &indices);
-            let [key, value] = graph.visible_keys([&inputs[1], &inputs[2]], heads, indices)?;
-            Ok(StageOutputs::Hidden(vec![graph.attend([&inputs[0], &key, &value], heads, indices)?]))
+            let attention =
+                RotaryAttention { heads, qk_norms: None, rotation: Rotation::new(compute, pack, &rope)? };
+            let projected = Projected::Joined(inputs[0].shallow_clone(), widths);
+            let output =
+                graph.rotary_attention(projected, attention, AttentionIndices::new(pack, &indices))?;
+            Ok(StageOutputs::Hidden(vec![output]))
         })?;
         outputs.extend(output.into_hidden()?);
     }
     Ok(outputs)
 }
 
-/// Returns the share of tokens that differ from the CPU's, over greedy, plain and nucleus sampling.
+/// Returns the share of tokens that differ from the CPU's, over greedy sampling, plain sampling and all filters.
 pub(super) fn sampling_error(device: Device, vocabulary: i64) -> Result<f64> {
     // The logits are not rounded to bf16, which would make ties of them.
     let logits = random::normal(0, 0..SAMPLED_ROWS * vocabulary as usize, 4.0)?.f_view([-1, vocabulary])?;
     let on_device = logits.f_to_device(device)?;
     let uniforms: Vec<_> = (0..SAMPLED_ROWS as u64).map(|row| random::uniform(1, row)).collect();
+    let history: Vec<_> = (0..vocabulary as u32).step_by(3).take(500).collect();
+    let histories = [history.as_slice(); SAMPLED_ROWS];
 
-    let settings = [(0.0, 1.0), (1.0, 1.0), (0.7, 0.9)];
+    let plain = TokenSampler { temperature: 1.0, ..TokenSampler::GREEDY };
+    let samplers = [
+        TokenSampler::GREEDY,
+        plain,
+        TokenSampler { temperature: 0.7, top_p: 0.9, ..plain },
+        TokenSampler { repetition_penalty: 1.3, top_k: 20, min_p: 0.05, ..plain },
+    ];
     let mut differing = 0;
-    for (temperature, top_p) in settings {
-        let actual = pick_tokens(&on_device, temperature, top_p, &uniforms)?;
-        let expected = pick_tokens(&logits, temperature, top_p, &uniforms)?;
-        differing += actual.iter().zip(&expected).filter(|(actual, expected)| actual != expected).count();
+    for sampler in samplers {
+        let actual = sampler.sample(&on_device, &uniforms, &histories)?;
+        let expected = sampler.sample(&logits, &uniforms, &histories)?;
+        differing +=
+            actual.iter().zip(&expected).filter(|(actual, expected)| actual.token != expected.token).count();
     }
-    Ok(differing as f64 / (settings.len() * SAMPLED_ROWS) as f64)
+    Ok(differing as f64 / (samplers.len() * SAMPLED_ROWS) as f64)
 }

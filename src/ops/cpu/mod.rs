@@ -4,6 +4,7 @@
 
 mod adamw;
 mod attention;
+mod cached_attention;
 mod few_rows;
 mod math;
 mod matmul;

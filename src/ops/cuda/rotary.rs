@@ -37,12 +37,22 @@ impl CudaKernels {
         let (tokens, columns) = input.size2()?;
         let rows = transform.copies.map_or(Ok(tokens), |[_, copies]| copies.size1())?;
         let output = self.empty(&[rows, columns], self.kind)?;
-        let blocks = div_ceil(tokens * columns / transform.head_width, THREADS / transform.lanes()?);
-        let arguments =
-            [&self.head_arguments(Some(input), transform)?[..], &[self.activations(&output)?]].concat();
-        // SAFETY: the kernel skips heads past the last, and the copies are a permutation of the output's rows.
-        unsafe { self.launch("rotate_heads", Grid { blocks: [blocks, 1], threads: THREADS }, &arguments) }?;
+        self.rotate_heads_into(&output, input, transform)?;
         Ok(output)
+    }
+
+    /// Writes each token to its `copies` in `output`, and leaves any other row as it is.
+    pub(crate) fn rotate_heads_into(
+        &self,
+        output: &Tensor,
+        input: &Tensor,
+        transform: &HeadTransform,
+    ) -> Result<()> {
+        let blocks = div_ceil(input.numel() as i64 / transform.head_width, THREADS / transform.lanes()?);
+        let arguments =
+            [&self.head_arguments(Some(input), transform)?[..], &[self.activations(output)?]].concat();
+        // SAFETY: the kernel skips heads past the last, and the copies are distinct rows of the output.
+        unsafe { self.launch("rotate_heads", Grid { blocks: [blocks, 1], threads: THREADS }, &arguments) }
     }
 
     /// Fills `grad_input`, and accumulates the gradient of the norm's weight. Only a norm needs `input`.

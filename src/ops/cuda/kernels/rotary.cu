@@ -1,5 +1,5 @@
 // The work between the query, key and value projections and attention: an optional RMSNorm of each head, RoPE, and the
-// copy of each token to the rows that flash attention reads it from.
+// copy of each token to the rows that flash attention reads it from, which in decoding are the KV cache's.
 //
 // A group of `lanes` threads takes one head of one token. Each thread holds two vectors, whose elements RoPE pairs.
 
