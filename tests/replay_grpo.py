@@ -14,10 +14,13 @@ from datasets import Dataset
 from safetensors.torch import save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
+from trl.rewards import get_soft_overlong_punishment
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 from scripts.fixtures.numbers import load, trained  # noqa: E402
 from scripts.fixtures.trl_settings import common_settings  # noqa: E402
+
+SAME_NAMES = ("beta", "epsilon", "epsilon_high", "importance_sampling_level", "mask_truncated_completions")
 
 
 def reward_of(rule, recipe):
@@ -29,6 +32,8 @@ def reward_of(rule, recipe):
             -abs(len(ids) - rule["target"]) / recipe["generation"]["max_tokens"] for ids in completion_ids
         ]
 
+    if rule["kind"] == "overlong":
+        return get_soft_overlong_punishment(recipe["generation"]["max_tokens"], rule["soft_punish_cache"])
     if rule["kind"] == "model":
         return AutoModelForSequenceClassification.from_pretrained(recipe["reward_model"]["path"])
     return {"regex": regex, "length": length}[rule["kind"]]
@@ -60,7 +65,7 @@ def replay(run, scratch):
         scale_rewards=grpo["scale_rewards"] or "group",
         reward_weights=[rule.get("weight", 1.0) for rule in grpo["rewards"]],
         logging_steps=grpo["iterations"],
-        **{key: grpo[key] for key in ("beta", "epsilon", "epsilon_high")},
+        **{key: grpo[key] for key in SAME_NAMES},
     )
     path = recipe["model"]["path"]
     trainer = Replaying(
@@ -70,6 +75,8 @@ def replay(run, scratch):
         train_dataset=Dataset.from_list(rows),
         processing_class=AutoTokenizer.from_pretrained(path),
     )
+    # TRL takes a completion as cut unless it ends with one of these tokens.
+    trainer.eos_token_ids += trainer.processing_class.convert_tokens_to_ids(generation["stop"])
     if grpo["beta"]:
         trainer.ref_model.load_state_dict(load(recipe["reference"]["path"]).state_dict())
     trainer.train()

@@ -43,6 +43,8 @@ pub(crate) struct Example {
     pub later_sequences: Vec<Example>,
     /// A value for each completion, if the objective needs one: a label of 1 or -1, or a sample's advantage.
     pub advantages_or_labels: Vec<f32>,
+    /// For a group of samples, the log-prob that the sampler gave each token of each completion.
+    pub sampled_logprobs: Vec<Vec<f32>>,
     /// Whether the prompt is scored too, as one more sequence after the completions.
     pub scores_prompt: bool,
     /// The row as a JSON object for the reward functions. It is empty unless the example is a prompt to sample from.

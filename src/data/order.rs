@@ -82,6 +82,15 @@ impl Split {
         self.members.chunks(size).map(|batch| batch.iter().map(|&index| self.dataset.get(index)).collect())
     }
 
+    /// Yields examples at random, which may repeat. They depend on `key` alone.
+    pub fn draws(&self, key: u64) -> impl Iterator<Item = Example> {
+        // After so many draws, nearly every example has come up.
+        let draws = 0..8 * self.len() as u64;
+        draws.map(move |draw| {
+            self.get((xxh3_64_with_seed(&draw.to_le_bytes(), key) % self.len() as u64) as usize)
+        })
+    }
+
     /// Returns the number of these examples whose prompt occurs in `other` too.
     pub fn shared_prompts(&self, other: &Self) -> usize {
         let theirs: BTreeSet<_> =

@@ -129,6 +129,7 @@ impl Dataset {
             unscored: ranges(list(column::UNSCORED)),
             later_sequences: unflatten(list(column::LATER_SEQUENCES)),
             advantages_or_labels: list_at::<Float32Type>(batch.column(column::LABELS), row).into(),
+            sampled_logprobs: Vec::new(),
             scores_prompt: false,
             fields: String::from_utf8_lossy(list_at::<UInt8Type>(batch.column(column::FIELDS), row)).into(),
         }

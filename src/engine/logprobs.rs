@@ -65,6 +65,11 @@ impl LogProbs {
     /// Sums `values`, which has an entry for each scored token, over each sequence.
     pub(crate) fn sum_by_sequence(&self, values: &Tensor) -> Result<Tensor> {
         // Padded rows sum in a fixed order on every device, which a scatter would not.
+        Ok(self.by_sequence(values)?.f_sum_dim_intlist(1, false, Kind::Float)?)
+    }
+
+    /// Lays out `values`, which has an entry for each scored token, with a row for each sequence. Zeros pad the rows.
+    pub(crate) fn by_sequence(&self, values: &Tensor) -> Result<Tensor> {
         let longest = self.counts.iter().copied().max().unwrap_or(0);
         let padding = self.tokens.numel();
         let mut next = 0;
@@ -75,11 +80,13 @@ impl LogProbs {
         }
         let cells = upload(&cells, self.tokens.device())?;
         let rows = values.f_constant_pad_nd([0, 1])?.f_index_select(0, &cells)?;
-        Ok(rows.f_view([self.counts.len() as i64, longest as i64])?.f_sum_dim_intlist(
-            1,
-            false,
-            Kind::Float,
-        )?)
+        Ok(rows.f_view([self.counts.len() as i64, longest as i64])?)
+    }
+
+    /// Gives each scored token its sequence's entry of `values`. No gradient flows through the result.
+    pub(crate) fn spread_over_tokens(&self, values: &Tensor) -> Result<Tensor> {
+        let sequences = self.per_token(|sequence, _| sequence as f32)?.f_to_kind(Kind::Int64)?;
+        Ok(values.f_detach()?.f_index_select(0, &sequences)?)
     }
 
     /// Returns the same log-probs, through which no gradient flows.

@@ -8,6 +8,14 @@ use crate::error::Result;
 use crate::model::ModelSpec;
 use crate::recipe::Recipe;
 
+/// How the examples' values of a metric make up an update's.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reduction {
+    Sum,
+    Min,
+    Max,
+}
+
 /// A way to train. Its loss is defined over a whole batch, so that it does not depend on ranks or micro-batches.
 pub(crate) trait Objective {
     /// Returns the name of the command that trains with this objective. It is part of a run's fingerprint.
@@ -34,6 +42,11 @@ pub(crate) trait Objective {
     /// not reported.
     fn divisors(&self, batch: &[Example]) -> Vec<f64> {
         vec![batch.len() as f64; 1 + self.metric_names().len()]
+    }
+
+    /// Returns how a metric is reduced before it is divided. An example that `select` leaves out counts as 0.
+    fn reduction(&self, _metric: &str) -> Reduction {
+        Reduction::Sum
     }
 
     /// Fills in the metrics that follow from the means of others. The loss comes first in `means`.

@@ -1,19 +1,31 @@
 //! Group relative policy optimisation (Shao et al., 2024), normalised as there, as in Dr. GRPO (Liu et al., 2025)
-//! or as in DAPO (Yu et al., 2025).
+//! or as in DAPO (Yu et al., 2025). It also has the sequence-level ratios of GSPO (Zheng et al., 2025) and the loss of
+//! CISPO (MiniMax, 2025).
 
 use tch::{Kind, Tensor};
 
 use super::statistics::{mean, std_dev};
-use super::{BatchSource, FrozenRole, LossInputs, Objective, Requirements, RolloutSettings};
+use super::{BatchSource, FrozenRole, LossInputs, Objective, Reduction, Requirements, RolloutSettings};
 use crate::data::{DataKind, Example, HeadOutput};
 use crate::error::{Result, bad_input};
 use crate::model::ModelSpec;
 use crate::recipe::{
-    Advantage, GenerationSettings, GrpoLoss, GrpoSettings, ModelRole, Recipe, RewardKind, RewardScale,
+    Advantage, GenerationSettings, GrpoLoss, GrpoSettings, ImportanceSamplingLevel, ModelRole, Recipe,
+    RewardKind, RewardScale,
 };
 
 /// TRL adds this to a standard deviation before it divides by that.
 const STD_DEV_EPSILON: f64 = 1e-4;
+
+const LOW_CLIP_MIN: &str = "clip_ratio/low_min";
+const HIGH_CLIP_MAX: &str = "clip_ratio/high_max";
+const CLIP_METRICS: [&str; 5] =
+    ["clip_ratio/region_mean", "clip_ratio/low_mean", "clip_ratio/high_mean", LOW_CLIP_MIN, HIGH_CLIP_MAX];
+const CISPO_CLIP: &str = "cispo_clip_ratio";
+const KL: &str = "kl";
+/// These two are the gap between the sampler's and the trainer's log-probs of one policy.
+const GAP_MEAN: &str = "sampling/sampling_logp_difference/mean";
+const GAP_MAX: &str = "sampling/sampling_logp_difference/max";
 
 pub(super) struct Grpo {
     settings: GrpoSettings,
@@ -30,6 +42,66 @@ impl Grpo {
 
     fn has_kl_term(&self) -> bool {
         self.settings.beta > 0.0
+    }
+
+    fn has_sequence_ratios(&self) -> bool {
+        self.settings.importance_sampling_level == ImportanceSamplingLevel::Sequence
+    }
+
+    fn epsilon_high(&self) -> f64 {
+        self.settings.epsilon_high.unwrap_or(self.settings.epsilon)
+    }
+
+    /// A group whose rewards are all equal adds nothing to the loss or its gradient.
+    fn has_loss(&self, group: &Example) -> bool {
+        let mut completions = group.completions.iter().zip(&group.advantages_or_labels);
+        completions.any(|(tokens, &advantage)| {
+            !tokens.is_empty() && (self.needs_every_completion || advantage != 0.0)
+        })
+    }
+
+    /// Returns each token's loss without the KL term, and the metrics of clipping for each example.
+    fn policy_loss(&self, inputs: &LossInputs, log_ratios: &Tensor) -> Result<(Tensor, Vec<Tensor>)> {
+        let policy = inputs.policy;
+        let advantages = inputs.advantages_or_labels();
+        let advantages = policy.per_token(|sequence, _| advantages[sequence])?;
+        let lengths = policy.lengths()?;
+        let ratios = if self.has_sequence_ratios() {
+            // A completion's tokens have one advantage, so each can carry its own part of the shared ratio's gradient.
+            let means = policy.sum_by_sequence(log_ratios)? / &lengths;
+            (policy.spread_over_tokens(&means)? + (log_ratios - log_ratios.detach())).exp()
+        } else {
+            log_ratios.exp()
+        };
+        // With ratios of sequences, the metrics count sequences too.
+        let counted = |tokens: &Tensor| {
+            inputs.sum_by_example(&if self.has_sequence_ratios() {
+                tokens / &lengths
+            } else {
+                tokens.shallow_clone()
+            })
+        };
+        let clipped_tokens = |is_beyond: Tensor, has_sign: Tensor| {
+            policy.sum_by_sequence(&is_beyond.logical_and(&has_sign).to_kind(Kind::Float))
+        };
+
+        if self.settings.loss == GrpoLoss::Cispo {
+            let capped = clipped_tokens(ratios.gt(self.epsilon_high()), advantages.gt(0.0))?;
+            let weights = ratios.clamp_max(self.epsilon_high()).detach();
+            return Ok((-weights * advantages * policy.tokens(), vec![counted(&capped)?]));
+        }
+        let least = 1.0 - self.settings.epsilon;
+        let most = 1.0 + self.epsilon_high();
+        let low = clipped_tokens(ratios.lt(least), advantages.lt(0.0))?;
+        let high = clipped_tokens(ratios.gt(most), advantages.gt(0.0))?;
+        let metrics = vec![
+            counted(&(&low + &high))?,
+            counted(&low)?,
+            counted(&high)?,
+            inputs.reduce_by_example(&(low / &lengths), Tensor::min)?,
+            inputs.reduce_by_example(&(high / &lengths), Tensor::max)?,
+        ];
+        Ok((-(&ratios * &advantages).minimum(&(ratios.clamp(least, most) * &advantages)), metrics))
     }
 }
 
@@ -56,6 +128,8 @@ impl Objective for Grpo {
                 completions_per_prompt: settings.samples,
                 completions_per_held_out_prompt: settings.eval_samples.unwrap_or(settings.samples),
                 updates_per_batch: settings.iterations,
+                masks_truncated: settings.mask_truncated_completions,
+                dynamic_sampling_rounds: settings.dynamic_sampling.then_some(settings.max_sampling_rounds),
                 rewards: settings.rewards.clone(),
                 reward_timeout: settings.timeout.0,
             }),
@@ -89,59 +163,90 @@ impl Objective for Grpo {
     }
 
     fn metric_names(&self) -> Vec<&'static str> {
-        let mut names = vec!["clip_ratio/region_mean"];
+        let mut names =
+            if self.settings.loss == GrpoLoss::Cispo { vec![CISPO_CLIP] } else { CLIP_METRICS.into() };
         if self.has_kl_term() {
-            names.push("kl");
+            names.push(KL);
         }
+        names.extend([GAP_MEAN, GAP_MAX]);
         names
     }
 
+    fn reduction(&self, metric: &str) -> Reduction {
+        match metric {
+            LOW_CLIP_MIN => Reduction::Min,
+            HIGH_CLIP_MAX | GAP_MAX => Reduction::Max,
+            _ => Reduction::Sum,
+        }
+    }
+
     fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
-        let GrpoSettings { beta, epsilon, epsilon_high, .. } = self.settings;
         let policy = inputs.policy;
         let logps = policy.tokens();
-        let advantages = inputs.advantages_or_labels();
-        let advantages = policy.per_token(|sequence, _| advantages[sequence])?;
-
-        let ratios = (logps - inputs.old_logprobs.unwrap_or(policy).tokens().detach()).exp();
-        let unclipped = &ratios * &advantages;
-        let clipped = ratios.clamp(1.0 - epsilon, 1.0 + epsilon_high.unwrap_or(epsilon)) * &advantages;
-        let mut loss = -unclipped.minimum(&clipped);
-        let mut metrics = vec![clipped.lt_tensor(&unclipped).to_kind(Kind::Float)];
+        let old_logps = inputs.old_logprobs.unwrap_or(policy).tokens().detach();
+        let log_ratios = logps - &old_logps;
+        let (mut loss, mut metrics) = self.policy_loss(inputs, &log_ratios)?;
 
         if self.has_kl_term() {
-            let log_ratio = inputs.logprobs_of(ModelRole::REFERENCE)?.tokens() - logps;
+            let to_reference = inputs.logprobs_of(ModelRole::REFERENCE)?.tokens() - logps;
             // The importance ratio makes the estimate's gradient that of the true divergence.
-            let kl = (log_ratio.expm1() - log_ratio) * ratios;
-            loss = loss.f_add(&(&kl * beta))?;
-            metrics.push(kl);
+            let kl = (to_reference.expm1() - to_reference) * log_ratios.exp();
+            loss = loss.f_add(&(&kl * self.settings.beta))?;
+            metrics.push(inputs.sum_tokens_by_example(&kl)?);
         }
         if self.settings.loss == GrpoLoss::Grpo {
             loss = loss.f_div(&policy.per_token(|sequence, _| policy.counts()[sequence] as f32)?)?;
         }
-        let columns = [loss].into_iter().chain(metrics);
-        columns.map(|column| inputs.sum_by_example(&policy.sum_by_sequence(&column)?)).collect()
+
+        let gaps = policy.by_sequence(&(old_logps - inputs.sampled_logprobs()?).abs())?;
+        metrics.push(inputs.sum_by_example(&gaps.sum_dim_intlist(1, false, None))?);
+        metrics.push(inputs.reduce_by_example(&gaps.amax(1, false), Tensor::max)?);
+        metrics.insert(0, inputs.sum_tokens_by_example(&loss)?);
+        Ok(metrics)
     }
 
     fn divisors(&self, batch: &[Example]) -> Vec<f64> {
-        let lengths = || batch.iter().flat_map(Example::scored_counts);
-        let completions = lengths().count() as f64;
-        let tokens = lengths().sum::<usize>() as f64;
-        let loss_divisor = match self.settings.loss {
+        let tokens_of = |group: &Example| group.scored_counts().sum::<usize>();
+        let completions = batch.iter().map(Example::sequences).sum::<usize>() as f64;
+        let tokens = batch.iter().map(tokens_of).sum::<usize>().max(1) as f64;
+        let trained_tokens =
+            batch.iter().filter(|group| self.has_loss(group)).map(tokens_of).sum::<usize>() as f64;
+        let of_loss = match self.settings.loss {
             GrpoLoss::Grpo => completions,
             GrpoLoss::DrGrpo => completions * self.generation.max_tokens as f64,
-            GrpoLoss::Dapo => tokens,
+            GrpoLoss::Dapo | GrpoLoss::Cispo => tokens,
         };
-        [loss_divisor].into_iter().chain(self.metric_names().iter().map(|_| tokens)).collect()
+        let of_metric = |name| match name {
+            LOW_CLIP_MIN | HIGH_CLIP_MAX => 1.0,
+            GAP_MEAN => trained_tokens,
+            GAP_MAX => trained_tokens.min(1.0),
+            KL => tokens,
+            _ if self.has_sequence_ratios() => completions,
+            _ => tokens,
+        };
+        [of_loss].into_iter().chain(self.metric_names().into_iter().map(of_metric)).collect()
     }
 
-    /// A group whose rewards are all equal adds nothing to the loss or its gradient, so it is left out.
+    /// Leaves out the groups that have no loss, and the completions that are masked.
     fn select(&self, batch: &[Example], _: &ModelSpec) -> Vec<Example> {
-        let has_loss = |group: &&Example| {
-            self.needs_every_completion
-                || group.advantages_or_labels.iter().any(|&advantage| advantage != 0.0)
-        };
-        batch.iter().filter(has_loss).cloned().collect()
+        let mut selected: Vec<_> = batch.iter().filter(|group| self.has_loss(group)).cloned().collect();
+        for Example { completions, advantages_or_labels, sampled_logprobs, .. } in &mut selected {
+            let mut is_kept = completions.iter().map(|tokens| !tokens.is_empty());
+            advantages_or_labels.retain(|_| is_kept.next() == Some(true));
+            completions.retain(|tokens| !tokens.is_empty());
+            sampled_logprobs.retain(|logprobs| !logprobs.is_empty());
+        }
+        selected
+    }
+
+    fn warning(&self) -> Option<String> {
+        (self.settings.loss == GrpoLoss::Cispo && self.epsilon_high() < 1.0).then(|| {
+            format!(
+                "with cispo, grpo.epsilon_high is the cap on the importance ratio itself, as in TRL. At {} it scales every \
+                 token down; a usual value is 5",
+                self.epsilon_high()
+            )
+        })
     }
 
     fn advantages(&self, rewards: &[f64]) -> Vec<f32> {

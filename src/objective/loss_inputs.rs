@@ -44,11 +44,25 @@ impl LossInputs<'_> {
         self.examples().flat_map(|example| &example.advantages_or_labels).copied().collect()
     }
 
+    /// Returns the log-prob that the sampler gave each token of the micro-batch's rollouts.
+    pub fn sampled_logprobs(&self) -> Result<Tensor> {
+        self.policy.constants(self.examples().flat_map(|example| example.sampled_logprobs.concat()))
+    }
+
     /// Sums a value for each sequence into one for each example.
     pub fn sum_by_example(&self, values: &Tensor) -> Result<Tensor> {
+        self.reduce_by_example(values, |part| part.sum(None))
+    }
+
+    /// Reduces a value for each sequence to one for each example.
+    pub fn reduce_by_example(&self, values: &Tensor, reduce: impl Fn(&Tensor) -> Tensor) -> Result<Tensor> {
         let counts: Vec<_> = self.examples().map(|example| example.sequences() as i64).collect();
-        let sums: Vec<_> = values.f_split_with_sizes(counts, 0)?.iter().map(|part| part.sum(None)).collect();
-        Ok(Tensor::f_stack(&sums, 0)?)
+        Ok(Tensor::f_stack(&values.f_split_with_sizes(counts, 0)?.iter().map(reduce).collect::<Vec<_>>(), 0)?)
+    }
+
+    /// Sums a value for each scored token into one for each example.
+    pub fn sum_tokens_by_example(&self, values: &Tensor) -> Result<Tensor> {
+        self.sum_by_example(&self.policy.sum_by_sequence(values)?)
     }
 
     fn examples(&self) -> impl Iterator<Item = &Example> {

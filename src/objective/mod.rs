@@ -13,7 +13,7 @@ mod reward;
 mod sft;
 pub(crate) mod statistics;
 
-pub(crate) use definition::Objective;
+pub(crate) use definition::{Objective, Reduction};
 pub(crate) use loss_inputs::{BatchLogProbs, LossInputs};
 #[cfg(test)]
 pub(crate) use registry::apply_defaults;

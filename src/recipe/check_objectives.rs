@@ -33,6 +33,7 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         (grpo.eval_samples.is_none_or(is_count), "grpo.eval_samples must be between 1 and 65536"),
         (not_negative(grpo.beta), "grpo.beta must be 0 or more"),
         (grpo.iterations > 0, "grpo.iterations must be at least 1"),
+        (is_count(grpo.max_sampling_rounds), "grpo.max_sampling_rounds must be between 1 and 65536"),
         (is_share(grpo.epsilon), "grpo.epsilon must be between 0 and 1"),
         (grpo.epsilon_high.is_none_or(not_negative), "grpo.epsilon_high must be 0 or more"),
         (
@@ -65,7 +66,7 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
     require_fp32_range("reward", &json!(reward))?;
     require_fp32_range("grpo", &json!(grpo))?;
     for (index, rule) in grpo.rewards.iter().enumerate() {
-        check_rule(rule)
+        check_rule(rule, generation.max_tokens)
             .or_else(|error| bad_input!("the reward `{}` in grpo.rewards: {error}", rule.name()))?;
         if grpo.rewards[..index].iter().any(|earlier| earlier.name() == rule.name()) {
             bad_input!("two of grpo.rewards are called `{}`: give one a name", rule.name());
@@ -74,8 +75,9 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
     Ok(())
 }
 
-fn check_rule(rule: &RewardRule) -> Result<()> {
-    let RewardRule { kind, weight, column, pattern, tolerance, target, command, .. } = rule;
+fn check_rule(rule: &RewardRule, max_tokens: usize) -> Result<()> {
+    let RewardRule { kind, weight, column, pattern, tolerance, target, soft_punish_cache, command, .. } =
+        rule;
     let compares = matches!(kind, RewardKind::Exact | RewardKind::Number);
     if let Some(Err(error)) = pattern.as_deref().map(regex::Regex::new) {
         bad_input!("its pattern is no regular expression: {}", error.to_string().replace("error: ", ""));
@@ -94,6 +96,14 @@ fn check_rule(rule: &RewardRule) -> Result<()> {
         (
             target.is_some() == (*kind == RewardKind::Length),
             "length needs a target, and no other kind takes one",
+        ),
+        (
+            soft_punish_cache.is_some() == (*kind == RewardKind::Overlong),
+            "overlong needs a soft_punish_cache, and no other kind takes one",
+        ),
+        (
+            soft_punish_cache.is_none_or(|tokens| (1..=max_tokens).contains(&tokens)),
+            "its soft_punish_cache must be between 1 and generation.max_tokens",
         ),
         (
             command.as_ref().is_some_and(|words| !words.is_empty()) == (*kind == RewardKind::Program),

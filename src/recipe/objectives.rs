@@ -15,10 +15,11 @@ use super::words::{word_for, words};
 pub(crate) struct DpoLoss(String);
 
 words!(pub(crate) KtoLoss { Kto, ApoZeroUnpaired });
-words!(pub(crate) GrpoLoss { Grpo, DrGrpo, Dapo });
+words!(pub(crate) GrpoLoss { Grpo, DrGrpo, Dapo, Cispo });
+words!(pub(crate) ImportanceSamplingLevel { Token, Sequence });
 words!(pub(crate) Advantage { Group, LeaveOneOut });
 words!(pub(crate) RewardScale { Group, Batch, None });
-words!(pub(crate) RewardKind { Exact, Number, Regex, Length, Model, Program });
+words!(pub(crate) RewardKind { Exact, Number, Regex, Length, Overlong, Model, Program });
 
 section!(DpoSettings {
     /// How strongly the policy is held to the reference.
@@ -79,8 +80,17 @@ section!(GrpoSettings {
     samples: usize = 8 => Result,
     /// The number of completions for each held-out prompt. The default is grpo.samples.
     eval_samples: Option<usize> = None => Result,
-    /// What the sum over tokens is divided by: each completion's length, generation.max_tokens, or the mean length.
+    /// What the sum over tokens is divided by: each completion's length, generation.max_tokens, or the mean length. cispo
+    /// divides as dapo does, and caps a token's importance ratio where the others clip its loss.
     loss: GrpoLoss = GrpoLoss::Dapo => Result,
+    /// Whether each token has its own importance ratio, or all of a completion's have their geometric mean (GSPO).
+    importance_sampling_level: ImportanceSamplingLevel = ImportanceSamplingLevel::Token => Result,
+    /// Whether completions that reach generation.max_tokens are left out of the loss. Their rewards still count.
+    mask_truncated_completions: bool = false => Result,
+    /// Whether a prompt whose samples all get one reward is replaced by another, as in DAPO.
+    dynamic_sampling: bool = false => Result,
+    /// The most rounds of sampling in a step, with grpo.dynamic_sampling.
+    max_sampling_rounds: usize = 4 => Result,
     /// A sample is compared with the mean of its group, or with that of the others in it.
     advantage: Advantage = Advantage::Group => Result,
     /// Whose standard deviation advantages are divided by. If unset: group, or none for leave_one_out.
@@ -91,7 +101,7 @@ section!(GrpoSettings {
     iterations: usize = 1 => Result,
     /// How far a token's probability may move within a step before it is clipped.
     epsilon: f64 = 0.2 => Result,
-    /// The clipping range for a probability that rises. The default is grpo.epsilon.
+    /// The clipping range for a probability that rises, or for cispo the cap on the ratio. The default is grpo.epsilon.
     epsilon_high: Option<f64> = None => Result,
     /// The reward functions. A sample's reward is their weighted sum.
     rewards: Vec<RewardRule> = Vec::new() => Result,
@@ -122,6 +132,9 @@ pub(crate) struct RewardRule {
     /// The number of tokens that length rewards most.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<usize>,
+    /// For overlong, the number of tokens before generation.max_tokens over which the reward falls from 0 to -1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub soft_punish_cache: Option<usize>,
     /// The program to run and its arguments, for the kind program.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<Vec<String>>,

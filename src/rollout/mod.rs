@@ -1,11 +1,15 @@
 //! Rollouts: the policy samples completions for prompts, and rewards grade them.
 
 mod generator;
+mod group;
+mod metrics;
 mod rewards;
 mod sampler;
 mod stop_rules;
 
 pub use generator::Completion;
 pub(crate) use generator::{Generator, sample_seed};
+pub(crate) use group::PromptGroup;
+pub(crate) use metrics::{metric_names, metrics};
 pub(crate) use rewards::{RewardModel, Rewards, check_rows};
-pub(crate) use sampler::{PromptGroup, RolloutBatch, RolloutSampler, metric_names};
+pub(crate) use sampler::{RolloutBatch, RolloutModels, RolloutSampler};

@@ -1,18 +1,19 @@
 //! Turns prompts into training examples: the policy's own completions, with their advantages.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 
+use super::generator::Sample;
+use super::group::{GradedSample, PromptGroup};
 use super::rewards::{PromptRow, Rollout};
-use super::{Completion, Generator, Rewards, sample_seed};
-use crate::data::Example;
+use super::{Generator, Rewards, metrics, sample_seed};
+use crate::data::{Example, Split};
 use crate::engine::{Engine, Model, Prompt};
 use crate::error::Result;
-use crate::objective::statistics::{mean, std_dev};
 use crate::objective::{Objective, RolloutSettings};
+use crate::ops::random;
 use crate::reporter::Metrics;
-
-const METRICS: [&str; 5] =
-    ["reward", "reward_std", "frac_reward_zero_std", "completions/mean_length", "completions/clipped_ratio"];
 
 pub(crate) struct RolloutSampler<'run> {
     pub settings: &'run RolloutSettings,
@@ -21,18 +22,11 @@ pub(crate) struct RolloutSampler<'run> {
     pub seed: u64,
 }
 
-/// The completions of one prompt, with their rewards.
-pub(crate) struct PromptGroup {
-    prompt: PromptRow,
-    completions: Vec<GradedCompletion>,
-}
-
-struct GradedCompletion {
-    completion: Completion,
-    /// One reward for each of `RolloutSettings::rewards`.
-    rewards: Vec<f64>,
-    /// The weighted sum of `rewards`.
-    reward: f64,
+/// The models that sample and grade.
+pub(crate) struct RolloutModels<'step> {
+    pub engine: &'step mut Engine,
+    pub policy: &'step mut Model,
+    pub reward_model: Option<&'step mut Model>,
 }
 
 /// The result of one training step's rollouts.
@@ -48,9 +42,7 @@ impl RolloutSampler<'_> {
     /// random numbers at every evaluation.
     pub fn sample(
         &self,
-        engine: &mut Engine,
-        policy: &mut Model,
-        reward_model: Option<&mut Model>,
+        models: &mut RolloutModels,
         prompts: &[Example],
         step: Option<u64>,
     ) -> Result<Vec<PromptGroup>> {
@@ -65,112 +57,144 @@ impl RolloutSampler<'_> {
                 seed: sample_seed(self.seed, step.unwrap_or(0), example.row, sample),
             }));
         }
-        let completions = self.generator.generate(engine, policy, &requests)?;
-        let completions: Vec<_> = completions.into_iter().map(|sample| sample.completion).collect();
+        let samples = self.generator.generate(models.engine, models.policy, &requests)?;
 
         let rows: Vec<_> = prompts
             .iter()
             .map(|example| PromptRow::new(example, self.generator.opening_tag(&example.prompt)))
             .collect();
-        let samples: Vec<_> = completions
+        let rollouts: Vec<_> = samples
             .iter()
             .enumerate()
-            .map(|(index, completion)| Rollout { prompt: &rows[index / group_size], completion })
+            .map(|(index, sample)| Rollout {
+                prompt: &rows[index / group_size],
+                completion: &sample.completion,
+            })
             .collect();
-        let rewards = self.rewards.grade(engine, reward_model, &samples)?;
+        let rewards = self.rewards.grade(models.engine, models.reward_model.as_deref_mut(), &rollouts)?;
 
-        let mut graded = completions.into_iter().zip(rewards).map(|(completion, rewards)| {
-            let weighted = rewards.iter().zip(&self.settings.rewards);
-            let reward = weighted.map(|(reward, rule)| reward * rule.weight.unwrap_or(1.0)).sum();
-            GradedCompletion { completion, rewards, reward }
+        let mut graded = samples.into_iter().zip(rewards).map(|(sample, rewards)| GradedSample {
+            sample,
+            reward: self.rewards.weighted_sum(&rewards),
+            rewards,
         });
-        let group = |prompt| PromptGroup { prompt, completions: graded.by_ref().take(group_size).collect() };
-        Ok(rows.into_iter().map(group).collect())
+        let group = |(example, prompt): (&Example, _)| PromptGroup {
+            example: Example { fields: String::new(), ..example.clone() },
+            prompt,
+            completions: graded.by_ref().take(group_size).collect(),
+            is_dropped: false,
+        };
+        Ok(prompts.iter().zip(rows).map(group).collect())
     }
 
-    /// Makes the examples that `objective` trains on from the groups that were sampled for `prompts`. A group is split
+    /// Collective. Samples the groups of a training step, and returns them with the step's metrics.
+    ///
+    /// With dynamic sampling, groups whose rewards are all equal are dropped, and prompts that are drawn from `train` take
+    /// their places. The metrics are still those of the step's own `prompts`, which no filter has biased.
+    pub fn sample_step(
+        &self,
+        models: &mut RolloutModels,
+        prompts: &[Example],
+        train: &Split,
+        step: u64,
+    ) -> Result<(Vec<PromptGroup>, Metrics)> {
+        let mut groups = self.sample(models, prompts, Some(step))?;
+        let mut metrics = metrics(self.settings, &groups);
+        let Some(rounds) = self.settings.dynamic_sampling_rounds else { return Ok((groups, metrics)) };
+
+        // The draws depend on the step alone, so a resumed run makes the same ones.
+        let mut rows: BTreeSet<_> = prompts.iter().map(|example| example.row).collect();
+        let mut spares =
+            train.draws(random::bits(self.seed, step)).filter(|example| rows.insert(example.row));
+        for _ in 1..rounds {
+            let useful = groups.iter().filter(|group| !group.has_equal_rewards()).count();
+            // A round has as many prompts as should fill the batch at the rate so far.
+            let wanted = (prompts.len().saturating_sub(useful) * groups.len()).div_ceil(useful.max(1));
+            let further: Vec<_> = spares.by_ref().take(wanted.min(prompts.len())).collect();
+            if further.is_empty() {
+                break;
+            }
+            groups.extend(self.sample(models, &further, Some(step))?);
+        }
+
+        let mut kept = 0;
+        for group in &mut groups {
+            group.is_dropped = group.has_equal_rewards() || kept == prompts.len();
+            kept += usize::from(!group.is_dropped);
+        }
+        // A step that has found nothing runs as it would without dynamic sampling.
+        for group in groups.iter_mut().take(if kept == 0 { prompts.len() } else { 0 }) {
+            group.is_dropped = false;
+        }
+        metrics.insert("dynamic_sampling/sampled_prompts".into(), groups.len().into());
+        metrics.insert("dynamic_sampling/kept_prompts".into(), kept.into());
+        Ok((groups, metrics))
+    }
+
+    /// Makes the examples that `objective` trains on, and a line of samples.jsonl for each completion. A group is split
     /// where one rank's even share of the completions ends, so that no rank idles for lack of prompts.
-    pub fn training_batch(
+    pub fn examples_and_samples(
         &self,
         objective: &dyn Objective,
-        prompts: &[Example],
         groups: &[PromptGroup],
         ranks: usize,
         micro_tokens: usize,
-    ) -> RolloutBatch {
-        let rewards: Vec<_> = groups.iter().flat_map(PromptGroup::rewards).collect();
+    ) -> (Vec<Example>, Vec<Metrics>) {
+        let (dropped, kept): (Vec<_>, Vec<_>) = groups.iter().partition(|group| group.is_dropped);
+        let rewards: Vec<_> = kept.iter().flat_map(|group| group.rewards()).collect();
         let mut advantages = objective.advantages(&rewards).into_iter();
         let rank_of = |completion: usize| completion * ranks / rewards.len();
         let mut examples = Vec::new();
         let mut samples = Vec::new();
-        for (prompt, group) in prompts.iter().zip(groups) {
-            examples.push(Example { fields: String::new(), ..prompt.clone() });
+        for group in kept {
+            examples.push(group.example.clone());
             for (graded, advantage) in group.completions.iter().zip(&mut advantages) {
                 let index = samples.len();
                 let is_for_next_rank = rank_of(index) != rank_of(index.saturating_sub(1));
                 let most_tokens = if is_for_next_rank { 0 } else { micro_tokens };
-                add_completion(&mut examples, &graded.completion.tokens, advantage, most_tokens);
-                samples.push(self.log_line(&group.prompt, graded, advantage));
+                let is_masked = self.settings.masks_truncated && !graded.sample.completion.finished;
+                add_completion(
+                    &mut examples,
+                    Some(&graded.sample).filter(|_| !is_masked),
+                    advantage,
+                    most_tokens,
+                );
+                samples.push(self.log_line(group, graded, advantage));
             }
         }
-        RolloutBatch { examples, metrics: self.metrics(groups), samples }
+        for group in dropped {
+            samples.extend(group.completions.iter().map(|graded| self.log_line(group, graded, 0.0)));
+        }
+        (examples, samples)
     }
 
-    fn log_line(&self, prompt: &PromptRow, graded: &GradedCompletion, advantage: f32) -> Metrics {
-        let by_rule = self.settings.rewards.iter().zip(&graded.rewards);
-        let mut line = Rollout { prompt, completion: &graded.completion }.to_json();
-        line.insert("reward".into(), json!(graded.reward));
-        line.insert("rewards".into(), by_rule.map(|(rule, reward)| (rule.name(), json!(reward))).collect());
-        line.insert("advantage".into(), json!(advantage));
+    fn log_line(&self, group: &PromptGroup, graded: &GradedSample, advantage: f32) -> Metrics {
+        let mut line = Rollout { prompt: &group.prompt, completion: &graded.sample.completion }.to_json();
+        if !self.settings.rewards.is_empty() {
+            line.insert("reward".into(), json!(graded.reward));
+            line.insert("rewards".into(), self.rewards.by_name(&graded.rewards));
+            line.insert("advantage".into(), json!(advantage));
+        }
+        if group.is_dropped {
+            line.insert("dropped".into(), true.into());
+        }
         line
     }
-
-    /// Returns the metrics that `metric_names` lists.
-    pub fn metrics(&self, groups: &[PromptGroup]) -> Metrics {
-        let each = |value: &dyn Fn(&GradedCompletion) -> f64| -> Vec<f64> {
-            groups.iter().flat_map(|group| &group.completions).map(value).collect()
-        };
-        let rewards = each(&|graded| graded.reward);
-        let has_zero_std = |group: &PromptGroup| {
-            let is_zero = std_dev(&group.rewards()) == 0.0;
-            std::iter::repeat_n(f64::from(is_zero), group.completions.len())
-        };
-        let mut values = vec![
-            mean(&rewards),
-            std_dev(&rewards),
-            mean(&groups.iter().flat_map(has_zero_std).collect::<Vec<_>>()),
-            mean(&each(&|graded| graded.completion.tokens.len() as f64)),
-            mean(&each(&|graded| f64::from(!graded.completion.finished))),
-        ];
-        values
-            .extend((0..self.settings.rewards.len()).map(|rule| mean(&each(&|graded| graded.rewards[rule]))));
-        metric_names(self.settings).into_iter().zip(values.into_iter().map(Into::into)).collect()
-    }
 }
 
-impl PromptGroup {
-    fn rewards(&self) -> Vec<f64> {
-        self.completions.iter().map(|graded| graded.reward).collect()
-    }
-}
-
-/// Adds a completion to the last example. If that grows beyond `most_tokens`, the completion begins a new example with
-/// the same prompt.
-fn add_completion(examples: &mut Vec<Example>, tokens: &[u32], advantage: f32, most_tokens: usize) {
+/// Adds a completion to the last example, or an empty one for a sample that is masked. If the example grows beyond
+/// `most_tokens`, the completion begins a new one with the same prompt.
+fn add_completion(examples: &mut Vec<Example>, sample: Option<&Sample>, advantage: f32, most_tokens: usize) {
     let Some(example) = examples.last_mut() else { return };
     let earlier = example.completions.len();
-    example.completions.push(tokens.into());
+    example.completions.push(sample.map(|sample| sample.completion.tokens.clone()).unwrap_or_default());
+    example.sampled_logprobs.push(sample.map(|sample| sample.logprobs.clone()).unwrap_or_default());
     example.advantages_or_labels.push(advantage);
     if earlier > 0 && example.cost() > most_tokens {
         let completions = example.completions.split_off(earlier);
+        let sampled_logprobs = example.sampled_logprobs.split_off(earlier);
         let advantages_or_labels = example.advantages_or_labels.split_off(earlier);
-        let rest = Example { completions, advantages_or_labels, ..example.clone() };
+        let rest = Example { completions, sampled_logprobs, advantages_or_labels, ..example.clone() };
         examples.push(rest);
     }
-}
-
-/// Returns the names of the metrics that rollouts report, under TRL's names.
-pub(crate) fn metric_names(settings: &RolloutSettings) -> Vec<String> {
-    let by_rule = settings.rewards.iter().map(|rule| format!("rewards/{}/mean", rule.name()));
-    METRICS.into_iter().map(String::from).chain(by_rule).collect()
 }

@@ -5,16 +5,18 @@ use std::collections::BTreeMap;
 use tch::Tensor;
 
 use super::frozen::FrozenScores;
-use super::{Datasets, FrozenModel, Inputs};
-use crate::data::{Example, HeadOutput, MicroBatch};
+use super::metric_sums::{BatchMetrics, MetricSums};
+use super::{FrozenModel, Inputs};
+use crate::data::{Example, HeadOutput, MicroBatch, Split};
 use crate::engine::{AdamW, Engine, LogProbs, Model};
 use crate::error::Result;
-use crate::logging::Evaluation;
 use crate::objective::{BatchLogProbs, LossInputs, Objective, Requirements};
 use crate::planner::Plan;
 use crate::recipe::{ModelRole, Recipe};
-use crate::reporter::{Metrics, Reporter};
-use crate::rollout::{Generator, PromptGroup, RewardModel, Rewards, RolloutBatch, RolloutSampler};
+use crate::reporter::Reporter;
+use crate::rollout::{
+    Generator, PromptGroup, RewardModel, Rewards, RolloutBatch, RolloutModels, RolloutSampler,
+};
 
 /// The loaded models, and the objective that judges them.
 pub(crate) struct Learner<'run> {
@@ -23,7 +25,7 @@ pub(crate) struct Learner<'run> {
     /// The sampler, if the policy generates the completions that it learns from.
     pub(super) sampler: Option<RolloutSampler<'run>>,
     pub engine: &'run mut Engine,
-    objective: &'run dyn Objective,
+    pub(super) objective: &'run dyn Objective,
     pub(super) requirements: &'run Requirements,
     pub(super) recipe: &'run Recipe,
     limits: PackLimits,
@@ -42,20 +44,6 @@ impl PackLimits {
         let scoring = plan.choice.micro_tokens;
         Self { training: plan.pack_tokens.min(scoring), scoring }
     }
-}
-
-/// The loss and the metrics of some batches over all ranks, before they are averaged.
-#[derive(Default)]
-pub(super) struct MetricSums {
-    pub by_example: Vec<ExampleMetrics>,
-    /// What the sum of the loss, and of each metric, is divided by.
-    divisors: Vec<f64>,
-}
-
-pub(super) struct ExampleMetrics {
-    pub row: u64,
-    /// The example's term of the loss, and then of each metric.
-    pub values: Vec<f64>,
 }
 
 /// This rank's share of a batch's metrics. It stays on the device, since reading it makes the host wait.
@@ -85,6 +73,8 @@ struct ScoredBatch {
 /// A batch, with the values that are reused across its optimizer updates.
 struct PreparedBatch {
     scored: ScoredBatch,
+    /// Whether the objective has left out some scored tokens of the batch.
+    has_left_out: bool,
     divisors: Vec<f64>,
     prescored: BatchLogProbs,
     /// For each micro-batch, the policy's log-probs at the first update.
@@ -105,7 +95,7 @@ impl<'run> Learner<'run> {
         let policy_files = inputs.policy()?;
         let sampler = requirements.rollouts().map(|settings| {
             let tokenizer = &inputs.datasets.tokenizer;
-            let generator = Generator::new(
+            let mut generator = Generator::new(
                 &recipe.generation,
                 &policy_files.source,
                 tokenizer,
@@ -113,6 +103,7 @@ impl<'run> Learner<'run> {
                 limits.scoring,
                 report,
             )?;
+            generator.sampling.sampler.is_for_training = true;
             let reward_model = inputs
                 .frozen
                 .values()
@@ -130,25 +121,28 @@ impl<'run> Learner<'run> {
         Ok(Self { policy, frozen, sampler, engine, objective, requirements, recipe, limits })
     }
 
-    /// Collective. Samples a step's rollouts, if the objective learns from those.
-    pub(super) fn roll_out(&mut self, prompts: &[Example], step: u64) -> Result<Option<RolloutBatch>> {
-        let groups = self.sample(prompts, Some(step))?;
-        Ok(self.sampler.as_ref().map(|sampler| {
-            sampler.training_batch(
-                self.objective,
-                prompts,
-                &groups,
-                self.engine.group.size,
-                self.limits.training,
-            )
-        }))
+    /// Collective. Samples a step's rollouts, if the objective learns from those. `train` has all the run's prompts.
+    pub(super) fn roll_out(
+        &mut self,
+        prompts: &[Example],
+        train: &Split,
+        step: u64,
+    ) -> Result<Option<RolloutBatch>> {
+        let Some(sampler) = &self.sampler else { return Ok(None) };
+        let mut models = rollout_models(self.engine, &mut self.policy, &mut self.frozen)?;
+        let (groups, metrics) = sampler.sample_step(&mut models, prompts, train, step)?;
+        let (examples, samples) = sampler.examples_and_samples(
+            self.objective,
+            &groups,
+            self.engine.group.size,
+            self.limits.training,
+        );
+        Ok(Some(RolloutBatch { examples, metrics, samples }))
     }
 
-    fn sample(&mut self, prompts: &[Example], step: Option<u64>) -> Result<Vec<PromptGroup>> {
+    pub(super) fn sample_held_out(&mut self, prompts: &[Example]) -> Result<Vec<PromptGroup>> {
         let Some(sampler) = &self.sampler else { return Ok(Vec::new()) };
-        let reward_model = self.frozen.values_mut().find(|model| !model.declared.gives_logprobs());
-        let reward_model = reward_model.map(|model| model.load(self.engine)).transpose()?;
-        sampler.sample(self.engine, &mut self.policy, reward_model, prompts, step)
+        sampler.sample(&mut rollout_models(self.engine, &mut self.policy, &mut self.frozen)?, prompts, None)
     }
 
     /// Collective. Makes a batch's optimizer updates.
@@ -162,7 +156,7 @@ impl<'run> Learner<'run> {
         for _ in 0..updates {
             let OwnMetrics { table, divisors } = self.compute_loss(&mut prepared, true)?;
             let totals = self.engine.step_and_sum(&mut self.policy, adamw, &table)?;
-            learned.sums.add(MetricSums::new(&prepared.scored.examples, &totals.metrics, divisors));
+            learned.sums.add_batch(self.objective, prepared.metrics(&totals.metrics, &divisors));
             learned.grad_norm += totals.grad_norm / updates as f64;
             learned.flops += totals.flops;
             if !learned.grad_norm.is_finite() {
@@ -172,80 +166,12 @@ impl<'run> Learner<'run> {
         Ok(learned)
     }
 
-    /// Collective. Evaluates all held-out rows together, and each named set of them. Returns `None` if any rank asks to
-    /// stop before the evaluation ends.
-    pub fn evaluate(
-        &mut self,
-        datasets: &Datasets,
-        wants_stop: impl Fn() -> bool,
-        report: &dyn Reporter,
-    ) -> Result<Option<Evaluation>> {
-        let batch_size = if self.objective.couples_examples() {
-            self.recipe.train.batch_size
-        } else {
-            self.engine.scoring_batch_size()
-        };
-        let mut sets: Vec<_> =
-            datasets.named_held_out.iter().map(|(name, split)| (Some(name), split)).collect();
-        if sets.is_empty() {
-            sets.extend(datasets.held_out.iter().map(|split| (None, split)));
-        }
-        let rows: usize = sets.iter().map(|(_, split)| split.len()).sum();
-        let mut rows_done = 0;
-        let mut sums = MetricSums::default();
-        let mut groups = Vec::new();
-        let mut by_set = Metrics::new();
-        for (name, split) in sets {
-            let mut own_sums = MetricSums::default();
-            let first_group = groups.len();
-            for batch in split.batches(batch_size) {
-                if self.engine.group.any([wants_stop()])? == [true] {
-                    return Ok(None);
-                }
-                if self.sampler.is_some() {
-                    groups.extend(self.sample(&batch, None)?);
-                } else {
-                    let mut prepared = self.prepare(&batch, self.limits.scoring)?;
-                    let OwnMetrics { table, divisors } = self.compute_loss(&mut prepared, false)?;
-                    let totals = self.engine.group.sum_tensor(&table)?;
-                    own_sums.add(MetricSums::new(&prepared.scored.examples, &totals, divisors));
-                }
-                rows_done += batch.len() as u64;
-                report.progress("evaluating", rows_done, rows as u64, "rows");
-            }
-            if let Some(name) = name {
-                by_set.extend(self.held_out_metrics(
-                    &format!("eval_{name}"),
-                    &own_sums,
-                    &groups[first_group..],
-                    split.len(),
-                ));
-            }
-            sums.add(own_sums);
-        }
-
-        let mut metrics = self.held_out_metrics("eval", &sums, &groups, rows);
-        metrics.extend(by_set);
-        let margins = match self.objective.margin_metric() {
-            Some(metric) => sums.by_example.iter().map(|example| example.values[1 + metric]).collect(),
-            None => Vec::new(),
-        };
-        Ok(Some(Evaluation { metrics, margins }))
-    }
-
-    fn held_out_metrics(
-        &self,
-        prefix: &str,
-        sums: &MetricSums,
-        groups: &[PromptGroup],
-        rows: usize,
-    ) -> Metrics {
-        let mut metrics = match &self.sampler {
-            Some(sampler) => sampler.metrics(groups),
-            None => self.means(sums),
-        };
-        metrics.insert("examples".into(), rows.into());
-        metrics.into_iter().map(|(name, value)| (format!("{prefix}_{name}"), value)).collect()
+    /// Collective. Adds a batch's loss and metrics to `sums`, without a gradient.
+    pub(super) fn judge(&mut self, batch: &[Example], sums: &mut MetricSums) -> Result<()> {
+        let mut prepared = self.prepare(batch, self.limits.scoring)?;
+        let OwnMetrics { table, divisors } = self.compute_loss(&mut prepared, false)?;
+        sums.add_batch(self.objective, prepared.metrics(&self.engine.group.sum_tensor(&table)?, &divisors));
+        Ok(())
     }
 
     /// Collective. Writes the frozen models' new log-probs to their caches.
@@ -254,17 +180,6 @@ impl<'run> Learner<'run> {
             frozen.flush_cache(self.engine)?;
         }
         Ok(())
-    }
-
-    /// Returns the mean of the loss and of each metric, by name.
-    pub(super) fn means(&self, sums: &MetricSums) -> Metrics {
-        let sum =
-            |column: usize| sums.by_example.iter().fold(0.0, |sum, example| sum + example.values[column]);
-        let mean = |(column, &divisor): (usize, &f64)| (divisor > 0.0).then(|| sum(column) / divisor);
-        let mut means: Vec<_> = sums.divisors.iter().enumerate().map(mean).collect();
-        self.objective.derive_metrics(&mut means);
-        let names = ["loss"].into_iter().chain(self.objective.metric_names()).chain(["aux_loss"]);
-        names.zip(means).filter_map(|(name, mean)| Some((name.into(), mean?.into()))).collect()
     }
 
     fn prepare(&mut self, batch: &[Example], micro_tokens: usize) -> Result<PreparedBatch> {
@@ -279,7 +194,15 @@ impl<'run> Learner<'run> {
             None => BatchLogProbs::new(),
         };
         let old_logprobs = scored.micro_batches.iter().map(|_| None).collect();
-        Ok(PreparedBatch { scored, divisors: self.objective.divisors(batch), prescored, old_logprobs })
+        let tokens = |examples: &[Example]| examples.iter().flat_map(Example::scored_counts).sum::<usize>();
+        let has_left_out = tokens(&scored.examples) < tokens(batch);
+        Ok(PreparedBatch {
+            scored,
+            has_left_out,
+            divisors: self.objective.divisors(batch),
+            prescored,
+            old_logprobs,
+        })
     }
 
     fn score_with_frozen_models(
@@ -390,22 +313,21 @@ impl ScoredBatch {
     }
 }
 
-impl MetricSums {
-    /// `totals` is the sum of every rank's `OwnMetrics::table`.
-    fn new(examples: &[Example], totals: &[f64], divisors: Vec<f64>) -> Self {
-        let rows = examples.iter().zip(totals.chunks(divisors.len()));
-        let by_example =
-            rows.map(|(example, values)| ExampleMetrics { row: example.row, values: values.into() });
-        Self { by_example: by_example.collect(), divisors }
+impl PreparedBatch {
+    /// `table` is the sum of every rank's `OwnMetrics::table`.
+    fn metrics<'batch>(&'batch self, table: &'batch [f64], divisors: &'batch [f64]) -> BatchMetrics<'batch> {
+        BatchMetrics { examples: &self.scored.examples, has_left_out: self.has_left_out, table, divisors }
     }
+}
 
-    fn add(&mut self, other: Self) {
-        self.by_example.extend(other.by_example);
-        self.divisors.resize(other.divisors.len(), 0.0);
-        for (sum, divisor) in self.divisors.iter_mut().zip(other.divisors) {
-            *sum += divisor;
-        }
-    }
+fn rollout_models<'step>(
+    engine: &'step mut Engine,
+    policy: &'step mut Model,
+    frozen: &'step mut BTreeMap<ModelRole, FrozenModel>,
+) -> Result<RolloutModels<'step>> {
+    let reward_model = frozen.values_mut().find(|model| !model.declared.gives_logprobs());
+    let reward_model = reward_model.map(|model| model.load(engine)).transpose()?;
+    Ok(RolloutModels { engine, policy, reward_model })
 }
 
 /// Asks of the head what an objective with this `head_output` needs of its frozen models.

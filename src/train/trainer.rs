@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::learner::{LearnedBatch, MetricSums};
+use super::learner::LearnedBatch;
+use super::metric_sums::MetricSums;
 use super::saving::RunWriter;
 use super::{Datasets, Learner};
 use crate::checkpoint::{Progress, RunStatus, retention};
@@ -121,7 +122,7 @@ impl Trainer<'_> {
 
         self.datasets.require_unchanged()?;
         let batch = self.batches.batch(step, &self.datasets.train);
-        let rollouts = self.learner.roll_out(&batch, step);
+        let rollouts = self.learner.roll_out(&batch, &self.datasets.train, step);
         let rollouts = self.save_if_rewards_failed(rollouts)?;
         if let Some(rollouts) = &rollouts {
             self.writer.log(|logs| logs.add_samples(step, &rollouts.samples))?;
@@ -148,7 +149,7 @@ impl Trainer<'_> {
             trace.save()?;
         }
 
-        let mut metrics = learner.means(&sums);
+        let mut metrics = sums.means(learner.objective);
         metrics.extend(rollouts.map(|rollouts| rollouts.metrics).unwrap_or_default());
         metrics.insert("grad_norm".into(), json!(grad_norm));
         metrics.insert("learning_rate".into(), json!(adamw.lr));

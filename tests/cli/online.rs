@@ -33,6 +33,16 @@ fn grpo_gives_trls_rewards_losses_and_weights_with_three_models_in_three_placeme
             ),
         ),
         ("dr", grpo("{kind='regex',pattern='[0-9]{2}'}", "grpo.loss=dr_grpo grpo.scale_rewards=none")),
+        (
+            "gspo",
+            grpo(
+                &format!("{RULES},{{kind='overlong',soft_punish_cache=4}}"),
+                "grpo.importance_sampling_level=sequence grpo.loss=grpo grpo.iterations=2 grpo.epsilon=0.02 \
+                 grpo.mask_truncated_completions=true grpo.beta=0.1 reference.path=fixtures/other",
+            ),
+        ),
+        ("cispo", grpo(RULES, "grpo.loss=cispo grpo.iterations=2 grpo.epsilon_high=1.1")),
+        ("masked", grpo(RULES, "grpo.mask_truncated_completions=true")),
     ];
     for (name, line) in &runs {
         project.run(&format!("{line} output.dir={name}"));
@@ -49,28 +59,41 @@ fn grpo_gives_trls_rewards_losses_and_weights_with_three_models_in_three_placeme
         runs.iter().flat_map(|(name, _)| [(name, name.to_string()), (name, format!("{name}-split"))])
     {
         let trl = project.json(&format!("{name}/trl.json"));
-        // TRL logs the norm of a step's last update only.
-        let own = if *name == "dapo" {
-            ["grad_norm", "kl"]
-        } else if *name == "dr" {
-            ["grad_norm"; 2]
-        } else {
-            ["loss"; 2]
+        let mut metrics = vec!["loss", "reward", "reward_std", "kl", "clip_ratio/", "cispo_", "completions/"];
+        // Of a step with several updates, TRL logs the last norm, and the mean of the updates' entropies.
+        if ["dapo", "dr", "masked"].contains(name) {
+            metrics.extend(["grad_norm", "entropy"]);
+        }
+        let is_compared = |key: &&String| {
+            metrics
+                .iter()
+                .any(|metric| *key == metric || (metric.ends_with(['/', '_']) && key.starts_with(metric)))
         };
-        for metric in ["loss", "reward", "reward_std", "clip_ratio/region_mean", "completions/mean_length"]
-            .iter()
-            .chain(&own)
-        {
+        for metric in trl[0].as_object().unwrap().keys().filter(is_compared) {
             let theirs: Vec<_> =
                 trl.as_array().unwrap().iter().map(|step| step[metric].as_f64().unwrap()).collect();
+            println!("{run}: {metric}");
             assert_close(&project.metric(&run, metric), &theirs, 2e-4);
         }
+        let [mean_gap, max_gap] = ["mean", "max"]
+            .map(|name| project.metric(&run, &format!("sampling/sampling_logp_difference/{name}")));
+        assert!(
+            !mean_gap.is_empty()
+                && mean_gap.iter().zip(&max_gap).all(|(mean, max)| mean <= max && *max < 1e-3)
+        );
         assert!(
             project.distance(&format!("{run}/model"), &format!("{name}/trl.safetensors")) < 5e-4,
             "{run}"
         );
     }
     assert!(project.metric("clipped", "clip_ratio/region_mean").iter().all(|&share| share > 0.0));
+    for (run, metric) in [
+        ("gspo", "clip_ratio/region_mean"),
+        ("cispo", "cispo_clip_ratio"),
+        ("masked", "completions/clipped_ratio"),
+    ] {
+        assert!(project.metric(run, metric).iter().any(|&share| share > 0.0 && share < 1.0), "{run}");
+    }
     assert!(project.metric("dr", "frac_reward_zero_std").iter().any(|&share| share > 0.0 && share < 1.0));
 
     let models = &project.json("dapo-split/run.json")["models"];
@@ -93,6 +116,40 @@ fn a_left_out_advantage_is_a_reward_less_the_mean_of_the_others() {
         .flat_map(|group| group.iter().map(|own| own - (group.iter().sum::<f64>() - own) / 3.0));
     assert_close(&advantages, &expected.collect::<Vec<_>>(), 1e-6);
     assert!(advantages.iter().any(|&advantage| advantage != 0.0));
+}
+
+#[test]
+fn dynamic_sampling_trains_on_a_full_batch_of_groups_whose_rewards_differ() {
+    let project = Project::new();
+    let line =
+        grpo("{kind='regex',pattern='[0-9]{2}'}", "grpo.dynamic_sampling=true grpo.max_sampling_rounds=20");
+    project.run(&line);
+    project.run(&format!("{line} output.dir=split --ranks 3"));
+    assert_eq!(sampled(&project, "run", "completion_ids"), sampled(&project, "split", "completion_ids"));
+    assert_eq!(project.metric("run", "dynamic_sampling/kept_prompts"), [2.0; 3]);
+    assert!(project.metric("run", "dynamic_sampling/sampled_prompts").iter().any(|&prompts| prompts > 2.0));
+
+    let samples = project.lines("run/samples.jsonl");
+    let trained: Vec<_> = samples.chunks(4).filter(|group| group[0]["dropped"] != true).collect();
+    assert_eq!(trained.len(), 6);
+    assert!(trained.iter().all(|group| group.iter().any(|sample| sample["reward"] != group[0]["reward"])));
+    // On policy a token's loss is minus its advantage, and only the groups that were kept count among the tokens.
+    let loss_of_step = |groups: &[&[Value]]| {
+        let length = |sample: &Value| sample["completion_ids"].as_array().unwrap().len() as f64;
+        let samples = groups.concat();
+        let sum: f64 =
+            samples.iter().map(|sample| length(sample) * sample["advantage"].as_f64().unwrap()).sum();
+        -sum / samples.iter().map(length).sum::<f64>()
+    };
+    assert_close(
+        &project.metric("run", "loss"),
+        &trained.chunks(2).map(loss_of_step).collect::<Vec<_>>(),
+        1e-5,
+    );
+
+    project
+        .run(&grpo("{kind='regex',pattern='never written'}", "grpo.dynamic_sampling=true output.dir=flat"));
+    assert_eq!(project.metric("flat", "dynamic_sampling/kept_prompts"), [0.0; 3]);
 }
 
 const PROGRAM: &str = r#"
@@ -145,6 +202,7 @@ fn rewards_that_cannot_work_are_refused_before_the_first_step() {
         ("{kind='regex',pattern='('}", "", "no regular expression"),
         ("{kind='length'}", "", "needs a target"),
         ("{kind='length',target=1},{kind='length',target=2}", "", "give one a name"),
+        ("{kind='overlong',soft_punish_cache=10}", "", "between 1 and generation.max_tokens"),
         ("{kind='model'}", "", "reward_model.path"),
         ("{kind='model'}", "reward_model.path=fixtures/tied", "a language model"),
         ("{kind='program',command=['./nowhere']}", "", "cannot be started"),

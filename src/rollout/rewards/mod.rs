@@ -9,6 +9,7 @@ mod rules;
 pub(crate) use model::RewardModel;
 pub(super) use rollout::{PromptRow, Rollout};
 use rules::Rule;
+use serde_json::Value;
 
 use crate::data::Split;
 use crate::engine::{Engine, Model};
@@ -60,6 +61,20 @@ impl<'run> Rewards<'run> {
             }
         }
         Ok(rewards)
+    }
+
+    /// Returns a sample's reward, from its number of each reward.
+    pub(super) fn weighted_sum(&self, rewards: &[f64]) -> f64 {
+        rewards
+            .iter()
+            .zip(&self.settings.rewards)
+            .map(|(reward, rule)| reward * rule.weight.unwrap_or(1.0))
+            .sum()
+    }
+
+    /// Returns a sample's number of each reward as a JSON object.
+    pub(super) fn by_name(&self, rewards: &[f64]) -> Value {
+        self.settings.rewards.iter().zip(rewards).map(|(rule, &reward)| (rule.name(), reward)).collect()
     }
 }
 

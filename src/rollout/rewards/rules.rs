@@ -70,6 +70,10 @@ impl<'recipe> Rule<'recipe> {
                 -(completion.tokens.len().abs_diff(self.settings.target.unwrap_or(0)) as f64)
                     / self.max_tokens as f64
             }
+            RewardKind::Overlong => {
+                let ramp = self.settings.soft_punish_cache.unwrap_or(1) as f64;
+                ((self.max_tokens as f64 - ramp - completion.tokens.len() as f64) / ramp).clamp(-1.0, 0.0)
+            }
             RewardKind::Exact => f64::from(given.map(str::trim) == Some(&expected)),
             RewardKind::Number => {
                 let both = given

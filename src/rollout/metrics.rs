@@ -1,0 +1,45 @@
+//! The metrics of rollouts, under TRL's names: rewards, lengths and entropy.
+
+use super::group::{GradedSample, PromptGroup};
+use crate::objective::RolloutSettings;
+use crate::objective::statistics::{mean, std_dev};
+use crate::reporter::Metrics;
+
+/// Returns the names of the metrics that `metrics` reports.
+pub(crate) fn metric_names(settings: &RolloutSettings) -> Vec<String> {
+    metrics(settings, &[]).into_iter().map(|(name, _)| name).collect()
+}
+
+pub(crate) fn metrics(settings: &RolloutSettings, groups: &[PromptGroup]) -> Metrics {
+    let all = || groups.iter().flat_map(|group| &group.completions);
+    let each = |value: &dyn Fn(&GradedSample) -> f64| all().map(value).collect::<Vec<_>>();
+    let mut metrics = Metrics::new();
+    let mut add = |name: &str, value: f64| metrics.insert(name.into(), value.into());
+
+    if !settings.rewards.is_empty() {
+        let rewards = each(&|graded| graded.reward);
+        add("reward", mean(&rewards));
+        add("reward_std", std_dev(&rewards));
+        let is_flat: Vec<_> = groups.iter().map(|group| f64::from(group.has_equal_rewards())).collect();
+        add("frac_reward_zero_std", mean(&is_flat));
+    }
+
+    let length = |graded: &GradedSample| graded.sample.completion.tokens.len() as f64;
+    let terminated: Vec<_> = all().filter(|graded| graded.sample.completion.finished).map(length).collect();
+    for (kind, lengths) in [("", each(&length)), ("terminated_", terminated)] {
+        // As in TRL, no completions have the length 0.
+        let lengths = if lengths.is_empty() { vec![0.0] } else { lengths };
+        add(&format!("completions/mean_{kind}length"), mean(&lengths));
+        add(&format!("completions/min_{kind}length"), lengths.iter().copied().fold(f64::MAX, f64::min));
+        add(&format!("completions/max_{kind}length"), lengths.iter().copied().fold(0.0, f64::max));
+    }
+    add("completions/clipped_ratio", mean(&each(&|graded| f64::from(!graded.sample.completion.finished))));
+
+    let unmasked = || all().filter(|graded| graded.sample.completion.finished || !settings.masks_truncated);
+    let entropy = unmasked().fold(0.0, |sum, graded| sum + graded.sample.entropy);
+    add("entropy", entropy / unmasked().map(length).sum::<f64>().max(1.0));
+    for (index, rule) in settings.rewards.iter().enumerate() {
+        add(&format!("rewards/{}/mean", rule.name()), mean(&each(&|graded| graded.rewards[index])));
+    }
+    metrics
+}
