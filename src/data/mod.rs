@@ -26,7 +26,7 @@ pub(crate) use cache_access::{CacheAccess, CommonPrefix, Prefill};
 pub(crate) use example::{DataKind, Example};
 pub(crate) use order::{BatchSampler, Split};
 pub use pack::Pack;
-pub(crate) use pack::{HeadOutput, PackLayout, Segment, Target};
+pub(crate) use pack::{Divergence, HeadOutput, PackLayout, Segment, Target};
 pub(crate) use pack_size::PackSize;
 pub(crate) use partition::{ExampleLoad, MicroBatch, assign, partition};
 pub(crate) use prepare::Preparer;

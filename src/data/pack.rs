@@ -48,6 +48,19 @@ pub(crate) enum HeadOutput {
     WithEntropy,
     /// The head returns the logits of the whole vocabulary, with no gradient.
     Logits,
+    /// The head returns its input at each target, with no gradient. A teacher's pass ends so.
+    Hidden,
+    /// The head returns, at each target, the divergence of its softmax from a teacher's.
+    Divergence(Divergence),
+}
+
+/// The generalised Jensen-Shannon divergence between a student's and a teacher's softmax.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Divergence {
+    /// The teacher's share in the mixture. 0 stands for the forward KL, and 1 for the reverse KL.
+    pub beta: f64,
+    /// The number that both models' logits are divided by.
+    pub temperature: f64,
 }
 
 /// The tokens that one sequence adds to a pack, which begin where it diverges from all earlier sequences.

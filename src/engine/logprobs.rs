@@ -15,16 +15,24 @@ pub struct LogProbs {
     pub(crate) aux_loss: Option<Tensor>,
     /// `log(sum(p^2))` over the vocabulary at each scored token, if the pack asked for it.
     pub(crate) log_sum_squared_probs: Option<Tensor>,
+    /// The reverse KL from a teacher at each scored token, if the pack asked for a divergence.
+    pub(crate) reverse_kl: Option<Tensor>,
 }
 
 impl LogProbs {
     pub(crate) fn new(tokens: Tensor, pack: &Pack) -> Self {
-        Self { tokens, counts: pack.target_counts.clone(), aux_loss: None, log_sum_squared_probs: None }
+        Self {
+            tokens,
+            counts: pack.target_counts.clone(),
+            aux_loss: None,
+            log_sum_squared_probs: None,
+            reverse_kl: None,
+        }
     }
 
     pub(super) fn from_head(head: HeadValues<Tensor>, pack: &Pack) -> Self {
-        let HeadValues { per_target, aux_loss, log_sum_squared_probs, .. } = head;
-        Self { aux_loss, log_sum_squared_probs, ..Self::new(per_target, pack) }
+        let HeadValues { per_target, aux_loss, log_sum_squared_probs, reverse_kl, .. } = head;
+        Self { aux_loss, log_sum_squared_probs, reverse_kl, ..Self::new(per_target, pack) }
     }
 
     /// Returns the log-prob of each scored token, sequence after sequence in the order in which they were pushed.
@@ -96,6 +104,7 @@ impl LogProbs {
             counts: self.counts.clone(),
             aux_loss: None,
             log_sum_squared_probs: None,
+            reverse_kl: None,
         })
     }
 

@@ -16,6 +16,7 @@ use super::unit::{TrainingState, Unit};
 use crate::error::{Error, Result, bad_input};
 use crate::model::{HfAssets, ModelSource, ModelSpec, Param, WeightFiles};
 use crate::ops::Compute;
+use crate::ops::TeacherHead;
 use crate::reporter::Silent;
 use crate::torch::memory;
 
@@ -30,6 +31,8 @@ pub struct Model {
     pub(super) carried_from: Option<WeightFiles>,
     /// The seed of the dropout masks. Without one, no dropout is applied.
     pub(crate) dropout_seed: Option<u64>,
+    /// The teacher's head for the next pass, if that pass's pack asks for a divergence.
+    pub(crate) teacher: Option<Rc<TeacherHead>>,
     /// The time spent in this model's passes and updates. It is unknown on a GPU, which runs behind the host.
     pub(crate) busy: Option<Duration>,
     pub(super) units: Vec<Rc<Unit>>,
@@ -115,6 +118,7 @@ impl Model {
             spec,
             assets,
             dropout_seed: None,
+            teacher: None,
             busy: (!compute.device.is_cuda()).then_some(Duration::ZERO),
             units,
             shared_units,

@@ -10,10 +10,10 @@ use super::buffer::BufferAllocator;
 use super::comm::CommScheduler;
 use super::schedule::{Event, Keep, PassKind, schedule};
 use super::{Engine, LogProbs, Model};
-use crate::data::Pack;
+use crate::data::{HeadOutput, Pack};
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSpec;
-use crate::ops::{DropoutState, Graph, HeadValues, OpKind, StageOutputs, Tape, Weights};
+use crate::ops::{DropoutState, Graph, HeadValues, OpKind, StageOutputs, Tape, TeacherHead, Weights};
 use crate::recipe::Offload;
 use crate::torch::catch_out_of_memory;
 
@@ -24,6 +24,32 @@ impl Engine {
             pass.perform(events)?;
             pass.take_logprobs()
         })
+    }
+
+    /// Runs a teacher over packs that ask for `HeadOutput::Hidden`, and returns what a student's pass over each pack needs of
+    /// it. A pack without targets needs nothing.
+    pub(crate) fn teacher_heads<'pack>(
+        &mut self,
+        teacher: &mut Model,
+        packs: impl Iterator<Item = &'pack Pack>,
+    ) -> Result<Vec<Option<Rc<TeacherHead>>>> {
+        let mut heads = Vec::new();
+        // Every pass gathers the last stage again, and only the first copy is kept.
+        let mut kept_weights = None;
+        for pack in packs {
+            let (hidden, weights) = self.with_pass(teacher, pack, PassKind::Forward, |pass, events| {
+                pass.perform(events)?;
+                Ok((pass.take_logprobs()?.tokens().shallow_clone(), pass.head_weights.take()))
+            })?;
+            heads.push(weights.zip(teacher.spec.lm_head).map(|(weights, head)| {
+                Rc::new(TeacherHead {
+                    hidden,
+                    head,
+                    weights: kept_weights.get_or_insert(Rc::new(weights)).clone(),
+                })
+            }));
+        }
+        Ok(heads)
     }
 
     /// Runs one forward and backward pass, which adds the gradient of `loss` to the model's. `loss` returns a scalar,
@@ -124,6 +150,8 @@ struct Pass<'pass> {
     allocator: BufferAllocator<'pass>,
     /// The outputs of the stage that ran last. It is empty once the loss has taken them.
     outputs: Option<StageOutputs<Tensor>>,
+    /// The weights of the last stage, which outlive a teacher's pass.
+    head_weights: Option<Weights>,
     /// What each stage's forward has left for its backward, as a stack.
     saved: Vec<Saved>,
     /// The gradients of the outputs of the stage whose backward is next. Without them the backward pass computes
@@ -166,6 +194,7 @@ impl<'pass> Pass<'pass> {
             dropout,
             allocator: BufferAllocator::new(device, &engine.offload_dir),
             outputs: None,
+            head_weights: None,
             saved: Vec::new(),
             grad_outputs: None,
         })
@@ -206,6 +235,9 @@ impl<'pass> Pass<'pass> {
                 offload,
                 &self.allocator,
             )?));
+        }
+        if let (HeadOutput::Hidden, StageOutputs::Head(_)) = (self.pack.head_output, &outputs) {
+            self.head_weights = Some(weights);
         }
         self.outputs = Some(outputs);
         Ok(())
@@ -269,7 +301,12 @@ impl<'pass> Pass<'pass> {
     fn weights(&self, stage: usize) -> Result<Weights> {
         let weights = self.comm.weights(stage)?;
         self.engine.profile.ended(OpKind::Waiting);
-        Ok(Weights { dropout_state: self.dropout.clone(), profile: self.engine.profile.clone(), ..weights })
+        Ok(Weights {
+            dropout_state: self.dropout.clone(),
+            teacher: self.comm.model.teacher.clone(),
+            profile: self.engine.profile.clone(),
+            ..weights
+        })
     }
 
     fn run_stage(

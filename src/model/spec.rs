@@ -10,7 +10,7 @@ use crate::data::{Pack, PackLayout};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
 use crate::ops::{
-    Compute, Graph, Heads, Linear, LogitBytes, LoraUpdate, ParamId, StageOutputs, TokenRows, Value,
+    Compute, Graph, Heads, Linear, LmHead, LogitBytes, LoraUpdate, ParamId, StageOutputs, TokenRows, Value,
 };
 use crate::recipe::Patterns;
 
@@ -128,6 +128,8 @@ pub(crate) struct ModelSpec {
     /// The trained rows of each table that has some.
     pub token_rows: Rc<HashMap<ParamId, TokenRows>>,
     pub vocabulary: usize,
+    /// The output layer, unless the model is a classifier.
+    pub lm_head: Option<LmHead>,
     pub new_rows: Option<NewRows>,
     /// The sizes at which `zrl doctor --model` checks the kernels.
     pub widths: Option<Widths>,
@@ -181,10 +183,18 @@ impl ModelSpec {
     }
 
     /// Declares the LM head's weight, which is the embedding `tied_to` if that is given.
-    pub(super) fn head(&mut self, tied_to: Option<&str>, vocabulary: i64, width: i64) -> ParamId {
+    pub(super) fn head(
+        &mut self,
+        tied_to: Option<&str>,
+        vocabulary: i64,
+        width: i64,
+        soft_cap: Option<f64>,
+    ) -> ParamId {
         self.vocabulary = vocabulary as usize;
         self.copies.extend(tied_to.map(|embedding| (HEAD.into(), embedding.into())));
-        self.param(tied_to.unwrap_or(HEAD), &[vocabulary, width], ParamRole::Table)
+        let table = self.param(tied_to.unwrap_or(HEAD), &[vocabulary, width], ParamRole::Table);
+        self.lm_head = Some(LmHead { table, soft_cap });
+        table
     }
 
     /// Adds a stage, which reads the parameters declared since the previous one.

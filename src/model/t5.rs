@@ -84,7 +84,7 @@ pub(super) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec> {
         model.copies.push((format!("{stack}.embed_tokens.weight"), EMBEDDING.into()));
     }
     let norm = t5.norm(&mut model, "decoder.final_layer_norm");
-    let table = model.head(config.flag(TIED)?.then_some(EMBEDDING), t5.vocabulary, t5.width);
+    let table = model.head(config.flag(TIED)?.then_some(EMBEDDING), t5.vocabulary, t5.width, None);
     model.stage(T5Head { t5, norm, table, is_scaled: is_scaled(json) });
 
     // The first T5 checkpoints hold a bias table for cross-attention, which nothing reads.

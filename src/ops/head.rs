@@ -71,6 +71,11 @@ impl Graph<'_> {
                     TableRange::new(self.compute, self.weights, head, 0..vocabulary)?.logits(&rows)?;
                 Ok(HeadValues::new(self.record(OpKind::Head, logits, &[], |_, _| Ok(Vec::new()))))
             }
+            HeadOutput::Hidden => Ok(HeadValues::new(self.rows_of(hidden, targets)?)),
+            HeadOutput::Divergence(settings) => {
+                let rows = self.rows_of(hidden, targets)?;
+                self.divergence(&rows, head, settings)
+            }
             _ => self.chunked_logprobs(hidden, head, targets, limits, head_output),
         }
     }

@@ -12,7 +12,7 @@ pub(crate) enum StageOutputs<T> {
 
 /// The results of a model's head.
 pub(crate) struct HeadValues<T> {
-    /// One entry for each target: a log-prob, a reward model's score or a row of logits, as the pack asks.
+    /// One entry for each target: a log-prob, a reward model's score, a divergence or a row of values, as the pack asks.
     pub per_target: T,
     /// The load-balancing loss of each sequence. Only a mixture of experts has it.
     pub aux_loss: Option<T>,
@@ -20,12 +20,14 @@ pub(crate) struct HeadValues<T> {
     pub log_sum_squared_probs: Option<T>,
     /// The entropy of the softmax at each target, if the pack asks for it. It has no gradient.
     pub entropy: Option<T>,
+    /// `KL(student || teacher)` at each target, if the pack asks for a divergence. It has no gradient.
+    pub reverse_kl: Option<T>,
 }
 
 impl<T> HeadValues<T> {
     /// Makes the results of a head that has no further output.
     pub fn new(per_target: T) -> Self {
-        Self { per_target, aux_loss: None, log_sum_squared_probs: None, entropy: None }
+        Self { per_target, aux_loss: None, log_sum_squared_probs: None, entropy: None, reverse_kl: None }
     }
 }
 
@@ -52,6 +54,7 @@ impl<T> StageOutputs<T> {
                 aux_loss: head.aux_loss.as_ref().map(&convert),
                 log_sum_squared_probs: head.log_sum_squared_probs.as_ref().map(&convert),
                 entropy: head.entropy.as_ref().map(&convert),
+                reverse_kl: head.reverse_kl.as_ref().map(&convert),
             }),
         }
     }

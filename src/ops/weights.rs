@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use tch::Tensor;
 
-use super::{Compute, DropoutState, LoraUpdate, ParamId, Profile, StageCache, TokenRows};
+use super::{Compute, DropoutState, LoraUpdate, ParamId, Profile, StageCache, TeacherHead, TokenRows};
 use crate::error::{Error, Result};
 
 /// A gathered parameter in its storage format.
@@ -35,6 +35,8 @@ pub(crate) struct Weights {
     pub dropout_state: Option<Rc<DropoutState>>,
     /// The stage's KV cache or recurrent states, which exist only during generation.
     pub cache: Option<RefCell<StageCache>>,
+    /// The teacher that the head compares itself with, in a pass that asks for a divergence.
+    pub teacher: Option<Rc<TeacherHead>>,
     pub profile: Rc<Profile>,
 }
 

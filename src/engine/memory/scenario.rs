@@ -54,7 +54,7 @@ impl Scenario {
     }
 
     /// Returns `bytes` as an amount of the memory that `offload` stands for.
-    pub(super) fn bytes_at(&self, offload: Offload, bytes: usize) -> MemoryBytes {
+    pub fn bytes_at(&self, offload: Offload, bytes: usize) -> MemoryBytes {
         let bytes = bytes as u64;
         match offload {
             Offload::None if self.on_gpu() => MemoryBytes { device_bytes: bytes, ..Default::default() },

@@ -34,7 +34,12 @@ impl DecoderHead {
             model.vocabulary = decoder.vocabulary as usize;
             model.param(SCORE_HEAD, &[1, decoder.width], ParamRole::Score)
         } else {
-            model.head(decoder.tied.then_some(&embedding), decoder.vocabulary, decoder.width)
+            model.head(
+                decoder.tied.then_some(&embedding),
+                decoder.vocabulary,
+                decoder.width,
+                decoder.logit_soft_cap,
+            )
         };
         model.stage(Self {
             inputs: builder.state,
