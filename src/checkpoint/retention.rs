@@ -40,7 +40,8 @@ pub(crate) fn prune(
 /// Records this step as the best if it is. A loss is better when lower, and any other metric when higher.
 pub(crate) fn update_best(progress: &mut Progress, metric: &str, evaluation: &Metrics) -> bool {
     let Some(value) = evaluation.get(metric).and_then(|value| value.as_f64()) else { return false };
-    let beats = |best: &Best| if metric.ends_with("loss") { value < best.value } else { value > best.value };
+    let lower_is_better = metric.ends_with("loss") || metric.ends_with("reverse_kl");
+    let beats = |best: &Best| if lower_is_better { value < best.value } else { value > best.value };
     let is_best = progress.best.as_ref().filter(|best| best.metric == metric).is_none_or(beats);
     if is_best {
         progress.best = Some(Best { metric: metric.into(), value, step: progress.step });

@@ -55,6 +55,8 @@ pub(super) enum Command {
     Reward(TrainArgs),
     /// Train on the model's own completions and their rewards, with GRPO
     Grpo(TrainArgs),
+    /// Train on the model's own completions to match a teacher (on-policy distillation)
+    Distill(TrainArgs),
     /// Sample completions from a model or an adapter
     Generate(GenerateArgs),
     /// Write the reference model's log-probs for each row of data.train, in file order

@@ -3,7 +3,7 @@
 use clap::Command;
 
 /// Each command's name, with its example command lines.
-const EXAMPLES: [(&str, &[&str]); 18] = [
+const EXAMPLES: [(&str, &[&str]); 19] = [
     ("init", &["zrl init smollm2-135m"]),
     (
         "dpo",
@@ -16,6 +16,7 @@ const EXAMPLES: [(&str, &[&str]); 18] = [
     ("kto", &["zrl kto recipes/smollm2-135m-kto.toml --set kto.undesirable_weight=1.5"]),
     ("reward", &["zrl reward recipes/smollm2-135m-reward.toml --set output.dir=runs/judge"]),
     ("grpo", &["zrl grpo recipes/smollm2-135m-grpo.toml --set grpo.beta=0.04"]),
+    ("distill", &["zrl distill recipes/smollm2-135m-distill.toml --set distill.beta=0.5"]),
     ("generate", &["zrl generate runs/demo --prompt 'Why is the sky blue?' --temperature 0.7"]),
     ("logprobs", &["zrl logprobs recipes/smollm2-135m.toml --output scores.parquet"]),
     ("eval", &["zrl eval recipe.toml --set model.path=runs/demo/model --set reference.path=owner/base"]),

@@ -26,7 +26,7 @@ macro_rules! recipes {
     };
 }
 
-const RECIPES: [BundledRecipe; 23] = recipes! {
+const RECIPES: [BundledRecipe; 24] = recipes! {
     "smollm2-135m": Dpo,
     "smollm2-135m-chat": Sft,
     "smollm2-135m-tr-dpo": Dpo,
@@ -35,6 +35,7 @@ const RECIPES: [BundledRecipe; 23] = recipes! {
     "smollm2-135m-kto": Kto,
     "smollm2-135m-reward": Reward,
     "smollm2-135m-grpo": Grpo,
+    "smollm2-135m-distill": Distill,
     "qwen2.5-0.5b": Dpo,
     "llama8b": Dpo,
     "llama8b-lora": Dpo,

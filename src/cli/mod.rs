@@ -90,6 +90,7 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
         Command::Kto(training) => run_training(training, Method::Kto, heartbeat),
         Command::Reward(training) => run_training(training, Method::Reward, heartbeat),
         Command::Grpo(training) => run_training(training, Method::Grpo, heartbeat),
+        Command::Distill(training) => run_training(training, Method::Distill, heartbeat),
         Command::Generate(request) => generate::show(request).map(|()| DONE),
         Command::Logprobs { job, output } => {
             on_ranks(job.ranks, job.recipe.load()?, RunMode::Plain, heartbeat, |world, recipe, console| {

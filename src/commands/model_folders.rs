@@ -49,6 +49,7 @@ impl FolderResolver<'_> {
     fn resolve_recipe(&self, recipe: &mut Recipe) -> Result<()> {
         self.resolve_model(&mut recipe.model)?;
         self.resolve_model(&mut recipe.reward_model)?;
+        self.resolve_model(&mut recipe.teacher)?;
 
         let reference = &mut recipe.reference;
         let mut own = ModelSettings {

@@ -46,7 +46,11 @@ pub(crate) fn write_run_json(
     run["step"] = json!(step);
     run["recipe"] = serde_json::to_value(recipe).unwrap_or_default();
     // Scripts read these keys as numbers, so "auto" gives way to the bytes that it came to.
-    for (section, role) in [("model", ModelRole::POLICY), ("reward_model", ModelRole::REWARD_MODEL)] {
+    for (section, role) in [
+        ("model", ModelRole::POLICY),
+        ("reward_model", ModelRole::REWARD_MODEL),
+        ("teacher", ModelRole::TEACHER),
+    ] {
         let placement = plan.choice.placements.get(&role);
         run["recipe"][section]["persist_budget"] =
             json!(placement.map_or(0, |placement| placement.persist_budget));

@@ -154,12 +154,7 @@ impl Objective for Grpo {
         if self.generation.temperature == 0.0 {
             bad_input!("GRPO needs samples that differ, so generation.temperature must be above 0");
         }
-        if self.generation.max_tokens >= recipe.data.max_length {
-            bad_input!(
-                "data.max_length holds a prompt and a completion, so it must be more than generation.max_tokens"
-            );
-        }
-        Ok(())
+        recipe.require_room_for_prompts()
     }
 
     fn metric_names(&self) -> Vec<&'static str> {

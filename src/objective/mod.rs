@@ -3,6 +3,7 @@
 //! Losses compute on a few small tensors whose shapes they know, so they use tch's operators and read as formulas.
 
 mod definition;
+mod distill;
 mod grpo;
 mod kto;
 mod loss_inputs;

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Objective;
+use super::distill::Distill;
 use super::grpo::Grpo;
 use super::kto::Kto;
 use super::preference::{self, Preference};
@@ -19,6 +20,7 @@ pub(crate) fn build(method: Method, recipe: &Recipe) -> Result<Box<dyn Objective
         Method::Kto => Box::new(Kto::new(recipe)),
         Method::Reward => Box::new(BradleyTerry::new(recipe)),
         Method::Grpo => Box::new(Grpo::new(recipe)),
+        Method::Distill => Box::new(Distill::new(recipe)),
     })
 }
 

@@ -54,6 +54,7 @@ pub(crate) struct RolloutSettings {
     pub masks_truncated: bool,
     /// With dynamic sampling, the most rounds in which a step looks for groups whose rewards differ.
     pub dynamic_sampling_rounds: Option<usize>,
+    /// Without any rewards, an evaluation computes the loss of its samples instead.
     pub rewards: Vec<RewardRule>,
     /// How long a reward program may take for one batch.
     pub reward_timeout: Duration,
@@ -72,6 +73,9 @@ pub(crate) struct FrozenRole {
 pub(crate) enum FrozenUse {
     /// The model scores the policy's own tokens, and the loss receives its log-probs.
     LogProbs { cache: bool, sync: Option<PolicySync> },
+    /// The model is a teacher, with the policy's vocabulary. The loss receives its log-probs of the policy's tokens, unless it
+    /// `keeps_head` gathered, so that the policy's head can compare both over the whole vocabulary.
+    Teacher { keeps_head: bool },
     /// The model is a classifier that scores the text of each rollout, through its own tokenizer.
     Rewards,
 }
@@ -136,13 +140,17 @@ impl FrozenRole {
     }
 
     pub fn gives_logprobs(&self) -> bool {
-        matches!(self.usage, FrozenUse::LogProbs { .. })
+        matches!(self.usage, FrozenUse::LogProbs { .. } | FrozenUse::Teacher { .. })
+    }
+
+    pub fn keeps_head(&self) -> bool {
+        matches!(self.usage, FrozenUse::Teacher { keeps_head: true })
     }
 
     pub fn sync(&self) -> Option<PolicySync> {
         match self.usage {
             FrozenUse::LogProbs { sync, .. } => sync,
-            FrozenUse::Rewards => None,
+            FrozenUse::Teacher { .. } | FrozenUse::Rewards => None,
         }
     }
 

@@ -11,8 +11,8 @@ use crate::engine::{
 };
 use crate::error::Result;
 use crate::objective::{FrozenRole, FrozenUse};
-use crate::ops::Compute;
-use crate::recipe::{ModelRole, Precision, Recipe};
+use crate::ops::{Compute, TeacherHead};
+use crate::recipe::{ModelRole, Offload, Precision, Recipe};
 
 pub(super) struct Counter<'run> {
     pub recipe: &'run Recipe,
@@ -134,6 +134,9 @@ impl<'run> Counter<'run> {
         for (&role, model) in &mut self.models {
             models.insert(role, model.memory(choice, role, scenario));
         }
+        if let Some(policy) = models.get_mut(&ModelRole::POLICY) {
+            policy.transient.head = policy.transient.head + self.teacher_head_bytes(scenario);
+        }
 
         // A model that is scored first is alone in memory, and is gone when the others come.
         let on_gpu = self.machine.is_gpu;
@@ -148,6 +151,23 @@ impl<'run> Counter<'run> {
         };
         let first_is_larger = first.compute_bytes(on_gpu) > training.compute_bytes(on_gpu);
         Memory { models, runtime: if first_is_larger { first_runtime } else { runtime }, peak }
+    }
+
+    /// Returns what a teacher that keeps its head holds during the policy's passes: its table, its last hidden states for the
+    /// rank's whole batch, and both models' logits for a chunk.
+    fn teacher_head_bytes(&self, scenario: Scenario) -> MemoryBytes {
+        let Self { recipe, work, compute, .. } = *self;
+        let teacher =
+            work.frozen.iter().find(|model| model.declared.keeps_head()).map(|model| &model.source.spec);
+        let Some(table) = teacher.and_then(|spec| Some(&spec.params[spec.lm_head?.table.0])) else {
+            return MemoryBytes::default();
+        };
+        let samples = work.rollouts.map_or(1, |settings| settings.completions_per_held_out_prompt);
+        let held_out = work.rows.largest_held_out.map_or(0, |_| SCORED_EXAMPLES_PER_RANK * samples);
+        let targets = self.examples_per_rank().max(held_out).saturating_mul(recipe.generation.max_tokens);
+        let held = table.len() + targets * table.shape[1] as usize;
+        let working = TeacherHead::working_bytes(compute, targets, table.shape[0] as usize);
+        scenario.bytes_at(Offload::None, held * compute.kind.elt_size_in_bytes() + working)
     }
 
     /// Returns each model's cost in a typical step, and the FLOPs of all ranks that count towards MFU.

@@ -17,6 +17,7 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         (model.shard_ranks, model.sharding),
         (recipe.reference.shard_ranks, recipe.reference_model().sharding),
         (recipe.reward_model.shard_ranks, recipe.reward_model.sharding),
+        (recipe.teacher.shard_ranks, recipe.teacher.sharding),
     ];
     require_fp32_range("lora.alpha", &json!(lora.alpha))?;
     require_fp32_range("train.router_aux_loss", &json!(train.router_aux_loss))?;

@@ -7,7 +7,7 @@ use super::{Recipe, RewardKind, RewardRule};
 use crate::error::{Result, bad_input};
 
 pub(super) fn check(recipe: &Recipe) -> Result<()> {
-    let Recipe { dpo, kto, reward, grpo, generation, reference, .. } = recipe;
+    let Recipe { dpo, kto, reward, grpo, distill, generation, reference, .. } = recipe;
     let is_share = |number: f64| (0.0..=1.0).contains(&number);
     let is_count = |count: usize| (1..=1 << 16).contains(&count);
     first_broken([
@@ -36,6 +36,8 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         (is_count(grpo.max_sampling_rounds), "grpo.max_sampling_rounds must be between 1 and 65536"),
         (is_share(grpo.epsilon), "grpo.epsilon must be between 0 and 1"),
         (grpo.epsilon_high.is_none_or(not_negative), "grpo.epsilon_high must be 0 or more"),
+        (is_share(distill.beta), "distill.beta must be between 0 and 1"),
+        (is_count(distill.samples), "distill.samples must be between 1 and 65536"),
         (
             (1..=1 << 20).contains(&generation.max_tokens),
             "generation.max_tokens must be between 1 and 1048576",

@@ -17,10 +17,13 @@ pub enum Method {
     Reward,
     /// Group relative policy optimisation.
     Grpo,
+    /// On-policy distillation from a teacher.
+    Distill,
 }
 
 impl Method {
-    pub(crate) const ALL: [Self; 5] = [Self::Dpo, Self::Sft, Self::Kto, Self::Reward, Self::Grpo];
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Dpo, Self::Sft, Self::Kto, Self::Reward, Self::Grpo, Self::Distill];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
@@ -29,6 +32,7 @@ impl Method {
             Self::Kto => "kto",
             Self::Reward => "reward",
             Self::Grpo => "grpo",
+            Self::Distill => "distill",
         }
     }
 }

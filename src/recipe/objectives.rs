@@ -17,6 +17,7 @@ pub(crate) struct DpoLoss(String);
 words!(pub(crate) KtoLoss { Kto, ApoZeroUnpaired });
 words!(pub(crate) GrpoLoss { Grpo, DrGrpo, Dapo, Cispo });
 words!(pub(crate) ImportanceSamplingLevel { Token, Sequence });
+words!(pub(crate) DistillLoss { Jsd, ReverseKl });
 words!(pub(crate) Advantage { Group, LeaveOneOut });
 words!(pub(crate) RewardScale { Group, Batch, None });
 words!(pub(crate) RewardKind { Exact, Number, Regex, Length, Overlong, Model, Program });
@@ -107,6 +108,15 @@ section!(GrpoSettings {
     rewards: Vec<RewardRule> = Vec::new() => Result,
     /// How long a reward program may take for one batch.
     timeout: Span = Span(Duration::from_secs(60)) => Execution,
+});
+
+section!(DistillSettings {
+    /// The loss: the generalised JSD over the whole vocabulary, or the reverse KL as the sampled tokens estimate it.
+    loss: DistillLoss = DistillLoss::Jsd => Result,
+    /// The teacher's share in the JSD's mixture. 0 gives the forward KL, and 1 the reverse KL.
+    beta: f64 = 1.0 => Result,
+    /// The number of completions that the student samples for each prompt.
+    samples: usize = 1 => Result,
 });
 
 /// One part of a sample's reward.

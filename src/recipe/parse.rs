@@ -143,6 +143,7 @@ const TRL_NAMES: &[(&str, &str)] = &[
     ("num_iterations", "grpo.iterations"),
     ("max_completion_length", "generation.max_tokens"),
     ("max_new_tokens", "generation.max_tokens"),
+    ("teacher_model_name_or_path", "teacher.path"),
     ("router_aux_loss_coef", "train.router_aux_loss"),
     ("r", "lora.rank"),
     ("lora_r", "lora.rank"),

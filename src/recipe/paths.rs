@@ -7,9 +7,10 @@ use crate::error::{Result, bad_input};
 
 /// Expands `~` and turns backslashes into slashes in every path, unless a file has the name as it is written.
 pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
-    let Recipe { model, reference, reward_model, data, train, output, .. } = recipe;
+    let Recipe { model, reference, reward_model, teacher, data, train, output, .. } = recipe;
     let mut paths = vec![("model.path", &mut model.path), ("data.template", &mut data.template)];
     paths.push(("reward_model.path", &mut reward_model.path));
+    paths.push(("teacher.path", &mut teacher.path));
     paths.extend(data.train.0.iter_mut().map(|source| ("data.train", &mut source.path)));
     if let Some(held_out) = &mut data.eval {
         paths.extend(held_out.sources_mut().map(|source| ("data.eval", &mut source.path)));
@@ -20,6 +21,8 @@ pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
         ("reference.adapter", &mut reference.adapter),
         ("reward_model.tokenizer", &mut reward_model.tokenizer),
         ("reward_model.adapter", &mut reward_model.adapter),
+        ("teacher.tokenizer", &mut teacher.tokenizer),
+        ("teacher.adapter", &mut teacher.adapter),
         ("reference.path", &mut reference.path),
         ("reference.tokenizer", &mut reference.tokenizer),
     ];

@@ -13,6 +13,7 @@ impl ModelRole {
     pub const POLICY: Self = Self("policy");
     pub const REFERENCE: Self = Self("reference");
     pub const REWARD_MODEL: Self = Self("reward_model");
+    pub const TEACHER: Self = Self("teacher");
 
     /// Returns the dotted name of a key in this model's section of a recipe, as in `reference.offload`.
     pub fn key(self, name: &str) -> String {

@@ -10,13 +10,15 @@ use super::method::Method;
 use super::objectives::*;
 use super::section::{Effect, Section};
 use super::sections::*;
+use crate::error::{Result, bad_input};
 use crate::storage::default_cache_dir;
 
 /// The name of a reward model's head, as transformers has it.
 pub(crate) const SCORE_HEAD: &str = "score.weight";
 
 /// The sections that count towards a run's fingerprint only if its objective reads them. Any other always counts.
-const OPTIONAL_SECTIONS: [&str; 7] = ["dpo", "sft", "kto", "reward", "grpo", "generation", "reward_model"];
+const OPTIONAL_SECTIONS: [&str; 9] =
+    ["dpo", "sft", "kto", "reward", "grpo", "distill", "generation", "reward_model", "teacher"];
 
 /// The settings of a run. Only model.path and data.train are required.
 #[derive(Clone, Debug, Default, Deserialize, Serialize, JsonSchema)]
@@ -35,6 +37,8 @@ pub(crate) struct Recipe {
     pub reference: ReferenceSettings,
     /// The model that grades GRPO's samples.
     pub reward_model: ModelSettings,
+    /// The frozen model that `zrl distill` learns from.
+    pub teacher: ModelSettings,
     /// With this section, a LoRA adapter is trained in place of every weight.
     pub lora: Option<LoraSettings>,
     pub data: DataSettings,
@@ -45,6 +49,7 @@ pub(crate) struct Recipe {
     pub kto: KtoSettings,
     pub reward: RewardSettings,
     pub grpo: GrpoSettings,
+    pub distill: DistillSettings,
     pub generation: GenerationSettings,
     pub output: OutputSettings,
     /// The limits of `zrl serve`.
@@ -54,7 +59,11 @@ pub(crate) struct Recipe {
 impl Recipe {
     /// Returns the method whose section the recipe has, if it has just one.
     pub fn implied_method(&self) -> Option<Method> {
-        let mut written = Method::ALL.into_iter().filter(|method| self.written.contains_key(method.name()));
+        let has_section = |method: &Method| {
+            self.written.contains_key(method.name())
+                || (*method == Method::Distill && self.written.contains_key("teacher"))
+        };
+        let mut written = Method::ALL.into_iter().filter(has_section);
         written.next().filter(|_| written.next().is_none())
     }
 
@@ -74,6 +83,16 @@ impl Recipe {
 
     pub fn trains_adapter(&self) -> bool {
         self.lora.is_some() || self.model.adapter.is_some()
+    }
+
+    /// Refuses lengths that leave no token for a prompt beside the longest completion.
+    pub fn require_room_for_prompts(&self) -> Result<()> {
+        if self.generation.max_tokens >= self.data.max_length {
+            bad_input!(
+                "data.max_length holds a prompt and a completion, so it must be more than generation.max_tokens"
+            );
+        }
+        Ok(())
     }
 
     pub fn output_dir(&self, command: &str) -> PathBuf {
@@ -118,6 +137,7 @@ impl Recipe {
             model,
             reference,
             reward_model,
+            teacher,
             lora: _,
             data,
             train,
@@ -127,6 +147,7 @@ impl Recipe {
             kto,
             reward,
             grpo,
+            distill,
             generation,
             output,
             serve,
@@ -136,6 +157,7 @@ impl Recipe {
             "model" => model.effects(),
             "reference" => reference.effects(),
             "reward_model" => reward_model.effects(),
+            "teacher" => teacher.effects(),
             "lora" => LoraSettings::EFFECTS,
             "data" => data.effects(),
             "train" => train.effects(),
@@ -145,6 +167,7 @@ impl Recipe {
             "kto" => kto.effects(),
             "reward" => reward.effects(),
             "grpo" => grpo.effects(),
+            "distill" => distill.effects(),
             "generation" => generation.effects(),
             "output" => output.effects(),
             "serve" => serve.effects(),

@@ -18,10 +18,11 @@ pub(super) fn check_keep_best(
     requirements: &Requirements,
     recipe: &Recipe,
 ) -> Result<()> {
-    let names = match requirements.rollouts() {
-        Some(settings) => rollout::metric_names(settings),
-        None => ["loss"].into_iter().chain(objective.metric_names()).map(String::from).collect(),
-    };
+    let mut names = Vec::new();
+    if requirements.rollouts().is_none_or(|settings| settings.rewards.is_empty()) {
+        names.extend(["loss"].into_iter().chain(objective.metric_names()).map(String::from));
+    }
+    names.extend(requirements.rollouts().into_iter().flat_map(rollout::metric_names));
     let sets = recipe.data.eval.iter().flat_map(HeldOut::names).map(|set| format!("{set}_"));
     let prefixes: Vec<_> = [String::new()].into_iter().chain(sets).collect();
     let known: Vec<_> =

@@ -39,7 +39,7 @@ impl Learner<'_> {
                     return Ok(None);
                 }
                 if self.sampler.is_some() {
-                    groups.extend(self.sample_held_out(&batch)?);
+                    groups.extend(self.sample_held_out(&batch, &mut own_sums)?);
                 } else {
                     self.judge(&batch, &mut own_sums)?;
                 }
@@ -73,10 +73,10 @@ impl Learner<'_> {
         groups: &[PromptGroup],
         rows: usize,
     ) -> Metrics {
-        let mut metrics = match &self.sampler {
-            Some(sampler) => rollout::metrics(sampler.settings, groups),
-            None => sums.means(self.objective),
-        };
+        let mut metrics = sums.means(self.objective);
+        if let Some(sampler) = &self.sampler {
+            metrics.extend(rollout::metrics(sampler.settings, groups));
+        }
         metrics.insert("examples".into(), rows.into());
         metrics.into_iter().map(|(name, value)| (format!("{prefix}_{name}"), value)).collect()
     }

@@ -12,7 +12,7 @@ use crate::distributed::World;
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::ModelSource;
-use crate::objective::{FrozenRole, RolloutSettings};
+use crate::objective::{FrozenRole, FrozenUse, RolloutSettings};
 use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::{Reporter, Silent};
 use crate::storage::fingerprint;
@@ -109,7 +109,7 @@ impl Inputs {
         for &declared in needs.frozen {
             let source = opener.frozen(declared, &model, checked.as_ref())?;
             if declared.gives_logprobs() {
-                require_same_tokens(declared.role, &source, &model, &tokenizer, report)?;
+                require_same_tokens(declared, &source, &model, &tokenizer, report)?;
             }
             frozen_sources.push((declared, source));
         }
@@ -227,7 +227,7 @@ impl Inputs {
 
 /// Refuses a frozen model that would read the policy's tokens as other text.
 fn require_same_tokens(
-    role: ModelRole,
+    FrozenRole { role, usage, .. }: FrozenRole,
     frozen: &ModelSource,
     base: &ModelSource,
     tokenizer: &Tokenizer,
@@ -236,6 +236,15 @@ fn require_same_tokens(
     frozen.require_language_model()?;
     if frozen.spec.has_encoder() != base.spec.has_encoder() {
         bad_input!("of the model and its {role}, one has an encoder and the other has none");
+    }
+    if matches!(usage, FrozenUse::Teacher { .. }) && frozen.spec.vocabulary != base.spec.vocabulary {
+        bad_input!(
+            "the {role} {} has another vocabulary than {}: {} tokens against {}",
+            frozen.repo.name(),
+            base.repo.name(),
+            frozen.spec.vocabulary,
+            base.spec.vocabulary
+        );
     }
     // A frozen model needs no tokenizer of its own, so one that does not load is no fault.
     if frozen.repo.name() != base.repo.name()

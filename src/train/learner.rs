@@ -1,6 +1,7 @@
 //! Applies an objective to batches, with or without its gradient.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use tch::Tensor;
 
@@ -11,6 +12,7 @@ use crate::data::{Example, HeadOutput, MicroBatch, Split};
 use crate::engine::{AdamW, Engine, LogProbs, Model};
 use crate::error::Result;
 use crate::objective::{BatchLogProbs, LossInputs, Objective, Requirements};
+use crate::ops::TeacherHead;
 use crate::planner::Plan;
 use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::Reporter;
@@ -68,6 +70,8 @@ struct ScoredBatch {
     examples: Vec<Example>,
     micro_batches: Vec<MicroBatch>,
     frozen_scores: BTreeMap<ModelRole, FrozenScores>,
+    /// For each micro-batch, the head of a teacher that keeps it. The list is empty without such a teacher.
+    teacher_heads: Vec<Option<Rc<TeacherHead>>>,
 }
 
 /// A batch, with the values that are reused across its optimizer updates.
@@ -140,9 +144,28 @@ impl<'run> Learner<'run> {
         Ok(Some(RolloutBatch { examples, metrics, samples }))
     }
 
-    pub(super) fn sample_held_out(&mut self, prompts: &[Example]) -> Result<Vec<PromptGroup>> {
+    /// Collective. Samples for held-out prompts. Where no reward judges the samples, their loss is added to `sums`.
+    pub(super) fn sample_held_out(
+        &mut self,
+        prompts: &[Example],
+        sums: &mut MetricSums,
+    ) -> Result<Vec<PromptGroup>> {
         let Some(sampler) = &self.sampler else { return Ok(Vec::new()) };
-        sampler.sample(&mut rollout_models(self.engine, &mut self.policy, &mut self.frozen)?, prompts, None)
+        let groups = sampler.sample(
+            &mut rollout_models(self.engine, &mut self.policy, &mut self.frozen)?,
+            prompts,
+            None,
+        )?;
+        if sampler.settings.rewards.is_empty() {
+            let (examples, _) = sampler.examples_and_samples(
+                self.objective,
+                &groups,
+                self.engine.group.size,
+                self.limits.scoring,
+            );
+            self.judge(&examples, sums)?;
+        }
+        Ok(groups)
     }
 
     /// Collective. Makes a batch's optimizer updates.
@@ -214,13 +237,18 @@ impl<'run> Learner<'run> {
         let head_output = self.requirements.head_output;
         for_frozen_models(&mut micro_batches, head_output);
         let mut frozen_scores = BTreeMap::new();
+        let mut teacher_heads = Vec::new();
         for (&role, model) in &mut self.frozen {
-            if model.declared.gives_logprobs() {
+            if model.declared.keeps_head() {
+                let teacher = model.load(self.engine)?;
+                teacher_heads =
+                    self.engine.teacher_heads(teacher, micro_batches.iter().map(|part| &part.pack))?;
+            } else if model.declared.gives_logprobs() {
                 frozen_scores.insert(role, model.score(self.engine, &examples, &micro_batches)?);
             }
         }
         set_head_output(&mut micro_batches, head_output);
-        Ok(ScoredBatch { examples, micro_batches, frozen_scores })
+        Ok(ScoredBatch { examples, micro_batches, frozen_scores, teacher_heads })
     }
 
     /// Scores a batch with the policy too, without gradients, and returns every model's log-probs.
@@ -264,6 +292,7 @@ impl<'run> Learner<'run> {
                 tables.push((micro_batch, Tensor::f_stack(&columns, 1)?.f_detach()?));
                 Ok(columns[0].f_sum(None)?.f_div_scalar(divisors[0])?)
             };
+            self.policy.teacher = scored.teacher_heads.get(index).cloned().flatten();
             if backward {
                 let ends_step = index + 1 == scored.micro_batches.len();
                 self.engine.accumulate(&mut self.policy, &micro_batch.pack, ends_step, loss)?;
@@ -274,6 +303,7 @@ impl<'run> Learner<'run> {
                 }
             }
         }
+        self.policy.teacher = None;
         let counts = vec![divisors.len(); scored.examples.len()];
         Ok(OwnMetrics { table: self.engine.in_batch_order(&counts, tables)?, divisors })
     }
@@ -332,9 +362,13 @@ fn rollout_models<'step>(
 
 /// Asks of the head what an objective with this `head_output` needs of its frozen models.
 pub(super) fn for_frozen_models(micro_batches: &mut [MicroBatch], head_output: HeadOutput) {
-    // A loss uses the squared probabilities of the policy alone.
-    let is_squared = head_output == HeadOutput::WithSquaredProbs;
-    set_head_output(micro_batches, if is_squared { HeadOutput::LogProbs } else { head_output });
+    let of_frozen_models = match head_output {
+        // A loss uses the squared probabilities of the policy alone.
+        HeadOutput::WithSquaredProbs => HeadOutput::LogProbs,
+        HeadOutput::Divergence(_) => HeadOutput::Hidden,
+        same => same,
+    };
+    set_head_output(micro_batches, of_frozen_models);
 }
 
 fn set_head_output(micro_batches: &mut [MicroBatch], head_output: HeadOutput) {

@@ -196,7 +196,7 @@ impl Trainer<'_> {
         }
         self.writer.log(|logs| logs.add_metrics(step, metrics))?;
 
-        let headline = if self.learner.sampler.is_some() { "reward" } else { "loss" };
+        let headline = if metrics.contains_key("reward") { "reward" } else { "loss" };
         let value = metrics[headline].as_f64().unwrap_or(f64::NAN);
         let share = mfu.map_or(String::new(), |mfu| format!(", {:.1}% MFU", 100.0 * mfu));
         let detail = format!("{headline} {value:.4}, {speed:.0} tokens/s{share}");

@@ -7,6 +7,7 @@ mod checkpoints;
 mod damage;
 #[path = "../../src/testing/device.rs"]
 mod device;
+mod distillation;
 mod exports;
 mod families;
 mod faults;
