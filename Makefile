@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV := .venv
 FIXTURES := target/fixtures
-DEVICE_TESTS := engine::tests:: numbers:: objectives:: online:: adapters:: base_models:: families:: checkpoints:: offload
+DEVICE_TESTS := engine::tests:: numbers:: objectives:: online:: generation:: distillation:: adapters:: base_models:: families:: checkpoints:: offload
 TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
 
 .PHONY: build setup demo sim test test-on-device lint wheel bench bench-sim gpu-check

@@ -69,6 +69,12 @@ impl RunFingerprint {
         Self { settings, ..Self::default() }
     }
 
+    /// Adds a setting that is no key of a recipe.
+    pub fn with_setting(mut self, name: &str, value: Value) -> Self {
+        self.settings.insert(name.into(), value);
+        self
+    }
+
     /// Adds the hashes of the inputs, by recipe key.
     pub fn with_contents(self, contents: BTreeMap<String, String>) -> Self {
         Self { contents, ..self }

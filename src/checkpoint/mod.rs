@@ -9,6 +9,7 @@ mod origin;
 mod output;
 mod resume;
 pub(crate) mod retention;
+mod sample_file;
 mod save;
 mod state;
 
@@ -21,5 +22,6 @@ pub(crate) use output::OutputDir;
 pub(crate) use resume::{
     ResumePoint, find_checkpoint, find_resume_point, latest_valid_checkpoint, pins_of_previous_run,
 };
+pub(crate) use sample_file::{SampleFile, SampleId};
 pub(crate) use save::{BackgroundSave, Save};
 pub(crate) use state::{RunState, RunStatus};

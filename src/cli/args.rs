@@ -285,8 +285,23 @@ pub(super) struct GenerateArgs {
     /// A model or an adapter, as a folder or a Hub id, or a run's folder
     pub model: String,
     /// A prompt. Repeat the flag for a batch
-    #[arg(long, value_name = "TEXT", required = true, allow_hyphen_values = true)]
+    #[arg(long, value_name = "TEXT", required_unless_present = "input", allow_hyphen_values = true)]
     pub prompt: Vec<String>,
+    /// Sample for every prompt of this data file, folder or Hub data set
+    #[arg(long, value_name = "FILE", requires = "output", conflicts_with_all = ["prompt", "system"])]
+    pub input: Option<String>,
+    /// The JSON Lines file to write for --input. The same command continues an unfinished one
+    #[arg(long, value_name = "FILE", requires = "input", conflicts_with = "prompt")]
+    pub output: Option<PathBuf>,
+    /// Start --output anew, whatever it holds
+    #[arg(long, conflicts_with = "prompt")]
+    pub overwrite: bool,
+    /// The number of ranks to start on this machine for --input [default: one per visible GPU, else 1]
+    #[arg(long, value_name = "N", conflicts_with = "prompt", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub ranks: Option<u16>,
+    /// The number of completions that a rank generates at once [default: 64, or for --input on GPUs up to 256, as fits]
+    #[arg(long, value_name = "N")]
+    pub batch_size: Option<u32>,
     /// A system message to put before each prompt
     #[arg(long, value_name = "TEXT")]
     pub system: Option<String>,
@@ -302,9 +317,21 @@ pub(super) struct GenerateArgs {
     /// Sample only from the likeliest tokens whose probabilities add up to P [default: 1]
     #[arg(long, value_name = "P")]
     pub top_p: Option<f64>,
-    /// A stop token, in addition to the model's own. Repeat the flag for several
-    #[arg(long, value_name = "TOKEN")]
+    /// Sample only from the K likeliest tokens. 0 sets no limit [default: 0]
+    #[arg(long, value_name = "K")]
+    pub top_k: Option<u32>,
+    /// Sample only from tokens that are at least P times as likely as the likeliest [default: 0]
+    #[arg(long, value_name = "P")]
+    pub min_p: Option<f64>,
+    /// Make the tokens of the prompt and of the completion so far less likely, by a factor above 1 [default: 1]
+    #[arg(long, value_name = "FACTOR")]
+    pub repetition_penalty: Option<f64>,
+    /// A stop token, in addition to the model's own, or a stop string if it is not one token. Repeat the flag for several
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub stop: Vec<String>,
+    /// A text that ends a completion, however it is split into tokens. Repeat the flag for several
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub stop_string: Vec<String>,
     /// The random seed. The same seed gives the same completions [default: 42]
     #[arg(long, value_name = "N")]
     pub seed: Option<u32>,
@@ -320,6 +347,9 @@ pub(super) struct GenerateArgs {
     /// The precision to compute in
     #[arg(long, default_value = "auto", value_parser = ["auto", "bf16", "fp32"])]
     pub precision: String,
+    /// Set a key of a recipe, such as data.columns.prompt or model.quantize
+    #[arg(long, value_name = "SECTION.KEY=VALUE")]
+    pub set: Vec<String>,
     /// Print each completion as a line of JSON, with its token ids
     #[arg(long)]
     pub json: bool,

@@ -17,7 +17,13 @@ const EXAMPLES: [(&str, &[&str]); 19] = [
     ("reward", &["zrl reward recipes/smollm2-135m-reward.toml --set output.dir=runs/judge"]),
     ("grpo", &["zrl grpo recipes/smollm2-135m-grpo.toml --set grpo.beta=0.04"]),
     ("distill", &["zrl distill recipes/smollm2-135m-distill.toml --set distill.beta=0.5"]),
-    ("generate", &["zrl generate runs/demo --prompt 'Why is the sky blue?' --temperature 0.7"]),
+    (
+        "generate",
+        &[
+            "zrl generate runs/demo --prompt 'Why is the sky blue?' --temperature 0.7",
+            "zrl generate runs/demo --input prompts.csv --samples 8 --output samples.jsonl",
+        ],
+    ),
     ("logprobs", &["zrl logprobs recipes/smollm2-135m.toml --output scores.parquet"]),
     ("eval", &["zrl eval recipe.toml --set model.path=runs/demo/model --set reference.path=owner/base"]),
     ("data", &["zrl data recipe.toml --samples 10", "zrl data recipe.toml --for sft --json"]),

@@ -1,16 +1,44 @@
-//! `zrl generate`, which turns its flags into a recipe and prints the completions.
+//! `zrl generate`, which turns its flags into a recipe and prints the completions or has them written to a file.
 
 use serde_json::json;
 
 use super::args::GenerateArgs;
 use super::console::{Console, print_result, printable};
-use crate::commands;
-use crate::distributed::World;
-use crate::error::Result;
+use super::exit::{DONE, STOPPED};
+use super::ranks::{RunMode, on_ranks};
+use crate::commands::{self, FileGeneration};
+use crate::distributed::{Heartbeat, World};
+use crate::error::{Error, Result};
 use crate::recipe::{Keys, Recipe};
+use crate::train::Outcome;
 
-pub(super) fn show(request: &GenerateArgs) -> Result<()> {
-    let recipe = recipe_from_flags(request)?;
+/// A longer prompt of a file is cut, unless `data.max_length` is set.
+const MOST_PROMPT_TOKENS: usize = 32_768;
+
+/// Runs the command, and returns its exit status.
+pub(super) fn run(request: &GenerateArgs, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
+    let mut recipe = recipe_from_flags(request)?;
+    let Some(output) = &request.output else { return show(request, recipe).map(|()| DONE) };
+    if !recipe.sets("data", "max_length") {
+        recipe.data.max_length = MOST_PROMPT_TOKENS + recipe.generation.max_tokens;
+    }
+    let job = FileGeneration {
+        output,
+        base: request.base.as_deref(),
+        samples: request.samples.into(),
+        overwrite: request.overwrite,
+    };
+    on_ranks(request.ranks, recipe, RunMode::Resumable, heartbeat, |world, recipe, console| {
+        let status = match commands::generate_file(world, recipe, &job, console) {
+            Ok(Outcome::Finished) => DONE,
+            Ok(Outcome::Stopped) | Err(Error::Interrupted) => STOPPED,
+            Err(error) => return Err(error),
+        };
+        Ok((status, String::new()))
+    })
+}
+
+fn show(request: &GenerateArgs, recipe: Recipe) -> Result<()> {
     let with_system = |prompt: &String| match &request.system {
         Some(system) => {
             json!([{ "role": "system", "content": system }, { "role": "user", "content": prompt }])
@@ -50,13 +78,21 @@ fn recipe_from_flags(request: &GenerateArgs) -> Result<Recipe> {
         ("generation.max_tokens", json!(request.max_tokens)),
         ("generation.temperature", json!(request.temperature.map(finite_or_invalid))),
         ("generation.top_p", json!(request.top_p.map(finite_or_invalid))),
+        ("generation.top_k", json!(request.top_k)),
+        ("generation.min_p", json!(request.min_p.map(finite_or_invalid))),
+        ("generation.repetition_penalty", json!(request.repetition_penalty.map(finite_or_invalid))),
         ("generation.stop", json!(request.stop)),
+        ("generation.stop_strings", json!(request.stop_string)),
+        ("generation.batch_size", json!(request.batch_size)),
+        ("data.train", json!(request.input)),
         ("data.template", json!(request.template)),
         ("train.seed", json!(request.seed)),
         ("train.device", json!(request.device)),
         ("train.precision", json!(request.precision)),
     ];
-    Recipe::default().with(&Keys::from(keys.map(|(key, value)| (key.into(), value))))
+    Recipe::default()
+        .with(&Keys::from(keys.map(|(key, value)| (key.into(), value))))?
+        .with_overrides(&request.set)
 }
 
 /// Replaces NaN and infinity with a value that the recipe rejects. JSON would turn them into null, which means unset.

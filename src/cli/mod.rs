@@ -91,7 +91,7 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
         Command::Reward(training) => run_training(training, Method::Reward, heartbeat),
         Command::Grpo(training) => run_training(training, Method::Grpo, heartbeat),
         Command::Distill(training) => run_training(training, Method::Distill, heartbeat),
-        Command::Generate(request) => generate::show(request).map(|()| DONE),
+        Command::Generate(request) => generate::run(request, heartbeat),
         Command::Logprobs { job, output } => {
             on_ranks(job.ranks, job.recipe.load()?, RunMode::Plain, heartbeat, |world, recipe, console| {
                 commands::write_logprobs(world, &recipe, output, None, console)
@@ -156,7 +156,7 @@ fn run_training(
 ) -> Result<u8> {
     let mut recipe = job.recipe.load()?;
     recipe.train.profile |= profile;
-    on_ranks(job.ranks, recipe, RunMode::Training, heartbeat, |world, recipe, console| {
+    on_ranks(job.ranks, recipe, RunMode::Resumable, heartbeat, |world, recipe, console| {
         let ending = commands::train(world, method, recipe, *overwrite, None, console)?;
         let metrics = format_metrics(&ending.evaluation.unwrap_or_default());
         Ok(match ending.outcome {

@@ -22,7 +22,7 @@ pub(super) enum RunMode<'auth> {
     /// A signal ends the ranks at once, since they have nothing to save.
     Plain,
     /// A signal makes the ranks save and stop.
-    Training,
+    Resumable,
     /// A signal makes the ranks save and stop, and ranks that fail are restarted.
     Server(&'auth Auth),
 }

@@ -18,8 +18,7 @@ use crate::recipe::{ModelSettings, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::{Completion, Generator, sample_seed};
 
-/// Returns `samples` completions for each prompt, each with its prompt's tokens. `recipe.model.path` may also name an
-/// adapter, a run's folder or a checkpoint.
+/// Returns `samples` completions for each prompt, each with its prompt's tokens.
 pub(crate) fn generate(
     world: &World,
     recipe: Recipe,
@@ -30,14 +29,8 @@ pub(crate) fn generate(
 ) -> Result<Vec<(Vec<u32>, Completion)>> {
     let pins = Pins::default();
     let seed = recipe.train.seed;
-    // A run's export is taken as it is, so that `--base` can stand for a base that has moved.
-    let recipe = if Path::new(&recipe.model.path).join(MODEL).is_dir() {
-        recipe
-    } else {
-        with_model_folders(recipe, Reads::Weights, report)?
-    };
-    let settings = find_model(&recipe.model, base, &pins, report)?;
-    let source = ModelSource::of(&settings, seed, &pins, report)?;
+    let recipe = with_named_model(recipe, base, &pins, report)?;
+    let source = ModelSource::of(&recipe.model, seed, &pins, report)?;
     source.require_language_model()?;
 
     let tokenizer = source.load_tokenizer(report)?;
@@ -68,7 +61,7 @@ pub(crate) fn generate(
     {
         report.warn(&warning);
     }
-    let mut model = engine.add_frozen(&source, &Placement::of(&settings))?;
+    let mut model = engine.add_frozen(&source, &Placement::of(&recipe.model))?;
 
     let began = Instant::now();
     let sampled = generator.generate(engine, &mut model, &requests)?;
@@ -76,6 +69,21 @@ pub(crate) fn generate(
     let tokens: usize = completions.iter().map(|completion| completion.tokens.len()).sum();
     report.note(&format!("{tokens} tokens in {:.3} s", began.elapsed().as_secs_f64()));
     Ok(requests.iter().map(|request| request.tokens.into()).zip(completions).collect())
+}
+
+/// Fills in `[model]` for a `model.path` that may also name an adapter, a run's folder or a checkpoint.
+pub(super) fn with_named_model(
+    mut recipe: Recipe,
+    base: Option<&str>,
+    pins: &Pins,
+    report: &dyn Reporter,
+) -> Result<Recipe> {
+    // A run's export is taken as it is, so that `--base` can stand for a base that has moved.
+    if !Path::new(&recipe.model.path).join(MODEL).is_dir() {
+        recipe = with_model_folders(recipe, Reads::Weights, report)?;
+    }
+    recipe.model = find_model(&recipe.model, base, pins, report)?;
+    Ok(recipe)
 }
 
 /// Returns the settings of the model, the adapter or the run's export that `given.path` names.

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
+use super::output_file::require_no_input;
 use super::{Reads, with_model_folders};
 use crate::data::{DataKind, ScoreTable};
 use crate::distributed::World;
 use crate::engine::Engine;
-use crate::error::{Result, bad_input};
+use crate::error::Result;
 use crate::hub::Pins;
 use crate::objective::FrozenRole;
 use crate::planner::{placement_for_scoring, scoring_micro_tokens};
@@ -38,7 +39,7 @@ pub(crate) fn write_logprobs(
         trained_tokens: None,
     };
     let inputs = Inputs::open(world, "logprobs", recipe, needs, Pins::default(), report)?;
-    world.on_first_rank(|| require_no_input(output, &inputs, recipe))?;
+    world.on_first_rank(|| require_no_input(output, &inputs.paths(recipe)))?;
 
     let engine = match engine {
         Some(engine) => engine,
@@ -70,14 +71,5 @@ pub(crate) fn write_logprobs(
     reference.flush_cache(engine)?;
     world.on_first_rank(|| table.map_or(Ok(()), ScoreTable::write))?;
     report.note(&format!("wrote {} rows to {}", rows.len(), output.display()));
-    Ok(())
-}
-
-fn require_no_input(output: &Path, inputs: &Inputs, recipe: &Recipe) -> Result<()> {
-    if let Ok(resolved) = output.canonicalize()
-        && inputs.paths(recipe).iter().any(|input| input.canonicalize().is_ok_and(|input| input == resolved))
-    {
-        bad_input!("--output {} is one of the files to be read", output.display());
-    }
     Ok(())
 }

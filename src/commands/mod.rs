@@ -4,8 +4,10 @@ mod data;
 mod eval;
 mod export;
 mod generate;
+mod generate_file;
 mod logprobs;
 mod model_folders;
+mod output_file;
 mod plan;
 mod train;
 
@@ -13,6 +15,7 @@ pub(crate) use data::open_datasets;
 pub(crate) use eval::{Comparison, evaluate};
 pub(crate) use export::{ExportRequest, export};
 pub(crate) use generate::generate;
+pub(crate) use generate_file::{FileGeneration, generate_file};
 pub(crate) use logprobs::write_logprobs;
 pub(crate) use model_folders::{Reads, with_model_folders};
 pub(crate) use plan::plan;

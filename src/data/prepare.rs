@@ -17,7 +17,7 @@ use crate::reporter::Reporter;
 use crate::storage::{InUse, USUAL_PATIENCE, fingerprint, fingerprint_file, lock, read_json, write_json};
 
 /// The store's version. Raise it whenever the same files and settings would give a different store.
-const FORMAT: u32 = 3;
+const FORMAT: u32 = 4;
 
 /// Turns data files into a `Dataset`, with one tokenizer and the recipe's data settings.
 pub(crate) struct Preparer<'run> {

@@ -25,6 +25,11 @@ impl Recipe {
         parse::change(self.written.clone(), changes)?.checked(&self.name)
     }
 
+    /// Returns the recipe as it was written, with these overrides.
+    pub fn with_overrides(&self, overrides: &[String]) -> Result<Self> {
+        parse::with_overrides(self.written.clone(), overrides)?.checked(&self.name)
+    }
+
     fn checked(mut self, name: &str) -> Result<Self> {
         paths::adapt_paths(&mut self)?;
         if self.data.eval_split.is_some() && self.data.eval.is_none() {

@@ -10,7 +10,10 @@ use crate::storage::{read_text_or_pipe, with_newlines};
 
 pub(super) fn read(path: &Path, overrides: &[String]) -> Result<Recipe> {
     let text = with_newlines(&read_text_or_pipe(path)?);
-    let mut table: Table = text.parse().map_err(|error| syntax_error(path, &text, &error))?;
+    with_overrides(text.parse().map_err(|error| syntax_error(path, &text, &error))?, overrides)
+}
+
+pub(super) fn with_overrides(mut table: Table, overrides: &[String]) -> Result<Recipe> {
     let mut written = Vec::new();
     for assignment in overrides {
         let Some((key, text)) = assignment.split_once('=').map(|(key, text)| (key.trim(), text)) else {

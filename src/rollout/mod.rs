@@ -1,5 +1,6 @@
 //! Rollouts: the policy samples completions for prompts, and rewards grade them.
 
+mod bulk;
 mod generator;
 mod group;
 mod metrics;
@@ -7,8 +8,9 @@ mod rewards;
 mod sampler;
 mod stop_rules;
 
+pub(crate) use bulk::BulkJob;
 pub use generator::Completion;
-pub(crate) use generator::{Generator, sample_seed};
+pub(crate) use generator::{Generator, Sample, sample_seed};
 pub(crate) use group::PromptGroup;
 pub(crate) use metrics::{metric_names, metrics};
 pub(crate) use rewards::{RewardModel, Rewards, check_rows};

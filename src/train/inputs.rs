@@ -164,7 +164,7 @@ impl Inputs {
     }
 
     /// Returns a hash of each input's content, under the recipe key that names the input.
-    pub(super) fn content_hashes(&self, recipe: &Recipe) -> BTreeMap<String, String> {
+    pub fn content_hashes(&self, recipe: &Recipe) -> BTreeMap<String, String> {
         let datasets = &self.datasets;
         let mut hashes: BTreeMap<_, _> =
             datasets.content_hashes(recipe).map(|(key, hash)| (key.to_owned(), hash)).collect();

@@ -12,6 +12,7 @@ mod exports;
 mod families;
 mod faults;
 mod fused_kernels;
+mod generation;
 mod gpus;
 mod hub;
 mod installed;

@@ -156,6 +156,8 @@ impl Sample {
                 .ignored
                 .iter()
                 .chain(input)
+                .chain(&layout.tools)
+                .chain(&layout.template_arguments)
                 .filter_map(|name| Some((name.clone(), fields.get(name)?.clone()))),
         );
         row.insert("prompt".into(), prompt);
