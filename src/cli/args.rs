@@ -59,6 +59,17 @@ pub(super) enum Command {
     Distill(TrainArgs),
     /// Sample completions from a model or an adapter
     Generate(GenerateArgs),
+    /// Grade the completions in data.train with grpo.rewards, or else with the model if it is a reward model
+    Score {
+        #[command(flatten)]
+        job: JobArgs,
+        /// The JSON Lines file to write
+        #[arg(long, value_name = "FILE")]
+        output: PathBuf,
+        /// Write each prompt's best and worst completion as chosen and rejected
+        #[arg(long)]
+        pairs: bool,
+    },
     /// Write the reference model's log-probs for each row of data.train, in file order
     Logprobs {
         #[command(flatten)]
@@ -153,6 +164,11 @@ impl RecipeArgs {
     /// Loads the recipe, and applies the `--set` overrides.
     pub fn load(&self) -> Result<Recipe> {
         checked(Recipe::load(&self.recipe, &self.set)?)
+    }
+
+    /// Loads the recipe like `load`, but for a command that may not need `model.path`.
+    pub fn without_model(&self) -> Result<Recipe> {
+        checked(Recipe::load_without_model(&self.recipe, &self.set)?)
     }
 
     /// Loads the recipe like `load`, but for a command that does not need `data.train`.

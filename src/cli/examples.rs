@@ -3,7 +3,7 @@
 use clap::Command;
 
 /// Each command's name, with its example command lines.
-const EXAMPLES: [(&str, &[&str]); 19] = [
+const EXAMPLES: [(&str, &[&str]); 20] = [
     ("init", &["zrl init smollm2-135m"]),
     (
         "dpo",
@@ -24,6 +24,7 @@ const EXAMPLES: [(&str, &[&str]); 19] = [
             "zrl generate runs/demo --input prompts.csv --samples 8 --output samples.jsonl",
         ],
     ),
+    ("score", &["zrl score recipe.toml --set data.train=samples.jsonl --pairs --output pairs.jsonl"]),
     ("logprobs", &["zrl logprobs recipes/smollm2-135m.toml --output scores.parquet"]),
     ("eval", &["zrl eval recipe.toml --set model.path=runs/demo/model --set reference.path=owner/base"]),
     ("data", &["zrl data recipe.toml --samples 10", "zrl data recipe.toml --for sft --json"]),

@@ -29,7 +29,7 @@ use crate::commands::{self, ExportRequest};
 use crate::distributed::{Heartbeat, RankInfo, launcher};
 use crate::error::{Error, Result};
 use crate::objective::recipe_schema;
-use crate::recipe::{Method, Recipe};
+use crate::recipe::{DeviceChoice, Method, Recipe};
 use crate::serve::{self, API_KEY, Auth};
 use crate::torch::{require_same_version, visible_gpus};
 use crate::train::Outcome;
@@ -92,6 +92,16 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
         Command::Grpo(training) => run_training(training, Method::Grpo, heartbeat),
         Command::Distill(training) => run_training(training, Method::Distill, heartbeat),
         Command::Generate(request) => generate::run(request, heartbeat),
+        Command::Score { job, output, pairs } => {
+            let mut recipe = job.recipe.without_model()?;
+            // Rules need no GPU, and so no rank for each GPU either.
+            if commands::grading_model(&recipe).is_none() {
+                recipe.train.device = DeviceChoice::Cpu;
+            }
+            on_ranks(job.ranks, recipe, RunMode::Plain, heartbeat, |world, recipe, console| {
+                commands::score(world, recipe, output, *pairs, console).map(|()| (DONE, String::new()))
+            })
+        }
         Command::Logprobs { job, output } => {
             on_ranks(job.ranks, job.recipe.load()?, RunMode::Plain, heartbeat, |world, recipe, console| {
                 commands::write_logprobs(world, &recipe, output, None, console)

@@ -2,6 +2,7 @@
 
 mod arrow_file;
 mod cache_access;
+mod completion_rows;
 mod example;
 mod generation_packs;
 mod ingest;
@@ -23,6 +24,7 @@ mod tests;
 mod text;
 
 pub(crate) use cache_access::{CacheAccess, CommonPrefix, Prefill};
+pub(crate) use completion_rows::{CompletionRow, read_completion_rows};
 pub(crate) use example::{DataKind, Example};
 pub(crate) use order::{BatchSampler, Split};
 pub use pack::Pack;

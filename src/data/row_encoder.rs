@@ -1,5 +1,6 @@
 //! Turns one record into its examples. The tokenising threads all run this, on different records.
 
+use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::read::{Fields, RawRecord};
@@ -36,7 +37,7 @@ impl RowEncoder<'_> {
         if is_text && labels.is_empty() && (self.is_prose || self.settings.overlong == Overlong::Split) {
             return Ok((self.windows(example, &mut notes), notes));
         }
-        example.fields = for_rewards.unwrap_or_default();
+        example.fields = for_rewards.map(|columns| Value::Object(columns).to_string()).unwrap_or_default();
         example.advantages_or_labels = labels;
 
         let drop_if_equal = |example: &Example, outcome| match &example.completions[..] {

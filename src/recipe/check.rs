@@ -22,7 +22,6 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
     require_fp32_range("lora.alpha", &json!(lora.alpha))?;
     require_fp32_range("train.router_aux_loss", &json!(train.router_aux_loss))?;
     first_broken([
-        (!model.path.is_empty(), "model.path is required: a Hub id or a folder"),
         (model.adapter.as_ref().is_none_or(|name| !name.is_empty()), "model.adapter must not be empty"),
         (
             shardings.into_iter().all(|(ranks, sharding)| ranks.is_none() || sharding == Sharding::Full),

@@ -20,6 +20,15 @@ impl Recipe {
         parse::read(path, overrides)?.checked(&path.file_stem().unwrap_or_default().to_string_lossy())
     }
 
+    /// Reads a recipe that may lack `model.path`, for grading by rules.
+    pub fn load_without_model(path: &Path, overrides: &[String]) -> Result<Self> {
+        let recipe = parse::read(path, overrides)?;
+        if recipe.data.train.0.is_empty() {
+            bad_input!("data.train is required: the file of completions to grade");
+        }
+        recipe.checked_without_model(&path.file_stem().unwrap_or_default().to_string_lossy())
+    }
+
     /// Returns the recipe as it was written, with these keys set. A null unsets a key.
     pub fn with(&self, changes: &Keys) -> Result<Self> {
         parse::change(self.written.clone(), changes)?.checked(&self.name)
@@ -30,7 +39,14 @@ impl Recipe {
         parse::with_overrides(self.written.clone(), overrides)?.checked(&self.name)
     }
 
-    fn checked(mut self, name: &str) -> Result<Self> {
+    fn checked(self, name: &str) -> Result<Self> {
+        if self.model.path.is_empty() {
+            bad_input!("model.path is required: a Hub id or a folder");
+        }
+        self.checked_without_model(name)
+    }
+
+    fn checked_without_model(mut self, name: &str) -> Result<Self> {
         paths::adapt_paths(&mut self)?;
         if self.data.eval_split.is_some() && self.data.eval.is_none() {
             let other_split = |source: &DataSource| DataSource {

@@ -151,6 +151,21 @@ pub(crate) struct RewardRule {
 }
 
 impl RewardRule {
+    /// Returns a rule with no settings of its own.
+    pub fn of_kind(kind: RewardKind) -> Self {
+        Self {
+            kind,
+            weight: None,
+            name: None,
+            column: None,
+            pattern: None,
+            tolerance: None,
+            target: None,
+            soft_punish_cache: None,
+            command: None,
+        }
+    }
+
     pub fn name(&self) -> String {
         self.name.clone().unwrap_or_else(|| word_for(self.kind))
     }

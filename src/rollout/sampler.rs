@@ -71,7 +71,9 @@ impl RolloutSampler<'_> {
                 completion: &sample.completion,
             })
             .collect();
-        let rewards = self.rewards.grade(models.engine, models.reward_model.as_deref_mut(), &rollouts)?;
+        let world = models.engine.world.handle();
+        let reward_model = models.reward_model.as_deref_mut().map(|model| (&mut *models.engine, model));
+        let rewards = self.rewards.grade(&world, reward_model, &rollouts)?;
 
         let mut graded = samples.into_iter().zip(rewards).map(|(sample, rewards)| GradedSample {
             sample,

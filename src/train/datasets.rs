@@ -10,7 +10,7 @@ use crate::model::ModelSource;
 use crate::objective::RolloutSettings;
 use crate::recipe::{DataSource, HeldOut, Recipe};
 use crate::reporter::Reporter;
-use crate::rollout::{Rewards, check_rows};
+use crate::rollout::{PromptRow, Rewards};
 use crate::storage::fingerprint;
 
 const FILES_NAMED: usize = 5;
@@ -143,9 +143,14 @@ impl Datasets {
 
     /// Refuses a row that the rewards could not grade.
     pub fn require_gradable(&self, settings: &RolloutSettings, recipe: &Recipe) -> Result<()> {
-        let rewards = Rewards::new(settings, recipe.generation.max_tokens, None)?;
-        check_rows(&rewards, &self.train, "data.train")?;
-        self.held_out.as_ref().map_or(Ok(()), |held_out| check_rows(&rewards, held_out, "data.eval"))
+        let rewards =
+            Rewards::new(&settings.rewards, settings.reward_timeout, recipe.generation.max_tokens, None)?;
+        for (split, key) in [&self.train].into_iter().chain(&self.held_out).zip(["data.train", "data.eval"]) {
+            for example in split.iter() {
+                rewards.require_gradable(&PromptRow::new(&example, String::new()), key)?;
+            }
+        }
+        Ok(())
     }
 
     /// Yields the recipe key of each source of rows, with a hash of its content and of the options that choose its rows.

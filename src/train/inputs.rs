@@ -291,7 +291,7 @@ fn with_trained_tokens(
 }
 
 /// Collective. Runs `open` on rank 0, which fills the caches and pins the Hub commits, and then on the other ranks.
-pub(super) fn first_rank_first<T>(world: &World, pins: Pins, open: impl Fn(&Pins) -> Result<T>) -> Result<T> {
+pub(crate) fn first_rank_first<T>(world: &World, pins: Pins, open: impl Fn(&Pins) -> Result<T>) -> Result<T> {
     let mut opened = None;
     let pins = world.on_first_rank(|| {
         opened = Some(open(&pins)?);

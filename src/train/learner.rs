@@ -113,7 +113,12 @@ impl<'run> Learner<'run> {
                 .values()
                 .find_map(|input| input.tokenizer.as_ref())
                 .map(|tokenizer| RewardModel::new(tokenizer, &recipe.data, &inputs.pins, limits.scoring));
-            let rewards = Rewards::new(settings, recipe.generation.max_tokens, reward_model.transpose()?)?;
+            let rewards = Rewards::new(
+                &settings.rewards,
+                settings.reward_timeout,
+                recipe.generation.max_tokens,
+                reward_model.transpose()?,
+            )?;
             Ok(RolloutSampler { settings, generator, rewards, seed: recipe.train.seed })
         });
         // The sampler reads files, which a stop or a bad drive may fail on one rank alone.

@@ -24,7 +24,7 @@ mod trainer;
 pub(crate) use cache_limit::apply_cache_limit;
 pub(crate) use datasets::Datasets;
 pub(crate) use frozen::FrozenModel;
-pub(crate) use inputs::{InputNeeds, Inputs};
+pub(crate) use inputs::{InputNeeds, Inputs, first_rank_first};
 pub(crate) use learner::{Learner, PackLimits};
 pub(crate) use setup::{RunSummary, ServerResources, train};
 pub(crate) use shared_base::SharedBase;

@@ -29,6 +29,7 @@ mod planning;
 mod project;
 mod recipes;
 mod release;
+mod scoring;
 mod serve;
 mod server;
 mod server_faults;

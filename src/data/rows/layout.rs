@@ -126,6 +126,15 @@ impl RowLayout {
         )
     }
 
+    /// Takes the column of completions from among those that a layout of prompts passes on. Names such as `answer` and
+    /// `solution` do not count, since they hold what a completion is compared with.
+    pub fn take_completion(&mut self, given: &Columns) -> Result<Option<String>, String> {
+        let names = ["completion", "output", "response", "reply", "assistant"];
+        let column = ColumnFinder::new(&self.ignored).for_role("completion", &given.completion, &names)?;
+        self.ignored.retain(|name| Some(name) != column.as_ref());
+        Ok(column)
+    }
+
     /// Completes a layout with the optional columns that any kind of row may have.
     fn with_optional_columns(
         kind: RowKind,

@@ -134,8 +134,27 @@ impl Sample {
         })
     }
 
+    /// Returns the completion that is to be graded: the text in `column`, or else the conversation's final assistant turn.
+    pub fn take_completion(&mut self, fields: &Fields, column: Option<&str>) -> Result<String, String> {
+        let Some(column) = column else {
+            let last_turn = self.reference_answer.take().map(|turn| turn.content().into());
+            return last_turn
+                .ok_or_else(|| "found no completion. Name its column in data.columns.completion".into());
+        };
+        match fields.get(column).ok_or_else(|| format!("the row has no `{column}`"))? {
+            // A model may write anything, even text that looks like messages.
+            Value::String(text) => Ok(text.clone()),
+            other => match Cell::read(other).map_err(|reason| format!("the column `{column}` {reason}"))? {
+                Cell::Text(text) => Ok(text),
+                Cell::Messages(messages, _) => {
+                    Ok(messages.last().map(|last| last.content().into()).unwrap_or_default())
+                }
+            },
+        }
+    }
+
     /// Returns the JSON object that reward functions get: the row's other columns, and the whole prompt as `prompt`.
-    pub fn for_rewards(&self, fields: &Fields, layout: &RowLayout) -> String {
+    pub fn for_rewards(&self, fields: &Fields, layout: &RowLayout) -> Map<String, Value> {
         let prompt = match &self.body {
             Body::Plain { system, prompt, .. } if system.is_empty() => json!(prompt),
             Body::Plain { system, prompt, .. } => {
@@ -161,7 +180,7 @@ impl Sample {
                 .filter_map(|name| Some((name.clone(), fields.get(name)?.clone()))),
         );
         row.insert("prompt".into(), prompt);
-        Value::Object(row).to_string()
+        row
     }
 
     /// Returns an unused column that looks like the prompt, if this sample is a pair of plain texts with no prompt

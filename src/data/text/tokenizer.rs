@@ -145,7 +145,7 @@ impl Tokenizer {
     }
 
     /// Returns the text's ids, with no special tokens added.
-    pub(super) fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
         Ok(self.inner.encode_fast(text, false).map_err(cannot_tokenise)?.get_ids().into())
     }
 

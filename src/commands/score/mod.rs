@@ -1,0 +1,212 @@
+//! `zrl score`: grades the completions in `data.train`, by rules, by a program or with a reward model.
+
+mod lines;
+
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use lines::Graded;
+use serde_json::Value;
+
+use super::output_file::{require_json_lines, require_no_input};
+use super::{Reads, with_model_folders};
+use crate::checkpoint::RunFingerprint;
+use crate::data::{CompletionRow, Tokenizer, read_completion_rows};
+use crate::distributed::World;
+use crate::engine::Engine;
+use crate::error::{AtPath, Error, Result, bad_input};
+use crate::hub::Pins;
+use crate::model::ModelSource;
+use crate::objective::statistics::mean;
+use crate::planner::{placement_for_scoring, scoring_micro_tokens};
+use crate::recipe::{ModelRole, ModelSettings, Recipe, RewardKind, RewardRule};
+use crate::reporter::Reporter;
+use crate::rollout::{Completion, PromptRow, RewardModel, Rewards, Rollout};
+use crate::storage::StagedFile;
+use crate::train::first_rank_first;
+
+/// A reward program is started once for so many rows, and must grade them within `grpo.timeout`.
+const ROWS_IN_A_BATCH: usize = 256;
+
+/// Returns the role of the model that grades under this recipe, if any does.
+pub(crate) fn grading_model(recipe: &Recipe) -> Option<ModelRole> {
+    match &recipe.grpo.rewards[..] {
+        [] => Some(ModelRole::POLICY),
+        rules => rules.iter().any(|rule| rule.kind == RewardKind::Model).then_some(ModelRole::REWARD_MODEL),
+    }
+}
+
+/// Collective. Writes each row with its reward, or with `as_pairs` each prompt's best and worst completion.
+pub(crate) fn score(
+    world: &World,
+    recipe: Recipe,
+    output: &Path,
+    as_pairs: bool,
+    report: &dyn Reporter,
+) -> Result<()> {
+    RunFingerprint::of_job("score", &recipe).require_same_on_all_ranks(world)?;
+    world.enter("the reading of inputs");
+    let (rows, paths) =
+        first_rank_first(world, Pins::default(), |pins| read_completion_rows(&recipe.data, pins, report))?;
+    let mut staged = None;
+    world.on_first_rank(|| {
+        require_json_lines(output)?;
+        require_no_input(output, &paths)?;
+        staged = Some(StagedFile::new(output).map_err(|error| Error::Input(error.to_string()))?);
+        Ok(())
+    })?;
+
+    let graded = grade(world, recipe, rows, report)?;
+    let rewards: Vec<_> = graded.iter().map(|graded| graded.reward).collect();
+    report.note(&format!("{} completions have a mean reward of {:.4}", rewards.len(), mean(&rewards)));
+    let lines = if as_pairs { lines::pairs(&graded, report)? } else { lines::with_rewards(graded) };
+    world.on_first_rank(|| staged.map_or(Ok(()), |staged| write_lines(staged, &lines, output)))?;
+    report.note(&format!(
+        "wrote {} {} to {}",
+        lines.len(),
+        if as_pairs { "pairs" } else { "rows" },
+        output.display()
+    ));
+    Ok(())
+}
+
+/// Collective. Checks every row before a model is loaded, and then grades them.
+fn grade(
+    world: &World,
+    recipe: Recipe,
+    rows: Vec<CompletionRow>,
+    report: &dyn Reporter,
+) -> Result<Vec<Graded>> {
+    let role = grading_model(&recipe);
+    let mut rules = recipe.grpo.rewards.clone();
+    if rules.is_empty() {
+        rules.push(RewardRule::of_kind(RewardKind::Model));
+    }
+    let rewards_with =
+        |model| Rewards::new(&rules, recipe.grpo.timeout.0, recipe.generation.max_tokens, model);
+    let prompts: Vec<_> = rows.iter().map(prompt_of).collect();
+    let without_model = rewards_with(None)?;
+    for prompt in &prompts {
+        without_model.require_gradable(prompt, "data.train")?;
+    }
+    let completions = first_rank_first(world, Pins::default(), |pins| {
+        completions_of(&rows, &rules, &recipe, pins, report)
+    })?;
+
+    let opened = role
+        .map(|role| first_rank_first(world, Pins::default(), |pins| open_model(&recipe, role, pins, report)));
+    let opened = opened.transpose()?;
+    let mut loaded = None;
+    let mut reader = None;
+    if let Some((settings, source, tokenizer)) = &opened {
+        let mut engine = Engine::for_recipe(world, &recipe, recipe.train.precision)?;
+        let micro_tokens = scoring_micro_tokens(&recipe, &engine);
+        reader = Some(RewardModel::new(tokenizer, &recipe.data, &Pins::default(), micro_tokens)?);
+        let model = engine.add_frozen(source, &placement_for_scoring(settings, source, &engine)?)?;
+        loaded = Some((engine, model));
+    }
+    let rewards = rewards_with(reader)?;
+
+    let rollouts: Vec<_> =
+        prompts.iter().zip(&completions).map(|(prompt, completion)| Rollout { prompt, completion }).collect();
+    let mut by_rule = Vec::new();
+    for batch in rollouts.chunks(ROWS_IN_A_BATCH) {
+        by_rule.extend(rewards.grade(
+            world,
+            loaded.as_mut().map(|(engine, model)| (engine, model)),
+            batch,
+        )?);
+        report.progress("grading", by_rule.len() as u64, rollouts.len() as u64, "rows");
+    }
+    let graded = |(row, values): (CompletionRow, Vec<f64>)| Graded {
+        row,
+        reward: rewards.weighted_sum(&values),
+        by_rule: (values.len() > 1).then(|| rewards.by_name(&values)),
+    };
+    Ok(rows.into_iter().zip(by_rule).map(graded).collect())
+}
+
+fn prompt_of(row: &CompletionRow) -> PromptRow {
+    let opening_tag = row.fields.get("opening_tag").and_then(Value::as_str).unwrap_or_default();
+    PromptRow { row: row.row, columns: row.columns.clone(), opening_tag: opening_tag.into() }
+}
+
+/// Returns each row's completion. Its tokens are those that `zrl generate` wrote, or else come from the model's tokenizer if a
+/// rule counts them.
+fn completions_of(
+    rows: &[CompletionRow],
+    rules: &[RewardRule],
+    recipe: &Recipe,
+    pins: &Pins,
+    report: &dyn Reporter,
+) -> Result<Vec<Completion>> {
+    let written_tokens =
+        |row: &CompletionRow| serde_json::from_value(row.fields.get("completion_ids")?.clone()).ok();
+    let counting_rule =
+        rules.iter().find(|rule| matches!(rule.kind, RewardKind::Length | RewardKind::Overlong));
+    let mut tokenizer = None;
+    if let Some(rule) = counting_rule.filter(|_| rows.iter().any(|row| written_tokens(row).is_none())) {
+        if recipe.model.path.is_empty() {
+            bad_input!(
+                "the reward `{}` counts tokens, and some rows have no `completion_ids`. Set model.path, of which only the \
+                 tokenizer is read",
+                rule.name()
+            );
+        }
+        let recipe = with_model_folders(recipe.clone(), Reads::Weights, report)?;
+        tokenizer =
+            Some(ModelSource::of(&recipe.model, recipe.train.seed, pins, report)?.load_tokenizer(report)?);
+    }
+
+    let mut completions = Vec::new();
+    for row in rows {
+        let finished = row.fields.get("finished").is_none_or(|value| *value != false);
+        let mut tokens = written_tokens(row);
+        if let Some(tokenizer) = tokenizer.as_ref().filter(|_| tokens.is_none()) {
+            let own = tokenizer.encode(&row.completion).map_err(Error::Input)?;
+            // A sampled completion has the token that ended it.
+            tokens = Some(own.into_iter().chain(tokenizer.eos().filter(|_| finished)).collect::<Vec<u32>>());
+        }
+        completions.push(Completion {
+            text: row.completion.clone(),
+            tokens: tokens.unwrap_or_default(),
+            finished,
+        });
+    }
+    Ok(completions)
+}
+
+/// Opens and downloads the reward model that has this `role` in the recipe.
+fn open_model(
+    recipe: &Recipe,
+    role: ModelRole,
+    pins: &Pins,
+    report: &dyn Reporter,
+) -> Result<(ModelSettings, ModelSource, Tokenizer)> {
+    let recipe = with_model_folders(recipe.clone(), Reads::Weights, report)?;
+    let (settings, way_out) = match role {
+        ModelRole::POLICY => {
+            (recipe.model, "Name one there, or set grpo.rewards, as in rewards = [{ kind = \"number\" }]")
+        }
+        _ => (recipe.reward_model, "A reward of the kind \"model\" needs one, which `zrl reward` makes"),
+    };
+    let source = (!settings.path.is_empty())
+        .then(|| ModelSource::of(&settings, recipe.train.seed, pins, report))
+        .transpose()?;
+    let Some(source) = source.filter(|source| source.spec.classifier.is_some()) else {
+        bad_input!("{} names no reward model. {way_out}", role.key("path"));
+    };
+    let tokenizer = source.load_tokenizer(report)?;
+    source.download_weights(report)?;
+    Ok((settings, source, tokenizer))
+}
+
+fn write_lines(staged: StagedFile, lines: &[Value], output: &Path) -> Result<()> {
+    let mut file = BufWriter::new(staged.file());
+    for line in lines {
+        writeln!(file, "{line}").writing(output)?;
+    }
+    file.flush().writing(output)?;
+    drop(file);
+    staged.commit()
+}
