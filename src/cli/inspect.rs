@@ -65,8 +65,10 @@ fn as_json(example: &Example, sequence: &Example) -> serde_json::Value {
     for (name, completion) in completion_names(example).iter().zip(&sequence.completions) {
         line[format!("{name}_ids")] = json!(completion);
     }
-    if let [label] = example.advantages_or_labels[..] {
-        line["label"] = json!(label > 0.0);
+    match (&example.completions[..], &example.advantages_or_labels[..]) {
+        ([_], &[label]) => line["label"] = json!(label > 0.0),
+        ([_, _], &[margin]) => line["margin"] = json!(margin),
+        _ => {}
     }
     if let Ok(fields) = serde_json::from_str(&example.fields) {
         line["columns"] = fields;
@@ -122,8 +124,9 @@ fn write_example(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) 
             writeln!(out, "{name:>10}  {}", sequence.marked(completion, text))?;
         }
     }
-    if let [label] = example.advantages_or_labels[..] {
-        writeln!(out, "{:>10}  {}", "label", if label > 0.0 { "good" } else { "bad" })?;
+    match (&example.completions[..], &example.advantages_or_labels[..]) {
+        ([_], &[label]) => writeln!(out, "{:>10}  {}", "label", if label > 0.0 { "good" } else { "bad" }),
+        ([_, _], &[margin]) => writeln!(out, "{:>10}  {margin}", "margin"),
+        _ => Ok(()),
     }
-    Ok(())
 }

@@ -13,6 +13,8 @@ use crate::error::Result;
 pub(crate) enum DataKind {
     /// The rows are for training on chosen and rejected completions.
     Pairs,
+    /// The rows are pairs for a reward model, and may say by how much the chosen completion should be ahead.
+    PairsWithMargins,
     /// The rows are for training on one completion, which is `chosen` in a file of pairs.
     #[serde(rename = "Answers")]
     Completions,
@@ -24,6 +26,12 @@ pub(crate) enum DataKind {
     Labelled,
     /// The rows are prompts to sample completions for.
     Prompts,
+}
+
+impl DataKind {
+    pub fn needs_pairs(self) -> bool {
+        matches!(self, Self::Pairs | Self::PairsWithMargins)
+    }
 }
 
 /// One tokenised row: a prompt, and the completions that share it.
@@ -42,6 +50,7 @@ pub(crate) struct Example {
     /// and one completion. To a loss, their scored tokens are part of this example's one completion.
     pub later_sequences: Vec<Example>,
     /// A value for each completion, if the objective needs one: a label of 1 or -1, or a sample's advantage.
+    /// A pair with a margin has that as its one value.
     pub advantages_or_labels: Vec<f32>,
     /// For a group of samples, the log-prob that the sampler gave each token of each completion.
     pub sampled_logprobs: Vec<Vec<f32>>,

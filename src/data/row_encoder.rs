@@ -4,7 +4,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::read::{Fields, RawRecord};
-use super::rows::{Body, RowLayout, Sample, read_label};
+use super::rows::{Body, RowLayout, Sample, read_label, read_margin};
 use super::summary::{RowNotes, RowOutcome};
 use super::text::{Encoder, LengthLimits, Rejection};
 use super::{DataKind, Example};
@@ -39,6 +39,10 @@ impl RowEncoder<'_> {
         }
         example.fields = for_rewards.map(|columns| Value::Object(columns).to_string()).unwrap_or_default();
         example.advantages_or_labels = labels;
+        // Version 0.1.0 read no margins, and its runs go on as they began.
+        if let Some(column) = layout.margin.as_ref().filter(|_| !self.encoder.keeps_lossy_rows) {
+            example.advantages_or_labels = vec![read_margin(fields, column)?];
+        }
 
         let drop_if_equal = |example: &Example, outcome| match &example.completions[..] {
             [chosen, rejected] if self.purpose != DataKind::Scoring && chosen == rejected => {
@@ -55,7 +59,7 @@ impl RowEncoder<'_> {
     fn sample(&self, fields: &Fields, layout: &RowLayout, notes: &mut RowNotes) -> Result<Sample, Rejection> {
         let mut sample =
             Sample::read(fields, layout, self.purpose, notes)?.ok_or(Rejection::Dropped(RowOutcome::Tie))?;
-        if self.purpose == DataKind::Pairs && matches!(sample.body, Body::Conversation(_)) {
+        if self.purpose.needs_pairs() && matches!(sample.body, Body::Conversation(_)) {
             return Err(Rejection::Fatal(RowLayout::lacks_pairs(self.columns)));
         }
         // A recipe that names the chosen column has said all that there is to say of the layout.

@@ -44,6 +44,12 @@ impl LossInputs<'_> {
         self.examples().flat_map(|example| &example.advantages_or_labels).copied().collect()
     }
 
+    /// Returns the margin that the data asks of each pair of the micro-batch, which is 0 unless it has one.
+    pub fn wanted_margins(&self) -> Result<Tensor> {
+        self.policy
+            .constants(self.examples().map(|pair| pair.advantages_or_labels.first().copied().unwrap_or(0.0)))
+    }
+
     /// Returns the log-prob that the sampler gave each token of the micro-batch's rollouts.
     pub fn sampled_logprobs(&self) -> Result<Tensor> {
         self.policy.constants(self.examples().flat_map(|example| example.sampled_logprobs.concat()))

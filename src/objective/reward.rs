@@ -36,7 +36,7 @@ impl Objective for BradleyTerry {
             policy_is_classifier: true,
             default_lr: DefaultLr { full: 1e-4, adapter: 1e-3 },
             param_groups: Vec::from_iter(recipe.reward.head_lr.map(head_group)),
-            ..Requirements::new(DataKind::Pairs, &["reward"])
+            ..Requirements::new(DataKind::PairsWithMargins, &["reward"])
         }
     }
 
@@ -52,7 +52,7 @@ impl Objective for BradleyTerry {
         let scores = PairValues::split(inputs, inputs.policy.tokens());
         let margin = scores.margin();
         let sum = &scores.chosen + &scores.rejected;
-        let loss = -margin.log_sigmoid() + sum.square() * self.center;
+        let loss = -(&margin - inputs.wanted_margins()?).log_sigmoid() + sum.square() * self.center;
         Ok(vec![loss, margin.gt(0.0).to_kind(Kind::Float), margin, sum / 2.0])
     }
 }

@@ -35,7 +35,7 @@ impl RowSizes {
     /// Returns rows that are all as long as `data.max_length` allows, and all scored.
     pub fn longest(recipe: &Recipe, kind: DataKind, has_encoder: bool) -> Self {
         let length = recipe.data.max_length;
-        let completions = if matches!(kind, DataKind::Pairs | DataKind::Labelled) { 2 } else { 1 };
+        let completions = if kind.needs_pairs() || kind == DataKind::Labelled { 2 } else { 1 };
         // An encoder's input has `max_length` to itself.
         let source = if has_encoder { length } else { 0 };
         let largest = completions * length + source;

@@ -147,6 +147,7 @@ section!(Columns {
     input: Option<String> = None => Result,
     tools: Option<String> = None => Result,
     label: Option<String> = None => Result,
+    margin: Option<String> = None => Result,
     response_a: Option<String> = None => Result,
     response_b: Option<String> = None => Result,
     winner: Option<String> = None => Result,

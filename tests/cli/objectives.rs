@@ -221,3 +221,18 @@ fn ktos_held_out_margin_is_between_the_means_of_all_rows_even_if_they_are_sorted
         .map(|name| project.metric("run", &format!("eval_rewards/{name}"))[0]);
     assert_close(&[margin], &[chosen - rejected], 1e-12);
 }
+
+#[test]
+fn a_margin_must_be_a_number_and_only_a_reward_model_reads_it() {
+    let project = Project::on(TestDevice::Cpu);
+    project.write("rows.csv", "prompt,chosen,rejected,Margin\nWhy?,So.,No.,1.5\nHow?,So.,No.,\n");
+    let printed = project.run("data --json --for reward data.train=rows.csv").stdout;
+    let margins: Vec<_> =
+        printed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["margin"].clone()).collect();
+    assert_eq!(margins, [1.5, 0.0]);
+
+    project.write("rows.csv", "prompt,chosen,rejected,margin\nWhy?,So.,No.,wide\n");
+    project.refuses("data --for reward data.train=rows.csv", &["line 2", "a margin is a number"]);
+    project.run("data --for reward data.train=rows.csv data.columns.margin=");
+    project.run("data --for dpo data.train=rows.csv");
+}

@@ -171,7 +171,7 @@ impl<'columns> ColumnFinder<'columns> {
 
         let completion = if completion.is_some() { completion } else { self.first(&COMPLETION)? };
         // Beside a rejected completion, the row's ordinary one is chosen. SFT reads such a row as if it had no other.
-        if purpose != DataKind::Completions && (!is_named || purpose == DataKind::Pairs) {
+        if purpose != DataKind::Completions && (!is_named || purpose.needs_pairs()) {
             let rejected = if rejected.is_some() { rejected } else { self.side(&REJECTED)? };
             match (rejected, prompt.clone().or(messages.clone()), completion.clone(), messages.clone()) {
                 (Some(rejected), _, None, Some(messages)) => {
@@ -195,9 +195,7 @@ impl<'columns> ColumnFinder<'columns> {
             }
             (_, Some(messages), ..) => Ok(RowKind::Conversation { messages }),
             (.., Some(text)) => Ok(RowKind::Text { text }),
-            _ if purpose == DataKind::Pairs => {
-                Err(self.lacks("the chosen and rejected completions", purpose))
-            }
+            _ if purpose.needs_pairs() => Err(self.lacks("the chosen and rejected completions", purpose)),
             (None, _, Some(_), _) => Err(self.lacks("the prompt", purpose)),
             _ => Err(self.lacks("the completion", purpose)),
         }

@@ -26,6 +26,8 @@ pub(in crate::data) struct RowLayout {
     /// Extra variables for the chat template, from `chat_template_kwargs`.
     pub template_arguments: Option<String>,
     pub label: Option<String>,
+    /// The amount by which a reward model should score a pair's chosen completion higher.
+    pub margin: Option<String>,
     /// The columns that have no role, apart from index columns.
     pub(super) ignored: Vec<String>,
 }
@@ -36,6 +38,7 @@ struct OptionalColumns {
     system: Option<String>,
     tools: Option<String>,
     label: Option<String>,
+    margin: Option<String>,
 }
 
 impl RowLayout {
@@ -82,7 +85,7 @@ impl RowLayout {
         };
 
         // Bedrock puts a pair inside a conversation's last turn, so only its rows can tell.
-        if purpose == DataKind::Pairs && !kind.is_pair() && !matches!(kind, RowKind::Conversation { .. }) {
+        if purpose.needs_pairs() && !kind.is_pair() && !matches!(kind, RowKind::Conversation { .. }) {
             let lacking =
                 if matches!(kind, RowKind::Pair { .. }) { "rejected" } else { "chosen and rejected" };
             return Err(finder.lacks(&format!("the {lacking} completions"), purpose));
@@ -99,7 +102,16 @@ impl RowLayout {
             }
             _ => None,
         };
-        Self::with_optional_columns(kind, OptionalColumns { input, system, tools, label }, given, finder)
+        let margin = match purpose {
+            DataKind::PairsWithMargins => finder.for_role("margin", &given.margin, &["margin"])?,
+            _ => None,
+        };
+        Self::with_optional_columns(
+            kind,
+            OptionalColumns { input, system, tools, label, margin },
+            given,
+            finder,
+        )
     }
 
     /// Returns the message for a file with these columns whose rows turn out not to be pairs.
@@ -120,7 +132,7 @@ impl RowLayout {
         let prompt = prompt.ok_or_else(|| finder.lacks("the prompt", DataKind::Prompts))?;
         Self::with_optional_columns(
             RowKind::Prompt { prompt },
-            OptionalColumns { input, system, tools, label: None },
+            OptionalColumns { input, system, tools, label: None, margin: None },
             given,
             finder,
         )
@@ -138,7 +150,7 @@ impl RowLayout {
     /// Completes a layout with the optional columns that any kind of row may have.
     fn with_optional_columns(
         kind: RowKind,
-        OptionalColumns { input, system, tools, label }: OptionalColumns,
+        OptionalColumns { input, system, tools, label, margin }: OptionalColumns,
         given: &Columns,
         mut finder: ColumnFinder,
     ) -> Result<Self, String> {
@@ -172,6 +184,7 @@ impl RowLayout {
             tools,
             template_arguments,
             label,
+            margin,
             ignored: Vec::new(),
         };
         let used = layout.columns();
@@ -195,7 +208,7 @@ impl RowLayout {
                 quoted(columns)
             ));
         };
-        if matches!(purpose, DataKind::Pairs | DataKind::Labelled | DataKind::Prompts) {
+        if purpose.needs_pairs() || matches!(purpose, DataKind::Labelled | DataKind::Prompts) {
             return Err(
                 "translations have no rejected completions or labels: train on them with `zrl sft`".into()
             );
@@ -209,6 +222,7 @@ impl RowLayout {
             tools: None,
             template_arguments: None,
             label: None,
+            margin: None,
             ignored: columns.iter().filter(|name| **name != column).cloned().collect(),
         })
     }
@@ -286,6 +300,7 @@ impl RowLayout {
             ("tools", &self.tools),
             ("template arguments", &self.template_arguments),
             ("label", &self.label),
+            ("margin", &self.margin),
         ];
         let roles = main.into_iter().chain(optional.map(|(role, column)| (role, column.as_ref())));
         roles.filter_map(|(role, column)| Some((role, column?))).collect()
