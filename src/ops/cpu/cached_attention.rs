@@ -1,28 +1,38 @@
 //! Attention of one query for each sequence over its slot of the KV cache. Reading the slot takes most of the time, so
 //! nothing is packed, and each key is read once for all the query heads that share it.
 
-use std::ops::Range;
-
 use tch::Tensor;
 
-use super::math::{dot, exponentiate};
+use super::eight_rows::{EIGHT, EightRows};
+use super::math::exponentiate;
 use super::panels::prefetch;
 use super::{Cpu, SharedOutput, for_kind};
 use crate::error::Result;
 use crate::ops::Heads;
 use crate::torch::{Float, floats, floats_mut, for_each_with_scratch};
 
-/// The values of this many tokens are added to a sum before it is stored again.
-const TOKENS_AT_ONCE: usize = 4;
-/// A row is prefetched this many tokens before it is read.
-const TOKENS_AHEAD: usize = 4;
+/// The sizes that all tasks of a call share.
+#[derive(Clone, Copy)]
+struct Shape {
+    /// The number of elements in a token's keys, over all key heads.
+    row: usize,
+    width: usize,
+    /// The width of a head in scratch memory, where zeros pad it to whole vectors.
+    padded_width: usize,
+    /// The number of key heads in a task.
+    key_heads: usize,
+    /// The number of query heads that share a key head.
+    group: usize,
+}
 
 /// The work of one thread at a time: some key heads of one sequence.
 struct Task<'cache, T> {
+    cpu: Cpu,
     heads: Heads,
-    /// The task's columns in a row of keys or values.
-    columns: Range<usize>,
-    /// The rows of the sequence's slot that are in use.
+    shape: Shape,
+    /// The number of rows that are in use in the sequence's slot.
+    tokens: usize,
+    /// The slot, from the task's first key head on.
     keys: &'cache [T],
     values: &'cache [T],
     /// The sink of each of the task's query heads, if they have any.
@@ -54,87 +64,112 @@ impl Cpu {
         let length = keys.size3()?.1 as usize;
         let [query, keys, values] = [floats::<T>(query)?, floats(keys)?, floats(values)?];
         let width = heads.width as usize;
-        let row = heads.key_value as usize * width;
-        let group = (heads.query / heads.key_value) as usize;
-
+        let all_key_heads = heads.key_value as usize;
         // A thread reads whole rows, which lie next to each other, unless that would leave threads idle.
-        let task_width = if positions.len() >= 4 * tch::get_num_threads() as usize { row } else { width };
-        let parts = row / task_width;
+        let key_heads =
+            if positions.len() >= 4 * tch::get_num_threads() as usize { all_key_heads } else { 1 };
+        let group = heads.query as usize / all_key_heads;
+        let shape = Shape {
+            row: all_key_heads * width,
+            width,
+            padded_width: width.next_multiple_of(EIGHT),
+            key_heads,
+            group,
+        };
+
         let used = |sequence: usize| length.min(positions[sequence] as usize + 1);
         let longest = (0..positions.len()).map(used).max().unwrap_or(0);
         let scratch_len =
-            (2 * group + TOKENS_AT_ONCE) * task_width + group * task_width / width * (longest + 1);
-        for_each_with_scratch(0..positions.len() * parts, scratch_len, |index, scratch| {
-            let sequence = index / parts;
-            let first = index % parts * task_width;
-            let rows = sequence * length * row..(sequence * length + used(sequence)) * row;
+            key_heads * ((2 * group + EIGHT) * shape.padded_width + group * scores_len(longest));
+        let tasks = (0..positions.len() * all_key_heads).step_by(key_heads);
+        for_each_with_scratch(tasks, scratch_len, |index, scratch| {
+            let sequence = index / all_key_heads;
+            let key_head = index % all_key_heads;
+            let start = sequence * length * shape.row + key_head * width;
             let task = Task {
+                cpu: self,
                 heads,
-                columns: first..first + task_width,
-                keys: &keys[rows.clone()],
-                values: &values[rows],
-                sinks: sinks.map(|sinks| &sinks[first / width * group..]),
+                shape,
+                tokens: used(sequence),
+                keys: &keys[start..],
+                values: &values[start..],
+                sinks: sinks.map(|sinks| &sinks[key_head * group..]),
             };
-            let offset = (sequence * row + first) * group;
+            let query = &query[index * group * width..][..key_heads * group * width];
             // SAFETY: each task has its own query heads of one sequence.
-            let output = unsafe { output.part(offset, task_width * group) };
+            let output = unsafe { output.part(index * group * width, query.len()) };
             self.vectorized(
                 #[inline(always)]
-                || task.run(&query[offset..][..task_width * group], output, scratch),
+                || task.run(query, output, scratch),
             );
         })?;
         Ok(result)
     }
 }
 
+/// Returns the room for one query head's scores: one for each token, one for its sink, and padding to whole vectors.
+#[inline(always)]
+fn scores_len(tokens: usize) -> usize {
+    (tokens + 1).next_multiple_of(2 * EIGHT)
+}
+
 impl<T: Float> Task<'_, T> {
     #[inline(always)]
     fn run(&self, query: &[T], output: &mut [T], scratch: &mut [f32]) {
-        let (queries, rest) = scratch.split_at_mut(query.len());
-        let (sums, rest) = rest.split_at_mut(query.len());
-        let (rows, scores) = rest.split_at_mut(TOKENS_AT_ONCE * self.columns.len());
-        // Each query head has a score for each token, and then one for its sink.
-        let scores = &mut scores[..query.len() / self.heads.width as usize * (self.tokens() + 1)];
+        let Shape { width, padded_width, key_heads, group, .. } = self.shape;
+        let (vectors, scores) = scratch.split_at_mut(key_heads * (2 * group + EIGHT) * padded_width);
+        vectors.fill(0.0);
+        let (queries, vectors) = vectors.split_at_mut(key_heads * group * padded_width);
+        let (sums, rows) = vectors.split_at_mut(queries.len());
+        let scores = &mut scores[..key_heads * group * scores_len(self.tokens)];
 
-        for (scaled, value) in queries.iter_mut().zip(query) {
-            *scaled = self.heads.scale as f32 * value.get();
+        for (scaled, query) in queries.chunks_exact_mut(padded_width).zip(query.chunks_exact(width)) {
+            for (scaled, value) in scaled.iter_mut().zip(query) {
+                *scaled = self.heads.scale as f32 * value.get();
+            }
         }
-        self.score(queries, &mut rows[..self.columns.len()], scores);
+        self.score(queries, rows, scores);
         self.softmax(scores);
         self.sum_values(scores, rows, sums);
-        for (output, &sum) in output.iter_mut().zip(&*sums) {
-            *output = T::of(sum);
-        }
-    }
-
-    #[inline(always)]
-    fn score(&self, queries: &[f32], row: &mut [f32], scores: &mut [f32]) {
-        let width = self.heads.width as usize;
-        let tokens = self.tokens();
-        let group = self.group();
-        for token in 0..tokens {
-            self.read(self.keys, token, row);
-            let mut head = 0;
-            for key in row.chunks_exact(width) {
-                for _ in 0..group {
-                    scores[head * (tokens + 1) + token] = dot(&queries[head * width..][..width], key);
-                    head += 1;
-                }
+        for (output, sums) in output.chunks_exact_mut(width).zip(sums.chunks_exact(padded_width)) {
+            for (output, &sum) in output.iter_mut().zip(sums) {
+                *output = T::of(sum);
             }
         }
     }
 
     #[inline(always)]
+    fn score(&self, queries: &[f32], rows: &mut [f32], scores: &mut [f32]) {
+        let Shape { padded_width, key_heads, group, .. } = self.shape;
+        for first in (0..self.tokens).step_by(EIGHT) {
+            self.read(self.keys, first, rows);
+            for key_head in 0..key_heads {
+                for head in key_head * group..(key_head + 1) * group {
+                    let dots = self
+                        .cpu
+                        .dots(&queries[head * padded_width..][..padded_width], self.of_head(rows, key_head));
+                    scores[head * scores_len(self.tokens) + first..][..EIGHT].copy_from_slice(&dots);
+                }
+            }
+        }
+    }
+
+    /// Replaces the scores with probabilities, which are 0 past the last token.
+    #[inline(always)]
     fn softmax(&self, scores: &mut [f32]) {
-        let tokens = self.tokens();
-        for (head, scores) in scores.chunks_exact_mut(tokens + 1).enumerate() {
+        let tokens = self.tokens;
+        for (head, scores) in scores.chunks_exact_mut(scores_len(tokens)).enumerate() {
             if let Some(cap) = self.heads.soft_cap {
                 for score in &mut scores[..tokens] {
                     *score = cap as f32 * (*score / cap as f32).tanh();
                 }
             }
-            scores[tokens] = self.sinks.map_or(f32::NEG_INFINITY, |sinks| sinks[head]);
+            scores[tokens..].fill(f32::NEG_INFINITY);
+            if let Some(sinks) = self.sinks {
+                scores[tokens] = sinks[head];
+            }
             let inverse_sum = exponentiate(scores).1.recip();
+            scores[tokens] = 0.0;
             for score in scores {
                 *score *= inverse_sum;
             }
@@ -143,60 +178,42 @@ impl<T: Float> Task<'_, T> {
 
     #[inline(always)]
     fn sum_values(&self, probs: &[f32], rows: &mut [f32], sums: &mut [f32]) {
-        let width = self.heads.width as usize;
-        let columns = self.columns.len();
-        let tokens = self.tokens();
-        let group = self.group();
-        sums.fill(0.0);
-        for first in (0..tokens).step_by(TOKENS_AT_ONCE) {
-            // Past the last token, that token is read again, and gets no weight.
-            for (index, row) in rows.chunks_exact_mut(columns).enumerate() {
-                self.read(self.values, (first + index).min(tokens - 1), row);
-            }
-            let mut head = 0;
-            for start in (0..columns).step_by(width) {
-                let values: [_; TOKENS_AT_ONCE] =
-                    std::array::from_fn(|index| &rows[index * columns + start..][..width]);
-                for _ in 0..group {
-                    let probs = &probs[head * (tokens + 1)..][first..tokens];
-                    let probs: [_; TOKENS_AT_ONCE] =
-                        std::array::from_fn(|index| probs.get(index).copied().unwrap_or(0.0));
-                    for (column, sum) in sums[head * width..][..width].iter_mut().enumerate() {
-                        for index in 0..TOKENS_AT_ONCE {
-                            *sum = probs[index].mul_add(values[index][column], *sum);
-                        }
-                    }
-                    head += 1;
+        let Shape { padded_width, key_heads, group, .. } = self.shape;
+        for first in (0..self.tokens).step_by(EIGHT) {
+            self.read(self.values, first, rows);
+            for key_head in 0..key_heads {
+                for head in key_head * group..(key_head + 1) * group {
+                    let weights = &probs[head * scores_len(self.tokens) + first..].as_chunks().0[0];
+                    self.cpu.add_weighted(
+                        &mut sums[head * padded_width..][..padded_width],
+                        weights,
+                        self.of_head(rows, key_head),
+                    );
                 }
             }
         }
     }
 
-    /// Copies the task's part of a token's row as fp32.
+    /// Copies the task's heads of eight tokens into `rows` as fp32. Past the last token, that token is read again.
     #[inline(always)]
-    fn read(&self, rows: &[T], token: usize, to: &mut [f32]) {
-        let row = self.row_len();
-        if let Some(ahead) = rows.get((token + TOKENS_AHEAD) * row..(token + TOKENS_AHEAD + 1) * row) {
-            prefetch(&ahead[self.columns.clone()]);
+    fn read(&self, slot: &[T], first: usize, rows: &mut [f32]) {
+        let Shape { row, width, padded_width, key_heads, .. } = self.shape;
+        let of_token = |token: usize| &slot[token.min(self.tokens - 1) * row..][..key_heads * width];
+        for index in 0..EIGHT {
+            prefetch(of_token(first + index + EIGHT));
+            let source = of_token(first + index);
+            for head in 0..key_heads {
+                let copy = &mut rows[(index * key_heads + head) * padded_width..][..width];
+                for (copy, value) in copy.iter_mut().zip(&source[head * width..][..width]) {
+                    *copy = value.get();
+                }
+            }
         }
-        for (to, value) in to.iter_mut().zip(&rows[token * row..][self.columns.clone()]) {
-            *to = value.get();
-        }
     }
 
     #[inline(always)]
-    fn row_len(&self) -> usize {
-        (self.heads.key_value * self.heads.width) as usize
-    }
-
-    #[inline(always)]
-    fn tokens(&self) -> usize {
-        self.keys.len() / self.row_len()
-    }
-
-    /// Returns the number of query heads that share a key head.
-    #[inline(always)]
-    fn group(&self) -> usize {
-        (self.heads.query / self.heads.key_value) as usize
+    fn of_head<'rows>(&self, rows: &'rows [f32], key_head: usize) -> EightRows<'rows> {
+        let Shape { padded_width, key_heads, .. } = self.shape;
+        EightRows { values: &rows[key_head * padded_width..], stride: key_heads * padded_width }
     }
 }

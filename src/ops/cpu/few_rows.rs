@@ -6,7 +6,7 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::panels::{LeftOperand, MatmulSize};
+use super::panels::{LeftOperand, MatmulSize, transposed};
 use super::{Cpu, SharedOutput};
 use crate::error::Result;
 use crate::torch::{floats_mut, for_each_with_scratch};
@@ -58,13 +58,43 @@ impl Cpu {
                     first > 0,
                 );
             }
-            for row in 0..size.rows {
-                // SAFETY: each block of columns is given to one thread.
-                let part = unsafe { out.part(row * size.columns + column, count) };
-                for (out, sums) in part.iter_mut().zip(sums.chunks_exact(width)) {
-                    *out = sums[row];
-                }
-            }
+            cpu.vectorized(
+                #[inline(always)]
+                || {
+                    write_transposed(sums, width, size.rows, count, |row| {
+                        // SAFETY: each block of columns is given to one thread.
+                        unsafe { out.part(row * size.columns + column, count) }
+                    })
+                },
+            );
         })
+    }
+}
+
+/// Writes `sums`, of shape `[columns, width]`, to the first `rows` rows of the output, in blocks of eight by eight.
+#[inline(always)]
+fn write_transposed<'out>(
+    sums: &[f32],
+    width: usize,
+    rows: usize,
+    columns: usize,
+    out_row: impl Fn(usize) -> &'out mut [f32],
+) {
+    let whole = columns - columns % 8;
+    for first_row in (0..rows).step_by(8) {
+        for column in (0..whole).step_by(8) {
+            let mut block = [[0.0; 8]; 8];
+            for (index, part) in block.iter_mut().enumerate() {
+                part.copy_from_slice(&sums[(column + index) * width + first_row..][..8]);
+            }
+            for (row, values) in (first_row..rows).zip(transposed(block)) {
+                out_row(row)[column..][..8].copy_from_slice(&values);
+            }
+        }
+    }
+    for column in whole..columns {
+        for row in 0..rows {
+            out_row(row)[column] = sums[column * width + row];
+        }
     }
 }

@@ -5,6 +5,7 @@
 mod adamw;
 mod attention;
 mod cached_attention;
+mod eight_rows;
 mod few_rows;
 mod math;
 mod matmul;
@@ -42,7 +43,9 @@ impl Cpu {
     /// Switches to narrower tiles if `columns` would leave a tile at least half empty.
     fn fitting(self, columns: usize) -> Self {
         #[cfg(target_arch = "x86_64")]
-        if 2 * columns <= self.tile.columns {
+        if columns <= Tile::NARROW.columns {
+            return Self { tile: Tile::NARROW, ..self };
+        } else if 2 * columns <= self.tile.columns {
             return Self { tile: Tile::AVX2, ..self };
         }
         self

@@ -250,7 +250,7 @@ pub(super) fn prefetch<T>(values: &[T]) {
 
 /// Transposes an 8 by 8 block. This function may only be called within `Cpu::vectorized`.
 #[inline(always)]
-fn transposed(block: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
+pub(super) fn transposed(block: [[f32; 8]; 8]) -> [[f32; 8]; 8] {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a `Cpu` exists, so the processor has AVX2, and a vector has the layout of eight numbers.
     unsafe {

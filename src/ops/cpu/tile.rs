@@ -82,6 +82,7 @@ mod x86 {
 
     impl Tile {
         pub const AVX2: Self = tile!("avx2,fma", 2 of 8, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps, _mm256_add_ps);
+        pub const NARROW: Self = tile!("avx2,fma", 1 of 8, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps, _mm256_add_ps);
         pub const AVX512: Self = tile!("avx512f", 4 of 16, _mm512_set1_ps, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_fmadd_ps, _mm512_add_ps);
         #[cfg(test)]
         pub const WIDE_ON_AVX2: Self = tile!("avx2,fma", 8 of 8, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps, _mm256_add_ps);
