@@ -318,6 +318,9 @@ impl ModelSource {
 
     /// Downloads and checks the base's weights with a progress report, which loading them would not give.
     pub(crate) fn download_weights(&self, report: &dyn Reporter) -> Result<()> {
+        if self.init == Init::Random {
+            return Ok(());
+        }
         WeightFiles::open(&self.repo, &self.base, report).map(drop)
     }
 

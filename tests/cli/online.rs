@@ -148,7 +148,7 @@ fn dynamic_sampling_trains_on_a_full_batch_of_groups_whose_rewards_differ() {
     );
 
     project
-        .run(&grpo("{kind='regex',pattern='never written'}", "grpo.dynamic_sampling=true output.dir=flat"));
+        .run(&grpo("{kind='regex',pattern='never.written'}", "grpo.dynamic_sampling=true output.dir=flat"));
     assert_eq!(project.metric("flat", "dynamic_sampling/kept_prompts"), [0.0; 3]);
 }
 

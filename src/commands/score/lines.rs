@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::data::CompletionRow;
 use crate::error::{Result, bad_input};
+use crate::objective::statistics::{mean, std_dev};
 use crate::reporter::Reporter;
 
 /// The columns that describe one sample, and so mean nothing in a pair.
@@ -29,19 +30,21 @@ pub(super) fn with_rewards(graded: Vec<Graded>) -> Vec<Value> {
     graded.into_iter().map(line).collect()
 }
 
-/// Pairs each prompt's best completion with its worst, in the order in which the prompts first appear. Of equal rewards the
-/// first is taken, and a prompt whose rewards are all equal gives no pair.
+/// Pairs each prompt's best completion with its worst. Of equal rewards the first is taken, and a prompt
+/// whose rewards are all equal gives no pair.
 pub(super) fn pairs(graded: &[Graded], report: &dyn Reporter) -> Result<Vec<Value>> {
-    let mut index_of_prompt = HashMap::new();
-    let mut extremes: Vec<(&Graded, &Graded)> = Vec::new();
-    for own in graded {
-        let index = *index_of_prompt.entry(own.row.columns.get("prompt")).or_insert(extremes.len());
-        match extremes.get_mut(index) {
-            None => extremes.push((own, own)),
-            Some((best, _)) if own.reward > best.reward => *best = own,
-            Some((_, worst)) if own.reward < worst.reward => *worst = own,
-            Some(_) => {}
+    let mut extremes = Vec::new();
+    for group in by_prompt(graded) {
+        let mut best = group[0];
+        let mut worst = group[0];
+        for own in group {
+            if own.reward > best.reward {
+                best = own;
+            } else if own.reward < worst.reward {
+                worst = own;
+            }
         }
+        extremes.push((best, worst));
     }
 
     let prompts = extremes.len();
@@ -58,6 +61,30 @@ pub(super) fn pairs(graded: &[Graded], report: &dyn Reporter) -> Result<Vec<Valu
         ));
     }
     Ok(extremes.into_iter().map(|(best, worst)| pair(best, worst)).collect())
+}
+
+/// Describes the mean reward. Completions of one prompt are not independent, so the standard error is over the prompts.
+pub(super) fn summary(graded: &[Graded]) -> String {
+    let mean_reward = |group: &Vec<&Graded>| mean(&group.iter().map(|own| own.reward).collect::<Vec<_>>());
+    let means: Vec<_> = by_prompt(graded).iter().map(mean_reward).collect();
+    let error = std_dev(&means) / (means.len() as f64).sqrt();
+    format!(
+        "mean reward {:.4} over {} prompts, with a standard error of {error:.4}",
+        mean(&means),
+        means.len()
+    )
+}
+
+/// Groups the rows by their prompts, in the order in which those first appear.
+fn by_prompt(graded: &[Graded]) -> Vec<Vec<&Graded>> {
+    let mut index_of_prompt = HashMap::new();
+    let mut groups = Vec::new();
+    for own in graded {
+        let index = *index_of_prompt.entry(own.row.columns.get("prompt")).or_insert(groups.len());
+        groups.resize_with(index_of_prompt.len(), Vec::new);
+        groups[index].push(own);
+    }
+    groups
 }
 
 fn pair(best: &Graded, worst: &Graded) -> Value {

@@ -17,7 +17,6 @@ use crate::engine::Engine;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
-use crate::objective::statistics::mean;
 use crate::planner::{placement_for_scoring, scoring_micro_tokens};
 use crate::recipe::{ModelRole, ModelSettings, Recipe, RewardKind, RewardRule};
 use crate::reporter::Reporter;
@@ -57,8 +56,7 @@ pub(crate) fn score(
     })?;
 
     let graded = grade(world, recipe, rows, report)?;
-    let rewards: Vec<_> = graded.iter().map(|graded| graded.reward).collect();
-    report.note(&format!("{} completions have a mean reward of {:.4}", rewards.len(), mean(&rewards)));
+    report.note(&lines::summary(&graded));
     let lines = if as_pairs { lines::pairs(&graded, report)? } else { lines::with_rewards(graded) };
     world.on_first_rank(|| staged.map_or(Ok(()), |staged| write_lines(staged, &lines, output)))?;
     report.note(&format!(
