@@ -53,10 +53,12 @@ impl Engine {
         let spec = &model.spec;
         let merged = (0..spec.stages.len()).flat_map(|stage| matrices_to_merge(spec, stage));
         let lengths: Vec<_> = merged.map(|id| spec.params[id.0].len()).collect();
-        // One matrix at a time is also held in fp32.
+        // Merging one matrix takes three arrays of its size, of four bytes an element.
         let bytes = lengths.iter().sum::<usize>() * self.compute.kind.elt_size_in_bytes()
-            + 8 * lengths.iter().max().unwrap_or(&0);
-        let has_room_to_merge = bytes > 0 && self.has_room_to_generate(model, size, bytes);
+            + 12 * lengths.iter().max().unwrap_or(&0);
+        // A host's memory is shared with other programs, and running out of it kills the process.
+        let is_modest = self.compute.device.is_cuda() || bytes as u64 <= self.free_bytes() / 4;
+        let has_room_to_merge = bytes > 0 && is_modest && self.has_room_to_generate(model, size, bytes);
         Ok(GatheredModel { spec, compute: self.compute, size, stages, has_room_to_merge })
     }
 }
