@@ -4,6 +4,7 @@ use std::cell::RefCell;
 
 use tch::{Device, Tensor};
 
+use super::Scope;
 use super::inputs::draw;
 use crate::data::{CommonPrefix, Pack, PackLayout};
 use crate::error::Result;
@@ -12,15 +13,34 @@ use crate::ops::{
     StageCache, StageOutputs, Stored, TokenSampler, Weights, random,
 };
 
-const PROMPT_LENGTHS: [usize; 3] = [9, 2, 21];
+const SHORT_PROMPT: usize = 21;
+/// With a prompt of this length, FlashAttention splits a slot's keys over several blocks, and merges their results.
+const LONG_PROMPT: usize = 270;
 const DECODED_TOKENS: usize = 2;
 const SAMPLED_ROWS: usize = 128;
 /// The parameter that `Heads::sinks` must name, if it names one.
-pub(super) const SINKS: ParamId = ParamId(0);
+const SINKS: ParamId = ParamId(0);
+
+/// Returns the name, the heads and the longest prompt of each case of decoding in `scope`.
+pub(super) fn cases(scope: Scope, heads: Heads) -> Vec<(&'static str, Heads, usize)> {
+    let with_sinks =
+        ("decoding with a KV cache and sinks", Heads { sinks: Some(SINKS), ..heads }, LONG_PROMPT);
+    match scope {
+        Scope::Model(_) | Scope::Fused(_) => vec![("decoding with a KV cache", heads, SHORT_PROMPT)],
+        Scope::StartUp => vec![with_sinks],
+        Scope::Thorough => vec![
+            with_sinks,
+            ("decoding with a window", Heads { window: Some(10), ..heads }, SHORT_PROMPT),
+            ("decoding with a soft cap", Heads { soft_cap: Some(2.0), ..heads }, SHORT_PROMPT),
+            ("decoding with heads of an odd width", Heads::new(3, 3, 10), SHORT_PROMPT),
+        ],
+    }
+}
 
 /// Returns attention's outputs for a prefill, and for each of a few steps that add one token to every sequence.
-pub(super) fn attend_with_cache(compute: Compute, heads: Heads) -> Result<Vec<Tensor>> {
-    let size = CacheSize { slots: PROMPT_LENGTHS.len() + 1, tokens: 32 };
+pub(super) fn attend_with_cache(compute: Compute, heads: Heads, longest: usize) -> Result<Vec<Tensor>> {
+    let lengths = [9, 2, longest];
+    let size = CacheSize { slots: lengths.len() + 1, tokens: 4 * longest };
     let sinks = draw(0, &[heads.query], 1.0, compute.kind, compute.device)?;
     let weights = Weights {
         values: [(SINKS, Stored::Dense(sinks))].into(),
@@ -28,11 +48,11 @@ pub(super) fn attend_with_cache(compute: Compute, heads: Heads) -> Result<Vec<Te
         ..Weights::default()
     };
 
-    let prompts = PROMPT_LENGTHS.map(|length| vec![length as u32; length]);
+    let prompts = lengths.map(|length| vec![length as u32; length]);
     let prompts: Vec<_> = prompts.iter().map(Vec::as_slice).enumerate().collect();
     let mut packs = vec![Pack::for_prefill(&prompts, CommonPrefix::None, PackLayout::Causal)];
     for step in 0..DECODED_TOKENS {
-        let newest = PROMPT_LENGTHS.into_iter().map(|length| (0, length + step));
+        let newest = lengths.into_iter().map(|length| (0, length + step));
         packs.push(Pack::for_decoding(newest, vec![size.slot_length(heads)], PackLayout::Causal));
     }
 

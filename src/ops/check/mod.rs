@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 pub(crate) use timing::{KernelTime, KernelTimes, mean_time, time_kernels};
 
-use super::{Compute, Heads};
+use super::Compute;
 use crate::error::{Error, Result};
 
 /// Tolerances are relative to a tensor's largest value. bf16 keeps eight bits, and an operation may round a few
@@ -80,17 +80,12 @@ fn check_within(compute: Compute, scope: Scope, tolerance: f64) -> Vec<CheckResu
         let run = |compute| case.prepare(compute, sample_pack(stretch, widths.vocabulary)?, identity)?.run();
         add(&case.name, compare(compute, run), tolerance);
     }
-    let mut decoded = vec![("decoding with a KV cache", widths.heads)];
-    if let Scope::StartUp | Scope::Thorough = scope {
-        let heads = Heads { window: Some(10), sinks: Some(decoding::SINKS), ..Heads::new(4, 2, 64) };
-        decoded = vec![("decoding with a KV cache, a window and sinks", heads)];
-    }
-    if let Scope::Thorough = scope {
-        decoded.push(("decoding with a KV cache", Heads::new(3, 3, 10)));
-        decoded.push(("decoding with a soft cap", Heads { soft_cap: Some(2.0), ..Heads::new(4, 2, 64) }));
-    }
-    for (name, heads) in decoded {
-        add(name, compare(compute, |compute| decoding::attend_with_cache(compute, heads)), tolerance);
+    for (name, heads, longest) in decoding::cases(scope, widths.heads) {
+        add(
+            name,
+            compare(compute, |compute| decoding::attend_with_cache(compute, heads, longest)),
+            tolerance,
+        );
     }
     if matches!(scope, Scope::Thorough | Scope::Model(_)) {
         add("sampling", decoding::sampling_error(compute.device, widths.vocabulary), TOLERANCE_OF_SAMPLING);
