@@ -134,8 +134,10 @@ impl<'run> Counter<'run> {
         for (&role, model) in &mut self.models {
             models.insert(role, model.memory(choice, role, scenario));
         }
-        if let Some(policy) = models.get_mut(&ModelRole::POLICY) {
-            policy.transient.head = policy.transient.head + self.teacher_head_bytes(scenario);
+        for (role, bytes) in self.teacher_head_bytes().into_iter().flatten() {
+            if let Some(model) = models.get_mut(&role) {
+                model.transient.head = model.transient.head + scenario.bytes_at(Offload::None, bytes);
+            }
         }
 
         // A model that is scored first is alone in memory, and is gone when the others come.
@@ -153,21 +155,22 @@ impl<'run> Counter<'run> {
         Memory { models, runtime: if first_is_larger { first_runtime } else { runtime }, peak }
     }
 
-    /// Returns what a teacher that keeps its head holds during the policy's passes: its table, its last hidden states for the
-    /// rank's whole batch, and both models' logits for a chunk.
-    fn teacher_head_bytes(&self, scenario: Scenario) -> MemoryBytes {
+    /// Returns the bytes that a teacher which keeps its head adds to its own passes and to the policy's. Both have its table
+    /// and its last hidden states for the rank's whole batch, and the policy's also both models' logits for a chunk.
+    fn teacher_head_bytes(&self) -> Option<[(ModelRole, usize); 2]> {
         let Self { recipe, work, compute, .. } = *self;
-        let teacher =
-            work.frozen.iter().find(|model| model.declared.keeps_head()).map(|model| &model.source.spec);
-        let Some(table) = teacher.and_then(|spec| Some(&spec.params[spec.lm_head?.table.0])) else {
-            return MemoryBytes::default();
-        };
-        let samples = work.rollouts.map_or(1, |settings| settings.completions_per_held_out_prompt);
+        let teacher = work.frozen.iter().find(|model| model.declared.keeps_head())?;
+        let [table, own_table] =
+            [&teacher.source.spec, &work.policy.spec].map(|spec| Some(&spec.params[spec.lm_head?.table.0]));
+        let (table, own_table) = table.zip(own_table)?;
+
+        let samples = work.rollouts?.completions_per_held_out_prompt;
         let held_out = work.rows.largest_held_out.map_or(0, |_| SCORED_EXAMPLES_PER_RANK * samples);
         let targets = self.examples_per_rank().max(held_out).saturating_mul(recipe.generation.max_tokens);
-        let held = table.len() + targets * table.shape[1] as usize;
-        let working = TeacherHead::working_bytes(compute, targets, table.shape[0] as usize);
-        scenario.bytes_at(Offload::None, held * compute.kind.elt_size_in_bytes() + working)
+        let held = (table.len() + targets * table.shape[1] as usize) * compute.kind.elt_size_in_bytes();
+        let working = TeacherHead::working_bytes(compute, targets, table.shape[0] as usize)
+            + compute.scratch_bytes(own_table.len(), false, !own_table.frozen);
+        Some([(teacher.declared.role, held), (ModelRole::POLICY, held + working)])
     }
 
     /// Returns each model's cost in a typical step, and the FLOPs of all ranks that count towards MFU.
