@@ -12,16 +12,11 @@ use crate::error::{Error, Result};
 use crate::recipe::{Keys, Recipe};
 use crate::train::Outcome;
 
-/// A longer prompt of a file is cut, unless `data.max_length` is set.
-const MOST_PROMPT_TOKENS: usize = 32_768;
-
 /// Runs the command, and returns its exit status.
 pub(super) fn run(request: &GenerateArgs, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
     let mut recipe = recipe_from_flags(request)?;
     let Some(output) = &request.output else { return show(request, recipe).map(|()| DONE) };
-    if !recipe.sets("data", "max_length") {
-        recipe.data.max_length = MOST_PROMPT_TOKENS + recipe.generation.max_tokens;
-    }
+    recipe.allow_long_prompts();
     let job = FileGeneration {
         output,
         base: request.base.as_deref(),

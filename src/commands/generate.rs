@@ -14,7 +14,7 @@ use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::{ADAPTER_CONFIG, ModelSource, base_of_adapter};
 use crate::planner::scoring_micro_tokens;
-use crate::recipe::{ModelSettings, Recipe};
+use crate::recipe::{ModelSettings, Quantize, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::{Completion, Generator, sample_seed};
 
@@ -97,7 +97,11 @@ fn find_model(
     let name = if export.is_dir() { export.to_string_lossy().into() } else { given.path.clone() };
     let is_adapter = |repo: &Repo| repo.find(ADAPTER_CONFIG, report).is_ok_and(|config| config.is_some());
     match Repo::model(&name, None, ADAPTER_CONFIG, pins, report).ok().filter(is_adapter) {
-        Some(adapter) => Ok(ModelSettings { adapter: Some(name), ..base_of_adapter(&adapter, base)? }),
+        Some(adapter) => {
+            let ModelSettings { path, revision, quantize, .. } = base_of_adapter(&adapter, base)?;
+            let quantize = if given.quantize == Quantize::None { quantize } else { given.quantize };
+            Ok(ModelSettings { path, revision, quantize, adapter: Some(name), ..given.clone() })
+        }
         None if base.is_some() => bad_input!("--base is for an adapter, and {name} is none"),
         None => Ok(ModelSettings { path: name, ..given.clone() }),
     }

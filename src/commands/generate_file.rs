@@ -40,6 +40,7 @@ pub(crate) fn generate_file(
     let FileGeneration { output, base, samples, .. } = *request;
     world.on_first_rank(|| require_json_lines(output))?;
     recipe.require_room_for_prompts()?;
+    RunFingerprint::default().with_setting("--samples", samples.into()).require_same_on_all_ranks(world)?;
     let pins = Pins::default();
     let recipe = &world.agree(with_named_model(recipe, base, &pins, report))?;
     let needs = InputNeeds {
@@ -81,7 +82,7 @@ pub(crate) fn generate_file(
     let size = if recipe.sets("generation", "batch_size") {
         job.size(&generator, world.size())
     } else {
-        largest_batch(&job, &mut generator, engine, &model)?
+        largest_batch(&job, &mut generator, engine, &model, report)?
     };
 
     let began = Instant::now();
@@ -135,13 +136,27 @@ fn largest_batch(
     generator: &mut Generator,
     engine: &Engine,
     model: &Model,
+    report: &dyn Reporter,
 ) -> Result<GenerationSize> {
+    // A quarter of a host's memory is left to other programs.
+    let mut spare_bytes = engine.free_bytes() as usize / 4;
     if engine.compute.device.is_cuda() {
         generator.sampling.batch_size = BATCH_SIZE_ON_GPU;
+        spare_bytes = 0;
     }
-    let mut size = job.size(generator, engine.group.size);
-    while size.sequences > 1 && engine.group.any([!engine.has_room_to_generate(model, size, 0)])? == [true] {
+    let usual = job.size(generator, engine.group.size);
+    let mut size = usual;
+    while size.sequences > 1
+        && engine.group.any([!engine.has_room_to_generate(model, size, spare_bytes)])? == [true]
+    {
         size.sequences /= 2;
+    }
+    if size.sequences < usual.sequences {
+        report.note(&format!(
+            "only {} sequences fit at once, since each needs room for the longest prompt and its completion, {} tokens. \
+             A lower --max-tokens or --set data.max_length=N lets more fit",
+            size.sequences, size.longest
+        ));
     }
     Ok(size)
 }
@@ -172,6 +187,8 @@ fn lines(
         for (name, value) in columns {
             if line.get(&name).is_none() {
                 line[name] = value;
+            } else if name != "prompt" {
+                line[format!("input_{name}")] = value;
             }
         }
         text += &format!("{line}\n");

@@ -139,7 +139,7 @@ impl FrozenRole {
         }
     }
 
-    pub fn gives_logprobs(&self) -> bool {
+    pub fn reads_policy_tokens(&self) -> bool {
         matches!(self.usage, FrozenUse::LogProbs { .. } | FrozenUse::Teacher { .. })
     }
 
@@ -160,7 +160,7 @@ impl FrozenRole {
 
     /// Returns whether this model and the policy can hold one copy of a frozen base, with different adapters or none.
     pub fn can_share_base(&self, policy: &ModelSpec, has_same_base: bool, recipe: &Recipe) -> bool {
-        self.gives_logprobs()
+        self.reads_policy_tokens()
             && policy.has_adapter()
             && has_same_base
             && self.placement(recipe) == Placement::with_optimizer(&recipe.model, recipe)

@@ -16,6 +16,8 @@ use crate::storage::default_cache_dir;
 /// The name of a reward model's head, as transformers has it.
 pub(crate) const SCORE_HEAD: &str = "score.weight";
 
+const LONG_PROMPT_TOKENS: usize = 32_768;
+
 /// The sections that count towards a run's fingerprint only if its objective reads them. Any other always counts.
 const OPTIONAL_SECTIONS: [&str; 9] =
     ["dpo", "sft", "kto", "reward", "grpo", "distill", "generation", "reward_model", "teacher"];
@@ -83,6 +85,13 @@ impl Recipe {
 
     pub fn trains_adapter(&self) -> bool {
         self.lora.is_some() || self.model.adapter.is_some()
+    }
+
+    /// Raises the default of `data.max_length`, for a command that keeps no activations and so has no reason to cut rows.
+    pub fn allow_long_prompts(&mut self) {
+        if !self.sets("data", "max_length") {
+            self.data.max_length = LONG_PROMPT_TOKENS + self.generation.max_tokens;
+        }
     }
 
     /// Refuses lengths that leave no token for a prompt beside the longest completion.

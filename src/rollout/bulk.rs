@@ -16,7 +16,8 @@ use crate::error::Result;
 use crate::reporter::Reporter;
 use crate::torch::catch_out_of_memory;
 
-/// Several ranks exchange their completions this often. Each exchange makes a rank wait for up to one step.
+/// Several ranks exchange their completions this often. Each exchange makes a rank wait for another's current step,
+/// with that step's prefills.
 const EXCHANGE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The completions that are wanted. They are numbered by prompt, and then by sample.
@@ -52,9 +53,9 @@ impl BulkJob<'_> {
 
     /// Returns the size of one rank's generation.
     pub fn size(&self, generator: &Generator, ranks: usize) -> GenerationSize {
-        let prompts_left = self.prompts.len() - self.done / self.samples;
-        let longest = self.prompts.iter().map(|example| example.prompt.len()).max().unwrap_or(0);
-        generator.sampling.size(prompts_left.div_ceil(ranks) * self.samples, longest)
+        let left = self.done / self.samples..self.prompts.len();
+        let longest = left.clone().map(|index| self.prompts.get(index).prompt.len()).max().unwrap_or(0);
+        generator.sampling.size(left.len().div_ceil(ranks) * self.samples, longest)
     }
 
     /// Collective. Generates until all is done or a rank is asked to stop. Every rank calls `write` with the next completions

@@ -27,7 +27,7 @@ pub(crate) fn metrics(settings: &RolloutSettings, groups: &[PromptGroup]) -> Met
     let length = |graded: &GradedSample| graded.sample.completion.tokens.len() as f64;
     let terminated: Vec<_> = all().filter(|graded| graded.sample.completion.finished).map(length).collect();
     for (kind, lengths) in [("", each(&length)), ("terminated_", terminated)] {
-        // As in TRL, no completions have the length 0.
+        // If no completion has terminated, those three metrics are 0, as in TRL.
         let lengths = if lengths.is_empty() { vec![0.0] } else { lengths };
         add(&format!("completions/mean_{kind}length"), mean(&lengths));
         add(&format!("completions/min_{kind}length"), lengths.iter().copied().fold(f64::MAX, f64::min));

@@ -77,7 +77,7 @@ impl<'run> FrozenModel<'run> {
         let has_same_base = policy_files.base_fingerprint == input.model.base_fingerprint;
         if self.declared.can_share_base(&policy.spec, has_same_base, recipe) {
             self.share_base_of(engine, policy)?;
-        } else if !self.declared.gives_logprobs() {
+        } else if !self.declared.reads_policy_tokens() {
             self.load(engine)?;
         }
         Ok(())
@@ -117,7 +117,7 @@ impl<'run> FrozenModel<'run> {
         engine: &mut Engine,
         mut examples: impl Iterator<Item = Example>,
     ) -> Result<()> {
-        if self.shares_base || self.has_changed || !self.declared.gives_logprobs() {
+        if self.shares_base || self.has_changed || !self.declared.reads_policy_tokens() {
             return Ok(());
         }
         let lacks_some = examples.any(|example| !self.is_cached(example.key()));

@@ -108,7 +108,7 @@ impl Inputs {
         let mut frozen_sources = Vec::new();
         for &declared in needs.frozen {
             let source = opener.frozen(declared, &model, checked.as_ref())?;
-            if declared.gives_logprobs() {
+            if declared.reads_policy_tokens() {
                 require_same_tokens(declared, &source, &model, &tokenizer, report)?;
             }
             frozen_sources.push((declared, source));
@@ -138,7 +138,7 @@ impl Inputs {
         let policy = policy.map(hash_language_model).transpose()?;
         let mut frozen = BTreeMap::new();
         for (declared, source) in frozen_sources {
-            let input = if declared.gives_logprobs() {
+            let input = if declared.reads_policy_tokens() {
                 FrozenInput { declared, model: hash_language_model(source)?, tokenizer: None }
             } else {
                 let tokenizer = Some(source.load_tokenizer(report)?);
@@ -207,7 +207,7 @@ impl Inputs {
             warnings.extend(other_base(first));
             warnings.extend(self.other_template_warning(&first.source));
         }
-        let classifiers = self.frozen.values().filter(|input| !input.declared.gives_logprobs());
+        let classifiers = self.frozen.values().filter(|input| !input.declared.reads_policy_tokens());
         warnings.extend(classifiers.filter_map(|input| other_base(&input.model)));
         warnings
     }

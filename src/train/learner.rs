@@ -248,7 +248,7 @@ impl<'run> Learner<'run> {
                 let teacher = model.load(self.engine)?;
                 teacher_heads =
                     self.engine.teacher_heads(teacher, micro_batches.iter().map(|part| &part.pack))?;
-            } else if model.declared.gives_logprobs() {
+            } else if model.declared.reads_policy_tokens() {
                 frozen_scores.insert(role, model.score(self.engine, &examples, &micro_batches)?);
             }
         }
@@ -360,7 +360,7 @@ fn rollout_models<'step>(
     policy: &'step mut Model,
     frozen: &'step mut BTreeMap<ModelRole, FrozenModel>,
 ) -> Result<RolloutModels<'step>> {
-    let reward_model = frozen.values_mut().find(|model| !model.declared.gives_logprobs());
+    let reward_model = frozen.values_mut().find(|model| !model.declared.reads_policy_tokens());
     let reward_model = reward_model.map(|model| model.load(engine)).transpose()?;
     Ok(RolloutModels { engine, policy, reward_model })
 }

@@ -69,13 +69,13 @@ impl SourceOpener<'_> {
         let settings = (declared.settings)(self.recipe);
         let mut base = self.base(&settings)?;
         let new_tokens = model.new_tokens();
-        if declared.gives_logprobs()
+        if declared.reads_policy_tokens()
             && (base.repo.name() == model.repo.name() || base.spec.vocabulary < new_tokens.end)
         {
             base = base.with_new_rows(new_tokens)?;
         }
         let source = base.with_adapter(settings.adapter.as_deref(), self.pins, self.report)?;
-        if !declared.gives_logprobs() && source.spec.classifier.is_none() {
+        if !declared.reads_policy_tokens() && source.spec.classifier.is_none() {
             bad_input!(
                 "{} is {}, a language model. `zrl reward` makes a reward model of it",
                 declared.role.key("path"),

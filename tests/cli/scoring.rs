@@ -33,7 +33,7 @@ fn rules_grade_a_file_without_any_model_and_pair_each_prompts_best_with_its_wors
     assert_eq!(
         project.lines("pairs.jsonl"),
         [
-            json!({ "answer": "4", "prompt": "2+2?", "chosen": "4!", "rejected": "", "chosen_reward": 1.5, "rejected_reward": 0.0 })
+            json!({ "answer": "4", "prompt": "2+2?", "chosen": "4!", "rejected": "5", "chosen_reward": 1.5, "rejected_reward": 0.0 })
         ]
     );
 

@@ -9,9 +9,21 @@ use crate::error::{Result, bad_input};
 use crate::objective::statistics::{mean, std_dev};
 use crate::reporter::Reporter;
 
-/// The columns that describe one sample, and so mean nothing in a pair.
-const SAMPLE_COLUMNS: [&str; 7] =
-    ["sample", "finished", "logprob", "completion_ids", "opening_tag", "reward", "rewards"];
+/// The columns that describe one sample, or the pair that a prompt came with, and so mean nothing in a new pair.
+const STALE_COLUMNS: [&str; 10] = [
+    "sample",
+    "finished",
+    "logprob",
+    "completion_ids",
+    "opening_tag",
+    "reward",
+    "rewards",
+    "margin",
+    "score_chosen",
+    "score_rejected",
+];
+/// Completions answer the same prompt if they agree in these columns.
+const PROMPT_COLUMNS: [&str; 3] = ["prompt", "tools", "chat_template_kwargs"];
 
 pub(super) struct Graded {
     pub row: CompletionRow,
@@ -24,6 +36,7 @@ pub(super) fn with_rewards(graded: Vec<Graded>) -> Vec<Value> {
     let line = |Graded { row, reward, by_rule }| {
         let mut line = row.fields;
         line.insert("reward".into(), json!(reward));
+        line.shift_remove("rewards");
         line.extend(by_rule.map(|by_rule| ("rewards".into(), by_rule)));
         Value::Object(line)
     };
@@ -34,9 +47,14 @@ pub(super) fn with_rewards(graded: Vec<Graded>) -> Vec<Value> {
 /// whose rewards are all equal gives no pair.
 pub(super) fn pairs(graded: &[Graded], report: &dyn Reporter) -> Result<Vec<Value>> {
     let mut extremes = Vec::new();
-    for group in by_prompt(graded) {
-        let mut best = group[0];
-        let mut worst = group[0];
+    let groups = by_prompt(graded);
+    let prompts = groups.len();
+    for mut group in groups {
+        // Training drops a pair with a blank side.
+        group.retain(|own| !own.row.completion.trim().is_empty());
+        let Some(&first) = group.first() else { continue };
+        let mut best = first;
+        let mut worst = first;
         for own in group {
             if own.reward > best.reward {
                 best = own;
@@ -47,7 +65,6 @@ pub(super) fn pairs(graded: &[Graded], report: &dyn Reporter) -> Result<Vec<Valu
         extremes.push((best, worst));
     }
 
-    let prompts = extremes.len();
     extremes.retain(|(best, worst)| best.reward > worst.reward);
     if extremes.is_empty() {
         bad_input!(
@@ -80,7 +97,9 @@ fn by_prompt(graded: &[Graded]) -> Vec<Vec<&Graded>> {
     let mut index_of_prompt = HashMap::new();
     let mut groups = Vec::new();
     for own in graded {
-        let index = *index_of_prompt.entry(own.row.columns.get("prompt")).or_insert(groups.len());
+        let index = *index_of_prompt
+            .entry(PROMPT_COLUMNS.map(|name| own.row.columns.get(name)))
+            .or_insert(groups.len());
         groups.resize_with(index_of_prompt.len(), Vec::new);
         groups[index].push(own);
     }
@@ -89,7 +108,7 @@ fn by_prompt(graded: &[Graded]) -> Vec<Vec<&Graded>> {
 
 fn pair(best: &Graded, worst: &Graded) -> Value {
     let mut line = best.row.columns.clone();
-    line.retain(|name, _| !SAMPLE_COLUMNS.contains(&name.as_str()));
+    line.retain(|name, _| !STALE_COLUMNS.contains(&name.as_str()));
     line.insert("chosen".into(), json!(best.row.completion));
     line.insert("rejected".into(), json!(worst.row.completion));
     line.insert("chosen_reward".into(), json!(best.reward));

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::output_file::{require_json_lines, require_no_input};
 use super::{Reads, with_model_folders};
-use crate::checkpoint::RunFingerprint;
+use crate::checkpoint::{FingerprintedModel, RunFingerprint};
 use crate::data::{CompletionRow, Tokenizer, read_completion_rows};
 use crate::distributed::World;
 use crate::engine::Engine;
@@ -21,7 +21,7 @@ use crate::planner::{placement_for_scoring, scoring_micro_tokens};
 use crate::recipe::{ModelRole, ModelSettings, Recipe, RewardKind, RewardRule};
 use crate::reporter::Reporter;
 use crate::rollout::{Completion, PromptRow, RewardModel, Rewards, Rollout};
-use crate::storage::StagedFile;
+use crate::storage::{StagedFile, fingerprint};
 use crate::train::first_rank_first;
 
 /// A reward program is started once for so many rows, and must grade them within `grpo.timeout`.
@@ -47,6 +47,8 @@ pub(crate) fn score(
     world.enter("the reading of inputs");
     let (rows, paths) =
         first_rank_first(world, Pins::default(), |pins| read_completion_rows(&recipe.data, pins, report))?;
+    let content = fingerprint(&rows.iter().map(|row| fingerprint(&row.fields)).collect::<Vec<_>>());
+    require_same_content(world, "data.train".into(), content)?;
     let mut staged = None;
     world.on_first_rank(|| {
         require_json_lines(output)?;
@@ -96,7 +98,10 @@ fn grade(
     let opened = opened.transpose()?;
     let mut loaded = None;
     let mut reader = None;
-    if let Some((settings, source, tokenizer)) = &opened {
+    if let Some((role, (settings, FingerprintedModel { source, fingerprint, .. }, tokenizer))) =
+        role.zip(opened.as_ref())
+    {
+        require_same_content(world, role.key("path"), fingerprint.clone())?;
         let mut engine = Engine::for_recipe(world, &recipe, recipe.train.precision)?;
         let micro_tokens = scoring_micro_tokens(&recipe, &engine);
         reader = Some(RewardModel::new(tokenizer, &recipe.data, &Pins::default(), micro_tokens)?);
@@ -180,7 +185,8 @@ fn open_model(
     role: ModelRole,
     pins: &Pins,
     report: &dyn Reporter,
-) -> Result<(ModelSettings, ModelSource, Tokenizer)> {
+) -> Result<(ModelSettings, FingerprintedModel, Tokenizer)> {
+    let cache_dir = recipe.cache_dir();
     let recipe = with_model_folders(recipe.clone(), Reads::Weights, report)?;
     let (settings, way_out) = match role {
         ModelRole::POLICY => {
@@ -195,8 +201,16 @@ fn open_model(
         bad_input!("{} names no reward model. {way_out}", role.key("path"));
     };
     let tokenizer = source.load_tokenizer(report)?;
-    source.download_weights(report)?;
-    Ok((settings, source, tokenizer))
+    let model = FingerprintedModel::new(source, &cache_dir, report)?;
+    if let Some(warning) = model.source.adapter_warning(&model.base_fingerprint)? {
+        report.warn(&warning);
+    }
+    Ok((settings, model, tokenizer))
+}
+
+/// Collective. Refuses an input that differs between the ranks' machines.
+fn require_same_content(world: &World, key: String, hash: String) -> Result<()> {
+    RunFingerprint::default().with_contents([(key, hash)].into()).require_same_on_all_ranks(world)
 }
 
 fn write_lines(staged: StagedFile, lines: &[Value], output: &Path) -> Result<()> {
