@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::{project_with_stored_runs, zrl};
+use crate::project::repository;
 
 /// The relative error that is allowed in a metric, and the absolute error in a weight. Other CPUs round differently.
 const TOLERANCE: f64 = 1e-4;
@@ -168,5 +169,18 @@ fn stored_runs_open_in_a_report() {
     assert!(
         page.contains(hardest["pairs"][0]["chosen"].as_str().unwrap()) && page.contains("<svg"),
         "{page}"
+    );
+}
+
+#[test]
+fn an_unfinished_file_of_samples_is_continued() {
+    let project = project_with_stored_runs();
+    project.copy(repository("tests/fixtures/samples-v1/."), ".");
+    let line = "generate model --input prompts.csv --output samples.jsonl --samples 2 --max-tokens 6 --precision fp32";
+    assert!(zrl(&project, line).stderr.contains("resuming after 3 of 6"));
+    assert_contains(
+        &project.lines("samples.jsonl").into(),
+        &project.lines("unbroken.jsonl").into(),
+        "samples.jsonl",
     );
 }
