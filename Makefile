@@ -25,6 +25,7 @@ test: sim $(FIXTURES)/.made
 	$(VENV)/bin/python -m scripts.faults --faults 13 --seed 1 --commands dpo grpo serve
 	$(VENV)/bin/python -m scripts.out_of_memory --failures 15
 	$(VENV)/bin/python -m scripts.count_launches --kernels auto
+	$(VENV)/bin/python -m scripts.count_decoding
 	$(VENV)/bin/python -m scripts.scaling_table --check
 
 # The tests of numbers, on the device that ZRL_TEST_DEVICE names: cpu, sim or cuda.
@@ -50,6 +51,7 @@ bench: build $(VENV)/.bench
 
 bench-sim: sim $(FIXTURES)/.made
 	$(VENV)/bin/python -u -m scripts.count_launches
+	$(VENV)/bin/python -u -m scripts.count_decoding
 
 # Packs the check into a bundle for other machines, and runs it on this one's GPUs, or else on two simulated ones.
 gpu-check: sim $(FIXTURES)/.made

@@ -70,7 +70,10 @@ def trace_step(layer: Layer, kernels: str, layers: int, passes: int, scratch: Pa
     trace = scratch / "trace.txt"
     machine = {"SIM_TRACE": str(trace), "SIM_SM": str(layer.major_capability), "SIM_GPUS": "1"}
     output_of(zrl_command(SIMULATED_ZRL, "dpo", keys, "--overwrite"), os.environ | machine)
+    return counts_of_trace(trace)
 
+
+def counts_of_trace(trace: Path) -> Counter[str]:
     counts: Counter[str] = Counter()
     for line in trace.read_text().splitlines():
         kind, _, size = line.split()
