@@ -69,7 +69,9 @@ def replay(run, scratch):
         model=load(path),
         teacher_model=teacher,
         args=args,
-        train_dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": text}]} for text in prompts]),
+        train_dataset=Dataset.from_list(
+            [{"prompt": [{"role": "user", "content": text}]} for text in prompts]
+        ),
         processing_class=AutoTokenizer.from_pretrained(path),
     )
     trainer.train()
