@@ -3,12 +3,10 @@
 //! The teacher's pass leaves only the inputs of its head. Both models' logits are computed here, for a chunk of the targets
 //! at a time, and again in the backward pass. No more than a chunk's logits ever exist.
 
-use std::rc::Rc;
-
 use tch::{Kind, Tensor};
 
 use super::head_table::TableRange;
-use super::{Compute, Graph, HeadValues, LmHead, OpKind, Value, Weights};
+use super::{Compute, Graph, HeadValues, LmHead, OpKind, TeacherHead, Value};
 use crate::data::Divergence;
 use crate::error::{Error, Result};
 
@@ -16,15 +14,6 @@ const LOGITS_IN_A_CHUNK_ON_CPU: i64 = 1 << 23;
 const LOGITS_IN_A_CHUNK_ON_GPU: i64 = 1 << 26;
 /// A chunk holds at most this many fp32 arrays of the size of its logits.
 const ARRAYS_IN_A_CHUNK: usize = 6;
-
-/// All that gives a teacher's logits at the targets of one pack.
-pub(crate) struct TeacherHead {
-    /// The head's input at each target.
-    pub hidden: Tensor,
-    pub head: LmHead,
-    /// The gathered weights of the teacher's last stage.
-    pub weights: Rc<Weights>,
-}
 
 impl TeacherHead {
     /// Returns the temporary bytes of a student's head for a pack of so many targets.
@@ -151,8 +140,10 @@ fn rows_in_a_chunk(compute: Compute, vocabulary: i64) -> i64 {
 
 #[cfg(test)]
 mod tests {
+    use std::rc::Rc;
+
     use super::*;
-    use crate::ops::{ParamId, StageOutputs, Stored, random};
+    use crate::ops::{ParamId, StageOutputs, Stored, Weights, random};
 
     #[test]
     fn chunks_give_the_divergence_and_the_gradients_of_a_whole_softmax() {

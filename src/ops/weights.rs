@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use tch::Tensor;
 
-use super::{Compute, DropoutState, LoraUpdate, ParamId, Profile, StageCache, TeacherHead, TokenRows};
+use super::{Compute, DropoutState, LmHead, LoraUpdate, ParamId, Profile, StageCache, TokenRows};
 use crate::error::{Error, Result};
 
 /// A gathered parameter in its storage format.
@@ -38,6 +38,15 @@ pub(crate) struct Weights {
     /// The teacher that the head compares itself with, in a pass that asks for a divergence.
     pub teacher: Option<Rc<TeacherHead>>,
     pub profile: Rc<Profile>,
+}
+
+/// All that gives a teacher's logits at the targets of one pack.
+pub(crate) struct TeacherHead {
+    /// The head's input at each target.
+    pub hidden: Tensor,
+    pub head: LmHead,
+    /// The gathered weights of the teacher's last stage.
+    pub weights: Rc<Weights>,
 }
 
 impl Weights {

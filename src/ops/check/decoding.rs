@@ -23,8 +23,7 @@ const SINKS: ParamId = ParamId(0);
 
 /// Returns the name, the heads and the longest prompt of each case of decoding in `scope`.
 pub(super) fn cases(scope: Scope, heads: Heads) -> Vec<(&'static str, Heads, usize)> {
-    let with_sinks =
-        ("decoding with a KV cache and sinks", Heads { sinks: Some(SINKS), ..heads }, LONG_PROMPT);
+    let with_sinks = ("decoding with a KV cache", Heads { sinks: Some(SINKS), ..heads }, LONG_PROMPT);
     match scope {
         Scope::Model(_) | Scope::Fused(_) => vec![("decoding with a KV cache", heads, SHORT_PROMPT)],
         Scope::StartUp => vec![with_sinks],
