@@ -58,6 +58,8 @@ pub(super) enum Command {
     /// Train on the model's own completions to match a teacher (on-policy distillation)
     Distill(TrainArgs),
     /// Sample completions from a model or an adapter
+    #[command(override_usage = "zrl generate [OPTIONS] --prompt <TEXT> <MODEL>\n       \
+        zrl generate [OPTIONS] --input <FILE> --output <FILE> <MODEL>")]
     Generate(GenerateArgs),
     /// Grade the completions in data.train with grpo.rewards, or else with the model if it is a reward model
     Score {

@@ -151,9 +151,15 @@ fn every_recipe_is_written_by_init_reads_its_data_and_fits_the_machines_that_it_
         assert_eq!(fs::read(project.path(recipe)).unwrap(), fs::read(project.path("recipe.toml")).unwrap());
         let rows = project.run(&format!("data --for {command} model.path=fixtures/tied")).stdout;
         assert!(rows.contains("Nothing is cut or dropped"), "{name}: {rows}");
-        assert!(project.run("plan model.path=model").stdout.starts_with(&format!("zrl {command} on")));
+        let teacher = if command == "distill" { "teacher.path=model" } else { "" };
+        assert!(
+            project
+                .run(&format!("plan model.path=model {teacher}"))
+                .stdout
+                .starts_with(&format!("zrl {command} on"))
+        );
         for machine in machines_for(&name) {
-            let plan = plan(&project, &machine);
+            let plan = plan(&project, &format!("{machine} {teacher}"));
             assert_eq!(plan["fits"], true, "{name} {machine}: {plan}");
         }
         let plain = plan(&project, "--for kto --device-memory 1TB");
@@ -220,7 +226,11 @@ fn the_manual_lists_every_key_with_its_default() {
     let part =
         |section: &str| listed.split_once(&format!("[{section}]")).unwrap().1.split("\n\n").next().unwrap();
     for (section, facts) in schema["properties"].as_object().unwrap() {
-        let of_model = if section.starts_with("re") && section != "reward" { part("model") } else { "" };
+        let of_model = if ["reference", "reward_model", "teacher"].contains(&section.as_str()) {
+            part("model")
+        } else {
+            ""
+        };
         let keys =
             facts["default"].as_object().or(schema["definitions"]["LoraSettings"]["properties"].as_object());
         for key in keys.unwrap().keys() {
