@@ -60,7 +60,7 @@ pub(super) enum Command {
     /// Sample completions from a model or an adapter
     #[command(override_usage = "zrl generate [OPTIONS] --prompt <TEXT> <MODEL>\n       \
         zrl generate [OPTIONS] --input <FILE> --output <FILE> <MODEL>")]
-    Generate(GenerateArgs),
+    Generate(Box<GenerateArgs>),
     /// Grade the completions in data.train with grpo.rewards, or else with the model if it is a reward model
     Score {
         #[command(flatten)]

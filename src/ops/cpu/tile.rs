@@ -45,7 +45,7 @@ mod x86 {
                 // SAFETY: the caller guarantees that every address read or written here is in bounds.
                 unsafe {
                     for row in 0..ROWS {
-                        for line in 0..$vectors * $lanes / 16 {
+                        for line in 0..usize::div_ceil($vectors * $lanes, 16) {
                             _mm_prefetch::<_MM_HINT_T0>(out.add(row * out_stride + 16 * line).cast());
                         }
                     }
