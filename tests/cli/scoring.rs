@@ -20,7 +20,9 @@ fn rules_grade_a_file_without_any_model_and_pair_each_prompts_best_with_its_wors
         "rows.csv",
         "question,response,answer\n2+2?,It is 4.,4\n1+1?,2,2\n2+2?,,4\n1+1?,Two: 2,2\n2+2?,4!,4\n2+2?,5,4\n",
     );
-    project.start("score --output scored.jsonl").ends_with(0, &["0.8125 over 2 prompts", "error of 0.1875"]);
+    project
+        .start("score --output scored.jsonl")
+        .ends_with(0, &["0.8125 over 2 prompts", "error of 0.1875", "1 of them, from row 2"]);
     assert_eq!(rewards(&project, "scored.jsonl"), [1.0, 1.0, 0.0, 1.0, 1.5, 0.0]);
     assert_eq!(
         project.lines("scored.jsonl")[4],

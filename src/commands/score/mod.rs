@@ -57,6 +57,14 @@ pub(crate) fn score(
         Ok(())
     })?;
 
+    let blank: Vec<_> = rows.iter().filter(|row| row.completion.trim().is_empty()).collect();
+    if let Some(first) = blank.first() {
+        report.warn(&format!(
+            "rows with a blank completion are graded too: {} of them, from row {} on",
+            blank.len(),
+            first.row
+        ));
+    }
     let graded = grade(world, recipe, rows, report)?;
     report.note(&lines::summary(&graded));
     let lines = if as_pairs { lines::pairs(&graded, report)? } else { lines::with_rewards(graded) };
