@@ -58,6 +58,7 @@ def replay(run, scratch):
         per_device_train_batch_size=train["batch_size"] * distill["samples"],
         max_steps=train["max_steps"],
         learning_rate=recipe["optimizer"]["lr"],
+        adam_epsilon=recipe["optimizer"]["epsilon"],
         lr_scheduler_type="constant",
         max_completion_length=generation["max_tokens"],
         temperature=generation["temperature"],

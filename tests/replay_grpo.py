@@ -56,6 +56,7 @@ def replay(run, scratch):
         per_device_train_batch_size=train["batch_size"] * grpo["samples"],
         max_steps=train["max_steps"] * grpo["iterations"],
         learning_rate=recipe["optimizer"]["lr"],
+        adam_epsilon=recipe["optimizer"]["epsilon"],
         lr_scheduler_type="constant",
         num_generations=grpo["samples"],
         num_iterations=grpo["iterations"],

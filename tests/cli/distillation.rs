@@ -4,7 +4,9 @@ use serde_json::{Value, json};
 
 use crate::project::*;
 
-const DISTILL: &str = "distill teacher.path=fixtures/other data.shuffle=false train.batch_size=3 train.max_steps=2 \
+// With Adam's usual epsilon, a gradient that is only rounding noise would move its weight by much of the learning rate.
+const DISTILL: &str = "distill optimizer.epsilon=1e-5 \
+    teacher.path=fixtures/other data.shuffle=false train.batch_size=3 train.max_steps=2 \
     optimizer.schedule=constant generation.max_tokens=9 generation.stop=['e','t','s','a']";
 
 #[test]
@@ -33,7 +35,7 @@ fn each_loss_gives_the_losses_and_the_weights_of_trl_or_of_its_formula() {
                 assert_close(&project.metric(&run, metric), &theirs, 1e-4);
             }
             assert!(
-                project.distance(&format!("{run}/model"), &format!("{name}/peer.safetensors")) < 5e-4,
+                project.distance(&format!("{run}/model"), &format!("{name}/peer.safetensors")) < 1e-4,
                 "{run}"
             );
         }

@@ -33,16 +33,20 @@ fn grpo_gives_trls_rewards_losses_and_weights_with_three_models_in_three_placeme
             ),
         ),
         ("dr", grpo("{kind='regex',pattern='[0-9]{2}'}", "grpo.loss=dr_grpo grpo.scale_rewards=none")),
+        // With Adam's usual epsilon, a gradient that is only rounding noise could move its weight by much of the rate.
         (
             "gspo",
             grpo(
                 &format!("{RULES},{{kind='overlong',soft_punish_cache=4}}"),
                 "grpo.importance_sampling_level=sequence grpo.loss=grpo grpo.iterations=2 grpo.epsilon=0.02 \
-                 grpo.mask_truncated_completions=true grpo.beta=0.1 reference.path=fixtures/other",
+                 grpo.mask_truncated_completions=true grpo.beta=0.1 reference.path=fixtures/other optimizer.epsilon=1e-5",
             ),
         ),
-        ("cispo", grpo(RULES, "grpo.loss=cispo grpo.iterations=2 grpo.epsilon_high=1.1")),
-        ("masked", grpo(RULES, "grpo.mask_truncated_completions=true")),
+        (
+            "cispo",
+            grpo(RULES, "grpo.loss=cispo grpo.iterations=2 grpo.epsilon_high=1.1 optimizer.epsilon=1e-5"),
+        ),
+        ("masked", grpo(RULES, "grpo.mask_truncated_completions=true optimizer.epsilon=1e-5")),
     ];
     for (name, line) in &runs {
         project.run(&format!("{line} output.dir={name}"));
