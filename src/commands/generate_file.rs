@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::generate::with_named_model;
 use super::output_file::{require_json_lines, require_no_input};
@@ -16,7 +16,7 @@ use crate::hub::Pins;
 use crate::planner::scoring_micro_tokens;
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
-use crate::rollout::{BulkJob, Generator, Sample};
+use crate::rollout::{BulkJob, Generator, PromptRow, Sample};
 use crate::train::{InputNeeds, Inputs, Outcome, PolicyUse, apply_cache_limit};
 
 /// A GPU decodes this many sequences in little more time than a few.
@@ -171,20 +171,20 @@ fn lines(
     let mut text = String::new();
     for (number, Sample { completion, logprobs, .. }) in completions {
         let example = prompts.get(number / samples);
-        let columns: Map<String, Value> = serde_json::from_str(&example.fields).unwrap_or_default();
+        let prompt = PromptRow::new(&example, generator.opening_tag(&example.prompt));
         let mut line = json!({
             "row": example.row,
             "sample": number % samples,
-            "prompt": columns.get("prompt"),
+            "prompt": prompt.prompt(),
             "completion": completion.text,
             "finished": completion.finished,
             "logprob": logprobs.into_iter().map(f64::from).sum::<f64>(),
             "completion_ids": completion.tokens,
         });
-        if let Some(tag) = Some(generator.opening_tag(&example.prompt)).filter(|tag| !tag.is_empty()) {
-            line["opening_tag"] = tag.into();
+        if !prompt.opening_tag.is_empty() {
+            line["opening_tag"] = prompt.opening_tag.into();
         }
-        for (name, value) in columns {
+        for (name, value) in prompt.columns {
             if line.get(&name).is_none() {
                 line[name] = value;
             } else if name != "prompt" {

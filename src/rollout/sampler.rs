@@ -125,8 +125,10 @@ impl RolloutSampler<'_> {
             kept += usize::from(!group.is_dropped);
         }
         // A step that has found nothing runs as it would without dynamic sampling.
-        for group in groups.iter_mut().take(if kept == 0 { prompts.len() } else { 0 }) {
-            group.is_dropped = false;
+        if kept == 0 {
+            for group in &mut groups[..prompts.len()] {
+                group.is_dropped = false;
+            }
         }
         metrics.insert("dynamic_sampling/sampled_prompts".into(), groups.len().into());
         metrics.insert("dynamic_sampling/kept_prompts".into(), kept.into());

@@ -170,11 +170,9 @@ impl<'run> ContinuousBatch<'run> {
     /// Returns a sequence that has just crossed LongRoPE's threshold, with its slot. All its keys must be computed again.
     fn outgrown_sequence(&self) -> Option<(usize, &[u32])> {
         let layout = self.model.spec.arrangement;
-        let sequences =
+        let mut sequences =
             self.slots.iter().enumerate().filter_map(|(slot, own)| Some((slot, &own.as_ref()?.tokens[..])));
-        sequences
-            .into_iter()
-            .find(|(_, tokens)| layout.root_for(tokens.len()) != layout.root_for(tokens.len() - 1))
+        sequences.find(|(_, tokens)| layout.root_for(tokens.len()) != layout.root_for(tokens.len() - 1))
     }
 
     /// Prefills one pack of the first waiting prompts. Each goes into the first of the `free` slots that its samples will take.
