@@ -27,7 +27,7 @@ pub(crate) struct PrefilledPrompt {
     pub keys: Vec<u32>,
 }
 
-/// What a prefill does about the tokens with which all prompts begin, such as a system prompt.
+/// The common prefix is the tokens with which all prompts begin, such as a system prompt. A prefill may keep or reuse it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum CommonPrefix {
     None,

@@ -18,7 +18,7 @@ pub(crate) struct CompletionRow {
     pub row: u64,
     /// The row as the file has it.
     pub fields: Map<String, Value>,
-    /// What rewards get: the whole prompt as `prompt`, and the columns that hold neither it nor the completion.
+    /// Reward functions get these columns: the whole prompt as `prompt`, and those that hold neither it nor the completion.
     pub columns: Map<String, Value>,
     pub completion: String,
 }

@@ -8,7 +8,7 @@ use super::Compute;
 use crate::data::{CommonPrefix, Pack, Prefill};
 use crate::error::{Error, Result};
 
-/// What one recurrent operation has in place of a KV cache.
+/// A recurrent operation keeps each sequence's state here during generation, in place of a KV cache.
 pub(super) struct RecurrentStates {
     slots: usize,
     /// The state of each slot's sequence, along the first dimension. The first prefill allocates them.

@@ -81,8 +81,8 @@ section!(GrpoSettings {
     samples: usize = 8 => Result,
     /// The number of completions for each held-out prompt. The default is grpo.samples.
     eval_samples: Option<usize> = None => Result,
-    /// What the sum over tokens is divided by: each completion's length, generation.max_tokens, or the mean length. cispo
-    /// divides as dapo does, and caps a token's importance ratio where the others clip its loss.
+    /// The loss. grpo divides the sum over tokens by each completion's length, dr_grpo by generation.max_tokens, and dapo by
+    /// the mean length. cispo divides as dapo does, and caps a token's importance ratio where the others clip its loss.
     loss: GrpoLoss = GrpoLoss::Dapo => Result,
     /// Whether each token has its own importance ratio, or all of a completion's have their geometric mean (GSPO).
     importance_sampling_level: ImportanceSamplingLevel = ImportanceSamplingLevel::Token => Result,

@@ -29,7 +29,7 @@ pub(crate) struct BulkJob<'run> {
     pub done: usize,
 }
 
-/// What a run of a job has done on all ranks.
+/// The totals of one `BulkJob::run`, over all ranks.
 #[derive(Default)]
 pub(crate) struct BulkSummary {
     /// The number of leading completions that have been written, by this run or an earlier one.
@@ -38,7 +38,7 @@ pub(crate) struct BulkSummary {
     pub occupancy: Occupancy,
 }
 
-/// What one rank has done since the last exchange.
+/// A rank sends this at each exchange, with the completions that it has finished since the last one.
 #[derive(Serialize, Deserialize)]
 struct RankReport {
     finished: Vec<(usize, Generated)>,

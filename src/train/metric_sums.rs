@@ -10,7 +10,7 @@ pub(super) struct MetricSums {
     pub by_example: Vec<ExampleMetrics>,
     /// The sum of the loss, and of each metric. A minimum or a maximum adds one value for each batch.
     sums: Vec<f64>,
-    /// What each sum is divided by.
+    /// Each sum is divided by its entry here to give a mean.
     divisors: Vec<f64>,
 }
 
