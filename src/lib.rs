@@ -43,6 +43,7 @@ mod model;
 mod objective;
 mod ops;
 mod planner;
+mod python;
 mod recipe;
 mod reporter;
 mod rollout;

@@ -1,0 +1,1 @@
+"""Preference and RL training of language models."""

@@ -1,0 +1,78 @@
+"""Finds the functions and classes that a recipe names."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ._errors import InputError, blaming
+
+# In a recipe, this stands in place of the file for an object that was passed to `zrl.train`.
+GIVEN = "<python>"
+
+
+class Functions:
+    """The user's objects, by the names that a recipe has for them."""
+
+    def __init__(self) -> None:
+        self._objects: dict[str, Any] = {}
+        self._files: dict[Path, ModuleType] = {}
+
+    def add(self, value: Any) -> str:
+        """Returns a name for `value` to put into a recipe. A second `accuracy` becomes `accuracy_2`."""
+        name = first = f"{GIVEN}:{name_of(value)}"
+        count = 1
+        while name in self._objects:
+            count += 1
+            name = f"{first}_{count}"
+        self._objects[name] = value
+        return name
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._objects:
+            place, _, attribute = name.rpartition(":")
+            module = self._import(place)
+            if not hasattr(module, attribute):
+                raise InputError(f"{place} has no `{attribute}`")
+            self._objects[name] = getattr(module, attribute)
+        return self._objects[name]
+
+    def _import(self, place: str) -> ModuleType:
+        if place == GIVEN:
+            raise InputError("this recipe needs a function that only `zrl.train` can pass")
+        if not place.endswith(".py"):
+            with blaming(f"the import of {place} by {sys.executable}", InputError):
+                return importlib.import_module(place)
+
+        path = Path(place).expanduser().absolute()
+        # The file may have been imported already, as by another of the user's files.
+        loaded = sys.modules.get(path.stem)
+        if loaded and getattr(loaded, "__file__", None) == str(path):
+            return loaded
+        if path not in self._files:
+            name = f"{path.stem}_{len(self._files)}_of_zrl" if loaded else path.stem
+            spec = importlib.util.spec_from_file_location(name, path)
+            if not path.is_file() or spec is None or spec.loader is None:
+                raise InputError(f"there is no file {place}")
+            # As for a script, the file's neighbours can be imported.
+            if str(path.parent) not in sys.path:
+                sys.path.insert(0, str(path.parent))
+            sys.modules[name] = self._files[path] = importlib.util.module_from_spec(spec)
+            with blaming(f"the import of {place} by {sys.executable}", InputError):
+                spec.loader.exec_module(self._files[path])
+        return self._files[path]
+
+    def forget_files(self) -> None:
+        """Lets the next run in this process read the files again, since the user may have corrected them."""
+        for module in self._files.values():
+            sys.modules.pop(module.__name__, None)
+
+
+def name_of(function: Any) -> str:
+    """Returns the name that TRL logs a function under."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)

@@ -1,0 +1,132 @@
+//! One rank's connection to Python, for the whole of a run.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::caller;
+use super::channel::{Channel, Reply};
+use super::process::WorkerProcess;
+use crate::activity::{Blocker, Stopwatch, advance, blocked_on, is_interrupted};
+use crate::error::{Error, Result};
+
+const POLL: Duration = Duration::from_millis(100);
+/// Python enforces time limits itself, so that it can show a traceback. A rank gives up only this much later.
+const GRACE_PERIOD: Duration = Duration::from_secs(10);
+
+/// Runs the user's Python code. It connects at its first call, so a rank that has nothing to ask starts no process.
+#[derive(Default)]
+pub(crate) struct Worker {
+    connection: RefCell<Option<Connection>>,
+    steps_done: Cell<u64>,
+    steps: Cell<u64>,
+}
+
+struct Connection {
+    // The channel is dropped first, which tells the process to exit.
+    channel: Channel,
+    process: Option<WorkerProcess>,
+}
+
+impl Worker {
+    /// Returns how long a rank waits for a call that Python limits to `timeout`. One Python process may serve all
+    /// `ranks` in turn.
+    pub fn patience(timeout: Duration, ranks: usize) -> Duration {
+        timeout.saturating_mul(ranks as u32).saturating_add(GRACE_PERIOD)
+    }
+
+    pub fn set_progress(&self, steps_done: u64, steps: u64) {
+        self.steps_done.set(steps_done);
+        self.steps.set(steps);
+    }
+
+    /// Returns the run's progress, under the names of transformers' `TrainerState`.
+    pub fn trainer_state(&self) -> Value {
+        json!({ "global_step": self.steps_done.get(), "max_steps": self.steps.get() })
+    }
+
+    /// Makes a call, and waits at most `patience` for its result.
+    pub fn call<T: DeserializeOwned>(&self, name: &str, arguments: Value, patience: Duration) -> Result<T> {
+        let id = self.send(name, arguments)?;
+        // An earlier call that was given up may still be answered.
+        self.wait_for(|reply| reply.id == id, patience)?.into_result()
+    }
+
+    /// Starts a call, and returns the id under which `next_result` will give its result.
+    pub fn send(&self, name: &str, arguments: Value) -> Result<u64> {
+        self.with_channel(|channel| channel.send(name, arguments))
+    }
+
+    /// Waits at most `patience` for any open call to end.
+    pub fn next_result<T: DeserializeOwned>(&self, patience: Duration) -> Result<(u64, T)> {
+        let reply = self.wait_for(|_| true, patience)?;
+        Ok((reply.id, reply.into_result()?))
+    }
+
+    /// Returns the result of an open call that has ended already, if there is one.
+    pub fn ready_result<T: DeserializeOwned>(&self) -> Result<Option<(u64, T)>> {
+        let reply = self.with_channel(|channel| channel.receive(Duration::ZERO))?;
+        reply.map(|reply| Ok((reply.id, reply.into_result()?))).transpose()
+    }
+
+    fn wait_for(&self, is_wanted: impl Fn(&Reply) -> bool, patience: Duration) -> Result<Reply> {
+        let _waiting = blocked_on(Blocker::Unwatched);
+        let mut waited = Stopwatch::start();
+        while waited.elapsed() < patience {
+            if let Some(reply) = self.with_channel(|channel| channel.receive(POLL))?.filter(&is_wanted) {
+                advance();
+                return Ok(reply);
+            }
+            if is_interrupted() {
+                return Err(Error::Interrupted);
+            }
+        }
+        Err(Error::Failure(format!(
+            "Python has not answered for {}, perhaps because a function holds the GIL",
+            humantime::format_duration(patience)
+        )))
+    }
+
+    fn with_channel<T>(&self, work: impl FnOnce(&mut Channel) -> io::Result<T>) -> Result<T> {
+        let _waiting = blocked_on(Blocker::Unwatched);
+        let mut slot = self.connection.borrow_mut();
+        let connection = match &mut *slot {
+            Some(connection) => connection,
+            empty => empty.insert(Connection::open()?),
+        };
+        work(&mut connection.channel).map_err(|error| {
+            match connection.process.as_mut().and_then(WorkerProcess::wait_for_exit) {
+                Some(status) => Error::Failure(format!("the Python worker ended with {status}")),
+                None => lost(error),
+            }
+        })
+    }
+}
+
+impl Connection {
+    fn open() -> Result<Self> {
+        let (process, socket) = match caller::connect() {
+            Some(socket) => (None, socket.map_err(lost)?),
+            None => WorkerProcess::start().map(|(process, socket)| (Some(process), socket))?,
+        };
+        Ok(Self { channel: Channel::new(socket).map_err(lost)?, process })
+    }
+}
+
+impl Reply {
+    fn into_result<T: DeserializeOwned>(self) -> Result<T> {
+        match self.error {
+            Some(message) if self.is_input => Err(Error::Input(message)),
+            Some(message) => Err(Error::Failure(message)),
+            None => serde_json::from_value(self.result)
+                .map_err(|error| Error::Failure(format!("Python's answer cannot be read: {error}"))),
+        }
+    }
+}
+
+fn lost(error: io::Error) -> Error {
+    Error::Failure(format!("the connection to Python was lost: {error}"))
+}
