@@ -8,9 +8,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
+use serde_json::{Value, json};
 
 use crate::activity::{Blocker, blocked_on};
 use crate::error::{Error, Result};
+use crate::python::Caller;
 use crate::reporter::Reporter;
 
 /// The time between two progress lines of a task, when there is no terminal to draw a bar on.
@@ -24,6 +26,8 @@ pub(super) struct Console {
     is_enabled: bool,
     /// There are bars only if standard error is a terminal.
     bars: Option<MultiProgress>,
+    /// A Python program that has started zrl draws the bars itself.
+    caller: Option<Caller>,
     tasks: Mutex<Vec<ProgressTask>>,
     stop: Arc<AtomicBool>,
 }
@@ -41,12 +45,19 @@ struct ProgressTask {
 impl Console {
     pub fn new(is_enabled: bool) -> Self {
         let bars = io::stderr().is_terminal().then(MultiProgress::new).filter(|bars| !bars.is_hidden());
-        Self { is_enabled, bars, tasks: Mutex::default(), stop: Arc::default() }
+        Self { is_enabled, bars, caller: Caller::connect(), tasks: Mutex::default(), stop: Arc::default() }
     }
 
     /// Returns the flag that a signal handler sets to make the run save and stop.
     pub fn stop_flag(&self) -> Arc<AtomicBool> {
         self.stop.clone()
+    }
+
+    /// Sends a call to the Python program that has started zrl, if one has.
+    pub fn notify_caller(&self, name: &str, arguments: Value) {
+        if let Some(caller) = &self.caller {
+            caller.notify(name, arguments);
+        }
     }
 
     /// Prints a line above any progress bars.
@@ -108,6 +119,10 @@ impl Reporter for Console {
     fn progress(&self, name: &str, done: u64, total: u64, detail: &str) {
         if !self.is_enabled {
             return;
+        }
+        if let Some(caller) = &self.caller {
+            return caller
+                .notify("progress", json!({ "task": name, "done": done, "total": total, "detail": detail }));
         }
         let Ok(mut tasks) = self.tasks.lock() else { return };
         let index = tasks.iter().position(|task| task.name == name).unwrap_or_else(|| {

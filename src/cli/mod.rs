@@ -20,7 +20,7 @@ use std::sync::{Arc, Mutex};
 
 use args::{Cli, Command, DoctorArgs, JobArgs, TrainArgs};
 use console::Console;
-use exit::{DONE, STOPPED, exit, exit_for_error};
+use exit::{DONE, FAILED, STOPPED, exit, exit_for_error};
 use ranks::{RunMode, on_ranks};
 use results::{format_comparison, format_metrics};
 
@@ -29,6 +29,7 @@ use crate::commands::{self, ExportRequest};
 use crate::distributed::{Heartbeat, RankInfo, launcher};
 use crate::error::{Error, Result};
 use crate::objective::recipe_schema;
+use crate::python::exit_with_caller;
 use crate::recipe::{DeviceChoice, Method, Recipe};
 use crate::serve::{self, API_KEY, Auth};
 use crate::torch::{require_same_version, visible_gpus};
@@ -38,6 +39,7 @@ use crate::train::Outcome;
 pub fn main() -> ! {
     let command = Cli::parse_or_exit().command;
     Activity::new("the start", console::print_line).enter();
+    exit_with_caller(FAILED);
     // The heartbeat is kept out here, so that it can tell the other ranks about any error or panic of the command.
     let mut heartbeat = None;
     let outcome = catch_panic(|| run(&command, &mut heartbeat));
@@ -169,6 +171,7 @@ fn run_training(
     recipe.train.profile |= profile;
     on_ranks(job.ranks, recipe, RunMode::Resumable, heartbeat, |world, recipe, console| {
         let ending = commands::train(world, method, recipe, *overwrite, None, console)?;
+        console.notify_caller("trained", serde_json::json!({ "model": ending.model.to_string_lossy() }));
         let metrics = format_metrics(&ending.evaluation.unwrap_or_default());
         Ok(match ending.outcome {
             Outcome::Stopped => (STOPPED, String::new()),

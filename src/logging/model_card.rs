@@ -9,6 +9,10 @@ use crate::model::ModelSource;
 use crate::objective::Objective;
 use crate::recipe::{Effect, Recipe};
 
+/// The keys that may hold a path, although their effect is not `Effect::Path`.
+const KEYS_WITH_PATHS: [&str; 5] =
+    ["data.eval", "grpo.rewards.function", "grpo.tools", "grpo.environment", "train.loss"];
+
 pub(crate) fn model_card(objective: &dyn Objective, recipe: &Recipe, policy: &ModelSource) -> String {
     let base = without_folder(&recipe.model.path);
     let command = objective.name();
@@ -59,7 +63,9 @@ fn backticks_beyond(text: &str, least: usize) -> String {
 fn hide_private(recipe: &Recipe, key: &str, value: &mut Value) {
     match value {
         _ if key.ends_with(".command") => *value = vec!["(not shown)"].into(),
-        Value::String(text) if key == "data.eval" || recipe.effect_of(key) == Some(Effect::Path) => {
+        Value::String(text)
+            if KEYS_WITH_PATHS.contains(&key) || recipe.effect_of(key) == Some(Effect::Path) =>
+        {
             *text = without_folder(text);
         }
         Value::Array(items) => {

@@ -260,7 +260,10 @@ impl Objective for Grpo {
                 RewardScale::None => 1.0,
             };
             let group_mean = mean(group);
-            advantages.extend(group.iter().map(|reward| (factor * (reward - group_mean) / scale) as f32));
+            // A sample to which no reward applies is neither better nor worse than the others.
+            let advantage =
+                |reward: &f64| if reward.is_nan() { 0.0 } else { factor * (reward - group_mean) / scale };
+            advantages.extend(group.iter().map(|reward| advantage(reward) as f32));
         }
         advantages
     }

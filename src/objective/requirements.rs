@@ -56,7 +56,7 @@ pub(crate) struct RolloutSettings {
     pub dynamic_sampling_rounds: Option<usize>,
     /// Without any rewards, an evaluation computes the loss of its samples instead.
     pub rewards: Vec<RewardRule>,
-    /// How long a reward program may take for one batch.
+    /// How long a reward program or function may take for one batch.
     pub reward_timeout: Duration,
 }
 

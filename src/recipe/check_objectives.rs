@@ -111,5 +111,9 @@ fn check_rule(rule: &RewardRule, max_tokens: usize) -> Result<()> {
             command.as_ref().is_some_and(|words| !words.is_empty()) == (*kind == RewardKind::Program),
             "program needs a command, such as [\"python3\", \"reward.py\"], and no other kind takes one",
         ),
+        (
+            rule.function.is_some() == (*kind == RewardKind::Python),
+            "python needs a function, such as \"rewards.py:accuracy\", and no other kind takes one",
+        ),
     ])
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::python_name::PythonName;
 use super::section::{Effect, Section, section};
 use super::values::{OneOrMore, Span};
 use super::words::{word_for, words};
@@ -20,7 +21,7 @@ words!(pub(crate) ImportanceSamplingLevel { Token, Sequence });
 words!(pub(crate) DistillLoss { Jsd, ReverseKl });
 words!(pub(crate) Advantage { Group, LeaveOneOut });
 words!(pub(crate) RewardScale { Group, Batch, None });
-words!(pub(crate) RewardKind { Exact, Number, Regex, Length, Overlong, Model, Program });
+words!(pub(crate) RewardKind { Exact, Number, Regex, Length, Overlong, Model, Program, Python });
 
 section!(DpoSettings {
     /// How strongly the policy is held to the reference.
@@ -106,7 +107,7 @@ section!(GrpoSettings {
     epsilon_high: Option<f64> = None => Result,
     /// The reward functions. A sample's reward is their weighted sum.
     rewards: Vec<RewardRule> = Vec::new() => Result,
-    /// How long a reward program may take for one batch.
+    /// How long a reward program or function may take for one batch.
     timeout: Span = Span(Duration::from_secs(60)) => Execution,
 });
 
@@ -127,7 +128,7 @@ pub(crate) struct RewardRule {
     /// The weight of this reward in the sum. The default is 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weight: Option<f64>,
-    /// The reward's name in the logs. The default is its kind.
+    /// The reward's name in the logs. The default is its function's name, or else its kind.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     /// The column with the reference answer, for exact and number. The default is "answer".
@@ -148,6 +149,9 @@ pub(crate) struct RewardRule {
     /// The program to run and its arguments, for the kind program.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<Vec<String>>,
+    /// The function, for the kind python, as "rewards.py:accuracy" or "package.module:accuracy".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub function: Option<PythonName>,
 }
 
 impl RewardRule {
@@ -163,11 +167,13 @@ impl RewardRule {
             target: None,
             soft_punish_cache: None,
             command: None,
+            function: None,
         }
     }
 
     pub fn name(&self) -> String {
-        self.name.clone().unwrap_or_else(|| word_for(self.kind))
+        let of_function = self.function.as_ref().map(|function| function.name().into());
+        self.name.clone().or(of_function).unwrap_or_else(|| word_for(self.kind))
     }
 }
 

@@ -1,7 +1,7 @@
 //! A prompt with its sampled completions and their rewards.
 
 use super::generator::Sample;
-use super::rewards::PromptRow;
+use super::rewards::{Grades, PromptRow};
 use crate::data::Example;
 use crate::objective::statistics::std_dev;
 
@@ -16,15 +16,12 @@ pub(crate) struct PromptGroup {
 
 pub(super) struct GradedSample {
     pub sample: Sample,
-    /// One reward for each of `RolloutSettings::rewards`.
-    pub rewards: Vec<f64>,
-    /// The weighted sum of `rewards`.
-    pub reward: f64,
+    pub grades: Grades,
 }
 
 impl PromptGroup {
     pub(super) fn rewards(&self) -> Vec<f64> {
-        self.completions.iter().map(|graded| graded.reward).collect()
+        self.completions.iter().map(|graded| graded.grades.total).collect()
     }
 
     pub(super) fn has_equal_rewards(&self) -> bool {

@@ -1,5 +1,7 @@
 //! The metrics of rollouts, under TRL's names: rewards, lengths and entropy.
 
+use std::collections::BTreeSet;
+
 use super::group::{GradedSample, PromptGroup};
 use crate::objective::RolloutSettings;
 use crate::objective::statistics::{mean, std_dev};
@@ -17,7 +19,7 @@ pub(crate) fn metrics(settings: &RolloutSettings, groups: &[PromptGroup]) -> Met
     let mut add = |name: &str, value: f64| metrics.insert(name.into(), value.into());
 
     if !settings.rewards.is_empty() {
-        let rewards = each(&|graded| graded.reward);
+        let rewards = each(&|graded| graded.grades.total);
         add("reward", mean(&rewards));
         add("reward_std", std_dev(&rewards));
         let is_flat: Vec<_> = groups.iter().map(|group| f64::from(group.has_equal_rewards())).collect();
@@ -39,7 +41,13 @@ pub(crate) fn metrics(settings: &RolloutSettings, groups: &[PromptGroup]) -> Met
     let entropy = unmasked().fold(0.0, |sum, graded| sum + graded.sample.entropy);
     add("entropy", entropy / unmasked().map(length).sum::<f64>().max(1.0));
     for (index, rule) in settings.rewards.iter().enumerate() {
-        add(&format!("rewards/{}/mean", rule.name()), mean(&each(&|graded| graded.rewards[index])));
+        add(&format!("rewards/{}/mean", rule.name()), mean(&each(&|graded| graded.grades.values[index])));
+    }
+
+    let logged: BTreeSet<_> = all().flat_map(|graded| graded.grades.logged.metrics.keys()).collect();
+    for name in logged {
+        let value = |graded: &GradedSample| graded.grades.logged.metrics.get(name)?.as_f64();
+        metrics.entry(name).or_insert(mean(&all().filter_map(value).collect::<Vec<_>>()).into());
     }
     metrics
 }

@@ -13,5 +13,5 @@ pub use generator::Completion;
 pub(crate) use generator::{Generator, Sample, sample_seed};
 pub(crate) use group::PromptGroup;
 pub(crate) use metrics::{metric_names, metrics};
-pub(crate) use rewards::{PromptRow, RewardModel, Rewards, Rollout};
+pub(crate) use rewards::{Grades, PromptRow, RewardModel, Rewards, Rollout};
 pub(crate) use sampler::{RolloutBatch, RolloutModels, RolloutSampler};

@@ -13,12 +13,14 @@ use crate::engine::{Engine, Model, Prompt};
 use crate::error::Result;
 use crate::objective::{Objective, RolloutSettings};
 use crate::ops::random;
+use crate::python::Worker;
 use crate::reporter::Metrics;
 
 pub(crate) struct RolloutSampler<'run> {
     pub settings: &'run RolloutSettings,
     pub generator: Generator<'run>,
     pub rewards: Rewards<'run>,
+    pub python: &'run Worker,
     pub seed: u64,
 }
 
@@ -73,13 +75,10 @@ impl RolloutSampler<'_> {
             .collect();
         let world = models.engine.world.handle();
         let reward_model = models.reward_model.as_deref_mut().map(|model| (&mut *models.engine, model));
-        let rewards = self.rewards.grade(&world, reward_model, &rollouts)?;
+        let grades = self.rewards.grade(&world, self.python, reward_model, &rollouts)?;
 
-        let mut graded = samples.into_iter().zip(rewards).map(|(sample, rewards)| GradedSample {
-            sample,
-            reward: self.rewards.weighted_sum(&rewards),
-            rewards,
-        });
+        let mut graded =
+            samples.into_iter().zip(grades).map(|(sample, grades)| GradedSample { sample, grades });
         let group = |(example, prompt): (&Example, _)| PromptGroup {
             example: Example { fields: String::new(), ..example.clone() },
             prompt,
@@ -175,9 +174,12 @@ impl RolloutSampler<'_> {
     fn log_line(&self, group: &PromptGroup, graded: &GradedSample, advantage: f32) -> Metrics {
         let mut line = Rollout { prompt: &group.prompt, completion: &graded.sample.completion }.to_json();
         if !self.settings.rewards.is_empty() {
-            line.insert("reward".into(), json!(graded.reward));
-            line.insert("rewards".into(), self.rewards.by_name(&graded.rewards));
+            line.insert("reward".into(), json!(graded.grades.total));
+            line.insert("rewards".into(), self.rewards.by_name(&graded.grades.values));
             line.insert("advantage".into(), json!(advantage));
+        }
+        if !graded.grades.logged.columns.is_empty() {
+            line.insert("extra".into(), graded.grades.logged.columns.clone().into());
         }
         if group.is_dropped {
             line.insert("dropped".into(), true.into());

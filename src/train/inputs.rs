@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use super::python_functions::load_functions;
 use super::{Datasets, PolicyUse, SourceOpener};
 use crate::activity::interruptible;
 use crate::checkpoint::{FingerprintedModel, RunFingerprint};
@@ -13,6 +14,7 @@ use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::ModelSource;
 use crate::objective::{FrozenRole, FrozenUse, RolloutSettings};
+use crate::python::Worker;
 use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::{Reporter, Silent};
 use crate::storage::fingerprint;
@@ -49,6 +51,8 @@ pub(crate) struct Inputs {
     pub(super) policy: Option<FingerprintedModel>,
     pub frozen: BTreeMap<ModelRole, FrozenInput>,
     pub pins: Pins,
+    /// The worker that has the user's Python functions.
+    pub python: Worker,
 }
 
 impl Inputs {
@@ -63,10 +67,15 @@ impl Inputs {
     ) -> Result<Self> {
         RunFingerprint::of_job(command, recipe).require_same_on_all_ranks(world)?;
         world.enter("the reading of inputs");
+        let python = Worker::default();
+        world.agree(interruptible(|| report.wants_stop(), {
+            let rewards = needs.rollouts.map_or(&[][..], |settings| &settings.rewards);
+            || load_functions(&python, world, rewards)
+        }))?;
         let open = |pins: &Pins| {
             interruptible(|| report.wants_stop(), || Self::open_on_this_rank(recipe, needs, pins, report))
         };
-        let inputs = first_rank_first(world, pins, open)?;
+        let inputs = Self { python, ..first_rank_first(world, pins, open)? };
         RunFingerprint::default()
             .with_contents(inputs.content_hashes(recipe))
             .require_same_on_all_ranks(world)?;
@@ -150,7 +159,7 @@ impl Inputs {
             };
             frozen.insert(declared.role, input);
         }
-        Ok(Self { datasets, policy, frozen, pins: pins.clone() })
+        Ok(Self { datasets, policy, frozen, pins: pins.clone(), python: Worker::default() })
     }
 
     pub fn policy(&self) -> Result<&FingerprintedModel> {

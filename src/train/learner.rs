@@ -119,7 +119,13 @@ impl<'run> Learner<'run> {
                 recipe.generation.max_tokens,
                 reward_model.transpose()?,
             )?;
-            Ok(RolloutSampler { settings, generator, rewards, seed: recipe.train.seed })
+            Ok(RolloutSampler {
+                settings,
+                generator,
+                rewards,
+                python: &inputs.python,
+                seed: recipe.train.seed,
+            })
         });
         // The sampler reads files, which a stop or a bad drive may fail on one rank alone.
         let sampler = engine.world.agree(sampler.transpose())?;

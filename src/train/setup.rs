@@ -310,8 +310,9 @@ impl<'run> Setup<'run> {
         };
         let datasets = &self.inputs.datasets;
         let batches = self.batch_sampler();
+        let python = &self.inputs.python;
         let mut trainer =
-            Trainer { world, learner, writer, datasets, batches, schedule, progress, hook, report };
+            Trainer { world, learner, writer, datasets, batches, schedule, progress, hook, python, report };
         apply_cache_limit(world, recipe, report);
         trainer.prepare_frozen_models()?;
         if trainer.learner.engine.group.any([report.wants_stop()])? == [true] {

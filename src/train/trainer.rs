@@ -14,6 +14,7 @@ use crate::distributed::World;
 use crate::engine::{Engine, LrSchedule};
 use crate::error::{Error, Result};
 use crate::ops::random;
+use crate::python::Worker;
 use crate::recipe::SaveEvery;
 use crate::reporter::{Metrics, Reporter};
 use crate::torch::Trace;
@@ -44,6 +45,7 @@ pub(super) struct Trainer<'run> {
     pub schedule: LrSchedule,
     pub progress: Progress,
     pub hook: Option<&'run dyn StepHook>,
+    pub python: &'run Worker,
     pub report: &'run dyn Reporter,
 }
 
@@ -70,6 +72,7 @@ impl Trainer<'_> {
         loop {
             let step = self.progress.step;
             let is_last = step >= self.schedule.steps;
+            self.python.set_progress(step, self.schedule.steps);
             // Time never stops a run before its first step, or a short limit would keep it from ever advancing.
             let time_limit = settings.max_time.filter(|_| step > first_step).map(|limit| limit.0);
             let clock = self.writer.clock.clone();

@@ -51,7 +51,7 @@ pub(super) fn pairs(graded: &[Graded], report: &dyn Reporter) -> Result<Vec<Valu
     let prompts = groups.len();
     for mut group in groups {
         // Training drops a pair with a blank side.
-        group.retain(|own| !own.row.completion.trim().is_empty());
+        group.retain(|own| !own.row.completion.trim().is_empty() && !own.reward.is_nan());
         let Some(&first) = group.first() else { continue };
         let mut best = first;
         let mut worst = first;
@@ -83,7 +83,7 @@ pub(super) fn pairs(graded: &[Graded], report: &dyn Reporter) -> Result<Vec<Valu
 /// Describes the mean reward. Completions of one prompt are not independent, so the standard error is over the prompts.
 pub(super) fn summary(graded: &[Graded]) -> String {
     let mean_reward = |group: &Vec<&Graded>| mean(&group.iter().map(|own| own.reward).collect::<Vec<_>>());
-    let means: Vec<_> = by_prompt(graded).iter().map(mean_reward).collect();
+    let means: Vec<_> = by_prompt(graded).iter().map(mean_reward).filter(|mean| !mean.is_nan()).collect();
     let error = std_dev(&means) / (means.len() as f64).sqrt();
     format!(
         "mean reward {:.4} over {} prompts, with a standard error of {error:.4}",

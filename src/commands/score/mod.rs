@@ -1,4 +1,4 @@
-//! `zrl score`: grades the completions in `data.train`, by rules, by a program or with a reward model.
+//! `zrl score`: grades the completions in `data.train`, by rules, by the user's code or with a reward model.
 
 mod lines;
 
@@ -18,11 +18,12 @@ use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
 use crate::planner::{placement_for_scoring, scoring_micro_tokens};
+use crate::python::Worker;
 use crate::recipe::{ModelRole, ModelSettings, Recipe, RewardKind, RewardRule};
 use crate::reporter::Reporter;
-use crate::rollout::{Completion, PromptRow, RewardModel, Rewards, Rollout};
+use crate::rollout::{Completion, Grades, PromptRow, RewardModel, Rewards, Rollout};
 use crate::storage::{StagedFile, fingerprint};
-use crate::train::first_rank_first;
+use crate::train::{first_rank_first, load_functions};
 
 /// A reward program is started once for so many rows, and must grade them within `grpo.timeout`.
 const ROWS_IN_A_BATCH: usize = 256;
@@ -97,6 +98,8 @@ fn grade(
     for prompt in &prompts {
         without_model.require_gradable(prompt, "data.train")?;
     }
+    let python = Worker::default();
+    world.agree(load_functions(&python, world, &rules))?;
     let completions = first_rank_first(world, Pins::default(), |pins| {
         completions_of(&rows, &rules, &recipe, pins, report)
     })?;
@@ -124,14 +127,15 @@ fn grade(
     for batch in rollouts.chunks(ROWS_IN_A_BATCH) {
         by_rule.extend(rewards.grade(
             world,
+            &python,
             loaded.as_mut().map(|(engine, model)| (engine, model)),
             batch,
         )?);
         report.progress("grading", by_rule.len() as u64, rollouts.len() as u64, "rows");
     }
-    let graded = |(row, values): (CompletionRow, Vec<f64>)| Graded {
+    let graded = |(row, Grades { values, total, .. }): (CompletionRow, Grades)| Graded {
         row,
-        reward: rewards.weighted_sum(&values),
+        reward: total,
         by_rule: (values.len() > 1).then(|| rewards.by_name(&values)),
     };
     Ok(rows.into_iter().zip(by_rule).map(graded).collect())
@@ -143,7 +147,7 @@ fn prompt_of(row: &CompletionRow) -> PromptRow {
 }
 
 /// Returns each row's completion. Its tokens are those that `zrl generate` wrote, or else come from the model's tokenizer if a
-/// rule counts them.
+/// reward may count them.
 fn completions_of(
     rows: &[CompletionRow],
     rules: &[RewardRule],
@@ -156,7 +160,10 @@ fn completions_of(
     let counting_rule =
         rules.iter().find(|rule| matches!(rule.kind, RewardKind::Length | RewardKind::Overlong));
     let mut tokenizer = None;
-    if let Some(rule) = counting_rule.filter(|_| rows.iter().any(|row| written_tokens(row).is_none())) {
+    // Few Python functions read the tokens, so those get none rather than an error if there is no tokenizer.
+    let function = rules.iter().find(|rule| rule.kind == RewardKind::Python && !recipe.model.path.is_empty());
+    let lacks_tokens = rows.iter().any(|row| written_tokens(row).is_none());
+    if let Some(rule) = counting_rule.or(function).filter(|_| lacks_tokens) {
         if recipe.model.path.is_empty() {
             bad_input!(
                 "the reward `{}` counts tokens, and some rows have no `completion_ids`. Set model.path, of which only the \

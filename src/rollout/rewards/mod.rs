@@ -1,14 +1,16 @@
-//! Grades sampled completions: by rules, with a reward model, or with the user's program.
+//! Grades sampled completions: by rules, with a reward model, or with the user's program or Python functions.
 
 mod model;
 mod numbers;
 mod program;
+mod python;
 mod rollout;
 mod rules;
 
 use std::time::Duration;
 
 pub(crate) use model::RewardModel;
+use python::{Logged, PythonGrades};
 pub(crate) use rollout::{PromptRow, Rollout};
 use rules::Rule;
 use serde_json::Value;
@@ -16,15 +18,26 @@ use serde_json::Value;
 use crate::distributed::World;
 use crate::engine::{Engine, Model};
 use crate::error::{Result, bad_input};
+use crate::python::Worker;
 use crate::recipe::{RewardKind, RewardRule};
 
 /// The rewards of a run, with their regular expressions compiled once.
 pub(crate) struct Rewards<'run> {
     settings: &'run [RewardRule],
-    /// How long a reward program may take for one batch.
+    /// How long a reward program or function may take for one batch.
     timeout: Duration,
     rules: Vec<Rule<'run>>,
     reward_model: Option<RewardModel<'run>>,
+}
+
+/// The rewards of one sample. NaN stands for a Python function's `None`, which says that it does not apply.
+#[derive(Default)]
+pub(crate) struct Grades {
+    /// One value from each reward.
+    pub values: Vec<f64>,
+    /// The weighted sum of the rewards that apply. It is NaN if none does.
+    pub total: f64,
+    pub logged: Logged,
 }
 
 impl<'run> Rewards<'run> {
@@ -39,36 +52,55 @@ impl<'run> Rewards<'run> {
         Ok(Self { settings, timeout, rules, reward_model })
     }
 
-    /// Collective. Returns, for each sample, one number from each reward.
+    /// Collective. Returns the rewards of each sample.
     pub fn grade(
         &self,
         world: &World,
+        python: &Worker,
         mut model: Option<(&mut Engine, &mut Model)>,
         samples: &[Rollout],
-    ) -> Result<Vec<Vec<f64>>> {
+    ) -> Result<Vec<Grades>> {
         world.enter("the grading of completions");
-        let mut rewards = vec![Vec::new(); samples.len()];
+        let functions: Vec<_> = self.settings.iter().filter(|rule| rule.kind == RewardKind::Python).collect();
+        let from_python = if functions.is_empty() {
+            samples.iter().map(|_| PythonGrades::default()).collect()
+        } else {
+            python::grade(world, python, &functions, self.timeout, samples)?
+        };
+
+        let mut by_rule: Vec<Vec<f64>> = Vec::new();
+        let mut functions_done = 0;
         for (settings, rule) in self.settings.iter().zip(&self.rules) {
-            let values = match (settings.kind, &settings.command) {
+            by_rule.push(match (settings.kind, &settings.command) {
                 (RewardKind::Model, _) => match self.reward_model.as_ref().zip(model.as_mut()) {
                     Some((reward_model, (engine, model))) => reward_model.grade(engine, model, samples)?,
                     None => bad_input!("reward_model.path is not set"),
                 },
+                (RewardKind::Python, _) => {
+                    functions_done += 1;
+                    from_python.iter().map(|own| own.values[functions_done - 1].unwrap_or(f64::NAN)).collect()
+                }
                 (_, Some(command)) => {
                     world.on_first_rank(|| program::grade(command, self.timeout, samples))?
                 }
                 _ => samples.iter().map(|sample| rule.grade(sample)).collect(),
-            };
-            for (sample_rewards, value) in rewards.iter_mut().zip(values) {
-                sample_rewards.push(value);
-            }
+            });
         }
-        Ok(rewards)
+
+        let grades_of = |(index, PythonGrades { logged, .. })| {
+            let values: Vec<_> = by_rule.iter().map(|values: &Vec<f64>| values[index]).collect();
+            Grades { total: self.weighted_sum(&values), values, logged }
+        };
+        Ok(from_python.into_iter().enumerate().map(grades_of).collect())
     }
 
-    /// Returns a sample's reward, from its number of each reward.
-    pub fn weighted_sum(&self, rewards: &[f64]) -> f64 {
-        rewards.iter().zip(self.settings).map(|(reward, rule)| reward * rule.weight.unwrap_or(1.0)).sum()
+    fn weighted_sum(&self, values: &[f64]) -> f64 {
+        let applies =
+            |(value, rule): &(&f64, &RewardRule)| rule.kind != RewardKind::Python || !value.is_nan();
+        let terms = values.iter().zip(self.settings).filter(applies);
+        let sum =
+            terms.map(|(value, rule)| value * rule.weight.unwrap_or(1.0)).reduce(|sum, term| sum + term);
+        sum.unwrap_or(f64::NAN)
     }
 
     /// Returns a sample's number of each reward as a JSON object.

@@ -4,7 +4,6 @@
 //! resumed run would lack.
 
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -14,34 +13,12 @@ use serde_json::Value;
 
 use super::Rollout;
 use crate::activity::{Blocker, Stopwatch, blocked_on};
+use crate::distributed::ProgramGroup;
 use crate::error::{Error, Result};
+use crate::python::CALLER;
 
 const MOST_OUTPUT_BYTES_PER_SAMPLE: u64 = 1 << 16;
 const POLL: Duration = Duration::from_millis(2);
-
-/// The process group of a reward program. It is not zrl's, so that a Ctrl-C that is meant to save the run does not reach it.
-///
-/// Its leader is a shell that kills the group when its input closes, which happens even if zrl is killed itself.
-struct ProgramGroup(Child);
-
-impl ProgramGroup {
-    fn start() -> io::Result<Self> {
-        let mut leader = Command::new("/bin/sh");
-        leader
-            .args(["-c", "trap '' HUP INT TERM; read line; kill -KILL 0"])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null());
-        leader.process_group(0).spawn().map(Self)
-    }
-}
-
-impl Drop for ProgramGroup {
-    fn drop(&mut self) {
-        // The leader is reaped only afterwards, so its id cannot have passed to another process.
-        let _ = kill_process_group(Pid::from_child(&self.0), Signal::KILL);
-        let _ = self.0.wait();
-    }
-}
 
 pub(super) fn grade(command: &[String], timeout: Duration, samples: &[Rollout]) -> Result<Vec<f64>> {
     let about = |what: &str| format!("the reward program `{}` {what}", command.join(" "));
@@ -49,12 +26,9 @@ pub(super) fn grade(command: &[String], timeout: Duration, samples: &[Rollout]) 
     let input = input_file(samples).map_err(|error| fails(&format!("cannot be given its input: {error}")))?;
     let _waiting = blocked_on(Blocker::Unwatched);
     let group = ProgramGroup::start().map_err(|error| fails(&format!("cannot be started: {error}")))?;
-    let started = Command::new(&command[0])
-        .args(&command[1..])
-        .stdin(input)
-        .stdout(Stdio::piped())
-        .process_group(group.0.id() as i32)
-        .spawn();
+    let mut program = Command::new(&command[0]);
+    let started =
+        group.spawn(program.args(&command[1..]).env_remove(CALLER).stdin(input).stdout(Stdio::piped()));
     let child = started.map_err(|error| Error::Input(about(&format!("cannot be started: {error}"))))?;
     let output_limit = MOST_OUTPUT_BYTES_PER_SAMPLE * samples.len() as u64;
     let (status, output) = match finish(child, group, timeout, output_limit)
@@ -96,8 +70,7 @@ fn input_file(samples: &[Rollout]) -> io::Result<std::fs::File> {
     let mut file = tempfile::tempfile()?;
     for sample in samples {
         let mut line = sample.to_json();
-        let columns = sample.prompt.columns.clone().into_iter().filter(|(name, _)| name != "prompt");
-        line.insert("columns".into(), columns.collect());
+        line.insert("columns".into(), sample.prompt.other_columns().into());
         file.write_all(format!("{}\n", Value::Object(line)).as_bytes())?;
     }
     file.rewind().map(|()| file)

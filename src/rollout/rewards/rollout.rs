@@ -26,6 +26,11 @@ impl PromptRow {
     pub fn prompt(&self) -> &Value {
         self.columns.get("prompt").unwrap_or_default()
     }
+
+    /// Returns the columns other than the prompt.
+    pub fn other_columns(&self) -> Map<String, Value> {
+        self.columns.clone().into_iter().filter(|(name, _)| name != "prompt").collect()
+    }
 }
 
 pub(crate) struct Rollout<'step> {

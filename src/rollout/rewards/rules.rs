@@ -85,7 +85,7 @@ impl<'recipe> Rule<'recipe> {
             }
             RewardKind::Regex => f64::from(given.is_some()),
             // `Rewards::grade` computes these two for a whole batch.
-            RewardKind::Model | RewardKind::Program => f64::NAN,
+            RewardKind::Model | RewardKind::Program | RewardKind::Python => f64::NAN,
         }
     }
 }
