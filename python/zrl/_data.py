@@ -10,8 +10,10 @@ from typing import Any
 from ._errors import InputError
 
 
-def data_path(data: Any, file: Path) -> str:
+def data_path(data: Any, file: Path) -> str | None:
     """Returns the path of `data`. Rows that are in no file yet are written to `file`, as JSON Lines."""
+    if data is None:
+        return None
     if isinstance(data, str | os.PathLike):
         return os.fsdecode(data)
     with file.open("w", encoding="utf-8", errors="replace") as lines:
