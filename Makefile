@@ -38,8 +38,8 @@ lint: setup
 	rustfmt --edition 2024 --check src/objective/preference/losses/*.rs
 	cargo clippy --release --locked --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --no-deps --lib
-	$(VENV)/bin/ruff check packaging scripts tests
-	$(VENV)/bin/ruff format --check packaging scripts tests
+	$(VENV)/bin/ruff check examples packaging python scripts tests
+	$(VENV)/bin/ruff format --check examples packaging python scripts tests
 	$(VENV)/bin/mypy
 
 wheel: $(VENV)/.wheel

@@ -1,1 +1,13 @@
-"""Preference and RL training of language models."""
+"""Preference and RL training of language models, with every model sharded under one coordinator.
+
+    run = zrl.train("grpo", "recipe.toml", ranks=2, data=dataset, rewards=[accuracy])
+    zrl.generate(run.model, ["What is 6 * 7?"])
+
+The package starts the `zrl` program, which does the work, and runs your functions when that asks for them.
+"""
+
+from ._commands import generate, logprobs, plan, score
+from ._errors import Error, InputError
+from ._train import Run, train
+
+__all__ = ["Error", "InputError", "Run", "generate", "logprobs", "plan", "score", "train"]

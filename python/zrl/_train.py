@@ -1,0 +1,87 @@
+"""`zrl.train`, which runs one of the commands that train."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from ._commands import as_flags, read_json_lines
+from ._data import data_path
+from ._errors import Error, InputError
+from ._job import Job
+from ._recipe import Recipe, Reward, as_list, recipe_arguments
+
+Method = Literal["sft", "dpo", "kto", "reward", "grpo", "distill"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run that has ended.
+
+    Attributes:
+        model: The folder of the exported model or adapter. It exists once the run has finished.
+        metrics: The lines of metrics.jsonl, with those from before a resume.
+        folder: The output folder.
+        finished: False if the run saved and stopped early, as at `train.max_time`. The same call resumes it.
+    """
+
+    model: Path
+    metrics: list[dict[str, Any]] = field(repr=False)
+    folder: Path
+    finished: bool
+
+
+def train(
+    method: Method,
+    recipe: Recipe,
+    *,
+    ranks: int | None = None,
+    data: Any = None,
+    eval_data: Any = None,
+    rewards: Reward | Sequence[Reward] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+) -> Run:
+    """Trains as `zrl METHOD RECIPE` does, or resumes the run that is in the recipe's output folder.
+
+    The functions run in this process, so they may be closures or lambdas. They are not sandboxed. Ctrl-C
+    saves the run and then raises `KeyboardInterrupt`. An argument that is given replaces its recipe key.
+
+    Args:
+        method: The objective.
+        recipe: The path of a TOML file, or the same sections as a dict.
+        ranks: The number of processes to start. The default is one for each visible GPU, or else one.
+        data: A path, a list of dicts, a `datasets.Dataset`, or a pandas or polars frame (`data.train`).
+        eval_data: Held-out rows, in the same forms (`data.eval`).
+        rewards: Reward functions with TRL's signature (`grpo.rewards`). An entry may also be a table of the
+            recipe, such as `{"function": accuracy, "weight": 2}` or `{"kind": "number"}`.
+        overrides: Keys to set, as in `{"optimizer.lr": 1e-5}`.
+        overwrite: Whether to replace a finished or a different run in the output folder.
+
+    Raises:
+        InputError: The recipe, the data or an argument is wrong.
+        Error: The run has failed. If one of your functions is the cause, the run is saved first.
+    """
+    if method not in get_args(Method):
+        raise InputError(f"the method must be one of {', '.join(get_args(Method))}, and is {method!r}")
+    if method != "grpo" and rewards is not None:
+        raise InputError(f"rewards are for grpo, and not for {method}")
+
+    with closing(Job()) as job:
+        given = {
+            "data.train": data_path(data, job.folder / "data.jsonl"),
+            "data.eval": data_path(eval_data, job.folder / "eval_data.jsonl"),
+            "grpo.rewards": as_list(rewards),
+        }
+        arguments = recipe_arguments(recipe, [overrides or {}, given], job.folder, job.host.functions)
+        with job.stopping_on_signals(job.ask_to_stop):
+            job.start([method, *as_flags(ranks=ranks, overwrite=overwrite), *arguments])
+            ending = job.serve_until("trained")
+            status = job.wait()
+
+    if ending is None:
+        raise Error("the run was stopped before it began")
+    model = Path(ending.arguments["model"]).absolute()
+    log = model.with_name("metrics.jsonl")
+    return Run(model, read_json_lines(log) if log.exists() else [], model.parent, finished=status == 0)
