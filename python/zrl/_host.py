@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import _rewards
+from . import _loss, _rewards
 from ._channel import Call, Connection
 from ._errors import Abandoned, Error, InputError
 from ._functions import Functions
@@ -29,6 +29,7 @@ class Host:
         self._handlers: dict[str, Callable[[Call], Any]] = {
             "load": self._load,
             "grade": self._grade,
+            "loss": self._differentiate,
         }
 
     def attach(self, channel: socket.socket) -> threading.Thread:
@@ -69,3 +70,9 @@ class Host:
         limit = TimeLimit(call, "grpo.timeout", self._loop)
         with limit.enforced():
             return _rewards.grade(functions, call.arguments["samples"], further, self._loop, limit)
+
+    def _differentiate(self, call: Call) -> dict[str, Any]:
+        limit = TimeLimit(call, "train.timeout", self._loop)
+        limit.culprit = "the loss"
+        with limit.enforced():
+            return _loss.differentiate(self.functions[call.arguments["function"]], call.arguments)

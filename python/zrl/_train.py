@@ -1,6 +1,6 @@
 """`zrl.train`, which runs one of the commands that train."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +10,7 @@ from ._commands import as_flags, read_json_lines
 from ._data import data_path
 from ._errors import Error, InputError
 from ._job import Job
+from ._loss import Batch
 from ._recipe import Recipe, Reward, as_list, recipe_arguments
 
 Method = Literal["sft", "dpo", "kto", "reward", "grpo", "distill"]
@@ -40,6 +41,7 @@ def train(
     data: Any = None,
     eval_data: Any = None,
     rewards: Reward | Sequence[Reward] | None = None,
+    loss: Callable[[Batch], Any] | str | None = None,
     overrides: Mapping[str, Any] | None = None,
     overwrite: bool = False,
 ) -> Run:
@@ -56,6 +58,8 @@ def train(
         eval_data: Held-out rows, in the same forms (`data.eval`).
         rewards: Reward functions with TRL's signature (`grpo.rewards`). An entry may also be a table of the
             recipe, such as `{"function": accuracy, "weight": 2}` or `{"kind": "number"}`.
+        loss: A function from a `zrl.Batch` to a tensor with a value for each example (`train.loss`). The
+            step's loss is their mean.
         overrides: Keys to set, as in `{"optimizer.lr": 1e-5}`.
         overwrite: Whether to replace a finished or a different run in the output folder.
 
@@ -73,6 +77,7 @@ def train(
             "data.train": data_path(data, job.folder / "data.jsonl"),
             "data.eval": data_path(eval_data, job.folder / "eval_data.jsonl"),
             "grpo.rewards": as_list(rewards),
+            "train.loss": loss,
         }
         arguments = recipe_arguments(recipe, [overrides or {}, given], job.folder, job.host.functions)
         with job.stopping_on_signals(job.ask_to_stop):

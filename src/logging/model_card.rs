@@ -16,7 +16,10 @@ const KEYS_WITH_PATHS: [&str; 5] =
 pub(crate) fn model_card(objective: &dyn Objective, recipe: &Recipe, policy: &ModelSource) -> String {
     let base = without_folder(&recipe.model.path);
     let command = objective.name();
-    let description = objective.description();
+    let mut description = objective.description();
+    if recipe.train.loss.is_some() {
+        description = format!("a loss written in Python, in place of {description}");
+    }
     let version = env!("CARGO_PKG_VERSION");
     let task = if policy.spec.classifier.is_some() { "text-classification" } else { "text-generation" };
     let (library, how) =

@@ -36,7 +36,8 @@ pub(super) struct Grpo {
 
 impl Grpo {
     pub fn new(recipe: &Recipe) -> Self {
-        let needs_every_completion = recipe.grpo.beta > 0.0 || recipe.train.router_aux_loss > 0.0;
+        let needs_every_completion =
+            recipe.grpo.beta > 0.0 || recipe.train.router_aux_loss > 0.0 || recipe.train.loss.is_some();
         Self { settings: recipe.grpo.clone(), generation: recipe.generation.clone(), needs_every_completion }
     }
 

@@ -8,6 +8,7 @@ mod grpo;
 mod kto;
 mod loss_inputs;
 mod preference;
+mod python_loss;
 mod registry;
 mod requirements;
 mod reward;
@@ -16,6 +17,7 @@ pub(crate) mod statistics;
 
 pub(crate) use definition::{Objective, Reduction};
 pub(crate) use loss_inputs::{BatchLogProbs, LossInputs};
+pub(crate) use python_loss::PythonLoss;
 #[cfg(test)]
 pub(crate) use registry::apply_defaults;
 pub(crate) use registry::{build, check_recipe, recipe_schema, resolve};

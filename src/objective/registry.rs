@@ -27,6 +27,9 @@ pub(crate) fn build(method: Method, recipe: &Recipe) -> Result<Box<dyn Objective
 /// Checks the recipe for `method`, and returns it with that objective's defaults filled in.
 pub(crate) fn resolve(method: Method, recipe: Recipe) -> Result<(Recipe, Box<dyn Objective>)> {
     check_recipe(&recipe)?;
+    if recipe.train.loss.is_some() {
+        check_python_loss(method, &recipe)?;
+    }
     let objective = build(method, &recipe)?;
     Ok((apply_defaults(&*objective, recipe)?, objective))
 }
@@ -61,6 +64,18 @@ pub(crate) fn apply_defaults(objective: &dyn Objective, mut recipe: Recipe) -> R
     recipe.output.dir = Some(recipe.output_dir(objective.name()));
     recipe.output.cache_dir = Some(recipe.cache_dir());
     Ok(recipe)
+}
+
+fn check_python_loss(method: Method, recipe: &Recipe) -> Result<()> {
+    if matches!(method, Method::Reward | Method::Distill) {
+        bad_input!("train.loss works with sft, dpo, kto and grpo, and not with {}", method.name());
+    }
+    if method == Method::Dpo && recipe.dpo.weighted_losses().any(|(name, _)| name == "orpo") {
+        bad_input!(
+            "train.loss cannot be combined with orpo. To train without a reference, set dpo.loss = \"simpo\""
+        );
+    }
+    Ok(())
 }
 
 fn check_reference_sync(recipe: &Recipe, has_reference: bool) -> Result<()> {

@@ -3,7 +3,7 @@
 use tch::Tensor;
 
 use super::requirements::DefaultLr;
-use super::{LossInputs, Objective, Requirements};
+use super::{FrozenRole, LossInputs, Objective, Requirements};
 use crate::data::{DataKind, Example};
 use crate::error::Result;
 use crate::recipe::Recipe;
@@ -19,8 +19,11 @@ impl Objective for Sft {
         "supervised fine-tuning".into()
     }
 
-    fn requirements(&self, _: &Recipe) -> Requirements {
+    fn requirements(&self, recipe: &Recipe) -> Requirements {
+        // Only a loss in Python could read a reference here.
+        let has_reference = recipe.train.loss.is_some() && recipe.reference.path.is_some();
         Requirements {
+            frozen_models: has_reference.then(|| FrozenRole::reference(recipe)).into_iter().collect(),
             uses_dropout: true,
             default_lr: DefaultLr { full: 2e-5, adapter: 1e-4 },
             ..Requirements::new(DataKind::Completions, &["sft"])

@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use super::python_name::PythonName;
 use super::section::{Effect, Section, section};
 use super::sources::{Files, HeldOut};
 use super::values::*;
@@ -187,6 +188,8 @@ section!(TrainSettings {
     dropout: bool = true => Result,
     /// The weight of the balancing loss of a mixture of experts.
     router_aux_loss: f64 = 0.0 => Result,
+    /// A Python function that replaces the objective's loss, as "losses.py:mine".
+    loss: Option<PythonName> = None => Result,
     /// Whether to say at the end where the steps' time went.
     profile: bool = false => Execution,
     /// A file for a Chrome trace of rank 0's operators and GPU kernels in the last step.

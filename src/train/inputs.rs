@@ -68,10 +68,10 @@ impl Inputs {
         RunFingerprint::of_job(command, recipe).require_same_on_all_ranks(world)?;
         world.enter("the reading of inputs");
         let python = Worker::default();
-        world.agree(interruptible(|| report.wants_stop(), {
-            let rewards = needs.rollouts.map_or(&[][..], |settings| &settings.rewards);
-            || load_functions(&python, world, rewards)
-        }))?;
+        let rewards = needs.rollouts.map_or(&[][..], |settings| &settings.rewards);
+        let loss = recipe.train.loss.as_ref().filter(|_| needs.policy.is_some_and(|usage| usage.is_trained));
+        world
+            .agree(interruptible(|| report.wants_stop(), || load_functions(&python, world, rewards, loss)))?;
         let open = |pins: &Pins| {
             interruptible(|| report.wants_stop(), || Self::open_on_this_rank(recipe, needs, pins, report))
         };

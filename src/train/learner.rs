@@ -10,8 +10,8 @@ use super::metric_sums::{BatchMetrics, MetricSums};
 use super::{FrozenModel, Inputs};
 use crate::data::{Example, HeadOutput, MicroBatch, Split};
 use crate::engine::{AdamW, Engine, LogProbs, Model};
-use crate::error::Result;
-use crate::objective::{BatchLogProbs, LossInputs, Objective, Requirements};
+use crate::error::{Error, Result};
+use crate::objective::{BatchLogProbs, LossInputs, Objective, PythonLoss, Requirements};
 use crate::ops::TeacherHead;
 use crate::planner::Plan;
 use crate::recipe::{ModelRole, Recipe};
@@ -26,6 +26,8 @@ pub(crate) struct Learner<'run> {
     pub frozen: BTreeMap<ModelRole, FrozenModel<'run>>,
     /// The sampler, if the policy generates the completions that it learns from.
     pub(super) sampler: Option<RolloutSampler<'run>>,
+    /// The user's loss, which replaces the objective's. The metrics are still the objective's.
+    python_loss: Option<PythonLoss<'run>>,
     pub engine: &'run mut Engine,
     pub(super) objective: &'run dyn Objective,
     pub(super) requirements: &'run Requirements,
@@ -63,6 +65,8 @@ pub(super) struct LearnedBatch {
     pub grad_norm: f64,
     /// The FLOPs of all ranks' passes, those of frozen models included.
     pub flops: f64,
+    /// The error of a Python loss, which all ranks share. The update in which it failed was not applied.
+    pub failure: Option<Error>,
 }
 
 /// Examples that have been split into this rank's micro-batches, and scored by the frozen models.
@@ -133,7 +137,16 @@ impl<'run> Learner<'run> {
         for (role, model) in &mut frozen {
             model.join_policy(&inputs.frozen[role], policy_files, &policy, recipe, engine)?;
         }
-        Ok(Self { policy, frozen, sampler, engine, objective, requirements, recipe, limits })
+        let python_loss = recipe.train.loss.clone().map(|function| {
+            PythonLoss::new(
+                &inputs.python,
+                function,
+                requirements.data,
+                recipe.train.timeout.0,
+                engine.group.size,
+            )
+        });
+        Ok(Self { policy, frozen, sampler, python_loss, engine, objective, requirements, recipe, limits })
     }
 
     /// Collective. Samples a step's rollouts, if the objective learns from those. `train` has all the run's prompts.
@@ -194,6 +207,7 @@ impl<'run> Learner<'run> {
             learned.grad_norm += totals.grad_norm / updates as f64;
             learned.flops += totals.flops;
             if !learned.grad_norm.is_finite() {
+                learned.failure = self.agree_on_python_loss().err();
                 break;
             }
         }
@@ -205,7 +219,12 @@ impl<'run> Learner<'run> {
         let mut prepared = self.prepare(batch, self.limits.scoring)?;
         let OwnMetrics { table, divisors } = self.compute_loss(&mut prepared, false)?;
         sums.add_batch(self.objective, prepared.metrics(&self.engine.group.sum_tensor(&table)?, &divisors));
-        Ok(())
+        self.agree_on_python_loss()
+    }
+
+    /// Collective. Fails on all ranks if the Python loss has failed on any.
+    fn agree_on_python_loss(&self) -> Result<()> {
+        self.python_loss.as_ref().map_or(Ok(()), |loss| loss.agree_on_failure(&self.engine.world))
     }
 
     /// Collective. Writes the frozen models' new log-probs to their caches.
@@ -230,13 +249,11 @@ impl<'run> Learner<'run> {
         let old_logprobs = scored.micro_batches.iter().map(|_| None).collect();
         let tokens = |examples: &[Example]| examples.iter().flat_map(Example::scored_counts).sum::<usize>();
         let has_left_out = tokens(&scored.examples) < tokens(batch);
-        Ok(PreparedBatch {
-            scored,
-            has_left_out,
-            divisors: self.objective.divisors(batch),
-            prescored,
-            old_logprobs,
-        })
+        let mut divisors = self.objective.divisors(batch);
+        if let Some(loss) = &self.python_loss {
+            divisors[0] = loss.divisor(batch);
+        }
+        Ok(PreparedBatch { scored, has_left_out, divisors, prescored, old_logprobs })
     }
 
     fn score_with_frozen_models(
@@ -292,6 +309,9 @@ impl<'run> Learner<'run> {
                     prescored,
                 };
                 let mut columns = self.objective.loss_and_metrics(&inputs)?;
+                if let Some(python_loss) = &self.python_loss {
+                    columns[0] = python_loss.compute(&inputs)?;
+                }
                 if let Some((weight, aux_loss)) = aux_loss_weight.zip(logprobs.aux_loss.as_ref()) {
                     // Every sequence counts alike in the load-balancing loss, whatever the objective divides by.
                     let aux_loss = inputs.sum_by_example(aux_loss)?;

@@ -126,7 +126,7 @@ impl Trainer<'_> {
         self.datasets.require_unchanged()?;
         let batch = self.batches.batch(step, &self.datasets.train);
         let rollouts = self.learner.roll_out(&batch, &self.datasets.train, step);
-        let rollouts = self.save_if_rewards_failed(rollouts)?;
+        let rollouts = self.save_if_users_code_failed(rollouts)?;
         if let Some(rollouts) = &rollouts {
             self.writer.log(|logs| logs.add_samples(step, &rollouts.samples))?;
         }
@@ -137,7 +137,13 @@ impl Trainer<'_> {
         let adamw = self.schedule.adamw(step, &recipe.optimizer);
         let examples = rollouts.as_ref().map_or(&batch, |rollouts| &rollouts.examples);
         let tokens = examples.iter().map(Example::tokens_of_sequences).sum();
-        let LearnedBatch { sums, grad_norm, flops } = learner.learn(examples, &adamw)?;
+        let updates_before = learner.policy.updates();
+        let LearnedBatch { sums, grad_norm, flops, failure } = learner.learn(examples, &adamw)?;
+        if let Some(error) = failure {
+            // A checkpoint cannot hold a step of which only some updates are made.
+            let is_between_steps = learner.policy.updates() == updates_before;
+            return if is_between_steps { self.save_if_users_code_failed(Err(error)) } else { Err(error) };
+        }
         for frozen in learner.frozen.values_mut() {
             frozen.sync_if_due(learner.engine, &learner.policy, step)?;
         }
@@ -225,7 +231,7 @@ impl Trainer<'_> {
 
         self.datasets.require_unchanged()?;
         let evaluation = self.learner.evaluate(self.datasets, wants_stop, self.report);
-        let Some(evaluation) = self.save_if_rewards_failed(evaluation)? else {
+        let Some(evaluation) = self.save_if_users_code_failed(evaluation)? else {
             return Ok(EvaluationOutcome::Interrupted);
         };
         self.writer.log(|logs| logs.add_evaluation(step, &evaluation, held_out, &self.datasets.tokenizer))?;
@@ -248,10 +254,11 @@ impl Trainer<'_> {
         path.map(|path| Trace::start(path, self.learner.engine.compute.device)).transpose()
     }
 
-    /// A reward fails on all ranks alike and does the weights no harm, so they are saved before the run ends.
-    fn save_if_rewards_failed<T>(&mut self, outcome: Result<T>) -> Result<T> {
+    /// A reward or a Python loss fails on all ranks alike and does the weights no harm, so they are saved before the run ends.
+    fn save_if_users_code_failed<T>(&mut self, outcome: Result<T>) -> Result<T> {
         let step = self.progress.step;
-        let can_save = self.learner.sampler.is_some() && self.learner.engine.is_in_sync() && step > 0;
+        let has_users_code = self.learner.sampler.is_some() || self.learner.recipe.train.loss.is_some();
+        let can_save = has_users_code && self.learner.engine.is_in_sync() && step > 0;
         match outcome {
             Err(error @ (Error::Input(_) | Error::Failure(_))) if can_save => {
                 self.save()?;

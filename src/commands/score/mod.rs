@@ -99,7 +99,7 @@ fn grade(
         without_model.require_gradable(prompt, "data.train")?;
     }
     let python = Worker::default();
-    world.agree(load_functions(&python, world, &rules))?;
+    world.agree(load_functions(&python, world, &rules, None))?;
     let completions = first_rank_first(world, Pins::default(), |pins| {
         completions_of(&rows, &rules, &recipe, pins, report)
     })?;
