@@ -1,6 +1,8 @@
 //! Turns a sample into tokens, with the tokenizer, the chat template and the limit on length.
 
 mod bundled;
+mod call_arguments;
+mod call_format;
 mod choice;
 mod coverage;
 mod cut;
@@ -15,10 +17,12 @@ mod render;
 mod template;
 mod template_files;
 mod tokenizer;
+mod tool_chat;
 mod turns;
 
 #[cfg(test)]
 pub(super) use bundled::bundled_template_names;
+pub(crate) use call_format::ToolCall;
 pub(super) use choice::pin_date;
 pub(crate) use choice::{Templates, is_template_keyword};
 pub(super) use cut::LengthLimits;
@@ -31,3 +35,4 @@ pub(crate) use template_files::{
     ADDITIONAL_TEMPLATES, CHAT_TEMPLATE, PROCESSOR_TEMPLATE, TemplateSources, read_templates,
 };
 pub(crate) use tokenizer::Tokenizer;
+pub(crate) use tool_chat::ToolChat;
