@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -73,6 +74,8 @@ class Functions:
 
 def name_of(function: Any) -> str:
     """Returns the name that TRL logs a function under."""
+    if isinstance(function, Mapping):
+        return "environment"
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(function, "__name__", type(function).__name__)

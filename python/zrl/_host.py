@@ -3,11 +3,12 @@
 import queue
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _loss, _rewards
 from ._channel import Call, Connection
+from ._episodes import Episodes
 from ._errors import Abandoned, Error, InputError
 from ._functions import Functions
 from ._running import EventLoop, TimeLimit
@@ -26,8 +27,11 @@ class Host:
         # This is the exception from the user's code that has last failed a call.
         self.cause: BaseException | None = None
         self._loop = EventLoop()
+        self._episodes: dict[Connection | None, Episodes] = {}
         self._handlers: dict[str, Callable[[Call], Any]] = {
             "load": self._load,
+            "load_tools": self._load_tools,
+            "begin_episodes": self._begin_episodes,
             "grade": self._grade,
             "loss": self._differentiate,
         }
@@ -37,7 +41,11 @@ class Host:
 
         def receive() -> None:
             for call in Connection(channel).calls():
-                self.calls.put(call)
+                # A tool starts at once, whatever the owner's thread is busy with.
+                if call.name == "call_tools":
+                    self._episodes[call.connection].running[call.arguments["episode"]].call_tools(call)
+                else:
+                    self.calls.put(call)
 
         thread = threading.Thread(target=receive, name="zrl channel", daemon=True)
         thread.start()
@@ -56,23 +64,48 @@ class Host:
             call.fail(Error(f"a bug in zrl's Python package: {error!r}"))
 
     def close(self) -> None:
+        for episodes in self._episodes.values():
+            episodes.close()
         self._loop.close()
         self.functions.forget_files()
 
     def _load(self, call: Call) -> None:
         for name in call.arguments["functions"]:
-            if not callable(self.functions[name]):
-                raise InputError(f"{name} is not a function")
+            found = self.functions[name]
+            # An environment may be a dict of factories.
+            if not all(map(callable, found.values() if isinstance(found, Mapping) else [found])):
+                raise InputError(f"{name} is neither a function nor a class")
 
-    def _grade(self, call: Call) -> list[dict[str, Any]]:
-        functions = {rule["name"]: self.functions[rule["function"]] for rule in call.arguments["functions"]}
-        further = {"trainer_state": call.arguments["trainer_state"]}
+    def _load_tools(self, call: Call) -> bool:
+        tools = [self.functions[name] for name in call.arguments["tools"]]
+        name = call.arguments["environment"]
+        episodes = Episodes(tools, self.functions[name] if name else None, self._loop)
+        self._episodes[call.connection] = episodes
+        return episodes.check(call.arguments["has_rewards"])
+
+    def _begin_episodes(self, call: Call) -> list[dict[str, Any]]:
         limit = TimeLimit(call, "grpo.timeout", self._loop)
         with limit.enforced():
+            return self._episodes[call.connection].begin(call.arguments["rows"], limit)
+
+    def _grade(self, call: Call) -> list[dict[str, Any]]:
+        further = {"trainer_state": call.arguments["trainer_state"]}
+        episodes = self._episodes.get(call.connection)
+        if episodes and (environments := episodes.environments()):
+            further["environments"] = environments
+
+        limit = TimeLimit(call, "grpo.timeout", self._loop)
+        with limit.enforced():
+            own_rewards = episodes.rewards(limit) if episodes else []
+            # A reward without a function is that of the environment itself.
+            functions = {
+                rule["name"]: self.functions[rule["function"]] if rule["function"] else lambda: own_rewards
+                for rule in call.arguments["functions"]
+            }
             return _rewards.grade(functions, call.arguments["samples"], further, self._loop, limit)
 
     def _differentiate(self, call: Call) -> dict[str, Any]:
         limit = TimeLimit(call, "train.timeout", self._loop)
-        limit.culprit = "the loss"
+        limit.watch("the loss")
         with limit.enforced():
             return _loss.differentiate(self.functions[call.arguments["function"]], call.arguments)

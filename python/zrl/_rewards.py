@@ -60,15 +60,14 @@ def grade(
     results = {}
     running = {}
     for name, function in functions.items():
-        limit.culprit = f"the reward `{name}`"
-        with blaming(limit.culprit):
+        limit.watch(f"the reward `{name}`")
+        with blaming(f"the reward `{name}`"):
             results[name] = function(**accepted_by(function, keywords))
         if inspect.isawaitable(results[name]):
             running[name] = loop.start(results[name])
     for name, future in running.items():
-        limit.culprit = f"the reward `{name}`"
-        limit.awaited = results[name]
-        with blaming(limit.culprit):
+        limit.watch(f"the reward `{name}`", results[name])
+        with blaming(f"the reward `{name}`"):
             results[name] = result_of(future)
 
     columns = [checked(name, result, len(samples)) for name, result in results.items()]
@@ -82,7 +81,7 @@ def completion_of(sample: dict[str, Any]) -> Any:
     """Returns the completion in the form of its prompt: as text, or as a list of messages."""
     if isinstance(sample["prompt"], str):
         return sample["completion"]
-    return [{"role": "assistant", "content": sample["completion"]}]
+    return sample.get("messages") or [{"role": "assistant", "content": sample["completion"]}]
 
 
 def accepted_by(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:

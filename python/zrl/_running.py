@@ -69,12 +69,16 @@ class TimeLimit:
 
     def __init__(self, call: Call, key: str, loop: EventLoop) -> None:
         """`key` is the recipe's key that has set the call's `timeout`."""
-        self.culprit = ""
-        self.awaited: Any = None
         self._call = call
         self._key = key
         self._loop = loop
         self._thread = threading.current_thread()
+        self.watch("zrl")
+
+    def watch(self, culprit: str, place: Any = None) -> None:
+        """Names the code that now runs. `place` is its thread or its coroutine, if it is not on this thread."""
+        self._culprit = culprit
+        self._place = place or self._thread
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
@@ -93,16 +97,16 @@ class TimeLimit:
     def _expire(self) -> None:
         seconds = self._call.arguments["timeout"]
         place = "".join(self._frames().format()).rstrip()
-        self._call.fail(Error(f"{self.culprit} took more than {seconds:g}s ({self._key}). It was at:\n{place}"))
+        self._call.fail(Error(f"{self._culprit} took more than {seconds:g}s ({self._key}). It was at:\n{place}"))
         if self._thread is threading.main_thread() and self._thread.ident:
             signal.pthread_kill(self._thread.ident, signal.SIGURG)
 
     def _frames(self) -> traceback.StackSummary:
-        if self.awaited is None or getattr(self.awaited, "cr_running", False):
-            thread = self._thread if self.awaited is None else self._loop.thread
-            return users_frames(traceback.extract_stack(sys._current_frames().get(thread.ident or 0)))
+        place = self._loop.thread if getattr(self._place, "cr_running", False) else self._place
+        if isinstance(place, threading.Thread):
+            return users_frames(traceback.extract_stack(sys._current_frames().get(place.ident or 0)))
         frames = []
-        coroutine = self.awaited
+        coroutine = place
         while frame := getattr(coroutine, "cr_frame", None):
             frames.append((frame, frame.f_lineno))
             coroutine = coroutine.cr_await

@@ -42,6 +42,8 @@ def train(
     eval_data: Any = None,
     rewards: Reward | Sequence[Reward] | None = None,
     loss: Callable[[Batch], Any] | str | None = None,
+    tools: Sequence[Callable[..., Any] | str] | None = None,
+    environment: Callable[[], Any] | Mapping[str, Callable[[], Any]] | str | None = None,
     overrides: Mapping[str, Any] | None = None,
     overwrite: bool = False,
 ) -> Run:
@@ -60,6 +62,8 @@ def train(
             recipe, such as `{"function": accuracy, "weight": 2}` or `{"kind": "number"}`.
         loss: A function from a `zrl.Batch` to a tensor with a value for each example (`train.loss`). The
             step's loss is their mean.
+        tools: Functions that the model may call, with type hints and docstrings (`grpo.tools`).
+        environment: A class or another factory, as TRL's `environment_factory` (`grpo.environment`).
         overrides: Keys to set, as in `{"optimizer.lr": 1e-5}`.
         overwrite: Whether to replace a finished or a different run in the output folder.
 
@@ -69,14 +73,16 @@ def train(
     """
     if method not in get_args(Method):
         raise InputError(f"the method must be one of {', '.join(get_args(Method))}, and is {method!r}")
-    if method != "grpo" and rewards is not None:
-        raise InputError(f"rewards are for grpo, and not for {method}")
+    if method != "grpo" and any(given is not None for given in (rewards, tools, environment)):
+        raise InputError(f"rewards, tools and environments are for grpo, and not for {method}")
 
     with closing(Job()) as job:
         given = {
             "data.train": data_path(data, job.folder / "data.jsonl"),
             "data.eval": data_path(eval_data, job.folder / "eval_data.jsonl"),
             "grpo.rewards": as_list(rewards),
+            "grpo.tools": as_list(tools),
+            "grpo.environment": environment,
             "train.loss": loss,
         }
         arguments = recipe_arguments(recipe, [overrides or {}, given], job.folder, job.host.functions)
