@@ -43,6 +43,7 @@ impl Objective for Distill {
                 updates_per_batch: 1,
                 masks_truncated: false,
                 dynamic_sampling_rounds: None,
+                has_episodes: false,
                 rewards: Vec::new(),
                 reward_timeout: Duration::ZERO,
             }),

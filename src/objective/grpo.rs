@@ -131,7 +131,8 @@ impl Objective for Grpo {
                 updates_per_batch: settings.iterations,
                 masks_truncated: settings.mask_truncated_completions,
                 dynamic_sampling_rounds: settings.dynamic_sampling.then_some(settings.max_sampling_rounds),
-                rewards: settings.rewards.clone(),
+                has_episodes: settings.has_episodes(),
+                rewards: settings.all_rewards(),
                 reward_timeout: settings.timeout.0,
             }),
             frozen_models,
@@ -146,7 +147,7 @@ impl Objective for Grpo {
 
     fn check(&self, recipe: &Recipe) -> Result<()> {
         let rewards = &self.settings.rewards;
-        if rewards.is_empty() {
+        if rewards.is_empty() && self.settings.environment.is_none() {
             bad_input!("grpo.rewards must name a reward, as in rewards = [{{ kind = \"number\" }}]");
         }
         if rewards.iter().any(|rule| rule.kind == RewardKind::Model) == recipe.reward_model.path.is_empty() {

@@ -54,6 +54,8 @@ pub(crate) struct RolloutSettings {
     pub masks_truncated: bool,
     /// With dynamic sampling, the most rounds in which a step looks for groups whose rewards differ.
     pub dynamic_sampling_rounds: Option<usize>,
+    /// Whether a rollout is an episode, with the recipe's tools or environment.
+    pub has_episodes: bool,
     /// Without any rewards, an evaluation computes the loss of its samples instead.
     pub rewards: Vec<RewardRule>,
     /// How long a reward program or function may take for one batch.

@@ -58,7 +58,12 @@ impl RowSizes {
     /// Returns the sizes of real rows.
     pub fn of_data(recipe: &Recipe, kind: DataKind, train: &Split, held_out: Option<&Split>) -> Self {
         let sampled = if kind == DataKind::Prompts { recipe.generation.max_tokens } else { 0 };
-        let largest = |split: &Split| split.iter().map(|example| example.cost()).max().unwrap_or(0) + sampled;
+        // Tools and observations lengthen a prompt by an amount that only Python knows.
+        let has_episodes = kind == DataKind::Prompts && recipe.grpo.has_episodes();
+        let least = if has_episodes { recipe.data.max_length } else { 0 };
+        let largest = |split: &Split| {
+            least.max(split.iter().map(|example| example.cost()).max().unwrap_or(0) + sampled)
+        };
         let mut batches = BatchSampler::of_recipe(recipe, train);
         let schedule = LrSchedule::new(recipe, batches.steps_per_epoch());
         let steps = SAMPLED_STEPS.min(schedule.steps).min(schedule.steps_per_epoch);

@@ -33,6 +33,7 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         (grpo.eval_samples.is_none_or(is_count), "grpo.eval_samples must be between 1 and 65536"),
         (not_negative(grpo.beta), "grpo.beta must be 0 or more"),
         (grpo.iterations > 0, "grpo.iterations must be at least 1"),
+        (grpo.max_turns != Some(0), "grpo.max_turns must be at least 1"),
         (is_count(grpo.max_sampling_rounds), "grpo.max_sampling_rounds must be between 1 and 65536"),
         (is_share(grpo.epsilon), "grpo.epsilon must be between 0 and 1"),
         (grpo.epsilon_high.is_none_or(not_negative), "grpo.epsilon_high must be 0 or more"),
@@ -67,10 +68,13 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
     require_fp32_range("kto", &json!(kto))?;
     require_fp32_range("reward", &json!(reward))?;
     require_fp32_range("grpo", &json!(grpo))?;
-    for (index, rule) in grpo.rewards.iter().enumerate() {
+    for rule in &grpo.rewards {
         check_rule(rule, generation.max_tokens)
             .or_else(|error| bad_input!("the reward `{}` in grpo.rewards: {error}", rule.name()))?;
-        if grpo.rewards[..index].iter().any(|earlier| earlier.name() == rule.name()) {
+    }
+    let rewards = grpo.all_rewards();
+    for (index, rule) in rewards.iter().enumerate() {
+        if rewards[..index].iter().any(|earlier| earlier.name() == rule.name()) {
             bad_input!("two of grpo.rewards are called `{}`: give one a name", rule.name());
         }
     }

@@ -107,9 +107,30 @@ section!(GrpoSettings {
     epsilon_high: Option<f64> = None => Result,
     /// The reward functions. A sample's reward is their weighted sum.
     rewards: Vec<RewardRule> = Vec::new() => Result,
-    /// How long a reward program or function may take for one batch.
+    /// Python functions that the model may call, as "tools.py:search".
+    tools: Vec<PythonName> = Vec::new() => Result,
+    /// A Python class with `reset`, as "env.py:Calculator". Each episode has an instance, whose public methods are tools.
+    environment: Option<PythonName> = None => Result,
+    /// The most turns that the model has in an episode. generation.max_tokens limits the episode as a whole.
+    max_turns: Option<usize> = None => Result,
+    /// How long the rewards may take for one batch, and the tools for one turn.
     timeout: Span = Span(Duration::from_secs(60)) => Execution,
 });
+
+impl GrpoSettings {
+    pub fn has_episodes(&self) -> bool {
+        !self.tools.is_empty() || self.environment.is_some()
+    }
+
+    /// Returns `rewards`, and then the environment's own reward, which is of the kind python and has no function.
+    pub fn all_rewards(&self) -> Vec<RewardRule> {
+        let own = |class: &PythonName| RewardRule {
+            name: Some(class.name().into()),
+            ..RewardRule::of_kind(RewardKind::Python)
+        };
+        self.rewards.iter().cloned().chain(self.environment.as_ref().map(own)).collect()
+    }
+}
 
 section!(DistillSettings {
     /// The loss: the generalised JSD over the whole vocabulary, or the reverse KL as the sampled tokens estimate it.

@@ -74,6 +74,12 @@ impl Recipe {
         schemars::generate::SchemaSettings::draft07().into_generator().into_root_schema_for::<Self>().into()
     }
 
+    /// Returns the data settings for prompts, which must leave room for the longest completion.
+    pub fn prompt_limits(&self) -> DataSettings {
+        let max_length = self.data.max_length.saturating_sub(self.generation.max_tokens).max(1);
+        DataSettings { max_length, min_prompt_length: None, ..self.data.clone() }
+    }
+
     pub fn written(&self) -> &toml::Table {
         &self.written
     }

@@ -1,11 +1,14 @@
 //! Generates completions on all ranks together.
 
+use std::ops::Range;
 use std::time::Instant;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::stop_rules::StopRules;
+use super::transcript::Episode;
 use crate::data::Tokenizer;
+use crate::distributed::World;
 use crate::engine::{ContinuousBatch, Engine, Generated, Model, Prompt, Sampling};
 use crate::error::Result;
 use crate::model::ModelSource;
@@ -18,7 +21,7 @@ use crate::torch::catch_out_of_memory;
 const TOKENS_OF_A_TAG: usize = 16;
 
 /// A sampled completion.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Completion {
     /// The decoded text, without special tokens.
@@ -32,11 +35,25 @@ pub struct Completion {
 }
 
 /// A completion, with what the sampler knows of its tokens.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Sample {
     pub completion: Completion,
+    /// The log-prob of each token that the model wrote, which excludes a tool's.
     pub logprobs: Vec<f32>,
     /// The sum of the entropies at all tokens.
     pub entropy: f64,
+    pub episode: Option<Episode>,
+}
+
+impl Sample {
+    pub(super) fn new(text: String, Generated { tokens, logprobs, entropy, has_stopped }: Generated) -> Self {
+        Self {
+            completion: Completion { text, tokens, finished: has_stopped },
+            logprobs,
+            entropy,
+            episode: None,
+        }
+    }
 }
 
 /// The settings and the tokenizer with which one model's completions are made.
@@ -98,9 +115,7 @@ impl<'run> Generator<'run> {
         model: &mut Model,
         prompts: &[Prompt],
     ) -> Result<Vec<Sample>> {
-        let rank = engine.group.rank;
-        let first_of = |rank: usize| (prompts.len() * rank).div_ceil(engine.group.size);
-        let own_prompts = &prompts[first_of(rank)..first_of(rank + 1)];
+        let own_prompts = &prompts[own_part(prompts.len(), &engine.world)];
         let longest = own_prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0);
 
         let began = Instant::now();
@@ -120,13 +135,24 @@ impl<'run> Generator<'run> {
         self.stops.has_stopped(completion)
     }
 
-    pub(super) fn decode(&self, Generated { tokens, logprobs, entropy, has_stopped }: Generated) -> Sample {
+    pub(super) fn decode(&self, generated: Generated) -> Sample {
+        Sample::new(self.text_of(&generated.tokens), generated)
+    }
+
+    /// Returns the text of one turn, up to the end of a stop string.
+    pub(super) fn text_of(&self, tokens: &[u32]) -> String {
         let mut text = self
             .tokenizer
-            .decode_completion(tokens.strip_suffix(self.end_of_turn.as_slice()).unwrap_or(&tokens));
+            .decode_completion(tokens.strip_suffix(self.end_of_turn.as_slice()).unwrap_or(tokens));
         text.truncate(self.stops.end_of_stop_string(&text).unwrap_or(text.len()));
-        Sample { completion: Completion { text, tokens, finished: has_stopped }, logprobs, entropy }
+        text
     }
+}
+
+/// Returns this rank's contiguous part of so many samples.
+pub(super) fn own_part(samples: usize, world: &World) -> Range<usize> {
+    let first_of = |rank: usize| (samples * rank).div_ceil(world.size());
+    first_of(world.rank())..first_of(world.rank() + 1)
 }
 
 /// Returns the seed of one sample. It depends on nothing else, so a sample is the same on any rank and in any batch.

@@ -26,7 +26,7 @@ pub(crate) fn metrics(settings: &RolloutSettings, groups: &[PromptGroup]) -> Met
         add("frac_reward_zero_std", mean(&is_flat));
     }
 
-    let length = |graded: &GradedSample| graded.sample.completion.tokens.len() as f64;
+    let length = |graded: &GradedSample| graded.sample.logprobs.len() as f64;
     let terminated: Vec<_> = all().filter(|graded| graded.sample.completion.finished).map(length).collect();
     for (kind, lengths) in [("", each(&length)), ("terminated_", terminated)] {
         // If no completion has terminated, those three metrics are 0, as in TRL.
@@ -41,7 +41,18 @@ pub(crate) fn metrics(settings: &RolloutSettings, groups: &[PromptGroup]) -> Met
     let entropy = unmasked().fold(0.0, |sum, graded| sum + graded.sample.entropy);
     add("entropy", entropy / unmasked().map(length).sum::<f64>().max(1.0));
     for (index, rule) in settings.rewards.iter().enumerate() {
-        add(&format!("rewards/{}/mean", rule.name()), mean(&each(&|graded| graded.grades.values[index])));
+        let values = each(&|graded| graded.grades.values[index]);
+        // A reward that applies to no sample has no mean.
+        if groups.is_empty() || values.iter().any(|value| !value.is_nan()) {
+            add(&format!("rewards/{}/mean", rule.name()), mean(&values));
+        }
+    }
+    if settings.has_episodes {
+        let episodes = || all().filter_map(|graded| graded.sample.episode.as_ref());
+        let calls = episodes().map(|episode| episode.tool_calls).sum::<usize>() as f64;
+        let failures = episodes().map(|episode| episode.tool_failures).sum::<usize>() as f64;
+        add("tools/call_frequency", calls / episodes().count() as f64);
+        add("tools/failure_frequency", failures / calls.max(1.0));
     }
 
     let logged: BTreeSet<_> = all().flat_map(|graded| graded.grades.logged.metrics.keys()).collect();

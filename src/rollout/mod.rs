@@ -1,14 +1,17 @@
 //! Rollouts: the policy samples completions for prompts, and rewards grade them.
 
 mod bulk;
+mod episodes;
 mod generator;
 mod group;
 mod metrics;
 mod rewards;
 mod sampler;
 mod stop_rules;
+mod transcript;
 
 pub(crate) use bulk::BulkJob;
+pub(crate) use episodes::EpisodeRunner;
 pub use generator::Completion;
 pub(crate) use generator::{Generator, Sample, sample_seed};
 pub(crate) use group::PromptGroup;

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::generator::Sample;
 use super::group::{GradedSample, PromptGroup};
 use super::rewards::{PromptRow, Rollout};
-use super::{Generator, Rewards, metrics, sample_seed};
+use super::{EpisodeRunner, Generator, Rewards, metrics, sample_seed};
 use crate::data::{Example, Split};
 use crate::engine::{Engine, Model, Prompt};
 use crate::error::Result;
@@ -19,6 +19,7 @@ use crate::reporter::Metrics;
 pub(crate) struct RolloutSampler<'run> {
     pub settings: &'run RolloutSettings,
     pub generator: Generator<'run>,
+    pub episodes: Option<EpisodeRunner<'run>>,
     pub rewards: Rewards<'run>,
     pub python: &'run Worker,
     pub seed: u64,
@@ -52,27 +53,24 @@ impl RolloutSampler<'_> {
             Some(_) => self.settings.completions_per_prompt,
             None => self.settings.completions_per_held_out_prompt,
         };
-        let mut requests = Vec::new();
-        for example in prompts {
-            requests.extend((0..group_size).map(|sample| Prompt {
-                tokens: &example.prompt,
-                seed: sample_seed(self.seed, step.unwrap_or(0), example.row, sample),
-            }));
-        }
-        let samples = self.generator.generate(models.engine, models.policy, &requests)?;
-
         let rows: Vec<_> = prompts
             .iter()
             .map(|example| PromptRow::new(example, self.generator.opening_tag(&example.prompt)))
             .collect();
-        let rollouts: Vec<_> = samples
-            .iter()
-            .enumerate()
-            .map(|(index, sample)| Rollout {
-                prompt: &rows[index / group_size],
-                completion: &sample.completion,
-            })
-            .collect();
+        let seeds =
+            |row| (0..group_size).map(move |sample| sample_seed(self.seed, step.unwrap_or(0), row, sample));
+        let samples = if let Some(episodes) = &self.episodes {
+            let requests = rows.iter().flat_map(|prompt| seeds(prompt.row).map(move |seed| (prompt, seed)));
+            episodes.run(&self.generator, models.engine, models.policy, &requests.collect::<Vec<_>>())?
+        } else {
+            let requests = prompts
+                .iter()
+                .flat_map(|own| seeds(own.row).map(|seed| Prompt { tokens: &own.prompt, seed }));
+            self.generator.generate(models.engine, models.policy, &requests.collect::<Vec<_>>())?
+        };
+
+        let rollout_of = |(index, sample)| Rollout::of(&rows[index / group_size], sample);
+        let rollouts: Vec<_> = samples.iter().enumerate().map(rollout_of).collect();
         let world = models.engine.world.handle();
         let reward_model = models.reward_model.as_deref_mut().map(|model| (&mut *models.engine, model));
         let grades = self.rewards.grade(&world, self.python, reward_model, &rollouts)?;
@@ -150,18 +148,22 @@ impl RolloutSampler<'_> {
         let mut examples = Vec::new();
         let mut samples = Vec::new();
         for group in kept {
-            examples.push(group.example.clone());
+            examples.extend(self.episodes.is_none().then(|| group.example.clone()));
             for (graded, advantage) in group.completions.iter().zip(&mut advantages) {
                 let index = samples.len();
                 let is_for_next_rank = rank_of(index) != rank_of(index.saturating_sub(1));
                 let most_tokens = if is_for_next_rank { 0 } else { micro_tokens };
                 let is_masked = self.settings.masks_truncated && !graded.sample.completion.finished;
-                add_completion(
-                    &mut examples,
-                    Some(&graded.sample).filter(|_| !is_masked),
-                    advantage,
-                    most_tokens,
-                );
+                let trained = Some(&graded.sample).filter(|_| !is_masked);
+                // Each episode has its own prompt and its own mask, and so is an example by itself.
+                if let Some(episode) = &graded.sample.episode {
+                    examples.push(Example {
+                        prompt: episode.prompt_tokens.clone(),
+                        unscored: if is_masked { Vec::new() } else { episode.tool_ranges.clone() },
+                        ..group.example.clone()
+                    });
+                }
+                add_completion(&mut examples, trained, advantage, most_tokens);
                 samples.push(self.log_line(group, graded, advantage));
             }
         }
@@ -172,7 +174,7 @@ impl RolloutSampler<'_> {
     }
 
     fn log_line(&self, group: &PromptGroup, graded: &GradedSample, advantage: f32) -> Metrics {
-        let mut line = Rollout { prompt: &group.prompt, completion: &graded.sample.completion }.to_json();
+        let mut line = Rollout::of(&group.prompt, &graded.sample).to_json();
         if !self.settings.rewards.is_empty() {
             line.insert("reward".into(), json!(graded.grades.total));
             line.insert("rewards".into(), self.rewards.by_name(&graded.grades.values));

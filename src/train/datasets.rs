@@ -37,12 +37,7 @@ impl Datasets {
         pins: &Pins,
         report: &dyn Reporter,
     ) -> Result<Self> {
-        let mut settings = recipe.data.clone();
-        if kind == DataKind::Prompts {
-            // A prompt must leave room for the longest completion.
-            settings.max_length = settings.max_length.saturating_sub(recipe.generation.max_tokens).max(1);
-            settings.min_prompt_length = None;
-        }
+        let settings = if kind == DataKind::Prompts { recipe.prompt_limits() } else { recipe.data.clone() };
         let templates = Templates::chosen(&tokenizer, &settings, pins, report)?;
         let preparer = Preparer {
             tokenizer: &tokenizer,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use super::python_functions::load_functions;
+use super::python_functions::{functions_of_every_rank, load_functions};
 use super::{Datasets, PolicyUse, SourceOpener};
 use crate::activity::interruptible;
 use crate::checkpoint::{FingerprintedModel, RunFingerprint};
@@ -69,9 +69,13 @@ impl Inputs {
         world.enter("the reading of inputs");
         let python = Worker::default();
         let rewards = needs.rollouts.map_or(&[][..], |settings| &settings.rewards);
-        let loss = recipe.train.loss.as_ref().filter(|_| needs.policy.is_some_and(|usage| usage.is_trained));
-        world
-            .agree(interruptible(|| report.wants_stop(), || load_functions(&python, world, rewards, loss)))?;
+        let is_trained = needs.policy.is_some_and(|usage| usage.is_trained);
+        let has_episodes = needs.rollouts.is_some_and(|settings| settings.has_episodes);
+        let others = functions_of_every_rank(recipe, is_trained, has_episodes);
+        world.agree(interruptible(
+            || report.wants_stop(),
+            || load_functions(&python, world, rewards, &others),
+        ))?;
         let open = |pins: &Pins| {
             interruptible(|| report.wants_stop(), || Self::open_on_this_rank(recipe, needs, pins, report))
         };

@@ -17,7 +17,7 @@ use crate::planner::Plan;
 use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::{
-    Generator, PromptGroup, RewardModel, Rewards, RolloutBatch, RolloutModels, RolloutSampler,
+    EpisodeRunner, Generator, PromptGroup, RewardModel, Rewards, RolloutBatch, RolloutModels, RolloutSampler,
 };
 
 /// The loaded models, and the objective that judges them.
@@ -123,13 +123,11 @@ impl<'run> Learner<'run> {
                 recipe.generation.max_tokens,
                 reward_model.transpose()?,
             )?;
-            Ok(RolloutSampler {
-                settings,
-                generator,
-                rewards,
-                python: &inputs.python,
-                seed: recipe.train.seed,
-            })
+            let python = &inputs.python;
+            let chat = (&**tokenizer, &inputs.datasets.templates);
+            let new_runner = || EpisodeRunner::new(recipe, chat, &inputs.pins, &generator, python, report);
+            let episodes = settings.has_episodes.then(new_runner).transpose()?;
+            Ok(RolloutSampler { settings, generator, episodes, rewards, python, seed: recipe.train.seed })
         });
         // The sampler reads files, which a stop or a bad drive may fail on one rank alone.
         let sampler = engine.world.agree(sampler.transpose())?;

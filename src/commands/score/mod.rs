@@ -99,7 +99,7 @@ fn grade(
         without_model.require_gradable(prompt, "data.train")?;
     }
     let python = Worker::default();
-    world.agree(load_functions(&python, world, &rules, None))?;
+    world.agree(load_functions(&python, world, &rules, &[]))?;
     let completions = first_rank_first(world, Pins::default(), |pins| {
         completions_of(&rows, &rules, &recipe, pins, report)
     })?;
@@ -121,8 +121,11 @@ fn grade(
     }
     let rewards = rewards_with(reader)?;
 
-    let rollouts: Vec<_> =
-        prompts.iter().zip(&completions).map(|(prompt, completion)| Rollout { prompt, completion }).collect();
+    let rollouts: Vec<_> = prompts
+        .iter()
+        .zip(&completions)
+        .map(|(prompt, completion)| Rollout { prompt, completion, episode: None })
+        .collect();
     let mut by_rule = Vec::new();
     for batch in rollouts.chunks(ROWS_IN_A_BATCH) {
         by_rule.extend(rewards.grade(

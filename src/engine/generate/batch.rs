@@ -36,9 +36,15 @@ pub(crate) struct Occupancy {
     pub all_slots: u64,
 }
 
-struct Sequence {
+/// One sample that has been asked for.
+struct Request {
     id: usize,
     seed: u64,
+    max_tokens: usize,
+}
+
+struct Sequence {
+    request: Request,
     /// The prompt, and then the completion so far.
     tokens: Vec<u32>,
     generated: Generated,
@@ -47,8 +53,7 @@ struct Sequence {
 /// The samples of one prompt that have no slot yet. They share one prefill, even if they start at different times.
 struct WaitingGroup {
     prompt: Vec<u32>,
-    /// The id and the seed of each sample.
-    samples: VecDeque<(usize, u64)>,
+    samples: VecDeque<Request>,
     /// The slot that holds the prompt, with the logits that follow it.
     prefilled: Option<(usize, Tensor)>,
 }
@@ -88,17 +93,27 @@ impl<'run> ContinuousBatch<'run> {
     }
 
     /// Queues a prompt, whose completion a later `step` returns under `id`.
-    pub fn submit(&mut self, id: usize, &Prompt { tokens, seed }: &Prompt) -> Result<()> {
+    pub fn submit(&mut self, id: usize, prompt: &Prompt) -> Result<()> {
+        self.submit_with_limit(id, prompt, self.sampling.max_tokens)
+    }
+
+    /// Queues a prompt whose completion has at most `max_tokens` tokens.
+    pub fn submit_with_limit(
+        &mut self,
+        id: usize,
+        &Prompt { tokens, seed }: &Prompt,
+        max_tokens: usize,
+    ) -> Result<()> {
+        let request = Request { id, seed, max_tokens };
         if let Some(group) = self.waiting.back_mut().filter(|group| group.prompt == tokens) {
-            group.samples.push_back((id, seed));
+            group.samples.push_back(request);
             return Ok(());
         }
         let vocabulary = self.model.spec.vocabulary;
         if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
             bad_input!("token {token} lies outside the model's vocabulary of {vocabulary}");
         }
-        let fits =
-            !self.slots.is_empty() && tokens.len() + self.sampling.max_tokens <= self.model.size.longest;
+        let fits = !self.slots.is_empty() && tokens.len() + max_tokens <= self.model.size.longest;
         let Some((_, all_but_last)) = tokens.split_last().filter(|_| fits) else {
             return Err(Error::Failure("a prompt is empty, or does not fit the KV cache".into()));
         };
@@ -109,7 +124,7 @@ impl<'run> ContinuousBatch<'run> {
         prefix.truncate(shared);
         self.waiting.push_back(WaitingGroup {
             prompt: tokens.into(),
-            samples: [(id, seed)].into(),
+            samples: [request].into(),
             prefilled: None,
         });
         Ok(())
@@ -240,7 +255,7 @@ impl<'run> ContinuousBatch<'run> {
     fn start_next_sample(&mut self, slot: usize) {
         let Some(group) = self.waiting.front_mut() else { return };
         let start =
-            |(id, seed)| Sequence { id, seed, tokens: group.prompt.clone(), generated: Generated::default() };
+            |request| Sequence { request, tokens: group.prompt.clone(), generated: Generated::default() };
         self.slots[slot] = group.samples.pop_front().map(start);
         if group.samples.is_empty() {
             self.waiting.pop_front();
@@ -262,23 +277,24 @@ impl<'run> ContinuousBatch<'run> {
     /// Samples the next token in each of `slots`, and frees those whose sequence ends with it.
     fn sample(&mut self, slots: &[usize], logits: &Tensor) -> Result<()> {
         let sequences = slots.iter().filter_map(|&slot| self.slots[slot].as_ref());
-        let uniform =
-            |sequence: &Sequence| random::uniform(sequence.seed, sequence.generated.tokens.len() as u64);
+        let uniform = |sequence: &Sequence| {
+            random::uniform(sequence.request.seed, sequence.generated.tokens.len() as u64)
+        };
         let uniforms: Vec<_> = sequences.clone().map(uniform).collect();
         let histories: Vec<_> = sequences.map(|sequence| &sequence.tokens[..]).collect();
         let sampled = self.sampling.sampler.sample(logits, &uniforms, &histories)?;
 
         for (&slot, SampledToken { token, logprob, entropy }) in slots.iter().zip(sampled) {
-            let has_ended = |Sequence { tokens, generated, .. }: &mut Sequence| {
+            let has_ended = |Sequence { request, tokens, generated }: &mut Sequence| {
                 tokens.push(token);
                 generated.tokens.push(token);
                 generated.logprobs.push(logprob);
                 generated.entropy += f64::from(entropy);
                 generated.has_stopped = (self.has_stopped)(&generated.tokens);
-                generated.has_stopped || generated.tokens.len() >= self.sampling.max_tokens
+                generated.has_stopped || generated.tokens.len() >= request.max_tokens
             };
             if let Some(sequence) = self.slots[slot].take_if(has_ended) {
-                self.finished.push((sequence.id, sequence.generated));
+                self.finished.push((sequence.request.id, sequence.generated));
             }
         }
         Ok(())

@@ -50,7 +50,7 @@ impl<'run> RewardModel<'run> {
 
     fn tokenize(&self, sample: &Rollout, vocabulary: usize) -> Result<Example> {
         let row = sample.prompt.row;
-        let rendered = self.renderer.render(sample.prompt.prompt(), Some(&sample.completion.text));
+        let rendered = self.renderer.render(sample.prompt(), Some(&sample.completion.text));
         let mut example =
             rendered.or_else(|error| bad_input!("the reward model cannot read row {row}: {error}"))?;
         self.renderer.cut(&mut example, self.data);

@@ -11,6 +11,7 @@ use crate::error::Result;
 use crate::python::Worker;
 use crate::recipe::RewardRule;
 use crate::reporter::Metrics;
+use crate::rollout::generator::own_part;
 
 /// The results of all Python rewards for one sample.
 #[derive(Default, Serialize, Deserialize)]
@@ -29,7 +30,8 @@ pub(crate) struct Logged {
     pub columns: Metrics,
 }
 
-/// Collective. Rank 0 grades all samples with all `rules` in one call, so that async functions run side by side.
+/// Collective. Grades with all `rules` in one call, so that async functions run side by side. Rank 0 grades all samples,
+/// unless they are episodes, whose environments only their own rank's worker has.
 pub(super) fn grade(
     world: &World,
     python: &Worker,
@@ -37,7 +39,11 @@ pub(super) fn grade(
     timeout: Duration,
     samples: &[Rollout],
 ) -> Result<Vec<PythonGrades>> {
-    let own = if world.rank() == 0 { samples } else { &[] };
+    let own = match samples.first() {
+        Some(Rollout { episode: Some(_), .. }) => &samples[own_part(samples.len(), world)],
+        _ if world.rank() == 0 => samples,
+        _ => &[],
+    };
     let mut grades = Ok(Vec::new());
     if !own.is_empty() {
         let functions: Vec<_> =

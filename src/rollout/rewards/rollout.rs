@@ -3,7 +3,8 @@
 use serde_json::{Map, Value, json};
 
 use crate::data::Example;
-use crate::rollout::Completion;
+use crate::rollout::transcript::Episode;
+use crate::rollout::{Completion, Sample};
 
 /// A prompt's row in the data. It is parsed once for all of the prompt's completions.
 pub(crate) struct PromptRow {
@@ -36,19 +37,33 @@ impl PromptRow {
 pub(crate) struct Rollout<'step> {
     pub prompt: &'step PromptRow,
     pub completion: &'step Completion,
+    pub episode: Option<&'step Episode>,
 }
 
-impl Rollout<'_> {
+impl<'step> Rollout<'step> {
+    pub(in crate::rollout) fn of(prompt: &'step PromptRow, sample: &'step Sample) -> Self {
+        Self { prompt, completion: &sample.completion, episode: sample.episode.as_ref() }
+    }
+
+    /// Returns the prompt that the model was given, with an environment's first observation.
+    pub fn prompt(&self) -> &Value {
+        self.episode.map_or(self.prompt.prompt(), |episode| &episode.prompt)
+    }
+
     /// Returns the row number, the prompt and the completion's fields, without the row's other columns.
     pub fn to_json(&self) -> Map<String, Value> {
         let mut line = Map::new();
         line.insert("row".into(), json!(self.prompt.row));
-        line.insert("prompt".into(), self.prompt.prompt().clone());
+        line.insert("prompt".into(), self.prompt().clone());
         if !self.prompt.opening_tag.is_empty() {
             line.insert("opening_tag".into(), json!(self.prompt.opening_tag));
         }
         if let Value::Object(completion) = json!(self.completion) {
             line.extend(completion);
+        }
+        if let Some(episode) = self.episode {
+            line.insert("messages".into(), json!(episode.messages));
+            line.insert("tool_mask".into(), json!(episode.tool_mask(self.completion.tokens.len())));
         }
         line
     }

@@ -56,7 +56,7 @@ impl<'recipe> Rule<'recipe> {
         }
     }
 
-    pub fn grade(&self, Rollout { prompt, completion }: &Rollout) -> f64 {
+    pub fn grade(&self, Rollout { prompt, completion, .. }: &Rollout) -> f64 {
         let expected = self.expected(&prompt.columns).unwrap_or_default();
         let text = completion.text.as_str();
         // A pattern may expect the tag with which the template has already opened the completion.
@@ -142,7 +142,11 @@ mod tests {
             opening_tag: "<think>\n".into(),
             columns: [("answer".into(), expected)].into_iter().collect(),
         };
-        Rule::new(&serde_json::from_value(rule).unwrap(), 512).unwrap().grade(&Rollout { prompt, completion })
+        Rule::new(&serde_json::from_value(rule).unwrap(), 512).unwrap().grade(&Rollout {
+            prompt,
+            completion,
+            episode: None,
+        })
     }
 
     #[test]

@@ -1,0 +1,204 @@
+//! Multi-turn rollouts, in which the model calls tools and reads their results.
+//!
+//! A rank's episodes share one continuous batch. An episode leaves its slot while its tools run, so a slow tool holds up
+//! no other episode.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::generator::{Generator, Sample, own_part};
+use super::rewards::PromptRow;
+use super::transcript::{Episode, ToolResult, Transcript};
+use crate::data::{Renderer, Templates, Tokenizer, ToolChat, parse_structured};
+use crate::engine::{ContinuousBatch, Engine, Model, Prompt};
+use crate::error::{Result, bad_input};
+use crate::hub::Pins;
+use crate::python::Worker;
+use crate::recipe::{DataSettings, Recipe};
+use crate::reporter::Reporter;
+use crate::torch::catch_out_of_memory;
+
+/// Runs the episodes of a recipe with `grpo.tools` or `grpo.environment`.
+pub(crate) struct EpisodeRunner<'run> {
+    python: &'run Worker,
+    renderer: Renderer<'run>,
+    /// An environment need not have tools, and then the template need not know any.
+    chat: Option<ToolChat<'run>>,
+    /// The recipe's data settings, with the `max_length` of a prompt.
+    prompt_limits: DataSettings,
+    max_turns: usize,
+    timeout: Duration,
+    has_warned_of_cut: Cell<bool>,
+    report: &'run dyn Reporter,
+}
+
+/// Python's answer for an episode whose environment it has reset.
+#[derive(Deserialize)]
+struct EpisodeStart {
+    /// The JSON schema of each tool.
+    tools: Vec<Value>,
+    /// The text that `reset` has returned, which goes at the end of the prompt.
+    observation: Option<String>,
+}
+
+impl<'run> EpisodeRunner<'run> {
+    pub fn new(
+        recipe: &Recipe,
+        (tokenizer, templates): (&'run Tokenizer, &Templates),
+        pins: &Pins,
+        generator: &Generator,
+        python: &'run Worker,
+        report: &'run dyn Reporter,
+    ) -> Result<Self> {
+        let settings = &recipe.grpo;
+        let names = json!({ "tools": settings.tools, "environment": settings.environment, "has_rewards": !settings.rewards.is_empty() });
+        let has_tools: bool = python.call("load_tools", names, Duration::MAX)?;
+        let renderer = || Renderer::new(tokenizer, templates, pins);
+        let chat =
+            has_tools.then(|| ToolChat::new(renderer()?, tokenizer, |token| generator.has_stopped(&[token])));
+        Ok(Self {
+            python,
+            renderer: renderer()?,
+            chat: chat.transpose()?,
+            prompt_limits: recipe.prompt_limits(),
+            max_turns: settings.max_turns.unwrap_or(usize::MAX),
+            timeout: settings.timeout.0,
+            has_warned_of_cut: Cell::new(false),
+            report,
+        })
+    }
+
+    /// Collective. Runs an episode for each row and seed. Each rank runs a contiguous part, and all get every sample.
+    pub(super) fn run(
+        &self,
+        generator: &Generator,
+        engine: &mut Engine,
+        model: &mut Model,
+        requests: &[(&PromptRow, u64)],
+    ) -> Result<Vec<Sample>> {
+        let own_requests = &requests[own_part(requests.len(), &engine.world)];
+        let mut transcripts = engine.world.agree(self.begin(own_requests, engine.group.size))?;
+        let longest = transcripts.iter().map(|own| own.episode.prompt_tokens.len()).max().unwrap_or(0);
+
+        let began = Instant::now();
+        let patience = Worker::patience(self.timeout, 1);
+        let gathered = engine.gather(model, generator.sampling.size(transcripts.len(), longest))?;
+        let has_stopped = |tokens: &[u32]| generator.has_stopped(tokens);
+        let played = catch_out_of_memory(|| {
+            let batch = ContinuousBatch::new(gathered, &generator.sampling, &has_stopped)?;
+            self.play(generator, batch, &mut transcripts, patience)
+        });
+        model.was_busy_since(began);
+
+        let own = played
+            .map(|()| transcripts.into_iter().map(|own| own.into_sample(generator)).collect::<Vec<_>>());
+        let samples: Vec<_> = engine.world.all_gather_object(own)?.into_iter().flatten().collect();
+        let cut = samples
+            .iter()
+            .zip(requests)
+            .find(|(sample, _)| sample.episode.as_ref().is_some_and(|own| own.is_cut));
+        if let Some((_, (prompt, _))) = cut.filter(|_| !self.has_warned_of_cut.get()) {
+            self.has_warned_of_cut.set(true);
+            self.report.warn(&format!(
+                "with its tools and its observation, the prompt of row {} is cut to {} tokens, which may hide the tools. \
+                 Raise data.max_length",
+                prompt.row, self.prompt_limits.max_length
+            ));
+        }
+        Ok(samples)
+    }
+
+    /// Resets an environment for each request, and tokenises the prompts with their tools.
+    fn begin(&self, requests: &[(&PromptRow, u64)], ranks: usize) -> Result<Vec<Transcript>> {
+        let rows: Vec<_> = requests.iter().map(|(prompt, _)| &prompt.columns).collect();
+        let arguments = json!({ "rows": rows, "timeout": self.timeout.as_secs_f64() });
+        let starts: Vec<EpisodeStart> =
+            self.python.call("begin_episodes", arguments, Worker::patience(self.timeout, ranks))?;
+
+        let mut transcripts = Vec::new();
+        for (&(row, seed), EpisodeStart { tools, observation }) in requests.iter().zip(starts) {
+            let prompt = with_observation(row.prompt().clone(), &observation.unwrap_or_default());
+            let variables =
+                match parse_structured(row.columns.get("chat_template_kwargs").unwrap_or_default()) {
+                    Ok(Value::Object(variables)) => variables,
+                    _ => Map::new(),
+                };
+            let mut with_tools = variables.clone();
+            with_tools.extend((!tools.is_empty()).then(|| ("tools".into(), json!(tools))));
+            let rendered = self.renderer.render_with(&prompt, None, with_tools);
+            let mut example =
+                rendered.or_else(|error| bad_input!("the prompt of row {}: {error}", row.row))?;
+            let whole_length = example.prompt.len();
+            self.renderer.cut(&mut example, &self.prompt_limits);
+            let is_cut = example.prompt.len() < whole_length;
+            let episode = Episode { prompt, prompt_tokens: example.prompt, is_cut, ..Episode::default() };
+            transcripts.push(Transcript::new(episode, seed, tools, variables));
+        }
+        Ok(transcripts)
+    }
+
+    /// Alternates between the model's turns and the tools' until every episode has ended.
+    fn play(
+        &self,
+        generator: &Generator,
+        mut batch: ContinuousBatch,
+        transcripts: &mut [Transcript],
+        patience: Duration,
+    ) -> Result<()> {
+        let max_tokens = generator.sampling.max_tokens;
+        let submit = |batch: &mut ContinuousBatch, index, transcript: &Transcript| {
+            let prompt = Prompt { tokens: &transcript.context(), seed: transcript.seed_of_next_turn() };
+            batch.submit_with_limit(index, &prompt, max_tokens - transcript.length())
+        };
+        for (index, transcript) in transcripts.iter().enumerate() {
+            submit(&mut batch, index, transcript)?;
+        }
+
+        let mut episode_of_call = HashMap::new();
+        while !batch.is_idle() || !episode_of_call.is_empty() {
+            for (index, turn) in batch.step()? {
+                let transcript = &mut transcripts[index];
+                let calls = transcript.add_turn(turn, self.chat.as_ref(), generator);
+                if !calls.is_empty()
+                    && transcript.turns() < self.max_turns
+                    && transcript.length() < max_tokens
+                {
+                    let arguments =
+                        json!({ "episode": index, "calls": calls, "timeout": self.timeout.as_secs_f64() });
+                    episode_of_call.insert(self.python.send("call_tools", arguments)?, index);
+                }
+            }
+            while !episode_of_call.is_empty() {
+                // Only a batch with nothing to decode waits for a tool.
+                let ended: Option<(_, Vec<ToolResult>)> = if batch.is_idle() {
+                    Some(self.python.next_result(patience)?)
+                } else {
+                    self.python.ready_result()?
+                };
+                let Some((call, results)) = ended else { break };
+                if let Some((index, chat)) = episode_of_call.remove(&call).zip(self.chat.as_ref())
+                    && transcripts[index].add_results(results, chat, max_tokens)?
+                {
+                    submit(&mut batch, index, &transcripts[index])?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Appends an environment's first observation to the prompt's last message, as TRL does.
+fn with_observation(mut prompt: Value, observation: &str) -> Value {
+    let text = match &mut prompt {
+        Value::Array(messages) => messages.last_mut().and_then(|last| last.get_mut("content")),
+        text => Some(text),
+    };
+    if let Some(Value::String(text)) = text {
+        text.push_str(observation);
+    }
+    prompt
+}

@@ -1,0 +1,150 @@
+//! The record of one episode: the model's own tokens, the tools' tokens between them, and the same as messages.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::generator::{Generator, Sample};
+use crate::data::{ToolCall, ToolChat};
+use crate::engine::Generated;
+use crate::error::Result;
+use crate::ops::random;
+
+/// What a sample of several turns has beside its tokens.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Episode {
+    /// The row's prompt, with the environment's first observation.
+    pub prompt: Value,
+    /// The tokens of that prompt, with the tools' schemas.
+    pub prompt_tokens: Vec<u32>,
+    /// Whether the prompt was too long, and has lost tokens.
+    pub is_cut: bool,
+    /// The model's and the tools' messages.
+    pub messages: Vec<Value>,
+    /// The ranges of the completion that the model did not write.
+    pub tool_ranges: Vec<Range<usize>>,
+    pub tool_calls: usize,
+    pub tool_failures: usize,
+}
+
+/// The output of one call, or the message that says why it has none.
+#[derive(Deserialize)]
+pub(super) struct ToolResult {
+    name: String,
+    content: String,
+    failed: bool,
+}
+
+/// An episode that is under way.
+pub(super) struct Transcript {
+    pub episode: Episode,
+    seed: u64,
+    tools: Vec<Value>,
+    /// The row's variables for the chat template.
+    variables: Map<String, Value>,
+    /// All tokens after the prompt. Its log-probs are those of the model's own tokens only.
+    completion: Generated,
+}
+
+impl Episode {
+    /// Returns TRL's `tool_mask` for a completion of `length` tokens, which is 1 where the model wrote the token.
+    pub fn tool_mask(&self, length: usize) -> Vec<u8> {
+        (0..length)
+            .map(|index| u8::from(!self.tool_ranges.iter().any(|range| range.contains(&index))))
+            .collect()
+    }
+}
+
+impl Transcript {
+    pub fn new(episode: Episode, seed: u64, tools: Vec<Value>, variables: Map<String, Value>) -> Self {
+        Self { episode, seed, tools, variables, completion: Generated::default() }
+    }
+
+    /// Returns the number of tokens after the prompt.
+    pub fn length(&self) -> usize {
+        self.completion.tokens.len()
+    }
+
+    /// Returns the number of the model's turns, with the one that it is at.
+    pub fn turns(&self) -> usize {
+        self.episode.tool_ranges.len() + 1
+    }
+
+    pub fn context(&self) -> Vec<u32> {
+        [&self.episode.prompt_tokens[..], &self.completion.tokens].concat()
+    }
+
+    /// A turn's random numbers depend on its own episode alone, and not on the order in which tools answer.
+    pub fn seed_of_next_turn(&self) -> u64 {
+        (1..self.turns() as u64).fold(self.seed, random::bits)
+    }
+
+    /// Adds the model's turn, and returns its calls. Each has a `name`, and `arguments` or an `error`.
+    pub fn add_turn(
+        &mut self,
+        turn: Generated,
+        chat: Option<&ToolChat>,
+        generator: &Generator,
+    ) -> Vec<Value> {
+        // A turn that was cut short makes no call.
+        let (content, calls) = chat
+            .filter(|_| turn.has_stopped)
+            .map(|chat| chat.parse(&turn.tokens, &self.tools))
+            .unwrap_or_default();
+        let well_formed = calls.iter().filter_map(|call| {
+            Some(json!({ "type": "function", "function": { "name": call.name, "arguments": call.arguments.as_ref().ok()? } }))
+        });
+        self.episode.messages.push(match well_formed.collect::<Vec<_>>() {
+            none if none.is_empty() => {
+                json!({ "role": "assistant", "content": generator.text_of(&turn.tokens) })
+            }
+            calls => json!({ "role": "assistant", "content": content, "tool_calls": calls }),
+        });
+
+        self.completion.tokens.extend(turn.tokens);
+        self.completion.logprobs.extend(turn.logprobs);
+        self.completion.entropy += turn.entropy;
+        self.completion.has_stopped = turn.has_stopped;
+        let request = |call: ToolCall| match call.arguments {
+            Ok(arguments) => json!({ "name": call.name, "arguments": arguments }),
+            Err(error) => json!({ "name": call.name, "error": error }),
+        };
+        calls.into_iter().map(request).collect()
+    }
+
+    /// Adds the results of the last turn's calls, and returns whether the model has room for another turn. As in TRL,
+    /// results that leave none are dropped, so an episode always ends with the model's own token.
+    pub fn add_results(
+        &mut self,
+        results: Vec<ToolResult>,
+        chat: &ToolChat,
+        max_tokens: usize,
+    ) -> Result<bool> {
+        self.episode.tool_calls += results.len();
+        self.episode.tool_failures += results.iter().filter(|result| result.failed).count();
+        let texts: Vec<_> =
+            results.iter().map(|result| (result.name.as_str(), result.content.as_str())).collect();
+        let tokens = chat.tokens_after(self.last_turn(), &texts, self.variables.clone())?;
+        let range = self.length()..self.length() + tokens.len();
+        if range.end >= max_tokens {
+            return Ok(false);
+        }
+
+        self.completion.tokens.extend(tokens);
+        self.episode.tool_ranges.push(range);
+        let message = |(name, content)| json!({ "role": "tool", "name": name, "content": content });
+        self.episode.messages.extend(texts.into_iter().map(message));
+        Ok(true)
+    }
+
+    /// The sample's text is that of the last turn, so that no rule takes a tool's output for the model's answer.
+    pub fn into_sample(self, generator: &Generator) -> Sample {
+        let text = generator.text_of(self.last_turn());
+        Sample { episode: Some(self.episode), ..Sample::new(text, self.completion) }
+    }
+
+    fn last_turn(&self) -> &[u32] {
+        &self.completion.tokens[self.episode.tool_ranges.last().map_or(0, |range| range.end)..]
+    }
+}
