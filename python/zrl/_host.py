@@ -6,12 +6,13 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import _loss, _rewards
+from . import _loss, _rewards, _services
 from ._channel import Call, Connection
 from ._episodes import Episodes
-from ._errors import Abandoned, Error, InputError
+from ._errors import Abandoned, Error, InputError, blaming
 from ._functions import Functions
 from ._running import EventLoop, TimeLimit
+from ._tracking import Tracking
 
 
 class Host:
@@ -26,6 +27,8 @@ class Host:
         self.calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
         # This is the exception from the user's code that has last failed a call.
         self.cause: BaseException | None = None
+        self.on_metrics: Callable[[dict[str, Any]], Any] | None = None
+        self._tracking: Tracking | None = None
         self._loop = EventLoop()
         self._episodes: dict[Connection | None, Episodes] = {}
         self._handlers: dict[str, Callable[[Call], Any]] = {
@@ -34,6 +37,9 @@ class Host:
             "begin_episodes": self._begin_episodes,
             "grade": self._grade,
             "loss": self._differentiate,
+            "begin_tracking": self._begin_tracking,
+            "track": self._track,
+            "end_tracking": self._end_tracking,
         }
 
     def attach(self, channel: socket.socket) -> threading.Thread:
@@ -44,6 +50,9 @@ class Host:
                 # A tool starts at once, whatever the owner's thread is busy with.
                 if call.name == "call_tools":
                     self._episodes[call.connection].running[call.arguments["episode"]].call_tools(call)
+                elif call.name == "push_to_hub":
+                    # The rank can stop waiting for an upload, and then the owner's thread must be free.
+                    threading.Thread(target=upload, args=(call,), name="zrl upload", daemon=True).start()
                 else:
                     self.calls.put(call)
 
@@ -64,6 +73,8 @@ class Host:
             call.fail(Error(f"a bug in zrl's Python package: {error!r}"))
 
     def close(self) -> None:
+        if self._tracking:
+            self._tracking.end(None)
         for episodes in self._episodes.values():
             episodes.close()
         self._loop.close()
@@ -109,3 +120,40 @@ class Host:
         limit.watch("the loss")
         with limit.enforced():
             return _loss.differentiate(self.functions[call.arguments["function"]], call.arguments)
+
+    def _begin_tracking(self, call: Call) -> dict[str, Any]:
+        self._tracking = Tracking(**call.arguments)
+        return self._state_of_tracking()
+
+    def _track(self, call: Call) -> dict[str, Any]:
+        if self._tracking:
+            self._tracking.add(call.arguments["line"])
+        try:
+            if self.on_metrics:
+                with blaming("on_metrics"):
+                    self.on_metrics(call.arguments["line"])
+        except Error as error:
+            # A rank takes a failed call for a broken tracker, and goes on. This failure must end the run.
+            self.cause = error.__cause__
+            return {**self._state_of_tracking(), "failure": str(error)}
+        return self._state_of_tracking()
+
+    def _end_tracking(self, call: Call) -> dict[str, Any]:
+        if self._tracking:
+            self._tracking.end(call.arguments["status"])
+        return self._state_of_tracking()
+
+    def _state_of_tracking(self) -> dict[str, Any]:
+        return {
+            "is_active": bool(self.on_metrics or (self._tracking and self._tracking.is_active())),
+            "warnings": self._tracking.take_warnings() if self._tracking else [],
+        }
+
+
+def upload(call: Call) -> None:
+    try:
+        _services.push_to_hub(**call.arguments)
+    except BaseException as error:
+        call.fail(Error(_services.describe(error, "hub")))
+    else:
+        call.reply(None)

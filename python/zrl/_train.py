@@ -44,6 +44,7 @@ def train(
     loss: Callable[[Batch], Any] | str | None = None,
     tools: Sequence[Callable[..., Any] | str] | None = None,
     environment: Callable[[], Any] | Mapping[str, Callable[[], Any]] | str | None = None,
+    on_metrics: Callable[[dict[str, Any]], Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
     overwrite: bool = False,
 ) -> Run:
@@ -64,6 +65,7 @@ def train(
             step's loss is their mean.
         tools: Functions that the model may call, with type hints and docstrings (`grpo.tools`).
         environment: A class or another factory, as TRL's `environment_factory` (`grpo.environment`).
+        on_metrics: A function that gets each line of metrics.jsonl as a dict, when it is written.
         overrides: Keys to set, as in `{"optimizer.lr": 1e-5}`.
         overwrite: Whether to replace a finished or a different run in the output folder.
 
@@ -77,6 +79,7 @@ def train(
         raise InputError(f"rewards, tools and environments are for grpo, and not for {method}")
 
     with closing(Job()) as job:
+        job.host.on_metrics = on_metrics
         given = {
             "data.train": data_path(data, job.folder / "data.jsonl"),
             "data.eval": data_path(eval_data, job.folder / "eval_data.jsonl"),

@@ -14,8 +14,9 @@ pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const SAMPLES: &str = "samples.jsonl";
 pub(crate) const HARDEST: &str = "hardest.json";
 pub(crate) const TENSORBOARD: &str = "tensorboard";
+pub(crate) const TRACKERS: &str = "trackers.json";
 pub(crate) const EVENTS_PREFIX: &str = "events.out.tfevents.";
-pub(super) const LOGS: [&str; 4] = [METRICS, SAMPLES, HARDEST, TENSORBOARD];
+pub(super) const LOGS: [&str; 5] = [METRICS, SAMPLES, HARDEST, TENSORBOARD, TRACKERS];
 const CARD_CHECKSUM: &str = "\n<!-- zrl card ";
 
 pub(crate) fn checkpoint_path(output: &Path, step: u64) -> PathBuf {

@@ -139,7 +139,10 @@ impl StepLines {
     }
 
     fn write(&mut self, step: u64, facts: &Metrics) -> Result<()> {
-        let line: Metrics = [("step".into(), step.into())].into_iter().chain(facts.clone()).collect();
-        self.file.write_all(format!("{}\n", Value::Object(line)).as_bytes()).writing(&self.path)
+        self.file.write_all(format!("{}\n", line_of_step(step, facts)).as_bytes()).writing(&self.path)
     }
+}
+
+pub(super) fn line_of_step(step: u64, facts: &Metrics) -> Value {
+    Value::Object([("step".into(), step.into())].into_iter().chain(facts.clone()).collect())
 }

@@ -13,6 +13,12 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
     let Recipe { model, data, train, optimizer, output, serve, .. } = recipe;
     let lora = recipe.lora.clone().unwrap_or_default();
     let is_named = |folder: &Option<PathBuf>| folder.as_ref().is_none_or(|path| !path.as_os_str().is_empty());
+    let is_word = |word: &str| {
+        !word.is_empty()
+            && word.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+    };
+    let is_repository =
+        |name: &str| name.split_once('/').is_some_and(|(owner, name)| is_word(owner) && is_word(name));
     let shardings = [
         (model.shard_ranks, model.sharding),
         (recipe.reference.shard_ranks, recipe.reference_model().sharding),
@@ -103,6 +109,10 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         (is_named(&output.dir), "output.dir must not be empty"),
         (is_named(&output.cache_dir), "output.cache_dir must not be empty"),
         (is_named(&output.offload_dir), "output.offload_dir must not be empty"),
+        (
+            output.push_to_hub.as_deref().is_none_or(is_repository),
+            "output.push_to_hub must name a repository, as in \"owner/name\"",
+        ),
         (serve.max_queue > 0, "serve.max_queue must be at least 1"),
         (positive(serve.max_epochs), "serve.max_epochs must be more than 0"),
     ])

@@ -257,6 +257,12 @@ section!(OutputSettings {
     cache_limit: Bytes = Bytes(100 << 30) => Execution,
     /// The folder for all that is offloaded to disk. The default is output.cache_dir.
     offload_dir: Option<PathBuf> = None => Path,
+    /// The trackers that get the metrics too. A resumed run continues its run there.
+    report_to: Vec<Tracker> = Vec::new() => Execution,
+    /// The repository on the Hub, as "owner/name", to which the finished model is uploaded.
+    push_to_hub: Option<String> = None => Execution,
+    /// Whether that repository is private, if it has to be created.
+    hub_private: bool = true => Execution,
 });
 
 section!(ServeSettings {

@@ -123,7 +123,7 @@ impl JobRequest {
     /// Returns the keys that turn the server's recipe into this job's. A null value unsets a key.
     fn recipe_changes(&self, server: &Recipe, parent: Option<&Keys>, mut requested: Keys) -> Keys {
         let mut changes = server.lora.clone().unwrap_or_default().resolved();
-        let mut unset = vec!["train.keep_best"];
+        let mut unset = vec!["train.keep_best", "output.report_to", "output.push_to_hub"];
         if let Some(parent) = parent {
             for key in INHERITED_KEYS {
                 if let Some(value) = parent.get(key) {

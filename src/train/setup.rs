@@ -20,6 +20,7 @@ use crate::distributed::World;
 use crate::engine::{Engine, LrSchedule, Model, export_kind};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Pins;
+use crate::logging::{Trackers, push_to_hub};
 use crate::model::{ModelSource, Param};
 use crate::objective::{Objective, Requirements};
 use crate::planner::{
@@ -98,7 +99,7 @@ fn set_up_and_train(
     }
     if setup.resume.is_finished {
         report.note(&format!("this run has finished already, in {}", setup.output.folder.display()));
-        return Ok(setup.summary(Outcome::Finished, setup.resume.evaluation.clone()));
+        return setup.publish(setup.summary(Outcome::Finished, setup.resume.evaluation.clone()));
     }
     let steps = setup.schedule().steps;
     if host.is_some() && steps > recipe.serve.max_steps {
@@ -141,7 +142,7 @@ fn set_up_and_train(
     if let Err(Error::OutOfMemory(failure)) = &mut summary {
         failure.advice = Some(advice_after_out_of_memory(recipe, &work, &plan, failure));
     }
-    summary
+    setup.publish(summary?)
 }
 
 impl<'run> Setup<'run> {
@@ -311,8 +312,20 @@ impl<'run> Setup<'run> {
         let datasets = &self.inputs.datasets;
         let batches = self.batch_sampler();
         let python = &self.inputs.python;
-        let mut trainer =
-            Trainer { world, learner, writer, datasets, batches, schedule, progress, hook, python, report };
+        let trackers = Trackers::new(world, python, report);
+        let mut trainer = Trainer {
+            world,
+            learner,
+            writer,
+            datasets,
+            batches,
+            schedule,
+            progress,
+            hook,
+            python,
+            trackers,
+            report,
+        };
         apply_cache_limit(world, recipe, report);
         trainer.prepare_frozen_models()?;
         if trainer.learner.engine.group.any([report.wants_stop()])? == [true] {
@@ -323,6 +336,7 @@ impl<'run> Setup<'run> {
         world.on_first_rank(|| self.output.remove(&self.resume.stale))?;
         trainer.writer.write_run_json(RunStatus::Running, &trainer.learner, &trainer.progress)?;
         trainer.writer.open_logs(&trainer.progress, self.requirements.rollouts().is_some())?;
+        trainer.trackers.begin(recipe, &self.output.folder, trainer.progress.step)?;
         let outcome = trainer.run()?;
         Ok(self.summary(outcome, trainer.writer.state.evaluation))
     }
@@ -349,6 +363,14 @@ impl<'run> Setup<'run> {
             )
         })?;
         Ok(checkpoint_bytes)
+    }
+
+    /// Collective. Uploads the model of a run that has finished, if the recipe asks for that.
+    fn publish(&self, summary: RunSummary) -> Result<RunSummary> {
+        if summary.outcome == Outcome::Finished {
+            push_to_hub(self.world, &self.inputs.python, &self.recipe.output, &summary.model, self.report)?;
+        }
+        Ok(summary)
     }
 
     fn summary(&self, outcome: Outcome, evaluation: Option<Metrics>) -> RunSummary {

@@ -13,6 +13,7 @@ use crate::data::{BatchSampler, Example, Split};
 use crate::distributed::World;
 use crate::engine::{Engine, LrSchedule};
 use crate::error::{Error, Result};
+use crate::logging::Trackers;
 use crate::ops::random;
 use crate::python::Worker;
 use crate::recipe::SaveEvery;
@@ -46,6 +47,7 @@ pub(super) struct Trainer<'run> {
     pub progress: Progress,
     pub hook: Option<&'run dyn StepHook>,
     pub python: &'run Worker,
+    pub trackers: Trackers<'run>,
     pub report: &'run dyn Reporter,
 }
 
@@ -177,6 +179,7 @@ impl Trainer<'_> {
         if step.is_multiple_of(self.schedule.steps_per_epoch) && step < self.schedule.steps {
             self.prepare_frozen_models()?;
         }
+        self.track(&metrics)?;
         match self.hook {
             Some(hook) => hook.after_step(self.learner.engine, step, self.schedule.steps, &metrics),
             None => Ok(()),
@@ -243,7 +246,8 @@ impl Trainer<'_> {
                 .as_ref()
                 .is_some_and(|name| retention::update_best(&mut self.progress, name, &metrics));
         self.progress.evaluation = Some(metrics.clone());
-        self.writer.state.evaluation = Some(metrics);
+        self.writer.state.evaluation = Some(metrics.clone());
+        self.track(&metrics)?;
         Ok(if is_best { EvaluationOutcome::NewBest } else { EvaluationOutcome::Other })
     }
 
@@ -260,12 +264,7 @@ impl Trainer<'_> {
         let has_users_code = self.learner.sampler.is_some() || self.learner.recipe.train.loss.is_some();
         let can_save = has_users_code && self.learner.engine.is_in_sync() && step > 0;
         match outcome {
-            Err(error @ (Error::Input(_) | Error::Failure(_))) if can_save => {
-                self.save()?;
-                Err(Error::Failure(format!(
-                    "{error}. The run is saved, and the same command goes on after step {step}"
-                )))
-            }
+            Err(error @ (Error::Input(_) | Error::Failure(_))) if can_save => self.save_and_fail(&error),
             // A failed allocation names its rank once the ranks have shared it, and only then can they save together.
             Err(Error::OutOfMemory(facts)) if can_save && facts.place.is_some() => {
                 self.save()?;
@@ -274,6 +273,25 @@ impl Trainer<'_> {
             }
             other => other,
         }
+    }
+
+    /// Passes a line of metrics on to Python. The run is saved if the caller's function raises.
+    fn track(&mut self, metrics: &Metrics) -> Result<()> {
+        match self.trackers.add_metrics(self.progress.step, metrics) {
+            Err(error @ Error::Failure(_)) if self.progress.step > 0 => self.save_and_fail(&error),
+            other => other,
+        }
+    }
+
+    fn save_and_fail<T>(&mut self, error: &Error) -> Result<T> {
+        self.save()?;
+        let error = error.to_string();
+        // A traceback's last line is the user's own text.
+        let separator = if error.contains('\n') { "\n" } else { ". " };
+        let step = self.progress.step;
+        Err(Error::Failure(format!(
+            "{error}{separator}The run is saved, and the same command goes on after step {step}"
+        )))
     }
 
     /// Names the rows of a step that the engine did not apply, and ends the run after too many such steps.
@@ -317,7 +335,8 @@ impl Trainer<'_> {
 
     /// Saves a run that is about to fail.
     fn save(&mut self) -> Result<()> {
-        self.writer.save_checkpoint(&mut self.learner, &self.progress, true)
+        self.writer.save_checkpoint(&mut self.learner, &self.progress, true)?;
+        self.trackers.end(None)
     }
 
     fn stop(&mut self) -> Result<Outcome> {
@@ -326,6 +345,7 @@ impl Trainer<'_> {
             "stopped after step {} of {}. The same command resumes the run",
             self.progress.step, self.schedule.steps
         ));
+        self.trackers.end(Some(RunStatus::Stopped))?;
         Ok(Outcome::Stopped)
     }
 
@@ -336,6 +356,7 @@ impl Trainer<'_> {
             ));
         }
         self.writer.finish(&mut self.learner, &self.progress)?;
+        self.trackers.end(Some(RunStatus::Finished))?;
         Ok(Outcome::Finished)
     }
 }
