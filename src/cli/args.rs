@@ -144,6 +144,9 @@ pub(super) enum Command {
         #[arg(long, value_name = "FILE", default_value = "report.html")]
         output: PathBuf,
     },
+    /// Keep a model loaded for Python's zrl.Engine
+    #[command(hide = true)]
+    Engine(JobArgs),
     /// Print a JSON Schema of recipes, for editors
     Schema,
     /// Print a script that completes zrl's commands in a shell

@@ -123,6 +123,16 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
             })
         }
         Command::Serve { job, listen } => run_server(job, listen, heartbeat),
+        // The caller decides when to save, so a scheduler's signal to the whole job must not end the ranks.
+        Command::Engine(job) => on_ranks(
+            job.ranks,
+            job.recipe.without_data()?,
+            RunMode::Resumable,
+            heartbeat,
+            |world, recipe, console| {
+                commands::serve_python(world, recipe, console).map(|()| (DONE, String::new()))
+            },
+        ),
         Command::Plan(request) => plan::show(request).map(|()| DONE),
         Command::Doctor(request) => run_doctor(request, heartbeat),
         Command::Data(request) => inspect::show(request).map(|()| DONE),

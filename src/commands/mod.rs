@@ -9,6 +9,7 @@ mod logprobs;
 mod model_folders;
 mod output_file;
 mod plan;
+mod resident;
 mod score;
 mod train;
 
@@ -20,6 +21,7 @@ pub(crate) use generate_file::{FileGeneration, generate_file};
 pub(crate) use logprobs::write_logprobs;
 pub(crate) use model_folders::{Reads, with_model_folders};
 pub(crate) use plan::plan;
+pub(crate) use resident::serve_python;
 pub(crate) use score::{grading_model, score};
 pub(crate) use train::train;
 pub use train::{RunOptions, run_recipe};

@@ -36,12 +36,11 @@ impl LrSchedule {
 
     /// Returns the optimizer's settings for a step, counted from 1.
     pub fn adamw(&self, step: u64, settings: &OptimizerSettings) -> AdamW {
-        let OptimizerSettings { lr, schedule, betas, epsilon, weight_decay, clip, .. } = *settings;
-        let factor = self.factor(step - 1, schedule);
+        let factor = self.factor(step - 1, settings.schedule);
         let scheduled =
             |group: &ParamGroup| ParamGroup { lr: group.lr.map(|lr| lr * factor), ..group.clone() };
         let groups = settings.groups.iter().map(scheduled).collect();
-        AdamW { lr: lr.unwrap_or_default() * factor, betas, epsilon, weight_decay, clip, groups }
+        AdamW { groups, ..AdamW::of(settings, settings.lr.unwrap_or_default() * factor) }
     }
 
     /// As in transformers, the rate follows from the steps already done, so a warm-up begins at 0.

@@ -14,7 +14,7 @@ use super::unit::{TrainingState, Unit};
 use crate::error::Result;
 use crate::model::Param;
 use crate::ops::Compute;
-use crate::recipe::{Offload, ParamGroup};
+use crate::recipe::{Offload, OptimizerSettings, ParamGroup};
 use crate::torch::{AdamStep, AdamWTensors, synchronize};
 
 /// The settings of one update.
@@ -39,6 +39,12 @@ impl AdamW {
     /// Makes settings with this learning rate, and with TRL's defaults for all else.
     pub fn new(lr: f64) -> Self {
         Self { lr, betas: [0.9, 0.999], epsilon: 1e-8, weight_decay: 0.0, clip: 1.0, groups: Vec::new() }
+    }
+
+    /// Makes the settings of a recipe's `[optimizer]`, with this learning rate and no schedule.
+    pub(crate) fn of(settings: &OptimizerSettings, lr: f64) -> Self {
+        let OptimizerSettings { betas, epsilon, weight_decay, clip, .. } = *settings;
+        Self { lr, betas, epsilon, weight_decay, clip, groups: settings.groups.clone() }
     }
 
     /// Returns a parameter's learning rate and weight decay.

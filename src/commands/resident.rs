@@ -1,0 +1,277 @@
+//! `zrl engine`, which keeps a model loaded and does what a training loop in Python asks of it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Reads, with_model_folders};
+use crate::api::Checkpoints;
+use crate::data::{DataKind, Example, Renderer, Templates, Tokenizer};
+use crate::distributed::World;
+use crate::engine::{AdamW, Engine, LogProbs, Model, Placement, Prompt};
+use crate::error::{Error, Result, bad_input};
+use crate::hub::Pins;
+use crate::model::ModelSource;
+use crate::objective::{LossInputs, PythonLoss};
+use crate::planner::scoring_micro_tokens;
+use crate::python::{Caller, Worker};
+use crate::recipe::{Keys, PythonName, Recipe};
+use crate::reporter::Reporter;
+use crate::rollout::{Generator, sample_seed};
+
+/// The methods of `zrl.Engine`.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "method", rename_all = "snake_case")]
+enum Request {
+    Encode { prompts: Vec<Value>, completions: Vec<String> },
+    Sample { prompts: Vec<Value>, samples: usize, seed: Option<u64>, generation: Keys },
+    Logprobs { sequences: Vec<Sequence> },
+    ForwardBackward { sequences: Vec<Sequence>, loss: PythonName },
+    Step { lr: Option<f64> },
+    Save,
+    Export { folder: PathBuf },
+    Close,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Sequence {
+    prompt_ids: Vec<u32>,
+    completion_ids: Vec<u32>,
+}
+
+struct Resident<'run> {
+    recipe: &'run Recipe,
+    engine: Engine,
+    policy: Model,
+    checkpoints: Checkpoints<'run>,
+    tokenizer: &'run Tokenizer,
+    renderer: Renderer<'run>,
+    end_of_turn: Option<u32>,
+    python: &'run Worker,
+    steps: u64,
+    /// The number of `sample` calls since the last step. With `steps` it makes their seeds, so a resumed loop repeats them.
+    draws: u64,
+    report: &'run dyn Reporter,
+}
+
+/// Collective. Loads the recipe's model, or its latest checkpoint, and serves requests until Python closes the engine.
+pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter) -> Result<()> {
+    if !Caller::exists() {
+        bad_input!("this command is started by Python's zrl.Engine");
+    }
+    let recipe = &world.agree(with_model_folders(recipe, Reads::Weights, report))?;
+    let pins = &Pins::default();
+    let (source, tokenizer, templates) = &world.agree(open_model(recipe, pins, report))?;
+    let mut engine = Engine::for_recipe(world, recipe, recipe.train.precision)?;
+    let checkpoints = Checkpoints::open(world, &recipe.output_dir("engine"), source, report)?;
+    let python = &Worker::default();
+    let mut resident = Resident {
+        recipe,
+        policy: checkpoints.load(&mut engine, &Placement::with_optimizer(&recipe.model, recipe))?,
+        engine,
+        steps: checkpoints.step(),
+        checkpoints,
+        tokenizer,
+        renderer: Renderer::new(tokenizer, templates, pins)?,
+        end_of_turn: templates.end_of_turn(tokenizer),
+        python,
+        draws: 0,
+        report,
+    };
+
+    // Each call for a request carries the outcome of the one before it.
+    let mut outcome = json!({ "result": null });
+    loop {
+        world.enter("the wait for Python");
+        outcome["steps"] = resident.steps.into();
+        let request: Value = world.on_first_rank(|| python.call("next_request", outcome, Duration::MAX))?;
+        let result = match serde_json::from_value(request) {
+            Ok(Request::Close) => return Ok(()),
+            Ok(request) => resident.serve(request),
+            Err(error) => Err(Error::Input(format!("an argument is wrong: {error}"))),
+        };
+        if !resident.engine.is_in_sync() {
+            return result.map(drop);
+        }
+        outcome = match world.agree(result) {
+            Ok(result) => json!({ "result": result }),
+            Err(Error::Input(message)) => json!({ "error": message, "is_input": true }),
+            Err(Error::Failure(message)) => json!({ "error": message, "is_input": false }),
+            Err(error) => return Err(error),
+        };
+    }
+}
+
+fn open_model(
+    recipe: &Recipe,
+    pins: &Pins,
+    report: &dyn Reporter,
+) -> Result<(ModelSource, Tokenizer, Templates)> {
+    let source = ModelSource::of(&recipe.model, recipe.train.seed, pins, report)?;
+    source.require_language_model()?;
+    let tokenizer = source.load_tokenizer(report)?;
+    let templates = Templates::chosen(&tokenizer, &recipe.data, pins, report)?;
+    let source = source.for_training(recipe, &BTreeSet::new())?;
+    source.check_groups(recipe)?;
+    Ok((source, tokenizer, templates))
+}
+
+impl Resident<'_> {
+    /// Collective.
+    fn serve(&mut self, request: Request) -> Result<Value> {
+        match request {
+            Request::Encode { prompts, completions } => {
+                let encode = |(prompt, completion): (&Value, &String)| {
+                    let Example { prompt, completions, .. } =
+                        self.renderer.render(prompt, Some(completion))?;
+                    Ok(json!(Sequence { prompt_ids: prompt, completion_ids: completions.concat() }))
+                };
+                prompts.iter().zip(&completions).map(encode).collect()
+            }
+            Request::Sample { prompts, samples, seed, generation } => {
+                self.sample(&prompts, samples, seed, &generation)
+            }
+            Request::Logprobs { sequences } => {
+                let batch = self.examples(sequences)?;
+                let micro_batches =
+                    self.engine.micro_batches(&self.policy.spec, &batch, self.micro_tokens())?;
+                Ok(json!(self.engine.score_batch(&mut self.policy, &batch, &micro_batches)?))
+            }
+            Request::ForwardBackward { sequences, loss } => {
+                self.forward_backward(&self.examples(sequences)?, loss)
+            }
+            Request::Step { lr } => self.step(lr),
+            Request::Save if self.steps == self.checkpoints.step() => Ok(Value::Null),
+            Request::Save => {
+                self.checkpoints.save(&self.engine, &self.policy, self.steps).map(|()| Value::Null)
+            }
+            Request::Export { folder } => {
+                self.engine.export(&self.policy, &folder, self.recipe.output.dtype).map(|()| Value::Null)
+            }
+            Request::Close => Ok(Value::Null),
+        }
+    }
+
+    fn sample(
+        &mut self,
+        prompts: &[Value],
+        samples: usize,
+        seed: Option<u64>,
+        generation: &Keys,
+    ) -> Result<Value> {
+        let settings = self.recipe.with(generation)?.generation;
+        let mut prompt_ids = Vec::new();
+        for prompt in prompts {
+            let ids = Vec::deserialize(prompt)
+                .or_else(|_| self.renderer.render(prompt, None).map(|row| row.prompt))?;
+            self.require_known(&ids)?;
+            prompt_ids.push(ids);
+        }
+
+        let (seed, step) = seed
+            .map_or((self.recipe.train.seed.wrapping_add(self.draws << 32), self.steps), |seed| (seed, 0));
+        self.draws += 1;
+        let mut requests = Vec::new();
+        for (index, tokens) in (0..).zip(&prompt_ids) {
+            requests.extend(
+                (0..samples).map(|sample| Prompt { tokens, seed: sample_seed(seed, step, index, sample) }),
+            );
+        }
+        let source = &self.policy.source;
+        let generator = Generator::new(
+            &settings,
+            source,
+            self.tokenizer,
+            self.end_of_turn,
+            self.micro_tokens(),
+            self.report,
+        )?;
+        let samples = generator.generate(&mut self.engine, &mut self.policy, &requests)?;
+        let lines = samples.into_iter().zip(&requests).map(|(sample, prompt)| {
+            json!({
+                "prompt_ids": prompt.tokens,
+                "completion_ids": sample.completion.tokens,
+                "text": sample.completion.text,
+                "finished": sample.completion.finished,
+                "logprobs": sample.logprobs,
+            })
+        });
+        Ok(lines.collect())
+    }
+
+    /// Adds the gradient of the mean of `function` over `batch`, and returns that mean.
+    fn forward_backward(&mut self, batch: &[Example], function: PythonName) -> Result<Value> {
+        let timeout = self.recipe.train.timeout.0;
+        let loss =
+            PythonLoss::new(self.python, function, DataKind::Completions, timeout, self.engine.group.size);
+        let divisor = loss.divisor(batch);
+        let micro_batches = self.engine.micro_batches(&self.policy.spec, batch, self.micro_tokens())?;
+        let mut values = Vec::new();
+        for micro_batch in &micro_batches {
+            self.engine.forward_backward(&mut self.policy, &micro_batch.pack, |policy: &LogProbs| {
+                let by_example = loss.compute(&LossInputs {
+                    batch,
+                    indices: &micro_batch.examples,
+                    policy,
+                    frozen: &BTreeMap::new(),
+                    old_logprobs: None,
+                    prescored: &BTreeMap::new(),
+                })?;
+                values.push((micro_batch, by_example.f_detach()?));
+                Ok(by_example.f_sum(None)?.f_div_scalar(divisor)?)
+            })?;
+        }
+        let values =
+            self.engine.group.sum_tensor(&self.engine.in_batch_order(&vec![1; batch.len()], values)?)?;
+        if let Err(error) = loss.agree_on_failure(&self.engine.world) {
+            // The failure has made the loss NaN, so this only clears the gradients.
+            self.engine.step(&mut self.policy, &AdamW::new(0.0))?;
+            return Err(error);
+        }
+        Ok(json!(values.iter().sum::<f64>() / divisor))
+    }
+
+    fn step(&mut self, lr: Option<f64>) -> Result<Value> {
+        let settings = &self.recipe.optimizer;
+        let Some(lr) = lr.or(settings.lr).filter(|&lr| lr >= 0.0) else {
+            bad_input!("a step needs a learning rate of 0 or more: pass lr, or set optimizer.lr");
+        };
+        let norm = self.engine.step(&mut self.policy, &AdamW::of(settings, lr))?;
+        self.steps += 1;
+        self.draws = 0;
+        Ok(json!(norm))
+    }
+
+    fn examples(&self, sequences: Vec<Sequence>) -> Result<Vec<Example>> {
+        let mut batch = Vec::new();
+        for (row, Sequence { prompt_ids, completion_ids }) in (0..).zip(sequences) {
+            self.require_known(&prompt_ids)?;
+            self.require_known(&completion_ids)?;
+            batch.push(Example {
+                row,
+                prompt: prompt_ids,
+                completions: vec![completion_ids],
+                ..Example::default()
+            });
+        }
+        Ok(batch)
+    }
+
+    /// Every rank must refuse bad tokens, and not only the one that would compute them.
+    fn require_known(&self, tokens: &[u32]) -> Result<()> {
+        let vocabulary = self.policy.spec.vocabulary;
+        if tokens.is_empty() || tokens.iter().any(|&token| token as usize >= vocabulary) {
+            bad_input!(
+                "a prompt or a completion is empty, or has a token outside the vocabulary of {vocabulary}"
+            );
+        }
+        Ok(())
+    }
+
+    fn micro_tokens(&self) -> usize {
+        scoring_micro_tokens(self.recipe, &self.engine)
+    }
+}
