@@ -7,8 +7,9 @@ The package starts the `zrl` program, which does the work, and runs your functio
 """
 
 from ._commands import generate, logprobs, plan, score
+from ._engine import Engine, Sample
 from ._errors import Error, InputError
 from ._loss import Batch
 from ._train import Run, train
 
-__all__ = ["Batch", "Error", "InputError", "Run", "generate", "logprobs", "plan", "score", "train"]
+__all__ = ["Batch", "Engine", "Error", "InputError", "Run", "Sample", "generate", "logprobs", "plan", "score", "train"]

@@ -32,6 +32,12 @@ class Functions:
         self._objects[name] = value
         return name
 
+    def replace(self, role: str, value: Any) -> str:
+        """Keeps `value` in place of the last one with this `role`, and returns its name."""
+        name = f"{GIVEN}:{role}"
+        self._objects[name] = value
+        return name
+
     def __getitem__(self, name: str) -> Any:
         if name not in self._objects:
             place, _, attribute = name.rpartition(":")

@@ -1,0 +1,168 @@
+"""`zrl.Engine`, for a training loop of one's own."""
+
+import math
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ._channel import Call
+from ._commands import as_flags
+from ._data import as_json
+from ._errors import Error, InputError
+from ._job import Job
+from ._loss import Batch
+from ._recipe import Recipe, recipe_arguments
+
+# A prompt is a text, a list of messages, or a list of token ids.
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A prompt and a completion as tokens. Only the completion's tokens get log-probs.
+
+    Attributes:
+        prompt_ids: The prompt's tokens, with those of the chat template.
+        completion_ids: The completion's tokens, with the one that ended it.
+        text: The completion without special tokens.
+        finished: False if sampling ended at `max_tokens`.
+        logprobs: The sampler's log-prob of each token. The list is empty for a completion that was not sampled.
+    """
+
+    prompt_ids: list[int]
+    completion_ids: list[int]
+    text: str = ""
+    finished: bool = True
+    logprobs: list[float] = field(default_factory=list)
+
+
+class Engine:
+    """A model that stays loaded and sharded over its ranks, with its AdamW state.
+
+    It reads a recipe's `[model]`, `[lora]`, `[generation]` and `[optimizer]`, and resumes from the latest
+    checkpoint in `output.dir`. Use it in a `with` block. A Ctrl-C takes effect once the current call has
+    ended, so the engine can still save.
+
+    Attributes:
+        steps: The number of optimizer steps so far, with those from before a resume.
+    """
+
+    def __init__(self, recipe: Recipe, *, ranks: int | None = None, overrides: Mapping[str, Any] | None = None) -> None:
+        self.steps = 0
+        self._job = Job()
+        self._close_job = weakref.finalize(self, self._job.close)
+        # The ranks ask for each request, and this is their call that waits for the next one.
+        self._waiting: Call | None = None
+        try:
+            arguments = recipe_arguments(recipe, [overrides or {}], self._job.folder, self._job.host.functions)
+            self._job.start(["engine", *as_flags(ranks=ranks), *arguments])
+            self._next_outcome()
+        except BaseException:
+            self._close_job()
+            raise
+
+    def sample(self, prompts: Sequence[Prompt], samples: int = 1, *, seed: int | None = None, **generation: Any) -> list[Sample]:
+        """Returns `samples` completions for each prompt, prompt after prompt.
+
+        Without a `seed`, each call draws anew, and a resumed loop repeats the draws of an unbroken one.
+        `generation` overrides keys of `[generation]`, as in `temperature=0`.
+        """
+        keys = {f"generation.{name}": value for name, value in generation.items()}
+        lines = self._request("sample", prompts=listed(prompts), samples=samples, seed=seed, generation=keys)
+        return [Sample(**line) for line in lines]
+
+    def encode(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> list[Sample]:
+        """Tokenises prompts, which are texts or messages, and their completions as `zrl sft` does."""
+        if len(listed(prompts)) != len(listed(completions)):
+            raise InputError(f"there are {len(prompts)} prompts, but {len(completions)} completions")
+        lines = self._request("encode", prompts=list(prompts), completions=list(completions))
+        return [Sample(**line, text=text) for line, text in zip(lines, completions, strict=True)]
+
+    def logprobs(self, samples: Sequence[Sample]) -> list[list[float]]:
+        """Returns the model's log-prob of each token of each completion, with no gradient."""
+        return self._request("logprobs", sequences=sequences_of(samples))
+
+    def forward_backward(self, samples: Sequence[Sample], loss: Callable[[Batch], Any]) -> float:
+        """Adds the gradient of the mean of `loss` over `samples` to the model's, and returns that mean.
+
+        `loss` is called for each micro-batch, and `batch.rows` are indices into `samples`. If it raises, the
+        gradients since the last step are cleared.
+        """
+        name = self._job.host.functions.replace("loss", loss)
+        mean = self._request("forward_backward", sequences=sequences_of(samples), loss=name)
+        return math.nan if mean is None else mean
+
+    def step(self, lr: float | None = None) -> float:
+        """Applies and clears the gradients, and returns their norm. If that is NaN, nothing was updated.
+
+        `lr` replaces `optimizer.lr` for this step. No schedule applies.
+        """
+        if lr is not None and not math.isfinite(lr):
+            raise InputError(f"the learning rate is {lr}")
+        norm = self._request("step", lr=lr)
+        return math.nan if norm is None else norm
+
+    def save(self) -> None:
+        """Writes a checkpoint of the last step. The latest two are kept, and resume on any number of ranks."""
+        self._request("save")
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes the model or its adapter as a Hugging Face folder, and returns that folder."""
+        path = Path(folder).absolute()
+        self._request("export", folder=str(path))
+        return path
+
+    def close(self) -> None:
+        """Ends the ranks. Steps since the last `save` are lost."""
+        try:
+            if waiting := self._take_waiting():
+                waiting.reply({"method": "close"})
+                self._job.wait()
+        finally:
+            self._close_job()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _request(self, method: str, **arguments: Any) -> Any:
+        request = as_json({"method": method, **arguments})
+        with self._job.stopping_on_signals(lambda: None):
+            waiting = self._take_waiting()
+            if waiting is None:
+                raise Error("this engine is closed, or busy with another call")
+            waiting.reply(request)
+            return self._next_outcome()
+
+    def _take_waiting(self) -> Call | None:
+        waiting = self._waiting
+        self._waiting = None
+        return waiting
+
+    def _next_outcome(self) -> Any:
+        self._waiting = self._job.serve_until("next_request")
+        if self._waiting is None:
+            self._job.wait()
+            raise Error("the engine has ended")
+        outcome = self._waiting.arguments
+        self.steps = outcome["steps"]
+        if "error" in outcome:
+            raise self._job.error(outcome["error"], outcome["is_input"])
+        return outcome["result"]
+
+
+def listed(items: Sequence[Any]) -> list[Any]:
+    if isinstance(items, str):
+        raise InputError(f"{items!r:.40} is one text, where a list of them is needed")
+    return list(items)
+
+
+def sequences_of(samples: Sequence[Sample]) -> list[dict[str, Any]]:
+    if not samples:
+        raise InputError("the list of samples is empty")
+    return [{"prompt_ids": own.prompt_ids, "completion_ids": own.completion_ids} for own in samples]
