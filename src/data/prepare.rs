@@ -46,6 +46,8 @@ impl Preparer<'_> {
 
         let DataSettings { max_length, overlong, min_prompt_length, skip_bad_rows, columns, .. } =
             self.settings;
+        let scores_whole_conversations = !self.settings.assistant_only_loss
+            && matches!(self.purpose, DataKind::Completions | DataKind::Either);
         let names: Vec<_> = files.iter().map(|file| &file.name).collect();
         let key = fingerprint(&(
             (FORMAT, env!("CARGO_PKG_VERSION"), names, &contents, &self.tokenizer.fingerprint),
@@ -60,7 +62,7 @@ impl Preparer<'_> {
                 &self.settings.languages,
                 &self.settings.source_prefix,
                 &self.settings.chat_template_kwargs,
-                keeps_lossy_rows,
+                (keeps_lossy_rows, scores_whole_conversations),
                 sizes_and_limits,
             ),
         ));
@@ -88,6 +90,7 @@ impl Preparer<'_> {
             }
             let encoder = Encoder {
                 keeps_lossy_rows,
+                scores_whole_conversations,
                 max_length: *max_length,
                 ..templates.encoder(self.tokenizer, now)?
             };

@@ -117,6 +117,10 @@ section!(DataSettings {
     eval_split: Option<String> = None => Model,
     /// The chat template: "auto", "chat", "none", a bundled one such as "chatml", a model that has one, or a .jinja file.
     template: String = "auto".into() => Path,
+    /// Whether a prompt of plain text goes through the chat template, as a user's message. In TRL it does not.
+    wrap_plain_prompts: bool = true => Result,
+    /// Whether SFT trains only on a conversation's assistant turns. By default TRL trains on all of its tokens.
+    assistant_only_loss: bool = true => Result,
     /// Variables for the chat template, such as enable_thinking. A row's own chat_template_kwargs win.
     chat_template_kwargs: Option<serde_json::Map<String, serde_json::Value>> = None => Result,
     /// The source's and the target's keys in a `translation` column.

@@ -48,6 +48,11 @@ impl Templates {
             name if let Some(source) = bundled::source(name) => (Wrapping::Auto, only(source)),
             model => (Wrapping::Auto, lent_by(model, pins, report)?),
         };
+        let wrapping = if wrapping == Wrapping::Auto && !settings.wrap_plain_prompts {
+            Wrapping::OnlyMessages
+        } else {
+            wrapping
+        };
         let variables = settings.chat_template_kwargs.clone().unwrap_or_default();
         if !variables.is_empty() && sources.is_empty() {
             bad_input!("data.chat_template_kwargs is set, but no chat template is in use");
@@ -100,6 +105,7 @@ impl Templates {
             wrapping: self.wrapping,
             allows_blank_completions: false,
             keeps_lossy_rows: false,
+            scores_whole_conversations: false,
             max_length: usize::MAX,
         })
     }

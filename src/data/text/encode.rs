@@ -25,6 +25,8 @@ pub(in crate::data) enum Wrapping {
     Auto,
     Always,
     Never,
+    /// There may be a template, but only messages go through it, as in TRL.
+    OnlyMessages,
 }
 
 /// Turns samples into examples, with one tokenizer and chat template.
@@ -37,6 +39,8 @@ pub(in crate::data) struct Encoder<'model> {
     pub allows_blank_completions: bool,
     /// Whether a row that loses a message, a tool or a call is kept and reported, in place of being refused.
     pub keeps_lossy_rows: bool,
+    /// Whether all of a conversation is scored, and not only the assistant's turns.
+    pub scores_whole_conversations: bool,
     /// The length that examples will be cut to, beyond which a conversation need not be tokenised.
     pub max_length: usize,
 }
@@ -62,9 +66,7 @@ impl Encoder<'_> {
                 self.refuse_tools(&arguments, "", notes)?;
                 self.drop_if_blank([text.trim().is_empty()], false)?;
                 notes.add(RowOutcome::Untemplated);
-                let mut prompt = self.tokenizer.encode_from_start(&self.with_eos(text)?)?;
-                let completions = vec![prompt.split_off(prompt.len().min(1))];
-                Example { prompt_key: key_of(&completions[0]), prompt, completions, ..Example::default() }
+                all_scored(self.tokenizer.encode_from_start(&self.with_eos(text)?)?)
             }
             Body::Plain { system, prompt, completions, implicit } => {
                 self.text_prompt(system, prompt, &completions, implicit, &arguments, notes)?
@@ -88,6 +90,9 @@ impl Encoder<'_> {
                     }
                 }
             }
+            Body::Conversation(messages) if self.scores_whole_conversations => {
+                self.whole_conversation(&messages, &arguments, notes)?
+            }
             Body::Conversation(messages) => self.conversation(&messages, 0, &arguments, notes)?,
         };
         self.drop_if_blank(example.completions.iter().map(Vec::is_empty), example.prompt.is_empty())?;
@@ -109,7 +114,8 @@ impl Encoder<'_> {
         self.drop_if_blank(completions.iter().map(is_blank), prompt.trim().is_empty())?;
 
         let has_markup = has_markup(&prompt, self.tokenizer);
-        let suits_template = self.template.is_some() && !has_markup;
+        let suits_template =
+            self.template.is_some() && !has_markup && self.wrapping != Wrapping::OnlyMessages;
         if !implicit && (suits_template || self.wrapping == Wrapping::Always) {
             let system = (!system.is_empty()).then(|| Message::new("system", &system));
             let prompt: Vec<_> = system.into_iter().chain([Message::new("user", &prompt)]).collect();
@@ -275,6 +281,30 @@ impl Encoder<'_> {
         Ok(Example { prompt_key: key_of(&example.prompt), ..example })
     }
 
+    /// Scores every token of a conversation, as TRL does by default.
+    fn whole_conversation(
+        &self,
+        messages: &[Message],
+        arguments: &Arguments,
+        notes: &mut RowNotes,
+    ) -> Result<Example, Rejection> {
+        self.drop_if_blank([messages.iter().all(Message::is_blank)], false)?;
+        let template = self.template(arguments, notes)?;
+        let messages = &[messages];
+        let text = &template.render(messages, false)?;
+        template.check(
+            &Rendering {
+                messages,
+                has_generation_prompt: false,
+                text,
+                checked: 0,
+                last_turn_start: text.len(),
+            },
+            notes,
+        )?;
+        Ok(all_scored(self.tokenizer.encode(text)?))
+    }
+
     /// Returns the chat template and records that the row uses it, or fails if there is none.
     fn template<'row>(
         &'row self,
@@ -357,6 +387,12 @@ fn split(mut prompt: Vec<u32>, sequences: Vec<Vec<u32>>) -> Example {
     prompt.truncate(sequences.iter().map(agreeing).min().unwrap_or(prompt.len()));
     let completions = sequences.iter().map(|sequence| sequence[prompt.len()..].to_vec()).collect();
     Example { prompt_key, prompt, completions, ..Example::default() }
+}
+
+/// Returns an example in which only the first token, which nothing predicts, is not scored.
+fn all_scored(mut prompt: Vec<u32>) -> Example {
+    let completions = vec![prompt.split_off(prompt.len().min(1))];
+    Example { prompt_key: key_of(&completions[0]), prompt, completions, ..Example::default() }
 }
 
 fn key_of(tokens: &[u32]) -> u64 {
