@@ -38,6 +38,7 @@ mod distributed;
 mod engine;
 mod error;
 mod hub;
+mod import;
 mod logging;
 mod model;
 mod objective;

@@ -45,6 +45,18 @@ pub(super) enum Command {
         #[arg(value_parser = PossibleValuesParser::new(init::names()))]
         name: String,
     },
+    /// Print a recipe with the settings of TRL's YAML file, and of its DeepSpeed or accelerate file
+    Import {
+        /// The files, in any order
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+        /// The trainer that the file is for [default: the one that its keys or its name show]
+        #[arg(long = "for", value_name = "COMMAND", value_parser = method_parser())]
+        method: Option<Method>,
+        /// The total number of GPUs that TRL ran on, which its batch size depends on [default: accelerate's, else 1]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=65536))]
+        ranks: Option<u64>,
+    },
     /// Train on chosen and rejected completions with DPO, one of its variants, SimPO or ORPO
     Dpo(TrainArgs),
     /// Fine-tune on prompts and completions, or on chats (SFT)

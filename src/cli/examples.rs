@@ -3,8 +3,12 @@
 use clap::Command;
 
 /// Each command's name, with its example command lines.
-const EXAMPLES: [(&str, &[&str]); 20] = [
+const EXAMPLES: [(&str, &[&str]); 21] = [
     ("init", &["zrl init smollm2-135m"]),
+    (
+        "import",
+        &["zrl import dpo.yaml zero3.yaml > recipe.toml", "zrl import sft.yaml ds_config.json --ranks 8"],
+    ),
     (
         "dpo",
         &[
@@ -62,8 +66,11 @@ mod tests {
 
     #[test]
     fn every_command_has_examples_that_parse() {
+        let program = Cli::command_with_examples();
         assert!(
-            Cli::command_with_examples().get_subcommands().all(|command| command.get_after_help().is_some())
+            program
+                .get_subcommands()
+                .all(|command| command.is_hide_set() || command.get_after_help().is_some())
         );
         for line in EXAMPLES.iter().flat_map(|(_, lines)| *lines) {
             let command = line.split(" > ").next().unwrap();

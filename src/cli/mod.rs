@@ -16,6 +16,7 @@ mod results;
 mod signals;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use args::{Cli, Command, DoctorArgs, JobArgs, TrainArgs};
@@ -28,9 +29,11 @@ use crate::activity::Activity;
 use crate::commands::{self, ExportRequest};
 use crate::distributed::{Heartbeat, RankInfo, launcher};
 use crate::error::{Error, Result};
+use crate::import::{ImportedRecipe, import};
 use crate::objective::recipe_schema;
 use crate::python::exit_with_caller;
 use crate::recipe::{DeviceChoice, Method, Recipe};
+use crate::reporter::Reporter;
 use crate::serve::{self, API_KEY, Auth};
 use crate::torch::{require_same_version, visible_gpus};
 use crate::train::Outcome;
@@ -79,6 +82,7 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
     signals::report_bus_errors()?;
     match command {
         Command::Init { name } => init::write(name).map(|()| DONE),
+        Command::Import { files, method, ranks } => run_import(files, *method, *ranks),
         Command::Report { runs, output } => report::write(runs, output).map(|()| DONE),
         Command::Cache(request) => cache::run(request).map(|()| DONE),
         Command::Schema => console::print_result(|out| writeln!(out, "{:#}", recipe_schema())).map(|()| DONE),
@@ -148,6 +152,16 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
             commands::export(&request, &Console::new(true)).map(|()| DONE)
         }
     }
+}
+
+fn run_import(files: &[PathBuf], method: Option<Method>, ranks: Option<u64>) -> Result<u8> {
+    let ImportedRecipe { text, lost_keys } = import(files, method, ranks)?;
+    console::print_result(|out| out.write_all(text.as_bytes()))?;
+    if !lost_keys.is_empty() {
+        Console::new(true)
+            .warn(&format!("not carried over: {}. The recipe's last lines say why", lost_keys.join(", ")));
+    }
+    Ok(DONE)
 }
 
 fn run_server(job: &JobArgs, listen: &str, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {

@@ -1,0 +1,47 @@
+//! `zrl import`: translates TRL's YAML, with its DeepSpeed or accelerate file, into a recipe.
+
+mod data;
+mod draft;
+mod files;
+mod launchers;
+mod objectives;
+mod trainer;
+
+use std::path::PathBuf;
+
+use draft::Draft;
+use files::ConfigFiles;
+
+use crate::error::Result;
+use crate::recipe::Method;
+
+pub(crate) struct ImportedRecipe {
+    /// The recipe as TOML. Its comments list each key that was not carried over.
+    pub text: String,
+    /// Those of the keys whose absence may change the result.
+    pub lost_keys: Vec<String>,
+}
+
+/// `method` and `ranks` say how TRL was run, where the files do not.
+pub(crate) fn import(
+    paths: &[PathBuf],
+    method: Option<Method>,
+    ranks: Option<u64>,
+) -> Result<ImportedRecipe> {
+    let mut files = ConfigFiles::read(paths)?;
+    let method = method.or_else(|| objectives::guess_method(&files.trl));
+    let mut draft = Draft::new()?;
+
+    let ranks = launchers::translate(&mut files, ranks, &mut draft)?;
+    let trl = &mut files.trl;
+    trainer::model(trl, &mut draft);
+    data::translate(trl, method, &mut draft);
+    let updates_per_step = objectives::translate(trl, method, ranks, &mut draft)?;
+    trainer::schedule(trl, method, updates_per_step, &mut draft);
+    trainer::output(trl, updates_per_step, &mut draft);
+
+    for settings in [files.trl, files.deepspeed, files.accelerate] {
+        draft.list_unread(settings);
+    }
+    Ok(draft.finish(method, ranks))
+}

@@ -1,0 +1,192 @@
+//! Translates the keys of each of TRL's trainers, and the batch size, whose meaning depends on the trainer.
+
+use serde_json::{Value, json};
+
+use super::draft::Draft;
+use super::files::Settings;
+use crate::error::{Result, bad_input};
+use crate::recipe::Method;
+
+/// TRL does not limit the prompts that it samples for, and zrl must.
+const PROMPT_TOKENS: u64 = 4096;
+
+/// Keys that only one trainer has, the most telling first.
+const TELLING_KEYS: [(Method, &[&str]); 6] = [
+    (Method::Distill, &["teacher_model_name_or_path"]),
+    (
+        Method::Grpo,
+        &[
+            "num_generations",
+            "reward_funcs",
+            "reward_model_name_or_path",
+            "num_iterations",
+            "scale_rewards",
+            "use_vllm",
+        ],
+    ),
+    (Method::Kto, &["desirable_weight", "undesirable_weight"]),
+    (Method::Reward, &["center_rewards_coefficient"]),
+    (Method::Sft, &["packing", "assistant_only_loss", "completion_only_loss", "dataset_text_field"]),
+    (Method::Dpo, &["label_smoothing", "ld_alpha", "loss_weights", "use_weighting", "f_divergence_type"]),
+];
+
+/// TRL's file does not name its trainer, so this goes by its keys, and then by its name and its `output_dir`.
+pub(super) fn guess_method(trl: &Settings) -> Option<Method> {
+    let by_key =
+        TELLING_KEYS.iter().find(|(_, keys)| keys.iter().any(|key| trl.has(key))).map(|&(method, _)| method);
+    let by_loss = trl.keys.get("loss_type").map(|loss| match loss.as_str().unwrap_or_default() {
+        "nll" | "dft" | "chunked_nll" => Method::Sft,
+        "kto" | "apo_zero_unpaired" => Method::Kto,
+        "grpo" | "dr_grpo" | "dapo" | "bnpo" | "cispo" | "sapo" => Method::Grpo,
+        _ => Method::Dpo,
+    });
+    let has_beta = trl.has("beta");
+    let by_name = |name: &str| {
+        let name = name.to_lowercase();
+        let mut words = name.rsplit(|letter: char| !letter.is_ascii_alphabetic());
+        let fits = |method: &Method| !has_beta || !matches!(method, Method::Sft | Method::Reward);
+        words.find_map(|word| Method::ALL.into_iter().filter(fits).find(|method| method.name() == word))
+    };
+    by_key
+        .or(by_loss)
+        .or_else(|| by_name(&trl.file))
+        .or_else(|| by_name(trl.keys.get("output_dir")?.as_str()?))
+        .or(trl.has("max_completion_length").then_some(Method::Grpo))
+        .or(has_beta.then_some(Method::Dpo))
+}
+
+/// Returns the number of TRL's steps, which are optimizer updates, that make one step of zrl's.
+pub(super) fn translate(
+    trl: &mut Settings,
+    method: Option<Method>,
+    ranks: u64,
+    draft: &mut Draft,
+) -> Result<u64> {
+    let passes = trl.take_count("gradient_accumulation_steps").unwrap_or(1);
+    let per_pass = trl.take_count("per_device_train_batch_size").unwrap_or(8).saturating_mul(ranks);
+    let mut batch_size = per_pass.saturating_mul(passes);
+    let mut updates_per_step = 1;
+    match method {
+        None => draft.note(
+            "The file does not show its trainer. Import it with --for, to get that trainer's defaults.",
+        ),
+        Some(Method::Sft) => {
+            trl.take_as("loss_type", |loss| (loss == "nll" || loss == "chunked_nll").then_some(()));
+        }
+        Some(Method::Dpo) => dpo(trl, draft),
+        Some(Method::Kto) => {
+            draft.carry(trl, &[("loss_type", "kto.loss")]);
+            carry_same_names(trl, "kto", &["beta", "desirable_weight", "undesirable_weight"], draft);
+        }
+        Some(Method::Reward) => draft.carry(trl, &[("center_rewards_coefficient", "reward.center")]),
+        Some(Method::Distill) => {
+            generation(trl, draft);
+            let teacher = [
+                ("teacher_model_name_or_path", "teacher.path"),
+                ("teacher_model_revision", "teacher.revision"),
+            ];
+            draft.carry(trl, &teacher);
+            draft.carry(trl, &[("beta", "distill.beta")]);
+        }
+        Some(Method::Grpo) => {
+            let samples = trl.take_count("num_generations").unwrap_or(8);
+            if !batch_size.is_multiple_of(samples) {
+                bad_input!(
+                    "a step has {batch_size} completions on {ranks} GPUs, which num_generations ({samples}) does not divide. \
+                     Give the number of GPUs with --ranks"
+                );
+            }
+            // zrl samples once for each step, so these two carry over only with the values that say the same.
+            trl.take_as("steps_per_generation", |steps| (*steps == passes).then_some(()));
+            trl.take_as("generation_batch_size", |size| (*size == batch_size).then_some(()));
+            batch_size /= samples;
+            updates_per_step = trl.take_count("num_iterations").unwrap_or(1);
+            draft.set("num_generations", "grpo.samples", samples);
+            draft.set("num_iterations", "grpo.iterations", updates_per_step);
+            grpo(trl, draft);
+        }
+    }
+    draft.set("per_device_train_batch_size", "train.batch_size", batch_size);
+
+    if trl.take_flag("sync_ref_model") == Some(true) {
+        let every = trl.take_count("ref_model_sync_steps").unwrap_or(512);
+        draft.set("ref_model_sync_steps", "reference.sync_every", every.div_ceil(updates_per_step));
+        draft.carry(trl, &[("ref_model_mixup_alpha", "reference.sync_alpha")]);
+    }
+    Ok(updates_per_step)
+}
+
+fn carry_same_names(trl: &mut Settings, section: &str, names: &[&str], draft: &mut Draft) {
+    for name in names {
+        draft.carry(trl, &[(name, &format!("{section}.{name}"))]);
+    }
+}
+
+fn dpo(trl: &mut Settings, draft: &mut Draft) {
+    let names = ["beta", "label_smoothing", "ld_alpha", "use_weighting", "discopop_tau"];
+    carry_same_names(trl, "dpo", &names, draft);
+    draft.carry(trl, &[("loss_type", "dpo.loss"), ("loss_weights", "dpo.loss_weights")]);
+    trl.take_as("f_divergence_type", |divergence| (divergence == "reverse_kl").then_some(()));
+}
+
+fn generation(trl: &mut Settings, draft: &mut Draft) {
+    let max_tokens = trl.take_count("max_completion_length").unwrap_or(512);
+    let prompt_tokens = trl.take_count("max_prompt_length").unwrap_or(PROMPT_TOKENS);
+    draft.set("max_completion_length", "generation.max_tokens", max_tokens);
+    draft.set("max_prompt_length", "data.max_length", max_tokens.saturating_add(prompt_tokens));
+    carry_same_names(
+        trl,
+        "generation",
+        &["temperature", "top_p", "top_k", "min_p", "repetition_penalty"],
+        draft,
+    );
+}
+
+fn grpo(trl: &mut Settings, draft: &mut Draft) {
+    generation(trl, draft);
+    let names =
+        ["beta", "epsilon", "epsilon_high", "importance_sampling_level", "mask_truncated_completions"];
+    carry_same_names(trl, "grpo", &names, draft);
+    if let Some(scales) = trl.take_flag("scale_rewards") {
+        draft.set("scale_rewards", "grpo.scale_rewards", if scales { "group" } else { "none" });
+    }
+    let renamed = [
+        ("loss_type", "grpo.loss"),
+        ("scale_rewards", "grpo.scale_rewards"),
+        ("num_generations_eval", "grpo.eval_samples"),
+    ];
+    draft.carry(trl, &renamed);
+    if let Some(rounds) = trl.take_as("max_tool_calling_iterations", Value::as_u64) {
+        draft.set("max_tool_calling_iterations", "grpo.max_turns", rounds.saturating_add(1));
+    }
+
+    // TRL's script puts the reward model first, which is also the order of the weights.
+    let mut rewards = Vec::new();
+    if let Some(model) = trl.take_text("reward_model_name_or_path") {
+        draft.set("reward_model_name_or_path", "reward_model.path", model);
+        rewards.push(json!({ "kind": "model" }));
+    }
+    for name in trl.take_list("reward_funcs") {
+        let name = name.as_str().unwrap_or_default();
+        let (module, function) = name.rsplit_once('.').unwrap_or(("trl.rewards", name));
+        rewards.push(match name {
+            // TRL's script calls this factory with a limit of 1280 tokens, whatever max_completion_length is.
+            "get_soft_overlong_punishment" => json!({ "kind": "overlong", "soft_punish_cache": 256 }),
+            _ => json!({ "kind": "python", "function": format!("{module}:{function}") }),
+        });
+    }
+    let weights = trl.take_as("reward_weights", |weights| {
+        weights.as_array().filter(|all| all.len() == rewards.len()).cloned()
+    });
+    for (reward, weight) in rewards.iter_mut().zip(weights.unwrap_or_default()) {
+        reward["weight"] = weight;
+    }
+    if rewards.iter().any(|reward| reward["kind"] == "overlong") {
+        draft.note("The overlong reward falls towards generation.max_tokens, where that of TRL's script falls towards 1280.");
+    }
+    if rewards.is_empty() {
+        draft.note("The file names no reward, so set grpo.rewards, or pass `rewards` to zrl.train.");
+    } else {
+        draft.set("reward_funcs", "grpo.rewards", rewards);
+    }
+}
