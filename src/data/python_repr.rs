@@ -12,6 +12,28 @@ pub(super) fn parse_repr(text: &str) -> Result<Value, String> {
     if parser.rest.trim().is_empty() { Ok(value) } else { Err(parser.unexpected()) }
 }
 
+/// Reads `(name=value, ...)` at the start of `text`, and returns the arguments with the text after them.
+pub(super) fn parse_keyword_arguments(text: &str) -> Result<(Map<String, Value>, &str), String> {
+    let mut parser = Parser { rest: text };
+    let mut arguments = Map::new();
+    if !parser.eat("(") {
+        return Err(parser.unexpected());
+    }
+    while !parser.eat(")") {
+        let is_name = |name: &str| {
+            !name.is_empty() && name.chars().all(|letter| letter.is_alphanumeric() || letter == '_')
+        };
+        let split = parser.rest.split_once('=').filter(|(name, _)| is_name(name.trim_end()));
+        let (name, rest) = split.ok_or("each argument must be written as name=value")?;
+        parser.rest = rest;
+        arguments.insert(name.trim_end().into(), parser.value(0)?);
+        if !parser.eat(",") && !parser.rest.starts_with(')') {
+            return Err(parser.unexpected());
+        }
+    }
+    Ok((arguments, parser.rest))
+}
+
 /// A recursive-descent parser over the text that is still unread.
 struct Parser<'text> {
     rest: &'text str,

@@ -252,3 +252,12 @@ fn every_bundled_template_prints_all_and_keeps_a_conversation_in_one_sequence() 
         );
     }
 }
+
+#[test]
+fn two_keys_give_the_tokens_of_trls_defaults() {
+    let setup = Setup::new().with("assistant_only_loss = false\nwrap_plain_prompts = false");
+    let whole = setup.marked(setup.rows(json!([{ "messages": chat(&["Hi", "Hello"]) }])));
+    assert_eq!(whole, ["<s>⟦<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nHello<|im_end|>\n⟧"]);
+    let plain = setup.marked(setup.rows(json!([{ "prompt": "One,", "completion": " two" }])));
+    assert_eq!(plain, ["<s>One,⟦ two<|im_end|>⟧"]);
+}

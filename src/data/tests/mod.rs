@@ -9,6 +9,7 @@ mod lengths;
 mod properties;
 mod templates;
 mod tokens;
+mod tool_calls;
 mod vendors;
 
 use std::fs;

@@ -3,6 +3,7 @@
 use serde_json::{Deserializer, Map, Value, json};
 
 use super::call_arguments::{Delimiters, FIRST_KEY, FIRST_VALUE, LAST_KEY, LAST_VALUE, split_name};
+use crate::data::python_repr::parse_keyword_arguments;
 
 pub(super) const PROBE_NAME: &str = "probe_call";
 /// A shorter text that precedes two calls alike does so by chance.
@@ -31,6 +32,8 @@ enum CallBody {
     Object { name_key: String, arguments_key: String },
     /// A call is the name and then the arguments as JSON, as in gpt-oss and DeepSeek-V3.
     NameAndJson,
+    /// One opener is followed by calls in Python's syntax, as in OLMo 3.
+    Python,
     /// A call is the name and then each argument between delimiters, as in Qwen3.5, GLM and Gemma 4.
     Delimited(Delimiters),
 }
@@ -41,7 +44,7 @@ pub(super) fn probe_arguments() -> Value {
 
 impl CallFormat {
     /// `print` returns the turn in which the template calls `PROBE_NAME` once with each of these arguments. The result is
-    /// `None` unless the format reads that turn back.
+    /// `None` unless the format reads such turns back.
     pub fn learn(print: impl Fn(&[Value]) -> Option<String>) -> Option<Self> {
         let turn = print(&[probe_arguments()])?;
         let turn = &turn[end_of_reasoning(&turn)..];
@@ -55,6 +58,7 @@ impl CallFormat {
             None if json_after_name(after_name).is_ok_and(|arguments| arguments == probe_arguments()) => {
                 (before_name.len(), CallBody::NameAndJson)
             }
+            None if after_name.starts_with('(') => (before_name.len(), CallBody::Python),
             None => {
                 let after_name = |arguments| Some(print(&[arguments])?.split_once(PROBE_NAME)?.1.to_owned());
                 (before_name.len(), CallBody::Delimited(Delimiters::learn(after_name)?))
@@ -70,8 +74,13 @@ impl CallFormat {
         let before_second = two_calls.rsplit_once(&turn[start..before_name.len() + PROBE_NAME.len()]);
         let opener = shared_opener(first_opener, before_second.unwrap_or_default().0.trim_end());
         let format = Self { first_opener: first_opener.into(), opener: opener.into(), body };
-        let expected = ToolCall { name: PROBE_NAME.into(), arguments: as_arguments(probe_arguments()) };
-        (format.parse(turn, &[]).1 == [expected]).then_some(format)
+        let awkward = json!({ FIRST_KEY: "a \"b\",\n{c}", LAST_KEY: [1, 2] });
+        let reads_back = |arguments: &Value| {
+            let expected = ToolCall { name: PROBE_NAME.into(), arguments: as_arguments(arguments.clone()) };
+            print(std::slice::from_ref(arguments))
+                .is_some_and(|turn| format.parse(&turn, &[]).1 == [expected])
+        };
+        [probe_arguments(), awkward, json!({})].iter().all(reads_back).then_some(format)
     }
 
     /// Returns whether a call has no marker before it, so that special tokens would only hide its start.
@@ -122,6 +131,7 @@ impl CallFormat {
                     Err(reason) => (vec![malformed("", &reason)], text),
                 };
             }
+            CallBody::Python => return python_calls(text),
             _ if name.is_empty() => (Err("it has no name".into()), text),
             CallBody::NameAndJson => (json_after_name(after_name).and_then(as_arguments), after_name),
             CallBody::Delimited(delimiters) => {
@@ -169,6 +179,27 @@ fn leading_json(text: &str) -> Result<(Value, &str), String> {
 fn json_after_name(text: &str) -> Result<Value, String> {
     let start = text.find('{').ok_or("it has no arguments")?;
     leading_json(&text[start..]).map(|(value, _)| value)
+}
+
+/// Reads calls such as `add(a=1, b=2)`, which commas or white space separate.
+fn python_calls(mut text: &str) -> (Vec<ToolCall>, &str) {
+    let mut calls = Vec::new();
+    loop {
+        let (name, after_name) = split_name(text);
+        if name.is_empty() && !calls.is_empty() {
+            return (calls, text);
+        }
+        match parse_keyword_arguments(after_name) {
+            Ok((arguments, rest)) => {
+                calls.push(checked(name, Ok(arguments)));
+                text = rest.trim_start().trim_start_matches(',');
+            }
+            Err(reason) => {
+                calls.push(malformed(name, &reason));
+                return (calls, after_name);
+            }
+        }
+    }
 }
 
 fn call_in_object(object: &Value, name_key: &str, arguments_key: &str) -> ToolCall {

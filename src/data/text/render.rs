@@ -53,7 +53,7 @@ impl<'model> Renderer<'model> {
     }
 
     /// Returns the chat template's text for `messages`.
-    pub(super) fn print(
+    pub(in crate::data) fn print(
         &self,
         messages: Vec<Message>,
         mut variables: Map<String, Value>,
