@@ -22,6 +22,7 @@ demo: build
 test: sim $(FIXTURES)/.made
 	ZRL_TEST_DEVICE=cpu cargo test --release --locked
 	$(MAKE) test-on-device ZRL_TEST_DEVICE=sim
+	$(VENV)/bin/pytest
 	$(VENV)/bin/python -m scripts.faults --faults 13 --seed 1 --commands dpo grpo serve
 	$(VENV)/bin/python -m scripts.out_of_memory --failures 15
 	$(VENV)/bin/python -m scripts.count_launches --kernels auto
