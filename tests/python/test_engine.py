@@ -1,0 +1,84 @@
+"""A loop of one's own, on `zrl.Engine`."""
+
+import pytest
+import torch
+from support import *
+
+import zrl
+
+QUESTIONS = ["What is one?", "And what comes after it?", user("Why?")]
+
+
+def weighted_likelihood(batch):
+    return torch.stack([-(row + 1) * tokens.mean() for row, tokens in zip(batch.rows, batch.logprobs, strict=True)])
+
+
+def logprobs_of(model, sample):
+    logits = model(torch.tensor([sample.prompt_ids + sample.completion_ids])).logits[0]
+    scored = logits[len(sample.prompt_ids) - 1 : -1].log_softmax(-1)
+    return scored[range(len(scored)), sample.completion_ids]
+
+
+def test_a_loop_on_two_ranks_equals_one_in_torch():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-4, weight_decay=0)
+    with zrl.Engine(recipe(train={"micro_tokens": 48}), ranks=2) as engine:
+        (given,) = engine.encode(["Hi"], ["Hello"])
+        chat = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(user("Hi") + assistant("Hello"))
+        assert given.prompt_ids + given.completion_ids == chat["input_ids"]
+
+        for _ in range(2):
+            sampled = engine.sample([*QUESTIONS, given.prompt_ids], 2)
+            for sample, scored in zip(sampled, engine.logprobs(sampled), strict=True):
+                assert sample.logprobs == pytest.approx(logprobs_of(model, sample).tolist(), abs=1e-4)
+                assert scored == pytest.approx(sample.logprobs, abs=1e-4)
+            # The gradients of two calls add up, and the second leaves one rank idle.
+            for samples in (sampled, [given]):
+                loss = torch.stack([-(row + 1) * logprobs_of(model, own).mean() for row, own in enumerate(samples)]).mean()
+                loss.backward()
+                assert engine.forward_backward(samples, weighted_likelihood) == pytest.approx(loss.item(), rel=1e-4)
+            assert engine.step() == pytest.approx(torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item(), rel=1e-3)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert distance(engine.export("tuned"), model) < 2e-5 < 1e-3 < distance("tuned", MODEL)
+
+
+def test_an_engine_outlives_mistakes_and_leaves_no_process(folder):
+    with zrl.Engine(recipe(), ranks=2) as engine:
+        samples = engine.sample(QUESTIONS)
+        assert engine.sample(QUESTIONS) != samples
+        assert engine.sample(QUESTIONS, seed=1) == engine.sample(QUESTIONS, seed=1)
+        for call, message in [
+            (lambda: engine.sample("One text"), "a list of them"),
+            (lambda: engine.sample(QUESTIONS, top_p=2), "generation.top_p"),
+            (lambda: engine.sample(QUESTIONS, -1), "an argument is wrong"),
+            (lambda: engine.logprobs([zrl.Sample([1], [99999])]), "outside the vocabulary"),
+            (lambda: engine.step(-1), "learning rate"),
+            (lambda: engine.forward_backward(samples, lambda batch: 1 / 0), "(?s)the loss failed.*ZeroDivisionError"),
+        ]:
+            with pytest.raises(zrl.Error, match=message):
+                call()
+        assert engine.step() == 0 and distance(engine.export("same"), MODEL) == 0
+    assert not processes_in(folder)
+    with pytest.raises(zrl.Error, match="closed"):
+        engine.step()
+
+    zrl.Engine(recipe(), ranks=2)
+    wait_until(lambda: not processes_in(folder))
+    with pytest.raises(zrl.InputError, match="no/such"):
+        zrl.Engine(recipe(model={"path": "./no/such/model"}))
+
+
+def test_the_example_is_short_and_resumes_exactly():
+    example = REPOSITORY / "examples/own_loop.py"
+    assert len(example.read_text().splitlines()) < 60
+
+    def run(folder, steps):
+        arguments = [sys.executable, example, MODEL, folder, steps]
+        return subprocess.run(arguments, capture_output=True, text=True, check=True, timeout=PATIENCE).stdout
+
+    assert run("unbroken", "4") == run("resumed", "2") + run("resumed", "4")
+    assert distance("unbroken/adapter-4", "resumed/adapter-4") == 0 < distance("resumed/adapter-2", "resumed/adapter-4")
+    assert saved_steps("resumed") == [3, 4]
