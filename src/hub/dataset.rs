@@ -50,6 +50,11 @@ impl DatasetRepo {
         Repo::on_hub(RepoKind::Dataset, id, revision, probe, pins, report).map(Self)
     }
 
+    /// Opens a folder that is laid out as a data set on the Hub is, which `datasets.load_dataset` takes too.
+    pub fn in_folder(name: &str) -> Self {
+        Self(Repo::in_folder(name))
+    }
+
     /// Returns local paths to the files that match `pattern`, sorted by name. They are downloaded if needed.
     pub fn matching(&self, pattern: &str, report: &dyn Reporter) -> Result<Vec<PathBuf>> {
         let names = if is_glob(pattern) {

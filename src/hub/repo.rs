@@ -41,7 +41,7 @@ impl Repo {
     ) -> Result<Self> {
         let path = Path::new(name);
         if path.is_dir() {
-            return Ok(Self { name: name.into(), location: Location::Folder(path.into()) });
+            return Ok(Self::in_folder(name));
         }
         if path.exists() {
             bad_input!("{name} is a file; a model is the folder that holds config.json, or a Hub id");
@@ -50,6 +50,10 @@ impl Repo {
             bad_input!("there is no folder {name}, and that is not a Hub id such as owner/model");
         }
         Self::on_hub(RepoKind::Model, name, revision.unwrap_or("main"), Some(probe), pins, report)
+    }
+
+    pub(super) fn in_folder(name: &str) -> Self {
+        Self { name: name.into(), location: Location::Folder(name.into()) }
     }
 
     /// Returns whether a model's folder has this file, or the Hub cache does.
@@ -185,9 +189,12 @@ impl Repo {
         self.find(file, report)?.ok_or_else(|| self.lacks(file))
     }
 
-    /// Returns the path of every file of a Hub repository. Without the Hub's own list, those in the cache are returned.
+    /// Returns the path of every file of the repository. Without the Hub's own list, those in the cache are returned.
     pub(super) fn file_names(&self, report: &dyn Reporter) -> Vec<String> {
-        let Location::Hub { cache, commit, client } = &self.location else { return Vec::new() };
+        let (cache, commit, client) = match &self.location {
+            Location::Folder(folder) => return files_below(folder),
+            Location::Hub { cache, commit, client } => (cache, commit, client),
+        };
         if let Some(client) = client.as_ref().filter(|_| cache.listing(commit).is_none())
             && let Ok((_, names)) = client.list(commit, report)
         {
@@ -219,4 +226,13 @@ impl Repo {
         let hint = if offline { " in the Hub cache, and the Hub is not in use" } else { "" };
         Error::Input(format!("{} has no {what}{hint}", self.name))
     }
+}
+
+/// Returns the path of each file in `folder` or below it, relative to `folder`.
+fn files_below(folder: &Path) -> Vec<String> {
+    // The glob drops a leading `./`, which an absolute path does not have.
+    let folder = std::path::absolute(folder).unwrap_or(folder.into());
+    let pattern = format!("{}/**/*", glob::Pattern::escape(&folder.to_string_lossy()));
+    let files = glob::glob(&pattern).into_iter().flatten().flatten().filter(|path| path.is_file());
+    files.filter_map(|path| Some(path.strip_prefix(&folder).ok()?.to_str()?.into())).collect()
 }

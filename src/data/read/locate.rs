@@ -14,6 +14,8 @@ use crate::storage::read_json;
 
 /// The file that marks a folder as a saved `DatasetDict`, which has a folder for each split.
 const DATASET_DICT: &str = "dataset_dict.json";
+/// The file that marks a folder as one saved `Dataset`.
+const SAVED_DATASET: &str = "state.json";
 
 /// The subset and the split to take from a data set, for a source that names none itself.
 #[derive(Clone, Copy)]
@@ -36,12 +38,13 @@ pub(in crate::data) fn locate(
     for source in sources {
         let split = source.split.as_deref().or(choice.split);
         let splits = split.as_ref().map_or(choice.usual_splits, std::slice::from_ref);
+        let subset = source.subset.as_deref().or(choice.subset);
         let has_splits = match hub_address(&source.path)? {
             Some((id, revision, pattern)) => {
                 let repo = DatasetRepo::open(id, &revision, pattern, pins, report)?;
                 let paths = match pattern {
                     Some(pattern) => repo.matching(pattern, report)?,
-                    None => repo.split(source.subset.as_deref().or(choice.subset), splits, report)?,
+                    None => repo.split(subset, splits, report)?,
                 };
                 let named = |path: PathBuf| DataFile {
                     name: format!("{id}: {}", path.file_name().unwrap_or_default().display()),
@@ -50,6 +53,17 @@ pub(in crate::data) fn locate(
                 found.push(paths.into_iter().map(named).collect());
                 pattern.is_none()
             }
+            // Only a named split shows that a folder is meant as a whole, and is not a glob that lacks its end.
+            None if split.is_some() && is_plain_folder(Path::new(&source.path)) => {
+                let paths = DatasetRepo::in_folder(&source.path).split(subset, splits, report)?;
+                found.push(
+                    paths
+                        .into_iter()
+                        .map(|path| DataFile { name: path.display().to_string(), path })
+                        .collect(),
+                );
+                true
+            }
             None => {
                 found.push(on_disk(&source.path, splits)?);
                 Path::new(&source.path).join(DATASET_DICT).exists()
@@ -57,7 +71,7 @@ pub(in crate::data) fn locate(
         };
         if !has_splits && (source.split.is_some() || source.subset.is_some()) {
             bad_input!(
-                "{} has no splits or subsets: only a Hub data set or a saved DatasetDict has",
+                "{} has no splits or subsets: only a Hub data set or a folder of splits has",
                 source.path
             );
         }
@@ -65,11 +79,15 @@ pub(in crate::data) fn locate(
     }
     if let Some(split) = choice.split.filter(|_| !any_has_splits) {
         bad_input!(
-            "{} has no split {split:?}: only a Hub data set or a saved DatasetDict has splits",
+            "{} has no split {split:?}: only a Hub data set or a folder of splits has them",
             sources[0].path
         );
     }
     Ok(found)
+}
+
+fn is_plain_folder(path: &Path) -> bool {
+    path.is_dir() && !path.join(DATASET_DICT).exists() && !path.join(SAVED_DATASET).exists()
 }
 
 fn on_disk(name: &str, splits: &[&str]) -> Result<Vec<DataFile>> {
@@ -109,7 +127,7 @@ fn matches(name: &str) -> Result<Vec<PathBuf>> {
 
 /// Returns the data files of a folder that `datasets` wrote with `save_to_disk`.
 fn saved_dataset(folder: &Path, splits: &[&str]) -> Result<Vec<PathBuf>> {
-    let state = folder.join("state.json");
+    let state = folder.join(SAVED_DATASET);
     let dictionary = folder.join(DATASET_DICT);
     if dictionary.exists() {
         return match splits.iter().map(|split| folder.join(split)).find(|split| split.is_dir()) {
@@ -123,7 +141,7 @@ fn saved_dataset(folder: &Path, splits: &[&str]) -> Result<Vec<PathBuf>> {
     }
     if !state.exists() {
         bad_input!(
-            "{} is a folder: name a file in it, or a glob such as {}",
+            "{} is a folder: name a file in it, or a glob such as {}, or a split in data.split",
             folder.display(),
             folder.join("*.csv").display()
         );
