@@ -10,6 +10,7 @@ from ._commands import generate, logprobs, plan, score
 from ._engine import Engine, Sample
 from ._errors import Error, InputError
 from ._loss import Batch
+from ._schemas import tool_schema
 from ._train import Run, train
 
-__all__ = ["Batch", "Engine", "Error", "InputError", "Run", "Sample", "generate", "logprobs", "plan", "score", "train"]
+__all__ = ["Batch", "Engine", "Error", "InputError", "Run", "Sample", "generate", "logprobs", "plan", "score", "tool_schema", "train"]

@@ -16,7 +16,11 @@ CHOICES = re.compile(r"\(choices:\s*(\[.*\])\)\s*$", re.IGNORECASE)
 
 
 def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
-    """Returns the schema of a tool. Unlike transformers, this accepts missing hints and descriptions."""
+    """Returns the JSON schema that a model is shown for a tool, as for the `tools` column of SFT data.
+
+    It is the one that transformers makes from type hints and a docstring in Google's style. Unlike
+    transformers, this also accepts a function that lacks those.
+    """
     description, *rest = HEADING.split(inspect.getdoc(function) or "")
     sections = dict(zip(rest[::2], rest[1::2], strict=True))
     signature = inspect.signature(function)

@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::draft::Draft;
 use super::files::Settings;
+use crate::hub::has_data_extension;
 use crate::recipe::Method;
 
 /// This stands in for TRL's `max_length: null`.
@@ -86,14 +87,15 @@ fn sources(trl: &mut Settings, draft: &mut Draft) {
     if is_mixture {
         draft.set("datasets", "data.train", mixture);
     } else {
-        draft.carry(
-            trl,
-            &[
-                ("dataset_name", "data.train"),
-                ("dataset_config", "data.subset"),
-                ("dataset_train_split", "data.split"),
-            ],
-        );
+        let has_splits = trl
+            .keys
+            .get("dataset_name")
+            .and_then(Value::as_str)
+            .is_some_and(|name| !has_data_extension(name));
+        draft.carry(trl, &[("dataset_name", "data.train"), ("dataset_config", "data.subset")]);
+        if has_splits {
+            draft.carry_or(trl, "dataset_train_split", "data.split", "train");
+        }
     }
 
     let held_out_split = trl.take_text("dataset_test_split").unwrap_or("test".into());
@@ -119,6 +121,7 @@ fn sources_of(entry: &Value, draft: &mut Draft) -> Vec<Value> {
         sources = files.as_array().cloned().unwrap_or(vec![files.clone()]);
     } else {
         let mut source = Map::from_iter([("path".into(), path)]);
+        entry.entry("split").or_insert("train".into());
         for (theirs, ours) in [("name", "subset"), ("split", "split")] {
             source.extend(entry.shift_remove(theirs).map(|value| (ours.into(), value)));
         }

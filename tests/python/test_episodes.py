@@ -11,7 +11,7 @@ import pytest
 from support import *
 
 import zrl
-from zrl._schemas import tool_schema
+from zrl import tool_schema
 
 PRICES = {"tea": "3", "jam": "5 a jar"}
 ROWS = [{"prompt": user(f"Order {n}."), "number": n} for n in range(4)]

@@ -1,0 +1,204 @@
+"""`zrl import`, against what TRL's own scripts make of the same files."""
+
+import importlib
+import tomllib
+from pathlib import Path
+
+import pytest
+from support import *
+
+import zrl
+
+COMMON = f"""
+    model_name_or_path: {MODEL}
+    dataset_name: rows
+    output_dir: run
+    use_cpu: true
+    bf16: false
+    per_device_train_batch_size: 2
+    gradient_accumulation_steps: 2
+    adam_epsilon: 1.0e-4
+    logging_steps: 1
+    save_strategy: "no"
+    disable_tqdm: true
+"""
+SEQUENTIAL = "train_sampling_strategy: sequential"
+
+
+def imported(*files):
+    ended = command("import", *files)
+    Path("recipe.toml").write_text(ended.stdout)
+    return tomllib.loads(ended.stdout)
+
+
+def run_both(method, settings, rows, monkeypatch):
+    """Runs config.yaml with TRL's script and, imported, with zrl. Returns the trainer, the run and its settings."""
+    import trl
+
+    Path("rows").mkdir()
+    write_lines("rows/train.jsonl", rows)
+    write("config.yaml", COMMON + "".join(f"    {line}\n" for line in settings))
+    imported("config.yaml", f"--for={method}")
+    run = zrl.train(method, "recipe.toml", ranks=2)
+
+    trainers = []
+    name = f"{method.upper()}Trainer"
+
+    class Recorded(getattr(trl, name)):
+        def save_model(self, *_, **__):
+            trainers.append(self)
+
+    monkeypatch.setattr(trl, name, Recorded)
+    script = importlib.import_module(f"trl.scripts.{method}")
+    parser = script.make_parser()
+    script.main(*parser.parse_args_and_config(["--config", "config.yaml", "--output_dir", "trl"], fail_with_unknown_args=False))
+    return trainers[0], run, json.loads((run.folder / "run.json").read_text())["recipe"]
+
+
+def assert_same_optimizer(trainer, run, ours):
+    theirs = trainer.args
+    optimizer = ours["optimizer"]
+    assert [optimizer[key] for key in ("lr", "weight_decay", "clip", "epsilon")] == [
+        theirs.learning_rate, theirs.weight_decay, theirs.max_grad_norm, theirs.adam_epsilon
+    ]
+    assert optimizer["betas"] == [theirs.adam_beta1, theirs.adam_beta2]
+    assert (ours["train"]["seed"], ours["train"]["epochs"]) == (theirs.seed, theirs.num_train_epochs)
+
+
+def conversations():
+    return [{"messages": row["prompt"] + row["chosen"]} for row in pairs()[:10]]
+
+
+def plain_pairs():
+    return [{name: f" {turns[0]['content']}" for name, turns in row.items()} for row in pairs()[:10]]
+
+
+def plain_completions():
+    return [{"prompt": row["prompt"], "completion": row["chosen"]} for row in plain_pairs()]
+
+
+SCHEDULED = ["learning_rate: 3e-3", "lr_scheduler_type: cosine", "warmup_steps: 0.2", "weight_decay: 0.1", "adam_beta2: 0.95"]
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "rows"),
+    [
+        ("dpo", [*SCHEDULED, "beta: 0.3", "loss_type: [robust, sft]", "loss_weights: [1, 0.5]", "label_smoothing: 0.1"], lambda: pairs()[:12]),
+        ("dpo", ["learning_rate: 1.0e-3", "max_length: 40", "max_steps: 4", "max_grad_norm: 0.3"], plain_pairs),
+        ("sft", [], conversations),
+        ("sft", [*SCHEDULED, "max_length: 40", "num_train_epochs: 1.5"], conversations),
+        ("sft", ["learning_rate: 1.0e-3", "lr_scheduler_type: constant", "warmup_steps: 3"], plain_completions),
+    ],
+)
+def test_an_imported_file_gives_trls_losses(method, settings, rows, monkeypatch):
+    trainer, run, ours = run_both(method, [SEQUENTIAL, *settings], rows(), monkeypatch)
+    assert_same_optimizer(trainer, run, ours)
+    assert (ours["train"]["batch_size"], ours["data"]["max_length"]) == (4, trainer.args.max_length)
+    for name in ("loss", "learning_rate", "grad_norm"):
+        assert column(run.metrics, name) == pytest.approx(column(trainer.state.log_history, name), rel=1e-3), name
+
+
+def test_an_imported_grpo_file_has_trls_settings(monkeypatch):
+    settings = [
+        *("num_generations: 2", "num_iterations: 2", "max_steps: 6", "max_completion_length: 8", "beta: 0.02"),
+        *("temperature: 0.8", "top_k: 50", "epsilon_high: 0.28", "scale_rewards: none", "loss_type: dr_grpo"),
+        *("reward_funcs: [think_format_reward, mine.length]", "reward_weights: [2.0, 0.5]"),
+        *("use_peft: true", "lora_r: 4", "shuffle_dataset: false"),
+    ]
+    write("mine.py", "def length(completion_ids, **_):\n    return [sum(ids) for ids in completion_ids]")
+    monkeypatch.syspath_prepend(".")
+    trainer, run, ours = run_both("grpo", settings, prompts(), monkeypatch)
+    theirs = trainer.args
+    assert_same_optimizer(trainer, run, ours)
+
+    grpo = ours["grpo"]
+    assert ours["train"]["batch_size"] * grpo["samples"] == theirs.generation_batch_size
+    assert len(run.metrics) * grpo["iterations"] == trainer.state.global_step
+    renamed = {"samples": "num_generations", "iterations": "num_iterations", "loss": "loss_type"}
+    for key in (*renamed, "beta", "epsilon", "epsilon_high", "scale_rewards", "importance_sampling_level", "mask_truncated_completions"):
+        assert grpo[key] == getattr(theirs, renamed.get(key, key)), key
+    for key in ("temperature", "top_p", "top_k", "repetition_penalty"):
+        assert ours["generation"][key] == getattr(theirs, key), key
+    assert (ours["generation"]["max_tokens"], ours["data"]["shuffle"]) == (theirs.max_completion_length, theirs.shuffle_dataset)
+    assert list(lines("run/samples.jsonl")[0]["rewards"]) == trainer.reward_func_names
+    assert column(grpo["rewards"], "weight") == trainer.reward_weights.tolist()
+
+    adapter = json.loads((run.model / "adapter_config.json").read_text())
+    lora = trainer.model.peft_config["default"]
+    assert [adapter[key] for key in ("r", "lora_alpha", "lora_dropout")] == [lora.r, lora.lora_alpha, lora.lora_dropout]
+    assert set(weights(run.model)) == {name.replace(".default", "") for name, value in trainer.model.named_parameters() if value.requires_grad}
+
+
+ACCELERATE = """
+    compute_environment: LOCAL_MACHINE
+    distributed_type: DEEPSPEED
+    deepspeed_config:
+      zero_stage: 3
+      offload_optimizer_device: cpu
+      offload_param_device: none
+      zero3_init_flag: true
+    mixed_precision: bf16
+    num_machines: 2
+    num_processes: 16
+"""
+DEEPSPEED = {
+    "train_batch_size": 64,
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_clipping": 0.5,
+    "bf16": {"enabled": "auto"},
+    "scheduler": {"type": "OneCycle"},
+    "zero_optimization": {
+        "stage": 3,
+        "offload_param": {"device": "nvme", "nvme_path": "/scratch"},
+        "stage3_param_persistence_threshold": 1e4,
+        "reduce_bucket_size": 5e8,
+    },
+}
+
+
+def test_the_launchers_files_give_the_batch_size_and_the_placement():
+    write("dpo.yaml", COMMON)
+    write("zero3.yaml", ACCELERATE)
+    ours = imported("zero3.yaml", "dpo.yaml")
+    assert (ours["train"]["batch_size"], ours["model"]["sharding"], ours["optimizer"]["offload"]) == (64, "full", "cpu")
+    assert "dpo" in ours and "offload" not in ours["model"] and "--ranks 16" in Path("recipe.toml").read_text()
+    assert imported("dpo.yaml", "zero3.yaml", "--ranks=2")["train"]["batch_size"] == 8
+
+    write("ds.json", json.dumps(DEEPSPEED))
+    ours = imported("dpo.yaml", "ds.json")
+    assert (ours["train"]["batch_size"], ours["optimizer"]["clip"], ours["output"]["offload_dir"]) == (64, 0.5, "/scratch")
+    assert (ours["model"]["offload"], ours["model"]["persist_below"]) == ("disk", 10_000)
+    assert "#   scheduler.type: " in Path("recipe.toml").read_text()
+    write("dpo.yaml", COMMON + "    deepspeed: ds.json")
+    assert imported("dpo.yaml") == ours
+    assert "train_batch_size is 64" in command("import", "dpo.yaml", "--ranks=3", status=2).stderr
+
+
+def test_each_key_that_is_not_carried_over_is_listed_and_no_token_is_shown():
+    lost = ["optim: adafactor", "lr_scheduler_type: polynomial", "loss_type: bnpo", "neftune_noise_alpha: 5", "hub_token: hf_made_up"]
+    lost += ["steps_per_generation: 4", "eval_strategy: epoch", "report_to: [wandb, trackio]"]
+    write("config.yaml", COMMON + "".join(f"    {line}\n" for line in [*lost, "num_generations: 2", '"odd\\nkey = 1": 2']))
+    ended = command("import", "config.yaml")
+    for key in (line.split(":")[0] for line in lost):
+        assert f"#   {key}: " in ended.stdout and key in ended.stderr, key
+    assert "#   disable_tqdm\n" in ended.stdout and "disable_tqdm" not in ended.stderr
+    assert "hf_made_up" not in ended.stdout + ended.stderr
+    ours = tomllib.loads(ended.stdout)
+    assert ours["output"] == {"dir": "run", "report_to": ["wandb"]} and ours["data"]["eval_split"] == "test"
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["missing.yaml"], "missing.yaml"),
+        (["list.yaml"], "holds no settings"),
+        (["broken.yaml"], "cannot read broken.yaml"),
+        (["zero3.yaml"], "none of these files is TRL's"),
+        (["dpo.yaml", "dpo.yaml"], "both look like TRL's"),
+        (["dpo.yaml", "--for=grpo"], "num_generations (8) does not divide"),
+    ],
+)
+def test_bad_files_are_refused(files, message):
+    for name, text in {"dpo": COMMON, "zero3": ACCELERATE, "list": "- 1", "broken": "a: [1"}.items():
+        write(f"{name}.yaml", text)
+    assert message in command("import", *files, status=2).stderr
