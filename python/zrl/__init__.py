@@ -13,4 +13,17 @@ from ._loss import Batch
 from ._schemas import tool_schema
 from ._train import Run, train
 
-__all__ = ["Batch", "Engine", "Error", "InputError", "Run", "Sample", "generate", "logprobs", "plan", "score", "tool_schema", "train"]
+__all__ = [
+    "Batch",
+    "Engine",
+    "Error",
+    "InputError",
+    "Run",
+    "Sample",
+    "generate",
+    "logprobs",
+    "plan",
+    "score",
+    "tool_schema",
+    "train",
+]

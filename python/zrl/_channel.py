@@ -44,7 +44,7 @@ class Connection:
 
 @dataclass
 class Call:
-    """One call of a rank. Only its first reply is sent, since a timer may race the function that it limits."""
+    """One call of a rank. Only its first reply is sent, since a timer may race its function."""
 
     name: str
     arguments: dict[str, Any]

@@ -40,7 +40,9 @@ def generate(
         source = data_path(prompts if data is None else data, job.folder / "prompts.jsonl")
         output = job.folder / "output.jsonl"
         flags = as_flags(input=source, output=output, ranks=ranks, **options)
-        run(job, ["generate", *flags, *set_flags(overrides or {}, job.host.functions), "--", os.fspath(model)])
+        run(
+            job, ["generate", *flags, *set_flags(overrides or {}, job.host.functions), "--", os.fspath(model)]
+        )
         return read_json_lines(output)
 
 
@@ -77,7 +79,7 @@ def plan(
     overrides: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Returns the estimates of `zrl plan --json`. `options` are its flags, as in `ranks=8, gpu="h100-80gb"`."""
+    """Returns what `zrl plan --json` prints. `options` are its flags, as in `ranks=8, gpu="h100-80gb"`."""
     with closing(Job()) as job:
         keys = [overrides or {}, {"data.train": data_path(data, job.folder / "data.jsonl")}]
         flags = as_flags(**{**options, "for": method, "json": True})

@@ -35,14 +35,12 @@ def rows_of(data: Any) -> Iterable[Any]:
             f"the data is a dict, with the keys {list(data)!r:.80}. Pass one of its splits, or a list of rows"
         )
     if not isinstance(data, Iterable):
-        raise InputError(
-            f"the data is of the type {type(data).__name__}. Pass a path, a list of dicts, a Dataset or a frame"
-        )
+        raise InputError(f"the data is {data!r:.40}. Pass a path, a list of dicts, a Dataset or a frame")
     return data
 
 
 def as_json(value: Any) -> Any:
-    """Converts arrays and tensors to lists, NaN to None, and whatever else JSON lacks, such as dates, to text."""
+    """Converts arrays and tensors to lists, NaN to None, and all else that JSON lacks to text."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):

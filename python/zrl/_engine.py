@@ -29,7 +29,7 @@ class Sample:
         completion_ids: The completion's tokens, with the one that ended it.
         text: The completion without special tokens.
         finished: False if sampling ended at `max_tokens`.
-        logprobs: The sampler's log-prob of each token. The list is empty for a completion that was not sampled.
+        logprobs: The sampler's log-prob of each token. It is empty if the completion was not sampled.
     """
 
     prompt_ids: list[int]
@@ -50,21 +50,27 @@ class Engine:
         steps: The number of optimizer steps so far, with those from before a resume.
     """
 
-    def __init__(self, recipe: Recipe, *, ranks: int | None = None, overrides: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, recipe: Recipe, *, ranks: int | None = None, overrides: Mapping[str, Any] | None = None
+    ) -> None:
         self.steps = 0
         self._job = Job()
         self._close_job = weakref.finalize(self, self._job.close)
         # The ranks ask for each request, and this is their call that waits for the next one.
         self._waiting: Call | None = None
         try:
-            arguments = recipe_arguments(recipe, [overrides or {}], self._job.folder, self._job.host.functions)
+            arguments = recipe_arguments(
+                recipe, [overrides or {}], self._job.folder, self._job.host.functions
+            )
             self._job.start(["engine", *as_flags(ranks=ranks), *arguments])
             self._next_outcome()
         except BaseException:
             self._close_job()
             raise
 
-    def sample(self, prompts: Sequence[Prompt], samples: int = 1, *, seed: int | None = None, **generation: Any) -> list[Sample]:
+    def sample(
+        self, prompts: Sequence[Prompt], samples: int = 1, *, seed: int | None = None, **generation: Any
+    ) -> list[Sample]:
         """Returns `samples` completions for each prompt, prompt after prompt.
 
         Without a `seed`, each call draws anew, and a resumed loop repeats the draws of an unbroken one.
@@ -106,7 +112,7 @@ class Engine:
         return math.nan if norm is None else norm
 
     def save(self) -> None:
-        """Writes a checkpoint of the last step. The latest two are kept, and resume on any number of ranks."""
+        """Writes a checkpoint. The latest two are kept, and resume on any number of ranks."""
         self._request("save")
 
     def export(self, folder: str | os.PathLike[str]) -> Path:

@@ -43,7 +43,7 @@ class Episode:
         return outcome
 
     def set_up(self, factory: Callable[[], Any] | None, tools: Sequence[Callable[..., Any]]) -> None:
-        methods = []
+        methods: list[Callable[..., Any]] = []
         if factory:
             self.environment = factory()
             for name, method in inspect.getmembers(self.environment, inspect.ismethod):
@@ -129,7 +129,7 @@ class Episodes:
     """The episodes that a rank is running, and the idle ones that it keeps for later steps."""
 
     def __init__(self, tools: Sequence[Callable[..., Any]], environment: Any, loop: EventLoop) -> None:
-        """`environment` is None, a factory, or a dict of factories from which a row's `environment` chooses."""
+        """`environment` is None, a factory, or a dict of factories from which each row chooses."""
         self._tools = tools
         self._has_choice = isinstance(environment, Mapping)
         self._factories = dict(environment) if self._has_choice else {None: environment}
@@ -184,7 +184,9 @@ class Episodes:
         """Returns each environment's own reward, or None for one that has no `get_reward`."""
         rewarding = [own for own in self.running if hasattr(own.environment, "get_reward")]
         calls = [(own, own.start(own.environment.get_reward)) for own in rewarding]
-        rewards = dict(zip(rewarding, self._wait_for(calls, "the environment's get_reward", limit), strict=True))
+        rewards = dict(
+            zip(rewarding, self._wait_for(calls, "the environment's get_reward", limit), strict=True)
+        )
         return [rewards.get(own) for own in self.running]
 
     def close(self) -> None:

@@ -66,7 +66,9 @@ def differentiate(loss: Callable[[Batch], torch.Tensor], call: dict[str, Any]) -
 
         wanted = (len(call["rows"]),)
         if not isinstance(values, torch.Tensor) or values.shape != wanted:
-            got = f"the shape {tuple(values.shape)}" if isinstance(values, torch.Tensor) else f"{values!r:.60}"
+            got = (
+                f"the shape {tuple(values.shape)}" if isinstance(values, torch.Tensor) else f"{values!r:.60}"
+            )
             raise Error(
                 f"the loss must return a tensor of the shape {wanted}, with a value for each example, "
                 f"and returned {got}"

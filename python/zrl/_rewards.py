@@ -46,7 +46,7 @@ def grade(
     """Returns each sample's value from each function. `further` has keyword arguments that no row gives."""
     log = RewardLog(len(samples))
     names = dict.fromkeys(name for sample in samples for name in sample["columns"])
-    keywords = {name: [sample["columns"].get(name) for sample in samples] for name in names}
+    keywords: dict[str, Any] = {name: [sample["columns"].get(name) for sample in samples] for name in names}
     keywords.update(
         further,
         prompts=[sample["prompt"] for sample in samples],

@@ -16,7 +16,7 @@ from ._errors import Abandoned, Error, users_frames
 
 
 class EventLoop:
-    """One loop for all async functions of a run. It has its own thread, as a notebook's already runs a loop."""
+    """The loop of a run's async functions. It has its own thread, since a notebook's runs a loop already."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
@@ -76,7 +76,7 @@ class TimeLimit:
         self.watch("zrl")
 
     def watch(self, culprit: str, place: Any = None) -> None:
-        """Names the code that now runs. `place` is its thread or its coroutine, if it is not on this thread."""
+        """Names the code that now runs. `place` is its thread or coroutine, if it runs elsewhere."""
         self._culprit = culprit
         self._place = place or self._thread
 
@@ -97,7 +97,9 @@ class TimeLimit:
     def _expire(self) -> None:
         seconds = self._call.arguments["timeout"]
         place = "".join(self._frames().format()).rstrip()
-        self._call.fail(Error(f"{self._culprit} took more than {seconds:g}s ({self._key}). It was at:\n{place}"))
+        self._call.fail(
+            Error(f"{self._culprit} took more than {seconds:g}s ({self._key}). It was at:\n{place}")
+        )
         if self._thread is threading.main_thread() and self._thread.ident:
             signal.pthread_kill(self._thread.ident, signal.SIGURG)
 

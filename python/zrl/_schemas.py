@@ -1,4 +1,4 @@
-"""Describes a function to a model, in the JSON schema that transformers makes from its hints and docstring."""
+"""Describes a function to a model, as a JSON schema from its type hints and its docstring."""
 
 import inspect
 import json
@@ -41,7 +41,11 @@ def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
             required.append(name)
 
     parameters = {"type": "object", "properties": properties, **({"required": required} if required else {})}
-    schema = {"name": name_of(function), "description": description.strip(), "parameters": parameters}
+    schema: dict[str, Any] = {
+        "name": name_of(function),
+        "description": description.strip(),
+        "parameters": parameters,
+    }
     if "return" in hints:
         schema["return"] = type_schema(hints["return"])
         if "Returns" in sections:
@@ -50,7 +54,7 @@ def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def argument_descriptions(section: str) -> dict[str, str]:
-    """Reads the `name: text` entries of a docstring in Google's style, each of which may have several lines."""
+    """Reads the `name: text` entries of a docstring in Google's style. A text may have several lines."""
     _, *entries = re.split(r"^\s*(\w+)(?: \([^)\n]*\))?:", section, flags=re.MULTILINE)
     return {name: " ".join(text.split()) for name, text in zip(entries[::2], entries[1::2], strict=True)}
 

@@ -68,10 +68,14 @@ class MLflow:
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        self._client.log_batch(self.run_id, [Metric(key_of(key), value, now, step) for key, value in metrics.items()])
+        self._client.log_batch(
+            self.run_id, [Metric(key_of(key), value, now, step) for key, value in metrics.items()]
+        )
 
     def end(self, status: str | None) -> None:
-        self._client.set_terminated(self.run_id, {"finished": "FINISHED", "stopped": "KILLED"}.get(status or "", "FAILED"))
+        self._client.set_terminated(
+            self.run_id, {"finished": "FINISHED", "stopped": "KILLED"}.get(status or "", "FAILED")
+        )
 
 
 def key_of(name: str) -> str:
@@ -88,7 +92,7 @@ def push_to_hub(folder: str, repo: str, is_private: bool) -> None:
 
 
 def describe(error: BaseException, extra: str) -> str:
-    """Returns a client's error as one line with no credentials in it. `extra` is the one that installs the client."""
+    """Returns a client's error as one line without credentials. zrl's `extra` installs the client."""
     if isinstance(error, ModuleNotFoundError):
         return f"{sys.executable} has no module {error.name}. Install zrl's extra `{extra}`"
     text = " ".join(f"{type(error).__name__}: {error}".split())

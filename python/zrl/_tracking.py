@@ -1,4 +1,4 @@
-"""Sends a run's metrics to its trackers. Each has a thread, so one that fails or hangs costs the run nothing."""
+"""Sends a run's metrics to its trackers. Each has a thread, so one that hangs delays no step."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 from ._services import MLflow, WeightsAndBiases, describe
 
-TRACKERS = {"wandb": WeightsAndBiases, "mlflow": MLflow}
+TRACKERS: dict[str, type[WeightsAndBiases | MLflow]] = {"wandb": WeightsAndBiases, "mlflow": MLflow}
 IDS_VERSION = 1
 # This is how long the end of a run waits for trackers that are behind.
 PATIENCE_SECONDS = 60
@@ -29,9 +29,13 @@ class Tracking:
                 self._ids = dict(json.loads(self._ids_file.read_bytes())["runs"])
         self._saving_ids = threading.Lock()
         self._warnings: list[str] = []
-        self._queues: dict[str, queue.SimpleQueue[dict[str, Any]]] = {kind: queue.SimpleQueue() for kind in trackers}
+        self._queues: dict[str, queue.SimpleQueue[dict[str, Any]]] = {
+            kind: queue.SimpleQueue() for kind in trackers
+        }
         self._threads = {
-            kind: threading.Thread(target=self._run, args=(kind, name, config), name=f"zrl {kind}", daemon=True)
+            kind: threading.Thread(
+                target=self._run, args=(kind, name, config), name=f"zrl {kind}", daemon=True
+            )
             for kind in self._queues
         }
         for thread in self._threads.values():
@@ -53,7 +57,9 @@ class Tracking:
             kind, thread = self._threads.popitem()
             thread.join(max(0, deadline - time.monotonic()))
             if thread.is_alive():
-                self._warnings.append(f"{kind} does not answer, and lacks some metrics. All are in metrics.jsonl")
+                self._warnings.append(
+                    f"{kind} does not answer, and lacks some metrics. All are in metrics.jsonl"
+                )
 
     def take_warnings(self) -> list[str]:
         return [self._warnings.pop(0) for _ in range(len(self._warnings))]

@@ -58,7 +58,11 @@ def assistant(text):
 def pairs():
     with open(FIXTURES / "pairs.csv", newline="") as file:
         return [
-            {"prompt": user(row["prompt"]), "chosen": assistant(row["chosen"]), "rejected": assistant(row["rejected"])}
+            {
+                "prompt": user(row["prompt"]),
+                "chosen": assistant(row["chosen"]),
+                "rejected": assistant(row["rejected"]),
+            }
             for row in csv.DictReader(file)
         ]
 

@@ -1,13 +1,35 @@
 """The package's functions: their data, their results, their errors, and the processes that they start."""
 
 import datetime
+import json
+import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
-from support import *
+from support import (
+    MODEL,
+    PATIENCE,
+    column,
+    command,
+    distance,
+    lines,
+    pairs,
+    processes_in,
+    prompts,
+    recipe,
+    saved_steps,
+    untimed,
+    wait_until,
+    write,
+    write_lines,
+    write_recipe,
+)
 
 import zrl
 from zrl._channel import VERSION
@@ -20,7 +42,10 @@ def test_every_form_of_data_and_of_recipe_trains_alike():
     import polars
     from datasets import Dataset
 
-    rows = [{**row, "day": datetime.date(2026, 1, 2), "weight": None if n % 2 else 0.5} for n, row in enumerate(pairs())]
+    rows = [
+        {**row, "day": datetime.date(2026, 1, 2), "weight": None if n % 2 else 0.5}
+        for n, row in enumerate(pairs())
+    ]
     write_lines("pairs.jsonl", pairs())
     write_recipe("recipe.toml", recipe(data={"train": "pairs.jsonl"}))
     command("dpo", "recipe.toml", "--set=output.dir=by-command")
@@ -34,7 +59,11 @@ def test_every_form_of_data_and_of_recipe_trains_alike():
         run = zrl.train("dpo", Path("recipe.toml"), data=data, on_metrics=seen.append, overwrite=True)
         assert untimed(run.metrics) == expected, type(data)
         assert seen == run.metrics == lines("run/metrics.jsonl")
-    assert run.finished and run.model == Path("run/model").absolute() and distance(run.model, "by-command/model") == 0
+    assert (
+        run.finished
+        and run.model == Path("run/model").absolute()
+        and distance(run.model, "by-command/model") == 0
+    )
 
     # A finished run is returned as it is.
     assert zrl.train("dpo", "recipe.toml", data=rows) == run
@@ -56,7 +85,9 @@ def test_the_other_commands_return_what_they_write():
     command("logprobs", "recipe.toml", "--output=scores.jsonl")
     assert zrl.logprobs(recipe(), data=pairs()[:5]) == lines("scores.jsonl") != []
 
-    planned = json.loads(command("plan", "recipe.toml", "--json", "--for=sft", "--gpu=h100-80gb", "--ranks=8").stdout)
+    planned = json.loads(
+        command("plan", "recipe.toml", "--json", "--for=sft", "--gpu=h100-80gb", "--ranks=8").stdout
+    )
     assert zrl.plan("recipe.toml", method="sft", gpu="h100-80gb", ranks=8) == planned
 
     texts = ["--help", 'a "quoted"\nline \u2028 é']
@@ -71,7 +102,9 @@ def test_the_other_commands_return_what_they_write():
         return [None if number == 2 else ids[0] for ids, number in zip(completion_ids, sample, strict=True)]
 
     graded = zrl.score(data=samples, rewards=first_token)
-    assert column(graded, "reward") == [None if row["sample"] == 2 else row["completion_ids"][0] for row in samples]
+    assert column(graded, "reward") == [
+        None if row["sample"] == 2 else row["completion_ids"][0] for row in samples
+    ]
     best = [max(graded[first : first + 2], key=lambda row: row["reward"])["completion"] for first in (0, 3)]
     assert column(zrl.score(data=samples, rewards=first_token, pairs=True), "chosen") == best
 
@@ -81,7 +114,10 @@ def test_the_other_commands_return_what_they_write():
     [
         (lambda: zrl.train("ppo", recipe()), "must be one of sft, dpo"),
         (lambda: zrl.train("dpo", "missing.toml"), "missing.toml"),
-        (lambda: zrl.train("dpo", recipe(optimizer={"learning_rate": 1}), data=pairs()), "nearest is `optimizer.lr`"),
+        (
+            lambda: zrl.train("dpo", recipe(optimizer={"learning_rate": 1}), data=pairs()),
+            "nearest is `optimizer.lr`",
+        ),
         (lambda: zrl.train("dpo", recipe(optimizer={"lr": {1}}), data=pairs()), "optimizer.lr is {1}"),
         (lambda: zrl.train("dpo", recipe(), data=prompts(), ranks=2), "chosen"),
         (lambda: zrl.train("dpo", recipe(), data={"train": pairs()}), "one of its splits"),
@@ -107,7 +143,11 @@ def test_a_missing_program_and_another_protocol_are_named(monkeypatch):
     rank, other_end = socket.socketpair()
     host.attach(other_end)
     with rank, rank.makefile("rw") as channel:
-        print(json.dumps({"version": VERSION + 1, "id": 1, "call": "load", "arguments": {}}), file=channel, flush=True)
+        print(
+            json.dumps({"version": VERSION + 1, "id": 1, "call": "load", "arguments": {}}),
+            file=channel,
+            flush=True,
+        )
         assert "Install both from one release" in json.loads(channel.readline())["error"]
     host.close()
 
@@ -130,7 +170,15 @@ def test_a_run_on_another_thread_leaves_no_thread_or_handler_behind():
     runs = []
 
     def train():
-        runs.append(zrl.train("grpo", recipe(), data=prompts(), rewards=lambda completions: map(len, completions), overwrite=True))
+        runs.append(
+            zrl.train(
+                "grpo",
+                recipe(),
+                data=prompts(),
+                rewards=lambda completions: map(len, completions),
+                overwrite=True,
+            )
+        )
 
     thread = threading.Thread(target=train)
     thread.start()
@@ -163,7 +211,9 @@ def start_script(*arguments):
     Path("temporary").mkdir(exist_ok=True)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     environment = {**os.environ, "TMPDIR": str(Path("temporary").absolute())}
-    return subprocess.Popen([sys.executable, "script.py", *arguments], env=environment, start_new_session=True, **pipes)
+    return subprocess.Popen(
+        [sys.executable, "script.py", *arguments], env=environment, start_new_session=True, **pipes
+    )
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -174,7 +224,9 @@ def test_a_signal_saves_the_run_and_then_has_its_usual_effect(number, folder):
     os.killpg(script.pid, number)
     output, messages = script.communicate(timeout=PATIENCE)
     assert (script.returncode, output) == (-number, ""), messages
-    assert "stopped after step 3 of 5" in messages and ("KeyboardInterrupt" in messages) == (number == signal.SIGINT)
+    assert "stopped after step 3 of 5" in messages and ("KeyboardInterrupt" in messages) == (
+        number == signal.SIGINT
+    )
     assert saved_steps() == [3] and not processes_in(folder) and not list(Path("temporary").iterdir())
 
     assert start_script().communicate(timeout=PATIENCE)[0] == "went on\n"

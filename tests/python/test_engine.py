@@ -1,8 +1,22 @@
 """A loop of one's own, on `zrl.Engine`."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
-from support import *
+from support import (
+    MODEL,
+    PATIENCE,
+    REPOSITORY,
+    assistant,
+    distance,
+    processes_in,
+    recipe,
+    saved_steps,
+    user,
+    wait_until,
+)
 
 import zrl
 
@@ -10,7 +24,9 @@ QUESTIONS = ["What is one?", "And what comes after it?", user("Why?")]
 
 
 def weighted_likelihood(batch):
-    return torch.stack([-(row + 1) * tokens.mean() for row, tokens in zip(batch.rows, batch.logprobs, strict=True)])
+    return torch.stack(
+        [-(row + 1) * tokens.mean() for row, tokens in zip(batch.rows, batch.logprobs, strict=True)]
+    )
 
 
 def logprobs_of(model, sample):
@@ -36,10 +52,16 @@ def test_a_loop_on_two_ranks_equals_one_in_torch():
                 assert scored == pytest.approx(sample.logprobs, abs=1e-4)
             # The gradients of two calls add up, and the second leaves one rank idle.
             for samples in (sampled, [given]):
-                loss = torch.stack([-(row + 1) * logprobs_of(model, own).mean() for row, own in enumerate(samples)]).mean()
+                loss = torch.stack(
+                    [-(row + 1) * logprobs_of(model, own).mean() for row, own in enumerate(samples)]
+                ).mean()
                 loss.backward()
-                assert engine.forward_backward(samples, weighted_likelihood) == pytest.approx(loss.item(), rel=1e-4)
-            assert engine.step() == pytest.approx(torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item(), rel=1e-3)
+                assert engine.forward_backward(samples, weighted_likelihood) == pytest.approx(
+                    loss.item(), rel=1e-4
+                )
+            assert engine.step() == pytest.approx(
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item(), rel=1e-3
+            )
             optimizer.step()
             optimizer.zero_grad()
         assert distance(engine.export("tuned"), model) < 2e-5 < 1e-3 < distance("tuned", MODEL)
@@ -56,7 +78,10 @@ def test_an_engine_outlives_mistakes_and_leaves_no_process(folder):
             (lambda: engine.sample(QUESTIONS, -1), "an argument is wrong"),
             (lambda: engine.logprobs([zrl.Sample([1], [99999])]), "outside the vocabulary"),
             (lambda: engine.step(-1), "learning rate"),
-            (lambda: engine.forward_backward(samples, lambda batch: 1 / 0), "(?s)the loss failed.*ZeroDivisionError"),
+            (
+                lambda: engine.forward_backward(samples, lambda batch: 1 / 0),
+                "(?s)the loss failed.*ZeroDivisionError",
+            ),
         ]:
             with pytest.raises(zrl.Error, match=message):
                 call()
@@ -80,5 +105,9 @@ def test_the_example_is_short_and_resumes_exactly():
         return subprocess.run(arguments, capture_output=True, text=True, check=True, timeout=PATIENCE).stdout
 
     assert run("unbroken", "4") == run("resumed", "2") + run("resumed", "4")
-    assert distance("unbroken/adapter-4", "resumed/adapter-4") == 0 < distance("resumed/adapter-2", "resumed/adapter-4")
+    assert (
+        distance("unbroken/adapter-4", "resumed/adapter-4")
+        == 0
+        < distance("resumed/adapter-2", "resumed/adapter-4")
+    )
     assert saved_steps("resumed") == [3, 4]

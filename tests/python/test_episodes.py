@@ -2,13 +2,28 @@
 
 import asyncio
 import itertools
+import json
 import threading
 import time
 from pathlib import Path
 from typing import Literal
 
 import pytest
-from support import *
+from support import (
+    PATIENCE,
+    assistant,
+    column,
+    command,
+    distance,
+    lines,
+    recipe,
+    saved_steps,
+    trl_arguments,
+    user,
+    write,
+    write_lines,
+    write_recipe,
+)
 
 import zrl
 from zrl import tool_schema
@@ -72,7 +87,9 @@ def agrees(completions, **_):
 
 def own_turns(sample):
     """Returns the runs of tokens that the model wrote."""
-    runs = itertools.groupby(zip(sample["tool_mask"], sample["completion_ids"], strict=True), lambda pair: pair[0])
+    runs = itertools.groupby(
+        zip(sample["tool_mask"], sample["completion_ids"], strict=True), lambda pair: pair[0]
+    )
     return [[token for _, token in run] for is_own, run in runs if is_own]
 
 
@@ -102,7 +119,9 @@ def test_trl_makes_the_same_episodes_masks_and_updates_from_the_sampled_turns(sh
 
         def _generate_and_score_completions(self, inputs):
             batch = super()._generate_and_score_completions(inputs)
-            for ids, is_real, is_own in zip(batch["completion_ids"], batch["completion_mask"].bool(), batch["tool_mask"], strict=True):
+            for ids, is_real, is_own in zip(
+                batch["completion_ids"], batch["completion_mask"].bool(), batch["tool_mask"], strict=True
+            ):
                 made.append((ids[is_real].tolist(), is_own[is_real].tolist()))
             return batch
 
@@ -112,8 +131,17 @@ def test_trl_makes_the_same_episodes_masks_and_updates_from_the_sampled_turns(sh
     trainer.train()
 
     assert made == [(sample["completion_ids"], sample["tool_mask"]) for sample in samples]
-    for name in ("reward", "loss", "grad_norm", "completions/mean_length", "tools/call_frequency", "tools/failure_frequency"):
-        assert column(run.metrics, name) == pytest.approx(column(trainer.state.log_history, name), rel=2e-3, abs=1e-5)
+    for name in (
+        "reward",
+        "loss",
+        "grad_norm",
+        "completions/mean_length",
+        "tools/call_frequency",
+        "tools/failure_frequency",
+    ):
+        assert column(run.metrics, name) == pytest.approx(
+            column(trainer.state.log_history, name), rel=2e-3, abs=1e-5
+        )
     assert distance(run.model, trainer.model) < 5e-6 < 1e-4 < distance(run.model, shopper)
 
 
@@ -128,7 +156,9 @@ def test_sampled_tokens_are_trained_as_they_are_and_a_malformed_call_gets_a_mess
         trained.extend(len(tokens) for tokens in batch.logprobs)
         return torch.stack([tokens.mean() for tokens in batch.logprobs])
 
-    settings = shopping(shopper, generation={"min_p": 0.0, "temperature": 1.6}, train={"max_steps": 1}, grpo={"samples": 16})
+    settings = shopping(
+        shopper, generation={"min_p": 0.0, "temperature": 1.6}, train={"max_steps": 1}, grpo={"samples": 16}
+    )
     run = zrl.train("grpo", settings, data=ROWS, rewards=agrees, tools=[price], loss=loss)
     samples = lines("run/samples.jsonl")
     assert sorted(trained) == sorted(sum(sample["tool_mask"]) for sample in samples)
@@ -137,7 +167,9 @@ def test_sampled_tokens_are_trained_as_they_are_and_a_malformed_call_gets_a_mess
     # Some turns that a tool has answered are not the tokens that their own text would give.
     tokenizer = AutoTokenizer.from_pretrained(shopper)
     answered = [turn for sample in samples for turn in own_turns(sample)[:-1]]
-    assert any(tokenizer.encode(tokenizer.decode(turn), add_special_tokens=False) != turn for turn in answered)
+    assert any(
+        tokenizer.encode(tokenizer.decode(turn), add_special_tokens=False) != turn for turn in answered
+    )
     results = [turn["content"] for sample in samples for turn in sample["messages"] if turn["role"] == "tool"]
     assert any("The tool call is malformed" in text for text in results)
 
@@ -167,7 +199,8 @@ ENVIRONMENT = '''
         if trainer_state.global_step == int(os.environ.get("STOP_AT", -1)):
             os.kill(os.getppid(), signal.SIGTERM)
         for shop, turns in zip(environments, completions, strict=True):
-            assert shop.bought == [call["function"]["arguments"]["item"] for turn in turns for call in turn.get("tool_calls", [])]
+            calls = [call["function"] for turn in turns for call in turn.get("tool_calls", [])]
+            assert shop.bought == [call["arguments"]["item"] for call in calls]
         return [float("tea" in shop.bought) for shop in environments]
 '''
 
@@ -176,7 +209,12 @@ def test_a_resumed_run_with_an_environment_equals_an_unbroken_one(shopper):
     write("env.py", ENVIRONMENT)
     write_lines("rows.jsonl", ROWS)
     grpo = {"environment": "env.py:Shop", "rewards": [{"kind": "python", "function": "env.py:bought_tea"}]}
-    write_recipe("recipe.toml", shopping(shopper, data={"train": "rows.jsonl", "eval": "rows.jsonl"}, grpo=grpo, train={"max_steps": 4}))
+    write_recipe(
+        "recipe.toml",
+        shopping(
+            shopper, data={"train": "rows.jsonl", "eval": "rows.jsonl"}, grpo=grpo, train={"max_steps": 4}
+        ),
+    )
     command("grpo", "recipe.toml", "--ranks=2", "--set=output.dir=unbroken")
     command("grpo", "recipe.toml", "--ranks=2", status=75, STOP_AT="1")
     assert saved_steps() == [2]
@@ -184,7 +222,11 @@ def test_a_resumed_run_with_an_environment_equals_an_unbroken_one(shopper):
 
     samples = lines("run/samples.jsonl")
     assert samples == lines("unbroken/samples.jsonl")
-    assert column(lines("run/metrics.jsonl"), "eval_reward") == column(lines("unbroken/metrics.jsonl"), "eval_reward") != []
+    assert (
+        column(lines("run/metrics.jsonl"), "eval_reward")
+        == column(lines("unbroken/metrics.jsonl"), "eval_reward")
+        != []
+    )
     assert distance("run/model", "unbroken/model") == 0 < distance("run/model", shopper)
     assert all(line["rewards"]["Shop"] == len(own_turns(line)) - 1 + line["row"] for line in samples)
 
@@ -218,7 +260,9 @@ def test_a_slow_tool_holds_up_only_its_own_episode(shopper, is_async):
             return PRICES[item]
 
     Plain.price.__doc__ = Async.price.__doc__ = price.__doc__
-    settings = shopping(shopper, train={"max_steps": 1}, generation={"batch_size": 3}, grpo={"timeout": "30s"})
+    settings = shopping(
+        shopper, train={"max_steps": 1}, generation={"batch_size": 3}, grpo={"timeout": "30s"}
+    )
     zrl.train("grpo", settings, data=ROWS, rewards=agrees, environment=Async if is_async else Plain)
     assert went_on.is_set() and "took more than" not in Path("run/samples.jsonl").read_text()
 
@@ -237,7 +281,9 @@ def test_turns_tokens_and_time_have_limits(shopper):
     short = samples_with(generation={"max_tokens": limit})
     for whole, limited in zip(free, short, strict=True):
         ids = limited["completion_ids"]
-        assert ids == whole["completion_ids"][: len(ids)] and len(ids) <= limit and limited["tool_mask"][-1] == 1
+        assert (
+            ids == whole["completion_ids"][: len(ids)] and len(ids) <= limit and limited["tool_mask"][-1] == 1
+        )
     assert {sample["finished"] for sample in short} == {True, False}
 
     def slow(item: str) -> str:
@@ -266,7 +312,10 @@ def test_each_row_chooses_its_environment_whose_observation_ends_the_prompt():
     zrl.train("grpo", recipe(train={"max_steps": 2}), ranks=2, data=rows, environment=environments)
     for line in lines("run/samples.jsonl"):
         word = rows[line["row"]]["environment"]
-        assert (line["prompt"], line["reward"]) == (user(f"Order {line['row']}. {word} {line['row']}"), len(word))
+        assert (line["prompt"], line["reward"]) == (
+            user(f"Order {line['row']}. {word} {line['row']}"),
+            len(word),
+        )
 
 
 def test_mistakes_in_the_set_up_are_explained():
@@ -277,10 +326,18 @@ def test_mistakes_in_the_set_up_are_explained():
     write("silent.jinja", "{% for message in messages %}{{ message.content }}<|im_end|>{% endfor %}")
     for settings, arguments, message in [
         (recipe(data={"template": "silent.jinja"}), {"tools": price, "rewards": agrees}, "prints tool calls"),
-        (recipe(), {"tools": [price, lambda: 1, lambda: 2], "rewards": agrees}, "two tools are called `<lambda>`"),
+        (
+            recipe(),
+            {"tools": [price, lambda: 1, lambda: 2], "rewards": agrees},
+            "two tools are called `<lambda>`",
+        ),
         (recipe(), {"environment": object, "rewards": agrees}, "needs a method `reset"),
         (recipe(), {"environment": Unrewarded}, "no method `get_reward`"),
-        (recipe(), {"environment": Unrewarded, "rewards": agrees}, "(?s)reset failed.*in reset.*no such shop"),
+        (
+            recipe(),
+            {"environment": Unrewarded, "rewards": agrees},
+            "(?s)reset failed.*in reset.*no such shop",
+        ),
     ]:
         with pytest.raises(zrl.Error, match=message):
             zrl.train("grpo", settings, data=ROWS, **arguments, overwrite=True)

@@ -1,11 +1,12 @@
 """`zrl import`, against what TRL's own scripts make of the same files."""
 
 import importlib
-import tomllib
+import json
 from pathlib import Path
 
 import pytest
-from support import *
+import tomllib
+from support import MODEL, column, command, lines, pairs, prompts, weights, write, write_lines
 
 import zrl
 
@@ -32,7 +33,7 @@ def imported(*files):
 
 
 def run_both(method, settings, rows, monkeypatch):
-    """Runs config.yaml with TRL's script and, imported, with zrl. Returns the trainer, the run and its settings."""
+    """Runs config.yaml with TRL's script and, imported, with zrl. Returns the trainer, run and recipe."""
     import trl
 
     Path("rows").mkdir()
@@ -51,7 +52,11 @@ def run_both(method, settings, rows, monkeypatch):
     monkeypatch.setattr(trl, name, Recorded)
     script = importlib.import_module(f"trl.scripts.{method}")
     parser = script.make_parser()
-    script.main(*parser.parse_args_and_config(["--config", "config.yaml", "--output_dir", "trl"], fail_with_unknown_args=False))
+    script.main(
+        *parser.parse_args_and_config(
+            ["--config", "config.yaml", "--output_dir", "trl"], fail_with_unknown_args=False
+        )
+    )
     return trainers[0], run, json.loads((run.folder / "run.json").read_text())["recipe"]
 
 
@@ -59,7 +64,10 @@ def assert_same_optimizer(trainer, run, ours):
     theirs = trainer.args
     optimizer = ours["optimizer"]
     assert [optimizer[key] for key in ("lr", "weight_decay", "clip", "epsilon")] == [
-        theirs.learning_rate, theirs.weight_decay, theirs.max_grad_norm, theirs.adam_epsilon
+        theirs.learning_rate,
+        theirs.weight_decay,
+        theirs.max_grad_norm,
+        theirs.adam_epsilon,
     ]
     assert optimizer["betas"] == [theirs.adam_beta1, theirs.adam_beta2]
     assert (ours["train"]["seed"], ours["train"]["epochs"]) == (theirs.seed, theirs.num_train_epochs)
@@ -77,17 +85,41 @@ def plain_completions():
     return [{"prompt": row["prompt"], "completion": row["chosen"]} for row in plain_pairs()]
 
 
-SCHEDULED = ["learning_rate: 3e-3", "lr_scheduler_type: cosine", "warmup_steps: 0.2", "weight_decay: 0.1", "adam_beta2: 0.95"]
+SCHEDULED = [
+    "learning_rate: 3e-3",
+    "lr_scheduler_type: cosine",
+    "warmup_steps: 0.2",
+    "weight_decay: 0.1",
+    "adam_beta2: 0.95",
+]
 
 
 @pytest.mark.parametrize(
     ("method", "settings", "rows"),
     [
-        ("dpo", [*SCHEDULED, "beta: 0.3", "loss_type: [robust, sft]", "loss_weights: [1, 0.5]", "label_smoothing: 0.1"], lambda: pairs()[:12]),
-        ("dpo", ["learning_rate: 1.0e-3", "max_length: 40", "max_steps: 4", "max_grad_norm: 0.3"], plain_pairs),
+        (
+            "dpo",
+            [
+                *SCHEDULED,
+                "beta: 0.3",
+                "loss_type: [robust, sft]",
+                "loss_weights: [1, 0.5]",
+                "label_smoothing: 0.1",
+            ],
+            lambda: pairs()[:12],
+        ),
+        (
+            "dpo",
+            ["learning_rate: 1.0e-3", "max_length: 40", "max_steps: 4", "max_grad_norm: 0.3"],
+            plain_pairs,
+        ),
         ("sft", [], conversations),
         ("sft", [*SCHEDULED, "max_length: 40", "num_train_epochs: 1.5"], conversations),
-        ("sft", ["learning_rate: 1.0e-3", "lr_scheduler_type: constant", "warmup_steps: 3"], plain_completions),
+        (
+            "sft",
+            ["learning_rate: 1.0e-3", "lr_scheduler_type: constant", "warmup_steps: 3"],
+            plain_completions,
+        ),
     ],
 )
 def test_an_imported_file_gives_trls_losses(method, settings, rows, monkeypatch):
@@ -95,12 +127,20 @@ def test_an_imported_file_gives_trls_losses(method, settings, rows, monkeypatch)
     assert_same_optimizer(trainer, run, ours)
     assert (ours["train"]["batch_size"], ours["data"]["max_length"]) == (4, trainer.args.max_length)
     for name in ("loss", "learning_rate", "grad_norm"):
-        assert column(run.metrics, name) == pytest.approx(column(trainer.state.log_history, name), rel=1e-3), name
+        assert column(run.metrics, name) == pytest.approx(
+            column(trainer.state.log_history, name), rel=1e-3
+        ), name
 
 
 def test_an_imported_grpo_file_has_trls_settings(monkeypatch):
     settings = [
-        *("num_generations: 2", "num_iterations: 2", "max_steps: 6", "max_completion_length: 8", "beta: 0.02"),
+        *(
+            "num_generations: 2",
+            "num_iterations: 2",
+            "max_steps: 6",
+            "max_completion_length: 8",
+            "beta: 0.02",
+        ),
         *("temperature: 0.8", "top_k: 50", "epsilon_high: 0.28", "scale_rewards: none", "loss_type: dr_grpo"),
         *("reward_funcs: [think_format_reward, mine.length]", "reward_weights: [2.0, 0.5]"),
         *("use_peft: true", "lora_r: 4", "shuffle_dataset: false"),
@@ -115,18 +155,37 @@ def test_an_imported_grpo_file_has_trls_settings(monkeypatch):
     assert ours["train"]["batch_size"] * grpo["samples"] == theirs.generation_batch_size
     assert len(run.metrics) * grpo["iterations"] == trainer.state.global_step
     renamed = {"samples": "num_generations", "iterations": "num_iterations", "loss": "loss_type"}
-    for key in (*renamed, "beta", "epsilon", "epsilon_high", "scale_rewards", "importance_sampling_level", "mask_truncated_completions"):
+    for key in (
+        *renamed,
+        "beta",
+        "epsilon",
+        "epsilon_high",
+        "scale_rewards",
+        "importance_sampling_level",
+        "mask_truncated_completions",
+    ):
         assert grpo[key] == getattr(theirs, renamed.get(key, key)), key
     for key in ("temperature", "top_p", "top_k", "repetition_penalty"):
         assert ours["generation"][key] == getattr(theirs, key), key
-    assert (ours["generation"]["max_tokens"], ours["data"]["shuffle"]) == (theirs.max_completion_length, theirs.shuffle_dataset)
+    assert (ours["generation"]["max_tokens"], ours["data"]["shuffle"]) == (
+        theirs.max_completion_length,
+        theirs.shuffle_dataset,
+    )
     assert list(lines("run/samples.jsonl")[0]["rewards"]) == trainer.reward_func_names
     assert column(grpo["rewards"], "weight") == trainer.reward_weights.tolist()
 
     adapter = json.loads((run.model / "adapter_config.json").read_text())
     lora = trainer.model.peft_config["default"]
-    assert [adapter[key] for key in ("r", "lora_alpha", "lora_dropout")] == [lora.r, lora.lora_alpha, lora.lora_dropout]
-    assert set(weights(run.model)) == {name.replace(".default", "") for name, value in trainer.model.named_parameters() if value.requires_grad}
+    assert [adapter[key] for key in ("r", "lora_alpha", "lora_dropout")] == [
+        lora.r,
+        lora.lora_alpha,
+        lora.lora_dropout,
+    ]
+    assert set(weights(run.model)) == {
+        name.replace(".default", "")
+        for name, value in trainer.model.named_parameters()
+        if value.requires_grad
+    }
 
 
 ACCELERATE = """
@@ -160,13 +219,23 @@ def test_the_launchers_files_give_the_batch_size_and_the_placement():
     write("dpo.yaml", COMMON)
     write("zero3.yaml", ACCELERATE)
     ours = imported("zero3.yaml", "dpo.yaml")
-    assert (ours["train"]["batch_size"], ours["model"]["sharding"], ours["optimizer"]["offload"]) == (64, "full", "cpu")
-    assert "dpo" in ours and "offload" not in ours["model"] and "--ranks 16" in Path("recipe.toml").read_text()
+    assert (ours["train"]["batch_size"], ours["model"]["sharding"], ours["optimizer"]["offload"]) == (
+        64,
+        "full",
+        "cpu",
+    )
+    assert (
+        "dpo" in ours and "offload" not in ours["model"] and "--ranks 16" in Path("recipe.toml").read_text()
+    )
     assert imported("dpo.yaml", "zero3.yaml", "--ranks=2")["train"]["batch_size"] == 8
 
     write("ds.json", json.dumps(DEEPSPEED))
     ours = imported("dpo.yaml", "ds.json")
-    assert (ours["train"]["batch_size"], ours["optimizer"]["clip"], ours["output"]["offload_dir"]) == (64, 0.5, "/scratch")
+    assert (ours["train"]["batch_size"], ours["optimizer"]["clip"], ours["output"]["offload_dir"]) == (
+        64,
+        0.5,
+        "/scratch",
+    )
     assert (ours["model"]["offload"], ours["model"]["persist_below"]) == ("disk", 10_000)
     assert "#   scheduler.type: " in Path("recipe.toml").read_text()
     write("dpo.yaml", COMMON + "    deepspeed: ds.json")
@@ -175,9 +244,18 @@ def test_the_launchers_files_give_the_batch_size_and_the_placement():
 
 
 def test_each_key_that_is_not_carried_over_is_listed_and_no_token_is_shown():
-    lost = ["optim: adafactor", "lr_scheduler_type: polynomial", "loss_type: bnpo", "neftune_noise_alpha: 5", "hub_token: hf_made_up"]
+    lost = [
+        "optim: adafactor",
+        "lr_scheduler_type: polynomial",
+        "loss_type: bnpo",
+        "neftune_noise_alpha: 5",
+        "hub_token: hf_made_up",
+    ]
     lost += ["steps_per_generation: 4", "eval_strategy: epoch", "report_to: [wandb, trackio]"]
-    write("config.yaml", COMMON + "".join(f"    {line}\n" for line in [*lost, "num_generations: 2", '"odd\\nkey = 1": 2']))
+    write(
+        "config.yaml",
+        COMMON + "".join(f"    {line}\n" for line in [*lost, "num_generations: 2", '"odd\\nkey = 1": 2']),
+    )
     ended = command("import", "config.yaml")
     for key in (line.split(":")[0] for line in lost):
         assert f"#   {key}: " in ended.stdout and key in ended.stderr, key

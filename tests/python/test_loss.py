@@ -1,12 +1,30 @@
 """Losses that are written in torch."""
 
 import json
+import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
-from support import *
+from support import (
+    MODEL,
+    PATIENCE,
+    REPOSITORY,
+    column,
+    command,
+    distance,
+    lines,
+    pairs,
+    prompts,
+    recipe,
+    saved_steps,
+    trl_arguments,
+    untimed,
+    write,
+    write_lines,
+    write_recipe,
+)
 
 import zrl
 
@@ -43,14 +61,18 @@ def test_dpo_in_python_gives_trls_numbers_on_two_ranks(device, monkeypatch):
 
     settings = recipe(train={"batch_size": 7, "micro_tokens": 128})
     run = zrl.train("dpo", settings, ranks=2, data=pairs(), loss=loss)
-    assert json.loads((run.folder / "run.json").read_text())["device"] == {"cpu": "cpu", "sim": "cuda"}[device]
+    assert (
+        json.loads((run.folder / "run.json").read_text())["device"] == {"cpu": "cpu", "sim": "cuda"}[device]
+    )
     assert sorted(rows) == list(range(21))
 
     config = DPOConfig(**trl_arguments(per_device_train_batch_size=7, train_sampling_strategy="sequential"))
     trainer = DPOTrainer(MODEL, args=config, train_dataset=Dataset.from_list(pairs()))
     trainer.train()
     for name in ("loss", "grad_norm", "rewards/margins"):
-        assert column(run.metrics, name) == pytest.approx(column(trainer.state.log_history, name), rel=1e-3, abs=1e-5)
+        assert column(run.metrics, name) == pytest.approx(
+            column(trainer.state.log_history, name), rel=1e-3, abs=1e-5
+        )
     assert distance(run.model, trainer.model) < 2e-5 < 1e-3 < distance(run.model, MODEL)
 
 
@@ -64,7 +86,9 @@ def test_a_recipe_names_the_loss_under_torchrun_and_evaluation_uses_it():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command("dpo", "recipe.toml", launcher=[*torchrun, "--nproc-per-node=2", "--no-python"])
     for name in ("loss", "grad_norm", "eval_loss"):
-        assert column(lines("run/metrics.jsonl"), name) == pytest.approx(column(built_in.metrics, name), rel=1e-4)
+        assert column(lines("run/metrics.jsonl"), name) == pytest.approx(
+            column(built_in.metrics, name), rel=1e-4
+        )
 
 
 def test_grpo_and_kto_give_the_loss_their_advantages_and_labels():
@@ -100,13 +124,17 @@ def test_a_loss_that_fails_on_one_rank_saves_the_run_which_then_resumes():
 
     brittle.__name__ = "dpo"
     settings = recipe(train={"micro_tokens": 64, "max_steps": 4})
-    with pytest.raises(zrl.Error, match=r"(?s)in brittle.*row nine\nThe run is saved.*after step 2") as raised:
+    with pytest.raises(
+        zrl.Error, match=r"(?s)in brittle.*row nine\nThe run is saved.*after step 2"
+    ) as raised:
         zrl.train("dpo", settings, ranks=2, data=pairs(), loss=brittle)
     assert isinstance(raised.value.__cause__, ZeroDivisionError)
     assert saved_steps() == [2]
 
     resumed = zrl.train("dpo", settings, ranks=2, data=pairs(), loss=dpo)
-    unbroken = zrl.train("dpo", settings, ranks=2, data=pairs(), loss=dpo, overrides={"output.dir": "unbroken"})
+    unbroken = zrl.train(
+        "dpo", settings, ranks=2, data=pairs(), loss=dpo, overrides={"output.dir": "unbroken"}
+    )
     assert untimed(resumed.metrics) == untimed(unbroken.metrics)
     assert distance(resumed.model, unbroken.model) == 0
 

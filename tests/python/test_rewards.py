@@ -7,7 +7,24 @@ import time
 from pathlib import Path
 
 import pytest
-from support import *
+from support import (
+    PATIENCE,
+    assistant,
+    column,
+    command,
+    distance,
+    lines,
+    processes_in,
+    prompts,
+    recipe,
+    saved_steps,
+    trl_arguments,
+    user,
+    wait_until,
+    write,
+    write_lines,
+    write_recipe,
+)
 
 import zrl
 
@@ -22,9 +39,13 @@ ANSWERS = [
 @pytest.fixture(scope="module")
 def solver(tmp_path_factory):
     """Returns a model that gives one of ANSWERS at random, so that each of TRL's rewards varies."""
-    rows = [{"prompt": user(f"Task {n}"), "completion": assistant(text)} for n in range(4) for text in ANSWERS]
+    rows = [
+        {"prompt": user(f"Task {n}"), "completion": assistant(text)} for n in range(4) for text in ANSWERS
+    ]
     output = {"dir": tmp_path_factory.mktemp("solver")}
-    settings = recipe(train={"batch_size": 16, "max_steps": 200}, optimizer={"lr": 1e-2, "epsilon": 1e-8}, output=output)
+    settings = recipe(
+        train={"batch_size": 16, "max_steps": 200}, optimizer={"lr": 1e-2, "epsilon": 1e-8}, output=output
+    )
     return str(zrl.train("sft", settings, data=rows).model)
 
 
@@ -45,7 +66,9 @@ def test_trls_rewards_give_what_its_trainer_gets_for_the_same_samples(solver):
     data = Dataset.from_list([{"prompt": user(f"Task {n}"), "solution": solutions[n]} for n in range(4)])
 
     settings = recipe(model={"path": solver}, generation={"max_tokens": 48}, optimizer={"lr": 1e-4})
-    weighted = [{"function": function, "weight": weight} for function, weight in zip(functions, weights, strict=True)]
+    weighted = [
+        {"function": function, "weight": weight} for function, weight in zip(functions, weights, strict=True)
+    ]
     run = zrl.train("grpo", settings, ranks=2, data=data, rewards=weighted)
     samples = lines("run/samples.jsonl")
     upcoming = iter(samples)
@@ -61,22 +84,35 @@ def test_trls_rewards_give_what_its_trainer_gets_for_the_same_samples(solver):
             return values
 
     sizes = {"per_device_train_batch_size": 16, "num_generations": 4, "max_completion_length": 48}
-    config = GRPOConfig(**trl_arguments(**sizes, learning_rate=1e-4, shuffle_dataset=False, reward_weights=weights))
+    config = GRPOConfig(
+        **trl_arguments(**sizes, learning_rate=1e-4, shuffle_dataset=False, reward_weights=weights)
+    )
     trainer = Replaying(solver, functions, args=config, train_dataset=data)
     trainer.train()
 
     assert list(samples[0]["rewards"]) == trainer.reward_func_names
     ours = [[math.nan if value is None else value for value in line["rewards"].values()] for line in samples]
-    for name, own, other in zip(trainer.reward_func_names, zip(*ours, strict=True), zip(*theirs, strict=True), strict=True):
+    for name, own, other in zip(
+        trainer.reward_func_names, zip(*ours, strict=True), zip(*theirs, strict=True), strict=True
+    ):
         assert own == pytest.approx(other, abs=1e-6, nan_ok=True), name
         assert len(set(map(str, own))) > 1, name
-    for name in ["reward", "reward_std", "grad_norm", *(f"rewards/{name}/mean" for name in trainer.reward_func_names)]:
-        assert column(run.metrics, name) == pytest.approx(column(trainer.state.log_history, name), rel=1e-3, abs=1e-5)
+    for name in [
+        "reward",
+        "reward_std",
+        "grad_norm",
+        *(f"rewards/{name}/mean" for name in trainer.reward_func_names),
+    ]:
+        assert column(run.metrics, name) == pytest.approx(
+            column(trainer.state.log_history, name), rel=1e-3, abs=1e-5
+        )
     assert distance(run.model, trainer.model) < 2e-6 < 1e-4 < distance(run.model, solver)
 
 
 def test_closures_lambdas_and_async_functions_get_the_columns_and_may_print():
-    rows = [{"prompt": f"Say {n}", "answer": n, "label": n % 2, "tags": {"even": n % 2 == 0}} for n in range(12)]
+    rows = [
+        {"prompt": f"Say {n}", "answer": n, "label": n % 2, "tags": {"even": n % 2 == 0}} for n in range(12)
+    ]
     calls = []
     has_begun = asyncio.Event()
 
@@ -151,7 +187,12 @@ def test_an_exception_or_a_timeout_shows_the_users_traceback_and_saves(function,
 
 @pytest.mark.parametrize(
     ("result", "message"),
-    [(1.0, "not a list"), (["good"] * 16, "not a list"), ([1.0], "1 rewards for 16"), ([math.inf] * 16, "infinite")],
+    [
+        (1.0, "not a list"),
+        (["good"] * 16, "not a list"),
+        ([1.0], "1 rewards for 16"),
+        ([math.inf] * 16, "infinite"),
+    ],
 )
 def test_a_wrong_result_is_explained(result, message):
     with pytest.raises(zrl.Error, match=message):
@@ -185,7 +226,9 @@ def test_a_recipes_function_is_imported_once_and_nothing_that_it_does_spoils_the
     ended = command("grpo", "recipe.toml", "--ranks=2")
     assert ended.stdout == "model: run/model\n" and "raw output" in ended.stderr
     assert Path("imports.txt").read_text() == "x"
-    assert all(line["rewards"] == {"length": 2 * len(line["completion"])} for line in lines("run/samples.jsonl"))
+    assert all(
+        line["rewards"] == {"length": 2 * len(line["completion"])} for line in lines("run/samples.jsonl")
+    )
     wait_until(lambda: not processes_in(folder))
 
 

@@ -1,12 +1,14 @@
 """`output.report_to` and `output.push_to_hub`, with W&B offline, a local MLflow store and a local Hub."""
 
 import base64
+import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from support import *
+from support import column, command, lines, pairs, recipe, write, write_lines, write_recipe
 
 TOKEN = "a-made-up-token-for-this-test"
 LOCAL = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
@@ -20,13 +22,15 @@ def recipe_file(folder):
 
 @pytest.fixture
 def server():
-    """Serves the routes with which the Hub takes an upload. With `is_broken`, it refuses all, and echoes the token."""
+    """Serves the Hub's routes for an upload. With `is_broken`, it refuses all, and echoes the token."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             hub.tokens.add(self.headers["Authorization"])
-            status, answer = (403, {"error": f"{TOKEN} is refused"}) if hub.is_broken else (200, self.answer(body))
+            status, answer = (
+                (403, {"error": f"{TOKEN} is refused"}) if hub.is_broken else (200, self.answer(body))
+            )
             text = json.dumps(answer).encode()
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
@@ -42,9 +46,16 @@ def server():
                 return {"url": f"{hub.url}/owner/tuned"}
             if "/preupload/" in self.path:
                 files = json.loads(body)["files"]
-                return {"files": [{"path": file["path"], "uploadMode": "regular", "shouldIgnore": False} for file in files]}
+                return {
+                    "files": [
+                        {"path": file["path"], "uploadMode": "regular", "shouldIgnore": False}
+                        for file in files
+                    ]
+                }
             if self.path == "/api/models/owner/tuned/commit/main":
-                files = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] == "file"]
+                files = [
+                    entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] == "file"
+                ]
                 hub.files.update({file["path"]: base64.b64decode(file["content"]) for file in files})
                 return {"commitUrl": f"{hub.url}/owner/tuned/commit/{'1' * 40}", "commitOid": "1" * 40}
             return {}
@@ -72,7 +83,7 @@ def wandb_history(file):
 
     data = file.read_bytes()
     rows = []
-    # The file is a LevelDB log: after its header come blocks of 32 KiB, whose records have headers of 7 bytes.
+    # The file is a LevelDB log: blocks of 32 KiB, in which each record has a header of 7 bytes.
     position = 7
     parts = b""
     while position + 7 <= len(data):
@@ -92,7 +103,12 @@ def test_both_trackers_get_every_step_in_one_run_across_a_resume(folder):
     from mlflow import MlflowClient
 
     store = f"sqlite:///{folder}/mlflow.db"
-    environment = {**LOCAL, "MLFLOW_TRACKING_URI": store, "WANDB_API_KEY": TOKEN, "MLFLOW_TRACKING_TOKEN": TOKEN}
+    environment = {
+        **LOCAL,
+        "MLFLOW_TRACKING_URI": store,
+        "WANDB_API_KEY": TOKEN,
+        "MLFLOW_TRACKING_TOKEN": TOKEN,
+    }
     arguments = ["dpo", "recipe.toml", "--ranks=2", '--set=output.report_to=["wandb", "mlflow"]']
     stopped = command(*arguments, "--set=train.max_time=1ms", status=75, **environment)
     resumed = command(*arguments, **environment)
@@ -104,7 +120,11 @@ def test_both_trackers_get_every_step_in_one_run_across_a_resume(folder):
 
     client = MlflowClient(store)
     (run,) = client.search_runs([client.get_experiment_by_name("zrl").experiment_id])
-    assert (run.info.run_id, run.info.status, run.data.params["optimizer.lr"]) == (ids["runs"]["mlflow"], "FINISHED", "0.003")
+    assert (run.info.run_id, run.info.status, run.data.params["optimizer.lr"]) == (
+        ids["runs"]["mlflow"],
+        "FINISHED",
+        "0.003",
+    )
     for name in ("loss", "rewards/margins", "eval_loss"):
         logged = [(point.step, point.value) for point in client.get_metric_history(run.info.run_id, name)]
         assert logged == [(line["step"], line[name]) for line in metrics if name in line]
@@ -118,7 +138,9 @@ def test_both_trackers_get_every_step_in_one_run_across_a_resume(folder):
     assert column(history, "eval/loss") == column(metrics, "eval_loss")
 
     command(*arguments, "--overwrite", **environment)
-    assert not set(json.loads(Path("run/trackers.json").read_text())["runs"].values()) & set(ids["runs"].values())
+    assert not set(json.loads(Path("run/trackers.json").read_text())["runs"].values()) & set(
+        ids["runs"].values()
+    )
 
 
 def test_a_tracker_that_fails_costs_only_a_warning(server):
@@ -130,8 +152,19 @@ def test_a_tracker_that_fails_costs_only_a_warning(server):
         ("", "/no/such/python", ["without output.report_to", "ZRL_PYTHON"]),
     ]:
         write("broken/wandb.py", source)
-        environment = {"MLFLOW_TRACKING_URI": server.url, "MLFLOW_TRACKING_TOKEN": TOKEN, "PYTHONPATH": "broken", "ZRL_PYTHON": python}
-        arguments = ["dpo", "recipe.toml", "--ranks=2", "--overwrite", '--set=output.report_to=["wandb", "mlflow"]']
+        environment = {
+            "MLFLOW_TRACKING_URI": server.url,
+            "MLFLOW_TRACKING_TOKEN": TOKEN,
+            "PYTHONPATH": "broken",
+            "ZRL_PYTHON": python,
+        }
+        arguments = [
+            "dpo",
+            "recipe.toml",
+            "--ranks=2",
+            "--overwrite",
+            '--set=output.report_to=["wandb", "mlflow"]',
+        ]
         ended = command(*arguments, **LOCAL, **environment)
         assert all(word in ended.stderr for word in words), ended.stderr
         assert Path("run/model/model.safetensors").exists()
@@ -139,7 +172,12 @@ def test_a_tracker_that_fails_costs_only_a_warning(server):
 
 
 def test_an_upload_that_fails_keeps_the_model_and_the_same_command_makes_it_up(server):
-    environment = {"HF_ENDPOINT": server.url, "HF_TOKEN": TOKEN, "HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_XET": "1"}
+    environment = {
+        "HF_ENDPOINT": server.url,
+        "HF_TOKEN": TOKEN,
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DISABLE_XET": "1",
+    }
     arguments = ["dpo", "recipe.toml", "--ranks=2", "--set=output.push_to_hub=owner/tuned"]
     server.is_broken = True
     failed = command(*arguments, **environment)
