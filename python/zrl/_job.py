@@ -15,19 +15,18 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
-from types import FrameType
 
 from ._channel import Call
 from ._display import Display
 from ._errors import Error, InputError
 from ._host import Host
+from ._signals import handling_stop_signals
 
 BAD_INPUT = 2
 STOPPED = 75
 POLL_SECONDS = 0.02
 # A process that has escaped the job's group could keep a pipe open for ever.
 DRAIN_SECONDS = 5
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 def find_program() -> str:
@@ -128,7 +127,7 @@ class Job:
         """
         received: list[int] = []
 
-        def handle(number: int, _frame: FrameType | None) -> None:
+        def handle(number: int) -> None:
             received.append(number)
             if received.count(signal.SIGINT) > 1:
                 self._kill()
@@ -136,16 +135,10 @@ class Job:
             stop()
 
         is_main = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.getsignal(number) for number in STOP_SIGNALS if is_main}
-        # A signal that is ignored, as under nohup, stays so.
-        previous = {number: old for number, old in previous.items() if old not in (None, signal.SIG_IGN)}
-        for number in previous:
-            signal.signal(number, handle)
         try:
-            yield
+            with handling_stop_signals(handle) if is_main else contextlib.nullcontext():
+                yield
         finally:
-            for number, old in previous.items():
-                signal.signal(number, old)
             if received and received.count(signal.SIGINT) < 2:
                 self._display.close()
                 # The default action ends Python at once, with no chance to remove the folder.

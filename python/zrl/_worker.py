@@ -2,18 +2,15 @@
 
 import os
 import queue
-import signal
 import socket
 
 from ._host import Host
+from ._signals import handling_stop_signals
 
 POLL_SECONDS = 0.05
 
 
 def main() -> None:
-    # A scheduler signals every process of a job, and this one must live until the run is saved.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
     # The channel moves away from standard input, which the user's code and its subprocesses may read.
     channel = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -30,4 +27,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # A scheduler signals every process of a job, and this one must live until the run is saved.
+    with handling_stop_signals(lambda _: None):
+        main()

@@ -275,3 +275,23 @@ def test_a_function_that_cannot_be_loaded_is_refused_before_anything_is_written(
     recipe_file(function)
     assert message in command("grpo", "recipe.toml", status=2).stderr
     assert not Path("run").exists()
+
+
+def test_a_process_that_a_reward_forks_can_be_terminated():
+    source = """
+        import multiprocessing, signal, time
+
+        def sandboxed(completions, **kwargs):
+            for delay in (0, 0.1):
+                child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+                child.start()
+                child.join(delay)
+                child.terminate()
+                child.join()
+                assert child.exitcode == -signal.SIGTERM
+            return list(range(len(completions)))
+    """
+    write("rewards.py", source)
+    recipe_file("rewards.py:sandboxed", timeout="20s")
+    command("grpo", "recipe.toml")
+    assert zrl.train("grpo", "recipe.toml", overwrite=True).finished
