@@ -201,11 +201,15 @@ impl<'run> Learner<'run> {
         for _ in 0..updates {
             let OwnMetrics { table, divisors } = self.compute_loss(&mut prepared, true)?;
             let totals = self.engine.step_and_sum(&mut self.policy, adamw, &table)?;
+            if !totals.grad_norm.is_finite()
+                && let Err(error) = self.agree_on_python_loss()
+            {
+                return Ok(LearnedBatch { failure: Some(error), ..learned });
+            }
             learned.sums.add_batch(self.objective, prepared.metrics(&totals.metrics, &divisors));
             learned.grad_norm += totals.grad_norm / updates as f64;
             learned.flops += totals.flops;
             if !learned.grad_norm.is_finite() {
-                learned.failure = self.agree_on_python_loss().err();
                 break;
             }
         }

@@ -141,10 +141,9 @@ impl Trainer<'_> {
         let tokens = examples.iter().map(Example::tokens_of_sequences).sum();
         let updates_before = learner.policy.updates();
         let LearnedBatch { sums, grad_norm, flops, failure } = learner.learn(examples, &adamw)?;
-        if let Some(error) = failure {
-            // A checkpoint cannot hold a step of which only some updates are made.
-            let is_between_steps = learner.policy.updates() == updates_before;
-            return if is_between_steps { self.save_if_users_code_failed(Err(error)) } else { Err(error) };
+        // If the step has made some of its updates, it counts as done, since only whole steps can be saved.
+        if let Some(error) = failure.clone().filter(|_| learner.policy.updates() == updates_before) {
+            return self.save_if_users_code_failed(Err(error));
         }
         for frozen in learner.frozen.values_mut() {
             frozen.sync_if_due(learner.engine, &learner.policy, step)?;
@@ -180,6 +179,9 @@ impl Trainer<'_> {
             self.prepare_frozen_models()?;
         }
         self.track(&metrics)?;
+        if let Some(error) = failure {
+            return self.save_and_fail(&error);
+        }
         match self.hook {
             Some(hook) => hook.after_step(self.learner.engine, step, self.schedule.steps, &metrics),
             None => Ok(()),

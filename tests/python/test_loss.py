@@ -1,5 +1,6 @@
 """Losses that are written in torch."""
 
+import itertools
 import json
 import sys
 import time
@@ -153,3 +154,16 @@ def test_a_wrong_loss_is_explained(loss, message):
     with pytest.raises(zrl.Error, match=message):
         zrl.train("dpo", recipe(train={"timeout": "2s"}), data=pairs(), loss=loss)
     assert not Path("run/model").exists()
+
+
+def test_a_loss_that_fails_between_a_steps_updates_saves_those():
+    calls = itertools.count(1)
+
+    def loss(batch):
+        assert next(calls) < 4, "the second update of step 2"
+        return torch.stack([tokens.mean() for tokens in batch.logprobs])
+
+    settings = recipe(grpo={"iterations": 2}, train={"micro_tokens": 4096})
+    with pytest.raises(zrl.Error, match="(?s)the second update.*The run is saved.*after step 2"):
+        zrl.train("grpo", settings, data=prompts(), rewards={"kind": "length", "target": 2}, loss=loss)
+    assert saved_steps() == [2] and None not in column(lines("run/metrics.jsonl"), "loss")
