@@ -9,7 +9,7 @@ from typing import Any
 
 from ._channel import Call
 from ._errors import InputError, blaming
-from ._functions import name_of
+from ._functions import accepted_by, name_of
 from ._running import EventLoop, TimeLimit, result_of, start_timer
 from ._schemas import tool_schema
 
@@ -55,7 +55,9 @@ class Episode:
             self.schemas.append(tool_schema(tool))
 
     def reset(self, row: dict[str, Any]) -> Any:
-        return self.environment.reset(**row) if self.environment is not None else None
+        if self.environment is None:
+            return None
+        return self.environment.reset(**accepted_by(self.environment.reset, row))
 
     def call_tools(self, call: Call) -> None:
         """Starts a turn's calls, and replies when all have ended or their time is up."""

@@ -24,6 +24,8 @@ from ._signals import handling_stop_signals
 
 BAD_INPUT = 2
 STOPPED = 75
+# The program knows by this that a data file's folder is no part of its name.
+TEMPORARY_PREFIX = "zrl-temporary-"
 POLL_SECONDS = 0.02
 # A process that has escaped the job's group could keep a pipe open for ever.
 DRAIN_SECONDS = 5
@@ -44,7 +46,7 @@ class Job:
     """One run of the program, with a temporary folder for its inputs. Closing it ends all its processes."""
 
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="zrl-"))
+        self.folder = Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX))
         self.host = Host()
         self._display = Display()
         self._listener = socket.socket(socket.AF_UNIX)

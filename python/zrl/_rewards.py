@@ -9,6 +9,7 @@ from typing import Any
 
 from ._data import as_json
 from ._errors import Error, blaming
+from ._functions import accepted_by
 from ._running import EventLoop, TimeLimit, result_of
 
 
@@ -82,14 +83,6 @@ def completion_of(sample: dict[str, Any]) -> Any:
     if isinstance(sample["prompt"], str):
         return sample["completion"]
     return sample.get("messages") or [{"role": "assistant", "content": sample["completion"]}]
-
-
-def accepted_by(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    """Returns all keywords for a function with `**kwargs`, and for any other those that it names."""
-    parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return keywords
-    return {name: value for name, value in keywords.items() if name in parameters}
 
 
 def checked(name: str, result: Any, samples: int) -> list[float | None]:

@@ -164,7 +164,12 @@ impl<'run> Ingest<'run> {
         let Self { settings, purpose, .. } = *self;
         match &settings.languages {
             Some(languages) => RowLayout::of_translations(columns, languages, purpose),
-            None if purpose == DataKind::Prompts => RowLayout::of_prompts(columns, &settings.columns),
+            None if purpose == DataKind::Prompts => match RowLayout::of_prompts(columns, &settings.columns) {
+                Err(_) if self.encoder.allows_blank_prompts => {
+                    RowLayout::of_prompts(&[columns, &["prompt".into()]].concat(), &settings.columns)
+                }
+                layout => layout,
+            },
             None => RowLayout::detect(columns, &settings.columns, purpose),
         }
     }

@@ -32,7 +32,7 @@ pub(crate) use pack::{Divergence, HeadOutput, PackLayout, Segment, Target};
 pub(crate) use pack_size::PackSize;
 pub(crate) use partition::{ExampleLoad, MicroBatch, assign, partition};
 pub(crate) use prepare::Preparer;
-pub(crate) use read::SplitChoice;
+pub(crate) use read::{SplitChoice, TEMPORARY_ROWS};
 pub(crate) use rows::parse_structured;
 pub(crate) use score_cache::ScoreCache;
 pub(crate) use score_table::ScoreTable;

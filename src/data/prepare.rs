@@ -17,7 +17,7 @@ use crate::reporter::Reporter;
 use crate::storage::{InUse, USUAL_PATIENCE, fingerprint, fingerprint_file, lock, read_json, write_json};
 
 /// The store's version. Raise it whenever the same files and settings would give a different store.
-const FORMAT: u32 = 4;
+const FORMAT: u32 = 5;
 
 /// Turns data files into a `Dataset`, with one tokenizer and the recipe's data settings.
 pub(crate) struct Preparer<'run> {
@@ -25,6 +25,8 @@ pub(crate) struct Preparer<'run> {
     pub templates: &'run Templates,
     pub settings: &'run DataSettings,
     pub purpose: DataKind,
+    /// Whether a prompt may be blank or missing.
+    pub allows_blank_prompts: bool,
     pub cache_dir: PathBuf,
     pub pins: &'run Pins,
     pub report: &'run dyn Reporter,
@@ -62,7 +64,7 @@ impl Preparer<'_> {
                 &self.settings.languages,
                 &self.settings.source_prefix,
                 &self.settings.chat_template_kwargs,
-                (keeps_lossy_rows, scores_whole_conversations),
+                (keeps_lossy_rows, scores_whole_conversations, self.allows_blank_prompts),
                 sizes_and_limits,
             ),
         ));
@@ -91,6 +93,7 @@ impl Preparer<'_> {
             let encoder = Encoder {
                 keeps_lossy_rows,
                 scores_whole_conversations,
+                allows_blank_prompts: self.allows_blank_prompts,
                 max_length: *max_length,
                 ..templates.encoder(self.tokenizer, now)?
             };

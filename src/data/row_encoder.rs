@@ -1,10 +1,10 @@
 //! Turns one record into its examples. The tokenising threads all run this, on different records.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::read::{Fields, RawRecord};
-use super::rows::{Body, RowLayout, Sample, read_label, read_margin};
+use super::rows::{Body, RowKind, RowLayout, Sample, read_label, read_margin};
 use super::summary::{RowNotes, RowOutcome};
 use super::text::{Encoder, LengthLimits, Rejection};
 use super::{DataKind, Example};
@@ -26,6 +26,8 @@ impl RowEncoder<'_> {
     pub fn examples(&self, record: &RawRecord) -> Result<(Vec<Example>, RowNotes), Rejection> {
         let fields = record.fields.as_ref().map_err(Clone::clone)?;
         let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
+        let with_blank_prompt = self.with_blank_prompt(fields, layout);
+        let fields = with_blank_prompt.as_ref().unwrap_or(fields);
         let mut notes = RowNotes::default();
         let labels = self.labels(fields, layout, &mut notes)?;
         notes.corrections.extend(layout.correction());
@@ -54,6 +56,16 @@ impl RowEncoder<'_> {
         self.limits.fit(&mut example, &mut notes).map_err(Rejection::Dropped)?;
         drop_if_equal(&example, RowOutcome::EqualOnceCut)?;
         Ok((vec![example], notes))
+    }
+
+    /// Returns the row with an empty message as its prompt, if it has none and an environment is to supply it.
+    fn with_blank_prompt(&self, fields: &Fields, layout: &RowLayout) -> Option<Fields> {
+        let RowKind::Prompt { prompt } = &layout.kind else { return None };
+        (self.encoder.allows_blank_prompts && fields.get(prompt).is_none_or(Value::is_null)).then(|| {
+            let mut fields = fields.clone();
+            fields.insert(prompt.clone(), json!([{ "role": "user", "content": "" }]));
+            fields
+        })
     }
 
     fn sample(&self, fields: &Fields, layout: &RowLayout, notes: &mut RowNotes) -> Result<Sample, Rejection> {

@@ -9,8 +9,11 @@ impl Recipe {
     /// Reads and checks a recipe. Each override is written as `section.key=value`.
     pub fn load(path: &Path, overrides: &[String]) -> Result<Self> {
         let recipe = Self::load_without_data(path, overrides)?;
-        if recipe.data.train.0.is_empty() {
+        if recipe.data.train.0.is_empty() && recipe.grpo.environment.is_none() {
             bad_input!("data.train is required: the file to train on");
+        }
+        if recipe.data.train.0.is_empty() && recipe.train.max_steps.is_none() {
+            bad_input!("an environment without data.train needs train.max_steps");
         }
         Ok(recipe)
     }

@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use crate::data::{DataKind, Preparer, Split, SplitChoice, TemplateMarkers, Templates, Tokenizer};
-use crate::error::{Result, bad_input};
+use crate::data::{
+    DataKind, Dataset, Preparer, Split, SplitChoice, TEMPORARY_ROWS, TemplateMarkers, Templates, Tokenizer,
+};
+use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
 use crate::objective::RolloutSettings;
@@ -38,12 +40,17 @@ impl Datasets {
         report: &dyn Reporter,
     ) -> Result<Self> {
         let settings = if kind == DataKind::Prompts { recipe.prompt_limits() } else { recipe.data.clone() };
+        let allows_blank_prompts = kind == DataKind::Prompts && recipe.grpo.environment.is_some();
+        if settings.train.0.is_empty() && !allows_blank_prompts {
+            bad_input!("data.train is required: the file to train on");
+        }
         let templates = Templates::chosen(&tokenizer, &settings, pins, report)?;
         let preparer = Preparer {
             tokenizer: &tokenizer,
             templates: &templates,
             settings: &settings,
             purpose: kind,
+            allows_blank_prompts,
             cache_dir: recipe.cache_dir(),
             pins,
             report,
@@ -54,7 +61,11 @@ impl Datasets {
             split: settings.split.as_deref(),
             usual_splits: &["train"],
         };
-        let mut train = Split::whole(preparer.prepare(&settings.train.0, choice)?);
+        let mut train = Split::whole(if settings.train.0.is_empty() {
+            blank_prompts(&preparer, recipe.train.batch_size, choice)?
+        } else {
+            preparer.prepare(&settings.train.0, choice)?
+        });
         let mut held_out = None;
         let mut named_held_out = Vec::new();
         match settings.eval.clone().filter(|_| kind != DataKind::Scoring) {
@@ -234,6 +245,14 @@ impl Datasets {
             "the chat template ends a turn with no special token, so the model cannot learn to stop";
         end_of_turn.is_none().then(|| warning.into())
     }
+}
+
+/// Returns one step's worth of rows, for an environment that needs no data.
+fn blank_prompts(preparer: &Preparer, rows: usize, choice: SplitChoice) -> Result<Dataset> {
+    let folder = tempfile::TempDir::with_prefix(TEMPORARY_ROWS).writing(&std::env::temp_dir())?;
+    let file = folder.path().join("blank prompts.jsonl");
+    std::fs::write(&file, "{\"prompt\": null}\n".repeat(rows)).writing(&file)?;
+    preparer.prepare(&[DataSource::at(&file.to_string_lossy())], choice)
 }
 
 /// Returns each named set's part of all the held-out rows.

@@ -382,3 +382,17 @@ def test_a_tools_schema_is_that_of_transformers():
 
     for function in (search, now, price):
         assert json.dumps(tool_schema(function)) == json.dumps(get_json_schema(function))
+
+
+@pytest.mark.parametrize("rows", [None, [{"level": 1}] * 4, [{"prompt": user("")}] * 4])
+def test_an_environment_may_supply_the_whole_prompt(rows):
+    class Riddle:
+        def reset(self):
+            return "Guess."
+
+        def get_reward(self):
+            return 1.0
+
+    run = zrl.train("grpo", recipe(train={"max_steps": 2}), ranks=2, data=rows, environment=Riddle)
+    assert column(run.metrics, "examples") == [4, 4]
+    assert column(lines("run/samples.jsonl"), "prompt") == [user("Guess.")] * 32

@@ -17,8 +17,8 @@ use std::path::Path;
 
 pub(super) use file::DataFile;
 use file::open;
-pub(crate) use locate::SplitChoice;
 pub(super) use locate::locate;
+pub(crate) use locate::{SplitChoice, TEMPORARY_ROWS};
 pub(super) use record::{Fields, MAX_KEYS, RawBatch, RawRecord, Sink};
 
 use crate::error::{AtPath, Result, bad_input};

@@ -20,6 +20,7 @@ mod tools;
 pub(super) use body::Body;
 #[cfg(test)]
 pub(super) use conversation::read_messages;
+pub(super) use kind::RowKind;
 pub(super) use label::{read_label, read_margin};
 pub(super) use layout::RowLayout;
 pub(super) use message::Message;

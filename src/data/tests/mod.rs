@@ -77,8 +77,17 @@ impl Setup {
         let cache_dir = self.folder.path().join("cache");
         let sources: Vec<_> = paths.iter().map(|path| DataSource::at(path.to_str().unwrap())).collect();
         let templates = &Templates::chosen(tokenizer, settings, pins, &Silent)?;
-        Preparer { tokenizer, templates, settings, purpose: *purpose, cache_dir, pins, report: &Silent }
-            .prepare(&sources, SplitChoice { subset: None, split: None, usual_splits: &["train"] })
+        Preparer {
+            tokenizer,
+            templates,
+            settings,
+            purpose: *purpose,
+            allows_blank_prompts: false,
+            cache_dir,
+            pins,
+            report: &Silent,
+        }
+        .prepare(&sources, SplitChoice { subset: None, split: None, usual_splits: &["train"] })
     }
 
     fn read(&self, name: &str, content: impl AsRef<[u8]>) -> Result<Dataset> {

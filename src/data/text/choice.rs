@@ -104,6 +104,7 @@ impl Templates {
             dialect: Dialect::default(),
             wrapping: self.wrapping,
             allows_blank_completions: false,
+            allows_blank_prompts: false,
             keeps_lossy_rows: false,
             scores_whole_conversations: false,
             max_length: usize::MAX,

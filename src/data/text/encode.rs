@@ -37,6 +37,8 @@ pub(in crate::data) struct Encoder<'model> {
     pub wrapping: Wrapping,
     /// Whether blank completions are kept. A sampled completion may well be blank.
     pub allows_blank_completions: bool,
+    /// Whether a prompt may be blank or missing, since an environment's `reset` supplies it.
+    pub allows_blank_prompts: bool,
     /// Whether a row that loses a message, a tool or a call is kept and reported, in place of being refused.
     pub keeps_lossy_rows: bool,
     /// Whether all of a conversation is scored, and not only the assistant's turns.
@@ -361,8 +363,8 @@ impl Encoder<'_> {
         match (completions.into_iter().position(|blank| blank && !self.allows_blank_completions), prompt) {
             (Some(0), _) => Err(Rejection::Dropped(RowOutcome::EmptyCompletion)),
             (Some(_), _) => Err(Rejection::Dropped(RowOutcome::EmptyRejected)),
-            (None, true) => Err(Rejection::Dropped(RowOutcome::EmptyPrompt)),
-            (None, false) => Ok(()),
+            (None, true) if !self.allows_blank_prompts => Err(Rejection::Dropped(RowOutcome::EmptyPrompt)),
+            (None, _) => Ok(()),
         }
     }
 }
