@@ -70,8 +70,8 @@ fn as_json(example: &Example, sequence: &Example) -> serde_json::Value {
         ([_, _], &[margin]) => line["margin"] = json!(margin),
         _ => {}
     }
-    if let Ok(fields) = serde_json::from_str(&example.fields) {
-        line["columns"] = fields;
+    if !example.fields.is_empty() {
+        line["columns"] = example.columns().into();
     }
     if !sequence.unscored.is_empty() {
         line["completion_mask"] =

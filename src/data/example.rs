@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Pack;
@@ -56,11 +57,26 @@ pub(crate) struct Example {
     pub sampled_logprobs: Vec<Vec<f32>>,
     /// Whether the prompt is scored too, as one more sequence after the completions.
     pub scores_prompt: bool,
-    /// The row as a JSON object for the reward functions. It is empty unless the example is a prompt to sample from.
+    /// What `columns` and `prompt_sources` return, each as a line of JSON. It is empty unless the example is a prompt to
+    /// sample from.
     pub fields: String,
 }
 
 impl Example {
+    /// Returns the row for the rewards: the whole prompt as `prompt`, and the columns that are no part of that.
+    pub fn columns(&self) -> Map<String, Value> {
+        self.line_of_fields(0)
+    }
+
+    /// Returns the columns, such as `question` and `system`, from which the prompt was made.
+    pub fn prompt_sources(&self) -> Map<String, Value> {
+        self.line_of_fields(1)
+    }
+
+    fn line_of_fields(&self, index: usize) -> Map<String, Value> {
+        self.fields.lines().nth(index).and_then(|line| serde_json::from_str(line).ok()).unwrap_or_default()
+    }
+
     pub fn is_scored(&self, index_in_completion: usize) -> bool {
         !self.unscored.iter().any(|range| range.contains(&index_in_completion))
     }

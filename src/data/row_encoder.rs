@@ -39,7 +39,12 @@ impl RowEncoder<'_> {
         if is_text && labels.is_empty() && (self.is_prose || self.settings.overlong == Overlong::Split) {
             return Ok((self.windows(example, &mut notes), notes));
         }
-        example.fields = for_rewards.map(|columns| Value::Object(columns).to_string()).unwrap_or_default();
+        if let Some(columns) = for_rewards {
+            let others = layout.columns_with_roles().into_iter().filter(|name| !columns.contains_key(name));
+            let sources: Value =
+                others.filter_map(|name| Some((name.clone(), fields.get(&name)?.clone()))).collect();
+            example.fields = format!("{}\n{sources}", Value::Object(columns));
+        }
         example.advantages_or_labels = labels;
         // Version 0.1.0 read no margins, and its runs go on as they began.
         if let Some(column) = layout.margin.as_ref().filter(|_| !self.encoder.keeps_lossy_rows) {

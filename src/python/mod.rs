@@ -9,4 +9,4 @@ mod process;
 mod worker;
 
 pub(crate) use caller::{CALLER, Caller, exit_with_caller};
-pub(crate) use worker::Worker;
+pub(crate) use worker::{TrainerState, Worker};

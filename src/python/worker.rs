@@ -4,8 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::time::Duration;
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::caller;
 use super::channel::{Channel, Reply};
@@ -21,8 +22,17 @@ const GRACE_PERIOD: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(crate) struct Worker {
     connection: RefCell<Option<Connection>>,
-    steps_done: Cell<u64>,
-    steps: Cell<u64>,
+    /// The run's progress, which reward functions get.
+    pub trainer_state: Cell<TrainerState>,
+}
+
+/// Some fields of transformers' class of this name.
+#[derive(Clone, Copy, Default, Serialize)]
+pub(crate) struct TrainerState {
+    pub global_step: u64,
+    pub max_steps: u64,
+    pub epoch: f64,
+    pub num_train_epochs: u64,
 }
 
 struct Connection {
@@ -36,16 +46,6 @@ impl Worker {
     /// `ranks` in turn.
     pub fn patience(timeout: Duration, ranks: usize) -> Duration {
         timeout.saturating_mul(ranks as u32).saturating_add(GRACE_PERIOD)
-    }
-
-    pub fn set_progress(&self, steps_done: u64, steps: u64) {
-        self.steps_done.set(steps_done);
-        self.steps.set(steps);
-    }
-
-    /// Returns the run's progress, under the names of transformers' `TrainerState`.
-    pub fn trainer_state(&self) -> Value {
-        json!({ "global_step": self.steps_done.get(), "max_steps": self.steps.get() })
     }
 
     /// Makes a call, and waits at most `patience` for its result.

@@ -114,7 +114,7 @@ impl<'run> EpisodeRunner<'run> {
 
     /// Resets an environment for each request, and tokenises the prompts with their tools.
     fn begin(&self, requests: &[(&PromptRow, u64)], ranks: usize) -> Result<Vec<Transcript>> {
-        let rows: Vec<_> = requests.iter().map(|(prompt, _)| &prompt.columns).collect();
+        let rows: Vec<_> = requests.iter().map(|(prompt, _)| prompt.all_columns()).collect();
         let arguments = json!({ "rows": rows, "timeout": self.timeout.as_secs_f64() });
         let starts: Vec<EpisodeStart> =
             self.python.call("begin_episodes", arguments, Worker::patience(self.timeout, ranks))?;

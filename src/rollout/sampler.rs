@@ -1,5 +1,6 @@
 //! Turns prompts into training examples: the policy's own completions, with their advantages.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 
 use serde_json::json;
@@ -14,7 +15,7 @@ use crate::error::Result;
 use crate::objective::{Objective, RolloutSettings};
 use crate::ops::random;
 use crate::python::Worker;
-use crate::reporter::Metrics;
+use crate::reporter::{Metrics, Reporter};
 
 pub(crate) struct RolloutSampler<'run> {
     pub settings: &'run RolloutSettings,
@@ -23,6 +24,8 @@ pub(crate) struct RolloutSampler<'run> {
     pub rewards: Rewards<'run>,
     pub python: &'run Worker,
     pub seed: u64,
+    pub has_warned_of_no_reward: Cell<bool>,
+    pub report: &'run dyn Reporter,
 }
 
 /// The models that sample and grade.
@@ -74,6 +77,14 @@ impl RolloutSampler<'_> {
         let world = models.engine.world.handle();
         let reward_model = models.reward_model.as_deref_mut().map(|model| (&mut *models.engine, model));
         let grades = self.rewards.grade(&world, self.python, reward_model, &rollouts)?;
+        if let Some(index) = grades.iter().position(|own| own.total.is_nan() && !own.values.is_empty())
+            && !self.has_warned_of_no_reward.replace(true)
+        {
+            let row = rollouts[index].prompt.row;
+            self.report.warn(&format!(
+                "every reward is None for a completion of row {row}. Such completions teach nothing"
+            ));
+        }
 
         let mut graded =
             samples.into_iter().zip(grades).map(|(sample, grades)| GradedSample { sample, grades });

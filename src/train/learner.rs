@@ -127,7 +127,16 @@ impl<'run> Learner<'run> {
             let chat = (&**tokenizer, &inputs.datasets.templates);
             let new_runner = || EpisodeRunner::new(recipe, chat, &inputs.pins, &generator, python, report);
             let episodes = settings.has_episodes.then(new_runner).transpose()?;
-            Ok(RolloutSampler { settings, generator, episodes, rewards, python, seed: recipe.train.seed })
+            Ok(RolloutSampler {
+                settings,
+                generator,
+                episodes,
+                rewards,
+                python,
+                seed: recipe.train.seed,
+                has_warned_of_no_reward: false.into(),
+                report,
+            })
         });
         // The sampler reads files, which a stop or a bad drive may fail on one rank alone.
         let sampler = engine.world.agree(sampler.transpose())?;

@@ -15,7 +15,7 @@ use crate::engine::{Engine, LrSchedule};
 use crate::error::{Error, Result};
 use crate::logging::Trackers;
 use crate::ops::random;
-use crate::python::Worker;
+use crate::python::{TrainerState, Worker};
 use crate::recipe::SaveEvery;
 use crate::reporter::{Metrics, Reporter};
 use crate::torch::Trace;
@@ -74,7 +74,7 @@ impl Trainer<'_> {
         loop {
             let step = self.progress.step;
             let is_last = step >= self.schedule.steps;
-            self.python.set_progress(step, self.schedule.steps);
+            self.python.trainer_state.set(self.state());
             // Time never stops a run before its first step, or a short limit would keep it from ever advancing.
             let time_limit = settings.max_time.filter(|_| step > first_step).map(|limit| limit.0);
             let clock = self.writer.clock.clone();
@@ -112,6 +112,17 @@ impl Trainer<'_> {
                 return self.finish();
             }
             self.step(began)?;
+        }
+    }
+
+    fn state(&self) -> TrainerState {
+        let LrSchedule { steps, steps_per_epoch, .. } = self.schedule;
+        let step = self.progress.step;
+        TrainerState {
+            global_step: step,
+            max_steps: steps,
+            epoch: step as f64 / steps_per_epoch as f64,
+            num_train_epochs: steps.div_ceil(steps_per_epoch),
         }
     }
 
@@ -197,7 +208,7 @@ impl Trainer<'_> {
         was_applied: bool,
     ) -> Result<()> {
         let step = self.progress.step;
-        metrics.insert("epoch".into(), json!(step as f64 / self.schedule.steps_per_epoch as f64));
+        metrics.insert("epoch".into(), json!(self.state().epoch));
         metrics.insert("examples".into(), json!(examples));
         metrics.insert("seconds".into(), json!(took.as_secs_f64()));
         let speed = tokens as f64 / took.as_secs_f64();

@@ -295,3 +295,16 @@ def test_a_process_that_a_reward_forks_can_be_terminated():
     recipe_file("rewards.py:sandboxed", timeout="20s")
     command("grpo", "recipe.toml")
     assert zrl.train("grpo", "recipe.toml", overwrite=True).finished
+
+
+def test_columns_that_make_the_prompt_are_passed_too_and_rewards_that_never_apply_are_reported(capsys):
+    def reward(prompts, question, system, trainer_state):
+        assert [[turn["content"] for turn in turns] for turns in prompts] == [
+            ["Be brief.", text] for text in question
+        ]
+        assert set(system) == {"Be brief."} and trainer_state.epoch == trainer_state.global_step / 2
+        return [None] * len(prompts)
+
+    rows = [{"question": f"Why {n}?", "system": "Be brief."} for n in range(8)]
+    zrl.train("grpo", recipe(), data=rows, rewards=reward)
+    assert capsys.readouterr().err.count("warning: every reward is None for a completion of row 0") == 1

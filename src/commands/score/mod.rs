@@ -146,7 +146,9 @@ fn grade(
 
 fn prompt_of(row: &CompletionRow) -> PromptRow {
     let opening_tag = row.fields.get("opening_tag").and_then(Value::as_str).unwrap_or_default();
-    PromptRow { row: row.row, columns: row.columns.clone(), opening_tag: opening_tag.into() }
+    let mut prompt_sources = row.fields.clone();
+    prompt_sources.retain(|name, _| !row.columns.contains_key(name) && name != "completion");
+    PromptRow { row: row.row, columns: row.columns.clone(), prompt_sources, opening_tag: opening_tag.into() }
 }
 
 /// Returns each row's completion. Its tokens are those that `zrl generate` wrote, or else come from the model's tokenizer if a

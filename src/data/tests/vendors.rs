@@ -185,8 +185,7 @@ fn zstandard_is_read() {
 fn prompts_keep_small_integers_and_nested_fields_beside_columns_of_any_type() {
     let setup = Setup::new().purpose(DataKind::Prompts);
     for file in ["prompts/rows.parquet", "prompts/rows.arrow"] {
-        let columns: Value =
-            serde_json::from_str(&examples(setup.open(&[&fixture(file)]))[1].fields).unwrap();
+        let columns = examples(setup.open(&[&fixture(file)]))[1].columns();
         assert_eq!(
             [&columns["level"], &columns["votes"], &columns["reward_model"]["ground_truth"]],
             [&json!(2), &json!(4), &json!("4")],

@@ -51,7 +51,7 @@ pub(super) fn grade(
         let arguments = json!({
             "functions": functions,
             "samples": own.iter().map(describe).collect::<Vec<_>>(),
-            "trainer_state": python.trainer_state(),
+            "trainer_state": python.trainer_state.get(),
             "timeout": timeout.as_secs_f64(),
         });
         grades = python.call("grade", arguments, Worker::patience(timeout, world.size()));
@@ -61,6 +61,8 @@ pub(super) fn grade(
 
 fn describe(sample: &Rollout) -> Value {
     let mut line = sample.to_json();
-    line.insert("columns".into(), sample.prompt.other_columns().into());
+    let mut columns = sample.prompt.all_columns();
+    columns.shift_remove("prompt");
+    line.insert("columns".into(), columns.into());
     line.into()
 }

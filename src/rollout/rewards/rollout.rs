@@ -10,6 +10,8 @@ use crate::rollout::{Completion, Sample};
 pub(crate) struct PromptRow {
     pub row: u64,
     pub columns: Map<String, Value>,
+    /// The columns from which the prompt was made. Only Python gets those, as it does in TRL.
+    pub prompt_sources: Map<String, Value>,
     /// The tag, such as `<think>`, with which the prompt has already opened the completion, or else nothing.
     pub opening_tag: String,
 }
@@ -18,7 +20,8 @@ impl PromptRow {
     pub fn new(example: &Example, opening_tag: String) -> Self {
         Self {
             row: example.row,
-            columns: serde_json::from_str(&example.fields).unwrap_or_default(),
+            columns: example.columns(),
+            prompt_sources: example.prompt_sources(),
             opening_tag,
         }
     }
@@ -26,6 +29,11 @@ impl PromptRow {
     /// Returns the prompt as text, or as a list of messages.
     pub fn prompt(&self) -> &Value {
         self.columns.get("prompt").unwrap_or_default()
+    }
+
+    /// Returns the whole row, as Python gets it.
+    pub fn all_columns(&self) -> Map<String, Value> {
+        self.prompt_sources.clone().into_iter().chain(self.columns.clone()).collect()
     }
 
     /// Returns the columns other than the prompt.

@@ -140,6 +140,7 @@ mod tests {
         let prompt = &PromptRow {
             row: 0,
             opening_tag: "<think>\n".into(),
+            prompt_sources: Default::default(),
             columns: [("answer".into(), expected)].into_iter().collect(),
         };
         Rule::new(&serde_json::from_value(rule).unwrap(), 512).unwrap().grade(&Rollout {
