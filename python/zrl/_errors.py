@@ -28,9 +28,13 @@ def blaming(culprit: str, kind: type[Error] = Error) -> Iterator[None]:
     except Abandoned:
         raise
     except BaseException as error:
-        described = traceback.TracebackException.from_exception(error)
-        described.stack = users_frames(described.stack)
-        raise kind(f"{culprit} failed:\n{''.join(described.format()).rstrip()}") from error
+        raise kind(f"{culprit} failed:\n{users_traceback(error)}") from error
+
+
+def users_traceback(error: BaseException) -> str:
+    described = traceback.TracebackException.from_exception(error)
+    described.stack = users_frames(described.stack)
+    return "".join(described.format()).rstrip()
 
 
 def users_frames(frames: Iterable[traceback.FrameSummary]) -> traceback.StackSummary:

@@ -35,6 +35,7 @@ class Host:
             "load": self._load,
             "load_tools": self._load_tools,
             "begin_episodes": self._begin_episodes,
+            "call_tools": self._call_tools,
             "grade": self._grade,
             "loss": self._differentiate,
             "begin_tracking": self._begin_tracking,
@@ -48,8 +49,8 @@ class Host:
         def receive() -> None:
             for call in Connection(channel).calls():
                 # A tool starts at once, whatever the owner's thread is busy with.
-                if call.name == "call_tools":
-                    self._episodes[call.connection].running[call.arguments["episode"]].call_tools(call)
+                if call.name == "call_tools" and self._episodes[call.connection].is_parallel:
+                    self._call_tools(call)
                 elif call.name == "push_to_hub":
                     # The rank can stop waiting for an upload, and then the owner's thread must be free.
                     threading.Thread(target=upload, args=(call,), name="zrl upload", daemon=True).start()
@@ -90,7 +91,9 @@ class Host:
     def _load_tools(self, call: Call) -> bool:
         tools = [self.functions[name] for name in call.arguments["tools"]]
         name = call.arguments["environment"]
-        episodes = Episodes(tools, self.functions[name] if name else None, self._loop)
+        episodes = Episodes(
+            tools, self.functions[name] if name else None, self._loop, call.arguments["is_parallel"]
+        )
         self._episodes[call.connection] = episodes
         return episodes.check(call.arguments["has_rewards"])
 
@@ -98,6 +101,10 @@ class Host:
         limit = TimeLimit(call, "grpo.timeout", self._loop)
         with limit.enforced():
             return self._episodes[call.connection].begin(call.arguments["rows"], limit)
+
+    def _call_tools(self, call: Call) -> None:
+        """The episode replies by itself, once the tools have ended."""
+        self._episodes[call.connection].running[call.arguments["episode"]].call_tools(call)
 
     def _grade(self, call: Call) -> list[dict[str, Any]]:
         further = {"trainer_state": call.arguments["trainer_state"]}

@@ -77,31 +77,38 @@ class TimeLimit:
 
     def watch(self, culprit: str, place: Any = None) -> None:
         """Names the code that now runs. `place` is its thread or coroutine, if it runs elsewhere."""
-        self._culprit = culprit
+        self.culprit = culprit
         self._place = place or self._thread
 
     @contextmanager
-    def enforced(self) -> Iterator[None]:
-        """Limits the block. On the main thread, a function that overruns is also ended, by `Abandoned`."""
-        # SIGURG is ignored by default, so it does no harm if it arrives late.
+    def enforced(self, answer: Callable[[], None] | None = None) -> Iterator[None]:
+        """Limits the block. On the main thread, a function that overruns is also ended, by `Abandoned`.
+
+        When the time is up, `answer` replies to the call. The default fails it.
+        """
         is_main = self._thread is threading.main_thread()
+
+        def expire() -> None:
+            (answer or self._fail)()
+            if is_main and self._thread.ident:
+                signal.pthread_kill(self._thread.ident, signal.SIGURG)
+
+        # SIGURG is ignored by default, so it does no harm if it arrives late.
         previous = signal.signal(signal.SIGURG, abandon) if is_main else None
-        timer = start_timer(self._call.arguments["timeout"], self._expire)
+        timer = start_timer(self._call.arguments["timeout"], expire)
         try:
             yield
         finally:
             timer.cancel()
             if is_main:
                 signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
+                # A signal that is under way must not end the next call's function.
+                timer.join()
 
-    def _expire(self) -> None:
-        seconds = self._call.arguments["timeout"]
+    def _fail(self) -> None:
+        limit = f"{self._call.arguments['timeout']:g}s ({self._key})"
         place = "".join(self._frames().format()).rstrip()
-        self._call.fail(
-            Error(f"{self._culprit} took more than {seconds:g}s ({self._key}). It was at:\n{place}")
-        )
-        if self._thread is threading.main_thread() and self._thread.ident:
-            signal.pthread_kill(self._thread.ident, signal.SIGURG)
+        self._call.fail(Error(f"{self.culprit} took more than {limit}. It was at:\n{place}"))
 
     def _frames(self) -> traceback.StackSummary:
         place = self._loop.thread if getattr(self._place, "cr_running", False) else self._place

@@ -111,6 +111,8 @@ section!(GrpoSettings {
     tools: Vec<PythonName> = Vec::new() => Result,
     /// A Python class with `reset`, as "env.py:Calculator". Each episode has an instance, whose public methods are tools.
     environment: Option<PythonName> = None => Result,
+    /// Whether each episode runs its tools on a thread of its own. If not, they take turns on Python's main thread.
+    parallel_tools: bool = true => Execution,
     /// The most turns that the model has in an episode. generation.max_tokens limits the episode as a whole.
     max_turns: Option<usize> = None => Result,
     /// How long the rewards may take for one batch, and the tools for one turn.

@@ -55,7 +55,12 @@ impl<'run> EpisodeRunner<'run> {
         report: &'run dyn Reporter,
     ) -> Result<Self> {
         let settings = &recipe.grpo;
-        let names = json!({ "tools": settings.tools, "environment": settings.environment, "has_rewards": !settings.rewards.is_empty() });
+        let names = json!({
+            "tools": settings.tools,
+            "environment": settings.environment,
+            "is_parallel": settings.parallel_tools,
+            "has_rewards": !settings.rewards.is_empty(),
+        });
         let has_tools: bool = python.call("load_tools", names, Duration::MAX)?;
         let renderer = || Renderer::new(tokenizer, templates, pins);
         let chat =
@@ -85,7 +90,7 @@ impl<'run> EpisodeRunner<'run> {
         let longest = transcripts.iter().map(|own| own.episode.prompt_tokens.len()).max().unwrap_or(0);
 
         let began = Instant::now();
-        let patience = Worker::patience(self.timeout, 1);
+        let patience = Worker::patience(self.timeout, engine.group.size);
         let gathered = engine.gather(model, generator.sampling.size(transcripts.len(), longest))?;
         let has_stopped = |tokens: &[u32]| generator.has_stopped(tokens);
         let played = catch_out_of_memory(|| {
@@ -180,6 +185,9 @@ impl<'run> EpisodeRunner<'run> {
                     self.python.ready_result()?
                 };
                 let Some((call, results)) = ended else { break };
+                for warning in results.iter().filter_map(|result| result.warning.as_ref()) {
+                    self.report.warn(warning);
+                }
                 if let Some((index, chat)) = episode_of_call.remove(&call).zip(self.chat.as_ref())
                     && transcripts[index].add_results(results, chat, max_tokens)?
                 {

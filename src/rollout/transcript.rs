@@ -34,6 +34,8 @@ pub(super) struct ToolResult {
     name: String,
     content: String,
     failed: bool,
+    /// The traceback for the user, if this is the tool's first exception.
+    pub warning: Option<String>,
 }
 
 /// An episode that is under way.
@@ -92,15 +94,21 @@ impl Transcript {
             .filter(|_| turn.has_stopped)
             .map(|chat| chat.parse(&turn.tokens, &self.tools))
             .unwrap_or_default();
-        let well_formed = calls.iter().filter_map(|call| {
-            Some(json!({ "type": "function", "function": { "name": call.name, "arguments": call.arguments.as_ref().ok()? } }))
-        });
-        self.episode.messages.push(match well_formed.collect::<Vec<_>>() {
-            none if none.is_empty() => {
-                json!({ "role": "assistant", "content": generator.text_of(&turn.tokens) })
+        let well_formed: Vec<_> = calls.iter().filter_map(in_openai_form).collect();
+        let text = if well_formed.is_empty() { generator.text_of(&turn.tokens) } else { content };
+        let mut message = json!({ "role": "assistant", "content": text });
+        // TRL sets the reasoning apart only where it parses a turn, which is where there are tools.
+        if let Some((reasoning, answer)) = text.rsplit_once("</think>").filter(|_| chat.is_some()) {
+            message["content"] = answer.trim_start().into();
+            let reasoning = reasoning.trim().trim_start_matches("<think>").trim_start();
+            if !reasoning.is_empty() {
+                message["reasoning_content"] = reasoning.into();
             }
-            calls => json!({ "role": "assistant", "content": content, "tool_calls": calls }),
-        });
+        }
+        if !well_formed.is_empty() {
+            message["tool_calls"] = well_formed.into();
+        }
+        self.episode.messages.push(message);
 
         self.completion.tokens.extend(turn.tokens);
         self.completion.logprobs.extend(turn.logprobs);
@@ -147,4 +155,10 @@ impl Transcript {
     fn last_turn(&self) -> &[u32] {
         &self.completion.tokens[self.episode.tool_ranges.last().map_or(0, |range| range.end)..]
     }
+}
+
+/// Returns `None` for a call that is malformed.
+fn in_openai_form(call: &ToolCall) -> Option<Value> {
+    let function = json!({ "name": call.name, "arguments": call.arguments.as_ref().ok()? });
+    Some(json!({ "type": "function", "function": function }))
 }

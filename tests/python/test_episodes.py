@@ -63,7 +63,9 @@ def shopper(tmp_path_factory):
     ]
     rows = [
         {"messages": [*row["prompt"], *opening, *assistant(answer)], "tools": [tool_schema(price)]}
-        for row, opening, answer in itertools.product(ROWS, openings, ["Yes.", "No, thanks."])
+        for row, opening, answer in itertools.product(
+            ROWS, openings, ["Yes.", "<think>\nDear.\n</think>\n\nNo, thanks."]
+        )
     ]
     settings = recipe(
         # TRL reads calls only for the templates that it knows.
@@ -267,13 +269,16 @@ def test_a_slow_tool_holds_up_only_its_own_episode(shopper, is_async):
     assert went_on.is_set() and "took more than" not in Path("run/samples.jsonl").read_text()
 
 
-def test_turns_tokens_and_time_have_limits(shopper):
+def test_turns_tokens_and_time_have_limits(shopper, capsys):
     def samples_with(tool=price, **sections):
         settings = shopping(shopper, train={"max_steps": 1}, **sections)
         zrl.train("grpo", settings, data=ROWS, rewards=agrees, tools=tool, overwrite=True)
         return lines("run/samples.jsonl")
 
     free = samples_with()
+    assert capsys.readouterr().err.count("KeyError: 'ice'") == 1
+    thoughtful = {"role": "assistant", "content": "No, thanks.", "reasoning_content": "Dear."}
+    assert any(sample["messages"][-1] == thoughtful for sample in free)
     for whole, limited in zip(free, samples_with(grpo={"max_turns": 2}), strict=True):
         assert own_turns(limited) == own_turns(whole)[:2]
 
@@ -286,14 +291,21 @@ def test_turns_tokens_and_time_have_limits(shopper):
         )
     assert {sample["finished"] for sample in short} == {True, False}
 
+    on_main_thread = []
+
     def slow(item: str) -> str:
+        on_main_thread.append(threading.current_thread() is threading.main_thread())
         time.sleep(PATIENCE if item == "jam" else 0)
         return PRICES[item]
 
     slow.__name__, slow.__doc__ = "price", price.__doc__
-    for whole, timed in zip(free, samples_with(slow, grpo={"timeout": "2s"}), strict=True):
-        was_slow = whole["messages"][1]["content"] == PRICES["jam"]
-        assert ("took more than 2 seconds" in timed["messages"][1]["content"]) == was_slow
+    for is_parallel in (True, False):
+        on_main_thread.clear()
+        limited = samples_with(slow, grpo={"timeout": "1s", "parallel_tools": is_parallel})
+        assert set(on_main_thread) == {not is_parallel}
+        for whole, timed in zip(free, limited, strict=True):
+            was_slow = whole["messages"][1]["content"] == PRICES["jam"]
+            assert ("took more than 1 seconds" in timed["messages"][1]["content"]) == was_slow
 
 
 def test_each_row_chooses_its_environment_whose_observation_ends_the_prompt():
