@@ -26,7 +26,7 @@ def generate(
 
     Args:
         model: A model or an adapter, as a folder or a Hub id, or a run's folder.
-        prompts: One prompt, or a list in which each is a text, a list of messages or a row.
+        prompts: A text or a list of messages, or a list of those. Rows and frames work too.
         data: In place of `prompts`, a path or any other data that `zrl.train` takes.
         ranks: The number of processes to start.
         overrides: Keys of a recipe to set, as in `{"model.quantize": "nf4"}`.
@@ -34,6 +34,12 @@ def generate(
     """
     if (prompts is None) == (data is None):
         raise InputError("zrl.generate takes either prompts or data")
+    if (
+        isinstance(prompts, list)
+        and prompts
+        and all(isinstance(own, Mapping) and "role" in own for own in prompts)
+    ):
+        prompts = [prompts]
     if isinstance(prompts, str | list | tuple):
         data = [row if isinstance(row, Mapping) else {"prompt": row} for row in as_list(prompts)]
     with closing(Job()) as job:

@@ -1,5 +1,6 @@
 """`zrl.train`, which runs one of the commands that train."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -93,6 +94,10 @@ def train(
             job.start([method, *as_flags(ranks=ranks, overwrite=overwrite), *arguments])
             ending = job.serve_until("trained")
             status = job.wait()
+        has_functions = any(own is not None for own in (rewards, loss, tools, environment))
+        if status == 0 and has_functions and not job.host.has_trained:
+            advice = "If you have changed its functions, pass overwrite=True or another output.dir"
+            warnings.warn(f"this run had finished already, so nothing was trained. {advice}", stacklevel=2)
 
     if ending is None:
         raise Error("the run was stopped before it began")

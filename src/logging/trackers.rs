@@ -42,7 +42,7 @@ impl<'run> Trackers<'run> {
 
     /// Starts each tracker's run. After a `step` above 0, it continues the one that the output folder names.
     pub fn begin(&mut self, recipe: &Recipe, folder: &Path, step: u64) -> Result<()> {
-        let trackers = &recipe.output.report_to;
+        let trackers = recipe.output.trackers();
         self.is_active = self.world.on_first_rank(|| Ok(!trackers.is_empty() || Caller::exists()))?;
         let mut config = serde_json::to_value(recipe).unwrap_or_default();
         // A reward program's arguments may be secret.

@@ -262,12 +262,25 @@ section!(OutputSettings {
     /// The folder for all that is offloaded to disk. The default is output.cache_dir.
     offload_dir: Option<PathBuf> = None => Path,
     /// The trackers that get the metrics too. A resumed run continues its run there.
-    report_to: Vec<Tracker> = Vec::new() => Execution,
+    /// TRL's "tensorboard" and "none" change nothing, since events are always written.
+    report_to: OneOrMore<Tracker> = OneOrMore(Vec::new()) => Execution,
     /// The repository on the Hub, as "owner/name", to which the finished model is uploaded.
     push_to_hub: Option<String> = None => Execution,
     /// Whether that repository is private, if it has to be created.
     hub_private: bool = true => Execution,
 });
+
+impl OutputSettings {
+    /// Returns the trackers that Python reports to.
+    pub fn trackers(&self) -> Vec<Tracker> {
+        self.report_to
+            .0
+            .iter()
+            .copied()
+            .filter(|name| matches!(name, Tracker::Wandb | Tracker::Mlflow))
+            .collect()
+    }
+}
 
 section!(ServeSettings {
     /// The largest size of one uploaded file.

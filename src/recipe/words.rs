@@ -91,7 +91,7 @@ words!(pub(crate) Init { Pretrained, Random, });
 words!(pub(crate) Quantize { None, Nf4, });
 words!(pub(crate) Overlong { Cut, Drop, Split, });
 words!(pub(crate) Schedule { Linear, Cosine, Constant, });
-words!(pub(crate) Tracker { Wandb, Mlflow, });
+words!(pub(crate) Tracker { Wandb, Mlflow, Tensorboard, None, });
 
 /// Returns the word by which a recipe names `value`.
 pub(crate) fn word_for(value: impl Serialize) -> String {

@@ -25,6 +25,7 @@ from support import (
     recipe,
     saved_steps,
     untimed,
+    user,
     wait_until,
     write,
     write_lines,
@@ -97,6 +98,8 @@ def test_the_other_commands_return_what_they_write():
     samples = zrl.generate(MODEL, texts, samples=3, max_tokens=6, stop=["a", "b"])
     assert samples == lines("samples.jsonl") and column(samples, "prompt") == [texts[0]] * 3 + [texts[1]] * 3
     assert zrl.generate(MODEL, texts[0], max_tokens=6, stop=["a", "b"]) == samples[:1]
+
+    assert column(zrl.generate(MODEL, user("Hi"), max_tokens=1), "prompt") == [user("Hi")]
 
     def first_token(completion_ids, sample):
         return [None if number == 2 else ids[0] for ids, number in zip(completion_ids, sample, strict=True)]

@@ -144,6 +144,10 @@ def test_both_trackers_get_every_step_in_one_run_across_a_resume(folder):
 
 
 def test_a_tracker_that_fails_costs_only_a_warning(server):
+    assert (
+        "warning"
+        not in command("dpo", "recipe.toml", "--set=output.report_to=none", ZRL_PYTHON="/no/python").stderr
+    )
     server.is_broken = True
     Path("broken").mkdir()
     for source, python, words in [
