@@ -39,6 +39,13 @@ pub(super) fn translate(files: &mut ConfigFiles, given_ranks: Option<u64>, draft
         move_to_trl(trl, "use_cpu", "use_cpu", json!(true), draft);
     }
 
+    for (settings, key) in [(&mut *accelerate, "deepspeed_config.deepspeed_config_file"), (trl, "deepspeed")]
+    {
+        if settings.take(key).is_some() {
+            draft.lose(key, "that file was not found. Pass it to zrl import too");
+        }
+    }
+
     sharding(deepspeed, accelerate, draft);
     offloading(deepspeed, accelerate, draft);
     ranks(files, given_ranks, draft)

@@ -144,6 +144,8 @@ fn generation(trl: &mut Settings, draft: &mut Draft) {
 
 fn grpo(trl: &mut Settings, draft: &mut Draft) {
     generation(trl, draft);
+    // TRL gives rewards and tools as long as they like.
+    draft.set("reward_funcs", "grpo.timeout", "1h");
     let names =
         ["beta", "epsilon", "epsilon_high", "importance_sampling_level", "mask_truncated_completions"];
     carry_same_names(trl, "grpo", &names, draft);

@@ -157,6 +157,9 @@ pub(super) fn output(trl: &mut Settings, updates_per_step: u64, draft: &mut Draf
     }
     if trl.take_flag("push_to_hub") == Some(true) {
         draft.set("push_to_hub", "output.push_to_hub", trl.take_text("hub_model_id").unwrap_or_default());
+        if !trl.has("hub_private_repo") {
+            draft.note("A new repository on the Hub is private, unless output.hub_private = false.");
+        }
         draft.carry(trl, &[("hub_private_repo", "output.hub_private")]);
     }
 }

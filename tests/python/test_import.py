@@ -240,6 +240,11 @@ def test_the_launchers_files_give_the_batch_size_and_the_placement():
     assert "#   scheduler.type: " in Path("recipe.toml").read_text()
     write("dpo.yaml", COMMON + "    deepspeed: ds.json")
     assert imported("dpo.yaml") == ours
+    write(
+        "named.yaml", "distributed_type: DEEPSPEED\ndeepspeed_config: {deepspeed_config_file: elsewhere.json}"
+    )
+    write("plain.yaml", COMMON)
+    assert "deepspeed_config_file" in command("import", "plain.yaml", "named.yaml").stderr
     assert "train_batch_size is 64" in command("import", "dpo.yaml", "--ranks=3", status=2).stderr
 
 
