@@ -4,7 +4,6 @@ use std::fmt::Write as _;
 
 use serde_json::{Value, json};
 
-use super::ImportedRecipe;
 use super::files::Settings;
 use crate::error::Result;
 use crate::objective::check_recipe;
@@ -83,6 +82,13 @@ const UNNEEDED: &[&str] = &[
     "same_network",
     "tpu_*",
 ];
+
+pub(crate) struct ImportedRecipe {
+    /// The recipe as TOML. Its comments list each key that was not carried over.
+    pub text: String,
+    /// Those of the keys whose absence may change the result.
+    pub lost_keys: Vec<String>,
+}
 
 pub(super) struct Draft {
     recipe: Recipe,

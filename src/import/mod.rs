@@ -10,17 +10,11 @@ mod trainer;
 use std::path::PathBuf;
 
 use draft::Draft;
+pub(crate) use draft::ImportedRecipe;
 use files::ConfigFiles;
 
 use crate::error::Result;
 use crate::recipe::Method;
-
-pub(crate) struct ImportedRecipe {
-    /// The recipe as TOML. Its comments list each key that was not carried over.
-    pub text: String,
-    /// Those of the keys whose absence may change the result.
-    pub lost_keys: Vec<String>,
-}
 
 /// `method` and `ranks` say how TRL was run, where the files do not.
 pub(crate) fn import(

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 
+use super::episode::Episode;
 use super::stop_rules::StopRules;
-use super::transcript::Episode;
 use crate::data::Tokenizer;
 use crate::distributed::World;
 use crate::engine::{ContinuousBatch, Engine, Generated, Model, Prompt, Sampling};

@@ -1,7 +1,8 @@
 //! Rollouts: the policy samples completions for prompts, and rewards grade them.
 
 mod bulk;
-mod episodes;
+mod episode;
+mod episode_runner;
 mod generator;
 mod group;
 mod metrics;
@@ -11,7 +12,7 @@ mod stop_rules;
 mod transcript;
 
 pub(crate) use bulk::BulkJob;
-pub(crate) use episodes::EpisodeRunner;
+pub(crate) use episode_runner::EpisodeRunner;
 pub use generator::Completion;
 pub(crate) use generator::{Generator, Sample, sample_seed};
 pub(crate) use group::PromptGroup;

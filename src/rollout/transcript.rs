@@ -1,32 +1,14 @@
 //! The record of one episode: the model's own tokens, the tools' tokens between them, and the same as messages.
 
-use std::ops::Range;
-
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::episode::Episode;
 use super::generator::{Generator, Sample};
 use crate::data::{ToolCall, ToolChat};
 use crate::engine::Generated;
 use crate::error::Result;
 use crate::ops::random;
-
-/// What a sample of several turns has beside its tokens.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Episode {
-    /// The row's prompt, with the environment's first observation.
-    pub prompt: Value,
-    /// The tokens of that prompt, with the tools' schemas.
-    pub prompt_tokens: Vec<u32>,
-    /// Whether the prompt was too long, and has lost tokens.
-    pub is_cut: bool,
-    /// The model's and the tools' messages.
-    pub messages: Vec<Value>,
-    /// The ranges of the completion that the model did not write.
-    pub tool_ranges: Vec<Range<usize>>,
-    pub tool_calls: usize,
-    pub tool_failures: usize,
-}
 
 /// The output of one call, or the message that says why it has none.
 #[derive(Deserialize)]
@@ -47,15 +29,6 @@ pub(super) struct Transcript {
     variables: Map<String, Value>,
     /// All tokens after the prompt. Its log-probs are those of the model's own tokens only.
     completion: Generated,
-}
-
-impl Episode {
-    /// Returns TRL's `tool_mask` for a completion of `length` tokens, which is 1 where the model wrote the token.
-    pub fn tool_mask(&self, length: usize) -> Vec<u8> {
-        (0..length)
-            .map(|index| u8::from(!self.tool_ranges.iter().any(|range| range.contains(&index))))
-            .collect()
-    }
 }
 
 impl Transcript {

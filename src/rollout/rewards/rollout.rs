@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::data::Example;
-use crate::rollout::transcript::Episode;
+use crate::rollout::episode::Episode;
 use crate::rollout::{Completion, Sample};
 
 /// A prompt's row in the data. It is parsed once for all of the prompt's completions.

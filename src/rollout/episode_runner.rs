@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::episode::Episode;
 use super::generator::{Generator, Sample, own_part};
 use super::rewards::PromptRow;
-use super::transcript::{Episode, ToolResult, Transcript};
+use super::transcript::{ToolResult, Transcript};
 use crate::data::{Renderer, Templates, Tokenizer, ToolChat, parse_structured};
 use crate::engine::{ContinuousBatch, Engine, Model, Prompt};
 use crate::error::{Result, bad_input};
