@@ -11,9 +11,13 @@ PACKAGE = Path(__file__).parent
 class Error(Exception):
     """Something failed while zrl ran. If the user's own function raised, its exception is the `__cause__`."""
 
+    __module__ = "zrl"
+
 
 class InputError(Error, ValueError):
     """The recipe, the data or an argument is wrong. The command line exits with status 2 for these."""
+
+    __module__ = "zrl"
 
 
 class Abandoned(BaseException):

@@ -28,7 +28,6 @@ class Host:
         # This is the exception from the user's code that has last failed a call.
         self.cause: BaseException | None = None
         self.on_metrics: Callable[[dict[str, Any]], Any] | None = None
-        self.has_trained = False
         self._tracking: Tracking | None = None
         self._loop = EventLoop()
         self._episodes: dict[Connection | None, Episodes] = {}
@@ -130,7 +129,6 @@ class Host:
             return _loss.differentiate(self.functions[call.arguments["function"]], call.arguments)
 
     def _begin_tracking(self, call: Call) -> dict[str, Any]:
-        self.has_trained = True
         self._tracking = Tracking(**call.arguments)
         return self._state_of_tracking()
 

@@ -91,7 +91,7 @@ class Job:
                 self._display.progress(**call.arguments)
             elif call.name == "message":
                 self._display.message(**call.arguments)
-            elif not has_ended:
+            elif call.id is not None and not has_ended:
                 self.host.answer(call)
 
     def wait(self) -> int:

@@ -94,13 +94,14 @@ def train(
             job.start([method, *as_flags(ranks=ranks, overwrite=overwrite), *arguments])
             ending = job.serve_until("trained")
             status = job.wait()
-        has_functions = any(own is not None for own in (rewards, loss, tools, environment))
-        if status == 0 and has_functions and not job.host.has_trained:
-            advice = "If you have changed its functions, pass overwrite=True or another output.dir"
-            warnings.warn(f"this run had finished already, so nothing was trained. {advice}", stacklevel=2)
 
     if ending is None:
         raise Error("the run was stopped before it began")
+    if ending.arguments["had_finished"] and any(
+        own is not None for own in (rewards, loss, tools, environment)
+    ):
+        advice = "If you have changed its functions, pass overwrite=True or another output.dir"
+        warnings.warn(f"this run had finished already, so nothing was trained. {advice}", stacklevel=2)
     model = Path(ending.arguments["model"]).absolute()
     log = model.with_name("metrics.jsonl")
     return Run(model, read_json_lines(log) if log.exists() else [], model.parent, finished=status == 0)

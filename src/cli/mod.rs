@@ -195,7 +195,8 @@ fn run_training(
     recipe.train.profile |= profile;
     on_ranks(job.ranks, recipe, RunMode::Resumable, heartbeat, |world, recipe, console| {
         let ending = commands::train(world, method, recipe, *overwrite, None, console)?;
-        console.notify_caller("trained", serde_json::json!({ "model": ending.model.to_string_lossy() }));
+        let facts = serde_json::json!({ "model": ending.model.to_string_lossy(), "had_finished": ending.had_finished });
+        console.notify_caller("trained", facts);
         let metrics = format_metrics(&ending.evaluation.unwrap_or_default());
         Ok(match ending.outcome {
             Outcome::Stopped => (STOPPED, String::new()),

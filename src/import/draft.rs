@@ -65,6 +65,8 @@ const UNNEEDED: &[&str] = &[
     "use_vllm",
     "vllm_*",
     "zero_optimization.*",
+    "run_name",
+    "hub_strategy",
     "steps_per_print",
     "wall_clock_breakdown",
     "fp16.*",
@@ -156,7 +158,10 @@ impl Draft {
             if UNNEEDED.iter().any(matches) || value == "auto" {
                 self.unneeded.push(key);
             } else {
-                self.lose(&key, "zrl has no such setting, or not with this value");
+                self.lose(
+                    &key,
+                    "zrl has no such setting, or none that goes with this value and the other keys",
+                );
             }
         }
     }

@@ -39,7 +39,9 @@ pub(super) fn model(trl: &mut Settings, draft: &mut Draft) {
     }
     draft.carry(trl, &[("router_aux_loss_coef", "train.router_aux_loss")]);
     if !draft.sets("train", "router_aux_loss") {
-        draft.note("For a mixture of experts, TRL uses the router_aux_loss_coef of config.json. Copy it to train.router_aux_loss.");
+        draft.note(
+            "For a mixture of experts, copy router_aux_loss_coef from config.json to train.router_aux_loss.",
+        );
     }
 }
 

@@ -31,6 +31,8 @@ use crate::reporter::{Metrics, Reporter};
 
 pub(crate) struct RunSummary {
     pub outcome: Outcome,
+    /// Whether the run had finished before this command, which then trained nothing.
+    pub had_finished: bool,
     /// The folder of the exported model.
     pub model: PathBuf,
     pub evaluation: Option<Metrics>,
@@ -72,7 +74,7 @@ pub(crate) fn train(
         Err(Error::Interrupted) => {
             report.note("stopped before the first step, with nothing changed");
             let model = recipe.output_dir(objective.name()).join(MODEL);
-            Ok(RunSummary { outcome: Outcome::Stopped, model, evaluation: None })
+            Ok(RunSummary { outcome: Outcome::Stopped, had_finished: false, model, evaluation: None })
         }
         summary => summary,
     }
@@ -374,7 +376,12 @@ impl<'run> Setup<'run> {
     }
 
     fn summary(&self, outcome: Outcome, evaluation: Option<Metrics>) -> RunSummary {
-        RunSummary { outcome, model: self.output.folder.join(MODEL), evaluation }
+        RunSummary {
+            outcome,
+            had_finished: self.resume.is_finished,
+            model: self.output.folder.join(MODEL),
+            evaluation,
+        }
     }
 }
 

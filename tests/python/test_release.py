@@ -46,4 +46,6 @@ def test_a_released_file_of_tracker_ids_continues_its_run():
     shutil.copy(RELEASED / "trackers.json", "run")
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     command("dpo", "recipe.toml", "--set=output.report_to=wandb", **offline)
-    assert [file.name for file in Path("wandb").glob("offline-run-*/*.wandb")] == ["run-5f0c2a9e71d4b836.wandb"]
+    assert [file.name for file in Path("wandb").glob("offline-run-*/*.wandb")] == [
+        "run-5f0c2a9e71d4b836.wandb"
+    ]

@@ -78,11 +78,15 @@ fn schema() -> Value {
         "sizes": { "type": "array", "items": { "type": "integer" }, "description": "An argument" },
     });
     let parameters = json!({ "type": "object", "properties": properties, "required": [] });
-    json!({ "type": "function", "function": { "name": "run_code", "description": "Runs code", "parameters": parameters } })
+    let function = json!({ "name": "run_code", "description": "Runs code", "parameters": parameters });
+    json!({ "type": "function", "function": function })
 }
 
 fn calling(calls: &[Value]) -> Value {
-    let call = |arguments| json!({ "type": "function", "id": "call00001", "function": { "name": "run_code", "arguments": arguments } });
+    let call = |arguments| {
+        let function = json!({ "name": "run_code", "arguments": arguments });
+        json!({ "type": "function", "id": "call00001", "function": function })
+    };
     json!({ "role": "assistant", "content": "", "tool_calls": calls.iter().map(call).collect::<Vec<_>>() })
 }
 
