@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::Pack;
+use super::{Pack, common_prefix_len};
 use crate::error::Result;
 
 /// The purpose for which rows are read, which decides the columns that they need.
@@ -144,7 +144,7 @@ impl Example {
             self.completions.iter().map(move |tokens| prompt..prompt + tokens.len().saturating_sub(1));
         let later = self.with_later_sequences().zip(&self.later_sequences).map(|(earlier, later)| {
             let in_pack = earlier.own_tokens().take(earlier.length() - 1);
-            let shared = in_pack.zip(later.own_tokens()).take_while(|(one, other)| one == other).count();
+            let shared = common_prefix_len(in_pack, later.own_tokens());
             shared..later.length() - 1
         });
         std::iter::once(0..prompt).chain(completions).chain(later)

@@ -1,6 +1,6 @@
 //! The sizes of a run's rows. Memory is planned for the largest, and time for typical ones.
 
-use crate::data::{BatchSampler, DataKind, Example, PackSize, Split};
+use crate::data::{BatchSampler, DataKind, Example, PackSize, Split, common_prefix_len};
 use crate::engine::LrSchedule;
 use crate::recipe::Recipe;
 
@@ -69,9 +69,7 @@ impl RowSizes {
         let steps = SAMPLED_STEPS.min(schedule.steps).min(schedule.steps_per_epoch);
         let examples: Vec<_> =
             (1..=steps).flat_map(|step| batches.batch(step, train)).take(SAMPLED_ROWS).collect();
-        let in_common = |example: &Example| {
-            example.prompt.iter().zip(&examples[0].prompt).take_while(|(one, other)| one == other).count()
-        };
+        let in_common = |example: &Example| common_prefix_len(&example.prompt, &examples[0].prompt);
         let size_of = |example: &Example| RowSize {
             size: example.size(),
             cost: example.cost(),

@@ -2,6 +2,7 @@
 
 use super::Message;
 use super::cell::Cell;
+use crate::data::common_prefix_len;
 
 pub(in crate::data) enum Body {
     /// A prompt and completions that are plain text. `implicit` is true if the prompt is only the prefix that two
@@ -106,9 +107,8 @@ pub(super) fn body_from_cells(prompt: Option<Cell>, completions: Vec<Cell>) -> R
     };
     if let Some(whole) = completions.iter().find(is_whole).cloned() {
         let has_content = |completion: &&Vec<Message>| !completion.iter().all(Message::is_blank);
-        let agreeing = |completion: &Vec<Message>| {
-            completion.iter().zip(&whole).take_while(|(a, b)| a == b).count().min(completion.len() - 1)
-        };
+        let agreeing =
+            |completion: &Vec<Message>| common_prefix_len(completion, &whole).min(completion.len() - 1);
         let shared = completions.iter().filter(has_content).map(agreeing).min().unwrap_or(0);
         prompt.retain(|message| message.role() == "system" && whole[0].role() != "system");
         prompt.extend_from_slice(&whole[..shared]);

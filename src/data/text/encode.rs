@@ -8,9 +8,9 @@ use super::dialect::Dialect;
 use super::markup::{has_markup, question_in};
 use super::turns::{Conversation, shared_len};
 use super::{ChatTemplate, Rejection, Tokenizer};
-use crate::data::Example;
 use crate::data::rows::{Body, Message, Sample};
 use crate::data::summary::{Correction, RowNotes, RowOutcome};
+use crate::data::{Example, common_prefix_len};
 
 /// The most tokens that a generation prompt's header accounts for. If more of a prompt than this ends up in the
 /// completion, the template has rewritten the prompt.
@@ -383,9 +383,7 @@ fn note_unscored_turns(context: &[Message], trailing: &[Message], notes: &mut Ro
 /// sequence differs from it, so that all completions share it.
 fn split(mut prompt: Vec<u32>, sequences: Vec<Vec<u32>>) -> Example {
     let prompt_key = key_of(&prompt);
-    let agreeing = |sequence: &Vec<u32>| {
-        sequence.iter().zip(&prompt).take_while(|(ours, theirs)| ours == theirs).count()
-    };
+    let agreeing = |sequence: &Vec<u32>| common_prefix_len(sequence, &prompt);
     prompt.truncate(sequences.iter().map(agreeing).min().unwrap_or(prompt.len()));
     let completions = sequences.iter().map(|sequence| sequence[prompt.len()..].to_vec()).collect();
     Example { prompt_key, prompt, completions, ..Example::default() }

@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::call_arguments::{FIRST_KEY, LAST_KEY, LAST_VALUE};
 use super::call_format::{CallFormat, PROBE_NAME, ToolCall, probe_arguments};
 use super::{Renderer, Tokenizer};
+use crate::data::common_prefix_len;
 use crate::data::rows::{Message, as_function};
 use crate::error::{Error, Result, bad_input};
 
@@ -35,7 +36,7 @@ impl<'model> ToolChat<'model> {
         let turn_of_calls = |arguments: &[Value]| {
             let text = print(vec![calls(PROBE_NAME, arguments)])?;
             // The list of tools comes before the turn, and is the same in both texts.
-            let shared = text.chars().zip(answer.chars()).take_while(|(one, other)| one == other).count();
+            let shared = common_prefix_len(text.chars(), answer.chars());
             Some(text.chars().skip(shared).collect())
         };
         let after_call = |results: Vec<Message>| {

@@ -8,9 +8,9 @@ use std::ops::Range;
 
 use super::coverage::{Rendering, RowTemplate};
 use super::{Rejection, Tokenizer};
-use crate::data::Example;
 use crate::data::rows::Message;
 use crate::data::summary::{Correction, RowNotes, RowOutcome};
+use crate::data::{Example, common_prefix_len};
 
 /// A placeholder for a turn's content. No real text contains it, and no template trims it.
 const MARKER: &str = "\u{f8fe}turn\u{f8fe}";
@@ -147,7 +147,5 @@ impl SequenceText {
 
 /// Returns the length in bytes of the texts' common prefix, which ends at a character boundary.
 pub(super) fn shared_len(one: &str, other: &str) -> usize {
-    one.floor_char_boundary(
-        one.bytes().zip(other.bytes()).take_while(|(ours, theirs)| ours == theirs).count(),
-    )
+    one.floor_char_boundary(common_prefix_len(one.bytes(), other.bytes()))
 }

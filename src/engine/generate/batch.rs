@@ -7,7 +7,7 @@ use tch::Tensor;
 
 use super::model::GatheredModel;
 use super::sequence::{Generated, Prompt, Sampling};
-use crate::data::{CommonPrefix, PackLayout};
+use crate::data::{CommonPrefix, PackLayout, common_prefix_len};
 use crate::error::{Error, Result, bad_input};
 use crate::ops::{SampledToken, random};
 
@@ -119,7 +119,7 @@ impl<'run> ContinuousBatch<'run> {
         };
 
         let prefix = self.common_prefix.get_or_insert_with(|| all_but_last.into());
-        let shared = common_length(prefix, all_but_last);
+        let shared = common_prefix_len(&*prefix, all_but_last);
         self.is_prefix_cached &= shared == prefix.len();
         prefix.truncate(shared);
         self.waiting.push_back(WaitingGroup {
@@ -201,7 +201,7 @@ impl<'run> ContinuousBatch<'run> {
         let mut keys = 0;
         for WaitingGroup { prompt, samples, .. } in &self.waiting {
             let shared =
-                prompts.last().map_or(prefix.reused_tokens(), |(_, last)| common_length(last, prompt));
+                prompts.last().map_or(prefix.reused_tokens(), |(_, last)| common_prefix_len(*last, prompt));
             tokens += prompt.len() - shared;
             keys += prompt.len();
             // A pack's cost is counted as in `Example::cost`.
@@ -305,8 +305,4 @@ impl Sequence {
     fn prompt_and_completion(&self) -> (&[u32], &[u32]) {
         self.tokens.split_at(self.tokens.len() - self.generated.tokens.len())
     }
-}
-
-fn common_length(one: &[u32], other: &[u32]) -> usize {
-    one.iter().zip(other).take_while(|(one, other)| one == other).count()
 }

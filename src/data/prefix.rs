@@ -1,0 +1,9 @@
+//! Measures the prefix that two sequences share, which is computed or rendered only once.
+
+/// Returns the number of leading items that are equal in both sequences.
+pub(crate) fn common_prefix_len<T: PartialEq>(
+    one: impl IntoIterator<Item = T>,
+    other: impl IntoIterator<Item = T>,
+) -> usize {
+    one.into_iter().zip(other).take_while(|(one, other)| one == other).count()
+}
