@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::{Map, Value};
 
 use super::DataKind;
-use super::read::{MAX_KEYS, RawBatch, Sink, SplitChoice, locate, read};
+use super::read::{RawBatch, Sink, SplitChoice, add_new_columns, locate, read};
 use super::rows::{RowLayout, Sample};
 use super::summary::RowNotes;
 use crate::error::{Error, Result, bad_input};
@@ -90,11 +90,7 @@ impl Sink for Collector<'_> {
     }
 
     fn take(&mut self, RawBatch { columns, records, has_lines, .. }: RawBatch) -> Result<()> {
-        let new: Vec<_> = columns.into_iter().filter(|column| !self.columns.contains(column)).collect();
-        self.columns.extend(new);
-        if self.columns.len() > MAX_KEYS {
-            bad_input!("{} has more than the limit of {MAX_KEYS} different columns", self.file);
-        }
+        add_new_columns(&mut self.columns, columns, &self.file)?;
         let in_file = |reason| Error::Input(format!("{}: {reason}", self.file));
         let mut layout = RowLayout::of_prompts(&self.columns, &self.settings.columns).map_err(in_file)?;
         let completion_column = layout.take_completion(&self.settings.columns).map_err(in_file)?;

@@ -1,10 +1,8 @@
 //! Takes records from the readers, tokenises them in parallel, and writes what is kept to the store.
 
-use std::collections::HashSet;
-
 use rayon::prelude::*;
 
-use super::read::{DataFile, MAX_KEYS, RawBatch, RawRecord, Sink, read};
+use super::read::{DataFile, RawBatch, RawRecord, Sink, add_new_columns, read};
 use super::row_encoder::RowEncoder;
 use super::rows::RowLayout;
 use super::store::StoreWriter;
@@ -142,14 +140,8 @@ impl<'run> Ingest<'run> {
 
     /// Detects the layout again if there are new columns, since JSON rows may bring optional keys at any point.
     fn update_layout(&mut self, columns: Vec<String>) -> Result<()> {
-        let known: HashSet<_> = self.columns.iter().collect();
-        let new: Vec<_> = columns.into_iter().filter(|column| !known.contains(column)).collect();
-        if new.is_empty() {
+        if !add_new_columns(&mut self.columns, columns, self.file)? {
             return Ok(());
-        }
-        self.columns.extend(new);
-        if self.columns.len() > MAX_KEYS {
-            bad_input!("{} has more than the limit of {MAX_KEYS} different columns", self.file);
         }
         let layout =
             self.detect(&self.columns).map_err(|reason| Error::Input(format!("{}: {reason}", self.file)))?;

@@ -19,7 +19,7 @@ pub(super) use file::DataFile;
 use file::open;
 pub(super) use locate::locate;
 pub(crate) use locate::{SplitChoice, TEMPORARY_ROWS};
-pub(super) use record::{Fields, MAX_KEYS, RawBatch, RawRecord, Sink};
+pub(super) use record::{Fields, RawBatch, RawRecord, Sink, add_new_columns};
 
 use crate::error::{AtPath, Result, bad_input};
 use crate::storage::refuse_lfs_pointer;

@@ -1,8 +1,10 @@
 //! The records that every reader produces, the sink that receives them, and the limits on their size.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value};
 
-use crate::error::Result;
+use crate::error::{Result, bad_input};
 
 /// The limit on one record, which is about a million tokens. A longer row is far more likely to be an unclosed quote.
 pub(super) const MAX_RECORD_BYTES: usize = 4 << 20;
@@ -11,7 +13,7 @@ pub(super) const MAX_BATCH_RECORDS: usize = 4096;
 pub(super) const MAX_BATCH_BYTES: usize = 8 << 20;
 
 /// The limit on the different keys in one JSON file.
-pub(in crate::data) const MAX_KEYS: usize = 16_384;
+const MAX_KEYS: usize = 16_384;
 
 /// A record's values, by column name.
 pub(in crate::data) type Fields = Map<String, Value>;
@@ -51,6 +53,22 @@ pub(in crate::data) trait Sink {
     fn take(&mut self, batch: RawBatch) -> Result<()>;
     /// Returns whether the sink has all the rows that it wants, so that the rest of the file need not be read.
     fn is_full(&self) -> bool;
+}
+
+/// Adds a batch's new columns to those that `file` has shown so far, and returns whether there were any.
+pub(in crate::data) fn add_new_columns(
+    seen: &mut Vec<String>,
+    columns: Vec<String>,
+    file: &str,
+) -> Result<bool> {
+    let known: HashSet<_> = seen.iter().collect();
+    let new: Vec<_> = columns.into_iter().filter(|column| !known.contains(column)).collect();
+    let has_new = !new.is_empty();
+    seen.extend(new);
+    if seen.len() > MAX_KEYS {
+        bad_input!("{file} has more than the limit of {MAX_KEYS} different columns");
+    }
+    Ok(has_new)
 }
 
 /// Returns the fault of a record that exceeds `MAX_RECORD_BYTES`.
