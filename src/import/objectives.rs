@@ -66,6 +66,11 @@ pub(super) fn translate(
     let per_pass = trl.take_count("per_device_train_batch_size").unwrap_or(8).saturating_mul(ranks);
     let mut batch_size = per_pass.saturating_mul(passes);
     let mut updates_per_step = 1;
+    if (passes > 1 || ranks > 1) && depends_on_passes(trl, method) {
+        draft.note(
+            "TRL computes this loss in each pass, and zrl over the whole step, so they differ a little.",
+        );
+    }
     match method {
         None => draft.note(
             "The file does not show its trainer. Import it with --for, to get that trainer's defaults.",
@@ -114,6 +119,19 @@ pub(super) fn translate(
         draft.carry(trl, &[("ref_model_mixup_alpha", "reference.sync_alpha")]);
     }
     Ok(updates_per_step)
+}
+
+/// Returns whether TRL's loss changes with the way in which a step is split into passes and among GPUs.
+fn depends_on_passes(trl: &Settings, method: Option<Method>) -> bool {
+    let losses = trl.keys.get("loss_type");
+    let has = |name: &str| {
+        losses.is_some_and(|all| all == name || all.as_array().is_some_and(|all| all.contains(&name.into())))
+    };
+    match method {
+        Some(Method::Dpo) => ["sft", "aot", "aot_unpaired"].into_iter().any(has),
+        Some(Method::Kto) => !has("apo_zero_unpaired"),
+        _ => false,
+    }
 }
 
 fn carry_same_names(trl: &mut Settings, section: &str, names: &[&str], draft: &mut Draft) {

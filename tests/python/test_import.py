@@ -32,13 +32,19 @@ def imported(*files):
     return tomllib.loads(ended.stdout)
 
 
+def write_config(settings):
+    """Writes config.yaml with these lines, which replace those of COMMON that have the same key."""
+    by_key = {line.split(":")[0].strip(): line.strip() for line in [*COMMON.splitlines(), *settings]}
+    Path("config.yaml").write_text("\n".join(by_key.values()))
+
+
 def run_both(method, settings, rows, monkeypatch):
     """Runs config.yaml with TRL's script and, imported, with zrl. Returns the trainer, run and recipe."""
     import trl
 
     Path("rows").mkdir()
     write_lines("rows/train.jsonl", rows)
-    write("config.yaml", COMMON + "".join(f"    {line}\n" for line in settings))
+    write_config(settings)
     imported("config.yaml", f"--for={method}")
     run = zrl.train(method, "recipe.toml", ranks=2)
 
@@ -92,22 +98,15 @@ SCHEDULED = [
     "weight_decay: 0.1",
     "adam_beta2: 0.95",
 ]
+MIXED = ["beta: 0.3", "loss_weights: [1, 0.5]", "label_smoothing: 0.1"]
+ONE_PASS = ["per_device_train_batch_size: 4", "gradient_accumulation_steps: 1"]
 
 
 @pytest.mark.parametrize(
     ("method", "settings", "rows"),
     [
-        (
-            "dpo",
-            [
-                *SCHEDULED,
-                "beta: 0.3",
-                "loss_type: [robust, sft]",
-                "loss_weights: [1, 0.5]",
-                "label_smoothing: 0.1",
-            ],
-            lambda: pairs()[:12],
-        ),
+        ("dpo", [*SCHEDULED, *MIXED, "loss_type: [robust, ipo]"], lambda: pairs()[:12]),
+        ("dpo", [*SCHEDULED, *MIXED, "loss_type: [robust, sft]", *ONE_PASS], lambda: pairs()[:12]),
         (
             "dpo",
             ["learning_rate: 1.0e-3", "max_length: 40", "max_steps: 4", "max_grad_norm: 0.3"],
@@ -132,15 +131,26 @@ def test_an_imported_file_gives_trls_losses(method, settings, rows, monkeypatch)
         ), name
 
 
+@pytest.mark.parametrize(
+    ("settings", "flags", "differs"),
+    [
+        (["loss_type: [robust, sft]"], [], True),
+        (["loss_type: aot", *ONE_PASS], ["--ranks=2"], True),
+        (["desirable_weight: 2"], [], True),
+        (["loss_type: [robust, sft]", *ONE_PASS], [], False),
+        (["loss_type: [robust, ipo]"], [], False),
+        (["loss_type: apo_zero_unpaired"], [], False),
+    ],
+)
+def test_a_loss_that_trl_computes_in_each_pass_is_pointed_out(settings, flags, differs):
+    write_config(settings)
+    assert ("in each pass" in command("import", "config.yaml", *flags).stdout) == differs
+
+
 def test_an_imported_grpo_file_has_trls_settings(monkeypatch):
     settings = [
-        *(
-            "num_generations: 2",
-            "num_iterations: 2",
-            "max_steps: 6",
-            "max_completion_length: 8",
-            "beta: 0.02",
-        ),
+        *("num_generations: 2", "num_iterations: 2", "max_steps: 6"),
+        *("max_completion_length: 8", "beta: 0.02"),
         *("temperature: 0.8", "top_k: 50", "epsilon_high: 0.28", "scale_rewards: none", "loss_type: dr_grpo"),
         *("reward_funcs: [think_format_reward, mine.length]", "reward_weights: [2.0, 0.5]"),
         *("use_peft: true", "lora_r: 4", "shuffle_dataset: false"),
@@ -257,10 +267,7 @@ def test_each_key_that_is_not_carried_over_is_listed_and_no_token_is_shown():
         "hub_token: hf_made_up",
     ]
     lost += ["steps_per_generation: 4", "eval_strategy: epoch", "report_to: [wandb, trackio]"]
-    write(
-        "config.yaml",
-        COMMON + "".join(f"    {line}\n" for line in [*lost, "num_generations: 2", '"odd\\nkey = 1": 2']),
-    )
+    write_config([*lost, "num_generations: 2", '"odd\\nkey = 1": 2'])
     ended = command("import", "config.yaml")
     for key in (line.split(":")[0] for line in lost):
         assert f"#   {key}: " in ended.stdout and key in ended.stderr, key
