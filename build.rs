@@ -4,16 +4,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 const SHIM: &str = "src/torch/shim";
-const SHIM_FILES: [&str; 8] = [
-    "allocator.cpp",
-    "collectives.cpp",
-    "copy.cpp",
-    "cuda.cpp",
-    "kernels.cpp",
-    "old_libstdcxx.cpp",
-    "runtime.cpp",
-    "trace.cpp",
-];
+const SHIM_FILES: [&str; 7] =
+    ["allocator.cpp", "collectives.cpp", "copy.cpp", "cuda.cpp", "kernels.cpp", "runtime.cpp", "trace.cpp"];
 
 fn main() {
     println!("cargo:rerun-if-changed={SHIM}");
@@ -41,6 +33,9 @@ fn main() {
         println!("cargo:warning=no CUDA build of libtorch with NCCL's headers found: this build is for CPUs");
         std::fs::write(&nccl_library, "").expect("OUT_DIR is writable");
     }
+    // GNU ld would skip a plain archive, since the code that needs this file is torch-sys's, which comes later.
+    let stand_ins = Path::new(SHIM).join("old_libstdcxx.cpp");
+    build.clone().file(stand_ins).link_lib_modifier("+whole-archive").compile("zrl_old_libstdcxx");
     build.define("ZRL_NCCL_LIBRARY", format!("{nccl_library:?}").as_str());
     build.files(SHIM_FILES.map(|file| Path::new(SHIM).join(file))).compile("zrl_shim");
 

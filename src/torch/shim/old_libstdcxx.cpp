@@ -1,4 +1,4 @@
-// Defines the two symbols that the shim would otherwise need from a libstdc++ newer than manylinux_2_28's.
+// Defines the two symbols that tch and the shim would otherwise need from a libstdc++ newer than manylinux_2_28's.
 #include <new>
 #include <sstream>
 
