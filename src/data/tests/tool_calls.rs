@@ -3,7 +3,7 @@
 use super::templates::golden;
 use super::*;
 use crate::data::rows::Message;
-use crate::data::{Renderer, ToolCall, ToolChat};
+use crate::data::{Renderer, ToolCall, ToolChat, common_prefix_len};
 
 /// The templates of the families that zrl trains and that call tools.
 const MUST_WORK: [&str; 14] = [
@@ -60,7 +60,7 @@ impl Chat {
     fn turn(&self, calls: &[Value]) -> Result<String> {
         let opened = self.print(&[], true)?;
         let text = self.print(&[calling(calls)], false)?;
-        let shared = text.chars().zip(opened.chars()).take_while(|(one, other)| one == other).count();
+        let shared = common_prefix_len(text.chars(), opened.chars());
         // The two texts may part within a marker, which the model writes whole.
         let shared: String = text.chars().take(shared).collect();
         Ok(text[shared.trim_end_matches(['<', '|']).len()..].into())

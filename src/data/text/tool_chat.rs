@@ -4,8 +4,8 @@ use serde_json::{Map, Value, json};
 
 use super::call_arguments::{FIRST_KEY, LAST_KEY, LAST_VALUE};
 use super::call_format::{CallFormat, PROBE_NAME, ToolCall, probe_arguments};
+use super::turns::shared_len;
 use super::{Renderer, Tokenizer};
-use crate::data::common_prefix_len;
 use crate::data::rows::{Message, as_function};
 use crate::error::{Error, Result, bad_input};
 
@@ -36,8 +36,7 @@ impl<'model> ToolChat<'model> {
         let turn_of_calls = |arguments: &[Value]| {
             let text = print(vec![calls(PROBE_NAME, arguments)])?;
             // The list of tools comes before the turn, and is the same in both texts.
-            let shared = common_prefix_len(text.chars(), answer.chars());
-            Some(text.chars().skip(shared).collect())
+            Some(text[shared_len(&text, &answer)..].into())
         };
         let after_call = |results: Vec<Message>| {
             let text = print([calls(PROBE_NAME, &[probe_arguments()])].into_iter().chain(results).collect())?;
@@ -127,7 +126,10 @@ fn print_after_question(
 
 /// Returns a message that calls the tool `name` once with each of `arguments`.
 fn calls(name: &str, arguments: &[Value]) -> Message {
-    let call = |arguments| json!({ "type": "function", "id": CALL_ID, "function": { "name": name, "arguments": arguments } });
+    let call = |arguments| {
+        let function = json!({ "name": name, "arguments": arguments });
+        json!({ "type": "function", "id": CALL_ID, "function": function })
+    };
     let mut message = Message::new("assistant", "");
     message.0.insert("tool_calls".into(), arguments.iter().map(call).collect());
     message
