@@ -19,6 +19,8 @@ pub(super) struct Delimiters {
     text: ValueDelimiters,
     /// The delimiters of other values, and the quotation mark, if the template puts text in quotes.
     unquoted: Option<(ValueDelimiters, String)>,
+    /// This pattern finds a dict's key that has no quotes.
+    bare_key: Regex,
 }
 
 struct ValueDelimiters {
@@ -50,6 +52,7 @@ impl Delimiters {
             before_first_key: at_start(&before_key)?,
             text: ValueDelimiters::new(&before_text, &between_texts, &after_texts)?,
             unquoted: quote.map(|quote| (of_numbers, quote.into())),
+            bare_key: Regex::new(r"([{,])\s*(\w+):").ok()?,
         })
     }
 
@@ -82,7 +85,7 @@ impl Delimiters {
                         .end
                         .captures_iter(after_start)
                         .find(|end| is_closed(before(end), quote))?;
-                    (literal(&with_json_quotes(before(&end), quote)?), end, after_start)
+                    (literal(&with_json_quotes(before(&end), quote, &self.bare_key)), end, after_start)
                 }
                 (None, None) => return None,
             };
@@ -156,11 +159,10 @@ fn is_closed(written: &str, quote: &str) -> bool {
 }
 
 /// Rewrites a list or a dict with the template's own quotes and bare keys as JSON.
-fn with_json_quotes(written: &str, quote: &str) -> Option<String> {
-    let bare_key = Regex::new(r"([{,])\s*(\w+):").ok()?;
+fn with_json_quotes(written: &str, quote: &str, bare_key: &Regex) -> String {
     let convert = |(index, part): (usize, &str)| match index % 2 {
         0 => bare_key.replace_all(part, "$1\"$2\":").into_owned(),
         _ => json!(part).to_string(),
     };
-    Some(written.split(quote).enumerate().map(convert).collect())
+    written.split(quote).enumerate().map(convert).collect()
 }
