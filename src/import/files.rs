@@ -39,9 +39,8 @@ impl ConfigFiles {
 
         // A file that another one names is read too, if it is there and none of its kind was given.
         for key in ["accelerate_config", "deepspeed", "deepspeed_config.deepspeed_config_file"] {
-            let is_given = !if key == "accelerate_config" { &files.accelerate } else { &files.deepspeed }
-                .file
-                .is_empty();
+            let of_its_kind = if key == "accelerate_config" { &files.accelerate } else { &files.deepspeed };
+            let is_given = !of_its_kind.file.is_empty();
             let naming = if key.contains('.') { &mut files.accelerate } else { &mut files.trl };
             let named = naming.keys.get(key).and_then(Value::as_str).map(PathBuf::from);
             if let Some(path) = named.filter(|path| is_given || path.is_file()) {
@@ -115,15 +114,14 @@ impl Settings {
         self.take_as(key, |value| value.as_str().map(Into::into))
     }
 
-    /// TRL's parser also takes a number in quotes.
     pub fn take_number(&mut self, key: &str) -> Option<f64> {
-        self.take_as(key, |value| value.as_f64().or_else(|| value.as_str()?.parse().ok()))
+        self.take_as(key, as_number)
     }
 
     /// Takes a whole number above 0.
     pub fn take_count(&mut self, key: &str) -> Option<u64> {
         self.take_as(key, |value| {
-            let number = value.as_f64().or_else(|| value.as_str()?.parse().ok())?;
+            let number = as_number(value)?;
             (number >= 1.0 && number.fract() == 0.0).then_some(number as u64)
         })
     }
@@ -139,4 +137,9 @@ impl Settings {
         let below = self.keys.extract_if(.., |key, _| key.starts_with(&prefix));
         below.map(|(key, value)| (key[prefix.len()..].into(), value)).collect()
     }
+}
+
+/// TRL's parser also takes a number in quotes.
+fn as_number(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value.as_str()?.parse().ok())
 }
