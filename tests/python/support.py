@@ -9,6 +9,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import pytest
 from safetensors.numpy import load_file
 
 REPOSITORY = Path(__file__).parents[2]
@@ -85,6 +86,13 @@ def write(path, source):
 
 def column(rows, name):
     return [row[name] for row in rows if name in row]
+
+
+def assert_same_metrics(run, trainer, names, **tolerances):
+    """Compares each step's value of these metrics with that of TRL's trainer."""
+    for name in names:
+        ours, theirs = column(run.metrics, name), column(trainer.state.log_history, name)
+        assert ours == pytest.approx(theirs, **tolerances), f"{name} is {ours}, and in TRL {theirs}"
 
 
 def untimed(metrics):

@@ -11,6 +11,7 @@ from typing import Literal
 import pytest
 from support import (
     PATIENCE,
+    assert_same_metrics,
     assistant,
     column,
     command,
@@ -133,17 +134,8 @@ def test_trl_makes_the_same_episodes_masks_and_updates_from_the_sampled_turns(sh
     trainer.train()
 
     assert made == [(sample["completion_ids"], sample["tool_mask"]) for sample in samples]
-    for name in (
-        "reward",
-        "loss",
-        "grad_norm",
-        "completions/mean_length",
-        "tools/call_frequency",
-        "tools/failure_frequency",
-    ):
-        assert column(run.metrics, name) == pytest.approx(
-            column(trainer.state.log_history, name), rel=2e-3, abs=1e-5
-        )
+    of_episodes = ["completions/mean_length", "tools/call_frequency", "tools/failure_frequency"]
+    assert_same_metrics(run, trainer, ["reward", "loss", "grad_norm", *of_episodes], rel=2e-3, abs=1e-5)
     assert distance(run.model, trainer.model) < 5e-6 < 1e-4 < distance(run.model, shopper)
 
 

@@ -6,7 +6,18 @@ from pathlib import Path
 
 import pytest
 import tomllib
-from support import MODEL, column, command, lines, pairs, prompts, weights, write, write_lines
+from support import (
+    MODEL,
+    assert_same_metrics,
+    column,
+    command,
+    lines,
+    pairs,
+    prompts,
+    weights,
+    write,
+    write_lines,
+)
 
 import zrl
 
@@ -125,10 +136,7 @@ def test_an_imported_file_gives_trls_losses(method, settings, rows, monkeypatch)
     trainer, run, ours = run_both(method, [SEQUENTIAL, *settings], rows(), monkeypatch)
     assert_same_optimizer(trainer, run, ours)
     assert (ours["train"]["batch_size"], ours["data"]["max_length"]) == (4, trainer.args.max_length)
-    for name in ("loss", "learning_rate", "grad_norm"):
-        assert column(run.metrics, name) == pytest.approx(
-            column(trainer.state.log_history, name), rel=1e-3
-        ), name
+    assert_same_metrics(run, trainer, ["loss", "learning_rate", "grad_norm"], rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from support import (
     MODEL,
     PATIENCE,
     REPOSITORY,
+    assert_same_metrics,
     column,
     command,
     distance,
@@ -70,10 +71,7 @@ def test_dpo_in_python_gives_trls_numbers_on_two_ranks(device, monkeypatch):
     config = DPOConfig(**trl_arguments(per_device_train_batch_size=7, train_sampling_strategy="sequential"))
     trainer = DPOTrainer(MODEL, args=config, train_dataset=Dataset.from_list(pairs()))
     trainer.train()
-    for name in ("loss", "grad_norm", "rewards/margins"):
-        assert column(run.metrics, name) == pytest.approx(
-            column(trainer.state.log_history, name), rel=1e-3, abs=1e-5
-        )
+    assert_same_metrics(run, trainer, ["loss", "grad_norm", "rewards/margins"], rel=1e-3, abs=1e-5)
     assert distance(run.model, trainer.model) < 2e-5 < 1e-3 < distance(run.model, MODEL)
 
 

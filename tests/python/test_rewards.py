@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from support import (
     PATIENCE,
+    assert_same_metrics,
     assistant,
     column,
     command,
@@ -97,15 +98,8 @@ def test_trls_rewards_give_what_its_trainer_gets_for_the_same_samples(solver):
     ):
         assert own == pytest.approx(other, abs=1e-6, nan_ok=True), name
         assert len(set(map(str, own))) > 1, name
-    for name in [
-        "reward",
-        "reward_std",
-        "grad_norm",
-        *(f"rewards/{name}/mean" for name in trainer.reward_func_names),
-    ]:
-        assert column(run.metrics, name) == pytest.approx(
-            column(trainer.state.log_history, name), rel=1e-3, abs=1e-5
-        )
+    means = [f"rewards/{name}/mean" for name in trainer.reward_func_names]
+    assert_same_metrics(run, trainer, ["reward", "reward_std", "grad_norm", *means], rel=1e-3, abs=1e-5)
     assert distance(run.model, trainer.model) < 2e-6 < 1e-4 < distance(run.model, solver)
 
 
