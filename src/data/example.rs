@@ -57,8 +57,8 @@ pub(crate) struct Example {
     pub sampled_logprobs: Vec<Vec<f32>>,
     /// Whether the prompt is scored too, as one more sequence after the completions.
     pub scores_prompt: bool,
-    /// What `columns` and `prompt_sources` return, each as a line of JSON. It is empty unless the example is a prompt to
-    /// sample from.
+    /// The row's columns for the reward functions, as two lines of JSON that `columns` and `prompt_sources` parse. The
+    /// text is empty unless the example is a prompt to sample from.
     pub fields: String,
 }
 

@@ -88,7 +88,7 @@ const UNNEEDED: &[&str] = &[
 pub(crate) struct ImportedRecipe {
     /// The recipe as TOML. Its comments list each key that was not carried over.
     pub text: String,
-    /// Those of the keys whose absence may change the result.
+    /// The keys that were not carried over, and whose absence may change the result.
     pub lost_keys: Vec<String>,
 }
 

@@ -18,7 +18,7 @@ use crate::reporter::{Metrics, Reporter};
 /// Python logs on a thread of its own, so a worker answers at once, or at the end within a minute.
 const PATIENCE: Duration = Duration::from_secs(90);
 
-/// Every method is collective. A tracker's failure is only a warning.
+/// The run's link to W&B, MLflow and `on_metrics`. Every method is collective, and a tracker's failure is only a warning.
 pub(crate) struct Trackers<'run> {
     world: &'run World,
     python: &'run Worker,

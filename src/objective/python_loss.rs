@@ -25,7 +25,7 @@ pub(crate) struct PythonLoss<'run> {
     failure: RefCell<Option<Error>>,
 }
 
-/// Python's answer. JSON has no NaN or infinity, so `None` stands for those.
+/// The loss and the gradient that Python returns for a micro-batch. JSON has no NaN or infinity, so `None` stands for those.
 #[derive(Deserialize)]
 struct Differentiated {
     values: Vec<Option<f32>>,

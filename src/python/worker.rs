@@ -22,11 +22,11 @@ const GRACE_PERIOD: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(crate) struct Worker {
     connection: RefCell<Option<Connection>>,
-    /// The run's progress, which reward functions get.
+    /// Reward functions get this state as their argument `trainer_state`.
     pub trainer_state: Cell<TrainerState>,
 }
 
-/// Some fields of transformers' class of this name.
+/// The run's progress, under the names that transformers' `TrainerState` gives its fields.
 #[derive(Clone, Copy, Default, Serialize)]
 pub(crate) struct TrainerState {
     pub global_step: u64,

@@ -5,7 +5,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// What a sample of several turns has beside its tokens.
+/// An episode is a sample of several turns, between which tools answer. This record holds its prompt and its messages,
+/// and says which of its tokens came from tools.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Episode {
     /// The row's prompt, with the environment's first observation.
