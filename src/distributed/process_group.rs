@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::retired_groups::RetiredGroups;
 use crate::activity::{self, Blocker, blocked_on};
@@ -95,6 +95,21 @@ impl ProcessGroup {
         drop(terms.remove(first));
         collective.addends = terms;
         Ok(collective)
+    }
+
+    /// Returns the bytes of every rank of a group on the CPU, given their `lengths`.
+    pub(super) fn all_gather_bytes(&self, own: &[u8], lengths: &[usize]) -> Result<Vec<Tensor>> {
+        let new_buffer = |(rank, &length): (usize, &usize)| match rank == self.rank {
+            true => Tensor::f_from_slice(own),
+            false => Tensor::f_empty([length as i64], (Kind::Uint8, Device::Cpu)),
+        };
+        let all = lengths.iter().enumerate().map(new_buffer).collect::<Result<Vec<_>, _>>()?;
+        if let Some(backend) = &self.backend {
+            let own = &all[self.rank];
+            let exchange = |_: &Tensor| self.exchange(backend, |_| own, |peer| &all[peer]);
+            let _ = self.start(own.shallow_clone(), own, exchange)?.wait()?;
+        }
+        Ok(all)
     }
 
     fn shards_of(&self, full: &Tensor) -> Result<Vec<Tensor>> {

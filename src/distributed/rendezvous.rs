@@ -68,6 +68,11 @@ impl Rendezvous {
         self.exchange(self.next_name(), &self.last_exchange, timeout).all_gather(value)
     }
 
+    /// Waits for every rank without a timeout, and returns their messages in rank order.
+    pub fn all_gather_text(&self, message: String) -> Result<Vec<String>> {
+        self.exchange(self.next_name(), &self.last_exchange, None).all_gather_text(message)
+    }
+
     /// All-gathers `value` after work that may have left the ranks at different barriers, and moves every rank's
     /// counters up to the highest. `name` must not be used again.
     pub fn regroup<T: Serialize + DeserializeOwned>(

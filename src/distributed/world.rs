@@ -1,6 +1,6 @@
 //! `World`: the ranks of a job, and the host-side operations that they run together.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::fmt::{self, Display};
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tch::Device;
+use tch::{Device, Tensor};
 
+use super::exchange::{decode, encode};
 use super::network::{address_towards, listen, listening_address, resolve_master, wait_for_server};
 use super::rendezvous::Rendezvous;
 use super::retired_groups::RetiredGroups;
@@ -17,16 +18,24 @@ use super::session::open_session;
 use super::{Exchange, ProcessGroup, RankInfo};
 use crate::activity::{self, Blocker, blocked_on};
 use crate::error::{Error, Result};
-use crate::torch::{BackendOptions, Store, catch_out_of_memory};
+use crate::torch::{BackendOptions, Store, bytes_of, catch_out_of_memory};
 
 /// c10d counts milliseconds in 32 bits in places, which holds 24 days.
 const NEVER: Duration = Duration::from_secs(20 * 24 * 3600);
 const READY_KEY: &str = "zrl/ready";
+/// Rank 0 relays the messages of one all-gather through the store as long as they add up to about this much.
+const RELAYED_BYTES: usize = 256 << 10;
+/// A message of this size is relayed however many ranks there are, since connecting each to each costs more.
+const ALWAYS_RELAYED_BYTES: usize = 4 << 10;
+/// This letter, which begins no JSON text, and a length stand in for a message that is too long to be relayed.
+const SENT_DIRECTLY: char = '#';
 
 /// The processes that train together. Any number of engines may be made from it, one after another or side by
 /// side, as long as every rank makes them in the same order.
 pub struct World {
     pub(crate) rank_info: RankInfo,
+    /// The Gloo group that carries long messages, on GPUs too. It is connected when the first one is sent.
+    host_group: Rc<OnceCell<ProcessGroup>>,
     rendezvous: Rc<Rendezvous>,
     /// The address at which the other ranks can reach this one, if that is known.
     address: Option<IpAddr>,
@@ -55,6 +64,7 @@ impl World {
     pub fn alone() -> Self {
         Self {
             rank_info: RankInfo::alone(),
+            host_group: Rc::default(),
             rendezvous: Rc::default(),
             address: None,
             timeout: Duration::MAX,
@@ -67,6 +77,7 @@ impl World {
     pub(crate) fn handle(&self) -> Self {
         Self {
             rank_info: self.rank_info.clone(),
+            host_group: self.host_group.clone(),
             rendezvous: self.rendezvous.clone(),
             phase: self.phase.clone(),
             ..*self
@@ -114,7 +125,7 @@ impl World {
         let address = address_towards(master).filter(|ip| !ip.is_loopback() || rank_info.is_single_machine());
         let session = open_session(&store, &rank_info, timeout)?;
         let rendezvous = Rc::new(Rendezvous::new(store, rank_info.rank, rank_info.size, session));
-        let mut world = Self { rank_info, rendezvous, address, timeout, call_timeout, phase: Rc::default() };
+        let mut world = Self { rank_info, rendezvous, address, timeout, call_timeout, ..Self::alone() };
 
         // On rank 0's machine, the host's name may resolve to loopback. The ranks there learn their real address
         // from the ranks that reached it from other machines.
@@ -128,12 +139,46 @@ impl World {
 
     /// Returns every rank's value in rank order, or the error of the lowest rank that failed. The wait has no
     /// timeout, since another rank may be busy with a long download.
+    ///
+    /// Short values pass through the store. For a long one, such as a step's samples, the store carries only its length,
+    /// and the ranks then send it to each other directly.
     pub(crate) fn all_gather_object<T: Serialize + DeserializeOwned>(
         &self,
         outcome: Result<T>,
     ) -> Result<Vec<T>> {
         let outcome = outcome.map_err(|error| self.with_rank_and_phase(error));
-        self.rendezvous.all_gather(&outcome, None)?.into_iter().collect()
+        if self.size() == 1 {
+            return Ok(vec![outcome?]);
+        }
+        let message = encode(&outcome)?;
+        drop(outcome);
+        let (relayed, direct) = if message.len() <= ALWAYS_RELAYED_BYTES.max(RELAYED_BYTES / self.size()) {
+            (message, String::new())
+        } else {
+            (format!("{SENT_DIRECTLY}{}", message.len()), message)
+        };
+        let relayed = self.rendezvous.all_gather_text(relayed)?;
+        let length = |message: &String| message.strip_prefix(SENT_DIRECTLY).map_or(Ok(0), decode);
+        let lengths: Vec<usize> = relayed.iter().map(length).collect::<Result<_>>()?;
+        if lengths.iter().all(|&length| length == 0) {
+            return relayed.iter().map(|message| decode(message)?).collect();
+        }
+
+        let received = self.host_group()?.all_gather_bytes(direct.as_bytes(), &lengths)?;
+        drop(direct);
+        let value_of = |(relayed, received): (String, Tensor)| match received.numel() {
+            0 => decode(relayed)?,
+            _ => bytes_of(&received, |bytes| decode(bytes))?,
+        };
+        relayed.into_iter().zip(received).map(value_of).collect()
+    }
+
+    fn host_group(&self) -> Result<&ProcessGroup> {
+        if let Some(group) = self.host_group.get() {
+            return Ok(group);
+        }
+        let group = self.new_group(Device::Cpu)?;
+        Ok(self.host_group.get_or_init(|| group))
     }
 
     /// Returns this rank's own value if all ranks succeeded, and otherwise the error of the lowest rank that failed.
@@ -277,5 +322,27 @@ impl World {
 
     pub(super) fn retired_groups(&self) -> RetiredGroups {
         self.rendezvous.retired.clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{TestDevice, on_ranks_of};
+
+    #[test]
+    fn long_and_short_values_arrive_in_order_and_only_long_ones_bypass_the_store() {
+        on_ranks_of(TestDevice::Cpu, &[3], |world, _| {
+            assert_eq!(world.all_gather_object(Ok(world.rank())).unwrap(), [0, 1, 2]);
+            assert!(world.host_group.get().is_none());
+
+            let tokens = |rank: usize| vec![rank as u32 + 100_000; [1_500_000, 3, 40_000][rank]];
+            assert!(world.all_gather_object(Ok(tokens(world.rank()))).unwrap() == [0, 1, 2].map(tokens));
+            assert!(world.host_group.get().is_some_and(ProcessGroup::is_idle));
+            assert!(world.on_first_rank(|| Ok(tokens(0))).unwrap() == tokens(0));
+
+            let failed = if world.rank() == 1 { Err(Error::Input("no".into())) } else { Ok(tokens(0)) };
+            assert_eq!(world.all_gather_object(failed).unwrap_err().to_string(), "no");
+        });
     }
 }

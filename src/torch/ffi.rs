@@ -74,7 +74,7 @@ unsafe extern "C" {
     ) -> Status;
     pub(super) fn zrl_store_set(store: Handle, key: *const c_char, value: *const c_char) -> Status;
     pub(super) fn zrl_store_get(store: Handle, key: *const c_char, value: &mut *mut c_char) -> Status;
-    pub(super) fn zrl_store_remove(store: Handle, key: *const c_char) -> Status;
+    pub(super) fn zrl_store_remove(store: Handle, key: *const c_char, was_set: &mut bool) -> Status;
     pub(super) fn zrl_store_free(store: Handle);
 
     pub(super) fn zrl_group_new(

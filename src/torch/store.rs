@@ -53,11 +53,15 @@ impl Store {
         unsafe { ffi::check(ffi::zrl_store_set(self.0, key.as_ptr(), value.as_ptr())) }.map_err(lost_store)
     }
 
-    pub fn remove(&self, key: &str) -> Result<()> {
+    /// Removes a key, and returns whether it was set.
+    pub fn remove(&self, key: &str) -> Result<bool> {
         let _blocked = blocked_on(Blocker::Store);
         let key = c_string(key);
+        let mut was_set = false;
         // SAFETY: the handle is live, and `key` outlives the call.
-        unsafe { ffi::check(ffi::zrl_store_remove(self.0, key.as_ptr())) }.map_err(lost_store)
+        unsafe { ffi::check(ffi::zrl_store_remove(self.0, key.as_ptr(), &mut was_set)) }
+            .map_err(lost_store)?;
+        Ok(was_set)
     }
 
     /// Returns the key's value, or `None` if it is not set yet. Unlike c10d's `get`, this does not wait.

@@ -19,6 +19,7 @@ mod installed;
 mod launchers;
 mod limits;
 mod liveness;
+mod many_ranks;
 mod mixes;
 mod mock_hub;
 mod numbers;

@@ -45,8 +45,8 @@ char* zrl_store_get(Store* store, const char* key, char** value) {
   });
 }
 
-char* zrl_store_remove(Store* store, const char* key) {
-  return guarded([&] { (*store)->deleteKey(key); });
+char* zrl_store_remove(Store* store, const char* key, bool* was_set) {
+  return guarded([&] { *was_set = (*store)->deleteKey(key); });
 }
 
 void zrl_store_free(Store* store) { delete store; }
