@@ -13,6 +13,10 @@ use crate::activity::{Blocker, Stopwatch, blocked_on};
 use crate::error::Result;
 use crate::torch::Store;
 
+/// After an error, libtorch's NCCL watchdog sets this key outside any prefix. Every later process group that finds it takes
+/// the error for its own, and aborts the process some minutes later.
+const NCCL_ERROR_KEY: &str = "exception_dump";
+
 /// Runs the handshake, and returns the session's name. Every rank must call this.
 pub(super) fn open_session(store: &Store, rank_info: &RankInfo, timeout: Duration) -> Result<String> {
     let _waiting = blocked_on(Blocker::Unwatched);
@@ -20,6 +24,8 @@ pub(super) fn open_session(store: &Store, rank_info: &RankInfo, timeout: Duratio
     store.set(&hello_key(rank_info.rank), &nonce)?;
     if rank_info.rank == 0 {
         offer_session(store, &nonce, rank_info.size, timeout)?;
+        // Every rank has been restarted by now, so none of the earlier ones can set the key again.
+        store.remove(NCCL_ERROR_KEY)?;
         Ok(nonce)
     } else {
         accept_session(store, &nonce, rank_info.rank, timeout)

@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use bytesize::ByteSize;
 use regex::Regex;
 
+use super::nccl_errors;
 use crate::error::{Error, OutOfMemory, Result};
 
 impl From<tch::TchError> for Error {
@@ -16,10 +17,12 @@ impl From<tch::TchError> for Error {
     }
 }
 
-/// Returns an out-of-memory error if `message` reports a failed allocation. Otherwise `wrap` makes the error from the
-/// message's first line.
+/// Returns an out-of-memory error if `message` reports a failed allocation, and the cause if it comes from NCCL.
+/// Otherwise `wrap` makes the error from the message's first line.
 pub(super) fn from_message(message: &str, wrap: impl FnOnce(String) -> Error) -> Error {
-    out_of_memory(message).unwrap_or_else(|| wrap(without_trace(message)))
+    out_of_memory(message)
+        .or_else(|| nccl_errors::explain(message))
+        .unwrap_or_else(|| wrap(without_trace(message)))
 }
 
 /// Runs `work`, and returns an error where tch would panic over a failed allocation.
@@ -37,10 +40,21 @@ pub(crate) fn catch_out_of_memory<T>(work: impl FnOnce() -> Result<T>) -> Result
 
 /// Parses an out-of-memory message, with the sizes that it mentions. Returns `None` for any other message.
 fn out_of_memory(message: &str) -> Option<Error> {
-    let on_host = ["out of memory: could not get", "DefaultCPUAllocator: can't allocate", "std::bad_alloc"];
+    let on_host = [
+        "out of memory: could not get",
+        "DefaultCPUAllocator: can't allocate",
+        "std::bad_alloc",
+        "Failed to CUDA host alloc",
+    ];
     // The caching allocator, the CUDA runtime, cuBLAS and NCCL each word the error differently.
-    let on_gpu =
-        ["CUDA out of memory", "CUDA error: out of memory", "STATUS_ALLOC_FAILED", "'out of memory'"];
+    let on_gpu = [
+        "CUDA out of memory",
+        "CUDA error: out of memory",
+        "STATUS_ALLOC_FAILED",
+        "'out of memory'",
+        "Failed to CUDA calloc",
+        "Failed to CUDA malloc",
+    ];
     let has_any = |phrases: &[&str]| phrases.iter().any(|phrase| message.contains(phrase));
     if !has_any(&on_host) && !has_any(&on_gpu) {
         return None;
@@ -54,7 +68,7 @@ fn out_of_memory(message: &str) -> Option<Error> {
     };
     Some(Error::OutOfMemory(Box::new(OutOfMemory {
         on_gpu: has_any(&on_gpu),
-        requested: size_between("(?:allocate|could not get)", ""),
+        requested: size_between("(?:allocate|could not get|CUDA (?:[cm]alloc|host alloc)(?: async)?)", ""),
         allocated: size_between("memory", " is allocated by PyTorch"),
         free: size_between("which", " is free"),
         ..OutOfMemory::default()

@@ -18,6 +18,7 @@ mod gpus;
 mod kernels;
 pub(crate) mod memory;
 mod module;
+mod nccl_errors;
 mod nvrtc;
 mod parallel;
 mod store;

@@ -8,13 +8,13 @@ use rustix::process::Signal;
 use crate::project::*;
 
 /// Below the ports that the system hands out, so that no other test gets it before it is used.
-fn free_port() -> String {
+pub fn free_port() -> String {
     let mut drawn = std::iter::repeat_with(|| 10_000 + (getrandom::u32().unwrap() % 20_000) as u16);
     drawn.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap().to_string()
 }
 
 /// One of two tasks, as srun describes it.
-fn task(project: &Project, line: &str, rank: usize, port: &str) -> Command {
+pub fn task(project: &Project, line: &str, rank: usize, port: &str) -> Command {
     let mut command = project.command(line);
     command.envs([("SLURM_STEP_NUM_TASKS", "2"), ("SLURM_STEP_TASKS_PER_NODE", "2"), ("SLURM_NODEID", "0")]);
     command
@@ -24,22 +24,20 @@ fn task(project: &Project, line: &str, rank: usize, port: &str) -> Command {
     command
 }
 
+/// Returns torchrun for two ranks and one restart. The ranks' program is to be its next argument.
+pub fn torchrun(project: &Project) -> Command {
+    let mut torchrun = project.program(repository(".venv/bin/python"));
+    torchrun.args(["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]);
+    torchrun.args(["--master-addr=127.0.0.1", "--master-port", &free_port(), "--no-python"]);
+    torchrun
+}
+
 #[test]
 fn torchrun_restarts_a_killed_run_where_it_was() {
     let project = Project::new();
     let line = "dpo train.max_steps=200 train.save_every=2";
     project.run(&format!("{line} --ranks 2 output.dir=unbroken"));
-    let mut torchrun = project.program(repository(".venv/bin/python"));
-    torchrun.args([
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--max-restarts=1",
-        "--master-addr=127.0.0.1",
-    ]);
-    let running = Running::new(
-        torchrun.args(["--master-port", &free_port(), "--no-python", ZRL]).args(arguments(line)),
-    );
+    let running = Running::new(torchrun(&project).arg(ZRL).args(arguments(line)));
     project.wait_for_steps("run", 5);
     signal(running.ranks()[1], Signal::KILL);
     running.ends_with(0, &["resuming after step"]);

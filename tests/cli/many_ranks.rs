@@ -1,5 +1,6 @@
 //! What only a large job meets: long messages between ranks, and NCCL's ways of failing.
 
+use crate::launchers::{free_port, task, torchrun};
 use crate::project::*;
 
 #[test]
@@ -20,4 +21,39 @@ fn a_grpo_step_whose_samples_exceed_a_value_of_the_store_trains() {
     assert_eq!(samples.len(), 160 * 8);
     assert!(project.metric("run", "completions/mean_length")[0] * samples.len() as f64 > 500_000.0);
     assert!(project.metric("run", "grad_norm")[0] > 0.0);
+}
+
+#[test]
+fn a_failure_of_nccl_at_the_start_names_its_cause_and_its_remedy() {
+    let project = Project::on(TestDevice::Simulator);
+    for (cause, words) in [
+        (
+            "Error while creating shared memory segment /dev/shm/nccl-a1 (size 9637888)",
+            ["nccl-a1", "--shm-size"],
+        ),
+        ("Bootstrap : no socket interface found", ["no socket interface", "NCCL_SOCKET_IFNAME"]),
+        ("Failed to CUDA calloc 10485760 bytes", ["ran out of GPU memory", "could not allocate 10.0 MiB"]),
+    ] {
+        Running::new(project.command("sft --ranks 2").env("SIM_NCCL_ERROR", cause)).ends_with(1, &words);
+    }
+
+    let port = free_port();
+    let on_gpu_zero =
+        |rank| Running::new(task(&project, "sft", rank, &port).env("CUDA_VISIBLE_DEVICES", "0"));
+    let [first, _second] = [0, 1].map(on_gpu_zero);
+    first.ends_with(1, &["Duplicate GPU detected", "a GPU of its own"]);
+}
+
+#[test]
+fn torchruns_restart_after_an_error_of_nccl_trains_on() {
+    let project = Project::on(TestDevice::Simulator);
+    let fails_once =
+        format!("[ $TORCHELASTIC_RESTART_COUNT = 0 ] && export SIM_NCCL_ERROR=broken; exec {ZRL} \"$@\"");
+    let mut torchrun = torchrun(&project);
+    TestDevice::Simulator.select(&mut torchrun, 2);
+    torchrun
+        .args(["sh", "-c", &fails_once, "sh"])
+        .args(arguments("sft train.max_steps=2 train.kernels=libtorch"));
+    Running::new(&mut torchrun).ends_with(0, &["NCCL failed: broken"]);
+    assert_eq!(project.metric("run", "loss").len(), 2);
 }

@@ -26,6 +26,8 @@ constexpr size_t kGranule = 512;
 // These bytes are NaN in every floating-point type, and -1 as an index.
 constexpr int kPoison = 0xff;
 
+int64_t taken_beside = 0;
+
 void* host_address(const void* device_address) {
   return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(device_address) & ~kDeviceBit);
 }
@@ -130,7 +132,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 
  private:
   size_t free_bytes() const {
-    return std::max<int64_t>(0, settings().memory_bytes - settings().bytes_of_other_processes - live_);
+    return std::max<int64_t>(0, settings().memory_bytes - settings().bytes_of_other_processes - taken_beside - live_);
   }
 
   // zrl reads its figures out of this message, so they are phrased as libtorch phrases them.
@@ -217,6 +219,11 @@ at::Tensor to_device(const at::Tensor& result, at::Device device, const std::str
   at::Tensor copy = at::empty_like(result, result.options().device(device));
   access(copy, Access::kWrite, operation).copy_(result);
   return copy;
+}
+
+void take_memory_beside_the_allocator(int64_t bytes) {
+  const auto locked = lock();
+  taken_beside += bytes;
 }
 
 }  // namespace sim

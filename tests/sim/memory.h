@@ -29,4 +29,7 @@ inline at::Tensor read_fp32(const at::Tensor& tensor, const char* operation) {
 // Copies a kernel's result into a new device tensor.
 at::Tensor to_device(const at::Tensor& result, at::Device device, const std::string& operation);
 
+// Lowers the GPU's free memory for good, as a library does that allocates for itself.
+void take_memory_beside_the_allocator(int64_t bytes);
+
 }  // namespace sim

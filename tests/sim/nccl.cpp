@@ -4,17 +4,22 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <list>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "../../src/torch/shim/nccl.h"
 #include "memory.h"
 #include "report.h"
+#include "settings.h"
 
 namespace sim {
 namespace {
 
 using at::Tensor;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+
+// libtorch's watchdog sets this key after an error, in the store beneath all prefixes.
+constexpr char kErrorKey[] = "exception_dump";
 
 // As in libtorch, a collective's tensors are kept alive until it is waited for, or else until its group ends.
 using Stash = std::shared_ptr<std::vector<Tensor>>;
@@ -39,7 +44,8 @@ class Work final : public c10d::Work {
 class ProcessGroup final : public c10d::Backend {
  public:
   ProcessGroup(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, std::chrono::milliseconds timeout)
-      : Backend(rank, size), stream_(streams_.getStreamFromGlobalPool(streams_.getDevice(), true)) {
+      : Backend(rank, size), store_(store), stream_(streams_.getStreamFromGlobalPool(streams_.getDevice(), true)) {
+    if (global_store()->check({kErrorKey})) fatal("NCCL's monitor has found an error's key in the store");
     auto options = c10d::ProcessGroupGloo::Options::create(timeout);
     options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname("127.0.0.1"));
     gloo_ = c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
@@ -76,10 +82,36 @@ class ProcessGroup final : public c10d::Backend {
   void abort() override { publish("communicator", "aborted"); }
 
  private:
+  c10::intrusive_ptr<c10d::Store> global_store() const {
+    return c10::static_intrusive_pointer_cast<c10d::PrefixStore>(store_)->getUnderlyingNonPrefixStore();
+  }
+
+  [[noreturn]] void fail(const std::string& cause) const {
+    global_store()->set(kErrorKey, std::to_string(rank_));
+    TORCH_CHECK(false, "NCCL error in: NCCLUtils.cpp:94, unhandled system error, NCCL version 2.28.9\n",
+                "ncclSystemError: System call or external library call failed.\nLast error:\n", cause);
+  }
+
+  // NCCL makes its communicator in the first collective, and only then finds a fault or takes its buffers.
+  void connect() {
+    if (std::exchange(is_connected_, true)) return;
+    const std::string gpu = text_setting("NCCL_HOSTID") + '/' + text_setting("SLURM_NODEID") + '/' +
+                            text_setting("CUDA_VISIBLE_DEVICES") + '/' + std::to_string(stream_.device_index());
+    store_->set("gpu/" + std::to_string(rank_), gpu);
+    for (int peer = 0; peer < size_; peer++) {
+      if (peer != rank_ && store_->get_to_str("gpu/" + std::to_string(peer)) == gpu) {
+        fail(c10::str("Duplicate GPU detected : rank ", rank_, " and rank ", peer, " both on CUDA device 1b000"));
+      }
+    }
+    if (!settings().nccl_error.empty()) fail(settings().nccl_error);
+    take_memory_beside_the_allocator(settings().bytes_of_a_communicator);
+  }
+
   template <class Collective>
   WorkPtr run(const std::string& name, const Tensor& output, const Tensor& input, Collective&& collective) {
     TORCH_CHECK(output.is_contiguous() && input.is_contiguous(), name, " needs contiguous tensors");
     TORCH_CHECK(output.scalar_type() == input.scalar_type(), name, " needs tensors of one dtype");
+    connect();
     make_stream_wait(stream_.id(), clock_of(current_stream()));
     const auto stash = std::make_shared<std::vector<Tensor>>(std::vector{output, input});
     stashes_.remove_if([](const Stash& earlier) { return earlier->empty(); });
@@ -97,7 +129,9 @@ class ProcessGroup final : public c10d::Backend {
   }
 
   c10::impl::VirtualGuardImpl streams_{at::kCUDA};
+  c10::intrusive_ptr<c10d::Store> store_;
   c10::Stream stream_;
+  bool is_connected_ = false;
   c10::intrusive_ptr<c10d::Backend> gloo_;
   std::list<Stash> stashes_;
 };
