@@ -58,7 +58,7 @@ pub(crate) fn evaluate(
     let requirements = &objective.requirements(recipe);
 
     let source = &inputs.policy()?.source;
-    let engine = &mut Engine::for_recipe(world, recipe, recipe.train.precision)?;
+    let engine = &mut Engine::for_recipe(world, recipe)?;
     let micro_tokens = scoring_micro_tokens(recipe, engine);
     let policy = engine.add_frozen(source, &placement_for_scoring(&recipe.model, source, engine)?)?;
     let mut frozen = BTreeMap::new();

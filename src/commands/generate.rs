@@ -43,7 +43,7 @@ pub(crate) fn generate(
         requests.extend((0..samples).map(request));
     }
 
-    let engine = &mut Engine::for_recipe(world, &recipe, recipe.train.precision)?;
+    let engine = &mut Engine::for_recipe(world, &recipe)?;
     let micro_tokens = scoring_micro_tokens(&recipe, engine);
     let generator = Generator::new(
         &recipe.generation,

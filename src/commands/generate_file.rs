@@ -65,7 +65,7 @@ pub(crate) fn generate_file(
         report.note(&format!("resuming after {done} of {} completions", job.completions()));
     }
 
-    let engine = &mut Engine::for_recipe(world, recipe, recipe.train.precision)?;
+    let engine = &mut Engine::for_recipe(world, recipe)?;
     let source = &inputs.policy()?.source;
     let datasets = &inputs.datasets;
     let micro_tokens = scoring_micro_tokens(recipe, engine);

@@ -43,7 +43,7 @@ pub(crate) fn write_logprobs(
 
     let engine = match engine {
         Some(engine) => engine,
-        None => &mut Engine::for_recipe(world, recipe, recipe.train.precision)?,
+        None => &mut Engine::for_recipe(world, recipe)?,
     };
     let rows = &inputs.datasets.train;
     let input = &inputs.frozen[&ModelRole::REFERENCE];

@@ -65,7 +65,7 @@ pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter)
     let recipe = &world.agree(with_model_folders(recipe, Reads::Weights, report))?;
     let pins = &Pins::default();
     let (source, tokenizer, templates) = &world.agree(open_model(recipe, pins, report))?;
-    let mut engine = Engine::for_recipe(world, recipe, recipe.train.precision)?;
+    let mut engine = Engine::for_recipe(world, recipe)?;
     let checkpoints = Checkpoints::open(world, &recipe.output_dir("engine"), source, report)?;
     let python = &Worker::default();
     let mut resident = Resident {

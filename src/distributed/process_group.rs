@@ -21,7 +21,7 @@ pub(crate) struct ProcessGroup {
     retirement: Option<Retirement>,
     pub rank: usize,
     pub size: usize,
-    device: Device,
+    pub device: Device,
     /// The number of collectives that were started and have not been seen to succeed.
     unfinished: Cell<usize>,
 }

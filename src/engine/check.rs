@@ -4,6 +4,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::Engine;
 use super::buffer::BufferAllocator;
+use super::connections::check_collectives;
 use crate::error::{Error, Result};
 use crate::ops::check::{CheckResult, Scope, check_kernels, relative_error};
 use crate::ops::random;
@@ -21,11 +22,11 @@ impl Engine {
             own.push(CheckResult::new("AdamW", self.check_update(), 1e-5));
             let must_pin = matches!(scope, Scope::Thorough);
             own.push(CheckResult::new("copies to and from the host", self.check_copies(must_pin), 0.0));
+        }
+        if matches!(scope, Scope::Thorough) && self.group.size > 1 {
             // The other ranks may still be checking their kernels, which takes longer than a collective may wait.
             self.world.agree(Ok(()))?;
-            if self.group.size > 1 {
-                own.extend(self.check_collectives()?);
-            }
+            own.extend(check_collectives(&self.group)?);
         }
         // A full device is no fault of its kernels.
         let mut failures = own.iter().filter_map(|result| result.failure.as_ref());
@@ -105,36 +106,6 @@ impl Engine {
         }
         synchronize(device)?;
         relative_error(&buffer.read(0..elements)?, &Tensor::f_full([1], rounds, (Kind::Float, Device::Cpu))?)
-    }
-
-    fn check_collectives(&self) -> Result<[CheckResult; 3]> {
-        let group = &self.group;
-        let device = self.compute.device;
-        // The values are whole numbers below 256, which every type holds and fp32 sums exactly.
-        let values_of_rank = |rank: usize, len: usize| {
-            Ok(random::uniform_tensor(rank as u64, 0..len, 100.0)?.f_abs()?.f_floor()?)
-        };
-        let all =
-            |len| (0..group.size).map(|rank| values_of_rank(rank, len)).collect::<Result<Vec<Tensor>>>();
-        let mut all_gather_error = 0.0;
-        for kind in [Kind::Float, Kind::BFloat16, Kind::Uint8] {
-            let own = values_of_rank(group.rank, ELEMENTS)?.f_to_kind(kind)?.f_to_device(device)?;
-            all_gather_error +=
-                relative_error(&group.all_gather(&own)?.wait()?, &Tensor::f_cat(&all(ELEMENTS)?, 0)?)?;
-        }
-        let len = ELEMENTS.next_multiple_of(group.size);
-        let own = values_of_rank(group.rank, len)?.f_to_device(device)?;
-        let sum = Tensor::f_stack(&all(len)?, 0)?.f_sum_dim_intlist(0, false, None)?;
-        let shard = sum.f_view([group.size as i64, -1])?.f_select(0, group.rank as i64)?;
-        Ok([
-            CheckResult::new("all-gather", Ok(all_gather_error), 0.0),
-            CheckResult::new(
-                "reduce-scatter",
-                relative_error(&group.reduce_scatter(&own)?.wait()?, &shard),
-                0.0,
-            ),
-            CheckResult::new("all-reduce", relative_error(&group.all_reduce(&own)?.wait()?, &sum), 0.0),
-        ])
     }
 }
 

@@ -1,15 +1,15 @@
 //! The engine itself: one rank's device and process group, and the loading of models onto them.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use tch::Kind;
 
+use super::connections::HybridGroupsByShards;
 use super::model::LoadContext;
 use super::unit::Unit;
-use super::{LoadRequest, Model, Placement};
+use super::{Connections, LoadRequest, Model, Placement};
 use crate::distributed::{HybridGroups, ProcessGroup, World};
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSource;
@@ -57,8 +57,7 @@ impl Default for EngineOptions {
 /// the same order, and a rank with nothing to compute passes an empty pack.
 pub struct Engine {
     pub(crate) group: ProcessGroup,
-    /// The groups of hybrid sharding, by the number of shards.
-    pub(super) hybrid_groups: BTreeMap<usize, HybridGroups>,
+    pub(super) hybrid_groups: HybridGroupsByShards,
     /// This field follows the groups, which must be retired before the last handle to the world closes it.
     pub(crate) world: World,
     pub(crate) compute: Compute,
@@ -87,7 +86,11 @@ impl Engine {
     /// Picks this rank's device and connects to the other ranks. On GPUs it first checks its kernels and collectives,
     /// and warns on standard error of any fused kernel that it has to do without.
     pub fn new(world: &World, options: &EngineOptions) -> Result<Self> {
-        let mut engine = Self::unchecked(world, options)?;
+        Self::checked(Connections::open(world, options.device, &[])?, options)
+    }
+
+    fn checked(connections: Connections, options: &EngineOptions) -> Result<Self> {
+        let mut engine = Self::from_connections(connections, options)?;
         if engine.compute.device.is_cuda() {
             engine.require_valid_kernels()?;
             memory::reset_gpu_peak(engine.compute.device)?;
@@ -95,8 +98,13 @@ impl Engine {
         Ok(engine)
     }
 
+    /// Makes an engine with a recipe's settings, for a command that has no plan.
+    pub(crate) fn for_recipe(world: &World, recipe: &Recipe) -> Result<Self> {
+        Self::for_plan(Connections::open(world, recipe.train.device, &[])?, recipe, recipe.train.precision)
+    }
+
     /// Makes an engine with a recipe's settings, in the precision that its plan chose.
-    pub(crate) fn for_recipe(world: &World, recipe: &Recipe, precision: Precision) -> Result<Self> {
+    pub(crate) fn for_plan(connections: Connections, recipe: &Recipe, precision: Precision) -> Result<Self> {
         let options = EngineOptions {
             device: recipe.train.device,
             precision,
@@ -106,7 +114,7 @@ impl Engine {
             offload_activations: recipe.train.offload_activations,
             offload_dir: recipe.offload_dir(),
         };
-        let mut engine = Self::new(world, &options)?;
+        let mut engine = Self::checked(connections, &options)?;
         if let Some(limit) = recipe.train.memory {
             engine.device_memory = engine.device_memory.min(limit.0);
         }
@@ -115,10 +123,13 @@ impl Engine {
 
     /// Makes an engine without the check of its kernels, for `zrl doctor`, which reports on them instead.
     pub(crate) fn unchecked(world: &World, options: &EngineOptions) -> Result<Self> {
-        memory::use_caching_allocator();
+        Self::from_connections(Connections::unchecked(world, options.device)?, options)
+    }
+
+    fn from_connections(connections: Connections, options: &EngineOptions) -> Result<Self> {
+        let world = &connections.world;
         let hardware =
             Hardware::select(options.device, world.rank_info.local_rank, world.rank_info.local_size)?;
-        let group = world.new_group(hardware.device)?;
         // Machines of different kinds must still compute in one precision.
         let all =
             world.all_gather_object(Ok((hardware.fast_bf16, hardware.model.map(GpuModel::peak_flops))))?;
@@ -130,9 +141,9 @@ impl Engine {
                 None => (plain, None),
             };
         Ok(Self {
-            group,
-            hybrid_groups: BTreeMap::new(),
-            world: world.handle(),
+            group: connections.group,
+            hybrid_groups: connections.hybrid_groups,
+            world: connections.world,
             compute,
             peak_flops: all.iter().map(|&(_, peak)| peak).sum(),
             flops: Cell::new(0.0),
@@ -172,7 +183,7 @@ impl Engine {
             self.check_kernels_at(widths)?;
         }
         self.world.enter("the loading of weights");
-        let shards = self.connect_shards(request.placement)?;
+        let shards = self.hybrid_groups.connect(&self.world, self.compute.device, request.placement)?;
         let context = LoadContext {
             compute: self.compute,
             rank: self.group.rank,
@@ -204,7 +215,7 @@ impl Engine {
 
     /// Returns whether this rank is still at the same collective as the others.
     pub(crate) fn is_in_sync(&self) -> bool {
-        !self.interrupted && self.group.is_idle() && self.hybrid_groups.values().all(HybridGroups::are_idle)
+        !self.interrupted && self.group.is_idle() && self.hybrid_groups.0.values().all(HybridGroups::are_idle)
     }
 
     /// Refuses another engine's model, and any work after a pass has failed midway.

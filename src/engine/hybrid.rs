@@ -2,7 +2,7 @@
 
 use super::layout::UnitLayout;
 use super::{Engine, Placement};
-use crate::distributed::{HybridGroups, ProcessGroup};
+use crate::distributed::ProcessGroup;
 use crate::error::{Result, bad_input};
 use crate::recipe::{ShardRanks, Sharding};
 
@@ -28,26 +28,13 @@ impl Placement {
 }
 
 impl Engine {
-    /// Collective. Returns the number of shards that `placement` asks for, and connects the groups that those need.
-    pub(super) fn connect_shards(&mut self, placement: &Placement) -> Result<usize> {
-        let ranks = self.group.size;
-        let is_by_machine = placement.shard_ranks == Some(ShardRanks::Node);
-        let ranks_per_machine = if is_by_machine { self.world.ranks_per_machine()? } else { None };
-        let shards = placement.shards(ranks, ranks_per_machine)?;
-        if shards > 1 && shards < ranks && !self.hybrid_groups.contains_key(&shards) {
-            self.hybrid_groups
-                .insert(shards, HybridGroups::connect(&self.world, self.compute.device, shards)?);
-        }
-        Ok(shards)
-    }
-
     /// Returns the group that all-gathers and reduce-scatters a unit of several shards.
     pub(super) fn shard_group(&self, unit: &UnitLayout) -> &ProcessGroup {
-        self.hybrid_groups.get(&unit.shards).map_or(&self.group, |groups| &groups.shards)
+        self.hybrid_groups.0.get(&unit.shards).map_or(&self.group, |groups| &groups.shards)
     }
 
     /// Returns the group that all-reduces the gradient of a unit of several replicas.
     pub(super) fn replica_group(&self, unit: &UnitLayout) -> &ProcessGroup {
-        self.hybrid_groups.get(&unit.shards).map_or(&self.group, |groups| &groups.replicas)
+        self.hybrid_groups.0.get(&unit.shards).map_or(&self.group, |groups| &groups.replicas)
     }
 }

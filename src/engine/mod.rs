@@ -10,6 +10,7 @@ mod blend;
 mod buffer;
 mod check;
 mod comm;
+mod connections;
 mod coordinator;
 mod export;
 mod finite;
@@ -35,6 +36,7 @@ mod update;
 mod tests;
 
 pub(crate) use batches::SCORED_EXAMPLES_PER_RANK;
+pub(crate) use connections::Connections;
 pub use coordinator::{Engine, EngineOptions};
 pub(crate) use export::{export_kind, kind_of};
 pub(crate) use generate::{ContinuousBatch, Generated, Occupancy, Prompt, Sampling};

@@ -17,7 +17,7 @@ use crate::checkpoint::{
 };
 use crate::data::BatchSampler;
 use crate::distributed::World;
-use crate::engine::{Engine, LrSchedule, Model, export_kind};
+use crate::engine::{Connections, Engine, LrSchedule, Model, Placement, export_kind};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::logging::{Trackers, push_to_hub};
@@ -43,6 +43,13 @@ pub(crate) struct ServerResources<'server> {
     pub engine: &'server mut Engine,
     pub base: &'server SharedBase,
     pub hook: &'server dyn StepHook,
+}
+
+/// Where a run gets its engine from.
+enum Ranks<'server> {
+    OfServer(ServerResources<'server>),
+    /// The run makes an engine of its own from these groups, once its plan has chosen the precision.
+    Connected(Connections),
 }
 
 /// A run whose inputs are open and whose output folder is claimed, but whose weights are not loaded yet.
@@ -112,17 +119,22 @@ fn set_up_and_train(
     }
 
     // On other hardware, "auto" could come to mean another precision than the run has had.
-    let (machine, precision) = match &host {
-        Some(host) => (host.base.machine.clone(), Some(host.engine.compute.precision())),
+    let (ranks, machine, precision) = match host {
+        Some(host) => {
+            let (machine, precision) = (host.base.machine.clone(), host.engine.compute.precision());
+            (Ranks::OfServer(host), machine, Some(precision))
+        }
         None => {
-            let saved = setup.resume.checkpoint.as_ref();
-            (Machine::least_of_ranks(world, recipe)?, saved.map(|manifest| manifest.precision))
+            // The groups come first, so that the plan sees the memory that NCCL has left.
+            let connections = Connections::open(world, recipe.train.device, &setup.placements())?;
+            let precision = setup.resume.checkpoint.as_ref().map(|manifest| manifest.precision);
+            (Ranks::Connected(connections), Machine::least_of_ranks(world, recipe)?, precision)
         }
     };
     let datasets = &setup.inputs.datasets;
     let rows =
         RowSizes::of_data(recipe, setup.requirements.data, &datasets.train, datasets.held_out.as_ref());
-    let work = setup.workload(&rows, precision, host.is_some())?;
+    let work = setup.workload(&rows, precision, matches!(ranks, Ranks::OfServer(_)))?;
     let plan = require_fit(recipe, &work, &machine)?;
     if let Some(warning) = plan.idle_warning() {
         report.warn(&warning);
@@ -133,12 +145,12 @@ fn set_up_and_train(
         );
     }
 
-    let mut summary = world.run_task(|| match host {
-        Some(ServerResources { engine, base, hook }) => {
+    let mut summary = world.run_task(|| match ranks {
+        Ranks::OfServer(ServerResources { engine, base, hook }) => {
             setup.load_and_run(engine, &plan, Some(&base.model), Some(hook))
         }
-        None => {
-            setup.load_and_run(&mut Engine::for_recipe(world, recipe, plan.precision)?, &plan, None, None)
+        Ranks::Connected(connections) => {
+            setup.load_and_run(&mut Engine::for_plan(connections, recipe, plan.precision)?, &plan, None, None)
         }
     });
     if let Err(Error::OutOfMemory(failure)) = &mut summary {
@@ -249,6 +261,12 @@ impl<'run> Setup<'run> {
             .map_or_else(|| LrSchedule::new(self.recipe, steps_per_epoch), |saved| saved.schedule);
         schedule.steps_per_epoch = steps_per_epoch;
         schedule
+    }
+
+    /// Returns the placement that the recipe asks for of each model.
+    fn placements(&self) -> Vec<Placement> {
+        let frozen = self.requirements.frozen_models.iter().map(|model| model.placement(self.recipe));
+        frozen.chain([Placement::of(&self.recipe.model)]).collect()
     }
 
     /// Describes the run for the planner.

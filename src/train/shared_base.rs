@@ -7,7 +7,7 @@ use super::inputs::{OpenBase, first_rank_first};
 use crate::checkpoint::{FingerprintedModel, RunFingerprint};
 use crate::data::DataKind;
 use crate::distributed::World;
-use crate::engine::{Engine, Model, Placement};
+use crate::engine::{Connections, Engine, Model, Placement};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
@@ -51,10 +51,12 @@ impl SharedBase {
             bad_input!("rank {rank} has another model at {} than rank 0", recipe.model.path);
         }
 
+        let placement = Placement::of(&recipe.model);
+        let connections = Connections::open(world, recipe.train.device, std::slice::from_ref(&placement))?;
         let machine = Machine::least_of_ranks(world, recipe)?;
         let precision = precision_of_smallest_job(recipe, source, &machine)?;
-        let mut engine = Engine::for_recipe(world, recipe, precision)?;
-        let model = engine.add_frozen(source, &Placement::of(&recipe.model))?;
+        let mut engine = Engine::for_plan(connections, recipe, precision)?;
+        let model = engine.add_frozen(source, &placement)?;
         Ok((Self { files, model, machine }, engine))
     }
 }

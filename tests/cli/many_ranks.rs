@@ -57,3 +57,12 @@ fn torchruns_restart_after_an_error_of_nccl_trains_on() {
     Running::new(&mut torchrun).ends_with(0, &["NCCL failed: broken"]);
     assert_eq!(project.metric("run", "loss").len(), 2);
 }
+
+#[test]
+fn the_plan_sees_the_memory_that_every_group_of_hybrid_sharding_has_taken() {
+    let project = Project::on(TestDevice::Simulator);
+    let mut command = project.command("sft --ranks 4 model.shard_ranks=2 train.max_steps=1");
+    command.env("SIM_NCCL_MEMORY", (1_u64 << 30).to_string());
+    // Each rank is in three groups: that of all ranks, that of its shards, and that of its replicas.
+    Running::new(&mut command).ends_with(0, &["sharded in groups of 2", "allows in 77.0 GiB"]);
+}

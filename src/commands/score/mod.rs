@@ -113,7 +113,7 @@ fn grade(
         role.zip(opened.as_ref())
     {
         require_same_content(world, role.key("path"), fingerprint.clone())?;
-        let mut engine = Engine::for_recipe(world, &recipe, recipe.train.precision)?;
+        let mut engine = Engine::for_recipe(world, &recipe)?;
         let micro_tokens = scoring_micro_tokens(&recipe, &engine);
         reader = Some(RewardModel::new(tokenizer, &recipe.data, &Pins::default(), micro_tokens)?);
         let model = engine.add_frozen(source, &placement_for_scoring(settings, source, &engine)?)?;
