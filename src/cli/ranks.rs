@@ -38,7 +38,9 @@ pub(super) fn on_ranks(
 ) -> Result<u8> {
     let timeout = recipe.train.timeout.0;
     let can_save = !matches!(mode, RunMode::Plain);
-    let rank_info = match (process_role(ranks, &recipe)?, mode) {
+    let role = process_role(ranks, &recipe)?;
+    let has_outside_launcher = matches!(role, ProcessRole::Rank(_)) && !launcher::started_this_process();
+    let rank_info = match (role, mode) {
         (ProcessRole::Rank(rank_info), _) => rank_info,
         (ProcessRole::Launch(ranks), RunMode::Server(auth)) => return supervise_server(ranks, timeout, auth),
         (ProcessRole::Launch(1), _) => RankInfo::alone(),
@@ -52,7 +54,9 @@ pub(super) fn on_ranks(
         signals::listen(console.stop_flag(), announces_stop)?;
     }
     share_cores(rank_info.local_size);
-    warn_of_idle_gpus(&rank_info, &recipe, &console);
+    if has_outside_launcher {
+        warn_of_idle_gpus(&rank_info, &recipe, &console);
+    }
 
     let on_failure = FailureHandler { print: print_error, exit: exit_for_error };
     let activity = Activity::current().unwrap_or_else(|| Activity::new("the start", print_line));
@@ -71,13 +75,14 @@ pub(super) fn on_ranks(
 
 /// A job script that asks for one task on each machine would leave its other GPUs idle without a word.
 fn warn_of_idle_gpus(rank_info: &RankInfo, recipe: &Recipe, console: &Console) {
-    if rank_info.size == 1 || launcher::started_this_process() {
-        return;
-    }
     // The rank reports a GPU that it cannot use later, when the others can learn of it.
     let gpus = visible_gpus(recipe.train.device).unwrap_or(0);
     if let idle @ 1.. = gpus.saturating_sub(rank_info.local_size) {
-        console.warn(&format!("{idle} of this machine's {gpus} GPUs are idle. Start one task for each GPU"));
+        let names: Vec<_> = (rank_info.local_size..gpus).map(|index| format!("cuda:{index}")).collect();
+        console.warn(&format!(
+            "{idle} of this machine's {gpus} GPUs are idle: {}. Start one task for each GPU, or on one machine pass --ranks {gpus}",
+            names.join(", ")
+        ));
     }
 }
 

@@ -119,7 +119,16 @@ impl Environment<'_> {
     fn torchrun_position(&self) -> Result<Position> {
         let rank = self.number("RANK")?;
         let size = self.number("WORLD_SIZE")?;
-        Ok(self.with_local_position(rank, size, self.number("LOCAL_RANK"), self.number("LOCAL_WORLD_SIZE")))
+        let mut local_rank = self.number("LOCAL_RANK");
+        let mut local_size = self.number("LOCAL_WORLD_SIZE");
+        // enroot's hook and many job scripts copy only some of srun's numbers into torchrun's names.
+        if let Ok(task) = self.srun_position()
+            && (task.rank, task.size) == (rank, size)
+        {
+            local_rank = local_rank.or(Ok(task.local_rank));
+            local_size = local_size.or(Ok(task.local_size));
+        }
+        Ok(self.with_local_position(rank, size, local_rank, local_size))
     }
 
     /// Reads the variables of Cray's mpiexec, which sets those of PMI, those of PALS, or both.
@@ -258,6 +267,15 @@ mod tests {
         let RankInfo { rank, size, local_size, host, port, .. } = rank_info(SRUN).unwrap().unwrap();
         assert_eq!((rank, size, local_size, host.as_str()), (6, 7, 1, "r1-gpu03"));
         assert_ne!(port, rank_info(&SRUN.replace("JOB_ID=77", "JOB_ID=78")).unwrap().unwrap().port);
+    }
+
+    #[test]
+    fn slurms_variables_fill_in_what_enroots_hook_leaves_out() {
+        let srun = "SLURM_STEP_NUM_TASKS=16 SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_NODEID=1 SLURM_STEP_TASKS_PER_NODE=8(x2)";
+        let found = rank_info(&format!("RANK=9 LOCAL_RANK=1 WORLD_SIZE=16 MASTER_ADDR=node7 {srun}"))
+            .unwrap()
+            .unwrap();
+        assert_eq!((found.rank, found.size, found.local_rank, found.local_size), (9, 16, 1, 8));
     }
 
     #[test]

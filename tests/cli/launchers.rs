@@ -127,6 +127,10 @@ fn a_rank_may_see_only_its_own_gpu_and_idle_gpus_are_warned_of() {
     };
     let [first, _second] = [0, 1].map(on_own_machine);
     first.ends_with(0, &["warning: 7 of this machine's 8 GPUs are idle"]);
+
+    // enroot's hook sets these for `srun -n1` too.
+    let only_task = [("RANK", "0"), ("LOCAL_RANK", "0"), ("WORLD_SIZE", "1"), ("SIM_GPUS", "3")];
+    Running::new(project.command(line).envs(only_task)).ends_with(0, &["GPUs are idle: cuda:1, cuda:2"]);
 }
 
 /// Makes every name fail to resolve until the file `resolves` exists, and from then on mean loopback.
