@@ -3,8 +3,8 @@
 //! A rank's episodes share one continuous batch. An episode leaves its slot while its tools run, so a slow tool holds up
 //! no other episode.
 
-use std::cell::Cell;
-use std::collections::HashMap;
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use serde::Deserialize;
@@ -34,6 +34,8 @@ pub(crate) struct EpisodeRunner<'run> {
     max_turns: usize,
     timeout: Duration,
     has_warned_of_cut: Cell<bool>,
+    /// The tools whose first exception on any rank has been shown.
+    tools_warned_of: RefCell<BTreeSet<String>>,
     report: &'run dyn Reporter,
 }
 
@@ -74,6 +76,7 @@ impl<'run> EpisodeRunner<'run> {
             max_turns: settings.max_turns.unwrap_or(usize::MAX),
             timeout: settings.timeout.0,
             has_warned_of_cut: Cell::new(false),
+            tools_warned_of: RefCell::default(),
             report,
         })
     }
@@ -100,9 +103,18 @@ impl<'run> EpisodeRunner<'run> {
         });
         model.was_busy_since(began);
 
-        let own = played
-            .map(|()| transcripts.into_iter().map(|own| own.into_sample(generator)).collect::<Vec<_>>());
-        let samples: Vec<_> = engine.world.all_gather_object(own)?.into_iter().flatten().collect();
+        let own = played.map(|warnings| {
+            (transcripts.into_iter().map(|own| own.into_sample(generator)).collect::<Vec<_>>(), warnings)
+        });
+        let mut samples = Vec::new();
+        for (of_rank, warnings) in engine.world.all_gather_object(own)? {
+            samples.extend(of_rank);
+            for (tool, warning) in warnings {
+                if self.tools_warned_of.borrow_mut().insert(tool) {
+                    self.report.warn(&warning);
+                }
+            }
+        }
         let cut = samples
             .iter()
             .zip(requests)
@@ -147,14 +159,15 @@ impl<'run> EpisodeRunner<'run> {
         Ok(transcripts)
     }
 
-    /// Alternates between the model's turns and the tools' until every episode has ended.
+    /// Alternates between the model's turns and the tools' until every episode has ended. Returns the warning of each
+    /// tool that has raised its first exception.
     fn play(
         &self,
         generator: &Generator,
         mut batch: ContinuousBatch,
         transcripts: &mut [Transcript],
         patience: Duration,
-    ) -> Result<()> {
+    ) -> Result<BTreeMap<String, String>> {
         let max_tokens = generator.sampling.max_tokens;
         let submit = |batch: &mut ContinuousBatch, index, transcript: &Transcript| {
             let prompt = Prompt { tokens: &transcript.context(), seed: transcript.seed_of_next_turn() };
@@ -165,6 +178,7 @@ impl<'run> EpisodeRunner<'run> {
         }
 
         let mut episode_of_call = HashMap::new();
+        let mut warnings = BTreeMap::new();
         while !batch.is_idle() || !episode_of_call.is_empty() {
             for (index, turn) in batch.step()? {
                 let transcript = &mut transcripts[index];
@@ -186,9 +200,9 @@ impl<'run> EpisodeRunner<'run> {
                     self.python.ready_result()?
                 };
                 let Some((call, results)) = ended else { break };
-                for warning in results.iter().filter_map(|result| result.warning.as_ref()) {
-                    self.report.warn(warning);
-                }
+                warnings.extend(
+                    results.iter().filter_map(|result| Some((result.name.clone(), result.warning.clone()?))),
+                );
                 if let Some((index, chat)) = episode_of_call.remove(&call).zip(self.chat.as_ref())
                     && transcripts[index].add_results(results, chat, max_tokens)?
                 {
@@ -196,7 +210,7 @@ impl<'run> EpisodeRunner<'run> {
                 }
             }
         }
-        Ok(())
+        Ok(warnings)
     }
 }
 

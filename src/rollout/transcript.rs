@@ -13,7 +13,7 @@ use crate::ops::random;
 /// The output of one call, or the message that says why it has none.
 #[derive(Deserialize)]
 pub(super) struct ToolResult {
-    name: String,
+    pub name: String,
     content: String,
     failed: bool,
     /// The traceback for the user, if this is the tool's first exception.

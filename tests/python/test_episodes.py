@@ -400,3 +400,38 @@ def test_an_environment_may_supply_the_whole_prompt(rows):
     run = zrl.train("grpo", recipe(train={"max_steps": 2}), ranks=2, data=rows, environment=Riddle)
     assert column(run.metrics, "examples") == [4, 4]
     assert column(lines("run/samples.jsonl"), "prompt") == [user("Guess.")] * 32
+
+
+@pytest.mark.parametrize("raising", [["1"], ["0", "1"]])
+def test_a_tools_exception_on_any_rank_is_shown_once(shopper, raising):
+    write_lines("rows.jsonl", ROWS)
+    write(
+        "shop.py",
+        f'''
+        import os
+
+        def price(item: str) -> str:
+            """Looks up.
+
+            Args:
+                item: A name.
+            """
+            if os.environ["ZRL_RANK"] in {raising} and item == "tea":
+                raise RuntimeError("the till is shut")
+            return "3"
+        ''',
+    )
+    grpo = {"tools": ["shop:price"], "max_turns": 2, "rewards": [{"kind": "regex", "pattern": "Yes"}]}
+    write_recipe(
+        "recipe.toml", shopping(shopper, data={"train": "rows.jsonl"}, train={"max_steps": 2}, grpo=grpo)
+    )
+    assert command("grpo", "recipe.toml", "--ranks", 2).stderr.count("RuntimeError: the till is shut") == 1
+
+
+def test_episodes_of_over_eight_mebibytes_pass_between_ranks(shopper):
+    # The template prints no field of a message but its role and its content.
+    rows = [{"prompt": [{**row["prompt"][0], "note": "x" * 1_200_000}]} for row in ROWS]
+    settings = shopping(shopper, train={"max_steps": 1})
+    run = zrl.train("grpo", settings, ranks=2, data=rows, rewards=agrees, tools=[price])
+    assert Path("run/samples.jsonl").stat().st_size > 16 << 20
+    assert len(column(run.metrics, "loss")) == 1
