@@ -1,6 +1,6 @@
 //! The HTTP client that lists and requests a Hub repository's files.
 
-use std::io::BufReader;
+use std::io::{BufReader, ErrorKind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,18 +22,24 @@ const MAX_REDIRECTS: usize = 10;
 /// A connection is renewed this often, so that one that has stalled is replaced before `train.timeout` ends the job.
 const CONNECTION_LIFETIME: Duration = Duration::from_secs(120);
 /// The statuses with which a server says that it is busy, and that the same request may succeed later.
-const BUSY: [u16; 5] = [429, 500, 502, 503, 504];
-const MAX_RETRIES: u32 = 4;
-const FIRST_BACKOFF: Duration = Duration::from_millis(500);
+const BUSY: [u16; 6] = [408, 429, 500, 502, 503, 504];
+/// The seconds to wait before each further attempt, which are huggingface_hub's.
+pub(super) const PAUSES: [u64; 5] = [1, 2, 4, 8, 8];
+/// The Hub serves no response that is longer, so a larger file is asked for in ranges.
+const LONGEST_RESPONSE: u64 = 50_000_000_000;
+const LONGEST_RANGE: u64 = 10_000_000_000;
 /// The Hub's rate limits last five minutes. A request that is told to wait much longer fails instead.
 const LONGEST_WAIT: Duration = Duration::from_secs(360);
 
+#[derive(Clone)]
 pub(super) struct Client {
     agent: Agent,
     endpoint: String,
     kind: RepoKind,
     pub id: String,
     token: Option<String>,
+    /// The number of further attempts after a request has got no response at all.
+    reconnections: usize,
 }
 
 /// A file's metadata, as the Hub gives it in response to a HEAD request.
@@ -47,12 +53,12 @@ pub(super) struct RemoteFile {
 }
 
 impl Client {
-    /// Returns a client configured by the `HF_*` environment variables, or `None` if `HF_HUB_OFFLINE` forbids
-    /// requests.
+    /// Returns a client configured by the `HF_*` environment variables, or `None` if `HF_HUB_OFFLINE` or
+    /// `TRANSFORMERS_OFFLINE` forbids requests.
     pub fn from_env(kind: RepoKind, id: &str) -> Option<Self> {
         let text = |name: &str| std::env::var(name).ok().filter(|value| !value.trim().is_empty());
         let is_on = |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
-        if text("HF_HUB_OFFLINE").is_some_and(is_on) {
+        if text("HF_HUB_OFFLINE").or(text("TRANSFORMERS_OFFLINE")).is_some_and(is_on) {
             return None;
         }
         let token_file = path_from_env("HF_TOKEN_PATH").unwrap_or_else(|| hf_home().join("token"));
@@ -80,7 +86,13 @@ impl Client {
             kind,
             id: id.into(),
             token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
+            reconnections: PAUSES.len(),
         })
+    }
+
+    /// Returns a client that tries only once more if the Hub does not respond.
+    pub fn impatient(self) -> Self {
+        Self { reconnections: 1, ..self }
     }
 
     /// Returns the metadata of a file at `revision`, without downloading it.
@@ -97,7 +109,7 @@ impl Client {
         for _ in 0..MAX_REDIRECTS {
             let request =
                 || self.authorised(self.agent.head(&url), &url).config().max_redirects(0).build().call();
-            let response = send(request, report)?;
+            let response = self.send(request, report)?;
             // A redirect to the storage network is not followed, since the redirect's own headers describe the file.
             if let Some(location) =
                 header(&response, "location").filter(|_| header(&response, "x-linked-etag").is_none())
@@ -136,7 +148,12 @@ impl Client {
         }
         let url =
             format!("{}/api/{}/{}/revision/{}", self.endpoint, self.kind.plural(), self.id, escape(revision));
-        let response = send(|| self.authorised(self.agent.get(&url), &url).call(), report)?;
+        // The body is read within the attempt, so that a connection that breaks in it is made again too.
+        let request = || {
+            let (head, body) = self.authorised(self.agent.get(&url), &url).call()?.into_parts();
+            Ok(Response::from_parts(head, Body::builder().data(body.into_with_config().read_to_vec()?)))
+        };
+        let response = self.send(request, report)?;
         match serde_json::from_reader(BufReader::new(response.into_body().into_reader())) {
             Ok(Listing { sha, siblings }) if is_commit(&sha) => {
                 Ok((sha, siblings.into_iter().map(|file| file.rfilename).collect()))
@@ -145,18 +162,52 @@ impl Client {
         }
     }
 
-    /// Requests a file's content from the byte `first` on. Any status but 206 means that it comes from its start.
+    /// Requests a file's content from the byte `first` on, or a long range of it. Any status but 206 means that it comes from its start.
     pub fn get_file(
         &self,
         remote: &RemoteFile,
         first: u64,
         report: &dyn Reporter,
     ) -> Result<Response<Body>, HubError> {
+        let range = match remote.size {
+            Some(size) if size > LONGEST_RESPONSE => {
+                Some(format!("bytes={first}-{}", size.min(first + LONGEST_RANGE) - 1))
+            }
+            _ if first > 0 => Some(format!("bytes={first}-")),
+            _ => None,
+        };
         let request = || {
             let request = self.authorised(self.agent.get(&remote.url), &remote.url);
-            if first > 0 { request.header("range", format!("bytes={first}-")) } else { request }.call()
+            if let Some(range) = &range { request.header("range", range) } else { request }.call()
         };
-        send(request, report)
+        self.send(request, report)
+    }
+
+    /// Makes a request, and makes it again after a pause if the server is busy or does not respond.
+    fn send(
+        &self,
+        request: impl Fn() -> Result<Response<Body>, ureq::Error>,
+        report: &dyn Reporter,
+    ) -> Result<Response<Body>, HubError> {
+        let mut retries = 0;
+        loop {
+            let usual_pause = PAUSES.get(retries).copied().map(Duration::from_secs);
+            match (from_hub(&request), usual_pause) {
+                (Ok(response), Some(usual)) if BUSY.contains(&response.status().as_u16()) => {
+                    let wait = requested_wait(&response).unwrap_or(usual);
+                    if wait > LONGEST_WAIT {
+                        return HubError::check(&response).map(|()| response);
+                    }
+                    pause(&format!("the Hub is busy (status {})", response.status().as_u16()), wait, report);
+                }
+                (Ok(response), _) => return HubError::check(&response).map(|()| response),
+                (Err(error), Some(usual)) if may_pass(&error) && retries < self.reconnections => {
+                    pause(&format!("the Hub does not respond ({error})"), usual, report)
+                }
+                (Err(error), _) => return Err(HubError::Unreachable(error.to_string())),
+            }
+            retries += 1;
+        }
     }
 
     /// Adds the token to a request, unless `url` is on another server than the endpoint.
@@ -174,24 +225,23 @@ pub(super) fn from_hub<T>(call: impl FnOnce() -> T) -> T {
     call()
 }
 
-/// Makes a request, and makes it again after a pause for as long as the server says that it is busy.
-fn send(
-    request: impl Fn() -> Result<Response<Body>, ureq::Error>,
-    report: &dyn Reporter,
-) -> Result<Response<Body>, HubError> {
-    let mut retries = 0;
-    loop {
-        let response = from_hub(&request).map_err(|error| HubError::Unreachable(error.to_string()))?;
-        let status = response.status().as_u16();
-        let wait = requested_wait(&response).unwrap_or(FIRST_BACKOFF * 2_u32.pow(retries));
-        if !BUSY.contains(&status) || retries == MAX_RETRIES || wait > LONGEST_WAIT {
-            return HubError::check(&response).map(|()| response);
-        }
-        report
-            .note(&format!("the Hub is busy (status {status}); trying again in {:.1} s", wait.as_secs_f64()));
-        let _pausing = blocked_on(Blocker::Unwatched);
-        std::thread::sleep(wait);
-        retries += 1;
+/// Tells the user why a request will be made again, and waits until then.
+pub(super) fn pause(reason: &str, wait: Duration, report: &dyn Reporter) {
+    report.note(&format!("{reason}; trying again in {:.1} s", wait.as_secs_f64()));
+    let _pausing = blocked_on(Blocker::Unwatched);
+    std::thread::sleep(wait);
+}
+
+/// Returns whether an error may be gone a moment later, as a bad certificate or a bad URL will not be.
+fn may_pass(error: &ureq::Error) -> bool {
+    use ureq::Error::{ConnectProxyFailed, ConnectionFailed, HostNotFound, Io, Protocol, Timeout};
+    match error {
+        // rustls reports a certificate that it refuses as invalid data.
+        Io(error) => error.kind() != ErrorKind::InvalidData,
+        other => matches!(
+            other,
+            Timeout(_) | HostNotFound | ConnectionFailed | ConnectProxyFailed(_) | Protocol(_)
+        ),
     }
 }
 

@@ -6,17 +6,19 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
+use std::time::Duration;
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use ureq::Body;
+use ureq::http::Response;
 
-use super::client::{Client, RemoteFile, from_hub};
+use super::client::{Client, PAUSES, RemoteFile, from_hub, pause};
 use super::errors::HubError;
 use crate::activity;
 use crate::error::{AtPath, Error, Result};
 use crate::reporter::Reporter;
 use crate::storage::WatchedFile;
 
-const ATTEMPTS_WITHOUT_PROGRESS: usize = 3;
 const BUFFER_BYTES: usize = 1 << 20;
 
 /// Completes the file at `partial`. If the result does not match its hash, the download starts afresh, once.
@@ -63,34 +65,42 @@ impl Transfer<'_> {
     /// Requests the rest of the file, again and again for as long as that makes progress.
     fn complete(&mut self, path: &Path) -> Result<()> {
         let RemoteFile { name, size, .. } = self.remote;
-        let mut failed_attempts = 0;
+        let mut pauses = PAUSES.iter();
         let mut furthest = self.position;
         loop {
-            let reason = match self.request_rest().writing(path)? {
+            let response = match self.client.get_file(self.remote, self.position, self.report) {
+                Ok(response) => response,
+                Err(error @ HubError::Unreachable(_)) => {
+                    return Err(Error::Failure(error.explain(&self.client.id, name)));
+                }
+                Err(error) => return Err(Error::Input(error.explain(&self.client.id, name))),
+            };
+            let reason = match self.receive(response).writing(path)? {
                 Ok(()) if size.is_none_or(|size| size == self.position) => {
                     return self.file.call(|file| file.set_len(self.position)).writing(path);
                 }
                 Ok(()) => "the file came with the wrong length".into(),
-                Err(HubError::Unreachable(reason)) => reason,
-                Err(error) => return Err(Error::Input(error.explain(&self.client.id, name))),
+                Err(broken) => broken.to_string(),
             };
             if size.is_none_or(|size| self.position >= size) {
                 self.position = 0;
             }
-            failed_attempts += usize::from(self.position <= furthest);
-            furthest = furthest.max(self.position);
-            if failed_attempts == ATTEMPTS_WITHOUT_PROGRESS {
+            if self.position > furthest {
+                (furthest, pauses) = (self.position, PAUSES.iter());
+            } else if let Some(&seconds) = pauses.next() {
+                pause(
+                    &format!("the download of {name} broke ({reason})"),
+                    Duration::from_secs(seconds),
+                    self.report,
+                );
+            } else {
                 return Err(Error::Failure(HubError::Unreachable(reason).explain(&self.client.id, name)));
             }
         }
     }
 
-    /// Writes as much as one request delivers. The outer error is the disk's, and the inner one the network's.
-    fn request_rest(&mut self) -> io::Result<Result<(), HubError>> {
-        let response = match self.client.get_file(self.remote, self.position, self.report) {
-            Ok(response) => response,
-            Err(error) => return Ok(Err(error)),
-        };
+    /// Writes as much as one response delivers. The outer error is the disk's, and the inner one the network's.
+    fn receive(&mut self, response: Response<Body>) -> io::Result<io::Result<()>> {
         if response.status() != 206 {
             self.position = 0;
         }
@@ -102,7 +112,7 @@ impl Transfer<'_> {
             let read = match from_hub(|| body.read(&mut buffer)) {
                 Ok(0) => return Ok(Ok(())),
                 Ok(read) => read,
-                Err(error) => return Ok(Err(HubError::Unreachable(error.to_string()))),
+                Err(error) => return Ok(Err(error)),
             };
             if activity::is_interrupted() {
                 return Err(io::ErrorKind::Interrupted.into());

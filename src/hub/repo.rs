@@ -90,7 +90,10 @@ impl Repo {
         let cached = cache.commit_of(revision).filter(is_cached);
 
         let mut client = Client::from_env(kind, id);
-        let asked = match (&client, probe) {
+        // A machine without a network should not wait long to learn that it must use its cached copy.
+        let first_client =
+            if cached.is_some() { client.clone().map(Client::impatient) } else { client.clone() };
+        let asked = match (&first_client, probe) {
             // A commit never changes, so there is nothing to ask.
             (Some(_), _)
                 if cached.as_ref() == Some(revision)
@@ -116,7 +119,7 @@ impl Repo {
             }
             (None, Some(commit)) => commit,
             (None, None) => bad_input!(
-                "{id} is not a folder and is not in the Hub cache at {}, and HF_HUB_OFFLINE is set",
+                "{id} is not a folder and is not in the Hub cache at {}, and HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set",
                 cache.dir().display()
             ),
             (Some(Err(error)), Some(commit)) => {

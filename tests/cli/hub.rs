@@ -165,3 +165,25 @@ fn rate_limits_redirects_and_tokens_are_handled_as_in_python() {
     start("model", &[("all_proxy", &proxy)]).ends_with(0, &[]);
     assert!(connections.try_iter().count() > 3);
 }
+
+#[test]
+fn a_hub_that_drops_a_request_or_is_away_for_a_moment_is_asked_again() {
+    let hub = MockHub::new();
+    hub.publish("flaky", FIRST, "fixtures/tied");
+    let line = "logprobs model.path=owner/flaky --output scores.jsonl";
+    Running::new(hub.command(line).env("TRANSFORMERS_OFFLINE", "1")).ends_with(2, &["TRANSFORMERS_OFFLINE"]);
+    let ended = hub.start(line, "").ends_with(0, &["status 408"]);
+    assert_eq!(ended.stderr.matches("the Hub does not respond").count(), 2, "{}", ended.stderr);
+    let snapshot = format!(".cache/huggingface/hub/models--owner--flaky/snapshots/{FIRST}");
+    assert_eq!(hub.project.distance(&snapshot, "fixtures/tied"), 0.0);
+}
+
+#[test]
+fn a_file_of_over_fifty_gigabytes_is_asked_for_in_ranges() {
+    let hub = MockHub::new();
+    hub.publish("huge", FIRST, "fixtures/tied");
+    hub.start("logprobs model.path=owner/huge --output scores.jsonl", "").ends_with(1, &["status 400"]);
+    let expected =
+        [0_u64, 1000, 2000].map(|first| format!("Some((\"{first}\", \"{}\"))\n", first + 9_999_999_999));
+    assert_eq!(fs::read_to_string(hub.project.path("hub/ranges")).unwrap(), expected.concat());
+}

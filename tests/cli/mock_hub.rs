@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::mpsc::{Receiver, channel};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
 use serde_json::json;
@@ -18,6 +19,10 @@ use crate::project::*;
 ///
 /// - `rows` is a data set, and `gated` needs the token `secret`;
 /// - `busy` refuses its first request with status 429, and `corrupt` sends files that differ from their hashes;
+/// - `flaky` drops its first request and answers the second with status 408. It breaks its first download of weights halfway,
+///   and is then away for half a second;
+/// - `huge` says that its weights have 60 GB, and serves only the first two ranges, 1,000 bytes of each. It logs the
+///   ranges in `hub/ranges`;
 /// - `moved-absolute` and `moved-relative` redirect to `model`.
 pub struct MockHub {
     pub project: Project,
@@ -29,7 +34,13 @@ impl MockHub {
         let project = Project::new();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let endpoint = format!("http://{}", listener.local_addr().unwrap());
-        let mut server = Server { root: project.path("hub"), origin: endpoint.clone(), was_busy: false };
+        let mut server = Server {
+            root: project.path("hub"),
+            origin: endpoint.clone(),
+            was_busy: false,
+            flaky_requests: 0,
+            broken_at: None,
+        };
         thread::spawn(move || {
             for stream in listener.incoming().flatten() {
                 server.serve(stream);
@@ -58,6 +69,8 @@ struct Server {
     root: PathBuf,
     origin: String,
     was_busy: bool,
+    flaky_requests: usize,
+    broken_at: Option<Instant>,
 }
 
 /// A response's status, its headers as lines, and its body.
@@ -81,16 +94,37 @@ impl Server {
         };
         let header = |name: &str| request.iter().find_map(|line| line.strip_prefix(name));
         let Response(mut status, headers, mut body) = self.respond(url, header("authorization: Bearer "));
-        if let Some(first) =
-            header("range: bytes=").and_then(|range| range.trim_end_matches('-').parse::<usize>().ok())
-        {
+        let range = header("range: bytes=").and_then(|range| range.split_once('-'));
+        let is_download = method == "GET" && url.ends_with(".safetensors");
+        if let Some((first, _)) = range {
             status = 206;
-            body.drain(..first);
+            body.drain(..body.len().min(first.parse().unwrap()));
         }
-        let head = format!(
-            "HTTP/1.1 {status} -\r\nconnection: close\r\n{headers}content-length: {}\r\n\r\n",
-            body.len()
-        );
+        let mut length = body.len();
+        if url.contains("/flaky/") {
+            self.flaky_requests += 1;
+            if self.flaky_requests == 1
+                || self.broken_at.is_some_and(|at| at.elapsed() < Duration::from_millis(500))
+            {
+                return;
+            } else if self.flaky_requests == 2 {
+                status = 408;
+            } else if is_download && self.broken_at.is_none() {
+                self.broken_at = Some(Instant::now());
+                body.truncate(length / 2);
+            }
+        } else if url.contains("/huge/") && url.ends_with(".safetensors") {
+            body.truncate(1000);
+            length = if is_download { body.len() } else { 60_000_000_000 };
+            if is_download {
+                let mut log =
+                    fs::File::options().create(true).append(true).open(self.root.join("ranges")).unwrap();
+                writeln!(log, "{range:?}").unwrap();
+                status = if range.is_some_and(|(first, _)| first != "2000") { 206 } else { 400 };
+            }
+        }
+        let head =
+            format!("HTTP/1.1 {status} -\r\nconnection: close\r\n{headers}content-length: {length}\r\n\r\n");
         let _ = stream.write_all(&[head.as_bytes(), if method == "GET" { &body } else { &[] }].concat());
     }
 
