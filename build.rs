@@ -1,14 +1,15 @@
-//! Compiles the C++ shim against the libtorch that `torch-sys` found.
+//! Compiles the C++ shim against the libtorch that `torch-sys` found, and gives the build an id that keys zrl's caches.
 
-use std::env;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
+use std::{env, fs};
 
 const SHIM: &str = "src/torch/shim";
 const SHIM_FILES: [&str; 7] =
     ["allocator.cpp", "collectives.cpp", "copy.cpp", "cuda.cpp", "kernels.cpp", "runtime.cpp", "trace.cpp"];
 
 fn main() {
-    println!("cargo:rerun-if-changed={SHIM}");
+    println!("cargo:rustc-env=ZRL_BUILD={}", hash_of_files(&["src", "Cargo.toml", "Cargo.lock"]));
     let lib = env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder");
     let lib = Path::new(&lib).canonicalize().expect("libtorch is missing: run `make setup` or set LIBTORCH");
     let torch = lib.parent().expect("lib/ has a parent");
@@ -26,18 +27,23 @@ fn main() {
         build.flag("-isystem").flag(include);
     }
 
-    let nccl_library = Path::new(&env::var("OUT_DIR").expect("cargo sets it")).join("libzrl_nccl.so");
-    if cuda.is_some() {
-        compile_nccl_library(&build, &lib, &nccl_library);
-    } else {
+    if cuda.is_none() {
         println!("cargo:warning=no CUDA build of libtorch with NCCL's headers found: this build is for CPUs");
-        std::fs::write(&nccl_library, "").expect("OUT_DIR is writable");
     }
+
+    // This script runs after any change to src/, and the shim takes a minute to compile.
+    let output = PathBuf::from(env::var("OUT_DIR").expect("cargo sets it"));
+    let stamp = format!("{} {:?}", hash_of_files(&[SHIM, "build.rs"]), build.get_compiler().to_command());
+    if fs::read_to_string(output.join("stamp")).ok().as_ref() != Some(&stamp) {
+        let _ = fs::remove_file(output.join("stamp"));
+        compile_shim(build, cuda.is_some().then_some(lib.as_path()), &output);
+        fs::write(output.join("stamp"), stamp).expect("OUT_DIR is writable");
+    }
+    println!("cargo:rustc-link-search=native={}", output.display());
     // GNU ld would skip a plain archive, since the code that needs this file is torch-sys's, which comes later.
-    let stand_ins = Path::new(SHIM).join("old_libstdcxx.cpp");
-    build.clone().file(stand_ins).link_lib_modifier("+whole-archive").compile("zrl_old_libstdcxx");
-    build.define("ZRL_NCCL_LIBRARY", format!("{nccl_library:?}").as_str());
-    build.files(SHIM_FILES.map(|file| Path::new(SHIM).join(file))).compile("zrl_shim");
+    println!("cargo:rustc-link-lib=static:+whole-archive=zrl_old_libstdcxx");
+    println!("cargo:rustc-link-lib=static=zrl_shim");
+    println!("cargo:rustc-link-lib=stdc++");
 
     let search_path = match env::var_os("CARGO_FEATURE_WHEEL") {
         Some(_) => beside_the_binary(),
@@ -47,6 +53,36 @@ fn main() {
     println!("cargo:rustc-link-arg=-Wl,--disable-new-dtags,-rpath,{search_path}");
     // With another libtorch the program must get far enough to say so, and not stop at a symbol that it lacks.
     println!("cargo:rustc-link-arg=-Wl,-z,lazy");
+}
+
+/// Returns a hash of all files at or below `paths`, and has cargo run this script again when one of them changes.
+fn hash_of_files(paths: &[&str]) -> String {
+    let mut hasher = DefaultHasher::new();
+    let mut pending: Vec<_> = paths.iter().map(PathBuf::from).filter(|path| path.exists()).collect();
+    for path in &pending {
+        println!("cargo:rerun-if-changed={}", path.display());
+    }
+    while let Some(path) = pending.pop() {
+        let mut inside: Vec<_> =
+            path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+        inside.sort();
+        pending.extend(inside);
+        (&path, fs::read(&path).ok()).hash(&mut hasher);
+    }
+    format!("{:016x}", hasher.finish())
+}
+
+/// Compiles the shim's libraries into `output`. `cuda_libtorch` is the folder of libtorch's libraries, if it has CUDA.
+fn compile_shim(mut build: cc::Build, cuda_libtorch: Option<&Path>, output: &Path) {
+    let nccl_library = output.join("libzrl_nccl.so");
+    match cuda_libtorch {
+        Some(libtorch) => compile_nccl_library(&build, libtorch, &nccl_library),
+        None => fs::write(&nccl_library, "").expect("OUT_DIR is writable"),
+    }
+    build.cargo_metadata(false);
+    build.clone().file(Path::new(SHIM).join("old_libstdcxx.cpp")).compile("zrl_old_libstdcxx");
+    build.define("ZRL_NCCL_LIBRARY", format!("{nccl_library:?}").as_str());
+    build.files(SHIM_FILES.map(|file| Path::new(SHIM).join(file))).compile("zrl_shim");
 }
 
 /// Builds the only code that links against libtorch's CUDA part. The program embeds it, and loads it on demand.

@@ -14,10 +14,9 @@ use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::{DataSettings, DataSource};
 use crate::reporter::Reporter;
-use crate::storage::{InUse, USUAL_PATIENCE, fingerprint, fingerprint_file, lock, read_json, write_json};
-
-/// The store's version. Raise it whenever the same files and settings would give a different store.
-const FORMAT: u32 = 5;
+use crate::storage::{
+    InUse, USUAL_PATIENCE, cache_key, fingerprint, fingerprint_file, lock, read_json, write_json,
+};
 
 /// Turns data files into a `Dataset`, with one tokenizer and the recipe's data settings.
 pub(crate) struct Preparer<'run> {
@@ -51,8 +50,8 @@ impl Preparer<'_> {
         let scores_whole_conversations = !self.settings.assistant_only_loss
             && matches!(self.purpose, DataKind::Completions | DataKind::Either);
         let names: Vec<_> = files.iter().map(|file| &file.name).collect();
-        let key = fingerprint(&(
-            (FORMAT, env!("CARGO_PKG_VERSION"), names, &contents, &self.tokenizer.fingerprint),
+        let key = cache_key(&(
+            (names, &contents, &self.tokenizer.fingerprint),
             (
                 templates.fingerprint(),
                 self.purpose,

@@ -19,10 +19,8 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 use super::arrow_file::{self, list_at, lists, number_at, numbers};
 use crate::activity::on_file;
 use crate::error::{AtPath, Result};
-use crate::storage::{InUse, WatchedFile, fingerprint, names_in, write_bytes};
+use crate::storage::{InUse, WatchedFile, cache_key, names_in, write_bytes};
 
-/// The version of the way in which log-probs are stored.
-const FORMAT: u32 = 2;
 /// The number of log-probs from which they are worth a part of their own.
 const MIN_PART_VALUES: usize = 8 << 20;
 /// Every save writes a part, so once there are this many small ones, the next takes in all of them.
@@ -61,7 +59,7 @@ struct Location {
 impl ScoreCache {
     /// Opens the cache of one model. `model` identifies the weights, the precision and the arithmetic.
     pub fn open(cache_dir: &Path, model: &str) -> Self {
-        let folder = cache_dir.join("logprobs").join(fingerprint(&(FORMAT, model)));
+        let folder = cache_dir.join("logprobs").join(cache_key(&model));
         let _in_use = InUse::mark(&folder);
         let mut paths: Vec<_> =
             names_in(&folder).unwrap_or_default().iter().map(|name| folder.join(name)).collect();

@@ -10,9 +10,6 @@ use crate::error::Result;
 use crate::recipe::Precision;
 use crate::torch::{Hardware, upload, version};
 
-/// Raise this whenever a kernel or a model is corrected, so that no log-probs from before are taken from a cache.
-const ARITHMETIC_VERSION: u32 = 2;
-
 /// The device, dtypes and kernels that a pass computes with.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Compute {
@@ -125,12 +122,7 @@ impl Compute {
     /// Describes all that decides how results are rounded, for the key of a cache.
     pub fn arithmetic(&self) -> String {
         let Self { kind, device, .. } = self;
-        format!(
-            "{ARITHMETIC_VERSION} {} {kind:?} gpu={} {:?}",
-            version(),
-            device.is_cuda(),
-            self.fast_paths()
-        )
+        format!("{} {kind:?} gpu={} {:?}", version(), device.is_cuda(), self.fast_paths())
     }
 
     /// Rounds `value` to the weights' dtype.

@@ -23,6 +23,12 @@ pub(crate) fn fingerprint(value: &impl Serialize) -> String {
     format!("{:032x}", xxh3_128(&serde_json::to_vec(value).unwrap_or_default()))
 }
 
+/// Returns the name in the cache of something that zrl computes from `inputs`. It differs between any two builds whose
+/// sources differ, so that no result from before a correction is ever reused.
+pub(crate) fn cache_key(inputs: &impl Serialize) -> String {
+    fingerprint(&(env!("ZRL_BUILD"), inputs))
+}
+
 /// Returns the fingerprint of a file's content. A large file's fingerprint is cached in `cache_dir` until the file
 /// changes.
 pub(crate) fn fingerprint_file(path: &Path, cache_dir: &Path) -> Result<String> {

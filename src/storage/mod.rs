@@ -15,7 +15,7 @@ pub(crate) use atomic::{
 pub(crate) use cache::{CacheEntry, InUse, cache_entries, prune_cache};
 pub(crate) use encoding::guess_encoding;
 pub(crate) use file::{WatchedFile, read_bytes, read_string};
-pub(crate) use fingerprint::{checksum, fingerprint, fingerprint_file};
+pub(crate) use fingerprint::{cache_key, checksum, fingerprint, fingerprint_file};
 pub(crate) use folders::{default_cache_dir, free_space, names_in, user_cache_dir};
 pub(crate) use lock::{USUAL_PATIENCE, eventually, lock, try_lock};
 pub(crate) use text::{read_json, read_text, read_text_or_pipe, refuse_lfs_pointer, with_newlines};
