@@ -36,7 +36,7 @@ struct PrecisionReport {
 /// Runs the checks on every rank, and returns the exit status and the text to print.
 pub(super) fn run(world: &World, request: &DoctorArgs) -> Result<(u8, String)> {
     let source = world.agree(request.model.as_deref().map(ModelSource::open).transpose())?;
-    let model_widths = source.and_then(|source| source.spec.widths);
+    let model_widths = source.map(|source| source.spec.widths.clone());
 
     let mut report =
         DoctorReport { driver: Driver::query(), ranks: world.size(), on_gpu: false, precisions: Vec::new() };
@@ -48,11 +48,13 @@ pub(super) fn run(world: &World, request: &DoctorArgs) -> Result<(u8, String)> {
         if let Some(failure) = engine.kernel_failure.clone() {
             checks.push(CheckResult::new("compiling the fused kernels", Err(failure), 0.0));
         }
-        if let Some(widths) = model_widths.or(report.on_gpu.then(Widths::of_llama_8b)) {
+        let usual_widths = if report.on_gpu { vec![Widths::of_llama_8b()] } else { Vec::new() };
+        let all_widths = model_widths.clone().unwrap_or(usual_widths);
+        for &widths in &all_widths {
             checks.extend(engine.check_itself(Scope::Model(widths))?);
         }
         let rates = engine.measure_rates()?;
-        let widths = model_widths.unwrap_or_else(Widths::of_llama_8b);
+        let widths = all_widths.first().copied().unwrap_or_else(Widths::of_llama_8b);
         let timed_tokens = request.time_kernels.filter(|_| report.on_gpu && precision == Precision::Bf16);
         let time = |tokens| {
             world.agree(catch_out_of_memory(|| time_kernels(engine.compute, widths, tokens as usize)))

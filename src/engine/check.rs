@@ -1,37 +1,33 @@
-//! The engine's check of itself: its kernels, its update, its copies and its collectives.
+//! The engine's check of itself in its own process: its kernels, its copies and its collectives.
 
 use tch::{Device, Kind, Tensor};
 
 use super::Engine;
 use super::buffer::BufferAllocator;
 use super::connections::check_collectives;
-use crate::error::{Error, Result};
-use crate::ops::check::{CheckResult, Scope, check_kernels, relative_error};
-use crate::ops::random;
+use crate::error::Result;
+use crate::ops::check::{Check, CheckResult, Scope, checks, relative_error};
 use crate::recipe::Offload;
-use crate::torch::{AdamStep, AdamWTensors, synchronize};
+use crate::torch::synchronize;
 
-const ELEMENTS: usize = 100_008;
+const COPIED_ELEMENTS: usize = 4_000_320;
 
 impl Engine {
-    /// Collective. Returns the worst result of any rank for each check.
+    /// Collective. Returns the worst result of any rank for each check, as `zrl doctor` shows them.
     pub(crate) fn check_itself(&self, scope: Scope) -> Result<Vec<CheckResult>> {
         self.world.enter("the check of the device");
-        let mut own = check_kernels(self.compute, scope);
-        if matches!(scope, Scope::StartUp | Scope::Thorough) {
-            own.push(CheckResult::new("AdamW", self.check_update(), 1e-5));
-            let must_pin = matches!(scope, Scope::Thorough);
-            own.push(CheckResult::new("copies to and from the host", self.check_copies(must_pin), 0.0));
+        let mut own: Vec<_> = checks(self.compute, scope).iter().map(Check::run).collect();
+        if matches!(scope, Scope::Thorough) {
+            own.push(self.check_copies(true));
+            if self.group.size > 1 {
+                // The other ranks may still be checking their kernels, which takes longer than a collective may wait.
+                self.world.agree(Ok(()))?;
+                own.extend(check_collectives(&self.group)?);
+            }
         }
-        if matches!(scope, Scope::Thorough) && self.group.size > 1 {
-            // The other ranks may still be checking their kernels, which takes longer than a collective may wait.
-            self.world.agree(Ok(()))?;
-            own.extend(check_collectives(&self.group)?);
-        }
-        // A full device is no fault of its kernels.
-        let mut failures = own.iter().filter_map(|result| result.failure.as_ref());
-        let out_of_memory = failures.find(|error| matches!(error, Error::OutOfMemory(_))).cloned();
-        let all = self.world.all_gather_object(out_of_memory.map_or(Ok(own.clone()), Err))?;
+        let all = self
+            .world
+            .all_gather_object(own.iter().try_for_each(CheckResult::require_memory).map(|()| own.clone()))?;
         let badness = |result: &&CheckResult| result.error.unwrap_or(f64::INFINITY);
         let worst = |index| {
             all.iter()
@@ -41,62 +37,16 @@ impl Engine {
         Ok((0..own.len()).filter_map(worst).cloned().collect())
     }
 
-    /// Returns the error of the gradient's norm and of the fused AdamW kernel against their formulas.
-    fn check_update(&self) -> Result<f64> {
-        let draw = |key| random::normal(key, 0..ELEMENTS, 1.0);
-        let [weights, gradient, first, second] = [draw(0)?, draw(1)?, draw(2)?, draw(3)?.f_abs()?];
-        let adam = AdamStep {
-            step: 3,
-            lr: 0.1,
-            betas: [0.8, 0.9],
-            epsilon: 1e-2,
-            weight_decay: 0.5,
-            gradient_divisor: 2.0,
-        };
-        let copy = |values: &Tensor| values.f_mul_scalar(1.0)?.f_to_device(self.compute.device);
-        let [new_weights, new_gradient, new_first, new_second] =
-            [copy(&weights)?, copy(&gradient)?, copy(&first)?, copy(&second)?];
-        let rounded = new_gradient.f_to_kind(Kind::BFloat16)?;
-        let piece = AdamWTensors {
-            weights: new_weights.shallow_clone(),
-            gradient: new_gradient.shallow_clone(),
-            first_moment: new_first.shallow_clone(),
-            second_moment: new_second.shallow_clone(),
-            rounded: Some(rounded.shallow_clone()),
-        };
-        let squares = self.compute.sums_of_squares(&new_gradient)?.f_sum(None)?;
-        let error_of_squares = relative_error(&squares, &gradient.f_square()?.f_sum(None)?)?;
-        self.compute.adamw(vec![piece], &adam)?;
-        if !rounded.f_equal(&new_weights.f_to_kind(Kind::BFloat16)?)? {
-            return Err(Error::Failure("the weights are rounded wrongly".into()));
-        }
-
-        let gradient = gradient.f_div_scalar(adam.gradient_divisor)?;
-        let first = first.f_lerp(&gradient, 1.0 - adam.betas[0])?;
-        let second = second.f_lerp(&gradient.f_square()?, 1.0 - adam.betas[1])?;
-        let [first_bias, second_bias] = adam.betas.map(|beta| 1.0 - beta.powi(adam.step as i32));
-        let change = first.f_div(&second.f_div_scalar(second_bias)?.f_sqrt()?.f_add_scalar(adam.epsilon)?)?;
-        let weights = weights
-            .f_mul_scalar(1.0 - adam.lr * adam.weight_decay)?
-            .f_sub(&change.f_mul_scalar(adam.lr / first_bias)?)?;
-        Ok(error_of_squares
-            + relative_error(&new_weights, &weights)?
-            + relative_error(&new_gradient, &gradient.f_zeros_like()?)?
-            + relative_error(&new_first, &first)?
-            + relative_error(&new_second, &second)?)
+    /// Sends a buffer to the device and back several times with no wait on the host, as an offloaded gradient goes.
+    pub(super) fn check_copies(&self, must_pin: bool) -> CheckResult {
+        CheckResult::new("copies to and from the host", self.error_of_copies(must_pin), 0.0)
     }
 
-    /// Sends a buffer to the device and back several times with no wait on the host, as an offloaded gradient goes.
-    fn check_copies(&self, must_pin: bool) -> Result<f64> {
+    fn error_of_copies(&self, must_pin: bool) -> Result<f64> {
         let device = self.compute.device;
-        let elements = 40 * ELEMENTS;
         let rounds = 5;
-        let buffer = match BufferAllocator::new(device, &self.offload_dir).zeros(
-            elements,
-            Kind::Float,
-            Offload::Cpu,
-            true,
-        ) {
+        let allocator = BufferAllocator::new(device, &self.offload_dir);
+        let buffer = match allocator.zeros(COPIED_ELEMENTS, Kind::Float, Offload::Cpu, true) {
             // Only a run that offloads needs pinned memory, and such a run meets the same error as it loads.
             Err(_) if !must_pin => return Ok(0.0),
             buffer => buffer?,
@@ -105,21 +55,7 @@ impl Engine {
             buffer.store(&buffer.fetch(device)?.wait()?.f_add_scalar(1.0)?)?.wait()?;
         }
         synchronize(device)?;
-        relative_error(&buffer.read(0..elements)?, &Tensor::f_full([1], rounds, (Kind::Float, Device::Cpu))?)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn libtorchs_update_and_the_tuned_one_both_give_the_formula() {
-        let options = crate::EngineOptions { device: crate::DeviceChoice::Cpu, ..Default::default() };
-        let mut engine = Engine::new(&crate::World::alone(), &options).unwrap();
-        for compute in [engine.compute, crate::ops::Compute::PORTABLE] {
-            engine.compute = compute;
-            assert!(engine.check_update().unwrap() < 1e-5);
-        }
+        let expected = Tensor::f_full([COPIED_ELEMENTS as i64], rounds, (Kind::Float, Device::Cpu))?;
+        relative_error(&buffer.read(0..COPIED_ELEMENTS)?, &expected)
     }
 }

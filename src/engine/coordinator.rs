@@ -179,7 +179,7 @@ impl Engine {
 
     /// Makes a model whose new units get their values from `fill`. If that fails on one rank, it fails on all.
     pub(super) fn load(&mut self, request: LoadRequest, fill: impl Fn(&Unit) -> Result<()>) -> Result<Model> {
-        if let Some(widths) = request.source.spec.widths {
+        for &widths in &request.source.spec.widths {
             self.check_kernels_at(widths)?;
         }
         self.world.enter("the loading of weights");

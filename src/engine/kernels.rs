@@ -16,6 +16,12 @@ impl Engine {
                 "zrl's fused kernels are not available, so libtorch's slower operators are used: {error}"
             ));
         }
+        let copies = self.check_copies(false);
+        self.world.agree(if copies.is_good() {
+            Ok(())
+        } else {
+            copies.require_memory().and(Err(refusal(&copies, false)))
+        })?;
         self.keep_valid_paths(Scope::StartUp)
     }
 

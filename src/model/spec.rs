@@ -131,8 +131,8 @@ pub(crate) struct ModelSpec {
     /// The output layer, unless the model is a classifier.
     pub lm_head: Option<LmHead>,
     pub new_rows: Option<NewRows>,
-    /// The sizes at which `zrl doctor --model` checks the kernels.
-    pub widths: Option<Widths>,
+    /// The sizes at which the kernels are checked, one for each shape of attention that the model has.
+    pub widths: Vec<Widths>,
     /// The way in which the model needs its packs laid out.
     pub arrangement: PackLayout,
     pub classifier: Option<Classifier>,

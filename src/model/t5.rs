@@ -90,7 +90,8 @@ pub(super) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec> {
     // The first T5 checkpoints hold a bias table for cross-attention, which nothing reads.
     model.unused = Some("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight");
     let heads = Heads::new(t5.heads, t5.heads, t5.head_width);
-    model.widths = Some(Widths { hidden: t5.width, mlp: t5.mlp_width, vocabulary: t5.vocabulary, heads });
+    model.widths =
+        vec![Widths { hidden: t5.width, mlp: t5.mlp_width, vocabulary: t5.vocabulary, heads, experts: None }];
     model.has_dropout = t5.dropout > 0.0;
     model.arrangement = PackLayout::EncoderDecoder { start: start as u32 };
     Ok(model)

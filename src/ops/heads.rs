@@ -1,9 +1,11 @@
 //! The shape of an attention layer's heads, which all attention kernels share.
 
+use serde::{Deserialize, Serialize};
+
 use super::ParamId;
 
 /// The head counts, head size and masking of one attention layer.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Heads {
     /// The number of query heads.
     pub query: i64,
@@ -18,6 +20,7 @@ pub(crate) struct Heads {
     /// With a soft cap, a score `s` becomes `cap * tanh(s / cap)`.
     pub soft_cap: Option<f64>,
     /// The attention sinks: for each query head, a learned score that takes part in the softmax and has no value.
+    #[serde(skip)]
     pub sinks: Option<ParamId>,
 }
 

@@ -2,6 +2,7 @@
 
 use super::state::StateShape;
 use crate::model::{ModelSpec, ParamRole};
+use crate::ops::check::ExpertCounts;
 use crate::ops::{Heads, Linear, ParamId, RmsNorm, Rope};
 
 /// The settings that a model's norms share.
@@ -22,8 +23,9 @@ pub(super) struct Builder {
     pub ropes: Vec<Rope>,
     /// The state that the stages so far pass on.
     pub state: StateShape,
-    /// The first attention layer's heads, at which the kernels are checked.
-    pub checked_heads: Option<Heads>,
+    /// The distinct heads of the attention layers, at which the kernels are checked.
+    pub checked_heads: Vec<Heads>,
+    pub checked_experts: Option<ExpertCounts>,
     /// The intermediate size at which the kernels are checked.
     pub checked_mlp_width: i64,
 }
@@ -91,7 +93,10 @@ impl Scope<'_> {
     /// Counts an attention layer that has keys and values of its own.
     pub fn add_to_kv_cache(&mut self, heads: Heads) {
         self.builder.model.cached_layers.push(heads);
-        self.builder.checked_heads.get_or_insert(Heads { window: None, sinks: None, ..heads });
+        let checked = Heads { window: None, sinks: None, ..heads };
+        if !self.builder.checked_heads.contains(&checked) {
+            self.builder.checked_heads.push(checked);
+        }
     }
 
     /// Returns the index under which `DecoderState::rotation` has the angles of `rope`.

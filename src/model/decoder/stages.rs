@@ -36,7 +36,8 @@ pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bo
         norm: decoder.norm,
         state: StateShape { ropes: ropes.len(), ..StateShape::default() },
         ropes,
-        checked_heads: None,
+        checked_heads: Vec::new(),
+        checked_experts: None,
         checked_mlp_width: decoder.width,
     };
 
@@ -49,12 +50,9 @@ pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bo
     }
     DecoderHead::add_to(&mut builder, decoder, classifies, balanced.len());
 
-    let Builder { mut model, checked_heads, checked_mlp_width: mlp, .. } = builder;
-    model.widths = checked_heads.map(|heads| Widths {
-        hidden: decoder.width,
-        mlp,
-        vocabulary: decoder.vocabulary,
-        heads,
-    });
+    let Builder { mut model, checked_heads, checked_mlp_width: mlp, checked_experts: experts, .. } = builder;
+    let widths =
+        |heads| Widths { hidden: decoder.width, mlp, vocabulary: decoder.vocabulary, heads, experts };
+    model.widths = checked_heads.into_iter().map(widths).collect();
     model
 }

@@ -6,9 +6,10 @@ use std::rc::Rc;
 use tch::{Kind, Tensor};
 
 use super::Widths;
+use super::comparison::{NamedTensors, Tolerance};
 use super::inputs::draw;
 use crate::data::{Pack, PackLayout};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::ops::{
     Compute, DropoutState, Graph, LoraUpdate, ParamId, StageOutputs, Stored, Tape, Value, Weights, nf4,
 };
@@ -22,6 +23,9 @@ pub(super) struct Case {
     pub widths: Widths,
     /// The widths of the inputs, which have a row for each token.
     pub inputs: Vec<i64>,
+    /// The standard deviation of the inputs.
+    pub deviation: f32,
+    pub tolerance: Tolerance,
     /// Whether the first input is in fp32, as the residual stream is.
     pub reads_stream: bool,
     /// The shape of each parameter.
@@ -62,6 +66,8 @@ impl Case {
             operation: Box::new(operation),
             widths,
             inputs: Vec::new(),
+            deviation: 1.0,
+            tolerance: Tolerance::ELEMENTWISE,
             reads_stream: false,
             params: Vec::new(),
             quantized: 0,
@@ -86,7 +92,13 @@ impl Case {
         let mut inputs = Vec::new();
         for (index, &width) in self.inputs.iter().enumerate() {
             let kind = if self.reads_stream && index == 0 { Kind::Float } else { compute.kind };
-            inputs.push(lay_out(draw(index, &[pack.all_tokens() as i64, width], 1.0, kind, compute.device)?));
+            inputs.push(lay_out(draw(
+                index,
+                &[pack.all_tokens() as i64, width],
+                self.deviation,
+                kind,
+                compute.device,
+            )?));
         }
         let weights = self.weights(compute, &pack)?;
         let mut prepared =
@@ -139,17 +151,38 @@ impl Case {
 }
 
 impl PreparedCase<'_> {
-    /// Returns the outputs, and the gradients of the inputs and of the parameters.
-    pub fn run(&self) -> Result<Vec<Tensor>> {
-        let (mut results, tape) = self.forward(true)?;
-        if let Some(tape) = tape {
-            let grad_outputs =
-                self.grad_outputs.iter().map(|gradient| Some(gradient.shallow_clone())).collect();
-            results.extend(
-                tape.backward(StageOutputs::Hidden(grad_outputs), &self.weights)?.into_iter().flatten(),
-            );
+    /// Runs the operation forward and backward, and returns its outputs and the gradient of each input that got one.
+    pub fn run(&self) -> Result<(Vec<Tensor>, Vec<Option<Tensor>>)> {
+        let (outputs, tape) = self.forward(true)?;
+        let Some(tape) = tape else { return Ok((outputs, Vec::new())) };
+        let grad_outputs = self.grad_outputs.iter().map(|gradient| Some(gradient.shallow_clone())).collect();
+        Ok((outputs, tape.backward(StageOutputs::Hidden(grad_outputs), &self.weights)?))
+    }
+
+    /// Runs the operation, and returns its outputs, the gradients of its inputs, and what it added to those of its parameters.
+    pub fn results(&self) -> Result<NamedTensors> {
+        let of_params = || {
+            (0..self.case.params.len())
+                .filter_map(|index| Some((index, self.weights.gradient(ParamId(index))?)))
+        };
+        let before = of_params()
+            .map(|(_, sum)| sum.f_to_dtype(Kind::Float, false, true))
+            .collect::<Result<Vec<_>, _>>()?;
+        let (outputs, mut grad_inputs) = self.run()?;
+
+        let mut results: NamedTensors =
+            (0..).zip(outputs).map(|(index, output)| (format!("output {index}"), output)).collect();
+        for index in 0..self.inputs.len() {
+            let name = format!("the gradient of input {index}");
+            // The portable definition shares its tape with the kernels, and so could lack the same gradient.
+            let Some(gradient) = grad_inputs.get_mut(index).and_then(Option::take) else {
+                return Err(Error::Failure(format!("{name} is missing")));
+            };
+            results.push((name, gradient));
         }
-        results.extend((0..self.case.params.len()).filter_map(|index| self.weights.gradient(ParamId(index))));
+        for ((index, sum), before) in of_params().zip(before) {
+            results.push((format!("the gradient of parameter {index}"), sum.f_sub(&before)?));
+        }
         Ok(results)
     }
 

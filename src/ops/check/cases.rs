@@ -1,6 +1,8 @@
 //! The operations that are checked forward and backward, each with the shapes of its inputs and parameters.
 
 use super::case::Case;
+use super::comparison::Tolerance;
+use super::inputs::deviation_of_heads;
 use super::{Scope, Widths};
 use crate::data::{HeadOutput, PackLayout};
 use crate::error::Result;
@@ -22,6 +24,7 @@ pub(super) fn in_scope(scope: Scope, widths: Widths) -> Vec<Case> {
     if let Scope::Fused(Widths { heads, .. }) | Scope::Model(Widths { heads, .. }) = scope {
         let pairs = heads.width / 2;
         cases.extend([attention(widths, heads, pairs, false), prepared_heads(widths, pairs, true)]);
+        cases.extend(widths.experts.map(|experts| routing(widths, experts.count, experts.top_k)));
     }
     if let Scope::Fused(_) = scope {
         return cases;
@@ -88,6 +91,7 @@ fn linear(widths: Widths) -> Case {
     Case {
         inputs: vec![hidden],
         params: vec![vec![mlp, hidden], vec![mlp], vec![8, hidden], vec![mlp, 8]],
+        tolerance: Tolerance::MATMUL,
         ..case
     }
 }
@@ -101,7 +105,7 @@ fn embedding(widths: Widths) -> Case {
     let case = Case::new("embedding", widths, |graph, pack, _| {
         graph.embed(graph.compute.indices(pack.tokens.iter().copied())?, FIRST, Some(7))
     });
-    Case { params: vec![vec![widths.vocabulary, widths.hidden]], ..case }
+    Case { params: vec![vec![widths.vocabulary, widths.hidden]], tolerance: Tolerance::LOOKUP, ..case }
 }
 
 pub(super) fn norm(widths: Widths) -> Case {
@@ -139,6 +143,7 @@ fn joined_linears(widths: Widths) -> Case {
     Case {
         inputs: vec![widths.hidden],
         params: vec![vec![64, widths.hidden], vec![24, widths.hidden]],
+        tolerance: Tolerance::MATMUL,
         ..case
     }
 }
@@ -155,7 +160,12 @@ pub(super) fn head(widths: Widths) -> Case {
         let squares = head(HeadOutput::WithSquaredProbs)?.log_sum_squared_probs;
         Ok([per_target].into_iter().chain(entropy).chain(squares).collect())
     });
-    Case { inputs: vec![widths.hidden], params: vec![vec![widths.vocabulary, widths.hidden]], ..case }
+    Case {
+        inputs: vec![widths.hidden],
+        params: vec![vec![widths.vocabulary, widths.hidden]],
+        tolerance: Tolerance::SOFTMAX,
+        ..case
+    }
 }
 
 fn attention(widths: Widths, heads: Heads, rotated_pairs: i64, has_norms: bool) -> Case {
@@ -165,7 +175,7 @@ fn attention(widths: Widths, heads: Heads, rotated_pairs: i64, has_norms: bool) 
         if has_norms { "normed " } else { "" },
         heads.width
     );
-    on_projected_heads(
+    let case = on_projected_heads(
         &name,
         Widths { heads, ..widths },
         rotated_pairs,
@@ -173,7 +183,8 @@ fn attention(widths: Widths, heads: Heads, rotated_pairs: i64, has_norms: bool) 
         |graph, projected, attention, indices| {
             Ok(vec![graph.rotary_attention(projected, attention, indices)?])
         },
-    )
+    );
+    Case { deviation: deviation_of_heads(heads), tolerance: Tolerance::SOFTMAX, ..case }
 }
 
 /// Checks all that comes between the projections and flash attention.
@@ -224,6 +235,7 @@ fn experts(widths: Widths, inner: i64, quantized: bool) -> Case {
         inputs: vec![EXPERTS as i64, widths.hidden],
         reads_stream: true,
         params: vec![vec![inner, widths.hidden]; 2 * EXPERTS],
+        tolerance: Tolerance::MATMUL,
         quantized: if quantized { 2 * EXPERTS } else { 0 },
         ..case
     }
@@ -237,7 +249,7 @@ pub(super) fn routing(widths: Widths, experts: i64, top_k: i64) -> Case {
         let rows = graph.dispatch(&inputs[1], &routing)?;
         Ok(vec![graph.combine(&rows, &routing)?])
     });
-    Case { inputs: vec![experts, widths.hidden], reads_stream: true, ..case }
+    Case { inputs: vec![experts, widths.hidden], reads_stream: true, tolerance: Tolerance::MATMUL, ..case }
 }
 
 fn adapted_experts(widths: Widths) -> Case {
@@ -265,7 +277,7 @@ fn grouped_routing(widths: Widths) -> Case {
         graph.combine(&rows, &routing)
     });
     let params = vec![vec![12], vec![12], vec![12, widths.hidden]];
-    Case { inputs: vec![12, widths.hidden], reads_stream: true, params, ..case }
+    Case { inputs: vec![12, widths.hidden], reads_stream: true, params, tolerance: Tolerance::MATMUL, ..case }
 }
 
 fn short_conv(widths: Widths) -> Case {
@@ -283,7 +295,12 @@ fn delta_rule(widths: Widths) -> Case {
         let beta = graph.derived([&beta], |[beta]| Ok(beta.f_sigmoid()?))?;
         graph.delta_rule([&inputs[1], &log_decay, &beta], heads, pack)
     });
-    Case { inputs: vec![2 * heads.value, heads.widths().iter().sum()], reads_stream: true, ..case }
+    Case {
+        inputs: vec![2 * heads.value, heads.widths().iter().sum()],
+        reads_stream: true,
+        tolerance: Tolerance::MATMUL,
+        ..case
+    }
 }
 
 fn capped_head(widths: Widths) -> Case {
@@ -291,7 +308,12 @@ fn capped_head(widths: Widths) -> Case {
         let head = LmHead { table: FIRST, soft_cap: Some(3.0) };
         Ok(graph.lm_head(&inputs[0], head, &pack.targets, HeadOutput::LogProbs)?.per_target)
     });
-    Case { inputs: vec![widths.hidden], params: vec![vec![widths.vocabulary, widths.hidden]], ..case }
+    Case {
+        inputs: vec![widths.hidden],
+        params: vec![vec![widths.vocabulary, widths.hidden]],
+        tolerance: Tolerance::SOFTMAX,
+        ..case
+    }
 }
 
 /// Devices break ties between equal logits differently, so no two may be equal. The third expert gets no rows.
@@ -335,6 +357,7 @@ fn t5_attention(widths: Widths, kind: AttentionKind, name: &str) -> Case {
     Case {
         inputs: vec![settings.heads * 64; 3],
         params: vec![vec![32, settings.heads]],
+        tolerance: Tolerance::SOFTMAX,
         layout: PackLayout::EncoderDecoder { start: 0 },
         ..case
     }

@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 
-use tch::{Device, Tensor};
+use tch::Device;
 
 use super::Scope;
-use super::inputs::draw;
+use super::comparison::NamedTensors;
+use super::inputs::{deviation_of_heads, draw};
 use crate::data::{CommonPrefix, Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::{
@@ -37,7 +38,7 @@ pub(super) fn cases(scope: Scope, heads: Heads) -> Vec<(&'static str, Heads, usi
 }
 
 /// Returns attention's outputs for a prefill, and for each of a few steps that add one token to every sequence.
-pub(super) fn attend_with_cache(compute: Compute, heads: Heads, longest: usize) -> Result<Vec<Tensor>> {
+pub(super) fn attend_with_cache(compute: Compute, heads: Heads, longest: usize) -> Result<NamedTensors> {
     let lengths = [9, 2, longest];
     let size = CacheSize { slots: lengths.len() + 1, tokens: 4 * longest };
     let sinks = draw(0, &[heads.query], 1.0, compute.kind, compute.device)?;
@@ -59,8 +60,13 @@ pub(super) fn attend_with_cache(compute: Compute, heads: Heads, longest: usize) 
     let rope = Rope::plain(vec![0.3; heads.width as usize / 2]);
     let mut outputs = Vec::new();
     for (key, pack) in (1..).zip(&packs) {
-        let input =
-            draw(key, &[pack.tokens.len() as i64, widths.iter().sum()], 1.0, compute.kind, compute.device)?;
+        let input = draw(
+            key,
+            &[pack.tokens.len() as i64, widths.iter().sum()],
+            deviation_of_heads(heads),
+            compute.kind,
+            compute.device,
+        )?;
         let (output, _) = Graph::run(compute, &weights, &[input], false, |graph, inputs| {
             let indices = graph.upload_attention_indices(pack)?;
             let attention =
@@ -70,7 +76,9 @@ pub(super) fn attend_with_cache(compute: Compute, heads: Heads, longest: usize) 
                 graph.rotary_attention(projected, attention, AttentionIndices::new(pack, &indices))?;
             Ok(StageOutputs::Hidden(vec![output]))
         })?;
-        outputs.extend(output.into_hidden()?);
+        outputs.extend(
+            output.into_hidden()?.into_iter().map(|output| (format!("the output of pass {key}"), output)),
+        );
     }
     Ok(outputs)
 }

@@ -4,12 +4,18 @@ use tch::{Device, Kind, Tensor};
 
 use crate::data::Pack;
 use crate::error::Result;
-use crate::ops::random;
+use crate::ops::{Heads, random};
 
 /// Draws normal values that bf16 represents exactly, so that both sides of a comparison get equal inputs.
 pub(super) fn draw(key: usize, shape: &[i64], deviation: f32, kind: Kind, device: Device) -> Result<Tensor> {
     let values = random::normal(key as u64, 0..shape.iter().product::<i64>() as usize, deviation)?;
     Ok(values.f_to_kind(Kind::BFloat16)?.f_view(shape)?.f_to_kind(kind)?.f_to_device(device)?)
+}
+
+/// Returns the deviation of queries and keys with which attention's scores have a deviation of 1, as a trained model's
+/// roughly do. A model whose scale is 1, such as Gemma 4, has learned norms that make them small enough.
+pub(super) fn deviation_of_heads(heads: Heads) -> f32 {
+    (heads.scale * (heads.width as f64).sqrt()).sqrt().recip() as f32
 }
 
 /// Makes a pack whose trie has nested branches, and segments from one token up to several query blocks.

@@ -1,31 +1,42 @@
 //! Compares each operation, as a device computes it, with its portable definition in fp32 on the CPU.
+//!
+//! A [`Scope`] names a list of [`Check`]s. Most of them run a `Case`, which is one operation forward and backward on inputs
+//! of the magnitude that a model gives it. `comparison.rs` measures the error, and has each kind of operation's tolerance.
 
 mod case;
 mod cases;
+mod comparison;
 mod decoding;
 mod inputs;
 mod scope;
 #[cfg(test)]
 mod tests;
 mod timing;
+mod update;
 
 use std::convert::identity;
 
+pub(crate) use comparison::relative_error;
+use comparison::{Tolerance, compare};
 use inputs::sample_pack;
-pub(crate) use scope::{Scope, Widths};
+pub(crate) use scope::{ExpertCounts, Scope, Widths};
 use serde::{Deserialize, Serialize};
-use tch::{Device, Kind, Tensor};
 pub(crate) use timing::{KernelTime, KernelTimes, mean_time, time_kernels};
 
 use super::Compute;
 use crate::error::{Error, Result};
 
-/// Tolerances are relative to a tensor's largest value. bf16 keeps eight bits, and an operation may round a few
-/// times.
-const TOLERANCE_IN_FP32: f64 = 1e-4;
-const TOLERANCE_IN_BF16: f64 = 3e-2;
 /// The share of sampled tokens that may differ, since a draw can fall within rounding of a token's edge.
 const TOLERANCE_OF_SAMPLING: f64 = 0.02;
+/// The update is in fp32 in any precision.
+const TOLERANCE_OF_THE_UPDATE: f64 = 1e-5;
+
+/// One comparison that has yet to run.
+pub(crate) struct Check {
+    pub name: String,
+    tolerance: f64,
+    measure_error: Box<dyn Fn() -> Result<f64>>,
+}
 
 /// The outcome of one check.
 #[derive(Clone, Serialize, Deserialize)]
@@ -49,65 +60,59 @@ impl CheckResult {
         self.error.is_some_and(|error| error <= self.tolerance)
     }
 
+    /// Fails if the check ran out of memory, since a full device is no fault of its kernels.
+    pub fn require_memory(&self) -> Result<()> {
+        match &self.failure {
+            Some(error @ Error::OutOfMemory(_)) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
     pub fn describe(&self) -> String {
         match (self.error, &self.failure) {
             (Some(0.0), _) => "exact".into(),
-            (Some(error), _) => format!("off by {error:.1e}, of {:.0e} allowed", self.tolerance),
+            (Some(error), _) => format!("off by {error:.1e}, of {:.1e} allowed", self.tolerance),
             (None, Some(failure)) => failure.to_string(),
             (None, None) => "not finite".into(),
         }
     }
 }
 
-/// Runs every case in `scope`, and compares its output and all its gradients with the portable definition.
-pub(crate) fn check_kernels(compute: Compute, scope: Scope) -> Vec<CheckResult> {
-    let tolerance = if compute.kind == Kind::Float { TOLERANCE_IN_FP32 } else { TOLERANCE_IN_BF16 };
-    check_within(compute, scope, tolerance)
+impl Check {
+    pub fn run(&self) -> CheckResult {
+        CheckResult::new(&self.name, (self.measure_error)(), self.tolerance)
+    }
 }
 
-fn check_within(compute: Compute, scope: Scope, tolerance: f64) -> Vec<CheckResult> {
+/// Returns the checks in `scope`. Each compares an operation's outputs and all its gradients.
+pub(crate) fn checks(compute: Compute, scope: Scope) -> Vec<Check> {
     let (widths, suffix) = match scope {
         Scope::Model(widths) | Scope::Fused(widths) => (widths, format!(", width {}", widths.hidden)),
         _ => (Widths::unaligned(), String::new()),
     };
-    let mut results = Vec::new();
-    let mut add = |name: &str, error, tolerance| {
-        results.push(CheckResult::new(&format!("{name}{suffix}"), error, tolerance))
+    let mut checks = Vec::new();
+    let mut add = |name: &str, tolerance, measure_error: Box<dyn Fn() -> Result<f64>>| {
+        checks.push(Check { name: format!("{name}{suffix}"), tolerance, measure_error })
     };
 
     let stretch = if let Scope::Thorough = scope { 5 } else { 1 };
     for case in cases::in_scope(scope, widths) {
-        let run = |compute| case.prepare(compute, sample_pack(stretch, widths.vocabulary)?, identity)?.run();
-        add(&case.name, compare(compute, run), tolerance);
+        let (name, tolerance) = (case.name.clone(), case.tolerance.of(compute));
+        let run = move |compute| {
+            case.prepare(compute, sample_pack(stretch, widths.vocabulary)?, identity)?.results()
+        };
+        add(&name, tolerance, Box::new(move || compare(compute, &run)));
     }
     for (name, heads, longest) in decoding::cases(scope, widths.heads) {
-        add(
-            name,
-            compare(compute, |compute| decoding::attend_with_cache(compute, heads, longest)),
-            tolerance,
-        );
+        let run = move |compute| decoding::attend_with_cache(compute, heads, longest);
+        add(name, Tolerance::SOFTMAX.of(compute), Box::new(move || compare(compute, run)));
     }
     if matches!(scope, Scope::Thorough | Scope::Model(_)) {
-        add("sampling", decoding::sampling_error(compute.device, widths.vocabulary), TOLERANCE_OF_SAMPLING);
+        let measure_error = move || decoding::sampling_error(compute.device, widths.vocabulary);
+        add("sampling", TOLERANCE_OF_SAMPLING, Box::new(measure_error));
     }
-    results
-}
-
-/// Returns the worst relative error among the tensors that `run` returns.
-fn compare(compute: Compute, run: impl Fn(Compute) -> Result<Vec<Tensor>>) -> Result<f64> {
-    let mut worst = 0.0_f64;
-    for (actual, expected) in run(compute)?.iter().zip(run(Compute::PORTABLE)?) {
-        let error = relative_error(actual, &expected)?;
-        worst = if error.is_nan() { f64::INFINITY } else { worst.max(error) };
+    if matches!(scope, Scope::StartUp | Scope::Thorough) {
+        add("AdamW", TOLERANCE_OF_THE_UPDATE, Box::new(move || update::error_of_update(compute)));
     }
-    Ok(worst)
-}
-
-/// Returns the largest absolute difference, divided by the largest magnitude in `expected`.
-pub(crate) fn relative_error(actual: &Tensor, expected: &Tensor) -> Result<f64> {
-    if actual.size() == expected.size() && expected.numel() == 0 {
-        return Ok(0.0);
-    }
-    let gap = actual.f_to_device(Device::Cpu)?.f_to_kind(Kind::Float)?.f_sub(expected)?.f_abs()?.f_max()?;
-    Ok(f64::try_from(gap)? / f64::try_from(expected.f_abs()?.f_max()?)?.max(f64::MIN_POSITIVE))
+    checks
 }

@@ -1,11 +1,17 @@
 //! The kernels of CPUs and of the simulated GPU against their portable definitions.
 
+use tch::{Kind, Tensor};
+
 use super::*;
 use crate::data::Pack;
 use crate::ops::compute::Kernels;
-use crate::ops::{Activation, Cpu, FastPath, FastPaths, Heads};
+use crate::ops::{Activation, Cpu, FastPath, FastPaths, Heads, Value};
 use crate::testing::{TestDevice, on_ranks_of};
 use crate::{Engine, EngineOptions, Precision, World};
+
+fn check_kernels(compute: Compute, scope: Scope) -> Vec<CheckResult> {
+    checks(compute, scope).iter().map(Check::run).collect()
+}
 
 #[test]
 #[cfg(target_arch = "x86_64")]
@@ -30,21 +36,67 @@ fn every_cpu_kernel_matches_its_portable_definition() {
 #[test]
 fn a_kernel_that_computes_something_else_is_found() {
     let rounded = Compute { kind: Kind::BFloat16, ..Compute::PORTABLE };
-    let results = check_within(rounded, Scope::StartUp, TOLERANCE_IN_FP32);
-    // An embedding lookup rounds nothing, so it alone passes.
-    assert!(results.iter().all(|result| result.is_good() == (result.name == "embedding")));
+    for result in check_kernels(rounded, Scope::StartUp) {
+        // An embedding lookup rounds nothing and the update is in fp32, so these alone would pass as fp32.
+        let passes_as_fp32 = result.error.unwrap() <= Tolerance::SOFTMAX.of(Compute::PORTABLE);
+        assert_eq!(passes_as_fp32, ["embedding", "AdamW"].contains(&&*result.name), "{}", result.name);
+    }
 }
 
-/// Yields the settings of an engine in each precision, with the tolerance of that precision.
-fn with_fused_kernels(world: &World) -> impl Iterator<Item = (Compute, f64)> {
-    [(Precision::Fp32, TOLERANCE_IN_FP32), (Precision::Bf16, TOLERANCE_IN_BF16)].into_iter().map(
-        |(precision, tolerance)| {
-            let compute =
-                Engine::unchecked(world, &EngineOptions { precision, ..Default::default() }).unwrap().compute;
-            assert!(compute.takes(FastPath::Norm), "the kernels did not load");
-            (compute, tolerance)
-        },
-    )
+#[test]
+fn a_missing_gradient_and_a_shape_that_would_broadcast_are_found() {
+    let rounded = Compute { kind: Kind::BFloat16, ..Compute::PORTABLE };
+    let failure_of = |operation: fn(&Value) -> Value| {
+        let case = case::Case::new("faulty", Widths::unaligned(), move |graph, _, inputs| {
+            let ones = graph.derived([&inputs[0]], |[input]| Ok(input * 0 + 1))?;
+            Ok(if graph.compute.kind == Kind::Float { ones } else { operation(&ones) })
+        });
+        let case = case::Case { inputs: vec![4], ..case };
+        compare(rounded, |compute| case.prepare(compute, sample_pack(1, 9)?, identity)?.results())
+            .unwrap_err()
+            .to_string()
+    };
+    assert_eq!(
+        failure_of(|ones| Value::constant(ones.tensor.shallow_clone())),
+        "the gradient of input 0 is missing"
+    );
+
+    let ones = |name: &str, rows| (name.to_owned(), Tensor::ones([rows, 4], tch::kind::FLOAT_CPU));
+    let failure_with = |actual: &dyn Fn() -> comparison::NamedTensors| {
+        let run = |compute: Compute| {
+            Ok(if compute.kind == Kind::Float { vec![ones("a", 3), ones("b", 3)] } else { actual() })
+        };
+        compare(rounded, run).unwrap_err().to_string()
+    };
+    assert_eq!(failure_with(&|| vec![ones("a", 3)]), "b is missing");
+    assert_eq!(failure_with(&|| vec![ones("a", 3), ones("b", 1)]), "b has the shape [1, 4], and not [3, 4]");
+}
+
+#[test]
+fn attention_scales_from_granites_to_gemma_4s_raise_no_alarm() {
+    on_ranks_of(TestDevice::Simulator, &[1], |world, _| {
+        let compute = with_fused_kernels(world).last().unwrap();
+        for (width, scale) in [(256, 1.0), (512, 1.0), (128, 1.0 / 128.0)] {
+            let widths = Widths { heads: Heads { scale, ..Heads::new(8, 1, width) }, ..Widths::unaligned() };
+            for compute in [compute, compute.with_fast_paths(FastPaths::NONE)] {
+                for result in check_kernels(compute, Scope::Fused(widths)) {
+                    // Half of each tolerance is left for a real GPU's rounding.
+                    let has_margin = result.error.is_some_and(|error| error <= result.tolerance / 2.0);
+                    assert!(has_margin, "{}: {}", result.name, result.describe());
+                }
+            }
+        }
+    });
+}
+
+/// Yields the settings of an engine in each precision.
+fn with_fused_kernels(world: &World) -> impl Iterator<Item = Compute> {
+    [Precision::Fp32, Precision::Bf16].into_iter().map(|precision| {
+        let compute =
+            Engine::unchecked(world, &EngineOptions { precision, ..Default::default() }).unwrap().compute;
+        assert!(compute.takes(FastPath::Norm), "the kernels did not load");
+        compute
+    })
 }
 
 /// Returns the cases that give the CUDA kernels their inputs directly, at widths that end in every kind of remainder.
@@ -52,7 +104,7 @@ fn cases_of_odd_widths() -> Vec<case::Case> {
     let mut all = Vec::new();
     for (hidden, head_width, rotated_pairs) in [(3, 2, 1), (15, 22, 11), (257, 50, 9), (2055, 496, 121)] {
         let heads = Heads::new(3, 1, head_width);
-        let widths = Widths { hidden, mlp: hidden, vocabulary: 2 * hidden + 1, heads };
+        let widths = Widths { hidden, mlp: hidden, vocabulary: 2 * hidden + 1, heads, experts: None };
         all.extend([
             cases::norm(widths),
             cases::residual_norms(widths),
@@ -75,15 +127,15 @@ fn misaligned(values: Tensor) -> Tensor {
 #[test]
 fn cuda_kernels_match_for_odd_widths_and_misaligned_views() {
     on_ranks_of(TestDevice::Simulator, &[1], |world, _| {
-        for (compute, tolerance) in with_fused_kernels(world) {
+        for compute in with_fused_kernels(world) {
             let heads =
                 [7, 3000, 12345].map(|vocabulary| cases::head(Widths { vocabulary, ..Widths::unaligned() }));
             for case in cases_of_odd_widths().iter().chain(&heads) {
                 let error = compare(compute, |compute| {
                     let lay_out = if compute.device.is_cuda() { misaligned } else { identity };
-                    case.prepare(compute, sample_pack(1, case.widths.vocabulary)?, lay_out)?.run()
+                    case.prepare(compute, sample_pack(1, case.widths.vocabulary)?, lay_out)?.results()
                 });
-                let result = CheckResult::new(&case.name, error, tolerance);
+                let result = CheckResult::new(&case.name, error, case.tolerance.of(compute));
                 assert!(
                     result.is_good(),
                     "{} of {} in {:?}: {}",
@@ -100,21 +152,20 @@ fn cuda_kernels_match_for_odd_widths_and_misaligned_views() {
 #[test]
 fn cuda_kernels_leave_gradients_as_they_are_for_an_empty_pack() {
     on_ranks_of(TestDevice::Simulator, &[1], |world, _| {
-        for (compute, _) in with_fused_kernels(world) {
+        for compute in with_fused_kernels(world) {
             for case in cases_of_odd_widths().iter().chain([&cases::head(Widths::unaligned())]) {
                 if case.inputs.is_empty() {
                     continue;
                 }
-                let prepared = case.prepare(compute, Pack::new(), identity).unwrap();
-                let first: Vec<_> = prepared.run().unwrap().iter().map(Tensor::copy).collect();
-                let (of_rows, of_params) = first.split_at(first.len() - case.params.len());
-                assert!(of_rows.iter().all(|tensor| tensor.size()[0] == 0), "{}", case.name);
-                let again = prepared.run().unwrap();
-                assert!(
-                    of_params.iter().zip(&again[of_rows.len()..]).all(|(one, other)| one.equal(other)),
-                    "{}",
-                    case.name
-                );
+                for (name, tensor) in case.prepare(compute, Pack::new(), identity).unwrap().results().unwrap()
+                {
+                    let entries = if name.contains("parameter") {
+                        tensor.count_nonzero(None).int64_value(&[])
+                    } else {
+                        tensor.size()[0]
+                    };
+                    assert_eq!(entries, 0, "{name} of {}", case.name);
+                }
             }
         }
     });
@@ -123,7 +174,7 @@ fn cuda_kernels_leave_gradients_as_they_are_for_an_empty_pack() {
 #[test]
 fn any_one_fast_path_works_without_the_others_and_can_be_left_out() {
     on_ranks_of(TestDevice::Simulator, &[1], |world, _| {
-        let (compute, _) = with_fused_kernels(world).last().unwrap();
+        let compute = with_fused_kernels(world).last().unwrap();
         for path in compute.fast_paths().iter() {
             let others = compute.fast_paths().iter().filter(|&other| other != path).collect();
             for paths in [FastPaths::NONE.with(path), others] {

@@ -99,7 +99,7 @@ pub(crate) fn time_kernels(compute: Compute, widths: Widths, tokens: usize) -> R
 
 /// Returns the timed cases, each with the bytes that it must move. An activation has `element` bytes.
 fn cases_with_bytes(widths: Widths, rows: f64, gathered_rows: f64, element: f64) -> Vec<(Case, f64)> {
-    let Widths { hidden, mlp, vocabulary, heads } = widths;
+    let Widths { hidden, mlp, vocabulary, heads, .. } = widths;
     let [hidden, mlp, vocabulary] = [hidden, mlp, vocabulary].map(|width| width as f64);
     let [queries, keys] = [heads.query, heads.key_value].map(|count| (count * heads.width) as f64);
     let of_heads = 2.0 * element * (2.0 * rows * queries + 2.0 * (rows + gathered_rows) * keys);

@@ -8,6 +8,7 @@ use crate::model::ParamRole;
 use crate::model::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE};
 use crate::model::decoder::scope::Scope;
 use crate::model::param::{ExpertSlice, FusedExperts};
+use crate::ops::check::ExpertCounts;
 use crate::ops::{Activation, Compute, Graph, ParamId, Routing, Value};
 
 #[derive(Clone, Copy)]
@@ -64,6 +65,7 @@ impl ExpertsConfig {
         let width = scope.width();
         let inner = self.mlp.width;
         scope.builder.checked_mlp_width = inner;
+        scope.builder.checked_experts = Some(ExpertCounts { count: self.count, top_k: self.top_k });
         let (gate_up_names, down_name): (&[&str], _) = match self.files {
             ExpertFiles::PerExpert | ExpertFiles::Fused => (&["gate_proj", "up_proj"], "down_proj"),
             ExpertFiles::Mixtral => (&["w1", "w3"], "w2"),
