@@ -8,6 +8,7 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use serde::de::DeserializeOwned;
 
 use super::{examples, init};
+use crate::engine::CHECKER_COMMAND;
 use crate::error::Result;
 use crate::objective;
 use crate::recipe::{DeviceChoice, Dtype, Method, Recipe};
@@ -45,6 +46,9 @@ pub(super) enum Command {
         #[arg(value_parser = PossibleValuesParser::new(init::names()))]
         name: String,
     },
+    /// Check fast paths for a rank, which starts this command itself
+    #[command(name = CHECKER_COMMAND, hide = true)]
+    CheckKernels { request: String },
     /// Print a recipe with the settings of TRL's YAML file, and of its DeepSpeed or accelerate file
     Import {
         /// The files, in any order

@@ -28,6 +28,7 @@ use results::{format_comparison, format_metrics};
 use crate::activity::Activity;
 use crate::commands::{self, ExportRequest};
 use crate::distributed::{Heartbeat, RankInfo, launcher};
+use crate::engine::run_checker;
 use crate::error::{Error, Result};
 use crate::import::{ImportedRecipe, import};
 use crate::objective::recipe_schema;
@@ -82,6 +83,7 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
     signals::report_bus_errors()?;
     match command {
         Command::Init { name } => init::write(name).map(|()| DONE),
+        Command::CheckKernels { request } => run_checker(request).map(|()| DONE),
         Command::Import { files, method, ranks } => run_import(files, *method, *ranks),
         Command::Report { runs, output } => report::write(runs, output).map(|()| DONE),
         Command::Cache(request) => cache::run(request).map(|()| DONE),

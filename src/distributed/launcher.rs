@@ -5,6 +5,7 @@ use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -27,7 +28,7 @@ pub(crate) fn started_this_process() -> bool {
     std::env::var_os(LAUNCHER_PID).is_some()
 }
 
-/// Asks the kernel to kill this rank when the launcher dies, even if the launcher is killed itself.
+/// Asks the kernel to kill this process when the one that started it dies, even if that is killed itself.
 pub(crate) fn die_with_launcher() -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL)).map_err(|error| Error::Failure(error.to_string()))
 }
@@ -175,14 +176,15 @@ fn launch_error(error: io::Error) -> Error {
     Error::Failure(format!("cannot run the ranks: {error}"))
 }
 
+/// Returns the path by which this program can be started again.
+pub(crate) fn this_program() -> io::Result<PathBuf> {
+    // An upgrade may have replaced the file while a server runs. The kernel still has the running one.
+    Ok(Some(std::env::current_exe()?).filter(|program| program.exists()).unwrap_or("/proc/self/exe".into()))
+}
+
 /// Starts one rank, as this program with the same arguments.
 fn spawn(rank: usize, count: usize, port: u16, stdin: Stdio) -> io::Result<Child> {
-    let mut program = std::env::current_exe()?;
-    if !program.exists() {
-        // An upgrade may have replaced the file while a server runs. The kernel still has the running one.
-        program = "/proc/self/exe".into();
-    }
-    let mut command = Command::new(program);
+    let mut command = Command::new(this_program()?);
     command.args(std::env::args_os().skip(1)).stdin(stdin);
 
     for (name, number) in

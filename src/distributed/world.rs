@@ -42,6 +42,8 @@ pub struct World {
     timeout: Duration,
     /// The time after which a collective or a call to the store fails.
     call_timeout: Duration,
+    /// Whether this process is the `zrl` program, and not a program that uses zrl as a library.
+    is_zrl_program: bool,
     phase: Rc<Cell<Phase>>,
 }
 
@@ -69,6 +71,7 @@ impl World {
             address: None,
             timeout: Duration::MAX,
             call_timeout: Duration::MAX,
+            is_zrl_program: false,
             phase: Rc::default(),
         }
     }
@@ -106,7 +109,12 @@ impl World {
     /// Joins the ranks of a job whose heartbeat watches them. Calls then need no timeout of their own, which would end a
     /// job that is only slow, or that has been suspended.
     pub(crate) fn watched(rank_info: RankInfo, timeout: Duration) -> Result<Self> {
-        Self::join(rank_info, timeout, NEVER)
+        Ok(Self { timeout, is_zrl_program: true, ..Self::join(rank_info, timeout, NEVER)? })
+    }
+
+    /// Returns how long a helper may stand still, which is this program started again. Only `zrl` itself can be.
+    pub(crate) fn time_limit_of_a_helper(&self) -> Option<Duration> {
+        self.is_zrl_program.then_some(self.timeout)
     }
 
     /// Connects to the store, which rank 0 serves unless the launcher does, and waits for all ranks.

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use tch::Kind;
 
 use super::connections::HybridGroupsByShards;
+use super::kernels::with_cuda_kernels;
 use super::model::LoadContext;
 use super::unit::Unit;
 use super::{Connections, LoadRequest, Model, Placement};
@@ -84,7 +85,8 @@ pub struct Engine {
 
 impl Engine {
     /// Picks this rank's device and connects to the other ranks. On GPUs it first checks its kernels and collectives,
-    /// and warns on standard error of any fused kernel that it has to do without.
+    /// and warns on standard error of any fused kernel that it has to do without. Unlike the `zrl` program, it runs
+    /// that check in the calling process, so a kernel that crashes the device is an error.
     pub fn new(world: &World, options: &EngineOptions) -> Result<Self> {
         Self::checked(Connections::open(world, options.device, &[])?, options)
     }
@@ -230,23 +232,4 @@ impl Engine {
         }
         Ok(())
     }
-}
-
-/// Collective. Returns `plain` with zrl's CUDA kernels, or as it is with the reason why some rank cannot have them.
-fn with_cuda_kernels(
-    world: &World,
-    plain: Compute,
-    capability: [i32; 2],
-) -> Result<(Compute, Option<Error>)> {
-    world.enter("the compiling of kernels");
-    let loaded = plain.with_cuda_kernels(capability, &default_cache_dir().join("kernels"));
-    let all = world.all_gather_object(Ok(loaded.as_ref().map(Compute::fast_paths).map_err(Error::clone)))?;
-    Ok(match (loaded, all.into_iter().collect::<Result<Vec<_>>>()) {
-        (Ok(compute), Ok(all)) => {
-            let common =
-                compute.fast_paths().iter().filter(|&path| all.iter().all(|paths| paths.contains(path)));
-            (compute.with_fast_paths(common.collect()), None)
-        }
-        (_, Err(error)) | (Err(error), _) => (plain, Some(error)),
-    })
 }

@@ -40,6 +40,7 @@ pub(crate) use connections::Connections;
 pub use coordinator::{Engine, EngineOptions};
 pub(crate) use export::{export_kind, kind_of};
 pub(crate) use generate::{ContinuousBatch, Generated, Occupancy, Prompt, Sampling};
+pub(crate) use kernels::{CHECKER_COMMAND, run_checker};
 pub use layout::Placement;
 pub use logprobs::LogProbs;
 pub(crate) use lr_schedule::LrSchedule;

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tch::Kind;
 
 /// One fast path. Those that end in "kernels" in `name` run zrl's own CUDA code.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) enum FastPath {
     /// Layers on one input share a matmul, and weight gradients add into fp32 without a temporary.
     Matmuls,
@@ -74,6 +74,10 @@ impl FastPaths {
 
     pub fn with(self, path: FastPath) -> Self {
         Self(self.0 | 1 << path as u16)
+    }
+
+    pub fn without(self, path: FastPath) -> Self {
+        Self(self.0 & !(1 << path as u16))
     }
 
     pub fn contains(self, path: FastPath) -> bool {

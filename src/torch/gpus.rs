@@ -14,6 +14,9 @@ pub(crate) struct Gpu {
     pub capability: [i32; 2],
     /// The peak FLOP/s that MFU is a share of, if zrl knows this GPU.
     pub peak_flops: Option<f64>,
+    /// The id that tells this GPU from all others.
+    #[serde(skip)]
+    pub uuid: [u8; 16],
 }
 
 /// The NVIDIA driver's version, and the GPUs that it shows to this process.
@@ -55,6 +58,7 @@ impl Driver {
                     name,
                     memory: device::total_mem(gpu)? as u64,
                     capability: [major, minor],
+                    uuid: device::get_uuid(gpu)?.bytes.map(|byte| byte as u8),
                 })
             }
         };

@@ -58,6 +58,40 @@ fn the_start_up_check_catches_every_kernel() {
 }
 
 #[test]
+fn a_kernel_that_poisons_crashes_or_hangs_the_device_costs_only_its_speed_and_is_remembered() {
+    let project = Project::on(TestDevice::Simulator);
+    let line = "dpo --ranks 2 train.max_steps=2 reference.cache=false --overwrite";
+    project.run(&format!("{line} output.dir=sound"));
+    let all = project.json("sound/run.json")["fast_paths"].as_array().unwrap().len();
+
+    for (fault, kernel, keys, words) in [
+        ("illegal_address", "rms_norm_backward", "", "the RMSNorm kernels fail the check of norm"),
+        (
+            "crash",
+            "adamw",
+            "",
+            "the AdamW kernels fail the check of AdamW: it crashed with SIGABRT on rank 1",
+        ),
+        ("hang", "gate", "train.timeout=10s", "the check of SwiGLU: it hung for 10s on rank 1"),
+    ] {
+        let variables = [("SIM_WRONG_KERNEL", kernel), ("SIM_KERNEL_FAULT", fault)];
+        let ended = run_with(&project, &format!("{line} {keys}"), &variables, &[words]);
+        assert_eq!(ended.stderr.matches("warning").count(), 1, "{}", ended.stderr);
+        assert_eq!(fast_paths(&project).len(), all - 1);
+        assert_close(&project.metric("run", "grad_norm"), &project.metric("sound", "grad_norm"), 1e-5);
+
+        // The next start reads the verdict, and checks nothing.
+        let file = ended.stderr.split_once("To check again, delete ").unwrap().1.lines().next().unwrap();
+        if fault == "hang" {
+            fs::write(file, fs::read_to_string(file).unwrap().replace("it hung", "it is remembered to hang"))
+                .unwrap();
+            run_with(&project, line, &variables, &["it is remembered to hang"]);
+        }
+        fs::remove_file(file).unwrap();
+    }
+}
+
+#[test]
 fn a_gpu_that_nvrtc_cannot_compile_for_trains_with_libtorch_and_fails_the_doctor() {
     let project = Project::on(TestDevice::Simulator);
     run_with(

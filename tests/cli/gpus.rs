@@ -123,15 +123,16 @@ fn the_trace_has_a_line_for_each_launch_and_copy() {
         "sync",
         "upload"
     ]));
-    // The start-up check has a SwiGLU of 181 tokens by 203, whose backward reads three tensors and writes two.
+    // SwiGLU's backward reads three tensors of the size of its output, and writes two. Its forward moves three.
     let bytes_of =
         |trace: &str, name| trace.lines().find_map(|line| line.strip_prefix(name)?.parse::<usize>().ok());
-    assert_eq!(bytes_of(&trace, "other gate_backward_bf16 "), Some(5 * 181 * 203 * 2));
+    let of_output = bytes_of(&trace, "other gate_backward_bf16 ").unwrap() / 5;
+    assert!(trace.contains(&format!("other gate_bf16 {}\n", 3 * of_output)));
 
     start(&project, &format!("{line} train.kernels=libtorch --overwrite"), &[("SIM_TRACE", "trace.txt")])
         .ends_with(0, &[]);
     let trace = fs::read_to_string(project.path("trace.txt")).unwrap();
-    assert_eq!(bytes_of(&trace, "other silu_backward "), Some(3 * 181 * 203 * 2));
+    assert_eq!(bytes_of(&trace, "other silu_backward "), Some(3 * of_output));
     assert!(!trace.contains("_bf16 ") && !trace.contains("addmm.dtype"));
 }
 

@@ -1,6 +1,7 @@
 // The part of NVIDIA's driver API that lists the GPUs. It needs no libtorch, so the tests also build it alone, as a
 // machine whose GPUs libtorch cannot use.
 #include <cstdio>
+#include <functional>
 
 #include "settings.h"
 
@@ -36,6 +37,14 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
 int cuDeviceGetName(char* name, int length, int) {
   // zrl looks a GPU's peak rate up by its name.
   std::snprintf(name, length, "Simulated GPU%s", sim::settings().major_capability == 9 ? " like H100" : "");
+  return kSuccess;
+}
+
+// A GPU with a faulty kernel is another GPU, so that no verdict on a sound one is applied to it.
+int cuDeviceGetUuid_v2(char* uuid, int device) {
+  const sim::Settings& settings = sim::settings();
+  const std::string fault = device == settings.gpus - 1 ? settings.wrong_kernel + settings.kernel_fault : "";
+  std::snprintf(uuid, 16, "%015zx", std::hash<std::string>{}(fault) >> 4);
   return kSuccess;
 }
 

@@ -2,6 +2,7 @@
 #include "launch.h"
 
 #include <elf.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <map>
@@ -19,6 +20,7 @@ constexpr int kSuccess = 0;
 constexpr int kInvalidValue = 1;
 constexpr int kInvalidImage = 200;
 constexpr int kNotFound = 500;
+constexpr int kIllegalAddress = 700;
 constexpr unsigned kMostBlocksInY = 65535;
 
 struct Kernel {
@@ -38,10 +40,14 @@ int64_t stored_bytes = 0;
 // A module is the part of a cubin before its section headers, which holds the names of its kernels.
 using Module = std::string;
 
-// A kernel that SIM_WRONG_KERNEL names leaves zeros in the first half of each row of its first output.
+// A kernel that SIM_WRONG_KERNEL names has the fault in SIM_KERNEL_FAULT. Without one, it leaves zeros in the first half
+// of each row of its first output.
 void spoil(const Kernel& kernel, const std::vector<Operand>& written) {
   const std::string name = kernel.name.substr(0, kernel.name.rfind('_'));
   if (name != settings().wrong_kernel || own_gpu() != settings().gpus - 1) return;
+  if (settings().kernel_fault == "illegal_address") return poison_device();
+  if (settings().kernel_fault == "crash") fatal(name + " crashes, as SIM_KERNEL_FAULT asks");
+  while (settings().kernel_fault == "hang") pause();
   const Operand& output = written.at(0);
   const int64_t bytes = (output.row_bytes / output.element_bytes + 1) / 2 * output.element_bytes;
   for (int64_t row = 0; row < output.rows; row++) {
@@ -109,6 +115,7 @@ int cuLaunchKernel(const sim::Kernel* kernel, unsigned grid_x, unsigned grid_y, 
   if (grid_x == 0 || grid_y == 0 || grid_y > sim::kMostBlocksInY || block_x == 0 || block_x > kernel->max_threads) {
     return sim::kInvalidValue;
   }
+  if (sim::is_poisoned()) return sim::kIllegalAddress;
   const auto locked = sim::lock();
   const int before = std::exchange(sim::current_stream(), reinterpret_cast<intptr_t>(stream));
   sim::launch(*kernel, {grid_x, grid_y}, block_x, arguments);

@@ -28,6 +28,8 @@ constexpr int kPoison = 0xff;
 
 int64_t taken_beside = 0;
 
+void require_sound_device() { TORCH_CHECK(!is_poisoned(), "CUDA error: an illegal memory access was encountered"); }
+
 void* host_address(const void* device_address) {
   return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(device_address) & ~kDeviceBit);
 }
@@ -72,6 +74,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   c10::DataPtr allocate(size_t requested) override {
     const c10::Device device = c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice();
     claim_gpu(device.index());
+    require_sound_device();
     if (requested == 0) return {nullptr, device};
 
     const auto locked = lock();
@@ -210,6 +213,7 @@ void* access(Range extent, bool is_dense, Access how, const std::string& operati
 at::Tensor access(const at::Tensor& tensor, Access how, const std::string& operation) {
   TORCH_CHECK(tensor.is_cuda(), "Expected all tensors to be on the same device, but ", operation,
               " got one on the CPU beside one on a GPU");
+  require_sound_device();
   if (tensor.numel() > 0) access(extent_of(tensor), tensor.is_non_overlapping_and_dense(), how, operation);
   return host_view(tensor);
 }

@@ -10,6 +10,7 @@ namespace sim {
 namespace {
 
 std::atomic<int> claimed_gpu{-1};
+std::atomic<bool> poisoned{false};
 
 }  // namespace
 
@@ -18,9 +19,17 @@ void fatal(const std::string& mistake) {
   std::abort();
 }
 
+void poison_device() { poisoned = true; }
+
+bool is_poisoned() { return poisoned; }
+
 void claim_gpu(int index) {
   int earlier = -1;
-  if (!claimed_gpu.compare_exchange_strong(earlier, index) && earlier != index) {
+  if (claimed_gpu.compare_exchange_strong(earlier, index)) {
+    // These describe one process. A program that it starts, such as the checker of its kernels, must not take them over.
+    settings();
+    for (const char* name : {"SIM_TRACE", "SIM_STATE", "SIM_OOM_AT"}) unsetenv(name);
+  } else if (earlier != index) {
     fatal("the process of GPU " + std::to_string(earlier) + " also used GPU " + std::to_string(index));
   }
 }

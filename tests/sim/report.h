@@ -10,6 +10,10 @@ namespace sim {
 // Ends the process over a mistake that a real GPU would turn into a wrong result or a fault at some later time.
 [[noreturn]] void fatal(const std::string& mistake);
 
+// After an illegal address, CUDA fails every later call of the process.
+void poison_device();
+bool is_poisoned();
+
 // Ties this process to the first GPU that it uses. A rank that touches a second one wastes a context there.
 void claim_gpu(int index);
 

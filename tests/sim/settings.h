@@ -25,6 +25,7 @@ struct Settings {
   int64_t failing_allocation = number_setting("SIM_OOM_AT", 0);
   int failing_gpu = number_setting("SIM_OOM_GPU", gpus - 1);
   std::string wrong_kernel = text_setting("SIM_WRONG_KERNEL");
+  std::string kernel_fault = text_setting("SIM_KERNEL_FAULT");
   std::string nccl_error = text_setting("SIM_NCCL_ERROR");
   int64_t bytes_of_a_communicator = number_setting("SIM_NCCL_MEMORY", 0);
   std::string trace_file = text_setting("SIM_TRACE");
