@@ -17,7 +17,7 @@ use super::World;
 use super::session::has_joined;
 use crate::activity::Stopwatch;
 use crate::error::{Error, Result};
-use crate::torch::{LAUNCHER_PID, Store, usable_cores};
+use crate::torch::{LAUNCHER_PID, Store, shares_gpus, usable_cores};
 
 const POLL: Duration = Duration::from_millis(10);
 /// How long the other ranks have to report and exit after one has failed, before they are killed.
@@ -202,7 +202,21 @@ fn spawn(rank: usize, count: usize, port: u16, stdin: Stdio) -> io::Result<Child
             command.env(name, value);
         }
     }
+    if shares_gpus() {
+        command.envs(nccl_settings_on_a_shared_gpu(rank));
+    }
     command.spawn()
+}
+
+/// NCCL refuses two ranks on one GPU unless it takes them to be on different hosts. They then talk over loopback.
+pub(crate) fn nccl_settings_on_a_shared_gpu(rank: usize) -> [(&'static str, String); 4] {
+    [
+        ("NCCL_HOSTID", format!("zrl-rank-{rank}")),
+        ("NCCL_SOCKET_IFNAME", "lo".into()),
+        ("NCCL_IB_DISABLE", "1".into()),
+        // Each supposed host would otherwise serve NCCL's diagnostics on the same port.
+        ("NCCL_RAS_ENABLE", "0".into()),
+    ]
 }
 
 fn killed_error(rank: usize, signal: i32) -> Error {

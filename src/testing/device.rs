@@ -8,7 +8,7 @@ pub enum TestDevice {
     Cpu,
     /// The simulated GPU of tests/sim.
     Simulator,
-    /// Real GPUs, as many as `ZRL_TEST_GPUS` says.
+    /// Real GPUs, as many as `ZRL_TEST_GPUS` says. A test of more ranks than that has them share the GPUs.
     Cuda {
         gpus: usize,
     },
@@ -27,15 +27,12 @@ impl TestDevice {
         }
     }
 
-    /// Returns the number of ranks that a test gets if it asks for `wanted`. NCCL needs a GPU for each rank.
-    pub fn ranks(self, wanted: usize) -> usize {
-        match self {
-            Self::Cuda { gpus } => wanted.min(gpus),
-            _ => wanted,
-        }
+    /// Returns whether so many ranks have to share GPUs. A test never gets fewer ranks than it asks for.
+    pub fn is_shared_by(self, ranks: usize) -> bool {
+        matches!(self, Self::Cuda { gpus } if ranks > gpus)
     }
 
-    /// Sets the environment of `command` so that it sees one device of this kind for each rank.
+    /// Sets the environment of `command` so that it has a device of this kind for each rank.
     pub fn select(self, command: &mut Command, ranks: usize) {
         match self {
             Self::Cpu => command.env("CUDA_VISIBLE_DEVICES", "").env("ZRL_TEST_DEVICE", "cpu"),
@@ -44,8 +41,14 @@ impl TestDevice {
                 assert!(library.exists(), "{} is missing: run `make sim`", library.display());
                 command.env("ZRL_CUDA_LIBRARY", library).env("SIM_GPUS", ranks.to_string())
             }
-            Self::Cuda { .. } => {
-                let all = || (0..ranks).map(|index| index.to_string()).collect::<Vec<_>>().join(",");
+            Self::Cuda { gpus } => {
+                if self.is_shared_by(ranks) {
+                    eprintln!(
+                        "{ranks} ranks share {gpus} GPUs. If NCCL refuses that, this test needs a GPU for each"
+                    );
+                    command.env("ZRL_SHARE_GPU", "1");
+                }
+                let all = || (0..gpus).map(|index| index.to_string()).collect::<Vec<_>>().join(",");
                 let visible = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or_else(|_| all());
                 // A cluster may keep the driver's library outside the usual folders.
                 if let Some(path) = std::env::var_os("LD_LIBRARY_PATH") {

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 pub use device::TestDevice;
 
 use crate::distributed::World;
+use crate::distributed::launcher::nccl_settings_on_a_shared_gpu;
 use crate::torch::Store;
 use crate::torch::memory::live_tensor_bytes;
 
@@ -38,9 +39,7 @@ pub fn on_ranks_of<Body: FnOnce(&World, &Path)>(device: TestDevice, sizes: &[usi
     if let Some(scratch) = std::env::var_os(SCRATCH_VARIABLE) {
         return run_as_rank(body, scratch.as_ref());
     }
-    let mut sizes: Vec<_> = sizes.iter().map(|&size| device.ranks(size)).collect();
-    sizes.dedup();
-    for size in sizes {
+    for &size in sizes {
         let printed = start_ranks::<Body>(device, size, &[]);
         assert_eq!(printed.matches(" 1 passed").count(), size, "on {size} ranks:\n{printed}");
     }
@@ -81,6 +80,9 @@ fn start_ranks<Body>(device: TestDevice, size: usize, variables: &[(&str, &str)]
             [("RANK", rank), ("WORLD_SIZE", size), ("MASTER_PORT", port.into()), ("OMP_NUM_THREADS", 1)];
         let mut command = Command::new(std::env::current_exe().unwrap());
         device.select(&mut command, size);
+        if device.is_shared_by(size) {
+            command.envs(nccl_settings_on_a_shared_gpu(rank));
+        }
         command
             .args(["--exact", test])
             .envs(numbers.map(|(name, number)| (name, number.to_string())))

@@ -12,6 +12,8 @@ use crate::recipe::DeviceChoice;
 
 /// The environment variable in which zrl's launcher gives its process id to the ranks.
 pub(crate) const LAUNCHER_PID: &str = "ZRL_LAUNCHER";
+/// With this environment variable, ranks take turns at the visible GPUs, so that one GPU can test a job of several ranks.
+const SHARE_GPU: &str = "ZRL_SHARE_GPU";
 const CPU_FALLBACK_HINT: &str = "Set train.device = \"cpu\" to run without GPUs";
 
 /// A rank's device, with the properties that decide the precision and the memory plan.
@@ -41,10 +43,12 @@ impl Hardware {
         let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
         let binders = ["CUDA_VISIBLE_DEVICES", "SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"];
         let is_bound = gpus.len() == 1 && binders.into_iter().any(is_set) && !is_set(LAUNCHER_PID);
-        let index = if is_bound { 0 } else { local_rank };
-        let Some(gpu) = gpus.get(index).filter(|_| is_bound || local_size <= gpus.len()) else {
+        let ranks_per_gpu = if is_bound { 1 } else { local_size.div_ceil(gpus.len()) };
+        if ranks_per_gpu > 1 && !shares_gpus() {
             bad_input!("{local_size} ranks on this machine need a GPU each, but {} are visible", gpus.len());
-        };
+        }
+        let index = local_rank % gpus.len();
+        let gpu = &gpus[index];
 
         // SAFETY: the status comes straight from the shim.
         match unsafe { ffi::check(ffi::zrl_cuda_select(index as i32)) } {
@@ -59,12 +63,17 @@ impl Hardware {
         let memory = gpu_memory(device)?.unwrap_or_default();
         Ok(Self {
             device,
-            memory: memory.free + memory.reserved - memory.allocated,
+            memory: (memory.free + memory.reserved - memory.allocated) / ranks_per_gpu as u64,
             fast_bf16: gpu.capability[0] >= 8,
             capability: Some(gpu.capability),
             model: GpuModel::of_driver(&gpu.name),
         })
     }
+}
+
+/// Returns whether the user lets several ranks share a GPU.
+pub(crate) fn shares_gpus() -> bool {
+    std::env::var_os(SHARE_GPU).is_some_and(|value| value == "1")
 }
 
 /// Returns the number of GPUs that a run would use, which is 0 for a run on the CPU.

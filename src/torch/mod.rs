@@ -35,7 +35,8 @@ pub(crate) use copy::{
     AsyncCopy, Pinned, copy_async, download, pinned_like, synchronize, upload, upload_tensor,
 };
 pub(crate) use device::{
-    Hardware, LAUNCHER_PID, available_host_memory, host_memory, share_cores, usable_cores, visible_gpus,
+    Hardware, LAUNCHER_PID, available_host_memory, host_memory, share_cores, shares_gpus, usable_cores,
+    visible_gpus,
 };
 pub(crate) use errors::catch_out_of_memory;
 pub(crate) use event::Event;

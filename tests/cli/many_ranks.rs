@@ -66,3 +66,15 @@ fn the_plan_sees_the_memory_that_every_group_of_hybrid_sharding_has_taken() {
     // Each rank is in three groups: that of all ranks, that of its shards, and that of its replicas.
     Running::new(&mut command).ends_with(0, &["sharded in groups of 2", "allows in 77.0 GiB"]);
 }
+
+#[test]
+fn ranks_share_one_gpu_only_on_request_and_then_train_as_on_their_own() {
+    let project = Project::on(TestDevice::Simulator);
+    let line = "dpo --ranks 3 train.max_steps=2 reference.cache=false";
+    project.run(&format!("{line} output.dir=apart"));
+    let mut command = project.command(line);
+    command.env("SIM_GPUS", "1");
+    Running::new(&mut command).ends_with(2, &["3 ranks on this machine need a GPU each"]);
+    Running::new(command.env("ZRL_SHARE_GPU", "1")).ends_with(0, &["on 3 x GPU", "allows in 26.7 GiB"]);
+    assert_eq!(project.history("run"), project.history("apart"));
+}

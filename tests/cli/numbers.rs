@@ -158,8 +158,6 @@ fn gradients_that_are_reduced_in_bf16_differ_only_by_rounding() {
                 .abs()
         };
         assert_eq!(error(1), 0.0);
-        if TestDevice::chosen().ranks(2) == 2 {
-            assert!((1e-7..4e-3).contains(&error(2)), "{sharding}");
-        }
+        assert!((1e-7..4e-3).contains(&error(2)), "{sharding}");
     }
 }

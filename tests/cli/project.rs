@@ -92,12 +92,9 @@ impl Project {
 
     pub fn command(&self, line: &str) -> Command {
         let mut command = self.program(ZRL);
-        let mut arguments: Vec<_> = arguments(line).into_iter().map(String::from).collect();
-        let mut ranks = 1;
-        if let Some(flag) = arguments.iter().position(|argument| argument == "--ranks") {
-            ranks = self.1.ranks(arguments[flag + 1].parse().unwrap());
-            arguments[flag + 1] = ranks.to_string();
-        }
+        let arguments = arguments(line);
+        let flag = arguments.iter().position(|&argument| argument == "--ranks");
+        let ranks = flag.map_or(1, |flag| arguments[flag + 1].parse().unwrap());
         self.1.select(command.args(arguments), ranks);
         if self.1 != TestDevice::Cpu {
             self.share_compiled_kernels();
