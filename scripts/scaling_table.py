@@ -7,15 +7,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .running import ZRL, output_of, write_llama_config
+from .running import ZRL, output_of
+from .shapes import write_config
 
 PAGE = Path("docs/scaling.md")
 HEADER = (
     "| model | GPUs | s a step | tokens/s | MFU | GiB: GPU | host | pack | layers recomputed "
     "| policy gathered | optimizer offloaded | reference first | `--set` |"
 )
-# Each has its recipe, and its width, MLP width, layers and heads.
-MODELS = {"8B": ("llama8b", 4096, 14336, 32, 32), "70B": ("llama70b", 8192, 28672, 80, 64)}
+# Each model has its recipe and its published shape.
+MODELS = {"8B": ("llama8b", "llama-3.1-8b"), "70B": ("llama70b", "llama-3.1-70b")}
 GPUS = (1, 4, 8, 32, 128, 512)
 GROUPS = (8, 16, 32, 64, 128)
 PAIRS_FOR_A_GPU = 4
@@ -66,10 +67,8 @@ def row_of(name: str, gpus: int, plan: Plan, setting: str) -> str:
 def table() -> str:
     lines = [HEADER, "| --- " * (HEADER.count("|") - 1) + "|"]
     with tempfile.TemporaryDirectory() as scratch:
-        for name, (recipe, width, mlp_width, layers, heads) in MODELS.items():
-            folder = write_llama_config(
-                Path(scratch, name), width, mlp_width, layers, heads, 128256, num_key_value_heads=8
-            )
+        for name, (recipe, shape) in MODELS.items():
+            folder = write_config(shape, Path(scratch, name))
             lines += [row_of(name, gpus, *fastest_plan(recipe, folder, gpus)) for gpus in GPUS]
     return "\n".join(lines) + "\n"
 

@@ -15,7 +15,14 @@ SLIDING, LINEAR, FULL = "sliding_attention", "linear_attention", "full_attention
 
 
 def decoder(
-    model_type: str, vocabulary: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **keys: Any
+    model_type: str,
+    vocabulary: int,
+    hidden: int,
+    mlp: int,
+    layers: int,
+    heads: int,
+    kv_heads: int,
+    **keys: Any,
 ) -> Config:
     return dict(
         model_type=model_type,
@@ -270,7 +277,7 @@ def cut_down(config: Config, vocabulary: int = 1024, mlp_width: int = 128) -> Co
     """Returns a config that a CPU can train, with the hidden size, heads and head dimensions of `config`.
 
     It has one layer of each kind, twice as many experts as a token chooses, and at most this vocabulary and
-    MLP width.
+    MLP width. A special token beyond that vocabulary becomes its last.
     """
     config = copy.deepcopy(config)
     text = language_model(config)
@@ -280,8 +287,15 @@ def cut_down(config: Config, vocabulary: int = 1024, mlp_width: int = 128) -> Co
         keep_layers(text, first_layer_of_each_kind(text))
 
     experts = 2 * (text.get("num_experts_per_tok") or text.get("top_k_experts") or 1)
-    for keys, limit in (VOCABULARY_KEYS, vocabulary), (MLP_WIDTH_KEYS, mlp_width), (EXPERT_COUNT_KEYS, experts):
+    for keys, limit in (
+        (VOCABULARY_KEYS, vocabulary),
+        (MLP_WIDTH_KEYS, mlp_width),
+        (EXPERT_COUNT_KEYS, experts),
+    ):
         text.update({key: min(text[key], limit) for key in keys if text.get(key)})
+    for key in "bos_token_id", "eos_token_id", "pad_token_id":
+        if isinstance(text.get(key), int):
+            text[key] = min(text[key], text["vocab_size"] - 1)
     return config
 
 
