@@ -3,6 +3,8 @@
 mod bulk;
 mod episode;
 mod episode_runner;
+#[cfg(test)]
+mod exchange_benchmark;
 mod generator;
 mod group;
 mod metrics;

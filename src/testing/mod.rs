@@ -42,6 +42,7 @@ pub fn on_ranks_of<Body: FnOnce(&World, &Path)>(device: TestDevice, sizes: &[usi
     for &size in sizes {
         let printed = start_ranks::<Body>(device, size, &[]);
         assert_eq!(printed.matches(" 1 passed").count(), size, "on {size} ranks:\n{printed}");
+        print!("{printed}");
     }
 }
 
@@ -84,7 +85,7 @@ fn start_ranks<Body>(device: TestDevice, size: usize, variables: &[(&str, &str)]
             command.envs(nccl_settings_on_a_shared_gpu(rank));
         }
         command
-            .args(["--exact", test])
+            .args(["--exact", test, "--include-ignored", "--nocapture"])
             .envs(numbers.map(|(name, number)| (name, number.to_string())))
             .envs(variables.iter().copied())
             .env("TORCHELASTIC_USE_AGENT_STORE", "True")
