@@ -5,7 +5,7 @@ FIXTURES := target/fixtures
 DEVICE_TESTS := engine::tests:: numbers:: objectives:: online:: generation:: distillation:: adapters:: base_models:: families:: checkpoints:: offload
 TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
 
-.PHONY: build setup demo sim test test-on-device lint wheel bench bench-sim gpu-check
+.PHONY: build setup demo sim test test-on-device lint wheel bench bench-sim bench-exchange gpu-check
 
 build: $(TORCH)
 	cargo build --release --locked
@@ -27,6 +27,7 @@ test: sim $(FIXTURES)/.made
 	$(VENV)/bin/python -m scripts.out_of_memory --failures 15
 	$(VENV)/bin/python -m scripts.count_launches --kernels auto
 	$(VENV)/bin/python -m scripts.count_decoding
+	$(VENV)/bin/python -m scripts.check_kernel_counts
 	$(VENV)/bin/python -m scripts.scaling_table --check
 
 # The tests of numbers, on the device that ZRL_TEST_DEVICE names: cpu, sim or cuda.
@@ -50,14 +51,19 @@ wheel: $(VENV)/.wheel
 bench: build $(VENV)/.bench
 	$(VENV)/bin/python -u -m scripts.bench $(BENCH)
 
+bench-exchange: $(TORCH)
+	cargo test --release --locked --lib -- --ignored --nocapture exchanging_samples
+
 bench-sim: sim $(FIXTURES)/.made
 	$(VENV)/bin/python -u -m scripts.count_launches
 	$(VENV)/bin/python -u -m scripts.count_decoding
+	$(VENV)/bin/python -u -m scripts.check_kernel_counts --all
 
-# Packs the check into a bundle for other machines, and runs it on this one's GPUs, or else on two simulated ones.
+# Packs the check into a bundle for other machines, and runs it on this one's GPUs, or else on simulated ones.
+# PARTS names some of its parts, as in: make gpu-check PARTS=quick
 gpu-check: sim $(FIXTURES)/.made
 	scripts/bundle.sh
-	cd target/gpu-check && SIM_GPUS=2 $(abspath $(VENV))/bin/python -m scripts.gpu_check --output ../gpu-report \
+	cd target/gpu-check && SIM_GPUS=$(or $(SIM_GPUS),2) $(abspath $(VENV))/bin/python -m scripts.gpu_check --output ../gpu-report \
 		$(if $(shell nvidia-smi --list-gpus 2>/dev/null),,--zrl ../sim/zrl) $(PARTS)
 
 $(VENV)/bin/pip:

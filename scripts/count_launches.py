@@ -74,8 +74,12 @@ def trace_step(layer: Layer, kernels: str, layers: int, passes: int, scratch: Pa
 
 
 def counts_of_trace(trace: Path) -> Counter[str]:
+    return counts_of_lines(trace.read_text().splitlines())
+
+
+def counts_of_lines(lines: list[str]) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for line in trace.read_text().splitlines():
+    for line in lines:
         kind, _, size = line.split()
         counts.update(launches=kind in LAUNCHES, bytes=int(size) * (kind == "other"), waits=kind == "sync")
     return counts

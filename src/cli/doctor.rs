@@ -178,6 +178,9 @@ impl Display for DoctorReport {
                     writeln!(out, "  {:<7}{name:<42}{:.1} GB/s", "rate", bytes / 1e9)?;
                 }
             }
+            if let Some(launches) = rates.launches {
+                writeln!(out, "  {:<7}{:<42}{:.1} µs", "time", "one launch", 1e6 / launches)?;
+            }
             if let Some(times) = kernel_times {
                 write_kernel_times(out, times)?;
             }

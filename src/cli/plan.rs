@@ -85,6 +85,10 @@ fn write_estimate(out: &mut dyn Write, plan: &Plan) -> io::Result<()> {
     let mut row = |name: &str, value: String| writeln!(out, "  {name:<22}{value}");
     row("a step", short_time(step))?;
     row("tokens/s", format!("{:.0}", estimate.tokens_per_second))?;
+    if let Some(kernels) = plan.kernels {
+        let bytes = ByteSize(kernels.bytes as u64);
+        row("kernels in a step", format!("{:.0}, which move {bytes} between matmuls", kernels.launches))?;
+    }
     if let Some(mfu) = estimate.mfu {
         row("MFU", format!("{:.0}%", 100.0 * mfu))?;
     }

@@ -14,13 +14,25 @@ pub(crate) struct PackSize {
     pub scored: f64,
     /// The number of pairs of a query and a key that it attends to.
     pub attended: f64,
+    /// The number of runs of consecutive tokens, each of which ends in a partial block or chunk.
+    pub segments: f64,
+    /// The length of the longest sequence, which neither a sum nor a multiple of sizes increases.
+    pub longest: f64,
 }
 
 impl PackSize {
     /// Returns the size of consecutive tokens of one sequence, none of which is scored.
     pub fn of_positions(positions: Range<usize>) -> Self {
         let tokens = positions.len() as f64;
-        Self { tokens, scored: 0.0, attended: tokens * (positions.start as f64 + (tokens + 1.0) / 2.0) }
+        let attended = tokens * (positions.start as f64 + (tokens + 1.0) / 2.0);
+        Self { tokens, scored: 0.0, attended, segments: tokens.min(1.0), longest: positions.end as f64 }
+    }
+
+    /// Returns the mean of each amount, that of the longest sequence included.
+    pub fn mean(sizes: &[Self]) -> Self {
+        let share = 1.0 / sizes.len().max(1) as f64;
+        let longest = share * sizes.iter().map(|size| size.longest).sum::<f64>();
+        Self { longest, ..sizes.iter().copied().sum::<Self>() * share }
     }
 
     pub fn all_scored(self) -> Self {
@@ -43,6 +55,8 @@ impl Pack {
             tokens: self.tokens.len() as f64,
             scored: self.targets.iter().map(|target| target.after).collect::<BTreeSet<_>>().len() as f64,
             attended: self.positions.iter().map(keys_seen).sum::<usize>() as f64,
+            segments: self.segments.len() as f64,
+            longest: self.positions.iter().max().map_or(0.0, |&last| f64::from(last + 1)),
         }
     }
 }
@@ -55,6 +69,8 @@ impl Add for PackSize {
             tokens: self.tokens + other.tokens,
             scored: self.scored + other.scored,
             attended: self.attended + other.attended,
+            segments: self.segments + other.segments,
+            longest: self.longest.max(other.longest),
         }
     }
 }
@@ -63,7 +79,13 @@ impl Mul<f64> for PackSize {
     type Output = Self;
 
     fn mul(self, times: f64) -> Self {
-        Self { tokens: self.tokens * times, scored: self.scored * times, attended: self.attended * times }
+        Self {
+            tokens: self.tokens * times,
+            scored: self.scored * times,
+            attended: self.attended * times,
+            segments: self.segments * times,
+            ..self
+        }
     }
 }
 

@@ -17,6 +17,7 @@ const SMALLEST_SIDE: i64 = 288;
 const LARGEST_SIDE: i64 = 9216;
 const LONG_ENOUGH: Duration = Duration::from_millis(3);
 const TRIES: usize = 6;
+const TIMED_LAUNCHES: usize = 500;
 const BYTES_ON_A_GPU: usize = 256 << 20;
 const BYTES_ON_A_CPU: usize = 16 << 20;
 /// Two arrays of this size fit in no cache.
@@ -33,6 +34,8 @@ pub(crate) struct Rates {
     /// The bytes per second that go from pinned host memory to the GPU, and back.
     pub upload_bytes: Option<f64>,
     pub download_bytes: Option<f64>,
+    /// The small kernels per second that the host launches on the GPU.
+    pub launches: Option<f64>,
 }
 
 impl Rates {
@@ -54,6 +57,7 @@ impl Rates {
             all_gather_bytes: None,
             upload_bytes: None,
             download_bytes: None,
+            launches: None,
         }))
     }
 }
@@ -67,6 +71,7 @@ impl Engine {
         let all_gather_bytes = (self.group.size > 1).then(|| self.all_gather_rate()).transpose()?;
         let copies = self.compute.device.is_cuda().then(|| self.copy_rates()).transpose()?;
         let (upload_bytes, download_bytes) = copies.unzip();
+        let launches = self.compute.device.is_cuda().then(|| launch_rate(self.compute)).transpose()?;
 
         let all = self.world.all_gather_object(Ok(Rates {
             matmul_flops,
@@ -74,6 +79,7 @@ impl Engine {
             all_gather_bytes,
             upload_bytes,
             download_bytes,
+            launches,
         }))?;
         let slowest = |rate: fn(&Rates) -> Option<f64>| all.iter().filter_map(rate).reduce(f64::min);
         Ok(Rates {
@@ -82,6 +88,7 @@ impl Engine {
             all_gather_bytes: slowest(|rates| rates.all_gather_bytes),
             upload_bytes: slowest(|rates| rates.upload_bytes),
             download_bytes: slowest(|rates| rates.download_bytes),
+            launches: slowest(|rates| rates.launches),
         })
     }
 
@@ -124,6 +131,15 @@ fn memory_rate(device: Device) -> Result<f64> {
     let to = from.f_empty_like()?;
     let each = least_time(device, || Ok(from.f_neg_out(&to)?))?;
     Ok(2.0 * UNCACHED_BYTES as f64 / each.as_secs_f64())
+}
+
+/// Alternates between a matmul and an elementwise kernel, both so small that only the host's time counts.
+fn launch_rate(compute: Compute) -> Result<f64> {
+    let matrix = Tensor::f_zeros([16, 16], (compute.kind, compute.device))?;
+    let launch_two = |sum: Tensor, _| Ok(compute.matmul(&sum, &matrix.f_tr()?)?.f_neg()?);
+    let all =
+        least_time(compute.device, || (0..TIMED_LAUNCHES / 2).try_fold(matrix.shallow_clone(), launch_two))?;
+    Ok(TIMED_LAUNCHES as f64 / all.as_secs_f64())
 }
 
 /// Returns the least of a few times, since a short measurement is easily disturbed.

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashSet};
 use super::spec::{Rows, StageWork};
 use super::{ModelSpec, ParamRole};
 use crate::data::{Pack, PackSize};
+use crate::ops::WeightUse;
 
 /// Attention runs at about half the rate of a large matmul.
 const ATTENTION_SLOWNESS: f64 = 2.0;
@@ -24,6 +25,8 @@ pub(crate) struct StageMatmuls {
     pub outputs: f64,
     /// The inputs and the outputs of one row in the layers that have a LoRA update.
     pub adapted_widths: f64,
+    pub lora_updates: usize,
+    pub weight_use: WeightUse,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -47,6 +50,9 @@ impl ModelSpec {
             let mut matmuls = StageMatmuls { work: stage.work(), ..StageMatmuls::default() };
             for id in params {
                 let param = &self.params[id.0];
+                matmuls.lora_updates += usize::from(param.role == ParamRole::Down);
+                matmuls.weight_use.are_trained |= !param.frozen && !param.is_adapter();
+                matmuls.weight_use.are_quantized |= param.quantized;
                 let share = match (matmuls.work.rows, param.role) {
                     (Rows::None, _) | (_, ParamRole::Bias | ParamRole::Gain) => continue,
                     (_, ParamRole::Plain(_) | ParamRole::Buffer(_)) => continue,
@@ -111,6 +117,15 @@ impl StageMatmuls {
             Rows::Scored => size.scored,
             Rows::Unscored => (size.tokens - size.scored).max(0.0),
         }
+    }
+
+    pub fn is_recurrent(&self) -> bool {
+        self.work.recurrent_flops > 0.0
+    }
+
+    /// Returns the rows of the stage's other kernels. A stage without matmuls, such as an embedding, works on every token.
+    pub fn rows_of_kernels(&self, size: PackSize) -> f64 {
+        if let Rows::None = self.work.rows { size.tokens } else { self.rows(size) }
     }
 
     pub fn forward_flops(&self, size: PackSize) -> f64 {

@@ -10,7 +10,8 @@ use crate::data::{Pack, PackLayout};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
 use crate::ops::{
-    Compute, Graph, Heads, Linear, LmHead, LogitBytes, LoraUpdate, ParamId, StageOutputs, TokenRows, Value,
+    Compute, Graph, Heads, KernelCounter, Linear, LmHead, LogitBytes, LoraUpdate, ParamId, StageOutputs,
+    TokenRows, Value,
 };
 use crate::recipe::Patterns;
 
@@ -34,6 +35,9 @@ pub(crate) trait Stage {
     fn work(&self) -> StageWork {
         StageWork::default()
     }
+
+    /// Tells `counter` of the operations of `forward`, for estimates of a GPU's time.
+    fn count_kernels(&self, _counter: &mut KernelCounter) {}
 
     /// Returns false if the stage's units need not be all-gathered again for the backward pass.
     fn backward_reads_weights(&self) -> bool {

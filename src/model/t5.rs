@@ -12,8 +12,8 @@ use crate::data::{Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::check::Widths;
 use crate::ops::{
-    Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, Linear, LmHead, ParamId, Projected,
-    RelativeAttention, RmsNorm, StageOutputs, Value,
+    Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, KernelCounter, Linear, LmHead, ParamId,
+    Projected, RelativeAttention, RmsNorm, StageOutputs, Value,
 };
 
 pub(super) const MODEL_TYPE: &str = "t5";
@@ -319,6 +319,21 @@ impl Stage for T5Block {
         StageWork { rows, attention, ..StageWork::default() }
     }
 
+    fn count_kernels(&self, counter: &mut KernelCounter) {
+        let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.t5;
+        for _ in &self.attentions {
+            counter.residual_and_norm(width);
+            for _ in 0..4 {
+                counter.linear(1, width);
+            }
+            counter.portable_attention(Heads::new(heads, heads, head_width));
+        }
+        counter.residual_and_norm(width);
+        counter.linear(1 + usize::from(is_gated), width);
+        counter.gate(mlp_width);
+        counter.linear(1, mlp_width);
+    }
+
     /// Estimates the memory on the assumption that half of a pack's tokens are sources and half are
     /// completions.
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
@@ -366,6 +381,10 @@ impl Stage for T5Head {
 
     fn work(&self) -> StageWork {
         StageWork { rows: Rows::Scored, ..StageWork::default() }
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter) {
+        counter.lm_head(self.t5.width, self.t5.vocabulary, false);
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

@@ -114,9 +114,13 @@ impl Compute {
         } else {
             4 * usize::from(self.kind != self.matmul_kind && self.cpu().is_none())
         };
-        let adds_in_place = self.matmul_kind == Kind::Float || self.takes(FastPath::Matmuls);
-        let gradient_bytes = 4 * usize::from(has_gradient && !adds_in_place);
+        let gradient_bytes = 4 * usize::from(has_gradient && !self.adds_gradients_in_place());
         elements * widened.max(gradient_bytes)
+    }
+
+    /// Returns whether a matmul adds a weight's gradient straight into its fp32 sum, with no temporary.
+    pub fn adds_gradients_in_place(&self) -> bool {
+        self.matmul_kind == Kind::Float || self.takes(FastPath::Matmuls)
     }
 
     /// Describes all that decides how results are rounded, for the key of a cache.

@@ -16,7 +16,7 @@ use super::{Compute, DeltaHeads, Graph, OpKind, Value};
 use crate::data::Pack;
 use crate::error::Result;
 
-const TOKENS_IN_A_CHUNK: usize = 64;
+pub(super) const TOKENS_IN_A_CHUNK: usize = 64;
 /// A decay below `exp` of this counts as zero. It is far below fp32's precision, and would lead to slow denormal numbers.
 const LEAST_LOG_DECAY: f64 = -40.0;
 

@@ -238,7 +238,7 @@ fn exponentiate(compute: Compute, mut logits: Tensor) -> Result<[Tensor; 3]> {
     Ok([logits, largest, sum])
 }
 
-fn logits_in_a_chunk(compute: Compute) -> i64 {
+pub(super) fn logits_in_a_chunk(compute: Compute) -> i64 {
     if compute.device.is_cuda() { LOGITS_IN_A_CHUNK_ON_GPU } else { LOGITS_IN_A_CHUNK_ON_CPU }
 }
 

@@ -256,6 +256,7 @@ impl<'run> Counter<'run> {
             models,
             runtime,
             traffic: step.traffic,
+            kernels: machine.is_gpu.then_some(step.kernels),
             estimate,
             changes: Vec::new(),
         };

@@ -6,6 +6,7 @@ use serde::{Serialize, Serializer};
 
 use super::Machine;
 use crate::engine::{MemoryBytes, ModelPlan, Placement, Seconds, TransferBytes, usable_bytes};
+use crate::ops::KernelCount;
 use crate::recipe::{ModelRole, Precision};
 
 /// The memory, the traffic and the time of one rank. It is the output of `zrl plan --json`.
@@ -36,6 +37,8 @@ pub(crate) struct Plan {
     /// The allowance for the runtime and for fragmentation.
     pub runtime: MemoryBytes,
     pub traffic: TransferBytes,
+    /// The kernels of a typical step, which are counted only for a GPU.
+    pub kernels: Option<KernelCount>,
     #[serde(flatten)]
     pub estimate: Estimate,
     /// Lists of arguments that would each make the run fit, the cheapest first.

@@ -92,7 +92,8 @@ impl RowSizes {
 
     /// Returns the size of `rows` rows that add up to `sum`, once they lie in so many `packs`.
     pub(super) fn packed(&self, sum: PackSize, rows: usize, packs: u64) -> PackSize {
-        sum + self.common_start * (packs as f64 - rows as f64).min(0.0)
+        // Sharing a start shortens the rows' segments, and removes none.
+        sum + PackSize { segments: 0.0, ..self.common_start } * (packs as f64 - rows as f64).min(0.0)
     }
 
     /// Returns the mean of the sample.

@@ -49,7 +49,7 @@ impl StepShape {
                 }
             }
             passes = (packs.len() as f64 / count as f64).round() as u64;
-            slowest = packs.into_iter().sum::<PackSize>() * (1.0 / count as f64);
+            slowest = PackSize::mean(&packs) * (packs.len() as f64 / count as f64);
         }
         Self {
             passes,

@@ -2,10 +2,14 @@
 
 use serde::Serialize;
 
+use crate::ops::KernelCount;
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Cost {
     pub seconds: Seconds,
     pub traffic: TransferBytes,
+    /// Only a GPU's kernels are counted.
+    pub kernels: KernelCount,
 }
 
 /// Seconds, by what the compute stream does or waits for. A transfer that overlaps with compute takes none.
@@ -13,8 +17,10 @@ pub(crate) struct Cost {
 pub(crate) struct Seconds {
     pub matmuls: f64,
     pub attention: f64,
-    /// The kernels that memory bandwidth bounds, and the host's time to launch kernels.
+    /// The kernels that memory bandwidth bounds.
     pub memory_traffic: f64,
+    /// The gaps between a GPU's kernels, and its waits for the host to launch them.
+    pub launches: f64,
     pub recomputation: f64,
     pub collectives: f64,
     pub offloading: f64,
@@ -36,6 +42,7 @@ impl Cost {
         for ((_, own), (_, theirs)) in self.seconds.parts_mut().into_iter().zip(other.seconds.parts()) {
             *own += times as f64 * theirs;
         }
+        self.kernels = self.kernels + other.kernels * times as f64;
         let TransferBytes { gathered_bytes, reduced_bytes, host_bytes, disk_bytes } = &mut self.traffic;
         for (own, theirs) in [
             (gathered_bytes, other.traffic.gathered_bytes),
@@ -54,15 +61,16 @@ impl Seconds {
     }
 
     /// Returns each part with its name, as a sentence would have it.
-    pub fn parts(mut self) -> [(&'static str, f64); 8] {
+    pub fn parts(mut self) -> [(&'static str, f64); 9] {
         self.parts_mut().map(|(name, seconds)| (name, *seconds))
     }
 
-    fn parts_mut(&mut self) -> [(&'static str, &mut f64); 8] {
+    fn parts_mut(&mut self) -> [(&'static str, &mut f64); 9] {
         let Self {
             matmuls,
             attention,
             memory_traffic,
+            launches,
             recomputation,
             collectives,
             offloading,
@@ -73,6 +81,7 @@ impl Seconds {
             ("matmuls", matmuls),
             ("attention", attention),
             ("memory traffic", memory_traffic),
+            ("launches", launches),
             ("recomputation", recomputation),
             ("collectives", collectives),
             ("offloading", offloading),

@@ -15,6 +15,8 @@ const MEMORY_SHARE: f64 = 0.8;
 const LINK_SHARE: f64 = 0.75;
 /// A collective over PCIe passes through the host, in both directions at once.
 const COLLECTIVE_SHARE_OF_PCIE: f64 = 0.35;
+/// One launch takes the host 10 microseconds, with libtorch's dispatch and the allocation of its result.
+const LAUNCHES_OF_A_HOST: f64 = 1e5;
 
 const FLOPS_OF_A_CORE: f64 = 100e9;
 const BF16_SPEEDUP_OF_A_CORE: f64 = 2.0;
@@ -28,7 +30,7 @@ const NETWORK_RATE_OF_A_HOST: f64 = 3e9;
 /// The ranks of a machine are taken to share one NVMe drive.
 const DISK_RATE: f64 = 3e9;
 
-/// Rates are FLOPs or bytes in a second.
+/// Rates are FLOPs, bytes or launches in a second.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Speeds {
     pub bf16_flops: f64,
@@ -47,8 +49,8 @@ pub(crate) struct Speeds {
     pub disk_bytes: f64,
     /// The seconds that a collective takes for each of its ranks, however small it is.
     pub hop_seconds: f64,
-    /// The seconds that the host needs to issue one stage's forward.
-    pub stage_seconds: f64,
+    /// The kernels that the host launches on a GPU.
+    pub launches: f64,
 }
 
 impl Speeds {
@@ -68,7 +70,7 @@ impl Speeds {
                 .min(4.0 * MEMORY_RATE_OF_A_CORE),
             disk_bytes: DISK_RATE / ranks_on_machine as f64,
             hop_seconds: 4e-6,
-            stage_seconds: 150e-6,
+            launches: LAUNCHES_OF_A_HOST,
         }
     }
 
@@ -88,7 +90,7 @@ impl Speeds {
             host_memory_bytes: memory_bytes,
             disk_bytes: share * DISK_RATE,
             hop_seconds: 100e-6,
-            stage_seconds: 250e-6,
+            launches: LAUNCHES_OF_A_HOST,
         }
     }
 
@@ -109,6 +111,7 @@ impl Speeds {
             memory_bytes,
             within_machine_bytes: fp32.all_gather_bytes.unwrap_or(of_collectives * self.within_machine_bytes),
             host_copy_bytes: copies.map_or(self.host_copy_bytes, |(up, down)| up.min(down)),
+            launches: bf16.launches.unwrap_or(self.launches),
             ..self
         }
     }

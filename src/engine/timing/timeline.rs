@@ -5,13 +5,13 @@
 
 use std::collections::BTreeMap;
 
-use super::kernel_time::KernelTimer;
+use super::kernel_time::{Direction, KernelTimer};
 use super::{Cost, Seconds, Speeds};
 use crate::data::PackSize;
 use crate::engine::layout::UnitLayout;
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
 use crate::engine::{ModelOutline, Scenario};
-use crate::ops::Heads;
+use crate::ops::{Heads, KernelCount};
 use crate::recipe::Offload;
 
 /// A collective's kernels take this share of its time from the compute beside it.
@@ -33,7 +33,7 @@ pub(crate) struct Decoding {
 pub(crate) struct Timeline<'model> {
     model: &'model ModelOutline,
     scenario: Scenario,
-    kernels: KernelTimer,
+    kernels: KernelTimer<'model>,
     ranks_per_machine: usize,
     /// For each unit, whether its persistent copy is up to date.
     is_gathered: Vec<bool>,
@@ -66,7 +66,7 @@ impl<'model> Timeline<'model> {
         Self {
             model,
             scenario,
-            kernels: KernelTimer { compute: scenario.compute, speeds },
+            kernels: KernelTimer { model, compute: scenario.compute, speeds },
             ranks_per_machine,
             is_gathered: model.units.iter().map(|unit| unit.persistent && !unit.class.trained).collect(),
             has_gradient: vec![false; model.units.len()],
@@ -92,8 +92,11 @@ impl<'model> Timeline<'model> {
     /// Times the gathering of the whole model, the prefill and the decoding.
     pub fn sample(&mut self, Decoding { prompts, step, steps }: Decoding) -> Cost {
         let mut cost = self.pass(PassKind::GatherAll, prompts);
-        let stages = self.model.matmuls.0.iter();
-        let forward: f64 = stages.map(|stage| self.kernels.forward(stage, step).total()).sum();
+        let mut forward = Cost::default();
+        for stage in 0..self.model.matmuls.0.len() {
+            forward.add(self.kernels.stage(stage, step, Direction::Decoding), 1);
+        }
+        cost.add(forward, steps);
         // Each step reads the keys and values that it attends to once, in place.
         let attended = |heads: &Heads| {
             step.attended.min(heads.window.map_or(f64::MAX, |window| window as f64 * step.tokens))
@@ -107,7 +110,7 @@ impl<'model> Timeline<'model> {
             .sum();
         let kv_cache =
             cached * self.scenario.compute.kind.elt_size_in_bytes() as f64 / self.kernels.speeds.memory_bytes;
-        let sampling = cost.seconds.total() + steps as f64 * (forward + kv_cache);
+        let sampling = cost.seconds.total() + steps as f64 * kv_cache;
         cost.seconds = Seconds { sampling, ..Seconds::default() };
         cost
     }
@@ -125,25 +128,27 @@ impl<'model> Timeline<'model> {
         let model = self.model;
         let is_recomputed = |stage, before| kind.keep(&model.spec, stage, before) == Keep::Inputs;
         for event in model.schedule(kind) {
-            let (stage, mut seconds) = match event {
+            let (stage, mut cost) = match event {
                 Event::Transfer(transfer) => {
                     self.transfer(transfer);
                     continue;
                 }
                 Event::Loss => continue,
-                Event::Forward(stage) => (stage, self.kernels.forward(&model.matmuls.0[stage], size)),
-                Event::Backward(stage) => (stage, self.kernels.backward(&model.matmuls.0[stage], size)),
+                Event::Forward(stage) => (stage, self.kernels.stage(stage, size, Direction::Forward)),
+                Event::Backward(stage) => (stage, self.kernels.stage(stage, size, Direction::Backward)),
             };
             if event == Event::Backward(model.matmuls.0.len() - 1) {
-                seconds.recomputation = self.kernels.recompute_logits(&model.matmuls.0[stage], size);
+                cost.seconds.recomputation = self.kernels.recompute_logits(&model.matmuls.0[stage], size);
             }
             if is_recomputed(stage, self.scenario.recompute_before) {
                 if event == Event::Backward(stage) {
-                    seconds.recomputation = self.kernels.forward(&model.matmuls.0[stage], size).total();
+                    let again = self.kernels.stage(stage, size, Direction::Forward);
+                    cost.seconds.recomputation = again.seconds.total();
+                    cost.kernels = cost.kernels + again.kernels;
                 }
-                seconds.offloading = self.move_inputs(stage, size, seconds.total());
+                cost.seconds.offloading = self.move_inputs(stage, size, cost.seconds.total());
             }
-            self.cost.add(Cost { seconds, ..Cost::default() }, 1);
+            self.cost.add(cost, 1);
         }
         self.drain(Link::Download);
         self.busy_until.clear();
@@ -232,7 +237,14 @@ impl<'model> Timeline<'model> {
             self.is_gathered[index] = false;
             let on_host = self.scenario.on_gpu() && unit.is_updated_on_host();
             let memory_rate = if on_host { speeds.host_memory_bytes } else { speeds.memory_bytes };
-            let kernels = UPDATE_BYTES * unit.shard_len() as f64 / memory_rate;
+            let bytes = UPDATE_BYTES * unit.shard_len() as f64;
+            let mut kernels = bytes / memory_rate;
+            if self.scenario.on_gpu() && !on_host {
+                // One launch takes the gradient's norm, and one updates each parameter that lies in the shard.
+                let launches = 1.0 + (unit.params.len() as f64 / unit.shards as f64).ceil();
+                self.cost.kernels = self.cost.kernels + KernelCount { launches, bytes };
+                kernels += self.kernels.time_of_launches(launches, kernels);
+            }
             let copies = self.copy_for_update(unit, on_host);
             self.cost.seconds.update += kernels;
             self.cost.seconds.offloading +=
@@ -318,6 +330,9 @@ impl<'model> Timeline<'model> {
 
     fn move_memory(&mut self, bytes: usize) {
         self.cost.seconds.memory_traffic += bytes as f64 / self.kernels.speeds.memory_bytes;
+        if self.scenario.on_gpu() {
+            self.cost.kernels = self.cost.kernels + KernelCount { launches: 1.0, bytes: bytes as f64 };
+        }
     }
 
     fn start(&mut self, link: Link, index: usize, seconds: f64) {

@@ -9,7 +9,7 @@ use crate::data::Pack;
 use crate::error::Result;
 use crate::model::spec::{Rows, StageWork};
 use crate::model::{Fill, Footprint, ParamRole, Stage};
-use crate::ops::{Compute, Graph, ParamId, RmsNorm, StageOutputs, Value};
+use crate::ops::{Compute, Graph, KernelCounter, ParamId, RmsNorm, StageOutputs, Value};
 
 pub(super) struct DecoderBlock {
     inputs: StateShape,
@@ -107,6 +107,25 @@ impl Stage for DecoderBlock {
 
     fn work(&self) -> StageWork {
         StageWork { rows: Rows::All, expert_share: self.feed_forward.1.expert_share(), ..self.mixer.1.work() }
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter) {
+        let hidden = self.width as i64;
+        self.mixer.1.count_kernels(counter, hidden);
+        counter.linear(1, hidden);
+        self.feed_forward.1.count_kernels(counter, hidden);
+        let mut residuals = vec![self.mixer.0, self.feed_forward.0];
+        if let Some((residual, gate)) = &self.per_layer_gate {
+            gate.count_kernels(counter, hidden);
+            residuals.push(*residual);
+        }
+        for residual in residuals {
+            counter.residual_and_norm(hidden);
+            if residual.output_norm.is_some() {
+                counter.norm(hidden);
+            }
+        }
+        counter.residual(hidden);
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {

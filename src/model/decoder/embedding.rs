@@ -7,7 +7,7 @@ use crate::data::{HeadOutput, Pack};
 use crate::error::Result;
 use crate::model::spec::EMBEDDING;
 use crate::model::{Footprint, ParamRole, Stage};
-use crate::ops::{Compute, Graph, ParamId, Rope, Rotation, RouterLoad, StageOutputs, Value};
+use crate::ops::{Compute, Graph, KernelCounter, ParamId, Rope, Rotation, RouterLoad, StageOutputs, Value};
 
 pub(super) struct Embedding {
     width: usize,
@@ -56,6 +56,10 @@ impl Stage for Embedding {
             attention_indices: Value::constant(graph.upload_attention_indices(pack)?),
         };
         Ok(state.into_outputs())
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter) {
+        counter.embedding(self.width as i64);
     }
 
     fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {

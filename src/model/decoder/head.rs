@@ -7,7 +7,9 @@ use crate::data::{Pack, Target};
 use crate::error::Result;
 use crate::model::spec::{EMBEDDING, HEAD, Rows, StageWork};
 use crate::model::{Classifier, Footprint, ParamRole, Stage};
-use crate::ops::{Compute, Graph, HeadValues, LmHead, LogitBytes, RmsNorm, StageOutputs, Value};
+use crate::ops::{
+    Compute, Graph, HeadValues, KernelCounter, LmHead, LogitBytes, RmsNorm, StageOutputs, Value,
+};
 use crate::recipe::SCORE_HEAD;
 
 pub(super) struct DecoderHead {
@@ -84,6 +86,11 @@ impl Stage for DecoderHead {
 
     fn work(&self) -> StageWork {
         StageWork { rows: Rows::Scored, ..StageWork::default() }
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter) {
+        counter.residual_and_norm(self.width as i64);
+        counter.lm_head(self.width as i64, self.vocabulary.unwrap_or(1) as i64, self.head.soft_cap.is_some());
     }
 
     fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {

@@ -7,7 +7,9 @@ use crate::data::Pack;
 use crate::error::Result;
 use crate::model::spec::{Rows, StageWork};
 use crate::model::{Fill, Footprint, ParamRole, Stage};
-use crate::ops::{Activation, Compute, Graph, Linear, ParamId, Projected, RmsNorm, StageOutputs, Value};
+use crate::ops::{
+    Activation, Compute, Graph, KernelCounter, Linear, ParamId, Projected, RmsNorm, StageOutputs, Value,
+};
 
 #[derive(Clone, Copy)]
 pub(super) struct PerLayerConfig {
@@ -113,6 +115,14 @@ impl Stage for Projection {
         Ok(state.into_outputs())
     }
 
+    fn count_kernels(&self, counter: &mut KernelCounter) {
+        let all = self.layers as i64 * self.config.width;
+        counter.linear(1, self.stream_width as i64);
+        counter.norm(all);
+        counter.residual(all);
+        counter.split(self.layers, all);
+    }
+
     fn work(&self) -> StageWork {
         StageWork { rows: Rows::All, ..StageWork::default() }
     }
@@ -132,6 +142,12 @@ impl PerLayerGate {
         let own = state.per_layer_inputs.remove(0);
         let gated = graph.gate(self.config.activation, Projected::Separate([gate, own]))?;
         graph.linear(&gated, self.output)
+    }
+
+    pub fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        counter.linear(1, hidden);
+        counter.gate(self.config.width);
+        counter.linear(1, self.config.width);
     }
 
     pub fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {

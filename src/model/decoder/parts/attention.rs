@@ -10,7 +10,9 @@ use crate::model::decoder::scope::Scope;
 use crate::model::decoder::state::DecoderState;
 use crate::model::spec::StageWork;
 use crate::model::{Fill, ParamRole, rope};
-use crate::ops::{Compute, Graph, Heads, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value};
+use crate::ops::{
+    Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value,
+};
 use crate::torch::upload;
 
 #[derive(Clone)]
@@ -169,6 +171,29 @@ impl TokenMixer for Attention {
 
     fn work(&self) -> StageWork {
         StageWork { attention: Some(self.heads), ..StageWork::default() }
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        let [queries, keys] = [self.heads.query, self.heads.key_value].map(|count| count * self.heads.width);
+        self.inputs.count_kernels(counter, hidden);
+        match self.variant {
+            AttentionVariant::Gated => {
+                counter.split(3, 2 * (queries + keys));
+                counter.split(2, 2 * queries);
+                counter.sigmoid_gate(queries);
+            }
+            AttentionVariant::NormedProjections => {
+                counter.split(3, queries + 2 * keys);
+                counter.norm(queries);
+                counter.norm(keys);
+            }
+            _ => {}
+        }
+        counter.rotary(
+            self.heads,
+            matches!(self.variant, AttentionVariant::NormedHeads | AttentionVariant::Gated),
+        );
+        counter.attention(self.heads);
     }
 
     fn bytes(&self, compute: Compute, tokens: usize, longest: usize) -> PartBytes {

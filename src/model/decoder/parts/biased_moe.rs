@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::model::ParamRole;
 use crate::model::decoder::scope::Scope;
 use crate::model::decoder::state::DecoderState;
-use crate::ops::{Compute, Graph, Linear, ParamId, Value};
+use crate::ops::{Compute, Graph, KernelCounter, Linear, ParamId, Value};
 
 #[derive(Clone, Copy)]
 pub(in crate::model::decoder) struct BiasedMoeConfig {
@@ -71,6 +71,14 @@ impl FeedForward for BiasedMoe {
 
     fn expert_share(&self) -> f64 {
         self.experts.share()
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        counter.linear(1, hidden);
+        self.experts.count_kernels(counter);
+        counter.expert_biases(2 * self.experts.routed_width());
+        counter.clamped_gate(self.experts.routed_width());
+        counter.expert_biases(self.config.experts.top_k * hidden);
     }
 
     fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {

@@ -12,7 +12,9 @@ use crate::model::decoder::scope::{NormConfig, Scope};
 use crate::model::decoder::state::DecoderState;
 use crate::model::spec::StageWork;
 use crate::model::{Fill, ParamRole};
-use crate::ops::{Activation, Compute, DeltaHeads, Graph, Linear, ParamId, Projected, RmsNorm, Rope, Value};
+use crate::ops::{
+    Activation, Compute, DeltaHeads, Graph, KernelCounter, Linear, ParamId, Projected, RmsNorm, Rope, Value,
+};
 
 #[derive(Clone, Copy)]
 pub(in crate::model::decoder) struct DeltaNetConfig {
@@ -25,6 +27,7 @@ pub(in crate::model::decoder) struct DeltaNetConfig {
 
 struct DeltaNet {
     heads: DeltaHeads,
+    taps: i64,
     inputs: Inputs,
     filter: ParamId,
     /// The log of each value head's rate of decay, which transformers calls `A_log`.
@@ -92,6 +95,7 @@ impl MixerConfig for DeltaNetConfig {
         };
         Box::new(DeltaNet {
             heads,
+            taps: self.taps,
             inputs,
             filter: scope.param("conv1d.weight", &[channels, 1, self.taps], ParamRole::Plain(Fill::Normal)),
             log_rate: scope.param("A_log", &[heads.value], ParamRole::Plain(Fill::LogRate)),
@@ -157,6 +161,19 @@ impl TokenMixer for DeltaNet {
     fn work(&self) -> StageWork {
         // A token reads the state twice, and writes it once.
         StageWork { recurrent_flops: 6.0 * self.heads.state_len() as f64, ..StageWork::default() }
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        let [queries, keys, values] = self.heads.widths();
+        let channels = queries + keys + values;
+        counter.linear(2, hidden);
+        counter.split(2, channels + values);
+        counter.linear(2, hidden);
+        counter.split(2, 2 * self.heads.value);
+        counter.short_conv(channels, self.taps);
+        counter.delta_rule(self.heads);
+        counter.norm(values);
+        counter.gate(values);
     }
 
     fn bytes(&self, compute: Compute, tokens: usize, _: usize) -> PartBytes {

@@ -9,7 +9,7 @@ use crate::model::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE};
 use crate::model::decoder::scope::Scope;
 use crate::model::param::{ExpertSlice, FusedExperts};
 use crate::ops::check::ExpertCounts;
-use crate::ops::{Activation, Compute, Graph, ParamId, Routing, Value};
+use crate::ops::{Activation, Compute, Graph, KernelCounter, ParamId, Routing, Value};
 
 #[derive(Clone, Copy)]
 pub(in crate::model::decoder) struct ExpertsConfig {
@@ -118,6 +118,20 @@ impl Experts {
         let gated = graph.gate(self.config.mlp.activation, gate_up)?;
         let outputs = graph.grouped_linear(&gated, self.down.clone(), routing)?;
         graph.combine(&outputs, routing)
+    }
+
+    /// Counts the routing and both matmuls, without the activation between them.
+    pub fn count_kernels(&self, counter: &mut KernelCounter) {
+        let ExpertsConfig { count, top_k, mlp, .. } = self.config;
+        let hidden = self.stream_width as i64;
+        counter.routing(count, top_k, hidden);
+        counter.expert_linear(count, top_k, [2 * mlp.width, hidden]);
+        counter.expert_linear(count, top_k, [hidden, mlp.width]);
+    }
+
+    /// Returns the intermediate activations of one token, over all its experts.
+    pub fn routed_width(&self) -> i64 {
+        self.config.top_k * self.config.mlp.width
     }
 
     /// Returns the share of the tokens that one expert gets.

@@ -8,7 +8,9 @@ use crate::error::Result;
 use crate::model::decoder::scope::Scope;
 use crate::model::decoder::state::DecoderState;
 use crate::model::spec::StageWork;
-use crate::ops::{Compute, Graph, Heads, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value};
+use crate::ops::{
+    Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value,
+};
 
 #[derive(Clone)]
 pub(in crate::model::decoder) struct KeySharingConfig {
@@ -127,6 +129,23 @@ impl TokenMixer for KeySharingAttention {
 
     fn work(&self) -> StageWork {
         StageWork { attention: Some(self.heads), ..StageWork::default() }
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        let [queries, keys] = [self.heads.query, self.heads.key_value].map(|count| count * self.heads.width);
+        match &self.inputs {
+            Inputs::Own { query_and_key, value, .. } => {
+                query_and_key.count_kernels(counter, hidden);
+                counter.split(2, queries + keys);
+                if value.is_some() {
+                    counter.linear(1, hidden);
+                }
+                counter.norm(keys);
+            }
+            Inputs::Shared { .. } => counter.linear(1, hidden),
+        }
+        counter.rotary(self.heads, true);
+        counter.attention(self.heads);
     }
 
     fn bytes(&self, compute: Compute, tokens: usize, longest: usize) -> PartBytes {

@@ -15,7 +15,9 @@ use crate::model::decoder::scope::{NormConfig, Scope};
 use crate::model::decoder::state::DecoderState;
 use crate::model::rope;
 use crate::model::spec::StageWork;
-use crate::ops::{Compute, Graph, Heads, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value};
+use crate::ops::{
+    Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value,
+};
 
 /// transformers gives the norms of the latents these settings, whatever the config says.
 const LATENT_NORM: NormConfig = NormConfig { epsilon: 1e-6, offset: 0.0 };
@@ -185,6 +187,22 @@ impl TokenMixer for LatentAttention {
 
     fn work(&self) -> StageWork {
         StageWork { attention: Some(self.shape.heads), ..StageWork::default() }
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        let LatentShape { heads, key_value_rank, .. } = self.shape;
+        // The queries and the keys each pass through a latent and its norm.
+        for _ in 0..2 {
+            counter.linear(1, hidden);
+            counter.norm(key_value_rank);
+            counter.linear(1, key_value_rank);
+        }
+        // The queries, keys, values and outputs are each split and then joined or padded.
+        for _ in 0..8 {
+            counter.split(2, heads.query * heads.width);
+        }
+        counter.rotary(heads, false);
+        counter.attention(heads);
     }
 
     fn bytes(&self, compute: Compute, tokens: usize, longest: usize) -> PartBytes {

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::model::config::{ConfigResult, HfConfig, MAX_SIZE};
 use crate::model::decoder::scope::Scope;
 use crate::model::decoder::state::DecoderState;
-use crate::ops::{Activation, Compute, Graph, Linear, Value};
+use crate::ops::{Activation, Compute, Graph, KernelCounter, Linear, Value};
 
 #[derive(Clone, Copy)]
 pub(in crate::model::decoder) struct MlpConfig {
@@ -63,6 +63,12 @@ impl FeedForward for Mlp {
         let gate_up = self.gate_up.forward(graph, input)?;
         let gated = graph.gate(self.config.activation, gate_up)?;
         graph.linear(&gated, self.down)
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        self.gate_up.count_kernels(counter, hidden);
+        counter.gate(self.config.width);
+        counter.linear(1, self.config.width);
     }
 
     fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::model::decoder::scope::Scope;
 use crate::model::decoder::state::DecoderState;
 use crate::model::{Fill, ParamRole};
-use crate::ops::{Compute, Graph, GroupedChoice, Linear, ParamId, Routing, Value};
+use crate::ops::{Compute, Graph, GroupedChoice, KernelCounter, Linear, ParamId, Routing, Value};
 
 #[derive(Clone, Copy)]
 pub(in crate::model::decoder) struct MoeConfig {
@@ -132,6 +132,23 @@ impl FeedForward for Moe {
 
     fn expert_share(&self) -> f64 {
         self.experts.share()
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        counter.linear(1, hidden);
+        if let Router::GroupedSigmoid { .. } = self.router {
+            counter.grouped_choice(self.experts.config.count);
+        }
+        self.experts.count_kernels(counter);
+        counter.gate(self.experts.routed_width());
+        if let Some((mlp, gate)) = &self.shared {
+            mlp.count_kernels(counter, hidden);
+            if gate.is_some() {
+                counter.linear(1, hidden);
+                counter.sigmoid_gate(hidden);
+            }
+            counter.residual(hidden);
+        }
     }
 
     fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::model::decoder::scope::Scope;
 use crate::model::decoder::state::DecoderState;
 use crate::model::{Fill, ParamRole};
-use crate::ops::{Compute, Graph, Linear, ParamId, RmsNorm, Value};
+use crate::ops::{Compute, Graph, KernelCounter, Linear, ParamId, RmsNorm, Value};
 
 #[derive(Clone, Copy)]
 pub(in crate::model::decoder) struct ParallelMoeConfig {
@@ -70,6 +70,17 @@ impl FeedForward for ParallelMoe {
 
     fn expert_share(&self) -> f64 {
         self.experts.share()
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        self.mlp.count_kernels(counter, hidden);
+        counter.linear(1, hidden);
+        self.experts.count_kernels(counter);
+        counter.gate(self.experts.routed_width());
+        for _ in 0..4 {
+            counter.norm(hidden);
+        }
+        counter.residual(hidden);
     }
 
     fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {

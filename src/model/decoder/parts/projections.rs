@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::model::decoder::scope::Scope;
-use crate::ops::{Graph, Linear, Projected, Value};
+use crate::ops::{Graph, KernelCounter, Linear, Projected, Value};
 
 pub(super) enum Projections<const N: usize> {
     Separate([Linear; N]),
@@ -26,6 +26,10 @@ impl<const N: usize> Projections<N> {
             Self::Fused(linear, widths) => Ok(Projected::Joined(graph.linear(input, *linear)?, *widths)),
             Self::Separate(linears) => graph.project(input, *linears),
         }
+    }
+
+    pub fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        counter.linear(if let Self::Fused(..) = self { 1 } else { N }, hidden);
     }
 
     /// Returns each output as a tensor of its own.

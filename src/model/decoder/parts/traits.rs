@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::model::decoder::scope::Scope;
 use crate::model::decoder::state::DecoderState;
 use crate::model::spec::StageWork;
-use crate::ops::{Compute, Graph, Linear, Rope, Value};
+use crate::ops::{Compute, Graph, KernelCounter, Linear, Rope, Value};
 
 /// The settings of one layer's token mixer.
 pub(in crate::model::decoder) trait MixerConfig {
@@ -25,6 +25,9 @@ pub(in crate::model::decoder) trait TokenMixer {
 
     /// Describes the matmuls between tokens.
     fn work(&self) -> StageWork;
+
+    /// Tells `counter` of the operations of `mix`, whose input has `hidden` elements in a row.
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64);
 
     /// Estimates the memory for a pack of `tokens` whose longest sequence has `longest`.
     fn bytes(&self, compute: Compute, tokens: usize, longest: usize) -> PartBytes;
@@ -48,6 +51,9 @@ pub(in crate::model::decoder) trait FeedForward {
     fn expert_share(&self) -> f64 {
         0.0
     }
+
+    /// Tells `counter` of the operations of `forward`, whose input has `hidden` elements in a row.
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64);
 
     fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes;
 }
