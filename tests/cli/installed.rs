@@ -77,3 +77,12 @@ fn the_example_of_a_loop_trains_an_adapter_that_resumes_and_generates() {
 fn imports_point_down_the_layers_and_form_no_cycle() {
     Project::new().python("tests/check_imports.py", [repository("")]);
 }
+
+#[test]
+fn the_changelog_begins_with_this_version_and_each_is_higher_than_the_one_before() {
+    let changelog = fs::read_to_string(repository("CHANGELOG.md")).unwrap();
+    let versions: Vec<_> = changelog.lines().filter_map(|line| line.strip_prefix("## ")).collect();
+    assert_eq!(versions[0], env!("CARGO_PKG_VERSION"));
+    let numbers = |version: &str| version.split('.').map(|part| part.parse().unwrap()).collect::<Vec<u32>>();
+    assert!(versions.is_sorted_by(|later, earlier| numbers(later) > numbers(earlier)), "{versions:?}");
+}
