@@ -1,63 +1,50 @@
-"""What the machine is, and `zrl doctor` at the full widths of Llama-3.1-8B."""
+"""Runs `zrl doctor` on several ranks, at the dimensions of Llama-3.1-8B."""
 
 import json
-import platform
-from importlib import metadata
+from pathlib import Path
 
-from ..running import write_llama_config
-from .part import Failed, Part, run_within, tail
-from .report import Facts, Machine
-from .speed import LLAMA_8B, SMALL
+from .machine import Facts, rates_of
+from .models import write_model
+from .page import describe_bandwidths
+from .part import Failed, Part
 
-
-def describe_machine(zrl: str, peak_tflops: float | None) -> Machine:
-    versions: dict[str, str | None] = {"python": platform.python_version()}
-    for package in metadata.distributions():
-        if package.name == "torch" or package.name.startswith(("nvidia-nccl", "nvidia-cublas")):
-            versions[package.name] = package.version
-    try:
-        ended = run_within(80, [zrl, "doctor", "--json", "--ranks=1", "--model=fixtures/aligned"])
-        found = json.loads(ended.stdout)
-    except (Failed, ValueError):
-        # The parts will meet the same fault, and record it.
-        return Machine(versions, [], None, None)
-
-    known_peak = found["gpus"][0]["peak_flops"] if found["gpus"] else None
-    peak = peak_tflops * 1e12 if peak_tflops else known_peak
-    measured = found["precisions"]["bf16"]["per_second"]["matmul_flops"]
-    return Machine(versions | found["versions"], found["gpus"], measured, peak)
+# Each rank holds the CPU's side of every check too, about 12 GiB at this vocabulary, so more may not fit.
+RANKS_AT_FULL_SIZE = 2
 
 
 def check(part: Part) -> None:
-    def examine() -> Facts:
-        model = write_llama_config(part.scratch, *(LLAMA_8B if part.machine.has_real_gpus else SMALL))
-        # Each rank holds the CPU's side of every check too, about 12 GiB at this vocabulary.
-        ranks = min(len(part.machine.gpus), 2) or 2
-        return summarize(part, [f"--model={model}", f"--ranks={ranks}"])
+    def at_full_size() -> Facts:
+        model = write_model("llama-3.1-8b", part.scratch, is_small=not part.machine.has_real_gpus)
+        return examine(part, model, RANKS_AT_FULL_SIZE)
 
-    part.case("kernels at a model's widths", examine)
-    if len(part.machine.gpus) > 2:
-        part.case("all GPUs together", lambda: summarize(part, ["--model=fixtures/aligned"]))
+    part.case("kernels at the dimensions of llama-3.1-8b", at_full_size)
+    gpus = len(part.machine.gpus)
+    if gpus > RANKS_AT_FULL_SIZE:
+        part.case("all GPUs together", lambda: examine(part, Path("fixtures/aligned"), gpus))
 
 
-def summarize(part: Part, options: list[str]) -> Facts:
-    ended = part.run([part.zrl, "doctor", "--json", *options], 380)
+def examine(part: Part, model: Path, ranks: int) -> Facts:
+    ended = part.run_ranks([part.zrl, "doctor", "--json", f"--model={model}"], ranks, 420)
     if not ended.stdout:
-        raise Failed(tail(ended.stderr))
+        raise Failed(ended.explain())
     found = json.loads(ended.stdout)
-    sections = found["precisions"]
-    checks = [(precision, check) for precision, section in sections.items() for check in section["checks"]]
+    if found["ranks"] != ranks:
+        raise Failed(f"it ran on {found['ranks']} ranks, and not on {ranks}")
+
+    checks = {precision: section["checks"] for precision, section in found["precisions"].items()}
     faults = [
         f"{precision} {check['name']}: {check['failure'] or check['error']}"
-        for precision, check in checks
+        for precision in checks
+        for check in checks[precision]
         if not check["passed"]
     ]
-    rates = [
-        f"{name.removesuffix('_bytes')} {rate / 1e9:.1f} GB/s"
-        for name, rate in sections["bf16"]["per_second"].items()
-        if name.endswith("_bytes") and rate
-    ]
-    headline = (
-        f"{len(checks) - len(faults)} of {len(checks)} checks on {found['ranks']} ranks; {', '.join(rates)}"
-    )
-    return {"passed": found["passed"], "summary": "\n".join([headline, *faults]), "precisions": sections}
+    count = sum(map(len, checks.values()))
+    headline = f"{count - len(faults)} of {count} checks on {part.machine.describe_ranks(ranks)}"
+    facts = {"passed": found["passed"], "checks": checks}
+    # Ranks on one GPU take turns on it and talk through sockets, so their rates describe no GPU and no link.
+    if not part.machine.shares_a_gpu(ranks):
+        facts["per_second"] = rates = rates_of(found)
+        headline += f"; {describe_bandwidths(rates['bf16'])}"
+        if part.machine.has_real_gpus:
+            part.report.rates_across_gpus = rates
+    return facts | {"summary": "\n".join([headline, *faults])}

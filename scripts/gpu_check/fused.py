@@ -2,10 +2,9 @@
 
 import json
 
-from ..running import write_llama_config
-from .part import Part, Skipped
-from .report import Facts
-from .speed import LLAMA_8B, SMALL
+from .machine import Facts
+from .models import write_model
+from .part import Failed, Part, Skipped
 
 # The doctor also computes every check on the CPU, which takes minutes at the whole vocabulary.
 VOCABULARY = 32768
@@ -17,12 +16,15 @@ def check(part: Part) -> None:
         if not part.machine.gpus:
             raise Skipped("only a GPU has these kernels")
         is_real = part.machine.has_real_gpus
-        width, mlp_width, layers, heads, vocabulary = LLAMA_8B if is_real else SMALL
-        model = write_llama_config(part.scratch, width, mlp_width, layers, heads, min(vocabulary, VOCABULARY))
+        changes = {"vocab_size": VOCABULARY} if is_real else {}
+        model = write_model("llama-3.1-8b", part.scratch, is_small=not is_real, **changes)
         tokens = LARGE_PACK if is_real else SMALL_PACK
-        command = [part.zrl, "doctor", "--json", "--ranks=1", f"--model={model}", f"--time-kernels={tokens}"]
+        command = [part.zrl, "doctor", "--json", f"--model={model}", f"--time-kernels={tokens}"]
+        ended = part.run_ranks(command, 1, 420)
         # A failed check is the doctor part's to report, and leaves the times valid.
-        times = json.loads(part.run(command, 400).stdout)["precisions"]["bf16"]["kernel_times"]
+        if not ended.stdout:
+            raise Failed(ended.explain())
+        times = json.loads(ended.stdout)["precisions"]["bf16"]["kernel_times"]
 
         lines = [f"a copy moves {times['bandwidth'] / 1e9:.0f} GB/s"]
         for kernel in times["kernels"]:

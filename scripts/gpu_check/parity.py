@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from ..running import Keys, steps_of, zrl_command
-from .part import Part
-from .report import Facts
+from .machine import Facts
+from .part import Failed, Part, require_success
 
 AS_TRL: Keys = {
     "model.path": "fixtures/tied",
@@ -42,19 +42,30 @@ VARIANTS: dict[str, tuple[Keys, float]] = {
 }
 
 
+def check_start(part: Part) -> None:
+    """Runs one tiny case, which tells a machine where zrl cannot start from a fault at large shapes."""
+    part.case("a tiny run against TRL's numbers", partial(compare, part, "aligned-dpo", "bf16", 1))
+
+
 def check(part: Part) -> None:
-    for variant in VARIANTS:
+    gpus = len(part.machine.gpus)
+    # One GPU is first checked alone, so that a fault in sharing it cannot hide its own numbers.
+    settings = [("fp32", 1), ("bf16", 1)] if gpus == 1 else []
+    settings += [(variant, 3 if gpus >= 3 else 2) for variant in VARIANTS]
+    for variant, ranks in settings:
         for name in RUNS:
-            part.case(f"{name}, {variant}", partial(compare, part, name, variant))
+            title = f"{name}, {variant}, {part.machine.describe_ranks(ranks)}"
+            part.case(title, partial(compare, part, name, variant, ranks))
 
 
-def compare(part: Part, name: str, variant: str) -> Facts:
-    command, own = RUNS[name]
-    keys, tolerance = VARIANTS[variant]
-    run = part.scratch / f"{name} {variant}"
-    ranks = min(len(part.machine.gpus), 3) or 2
-    places = {"output.dir": run, "output.cache_dir": part.scratch / "cache"}
-    part.output_of(zrl_command(part.zrl, command, AS_TRL | own | keys | places, f"--ranks={ranks}"), 60)
+def compare(part: Part, name: str, variant: str, ranks: int) -> Facts:
+    command, run_keys = RUNS[name]
+    variant_keys, tolerance = VARIANTS[variant]
+    run = part.scratch / "run"
+    keys = AS_TRL | run_keys | variant_keys | {"output.dir": run, "output.cache_dir": part.scratch / "cache"}
+    require_success(part.run_ranks(zrl_command(part.zrl, command, keys), ranks, 60))
+    if (ran_on := json.loads((run / "run.json").read_text())["ranks"]) != ranks:
+        raise Failed(f"it ran on {ran_on} ranks, and not on {ranks}")
 
     theirs = json.loads(Path(f"fixtures/{name}.json").read_text())["steps"]
     error = max(
@@ -62,5 +73,5 @@ def compare(part: Part, name: str, variant: str) -> Facts:
         for one, other in zip(steps_of(run), theirs, strict=True)
         for metric in ("loss", "grad_norm")
     )
-    summary = f"off by {error:.1e} on {ranks} ranks"
+    summary = f"off by {error:.1e}"
     return {"passed": error <= tolerance, "summary": summary, "error": error, "tolerance": tolerance}
