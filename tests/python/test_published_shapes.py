@@ -11,10 +11,12 @@ import pytest
 import tomllib
 from scripts.running import SIMULATED_ZRL, steps_of
 from scripts.shapes import HUB_NAMES, PUBLISHED, cut_down, save_config
-from support import FIXTURES, MODEL, PATIENCE, REPOSITORY
+from support import FIXTURES, MODEL, REPOSITORY
 from transformers import LlamaConfig
 
 SIMULATED_PROGRAM = Path(os.environ.get("ZRL_SIMULATED_BINARY", REPOSITORY / SIMULATED_ZRL))
+# Gemma 4 31B takes the longest: half a minute on an idle core, and several times that on a busy one.
+TIME_LIMIT = 280
 RECIPES = sorted(path.stem for path in REPOSITORY.glob("recipes/*.toml"))
 # The fixtures have the default config of every family but Llama. T5 is no decoder, and has a recipe.
 DECODERS = sorted(json.loads((FIXTURES / "default-configs.json").read_text()).keys() - {"t5"} | {"llama"})
@@ -40,7 +42,9 @@ ROWS = {
 
 
 def zrl(*arguments):
-    ended = subprocess.run([SIMULATED_PROGRAM, *arguments], capture_output=True, text=True, timeout=PATIENCE)
+    ended = subprocess.run(
+        [SIMULATED_PROGRAM, *arguments], capture_output=True, text=True, timeout=TIME_LIMIT
+    )
     assert ended.returncode == 0, ended.stderr
     return ended
 
