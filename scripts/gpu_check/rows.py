@@ -43,12 +43,12 @@ def realistic_lengths(batch_size: int, steps: int) -> list[Lengths]:
     draw = random.Random(0)
     lengths = []
     for _ in range(steps):
-        factors = [draw.gauss() for _ in range(batch_size)]
+        factors = [draw.gauss(0, 1) for _ in range(batch_size)]
         columns = []
         for weight, tokens in zip(
             FACTOR_WEIGHTS, (PROMPT_TOKENS, CHOSEN_TOKENS, REJECTED_TOKENS), strict=True
         ):
-            scores = [weight * factor + (1 - weight**2) ** 0.5 * draw.gauss() for factor in factors]
+            scores = [weight * factor + (1 - weight**2) ** 0.5 * draw.gauss(0, 1) for factor in factors]
             places = map(sorted(scores).index, scores)
             columns.append(
                 [tokens_at(100 * (place + draw.random()) / batch_size, tokens) for place in places]

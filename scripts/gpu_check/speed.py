@@ -17,7 +17,6 @@ from .workloads import LORA_RANK, REWARD_PATTERN, SAMPLES, TIMED_PARTS, Decoding
 
 STEP_METRICS = ("seconds", "tokens_per_second", "mfu", "loss", "grad_norm", "completions/mean_length")
 SETTINGS = ("precision", "placement", "micro_tokens", "recomputed_layers", "fast_paths")
-# A plan for a GPU that zrl knows gives the FLOPs of a token, which do not depend on the GPU.
 KNOWN_GPU = "h100-80gb"
 ROOT = Path(__file__).parents[2]
 
@@ -153,16 +152,15 @@ def time_training(part: Part, work: Training) -> Facts:
         "settings": {key: record[key] for key in SETTINGS},
         "profile": record.get("profile"),
     }
-    if "mfu" in timed[0]:
-        share = sum(step["mfu"] * step["seconds"] for step in timed) / seconds
-        facts["mfu"] = mfu_of(part, share * part.machine.gpus[0]["peak_flops"])
+    known_peak = part.machine.gpus[0]["peak_flops"] if part.machine.gpus else None
+    if known_peak and "mfu" in timed[0]:
+        facts["mfu"] = mfu_of(
+            part, known_peak * sum(step["mfu"] * step["seconds"] for step in timed) / seconds
+        )
     elif part.machine.gpus and not plans["data_sheet"].get("scored_first"):
-        known = plan(part, work, keys, ranks, f"--gpu={KNOWN_GPU}")
-        if known.get("mfu"):
-            planned_flops = known["mfu"] * known["machine"]["peak_flops"]
-            facts["mfu"] = mfu_of(
-                part, planned_flops * facts["tokens_per_second"] / known["tokens_per_second"]
-            )
+        facts["mfu"] = mfu_on_unknown_gpu(
+            part, plan(part, work, keys, ranks, f"--gpu={KNOWN_GPU}"), tokens / seconds
+        )
     if work.is_traced:
         try:
             facts |= summarize_trace(keys["train.trace"])
@@ -187,6 +185,14 @@ def without_details(one_plan: Facts) -> Facts:
 def mfu_of(part: Part, flops_per_gpu: float) -> dict[str, float]:
     limits = {"data_sheet": part.machine.data_sheet_flops, "measured_matmul": part.machine.measured_flops}
     return {name: flops_per_gpu / limit for name, limit in limits.items() if limit}
+
+
+def mfu_on_unknown_gpu(part: Part, known_plan: Facts, tokens_per_second: float) -> dict[str, float]:
+    """zrl logs no MFU on a GPU that it does not know, but a plan for another GPU has the FLOPs of a token."""
+    if not known_plan.get("mfu"):
+        return {}
+    planned_flops = known_plan["mfu"] * known_plan["machine"]["peak_flops"]
+    return mfu_of(part, planned_flops * tokens_per_second / known_plan["tokens_per_second"])
 
 
 def memory_of(part: Part, run: Path, record: Facts, gpu_bytes: int | None) -> Facts:
