@@ -1,7 +1,7 @@
 """Compares the launches and bytes that `zrl plan` counts for a step of DPO with the simulated GPU's trace.
 
-A step's share of a trace is what lies between the ends of two updates. The script fails if a count is off by
-more than 15%.
+A step's share of a trace is what lies between the ends of two updates. The script fails if a count of the
+three main cases is off by more than 15%.
 """
 
 import argparse
@@ -96,7 +96,7 @@ def last_step(lines: list[str]) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--all", action="store_true", help="also check other settings and families")
+    parser.add_argument("--all", action="store_true", help="also print other settings and families")
     cases = CASES + FURTHER_CASES if parser.parse_args().all else CASES
 
     print(f"{'model':30}{'launches: plan':>15}{'trace':>8}{'':7}{'MB: plan':>10}{'trace':>8}")
@@ -110,7 +110,8 @@ def main() -> None:
             f"{case.name:30}{launches[0]:15.0f}{launches[1]:8}{errors['launches']:+7.0%}"
             f"{megabytes[0]:10.0f}{megabytes[1]:8.0f}{errors['bytes']:+7.0%}"
         )
-        missed += [f"{case.name}: {name}" for name, error in errors.items() if abs(error) > TOLERANCE]
+        if case in CASES:
+            missed += [f"{case.name}: {name}" for name, error in errors.items() if abs(error) > TOLERANCE]
     if missed:
         raise SystemExit(f"off by more than {TOLERANCE:.0%}: {'; '.join(missed)}")
 

@@ -7,7 +7,7 @@ use super::console::{Console, print_result, printable};
 use super::exit::{DONE, STOPPED};
 use super::ranks::{RunMode, on_ranks};
 use crate::commands::{self, FileGeneration};
-use crate::distributed::{Heartbeat, World};
+use crate::distributed::{Heartbeat, RankInfo, World};
 use crate::error::{Error, Result};
 use crate::recipe::{Keys, Recipe};
 use crate::train::Outcome;
@@ -43,7 +43,7 @@ fn show(request: &GenerateArgs, recipe: Recipe) -> Result<()> {
     let prompts: Vec<_> = request.prompt.iter().map(with_system).collect();
     let samples = usize::from(request.samples);
 
-    let world = World::alone();
+    let world = World::watched(RankInfo::alone(), recipe.train.timeout.0)?;
     let completions = world.run_task(|| {
         commands::generate(&world, recipe, request.base.as_deref(), &prompts, samples, &Console::new(true))
     })?;

@@ -30,7 +30,7 @@ pub(crate) use example::{DataKind, Example};
 pub(crate) use order::{BatchSampler, Split};
 pub use pack::Pack;
 pub(crate) use pack::{Divergence, HeadOutput, PackLayout, Segment, Target};
-pub(crate) use pack_size::PackSize;
+pub(crate) use pack_size::{PackBound, PackSize};
 pub(crate) use partition::{ExampleLoad, MicroBatch, assign, partition};
 pub(crate) use prefix::common_prefix_len;
 pub(crate) use prepare::Preparer;

@@ -20,6 +20,22 @@ pub(crate) struct PackSize {
     pub longest: f64,
 }
 
+/// The most that a pack holds, which decides its memory.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct PackBound {
+    pub tokens: usize,
+    /// The number of tokens in the longest sequence.
+    pub longest: usize,
+    /// The number of runs of consecutive tokens. Kernels pad each, so many short ones need more memory than a few long ones.
+    pub segments: usize,
+}
+
+impl PackBound {
+    pub fn of_one_sequence(tokens: usize) -> Self {
+        Self { tokens, longest: tokens, segments: 1 }
+    }
+}
+
 impl PackSize {
     /// Returns the size of consecutive tokens of one sequence, none of which is scored.
     pub fn of_positions(positions: Range<usize>) -> Self {

@@ -9,6 +9,9 @@ use std::collections::BinaryHeap;
 use super::{Example, Pack, PackSize};
 use crate::error::Result;
 
+/// FlashAttention has a row of its grid for each segment, and CUDA allows 65,535. Sharing a start can split a segment in two.
+const MOST_SEGMENTS: usize = 65_535 / 2;
+
 /// The examples that this rank computes on in one pass.
 #[derive(Default)]
 pub(crate) struct MicroBatch {
@@ -35,7 +38,11 @@ pub(crate) fn partition(
     rank: usize,
     ranks: usize,
 ) -> Result<Vec<MicroBatch>> {
-    let load_of = |example: &Example| ExampleLoad { tokens: example.cost(), work: work_of(example.size()) };
+    let load_of = |example: &Example| {
+        let size = example.size();
+        let for_segments = size.segments as usize * (micro_tokens / MOST_SEGMENTS);
+        ExampleLoad { tokens: example.cost().max(for_segments), work: work_of(size) }
+    };
     let loads: Vec<_> = batch.iter().map(load_of).collect();
     let micro_batch = |examples: Vec<usize>| {
         let mut pack = Pack::new();
@@ -127,6 +134,22 @@ fn spread(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_huge_pack_of_tiny_rows_stays_within_the_grid_of_flash_attention() {
+        let row = |index: u32| Example {
+            prompt: vec![index / 2, index % 2],
+            completions: vec![vec![1, 2], vec![3, 4]],
+            ..Example::default()
+        };
+        let rows: Vec<_> = (0..30_000).map(row).collect();
+        let packs = partition(&rows, 1 << 24, |size| size.tokens as u64, 0, 1).unwrap();
+        let segments: Vec<_> = packs.iter().map(|batch| batch.pack.segments.len()).collect();
+        assert!(
+            segments.iter().sum::<usize>() > 65_535 && segments.iter().all(|&count| count <= 65_535),
+            "{segments:?}"
+        );
+    }
 
     #[test]
     fn ranks_get_equal_work_in_every_pass_even_if_their_tokens_differ() {

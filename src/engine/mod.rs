@@ -16,6 +16,7 @@ mod export;
 mod finite;
 mod generate;
 mod hybrid;
+mod kernel_choice;
 mod kernels;
 mod layout;
 mod logprobs;
@@ -45,7 +46,7 @@ pub use layout::Placement;
 pub use logprobs::LogProbs;
 pub(crate) use lr_schedule::LrSchedule;
 pub(crate) use memory::{
-    GenerationSize, MemoryBytes, ModelOutline, ModelPlan, PackBound, Scenario, TransientMemory, usable_bytes,
+    GenerationSize, MemoryBytes, ModelOutline, ModelPlan, Scenario, TransientMemory, usable_bytes,
 };
 pub(crate) use model::LoadRequest;
 pub use model::Model;

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::encodings::Quantization;
 use super::param::{Param, ParamRole};
-use crate::data::{Pack, PackLayout};
+use crate::data::{Pack, PackBound, PackLayout};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
 use crate::ops::{
@@ -27,9 +27,8 @@ pub(crate) trait Stage {
     /// Computes the stage with the operations of `graph`, which also records the backward pass.
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>>;
 
-    /// Estimates the activation memory for a pack of `tokens`, all of them scored, whose longest sequence has
-    /// `longest` tokens.
-    fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint;
+    /// Estimates the activation memory for a pack whose tokens are all scored.
+    fn footprint(&self, compute: Compute, pack: PackBound) -> Footprint;
 
     /// Describes the stage's matmuls, for MFU and for estimates of time. The default is that of a stage without any.
     fn work(&self) -> StageWork {
@@ -297,7 +296,10 @@ impl ModelSpec {
     /// Returns the bytes of all tapes of a pass.
     #[cfg(test)]
     pub fn kept_bytes(&self, compute: Compute, tokens: usize) -> usize {
-        self.stages.iter().map(|(stage, _)| stage.footprint(compute, tokens, tokens).kept).sum()
+        self.stages
+            .iter()
+            .map(|(stage, _)| stage.footprint(compute, PackBound::of_one_sequence(tokens)).kept)
+            .sum()
     }
 
     /// Returns the trainable parameters.

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE, read_class};
 use super::spec::{Rows, StageWork};
 use super::{Footprint, ModelSpec, ParamRole, Stage};
-use crate::data::{Pack, PackLayout};
+use crate::data::{Pack, PackBound, PackLayout};
 use crate::error::Result;
 use crate::ops::check::Widths;
 use crate::ops::{
@@ -179,7 +179,7 @@ impl Stage for StackInput {
         Ok(StageOutputs::Hidden([stream, graph.parameter(self.biases)?].into_iter().chain(encoded).collect()))
     }
 
-    fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
+    fn footprint(&self, _: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
         let embedding = Footprint::of_embedding(tokens / 2, self.t5.width as usize);
         let stream = 2 * tokens * self.t5.width as usize;
         if self.encoder_norm.is_some() {
@@ -336,7 +336,7 @@ impl Stage for T5Block {
 
     /// Estimates the memory on the assumption that half of a pack's tokens are sources and half are
     /// completions.
-    fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
+    fn footprint(&self, compute: Compute, PackBound { tokens, longest, .. }: PackBound) -> Footprint {
         let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.t5;
         let column = tokens / 2 * compute.kind.elt_size_in_bytes();
         let stream = 2 * tokens * width as usize;
@@ -387,7 +387,7 @@ impl Stage for T5Head {
         counter.lm_head(self.t5.width, self.t5.vocabulary, false);
     }
 
-    fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {
+    fn footprint(&self, compute: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
         Footprint::of_head(compute, tokens / 2, self.t5.width as usize, self.t5.vocabulary as usize)
     }
 }

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::{Footprint, ModelSpec, ParamRole, Stage};
-use crate::data::Pack;
+use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::ops::check::relative_error;
 use crate::ops::{Compute, Graph, Linear, ParamId, StageOutputs, Stored, Value, Weights, random};
@@ -32,7 +32,7 @@ impl Stage for TanhBlock {
         Ok(StageOutputs::Hidden(vec![stream]))
     }
 
-    fn footprint(&self, _: Compute, _: usize, _: usize) -> Footprint {
+    fn footprint(&self, _: Compute, _: PackBound) -> Footprint {
         Footprint::default()
     }
 }

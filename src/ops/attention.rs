@@ -3,12 +3,14 @@
 
 use super::portable_attention::{PortableAttention, QUERIES_IN_A_BLOCK};
 use super::{AttentionIndices, Compute, Cpu, Graph, Heads, OpKind, Value, cpu, flash};
+use crate::data::PackBound;
 use crate::error::Result;
 
 impl Heads {
     /// Returns the peak bytes that attention needs besides its inputs and their gradients, and how many of
     /// those it keeps for the backward pass.
-    pub fn working_bytes(self, compute: Compute, tokens: usize, longest: usize) -> (usize, usize) {
+    pub fn working_bytes(self, compute: Compute, pack: PackBound) -> (usize, usize) {
+        let PackBound { tokens, longest, segments } = pack;
         let [queries, keys] =
             [self.query, self.key_value].map(|heads| tokens * (heads * self.width) as usize);
         // Where all rows share most of their prompt, more keys are gathered than this.
@@ -16,7 +18,9 @@ impl Heads {
         match flash::is_supported(compute, self) {
             false if self.cpu_kernel(compute).is_some() => (4 * (queries + gathered + 2 * keys), 0),
             true => {
-                (4 * queries + 2 * gathered * (self.query / self.key_value) as usize, 2 * gathered - 4 * keys)
+                // The backward kernel sums the queries' gradient in fp32, with 128 spare rows for each segment.
+                let sums = 4 * (queries + 128 * segments * (self.query * self.width) as usize);
+                (sums + 2 * gathered * (self.query / self.key_value) as usize, 2 * gathered - 4 * keys)
             }
             false => {
                 let copies = if self.is_plain() { 3 } else { 5 };

@@ -13,7 +13,7 @@ use super::compute::fp32;
 use super::recurrent_cache::{After, Lineage, SavedStates};
 use super::trie_chunks::TrieChunks;
 use super::{Compute, DeltaHeads, Graph, OpKind, Value};
-use crate::data::Pack;
+use crate::data::{Pack, PackBound};
 use crate::error::Result;
 
 pub(super) const TOKENS_IN_A_CHUNK: usize = 64;
@@ -46,9 +46,10 @@ struct ChunkTerms {
 
 impl DeltaHeads {
     /// Returns the peak bytes of the forward pass and of the backward pass, beside the inputs.
-    pub fn working_bytes(self, _: Compute, tokens: usize) -> [usize; 2] {
-        // The chunk at the end of a segment is padded.
-        let rows = (tokens + tokens / 4 + TOKENS_IN_A_CHUNK) * self.value as usize;
+    pub fn working_bytes(self, PackBound { tokens, longest, segments }: PackBound) -> [usize; 2] {
+        // The chunk at the end of a segment is padded, and a shared start splits segments further.
+        let padding = (segments * longest.min(TOKENS_IN_A_CHUNK)).max(tokens / 4 + TOKENS_IN_A_CHUNK);
+        let rows = (tokens + padding) * self.value as usize;
         let [key, value] = [self.key_width, self.value_width].map(|width| width as usize);
         let forward = 7 * key + 4 * value + 5 * TOKENS_IN_A_CHUNK;
         [4 * rows * forward, 4 * rows * (3 * forward / 2 + key * value / TOKENS_IN_A_CHUNK)]

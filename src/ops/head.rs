@@ -266,12 +266,14 @@ impl LogitBytes {
         let per_chunk = logits_in_a_chunk(compute) as usize;
         let all = rows * vocabulary;
         let kept = all.min(LOGITS_KEPT as usize);
-        let chunk = all.min(per_chunk);
+        let chunk = all.min(per_chunk.max(rows * CHUNK_UNIT as usize));
+        // Each chunk leaves three fp32 statistics for each row.
+        let summaries = 3 * 4 * rows * all.div_ceil(chunk.max(1));
         let needs_copy = |path| usize::from(compute.kind == Kind::BFloat16 && !compute.takes(path));
         Self {
             chunk: 4 * chunk,
             kept: 4 * kept,
-            forward: 4 * chunk.min(all - kept),
+            forward: 4 * chunk.min(all - kept) + summaries,
             backward: needs_copy(FastPath::Head) * 2 * chunk,
             table_gradient: needs_copy(FastPath::Matmuls)
                 * 4

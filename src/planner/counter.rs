@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use super::plan::{Choice, Estimate, Plan};
 use super::step_shape::StepShape;
 use super::{Machine, Workload};
+use crate::data::PackBound;
 use crate::engine::{
-    Cost, GenerationSize, MemoryBytes, ModelOutline, ModelPlan, PackBound, Placement,
-    SCORED_EXAMPLES_PER_RANK, Scenario, Timeline, TransientMemory, export_kind,
+    Cost, GenerationSize, MemoryBytes, ModelOutline, ModelPlan, Placement, SCORED_EXAMPLES_PER_RANK,
+    Scenario, Timeline, TransientMemory, export_kind,
 };
 use crate::error::Result;
 use crate::objective::{FrozenRole, FrozenUse};
@@ -92,9 +93,14 @@ impl<'run> Counter<'run> {
     fn scenario(&self, choice: &Choice) -> Scenario {
         let Self { recipe, work, .. } = *self;
         let rows = work.rows;
-        let bound = |tokens: usize, largest: usize| PackBound {
+        let typical = rows.mean();
+        // A rollout's row is a prompt, and each sample adds a completion, which may be very short.
+        let segments_of_a_row = typical.size.segments + f64::from(work.rollouts.is_some());
+        let bound = |tokens: usize, largest: usize, most_rows: usize| PackBound {
             tokens: tokens.max(largest),
             longest: recipe.data.max_length.min(largest).max(1),
+            segments: ((tokens / typical.cost.max(1)).clamp(1, most_rows.max(1)) as f64 * segments_of_a_row)
+                as usize,
         };
         // An evaluation fills its packs and the generation batch, however small a step is.
         let batch_size = recipe.generation.batch_size;
@@ -107,8 +113,10 @@ impl<'run> Counter<'run> {
             |largest| choice.micro_tokens.min(held_out_rows.saturating_mul(samples).saturating_mul(largest));
         Scenario {
             compute: self.compute,
-            pack: bound(self.pack_tokens(choice.micro_tokens), rows.largest),
-            held_out_pack: rows.largest_held_out.map(|largest| bound(held_out_tokens(largest), largest)),
+            pack: bound(self.pack_tokens(choice.micro_tokens), rows.largest, self.examples_per_rank()),
+            held_out_pack: rows
+                .largest_held_out
+                .map(|largest| bound(held_out_tokens(largest), largest, held_out_rows)),
             recompute_before: choice.recompute_before,
             offload_activations: recipe.train.offload_activations,
             reduce_dtype: recipe.train.reduce_dtype,

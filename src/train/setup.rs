@@ -49,7 +49,7 @@ pub(crate) struct ServerResources<'server> {
 enum Ranks<'server> {
     OfServer(ServerResources<'server>),
     /// The run makes an engine of its own from these groups, once its plan has chosen the precision.
-    Connected(Connections),
+    Connected(Box<Connections>),
 }
 
 /// A run whose inputs are open and whose output folder is claimed, but whose weights are not loaded yet.
@@ -128,7 +128,7 @@ fn set_up_and_train(
             // The groups come first, so that the plan sees the memory that NCCL has left.
             let connections = Connections::open(world, recipe.train.device, &setup.placements())?;
             let precision = setup.resume.checkpoint.as_ref().map(|manifest| manifest.precision);
-            (Ranks::Connected(connections), Machine::least_of_ranks(world, recipe)?, precision)
+            (Ranks::Connected(Box::new(connections)), Machine::least_of_ranks(world, recipe)?, precision)
         }
     };
     let datasets = &setup.inputs.datasets;
@@ -149,9 +149,12 @@ fn set_up_and_train(
         Ranks::OfServer(ServerResources { engine, base, hook }) => {
             setup.load_and_run(engine, &plan, Some(&base.model), Some(hook))
         }
-        Ranks::Connected(connections) => {
-            setup.load_and_run(&mut Engine::for_plan(connections, recipe, plan.precision)?, &plan, None, None)
-        }
+        Ranks::Connected(connections) => setup.load_and_run(
+            &mut Engine::for_plan(*connections, recipe, plan.precision)?,
+            &plan,
+            None,
+            None,
+        ),
     });
     if let Err(Error::OutOfMemory(failure)) = &mut summary {
         failure.advice = Some(advice_after_out_of_memory(recipe, &work, &plan, failure));

@@ -161,6 +161,25 @@ fn a_held_out_row_that_is_longer_than_all_training_rows_is_planned_for() {
 }
 
 #[test]
+fn the_plan_holds_the_padding_of_many_short_rows() {
+    let project = Project::on(TestDevice::Simulator);
+    let rows: String = (0..200).map(|row| format!("{row}?,Yes it is.,No it is not.\n")).collect();
+    project.write("short.csv", format!("prompt,chosen,rejected\n{rows}"));
+    let flash = json!({ "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 128, "num_hidden_layers": 1 });
+    let delta_net = json!({
+        "linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 64, "linear_value_head_dim": 64,
+    });
+    for (fixture, sizes) in [("tied", flash), ("qwen3_5", delta_net)] {
+        project.model_with(fixture, sizes);
+        project.run(
+            "dpo model.path=model model.init=random data.train=short.csv data.template=none train.batch_size=200 \
+            train.micro_tokens=8192 train.precision=bf16 train.save_every=never --overwrite",
+        );
+        peaks_within_plan(&project);
+    }
+}
+
+#[test]
 fn a_refusal_names_the_memory_that_is_short_and_the_key_that_causes_it() {
     let project = with_recipe("llama8b");
     assert!(

@@ -66,6 +66,7 @@ class Call {
                   " needs contiguous int32 sequence starts");
       TORCH_CHECK(starts.numel() == query_starts.numel() && starts.numel() > 1, kName,
                   " needs one or more sequences, as many for keys as for queries");
+      TORCH_CHECK(starts.numel() - 1 <= 65535, kName, " has more sequences than its grid can have rows");
     }
 
     scale_ = scale.value_or(1 / std::sqrt(query.size(2)));

@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP};
 use signal_hook::low_level::signal_name;
 use tch::Kind;
 
-use super::kernel_cache;
+use super::compiling::kernel_cache;
 use crate::activity::{Blocker, Stopwatch, blocked_on};
 use crate::distributed::{RankInfo, launcher};
 use crate::error::{Error, Result};
@@ -32,7 +32,7 @@ const FAULTS: [i32; 6] = [SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP];
 
 /// All that the checker's process needs to compute as its rank does.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct CheckerSettings {
+pub(in crate::engine) struct CheckerSettings {
     local_rank: usize,
     local_size: usize,
     precision: Precision,
@@ -40,7 +40,7 @@ pub(super) struct CheckerSettings {
     pub scope: Scope,
 }
 
-pub(super) struct Checker {
+pub(in crate::engine) struct Checker {
     pub settings: CheckerSettings,
     pub compute: Compute,
     /// The longest that one check may take in a process of its own, or `None` if this program cannot start one.
@@ -48,7 +48,7 @@ pub(super) struct Checker {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct TrialFailure {
+pub(in crate::engine) struct TrialFailure {
     /// The index of the trial.
     pub trial: usize,
     /// The name of the check, and how it failed.

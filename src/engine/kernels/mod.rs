@@ -1,119 +1,14 @@
-//! Chooses the fast paths of a GPU. All ranks take those that compile and pass their checks on every rank.
+//! Compiles a GPU's fast paths, and finds out which of them pass their checks.
 //!
 //! After a fault such as an illegal address, CUDA fails every later call of the process. So a rank never tries a fast path
 //! itself. `checker.rs` runs the checks in a process of their own, and `verdict.rs` finds from its failures which paths to
 //! blame, and remembers that for the build, the GPU and the shape.
 
 mod checker;
+mod compiling;
 mod verdict;
 
-use std::io::Write;
-use std::path::PathBuf;
-
 pub(crate) use checker::{CHECKER_COMMAND, run_checker};
-use checker::{Checker, CheckerSettings};
-use verdict::{Rejection, Verdict};
-
-use super::Engine;
-use crate::distributed::World;
-use crate::error::{Error, Result};
-use crate::ops::check::{Scope, Widths};
-use crate::ops::{Compute, FastPaths};
-use crate::storage::default_cache_dir;
-use crate::torch::catch_out_of_memory;
-
-impl Engine {
-    /// Collective. Runs the short check, since a wrong kernel would waste a run without a sign.
-    pub(super) fn require_valid_kernels(&mut self) -> Result<()> {
-        if let Some(error) = &self.kernel_failure {
-            self.warn(&format!(
-                "zrl's fused kernels are not available, so libtorch's slower operators are used: {error}"
-            ));
-        }
-        self.keep_valid_paths(Scope::StartUp)?;
-        self.world.agree(catch_out_of_memory(|| {
-            let copies = self.check_copies(false);
-            copies.require_memory()?;
-            if copies.is_good() {
-                Ok(())
-            } else {
-                Err(refusal(&format!("{}: {}", copies.name, copies.describe())))
-            }
-        }))
-    }
-
-    /// Collective. Checks the fused kernels at a model's own widths, which decide the shapes of their launches.
-    pub(super) fn check_kernels_at(&mut self, widths: Widths) -> Result<()> {
-        if self.compute.fast_paths() != FastPaths::NONE && !self.checked_widths.contains(&widths) {
-            self.keep_valid_paths(Scope::Fused(widths))?;
-            self.checked_widths.push(widths);
-        }
-        Ok(())
-    }
-
-    /// Collective. Turns off each fast path that fails the check on any rank. A device that fails it without any is refused.
-    fn keep_valid_paths(&mut self, scope: Scope) -> Result<()> {
-        self.world.enter("the check of the device");
-        let settings = CheckerSettings::of(self.compute, &self.world.rank_info, scope);
-        let checker =
-            Checker { settings, compute: self.compute, time_limit: self.world.time_limit_of_a_helper() };
-        let verdicts =
-            self.world.all_gather_object(catch_out_of_memory(|| Verdict::recall_or_find(&checker)))?;
-
-        for (rank, verdict) in verdicts.iter().enumerate() {
-            for Rejection { path, reason } in &verdict.rejections {
-                if self.compute.takes(*path) {
-                    self.compute = self.compute.with_fast_paths(self.compute.fast_paths().without(*path));
-                    let place = if verdicts.len() > 1 { format!(" on rank {rank}") } else { String::new() };
-                    let way_back = verdict
-                        .file
-                        .as_ref()
-                        .map(|file| format!(". To check again, delete {}", file.display()));
-                    self.warn(&format!(
-                        "the {} fail the check of {reason}{place}. All ranks use libtorch's slower operators in their place{}",
-                        path.name(),
-                        way_back.unwrap_or_default()
-                    ));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// An engine has no reporter, and a program that uses it as a library must learn of this too.
-    fn warn(&self, text: &str) {
-        if self.world.rank() == 0 {
-            let _ = writeln!(std::io::stderr(), "warning: {text}");
-        }
-    }
-}
-
-/// Collective. Returns `plain` with zrl's CUDA kernels, or as it is with the reason why some rank cannot have them.
-pub(super) fn with_cuda_kernels(
-    world: &World,
-    plain: Compute,
-    capability: [i32; 2],
-) -> Result<(Compute, Option<Error>)> {
-    world.enter("the compiling of kernels");
-    let loaded = plain.with_cuda_kernels(capability, &kernel_cache());
-    let all = world.all_gather_object(Ok(loaded.as_ref().map(Compute::fast_paths).map_err(Error::clone)))?;
-    Ok(match (loaded, all.into_iter().collect::<Result<Vec<_>>>()) {
-        (Ok(compute), Ok(all)) => {
-            let common =
-                compute.fast_paths().iter().filter(|&path| all.iter().all(|paths| paths.contains(path)));
-            (compute.with_fast_paths(common.collect()), None)
-        }
-        (_, Err(error)) | (Err(error), _) => (plain, Some(error)),
-    })
-}
-
-/// Returns the folder of compiled kernels and of verdicts.
-fn kernel_cache() -> PathBuf {
-    default_cache_dir().join("kernels")
-}
-
-fn refusal(reason: &str) -> Error {
-    Error::Failure(format!(
-        "this device fails the check of {reason}. Nothing was trained; `zrl doctor` shows all checks"
-    ))
-}
+pub(super) use checker::{Checker, CheckerSettings};
+pub(super) use compiling::with_cuda_kernels;
+pub(super) use verdict::{Rejection, Verdict, refusal};

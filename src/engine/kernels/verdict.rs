@@ -6,21 +6,21 @@ use serde::{Deserialize, Serialize};
 use tch::Device;
 
 use super::checker::{Checker, TrialFailure};
-use super::{kernel_cache, refusal};
-use crate::error::Result;
+use super::compiling::kernel_cache;
+use crate::error::{Error, Result};
 use crate::ops::{FastPath, FastPaths};
 use crate::storage::{cache_key, read_json, write_json};
 use crate::torch::{Driver, Nvrtc, version};
 
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Verdict {
+pub(in crate::engine) struct Verdict {
     pub rejections: Vec<Rejection>,
     /// The file in which the verdict is remembered, if it is.
     pub file: Option<PathBuf>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Rejection {
+pub(in crate::engine) struct Rejection {
     pub path: FastPath,
     /// The name of the check, and how it failed.
     pub reason: String,
@@ -78,4 +78,10 @@ fn file_for(checker: &Checker) -> Option<PathBuf> {
     let software = (version(), driver.cuda_version, Nvrtc::load().ok().map(|nvrtc| nvrtc.version));
     let checked = (checker.compute.arithmetic(), checker.settings.scope);
     Some(kernel_cache().join(cache_key(&(software, gpu, gpu.uuid, checked))))
+}
+
+pub(in crate::engine) fn refusal(reason: &str) -> Error {
+    Error::Failure(format!(
+        "this device fails the check of {reason}. Nothing was trained; `zrl doctor` shows all checks"
+    ))
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use tch::Kind;
 
-use super::{GenerationSize, MemoryBytes, ModelOutline, PackBound, Scenario, TransientMemory};
+use super::{GenerationSize, MemoryBytes, ModelOutline, Scenario, TransientMemory};
+use crate::data::PackBound;
 use crate::engine::layout::{UnitLayout, WINDOW};
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
 use crate::model::Footprint;
@@ -178,8 +179,8 @@ impl<'model> Replay<'model> {
         }
     }
 
-    fn footprint(&self, stage: usize, PackBound { tokens, longest }: PackBound) -> Footprint {
-        self.model.spec.stages[stage].0.footprint(self.scenario.compute, tokens, longest)
+    fn footprint(&self, stage: usize, pack: PackBound) -> Footprint {
+        self.model.spec.stages[stage].0.footprint(self.scenario.compute, pack)
     }
 
     /// Returns the bytes of the buffer that a unit's gradient accumulates in, unless that is resident memory.

@@ -1,8 +1,8 @@
 //! Asks of a loaded model what the planner asks of a recipe: whether some work fits.
 
 use super::replay::Replay;
-use super::{GenerationSize, ModelOutline, PackBound, Scenario, TransientMemory, usable_bytes};
-use crate::data::Pack;
+use super::{GenerationSize, ModelOutline, Scenario, TransientMemory, usable_bytes};
+use crate::data::{Pack, PackBound};
 use crate::engine::schedule::PassKind;
 use crate::engine::{Engine, Model};
 use crate::recipe::Offload;
@@ -20,7 +20,8 @@ impl Engine {
     ) -> bool {
         let outline = ModelOutline::of_loaded(model, self.compute);
         let longest = pack.paths().map(<[u32]>::len).max().unwrap_or(0);
-        let scenario = self.scenario(pack.all_tokens(), longest);
+        let scenario =
+            self.scenario(PackBound { tokens: pack.all_tokens(), longest, segments: pack.segments.len() });
         let mut replay = Replay::new(&outline, scenario);
         replay.pass(kind, scenario.pack);
         self.has_room_for(replay.peak)
@@ -33,8 +34,8 @@ impl Engine {
         size: GenerationSize,
         further_bytes: usize,
     ) -> bool {
-        let scenario = self
-            .scenario((size.sequences * size.longest).min(PREFILL_TOKENS).max(size.longest), size.longest);
+        let tokens = (size.sequences * size.longest).min(PREFILL_TOKENS).max(size.longest);
+        let scenario = self.scenario(PackBound { tokens, ..PackBound::of_one_sequence(size.longest) });
         let mut transient =
             Replay::new(&ModelOutline::of_loaded(model, self.compute), scenario).generate(size);
         transient.slots = transient.slots + scenario.bytes_at(Offload::None, further_bytes);
@@ -47,10 +48,10 @@ impl Engine {
         needed.compute_bytes(on_gpu) <= usable_bytes(self.free_bytes(), on_gpu)
     }
 
-    fn scenario(&self, tokens: usize, longest: usize) -> Scenario {
+    fn scenario(&self, pack: PackBound) -> Scenario {
         Scenario {
             compute: self.compute,
-            pack: PackBound { tokens, longest },
+            pack,
             held_out_pack: None,
             recompute_before: 0,
             offload_activations: self.offload_activations,

@@ -1,6 +1,7 @@
 //! All that a count of memory or of time depends on, beside the model.
 
 use super::MemoryBytes;
+use crate::data::PackBound;
 use crate::engine::layout::UnitLayout;
 use crate::ops::{CacheSize, Compute};
 use crate::recipe::{Offload, ReduceDtype};
@@ -18,14 +19,6 @@ pub(crate) struct Scenario {
     pub reduce_dtype: ReduceDtype,
     /// The size of generation, if the trained model samples in each step.
     pub generation: Option<GenerationSize>,
-}
-
-/// The most that a pack holds.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct PackBound {
-    pub tokens: usize,
-    /// The number of tokens in the longest sequence.
-    pub longest: usize,
 }
 
 /// The sequences that one rank generates at once.

@@ -1,6 +1,7 @@
 //! What a rank holds, as the allocator counts it.
 
 use super::*;
+use crate::data::PackBound;
 use crate::torch::memory::take_peak_tensor_bytes;
 
 #[test]
@@ -60,7 +61,7 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
         pack.push(&[5, 6], &[7]).unwrap();
         let scenario = Scenario {
             compute: engine.compute,
-            pack: PackBound { tokens: 2, longest: 2 },
+            pack: PackBound::of_one_sequence(2),
             held_out_pack: None,
             recompute_before: usize::MAX,
             offload_activations: Offload::None,

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::kernel_time::{Direction, KernelTimer};
 use super::{Cost, Seconds, Speeds};
-use crate::data::PackSize;
+use crate::data::{PackBound, PackSize};
 use crate::engine::layout::UnitLayout;
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
 use crate::engine::{ModelOutline, Scenario};
@@ -159,7 +159,10 @@ impl<'model> Timeline<'model> {
     /// Counts one copy of a checkpointed stage's inputs, and returns the part of its time that `compute` does not hide.
     fn move_inputs(&mut self, stage: usize, size: PackSize, compute: f64) -> f64 {
         let tokens = size.tokens.round() as usize;
-        let bytes = self.model.spec.stages[stage].0.footprint(self.scenario.compute, tokens, tokens).inputs;
+        let bytes = self.model.spec.stages[stage]
+            .0
+            .footprint(self.scenario.compute, PackBound::of_one_sequence(tokens))
+            .inputs;
         let seconds = self.count_copy(self.scenario.offload_activations, bytes);
         if self.scenario.on_gpu() { (seconds - compute).max(0.0) } else { seconds }
     }

@@ -5,7 +5,7 @@ use super::parts::{FeedForward, TokenMixer};
 use super::per_layer::PerLayerGate;
 use super::scope::{Builder, Scope};
 use super::state::{DecoderState, StateShape, scored_positions};
-use crate::data::Pack;
+use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::spec::{Rows, StageWork};
 use crate::model::{Fill, Footprint, ParamRole, Stage};
@@ -128,11 +128,12 @@ impl Stage for DecoderBlock {
         counter.residual(hidden);
     }
 
-    fn footprint(&self, compute: Compute, tokens: usize, longest: usize) -> Footprint {
+    fn footprint(&self, compute: Compute, pack: PackBound) -> Footprint {
+        let tokens = pack.tokens;
         let stream = 4 * tokens * self.width;
         let row = compute.kind.elt_size_in_bytes() * tokens * self.width;
         let mut parts = vec![
-            (self.mixer.0, self.mixer.1.bytes(compute, tokens, longest)),
+            (self.mixer.0, self.mixer.1.bytes(compute, pack)),
             (self.feed_forward.0, self.feed_forward.1.bytes(compute, tokens)),
         ];
         parts.extend(

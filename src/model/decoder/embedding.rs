@@ -3,7 +3,7 @@
 use super::config::DecoderConfig;
 use super::scope::Builder;
 use super::state::DecoderState;
-use crate::data::{HeadOutput, Pack};
+use crate::data::{HeadOutput, Pack, PackBound};
 use crate::error::Result;
 use crate::model::spec::EMBEDDING;
 use crate::model::{Footprint, ParamRole, Stage};
@@ -62,7 +62,7 @@ impl Stage for Embedding {
         counter.embedding(self.width as i64);
     }
 
-    fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
+    fn footprint(&self, _: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
         Footprint::of_embedding(tokens, self.width)
     }
 

@@ -3,7 +3,7 @@
 use super::config::DecoderConfig;
 use super::scope::Builder;
 use super::state::{DecoderState, StateShape, scored_positions};
-use crate::data::{Pack, Target};
+use crate::data::{Pack, PackBound, Target};
 use crate::error::Result;
 use crate::model::spec::{EMBEDDING, HEAD, Rows, StageWork};
 use crate::model::{Classifier, Footprint, ParamRole, Stage};
@@ -93,7 +93,7 @@ impl Stage for DecoderHead {
         counter.lm_head(self.width as i64, self.vocabulary.unwrap_or(1) as i64, self.head.soft_cap.is_some());
     }
 
-    fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {
+    fn footprint(&self, compute: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
         let vocabulary = self.vocabulary.unwrap_or(1);
         let mut footprint = Footprint::of_head(compute, tokens, self.width, vocabulary);
         if self.head.soft_cap.is_some() {

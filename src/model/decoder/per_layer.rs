@@ -3,7 +3,7 @@
 use super::parts::PartBytes;
 use super::scope::{Builder, Scope};
 use super::state::{DecoderState, StateShape};
-use crate::data::Pack;
+use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::spec::{Rows, StageWork};
 use crate::model::{Fill, Footprint, ParamRole, Stage};
@@ -91,7 +91,7 @@ impl Stage for Lookup {
         Ok(state.into_outputs())
     }
 
-    fn footprint(&self, _: Compute, tokens: usize, _: usize) -> Footprint {
+    fn footprint(&self, _: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
         Footprint::of_embedding(tokens, self.layers * self.config.width as usize)
     }
 
@@ -127,7 +127,7 @@ impl Stage for Projection {
         StageWork { rows: Rows::All, ..StageWork::default() }
     }
 
-    fn footprint(&self, compute: Compute, tokens: usize, _: usize) -> Footprint {
+    fn footprint(&self, compute: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
         let column = tokens * compute.kind.elt_size_in_bytes();
         let all = self.layers * self.config.width as usize;
         let in_fp32 = 4 * tokens * all;

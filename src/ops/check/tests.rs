@@ -48,7 +48,7 @@ fn a_missing_gradient_and_a_shape_that_would_broadcast_are_found() {
     let rounded = Compute { kind: Kind::BFloat16, ..Compute::PORTABLE };
     let failure_of = |operation: fn(&Value) -> Value| {
         let case = case::Case::new("faulty", Widths::unaligned(), move |graph, _, inputs| {
-            let ones = graph.derived([&inputs[0]], |[input]| Ok(input * 0 + 1))?;
+            let ones = graph.derived([&inputs[0]], |[input]| Ok(input - input.detach() + 1))?;
             Ok(if graph.compute.kind == Kind::Float { ones } else { operation(&ones) })
         });
         let case = case::Case { inputs: vec![4], ..case };

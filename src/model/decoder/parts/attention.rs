@@ -2,7 +2,7 @@
 
 use super::projections::Projections;
 use super::{MixerConfig, PartBytes, TokenMixer};
-use crate::data::Pack;
+use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH, MAX_SIZE};
 use crate::model::decoder::layer_types::FULL;
@@ -196,24 +196,18 @@ impl TokenMixer for Attention {
         counter.attention(self.heads);
     }
 
-    fn bytes(&self, compute: Compute, tokens: usize, longest: usize) -> PartBytes {
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
         let Heads { query, key_value, width, .. } = self.heads;
         let normed = self.norms.map_or(0, |_| query + key_value);
         let gated = if self.variant == AttentionVariant::Gated { 2 * query } else { 0 };
-        attention_bytes(self.heads, compute, tokens, longest, (normed + gated) * width)
+        attention_bytes(self.heads, compute, pack, (normed + gated) * width)
     }
 }
 
 /// Returns the memory of attention that keeps `further` elements of each token beside its queries, keys, values and output.
-pub(super) fn attention_bytes(
-    heads: Heads,
-    compute: Compute,
-    tokens: usize,
-    longest: usize,
-    further: i64,
-) -> PartBytes {
+pub(super) fn attention_bytes(heads: Heads, compute: Compute, pack: PackBound, further: i64) -> PartBytes {
     let elements = 2 * (heads.query + heads.key_value) * heads.width + further;
-    let (attending, kept_keys) = heads.working_bytes(compute, tokens, longest);
-    let kept = tokens * compute.kind.elt_size_in_bytes() * elements as usize + kept_keys;
+    let (attending, kept_keys) = heads.working_bytes(compute, pack);
+    let kept = pack.tokens * compute.kind.elt_size_in_bytes() * elements as usize + kept_keys;
     PartBytes { kept, forward: attending, backward: attending }
 }

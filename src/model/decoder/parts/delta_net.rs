@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 
 use super::projections::Projections;
 use super::{MixerConfig, PartBytes, TokenMixer};
-use crate::data::Pack;
+use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH};
 use crate::model::decoder::scope::{NormConfig, Scope};
@@ -176,12 +176,13 @@ impl TokenMixer for DeltaNet {
         counter.gate(values);
     }
 
-    fn bytes(&self, compute: Compute, tokens: usize, _: usize) -> PartBytes {
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
+        let tokens = pack.tokens;
         let [queries, keys, values] = self.heads.widths().map(|width| width as usize);
         let copies = if let Inputs::Fused { .. } = self.inputs { 3 } else { 2 };
         let kept =
             tokens * compute.kind.elt_size_in_bytes() * (copies * (queries + keys + values) + 3 * values);
-        let [forward, backward] = self.heads.working_bytes(compute, tokens);
+        let [forward, backward] = self.heads.working_bytes(pack);
         PartBytes { kept, forward, backward }
     }
 }

@@ -3,7 +3,7 @@
 use super::attention::attention_bytes;
 use super::projections::Projections;
 use super::{MixerConfig, PartBytes, TokenMixer};
-use crate::data::Pack;
+use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::decoder::scope::Scope;
 use crate::model::decoder::state::DecoderState;
@@ -148,8 +148,8 @@ impl TokenMixer for KeySharingAttention {
         counter.attention(self.heads);
     }
 
-    fn bytes(&self, compute: Compute, tokens: usize, longest: usize) -> PartBytes {
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
         let Heads { query, key_value, width, .. } = self.heads;
-        attention_bytes(self.heads, compute, tokens, longest, (query + 2 * key_value) * width)
+        attention_bytes(self.heads, compute, pack, (query + 2 * key_value) * width)
     }
 }

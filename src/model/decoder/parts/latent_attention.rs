@@ -7,7 +7,7 @@ use tch::Tensor;
 
 use super::attention::attention_bytes;
 use super::{MixerConfig, PartBytes, TokenMixer};
-use crate::data::Pack;
+use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH, MAX_SIZE};
 use crate::model::decoder::layer_types::FULL;
@@ -205,10 +205,10 @@ impl TokenMixer for LatentAttention {
         counter.attention(heads);
     }
 
-    fn bytes(&self, compute: Compute, tokens: usize, longest: usize) -> PartBytes {
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
         let LatentShape { heads, key_value_rank, rotated, unrotated, value, .. } = self.shape;
         let unpadded = heads.query * (rotated + 2 * unrotated + 2 * value);
         // The query's latent is a few times as wide as that of the keys and values.
-        attention_bytes(heads, compute, tokens, longest, unpadded + 8 * key_value_rank)
+        attention_bytes(heads, compute, pack, unpadded + 8 * key_value_rank)
     }
 }

@@ -1,6 +1,6 @@
 //! What a block needs of its parts.
 
-use crate::data::Pack;
+use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::decoder::scope::Scope;
 use crate::model::decoder::state::DecoderState;
@@ -29,8 +29,7 @@ pub(in crate::model::decoder) trait TokenMixer {
     /// Tells `counter` of the operations of `mix`, whose input has `hidden` elements in a row.
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64);
 
-    /// Estimates the memory for a pack of `tokens` whose longest sequence has `longest`.
-    fn bytes(&self, compute: Compute, tokens: usize, longest: usize) -> PartBytes;
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes;
 }
 
 /// The settings of one layer's feed-forward.
