@@ -60,7 +60,7 @@ def describe_machine(zrl: str, peak_tflops: float | None) -> Machine:
         if name in ("torch", "triton") or name.startswith(("nvidia-nccl", "nvidia-cublas")):
             machine.versions[name] = package.version
 
-    ended = processes.run([zrl, "doctor", "--json", "--ranks=1", "--model=fixtures/aligned"], 100)
+    ended = processes.run([zrl, "doctor", "--json", "--ranks=1", "--model=fixtures/aligned"], 180)
     try:
         found = json.loads(ended.stdout)
     except ValueError:
