@@ -142,7 +142,7 @@ mod tests {
             completions: vec![vec![1, 2], vec![3, 4]],
             ..Example::default()
         };
-        let rows: Vec<_> = (0..30_000).map(row).collect();
+        let rows: Vec<_> = (0..40_000).map(row).collect();
         let packs = partition(&rows, 1 << 24, |size| size.tokens as u64, 0, 1).unwrap();
         let segments: Vec<_> = packs.iter().map(|batch| batch.pack.segments.len()).collect();
         assert!(

@@ -42,7 +42,7 @@ fn exchanging_samples() {
 fn measure(world: &World, tokens: u64) -> [f64; 2] {
     let sample = |key| Generated {
         tokens: (0..TOKENS_IN_A_SAMPLE).map(|index| (random::bits(key, index) % 150_000) as u32).collect(),
-        logprobs: (0..TOKENS_IN_A_SAMPLE).map(|index| random::uniform(key, index).ln()).collect(),
+        logprobs: (0..TOKENS_IN_A_SAMPLE).map(|index| (-random::uniform(key, index)).ln_1p()).collect(),
         ..Generated::default()
     };
     let own: Vec<_> = (0..tokens / TOKENS_IN_A_SAMPLE / world.size() as u64).map(sample).collect();

@@ -53,7 +53,7 @@ def test_a_reward_may_run_zrl_and_make_a_process_group_of_its_own(launcher):
         """,
     )
     rewards = [
-        {"kind": "command", "command": ["sh", "program.sh"], "name": "program"},
+        {"kind": "program", "command": ["sh", "program.sh"], "name": "program"},
         {"kind": "python", "function": "functions:ranks"},
     ]
     settings = recipe(data={"train": "prompts.jsonl"}, train={"max_steps": 1}, grpo={"rewards": rewards})
