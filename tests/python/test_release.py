@@ -1,11 +1,26 @@
-"""Today's package must keep the interface and read the files that are in tests/fixtures/python-v1."""
+"""Today's package must keep the interface in tests/fixtures/python-v1, and resume the runs in runs-v2."""
 
 import dataclasses
 import inspect
+import runpy
 import shutil
+import sys
 from pathlib import Path
 
-from support import REPOSITORY, command, pairs, recipe, write_lines, write_recipe
+import pytest
+from support import (
+    REPOSITORY,
+    column,
+    command,
+    distance,
+    lines,
+    pairs,
+    recipe,
+    saved_steps,
+    untimed,
+    write_lines,
+    write_recipe,
+)
 
 import zrl
 
@@ -49,3 +64,58 @@ def test_a_released_file_of_tracker_ids_continues_its_run():
     assert [file.name for file in Path("wandb").glob("offline-run-*/*.wandb")] == [
         "run-5f0c2a9e71d4b836.wandb"
     ]
+
+
+@pytest.fixture
+def stopped_runs(folder):
+    shutil.copytree(REPOSITORY / "tests/fixtures/runs-v2", folder, dirs_exist_ok=True)
+    shutil.copytree(REPOSITORY / "tests/fixtures/checkpoint-v1/model", "model")
+
+
+def run_script(monkeypatch, script, *arguments):
+    monkeypatch.setattr(sys, "argv", [script, *arguments])
+    monkeypatch.syspath_prepend(Path(script).parent.absolute())
+    try:
+        runpy.run_path(script, run_name="__main__")
+    finally:
+        sys.modules.pop("rewards", None)
+
+
+def assert_equals_unbroken(output, unbroken, released_lines):
+    """Today's program may log more metrics than the release did."""
+    resumed, expected = lines(f"{output}/metrics.jsonl"), untimed(lines(f"{unbroken}/metrics.jsonl"))
+    # A run that started again would have written its first lines anew, with other times.
+    assert resumed[: len(released_lines)] == released_lines
+    for line, wanted in zip(resumed, expected, strict=True):
+        assert {name: line.get(name) for name in wanted} == pytest.approx(wanted, abs=1e-4)
+    assert distance(f"{output}/model", f"{unbroken}/model") < 1e-4 < distance(f"{output}/model", "model")
+
+
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("default-length", "dpo"),
+        ("conversations", "sft"),
+        ("cispo", "grpo"),
+        ("windows-1252", "sft"),
+        ("named-function", "grpo"),
+        ("function", None),
+    ],
+)
+def test_a_released_run_resumes_to_the_numbers_of_an_unbroken_one(name, method, stopped_runs, monkeypatch):
+    released_lines = lines(f"{name}/run/metrics.jsonl")
+    if method:
+        command(method, f"{name}/recipe.toml")
+    else:
+        run_script(monkeypatch, f"{name}/train.py")
+    assert_equals_unbroken(f"{name}/run", f"{name}/unbroken", released_lines)
+    if Path(name, "unbroken/samples.jsonl").exists():
+        resumed, expected = (lines(f"{name}/{run}/samples.jsonl") for run in ("run", "unbroken"))
+        assert column(resumed, "completion_ids") == column(expected, "completion_ids")
+
+
+def test_a_released_engines_folder_resumes_to_the_numbers_of_an_unbroken_loop(stopped_runs, monkeypatch):
+    released_lines = lines("engine/metrics.jsonl")
+    run_script(monkeypatch, "engine/loop.py", "engine", "4")
+    assert_equals_unbroken("engine", "engine/unbroken", released_lines)
+    assert saved_steps("engine/run") == [2, 4]
