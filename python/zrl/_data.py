@@ -1,13 +1,30 @@
 """Writes data that is held in Python to a file that zrl reads."""
 
+import datetime
+import decimal
+import enum
+import fractions
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any
+import uuid
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path, PurePath
+from typing import Any, NoReturn
 
 from ._errors import InputError
+
+# These types have a text that says all about a value, and that is the same in every process.
+WRITTEN_AS_TEXT = (
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+    decimal.Decimal,
+    enum.Enum,
+    fractions.Fraction,
+    PurePath,
+    uuid.UUID,
+)
 
 
 def data_path(data: Any, file: Path) -> str | None:
@@ -20,7 +37,7 @@ def data_path(data: Any, file: Path) -> str | None:
         for number, row in enumerate(rows_of(data)):
             if not isinstance(row, Mapping):
                 raise InputError(f"row {number} of the data is {row!r:.60}, which is not a dict")
-            lines.write(json.dumps(as_json(row), ensure_ascii=False) + "\n")
+            lines.write(json.dumps(json_row(row, number), ensure_ascii=False) + "\n")
     return str(file)
 
 
@@ -39,14 +56,40 @@ def rows_of(data: Any) -> Iterable[Any]:
     return data
 
 
-def as_json(value: Any) -> Any:
-    """Converts arrays and tensors to lists, NaN to None, and all else that JSON lacks to text."""
+def json_row(row: Mapping[Any, Any], number: int) -> dict[str, Any]:
+    converted = {}
+    for column, value in row.items():
+        try:
+            converted[str(column)] = as_json(value)
+        except (InputError, RecursionError) as error:
+            reason = error if isinstance(error, InputError) else "it is nested too deeply"
+            raise InputError(
+                f"in the column `{column}` of row {number}, {reason}. Remove the column, or convert it to "
+                "text, numbers, lists or dicts. A function can look an object up by a key that the row holds"
+            ) from None
+    return converted
+
+
+def refuse(value: Any) -> NoReturn:
+    raise InputError(f"a value of the type {type(value).__name__} cannot be passed on unchanged")
+
+
+def json_key(key: Any, convert_other: Callable[[Any], Any]) -> str:
+    # The conversion is only a check, since it would turn a tuple's brackets into a list's.
+    as_json(key, convert_other)
+    return str(key)
+
+
+def as_json(value: Any, convert_other: Callable[[Any], Any] = refuse) -> Any:
+    """Converts arrays and tensors to lists, NaN to None, and dates and the like to text."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, Mapping):
-        return {str(key): as_json(item) for key, item in value.items()}
+        return {json_key(key, convert_other): as_json(item, convert_other) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [as_json(item) for item in value]
-    return as_json(value.tolist()) if hasattr(value, "tolist") else str(value)
+        return [as_json(item, convert_other) for item in value]
+    if isinstance(value, WRITTEN_AS_TEXT):
+        return str(value)
+    return as_json(value.tolist(), convert_other) if hasattr(value, "tolist") else convert_other(value)

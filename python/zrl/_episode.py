@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._channel import Call
-from ._errors import Abandoned, users_traceback
-from ._functions import accepted_by, name_of
-from ._running import EventLoop, TimeLimit, result_of, start_timer
-from ._schemas import tool_schema
+from ._errors import Abandoned
+from ._event_loop import EventLoop
+from ._forks import ending_forks
+from ._functions import accepted_by
+from ._running import TimeLimit, result_of, start_timer
+from ._schemas import tool_name, tool_schema
+from ._turn import Turn
 
 
 class Episode:
@@ -37,7 +40,8 @@ class Episode:
 
         def work() -> None:
             try:
-                value = function(*arguments)
+                with ending_forks():
+                    value = function(*arguments)
                 outcome.set_result(
                     result_of(self._loop.start(value)) if inspect.isawaitable(value) else value
                 )
@@ -61,8 +65,8 @@ class Episode:
                 if name not in ("reset", "get_reward") and not name.startswith("_"):
                     methods.append(getattr(self.environment, name))
         for tool in [*tools, *methods]:
-            if self.tools.setdefault(name_of(tool), tool) is not tool:
-                raise ValueError(f"two tools are called `{name_of(tool)}`")
+            if self.tools.setdefault(tool_name(tool), tool) is not tool:
+                raise ValueError(f"two tools are called `{tool_name(tool)}`")
             self.schemas.append(tool_schema(tool))
 
     def reset(self, row: dict[str, Any]) -> Any:
@@ -72,9 +76,7 @@ class Episode:
 
     def call_tools(self, call: Call) -> None:
         """Makes a turn's calls, and replies when all have ended or their time is up."""
-        requests = call.arguments["calls"]
-        late = f"The tool took more than {call.arguments['timeout']:g} seconds."
-        results = [failure(request["name"], late) for request in requests]
+        turn = Turn(call, self.tools, self._loop, self._tools_that_failed)
 
         def expire() -> None:
             self.is_stuck = True
@@ -82,57 +84,24 @@ class Episode:
                 # The thread is still in the call, so the rest of the episode needs another.
                 self.close()
                 self._start_thread()
-            call.reply(results)
+            turn.expire()
 
         if not self._work:
             with TimeLimit(call, "grpo.timeout", self._loop).enforced(expire):
-                self._fill_in(requests, results)
-            call.reply(results)
+                turn.run()
+            turn.reply()
             return
 
         def finish(_future: concurrent.futures.Future[Any]) -> None:
             timer.cancel()
-            call.reply(results)
+            turn.reply()
 
         timer = start_timer(call.arguments["timeout"], expire)
-        self.start(self._fill_in, requests, results).add_done_callback(finish)
+        self.start(turn.run).add_done_callback(finish)
 
     def close(self) -> None:
         if self._work:
             self._work.put(None)
-
-    def _fill_in(self, requests: list[dict[str, Any]], results: list[dict[str, Any]]) -> None:
-        """Runs plain tools one after another, and async ones side by side."""
-        running = {}
-        for index, request in enumerate(requests):
-            name = request["name"]
-            if "error" in request or name not in self.tools:
-                results[index] = failure(name, request.get("error", f"Tool {name} not found."))
-                continue
-            try:
-                output = self.tools[name](**request["arguments"])
-                if inspect.isawaitable(output):
-                    running[index] = self._loop.start(output)
-                else:
-                    results[index] = success(name, output)
-            except BaseException as error:
-                results[index] = self._raised(name, error)
-        for index, future in running.items():
-            try:
-                results[index] = success(requests[index]["name"], result_of(future))
-            except BaseException as error:
-                results[index] = self._raised(requests[index]["name"], error)
-
-    def _raised(self, name: str, error: BaseException) -> dict[str, Any]:
-        """Returns the model's message. The user sees each tool's first exception too, in case it is a bug."""
-        if isinstance(error, Abandoned):
-            raise error
-        result = failure(name, str(error))
-        if name not in self._tools_that_failed:
-            self._tools_that_failed.add(name)
-            told = f"the tool `{name}` has raised an exception, which the model is told of. This is its first"
-            result["warning"] = f"{told}:\n{users_traceback(error)}"
-        return result
 
     def _start_thread(self) -> None:
         work: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -144,11 +113,3 @@ class Episode:
         self._work = work
         self.thread = threading.Thread(target=run, name="zrl episode", daemon=True)
         self.thread.start()
-
-
-def success(name: str, output: Any) -> dict[str, Any]:
-    return {"name": name, "content": str(output), "failed": False}
-
-
-def failure(name: str, reason: str) -> dict[str, Any]:
-    return {"name": name, "content": str({"error": reason}), "failed": True}

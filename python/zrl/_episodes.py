@@ -6,8 +6,9 @@ from typing import Any
 
 from ._episode import Episode
 from ._errors import InputError, blaming
+from ._event_loop import EventLoop
 from ._functions import name_of
-from ._running import EventLoop, TimeLimit, result_of
+from ._running import TimeLimit, result_of
 
 
 class Episodes:

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ._forks import ending_forks
+
 PACKAGE = Path(__file__).parent
 
 
@@ -28,7 +30,8 @@ class Abandoned(BaseException):
 def blaming(culprit: str, kind: type[Error] = Error) -> Iterator[None]:
     """Turns whatever the user's code raises into an error that names `culprit` and shows the traceback."""
     try:
-        yield
+        with ending_forks():
+            yield
     except Abandoned:
         raise
     except BaseException as error:

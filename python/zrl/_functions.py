@@ -19,7 +19,8 @@ GIVEN = "<python>"
 class Functions:
     """The user's objects, by the names that a recipe has for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, working_directory: Path) -> None:
+        self._working_directory = working_directory
         self._objects: dict[str, Any] = {}
         self._files: dict[Path, ModuleType] = {}
 
@@ -55,7 +56,7 @@ class Functions:
             with blaming(f"the import of {place} by {sys.executable}", InputError):
                 return importlib.import_module(place)
 
-        path = Path(place).expanduser().absolute()
+        path = self._working_directory / Path(place).expanduser()
         # The file may have been imported already, as by another of the user's files.
         loaded = sys.modules.get(path.stem)
         if loaded and getattr(loaded, "__file__", None) == str(path):
@@ -88,9 +89,22 @@ def name_of(function: Any) -> str:
     return getattr(function, "__name__", type(function).__name__)
 
 
+def bound_keywords(function: Any) -> set[str]:
+    """Returns the keywords that `functools.partial` has bound, which a call's own keywords would replace."""
+    names: set[str] = set()
+    while isinstance(function, functools.partial):
+        names.update(function.keywords)
+        function = function.func
+    return names
+
+
 def accepted_by(function: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    """Returns all keywords for a function with `**kwargs`, and for any other those that it names."""
+    """Returns the keywords that a function names, or all for one with `**kwargs`, but none that is bound."""
     parameters = inspect.signature(function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return keywords
-    return {name: value for name, value in keywords.items() if name in parameters}
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    bound = bound_keywords(function)
+    return {
+        name: value
+        for name, value in keywords.items()
+        if (takes_all or name in parameters) and name not in bound
+    }

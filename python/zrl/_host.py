@@ -4,14 +4,16 @@ import queue
 import socket
 import threading
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from . import _loss, _rewards, _services
 from ._channel import Call, Connection
 from ._episodes import Episodes
 from ._errors import Abandoned, Error, InputError, blaming
+from ._event_loop import EventLoop
 from ._functions import Functions
-from ._running import EventLoop, TimeLimit
+from ._running import TimeLimit
 from ._tracking import Tracking
 
 
@@ -23,7 +25,9 @@ class Host:
     """
 
     def __init__(self) -> None:
-        self.functions = Functions()
+        # The ranks' paths are relative to this, wherever one of the user's functions goes later.
+        self.working_directory = Path.cwd()
+        self.functions = Functions(self.working_directory)
         self.calls: queue.SimpleQueue[Call] = queue.SimpleQueue()
         # This is the exception from the user's code that has last failed a call.
         self.cause: BaseException | None = None
@@ -129,7 +133,8 @@ class Host:
             return _loss.differentiate(self.functions[call.arguments["function"]], call.arguments)
 
     def _begin_tracking(self, call: Call) -> dict[str, Any]:
-        self._tracking = Tracking(**call.arguments)
+        ids_file = self.working_directory / call.arguments["ids_file"]
+        self._tracking = Tracking(**{**call.arguments, "ids_file": ids_file})
         return self._state_of_tracking()
 
     def _track(self, call: Call) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Describes a function to a model, as a JSON schema from its type hints and its docstring."""
 
+import functools
 import inspect
 import json
 import re
@@ -8,7 +9,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ._functions import name_of
+from ._functions import bound_keywords, name_of
 
 JSON_TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", type(None): "null"}
 HEADING = re.compile(r"^\s*(Args|Returns|Raises):", re.MULTILINE)
@@ -19,18 +20,20 @@ def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
     """Returns the JSON schema that a model is shown for a tool, as for the `tools` column of SFT data.
 
     It is the one that transformers makes from type hints and a docstring in Google's style. Unlike
-    transformers, this also accepts a function that lacks those.
+    transformers, this also accepts a function that lacks those, a callable object, and a `functools.partial`,
+    whose bound arguments the model is not shown.
     """
-    description, *rest = HEADING.split(inspect.getdoc(function) or "")
+    description, *rest = HEADING.split(docstring_of(function))
     sections = dict(zip(rest[::2], rest[1::2], strict=True))
-    signature = inspect.signature(function)
-    hints = typing.get_type_hints(function) if inspect.isroutine(function) else {}
+    signature = signature_of(function)
+    bound = bound_keywords(function)
+    hints = hints_of(function)
     descriptions = argument_descriptions(sections.get("Args", ""))
 
     properties = {}
     required = []
     for name, parameter in signature.parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) or name in bound:
             continue
         properties[name] = type_schema(hints.get(name, parameter.annotation))
         if text := descriptions.get(name):
@@ -42,7 +45,7 @@ def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
 
     parameters = {"type": "object", "properties": properties, **({"required": required} if required else {})}
     schema: dict[str, Any] = {
-        "name": name_of(function),
+        "name": tool_name(function),
         "description": description.strip(),
         "parameters": parameters,
     }
@@ -51,6 +54,41 @@ def tool_schema(function: Callable[..., Any]) -> dict[str, Any]:
         if "Returns" in sections:
             schema["return"]["description"] = sections["Returns"].strip()
     return {"type": "function", "function": schema}
+
+
+def tool_name(function: Any) -> str:
+    """A partial may have been given a `__name__`, so that one function can be several tools."""
+    return getattr(function, "__name__", None) or name_of(function)
+
+
+def docstring_of(function: Any) -> str:
+    while isinstance(function, functools.partial) and "__doc__" not in vars(function):
+        function = function.func
+    if inspect.isroutine(function) or inspect.isclass(function):
+        return inspect.getdoc(function) or ""
+    return inspect.getdoc(function) or inspect.cleandoc(own_call_docstring(function))
+
+
+def own_call_docstring(instance: Any) -> str:
+    """`inspect.getdoc` would inherit "Call self as a function." from `type`."""
+    method = type(instance).__call__
+    return (method.__doc__ or "") if inspect.isfunction(method) else ""
+
+
+def signature_of(function: Any) -> inspect.Signature:
+    # `functools.update_wrapper` makes a partial claim the arguments that it has bound, so a bare one is made.
+    if isinstance(function, functools.partial):
+        function = functools.partial(function.func, *function.args, **function.keywords)
+    return inspect.signature(function)
+
+
+def hints_of(function: Any) -> dict[str, Any]:
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    return typing.get_type_hints(function)
 
 
 def argument_descriptions(section: str) -> dict[str, str]:

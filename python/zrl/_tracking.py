@@ -19,9 +19,9 @@ PATIENCE_SECONDS = 60
 
 class Tracking:
     def __init__(
-        self, trackers: list[str], ids_file: str, name: str, config: Mapping[str, Any], is_resumed: bool
+        self, trackers: list[str], ids_file: Path, name: str, config: Mapping[str, Any], is_resumed: bool
     ) -> None:
-        self._ids_file = Path(ids_file).absolute()
+        self._ids_file = ids_file
         self._ids: dict[str, str] = {}
         if is_resumed:
             # Without a readable file, the rest of the run gets new runs in the trackers.

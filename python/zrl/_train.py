@@ -102,6 +102,6 @@ def train(
     ):
         advice = "If you have changed its functions, pass overwrite=True or another output.dir"
         warnings.warn(f"this run had finished already, so nothing was trained. {advice}", stacklevel=2)
-    model = Path(ending.arguments["model"]).absolute()
+    model = job.host.working_directory / ending.arguments["model"]
     log = model.with_name("metrics.jsonl")
     return Run(model, read_json_lines(log) if log.exists() else [], model.parent, finished=status == 0)

@@ -3,10 +3,13 @@
 import csv
 import json
 import os
+import select
+import socket
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pytest
@@ -128,6 +131,28 @@ def command(*arguments, status=0, launcher=(), **environment):
     )
     assert ended.returncode == status, ended.stderr
     return ended
+
+
+@contextmanager
+def calling(host):
+    """Yields a function that calls as a rank does, and returns the reply. The host answers on this thread."""
+    from zrl._channel import VERSION
+
+    rank, other_end = socket.socketpair()
+    rank.settimeout(PATIENCE)
+    host.attach(other_end)
+
+    def call(name, **arguments):
+        rank.sendall(
+            json.dumps({"version": VERSION, "id": 1, "call": name, "arguments": arguments}).encode() + b"\n"
+        )
+        while not select.select([rank], [], [], 0.005)[0]:
+            if not host.calls.empty():
+                host.answer(host.calls.get())
+        return json.loads(replies.readline())
+
+    with rank, rank.makefile("rb") as replies, closing(host):
+        yield call
 
 
 def wait_until(condition):

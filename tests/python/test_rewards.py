@@ -3,6 +3,9 @@
 import asyncio
 import functools
 import math
+import os
+import re
+import sys
 import time
 from pathlib import Path
 
@@ -11,6 +14,7 @@ from support import (
     PATIENCE,
     assert_same_metrics,
     assistant,
+    calling,
     column,
     command,
     distance,
@@ -28,6 +32,8 @@ from support import (
 )
 
 import zrl
+from zrl._host import Host
+from zrl._rewards import ZRLS_METRICS
 
 ANSWERS = [
     r"<think>Half.</think> It is \boxed{\frac{1}{2}}",
@@ -302,3 +308,103 @@ def test_columns_that_make_the_prompt_are_passed_too_and_rewards_that_never_appl
     rows = [{"question": f"Why {n}?", "system": "Be brief."} for n in range(8)]
     zrl.train("grpo", recipe(), data=rows, rewards=reward)
     assert capsys.readouterr().err.count("warning: every reward is None for a completion of row 0") == 1
+
+
+def graded(*functions, timeout=PATIENCE):
+    """Returns the reply that a rank gets for each function in turn, on two completions."""
+    host = Host()
+    samples = [
+        {"prompt": "Hi", "completion": text, "completion_ids": [1], "columns": {"scale": 9}} for text in "12"
+    ]
+    with calling(host) as call:
+        rules = [{"name": "mine", "function": host.functions.add(function)} for function in functions]
+        return [
+            call("grade", functions=[rule], samples=samples, trainer_state={}, timeout=timeout)
+            for rule in rules
+        ]
+
+
+@pytest.mark.parametrize(
+    "result", [{0: 5.0, 1: 7.0}, {0.5, 1.5}, {0: 1, 1: 1}.keys(), "10", b"10", ["1", "0"]]
+)
+def test_a_result_that_only_iterates_like_a_list_of_numbers_is_refused(result):
+    assert "which is not a list" in graded(lambda: result)[0]["error"]
+
+
+def test_a_generators_exception_and_a_text_for_log_extra_are_the_users_errors():
+    lazy, logging = graded(
+        lambda completions: (1 / 0 for _ in completions), lambda log_extra: log_extra("a", "bc")
+    )
+    assert "`mine` failed" in lazy["error"] and "ZeroDivisionError" in lazy["error"]
+    assert "log_extra got 'bc'" in logging["error"]
+
+
+def test_a_column_does_not_replace_a_bound_argument():
+    (reply,) = graded(functools.partial(lambda scale, **_: [scale, scale], scale=2))
+    assert column(reply["result"], "values") == [[2], [2]]
+
+
+def stuck_in_a_regex():
+    re.match("(a+)+$", "a" * 100 + "b")
+
+
+def retries_for_ever():
+    while True:
+        try:
+            time.sleep(PATIENCE)
+        except:  # noqa: E722
+            pass
+
+
+def retries_the_retries():
+    while True:
+        try:
+            try:
+                retries_for_ever()
+            except BaseException:
+                stuck_in_a_regex()
+        except BaseException:
+            pass
+
+
+@pytest.mark.parametrize(
+    ("function", "line"), [(stuck_in_a_regex, "re.match"), (retries_the_retries, "time.sleep(PATIENCE)")]
+)
+def test_a_function_that_holds_the_gil_or_catches_everything_is_ended(function, line):
+    trace = sys.gettrace()
+    stuck, following = graded(function, lambda: [1, 2], timeout=0.5)
+    assert "`mine` took more than 0.5s" in stuck["error"] and line in stuck["error"]
+    assert column(following["result"], "values") == [[1], [2]] and sys.gettrace() is trace
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [(lambda: [-1, -1], 0), (lambda: sys.exit(3), 3), (lambda: 1 / 0, 1)]
+)
+def test_a_forked_child_never_answers_for_its_parent(ending, status):
+    def forks():
+        if (child := os.fork()) == 0:
+            return ending()
+        return [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), 7]
+
+    async def forks_async():
+        return forks()
+
+    for reply in graded(forks, forks_async):
+        assert column(reply["result"], "values") == [[status], [7]]
+
+
+def test_a_reward_that_changes_directory_and_logs_zrls_names_spoils_nothing(folder):
+    Path("elsewhere").mkdir()
+
+    def wanders(completion_ids, log_metric):
+        os.chdir(folder / "elsewhere")
+        for name in ("loss", "step", "eval_mine", "rewards/mine"):
+            log_metric(name, 99)
+        return [sum(ids) % 7 for ids in completion_ids]
+
+    settings = recipe(grpo={"beta": 0.1, "dynamic_sampling": True}, train={"max_steps": 2})
+    run = zrl.train("grpo", settings, data=prompts(), rewards=wanders)
+    assert run.model == folder / "run/model" and column(run.metrics, "step") == [1, 2]
+    logged = {name for name, value in run.metrics[0].items() if value == 99}
+    assert logged == {"logged/loss", "logged/step", "logged/eval_mine", "rewards/mine"}
+    assert [name for name in run.metrics[0].keys() - logged if not ZRLS_METRICS.fullmatch(name)] == []
