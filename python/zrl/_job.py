@@ -4,13 +4,11 @@ import contextlib
 import os
 import queue
 import secrets
-import shutil
 import signal
 import socket
 import struct
 import subprocess
 import sysconfig
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
@@ -21,11 +19,10 @@ from ._display import Display
 from ._errors import Error, InputError
 from ._host import Host
 from ._signals import handling_stop_signals
+from ._temporary import TemporaryFolder
 
 BAD_INPUT = 2
 STOPPED = 75
-# The program knows by this that a data file's folder is no part of its name.
-TEMPORARY_PREFIX = "zrl-temporary-"
 POLL_SECONDS = 0.02
 # A process that has escaped the job's group could keep a pipe open for ever.
 DRAIN_SECONDS = 5
@@ -46,8 +43,10 @@ class Job:
     """One run of the program, with a temporary folder for its inputs. Closing it ends all its processes."""
 
     def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX))
         self.host = Host()
+        self._temporary = TemporaryFolder()
+        self.folder = self._temporary.path
+        self._owner = os.getpid()
         self._display = Display()
         self._listener = socket.socket(socket.AF_UNIX)
         self._threads: list[threading.Thread] = []
@@ -63,6 +62,7 @@ class Job:
             with (self.folder / "stdout").open("wb") as stdout:
                 self._process = subprocess.Popen(
                     [program, *arguments],
+                    cwd=self.host.working_directory,
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=subprocess.PIPE,
@@ -148,7 +148,16 @@ class Job:
                     self.close()
                 signal.raise_signal(received[0])
 
+    def is_inherited(self) -> bool:
+        """Returns whether this process is a fork of the job's owner, and so must leave the job alone."""
+        return os.getpid() != self._owner
+
+    def note(self, text: str) -> None:
+        self._display.message(text)
+
     def close(self) -> None:
+        if self.is_inherited():
+            return
         self._kill()
         if self._process:
             self._process.wait()
@@ -156,7 +165,7 @@ class Job:
         self._listener.close()
         self._display.close()
         self.host.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        self._temporary.remove()
 
     def _kill(self) -> None:
         if self._process and self._process.poll() is None:

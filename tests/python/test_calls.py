@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -35,6 +36,7 @@ from support import (
 import zrl
 from zrl._channel import VERSION
 from zrl._host import Host
+from zrl._job import Job
 
 
 def test_every_form_of_data_and_of_recipe_trains_alike():
@@ -125,6 +127,9 @@ def test_the_other_commands_return_what_they_write():
         (lambda: zrl.train("dpo", recipe(), data=prompts(), ranks=2), "chosen"),
         (lambda: zrl.train("dpo", recipe(), data={"train": pairs()}), "one of its splits"),
         (lambda: zrl.train("dpo", recipe(), data=["text"]), "row 0 of the data"),
+        (lambda: zrl.train("grpo", recipe(), data=[{"raw": b"abc"}]), "column `raw` of row 0.*type bytes"),
+        (lambda: zrl.score(data=[{}, {"judge": {"by": [object()]}}]), "column `judge` of row 1.*type object"),
+        (lambda: zrl.generate(MODEL, [{"prompt": "Hi", "tags": {"a", "b"}}]), "column `tags`.*type set"),
         (lambda: zrl.train("dpo", recipe(), data=pairs(), ranks=0), "--ranks"),
         (lambda: zrl.train("dpo", recipe(), data=pairs(), rewards=len), "are for grpo"),
         (lambda: zrl.train("reward", recipe(), data=pairs(), loss=len), "not with reward"),
@@ -237,12 +242,39 @@ def test_a_signal_saves_the_run_and_then_has_its_usual_effect(number, folder):
 
 
 @pytest.mark.parametrize("signals", [[signal.SIGKILL], [signal.SIGINT, signal.SIGINT]])
-def test_no_process_outlives_python(signals, folder):
+def test_no_process_outlives_python_and_the_next_job_removes_its_data(signals, folder, monkeypatch):
     script = start_script(str(2 * PATIENCE))
     wait_until(Path("waiting").exists)
     assert len(processes_in(folder)) == 4
+    monkeypatch.setattr(tempfile, "tempdir", str(folder / "temporary"))
+    Job().close()
+    assert len(list(Path("temporary").glob("zrl-temporary-*"))) == 1
     for number in signals:
         script.send_signal(number)
         time.sleep(0.5)
     assert script.wait(PATIENCE) == -signals[-1]
     wait_until(lambda: not processes_in(folder))
+    Job().close()
+    assert not list(Path("temporary").glob("zrl-temporary-*"))
+
+
+def test_a_temporary_folder_is_only_removed_if_it_is_surely_this_users_and_abandoned(folder, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    here = socket.gethostname()
+    for name, host in {
+        "zrl-temporary-dead": here,
+        "zrl-temporary-remote": "another-host",
+        "kept": here,
+    }.items():
+        Path(name).mkdir()
+        Path(name, ".lock").write_text(host)
+    Path("zrl-temporary-unlocked").mkdir()
+    Path("zrl-temporary-link").symlink_to("kept")
+    before = set(os.listdir())
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        Job().close()
+    assert set(os.listdir()) == before
+    Job().close()
+    assert set(os.listdir()) == before - {"zrl-temporary-dead"} and Path("kept/.lock").exists()
