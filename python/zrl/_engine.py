@@ -3,7 +3,7 @@
 import math
 import os
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from ._channel import Call
 from ._commands import as_flags
 from ._data import as_json
+from ._engine_folder import EngineFolder
 from ._errors import Error, InputError
 from ._job import Job
 from ._loss import Batch
@@ -43,25 +44,28 @@ class Engine:
     """A model that stays loaded and sharded over its ranks, with its AdamW state.
 
     It reads a recipe's `[model]`, `[lora]`, `[generation]` and `[optimizer]`, and resumes from the latest
-    checkpoint in `output.dir`. Use it in a `with` block. A Ctrl-C takes effect once the current call has
-    ended, so the engine can still save.
+    checkpoint in `output.dir`. Without that key it starts fresh, in a new folder. Use it in a `with` block. A
+    Ctrl-C takes effect once the current call has ended, so the engine can still save.
 
     Attributes:
         steps: The number of optimizer steps so far, with those from before a resume.
+        folder: The folder that `save` writes to. To resume, pass it as `output.dir`.
     """
 
     def __init__(
         self, recipe: Recipe, *, ranks: int | None = None, overrides: Mapping[str, Any] | None = None
     ) -> None:
         self.steps = 0
+        output = EngineFolder(recipe, overrides or {})
+        self.folder = output.path
+        self._must_announce_folder = output.is_new
         self._job = Job()
-        self._close_job = weakref.finalize(self, self._job.close)
+        self._close_job = weakref.finalize(self, close_job, self._job, output)
         # The ranks ask for each request, and this is their call that waits for the next one.
         self._waiting: Call | None = None
         try:
-            arguments = recipe_arguments(
-                recipe, [overrides or {}], self._job.folder, self._job.host.functions
-            )
+            keys = [overrides or {}, {"output.dir": output.path if output.is_new else None}]
+            arguments = recipe_arguments(recipe, keys, self._job.folder, self._job.host.functions)
             self._job.start(["engine", *as_flags(ranks=ranks), *arguments])
             self._next_outcome()
         except BaseException:
@@ -114,6 +118,10 @@ class Engine:
     def save(self) -> None:
         """Writes a checkpoint. The latest two are kept, and resume on any number of ranks."""
         self._request("save")
+        # Before the first step there is nothing to save.
+        if self._must_announce_folder and self.steps > 0:
+            self._must_announce_folder = False
+            self._job.note(f"saved to {self.folder}. To resume from there, set output.dir to that folder")
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Writes the model or its adapter as a Hugging Face folder, and returns that folder."""
@@ -141,12 +149,12 @@ class Engine:
         with self._job.stopping_on_signals(lambda: None):
             waiting = self._take_waiting()
             if waiting is None:
-                raise Error("this engine is closed, or busy with another call")
+                raise Error("this engine is closed, busy with another call, or belongs to a parent process")
             waiting.reply(request)
             return self._next_outcome()
 
     def _take_waiting(self) -> Call | None:
-        waiting = self._waiting
+        waiting = None if self._job.is_inherited() else self._waiting
         self._waiting = None
         return waiting
 
@@ -162,9 +170,17 @@ class Engine:
         return outcome["result"]
 
 
+def close_job(job: Job, output: EngineFolder) -> None:
+    job.close()
+    if not job.is_inherited():
+        output.remove_if_unused()
+
+
 def listed(items: Sequence[Any]) -> list[Any]:
     if isinstance(items, str):
         raise InputError(f"{items!r:.40} is one text, where a list of them is needed")
+    if isinstance(items, Mapping | Set):
+        raise InputError(f"{items!r:.40} is a {type(items).__name__}, where a list is needed")
     return list(items)
 
 

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,9 +17,12 @@ from support import (
     saved_steps,
     user,
     wait_until,
+    write,
+    write_recipe,
 )
 
 import zrl
+from zrl._engine_folder import EngineFolder
 
 QUESTIONS = ["What is one?", "And what comes after it?", user("Why?")]
 
@@ -74,6 +78,7 @@ def test_an_engine_outlives_mistakes_and_leaves_no_process(folder):
         assert engine.sample(QUESTIONS, seed=1) == engine.sample(QUESTIONS, seed=1)
         for call, message in [
             (lambda: engine.sample("One text"), "a list of them"),
+            (lambda: engine.sample({"One", "Two"}), "is a set"),
             (lambda: engine.sample(QUESTIONS, top_p=2), "generation.top_p"),
             (lambda: engine.sample(QUESTIONS, -1), "an argument is wrong"),
             (lambda: engine.logprobs([zrl.Sample([1], [99999])]), "outside the vocabulary"),
@@ -94,6 +99,43 @@ def test_an_engine_outlives_mistakes_and_leaves_no_process(folder):
     wait_until(lambda: not processes_in(folder))
     with pytest.raises(zrl.InputError, match="no/such"):
         zrl.Engine(recipe(model={"path": "./no/such/model"}))
+
+
+def test_engines_without_a_folder_never_share_one(capsys):
+    settings = recipe()
+    del settings["output"]
+    write_recipe("loop.toml", settings)
+    with zrl.Engine(settings) as unsaved:
+        unsaved.save()
+    assert not Path("runs").exists() and "saved to" not in capsys.readouterr().err
+
+    with zrl.Engine("loop.toml") as first:
+        for _ in range(2):
+            first.forward_backward(first.encode(["Hi"], ["Hello"]), weighted_likelihood)
+            first.step()
+            first.save()
+    assert capsys.readouterr().err.count(f"saved to {first.folder}") == 1
+    with zrl.Engine("loop.toml") as second:
+        assert second.steps == 0
+    assert list(Path("runs").absolute().iterdir()) == [first.folder]
+    with zrl.Engine("loop.toml", overrides={"output.dir": first.folder}) as resumed:
+        assert (resumed.steps, resumed.folder) == (2, first.folder)
+
+
+@pytest.mark.parametrize("has_parser", [True, False])
+def test_the_folder_that_a_recipes_file_names_is_kept(has_parser, monkeypatch, folder):
+    if not has_parser:
+        monkeypatch.setitem(sys.modules, "tomllib", None)
+    for text in [
+        '[output]\ndir = "mine" # dir = "old"',
+        "output.dir = 'mine'",
+        'output = { "dir" = "mine" }',
+    ]:
+        for encoding in ("utf-8-sig", "utf-16"):
+            Path("loop.toml").write_text(text, encoding=encoding)
+            assert EngineFolder("loop.toml", {}).path == folder / "mine"
+    write("loop.toml", """[output]\n# dir = "old"\ncache_dir = "dir = 'x'" """)
+    assert EngineFolder("loop.toml", {}).is_new
 
 
 def test_the_example_is_short_and_resumes_exactly():
