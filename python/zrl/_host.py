@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import _loss, _rewards, _services
+from . import _hub, _loss, _rewards
 from ._channel import Call, Connection
 from ._episodes import Episodes
 from ._errors import Abandoned, Error, InputError, blaming
@@ -45,6 +45,8 @@ class Host:
             "begin_tracking": self._begin_tracking,
             "track": self._track,
             "end_tracking": self._end_tracking,
+            "check_hub": self._check_hub,
+            "push_to_hub": self._push_to_hub,
         }
 
     def attach(self, channel: socket.socket) -> threading.Thread:
@@ -55,9 +57,9 @@ class Host:
                 # A tool starts at once, whatever the owner's thread is busy with.
                 if call.name == "call_tools" and self._episodes[call.connection].is_parallel:
                     self._call_tools(call)
-                elif call.name == "push_to_hub":
-                    # The rank can stop waiting for an upload, and then the owner's thread must be free.
-                    threading.Thread(target=upload, args=(call,), name="zrl upload", daemon=True).start()
+                elif call.name in ("check_hub", "push_to_hub"):
+                    # The rank can stop waiting for the Hub, and then the owner's thread must be free.
+                    threading.Thread(target=self.answer, args=(call,), name="zrl hub", daemon=True).start()
                 else:
                     self.calls.put(call)
 
@@ -161,11 +163,9 @@ class Host:
             "warnings": self._tracking.take_warnings() if self._tracking else [],
         }
 
+    def _check_hub(self, call: Call) -> None:
+        _hub.check_hub(call.arguments["repo"], call.arguments["is_private"])
 
-def upload(call: Call) -> None:
-    try:
-        _services.push_to_hub(**call.arguments)
-    except BaseException as error:
-        call.fail(Error(_services.describe(error, "hub")))
-    else:
-        call.reply(None)
+    def _push_to_hub(self, call: Call) -> None:
+        folder = self.working_directory / call.arguments["folder"]
+        _hub.push_to_hub(folder, call.arguments["repo"], call.arguments["is_private"], self.working_directory)

@@ -1,4 +1,4 @@
-"""W&B, MLflow and the Hub, each through its makers' client. Those are optional, and imported when needed."""
+"""W&B and MLflow, each through its makers' client. Those are optional, and imported when needed."""
 
 import os
 import re
@@ -81,14 +81,6 @@ class MLflow:
 def key_of(name: str) -> str:
     """Replaces the characters that MLflow refuses in a name, as those of `rewards/<lambda>/mean`."""
     return re.sub(r"[^\w\-. /]", "_", name)
-
-
-def push_to_hub(folder: str, repo: str, is_private: bool) -> None:
-    from huggingface_hub import HfApi
-
-    hub = HfApi()
-    hub.create_repo(repo, private=is_private, exist_ok=True)
-    hub.upload_folder(repo_id=repo, folder_path=folder, commit_message="Upload a model trained with zrl")
 
 
 def describe(error: BaseException, extra: str) -> str:
