@@ -12,6 +12,7 @@ from ._channel import Call, Connection
 from ._episodes import Episodes
 from ._errors import Abandoned, Error, InputError, blaming
 from ._event_loop import EventLoop
+from ._fingerprint import Fingerprints
 from ._functions import Functions
 from ._running import TimeLimit
 from ._tracking import Tracking
@@ -33,10 +34,12 @@ class Host:
         self.cause: BaseException | None = None
         self.on_metrics: Callable[[dict[str, Any]], Any] | None = None
         self._tracking: Tracking | None = None
+        self._fingerprints = Fingerprints()
         self._loop = EventLoop()
         self._episodes: dict[Connection | None, Episodes] = {}
         self._handlers: dict[str, Callable[[Call], Any]] = {
             "load": self._load,
+            "fingerprint": self._fingerprint,
             "load_tools": self._load_tools,
             "begin_episodes": self._begin_episodes,
             "call_tools": self._call_tools,
@@ -85,6 +88,7 @@ class Host:
         for episodes in self._episodes.values():
             episodes.close()
         self._loop.close()
+        self._fingerprints.close()
         self.functions.forget_files()
 
     def _load(self, call: Call) -> None:
@@ -93,6 +97,11 @@ class Host:
             # An environment may be a dict of factories.
             if not all(map(callable, found.values() if isinstance(found, Mapping) else [found])):
                 raise InputError(f"{name} is neither a function nor a class")
+            # The digest is taken now, before the function or an environment's constructor has run.
+            self._fingerprints.of(found)
+
+    def _fingerprint(self, call: Call) -> list[str]:
+        return [self._fingerprints.of(self.functions[name]) for name in call.arguments["functions"]]
 
     def _load_tools(self, call: Call) -> bool:
         tools = [self.functions[name] for name in call.arguments["tools"]]
