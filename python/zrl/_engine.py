@@ -1,6 +1,7 @@
 """`zrl.Engine`, for a training loop of one's own."""
 
 import math
+import numbers
 import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -95,14 +96,24 @@ class Engine:
         """Returns the model's log-prob of each token of each completion, with no gradient."""
         return self._request("logprobs", sequences=sequences_of(samples))
 
-    def forward_backward(self, samples: Sequence[Sample], loss: Callable[[Batch], Any]) -> float:
+    def forward_backward(
+        self, samples: Sequence[Sample], loss: Callable[[Batch], Any], group_size: int = 1
+    ) -> float:
         """Adds the gradient of the mean of `loss` over `samples` to the model's, and returns that mean.
 
         `loss` is called for each micro-batch, and `batch.rows` are indices into `samples`. If it raises, the
         gradients since the last step are cleared.
+
+        Each `group_size` consecutive samples stay together and in order in one micro-batch. A loss that
+        compares samples needs this, as one over pairs does with `group_size=2`.
         """
+        if not isinstance(group_size, numbers.Integral) or group_size < 1:
+            raise InputError(f"group_size is {group_size!r:.40}, and must be a whole number of 1 or more")
+        if len(samples) % group_size:
+            raise InputError(f"{len(samples)} samples cannot be divided into groups of {group_size}")
         name = self._job.host.functions.replace("loss", loss)
-        mean = self._request("forward_backward", sequences=sequences_of(samples), loss=name)
+        sequences = sequences_of(samples)
+        mean = self._request("forward_backward", sequences=sequences, loss=name, group_size=int(group_size))
         return math.nan if mean is None else mean
 
     def step(self, lr: float | None = None) -> float:

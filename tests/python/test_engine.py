@@ -82,6 +82,8 @@ def test_an_engine_outlives_mistakes_and_leaves_no_process(folder):
             (lambda: engine.sample(QUESTIONS, top_p=2), "generation.top_p"),
             (lambda: engine.sample(QUESTIONS, -1), "an argument is wrong"),
             (lambda: engine.logprobs([zrl.Sample([1], [99999])]), "outside the vocabulary"),
+            (lambda: engine.forward_backward(samples, weighted_likelihood, 2), "3 samples.*groups of 2"),
+            (lambda: engine.forward_backward(samples, weighted_likelihood, 0), "group_size is 0"),
             (lambda: engine.step(-1), "learning rate"),
             (
                 lambda: engine.forward_backward(samples, lambda batch: 1 / 0),
@@ -99,6 +101,28 @@ def test_an_engine_outlives_mistakes_and_leaves_no_process(folder):
     wait_until(lambda: not processes_in(folder))
     with pytest.raises(zrl.InputError, match="no/such"):
         zrl.Engine(recipe(model={"path": "./no/such/model"}))
+
+
+def test_a_group_of_samples_stays_together_and_in_order():
+    micro_batches = []
+
+    def pairwise(batch):
+        micro_batches.append(batch.rows)
+        sums = torch.stack([tokens.sum() for tokens in batch.logprobs])
+        return -torch.nn.functional.logsigmoid(sums[0::2] - sums[1::2]).repeat_interleave(2)
+
+    questions = [f"What is {number}?" + " Say." * (number % 5) for number in range(24) for _ in range(2)]
+    answers = ["It is" + " so" * (number * 7 % 11) for number in range(48)]
+    with zrl.Engine(recipe(train={"micro_tokens": 96}), ranks=2) as engine:
+        samples = engine.encode(questions, answers)
+        sums = torch.tensor([sum(logprobs) for logprobs in engine.logprobs(samples)])
+        mean = engine.forward_backward(samples, pairwise, group_size=2)
+
+    assert len(micro_batches) > 4
+    pairs = [tuple(rows[first : first + 2]) for rows in micro_batches for first in range(0, len(rows), 2)]
+    assert sorted(pairs) == [(first, first + 1) for first in range(0, 48, 2)]
+    expected = -torch.nn.functional.logsigmoid(sums[0::2] - sums[1::2]).mean()
+    assert mean == pytest.approx(expected.item(), rel=1e-3)
 
 
 def test_engines_without_a_folder_never_share_one(capsys):
