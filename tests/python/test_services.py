@@ -224,8 +224,8 @@ def test_an_upload_that_fails_keeps_the_model_and_the_same_command_makes_it_up(s
     environment = server.environment
     arguments = ["dpo", "recipe.toml", "--ranks=2", "--set=output.push_to_hub=owner/tuned"]
     server.refuses_commits = True
-    failed = command(*arguments, **environment)
-    assert "warning: the model was not uploaded to owner/tuned" in failed.stderr and "403" in failed.stderr
+    failed = command(*arguments, status=1, **environment)
+    assert "error: the model was not uploaded to owner/tuned" in failed.stderr and "403" in failed.stderr
 
     server.refuses_commits = False
     repeated = command(*arguments, **environment)
@@ -239,6 +239,14 @@ def test_an_upload_that_fails_keeps_the_model_and_the_same_command_makes_it_up(s
     command(*arguments, "--set=output.hub_private=false", **environment)
     assert server.is_private is False
     assert "owner/name" in command(*arguments, "--set=output.push_to_hub=https://hub/x", status=2).stderr
+
+
+def test_a_public_repository_or_a_missing_token_is_refused_before_the_first_step(server):
+    arguments = ["dpo", "recipe.toml", "--ranks=2", "--set=output.push_to_hub=owner/tuned"]
+    server.is_private = False
+    assert "is a public repository" in command(*arguments, status=2, **server.environment).stderr
+    assert "needs a token" in command(*arguments, status=2, **{**server.environment, "HF_TOKEN": ""}).stderr
+    assert not list(Path().glob("run/checkpoints/*")) and server.commits == 0
 
 
 @contextmanager
