@@ -100,7 +100,7 @@ def train(
     if ending.arguments["had_finished"] and any(
         own is not None for own in (rewards, loss, tools, environment)
     ):
-        advice = "If you have changed its functions, pass overwrite=True or another output.dir"
+        advice = "To train it again, pass overwrite=True or another output.dir"
         warnings.warn(f"this run had finished already, so nothing was trained. {advice}", stacklevel=2)
     model = job.host.working_directory / ending.arguments["model"]
     log = model.with_name("metrics.jsonl")

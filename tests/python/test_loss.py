@@ -137,6 +137,8 @@ def test_a_loss_that_fails_on_one_rank_saves_the_run_which_then_resumes():
     assert untimed(resumed.metrics) == untimed(unbroken.metrics)
     assert distance(resumed.model, unbroken.model) == 0
     with pytest.warns(UserWarning, match="nothing was trained.*overwrite=True"):
+        zrl.train("dpo", settings, data=pairs(), loss=dpo)
+    with pytest.raises(zrl.InputError, match="holds another run"):
         zrl.train("dpo", settings, data=pairs(), loss=brittle)
 
 
