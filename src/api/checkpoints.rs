@@ -39,9 +39,11 @@ impl<'report> Checkpoints<'report> {
     ) -> Result<Self> {
         let cache_dir = default_cache_dir();
         let model = world.agree(FingerprintedModel::new(source.clone(), &cache_dir, report))?;
-        let fingerprint = RunFingerprint::of_result("a loop of your own", &[], &Recipe::default())
-            .with_adapter(source.adapter.as_ref())
-            .with_contents([(ModelRole::POLICY.key("path"), model.fingerprint.clone())].into());
+        // A loop has no recipe. These settings only have to equal those in the folders that exist.
+        let fingerprint =
+            RunFingerprint::of_result("a loop of your own", &[], &Recipe::default().with_defaults_of_0_1())
+                .with_adapter(source.adapter.as_ref())
+                .with_contents([(ModelRole::POLICY.key("path"), model.fingerprint.clone())].into());
 
         let output = OutputDir::claim(world, folder, cache_dir)?;
         world.on_first_rank(|| output.remove(&[]))?;

@@ -107,7 +107,7 @@ impl RunFingerprint {
     }
 
     /// Returns whether the two agree on every setting that both have.
-    pub(super) fn has_settings_of(&self, other: &Self) -> bool {
+    pub fn has_settings_of(&self, other: &Self) -> bool {
         self.settings.iter().all(|(key, ours)| other.settings.get(key).is_none_or(|theirs| theirs == ours))
     }
 

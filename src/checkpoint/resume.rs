@@ -27,7 +27,10 @@ pub(crate) struct ResumePoint {
 /// the new run before its inputs are read.
 pub(crate) fn pins_of_previous_run(folder: &Path, settings: &RunFingerprint, overwrite: bool) -> Pins {
     let may_continue = |state: &RunState| {
-        !overwrite || (state.status != RunStatus::Finished && state.fingerprint.has_settings_of(settings))
+        let is_replaced = overwrite
+            && (state.status == RunStatus::Finished || !state.fingerprint.has_settings_of(settings));
+        // A run that never saved starts again, and so has no reason to keep an older version's rules.
+        !(is_replaced || (state.is_of_version_0_1() && state.is_unsaved(folder)))
     };
     RunState::read(folder).filter(may_continue).map_or_else(Pins::of_new_run, |state| state.pins.resumed())
 }

@@ -11,7 +11,9 @@ use super::RunFingerprint;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::{WatchedFile, read_json, try_lock, write_json};
 
-const FORMAT: u32 = 1;
+/// The formats differ only in the rules by which prompts became tokens.
+const FORMAT: u32 = 2;
+const FORMAT_OF_0_1: u32 = 1;
 
 pub(crate) struct SampleFile {
     /// The file, which stays locked against other runs.
@@ -45,17 +47,25 @@ impl SampleFile {
         let Some(file) = try_lock(path).map_err(|error| Error::Input(error.to_string()))? else {
             bad_input!("another run is writing to {}", path.display());
         };
-        let (lines, bytes) = if overwrite || file.size().reading(path)? == 0 {
+        let is_new = overwrite || file.size().reading(path)? == 0;
+        let (lines, bytes) = if is_new {
             (0, 0)
         } else {
             require_same_settings(path, &fingerprint)?;
             whole_lines(path, expected)?
         };
         file.call(|file| file.set_len(bytes)).and_then(|()| file.sync()).writing(path)?;
-        if lines == 0 {
+        if is_new {
             write_json(&settings_path(path), &StoredSettings { format: FORMAT, fingerprint })?;
         }
         Ok(Self { file, lines })
+    }
+
+    /// Returns whether `path` holds lines that version 0.1 wrote.
+    pub fn is_of_version_0_1(path: &Path) -> bool {
+        path.metadata().is_ok_and(|file| file.len() > 0)
+            && read_json::<StoredSettings>(&settings_path(path))
+                .is_ok_and(|stored| stored.format == FORMAT_OF_0_1)
     }
 
     pub fn append(&self, lines: &str) -> Result<()> {

@@ -55,6 +55,15 @@ impl RunState {
         }
     }
 
+    /// Returns whether the run in `folder` has neither finished nor saved, so that starting again loses nothing.
+    pub fn is_unsaved(&self, folder: &Path) -> bool {
+        self.status != RunStatus::Finished && saved_steps(folder).is_ok_and(|steps| steps.is_empty())
+    }
+
+    pub fn is_of_version_0_1(&self) -> bool {
+        self.pins.clone().resumed().is_of_version_0_1()
+    }
+
     pub(super) fn is_of_newer_zrl(&self) -> bool {
         self.format > FORMAT
     }

@@ -14,9 +14,8 @@ use crate::train::Outcome;
 
 /// Runs the command, and returns its exit status.
 pub(super) fn run(request: &GenerateArgs, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
-    let mut recipe = recipe_from_flags(request)?;
+    let recipe = recipe_from_flags(request)?;
     let Some(output) = &request.output else { return show(request, recipe).map(|()| DONE) };
-    recipe.allow_long_prompts();
     let job = FileGeneration {
         output,
         base: request.base.as_deref(),

@@ -102,7 +102,6 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
         Command::Generate(request) => generate::run(request, heartbeat),
         Command::Score { job, output, pairs } => {
             let mut recipe = job.recipe.without_model()?;
-            recipe.allow_long_prompts();
             // Rules need no GPU, and so no rank for each GPU either.
             if commands::grading_model(&recipe).is_none() {
                 recipe.train.device = DeviceChoice::Cpu;

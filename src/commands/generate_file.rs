@@ -21,6 +21,8 @@ use crate::train::{InputNeeds, Inputs, Outcome, PolicyUse, apply_cache_limit};
 
 /// A GPU decodes this many sequences in little more time than a few.
 const BATCH_SIZE_ON_GPU: usize = 256;
+/// Version 0.1 cut prompts to this length, and a file that it began goes on so.
+const PROMPT_TOKENS_OF_0_1: usize = 32_768;
 
 pub(crate) struct FileGeneration<'args> {
     pub output: &'args Path,
@@ -33,7 +35,7 @@ pub(crate) struct FileGeneration<'args> {
 /// Collective. Writes the completions for the prompts of `data.train`, or goes on with a file that is unfinished.
 pub(crate) fn generate_file(
     world: &World,
-    recipe: Recipe,
+    mut recipe: Recipe,
     request: &FileGeneration,
     report: &dyn Reporter,
 ) -> Result<Outcome> {
@@ -41,7 +43,11 @@ pub(crate) fn generate_file(
     world.on_first_rank(|| require_json_lines(output))?;
     recipe.require_room_for_prompts()?;
     RunFingerprint::default().with_setting("--samples", samples.into()).require_same_on_all_ranks(world)?;
-    let pins = Pins::default();
+    let mut pins = Pins::default();
+    if world.on_first_rank(|| Ok(!request.overwrite && SampleFile::is_of_version_0_1(output)))? {
+        pins = Pins::of_version_0_1();
+        recipe.data.max_length.0.get_or_insert(PROMPT_TOKENS_OF_0_1 + recipe.generation.max_tokens);
+    }
     let recipe = &world.agree(with_named_model(recipe, base, &pins, report))?;
     let needs = InputNeeds {
         data: DataKind::Prompts,

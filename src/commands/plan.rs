@@ -17,7 +17,8 @@ const MOST_RANKS: usize = 1024;
 const MOST_BYTES_READ_UNASKED: u64 = 1 << 20;
 const TOKENIZER: &str = "tokenizer.json";
 
-/// Memory is planned for examples that are as long as `data.max_length` allows. So is time, unless the data is read.
+/// Memory is planned for examples that are as long as `data.max_length` allows, or with "auto" for the real ones if they
+/// are read. Time is planned for the real ones whenever they are read.
 pub(crate) fn plan(
     method: Method,
     recipe: Recipe,
@@ -48,7 +49,13 @@ pub(crate) fn plan(
 
     let mut rows = RowSizes::longest(recipe, requirements.data, policy.spec.has_encoder());
     if let Some(datasets) = datasets_at_hand(&written, method, &model, reads_data, pins, report)? {
-        rows = RowSizes::of_data(recipe, requirements.data, &datasets.train, None).with_largest_of(&rows);
+        let real = RowSizes::of_data(recipe, requirements.data, &datasets.train, datasets.held_out.as_ref());
+        rows = if recipe.data.max_length.0.is_some() { real.with_largest_of(&rows) } else { real };
+    } else if recipe.data.max_length.0.is_none() {
+        report.note(&format!(
+            "the rows are taken to have {} tokens. To plan for yours, add --read-data or set data.max_length",
+            rows.longest
+        ));
     }
     let work = &Workload {
         policy: &policy,

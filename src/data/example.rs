@@ -128,6 +128,11 @@ impl Example {
         format!("{marked}⟦{}⟧", text(&completion[start..]))
     }
 
+    /// Returns the length of the longest of the example's sequences.
+    pub fn longest_sequence(&self) -> usize {
+        self.with_later_sequences().map(Self::length).max().unwrap_or(0)
+    }
+
     /// Returns the example's cost against a pack's token budget. It adds at most this many tokens to a pack, and at
     /// most twice as many keys, since each completion gathers the prompt's keys again.
     pub fn cost(&self) -> usize {

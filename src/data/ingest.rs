@@ -74,7 +74,7 @@ impl<'run> Ingest<'run> {
             purpose,
             report,
             encoder,
-            limits: LengthLimits::new(settings, encoder.tokenizer),
+            limits: LengthLimits::new(settings, encoder.tokenizer, encoder.keeps_rules_of_0_1),
             threads,
             store,
             summary: Summary::default(),
@@ -134,6 +134,7 @@ impl<'run> Ingest<'run> {
         match blank_side.and_then(|side| self.layout.as_ref()?.completion_column(side)) {
             _ if summary.records == 0 => "it has no rows at all".into(),
             Some(column) => format!("the column `{column}` is empty in every row"),
+            None if summary.beyond_context() > 0 => summary.describe_beyond_context(self.limits.max_length),
             None => summary.losses(10).join("; "),
         }
     }
@@ -207,6 +208,10 @@ impl<'run> Ingest<'run> {
                     self.summary
                         .corrections
                         .extend((outcome == RowOutcome::LabelledBad).then_some(Correction::Labels));
+                }
+                Err(Rejection::BeyondContext(length)) => {
+                    self.summary.add(RowOutcome::BeyondContext, row);
+                    self.summary.longest_dropped = self.summary.longest_dropped.max(length);
                 }
                 Err(Rejection::Malformed(reason)) if self.settings.skip_bad_rows => {
                     self.summary.add_fault(row, format!("{}: {reason}", place()));

@@ -44,6 +44,7 @@ impl Preparer<'_> {
         let templates = self.templates;
         // Version 0.1.0 trained on rows that are now refused, and its runs must still resume.
         let keeps_lossy_rows = self.pins.is_of_first_release();
+        let keeps_rules_of_0_1 = self.pins.is_of_version_0_1();
 
         let DataSettings { max_length, overlong, min_prompt_length, skip_bad_rows, columns, .. } =
             self.settings;
@@ -51,7 +52,7 @@ impl Preparer<'_> {
             && matches!(self.purpose, DataKind::Completions | DataKind::Either);
         let names: Vec<_> = files.iter().map(|file| &file.name).collect();
         let key = cache_key(&(
-            (names, &contents, &self.tokenizer.fingerprint),
+            (names, &contents, &self.tokenizer.fingerprint, self.tokenizer.context),
             (
                 templates.fingerprint(),
                 self.purpose,
@@ -63,7 +64,7 @@ impl Preparer<'_> {
                 &self.settings.languages,
                 &self.settings.source_prefix,
                 &self.settings.chat_template_kwargs,
-                (keeps_lossy_rows, scores_whole_conversations, self.allows_blank_prompts),
+                (keeps_lossy_rows, keeps_rules_of_0_1, scores_whole_conversations, self.allows_blank_prompts),
                 sizes_and_limits,
             ),
         ));
@@ -91,9 +92,10 @@ impl Preparer<'_> {
             }
             let encoder = Encoder {
                 keeps_lossy_rows,
+                keeps_rules_of_0_1,
                 scores_whole_conversations,
                 allows_blank_prompts: self.allows_blank_prompts,
-                max_length: *max_length,
+                max_length: max_length.0.or(self.tokenizer.context).unwrap_or(usize::MAX),
                 ..templates.encoder(self.tokenizer, now)?
             };
             let (store, summary) = self.ingest(&encoder, &located, &folder)?;

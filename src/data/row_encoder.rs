@@ -8,7 +8,7 @@ use super::rows::{Body, RowKind, RowLayout, Sample, read_label, read_margin};
 use super::summary::{RowNotes, RowOutcome};
 use super::text::{Encoder, LengthLimits, Rejection};
 use super::{DataKind, Example};
-use crate::recipe::{DataSettings, Overlong};
+use crate::recipe::DataSettings;
 
 pub(super) struct RowEncoder<'run> {
     pub encoder: &'run Encoder<'run>,
@@ -34,12 +34,45 @@ impl RowEncoder<'_> {
         let sample = self.sample(fields, layout, &mut notes)?;
 
         let is_text = matches!(sample.body, Body::Text(_));
-        let for_rewards = (self.purpose == DataKind::Prompts).then(|| sample.for_rewards(fields, layout));
-        let mut example = self.encoder.encode(sample, &mut notes)?;
-        if is_text && labels.is_empty() && (self.is_prose || self.settings.overlong == Overlong::Split) {
-            return Ok((self.windows(example, &mut notes), notes));
+        let mut for_rewards = (self.purpose == DataKind::Prompts).then(|| sample.for_rewards(fields, layout));
+        let mut of_tokens = RowNotes::default();
+        let mut example = self.encoder.encode(sample, &mut of_tokens)?;
+        if let Some(length) = self.limits.window(self.is_prose).filter(|_| is_text && labels.is_empty()) {
+            notes.merge(of_tokens);
+            return Ok((self.windows(example, length, &mut notes), notes));
         }
-        if let Some(columns) = for_rewards {
+        if of_tokens.outcomes.contains(&RowOutcome::Templated) && self.limits.must_shorten(&example) {
+            let whole = self.sample(fields, layout, &mut RowNotes::default())?;
+            let shortened = self
+                .encoder
+                .shorten(&whole, self.limits)
+                .ok_or(Rejection::Dropped(RowOutcome::CannotBeCut))?;
+            example = Example { prompt_key: example.prompt_key, ..shortened.example };
+            of_tokens = shortened.notes;
+            for_rewards = for_rewards.map(|_| shortened.sample.for_rewards(fields, layout));
+        }
+        notes.merge(of_tokens);
+
+        let drop_if_equal = |example: &Example, outcome| match &example.completions[..] {
+            [chosen, rejected] if self.purpose != DataKind::Scoring && chosen == rejected => {
+                Err(Rejection::Dropped(outcome))
+            }
+            _ => Ok(()),
+        };
+        drop_if_equal(&example, RowOutcome::Equal)?;
+        self.limits.fit(&mut example, &mut notes).map_err(|outcome| match outcome {
+            RowOutcome::BeyondContext => Rejection::BeyondContext(example.longest_sequence()),
+            other => Rejection::Dropped(other),
+        })?;
+        drop_if_equal(&example, RowOutcome::EqualOnceCut)?;
+
+        if let Some(mut columns) = for_rewards {
+            // Rewards and logs get the prompt that the model saw.
+            let is_cut =
+                [RowOutcome::PromptCut, RowOutcome::SourceCut].iter().any(|cut| notes.outcomes.contains(cut));
+            if is_cut && !self.limits.cuts_markup {
+                columns["prompt"] = self.encoder.tokenizer.decode_completion(&example.prompt).into();
+            }
             let others = layout.columns_with_roles().into_iter().filter(|name| !columns.contains_key(name));
             let sources: Value =
                 others.filter_map(|name| Some((name.clone(), fields.get(&name)?.clone()))).collect();
@@ -50,16 +83,6 @@ impl RowEncoder<'_> {
         if let Some(column) = layout.margin.as_ref().filter(|_| !self.encoder.keeps_lossy_rows) {
             example.advantages_or_labels = vec![read_margin(fields, column)?];
         }
-
-        let drop_if_equal = |example: &Example, outcome| match &example.completions[..] {
-            [chosen, rejected] if self.purpose != DataKind::Scoring && chosen == rejected => {
-                Err(Rejection::Dropped(outcome))
-            }
-            _ => Ok(()),
-        };
-        drop_if_equal(&example, RowOutcome::Equal)?;
-        self.limits.fit(&mut example, &mut notes).map_err(Rejection::Dropped)?;
-        drop_if_equal(&example, RowOutcome::EqualOnceCut)?;
         Ok((vec![example], notes))
     }
 
@@ -114,8 +137,8 @@ impl RowEncoder<'_> {
         }
     }
 
-    fn windows(&self, text: Example, notes: &mut RowNotes) -> Vec<Example> {
-        let mut windows = self.limits.windows(text, notes);
+    fn windows(&self, text: Example, length: usize, notes: &mut RowNotes) -> Vec<Example> {
+        let mut windows = self.limits.windows(text, length, notes);
         // A document's windows are held out together. A file of prose is one document, so its windows must part.
         if self.is_prose {
             for (index, window) in (0_u64..).zip(&mut windows) {

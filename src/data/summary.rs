@@ -23,11 +23,15 @@ pub(crate) enum RowOutcome {
     TurnUnscored,
     OtherTurnsScored,
     PromptScored,
+    OldestTurnsCut,
+    MiddleCut,
     PromptCut,
     SourceCut,
     #[serde(rename = "answer_cut")]
     CompletionCut,
     TooLong,
+    CannotBeCut,
+    BeyondContext,
     EmptyPrompt,
     #[serde(rename = "empty_answer")]
     EmptyCompletion,
@@ -76,10 +80,16 @@ impl RowOutcome {
             Self::PromptScored => {
                 "scored from within the prompt, which the template rewrites once a completion follows"
             }
+            Self::OldestTurnsCut => "cut by the oldest turns to fit max_length",
+            Self::MiddleCut => "cut in the middle of a long message to fit max_length",
             Self::PromptCut => "cut at the prompt's start to fit max_length",
             Self::SourceCut => "cut at the source's end to fit max_length",
             Self::CompletionCut => "cut at a completion's end to fit max_length",
             Self::TooLong => "dropped as longer than max_length",
+            Self::CannotBeCut => {
+                "dropped because the system prompt, the tools and a completion leave the prompt too little of max_length"
+            }
+            Self::BeyondContext => "dropped as longer than the model's context",
             Self::EmptyPrompt => "dropped for an empty prompt",
             Self::EmptyCompletion => "dropped for an empty completion",
             Self::EmptyRejected => "dropped for an empty rejected completion",
@@ -148,6 +158,19 @@ impl RowNotes {
         self.outcomes.insert(outcome);
     }
 
+    /// Returns whether the row's tokens hold a chat template's markup.
+    pub fn has_markup(&self) -> bool {
+        self.outcomes.contains(&RowOutcome::Templated)
+            || self.outcomes.contains(&RowOutcome::AlreadyTemplated)
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.outcomes.extend(other.outcomes);
+        self.corrections.extend(other.corrections);
+        self.unread_keys.extend(other.unread_keys);
+        self.has_class_label |= other.has_class_label;
+    }
+
     pub fn corrected(&mut self, correction: Correction) {
         self.corrections.insert(correction);
     }
@@ -173,6 +196,8 @@ pub(crate) struct Summary {
     /// The location and reason of the first malformed rows.
     faults: Vec<String>,
     pub largest_token: u32,
+    /// The length of the longest row that is beyond the model's context.
+    pub(super) longest_dropped: usize,
     /// The added tokens, such as `<|im_start|>`, that occur in the examples.
     pub added_tokens: BTreeSet<u32>,
     /// For each key of a message that nothing read, the number of rows that have it.
@@ -223,6 +248,22 @@ impl Summary {
 
     pub(super) fn count(&self, outcome: RowOutcome) -> u64 {
         self.rows.get(&outcome).into_iter().flatten().map(|[first, last]| last - first + 1).sum()
+    }
+
+    /// Returns the number of rows that were dropped as longer than the model's context.
+    pub fn beyond_context(&self) -> u64 {
+        self.count(RowOutcome::BeyondContext)
+    }
+
+    /// Says how far the rows pass a model's `context`, and what would help.
+    pub fn describe_beyond_context(&self, context: usize) -> String {
+        format!(
+            "{} of {} rows are longer than the model's context of {context} tokens, and the longest has {}. Set \
+             data.max_length = {context} to cut them, and data.overlong = \"drop\" as well to leave them out",
+            self.beyond_context(),
+            self.records,
+            self.longest_dropped
+        )
     }
 
     /// Returns a line that says how many rows are used, and how they were rendered.

@@ -6,10 +6,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// The pin that says by which rules a run's rows became tokens when it began. Version 0.1.0 wrote none.
+/// The pin that says by which rules a run's rows became tokens when it began. The first release wrote none.
 const DATA_RULES: &str = "data rules";
 const FIRST_DATA_RULES: &str = "1";
-const CURRENT_DATA_RULES: &str = "2";
+const LAST_DATA_RULES_OF_0_1: &str = "2";
+const CURRENT_DATA_RULES: &str = "3";
 
 /// The pinned values, by name. Each is recorded when it is first looked up, so that other ranks and a resumed run use
 /// the same value.
@@ -23,15 +24,28 @@ impl Pins {
         pins
     }
 
+    /// Returns the pins of work that version 0.1 began, and stored no pins with.
+    pub fn of_version_0_1() -> Self {
+        let pins = Self::default();
+        pins.set(DATA_RULES, LAST_DATA_RULES_OF_0_1);
+        pins
+    }
+
     /// Returns the pins that a stored run goes on with.
     pub fn resumed(self) -> Self {
         self.0.borrow_mut().entry(DATA_RULES.into()).or_insert(FIRST_DATA_RULES.into());
         self
     }
 
-    /// Returns whether the run began under version 0.1.0, which accepted some rows and rewards that are now refused.
+    /// Returns whether the run began under the first release, which accepted some rows and rewards that are now refused.
     pub fn is_of_first_release(&self) -> bool {
         self.get(DATA_RULES).is_some_and(|rules| rules == FIRST_DATA_RULES)
+    }
+
+    /// Returns whether the run began before version 0.2, and so keeps the rows, the tokens and the defaults that it had.
+    pub fn is_of_version_0_1(&self) -> bool {
+        self.is_of_first_release()
+            || self.get(DATA_RULES).is_some_and(|rules| rules == LAST_DATA_RULES_OF_0_1)
     }
 
     pub fn get(&self, name: &str) -> Option<String> {

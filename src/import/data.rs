@@ -7,8 +7,6 @@ use super::files::Settings;
 use crate::hub::has_data_extension;
 use crate::recipe::Method;
 
-/// This stands in for TRL's `max_length: null`.
-const NO_LIMIT: u64 = 32_768;
 /// In `datasets`, these paths name a file format, and the files are in `data_files`.
 const FORMATS: [&str; 5] = ["json", "csv", "parquet", "arrow", "text"];
 
@@ -64,12 +62,9 @@ pub(super) fn translate(trl: &mut Settings, method: Option<Method>, draft: &mut 
 }
 
 fn length(trl: &mut Settings, method: Option<Method>, draft: &mut Draft) {
-    let mut max_length = trl.take_count("max_length").or(trl.take_count("max_seq_length")).unwrap_or(1024);
+    let max_length = trl.take_count("max_length").or(trl.take_count("max_seq_length")).unwrap_or(1024);
     if trl.take_as("max_length", Value::as_null).is_some() {
-        draft.note(&format!(
-            "TRL's rows had no limit on their length. Raise data.max_length if any is above {NO_LIMIT}."
-        ));
-        max_length = NO_LIMIT;
+        return draft.set("max_length", "data.max_length", "auto");
     }
     draft.set("max_length", "data.max_length", max_length);
     if method == Some(Method::Reward) {

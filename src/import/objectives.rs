@@ -7,9 +7,6 @@ use super::files::Settings;
 use crate::error::{Result, bad_input};
 use crate::recipe::Method;
 
-/// TRL does not limit the prompts that it samples for, and zrl must.
-const PROMPT_TOKENS: u64 = 4096;
-
 /// Keys that only one trainer has, the most telling first.
 const TELLING_KEYS: [(Method, &[&str]); 6] = [
     (Method::Distill, &["teacher_model_name_or_path"]),
@@ -149,9 +146,10 @@ fn dpo(trl: &mut Settings, draft: &mut Draft) {
 
 fn generation(trl: &mut Settings, draft: &mut Draft) {
     let max_tokens = trl.take_count("max_completion_length").unwrap_or(512);
-    let prompt_tokens = trl.take_count("max_prompt_length").unwrap_or(PROMPT_TOKENS);
     draft.set("max_completion_length", "generation.max_tokens", max_tokens);
-    draft.set("max_prompt_length", "data.max_length", max_tokens.saturating_add(prompt_tokens));
+    if let Some(prompt_tokens) = trl.take_count("max_prompt_length") {
+        draft.set("max_prompt_length", "data.max_length", max_tokens.saturating_add(prompt_tokens));
+    }
     carry_same_names(
         trl,
         "generation",

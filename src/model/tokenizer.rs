@@ -1,6 +1,9 @@
 //! Finds the tokenizer that goes with a model, and grows the model by the tokens that are added to it.
 
+use serde_json::Value;
+
 use super::ModelSource;
+use super::config::text_config;
 use crate::data::{Tokenizer, read_templates};
 use crate::error::{Result, bad_input};
 use crate::reporter::Reporter;
@@ -17,6 +20,7 @@ impl ModelSource {
             tokenizer.templates = if own.is_empty() { read_templates(&self.repo, report)? } else { own };
         }
         tokenizer.add_tokens(&self.added_tokens)?;
+        tokenizer.context = context_length(text_config(&self.config));
         Ok(if self.spec.has_encoder() { tokenizer.for_an_encoder() } else { tokenizer })
     }
 
@@ -38,4 +42,18 @@ impl ModelSource {
         }
         Ok(Self { added_tokens: texts.into(), ..self.with_new_rows(new_tokens)? })
     }
+}
+
+/// Returns `max_position_embeddings`, or the length to which RoPE's scaling stretches the context if that is more. Qwen's
+/// users turn YaRN on and leave that key as it is.
+fn context_length(config: &Value) -> Option<usize> {
+    let stated = config["max_position_embeddings"].as_f64()?;
+    let stretched = |scaling: &Value| {
+        Some(
+            scaling["factor"].as_f64()?
+                * scaling["original_max_position_embeddings"].as_f64().unwrap_or(stated),
+        )
+    };
+    let lengths = [&config["rope_scaling"], &config["rope_parameters"]].into_iter().filter_map(stretched);
+    Some(lengths.fold(stated, f64::max) as usize).filter(|&length| length >= 2)
 }

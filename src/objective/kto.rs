@@ -18,7 +18,7 @@ pub(super) struct Kto {
 
 impl Kto {
     pub fn new(recipe: &Recipe) -> Self {
-        Self { settings: recipe.kto.clone(), max_length: recipe.data.max_length }
+        Self { settings: recipe.kto.clone(), max_length: recipe.data.max_length.0.unwrap_or(usize::MAX) }
     }
 
     fn estimates_kl(&self) -> bool {

@@ -29,6 +29,8 @@ const POLICY_OFFLOAD_REMEDIES: [(&str, Values); 3] = [
 /// After a failed allocation, advice aims for this share of the tensors that were planned, or that there was room for.
 const SHARE_AFTER_A_FAILURE: f64 = 0.9;
 const FEWEST_MICRO_TOKENS: usize = 128;
+/// A refusal names the longest row if it has more tokens than this, since it may then be the cause.
+const LONG_ROW_TOKENS: usize = 1024;
 
 /// A key, and the values to try for it with their prices.
 struct Remedy {
@@ -46,8 +48,15 @@ pub(crate) fn require_fit(recipe: &Recipe, work: &Workload, machine: &Machine) -
     } else {
         format!("It would with {}", changes.join(", or with "))
     };
+    let lengths = match recipe.data.max_length.0 {
+        None if work.rows.longest > LONG_ROW_TOKENS => format!(
+            " Its longest row has {} tokens. data.max_length cuts longer rows, and with data.overlong = \"drop\" leaves them out.",
+            work.rows.longest
+        ),
+        _ => String::new(),
+    };
     bad_input!(
-        "this run does not fit: a rank needs {} of {kind}, and has {}. {advice}. `zrl plan` shows what takes the room",
+        "this run does not fit: a rank needs {} of {kind}, and has {}. {advice}.{lengths} `zrl plan` shows what takes the room",
         ByteSize(needed),
         ByteSize(available)
     )

@@ -98,7 +98,7 @@ impl<'run> Counter<'run> {
         let segments_of_a_row = typical.size.segments + f64::from(work.rollouts.is_some());
         let bound = |tokens: usize, largest: usize, most_rows: usize| PackBound {
             tokens: tokens.max(largest),
-            longest: recipe.data.max_length.min(largest).max(1),
+            longest: rows.longest.min(largest).max(1),
             segments: ((tokens / typical.cost.max(1)).clamp(1, most_rows.max(1)) as f64 * segments_of_a_row)
                 as usize,
         };

@@ -7,12 +7,16 @@ use crate::recipe::Recipe;
 /// Time is estimated from the run's first steps, up to these limits.
 const SAMPLED_STEPS: u64 = 16;
 const SAMPLED_ROWS: usize = 4096;
+/// With `data.max_length = "auto"`, this length stands for rows that have not been read, and for an episode's tools.
+const ASSUMED_LENGTH: usize = 1024;
 
 /// With rollouts a row is a prompt, and only `largest` and `largest_held_out` count its completion.
 pub(crate) struct RowSizes {
     /// The most tokens that one example adds to a pack.
     pub largest: usize,
     pub largest_held_out: Option<usize>,
+    /// The most tokens in one sequence.
+    pub longest: usize,
     pub per_step: usize,
     /// The run's length, which is known if its data has been read.
     pub schedule: Option<LrSchedule>,
@@ -34,7 +38,8 @@ pub(super) struct RowSize {
 impl RowSizes {
     /// Returns rows that are all as long as `data.max_length` allows, and all scored.
     pub fn longest(recipe: &Recipe, kind: DataKind, has_encoder: bool) -> Self {
-        let length = recipe.data.max_length;
+        let sampled = if kind == DataKind::Prompts { recipe.generation.max_tokens } else { 0 };
+        let length = recipe.data.max_length.0.unwrap_or(ASSUMED_LENGTH.max(sampled + ASSUMED_LENGTH / 4));
         let completions = if kind.needs_pairs() || kind == DataKind::Labelled { 2 } else { 1 };
         // An encoder's input has `max_length` to itself.
         let source = if has_encoder { length } else { 0 };
@@ -47,6 +52,7 @@ impl RowSizes {
         };
         Self {
             largest,
+            longest: length,
             largest_held_out: recipe.data.eval.as_ref().map(|_| largest),
             per_step: recipe.train.batch_size,
             schedule: None,
@@ -60,10 +66,18 @@ impl RowSizes {
         let sampled = if kind == DataKind::Prompts { recipe.generation.max_tokens } else { 0 };
         // Tools and observations lengthen a prompt by an amount that only Python knows.
         let has_episodes = kind == DataKind::Prompts && recipe.grpo.has_episodes();
-        let least = if has_episodes { recipe.data.max_length } else { 0 };
-        let largest = |split: &Split| {
-            least.max(split.iter().map(|example| example.cost()).max().unwrap_or(0) + sampled)
+        let with_rollout = |tokens: usize| match recipe.data.max_length.0 {
+            Some(most) if has_episodes => most,
+            None if has_episodes => tokens + ASSUMED_LENGTH + sampled,
+            _ => tokens + sampled,
         };
+        let maxima = |split: &Split| {
+            let grow = |[cost, length]: [usize; 2], row: Example| {
+                [cost.max(row.cost()), length.max(row.longest_sequence())]
+            };
+            split.iter().fold([0, 0], grow).map(with_rollout)
+        };
+        let ([largest, longest], of_held_out) = (maxima(train), held_out.map(maxima));
         let mut batches = BatchSampler::of_recipe(recipe, train);
         let schedule = LrSchedule::new(recipe, batches.steps_per_epoch());
         let steps = SAMPLED_STEPS.min(schedule.steps).min(schedule.steps_per_epoch);
@@ -76,8 +90,9 @@ impl RowSizes {
             sequence_tokens: example.tokens_of_sequences(),
         };
         Self {
-            largest: largest(train),
-            largest_held_out: held_out.map(largest),
+            largest,
+            largest_held_out: of_held_out.map(|[largest, _]| largest),
+            longest: longest.max(of_held_out.map_or(0, |[_, longest]| longest)),
             per_step: recipe.train.batch_size.min(train.len()),
             schedule: Some(schedule),
             sample: examples.iter().map(size_of).collect(),
@@ -87,7 +102,12 @@ impl RowSizes {
 
     /// Keeps these rows for time, and plans memory for those of `other`.
     pub fn with_largest_of(self, other: &Self) -> Self {
-        Self { largest: other.largest, largest_held_out: other.largest_held_out, ..self }
+        Self {
+            largest: other.largest,
+            largest_held_out: other.largest_held_out,
+            longest: other.longest,
+            ..self
+        }
     }
 
     /// Returns the size of `rows` rows that add up to `sum`, once they lie in so many `packs`.

@@ -45,11 +45,12 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             "lora.targets must name a layer",
         ),
         (
-            (2..=1 << 24).contains(&data.max_length),
+            data.max_length.0.is_none_or(|most| (2..=1 << 24).contains(&most)),
             "data.max_length must be at least 2, and at most 16777216",
         ),
         (
-            data.min_prompt_length.is_none_or(|least| (1..data.max_length).contains(&least)),
+            data.min_prompt_length
+                .is_none_or(|least| (1..data.max_length.0.unwrap_or(usize::MAX)).contains(&least)),
             "data.min_prompt_length must be at least 1, and less than data.max_length",
         ),
         (

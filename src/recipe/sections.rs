@@ -127,11 +127,13 @@ section!(DataSettings {
     languages: Option<[String; 2]> = None => Result,
     /// Text that is put before every plain-text prompt.
     source_prefix: String = String::new() => Result,
-    /// The most tokens in a prompt and one completion together.
-    max_length: usize = 1024 => Result,
+    /// The most tokens in a prompt and one completion together. With "auto" no row is cut, and one beyond the model's context
+    /// is dropped.
+    max_length: Auto<usize> = Auto(None) => Result,
     /// Whether a row that is longer than max_length is cut or dropped. split keeps all of a plain text, in windows.
     overlong: Overlong = Overlong::Cut => Result,
-    /// The fewest tokens of a prompt that cutting leaves. The default is a quarter of `max_length`.
+    /// The fewest tokens of a prompt that cutting leaves. Setting it lets a conversation's completions lose their ends. The
+    /// default is a quarter of `max_length`.
     min_prompt_length: Option<usize> = None => Result,
     /// Whether to leave out malformed rows, which are otherwise an error.
     skip_bad_rows: bool = false => Result,

@@ -10,13 +10,14 @@ use super::method::Method;
 use super::objectives::*;
 use super::section::{Effect, Section};
 use super::sections::*;
+use super::values::Auto;
 use crate::error::{Result, bad_input};
 use crate::storage::default_cache_dir;
 
 /// The name of a reward model's head, as transformers has it.
 pub(crate) const SCORE_HEAD: &str = "score.weight";
 
-const LONG_PROMPT_TOKENS: usize = 32_768;
+const MAX_LENGTH_OF_0_1: usize = 1024;
 
 /// The sections that count towards a run's fingerprint only if its objective reads them. Any other always counts.
 const OPTIONAL_SECTIONS: [&str; 9] =
@@ -33,6 +34,9 @@ pub(crate) struct Recipe {
     /// The keys that were set.
     #[serde(skip)]
     pub(super) written: toml::Table,
+    /// Whether the recipe is that of a run which version 0.1 began.
+    #[serde(skip)]
+    pub has_defaults_of_0_1: bool,
     /// The model that is trained.
     pub model: ModelSettings,
     /// The frozen model that the policy is compared with. An unset key has its value from `model`.
@@ -76,7 +80,8 @@ impl Recipe {
 
     /// Returns the data settings for prompts, which must leave room for the longest completion.
     pub fn prompt_limits(&self) -> DataSettings {
-        let max_length = self.data.max_length.saturating_sub(self.generation.max_tokens).max(1);
+        let max_length =
+            Auto(self.data.max_length.0.map(|most| most.saturating_sub(self.generation.max_tokens).max(1)));
         DataSettings { max_length, min_prompt_length: None, ..self.data.clone() }
     }
 
@@ -93,16 +98,15 @@ impl Recipe {
         self.lora.is_some() || self.model.adapter.is_some()
     }
 
-    /// Raises the default of `data.max_length`, for a command that keeps no activations and so has no reason to cut rows.
-    pub fn allow_long_prompts(&mut self) {
-        if !self.sets("data", "max_length") {
-            self.data.max_length = LONG_PROMPT_TOKENS + self.generation.max_tokens;
-        }
+    /// Returns the recipe with the defaults of version 0.1, for a stored run that began with those.
+    pub fn with_defaults_of_0_1(mut self) -> Self {
+        self.data.max_length.0.get_or_insert(MAX_LENGTH_OF_0_1);
+        Self { has_defaults_of_0_1: true, ..self }
     }
 
     /// Refuses lengths that leave no token for a prompt beside the longest completion.
     pub fn require_room_for_prompts(&self) -> Result<()> {
-        if self.generation.max_tokens >= self.data.max_length {
+        if self.data.max_length.0.is_some_and(|most| self.generation.max_tokens >= most) {
             bad_input!(
                 "data.max_length holds a prompt and a completion, so it must be more than generation.max_tokens"
             );
@@ -149,6 +153,7 @@ impl Recipe {
         let Self {
             name: _,
             written: _,
+            has_defaults_of_0_1: _,
             model,
             reference,
             reward_model,

@@ -122,9 +122,8 @@ impl<'run> EpisodeRunner<'run> {
         if let Some((_, (prompt, _))) = cut.filter(|_| !self.has_warned_of_cut.get()) {
             self.has_warned_of_cut.set(true);
             self.report.warn(&format!(
-                "with its tools and its observation, the prompt of row {} is cut to {} tokens, which may hide the tools. \
-                 Raise data.max_length",
-                prompt.row, self.prompt_limits.max_length
+                "with its tools and its observation, the prompt of row {} is cut to fit data.max_length",
+                prompt.row
             ));
         }
         Ok(samples)
@@ -147,13 +146,15 @@ impl<'run> EpisodeRunner<'run> {
                 };
             let mut with_tools = variables.clone();
             with_tools.extend((!tools.is_empty()).then(|| ("tools".into(), json!(tools))));
-            let rendered = self.renderer.render_with(&prompt, None, with_tools);
-            let mut example =
+            let rendered = self.renderer.render_within(&prompt, with_tools, &self.prompt_limits);
+            let (prompt_tokens, cut) =
                 rendered.or_else(|error| bad_input!("the prompt of row {}: {error}", row.row))?;
-            let whole_length = example.prompt.len();
-            self.renderer.cut(&mut example, &self.prompt_limits);
-            let is_cut = example.prompt.len() < whole_length;
-            let episode = Episode { prompt, prompt_tokens: example.prompt, is_cut, ..Episode::default() };
+            let episode = Episode {
+                is_cut: cut.is_some(),
+                prompt: cut.unwrap_or(prompt),
+                prompt_tokens,
+                ..Episode::default()
+            };
             transcripts.push(Transcript::new(episode, seed, tools, variables));
         }
         Ok(transcripts)

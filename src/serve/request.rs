@@ -256,13 +256,14 @@ fn check_limits(job: &Recipe, server: &Recipe) -> Result<()> {
     }
     let tokens =
         job.lora.as_ref().and_then(|lora| lora.train_tokens.as_ref()?.0.as_ref()).map_or(0, Vec::len);
+    let max_length = |recipe: &Recipe| recipe.data.max_length.0.map_or(f64::INFINITY, |most| most as f64);
     let amounts = [
         ("the length of lora.train_tokens", tokens as f64, "serve.max_rank", limits.max_rank as f64),
         ("lora.rank", rank as f64, "serve.max_rank", limits.max_rank as f64),
         ("train.batch_size", train.batch_size as f64, "serve.max_batch_size", limits.max_batch_size as f64),
         ("train.epochs", train.epochs, "serve.max_epochs", limits.max_epochs),
         ("train.max_steps", train.max_steps.unwrap_or(0) as f64, "serve.max_steps", limits.max_steps as f64),
-        ("data.max_length", job.data.max_length as f64, "the server's own", server.data.max_length as f64),
+        ("data.max_length", max_length(job), "the server's own", max_length(server)),
     ];
     for (key, amount, limit_name, limit) in amounts {
         if amount > limit {

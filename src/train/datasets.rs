@@ -16,6 +16,8 @@ use crate::rollout::{PromptRow, Rewards};
 use crate::storage::fingerprint;
 
 const FILES_NAMED: usize = 5;
+/// The largest share of the rows that may be dropped, unasked, as longer than the model's context.
+const MOST_BEYOND_CONTEXT: f64 = 0.05;
 /// A warning lists at most this many ranges of row numbers.
 const ROW_RANGES_NAMED: usize = 8;
 
@@ -94,7 +96,22 @@ impl Datasets {
         }
 
         let markers = templates.markers(&tokenizer).filter(|_| train.dataset.summary.has_chats());
-        Ok(Self { tokenizer, train, held_out, named_held_out, templates, markers })
+        let datasets = Self { tokenizer, train, held_out, named_held_out, templates, markers };
+        datasets.require_rows_within_context()?;
+        Ok(datasets)
+    }
+
+    fn require_rows_within_context(&self) -> Result<()> {
+        for (split, key) in self.splits_by_source().zip(["data.train", "data.eval"]) {
+            let summary = &split.dataset.summary;
+            if summary.beyond_context() as f64 > MOST_BEYOND_CONTEXT * summary.records as f64 {
+                bad_input!(
+                    "in {key}, {}",
+                    summary.describe_beyond_context(self.tokenizer.context.unwrap_or(0))
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Returns the token with which the chat template ends a turn, if the rows are chats.

@@ -19,7 +19,6 @@ use crate::data::BatchSampler;
 use crate::distributed::World;
 use crate::engine::{Connections, Engine, LrSchedule, Model, Placement, export_kind};
 use crate::error::{Error, Result, bad_input};
-use crate::hub::Pins;
 use crate::logging::{Trackers, push_to_hub};
 use crate::model::{ModelSource, Param};
 use crate::objective::{Objective, Requirements};
@@ -96,16 +95,7 @@ fn set_up_and_train(
     report: &dyn Reporter,
 ) -> Result<RunSummary> {
     let shared_base = host.as_ref().map(|host| host.base);
-    let open = |pins, overwrite| Setup::open(world, objective, recipe, overwrite, shared_base, pins, report);
-    let mut setup = open(None, overwrite)?;
-    // A run that version 0.1.0 began but never saved starts again, and so has no reason to keep that version's rules.
-    if setup.inputs.pins.is_of_first_release()
-        && setup.resume.checkpoint.is_none()
-        && !setup.resume.is_finished
-    {
-        drop(setup);
-        setup = open(Some(Pins::of_new_run()), true)?;
-    }
+    let setup = Setup::open(world, objective, recipe, overwrite, shared_base, report)?;
     if setup.resume.is_finished {
         report.note(&format!("this run has finished already, in {}", setup.output.folder.display()));
         return setup.publish(setup.summary(Outcome::Finished, setup.resume.evaluation.clone()));
@@ -163,14 +153,13 @@ fn set_up_and_train(
 }
 
 impl<'run> Setup<'run> {
-    /// Collective. Unless `pins` is given, the Hub commits and data rules are those of the run in the output folder.
+    /// Collective. The Hub commits and data rules are those of the run in the output folder.
     fn open(
         world: &'run World,
         objective: &'run dyn Objective,
         recipe: &'run Recipe,
         overwrite: bool,
         shared_base: Option<&SharedBase>,
-        pins: Option<Pins>,
         report: &'run dyn Reporter,
     ) -> Result<Self> {
         let began = Instant::now();
@@ -182,9 +171,7 @@ impl<'run> Setup<'run> {
 
         let folder = recipe.output_dir(objective.name());
         let settings = RunFingerprint::of_result(objective.name(), requirements.sections, recipe);
-        let pins = world.on_first_rank(|| {
-            Ok(pins.unwrap_or_else(|| pins_of_previous_run(&folder, &settings, overwrite)))
-        })?;
+        let pins = world.on_first_rank(|| Ok(pins_of_previous_run(&folder, &settings, overwrite)))?;
         let init_from = recipe.train.init_from.as_deref();
         let (initial_facts, initial) =
             init_from.map(|path| InitialFacts::pinned(world, path, &pins, report)).transpose()?.unzip();

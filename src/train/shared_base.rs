@@ -64,7 +64,7 @@ impl SharedBase {
 /// Plans a job with an adapter of rank 1 and rows of one token. If that does not fit, no job will.
 fn precision_of_smallest_job(recipe: &Recipe, base: &ModelSource, machine: &Machine) -> Result<Precision> {
     let mut smallest = recipe.with(&[("lora.rank".into(), 1.into())].into())?;
-    smallest.data.max_length = 1;
+    smallest.data.max_length.0 = Some(1);
     let reference =
         FrozenWorkload { declared: FrozenRole::reference(&smallest), source: base, has_policys_base: true };
     let work = Workload {

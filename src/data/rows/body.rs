@@ -4,6 +4,7 @@ use super::Message;
 use super::cell::Cell;
 use crate::data::common_prefix_len;
 
+#[derive(Clone)]
 pub(in crate::data) enum Body {
     /// A prompt and completions that are plain text. `implicit` is true if the prompt is only the prefix that two
     /// texts share.

@@ -14,6 +14,7 @@ use crate::data::read::Fields;
 use crate::data::summary::{RowNotes, RowOutcome};
 
 /// One row of data, as text or messages.
+#[derive(Clone)]
 pub(in crate::data) struct Sample {
     pub body: Body,
     /// The final assistant turn of a conversation that is used as a prompt. Reward functions get it as `answer`.
@@ -153,9 +154,9 @@ impl Sample {
         }
     }
 
-    /// Returns the JSON object that reward functions get: the row's other columns, and the whole prompt as `prompt`.
-    pub fn for_rewards(&self, fields: &Fields, layout: &RowLayout) -> Map<String, Value> {
-        let prompt = match &self.body {
+    /// Returns the prompt as text, or as a list of messages.
+    pub fn prompt(&self) -> Value {
+        match &self.body {
             Body::Plain { system, prompt, .. } if system.is_empty() => json!(prompt),
             Body::Plain { system, prompt, .. } => {
                 json!([Message::new("system", system).0, Message::new("user", prompt).0])
@@ -164,7 +165,11 @@ impl Sample {
                 messages.iter().map(|message| json!(message.0)).collect()
             }
             Body::Text(text) => json!(text),
-        };
+        }
+    }
+
+    /// Returns the JSON object that reward functions get: the row's other columns, and the whole prompt as `prompt`.
+    pub fn for_rewards(&self, fields: &Fields, layout: &RowLayout) -> Map<String, Value> {
         let mut row = Map::new();
         if let Some(answer) = &self.reference_answer {
             row.insert("answer".into(), answer.content().into());
@@ -179,7 +184,7 @@ impl Sample {
                 .chain(&layout.template_arguments)
                 .filter_map(|name| Some((name.clone(), fields.get(name)?.clone()))),
         );
-        row.insert("prompt".into(), prompt);
+        row.insert("prompt".into(), self.prompt());
         row
     }
 

@@ -106,6 +106,7 @@ impl Templates {
             allows_blank_completions: false,
             allows_blank_prompts: false,
             keeps_lossy_rows: false,
+            keeps_rules_of_0_1: false,
             scores_whole_conversations: false,
             max_length: usize::MAX,
         })

@@ -1,28 +1,77 @@
-//! Truncates an example to `max_length`. The prompt's start is cut first, and the completions' ends last.
+//! The limit on an example's length, and the cuts that work on tokens: of plain text, and of the completions' ends.
+//!
+//! A conversation's prompt is never cut as tokens, since no template makes what would be left. `shorten.rs` removes text
+//! from its messages instead.
 
 use super::Tokenizer;
 use crate::data::Example;
 use crate::data::summary::{RowNotes, RowOutcome};
 use crate::recipe::{DataSettings, Overlong};
 
+/// The length of a plain text's windows, unless `data.max_length` is a number.
+const WINDOW_TOKENS: usize = 1024;
+
 /// The recipe's limits on length, with what truncation must know of the tokenizer.
 pub(in crate::data) struct LengthLimits {
-    max_length: usize,
+    pub max_length: usize,
+    /// Whether `max_length` is the model's context, and not the user's choice. No row is then cut.
+    pub is_context: bool,
     min_prompt: usize,
+    /// Whether a conversation's completions may lose their ends, and with them the end of their turn.
+    cuts_turns: bool,
     overlong: Overlong,
+    /// Whether every prompt loses its first tokens, markup and all, as in a run that version 0.1 began.
+    pub cuts_markup: bool,
     bos: Option<u32>,
     is_encoder_decoder: bool,
 }
 
 impl LengthLimits {
-    pub fn new(settings: &DataSettings, tokenizer: &Tokenizer) -> Self {
-        let min_prompt = settings.min_prompt_length.unwrap_or(settings.max_length / 4).max(1);
+    pub fn new(settings: &DataSettings, tokenizer: &Tokenizer, cuts_markup: bool) -> Self {
+        let max_length = settings.max_length.0.or(tokenizer.context).unwrap_or(usize::MAX);
         Self {
-            max_length: settings.max_length,
-            min_prompt,
+            max_length,
+            is_context: settings.max_length.0.is_none(),
+            min_prompt: settings.min_prompt_length.unwrap_or(max_length / 4).max(1),
+            cuts_turns: settings.min_prompt_length.is_some(),
             overlong: settings.overlong,
+            cuts_markup,
             bos: tokenizer.bos(),
             is_encoder_decoder: tokenizer.is_encoder_decoder,
+        }
+    }
+
+    fn holds(&self, example: &Example) -> bool {
+        example.longest_sequence() <= self.max_length
+    }
+
+    /// Returns whether a conversation fits as it is, or needs only cuts at its completions' ends that the user has allowed.
+    pub(super) fn allows_conversation(&self, example: &Example) -> bool {
+        self.holds(example) || (self.cuts_turns && example.prompt.len() <= self.min_prompt)
+    }
+
+    /// Returns whether this conversation is too long, and should lose some of its prompt.
+    pub fn must_shorten(&self, example: &Example) -> bool {
+        !self.cuts_markup && !self.allows_conversation(example) && self.reason_to_drop(example).is_none()
+    }
+
+    /// Returns whether the scored tokens leave the prompt enough room to be worth training on.
+    pub(super) fn leaves_room_for_prompt(&self, example: &Example) -> bool {
+        self.cuts_turns || example.scored_counts().all(|scored| scored + self.min_prompt <= self.max_length)
+    }
+
+    /// Returns why an example that is too long is dropped, or `None` if it may be cut.
+    fn reason_to_drop(&self, example: &Example) -> Option<RowOutcome> {
+        // TRL keeps a row's start, and drops the row if that leaves nothing of a completion.
+        let prompt_fills_row = self.cuts_turns
+            && self.min_prompt + 1 == self.max_length
+            && example.prompt.len() > self.min_prompt;
+        if self.is_context {
+            Some(RowOutcome::BeyondContext)
+        } else if self.overlong == Overlong::Drop {
+            Some(RowOutcome::TooLong)
+        } else {
+            (prompt_fills_row && !self.cuts_markup).then_some(RowOutcome::CannotBeCut)
         }
     }
 
@@ -31,11 +80,14 @@ impl LengthLimits {
         if self.is_encoder_decoder {
             return self.fit_each(example, notes);
         }
-        if example.with_later_sequences().all(|sequence| sequence.length() <= self.max_length) {
+        if self.holds(example) {
             return Ok(());
         }
-        if self.overlong == Overlong::Drop {
-            return Err(RowOutcome::TooLong);
+        if let Some(reason) = self.reason_to_drop(example) {
+            return Err(reason);
+        }
+        if notes.has_markup() && self.must_shorten(example) {
+            return Err(RowOutcome::CannotBeCut);
         }
 
         self.cut(example, self.min_prompt, notes);
@@ -51,20 +103,29 @@ impl LengthLimits {
         Ok(())
     }
 
-    /// Splits plain text into examples of at most `max_length` tokens, so that every token is scored once. Each window
+    /// Returns the length of the windows into which a row of plain text is split, if it is.
+    pub fn window(&self, is_prose: bool) -> Option<usize> {
+        match (is_prose || self.overlong == Overlong::Split, self.is_context) {
+            (true, true) => Some(self.max_length.min(WINDOW_TOKENS)),
+            (false, false) => None,
+            _ => Some(self.max_length).filter(|_| is_prose || self.overlong != Overlong::Drop),
+        }
+    }
+
+    /// Splits plain text into examples of at most `length` tokens, so that every token is scored once. Each window
     /// begins with BOS, if the text does, and with the token before its first.
-    pub fn windows(&self, text: Example, notes: &mut RowNotes) -> Vec<Example> {
-        if text.length() <= self.max_length {
+    pub fn windows(&self, text: Example, length: usize, notes: &mut RowNotes) -> Vec<Example> {
+        if text.length() <= length {
             return vec![text];
         }
         notes.add(RowOutcome::SplitIntoWindows);
-        let bos = self.bos.filter(|bos| text.prompt.first() == Some(bos) && self.max_length > 2);
+        let bos = self.bos.filter(|bos| text.prompt.first() == Some(bos) && length > 2);
         let mut windows = Vec::new();
         let mut prompt = text.prompt.clone();
         let mut rest = &text.completions[0][..];
         while !rest.is_empty() {
             let completion;
-            (completion, rest) = rest.split_at(rest.len().min(self.max_length - prompt.len()));
+            (completion, rest) = rest.split_at(rest.len().min(length - prompt.len()));
             let next_prompt = bos.into_iter().chain(completion.last().copied()).collect();
             let prompt = std::mem::replace(&mut prompt, next_prompt);
             windows.push(Example {
@@ -122,7 +183,9 @@ impl LengthLimits {
             .into_iter()
             .chain(completions.iter_mut().map(|completion| (completion, RowOutcome::CompletionCut)));
         for (tokens, outcome) in parts.filter(|(tokens, _)| tokens.len() > self.max_length) {
-            if self.overlong == Overlong::Drop {
+            if self.is_context {
+                return Err(RowOutcome::BeyondContext);
+            } else if self.overlong == Overlong::Drop {
                 return Err(RowOutcome::TooLong);
             }
             tokens.drain(self.max_length - 1..tokens.len() - 1);

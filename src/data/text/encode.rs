@@ -41,6 +41,8 @@ pub(in crate::data) struct Encoder<'model> {
     pub allows_blank_prompts: bool,
     /// Whether a row that loses a message, a tool or a call is kept and reported, in place of being refused.
     pub keeps_lossy_rows: bool,
+    /// Whether the rows belong to a run that version 0.1 began, and must become the tokens that they did then.
+    pub keeps_rules_of_0_1: bool,
     /// Whether all of a conversation is scored, and not only the assistant's turns.
     pub scores_whole_conversations: bool,
     /// The length that examples will be cut to, beyond which a conversation need not be tokenised.

@@ -14,6 +14,7 @@ mod markup;
 mod python;
 mod rejection;
 mod render;
+mod shorten;
 mod template;
 mod template_files;
 mod tokenizer;

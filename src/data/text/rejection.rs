@@ -6,6 +6,8 @@ use crate::data::summary::RowOutcome;
 pub(in crate::data) enum Rejection {
     /// The row is valid but of no use, so it is dropped and counted.
     Dropped(RowOutcome),
+    /// The row has so many tokens, which is more than the model's context. It is dropped and counted.
+    BeyondContext(usize),
     /// The row is malformed, which is an error unless `data.skip_bad_rows` is set.
     Malformed(String),
     /// No other row would fare better, so this is an error even with `data.skip_bad_rows`.

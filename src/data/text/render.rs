@@ -8,7 +8,7 @@ use super::template::RenderError;
 use super::{Encoder, LengthLimits, Rejection, Templates, Tokenizer};
 use crate::data::Example;
 use crate::data::rows::{Body, Message, Sample};
-use crate::data::summary::RowNotes;
+use crate::data::summary::{RowNotes, RowOutcome};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::{DataSettings, Overlong};
@@ -26,6 +26,7 @@ impl<'model> Renderer<'model> {
         Ok(Self(Encoder {
             allows_blank_completions: true,
             keeps_lossy_rows: true,
+            keeps_rules_of_0_1: pins.is_of_version_0_1(),
             ..templates.encoder(tokenizer, now)?
         }))
     }
@@ -33,21 +34,61 @@ impl<'model> Renderer<'model> {
     /// Returns the tokens of a prompt and, if given, its completion. `prompt` is text or a list of messages, which
     /// are joined if there is no chat template.
     pub fn render(&self, prompt: &Value, completion: Option<&str>) -> Result<Example> {
-        self.render_with(prompt, completion, Map::new())
+        self.encode(self.sample(prompt, completion, Map::new())?, &mut RowNotes::default())
     }
 
-    /// Does what `render` does, with further `variables` for the chat template, such as `tools`.
-    pub fn render_with(
+    /// Renders a prompt within `data.max_length`, with `variables` such as `tools` for the chat template. Returns
+    /// its tokens, with the prompt as it is now if it had to be cut.
+    pub fn render_within(
+        &self,
+        prompt: &Value,
+        variables: Map<String, Value>,
+        settings: &DataSettings,
+    ) -> Result<(Vec<u32>, Option<Value>)> {
+        let sample = self.sample(prompt, None, variables)?;
+        let mut notes = RowNotes::default();
+        let mut example = self.encode(sample.clone(), &mut notes)?;
+        let limits = self.limits(settings);
+        let length = example.prompt.len();
+        if length <= limits.max_length || limits.is_context {
+            return Ok((example.prompt, None));
+        }
+        if notes.outcomes.contains(&RowOutcome::Templated)
+            && limits.must_shorten(&example)
+            && let Some(shortened) = self.0.shorten(&sample, &limits)
+        {
+            return Ok((shortened.example.prompt, Some(shortened.sample.prompt())));
+        }
+        if limits.fit(&mut example, &mut notes).is_err() {
+            bad_input!(
+                "it has {length} tokens, and cannot be cut to {} without losing its system prompt or its tools. Raise \
+                 data.max_length, or set it to \"auto\"",
+                limits.max_length
+            );
+        }
+        let seen = if limits.cuts_markup {
+            prompt.clone()
+        } else {
+            self.0.tokenizer.decode_completion(&example.prompt).into()
+        };
+        Ok((example.prompt, Some(seen)))
+    }
+
+    fn sample(
         &self,
         prompt: &Value,
         completion: Option<&str>,
         variables: Map<String, Value>,
-    ) -> Result<Example> {
+    ) -> Result<Sample> {
         let mut sample =
             Sample::of_prompt(prompt, completion, self.0.template.is_none()).map_err(Error::Input)?;
         sample.arguments.extend(variables);
-        self.0.encode(sample, &mut RowNotes::default()).map_err(|rejection| match rejection {
-            Rejection::Dropped(_) => Error::Input("the prompt is empty".into()),
+        Ok(sample)
+    }
+
+    fn encode(&self, sample: Sample, notes: &mut RowNotes) -> Result<Example> {
+        self.0.encode(sample, notes).map_err(|rejection| match rejection {
+            Rejection::Dropped(_) | Rejection::BeyondContext(_) => Error::Input("the prompt is empty".into()),
             Rejection::Malformed(reason) | Rejection::Fatal(reason) => Error::Input(reason),
         })
     }
@@ -67,9 +108,16 @@ impl<'model> Renderer<'model> {
         text.map_err(|(RenderError::Row(reason) | RenderError::Template(reason))| Error::Input(reason))
     }
 
-    /// Truncates the example as a row would be truncated, but never drops it.
-    pub fn cut(&self, example: &mut Example, settings: &DataSettings) {
+    /// Truncates a reward model's input, if the run is one that version 0.1 began. Any other run's stays whole.
+    pub fn cut_as_in_0_1(&self, example: &mut Example, settings: &DataSettings) {
+        if self.0.keeps_rules_of_0_1 {
+            let _ = self.limits(settings).fit(example, &mut RowNotes::default());
+        }
+    }
+
+    /// These limits drop no row for `data.overlong`, since the row is in use already.
+    fn limits(&self, settings: &DataSettings) -> LengthLimits {
         let settings = DataSettings { overlong: Overlong::Cut, ..settings.clone() };
-        let _ = LengthLimits::new(&settings, self.0.tokenizer).fit(example, &mut RowNotes::default());
+        LengthLimits::new(&settings, self.0.tokenizer, self.0.keeps_rules_of_0_1)
     }
 }

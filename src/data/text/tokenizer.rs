@@ -40,6 +40,8 @@ pub(crate) struct Tokenizer {
     /// Whether prompts and completions are tokenised as separate texts, each with the special tokens that surround
     /// one.
     pub(in crate::data) is_encoder_decoder: bool,
+    /// The most tokens in a sequence that the tokenizer's model was made for, if that is known.
+    pub context: Option<usize>,
     /// A hash of all that decides how text is tokenised, for the keys of caches.
     pub fingerprint: String,
 }
@@ -96,6 +98,7 @@ impl Tokenizer {
             inner,
             named_tokens,
             is_encoder_decoder: false,
+            context: None,
             fingerprint,
         })
     }
