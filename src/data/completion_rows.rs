@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde_json::{Map, Value};
 
 use super::DataKind;
-use super::read::{RawBatch, Sink, SplitChoice, add_new_columns, locate, read};
+use super::read::{RawBatch, Sink, SplitChoice, TextEncoding, add_new_columns, locate, read};
 use super::rows::{RowLayout, Sample};
 use super::summary::RowNotes;
 use crate::error::{Error, Result, bad_input};
@@ -50,7 +50,7 @@ pub(crate) fn read_completion_rows(
         for file in files {
             sink.file = file.name.clone();
             sink.columns.clear();
-            read(&file, &mut sink)?;
+            read(&file, TextEncoding::of(settings, pins), &mut sink)?;
             paths.push(file.path);
         }
     }

@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::read::{DataFile, RawBatch, RawRecord, Sink, add_new_columns, read};
+use super::read::{DataFile, RawBatch, RawRecord, Sink, TextEncoding, add_new_columns, read};
 use super::row_encoder::RowEncoder;
 use super::rows::RowLayout;
 use super::store::StoreWriter;
@@ -20,6 +20,7 @@ const FIRST_ROWS: usize = 4;
 /// The files of one of the recipe's sources, and the most rows to keep from them.
 pub(super) struct LocatedSource {
     pub files: Vec<DataFile>,
+    pub encoding: TextEncoding,
     pub limit: Option<usize>,
 }
 
@@ -91,7 +92,7 @@ impl<'run> Ingest<'run> {
                 source.limit.map_or(u64::MAX, |limit| ingest.summary.kept.saturating_add(limit as u64));
             for file in &source.files {
                 if !ingest.is_full() {
-                    ingest.read_file(file)?;
+                    ingest.read_file(file, source.encoding)?;
                 }
             }
             ingest.summary.source_ends.push(ingest.examples);
@@ -103,13 +104,13 @@ impl<'run> Ingest<'run> {
         Ok(ingest.summary)
     }
 
-    fn read_file(&mut self, file: &'run DataFile) -> Result<()> {
+    fn read_file(&mut self, file: &'run DataFile, encoding: TextEncoding) -> Result<()> {
         self.file = &file.name;
         self.columns.clear();
         self.layout = None;
         let rows_before = self.summary.records;
         let promptless_before = self.summary.count(RowOutcome::EmptyPrompt);
-        read(file, self)?;
+        read(file, encoding, self)?;
 
         let Some(layout) = &self.layout else { return Ok(()) };
         let rows = self.summary.records - rows_before;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use chrono::{Local, NaiveDateTime};
 
 use super::ingest::{Ingest, LocatedSource};
-use super::read::{DataFile, SplitChoice, locate};
+use super::read::{DataFile, SplitChoice, TextEncoding, locate};
 use super::store::StoreWriter;
 use super::summary::{RowOutcome, Summary};
 use super::text::{Encoder, Templates, pin_date};
@@ -34,9 +34,10 @@ pub(crate) struct Preparer<'run> {
 impl Preparer<'_> {
     /// Returns the examples of all `sources`, which are tokenised unless they are cached.
     pub fn prepare(&self, sources: &[DataSource], choice: SplitChoice) -> Result<Dataset> {
+        let encoding = TextEncoding::of(self.settings, self.pins);
         let located = locate(sources, choice, self.pins, self.report)?.into_iter().zip(sources);
         let located: Vec<_> =
-            located.map(|(files, source)| LocatedSource { files, limit: source.limit }).collect();
+            located.map(|(files, source)| LocatedSource { files, encoding, limit: source.limit }).collect();
         let sizes_and_limits: Vec<_> =
             located.iter().map(|source| (source.files.len(), source.limit)).collect();
         let files: Vec<_> = located.iter().flat_map(|source| &source.files).collect();
@@ -52,7 +53,7 @@ impl Preparer<'_> {
             && matches!(self.purpose, DataKind::Completions | DataKind::Either);
         let names: Vec<_> = files.iter().map(|file| &file.name).collect();
         let key = cache_key(&(
-            (names, &contents, &self.tokenizer.fingerprint, self.tokenizer.context),
+            (names, &contents, encoding.unusual_name(), &self.tokenizer.fingerprint, self.tokenizer.context),
             (
                 templates.fingerprint(),
                 self.purpose,
@@ -106,7 +107,9 @@ impl Preparer<'_> {
             let committed = store.commit(summary, &self.cache_dir);
             Dataset::open(&folder, &self.cache_dir).or_else(|error| committed.and(Err(error)))
         })?;
-        Ok(dataset.read_from(fingerprint(&contents), files.iter().map(|file| file.path.clone()).collect()))
+        // The same bytes in another encoding are other rows.
+        let texts: Vec<_> = contents.iter().map(String::as_str).chain(encoding.unusual_name()).collect();
+        Ok(dataset.read_from(fingerprint(&texts), files.iter().map(|file| file.path.clone()).collect()))
     }
 
     /// Tokenises the sources into a store that is not committed yet.

@@ -1,5 +1,7 @@
 //! The ranges that a recipe's numbers must lie in.
 
+use encoding_rs::Encoding;
+
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
@@ -47,6 +49,10 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         (
             data.max_length.0.is_none_or(|most| (2..=1 << 24).contains(&most)),
             "data.max_length must be at least 2, and at most 16777216",
+        ),
+        (
+            Encoding::for_label_no_replacement(data.encoding.as_bytes()).is_some(),
+            "data.encoding must be the name of an encoding, such as \"utf-8\", \"windows-1252\" or \"shift_jis\"",
         ),
         (
             data.min_prompt_length

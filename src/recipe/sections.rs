@@ -115,6 +115,8 @@ section!(DataSettings {
     split: Option<String> = None => Model,
     /// The split of a data set to hold out. Without data.eval, it is a split of data.train.
     eval_split: Option<String> = None => Model,
+    /// The encoding of text files, such as "windows-1250" or "shift_jis". A byte order mark overrides it.
+    encoding: String = "utf-8".into() => Model,
     /// The chat template: "auto", "chat", "none", a bundled one such as "chatml", a model that has one, or a .jinja file.
     template: String = "auto".into() => Path,
     /// Whether a prompt of plain text goes through the chat template, as a user's message. In TRL it does not.

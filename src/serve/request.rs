@@ -12,12 +12,14 @@ use crate::recipe::{Keys, Method, Recipe, dotted};
 
 /// The keys that a job may set. An entry that ends in a dot stands for every key directly below it. None of these
 /// keys is a path, and none changes the base model or its placement.
-const JOB_KEYS: [&str; 30] = [
+const JOB_KEYS: [&str; 33] = [
     "lora.",
     "dpo.",
     "data.chat_template_kwargs.",
     "data.columns.",
+    "data.encoding",
     "data.eval",
+    "data.keep_eval_overlap",
     "data.languages",
     "data.max_length",
     "data.min_prompt_length",
@@ -39,6 +41,7 @@ const JOB_KEYS: [&str; 30] = [
     "train.epochs",
     "train.eval_every",
     "train.eval_on_start",
+    "train.health_check",
     "train.last_layers",
     "train.max_steps",
     "train.router_aux_loss",

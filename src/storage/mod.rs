@@ -2,7 +2,6 @@
 
 mod atomic;
 mod cache;
-mod encoding;
 mod file;
 mod fingerprint;
 mod folders;
@@ -13,7 +12,6 @@ pub(crate) use atomic::{
     STAGING_PREFIX, StagedDir, StagedFile, remove_atomically, write_bytes, write_json, write_text,
 };
 pub(crate) use cache::{CacheEntry, InUse, cache_entries, prune_cache};
-pub(crate) use encoding::guess_encoding;
 pub(crate) use file::{WatchedFile, read_bytes, read_string};
 pub(crate) use fingerprint::{cache_key, checksum, fingerprint, fingerprint_file};
 pub(crate) use folders::{default_cache_dir, free_space, names_in, user_cache_dir};

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 
 use super::file::not_regular;
-use super::{WatchedFile, guess_encoding, read_bytes};
+use super::{WatchedFile, read_bytes};
 use crate::error::{AtPath, Result, bad_input};
 
 /// Returns the content of a small text file, such as a config or a template.
@@ -28,8 +28,8 @@ pub(crate) fn read_text_or_pipe(path: &Path) -> Result<String> {
 
 fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
     refuse_lfs_pointer(path, bytes)?;
-    // `decode` lets a byte order mark, as Windows editors write one, override the guess.
-    let (text, encoding, malformed) = guess_encoding(bytes).reading(path)?.decode(bytes);
+    // `decode` lets a byte order mark, as Windows editors write one, name another encoding.
+    let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
     if malformed {
         bad_input!("{} has bytes that are not {} text: save it as UTF-8", path.display(), encoding.name());
     }

@@ -6,6 +6,7 @@
 use std::borrow::Cow;
 use std::io::{self, BufRead};
 
+use super::encoding::NOT_UTF8;
 use super::lines::LineReader;
 use super::record::{MAX_RECORD_BYTES, too_long};
 
@@ -14,7 +15,6 @@ const CELL_OVERHEAD: usize = 3;
 const UNCLOSED_QUOTE: &str = "the file ends inside a quote that opens in this row";
 const TEXT_AFTER_QUOTE: &str =
     "text follows a closing quote. Quote the whole cell, and double each quote inside it";
-const NOT_UTF8: &str = "the row has bytes that are not UTF-8 text, unlike the rest of the file";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Dialect {

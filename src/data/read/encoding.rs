@@ -3,30 +3,57 @@
 use std::io::{self, BufReader, Cursor, Read};
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use super::encoding_of_0_1::encoding_of_0_1;
 use super::file::{DataFile, open};
-use super::record::Sink;
 use crate::error::{AtPath, Result, bad_input};
-use crate::storage::guess_encoding;
+use crate::hub::Pins;
+use crate::recipe::DataSettings;
+
+/// The fault of a row with invalid bytes. They could be text in any of many encodings, so only the user can tell which.
+pub(super) const NOT_UTF8: &str = "the row has bytes that are not UTF-8. If the file has another encoding, name it in \
+    data.encoding, as in data.encoding = \"windows-1252\"";
 
 /// The first `fill_buf` returns up to this many bytes, from which a reader sniffs the file's dialect.
 const LOOKAHEAD: usize = 1 << 18;
 
 pub(super) type Utf8Reader = BufReader<io::Chain<Cursor<Vec<u8>>, Box<dyn Read>>>;
 
+/// The encoding of files that have no byte order mark.
+#[derive(Clone, Copy)]
+pub(in crate::data) enum TextEncoding {
+    Named(&'static Encoding),
+    /// Each file has the encoding that version 0.1 took it to have, since the run began under that version.
+    AsIn0_1,
+}
+
+impl TextEncoding {
+    pub fn of(settings: &DataSettings, pins: &Pins) -> Self {
+        if pins.is_of_version_0_1() {
+            return Self::AsIn0_1;
+        }
+        Self::Named(Encoding::for_label(settings.encoding.as_bytes()).unwrap_or(UTF_8))
+    }
+
+    /// Returns the name of an encoding that the user has chosen in place of UTF-8.
+    pub fn unusual_name(self) -> Option<&'static str> {
+        match self {
+            Self::Named(encoding) if encoding != UTF_8 => Some(encoding.name()),
+            _ => None,
+        }
+    }
+}
+
 /// Returns the file's text without its byte order mark. `start` holds the file's first bytes.
 ///
 /// Invalid bytes in a UTF-8 file are passed on, so that the reader can report the row that has them.
-pub(super) fn as_utf8(file: &DataFile, start: &[u8], sink: &mut dyn Sink) -> Result<Utf8Reader> {
+pub(super) fn as_utf8(file: &DataFile, start: &[u8], unmarked: TextEncoding) -> Result<Utf8Reader> {
     let name = Path::new(&file.name);
-    let encoding = match (Encoding::for_bom(start), start) {
-        (Some((encoding, _)), _) => encoding,
-        // UTF-16 without a byte order mark shows as Latin characters that alternate with NUL bytes.
-        (None, [1..=0xff, 0, 1..=0xff, 0, ..]) => UTF_16LE,
-        (None, [0, 1..=0xff, 0, 1..=0xff, ..]) => UTF_16BE,
-        (None, _) => open(&file.path).map(BufReader::new).and_then(guess_encoding).reading(name)?,
+    let encoding = match (Encoding::for_bom(start), unmarked) {
+        (Some((encoding, _)), _) | (None, TextEncoding::Named(encoding)) => encoding,
+        (None, TextEncoding::AsIn0_1) => encoding_of_0_1(&file.path, start).reading(name)?,
     };
 
     let mut decoder = DecodeReaderBytesBuilder::new();
@@ -37,13 +64,10 @@ pub(super) fn as_utf8(file: &DataFile, start: &[u8], sink: &mut dyn Sink) -> Res
 
     if head.iter().take(start.len()).any(|&byte| byte == 0) {
         bad_input!(
-            "{} has NUL bytes, and is not Parquet or Arrow. If it is text, save it as UTF-8",
+            "{} has NUL bytes at its start, and is not Parquet or Arrow. If it is UTF-16, set data.encoding to \"utf-16le\" \
+             or \"utf-16be\"",
             file.name
         );
-    } else if encoding == WINDOWS_1252 {
-        sink.assume("is not UTF-8, and is read as Windows-1252");
-    } else if ![UTF_8, UTF_16LE, UTF_16BE].contains(&encoding) {
-        bad_input!("{} is not UTF-8, UTF-16 or Windows-1252: save it as UTF-8", file.name);
     }
     Ok(BufReader::with_capacity(LOOKAHEAD, Cursor::new(head).chain(text)))
 }

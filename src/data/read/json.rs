@@ -6,6 +6,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use super::encoding::NOT_UTF8;
 use super::lines::LineReader;
 use super::record::{
     Fields, MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_RECORD_BYTES, RawBatch, RawRecord, Sink, too_long,
@@ -170,7 +171,7 @@ fn next_object(text: &mut LineReader<impl BufRead>) -> io::Result<Option<JsonTex
 /// Parses one record, or returns the reason why it is malformed.
 fn parse(bytes: &[u8]) -> Result<Fields, String> {
     let text = std::str::from_utf8(bytes)
-        .map_err(|_| "the row has bytes that are not UTF-8, unlike the rest of the file")?;
+        .map_err(|_| NOT_UTF8)?;
     // Files that were joined may have a byte order mark in the middle.
     let text = text.trim_start_matches('\u{feff}');
     let value = serde_json::from_str(text).or_else(|error| {

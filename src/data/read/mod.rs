@@ -4,6 +4,7 @@ mod arrow_json;
 mod csv;
 mod csv_parser;
 mod encoding;
+mod encoding_of_0_1;
 mod file;
 mod json;
 mod lines;
@@ -15,6 +16,7 @@ mod table;
 use std::io::{BufRead, Read};
 use std::path::Path;
 
+pub(super) use encoding::TextEncoding;
 pub(super) use file::DataFile;
 use file::open;
 pub(super) use locate::locate;
@@ -26,7 +28,7 @@ use crate::storage::refuse_lfs_pointer;
 
 /// Sends the file's records to `sink`. The content decides the format where it can, and the file's name where it
 /// cannot.
-pub(super) fn read(file: &DataFile, sink: &mut dyn Sink) -> Result<()> {
+pub(super) fn read(file: &DataFile, encoding: TextEncoding, sink: &mut dyn Sink) -> Result<()> {
     let name = Path::new(&file.name);
     let mut start = Vec::new();
     open(&file.path).and_then(|bytes| bytes.take(64).read_to_end(&mut start)).reading(name)?;
@@ -45,7 +47,7 @@ pub(super) fn read(file: &DataFile, sink: &mut dyn Sink) -> Result<()> {
         _ => {}
     }
 
-    let mut text = encoding::as_utf8(file, &start, sink)?;
+    let mut text = encoding::as_utf8(file, &start, encoding)?;
     let head = text.fill_buf().reading(name)?;
     let opening: Vec<_> = head.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(2).collect();
     let lower = file.name.to_lowercase();

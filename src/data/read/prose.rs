@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::path::Path;
 
+use super::encoding::NOT_UTF8;
 use super::record::{Fields, MAX_BATCH_BYTES, RawBatch, RawRecord, Sink};
 use crate::error::{AtPath, Result};
 use crate::storage::with_newlines;
@@ -49,7 +50,7 @@ fn to_record(block: &[u8], line: u64) -> RawRecord {
         }
         Err(error) => RawRecord {
             line: line + count_lines(&block[..error.valid_up_to()]),
-            fields: Err("the text has bytes that are not UTF-8, unlike the rest of the file".into()),
+            fields: Err(NOT_UTF8.into()),
         },
     }
 }

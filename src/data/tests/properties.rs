@@ -48,7 +48,7 @@ fn read_cells(bytes: &[u8]) -> Result<Vec<Vec<String>>> {
     let file = tempfile::NamedTempFile::new().unwrap();
     let mut cells = Cells::default();
     fs::write(&file, bytes).unwrap();
-    read(&DataFile { name: "drawn.csv".into(), path: file.path().into() }, &mut cells).map(|()| cells.0)
+    read(&DataFile { name: "drawn.csv".into(), path: file.path().into() }, crate::data::read::TextEncoding::Named(encoding_rs::UTF_8), &mut cells).map(|()| cells.0)
 }
 
 fn python_repr(value: &Value) -> String {
