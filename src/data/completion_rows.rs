@@ -130,7 +130,7 @@ fn read_row(
     layout: &RowLayout,
     completion_column: Option<&str>,
 ) -> Result<CompletionRow, String> {
-    let sample = Sample::read(&fields, layout, DataKind::Prompts, &mut RowNotes::default())?;
+    let sample = Sample::read(&fields, layout, DataKind::Prompts, false, &mut RowNotes::default())?;
     let mut sample = sample.ok_or("the row has no prompt")?;
     let completion = sample.take_completion(&fields, completion_column)?;
     Ok(CompletionRow { row, columns: sample.for_rewards(&fields, layout), fields, completion })

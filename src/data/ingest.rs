@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::read::{DataFile, RawBatch, RawRecord, Sink, TextEncoding, add_new_columns, read};
 use super::row_encoder::RowEncoder;
-use super::rows::RowLayout;
+use super::rows::{RowLayout, is_media_column};
 use super::store::StoreWriter;
 use super::summary::{Correction, RowNotes, RowOutcome, Summary};
 use super::text::{Encoder, LengthLimits, Rejection};
@@ -178,6 +178,7 @@ impl<'run> Ingest<'run> {
             purpose: self.purpose,
             settings: self.settings,
             columns: &self.columns,
+            media_columns: &self.must_be_empty(&self.columns),
             is_prose,
         };
         let encode = |record| {
@@ -245,6 +246,12 @@ impl<'run> Ingest<'run> {
 impl Sink for Ingest<'_> {
     fn uses(&self, columns: &[String]) -> Vec<String> {
         self.detect(columns).map(|layout| layout.columns()).unwrap_or_default()
+    }
+
+    fn must_be_empty(&self, columns: &[String]) -> Vec<String> {
+        let has_role = self.needs(columns);
+        let is_media = |name: &&String| is_media_column(name) && !has_role.contains(name);
+        columns.iter().filter(is_media).filter(|_| !self.encoder.keeps_rules_of_0_1).cloned().collect()
     }
 
     fn needs(&self, columns: &[String]) -> Vec<String> {

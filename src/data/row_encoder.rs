@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::read::{Fields, RawRecord};
-use super::rows::{Body, RowKind, RowLayout, Sample, read_label, read_margin};
+use super::rows::{Body, RowKind, RowLayout, Sample, read_label, read_margin, require_no_media};
 use super::summary::{RowNotes, RowOutcome};
 use super::text::{Encoder, LengthLimits, Rejection};
 use super::{DataKind, Example};
@@ -15,6 +15,7 @@ pub(super) struct RowEncoder<'run> {
     pub limits: &'run LengthLimits,
     pub settings: &'run DataSettings,
     pub columns: &'run [String],
+    pub media_columns: &'run [String],
     pub layout: Option<&'run RowLayout>,
     pub purpose: DataKind,
     /// Whether the records are blocks of one long text.
@@ -26,6 +27,7 @@ impl RowEncoder<'_> {
     pub fn examples(&self, record: &RawRecord) -> Result<(Vec<Example>, RowNotes), Rejection> {
         let fields = record.fields.as_ref().map_err(Clone::clone)?;
         let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
+        require_no_media(fields, self.media_columns).map_err(Rejection::Fatal)?;
         let with_blank_prompt = self.with_blank_prompt(fields, layout);
         let fields = with_blank_prompt.as_ref().unwrap_or(fields);
         let mut notes = RowNotes::default();
@@ -98,7 +100,7 @@ impl RowEncoder<'_> {
 
     fn sample(&self, fields: &Fields, layout: &RowLayout, notes: &mut RowNotes) -> Result<Sample, Rejection> {
         let mut sample =
-            Sample::read(fields, layout, self.purpose, notes)?.ok_or(Rejection::Dropped(RowOutcome::Tie))?;
+            Sample::read(fields, layout, self.purpose, self.encoder.keeps_rules_of_0_1, notes)?.ok_or(Rejection::Dropped(RowOutcome::Tie))?;
         if self.purpose.needs_pairs() && matches!(sample.body, Body::Conversation(_)) {
             return Err(Rejection::Fatal(RowLayout::lacks_pairs(self.columns)));
         }

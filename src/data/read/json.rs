@@ -41,12 +41,12 @@ fn sniff(head: &[u8]) -> Framing {
         .filter(|line| !line.trim_ascii().is_empty())
         .take(3)
         .collect();
-    let is_record = |line: &&[u8]| line.starts_with(b"{") && parse(line).is_ok();
+    let is_record = |line: &&[u8]| matches!(line.first(), Some(b'{' | b'[')) && parse(line).is_ok();
     let has_wrapper_key =
         WRAPPERS.iter().any(|key| compact.starts_with(format!("{{\"{key}\":[{{").as_bytes()));
     if has_wrapper_key && !(lines.len() > 1 && is_record(&lines[0])) {
         Framing { closing: b"]}", by_lines: false }
-    } else if compact.starts_with(b"[") {
+    } else if compact.starts_with(b"[") && !lines.first().is_some_and(is_record) {
         Framing { closing: b"]", by_lines: false }
     } else {
         Framing { closing: b"", by_lines: lines.iter().any(is_record) }
@@ -168,6 +168,11 @@ fn next_object(text: &mut LineReader<impl BufRead>) -> io::Result<Option<JsonTex
     Ok(Some(JsonText { line, bytes }))
 }
 
+fn is_message(item: &Value) -> bool {
+    let has = |key| item.get(key).is_some();
+    (has("role") && (has("content") || has("tool_calls"))) || (has("from") && has("value"))
+}
+
 /// Parses one record, or returns the reason why it is malformed.
 fn parse(bytes: &[u8]) -> Result<Fields, String> {
     let text = std::str::from_utf8(bytes)
@@ -190,6 +195,10 @@ fn parse(bytes: &[u8]) -> Result<Fields, String> {
     });
     match value? {
         Value::Object(fields) => Ok(fields),
+        // Some files have a bare list of messages on each line.
+        Value::Array(items) if !items.is_empty() && items.iter().all(is_message) => {
+            Ok([("messages".into(), items.into())].into_iter().collect())
+        }
         _ => Err("the row is not a JSON object".into()),
     }
 }

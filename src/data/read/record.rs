@@ -46,6 +46,10 @@ pub(in crate::data) trait Sink {
     fn needs(&self, columns: &[String]) -> Vec<String> {
         self.uses(columns)
     }
+    /// Returns those of `columns` that the sink does not use, but in which it must see whether a cell is empty.
+    fn must_be_empty(&self, _columns: &[String]) -> Vec<String> {
+        Vec::new()
+    }
     /// Records a guess that the reader had to make, to be shown as a warning. `guess` follows the file's name in a
     /// sentence.
     fn assume(&mut self, guess: &str);

@@ -56,6 +56,7 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
     sink.take(batch(Vec::new()))?;
 
     let needed = sink.needs(&columns);
+    let must_be_empty = sink.must_be_empty(&columns);
     let mut records = Vec::new();
     let mut bytes = 0;
     let mut line = 0;
@@ -64,6 +65,7 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
             let mut converter = JsonConverter { bytes_are_json, size: 0 };
             let cell = |(&column, array): (&usize, &dyn Array)| match converter.cell(array, row) {
                 Some(value) => Ok((columns[column].clone(), value)),
+                None if must_be_empty.contains(&columns[column]) => Ok((columns[column].clone(), true.into())),
                 None if !needed.contains(&columns[column]) => Ok((columns[column].clone(), Value::Null)),
                 None => Err(format!("the column `{}` holds neither text nor messages", columns[column])),
             };
@@ -90,7 +92,7 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
 fn open_table(mut source: WatchedFile, format: Format, sink: &dyn Sink) -> PolarsResult<Table> {
     let choose = |schema: &ArrowSchema| {
         let columns: Vec<_> = schema.iter_names().map(ToString::to_string).collect();
-        let wanted = sink.uses(&columns);
+        let wanted = [sink.uses(&columns), sink.must_be_empty(&columns)].concat();
         let used: Vec<_> = (0..columns.len()).filter(|&index| wanted.contains(&columns[index])).collect();
         (columns, used)
     };

@@ -6,12 +6,16 @@ use super::Message;
 use super::body::{Body, body_from_cells};
 use super::cell::Cell;
 use super::conversation::read_messages;
+use crate::data::python_repr::parse_repr;
 
 /// Builds the pair of a contest, whose `sides` are the winner and then the loser. In LMSYS's files, each of the three
-/// cells is a JSON list with one text for each round of a conversation.
-pub(super) fn of_contest(prompt: Option<Cell>, sides: [Cell; 2]) -> Result<Body, String> {
+/// cells is a list with one text for each round of a conversation, in JSON or, if `reads_repr`, in Python's repr.
+pub(super) fn of_contest(prompt: Option<Cell>, sides: [Cell; 2], reads_repr: bool) -> Result<Body, String> {
     let rounds = |cell: &Cell| match cell {
-        Cell::Text(text) if text.starts_with('[') => serde_json::from_str::<Vec<Option<String>>>(text).ok(),
+        Cell::Text(text) if text.starts_with('[') => {
+            let from_repr = || serde_json::from_value(parse_repr(text).ok().filter(|_| reads_repr)?).ok();
+            serde_json::from_str::<Vec<Option<String>>>(text).ok().or_else(from_repr)
+        }
         _ => None,
     };
     let Some(questions) = prompt.as_ref().and_then(rounds) else {

@@ -40,6 +40,9 @@ impl Content {
             own_or(&["tool_use", "function_call"], &["functionCall", "function_call", "toolUse"])
         {
             self.tool_calls.push(read_tool_call(call)?);
+        } else if kind == "tool_call" {
+            let call = first_of(part, &["value", "tool_call", "content"]).unwrap_or(part);
+            self.tool_calls.push(read_tool_call(call)?);
         } else if let Some(result) =
             own_or(&["tool_result"], &["functionResponse", "function_response", "toolResult"])
         {

@@ -29,6 +29,7 @@ impl Sample {
         fields: &Fields,
         layout: &RowLayout,
         purpose: DataKind,
+        keeps_rules_of_0_1: bool,
         notes: &mut RowNotes,
     ) -> Result<Option<Self>, String> {
         let mut row = RowReader::new(fields, notes);
@@ -53,6 +54,7 @@ impl Sample {
                 pairs::of_contest(
                     prompt,
                     [row.cell(&contest.sides[winner])?, row.cell(&contest.sides[1 - winner])?],
+                    !keeps_rules_of_0_1,
                 )?
             }
             RowKind::LastTurnChosen { messages, rejected } => {

@@ -74,7 +74,9 @@ impl Delimiters {
                 (Some(after_start), unquoted) => {
                     let end = self.text.end.captures(after_start)?;
                     let written = &after_start[..end.get(0)?.start()];
-                    let is_text = unquoted.is_some() || allows_text(&properties[key]);
+                    let schema = &properties[key];
+                    let is_none = ["None", "null"].contains(&written.trim()) && allows(schema, "null");
+                    let is_text = unquoted.is_some() || (allows(schema, "string") && !is_none);
                     (if is_text { written.into() } else { literal(written) }, end, after_start)
                 }
                 (None, Some((delimiters, quote))) => {
@@ -89,7 +91,7 @@ impl Delimiters {
                 }
                 (None, None) => return None,
             };
-            arguments.insert(key.into(), value);
+            arguments.insert(key.into(), as_declared(value, &properties[key]));
             rest = &after_start[end.get(0)?.end()..];
             if end.get(1).is_some() {
                 return Some((arguments, rest));
@@ -139,11 +141,20 @@ fn after<'text>(start: &Regex, text: &'text str) -> Option<&'text str> {
     start.find(text).map(|found| &text[found.end()..])
 }
 
-fn allows_text(schema: &Value) -> bool {
+/// Returns whether a JSON schema allows the type `kind`. transformers writes an optional argument as `nullable`.
+fn allows(schema: &Value, kind: &str) -> bool {
     let mut alternatives = [schema].into_iter().chain(schema["anyOf"].as_array().into_iter().flatten());
-    alternatives.any(|own| {
-        own["type"] == "string" || own["type"].as_array().is_some_and(|all| all.contains(&json!("string")))
-    })
+    (kind == "null" && schema["nullable"] == true)
+        || alternatives.any(|own| own["type"] == kind || own["type"].as_array().is_some_and(|all| all.contains(&json!(kind))))
+}
+
+/// Turns a whole number such as 3.0 into an integer, if the schema asks for one.
+fn as_declared(value: Value, schema: &Value) -> Value {
+    let wants_integer = value.is_f64() && allows(schema, "integer") && !allows(schema, "number");
+    match value.as_f64() {
+        Some(number) if wants_integer && number == (number as i64) as f64 => (number as i64).into(),
+        _ => value,
+    }
 }
 
 /// Reads JSON or a Python literal. Anything else reaches the tool as text.

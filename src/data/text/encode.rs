@@ -58,6 +58,9 @@ impl Encoder<'_> {
         Sample { mut body, mut arguments, .. }: Sample,
         notes: &mut RowNotes,
     ) -> Result<Example, Rejection> {
+        for message in body.messages_mut().filter(|_| self.keeps_rules_of_0_1) {
+            message.0.shift_remove("loss_weight");
+        }
         if let Some(template) = &self.template {
             self.dialect.adapt(template, &mut body, &mut arguments, notes);
         }

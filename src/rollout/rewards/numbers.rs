@@ -26,6 +26,20 @@ const OPERATOR_AFTER: &str = r"^(?: *(?:[\^√π]|\\[a-z]|\}\{)|[abinxyz]\b|/(?:
 /// An operator is looked for in this many bytes before a number.
 const CONTEXT_BYTES: usize = 16;
 
+/// A number that has been read.
+pub(super) struct Number {
+    value: f64,
+    /// The digits, if it is written as an integer. An f64 cannot tell large ones apart.
+    digits: Option<String>,
+}
+
+impl Number {
+    pub fn equals(&self, other: &Self, tolerance: f64) -> bool {
+        let have_other_digits = self.digits.as_ref().zip(other.digits.as_ref()).is_some_and(|(ours, theirs)| ours != theirs);
+        (self.value - other.value).abs() <= tolerance && !(have_other_digits && tolerance < 1.0)
+    }
+}
+
 pub(super) struct NumberReader {
     number: Regex,
     fraction: Regex,
@@ -48,7 +62,7 @@ impl NumberReader {
     }
 
     /// Returns the number in a completion's last `\boxed{}`, or else its last number. An expression is no number.
-    pub fn of_completion(&self, text: &str) -> Option<f64> {
+    pub fn of_completion(&self, text: &str) -> Option<Number> {
         match last_box(text) {
             Some(boxed) => self.only_number(&self.plain(boxed)),
             None => self.last_number(&self.plain(text)),
@@ -56,7 +70,7 @@ impl NumberReader {
     }
 
     /// Returns a reference answer's number, or `None` if that could be misread. A worked solution ends with its number.
-    pub fn of_reference(&self, text: &str) -> Option<f64> {
+    pub fn of_reference(&self, text: &str) -> Option<Number> {
         let marked = last_box(text).or(text.rsplit_once("####").map(|(_, last)| last));
         let plain = self.plain(marked.unwrap_or(text));
         let is_word = |word: &str| word.len() > 1 && word.chars().all(char::is_alphabetic);
@@ -82,7 +96,7 @@ impl NumberReader {
     }
 
     /// Returns the number that `text` consists of, after any `x =` and beside any unit.
-    fn only_number(&self, text: &str) -> Option<f64> {
+    fn only_number(&self, text: &str) -> Option<Number> {
         let text = text.rsplit('=').next().unwrap_or_default();
         let rest = self.number.replace(text, "");
         let is_unit =
@@ -90,7 +104,7 @@ impl NumberReader {
         self.last_number(text).filter(|_| rest.chars().all(is_unit))
     }
 
-    fn last_number(&self, text: &str) -> Option<f64> {
+    fn last_number(&self, text: &str) -> Option<Number> {
         let found = self.number.captures_iter(text).last()?;
         let read = |part: Match| part.as_str().replace(',', "").parse::<f64>().ok();
         let whole = found.get(0)?;
@@ -100,7 +114,10 @@ impl NumberReader {
             return None;
         }
         let size = read(found.name("digits")?)? / found.name("divisor").map_or(Some(1.0), read)?;
-        Some(if found.name("sign").is_some() { -size } else { size }).filter(|number| number.is_finite())
+        let written = found["digits"].replace(',', "");
+        let is_integer = found.name("divisor").is_none() && written.bytes().all(|byte| byte.is_ascii_digit());
+        let digits = is_integer.then(|| written.trim_start_matches('0').into());
+        size.is_finite().then(|| Number { value: if found.name("sign").is_some() { -size } else { size }, digits })
     }
 }
 

@@ -80,7 +80,7 @@ impl<'recipe> Rule<'recipe> {
                     .and_then(|given| self.numbers.of_completion(given))
                     .zip(self.numbers.of_reference(&expected));
                 f64::from(both.is_some_and(|(ours, theirs)| {
-                    (ours - theirs).abs() <= self.settings.tolerance.unwrap_or(TOLERANCE)
+                    ours.equals(&theirs, self.settings.tolerance.unwrap_or(TOLERANCE))
                 }))
             }
             RewardKind::Regex => f64::from(given.is_some()),
