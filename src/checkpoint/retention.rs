@@ -37,16 +37,32 @@ pub(crate) fn prune(
     Ok(())
 }
 
-/// Records this step as the best if it is. A loss is better when lower, and any other metric when higher.
+/// Records this step as the best if it is.
 pub(crate) fn update_best(progress: &mut Progress, metric: &str, evaluation: &Metrics) -> bool {
     let Some(value) = evaluation.get(metric).and_then(|value| value.as_f64()) else { return false };
-    let lower_is_better = metric.ends_with("loss") || metric.ends_with("reverse_kl");
+    let lower_is_better = is_better_when_lower(metric);
     let beats = |best: &Best| if lower_is_better { value < best.value } else { value > best.value };
     let is_best = progress.best.as_ref().filter(|best| best.metric == metric).is_none_or(beats);
     if is_best {
         progress.best = Some(Best { metric: metric.into(), value, step: progress.step });
     }
     is_best
+}
+
+/// A metric's name may begin with that of a held-out set, so only its end counts.
+fn is_better_when_lower(metric: &str) -> bool {
+    const ENDS: [&str; 9] = [
+        "loss",
+        "_kl",
+        "/rejected",
+        "clipped_ratio",
+        "clip_ratio",
+        "failure_frequency",
+        "frac_reward_zero_std",
+        "difference/mean",
+        "difference/max",
+    ];
+    ENDS.iter().any(|end| metric.ends_with(end)) || metric.contains("_clip_ratio/")
 }
 
 /// Refuses a run that would fill the disk. A new checkpoint is written before an old one is removed, so there must
@@ -78,4 +94,31 @@ pub(crate) fn require_room(
         );
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_metric_knows_its_direction() {
+        for (metric, best_step) in [
+            ("eval_loss", 1),
+            ("eval_kl", 1),
+            ("eval_math_reverse_kl", 1),
+            ("eval_rewards/rejected", 1),
+            ("eval_completions/clipped_ratio", 1),
+            ("eval_tools/failure_frequency", 1),
+            ("eval_reward", 2),
+            ("eval_rewards/margins", 2),
+            ("eval_rewards/no_loss/mean", 2),
+        ] {
+            let mut progress = Progress::default();
+            for step in [1, 2] {
+                progress.step = step;
+                update_best(&mut progress, metric, &[(metric.into(), step.into())].into_iter().collect());
+            }
+            assert_eq!(progress.best.unwrap().step, best_step, "{metric}");
+        }
+    }
 }

@@ -91,11 +91,12 @@ impl Split {
         })
     }
 
-    /// Returns the number of these examples whose prompt occurs in `other` too.
-    pub fn shared_prompts(&self, other: &Self) -> usize {
+    /// Returns those of these examples whose prompt does not occur in `other`.
+    pub fn without_prompts_of(&self, other: &Self) -> Self {
         let theirs: BTreeSet<_> =
             other.members.iter().map(|&index| other.dataset.prompt_key(index)).collect();
-        self.members.iter().filter(|&&index| theirs.contains(&self.dataset.prompt_key(index))).count()
+        let is_own = |index: &usize| !theirs.contains(&self.dataset.prompt_key(*index));
+        Self { dataset: self.dataset.clone(), members: self.members.iter().copied().filter(is_own).collect() }
     }
 }
 

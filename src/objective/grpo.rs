@@ -17,6 +17,9 @@ use crate::recipe::{
 /// TRL adds this to a standard deviation before it divides by that.
 const STD_DEV_EPSILON: f64 = 1e-4;
 
+/// CISPO's cap is on the ratio itself, so `grpo.epsilon` would cap every token. This is ScaleRL's (Khatri et al., 2025).
+const CISPO_CAP: f64 = 5.0;
+
 const LOW_CLIP_MIN: &str = "clip_ratio/low_min";
 const HIGH_CLIP_MAX: &str = "clip_ratio/high_max";
 const CLIP_METRICS: [&str; 5] =
@@ -38,7 +41,11 @@ impl Grpo {
     pub fn new(recipe: &Recipe) -> Self {
         let needs_every_completion =
             recipe.grpo.beta > 0.0 || recipe.train.router_aux_loss > 0.0 || recipe.train.loss.is_some();
-        Self { settings: recipe.grpo.clone(), generation: recipe.generation.clone(), needs_every_completion }
+        let mut settings = recipe.grpo.clone();
+        if settings.loss == GrpoLoss::Cispo && !recipe.has_defaults_of_0_1 {
+            settings.epsilon_high.get_or_insert(CISPO_CAP);
+        }
+        Self { settings, generation: recipe.generation.clone(), needs_every_completion }
     }
 
     fn has_kl_term(&self) -> bool {

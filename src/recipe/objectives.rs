@@ -103,7 +103,8 @@ section!(GrpoSettings {
     iterations: usize = 1 => Result,
     /// How far a token's probability may move within a step before it is clipped.
     epsilon: f64 = 0.2 => Result,
-    /// The clipping range for a probability that rises, or for cispo the cap on the ratio. The default is grpo.epsilon.
+    /// The clipping range for a probability that rises, which is grpo.epsilon by default. For cispo it is the cap on the
+    /// ratio, which is 5 by default.
     epsilon_high: Option<f64> = None => Result,
     /// The reward functions. A sample's reward is their weighted sum.
     rewards: Vec<RewardRule> = Vec::new() => Result,

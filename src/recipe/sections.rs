@@ -109,6 +109,8 @@ section!(DataSettings {
     train: Files = Files::default() => Path,
     /// The held-out data, written as data.train is. It may also be a table of named sets, or a fraction of data.train.
     eval: Option<HeldOut> = None => Result,
+    /// Whether held-out rows stay although their prompt is also trained on.
+    keep_eval_overlap: bool = false => Result,
     /// The subset of a Hub data set, which `datasets` calls its configuration.
     subset: Option<String> = None => Model,
     /// The split of a data set to train on. The default is "train".

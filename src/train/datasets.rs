@@ -21,12 +21,22 @@ const MOST_BEYOND_CONTEXT: f64 = 0.05;
 /// A warning lists at most this many ranges of row numbers.
 const ROW_RANGES_NAMED: usize = 8;
 
+const KEEPING_OVERLAP: &str = "To evaluate on such rows all the same, set data.keep_eval_overlap = true";
+
+/// The held-out rows whose prompt is also trained on.
+#[derive(Default)]
+struct Overlap {
+    rows: usize,
+    is_kept: bool,
+}
+
 pub(crate) struct Datasets {
     pub tokenizer: Rc<Tokenizer>,
     pub train: Split,
     pub held_out: Option<Split>,
     /// The parts of `held_out` that `data.eval` names, in order.
     pub(super) named_held_out: Vec<(String, Split)>,
+    overlap: Overlap,
     pub(super) templates: Templates,
     /// The markers of the chat template, if any row is a chat.
     markers: Option<TemplateMarkers>,
@@ -70,6 +80,7 @@ impl Datasets {
         });
         let mut held_out = None;
         let mut named_held_out = Vec::new();
+        let mut overlap = Overlap::default();
         match settings.eval.clone().filter(|_| kind != DataKind::Scoring) {
             None => {}
             Some(HeldOut::Fraction(share)) => {
@@ -84,8 +95,20 @@ impl Datasets {
                     usual_splits: &["validation", "test", "eval"],
                     ..choice
                 };
-                let all = held_out.insert(Split::whole(preparer.prepare(&sources, choice)?));
-                named_held_out = split_by_name(all, &sets)?;
+                let mut all = Split::whole(preparer.prepare(&sources, choice)?);
+                // A user who names the training files themselves wants to evaluate on those.
+                let is_training_data = all.dataset.source_fingerprint == train.dataset.source_fingerprint;
+                let keeps_overlap =
+                    settings.keep_eval_overlap || is_training_data || allows_blank_prompts || pins.is_of_version_0_1();
+                let unseen = all.without_prompts_of(&train);
+                overlap = Overlap { rows: all.len() - unseen.len(), is_kept: keeps_overlap };
+                if !keeps_overlap {
+                    all = unseen;
+                }
+                if all.len() == 0 {
+                    bad_input!("every prompt of data.eval is also trained on. {KEEPING_OVERLAP}");
+                }
+                named_held_out = split_by_name(held_out.insert(all), &sets)?;
             }
         }
         // Scoring gives each row one line, however often it is trained on.
@@ -96,7 +119,7 @@ impl Datasets {
         }
 
         let markers = templates.markers(&tokenizer).filter(|_| train.dataset.summary.has_chats());
-        let datasets = Self { tokenizer, train, held_out, named_held_out, templates, markers };
+        let datasets = Self { tokenizer, train, held_out, named_held_out, overlap, templates, markers };
         datasets.require_rows_within_context()?;
         Ok(datasets)
     }
@@ -233,8 +256,9 @@ impl Datasets {
                 summary.guesses.iter().chain(&summary.losses(ranges)).map(|line| format!("{prefix}{line}")),
             );
         }
-        if let Some(leaked @ 1..) = self.held_out.as_ref().map(|held| held.shared_prompts(&self.train)) {
-            lines.push(format!("{leaked} held-out rows have a prompt that is also trained on"));
+        if let Overlap { rows: rows @ 1.., is_kept } = self.overlap {
+            let fate = if is_kept { "" } else { ", and are left out" };
+            lines.push(format!("{rows} held-out rows have a prompt that is also trained on{fate}"));
         }
         lines.extend(self.template_warning());
         let unused = self.templates.unused_variables();
@@ -280,7 +304,7 @@ fn split_by_name(all: &Split, held_out: &HeldOut) -> Result<Vec<(String, Split)>
     for (name, files) in sets {
         let split = all.of_sources(first..first + files.0.len());
         if split.len() == 0 {
-            bad_input!("data.eval.{name} has no usable row");
+            bad_input!("data.eval.{name} has no usable row whose prompt is not trained on. {KEEPING_OVERLAP}");
         }
         named.push((name.clone(), split));
         first += files.0.len();
