@@ -10,11 +10,13 @@ from ._errors import Error, InputError
 from ._published import published_files
 from ._services import describe
 
-# A loader would take these files in place of the uploaded weights, or apply them on top.
-OLDER_WEIGHTS = re.compile(
+# A loader would take these files in place of the uploaded model's, or apply them on top.
+FILES_OF_A_MODEL = re.compile(
     r"[^/]*\.safetensors(\.index\.json)?"
     r"|(pytorch_model|tf_model|flax_model)[^/]*\.(bin|h5|msgpack)(\.index[^/]*\.json)?"
     r"|adapter_model\.bin|adapter_config\.json|zrl_adapter\.json"
+    r"|(generation_)?config\.json|chat_template\.(jinja|json)|additional_chat_templates/[^/]*\.jinja"
+    r"|tokenizer(_config)?\.json|tokenizer\.model|special_tokens_map\.json|added_tokens\.json"
 )
 REFUSED_STATUSES = (401, 403)
 LOG_IN = "Run `hf auth login` with a token that may write, or set HF_TOKEN"
@@ -44,7 +46,7 @@ def check_hub(repo: str, is_private: bool) -> None:
 
 
 def push_to_hub(folder: Path, repo: str, is_private: bool, working_directory: Path) -> None:
-    """Uploads a model's folder, and deletes any older weights in the same commit."""
+    """Uploads a model's folder, and deletes any older model's files in the same commit."""
     with hiding_credentials():
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
@@ -53,7 +55,7 @@ def push_to_hub(folder: Path, repo: str, is_private: bool, working_directory: Pa
         refuse_to_publish(hub, repo, is_private)
         hub.create_repo(repo, private=is_private, exist_ok=True)
         files = published_files(folder, working_directory)
-        older = [name for name in hub.list_repo_files(repo) if OLDER_WEIGHTS.fullmatch(name)]
+        older = [name for name in hub.list_repo_files(repo) if FILES_OF_A_MODEL.fullmatch(name)]
         operations = [
             *(CommitOperationDelete(name) for name in older if name not in files),
             *(CommitOperationAdd(name, content) for name, content in files.items()),

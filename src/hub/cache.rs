@@ -118,8 +118,13 @@ impl RepoCache {
     }
 
     /// Returns the Hub's list of a commit's files, which is kept so that a glob matches the same files offline.
+    /// `huggingface_hub` keeps such a list too.
     pub fn listing(&self, commit: &str) -> Option<Vec<String>> {
-        read_json(&self.dir.join(LISTINGS).join(commit)).ok()
+        let of_python = || {
+            let tree: serde_json::Value = read_json(&self.dir.join("trees").join(format!("{commit}.json"))).ok()?;
+            Some(tree["files"].as_object()?.keys().cloned().collect())
+        };
+        read_json(&self.dir.join(LISTINGS).join(commit)).ok().or_else(of_python)
     }
 
     /// Keeps the list of a commit's files. Failures are ignored, since without it the Hub is just asked again.
@@ -137,7 +142,7 @@ impl RepoCache {
         })
     }
 
-    fn snapshot_path(&self, commit: &str, file: &str) -> PathBuf {
+    pub fn snapshot_path(&self, commit: &str, file: &str) -> PathBuf {
         self.dir.join("snapshots").join(commit).join(file)
     }
 

@@ -12,7 +12,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::cache::{hf_home, path_from_env};
-use super::errors::{HubError, header};
+use super::errors::{HubError, header, hiding};
 use super::names::{RepoKind, is_commit, is_safe_relative_path};
 use crate::activity::{Blocker, blocked_on};
 use crate::reporter::Reporter;
@@ -189,6 +189,7 @@ impl Client {
         request: impl Fn() -> Result<Response<Body>, ureq::Error>,
         report: &dyn Reporter,
     ) -> Result<Response<Body>, HubError> {
+        let token = self.token.as_deref();
         let mut retries = 0;
         loop {
             let usual_pause = PAUSES.get(retries).copied().map(Duration::from_secs);
@@ -196,15 +197,15 @@ impl Client {
                 (Ok(response), Some(usual)) if BUSY.contains(&response.status().as_u16()) => {
                     let wait = requested_wait(&response).unwrap_or(usual);
                     if wait > LONGEST_WAIT {
-                        return HubError::check(&response).map(|()| response);
+                        return HubError::check(&response, token).map(|()| response);
                     }
                     pause(&format!("the Hub is busy (status {})", response.status().as_u16()), wait, report);
                 }
-                (Ok(response), _) => return HubError::check(&response).map(|()| response),
+                (Ok(response), _) => return HubError::check(&response, token).map(|()| response),
                 (Err(error), Some(usual)) if may_pass(&error) && retries < self.reconnections => {
-                    pause(&format!("the Hub does not respond ({error})"), usual, report)
+                    pause(&hiding(token, &format!("the Hub does not respond ({error})")), usual, report)
                 }
-                (Err(error), _) => return Err(HubError::Unreachable(error.to_string())),
+                (Err(error), _) => return Err(HubError::Unreachable(hiding(token, &error.to_string()))),
             }
             retries += 1;
         }

@@ -102,6 +102,9 @@ impl DatasetRepo {
         if files.is_empty() {
             return Err(self.0.lacks(&format!("file of the split {:?}", wanted[0])));
         }
+        if let Some(shard) = missing_shard(files) {
+            self.0.require_known_absent(&shard)?;
+        }
         self.fetch(files, report)
     }
 
@@ -245,4 +248,15 @@ pub(crate) fn has_data_extension(name: &str) -> bool {
 fn extension_of(name: &str) -> Option<&'static str> {
     let (_, extension) = name.trim_end_matches(".gz").trim_end_matches(".zst").rsplit_once('.')?;
     EXTENSIONS.into_iter().find(|known| known.eq_ignore_ascii_case(extension))
+}
+
+/// Returns the start of the name of a shard that is not among `files`, if their names are as in `train-00001-of-00008`.
+fn missing_shard(files: &[String]) -> Option<String> {
+    let (start, rest) = files.first()?.rsplit_once("-of-")?;
+    let (stem, index) = start.rsplit_once('-')?;
+    let total = rest.split(|letter: char| !letter.is_ascii_digit()).next()?;
+    let name = |shard: usize| format!("{stem}-{shard:0width$}-of-{total}", width = index.len());
+    let is_there = |name: &String| files.iter().any(|file| file.starts_with(name));
+    let count = total.parse().ok().filter(|&count| files.iter().filter(|file| file.starts_with(stem)).count() < count)?;
+    (0..count).map(name).find(|name| !is_there(name))
 }

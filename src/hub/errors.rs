@@ -25,10 +25,10 @@ pub(super) enum Reason {
 }
 
 impl HubError {
-    /// Returns the error that a response stands for, if it is one.
-    pub fn check(response: &Response<Body>) -> Result<(), Self> {
+    /// Returns the error that a response stands for, if it is one. A mirror may repeat the `token`, which is then hidden.
+    pub fn check(response: &Response<Body>, token: Option<&str>) -> Result<(), Self> {
         let said = header(response, "x-error-message")
-            .map(|text| format!(". The Hub says: {text}"))
+            .map(|text| format!(". The Hub says: {}", hiding(token, text)))
             .unwrap_or_default();
         let blames_token =
             ["credentials", "expired", "invalid token"].iter().any(|word| said.to_lowercase().contains(word));
@@ -71,4 +71,8 @@ impl HubError {
 /// Returns a header's value if it is printable ASCII, which is then safe to show in a terminal.
 pub(super) fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+pub(super) fn hiding(token: Option<&str>, text: &str) -> String {
+    token.map_or_else(|| text.into(), |token| text.replace(token, "***"))
 }

@@ -216,11 +216,19 @@ impl Repo {
         self.file_names(report).iter().filter_map(inside).filter(|name| !name.contains('/')).collect()
     }
 
-    /// Returns whether the file may exist although `find` cannot get it: it is not cached, and the Hub cannot be
-    /// asked.
-    pub fn may_have(&self, file: &str) -> bool {
-        let Location::Hub { cache, commit, client: None } = &self.location else { return false };
-        cache.file(commit, file).is_none() && !cache.known_missing(commit, file)
+    /// Fails if a file that `find` did not get may still exist: it is not cached, and the Hub cannot be asked.
+    pub fn require_known_absent(&self, file: &str) -> Result<()> {
+        let Location::Hub { cache, commit, client: None } = &self.location else { return Ok(()) };
+        let is_unlisted = cache.listing(commit).is_some_and(|names| names.iter().all(|name| name != file));
+        if is_unlisted || cache.known_missing(commit, file) {
+            return Ok(());
+        }
+        bad_input!(
+            "{file} of {} is not in the Hub cache, and the Hub cannot be asked whether it has one. Run once with the Hub in \
+             reach, or if there is no such file, name the folder {} in place of the id",
+            self.name,
+            cache.snapshot_path(commit, "").display()
+        )
     }
 
     /// Returns the error which says that the repository has no `what`.

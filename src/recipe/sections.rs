@@ -272,7 +272,7 @@ section!(OutputSettings {
     report_to: OneOrMore<Tracker> = OneOrMore(Vec::new()) => Execution,
     /// The repository on the Hub, as "owner/name", to which the finished model is uploaded.
     push_to_hub: Option<String> = None => Execution,
-    /// Whether that repository is private, if it has to be created.
+    /// Whether that repository must be private. One that is public already is then refused.
     hub_private: bool = true => Execution,
 });
 

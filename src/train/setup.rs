@@ -19,7 +19,7 @@ use crate::data::BatchSampler;
 use crate::distributed::World;
 use crate::engine::{Connections, Engine, LrSchedule, Model, Placement, export_kind};
 use crate::error::{Error, Result, bad_input};
-use crate::logging::{Trackers, push_to_hub};
+use crate::logging::{Trackers, check_hub, push_to_hub};
 use crate::model::{ModelSource, Param};
 use crate::objective::{Objective, Requirements};
 use crate::planner::{
@@ -100,6 +100,7 @@ fn set_up_and_train(
         report.note(&format!("this run has finished already, in {}", setup.output.folder.display()));
         return setup.publish(setup.summary(Outcome::Finished, setup.resume.evaluation.clone()));
     }
+    check_hub(world, &setup.inputs.python, &recipe.output, report)?;
     let steps = setup.schedule().steps;
     if host.is_some() && steps > recipe.serve.max_steps {
         bad_input!(

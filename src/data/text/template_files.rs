@@ -43,12 +43,6 @@ pub(crate) fn read_templates(repo: &Repo, report: &dyn Reporter) -> Result<Templ
     if let Some(source) = written.as_str() {
         return Ok([("default".into(), source.into())].into());
     }
-    if written.is_null() && repo.may_have(CHAT_TEMPLATE) {
-        report.warn(&format!(
-            "no chat template of {} is in the Hub cache, and the Hub cannot be asked for one",
-            repo.name()
-        ));
-    }
     let named = written.as_array().into_iter().flatten();
     Ok(named
         .filter_map(|entry| Some((entry["name"].as_str()?.into(), entry["template"].as_str()?.into())))

@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
-use super::template_files::{TemplateSources, read_templates};
+use super::template_files::{CHAT_TEMPLATE, TemplateSources, read_templates};
 use crate::error::{AtPath, Error, Result};
 use crate::hub::Repo;
 use crate::reporter::Reporter;
@@ -37,6 +37,8 @@ pub(crate) struct Tokenizer {
     prefix_ids: Vec<u32>,
     /// The sources of the chat templates by name: `default`, and perhaps `tool_use`.
     pub templates: TemplateSources,
+    /// The error for a run that wants the model's own template, if there is none at hand but the Hub may have one.
+    pub(super) uncached_template: Option<Error>,
     /// Whether prompts and completions are tokenised as separate texts, each with the special tokens that surround
     /// one.
     pub(in crate::data) is_encoder_decoder: bool,
@@ -95,6 +97,7 @@ impl Tokenizer {
             prefix_ids: prefix_ids.map(|(id, _)| *id).collect(),
             special_tokens: special.map(|token| token.content).collect(),
             templates: read_templates(repo, report)?,
+            uncached_template: repo.require_known_absent(CHAT_TEMPLATE).err(),
             inner,
             named_tokens,
             is_encoder_decoder: false,
