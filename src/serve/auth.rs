@@ -7,6 +7,7 @@ use axum::http::{HeaderMap, HeaderName, StatusCode, header};
 use subtle::ConstantTimeEq;
 
 use super::api_error::ApiError;
+use super::peer::Peer;
 use crate::error::{Error, Result, bad_input};
 
 /// The environment variable that holds the bearer token. Other users could read a key in a recipe or an argument.
@@ -47,11 +48,12 @@ impl Auth {
             .map_err(|error| Error::Input(format!("cannot listen on {}: {error}", self.address)))
     }
 
-    /// Checks a request's bearer token. A server without a key checks that the request is from a local program.
-    pub(super) fn authorize(&self, headers: &HeaderMap) -> Result<(), ApiError> {
+    /// Checks a request's bearer token. A server without a key checks that the request is from a local program of
+    /// its own user.
+    pub(super) fn authorize(&self, headers: &HeaderMap, peer: &Peer) -> Result<(), ApiError> {
         match &self.key {
             Some(key) => require_key(headers, key),
-            None => require_local(headers),
+            None => require_local(headers).and_then(|()| require_own_user(peer)),
         }
     }
 }
@@ -77,6 +79,14 @@ fn require_local(headers: &HeaderMap) -> Result<(), ApiError> {
     }
     let message = format!("without {API_KEY}, only programs that call localhost are served");
     Err(ApiError::new(StatusCode::FORBIDDEN, "not_local", message))
+}
+
+fn require_own_user(peer: &Peer) -> Result<(), ApiError> {
+    if peer.is_own_user() {
+        return Ok(());
+    }
+    let message = format!("without {API_KEY}, only the user who started the server is served");
+    Err(ApiError::new(StatusCode::FORBIDDEN, "other_user", message))
 }
 
 fn header_text(headers: &HeaderMap, name: HeaderName) -> Option<&str> {

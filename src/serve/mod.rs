@@ -8,6 +8,7 @@ mod auth;
 mod events;
 mod job;
 mod job_store;
+mod peer;
 mod request;
 mod routes;
 mod server_dir;

@@ -8,11 +8,15 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use axum::extract::connect_info::Connected;
+use axum::serve::IncomingStream;
 use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, Sleep, sleep};
+
+use crate::serve::peer::Peer;
 
 const MAX_CONNECTIONS: u64 = 1024;
 /// A connection is closed after this long without traffic, which is as long as OpenAI's clients wait for a response.
@@ -53,6 +57,12 @@ impl axum::serve::Listener for BoundedListener {
 
     fn local_addr(&self) -> io::Result<SocketAddr> {
         self.listener.local_addr()
+    }
+}
+
+impl Connected<IncomingStream<'_, BoundedListener>> for Peer {
+    fn connect_info(incoming: IncomingStream<'_, BoundedListener>) -> Self {
+        Self::new(*incoming.remote_addr(), incoming.io().stream.local_addr().ok())
     }
 }
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, FromRequest, Request, State};
+use axum::extract::{ConnectInfo, DefaultBodyLimit, FromRequest, Request, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
@@ -26,6 +26,7 @@ use super::Auth;
 use super::api_error::ApiError;
 use super::job::JobStatus;
 use super::job_store::JobStore;
+use super::peer::Peer;
 use crate::error::{Error, Result};
 use common::{SharedStore, blocking};
 use connections::BoundedListener;
@@ -47,7 +48,7 @@ pub(super) fn start(job_store: Arc<JobStore>, auth: Auth, listener: TcpListener)
     let listener =
         runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(failure)?;
     std::thread::spawn(move || {
-        let server = axum::serve(BoundedListener::new(listener), router(job_store, auth));
+        let server = axum::serve(BoundedListener::new(listener), router(job_store, auth).into_make_service_with_connect_info::<Peer>());
         runtime.block_on(server.into_future())
     });
     Ok(address)
@@ -85,8 +86,8 @@ fn router(job_store: Arc<JobStore>, auth: Auth) -> Router {
         .with_state(job_store)
 }
 
-async fn require_auth(State(auth): State<Auth>, request: Request, next: Next) -> Result<Response, ApiError> {
-    auth.authorize(request.headers())?;
+async fn require_auth(State(auth): State<Auth>, ConnectInfo(peer): ConnectInfo<Peer>, request: Request, next: Next) -> Result<Response, ApiError> {
+    auth.authorize(request.headers(), &peer)?;
     Ok(next.run(request).await)
 }
 
