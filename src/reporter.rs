@@ -11,6 +11,10 @@ pub trait Reporter: Sync {
     fn note(&self, _text: &str) {}
     /// Warns the user of something that may be a mistake.
     fn warn(&self, _text: &str) {}
+    /// Warns as `warn` does. `code` names the kind of warning, for programs that read it.
+    fn warn_of(&self, _code: &'static str, text: &str) {
+        self.warn(text)
+    }
     /// Reports that `task` has done `done` of `total`. The task ends when the two are equal, and a `total` of 0 means
     /// that the total is not known yet. A task may begin within another.
     fn progress(&self, _task: &str, _done: u64, _total: u64, _detail: &str) {}

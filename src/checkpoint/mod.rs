@@ -24,4 +24,4 @@ pub(crate) use resume::{
 };
 pub(crate) use sample_file::{SampleFile, SampleId};
 pub(crate) use save::{BackgroundSave, Save};
-pub(crate) use state::{RunState, RunStatus};
+pub(crate) use state::{RunState, RunStatus, Warning};

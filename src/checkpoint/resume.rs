@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::manifest::Unusable;
 use super::names::{MANIFEST, MODEL, checkpoint_path, saved_steps};
-use super::{Manifest, OutputDir, RunFingerprint, RunState, RunStatus};
+use super::{Manifest, OutputDir, RunFingerprint, RunState, RunStatus, Warning};
 use crate::distributed::World;
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
@@ -19,6 +19,8 @@ pub(crate) struct ResumePoint {
     pub checkpoint: Option<Manifest>,
     /// The latest evaluation of a run that is finished or resumed.
     pub evaluation: Option<Metrics>,
+    /// The warnings from before a resume.
+    pub warnings: Vec<Warning>,
     /// Files of an earlier run, which are removed only once the new run is ready.
     pub stale: Vec<PathBuf>,
 }
@@ -70,13 +72,16 @@ pub(crate) fn find_resume_point(
             let refusal = (!overwrite).then_some("Add --overwrite to start again");
             point.checkpoint = latest_valid_checkpoint(world, &output.folder, fingerprint, refusal, report)?;
         }
+        if point.checkpoint.is_some() {
+            point.warnings = state.warnings;
+        }
         point.evaluation = state.evaluation.filter(|_| point.is_finished || point.checkpoint.is_some());
     }
     match export_fault {
         Some(fault) if point.checkpoint.is_none() => bad_input!(
             "the exported model is damaged, and no checkpoint is left to make it from: {fault}. Add --overwrite to train again"
         ),
-        Some(fault) => report.warn(&format!("the exported model is damaged, and is made again: {fault}")),
+        Some(fault) => report.warn_of("damage", &format!("the exported model is damaged, and is made again: {fault}")),
         None => {}
     }
     point.stale = world.on_first_rank(|| match &point.checkpoint {
@@ -134,7 +139,7 @@ fn with_retry<T, E>(read: impl Fn() -> Result<T, E>) -> Result<T, E> {
 fn set_aside(world: &World, damaged: &[(PathBuf, String)], report: &dyn Reporter) -> Result<()> {
     for (folder, fault) in damaged {
         let aside = folder.with_extension("damaged");
-        report.warn(&format!("{fault}. It is set aside as {}", aside.display()));
+        report.warn_of("damage", &format!("{fault}. It is set aside as {}", aside.display()));
         world.on_first_rank(|| {
             if aside.exists() {
                 remove_atomically(&aside)?;
@@ -157,7 +162,7 @@ pub(crate) fn find_checkpoint(path: &Path, report: &dyn Reporter) -> Result<Opti
     for step in saved_steps(path)? {
         match verified(checkpoint_path(path, step)) {
             Ok(found) => return Ok(found),
-            Err(error) => report.warn(&format!("the checkpoint of step {step} is passed over: {error}")),
+            Err(error) => report.warn_of("damage", &format!("the checkpoint of step {step} is passed over: {error}")),
         }
     }
     Ok(None)

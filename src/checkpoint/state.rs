@@ -29,11 +29,27 @@ pub(crate) struct RunState {
     #[serde(rename = "identity")]
     pub fingerprint: RunFingerprint,
     pub pins: Pins,
+    #[serde(default)]
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Warning {
+    pub code: String,
+    pub text: String,
+    pub count: u64,
+}
+
+impl Warning {
+    pub fn first_line(&self) -> String {
+        let times = if self.count > 1 { format!(" ({} times)", self.count) } else { String::new() };
+        format!("{}{times}", self.text.lines().next().unwrap_or_default().trim_end_matches(':'))
+    }
 }
 
 impl RunState {
     pub fn new(fingerprint: RunFingerprint, pins: Pins) -> Self {
-        Self { format: FORMAT, status: RunStatus::Running, evaluation: None, fingerprint, pins }
+        Self { format: FORMAT, status: RunStatus::Running, evaluation: None, fingerprint, pins, warnings: Vec::new() }
     }
 
     /// Returns the run that a folder holds. run.json has no checksum, so if the checkpoints agree on their run, they

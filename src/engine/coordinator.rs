@@ -71,6 +71,8 @@ pub struct Engine {
     pub(crate) flops: Cell<f64>,
     /// The reason why zrl's CUDA kernels are not in use although they were asked for.
     pub(crate) kernel_failure: Option<Error>,
+    /// The warnings about kernels that have been shown, for a run to store.
+    pub(crate) warnings: Vec<String>,
     /// The widths of the models at which the fast paths have been checked.
     pub(super) checked_widths: Vec<Widths>,
     pub(super) reduce_dtype: ReduceDtype,
@@ -151,6 +153,7 @@ impl Engine {
             flops: Cell::new(0.0),
             kernel_failure,
             checked_widths: Vec::new(),
+            warnings: Vec::new(),
             reduce_dtype: options.reduce_dtype,
             recompute_before: options.recompute.map(|recompute| if recompute { usize::MAX } else { 0 }),
             offload_activations: options.offload_activations,

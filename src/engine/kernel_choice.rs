@@ -68,9 +68,10 @@ impl Engine {
     }
 
     /// An engine has no reporter, and a program that uses it as a library must learn of this too.
-    fn warn(&self, text: &str) {
+    fn warn(&mut self, text: &str) {
         if self.world.rank() == 0 {
             let _ = writeln!(std::io::stderr(), "warning: {text}");
         }
+        self.warnings.push(text.into());
     }
 }

@@ -123,7 +123,7 @@ impl Repo {
                 cache.dir().display()
             ),
             (Some(Err(error)), Some(commit)) => {
-                report.warn(&format!("{}. Using the cached copy", error.explain(id, wanted)));
+                report.warn_of("hub", &format!("{}. Using the cached copy", error.explain(id, wanted)));
                 client = None;
                 commit
             }

@@ -21,7 +21,7 @@ pub(crate) fn check_hub(world: &World, python: &Worker, settings: &OutputSetting
     world.on_first_rank(|| match interruptible(|| report.wants_stop(), check) {
         // The Hub may well be back when the run ends, and the upload makes the same check.
         Err(Error::Failure(reason)) => {
-            report.warn(&format!("the upload to {repo} could not be checked: {reason}"));
+            report.warn_of("hub", &format!("the upload to {repo} could not be checked: {reason}"));
             Ok(())
         }
         outcome => outcome,

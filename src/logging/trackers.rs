@@ -85,7 +85,7 @@ impl<'run> Trackers<'run> {
                 failure: None,
             });
             for warning in &answer.warnings {
-                self.report.warn(warning);
+                self.report.warn_of("tracker", warning);
             }
             answer.failure.map_or(Ok(answer.is_active), |traceback| Err(Error::Failure(traceback)))
         })?;

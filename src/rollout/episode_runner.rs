@@ -111,7 +111,7 @@ impl<'run> EpisodeRunner<'run> {
             samples.extend(of_rank);
             for (tool, warning) in warnings {
                 if self.tools_warned_of.borrow_mut().insert(tool) {
-                    self.report.warn(&warning);
+                    self.report.warn_of("tool", &warning);
                 }
             }
         }
@@ -121,7 +121,7 @@ impl<'run> EpisodeRunner<'run> {
             .find(|(sample, _)| sample.episode.as_ref().is_some_and(|own| own.is_cut));
         if let Some((_, (prompt, _))) = cut.filter(|_| !self.has_warned_of_cut.get()) {
             self.has_warned_of_cut.set(true);
-            self.report.warn(&format!(
+            self.report.warn_of("prompt_cut", &format!(
                 "with its tools and its observation, the prompt of row {} is cut to fit data.max_length",
                 prompt.row
             ));

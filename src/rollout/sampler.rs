@@ -81,7 +81,7 @@ impl RolloutSampler<'_> {
             && !self.has_warned_of_no_reward.replace(true)
         {
             let row = rollouts[index].prompt.row;
-            self.report.warn(&format!(
+            self.report.warn_of("no_reward", &format!(
                 "every reward is None for a completion of row {row}. Such completions teach nothing"
             ));
         }

@@ -10,6 +10,6 @@ pub(crate) fn apply_cache_limit(world: &World, recipe: &Recipe, report: &dyn Rep
     if world.rank_info.local_rank == 0
         && let Err(error) = prune_cache(&recipe.cache_dir(), recipe.output.cache_limit.0, false)
     {
-        report.warn(&format!("the cache was not pruned: {error}"));
+        report.warn_of("cache", &format!("the cache was not pruned: {error}"));
     }
 }

@@ -53,7 +53,7 @@ pub(super) fn check_policy(
     if let Some(padding) = policy.spec.classifier.and_then(|head| head.padding)
         && padding as usize >= policy.spec.vocabulary
     {
-        report.warn(&format!(
+        report.warn_of("pad_token", &format!(
             "the pad token {padding} has no row in the embedding of {path}, so the export names none, and transformers will \
              score one sequence at a time. To give it a row, name it in model.add_tokens"
         ));

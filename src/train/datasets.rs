@@ -227,7 +227,7 @@ impl Datasets {
             report.note(&line);
         }
         for line in self.warnings(ROW_RANGES_NAMED) {
-            report.warn(&line);
+            report.warn_of("data", &line);
         }
     }
 

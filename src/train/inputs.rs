@@ -86,7 +86,7 @@ impl Inputs {
 
         inputs.datasets.report(report);
         for line in inputs.adapter_warnings() {
-            report.warn(&line);
+            report.warn_of("adapter", &line);
         }
         Ok(inputs)
     }
@@ -130,7 +130,7 @@ impl Inputs {
         let datasets = Datasets::open(tokenizer, recipe, needs.data, pins, report)?;
         match needs.rollouts.map(|settings| datasets.require_gradable(settings, recipe)) {
             Some(Err(error)) if pins.is_of_first_release() => {
-                report.warn(&format!("{error}. Such rows get a reward of 0"))
+                report.warn_of("ungradable_rows", &format!("{error}. Such rows get a reward of 0"))
             }
             checked => checked.unwrap_or(Ok(()))?,
         }
@@ -295,7 +295,7 @@ fn with_trained_tokens(
     let frozen = untrained.iter().filter(|&&token| !policy.spec.trains_token(token));
     let frozen: Vec<_> = frozen.map(|&token| datasets.tokenizer.decode(&[token])).collect();
     if !frozen.is_empty() {
-        report.warn(&format!(
+        report.warn_of("frozen_tokens", &format!(
             "the data has the untrained tokens {frozen:?}, whose rows stay frozen in this run, so the model may never learn \
              to write them. A new adapter trains them with lora.train_tokens = \"auto\""
         ));

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::logging::model_card;
 use crate::planner::Plan;
 use crate::recipe::ModelRole;
+use crate::reporter::Reporter;
 
 impl Setup<'_> {
     /// Collective. Returns the frozen models, none of them loaded, after the one that the plan scores first has done so.

@@ -21,6 +21,7 @@ mod sources;
 #[cfg(test)]
 mod tests;
 mod trainer;
+mod warnings;
 
 pub(crate) use cache_limit::apply_cache_limit;
 pub(crate) use datasets::Datasets;

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use super::Learner;
+use super::warnings::WarningLog;
 use crate::checkpoint::names::{MODEL, checkpoint_path};
 use crate::checkpoint::{
-    BackgroundSave, Clock, Manifest, Origin, OutputDir, Progress, RunState, RunStatus, Save, retention,
+    BackgroundSave, Clock, Manifest, Origin, OutputDir, Progress, RunState, RunStatus, Save, Warning, retention,
 };
 use crate::distributed::World;
 use crate::engine::LrSchedule;
@@ -24,6 +25,7 @@ pub(super) struct RunWriter<'run> {
     pub world: &'run World,
     pub output: &'run OutputDir,
     pub state: RunState,
+    pub earlier_warnings: &'run [Warning],
     pub plan: &'run Plan,
     pub schedule: LrSchedule,
     pub origin: Option<Origin>,
@@ -31,7 +33,7 @@ pub(super) struct RunWriter<'run> {
     /// Only rank 0 has the logs open.
     pub logs: Option<Logs>,
     pub background: Option<(BackgroundSave<SaveReport>, SaveSteps)>,
-    pub report: &'run dyn Reporter,
+    pub report: &'run WarningLog<'run>,
 }
 
 /// The step of a save, and that of the checkpoint before it, which is 0 if there is none.
@@ -169,7 +171,7 @@ impl RunWriter<'_> {
 
     fn finish_save(&mut self, SaveReport { took, warnings }: SaveReport) -> Result<()> {
         for warning in warnings {
-            self.report.warn(&warning);
+            self.report.warn_of("checkpoint_kept", &warning);
         }
         self.clock.record_save(took);
         self.world.wait_for_first_rank()
@@ -204,6 +206,7 @@ impl RunWriter<'_> {
         progress: &Progress,
     ) -> Result<()> {
         self.state.status = status;
+        self.state.warnings = self.report.gather(self.world, self.earlier_warnings)?;
         let mut policy = describe_model(&learner.policy);
         policy["trained_parameters"] = json!(learner.policy.spec.unfrozen().map(Param::len).sum::<usize>());
         let mut models = BTreeMap::from([(ModelRole::POLICY, policy)]);

@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use super::checks::{changes_since_first_release, check_keep_best, check_policy, keep_stored_tokenizer};
 use super::saving::RunWriter;
 use super::trainer::Trainer;
+use super::warnings::WarningLog;
 use super::{InputNeeds, Inputs, Outcome, PolicyUse, SharedBase, StepHook, apply_cache_limit};
 use crate::activity::interruptible;
 use crate::checkpoint::names::MODEL;
@@ -64,7 +65,7 @@ pub(super) struct Setup<'run> {
     /// The checkpoint of `train.init_from`, unless the run resumes from one of its own.
     pub initial: Option<InitialCheckpoint>,
     began: Instant,
-    pub report: &'run dyn Reporter,
+    pub report: &'run WarningLog<'run>,
 }
 
 /// Collective. Trains or resumes a run. `recipe` must have the objective's defaults filled in.
@@ -76,7 +77,7 @@ pub(crate) fn train(
     host: Option<ServerResources>,
     report: &dyn Reporter,
 ) -> Result<RunSummary> {
-    match set_up_and_train(world, objective, recipe, overwrite, host, report) {
+    match set_up_and_train(world, objective, recipe, overwrite, host, &WarningLog::new(world, report)) {
         Err(Error::Interrupted) => {
             report.note("stopped before the first step, with nothing changed");
             let model = recipe.output_dir(objective.name()).join(MODEL);
@@ -92,7 +93,7 @@ fn set_up_and_train(
     recipe: &Recipe,
     overwrite: bool,
     host: Option<ServerResources>,
-    report: &dyn Reporter,
+    report: &WarningLog,
 ) -> Result<RunSummary> {
     let shared_base = host.as_ref().map(|host| host.base);
     let setup = Setup::open(world, objective, recipe, overwrite, shared_base, report)?;
@@ -128,10 +129,10 @@ fn set_up_and_train(
     let work = setup.workload(&rows, precision, matches!(ranks, Ranks::OfServer(_)))?;
     let plan = require_fit(recipe, &work, &machine)?;
     if let Some(warning) = plan.idle_warning() {
-        report.warn(&warning);
+        report.warn_of("idle_ranks", &warning);
     }
     if !plan.leaves_spare() {
-        report.warn(
+        report.warn_of("little_memory", 
             "this run leaves less than 5% of the GPU's memory spare. `zrl plan` shows what takes the room",
         );
     }
@@ -150,7 +151,9 @@ fn set_up_and_train(
     if let Err(Error::OutOfMemory(failure)) = &mut summary {
         failure.advice = Some(advice_after_out_of_memory(recipe, &work, &plan, failure));
     }
-    setup.publish(summary?)
+    let summary = summary?;
+    report.repeat();
+    setup.publish(summary)
 }
 
 impl<'run> Setup<'run> {
@@ -161,13 +164,13 @@ impl<'run> Setup<'run> {
         recipe: &'run Recipe,
         overwrite: bool,
         shared_base: Option<&SharedBase>,
-        report: &'run dyn Reporter,
+        report: &'run WarningLog<'run>,
     ) -> Result<Self> {
         let began = Instant::now();
         let requirements = objective.requirements(recipe);
         check_keep_best(objective, &requirements, recipe)?;
         if let Some(warning) = objective.warning() {
-            report.warn(&warning);
+            report.warn_of("objective", &warning);
         }
 
         let folder = recipe.output_dir(objective.name());
@@ -208,7 +211,7 @@ impl<'run> Setup<'run> {
         let resume =
             find_resume_point(world, &output, &fingerprint, &inputs.paths(recipe), overwrite, report)?;
         if resume.checkpoint.is_some() && !changes.is_empty() {
-            report.warn(&format!(
+            report.warn_of("corrections", &format!(
                 "this run began under zrl 0.1.0, and goes on with these corrections: {}",
                 changes.join("; ")
             ));
@@ -305,6 +308,9 @@ impl<'run> Setup<'run> {
         let frozen = self.open_frozen_models(engine, plan, progress.step, &new_clock())?;
         let learner =
             interruptible(|| report.wants_stop(), || self.load_models(engine, plan, frozen, shared_base))?;
+        for warning in &learner.engine.warnings {
+            report.record("kernels", warning);
+        }
         let mut state = RunState::new(self.fingerprint.clone(), self.inputs.pins.clone());
         state.evaluation = self.resume.evaluation.clone();
         let schedule = self.schedule();
@@ -312,6 +318,7 @@ impl<'run> Setup<'run> {
             world,
             output: &self.output,
             state,
+            earlier_warnings: &self.resume.warnings,
             plan,
             schedule,
             origin: Origin::of(policy)?,

@@ -321,7 +321,7 @@ impl Trainer<'_> {
         );
         self.progress.skipped_in_a_row += 1;
         if self.progress.skipped_in_a_row < MOST_SKIPPED_IN_A_ROW {
-            self.report.warn(&fault);
+            self.report.warn_of("skipped_step", &fault);
             return Ok(());
         }
 
