@@ -24,4 +24,4 @@ pub(crate) use resume::{
 };
 pub(crate) use sample_file::{SampleFile, SampleId};
 pub(crate) use save::{BackgroundSave, Save};
-pub(crate) use state::{RunState, RunStatus, Warning};
+pub(crate) use state::{FunctionHashes, RunState, RunStatus, Warning};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::names::{CHECKPOINTS, LOGS, MODEL, RUN_JSON, checkpoint_path, foreign_file, saved_steps, step_of};
-use super::{RunFingerprint, RunState};
+use super::RunState;
 use crate::distributed::World;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::{
@@ -73,7 +73,7 @@ impl OutputDir {
     }
 
     /// Returns the state of the same run, or `None` if the folder is free. Any other content is refused.
-    pub(super) fn same_run(&self, fingerprint: &RunFingerprint) -> Result<Option<RunState>> {
+    pub(super) fn same_run(&self, wanted: &RunState) -> Result<Option<RunState>> {
         let folder = self.folder.display();
         let advice = "Choose another output.dir, or add --overwrite";
         let Some(state) = RunState::read(&self.folder) else {
@@ -85,7 +85,7 @@ impl OutputDir {
         if state.is_of_newer_zrl() {
             bad_input!("{folder} holds a run of a newer zrl. {advice}");
         }
-        match state.fingerprint.differences(fingerprint, ["there", "here"]) {
+        match state.differences(wanted, &self.folder) {
             Some(differences) => bad_input!("{folder} holds another run: {differences}. {advice}"),
             None => Ok(Some(state)),
         }

@@ -41,7 +41,7 @@ pub(crate) fn pins_of_previous_run(folder: &Path, settings: &RunFingerprint, ove
 pub(crate) fn find_resume_point(
     world: &World,
     output: &OutputDir,
-    fingerprint: &RunFingerprint,
+    wanted: &RunState,
     inputs: &[PathBuf],
     overwrite: bool,
     report: &dyn Reporter,
@@ -51,12 +51,12 @@ pub(crate) fn find_resume_point(
         output.remove(&[])?;
         let is_unfinished_same_run = |state: &RunState| {
             state.status != RunStatus::Finished
-                && state.fingerprint.differences(fingerprint, ["", ""]).is_none()
+                && state.differences(wanted, &output.folder).is_none()
         };
         let previous = if overwrite {
             RunState::read(&output.folder).filter(is_unfinished_same_run)
         } else {
-            output.same_run(fingerprint)?
+            output.same_run(wanted)?
         };
         let is_finished = previous.as_ref().is_some_and(|state| state.status == RunStatus::Finished);
         let check = || with_retry(|| check_export(&model)).err();
@@ -70,9 +70,13 @@ pub(crate) fn find_resume_point(
         if !point.is_finished {
             // Starting again unasked could throw away days of work over a drive that is only down for a moment.
             let refusal = (!overwrite).then_some("Add --overwrite to start again");
-            point.checkpoint = latest_valid_checkpoint(world, &output.folder, fingerprint, refusal, report)?;
+            point.checkpoint = latest_valid_checkpoint(world, &output.folder, &wanted.fingerprint, refusal, report)?;
         }
-        if point.checkpoint.is_some() {
+        if let Some(manifest) = &point.checkpoint {
+            for name in state.changed_functions(wanted) {
+                let step = manifest.progress.step;
+                report.warn_of("function_changed", &format!("{name} has changed since it stopped the run, after step {step}"));
+            }
             point.warnings = state.warnings;
         }
         point.evaluation = state.evaluation.filter(|_| point.is_finished || point.checkpoint.is_some());

@@ -1,5 +1,6 @@
 //! The part of run.json that zrl reads back: which run a folder holds, and whether it has finished.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -11,6 +12,8 @@ use crate::reporter::Metrics;
 use crate::storage::read_json;
 
 const FORMAT: u64 = 1;
+
+pub(crate) type FunctionHashes = BTreeMap<String, String>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -29,6 +32,13 @@ pub(crate) struct RunState {
     #[serde(rename = "identity")]
     pub fingerprint: RunFingerprint,
     pub pins: Pins,
+    /// A hash of each of the user's functions and reward programs. They are no part of the fingerprint, since a run
+    /// goes on with a new version of one that has stopped it.
+    #[serde(default)]
+    pub functions: FunctionHashes,
+    /// Whether the run was last stopped by a failure of those.
+    #[serde(default)]
+    pub stopped_by_function: bool,
     #[serde(default)]
     pub warnings: Vec<Warning>,
 }
@@ -48,8 +58,8 @@ impl Warning {
 }
 
 impl RunState {
-    pub fn new(fingerprint: RunFingerprint, pins: Pins) -> Self {
-        Self { format: FORMAT, status: RunStatus::Running, evaluation: None, fingerprint, pins, warnings: Vec::new() }
+    pub fn new(fingerprint: RunFingerprint, functions: FunctionHashes, pins: Pins) -> Self {
+        Self { format: FORMAT, status: RunStatus::Running, evaluation: None, fingerprint, pins, functions, stopped_by_function: false, warnings: Vec::new() }
     }
 
     /// Returns the run that a folder holds. run.json has no checksum, so if the checkpoints agree on their run, they
@@ -67,13 +77,27 @@ impl RunState {
                 Some(stated)
             }
             Some(stated) => Some(Self { fingerprint, pins, ..stated }),
-            None => Some(Self::new(fingerprint, pins)),
+            None => Some(Self::new(fingerprint, FunctionHashes::new(), pins)),
         }
     }
 
     /// Returns whether the run in `folder` has neither finished nor saved, so that starting again loses nothing.
     pub fn is_unsaved(&self, folder: &Path) -> bool {
         self.status != RunStatus::Finished && saved_steps(folder).is_ok_and(|steps| steps.is_empty())
+    }
+
+    /// Returns the names of the functions that have another hash in `wanted`.
+    pub(super) fn changed_functions(&self, wanted: &Self) -> Vec<String> {
+        let has_changed = |name: &&String| wanted.functions.get(*name).is_some_and(|hash| *hash != self.functions[*name]);
+        self.functions.keys().filter(has_changed).map(|name| format!("`{name}`")).collect()
+    }
+
+    /// Describes how this run, which is stored in `folder`, differs from the `wanted` one, or returns `None`.
+    pub(super) fn differences(&self, wanted: &Self, folder: &Path) -> Option<String> {
+        let changed = self.changed_functions(wanted);
+        let is_other_code = !changed.is_empty() && !self.stopped_by_function && !self.is_unsaved(folder);
+        let of_code = is_other_code.then(|| format!("the code of {}, or a value that it uses, has changed", changed.join(" and ")));
+        self.fingerprint.differences(&wanted.fingerprint, ["there", "here"]).or(of_code)
     }
 
     pub fn is_of_version_0_1(&self) -> bool {

@@ -15,6 +15,12 @@ impl PythonName {
     }
 }
 
+impl std::fmt::Display for PythonName {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
 impl TryFrom<String> for PythonName {
     type Error = String;
 

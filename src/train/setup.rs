@@ -6,6 +6,7 @@ use std::time::Instant;
 use bytesize::ByteSize;
 
 use super::checks::{changes_since_first_release, check_keep_best, check_policy, keep_stored_tokenizer};
+use super::python_functions::hash_functions;
 use super::saving::RunWriter;
 use super::trainer::Trainer;
 use super::warnings::WarningLog;
@@ -60,7 +61,8 @@ pub(super) struct Setup<'run> {
     pub recipe: &'run Recipe,
     pub inputs: Inputs,
     pub output: OutputDir,
-    fingerprint: RunFingerprint,
+    /// What run.json says of the run when it begins.
+    state: RunState,
     pub resume: ResumePoint,
     /// The checkpoint of `train.init_from`, unless the run resumes from one of its own.
     pub initial: Option<InitialCheckpoint>,
@@ -207,9 +209,11 @@ impl<'run> Setup<'run> {
                 recipe,
             ));
         }
+        let functions = world.on_first_rank(|| hash_functions(&inputs.python, recipe, requirements.rollouts()))?;
+        let state = RunState::new(fingerprint, functions, inputs.pins.clone());
         world.enter("the search for a checkpoint");
         let resume =
-            find_resume_point(world, &output, &fingerprint, &inputs.paths(recipe), overwrite, report)?;
+            find_resume_point(world, &output, &state, &inputs.paths(recipe), overwrite, report)?;
         if resume.checkpoint.is_some() && !changes.is_empty() {
             report.warn_of("corrections", &format!(
                 "this run began under zrl 0.1.0, and goes on with these corrections: {}",
@@ -224,7 +228,7 @@ impl<'run> Setup<'run> {
             None => None,
         };
         if let Some(initial) = &initial {
-            initial.require_same_model(inputs.policy()?, &fingerprint)?;
+            initial.require_same_model(inputs.policy()?, &state.fingerprint)?;
         }
         Ok(Self {
             world,
@@ -233,7 +237,7 @@ impl<'run> Setup<'run> {
             recipe,
             inputs,
             output,
-            fingerprint,
+            state,
             resume,
             initial,
             began,
@@ -311,7 +315,9 @@ impl<'run> Setup<'run> {
         for warning in &learner.engine.warnings {
             report.record("kernels", warning);
         }
-        let mut state = RunState::new(self.fingerprint.clone(), self.inputs.pins.clone());
+        let mut state = self.state.clone();
+        // Loading may have pinned more.
+        state.pins = self.inputs.pins.clone();
         state.evaluation = self.resume.evaluation.clone();
         let schedule = self.schedule();
         let writer = RunWriter {

@@ -191,7 +191,7 @@ impl Trainer<'_> {
         }
         self.track(&metrics)?;
         if let Some(error) = failure {
-            return self.save_and_fail(&error);
+            return self.fail_for_users_code(&error);
         }
         match self.hook {
             Some(hook) => hook.after_step(self.learner.engine, step, self.schedule.steps, &metrics),
@@ -277,7 +277,7 @@ impl Trainer<'_> {
         let has_users_code = self.learner.sampler.is_some() || self.learner.recipe.train.loss.is_some();
         let can_save = has_users_code && self.learner.engine.is_in_sync() && step > 0;
         match outcome {
-            Err(error @ (Error::Input(_) | Error::Failure(_))) if can_save => self.save_and_fail(&error),
+            Err(error @ (Error::Input(_) | Error::Failure(_))) if can_save => self.fail_for_users_code(&error),
             // A failed allocation names its rank once the ranks have shared it, and only then can they save together.
             Err(Error::OutOfMemory(facts)) if can_save && facts.place.is_some() => {
                 self.save()?;
@@ -294,6 +294,12 @@ impl Trainer<'_> {
             Err(error @ Error::Failure(_)) if self.progress.step > 0 => self.save_and_fail(&error),
             other => other,
         }
+    }
+
+    /// Saves and fails, with a record that lets the run go on after the user has changed that code.
+    fn fail_for_users_code<T>(&mut self, error: &Error) -> Result<T> {
+        self.writer.state.stopped_by_function = true;
+        self.save_and_fail(error)
     }
 
     fn save_and_fail<T>(&mut self, error: &Error) -> Result<T> {
@@ -349,6 +355,8 @@ impl Trainer<'_> {
     /// Saves a run that is about to fail.
     fn save(&mut self) -> Result<()> {
         self.writer.save_checkpoint(&mut self.learner, &self.progress, true)?;
+        // The step may have had its checkpoint already, from before the failure.
+        self.writer.write_run_json(RunStatus::Running, &self.learner, &self.progress)?;
         self.trackers.end(None)
     }
 
