@@ -27,6 +27,19 @@ pub(crate) struct Progress {
     /// The evaluation that followed this very step, if there was one.
     pub evaluation: Option<Metrics>,
     pub best: Option<Best>,
+    #[serde(default)]
+    pub health: HealthCounts,
+}
+
+/// The sums from which the health check tells whether a run can learn.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct HealthCounts {
+    pub steps: u64,
+    pub skipped_steps: u64,
+    pub completions: u64,
+    pub has_had_gradient: bool,
+    pub tool_calls: u64,
+    pub failed_tool_calls: u64,
 }
 
 /// The best value so far of the metric that `train.keep_best` names.

@@ -16,7 +16,7 @@ mod state;
 pub(crate) use clock::Clock;
 pub(crate) use fingerprint::{FingerprintedModel, RunFingerprint};
 pub(crate) use init_from::{InitialCheckpoint, InitialFacts};
-pub(crate) use manifest::{Best, Manifest, Progress};
+pub(crate) use manifest::{Best, HealthCounts, Manifest, Progress};
 pub(crate) use origin::Origin;
 pub(crate) use output::OutputDir;
 pub(crate) use resume::{

@@ -250,6 +250,18 @@ impl Summary {
         self.rows.get(&outcome).into_iter().flatten().map(|[first, last]| last - first + 1).sum()
     }
 
+    /// Describes the loss that most rows have met, if there is one that the user has not asked for.
+    pub fn loss_of_most_rows(&self) -> Option<String> {
+        use RowOutcome::*;
+        let dropped = [CannotBeCut, EmptyPrompt, EmptyCompletion, EmptyRejected, Equal, EqualOnceCut, Malformed];
+        let damaged = [ReasoningLost, SystemLost, TextBesideCallLost, InputLost, PartLost].map(|outcome| vec![outcome]);
+        let is_most = |outcomes: &Vec<_>| 2 * outcomes.iter().map(|&outcome| self.count(outcome)).sum::<u64>() > self.records;
+        let outcomes = [dropped.to_vec()].into_iter().chain(damaged).find(is_most)?;
+        let met = outcomes.into_iter().filter(|&outcome| self.count(outcome) > 0);
+        let parts: Vec<_> = met.map(|outcome| format!("{} are {}", self.count(outcome), outcome.describe())).collect();
+        Some(format!("of {} rows, {}", self.records, parts.join(", and ")))
+    }
+
     /// Returns the number of rows that were dropped as longer than the model's context.
     pub fn beyond_context(&self) -> u64 {
         self.count(RowOutcome::BeyondContext)

@@ -218,6 +218,8 @@ section!(TrainSettings {
     keep_last: usize = 2 => Execution,
     /// The held-out metric by which one more checkpoint is kept.
     keep_best: Option<String> = None => Execution,
+    /// Whether a run that cannot learn is stopped, and data that has lost most of its rows is refused.
+    health_check: bool = true => Execution,
     /// The run saves and stops before this much time has passed.
     max_time: Option<Span> = None => Execution,
     /// How long a rank may be silent or make no progress before the job is ended.

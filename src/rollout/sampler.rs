@@ -43,6 +43,20 @@ pub(crate) struct RolloutBatch {
     pub samples: Vec<Metrics>,
 }
 
+impl RolloutBatch {
+    /// Returns whether any completion has a reward other than its group's.
+    pub fn has_advantages(&self) -> bool {
+        self.examples.iter().flat_map(|example| &example.advantages_or_labels).any(|&advantage| advantage != 0.0)
+    }
+
+    /// Returns the number of tool calls, and of those that failed.
+    pub fn tool_calls(&self) -> [usize; 2] {
+        let metric = |name| self.metrics.get(name).and_then(|value| value.as_f64()).unwrap_or(0.0);
+        let calls = metric("tools/call_frequency") * self.samples.len() as f64;
+        [calls, calls * metric("tools/failure_frequency")].map(|count| count.round() as usize)
+    }
+}
+
 impl RolloutSampler<'_> {
     /// Collective. Samples and grades completions. Without a `step` the prompts are held out, and draw the same
     /// random numbers at every evaluation.

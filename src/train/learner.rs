@@ -156,6 +156,10 @@ impl<'run> Learner<'run> {
         Ok(Self { policy, frozen, sampler, python_loss, engine, objective, requirements, recipe, limits })
     }
 
+    pub fn has_rewards(&self) -> bool {
+        self.requirements.rollouts().is_some_and(|settings| !settings.rewards.is_empty())
+    }
+
     /// Collective. Samples a step's rollouts, if the objective learns from those. `train` has all the run's prompts.
     pub(super) fn roll_out(
         &mut self,

@@ -9,6 +9,7 @@ mod checks;
 mod datasets;
 mod evaluation;
 mod frozen;
+mod health;
 mod inputs;
 mod learner;
 mod loading;

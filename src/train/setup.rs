@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 
-use super::checks::{changes_since_first_release, check_keep_best, check_policy, keep_stored_tokenizer};
+use super::checks::{changes_since_first_release, check_keep_best, check_policy, check_rows, keep_stored_tokenizer};
 use super::python_functions::hash_functions;
 use super::saving::RunWriter;
 use super::trainer::Trainer;
@@ -192,6 +192,7 @@ impl<'run> Setup<'run> {
         let inputs = Inputs::open(world, objective.name(), recipe, needs, pins, report)?;
         let policy = &inputs.policy()?.source;
         check_policy(policy, &requirements, recipe, report)?;
+        check_rows(&inputs, recipe)?;
 
         let output = OutputDir::claim(world, &folder, recipe.cache_dir())?;
         let mut contents = inputs.content_hashes(recipe);

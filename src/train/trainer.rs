@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
+use super::health::{self, Illness, StepHealth};
 use super::learner::LearnedBatch;
 use super::metric_sums::MetricSums;
 use super::saving::RunWriter;
@@ -18,6 +19,7 @@ use crate::ops::random;
 use crate::python::{TrainerState, Worker};
 use crate::recipe::SaveEvery;
 use crate::reporter::{Metrics, Reporter};
+use crate::rollout::RolloutBatch;
 use crate::torch::Trace;
 
 const MOST_SKIPPED_IN_A_ROW: u32 = 5;
@@ -170,6 +172,18 @@ impl Trainer<'_> {
             trace.save()?;
         }
 
+        // A KL term has a tiny gradient of rounding errors, from which nothing is learned.
+        let learns_from_rewards = learner.has_rewards() && recipe.train.loss.is_none();
+        let has_signal = !learns_from_rewards || rollouts.as_ref().is_some_and(RolloutBatch::has_advantages);
+        let [tool_calls, failed_tool_calls] = rollouts.as_ref().map_or([0, 0], RolloutBatch::tool_calls);
+        health::record(&mut self.progress.health, StepHealth {
+            is_skipped: !grad_norm.is_finite(),
+            has_gradient: has_signal && grad_norm > 0.0,
+            completions: examples.iter().map(|example| example.completions.len()).sum(),
+            tool_calls,
+            failed_tool_calls,
+        });
+
         let mut metrics = sums.means(learner.objective);
         metrics.extend(rollouts.map(|rollouts| rollouts.metrics).unwrap_or_default());
         metrics.insert("grad_norm".into(), json!(grad_norm));
@@ -193,6 +207,7 @@ impl Trainer<'_> {
         if let Some(error) = failure {
             return self.fail_for_users_code(&error);
         }
+        self.require_health(false)?;
         match self.hook {
             Some(hook) => hook.after_step(self.learner.engine, step, self.schedule.steps, &metrics),
             None => Ok(()),
@@ -313,6 +328,25 @@ impl Trainer<'_> {
         )))
     }
 
+    /// Saves and ends a run that cannot be learning.
+    fn require_health(&mut self, is_at_end: bool) -> Result<()> {
+        let recipe = self.learner.recipe;
+        // A checkpoint of version 0.1 has no counts of the steps before it.
+        let is_checked = recipe.train.health_check && !recipe.has_defaults_of_0_1;
+        let counts = &mut self.progress.health;
+        let Some(illness) = health::diagnose(counts, is_at_end).filter(|_| is_checked) else { return Ok(()) };
+        let cause = illness.describe(counts, self.learner.has_rewards());
+        if illness == Illness::MostlySkipped && !is_at_end {
+            // A resumed run is judged by its own steps, or it could never get going again.
+            (counts.steps, counts.skipped_steps) = (0, 0);
+        }
+        self.writer.state.stopped_by_function = true;
+        self.save()?;
+        Err(Error::Failure(format!(
+            "{cause}. The run is saved and stops, and exports no model. To go on all the same, set train.health_check = false"
+        )))
+    }
+
     /// Names the rows of a step that the engine did not apply, and ends the run after too many such steps.
     fn report_skipped_step(&mut self, sums: &MetricSums) -> Result<()> {
         let losses_are_finite = sums.by_example.iter().all(|example| example.values[0].is_finite());
@@ -375,6 +409,11 @@ impl Trainer<'_> {
             return Err(Error::Failure(
                 "every step was skipped as not finite, so nothing was trained".into(),
             ));
+        }
+        self.require_health(true)?;
+        if !self.progress.health.has_had_gradient && !self.learner.recipe.has_defaults_of_0_1 {
+            let cause = Illness::NoGradient.describe(&self.progress.health, self.learner.has_rewards());
+            self.report.warn_of("no_gradient", &format!("the model has learned nothing: {cause}"));
         }
         self.writer.finish(&mut self.learner, &self.progress)?;
         self.trackers.end(Some(RunStatus::Finished))?;
