@@ -77,6 +77,10 @@ pub(crate) enum Unusable {
 }
 
 impl Manifest {
+    pub fn is_of_last_step(&self) -> bool {
+        self.progress.step >= self.schedule.steps
+    }
+
     /// Describes a checkpoint that a `Save` will write.
     pub fn new(
         progress: Progress,

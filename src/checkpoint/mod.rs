@@ -7,6 +7,7 @@ mod manifest;
 pub(crate) mod names;
 mod origin;
 mod output;
+mod replaced;
 mod resume;
 pub(crate) mod retention;
 mod sample_file;
@@ -19,6 +20,7 @@ pub(crate) use init_from::{InitialCheckpoint, InitialFacts};
 pub(crate) use manifest::{Best, HealthCounts, Manifest, Progress};
 pub(crate) use origin::Origin;
 pub(crate) use output::OutputDir;
+pub(crate) use replaced::remove_replaced_run;
 pub(crate) use resume::{
     ResumePoint, find_checkpoint, find_resume_point, latest_valid_checkpoint, pins_of_previous_run,
 };

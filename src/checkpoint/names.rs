@@ -8,6 +8,10 @@ use crate::storage::{fingerprint, names_in, read_string};
 
 pub(crate) const MODEL: &str = "model";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
+/// This folder holds the run that `--overwrite` replaces, until the new one has a model.
+pub(super) const REPLACED: &str = "replaced-run";
+/// This folder holds the export of another run's checkpoint, if the run's frozen weights come from one.
+pub(crate) const BASE: &str = "frozen-base";
 pub(crate) const MANIFEST: &str = "manifest.json";
 pub(crate) const RUN_JSON: &str = "run.json";
 pub(crate) const METRICS: &str = "metrics.jsonl";

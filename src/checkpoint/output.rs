@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::names::{CHECKPOINTS, LOGS, MODEL, RUN_JSON, checkpoint_path, foreign_file, saved_steps, step_of};
+use super::names::{BASE, CHECKPOINTS, LOGS, MODEL, REPLACED, RUN_JSON, checkpoint_path, foreign_file, saved_steps, step_of};
 use super::RunState;
 use crate::distributed::World;
 use crate::error::{AtPath, Error, Result, bad_input};
@@ -98,7 +98,7 @@ impl OutputDir {
             .canonicalize()
             .is_ok_and(|path| self.cache_dir.canonicalize().is_ok_and(|cache| cache.starts_with(path)));
         is_cache
-            || [LOCK, "lost+found"].contains(&name)
+            || [LOCK, REPLACED, BASE, "lost+found"].contains(&name)
             || (name == CHECKPOINTS && names_in(&path).is_ok_and(|names| names.is_empty()))
     }
 
@@ -151,13 +151,14 @@ impl OutputDir {
         Ok(())
     }
 
-    /// Returns the free space on the drive, plus the space that this run's checkpoints and export take already.
-    pub fn room(&self) -> Result<u64> {
+    /// Returns the free space on the drive, plus the space that this run's checkpoints and export take already,
+    /// unless they are kept beside the new ones.
+    pub fn room(&self, keeps_them: bool) -> Result<u64> {
         let saves = saved_steps(&self.folder)?.into_iter().map(|step| checkpoint_path(&self.folder, step));
         let files = saves
             .chain([self.folder.join(MODEL)])
             .flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());
-        let held: u64 = files.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+        let held: u64 = files.filter(|_| !keeps_them).filter_map(|file| Some(file.metadata().ok()?.len())).sum();
         // The checkpoints' folder may be a link to another drive.
         Ok(free_space(&self.folder.join(CHECKPOINTS)).map_or(u64::MAX, |free| free.saturating_add(held)))
     }

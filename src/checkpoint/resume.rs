@@ -4,14 +4,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::manifest::Unusable;
-use super::names::{MANIFEST, MODEL, checkpoint_path, saved_steps};
-use super::{Manifest, OutputDir, RunFingerprint, RunState, RunStatus, Warning};
+use super::names::{MANIFEST, MODEL, RUN_JSON, checkpoint_path, saved_steps};
+use super::{Manifest, OutputDir, RunFingerprint, RunState, RunStatus, Warning, replaced};
 use crate::distributed::World;
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
 use crate::model::check_export;
+use crate::recipe::{Dtype, word_for};
 use crate::reporter::{Metrics, Reporter};
-use crate::storage::remove_atomically;
+use crate::storage::{read_json, remove_atomically};
 
 #[derive(Default)]
 pub(crate) struct ResumePoint {
@@ -21,8 +22,26 @@ pub(crate) struct ResumePoint {
     pub evaluation: Option<Metrics>,
     /// The warnings from before a resume.
     pub warnings: Vec<Warning>,
-    /// Files of an earlier run, which are removed only once the new run is ready.
-    pub stale: Vec<PathBuf>,
+    /// Files of an earlier run, which make way only once the new run is ready.
+    stale: Vec<PathBuf>,
+    /// Whether those files are kept until the new run has a model.
+    pub keeps_stale: bool,
+}
+
+impl ResumePoint {
+    /// Moves or removes the earlier run's files. It is for rank 0.
+    pub fn make_way(&self, output: &OutputDir, report: &dyn Reporter) -> Result<()> {
+        if !self.keeps_stale {
+            return output.remove(&self.stale);
+        }
+        let kept = replaced::keep(&output.folder, &self.stale)?;
+        report.note(&format!(
+            "this run replaces the one in {}, which stays whole in {} until this one has a model",
+            output.folder.display(),
+            kept.display()
+        ));
+        Ok(())
+    }
 }
 
 /// Returns the pins of the run in `folder`, if that run may be continued. `settings` is all that is known of
@@ -42,6 +61,7 @@ pub(crate) fn find_resume_point(
     world: &World,
     output: &OutputDir,
     wanted: &RunState,
+    dtype: Dtype,
     inputs: &[PathBuf],
     overwrite: bool,
     report: &dyn Reporter,
@@ -67,7 +87,19 @@ pub(crate) fn find_resume_point(
     let mut point = ResumePoint::default();
     if let Some(state) = previous {
         point.is_finished = state.status == RunStatus::Finished && has_model;
-        if !point.is_finished {
+        if point.is_finished && world.on_first_rank(|| Ok(has_other_dtype(&output.folder, dtype)))? {
+            let last = latest_valid_checkpoint(world, &output.folder, &wanted.fingerprint, None, report)?;
+            point.checkpoint = last.filter(Manifest::is_of_last_step);
+            point.is_finished = false;
+            if point.checkpoint.is_none() {
+                bad_input!(
+                    "this run has finished with another output.dtype, and has no checkpoint of its last step. To convert its \
+                     model, use `zrl export {} --dtype {} --output DIR`",
+                    output.folder.display(),
+                    word_for(dtype)
+                );
+            }
+        } else if !point.is_finished {
             // Starting again unasked could throw away days of work over a drive that is only down for a moment.
             let refusal = (!overwrite).then_some("Add --overwrite to start again");
             point.checkpoint = latest_valid_checkpoint(world, &output.folder, &wanted.fingerprint, refusal, report)?;
@@ -94,7 +126,14 @@ pub(crate) fn find_resume_point(
         Some(_) => output.removable(vec![model], inputs),
         None => output.removable(output.paths_of_a_run(overwrite)?, inputs),
     })?;
+    point.keeps_stale = point.checkpoint.is_none() && world.on_first_rank(|| Ok(replaced::is_worth_keeping(&output.folder, &point.stale)))?;
     Ok(point)
+}
+
+/// Returns whether the run in `folder` was exported with another `output.dtype`.
+fn has_other_dtype(folder: &Path, dtype: Dtype) -> bool {
+    let run = read_json::<serde_json::Value>(&folder.join(RUN_JSON)).unwrap_or_default();
+    run["recipe"]["output"]["dtype"].as_str().is_some_and(|stored| stored != word_for(dtype))
 }
 
 /// Collective. Returns the latest checkpoint that is whole, and sets aside damaged ones after it. If all are damaged,

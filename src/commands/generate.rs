@@ -57,7 +57,7 @@ pub(crate) fn generate(
     if source.adapter.is_none() {
         source.download_weights(report)?;
     } else if let Some(warning) =
-        source.adapter_warning(&source.base_fingerprint(&recipe.cache_dir(), report)?)?
+        source.adapter_warning(&source.base_fingerprint(&recipe.cache_dir(), report)?, &recipe.adapters_on_unnamed_bases)?
     {
         report.warn(&warning);
     }
@@ -82,7 +82,11 @@ pub(super) fn with_named_model(
     if !Path::new(&recipe.model.path).join(MODEL).is_dir() {
         recipe = with_model_folders(recipe, Reads::Weights, report)?;
     }
-    recipe.model = find_model(&recipe.model, base, pins, report)?;
+    let model = find_model(&recipe.model, base, pins, report)?;
+    if base.is_none() && model.adapter != recipe.model.adapter {
+        recipe.adapters_on_unnamed_bases.extend(model.adapter.clone());
+    }
+    recipe.model = model;
     Ok(recipe)
 }
 

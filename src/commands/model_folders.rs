@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::export::{ExportRequest, export_checkpoint};
 use crate::checkpoint::Manifest;
-use crate::checkpoint::names::{MANIFEST, MODEL, RUN_JSON, checkpoint_path, saved_steps};
+use crate::checkpoint::names::{BASE, MANIFEST, MODEL, RUN_JSON, checkpoint_path, saved_steps};
 use crate::data::is_template_keyword;
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
@@ -12,6 +12,8 @@ use crate::model::{ADAPTER_CONFIG, SHARD_BYTES, base_of_adapter};
 use crate::recipe::{Dtype, Init, ModelSettings, Quantize, Recipe};
 use crate::reporter::Reporter;
 use crate::storage::{InUse, USUAL_PATIENCE, lock};
+
+const EXPORTS: &str = "exports";
 
 /// Whether a command reads a model's weights, or only its config and tokenizer, which a checkpoint has as they are.
 #[derive(Clone, Copy, PartialEq)]
@@ -21,7 +23,8 @@ pub(crate) enum Reads {
 }
 
 struct FolderResolver<'run> {
-    cache_dir: PathBuf,
+    /// The folder into which checkpoints are exported.
+    exports: PathBuf,
     output_dir: Option<PathBuf>,
     reads: Reads,
     report: &'run dyn Reporter,
@@ -29,7 +32,7 @@ struct FolderResolver<'run> {
 
 /// Returns the recipe with each run's folder and each checkpoint replaced by a folder that transformers could load.
 pub(crate) fn with_model_folders(mut recipe: Recipe, reads: Reads, report: &dyn Reporter) -> Result<Recipe> {
-    let resolver = FolderResolver { cache_dir: recipe.cache_dir(), output_dir: None, reads, report };
+    let resolver = FolderResolver { exports: recipe.cache_dir().join(EXPORTS), output_dir: None, reads, report };
     resolver.resolve_recipe(&mut recipe).map(|()| recipe)
 }
 
@@ -40,16 +43,22 @@ pub(super) fn with_model_folders_for_run(
     report: &dyn Reporter,
 ) -> Result<Recipe> {
     let output_dir = recipe.output_dir(command).canonicalize().ok();
-    let resolver =
-        FolderResolver { cache_dir: recipe.cache_dir(), output_dir, reads: Reads::Weights, report };
+    let resolver = FolderResolver { exports: recipe.cache_dir().join(EXPORTS), output_dir, reads: Reads::Weights, report };
+    // An adapter, or a checkpoint without its frozen weights, is of no use without its base. The cache may be pruned.
+    if recipe.trains_adapter() || recipe.train.last_layers.is_some() || !recipe.train.freeze.is_empty() {
+        let exports = recipe.output_dir(command).join(BASE);
+        let keeper = FolderResolver { exports, output_dir: resolver.output_dir.clone(), ..resolver };
+        keeper.resolve_model(&mut recipe.model, &mut recipe.adapters_on_unnamed_bases)?;
+    }
     resolver.resolve_recipe(&mut recipe).map(|()| recipe)
 }
 
 impl FolderResolver<'_> {
     fn resolve_recipe(&self, recipe: &mut Recipe) -> Result<()> {
-        self.resolve_model(&mut recipe.model)?;
-        self.resolve_model(&mut recipe.reward_model)?;
-        self.resolve_model(&mut recipe.teacher)?;
+        let unnamed = &mut recipe.adapters_on_unnamed_bases;
+        self.resolve_model(&mut recipe.model, unnamed)?;
+        self.resolve_model(&mut recipe.reward_model, unnamed)?;
+        self.resolve_model(&mut recipe.teacher, unnamed)?;
 
         let reference = &mut recipe.reference;
         let mut own = ModelSettings {
@@ -57,7 +66,7 @@ impl FolderResolver<'_> {
             adapter: reference.adapter.clone(),
             ..ModelSettings::default()
         };
-        self.resolve_model(&mut own)?;
+        self.resolve_model(&mut own, unnamed)?;
         reference.adapter = own.adapter;
         if reference.path.as_ref().is_some_and(|path| *path != own.path) {
             reference.path = Some(own.path);
@@ -68,7 +77,7 @@ impl FolderResolver<'_> {
         // A keyword is never a folder, even if a run of that name lies in the working directory.
         let template = &mut recipe.data.template;
         let lender =
-            Self { reads: Reads::Configs, output_dir: None, cache_dir: self.cache_dir.clone(), ..*self };
+            Self { reads: Reads::Configs, output_dir: None, exports: self.exports.clone(), ..*self };
         if !is_template_keyword(template)
             && let Some(folder) = lender.folder_of(template)?
         {
@@ -77,7 +86,8 @@ impl FolderResolver<'_> {
         Ok(())
     }
 
-    fn resolve_model(&self, settings: &mut ModelSettings) -> Result<()> {
+    /// Adds to `unnamed` the adapter that `settings.path` names, whose base is then taken from its files.
+    fn resolve_model(&self, settings: &mut ModelSettings, unnamed: &mut Vec<String>) -> Result<()> {
         if let Some(folder) =
             settings.adapter.as_deref().map(|name| self.folder_of(name)).transpose()?.flatten()
         {
@@ -101,6 +111,7 @@ impl FolderResolver<'_> {
         )?;
         settings.path = base.path;
         settings.revision = base.revision;
+        unnamed.push(folder.clone());
         settings.adapter = Some(folder);
         if settings.quantize == Quantize::None {
             settings.quantize = base.quantize;
@@ -127,7 +138,7 @@ impl FolderResolver<'_> {
         Ok(Some(folder.to_string_lossy().into()))
     }
 
-    /// Returns a folder in the cache with the checkpoint's fp32 weights, which are exported on first use.
+    /// Returns a folder with the checkpoint's fp32 weights, which are exported on first use.
     fn exported(&self, checkpoint: &Path) -> Result<PathBuf> {
         if self
             .output_dir
@@ -143,7 +154,7 @@ impl FolderResolver<'_> {
             return Ok(checkpoint.into());
         }
         let manifest = Manifest::read(checkpoint)?;
-        let target = self.cache_dir.join("exports").join(manifest.content_hash());
+        let target = self.exports.join(manifest.content_hash());
         let _lock = lock(&target.with_extension("lock"), &target, USUAL_PATIENCE)?;
         // The weights are opened later and kept open, so the export counts as in use for the rest of the process.
         std::mem::forget(InUse::mark(&target));

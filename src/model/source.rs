@@ -291,19 +291,28 @@ impl ModelSource {
         of_adapter.unwrap_or(self.tokenizer.as_ref().unwrap_or(&self.repo))
     }
 
-    /// Returns a warning if the adapter was trained on a base other than this one, which has
-    /// `base_fingerprint`.
-    pub(crate) fn adapter_warning(&self, base_fingerprint: &str) -> Result<Option<String>> {
-        let Some(repo) = self.adapter.as_ref().and_then(Adapter::repo) else { return Ok(None) };
-        let how = AdapterMetadata::of(repo)?.and_then(|metadata| match metadata.base_fingerprint {
-            _ if metadata.quantize != self.quantize => {
-                Some(format!("with model.quantize = \"{}\"", word_for(metadata.quantize)))
-            }
-            known => known
-                .filter(|known| known != base_fingerprint)
-                .map(|_| format!("on other weights than {} has", self.repo.name())),
-        });
-        Ok(how.map(|how| format!("the adapter {} was trained {how}", repo.name())))
+    /// Returns a warning if the adapter was trained on a base other than this one, which has `base_fingerprint`.
+    ///
+    /// For an adapter among `on_unnamed_bases`, other weights are an error: the user has asked for the model that was
+    /// trained, and its base has been replaced since.
+    pub(crate) fn adapter_warning(&self, base_fingerprint: &str, on_unnamed_bases: &[String]) -> Result<Option<String>> {
+        let Some(repo) = self.adapter_repo() else { return Ok(None) };
+        let Some(metadata) = AdapterMetadata::of(repo)? else { return Ok(None) };
+        let name = repo.name();
+        if metadata.quantize != self.quantize {
+            let word = word_for(metadata.quantize);
+            return Ok(Some(format!("the adapter {name} was trained with model.quantize = \"{word}\"")));
+        }
+        if metadata.base_fingerprint.is_none_or(|known| known == base_fingerprint) {
+            return Ok(None);
+        }
+        let warning = format!("the adapter {name} was trained on other weights than {} has", self.repo.name());
+        if on_unnamed_bases.iter().any(|unnamed| unnamed == name) {
+            bad_input!(
+                "{warning}. Name the base to use it with: by --base, or in a recipe as the path, beside adapter = {name:?}"
+            );
+        }
+        Ok(Some(warning))
     }
 
     /// Returns a hash that changes whenever the base would compute something else. This downloads and validates

@@ -37,6 +37,9 @@ pub(crate) struct Recipe {
     /// Whether the recipe is that of a run which version 0.1 began.
     #[serde(skip)]
     pub has_defaults_of_0_1: bool,
+    /// The adapters whose base the user has not named, and which was taken from their own files.
+    #[serde(skip)]
+    pub adapters_on_unnamed_bases: Vec<String>,
     /// The model that is trained.
     pub model: ModelSettings,
     /// The frozen model that the policy is compared with. An unset key has its value from `model`.
@@ -154,6 +157,7 @@ impl Recipe {
             name: _,
             written: _,
             has_defaults_of_0_1: _,
+            adapters_on_unnamed_bases: _,
             model,
             reference,
             reward_model,

@@ -85,7 +85,7 @@ impl Inputs {
             .require_same_on_all_ranks(world)?;
 
         inputs.datasets.report(report);
-        for line in inputs.adapter_warnings() {
+        for line in world.agree(inputs.adapter_warnings(recipe))? {
             report.warn_of("adapter", &line);
         }
         Ok(inputs)
@@ -212,17 +212,16 @@ impl Inputs {
     }
 
     /// Says how this use of an adapter differs from the way in which it was trained.
-    fn adapter_warnings(&self) -> Vec<String> {
-        let other_base =
-            |model: &FingerprintedModel| model.source.adapter_warning(&model.base_fingerprint).ok()?;
+    fn adapter_warnings(&self, recipe: &Recipe) -> Result<Vec<String>> {
+        // A stored run has its base in its fingerprint, and so goes on with the one that it has had.
+        let unnamed = if self.pins.is_of_version_0_1() { &[][..] } else { &recipe.adapters_on_unnamed_bases };
         let mut warnings = Vec::new();
-        if let Some((_, first)) = self.models().next() {
-            warnings.extend(other_base(first));
-            warnings.extend(self.other_template_warning(&first.source));
+        for (_, model) in self.models() {
+            warnings.extend(model.source.adapter_warning(&model.base_fingerprint, unnamed)?);
         }
-        let classifiers = self.frozen.values().filter(|input| !input.declared.reads_policy_tokens());
-        warnings.extend(classifiers.filter_map(|input| other_base(&input.model)));
-        warnings
+        warnings.dedup();
+        warnings.extend(self.models().next().and_then(|(_, first)| self.other_template_warning(&first.source)));
+        Ok(warnings)
     }
 
     fn other_template_warning(&self, source: &ModelSource) -> Option<String> {

@@ -15,7 +15,7 @@ use crate::activity::interruptible;
 use crate::checkpoint::names::MODEL;
 use crate::checkpoint::{
     Clock, InitialCheckpoint, InitialFacts, Origin, OutputDir, ResumePoint, RunFingerprint, RunState,
-    RunStatus, find_resume_point, pins_of_previous_run, retention,
+    RunStatus, find_resume_point, pins_of_previous_run, remove_replaced_run, retention,
 };
 use crate::data::BatchSampler;
 use crate::distributed::World;
@@ -214,7 +214,7 @@ impl<'run> Setup<'run> {
         let state = RunState::new(fingerprint, functions, inputs.pins.clone());
         world.enter("the search for a checkpoint");
         let resume =
-            find_resume_point(world, &output, &state, &inputs.paths(recipe), overwrite, report)?;
+            find_resume_point(world, &output, &state, recipe.output.dtype, &inputs.paths(recipe), overwrite, report)?;
         if resume.checkpoint.is_some() && !changes.is_empty() {
             report.warn_of("corrections", &format!(
                 "this run began under zrl 0.1.0, and goes on with these corrections: {}",
@@ -358,7 +358,7 @@ impl<'run> Setup<'run> {
         }
 
         // Only now that the models have loaded is anything of an earlier run removed.
-        world.on_first_rank(|| self.output.remove(&self.resume.stale))?;
+        world.on_first_rank(|| self.resume.make_way(&self.output, report))?;
         trainer.writer.write_run_json(RunStatus::Running, &trainer.learner, &trainer.progress)?;
         trainer.writer.open_logs(&trainer.progress, self.requirements.rollouts().is_some())?;
         trainer.trackers.begin(recipe, &self.output.folder, trainer.progress.step)?;
@@ -375,7 +375,7 @@ impl<'run> Setup<'run> {
             self.requirements.frozen_models.iter().filter(|model| model.sync().is_some()).count();
         let checkpoint_bytes = spec.checkpoint_bytes(synced_models);
         self.world.on_first_rank(|| {
-            let room = self.output.room()?;
+            let room = self.output.room(self.resume.keeps_stale)?;
             let export_bytes = source.export_bytes(kind)?;
             let steps = self.schedule().steps;
             retention::require_room(
@@ -390,9 +390,10 @@ impl<'run> Setup<'run> {
         Ok(checkpoint_bytes)
     }
 
-    /// Collective. Uploads the model of a run that has finished, if the recipe asks for that.
+    /// Collective. For a run that has finished, removes the one that it replaces, and uploads the model if the recipe asks for that.
     fn publish(&self, summary: RunSummary) -> Result<RunSummary> {
         if summary.outcome == Outcome::Finished {
+            self.world.on_first_rank(|| remove_replaced_run(&self.output.folder))?;
             push_to_hub(self.world, &self.inputs.python, &self.recipe.output, &summary.model, self.report)?;
         }
         Ok(summary)
