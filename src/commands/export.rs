@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 
 use tch::{Kind, Tensor};
 
-use crate::checkpoint::names::{MANIFEST, MODEL};
+use crate::checkpoint::names::{MANIFEST, MODEL, RUN_JSON};
 use crate::checkpoint::{Manifest, Origin, find_checkpoint};
 use crate::engine::{export_kind, kind_of};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::{
-    ADAPTER_CONFIG, Classifier, Exporter, HfAssets, ModelSource, ModelSpec, Param, ParamRole, WeightFiles,
+    ADAPTER_CONFIG, Classifier, Exporter, HfAssets, KeptShare, ModelSource, ModelSpec, Param, ParamRole, Rounding, WeightFiles,
     base_of_adapter,
 };
 use crate::ops::ParamId;
@@ -37,16 +37,26 @@ pub(crate) fn export(request: &ExportRequest, report: &dyn Reporter) -> Result<(
     let is_adapter =
         |folder: &PathBuf| folder.join(ADAPTER_CONFIG).exists() && !folder.join(MANIFEST).exists();
     let from = request.from;
-    let checkpoint = find_checkpoint(from, report)?;
+    // A finished run stands for its last step, of which it may have no checkpoint.
+    let is_finished = from.join(MODEL).is_dir() && from.join(RUN_JSON).exists();
+    let checkpoint = find_checkpoint(from, report)?.filter(|(_, manifest)| !is_finished || manifest.is_of_last_step());
     let adapter = [from.into(), from.join(MODEL)].into_iter().find(is_adapter);
     let what = match (checkpoint, adapter) {
         (Some((folder, manifest)), _) => {
             export_checkpoint(request, &folder, &manifest, report)?;
             format!("step {}", manifest.progress.step)
         }
+        (None, None) if is_finished => {
+            convert_model(request, &from.join(MODEL), report)?;
+            "the finished model".into()
+        }
         (None, Some(adapter)) if request.merge => {
-            merge_adapter(request, &adapter, report)?;
+            export_adapter(request, &adapter, report)?;
             "the merged model".into()
+        }
+        (None, Some(adapter)) if is_finished => {
+            export_adapter(request, &adapter, report)?;
+            "the finished adapter".into()
         }
         (None, Some(adapter)) => bad_input!(
             "{} is an adapter that PEFT loads as it is. Add --merge for a whole model",
@@ -61,31 +71,37 @@ pub(crate) fn export(request: &ExportRequest, report: &dyn Reporter) -> Result<(
     Ok(())
 }
 
-fn merge_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) -> Result<()> {
+fn export_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) -> Result<()> {
     let name = folder.to_string_lossy();
     let settings =
         base_of_adapter(&Repo::model(&name, None, ADAPTER_CONFIG, &Pins::default(), report)?, request.base)?;
     let source = open_base(&settings, 0, report)?.with_adapter(Some(&name), &Pins::default(), report)?;
-    if let Some(warning) = source.adapter_warning(&source.base_fingerprint(&default_cache_dir(), report)?)? {
+    let unnamed = Vec::from_iter(request.base.is_none().then(|| name.into()));
+    if let Some(warning) = source.adapter_warning(&source.base_fingerprint(&default_cache_dir(), report)?, &unnamed)? {
         report.warn(&warning);
     }
+    write_stored(request, &source, folder, report)
+}
 
+fn convert_model(request: &ExportRequest, folder: &Path, report: &dyn Reporter) -> Result<()> {
+    if request.merge {
+        bad_input!("{} has no adapter to merge", folder.display());
+    }
+    write_stored(request, &ModelSource::open(&folder.to_string_lossy())?, folder, report)
+}
+
+/// Writes a model or an adapter whose weights are in the files of `source`. `folder` has its model card.
+fn write_stored(request: &ExportRequest, source: &ModelSource, folder: &Path, report: &dyn Reporter) -> Result<()> {
     let values = source.values();
     let read = |param: &Param| values.read(param, 0..param.len());
-    let stored = source
-        .spec
-        .params
-        .first()
-        .map_or(Ok(Kind::Float), |first| values.read(first, 0..1).map(|one| one.kind()))?;
-    write(
-        request,
-        &source.spec,
-        source.carried_from()?,
-        &HfAssets::read(&source, report)?.with_card_of(folder, request.merge),
-        kind_of(request.dtype).unwrap_or(stored),
-        read,
-        report,
-    )
+    let first = source.spec.params.first();
+    let stored = first.map_or(Ok(Kind::Float), |first| values.read(first, 0..1).map(|one| one.kind()))?;
+    let assets = HfAssets::read(source, report)?.with_card_of(folder, request.merge);
+    if source.spec.has_adapter() && !request.merge {
+        let kind = export_kind(&source.spec, request.dtype, stored);
+        return write(request, &source.spec, None, &assets.with_adapter_files_of(folder)?, kind, read, report);
+    }
+    write(request, &source.spec, source.carried_from()?, &assets, kind_of(request.dtype).unwrap_or(stored), read, report)
 }
 
 pub(super) fn export_checkpoint(
@@ -184,14 +200,28 @@ fn write(
         spec.merged_params()
     };
     let listed: Vec<_> = params.iter().map(|(param, _)| param).collect();
-    let exporter =
-        Exporter::begin(request.target, &listed, &assets, base.as_ref(), kind, request.shard_bytes)?;
     let read = with_lora_cache(read);
+    let rounding = match request.merge {
+        true => Rounding::for_merge(spec, kind, request.dtype != Dtype::Auto, &read)?,
+        false => Rounding::Nearest(kind),
+    };
+    let exporter =
+        Exporter::begin(request.target, &listed, &assets, base.as_ref(), rounding.kind(), request.shard_bytes)?;
+    let mut sums = KeptShare::default();
     for (done, (param, id)) in (1..).zip(&params) {
-        exporter.write(param, &spec.merged_values(*id, &read)?)?;
+        exporter.write(param, &rounding.merged_values(spec, *id, &read, &mut sums)?)?;
         report.progress("exporting", done, params.len() as u64, "tensors");
     }
-    exporter.commit()
+    exporter.commit()?;
+    if request.merge {
+        let how = match rounding {
+            Rounding::Stochastic(_) => ". It is rounded stochastically, since the nearest values would lose much of that",
+            _ if rounding.kind() != kind => ". It is in fp32, since 16 bits would lose much of that. To serve it in bf16, add --dtype bf16",
+            _ => "",
+        };
+        report.note(&format!("the merged model keeps {:.1}% of the adapter's update{how}", 100.0 * sums.share()));
+    }
+    Ok(())
 }
 
 /// Makes `read` keep the LoRA matrices of the latest stage, since the merge of each expert needs the same ones.

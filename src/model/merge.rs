@@ -9,7 +9,7 @@ use super::spec::HEAD;
 use super::{ModelSpec, Param, ParamRole};
 use crate::error::Result;
 use crate::ops::expert_lora::{down_by_expert, up_by_expert};
-use crate::ops::{ParamId, nf4};
+use crate::ops::{LoraUpdate, ParamId, nf4};
 
 impl ModelSpec {
     /// Returns the parameters of the merged model, each with the id of the parameter that has its values. If the adapter
@@ -38,19 +38,27 @@ impl ModelSpec {
         saves_a_table && self.classifier.is_none() && self.params.iter().all(|param| param.name != HEAD)
     }
 
+    pub fn update_of(&self, id: ParamId) -> Option<&LoraUpdate> {
+        self.lora.get(&self.params[id.0].slice.as_ref().map_or(id, |slice| slice.fused.first))
+    }
+
+    /// Returns a parameter as the base computes with it, which is rounded to NF4 if it is quantised.
+    pub fn unmerged_values(&self, id: ParamId, read: impl Fn(&Param) -> Result<Tensor>) -> Result<Tensor> {
+        let param = &self.params[id.0];
+        let values = read(param)?;
+        if param.quantized { nf4::dequantize(&nf4::quantize(&values)?, &param.shape) } else { Ok(values) }
+    }
+
     /// Returns a parameter as the model computes with it: rounded to NF4 if it is quantised, with its LoRA update, and
     /// with its trained token rows. `read` returns all values of any parameter.
     pub fn merged_values(&self, id: ParamId, read: impl Fn(&Param) -> Result<Tensor>) -> Result<Tensor> {
         let param = &self.params[id.0];
-        let mut values = read(param)?;
-        if param.quantized {
-            values = nf4::dequantize(&nf4::quantize(&values)?, &param.shape)?;
-        }
+        let mut values = self.unmerged_values(id, &read)?;
         let matrix = |values: Tensor, id: ParamId| {
             values.f_to_kind(Kind::Float)?.f_view(self.params[id.0].shape.as_slice())
         };
         let read_matrix = |id: ParamId| -> Result<Tensor> { Ok(matrix(read(&self.params[id.0])?, id)?) };
-        if let Some(update) = self.lora.get(&param.slice.as_ref().map_or(id, |slice| slice.fused.first)) {
+        if let Some(update) = self.update_of(id) {
             let mut up = read_matrix(update.up)?;
             let mut down = read_matrix(update.down)?;
             if let Some(slice) = &param.slice {
