@@ -1,26 +1,42 @@
 //! `zrl engine`, which keeps a model loaded and does what a training loop in Python asks of it.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Reads, with_model_folders};
+use super::model_folders::with_model_folders_for_run;
 use crate::api::Checkpoints;
+use crate::checkpoint::names::{checkpoint_path, saved_steps};
 use crate::data::{DataKind, Example, Renderer, Templates, Tokenizer};
 use crate::distributed::World;
 use crate::engine::{AdamW, Engine, LogProbs, Model, Placement, Prompt};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Pins;
-use crate::model::ModelSource;
+use crate::model::{ModelSource, trained_tokens_in};
 use crate::objective::{LossInputs, PythonLoss};
 use crate::planner::scoring_micro_tokens;
 use crate::python::{Caller, Worker};
 use crate::recipe::{Keys, PythonName, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::{Generator, sample_seed};
+use crate::storage::{read_json, write_json};
+use crate::train::ChatFormat;
+
+const COMMAND: &str = "engine";
+/// This file lies beside the checkpoints, since a loop may sample and save again without a step.
+const DRAWS: &str = "draws.json";
+
+/// The number of `sample` calls between a step and the latest save.
+#[derive(Serialize, Deserialize)]
+struct SavedDraws {
+    format: u64,
+    step: u64,
+    draws: u64,
+}
 
 /// The methods of `zrl.Engine`.
 #[derive(Serialize, Deserialize)]
@@ -29,7 +45,7 @@ enum Request {
     Encode { prompts: Vec<Value>, completions: Vec<String> },
     Sample { prompts: Vec<Value>, samples: usize, seed: Option<u64>, generation: Keys },
     Logprobs { sequences: Vec<Sequence> },
-    ForwardBackward { sequences: Vec<Sequence>, loss: PythonName },
+    ForwardBackward { sequences: Vec<Sequence>, loss: PythonName, group_size: NonZeroUsize },
     Step { lr: Option<f64> },
     Save,
     Export { folder: PathBuf },
@@ -62,23 +78,39 @@ pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter)
     if !Caller::exists() {
         bad_input!("this command is started by Python's zrl.Engine");
     }
-    let recipe = &world.agree(with_model_folders(recipe, Reads::Weights, report))?;
+    let recipe = &world.agree(with_model_folders_for_run(recipe, COMMAND, report))?;
+    let folder = &recipe.output_dir(COMMAND);
     let pins = &Pins::default();
-    let (source, tokenizer, templates) = &world.agree(open_model(recipe, pins, report))?;
+    let (base, tokenizer, templates) = &world.agree(open_model(recipe, pins, report))?;
+    // A loop has no data to look at, so all that the template prints, and all that the recipe adds, counts as trained on.
+    let is_in_use = |&token: &u32| templates.prints(tokenizer, token) || base.new_tokens().contains(&(token as usize));
+    let is_known = |&token: &u32| (token as usize) < base.spec.vocabulary;
+    let added_tokens = &tokenizer.added_tokens().into_keys().filter(is_in_use).filter(is_known).collect();
+    let end_of_turn = templates.end_of_turn(tokenizer);
+    let format = ChatFormat { tokenizer, templates, end_of_turn, added_tokens };
+    let source = &world.agree(for_training(base, recipe, &format, folder, report))?;
+
     let mut engine = Engine::for_recipe(world, recipe)?;
-    let checkpoints = Checkpoints::open(world, &recipe.output_dir("engine"), source, report)?;
+    let checkpoints = Checkpoints::open(world, folder, source, report)?;
+    let steps = checkpoints.step();
+    if steps > 0 {
+        report.note(&format!("resuming after step {steps}, from {}", checkpoint_path(folder, steps).display()));
+    }
+    let mut policy = checkpoints.load(&mut engine, &Placement::with_optimizer(&recipe.model, recipe))?;
+    format.describe_in(&mut policy.assets, source);
+    let saved = world.on_first_rank(|| Ok(read_json::<SavedDraws>(&folder.join(DRAWS)).ok()))?;
     let python = &Worker::default();
     let mut resident = Resident {
         recipe,
-        policy: checkpoints.load(&mut engine, &Placement::with_optimizer(&recipe.model, recipe))?,
+        policy,
         engine,
-        steps: checkpoints.step(),
+        steps,
         checkpoints,
         tokenizer,
         renderer: Renderer::new(tokenizer, templates, pins)?,
-        end_of_turn: templates.end_of_turn(tokenizer),
+        end_of_turn,
         python,
-        draws: 0,
+        draws: saved.filter(|saved| saved.step == steps).map_or(0, |saved| saved.draws),
         report,
     };
 
@@ -114,9 +146,28 @@ fn open_model(
     source.require_language_model()?;
     let tokenizer = source.load_tokenizer(report)?;
     let templates = Templates::chosen(&tokenizer, &recipe.data, pins, report)?;
-    let source = source.for_training(recipe, &BTreeSet::new())?;
-    source.check_groups(recipe)?;
+    if !recipe.adapters_on_unnamed_bases.is_empty() {
+        let fingerprint = source.base_fingerprint(&recipe.cache_dir(), report)?;
+        source.adapter_warning(&fingerprint, &recipe.adapters_on_unnamed_bases)?;
+    }
     Ok((source, tokenizer, templates))
+}
+
+/// Returns the model as the loop trains it. A loop that resumes from `folder` trains the token rows that it has so far.
+fn for_training(
+    base: &ModelSource,
+    recipe: &Recipe,
+    format: &ChatFormat,
+    folder: &Path,
+    report: &dyn Reporter,
+) -> Result<ModelSource> {
+    let tokens = match saved_steps(folder)?.into_iter().find_map(|step| trained_tokens_in(&checkpoint_path(folder, step)).ok()) {
+        Some(tokens) => tokens.into_iter().collect(),
+        None => format.untrained_tokens(base, None, report)?,
+    };
+    let source = base.for_training(recipe, &tokens)?;
+    source.check_groups(recipe)?;
+    Ok(source)
 }
 
 impl Resident<'_> {
@@ -140,14 +191,11 @@ impl Resident<'_> {
                     self.engine.micro_batches(&self.policy.spec, &batch, self.micro_tokens())?;
                 Ok(json!(self.engine.score_batch(&mut self.policy, &batch, &micro_batches)?))
             }
-            Request::ForwardBackward { sequences, loss } => {
-                self.forward_backward(&self.examples(sequences)?, loss)
+            Request::ForwardBackward { sequences, loss, group_size } => {
+                self.forward_backward(&self.examples(sequences)?, loss, group_size.get())
             }
             Request::Step { lr } => self.step(lr),
-            Request::Save if self.steps == self.checkpoints.step() => Ok(Value::Null),
-            Request::Save => {
-                self.checkpoints.save(&self.engine, &self.policy, self.steps).map(|()| Value::Null)
-            }
+            Request::Save => self.save().map(|()| Value::Null),
             Request::Export { folder } => {
                 self.engine.export(&self.policy, &folder, self.recipe.output.dtype).map(|()| Value::Null)
             }
@@ -203,12 +251,12 @@ impl Resident<'_> {
     }
 
     /// Adds the gradient of the mean of `function` over `batch`, and returns that mean.
-    fn forward_backward(&mut self, batch: &[Example], function: PythonName) -> Result<Value> {
+    fn forward_backward(&mut self, batch: &[Example], function: PythonName, group_size: usize) -> Result<Value> {
         let timeout = self.recipe.train.timeout.0;
         let loss =
             PythonLoss::new(self.python, function, DataKind::Completions, timeout, self.engine.group.size);
         let divisor = loss.divisor(batch);
-        let micro_batches = self.engine.micro_batches(&self.policy.spec, batch, self.micro_tokens())?;
+        let micro_batches = self.engine.micro_batches_of_groups(&self.policy.spec, batch, group_size, self.micro_tokens())?;
         let mut values = Vec::new();
         for micro_batch in &micro_batches {
             self.engine.forward_backward(&mut self.policy, &micro_batch.pack, |policy: &LogProbs| {
@@ -232,6 +280,16 @@ impl Resident<'_> {
             return Err(error);
         }
         Ok(json!(values.iter().sum::<f64>() / divisor))
+    }
+
+    fn save(&mut self) -> Result<()> {
+        if self.steps > self.checkpoints.step() {
+            self.checkpoints.save(&self.engine, &self.policy, self.steps)?;
+        }
+        // Before the first step there is no checkpoint, and the next loop starts afresh.
+        let saved = Some(SavedDraws { format: 1, step: self.steps, draws: self.draws }).filter(|_| self.steps > 0);
+        let path = self.recipe.output_dir(COMMAND).join(DRAWS);
+        self.engine.world.on_first_rank(|| saved.map_or(Ok(()), |saved| write_json(&path, &saved)))
     }
 
     fn step(&mut self, lr: Option<f64>) -> Result<Value> {

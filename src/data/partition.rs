@@ -30,9 +30,11 @@ pub(crate) struct ExampleLoad {
 }
 
 /// Returns this rank's micro-batches. Every rank computes the whole partition, so all get the same number of
-/// micro-batches without communicating. A rank with fewer is padded with empty ones.
+/// micro-batches without communicating. A rank with fewer is padded with empty ones. Each `group_size` consecutive
+/// examples stay together and in order.
 pub(crate) fn partition(
     batch: &[Example],
+    group_size: usize,
     micro_tokens: usize,
     work_of: impl Fn(PackSize) -> u64,
     rank: usize,
@@ -43,8 +45,11 @@ pub(crate) fn partition(
         let for_segments = size.segments as usize * (micro_tokens / MOST_SEGMENTS);
         ExampleLoad { tokens: example.cost().max(for_segments), work: work_of(size) }
     };
-    let loads: Vec<_> = batch.iter().map(load_of).collect();
-    let micro_batch = |examples: Vec<usize>| {
+    let add = |sum: ExampleLoad, load: ExampleLoad| ExampleLoad { tokens: sum.tokens + load.tokens, work: sum.work + load.work };
+    let loads: Vec<_> = batch.chunks(group_size).filter_map(|group| group.iter().map(load_of).reduce(add)).collect();
+    let micro_batch = |groups: Vec<usize>| {
+        let members = |group: usize| group * group_size..batch.len().min((group + 1) * group_size);
+        let examples: Vec<_> = groups.into_iter().flat_map(members).collect();
         let mut pack = Pack::new();
         for &index in &examples {
             batch[index].add_to(&mut pack)?;
@@ -143,7 +148,7 @@ mod tests {
             ..Example::default()
         };
         let rows: Vec<_> = (0..40_000).map(row).collect();
-        let packs = partition(&rows, 1 << 24, |size| size.tokens as u64, 0, 1).unwrap();
+        let packs = partition(&rows, 1, 1 << 24, |size| size.tokens as u64, 0, 1).unwrap();
         let segments: Vec<_> = packs.iter().map(|batch| batch.pack.segments.len()).collect();
         assert!(
             segments.iter().sum::<usize>() > 65_535 && segments.iter().all(|&count| count <= 65_535),

@@ -19,8 +19,19 @@ impl Engine {
         batch: &[Example],
         micro_tokens: usize,
     ) -> Result<Vec<MicroBatch>> {
+        self.micro_batches_of_groups(spec, batch, 1, micro_tokens)
+    }
+
+    /// Does what `micro_batches` does, and keeps each `group_size` consecutive examples together and in order.
+    pub(crate) fn micro_batches_of_groups(
+        &self,
+        spec: &ModelSpec,
+        batch: &[Example],
+        group_size: usize,
+        micro_tokens: usize,
+    ) -> Result<Vec<MicroBatch>> {
         let matmuls = spec.matmuls();
-        partition(batch, micro_tokens, |size| matmuls.work(size), self.group.rank, self.group.size)
+        partition(batch, group_size, micro_tokens, |size| matmuls.work(size), self.group.rank, self.group.size)
     }
 
     /// Returns the batch size for passes without gradients.

@@ -106,7 +106,7 @@ pub(super) fn changes_since_first_release(
         if rewards.iter().any(|rule| rule.pattern.as_ref().is_some_and(|pattern| pattern.contains('<'))) {
             changes.push("a reward's pattern sees a tag, such as <think>, that the template has opened");
         }
-        if !datasets.tokens_new_to(&inputs.policy()?.source, report)?.is_empty()
+        if !datasets.chat_format().tokens_new_to(&inputs.policy()?.source, report)?.is_empty()
             && recipe.generation.stop.is_empty()
         {
             changes.push("the chat template's end-of-turn token ends a completion");

@@ -1,8 +1,8 @@
 //! The recipe's training and held-out data, as tokens.
 
-use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use super::ChatFormat;
 use crate::data::{
     DataKind, Dataset, Preparer, Split, SplitChoice, TEMPORARY_ROWS, TemplateMarkers, Templates, Tokenizer,
 };
@@ -142,26 +142,13 @@ impl Datasets {
         self.markers.as_ref()?.end_of_turn
     }
 
-    /// Returns the chat template's tokens in the training rows, if `model` was never trained to end a turn as this
-    /// template does. That is the sign of a base model, whose rows for all these tokens mean nothing yet.
-    pub(super) fn tokens_new_to(&self, model: &ModelSource, report: &dyn Reporter) -> Result<BTreeSet<u32>> {
-        let tokenizer = &self.tokenizer;
-        let mut known = model.end_tokens(report)?;
-        known.extend(tokenizer.eos());
-        let Some(end_of_turn) = self.end_of_turn().filter(|token| !known.contains(token)) else {
-            return Ok(BTreeSet::new());
-        };
-        known.extend(tokenizer.bos());
-        let is_in_template = |token: &u32| {
-            let text = tokenizer.decode(&[*token]);
-            !text.trim().is_empty() && self.templates.sources.values().any(|source| source.contains(&text))
-        };
-        let in_rows = self.train.dataset.summary.added_tokens.iter().copied();
-        Ok(in_rows
-            .filter(|token| !known.contains(token))
-            .filter(is_in_template)
-            .chain([end_of_turn])
-            .collect())
+    pub(super) fn chat_format(&self) -> ChatFormat<'_> {
+        ChatFormat {
+            tokenizer: &self.tokenizer,
+            templates: &self.templates,
+            end_of_turn: self.end_of_turn(),
+            added_tokens: &self.train.dataset.summary.added_tokens,
+        }
     }
 
     /// Refuses rows with a token for which `model` has no row.

@@ -277,13 +277,8 @@ fn with_trained_tokens(
     pins: &Pins,
     report: &dyn Reporter,
 ) -> Result<ModelSource> {
-    let in_data = &datasets.train.dataset.summary.added_tokens;
-    let mut untrained = datasets.tokens_new_to(policy, report)?;
-    untrained.extend(in_data.iter().filter(|&&token| policy.new_tokens().contains(&(token as usize))));
-    match needs.shared_base {
-        Some(base) => untrained.extend(base.tokens_with_zero_rows.intersection(in_data)),
-        None => untrained.extend(policy.tokens_with_zero_rows(in_data.iter().copied(), report)?),
-    }
+    let with_zero_rows = needs.shared_base.map(|base| &base.tokens_with_zero_rows);
+    let untrained = datasets.chat_format().untrained_tokens(policy, with_zero_rows, report)?;
 
     // A run that starts from a checkpoint must have that checkpoint's parameters, and version 0.1.0 trained no rows.
     let none = BTreeSet::new();

@@ -90,11 +90,7 @@ impl Setup<'_> {
         };
         policy.assets.set_base_fingerprint(&files.base_fingerprint);
         policy.assets.set_card(model_card(objective, recipe, &files.source));
-        let datasets = &self.inputs.datasets;
-        policy.assets.set_chat_templates(&datasets.templates.sources);
-        if let Some(token) = datasets.end_of_turn().filter(|_| files.source.spec.classifier.is_none()) {
-            policy.assets.set_end_of_turn(token, &datasets.tokenizer);
-        }
+        self.inputs.datasets.chat_format().describe_in(&mut policy.assets, &files.source);
 
         let objective = (objective, &self.requirements);
         let mut learner = Learner::new(

@@ -77,6 +77,12 @@ impl Templates {
         self.markers(tokenizer)?.end_of_turn
     }
 
+    /// Returns whether some template has the text of this token.
+    pub fn prints(&self, tokenizer: &Tokenizer, token: u32) -> bool {
+        let text = tokenizer.decode(&[token]);
+        !text.trim().is_empty() && self.sources.values().any(|source| source.contains(&text))
+    }
+
     /// Returns the variables of `data.chat_template_kwargs` that no template names, which are likely misspelt.
     pub fn unused_variables(&self) -> impl Iterator<Item = &String> {
         self.variables.keys().filter(|name| !self.sources.values().any(|source| source.contains(*name)))
