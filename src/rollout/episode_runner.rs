@@ -32,9 +32,13 @@ pub(crate) struct EpisodeRunner<'run> {
     /// The recipe's data settings, with the `max_length` of a prompt.
     prompt_limits: DataSettings,
     max_turns: usize,
+    /// A result with more bytes than this for each token that is left cannot fit, so Python sends no more of it.
+    most_bytes_in_a_token: usize,
+    /// Whether an episode whose results do not fit counts as truncated. In version 0.1 it counted as finished.
+    counts_overflow: bool,
     timeout: Duration,
     has_warned_of_cut: Cell<bool>,
-    /// The tools whose first exception on any rank has been shown.
+    /// The first line of each warning of a tool that has been shown, from any rank.
     tools_warned_of: RefCell<BTreeSet<String>>,
     report: &'run dyn Reporter,
 }
@@ -74,6 +78,8 @@ impl<'run> EpisodeRunner<'run> {
             chat: chat.transpose()?,
             prompt_limits: recipe.prompt_limits(),
             max_turns: settings.max_turns.unwrap_or(usize::MAX),
+            most_bytes_in_a_token: tokenizer.most_bytes_in_a_token(),
+            counts_overflow: !pins.is_of_version_0_1(),
             timeout: settings.timeout.0,
             has_warned_of_cut: Cell::new(false),
             tools_warned_of: RefCell::default(),
@@ -109,8 +115,8 @@ impl<'run> EpisodeRunner<'run> {
         let mut samples = Vec::new();
         for (of_rank, warnings) in engine.world.all_gather_object(own)? {
             samples.extend(of_rank);
-            for (tool, warning) in warnings {
-                if self.tools_warned_of.borrow_mut().insert(tool) {
+            for (first_line, warning) in warnings {
+                if self.tools_warned_of.borrow_mut().insert(first_line) {
                     self.report.warn_of("tool", &warning);
                 }
             }
@@ -160,8 +166,8 @@ impl<'run> EpisodeRunner<'run> {
         Ok(transcripts)
     }
 
-    /// Alternates between the model's turns and the tools' until every episode has ended. Returns the warning of each
-    /// tool that has raised its first exception.
+    /// Alternates between the model's turns and the tools' until every episode has ended. Returns the tools' warnings
+    /// by their first lines.
     fn play(
         &self,
         generator: &Generator,
@@ -189,7 +195,12 @@ impl<'run> EpisodeRunner<'run> {
                     && transcript.length() < max_tokens
                 {
                     let arguments =
-                        json!({ "episode": index, "calls": calls, "timeout": self.timeout.as_secs_f64() });
+                        json!({
+                        "episode": index,
+                        "calls": calls,
+                        "timeout": self.timeout.as_secs_f64(),
+                        "most_bytes": (max_tokens - transcript.length()) * self.most_bytes_in_a_token + 4,
+                    });
                     episode_of_call.insert(self.python.send("call_tools", arguments)?, index);
                 }
             }
@@ -202,12 +213,14 @@ impl<'run> EpisodeRunner<'run> {
                 };
                 let Some((call, results)) = ended else { break };
                 warnings.extend(
-                    results.iter().filter_map(|result| Some((result.name.clone(), result.warning.clone()?))),
+                    results.iter().filter_map(ToolResult::keyed_warning),
                 );
-                if let Some((index, chat)) = episode_of_call.remove(&call).zip(self.chat.as_ref())
-                    && transcripts[index].add_results(results, chat, max_tokens)?
-                {
-                    submit(&mut batch, index, &transcripts[index])?;
+                if let Some((index, chat)) = episode_of_call.remove(&call).zip(self.chat.as_ref()) {
+                    if transcripts[index].add_results(results, chat, max_tokens)? {
+                        submit(&mut batch, index, &transcripts[index])?;
+                    } else if self.counts_overflow {
+                        transcripts[index].mark_truncated();
+                    }
                 }
             }
         }

@@ -13,11 +13,19 @@ use crate::ops::random;
 /// The output of one call, or the message that says why it has none.
 #[derive(Deserialize)]
 pub(super) struct ToolResult {
-    pub name: String,
+    name: String,
     content: String,
     failed: bool,
     /// The traceback for the user, if this is the tool's first exception.
-    pub warning: Option<String>,
+    warning: Option<String>,
+}
+
+impl ToolResult {
+    /// Returns the warning after its first line, which names the tool and is the same on every rank.
+    pub fn keyed_warning(&self) -> Option<(String, String)> {
+        let warning = self.warning.as_ref()?;
+        Some((warning.lines().next()?.into(), warning.clone()))
+    }
 }
 
 /// An episode that is under way.
@@ -117,6 +125,11 @@ impl Transcript {
         let message = |(name, content)| json!({ "role": "tool", "name": name, "content": content });
         self.episode.messages.extend(texts.into_iter().map(message));
         Ok(true)
+    }
+
+    /// Records that the episode ends for lack of room, and not by the model's choice.
+    pub fn mark_truncated(&mut self) {
+        self.completion.has_stopped = false;
     }
 
     /// The sample's text is that of the last turn, so that no rule takes a tool's output for the model's answer.

@@ -27,6 +27,9 @@ const FAMILIES_WITHOUT_REBUILD: [&str; 10] = [
     "glm4_moe",
 ];
 
+/// This is one of Unicode's noncharacters, which are reserved for a program's own use.
+const BREAK: char = '\u{fdd0}';
+
 /// A model's tokenizer, with its special tokens and chat templates.
 pub(crate) struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -129,6 +132,10 @@ impl Tokenizer {
         self.inner.get_vocab_size(false).max(largest_added.map_or(0, |id| id as usize + 1))
     }
 
+    pub fn most_bytes_in_a_token(&self) -> usize {
+        self.inner.get_vocab(true).keys().map(String::len).max().unwrap_or(1)
+    }
+
     /// Returns the tokens that are matched as wholes before any other tokenising, such as `<|im_start|>`, by id.
     pub fn added_tokens(&self) -> BTreeMap<u32, AddedToken> {
         self.inner.get_added_tokens_decoder().into_iter().collect()
@@ -153,6 +160,20 @@ impl Tokenizer {
     /// Returns the text's ids, with no special tokens added.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, String> {
         Ok(self.inner.encode_fast(text, false).map_err(cannot_tokenise)?.get_ids().into())
+    }
+
+    /// Returns `text` with a `BREAK` inside each special token that it holds.
+    pub(super) fn with_breaks(&self, text: &str) -> String {
+        let text = text.replace(BREAK, "");
+        self.special_tokens.iter().fold(text, |text, token| {
+            let (first, rest) = token.split_at(token.ceil_char_boundary(1));
+            if text.contains(token) { text.replace(token, &format!("{first}{BREAK}{rest}")) } else { text }
+        })
+    }
+
+    /// Returns the text's ids, of which none spans a `BREAK`. A special token with one inside it is so spelt out as text.
+    pub(super) fn encode_between_breaks(&self, text: &str) -> Result<Vec<u32>, String> {
+        Ok(text.split(BREAK).map(|part| self.encode(part)).collect::<Result<Vec<_>, _>>()?.concat())
     }
 
     /// Returns the text's ids after the tokenizer's prefix, such as BOS, unless the text begins with that already.
