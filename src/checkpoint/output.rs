@@ -5,8 +5,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use super::names::{BASE, CHECKPOINTS, LOGS, MODEL, REPLACED, RUN_JSON, checkpoint_path, foreign_file, saved_steps, step_of};
 use super::RunState;
+use super::names::{
+    BASE, CHECKPOINTS, LOGS, MODEL, REPLACED, RUN_JSON, checkpoint_path, foreign_file, saved_steps, step_of,
+};
 use crate::distributed::World;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::{
@@ -158,7 +160,8 @@ impl OutputDir {
         let files = saves
             .chain([self.folder.join(MODEL)])
             .flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten());
-        let held: u64 = files.filter(|_| !keeps_them).filter_map(|file| Some(file.metadata().ok()?.len())).sum();
+        let held: u64 =
+            files.filter(|_| !keeps_them).filter_map(|file| Some(file.metadata().ok()?.len())).sum();
         // The checkpoints' folder may be a link to another drive.
         Ok(free_space(&self.folder.join(CHECKPOINTS)).map_or(u64::MAX, |free| free.saturating_add(held)))
     }

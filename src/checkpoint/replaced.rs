@@ -6,7 +6,9 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use super::names::{CHECKPOINTS, LOGS, MODEL, REPLACED, RUN_JSON, checkpoint_path, foreign_file, saved_steps};
+use super::names::{
+    CHECKPOINTS, LOGS, MODEL, REPLACED, RUN_JSON, checkpoint_path, foreign_file, saved_steps,
+};
 use crate::error::{AtPath, Result};
 use crate::storage::{names_in, remove_atomically};
 
@@ -14,7 +16,8 @@ use crate::storage::{names_in, remove_atomically};
 /// last one which had a model, and the run that has not got so far goes.
 pub(super) fn is_worth_keeping(output: &Path, stale: &[PathBuf]) -> bool {
     let kept = output.join(REPLACED);
-    let has_weights = stale.iter().any(|path| *path == output.join(MODEL) || path.starts_with(output.join(CHECKPOINTS)));
+    let has_weights =
+        stale.iter().any(|path| *path == output.join(MODEL) || path.starts_with(output.join(CHECKPOINTS)));
     // run.json moves last, so a folder without it is from a move that was cut short.
     (has_weights || kept.exists()) && !stale.is_empty() && !kept.join(RUN_JSON).exists()
 }
@@ -39,8 +42,10 @@ pub(super) fn keep(output: &Path, stale: &[PathBuf]) -> Result<PathBuf> {
 /// Removes all that zrl wrote of the run that was kept. A folder to which the user has added a file stays.
 pub(crate) fn remove_replaced_run(output: &Path) -> Result<()> {
     for kept in [output.join(REPLACED), on_checkpoints_drive(output)].iter().filter(|kept| kept.exists()) {
-        let mut paths: Vec<_> = saved_steps(kept)?.into_iter().map(|step| checkpoint_path(kept, step)).collect();
-        let damaged = names_in(&kept.join(CHECKPOINTS))?.into_iter().filter(|name| name.ends_with(".damaged"));
+        let mut paths: Vec<_> =
+            saved_steps(kept)?.into_iter().map(|step| checkpoint_path(kept, step)).collect();
+        let damaged =
+            names_in(&kept.join(CHECKPOINTS))?.into_iter().filter(|name| name.ends_with(".damaged"));
         paths.extend(damaged.map(|name| kept.join(CHECKPOINTS).join(name)));
         // run.json goes first, so that what is left after a kill never passes for a whole run.
         for path in [RUN_JSON, MODEL].into_iter().chain(LOGS).map(|name| kept.join(name)).chain(paths) {
@@ -64,7 +69,8 @@ fn on_checkpoints_drive(output: &Path) -> PathBuf {
 fn move_to(path: &Path, target: &Path) -> std::io::Result<()> {
     fs::create_dir_all(target.parent().unwrap_or(target))?;
     if target.is_dir()
-        && let Some(free) = (1..).map(|number| target.with_extension(format!("older-{number}"))).find(|name| !name.exists())
+        && let Some(free) =
+            (1..).map(|number| target.with_extension(format!("older-{number}"))).find(|name| !name.exists())
     {
         fs::rename(target, free)?;
     }

@@ -70,8 +70,7 @@ pub(crate) fn find_resume_point(
     let (previous, has_model, export_fault) = world.on_first_rank(|| {
         output.remove(&[])?;
         let is_unfinished_same_run = |state: &RunState| {
-            state.status != RunStatus::Finished
-                && state.differences(wanted, &output.folder).is_none()
+            state.status != RunStatus::Finished && state.differences(wanted, &output.folder).is_none()
         };
         let previous = if overwrite {
             RunState::read(&output.folder).filter(is_unfinished_same_run)
@@ -102,12 +101,16 @@ pub(crate) fn find_resume_point(
         } else if !point.is_finished {
             // Starting again unasked could throw away days of work over a drive that is only down for a moment.
             let refusal = (!overwrite).then_some("Add --overwrite to start again");
-            point.checkpoint = latest_valid_checkpoint(world, &output.folder, &wanted.fingerprint, refusal, report)?;
+            point.checkpoint =
+                latest_valid_checkpoint(world, &output.folder, &wanted.fingerprint, refusal, report)?;
         }
         if let Some(manifest) = &point.checkpoint {
             for name in state.changed_functions(wanted) {
                 let step = manifest.progress.step;
-                report.warn_of("function_changed", &format!("{name} has changed since it stopped the run, after step {step}"));
+                report.warn_of(
+                    "function_changed",
+                    &format!("{name} has changed since it stopped the run, after step {step}"),
+                );
             }
             point.warnings = state.warnings;
         }
@@ -117,7 +120,9 @@ pub(crate) fn find_resume_point(
         Some(fault) if point.checkpoint.is_none() => bad_input!(
             "the exported model is damaged, and no checkpoint is left to make it from: {fault}. Add --overwrite to train again"
         ),
-        Some(fault) => report.warn_of("damage", &format!("the exported model is damaged, and is made again: {fault}")),
+        Some(fault) => {
+            report.warn_of("damage", &format!("the exported model is damaged, and is made again: {fault}"))
+        }
         None => {}
     }
     point.stale = world.on_first_rank(|| match &point.checkpoint {
@@ -126,7 +131,8 @@ pub(crate) fn find_resume_point(
         Some(_) => output.removable(vec![model], inputs),
         None => output.removable(output.paths_of_a_run(overwrite)?, inputs),
     })?;
-    point.keeps_stale = point.checkpoint.is_none() && world.on_first_rank(|| Ok(replaced::is_worth_keeping(&output.folder, &point.stale)))?;
+    point.keeps_stale = point.checkpoint.is_none()
+        && world.on_first_rank(|| Ok(replaced::is_worth_keeping(&output.folder, &point.stale)))?;
     Ok(point)
 }
 
@@ -205,7 +211,9 @@ pub(crate) fn find_checkpoint(path: &Path, report: &dyn Reporter) -> Result<Opti
     for step in saved_steps(path)? {
         match verified(checkpoint_path(path, step)) {
             Ok(found) => return Ok(found),
-            Err(error) => report.warn_of("damage", &format!("the checkpoint of step {step} is passed over: {error}")),
+            Err(error) => {
+                report.warn_of("damage", &format!("the checkpoint of step {step} is passed over: {error}"))
+            }
         }
     }
     Ok(None)

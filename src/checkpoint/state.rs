@@ -59,7 +59,16 @@ impl Warning {
 
 impl RunState {
     pub fn new(fingerprint: RunFingerprint, functions: FunctionHashes, pins: Pins) -> Self {
-        Self { format: FORMAT, status: RunStatus::Running, evaluation: None, fingerprint, pins, functions, stopped_by_function: false, warnings: Vec::new() }
+        Self {
+            format: FORMAT,
+            status: RunStatus::Running,
+            evaluation: None,
+            fingerprint,
+            pins,
+            functions,
+            stopped_by_function: false,
+            warnings: Vec::new(),
+        }
     }
 
     /// Returns the run that a folder holds. run.json has no checksum, so if the checkpoints agree on their run, they
@@ -88,7 +97,8 @@ impl RunState {
 
     /// Returns the names of the functions that have another hash in `wanted`.
     pub(super) fn changed_functions(&self, wanted: &Self) -> Vec<String> {
-        let has_changed = |name: &&String| wanted.functions.get(*name).is_some_and(|hash| *hash != self.functions[*name]);
+        let has_changed =
+            |name: &&String| wanted.functions.get(*name).is_some_and(|hash| *hash != self.functions[*name]);
         self.functions.keys().filter(has_changed).map(|name| format!("`{name}`")).collect()
     }
 
@@ -96,7 +106,8 @@ impl RunState {
     pub(super) fn differences(&self, wanted: &Self, folder: &Path) -> Option<String> {
         let changed = self.changed_functions(wanted);
         let is_other_code = !changed.is_empty() && !self.stopped_by_function && !self.is_unsaved(folder);
-        let of_code = is_other_code.then(|| format!("the code of {}, or a value that it uses, has changed", changed.join(" and ")));
+        let of_code = is_other_code
+            .then(|| format!("the code of {}, or a value that it uses, has changed", changed.join(" and ")));
         self.fingerprint.differences(&wanted.fingerprint, ["there", "here"]).or(of_code)
     }
 

@@ -14,8 +14,8 @@ use crate::engine::{export_kind, kind_of};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::{
-    ADAPTER_CONFIG, Classifier, Exporter, HfAssets, KeptShare, ModelSource, ModelSpec, Param, ParamRole, Rounding, WeightFiles,
-    base_of_adapter,
+    ADAPTER_CONFIG, Classifier, Exporter, HfAssets, KeptShare, ModelSource, ModelSpec, Param, ParamRole,
+    Rounding, WeightFiles, base_of_adapter,
 };
 use crate::ops::ParamId;
 use crate::recipe::{Dtype, ModelSettings, Precision};
@@ -39,7 +39,8 @@ pub(crate) fn export(request: &ExportRequest, report: &dyn Reporter) -> Result<(
     let from = request.from;
     // A finished run stands for its last step, of which it may have no checkpoint.
     let is_finished = from.join(MODEL).is_dir() && from.join(RUN_JSON).exists();
-    let checkpoint = find_checkpoint(from, report)?.filter(|(_, manifest)| !is_finished || manifest.is_of_last_step());
+    let checkpoint =
+        find_checkpoint(from, report)?.filter(|(_, manifest)| !is_finished || manifest.is_of_last_step());
     let adapter = [from.into(), from.join(MODEL)].into_iter().find(is_adapter);
     let what = match (checkpoint, adapter) {
         (Some((folder, manifest)), _) => {
@@ -77,7 +78,9 @@ fn export_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter)
         base_of_adapter(&Repo::model(&name, None, ADAPTER_CONFIG, &Pins::default(), report)?, request.base)?;
     let source = open_base(&settings, 0, report)?.with_adapter(Some(&name), &Pins::default(), report)?;
     let unnamed = Vec::from_iter(request.base.is_none().then(|| name.into()));
-    if let Some(warning) = source.adapter_warning(&source.base_fingerprint(&default_cache_dir(), report)?, &unnamed)? {
+    if let Some(warning) =
+        source.adapter_warning(&source.base_fingerprint(&default_cache_dir(), report)?, &unnamed)?
+    {
         report.warn(&warning);
     }
     write_stored(request, &source, folder, report)
@@ -91,7 +94,12 @@ fn convert_model(request: &ExportRequest, folder: &Path, report: &dyn Reporter) 
 }
 
 /// Writes a model or an adapter whose weights are in the files of `source`. `folder` has its model card.
-fn write_stored(request: &ExportRequest, source: &ModelSource, folder: &Path, report: &dyn Reporter) -> Result<()> {
+fn write_stored(
+    request: &ExportRequest,
+    source: &ModelSource,
+    folder: &Path,
+    report: &dyn Reporter,
+) -> Result<()> {
     let values = source.values();
     let read = |param: &Param| values.read(param, 0..param.len());
     let first = source.spec.params.first();
@@ -99,9 +107,25 @@ fn write_stored(request: &ExportRequest, source: &ModelSource, folder: &Path, re
     let assets = HfAssets::read(source, report)?.with_card_of(folder, request.merge);
     if source.spec.has_adapter() && !request.merge {
         let kind = export_kind(&source.spec, request.dtype, stored);
-        return write(request, &source.spec, None, &assets.with_adapter_files_of(folder)?, kind, read, report);
+        return write(
+            request,
+            &source.spec,
+            None,
+            &assets.with_adapter_files_of(folder)?,
+            kind,
+            read,
+            report,
+        );
     }
-    write(request, &source.spec, source.carried_from()?, &assets, kind_of(request.dtype).unwrap_or(stored), read, report)
+    write(
+        request,
+        &source.spec,
+        source.carried_from()?,
+        &assets,
+        kind_of(request.dtype).unwrap_or(stored),
+        read,
+        report,
+    )
 }
 
 pub(super) fn export_checkpoint(
@@ -205,8 +229,14 @@ fn write(
         true => Rounding::for_merge(spec, kind, request.dtype != Dtype::Auto, &read)?,
         false => Rounding::Nearest(kind),
     };
-    let exporter =
-        Exporter::begin(request.target, &listed, &assets, base.as_ref(), rounding.kind(), request.shard_bytes)?;
+    let exporter = Exporter::begin(
+        request.target,
+        &listed,
+        &assets,
+        base.as_ref(),
+        rounding.kind(),
+        request.shard_bytes,
+    )?;
     let mut sums = KeptShare::default();
     for (done, (param, id)) in (1..).zip(&params) {
         exporter.write(param, &rounding.merged_values(spec, *id, &read, &mut sums)?)?;
@@ -215,11 +245,18 @@ fn write(
     exporter.commit()?;
     if request.merge {
         let how = match rounding {
-            Rounding::Stochastic(_) => ". It is rounded stochastically, since the nearest values would lose much of that",
-            _ if rounding.kind() != kind => ". It is in fp32, since 16 bits would lose much of that. To serve it in bf16, add --dtype bf16",
+            Rounding::Stochastic(_) => {
+                ". It is rounded stochastically, since the nearest values would lose much of that"
+            }
+            _ if rounding.kind() != kind => {
+                ". It is in fp32, since 16 bits would lose much of that. To serve it in bf16, add --dtype bf16"
+            }
             _ => "",
         };
-        report.note(&format!("the merged model keeps {:.1}% of the adapter's update{how}", 100.0 * sums.share()));
+        report.note(&format!(
+            "the merged model keeps {:.1}% of the adapter's update{how}",
+            100.0 * sums.share()
+        ));
     }
     Ok(())
 }

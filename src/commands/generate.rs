@@ -56,9 +56,10 @@ pub(crate) fn generate(
     // Hashing the base reads all of its weights, and serves only to check an adapter against it.
     if source.adapter.is_none() {
         source.download_weights(report)?;
-    } else if let Some(warning) =
-        source.adapter_warning(&source.base_fingerprint(&recipe.cache_dir(), report)?, &recipe.adapters_on_unnamed_bases)?
-    {
+    } else if let Some(warning) = source.adapter_warning(
+        &source.base_fingerprint(&recipe.cache_dir(), report)?,
+        &recipe.adapters_on_unnamed_bases,
+    )? {
         report.warn(&warning);
     }
     let mut model = engine.add_frozen(&source, &Placement::of(&recipe.model))?;

@@ -32,7 +32,8 @@ struct FolderResolver<'run> {
 
 /// Returns the recipe with each run's folder and each checkpoint replaced by a folder that transformers could load.
 pub(crate) fn with_model_folders(mut recipe: Recipe, reads: Reads, report: &dyn Reporter) -> Result<Recipe> {
-    let resolver = FolderResolver { exports: recipe.cache_dir().join(EXPORTS), output_dir: None, reads, report };
+    let resolver =
+        FolderResolver { exports: recipe.cache_dir().join(EXPORTS), output_dir: None, reads, report };
     resolver.resolve_recipe(&mut recipe).map(|()| recipe)
 }
 
@@ -43,7 +44,12 @@ pub(super) fn with_model_folders_for_run(
     report: &dyn Reporter,
 ) -> Result<Recipe> {
     let output_dir = recipe.output_dir(command).canonicalize().ok();
-    let resolver = FolderResolver { exports: recipe.cache_dir().join(EXPORTS), output_dir, reads: Reads::Weights, report };
+    let resolver = FolderResolver {
+        exports: recipe.cache_dir().join(EXPORTS),
+        output_dir,
+        reads: Reads::Weights,
+        report,
+    };
     // An adapter, or a checkpoint without its frozen weights, is of no use without its base. The cache may be pruned.
     if recipe.trains_adapter() || recipe.train.last_layers.is_some() || !recipe.train.freeze.is_empty() {
         let exports = recipe.output_dir(command).join(BASE);
@@ -76,8 +82,7 @@ impl FolderResolver<'_> {
 
         // A keyword is never a folder, even if a run of that name lies in the working directory.
         let template = &mut recipe.data.template;
-        let lender =
-            Self { reads: Reads::Configs, output_dir: None, exports: self.exports.clone(), ..*self };
+        let lender = Self { reads: Reads::Configs, output_dir: None, exports: self.exports.clone(), ..*self };
         if !is_template_keyword(template)
             && let Some(folder) = lender.folder_of(template)?
         {

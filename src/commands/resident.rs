@@ -83,7 +83,8 @@ pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter)
     let pins = &Pins::default();
     let (base, tokenizer, templates) = &world.agree(open_model(recipe, pins, report))?;
     // A loop has no data to look at, so all that the template prints, and all that the recipe adds, counts as trained on.
-    let is_in_use = |&token: &u32| templates.prints(tokenizer, token) || base.new_tokens().contains(&(token as usize));
+    let is_in_use =
+        |&token: &u32| templates.prints(tokenizer, token) || base.new_tokens().contains(&(token as usize));
     let is_known = |&token: &u32| (token as usize) < base.spec.vocabulary;
     let added_tokens = &tokenizer.added_tokens().into_keys().filter(is_in_use).filter(is_known).collect();
     let end_of_turn = templates.end_of_turn(tokenizer);
@@ -94,7 +95,8 @@ pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter)
     let checkpoints = Checkpoints::open(world, folder, source, report)?;
     let steps = checkpoints.step();
     if steps > 0 {
-        report.note(&format!("resuming after step {steps}, from {}", checkpoint_path(folder, steps).display()));
+        report
+            .note(&format!("resuming after step {steps}, from {}", checkpoint_path(folder, steps).display()));
     }
     let mut policy = checkpoints.load(&mut engine, &Placement::with_optimizer(&recipe.model, recipe))?;
     format.describe_in(&mut policy.assets, source);
@@ -161,7 +163,10 @@ fn for_training(
     folder: &Path,
     report: &dyn Reporter,
 ) -> Result<ModelSource> {
-    let tokens = match saved_steps(folder)?.into_iter().find_map(|step| trained_tokens_in(&checkpoint_path(folder, step)).ok()) {
+    let tokens = match saved_steps(folder)?
+        .into_iter()
+        .find_map(|step| trained_tokens_in(&checkpoint_path(folder, step)).ok())
+    {
         Some(tokens) => tokens.into_iter().collect(),
         None => format.untrained_tokens(base, None, report)?,
     };
@@ -251,12 +256,18 @@ impl Resident<'_> {
     }
 
     /// Adds the gradient of the mean of `function` over `batch`, and returns that mean.
-    fn forward_backward(&mut self, batch: &[Example], function: PythonName, group_size: usize) -> Result<Value> {
+    fn forward_backward(
+        &mut self,
+        batch: &[Example],
+        function: PythonName,
+        group_size: usize,
+    ) -> Result<Value> {
         let timeout = self.recipe.train.timeout.0;
         let loss =
             PythonLoss::new(self.python, function, DataKind::Completions, timeout, self.engine.group.size);
         let divisor = loss.divisor(batch);
-        let micro_batches = self.engine.micro_batches_of_groups(&self.policy.spec, batch, group_size, self.micro_tokens())?;
+        let micro_batches =
+            self.engine.micro_batches_of_groups(&self.policy.spec, batch, group_size, self.micro_tokens())?;
         let mut values = Vec::new();
         for micro_batch in &micro_batches {
             self.engine.forward_backward(&mut self.policy, &micro_batch.pack, |policy: &LogProbs| {
@@ -287,7 +298,8 @@ impl Resident<'_> {
             self.checkpoints.save(&self.engine, &self.policy, self.steps)?;
         }
         // Before the first step there is no checkpoint, and the next loop starts afresh.
-        let saved = Some(SavedDraws { format: 1, step: self.steps, draws: self.draws }).filter(|_| self.steps > 0);
+        let saved =
+            Some(SavedDraws { format: 1, step: self.steps, draws: self.draws }).filter(|_| self.steps > 0);
         let path = self.recipe.output_dir(COMMAND).join(DRAWS);
         self.engine.world.on_first_rank(|| saved.map_or(Ok(()), |saved| write_json(&path, &saved)))
     }

@@ -45,8 +45,12 @@ pub(crate) fn partition(
         let for_segments = size.segments as usize * (micro_tokens / MOST_SEGMENTS);
         ExampleLoad { tokens: example.cost().max(for_segments), work: work_of(size) }
     };
-    let add = |sum: ExampleLoad, load: ExampleLoad| ExampleLoad { tokens: sum.tokens + load.tokens, work: sum.work + load.work };
-    let loads: Vec<_> = batch.chunks(group_size).filter_map(|group| group.iter().map(load_of).reduce(add)).collect();
+    let add = |sum: ExampleLoad, load: ExampleLoad| ExampleLoad {
+        tokens: sum.tokens + load.tokens,
+        work: sum.work + load.work,
+    };
+    let loads: Vec<_> =
+        batch.chunks(group_size).filter_map(|group| group.iter().map(load_of).reduce(add)).collect();
     let micro_batch = |groups: Vec<usize>| {
         let members = |group: usize| group * group_size..batch.len().min((group + 1) * group_size);
         let examples: Vec<_> = groups.into_iter().flat_map(members).collect();

@@ -99,8 +99,8 @@ impl RowEncoder<'_> {
     }
 
     fn sample(&self, fields: &Fields, layout: &RowLayout, notes: &mut RowNotes) -> Result<Sample, Rejection> {
-        let mut sample =
-            Sample::read(fields, layout, self.purpose, self.encoder.keeps_rules_of_0_1, notes)?.ok_or(Rejection::Dropped(RowOutcome::Tie))?;
+        let mut sample = Sample::read(fields, layout, self.purpose, self.encoder.keeps_rules_of_0_1, notes)?
+            .ok_or(Rejection::Dropped(RowOutcome::Tie))?;
         if self.purpose.needs_pairs() && matches!(sample.body, Body::Conversation(_)) {
             return Err(Rejection::Fatal(RowLayout::lacks_pairs(self.columns)));
         }

@@ -253,12 +253,17 @@ impl Summary {
     /// Describes the loss that most rows have met, if there is one that the user has not asked for.
     pub fn loss_of_most_rows(&self) -> Option<String> {
         use RowOutcome::*;
-        let dropped = [CannotBeCut, EmptyPrompt, EmptyCompletion, EmptyRejected, Equal, EqualOnceCut, Malformed];
-        let damaged = [ReasoningLost, SystemLost, TextBesideCallLost, InputLost, PartLost].map(|outcome| vec![outcome]);
-        let is_most = |outcomes: &Vec<_>| 2 * outcomes.iter().map(|&outcome| self.count(outcome)).sum::<u64>() > self.records;
+        let dropped =
+            [CannotBeCut, EmptyPrompt, EmptyCompletion, EmptyRejected, Equal, EqualOnceCut, Malformed];
+        let damaged =
+            [ReasoningLost, SystemLost, TextBesideCallLost, InputLost, PartLost].map(|outcome| vec![outcome]);
+        let is_most = |outcomes: &Vec<_>| {
+            2 * outcomes.iter().map(|&outcome| self.count(outcome)).sum::<u64>() > self.records
+        };
         let outcomes = [dropped.to_vec()].into_iter().chain(damaged).find(is_most)?;
         let met = outcomes.into_iter().filter(|&outcome| self.count(outcome) > 0);
-        let parts: Vec<_> = met.map(|outcome| format!("{} are {}", self.count(outcome), outcome.describe())).collect();
+        let parts: Vec<_> =
+            met.map(|outcome| format!("{} are {}", self.count(outcome), outcome.describe())).collect();
         Some(format!("of {} rows, {}", self.records, parts.join(", and ")))
     }
 

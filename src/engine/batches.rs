@@ -31,7 +31,14 @@ impl Engine {
         micro_tokens: usize,
     ) -> Result<Vec<MicroBatch>> {
         let matmuls = spec.matmuls();
-        partition(batch, group_size, micro_tokens, |size| matmuls.work(size), self.group.rank, self.group.size)
+        partition(
+            batch,
+            group_size,
+            micro_tokens,
+            |size| matmuls.work(size),
+            self.group.rank,
+            self.group.size,
+        )
     }
 
     /// Returns the batch size for passes without gradients.

@@ -121,7 +121,8 @@ impl RepoCache {
     /// `huggingface_hub` keeps such a list too.
     pub fn listing(&self, commit: &str) -> Option<Vec<String>> {
         let of_python = || {
-            let tree: serde_json::Value = read_json(&self.dir.join("trees").join(format!("{commit}.json"))).ok()?;
+            let tree: serde_json::Value =
+                read_json(&self.dir.join("trees").join(format!("{commit}.json"))).ok()?;
             Some(tree["files"].as_object()?.keys().cloned().collect())
         };
         read_json(&self.dir.join(LISTINGS).join(commit)).ok().or_else(of_python)

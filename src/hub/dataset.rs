@@ -257,6 +257,9 @@ fn missing_shard(files: &[String]) -> Option<String> {
     let total = rest.split(|letter: char| !letter.is_ascii_digit()).next()?;
     let name = |shard: usize| format!("{stem}-{shard:0width$}-of-{total}", width = index.len());
     let is_there = |name: &String| files.iter().any(|file| file.starts_with(name));
-    let count = total.parse().ok().filter(|&count| files.iter().filter(|file| file.starts_with(stem)).count() < count)?;
+    let count = total
+        .parse()
+        .ok()
+        .filter(|&count| files.iter().filter(|file| file.starts_with(stem)).count() < count)?;
     (0..count).map(name).find(|name| !is_there(name))
 }

@@ -13,7 +13,12 @@ use crate::recipe::OutputSettings;
 use crate::reporter::Reporter;
 
 /// Collective. Refuses a run whose upload is sure to fail, or would publish a model that is meant to be private.
-pub(crate) fn check_hub(world: &World, python: &Worker, settings: &OutputSettings, report: &dyn Reporter) -> Result<()> {
+pub(crate) fn check_hub(
+    world: &World,
+    python: &Worker,
+    settings: &OutputSettings,
+    report: &dyn Reporter,
+) -> Result<()> {
     let Some(repo) = &settings.push_to_hub else { return Ok(()) };
     world.enter("the check of the Hub");
     let arguments = json!({ "repo": repo, "is_private": settings.hub_private });
@@ -38,7 +43,8 @@ pub(crate) fn push_to_hub(
 ) -> Result<()> {
     let Some(repo) = &settings.push_to_hub else { return Ok(()) };
     world.enter("the upload of the model");
-    let arguments = json!({ "folder": model.to_string_lossy(), "repo": repo, "is_private": settings.hub_private });
+    let arguments =
+        json!({ "folder": model.to_string_lossy(), "repo": repo, "is_private": settings.hub_private });
     let upload = || python.call::<()>("push_to_hub", arguments, Duration::MAX);
     world.on_first_rank(|| {
         interruptible(|| report.wants_stop(), upload).map_err(|error| {

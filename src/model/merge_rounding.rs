@@ -36,10 +36,17 @@ impl KeptShare {
 impl Rounding {
     /// Returns the nearest rounding to `kind` if that keeps the update. Otherwise the merge is in fp32, or with stochastic
     /// rounding if `kind` is the user's own choice.
-    pub fn for_merge(spec: &ModelSpec, kind: Kind, is_chosen: bool, read: impl Fn(&Param) -> Result<Tensor>) -> Result<Self> {
+    pub fn for_merge(
+        spec: &ModelSpec,
+        kind: Kind,
+        is_chosen: bool,
+        read: impl Fn(&Param) -> Result<Tensor>,
+    ) -> Result<Self> {
         let nearest = Self::Nearest(kind);
         let mut sums = KeptShare::default();
-        for (_, id) in spec.merged_params().iter().filter(|(_, id)| kind != Kind::Float && spec.update_of(*id).is_some()) {
+        for (_, id) in
+            spec.merged_params().iter().filter(|(_, id)| kind != Kind::Float && spec.update_of(*id).is_some())
+        {
             nearest.merged_values(spec, *id, &read, &mut sums).map(drop)?;
         }
         Ok(match sums.share() >= LEAST_SHARE {
@@ -83,7 +90,8 @@ impl Rounding {
 fn round_by_chance(values: &Tensor, kind: Kind, key: u64) -> Result<Tensor> {
     let nearest = values.f_to_kind(kind)?;
     let error = values.f_sub(&nearest.f_to_kind(Kind::Float)?)?;
-    let other = nearest.f_nextafter(&nearest.f_full_like(f64::INFINITY)?.f_copysign(&error.f_to_kind(kind)?)?)?;
+    let other =
+        nearest.f_nextafter(&nearest.f_full_like(f64::INFINITY)?.f_copysign(&error.f_to_kind(kind)?)?)?;
     let gap = other.f_to_kind(Kind::Float)?.f_sub(&nearest.f_to_kind(Kind::Float)?)?;
     let draws = random::uniform_tensor(key, 0..values.numel(), 0.5)?.f_add_scalar(0.5)?;
     Ok(other.f_where_self(&draws.f_lt_tensor(&error.f_div(&gap)?)?, &nearest)?)

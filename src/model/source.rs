@@ -295,7 +295,11 @@ impl ModelSource {
     ///
     /// For an adapter among `on_unnamed_bases`, other weights are an error: the user has asked for the model that was
     /// trained, and its base has been replaced since.
-    pub(crate) fn adapter_warning(&self, base_fingerprint: &str, on_unnamed_bases: &[String]) -> Result<Option<String>> {
+    pub(crate) fn adapter_warning(
+        &self,
+        base_fingerprint: &str,
+        on_unnamed_bases: &[String],
+    ) -> Result<Option<String>> {
         let Some(repo) = self.adapter_repo() else { return Ok(None) };
         let Some(metadata) = AdapterMetadata::of(repo)? else { return Ok(None) };
         let name = repo.name();
@@ -306,7 +310,8 @@ impl ModelSource {
         if metadata.base_fingerprint.is_none_or(|known| known == base_fingerprint) {
             return Ok(None);
         }
-        let warning = format!("the adapter {name} was trained on other weights than {} has", self.repo.name());
+        let warning =
+            format!("the adapter {name} was trained on other weights than {} has", self.repo.name());
         if on_unnamed_bases.iter().any(|unnamed| unnamed == name) {
             bad_input!(
                 "{warning}. Name the base to use it with: by --base, or in a recipe as the path, beside adapter = {name:?}"

@@ -127,10 +127,13 @@ impl<'run> EpisodeRunner<'run> {
             .find(|(sample, _)| sample.episode.as_ref().is_some_and(|own| own.is_cut));
         if let Some((_, (prompt, _))) = cut.filter(|_| !self.has_warned_of_cut.get()) {
             self.has_warned_of_cut.set(true);
-            self.report.warn_of("prompt_cut", &format!(
-                "with its tools and its observation, the prompt of row {} is cut to fit data.max_length",
-                prompt.row
-            ));
+            self.report.warn_of(
+                "prompt_cut",
+                &format!(
+                    "with its tools and its observation, the prompt of row {} is cut to fit data.max_length",
+                    prompt.row
+                ),
+            );
         }
         Ok(samples)
     }
@@ -194,8 +197,7 @@ impl<'run> EpisodeRunner<'run> {
                     && transcript.turns() < self.max_turns
                     && transcript.length() < max_tokens
                 {
-                    let arguments =
-                        json!({
+                    let arguments = json!({
                         "episode": index,
                         "calls": calls,
                         "timeout": self.timeout.as_secs_f64(),
@@ -212,9 +214,7 @@ impl<'run> EpisodeRunner<'run> {
                     self.python.ready_result()?
                 };
                 let Some((call, results)) = ended else { break };
-                warnings.extend(
-                    results.iter().filter_map(ToolResult::keyed_warning),
-                );
+                warnings.extend(results.iter().filter_map(ToolResult::keyed_warning));
                 if let Some((index, chat)) = episode_of_call.remove(&call).zip(self.chat.as_ref()) {
                     if transcripts[index].add_results(results, chat, max_tokens)? {
                         submit(&mut batch, index, &transcripts[index])?;

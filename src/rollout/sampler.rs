@@ -46,7 +46,10 @@ pub(crate) struct RolloutBatch {
 impl RolloutBatch {
     /// Returns whether any completion has a reward other than its group's.
     pub fn has_advantages(&self) -> bool {
-        self.examples.iter().flat_map(|example| &example.advantages_or_labels).any(|&advantage| advantage != 0.0)
+        self.examples
+            .iter()
+            .flat_map(|example| &example.advantages_or_labels)
+            .any(|&advantage| advantage != 0.0)
     }
 
     /// Returns the number of tool calls, and of those that failed.
@@ -95,9 +98,12 @@ impl RolloutSampler<'_> {
             && !self.has_warned_of_no_reward.replace(true)
         {
             let row = rollouts[index].prompt.row;
-            self.report.warn_of("no_reward", &format!(
-                "every reward is None for a completion of row {row}. Such completions teach nothing"
-            ));
+            self.report.warn_of(
+                "no_reward",
+                &format!(
+                    "every reward is None for a completion of row {row}. Such completions teach nothing"
+                ),
+            );
         }
 
         let mut graded =

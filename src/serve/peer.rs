@@ -39,7 +39,8 @@ fn owner_in(table: &str, client: SocketAddr, server: SocketAddr) -> Option<u32> 
     table.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
         // A socket that its process has closed has no inode, and is listed as root's.
         [_, local, remote, _, _, _, _, owner, _, inode, ..] if inode != "0" => {
-            (address(local) == canonical(client) && address(remote) == canonical(server)).then(|| owner.parse().ok())?
+            (address(local) == canonical(client) && address(remote) == canonical(server))
+                .then(|| owner.parse().ok())?
         }
         _ => None,
     })
@@ -50,7 +51,9 @@ fn address(written: &str) -> Option<(IpAddr, u16)> {
     let (host, port) = written.split_once(':')?;
     let word = |start| Some(u32::from_str_radix(host.get(start..start + 8)?, 16).ok()?.to_ne_bytes());
     let bytes = (0..host.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
-    let ip = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from).or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from));
+    let ip = <[u8; 4]>::try_from(&bytes[..])
+        .map(IpAddr::from)
+        .or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from));
     Some((ip.ok()?.to_canonical(), u16::from_str_radix(port, 16).ok()?))
 }
 
@@ -71,14 +74,22 @@ mod tests {
         assert!(is_own_user(client, server));
 
         let closed = "0: 0100007F:9C40 0100007F:1F90 05 00000000:00000000 03:00001770 00000000 0 0 0 3";
-        assert_eq!(owner_in(closed, "127.0.0.1:40000".parse().unwrap(), "127.0.0.1:8080".parse().unwrap()), None);
+        assert_eq!(
+            owner_in(closed, "127.0.0.1:40000".parse().unwrap(), "127.0.0.1:8080".parse().unwrap()),
+            None
+        );
     }
 
     #[test]
     fn the_clients_socket_counts_and_not_the_servers_also_behind_a_mapped_address() {
         let mapped = "0000000000000000FFFF00000100007F";
         let rest = "01 00000000:00000000 00:00000000 00000000";
-        let table = format!("0: {mapped}:1F90 {mapped}:9C40 {rest} 1000 0 71 1\n1: {mapped}:9C40 {mapped}:1F90 {rest} 1001 0 72 1");
-        assert_eq!(owner_in(&table, "127.0.0.1:40000".parse().unwrap(), "127.0.0.1:8080".parse().unwrap()), Some(1001));
+        let table = format!(
+            "0: {mapped}:1F90 {mapped}:9C40 {rest} 1000 0 71 1\n1: {mapped}:9C40 {mapped}:1F90 {rest} 1001 0 72 1"
+        );
+        assert_eq!(
+            owner_in(&table, "127.0.0.1:40000".parse().unwrap(), "127.0.0.1:8080".parse().unwrap()),
+            Some(1001)
+        );
     }
 }

@@ -39,7 +39,9 @@ const FEWEST_ROWS_JUDGED: u64 = 20;
 /// Refuses training data of which most rows are dropped or have lost a part.
 pub(super) fn check_rows(inputs: &Inputs, recipe: &Recipe) -> Result<()> {
     let summary = &inputs.datasets.train.dataset.summary;
-    let is_checked = recipe.train.health_check && summary.records >= FEWEST_ROWS_JUDGED && !inputs.pins.is_of_version_0_1();
+    let is_checked = recipe.train.health_check
+        && summary.records >= FEWEST_ROWS_JUDGED
+        && !inputs.pins.is_of_version_0_1();
     match summary.loss_of_most_rows().filter(|_| is_checked) {
         Some(loss) => bad_input!(
             "in data.train, {loss}. `zrl data` shows them. To train on what is left, set train.health_check = false"

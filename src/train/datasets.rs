@@ -98,8 +98,10 @@ impl Datasets {
                 let mut all = Split::whole(preparer.prepare(&sources, choice)?);
                 // A user who names the training files themselves wants to evaluate on those.
                 let is_training_data = all.dataset.source_fingerprint == train.dataset.source_fingerprint;
-                let keeps_overlap =
-                    settings.keep_eval_overlap || is_training_data || allows_blank_prompts || pins.is_of_version_0_1();
+                let keeps_overlap = settings.keep_eval_overlap
+                    || is_training_data
+                    || allows_blank_prompts
+                    || pins.is_of_version_0_1();
                 let unseen = all.without_prompts_of(&train);
                 overlap = Overlap { rows: all.len() - unseen.len(), is_kept: keeps_overlap };
                 if !keeps_overlap {
@@ -291,7 +293,9 @@ fn split_by_name(all: &Split, held_out: &HeldOut) -> Result<Vec<(String, Split)>
     for (name, files) in sets {
         let split = all.of_sources(first..first + files.0.len());
         if split.len() == 0 {
-            bad_input!("data.eval.{name} has no usable row whose prompt is not trained on. {KEEPING_OVERLAP}");
+            bad_input!(
+                "data.eval.{name} has no usable row whose prompt is not trained on. {KEEPING_OVERLAP}"
+            );
         }
         named.push((name.clone(), split));
         first += files.0.len();

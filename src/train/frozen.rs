@@ -194,7 +194,10 @@ impl<'run> FrozenModel<'run> {
         let is_first = engine.world.rank_info.local_rank == 0;
         for is_own_turn in [is_first, !is_first] {
             if is_own_turn && let Err(error) = cache.flush() {
-                self.report.warn_of("cache", &format!("{} log-probs are not being cached: {error}", self.declared.role));
+                self.report.warn_of(
+                    "cache",
+                    &format!("{} log-probs are not being cached: {error}", self.declared.role),
+                );
             }
             engine.world.agree(Ok(()))?;
         }

@@ -48,10 +48,14 @@ pub(super) fn diagnose(counts: &HealthCounts, is_at_end: bool) -> Option<Illness
     let is_long_enough = counts.steps >= needed.steps;
     if 2 * counts.skipped_steps > counts.steps && counts.steps >= needed.steps.min(STEPS_TO_JUDGE_SKIPS) {
         Some(Illness::MostlySkipped)
-    } else if is_long_enough && counts.tool_calls >= needed.tool_calls && counts.failed_tool_calls == counts.tool_calls {
+    } else if is_long_enough
+        && counts.tool_calls >= needed.tool_calls
+        && counts.failed_tool_calls == counts.tool_calls
+    {
         Some(Illness::ToolsFail)
     } else {
-        (is_long_enough && counts.completions >= needed.completions && !counts.has_had_gradient).then_some(Illness::NoGradient)
+        (is_long_enough && counts.completions >= needed.completions && !counts.has_had_gradient)
+            .then_some(Illness::NoGradient)
     }
 }
 
@@ -63,10 +67,16 @@ impl Illness {
                 "none of {steps} steps has had a gradient, since the rewards were equal or None within every group of all \
                  {completions} completions. Look at the rewards in samples.jsonl"
             ),
-            Self::NoGradient => format!("none of {steps} steps has had a gradient. Check the loss, and what is frozen"),
-            Self::ToolsFail => format!("all {tool_calls} tool calls have failed or timed out. Their errors are in samples.jsonl"),
+            Self::NoGradient => {
+                format!("none of {steps} steps has had a gradient. Check the loss, and what is frozen")
+            }
+            Self::ToolsFail => format!(
+                "all {tool_calls} tool calls have failed or timed out. Their errors are in samples.jsonl"
+            ),
             Self::MostlySkipped => {
-                format!("{skipped_steps} of {steps} steps were skipped as not finite. Check the rows and optimizer.lr")
+                format!(
+                    "{skipped_steps} of {steps} steps were skipped as not finite. Check the rows and optimizer.lr"
+                )
             }
         }
     }
@@ -87,12 +97,30 @@ mod tests {
 
     #[test]
     fn a_run_is_stopped_only_on_long_evidence_and_never_for_sparse_rewards() {
-        let well = || StepHealth { is_skipped: false, has_gradient: true, completions: 16, tool_calls: 8, failed_tool_calls: 0 };
-        assert_eq!(first_stop(|_| StepHealth { has_gradient: false, ..well() }), Some((125, Illness::NoGradient)));
+        let well = || StepHealth {
+            is_skipped: false,
+            has_gradient: true,
+            completions: 16,
+            tool_calls: 8,
+            failed_tool_calls: 0,
+        };
+        assert_eq!(
+            first_stop(|_| StepHealth { has_gradient: false, ..well() }),
+            Some((125, Illness::NoGradient))
+        );
         assert_eq!(first_stop(|step| StepHealth { has_gradient: step % 5000 == 120, ..well() }), None);
-        assert_eq!(first_stop(|_| StepHealth { failed_tool_calls: 8, ..well() }), Some((50, Illness::ToolsFail)));
-        assert_eq!(first_stop(|step| StepHealth { failed_tool_calls: 8 - usize::from(step == 40), ..well() }), None);
-        assert_eq!(first_stop(|step| StepHealth { is_skipped: step % 4 != 0, ..well() }), Some((20, Illness::MostlySkipped)));
+        assert_eq!(
+            first_stop(|_| StepHealth { failed_tool_calls: 8, ..well() }),
+            Some((50, Illness::ToolsFail))
+        );
+        assert_eq!(
+            first_stop(|step| StepHealth { failed_tool_calls: 8 - usize::from(step == 40), ..well() }),
+            None
+        );
+        assert_eq!(
+            first_stop(|step| StepHealth { is_skipped: step % 4 != 0, ..well() }),
+            Some((20, Illness::MostlySkipped))
+        );
         assert_eq!(first_stop(|step| StepHealth { is_skipped: step % 3 == 0, ..well() }), None);
     }
 }

@@ -220,7 +220,8 @@ impl Inputs {
             warnings.extend(model.source.adapter_warning(&model.base_fingerprint, unnamed)?);
         }
         warnings.dedup();
-        warnings.extend(self.models().next().and_then(|(_, first)| self.other_template_warning(&first.source)));
+        warnings
+            .extend(self.models().next().and_then(|(_, first)| self.other_template_warning(&first.source)));
         Ok(warnings)
     }
 

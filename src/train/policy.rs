@@ -41,7 +41,9 @@ impl ChatFormat<'_> {
         report: &dyn Reporter,
     ) -> Result<BTreeSet<u32>> {
         let mut untrained = self.tokens_new_to(model, report)?;
-        untrained.extend(self.added_tokens.iter().filter(|&&token| model.new_tokens().contains(&(token as usize))));
+        untrained.extend(
+            self.added_tokens.iter().filter(|&&token| model.new_tokens().contains(&(token as usize))),
+        );
         match with_zero_rows {
             Some(known) => untrained.extend(known.intersection(self.added_tokens)),
             None => untrained.extend(model.tokens_with_zero_rows(self.added_tokens.iter().copied(), report)?),

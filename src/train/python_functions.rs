@@ -48,18 +48,25 @@ pub(super) fn functions_of_every_rank(
 }
 
 /// Returns a hash of each function that has been loaded, and of each reward program's script. It is for rank 0, which has them all.
-pub(super) fn hash_functions(python: &Worker, recipe: &Recipe, rollouts: Option<&RolloutSettings>) -> Result<FunctionHashes> {
+pub(super) fn hash_functions(
+    python: &Worker,
+    recipe: &Recipe,
+    rollouts: Option<&RolloutSettings>,
+) -> Result<FunctionHashes> {
     let rewards = rollouts.map_or(&[][..], |settings| &settings.rewards);
-    let mut functions = functions_of_every_rank(recipe, true, rollouts.is_some_and(|settings| settings.has_episodes));
+    let mut functions =
+        functions_of_every_rank(recipe, true, rollouts.is_some_and(|settings| settings.has_episodes));
     functions.extend(rewards.iter().filter_map(|rule| rule.function.as_ref()));
     let mut hashes = FunctionHashes::new();
     if !functions.is_empty() {
-        let digests: Vec<String> = python.call("fingerprint", json!({ "functions": functions }), Duration::MAX)?;
+        let digests: Vec<String> =
+            python.call("fingerprint", json!({ "functions": functions }), Duration::MAX)?;
         hashes.extend(functions.iter().map(ToString::to_string).zip(digests));
     }
     for (index, argument) in rewards.iter().flat_map(|rule| rule.command.iter().flatten().enumerate()) {
         let path = Path::new(argument);
-        let is_script = SCRIPT_EXTENSIONS.iter().any(|known| path.extension().is_some_and(|own| own == *known));
+        let is_script =
+            SCRIPT_EXTENSIONS.iter().any(|known| path.extension().is_some_and(|own| own == *known));
         // An interpreter is no part of the reward, and changes with the machine.
         let is_own_program = index == 0 && argument.starts_with("./") && !argument.contains("/bin/");
         if (is_script || is_own_program) && path.is_file() {

@@ -9,7 +9,8 @@ use super::Learner;
 use super::warnings::WarningLog;
 use crate::checkpoint::names::{MODEL, checkpoint_path};
 use crate::checkpoint::{
-    BackgroundSave, Clock, Manifest, Origin, OutputDir, Progress, RunState, RunStatus, Save, Warning, retention,
+    BackgroundSave, Clock, Manifest, Origin, OutputDir, Progress, RunState, RunStatus, Save, Warning,
+    retention,
 };
 use crate::distributed::World;
 use crate::engine::LrSchedule;

@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 
-use super::checks::{changes_since_first_release, check_keep_best, check_policy, check_rows, keep_stored_tokenizer};
+use super::checks::{
+    changes_since_first_release, check_keep_best, check_policy, check_rows, keep_stored_tokenizer,
+};
 use super::python_functions::hash_functions;
 use super::saving::RunWriter;
 use super::trainer::Trainer;
@@ -134,7 +136,8 @@ fn set_up_and_train(
         report.warn_of("idle_ranks", &warning);
     }
     if !plan.leaves_spare() {
-        report.warn_of("little_memory", 
+        report.warn_of(
+            "little_memory",
             "this run leaves less than 5% of the GPU's memory spare. `zrl plan` shows what takes the room",
         );
     }
@@ -210,16 +213,27 @@ impl<'run> Setup<'run> {
                 recipe,
             ));
         }
-        let functions = world.on_first_rank(|| hash_functions(&inputs.python, recipe, requirements.rollouts()))?;
+        let functions =
+            world.on_first_rank(|| hash_functions(&inputs.python, recipe, requirements.rollouts()))?;
         let state = RunState::new(fingerprint, functions, inputs.pins.clone());
         world.enter("the search for a checkpoint");
-        let resume =
-            find_resume_point(world, &output, &state, recipe.output.dtype, &inputs.paths(recipe), overwrite, report)?;
+        let resume = find_resume_point(
+            world,
+            &output,
+            &state,
+            recipe.output.dtype,
+            &inputs.paths(recipe),
+            overwrite,
+            report,
+        )?;
         if resume.checkpoint.is_some() && !changes.is_empty() {
-            report.warn_of("corrections", &format!(
-                "this run began under zrl 0.1.0, and goes on with these corrections: {}",
-                changes.join("; ")
-            ));
+            report.warn_of(
+                "corrections",
+                &format!(
+                    "this run began under zrl 0.1.0, and goes on with these corrections: {}",
+                    changes.join("; ")
+                ),
+            );
         }
 
         let initial = match init_from.filter(|_| resume.checkpoint.is_none() && !resume.is_finished) {

@@ -176,13 +176,16 @@ impl Trainer<'_> {
         let learns_from_rewards = learner.has_rewards() && recipe.train.loss.is_none();
         let has_signal = !learns_from_rewards || rollouts.as_ref().is_some_and(RolloutBatch::has_advantages);
         let [tool_calls, failed_tool_calls] = rollouts.as_ref().map_or([0, 0], RolloutBatch::tool_calls);
-        health::record(&mut self.progress.health, StepHealth {
-            is_skipped: !grad_norm.is_finite(),
-            has_gradient: has_signal && grad_norm > 0.0,
-            completions: examples.iter().map(|example| example.completions.len()).sum(),
-            tool_calls,
-            failed_tool_calls,
-        });
+        health::record(
+            &mut self.progress.health,
+            StepHealth {
+                is_skipped: !grad_norm.is_finite(),
+                has_gradient: has_signal && grad_norm > 0.0,
+                completions: examples.iter().map(|example| example.completions.len()).sum(),
+                tool_calls,
+                failed_tool_calls,
+            },
+        );
 
         let mut metrics = sums.means(learner.objective);
         metrics.extend(rollouts.map(|rollouts| rollouts.metrics).unwrap_or_default());
@@ -292,7 +295,9 @@ impl Trainer<'_> {
         let has_users_code = self.learner.sampler.is_some() || self.learner.recipe.train.loss.is_some();
         let can_save = has_users_code && self.learner.engine.is_in_sync() && step > 0;
         match outcome {
-            Err(error @ (Error::Input(_) | Error::Failure(_))) if can_save => self.fail_for_users_code(&error),
+            Err(error @ (Error::Input(_) | Error::Failure(_))) if can_save => {
+                self.fail_for_users_code(&error)
+            }
             // A failed allocation names its rank once the ranks have shared it, and only then can they save together.
             Err(Error::OutOfMemory(facts)) if can_save && facts.place.is_some() => {
                 self.save()?;

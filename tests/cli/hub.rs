@@ -187,3 +187,31 @@ fn a_file_of_over_fifty_gigabytes_is_asked_for_in_ranges() {
         [0_u64, 1000, 2000].map(|first| format!("Some((\"{first}\", \"{}\"))\n", first + 9_999_999_999));
     assert_eq!(fs::read_to_string(hub.project.path("hub/ranges")).unwrap(), expected.concat());
 }
+
+#[test]
+fn a_token_that_a_mirror_repeats_is_hidden() {
+    let ended = MockHub::new().start("sft model.path=owner/echo", "hf_private").ends_with(2, &["Bearer ***"]);
+    assert!(!ended.stderr.contains("hf_private"));
+}
+
+#[test]
+fn offline_a_file_that_is_not_cached_is_not_taken_for_absent() {
+    let hub = MockHub::new();
+    let project = &hub.project;
+    let remove =
+        |path: String| fs::remove_file(project.path(&format!(".cache/huggingface/hub/{path}"))).unwrap();
+    publish_rows(&hub, FIRST, "", &[("train-00000-of-00002.jsonl", 1), ("train-00001-of-00002.jsonl", 2)]);
+    hub.start("data data.train=owner/rows", "").ends_with(0, &[]);
+    remove(format!("datasets--owner--rows/snapshots/{FIRST}/train-00001-of-00002.jsonl"));
+    project.refuses("data data.train=owner/rows", &["train-00001-of-00002", "Hub cache"]);
+    remove(format!("datasets--owner--rows/.zrl-listings/{FIRST}"));
+    project.refuses("data data.train=owner/rows", &["train-00001-of-00002", "Hub cache"]);
+
+    hub.publish("model", FIRST, "fixtures/tied");
+    let line = "sft model.path=owner/model train.max_steps=1 --overwrite";
+    for file in ["chat_template.jinja", "generation_config.json"] {
+        hub.start(line, "").ends_with(0, &[]);
+        remove(format!("models--owner--model/snapshots/{FIRST}/{file}"));
+        project.refuses(line, &[file, "not in the Hub cache"]);
+    }
+}

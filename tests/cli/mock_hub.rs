@@ -23,6 +23,7 @@ use crate::project::*;
 ///   and is then away for half a second;
 /// - `huge` says that its weights have 60 GB, and serves only the first two ranges, 1,000 bytes of each. It logs the
 ///   ranges in `hub/ranges`;
+/// - `echo` repeats the token in an error;
 /// - `moved-absolute` and `moved-relative` redirect to `model`.
 pub struct MockHub {
     pub project: Project,
@@ -147,6 +148,12 @@ impl Server {
                 return refusal(404, "x-error-message: No such route");
             }
             _ if token == Some("old") => return refusal(401, "x-error-message: OAuth token has expired"),
+            ("echo", _) => {
+                return refusal(
+                    500,
+                    &format!("x-error-message: Bearer {}\r\nretry-after: 9999", token.unwrap()),
+                );
+            }
             ("moved-absolute", _) => return refusal(307, &format!("location: {}{moved}", self.origin)),
             ("moved-relative", _) => return refusal(307, &format!("location: {moved}")),
             ("busy", _) if !std::mem::replace(&mut self.was_busy, true) => {

@@ -238,3 +238,21 @@ fn a_server_folder_of_format_1_keeps_its_adapter_and_finishes_its_jobs() {
     };
     assert_close(&sides(&scored["data"][0]), &sides(&expected["data"][0]), 1e-5);
 }
+
+#[test]
+fn without_a_key_another_user_of_the_machine_is_refused() {
+    // Only root can act as another user. The reading of the sockets' owners has unit tests, which run for anyone.
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("this test needs root, and did not run");
+    }
+    let project = Project::new();
+    let server = Server::start(&project, "");
+    let port = server.url.rsplit(':').next().unwrap();
+    let script = "import os, socket, sys; os.setuid(int(sys.argv[2])); client = socket.socket(); \
+        client.connect(('127.0.0.1', int(sys.argv[1]))); client.sendall(b'GET /v1/files HTTP/1.0\\r\\n\\r\\n'); print(client.recv(12))";
+    for (user, status) in [("65534", "403"), ("0", "200")] {
+        let mut client = project.program(repository(".venv/bin/python"));
+        let answer = Running::new(client.args(["-c", script, port, user])).ends_with(0, &[]).stdout;
+        assert!(answer.contains(status), "{answer}");
+    }
+}

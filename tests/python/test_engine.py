@@ -177,3 +177,35 @@ def test_the_example_is_short_and_resumes_exactly():
         < distance("resumed/adapter-2", "resumed/adapter-4")
     )
     assert saved_steps("resumed") == [3, 4]
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora": {"rank": 2}}])
+def test_an_engine_on_a_base_model_exports_the_template_and_end_token_that_sft_does(lora):
+    import json
+
+    settings = recipe(model={"path": str(Path(MODEL).parent / "base")}, data={"template": "chatml"}, **lora)
+    with zrl.Engine(settings, overrides={"output.dir": "loop"}) as engine:
+        engine.forward_backward(engine.encode(["Hi"], ["Hello"]), weighted_likelihood)
+        engine.step()
+        ours = engine.export("exported")
+    theirs = zrl.train("sft", settings, data=[{"messages": user("Hi") + assistant("Hello")}]).model
+
+    for name in ("chat_template.jinja", "tokenizer_config.json"):
+        assert (ours / name).read_text() == (theirs / name).read_text()
+    file, key = (
+        ("adapter_config.json", "trainable_token_indices") if lora else ("generation_config.json", "eos_token_id")
+    )
+    assert json.loads((ours / file).read_text())[key] == json.loads((theirs / file).read_text())[key]
+
+
+def test_a_loop_that_samples_before_it_saves_resumes_to_the_same_draws(capsys):
+    with zrl.Engine(recipe()) as engine:
+        engine.forward_backward(engine.sample(QUESTIONS), weighted_likelihood)
+        engine.step()
+        for _ in range(2):
+            engine.sample(QUESTIONS)
+            engine.save()
+        unbroken = engine.sample(QUESTIONS)
+    with zrl.Engine(recipe()) as engine:
+        assert engine.sample(QUESTIONS) == unbroken
+    assert "resuming after step 1" in capsys.readouterr().err

@@ -435,3 +435,38 @@ def test_episodes_of_over_eight_mebibytes_pass_between_ranks(shopper):
     run = zrl.train("grpo", settings, ranks=2, data=rows, rewards=agrees, tools=[price])
     assert Path("run/samples.jsonl").stat().st_size > 16 << 20
     assert len(column(run.metrics, "loss")) == 1
+
+
+def test_a_result_that_does_not_fit_truncates_its_episode(shopper):
+    def flood(item: str) -> str:
+        return "tea " * 8_000_000
+
+    flood.__name__, flood.__doc__ = "price", price.__doc__
+    run = zrl.train("grpo", shopping(shopper, train={"max_steps": 1}), data=ROWS, rewards=agrees, tools=flood)
+    assert column(run.metrics, "completions/clipped_ratio") == [1]
+    assert not any(column(lines("run/samples.jsonl"), "finished"))
+
+
+def test_a_run_whose_tool_always_fails_exports_no_model(shopper):
+    def broken(item: str) -> str:
+        raise OSError("no connection")
+
+    broken.__name__, broken.__doc__ = "price", price.__doc__
+    settings = shopping(shopper, train={"max_steps": 10, "batch_size": 1}, grpo={"max_turns": 2})
+    with pytest.raises(zrl.Error, match="tool calls have failed"):
+        zrl.train("grpo", settings, data=ROWS, rewards=agrees, tools=broken)
+    assert saved_steps() == [10] and not Path("run/model").exists()
+
+
+def test_a_prompt_that_must_be_cut_keeps_its_tools_or_is_refused(shopper):
+    rows = [{"prompt": user("Order " + "#" * 400)}]
+
+    def train(max_length):
+        settings = shopping(shopper, train={"max_steps": 1}, data={"max_length": max_length})
+        zrl.train("grpo", settings, data=rows, rewards=agrees, tools=price, overwrite=True)
+        return lines("run/samples.jsonl")[0]["prompt"][0]["content"]
+
+    assert train("auto") == rows[0]["prompt"][0]["content"]
+    assert " [...] " in train(1200)
+    with pytest.raises(zrl.Error, match="without losing its system prompt or its tools"):
+        train(600)

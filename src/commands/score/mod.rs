@@ -222,7 +222,9 @@ fn open_model(
     };
     let tokenizer = source.load_tokenizer(report)?;
     let model = FingerprintedModel::new(source, &cache_dir, report)?;
-    if let Some(warning) = model.source.adapter_warning(&model.base_fingerprint, &recipe.adapters_on_unnamed_bases)? {
+    if let Some(warning) =
+        model.source.adapter_warning(&model.base_fingerprint, &recipe.adapters_on_unnamed_bases)?
+    {
         report.warn(&warning);
     }
     Ok((settings, model, tokenizer))

@@ -5,6 +5,7 @@ use std::io::BufRead;
 use std::path::Path;
 
 use super::csv_parser::{CsvRow, Dialect, next_row};
+use super::encoding::NOT_UTF8;
 use super::lines::LineReader;
 use super::record::{MAX_BATCH_BYTES, MAX_BATCH_RECORDS, RawBatch, RawRecord, Sink};
 use crate::error::{AtPath, Result, bad_input};
@@ -32,7 +33,17 @@ struct HeaderScore {
 }
 
 pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -> Result<()> {
-    let Some(Header { dialect, index, names }) = sniff(source.fill_buf().reading(name)?, sink) else {
+    let head = source.fill_buf().reading(name)?;
+    let header = sniff(head, sink);
+    // A header with invalid bytes is passed over, so those are the likely reason why none is understood.
+    if header.as_ref().is_none_or(|header| sink.uses(&header.names).is_empty())
+        && let Err(error) = std::str::from_utf8(head)
+        && error.error_len().is_some()
+    {
+        let line = head[..error.valid_up_to()].split(|&byte| byte == b'\n').count();
+        bad_input!("{}, line {line}: {NOT_UTF8}", name.display());
+    }
+    let Some(Header { dialect, index, names }) = header else {
         bad_input!("{} has no header row that can be read", name.display());
     };
     let mut text = LineReader::new(source);

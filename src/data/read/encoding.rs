@@ -64,8 +64,8 @@ pub(super) fn as_utf8(file: &DataFile, start: &[u8], unmarked: TextEncoding) -> 
 
     if head.iter().take(start.len()).any(|&byte| byte == 0) {
         bad_input!(
-            "{} has NUL bytes at its start, and is not Parquet or Arrow. If it is UTF-16, set data.encoding to \"utf-16le\" \
-             or \"utf-16be\"",
+            "{} has NUL bytes at its start, and is not Parquet or Arrow. If it is text, save it as UTF-8, or for \
+             UTF-16 set data.encoding to \"utf-16le\" or \"utf-16be\"",
             file.name
         );
     }

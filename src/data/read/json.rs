@@ -175,8 +175,7 @@ fn is_message(item: &Value) -> bool {
 
 /// Parses one record, or returns the reason why it is malformed.
 fn parse(bytes: &[u8]) -> Result<Fields, String> {
-    let text = std::str::from_utf8(bytes)
-        .map_err(|_| NOT_UTF8)?;
+    let text = std::str::from_utf8(bytes).map_err(|_| NOT_UTF8)?;
     // Files that were joined may have a byte order mark in the middle.
     let text = text.trim_start_matches('\u{feff}');
     let value = serde_json::from_str(text).or_else(|error| {

@@ -65,7 +65,9 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
             let mut converter = JsonConverter { bytes_are_json, size: 0 };
             let cell = |(&column, array): (&usize, &dyn Array)| match converter.cell(array, row) {
                 Some(value) => Ok((columns[column].clone(), value)),
-                None if must_be_empty.contains(&columns[column]) => Ok((columns[column].clone(), true.into())),
+                None if must_be_empty.contains(&columns[column]) => {
+                    Ok((columns[column].clone(), true.into()))
+                }
                 None if !needed.contains(&columns[column]) => Ok((columns[column].clone(), Value::Null)),
                 None => Err(format!("the column `{}` holds neither text nor messages", columns[column])),
             };

@@ -5,7 +5,8 @@ use serde_json::{Map, Value};
 /// The keys under which data sets put an assistant's reasoning.
 pub(super) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 /// The keys with which data sets exclude a turn from the loss, by a value of false or 0. OpenAI's is `weight`.
-const MASK_KEYS: [&str; 7] = ["weight", "loss_weight", "loss", "train", "training", "loss_mask", "step_loss_mask"];
+const MASK_KEYS: [&str; 7] =
+    ["weight", "loss_weight", "loss", "train", "training", "loss_mask", "step_loss_mask"];
 
 /// One chat message. It has a `role` and, unless it only calls tools, a `content` that is text. Other keys are passed
 /// on to the chat template.

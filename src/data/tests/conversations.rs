@@ -66,7 +66,7 @@ fn the_reasoning_of_an_earlier_turn_is_scored_in_a_sequence_of_its_own() {
 #[test]
 fn a_split_conversation_is_cut_where_it_passes_max_length() {
     let turns = ["Q", "<think>\nhm\n</think>\n\nA"].repeat(30);
-    let setup = with_template("qwen3").with("max_length = 120");
+    let setup = with_template("qwen3").with("max_length = 120\nmin_prompt_length = 30");
     let dataset = setup.rows(json!([{ "messages": chat(&turns) }])).unwrap();
     assert_eq!(dataset.summary.count(RowOutcome::CompletionCut), 1);
     let example = dataset.get(0);

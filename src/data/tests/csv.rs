@@ -28,8 +28,6 @@ fn every_way_of_saving_gives_the_clean_tokens() {
         CLEAN.replace('\n', "\r").into(),
         utf16("\u{feff}", u16::to_le_bytes),
         utf16("\u{feff}", u16::to_be_bytes),
-        utf16("", u16::to_le_bytes),
-        encoding_rs::WINDOWS_1252.encode(CLEAN).0.into(),
         format!("Preferences, \"final\" cut\nExported today,,\n\n{CLEAN}\n,,\n  \n").into(),
         format!("sep=,\n PROMPT ,Chosen Response,response_rejected\n{body}").into(),
         format!("Prompt,Accepted_Completion,reject\n{body}").into(),
@@ -49,13 +47,24 @@ fn every_way_of_saving_gives_the_clean_tokens() {
 }
 
 #[test]
-fn a_short_windows_1252_file_is_read_as_such_with_a_warning() {
-    let setup = plain();
-    for cell in ["µm", "5€ “…”", "è", "São João", "naïve", "“Ça”", "ÄÖÜ", "£5"] {
-        let text = format!("prompt,completion\nQ:,{cell}\n");
-        let dataset = setup.read("short.csv", encoding_rs::WINDOWS_1252.encode(&text).0).unwrap();
-        assert!(dataset.summary.guesses[0].contains("read as Windows-1252"), "{cell}");
-        assert_eq!(examples(Ok(dataset)), examples(setup.read("utf8.csv", &text)), "{cell}");
+fn another_encoding_is_never_guessed_and_is_read_once_it_is_named() {
+    let text = "prompt,completion\nQ:,A\nZażółć,gęślą jaźń\n";
+    let clean = examples(plain().read("utf8.csv", text));
+    let polish = encoding_rs::WINDOWS_1250.encode(text).0;
+    assert_refused(plain().read("polish.csv", &polish), &["line 3", "data.encoding"]);
+    assert_refused(
+        plain().read("header.csv", b"prompt,completion,caf\xe9\na,b,c\n"),
+        &["line 1", "data.encoding"],
+    );
+    let utf16: Vec<_> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_refused(plain().read("wide.csv", &utf16), &["data.encoding"]);
+
+    let with_mark = format!("\u{feff}{text}");
+    for (label, bytes) in
+        [("windows-1250", &polish[..]), ("UTF-16LE", &utf16), ("cp1250", with_mark.as_bytes())]
+    {
+        let setup = Setup::new().with(&format!("template = 'none'\nencoding = '{label}'"));
+        assert_eq!(examples(setup.read("named.csv", bytes)), clean, "{label}");
     }
 }
 
@@ -188,7 +197,7 @@ fn files_that_cannot_be_read_name_the_cause() {
         (b"prompt,chosen,rejected\n", "no rows at all"),
         (b"PK\x03\x04", "workbook"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS"),
-        (&russian, "save it as UTF-8"),
+        (&russian, "data.encoding"),
         (&utf32, "save it as UTF-8"),
         (huge.as_bytes(), "limit of 4 MiB"),
     ];

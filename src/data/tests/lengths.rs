@@ -47,9 +47,62 @@ fn a_cut_conversation_ends_in_a_completion() {
 #[test]
 fn a_turn_that_cannot_fit_costs_the_prompt_nothing() {
     let template = "{% for message in messages %}{{ message.content }}{% endfor %}";
-    let setup = Setup::new().template(template).with("max_length = 12");
+    let setup = Setup::new().template(template).with("max_length = 12\nmin_prompt_length = 8");
     let rows = json!([{ "messages": chat(&[&run("#", 8), "^^", &run("%", 30), "@"]) }]);
     assert_eq!(setup.marked(setup.rows(rows)), ["########⟦^^⟧"]);
+}
+
+/// This template prints the tools, and marks each turn.
+const MARKED_TURNS: &str = "{% if tools %}T{% endif %}{% for m in messages %}{{ m.role[0] }}{{ m.content }};{% endfor %}\
+    {% if add_generation_prompt %}a{% endif %}";
+
+fn agent_row(turns: &[&str]) -> Value {
+    let mut messages = vec![json!({ "role": "system", "content": "%%" })];
+    messages.extend(chat(turns).as_array().unwrap().iter().cloned());
+    json!({ "prompt": messages, "chosen": "^", "rejected": "@", "tools": [{ "name": "T" }] })
+}
+
+#[test]
+fn by_default_no_row_is_cut_and_one_beyond_the_context_is_dropped() {
+    let mut setup = Setup::new().template(MARKED_TURNS);
+    setup.tokenizer.context = Some(20_000);
+    let dataset =
+        setup.rows(json!([agent_row(&[&run("#", 16_000)]), agent_row(&[&run("#", 30_000)])])).unwrap();
+    assert_eq!(dataset.summary.losses(9), ["1 row dropped as longer than the model's context (row 1)"]);
+    assert_eq!(setup.marked(Ok(dataset)), [format!("Ts%%;u{};a⟦^;⟧⟦@;⟧", run("#", 16_000))]);
+}
+
+#[test]
+fn a_conversation_loses_its_oldest_turns_and_then_a_middle_but_never_its_system_prompt() {
+    let cut = |max_length: usize, turns: &[&str]| {
+        let setup = Setup::new().template(MARKED_TURNS).with(&format!("max_length = {max_length}"));
+        let dataset = setup.rows(json!([agent_row(turns)]))?;
+        assert!(dataset.get(0).length() <= max_length);
+        Ok(setup.marked(Ok(dataset)).remove(0))
+    };
+    let long = run("#", 200);
+    assert_eq!(cut(30, &[&long, "^", "@@", "^^", "@@@"]).unwrap(), "Ts%%;u@@;a^^;u@@@;a⟦^;⟧⟦@;⟧");
+
+    let text = cut(80, &["@", "^", &format!("^{long}@")]).unwrap();
+    let (start, end) = text.split_once(" [...] ").unwrap();
+    assert!(start.starts_with("Ts%%;u^####") && end.ends_with("####@;a⟦^;⟧⟦@;⟧"), "{text}");
+    assert!(text.matches('#').count() > 50, "{text}");
+    assert_refused(cut(12, &[&long]), &["the system prompt, the tools"]);
+}
+
+#[test]
+fn rewards_get_the_prompt_that_the_model_sees() {
+    let setup = Setup::new().template(MARKED_TURNS).with("max_length = 20").purpose(DataKind::Prompts);
+    let dataset = setup.rows(json!([{ "prompt": chat(&[&run("#", 50), "^", "@"]) }])).unwrap();
+    let columns: Value = serde_json::from_str(dataset.get(0).fields.lines().next().unwrap()).unwrap();
+    assert_eq!(columns["prompt"], chat(&["@"]));
+}
+
+#[test]
+fn an_imported_limit_keeps_a_rows_start_and_drops_a_prompt_that_fills_it_as_trl_does() {
+    let setup = Setup::new().template(MARKED_TURNS).with("max_length = 8\nmin_prompt_length = 7");
+    let rows = json!([pair("##", &run("^", 9), "@"), pair(&run("#", 9), "^", "@")]);
+    assert_eq!(setup.marked(setup.rows(rows)), ["u##;a⟦^^^⟧⟦@;⟧"]);
 }
 
 #[test]

@@ -48,7 +48,12 @@ fn read_cells(bytes: &[u8]) -> Result<Vec<Vec<String>>> {
     let file = tempfile::NamedTempFile::new().unwrap();
     let mut cells = Cells::default();
     fs::write(&file, bytes).unwrap();
-    read(&DataFile { name: "drawn.csv".into(), path: file.path().into() }, crate::data::read::TextEncoding::Named(encoding_rs::UTF_8), &mut cells).map(|()| cells.0)
+    read(
+        &DataFile { name: "drawn.csv".into(), path: file.path().into() },
+        crate::data::read::TextEncoding::Named(encoding_rs::UTF_8),
+        &mut cells,
+    )
+    .map(|()| cells.0)
 }
 
 fn python_repr(value: &Value) -> String {
@@ -159,7 +164,7 @@ proptest! {
 
     #[test]
     fn each_scored_token_is_scored_once_after_its_own_context(batch in batches(), budget in 1..40_usize, ranks in 1..4_usize) {
-        let micro_batches: Vec<_> = (0..ranks).map(|rank| partition(&batch, budget, |size| size.attended as u64, rank, ranks).unwrap()).collect();
+        let micro_batches: Vec<_> = (0..ranks).map(|rank| partition(&batch, 1, budget, |size| size.attended as u64, rank, ranks).unwrap()).collect();
         prop_assert!(micro_batches.iter().all(|own| own.len() == micro_batches[0].len()));
         let mut partitioned = Vec::new();
         for MicroBatch { pack, examples } in micro_batches.iter().flatten() {

@@ -193,3 +193,50 @@ fn prompts_keep_small_integers_and_nested_fields_beside_columns_of_any_type() {
         );
     }
 }
+
+#[test]
+fn a_row_with_media_is_refused_and_an_empty_column_is_not() {
+    let with = |column: &str, value: Value| json!([{ "messages": chat(&["Q", "A"]), column: value }]);
+    for (column, value) in
+        [("images", json!(["cat.png"])), ("Image", json!({ "path": "cat.png" })), ("audio", json!("a.wav"))]
+    {
+        assert_refused(chatml().rows(with(column, value)), &[column, "cannot train on images"]);
+    }
+    for value in [json!([]), json!(null), json!("[]")] {
+        assert_eq!(chatml().rows(with("videos", value)).unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn typed_calls_loss_weights_bare_lists_and_an_arenas_repr_are_read_as_meant() {
+    let call = json!({ "name": "tides", "arguments": { "port": "Dover" } });
+    let asked = |turn: Value| read_whole(json!({ "messages": [{ "role": "user", "content": "Q" }, turn] }));
+    assert_eq!(
+        asked(
+            json!({ "role": "assistant", "content": [{ "type": "tool_call", "value": call.to_string() }] })
+        ),
+        asked(
+            json!({ "role": "assistant", "content": "", "tool_calls": [{ "type": "function", "function": call }] })
+        )
+    );
+
+    let masked_by = |key: &str| {
+        let mut messages = chat(&["Q", "A", "R", "B"]);
+        messages[1][key] = 0.into();
+        read_whole(json!({ "messages": messages }))
+    };
+    assert_eq!(masked_by("loss_weight"), masked_by("weight"));
+
+    let setup = chatml();
+    let [first, second] = [chat(&["Q", "A"]), chat(&["R", "B"])];
+    assert_eq!(
+        examples(setup.read("bare.jsonl", format!("{first}\n{second}\n"))),
+        examples(setup.rows(json!([{ "messages": first }, { "messages": second }])))
+    );
+
+    let contest = |quote: &str| {
+        let [prompt, a, b] = ["Q", "A", "B"].map(|text| format!("[{quote}{text}{quote}]"));
+        read_whole(json!({ "prompt": prompt, "response_a": a, "response_b": b, "winner": "model_b" }))
+    };
+    assert_eq!(contest("'"), contest("\""));
+}

@@ -145,7 +145,9 @@ fn after<'text>(start: &Regex, text: &'text str) -> Option<&'text str> {
 fn allows(schema: &Value, kind: &str) -> bool {
     let mut alternatives = [schema].into_iter().chain(schema["anyOf"].as_array().into_iter().flatten());
     (kind == "null" && schema["nullable"] == true)
-        || alternatives.any(|own| own["type"] == kind || own["type"].as_array().is_some_and(|all| all.contains(&json!(kind))))
+        || alternatives.any(|own| {
+            own["type"] == kind || own["type"].as_array().is_some_and(|all| all.contains(&json!(kind)))
+        })
 }
 
 /// Turns a whole number such as 3.0 into an integer, if the schema asks for one.

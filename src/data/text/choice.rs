@@ -35,7 +35,8 @@ impl Templates {
         report: &dyn Reporter,
     ) -> Result<Self> {
         let own = &tokenizer.templates;
-        let wants_own = ["auto", "chat"].contains(&settings.template.as_str()) && !tokenizer.is_encoder_decoder;
+        let wants_own =
+            ["auto", "chat"].contains(&settings.template.as_str()) && !tokenizer.is_encoder_decoder;
         if let Some(error) = tokenizer.uncached_template.as_ref().filter(|_| wants_own && own.is_empty()) {
             return Err(error.clone());
         }

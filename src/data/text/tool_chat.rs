@@ -96,7 +96,8 @@ impl<'model> ToolChat<'model> {
         let mut messages =
             vec![calls(results.first().map_or(PROBE_NAME, |(name, _)| name), &[probe_arguments()])];
         // A tool may return any text from outside, which must not be able to end its turn and begin another's.
-        messages.extend(results.iter().map(|(name, content)| result(name, &self.tokenizer.with_breaks(content))));
+        messages
+            .extend(results.iter().map(|(name, content)| result(name, &self.tokenizer.with_breaks(content))));
         let text = print_after_question(&self.renderer, messages, variables)?;
         let after_arguments = text.split_once(LAST_VALUE).unwrap_or_default().1;
         let tokens = self.tokenizer.encode_between_breaks(after_arguments).map_err(Error::Input)?;

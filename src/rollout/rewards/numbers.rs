@@ -35,7 +35,8 @@ pub(super) struct Number {
 
 impl Number {
     pub fn equals(&self, other: &Self, tolerance: f64) -> bool {
-        let have_other_digits = self.digits.as_ref().zip(other.digits.as_ref()).is_some_and(|(ours, theirs)| ours != theirs);
+        let have_other_digits =
+            self.digits.as_ref().zip(other.digits.as_ref()).is_some_and(|(ours, theirs)| ours != theirs);
         (self.value - other.value).abs() <= tolerance && !(have_other_digits && tolerance < 1.0)
     }
 }
@@ -117,7 +118,8 @@ impl NumberReader {
         let written = found["digits"].replace(',', "");
         let is_integer = found.name("divisor").is_none() && written.bytes().all(|byte| byte.is_ascii_digit());
         let digits = is_integer.then(|| written.trim_start_matches('0').into());
-        size.is_finite().then(|| Number { value: if found.name("sign").is_some() { -size } else { size }, digits })
+        size.is_finite()
+            .then(|| Number { value: if found.name("sign").is_some() { -size } else { size }, digits })
     }
 }
 

@@ -48,7 +48,10 @@ pub(super) fn start(job_store: Arc<JobStore>, auth: Auth, listener: TcpListener)
     let listener =
         runtime.block_on(async { tokio::net::TcpListener::from_std(listener) }).map_err(failure)?;
     std::thread::spawn(move || {
-        let server = axum::serve(BoundedListener::new(listener), router(job_store, auth).into_make_service_with_connect_info::<Peer>());
+        let server = axum::serve(
+            BoundedListener::new(listener),
+            router(job_store, auth).into_make_service_with_connect_info::<Peer>(),
+        );
         runtime.block_on(server.into_future())
     });
     Ok(address)
@@ -86,7 +89,12 @@ fn router(job_store: Arc<JobStore>, auth: Auth) -> Router {
         .with_state(job_store)
 }
 
-async fn require_auth(State(auth): State<Auth>, ConnectInfo(peer): ConnectInfo<Peer>, request: Request, next: Next) -> Result<Response, ApiError> {
+async fn require_auth(
+    State(auth): State<Auth>,
+    ConnectInfo(peer): ConnectInfo<Peer>,
+    request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
     auth.authorize(request.headers(), &peer)?;
     Ok(next.run(request).await)
 }
