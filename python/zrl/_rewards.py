@@ -111,7 +111,8 @@ def completion_of(sample: dict[str, Any]) -> Any:
     """Returns the completion in the form of its prompt: as text, or as a list of messages."""
     if isinstance(sample["prompt"], str):
         return sample["completion"]
-    return sample.get("messages") or [{"role": "assistant", "content": sample["completion"]}]
+    reasoning = {key: sample[key] for key in ["reasoning_content"] if key in sample}
+    return sample.get("messages") or [{"role": "assistant", "content": sample["completion"], **reasoning}]
 
 
 def as_numbers(result: Any) -> list[float]:

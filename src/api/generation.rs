@@ -59,13 +59,13 @@ impl Engine {
             }
             requests.push(Prompt { tokens, seed: sample_seed(seed, 0, index, 0) });
         }
-        let end_of_turn = tokenizer.templates()?.end_of_turn(&tokenizer.0);
+        let turn_format = tokenizer.templates()?.turn_format(&tokenizer.0);
         let micro_tokens = scoring_micro_tokens(&recipe, self);
         let generator = Generator::new(
             &recipe.generation,
             &model.source,
             &tokenizer.0,
-            end_of_turn,
+            turn_format,
             micro_tokens,
             &Silent,
         )?;

@@ -10,6 +10,7 @@ use crate::commands::{self, FileGeneration};
 use crate::distributed::{Heartbeat, RankInfo, World};
 use crate::error::{Error, Result};
 use crate::recipe::{Keys, Recipe};
+use crate::reporter::Reporter;
 use crate::train::Outcome;
 
 /// Runs the command, and returns its exit status.
@@ -43,13 +44,17 @@ fn show(request: &GenerateArgs, recipe: Recipe) -> Result<()> {
     let samples = usize::from(request.samples);
 
     let world = World::watched(RankInfo::alone(), recipe.train.timeout.0)?;
+    let console = Console::new(true);
     let completions = world.run_task(|| {
-        commands::generate(&world, recipe, request.base.as_deref(), &prompts, samples, &Console::new(true))
+        commands::generate(&world, recipe, request.base.as_deref(), &prompts, samples, &console)
     })?;
 
     print_result(|out| {
         for (index, (prompt_ids, sample)) in completions.iter().enumerate() {
             let prompt = &request.prompt[index / samples];
+            if !request.json && !sample.reasoning.is_empty() {
+                console.note(&format!("reasoning: {}", sample.reasoning));
+            }
             if request.json {
                 let mut line = json!(sample);
                 line["prompt"] = json!(prompt);

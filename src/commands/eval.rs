@@ -97,7 +97,7 @@ pub(crate) fn evaluate(
         &recipe.generation,
         source,
         tokenizer,
-        inputs.datasets.end_of_turn(),
+        inputs.datasets.turn_format(),
         micro_tokens,
         report,
     )?;

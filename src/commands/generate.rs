@@ -49,7 +49,7 @@ pub(crate) fn generate(
         &recipe.generation,
         &source,
         &tokenizer,
-        templates.end_of_turn(&tokenizer),
+        templates.turn_format(&tokenizer),
         micro_tokens,
         report,
     )?;

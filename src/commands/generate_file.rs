@@ -79,7 +79,7 @@ pub(crate) fn generate_file(
         &recipe.generation,
         source,
         &datasets.tokenizer,
-        datasets.end_of_turn(),
+        datasets.turn_format(),
         micro_tokens,
         report,
     );
@@ -187,6 +187,9 @@ fn lines(
             "logprob": logprobs.into_iter().map(f64::from).sum::<f64>(),
             "completion_ids": completion.tokens,
         });
+        if !completion.reasoning.is_empty() {
+            line["reasoning_content"] = completion.reasoning.into();
+        }
         if !prompt.opening_tag.is_empty() {
             line["opening_tag"] = prompt.opening_tag.into();
         }

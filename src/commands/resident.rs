@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::model_folders::with_model_folders_for_run;
 use crate::api::Checkpoints;
 use crate::checkpoint::names::{checkpoint_path, saved_steps};
-use crate::data::{DataKind, Example, Renderer, Templates, Tokenizer};
+use crate::data::{DataKind, Example, Renderer, Templates, Tokenizer, TurnFormat};
 use crate::distributed::World;
 use crate::engine::{AdamW, Engine, LogProbs, Model, Placement, Prompt};
 use crate::error::{Error, Result, bad_input};
@@ -65,7 +65,7 @@ struct Resident<'run> {
     checkpoints: Checkpoints<'run>,
     tokenizer: &'run Tokenizer,
     renderer: Renderer<'run>,
-    end_of_turn: Option<u32>,
+    turn_format: TurnFormat,
     python: &'run Worker,
     steps: u64,
     /// The number of `sample` calls since the last step. With `steps` it makes their seeds, so a resumed loop repeats them.
@@ -87,8 +87,8 @@ pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter)
         |&token: &u32| templates.prints(tokenizer, token) || base.new_tokens().contains(&(token as usize));
     let is_known = |&token: &u32| (token as usize) < base.spec.vocabulary;
     let added_tokens = &tokenizer.added_tokens().into_keys().filter(is_in_use).filter(is_known).collect();
-    let end_of_turn = templates.end_of_turn(tokenizer);
-    let format = ChatFormat { tokenizer, templates, end_of_turn, added_tokens };
+    let turn_format = templates.turn_format(tokenizer);
+    let format = ChatFormat { tokenizer, templates, end_of_turn: turn_format.end, added_tokens };
     let source = &world.agree(for_training(base, recipe, &format, folder, report))?;
 
     let mut engine = Engine::for_recipe(world, recipe)?;
@@ -110,7 +110,7 @@ pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter)
         checkpoints,
         tokenizer,
         renderer: Renderer::new(tokenizer, templates, pins)?,
-        end_of_turn,
+        turn_format,
         python,
         draws: saved.filter(|saved| saved.step == steps).map_or(0, |saved| saved.draws),
         report,
@@ -238,7 +238,7 @@ impl Resident<'_> {
             &settings,
             source,
             self.tokenizer,
-            self.end_of_turn,
+            self.turn_format.clone(),
             self.micro_tokens(),
             self.report,
         )?;

@@ -41,5 +41,5 @@ pub(crate) use score_table::ScoreTable;
 pub(crate) use store::Dataset;
 pub(crate) use text::{
     ADDITIONAL_TEMPLATES, CHAT_TEMPLATE, PROCESSOR_TEMPLATE, Renderer, TemplateMarkers, TemplateSources,
-    Templates, Tokenizer, ToolCall, ToolChat, is_template_keyword, read_templates,
+    Templates, Tokenizer, ToolCall, ToolChat, TurnFormat, is_template_keyword, read_templates,
 };

@@ -34,8 +34,9 @@ pub(crate) struct EpisodeRunner<'run> {
     max_turns: usize,
     /// A result with more bytes than this for each token that is left cannot fit, so Python sends no more of it.
     most_bytes_in_a_token: usize,
-    /// Whether an episode whose results do not fit counts as truncated. In version 0.1 it counted as finished.
-    counts_overflow: bool,
+    /// Version 0.1 did not check that a prompt shows the tools, and took an episode whose results do not fit for finished.
+    keeps_rules_of_0_1: bool,
+    tokenizer: &'run Tokenizer,
     timeout: Duration,
     has_warned_of_cut: Cell<bool>,
     /// The first line of each warning of a tool that has been shown, from any rank.
@@ -79,7 +80,8 @@ impl<'run> EpisodeRunner<'run> {
             prompt_limits: recipe.prompt_limits(),
             max_turns: settings.max_turns.unwrap_or(usize::MAX),
             most_bytes_in_a_token: tokenizer.most_bytes_in_a_token(),
-            counts_overflow: !pins.is_of_version_0_1(),
+            keeps_rules_of_0_1: pins.is_of_version_0_1(),
+            tokenizer,
             timeout: settings.timeout.0,
             has_warned_of_cut: Cell::new(false),
             tools_warned_of: RefCell::default(),
@@ -158,6 +160,9 @@ impl<'run> EpisodeRunner<'run> {
             let rendered = self.renderer.render_within(&prompt, with_tools, &self.prompt_limits);
             let (prompt_tokens, cut) =
                 rendered.or_else(|error| bad_input!("the prompt of row {}: {error}", row.row))?;
+            if !self.keeps_rules_of_0_1 {
+                self.require_tools_shown(&tools, &prompt_tokens)?;
+            }
             let episode = Episode {
                 is_cut: cut.is_some(),
                 prompt: cut.unwrap_or(prompt),
@@ -167,6 +172,22 @@ impl<'run> EpisodeRunner<'run> {
             transcripts.push(Transcript::new(episode, seed, tools, variables));
         }
         Ok(transcripts)
+    }
+
+    /// Refuses a template that reads calls but prints no schemas, as DeepSeek-V3's does, unless the prompt names the tools.
+    fn require_tools_shown(&self, tools: &[Value], prompt: &[u32]) -> Result<()> {
+        let text = self.tokenizer.decode(prompt);
+        match tools
+            .iter()
+            .filter_map(|tool| tool["function"]["name"].as_str())
+            .find(|name| !text.contains(name))
+        {
+            Some(name) => bad_input!(
+                "the chat template does not print the tool `{name}`, so the model would not know of it. Describe the tools in \
+                 the system prompt, or set data.template to one that prints them"
+            ),
+            None => Ok(()),
+        }
     }
 
     /// Alternates between the model's turns and the tools' until every episode has ended. Returns the tools' warnings
@@ -218,7 +239,7 @@ impl<'run> EpisodeRunner<'run> {
                 if let Some((index, chat)) = episode_of_call.remove(&call).zip(self.chat.as_ref()) {
                     if transcripts[index].add_results(results, chat, max_tokens)? {
                         submit(&mut batch, index, &transcripts[index])?;
-                    } else if self.counts_overflow {
+                    } else if !self.keeps_rules_of_0_1 {
                         transcripts[index].mark_truncated();
                     }
                 }

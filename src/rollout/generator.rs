@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::episode::Episode;
 use super::stop_rules::StopRules;
-use crate::data::Tokenizer;
+use crate::data::{Tokenizer, TurnFormat};
 use crate::distributed::World;
 use crate::engine::{ContinuousBatch, Engine, Generated, Model, Prompt, Sampling};
 use crate::error::Result;
@@ -27,6 +27,9 @@ pub struct Completion {
     /// The decoded text, without special tokens.
     #[serde(rename = "completion")]
     pub text: String,
+    /// The reasoning, if the chat template sets it apart with special tokens. It is then no part of `text`.
+    #[serde(rename = "reasoning_content", default, skip_serializing_if = "String::is_empty")]
+    pub reasoning: String,
     /// The token ids, with the token that stopped the completion.
     #[serde(rename = "completion_ids")]
     pub tokens: Vec<u32>,
@@ -46,9 +49,12 @@ pub(crate) struct Sample {
 }
 
 impl Sample {
-    pub(super) fn new(text: String, Generated { tokens, logprobs, entropy, has_stopped }: Generated) -> Self {
+    pub(super) fn new(
+        (reasoning, text): (String, String),
+        Generated { tokens, logprobs, entropy, has_stopped }: Generated,
+    ) -> Self {
         Self {
-            completion: Completion { text, tokens, finished: has_stopped },
+            completion: Completion { text, reasoning, tokens, finished: has_stopped },
             logprobs,
             entropy,
             episode: None,
@@ -59,18 +65,17 @@ impl Sample {
 /// The settings and the tokenizer with which one model's completions are made.
 pub(crate) struct Generator<'run> {
     tokenizer: &'run Tokenizer,
-    end_of_turn: Option<u32>,
+    turn_format: TurnFormat,
     stops: StopRules<'run>,
     pub sampling: Sampling,
 }
 
 impl<'run> Generator<'run> {
-    /// `end_of_turn` is the token with which the chat template in use ends a turn.
     pub fn new(
         settings: &GenerationSettings,
         source: &ModelSource,
         tokenizer: &'run Tokenizer,
-        end_of_turn: Option<u32>,
+        turn_format: TurnFormat,
         micro_tokens: usize,
         report: &dyn Reporter,
     ) -> Result<Self> {
@@ -88,10 +93,10 @@ impl<'run> Generator<'run> {
             TokenSampler { repetition_penalty, temperature, top_k, top_p, min_p, is_for_training: false };
         // Training ends every completion with EOS or the template's own token, which the model's config may not list.
         let end_tokens =
-            source.end_tokens(report)?.into_iter().chain(tokenizer.eos()).chain(end_of_turn).collect();
+            source.end_tokens(report)?.into_iter().chain(tokenizer.eos()).chain(turn_format.end).collect();
         Ok(Self {
             tokenizer,
-            end_of_turn,
+            turn_format,
             stops: StopRules::new(settings, end_tokens, tokenizer),
             sampling: Sampling { max_tokens, sampler, batch_size, micro_tokens },
         })
@@ -139,13 +144,15 @@ impl<'run> Generator<'run> {
         Sample::new(self.text_of(&generated.tokens), generated)
     }
 
-    /// Returns the text of one turn, up to the end of a stop string.
-    pub(super) fn text_of(&self, tokens: &[u32]) -> String {
-        let mut text = self
-            .tokenizer
-            .decode_completion(tokens.strip_suffix(self.end_of_turn.as_slice()).unwrap_or(tokens));
+    /// Returns the reasoning that one turn has set apart, and its text up to the end of a stop string.
+    pub(super) fn text_of(&self, tokens: &[u32]) -> (String, String) {
+        let tokens = tokens.strip_suffix(self.turn_format.end.as_slice()).unwrap_or(tokens);
+        let (reasoning, mut text) = match &self.turn_format.reasoning {
+            Some(format) => format.split(tokens, self.tokenizer),
+            None => (String::new(), self.tokenizer.decode_completion(tokens)),
+        };
         text.truncate(self.stops.end_of_stop_string(&text).unwrap_or(text.len()));
-        text
+        (reasoning, text)
     }
 }
 

@@ -76,8 +76,17 @@ impl Transcript {
             .map(|chat| chat.parse(&turn.tokens, &self.tools))
             .unwrap_or_default();
         let well_formed: Vec<_> = calls.iter().filter_map(in_openai_form).collect();
-        let text = if well_formed.is_empty() { generator.text_of(&turn.tokens) } else { content };
+        let (reasoning, whole) = generator.text_of(&turn.tokens);
+        let text = match well_formed.is_empty() {
+            true => whole,
+            // The text before the calls begins with the reasoning, between the names of its channels.
+            false if !reasoning.is_empty() => String::new(),
+            false => content,
+        };
         let mut message = json!({ "role": "assistant", "content": text });
+        if !reasoning.is_empty() {
+            message["reasoning_content"] = reasoning.into();
+        }
         // TRL sets the reasoning apart only where it parses a turn, which is where there are tools.
         if let Some((reasoning, answer)) = text.rsplit_once("</think>").filter(|_| chat.is_some()) {
             message["content"] = answer.trim_start().into();

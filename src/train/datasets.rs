@@ -5,6 +5,7 @@ use std::rc::Rc;
 use super::ChatFormat;
 use crate::data::{
     DataKind, Dataset, Preparer, Split, SplitChoice, TEMPORARY_ROWS, TemplateMarkers, Templates, Tokenizer,
+    TurnFormat,
 };
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
@@ -120,7 +121,11 @@ impl Datasets {
             train = train.weighted(&weights, recipe.train.seed);
         }
 
-        let markers = templates.markers(&tokenizer).filter(|_| train.dataset.summary.has_chats());
+        let mut markers = templates.markers(&tokenizer).filter(|_| train.dataset.summary.has_chats());
+        // Version 0.1 gave rewards the reasoning as a part of the completion, and its runs go on with the same rewards.
+        if let Some(markers) = markers.as_mut().filter(|_| pins.is_of_version_0_1()) {
+            markers.turn.reasoning = None;
+        }
         let datasets = Self { tokenizer, train, held_out, named_held_out, overlap, templates, markers };
         datasets.require_rows_within_context()?;
         Ok(datasets)
@@ -139,16 +144,16 @@ impl Datasets {
         Ok(())
     }
 
-    /// Returns the token with which the chat template ends a turn, if the rows are chats.
-    pub fn end_of_turn(&self) -> Option<u32> {
-        self.markers.as_ref()?.end_of_turn
+    /// Returns how the chat template writes a turn, which is nothing special unless the rows are chats.
+    pub fn turn_format(&self) -> TurnFormat {
+        self.markers.as_ref().map(|markers| markers.turn.clone()).unwrap_or_default()
     }
 
     pub(super) fn chat_format(&self) -> ChatFormat<'_> {
         ChatFormat {
             tokenizer: &self.tokenizer,
             templates: &self.templates,
-            end_of_turn: self.end_of_turn(),
+            end_of_turn: self.turn_format().end,
             added_tokens: &self.train.dataset.summary.added_tokens,
         }
     }
@@ -260,7 +265,7 @@ impl Datasets {
 
     /// Says what would keep the model from learning the chat template's format.
     fn template_warning(&self) -> Option<String> {
-        let TemplateMarkers { end_of_turn, unknown } = self.markers.as_ref()?;
+        let TemplateMarkers { turn: TurnFormat { end: end_of_turn, .. }, unknown } = self.markers.as_ref()?;
         // A model's own template may spell out a marker on purpose, as Llama 2's does with [INST].
         if !unknown.is_empty()
             && (self.templates.sources != self.tokenizer.templates || end_of_turn.is_none())

@@ -107,7 +107,7 @@ impl<'run> Learner<'run> {
                 &recipe.generation,
                 &policy_files.source,
                 tokenizer,
-                inputs.datasets.end_of_turn(),
+                inputs.datasets.turn_format(),
                 limits.scoring,
                 report,
             )?;

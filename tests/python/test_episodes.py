@@ -470,3 +470,11 @@ def test_a_prompt_that_must_be_cut_keeps_its_tools_or_is_refused(shopper):
     assert " [...] " in train(1200)
     with pytest.raises(zrl.Error, match="without losing its system prompt or its tools"):
         train(600)
+
+
+def test_a_template_that_prints_no_tools_is_refused():
+    import trl
+
+    template = Path(trl.__file__).parent / "chat_templates/deepseekv3_v2.jinja"
+    with pytest.raises(zrl.InputError, match="does not print the tool `price`"):
+        zrl.train("grpo", recipe(data={"template": template}), data=ROWS, rewards=agrees, tools=price)

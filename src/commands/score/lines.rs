@@ -10,12 +10,13 @@ use crate::objective::statistics::{mean, std_dev};
 use crate::reporter::Reporter;
 
 /// The columns that describe one sample, or the pair that a prompt came with, and so mean nothing in a new pair.
-const STALE_COLUMNS: [&str; 10] = [
+const STALE_COLUMNS: [&str; 11] = [
     "sample",
     "finished",
     "logprob",
     "completion_ids",
     "opening_tag",
+    "reasoning_content",
     "reward",
     "rewards",
     "margin",
@@ -107,10 +108,22 @@ fn by_prompt(graded: &[Graded]) -> Vec<Vec<&Graded>> {
 }
 
 fn pair(best: &Graded, worst: &Graded) -> Value {
+    // A completion with reasoning becomes a message, so that training sees both.
+    let side = |own: &Graded| match own
+        .row
+        .fields
+        .get("reasoning_content")
+        .filter(|text| text.is_string() && *text != "")
+    {
+        Some(reasoning) => {
+            json!([{ "role": "assistant", "content": own.row.completion, "reasoning_content": reasoning }])
+        }
+        None => json!(own.row.completion),
+    };
     let mut line = best.row.columns.clone();
     line.retain(|name, _| !STALE_COLUMNS.contains(&name.as_str()));
-    line.insert("chosen".into(), json!(best.row.completion));
-    line.insert("rejected".into(), json!(worst.row.completion));
+    line.insert("chosen".into(), side(best));
+    line.insert("rejected".into(), side(worst));
     line.insert("chosen_reward".into(), json!(best.reward));
     line.insert("rejected_reward".into(), json!(worst.reward));
     Value::Object(line)

@@ -191,6 +191,7 @@ fn completions_of(
             tokens = Some(own.into_iter().chain(tokenizer.eos().filter(|_| finished)).collect::<Vec<u32>>());
         }
         completions.push(Completion {
+            reasoning: row.fields.get("reasoning_content").and_then(Value::as_str).unwrap_or_default().into(),
             text: row.completion.clone(),
             tokens: tokens.unwrap_or_default(),
             finished,

@@ -73,7 +73,10 @@ impl Sample {
                 {
                     Body::Conversation(messages)
                 }
-                prompt => body_from_cells(Some(prompt), vec![row.cell(completion)?])?,
+                prompt => body_from_cells(
+                    Some(prompt),
+                    vec![with_sampled_reasoning(row.cell(completion)?, fields)],
+                )?,
             },
             RowKind::Translation { column, languages } => {
                 let texts = row.parse_structured(&Some(column.clone()))?;
@@ -202,5 +205,19 @@ impl Sample {
         // A real implicit prompt is longer than the few words with which two completions happen to begin.
         let fits = |text: &str| is_question(text) && (prompt.len() < 2 * text.len());
         layout.ignored.iter().find(|column| fields.get(*column).and_then(Value::as_str).is_some_and(fits))
+    }
+}
+
+/// Joins a completion that zrl has sampled with the reasoning that it has written beside it.
+fn with_sampled_reasoning(completion: Cell, fields: &Fields) -> Cell {
+    let reasoning =
+        fields.get("reasoning_content").filter(|text| text.as_str().is_some_and(|text| !text.is_empty()));
+    match (completion, reasoning.filter(|_| fields.contains_key("completion_ids"))) {
+        (Cell::Text(text), Some(reasoning)) => {
+            let mut turn = Message::new("assistant", &text);
+            turn.set_reasoning(reasoning.clone());
+            Cell::Messages(vec![turn], Value::Null)
+        }
+        (completion, _) => completion,
     }
 }

@@ -7,6 +7,7 @@ mod fuzz;
 mod layouts;
 mod lengths;
 mod properties;
+mod reasoning;
 mod templates;
 mod tokens;
 mod tool_calls;

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::bundled::{self, bundled_template_names};
 use super::dialect::Dialect;
 use super::encode::Wrapping;
-use super::markers::TemplateMarkers;
+use super::markers::{TemplateMarkers, TurnFormat};
 use super::template_files::{TemplateSources, read_templates};
 use super::{ChatTemplate, Encoder, Tokenizer};
 use crate::error::{Error, Result, bad_input};
@@ -73,9 +73,8 @@ impl Templates {
         )
     }
 
-    /// Returns the token with which the template ends an assistant's turn, if it has one.
-    pub fn end_of_turn(&self, tokenizer: &Tokenizer) -> Option<u32> {
-        self.markers(tokenizer)?.end_of_turn
+    pub fn turn_format(&self, tokenizer: &Tokenizer) -> TurnFormat {
+        self.markers(tokenizer).map(|markers| markers.turn).unwrap_or_default()
     }
 
     /// Returns whether some template has the text of this token.

@@ -3,6 +3,7 @@
 use regex::Regex;
 use serde_json::Map;
 
+use super::reasoning::ReasoningFormat;
 use super::{ChatTemplate, Tokenizer};
 use crate::data::rows::Message;
 
@@ -10,9 +11,16 @@ use crate::data::rows::Message;
 const MARKER: &str = r"<[^\s<>]{2,40}>|\[/?[A-Z_]{3,}\]";
 const REPLY: &str = "zrlreplyx";
 
+/// How a template writes an assistant's turn, which a sampler must know to end and to read one.
+#[derive(Clone, Default)]
+pub(crate) struct TurnFormat {
+    /// The added token with which the template ends the turn, at which sampling must stop.
+    pub end: Option<u32>,
+    pub reasoning: Option<ReasoningFormat>,
+}
+
 pub(crate) struct TemplateMarkers {
-    /// The added token with which the template ends an assistant's turn, at which sampling must stop.
-    pub end_of_turn: Option<u32>,
+    pub turn: TurnFormat,
     /// The markers that are not tokens of the vocabulary, and so are spelt out in ordinary tokens.
     pub unknown: Vec<String>,
 }
@@ -31,7 +39,7 @@ impl TemplateMarkers {
         let added = tokenizer.added_tokens();
         // Some vocabularies have white space among their added tokens.
         let is_marker = |id: &u32| added.get(id).is_some_and(|token| !token.content.trim().is_empty());
-        let end_of_turn = tokenizer.encode(ending).ok()?.into_iter().find(is_marker);
+        let end = tokenizer.encode(ending).ok()?.into_iter().find(is_marker);
 
         let mut unknown = Vec::new();
         for marker in
@@ -42,6 +50,6 @@ impl TemplateMarkers {
                 unknown.push(marker);
             }
         }
-        Some(Self { end_of_turn, unknown })
+        Some(Self { turn: TurnFormat { end, reasoning: ReasoningFormat::of(template, tokenizer) }, unknown })
     }
 }

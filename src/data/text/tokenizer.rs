@@ -202,6 +202,16 @@ impl Tokenizer {
         self.inner.decode(ids, true).unwrap_or_default()
     }
 
+    /// Returns the offset at which `text` first spells a special token.
+    pub(super) fn first_special_token_in(&self, text: &str) -> Option<usize> {
+        self.special_tokens.iter().filter_map(|token| text.find(token)).min()
+    }
+
+    pub(super) fn without_special_tokens(&self, text: &str) -> String {
+        let present = self.special_tokens.iter().filter(|token| text.contains(*token));
+        present.fold(text.into(), |text, token| text.replace(token, ""))
+    }
+
     /// Returns the id of `text` if it is one token, either by its name in the vocabulary or once tokenised.
     pub fn single_token(&self, text: &str) -> Option<u32> {
         let written = || <[u32; 1]>::try_from(self.encode(text).ok()?).ok().map(|[token]| token);

@@ -74,7 +74,11 @@ impl<'recipe> Rule<'recipe> {
                 let ramp = self.settings.soft_punish_cache.unwrap_or(1) as f64;
                 ((self.max_tokens as f64 - ramp - completion.tokens.len() as f64) / ramp).clamp(-1.0, 0.0)
             }
-            RewardKind::Exact => f64::from(given.map(str::trim) == Some(&expected)),
+            RewardKind::Exact => {
+                let content =
+                    given.map(|given| given.rsplit_once("</think>").map_or(given, |(_, content)| content));
+                f64::from([given, content].iter().flatten().any(|text| text.trim() == expected))
+            }
             RewardKind::Number => {
                 let both = given
                     .and_then(|given| self.numbers.of_completion(given))
@@ -136,7 +140,12 @@ mod tests {
     use crate::rollout::rewards::PromptRow;
 
     fn grade(rule: Value, expected: Value, completion: &str) -> f64 {
-        let completion = &Completion { text: completion.into(), tokens: vec![0; 72], finished: true };
+        let completion = &Completion {
+            text: completion.into(),
+            reasoning: String::new(),
+            tokens: vec![0; 72],
+            finished: true,
+        };
         let prompt = &PromptRow {
             row: 0,
             opening_tag: "<think>\n".into(),
@@ -148,6 +157,13 @@ mod tests {
             completion,
             episode: None,
         })
+    }
+
+    #[test]
+    fn an_exact_answer_is_read_after_the_reasoning() {
+        for (completion, reward) in [("Not Oslo.\n</think>\n\nBergen", 1.0), ("Bergen</think>Oslo", 0.0)] {
+            assert_eq!(grade(json!({ "kind": "exact" }), json!("Bergen"), completion), reward);
+        }
     }
 
     #[test]
