@@ -156,11 +156,14 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
 }
 
 fn run_import(files: &[PathBuf], method: Option<Method>, ranks: Option<u64>) -> Result<u8> {
-    let ImportedRecipe { text, lost_keys } = import(files, method, ranks)?;
+    let ImportedRecipe { text, lost_keys, guesses } = import(files, method, ranks)?;
     console::print_result(|out| out.write_all(text.as_bytes()))?;
+    let console = Console::new(true);
+    for guess in guesses {
+        console.note(&guess);
+    }
     if !lost_keys.is_empty() {
-        Console::new(true)
-            .warn(&format!("not carried over: {}. The recipe's last lines say why", lost_keys.join(", ")));
+        console.warn(&format!("not carried over: {}. The recipe's last lines say why", lost_keys.join(", ")));
     }
     Ok(DONE)
 }

@@ -63,7 +63,7 @@ impl Preparer<'_> {
                 skip_bad_rows,
                 columns,
                 &self.settings.languages,
-                &self.settings.source_prefix,
+                (&self.settings.system_prompt, &self.settings.source_prefix),
                 &self.settings.chat_template_kwargs,
                 (keeps_lossy_rows, keeps_rules_of_0_1, scores_whole_conversations, self.allows_blank_prompts),
                 sizes_and_limits,

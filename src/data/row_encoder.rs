@@ -114,6 +114,7 @@ impl RowEncoder<'_> {
                  If the completions hold their own prompt, name them there instead"
             )));
         }
+        sample.body.add_default_system_prompt(&self.settings.system_prompt);
         sample.body.prefix_prompt(&self.settings.source_prefix).map_err(Rejection::Fatal)?;
         Ok(sample)
     }

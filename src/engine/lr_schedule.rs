@@ -36,7 +36,7 @@ impl LrSchedule {
 
     /// Returns the optimizer's settings for a step, counted from 1.
     pub fn adamw(&self, step: u64, settings: &OptimizerSettings) -> AdamW {
-        let factor = self.factor(step - 1, settings.schedule);
+        let factor = self.factor(step - 1, settings);
         let scheduled =
             |group: &ParamGroup| ParamGroup { lr: group.lr.map(|lr| lr * factor), ..group.clone() };
         let groups = settings.groups.iter().map(scheduled).collect();
@@ -44,15 +44,16 @@ impl LrSchedule {
     }
 
     /// As in transformers, the rate follows from the steps already done, so a warm-up begins at 0.
-    fn factor(&self, steps_done: u64, schedule: Schedule) -> f64 {
+    fn factor(&self, steps_done: u64, settings: &OptimizerSettings) -> f64 {
         let Some(since_warmup) = steps_done.checked_sub(self.warmup_steps) else {
             return steps_done as f64 / self.warmup_steps as f64;
         };
         let progress = since_warmup as f64 / (self.steps - self.warmup_steps) as f64;
-        match schedule {
+        let decay = match settings.schedule {
             Schedule::Constant => 1.0,
             Schedule::Linear => 1.0 - progress,
             Schedule::Cosine => 0.5 * (1.0 + (PI * progress).cos()),
-        }
+        };
+        settings.min_lr_rate + (1.0 - settings.min_lr_rate) * decay
     }
 }

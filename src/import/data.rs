@@ -12,7 +12,7 @@ const FORMATS: [&str; 5] = ["json", "csv", "parquet", "arrow", "text"];
 
 pub(super) fn translate(trl: &mut Settings, method: Option<Method>, draft: &mut Draft) {
     sources(trl, draft);
-    draft.carry(trl, &[("chat_template_path", "data.template")]);
+    draft.carry(trl, &[("chat_template_path", "data.template"), ("chat_template", "data.template")]);
     let variables = trl.take_table("chat_template_kwargs");
     if !variables.is_empty() {
         draft.set("chat_template_kwargs", "data.chat_template_kwargs", variables);
@@ -22,7 +22,11 @@ pub(super) fn translate(trl: &mut Settings, method: Option<Method>, draft: &mut 
     }
 
     // TRL puts only messages through the chat template, and by default trains on all of a conversation.
-    draft.set("dataset_name", "data.wrap_plain_prompts", false);
+    // Open R1's scripts, which add these two keys, make a user's message of each prompt.
+    let open_r1_keys =
+        [("system_prompt", "data.system_prompt"), ("dataset_prompt_column", "data.columns.prompt")];
+    draft.set("dataset_name", "data.wrap_plain_prompts", open_r1_keys.iter().any(|(key, _)| trl.has(key)));
+    draft.carry(trl, &open_r1_keys);
     if method.is_none_or(|method| method == Method::Sft) {
         draft.carry_or(trl, "assistant_only_loss", "data.assistant_only_loss", false);
     }
@@ -81,15 +85,23 @@ fn sources(trl: &mut Settings, draft: &mut Draft) {
     let is_mixture = !mixture.is_empty();
     if is_mixture {
         draft.set("datasets", "data.train", mixture);
+    } else if let shares @ [_, ..] = &Vec::from_iter(trl.take_table("dataset_mixer"))[..] {
+        return mixer(shares, trl, draft);
     } else {
         let has_splits = trl
             .keys
             .get("dataset_name")
             .and_then(Value::as_str)
             .is_some_and(|name| !has_data_extension(name));
+        let written = has_splits.then(|| trl.take_text("dataset_train_split").unwrap_or("train".into()));
+        let split = written.map(|written| split_and_limit(&written, "dataset_train_split", draft));
+        if let Some((_, Some(limit))) = split {
+            let path = trl.take("dataset_name");
+            draft.set("dataset_name", "data.train", json!([{ "path": path, "limit": limit }]));
+        }
         draft.carry(trl, &[("dataset_name", "data.train"), ("dataset_config", "data.subset")]);
-        if has_splits {
-            draft.carry_or(trl, "dataset_train_split", "data.split", "train");
+        if let Some((split, _)) = split {
+            draft.set("dataset_train_split", "data.split", split);
         }
     }
 
@@ -108,22 +120,52 @@ fn sources_of(entry: &Value, draft: &mut Draft) -> Vec<Value> {
     let mut entry = entry.as_object().cloned().unwrap_or_default();
     entry.retain(|_, value| !value.is_null());
     let path = entry.shift_remove("path").unwrap_or_default();
+    let written = entry.shift_remove("split").unwrap_or_default();
+    let (split, limit) = split_and_limit(written.as_str().unwrap_or("train"), "datasets.split", draft);
     let mut sources = Vec::new();
     if FORMATS.iter().any(|format| path == *format) {
-        let split = entry.shift_remove("split").unwrap_or(json!("train"));
         let files = entry.shift_remove("data_files").unwrap_or_default();
-        let files = files.get(split.as_str().unwrap_or_default()).unwrap_or(&files);
+        let files = files.get(&split).unwrap_or(&files);
         sources = files.as_array().cloned().unwrap_or(vec![files.clone()]);
+        match (limit, &mut sources[..]) {
+            (Some(limit), [only]) => *only = json!({ "path": only, "limit": limit }),
+            (Some(_), _) => {
+                draft.lose("datasets.split", "a limit holds for one source, and not across several files")
+            }
+            (None, _) => {}
+        }
     } else {
         let mut source = Map::from_iter([("path".into(), path)]);
-        entry.entry("split").or_insert("train".into());
-        for (theirs, ours) in [("name", "subset"), ("split", "split")] {
-            source.extend(entry.shift_remove(theirs).map(|value| (ours.into(), value)));
-        }
+        source.extend(entry.shift_remove("name").map(|name| ("subset".into(), name)));
+        source.insert("split".into(), split.into());
+        source.extend(limit.map(|limit| ("limit".into(), limit.into())));
         sources.push(source.into());
     }
     for key in entry.keys() {
         draft.lose(&format!("datasets.{key}"), "zrl has no such setting");
     }
     sources
+}
+
+/// Splits a slice such as `train[:2000]` into its split and its number of rows.
+fn split_and_limit(written: &str, source: &str, draft: &mut Draft) -> (String, Option<u64>) {
+    let Some((split, slice)) = written.split_once('[') else { return (written.into(), None) };
+    let limit =
+        slice.trim_start_matches('0').strip_prefix(':').and_then(|end| end.strip_suffix(']')?.parse().ok());
+    if limit.is_none() {
+        draft.lose(source, "of slices, only the first so many rows carry over, so all of the split is used");
+    }
+    (split.into(), limit)
+}
+
+/// Translates the Alignment Handbook's `dataset_mixer`, which has the share of each data set's rows to train on.
+fn mixer(shares: &[(String, Value)], trl: &mut Settings, draft: &mut Draft) {
+    let splits = trl.take_list("dataset_splits");
+    let split_with = |word: &str| splits.iter().filter_map(Value::as_str).find(|split| split.contains(word));
+    let train = |(path, share): &(String, Value)| json!({ "path": path, "split": split_with("train").unwrap_or("train"), "weight": share });
+    draft.set("dataset_mixer", "data.train", shares.iter().map(train).collect::<Vec<_>>());
+    if let Some(split) = split_with("test") {
+        let held_out = |(path, _): &(String, Value)| json!({ "path": path, "split": split });
+        draft.set("dataset_splits", "data.eval", shares.iter().map(held_out).collect::<Vec<_>>());
+    }
 }

@@ -90,6 +90,8 @@ pub(crate) struct ImportedRecipe {
     pub text: String,
     /// The keys that were not carried over, and whose absence may change the result.
     pub lost_keys: Vec<String>,
+    /// What the import had to guess, which the user must see.
+    pub guesses: Vec<String>,
 }
 
 pub(super) struct Draft {
@@ -98,12 +100,13 @@ pub(super) struct Draft {
     lost: Vec<(String, String)>,
     unneeded: Vec<String>,
     notes: Vec<String>,
+    guesses: Vec<String>,
 }
 
 impl Draft {
     pub fn new() -> Result<Self> {
         let recipe = Recipe::default().with(&[("model.path".into(), json!(NO_MODEL))].into())?;
-        Ok(Self { recipe, lost: Vec::new(), unneeded: Vec::new(), notes: Vec::new() })
+        Ok(Self { recipe, lost: Vec::new(), unneeded: Vec::new(), notes: Vec::new(), guesses: Vec::new() })
     }
 
     /// Sets a key of the recipe. If zrl refuses the value, `source` is listed as not carried over instead.
@@ -147,6 +150,12 @@ impl Draft {
 
     pub fn note(&mut self, text: &str) {
         self.notes.push(text.into());
+    }
+
+    /// Adds a note that standard error shows too.
+    pub fn announce(&mut self, text: &str) {
+        self.note(text);
+        self.guesses.push(text.into());
     }
 
     /// Lists the keys that no translation has read. Their values are never shown, since one may be a token.
@@ -206,7 +215,11 @@ impl Draft {
         for key in &self.unneeded {
             add_comment(&mut text, &format!("  {key}"));
         }
-        ImportedRecipe { text, lost_keys: self.lost.into_iter().map(|(key, _)| key).collect() }
+        ImportedRecipe {
+            text,
+            lost_keys: self.lost.into_iter().map(|(key, _)| key).collect(),
+            guesses: self.guesses,
+        }
     }
 }
 

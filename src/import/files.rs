@@ -12,6 +12,9 @@ const DEEPSPEED_KEYS: [&str; 3] = ["zero_optimization", "train_micro_batch_size_
 const ACCELERATE_KEYS: [&str; 4] =
     ["distributed_type", "compute_environment", "deepspeed_config", "num_machines"];
 
+/// An alias can repeat at most the whole file, so their number times the file's size bounds what it expands to.
+const MOST_BYTES_WITH_ALIASES: usize = 4 << 20;
+
 /// The keys of one file, by their dotted names. A key is removed once it is read, so those that remain were not understood.
 #[derive(Default)]
 pub(super) struct Settings {
@@ -55,9 +58,15 @@ impl ConfigFiles {
 
     fn add(&mut self, path: &Path) -> Result<()> {
         // JSON is YAML too.
-        let mut yaml: serde_norway::Value =
-            serde_norway::from_str(&read_text_or_pipe(path)?).reading(path)?;
+        let text = read_text_or_pipe(path)?;
+        if text.matches('*').count().saturating_mul(text.len()) > MOST_BYTES_WITH_ALIASES {
+            bad_input!("{} has too many aliases for its size. Write their values out", path.display());
+        }
+        let mut yaml: serde_norway::Value = serde_norway::from_str(&text).reading(path)?;
         yaml.apply_merge().reading(path)?;
+        if let Some(key) = key_that_is_not_finite(&yaml) {
+            bad_input!("{}: {key} is not a finite number", path.display());
+        }
         let Value::Object(table) = serde_json::to_value(yaml).reading(path)? else {
             bad_input!(
                 "{} holds no settings. It must be YAML or JSON, with lines such as `learning_rate: 1e-6`",
@@ -84,6 +93,14 @@ impl ConfigFiles {
         let mut keys = dotted(table.into());
         // A null leaves TRL's default, except that it lifts the limit on length.
         keys.retain(|key, value| !value.is_null() || key == "max_length");
+        // TRL reads YAML 1.1, in which these words are booleans too.
+        for value in keys.values_mut().filter(|_| tool == "TRL") {
+            match value.as_str().map(str::to_lowercase).as_deref() {
+                Some("yes" | "on") => *value = true.into(),
+                Some("no" | "off") => *value = false.into(),
+                _ => {}
+            }
+        }
         *slot = Settings { file, keys };
         Ok(())
     }
@@ -139,7 +156,15 @@ impl Settings {
     }
 }
 
+/// JSON has no NaN or infinity, so such a value would become null, which stands for the default.
+fn key_that_is_not_finite(yaml: &serde_norway::Value) -> Option<&str> {
+    yaml.as_mapping()?.iter().find_map(|(key, value)| match value.as_f64() {
+        Some(number) if !number.is_finite() => key.as_str(),
+        _ => key_that_is_not_finite(value),
+    })
+}
+
 /// TRL's parser also takes a number in quotes.
-fn as_number(value: &Value) -> Option<f64> {
+pub(super) fn as_number(value: &Value) -> Option<f64> {
     value.as_f64().or_else(|| value.as_str()?.parse().ok())
 }

@@ -86,11 +86,17 @@ fn sharding(deepspeed: &mut Settings, accelerate: &mut Settings, draft: &mut Dra
     let is_replicated = match stages.into_iter().flatten().next() {
         // Stages 1 and 2 need no setting of their own, since zrl keeps the weights gathered where they fit.
         Some(stage) => Some(stage == 0),
-        None if kind == Some("FSDP") => Some(
-            accelerate
-                .take("fsdp_config.fsdp_sharding_strategy")
-                .is_some_and(|strategy| strategy == "NO_SHARD"),
-        ),
+        None if kind == Some("FSDP") => {
+            let strategy = accelerate.take("fsdp_config.fsdp_sharding_strategy").unwrap_or_default();
+            // accelerate also takes each strategy's number.
+            if strategy.as_str().is_some_and(|name| name.contains("HYBRID_SHARD"))
+                || strategy == 4
+                || strategy == 5
+            {
+                draft.set("fsdp_sharding_strategy", "model.shard_ranks", "node");
+            }
+            Some(strategy == "NO_SHARD" || strategy == 3)
+        }
         None => kind.filter(|kind| kind.starts_with("MULTI_")).map(|_| true),
     };
     if let Some(is_replicated) = is_replicated {

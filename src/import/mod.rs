@@ -23,8 +23,15 @@ pub(crate) fn import(
     ranks: Option<u64>,
 ) -> Result<ImportedRecipe> {
     let mut files = ConfigFiles::read(paths)?;
-    let method = method.or_else(|| objectives::guess_method(&files.trl));
     let mut draft = Draft::new()?;
+    let guessed = method.is_none().then(|| objectives::guess_method(&files.trl)).flatten();
+    if let Some(guessed) = guessed {
+        draft.announce(&format!(
+            "The file does not name its trainer, and is taken for {}. If it is not, add --for.",
+            guessed.name()
+        ));
+    }
+    let method = method.or(guessed);
 
     let ranks = launchers::translate(&mut files, ranks, &mut draft)?;
     let trl = &mut files.trl;

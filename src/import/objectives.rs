@@ -7,6 +7,10 @@ use super::files::Settings;
 use crate::error::{Result, bad_input};
 use crate::recipe::Method;
 
+/// The rewards that TRL's script knows by their bare names.
+const TRL_REWARDS: [&str; 4] =
+    ["accuracy_reward", "reasoning_accuracy_reward", "think_format_reward", "get_soft_overlong_punishment"];
+
 /// Keys that only one trainer has, the most telling first.
 const TELLING_KEYS: [(Method, &[&str]); 6] = [
     (Method::Distill, &["teacher_model_name_or_path"]),
@@ -46,10 +50,18 @@ pub(super) fn guess_method(trl: &Settings) -> Option<Method> {
     };
     by_key
         .or(by_loss)
+        .or(names_orpo(trl).then_some(Method::Dpo))
         .or_else(|| by_name(&trl.file))
         .or_else(|| by_name(trl.keys.get("output_dir")?.as_str()?))
         .or(trl.has("max_completion_length").then_some(Method::Grpo))
         .or(has_beta.then_some(Method::Dpo))
+}
+
+/// ORPO's file has no key that DPO's lacks, so only its name or its `output_dir` tells.
+fn names_orpo(trl: &Settings) -> bool {
+    let names = [trl.file.as_str()].into_iter().chain(trl.keys.get("output_dir").and_then(Value::as_str));
+    let mut words = names.flat_map(|name| name.split(|letter: char| !letter.is_ascii_alphabetic()));
+    words.any(|word| word.eq_ignore_ascii_case("orpo"))
 }
 
 /// Returns the number of TRL's steps, which are optimizer updates, that make one step of zrl's.
@@ -138,6 +150,12 @@ fn carry_same_names(trl: &mut Settings, section: &str, names: &[&str], draft: &m
 }
 
 fn dpo(trl: &mut Settings, draft: &mut Draft) {
+    if names_orpo(trl) && !trl.has("loss_type") {
+        draft.set("loss_type", "dpo.loss", "orpo");
+        draft.announce(
+            "The file's name or its output_dir says ORPO, so dpo.loss is \"orpo\". For DPO, remove that key.",
+        );
+    }
     let names = ["beta", "label_smoothing", "ld_alpha", "use_weighting", "discopop_tau"];
     carry_same_names(trl, "dpo", &names, draft);
     draft.carry(trl, &[("loss_type", "dpo.loss"), ("loss_weights", "dpo.loss_weights")]);
@@ -187,6 +205,14 @@ fn grpo(trl: &mut Settings, draft: &mut Draft) {
     for name in trl.take_list("reward_funcs") {
         let name = name.as_str().unwrap_or_default();
         let (module, function) = name.rsplit_once('.').unwrap_or(("trl.rewards", name));
+        if !name.contains('.') && !TRL_REWARDS.contains(&name) {
+            draft.lose(
+                "reward_funcs",
+                &format!(
+                    "TRL has no reward `{name}`. Name its file in grpo.rewards, as in \"rewards.py:{name}\""
+                ),
+            );
+        }
         rewards.push(match name {
             // TRL's script calls this factory with a limit of 1280 tokens, whatever max_completion_length is.
             "get_soft_overlong_punishment" => json!({ "kind": "overlong", "soft_punish_cache": 256 }),

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::draft::Draft;
-use super::files::Settings;
+use super::files::{Settings, as_number};
 use crate::recipe::Method;
 
 pub(super) fn model(trl: &mut Settings, draft: &mut Draft) {
@@ -79,6 +79,7 @@ pub(super) fn schedule(trl: &mut Settings, method: Option<Method>, updates_per_s
         Method::Reward => 1e-4,
         _ => 1e-6,
     });
+    let peak_lr = trl.keys.get("learning_rate").and_then(as_number).or(default_lr);
     if let Some(lr) = trl.take("learning_rate").or(default_lr.map(Value::from)) {
         draft.set("learning_rate", "optimizer.lr", lr);
     }
@@ -102,7 +103,14 @@ pub(super) fn schedule(trl: &mut Settings, method: Option<Method>, updates_per_s
     });
 
     let kind = trl.take_text("lr_scheduler_type").unwrap_or("linear".into());
-    draft.set("lr_scheduler_type", "optimizer.schedule", kind.trim_end_matches("_with_warmup"));
+    let schedule = kind.trim_end_matches("_with_warmup").trim_end_matches("_with_min_lr");
+    draft.set("lr_scheduler_type", "optimizer.schedule", schedule);
+    if kind == "cosine_with_min_lr" {
+        let of_lr =
+            trl.take_number("lr_scheduler_kwargs.min_lr").zip(peak_lr).map(|(least, peak)| least / peak);
+        let rate = trl.take_number("lr_scheduler_kwargs.min_lr_rate").or(of_lr);
+        draft.set("lr_scheduler_kwargs", "optimizer.min_lr_rate", rate.unwrap_or(0.0));
+    }
     let warmups = [trl.take_number("warmup_steps"), trl.take_number("warmup_ratio")];
     // transformers' constant schedule ignores a warm-up.
     match warmups.into_iter().flatten().find(|&warmup| warmup > 0.0).filter(|_| kind != "constant") {

@@ -50,6 +50,7 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             data.max_length.0.is_none_or(|most| (2..=1 << 24).contains(&most)),
             "data.max_length must be at least 2, and at most 16777216",
         ),
+        ((0.0..=1.0).contains(&optimizer.min_lr_rate), "optimizer.min_lr_rate must be between 0 and 1"),
         (
             Encoding::for_label_no_replacement(data.encoding.as_bytes()).is_some(),
             "data.encoding must be the name of an encoding, such as \"utf-8\", \"windows-1252\" or \"shift_jis\"",

@@ -119,7 +119,8 @@ section!(DataSettings {
     eval_split: Option<String> = None => Model,
     /// The encoding of text files, such as "windows-1250" or "shift_jis". A byte order mark overrides it.
     encoding: String = "utf-8".into() => Model,
-    /// The chat template: "auto", "chat", "none", a bundled one such as "chatml", a model that has one, or a .jinja file.
+    /// The chat template: "auto", "chat", "none", a bundled one such as "chatml", a model that has one, a .jinja file, or
+    /// Jinja source.
     template: String = "auto".into() => Path,
     /// Whether a prompt of plain text goes through the chat template, as a user's message. In TRL it does not.
     wrap_plain_prompts: bool = true => Result,
@@ -129,6 +130,8 @@ section!(DataSettings {
     chat_template_kwargs: Option<serde_json::Map<String, serde_json::Value>> = None => Result,
     /// The source's and the target's keys in a `translation` column.
     languages: Option<[String; 2]> = None => Result,
+    /// The system prompt of every row that has none.
+    system_prompt: String = String::new() => Result,
     /// Text that is put before every plain-text prompt.
     source_prefix: String = String::new() => Result,
     /// The most tokens in a prompt and one completion together. With "auto" no row is cut, and one beyond the model's context
@@ -231,6 +234,8 @@ section!(OptimizerSettings {
     lr: Option<f64> = None => Result,
     /// How the learning rate falls after the warm-up.
     schedule: Schedule = Schedule::Linear => Result,
+    /// The share of the learning rate at which the schedule ends.
+    min_lr_rate: f64 = 0.0 => Result,
     /// The length of the warm-up, as a number of steps or as a fraction of all steps.
     warmup: Warmup = Warmup::Steps(0) => Result,
     /// AdamW's weight decay. It never applies to norms or biases.

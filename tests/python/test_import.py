@@ -124,6 +124,11 @@ ONE_PASS = ["per_device_train_batch_size: 4", "gradient_accumulation_steps: 1"]
             plain_pairs,
         ),
         ("sft", [], conversations),
+        (
+            "sft",
+            [*SCHEDULED, "lr_scheduler_type: cosine_with_min_lr", "lr_scheduler_kwargs: {min_lr_rate: 0.3}"],
+            conversations,
+        ),
         ("sft", [*SCHEDULED, "max_length: 40", "num_train_epochs: 1.5"], conversations),
         (
             "sft",
@@ -291,6 +296,8 @@ def test_each_key_that_is_not_carried_over_is_listed_and_no_token_is_shown():
         (["missing.yaml"], "missing.yaml"),
         (["list.yaml"], "holds no settings"),
         (["broken.yaml"], "cannot read broken.yaml"),
+        (["nan.yaml"], "learning_rate is not a finite number"),
+        (["aliases.yaml"], "too many aliases"),
         (["zero3.yaml"], "none of these files is TRL's"),
         (["dpo.yaml", "dpo.yaml"], "both look like TRL's"),
         (["dpo.yaml", "--for=grpo"], "num_generations (8) does not divide"),
@@ -299,4 +306,44 @@ def test_each_key_that_is_not_carried_over_is_listed_and_no_token_is_shown():
 def test_bad_files_are_refused(files, message):
     for name, text in {"dpo": COMMON, "zero3": ACCELERATE, "list": "- 1", "broken": "a: [1"}.items():
         write(f"{name}.yaml", text)
+    write("nan.yaml", "learning_rate: .nan")
+    write("aliases.yaml", f"a: &a [{'1,' * 5000}]\nb: [{'*a,' * 5000}]")
     assert message in command("import", *files, status=2).stderr
+
+
+def test_a_guessed_trainer_is_announced_and_an_orpo_file_gets_its_loss():
+    write("llama-orpo.yaml", COMMON + "    beta: 0.05")
+    ended = command("import", "llama-orpo.yaml")
+    assert tomllib.loads(ended.stdout)["dpo"] == {"loss": "orpo", "beta": 0.05}
+    assert "taken for dpo" in ended.stderr and "ORPO" in ended.stderr
+
+
+def test_slices_mixers_and_hybrid_sharding_are_carried_over():
+    write_config(["dataset_train_split: train[:2]", "bf16: yes"])
+    write("fsdp.yaml", "distributed_type: FSDP\nfsdp_config: {fsdp_sharding_strategy: HYBRID_SHARD}")
+    ours = imported("config.yaml", "fsdp.yaml")
+    assert (ours["data"]["train"], ours["data"]["split"]) == ([{"path": "rows", "limit": 2}], "train")
+    assert (ours["model"]["shard_ranks"], ours["train"]["precision"]) == ("node", "bf16")
+
+    write_config(["datasets: [{path: json, data_files: a.jsonl, split: 'train[:2]'}]"])
+    assert imported("config.yaml")["data"]["train"] == [{"path": "a.jsonl", "limit": 2}]
+    write_config(["dataset_train_split: train[10%:]"])
+    assert "dataset_train_split" in command("import", "config.yaml").stderr
+
+    write_config(["dataset_mixer: {owner/chat-v0.1: 0.5}", "dataset_splits: [train_sft, test_sft]"])
+    data = imported("config.yaml")["data"]
+    assert data["train"] == [{"path": "owner/chat-v0.1", "split": "train_sft", "weight": 0.5}]
+    assert data["eval"] == [{"path": "owner/chat-v0.1", "split": "test_sft"}]
+
+
+def test_a_system_prompt_a_prompt_column_and_an_inline_template_reach_the_tokens():
+    from transformers import AutoTokenizer
+
+    write_lines("rows.jsonl", [{"task": "Why?"}])
+    template = "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}"
+    settings = ["dataset_name: rows.jsonl", "dataset_prompt_column: task", "system_prompt: Be brief."]
+    write_config([*settings, f'chat_template: "{template}"', "num_generations: 2", "reward_funcs: [accuracy]"])
+    assert "reward_funcs" in command("import", "config.yaml").stderr
+    imported("config.yaml")
+    row = json.loads(command("data", "recipe.toml", "--json").stdout)
+    assert AutoTokenizer.from_pretrained(MODEL).decode(row["prompt_ids"]) == "system=Be brief.;user=Why?;"

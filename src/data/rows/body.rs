@@ -29,6 +29,15 @@ impl Body {
         Ok(())
     }
 
+    /// Adds `data.system_prompt` to a prompt that has none of its own.
+    pub fn add_default_system_prompt(&mut self, text: &str) {
+        match self {
+            Self::Plain { system, .. } if !system.is_empty() => {}
+            Self::Text(_) => {}
+            _ => _ = self.add_system_prompt(text),
+        }
+    }
+
     /// Adds `text` as the system prompt, unless it is blank. Returns false if the body has another one already.
     pub(super) fn add_system_prompt(&mut self, text: &str) -> bool {
         match self {

@@ -49,6 +49,7 @@ impl Templates {
             "chat" => bad_input!(
                 "data.template is \"chat\", but the model has no chat template. Name \"chatml\", a model or a .jinja file"
             ),
+            source if source.contains("{{") => (Wrapping::Auto, only(source.into())),
             file if Path::new(file).is_file() => (Wrapping::Auto, only(read_text(Path::new(file))?)),
             name if let Some(source) = bundled::source(name) => (Wrapping::Auto, only(source)),
             model => (Wrapping::Auto, lent_by(model, pins, report)?),
