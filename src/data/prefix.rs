@@ -7,3 +7,8 @@ pub(crate) fn common_prefix_len<T: PartialEq>(
 ) -> usize {
     one.into_iter().zip(other).take_while(|(one, other)| one == other).count()
 }
+
+/// Returns the length in bytes of the texts' common prefix, which ends at a character boundary.
+pub(super) fn shared_len(one: &str, other: &str) -> usize {
+    one.floor_char_boundary(common_prefix_len(one.bytes(), other.bytes()))
+}

@@ -93,11 +93,10 @@ impl Preparer<'_> {
             }
             let encoder = Encoder {
                 keeps_lossy_rows,
-                keeps_rules_of_0_1,
                 scores_whole_conversations,
                 allows_blank_prompts: self.allows_blank_prompts,
                 max_length: max_length.0.or(self.tokenizer.context).unwrap_or(usize::MAX),
-                ..templates.encoder(self.tokenizer, now)?
+                ..templates.encoder(self.tokenizer, now)?.for_run(self.pins)
             };
             let (store, summary) = self.ingest(&encoder, &located, &folder)?;
             if self.contents(&files)? != contents {

@@ -8,7 +8,8 @@ use crate::error::{Result, bad_input};
 /// Expands `~` and turns backslashes into slashes in every path, unless a file has the name as it is written.
 pub(super) fn adapt_paths(recipe: &mut Recipe) -> Result<()> {
     let Recipe { model, reference, reward_model, teacher, data, train, output, .. } = recipe;
-    let mut paths = vec![("model.path", &mut model.path), ("data.template", &mut data.template)];
+    let mut paths = vec![("model.path", &mut model.path)];
+    paths.extend((!data.has_inline_template()).then_some(("data.template", &mut data.template)));
     paths.push(("reward_model.path", &mut reward_model.path));
     paths.push(("teacher.path", &mut teacher.path));
     paths.extend(data.train.0.iter_mut().map(|source| ("data.train", &mut source.path)));

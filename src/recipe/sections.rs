@@ -150,6 +150,13 @@ section!(DataSettings {
     columns: Columns = Columns::default() => Result,
 });
 
+impl DataSettings {
+    /// Returns whether `data.template` is Jinja source, and not the name of a template.
+    pub fn has_inline_template(&self) -> bool {
+        self.template.contains("{{")
+    }
+}
+
 section!(Columns {
     prompt: Option<String> = None => Result,
     chosen: Option<String> = None => Result,

@@ -36,13 +36,17 @@ pub(super) fn check_keep_best(
 /// A smaller file is a trial, whose warnings are read.
 const FEWEST_ROWS_JUDGED: u64 = 20;
 
-/// Refuses training data of which most rows are dropped or have lost a part.
-pub(super) fn check_rows(inputs: &Inputs, recipe: &Recipe) -> Result<()> {
+/// Refuses training data of which most rows are dropped or have lost a part, or from which no model can learn to stop.
+pub(super) fn check_rows(inputs: &Inputs, requirements: &Requirements, recipe: &Recipe) -> Result<()> {
+    if !recipe.train.health_check || inputs.pins.is_of_version_0_1() {
+        return Ok(());
+    }
+    let teaches_turns = !requirements.policy_is_classifier && requirements.rollouts().is_none();
+    if let Some(fault) = inputs.datasets.fault_of_endless_turns().filter(|_| teaches_turns) {
+        bad_input!("{fault}. To train a model that cannot end its turn, set train.health_check = false");
+    }
     let summary = &inputs.datasets.train.dataset.summary;
-    let is_checked = recipe.train.health_check
-        && summary.records >= FEWEST_ROWS_JUDGED
-        && !inputs.pins.is_of_version_0_1();
-    match summary.loss_of_most_rows().filter(|_| is_checked) {
+    match summary.loss_of_most_rows().filter(|_| summary.records >= FEWEST_ROWS_JUDGED) {
         Some(loss) => bad_input!(
             "in data.train, {loss}. `zrl data` shows them. To train on what is left, set train.health_check = false"
         ),

@@ -263,6 +263,14 @@ impl Datasets {
         lines
     }
 
+    /// Returns the fault of a chat template that ends a turn with no token of its own.
+    pub(super) fn fault_of_endless_turns(&self) -> Option<String> {
+        self.markers
+            .as_ref()
+            .filter(|markers| markers.turn.end.is_none())
+            .and_then(|_| self.template_warning())
+    }
+
     /// Says what would keep the model from learning the chat template's format.
     fn template_warning(&self) -> Option<String> {
         let TemplateMarkers { turn: TurnFormat { end: end_of_turn, .. }, unknown } = self.markers.as_ref()?;

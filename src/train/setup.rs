@@ -195,7 +195,7 @@ impl<'run> Setup<'run> {
         let inputs = Inputs::open(world, objective.name(), recipe, needs, pins, report)?;
         let policy = &inputs.policy()?.source;
         check_policy(policy, &requirements, recipe, report)?;
-        check_rows(&inputs, recipe)?;
+        check_rows(&inputs, &requirements, recipe)?;
 
         let output = OutputDir::claim(world, &folder, recipe.cache_dir())?;
         let mut contents = inputs.content_hashes(recipe);

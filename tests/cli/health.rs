@@ -36,3 +36,10 @@ fn data_that_has_lost_most_of_its_rows_is_refused() {
         .refuses("dpo data.train=equal.csv", &["of 30 rows, 20 are dropped because chosen equals rejected"]);
     project.run("dpo data.train=equal.csv train.health_check=false");
 }
+
+#[test]
+fn a_template_from_which_no_model_can_learn_to_stop_is_refused() {
+    let project = Project::new();
+    project.write("endless.jinja", "{% for message in messages %}{{ message.content }} {% endfor %}");
+    project.refuses("sft data.template=endless.jinja", &["cannot learn to stop", "train.health_check"]);
+}

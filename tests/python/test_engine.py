@@ -193,7 +193,9 @@ def test_an_engine_on_a_base_model_exports_the_template_and_end_token_that_sft_d
     for name in ("chat_template.jinja", "tokenizer_config.json"):
         assert (ours / name).read_text() == (theirs / name).read_text()
     file, key = (
-        ("adapter_config.json", "trainable_token_indices") if lora else ("generation_config.json", "eos_token_id")
+        ("adapter_config.json", "trainable_token_indices")
+        if lora
+        else ("generation_config.json", "eos_token_id")
     )
     assert json.loads((ours / file).read_text())[key] == json.loads((theirs / file).read_text())[key]
 

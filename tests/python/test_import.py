@@ -340,10 +340,12 @@ def test_a_system_prompt_a_prompt_column_and_an_inline_template_reach_the_tokens
     from transformers import AutoTokenizer
 
     write_lines("rows.jsonl", [{"task": "Why?"}])
-    template = "{% for m in messages %}{{ m.role }}={{ m.content }};{% endfor %}"
+    template = "{% for m in messages %}{{ m.role }}={{ m.content }};\\n{% endfor %}"
     settings = ["dataset_name: rows.jsonl", "dataset_prompt_column: task", "system_prompt: Be brief."]
-    write_config([*settings, f'chat_template: "{template}"', "num_generations: 2", "reward_funcs: [accuracy]"])
+    write_config(
+        [*settings, f'chat_template: "{template}"', "num_generations: 2", "reward_funcs: [accuracy]"]
+    )
     assert "reward_funcs" in command("import", "config.yaml").stderr
     imported("config.yaml")
     row = json.loads(command("data", "recipe.toml", "--json").stdout)
-    assert AutoTokenizer.from_pretrained(MODEL).decode(row["prompt_ids"]) == "system=Be brief.;user=Why?;"
+    assert AutoTokenizer.from_pretrained(MODEL).decode(row["prompt_ids"]) == "system=Be brief.;\nuser=Why?;\n"

@@ -1,4 +1,4 @@
-//! Tests of sampled turns whose reasoning is set apart by special tokens.
+//! Tests of templates whose markers are special tokens: how a sampled turn is read, and how it is trained on.
 
 use super::*;
 
@@ -56,4 +56,32 @@ fn a_sample_is_split_into_reasoning_and_content_and_its_line_gives_its_tokens_ag
             tokenizer.decode(&trained)
         );
     }
+}
+
+#[test]
+fn with_thinking_off_each_turn_is_trained_after_the_empty_thought_that_it_is_sampled_after() {
+    let setup = with_special_markers("gemma4_v10", &["<|channel>", "<channel|>", "<|turn>", "<turn|>"]);
+    let opened = "<|turn>model\n<|channel>thought\n<channel|>";
+    let (text, _) = setup.marked_with_losses(pair("Q", "A", "B"));
+    assert!(text.ends_with(&format!("{opened}⟦A<turn|>\n⟧⟦B<turn|>\n⟧")), "{text}");
+    let (text, _) = setup.marked_with_losses(json!({ "messages": chat(&["Q", "A", "R", "B"]) }));
+    assert!(["A", "B"].iter().all(|turn| text.contains(&format!("{opened}⟦{turn}<turn|>"))), "{text}");
+}
+
+#[test]
+fn a_turn_that_ends_in_the_next_roles_marker_is_scored_with_it() {
+    let setup = with_special_markers("glm4moe", &["<|user|>", "<|assistant|>", "<|observation|>"]);
+    let Setup { tokenizer, settings, pins, .. } = &setup;
+    let format = Templates::chosen(tokenizer, settings, pins, &Silent).unwrap().turn_format(tokenizer);
+    assert_eq!(format.end, tokenizer.single_token("<|user|>"));
+
+    let call = json!({ "type": "function", "function": { "name": "tides", "arguments": {} } });
+    let mut messages = chat(&["Q", "A", "R", "", "", "B"]);
+    messages[3]["tool_calls"] = json!([call]);
+    messages[4] = json!({ "role": "tool", "content": "High" });
+    let (text, _) = setup.marked_with_losses(json!({ "messages": messages }));
+    assert!(
+        ["A<|user|>⟧", "</tool_call><|observation|>⟧", "B<|user|>⟧"].iter().all(|end| text.contains(end)),
+        "{text}"
+    );
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use chrono::{NaiveDateTime, SubsecRound};
 use serde_json::{Map, Value};
 
+use super::as_sampled::TurnRepairs;
 use super::bundled::{self, bundled_template_names};
 use super::dialect::Dialect;
 use super::encode::Wrapping;
@@ -49,7 +50,7 @@ impl Templates {
             "chat" => bad_input!(
                 "data.template is \"chat\", but the model has no chat template. Name \"chatml\", a model or a .jinja file"
             ),
-            source if source.contains("{{") => (Wrapping::Auto, only(source.into())),
+            source if settings.has_inline_template() => (Wrapping::Auto, only(source.into())),
             file if Path::new(file).is_file() => (Wrapping::Auto, only(read_text(Path::new(file))?)),
             name if let Some(source) = bundled::source(name) => (Wrapping::Auto, only(source)),
             model => (Wrapping::Auto, lent_by(model, pins, report)?),
@@ -68,10 +69,8 @@ impl Templates {
 
     /// Returns the markers that the template puts around turns, or `None` if there is no template that can show them.
     pub fn markers(&self, tokenizer: &Tokenizer) -> Option<TemplateMarkers> {
-        TemplateMarkers::of(
-            self.encoder(tokenizer, NaiveDateTime::default()).ok()?.template.as_ref()?,
-            tokenizer,
-        )
+        let encoder = self.encoder(tokenizer, NaiveDateTime::default()).ok()?;
+        TemplateMarkers::of(encoder.template.as_ref()?, encoder.repairs, tokenizer)
     }
 
     pub fn turn_format(&self, tokenizer: &Tokenizer) -> TurnFormat {
@@ -111,6 +110,10 @@ impl Templates {
             template.map_err(|reason| Error::Input(format!("the chat template is not valid: {reason}")))?;
         Ok(Encoder {
             tokenizer,
+            repairs: template
+                .as_ref()
+                .map(|template| TurnRepairs::of(template, tokenizer))
+                .unwrap_or_default(),
             template,
             dialect: Dialect::default(),
             wrapping: self.wrapping,

@@ -3,14 +3,17 @@
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::as_sampled::TurnRepairs;
 use super::coverage::{Rendering, RowTemplate, refuse_loss};
 use super::dialect::Dialect;
 use super::markup::{has_markup, question_in};
-use super::turns::{Conversation, shared_len};
+use super::turns::Conversation;
 use super::{ChatTemplate, Rejection, Tokenizer};
+use crate::data::prefix::shared_len;
 use crate::data::rows::{Body, Message, Sample};
 use crate::data::summary::{Correction, RowNotes, RowOutcome};
 use crate::data::{Example, common_prefix_len};
+use crate::hub::Pins;
 
 /// The most tokens that a generation prompt's header accounts for. If more of a prompt than this ends up in the
 /// completion, the template has rewritten the prompt.
@@ -34,6 +37,7 @@ pub(in crate::data) struct Encoder<'model> {
     pub tokenizer: &'model Tokenizer,
     pub template: Option<ChatTemplate>,
     pub dialect: Dialect,
+    pub repairs: TurnRepairs,
     pub wrapping: Wrapping,
     /// Whether blank completions are kept. A sampled completion may well be blank.
     pub allows_blank_completions: bool,
@@ -52,6 +56,15 @@ pub(in crate::data) struct Encoder<'model> {
 type Arguments = Map<String, Value>;
 
 impl Encoder<'_> {
+    /// Returns this encoder for a run with these `pins`. One that version 0.1 began keeps the tokens that it had.
+    pub fn for_run(self, pins: &Pins) -> Self {
+        if pins.is_of_version_0_1() {
+            Self { keeps_rules_of_0_1: true, repairs: TurnRepairs::default(), ..self }
+        } else {
+            self
+        }
+    }
+
     /// Returns the sample as tokens, and adds to `notes` how it was rendered and what it lost.
     pub fn encode(
         &self,
@@ -242,7 +255,10 @@ impl Encoder<'_> {
                 &Rendering { messages, has_generation_prompt: false, text, checked, last_turn_start },
                 notes,
             )?;
-            sequences.push(self.tokenizer.encode(text)?);
+            let repaired =
+                self.repairs.reasoning.as_ref().and_then(|format| format.with_empty_reasoning(&opened, text));
+            let text = self.repairs.with_end(repaired.unwrap_or_else(|| text.clone()), completion.last());
+            sequences.push(self.tokenizer.encode(&text)?);
         }
 
         let alone = self.tokenizer.encode(&opened)?;
@@ -282,8 +298,12 @@ impl Encoder<'_> {
             }
             notes.corrected(Correction::Turns);
         }
-        let conversation =
-            Conversation { template: &self.template(arguments, notes)?, tokenizer: self.tokenizer, messages };
+        let conversation = Conversation {
+            template: &self.template(arguments, notes)?,
+            tokenizer: self.tokenizer,
+            repairs: &self.repairs,
+            messages,
+        };
         let example = conversation.example(&scored, self.max_length, notes)?;
         Ok(Example { prompt_key: key_of(&example.prompt), ..example })
     }
@@ -309,7 +329,7 @@ impl Encoder<'_> {
             },
             notes,
         )?;
-        Ok(all_scored(self.tokenizer.encode(text)?))
+        Ok(all_scored(self.tokenizer.encode(&self.repairs.with_end(text.clone(), messages[0].last()))?))
     }
 
     /// Returns the chat template and records that the row uses it, or fails if there is none.

@@ -3,6 +3,7 @@
 use regex::Regex;
 use serde_json::Map;
 
+use super::as_sampled::TurnRepairs;
 use super::reasoning::ReasoningFormat;
 use super::{ChatTemplate, Tokenizer};
 use crate::data::rows::Message;
@@ -27,7 +28,7 @@ pub(crate) struct TemplateMarkers {
 
 impl TemplateMarkers {
     /// Returns `None` if the template cannot render a question and its reply.
-    pub(super) fn of(template: &ChatTemplate, tokenizer: &Tokenizer) -> Option<Self> {
+    pub(super) fn of(template: &ChatTemplate, repairs: TurnRepairs, tokenizer: &Tokenizer) -> Option<Self> {
         let messages = [
             Message::new("system", "Hello"),
             Message::new("user", "Hello"),
@@ -39,7 +40,11 @@ impl TemplateMarkers {
         let added = tokenizer.added_tokens();
         // Some vocabularies have white space among their added tokens.
         let is_marker = |id: &u32| added.get(id).is_some_and(|token| !token.content.trim().is_empty());
-        let end = tokenizer.encode(ending).ok()?.into_iter().find(is_marker);
+        let end = tokenizer
+            .encode(repairs.next_marker.as_deref().unwrap_or(ending))
+            .ok()?
+            .into_iter()
+            .find(is_marker);
 
         let mut unknown = Vec::new();
         for marker in
@@ -50,6 +55,6 @@ impl TemplateMarkers {
                 unknown.push(marker);
             }
         }
-        Some(Self { turn: TurnFormat { end, reasoning: ReasoningFormat::of(template, tokenizer) }, unknown })
+        Some(Self { turn: TurnFormat { end, reasoning: repairs.reasoning }, unknown })
     }
 }

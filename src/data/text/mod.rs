@@ -1,5 +1,6 @@
 //! Turns a sample into tokens, with the tokenizer, the chat template and the limit on length.
 
+mod as_sampled;
 mod bundled;
 mod call_arguments;
 mod call_format;

@@ -5,8 +5,8 @@
 
 use serde_json::Map;
 
-use super::turns::shared_len;
 use super::{ChatTemplate, Tokenizer};
+use crate::data::prefix::shared_len;
 use crate::data::rows::Message;
 
 const REASONING: &str = "zrlreasoningx";
@@ -44,6 +44,17 @@ impl ReasoningFormat {
             separator: separator.into(),
             plain_opening: before_content[start..].into(),
         })
+    }
+
+    /// Returns `text` with the empty reasoning that ends the generation prompt `opened`, if the template has left that out of
+    /// the finished turn. Gemma 4's does so with thinking off.
+    pub(super) fn with_empty_reasoning(&self, opened: &str, text: &str) -> Option<String> {
+        let block = opened.rfind(&self.opening).filter(|_| !self.opening.is_empty())?;
+        let is_empty = opened[block + self.opening.len()..].trim() == self.separator.trim();
+        let turn = text
+            .strip_prefix(&opened[..block])
+            .filter(|turn| is_empty && !turn.starts_with(&self.opening))?;
+        Some(format!("{opened}{turn}"))
     }
 
     /// Returns the reasoning and the content of a turn, without special tokens. A turn that ends within its reasoning, or

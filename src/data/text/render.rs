@@ -26,8 +26,7 @@ impl<'model> Renderer<'model> {
         Ok(Self(Encoder {
             allows_blank_completions: true,
             keeps_lossy_rows: true,
-            keeps_rules_of_0_1: pins.is_of_version_0_1(),
-            ..templates.encoder(tokenizer, now)?
+            ..templates.encoder(tokenizer, now)?.for_run(pins)
         }))
     }
 

@@ -6,11 +6,13 @@
 
 use std::ops::Range;
 
+use super::as_sampled::TurnRepairs;
 use super::coverage::{Rendering, RowTemplate};
 use super::{Rejection, Tokenizer};
+use crate::data::Example;
+use crate::data::prefix::shared_len;
 use crate::data::rows::Message;
 use crate::data::summary::{Correction, RowNotes, RowOutcome};
-use crate::data::{Example, common_prefix_len};
 
 /// A placeholder for a turn's content. No real text contains it, and no template trims it.
 const MARKER: &str = "\u{f8fe}turn\u{f8fe}";
@@ -18,6 +20,7 @@ const MARKER: &str = "\u{f8fe}turn\u{f8fe}";
 pub(super) struct Conversation<'row> {
     pub template: &'row RowTemplate<'row>,
     pub tokenizer: &'row Tokenizer,
+    pub repairs: &'row TurnRepairs,
     pub messages: &'row [Message],
 }
 
@@ -53,6 +56,7 @@ impl Conversation<'_> {
             };
             self.template.check(&rendering, notes)?;
             checked = turn + 1;
+            let (text, start) = self.as_sampled(turn, text, start)?;
 
             if !current.is_continued_by(&text, self.tokenizer) {
                 let finished = self.tokenise(&std::mem::take(&mut current))?;
@@ -86,6 +90,22 @@ impl Conversation<'_> {
                 .into());
         }
         Ok(example)
+    }
+
+    /// Returns the text that ends with the message `turn`, and that turn's offset, as they are when the turn is sampled.
+    fn as_sampled(
+        &self,
+        turn: usize,
+        mut text: String,
+        mut start: usize,
+    ) -> Result<(String, usize), Rejection> {
+        if let Some(format) = &self.repairs.reasoning {
+            let opened = self.template.render(&[&self.messages[..turn]], true)?;
+            if let Some(repaired) = format.with_empty_reasoning(&opened, &text) {
+                (text, start) = (repaired, opened.len());
+            }
+        }
+        Ok((self.repairs.with_end(text, self.messages.get(turn)), start))
     }
 
     /// Returns the offset at which the model's own text begins in `text`, which ends with the message `turn`.
@@ -143,9 +163,4 @@ impl SequenceText {
         }
         true
     }
-}
-
-/// Returns the length in bytes of the texts' common prefix, which ends at a character boundary.
-pub(super) fn shared_len(one: &str, other: &str) -> usize {
-    one.floor_char_boundary(common_prefix_len(one.bytes(), other.bytes()))
 }
