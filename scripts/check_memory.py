@@ -47,6 +47,7 @@ def grow_rows(zrl: str, keys: Keys, scratch: Path) -> None:
     (scratch / "row.csv").write_text(f"prompt,completion\nGo on.,{'a b ' * LENGTHS[-1]}\n")
     for length in LENGTHS:
         own = {"data.train": scratch / "row.csv", "data.max_length": length, "train.recompute": False}
+        own["data.min_prompt_length"] = length // 4
         output_of(zrl_command(zrl, "sft", keys | own | {"output.dir": scratch / "long"}, "--overwrite"))
         print(f"SFT on a row of {length} tokens: {peak_bytes(scratch / 'long') / 2**30:.2f} GiB")
 

@@ -45,7 +45,7 @@ pub(crate) fn write_run_json(
     let mut run = serde_json::to_value(state).writing(&path)?;
     run["step"] = json!(step);
     run["recipe"] = serde_json::to_value(recipe).unwrap_or_default();
-    // Scripts read these keys as numbers, so "auto" gives way to the bytes that it came to.
+    // Scripts read these keys as numbers, so "auto" gives way to the number that it came to.
     for (section, role) in [
         ("model", ModelRole::POLICY),
         ("reward_model", ModelRole::REWARD_MODEL),
@@ -55,6 +55,7 @@ pub(crate) fn write_run_json(
         run["recipe"][section]["persist_budget"] =
             json!(placement.map_or(0, |placement| placement.persist_budget));
     }
+    run["recipe"]["data"]["max_length"] = json!(recipe.data.max_length.0.unwrap_or(plan.longest_sequence));
     run["versions"] = json!({ "zrl": env!("CARGO_PKG_VERSION"), "libtorch": version() });
     run["ranks"] = json!(engine.group.size);
     run["device"] = json!(if device.is_cuda() { "cuda" } else { "cpu" });

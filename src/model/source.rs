@@ -307,7 +307,10 @@ impl ModelSource {
             let word = word_for(metadata.quantize);
             return Ok(Some(format!("the adapter {name} was trained with model.quantize = \"{word}\"")));
         }
-        if metadata.base_fingerprint.is_none_or(|known| known == base_fingerprint) {
+        // A reward model has another config than the language model whose adapter it starts from, and so another hash.
+        let is_converted = self.spec.classifier.is_some()
+            && !PeftConfig::read(&repo.require(ADAPTER_CONFIG, &Silent)?)?.classifies();
+        if is_converted || metadata.base_fingerprint.is_none_or(|known| known == base_fingerprint) {
             return Ok(None);
         }
         let warning =

@@ -258,6 +258,7 @@ impl<'run> Counter<'run> {
             recomputed_layers: spec.layers.iter().filter(|stage| recomputed.contains(stage)).count(),
             layers: spec.layers.len(),
             pack_tokens: self.pack_tokens(choice.micro_tokens),
+            longest_sequence: work.rows.longest,
             choice,
             passes: shape.passes,
             idle_ranks: machine.ranks.saturating_sub(work.examples_per_step()),

@@ -28,6 +28,8 @@ pub(crate) struct Plan {
     pub layers: usize,
     /// The most tokens in a pack of a training step. A rank that has few rows stays below `micro_tokens`.
     pub pack_tokens: usize,
+    /// The most tokens in one sequence.
+    pub longest_sequence: usize,
     /// The number of passes that each model makes in a typical step.
     pub passes: u64,
     /// The number of ranks for which a step has no example.

@@ -12,7 +12,7 @@ use crate::recipe::{Keys, Method, Recipe, dotted};
 
 /// The keys that a job may set. An entry that ends in a dot stands for every key directly below it. None of these
 /// keys is a path, and none changes the base model or its placement.
-const JOB_KEYS: [&str; 33] = [
+const JOB_KEYS: [&str; 35] = [
     "lora.",
     "dpo.",
     "data.chat_template_kwargs.",
@@ -27,12 +27,14 @@ const JOB_KEYS: [&str; 33] = [
     "data.shuffle",
     "data.skip_bad_rows",
     "data.source_prefix",
+    "data.system_prompt",
     "data.template",
     "optimizer.betas",
     "optimizer.clip",
     "optimizer.epsilon",
     "optimizer.groups",
     "optimizer.lr",
+    "optimizer.min_lr_rate",
     "optimizer.schedule",
     "optimizer.warmup",
     "optimizer.weight_decay",

@@ -139,6 +139,16 @@ impl Inputs {
         }
 
         let cache_dir = recipe.cache_dir();
+        let gets_score_head =
+            needs.policy.is_some_and(|usage| usage.is_classifier) && model.spec.classifier.is_none();
+        if gets_score_head && model.adapter.is_some() && !pins.is_of_version_0_1() {
+            let as_language_model = model.base_fingerprint(&cache_dir, report)?;
+            if let Some(warning) =
+                model.adapter_warning(&as_language_model, &recipe.adapters_on_unnamed_bases)?
+            {
+                report.warn_of("adapter", &warning);
+            }
+        }
         let hash_language_model = |source: ModelSource| {
             datasets.require_known_tokens(&source)?;
             match needs.shared_base {

@@ -104,8 +104,8 @@ fn a_damaged_checkpoint_is_reported_and_the_one_before_is_used() {
 fn the_last_checkpoints_and_the_best_are_kept() {
     let project = project();
     // The policy overfits at this rate, so its best comes early.
-    project.run(&format!("{EVERY_STEP} train.eval_every=1 train.keep_last=2 train.keep_best=eval_logps/rejected optimizer.lr=0.05"));
-    let values = project.metric("run", "eval_logps/rejected");
+    project.run(&format!("{EVERY_STEP} train.eval_every=1 train.keep_last=2 train.keep_best=eval_logps/chosen optimizer.lr=0.05"));
+    let values = project.metric("run", "eval_logps/chosen");
     let best = 1 + (0..12).rev().max_by(|&one, &other| values[one].total_cmp(&values[other])).unwrap();
     assert!(best < 10);
     assert_eq!(

@@ -63,7 +63,8 @@ fn a_run_resumes_with_the_commit_that_it_began_with() {
 fn publish_rows(hub: &MockHub, commit: &str, card: &str, files: &[(&str, usize)]) {
     hub.project.write(&format!("{commit}/README.md"), card);
     for (name, rows) in files {
-        hub.project.write(&format!("{commit}/{name}"), "{\"text\": \"A row\"}\n".repeat(*rows));
+        hub.project
+            .write(&format!("{commit}/{name}"), format!("{{\"text\": \"One of {rows}\"}}\n").repeat(*rows));
     }
     hub.publish("rows", commit, commit);
 }

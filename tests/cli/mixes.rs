@@ -43,7 +43,7 @@ fn a_weight_repeats_rows_and_a_limit_takes_the_first() {
 #[test]
 fn named_held_out_sets_are_reported_apart_and_from_the_start() {
     let project = project();
-    let line = "sft data.train=a.csv train.eval_on_start=true";
+    let line = "sft data.train=a.csv train.eval_on_start=true data.keep_eval_overlap=true";
     project.run(&format!(
         r#"{line} data.eval={{maths="b.csv",chat="a.csv"}} train.keep_best=eval_maths_loss --ranks 2"#
     ));
@@ -74,7 +74,14 @@ fn a_saved_data_sets_splits_are_chosen_by_name() {
     let project = project();
     let saved = "data.train=fixtures/tables/splits";
     assert_eq!(row_numbers(&project, &format!("{saved} data.split=test")).len(), 2);
-    assert_eq!(row_numbers(&project, &format!("{saved} data.eval_split=test --held-out")).len(), 2);
+    assert_eq!(
+        row_numbers(
+            &project,
+            &format!("{saved} data.eval_split=test data.keep_eval_overlap=true --held-out")
+        )
+        .len(),
+        2
+    );
     project.refuses(&format!("data {saved} data.split=other"), &["train", "test"]);
     project.refuses("data data.train=a.csv data.eval_split=test", &["a.csv has no split"]);
 }

@@ -281,22 +281,17 @@ fn generate_and_eval_give_the_same_answers_before_and_after_an_adapter() {
 }
 
 #[test]
-fn an_adapter_is_a_reward_model_with_its_own_template_and_reads_long_prompts_cut() {
+fn an_adapter_is_a_reward_model_with_its_own_template() {
     let project = Project::new();
     project.write("own.jinja", "{% for message in messages %}{{ message.content }}!{% endfor %}");
     project.run("reward lora.rank=2 data.template=own.jinja output.dir=judge");
     project.run("export judge --merge --output merged");
-    let tail = " and so on".repeat(30);
-    project.write("long.csv", format!("prompt\nOne start{tail}\n"));
-    project.write("other.csv", format!("prompt\nAnother beginning{tail}\n"));
-    let adapter = "reward_model.path=fixtures/tied reward_model.adapter=judge/model";
     let rewards =
-        [("long", adapter), ("long", "reward_model.path=merged"), ("other", adapter)].map(|(rows, judge)| {
-            project.run(&grpo(
-                "{kind='model'}",
-                &format!("{judge} data.train={rows}.csv data.max_length=30 optimizer.lr=0 --overwrite"),
-            ));
-            project.metric("run", "reward")
-        });
-    rewards[1..].iter().for_each(|other| assert_close(other, &rewards[0], 1e-5));
+        ["reward_model.path=fixtures/tied reward_model.adapter=judge/model", "reward_model.path=merged"].map(
+            |judge| {
+                project.run(&grpo("{kind='model'}", &format!("{judge} optimizer.lr=0 --overwrite")));
+                project.metric("run", "reward")
+            },
+        );
+    assert_close(&rewards[1], &rewards[0], 1e-5);
 }

@@ -151,7 +151,7 @@ fn one_prompts_samples_are_spread_over_the_ranks_and_the_plan_holds_them() {
 fn a_held_out_row_that_is_longer_than_all_training_rows_is_planned_for() {
     let project = Project::on(TestDevice::Simulator);
     project.write("short.csv", "prompt,completion\nWhy?,So.\n");
-    project.write("long.csv", format!("prompt,completion\nWhy?,{}\n", "^@".repeat(1000)));
+    project.write("long.csv", format!("prompt,completion\nHow?,{}\n", "^@".repeat(1000)));
     let line =
         "sft model.path=fixtures/deep lora.rank=1 data.train=short.csv data.max_length=4096 --overwrite";
     project.run(line);

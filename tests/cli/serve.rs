@@ -136,7 +136,7 @@ fn limits_and_paths_are_refused_at_once() {
     project.refuses("serve --listen 127.0.0.1:0 reference.adapter=", &["[reference]"]);
     let server = Server::start(
         &project,
-        "serve.max_upload=12KB serve.max_stored=22KB serve.max_queue=1 serve.max_steps=20000",
+        "serve.max_upload=12KB serve.max_stored=22KB serve.max_queue=1 serve.max_steps=20000 data.max_length=1024",
     );
     project.refuses("serve --listen 127.0.0.1:0", &["another server"]);
     assert_refused(server.try_upload("large.csv", &[b'a'; 13_000]), 413, "serve.max_upload");
@@ -150,6 +150,7 @@ fn limits_and_paths_are_refused_at_once() {
         (json!({ "train.batch_size": 257 }), "serve.max_batch_size"),
         (json!({ "train.epochs": 51 }), "serve.max_epochs"),
         (json!({ "data.max_length": 1025 }), "data.max_length"),
+        (json!({ "data.max_length": "auto" }), "data.max_length"),
         (json!({ "lora.rank": "many" }), "lora.rank"),
         (json!({ "data.train": "recipe.toml" }), "cannot set data.train"),
         (json!({ "output": { "dir": "elsewhere" } }), "cannot set output.dir"),

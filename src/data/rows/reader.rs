@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::cell::Cell;
+use super::kind::RowKind;
 use super::parts::text_of_parts;
 use super::structured::parse_structured;
 use super::tools::read_tools;
@@ -65,8 +66,14 @@ impl<'record> RowReader<'record> {
         if messages.is_empty() {
             return;
         }
-        let mut texts =
-            vec![std::mem::take(&mut self.prompt_text), self.text(&layout.input).unwrap_or_default()];
+        let prompt = std::mem::take(&mut self.prompt_text);
+        // An arena's prompt is a list with a question for each round.
+        let is_of_rounds = matches!(layout.kind, RowKind::Contest { .. }) && prompt.starts_with('[');
+        let rounds = is_of_rounds
+            .then(|| serde_json::from_value(parse_structured(&prompt.as_str().into()).ok()?).ok())
+            .flatten();
+        let rounds: Vec<Option<String>> = rounds.unwrap_or(vec![Some(prompt)]);
+        let mut texts: Vec<_> = rounds.into_iter().flatten().chain(self.text(&layout.input).ok()).collect();
         texts.extend(self.history(layout).unwrap_or_default().iter().map(|message| message.content().into()));
         let is_used = |text: &String| messages.iter().any(|message| message.content().contains(text.trim()));
         if !texts.iter().all(is_used) {

@@ -93,7 +93,7 @@ fn a_store_is_used_again_only_if_it_is_whole_and_current() {
         assert_eq!(examples(setup.rows(rows.clone())), expected);
     }
     assert_ne!(examples(setup.rows(json!([pair("a", "b", "d")]))), expected);
-    let setup = setup.with("max_length = 8");
+    let setup = setup.with("max_length = 8\ntemplate = 'none'");
     assert_ne!(examples(setup.rows(rows.clone())), expected);
     assert_ne!(examples(setup.with("").template("{{ messages }}").rows(rows)), expected);
 }

@@ -53,7 +53,7 @@ fn a_turn_that_cannot_fit_costs_the_prompt_nothing() {
 }
 
 /// This template prints the tools, and marks each turn.
-const MARKED_TURNS: &str = "{% if tools %}T{% endif %}{% for m in messages %}{{ m.role[0] }}{{ m.content }};{% endfor %}\
+const MARKED_TURNS: &str = "{% for tool in tools or [] %}{{ tool.name }}{% endfor %}{% for m in messages %}{{ m.role[0] }}{{ m.content }};{% endfor %}\
     {% if add_generation_prompt %}a{% endif %}";
 
 fn agent_row(turns: &[&str]) -> Value {

@@ -184,6 +184,7 @@ fn zstandard_is_read() {
 #[test]
 fn prompts_keep_small_integers_and_nested_fields_beside_columns_of_any_type() {
     let setup = Setup::new().purpose(DataKind::Prompts);
+    assert_refused(setup.open(&[&fixture("prompts/images.parquet")]), &["`image` is not empty"]);
     for file in ["prompts/rows.parquet", "prompts/rows.arrow"] {
         let columns = examples(setup.open(&[&fixture(file)]))[1].columns();
         assert_eq!(

@@ -103,11 +103,13 @@ fn every_released_recipe_key_keeps_its_default_and_its_words() {
     let schema: Value = serde_json::from_str(&zrl(&Project::new(), "schema").stdout).unwrap();
     let mut facts = Facts::default();
     add_recipe_key(&mut facts, &schema, "recipe", &schema);
-    // These defaults have become "auto", which changes no result. The released values are still accepted.
+    // These defaults have become "auto", which changes no result but the length's, whose upgrade step is in the changelog.
+    // The released values are still accepted.
     for (key, released) in [
         ("model.persist_budget", "0"),
         ("reward_model.persist_budget", "0"),
         ("optimizer.offload", "\"none\""),
+        ("data.max_length", "1024"),
     ] {
         facts.add(&format!("recipe.{key}"), format!("default {released}"));
     }
@@ -263,7 +265,11 @@ fn add_response(facts: &mut Facts, route: &str, (status, body): (u16, Value)) ->
 fn every_released_route_keeps_its_keys() {
     let project = project_with_stored_runs();
     project.write("recipe.toml", "model.path = 'model'\ntrain.precision = 'fp32'\n");
-    let server = Server::of(&mut zrl_command(&project, "serve recipe.toml --listen 127.0.0.1:0"));
+    // The changelog's upgrade step gives the server the limit that it used to have by default.
+    let server = Server::of(&mut zrl_command(
+        &project,
+        "serve recipe.toml --listen 127.0.0.1:0 --set data.max_length=1024",
+    ));
     let get = |path: &str| server.send("GET", path, &[], &[]);
     let mut facts = Facts::default();
 
