@@ -88,8 +88,8 @@ impl<'report> Checkpoints<'report> {
         let target = checkpoint_path(folder, step);
         let fingerprint = self.fingerprint.clone();
         let origin = Origin::of(&self.model)?;
-        let manifest =
-            Manifest::new(progress.clone(), LrSchedule::default(), fingerprint, Pins::default(), origin);
+        let pins = self.latest.as_ref().map_or_else(Pins::of_new_run, |latest| latest.pins.clone());
+        let manifest = Manifest::new(progress.clone(), LrSchedule::default(), fingerprint, pins, origin);
         Save::begin(manifest, engine, model, &[], &target)?.write_in_place()?;
         self.latest = Some(world.on_first_rank(|| {
             retention::prune(folder, &TrainSettings::default(), &progress, self.report)?;

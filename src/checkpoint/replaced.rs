@@ -9,22 +9,43 @@ use std::path::{Path, PathBuf};
 use super::names::{
     CHECKPOINTS, LOGS, MODEL, REPLACED, RUN_JSON, checkpoint_path, foreign_file, saved_steps,
 };
-use crate::error::{AtPath, Result};
+use crate::error::{AtPath, Result, bad_input};
 use crate::storage::{names_in, remove_atomically};
 
-/// Returns whether the `stale` paths of the run in `output` are to be kept. If an earlier run is kept already, that is the
-/// last one which had a model, and the run that has not got so far goes.
+/// Returns whether the `stale` paths of the run in `output` are to be kept. If an earlier run is kept already and this one has
+/// no model, the earlier one stays and this one goes.
 pub(super) fn is_worth_keeping(output: &Path, stale: &[PathBuf]) -> bool {
     let kept = output.join(REPLACED);
-    let has_weights =
-        stale.iter().any(|path| *path == output.join(MODEL) || path.starts_with(output.join(CHECKPOINTS)));
+    let has_checkpoints = stale.iter().any(|path| path.starts_with(output.join(CHECKPOINTS)));
     // run.json moves last, so a folder without it is from a move that was cut short.
-    (has_weights || kept.exists()) && !stale.is_empty() && !kept.join(RUN_JSON).exists()
+    let has_room = !kept.join(RUN_JSON).exists();
+    stale.contains(&output.join(MODEL))
+        || (has_room && !stale.is_empty() && (has_checkpoints || kept.exists()))
+}
+
+/// Refuses a run that reads from the kept run, which it would remove when it finishes.
+pub(super) fn require_no_input(output: &Path, inputs: &[PathBuf]) -> Result<()> {
+    let kept = [output.join(REPLACED), on_checkpoints_drive(output)].map(|kept| kept.canonicalize());
+    let is_inside = |input: &&PathBuf| {
+        input.canonicalize().is_ok_and(|input| kept.iter().flatten().any(|kept| input.starts_with(kept)))
+    };
+    match inputs.iter().find(is_inside) {
+        Some(input) => {
+            bad_input!(
+                "{} is an input of this run, and would be removed. Move it, or choose another output.dir",
+                input.display()
+            )
+        }
+        None => Ok(()),
+    }
 }
 
 /// Moves the `stale` paths into a folder of their own, and returns that folder.
 pub(super) fn keep(output: &Path, stale: &[PathBuf]) -> Result<PathBuf> {
     let kept = output.join(REPLACED);
+    if kept.join(RUN_JSON).exists() {
+        remove_replaced_run(output)?;
+    }
     for path in stale {
         let target = kept.join(path.strip_prefix(output).unwrap_or(path));
         match move_to(path, &target) {

@@ -69,6 +69,7 @@ pub(crate) fn find_resume_point(
     let model = output.folder.join(MODEL);
     let (previous, has_model, export_fault) = world.on_first_rank(|| {
         output.remove(&[])?;
+        replaced::require_no_input(&output.folder, inputs)?;
         let is_unfinished_same_run = |state: &RunState| {
             state.status != RunStatus::Finished && state.differences(wanted, &output.folder).is_none()
         };

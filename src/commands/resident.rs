@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::model_folders::with_model_folders_for_run;
 use crate::api::Checkpoints;
+use crate::checkpoint::RunState;
 use crate::checkpoint::names::{checkpoint_path, saved_steps};
 use crate::data::{DataKind, Example, Renderer, Templates, Tokenizer, TurnFormat};
 use crate::distributed::World;
@@ -80,14 +81,16 @@ pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter)
     }
     let recipe = &world.agree(with_model_folders_for_run(recipe, COMMAND, report))?;
     let folder = &recipe.output_dir(COMMAND);
-    let pins = &Pins::default();
+    let is_of_0_1 =
+        world.on_first_rank(|| Ok(RunState::read(folder).is_some_and(|state| state.is_of_version_0_1())))?;
+    let pins = &if is_of_0_1 { Pins::of_version_0_1() } else { Pins::default() };
     let (base, tokenizer, templates) = &world.agree(open_model(recipe, pins, report))?;
     // A loop has no data to look at, so all that the template prints, and all that the recipe adds, counts as trained on.
     let is_in_use =
         |&token: &u32| templates.prints(tokenizer, token) || base.new_tokens().contains(&(token as usize));
     let is_known = |&token: &u32| (token as usize) < base.spec.vocabulary;
     let added_tokens = &tokenizer.added_tokens().into_keys().filter(is_in_use).filter(is_known).collect();
-    let turn_format = templates.turn_format(tokenizer);
+    let turn_format = templates.markers(tokenizer, pins).map(|markers| markers.turn).unwrap_or_default();
     let format = ChatFormat { tokenizer, templates, end_of_turn: turn_format.end, added_tokens };
     let source = &world.agree(for_training(base, recipe, &format, folder, report))?;
 

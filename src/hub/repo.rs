@@ -26,6 +26,8 @@ enum Location {
         commit: String,
         /// The client is `None` when only the cache may be used.
         client: Option<Client>,
+        /// Whether a file that is not cached counts as absent, as it did for a run that version 0.1 began.
+        trusts_cache: bool,
     },
 }
 
@@ -130,7 +132,10 @@ impl Repo {
             (Some(Err(error)), None) => return Err(Error::Input(error.explain(id, wanted))),
         };
         pins.set(&pin, &commit);
-        Ok(Self { name: id.into(), location: Location::Hub { cache, commit, client } })
+        Ok(Self {
+            name: id.into(),
+            location: Location::Hub { cache, commit, client, trusts_cache: pins.is_of_version_0_1() },
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -162,7 +167,7 @@ impl Repo {
         }
         let (cache, commit, client) = match &self.location {
             Location::Folder(folder) => return Ok(Some(folder.join(file)).filter(|path| path.exists())),
-            Location::Hub { cache, commit, client } => (cache, commit, client),
+            Location::Hub { cache, commit, client, .. } => (cache, commit, client),
         };
         if let Some(cached) = cache.file(commit, file) {
             return Ok(Some(cached));
@@ -196,7 +201,7 @@ impl Repo {
     pub(super) fn file_names(&self, report: &dyn Reporter) -> Vec<String> {
         let (cache, commit, client) = match &self.location {
             Location::Folder(folder) => return files_below(folder),
-            Location::Hub { cache, commit, client } => (cache, commit, client),
+            Location::Hub { cache, commit, client, .. } => (cache, commit, client),
         };
         if let Some(client) = client.as_ref().filter(|_| cache.listing(commit).is_none())
             && let Ok((_, names)) = client.list(commit, report)
@@ -218,7 +223,9 @@ impl Repo {
 
     /// Fails if a file that `find` did not get may still exist: it is not cached, and the Hub cannot be asked.
     pub fn require_known_absent(&self, file: &str) -> Result<()> {
-        let Location::Hub { cache, commit, client: None } = &self.location else { return Ok(()) };
+        let Location::Hub { cache, commit, client: None, trusts_cache: false } = &self.location else {
+            return Ok(());
+        };
         let is_unlisted = cache.listing(commit).is_some_and(|names| names.iter().all(|name| name != file));
         if is_unlisted || cache.known_missing(commit, file) {
             return Ok(());

@@ -224,7 +224,7 @@ impl ModelSource {
     pub(crate) fn end_tokens(&self, report: &dyn Reporter) -> Result<Vec<u32>> {
         let generation_config: Option<Value> =
             self.repo.find(GENERATION_CONFIG, report)?.map(|path| read_json(&path)).transpose()?;
-        if generation_config.is_none() {
+        if generation_config.is_none() && self.spec.classifier.is_none() {
             self.repo.require_known_absent(GENERATION_CONFIG)?;
         }
         Ok(end_tokens_in(&generation_config.unwrap_or_default(), &self.config))

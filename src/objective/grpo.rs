@@ -17,7 +17,7 @@ use crate::recipe::{
 /// TRL adds this to a standard deviation before it divides by that.
 const STD_DEV_EPSILON: f64 = 1e-4;
 
-/// CISPO's cap is on the ratio itself, so `grpo.epsilon` would cap every token. This is ScaleRL's (Khatri et al., 2025).
+/// CISPO's cap is on the ratio itself, so `grpo.epsilon` would cap every token. This is TRL's default.
 const CISPO_CAP: f64 = 5.0;
 
 const LOW_CLIP_MIN: &str = "clip_ratio/low_min";

@@ -8,17 +8,20 @@ use crate::error::{Result, bad_input};
 use crate::model::ModelSpec;
 use crate::recipe::{KtoLoss, KtoSettings, ModelRole, Recipe};
 
+/// With `data.max_length = "auto"`, a row of the KL estimate may always be this long, which is TRL's default limit.
+const MISMATCHED_TOKENS: usize = 1024;
+
 const GOOD: f32 = 1.0;
 const BAD: f32 = -1.0;
 
 pub(super) struct Kto {
     settings: KtoSettings,
-    max_length: usize,
+    max_length: Option<usize>,
 }
 
 impl Kto {
     pub fn new(recipe: &Recipe) -> Self {
-        Self { settings: recipe.kto.clone(), max_length: recipe.data.max_length.0.unwrap_or(usize::MAX) }
+        Self { settings: recipe.kto.clone(), max_length: recipe.data.max_length.0 }
     }
 
     fn estimates_kl(&self) -> bool {
@@ -95,7 +98,9 @@ impl Objective for Kto {
     fn examples_to_prescore(&self, batch: &[Example], policy: &ModelSpec) -> Option<Vec<Example>> {
         let mismatched = |(example, previous): (&Example, &Example)| {
             let prompt_tokens = if policy.has_encoder() { 0 } else { example.prompt.len() };
-            example.with_completions_of(previous, self.max_length - prompt_tokens)
+            // A long prompt with another row's long completion could pass both the context and the plan.
+            let longer_row = example.length().max(previous.length()).max(MISMATCHED_TOKENS);
+            example.with_completions_of(previous, self.max_length.unwrap_or(longer_row) - prompt_tokens)
         };
         let previous = batch.last().into_iter().chain(batch);
         self.estimates_kl().then(|| batch.iter().zip(previous).map(mismatched).collect())

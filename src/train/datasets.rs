@@ -121,11 +121,7 @@ impl Datasets {
             train = train.weighted(&weights, recipe.train.seed);
         }
 
-        let mut markers = templates.markers(&tokenizer).filter(|_| train.dataset.summary.has_chats());
-        // Version 0.1 gave rewards the reasoning as a part of the completion, and its runs go on with the same rewards.
-        if let Some(markers) = markers.as_mut().filter(|_| pins.is_of_version_0_1()) {
-            markers.turn.reasoning = None;
-        }
+        let markers = templates.markers(&tokenizer, pins).filter(|_| train.dataset.summary.has_chats());
         let datasets = Self { tokenizer, train, held_out, named_held_out, overlap, templates, markers };
         datasets.require_rows_within_context()?;
         Ok(datasets)

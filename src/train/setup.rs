@@ -6,7 +6,8 @@ use std::time::Instant;
 use bytesize::ByteSize;
 
 use super::checks::{
-    changes_since_first_release, check_keep_best, check_policy, check_rows, keep_stored_tokenizer,
+    changes_since_0_1, changes_since_first_release, check_keep_best, check_policy, check_rows,
+    keep_stored_tokenizer,
 };
 use super::python_functions::hash_functions;
 use super::saving::RunWriter;
@@ -212,6 +213,9 @@ impl<'run> Setup<'run> {
                 policy,
                 recipe,
             ));
+        }
+        if inputs.pins.is_of_version_0_1() {
+            changes.extend(changes_since_0_1(&requirements));
         }
         let functions =
             world.on_first_rank(|| hash_functions(&inputs.python, recipe, requirements.rollouts()))?;

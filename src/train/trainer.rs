@@ -345,7 +345,6 @@ impl Trainer<'_> {
             // A resumed run is judged by its own steps, or it could never get going again.
             (counts.steps, counts.skipped_steps) = (0, 0);
         }
-        self.writer.state.stopped_by_function = true;
         self.save()?;
         Err(Error::Failure(format!(
             "{cause}. The run is saved and stops, and exports no model. To go on all the same, set train.health_check = false"

@@ -106,7 +106,7 @@ fn markers_outside_the_vocabulary_are_named_and_can_be_added() {
         let project = project();
         let line = format!("{SFT} model.path=fixtures/{base} data.template=llama3 {adapter}");
         let warning = format!("model.add_tokens = {}", markers.replace(',', ", "));
-        project.start(&format!("{line} train.max_steps=1 output.dir=warned")).ends_with(0, &[&warning]);
+        project.refuses(&line, &[&warning]);
         assert!(!project.run(&format!("{line} model.add_tokens={markers}")).stderr.contains("add_tokens"));
         assert_stops(&project, "run/model", 703);
         if !adapter.is_empty() {

@@ -16,6 +16,10 @@ fn a_replaced_run_stays_whole_until_the_new_one_has_a_model() {
     assert_eq!(project.distance("run/replaced-run/model", "finished/model"), 0.0);
     assert_eq!(project.history("run/replaced-run"), project.history("finished"));
     project.run("export run/replaced-run --output again");
+    project.refuses(
+        "dpo --overwrite model.path=run/replaced-run/model lora.rank=2",
+        &["is an input of this run"],
+    );
 
     project.run("dpo --overwrite optimizer.lr=1e-3");
     assert_eq!(project.names("run"), project.names("finished"));

@@ -42,7 +42,12 @@ def test_the_notebook_goes_from_data_to_a_comparison(folder):
 
 
 def test_the_example_with_a_tool_trains_and_compares():
-    assert "standard error of the difference" in python(REPOSITORY / "examples/tool_use.py", MODEL, "tools")
+    # A model with random weights never gets a sum right, so the health check would stop it.
+    source = (REPOSITORY / "examples/tool_use.py").read_text()
+    Path("example.py").write_text(
+        source.replace('"eval_on_start": True', '"eval_on_start": True, "health_check": False')
+    )
+    assert "standard error of the difference" in python("example.py", MODEL, "tools")
     assert (
         "calculate" in Path("tools/grpo/run.json").read_text()
         and lines("tools/grpo/samples.jsonl")[0]["messages"]

@@ -1,10 +1,11 @@
 //! Reads JSON Lines, and JSON arrays or sequences of objects, one record at a time.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, BufRead};
 use std::path::Path;
 
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::encoding::NOT_UTF8;
 use super::lines::LineReader;
@@ -168,6 +169,24 @@ fn next_object(text: &mut LineReader<impl BufRead>) -> io::Result<Option<JsonTex
     Ok(Some(JsonText { line, bytes }))
 }
 
+/// Replaces each column that is an integer beyond 64 bits by its digits as text, since a float has lost most of them.
+fn with_exact_integers(mut fields: Fields, json: &str) -> Fields {
+    let is_huge = |value: &Value| {
+        value.is_f64() && value.as_f64().is_some_and(|number| number.abs() >= i64::MAX as f64)
+    };
+    if fields.values().any(is_huge) {
+        let written: HashMap<String, &RawValue> = serde_json::from_str(json).unwrap_or_default();
+        for (name, value) in fields.iter_mut().filter(|(_, value)| is_huge(value)) {
+            if let Some(digits) =
+                written.get(name).map(|raw| raw.get()).filter(|raw| !raw.contains(['.', 'e', 'E']))
+            {
+                *value = digits.into();
+            }
+        }
+    }
+    fields
+}
+
 fn is_message(item: &Value) -> bool {
     let has = |key| item.get(key).is_some();
     (has("role") && (has("content") || has("tool_calls"))) || (has("from") && has("value"))
@@ -193,7 +212,7 @@ fn parse(bytes: &[u8]) -> Result<Fields, String> {
         Err(format!("the row is not valid JSON: {reason}"))
     });
     match value? {
-        Value::Object(fields) => Ok(fields),
+        Value::Object(fields) => Ok(with_exact_integers(fields, text)),
         // Some files have a bare list of messages on each line.
         Value::Array(items) if !items.is_empty() && items.iter().all(is_message) => {
             Ok([("messages".into(), items.into())].into_iter().collect())

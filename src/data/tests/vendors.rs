@@ -241,3 +241,14 @@ fn typed_calls_loss_weights_bare_lists_and_an_arenas_repr_are_read_as_meant() {
     };
     assert_eq!(contest("'"), contest("\""));
 }
+
+#[test]
+fn an_integer_beyond_64_bits_keeps_its_digits() {
+    let row =
+        r#"{"prompt": "25!", "answer": 15511210043330985984000000, "size": 1.5e25, "odd": 9007199254740993}"#;
+    let columns = examples(Setup::new().purpose(DataKind::Prompts).read("rows.jsonl", row))[0].columns();
+    assert_eq!(
+        [&columns["answer"], &columns["size"], &columns["odd"]],
+        [&json!("15511210043330985984000000"), &json!(1.5e25), &json!(9_007_199_254_740_993_u64)]
+    );
+}

@@ -68,13 +68,13 @@ impl Templates {
     }
 
     /// Returns the markers that the template puts around turns, or `None` if there is no template that can show them.
-    pub fn markers(&self, tokenizer: &Tokenizer) -> Option<TemplateMarkers> {
-        let encoder = self.encoder(tokenizer, NaiveDateTime::default()).ok()?;
+    pub fn markers(&self, tokenizer: &Tokenizer, pins: &Pins) -> Option<TemplateMarkers> {
+        let encoder = self.encoder(tokenizer, NaiveDateTime::default()).ok()?.for_run(pins);
         TemplateMarkers::of(encoder.template.as_ref()?, encoder.repairs, tokenizer)
     }
 
     pub fn turn_format(&self, tokenizer: &Tokenizer) -> TurnFormat {
-        self.markers(tokenizer).map(|markers| markers.turn).unwrap_or_default()
+        self.markers(tokenizer, &Pins::default()).map(|markers| markers.turn).unwrap_or_default()
     }
 
     /// Returns whether some template has the text of this token.

@@ -16,7 +16,8 @@ use crate::storage::with_newlines;
 
 /// The limit on the instructions that one rendering may run. Real templates need a few hundred for each message.
 const FUEL: u64 = 20_000_000;
-const MAX_RENDERED_BYTES: usize = 64 << 20;
+/// This is twice the limit on a row. Tokenising takes some 70 bytes of memory for each byte of text.
+const MAX_RENDERED_BYTES: usize = 8 << 20;
 
 /// A compiled chat template, with its `tool_use` variant if the model has one.
 pub(in crate::data) struct ChatTemplate {
