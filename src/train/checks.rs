@@ -121,23 +121,6 @@ pub(super) fn changes_since_first_release(
     Ok(changes)
 }
 
-/// Describes the corrections of rewards and tools that a run of version 0.1 meets, although it keeps its rows and its defaults.
-pub(super) fn changes_since_0_1(requirements: &Requirements) -> impl Iterator<Item = &'static str> {
-    let has = |kind| {
-        requirements.rollouts().is_some_and(|settings| settings.rewards.iter().any(|rule| rule.kind == kind))
-    };
-    let has_episodes = requirements.rollouts().is_some_and(|settings| settings.has_episodes);
-    [
-        (has(RewardKind::Exact), "the exact reward also accepts an answer that follows </think>"),
-        (
-            has_episodes,
-            "a special token in a tool's output stays text, and an argument gets its schema's type",
-        ),
-    ]
-    .into_iter()
-    .filter_map(|(applies, change)| applies.then_some(change))
-}
-
 /// Version 0.1.0 ignored an adapter's own tokenizer and chat template, and a model's additional templates. Where those
 /// are now used, this keeps the stored hashes, so that the run is still the same one, and describes the change.
 pub(super) fn keep_stored_tokenizer(

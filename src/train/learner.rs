@@ -122,7 +122,8 @@ impl<'run> Learner<'run> {
                 settings.reward_timeout,
                 recipe.generation.max_tokens,
                 reward_model.transpose()?,
-            )?;
+            )?
+            .for_run(&inputs.pins);
             let python = &inputs.python;
             let chat = (&**tokenizer, &inputs.datasets.templates);
             let new_runner = || EpisodeRunner::new(recipe, chat, &inputs.pins, &generator, python, report);

@@ -6,8 +6,7 @@ use std::time::Instant;
 use bytesize::ByteSize;
 
 use super::checks::{
-    changes_since_0_1, changes_since_first_release, check_keep_best, check_policy, check_rows,
-    keep_stored_tokenizer,
+    changes_since_first_release, check_keep_best, check_policy, check_rows, keep_stored_tokenizer,
 };
 use super::python_functions::hash_functions;
 use super::saving::RunWriter;
@@ -214,8 +213,12 @@ impl<'run> Setup<'run> {
                 recipe,
             ));
         }
-        if inputs.pins.is_of_version_0_1() {
-            changes.extend(changes_since_0_1(&requirements));
+        if inputs.pins.is_of_version_0_1()
+            && requirements.rollouts().is_some_and(|settings| settings.has_episodes)
+        {
+            changes.push(
+                "a special token in a tool's output stays text, and an argument gets its schema's type",
+            );
         }
         let functions =
             world.on_first_rank(|| hash_functions(&inputs.python, recipe, requirements.rollouts()))?;

@@ -76,7 +76,7 @@ fn a_kernel_that_poisons_crashes_or_hangs_the_device_costs_only_its_speed_and_is
     ] {
         let variables = [("SIM_WRONG_KERNEL", kernel), ("SIM_KERNEL_FAULT", fault)];
         let ended = run_with(&project, &format!("{line} {keys}"), &variables, &[words]);
-        assert_eq!(ended.stderr.matches("warning").count(), 1, "{}", ended.stderr);
+        assert_eq!(ended.stderr.matches("warning: ").count(), 1, "{}", ended.stderr);
         assert_eq!(fast_paths(&project).len(), all - 1);
         assert_close(&project.metric("run", "grad_norm"), &project.metric("sound", "grad_norm"), 1e-5);
 

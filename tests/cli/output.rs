@@ -76,7 +76,7 @@ fn a_folder_that_cannot_hold_the_run_is_refused_at_the_start() {
 #[test]
 fn a_template_from_a_file_goes_with_the_export() {
     let project = Project::new();
-    let template = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}";
+    let template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}";
     project.write("own.jinja", template);
     project.run("sft data.template=own.jinja train.max_steps=1");
     assert_eq!(fs::read_to_string(project.path("run/model/chat_template.jinja")).unwrap(), template);

@@ -18,6 +18,7 @@ use serde_json::Value;
 use crate::distributed::World;
 use crate::engine::{Engine, Model};
 use crate::error::{Result, bad_input};
+use crate::hub::Pins;
 use crate::python::Worker;
 use crate::recipe::{RewardKind, RewardRule};
 
@@ -50,6 +51,14 @@ impl<'run> Rewards<'run> {
     ) -> Result<Self> {
         let rules = settings.iter().map(|rule| Rule::new(rule, max_tokens)).collect::<Result<_>>()?;
         Ok(Self { settings, timeout, rules, reward_model })
+    }
+
+    /// Returns the rewards for a run with these `pins`. One that version 0.1 began keeps the grades that it had.
+    pub fn for_run(mut self, pins: &Pins) -> Self {
+        for rule in &mut self.rules {
+            rule.grades_as_in_0_1 = pins.is_of_version_0_1();
+        }
+        self
     }
 
     /// Collective. Returns the rewards of each sample.

@@ -28,16 +28,14 @@ const CONTEXT_BYTES: usize = 16;
 
 /// A number that has been read.
 pub(super) struct Number {
-    value: f64,
+    pub value: f64,
     /// The digits, if it is written as an integer. An f64 cannot tell large ones apart.
     digits: Option<String>,
 }
 
 impl Number {
-    pub fn equals(&self, other: &Self, tolerance: f64) -> bool {
-        let have_other_digits =
-            self.digits.as_ref().zip(other.digits.as_ref()).is_some_and(|(ours, theirs)| ours != theirs);
-        (self.value - other.value).abs() <= tolerance && !(have_other_digits && tolerance < 1.0)
+    pub fn is_other_integer_than(&self, other: &Self) -> bool {
+        self.digits.as_ref().zip(other.digits.as_ref()).is_some_and(|(ours, theirs)| ours != theirs)
     }
 }
 

@@ -16,13 +16,15 @@ pub(super) struct Rule<'recipe> {
     pattern: Option<Regex>,
     numbers: NumberReader,
     max_tokens: usize,
+    /// Version 0.1 took reasoning for a part of an exact answer, and compared integers as floats.
+    pub grades_as_in_0_1: bool,
 }
 
 impl<'recipe> Rule<'recipe> {
     pub fn new(settings: &'recipe RewardRule, max_tokens: usize) -> Result<Self> {
         let compile = |pattern| Regex::new(pattern).map_err(|error| Error::Input(error.to_string()));
         let pattern = settings.pattern.as_deref().map(compile).transpose()?;
-        Ok(Self { settings, pattern, numbers: NumberReader::new()?, max_tokens })
+        Ok(Self { settings, pattern, numbers: NumberReader::new()?, max_tokens, grades_as_in_0_1: false })
     }
 
     /// Returns the row's right answer, if the rule needs one. An error's text continues "row 3 of data.train".
@@ -77,14 +79,22 @@ impl<'recipe> Rule<'recipe> {
             RewardKind::Exact => {
                 let content =
                     given.map(|given| given.rsplit_once("</think>").map_or(given, |(_, content)| content));
-                f64::from([given, content].iter().flatten().any(|text| text.trim() == expected))
+                f64::from(
+                    [given, content.filter(|_| !self.grades_as_in_0_1)]
+                        .iter()
+                        .flatten()
+                        .any(|text| text.trim() == expected),
+                )
             }
             RewardKind::Number => {
                 let both = given
                     .and_then(|given| self.numbers.of_completion(given))
                     .zip(self.numbers.of_reference(&expected));
                 f64::from(both.is_some_and(|(ours, theirs)| {
-                    ours.equals(&theirs, self.settings.tolerance.unwrap_or(TOLERANCE))
+                    let tolerance = self.settings.tolerance.unwrap_or(TOLERANCE);
+                    let is_exact = tolerance < 1.0 && !self.grades_as_in_0_1;
+                    (ours.value - theirs.value).abs() <= tolerance
+                        && !(is_exact && ours.is_other_integer_than(&theirs))
                 }))
             }
             RewardKind::Regex => f64::from(given.is_some()),
