@@ -60,12 +60,30 @@ fn a_sample_is_split_into_reasoning_and_content_and_its_line_gives_its_tokens_ag
 
 #[test]
 fn with_thinking_off_each_turn_is_trained_after_the_empty_thought_that_it_is_sampled_after() {
-    let setup = with_special_markers("gemma4_v10", &["<|channel>", "<channel|>", "<|turn>", "<turn|>"]);
-    let opened = "<|turn>model\n<|channel>thought\n<channel|>";
-    let (text, _) = setup.marked_with_losses(pair("Q", "A", "B"));
-    assert!(text.ends_with(&format!("{opened}⟦A<turn|>\n⟧⟦B<turn|>\n⟧")), "{text}");
-    let (text, _) = setup.marked_with_losses(json!({ "messages": chat(&["Q", "A", "R", "B"]) }));
-    assert!(["A", "B"].iter().all(|turn| text.contains(&format!("{opened}⟦{turn}<turn|>"))), "{text}");
+    for name in ["gemma4_v6", "gemma4_v7", "gemma4_v8", "gemma4_v9", "gemma4_v10"] {
+        let setup = with_special_markers(name, &["<|channel>", "<channel|>", "<|turn>", "<turn|>"]);
+        let opened = "<|turn>model\n<|channel>thought\n<channel|>";
+        let (text, _) = setup.marked_with_losses(pair("Q", "A", "B"));
+        assert!(text.ends_with(&format!("{opened}⟦A<turn|>\n⟧⟦B<turn|>\n⟧")), "{name}: {text}");
+        let (text, _) = setup.marked_with_losses(json!({ "messages": chat(&["Q", "A", "R", "B"]) }));
+        assert!(
+            ["A", "B"].iter().all(|turn| text.contains(&format!("{opened}⟦{turn}<turn|>"))),
+            "{name}: {text}"
+        );
+    }
+}
+
+#[test]
+fn reasoning_is_set_apart_under_a_template_that_prints_it_only_beside_a_call() {
+    let Setup { tokenizer, settings, pins, .. } =
+        &with_special_markers("gemma4", &["<|channel>", "<channel|>"]);
+    let format = Templates::chosen(tokenizer, settings, pins, &Silent)
+        .unwrap()
+        .turn_format(tokenizer)
+        .reasoning
+        .unwrap();
+    let turn = tokenizer.encode("<|channel>thought\nNot Oslo.\n<channel|>Bergen").unwrap();
+    assert_eq!(format.split(&turn, tokenizer), ("Not Oslo.".into(), "Bergen".into()));
 }
 
 #[test]

@@ -3,9 +3,9 @@
 //! A few templates print something else once the turn is in the conversation, and training on that would teach the model
 //! a context that it never sees, or no way to stop.
 
-use serde_json::{Map, json};
+use serde_json::Map;
 
-use super::reasoning::ReasoningFormat;
+use super::reasoning::{ReasoningFormat, probe_calls};
 use super::{ChatTemplate, Tokenizer};
 use crate::data::rows::Message;
 
@@ -39,11 +39,7 @@ impl TurnRepairs {
             marker_at_start(ending(&[turn, next])?.strip_prefix(&alone)?)
         };
         let mut call = Message::new("assistant", "");
-        let function = json!({ "name": REPLY, "arguments": {} });
-        call.0.insert(
-            "tool_calls".into(),
-            json!([{ "type": "function", "id": "call00001", "function": function }]),
-        );
+        call.0.insert("tool_calls".into(), probe_calls(REPLY));
         Self {
             reasoning: ReasoningFormat::of(template, tokenizer),
             next_marker: is_left_open.then(|| marker_between(reply, Message::new("user", "Hello"))).flatten(),

@@ -3,7 +3,7 @@
 //! Decoding drops special tokens, so gpt-oss's turn would read `analysisNot Oslo.assistantfinalBergen`. A marker that is
 //! text, as `</think>` mostly is, stays in the completion, where rewards expect it and the template reads it back.
 
-use serde_json::Map;
+use serde_json::{Map, Value, json};
 
 use super::{ChatTemplate, Tokenizer};
 use crate::data::prefix::shared_len;
@@ -33,15 +33,35 @@ impl ReasoningFormat {
         let plain_turn = Message::new("assistant", CONTENT);
         let mut reasoned_turn = plain_turn.clone();
         reasoned_turn.set_reasoning(REASONING.into());
-        let (opened, plain, reasoned) = (render(&[])?, render(&[plain_turn])?, render(&[reasoned_turn])?);
-
-        let (before_reasoning, rest) = reasoned.split_once(REASONING)?;
+        let mut calling_turn = reasoned_turn.clone();
+        calling_turn.0.insert("tool_calls".into(), probe_calls("probe"));
+        let (opened, plain) = (render(&[])?, render(&[plain_turn])?);
         let before_content = plain.split_once(CONTENT)?.0;
-        let start = shared_len(&opened, before_content).min(shared_len(&opened, before_reasoning));
-        let separator = rest.split_once(CONTENT)?.0;
-        tokenizer.first_special_token_in(separator).map(|_| Self {
+
+        // Each of these returns the text before the reasoning, and the separator.
+        let beside_content = || {
+            let text = render(&[reasoned_turn])?;
+            let (before, rest) = text.split_once(REASONING)?;
+            Some((before.to_owned(), rest.split_once(CONTENT)?.0.to_owned()))
+        };
+        // Most of Gemma 4's templates print reasoning only beside a call, and one shows only the prompt's empty block.
+        let beside_call = || {
+            let text = render(&[calling_turn])?;
+            let (before, rest) = text.split_once(REASONING)?;
+            Some((before.to_owned(), rest[..tokenizer.first_special_token_in(rest)?.end].to_owned()))
+        };
+        let in_prompt = || {
+            let block = opened.strip_prefix(before_content)?;
+            let opened_at = tokenizer.first_special_token_in(block)?.end;
+            let closing = opened_at + tokenizer.first_special_token_in(&block[opened_at..])?.start;
+            let (before, separator) = opened.split_at(before_content.len() + closing);
+            Some((before.to_owned(), separator.to_owned()))
+        };
+        let (before_reasoning, separator) = beside_content().or_else(beside_call).or_else(in_prompt)?;
+        let start = shared_len(&opened, before_content).min(shared_len(&opened, &before_reasoning));
+        tokenizer.first_special_token_in(&separator).map(|_| Self {
             opening: before_reasoning[start..].into(),
-            separator: separator.into(),
+            separator,
             plain_opening: before_content[start..].into(),
         })
     }
@@ -70,10 +90,15 @@ impl ReasoningFormat {
             (Some(content), _) => ("", content),
             (None, Some(parts)) => parts,
             (None, None) if opened.is_some() => {
-                (&body[..tokenizer.first_special_token_in(body).unwrap_or(body.len())], "")
+                (&body[..tokenizer.first_special_token_in(body).map_or(body.len(), |token| token.start)], "")
             }
             (None, None) => ("", body),
         };
         (tokenizer.without_special_tokens(reasoning), tokenizer.without_special_tokens(content))
     }
+}
+
+/// Returns the `tool_calls` of a turn that shows how a template prints a call. Mistral's demand an id of nine characters.
+pub(super) fn probe_calls(name: &str) -> Value {
+    json!([{ "type": "function", "id": "call00001", "function": { "name": name, "arguments": {} } }])
 }

@@ -202,9 +202,13 @@ impl Tokenizer {
         self.inner.decode(ids, true).unwrap_or_default()
     }
 
-    /// Returns the offset at which `text` first spells a special token.
-    pub(super) fn first_special_token_in(&self, text: &str) -> Option<usize> {
-        self.special_tokens.iter().filter_map(|token| text.find(token)).min()
+    /// Returns the bytes in which `text` first spells a special token.
+    pub(super) fn first_special_token_in(&self, text: &str) -> Option<Range<usize>> {
+        let found = self
+            .special_tokens
+            .iter()
+            .filter_map(|token| text.find(token).map(|start| start..start + token.len()));
+        found.min_by_key(|bytes| bytes.start)
     }
 
     pub(super) fn without_special_tokens(&self, text: &str) -> String {
