@@ -90,7 +90,7 @@ pub(crate) struct ImportedRecipe {
     pub text: String,
     /// The keys that were not carried over, and whose absence may change the result.
     pub lost_keys: Vec<String>,
-    /// What the import had to guess, which the user must see.
+    /// A sentence for each guess that the import has made, such as the trainer, for standard error.
     pub guesses: Vec<String>,
 }
 

@@ -18,7 +18,7 @@ const TO_STOP_EARLY: Evidence = Evidence { steps: 50, completions: 2000, tool_ca
 const AT_THE_END: Evidence = Evidence { steps: 10, completions: 0, tool_calls: 10 };
 const STEPS_TO_JUDGE_SKIPS: u64 = 20;
 
-/// What one step has shown.
+/// The facts of one training step that the health check adds up.
 pub(super) struct StepHealth {
     pub is_skipped: bool,
     pub has_gradient: bool,

@@ -63,7 +63,7 @@ pub(super) struct Setup<'run> {
     pub recipe: &'run Recipe,
     pub inputs: Inputs,
     pub output: OutputDir,
-    /// What run.json says of the run when it begins.
+    /// The fingerprint, function hashes and pins with which the run begins its run.json.
     state: RunState,
     pub resume: ResumePoint,
     /// The checkpoint of `train.init_from`, unless the run resumes from one of its own.

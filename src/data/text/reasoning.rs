@@ -12,7 +12,7 @@ use crate::data::rows::Message;
 const REASONING: &str = "zrlreasoningx";
 const CONTENT: &str = "zrlcontentx";
 
-/// What a template prints around a turn's reasoning.
+/// The markers that a chat template prints around the reasoning in an assistant's turn.
 #[derive(Clone)]
 pub(crate) struct ReasoningFormat {
     /// The start of a turn with reasoning, unless the generation prompt has that already.
