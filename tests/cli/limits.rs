@@ -37,9 +37,20 @@ fn a_small_file_that_expands_to_gigabytes_is_refused() {
 
     let script = "import pyarrow as a, pyarrow.parquet as p; n = 60_000_000; \
         c = a.DictionaryArray.from_arrays(a.repeat(a.scalar(0, a.int8()), n), ['a']); \
-        p.write_table(a.table({'prompt': c, 'completion': c}), 'rows.parquet', row_group_size=n)";
+        p.write_table(a.table({'prompt': c, 'completion': c}), 'rows.parquet', row_group_size=n); \
+        t = a.table({name: a.repeat('a' * 1_000_000, 200) for name in ('prompt', 'completion')}); \
+        o = a.ipc.IpcWriteOptions(compression='zstd'); \
+        [(w := new(name, t.schema, options=o), w.write(t), w.close()) \
+        for new, name in [(a.ipc.new_file, 'file.arrow'), (a.ipc.new_stream, 'stream.arrow')]]";
     Running::new(project.program(repository(".venv/bin/python")).args(["-c", script])).ends_with(0, &[]);
     refuses_within_a_cap(&project, "data data.train=rows.parquet", &["60000000 values", "row_group_size"]);
+    for file in ["file.arrow", "stream.arrow"] {
+        refuses_within_a_cap(
+            &project,
+            &format!("data data.train={file}"),
+            &[file, "expand beyond the limit"],
+        );
+    }
 
     let keys: String = (0..200_000).map(|key| format!(",\"k{key}\":1")).collect();
     project.write("rows.jsonl", format!("{{\"prompt\":\"a\",\"completion\":\"b\"{keys}}}\n"));

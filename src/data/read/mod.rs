@@ -1,6 +1,7 @@
 //! Reads a file of any supported format as a stream of records.
 
 mod arrow_json;
+mod arrow_size;
 mod csv;
 mod csv_parser;
 mod encoding;

@@ -17,6 +17,7 @@ use polars_io::parquet::read::{FileMetadata, ParquetReader, infer_schema};
 use serde_json::Value;
 
 use super::arrow_json::JsonConverter;
+use super::arrow_size::check_arrow_expansion;
 use super::file::{DataFile, check_expansion, is_compressed, open};
 use super::record::{
     MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_RECORD_BYTES, RawBatch, RawRecord, Sink, too_long,
@@ -27,6 +28,7 @@ use crate::storage::WatchedFile;
 /// A column of a Parquet row group is decoded whole, at 16 bytes or more for each value. Writers make groups of at most
 /// about a million rows.
 const MAX_VALUES_IN_A_COLUMN_CHUNK: i64 = 10_000_000;
+const ARROW_FILE_MAGIC_BYTES: u64 = 8;
 
 #[derive(Clone, Copy)]
 pub(super) enum Format {
@@ -101,6 +103,7 @@ fn open_table(mut source: WatchedFile, format: Format, sink: &dyn Sink) -> Polar
     source.rewind()?;
     Ok(match format {
         Format::ArrowFile => {
+            check_arrow_expansion(&source, ARROW_FILE_MAGIC_BYTES)?;
             let metadata = read_file_metadata(&mut source)?;
             let (columns, used) = choose(&metadata.schema);
             let batches = FileReader::new(source, metadata, Some(used.clone()), None);
@@ -112,6 +115,7 @@ fn open_table(mut source: WatchedFile, format: Format, sink: &dyn Sink) -> Polar
             }
         }
         Format::ArrowStream => {
+            check_arrow_expansion(&source, 0)?;
             let metadata = read_stream_metadata(&mut source)?;
             let (columns, used) = choose(&metadata.schema);
             let chunks = StreamReader::new(source, metadata, Some(used.clone())).map(|state| match state? {
