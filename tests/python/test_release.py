@@ -119,3 +119,11 @@ def test_a_released_engines_folder_resumes_to_the_numbers_of_an_unbroken_loop(st
     run_script(monkeypatch, "engine/loop.py", "engine", "4")
     assert_equals_unbroken("engine", "engine/unbroken", released_lines)
     assert saved_steps("engine/run") == [2, 4]
+
+
+def test_a_released_engines_folder_resumes_to_the_same_draws(stopped_runs, monkeypatch):
+    shutil.copytree(REPOSITORY / "tests/fixtures/engine-draws-v1", "engine-draws")
+    saved = Path("engine-draws/run/draws.json").stat().st_mtime_ns
+    run_script(monkeypatch, "engine-draws/loop.py")
+    assert Path("drawn.json").read_text() == Path("engine-draws/unbroken.json").read_text()
+    assert Path("engine-draws/run/draws.json").stat().st_mtime_ns == saved

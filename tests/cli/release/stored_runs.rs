@@ -174,13 +174,15 @@ fn stored_runs_open_in_a_report() {
 
 #[test]
 fn an_unfinished_file_of_samples_is_continued() {
-    let project = project_with_stored_runs();
-    project.copy(repository("tests/fixtures/samples-v1/."), ".");
-    let line = "generate model --input prompts.csv --output samples.jsonl --samples 2 --max-tokens 6 --precision fp32";
-    assert!(zrl(&project, line).stderr.contains("resuming after 3 of 6"));
-    assert_contains(
-        &project.lines("samples.jsonl").into(),
-        &project.lines("unbroken.jsonl").into(),
-        "samples.jsonl",
-    );
+    for format in ["samples-v1", "samples-v2"] {
+        let project = project_with_stored_runs();
+        project.copy(repository(&format!("tests/fixtures/{format}/.")), ".");
+        let line = "generate model --input prompts.csv --output samples.jsonl --samples 2 --max-tokens 6 --precision fp32";
+        assert!(zrl(&project, line).stderr.contains("resuming after 3 of 6"));
+        assert_contains(
+            &project.lines("samples.jsonl").into(),
+            &project.lines("unbroken.jsonl").into(),
+            format,
+        );
+    }
 }
