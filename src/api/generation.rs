@@ -5,6 +5,7 @@ use serde_json::json;
 use super::Tokenizer;
 use crate::engine::{Engine, Model, Prompt};
 use crate::error::{Result, bad_input};
+use crate::hub::Pins;
 use crate::planner::scoring_micro_tokens;
 use crate::recipe::{GenerationSettings, Recipe, dotted};
 use crate::reporter::Silent;
@@ -59,7 +60,7 @@ impl Engine {
             }
             requests.push(Prompt { tokens, seed: sample_seed(seed, 0, index, 0) });
         }
-        let turn_format = tokenizer.templates()?.turn_format(&tokenizer.0);
+        let turn_format = tokenizer.templates()?.turn_format(&tokenizer.0, &Pins::default());
         let micro_tokens = scoring_micro_tokens(&recipe, self);
         let generator = Generator::new(
             &recipe.generation,

@@ -49,7 +49,7 @@ pub(crate) fn generate(
         &recipe.generation,
         &source,
         &tokenizer,
-        templates.turn_format(&tokenizer),
+        templates.turn_format(&tokenizer, &Pins::default()),
         micro_tokens,
         report,
     )?;

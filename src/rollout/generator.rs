@@ -146,11 +146,7 @@ impl<'run> Generator<'run> {
 
     /// Returns the reasoning that one turn has set apart, and its text up to the end of a stop string.
     pub(super) fn text_of(&self, tokens: &[u32]) -> (String, String) {
-        let tokens = tokens.strip_suffix(self.turn_format.end.as_slice()).unwrap_or(tokens);
-        let (reasoning, mut text) = match &self.turn_format.reasoning {
-            Some(format) => format.split(tokens, self.tokenizer),
-            None => (String::new(), self.tokenizer.decode_completion(tokens)),
-        };
+        let (reasoning, mut text) = self.turn_format.read(tokens, self.tokenizer);
         text.truncate(self.stops.end_of_stop_string(&text).unwrap_or(text.len()));
         (reasoning, text)
     }

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 /// The keys under which data sets put an assistant's reasoning.
-pub(super) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+pub(in crate::data) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 /// The keys with which data sets exclude a turn from the loss, by a value of false or 0. OpenAI's is `weight`.
 const MASK_KEYS: [&str; 7] =
     ["weight", "loss_weight", "loss", "train", "training", "loss_mask", "step_loss_mask"];

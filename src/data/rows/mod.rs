@@ -25,7 +25,7 @@ pub(super) use kind::RowKind;
 pub(super) use label::{read_label, read_margin};
 pub(super) use layout::RowLayout;
 pub(super) use media::{is_media_column, require_no_media};
-pub(super) use message::Message;
+pub(super) use message::{Message, REASONING_KEYS};
 pub(super) use sample::Sample;
 pub(crate) use structured::parse_structured;
 pub(super) use tools::as_function;

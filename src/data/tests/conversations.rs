@@ -29,17 +29,18 @@ fn tool_use(arguments: Value) -> Value {
 }
 
 #[test]
-fn reasoning_that_a_template_drops_is_counted() {
+fn reasoning_that_a_template_removes_is_kept_and_reasoning_that_it_cannot_print_is_counted() {
     let inline = json!({ "messages": chat(&["Q", "<think>Let me see.</think>Yes."]) });
+    let (text, losses) = with_template("deepseek_r1_distill").marked_with_losses(inline);
+    assert!(text.contains("<think>\n⟦Let me see.</think>Yes.") && losses.is_empty(), "{text}\n{losses}");
+
     let mut beside = json!({ "messages": chat(&["Q", "Yes."]) });
     beside["messages"][1]["reasoning_content"] = "Let me see.".into();
-    for (template, row) in [("deepseek_r1_distill", inline), ("qwen2_5", beside)] {
-        let (text, losses) = with_template(template).marked_with_losses(row);
-        assert!(
-            !text.contains("Let me see") && losses.contains("1 row trained without some reasoning"),
-            "{text}\n{losses}"
-        );
-    }
+    let (text, losses) = with_template("qwen2_5").marked_with_losses(beside);
+    assert!(
+        !text.contains("Let me see") && losses.contains("1 row trained without some reasoning"),
+        "{text}\n{losses}"
+    );
 }
 
 #[test]

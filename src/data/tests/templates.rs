@@ -6,6 +6,23 @@ use super::*;
 use crate::data::rows::read_messages;
 use crate::data::text::ChatTemplate;
 
+/// Templates whose names begin so render a finished turn's reasoning otherwise than it is sampled, so only the rest of zrl's
+/// text equals transformers'.
+const REPAIRED_TEMPLATES: [&str; 12] = [
+    "deepseek_r1_distill",
+    "deepseekv3",
+    "gemma4_v6",
+    "gemma4_v7",
+    "gemma4_v8",
+    "gemma4_v9",
+    "gemma4_v10",
+    "glm4_7",
+    "glm5",
+    "lfm2_2_5_v",
+    "nemotron_3",
+    "olmo3_think",
+];
+
 pub(super) fn golden() -> Value {
     read_json(&fixture("templates.json")).unwrap()
 }
@@ -102,6 +119,8 @@ fn stock_templates_score_both_completions_and_no_question() {
 fn every_template_of_trl_scores_what_it_prints_and_reports_the_rest() {
     let golden = golden();
     let word = regex::Regex::new(r"\b(own|other)[A-Z][a-z]+[0-9]?").unwrap();
+    let reasoning_block =
+        regex::Regex::new(r"(<think>|<\|channel>thought)\s*\w*\s*(</think>|<channel\|>)|</think>").unwrap();
     let words_in =
         |text: &str| word.find_iter(text).map(|found| found.as_str().to_owned()).collect::<BTreeSet<_>>();
     let mut setup = Setup::new().with("max_length = 90000");
@@ -138,9 +157,16 @@ fn every_template_of_trl_scores_what_it_prints_and_reports_the_rest() {
                 text.split('⟦').skip(1).map(|part| part.split_once('⟧').unwrap().0).collect();
             let is_right =
                 |word: &String| text.contains(word) && scored.contains(word) == word.starts_with("own");
-            let unmarked = text.replace(['⟦', '⟧'], "");
+            let name = template["name"].as_str().unwrap();
+            let is_repaired = REPAIRED_TEMPLATES.iter().any(|start| name.starts_with(start));
+            let compared = |text: &str| {
+                let text = text.replace(['⟦', '⟧'], "");
+                if is_repaired { reasoning_block.replace_all(&text, "").replace('\n', "") } else { text }
+            };
             let is_as_transformers = !is_printed
-                || unmarked.split('¶').all(|ours| theirs.iter().flatten().any(|theirs| ours == *theirs));
+                || text
+                    .split('¶')
+                    .all(|ours| theirs.iter().flatten().any(|theirs| compared(ours) == compared(theirs)));
             if !is_reported && wanted.iter().all(is_right) && is_as_transformers {
                 scored_rightly += 1;
             } else {
@@ -158,10 +184,14 @@ fn a_template_that_never_ends_is_stopped() {
     let loops = "{% for a in range(99999) %}{% for b in range(99999) %}BODY{% endfor %}{% endfor %}";
     let recurses = "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}";
     let rows = json!([pair("a", "b", "c")]);
-    for source in [loops.replace("BODY", ""), loops.replace("BODY", &"x".repeat(1000))] {
+    for (source, cause) in [
+        (loops.replace("BODY", ""), "without end"),
+        (loops.replace("BODY", &"x".repeat(1000)), "limit of 8 MiB"),
+        ("{% for _ in range(60) %}{{ 'x' * 1048576 }}{% endfor %}".into(), "limit of 8 MiB"),
+    ] {
         assert_refused(
             Setup::new().with("skip_bad_rows = true").template(&source).rows(rows.clone()),
-            &["without end"],
+            &[cause],
         );
     }
     assert_refused(Setup::new().template(recurses).rows(rows.clone()), &["recursion"]);

@@ -51,12 +51,12 @@ fn bos_and_eos_stand_once_and_eos_is_scored_though_it_is_also_pad() {
 }
 
 #[test]
-fn a_generation_prompt_that_is_no_prefix_gives_one_split() {
+fn both_completions_follow_a_generation_prompt_that_opens_the_reasoning() {
     let setup = Setup::new().template(&format!(
         "{TURNS}{{% if add_generation_prompt %}}<|im_start|>assistant\n<think>\n{{% endif %}}"
     ));
     let marked = setup.marked(setup.rows(json!([pair("Q", "<think>\nhm</think>A", "B")])));
-    let expected = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n⟦<think>\nhm</think>A<|im_end|>\n⟧⟦B<|im_end|>\n⟧";
+    let expected = "<|im_start|>user\nQ<|im_end|>\n<|im_start|>assistant\n<think>\n⟦hm</think>A<|im_end|>\n⟧⟦</think>\n\nB<|im_end|>\n⟧";
     assert_eq!(marked, [expected]);
 }
 

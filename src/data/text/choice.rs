@@ -64,7 +64,25 @@ impl Templates {
         if !variables.is_empty() && sources.is_empty() {
             bad_input!("data.chat_template_kwargs is set, but no chat template is in use");
         }
-        Ok(Self { wrapping, sources, variables })
+        let templates = Self { wrapping, sources, variables };
+        if !pins.is_of_version_0_1() {
+            templates.refuse_misspelt_variables()?;
+        }
+        Ok(templates)
+    }
+
+    /// A variable that no template reads is harmless, unless the user has meant one that it does read.
+    fn refuse_misspelt_variables(&self) -> Result<()> {
+        for name in self.unused_variables() {
+            if let Some(meant) =
+                self.words().find(|word| strsim::normalized_damerau_levenshtein(word, name) >= 0.85)
+            {
+                bad_input!(
+                    "the chat template does not read `{name}` of data.chat_template_kwargs. Did you mean `{meant}`?"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Returns the markers that the template puts around turns, or `None` if there is no template that can show them.
@@ -73,8 +91,8 @@ impl Templates {
         TemplateMarkers::of(encoder.template.as_ref()?, encoder.repairs, tokenizer)
     }
 
-    pub fn turn_format(&self, tokenizer: &Tokenizer) -> TurnFormat {
-        self.markers(tokenizer, &Pins::default()).map(|markers| markers.turn).unwrap_or_default()
+    pub fn turn_format(&self, tokenizer: &Tokenizer, pins: &Pins) -> TurnFormat {
+        self.markers(tokenizer, pins).map(|markers| markers.turn).unwrap_or_default()
     }
 
     /// Returns whether some template has the text of this token.
@@ -83,9 +101,15 @@ impl Templates {
         !text.trim().is_empty() && self.sources.values().any(|source| source.contains(&text))
     }
 
-    /// Returns the variables of `data.chat_template_kwargs` that no template names, which are likely misspelt.
+    /// Returns the variables of `data.chat_template_kwargs` that no template names.
     pub fn unused_variables(&self) -> impl Iterator<Item = &String> {
-        self.variables.keys().filter(|name| !self.sources.values().any(|source| source.contains(*name)))
+        self.variables.keys().filter(|name| self.words().all(|word| word != *name))
+    }
+
+    fn words(&self) -> impl Iterator<Item = &str> {
+        self.sources
+            .values()
+            .flat_map(|source| source.split(|letter: char| !letter.is_alphanumeric() && letter != '_'))
     }
 
     pub fn fingerprint(&self) -> String {

@@ -248,17 +248,23 @@ impl Encoder<'_> {
         let mut sequences = Vec::new();
         for (index, completion) in completions.iter().enumerate() {
             let messages = &[prompt, completion];
-            let text = &template.render(messages, false)?;
+            let text = &self.repairs.render(&template, prompt, completion, &opened)?;
             let checked = if index == 0 { 0 } else { prompt.len() };
             let last_turn_start = shared_len(&opened, text);
             template.check(
                 &Rendering { messages, has_generation_prompt: false, text, checked, last_turn_start },
                 notes,
             )?;
-            let repaired =
-                self.repairs.reasoning.as_ref().and_then(|format| format.with_empty_reasoning(&opened, text));
-            let text = self.repairs.with_end(repaired.unwrap_or_else(|| text.clone()), completion.last());
-            sequences.push(self.tokenizer.encode(&text)?);
+            let text = self.repairs.with_end(text.clone(), completion.last());
+            sequences.push(match self.repairs.token_boundary(&opened, &text) {
+                Some(boundary) => self
+                    .tokenizer
+                    .encode_with_offsets(&text, &[boundary])?
+                    .into_iter()
+                    .map(|(id, _)| id)
+                    .collect(),
+                None => self.tokenizer.encode(&text)?,
+            });
         }
 
         let alone = self.tokenizer.encode(&opened)?;

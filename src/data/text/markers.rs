@@ -17,7 +17,19 @@ const REPLY: &str = "zrlreplyx";
 pub(crate) struct TurnFormat {
     /// The added token with which the template ends the turn, at which sampling must stop.
     pub end: Option<u32>,
-    pub reasoning: Option<ReasoningFormat>,
+    /// The reasoning's markers, if they are special tokens.
+    reasoning: Option<ReasoningFormat>,
+}
+
+impl TurnFormat {
+    /// Returns the reasoning that a sampled turn has set apart, and the rest of its text.
+    pub fn read(&self, turn: &[u32], tokenizer: &Tokenizer) -> (String, String) {
+        let turn = turn.strip_suffix(self.end.as_slice()).unwrap_or(turn);
+        match &self.reasoning {
+            Some(format) => format.split(turn, tokenizer),
+            None => (String::new(), tokenizer.decode_completion(turn)),
+        }
+    }
 }
 
 pub(crate) struct TemplateMarkers {
@@ -55,6 +67,7 @@ impl TemplateMarkers {
                 unknown.push(marker);
             }
         }
-        Some(Self { turn: TurnFormat { end, reasoning: repairs.reasoning }, unknown })
+        let reasoning = repairs.reasoning.filter(|format| format.is_lost_in_decoding(tokenizer));
+        Some(Self { turn: TurnFormat { end, reasoning }, unknown })
     }
 }

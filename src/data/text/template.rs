@@ -79,6 +79,10 @@ impl ChatTemplate {
         Ok(Self { environment, has_tool_variant: sources.contains_key("tool_use"), variables, source })
     }
 
+    pub(super) fn has_text(&self, text: &str) -> bool {
+        self.source.contains(text)
+    }
+
     /// Returns whether the source names `key` as an attribute or as a string, and so may read it from a message.
     pub(super) fn mentions(&self, key: &str) -> bool {
         self.source.match_indices(key).any(|(start, _)| {
@@ -123,7 +127,11 @@ impl ChatTemplate {
             .and_then(|template| template.render_captured_to(Value::from(context), &mut output).map(drop))
         {
             Ok(()) => String::from_utf8(output.0).map_err(|error| RenderError::Template(error.to_string())),
-            Err(error) if matches!(error.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure) => {
+            Err(error) if error.kind() == ErrorKind::WriteFailure => Err(RenderError::Template(format!(
+                "the chat template was stopped: it renders more than the limit of {} MiB",
+                MAX_RENDERED_BYTES >> 20
+            ))),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => {
                 Err(RenderError::Template("the chat template runs without end, and was stopped".into()))
             }
             Err(error) if error.detail().is_some_and(|detail| detail.starts_with(limits::TOO_LARGE)) => {

@@ -182,15 +182,30 @@ impl Tokenizer {
         Ok(if ids.starts_with(&self.prefix_ids) { ids } else { [self.prefix_ids.clone(), ids].concat() })
     }
 
-    /// Returns each token's id, with its range of bytes in the text.
-    pub(super) fn encode_with_offsets(&self, text: &str) -> Result<Vec<(u32, Range<usize>)>, String> {
+    /// Returns each token's id, with its range of bytes in the text. A token that would span one of the `boundaries` is
+    /// replaced by the tokens of its two parts.
+    pub(super) fn encode_with_offsets(
+        &self,
+        text: &str,
+        boundaries: &[usize],
+    ) -> Result<Vec<(u32, Range<usize>)>, String> {
         let encoding = self.inner.encode(text, false).map_err(cannot_tokenise)?;
-        Ok(encoding
-            .get_ids()
-            .iter()
-            .zip(encoding.get_offsets())
-            .map(|(&id, &(start, end))| (id, start..end))
-            .collect())
+        let mut tokens = Vec::new();
+        let mut previous_end = 0;
+        for (&id, &(start, end)) in encoding.get_ids().iter().zip(encoding.get_offsets()) {
+            match boundaries.iter().find(|&&boundary| previous_end < boundary && boundary < end) {
+                Some(&boundary) => {
+                    for part in [previous_end..boundary, boundary..end] {
+                        tokens.extend(
+                            self.encode(&text[part.clone()])?.into_iter().map(|id| (id, part.clone())),
+                        );
+                    }
+                }
+                None => tokens.push((id, start..end)),
+            }
+            previous_end = end;
+        }
+        Ok(tokens)
     }
 
     pub fn decode(&self, ids: &[u32]) -> String {

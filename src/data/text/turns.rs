@@ -29,6 +29,7 @@ pub(super) struct Conversation<'row> {
 struct SequenceText {
     text: String,
     spans: Vec<Range<usize>>,
+    token_boundaries: Vec<usize>,
 }
 
 impl Conversation<'_> {
@@ -45,8 +46,10 @@ impl Conversation<'_> {
         let mut checked = 0;
         for &turn in turns {
             let messages = &[&self.messages[..=turn]];
-            let text = self.template.render(messages, false)?;
-            let start = self.start_of(turn, &text)?;
+            let before = &self.messages[..turn];
+            let opened = self.template.render(&[before], true)?;
+            let text = self.repairs.render(self.template, before, &self.messages[turn..=turn], &opened)?;
+            let start = self.start_of(before, &opened, &text)?;
             let rendering = Rendering {
                 messages,
                 has_generation_prompt: false,
@@ -56,7 +59,7 @@ impl Conversation<'_> {
             };
             self.template.check(&rendering, notes)?;
             checked = turn + 1;
-            let (text, start) = self.as_sampled(turn, text, start)?;
+            let text = self.repairs.with_end(text, self.messages.get(turn));
 
             if !current.is_continued_by(&text, self.tokenizer) {
                 let finished = self.tokenise(&std::mem::take(&mut current))?;
@@ -68,6 +71,7 @@ impl Conversation<'_> {
                 }
             }
             current.spans.push(start..text.len());
+            current.token_boundaries.extend(self.repairs.token_boundary(&opened, &text));
             current.text = text;
         }
         if !current.spans.is_empty() {
@@ -92,29 +96,12 @@ impl Conversation<'_> {
         Ok(example)
     }
 
-    /// Returns the text that ends with the message `turn`, and that turn's offset, as they are when the turn is sampled.
-    fn as_sampled(
-        &self,
-        turn: usize,
-        mut text: String,
-        mut start: usize,
-    ) -> Result<(String, usize), Rejection> {
-        if let Some(format) = &self.repairs.reasoning {
-            let opened = self.template.render(&[&self.messages[..turn]], true)?;
-            if let Some(repaired) = format.with_empty_reasoning(&opened, &text) {
-                (text, start) = (repaired, opened.len());
-            }
-        }
-        Ok((self.repairs.with_end(text, self.messages.get(turn)), start))
-    }
-
-    /// Returns the offset at which the model's own text begins in `text`, which ends with the message `turn`.
-    fn start_of(&self, turn: usize, text: &str) -> Result<usize, Rejection> {
-        let before = &self.messages[..turn];
-        let opened = self.template.render(&[before], true)?;
-        let start = shared_len(&opened, text);
+    /// Returns the offset at which the model's own text begins in `text`, which has one turn after the messages `before`.
+    /// `opened` is their generation prompt.
+    fn start_of(&self, before: &[Message], opened: &str, text: &str) -> Result<usize, Rejection> {
+        let start = shared_len(opened, text);
         // The turn follows the generation prompt, or at least its header, after which a prompt may open a thinking block.
-        if start == opened.len() || start > shared_len(&opened, &self.template.render(&[before], false)?) {
+        if start == opened.len() || start > shared_len(opened, &self.template.render(&[before], false)?) {
             return Ok(start);
         }
         // The template rewrites the prompt once a turn follows it, so the turn begins where another turn would differ.
@@ -122,7 +109,7 @@ impl Conversation<'_> {
     }
 
     fn tokenise(&self, sequence: &SequenceText) -> Result<Example, Rejection> {
-        let tokens = self.tokenizer.encode_with_offsets(&sequence.text)?;
+        let tokens = self.tokenizer.encode_with_offsets(&sequence.text, &sequence.token_boundaries)?;
         // A token that straddles a span's start holds some of the turn, and is scored. One that straddles its end
         // belongs to the next header, and is not.
         let in_span = |offsets: &Range<usize>| {
