@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::checkpoint::names::checkpoint_path;
+use crate::checkpoint::names::{checkpoint_path, saved_steps};
 use crate::checkpoint::{
     FingerprintedModel, Manifest, Origin, OutputDir, Progress, RunFingerprint, Save, latest_valid_checkpoint,
     retention,
@@ -11,7 +11,7 @@ use crate::distributed::World;
 use crate::engine::{Engine, LoadRequest, LrSchedule, Model, Placement};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
-use crate::model::ModelSource;
+use crate::model::{ModelSource, trained_tokens_in};
 use crate::recipe::{ModelRole, Recipe, TrainSettings};
 use crate::reporter::Reporter;
 use crate::storage::default_cache_dir;
@@ -32,6 +32,23 @@ impl<'report> Checkpoints<'report> {
     /// Locks `folder`, and finds its latest checkpoint that is whole. A folder with the checkpoints of another model
     /// is refused. `report` is told of downloads and of damaged checkpoints.
     pub fn open(
+        world: &World,
+        folder: &Path,
+        source: &ModelSource,
+        report: &'report dyn Reporter,
+    ) -> Result<Self> {
+        // A loop that began with no token rows in its adapter goes on without them.
+        let has_no_rows = world.on_first_rank(|| {
+            let steps = if folder.exists() { saved_steps(folder)? } else { Vec::new() };
+            let tokens =
+                steps.into_iter().find_map(|step| trained_tokens_in(&checkpoint_path(folder, step)).ok());
+            Ok(tokens.is_some_and(|tokens| tokens.is_empty()))
+        })?;
+        let source = if has_no_rows { source.without_token_rows()? } else { source.clone() };
+        Self::open_as_given(world, folder, &source, report)
+    }
+
+    pub(crate) fn open_as_given(
         world: &World,
         folder: &Path,
         source: &ModelSource,

@@ -1,12 +1,14 @@
-//! Adds a new LoRA adapter to a model.
-
-use std::collections::BTreeSet;
+//! Opens a model as zrl's commands do, and adds a new LoRA adapter to it.
 
 use serde_json::json;
 
+use super::Tokenizer;
 use crate::error::Result;
+use crate::hub::Pins;
 use crate::model::ModelSource;
-use crate::recipe::{LoraSettings, Recipe, dotted};
+use crate::recipe::{LoraSettings, ModelSettings, Recipe, dotted};
+use crate::reporter::Silent;
+use crate::train::ChatFormat;
 
 /// The settings of a new LoRA adapter. The defaults are those of a recipe's `[lora]`.
 #[derive(Clone, Debug)]
@@ -30,13 +32,29 @@ impl Default for Lora {
 }
 
 impl ModelSource {
-    /// Returns this model with a new LoRA adapter. An engine then trains, saves and exports only the adapter.
+    /// Opens the model at `path`, which is a folder or a Hub id. Its exports stop where its chat template ends a turn.
+    pub fn open(path: &str) -> Result<Self> {
+        let settings = ModelSettings { path: path.into(), ..ModelSettings::default() };
+        let model = Self::base(&settings, 0, &Pins::default(), &Silent)?;
+        Ok(model.in_chat_format(|format| Ok(format.applied_to(model.clone())))?.unwrap_or(model))
+    }
+
+    /// Returns this model with a new LoRA adapter. An engine then trains, saves and exports only the adapter. On a base model,
+    /// it also trains the rows of the chat template's tokens.
     pub fn with_lora(&self, lora: &Lora) -> Result<Self> {
         let keys = dotted(json!({
             "model": { "path": self.repo.name() },
-            "lora": { "rank": lora.rank, "alpha": lora.alpha, "targets": lora.targets },
+            "lora": { "rank": lora.rank, "alpha": lora.alpha, "targets": lora.targets, "target_parameters": [] },
             "train": { "seed": lora.seed },
         }));
-        self.for_training(&Recipe::default().with(&keys)?, &BTreeSet::new())
+        let untrained = self.in_chat_format(|format| format.untrained_tokens(self, None, &Silent))?;
+        self.for_training(&Recipe::default().with(&keys)?, &untrained.unwrap_or_default())
+    }
+
+    /// Returns `None` for a model without a tokenizer, which a loop that brings its own tokens does not need.
+    fn in_chat_format<T>(&self, apply: impl FnOnce(&ChatFormat) -> Result<T>) -> Result<Option<T>> {
+        let Ok(tokenizer) = Tokenizer::of(self) else { return Ok(None) };
+        apply(&ChatFormat::without_data(self, &tokenizer.0, &tokenizer.templates()?, &Pins::default()))
+            .map(Some)
     }
 }

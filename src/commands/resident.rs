@@ -79,30 +79,25 @@ pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter)
     if !Caller::exists() {
         bad_input!("this command is started by Python's zrl.Engine");
     }
-    let recipe = &world.agree(with_model_folders_for_run(recipe, COMMAND, report))?;
+    let mut recipe = world.agree(with_model_folders_for_run(recipe, COMMAND, report))?;
     let folder = &recipe.output_dir(COMMAND);
     let is_of_0_1 =
         world.on_first_rank(|| Ok(RunState::read(folder).is_some_and(|state| state.is_of_version_0_1())))?;
+    recipe.has_defaults_of_0_1 = is_of_0_1;
+    let recipe = &recipe;
     let pins = &if is_of_0_1 { Pins::of_version_0_1() } else { Pins::default() };
     let (base, tokenizer, templates) = &world.agree(open_model(recipe, pins, report))?;
-    // A loop has no data to look at, so all that the template prints, and all that the recipe adds, counts as trained on.
-    let is_in_use =
-        |&token: &u32| templates.prints(tokenizer, token) || base.new_tokens().contains(&(token as usize));
-    let is_known = |&token: &u32| (token as usize) < base.spec.vocabulary;
-    let added_tokens = &tokenizer.added_tokens().into_keys().filter(is_in_use).filter(is_known).collect();
-    let turn_format = templates.markers(tokenizer, pins).map(|markers| markers.turn).unwrap_or_default();
-    let format = ChatFormat { tokenizer, templates, end_of_turn: turn_format.end, added_tokens };
+    let format = ChatFormat::without_data(base, tokenizer, templates, pins);
     let source = &world.agree(for_training(base, recipe, &format, folder, report))?;
 
     let mut engine = Engine::for_recipe(world, recipe)?;
-    let checkpoints = Checkpoints::open(world, folder, source, report)?;
+    let checkpoints = Checkpoints::open_as_given(world, folder, source, report)?;
     let steps = checkpoints.step();
     if steps > 0 {
         report
             .note(&format!("resuming after step {steps}, from {}", checkpoint_path(folder, steps).display()));
     }
-    let mut policy = checkpoints.load(&mut engine, &Placement::with_optimizer(&recipe.model, recipe))?;
-    format.describe_in(&mut policy.assets, source);
+    let policy = checkpoints.load(&mut engine, &Placement::with_optimizer(&recipe.model, recipe))?;
     let saved = world.on_first_rank(|| Ok(read_json::<SavedDraws>(&folder.join(DRAWS)).ok()))?;
     let python = &Worker::default();
     let mut resident = Resident {
@@ -113,7 +108,7 @@ pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter)
         checkpoints,
         tokenizer,
         renderer: Renderer::new(tokenizer, templates, pins)?,
-        turn_format,
+        turn_format: templates.turn_format(tokenizer, pins),
         python,
         draws: saved.filter(|saved| saved.step == steps).map_or(0, |saved| saved.draws),
         report,
@@ -175,7 +170,7 @@ fn for_training(
     };
     let source = base.for_training(recipe, &tokens)?;
     source.check_groups(recipe)?;
-    Ok(source)
+    Ok(format.applied_to(source))
 }
 
 impl Resident<'_> {

@@ -7,14 +7,14 @@ use std::rc::Rc;
 use serde_json::{Value, json};
 
 use super::adapted::{
-    adaptable, full_names, fused_experts, linear_layers, target_modules, target_name, tensor_names,
-    tensor_shapes,
+    adaptable, full_names, is_linear_module, target_modules, target_name, tensor_names, tensor_shapes,
 };
+use super::adapter_file::AdapterFile;
 use super::extras::{Extras, is_tied, saved_params, table_modules};
 use super::peft::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftConfig};
 use super::spec::MULTIMODAL_PREFIX;
-use super::spelling::Spelling;
-use super::{ModelSpec, Param, ParamRole, TensorFile};
+use super::targets::Targets;
+use super::{ModelSpec, ParamRole};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Repo;
 use crate::ops::{LoraUpdate, ParamId};
@@ -32,27 +32,25 @@ pub(crate) struct Adapter {
     ranks: BTreeMap<usize, usize>,
     pub(super) extras: Extras,
     /// The repository and weights file of a saved adapter, or `None` for a new one.
-    pub(super) saved: Option<(Rc<Repo>, Rc<TensorFile>)>,
-    /// The way in which a saved adapter's file spells the decoder's names.
-    spelling: Spelling,
+    pub(super) saved: Option<(Rc<Repo>, Rc<AdapterFile>)>,
     /// The seed of a new adapter's initial values.
     pub(super) seed: u64,
 }
 
 impl Adapter {
-    /// Makes a new adapter on the layers that `settings` target, in the stages from `first_stage` on. It
+    /// Makes a new adapter on the weights of `targets`, in the stages from `first_stage` on. It
     /// also trains the rows of `tokens` in the embedding and the head.
     pub(super) fn new(
         base: &ModelSpec,
         settings: &LoraSettings,
+        targets: Targets,
         first_stage: usize,
         tokens: &BTreeSet<u32>,
         seed: u64,
     ) -> Result<Self> {
-        let mut chosen = targets(base, settings)?;
+        let Targets { modules: mut chosen, parameters: mut experts, joins_gate_and_up } = targets;
         let rank = settings.rank.unwrap_or(LoraSettings::RANK);
         chosen.retain(|&index| base.params[index].stage >= first_stage);
-        let mut experts = target_experts(base, settings)?;
         experts.retain(|&index| base.params[index].stage >= first_stage);
         if chosen.is_empty() && experts.is_empty() {
             bad_input!("no layer in lora.targets is among train.last_layers");
@@ -67,11 +65,15 @@ impl Adapter {
             base.has_encoder(),
         );
         config.set_target_parameters(full_names(base, &experts));
+        if joins_gate_and_up {
+            config.join_gate_and_up(2.0);
+        }
         config.check_dropout().map_err(|reason| Error::Input(format!("[lora]: {reason}")))?;
         set_extras(&mut config, base, settings.modules_to_save.clone().unwrap_or_default(), tokens)?;
         let extras = Extras::of(base, &config).map_err(|reason| Error::Input(format!("[lora]: {reason}")))?;
-        let ranks = chosen.into_iter().chain(experts).map(|index| (index, rank)).collect();
-        Ok(Self { config, ranks, extras, saved: None, spelling: Spelling::default(), seed })
+        let with_rank = |index: usize| (index, config.rank_of(&target_name(&base.params[index])));
+        let ranks = chosen.into_iter().chain(experts).map(with_rank).collect();
+        Ok(Self { config, ranks, extras, saved: None, seed })
     }
 
     /// Opens a saved adapter, and checks its tensors against `base`.
@@ -82,22 +84,9 @@ impl Adapter {
         report: &dyn Reporter,
     ) -> Result<Self> {
         let missing = || repo.lacks(&format!("{ADAPTER_WEIGHTS} (.bin weights are not read)"));
-        let file = TensorFile::open(&repo.find(ADAPTER_WEIGHTS, report)?.ok_or_else(missing)?)?;
-        let names = decoder_tensors(base, &file, repo.name())?;
-        let has_layers = |prefix: &str| {
-            names.iter().any(|name| name.starts_with(&format!("{}{prefix}layers.", peft::PREFIX)))
-        };
-        let spelling = Spelling::detect(base.prefix, has_layers);
-        if spelling.differs() && config.has_patterns() {
-            bad_input!(
-                "the adapter {} has a rank_pattern or an alpha_pattern for another class of this model",
-                repo.name()
-            );
-        }
-        let mut found = BTreeMap::new();
-        for name in &names {
-            found.insert(respelled(name, |name| spelling.own_name(name)), file.describe(name)?.0.to_vec());
-        }
+        let path = repo.find(ADAPTER_WEIGHTS, report)?.ok_or_else(missing)?;
+        let file = AdapterFile::open(&path, base, &mut config, repo.name())?;
+        let mut found = file.shapes()?;
         // A language model's adapter can start a reward model, which has no use for what it trained of the LM head.
         if base.classifier.is_some() && !config.classifies() {
             config.forget_module(HEAD_MODULE);
@@ -108,7 +97,7 @@ impl Adapter {
         let extras =
             Extras::of(base, &config).map_err(|reason| invalid(format!("cannot be used: {reason}")))?;
         let ranks = ranks_of(base, &config, &extras, found).map_err(invalid)?;
-        Ok(Self { config, ranks, extras, saved: Some((Rc::new(repo), Rc::new(file))), spelling, seed: 0 })
+        Ok(Self { config, ranks, extras, saved: Some((Rc::new(repo), Rc::new(file))), seed: 0 })
     }
 
     /// Rebuilds the adapter whose tensor `names` a checkpoint lists. Its values are those of a new adapter.
@@ -122,9 +111,9 @@ impl Adapter {
         let adapted = adaptable(base, &config)
             .into_iter()
             .filter(|(_, param)| names.contains(&tensor_names(param, &config)[0]));
-        let ranks = adapted.map(|(index, param)| (index, config.rank_of(target_name(param)))).collect();
+        let ranks = adapted.map(|(index, param)| (index, config.rank_of(&target_name(param)))).collect();
         let extras = Extras::of(base, &config).map_err(Error::Input)?;
-        Ok(Self { config, ranks, extras, saved: None, spelling: Spelling::default(), seed })
+        Ok(Self { config, ranks, extras, saved: None, seed })
     }
 
     /// Prepares a saved adapter for further training. Its structure is fixed, so `[lora]` may change its
@@ -138,14 +127,18 @@ impl Adapter {
     ) -> Result<Self> {
         let is_trained = |index: &&usize| base.params[**index].stage >= first_stage;
         let PeftConfig { r, lora_alpha, use_rslora, .. } = self.config;
-        let differs_from = |wanted: Vec<usize>, role| {
-            let saved = self.ranks.keys().filter(|&&index| base.params[index].role == role);
+        let differs_from = |wanted: &[usize], are_modules: bool| {
+            let saved =
+                self.ranks.keys().filter(|&&index| is_linear_module(&base.params[index]) == are_modules);
             !wanted.iter().filter(is_trained).eq(saved.filter(is_trained))
         };
-        let targets_differ =
-            settings.targets.is_some() && differs_from(targets(base, settings)?, ParamRole::Linear);
-        let experts_differ = settings.target_parameters.is_some()
-            && differs_from(target_experts(base, settings)?, ParamRole::Expert);
+        // An adapter of version 0.1 has only linear layers for the same `lora.targets`.
+        let choices = [true, false].map(|follows_peft| Targets::choose(base, settings, follows_peft));
+        let [with_experts, without_experts] = &choices;
+        let wanted = without_experts.as_ref().or(with_experts.as_ref()).map_err(Clone::clone)?;
+        let targets_differ = settings.targets.is_some()
+            && choices.iter().flatten().all(|wanted| differs_from(&wanted.modules, true));
+        let experts_differ = settings.target_parameters.is_some() && differs_from(&wanted.parameters, false);
         let wanted = saved_params(base, settings.modules_to_save.as_deref().unwrap_or_default());
         let saves_less = !wanted.iter().all(|param| self.extras.saves(param.id));
         let model = self.attached_to(base);
@@ -192,7 +185,7 @@ impl Adapter {
             let [down_name, up_name] = tensor_names(weight, &self.config);
             let down = model.attach(down_name, &down_shape, ParamRole::Down, weight.stage);
             let up = model.attach(up_name, &up_shape, ParamRole::Up, weight.stage);
-            let scale = self.config.scale_of(target_name(weight));
+            let scale = self.config.scale_of(&target_name(weight));
             updates.insert(ParamId(index), LoraUpdate { down, up, scale, dropout: self.config.lora_dropout });
         }
         model.lora = Rc::new(updates);
@@ -204,15 +197,17 @@ impl Adapter {
     /// the base yet.
     pub(super) fn fingerprint(&self, base: &ModelSpec, cache_dir: &Path) -> Result<Option<String>> {
         let Some((_, file)) = &self.saved else { return Ok(None) };
-        let scale = |&index: &usize| self.config.scale_of(target_name(&base.params[index]));
+        let scale = |&index: &usize| self.config.scale_of(&target_name(&base.params[index]));
         let scales: Vec<_> = self.ranks.keys().map(scale).collect();
         let content = fingerprint_file(file.path(), cache_dir)?;
         Ok(Some(fingerprint(&(content, scales))))
     }
 
-    /// Returns the name that a parameter has in a saved adapter's file.
-    pub(super) fn stored_name(&self, param: &Param) -> String {
-        respelled(&param.name, |name| self.spelling.stored_name(name))
+    /// Returns this new adapter without the token rows that it would train.
+    pub(super) fn without_token_rows(mut self, base: &ModelSpec) -> Result<Self> {
+        self.config.remove_trainable_token_indices();
+        self.extras = Extras::of(base, &self.config).map_err(Error::Input)?;
+        Ok(self)
     }
 
     pub fn dropout(&self) -> f64 {
@@ -235,6 +230,9 @@ impl Adapter {
             ("targets", target_modules.clone()),
         ];
         settings.extend(extras.into_iter().filter(|(_, listed)| listed.get(0).is_some()));
+        if self.saved.is_none() && self.config.has_patterns() {
+            settings.push(("gate_up_rank", (2 * r).into()));
+        }
         settings
     }
 
@@ -242,30 +240,6 @@ impl Adapter {
     pub fn repo(&self) -> Option<&Repo> {
         self.saved.as_ref().map(|(repo, _)| &**repo)
     }
-}
-
-/// Applies `spell` to what follows PEFT's prefix in a tensor's name.
-fn respelled(name: &str, spell: impl Fn(&str) -> String) -> String {
-    name.strip_prefix(peft::PREFIX).map_or(name.into(), |rest| format!("{}{}", peft::PREFIX, spell(rest)))
-}
-
-/// Returns the names in an adapter's file, without the updates of a vision or audio tower. Training on text leaves those
-/// at zero, and any other is refused, since a merge would lose it.
-fn decoder_tensors(base: &ModelSpec, file: &TensorFile, adapter: &str) -> Result<Vec<String>> {
-    let is_of_tower = |name: &String| {
-        name.contains(".lora_")
-            && base.carried_modules.iter().any(|module| name.contains(&format!(".{module}.")))
-    };
-    let (of_towers, names): (Vec<_>, Vec<_>) = file.names().into_iter().partition(is_of_tower);
-    for name in of_towers.iter().filter(|name| name.contains(".lora_B.")) {
-        let values = file.read(name, 0..file.describe(name)?.0.iter().product())?;
-        if bool::try_from(values.f_any()?)? {
-            bad_input!(
-                "the adapter {adapter} has trained {name}, which lies outside the language model. Merge it with PEFT first"
-            );
-        }
-    }
-    Ok(names)
 }
 
 /// Writes the saved modules and the trained tokens into `config`, in a form that PEFT loads.
@@ -309,35 +283,6 @@ fn set_extras(
     Ok(())
 }
 
-/// Returns the indices of the weights that `lora.targets` selects. As in PEFT, a saved module takes no LoRA update.
-fn targets(base: &ModelSpec, settings: &LoraSettings) -> Result<Vec<usize>> {
-    let patterns = settings.targets.as_ref().filter(|targets| !targets.is_just(LoraSettings::ALL_LINEAR));
-    if let Some(patterns) = patterns {
-        let names: Vec<_> = linear_layers(base).map(|(_, param)| target_name(param)).collect();
-        patterns.require_used("lora.targets", "linear layer of a block", &names)?;
-    }
-    let is_chosen = |param: &Param| patterns.is_none_or(|patterns| patterns.matches(target_name(param)));
-    let saved = saved_params(base, settings.modules_to_save.as_deref().unwrap_or_default());
-    let unsaved = linear_layers(base).filter(|(index, _)| saved.iter().all(|param| param.id.0 != *index));
-    Ok(unsaved.filter(|(_, param)| is_chosen(param)).map(|(index, _)| index).collect())
-}
-
-/// Returns the indices that stand for the experts' tensors that `lora.target_parameters` selects.
-fn target_experts(base: &ModelSpec, settings: &LoraSettings) -> Result<Vec<usize>> {
-    let Some(patterns) = settings.target_parameters.as_ref().filter(|patterns| !patterns.is_empty()) else {
-        return Ok(Vec::new());
-    };
-    let names: Vec<_> = fused_experts(base).map(|(_, param)| target_name(param)).collect();
-    if names.is_empty() {
-        bad_input!("lora.target_parameters adapts experts, and this model has none");
-    }
-    patterns.require_used("lora.target_parameters", "tensor of experts", &names)?;
-    Ok(fused_experts(base)
-        .filter(|(_, param)| patterns.matches(target_name(param)))
-        .map(|(index, _)| index)
-        .collect())
-}
-
 /// Returns the rank of each weight that a file adapts, given the shapes `found` in it. Every tensor must fit
 /// the model, and none may be left over.
 fn ranks_of(
@@ -352,7 +297,7 @@ fn ranks_of(
         if !names.iter().any(|name| found.contains_key(name)) {
             continue;
         }
-        let rank = config.rank_of(target_name(weight));
+        let rank = config.rank_of(&target_name(weight));
         for (name, wanted) in names.iter().zip(tensor_shapes(weight, rank)) {
             take_tensor(&mut found, name, &wanted)?;
         }

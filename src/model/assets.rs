@@ -13,7 +13,6 @@ use super::file_names::{CARD, CONFIG, GENERATION_CONFIG};
 use super::peft::{ADAPTER_CONFIG, ADAPTER_METADATA, AdapterMetadata};
 use super::source::end_tokens_in;
 use super::tokenizer_files::TokenizerFiles;
-use crate::data::{TemplateSources, Tokenizer};
 use crate::error::Result;
 use crate::hub::Repo;
 use crate::reporter::Reporter;
@@ -53,8 +52,16 @@ impl HfAssets {
         Ok(assets.describing(source))
     }
 
-    /// Replaces the adapter files with those that describe `source`'s adapter, if it has one.
+    /// Takes from `source` the chat format that it is trained in, and the files that describe its adapter.
     pub fn describing(mut self, source: &ModelSource) -> Self {
+        if let Some(chat) = &source.trained_chat {
+            self.tokenizer.set_templates(&chat.templates);
+            if let Some((token, text)) = &chat.end_of_turn
+                && self.list_end_token(*token)
+            {
+                self.tokenizer.set_eos(text);
+            }
+        }
         self.adapter_files.clear();
         if let Some(mut config) = source.adapter.as_ref().map(|adapter| adapter.config.clone()) {
             let (base, revision) = source.repo.address();
@@ -81,18 +88,6 @@ impl HfAssets {
         self.adapter_files =
             [ADAPTER_CONFIG, ADAPTER_METADATA].into_iter().map(read).collect::<Result<_>>()?;
         Ok(self)
-    }
-
-    /// Replaces the chat templates, since a model must be used with the one that it was trained with.
-    pub fn set_chat_templates(&mut self, templates: &TemplateSources) {
-        self.tokenizer.set_templates(templates);
-    }
-
-    /// Makes generation stop at the token with which the chat template ends a turn.
-    pub fn set_end_of_turn(&mut self, token: u32, tokenizer: &Tokenizer) {
-        if self.list_end_token(token) {
-            self.tokenizer.set_eos(&tokenizer.decode(&[token]));
-        }
     }
 
     /// Puts `token` first among the end tokens, unless it is one already. Returns whether it was new.

@@ -3,6 +3,7 @@
 
 mod adapted;
 mod adapter;
+mod adapter_file;
 mod assets;
 mod config;
 mod decoder;
@@ -21,6 +22,7 @@ mod source;
 mod spec;
 mod spelling;
 mod t5;
+mod targets;
 mod tensor_file;
 mod tensor_set;
 #[cfg(test)]
@@ -41,6 +43,7 @@ use param::Fill;
 pub(crate) use param::{Param, ParamRole};
 pub(crate) use peft::ADAPTER_CONFIG;
 pub use source::ModelSource;
+pub(crate) use source::TrainedChat;
 pub(crate) use source::{base_of_adapter, trained_tokens_in};
 pub(crate) use spec::{Classifier, Footprint, ModelSpec, NewRows, Stage};
 pub(crate) use tensor_file::TensorFile;

@@ -17,7 +17,7 @@ pub(crate) enum ParamRole {
     Linear,
     /// An expert's weight, which may be quantised. LoRA adapts all experts of a layer together.
     Expert,
-    /// A router's weight, which is neither adapted nor quantised.
+    /// A router's weight, which is never quantised.
     Router,
     /// The single row of a reward model's head. With LoRA it is trained too, and saved with the adapter.
     Score,

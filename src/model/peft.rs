@@ -147,7 +147,8 @@ impl PeftConfig {
     pub fn check_dropout(&self) -> Result<(), String> {
         if self.lora_dropout > 0.0 && !self.target_parameters().is_empty() {
             return Err(
-                "PEFT has no dropout in an adapter with target_parameters. Set the dropout to 0".into()
+                "as in PEFT, an adapter on experts or routers can have no dropout. Set the dropout to 0, or for a new adapter \
+                 lora.target_parameters = [] to leave them as they are".into()
             );
         }
         Ok(())
@@ -223,6 +224,10 @@ impl PeftConfig {
         self.others.insert("trainable_token_indices".into(), indices);
     }
 
+    pub fn remove_trainable_token_indices(&mut self) {
+        self.others.shift_remove("trainable_token_indices");
+    }
+
     /// Returns the tokens that have a trained row in any table.
     pub fn trained_tokens(&self) -> BTreeSet<u32> {
         let indices = self.trainable_token_indices();
@@ -233,6 +238,15 @@ impl PeftConfig {
             .flatten()
             .filter_map(|id| id.as_u64()?.try_into().ok())
             .collect()
+    }
+
+    /// Doubles the rank of the experts' `gate_up_proj`, which stands for two layers, and multiplies its alpha by `alpha_factor`.
+    pub fn join_gate_and_up(&mut self, alpha_factor: f64) {
+        let pattern = r".*\.experts\.gate_up_proj";
+        self.rank_pattern.get_or_insert_default().insert(pattern.into(), (2 * self.r).into());
+        self.alpha_pattern
+            .get_or_insert_default()
+            .insert(pattern.into(), (alpha_factor * self.lora_alpha).into());
     }
 
     pub fn has_patterns(&self) -> bool {

@@ -13,14 +13,14 @@ use super::peft::{ADAPTER_CONFIG, AdapterMetadata, PeftConfig};
 use super::{
     Adapter, Classifier, ModelSpec, NewRows, Param, WeightFiles, WeightReader, decoder, registry, t5,
 };
-use crate::data::Tokenizer;
+use crate::data::{TemplateSources, Tokenizer};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::recipe::{Init, ModelSettings, Quantize, word_for};
 use crate::reporter::{Reporter, Silent};
 use crate::storage::{fingerprint, read_json};
 
-/// A model in a folder or on the Hub. Opening one reads config.json and no weights.
+/// A model in a folder or on the Hub. Opening one reads no weights.
 #[derive(Clone)]
 pub struct ModelSource {
     pub(crate) repo: Rc<Repo>,
@@ -39,15 +39,17 @@ pub struct ModelSource {
     pub(crate) quantize: Quantize,
     /// The seed of a randomly initialised base.
     pub(crate) seed: u64,
+    pub(crate) trained_chat: Option<Rc<TrainedChat>>,
+}
+
+/// The chat format in which a model is trained. Its exports carry it, since the model must be used in the same format.
+pub(crate) struct TrainedChat {
+    pub templates: TemplateSources,
+    /// The token with which the template ends a turn, and its text.
+    pub end_of_turn: Option<(u32, String)>,
 }
 
 impl ModelSource {
-    /// Opens the model at `path`, which is a folder or a Hub id.
-    pub fn open(path: &str) -> Result<Self> {
-        let settings = ModelSettings { path: path.into(), ..ModelSettings::default() };
-        Self::base(&settings, 0, &Pins::default(), &Silent)
-    }
-
     /// Returns the number of parameters, counting tied ones once.
     pub fn parameters(&self) -> usize {
         self.spec.parameters()
@@ -105,6 +107,7 @@ impl ModelSource {
             init: settings.init,
             quantize: settings.quantize,
             seed,
+            trained_chat: None,
         })
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use super::targets::Targets;
 use super::{Adapter, ModelSource};
 use crate::error::{Result, bad_input};
 use crate::recipe::{Init, LoraSettings, Quantize, Recipe, TokenName};
@@ -27,7 +28,8 @@ impl ModelSource {
                 let mut tokens = self.listed_tokens(settings)?.unwrap_or_else(automatic);
                 // The base has no rows for new tokens, so PEFT can get them only from the adapter.
                 tokens.extend(self.new_tokens().map(|token| token as u32));
-                Some(Adapter::new(&self.base, settings, first_stage, &tokens, recipe.train.seed)?)
+                let targets = Targets::choose(&self.base, settings, !recipe.has_defaults_of_0_1)?;
+                Some(Adapter::new(&self.base, settings, targets, first_stage, &tokens, recipe.train.seed)?)
             }
             (None, None) if self.quantize != Quantize::None => {
                 bad_input!(
@@ -40,6 +42,16 @@ impl ModelSource {
         let mut source = self.adapted(adapter);
         Rc::make_mut(&mut source.spec).freeze(&recipe.train.freeze, first_stage)?;
         Ok(source)
+    }
+
+    /// Returns this model with no token rows in its new adapter.
+    pub(crate) fn without_token_rows(&self) -> Result<Self> {
+        match self.adapter.clone() {
+            Some(adapter) if adapter.saved.is_none() && !adapter.config.trained_tokens().is_empty() => {
+                Ok(self.adapted(Some(adapter.without_token_rows(&self.base)?)))
+            }
+            _ => Ok(self.clone()),
+        }
     }
 
     /// Refuses an optimizer group that matches no trained parameter.

@@ -65,7 +65,7 @@ impl<'source> WeightReader<'source> {
                 self.read(&param.in_whole_model(), elements)
             }
             Some(adapter) => match (&adapter.saved, param.copy_of) {
-                (Some((_, file)), _) => file.read(&adapter.stored_name(param), elements),
+                (Some((_, file)), _) => file.read(&param.name, elements),
                 (None, Some(table)) if param.role == ParamRole::TokenRows => {
                     let rows = self.rows(&self.base.params[table.0], adapter.extras.tokens_of(table))?;
                     Ok(rows.f_view([-1])?.f_narrow(0, elements.start as i64, elements.len() as i64)?)

@@ -70,6 +70,16 @@ impl Graph<'_> {
             Ok(Vec::new())
         }))
     }
+
+    /// Returns a small matrix as `parameter` does, with its LoRA update added if the model has one.
+    pub fn adapted_parameter(&mut self, id: ParamId) -> Result<Value> {
+        let matrix = self.parameter(id)?;
+        let Some(&update) = self.weights.lora.get(&id) else { return Ok(matrix) };
+        let (down, up) = (self.parameter(update.down)?, self.parameter(update.up)?);
+        self.derived([&matrix, &down, &up], move |[matrix, down, up]| {
+            Ok(matrix.f_add(&up.f_mm(down)?.f_mul_scalar(update.scale)?)?)
+        })
+    }
 }
 
 /// Runs `function` under autograd, and returns the gradient of each input given that of the output.

@@ -27,6 +27,14 @@ impl Patterns {
         self.0.iter().any(|(_, pattern)| pattern.matches(&format!(".{name}.")))
     }
 
+    /// Returns whether a pattern matches `name` up to its last part, as PEFT's names of modules do.
+    pub fn matches_end(&self, name: &str) -> bool {
+        let parent = name.rsplit_once('.').unwrap_or_default().0;
+        self.0.iter().any(|(_, pattern)| {
+            pattern.matches(&format!(".{name}.")) && !pattern.matches(&format!(".{parent}."))
+        })
+    }
+
     /// Refuses a pattern that matches none of `names`, since that mistake would otherwise go unseen.
     pub fn require_used(&self, key: &str, what: &str, names: &[&str]) -> Result<()> {
         for (written, pattern) in &self.0 {

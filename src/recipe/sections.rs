@@ -74,9 +74,10 @@ section!(LoraSettings {
     alpha: Option<f64> = None => Model,
     /// The dropout on the adapter's input. Only `zrl sft` applies it.
     dropout: Option<f64> = None => Model,
-    /// Patterns of the linear layers that get an adapter, or "all-linear".
+    /// Patterns of the linear layers that get an adapter, or "all-linear". As in PEFT, they also choose experts and routers that
+    /// used to be linear layers, unless lora.target_parameters is set. The default is every linear layer, and no expert.
     targets: Option<Patterns> = None => Model,
-    /// Patterns of the experts' tensors that get an adapter, such as "experts" or "experts.down_proj".
+    /// Patterns of the experts' tensors and the routers that get an adapter, such as "experts.down_proj" or "gate.weight".
     target_parameters: Option<Patterns> = None => Model,
     /// Whether to scale by alpha / sqrt(rank), and not by alpha / rank.
     rslora: Option<bool> = None => Model,

@@ -218,6 +218,11 @@ impl<'server> Worker<'server> {
         if !self.recipe.sets("train", "save_every") {
             keys.insert("train.save_every".into(), json!(SAVE_EVERY));
         }
+        // A job's settings say "all-linear" for the default too, so only the server's own recipe can choose experts.
+        let lora = self.recipe.lora.clone().unwrap_or_default();
+        if lora.targets.is_none() && lora.target_parameters.is_none() && self.recipe.model.adapter.is_none() {
+            keys.insert("lora.target_parameters".into(), serde_json::json!([]));
+        }
         self.recipe.with(&keys)
     }
 

@@ -150,7 +150,7 @@ impl Datasets {
             tokenizer: &self.tokenizer,
             templates: &self.templates,
             end_of_turn: self.turn_format().end,
-            added_tokens: &self.train.dataset.summary.added_tokens,
+            added_tokens: self.train.dataset.summary.added_tokens.clone(),
         }
     }
 

@@ -279,7 +279,7 @@ fn require_same_tokens(
     Ok(())
 }
 
-/// Returns the policy as the recipe trains it, and warns of untrained tokens in the data that it leaves frozen.
+/// Returns the policy as the recipe trains it, and refuses untrained tokens in the data that it leaves frozen unasked.
 fn with_trained_tokens(
     policy: &ModelSource,
     recipe: &Recipe,
@@ -289,7 +289,8 @@ fn with_trained_tokens(
     report: &dyn Reporter,
 ) -> Result<ModelSource> {
     let with_zero_rows = needs.shared_base.map(|base| &base.tokens_with_zero_rows);
-    let untrained = datasets.chat_format().untrained_tokens(policy, with_zero_rows, report)?;
+    let format = datasets.chat_format();
+    let untrained = format.untrained_tokens(policy, with_zero_rows, report)?;
 
     // A run that starts from a checkpoint must have that checkpoint's parameters, and version 0.1.0 trained no rows.
     let none = BTreeSet::new();
@@ -300,12 +301,17 @@ fn with_trained_tokens(
     let frozen = untrained.iter().filter(|&&token| !policy.spec.trains_token(token));
     let frozen: Vec<_> = frozen.map(|&token| datasets.tokenizer.decode(&[token])).collect();
     if !frozen.is_empty() {
-        report.warn_of("frozen_tokens", &format!(
+        let fault = format!(
             "the data has the untrained tokens {frozen:?}, whose rows stay frozen in this run, so the model may never learn \
              to write them. A new adapter trains them with lora.train_tokens = \"auto\""
-        ));
+        );
+        let is_chosen = recipe.lora.as_ref().is_some_and(|lora| lora.train_tokens.is_some());
+        if recipe.train.health_check && !is_chosen && fixed.is_none() && !pins.is_of_version_0_1() {
+            bad_input!("{fault}. To train without them, set train.health_check = false");
+        }
+        report.warn_of("frozen_tokens", &fault);
     }
-    Ok(policy)
+    Ok(format.applied_to(policy))
 }
 
 /// Collective. Runs `open` on rank 0, which fills the caches and pins the Hub commits, and then on the other ranks.

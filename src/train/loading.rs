@@ -90,7 +90,6 @@ impl Setup<'_> {
         };
         policy.assets.set_base_fingerprint(&files.base_fingerprint);
         policy.assets.set_card(model_card(objective, recipe, &files.source));
-        self.inputs.datasets.chat_format().describe_in(&mut policy.assets, &files.source);
 
         let objective = (objective, &self.requirements);
         let mut learner = Learner::new(

@@ -89,7 +89,7 @@ impl Moe {
             }
             Router::GroupedSigmoid { weight, bias, choice } => {
                 // The model was trained with fp32 logits, and rounding them would change its choices.
-                let weight = graph.parameter(weight)?;
+                let weight = graph.adapted_parameter(weight)?;
                 let logits = graph.derived([input, &weight], |[input, weight]| {
                     Ok(input.f_to_kind(Kind::Float)?.f_mm(&weight.f_tr()?)?)
                 })?;
