@@ -5,10 +5,11 @@ use std::rc::Rc;
 
 use serde_json::json;
 
-use crate::data::{self, DataKind, Example, Pack, Renderer, Templates};
+use crate::data::{self, DataKind, Example, Renderer, Templates};
 use crate::error::Result;
 use crate::hub::Pins;
 use crate::model::ModelSource;
+use crate::pack::Pack;
 use crate::recipe::{DataSettings, Recipe, dotted};
 use crate::reporter::{Reporter, Silent};
 use crate::train::Datasets;

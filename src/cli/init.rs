@@ -5,8 +5,7 @@ use std::path::Path;
 use super::console::print_result;
 use crate::error::{Result, bad_input};
 use crate::recipe::Method;
-use crate::storage::read_bytes;
-use crate::storage::write_text;
+use crate::storage::{read_bytes, write_text};
 
 /// A recipe from `recipes/` that is compiled into the program.
 struct BundledRecipe {

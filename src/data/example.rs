@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Pack, common_prefix_len};
+use super::common_prefix_len;
 use crate::error::Result;
+use crate::pack::{Pack, PackSize};
 
 /// The purpose for which rows are read, which decides the columns that they need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -153,6 +154,11 @@ impl Example {
             shared..later.length() - 1
         });
         std::iter::once(0..prompt).chain(completions).chain(later)
+    }
+
+    pub fn size(&self) -> PackSize {
+        let unscored: PackSize = self.positions_in_pack().map(PackSize::of_positions).sum();
+        PackSize { scored: self.scored_counts().sum::<usize>() as f64, ..unscored }
     }
 
     /// Adds the example's sequences to `pack`.

@@ -1,14 +1,10 @@
 //! Reads files into rows, tokenises rows into examples, and lays examples out in packs. Nothing here uses tensors.
 
 mod arrow_file;
-mod cache_access;
 mod completion_rows;
 mod example;
-mod generation_packs;
 mod ingest;
 mod order;
-mod pack;
-mod pack_size;
 mod partition;
 mod prefix;
 mod prepare;
@@ -24,13 +20,9 @@ mod summary;
 mod tests;
 mod text;
 
-pub(crate) use cache_access::{CacheAccess, CommonPrefix, Prefill};
 pub(crate) use completion_rows::{CompletionRow, read_completion_rows};
 pub(crate) use example::{DataKind, Example};
 pub(crate) use order::{BatchSampler, Split};
-pub use pack::Pack;
-pub(crate) use pack::{Divergence, HeadOutput, PackLayout, Segment, Target};
-pub(crate) use pack_size::{PackBound, PackSize};
 pub(crate) use partition::{ExampleLoad, MicroBatch, assign, partition};
 pub(crate) use prefix::common_prefix_len;
 pub(crate) use prepare::Preparer;

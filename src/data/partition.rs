@@ -6,8 +6,9 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use super::{Example, Pack, PackSize};
+use super::Example;
 use crate::error::Result;
+use crate::pack::{Pack, PackSize};
 
 /// FlashAttention has a row of its grid for each segment, and CUDA allows 65,535. Sharing a start can split a segment in two.
 const MOST_SEGMENTS: usize = 65_535 / 2;

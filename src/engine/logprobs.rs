@@ -2,9 +2,9 @@
 
 use tch::{Kind, Tensor};
 
-use crate::data::Pack;
 use crate::error::{Result, bad_input};
 use crate::ops::HeadValues;
+use crate::pack::Pack;
 use crate::torch::upload;
 
 /// The fp32 log-probs of a pack's scored tokens. A reward model gives one score for each sequence in their place.

@@ -15,8 +15,7 @@ use super::layout::{LayoutOptions, UnitLayout, units_of_stages};
 use super::unit::{TrainingState, Unit};
 use crate::error::{Error, Result, bad_input};
 use crate::model::{HfAssets, ModelSource, ModelSpec, Param, WeightFiles};
-use crate::ops::Compute;
-use crate::ops::TeacherHead;
+use crate::ops::{Compute, TeacherHead};
 use crate::reporter::Silent;
 use crate::torch::memory;
 

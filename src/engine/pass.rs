@@ -10,10 +10,10 @@ use super::buffer::BufferAllocator;
 use super::comm::CommScheduler;
 use super::schedule::{Event, Keep, PassKind, schedule};
 use super::{Engine, LogProbs, Model};
-use crate::data::{HeadOutput, Pack};
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSpec;
 use crate::ops::{DropoutState, Graph, HeadValues, OpKind, StageOutputs, Tape, TeacherHead, Weights};
+use crate::pack::{HeadOutput, Pack};
 use crate::recipe::Offload;
 use crate::torch::catch_out_of_memory;
 

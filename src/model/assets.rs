@@ -16,8 +16,7 @@ use super::tokenizer_files::TokenizerFiles;
 use crate::error::Result;
 use crate::hub::Repo;
 use crate::reporter::Reporter;
-use crate::storage::read_string;
-use crate::storage::{read_json, write_bytes, write_json};
+use crate::storage::{read_json, read_string, write_bytes, write_json};
 
 /// A model's config, tokenizer files, model card and adapter config, held in memory.
 #[derive(Clone)]

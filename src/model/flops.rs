@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::spec::{Rows, StageWork};
 use super::{ModelSpec, ParamRole};
-use crate::data::{Pack, PackSize};
 use crate::ops::WeightUse;
+use crate::pack::{Pack, PackSize};
 
 /// Attention runs at about half the rate of a large matmul.
 const ATTENTION_SLOWNESS: f64 = 2.0;

@@ -6,13 +6,13 @@ use std::rc::Rc;
 
 use super::encodings::Quantization;
 use super::param::{Param, ParamRole};
-use crate::data::{Pack, PackBound, PackLayout};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
 use crate::ops::{
     Compute, Graph, Heads, KernelCounter, Linear, LmHead, LogitBytes, LoraUpdate, ParamId, StageOutputs,
     TokenRows, Value,
 };
+use crate::pack::{Pack, PackBound, PackLayout};
 use crate::recipe::Patterns;
 
 pub(super) const HEAD: &str = "lm_head.weight";

@@ -8,13 +8,13 @@ use serde_json::json;
 use super::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE, read_class};
 use super::spec::{Rows, StageWork};
 use super::{Footprint, ModelSpec, ParamRole, Stage};
-use crate::data::{Pack, PackBound, PackLayout};
 use crate::error::Result;
 use crate::ops::check::Widths;
 use crate::ops::{
     Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, KernelCounter, Linear, LmHead, ParamId,
     Projected, RelativeAttention, RmsNorm, StageOutputs, Value,
 };
+use crate::pack::{Pack, PackBound, PackLayout};
 
 pub(super) const MODEL_TYPE: &str = "t5";
 pub(super) const CLASS: &str = "T5ForConditionalGeneration";

@@ -3,10 +3,10 @@
 use tch::{Kind, Tensor};
 
 use super::{Footprint, ModelSpec, ParamRole, Stage};
-use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::ops::check::relative_error;
 use crate::ops::{Compute, Graph, Linear, ParamId, StageOutputs, Stored, Value, Weights, random};
+use crate::pack::{Pack, PackBound};
 
 const TOKENS: i64 = 7;
 const WIDTH: i64 = 6;

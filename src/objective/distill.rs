@@ -5,8 +5,9 @@ use std::time::Duration;
 use tch::Tensor;
 
 use super::{BatchSource, FrozenRole, FrozenUse, LossInputs, Objective, Requirements, RolloutSettings};
-use crate::data::{DataKind, Divergence, Example, HeadOutput};
+use crate::data::{DataKind, Example};
 use crate::error::{Error, Result, bad_input};
+use crate::pack::{Divergence, HeadOutput};
 use crate::recipe::{DistillLoss, DistillSettings, ModelRole, Recipe};
 
 pub(super) struct Distill {

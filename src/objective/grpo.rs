@@ -6,9 +6,10 @@ use tch::{Kind, Tensor};
 
 use super::statistics::{mean, std_dev};
 use super::{BatchSource, FrozenRole, LossInputs, Objective, Reduction, Requirements, RolloutSettings};
-use crate::data::{DataKind, Example, HeadOutput};
+use crate::data::{DataKind, Example};
 use crate::error::{Result, bad_input};
 use crate::model::ModelSpec;
+use crate::pack::HeadOutput;
 use crate::recipe::{
     Advantage, GenerationSettings, GrpoLoss, GrpoSettings, ImportanceSamplingLevel, ModelRole, Recipe,
     RewardKind, RewardScale,

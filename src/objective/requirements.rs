@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use crate::data::{DataKind, HeadOutput};
+use crate::data::DataKind;
 use crate::engine::Placement;
 use crate::model::ModelSpec;
+use crate::pack::HeadOutput;
 use crate::recipe::{ModelRole, ModelSettings, ParamGroup, Recipe, RewardRule};
 
 #[derive(Clone)]

@@ -3,8 +3,8 @@
 
 use super::portable_attention::{PortableAttention, QUERIES_IN_A_BLOCK};
 use super::{AttentionIndices, Compute, Cpu, Graph, Heads, OpKind, Value, cpu, flash};
-use crate::data::PackBound;
 use crate::error::Result;
+use crate::pack::PackBound;
 
 impl Heads {
     /// Returns the peak bytes that attention needs besides its inputs and their gradients, and how many of

@@ -5,8 +5,8 @@ use std::ops::Range;
 use tch::Tensor;
 
 use super::{Compute, Graph};
-use crate::data::{CacheAccess, Pack, Segment};
 use crate::error::Result;
+use crate::pack::{CacheAccess, Pack, Segment};
 use crate::torch::upload;
 
 /// A pack, with its indices on the device.

@@ -13,8 +13,8 @@ use super::compute::fp32;
 use super::recurrent_cache::{After, Lineage, SavedStates};
 use super::trie_chunks::TrieChunks;
 use super::{Compute, DeltaHeads, Graph, OpKind, Value};
-use crate::data::{Pack, PackBound};
 use crate::error::Result;
+use crate::pack::{Pack, PackBound};
 
 pub(super) const TOKENS_IN_A_CHUNK: usize = 64;
 /// A decay below `exp` of this counts as zero. It is far below fp32's precision, and would lead to slow denormal numbers.

@@ -7,8 +7,8 @@ use tch::{Kind, Tensor};
 
 use super::head_table::TableRange;
 use super::{Compute, Graph, HeadValues, LmHead, OpKind, TeacherHead, Value};
-use crate::data::Divergence;
 use crate::error::{Error, Result};
+use crate::pack::Divergence;
 
 const LOGITS_IN_A_CHUNK_ON_CPU: i64 = 1 << 23;
 const LOGITS_IN_A_CHUNK_ON_GPU: i64 = 1 << 26;

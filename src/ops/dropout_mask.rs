@@ -8,8 +8,8 @@ use std::ops::Range;
 use tch::{Device, Tensor};
 
 use super::{ParamId, random};
-use crate::data::Pack;
 use crate::error::Result;
+use crate::pack::Pack;
 use crate::torch::upload;
 
 /// The random state from which all dropout masks of one pass are derived.

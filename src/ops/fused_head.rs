@@ -7,8 +7,8 @@ use super::cuda::SortedTargets;
 use super::head_chunks::{Chunk, ChunkSummaries};
 use super::head_table::TableRange;
 use super::{CudaKernels, Graph, LmHead, OpKind, Value};
-use crate::data::Target;
 use crate::error::Result;
+use crate::pack::Target;
 
 impl Graph<'_> {
     /// Returns the log-prob of each target, and the summaries of all chunks.

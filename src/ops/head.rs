@@ -7,8 +7,8 @@ use super::compute::fp32;
 use super::head_chunks::{Chunk, ChunkSummaries};
 use super::head_table::TableRange;
 use super::{Compute, FastPath, Graph, HeadValues, Linear, LmHead, OpKind, ParamId, Value, Weights};
-use crate::data::{HeadOutput, Target};
 use crate::error::Result;
+use crate::pack::{HeadOutput, Target};
 
 /// A chunk is small enough for a CPU's cache, and on a GPU large enough to keep the device busy.
 const LOGITS_IN_A_CHUNK_ON_CPU: i64 = 1 << 21;

@@ -13,7 +13,7 @@ use super::head::logits_in_a_chunk;
 use super::portable_attention::QUERIES_IN_A_BLOCK;
 use super::row_groups::can_group;
 use super::{Compute, DeltaHeads, FastPath, Heads, LogitBytes, flash};
-use crate::data::PackSize;
+use crate::pack::PackSize;
 
 /// The fields are fractions, since a plan works with means.
 #[derive(Clone, Copy, Default, Serialize)]

@@ -3,8 +3,8 @@
 use tch::Tensor;
 
 use super::{Compute, Heads};
-use crate::data::{CommonPrefix, Prefill};
 use crate::error::{Error, Result};
+use crate::pack::{CommonPrefix, Prefill};
 
 /// The room that a generation needs.
 #[derive(Clone, Copy)]

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use tch::Tensor;
 
 use super::Compute;
-use crate::data::{CommonPrefix, Pack, Prefill};
 use crate::error::{Error, Result};
+use crate::pack::{CommonPrefix, Pack, Prefill};
 
 /// A recurrent operation keeps each sequence's state here during generation, in place of a KV cache.
 pub(super) struct RecurrentStates {

@@ -12,8 +12,8 @@ use super::derived::gradients_of;
 use super::dropout_mask::{DropoutMask, DropoutSite};
 use super::linear::add_rows;
 use super::{Compute, Graph, OpKind, Value};
-use crate::data::Pack;
 use crate::error::Result;
+use crate::pack::Pack;
 
 /// The three kinds of attention in an encoder-decoder.
 #[derive(Clone, Copy, PartialEq)]

@@ -4,8 +4,8 @@
 use tch::{Kind, Tensor};
 
 use super::{Compute, Graph, OpKind, Value};
-use crate::data::Pack;
 use crate::error::Result;
+use crate::pack::Pack;
 use crate::torch::upload;
 
 /// The frequencies of a rotary embedding, after any RoPE scaling.

@@ -4,8 +4,8 @@ use tch::{Kind, Tensor};
 
 use super::routing::Routing;
 use super::{Compute, Graph, Value};
-use crate::data::Pack;
 use crate::error::Result;
+use crate::pack::Pack;
 use crate::torch::upload;
 
 /// The routing statistics of the layers so far, for the load-balancing loss. Each sequence has a loss of its

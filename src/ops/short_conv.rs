@@ -5,8 +5,8 @@ use tch::{Kind, Tensor};
 use super::compute::fp32;
 use super::recurrent_cache::{After, Lineage, SavedStates};
 use super::{Graph, ParamId, Value};
-use crate::data::Pack;
 use crate::error::Result;
+use crate::pack::Pack;
 
 /// The order of the rows that the convolution reads: the pack's tokens, a row of zeros, and then the latest inputs of each
 /// saved state, newest first.

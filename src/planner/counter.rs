@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use super::plan::{Choice, Estimate, Plan};
 use super::step_shape::StepShape;
 use super::{Machine, Workload};
-use crate::data::PackBound;
 use crate::engine::{
     Cost, GenerationSize, MemoryBytes, ModelOutline, ModelPlan, Placement, SCORED_EXAMPLES_PER_RANK,
     Scenario, Timeline, TransientMemory, export_kind,
@@ -13,6 +12,7 @@ use crate::engine::{
 use crate::error::Result;
 use crate::objective::{FrozenRole, FrozenUse};
 use crate::ops::{Compute, TeacherHead};
+use crate::pack::PackBound;
 use crate::recipe::{ModelRole, Offload, Precision, Recipe};
 
 pub(super) struct Counter<'run> {

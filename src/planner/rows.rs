@@ -1,7 +1,8 @@
 //! The sizes of a run's rows. Memory is planned for the largest, and time for typical ones.
 
-use crate::data::{BatchSampler, DataKind, Example, PackSize, Split, common_prefix_len};
+use crate::data::{BatchSampler, DataKind, Example, Split, common_prefix_len};
 use crate::engine::LrSchedule;
+use crate::pack::PackSize;
 use crate::recipe::Recipe;
 
 /// Time is estimated from the run's first steps, up to these limits.

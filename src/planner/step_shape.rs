@@ -1,10 +1,11 @@
 //! How a typical step's rows fall into ranks and passes.
 
 use super::Workload;
-use crate::data::{ExampleLoad, PackSize, assign};
+use crate::data::{ExampleLoad, assign};
 use crate::engine::Decoding;
 use crate::model::ModelMatmuls;
 use crate::objective::RolloutSettings;
+use crate::pack::PackSize;
 use crate::recipe::GenerationSettings;
 
 #[derive(Clone, Copy)]

@@ -4,11 +4,12 @@ use std::ops::RangeInclusive;
 
 use super::learner::for_frozen_models;
 use super::{Datasets, FrozenModel, PackLimits};
-use crate::data::{BatchSampler, HeadOutput};
+use crate::data::BatchSampler;
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::model::ModelSpec;
 use crate::objective::Objective;
+use crate::pack::HeadOutput;
 use crate::reporter::Reporter;
 
 pub(super) struct AdvanceScoring<'run> {

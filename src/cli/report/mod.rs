@@ -14,8 +14,7 @@ use crate::checkpoint::names::{HARDEST, METRICS, RUN_JSON};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::logging::Hardest;
 use crate::reporter::Metrics;
-use crate::storage::{read_bytes, read_string};
-use crate::storage::{read_json, write_text};
+use crate::storage::{read_bytes, read_json, read_string, write_text};
 use chart::{Chart, Point, Series};
 
 const PAGE: &str = include_str!("page.html");

@@ -23,6 +23,7 @@ use super::summary::RowOutcome;
 use super::*;
 use crate::error::{Error, Result};
 use crate::hub::{Pins, Repo};
+use crate::pack::Pack;
 use crate::recipe::{DataSettings, DataSource};
 use crate::reporter::Silent;
 use crate::storage::read_json;

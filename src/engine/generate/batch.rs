@@ -7,9 +7,10 @@ use tch::Tensor;
 
 use super::model::GatheredModel;
 use super::sequence::{Generated, Prompt, Sampling};
-use crate::data::{CommonPrefix, PackLayout, common_prefix_len};
+use crate::data::common_prefix_len;
 use crate::error::{Error, Result, bad_input};
 use crate::ops::{SampledToken, random};
+use crate::pack::{CommonPrefix, PackLayout};
 
 /// A common prefix that is shorter than this is computed again in each prefill.
 const SHORTEST_KEPT_PREFIX: usize = 16;

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 
 use tch::Tensor;
 
-use crate::data::{CommonPrefix, Pack};
 use crate::engine::comm::CommScheduler;
 use crate::engine::schedule::{Event, PassKind, schedule};
 use crate::engine::{Engine, GenerationSize, Model};
 use crate::error::Result;
 use crate::model::{ModelSpec, ParamRole};
 use crate::ops::{Compute, Graph, OpKind, ParamId, StageCache, StageOutputs, Weights};
+use crate::pack::{CommonPrefix, Pack};
 
 /// All of a model's weights on this rank. Generation needs no collective, and no update can come while this lives.
 pub(crate) struct GatheredModel<'model> {

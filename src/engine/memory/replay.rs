@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use tch::Kind;
 
 use super::{GenerationSize, MemoryBytes, ModelOutline, Scenario, TransientMemory};
-use crate::data::PackBound;
 use crate::engine::layout::{UnitLayout, WINDOW};
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
 use crate::model::Footprint;
 use crate::ops::Heads;
+use crate::pack::PackBound;
 use crate::recipe::Offload;
 
 const FP32_BYTES: usize = 4;

@@ -2,9 +2,9 @@
 
 use super::replay::Replay;
 use super::{GenerationSize, ModelOutline, Scenario, TransientMemory, usable_bytes};
-use crate::data::{Pack, PackBound};
 use crate::engine::schedule::PassKind;
 use crate::engine::{Engine, Model};
+use crate::pack::{Pack, PackBound};
 use crate::recipe::Offload;
 
 /// The size of a prefill's pack that room is left for, unless one prompt is longer.

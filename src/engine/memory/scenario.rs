@@ -1,9 +1,9 @@
 //! All that a count of memory or of time depends on, beside the model.
 
 use super::MemoryBytes;
-use crate::data::PackBound;
 use crate::engine::layout::UnitLayout;
 use crate::ops::{CacheSize, Compute};
+use crate::pack::PackBound;
 use crate::recipe::{Offload, ReduceDtype};
 
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! What a rank holds, as the allocator counts it.
 
 use super::*;
-use crate::data::PackBound;
+use crate::pack::PackBound;
 use crate::torch::memory::take_peak_tensor_bytes;
 
 #[test]

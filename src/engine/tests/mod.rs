@@ -11,11 +11,11 @@ use serde::Deserialize;
 use tch::Tensor;
 
 use super::*;
-use crate::data::Pack;
 use crate::distributed::World;
 use crate::error::Result;
 use crate::model::ModelSource;
 use crate::ops::Compute;
+use crate::pack::Pack;
 use crate::recipe::{DeviceChoice, Offload, Precision, Sharding};
 use crate::storage::read_json;
 use crate::testing::{TestDevice, fixture, on_ranks, on_ranks_of, settled_tensor_bytes};

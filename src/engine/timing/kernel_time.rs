@@ -3,10 +3,10 @@
 use tch::Kind;
 
 use super::{Cost, Seconds, Speeds};
-use crate::data::PackSize;
 use crate::engine::ModelOutline;
 use crate::model::StageMatmuls;
 use crate::ops::{Compute, FastPath, KernelCount, KernelCounter, LogitBytes};
+use crate::pack::PackSize;
 
 /// Between matmuls, a CPU's forward moves this many elements for each that a matmul gives, and a backward twice as many.
 const TRAFFIC_ON_CPU: f64 = 3.0;

@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 
 use super::kernel_time::{Direction, KernelTimer};
 use super::{Cost, Seconds, Speeds};
-use crate::data::{PackBound, PackSize};
 use crate::engine::layout::UnitLayout;
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
 use crate::engine::{ModelOutline, Scenario};
 use crate::ops::{Heads, KernelCount};
+use crate::pack::{PackBound, PackSize};
 use crate::recipe::Offload;
 
 /// A collective's kernels take this share of its time from the compute beside it.

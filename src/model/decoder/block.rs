@@ -5,11 +5,11 @@ use super::parts::{FeedForward, TokenMixer};
 use super::per_layer::PerLayerGate;
 use super::scope::{Builder, Scope};
 use super::state::{DecoderState, StateShape, scored_positions};
-use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::spec::{Rows, StageWork};
 use crate::model::{Fill, Footprint, ParamRole, Stage};
 use crate::ops::{Compute, Graph, KernelCounter, ParamId, RmsNorm, StageOutputs, Value};
+use crate::pack::{Pack, PackBound};
 
 pub(super) struct DecoderBlock {
     inputs: StateShape,

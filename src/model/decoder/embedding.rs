@@ -3,11 +3,11 @@
 use super::config::DecoderConfig;
 use super::scope::Builder;
 use super::state::DecoderState;
-use crate::data::{HeadOutput, Pack, PackBound};
 use crate::error::Result;
 use crate::model::spec::EMBEDDING;
 use crate::model::{Footprint, ParamRole, Stage};
 use crate::ops::{Compute, Graph, KernelCounter, ParamId, Rope, Rotation, RouterLoad, StageOutputs, Value};
+use crate::pack::{HeadOutput, Pack, PackBound};
 
 pub(super) struct Embedding {
     width: usize,

@@ -3,13 +3,13 @@
 use super::config::DecoderConfig;
 use super::scope::Builder;
 use super::state::{DecoderState, StateShape, scored_positions};
-use crate::data::{Pack, PackBound, Target};
 use crate::error::Result;
 use crate::model::spec::{EMBEDDING, HEAD, Rows, StageWork};
 use crate::model::{Classifier, Footprint, ParamRole, Stage};
 use crate::ops::{
     Compute, Graph, HeadValues, KernelCounter, LmHead, LogitBytes, RmsNorm, StageOutputs, Value,
 };
+use crate::pack::{Pack, PackBound, Target};
 use crate::recipe::SCORE_HEAD;
 
 pub(super) struct DecoderHead {

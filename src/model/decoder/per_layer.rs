@@ -3,13 +3,13 @@
 use super::parts::PartBytes;
 use super::scope::{Builder, Scope};
 use super::state::{DecoderState, StateShape};
-use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::spec::{Rows, StageWork};
 use crate::model::{Fill, Footprint, ParamRole, Stage};
 use crate::ops::{
     Activation, Compute, Graph, KernelCounter, Linear, ParamId, Projected, RmsNorm, StageOutputs, Value,
 };
+use crate::pack::{Pack, PackBound};
 
 #[derive(Clone, Copy)]
 pub(super) struct PerLayerConfig {

@@ -6,10 +6,10 @@ use super::embedding::Embedding;
 use super::head::DecoderHead;
 use super::scope::Builder;
 use super::state::StateShape;
-use crate::data::PackLayout;
 use crate::model::ModelSpec;
 use crate::ops::Rope;
 use crate::ops::check::Widths;
+use crate::pack::PackLayout;
 
 /// Builds a decoder whose modules' names begin with `prefix`. If `classifies` is set, its head is a reward model's.
 pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bool) -> ModelSpec {

@@ -1,7 +1,7 @@
 //! The values that a decoder's stages pass to each other.
 
-use crate::data::Pack;
 use crate::ops::{AttentionIndices, Rotation, RouterLoad, StageOutputs, Value};
+use crate::pack::Pack;
 
 /// Returns the sorted, distinct positions in the pack that predict a target. No other position matters after
 /// the last attention.

@@ -12,9 +12,10 @@ use pairs::Pairs;
 
 use super::loss_inputs::PairValues;
 use super::{FrozenRole, LossInputs, Objective, Requirements};
-use crate::data::{DataKind, Example, HeadOutput};
+use crate::data::{DataKind, Example};
 use crate::error::{Result, bad_input};
 use crate::model::ModelSpec;
+use crate::pack::HeadOutput;
 use crate::recipe::{DpoSettings, Recipe};
 
 const METRICS: [&str; 6] = [

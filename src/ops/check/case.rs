@@ -8,11 +8,11 @@ use tch::{Kind, Tensor};
 use super::Widths;
 use super::comparison::{NamedTensors, Tolerance};
 use super::inputs::draw;
-use crate::data::{Pack, PackLayout};
 use crate::error::{Error, Result};
 use crate::ops::{
     Compute, DropoutState, Graph, LoraUpdate, ParamId, StageOutputs, Stored, Tape, Value, Weights, nf4,
 };
+use crate::pack::{Pack, PackLayout};
 
 type Operation = Box<dyn Fn(&mut Graph, &Pack, &[Value]) -> Result<Vec<Value>>>;
 

@@ -4,7 +4,6 @@ use super::case::Case;
 use super::comparison::Tolerance;
 use super::inputs::deviation_of_heads;
 use super::{Scope, Widths};
-use crate::data::{HeadOutput, PackLayout};
 use crate::error::Result;
 use crate::ops::head::LogitLimits;
 use crate::ops::{
@@ -12,6 +11,7 @@ use crate::ops::{
     Heads, Linear, LmHead, LoraUpdate, ParamId, Projected, RelativeAttention, RmsNorm, Rope, RotaryAttention,
     Rotation, Value,
 };
+use crate::pack::{HeadOutput, PackLayout};
 use crate::torch::upload;
 
 const FIRST: ParamId = ParamId(0);

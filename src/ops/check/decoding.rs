@@ -7,12 +7,12 @@ use tch::Device;
 use super::Scope;
 use super::comparison::NamedTensors;
 use super::inputs::{deviation_of_heads, draw};
-use crate::data::{CommonPrefix, Pack, PackLayout};
 use crate::error::Result;
 use crate::ops::{
     AttentionIndices, CacheSize, Compute, Graph, Heads, ParamId, Projected, Rope, RotaryAttention, Rotation,
     StageCache, StageOutputs, Stored, TokenSampler, Weights, random,
 };
+use crate::pack::{CommonPrefix, Pack, PackLayout};
 
 const SHORT_PROMPT: usize = 21;
 /// With a prompt of this length, FlashAttention splits a slot's keys over several blocks, and merges their results.

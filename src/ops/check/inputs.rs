@@ -2,9 +2,9 @@
 
 use tch::{Device, Kind, Tensor};
 
-use crate::data::Pack;
 use crate::error::Result;
 use crate::ops::{Heads, random};
+use crate::pack::Pack;
 
 /// Draws normal values that bf16 represents exactly, so that both sides of a comparison get equal inputs.
 pub(super) fn draw(key: usize, shape: &[i64], deviation: f32, kind: Kind, device: Device) -> Result<Tensor> {

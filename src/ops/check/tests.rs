@@ -3,9 +3,9 @@
 use tch::{Kind, Tensor};
 
 use super::*;
-use crate::data::Pack;
 use crate::ops::compute::Kernels;
 use crate::ops::{Activation, Cpu, FastPath, FastPaths, Heads, Value};
+use crate::pack::Pack;
 use crate::testing::{TestDevice, on_ranks_of};
 use crate::{Engine, EngineOptions, Precision, World};
 

@@ -9,9 +9,9 @@ use tch::{Device, Kind, Tensor};
 use super::math::{dot, exponentiate};
 use super::panels::{LeftOperand, MatmulSize};
 use super::{Cpu, SharedOutput, for_kind};
-use crate::data::{Pack, Segment};
 use crate::error::Result;
 use crate::ops::Heads;
+use crate::pack::{Pack, Segment};
 use crate::torch::{Float, floats, floats_mut, for_each, for_each_with_scratch};
 
 /// A row is one query head of one token.

@@ -3,8 +3,8 @@
 use tch::{Device, Kind, Tensor};
 
 use super::{CudaKernels, THREADS, threads_for};
-use crate::data::Target;
 use crate::error::Result;
+use crate::pack::Target;
 use crate::torch::Argument::Int;
 use crate::torch::{Argument, Grid, upload};
 

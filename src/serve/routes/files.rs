@@ -19,8 +19,7 @@ use crate::error::AtPath;
 use crate::serve::api_error::ApiError;
 use crate::serve::job::{RESULT_PREFIX, Upload, new_id, now};
 use crate::serve::server_dir::FORMAT;
-use crate::storage::StagedDir;
-use crate::storage::WatchedFile;
+use crate::storage::{StagedDir, WatchedFile};
 
 /// The bytes allowed for a multipart form's boundaries and other fields, on top of the file itself.
 pub(super) const FORM_OVERHEAD: u64 = 16 << 10;

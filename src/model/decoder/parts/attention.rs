@@ -2,7 +2,6 @@
 
 use super::projections::Projections;
 use super::{MixerConfig, PartBytes, TokenMixer};
-use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH, MAX_SIZE};
 use crate::model::decoder::layer_types::FULL;
@@ -13,6 +12,7 @@ use crate::model::{Fill, ParamRole, rope};
 use crate::ops::{
     Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value,
 };
+use crate::pack::{Pack, PackBound};
 use crate::torch::upload;
 
 #[derive(Clone)]

@@ -5,7 +5,6 @@ use tch::{Kind, Tensor};
 
 use super::projections::Projections;
 use super::{MixerConfig, PartBytes, TokenMixer};
-use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH};
 use crate::model::decoder::scope::{NormConfig, Scope};
@@ -15,6 +14,7 @@ use crate::model::{Fill, ParamRole};
 use crate::ops::{
     Activation, Compute, DeltaHeads, Graph, KernelCounter, Linear, ParamId, Projected, RmsNorm, Rope, Value,
 };
+use crate::pack::{Pack, PackBound};
 
 #[derive(Clone, Copy)]
 pub(in crate::model::decoder) struct DeltaNetConfig {

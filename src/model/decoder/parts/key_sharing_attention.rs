@@ -3,7 +3,6 @@
 use super::attention::attention_bytes;
 use super::projections::Projections;
 use super::{MixerConfig, PartBytes, TokenMixer};
-use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::decoder::scope::Scope;
 use crate::model::decoder::state::DecoderState;
@@ -11,6 +10,7 @@ use crate::model::spec::StageWork;
 use crate::ops::{
     Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value,
 };
+use crate::pack::{Pack, PackBound};
 
 #[derive(Clone)]
 pub(in crate::model::decoder) struct KeySharingConfig {

@@ -7,7 +7,6 @@ use tch::Tensor;
 
 use super::attention::attention_bytes;
 use super::{MixerConfig, PartBytes, TokenMixer};
-use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH, MAX_SIZE};
 use crate::model::decoder::layer_types::FULL;
@@ -18,6 +17,7 @@ use crate::model::spec::StageWork;
 use crate::ops::{
     Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value,
 };
+use crate::pack::{Pack, PackBound};
 
 /// transformers gives the norms of the latents these settings, whatever the config says.
 const LATENT_NORM: NormConfig = NormConfig { epsilon: 1e-6, offset: 0.0 };

@@ -1,11 +1,11 @@
 //! What a block needs of its parts.
 
-use crate::data::{Pack, PackBound};
 use crate::error::Result;
 use crate::model::decoder::scope::Scope;
 use crate::model::decoder::state::DecoderState;
 use crate::model::spec::StageWork;
 use crate::ops::{Compute, Graph, KernelCounter, Linear, Rope, Value};
+use crate::pack::{Pack, PackBound};
 
 /// The settings of one layer's token mixer.
 pub(in crate::model::decoder) trait MixerConfig {

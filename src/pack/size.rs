@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::iter::Sum;
 use std::ops::{Add, Mul, Range};
 
-use super::{Example, Pack};
+use super::Pack;
 
 /// The fields are fractions, since a plan works with means.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -53,13 +53,6 @@ impl PackSize {
 
     pub fn all_scored(self) -> Self {
         Self { scored: self.tokens, ..self }
-    }
-}
-
-impl Example {
-    pub fn size(&self) -> PackSize {
-        let unscored: PackSize = self.positions_in_pack().map(PackSize::of_positions).sum();
-        PackSize { scored: self.scored_counts().sum::<usize>() as f64, ..unscored }
     }
 }
 
