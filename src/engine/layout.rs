@@ -8,7 +8,8 @@ use tch::Kind;
 
 use crate::activity;
 use crate::model::{ModelSpec, Param};
-use crate::ops::{ParamId, nf4};
+use crate::ops::ParamId;
+use crate::ops::linear::nf4;
 use crate::recipe::{ModelSettings, Offload, PERSIST_BELOW, Recipe, ShardRanks, Sharding};
 
 /// Each parameter starts at a multiple of this many elements, which is 16 bytes in the narrowest type.

@@ -11,7 +11,7 @@ use super::layout::UnitLayout;
 use crate::activity;
 use crate::error::Result;
 use crate::model::{ModelSpec, Param};
-use crate::ops::nf4;
+use crate::ops::linear::nf4;
 use crate::recipe::Offload;
 
 /// Models that differ only in their adapters share their other units, which never change.

@@ -14,7 +14,7 @@ use super::peft::{PREFIX, PeftConfig};
 use super::spelling::Spelling;
 use super::{ModelSpec, Param, TensorFile};
 use crate::error::{Result, bad_input};
-use crate::ops::expert_lora::{down_by_expert, up_by_expert};
+use crate::ops::moe::expert_lora::{down_by_expert, up_by_expert};
 
 pub(super) struct AdapterFile {
     file: TensorFile,

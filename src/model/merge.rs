@@ -8,8 +8,9 @@ use super::peft::PREFIX;
 use super::spec::HEAD;
 use super::{ModelSpec, Param, ParamRole};
 use crate::error::Result;
-use crate::ops::expert_lora::{down_by_expert, up_by_expert};
-use crate::ops::{LoraUpdate, ParamId, nf4};
+use crate::ops::linear::nf4;
+use crate::ops::moe::expert_lora::{down_by_expert, up_by_expert};
+use crate::ops::{LoraUpdate, ParamId};
 
 impl ModelSpec {
     /// Returns the parameters of the merged model, each with the id of the parameter that has its values. If the adapter

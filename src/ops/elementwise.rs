@@ -2,8 +2,8 @@
 
 use tch::{Kind, Tensor};
 
-use super::compute::fp32;
-use super::linear::add_rows;
+use super::device::compute::fp32;
+use super::linear::layer::add_rows;
 use super::{Graph, OpKind, Value};
 use crate::error::Result;
 

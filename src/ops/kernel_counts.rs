@@ -8,11 +8,12 @@ use std::ops::{Add, Mul};
 
 use serde::Serialize;
 
-use super::delta_rule::TOKENS_IN_A_CHUNK;
-use super::head::logits_in_a_chunk;
-use super::portable_attention::QUERIES_IN_A_BLOCK;
-use super::row_groups::can_group;
-use super::{Compute, DeltaHeads, FastPath, Heads, LogitBytes, flash};
+use super::attention::flash;
+use super::attention::portable::QUERIES_IN_A_BLOCK;
+use super::delta_net::delta_rule::TOKENS_IN_A_CHUNK;
+use super::lm_head::logprobs::logits_in_a_chunk;
+use super::moe::row_groups::can_group;
+use super::{Compute, DeltaHeads, FastPath, Heads, LogitBytes};
 use crate::pack::PackSize;
 
 /// The fields are fractions, since a plan works with means.

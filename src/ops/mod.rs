@@ -1,83 +1,66 @@
-//! The operations that models are made of, each with its forward and backward side by side.
+//! The operations that models are made of, each with its forward and its backward side by side.
 //!
-//! Operations are methods of `Graph`, which records them for the backward pass. `derived.rs` explains how to
-//! write a new block whose backward comes from autograd.
+//! Operations are methods of `Graph`, which records them for the backward pass. Each has one portable definition in plain libtorch
+//! calls, for which a device's kernel may stand in.
+//!
+//! | folder | holds |
+//! | --- | --- |
+//! | tape/ | `Graph`, `Value` and `Weights`. derived.rs there explains how to write a new block |
+//! | device/ | `Compute`, and the kernels of CPUs and GPUs |
+//! | linear/ | linear layers, embeddings, LoRA's matmuls and NF4 |
+//! | attention/, delta_net/ | the two kinds of token mixer |
+//! | moe/ | routers and experts |
+//! | lm_head/ | log-probs from hidden states |
+//! | cache/ | the KV cache and recurrent states of generation |
+//! | check/ | the comparison of every kernel with its portable definition |
+//!
+//! The small operations are files here: RMSNorm, activations, dropout, sampling and AdamW. kernel_counts.rs tells the planner what each
+//! operation costs on a GPU.
 
 mod adamw;
 mod attention;
-mod attention_indices;
-mod cached_attention;
+mod attention_heads;
+mod cache;
 pub(crate) mod check;
-mod compute;
-mod cpu;
-mod cuda;
-mod delta_heads;
-mod delta_rule;
-mod derived;
-mod divergence;
+mod delta_net;
+mod device;
 mod dropout;
 mod dropout_mask;
 mod elementwise;
-pub(crate) mod expert_lora;
-mod experts;
-mod fast_paths;
-mod flash;
-mod fused_head;
 mod gate;
-mod graph;
-mod head;
-mod head_chunks;
-mod head_table;
-mod heads;
 mod kernel_counts;
-mod kv_cache;
-mod linear;
-mod merged_weights;
-pub(crate) mod nf4;
+pub(crate) mod linear;
+mod lm_head;
+pub(crate) mod moe;
 mod norm;
-mod outputs;
 mod params;
-mod portable_attention;
-mod profile;
-mod projected;
 pub(crate) mod random;
-mod recurrent_cache;
-mod relative;
-mod rotary;
-mod rotary_attention;
-mod router_load;
-mod routing;
-mod row_groups;
 mod sample;
-mod short_conv;
-mod stacking;
-mod stage_cache;
-mod trie_chunks;
-mod weights;
+mod tape;
 
-pub(crate) use attention_indices::AttentionIndices;
-pub(crate) use compute::Compute;
-pub(crate) use cpu::Cpu;
-use cuda::CudaKernels;
-pub(crate) use delta_heads::DeltaHeads;
+pub(crate) use attention::indices::AttentionIndices;
+pub(crate) use attention::relative::{AttentionKind, RelativeAttention};
+pub(crate) use attention::rope::{Rope, Rotation};
+pub(crate) use attention::self_attention::RotaryAttention;
+pub(crate) use attention_heads::Heads;
+pub(crate) use cache::kv::CacheSize;
+pub(crate) use cache::stage::StageCache;
+pub(crate) use delta_net::heads::DeltaHeads;
+pub(crate) use device::compute::Compute;
+pub(crate) use device::cpu::Cpu;
+use device::cuda::CudaKernels;
+pub(crate) use device::fast_paths::{FastPath, FastPaths};
 pub(crate) use dropout_mask::{DropoutSite, DropoutState};
-pub(crate) use fast_paths::{FastPath, FastPaths};
 pub(crate) use gate::Activation;
-pub(crate) use graph::{Graph, Tape, Value};
-pub(crate) use head::LogitBytes;
-pub(crate) use heads::Heads;
 pub(crate) use kernel_counts::{KernelCount, KernelCounter, WeightUse};
-pub(crate) use kv_cache::CacheSize;
+pub(crate) use linear::projected::Projected;
+pub(crate) use lm_head::logprobs::LogitBytes;
+pub(crate) use moe::router_load::RouterLoad;
+pub(crate) use moe::routing::{GroupedChoice, Routing};
 pub(crate) use norm::RmsNorm;
-pub(crate) use outputs::{HeadValues, StageOutputs};
 pub(crate) use params::{Linear, LmHead, LoraUpdate, ParamId, TokenRows};
-pub(crate) use profile::{OpKind, Profile};
-pub(crate) use projected::Projected;
-pub(crate) use relative::{AttentionKind, RelativeAttention};
-pub(crate) use rotary::{Rope, Rotation};
-pub(crate) use rotary_attention::RotaryAttention;
-pub(crate) use router_load::RouterLoad;
-pub(crate) use routing::{GroupedChoice, Routing};
 pub(crate) use sample::{SampledToken, TokenSampler};
-pub(crate) use stage_cache::StageCache;
-pub(crate) use weights::{Stored, TeacherHead, Weights};
+pub(crate) use tape::graph::{Graph, Tape, Value};
+pub(crate) use tape::outputs::{HeadValues, StageOutputs};
+pub(crate) use tape::profile::{OpKind, Profile};
+pub(crate) use tape::weights::{Stored, TeacherHead, Weights};

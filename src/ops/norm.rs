@@ -2,9 +2,9 @@
 
 use tch::{Kind, Tensor};
 
-use super::compute::fp32;
-use super::cuda::{NormInput, NormWeight};
-use super::graph::required;
+use super::device::compute::fp32;
+use super::device::cuda::{NormInput, NormWeight};
+use super::tape::graph::required;
 use super::{Compute, CudaKernels, FastPath, Graph, OpKind, ParamId, Value, Weights};
 use crate::error::Result;
 use crate::torch::rms_norm_backward;

@@ -1,6 +1,6 @@
 //! Devices, and the parts of libtorch that tch does not bind, reached through a small C++ shim.
 //!
-//! All of zrl's `unsafe` code is here, except for that of the kernels in `ops/cpu/` and `ops/cuda/`.
+//! All of zrl's `unsafe` code is here, except for that of the kernels in `ops/device/cpu/` and `ops/device/cuda/`.
 #![allow(unsafe_code)]
 
 mod adamw;

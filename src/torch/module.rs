@@ -26,7 +26,7 @@ pub(crate) struct Grid {
     pub threads: i64,
 }
 
-/// A matrix with dense rows, as a kernel sees it. `ops/cuda/kernels/common.cu` declares a struct with the same layout.
+/// A matrix with dense rows, as a kernel sees it. `ops/device/cuda/kernels/common.cu` declares a struct with the same layout.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct View {

@@ -46,7 +46,7 @@ fn the_start_up_check_catches_every_kernel() {
     project.run(IN_BF16);
     let all = fast_paths(&project);
 
-    let folder = fs::read_dir(repository("src/ops/cuda/kernels")).unwrap();
+    let folder = fs::read_dir(repository("src/ops/device/cuda/kernels")).unwrap();
     let source: String = folder.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect();
     let kernels: Vec<_> =
         source.split("\nKERNEL(").skip(1).map(|rest| rest.split_once(',').unwrap().0).collect();

@@ -81,7 +81,7 @@ sim::BindKernel binder(void (*kernel)(Arguments...)) {
 #define __fdividef(dividend, divisor) (float{dividend} / (divisor))
 #define rsqrtf(value) (1 / sqrtf(value))
 
-// The order is that of `SOURCES` in src/ops/cuda/program.rs.
+// The order is that of `SOURCES` in src/ops/device/cuda/program.rs.
 #include "common.cu"
 #include "norm.cu"
 #include "rotary.cu"

@@ -13,10 +13,10 @@ $(SIM)/%.o: tests/sim/%.cpp $(wildcard tests/sim/*.h) src/torch/shim/nccl.h $(TO
 	$(CXX) $(SIM_FLAGS) -c $< -o $@
 
 # The sanitizer makes a misaligned wide load or store fatal, as it is on a GPU.
-$(SIM)/kernels-%.o: tests/sim/kernels.cc tests/sim/launch.h tests/sim/threads.h $(wildcard src/ops/cuda/kernels/*.cu)
+$(SIM)/kernels-%.o: tests/sim/kernels.cc tests/sim/launch.h tests/sim/threads.h $(wildcard src/ops/device/cuda/kernels/*.cu)
 	@mkdir -p $(@D)
 	$(CXX) -std=c++17 -O2 -fPIC -Wall -Werror -fno-strict-aliasing -fno-math-errno -fsanitize=alignment \
-		-fsanitize-undefined-trap-on-error -DDTYPE=$* -Isrc/ops/cuda/kernels -c $< -o $@
+		-fsanitize-undefined-trap-on-error -DDTYPE=$* -Isrc/ops/device/cuda/kernels -c $< -o $@
 
 # It bears the driver's name, so that zrl finds it loaded already when it asks for the driver.
 $(SIM)/libsimulated_gpu.so: $(SIM_OBJECTS)

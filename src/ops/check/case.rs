@@ -9,8 +9,9 @@ use super::Widths;
 use super::comparison::{NamedTensors, Tolerance};
 use super::inputs::draw;
 use crate::error::{Error, Result};
+use crate::ops::linear::nf4;
 use crate::ops::{
-    Compute, DropoutState, Graph, LoraUpdate, ParamId, StageOutputs, Stored, Tape, Value, Weights, nf4,
+    Compute, DropoutState, Graph, LoraUpdate, ParamId, StageOutputs, Stored, Tape, Value, Weights,
 };
 use crate::pack::{Pack, PackLayout};
 

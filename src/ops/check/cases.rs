@@ -5,7 +5,7 @@ use super::comparison::Tolerance;
 use super::inputs::deviation_of_heads;
 use super::{Scope, Widths};
 use crate::error::Result;
-use crate::ops::head::LogitLimits;
+use crate::ops::lm_head::logprobs::LogitLimits;
 use crate::ops::{
     Activation, AttentionIndices, AttentionKind, DeltaHeads, DropoutSite, Graph, GroupedChoice, HeadValues,
     Heads, Linear, LmHead, LoraUpdate, ParamId, Projected, RelativeAttention, RmsNorm, Rope, RotaryAttention,

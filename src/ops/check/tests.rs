@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::*;
-use crate::ops::compute::Kernels;
+use crate::ops::device::compute::Kernels;
 use crate::ops::{Activation, Cpu, FastPath, FastPaths, Heads, Value};
 use crate::pack::Pack;
 use crate::testing::{TestDevice, on_ranks_of};

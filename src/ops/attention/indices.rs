@@ -1,0 +1,165 @@
+//! The indices that attention needs of a pack. A pass uploads them once, as one tensor that all its layers share.
+
+use std::ops::Range;
+
+use tch::Tensor;
+
+use crate::error::Result;
+use crate::ops::{Compute, Graph};
+use crate::pack::{CacheAccess, Pack, Segment};
+use crate::torch::upload;
+
+/// A pack, with its indices on the device.
+#[derive(Clone, Copy)]
+pub(crate) struct AttentionIndices<'pass> {
+    pub(in crate::ops) pack: &'pass Pack,
+    /// The int32 lists that the methods return, end to end in the order of `Part`.
+    lists: &'pass Tensor,
+}
+
+#[derive(Clone, Copy)]
+enum Part {
+    QueryStarts,
+    KeyStarts,
+    KeyRows,
+    CopyStarts,
+    Copies,
+}
+
+/// Where a decoding step reads and writes in the slots of one layer. Rows are counted over all slots.
+pub(in crate::ops) struct SlotIndices {
+    /// The numbers from 0 to that of the sequences, since each has one token in the pack.
+    pub token_starts: Tensor,
+    /// The first row of each slot, and then the end of the last.
+    pub starts: Tensor,
+    /// The number of rows in use in each slot, with the new token's.
+    pub used: Tensor,
+    /// The row that each new token takes.
+    pub new_rows: Tensor,
+}
+
+impl Graph<'_> {
+    /// Returns the tensor that `AttentionIndices::new` takes.
+    pub fn upload_attention_indices(&self, pack: &Pack) -> Result<Tensor> {
+        let mut lists = Vec::new();
+        // Outside decoding, the CPU kernels read the pack itself.
+        if let CacheAccess::Decode { slot_lengths } = &pack.cache_access {
+            lists.extend(0..=pack.tokens.len() as i32);
+            lists.extend(slot_lengths.iter().flat_map(|&length| slot_lists(pack, length as i32)));
+        } else if self.compute.cpu().is_none() {
+            lists.extend(starts(pack, |segment| &segment.tokens));
+            lists.extend(starts(pack, |segment| &segment.keys));
+            lists.extend(pack.keys.iter().map(|&token| token as i32));
+            // A prefill's keys may include rows of the cache, which are no tokens of the pack.
+            if pack.prefill().is_none() {
+                lists.extend(copy_lists(pack).concat());
+            }
+        }
+        upload(&lists, self.compute.device)
+    }
+}
+
+impl<'pass> AttentionIndices<'pass> {
+    pub fn new(pack: &'pass Pack, lists: &'pass Tensor) -> Self {
+        Self { pack, lists }
+    }
+
+    /// Returns FlashAttention's `cu_seqlens` of the queries and of the keys.
+    pub(super) fn segment_starts(self) -> Result<[Tensor; 2]> {
+        Ok([self.part(Part::QueryStarts)?, self.part(Part::KeyStarts)?])
+    }
+
+    /// Returns FlashAttention's `max_seqlen` of the queries and of the keys.
+    pub(super) fn longest_segment(self) -> [usize; 2] {
+        let longest = |len: fn(&Segment) -> usize| self.pack.segments.iter().map(len).max().unwrap_or(0);
+        [longest(|segment| segment.tokens.len()), longest(|segment| segment.keys.len())]
+    }
+
+    /// Returns `Pack::keys`.
+    pub(in crate::ops) fn key_rows(self) -> Result<Tensor> {
+        self.part(Part::KeyRows)
+    }
+
+    /// Does what `key_rows` does, on a CPU too, for which no indices were uploaded.
+    pub(super) fn key_rows_on(self, compute: Compute) -> Result<Tensor> {
+        if compute.cpu().is_some() {
+            compute.indices(self.pack.keys.iter().copied())
+        } else {
+            self.key_rows()
+        }
+    }
+
+    /// Returns the two lists of `copy_lists`.
+    pub(in crate::ops) fn copies(self) -> Result<[Tensor; 2]> {
+        Ok([self.part(Part::CopyStarts)?, self.part(Part::Copies)?])
+    }
+
+    /// Returns the indices of a decoding step, for a layer whose slots have this `length`.
+    pub(in crate::ops) fn slots(self, length: i64) -> Result<SlotIndices> {
+        let count = self.pack.tokens.len() as i64;
+        let mut start = count + 1;
+        if let CacheAccess::Decode { slot_lengths } = &self.pack.cache_access {
+            start += (3 * count + 1)
+                * slot_lengths.iter().take_while(|&&other| other as i64 != length).count() as i64;
+        }
+        Ok(SlotIndices {
+            token_starts: self.lists.f_narrow(0, 0, count + 1)?,
+            starts: self.lists.f_narrow(0, start, count + 1)?,
+            used: self.lists.f_narrow(0, start + count + 1, count)?,
+            new_rows: self.lists.f_narrow(0, start + 2 * count + 1, count)?,
+        })
+    }
+
+    fn part(self, part: Part) -> Result<Tensor> {
+        let Pack { segments, keys, tokens, .. } = self.pack;
+        let lengths = [segments.len() + 1, segments.len() + 1, keys.len(), tokens.len() + 1, keys.len()];
+        let start: usize = lengths[..part as usize].iter().sum();
+        Ok(self.lists.f_narrow(0, start as i64, lengths[part as usize] as i64)?)
+    }
+}
+
+/// Returns the start of each segment's `part`, and then the end of the last. Segments have no gaps between them.
+fn starts(pack: &Pack, part: fn(&Segment) -> &Range<usize>) -> Vec<i32> {
+    [0].into_iter().chain(pack.segments.iter().map(|segment| part(segment).end as i32)).collect()
+}
+
+/// Yields `starts`, `used` and `new_rows` of `SlotIndices`, end to end.
+fn slot_lists(pack: &Pack, length: i32) -> impl Iterator<Item = i32> {
+    let starts = (0..=pack.tokens.len() as i32).map(move |slot| slot * length);
+    let used = pack.positions.iter().map(move |&position| length.min(position as i32 + 1));
+    let new_rows =
+        starts.clone().zip(&pack.positions).map(move |(start, &position)| start + position as i32 % length);
+    starts.chain(used).chain(new_rows)
+}
+
+/// Inverts `Pack::keys`: the places at which token `t` stands there are `copies[starts[t]..starts[t + 1]]`.
+fn copy_lists(pack: &Pack) -> [Vec<i32>; 2] {
+    let mut copies: Vec<_> = (0..pack.keys.len() as i32).collect();
+    copies.sort_by_key(|&place| pack.keys[place as usize]);
+    let first_of = |token| copies.partition_point(|&place| pack.keys[place as usize] < token) as i32;
+    [(0..=pack.tokens.len() as u32).map(first_of).collect(), copies]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_mask_aligned_at_the_end_shows_each_query_its_own_sequence_so_far() {
+        let mut pack = Pack::new();
+        let sequences: [&[u32]; 4] = [&[1, 2, 3, 4, 0], &[1, 2, 5, 6, 7, 0], &[8, 0], &[1, 2, 5, 9, 0]];
+        for tokens in sequences {
+            pack.push(&tokens[..1], &tokens[1..]).unwrap();
+        }
+        let queries = starts(&pack, |segment| &segment.tokens);
+        let keys = starts(&pack, |segment| &segment.keys);
+        assert_eq!(queries, [0, 4, 7, 8, 9]);
+        assert_eq!(AttentionIndices::new(&pack, &Tensor::new()).longest_segment(), [4, 5]);
+        for (index, tokens) in sequences.iter().enumerate() {
+            let rows = &pack.keys[keys[index] as usize..keys[index + 1] as usize];
+            assert!(rows.iter().map(|&row| &pack.tokens[row as usize]).eq(&tokens[..tokens.len() - 1]));
+            let own: Vec<_> = (queries[index] as u32..queries[index + 1] as u32).collect();
+            assert!(rows.ends_with(&own));
+        }
+    }
+}

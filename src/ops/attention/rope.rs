@@ -1,0 +1,90 @@
+//! Rotary position embedding (RoPE). It rotates the leading elements of each head, and pairs them as
+//! transformers' `rotate_half` does.
+
+use tch::{Kind, Tensor};
+
+use crate::error::Result;
+use crate::ops::{Compute, Graph, OpKind, Value};
+use crate::pack::Pack;
+use crate::torch::upload;
+
+/// The frequencies of a rotary embedding, after any RoPE scaling.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Rope {
+    /// The inverse frequency of each rotated pair of elements.
+    pub frequencies: Vec<f32>,
+    /// LongRoPE's length threshold, and the frequencies for longer sequences. A pack gives those sequences the
+    /// root 1.
+    pub long: Option<(usize, Vec<f32>)>,
+    /// The factor by which rotated elements are also multiplied (`attention_factor` in transformers).
+    pub amplitude: f32,
+}
+
+/// The cosines and sines of a pack's tokens, each of shape `[tokens, 1, rotated width]`.
+pub(crate) struct Rotation {
+    pub cos: Tensor,
+    /// The first half of the sines is negated, which is the sign of `rotate_half`.
+    pub sin: Tensor,
+}
+
+impl Rope {
+    pub fn plain(frequencies: Vec<f32>) -> Self {
+        Self { frequencies, long: None, amplitude: 1.0 }
+    }
+}
+
+impl Rotation {
+    pub fn new(compute: Compute, pack: &Pack, rope: &Rope) -> Result<Self> {
+        let mut frequencies = upload(&rope.frequencies, compute.device)?;
+        if let Some((_, long)) = &rope.long {
+            let roots =
+                pack.segments.iter().flat_map(|segment| segment.tokens.clone().map(|_| segment.root as u32));
+            frequencies = Tensor::f_stack(&[frequencies, upload(long, compute.device)?], 0)?
+                .f_index_select(0, &compute.indices(roots)?)?;
+        }
+
+        let positions = compute.indices(pack.positions.iter().copied())?.f_to_kind(Kind::Float)?;
+        let angles = positions.f_unsqueeze(1)?.f_mul(&frequencies)?.f_unsqueeze(1)?;
+        let scaled =
+            |mut values: Tensor| compute.activation(&values.f_mul_scalar_(f64::from(rope.amplitude))?);
+        let cos = scaled(angles.f_cos()?)?;
+        let sin = scaled(angles.f_sin()?)?;
+        Ok(Self { cos: Tensor::f_cat(&[&cos, &cos], 2)?, sin: Tensor::f_cat(&[&sin.f_neg()?, &sin], 2)? })
+    }
+
+    /// Returns views of the cosines and sines, with the shape `[tokens, rotated pairs]`.
+    pub(super) fn of_pairs(&self) -> Result<[Tensor; 2]> {
+        let pairs = self.cos.size3()?.2 / 2;
+        let second_half = |values: &Tensor| values.f_select(1, 0)?.f_narrow(1, pairs, pairs);
+        Ok([second_half(&self.cos)?, second_half(&self.sin)?])
+    }
+
+    /// Rotates each head of `input`. A `direction` of -1 applies the inverse rotation, for the backward pass.
+    fn apply(&self, compute: Compute, input: &Tensor, head_width: i64, direction: f32) -> Result<Tensor> {
+        if let Some(cpu) = compute.cpu() {
+            return cpu.rotate(input, [&self.cos, &self.sin], head_width as usize, direction);
+        }
+
+        let sin = if direction < 0.0 { self.sin.f_neg()? } else { self.sin.shallow_clone() };
+        let (tokens, _, width) = self.cos.size3()?;
+        let heads = input.f_view([tokens, -1, head_width])?;
+        let output = heads.f_mul(&self.cos.f_pad([0, head_width - width], "constant", 1.0)?)?;
+        let half = |tensor: &Tensor, which: i64| tensor.f_narrow(2, which * width / 2, width / 2);
+        for which in [0, 1] {
+            let _ = half(&output, which)?.f_addcmul_(&half(&heads, 1 - which)?, &half(&sin, which)?)?;
+        }
+        Ok(output.f_view([tokens, -1])?)
+    }
+}
+
+impl Graph<'_> {
+    /// Applies RoPE to every head of a `[tokens, heads * head width]` input.
+    pub fn rotate(&mut self, input: &Value, rotation: &Rotation, head_width: i64) -> Result<Value> {
+        let compute = self.compute;
+        let saved = Rotation { cos: rotation.cos.shallow_clone(), sin: rotation.sin.shallow_clone() };
+        let output = saved.apply(compute, &input.tensor, head_width, 1.0)?;
+        Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, _| {
+            Ok(vec![saved.apply(compute, gradient, head_width, -1.0)?])
+        }))
+    }
+}

@@ -1,0 +1,170 @@
+//! A decoder's self-attention, from the projected queries, keys and values on: head norms, RoPE and attention.
+
+use tch::Tensor;
+
+use super::flash;
+use crate::error::Result;
+use crate::ops::device::cuda::HeadTransform;
+use crate::ops::linear::projected::try_map;
+use crate::ops::tape::graph::required;
+use crate::ops::{
+    AttentionIndices, CudaKernels, FastPath, Graph, Heads, OpKind, Projected, RmsNorm, Rotation, Value,
+    Weights,
+};
+
+const QUERY: usize = 0;
+const KEY: usize = 1;
+const VALUE: usize = 2;
+
+/// The settings of one layer's self-attention.
+pub(crate) struct RotaryAttention {
+    pub heads: Heads,
+    /// The per-head norms of the query and of the key.
+    pub qk_norms: Option<[RmsNorm; 2]>,
+    pub rotation: Rotation,
+}
+
+impl Graph<'_> {
+    /// Returns the attention output before the output projection.
+    pub fn rotary_attention(
+        &mut self,
+        projected: Projected<3>,
+        attention: RotaryAttention,
+        indices: AttentionIndices,
+    ) -> Result<Value> {
+        let heads = attention.heads;
+        let inputs = self.rotated_heads(projected, attention, indices)?;
+        self.attend(inputs.each_ref(), heads, indices)
+    }
+
+    /// Returns the inputs of `attend`. Later layers with the same heads may attend to the same keys and values.
+    pub fn rotated_heads(
+        &mut self,
+        projected: Projected<3>,
+        attention: RotaryAttention,
+        indices: AttentionIndices,
+    ) -> Result<[Value; 3]> {
+        let heads = attention.heads;
+        if indices.pack.is_decoding() {
+            return self.append_to_cache(projected, attention, indices);
+        }
+        if flash::is_supported(self.compute, heads) && indices.pack.prefill().is_none() {
+            return self.prepare_heads(projected, attention, Some(indices));
+        }
+        let [query, key, value] = self.prepare_heads(projected, attention, None)?;
+        let [key, value] = self.visible_keys([&key, &value], heads, indices)?;
+        Ok([query, key, value])
+    }
+
+    /// Returns the query, key and value after the head norms and RoPE. With `gather_by`, keys and values have a row for
+    /// each entry of `Pack::keys`.
+    pub(in crate::ops) fn prepare_heads(
+        &mut self,
+        projected: Projected<3>,
+        attention: RotaryAttention,
+        gather_by: Option<AttentionIndices>,
+    ) -> Result<[Value; 3]> {
+        let width = attention.heads.width;
+        if let Some(kernels) = self.rotary_kernels(attention.heads) {
+            let copies = gather_by.map(AttentionIndices::copies).transpose()?;
+            return self.transform_heads(kernels, projected, attention, copies);
+        }
+
+        let [mut query, mut key, mut value] = self.separate(projected)?;
+        for (which, input) in [&mut query, &mut key].into_iter().enumerate() {
+            if let Some(norms) = attention.qk_norms {
+                *input = self.rms_norm(input, norms[which])?;
+            }
+            *input = self.rotate(input, &attention.rotation, width)?;
+        }
+        if let Some(indices) = gather_by {
+            [key, value] = self.gather_keys([&key, &value], indices)?;
+        }
+        Ok([query, key, value])
+    }
+
+    /// Writes a decoding step's keys and values into the KV cache. Returns the query, and the sequences' slots of both.
+    fn append_to_cache(
+        &mut self,
+        projected: Projected<3>,
+        attention: RotaryAttention,
+        indices: AttentionIndices,
+    ) -> Result<[Value; 3]> {
+        let [keys, values] = self.weights.cache()?.attention.first_slots(indices.pack.tokens.len())?;
+        let slots = indices.slots(keys.size3()?.1)?;
+        let cached = [(KEY, keys.f_flatten(0, 1)?), (VALUE, values.f_flatten(0, 1)?)];
+
+        let query = if let Some(kernels) = self.rotary_kernels(attention.heads) {
+            let inputs = projected.tensors()?;
+            let copies = [slots.token_starts, slots.new_rows];
+            for (which, rows) in cached {
+                let transform = attention.transform(which, self.weights, Some(&copies))?;
+                kernels.rotate_heads_into(&rows, &inputs[which], &transform)?;
+            }
+            kernels.rotate_heads(&inputs[QUERY], &attention.transform(QUERY, self.weights, None)?)?
+        } else {
+            let prepared = self.prepare_heads(projected, attention, None)?;
+            for (which, mut rows) in cached {
+                let _ = rows.f_index_put_(&[Some(&slots.new_rows)], &prepared[which].tensor, false)?;
+            }
+            prepared[QUERY].tensor.shallow_clone()
+        };
+        Ok([query, keys, values].map(Value::constant))
+    }
+
+    fn rotary_kernels(&self, heads: Heads) -> Option<CudaKernels> {
+        self.compute.fused(FastPath::Rotary).filter(|_| heads.width <= CudaKernels::WIDEST_HEAD)
+    }
+
+    /// The kernel that rotates a key writes it straight to each of its `copies`.
+    fn transform_heads(
+        &mut self,
+        kernels: CudaKernels,
+        projected: Projected<3>,
+        attention: RotaryAttention,
+        copies: Option<[Tensor; 2]>,
+    ) -> Result<[Value; 3]> {
+        let inputs = projected.tensors()?;
+        let columns = projected.columns()?;
+        let tokens = inputs[QUERY].size2()?.0;
+        let outputs = try_map([QUERY, KEY, VALUE], |which| {
+            kernels.rotate_heads(&inputs[which], &attention.transform(which, self.weights, copies.as_ref())?)
+        })?;
+
+        // Only the backward of a norm needs the inputs.
+        let saved = attention.qk_norms.map(|_| inputs);
+        Ok(self.record_outputs(
+            OpKind::Elementwise,
+            outputs,
+            &projected.values(),
+            move |gradients, weights| {
+                let gradients = try_map(gradients, required)?;
+                let (of_inputs, of_parts) = columns.empty_gradients(tokens, &gradients[QUERY])?;
+                for which in [QUERY, KEY, VALUE] {
+                    let transform = attention.transform(which, weights, copies.as_ref())?;
+                    let input = saved.as_ref().filter(|_| which != VALUE).map(|inputs| &inputs[which]);
+                    kernels.rotate_heads_backward(input, &transform, &gradients[which], &of_parts[which])?;
+                }
+                Ok(of_inputs)
+            },
+        ))
+    }
+}
+
+impl RotaryAttention {
+    /// Returns what the kernel does to the query, the key or the value.
+    fn transform<'call>(
+        &self,
+        which: usize,
+        weights: &Weights,
+        copies: Option<&'call [Tensor; 2]>,
+    ) -> Result<HeadTransform<'call>> {
+        let norm = self.qk_norms.filter(|_| which != VALUE).map(|norms| norms[which].for_kernels(weights));
+        Ok(HeadTransform {
+            head_width: self.heads.width,
+            norm: norm.transpose()?,
+            angles: (which != VALUE).then(|| self.rotation.of_pairs()).transpose()?,
+            copies: copies.filter(|_| which != QUERY),
+        })
+    }
+}

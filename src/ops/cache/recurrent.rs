@@ -1,0 +1,122 @@
+//! How state flows through a recurrent layer: along a pack's trie, and during generation from one pack to the next.
+
+use std::collections::BTreeSet;
+
+use tch::Tensor;
+
+use crate::error::{Error, Result};
+use crate::ops::Compute;
+use crate::pack::{CommonPrefix, Pack, Prefill};
+
+/// A recurrent operation keeps each sequence's state here during generation, in place of a KV cache.
+pub(in crate::ops) struct RecurrentStates {
+    slots: usize,
+    /// The state of each slot's sequence, along the first dimension. The first prefill allocates them.
+    by_slot: Option<Tensor>,
+    /// The state after the `CommonPrefix`.
+    prefix: Option<Tensor>,
+}
+
+/// The states of one operation after some tokens.
+#[derive(Default)]
+pub(in crate::ops) struct SavedStates {
+    /// Each of those tokens, as `Pack::keys` names it.
+    pub keys: Vec<u32>,
+    /// The states, along the first dimension, if there are any.
+    pub values: Option<Tensor>,
+}
+
+impl RecurrentStates {
+    pub fn new(slots: usize) -> Self {
+        Self { slots, by_slot: None, prefix: None }
+    }
+
+    /// Returns the states that a prefill continues from.
+    pub fn before(&self, prefill: &Prefill) -> SavedStates {
+        let CommonPrefix::Reuse(tokens) = prefill.prefix else { return SavedStates::default() };
+        SavedStates { keys: vec![tokens as u32 - 1], values: self.prefix.as_ref().map(Tensor::shallow_clone) }
+    }
+
+    /// Stores the states that a prefill has computed at `Lineage::continued`.
+    pub fn store(&mut self, compute: Compute, prefill: &Prefill, states: SavedStates) -> Result<()> {
+        let Some(values) = states.values else { return Ok(()) };
+        let select = |keys: &mut dyn Iterator<Item = u32>| -> Result<Tensor> {
+            let rows = keys.map(|key| states.keys.iter().take_while(|&&other| other != key).count() as u32);
+            Ok(values.f_index_select(0, &compute.indices(rows)?)?)
+        };
+        if let Some(key) = end_of_kept_prefix(prefill) {
+            self.prefix = Some(select(&mut [key].into_iter())?);
+        }
+        if self.by_slot.is_none() {
+            let shape = [&[self.slots as i64], &values.size()[1..]].concat();
+            self.by_slot = Some(Tensor::f_zeros(shape, (values.f_kind()?, compute.device))?);
+        }
+        let slots = compute.indices(prefill.prompts.iter().map(|prompt| prompt.slot as u32))?;
+        let _ = self.first_slots(self.slots)?.f_index_copy_(
+            0,
+            &slots,
+            &select(&mut ends_of_prompts(prefill))?,
+        )?;
+        Ok(())
+    }
+
+    /// Returns a view of the first slots' states, which a decoding step updates in place.
+    pub fn first_slots(&self, count: usize) -> Result<Tensor> {
+        let states =
+            self.by_slot.as_ref().ok_or_else(|| Error::Failure("the states were not prefilled".into()))?;
+        Ok(states.f_narrow(0, 0, count as i64)?)
+    }
+
+    pub fn copy_slot(&self, from: usize, to: usize) -> Result<()> {
+        let Some(states) = &self.by_slot else { return Ok(()) };
+        Ok(states.f_select(0, to as i64)?.f_copy_(&states.f_select(0, from as i64)?)?)
+    }
+}
+
+fn ends_of_prompts(prefill: &Prefill) -> impl Iterator<Item = u32> {
+    prefill.prompts.iter().filter_map(|prompt| prompt.keys.last().copied())
+}
+
+fn end_of_kept_prefix(prefill: &Prefill) -> Option<u32> {
+    if let CommonPrefix::Keep(tokens) = prefill.prefix { Some(tokens as u32 - 1) } else { None }
+}
+
+/// A point in a sequence, after which a recurrence has a state.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::ops) enum After {
+    /// The sequence has no token yet, and its state is zero.
+    Nothing,
+    /// The token came in an earlier pack, and has this index in `SavedStates`.
+    Saved(usize),
+    /// The token has this index in the pack.
+    Token(usize),
+}
+
+/// The links between a pack's tokens and the states before and after it.
+pub(in crate::ops) struct Lineage {
+    /// The point from which each token continues.
+    pub predecessors: Vec<After>,
+    /// The points whose states later packs need, each with its token's key.
+    pub continued: Vec<(u32, After)>,
+}
+
+impl Lineage {
+    pub fn new(pack: &Pack, saved: &SavedStates) -> Self {
+        let first_key = pack.prefill().map_or(0, |prefill| prefill.prefix.reused_tokens() as u32);
+        let locate = |key: u32| match key.checked_sub(first_key) {
+            Some(token) => After::Token(token as usize),
+            None => saved.keys.iter().position(|&own| own == key).map_or(After::Nothing, After::Saved),
+        };
+
+        let mut predecessors = Vec::new();
+        for segment in &pack.segments {
+            predecessors.push(pack.parent_of(segment).map_or(After::Nothing, locate));
+            predecessors.extend((segment.tokens.start..segment.tokens.end - 1).map(After::Token));
+        }
+        let mut continued = BTreeSet::new();
+        if let Some(prefill) = pack.prefill() {
+            continued.extend(ends_of_prompts(prefill).chain(end_of_kept_prefix(prefill)));
+        }
+        Self { predecessors, continued: continued.into_iter().map(|key| (key, locate(key))).collect() }
+    }
+}

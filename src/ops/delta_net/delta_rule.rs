@@ -1,0 +1,257 @@
+//! The gated delta rule (Yang et al., 2024) over a pack's trie.
+//!
+//! Each head has a state `S` of shape `[key width, value width]`. A token decays it, corrects what it holds for the token's
+//! key, and reads it: `S *= exp(g)`, then `S += beta * k (v - k S)`, and the output is `q S`.
+//!
+//! Decoding applies that recurrence. Training and prefills use the chunked form, which is all matmuls.
+//! A chunk starts from its parent's final state, so autograd gives a
+//! parent the sum of its children's state gradients.
+
+use tch::{Kind, Tensor};
+
+use super::trie_chunks::TrieChunks;
+use crate::error::Result;
+use crate::ops::cache::recurrent::{After, Lineage, SavedStates};
+use crate::ops::device::compute::fp32;
+use crate::ops::{Compute, DeltaHeads, Graph, OpKind, Value};
+use crate::pack::{Pack, PackBound};
+
+pub(in crate::ops) const TOKENS_IN_A_CHUNK: usize = 64;
+/// A decay below `exp` of this counts as zero. It is far below fp32's precision, and would lead to slow denormal numbers.
+const LEAST_LOG_DECAY: f64 = -40.0;
+
+/// The delta rule over one pack.
+struct ChunkedRule {
+    compute: Compute,
+    heads: DeltaHeads,
+    chunks: TrieChunks,
+    /// The token at each place of each chunk, of shape `[chunks, longest chunk]`. A padding place has the row after the last.
+    padded_tokens: Tensor,
+    /// The place of each token in the flattened `padded_tokens`.
+    token_places: Tensor,
+}
+
+/// All that chunks can compute without their initial states. Each tensor's first dimensions are `[chunks, value heads]`.
+struct ChunkTerms {
+    /// A chunk with the initial state `S` writes the values `U = values - erasing_keys @ S`.
+    values: Tensor,
+    erasing_keys: Tensor,
+    /// Its output is `queries @ S + scores @ U`.
+    queries: Tensor,
+    scores: Tensor,
+    /// Its final state is `decay * S + keys.T @ U`.
+    decay: Tensor,
+    keys: Tensor,
+}
+
+impl DeltaHeads {
+    /// Returns the peak bytes of the forward pass and of the backward pass, beside the inputs.
+    pub fn working_bytes(self, PackBound { tokens, longest, segments }: PackBound) -> [usize; 2] {
+        // The chunk at the end of a segment is padded, and a shared start splits segments further.
+        let padding = (segments * longest.min(TOKENS_IN_A_CHUNK)).max(tokens / 4 + TOKENS_IN_A_CHUNK);
+        let rows = (tokens + padding) * self.value as usize;
+        let [key, value] = [self.key_width, self.value_width].map(|width| width as usize);
+        let forward = 7 * key + 4 * value + 5 * TOKENS_IN_A_CHUNK;
+        [4 * rows * forward, 4 * rows * (3 * forward / 2 + key * value / TOKENS_IN_A_CHUNK)]
+    }
+}
+
+impl Graph<'_> {
+    /// Returns the outputs, of shape `[tokens, value heads * value width]`. The inputs are the queries, keys and values side
+    /// by side, and then `g` and `beta` in fp32, with a column for each value head. Queries and keys are normalised here.
+    pub fn delta_rule(&mut self, inputs: [&Value; 3], heads: DeltaHeads, pack: &Pack) -> Result<Value> {
+        let weights = self.weights;
+        let tensors = inputs.map(|input| input.tensor.shallow_clone());
+        let mut saved = SavedStates::default();
+        if pack.is_decoding() {
+            let states = weights.cache()?.delta_rule.first_slots(pack.tokens.len())?;
+            return Ok(Value::constant(self.compute.activation(&decode(heads, &tensors, states)?)?));
+        } else if let Some(prefill) = pack.prefill() {
+            saved = weights.cache()?.delta_rule.before(prefill);
+        }
+
+        let lineage = Lineage::new(pack, &saved);
+        let rule = ChunkedRule::new(self.compute, heads, TrieChunks::new(&lineage, TOKENS_IN_A_CHUNK))?;
+        let (output, states) = rule.run(&tensors, &saved, &lineage.continued)?;
+        if let Some(prefill) = pack.prefill() {
+            weights.cache()?.delta_rule.store(self.compute, prefill, states)?;
+        }
+        Ok(self.record(OpKind::Attention, output, &inputs, move |gradient, _| {
+            let forward = |inputs: &_| Ok(rule.run(inputs, &SavedStates::default(), &[])?.0);
+            Ok(crate::ops::tape::derived::gradients_of(tensors, gradient, forward)?.into())
+        }))
+    }
+}
+
+impl ChunkedRule {
+    fn new(compute: Compute, heads: DeltaHeads, chunks: TrieChunks) -> Result<Self> {
+        let tokens = chunks.places.len();
+        let longest = chunks.iter().map(|chunk| chunk.tokens.len()).max().unwrap_or(1);
+        let mut padded_tokens = Vec::new();
+        let mut token_places = vec![0; tokens];
+        for chunk in chunks.iter() {
+            for token in chunk.tokens.clone() {
+                token_places[token] = padded_tokens.len() as u32;
+                padded_tokens.push(token as u32);
+            }
+            padded_tokens.resize(padded_tokens.len().next_multiple_of(longest), tokens as u32);
+        }
+        let padded_tokens = compute.indices(padded_tokens)?.f_view([-1, longest as i64])?;
+        Ok(Self { compute, heads, chunks, padded_tokens, token_places: compute.indices(token_places)? })
+    }
+
+    /// Returns the output, and the states at the `continued` points.
+    fn run(
+        &self,
+        inputs: &[Tensor; 3],
+        saved: &SavedStates,
+        continued: &[(u32, After)],
+    ) -> Result<(Tensor, SavedStates)> {
+        let DeltaHeads { value, key_width, value_width, .. } = self.heads;
+        let mut states =
+            Tensor::f_zeros([1, value, key_width, value_width], (Kind::Float, self.compute.device))?;
+        if let Some(values) = &saved.values {
+            states = Tensor::f_cat(&[values, &states], 0)?;
+        }
+        // Returns the number of levels after which `states` holds a point's state, and its index there.
+        let place_of = |after| match after {
+            After::Saved(index) => (0, index),
+            After::Nothing => (0, saved.keys.len()),
+            After::Token(token) => (self.chunks.places[token].0 + 1, self.chunks.places[token].1),
+        };
+        let mut keys = Vec::new();
+        let mut kept = Vec::new();
+        let mut keep = |states: &Tensor, levels: usize| -> Result<()> {
+            let here = continued.iter().filter(|&&(_, after)| place_of(after).0 == levels);
+            keys.extend(here.clone().map(|&(key, _)| key));
+            let indices: Vec<_> = here.map(|&(_, after)| place_of(after).1).collect();
+            if !indices.is_empty() {
+                kept.push(self.select(states, indices)?);
+            }
+            Ok(())
+        };
+
+        let mut outputs = Vec::new();
+        for (level, terms) in self.chunks.levels.iter().zip(self.terms(inputs)?.by_level(&self.chunks)?) {
+            let initial =
+                self.select(&states, level.iter().map(|chunk| place_of(chunk.start).1).collect())?;
+            let written = terms.values.f_sub(&terms.erasing_keys.f_matmul(&initial)?)?;
+            outputs.push(terms.queries.f_matmul(&initial)?.f_add(&terms.scores.f_matmul(&written)?)?);
+            states = terms.keys.f_mt()?.f_matmul(&written)?.f_addcmul(&initial, &terms.decay)?;
+            keep(&states, outputs.len())?;
+        }
+
+        let padded = self.compute.activation(&Tensor::f_cat(&outputs, 0)?)?.f_transpose(1, 2)?;
+        let output = padded.f_reshape([-1, value * value_width])?.f_index_select(0, &self.token_places)?;
+        let values = (!kept.is_empty()).then(|| Tensor::f_cat(&kept, 0)).transpose()?;
+        Ok((output, SavedStates { keys, values }))
+    }
+
+    fn select(&self, states: &Tensor, indices: Vec<usize>) -> Result<Tensor> {
+        if indices.iter().copied().eq(0..states.size()[0] as usize) {
+            return Ok(states.shallow_clone());
+        }
+        self.compute
+            .gather_rows(states, &self.compute.indices(indices.into_iter().map(|index| index as u32))?)
+    }
+
+    fn terms(&self, [projected, log_decay, beta]: &[Tensor; 3]) -> Result<ChunkTerms> {
+        let heads = self.heads;
+        let parts = self.padded(projected)?.f_split_with_sizes(heads.widths(), 2)?;
+        let queries =
+            normalized(&by_head(&parts[0], heads.key)?)?.f_div_scalar((heads.key_width as f64).sqrt())?;
+        let keys = normalized(&by_head(&parts[1], heads.key)?)?;
+        let values = by_head(&parts[2], heads.value)?;
+        let beta = by_head(&self.padded(beta)?, heads.value)?;
+        // This is the log of the decay from the chunk's start to each token.
+        let log_decay = by_head(&self.padded(log_decay)?, heads.value)?.f_cumsum(2, None)?;
+
+        let side = self.padded_tokens.size2()?.1;
+        let options = (Kind::Float, self.compute.device);
+        let future = Tensor::f_full([side, side], f64::NEG_INFINITY, options)?.f_triu(1)?;
+        let between = decay(&log_decay.f_sub(&log_decay.f_mt()?)?.f_add(&future)?)?;
+        let from_start = decay(&log_decay)?;
+        let last = log_decay.f_narrow(2, side - 1, 1)?;
+
+        // Each token's correction depends on those before it, which is a triangular system. The decays factor out of it.
+        let system = for_each_value_head(heads, &keys.f_matmul(&keys.f_mt()?)?)?.f_mul(&beta)?;
+        let inverse = system.f_linalg_solve_triangular(&Tensor::f_eye(side, options)?, false, true, true)?;
+        let mixing = inverse.f_mul(&beta.f_mt()?)?;
+        let scores = for_each_value_head(heads, &queries.f_matmul(&keys.f_mt()?)?)?.f_mul(&between)?;
+        let keys = for_each_value_head(heads, &keys)?;
+        Ok(ChunkTerms {
+            values: mixing.f_mul(&between)?.f_matmul(&values)?,
+            erasing_keys: mixing.f_mul(&from_start)?.f_matmul(&keys)?,
+            queries: for_each_value_head(heads, &queries)?.f_mul(&from_start)?,
+            scores,
+            decay: decay(&last)?,
+            keys: keys.f_mul(&decay(&last.f_sub(&log_decay)?)?)?,
+        })
+    }
+
+    /// Rearranges `[tokens, width]` as `[chunks, longest chunk, width]`. The zeros of the padding leave a state as it is.
+    fn padded(&self, input: &Tensor) -> Result<Tensor> {
+        let rows =
+            input.f_constant_pad_nd([0, 0, 0, 1])?.f_index_select(0, &self.padded_tokens.f_view([-1])?)?;
+        Ok(rows.f_unflatten(0, self.padded_tokens.size())?)
+    }
+}
+
+impl ChunkTerms {
+    fn by_level(self, chunks: &TrieChunks) -> Result<Vec<Self>> {
+        let sizes: Vec<_> = chunks.levels.iter().map(|level| level.len() as i64).collect();
+        // The backward of one split is one concatenation, where that of each slice would fill a whole tensor.
+        let split = |whole: Tensor| whole.f_split_with_sizes(&sizes, 0);
+        let [values, erasing_keys, queries] =
+            [split(self.values)?, split(self.erasing_keys)?, split(self.queries)?];
+        let [scores, decay, keys] = [split(self.scores)?, split(self.decay)?, split(self.keys)?];
+        let of_level = |level: usize| Self {
+            values: values[level].shallow_clone(),
+            erasing_keys: erasing_keys[level].shallow_clone(),
+            queries: queries[level].shallow_clone(),
+            scores: scores[level].shallow_clone(),
+            decay: decay[level].shallow_clone(),
+            keys: keys[level].shallow_clone(),
+        };
+        Ok((0..sizes.len()).map(of_level).collect())
+    }
+}
+
+/// Applies the rule to one new token of each sequence, and updates the sequences' `states` in place.
+fn decode(
+    heads: DeltaHeads,
+    [projected, log_decay, beta]: &[Tensor; 3],
+    mut states: Tensor,
+) -> Result<Tensor> {
+    let parts = projected.f_unsqueeze(1)?.f_split_with_sizes(heads.widths(), 2)?;
+    let of_value_heads = |input: &Tensor| by_head(&input.f_unsqueeze(1)?, heads.value);
+    let of_key_heads = |part: &Tensor| for_each_value_head(heads, &normalized(&by_head(part, heads.key)?)?);
+    let queries = of_key_heads(&parts[0])?.f_div_scalar((heads.key_width as f64).sqrt())?;
+    let keys = of_key_heads(&parts[1])?;
+
+    let _ = states.f_mul_(&decay(&of_value_heads(log_decay)?)?)?;
+    let written =
+        by_head(&parts[2], heads.value)?.f_sub(&keys.f_matmul(&states)?)?.f_mul(&of_value_heads(beta)?)?;
+    let _ = states.f_addcmul_(&keys.f_mt()?, &written)?;
+    Ok(queries.f_matmul(&states)?.f_flatten(1, 3)?)
+}
+
+/// Repeats the key heads in the second dimension for the value heads that share them.
+fn for_each_value_head(heads: DeltaHeads, of_key_heads: &Tensor) -> Result<Tensor> {
+    let repeated = of_key_heads.f_unsqueeze(2)?.f_expand([-1, -1, heads.value / heads.key, -1, -1], false)?;
+    Ok(repeated.f_flatten(1, 2)?)
+}
+
+/// Rearranges `[chunks, tokens, heads * width]` as `[chunks, heads, tokens, width]` in fp32.
+fn by_head(input: &Tensor, heads: i64) -> Result<Tensor> {
+    fp32(&input.f_unflatten(2, [heads, -1])?.f_transpose(1, 2)?.f_contiguous()?)
+}
+
+fn normalized(input: &Tensor) -> Result<Tensor> {
+    let squares = input.f_square()?.f_sum_dim_intlist(-1, true, None)?;
+    Ok(input.f_mul(&squares.f_add_scalar(DeltaHeads::EPSILON)?.f_rsqrt()?)?)
+}
+
+fn decay(log_decay: &Tensor) -> Result<Tensor> {
+    Ok(log_decay.f_masked_fill(&log_decay.f_lt(LEAST_LOG_DECAY)?, f64::NEG_INFINITY)?.f_exp()?)
+}

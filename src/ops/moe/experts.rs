@@ -1,0 +1,131 @@
+//! The matmuls of a mixture of experts, on rows that `routing.rs` has sorted by expert.
+//!
+//! An expert without rows computes nothing. Its unit is all-gathered and reduce-scattered like any other, with
+//! a gradient of zero.
+
+use tch::Tensor;
+
+use super::routing::Routing;
+use super::row_groups::can_group;
+use crate::error::Result;
+use crate::ops::linear::projected::try_map;
+use crate::ops::{Compute, FastPath, Graph, OpKind, ParamId, Projected, Value, Weights};
+
+impl Graph<'_> {
+    /// Runs each expert's `N` linear layers on its group of rows, on a GPU as one matmul.
+    pub fn project_by_expert<const N: usize>(
+        &mut self,
+        input: &Value,
+        experts: &[[ParamId; N]],
+        routing: &Routing,
+    ) -> Result<Projected<N>> {
+        // One LoRA update spans all the layers, as it does in PEFT.
+        if self.compute.takes(FastPath::Matmuls) || self.weights.lora.contains_key(&experts[0][0]) {
+            let widths = try_map(experts[0], |matrix| Ok(self.weights.shape(matrix)?[0]))?;
+            let joined = self.grouped_linear(input, experts.iter().map(Vec::from).collect(), routing)?;
+            return Ok(Projected::Joined(joined, widths));
+        }
+        Ok(Projected::Separate(try_map(std::array::from_fn(|layer| layer), |layer| {
+            self.grouped_linear(
+                input,
+                experts.iter().map(|matrices| vec![matrices[layer]]).collect(),
+                routing,
+            )
+        })?))
+    }
+
+    /// Multiplies each group of rows by its own expert's stacked matrices, and adds their LoRA update if they have one.
+    pub fn grouped_linear(
+        &mut self,
+        input: &Value,
+        experts: Vec<Vec<ParamId>>,
+        routing: &Routing,
+    ) -> Result<Value> {
+        let mut sizes = self.weights.rows_of_each(&experts[0])?;
+        sizes.push(input.tensor.size2()?.1);
+        let update = self.weights.lora.get(&experts[0][0]).copied();
+        let count = experts.len();
+        let output = match routing.group_ends().filter(|_| can_group(self.compute, count, &sizes)) {
+            Some(ends) => self.all_experts_at_once(input, experts, ends.shallow_clone())?,
+            None => self.each_expert_in_turn(input, experts, routing.group_sizes()?)?,
+        };
+        match update {
+            Some(update) => self.add_expert_lora(input, &output, update, routing),
+            None => Ok(output),
+        }
+    }
+
+    /// The host never learns the groups' sizes, and so does not wait for the device.
+    fn all_experts_at_once(
+        &mut self,
+        input: &Value,
+        experts: Vec<Vec<ParamId>>,
+        ends: Tensor,
+    ) -> Result<Value> {
+        let saved = input.save_for_backward();
+        let matmul =
+            move |left: &Tensor, right: &Tensor| left.f_internal_grouped_mm(right, Some(&ends), None, None);
+        let output = matmul(&input.tensor, &self.weights.stacked_by_expert(&experts)?.f_mt()?)?;
+        Ok(self.record(OpKind::Matmul, output, &[input], move |gradient, weights| {
+            let gradient = gradient.f_contiguous()?;
+            if experts.iter().any(|matrices| weights.trains_any(matrices)) {
+                // The grouped matmul has only its operands' dtype, so these gradients pass through a bf16 temporary.
+                weights.add_expert_gradients(&experts, &matmul(&gradient.f_tr()?, &saved()?)?)?;
+            }
+            Ok(vec![matmul(&gradient, &weights.stacked_by_expert(&experts)?)?])
+        }))
+    }
+
+    fn each_expert_in_turn(
+        &mut self,
+        input: &Value,
+        experts: Vec<Vec<ParamId>>,
+        sizes: &[i64],
+    ) -> Result<Value> {
+        let compute = self.compute;
+        let saved = input.save_for_backward();
+        let (experts, sizes): (Vec<_>, Vec<_>) =
+            experts.into_iter().zip(sizes.iter().copied()).filter(|&(_, rows)| rows > 0).unzip();
+        let groups = Groups { compute, experts, sizes };
+        let output = groups.matmul(&input.tensor, self.weights, true)?;
+        Ok(self.record(OpKind::Matmul, output, &[input], move |gradient, weights| {
+            if groups.experts.iter().any(|matrices| weights.trains_any(matrices)) {
+                let pairs = groups.split(gradient)?.into_iter().zip(groups.split(&saved()?)?);
+                for (matrices, (gradient, input)) in groups.experts.iter().zip(pairs) {
+                    weights.add_weight_gradients(compute, matrices, &gradient, &input)?;
+                }
+            }
+            Ok(vec![groups.matmul(gradient, weights, false)?])
+        }))
+    }
+}
+
+/// The experts that have rows, with the number of rows of each.
+struct Groups {
+    compute: Compute,
+    experts: Vec<Vec<ParamId>>,
+    sizes: Vec<i64>,
+}
+
+impl Groups {
+    fn split(&self, rows: &Tensor) -> Result<Vec<Tensor>> {
+        Ok(rows.f_split_with_sizes(&self.sizes, 0)?)
+    }
+
+    /// Multiplies each group of `rows` by its expert's weight, or by the transpose of that.
+    fn matmul(&self, rows: &Tensor, weights: &Weights, transposes: bool) -> Result<Tensor> {
+        let compute = self.compute;
+        let width = if transposes {
+            weights.rows_of_each(&self.experts[0])?.iter().sum()
+        } else {
+            weights.shape(self.experts[0][0])?[1]
+        };
+        let output = Tensor::f_empty([rows.size2()?.0, width], (compute.matmul_kind, compute.device))?;
+        for ((matrices, rows), output) in self.experts.iter().zip(self.split(rows)?).zip(self.split(&output)?)
+        {
+            let weight = weights.stacked(matrices)?;
+            compute.matmul_into(&output, &rows, &if transposes { weight.f_tr()? } else { weight })?;
+        }
+        compute.activation(&output)
+    }
+}

@@ -1,0 +1,10 @@
+//! The operations of a mixture of experts.
+//!
+//! routing.rs picks each token's experts, and sorts the tokens by expert into a `Routing`. experts.rs multiplies each expert's rows,
+//! through the grouped matmuls of row_groups.rs, and expert_lora.rs adds their LoRA updates. router_load.rs has the load-balancing loss.
+
+pub(crate) mod expert_lora;
+mod experts;
+pub(super) mod router_load;
+pub(super) mod routing;
+pub(super) mod row_groups;

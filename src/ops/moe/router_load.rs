@@ -1,0 +1,77 @@
+//! The load-balancing loss of a mixture of experts.
+
+use tch::{Kind, Tensor};
+
+use super::routing::Routing;
+use crate::error::Result;
+use crate::ops::{Compute, Graph, Value};
+use crate::pack::Pack;
+use crate::torch::upload;
+
+/// The routing statistics of the layers so far, for the load-balancing loss. Each sequence has a loss of its
+/// own, so that the result does not depend on ranks or packs.
+pub(crate) struct RouterLoad {
+    /// A `[sequences, tokens]` matrix that averages over each sequence: an entry is one over the sequence's
+    /// length if the token belongs to it.
+    sequence_means: Value,
+    /// The mean router probability of each expert, summed over layers, of shape `[sequences, experts]`.
+    probabilities: Value,
+    /// The fraction of tokens that chose each expert, summed over layers, of shape `[sequences, experts]`.
+    token_fractions: Value,
+}
+
+impl RouterLoad {
+    /// Makes the statistics of a pack before its first layer.
+    pub fn new(compute: Compute, pack: &Pack, experts: i64) -> Result<Self> {
+        let sequences = pack.paths().len();
+        let tokens = pack.tokens.len();
+        let mut sequence_means = vec![0.0_f32; sequences * tokens];
+        for (row, path) in sequence_means.chunks_mut(tokens).zip(pack.paths()) {
+            for &token in path {
+                row[token as usize] = (path.len() as f32).recip();
+            }
+        }
+
+        let zeros = || {
+            Tensor::f_zeros([sequences as i64, experts], (Kind::Float, compute.device)).map(Value::constant)
+        };
+        let sequence_means =
+            Value::constant(upload(&sequence_means, compute.device)?.f_view([sequences as i64, -1])?);
+        Ok(Self { sequence_means, probabilities: zeros()?, token_fractions: zeros()? })
+    }
+
+    /// Undoes `into_values`. Returns `None` if a stage's inputs hold no routing statistics.
+    pub fn from_values(values: &[Value]) -> Option<Self> {
+        let [sequence_means, probabilities, token_fractions] =
+            <&[Value; 3]>::try_from(values).ok()?.each_ref().map(Value::shallow_clone);
+        Some(Self { sequence_means, probabilities, token_fractions })
+    }
+
+    /// Flattens the statistics, so that they can pass to the next stage.
+    pub fn into_values(self) -> [Value; 3] {
+        [self.sequence_means, self.probabilities, self.token_fractions]
+    }
+
+    /// Adds one layer's routing to the statistics.
+    pub fn add(&mut self, graph: &mut Graph, routing: &Routing) -> Result<()> {
+        let sequence_means = self.sequence_means.tensor.shallow_clone();
+        let chose =
+            routing.probabilities.tensor.f_zeros_like()?.f_scatter_value_(1, &routing.experts, 1.0)?;
+        self.token_fractions = Value::constant(self.token_fractions.tensor.f_addmm(&sequence_means, &chose)?);
+        self.probabilities = graph
+            .derived([&self.probabilities, &routing.probabilities], move |[sum, layer]| {
+                Ok(sum.f_addmm(&sequence_means, layer)?)
+            })?;
+        Ok(())
+    }
+
+    /// Returns each sequence's load-balancing loss (Switch Transformer; Fedus et al., 2021), over all `layers`
+    /// together.
+    pub fn losses(&self, graph: &mut Graph, layers: usize) -> Result<Value> {
+        let experts = self.token_fractions.tensor.size2()?.1;
+        let factors = self.token_fractions.tensor.f_mul_scalar(experts as f64 / (layers * layers) as f64)?;
+        graph.derived([&self.probabilities], move |[sum]| {
+            Ok(sum.f_mul(&factors)?.f_sum_dim_intlist(1, false, None)?)
+        })
+    }
+}

@@ -1,0 +1,235 @@
+//! Routes tokens to experts: the router's choice, the sort by expert, and the moves between tokens and sorted rows.
+
+use std::cell::OnceCell;
+
+use tch::{Kind, Tensor};
+
+use crate::error::Result;
+use crate::ops::device::compute::fp32;
+use crate::ops::linear::layer::add_rows;
+use crate::ops::{CudaKernels, FastPath, Graph, OpKind, ParamId, Value};
+
+/// The assignment of one layer's tokens to experts.
+pub(crate) struct Routing {
+    /// The router's scores, of shape `[tokens, experts]`.
+    pub(in crate::ops) probabilities: Value,
+    /// The experts that each token chose, of shape `[tokens, top_k]`.
+    pub(in crate::ops) experts: Tensor,
+    /// The weight of each chosen expert's output, of shape `[tokens, top_k]`.
+    weights: Value,
+    /// The sorted row of each choice, of shape `[tokens, top_k]`.
+    rows: Tensor,
+    sort: Sort,
+}
+
+/// Where the choices were sorted by expert.
+enum Sort {
+    Host {
+        /// The token of each sorted row.
+        tokens: Tensor,
+        group_sizes: Vec<i64>,
+    },
+    Device {
+        kernels: CudaKernels,
+        /// The row after each expert's last, in int32.
+        ends: Tensor,
+        /// This is filled only if the host needs it.
+        group_sizes: OnceCell<Vec<i64>>,
+    },
+}
+
+/// The settings of DeepSeek-V3's router, which first picks groups of experts, and then experts within those groups.
+#[derive(Clone, Copy)]
+pub(crate) struct GroupedChoice {
+    pub groups: i64,
+    pub chosen_groups: i64,
+    pub top_k: i64,
+    /// Whether the weights of a token's experts are divided by their sum.
+    pub normalizes: bool,
+    /// The factor by which the weights are then multiplied.
+    pub scale: f64,
+}
+
+impl Routing {
+    /// Returns the row after each expert's last, if the device has that.
+    pub(super) fn group_ends(&self) -> Option<&Tensor> {
+        if let Sort::Device { ends, .. } = &self.sort { Some(ends) } else { None }
+    }
+
+    /// Returns the number of rows of each expert. After a sort on the device, the first call waits for it.
+    pub(super) fn group_sizes(&self) -> Result<&[i64]> {
+        match &self.sort {
+            Sort::Host { group_sizes, .. } => Ok(group_sizes),
+            Sort::Device { ends, group_sizes, .. } => {
+                if let Some(sizes) = group_sizes.get() {
+                    return Ok(sizes);
+                }
+                let ends = Vec::<i32>::try_from(ends)?;
+                let starts = [0].iter().chain(&ends);
+                Ok(group_sizes
+                    .get_or_init(|| starts.zip(&ends).map(|(start, end)| i64::from(end - start)).collect()))
+            }
+        }
+    }
+}
+
+impl Graph<'_> {
+    /// Picks each token's `top_k` experts. If `normalizes` is set, the weights of those experts add up to one.
+    pub fn route(&mut self, logits: &Value, top_k: i64, normalizes: bool) -> Result<Routing> {
+        match self.routing_kernels(top_k) {
+            Some(kernels) => self.route_on_device(kernels, logits, top_k, normalizes),
+            None => self.route_on_host(logits, top_k, normalizes),
+        }
+    }
+
+    fn routing_kernels(&self, top_k: i64) -> Option<CudaKernels> {
+        self.compute.fused(FastPath::Routing).filter(|_| top_k <= CudaKernels::MOST_CHOSEN_EXPERTS)
+    }
+
+    fn route_on_device(
+        &mut self,
+        kernels: CudaKernels,
+        logits: &Value,
+        top_k: i64,
+        normalizes: bool,
+    ) -> Result<Routing> {
+        let kind = logits.tensor.f_kind()?;
+        let [probabilities, experts, weights] = kernels.route(&fp32(&logits.tensor)?, top_k, normalizes)?;
+        let [rows, ends] = kernels.sort_by_expert(&experts, logits.tensor.size2()?.1)?;
+        let saved = [&probabilities, &experts].map(Tensor::shallow_clone);
+        let [probabilities, weights] = self.record_outputs(
+            OpKind::Elementwise,
+            [probabilities, weights],
+            &[logits],
+            move |gradients, _| {
+                Ok(vec![kernels.route_backward(&saved, normalizes, &gradients)?.f_to_kind(kind)?])
+            },
+        );
+        let sort = Sort::Device { kernels, ends, group_sizes: OnceCell::new() };
+        Ok(Routing { probabilities, experts, weights, rows, sort })
+    }
+
+    fn route_on_host(&mut self, logits: &Value, top_k: i64, normalizes: bool) -> Result<Routing> {
+        let probabilities = self.derived([logits], |[logits]| Ok(logits.f_softmax(1, Kind::Float)?))?;
+        let (_, experts) = probabilities.tensor.f_topk(top_k, 1, true, true)?;
+        let chosen = experts.shallow_clone();
+        let weights = self.derived([&probabilities], move |[probabilities]| {
+            let weights = probabilities.f_gather(1, &chosen, false)?;
+            Ok(if normalizes { weights.f_div(&weights.f_sum_dim_intlist(1, true, None)?)? } else { weights })
+        })?;
+        self.sorted(probabilities, experts, weights)
+    }
+
+    /// Picks each token's experts by the sigmoid of their fp32 logits. `bias` shifts the choice, and not the weights.
+    pub fn route_by_group(
+        &mut self,
+        logits: &Value,
+        bias: &Tensor,
+        choice: GroupedChoice,
+    ) -> Result<Routing> {
+        let scores = self.derived([logits], |[logits]| Ok(logits.f_sigmoid()?))?;
+        let by_group = scores.tensor.f_add(bias)?.f_unflatten(1, [choice.groups, -1])?;
+        // A group's score is the sum of its two best experts' scores.
+        let group_scores = by_group.f_topk(2, 2, true, true)?.0.f_sum_dim_intlist(2, false, None)?;
+        let (_, groups) = group_scores.f_topk(choice.chosen_groups, 1, true, false)?;
+        let mask = group_scores.f_full_like(f64::NEG_INFINITY)?.f_scatter_value_(1, &groups, 0.0)?;
+        let (_, experts) =
+            by_group.f_add(&mask.f_unsqueeze(2)?)?.f_flatten(1, 2)?.f_topk(choice.top_k, 1, true, true)?;
+
+        let chosen = experts.shallow_clone();
+        let weights = self.derived([&scores], move |[scores]| {
+            let mut weights = scores.f_gather(1, &chosen, false)?;
+            if choice.normalizes {
+                weights = weights.f_div(&weights.f_sum_dim_intlist(1, true, None)?.f_add_scalar(1e-20)?)?;
+            }
+            Ok(weights.f_mul_scalar(choice.scale)?)
+        })?;
+        self.sorted(scores, experts, weights)
+    }
+
+    /// Multiplies the weight of each choice by its expert's entry in the parameter `scales`.
+    pub fn scale_by_expert(&mut self, routing: Routing, scales: ParamId) -> Result<Routing> {
+        let compute = self.compute;
+        let scales = self.parameter(scales)?;
+        let chosen = routing.experts.f_reshape([-1])?;
+        let weights = self.derived([&routing.weights, &scales], move |[weights, scales]| {
+            Ok(weights.f_mul(&compute.gather_rows(scales, &chosen)?.f_view_as(weights)?)?)
+        })?;
+        Ok(Routing { weights, ..routing })
+    }
+
+    /// Adds to each sorted row its expert's row of the parameter `biases`.
+    pub fn add_expert_biases(&mut self, input: &Value, biases: ParamId, routing: &Routing) -> Result<Value> {
+        let chosen = routing.experts.f_reshape([-1])?;
+        let sorted_rows = routing.rows.f_reshape([-1])?.f_to_kind(Kind::Int64)?;
+        let experts = chosen.f_zeros_like()?.f_scatter_(0, &sorted_rows, &chosen)?;
+        let output = input.tensor.f_add(&self.weights.value(biases)?.f_index_select(0, &experts)?)?;
+        Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, weights| {
+            if let Some(mut sum) = weights.gradient(biases) {
+                add_rows(&mut sum, &experts, &fp32(gradient)?)?;
+            }
+            Ok(vec![gradient.shallow_clone()])
+        }))
+    }
+
+    /// Sorts the tokens' choices by expert, on the device if it has the kernel.
+    fn sorted(&mut self, probabilities: Value, experts: Tensor, weights: Value) -> Result<Routing> {
+        let count = probabilities.tensor.size2()?.1;
+        let top_k = experts.size2()?.1;
+        if let Some(kernels) = self.routing_kernels(top_k) {
+            let [rows, ends] = kernels.sort_by_expert(&experts, count)?;
+            let sort = Sort::Device { kernels, ends, group_sizes: OnceCell::new() };
+            return Ok(Routing { probabilities, experts, weights, rows, sort });
+        }
+
+        let choices = Vec::<i64>::try_from(experts.f_reshape([-1])?)?;
+        let mut order: Vec<_> = (0..choices.len() as u32).collect();
+        order.sort_by_key(|&index| choices[index as usize]);
+        let mut rows = vec![0; order.len()];
+        let mut group_sizes = vec![0; count as usize];
+        for (row, &index) in (0..).zip(&order) {
+            rows[index as usize] = row;
+            group_sizes[choices[index as usize] as usize] += 1;
+        }
+
+        let tokens = self.compute.indices(order.into_iter().map(|index| index / top_k as u32))?;
+        let rows = self.compute.indices(rows)?.f_view_as(&experts)?;
+        Ok(Routing { probabilities, experts, weights, rows, sort: Sort::Host { tokens, group_sizes } })
+    }
+
+    /// Returns one row of `input` for each token and chosen expert, sorted by expert.
+    pub fn dispatch(&mut self, input: &Value, routing: &Routing) -> Result<Value> {
+        let kernels = match &routing.sort {
+            Sort::Host { tokens, .. } => return self.select_rows(input, tokens.shallow_clone()),
+            Sort::Device { kernels, .. } => *kernels,
+        };
+        let rows = routing.rows.shallow_clone();
+        let sorted = kernels.scatter_to_experts(&input.tensor, &rows, None)?;
+        Ok(self.record(OpKind::Elementwise, sorted, &[input], move |gradient, _| {
+            Ok(vec![kernels.sum_over_experts(gradient, &rows, None)?])
+        }))
+    }
+
+    /// Undoes `dispatch`, and returns each token's weighted sum of its experts' outputs.
+    pub fn combine(&mut self, outputs: &Value, routing: &Routing) -> Result<Value> {
+        let compute = self.compute;
+        let rows = routing.rows.shallow_clone();
+        let Sort::Device { kernels, .. } = routing.sort else {
+            return self.derived([outputs, &routing.weights], move |[outputs, weights]| {
+                let by_token =
+                    fp32(&outputs.f_index_select(0, &rows.f_view([-1])?)?)?.f_unflatten(0, weights.size())?;
+                compute
+                    .activation(&by_token.f_mul(&weights.f_unsqueeze(2)?)?.f_sum_dim_intlist(1, false, None)?)
+            });
+        };
+
+        let [sorted, weights] = [outputs, &routing.weights].map(|value| value.tensor.shallow_clone());
+        let sum = kernels.sum_over_experts(&sorted, &rows, Some(&weights))?;
+        Ok(self.record(OpKind::Elementwise, sum, &[outputs, &routing.weights], move |gradient, _| {
+            Ok(vec![
+                kernels.scatter_to_experts(gradient, &rows, Some(&weights))?,
+                kernels.expert_weight_gradients(&sorted, &rows, gradient)?,
+            ])
+        }))
+    }
+}

@@ -1,0 +1,86 @@
+//! The gathered parameters that the running stage may read, with the rest of its per-pass state.
+
+use std::cell::{RefCell, RefMut};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use tch::Tensor;
+
+use crate::error::{Error, Result};
+use crate::ops::{Compute, DropoutState, LmHead, LoraUpdate, ParamId, Profile, StageCache, TokenRows};
+
+/// A gathered parameter in its storage format.
+pub(crate) enum Stored {
+    Dense(Tensor),
+    /// An NF4 matrix is dequantised for each use, so that only one matrix at a time has its full size.
+    Nf4 {
+        blocks: Tensor,
+        shape: Vec<i64>,
+        compute: Compute,
+    },
+}
+
+/// Everything that the engine gives a stage besides its inputs.
+#[derive(Default)]
+pub(crate) struct Weights {
+    pub values: HashMap<ParamId, Stored>,
+    /// The fp32 buffers that gradients accumulate into. Only trained parameters have one, and only in the
+    /// backward pass.
+    pub gradients: HashMap<ParamId, Tensor>,
+    /// The LoRA update of each adapted weight.
+    pub lora: Rc<HashMap<ParamId, LoraUpdate>>,
+    /// The trained rows of each embedding or head that has some.
+    pub token_rows: Rc<HashMap<ParamId, TokenRows>>,
+    /// The source of dropout masks, or `None` in a pass without dropout.
+    pub dropout_state: Option<Rc<DropoutState>>,
+    /// The stage's KV cache or recurrent states, which exist only during generation.
+    pub cache: Option<RefCell<StageCache>>,
+    /// The teacher that the head compares itself with, in a pass that asks for a divergence.
+    pub teacher: Option<Rc<TeacherHead>>,
+    pub profile: Rc<Profile>,
+}
+
+/// All that gives a teacher's logits at the targets of one pack.
+pub(crate) struct TeacherHead {
+    /// The head's input at each target.
+    pub hidden: Tensor,
+    pub head: LmHead,
+    /// The gathered weights of the teacher's last stage.
+    pub weights: Rc<Weights>,
+}
+
+impl Weights {
+    /// Returns a parameter as a dense tensor, dequantising it if needed.
+    pub(in crate::ops) fn value(&self, id: ParamId) -> Result<Tensor> {
+        match self.stored(id)? {
+            Stored::Dense(values) => Ok(values.shallow_clone()),
+            Stored::Nf4 { blocks, shape, compute } => {
+                Ok(compute.dequantize(&blocks.f_unsqueeze(0)?, shape.iter().product())?.f_view(&shape[..])?)
+            }
+        }
+    }
+
+    pub(in crate::ops) fn shape(&self, id: ParamId) -> Result<Vec<i64>> {
+        Ok(match self.stored(id)? {
+            Stored::Dense(values) => values.size(),
+            Stored::Nf4 { shape, .. } => shape.clone(),
+        })
+    }
+
+    pub(in crate::ops) fn stored(&self, id: ParamId) -> Result<&Stored> {
+        self.values
+            .get(&id)
+            .ok_or_else(|| Error::Failure(format!("a stage read {id:?} without declaring it")))
+    }
+
+    pub(in crate::ops) fn cache(&self) -> Result<RefMut<'_, StageCache>> {
+        let cache =
+            self.cache.as_ref().ok_or_else(|| Error::Failure("a stage generates without a cache".into()))?;
+        Ok(cache.borrow_mut())
+    }
+
+    /// Returns a parameter's gradient buffer, or `None` if the parameter is frozen.
+    pub(in crate::ops) fn gradient(&self, id: ParamId) -> Option<Tensor> {
+        self.gradients.get(&id).map(Tensor::shallow_clone)
+    }
+}
