@@ -1,51 +1,43 @@
-//! Model architectures as lists of stages, LoRA adapters, and the Hugging Face files that both are loaded from
-//! and exported to.
+//! Models: what they consist of, where their weights come from, and how they are exported.
+//!
+//! A `ModelSpec` (spec.rs) is a model without its weights: its `Param`s (param.rs), and its `Stage`s, such as the embedding, each block and
+//! the LM head. That is all that the engine knows of an architecture. A `ModelSource` (source.rs) is a spec together with its files, and
+//! `WeightReader` (values.rs) reads any range of any parameter from it. training.rs decides what a recipe trains.
+//!
+//! | folder | holds |
+//! | --- | --- |
+//! | arch/ | the architectures, which build specs |
+//! | hf/ | Hugging Face's files, and the names of tensors in them |
+//! | lora/ | adapters |
+//! | export/ | the writing of a trained model |
 
-mod adapted;
-mod adapter;
-mod adapter_file;
-mod assets;
-mod config;
-mod decoder;
-mod encodings;
+mod arch;
 mod export;
-mod extras;
-mod file_names;
 mod flops;
-mod merge;
-mod merge_rounding;
+mod hf;
+mod lora;
 mod param;
-mod peft;
-mod registry;
-mod rope;
 mod source;
 mod spec;
-mod spelling;
-mod t5;
-mod targets;
-mod tensor_file;
-mod tensor_set;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
-mod tokenizer_files;
 mod training;
 mod values;
-mod weights;
 
-pub(crate) use adapter::Adapter;
-pub(crate) use assets::HfAssets;
-pub(crate) use export::{Exporter, SHARD_BYTES, check_export, is_exported_file};
-pub(crate) use file_names::CARD;
+pub(crate) use export::assets::HfAssets;
+pub(crate) use export::merge_rounding::{KeptShare, Rounding};
+pub(crate) use export::writer::{Exporter, SHARD_BYTES, check_export, is_exported_file};
 pub(crate) use flops::{ModelMatmuls, StageMatmuls};
-pub(crate) use merge_rounding::{KeptShare, Rounding};
+pub(crate) use hf::file_names::CARD;
+pub(crate) use hf::tensor_file::TensorFile;
+pub(crate) use hf::weights::WeightFiles;
+pub(crate) use lora::adapter::Adapter;
+pub(crate) use lora::peft::ADAPTER_CONFIG;
 use param::Fill;
 pub(crate) use param::{Param, ParamRole};
-pub(crate) use peft::ADAPTER_CONFIG;
 pub use source::ModelSource;
 pub(crate) use source::TrainedChat;
 pub(crate) use source::{base_of_adapter, trained_tokens_in};
 pub(crate) use spec::{Classifier, Footprint, ModelSpec, NewRows, Stage};
-pub(crate) use tensor_file::TensorFile;
 pub(crate) use values::WeightReader;
-pub(crate) use weights::WeightFiles;

@@ -7,12 +7,11 @@ use std::rc::Rc;
 use serde_json::Value;
 use tch::Kind;
 
-use super::config::{ConfigResult, text_config, text_config_mut};
-use super::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
-use super::peft::{ADAPTER_CONFIG, AdapterMetadata, PeftConfig};
-use super::{
-    Adapter, Classifier, ModelSpec, NewRows, Param, WeightFiles, WeightReader, decoder, registry, t5,
-};
+use super::arch::{decoder, registry, t5};
+use super::hf::config::{ConfigResult, text_config, text_config_mut};
+use super::hf::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
+use super::lora::peft::{ADAPTER_CONFIG, AdapterMetadata, PeftConfig};
+use super::{Adapter, Classifier, ModelSpec, NewRows, Param, WeightFiles, WeightReader};
 use crate::data::{TemplateSources, Tokenizer};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use super::encodings::Quantization;
 use super::param::{Param, ParamRole};
 use crate::error::{Result, bad_input};
 use crate::ops::check::Widths;
@@ -345,4 +344,15 @@ impl ModelSpec {
         }
         Ok(())
     }
+}
+
+/// The format that a config.json's `quantization_config` names.
+#[derive(Clone, Copy)]
+pub(super) enum Quantization {
+    /// A scale covers a block of so many rows and columns, or without a `block` a whole matrix.
+    Fp8 {
+        block: Option<[usize; 2]>,
+    },
+    Mxfp4,
+    Nf4,
 }

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::ModelSource;
-use super::config::text_config;
+use super::hf::config::text_config;
 use crate::data::{Tokenizer, read_templates};
 use crate::error::{Result, bad_input};
 use crate::reporter::Reporter;

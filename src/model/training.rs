@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use super::targets::Targets;
+use super::lora::targets::Targets;
 use super::{Adapter, ModelSource};
 use crate::error::{Result, bad_input};
 use crate::recipe::{Init, LoraSettings, Quantize, Recipe, TokenName};

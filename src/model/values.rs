@@ -8,7 +8,7 @@ use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::config::text_config;
+use super::hf::config::text_config;
 use super::{Adapter, Fill, ModelSpec, NewRows, Param, ParamRole, WeightFiles};
 use crate::error::Result;
 use crate::hub::Repo;

@@ -1,0 +1,214 @@
+//! Grouped-query attention with RoPE, which most families use in one of a few variants.
+
+use super::projections::Projections;
+use super::{MixerConfig, PartBytes, TokenMixer};
+use crate::error::Result;
+use crate::model::arch::decoder::layer_types::FULL;
+use crate::model::arch::decoder::scope::Scope;
+use crate::model::arch::decoder::state::DecoderState;
+use crate::model::arch::rope;
+use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH, MAX_SIZE};
+use crate::model::spec::StageWork;
+use crate::model::{Fill, ParamRole};
+use crate::ops::{
+    Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value,
+};
+use crate::pack::{Pack, PackBound};
+use crate::torch::upload;
+
+#[derive(Clone)]
+pub(in crate::model::arch::decoder) struct AttentionConfig {
+    pub heads: Heads,
+    pub rope: Rope,
+    pub variant: AttentionVariant,
+    /// Whether the query, key and value projections are one matrix.
+    pub is_fused: bool,
+    /// Whether the query, key and value projections have biases.
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+}
+
+/// What a family adds to Llama's attention.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::model::arch::decoder) enum AttentionVariant {
+    Plain,
+    /// Queries and keys are normalised over each head.
+    NormedHeads,
+    /// Queries and keys are normalised over all heads together.
+    NormedProjections,
+    /// Heads are normalised, and the query projection also gives a sigmoid gate for the output.
+    Gated,
+    /// The query at position `p` is multiplied by `1 + beta * ln(1 + floor(p / period))`.
+    ScaledQueries {
+        beta: f64,
+        period: u32,
+    },
+    /// Each head has a learned attention sink.
+    Sinks,
+}
+
+struct Attention {
+    heads: Heads,
+    /// The index of the layer's RoPE in the state.
+    rope: usize,
+    variant: AttentionVariant,
+    /// The query, key and value projections.
+    inputs: Projections<3>,
+    /// The norms of the query and of the key.
+    norms: Option<[RmsNorm; 2]>,
+    output: Linear,
+}
+
+/// Reads the counts and the size of the heads.
+pub(in crate::model::arch::decoder) fn read_heads(config: &HfConfig) -> ConfigResult<Heads> {
+    let query = config.size("num_attention_heads", MAX_COUNT)?;
+    let key_value = config.optional_size("num_key_value_heads", MAX_COUNT)?.unwrap_or(query);
+    if query % key_value != 0 {
+        return Err("num_attention_heads is not a multiple of num_key_value_heads".into());
+    }
+    let width = config
+        .optional_size("head_dim", MAX_HEAD_WIDTH)?
+        .unwrap_or(config.size("hidden_size", MAX_SIZE)? / query);
+    let soft_cap = config.optional_positive("attn_logit_softcapping")?;
+    Ok(Heads { soft_cap, ..Heads::new(query, key_value, width) })
+}
+
+impl AttentionConfig {
+    /// Reads attention that has no biases.
+    pub fn read(config: &HfConfig, variant: AttentionVariant) -> ConfigResult<Self> {
+        let heads = read_heads(config)?;
+        let rope = rope::for_layer_type(config, FULL, "rope_theta", heads.width)?;
+        Ok(Self { heads, rope, variant, is_fused: false, qkv_bias: false, output_bias: false })
+    }
+
+    /// Reads attention whose four projections have biases if `attention_bias` is set.
+    pub fn read_with_bias(config: &HfConfig, variant: AttentionVariant) -> ConfigResult<Self> {
+        let has_bias = config.flag("attention_bias")?;
+        Ok(Self { qkv_bias: has_bias, output_bias: has_bias, ..Self::read(config, variant)? })
+    }
+
+    /// Returns the mixer of a layer with this sliding window.
+    pub fn with_window(&self, window: Option<usize>) -> Box<dyn MixerConfig> {
+        Box::new(Self { heads: Heads { window, ..self.heads }, ..self.clone() })
+    }
+
+    pub fn with_rope(&self, rope: Rope) -> Self {
+        Self { rope, ..self.clone() }
+    }
+}
+
+impl MixerConfig for AttentionConfig {
+    fn declare(&self, layer: &mut Scope) -> Box<dyn TokenMixer> {
+        let scope = &mut layer.child("self_attn");
+        let mut heads = self.heads;
+        let [queries, keys] = [heads.query, heads.key_value].map(|count| count * heads.width);
+        let norm_widths = match self.variant {
+            AttentionVariant::NormedHeads | AttentionVariant::Gated => Some([heads.width; 2]),
+            AttentionVariant::NormedProjections => Some([queries, keys]),
+            _ => None,
+        };
+        let norms = norm_widths.map(|[query, key]| [scope.norm("q_norm", query), scope.norm("k_norm", key)]);
+        if self.variant == AttentionVariant::Sinks {
+            heads.sinks = Some(scope.param("sinks", &[heads.query], ParamRole::Plain(Fill::Normal)));
+        }
+
+        scope.add_to_kv_cache(heads);
+        let gates = if self.variant == AttentionVariant::Gated { queries } else { 0 };
+        let parts = [("q_proj", queries + gates), ("k_proj", keys), ("v_proj", keys)];
+        Box::new(Attention {
+            heads,
+            rope: scope.rope_index(&self.rope),
+            variant: self.variant,
+            inputs: Projections::new(scope, parts, self.is_fused.then_some("qkv_proj"), self.qkv_bias),
+            norms,
+            output: scope.linear("o_proj", scope.width(), queries, self.output_bias),
+        })
+    }
+
+    fn rope(&self) -> Option<&Rope> {
+        Some(&self.rope)
+    }
+}
+
+impl TokenMixer for Attention {
+    fn mix(&self, graph: &mut Graph, pack: &Pack, input: &Value, state: &mut DecoderState) -> Result<Value> {
+        let heads = self.heads;
+        let attend = |graph: &mut Graph, projected, qk_norms| {
+            let attention = RotaryAttention { heads, qk_norms, rotation: state.rotation(self.rope) };
+            graph.rotary_attention(projected, attention, state.indices(pack))
+        };
+        match (self.variant, self.norms) {
+            (AttentionVariant::Gated, _) => {
+                let [query_and_gate, key, value] = self.inputs.separately(graph, input)?;
+                let [query, gate] = graph.split(&query_and_gate, heads.query, [heads.width; 2])?;
+                let output = attend(graph, Projected::Separate([query, key, value]), self.norms)?;
+                graph.derived([&output, &gate], |[output, gate]| Ok(output.f_mul(&gate.f_sigmoid()?)?))
+            }
+            (AttentionVariant::NormedProjections, Some([query_norm, key_norm])) => {
+                let [query, key, value] = self.inputs.separately(graph, input)?;
+                let normed = [graph.rms_norm(&query, query_norm)?, graph.rms_norm(&key, key_norm)?, value];
+                attend(graph, Projected::Separate(normed), None)
+            }
+            (AttentionVariant::ScaledQueries { beta, period }, _)
+                if pack.positions.iter().any(|&at| at >= period) =>
+            {
+                let factor = |&position: &u32| (1.0 + beta * f64::from(position / period).ln_1p()) as f32;
+                let factors =
+                    upload(&pack.positions.iter().map(factor).collect::<Vec<_>>(), graph.compute.device)?;
+                let [query, key, value] = self.inputs.separately(graph, input)?;
+                let query = graph.scale_by(&query, factors.f_unsqueeze(1)?)?;
+                attend(graph, Projected::Separate([query, key, value]), None)
+            }
+            _ => {
+                let projected = self.inputs.forward(graph, input)?;
+                attend(graph, projected, self.norms)
+            }
+        }
+    }
+
+    fn output(&self) -> Linear {
+        self.output
+    }
+
+    fn work(&self) -> StageWork {
+        StageWork { attention: Some(self.heads), ..StageWork::default() }
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        let [queries, keys] = [self.heads.query, self.heads.key_value].map(|count| count * self.heads.width);
+        self.inputs.count_kernels(counter, hidden);
+        match self.variant {
+            AttentionVariant::Gated => {
+                counter.split(3, 2 * (queries + keys));
+                counter.split(2, 2 * queries);
+                counter.sigmoid_gate(queries);
+            }
+            AttentionVariant::NormedProjections => {
+                counter.split(3, queries + 2 * keys);
+                counter.norm(queries);
+                counter.norm(keys);
+            }
+            _ => {}
+        }
+        counter.rotary(
+            self.heads,
+            matches!(self.variant, AttentionVariant::NormedHeads | AttentionVariant::Gated),
+        );
+        counter.attention(self.heads);
+    }
+
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
+        let Heads { query, key_value, width, .. } = self.heads;
+        let normed = self.norms.map_or(0, |_| query + key_value);
+        let gated = if self.variant == AttentionVariant::Gated { 2 * query } else { 0 };
+        attention_bytes(self.heads, compute, pack, (normed + gated) * width)
+    }
+}
+
+/// Returns the memory of attention that keeps `further` elements of each token beside its queries, keys, values and output.
+pub(super) fn attention_bytes(heads: Heads, compute: Compute, pack: PackBound, further: i64) -> PartBytes {
+    let elements = 2 * (heads.query + heads.key_value) * heads.width + further;
+    let (attending, kept_keys) = heads.working_bytes(compute, pack);
+    let kept = pack.tokens * compute.kind.elt_size_in_bytes() * elements as usize + kept_keys;
+    PartBytes { kept, forward: attending, backward: attending }
+}

@@ -1,0 +1,188 @@
+//! Gated DeltaNet (Yang et al., 2024), the linear attention of Qwen3-Next and Qwen3.5.
+
+use serde_json::json;
+use tch::{Kind, Tensor};
+
+use super::projections::Projections;
+use super::{MixerConfig, PartBytes, TokenMixer};
+use crate::error::Result;
+use crate::model::arch::decoder::scope::{NormConfig, Scope};
+use crate::model::arch::decoder::state::DecoderState;
+use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH};
+use crate::model::spec::StageWork;
+use crate::model::{Fill, ParamRole};
+use crate::ops::{
+    Activation, Compute, DeltaHeads, Graph, KernelCounter, Linear, ParamId, Projected, RmsNorm, Rope, Value,
+};
+use crate::pack::{Pack, PackBound};
+
+#[derive(Clone, Copy)]
+pub(in crate::model::arch::decoder) struct DeltaNetConfig {
+    heads: DeltaHeads,
+    /// The length of the convolution's filter.
+    taps: i64,
+    /// Whether the input projections are fused and ordered by key head, as Qwen3-Next's are.
+    is_fused: bool,
+}
+
+struct DeltaNet {
+    heads: DeltaHeads,
+    taps: i64,
+    inputs: Inputs,
+    filter: ParamId,
+    /// The log of each value head's rate of decay, which transformers calls `A_log`.
+    log_rate: ParamId,
+    /// The bias of each value head's time step, which transformers calls `dt_bias`.
+    step_bias: ParamId,
+    norm: RmsNorm,
+    output: Linear,
+}
+
+/// The projections to the queries, keys and values, to the output's gate `z`, and to the logits of `beta` and the time step.
+enum Inputs {
+    Separate { qkv_and_gate: Projections<2>, beta_and_step: Projections<2> },
+    Fused { qkv_and_gate: Linear, beta_and_step: Linear },
+}
+
+impl DeltaNetConfig {
+    pub fn read(config: &HfConfig, is_fused: bool) -> ConfigResult<Self> {
+        config.require("hidden_act", json!("silu"))?;
+        let heads = DeltaHeads {
+            key: config.size("linear_num_key_heads", MAX_COUNT)?,
+            value: config.size("linear_num_value_heads", MAX_COUNT)?,
+            key_width: config.size("linear_key_head_dim", MAX_HEAD_WIDTH)?,
+            value_width: config.size("linear_value_head_dim", MAX_HEAD_WIDTH)?,
+        };
+        if heads.value % heads.key != 0 {
+            return Err("linear_num_value_heads is not a multiple of linear_num_key_heads".into());
+        }
+        match config.size("linear_conv_kernel_dim", MAX_COUNT)? {
+            1 => Err("linear_conv_kernel_dim = 1 is not implemented".into()),
+            taps => Ok(Self { heads, taps, is_fused }),
+        }
+    }
+}
+
+impl MixerConfig for DeltaNetConfig {
+    fn declare(&self, layer: &mut Scope) -> Box<dyn TokenMixer> {
+        let scope = &mut layer.child("linear_attn");
+        let heads = self.heads;
+        let width = scope.width();
+        let channels = heads.widths().iter().sum();
+        let values = heads.value * heads.value_width;
+        scope.builder.model.recurrent_state_len += heads.state_len() + ((self.taps - 1) * channels) as usize;
+
+        let inputs = if self.is_fused {
+            Inputs::Fused {
+                qkv_and_gate: scope.linear("in_proj_qkvz", channels + values, width, false),
+                beta_and_step: scope.linear("in_proj_ba", 2 * heads.value, width, false),
+            }
+        } else {
+            Inputs::Separate {
+                qkv_and_gate: Projections::new(
+                    scope,
+                    [("in_proj_qkv", channels), ("in_proj_z", values)],
+                    None,
+                    false,
+                ),
+                beta_and_step: Projections::new(
+                    scope,
+                    [("in_proj_b", heads.value), ("in_proj_a", heads.value)],
+                    None,
+                    false,
+                ),
+            }
+        };
+        Box::new(DeltaNet {
+            heads,
+            taps: self.taps,
+            inputs,
+            filter: scope.param("conv1d.weight", &[channels, 1, self.taps], ParamRole::Plain(Fill::Normal)),
+            log_rate: scope.param("A_log", &[heads.value], ParamRole::Plain(Fill::LogRate)),
+            step_bias: scope.param("dt_bias", &[heads.value], ParamRole::Gain),
+            norm: scope.norm_with(
+                "norm",
+                heads.value_width,
+                NormConfig { offset: 0.0, ..scope.builder.norm },
+            ),
+            output: scope.linear("out_proj", width, values, false),
+        })
+    }
+
+    fn rope(&self) -> Option<&Rope> {
+        None
+    }
+}
+
+impl DeltaNet {
+    /// Returns the queries, keys and values side by side, the output's gate, and the logits of `beta` and the time step.
+    fn project(&self, graph: &mut Graph, input: &Value) -> Result<[Value; 4]> {
+        match &self.inputs {
+            Inputs::Separate { qkv_and_gate, beta_and_step } => {
+                let [qkv, gate] = qkv_and_gate.separately(graph, input)?;
+                let [beta, step] = beta_and_step.separately(graph, input)?;
+                Ok([qkv, gate, beta, step])
+            }
+            Inputs::Fused { qkv_and_gate, beta_and_step } => {
+                let DeltaHeads { key: key_heads, key_width, value_width, .. } = self.heads;
+                let group = self.heads.value / key_heads;
+                let fused = graph.linear(input, *qkv_and_gate)?;
+                let widths = [key_width, key_width, group * value_width, group * value_width];
+                let [query, key, value, gate] = graph.split(&fused, key_heads, widths)?;
+                let qkv = graph.derived([&query, &key, &value], |parts| Ok(Tensor::f_cat(parts, 1)?))?;
+                let fused = graph.linear(input, *beta_and_step)?;
+                let [beta, step] = graph.split(&fused, key_heads, [group; 2])?;
+                Ok([qkv, gate, beta, step])
+            }
+        }
+    }
+}
+
+impl TokenMixer for DeltaNet {
+    fn mix(&self, graph: &mut Graph, pack: &Pack, input: &Value, _: &mut DecoderState) -> Result<Value> {
+        let [qkv, gate, beta, step] = self.project(graph, input)?;
+        let qkv = graph.short_conv(&qkv, self.filter, pack)?;
+        let beta = graph.derived([&beta], |[logits]| Ok(logits.f_to_kind(Kind::Float)?.f_sigmoid()?))?;
+        let log_rate = graph.parameter(self.log_rate)?;
+        let step_bias = graph.parameter(self.step_bias)?;
+        let log_decay = graph.derived([&step, &step_bias, &log_rate], |[step, bias, log_rate]| {
+            Ok(step.f_add(bias)?.f_softplus()?.f_mul(&log_rate.f_exp()?.f_neg()?)?)
+        })?;
+
+        let output = graph.delta_rule([&qkv, &log_decay, &beta], self.heads, pack)?;
+        let normed = graph.rms_norm(&output, self.norm)?;
+        graph.gate(Activation::Silu, Projected::Separate([gate, normed]))
+    }
+
+    fn output(&self) -> Linear {
+        self.output
+    }
+
+    fn work(&self) -> StageWork {
+        // A token reads the state twice, and writes it once.
+        StageWork { recurrent_flops: 6.0 * self.heads.state_len() as f64, ..StageWork::default() }
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        let [queries, keys, values] = self.heads.widths();
+        let channels = queries + keys + values;
+        counter.linear(2, hidden);
+        counter.split(2, channels + values);
+        counter.linear(2, hidden);
+        counter.split(2, 2 * self.heads.value);
+        counter.short_conv(channels, self.taps);
+        counter.delta_rule(self.heads);
+        counter.norm(values);
+        counter.gate(values);
+    }
+
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
+        let tokens = pack.tokens;
+        let [queries, keys, values] = self.heads.widths().map(|width| width as usize);
+        let copies = if let Inputs::Fused { .. } = self.inputs { 3 } else { 2 };
+        let kept =
+            tokens * compute.kind.elt_size_in_bytes() * (copies * (queries + keys + values) + 3 * values);
+        let [forward, backward] = self.heads.working_bytes(pack);
+        PartBytes { kept, forward, backward }
+    }
+}

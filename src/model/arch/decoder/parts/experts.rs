@@ -1,0 +1,153 @@
+//! The experts of a mixture, without its router. Each expert's matrices are parameters of their own, however files hold them.
+
+use std::rc::Rc;
+
+use super::{MlpConfig, PartBytes};
+use crate::error::Result;
+use crate::model::ParamRole;
+use crate::model::arch::decoder::scope::Scope;
+use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE};
+use crate::model::param::{ExpertSlice, FusedExperts};
+use crate::ops::check::ExpertCounts;
+use crate::ops::{Activation, Compute, Graph, KernelCounter, ParamId, Routing, Value};
+
+#[derive(Clone, Copy)]
+pub(in crate::model::arch::decoder) struct ExpertsConfig {
+    pub count: i64,
+    /// The number of experts that each token is routed to.
+    pub top_k: i64,
+    /// The shape of one expert.
+    pub mlp: MlpConfig,
+    pub files: ExpertFiles,
+}
+
+/// How a family's published files hold its experts.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::model::arch::decoder) enum ExpertFiles {
+    /// Each expert has a `gate_proj`, an `up_proj` and a `down_proj`.
+    PerExpert,
+    /// Each expert has a `w1`, a `w3` and a `w2`.
+    Mixtral,
+    /// All experts are in one `gate_up_proj` and one `down_proj`.
+    Fused,
+    /// The same two tensors hold transposed matrices, and the outputs of the gate and of up alternate.
+    Interleaved,
+}
+
+pub(super) struct Experts {
+    pub config: ExpertsConfig,
+    stream_width: usize,
+    /// Each expert's gate and up projections, which are one matrix if they are interleaved.
+    pub gate_up: Vec<Vec<ParamId>>,
+    pub down: Vec<Vec<ParamId>>,
+}
+
+impl ExpertsConfig {
+    /// Reads the keys that hold the number of experts, the number for each token, and an expert's intermediate size.
+    pub fn read(
+        config: &HfConfig,
+        keys: [&str; 3],
+        activation: Activation,
+        files: ExpertFiles,
+    ) -> ConfigResult<Self> {
+        let [count, top_k, width] = keys;
+        // transformers takes `num_local_experts` for any family's own key.
+        let count = config
+            .optional_size("num_local_experts", MAX_COUNT)?
+            .map_or_else(|| config.size(count, MAX_COUNT), Ok)?;
+        let mlp = MlpConfig::new(config.size(width, MAX_SIZE)?, activation);
+        Ok(Self { count, top_k: config.size(top_k, count)?, mlp, files })
+    }
+
+    /// Declares the module `experts` in `parent`.
+    pub(super) fn declare_in(self, parent: &mut Scope) -> Experts {
+        let scope = &mut parent.child("experts");
+        let width = scope.width();
+        let inner = self.mlp.width;
+        scope.builder.checked_mlp_width = inner;
+        scope.builder.checked_experts = Some(ExpertCounts { count: self.count, top_k: self.top_k });
+        let (gate_up_names, down_name): (&[&str], _) = match self.files {
+            ExpertFiles::PerExpert | ExpertFiles::Fused => (&["gate_proj", "up_proj"], "down_proj"),
+            ExpertFiles::Mixtral => (&["w1", "w3"], "w2"),
+            ExpertFiles::Interleaved => (&["gate_up_proj"], "down_proj"),
+        };
+
+        let first = scope.builder.model.params.len();
+        let fused = |name: &str, [outputs, inputs]: [i64; 2], first| {
+            Rc::new(FusedExperts {
+                name: scope.full_name(name).replace(".block_sparse_moe.", ".mlp."),
+                shape: [self.count, outputs, inputs],
+                first: ParamId(first),
+                is_transposed: self.files == ExpertFiles::Interleaved,
+                is_exported: matches!(self.files, ExpertFiles::Fused | ExpertFiles::Interleaved),
+            })
+        };
+        let all_gate_up = fused("gate_up_proj", [2 * inner, width], first);
+        let all_down = fused("down_proj", [width, inner], first + gate_up_names.len());
+
+        let mut experts =
+            Experts { config: self, stream_width: width as usize, gate_up: Vec::new(), down: Vec::new() };
+        for expert in 0..self.count {
+            experts.gate_up.push(declare_slices(scope, &all_gate_up, expert, gate_up_names));
+            experts.down.push(declare_slices(scope, &all_down, expert, &[down_name]));
+        }
+        experts
+    }
+}
+
+/// Declares the matrices among which one expert's rows of `fused` are divided.
+fn declare_slices(scope: &mut Scope, fused: &Rc<FusedExperts>, expert: i64, names: &[&str]) -> Vec<ParamId> {
+    let [_, outputs, inputs] = fused.shape;
+    let rows = outputs / names.len() as i64;
+    let mut ids = Vec::new();
+    for (index, name) in (0..).zip(names) {
+        let id = scope.param(&format!("{expert}.{name}.weight"), &[rows, inputs], ParamRole::Expert);
+        scope.builder.model.params[id.0].slice =
+            Some(ExpertSlice { fused: fused.clone(), expert, first_row: index * rows });
+        ids.push(id);
+    }
+    ids
+}
+
+impl Experts {
+    /// Returns each token's weighted sum of its experts' gated MLPs.
+    pub fn forward(&self, graph: &mut Graph, input: &Value, routing: &Routing) -> Result<Value> {
+        let rows = graph.dispatch(input, routing)?;
+        let matrices: Vec<_> = self.gate_up.iter().map(|matrices| [matrices[0], matrices[1]]).collect();
+        let gate_up = graph.project_by_expert(&rows, &matrices, routing)?;
+        let gated = graph.gate(self.config.mlp.activation, gate_up)?;
+        let outputs = graph.grouped_linear(&gated, self.down.clone(), routing)?;
+        graph.combine(&outputs, routing)
+    }
+
+    /// Counts the routing and both matmuls, without the activation between them.
+    pub fn count_kernels(&self, counter: &mut KernelCounter) {
+        let ExpertsConfig { count, top_k, mlp, .. } = self.config;
+        let hidden = self.stream_width as i64;
+        counter.routing(count, top_k, hidden);
+        counter.expert_linear(count, top_k, [2 * mlp.width, hidden]);
+        counter.expert_linear(count, top_k, [hidden, mlp.width]);
+    }
+
+    /// Returns the intermediate activations of one token, over all its experts.
+    pub fn routed_width(&self) -> i64 {
+        self.config.top_k * self.config.mlp.width
+    }
+
+    /// Returns the share of the tokens that one expert gets.
+    pub fn share(&self) -> f64 {
+        self.config.top_k as f64 / self.config.count as f64
+    }
+
+    /// Returns the bytes of one activation as wide as the residual stream.
+    pub fn row_bytes(&self, compute: Compute, rows: usize) -> usize {
+        rows * compute.kind.elt_size_in_bytes() * self.stream_width
+    }
+
+    pub fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {
+        let rows = tokens * self.config.top_k as usize;
+        let PartBytes { kept, forward, backward } = self.config.mlp.bytes(compute, rows);
+        let routed = 2 * self.row_bytes(compute, rows);
+        PartBytes { kept: kept + routed, forward: forward + routed, backward: backward + 2 * routed }
+    }
+}

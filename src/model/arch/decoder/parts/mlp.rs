@@ -1,0 +1,77 @@
+//! The gated MLP, such as SwiGLU.
+
+use super::projections::Projections;
+use super::{FeedForward, FeedForwardConfig, PartBytes};
+use crate::error::Result;
+use crate::model::arch::decoder::scope::Scope;
+use crate::model::arch::decoder::state::DecoderState;
+use crate::model::hf::config::{ConfigResult, HfConfig, MAX_SIZE};
+use crate::ops::{Activation, Compute, Graph, KernelCounter, Linear, Value};
+
+#[derive(Clone, Copy)]
+pub(in crate::model::arch::decoder) struct MlpConfig {
+    /// The intermediate size.
+    pub width: i64,
+    pub activation: Activation,
+    /// Whether the gate and up projections are one matrix.
+    pub is_fused: bool,
+    pub has_bias: bool,
+}
+
+pub(super) struct Mlp {
+    config: MlpConfig,
+    gate_up: Projections<2>,
+    down: Linear,
+}
+
+impl MlpConfig {
+    pub fn new(width: i64, activation: Activation) -> Self {
+        Self { width, activation, is_fused: false, has_bias: false }
+    }
+
+    pub fn read(config: &HfConfig) -> ConfigResult<Self> {
+        Ok(Self::new(config.size("intermediate_size", MAX_SIZE)?, config.activation("hidden_act")?))
+    }
+
+    /// Declares the MLP's projections directly in `scope`.
+    pub(super) fn declare_in(self, scope: &mut Scope) -> Mlp {
+        let parts = [("gate_proj", self.width), ("up_proj", self.width)];
+        Mlp {
+            config: self,
+            gate_up: Projections::new(scope, parts, self.is_fused.then_some("gate_up_proj"), self.has_bias),
+            down: scope.linear("down_proj", scope.width(), self.width, self.has_bias),
+        }
+    }
+
+    /// Returns the memory of the intermediate activations of so many rows.
+    pub(super) fn bytes(self, compute: Compute, rows: usize) -> PartBytes {
+        let inner = rows * compute.kind.elt_size_in_bytes() * self.width as usize;
+        let kept = if self.activation == Activation::Silu { 2 * inner } else { 3 * inner };
+        PartBytes { kept, forward: 2 * inner, backward: kept + inner }
+    }
+}
+
+impl FeedForwardConfig for MlpConfig {
+    fn declare(&self, layer: &mut Scope) -> Box<dyn FeedForward> {
+        layer.builder.checked_mlp_width = self.width;
+        Box::new(self.declare_in(&mut layer.child("mlp")))
+    }
+}
+
+impl FeedForward for Mlp {
+    fn forward(&self, graph: &mut Graph, input: &Value, _: &mut DecoderState) -> Result<Value> {
+        let gate_up = self.gate_up.forward(graph, input)?;
+        let gated = graph.gate(self.config.activation, gate_up)?;
+        graph.linear(&gated, self.down)
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
+        self.gate_up.count_kernels(counter, hidden);
+        counter.gate(self.config.width);
+        counter.linear(1, self.config.width);
+    }
+
+    fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {
+        self.config.bytes(compute, tokens)
+    }
+}

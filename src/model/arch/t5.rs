@@ -1,0 +1,396 @@
+//! T5 (Raffel et al., 2019) and Flan-T5.
+//!
+//! The encoder's stages pass on the residual stream and the table of position biases. The decoder's stages pass
+//! on their own stream and table, followed by the encoder's output.
+
+use serde_json::json;
+
+use crate::error::Result;
+use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE, read_class};
+use crate::model::spec::{Rows, StageWork};
+use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
+use crate::ops::check::Widths;
+use crate::ops::{
+    Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, KernelCounter, Linear, LmHead, ParamId,
+    Projected, RelativeAttention, RmsNorm, StageOutputs, Value,
+};
+use crate::pack::{Pack, PackBound, PackLayout};
+
+pub(super) const MODEL_TYPE: &str = "t5";
+pub(super) const CLASS: &str = "T5ForConditionalGeneration";
+const EMBEDDING: &str = "shared.weight";
+const TIED: &str = "tie_word_embeddings";
+const SCALED: &str = "scale_decoder_outputs";
+
+/// The sizes and switches of a T5 model.
+#[derive(Clone, Copy)]
+struct T5Config {
+    vocabulary: i64,
+    width: i64,
+    mlp_width: i64,
+    heads: i64,
+    head_width: i64,
+    buckets: i64,
+    max_distance: i64,
+    epsilon: f64,
+    dropout: f64,
+    activation: Activation,
+    is_gated: bool,
+}
+
+/// Returns whether the decoder's output is scaled before the head. Older files express this by tying the head
+/// to the embedding.
+fn is_scaled(json: &serde_json::Value) -> bool {
+    json[SCALED].as_bool().unwrap_or(json[TIED] != false)
+}
+
+/// Sets `tie_word_embeddings` according to whether the weights hold a head, if they are available. transformers
+/// 5 writes every T5 as tied, and decides from the weights when it loads one.
+pub(in crate::model) fn resolve_tying(
+    json: &mut serde_json::Value,
+    has_own_head: impl FnOnce() -> Option<bool>,
+) {
+    if json["model_type"] == MODEL_TYPE
+        && json[SCALED] == false
+        && let Some(has_own_head) = has_own_head()
+    {
+        json[TIED] = json!(!has_own_head);
+    }
+}
+
+/// Builds the T5 model that a config.json describes.
+pub(in crate::model) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec> {
+    let defaults = json!({
+        "relative_attention_num_buckets": 32, "relative_attention_max_distance": 128, "dropout_rate": 0.1,
+        "layer_norm_epsilon": 1e-6, "feed_forward_proj": "relu", "pad_token_id": 0, TIED: true,
+    });
+    read_class(json, CLASS, None)?;
+    let config = HfConfig::new(json, &[defaults]);
+    let t5 = T5Config::new(&config)?;
+    let encoder_layers = config.size("num_layers", MAX_COUNT)?;
+    let start = config.get("decoder_start_token_id").as_i64().or(config.get("pad_token_id").as_i64());
+    let start = start
+        .filter(|start| (0..t5.vocabulary).contains(start))
+        .ok_or("decoder_start_token_id is not a token")?;
+
+    let mut model = ModelSpec::default();
+    for (stack, layers) in [
+        ("encoder", encoder_layers),
+        ("decoder", config.optional_size("num_decoder_layers", MAX_COUNT)?.unwrap_or(encoder_layers)),
+    ] {
+        let input = StackInput::new(&mut model, t5, stack);
+        model.stage(input);
+        for index in 0..layers {
+            let block = T5Block::new(&mut model, t5, stack, index);
+            model.layer(block);
+        }
+        model.copies.push((format!("{stack}.embed_tokens.weight"), EMBEDDING.into()));
+    }
+    let norm = t5.norm(&mut model, "decoder.final_layer_norm");
+    let table = model.head(config.flag(TIED)?.then_some(EMBEDDING), t5.vocabulary, t5.width, None);
+    model.stage(T5Head { t5, norm, table, is_scaled: is_scaled(json) });
+
+    // The first T5 checkpoints hold a bias table for cross-attention, which nothing reads.
+    model.unused = Some("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight");
+    let heads = Heads::new(t5.heads, t5.heads, t5.head_width);
+    model.widths =
+        vec![Widths { hidden: t5.width, mlp: t5.mlp_width, vocabulary: t5.vocabulary, heads, experts: None }];
+    model.has_dropout = t5.dropout > 0.0;
+    model.arrangement = PackLayout::EncoderDecoder { start: start as u32 };
+    Ok(model)
+}
+
+impl T5Config {
+    fn new(config: &HfConfig) -> ConfigResult<Self> {
+        let mlp = config.get("feed_forward_proj").as_str().unwrap_or_default();
+        // `feed_forward_proj` implies `dense_act_fn` and `is_gated_act`, but those keys win where a file has
+        // them.
+        let implied = if mlp == "gated-gelu" { "gelu_new" } else { mlp.trim_start_matches("gated-") };
+        let function = config.get("dense_act_fn").as_str().unwrap_or(implied);
+        let t5 = Self {
+            vocabulary: config.size("vocab_size", MAX_SIZE)?,
+            width: config.size("d_model", MAX_SIZE)?,
+            mlp_width: config.size("d_ff", MAX_SIZE)?,
+            heads: config.size("num_heads", MAX_COUNT)?,
+            head_width: config.size("d_kv", 1 << 12)?,
+            buckets: config.size("relative_attention_num_buckets", MAX_SIZE)?,
+            max_distance: config.size("relative_attention_max_distance", MAX_SIZE)?,
+            epsilon: config.number("layer_norm_epsilon")?,
+            dropout: config.number("dropout_rate")?,
+            activation: Activation::named(function)
+                .ok_or_else(|| format!("the activation \"{function}\" is not implemented"))?,
+            is_gated: config.get("is_gated_act").as_bool().unwrap_or(mlp.starts_with("gated-")),
+        };
+
+        if t5.buckets < 4 || 2 * t5.max_distance <= t5.buckets || t5.dropout >= 1.0 {
+            let reason = "dropout_rate must be below 1, and relative_attention_num_buckets at least 4 and less than \
+                          twice the distance";
+            return Err(reason.into());
+        }
+        Ok(t5)
+    }
+
+    /// Declares the weight of the norm `name`.
+    fn norm(self, model: &mut ModelSpec, name: &str) -> RmsNorm {
+        RmsNorm {
+            weight: model.param(&format!("{name}.weight"), &[self.width], ParamRole::Gain),
+            epsilon: self.epsilon,
+            offset: 0.0,
+        }
+    }
+
+    /// Returns the dropout site that the nearby parameter `id` identifies.
+    fn dropout_site(self, id: ParamId) -> DropoutSite {
+        DropoutSite { param: id, rate: self.dropout }
+    }
+}
+
+/// The first stage of the encoder or the decoder, which embeds its tokens. The decoder's also applies the
+/// encoder's final norm.
+struct StackInput {
+    t5: T5Config,
+    table: ParamId,
+    biases: ParamId,
+    encoder_norm: Option<RmsNorm>,
+}
+
+impl StackInput {
+    fn new(model: &mut ModelSpec, t5: T5Config, stack: &str) -> Self {
+        let biases = format!("{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight");
+        Self {
+            t5,
+            table: model.param(EMBEDDING, &[t5.vocabulary, t5.width], ParamRole::Table),
+            biases: model.param(&biases, &[t5.buckets, t5.heads], ParamRole::Bias),
+            encoder_norm: (stack == "decoder").then(|| t5.norm(model, "encoder.final_layer_norm")),
+        }
+    }
+}
+
+impl Stage for StackInput {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
+        graph.on_encoder_tokens = true;
+        let mut encoded = None;
+        if let Some(norm) = self.encoder_norm {
+            let normed = graph.rms_norm(&inputs[0], norm)?;
+            encoded = Some(graph.dropout(&normed, self.t5.dropout_site(norm.weight))?);
+            graph.on_encoder_tokens = false;
+        }
+
+        let tokens = if encoded.is_some() { pack.tokens.clone() } else { pack.sources.concat() };
+        let stream = graph.embed(graph.compute.indices(tokens)?, self.table, None)?;
+        let stream = graph.dropout(&stream, self.t5.dropout_site(self.biases))?;
+        Ok(StageOutputs::Hidden([stream, graph.parameter(self.biases)?].into_iter().chain(encoded).collect()))
+    }
+
+    fn footprint(&self, _: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
+        let embedding = Footprint::of_embedding(tokens / 2, self.t5.width as usize);
+        let stream = 2 * tokens * self.t5.width as usize;
+        if self.encoder_norm.is_some() {
+            Footprint { inputs: stream, kept: 2 * stream, ..embedding }
+        } else {
+            embedding
+        }
+    }
+
+    fn backward_reads_weights(&self) -> bool {
+        self.encoder_norm.is_some()
+    }
+}
+
+/// One layer of the encoder or the decoder.
+struct T5Block {
+    t5: T5Config,
+    /// Self-attention, which in the decoder is followed by cross-attention.
+    attentions: Vec<T5Attention>,
+    mlp_norm: RmsNorm,
+    gate: Linear,
+    up: Option<Linear>,
+    down: Linear,
+}
+
+/// The parameters of one attention sublayer.
+#[derive(Clone, Copy)]
+struct T5Attention {
+    kind: AttentionKind,
+    norm: RmsNorm,
+    query: Linear,
+    key: Linear,
+    value: Linear,
+    output: Linear,
+}
+
+impl T5Block {
+    fn new(model: &mut ModelSpec, t5: T5Config, stack: &str, index: i64) -> Self {
+        let T5Config { width, mlp_width, .. } = t5;
+        let inner = t5.heads * t5.head_width;
+        let kinds: &[_] = if stack == "encoder" {
+            &[AttentionKind::Encoder]
+        } else {
+            &[AttentionKind::Decoder, AttentionKind::Cross]
+        };
+        let named = |layer: usize, part: &str| format!("{stack}.block.{index}.layer.{layer}.{part}");
+        let attention = |(layer, &kind)| {
+            let module =
+                named(layer, if kind == AttentionKind::Cross { "EncDecAttention" } else { "SelfAttention" });
+            let sizes = [("q", inner, width), ("k", inner, width), ("v", inner, width), ("o", width, inner)];
+            let [query, key, value, output] = sizes.map(|(part, outputs, inputs)| {
+                model.linear(&format!("{module}.{part}"), outputs, inputs, false)
+            });
+            T5Attention { kind, query, key, value, output, norm: t5.norm(model, &named(layer, "layer_norm")) }
+        };
+        let attentions = kinds.iter().enumerate().map(attention).collect();
+
+        let mlp_norm = t5.norm(model, &named(kinds.len(), "layer_norm"));
+        let mut linear = |part: &str, outputs, inputs| {
+            model.linear(&named(kinds.len(), &format!("DenseReluDense.{part}")), outputs, inputs, false)
+        };
+        let gate = linear(if t5.is_gated { "wi_0" } else { "wi" }, mlp_width, width);
+        let up = t5.is_gated.then(|| linear("wi_1", mlp_width, width));
+        Self { t5, attentions, mlp_norm, gate, up, down: linear("wo", width, mlp_width) }
+    }
+
+    /// Runs one attention sublayer, and returns the new residual stream. Only the decoder has an
+    /// `encoder_output`.
+    fn attend(
+        &self,
+        graph: &mut Graph,
+        pack: &Pack,
+        attention: &T5Attention,
+        stream: &Value,
+        biases: &Value,
+        encoder_output: Option<&Value>,
+    ) -> Result<Value> {
+        let T5Attention { kind, norm, query, key, value, output } = *attention;
+        let t5 = self.t5;
+        let normed = graph.rms_norm(stream, norm)?;
+        graph.on_encoder_tokens = kind != AttentionKind::Decoder;
+        let attended = encoder_output.filter(|_| kind == AttentionKind::Cross).unwrap_or(&normed);
+        let keys = graph.linear(attended, key)?;
+        let values = graph.linear(attended, value)?;
+        graph.on_encoder_tokens = kind == AttentionKind::Encoder;
+
+        let queries = graph.linear(&normed, query)?;
+        let settings = RelativeAttention {
+            kind,
+            heads: t5.heads,
+            max_distance: t5.max_distance,
+            dropout: t5.dropout_site(query.weight),
+        };
+        let context = graph.relative_attention([&queries, &keys, &values], biases, settings, pack)?;
+        self.project_and_add(graph, stream, &context, output)
+    }
+
+    /// Projects `inner` through `output`, applies dropout, and adds the result to the residual stream.
+    fn project_and_add(
+        &self,
+        graph: &mut Graph,
+        stream: &Value,
+        inner: &Value,
+        output: Linear,
+    ) -> Result<Value> {
+        let update = graph.linear(inner, output)?;
+        let update = graph.dropout(&update, self.t5.dropout_site(output.weight))?;
+        graph.add_residual(stream, &update)
+    }
+}
+
+impl Stage for T5Block {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
+        let mut stream = inputs[0].shallow_clone();
+        let passed_on = &inputs[1..];
+        for attention in &self.attentions {
+            stream = self.attend(graph, pack, attention, &stream, &passed_on[0], passed_on.get(1))?;
+        }
+
+        let normed = graph.rms_norm(&stream, self.mlp_norm)?;
+        let gate = graph.linear(&normed, self.gate)?;
+        let inner = match self.up.map(|up| graph.linear(&normed, up)).transpose()? {
+            Some(up) => graph.gate(self.t5.activation, Projected::Separate([gate, up]))?,
+            None => graph.activate(self.t5.activation, &gate)?,
+        };
+        let inner = graph.dropout(&inner, self.t5.dropout_site(self.gate.weight))?;
+
+        let mut outputs = vec![self.project_and_add(graph, &stream, &inner, self.down)?];
+        outputs.extend(passed_on.iter().map(Value::shallow_clone));
+        Ok(StageOutputs::Hidden(outputs))
+    }
+
+    fn work(&self) -> StageWork {
+        let rows =
+            if self.attentions[0].kind == AttentionKind::Encoder { Rows::Unscored } else { Rows::Scored };
+        let attention = Some(Heads::new(self.t5.heads, self.t5.heads, self.t5.head_width));
+        StageWork { rows, attention, ..StageWork::default() }
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter) {
+        let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.t5;
+        for _ in &self.attentions {
+            counter.residual_and_norm(width);
+            for _ in 0..4 {
+                counter.linear(1, width);
+            }
+            counter.portable_attention(Heads::new(heads, heads, head_width));
+        }
+        counter.residual_and_norm(width);
+        counter.linear(1 + usize::from(is_gated), width);
+        counter.gate(mlp_width);
+        counter.linear(1, mlp_width);
+    }
+
+    /// Estimates the memory on the assumption that half of a pack's tokens are sources and half are
+    /// completions.
+    fn footprint(&self, compute: Compute, PackBound { tokens, longest, .. }: PackBound) -> Footprint {
+        let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.t5;
+        let column = tokens / 2 * compute.kind.elt_size_in_bytes();
+        let stream = 2 * tokens * width as usize;
+        let head_bytes = column * (heads * head_width) as usize;
+        let mlp = column * mlp_width as usize;
+        let parts = self.attentions.len();
+        let scores = 4 * heads as usize * longest * longest;
+        Footprint {
+            inputs: stream,
+            kept: (parts + 1) * (stream + column * width as usize)
+                + 4 * parts * head_bytes
+                + (2 + usize::from(is_gated)) * mlp,
+            forward: 3 * stream + (2 * head_bytes + 3 * scores).max(2 * mlp),
+            backward: 3 * stream + (8 * head_bytes + 5 * scores).max(4 * mlp),
+            table_gradient: 0,
+        }
+    }
+}
+
+/// The last stage, which applies the decoder's final norm and the LM head.
+struct T5Head {
+    t5: T5Config,
+    norm: RmsNorm,
+    table: ParamId,
+    is_scaled: bool,
+}
+
+impl Stage for T5Head {
+    fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
+        let normed = graph.rms_norm(&inputs[0], self.norm)?;
+        let mut normed = graph.dropout(&normed, self.t5.dropout_site(self.norm.weight))?;
+        if self.is_scaled {
+            normed = graph.scale(&normed, (self.t5.width as f64).sqrt().recip())?;
+        }
+        Ok(StageOutputs::Head(graph.lm_head(
+            &normed,
+            LmHead::plain(self.table),
+            &pack.targets,
+            pack.head_output,
+        )?))
+    }
+
+    fn work(&self) -> StageWork {
+        StageWork { rows: Rows::Scored, ..StageWork::default() }
+    }
+
+    fn count_kernels(&self, counter: &mut KernelCounter) {
+        counter.lm_head(self.t5.width, self.t5.vocabulary, false);
+    }
+
+    fn footprint(&self, compute: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
+        Footprint::of_head(compute, tokens / 2, self.t5.width as usize, self.t5.vocabulary as usize)
+    }
+}

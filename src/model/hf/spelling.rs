@@ -1,0 +1,50 @@
+//! The ways in which files spell the names of a decoder's modules.
+
+use crate::model::spec::{HEAD, MULTIMODAL_PREFIX, TEXT_PREFIX};
+
+/// Multimodal checkpoints from before transformers 5 have a whole causal LM in this module.
+const OLDER_MODULE: &str = "language_model.";
+const OLDER_PREFIX: &str = "language_model.model.";
+
+/// The start of a decoder's names in its `ModelSpec`, and in a file.
+#[derive(Clone, Copy, Default)]
+pub(in crate::model) struct Spelling {
+    own: &'static str,
+    stored: &'static str,
+}
+
+impl Spelling {
+    /// Finds how a file spells the prefix `own`. `is_used` says whether the file has a decoder under some prefix.
+    pub fn detect(own: &'static str, is_used: impl Fn(&str) -> bool) -> Self {
+        let found = [TEXT_PREFIX, MULTIMODAL_PREFIX, OLDER_PREFIX].into_iter().find(|prefix| is_used(prefix));
+        Self { own, stored: found.filter(|_| !own.is_empty()).unwrap_or(own) }
+    }
+
+    /// Returns the names that an LM head may have in a file.
+    pub fn head_names() -> [String; 2] {
+        [HEAD.into(), format!("{OLDER_MODULE}{HEAD}")]
+    }
+
+    pub fn differs(self) -> bool {
+        self.own != self.stored
+    }
+
+    /// Returns the file's spelling of a name in the `ModelSpec`.
+    pub fn stored_name(self, name: &str) -> String {
+        match name.strip_prefix(self.own) {
+            Some(rest) => format!("{}{rest}", self.stored),
+            None if name.starts_with("lm_head.") && self.stored == OLDER_PREFIX => {
+                format!("{OLDER_MODULE}{name}")
+            }
+            None => name.into(),
+        }
+    }
+
+    /// Undoes `stored_name`.
+    pub fn own_name(self, name: &str) -> String {
+        match name.strip_prefix(self.stored) {
+            Some(rest) => format!("{}{rest}", self.own),
+            None => name.strip_prefix(OLDER_MODULE).unwrap_or(name).into(),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The safetensors files of one model, as a single set of named tensors.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use serde::Deserialize;
+
+use super::tensor_file::TensorFile;
+use crate::error::{Error, Result, bad_input};
+use crate::hub::Repo;
+use crate::reporter::Reporter;
+use crate::storage::{fingerprint, fingerprint_file, read_json};
+
+pub(in crate::model) const SINGLE_FILE: &str = "model.safetensors";
+pub(in crate::model) const INDEX: &str = "model.safetensors.index.json";
+
+pub(in crate::model) struct TensorSet {
+    files: Vec<TensorFile>,
+    /// The index in `files` of the file that holds each tensor.
+    file_indices: BTreeMap<String, usize>,
+}
+
+/// The contents of model.safetensors.index.json.
+#[derive(Deserialize)]
+struct ShardIndex {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl TensorSet {
+    /// Opens a model's files, after downloading them if they are on the Hub.
+    pub fn open(repo: &Repo, report: &dyn Reporter) -> Result<Self> {
+        let paths = match repo.find(SINGLE_FILE, report)? {
+            Some(path) => vec![path],
+            None => {
+                let index: ShardIndex =
+                    read_json(&repo.find(INDEX, report)?.ok_or_else(|| no_safetensors(repo))?)?;
+                let names: BTreeSet<_> = index.weight_map.into_values().collect();
+                names.iter().map(|name| repo.require(name, report)).collect::<Result<_>>()?
+            }
+        };
+        Ok(Self::new(paths.iter().map(|path| TensorFile::open(path)).collect::<Result<_>>()?))
+    }
+
+    pub fn new(files: Vec<TensorFile>) -> Self {
+        let mut file_indices = BTreeMap::new();
+        for (index, file) in files.iter().enumerate() {
+            file_indices.extend(file.names().into_iter().map(|name| (name, index)));
+        }
+        Self { files, file_indices }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.file_indices.keys().map(String::as_str)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.file_indices.contains_key(name)
+    }
+
+    pub fn file_of(&self, name: &str) -> Result<&TensorFile> {
+        match self.file_indices.get(name) {
+            Some(&index) => Ok(&self.files[index]),
+            None => bad_input!("the weights lack {name}, which config.json calls for"),
+        }
+    }
+
+    pub fn shape(&self, name: &str) -> Result<&[usize]> {
+        Ok(&self.file_of(name)?.info(name)?.shape)
+    }
+
+    pub fn fingerprint(&self, cache_dir: &Path) -> Result<String> {
+        let file_hashes = self.files.iter().map(|file| fingerprint_file(file.path(), cache_dir));
+        Ok(fingerprint(&file_hashes.collect::<Result<Vec<_>>>()?))
+    }
+}
+
+fn no_safetensors(repo: &Repo) -> Error {
+    Error::Input(format!(
+        "{}. Pickled weights such as pytorch_model.bin can run code, and are not read. If you trust them, convert them:\n  \
+         python -c \"import transformers as t; t.pipeline('text-generation', '{}').save_pretrained('converted')\"\n  \
+         For T5, load it with AutoModelForSeq2SeqLM and AutoTokenizer, and call save_pretrained on both",
+        repo.lacks("model.safetensors or index of shards"),
+        repo.name()
+    ))
+}
