@@ -1,4 +1,7 @@
 //! Reads a file of any supported format as a stream of records.
+//!
+//! locate.rs finds the files of a source. `read` decompresses one (file.rs), decodes its text (encoding.rs), and picks the reader: csv.rs,
+//! json.rs, prose.rs, or table.rs for Parquet and Arrow. Each sends batches of `RawRecord`s to a `Sink` (record.rs).
 
 mod arrow_json;
 mod arrow_size;

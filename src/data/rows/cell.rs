@@ -3,9 +3,9 @@
 use serde_json::Value;
 
 use super::Message;
-use super::conversation::{WHOLE_COLUMNS, is_message, known_role, read_messages};
-use super::parts::text_of_parts;
-use super::structured::{first_of, items_of, parse_structured};
+use super::messages::conversation::{WHOLE_COLUMNS, is_message, known_role, read_messages};
+use super::messages::parts::text_of_parts;
+use super::messages::structured::{first_of, items_of, parse_structured};
 
 pub(super) enum Cell {
     Text(String),

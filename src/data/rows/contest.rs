@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::message::as_flag;
+use super::messages::message::as_flag;
 use super::names::simplify;
 use crate::data::read::Fields;
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Message;
 use super::body::{Body, body_from_cells};
 use super::cell::Cell;
-use super::conversation::read_messages;
+use super::messages::conversation::read_messages;
 use crate::data::python_repr::parse_repr;
 
 /// Builds the pair of a contest, whose `sides` are the winner and then the loser. In LMSYS's files, each of the three

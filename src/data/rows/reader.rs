@@ -4,9 +4,9 @@ use serde_json::{Map, Value};
 
 use super::cell::Cell;
 use super::kind::RowKind;
-use super::parts::text_of_parts;
-use super::structured::parse_structured;
-use super::tools::read_tools;
+use super::messages::parts::text_of_parts;
+use super::messages::structured::parse_structured;
+use super::messages::tools::read_tools;
 use super::{Message, RowLayout};
 use crate::data::read::Fields;
 use crate::data::summary::{Correction, RowNotes, RowOutcome};

@@ -1,7 +1,7 @@
 //! Tests that every part of a conversation is scored as its author meant, or is reported, or is refused.
 
 use super::*;
-use crate::data::text::bundled_template_names;
+use crate::data::chat::bundled_template_names;
 
 /// Returns a setup with one of the templates that TRL ships.
 fn with_template(name: &str) -> Setup {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::*;
+use crate::data::chat::ChatTemplate;
 use crate::data::rows::read_messages;
-use crate::data::text::ChatTemplate;
 
 /// Templates whose names begin so render a finished turn's reasoning otherwise than it is sampled, so only the rest of zrl's
 /// text equals transformers'.

@@ -1,6 +1,6 @@
 //! The reasons why a row yields no example.
 
-use super::template::RenderError;
+use super::jinja::template::RenderError;
 use crate::data::summary::RowOutcome;
 
 pub(in crate::data) enum Rejection {

@@ -79,12 +79,12 @@ impl ChatTemplate {
         Ok(Self { environment, has_tool_variant: sources.contains_key("tool_use"), variables, source })
     }
 
-    pub(super) fn has_text(&self, text: &str) -> bool {
+    pub(in crate::data::chat) fn has_text(&self, text: &str) -> bool {
         self.source.contains(text)
     }
 
     /// Returns whether the source names `key` as an attribute or as a string, and so may read it from a message.
-    pub(super) fn mentions(&self, key: &str) -> bool {
+    pub(in crate::data::chat) fn mentions(&self, key: &str) -> bool {
         self.source.match_indices(key).any(|(start, _)| {
             let after = &self.source[start + key.len()..];
             self.source[..start].ends_with(['.', '\'', '"'])
@@ -93,7 +93,7 @@ impl ChatTemplate {
     }
 
     /// Returns whether the source compares a message's role with `role`, as in `message.role == 'developer'`.
-    pub(super) fn compares_role_with(&self, role: &str) -> bool {
+    pub(in crate::data::chat) fn compares_role_with(&self, role: &str) -> bool {
         ['\'', '"'].iter().any(|quote| {
             self.source.match_indices(&format!("{quote}{role}{quote}")).any(|(start, _)| {
                 let tag = self.source[..start].rsplit(['{', '\n']).next().unwrap_or_default();

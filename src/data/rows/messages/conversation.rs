@@ -2,11 +2,11 @@
 
 use serde_json::Value;
 
-use super::Message;
 use super::message::REASONING_KEYS;
 use super::parts::{Content, result_text};
 use super::structured::{first_of, items_of, parse_structured};
 use super::tools::read_tool_call;
+use crate::data::rows::Message;
 
 const ROLE_KEYS: [&str; 2] = ["role", "from"];
 const CONTENT_KEYS: [&str; 4] = ["content", "value", "parts", "text"];
@@ -16,7 +16,7 @@ const KEYS_IN_PLACE_OF_CONTENT: [&str; 3] = ["tool_calls", "function_call", "can
 const FUNCTION_CALL: &str = "function_call";
 
 /// The hint for JSON that was saved by column, whose cells then hold whole columns.
-pub(super) const WHOLE_COLUMNS: &str =
+pub(in crate::data::rows) const WHOLE_COLUMNS: &str =
     ". If the file holds whole columns, save it as records: orient=\"records\" in pandas";
 
 /// Converts turns to messages. A turn may become several, as when it holds the results of parallel tool calls.
@@ -116,7 +116,7 @@ fn with_other_keys(mut message: Message, turn: &Value) -> Message {
 }
 
 /// Returns the standard name of a role, or `None` if the role is unknown.
-pub(super) fn known_role(written: &str) -> Option<&'static str> {
+pub(in crate::data::rows) fn known_role(written: &str) -> Option<&'static str> {
     let kept = [
         "system",
         "user",
@@ -137,7 +137,7 @@ pub(super) fn known_role(written: &str) -> Option<&'static str> {
     }
 }
 
-pub(super) fn is_message(value: &Value) -> bool {
+pub(in crate::data::rows) fn is_message(value: &Value) -> bool {
     let mut body_keys = CONTENT_KEYS.iter().chain(&KEYS_IN_PLACE_OF_CONTENT).chain(&REASONING_KEYS);
     first_of(value, &ROLE_KEYS).is_some_and(Value::is_string) && body_keys.any(|key| value.get(key).is_some())
 }

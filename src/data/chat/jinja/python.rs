@@ -94,7 +94,7 @@ fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<
 }
 
 /// Returns `value` as Python's `json.dumps` writes it.
-pub(super) fn to_json(value: &serde_json::Value) -> String {
+pub(in crate::data::chat) fn to_json(value: &serde_json::Value) -> String {
     let dump = JsonOptions {
         ensure_ascii: false,
         indent: None,

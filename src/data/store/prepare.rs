@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use chrono::{Local, NaiveDateTime};
 
 use super::ingest::{Ingest, LocatedSource};
-use super::read::{DataFile, SplitChoice, TextEncoding, locate};
-use super::store::StoreWriter;
-use super::summary::{RowOutcome, Summary};
-use super::text::{Encoder, Templates, pin_date};
-use super::{DataKind, Dataset, Tokenizer};
+use super::tokens::StoreWriter;
+use crate::data::chat::{Encoder, Templates, pin_date};
+use crate::data::read::{DataFile, SplitChoice, TextEncoding, locate};
+use crate::data::summary::{RowOutcome, Summary};
+use crate::data::{DataKind, Dataset, Tokenizer};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::recipe::{DataSettings, DataSource};

@@ -2,14 +2,14 @@
 
 use rayon::prelude::*;
 
-use super::read::{DataFile, RawBatch, RawRecord, Sink, TextEncoding, add_new_columns, read};
 use super::row_encoder::RowEncoder;
-use super::rows::{RowLayout, is_media_column};
-use super::store::StoreWriter;
-use super::summary::{Correction, RowNotes, RowOutcome, Summary};
-use super::text::{Encoder, LengthLimits, Rejection};
-use super::{DataKind, Example};
+use super::tokens::StoreWriter;
 use crate::activity::{self, Activity};
+use crate::data::chat::{Encoder, LengthLimits, Rejection};
+use crate::data::read::{DataFile, RawBatch, RawRecord, Sink, TextEncoding, add_new_columns, read};
+use crate::data::rows::{RowLayout, is_media_column};
+use crate::data::summary::{Correction, RowNotes, RowOutcome, Summary};
+use crate::data::{DataKind, Example};
 use crate::error::{Error, Result, bad_input};
 use crate::recipe::DataSettings;
 use crate::reporter::Reporter;

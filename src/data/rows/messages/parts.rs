@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::Message;
 use super::structured::{first_of, items_of};
 use super::tools::read_tool_call;
+use crate::data::rows::Message;
 
 /// All that the parts of one message hold.
 #[derive(Default)]
@@ -59,7 +59,7 @@ impl Content {
 }
 
 /// Returns the text of a list of parts that are all text, as a Bedrock or Gemini system prompt is.
-pub(super) fn text_of_parts(parts: &Value) -> Option<String> {
+pub(in crate::data::rows) fn text_of_parts(parts: &Value) -> Option<String> {
     let parts = parts.as_array().filter(|parts| !parts.is_empty() && parts.iter().all(is_bare_part))?;
     parts.iter().map(text_of).collect()
 }

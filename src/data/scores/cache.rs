@@ -16,8 +16,9 @@ use arrow_ipc::writer::FileWriter;
 use arrow_schema::ArrowError;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
-use super::arrow_file::{self, list_at, lists, number_at, numbers};
 use crate::activity::on_file;
+use crate::data::arrow_file;
+use crate::data::arrow_file::{list_at, lists, number_at, numbers};
 use crate::error::{AtPath, Result};
 use crate::storage::{InUse, WatchedFile, cache_key, names_in, write_bytes};
 

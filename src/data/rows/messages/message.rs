@@ -94,7 +94,7 @@ impl Message {
 }
 
 /// Reads true or false, and 1 or 0, in any spelling. Any other value is no flag.
-pub(super) fn as_flag(value: &Value) -> Option<bool> {
+pub(in crate::data::rows) fn as_flag(value: &Value) -> Option<bool> {
     let written = value.as_str().map_or_else(|| value.to_string(), |text| text.trim().to_lowercase());
     match written.as_str() {
         "true" | "1" | "1.0" => Some(true),

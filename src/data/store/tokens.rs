@@ -13,10 +13,10 @@ use arrow_ipc::writer::FileWriter;
 use arrow_schema::ArrowError;
 use serde::{Deserialize, Serialize};
 
-use super::Example;
-use super::arrow_file::{self, list_at, lists, number_at, numbers};
-use super::summary::Summary;
 use crate::activity;
+use crate::data::arrow_file::{list_at, lists, number_at, numbers};
+use crate::data::summary::Summary;
+use crate::data::{Example, arrow_file};
 use crate::error::{AtPath, Error, Result};
 use crate::storage::{InUse, StagedDir, WatchedFile, fingerprint_file, read_json, write_json};
 
@@ -62,7 +62,7 @@ pub(crate) struct Dataset {
 
 impl Dataset {
     /// Opens the store in `folder`, and fails unless it is complete and undamaged.
-    pub(super) fn open(folder: &Path, cache_dir: &Path) -> Result<Self> {
+    pub(in crate::data) fn open(folder: &Path, cache_dir: &Path) -> Result<Self> {
         let _in_use = InUse::mark(folder);
         let tokens = folder.join(TOKENS);
         let summary_path = folder.join(SUMMARY);
@@ -135,7 +135,7 @@ impl Dataset {
         }
     }
 
-    pub(super) fn prompt_key(&self, index: usize) -> u64 {
+    pub(in crate::data) fn prompt_key(&self, index: usize) -> u64 {
         let (batch, row) = self.find(index);
         number_at::<UInt64Type>(batch.column(column::PROMPT_KEY), row)
     }

@@ -15,7 +15,7 @@ pub(crate) fn bundled_template_names() -> impl Iterator<Item = &'static str> {
 }
 
 /// Returns the Jinja source of the bundled template with this name.
-pub(super) fn source(name: &str) -> Option<String> {
+pub(in crate::data::chat) fn source(name: &str) -> Option<String> {
     let (_, markers) = MARKERS.iter().find(|(known, _)| *known == name)?;
     let variables = ["first", "before_role", "after_role", "after_turn"].iter().zip(markers);
     let header: String =

@@ -4,7 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::call_arguments::{FIRST_KEY, LAST_KEY, LAST_VALUE};
 use super::call_format::{CallFormat, PROBE_NAME, ToolCall, probe_arguments};
-use super::{Renderer, Tokenizer};
+use crate::data::chat::{Renderer, Tokenizer};
 use crate::data::prefix::shared_len;
 use crate::data::rows::{Message, as_function};
 use crate::error::{Error, Result, bad_input};

@@ -4,7 +4,7 @@ use chrono::{Local, NaiveDateTime};
 use serde_json::{Map, Value};
 
 use super::choice::pin_date;
-use super::template::RenderError;
+use super::jinja::template::RenderError;
 use super::{Encoder, LengthLimits, Rejection, Templates, Tokenizer};
 use crate::data::Example;
 use crate::data::rows::{Body, Message, Sample};

@@ -6,7 +6,7 @@ use std::ops::Range;
 use serde_json::{Value, json};
 use tokenizers::AddedToken;
 
-use super::template_files::{CHAT_TEMPLATE, TemplateSources, read_templates};
+use super::jinja::files::{CHAT_TEMPLATE, TemplateSources, read_templates};
 use crate::error::{AtPath, Error, Result};
 use crate::hub::Repo;
 use crate::reporter::Reporter;

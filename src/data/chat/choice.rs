@@ -6,11 +6,12 @@ use chrono::{NaiveDateTime, SubsecRound};
 use serde_json::{Map, Value};
 
 use super::as_sampled::TurnRepairs;
-use super::bundled::{self, bundled_template_names};
 use super::dialect::Dialect;
 use super::encode::Wrapping;
+use super::jinja::bundled;
+use super::jinja::bundled::bundled_template_names;
+use super::jinja::files::{TemplateSources, read_templates};
 use super::markers::{TemplateMarkers, TurnFormat};
-use super::template_files::{TemplateSources, read_templates};
 use super::{ChatTemplate, Encoder, Tokenizer};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};

@@ -15,11 +15,11 @@ pub(crate) fn parse_structured(value: &Value) -> Result<Value, String> {
 }
 
 /// Returns the value of the first of `keys` that is not null.
-pub(super) fn first_of<'json>(object: &'json Value, keys: &[&str]) -> Option<&'json Value> {
+pub(in crate::data::rows) fn first_of<'json>(object: &'json Value, keys: &[&str]) -> Option<&'json Value> {
     keys.iter().find_map(|key| object.get(key).filter(|value| !value.is_null()))
 }
 
 /// Returns the items of a list, or else the value itself as the only item.
-pub(super) fn items_of(value: &Value) -> &[Value] {
+pub(in crate::data::rows) fn items_of(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }

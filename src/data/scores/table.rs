@@ -8,7 +8,7 @@ use polars_io::SerWriter;
 use polars_io::prelude::{IpcWriter, ParquetWriter};
 use serde_json::Value;
 
-use super::Example;
+use crate::data::Example;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::storage::StagedFile;
 

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use serde_json::{Map, Value, json};
 
-use super::template::{ChatTemplate, RenderError};
+use super::jinja::template::{ChatTemplate, RenderError};
 use crate::data::rows::{Body, Message, as_function};
 use crate::data::summary::{Correction, RowNotes};
 
@@ -98,7 +98,9 @@ impl CallForm {
         for function in message.called_functions() {
             let arguments = function.entry("arguments").or_insert(json!({}));
             match arguments.as_str() {
-                None if self.arguments_as_text => *arguments = super::python::to_json(arguments).into(),
+                None if self.arguments_as_text => {
+                    *arguments = crate::data::chat::jinja::python::to_json(arguments).into()
+                }
                 Some(text) if !self.arguments_as_text => {
                     let text = if text.trim().is_empty() { "{}" } else { text };
                     if let Ok(object @ Value::Object(_)) = serde_json::from_str(text) {

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::structured::{first_of, items_of, parse_structured};
 
 /// Returns a row's tools as a list, or null if it has none. Some templates print a whole preamble for an empty list.
-pub(super) fn read_tools(written: &Value) -> Result<Value, String> {
+pub(in crate::data::rows) fn read_tools(written: &Value) -> Result<Value, String> {
     // Bedrock's `toolConfig` has the list one level down.
     let listed = match first_of(written, &["tools"]).unwrap_or(written) {
         Value::Null => return Ok(Value::Null),

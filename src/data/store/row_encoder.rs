@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::read::{Fields, RawRecord};
-use super::rows::{Body, RowKind, RowLayout, Sample, read_label, read_margin, require_no_media};
-use super::summary::{RowNotes, RowOutcome};
-use super::text::{Encoder, LengthLimits, Rejection};
-use super::{DataKind, Example};
+use crate::data::chat::{Encoder, LengthLimits, Rejection};
+use crate::data::read::{Fields, RawRecord};
+use crate::data::rows::{Body, RowKind, RowLayout, Sample, read_label, read_margin, require_no_media};
+use crate::data::summary::{RowNotes, RowOutcome};
+use crate::data::{DataKind, Example};
 use crate::recipe::DataSettings;
 
 pub(super) struct RowEncoder<'run> {
