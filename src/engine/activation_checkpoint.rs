@@ -2,7 +2,7 @@
 
 use tch::{Device, Tensor};
 
-use super::buffer::{Buffer, BufferAllocator, Fetch, Store};
+use super::shards::buffer::{Buffer, BufferAllocator, Fetch, Store};
 use crate::error::Result;
 use crate::recipe::Offload;
 

@@ -3,8 +3,8 @@
 use tch::{Device, Kind, Tensor};
 
 use super::Engine;
-use super::buffer::BufferAllocator;
 use super::connections::check_collectives;
+use super::shards::buffer::BufferAllocator;
 use crate::error::Result;
 use crate::ops::check::{Check, CheckResult, Scope, checks, relative_error};
 use crate::recipe::Offload;

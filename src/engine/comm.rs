@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use tch::{Kind, Tensor};
 
-use super::buffer::{Fetch, Store};
 use super::schedule::Transfer;
-use super::unit::TrainingState;
+use super::shards::buffer::{Fetch, Store};
+use super::shards::unit::TrainingState;
 use super::{Engine, Model};
 use crate::distributed::Collective;
 use crate::error::{Error, Result};

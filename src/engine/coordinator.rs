@@ -8,8 +8,8 @@ use tch::Kind;
 
 use super::connections::HybridGroupsByShards;
 use super::kernels::with_cuda_kernels;
-use super::model::LoadContext;
-use super::unit::Unit;
+use super::shards::model::LoadContext;
+use super::shards::unit::Unit;
 use super::{Connections, LoadRequest, Model, Placement};
 use crate::distributed::{HybridGroups, ProcessGroup, World};
 use crate::error::{Error, Result, bad_input};

@@ -1,6 +1,6 @@
 //! Hybrid sharding: a model is sharded within each group of consecutive ranks, and replicated across the groups.
 
-use super::layout::UnitLayout;
+use super::shards::layout::UnitLayout;
 use super::{Engine, Placement};
 use crate::distributed::ProcessGroup;
 use crate::error::{Result, bad_input};

@@ -6,9 +6,9 @@ use std::time::Instant;
 use tch::{Kind, Tensor};
 
 use super::activation_checkpoint::CheckpointedInputs;
-use super::buffer::BufferAllocator;
 use super::comm::CommScheduler;
 use super::schedule::{Event, Keep, PassKind, schedule};
+use super::shards::buffer::BufferAllocator;
 use super::{Engine, LogProbs, Model};
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSpec;

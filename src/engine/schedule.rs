@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use super::layout::UnitLayout;
+use super::shards::layout::UnitLayout;
 use crate::model::ModelSpec;
 
 #[derive(Clone, Copy)]
@@ -264,7 +264,7 @@ mod tests {
 
     use super::*;
     use crate::engine::Placement;
-    use crate::engine::layout::{LayoutOptions, units_of_stages};
+    use crate::engine::shards::layout::{LayoutOptions, units_of_stages};
     use crate::model::ModelSource;
     use crate::testing::fixture;
 

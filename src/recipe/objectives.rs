@@ -5,10 +5,10 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::python_name::PythonName;
 use super::section::{Effect, Section, section};
-use super::values::{OneOrMore, Span};
-use super::words::{word_for, words};
+use super::values::flexible::{OneOrMore, Span};
+use super::values::python_name::PythonName;
+use super::values::words::{word_for, words};
 
 /// A loss over a pair of completions, by TRL's name.
 // The names are registered in objective/preference/losses, which also checks them and adds them to the schema.

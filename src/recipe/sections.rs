@@ -7,11 +7,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::python_name::PythonName;
 use super::section::{Effect, Section, section};
-use super::sources::{Files, HeldOut};
-use super::values::*;
-use super::words::*;
+use super::values::flexible::*;
+use super::values::python_name::PythonName;
+use super::values::sources::{Files, HeldOut};
+use super::values::words::*;
 use super::{Keys, Patterns, dotted};
 
 pub(crate) const PERSIST_BELOW: usize = 100_000;

@@ -10,7 +10,7 @@ use super::method::Method;
 use super::objectives::*;
 use super::section::{Effect, Section};
 use super::sections::*;
-use super::values::Auto;
+use super::values::flexible::Auto;
 use crate::error::{Result, bad_input};
 use crate::storage::default_cache_dir;
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tch::Device;
 
-use super::gpus::{Driver, Gpu};
+use super::cuda::gpus::{Driver, Gpu};
 use super::memory::gpu_memory;
 use super::{GpuModel, ffi};
 use crate::error::{Error, Result, bad_input};

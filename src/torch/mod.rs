@@ -4,50 +4,44 @@
 #![allow(unsafe_code)]
 
 mod adamw;
-mod backend;
 mod bus_errors;
 mod bytes;
+mod c10d;
 mod copy;
+mod cuda;
 mod device;
 mod errors;
-mod event;
 mod ffi;
 mod floats;
-mod gpu_models;
-mod gpus;
-mod kernels;
 pub(crate) mod memory;
-mod module;
 mod nccl_errors;
-mod nvrtc;
 mod parallel;
-mod store;
 #[cfg(test)]
 mod tests;
 mod trace;
 mod version;
 
 pub(crate) use adamw::{AdamStep, AdamWTensors, fused_adamw};
-pub(crate) use backend::{Backend, BackendOptions, Work};
 pub(crate) use bus_errors::exit_on_bus_error;
 pub(crate) use bytes::{UninitTensor, bytes_of};
+pub(crate) use c10d::backend::{Backend, BackendOptions, Work};
+pub(crate) use c10d::store::Store;
 pub(crate) use copy::{
     AsyncCopy, Pinned, copy_async, download, pinned_like, synchronize, upload, upload_tensor,
 };
+pub(crate) use cuda::event::Event;
+pub(crate) use cuda::gpu_models::GpuModel;
+pub(crate) use cuda::gpus::Driver;
+pub(crate) use cuda::kernels::{FlashAttention, rms_norm_backward};
+pub(crate) use cuda::module::{Argument, Grid, Module, View};
+pub(crate) use cuda::nvrtc::Nvrtc;
 pub(crate) use device::{
     Hardware, LAUNCHER_PID, available_host_memory, host_memory, share_cores, shares_gpus, usable_cores,
     visible_gpus,
 };
 pub(crate) use errors::catch_out_of_memory;
-pub(crate) use event::Event;
 pub(crate) use ffi::FlashShape;
 pub(crate) use floats::{Float, floats, floats_mut, span};
-pub(crate) use gpu_models::GpuModel;
-pub(crate) use gpus::Driver;
-pub(crate) use kernels::{FlashAttention, rms_norm_backward};
-pub(crate) use module::{Argument, Grid, Module, View};
-pub(crate) use nvrtc::Nvrtc;
 pub(crate) use parallel::{for_each, for_each_with_scratch};
-pub(crate) use store::Store;
 pub(crate) use trace::Trace;
 pub(crate) use version::{require_same_version, version};

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::inputs::FrozenInput;
+use super::inputs::open::FrozenInput;
 use crate::checkpoint::FingerprintedModel;
 use crate::data::{Example, MicroBatch, ScoreCache};
 use crate::engine::{Engine, LoadRequest, Model, Placement, SavedState};

@@ -5,8 +5,6 @@
 
 mod advance_scoring;
 mod cache_limit;
-mod checks;
-mod datasets;
 mod evaluation;
 mod frozen;
 mod health;
@@ -14,26 +12,22 @@ mod inputs;
 mod learner;
 mod loading;
 mod metric_sums;
-mod policy;
-mod python_functions;
 mod saving;
 mod setup;
-mod shared_base;
-mod sources;
 #[cfg(test)]
 mod tests;
 mod trainer;
 mod warnings;
 
 pub(crate) use cache_limit::apply_cache_limit;
-pub(crate) use datasets::Datasets;
 pub(crate) use frozen::FrozenModel;
-pub(crate) use inputs::{InputNeeds, Inputs, first_rank_first};
+pub(crate) use inputs::datasets::Datasets;
+pub(crate) use inputs::open::{InputNeeds, Inputs, first_rank_first};
+pub(crate) use inputs::policy::ChatFormat;
+pub(crate) use inputs::python_functions::load_functions;
+pub(crate) use inputs::shared_base::SharedBase;
+pub(crate) use inputs::sources::{PolicyUse, SourceOpener};
 pub(crate) use learner::{Learner, PackLimits};
-pub(crate) use policy::ChatFormat;
-pub(crate) use python_functions::load_functions;
 pub(crate) use setup::{RunSummary, ServerResources, train};
-pub(crate) use shared_base::SharedBase;
-pub(crate) use sources::{PolicyUse, SourceOpener};
 pub use trainer::Outcome;
 pub(crate) use trainer::StepHook;

@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 
-use super::checks::{
+use super::inputs::checks::{
     changes_since_first_release, check_keep_best, check_policy, check_rows, keep_stored_tokenizer,
 };
-use super::python_functions::hash_functions;
+use super::inputs::python_functions::hash_functions;
 use super::saving::RunWriter;
 use super::trainer::Trainer;
 use super::warnings::WarningLog;

@@ -4,9 +4,9 @@ use serde::Serialize;
 
 use super::replay::Replay;
 use super::{MemoryBytes, ModelOutline, Scenario, TransientMemory};
-use crate::engine::layout::UnitLayout;
 use crate::engine::schedule::PassKind;
-use crate::engine::unit::MemoryKind;
+use crate::engine::shards::layout::UnitLayout;
+use crate::engine::shards::unit::MemoryKind;
 
 #[derive(Clone, Default, Serialize)]
 pub(crate) struct ModelPlan {

@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use tch::Kind;
 
-use crate::engine::layout::{LayoutOptions, UnitLayout, units_of_stages};
 use crate::engine::schedule::{Event, PassKind, schedule};
+use crate::engine::shards::layout::{LayoutOptions, UnitLayout, units_of_stages};
 use crate::engine::{Model, Placement};
 use crate::model::{ModelMatmuls, ModelSpec, Param, ParamRole};
 use crate::ops::{Compute, FastPath, ParamId};

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use tch::Kind;
 
 use super::{GenerationSize, MemoryBytes, ModelOutline, Scenario, TransientMemory};
-use crate::engine::layout::{UnitLayout, WINDOW};
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
+use crate::engine::shards::layout::{UnitLayout, WINDOW};
 use crate::model::Footprint;
 use crate::ops::Heads;
 use crate::pack::PackBound;

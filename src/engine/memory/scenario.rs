@@ -1,7 +1,7 @@
 //! All that a count of memory or of time depends on, beside the model.
 
 use super::MemoryBytes;
-use crate::engine::layout::UnitLayout;
+use crate::engine::shards::layout::UnitLayout;
 use crate::ops::{CacheSize, Compute};
 use crate::pack::PackBound;
 use crate::recipe::{Offload, ReduceDtype};

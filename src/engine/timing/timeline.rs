@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 
 use super::kernel_time::{Direction, KernelTimer};
 use super::{Cost, Seconds, Speeds};
-use crate::engine::layout::UnitLayout;
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
+use crate::engine::shards::layout::UnitLayout;
 use crate::engine::{ModelOutline, Scenario};
 use crate::ops::{Heads, KernelCount};
 use crate::pack::{PackBound, PackSize};

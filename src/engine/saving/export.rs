@@ -1,0 +1,75 @@
+//! Gathers a model a unit at a time, for rank 0 to write.
+
+use std::path::Path;
+
+use tch::{Kind, Tensor};
+
+use crate::engine::shards::layout::windows;
+use crate::engine::shards::unit::Unit;
+use crate::engine::{Engine, Model};
+use crate::error::{Result, bad_input};
+use crate::model::{Exporter, ModelSpec, SHARD_BYTES};
+use crate::recipe::Dtype;
+
+impl Engine {
+    /// Writes a new folder that transformers loads, or PEFT if the model has an adapter. It reads only weights, so
+    /// it may come between any two passes.
+    pub fn export(&mut self, model: &Model, folder: &Path, dtype: Dtype) -> Result<()> {
+        self.require_usable(model)?;
+        self.world.enter("the export");
+        self.require_finite(model)?;
+        let spec = &model.spec;
+        let params: Vec<_> = spec.exported().collect();
+        let kind = export_kind(spec, dtype, self.compute.kind);
+        let begin = || {
+            Exporter::begin(folder, &params, &model.assets, model.carried_from.as_ref(), kind, SHARD_BYTES)
+        };
+        let exporter = self.world.agree((self.group.rank == 0).then(begin).transpose())?;
+
+        for unit in model.units.iter().filter(|unit| unit.layout.class.is_adapter == spec.has_adapter()) {
+            let whole = self
+                .gather_master_weights(unit, if unit.layout.class.is_buffer { Kind::Float } else { kind })?;
+            let write = |exporter: &Exporter| {
+                for (id, elements) in &unit.layout.params {
+                    let values = whole.f_narrow(0, elements.start as i64, elements.len() as i64)?;
+                    exporter.write(&spec.params[id.0], &values)?;
+                }
+                Ok(())
+            };
+            self.world.agree(exporter.as_ref().map_or(Ok(()), write))?;
+        }
+        self.world.agree(exporter.map_or(Ok(()), Exporter::commit))
+    }
+
+    /// Collective. Returns a whole unit's most precise weights, converted to `kind`.
+    fn gather_master_weights(&self, unit: &Unit, kind: Kind) -> Result<Tensor> {
+        if unit.layout.class.quantized {
+            bad_input!("quantised weights are not exported");
+        }
+        let master = unit.master_weights();
+        let shard = Tensor::f_empty([master.len() as i64], (kind, self.compute.device))?;
+        for window in windows(master.len()) {
+            shard.f_narrow(0, window.start as i64, window.len() as i64)?.f_copy_(&master.read(window)?)?;
+        }
+        if unit.layout.is_whole() {
+            Ok(shard)
+        } else {
+            self.shard_group(&unit.layout).all_gather(&shard)?.wait()
+        }
+    }
+}
+
+/// Returns the type of the exported weights. An adapter is small, so by default it stays in fp32, as in PEFT.
+pub(crate) fn export_kind(spec: &ModelSpec, dtype: Dtype, computed_in: Kind) -> Kind {
+    kind_of(dtype).unwrap_or(if spec.has_adapter() { Kind::Float } else { computed_in })
+}
+
+/// Returns the tensor type that `dtype` names, or `None` for `auto`.
+pub(crate) fn kind_of(dtype: Dtype) -> Option<Kind> {
+    match dtype {
+        Dtype::Auto => None,
+        Dtype::Bf16 => Some(Kind::BFloat16),
+        Dtype::Fp16 => Some(Kind::Half),
+        Dtype::Fp32 => Some(Kind::Float),
+    }
+}

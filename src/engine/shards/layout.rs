@@ -1,0 +1,299 @@
+//! How a model's parameters are grouped into flat units, and how each unit is split into one shard for each rank.
+//!
+//! A unit is what FSDP calls a parameter group: it is all-gathered, reduce-scattered and freed as a whole.
+
+use std::ops::Range;
+
+use tch::Kind;
+
+use crate::activity;
+use crate::model::{ModelSpec, Param};
+use crate::ops::ParamId;
+use crate::ops::linear::nf4;
+use crate::recipe::{ModelSettings, Offload, PERSIST_BELOW, Recipe, ShardRanks, Sharding};
+
+/// Each parameter starts at a multiple of this many elements, which is 16 bytes in the narrowest type.
+const ALIGNMENT: usize = 8;
+/// At most this many elements are read, converted or written at once. The number is a multiple of an NF4 block.
+pub(in crate::engine) const WINDOW: usize = 1 << 22;
+
+/// Where one model's parameters live.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Placement {
+    /// Whether the model is sharded over the ranks, as in ZeRO-3, or replicated on each.
+    pub sharding: Sharding,
+    /// Parameters of at most this many elements stay gathered.
+    pub persist_below: usize,
+    /// Whole units stay gathered too, up to this many bytes.
+    pub persist_budget: u64,
+    /// Where the weights that do not stay gathered are kept, and their gradients.
+    pub offload: Offload,
+    /// Where master weights and AdamW's moments are kept.
+    pub optimizer_offload: Offload,
+    /// The ranks over which one copy is sharded, if those are not all.
+    pub(crate) shard_ranks: Option<ShardRanks>,
+    /// Whole gradients stay unreduced until a step's last pass, up to this many bytes. FSDP calls that `no_sync`.
+    pub(crate) gradient_budget: u64,
+    /// Up to this many bytes of the optimizer's state are exempt from `optimizer_offload`.
+    pub(crate) optimizer_budget: u64,
+}
+
+impl Default for Placement {
+    fn default() -> Self {
+        Self {
+            sharding: Sharding::Full,
+            persist_below: PERSIST_BELOW,
+            persist_budget: 0,
+            offload: Offload::None,
+            optimizer_offload: Offload::None,
+            shard_ranks: None,
+            gradient_budget: 0,
+            optimizer_budget: 0,
+        }
+    }
+}
+
+impl Placement {
+    /// A key on "auto" takes the value that holds no more than the shards, from which the planner starts.
+    pub(crate) fn of(settings: &ModelSettings) -> Self {
+        let ModelSettings { sharding, shard_ranks, persist_below, persist_budget, offload, .. } = *settings;
+        Self {
+            sharding,
+            shard_ranks,
+            persist_below,
+            persist_budget: persist_budget.0.map_or(0, |bytes| bytes.0),
+            offload,
+            ..Self::default()
+        }
+    }
+
+    /// Adds the recipe's `optimizer.offload`, for a model that may have fp32 master weights: the policy, or a frozen
+    /// model that is synced with it.
+    pub(crate) fn with_optimizer(settings: &ModelSettings, recipe: &Recipe) -> Self {
+        Self { optimizer_offload: recipe.optimizer.offload.0.unwrap_or(Offload::None), ..Self::of(settings) }
+    }
+}
+
+/// The properties that parameters must have in common to share a unit.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::engine) struct UnitClass {
+    /// The first stage that reads the parameters. Small parameters of all stages go together, and have none.
+    pub stage: Option<usize>,
+    pub trained: bool,
+    /// Whether the parameters would stay as they are even in a model that is trained.
+    frozen: bool,
+    pub quantized: bool,
+    pub is_adapter: bool,
+    /// Whether the tensors are buffers, which stay in fp32.
+    pub is_buffer: bool,
+}
+
+/// The layout of parameters that travel together as one flat buffer. Lengths and ranges count the parameters'
+/// elements, even in a quantised unit.
+#[derive(Clone)]
+pub(in crate::engine) struct UnitLayout {
+    pub class: UnitClass,
+    pub params: Vec<(ParamId, Range<usize>)>,
+    /// The length, with the padding at the end that lets the unit split into equal, aligned shards.
+    pub len: usize,
+    unpadded_len: usize,
+    /// The type of the buffer's elements.
+    pub kind: Kind,
+    /// Whether the weights are trained or synced with the policy, and so need fp32 master weights in bf16.
+    is_updated: bool,
+    /// Whether the unit stays gathered between passes.
+    pub persistent: bool,
+    /// Whether the whole gradient accumulates over a step's passes, and is reduce-scattered only in the last.
+    pub defers_reduction: bool,
+    pub offload: Offload,
+    pub optimizer_offload: Offload,
+    pub shards: usize,
+    own_shard: usize,
+    /// The number of ranks that hold each shard.
+    pub replicas: usize,
+    pub own_replica: usize,
+}
+
+/// The part of a parameter that lies in this rank's shard.
+pub(in crate::engine) struct ShardPiece {
+    pub param: ParamId,
+    /// The range within the flattened parameter.
+    pub elements: Range<usize>,
+    /// The range of the same elements within the shard.
+    pub in_shard: Range<usize>,
+}
+
+/// All that a layout depends on beside the model.
+#[derive(Clone, Copy)]
+pub(in crate::engine) struct LayoutOptions<'placement> {
+    pub placement: &'placement Placement,
+    pub trains: bool,
+    pub kind: Kind,
+    pub rank: usize,
+    pub ranks: usize,
+    /// The number of shards, which divides `ranks`.
+    pub shards: usize,
+}
+
+impl UnitLayout {
+    /// Lays out the parameters that are `wanted` in units.
+    pub fn of_model(spec: &ModelSpec, wanted: impl Fn(&Param) -> bool, options: LayoutOptions) -> Vec<Self> {
+        let mut units: Vec<Self> = Vec::new();
+        for (index, param) in spec.params.iter().enumerate().filter(|(_, param)| wanted(param)) {
+            let class = UnitClass {
+                stage: (param.len() > options.placement.persist_below).then_some(param.stage),
+                trained: options.trains && !param.frozen,
+                frozen: param.frozen,
+                quantized: param.quantized,
+                is_adapter: param.is_adapter(),
+                is_buffer: param.is_buffer(),
+            };
+            let unit_index = units.iter().rposition(|unit| unit.class == class).unwrap_or_else(|| {
+                units.push(Self::empty(class, spec.is_synced_with_policy, options));
+                units.len() - 1
+            });
+            let unit = &mut units[unit_index];
+            unit.params.push((ParamId(index), unit.len..unit.len + param.len()));
+            unit.len += param.len().next_multiple_of(unit.alignment());
+        }
+
+        for unit in &mut units {
+            unit.unpadded_len = unit.len;
+            unit.len = unit.len.next_multiple_of(unit.alignment() * unit.shards);
+        }
+        Self::place(&mut units, options.placement);
+        units
+    }
+
+    /// Decides where each unit's memory lies. Each of the placement's budgets goes to the first units that it covers.
+    pub fn place(units: &mut [Self], placement: &Placement) {
+        let Placement { mut persist_budget, mut gradient_budget, mut optimizer_budget, .. } = *placement;
+        let take = |budget: &mut u64, bytes: usize| {
+            budget.checked_sub(bytes as u64).map(|left| *budget = left).is_some()
+        };
+        for unit in units {
+            let is_kept =
+                unit.class.stage.is_none() || take(&mut persist_budget, unit.bytes(unit.unpadded_len));
+            // An adapter is too small for offloading to repay its traffic.
+            unit.offload = if is_kept || unit.class.is_adapter { Offload::None } else { placement.offload };
+            unit.persistent =
+                is_kept || (placement.sharding == Sharding::Replicated && unit.offload == Offload::None);
+            unit.defers_reduction =
+                unit.class.trained && !unit.is_whole() && take(&mut gradient_budget, 4 * unit.len);
+            let is_exempt = take(&mut optimizer_budget, unit.optimizer_bytes());
+            unit.optimizer_offload = if is_exempt { Offload::None } else { placement.optimizer_offload };
+        }
+    }
+
+    fn empty(
+        class: UnitClass,
+        is_synced: bool,
+        LayoutOptions { kind, rank, ranks, shards, .. }: LayoutOptions,
+    ) -> Self {
+        Self {
+            class,
+            params: Vec::new(),
+            len: 0,
+            unpadded_len: 0,
+            kind: match class {
+                UnitClass { quantized: true, .. } => Kind::Uint8,
+                UnitClass { is_buffer: true, .. } => Kind::Float,
+                _ => kind,
+            },
+            is_updated: class.trained || is_synced,
+            persistent: false,
+            defers_reduction: false,
+            offload: Offload::None,
+            optimizer_offload: Offload::None,
+            shards,
+            own_shard: rank % shards,
+            replicas: ranks / shards,
+            own_replica: rank / shards,
+        }
+    }
+
+    fn alignment(&self) -> usize {
+        if self.class.quantized { nf4::BLOCK } else { ALIGNMENT }
+    }
+
+    /// Returns how many of the buffer's elements hold this many of the parameters' elements.
+    pub fn stored_len(&self, elements: usize) -> usize {
+        if self.class.quantized { elements.div_ceil(nf4::BLOCK) * nf4::BLOCK_BYTES } else { elements }
+    }
+
+    pub fn bytes(&self, elements: usize) -> usize {
+        self.stored_len(elements) * self.kind.elt_size_in_bytes()
+    }
+
+    pub fn shard_len(&self) -> usize {
+        self.len / self.shards
+    }
+
+    /// Returns whether this rank's shard is the whole unit.
+    pub fn is_whole(&self) -> bool {
+        self.shards == 1
+    }
+
+    /// Returns whether the host makes the update, since it has both the gradient and the optimizer's state.
+    pub fn is_updated_on_host(&self) -> bool {
+        self.offload != Offload::None && self.optimizer_offload != Offload::None
+    }
+
+    /// Returns the bytes of this rank's master weights and AdamW moments.
+    pub fn optimizer_bytes(&self) -> usize {
+        4 * self.shard_len() * (2 * usize::from(self.class.trained) + usize::from(self.has_master()))
+    }
+
+    /// Returns whether the unit needs fp32 master weights. In fp32 passes the shard is its own master.
+    pub fn has_master(&self) -> bool {
+        self.is_updated && self.kind != Kind::Float
+    }
+
+    /// Yields the part of each parameter that lies in this rank's shard.
+    pub fn pieces(&self) -> impl Iterator<Item = ShardPiece> {
+        self.pieces_in(0..self.shard_len())
+    }
+
+    /// Yields the pieces that lie in a part of the shard.
+    pub fn pieces_in(&self, part: Range<usize>) -> impl Iterator<Item = ShardPiece> {
+        let shard_start = self.own_shard * self.shard_len();
+        self.params.iter().filter_map(move |(param, place)| {
+            let start = place.start.max(shard_start + part.start);
+            let end = place.end.min(shard_start + part.end);
+            (start < end).then(|| ShardPiece {
+                param: *param,
+                elements: start - place.start..end - place.start,
+                in_shard: start - shard_start..end - shard_start,
+            })
+        })
+    }
+
+    /// Yields the pieces of the shard, cut so that none is longer than `WINDOW`.
+    pub fn short_pieces(&self) -> impl Iterator<Item = ShardPiece> {
+        windows(self.shard_len()).flat_map(|window| self.pieces_in(window))
+    }
+}
+
+/// Splits `0..len` into ranges of at most `WINDOW` elements.
+pub(in crate::engine) fn windows(len: usize) -> impl Iterator<Item = Range<usize>> {
+    // Every long loop over a unit takes its windows from here, so each counts as progress.
+    (0..len).step_by(WINDOW).inspect(|_| activity::advance()).map(move |start| start..len.min(start + WINDOW))
+}
+
+/// Returns, for each stage, the indices of the units that it reads.
+pub(in crate::engine) fn units_of_stages(spec: &ModelSpec, units: &[&UnitLayout]) -> Vec<Vec<usize>> {
+    let mut unit_of_param = vec![0; spec.params.len()];
+    for (index, unit) in units.iter().enumerate() {
+        for (id, _) in &unit.params {
+            unit_of_param[id.0] = index;
+        }
+    }
+    let read_by = |params: &[ParamId]| {
+        let mut read: Vec<_> = params.iter().map(|id| unit_of_param[id.0]).collect();
+        read.sort_unstable();
+        read.dedup();
+        read
+    };
+    spec.stages.iter().map(|(_, params)| read_by(params)).collect()
+}
