@@ -36,8 +36,6 @@ test-on-device: sim $(FIXTURES)/.made
 
 lint: setup
 	cargo fmt --check
-# cargo fmt does not see modules that a macro declares.
-	rustfmt --edition 2024 --check src/objective/preference/losses/*.rs
 	cargo clippy --release --locked --all-targets -- -D warnings
 	RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --no-deps --lib
 	$(VENV)/bin/ruff check examples packaging python scripts tests

@@ -1,34 +1,30 @@
-//! The values of `dpo.loss`. To add one, write a file that defines `LOSS`, and add that file to the list below.
+//! The values of `dpo.loss`. To add one, define a `PairLoss` in the file of its kind, and list it below.
 
+mod anchored;
+mod likelihood;
+mod margin;
 mod prelude;
+mod sorted;
 
 use super::loss::PairLoss;
 
-/// Declares each file as a module, and lists its loss in `ALL`.
-macro_rules! register {
-    ($($file:ident,)*) => {
-        $(mod $file;)*
-        pub(super) const ALL: &[PairLoss] = &[$($file::LOSS),*];
-    };
-}
-
-register! {
-    sigmoid,
-    hinge,
-    ipo,
-    exo_pair,
-    nca_pair,
-    robust,
-    bco_pair,
-    sppo_hard,
-    aot,
-    aot_unpaired,
-    apo_zero,
-    apo_down,
-    discopop,
-    sft,
-    sigmoid_norm,
-    udpo,
-    simpo,
-    orpo,
-}
+pub(super) const ALL: &[PairLoss] = &[
+    margin::SIGMOID,
+    margin::HINGE,
+    margin::IPO,
+    margin::EXO_PAIR,
+    anchored::NCA_PAIR,
+    margin::ROBUST,
+    anchored::BCO_PAIR,
+    anchored::SPPO_HARD,
+    sorted::AOT,
+    sorted::AOT_UNPAIRED,
+    anchored::APO_ZERO,
+    anchored::APO_DOWN,
+    margin::DISCOPOP,
+    likelihood::SFT,
+    margin::SIGMOID_NORM,
+    margin::UDPO,
+    likelihood::SIMPO,
+    likelihood::ORPO,
+];
