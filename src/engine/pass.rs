@@ -1,5 +1,6 @@
 //! One model's pass over one pack: forward through the stages, then the loss, then backward.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Instant;
 
@@ -13,7 +14,7 @@ use super::{Engine, LogProbs, Model};
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSpec;
 use crate::ops::{DropoutState, Graph, HeadValues, OpKind, StageOutputs, Tape, TeacherHead, Weights};
-use crate::pack::{HeadOutput, Pack};
+use crate::pack::{HeadOutput, Pack, PreparedPack};
 use crate::recipe::Offload;
 use crate::torch::catch_out_of_memory;
 
@@ -146,6 +147,7 @@ struct Pass<'pass> {
     kind: PassKind,
     recompute_before: usize,
     dropout: Option<Rc<DropoutState>>,
+    prepared: Rc<RefCell<PreparedPack>>,
     /// This allocator provides the space for offloaded activations.
     allocator: BufferAllocator<'pass>,
     /// The outputs of the stage that ran last. It is empty once the loss has taken them.
@@ -182,6 +184,10 @@ impl<'pass> Pass<'pass> {
         {
             dropout = Some(Rc::new(DropoutState::new(seed, pack, device)?));
         }
+        let mut prepared = Rc::default();
+        if !pack.targets.is_empty() {
+            prepared = Rc::new(spec.prepare(engine.compute, pack, dropout.as_deref())?.into());
+        }
         let recompute_before = engine.first_stage_kept(model, pack, kind);
         engine.profile.ended(OpKind::Data);
         Ok(Self {
@@ -192,6 +198,7 @@ impl<'pass> Pass<'pass> {
             kind,
             recompute_before,
             dropout,
+            prepared,
             allocator: BufferAllocator::new(device, &engine.offload_dir),
             outputs: None,
             head_weights: None,
@@ -302,6 +309,7 @@ impl<'pass> Pass<'pass> {
         let weights = self.comm.weights(stage)?;
         self.engine.profile.ended(OpKind::Waiting);
         Ok(Weights {
+            prepared: self.prepared.clone(),
             dropout_state: self.dropout.clone(),
             teacher: self.comm.model.teacher.clone(),
             profile: self.engine.profile.clone(),

@@ -17,6 +17,7 @@ mod flops;
 mod hf;
 mod lora;
 mod param;
+mod prepare;
 mod source;
 mod spec;
 #[cfg(test)]

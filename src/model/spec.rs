@@ -11,7 +11,7 @@ use crate::ops::{
     Compute, Graph, Heads, KernelCounter, Linear, LmHead, LogitBytes, LoraUpdate, ParamId, StageOutputs,
     TokenRows, Value,
 };
-use crate::pack::{Pack, PackBound, PackLayout};
+use crate::pack::{Pack, PackBound, PackLayout, Upload};
 use crate::recipe::Patterns;
 
 pub(super) const HEAD: &str = "lm_head.weight";
@@ -23,6 +23,16 @@ pub(super) const MULTIMODAL_PREFIX: &str = "model.language_model.";
 /// A part of a model that runs while its parameters are all-gathered, like a module that FSDP wraps. The first
 /// stage has no inputs, and the last one returns `StageOutputs::Head`.
 pub(crate) trait Stage {
+    /// Lists the tensors that `forward` needs of the pack. They are uploaded before the pass begins.
+    fn uploads<'pass>(&'pass self, _compute: Compute, _pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        Vec::new()
+    }
+
+    /// Lists where `forward` applies dropout: each site's parameter, and the most columns that a mask has there.
+    fn dropout_sites(&self, _pack: &Pack) -> Vec<(ParamId, i64)> {
+        Vec::new()
+    }
+
     /// Computes the stage with the operations of `graph`, which also records the backward pass.
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>>;
 

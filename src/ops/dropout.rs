@@ -26,7 +26,9 @@ impl Graph<'_> {
     pub(super) fn dropout_at(&self, site: DropoutSite, width: i64) -> Result<Option<DropoutMask>> {
         let dropout_state = self.weights.dropout_state.as_ref().filter(|_| site.rate > 0.0);
         dropout_state
-            .map(|dropout_state| dropout_state.dropout(site, width, self.on_encoder_tokens))
+            .map(|dropout_state| {
+                dropout_state.dropout(site, width, self.on_encoder_tokens, &self.weights.prepared.borrow())
+            })
             .transpose()
     }
 }

@@ -9,7 +9,7 @@ use tch::{Device, Tensor};
 
 use super::{ParamId, random};
 use crate::error::Result;
-use crate::pack::Pack;
+use crate::pack::{Pack, PreparedPack, Upload};
 use crate::torch::upload;
 
 /// The random state from which all dropout masks of one pass are derived.
@@ -49,16 +49,25 @@ impl DropoutState {
         })
     }
 
+    /// Returns the upload of a hash for each of so many `columns` at the site of `param`. A narrower mask takes the first ones.
+    pub fn column_hashes(&self, param: ParamId, columns: i64) -> Upload<'static> {
+        let key = random::bits(self.seed, param.0 as u64);
+        Upload::new("a dropout mask's columns", param, move || {
+            let hashes: Vec<_> = (0..columns as u64).map(|column| random::bits(key, column) as i32).collect();
+            Ok(vec![Tensor::f_from_slice(&hashes)?])
+        })
+    }
+
     pub(super) fn dropout(
         &self,
         DropoutSite { param, rate }: DropoutSite,
-        width: i64,
+        columns: i64,
         on_encoder_tokens: bool,
+        prepared: &PreparedPack,
     ) -> Result<DropoutMask> {
-        let key = random::bits(self.seed, param.0 as u64);
         let rows = if on_encoder_tokens { &self.source_hashes } else { &self.token_hashes }.shallow_clone();
-        let columns: Vec<_> = (0..width as u64).map(|column| random::bits(key, column) as i32).collect();
-        Ok(DropoutMask { columns: upload(&columns, rows.device())?, rows, rate })
+        let hashes = prepared.get(self.column_hashes(param, columns), rows.device())?;
+        Ok(DropoutMask { columns: hashes[0].f_narrow(0, 0, columns)?, rows, rate })
     }
 }
 
@@ -89,7 +98,12 @@ mod tests {
         let mask = |seed, layer| {
             let dropout = DropoutState::new(seed, &pack, Device::Cpu)
                 .unwrap()
-                .dropout(DropoutSite { param: ParamId(layer), rate: 0.2 }, 1000, false)
+                .dropout(
+                    DropoutSite { param: ParamId(layer), rate: 0.2 },
+                    1000,
+                    false,
+                    &PreparedPack::OnDemand,
+                )
                 .unwrap();
             dropout.apply(&Tensor::ones([1000, 1000], (Kind::Float, Device::Cpu))).unwrap() - 1.0
         };

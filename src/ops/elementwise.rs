@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::device::compute::fp32;
-use super::linear::layer::add_rows;
+use super::linear::embedding::add_rows;
 use super::{Graph, OpKind, Value};
 use crate::error::Result;
 

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::attention::flash;
 use super::attention::portable::QUERIES_IN_A_BLOCK;
 use super::delta_net::delta_rule::TOKENS_IN_A_CHUNK;
-use super::lm_head::logprobs::logits_in_a_chunk;
+use super::lm_head::limits::logits_in_a_chunk;
 use super::moe::row_groups::can_group;
 use super::{Compute, DeltaHeads, FastPath, Heads, LogitBytes};
 use crate::pack::PackSize;
@@ -95,10 +95,10 @@ impl KernelCounter {
         self.add((3.0 * updates as f64, 0.0), (5.0 * updates as f64, 0.0));
     }
 
-    /// Counts the lookup of an embedding, with the uploads and RoPE's angles that the first stage prepares.
+    /// Counts the lookup of an embedding, with the one upload of a pass and the RoPE angles that the first stage prepares.
     pub fn embedding(&mut self, hidden: i64) {
         let hidden = hidden as f64;
-        self.add((17.0, 10.0 * hidden), (self.if_trained(4.0), self.if_trained(28.0 * hidden)));
+        self.add((13.0, 10.0 * hidden), (self.if_trained(4.0), self.if_trained(28.0 * hidden)));
     }
 
     /// Counts one addition to the residual stream, with the norm that follows it.

@@ -1,5 +1,7 @@
 //! The handles by which operations name parameters without holding them.
 
+use crate::pack::{Upload, index_tensor};
+
 /// A parameter's index in its model's list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ParamId(pub usize);
@@ -46,4 +48,16 @@ pub(crate) struct TokenRows {
     pub rows: ParamId,
     /// The token of each row.
     pub tokens: Vec<u32>,
+}
+
+impl TokenRows {
+    /// Returns the upload of `tokens`, of their indices in ascending order of token, and of the tokens in that order.
+    pub fn upload(&self) -> Upload<'_> {
+        Upload::new("the trained tokens", self.rows, || {
+            let mut sorted: Vec<_> = self.tokens.iter().copied().zip(0..).collect();
+            sorted.sort_unstable();
+            let (sorted_tokens, order): (Vec<u32>, Vec<u32>) = sorted.into_iter().unzip();
+            [self.tokens.clone(), order, sorted_tokens].into_iter().map(index_tensor).collect()
+        })
+    }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::Upload;
 use super::cache_access::CacheAccess;
 use crate::error::{Result, bad_input};
 
@@ -120,7 +121,7 @@ pub(crate) enum PackLayout {
 }
 
 impl PackLayout {
-    /// Returns the root of a sequence that has this many tokens.
+    /// Returns which trie a sequence of this many tokens joins: 1 above LongRoPE's threshold, else 0.
     pub fn root_for(self, tokens: usize) -> usize {
         usize::from(matches!(self, Self::SplitAt(most) if tokens > most))
     }
@@ -242,6 +243,29 @@ impl Pack {
     pub(crate) fn push_open(&mut self, tokens: Vec<u32>, layout: PackLayout) {
         let root = layout.root_for(tokens.len());
         self.insert(root, PackedSequence::new(&tokens, &[0], |_| true));
+    }
+
+    /// Returns the upload of `tokens`, which an embedding looks up.
+    pub(crate) fn token_ids(&self) -> Upload<'_> {
+        Upload::of_indices("the tokens", || self.tokens.iter().copied())
+    }
+
+    /// Returns the upload of the tokens that go to an encoder.
+    pub(crate) fn source_token_ids(&self) -> Upload<'_> {
+        Upload::of_indices("the encoder's tokens", || self.sources.concat())
+    }
+
+    /// Returns the sorted, distinct positions that predict a target. No other position matters after the last attention.
+    pub(crate) fn scored_positions(&self) -> Vec<u32> {
+        let mut positions: Vec<_> = self.targets.iter().map(|target| target.after).collect();
+        positions.sort_unstable();
+        positions.dedup();
+        positions
+    }
+
+    /// Returns the upload of `scored_positions`.
+    pub(crate) fn scored_rows(&self) -> Upload<'_> {
+        Upload::of_indices("the scored positions", || self.scored_positions())
     }
 
     /// Returns the key of the token before a segment's first, or `None` if the segment starts a sequence.

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use tch::Tensor;
 
@@ -11,7 +12,7 @@ use crate::engine::{Engine, GenerationSize, Model};
 use crate::error::Result;
 use crate::model::{ModelSpec, ParamRole};
 use crate::ops::{Compute, Graph, OpKind, ParamId, StageCache, StageOutputs, Weights};
-use crate::pack::{CommonPrefix, Pack};
+use crate::pack::{CommonPrefix, Pack, PreparedPack};
 
 /// All of a model's weights on this rank. Generation needs no collective, and no update can come while this lives.
 pub(crate) struct GatheredModel<'model> {
@@ -19,6 +20,8 @@ pub(crate) struct GatheredModel<'model> {
     pub(super) compute: Compute,
     pub(super) size: GenerationSize,
     stages: Vec<Weights>,
+    /// The tensors of the current pass, which all `stages` share.
+    prepared: Rc<RefCell<PreparedPack>>,
     /// Whether there is room for dense copies of the matrices that are quantised or have an adapter.
     has_room_to_merge: bool,
 }
@@ -37,12 +40,15 @@ impl Engine {
         self.interrupted = true;
         let mut comm = CommScheduler::new(self, model);
         let mut stages = Vec::new();
+        let prepared = Rc::<RefCell<PreparedPack>>::default();
         for event in events {
             match event {
                 Event::Transfer(transfer) => comm.perform(transfer)?,
-                Event::Forward(stage) => {
-                    stages.push(Weights { profile: self.profile.clone(), ..comm.weights(stage)? })
-                }
+                Event::Forward(stage) => stages.push(Weights {
+                    profile: self.profile.clone(),
+                    prepared: prepared.clone(),
+                    ..comm.weights(stage)?
+                }),
                 Event::Loss | Event::Backward(_) => {}
             }
         }
@@ -59,7 +65,7 @@ impl Engine {
         // A host's memory is shared with other programs, and running out of it kills the process.
         let is_modest = self.compute.device.is_cuda() || bytes as u64 <= self.free_bytes() / 4;
         let has_room_to_merge = bytes > 0 && is_modest && self.has_room_to_generate(model, size, bytes);
-        Ok(GatheredModel { spec, compute: self.compute, size, stages, has_room_to_merge })
+        Ok(GatheredModel { spec, compute: self.compute, size, stages, prepared, has_room_to_merge })
     }
 }
 
@@ -127,6 +133,7 @@ impl GatheredModel<'_> {
     }
 
     fn logits(&self, pack: &Pack) -> Result<Tensor> {
+        self.prepared.replace(self.spec.prepare(self.compute, pack, None)?);
         let mut outputs = StageOutputs::Hidden(Vec::new());
         for ((stage, _), weights) in self.spec.stages.iter().zip(&self.stages) {
             let inputs = outputs.into_hidden()?;

@@ -11,10 +11,10 @@ use crate::model::spec::{Rows, StageWork};
 use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
 use crate::ops::check::Widths;
 use crate::ops::{
-    Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, KernelCounter, Linear, LmHead, ParamId,
-    Projected, RelativeAttention, RmsNorm, StageOutputs, Value,
+    Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, KernelCounter, Linear, LmHead,
+    LogitsShape, ParamId, Projected, RelativeAttention, RmsNorm, StageOutputs, Value, lm_head_uploads,
 };
-use crate::pack::{Pack, PackBound, PackLayout};
+use crate::pack::{Pack, PackBound, PackLayout, Upload};
 
 pub(super) const MODEL_TYPE: &str = "t5";
 pub(super) const CLASS: &str = "T5ForConditionalGeneration";
@@ -166,7 +166,22 @@ impl StackInput {
     }
 }
 
+impl StackInput {
+    fn tokens<'pass>(&self, pack: &'pass Pack) -> Upload<'pass> {
+        if self.encoder_norm.is_some() { pack.token_ids() } else { pack.source_token_ids() }
+    }
+}
+
 impl Stage for StackInput {
+    fn uploads<'pass>(&'pass self, _: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        vec![self.tokens(pack)]
+    }
+
+    fn dropout_sites(&self, _: &Pack) -> Vec<(ParamId, i64)> {
+        let params = self.encoder_norm.map(|norm| norm.weight).into_iter().chain([self.biases]);
+        params.map(|param| (param, self.t5.width)).collect()
+    }
+
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         graph.on_encoder_tokens = true;
         let mut encoded = None;
@@ -176,8 +191,7 @@ impl Stage for StackInput {
             graph.on_encoder_tokens = false;
         }
 
-        let tokens = if encoded.is_some() { pack.tokens.clone() } else { pack.sources.concat() };
-        let stream = graph.embed(graph.compute.indices(tokens)?, self.table, None)?;
+        let stream = graph.embed(graph.uploaded_tensor(self.tokens(pack))?, self.table, None)?;
         let stream = graph.dropout(&stream, self.t5.dropout_site(self.biases))?;
         Ok(StageOutputs::Hidden([stream, graph.parameter(self.biases)?].into_iter().chain(encoded).collect()))
     }
@@ -249,6 +263,16 @@ impl T5Block {
         Self { t5, attentions, mlp_norm, gate, up, down: linear("wo", width, mlp_width) }
     }
 
+    fn settings_of(&self, attention: &T5Attention) -> RelativeAttention {
+        let T5Config { heads, max_distance, .. } = self.t5;
+        RelativeAttention {
+            kind: attention.kind,
+            heads,
+            max_distance,
+            dropout: self.t5.dropout_site(attention.query.weight),
+        }
+    }
+
     /// Runs one attention sublayer, and returns the new residual stream. Only the decoder has an
     /// `encoder_output`.
     fn attend(
@@ -261,7 +285,6 @@ impl T5Block {
         encoder_output: Option<&Value>,
     ) -> Result<Value> {
         let T5Attention { kind, norm, query, key, value, output } = *attention;
-        let t5 = self.t5;
         let normed = graph.rms_norm(stream, norm)?;
         graph.on_encoder_tokens = kind != AttentionKind::Decoder;
         let attended = encoder_output.filter(|_| kind == AttentionKind::Cross).unwrap_or(&normed);
@@ -270,12 +293,7 @@ impl T5Block {
         graph.on_encoder_tokens = kind == AttentionKind::Encoder;
 
         let queries = graph.linear(&normed, query)?;
-        let settings = RelativeAttention {
-            kind,
-            heads: t5.heads,
-            max_distance: t5.max_distance,
-            dropout: t5.dropout_site(query.weight),
-        };
+        let settings = self.settings_of(attention);
         let context = graph.relative_attention([&queries, &keys, &values], biases, settings, pack)?;
         self.project_and_add(graph, stream, &context, output)
     }
@@ -295,6 +313,24 @@ impl T5Block {
 }
 
 impl Stage for T5Block {
+    fn uploads<'pass>(&'pass self, _: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        self.attentions
+            .iter()
+            .map(|attention| self.settings_of(attention).upload(self.t5.buckets, pack))
+            .collect()
+    }
+
+    fn dropout_sites(&self, pack: &Pack) -> Vec<(ParamId, i64)> {
+        let key_counts =
+            pack.sources.iter().map(Vec::len).chain(pack.segments.iter().map(|segment| segment.keys.len()));
+        let scores = self.t5.heads * key_counts.max().unwrap_or(0) as i64;
+        let mut sites = vec![(self.gate.weight, self.t5.mlp_width), (self.down.weight, self.t5.width)];
+        for attention in &self.attentions {
+            sites.extend([(attention.query.weight, scores), (attention.output.weight, self.t5.width)]);
+        }
+        sites
+    }
+
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let mut stream = inputs[0].shallow_clone();
         let passed_on = &inputs[1..];
@@ -368,6 +404,19 @@ struct T5Head {
 }
 
 impl Stage for T5Head {
+    fn uploads<'pass>(&'pass self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        let shape = LogitsShape {
+            rows: pack.tokens.len() as i64,
+            hidden_size: self.t5.width,
+            vocabulary: self.t5.vocabulary,
+        };
+        lm_head_uploads(compute, pack.targets.as_slice().into(), shape, pack.head_output)
+    }
+
+    fn dropout_sites(&self, _: &Pack) -> Vec<(ParamId, i64)> {
+        vec![(self.norm.weight, self.t5.width)]
+    }
+
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let normed = graph.rms_norm(&inputs[0], self.norm)?;
         let mut normed = graph.dropout(&normed, self.t5.dropout_site(self.norm.weight))?;

@@ -5,20 +5,19 @@ use std::ops::Range;
 use tch::Tensor;
 
 use crate::error::Result;
-use crate::ops::{Compute, Graph};
-use crate::pack::{CacheAccess, Pack, Segment};
-use crate::torch::upload;
+use crate::ops::Compute;
+use crate::pack::{CacheAccess, Pack, Segment, Upload};
 
 /// A pack, with its indices on the device.
 #[derive(Clone, Copy)]
 pub(crate) struct AttentionIndices<'pass> {
     pub(in crate::ops) pack: &'pass Pack,
-    /// The int32 lists that the methods return, end to end in the order of `Part`.
+    /// The int32 lists that the methods return, end to end in the order of `IndexList`.
     lists: &'pass Tensor,
 }
 
 #[derive(Clone, Copy)]
-enum Part {
+enum IndexList {
     QueryStarts,
     KeyStarts,
     KeyRows,
@@ -38,35 +37,35 @@ pub(in crate::ops) struct SlotIndices {
     pub new_rows: Tensor,
 }
 
-impl Graph<'_> {
-    /// Returns the tensor that `AttentionIndices::new` takes.
-    pub fn upload_attention_indices(&self, pack: &Pack) -> Result<Tensor> {
-        let mut lists = Vec::new();
-        // Outside decoding, the CPU kernels read the pack itself.
-        if let CacheAccess::Decode { slot_lengths } = &pack.cache_access {
-            lists.extend(0..=pack.tokens.len() as i32);
-            lists.extend(slot_lengths.iter().flat_map(|&length| slot_lists(pack, length as i32)));
-        } else if self.compute.cpu().is_none() {
-            lists.extend(starts(pack, |segment| &segment.tokens));
-            lists.extend(starts(pack, |segment| &segment.keys));
-            lists.extend(pack.keys.iter().map(|&token| token as i32));
-            // A prefill's keys may include rows of the cache, which are no tokens of the pack.
-            if pack.prefill().is_none() {
-                lists.extend(copy_lists(pack).concat());
-            }
-        }
-        upload(&lists, self.compute.device)
-    }
-}
-
 impl<'pass> AttentionIndices<'pass> {
+    /// Returns the upload of the tensor that `new` takes.
+    pub fn upload(compute: Compute, pack: &'pass Pack) -> Upload<'pass> {
+        Upload::new("attention's indices", (), move || {
+            let mut lists = Vec::new();
+            // Outside decoding, the CPU kernels read the pack itself.
+            if let CacheAccess::Decode { slot_lengths } = &pack.cache_access {
+                lists.extend(0..=pack.tokens.len() as i32);
+                lists.extend(slot_lengths.iter().flat_map(|&length| slot_lists(pack, length as i32)));
+            } else if compute.cpu().is_none() {
+                lists.extend(starts(pack, |segment| &segment.tokens));
+                lists.extend(starts(pack, |segment| &segment.keys));
+                lists.extend(pack.keys.iter().map(|&token| token as i32));
+                // A prefill's keys may include rows of the cache, which are no tokens of the pack.
+                if pack.prefill().is_none() {
+                    lists.extend(copy_lists(pack).concat());
+                }
+            }
+            Ok(vec![Tensor::f_from_slice(&lists)?])
+        })
+    }
+
     pub fn new(pack: &'pass Pack, lists: &'pass Tensor) -> Self {
         Self { pack, lists }
     }
 
     /// Returns FlashAttention's `cu_seqlens` of the queries and of the keys.
     pub(super) fn segment_starts(self) -> Result<[Tensor; 2]> {
-        Ok([self.part(Part::QueryStarts)?, self.part(Part::KeyStarts)?])
+        Ok([self.part(IndexList::QueryStarts)?, self.part(IndexList::KeyStarts)?])
     }
 
     /// Returns FlashAttention's `max_seqlen` of the queries and of the keys.
@@ -77,7 +76,7 @@ impl<'pass> AttentionIndices<'pass> {
 
     /// Returns `Pack::keys`.
     pub(in crate::ops) fn key_rows(self) -> Result<Tensor> {
-        self.part(Part::KeyRows)
+        self.part(IndexList::KeyRows)
     }
 
     /// Does what `key_rows` does, on a CPU too, for which no indices were uploaded.
@@ -91,7 +90,7 @@ impl<'pass> AttentionIndices<'pass> {
 
     /// Returns the two lists of `copy_lists`.
     pub(in crate::ops) fn copies(self) -> Result<[Tensor; 2]> {
-        Ok([self.part(Part::CopyStarts)?, self.part(Part::Copies)?])
+        Ok([self.part(IndexList::CopyStarts)?, self.part(IndexList::Copies)?])
     }
 
     /// Returns the indices of a decoding step, for a layer whose slots have this `length`.
@@ -110,7 +109,7 @@ impl<'pass> AttentionIndices<'pass> {
         })
     }
 
-    fn part(self, part: Part) -> Result<Tensor> {
+    fn part(self, part: IndexList) -> Result<Tensor> {
         let Pack { segments, keys, tokens, .. } = self.pack;
         let lengths = [segments.len() + 1, segments.len() + 1, keys.len(), tokens.len() + 1, keys.len()];
         let start: usize = lengths[..part as usize].iter().sum();

@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 
 use crate::error::Result;
 use crate::ops::device::compute::fp32;
-use crate::ops::linear::layer::add_rows;
+use crate::ops::linear::embedding::add_rows;
 use crate::ops::{AttentionIndices, Compute, Heads, Weights};
 
 pub(in crate::ops) const QUERIES_IN_A_BLOCK: usize = 128;

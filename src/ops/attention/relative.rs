@@ -10,10 +10,10 @@ use tch::{Kind, Tensor};
 use crate::error::Result;
 use crate::ops::device::compute::fp32;
 use crate::ops::dropout_mask::{DropoutMask, DropoutSite};
-use crate::ops::linear::layer::add_rows;
+use crate::ops::linear::embedding::add_rows;
 use crate::ops::tape::derived::gradients_of;
 use crate::ops::{Compute, Graph, OpKind, Value};
-use crate::pack::Pack;
+use crate::pack::{Pack, Upload, index_tensor};
 
 /// The three kinds of attention in an encoder-decoder.
 #[derive(Clone, Copy, PartialEq)]
@@ -90,8 +90,41 @@ impl Graph<'_> {
         }))
     }
 
-    /// Splits the pack into spans: one for each source in the encoder, and one for each segment in the decoder.
     fn spans(&self, settings: RelativeAttention, buckets: i64, pack: &Pack) -> Result<Vec<AttentionSpan>> {
+        let lists = self.uploaded(settings.upload(buckets, pack))?;
+        let mut spans = Vec::new();
+        for ((queries, _), [keys, diagonals]) in
+            settings.queries_and_keys(pack).into_iter().zip(lists.as_chunks().0)
+        {
+            let key_count = keys.size1()?;
+            let dropout = self.dropout_at(settings.dropout, settings.heads * key_count)?;
+            // Each row of buckets is the one above it shifted by one, so the matrix is a sliding view of its diagonals.
+            let buckets = match settings.kind {
+                AttentionKind::Cross => None,
+                _ => Some(diagonals.f_unfold(0, key_count, 1)?.f_flip([0])?),
+            };
+            let dropout = dropout.map(|dropout| dropout.narrow_rows(queries.clone())).transpose()?;
+            spans.push(AttentionSpan { queries, keys: keys.shallow_clone(), buckets, dropout });
+        }
+        Ok(spans)
+    }
+}
+
+impl RelativeAttention {
+    /// Returns the upload of two lists for each span: the rows of its keys, and the diagonals of its matrix of buckets.
+    pub fn upload(self, buckets: i64, pack: &Pack) -> Upload<'_> {
+        Upload::new("the spans of relative attention", self.kind as u8, move || {
+            let mut tensors = Vec::new();
+            for (queries, keys) in self.queries_and_keys(pack) {
+                let diagonals = self.bucket_diagonals(buckets, queries.len() as i64, keys.len() as i64);
+                tensors.extend([index_tensor(keys)?, index_tensor(diagonals)?]);
+            }
+            Ok(tensors)
+        })
+    }
+
+    /// Splits the pack into spans: one for each source in the encoder, and one for each segment in the decoder.
+    fn queries_and_keys(self, pack: &Pack) -> Vec<(Range<usize>, Vec<u32>)> {
         let mut sources = Vec::new();
         let mut start = 0;
         for source in &pack.sources {
@@ -100,7 +133,7 @@ impl Graph<'_> {
         }
 
         let rows = |source: &Range<usize>| (source.start as u32..source.end as u32).collect::<Vec<_>>();
-        let parts: Vec<_> = match settings.kind {
+        match self.kind {
             AttentionKind::Encoder => sources.iter().map(|source| (source.clone(), rows(source))).collect(),
             AttentionKind::Decoder => pack
                 .segments
@@ -112,27 +145,12 @@ impl Graph<'_> {
                 .iter()
                 .map(|segment| (segment.tokens.clone(), rows(&sources[segment.root])))
                 .collect(),
-        };
-
-        let span = |(queries, keys): (Range<usize>, Vec<u32>)| {
-            let dropout = self.dropout_at(settings.dropout, settings.heads * keys.len() as i64)?;
-            Ok(AttentionSpan {
-                buckets: (settings.kind != AttentionKind::Cross)
-                    .then(|| settings.buckets(self.compute, buckets, queries.len() as i64, keys.len() as i64))
-                    .transpose()?,
-                dropout: dropout.map(|dropout| dropout.narrow_rows(queries.clone())).transpose()?,
-                keys: self.compute.indices(keys)?,
-                queries,
-            })
-        };
-        parts.into_iter().map(span).collect()
+        }
     }
-}
 
-impl RelativeAttention {
-    /// Returns the `[queries, keys]` matrix of bucket indices, where the queries are at the last of the keys'
+    /// Returns the diagonals of the `[queries, keys]` matrix of bucket indices, where the queries are at the last of the keys'
     /// positions.
-    fn buckets(self, compute: Compute, buckets: i64, queries: i64, keys: i64) -> Result<Tensor> {
+    fn bucket_diagonals(self, buckets: i64, queries: i64, keys: i64) -> Vec<u32> {
         let bucket = |ahead: i64| match self.kind {
             AttentionKind::Encoder => {
                 self.bucket(ahead.abs(), buckets / 2) + if ahead > 0 { buckets / 2 } else { 0 }
@@ -140,9 +158,7 @@ impl RelativeAttention {
             _ if ahead > 0 => buckets,
             _ => self.bucket(-ahead, buckets),
         };
-        // Each row is the one above it shifted by one, so the matrix is a sliding view of its diagonals.
-        let diagonals = compute.indices((1 - keys..queries).map(|ahead| bucket(ahead) as u32))?;
-        Ok(diagonals.f_unfold(0, keys, 1)?.f_flip([0])?)
+        (1 - keys..queries).map(|ahead| bucket(ahead) as u32).collect()
     }
 
     /// Returns the bucket of a distance. Half of the buckets hold one distance each, and the rest grow

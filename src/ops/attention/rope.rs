@@ -5,8 +5,7 @@ use tch::{Kind, Tensor};
 
 use crate::error::Result;
 use crate::ops::{Compute, Graph, OpKind, Value};
-use crate::pack::Pack;
-use crate::torch::upload;
+use crate::pack::{Pack, Upload, index_tensor};
 
 /// The frequencies of a rotary embedding, after any RoPE scaling.
 #[derive(Clone, PartialEq)]
@@ -31,19 +30,33 @@ impl Rope {
     pub fn plain(frequencies: Vec<f32>) -> Self {
         Self { frequencies, long: None, amplitude: 1.0 }
     }
+
+    /// Returns the upload of each token's position and of the frequencies. LongRoPE has two rows of those, and a third
+    /// tensor with each token's row.
+    pub fn upload<'pass>(&'pass self, pack: &'pass Pack) -> Upload<'pass> {
+        let all = || self.frequencies.iter().chain(self.long.iter().flat_map(|(_, long)| long)).copied();
+        Upload::new("RoPE's frequencies", all().map(f32::to_bits).collect::<Vec<_>>(), move || {
+            let positions = index_tensor(pack.positions.iter().copied())?.f_to_kind(Kind::Float)?;
+            let frequencies = Tensor::f_from_slice(&all().collect::<Vec<_>>())?;
+            if self.long.is_none() {
+                return Ok(vec![positions, frequencies]);
+            }
+            let roots =
+                pack.segments.iter().flat_map(|segment| segment.tokens.clone().map(|_| segment.root as u32));
+            Ok(vec![positions, frequencies.f_view([2, -1])?, index_tensor(roots)?])
+        })
+    }
 }
 
 impl Rotation {
-    pub fn new(compute: Compute, pack: &Pack, rope: &Rope) -> Result<Self> {
-        let mut frequencies = upload(&rope.frequencies, compute.device)?;
-        if let Some((_, long)) = &rope.long {
-            let roots =
-                pack.segments.iter().flat_map(|segment| segment.tokens.clone().map(|_| segment.root as u32));
-            frequencies = Tensor::f_stack(&[frequencies, upload(long, compute.device)?], 0)?
-                .f_index_select(0, &compute.indices(roots)?)?;
-        }
-
-        let positions = compute.indices(pack.positions.iter().copied())?.f_to_kind(Kind::Float)?;
+    pub fn new(graph: &Graph, pack: &Pack, rope: &Rope) -> Result<Self> {
+        let compute = graph.compute;
+        let lists = graph.uploaded(rope.upload(pack))?;
+        let positions = &lists[0];
+        let frequencies = match lists.get(2) {
+            Some(roots) => lists[1].f_index_select(0, roots)?,
+            None => lists[1].shallow_clone(),
+        };
         let angles = positions.f_unsqueeze(1)?.f_mul(&frequencies)?.f_unsqueeze(1)?;
         let scaled =
             |mut values: Tensor| compute.activation(&values.f_mul_scalar_(f64::from(rope.amplitude))?);

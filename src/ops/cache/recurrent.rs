@@ -33,8 +33,9 @@ impl RecurrentStates {
 
     /// Returns the states that a prefill continues from.
     pub fn before(&self, prefill: &Prefill) -> SavedStates {
-        let CommonPrefix::Reuse(tokens) = prefill.prefix else { return SavedStates::default() };
-        SavedStates { keys: vec![tokens as u32 - 1], values: self.prefix.as_ref().map(Tensor::shallow_clone) }
+        let keys = saved_keys(prefill);
+        let values = if keys.is_empty() { None } else { self.prefix.as_ref().map(Tensor::shallow_clone) };
+        SavedStates { keys, values }
     }
 
     /// Stores the states that a prefill has computed at `Lineage::continued`.
@@ -73,6 +74,10 @@ impl RecurrentStates {
     }
 }
 
+fn saved_keys(prefill: &Prefill) -> Vec<u32> {
+    if let CommonPrefix::Reuse(tokens) = prefill.prefix { vec![tokens as u32 - 1] } else { Vec::new() }
+}
+
 fn ends_of_prompts(prefill: &Prefill) -> impl Iterator<Item = u32> {
     prefill.prompts.iter().filter_map(|prompt| prompt.keys.last().copied())
 }
@@ -98,14 +103,17 @@ pub(in crate::ops) struct Lineage {
     pub predecessors: Vec<After>,
     /// The points whose states later packs need, each with its token's key.
     pub continued: Vec<(u32, After)>,
+    /// The number of states from earlier packs.
+    pub saved_states: usize,
 }
 
 impl Lineage {
-    pub fn new(pack: &Pack, saved: &SavedStates) -> Self {
+    pub fn new(pack: &Pack) -> Self {
+        let saved_keys = pack.prefill().map(saved_keys).unwrap_or_default();
         let first_key = pack.prefill().map_or(0, |prefill| prefill.prefix.reused_tokens() as u32);
         let locate = |key: u32| match key.checked_sub(first_key) {
             Some(token) => After::Token(token as usize),
-            None => saved.keys.iter().position(|&own| own == key).map_or(After::Nothing, After::Saved),
+            None => saved_keys.iter().position(|&own| own == key).map_or(After::Nothing, After::Saved),
         };
 
         let mut predecessors = Vec::new();
@@ -117,6 +125,7 @@ impl Lineage {
         if let Some(prefill) = pack.prefill() {
             continued.extend(ends_of_prompts(prefill).chain(end_of_kept_prefix(prefill)));
         }
-        Self { predecessors, continued: continued.into_iter().map(|key| (key, locate(key))).collect() }
+        let continued = continued.into_iter().map(|key| (key, locate(key))).collect();
+        Self { predecessors, continued, saved_states: saved_keys.len() }
     }
 }

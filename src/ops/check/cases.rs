@@ -5,7 +5,7 @@ use super::comparison::Tolerance;
 use super::inputs::deviation_of_heads;
 use super::{Scope, Widths};
 use crate::error::Result;
-use crate::ops::lm_head::logprobs::LogitLimits;
+use crate::ops::lm_head::limits::LogitLimits;
 use crate::ops::{
     Activation, AttentionIndices, AttentionKind, DeltaHeads, DropoutSite, Graph, GroupedChoice, HeadValues,
     Heads, Linear, LmHead, LoraUpdate, ParamId, Projected, RelativeAttention, RmsNorm, Rope, RotaryAttention,
@@ -103,7 +103,7 @@ fn qlora(widths: Widths) -> Case {
 
 fn embedding(widths: Widths) -> Case {
     let case = Case::new("embedding", widths, |graph, pack, _| {
-        graph.embed(graph.compute.indices(pack.tokens.iter().copied())?, FIRST, Some(7))
+        graph.embed(graph.uploaded_tensor(pack.token_ids())?, FIRST, Some(7))
     });
     Case { params: vec![vec![widths.vocabulary, widths.hidden]], tolerance: Tolerance::LOOKUP, ..case }
 }
@@ -210,9 +210,9 @@ fn on_projected_heads(
         let attention = RotaryAttention {
             heads,
             qk_norms: has_norms.then(|| [norm(0), norm(1)]),
-            rotation: Rotation::new(graph.compute, pack, &Rope::plain(frequencies))?,
+            rotation: Rotation::new(graph, pack, &Rope::plain(frequencies))?,
         };
-        let indices = graph.upload_attention_indices(pack)?;
+        let indices = graph.uploaded_tensor(AttentionIndices::upload(graph.compute, pack))?;
         let projected = Projected::Joined(inputs[0].shallow_clone(), parts);
         operation(graph, projected, attention, AttentionIndices::new(pack, &indices))
     });

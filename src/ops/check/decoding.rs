@@ -68,9 +68,9 @@ pub(super) fn attend_with_cache(compute: Compute, heads: Heads, longest: usize) 
             compute.device,
         )?;
         let (output, _) = Graph::run(compute, &weights, &[input], false, |graph, inputs| {
-            let indices = graph.upload_attention_indices(pack)?;
+            let indices = graph.uploaded_tensor(AttentionIndices::upload(compute, pack))?;
             let attention =
-                RotaryAttention { heads, qk_norms: None, rotation: Rotation::new(compute, pack, &rope)? };
+                RotaryAttention { heads, qk_norms: None, rotation: Rotation::new(graph, pack, &rope)? };
             let projected = Projected::Joined(inputs[0].shallow_clone(), widths);
             let output =
                 graph.rotary_attention(projected, attention, AttentionIndices::new(pack, &indices))?;

@@ -7,6 +7,8 @@
 //! A chunk starts from its parent's final state, so autograd gives a
 //! parent the sum of its children's state gradients.
 
+use std::rc::Rc;
+
 use tch::{Kind, Tensor};
 
 use super::trie_chunks::TrieChunks;
@@ -14,7 +16,7 @@ use crate::error::Result;
 use crate::ops::cache::recurrent::{After, Lineage, SavedStates};
 use crate::ops::device::compute::fp32;
 use crate::ops::{Compute, DeltaHeads, Graph, OpKind, Value};
-use crate::pack::{Pack, PackBound};
+use crate::pack::{Pack, PackBound, Upload, index_tensor};
 
 pub(in crate::ops) const TOKENS_IN_A_CHUNK: usize = 64;
 /// A decay below `exp` of this counts as zero. It is far below fp32's precision, and would lead to slow denormal numbers.
@@ -25,11 +27,27 @@ struct ChunkedRule {
     compute: Compute,
     heads: DeltaHeads,
     chunks: TrieChunks,
-    /// The token at each place of each chunk, of shape `[chunks, longest chunk]`. A padding place has the row after the last.
-    padded_tokens: Tensor,
-    /// The place of each token in the flattened `padded_tokens`.
-    token_places: Tensor,
+    /// The states that each level selects.
+    selections: Vec<Selection>,
+    /// The tensors of `delta_rule_upload`.
+    indices: Rc<[Tensor]>,
 }
+
+/// The indices of the states that one level of chunks needs.
+struct Selection {
+    /// Each chunk's initial state, among those after the level before.
+    initial: Vec<u32>,
+    /// The states after this level that later packs continue from, and their tokens' keys.
+    kept: Vec<u32>,
+    kept_keys: Vec<u32>,
+}
+
+/// `delta_rule_upload` has the token at each place of each chunk, of shape `[chunks, longest chunk]`. A padding place has the
+/// row after the last.
+const PADDED_TOKENS: usize = 0;
+/// Then it has the place of each token in that flattened tensor, and then `initial` and `kept` of each `Selection`.
+const TOKEN_PLACES: usize = 1;
+const SELECTIONS: usize = 2;
 
 /// All that chunks can compute without their initial states. Each tensor's first dimensions are `[chunks, value heads]`.
 struct ChunkTerms {
@@ -70,21 +88,42 @@ impl Graph<'_> {
             saved = weights.cache()?.delta_rule.before(prefill);
         }
 
-        let lineage = Lineage::new(pack, &saved);
-        let rule = ChunkedRule::new(self.compute, heads, TrieChunks::new(&lineage, TOKENS_IN_A_CHUNK))?;
-        let (output, states) = rule.run(&tensors, &saved, &lineage.continued)?;
+        let (chunks, selections) = chunks_of(pack);
+        let indices = self.uploaded(delta_rule_upload(pack))?;
+        let rule = ChunkedRule { compute: self.compute, heads, chunks, selections, indices };
+        let (output, states) = rule.run(&tensors, &saved)?;
         if let Some(prefill) = pack.prefill() {
             weights.cache()?.delta_rule.store(self.compute, prefill, states)?;
         }
         Ok(self.record(OpKind::Attention, output, &inputs, move |gradient, _| {
-            let forward = |inputs: &_| Ok(rule.run(inputs, &SavedStates::default(), &[])?.0);
+            let forward = |inputs: &_| Ok(rule.run(inputs, &SavedStates::default())?.0);
             Ok(crate::ops::tape::derived::gradients_of(tensors, gradient, forward)?.into())
         }))
     }
 }
 
-impl ChunkedRule {
-    fn new(compute: Compute, heads: DeltaHeads, chunks: TrieChunks) -> Result<Self> {
+fn chunks_of(pack: &Pack) -> (TrieChunks, Vec<Selection>) {
+    let lineage = Lineage::new(pack);
+    let chunks = TrieChunks::new(&lineage, TOKENS_IN_A_CHUNK);
+    // Returns the number of levels after which a point has its state, and the state's index among those of that level.
+    let place_of = |after| match after {
+        After::Saved(index) => (0, index as u32),
+        After::Nothing => (0, lineage.saved_states as u32),
+        After::Token(token) => (chunks.places[token].0 + 1, chunks.places[token].1 as u32),
+    };
+    let mut selections = Vec::new();
+    for (index, level) in chunks.levels.iter().enumerate() {
+        let continued = lineage.continued.iter().filter(|&&(_, after)| place_of(after).0 == index + 1);
+        let (kept_keys, kept) = continued.map(|&(key, after)| (key, place_of(after).1)).unzip();
+        let initial = level.iter().map(|chunk| place_of(chunk.start).1).collect();
+        selections.push(Selection { initial, kept, kept_keys });
+    }
+    (chunks, selections)
+}
+
+pub(crate) fn delta_rule_upload(pack: &Pack) -> Upload<'_> {
+    Upload::new("the delta rule's chunks", (), || {
+        let (chunks, selections) = chunks_of(pack);
         let tokens = chunks.places.len();
         let longest = chunks.iter().map(|chunk| chunk.tokens.len()).max().unwrap_or(1);
         let mut padded_tokens = Vec::new();
@@ -96,63 +135,54 @@ impl ChunkedRule {
             }
             padded_tokens.resize(padded_tokens.len().next_multiple_of(longest), tokens as u32);
         }
-        let padded_tokens = compute.indices(padded_tokens)?.f_view([-1, longest as i64])?;
-        Ok(Self { compute, heads, chunks, padded_tokens, token_places: compute.indices(token_places)? })
-    }
+        let mut tensors =
+            vec![index_tensor(padded_tokens)?.f_view([-1, longest as i64])?, index_tensor(token_places)?];
+        for Selection { initial, kept, .. } in selections {
+            tensors.extend([index_tensor(initial)?, index_tensor(kept)?]);
+        }
+        Ok(tensors)
+    })
+}
 
-    /// Returns the output, and the states at the `continued` points.
-    fn run(
-        &self,
-        inputs: &[Tensor; 3],
-        saved: &SavedStates,
-        continued: &[(u32, After)],
-    ) -> Result<(Tensor, SavedStates)> {
+impl ChunkedRule {
+    /// Returns the output, and the states that later packs continue from.
+    fn run(&self, inputs: &[Tensor; 3], saved: &SavedStates) -> Result<(Tensor, SavedStates)> {
         let DeltaHeads { value, key_width, value_width, .. } = self.heads;
         let mut states =
             Tensor::f_zeros([1, value, key_width, value_width], (Kind::Float, self.compute.device))?;
         if let Some(values) = &saved.values {
             states = Tensor::f_cat(&[values, &states], 0)?;
         }
-        // Returns the number of levels after which `states` holds a point's state, and its index there.
-        let place_of = |after| match after {
-            After::Saved(index) => (0, index),
-            After::Nothing => (0, saved.keys.len()),
-            After::Token(token) => (self.chunks.places[token].0 + 1, self.chunks.places[token].1),
-        };
         let mut keys = Vec::new();
         let mut kept = Vec::new();
-        let mut keep = |states: &Tensor, levels: usize| -> Result<()> {
-            let here = continued.iter().filter(|&&(_, after)| place_of(after).0 == levels);
-            keys.extend(here.clone().map(|&(key, _)| key));
-            let indices: Vec<_> = here.map(|&(_, after)| place_of(after).1).collect();
-            if !indices.is_empty() {
-                kept.push(self.select(states, indices)?);
-            }
-            Ok(())
-        };
-
         let mut outputs = Vec::new();
-        for (level, terms) in self.chunks.levels.iter().zip(self.terms(inputs)?.by_level(&self.chunks)?) {
-            let initial =
-                self.select(&states, level.iter().map(|chunk| place_of(chunk.start).1).collect())?;
+        let levels = self.selections.iter().zip(self.indices[SELECTIONS..].as_chunks().0);
+        for ((selection, [initial_rows, kept_rows]), terms) in
+            levels.zip(self.terms(inputs)?.by_level(&self.chunks)?)
+        {
+            let initial = self.select(&states, &selection.initial, initial_rows)?;
             let written = terms.values.f_sub(&terms.erasing_keys.f_matmul(&initial)?)?;
             outputs.push(terms.queries.f_matmul(&initial)?.f_add(&terms.scores.f_matmul(&written)?)?);
             states = terms.keys.f_mt()?.f_matmul(&written)?.f_addcmul(&initial, &terms.decay)?;
-            keep(&states, outputs.len())?;
+            if !selection.kept.is_empty() {
+                keys.extend(&selection.kept_keys);
+                kept.push(self.select(&states, &selection.kept, kept_rows)?);
+            }
         }
 
         let padded = self.compute.activation(&Tensor::f_cat(&outputs, 0)?)?.f_transpose(1, 2)?;
-        let output = padded.f_reshape([-1, value * value_width])?.f_index_select(0, &self.token_places)?;
+        let output =
+            padded.f_reshape([-1, value * value_width])?.f_index_select(0, &self.indices[TOKEN_PLACES])?;
         let values = (!kept.is_empty()).then(|| Tensor::f_cat(&kept, 0)).transpose()?;
         Ok((output, SavedStates { keys, values }))
     }
 
-    fn select(&self, states: &Tensor, indices: Vec<usize>) -> Result<Tensor> {
-        if indices.iter().copied().eq(0..states.size()[0] as usize) {
+    /// `rows` holds `indices` on the device.
+    fn select(&self, states: &Tensor, indices: &[u32], rows: &Tensor) -> Result<Tensor> {
+        if indices.iter().copied().eq(0..states.size()[0] as u32) {
             return Ok(states.shallow_clone());
         }
-        self.compute
-            .gather_rows(states, &self.compute.indices(indices.into_iter().map(|index| index as u32))?)
+        self.compute.gather_rows(states, rows)
     }
 
     fn terms(&self, [projected, log_decay, beta]: &[Tensor; 3]) -> Result<ChunkTerms> {
@@ -166,7 +196,7 @@ impl ChunkedRule {
         // This is the log of the decay from the chunk's start to each token.
         let log_decay = by_head(&self.padded(log_decay)?, heads.value)?.f_cumsum(2, None)?;
 
-        let side = self.padded_tokens.size2()?.1;
+        let side = self.indices[PADDED_TOKENS].size2()?.1;
         let options = (Kind::Float, self.compute.device);
         let future = Tensor::f_full([side, side], f64::NEG_INFINITY, options)?.f_triu(1)?;
         let between = decay(&log_decay.f_sub(&log_decay.f_mt()?)?.f_add(&future)?)?;
@@ -191,9 +221,10 @@ impl ChunkedRule {
 
     /// Rearranges `[tokens, width]` as `[chunks, longest chunk, width]`. The zeros of the padding leave a state as it is.
     fn padded(&self, input: &Tensor) -> Result<Tensor> {
-        let rows =
-            input.f_constant_pad_nd([0, 0, 0, 1])?.f_index_select(0, &self.padded_tokens.f_view([-1])?)?;
-        Ok(rows.f_unflatten(0, self.padded_tokens.size())?)
+        let rows = input
+            .f_constant_pad_nd([0, 0, 0, 1])?
+            .f_index_select(0, &self.indices[PADDED_TOKENS].f_view([-1])?)?;
+        Ok(rows.f_unflatten(0, self.indices[PADDED_TOKENS].size())?)
     }
 }
 

@@ -5,5 +5,5 @@
 
 pub(super) mod delta_rule;
 pub(super) mod heads;
-mod short_conv;
+pub(super) mod short_conv;
 mod trie_chunks;

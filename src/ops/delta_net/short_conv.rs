@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::ops::cache::recurrent::{After, Lineage, SavedStates};
 use crate::ops::device::compute::fp32;
 use crate::ops::{Graph, ParamId, Value};
-use crate::pack::Pack;
+use crate::pack::{Pack, Upload, index_tensor};
 
 /// The order of the rows that the convolution reads: the pack's tokens, a row of zeros, and then the latest inputs of each
 /// saved state, newest first.
@@ -33,8 +33,7 @@ impl Graph<'_> {
         } else if let Some(prefill) = pack.prefill() {
             saved = weights.cache()?.convolution.before(prefill);
         }
-        let lineage = Lineage::new(pack, &saved);
-        let rows = InputRows::new(&lineage, &saved, history as usize);
+        let lists = self.uploaded(short_conv_upload(pack, history + 1))?;
 
         let mut earlier = Tensor::f_zeros([1, channels], (Kind::Float, compute.device))?;
         if let Some(values) = &saved.values {
@@ -43,15 +42,13 @@ impl Graph<'_> {
         let all_rows =
             move |input: &Tensor| Ok::<_, crate::Error>(Tensor::f_cat(&[&fp32(input)?, &earlier], 0)?);
         if let Some(prefill) = pack.prefill() {
-            let latest = lineage.continued.iter().flat_map(|&(_, after)| rows.history_at(after));
-            let values = all_rows(&input.tensor)?.f_index_select(0, &compute.indices(latest)?)?;
-            let keys = lineage.continued.iter().map(|&(key, _)| key).collect();
+            let values = all_rows(&input.tensor)?.f_index_select(0, &lists[1])?;
+            let keys = Lineage::new(pack).continued.iter().map(|&(key, _)| key).collect();
             let states = SavedStates { keys, values: Some(values.f_view([-1, history, channels])?) };
             weights.cache()?.convolution.store(compute, prefill, states)?;
         }
 
-        let read = lineage.predecessors.iter().flat_map(|&after| rows.history_at(after));
-        let read = compute.indices(read)?.f_view([-1, history])?.f_tr()?.f_contiguous()?;
+        let read = lists[0].shallow_clone();
         let filter = self.parameter(filter)?;
         self.derived([input, &filter], move |[input, filter]| {
             let taps = filter.f_flatten(0, 1)?.f_tr()?.f_contiguous()?.f_unbind(0)?;
@@ -65,6 +62,18 @@ impl Graph<'_> {
     }
 }
 
+/// Returns the upload for a filter of so many `taps`: the rows that precede each token, of shape `[taps - 1, tokens]`, and the
+/// rows that a prefill saves.
+pub(crate) fn short_conv_upload(pack: &Pack, taps: i64) -> Upload<'_> {
+    Upload::new("the convolution's rows", taps, move || {
+        let lineage = Lineage::new(pack);
+        let rows = InputRows::new(&lineage, taps as usize - 1);
+        let read = index_tensor(lineage.predecessors.iter().flat_map(|&after| rows.history_at(after)))?;
+        let latest = index_tensor(lineage.continued.iter().flat_map(|&(_, after)| rows.history_at(after)))?;
+        Ok(vec![read.f_view([-1, taps - 1])?.f_tr()?.f_contiguous()?, latest])
+    })
+}
+
 /// Convolves one new token of each sequence, and shifts it into the sequence's `latest` inputs, which are newest first.
 fn decode(input: &Tensor, filter: &Tensor, mut latest: Tensor) -> Result<Tensor> {
     let window = Tensor::f_cat(&[&input.f_unsqueeze(1)?, &latest], 1)?;
@@ -74,12 +83,12 @@ fn decode(input: &Tensor, filter: &Tensor, mut latest: Tensor) -> Result<Tensor>
 }
 
 impl InputRows {
-    fn new(lineage: &Lineage, saved: &SavedStates, history: usize) -> Self {
+    fn new(lineage: &Lineage, history: usize) -> Self {
         let mut rows = Self { tokens: lineage.predecessors.len(), history, previous: Vec::new() };
         let zeros = rows.row(After::Nothing);
         let mut previous: Vec<_> = lineage.predecessors.iter().map(|&after| rows.row(after)).collect();
         previous.push(zeros);
-        for newest in (0..saved.keys.len()).map(|index| rows.row(After::Saved(index))) {
+        for newest in (0..lineage.saved_states).map(|index| rows.row(After::Saved(index))) {
             previous.extend((newest + 1..newest + history as u32).chain([zeros]));
         }
         rows.previous = previous;

@@ -1,10 +1,13 @@
 //! Linear layers and embeddings, with LoRA and NF4.
 //!
-//! layer.rs has the matmul and its backward. Several layers on one input, such as the query, key and value projections, are one
+//! layer.rs has the matmul and its backward, lora.rs its LoRA update, and embedding.rs the lookup of tokens.
+//! Several layers on one input, such as the query, key and value projections, are one
 //! matmul (projected.rs) over a view of their weights (stacking.rs). nf4.rs stores frozen weights in four bits, and merged_weights.rs
 //! makes dense copies for generation. Which layers have a LoRA update is decided in model/lora/.
 
-pub(super) mod layer;
+pub(super) mod embedding;
+mod layer;
+mod lora;
 mod merged_weights;
 pub(crate) mod nf4;
 pub(super) mod projected;

@@ -1,10 +1,11 @@
 //! The LM head on a GPU. One kernel reads each chunk of logits in the forward pass, and one overwrites it with its
-//! gradient in the backward pass. `head.rs` holds the portable definition.
+//! gradient in the backward pass. logprobs.rs holds the portable definition.
 
 use tch::{Kind, Tensor};
 
 use super::chunks::{Chunk, ChunkSummaries};
 use super::matrix::TableRange;
+use super::targets::{target_rows, targets_by_row};
 use crate::error::Result;
 use crate::ops::device::cuda::SortedTargets;
 use crate::ops::{CudaKernels, Graph, LmHead, OpKind, Value};
@@ -22,7 +23,8 @@ impl Graph<'_> {
     ) -> Result<(Value, ChunkSummaries)> {
         let compute = self.compute;
         let input = compute.operand(&hidden.tensor)?;
-        let sorted = SortedTargets::upload(targets, input.size2()?.0, compute.device)?;
+        let rows = input.size2()?.0;
+        let sorted = SortedTargets::new(&self.uploaded_tensor(targets_by_row(targets.into(), rows))?, rows)?;
         let target_logits = Tensor::f_empty([targets.len() as i64], (Kind::Float, compute.device))?;
         let mut summaries = ChunkSummaries::default();
         let mut kept = Vec::new();
@@ -36,7 +38,7 @@ impl Graph<'_> {
         }
 
         let log_sum = summaries.log_sum()?.f_view([-1])?;
-        let target_rows = compute.indices(targets.iter().map(|target| target.after))?;
+        let target_rows = self.uploaded_tensor(target_rows(targets.into()))?;
         let logprobs = target_logits.f_sub(&log_sum.f_take(&target_rows)?)?;
         let logprobs = self.record(OpKind::Head, logprobs, &[hidden], move |gradient, weights| {
             let grad_input = Tensor::f_zeros(input.size(), (Kind::Float, compute.device))?;

@@ -4,33 +4,13 @@
 use tch::{Kind, Tensor};
 
 use super::chunks::{Chunk, ChunkSummaries};
+use super::limits::LogitLimits;
 use super::matrix::TableRange;
+use super::targets::{target_rows, targets_by_chunk};
 use crate::error::Result;
 use crate::ops::device::compute::fp32;
 use crate::ops::{Compute, FastPath, Graph, HeadValues, Linear, LmHead, OpKind, ParamId, Value, Weights};
 use crate::pack::{HeadOutput, Target};
-
-/// A chunk is small enough for a CPU's cache, and on a GPU large enough to keep the device busy.
-const LOGITS_IN_A_CHUNK_ON_CPU: i64 = 1 << 21;
-const LOGITS_IN_A_CHUNK_ON_GPU: i64 = 1 << 26;
-/// A chunk is a multiple of this many tokens, which splits evenly into the blocks of a matmul.
-const CHUNK_UNIT: i64 = 384;
-/// Chunks are kept for the backward pass up to this many logits. The rest are recomputed.
-const LOGITS_KEPT: i64 = 1 << 26;
-
-/// The limits on how many logits exist at once.
-#[derive(Clone, Copy)]
-pub(in crate::ops) struct LogitLimits {
-    pub per_chunk: i64,
-    /// The most logits that are kept for the backward pass.
-    pub kept: i64,
-}
-
-impl LogitLimits {
-    fn new(compute: Compute) -> Self {
-        Self { per_chunk: logits_in_a_chunk(compute), kept: LOGITS_KEPT }
-    }
-}
 
 /// A range of the vocabulary, with what the backward pass needs of its logits.
 struct VocabChunk {
@@ -89,7 +69,7 @@ impl Graph<'_> {
 
     /// Selects the hidden state that predicts each target.
     fn rows_of(&mut self, hidden: &Value, targets: &[Target]) -> Result<Value> {
-        self.select_rows(hidden, self.compute.indices(targets.iter().map(|target| target.after))?)
+        self.select_rows(hidden, self.uploaded_tensor(target_rows(targets.into()))?)
     }
 
     /// Returns the fp32 log-prob of each target, with the statistic that is `wanted`. A target's `after` is a row of
@@ -104,9 +84,7 @@ impl Graph<'_> {
     ) -> Result<HeadValues<Value>> {
         let (rows, width) = hidden.tensor.size2()?;
         let vocabulary = self.weights.shape(head.table)?[0];
-        // With fewer rows than `width`, the chunk's part of the table's gradient is larger than its logits, and
-        // sets the limit.
-        let step = (limits.per_chunk / rows.max(width) / CHUNK_UNIT).max(1) * CHUNK_UNIT;
+        let step = limits.chunk_size(rows, width);
         // A soft cap's gradient needs the logits themselves, which a kept chunk no longer has.
         let may_keep = self.is_recording() && head.soft_cap.is_none();
         let chunk_at = |first: i64| {
@@ -117,10 +95,10 @@ impl Graph<'_> {
 
         let (logprobs, summaries) = match self.compute.fused(FastPath::Head) {
             Some(kernels) => self.fused_logprobs(kernels, hidden, head, targets, chunks)?,
-            None => self.portable_logprobs(hidden, head, targets, chunks, wanted)?,
+            None => self.portable_logprobs(hidden, head, targets, chunks, step, wanted)?,
         };
         let of_targets = |of_rows: Tensor| -> Result<_> {
-            let rows = self.compute.indices(targets.iter().map(|target| target.after))?;
+            let rows = self.uploaded_tensor(target_rows(targets.into()))?;
             Ok(Some(Value::constant(of_rows.f_take(&rows)?)))
         };
         let mut values = HeadValues::new(logprobs);
@@ -140,24 +118,21 @@ impl Graph<'_> {
         head: LmHead,
         targets: &[Target],
         ranges: Vec<Chunk>,
+        chunk_size: i64,
         wanted: HeadOutput,
     ) -> Result<(Value, ChunkSummaries)> {
         let compute = self.compute;
         let input = compute.operand(&hidden.tensor)?;
-        let mut by_chunk = vec![Vec::new(); ranges.len()];
-        for (index, target) in targets.iter().enumerate() {
-            by_chunk[target.token as usize / ranges[0].tokens.end as usize].push((index as u32, target));
-        }
+        let vocabulary = self.weights.shape(head.table)?[0];
+        let by_chunk = self.uploaded(targets_by_chunk(targets.into(), chunk_size, vocabulary))?;
 
         let mut target_logits = Tensor::f_zeros([targets.len() as i64], (Kind::Float, compute.device))?;
         let mut chunks = Vec::new();
         let mut summaries = ChunkSummaries::default();
-        for (Chunk { tokens: range, is_kept }, inside) in ranges.into_iter().zip(by_chunk) {
+        for (Chunk { tokens: range, is_kept }, lists) in ranges.into_iter().zip(by_chunk.as_chunks().0) {
             let first = range.start;
             let tokens = range.end - first;
-            let cell = |target: &Target| target.after * tokens as u32 + target.token - first as u32;
-            let targets = compute.indices(inside.iter().map(|(index, _)| *index))?;
-            let cells = compute.indices(inside.iter().map(|(_, target)| cell(target)))?;
+            let [targets, cells] = lists.each_ref().map(Tensor::shallow_clone);
 
             let logits = TableRange::new(compute, self.weights, head, range)?.logits(&input)?;
             let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
@@ -177,7 +152,7 @@ impl Graph<'_> {
         }
 
         let log_sum = summaries.log_sum()?;
-        let target_rows = compute.indices(targets.iter().map(|target| target.after))?;
+        let target_rows = self.uploaded_tensor(target_rows(targets.into()))?;
         let logprobs = target_logits.f_sub(&log_sum.f_take(&target_rows)?)?;
         let saved = HeadActivations { compute, head, input, chunks, log_sum, target_rows };
         let logprobs = self.record(OpKind::Head, logprobs, &[hidden], move |gradient, weights| {
@@ -236,51 +211,6 @@ fn exponentiate(compute: Compute, mut logits: Tensor) -> Result<[Tensor; 3]> {
     let largest = logits.f_amax(1, true)?;
     let sum = logits.f_sub_(&largest)?.f_exp_()?.f_sum_dim_intlist(1, true, Kind::Float)?;
     Ok([logits, largest, sum])
-}
-
-pub(in crate::ops) fn logits_in_a_chunk(compute: Compute) -> i64 {
-    if compute.device.is_cuda() { LOGITS_IN_A_CHUNK_ON_GPU } else { LOGITS_IN_A_CHUNK_ON_CPU }
-}
-
-/// The memory that the head needs for its logits, in bytes.
-pub(crate) struct LogitBytes {
-    /// The logits that are kept for the backward pass.
-    pub kept: usize,
-    /// The most that the forward pass holds beside those.
-    pub forward: usize,
-    /// The most that the backward pass holds beside those, which in bf16 may include a rounded copy of a chunk's gradient.
-    pub backward: usize,
-    /// The fp32 temporary in which bf16 matmuls compute a chunk of the table's gradient.
-    pub table_gradient: usize,
-    /// The logits of one chunk.
-    pub chunk: usize,
-}
-
-impl LogitBytes {
-    /// Returns the share of this many logits that the backward pass computes again.
-    pub fn recomputed_share(logits: f64) -> f64 {
-        1.0 - LOGITS_KEPT as f64 / logits.max(LOGITS_KEPT as f64)
-    }
-
-    pub fn new(compute: Compute, rows: usize, width: usize, vocabulary: usize) -> Self {
-        let per_chunk = logits_in_a_chunk(compute) as usize;
-        let all = rows * vocabulary;
-        let kept = all.min(LOGITS_KEPT as usize);
-        let chunk = all.min(per_chunk.max(rows * CHUNK_UNIT as usize));
-        // Each chunk leaves three fp32 statistics for each row.
-        let summaries = 3 * 4 * rows * all.div_ceil(chunk.max(1));
-        let needs_copy = |path| usize::from(compute.kind == Kind::BFloat16 && !compute.takes(path));
-        Self {
-            chunk: 4 * chunk,
-            kept: 4 * kept,
-            forward: 4 * chunk.min(all - kept) + summaries,
-            backward: needs_copy(FastPath::Head) * 2 * chunk,
-            table_gradient: needs_copy(FastPath::Matmuls)
-                * 4
-                * width
-                * vocabulary.min(per_chunk / rows.max(width)),
-        }
-    }
 }
 
 #[cfg(test)]

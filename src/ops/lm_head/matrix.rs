@@ -40,18 +40,15 @@ impl<'stage> TableRange<'stage> {
         let values = weights.value(table)?.f_narrow(0, tokens.start, tokens.end - tokens.start)?;
         let mut replaced = None;
         if let Some(trained) = weights.token_rows.get(&table) {
-            let inside = (0..).zip(&trained.tokens).filter(|(_, token)| tokens.contains(&i64::from(**token)));
-            let (indices, columns): (Vec<u32>, Vec<u32>) =
-                inside.map(|(index, token)| (index, token - tokens.start as u32)).unzip();
-            if !indices.is_empty() {
-                let indices = compute.indices(indices)?;
+            let count_below =
+                |end: i64| trained.tokens.iter().filter(|&&token| i64::from(token) < end).count() as i64;
+            let (first, end) = (count_below(tokens.start), count_below(tokens.end));
+            if first < end {
+                let lists = weights.prepared.borrow().get(trained.upload(), compute.device)?;
+                let indices = lists[1].f_narrow(0, first, end - first)?;
+                let columns = lists[2].f_narrow(0, first, end - first)?.f_sub_scalar(tokens.start)?;
                 let values = weights.value(trained.rows)?.f_index_select(0, &indices)?;
-                replaced = Some(ReplacedRows {
-                    param: trained.rows,
-                    indices,
-                    columns: compute.indices(columns)?,
-                    values,
-                });
+                replaced = Some(ReplacedRows { param: trained.rows, indices, columns, values });
             }
         }
         Ok(Self { compute, weights, table, tokens, values, replaced, soft_cap, cap_slopes: None })

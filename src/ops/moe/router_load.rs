@@ -4,9 +4,8 @@ use tch::{Kind, Tensor};
 
 use super::routing::Routing;
 use crate::error::Result;
-use crate::ops::{Compute, Graph, Value};
-use crate::pack::Pack;
-use crate::torch::upload;
+use crate::ops::{Graph, Value};
+use crate::pack::{Pack, Upload};
 
 /// The routing statistics of the layers so far, for the load-balancing loss. Each sequence has a loss of its
 /// own, so that the result does not depend on ranks or packs.
@@ -21,22 +20,25 @@ pub(crate) struct RouterLoad {
 }
 
 impl RouterLoad {
-    /// Makes the statistics of a pack before its first layer.
-    pub fn new(compute: Compute, pack: &Pack, experts: i64) -> Result<Self> {
-        let sequences = pack.paths().len();
-        let tokens = pack.tokens.len();
-        let mut sequence_means = vec![0.0_f32; sequences * tokens];
-        for (row, path) in sequence_means.chunks_mut(tokens).zip(pack.paths()) {
-            for &token in path {
-                row[token as usize] = (path.len() as f32).recip();
+    /// Returns the upload of `sequence_means`.
+    pub fn upload(pack: &Pack) -> Upload<'_> {
+        Upload::new("the means over sequences", (), || {
+            let tokens = pack.tokens.len();
+            let mut means = vec![0.0_f32; pack.paths().len() * tokens];
+            for (row, path) in means.chunks_mut(tokens).zip(pack.paths()) {
+                for &token in path {
+                    row[token as usize] = (path.len() as f32).recip();
+                }
             }
-        }
+            Ok(vec![Tensor::f_from_slice(&means)?.f_view([-1, tokens as i64])?])
+        })
+    }
 
-        let zeros = || {
-            Tensor::f_zeros([sequences as i64, experts], (Kind::Float, compute.device)).map(Value::constant)
-        };
-        let sequence_means =
-            Value::constant(upload(&sequence_means, compute.device)?.f_view([sequences as i64, -1])?);
+    /// Makes the statistics of a pack before its first layer.
+    pub fn new(graph: &Graph, pack: &Pack, experts: i64) -> Result<Self> {
+        let sequence_means = Value::constant(graph.uploaded_tensor(Self::upload(pack))?);
+        let shape = [pack.paths().len() as i64, experts];
+        let zeros = || Tensor::f_zeros(shape, (Kind::Float, graph.compute.device)).map(Value::constant);
         Ok(Self { sequence_means, probabilities: zeros()?, token_fractions: zeros()? })
     }
 

@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 
 use crate::error::Result;
 use crate::ops::device::compute::fp32;
-use crate::ops::linear::layer::add_rows;
+use crate::ops::linear::embedding::add_rows;
 use crate::ops::{CudaKernels, FastPath, Graph, OpKind, ParamId, Value};
 
 /// The assignment of one layer's tokens to experts.

@@ -10,6 +10,7 @@ use tch::Tensor;
 
 use crate::error::{Error, Result};
 use crate::ops::{Compute, OpKind, StageOutputs, Weights};
+use crate::pack::Upload;
 
 /// A tensor in a graph, with the slot that collects its gradient if one flows back through it.
 pub(crate) struct Value {
@@ -100,6 +101,16 @@ impl<'stage> Graph<'stage> {
 
     pub(in crate::ops) fn is_recording(&self) -> bool {
         self.nodes.is_some()
+    }
+
+    /// Returns the tensors of an upload that the stage has listed.
+    pub fn uploaded(&self, upload: Upload) -> Result<Rc<[Tensor]>> {
+        self.weights.prepared.borrow().get(upload, self.compute.device)
+    }
+
+    /// Does what `uploaded` does, for an upload of one tensor.
+    pub fn uploaded_tensor(&self, upload: Upload) -> Result<Tensor> {
+        Ok(self.uploaded(upload)?[0].shallow_clone())
     }
 
     /// Records an operation that has computed `output`. `backward` must return one gradient for each of

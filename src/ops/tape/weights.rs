@@ -8,6 +8,7 @@ use tch::Tensor;
 
 use crate::error::{Error, Result};
 use crate::ops::{Compute, DropoutState, LmHead, LoraUpdate, ParamId, Profile, StageCache, TokenRows};
+use crate::pack::PreparedPack;
 
 /// A gathered parameter in its storage format.
 pub(crate) enum Stored {
@@ -31,6 +32,8 @@ pub(crate) struct Weights {
     pub lora: Rc<HashMap<ParamId, LoraUpdate>>,
     /// The trained rows of each embedding or head that has some.
     pub token_rows: Rc<HashMap<ParamId, TokenRows>>,
+    /// The indices and other tensors that were uploaded for this pass. Generation replaces them for each step.
+    pub prepared: Rc<RefCell<PreparedPack>>,
     /// The source of dropout masks, or `None` in a pass without dropout.
     pub dropout_state: Option<Rc<DropoutState>>,
     /// The stage's KV cache or recurrent states, which exist only during generation.
@@ -42,7 +45,7 @@ pub(crate) struct Weights {
 
 /// All that gives a teacher's logits at the targets of one pack.
 pub(crate) struct TeacherHead {
-    /// The head's input at each target.
+    /// The teacher's last hidden state at each scored position.
     pub hidden: Tensor,
     pub head: LmHead,
     /// The gathered weights of the teacher's last stage.

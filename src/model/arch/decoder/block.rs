@@ -4,12 +4,12 @@ use super::config::{DecoderConfig, NormPlacement};
 use super::parts::{FeedForward, TokenMixer};
 use super::per_layer::PerLayerGate;
 use super::scope::{Builder, Scope};
-use super::state::{DecoderState, StateShape, scored_positions};
+use super::state::{DecoderState, StateShape};
 use crate::error::Result;
 use crate::model::spec::{Rows, StageWork};
 use crate::model::{Fill, Footprint, ParamRole, Stage};
 use crate::ops::{Compute, Graph, KernelCounter, ParamId, RmsNorm, StageOutputs, Value};
-use crate::pack::{Pack, PackBound};
+use crate::pack::{Pack, PackBound, Upload};
 
 pub(super) struct DecoderBlock {
     inputs: StateShape,
@@ -74,7 +74,7 @@ impl DecoderBlock {
         let input = residual.enter(graph, state, None)?;
         let mut mixed = mixer.mix(graph, pack, &input, state)?;
         if self.drops_unscored && !graph.has_dropout() && !pack.is_decoding() {
-            let positions = graph.compute.indices(scored_positions(pack))?;
+            let positions = graph.uploaded_tensor(pack.scored_rows())?;
             mixed = graph.select_rows(&mixed, positions.shallow_clone())?;
             state.stream = graph.select_rows(&state.stream, positions)?;
         }
@@ -84,6 +84,14 @@ impl DecoderBlock {
 }
 
 impl Stage for DecoderBlock {
+    fn uploads<'pass>(&'pass self, _: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        let mut uploads = self.mixer.1.uploads(pack);
+        if self.drops_unscored {
+            uploads.push(pack.scored_rows());
+        }
+        uploads
+    }
+
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let mut state = DecoderState::from_values(inputs, self.inputs);
         let mut update = self.mixer_update(graph, pack, &mut state)?;

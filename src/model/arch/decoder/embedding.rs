@@ -6,8 +6,10 @@ use super::state::DecoderState;
 use crate::error::Result;
 use crate::model::spec::EMBEDDING;
 use crate::model::{Footprint, ParamRole, Stage};
-use crate::ops::{Compute, Graph, KernelCounter, ParamId, Rope, Rotation, RouterLoad, StageOutputs, Value};
-use crate::pack::{HeadOutput, Pack, PackBound};
+use crate::ops::{
+    AttentionIndices, Compute, Graph, KernelCounter, ParamId, Rope, Rotation, RouterLoad, StageOutputs, Value,
+};
+use crate::pack::{HeadOutput, Pack, PackBound, Upload};
 
 pub(super) struct Embedding {
     width: usize,
@@ -31,29 +33,42 @@ impl Embedding {
         };
         builder.model.stage(stage);
     }
+
+    /// Generation has no load-balancing loss.
+    fn balanced_experts(&self, pack: &Pack) -> Option<i64> {
+        if pack.head_output == HeadOutput::Logits { None } else { self.experts }
+    }
 }
 
 impl Stage for Embedding {
+    fn uploads<'pass>(&'pass self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        let mut uploads = vec![pack.token_ids(), AttentionIndices::upload(compute, pack)];
+        uploads.extend(self.ropes.iter().map(|rope| rope.upload(pack)));
+        uploads.extend(self.balanced_experts(pack).map(|_| RouterLoad::upload(pack)));
+        uploads
+    }
+
     fn forward(&self, graph: &mut Graph, pack: &Pack, _: &[Value]) -> Result<StageOutputs<Value>> {
         let compute = graph.compute;
-        let rows =
-            graph.embed(compute.indices(pack.tokens.iter().copied())?, self.table, self.padding_token)?;
+        let rows = graph.embed(graph.uploaded_tensor(pack.token_ids())?, self.table, self.padding_token)?;
         // transformers rounds the factor to the weights' dtype, and the model was trained that way.
         let stream = graph.scale(&rows, compute.rounded(self.scale))?;
 
         let mut angles = Vec::new();
         for rope in &self.ropes {
-            let Rotation { cos, sin } = Rotation::new(compute, pack, rope)?;
+            let Rotation { cos, sin } = Rotation::new(graph, pack, rope)?;
             angles.extend([cos, sin].map(Value::constant));
         }
-        let experts = self.experts.filter(|_| pack.head_output != HeadOutput::Logits);
+        let experts = self.balanced_experts(pack);
         let state = DecoderState {
             stream,
             angles,
             per_layer_inputs: Vec::new(),
             shared_keys: Vec::new(),
-            router_load: experts.map(|experts| RouterLoad::new(compute, pack, experts)).transpose()?,
-            attention_indices: Value::constant(graph.upload_attention_indices(pack)?),
+            router_load: experts.map(|experts| RouterLoad::new(graph, pack, experts)).transpose()?,
+            attention_indices: Value::constant(
+                graph.uploaded_tensor(AttentionIndices::upload(compute, pack))?,
+            ),
         };
         Ok(state.into_outputs())
     }

@@ -2,14 +2,15 @@
 
 use super::config::DecoderConfig;
 use super::scope::Builder;
-use super::state::{DecoderState, StateShape, scored_positions};
+use super::state::{DecoderState, StateShape};
 use crate::error::Result;
 use crate::model::spec::{EMBEDDING, HEAD, Rows, StageWork};
 use crate::model::{Classifier, Footprint, ParamRole, Stage};
 use crate::ops::{
-    Compute, Graph, HeadValues, KernelCounter, LmHead, LogitBytes, RmsNorm, StageOutputs, Value,
+    Compute, Graph, HeadValues, KernelCounter, LmHead, LogitBytes, LogitsShape, RmsNorm, StageOutputs, Value,
+    lm_head_uploads, target_rows,
 };
-use crate::pack::{Pack, PackBound, Target};
+use crate::pack::{Pack, PackBound, Target, Upload};
 use crate::recipe::SCORE_HEAD;
 
 pub(super) struct DecoderHead {
@@ -55,20 +56,39 @@ impl DecoderHead {
     }
 }
 
+/// Returns the number of scored positions, and the targets with their rows counted among those alone.
+fn targets_among_scored_rows(pack: &Pack) -> (i64, Vec<Target>) {
+    let positions = pack.scored_positions();
+    let row_of = |position| positions.partition_point(|&other| other < position) as u32;
+    let targets = pack.targets.iter().map(|target| Target { after: row_of(target.after), ..*target });
+    (positions.len() as i64, targets.collect())
+}
+
 impl Stage for DecoderHead {
+    fn uploads<'pass>(&'pass self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        let (rows, targets) = targets_among_scored_rows(pack);
+        let mut uploads = match self.vocabulary {
+            Some(vocabulary) => {
+                let shape =
+                    LogitsShape { rows, hidden_size: self.width as i64, vocabulary: vocabulary as i64 };
+                lm_head_uploads(compute, targets.into(), shape, pack.head_output)
+            }
+            None => vec![target_rows(targets.into())],
+        };
+        uploads.push(pack.scored_rows());
+        uploads
+    }
+
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let DecoderState { stream, router_load, .. } = DecoderState::from_values(inputs, self.inputs);
-        let positions = scored_positions(pack);
-        let row_of = |position| positions.partition_point(|&other| other < position) as u32;
-        let targets: Vec<_> =
-            pack.targets.iter().map(|target| Target { after: row_of(target.after), ..*target }).collect();
+        let (rows, targets) = targets_among_scored_rows(pack);
 
         // The last block has usually dropped the unscored rows already.
-        let is_selected = stream.tensor.size2()?.0 as usize == positions.len();
+        let is_selected = stream.tensor.size2()?.0 == rows;
         let scored = if is_selected {
             stream
         } else {
-            graph.select_rows(&stream, graph.compute.indices(positions)?)?
+            graph.select_rows(&stream, graph.uploaded_tensor(pack.scored_rows())?)?
         };
 
         let normed = graph.rms_norm(&scored, self.norm)?;

@@ -9,7 +9,7 @@ use crate::model::{Fill, Footprint, ParamRole, Stage};
 use crate::ops::{
     Activation, Compute, Graph, KernelCounter, Linear, ParamId, Projected, RmsNorm, StageOutputs, Value,
 };
-use crate::pack::{Pack, PackBound};
+use crate::pack::{Pack, PackBound, Upload};
 
 #[derive(Clone, Copy)]
 pub(super) struct PerLayerConfig {
@@ -82,11 +82,14 @@ impl PerLayerConfig {
 }
 
 impl Stage for Lookup {
+    fn uploads<'pass>(&'pass self, _: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        vec![pack.token_ids()]
+    }
+
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let compute = graph.compute;
         let mut state = DecoderState::from_values(inputs, self.inputs);
-        let rows =
-            graph.embed(compute.indices(pack.tokens.iter().copied())?, self.table, self.padding_token)?;
+        let rows = graph.embed(graph.uploaded_tensor(pack.token_ids())?, self.table, self.padding_token)?;
         state.per_layer_inputs.push(graph.scale(&rows, compute.rounded((self.config.width as f64).sqrt()))?);
         Ok(state.into_outputs())
     }

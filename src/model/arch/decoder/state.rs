@@ -3,15 +3,6 @@
 use crate::ops::{AttentionIndices, Rotation, RouterLoad, StageOutputs, Value};
 use crate::pack::Pack;
 
-/// Returns the sorted, distinct positions in the pack that predict a target. No other position matters after
-/// the last attention.
-pub(super) fn scored_positions(pack: &Pack) -> Vec<u32> {
-    let mut places: Vec<_> = pack.targets.iter().map(|target| target.after).collect();
-    places.sort_unstable();
-    places.dedup();
-    places
-}
-
 /// The inputs and outputs of a decoder's stage, by name.
 pub(super) struct DecoderState {
     /// The fp32 residual stream.

@@ -1,12 +1,12 @@
 //! Launches the LM head's log-softmax and its gradient, on one chunk of the vocabulary at a time.
 
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 use super::{CudaKernels, THREADS, threads_for};
 use crate::error::Result;
 use crate::pack::Target;
 use crate::torch::Argument::Int;
-use crate::torch::{Argument, Grid, upload};
+use crate::torch::{Argument, Grid};
 
 /// A pack's targets, sorted by the row of logits that predicts them. `kernels/head.cu` describes the two lists.
 pub(crate) struct SortedTargets {
@@ -15,13 +15,17 @@ pub(crate) struct SortedTargets {
 }
 
 impl SortedTargets {
-    pub fn upload(targets: &[Target], rows: i64, device: Device) -> Result<Self> {
+    /// Returns both lists, end to end.
+    pub fn lists(targets: &[Target], rows: i64) -> Vec<i32> {
         let mut sorted: Vec<_> = (0..).zip(targets).collect();
         sorted.sort_by_key(|(_, target)| target.after);
         let first_of = |row| sorted.partition_point(|(_, target)| i64::from(target.after) < row) as i32;
         let pairs = sorted.iter().flat_map(|&(index, target)| [index, target.token as i32]);
-        let lists = upload(&(0..=rows).map(first_of).chain(pairs).collect::<Vec<i32>>(), device)?;
-        let count = targets.len() as i64;
+        (0..=rows).map(first_of).chain(pairs).collect()
+    }
+
+    pub fn new(lists: &Tensor, rows: i64) -> Result<Self> {
+        let count = (lists.size1()? - rows - 1) / 2;
         Ok(Self {
             starts: lists.f_narrow(0, 0, rows + 1)?,
             targets: lists.f_narrow(0, rows + 1, 2 * count)?.f_view([count, 2])?,

@@ -13,8 +13,7 @@ use crate::model::{Fill, ParamRole};
 use crate::ops::{
     Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value,
 };
-use crate::pack::{Pack, PackBound};
-use crate::torch::upload;
+use crate::pack::{Pack, PackBound, Upload};
 
 #[derive(Clone)]
 pub(in crate::model::arch::decoder) struct AttentionConfig {
@@ -130,7 +129,25 @@ impl MixerConfig for AttentionConfig {
     }
 }
 
+impl Attention {
+    /// Returns the upload of each query's factor, if queries are scaled by position and any factor differs from 1.
+    fn query_factors<'pass>(&self, pack: &'pass Pack) -> Option<Upload<'pass>> {
+        let AttentionVariant::ScaledQueries { beta, period } = self.variant else { return None };
+        if pack.positions.iter().all(|&position| position < period) {
+            return None;
+        }
+        Some(Upload::new("the queries' factors", (beta.to_bits(), period), move || {
+            let factor = |&position: &u32| (1.0 + beta * f64::from(position / period).ln_1p()) as f32;
+            Ok(vec![tch::Tensor::f_from_slice(&pack.positions.iter().map(factor).collect::<Vec<_>>())?])
+        }))
+    }
+}
+
 impl TokenMixer for Attention {
+    fn uploads<'pass>(&self, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        Vec::from_iter(self.query_factors(pack))
+    }
+
     fn mix(&self, graph: &mut Graph, pack: &Pack, input: &Value, state: &mut DecoderState) -> Result<Value> {
         let heads = self.heads;
         let attend = |graph: &mut Graph, projected, qk_norms| {
@@ -149,12 +166,8 @@ impl TokenMixer for Attention {
                 let normed = [graph.rms_norm(&query, query_norm)?, graph.rms_norm(&key, key_norm)?, value];
                 attend(graph, Projected::Separate(normed), None)
             }
-            (AttentionVariant::ScaledQueries { beta, period }, _)
-                if pack.positions.iter().any(|&at| at >= period) =>
-            {
-                let factor = |&position: &u32| (1.0 + beta * f64::from(position / period).ln_1p()) as f32;
-                let factors =
-                    upload(&pack.positions.iter().map(factor).collect::<Vec<_>>(), graph.compute.device)?;
+            _ if let Some(factors) = self.query_factors(pack) => {
+                let factors = graph.uploaded_tensor(factors)?;
                 let [query, key, value] = self.inputs.separately(graph, input)?;
                 let query = graph.scale_by(&query, factors.f_unsqueeze(1)?)?;
                 attend(graph, Projected::Separate([query, key, value]), None)

@@ -13,8 +13,9 @@ use crate::model::spec::StageWork;
 use crate::model::{Fill, ParamRole};
 use crate::ops::{
     Activation, Compute, DeltaHeads, Graph, KernelCounter, Linear, ParamId, Projected, RmsNorm, Rope, Value,
+    delta_rule_upload, short_conv_upload,
 };
-use crate::pack::{Pack, PackBound};
+use crate::pack::{Pack, PackBound, Upload};
 
 #[derive(Clone, Copy)]
 pub(in crate::model::arch::decoder) struct DeltaNetConfig {
@@ -139,6 +140,14 @@ impl DeltaNet {
 }
 
 impl TokenMixer for DeltaNet {
+    fn uploads<'pass>(&self, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        if pack.is_decoding() {
+            Vec::new()
+        } else {
+            vec![short_conv_upload(pack, self.taps), delta_rule_upload(pack)]
+        }
+    }
+
     fn mix(&self, graph: &mut Graph, pack: &Pack, input: &Value, _: &mut DecoderState) -> Result<Value> {
         let [qkv, gate, beta, step] = self.project(graph, input)?;
         let qkv = graph.short_conv(&qkv, self.filter, pack)?;

@@ -5,7 +5,7 @@ use crate::model::arch::decoder::scope::Scope;
 use crate::model::arch::decoder::state::DecoderState;
 use crate::model::spec::StageWork;
 use crate::ops::{Compute, Graph, KernelCounter, Linear, Rope, Value};
-use crate::pack::{Pack, PackBound};
+use crate::pack::{Pack, PackBound, Upload};
 
 /// The settings of one layer's token mixer.
 pub(in crate::model::arch::decoder) trait MixerConfig {
@@ -17,6 +17,11 @@ pub(in crate::model::arch::decoder) trait MixerConfig {
 }
 
 pub(in crate::model::arch::decoder) trait TokenMixer {
+    /// Lists the tensors that `mix` needs of the pack, beside RoPE's angles and attention's indices.
+    fn uploads<'pass>(&self, _pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        Vec::new()
+    }
+
     /// Returns the mixer's result before the output projection.
     fn mix(&self, graph: &mut Graph, pack: &Pack, input: &Value, state: &mut DecoderState) -> Result<Value>;
 
