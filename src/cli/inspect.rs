@@ -7,7 +7,7 @@ use serde_json::json;
 use super::args::DataArgs;
 use super::console::{Console, print_result, printable};
 use crate::commands;
-use crate::data::{Example, Split, Tokenizer};
+use crate::data::{Annotation, Example, Split, Tokenizer};
 use crate::error::{Error, Result};
 use crate::hub::Pins;
 use crate::reporter::Reporter;
@@ -65,13 +65,11 @@ fn as_json(example: &Example, sequence: &Example) -> serde_json::Value {
     for (name, completion) in completion_names(example).iter().zip(&sequence.completions) {
         line[format!("{name}_ids")] = json!(completion);
     }
-    match (&example.completions[..], &example.advantages_or_labels[..]) {
-        ([_], &[label]) => line["label"] = json!(label > 0.0),
-        ([_, _], &[margin]) => line["margin"] = json!(margin),
+    match &example.annotation {
+        Annotation::Labels(labels) if labels.len() == 1 => line["label"] = labels[0].into(),
+        Annotation::Margin(margin) => line["margin"] = json!(margin),
+        Annotation::Prompt(_) => line["columns"] = example.columns().into(),
         _ => {}
-    }
-    if !example.fields.is_empty() {
-        line["columns"] = example.columns().into();
     }
     if !sequence.unscored.is_empty() {
         line["completion_mask"] =
@@ -124,9 +122,9 @@ fn write_example(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) 
             writeln!(out, "{name:>10}  {}", sequence.marked(completion, text))?;
         }
     }
-    match (&example.completions[..], &example.advantages_or_labels[..]) {
-        ([_], &[label]) => writeln!(out, "{:>10}  {}", "label", if label > 0.0 { "good" } else { "bad" }),
-        ([_, _], &[margin]) => writeln!(out, "{:>10}  {margin}", "margin"),
+    match (example.labels(), example.margin()) {
+        (&[is_good], _) => writeln!(out, "{:>10}  {}", "label", if is_good { "good" } else { "bad" }),
+        (_, Some(margin)) => writeln!(out, "{:>10}  {margin}", "margin"),
         _ => Ok(()),
     }
 }

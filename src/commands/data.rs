@@ -34,7 +34,8 @@ pub(crate) fn open_datasets(
     };
     tokenizer.add_tokens(&recipe.model.add_tokens)?;
 
-    let datasets = Datasets::open(Rc::new(tokenizer), recipe, requirements.data, pins, report)?;
+    let datasets =
+        Datasets::open(Rc::new(tokenizer), recipe, requirements.data, requirements.episodes(), pins, report)?;
     if let Some(model) = &model {
         datasets.require_known_tokens(model)?;
     }

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::generate::with_named_model;
 use super::output_file::{require_json_lines, require_no_input};
 use crate::checkpoint::{RunFingerprint, SampleFile, SampleId};
-use crate::data::{DataKind, Example, Split};
+use crate::data::{DataKind, Example, Split, Tokenizer};
 use crate::distributed::World;
 use crate::engine::{Engine, GenerationSize, Model, Placement};
 use crate::error::Result;
@@ -16,7 +16,7 @@ use crate::hub::Pins;
 use crate::planner::scoring_micro_tokens;
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
-use crate::rollout::{BulkJob, Generator, PromptRow, Sample};
+use crate::rollout::{BulkJob, Generator, PromptRow, Trajectory};
 use crate::train::{InputNeeds, Inputs, Outcome, PolicyUse, apply_cache_limit};
 
 /// A GPU decodes this many sequences in little more time than a few.
@@ -93,7 +93,7 @@ pub(crate) fn generate_file(
 
     let began = Instant::now();
     let write = |completions| match &file {
-        Some(file) => file.append(&lines(prompts, samples, &generator, completions)),
+        Some(file) => file.append(&lines(prompts, samples, &datasets.tokenizer, completions)),
         None => Ok(()),
     };
     let summary = job.run(&generator, (engine, &mut model), size, write, report)?;
@@ -171,13 +171,13 @@ fn largest_batch(
 fn lines(
     prompts: &Split,
     samples: usize,
-    generator: &Generator,
-    completions: Vec<(usize, Sample)>,
+    tokenizer: &Tokenizer,
+    completions: Vec<(usize, Trajectory)>,
 ) -> String {
     let mut text = String::new();
-    for (number, Sample { completion, logprobs, .. }) in completions {
+    for (number, Trajectory { completion, logprobs, .. }) in completions {
         let example = prompts.get(number / samples);
-        let prompt = PromptRow::new(&example, generator.opening_tag(&example.prompt));
+        let prompt = PromptRow::new(&example, tokenizer);
         let mut line = json!({
             "row": example.row,
             "sample": number % samples,

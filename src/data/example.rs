@@ -18,7 +18,6 @@ pub(crate) enum DataKind {
     /// The rows are pairs for a reward model, and may say by how much the chosen completion should be ahead.
     PairsWithMargins,
     /// The rows are for training on one completion, which is `chosen` in a file of pairs.
-    #[serde(rename = "Answers")]
     Completions,
     /// The rows are read as pairs if the file has them, and otherwise as single completions.
     Either,
@@ -51,31 +50,86 @@ pub(crate) struct Example {
     /// Further sequences of a conversation whose template renders earlier turns differently. Each has its own prompt
     /// and one completion. To a loss, their scored tokens are part of this example's one completion.
     pub later_sequences: Vec<Example>,
-    /// A value for each completion, if the objective needs one: a label of 1 or -1, or a sample's advantage.
-    /// A pair with a margin has that as its one value.
-    pub advantages_or_labels: Vec<f32>,
-    /// For a group of samples, the log-prob that the sampler gave each token of each completion.
-    pub sampled_logprobs: Vec<Vec<f32>>,
+    pub annotation: Annotation,
     /// Whether the prompt is scored too, as one more sequence after the completions.
     pub scores_prompt: bool,
-    /// The row's columns for the reward functions, as two lines of JSON that `columns` and `prompt_sources` parse. The
-    /// text is empty unless the example is a prompt to sample from.
-    pub fields: String,
+}
+
+/// What an objective knows of an example beside its tokens.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) enum Annotation {
+    #[default]
+    None,
+    /// Whether each completion is good, for KTO.
+    Labels(Vec<bool>),
+    /// The amount by which a reward model should score the chosen completion above the rejected one.
+    Margin(f32),
+    /// The row of a prompt to sample from, which its rewards read.
+    Prompt(RewardColumns),
+    /// The sampler's record of each completion.
+    Sampled(Vec<SampledCompletion>),
+}
+
+/// A prompt's row, as two JSON objects. They stay text, since most uses of an example never read them.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct RewardColumns {
+    /// The whole prompt as `prompt`, and the columns that are no part of that.
+    pub columns: String,
+    /// The columns, such as `question` and `system`, from which the prompt was made.
+    pub prompt_sources: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct SampledCompletion {
+    pub advantage: f32,
+    /// The log-prob that the sampler gave each scored token.
+    pub logprobs: Vec<f32>,
 }
 
 impl Example {
-    /// Returns the row for the rewards: the whole prompt as `prompt`, and the columns that are no part of that.
+    /// Returns `RewardColumns::columns`, which is empty unless the example is a prompt.
     pub fn columns(&self) -> Map<String, Value> {
-        self.line_of_fields(0)
+        self.parsed(|row| &row.columns)
     }
 
-    /// Returns the columns, such as `question` and `system`, from which the prompt was made.
+    /// Returns `RewardColumns::prompt_sources`.
     pub fn prompt_sources(&self) -> Map<String, Value> {
-        self.line_of_fields(1)
+        self.parsed(|row| &row.prompt_sources)
     }
 
-    fn line_of_fields(&self, index: usize) -> Map<String, Value> {
-        self.fields.lines().nth(index).and_then(|line| serde_json::from_str(line).ok()).unwrap_or_default()
+    fn parsed(&self, json: fn(&RewardColumns) -> &String) -> Map<String, Value> {
+        let Annotation::Prompt(row) = &self.annotation else { return Map::new() };
+        serde_json::from_str(json(row)).unwrap_or_default()
+    }
+
+    /// Returns whether each completion is good. The list is empty unless the example is labelled.
+    pub fn labels(&self) -> &[bool] {
+        if let Annotation::Labels(labels) = &self.annotation { labels } else { &[] }
+    }
+
+    pub fn margin(&self) -> Option<f32> {
+        if let Annotation::Margin(margin) = self.annotation { Some(margin) } else { None }
+    }
+
+    /// Returns the sampler's record of each completion. The list is empty unless the completions were sampled.
+    pub fn sampled(&self) -> &[SampledCompletion] {
+        if let Annotation::Sampled(sampled) = &self.annotation { sampled } else { &[] }
+    }
+
+    pub fn push_sampled(&mut self, tokens: Vec<u32>, record: SampledCompletion) {
+        self.completions.push(tokens);
+        match &mut self.annotation {
+            Annotation::Sampled(sampled) => sampled.push(record),
+            other => *other = Annotation::Sampled(vec![record]),
+        }
+    }
+
+    /// Keeps the sampled completions for whose index and tokens `keep` returns true.
+    pub fn retain_sampled(&mut self, keep: impl Fn(usize, &[u32]) -> bool) {
+        let Annotation::Sampled(sampled) = &mut self.annotation else { return };
+        let all = std::mem::take(&mut self.completions).into_iter().zip(std::mem::take(sampled)).enumerate();
+        (self.completions, *sampled) =
+            all.filter(|(index, (tokens, _))| keep(*index, tokens)).map(|(_, both)| both).unzip();
     }
 
     pub fn is_scored(&self, index_in_completion: usize) -> bool {

@@ -33,7 +33,7 @@ pub(crate) use chat::{
     Templates, Tokenizer, ToolCall, ToolChat, TurnFormat, is_template_keyword, read_templates,
 };
 pub(crate) use completion_rows::{CompletionRow, read_completion_rows};
-pub(crate) use example::{DataKind, Example};
+pub(crate) use example::{Annotation, DataKind, Example, SampledCompletion};
 pub(crate) use order::{BatchSampler, Split};
 pub(crate) use partition::{ExampleLoad, MicroBatch, assign, partition};
 pub(crate) use prefix::common_prefix_len;

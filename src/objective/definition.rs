@@ -1,20 +1,10 @@
 //! The trait that every objective implements.
 
-use tch::Tensor;
-
-use super::{LossInputs, Requirements};
+use super::{LossInputs, LossTerms, Metric, Requirements};
 use crate::data::Example;
 use crate::error::Result;
 use crate::model::ModelSpec;
 use crate::recipe::Recipe;
-
-/// How the examples' values of a metric make up an update's.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Reduction {
-    Sum,
-    Min,
-    Max,
-}
 
 /// A way to train. Its loss is defined over a whole batch, so that it does not depend on ranks or micro-batches.
 pub(crate) trait Objective {
@@ -32,28 +22,19 @@ pub(crate) trait Objective {
         Ok(())
     }
 
-    /// Returns the names of the metrics that `loss_and_metrics` computes after the loss.
-    fn metric_names(&self) -> Vec<&'static str>;
+    /// Computes the loss and each metric, as one value for each example of a micro-batch.
+    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<LossTerms>;
 
-    /// Computes the loss and then each metric, as one value for each example of a micro-batch.
-    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<Vec<Tensor>>;
-
-    /// Returns what the batch's sum of the loss, and of each metric, is divided by. A metric whose divisor is 0 is
-    /// not reported.
-    fn divisors(&self, batch: &[Example]) -> Vec<f64> {
-        vec![batch.len() as f64; 1 + self.metric_names().len()]
+    /// Returns what the sum of the examples' losses is divided by.
+    fn loss_divisor(&self, batch: &[Example]) -> f64 {
+        batch.len() as f64
     }
 
-    /// Returns how a metric is reduced before it is divided. An example that `select` leaves out counts as 0.
-    fn reduction(&self, _metric: &str) -> Reduction {
-        Reduction::Sum
-    }
+    /// Declares the metrics, with their divisors for this batch. Their names and order must not depend on the batch.
+    fn metrics(&self, batch: &[Example]) -> Vec<Metric>;
 
-    /// Fills in the metrics that follow from the means of others. The loss comes first in `means`.
-    fn derive_metrics(&self, _means: &mut [Option<f64>]) {}
-
-    /// Returns the index of the metric that says by how much a pair's chosen completion is ahead.
-    fn margin_metric(&self) -> Option<usize> {
+    /// Names the metric that says by how much a pair's chosen completion is ahead.
+    fn margin_metric(&self) -> Option<&'static str> {
         None
     }
 

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use tch::Tensor;
-
-use super::{BatchSource, FrozenRole, FrozenUse, LossInputs, Objective, Requirements, RolloutSettings};
+use super::{
+    BatchSource, FrozenRole, FrozenUse, LossInputs, LossTerms, Metric, Objective, Requirements,
+    RolloutSettings,
+};
 use crate::data::{DataKind, Example};
 use crate::error::{Error, Result, bad_input};
 use crate::pack::{Divergence, HeadOutput};
@@ -44,7 +45,7 @@ impl Objective for Distill {
                 updates_per_batch: 1,
                 masks_truncated: false,
                 dynamic_sampling_rounds: None,
-                has_episodes: false,
+                episodes: None,
                 rewards: Vec::new(),
                 reward_timeout: Duration::ZERO,
             }),
@@ -73,11 +74,11 @@ impl Objective for Distill {
         recipe.require_room_for_prompts()
     }
 
-    fn metric_names(&self) -> Vec<&'static str> {
-        vec!["reverse_kl"]
+    fn metrics(&self, batch: &[Example]) -> Vec<Metric> {
+        vec![Metric::mean("reverse_kl", batch.iter().flat_map(Example::scored_counts).sum())]
     }
 
-    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
+    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<LossTerms> {
         let student = inputs.policy;
         let (loss, reverse_kl) = match self.settings.loss {
             DistillLoss::Jsd => {
@@ -94,10 +95,11 @@ impl Objective for Distill {
                 (&log_ratios * (logps - logps.detach()).exp(), log_ratios)
             }
         };
-        Ok(vec![inputs.sum_tokens_by_example(&loss)?, inputs.sum_tokens_by_example(&reverse_kl)?])
+        let metrics = vec![("reverse_kl", inputs.sum_tokens_by_example(&reverse_kl)?)];
+        Ok(LossTerms { loss: inputs.sum_tokens_by_example(&loss)?, metrics })
     }
 
-    fn divisors(&self, batch: &[Example]) -> Vec<f64> {
-        vec![batch.iter().flat_map(Example::scored_counts).sum::<usize>() as f64; 2]
+    fn loss_divisor(&self, batch: &[Example]) -> f64 {
+        batch.iter().flat_map(Example::scored_counts).sum::<usize>() as f64
     }
 }

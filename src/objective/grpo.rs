@@ -5,7 +5,10 @@
 use tch::{Kind, Tensor};
 
 use super::statistics::{mean, std_dev};
-use super::{BatchSource, FrozenRole, LossInputs, Objective, Reduction, Requirements, RolloutSettings};
+use super::{
+    BatchSource, EpisodeSettings, FrozenRole, LossInputs, LossTerms, Metric, Objective, Reduction,
+    Requirements, RolloutSettings,
+};
 use crate::data::{DataKind, Example};
 use crate::error::{Result, bad_input};
 use crate::model::ModelSpec;
@@ -23,8 +26,9 @@ const CISPO_CAP: f64 = 5.0;
 
 const LOW_CLIP_MIN: &str = "clip_ratio/low_min";
 const HIGH_CLIP_MAX: &str = "clip_ratio/high_max";
-const CLIP_METRICS: [&str; 5] =
-    ["clip_ratio/region_mean", "clip_ratio/low_mean", "clip_ratio/high_mean", LOW_CLIP_MIN, HIGH_CLIP_MAX];
+const CLIP_MEAN: &str = "clip_ratio/region_mean";
+const LOW_CLIP_MEAN: &str = "clip_ratio/low_mean";
+const HIGH_CLIP_MEAN: &str = "clip_ratio/high_mean";
 const CISPO_CLIP: &str = "cispo_clip_ratio";
 const KL: &str = "kl";
 /// These two are the gap between the sampler's and the trainer's log-probs of one policy.
@@ -63,16 +67,20 @@ impl Grpo {
 
     /// A group whose rewards are all equal adds nothing to the loss or its gradient.
     fn has_loss(&self, group: &Example) -> bool {
-        let mut completions = group.completions.iter().zip(&group.advantages_or_labels);
-        completions.any(|(tokens, &advantage)| {
-            !tokens.is_empty() && (self.needs_every_completion || advantage != 0.0)
+        let mut completions = group.completions.iter().zip(group.sampled());
+        completions.any(|(tokens, sampled)| {
+            !tokens.is_empty() && (self.needs_every_completion || sampled.advantage != 0.0)
         })
     }
 
     /// Returns each token's loss without the KL term, and the metrics of clipping for each example.
-    fn policy_loss(&self, inputs: &LossInputs, log_ratios: &Tensor) -> Result<(Tensor, Vec<Tensor>)> {
+    fn policy_loss(
+        &self,
+        inputs: &LossInputs,
+        log_ratios: &Tensor,
+    ) -> Result<(Tensor, Vec<(&'static str, Tensor)>)> {
         let policy = inputs.policy;
-        let advantages = inputs.advantages_or_labels();
+        let advantages = inputs.advantages();
         let advantages = policy.per_token(|sequence, _| advantages[sequence])?;
         let lengths = policy.lengths()?;
         let ratios = if self.has_sequence_ratios() {
@@ -97,21 +105,25 @@ impl Grpo {
         if self.settings.loss == GrpoLoss::Cispo {
             let capped = clipped_tokens(ratios.gt(self.epsilon_high()), advantages.gt(0.0))?;
             let weights = ratios.clamp_max(self.epsilon_high()).detach();
-            return Ok((-weights * advantages * policy.tokens(), vec![counted(&capped)?]));
+            return Ok((-weights * advantages * policy.tokens(), vec![(CISPO_CLIP, counted(&capped)?)]));
         }
         let least = 1.0 - self.settings.epsilon;
         let most = 1.0 + self.epsilon_high();
         let low = clipped_tokens(ratios.lt(least), advantages.lt(0.0))?;
         let high = clipped_tokens(ratios.gt(most), advantages.gt(0.0))?;
         let metrics = vec![
-            counted(&(&low + &high))?,
-            counted(&low)?,
-            counted(&high)?,
-            inputs.reduce_by_example(&(low / &lengths), Tensor::min)?,
-            inputs.reduce_by_example(&(high / &lengths), Tensor::max)?,
+            (CLIP_MEAN, counted(&(&low + &high))?),
+            (LOW_CLIP_MEAN, counted(&low)?),
+            (HIGH_CLIP_MEAN, counted(&high)?),
+            (LOW_CLIP_MIN, inputs.reduce_by_example(&(low / &lengths), Tensor::min)?),
+            (HIGH_CLIP_MAX, inputs.reduce_by_example(&(high / &lengths), Tensor::max)?),
         ];
         Ok((-(&ratios * &advantages).minimum(&(ratios.clamp(least, most) * &advantages)), metrics))
     }
+}
+
+fn scored_tokens<'batch>(groups: impl Iterator<Item = &'batch Example>) -> usize {
+    groups.flat_map(Example::scored_counts).sum()
 }
 
 impl Objective for Grpo {
@@ -139,7 +151,14 @@ impl Objective for Grpo {
                 updates_per_batch: settings.iterations,
                 masks_truncated: settings.mask_truncated_completions,
                 dynamic_sampling_rounds: settings.dynamic_sampling.then_some(settings.max_sampling_rounds),
-                has_episodes: settings.has_episodes(),
+                episodes: settings.has_episodes().then(|| EpisodeSettings {
+                    tools: settings.tools.clone(),
+                    environment: settings.environment.clone(),
+                    parallel_tools: settings.parallel_tools,
+                    max_turns: settings.max_turns,
+                    has_other_rewards: !settings.rewards.is_empty(),
+                    timeout: settings.timeout.0,
+                }),
                 rewards: settings.all_rewards(),
                 reward_timeout: settings.timeout.0,
             }),
@@ -167,25 +186,32 @@ impl Objective for Grpo {
         recipe.require_room_for_prompts()
     }
 
-    fn metric_names(&self) -> Vec<&'static str> {
-        let mut names =
-            if self.settings.loss == GrpoLoss::Cispo { vec![CISPO_CLIP] } else { CLIP_METRICS.into() };
+    fn metrics(&self, batch: &[Example]) -> Vec<Metric> {
+        let tokens = scored_tokens(batch.iter()).max(1);
+        let trained_tokens = scored_tokens(batch.iter().filter(|group| self.has_loss(group)));
+        let ratios =
+            if self.has_sequence_ratios() { batch.iter().map(Example::sequences).sum() } else { tokens };
+        let mut metrics = Vec::new();
+        if self.settings.loss == GrpoLoss::Cispo {
+            metrics.push(Metric::mean(CISPO_CLIP, ratios));
+        } else {
+            metrics.extend([CLIP_MEAN, LOW_CLIP_MEAN, HIGH_CLIP_MEAN].map(|name| Metric::mean(name, ratios)));
+            metrics.push(Metric { name: LOW_CLIP_MIN, reduction: Reduction::Min, divisor: 1.0 });
+            metrics.push(Metric { name: HIGH_CLIP_MAX, reduction: Reduction::Max, divisor: 1.0 });
+        }
         if self.has_kl_term() {
-            names.push(KL);
+            metrics.push(Metric::mean(KL, tokens));
         }
-        names.extend([GAP_MEAN, GAP_MAX]);
-        names
+        metrics.push(Metric::mean(GAP_MEAN, trained_tokens));
+        metrics.push(Metric {
+            name: GAP_MAX,
+            reduction: Reduction::Max,
+            divisor: trained_tokens.min(1) as f64,
+        });
+        metrics
     }
 
-    fn reduction(&self, metric: &str) -> Reduction {
-        match metric {
-            LOW_CLIP_MIN => Reduction::Min,
-            HIGH_CLIP_MAX | GAP_MAX => Reduction::Max,
-            _ => Reduction::Sum,
-        }
-    }
-
-    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
+    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<LossTerms> {
         let policy = inputs.policy;
         let logps = policy.tokens();
         let old_logps = inputs.old_logprobs.unwrap_or(policy).tokens().detach();
@@ -197,49 +223,32 @@ impl Objective for Grpo {
             // The importance ratio makes the estimate's gradient that of the true divergence.
             let kl = (to_reference.expm1() - to_reference) * log_ratios.exp();
             loss = loss.f_add(&(&kl * self.settings.beta))?;
-            metrics.push(inputs.sum_tokens_by_example(&kl)?);
+            metrics.push((KL, inputs.sum_tokens_by_example(&kl)?));
         }
         if self.settings.loss == GrpoLoss::Grpo {
             loss = loss.f_div(&policy.per_token(|sequence, _| policy.counts()[sequence] as f32)?)?;
         }
 
         let gaps = policy.by_sequence(&(old_logps - inputs.sampled_logprobs()?).abs())?;
-        metrics.push(inputs.sum_by_example(&gaps.sum_dim_intlist(1, false, None))?);
-        metrics.push(inputs.reduce_by_example(&gaps.amax(1, false), Tensor::max)?);
-        metrics.insert(0, inputs.sum_tokens_by_example(&loss)?);
-        Ok(metrics)
+        metrics.push((GAP_MEAN, inputs.sum_by_example(&gaps.sum_dim_intlist(1, false, None))?));
+        metrics.push((GAP_MAX, inputs.reduce_by_example(&gaps.amax(1, false), Tensor::max)?));
+        Ok(LossTerms { loss: inputs.sum_tokens_by_example(&loss)?, metrics })
     }
 
-    fn divisors(&self, batch: &[Example]) -> Vec<f64> {
-        let tokens_of = |group: &Example| group.scored_counts().sum::<usize>();
+    fn loss_divisor(&self, batch: &[Example]) -> f64 {
         let completions = batch.iter().map(Example::sequences).sum::<usize>() as f64;
-        let tokens = batch.iter().map(tokens_of).sum::<usize>().max(1) as f64;
-        let trained_tokens =
-            batch.iter().filter(|group| self.has_loss(group)).map(tokens_of).sum::<usize>() as f64;
-        let of_loss = match self.settings.loss {
+        match self.settings.loss {
             GrpoLoss::Grpo => completions,
             GrpoLoss::DrGrpo => completions * self.generation.max_tokens as f64,
-            GrpoLoss::Dapo | GrpoLoss::Cispo => tokens,
-        };
-        let of_metric = |name| match name {
-            LOW_CLIP_MIN | HIGH_CLIP_MAX => 1.0,
-            GAP_MEAN => trained_tokens,
-            GAP_MAX => trained_tokens.min(1.0),
-            KL => tokens,
-            _ if self.has_sequence_ratios() => completions,
-            _ => tokens,
-        };
-        [of_loss].into_iter().chain(self.metric_names().into_iter().map(of_metric)).collect()
+            GrpoLoss::Dapo | GrpoLoss::Cispo => scored_tokens(batch.iter()).max(1) as f64,
+        }
     }
 
     /// Leaves out the groups that have no loss, and the completions that are masked.
     fn select(&self, batch: &[Example], _: &ModelSpec) -> Vec<Example> {
         let mut selected: Vec<_> = batch.iter().filter(|group| self.has_loss(group)).cloned().collect();
-        for Example { completions, advantages_or_labels, sampled_logprobs, .. } in &mut selected {
-            let mut is_kept = completions.iter().map(|tokens| !tokens.is_empty());
-            advantages_or_labels.retain(|_| is_kept.next() == Some(true));
-            completions.retain(|tokens| !tokens.is_empty());
-            sampled_logprobs.retain(|logprobs| !logprobs.is_empty());
+        for group in &mut selected {
+            group.retain_sampled(|_, tokens| !tokens.is_empty());
         }
         selected
     }

@@ -1,8 +1,6 @@
 //! Kahneman-Tversky optimisation (Ethayarajh et al., 2024), on completions that are each labelled good or bad.
 
-use tch::Tensor;
-
-use super::{FrozenRole, LossInputs, Objective, Requirements};
+use super::{FrozenRole, LossInputs, LossTerms, Metric, Objective, Reduction, Requirements};
 use crate::data::{DataKind, Example};
 use crate::error::{Result, bad_input};
 use crate::model::ModelSpec;
@@ -10,9 +8,6 @@ use crate::recipe::{KtoLoss, KtoSettings, ModelRole, Recipe};
 
 /// With `data.max_length = "auto"`, a row of the KL estimate may always be this long, which is TRL's default limit.
 const MISMATCHED_TOKENS: usize = 1024;
-
-const GOOD: f32 = 1.0;
-const BAD: f32 = -1.0;
 
 pub(super) struct Kto {
     settings: KtoSettings,
@@ -55,14 +50,25 @@ impl Objective for Kto {
     }
 
     /// The margin is a difference between two means, which no single row has, so `margin_metric` stays unset.
-    fn metric_names(&self) -> Vec<&'static str> {
-        vec!["kl", "rewards/chosen", "rewards/rejected", "rewards/margins", "logps/chosen", "logps/rejected"]
+    fn metrics(&self, batch: &[Example]) -> Vec<Metric> {
+        let (good, bad) = (count_labels(batch, true), count_labels(batch, false));
+        let margins = Reduction::Difference("rewards/chosen", "rewards/rejected");
+        vec![
+            Metric::mean("kl", good + bad),
+            Metric::mean("rewards/chosen", good),
+            Metric::mean("rewards/rejected", bad),
+            Metric { name: "rewards/margins", reduction: margins, divisor: 1.0 },
+            Metric::mean("logps/chosen", good),
+            Metric::mean("logps/rejected", bad),
+        ]
     }
 
-    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
+    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<LossTerms> {
         let KtoSettings { beta, desirable_weight, undesirable_weight, .. } = self.settings;
         let logps = inputs.policy.sums()?;
-        let labels = inputs.policy.constants(inputs.advantages_or_labels())?;
+        let labels = inputs
+            .policy
+            .constants(inputs.labels().into_iter().map(|is_good| if is_good { 1.0 } else { -1.0 }))?;
         let is_good = labels.relu();
         let is_bad = (-&labels).relu();
 
@@ -71,23 +77,19 @@ impl Objective for Kto {
         let gain = (&rewards - beta * kl) * &labels;
         let loss = (-gain).sigmoid() * (&is_good * desirable_weight + &is_bad * undesirable_weight);
 
-        let margins = labels.zeros_like();
-        let kl = labels.full_like(kl);
-        let columns =
-            [loss, kl, &rewards * &is_good, &rewards * &is_bad, margins, &logps * &is_good, &logps * &is_bad];
-        columns.iter().map(|column| inputs.sum_by_example(column)).collect()
+        let by_example = |values| inputs.sum_by_example(&values);
+        let metrics = vec![
+            ("kl", by_example(labels.full_like(kl))?),
+            ("rewards/chosen", by_example(&rewards * &is_good)?),
+            ("rewards/rejected", by_example(&rewards * &is_bad)?),
+            ("logps/chosen", by_example(&logps * &is_good)?),
+            ("logps/rejected", by_example(&logps * &is_bad)?),
+        ];
+        Ok(LossTerms { loss: by_example(loss)?, metrics })
     }
 
-    fn divisors(&self, batch: &[Example]) -> Vec<f64> {
-        let good = count_labels(batch, GOOD);
-        let bad = count_labels(batch, BAD);
-        vec![good + bad, good + bad, good, bad, 0.0, good, bad]
-    }
-
-    fn derive_metrics(&self, means: &mut [Option<f64>]) {
-        if let [_, _, chosen, rejected, margin, ..] = means {
-            *margin = chosen.zip(*rejected).map(|(chosen, rejected)| chosen - rejected);
-        }
+    fn loss_divisor(&self, batch: &[Example]) -> f64 {
+        batch.iter().flat_map(Example::labels).count() as f64
     }
 
     fn couples_examples(&self) -> bool {
@@ -107,8 +109,8 @@ impl Objective for Kto {
     }
 }
 
-fn count_labels(batch: &[Example], label: f32) -> f64 {
-    batch.iter().flat_map(|example| &example.advantages_or_labels).filter(|&&own| own == label).count() as f64
+fn count_labels(batch: &[Example], is_good: bool) -> usize {
+    batch.iter().flat_map(Example::labels).filter(|&&label| label == is_good).count()
 }
 
 /// Estimates the policy's KL divergence from the reference, which gains and losses are measured from.
@@ -116,5 +118,5 @@ fn estimate_kl(inputs: &LossInputs) -> f64 {
     let policy = inputs.prescored_by(ModelRole::POLICY).iter().flatten();
     let reference = inputs.prescored_by(ModelRole::REFERENCE).iter().flatten();
     let sum: f64 = policy.zip(reference).map(|(policy, reference)| f64::from(policy - reference)).sum();
-    (sum / (count_labels(inputs.batch, GOOD) + count_labels(inputs.batch, BAD))).clamp(0.0, f64::INFINITY)
+    (sum / inputs.batch.iter().flat_map(Example::labels).count() as f64).clamp(0.0, f64::INFINITY)
 }

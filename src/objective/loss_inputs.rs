@@ -39,20 +39,26 @@ impl LossInputs<'_> {
         self.prescored.get(&role).map_or(&[], Vec::as_slice)
     }
 
-    /// Returns the advantage or the label of each sequence of the micro-batch.
-    pub fn advantages_or_labels(&self) -> Vec<f32> {
-        self.examples().flat_map(|example| &example.advantages_or_labels).copied().collect()
+    /// Returns the advantage of each sequence of the micro-batch's rollouts.
+    pub fn advantages(&self) -> Vec<f32> {
+        self.examples().flat_map(Example::sampled).map(|sampled| sampled.advantage).collect()
+    }
+
+    /// Returns whether each sequence of the micro-batch is labelled good.
+    pub fn labels(&self) -> Vec<bool> {
+        self.examples().flat_map(Example::labels).copied().collect()
     }
 
     /// Returns the margin that the data asks of each pair of the micro-batch, which is 0 unless it has one.
     pub fn wanted_margins(&self) -> Result<Tensor> {
-        self.policy
-            .constants(self.examples().map(|pair| pair.advantages_or_labels.first().copied().unwrap_or(0.0)))
+        self.policy.constants(self.examples().map(|pair| pair.margin().unwrap_or(0.0)))
     }
 
     /// Returns the log-prob that the sampler gave each token of the micro-batch's rollouts.
     pub fn sampled_logprobs(&self) -> Result<Tensor> {
-        self.policy.constants(self.examples().flat_map(|example| example.sampled_logprobs.concat()))
+        self.policy.constants(
+            self.examples().flat_map(Example::sampled).flat_map(|sampled| &sampled.logprobs).copied(),
+        )
     }
 
     /// Sums a value for each sequence into one for each example.

@@ -7,6 +7,7 @@ mod distill;
 mod grpo;
 mod kto;
 mod loss_inputs;
+mod metric;
 mod preference;
 mod python_loss;
 mod registry;
@@ -15,12 +16,15 @@ mod reward;
 mod sft;
 pub(crate) mod statistics;
 
-pub(crate) use definition::{Objective, Reduction};
+pub(crate) use definition::Objective;
 pub(crate) use loss_inputs::{BatchLogProbs, LossInputs};
+pub(crate) use metric::{LossTerms, Metric, Reduction};
 pub(crate) use python_loss::PythonLoss;
 #[cfg(test)]
 pub(crate) use registry::apply_defaults;
 pub(crate) use registry::{build, check_recipe, recipe_schema, resolve};
 #[cfg(test)]
 pub(crate) use requirements::PolicySync;
-pub(crate) use requirements::{BatchSource, FrozenRole, FrozenUse, Requirements, RolloutSettings};
+pub(crate) use requirements::{
+    BatchSource, EpisodeSettings, FrozenRole, FrozenUse, Requirements, RolloutSettings,
+};

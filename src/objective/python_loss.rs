@@ -95,7 +95,6 @@ impl<'run> PythonLoss<'run> {
         let rows: Vec<_> = examples.flat_map(|example| vec![example.row; self.values_of(example)]).collect();
         let is_sampled = self.data == DataKind::Prompts;
         let old_logprobs = is_sampled.then(|| inputs.old_logprobs.unwrap_or(policy));
-        let labels = inputs.advantages_or_labels().into_iter().map(|label| label > 0.0);
         let arguments = json!({
             "function": self.function,
             "rows": rows,
@@ -103,8 +102,8 @@ impl<'run> PythonLoss<'run> {
             "logprobs": download(policy)?,
             "reference_logprobs": inputs.frozen.get(&ModelRole::REFERENCE).map(download).transpose()?,
             "old_logprobs": old_logprobs.map(download).transpose()?,
-            "advantages": is_sampled.then(|| inputs.advantages_or_labels()),
-            "labels": (self.data == DataKind::Labelled).then(|| labels.collect::<Vec<_>>()),
+            "advantages": is_sampled.then(|| inputs.advantages()),
+            "labels": (self.data == DataKind::Labelled).then(|| inputs.labels()),
             "needs_gradient": policy.tokens().requires_grad(),
             "timeout": self.timeout.as_secs_f64(),
         });

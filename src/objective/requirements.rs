@@ -6,7 +6,7 @@ use crate::data::DataKind;
 use crate::engine::Placement;
 use crate::model::ModelSpec;
 use crate::pack::HeadOutput;
-use crate::recipe::{ModelRole, ModelSettings, ParamGroup, Recipe, RewardRule};
+use crate::recipe::{ModelRole, ModelSettings, ParamGroup, PythonName, Recipe, RewardRule};
 
 #[derive(Clone)]
 pub(crate) struct Requirements {
@@ -55,12 +55,26 @@ pub(crate) struct RolloutSettings {
     pub masks_truncated: bool,
     /// With dynamic sampling, the most rounds in which a step looks for groups whose rewards differ.
     pub dynamic_sampling_rounds: Option<usize>,
-    /// Whether a rollout is an episode, with the recipe's tools or environment.
-    pub has_episodes: bool,
+    /// The tools and the environment, if a rollout is an episode of several turns.
+    pub episodes: Option<EpisodeSettings>,
     /// Without any rewards, an evaluation computes the loss of its samples instead.
     pub rewards: Vec<RewardRule>,
     /// How long a reward program or function may take for one batch.
     pub reward_timeout: Duration,
+}
+
+#[derive(Clone)]
+pub(crate) struct EpisodeSettings {
+    pub tools: Vec<PythonName>,
+    /// A class whose `reset` begins each episode, and may supply its prompt.
+    pub environment: Option<PythonName>,
+    /// Whether each episode runs its tools on a thread of its own.
+    pub parallel_tools: bool,
+    pub max_turns: Option<usize>,
+    /// Whether there is any reward beside the environment's own.
+    pub has_other_rewards: bool,
+    /// How long the tools may take for one turn.
+    pub timeout: Duration,
 }
 
 /// A frozen model that an objective needs.
@@ -113,6 +127,10 @@ impl Requirements {
             BatchSource::Dataset => None,
             BatchSource::Rollouts(settings) => Some(settings),
         }
+    }
+
+    pub fn episodes(&self) -> Option<&EpisodeSettings> {
+        self.rollouts()?.episodes.as_ref()
     }
 
     pub fn has(&self, role: ModelRole) -> bool {

@@ -1,11 +1,11 @@
 //! The Bradley-Terry loss, by which a reward model learns to score a chosen completion above a rejected one.
 
-use tch::{Kind, Tensor};
+use tch::Kind;
 
 use super::loss_inputs::PairValues;
 use super::requirements::DefaultLr;
-use super::{LossInputs, Objective, Requirements};
-use crate::data::DataKind;
+use super::{LossInputs, LossTerms, Metric, Objective, Requirements};
+use crate::data::{DataKind, Example};
 use crate::error::Result;
 use crate::recipe::{ParamGroup, Patterns, Recipe, SCORE_HEAD};
 
@@ -40,19 +40,23 @@ impl Objective for BradleyTerry {
         }
     }
 
-    fn metric_names(&self) -> Vec<&'static str> {
-        vec!["accuracy", "margin", "mean_reward"]
+    fn metrics(&self, batch: &[Example]) -> Vec<Metric> {
+        ["accuracy", "margin", "mean_reward"].map(|name| Metric::mean(name, batch.len())).into()
     }
 
-    fn margin_metric(&self) -> Option<usize> {
-        Some(1)
+    fn margin_metric(&self) -> Option<&'static str> {
+        Some("margin")
     }
 
-    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
+    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<LossTerms> {
         let scores = PairValues::split(inputs, inputs.policy.tokens());
         let margin = scores.margin();
         let sum = &scores.chosen + &scores.rejected;
         let loss = -(&margin - inputs.wanted_margins()?).log_sigmoid() + sum.square() * self.center;
-        Ok(vec![loss, margin.gt(0.0).to_kind(Kind::Float), margin, sum / 2.0])
+        let accuracy = margin.gt(0.0).to_kind(Kind::Float);
+        Ok(LossTerms {
+            loss,
+            metrics: vec![("accuracy", accuracy), ("margin", margin), ("mean_reward", sum / 2.0)],
+        })
     }
 }

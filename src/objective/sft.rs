@@ -1,9 +1,7 @@
 //! Supervised fine-tuning: the mean negative log-prob of a batch's scored tokens.
 
-use tch::Tensor;
-
 use super::requirements::DefaultLr;
-use super::{FrozenRole, LossInputs, Objective, Requirements};
+use super::{FrozenRole, LossInputs, LossTerms, Metric, Objective, Requirements};
 use crate::data::{DataKind, Example};
 use crate::error::Result;
 use crate::recipe::Recipe;
@@ -30,15 +28,15 @@ impl Objective for Sft {
         }
     }
 
-    fn metric_names(&self) -> Vec<&'static str> {
+    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<LossTerms> {
+        Ok(LossTerms { loss: -inputs.policy.sums()?, metrics: Vec::new() })
+    }
+
+    fn loss_divisor(&self, batch: &[Example]) -> f64 {
+        batch.iter().flat_map(Example::scored_counts).sum::<usize>() as f64
+    }
+
+    fn metrics(&self, _: &[Example]) -> Vec<Metric> {
         Vec::new()
-    }
-
-    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
-        Ok(vec![-inputs.policy.sums()?])
-    }
-
-    fn divisors(&self, batch: &[Example]) -> Vec<f64> {
-        vec![batch.iter().flat_map(Example::scored_counts).sum::<usize>() as f64]
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::data::{BatchSampler, DataKind, Example, Split, common_prefix_len};
 use crate::engine::LrSchedule;
+use crate::objective::Requirements;
 use crate::pack::PackSize;
 use crate::recipe::Recipe;
 
@@ -63,10 +64,16 @@ impl RowSizes {
     }
 
     /// Returns the sizes of real rows.
-    pub fn of_data(recipe: &Recipe, kind: DataKind, train: &Split, held_out: Option<&Split>) -> Self {
+    pub fn of_data(
+        recipe: &Recipe,
+        requirements: &Requirements,
+        train: &Split,
+        held_out: Option<&Split>,
+    ) -> Self {
+        let kind = requirements.data;
         let sampled = if kind == DataKind::Prompts { recipe.generation.max_tokens } else { 0 };
         // Tools and observations lengthen a prompt by an amount that only Python knows.
-        let has_episodes = kind == DataKind::Prompts && recipe.grpo.has_episodes();
+        let has_episodes = requirements.episodes().is_some();
         let with_rollout = |tokens: usize| match recipe.data.max_length.0 {
             Some(most) if has_episodes => most,
             None if has_episodes => tokens + ASSUMED_LENGTH + sampled,

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::generator::Sample;
+use super::trajectory::Trajectory;
 use super::{Generator, sample_seed};
 use crate::data::Split;
 use crate::engine::{ContinuousBatch, Engine, Generated, GenerationSize, Model, Occupancy, Prompt};
@@ -65,9 +65,10 @@ impl BulkJob<'_> {
         generator: &Generator,
         (engine, model): (&mut Engine, &mut Model),
         size: GenerationSize,
-        mut write: impl FnMut(Vec<(usize, Sample)>) -> Result<()>,
+        mut write: impl FnMut(Vec<(usize, Trajectory)>) -> Result<()>,
         report: &dyn Reporter,
     ) -> Result<BulkSummary> {
+        let weights_version = model.updates();
         let gathered = engine.gather(model, size)?;
         let world = &engine.world;
         let has_stopped = |tokens: &[u32]| generator.has_stopped(tokens);
@@ -97,7 +98,7 @@ impl BulkJob<'_> {
 
             let mut next = Vec::new();
             while let Some(generated) = out_of_order.remove(&summary.done) {
-                next.push((summary.done, generator.decode(generated)));
+                next.push((summary.done, generator.decode(generated, weights_version)));
                 summary.done += 1;
             }
             world.agree(write(next))?;

@@ -11,19 +11,21 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::episode::Episode;
-use super::generator::{Generator, Sample, own_part};
+use super::generator::{Generator, own_part};
 use super::rewards::PromptRow;
+use super::trajectory::Trajectory;
 use super::transcript::{ToolResult, Transcript};
 use crate::data::{Renderer, Templates, Tokenizer, ToolChat, parse_structured};
 use crate::engine::{ContinuousBatch, Engine, Model, Prompt};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
+use crate::objective::EpisodeSettings;
 use crate::python::Worker;
-use crate::recipe::{DataSettings, Recipe};
+use crate::recipe::DataSettings;
 use crate::reporter::Reporter;
 use crate::torch::catch_out_of_memory;
 
-/// Runs the episodes of a recipe with `grpo.tools` or `grpo.environment`.
+/// Runs the episodes of an objective that has tools or an environment.
 pub(crate) struct EpisodeRunner<'run> {
     python: &'run Worker,
     renderer: Renderer<'run>,
@@ -55,19 +57,19 @@ struct EpisodeStart {
 
 impl<'run> EpisodeRunner<'run> {
     pub fn new(
-        recipe: &Recipe,
+        settings: &EpisodeSettings,
+        prompt_limits: DataSettings,
         (tokenizer, templates): (&'run Tokenizer, &Templates),
         pins: &Pins,
         generator: &Generator,
         python: &'run Worker,
         report: &'run dyn Reporter,
     ) -> Result<Self> {
-        let settings = &recipe.grpo;
         let names = json!({
             "tools": settings.tools,
             "environment": settings.environment,
             "is_parallel": settings.parallel_tools,
-            "has_rewards": !settings.rewards.is_empty(),
+            "has_rewards": settings.has_other_rewards,
         });
         let has_tools: bool = python.call("load_tools", names, Duration::MAX)?;
         let renderer = || Renderer::new(tokenizer, templates, pins);
@@ -77,12 +79,12 @@ impl<'run> EpisodeRunner<'run> {
             python,
             renderer: renderer()?,
             chat: chat.transpose()?,
-            prompt_limits: recipe.prompt_limits(),
+            prompt_limits,
             max_turns: settings.max_turns.unwrap_or(usize::MAX),
             most_bytes_in_a_token: tokenizer.most_bytes_in_a_token(),
             keeps_rules_of_0_1: pins.is_of_version_0_1(),
             tokenizer,
-            timeout: settings.timeout.0,
+            timeout: settings.timeout,
             has_warned_of_cut: Cell::new(false),
             tools_warned_of: RefCell::default(),
             report,
@@ -96,7 +98,7 @@ impl<'run> EpisodeRunner<'run> {
         engine: &mut Engine,
         model: &mut Model,
         requests: &[(&PromptRow, u64)],
-    ) -> Result<Vec<Sample>> {
+    ) -> Result<Vec<Trajectory>> {
         let own_requests = &requests[own_part(requests.len(), &engine.world)];
         let mut transcripts = engine.world.agree(self.begin(own_requests, engine.group.size))?;
         let longest = transcripts.iter().map(|own| own.episode.prompt_tokens.len()).max().unwrap_or(0);
@@ -112,7 +114,13 @@ impl<'run> EpisodeRunner<'run> {
         model.was_busy_since(began);
 
         let own = played.map(|warnings| {
-            (transcripts.into_iter().map(|own| own.into_sample(generator)).collect::<Vec<_>>(), warnings)
+            (
+                transcripts
+                    .into_iter()
+                    .map(|own| own.into_trajectory(generator, model.updates()))
+                    .collect::<Vec<_>>(),
+                warnings,
+            )
         });
         let mut samples = Vec::new();
         for (of_rank, warnings) in engine.world.all_gather_object(own)? {

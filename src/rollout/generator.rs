@@ -3,10 +3,8 @@
 use std::ops::Range;
 use std::time::Instant;
 
-use serde::{Deserialize, Serialize};
-
-use super::episode::Episode;
 use super::stop_rules::StopRules;
+use super::trajectory::Trajectory;
 use crate::data::{Tokenizer, TurnFormat};
 use crate::distributed::World;
 use crate::engine::{ContinuousBatch, Engine, Generated, Model, Prompt, Sampling};
@@ -16,51 +14,6 @@ use crate::ops::{TokenSampler, random};
 use crate::recipe::GenerationSettings;
 use crate::reporter::Reporter;
 use crate::torch::catch_out_of_memory;
-
-/// An opening tag is looked for in this many last tokens of a prompt, which is enough even if each is one letter.
-const TOKENS_OF_A_TAG: usize = 16;
-
-/// A sampled completion.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Completion {
-    /// The decoded text, without special tokens.
-    #[serde(rename = "completion")]
-    pub text: String,
-    /// The reasoning, if the chat template sets it apart with special tokens. It is then no part of `text`.
-    #[serde(rename = "reasoning_content", default, skip_serializing_if = "String::is_empty")]
-    pub reasoning: String,
-    /// The token ids, with the token that stopped the completion.
-    #[serde(rename = "completion_ids")]
-    pub tokens: Vec<u32>,
-    /// Whether the completion ended with a stop token or a stop string, and not at the limit of tokens.
-    pub finished: bool,
-}
-
-/// A completion, with what the sampler knows of its tokens.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Sample {
-    pub completion: Completion,
-    /// The log-prob of each token that the model wrote, which excludes a tool's.
-    pub logprobs: Vec<f32>,
-    /// The sum of the entropies at all tokens.
-    pub entropy: f64,
-    pub episode: Option<Episode>,
-}
-
-impl Sample {
-    pub(super) fn new(
-        (reasoning, text): (String, String),
-        Generated { tokens, logprobs, entropy, has_stopped }: Generated,
-    ) -> Self {
-        Self {
-            completion: Completion { text, reasoning, tokens, finished: has_stopped },
-            logprobs,
-            entropy,
-            episode: None,
-        }
-    }
-}
 
 /// The settings and the tokenizer with which one model's completions are made.
 pub(crate) struct Generator<'run> {
@@ -102,24 +55,13 @@ impl<'run> Generator<'run> {
         })
     }
 
-    /// Returns the tag, such as `<think>`, that a prompt ends with, and any white space after it. It is empty if there is none.
-    pub fn opening_tag(&self, prompt: &[u32]) -> String {
-        let end = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(TOKENS_OF_A_TAG)..]);
-        let tag = end.rfind('<').map_or("", |start| &end[start..]);
-        let name =
-            tag.trim_end().strip_prefix('<').and_then(|rest| rest.strip_suffix('>')).unwrap_or_default();
-        let is_opening =
-            !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphabetic() || letter == '_');
-        if is_opening { tag.into() } else { String::new() }
-    }
-
     /// Collective. Each rank completes a contiguous part of the prompts, and all get every completion.
     pub fn generate(
         &self,
         engine: &mut Engine,
         model: &mut Model,
         prompts: &[Prompt],
-    ) -> Result<Vec<Sample>> {
+    ) -> Result<Vec<Trajectory>> {
         let own_prompts = &prompts[own_part(prompts.len(), &engine.world)];
         let longest = own_prompts.iter().map(|prompt| prompt.tokens.len()).max().unwrap_or(0);
 
@@ -133,15 +75,16 @@ impl<'run> Generator<'run> {
 
         // Ranks may end far apart, so they wait outside any collective, whose timeout would be too short.
         let all = engine.world.all_gather_object(own)?;
-        Ok(all.into_iter().flatten().map(|generated| self.decode(generated)).collect())
+        Ok(all.into_iter().flatten().map(|generated| self.decode(generated, model.updates())).collect())
     }
 
     pub(super) fn has_stopped(&self, completion: &[u32]) -> bool {
         self.stops.has_stopped(completion)
     }
 
-    pub(super) fn decode(&self, generated: Generated) -> Sample {
-        Sample::new(self.text_of(&generated.tokens), generated)
+    pub(super) fn decode(&self, generated: Generated, weights_version: u64) -> Trajectory {
+        let (reasoning, text) = self.text_of(&generated.tokens);
+        Trajectory::new(generated, text, reasoning, weights_version)
     }
 
     /// Returns the reasoning that one turn has set apart, and its text up to the end of a stop string.

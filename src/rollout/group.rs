@@ -1,21 +1,23 @@
 //! A prompt with its sampled completions and their rewards.
 
-use super::generator::Sample;
+use std::rc::Rc;
+
 use super::rewards::{Grades, PromptRow};
+use super::trajectory::Trajectory;
 use crate::data::Example;
 use crate::objective::statistics::std_dev;
 
 pub(crate) struct PromptGroup {
     /// The prompt's tokens, without its columns.
     pub(super) example: Example,
-    pub(super) prompt: PromptRow,
-    pub(super) completions: Vec<GradedSample>,
+    pub(super) prompt: Rc<PromptRow>,
+    pub(super) completions: Vec<GradedTrajectory>,
     /// Whether dynamic sampling has left the group out of its step.
     pub(super) is_dropped: bool,
 }
 
-pub(super) struct GradedSample {
-    pub sample: Sample,
+pub(super) struct GradedTrajectory {
+    pub trajectory: Trajectory,
     pub grades: Grades,
 }
 

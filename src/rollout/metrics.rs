@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::group::{GradedSample, PromptGroup};
+use super::group::{GradedTrajectory, PromptGroup};
 use crate::objective::RolloutSettings;
 use crate::objective::statistics::{mean, std_dev};
 use crate::reporter::Metrics;
@@ -14,7 +14,7 @@ pub(crate) fn metric_names(settings: &RolloutSettings) -> Vec<String> {
 
 pub(crate) fn metrics(settings: &RolloutSettings, groups: &[PromptGroup]) -> Metrics {
     let all = || groups.iter().flat_map(|group| &group.completions);
-    let each = |value: &dyn Fn(&GradedSample) -> f64| all().map(value).collect::<Vec<_>>();
+    let each = |value: &dyn Fn(&GradedTrajectory) -> f64| all().map(value).collect::<Vec<_>>();
     let mut metrics = Metrics::new();
     let mut add = |name: &str, value: f64| metrics.insert(name.into(), value.into());
 
@@ -26,8 +26,9 @@ pub(crate) fn metrics(settings: &RolloutSettings, groups: &[PromptGroup]) -> Met
         add("frac_reward_zero_std", mean(&is_flat));
     }
 
-    let length = |graded: &GradedSample| graded.sample.logprobs.len() as f64;
-    let terminated: Vec<_> = all().filter(|graded| graded.sample.completion.finished).map(length).collect();
+    let length = |graded: &GradedTrajectory| graded.trajectory.logprobs.len() as f64;
+    let terminated: Vec<_> =
+        all().filter(|graded| graded.trajectory.completion.finished).map(length).collect();
     for (kind, lengths) in [("", each(&length)), ("terminated_", terminated)] {
         // If no completion has terminated, those three metrics are 0, as in TRL.
         let lengths = if lengths.is_empty() { vec![0.0] } else { lengths };
@@ -35,10 +36,14 @@ pub(crate) fn metrics(settings: &RolloutSettings, groups: &[PromptGroup]) -> Met
         add(&format!("completions/min_{kind}length"), lengths.iter().copied().fold(f64::MAX, f64::min));
         add(&format!("completions/max_{kind}length"), lengths.iter().copied().fold(0.0, f64::max));
     }
-    add("completions/clipped_ratio", mean(&each(&|graded| f64::from(!graded.sample.completion.finished))));
+    add(
+        "completions/clipped_ratio",
+        mean(&each(&|graded| f64::from(!graded.trajectory.completion.finished))),
+    );
 
-    let unmasked = || all().filter(|graded| graded.sample.completion.finished || !settings.masks_truncated);
-    let entropy = unmasked().fold(0.0, |sum, graded| sum + graded.sample.entropy);
+    let unmasked =
+        || all().filter(|graded| graded.trajectory.completion.finished || !settings.masks_truncated);
+    let entropy = unmasked().fold(0.0, |sum, graded| sum + graded.trajectory.entropy);
     add("entropy", entropy / unmasked().map(length).sum::<f64>().max(1.0));
     for (index, rule) in settings.rewards.iter().enumerate() {
         let values = each(&|graded| graded.grades.values[index]);
@@ -47,8 +52,8 @@ pub(crate) fn metrics(settings: &RolloutSettings, groups: &[PromptGroup]) -> Met
             add(&format!("rewards/{}/mean", rule.name()), mean(&values));
         }
     }
-    if settings.has_episodes {
-        let episodes = || all().filter_map(|graded| graded.sample.episode.as_ref());
+    if settings.episodes.is_some() {
+        let episodes = || all().filter_map(|graded| graded.trajectory.episode.as_ref());
         let calls = episodes().map(|episode| episode.tool_calls).sum::<usize>() as f64;
         let failures = episodes().map(|episode| episode.tool_failures).sum::<usize>() as f64;
         add("tools/call_frequency", calls / episodes().count() as f64);
@@ -57,7 +62,7 @@ pub(crate) fn metrics(settings: &RolloutSettings, groups: &[PromptGroup]) -> Met
 
     let logged: BTreeSet<_> = all().flat_map(|graded| graded.grades.logged.metrics.keys()).collect();
     for name in logged {
-        let value = |graded: &GradedSample| graded.grades.logged.metrics.get(name)?.as_f64();
+        let value = |graded: &GradedTrajectory| graded.grades.logged.metrics.get(name)?.as_f64();
         metrics.entry(name).or_insert(mean(&all().filter_map(value).collect::<Vec<_>>()).into());
     }
     metrics

@@ -1,16 +1,16 @@
 //! Turns prompts into training examples: the policy's own completions, with their advantages.
 
-use std::cell::Cell;
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use serde_json::json;
 
-use super::generator::Sample;
-use super::group::{GradedSample, PromptGroup};
+use super::group::{GradedTrajectory, PromptGroup};
 use super::rewards::{PromptRow, Rollout};
-use super::{EpisodeRunner, Generator, Rewards, metrics, sample_seed};
-use crate::data::{Example, Split};
-use crate::engine::{Engine, Model, Prompt};
+use super::source::{RolloutRequest, RolloutSource};
+use super::{Rewards, Trajectory, metrics, sample_seed};
+use crate::data::{Annotation, Example, SampledCompletion, Split, Tokenizer};
+use crate::engine::{Engine, Model};
 use crate::error::Result;
 use crate::objective::{Objective, RolloutSettings};
 use crate::ops::random;
@@ -19,12 +19,12 @@ use crate::reporter::{Metrics, Reporter};
 
 pub(crate) struct RolloutSampler<'run> {
     pub settings: &'run RolloutSettings,
-    pub generator: Generator<'run>,
-    pub episodes: Option<EpisodeRunner<'run>>,
+    pub source: Box<dyn RolloutSource + 'run>,
+    pub tokenizer: &'run Tokenizer,
     pub rewards: Rewards<'run>,
     pub python: &'run Worker,
     pub seed: u64,
-    pub has_warned_of_no_reward: Cell<bool>,
+    pub has_warned_of_no_reward: bool,
     pub report: &'run dyn Reporter,
 }
 
@@ -41,22 +41,27 @@ pub(crate) struct RolloutBatch {
     pub metrics: Metrics,
     /// One line of samples.jsonl for each completion.
     pub samples: Vec<Metrics>,
+    pub tool_calls: usize,
+    pub failed_tool_calls: usize,
 }
 
 impl RolloutBatch {
-    /// Returns whether any completion has a reward other than its group's.
-    pub fn has_advantages(&self) -> bool {
-        self.examples
-            .iter()
-            .flat_map(|example| &example.advantages_or_labels)
-            .any(|&advantage| advantage != 0.0)
+    pub fn new(
+        groups: &[PromptGroup],
+        examples: Vec<Example>,
+        metrics: Metrics,
+        samples: Vec<Metrics>,
+    ) -> Self {
+        let all = groups.iter().flat_map(|group| &group.completions);
+        let episodes = all.filter_map(|graded| graded.trajectory.episode.as_ref());
+        let tool_calls = episodes.clone().map(|episode| episode.tool_calls).sum();
+        let failed_tool_calls = episodes.map(|episode| episode.tool_failures).sum();
+        Self { examples, metrics, samples, tool_calls, failed_tool_calls }
     }
 
-    /// Returns the number of tool calls, and of those that failed.
-    pub fn tool_calls(&self) -> [usize; 2] {
-        let metric = |name| self.metrics.get(name).and_then(|value| value.as_f64()).unwrap_or(0.0);
-        let calls = metric("tools/call_frequency") * self.samples.len() as f64;
-        [calls, calls * metric("tools/failure_frequency")].map(|count| count.round() as usize)
+    /// Returns whether any completion has a reward other than its group's.
+    pub fn has_advantages(&self) -> bool {
+        self.examples.iter().flat_map(Example::sampled).any(|sampled| sampled.advantage != 0.0)
     }
 }
 
@@ -64,7 +69,7 @@ impl RolloutSampler<'_> {
     /// Collective. Samples and grades completions. Without a `step` the prompts are held out, and draw the same
     /// random numbers at every evaluation.
     pub fn sample(
-        &self,
+        &mut self,
         models: &mut RolloutModels,
         prompts: &[Example],
         step: Option<u64>,
@@ -73,29 +78,27 @@ impl RolloutSampler<'_> {
             Some(_) => self.settings.completions_per_prompt,
             None => self.settings.completions_per_held_out_prompt,
         };
-        let rows: Vec<_> = prompts
-            .iter()
-            .map(|example| PromptRow::new(example, self.generator.opening_tag(&example.prompt)))
-            .collect();
-        let seeds =
-            |row| (0..group_size).map(move |sample| sample_seed(self.seed, step.unwrap_or(0), row, sample));
-        let samples = if let Some(episodes) = &self.episodes {
-            let requests = rows.iter().flat_map(|prompt| seeds(prompt.row).map(move |seed| (prompt, seed)));
-            episodes.run(&self.generator, models.engine, models.policy, &requests.collect::<Vec<_>>())?
-        } else {
-            let requests = prompts
-                .iter()
-                .flat_map(|own| seeds(own.row).map(|seed| Prompt { tokens: &own.prompt, seed }));
-            self.generator.generate(models.engine, models.policy, &requests.collect::<Vec<_>>())?
-        };
+        let rows: Vec<_> =
+            prompts.iter().map(|example| Rc::new(PromptRow::new(example, self.tokenizer))).collect();
+        self.source.update_weights(models.engine, models.policy)?;
+        for (example, row) in prompts.iter().zip(&rows) {
+            let prompt_tokens: Rc<[u32]> = example.prompt.as_slice().into();
+            let request = |sample| RolloutRequest {
+                row: row.clone(),
+                prompt_tokens: prompt_tokens.clone(),
+                seed: sample_seed(self.seed, step.unwrap_or(0), example.row, sample),
+            };
+            self.source.submit((0..group_size).map(request).collect());
+        }
+        let samples = self.source.collect(models.engine, models.policy)?;
 
-        let rollout_of = |(index, sample)| Rollout::of(&rows[index / group_size], sample);
+        let rollout_of = |(index, sample): (usize, _)| Rollout::of(&rows[index / group_size], sample);
         let rollouts: Vec<_> = samples.iter().enumerate().map(rollout_of).collect();
         let world = models.engine.world.handle();
         let reward_model = models.reward_model.as_deref_mut().map(|model| (&mut *models.engine, model));
         let grades = self.rewards.grade(&world, self.python, reward_model, &rollouts)?;
         if let Some(index) = grades.iter().position(|own| own.total.is_nan() && !own.values.is_empty())
-            && !self.has_warned_of_no_reward.replace(true)
+            && !std::mem::replace(&mut self.has_warned_of_no_reward, true)
         {
             let row = rollouts[index].prompt.row;
             self.report.warn_of(
@@ -106,10 +109,12 @@ impl RolloutSampler<'_> {
             );
         }
 
-        let mut graded =
-            samples.into_iter().zip(grades).map(|(sample, grades)| GradedSample { sample, grades });
+        let mut graded = samples
+            .into_iter()
+            .zip(grades)
+            .map(|(trajectory, grades)| GradedTrajectory { trajectory, grades });
         let group = |(example, prompt): (&Example, _)| PromptGroup {
-            example: Example { fields: String::new(), ..example.clone() },
+            example: Example { annotation: Annotation::None, ..example.clone() },
             prompt,
             completions: graded.by_ref().take(group_size).collect(),
             is_dropped: false,
@@ -122,7 +127,7 @@ impl RolloutSampler<'_> {
     /// With dynamic sampling, groups whose rewards are all equal are dropped, and prompts that are drawn from `train` take
     /// their places. The metrics are still those of the step's own `prompts`, which no filter has biased.
     pub fn sample_step(
-        &self,
+        &mut self,
         models: &mut RolloutModels,
         prompts: &[Example],
         train: &Split,
@@ -179,18 +184,20 @@ impl RolloutSampler<'_> {
         let mut examples = Vec::new();
         let mut samples = Vec::new();
         for group in kept {
-            examples.extend(self.episodes.is_none().then(|| group.example.clone()));
+            if self.settings.episodes.is_none() {
+                examples.push(group.example.clone());
+            }
             for (graded, advantage) in group.completions.iter().zip(&mut advantages) {
                 let index = samples.len();
                 let is_for_next_rank = rank_of(index) != rank_of(index.saturating_sub(1));
                 let most_tokens = if is_for_next_rank { 0 } else { micro_tokens };
-                let is_masked = self.settings.masks_truncated && !graded.sample.completion.finished;
-                let trained = Some(&graded.sample).filter(|_| !is_masked);
+                let is_masked = self.settings.masks_truncated && !graded.trajectory.completion.finished;
+                let trained = Some(&graded.trajectory).filter(|_| !is_masked);
                 // Each episode has its own prompt and its own mask, and so is an example by itself.
-                if let Some(episode) = &graded.sample.episode {
+                if let Some(episode) = &graded.trajectory.episode {
                     examples.push(Example {
                         prompt: episode.prompt_tokens.clone(),
-                        unscored: if is_masked { Vec::new() } else { episode.tool_ranges.clone() },
+                        unscored: if is_masked { Vec::new() } else { graded.trajectory.tool_ranges.clone() },
                         ..group.example.clone()
                     });
                 }
@@ -204,8 +211,8 @@ impl RolloutSampler<'_> {
         (examples, samples)
     }
 
-    fn log_line(&self, group: &PromptGroup, graded: &GradedSample, advantage: f32) -> Metrics {
-        let mut line = Rollout::of(&group.prompt, &graded.sample).to_json();
+    fn log_line(&self, group: &PromptGroup, graded: &GradedTrajectory, advantage: f32) -> Metrics {
+        let mut line = Rollout::of(&group.prompt, &graded.trajectory).to_json();
         if !self.settings.rewards.is_empty() {
             line.insert("reward".into(), json!(graded.grades.total));
             line.insert("rewards".into(), self.rewards.by_name(&graded.grades.values));
@@ -223,17 +230,21 @@ impl RolloutSampler<'_> {
 
 /// Adds a completion to the last example, or an empty one for a sample that is masked. If the example grows beyond
 /// `most_tokens`, the completion begins a new one with the same prompt.
-fn add_completion(examples: &mut Vec<Example>, sample: Option<&Sample>, advantage: f32, most_tokens: usize) {
+fn add_completion(
+    examples: &mut Vec<Example>,
+    trajectory: Option<&Trajectory>,
+    advantage: f32,
+    most_tokens: usize,
+) {
     let Some(example) = examples.last_mut() else { return };
     let earlier = example.completions.len();
-    example.completions.push(sample.map(|sample| sample.completion.tokens.clone()).unwrap_or_default());
-    example.sampled_logprobs.push(sample.map(|sample| sample.logprobs.clone()).unwrap_or_default());
-    example.advantages_or_labels.push(advantage);
+    let (tokens, logprobs) =
+        trajectory.map(|own| (own.completion.tokens.clone(), own.logprobs.clone())).unwrap_or_default();
+    example.push_sampled(tokens, SampledCompletion { advantage, logprobs });
     if earlier > 0 && example.cost() > most_tokens {
-        let completions = example.completions.split_off(earlier);
-        let sampled_logprobs = example.sampled_logprobs.split_off(earlier);
-        let advantages_or_labels = example.advantages_or_labels.split_off(earlier);
-        let rest = Example { completions, sampled_logprobs, advantages_or_labels, ..example.clone() };
+        let mut rest = example.clone();
+        example.retain_sampled(|index, _| index < earlier);
+        rest.retain_sampled(|index, _| index == earlier);
         examples.push(rest);
     }
 }

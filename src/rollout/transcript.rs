@@ -1,10 +1,13 @@
 //! The record of one episode: the model's own tokens, the tools' tokens between them, and the same as messages.
 
+use std::ops::Range;
+
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::episode::Episode;
-use super::generator::{Generator, Sample};
+use super::generator::Generator;
+use super::trajectory::Trajectory;
 use crate::data::{ToolCall, ToolChat};
 use crate::engine::Generated;
 use crate::error::Result;
@@ -37,11 +40,12 @@ pub(super) struct Transcript {
     variables: Map<String, Value>,
     /// All tokens after the prompt. Its log-probs are those of the model's own tokens only.
     completion: Generated,
+    tool_ranges: Vec<Range<usize>>,
 }
 
 impl Transcript {
     pub fn new(episode: Episode, seed: u64, tools: Vec<Value>, variables: Map<String, Value>) -> Self {
-        Self { episode, seed, tools, variables, completion: Generated::default() }
+        Self { episode, seed, tools, variables, completion: Generated::default(), tool_ranges: Vec::new() }
     }
 
     /// Returns the number of tokens after the prompt.
@@ -51,7 +55,7 @@ impl Transcript {
 
     /// Returns the number of the model's turns, with the one that it is at.
     pub fn turns(&self) -> usize {
-        self.episode.tool_ranges.len() + 1
+        self.tool_ranges.len() + 1
     }
 
     pub fn context(&self) -> Vec<u32> {
@@ -130,7 +134,7 @@ impl Transcript {
         }
 
         self.completion.tokens.extend(tokens);
-        self.episode.tool_ranges.push(range);
+        self.tool_ranges.push(range);
         let message = |(name, content)| json!({ "role": "tool", "name": name, "content": content });
         self.episode.messages.extend(texts.into_iter().map(message));
         Ok(true)
@@ -142,13 +146,14 @@ impl Transcript {
     }
 
     /// The sample's text is that of the last turn, so that no rule takes a tool's output for the model's answer.
-    pub fn into_sample(self, generator: &Generator) -> Sample {
-        let text = generator.text_of(self.last_turn());
-        Sample { episode: Some(self.episode), ..Sample::new(text, self.completion) }
+    pub fn into_trajectory(self, generator: &Generator, weights_version: u64) -> Trajectory {
+        let (reasoning, text) = generator.text_of(self.last_turn());
+        let whole = Trajectory::new(self.completion, text, reasoning, weights_version);
+        Trajectory { episode: Some(self.episode), tool_ranges: self.tool_ranges, ..whole }
     }
 
     fn last_turn(&self) -> &[u32] {
-        &self.completion.tokens[self.episode.tool_ranges.last().map_or(0, |range| range.end)..]
+        &self.completion.tokens[self.tool_ranges.last().map_or(0, |range| range.end)..]
     }
 }
 

@@ -59,10 +59,7 @@ impl Learner<'_> {
 
         let mut metrics = self.held_out_metrics("eval", &sums, &groups, rows);
         metrics.extend(by_set);
-        let margins = match self.objective.margin_metric() {
-            Some(metric) => sums.by_example.iter().map(|example| example.values[1 + metric]).collect(),
-            None => Vec::new(),
-        };
+        let margins = sums.by_example.iter().filter_map(|example| example.margin).collect();
         Ok(Some(Evaluation { metrics, margins }))
     }
 
@@ -73,7 +70,7 @@ impl Learner<'_> {
         groups: &[PromptGroup],
         rows: usize,
     ) -> Metrics {
-        let mut metrics = sums.means(self.objective);
+        let mut metrics = sums.means();
         if let Some(sampler) = &self.sampler {
             metrics.extend(rollout::metrics(sampler.settings, groups));
         }

@@ -6,12 +6,12 @@ use std::rc::Rc;
 use tch::Tensor;
 
 use super::frozen::FrozenScores;
-use super::metric_sums::{BatchMetrics, MetricSums};
+use super::metric_sums::{AUX_LOSS, BatchMetrics, LOSS, MetricSums, table_of};
 use super::{FrozenModel, Inputs};
 use crate::data::{Example, MicroBatch, Split};
 use crate::engine::{AdamW, Engine, LogProbs, Model};
 use crate::error::{Error, Result};
-use crate::objective::{BatchLogProbs, LossInputs, Objective, PythonLoss, Requirements};
+use crate::objective::{BatchLogProbs, LossInputs, Metric, Objective, PythonLoss, Reduction, Requirements};
 use crate::ops::TeacherHead;
 use crate::pack::HeadOutput;
 use crate::planner::Plan;
@@ -19,6 +19,7 @@ use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::{
     EpisodeRunner, Generator, PromptGroup, RewardModel, Rewards, RolloutBatch, RolloutModels, RolloutSampler,
+    TrainerRanks,
 };
 
 /// The loaded models, and the objective that judges them.
@@ -55,7 +56,7 @@ impl PackLimits {
 struct OwnMetrics {
     /// Each example's term of the loss and of each metric, flattened.
     table: Tensor,
-    divisors: Vec<f64>,
+    columns: Vec<Metric>,
 }
 
 /// The results of all optimizer updates on one batch.
@@ -84,7 +85,8 @@ struct PreparedBatch {
     scored: ScoredBatch,
     /// Whether the objective has left out some scored tokens of the batch.
     has_left_out: bool,
-    divisors: Vec<f64>,
+    loss_divisor: f64,
+    metrics: Vec<Metric>,
     prescored: BatchLogProbs,
     /// For each micro-batch, the policy's log-probs at the first update.
     old_logprobs: Vec<Option<LogProbs>>,
@@ -127,16 +129,26 @@ impl<'run> Learner<'run> {
             .for_run(&inputs.pins);
             let python = &inputs.python;
             let chat = (&**tokenizer, &inputs.datasets.templates);
-            let new_runner = || EpisodeRunner::new(recipe, chat, &inputs.pins, &generator, python, report);
-            let episodes = settings.has_episodes.then(new_runner).transpose()?;
+            let new_runner = |episodes| {
+                EpisodeRunner::new(
+                    episodes,
+                    recipe.prompt_limits(),
+                    chat,
+                    &inputs.pins,
+                    &generator,
+                    python,
+                    report,
+                )
+            };
+            let episodes = settings.episodes.as_ref().map(new_runner).transpose()?;
             Ok(RolloutSampler {
                 settings,
-                generator,
-                episodes,
+                source: Box::new(TrainerRanks::new(generator, episodes)),
+                tokenizer,
                 rewards,
                 python,
                 seed: recipe.train.seed,
-                has_warned_of_no_reward: false.into(),
+                has_warned_of_no_reward: false,
                 report,
             })
         });
@@ -169,7 +181,7 @@ impl<'run> Learner<'run> {
         train: &Split,
         step: u64,
     ) -> Result<Option<RolloutBatch>> {
-        let Some(sampler) = &self.sampler else { return Ok(None) };
+        let Some(sampler) = &mut self.sampler else { return Ok(None) };
         let mut models = rollout_models(self.engine, &mut self.policy, &mut self.frozen)?;
         let (groups, metrics) = sampler.sample_step(&mut models, prompts, train, step)?;
         let (examples, samples) = sampler.examples_and_samples(
@@ -178,7 +190,7 @@ impl<'run> Learner<'run> {
             self.engine.group.size,
             self.limits.training,
         );
-        Ok(Some(RolloutBatch { examples, metrics, samples }))
+        Ok(Some(RolloutBatch::new(&groups, examples, metrics, samples)))
     }
 
     /// Collective. Samples for held-out prompts. Where no reward judges the samples, their loss is added to `sums`.
@@ -187,7 +199,7 @@ impl<'run> Learner<'run> {
         prompts: &[Example],
         sums: &mut MetricSums,
     ) -> Result<Vec<PromptGroup>> {
-        let Some(sampler) = &self.sampler else { return Ok(Vec::new()) };
+        let Some(sampler) = &mut self.sampler else { return Ok(Vec::new()) };
         let groups = sampler.sample(
             &mut rollout_models(self.engine, &mut self.policy, &mut self.frozen)?,
             prompts,
@@ -214,14 +226,16 @@ impl<'run> Learner<'run> {
         let updates = self.requirements.rollouts().map_or(1, |settings| settings.updates_per_batch);
         let mut learned = LearnedBatch::default();
         for _ in 0..updates {
-            let OwnMetrics { table, divisors } = self.compute_loss(&mut prepared, true)?;
+            let OwnMetrics { table, columns } = self.compute_loss(&mut prepared, true)?;
             let totals = self.engine.step_and_sum(&mut self.policy, adamw, &table)?;
             if !totals.grad_norm.is_finite()
                 && let Err(error) = self.agree_on_python_loss()
             {
                 return Ok(LearnedBatch { failure: Some(error), ..learned });
             }
-            learned.sums.add_batch(self.objective, prepared.metrics(&totals.metrics, &divisors));
+            learned
+                .sums
+                .add_batch(prepared.results(&totals.metrics, &columns), self.objective.margin_metric());
             learned.grad_norm += totals.grad_norm / updates as f64;
             learned.flops += totals.flops;
             if !learned.grad_norm.is_finite() {
@@ -234,8 +248,9 @@ impl<'run> Learner<'run> {
     /// Collective. Adds a batch's loss and metrics to `sums`, without a gradient.
     pub(super) fn judge(&mut self, batch: &[Example], sums: &mut MetricSums) -> Result<()> {
         let mut prepared = self.prepare(batch, self.limits.scoring)?;
-        let OwnMetrics { table, divisors } = self.compute_loss(&mut prepared, false)?;
-        sums.add_batch(self.objective, prepared.metrics(&self.engine.group.sum_tensor(&table)?, &divisors));
+        let OwnMetrics { table, columns } = self.compute_loss(&mut prepared, false)?;
+        let table = self.engine.group.sum_tensor(&table)?;
+        sums.add_batch(prepared.results(&table, &columns), self.objective.margin_metric());
         self.agree_on_python_loss()
     }
 
@@ -266,11 +281,12 @@ impl<'run> Learner<'run> {
         let old_logprobs = scored.micro_batches.iter().map(|_| None).collect();
         let tokens = |examples: &[Example]| examples.iter().flat_map(Example::scored_counts).sum::<usize>();
         let has_left_out = tokens(&scored.examples) < tokens(batch);
-        let mut divisors = self.objective.divisors(batch);
-        if let Some(loss) = &self.python_loss {
-            divisors[0] = loss.divisor(batch);
-        }
-        Ok(PreparedBatch { scored, has_left_out, divisors, prescored, old_logprobs })
+        let loss_divisor = match &self.python_loss {
+            Some(loss) => loss.divisor(batch),
+            None => self.objective.loss_divisor(batch),
+        };
+        let metrics = self.objective.metrics(batch);
+        Ok(PreparedBatch { scored, has_left_out, loss_divisor, metrics, prescored, old_logprobs })
     }
 
     fn score_with_frozen_models(
@@ -305,13 +321,15 @@ impl<'run> Learner<'run> {
 
     /// Runs the policy over each micro-batch. With `backward`, the gradient of the batch's loss is accumulated.
     fn compute_loss(&mut self, prepared: &mut PreparedBatch, backward: bool) -> Result<OwnMetrics> {
-        let PreparedBatch { scored, prescored, old_logprobs, .. } = prepared;
+        let PreparedBatch { scored, loss_divisor, metrics, prescored, old_logprobs, .. } = prepared;
+        let loss_divisor = *loss_divisor;
         let mirrors = self.roles_reusing_policy_logprobs(scored);
         let aux_loss_weight =
             Some(self.recipe.train.router_aux_loss).filter(|&weight| backward && weight > 0.0);
-        let sequences = scored.examples.iter().map(Example::sequences).sum::<usize>() as f64;
-        let mut divisors = prepared.divisors.clone();
-        divisors.extend(aux_loss_weight.map(|_| sequences));
+        let sequences = scored.examples.iter().map(Example::sequences).sum();
+        let mut columns = vec![Metric { name: LOSS, reduction: Reduction::Sum, divisor: loss_divisor }];
+        columns.extend(metrics.iter());
+        columns.extend(aux_loss_weight.map(|_| Metric::mean(AUX_LOSS, sequences)));
 
         let mut tables = Vec::new();
         for (index, (micro_batch, old_logprobs)) in scored.micro_batches.iter().zip(old_logprobs).enumerate()
@@ -325,20 +343,21 @@ impl<'run> Learner<'run> {
                     old_logprobs: old_logprobs.as_ref(),
                     prescored,
                 };
-                let mut columns = self.objective.loss_and_metrics(&inputs)?;
+                let mut terms = self.objective.loss_and_metrics(&inputs)?;
                 if let Some(python_loss) = &self.python_loss {
-                    columns[0] = python_loss.compute(&inputs)?;
+                    terms.loss = python_loss.compute(&inputs)?;
                 }
                 if let Some((weight, aux_loss)) = aux_loss_weight.zip(logprobs.aux_loss.as_ref()) {
                     // Every sequence counts alike in the load-balancing loss, whatever the objective divides by.
                     let aux_loss = inputs.sum_by_example(aux_loss)?;
-                    columns[0] =
-                        columns[0].f_add(&aux_loss.f_mul_scalar(weight * divisors[0] / sequences)?)?;
-                    columns.push(aux_loss);
+                    terms.loss = terms
+                        .loss
+                        .f_add(&aux_loss.f_mul_scalar(weight * loss_divisor / sequences as f64)?)?;
+                    terms.metrics.push((AUX_LOSS, aux_loss));
                 }
                 old_logprobs.get_or_insert(logprobs.detached()?);
-                tables.push((micro_batch, Tensor::f_stack(&columns, 1)?.f_detach()?));
-                Ok(columns[0].f_sum(None)?.f_div_scalar(divisors[0])?)
+                tables.push((micro_batch, table_of(&terms, &columns)?));
+                Ok(terms.loss.f_sum(None)?.f_div_scalar(loss_divisor)?)
             };
             self.policy.teacher = scored.teacher_heads.get(index).cloned().flatten();
             if backward {
@@ -352,8 +371,8 @@ impl<'run> Learner<'run> {
             }
         }
         self.policy.teacher = None;
-        let counts = vec![divisors.len(); scored.examples.len()];
-        Ok(OwnMetrics { table: self.engine.in_batch_order(&counts, tables)?, divisors })
+        let counts = vec![columns.len(); scored.examples.len()];
+        Ok(OwnMetrics { table: self.engine.in_batch_order(&counts, tables)?, columns })
     }
 
     /// Returns the frozen models whose cached log-probs are to be replaced by the policy's own. Before the first update
@@ -393,8 +412,12 @@ impl ScoredBatch {
 
 impl PreparedBatch {
     /// `table` is the sum of every rank's `OwnMetrics::table`.
-    fn metrics<'batch>(&'batch self, table: &'batch [f64], divisors: &'batch [f64]) -> BatchMetrics<'batch> {
-        BatchMetrics { examples: &self.scored.examples, has_left_out: self.has_left_out, table, divisors }
+    fn results<'batch>(
+        &'batch self,
+        table: &'batch [f64],
+        columns: &'batch [Metric],
+    ) -> BatchMetrics<'batch> {
+        BatchMetrics { examples: &self.scored.examples, has_left_out: self.has_left_out, table, columns }
     }
 }
 

@@ -128,8 +128,7 @@ fn set_up_and_train(
         }
     };
     let datasets = &setup.inputs.datasets;
-    let rows =
-        RowSizes::of_data(recipe, setup.requirements.data, &datasets.train, datasets.held_out.as_ref());
+    let rows = RowSizes::of_data(recipe, &setup.requirements, &datasets.train, datasets.held_out.as_ref());
     let work = setup.workload(&rows, precision, matches!(ranks, Ranks::OfServer(_)))?;
     let plan = require_fit(recipe, &work, &machine)?;
     if let Some(warning) = plan.idle_warning() {
@@ -213,9 +212,7 @@ impl<'run> Setup<'run> {
                 recipe,
             ));
         }
-        if inputs.pins.is_of_version_0_1()
-            && requirements.rollouts().is_some_and(|settings| settings.has_episodes)
-        {
+        if inputs.pins.is_of_version_0_1() && requirements.episodes().is_some() {
             changes.push(
                 "a special token in a tool's output stays text, and an argument gets its schema's type",
             );

@@ -5,14 +5,14 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::{Value, json};
-use tch::Tensor;
 
 use super::{Outcome, train};
-use crate::data::DataKind;
+use crate::data::{DataKind, Example};
 use crate::distributed::World;
 use crate::error::Result;
 use crate::objective::{
-    FrozenRole, FrozenUse, LossInputs, Objective, PolicySync, Requirements, apply_defaults, build,
+    FrozenRole, FrozenUse, LossInputs, LossTerms, Metric, Objective, PolicySync, Requirements,
+    apply_defaults, build,
 };
 use crate::recipe::{Method, ModelRole, Recipe, dotted};
 use crate::reporter::{Reporter, Silent};
@@ -48,15 +48,19 @@ impl Objective for Anchored {
         }
     }
 
-    fn metric_names(&self) -> Vec<&'static str> {
-        vec!["above_reference", "above_anchor"]
+    fn metrics(&self, batch: &[Example]) -> Vec<Metric> {
+        ["above_reference", "above_anchor"].map(|name| Metric::mean(name, batch.len())).into()
     }
 
-    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
+    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<LossTerms> {
         let policy = inputs.policy.sums()?;
         let above_reference = &policy - inputs.logprobs_of(ModelRole::REFERENCE)?.sums()?;
         let above_anchor = &policy - inputs.logprobs_of(ANCHOR)?.sums()?;
-        Ok(vec![above_anchor.square() * 0.01 - &above_reference, above_reference, above_anchor])
+        let loss = above_anchor.square() * 0.01 - &above_reference;
+        Ok(LossTerms {
+            loss,
+            metrics: vec![("above_reference", above_reference), ("above_anchor", above_anchor)],
+        })
     }
 }
 

@@ -175,7 +175,8 @@ impl Trainer<'_> {
         // A KL term has a tiny gradient of rounding errors, from which nothing is learned.
         let learns_from_rewards = learner.has_rewards() && recipe.train.loss.is_none();
         let has_signal = !learns_from_rewards || rollouts.as_ref().is_some_and(RolloutBatch::has_advantages);
-        let [tool_calls, failed_tool_calls] = rollouts.as_ref().map_or([0, 0], RolloutBatch::tool_calls);
+        let (tool_calls, failed_tool_calls) =
+            rollouts.as_ref().map_or((0, 0), |batch| (batch.tool_calls, batch.failed_tool_calls));
         health::record(
             &mut self.progress.health,
             StepHealth {
@@ -187,7 +188,7 @@ impl Trainer<'_> {
             },
         );
 
-        let mut metrics = sums.means(learner.objective);
+        let mut metrics = sums.means();
         metrics.extend(rollouts.map(|rollouts| rollouts.metrics).unwrap_or_default());
         metrics.insert("grad_norm".into(), json!(grad_norm));
         metrics.insert("learning_rate".into(), json!(adamw.lr));
@@ -353,9 +354,9 @@ impl Trainer<'_> {
 
     /// Names the rows of a step that the engine did not apply, and ends the run after too many such steps.
     fn report_skipped_step(&mut self, sums: &MetricSums) -> Result<()> {
-        let losses_are_finite = sums.by_example.iter().all(|example| example.values[0].is_finite());
+        let losses_are_finite = sums.by_example.iter().all(|example| example.loss.is_finite());
         let suspects =
-            sums.by_example.iter().filter(|example| losses_are_finite || !example.values[0].is_finite());
+            sums.by_example.iter().filter(|example| losses_are_finite || !example.loss.is_finite());
         let rows: Vec<_> = suspects.map(|example| example.row.to_string()).collect();
         let what = if losses_are_finite { "gradient" } else { "loss" };
         let fault = format!(

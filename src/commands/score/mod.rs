@@ -124,7 +124,7 @@ fn grade(
     let rollouts: Vec<_> = prompts
         .iter()
         .zip(&completions)
-        .map(|(prompt, completion)| Rollout { prompt, completion, episode: None })
+        .map(|(prompt, completion)| Rollout { prompt, completion, trajectory: None })
         .collect();
     let mut by_rule = Vec::new();
     for batch in rollouts.chunks(ROWS_IN_A_BATCH) {

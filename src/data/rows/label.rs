@@ -10,11 +10,11 @@ const GOOD: [&str; 10] = ["true", "1", "1.0", "+1", "yes", "good", "desirable", 
 const BAD: [&str; 11] =
     ["false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected", "negative", "👎"];
 
-/// Returns 1 for a good completion and -1 for a bad one.
-pub(in crate::data) fn read_label(fields: &Fields, column: &str) -> Result<f32, String> {
+/// Returns whether the label says good.
+pub(in crate::data) fn read_label(fields: &Fields, column: &str) -> Result<bool, String> {
     match as_text(fields, column).as_str() {
-        word if GOOD.contains(&word) => Ok(1.0),
-        word if BAD.contains(&word) => Ok(-1.0),
+        word if GOOD.contains(&word) => Ok(true),
+        word if BAD.contains(&word) => Ok(false),
         word => Err(format!(
             "the column `{column}` holds {:?}, and a label is true or false, 1 or 0, or good or bad",
             word.chars().take(40).collect::<String>()

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::data::chat::{Encoder, LengthLimits, Rejection};
+use crate::data::example::{Annotation, RewardColumns};
 use crate::data::read::{Fields, RawRecord};
 use crate::data::rows::{Body, RowKind, RowLayout, Sample, read_label, read_margin, require_no_media};
 use crate::data::summary::{RowNotes, RowOutcome};
@@ -78,12 +79,15 @@ impl RowEncoder<'_> {
             let others = layout.columns_with_roles().into_iter().filter(|name| !columns.contains_key(name));
             let sources: Value =
                 others.filter_map(|name| Some((name.clone(), fields.get(&name)?.clone()))).collect();
-            example.fields = format!("{}\n{sources}", Value::Object(columns));
+            let columns = Value::Object(columns).to_string();
+            example.annotation =
+                Annotation::Prompt(RewardColumns { columns, prompt_sources: sources.to_string() });
+        } else if !labels.is_empty() {
+            example.annotation = Annotation::Labels(labels);
         }
-        example.advantages_or_labels = labels;
         // Version 0.1.0 read no margins, and its runs go on as they began.
         if let Some(column) = layout.margin.as_ref().filter(|_| !self.encoder.keeps_lossy_rows) {
-            example.advantages_or_labels = vec![read_margin(fields, column)?];
+            example.annotation = Annotation::Margin(read_margin(fields, column)?);
         }
         Ok((vec![example], notes))
     }
@@ -119,17 +123,17 @@ impl RowEncoder<'_> {
         Ok(sample)
     }
 
-    /// Returns the label of each completion, if the objective reads labels. Any other objective drops a bad row.
+    /// Returns whether each completion is good, if the objective reads labels. Any other objective drops a bad row.
     fn labels(
         &self,
         fields: &Fields,
         layout: &RowLayout,
         notes: &mut RowNotes,
-    ) -> Result<Vec<f32>, Rejection> {
+    ) -> Result<Vec<bool>, Rejection> {
         match (self.purpose, layout.label.as_ref().map(|column| read_label(fields, column))) {
             (DataKind::Labelled, Some(label)) => Ok(vec![label?]),
-            (DataKind::Labelled, None) => Ok(vec![1.0, -1.0]),
-            (_, Some(Ok(label))) if label < 0.0 => Err(Rejection::Dropped(RowOutcome::LabelledBad)),
+            (DataKind::Labelled, None) => Ok(vec![true, false]),
+            (_, Some(Ok(false))) => Err(Rejection::Dropped(RowOutcome::LabelledBad)),
             (_, label) => {
                 let is_blank =
                     |column: &String| fields.get(column).is_none_or(|value| value.is_null() || value == "");

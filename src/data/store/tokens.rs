@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::activity;
 use crate::data::arrow_file::{list_at, lists, number_at, numbers};
+use crate::data::example::{Annotation, RewardColumns};
 use crate::data::summary::Summary;
 use crate::data::{Example, arrow_file};
 use crate::error::{AtPath, Error, Result};
@@ -32,8 +33,10 @@ mod column {
     pub const REJECTED: usize = 4;
     pub const UNSCORED: usize = 5;
     pub const LABELS: usize = 6;
-    pub const FIELDS: usize = 7;
-    pub const LATER_SEQUENCES: usize = 8;
+    pub const MARGIN: usize = 7;
+    pub const COLUMNS: usize = 8;
+    pub const PROMPT_SOURCES: usize = 9;
+    pub const LATER_SEQUENCES: usize = 10;
 }
 
 /// The content of summary.json.
@@ -128,10 +131,8 @@ impl Dataset {
                 .collect(),
             unscored: ranges(list(column::UNSCORED)),
             later_sequences: unflatten(list(column::LATER_SEQUENCES)),
-            advantages_or_labels: list_at::<Float32Type>(batch.column(column::LABELS), row).into(),
-            sampled_logprobs: Vec::new(),
+            annotation: annotation_at(batch, row),
             scores_prompt: false,
-            fields: String::from_utf8_lossy(list_at::<UInt8Type>(batch.column(column::FIELDS), row)).into(),
         }
     }
 
@@ -188,6 +189,14 @@ fn batch(examples: &[Example]) -> Result<RecordBatch, ArrowError> {
     let completions = |side| {
         examples.iter().map(move |example| example.completions.get(side).map_or(&[][..], Vec::as_slice))
     };
+    let labels =
+        |example: &Example| example.labels().iter().map(|&is_good| u8::from(is_good)).collect::<Vec<_>>();
+    let of_prompts = |json: fn(&RewardColumns) -> &String| {
+        examples.iter().map(move |example| match &example.annotation {
+            Annotation::Prompt(row) => json(row).as_bytes(),
+            _ => &[],
+        })
+    };
     RecordBatch::try_from_iter([
         ("row", numbers::<UInt64Type>(examples.iter().map(|example| example.row))),
         ("prompt_key", numbers::<UInt64Type>(examples.iter().map(|example| example.prompt_key))),
@@ -195,13 +204,32 @@ fn batch(examples: &[Example]) -> Result<RecordBatch, ArrowError> {
         ("chosen", lists::<UInt32Type>(completions(0))),
         ("rejected", lists::<UInt32Type>(completions(1))),
         ("unscored", lists::<UInt32Type>(examples.iter().map(Example::unscored_bounds))),
-        ("labels", lists::<Float32Type>(examples.iter().map(|example| &example.advantages_or_labels))),
-        ("fields", lists::<UInt8Type>(examples.iter().map(|example| &example.fields))),
+        ("labels", lists::<UInt8Type>(examples.iter().map(labels))),
+        ("margin", lists::<Float32Type>(examples.iter().map(|example| Vec::from_iter(example.margin())))),
+        ("columns", lists::<UInt8Type>(of_prompts(|row| &row.columns))),
+        ("prompt_sources", lists::<UInt8Type>(of_prompts(|row| &row.prompt_sources))),
         (
             "later_sequences",
             lists::<UInt32Type>(examples.iter().map(|example| flatten(&example.later_sequences))),
         ),
     ])
+}
+
+fn annotation_at(batch: &RecordBatch, row: usize) -> Annotation {
+    let bytes = |column| list_at::<UInt8Type>(batch.column(column), row);
+    let text = |column| String::from_utf8_lossy(bytes(column)).into_owned();
+    if let [margin] = list_at::<Float32Type>(batch.column(column::MARGIN), row) {
+        Annotation::Margin(*margin)
+    } else if !bytes(column::LABELS).is_empty() {
+        Annotation::Labels(bytes(column::LABELS).iter().map(|&label| label == 1).collect())
+    } else if !bytes(column::COLUMNS).is_empty() {
+        Annotation::Prompt(RewardColumns {
+            columns: text(column::COLUMNS),
+            prompt_sources: text(column::PROMPT_SOURCES),
+        })
+    } else {
+        Annotation::None
+    }
 }
 
 /// Writes each sequence as its prompt, its completion and its unscored bounds, each preceded by its length.

@@ -94,7 +94,7 @@ fn a_conversation_loses_its_oldest_turns_and_then_a_middle_but_never_its_system_
 fn rewards_get_the_prompt_that_the_model_sees() {
     let setup = Setup::new().template(MARKED_TURNS).with("max_length = 20").purpose(DataKind::Prompts);
     let dataset = setup.rows(json!([{ "prompt": chat(&[&run("#", 50), "^", "@"]) }])).unwrap();
-    let columns: Value = serde_json::from_str(dataset.get(0).fields.lines().next().unwrap()).unwrap();
+    let columns = dataset.get(0).columns();
     assert_eq!(columns["prompt"], chat(&["@"]));
 }
 

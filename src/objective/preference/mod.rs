@@ -11,7 +11,7 @@ use loss::{LossScope, PairLoss, ReferenceUse};
 use pairs::Pairs;
 
 use super::loss_inputs::PairValues;
-use super::{FrozenRole, LossInputs, Objective, Requirements};
+use super::{FrozenRole, LossInputs, LossTerms, Metric, Objective, Requirements};
 use crate::data::{DataKind, Example};
 use crate::error::{Result, bad_input};
 use crate::model::ModelSpec;
@@ -107,15 +107,15 @@ impl Objective for Preference {
         requirements
     }
 
-    fn metric_names(&self) -> Vec<&'static str> {
-        METRICS.into()
+    fn metrics(&self, batch: &[Example]) -> Vec<Metric> {
+        METRICS.map(|name| Metric::mean(name, batch.len())).into()
     }
 
-    fn margin_metric(&self) -> Option<usize> {
-        METRICS.iter().position(|&name| name == "rewards/margins")
+    fn margin_metric(&self) -> Option<&'static str> {
+        Some("rewards/margins")
     }
 
-    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<Vec<Tensor>> {
+    fn loss_and_metrics(&self, inputs: &LossInputs) -> Result<LossTerms> {
         let pairs = Pairs::new(inputs, &self.settings, self.has_reference())?;
         let wpo_weights = pairs.wpo_weights()?;
         let mut total = Tensor::from(0.0_f32);
@@ -139,7 +139,15 @@ impl Objective for Preference {
         };
         let margin = rewards.margin();
         let accuracy = margin.gt(0.0).to_kind(Kind::Float);
-        Ok(vec![total, rewards.chosen, rewards.rejected, accuracy, margin, logps.chosen, logps.rejected])
+        let metrics = vec![
+            ("rewards/chosen", rewards.chosen),
+            ("rewards/rejected", rewards.rejected),
+            ("rewards/accuracies", accuracy),
+            ("rewards/margins", margin),
+            ("logps/chosen", logps.chosen),
+            ("logps/rejected", logps.rejected),
+        ];
+        Ok(LossTerms { loss: total, metrics })
     }
 
     fn couples_examples(&self) -> bool {

@@ -40,7 +40,7 @@ pub(super) fn grade(
     samples: &[Rollout],
 ) -> Result<Vec<PythonGrades>> {
     let own = match samples.first() {
-        Some(Rollout { episode: Some(_), .. }) => &samples[own_part(samples.len(), world)],
+        Some(first) if first.episode().is_some() => &samples[own_part(samples.len(), world)],
         _ if world.rank() == 0 => samples,
         _ => &[],
     };

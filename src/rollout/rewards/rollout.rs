@@ -2,9 +2,12 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::data::Example;
+use crate::data::{Example, Tokenizer};
 use crate::rollout::episode::Episode;
-use crate::rollout::{Completion, Sample};
+use crate::rollout::{Completion, Trajectory};
+
+/// An opening tag is looked for in this many last tokens of a prompt, which is enough even if each is one letter.
+const TOKENS_OF_A_TAG: usize = 16;
 
 /// A prompt's row in the data. It is parsed once for all of the prompt's completions.
 pub(crate) struct PromptRow {
@@ -17,12 +20,12 @@ pub(crate) struct PromptRow {
 }
 
 impl PromptRow {
-    pub fn new(example: &Example, opening_tag: String) -> Self {
+    pub fn new(example: &Example, tokenizer: &Tokenizer) -> Self {
         Self {
             row: example.row,
             columns: example.columns(),
             prompt_sources: example.prompt_sources(),
-            opening_tag,
+            opening_tag: opening_tag(&example.prompt, tokenizer),
         }
     }
 
@@ -45,17 +48,22 @@ impl PromptRow {
 pub(crate) struct Rollout<'step> {
     pub prompt: &'step PromptRow,
     pub completion: &'step Completion,
-    pub episode: Option<&'step Episode>,
+    /// The trajectory, unless the completion comes from a file.
+    pub trajectory: Option<&'step Trajectory>,
 }
 
 impl<'step> Rollout<'step> {
-    pub(in crate::rollout) fn of(prompt: &'step PromptRow, sample: &'step Sample) -> Self {
-        Self { prompt, completion: &sample.completion, episode: sample.episode.as_ref() }
+    pub(in crate::rollout) fn of(prompt: &'step PromptRow, trajectory: &'step Trajectory) -> Self {
+        Self { prompt, completion: &trajectory.completion, trajectory: Some(trajectory) }
+    }
+
+    pub fn episode(&self) -> Option<&'step Episode> {
+        self.trajectory?.episode.as_ref()
     }
 
     /// Returns the prompt that the model was given, with an environment's first observation.
     pub fn prompt(&self) -> &Value {
-        self.episode.map_or(self.prompt.prompt(), |episode| &episode.prompt)
+        self.episode().map_or(self.prompt.prompt(), |episode| &episode.prompt)
     }
 
     /// Returns the row number, the prompt and the completion's fields, without the row's other columns.
@@ -69,10 +77,22 @@ impl<'step> Rollout<'step> {
         if let Value::Object(completion) = json!(self.completion) {
             line.extend(completion);
         }
-        if let Some(episode) = self.episode {
+        if let Some(Trajectory { episode: Some(episode), tool_ranges, .. }) = self.trajectory {
+            // As in TRL, the mask is 1 where the model wrote the token.
+            let is_own = |index| u8::from(!tool_ranges.iter().any(|range| range.contains(&index)));
             line.insert("messages".into(), json!(episode.messages));
-            line.insert("tool_mask".into(), json!(episode.tool_mask(self.completion.tokens.len())));
+            line.insert("tool_mask".into(), (0..self.completion.tokens.len()).map(is_own).collect());
         }
         line
     }
+}
+
+/// Returns the tag, such as `<think>`, that a prompt ends with, and any white space after it. It is empty if there is none.
+fn opening_tag(prompt: &[u32], tokenizer: &Tokenizer) -> String {
+    let end = tokenizer.decode(&prompt[prompt.len().saturating_sub(TOKENS_OF_A_TAG)..]);
+    let tag = end.rfind('<').map_or("", |start| &end[start..]);
+    let name = tag.trim_end().strip_prefix('<').and_then(|rest| rest.strip_suffix('>')).unwrap_or_default();
+    let is_opening =
+        !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphabetic() || letter == '_');
+    if is_opening { tag.into() } else { String::new() }
 }

@@ -165,7 +165,7 @@ mod tests {
         Rule::new(&serde_json::from_value(rule).unwrap(), 512).unwrap().grade(&Rollout {
             prompt,
             completion,
-            episode: None,
+            trajectory: None,
         })
     }
 

@@ -20,7 +20,12 @@ pub(in crate::train) fn check_keep_best(
 ) -> Result<()> {
     let mut names = Vec::new();
     if requirements.rollouts().is_none_or(|settings| settings.rewards.is_empty()) {
-        names.extend(["loss"].into_iter().chain(objective.metric_names()).map(String::from));
+        names.extend(
+            ["loss"]
+                .into_iter()
+                .chain(objective.metrics(&[]).iter().map(|metric| metric.name))
+                .map(String::from),
+        );
     }
     names.extend(requirements.rollouts().into_iter().flat_map(rollout::metric_names));
     let sets = recipe.data.eval.iter().flat_map(HeldOut::names).map(|set| format!("{set}_"));

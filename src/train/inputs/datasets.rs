@@ -9,7 +9,7 @@ use crate::data::{
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
-use crate::objective::RolloutSettings;
+use crate::objective::{EpisodeSettings, RolloutSettings};
 use crate::recipe::{DataSource, HeldOut, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::{PromptRow, Rewards};
@@ -49,11 +49,12 @@ impl Datasets {
         tokenizer: Rc<Tokenizer>,
         recipe: &Recipe,
         kind: DataKind,
+        episodes: Option<&EpisodeSettings>,
         pins: &Pins,
         report: &dyn Reporter,
     ) -> Result<Self> {
         let settings = if kind == DataKind::Prompts { recipe.prompt_limits() } else { recipe.data.clone() };
-        let allows_blank_prompts = kind == DataKind::Prompts && recipe.grpo.environment.is_some();
+        let allows_blank_prompts = episodes.is_some_and(|episodes| episodes.environment.is_some());
         if settings.train.0.is_empty() && !allows_blank_prompts {
             bad_input!("data.train is required: the file to train on");
         }
@@ -183,7 +184,7 @@ impl Datasets {
             Rewards::new(&settings.rewards, settings.reward_timeout, recipe.generation.max_tokens, None)?;
         for (split, key) in [&self.train].into_iter().chain(&self.held_out).zip(["data.train", "data.eval"]) {
             for example in split.iter() {
-                rewards.require_gradable(&PromptRow::new(&example, String::new()), key)?;
+                rewards.require_gradable(&PromptRow::new(&example, &self.tokenizer), key)?;
             }
         }
         Ok(())

@@ -70,8 +70,7 @@ impl Inputs {
         let python = Worker::default();
         let rewards = needs.rollouts.map_or(&[][..], |settings| &settings.rewards);
         let is_trained = needs.policy.is_some_and(|usage| usage.is_trained);
-        let has_episodes = needs.rollouts.is_some_and(|settings| settings.has_episodes);
-        let others = functions_of_every_rank(recipe, is_trained, has_episodes);
+        let others = functions_of_every_rank(recipe, is_trained, needs.rollouts);
         world.agree(interruptible(
             || report.wants_stop(),
             || load_functions(&python, world, rewards, &others),
@@ -127,7 +126,8 @@ impl Inputs {
             frozen_sources.push((declared, source));
         }
 
-        let datasets = Datasets::open(tokenizer, recipe, needs.data, pins, report)?;
+        let episodes = needs.rollouts.and_then(|settings| settings.episodes.as_ref());
+        let datasets = Datasets::open(tokenizer, recipe, needs.data, episodes, pins, report)?;
         match needs.rollouts.map(|settings| datasets.require_gradable(settings, recipe)) {
             Some(Err(error)) if pins.is_of_first_release() => {
                 report.warn_of("ungradable_rows", &format!("{error}. Such rows get a reward of 0"))

@@ -33,16 +33,15 @@ pub(crate) fn load_functions(
 }
 
 /// Returns the functions that every rank calls: the loss, and with episodes the tools, the environment and the rewards.
-pub(super) fn functions_of_every_rank(
-    recipe: &Recipe,
+pub(super) fn functions_of_every_rank<'run>(
+    recipe: &'run Recipe,
     is_trained: bool,
-    has_episodes: bool,
-) -> Vec<&PythonName> {
+    rollouts: Option<&'run RolloutSettings>,
+) -> Vec<&'run PythonName> {
     let mut functions: Vec<_> = recipe.train.loss.iter().filter(|_| is_trained).collect();
-    if has_episodes {
-        let settings = &recipe.grpo;
-        functions.extend(settings.tools.iter().chain(&settings.environment));
-        functions.extend(settings.rewards.iter().filter_map(|rule| rule.function.as_ref()));
+    if let Some(RolloutSettings { episodes: Some(episodes), rewards, .. }) = rollouts {
+        functions.extend(episodes.tools.iter().chain(&episodes.environment));
+        functions.extend(rewards.iter().filter_map(|rule| rule.function.as_ref()));
     }
     functions
 }
@@ -54,8 +53,7 @@ pub(in crate::train) fn hash_functions(
     rollouts: Option<&RolloutSettings>,
 ) -> Result<FunctionHashes> {
     let rewards = rollouts.map_or(&[][..], |settings| &settings.rewards);
-    let mut functions =
-        functions_of_every_rank(recipe, true, rollouts.is_some_and(|settings| settings.has_episodes));
+    let mut functions = functions_of_every_rank(recipe, true, rollouts);
     functions.extend(rewards.iter().filter_map(|rule| rule.function.as_ref()));
     let mut hashes = FunctionHashes::new();
     if !functions.is_empty() {
