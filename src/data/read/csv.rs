@@ -1,12 +1,15 @@
 //! Reads CSV as people save it. The delimiter and the header row are sniffed, and every cell is text.
+//!
+//! csv_rows.rs finds each row's line and any fault, and polars parses the sound rows a batch at a time (csv_cells.rs).
 
 use std::cmp::Reverse;
-use std::io::BufRead;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use super::csv_parser::{CsvRow, Dialect, next_row};
+use super::csv_cells::cells_of;
+use super::csv_rows::{CsvRow, CsvRows, Dialect};
 use super::encoding::NOT_UTF8;
-use super::lines::LineReader;
+use super::lines::Newlines;
 use super::record::{MAX_BATCH_BYTES, MAX_BATCH_RECORDS, RawBatch, RawRecord, Sink};
 use crate::error::{AtPath, Result, bad_input};
 
@@ -34,7 +37,7 @@ struct HeaderScore {
 
 pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -> Result<()> {
     let head = source.fill_buf().reading(name)?;
-    let header = sniff(head, sink);
+    let header = sniff(head, sink).reading(name)?;
     // A header with invalid bytes is passed over, so those are the likely reason why none is understood.
     if header.as_ref().is_none_or(|header| sink.uses(&header.names).is_empty())
         && let Err(error) = std::str::from_utf8(head)
@@ -46,8 +49,7 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     let Some(Header { dialect, index, names }) = header else {
         bad_input!("{} has no header row that can be read", name.display());
     };
-    let mut text = LineReader::new(source);
-    let mut rows = std::iter::from_fn(|| next_row(&mut text, dialect).transpose()).skip(index).peekable();
+    let mut rows = rows_of(source, dialect).skip(index).peekable();
     let Some(header) = rows.next().transpose().reading(name)? else { return Ok(()) };
     if index > 0 {
         sink.assume(&format!("has its header on line {}; what is above is left out", header.line));
@@ -58,89 +60,113 @@ pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -
     }
 
     loop {
-        let mut batch = RawBatch { columns: names.clone(), has_lines: true, ..RawBatch::default() };
+        let mut batch: Vec<CsvRow> = Vec::new();
         let mut bytes = 0;
-        while batch.records.len() < MAX_BATCH_RECORDS
+        let mut runaway = None;
+        while batch.len() < MAX_BATCH_RECORDS
             && bytes < MAX_BATCH_BYTES
             && let Some(row) = rows.next().transpose().reading(name)?
         {
-            if let Some(fault) = row.fault.as_ref().filter(|_| row.may_hide_rows) {
-                // There is no telling how many rows the quote has swallowed, or where the next one begins. The rows
-                // before it go to the sink first, so that the earliest error is the one reported.
-                sink.take(batch)?;
-                bad_input!(
-                    "{}, line {}: {fault}. It runs over several lines, so it cannot be skipped",
-                    name.display(),
-                    row.line
-                );
+            if row.may_hide_rows {
+                runaway = Some(row);
+                break;
             }
-            bytes += row.size;
-            if !repeats_header(&row, &header) {
-                batch.records.push(to_record(row, &names));
-            }
+            bytes += row.size();
+            batch.push(row);
         }
-        sink.take(batch)?;
+        let records = to_records(batch, &names, dialect).reading(name)?;
+        sink.take(RawBatch { columns: names.clone(), records, has_lines: true, ..RawBatch::default() })?;
+        // There is no telling how many rows a quote has swallowed, or where the next one begins. The rows before it have
+        // gone to the sink first, so that the earliest error is the one reported.
+        if let Some(CsvRow { line, fault: Some(fault), .. }) = runaway {
+            bad_input!(
+                "{}, line {line}: {fault}. It runs over several lines, so it cannot be skipped",
+                name.display()
+            );
+        }
         if sink.is_full() || rows.peek().is_none() {
             return Ok(());
         }
     }
 }
 
+fn rows_of(text: impl Read, dialect: Dialect) -> impl Iterator<Item = io::Result<CsvRow>> {
+    CsvRows::new(BufReader::with_capacity(1 << 16, Newlines::new(text)), dialect)
+}
+
 /// Returns whether a text that begins with `head` has a header that the sink understands.
 pub(super) fn has_known_header(head: &[u8], sink: &dyn Sink) -> bool {
     // One known word on a later line may well be a heading in prose.
-    sniff(head, sink).is_some_and(|header| sink.uses(&header.names).len() > usize::from(header.index > 0))
+    sniff(head, sink)
+        .ok()
+        .flatten()
+        .is_some_and(|header| sink.uses(&header.names).len() > usize::from(header.index > 0))
 }
 
-/// Returns whether `row` is the header again, perhaps behind a byte order mark, as in files that were concatenated.
-fn repeats_header(row: &CsvRow, header: &CsvRow) -> bool {
-    let without_marks = row.cells.iter().map(|cell| cell.trim_start_matches('\u{feff}'));
-    row.fault.is_none() && (row.cells == header.cells || without_marks.eq(&header.cells))
-}
-
-fn to_record(row: CsvRow, names: &[String]) -> RawRecord {
-    let width = row.cells.len();
-    let fields = if let Some(fault) = row.fault {
-        Err(fault)
-    } else if width != names.len() {
-        let hint = if width > names.len() { ". Is a cell missing its quotes?" } else { "" };
-        Err(format!("the row has {width} fields, but the header has {}{hint}", names.len()))
-    } else {
-        Ok(names.iter().cloned().zip(row.cells.into_iter().map(Into::into)).collect())
-    };
-    RawRecord { line: row.line, fields }
+/// Leaves out any row that is the header again, perhaps behind a byte order mark, as in files that were concatenated.
+fn to_records(mut rows: Vec<CsvRow>, names: &[String], dialect: Dialect) -> io::Result<Vec<RawRecord>> {
+    for row in rows.iter_mut().filter(|row| row.fields != names.len()) {
+        let hint = if row.fields > names.len() { ". Is a cell missing its quotes?" } else { "" };
+        row.fault.get_or_insert(format!(
+            "the row has {} fields, but the header has {}{hint}",
+            row.fields,
+            names.len()
+        ));
+    }
+    let sound: Vec<_> = rows.iter().filter(|row| row.fault.is_none()).collect();
+    let mut parsed = cells_of(&sound, dialect.delimiter)?.into_iter();
+    let mut records = Vec::new();
+    for CsvRow { line, fault, .. } in rows {
+        let fields = match fault {
+            Some(fault) => Err(fault),
+            None => {
+                let cells = parsed.next().unwrap_or_default();
+                if cells == names || cells.iter().map(|cell| cell.trim_start_matches('\u{feff}')).eq(names) {
+                    continue;
+                }
+                Ok(names.iter().cloned().zip(cells.into_iter().map(Into::into)).collect())
+            }
+        };
+        records.push(RawRecord { line, fields });
+    }
+    Ok(records)
 }
 
 /// Returns the row and delimiter with which the sink finds the most columns to use. If it finds none, the likeliest row
 /// is returned all the same, so that the error can list its names.
-fn sniff(head: &[u8], sink: &dyn Sink) -> Option<Header> {
+fn sniff(head: &[u8], sink: &dyn Sink) -> io::Result<Option<Header>> {
     let mut candidates = Vec::new();
     for delimiter in DELIMITERS {
-        let mut text = LineReader::new(head);
-        let dialect = Dialect { delimiter, padded: true };
-        let rows: Vec<_> =
-            std::iter::from_fn(|| next_row(&mut text, dialect).ok()?).take(ROWS_SNIFFED).collect();
-        for (index, row) in rows.iter().enumerate() {
-            if row.fault.is_none() && row.cells.len() <= MAX_COLUMNS {
-                let dialect = Dialect { delimiter, padded: is_padded(head, row, delimiter) };
-                candidates
-                    .push((score(&rows, index, sink), Header { dialect, index, names: row.cells.clone() }));
-            }
+        let first_rows = |padded| {
+            rows_of(head, Dialect { delimiter, padded })
+                .take(ROWS_SNIFFED + 1)
+                .collect::<io::Result<Vec<_>>>()
+        };
+        let (mut rows, as_written) = (first_rows(true)?, first_rows(false)?);
+        rows.truncate(ROWS_SNIFFED);
+        let (indices, sound): (Vec<_>, Vec<_>) = rows
+            .iter()
+            .enumerate()
+            .filter(|(_, row)| row.fault.is_none() && row.fields <= MAX_COLUMNS)
+            .unzip();
+        for (index, names) in indices.into_iter().zip(cells_of(&sound, delimiter)?) {
+            let dialect = Dialect { delimiter, padded: is_padded(&as_written, &rows[index]) };
+            candidates.push((score(&rows, index, &names, sink), Header { dialect, index, names }));
         }
     }
     // `max_by_key` keeps the last of equal scores, and the first delimiter should win a tie.
-    candidates.into_iter().rev().max_by_key(|(score, _)| *score).map(|(_, header)| header)
+    Ok(candidates.into_iter().rev().max_by_key(|(score, _)| *score).map(|(_, header)| header))
 }
 
-fn score(rows: &[CsvRow], index: usize, sink: &dyn Sink) -> HeaderScore {
+fn score(rows: &[CsvRow], index: usize, names: &[String], sink: &dyn Sink) -> HeaderScore {
     let row = &rows[index];
-    let width = row.cells.len();
-    let is_widest_so_far = rows[..index].iter().all(|above| above.filled_cells() < row.filled_cells());
-    let used = sink.uses(&row.cells).len();
+    let width = row.fields;
+    let is_widest_so_far = rows[..index].iter().all(|above| above.filled_fields < row.filled_fields);
+    let used = sink.uses(names).len();
     // One known word, such as `text`, may well be a cell of data.
     let known_columns = if used > 1 || is_widest_so_far { used } else { 0 };
-    let rows_of_same_width = if known_columns == 0 && row.filled_cells() > 1 && is_widest_so_far {
-        rows[index..].iter().filter(|below| below.cells.len() == width).count()
+    let rows_of_same_width = if known_columns == 0 && row.filled_fields > 1 && is_widest_so_far {
+        rows[index..].iter().filter(|below| below.fields == width).count()
     } else {
         0
     };
@@ -148,13 +174,7 @@ fn score(rows: &[CsvRow], index: usize, sink: &dyn Sink) -> HeaderScore {
 }
 
 /// Returns whether a space follows every delimiter, in the header and in the row below it.
-fn is_padded(head: &[u8], header: &CsvRow, delimiter: u8) -> bool {
-    let mut text = LineReader::new(head);
-    while text.line < header.line && matches!(text.next(), Ok(Some(_))) {}
-    let mut next_row_is_padded = || {
-        let Ok(Some(row)) = next_row(&mut text, Dialect { delimiter, padded: false }) else { return false };
-        let padded_cells = row.cells.iter().skip(1).filter(|cell| cell.starts_with(' ')).count();
-        row.cells.len() > 1 && padded_cells + 1 >= header.cells.len()
-    };
-    (0..2).all(|_| next_row_is_padded())
+fn is_padded(as_written: &[CsvRow], header: &CsvRow) -> bool {
+    let from_header = as_written.iter().skip_while(|row| row.line < header.line);
+    from_header.take(2).filter(|row| row.fields > 1 && row.padded_fields + 1 >= header.fields).count() == 2
 }

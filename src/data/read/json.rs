@@ -1,14 +1,14 @@
 //! Reads JSON Lines, and JSON arrays or sequences of objects, one record at a time.
 
 use std::collections::{HashMap, HashSet};
-use std::io::{self, BufRead};
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::encoding::NOT_UTF8;
-use super::lines::LineReader;
+use super::lines::{LineReader, Newlines};
 use super::record::{
     Fields, MAX_BATCH_BYTES, MAX_BATCH_RECORDS, MAX_RECORD_BYTES, RawBatch, RawRecord, Sink, too_long,
 };
@@ -56,7 +56,7 @@ fn sniff(head: &[u8]) -> Framing {
 
 pub(super) fn read(name: &Path, mut source: impl BufRead, sink: &mut dyn Sink) -> Result<()> {
     let Framing { closing, by_lines } = sniff(source.fill_buf().reading(name)?);
-    let mut text = LineReader::new(source);
+    let mut text = LineReader::new(BufReader::with_capacity(1 << 16, Newlines::new(source)));
     // The records of a list begin after its opening bracket.
     while !closing.is_empty() && text.next().reading(name)?.is_some_and(|byte| byte != b'[') {}
 

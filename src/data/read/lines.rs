@@ -1,6 +1,6 @@
-//! Reads text a byte at a time, and keeps count of its lines.
+//! Reads text with any kind of line end as if each were `\n`.
 
-use std::io::{self, BufRead};
+use std::io::{self, BufRead, Read};
 
 /// A reader of single bytes that knows which line it is on.
 pub(super) struct LineReader<R> {
@@ -18,15 +18,44 @@ impl<R: BufRead> LineReader<R> {
         Ok(self.source.fill_buf()?.first().copied())
     }
 
-    /// Returns the next byte. Every kind of line end is returned as one newline.
     pub fn next(&mut self) -> io::Result<Option<u8>> {
         let Some(byte) = self.peek()? else { return Ok(None) };
         self.source.consume(1);
-        if byte == b'\r' && self.peek()? == Some(b'\n') {
-            self.source.consume(1);
+        self.line += u64::from(byte == b'\n');
+        Ok(Some(byte))
+    }
+}
+
+/// A reader that turns `\r\n` and `\r` into `\n`.
+pub(super) struct Newlines<R> {
+    source: R,
+    is_after_return: bool,
+}
+
+impl<R> Newlines<R> {
+    pub fn new(source: R) -> Self {
+        Self { source, is_after_return: false }
+    }
+}
+
+impl<R: Read> Read for Newlines<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let read = self.source.read(buffer)?;
+            if !self.is_after_return && !buffer[..read].contains(&b'\r') {
+                return Ok(read);
+            }
+            let mut kept = 0;
+            for index in 0..read {
+                let byte = buffer[index];
+                if !(std::mem::replace(&mut self.is_after_return, byte == b'\r') && byte == b'\n') {
+                    buffer[kept] = if byte == b'\r' { b'\n' } else { byte };
+                    kept += 1;
+                }
+            }
+            if kept > 0 || read == 0 {
+                return Ok(kept);
+            }
         }
-        let ends_line = matches!(byte, b'\r' | b'\n');
-        self.line += u64::from(ends_line);
-        Ok(Some(if ends_line { b'\n' } else { byte }))
     }
 }

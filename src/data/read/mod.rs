@@ -6,7 +6,8 @@
 mod arrow_json;
 mod arrow_size;
 mod csv;
-mod csv_parser;
+mod csv_cells;
+mod csv_rows;
 mod encoding;
 mod encoding_of_0_1;
 mod file;
