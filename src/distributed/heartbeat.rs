@@ -70,6 +70,7 @@ struct Links {
     /// Rank 0 has a stream to every other rank, and every other rank has one stream, to rank 0.
     streams: Vec<Mutex<TcpStream>>,
     retired: RetiredGroups,
+    shared_error: Arc<Mutex<String>>,
 }
 
 impl Heartbeat {
@@ -98,10 +99,11 @@ impl Heartbeat {
         let peers = if world.size() > 1 { connect(world, timeout)? } else { Vec::new() };
         let streams =
             peers.iter().map(|peer| peer.stream.try_clone().map(Mutex::new)).collect::<io::Result<_>>();
-        let _ = self
-            .0
-            .links
-            .set(Links { streams: streams.map_err(connection_error)?, retired: world.retired_groups() });
+        let _ = self.0.links.set(Links {
+            streams: streams.map_err(connection_error)?,
+            retired: world.retired_groups(),
+            shared_error: world.shared_error.clone(),
+        });
         for peer in peers {
             self.hear(peer.rank, Vec::new());
             let watcher = self.clone();
@@ -184,9 +186,13 @@ impl Heartbeat {
         }
         let rank = self.0.rank_info.rank;
         if rank != 0 {
-            // If all ranks have the same error, rank 0 should report it first, without naming a rank.
+            // If all ranks have the same error, no rank is named. Rank 0 usually reports it first, but may be slow to get here.
+            let shared =
+                self.0.links.get().and_then(|links| links.shared_error.lock().ok().map(|text| text.clone()));
+            let is_shared = shared == Some(error.to_string());
             sleep(WAIT_FOR_DELIVERY);
-            self.send(&HeartbeatMessage::Failed { error: with_rank(&error, rank), lost_rank: None });
+            let reported = if is_shared { error.clone() } else { with_rank(&error, rank) };
+            self.send(&HeartbeatMessage::Failed { error: reported, lost_rank: None });
             // Rank 0's reply ends this process during the sleep, unless rank 0 is frozen.
             sleep(WAIT_FOR_OTHER_RANKS);
         }

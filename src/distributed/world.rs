@@ -4,6 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::fmt::{self, Display};
 use std::net::IpAddr;
 use std::rc::Rc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -34,6 +35,8 @@ const SENT_DIRECTLY: char = '#';
 /// side, as long as every rank makes them in the same order.
 pub struct World {
     pub(crate) rank_info: RankInfo,
+    /// The message of the last error that a collective has given to every rank.
+    pub(super) shared_error: Arc<Mutex<String>>,
     /// The Gloo group that carries long messages, on GPUs too. It is connected when the first one is sent.
     host_group: Rc<OnceCell<ProcessGroup>>,
     rendezvous: Rc<Rendezvous>,
@@ -66,6 +69,7 @@ impl World {
     pub fn alone() -> Self {
         Self {
             rank_info: RankInfo::alone(),
+            shared_error: Arc::default(),
             host_group: Rc::default(),
             rendezvous: Rc::default(),
             address: None,
@@ -80,6 +84,7 @@ impl World {
     pub(crate) fn handle(&self) -> Self {
         Self {
             rank_info: self.rank_info.clone(),
+            shared_error: self.shared_error.clone(),
             host_group: self.host_group.clone(),
             rendezvous: self.rendezvous.clone(),
             phase: self.phase.clone(),
@@ -154,6 +159,16 @@ impl World {
         &self,
         outcome: Result<T>,
     ) -> Result<Vec<T>> {
+        self.exchange_outcomes(outcome).inspect_err(|error| {
+            if !matches!(error, Error::Link(_))
+                && let Ok(mut shared) = self.shared_error.lock()
+            {
+                *shared = error.to_string();
+            }
+        })
+    }
+
+    fn exchange_outcomes<T: Serialize + DeserializeOwned>(&self, outcome: Result<T>) -> Result<Vec<T>> {
         let outcome = outcome.map_err(|error| self.with_rank_and_phase(error));
         if self.size() == 1 {
             return Ok(vec![outcome?]);
