@@ -114,7 +114,8 @@ impl Client {
             if let Some(location) =
                 header(&response, "location").filter(|_| header(&response, "x-linked-etag").is_none())
             {
-                let target = join_url(&url, location);
+                let target = join_url(&url, location)
+                    .ok_or_else(|| HubError::Unreachable("it redirects to no valid URL".into()))?;
                 if origin(&target) == origin(&url) || header(&response, "x-repo-commit").is_none() {
                     url = target;
                     continue;
@@ -265,16 +266,9 @@ fn origin(url: &str) -> Option<String> {
 }
 
 /// Resolves a redirect's location against the URL that was asked for.
-fn join_url(base: &str, location: &str) -> String {
-    if origin(location).is_some() {
-        location.into()
-    } else if location.starts_with("//") {
-        format!("{}:{location}", base.split(':').next().unwrap_or_default())
-    } else if location.starts_with('/') {
-        format!("{}{location}", origin(base).unwrap_or_default())
-    } else {
-        format!("{}/{location}", base.rsplit_once('/').map_or(base, |(folder, _)| folder))
-    }
+fn join_url(base: &str, location: &str) -> Option<String> {
+    let base = fluent_uri::Iri::parse(base).ok()?;
+    Some(fluent_uri::IriRef::parse(location).ok()?.resolve_against(&base).ok()?.into_string())
 }
 
 /// Percent-encodes one segment of a URL's path.

@@ -197,10 +197,8 @@ impl Draft {
         for (name, section) in
             SECTIONS.iter().filter_map(|name| Some((name, written.get(*name)?.as_table()?)))
         {
-            let _ = writeln!(text, "\n[{name}]");
-            for (key, value) in section {
-                let _ = writeln!(text, "{key} = {value}");
-            }
+            let section = toml::Table::from_iter([(name.to_string(), section.clone().into())]);
+            let _ = write!(text, "\n{section}");
         }
 
         if !self.lost.is_empty() {
