@@ -24,21 +24,26 @@ words!(pub(crate) RewardScale { Group, Batch, None });
 words!(pub(crate) RewardKind { Exact, Number, Regex, Length, Overlong, Model, Program, Python });
 
 section!(DpoSettings {
-    /// How strongly the policy is held to the reference.
+    /// How strongly the policy is held to the reference, as in DPO (Rafailov et al., 2023). Usual values are 0.01 to
+    /// 0.5. SimPO needs a larger one, such as 2.
     beta: f64 = 0.1 => Result,
-    /// The loss, or a list of losses to add up.
+    /// The loss, under its name in TRL's `loss_type`, or a list of losses to add up. `simpo` and `orpo` load no
+    /// reference.
     loss: OneOrMore<DpoLoss> = OneOrMore(vec![DpoLoss("sigmoid".into())]) => Result,
-    /// The weight of each of dpo.loss. Each is 1 by default.
+    /// The weight of each of `dpo.loss`, in the same order. Each is 1 by default.
     loss_weights: Option<Vec<f64>> = None => Result,
-    /// The share of pairs that are taken to be labelled the wrong way round.
+    /// The share of pairs that are taken to be labelled the wrong way round, below 0.5. As in TRL, only some losses
+    /// read it, such as `robust`, and `sigmoid` does not.
     label_smoothing: f64 = 0.0 => Result,
-    /// The weight of the tokens by which one completion is longer than the other (LD-DPO).
+    /// The weight, from 0 to 1, of the tokens by which one completion is longer than the other, as in LD-DPO (Liu et
+    /// al., 2024). A lower value counters a taste for long answers.
     ld_alpha: Option<f64> = None => Result,
-    /// Whether to weigh each pair by how likely the policy is to write it (WPO).
+    /// Whether each pair is weighted by how likely the policy is to write it, as in WPO (Zhou et al., 2024).
     use_weighting: bool = false => Result,
-    /// The temperature of the discopop loss.
+    /// The temperature at which the `discopop` loss blends its logistic and its exponential term. No other loss reads
+    /// it.
     discopop_tau: f64 = 0.05 => Result,
-    /// The margin that the simpo loss asks for.
+    /// The margin that the `simpo` loss asks for between the two completions' rewards. No other loss reads it.
     simpo_gamma: f64 = 0.5 => Result,
 });
 
@@ -60,63 +65,82 @@ impl Section for SftSettings {
 }
 
 section!(KtoSettings {
-    /// How strongly the policy is held to the reference.
+    /// How strongly the policy is held to the reference, as in KTO (Ethayarajh et al., 2024).
     beta: f64 = 0.1 => Result,
-    /// The loss. apo_zero_unpaired does without the estimate of the KL divergence.
+    /// The loss. `kto` estimates the KL divergence from the step's other rows, and so needs a `train.batch_size` of 2
+    /// or more. `apo_zero_unpaired` does without.
     loss: KtoLoss = KtoLoss::Kto => Result,
-    /// The weight of the rows that are labelled good.
+    /// The weight of the rows that are labelled good. Raise it if they are much rarer than the bad ones.
     desirable_weight: f64 = 1.0 => Result,
-    /// The weight of the rows that are labelled bad.
+    /// The weight of the rows that are labelled bad. Raise it if they are much rarer than the good ones.
     undesirable_weight: f64 = 1.0 => Result,
 });
 
 section!(RewardSettings {
-    /// The head's learning rate, if it is not optimizer.lr.
+    /// The learning rate of the score head, which starts untrained and may need a higher one. The default is
+    /// `optimizer.lr`.
     head_lr: Option<f64> = None => Result,
-    /// The weight of a term that keeps scores around 0.
+    /// The weight of a term that keeps scores around 0 (Eisenstein et al., 2023). It is TRL's
+    /// `center_rewards_coefficient`, and a usual value is 0.01.
     center: f64 = 0.0 => Result,
 });
 
 section!(GrpoSettings {
-    /// The number of completions that are sampled for each prompt.
+    /// The number of completions that are sampled for each prompt, and compared with each other (Shao et al., 2024). It
+    /// is TRL's `num_generations`.
     samples: usize = 8 => Result,
-    /// The number of completions for each held-out prompt. The default is grpo.samples.
+    /// The number of completions for each held-out prompt. The default is `grpo.samples`, and fewer make an evaluation
+    /// quicker.
     eval_samples: Option<usize> = None => Result,
-    /// The loss. grpo divides the sum over tokens by each completion's length, dr_grpo by generation.max_tokens, and dapo by
-    /// the mean length. cispo divides as dapo does, and caps a token's importance ratio where the others clip its loss.
+    /// How the sum of the tokens' losses is normalised, as by TRL's `loss_type`. `grpo` divides by each completion's
+    /// length, `dr_grpo` by `generation.max_tokens`, and `dapo` by the mean length. `cispo` divides as `dapo` does, and
+    /// caps a token's importance ratio where the others clip its loss.
     loss: GrpoLoss = GrpoLoss::Dapo => Result,
-    /// Whether each token has its own importance ratio, or all of a completion's have their geometric mean (GSPO).
+    /// Whether each token has its own importance ratio, or all of a completion's tokens have their geometric mean, as
+    /// in GSPO (Zheng et al., 2025).
     importance_sampling_level: ImportanceSamplingLevel = ImportanceSamplingLevel::Token => Result,
-    /// Whether completions that reach generation.max_tokens are left out of the loss. Their rewards still count.
+    /// Whether completions that reach `generation.max_tokens` are left out of the loss, as in DAPO (Yu et al., 2025).
+    /// Their rewards still count in their group.
     mask_truncated_completions: bool = false => Result,
-    /// Whether a prompt whose samples all get one reward is replaced by another, as in DAPO.
+    /// Whether a prompt whose samples all get the same reward is replaced by another, as in DAPO. Such a group has no
+    /// gradient, and replacing it costs more sampling.
     dynamic_sampling: bool = false => Result,
-    /// The most rounds of sampling in a step, with grpo.dynamic_sampling.
+    /// The most rounds of sampling in a step, with `grpo.dynamic_sampling`. After those, the step trains on the groups
+    /// that it has found.
     max_sampling_rounds: usize = 4 => Result,
-    /// A sample is compared with the mean of its group, or with that of the others in it.
+    /// What a sample's reward is compared with: the mean of its `group`, or with `leave_one_out` that of the others in
+    /// it, as in RLOO (Ahmadian et al., 2024).
     advantage: Advantage = Advantage::Group => Result,
-    /// Whose standard deviation advantages are divided by. If unset: group, or none for leave_one_out.
+    /// Whose standard deviation advantages are divided by: the `group`'s, the `batch`'s, or `none`. The default is
+    /// `group`, and `none` with `leave_one_out`.
     scale_rewards: Option<RewardScale> = None => Result,
-    /// The weight of the KL term. With 0, no reference is loaded.
+    /// The weight of the KL term, which holds the policy to the reference. With 0, no reference is loaded.
     beta: f64 = 0.0 => Result,
-    /// The number of optimizer updates that are made from each step's samples.
+    /// The number of optimizer updates that are made from each step's samples, which is TRL's `num_iterations`.
+    /// Clipping matters only from the second one on.
     iterations: usize = 1 => Result,
-    /// How far a token's probability may move within a step before it is clipped.
+    /// How far a token's importance ratio may move from 1 before its loss is clipped, as in PPO.
     epsilon: f64 = 0.2 => Result,
-    /// The clipping range for a probability that rises, which is grpo.epsilon by default. For cispo it is the cap on the
-    /// ratio, which is 5 by default.
+    /// The same limit for a ratio that rises, which is `grpo.epsilon` by default. DAPO uses 0.28. For `cispo` it is the
+    /// cap on the ratio itself, which is 5 by default.
     epsilon_high: Option<f64> = None => Result,
-    /// The reward functions. A sample's reward is their weighted sum.
+    /// The rewards, as in `[{ kind = "number" }, { kind = "python", function = "rewards.py:style", weight = 0.5 }]`. A
+    /// sample's reward is their weighted sum.
     rewards: Vec<RewardRule> = Vec::new() => Result,
-    /// Python functions that the model may call, as "tools.py:search".
+    /// Python functions that the model may call, as `"tools.py:search"`. Their type hints and docstrings become the
+    /// schemas that the chat template prints. The tools' output is not trained on.
     tools: Vec<PythonName> = Vec::new() => Result,
-    /// A Python class with `reset`, as "env.py:Calculator". Each episode has an instance, whose public methods are tools.
+    /// A Python class with a `reset` method, as `"env.py:Calculator"`. Each episode has an instance, whose public
+    /// methods are tools. It may supply the prompt and a reward.
     environment: Option<PythonName> = None => Result,
-    /// Whether each episode runs its tools on a thread of its own. If not, they take turns on Python's main thread.
+    /// Whether each episode runs its tools on a thread of its own. Set it to false for tools that are not thread-safe,
+    /// which then take turns on Python's main thread.
     parallel_tools: bool = true => Execution,
-    /// The most turns that the model has in an episode. generation.max_tokens limits the episode as a whole.
+    /// The most turns that the model has in an episode. `generation.max_tokens` limits the episode as a whole, with the
+    /// tools' output.
     max_turns: Option<usize> = None => Result,
-    /// How long the rewards may take for one batch, and the tools for one turn.
+    /// How long the rewards may take for one batch, and the tools for one turn. A reward that is late saves and stops
+    /// the run, and a late tool call counts as failed.
     timeout: Span = Span(Duration::from_secs(60)) => Execution,
 });
 
@@ -136,9 +160,11 @@ impl GrpoSettings {
 }
 
 section!(DistillSettings {
-    /// The loss: the generalised JSD over the whole vocabulary, or the reverse KL as the sampled tokens estimate it.
+    /// The loss on the student's own samples (Agarwal et al., 2023). `jsd` is the generalised Jensen-Shannon divergence
+    /// over the whole vocabulary. `reverse_kl` estimates that divergence from the sampled tokens alone, and needs less
+    /// memory.
     loss: DistillLoss = DistillLoss::Jsd => Result,
-    /// The teacher's share in the JSD's mixture. 0 gives the forward KL, and 1 the reverse KL.
+    /// The teacher's share in the mixture of `jsd`. 0 gives the forward KL, and 1 the reverse KL.
     beta: f64 = 1.0 => Result,
     /// The number of completions that the student samples for each prompt.
     samples: usize = 1 => Result,
@@ -202,11 +228,12 @@ impl RewardRule {
 }
 
 section!(GenerationSettings {
-    /// The most tokens in a completion.
+    /// The most tokens in a sampled completion, which is TRL's `max_completion_length`. The KV cache is sized for it.
     max_tokens: usize = 512 => Result,
-    /// The sampling temperature. 0 always takes the likeliest token.
+    /// The number that logits are divided by before sampling. 0 always takes the likeliest token, which GRPO and
+    /// distillation refuse.
     temperature: f64 = 1.0 => Result,
-    /// Only the likeliest tokens that make up this much probability are sampled.
+    /// Only the likeliest tokens that make up this much probability are sampled. 1 sets no limit.
     top_p: f64 = 1.0 => Result,
     /// Only this many of the likeliest tokens are sampled. 0 sets no limit.
     top_k: usize = 0 => Result,
@@ -214,10 +241,11 @@ section!(GenerationSettings {
     min_p: f64 = 0.0 => Result,
     /// Above 1, this makes the tokens of the prompt and of the completion so far less likely.
     repetition_penalty: f64 = 1.0 => Result,
-    /// Tokens that end a completion, beside the model's own. An entry that is not one token is a stop string.
+    /// Tokens that end a completion, beside the model's own and the chat template's. An entry that is not one token is
+    /// a stop string.
     stop: Vec<String> = Vec::new() => Result,
     /// Texts that end a completion, however they are split into tokens.
     stop_strings: Vec<String> = Vec::new() => Result,
-    /// The number of completions that a rank generates at once.
+    /// The number of completions that a rank generates at once. More are faster and need a larger KV cache.
     batch_size: usize = 64 => Execution,
 });
