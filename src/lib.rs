@@ -42,6 +42,7 @@ mod import;
 mod logging;
 mod model;
 mod objective;
+mod old_runs;
 mod ops;
 mod pack;
 mod planner;

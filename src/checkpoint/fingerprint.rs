@@ -90,10 +90,9 @@ impl RunFingerprint {
         self
     }
 
-    /// Takes the hash of one input from `stored`, and returns whether it differed.
-    pub fn keep_content_of(&mut self, stored: &Self, key: &str) -> bool {
-        let Some(hash) = stored.contents.get(key) else { return false };
-        self.contents.insert(key.into(), hash.clone()).as_ref() != Some(hash)
+    /// Takes the hash of one input from `stored`.
+    pub fn keep_content_of(&mut self, stored: &Self, key: &str) {
+        self.contents.extend(stored.contents.get(key).map(|hash| (key.into(), hash.clone())));
     }
 
     /// Describes how the two runs' adapters differ in what their weights mean, or returns `None`.

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::names::{RUN_JSON, checkpoint_path, saved_steps};
 use super::{Manifest, RunFingerprint};
 use crate::hub::Pins;
+use crate::old_runs::Release;
 use crate::reporter::Metrics;
 use crate::storage::read_json;
 
@@ -112,7 +113,7 @@ impl RunState {
     }
 
     pub fn is_of_version_0_1(&self) -> bool {
-        self.pins.clone().resumed().is_of_version_0_1()
+        self.pins.clone().resumed().release() < Release::Current
     }
 
     pub(super) fn is_of_newer_zrl(&self) -> bool {

@@ -13,6 +13,7 @@ use crate::distributed::World;
 use crate::engine::{Engine, GenerationSize, Model, Placement};
 use crate::error::Result;
 use crate::hub::Pins;
+use crate::old_runs::{OLD_PROMPT_LENGTH, Release};
 use crate::planner::scoring_micro_tokens;
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
@@ -21,8 +22,6 @@ use crate::train::{InputNeeds, Inputs, Outcome, PolicyUse, apply_cache_limit};
 
 /// A GPU decodes this many sequences in little more time than a few.
 const BATCH_SIZE_ON_GPU: usize = 256;
-/// Version 0.1 cut prompts to this length, and a file that it began goes on so.
-const PROMPT_TOKENS_OF_0_1: usize = 32_768;
 
 pub(crate) struct FileGeneration<'args> {
     pub output: &'args Path,
@@ -45,8 +44,8 @@ pub(crate) fn generate_file(
     RunFingerprint::default().with_setting("--samples", samples.into()).require_same_on_all_ranks(world)?;
     let mut pins = Pins::default();
     if world.on_first_rank(|| Ok(!request.overwrite && SampleFile::is_of_version_0_1(output)))? {
-        pins = Pins::of_version_0_1();
-        recipe.data.max_length.0.get_or_insert(PROMPT_TOKENS_OF_0_1 + recipe.generation.max_tokens);
+        pins = Pins::of_release(Release::LastOf0_1);
+        recipe.data.max_length.0.get_or_insert(OLD_PROMPT_LENGTH + recipe.generation.max_tokens);
     }
     let recipe = &world.agree(with_named_model(recipe, base, &pins, report))?;
     let needs = InputNeeds {

@@ -19,6 +19,7 @@ use crate::error::{Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::model::{ModelSource, trained_tokens_in};
 use crate::objective::{LossInputs, PythonLoss};
+use crate::old_runs::Release;
 use crate::planner::scoring_micro_tokens;
 use crate::python::{Caller, Worker};
 use crate::recipe::{Keys, PythonName, Recipe};
@@ -83,9 +84,11 @@ pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter)
     let folder = &recipe.output_dir(COMMAND);
     let is_of_0_1 =
         world.on_first_rank(|| Ok(RunState::read(folder).is_some_and(|state| state.is_of_version_0_1())))?;
-    recipe.has_defaults_of_0_1 = is_of_0_1;
+    if is_of_0_1 {
+        recipe.release = Release::LastOf0_1;
+    }
     let recipe = &recipe;
-    let pins = &if is_of_0_1 { Pins::of_version_0_1() } else { Pins::default() };
+    let pins = &Pins::of_release(recipe.release);
     let (base, tokenizer, templates) = &world.agree(open_model(recipe, pins, report))?;
     let format = ChatFormat::without_data(base, tokenizer, templates, pins);
     let source = &world.agree(for_training(base, recipe, &format, folder, report))?;

@@ -27,13 +27,11 @@ pub(crate) enum RowOutcome {
     MiddleCut,
     PromptCut,
     SourceCut,
-    #[serde(rename = "answer_cut")]
     CompletionCut,
     TooLong,
     CannotBeCut,
     BeyondContext,
     EmptyPrompt,
-    #[serde(rename = "empty_answer")]
     EmptyCompletion,
     EmptyRejected,
     Tie,
@@ -102,51 +100,10 @@ impl RowOutcome {
     }
 }
 
-/// A way in which a row's tokens differ from those that version 0.1.0 gave it. A run that began under that version is
-/// told of each when it resumes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Correction {
-    Turns,
-    Masks,
-    Roles,
-    ToolCalls,
-    Labels,
-    Input,
-    Columns,
-    Winner,
-}
-
-impl Correction {
-    pub fn describe(self) -> &'static str {
-        match self {
-            Self::Turns => {
-                "each assistant turn is scored as the template renders it when it is the last, with its reasoning"
-            }
-            Self::Masks => {
-                "only assistant turns are scored, and none that is marked \"loss\": false or \"train\": false"
-            }
-            Self::Roles => {
-                "a role that the template does not know, such as developer, becomes system or tool"
-            }
-            Self::ToolCalls => {
-                "tool calls are given to the template in the form that it prints, with arguments as an object"
-            }
-            Self::Labels => "rows whose label says bad are left out",
-            Self::Input => "the input column joins the prompt",
-            Self::Columns => {
-                "a column of functions, tools or system instructions under a vendor's name is read"
-            }
-            Self::Winner => "the completion that the winner column names is chosen, and ties are dropped",
-        }
-    }
-}
-
 /// All that is to be reported of one row.
 #[derive(Default)]
 pub(in crate::data) struct RowNotes {
     pub outcomes: BTreeSet<RowOutcome>,
-    pub corrections: BTreeSet<Correction>,
     /// The keys of the row's messages that neither zrl nor the chat template read.
     pub unread_keys: BTreeSet<String>,
     /// Whether the row's label is neither good nor bad, and so names a class.
@@ -166,13 +123,8 @@ impl RowNotes {
 
     pub fn merge(&mut self, other: Self) {
         self.outcomes.extend(other.outcomes);
-        self.corrections.extend(other.corrections);
         self.unread_keys.extend(other.unread_keys);
         self.has_class_label |= other.has_class_label;
-    }
-
-    pub fn corrected(&mut self, correction: Correction) {
-        self.corrections.insert(correction);
     }
 }
 
@@ -202,7 +154,6 @@ pub(crate) struct Summary {
     pub added_tokens: BTreeSet<u32>,
     /// For each key of a message that nothing read, the number of rows that have it.
     unread_keys: BTreeMap<String, u64>,
-    pub corrections: BTreeSet<Correction>,
     /// Whether some label is neither good nor bad.
     pub(super) has_class_labels: bool,
     /// For each of the recipe's data sources, the number of examples that it and those before it gave.
@@ -225,7 +176,6 @@ impl Summary {
         for outcome in notes.outcomes {
             self.add(outcome, row);
         }
-        self.corrections.extend(notes.corrections);
         self.has_class_labels |= notes.has_class_label;
         for key in notes.unread_keys {
             if self.unread_keys.len() < MAX_UNREAD_KEYS || self.unread_keys.contains_key(&key) {

@@ -6,11 +6,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::old_runs::{OldRule, Release};
+
 /// The pin that says by which rules a run's rows became tokens when it began. The first release wrote none.
 const DATA_RULES: &str = "data rules";
-const FIRST_DATA_RULES: &str = "1";
-const LAST_DATA_RULES_OF_0_1: &str = "2";
-const CURRENT_DATA_RULES: &str = "3";
 
 /// The pinned values, by name. Each is recorded when it is first looked up, so that other ranks and a resumed run use
 /// the same value.
@@ -19,33 +18,28 @@ pub(crate) struct Pins(RefCell<BTreeMap<String, String>>);
 
 impl Pins {
     pub fn of_new_run() -> Self {
-        let pins = Self::default();
-        pins.set(DATA_RULES, CURRENT_DATA_RULES);
-        pins
+        Self::of_release(Release::Current)
     }
 
-    /// Returns the pins of work that version 0.1 began, and stored no pins with.
-    pub fn of_version_0_1() -> Self {
+    /// Returns the pins of work that began under `release`.
+    pub fn of_release(release: Release) -> Self {
         let pins = Self::default();
-        pins.set(DATA_RULES, LAST_DATA_RULES_OF_0_1);
+        pins.set(DATA_RULES, release.pin());
         pins
     }
 
     /// Returns the pins that a stored run goes on with.
     pub fn resumed(self) -> Self {
-        self.0.borrow_mut().entry(DATA_RULES.into()).or_insert(FIRST_DATA_RULES.into());
+        self.0.borrow_mut().entry(DATA_RULES.into()).or_insert(Release::First.pin().into());
         self
     }
 
-    /// Returns whether the run began under the first release, which accepted some rows and rewards that are now refused.
-    pub fn is_of_first_release(&self) -> bool {
-        self.get(DATA_RULES).is_some_and(|rules| rules == FIRST_DATA_RULES)
+    pub fn release(&self) -> Release {
+        Release::of_pin(self.get(DATA_RULES).as_deref())
     }
 
-    /// Returns whether the run began before version 0.2, and so keeps the rows, the tokens and the defaults that it had.
-    pub fn is_of_version_0_1(&self) -> bool {
-        self.is_of_first_release()
-            || self.get(DATA_RULES).is_some_and(|rules| rules == LAST_DATA_RULES_OF_0_1)
+    pub fn keeps(&self, rule: OldRule) -> bool {
+        self.release().keeps(rule)
     }
 
     pub fn get(&self, name: &str) -> Option<String> {

@@ -9,6 +9,7 @@ use super::download::download;
 use super::errors::HubError;
 use super::names::{RepoKind, is_repo_id, is_safe_relative_path};
 use crate::error::{Error, Result, bad_input};
+use crate::old_runs::OldRule;
 use crate::reporter::Reporter;
 use crate::storage::names_in;
 
@@ -134,7 +135,12 @@ impl Repo {
         pins.set(&pin, &commit);
         Ok(Self {
             name: id.into(),
-            location: Location::Hub { cache, commit, client, trusts_cache: pins.is_of_version_0_1() },
+            location: Location::Hub {
+                cache,
+                commit,
+                client,
+                trusts_cache: pins.keeps(OldRule::TrustedHubCache),
+            },
         })
     }
 

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use super::lora::targets::Targets;
 use super::{Adapter, ModelSource};
 use crate::error::{Result, bad_input};
+use crate::old_runs::OldRule;
 use crate::recipe::{Init, LoraSettings, Quantize, Recipe, TokenName};
 use crate::reporter::{Reporter, Silent};
 
@@ -28,7 +29,8 @@ impl ModelSource {
                 let mut tokens = self.listed_tokens(settings)?.unwrap_or_else(automatic);
                 // The base has no rows for new tokens, so PEFT can get them only from the adapter.
                 tokens.extend(self.new_tokens().map(|token| token as u32));
-                let targets = Targets::choose(&self.base, settings, !recipe.has_defaults_of_0_1)?;
+                let targets =
+                    Targets::choose(&self.base, settings, !recipe.release.keeps(OldRule::LinearTargets))?;
                 Some(Adapter::new(&self.base, settings, targets, first_stage, &tokens, recipe.train.seed)?)
             }
             (None, None) if self.quantize != Quantize::None => {

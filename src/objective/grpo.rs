@@ -12,6 +12,7 @@ use super::{
 use crate::data::{DataKind, Example};
 use crate::error::{Result, bad_input};
 use crate::model::ModelSpec;
+use crate::old_runs::OldRule;
 use crate::pack::HeadOutput;
 use crate::recipe::{
     Advantage, GenerationSettings, GrpoLoss, GrpoSettings, ImportanceSamplingLevel, ModelRole, Recipe,
@@ -47,7 +48,7 @@ impl Grpo {
         let needs_every_completion =
             recipe.grpo.beta > 0.0 || recipe.train.router_aux_loss > 0.0 || recipe.train.loss.is_some();
         let mut settings = recipe.grpo.clone();
-        if settings.loss == GrpoLoss::Cispo && !recipe.has_defaults_of_0_1 {
+        if settings.loss == GrpoLoss::Cispo && !recipe.release.keeps(OldRule::CispoCap) {
             settings.epsilon_high.get_or_insert(CISPO_CAP);
         }
         Self { settings, generation: recipe.generation.clone(), needs_every_completion }

@@ -12,12 +12,11 @@ use super::section::{Effect, Section};
 use super::sections::*;
 use super::values::flexible::Auto;
 use crate::error::{Result, bad_input};
+use crate::old_runs::{OLD_MAX_LENGTH, Release};
 use crate::storage::default_cache_dir;
 
 /// The name of a reward model's head, as transformers has it.
 pub(crate) const SCORE_HEAD: &str = "score.weight";
-
-const MAX_LENGTH_OF_0_1: usize = 1024;
 
 /// The sections that count towards a run's fingerprint only if its objective reads them. Any other always counts.
 const OPTIONAL_SECTIONS: [&str; 9] =
@@ -34,9 +33,9 @@ pub(crate) struct Recipe {
     /// The keys that were set.
     #[serde(skip)]
     pub(super) written: toml::Table,
-    /// Whether the recipe is that of a run which version 0.1 began.
+    /// The release whose defaults apply, which is an earlier one for a run that it began.
     #[serde(skip)]
-    pub has_defaults_of_0_1: bool,
+    pub release: Release,
     /// The adapters whose base the user has not named, and which was taken from their own files.
     #[serde(skip)]
     pub adapters_on_unnamed_bases: Vec<String>,
@@ -103,8 +102,8 @@ impl Recipe {
 
     /// Returns the recipe with the defaults of version 0.1, for a stored run that began with those.
     pub fn with_defaults_of_0_1(mut self) -> Self {
-        self.data.max_length.0.get_or_insert(MAX_LENGTH_OF_0_1);
-        Self { has_defaults_of_0_1: true, ..self }
+        self.data.max_length.0.get_or_insert(OLD_MAX_LENGTH);
+        Self { release: Release::LastOf0_1, ..self }
     }
 
     /// Refuses lengths that leave no token for a prompt beside the longest completion.
@@ -156,7 +155,7 @@ impl Recipe {
         let Self {
             name: _,
             written: _,
-            has_defaults_of_0_1: _,
+            release: _,
             adapters_on_unnamed_bases: _,
             model,
             reference,

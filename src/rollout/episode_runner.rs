@@ -20,6 +20,7 @@ use crate::engine::{ContinuousBatch, Engine, Model, Prompt};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::objective::EpisodeSettings;
+use crate::old_runs::OldRule;
 use crate::python::Worker;
 use crate::recipe::DataSettings;
 use crate::reporter::Reporter;
@@ -37,7 +38,7 @@ pub(crate) struct EpisodeRunner<'run> {
     /// A result with more bytes than this for each token that is left cannot fit, so Python sends no more of it.
     most_bytes_in_a_token: usize,
     /// Version 0.1 did not check that a prompt shows the tools, and took an episode whose results do not fit for finished.
-    keeps_rules_of_0_1: bool,
+    keeps_old_episodes: bool,
     tokenizer: &'run Tokenizer,
     timeout: Duration,
     has_warned_of_cut: Cell<bool>,
@@ -82,7 +83,7 @@ impl<'run> EpisodeRunner<'run> {
             prompt_limits,
             max_turns: settings.max_turns.unwrap_or(usize::MAX),
             most_bytes_in_a_token: tokenizer.most_bytes_in_a_token(),
-            keeps_rules_of_0_1: pins.is_of_version_0_1(),
+            keeps_old_episodes: pins.keeps(OldRule::Episodes),
             tokenizer,
             timeout: settings.timeout,
             has_warned_of_cut: Cell::new(false),
@@ -168,7 +169,7 @@ impl<'run> EpisodeRunner<'run> {
             let rendered = self.renderer.render_within(&prompt, with_tools, &self.prompt_limits);
             let (prompt_tokens, cut) =
                 rendered.or_else(|error| bad_input!("the prompt of row {}: {error}", row.row))?;
-            if !self.keeps_rules_of_0_1 {
+            if !self.keeps_old_episodes {
                 self.require_tools_shown(&tools, &prompt_tokens)?;
             }
             let episode = Episode {
@@ -247,7 +248,7 @@ impl<'run> EpisodeRunner<'run> {
                 if let Some((index, chat)) = episode_of_call.remove(&call).zip(self.chat.as_ref()) {
                     if transcripts[index].add_results(results, chat, max_tokens)? {
                         submit(&mut batch, index, &transcripts[index])?;
-                    } else if !self.keeps_rules_of_0_1 {
+                    } else if !self.keeps_old_episodes {
                         transcripts[index].mark_truncated();
                     }
                 }

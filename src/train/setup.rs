@@ -5,9 +5,7 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 
-use super::inputs::checks::{
-    changes_since_first_release, check_keep_best, check_policy, check_rows, keep_stored_tokenizer,
-};
+use super::inputs::checks::{check_keep_best, check_policy, check_rows, keep_stored_tokenizer};
 use super::inputs::python_functions::hash_functions;
 use super::saving::RunWriter;
 use super::trainer::Trainer;
@@ -26,6 +24,7 @@ use crate::error::{Error, Result, bad_input};
 use crate::logging::{Trackers, check_hub, push_to_hub};
 use crate::model::{ModelSource, Param};
 use crate::objective::{Objective, Requirements};
+use crate::old_runs::OldRule;
 use crate::planner::{
     FrozenWorkload, Machine, Plan, RowSizes, Workload, advice_after_out_of_memory, require_fit,
 };
@@ -200,22 +199,10 @@ impl<'run> Setup<'run> {
         let mut contents = inputs.content_hashes(recipe);
         contents.extend(initial_facts.map(|facts| ("train.init_from".into(), facts.content_hash)));
         let mut fingerprint = settings.with_adapter(policy.adapter.as_ref()).with_contents(contents);
-        let mut changes = Vec::new();
-        if inputs.pins.is_of_first_release() {
+        if inputs.pins.keeps(OldRule::BaseTokenizer) {
             let stored =
                 world.on_first_rank(|| Ok(RunState::read(&folder).map(|state| state.fingerprint)))?;
-            changes = changes_since_first_release(&inputs, &requirements, recipe, report)?;
-            changes.extend(keep_stored_tokenizer(
-                &mut fingerprint,
-                &stored.unwrap_or_default(),
-                policy,
-                recipe,
-            ));
-        }
-        if inputs.pins.is_of_version_0_1() && requirements.episodes().is_some() {
-            changes.push(
-                "a special token in a tool's output stays text, and an argument gets its schema's type",
-            );
+            keep_stored_tokenizer(&mut fingerprint, &stored.unwrap_or_default(), policy, recipe);
         }
         let functions =
             world.on_first_rank(|| hash_functions(&inputs.python, recipe, requirements.rollouts()))?;
@@ -230,14 +217,9 @@ impl<'run> Setup<'run> {
             overwrite,
             report,
         )?;
-        if resume.checkpoint.is_some() && !changes.is_empty() {
-            report.warn_of(
-                "corrections",
-                &format!(
-                    "this run began under zrl 0.1.0, and goes on with these corrections: {}",
-                    changes.join("; ")
-                ),
-            );
+        let corrections = inputs.pins.release().corrections(requirements.episodes().is_some());
+        if let Some(corrections) = corrections.filter(|_| resume.checkpoint.is_some()) {
+            report.warn_of("corrections", corrections);
         }
 
         let initial = match init_from.filter(|_| resume.checkpoint.is_none() && !resume.is_finished) {

@@ -15,6 +15,7 @@ use crate::distributed::World;
 use crate::engine::{Engine, LrSchedule};
 use crate::error::{Error, Result};
 use crate::logging::Trackers;
+use crate::old_runs::OldRule;
 use crate::ops::random;
 use crate::python::{TrainerState, Worker};
 use crate::recipe::SaveEvery;
@@ -338,7 +339,7 @@ impl Trainer<'_> {
     fn require_health(&mut self, is_at_end: bool) -> Result<()> {
         let recipe = self.learner.recipe;
         // A checkpoint of version 0.1 has no counts of the steps before it.
-        let is_checked = recipe.train.health_check && !recipe.has_defaults_of_0_1;
+        let is_checked = recipe.train.health_check && !recipe.release.keeps(OldRule::NoNewChecks);
         let counts = &mut self.progress.health;
         let Some(illness) = health::diagnose(counts, is_at_end).filter(|_| is_checked) else { return Ok(()) };
         let cause = illness.describe(counts, self.learner.has_rewards());
@@ -416,7 +417,8 @@ impl Trainer<'_> {
             ));
         }
         self.require_health(true)?;
-        if !self.progress.health.has_had_gradient && !self.learner.recipe.has_defaults_of_0_1 {
+        if !self.progress.health.has_had_gradient && !self.learner.recipe.release.keeps(OldRule::NoNewChecks)
+        {
             let cause = Illness::NoGradient.describe(&self.progress.health, self.learner.has_rewards());
             self.report.warn_of("no_gradient", &format!("the model has learned nothing: {cause}"));
         }

@@ -15,6 +15,7 @@ use super::markers::{TemplateMarkers, TurnFormat};
 use super::{ChatTemplate, Encoder, Tokenizer};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
+use crate::old_runs::OldRule;
 use crate::recipe::DataSettings;
 use crate::reporter::Reporter;
 use crate::storage::{fingerprint, read_text};
@@ -66,7 +67,7 @@ impl Templates {
             bad_input!("data.chat_template_kwargs is set, but no chat template is in use");
         }
         let templates = Self { wrapping, sources, variables };
-        if !pins.is_of_version_0_1() {
+        if !pins.keeps(OldRule::NoNewChecks) {
             templates.refuse_misspelt_variables()?;
         }
         Ok(templates)
@@ -145,7 +146,7 @@ impl Templates {
             allows_blank_completions: false,
             allows_blank_prompts: false,
             keeps_lossy_rows: false,
-            keeps_rules_of_0_1: false,
+            keeps_old_tokens: false,
             scores_whole_conversations: false,
             max_length: usize::MAX,
         })

@@ -6,7 +6,6 @@ use serde_json::{Map, Value, json};
 
 use super::jinja::template::{ChatTemplate, RenderError};
 use crate::data::rows::{Body, Message, as_function};
-use crate::data::summary::{Correction, RowNotes};
 
 /// Roles that only some templates know, each with the usual role that means the same.
 const RARE_ROLES: [(&str, &str); 4] =
@@ -29,29 +28,15 @@ struct CallForm {
 
 impl Dialect {
     /// Rewrites a row's roles, tool calls and tools into the form that `template` prints.
-    pub fn adapt(
-        &self,
-        template: &ChatTemplate,
-        body: &mut Body,
-        arguments: &mut Map<String, Value>,
-        notes: &mut RowNotes,
-    ) {
+    pub fn adapt(&self, template: &ChatTemplate, body: &mut Body, arguments: &mut Map<String, Value>) {
         for message in body.messages_mut() {
             if let Some((rare, usual)) = RARE_ROLES.iter().find(|(rare, _)| *rare == message.role())
                 && !template.compares_role_with(rare)
             {
                 message.0.insert("role".into(), (*usual).into());
-                notes.corrected(Correction::Roles);
             }
             if !message.tool_calls().is_empty() {
-                let before = message.clone();
                 self.calls.get_or_init(|| CallForm::of(template)).apply(message);
-                // Calls without ids are ShareGPT's, which version 0.1.0 never merged with the turn before them.
-                let may_be_merged = before.tool_calls()[0]["id"].is_null()
-                    && (before.tool_calls().len() > 1 || !before.content().is_empty());
-                if *message != before || may_be_merged {
-                    notes.corrected(Correction::ToolCalls);
-                }
             }
         }
         for tool in arguments.get_mut("tools").and_then(Value::as_array_mut).into_iter().flatten() {
@@ -59,7 +44,6 @@ impl Dialect {
                 && *self.needs_wrapped_tools.get_or_init(|| needs_wrapped_tools(template))
             {
                 *tool = as_function(tool);
-                notes.corrected(Correction::ToolCalls);
             }
         }
     }

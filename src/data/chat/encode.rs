@@ -11,9 +11,10 @@ use super::turns::Conversation;
 use super::{ChatTemplate, Rejection, Tokenizer};
 use crate::data::prefix::shared_len;
 use crate::data::rows::{Body, Message, Sample};
-use crate::data::summary::{Correction, RowNotes, RowOutcome};
+use crate::data::summary::{RowNotes, RowOutcome};
 use crate::data::{Example, common_prefix_len};
 use crate::hub::Pins;
+use crate::old_runs::OldRule;
 
 /// The most tokens that a generation prompt's header accounts for. If more of a prompt than this ends up in the
 /// completion, the template has rewritten the prompt.
@@ -46,7 +47,7 @@ pub(in crate::data) struct Encoder<'model> {
     /// Whether a row that loses a message, a tool or a call is kept and reported, in place of being refused.
     pub keeps_lossy_rows: bool,
     /// Whether the rows belong to a run that version 0.1 began, and must become the tokens that they did then.
-    pub keeps_rules_of_0_1: bool,
+    pub keeps_old_tokens: bool,
     /// Whether all of a conversation is scored, and not only the assistant's turns.
     pub scores_whole_conversations: bool,
     /// The length that examples will be cut to, beyond which a conversation need not be tokenised.
@@ -58,8 +59,8 @@ type Arguments = Map<String, Value>;
 impl Encoder<'_> {
     /// Returns this encoder for a run with these `pins`. One that version 0.1 began keeps the tokens that it had.
     pub fn for_run(self, pins: &Pins) -> Self {
-        if pins.is_of_version_0_1() {
-            Self { keeps_rules_of_0_1: true, repairs: TurnRepairs::default(), ..self }
+        if pins.keeps(OldRule::Tokens) {
+            Self { keeps_old_tokens: true, repairs: TurnRepairs::default(), ..self }
         } else {
             self
         }
@@ -71,14 +72,11 @@ impl Encoder<'_> {
         Sample { mut body, mut arguments, .. }: Sample,
         notes: &mut RowNotes,
     ) -> Result<Example, Rejection> {
-        for message in body.messages_mut().filter(|_| self.keeps_rules_of_0_1) {
+        for message in body.messages_mut().filter(|_| self.keeps_old_tokens) {
             message.0.shift_remove("loss_weight");
         }
         if let Some(template) = &self.template {
-            self.dialect.adapt(template, &mut body, &mut arguments, notes);
-        }
-        if body.messages_mut().any(|message| message.masked_by().is_some_and(|key| key != "weight")) {
-            notes.corrected(Correction::Masks);
+            self.dialect.adapt(template, &mut body, &mut arguments);
         }
         let example = match body {
             body if self.tokenizer.is_encoder_decoder => self.source_and_targets(body, &arguments, notes)?,
@@ -99,7 +97,6 @@ impl Encoder<'_> {
                     [turns]
                         if !turns.iter().all(is_all_scored) && turns.iter().any(Message::is_assistant) =>
                     {
-                        notes.corrected(Correction::Masks);
                         self.conversation(&[&prompt[..], turns].concat(), prompt.len(), &arguments, notes)?
                     }
                     _ => {
@@ -302,7 +299,6 @@ impl Encoder<'_> {
             if !notes.outcomes.remove(&RowOutcome::PromptScored) {
                 return Ok(example);
             }
-            notes.corrected(Correction::Turns);
         }
         let conversation = Conversation {
             template: &self.template(arguments, notes)?,

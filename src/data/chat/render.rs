@@ -101,15 +101,15 @@ impl<'model> Renderer<'model> {
     ) -> Result<String> {
         let Some(template) = &self.0.template else { bad_input!("no chat template is in use") };
         let mut body = Body::Conversation(messages);
-        self.0.dialect.adapt(template, &mut body, &mut variables, &mut RowNotes::default());
+        self.0.dialect.adapt(template, &mut body, &mut variables);
         let messages: Vec<_> = body.messages_mut().map(|message| message.clone()).collect();
         let text = template.render(&[&messages], &variables, opens_turn);
         text.map_err(|(RenderError::Row(reason) | RenderError::Template(reason))| Error::Input(reason))
     }
 
     /// Truncates a reward model's input, if the run is one that version 0.1 began. Any other run's stays whole.
-    pub fn cut_as_in_0_1(&self, example: &mut Example, settings: &DataSettings) {
-        if self.0.keeps_rules_of_0_1 {
+    pub fn truncate_for_old_run(&self, example: &mut Example, settings: &DataSettings) {
+        if self.0.keeps_old_tokens {
             let _ = self.limits(settings).fit(example, &mut RowNotes::default());
         }
     }
@@ -117,6 +117,6 @@ impl<'model> Renderer<'model> {
     /// These limits drop no row for `data.overlong`, since the row is in use already.
     fn limits(&self, settings: &DataSettings) -> LengthLimits {
         let settings = DataSettings { overlong: Overlong::Cut, ..settings.clone() };
-        LengthLimits::new(&settings, self.0.tokenizer, self.0.keeps_rules_of_0_1)
+        LengthLimits::new(&settings, self.0.tokenizer, self.0.keeps_old_tokens)
     }
 }

@@ -12,7 +12,7 @@ use super::{Rejection, Tokenizer};
 use crate::data::Example;
 use crate::data::prefix::shared_len;
 use crate::data::rows::Message;
-use crate::data::summary::{Correction, RowNotes, RowOutcome};
+use crate::data::summary::{RowNotes, RowOutcome};
 
 /// A placeholder for a turn's content. No real text contains it, and no template trims it.
 const MARKER: &str = "\u{f8fe}turn\u{f8fe}";
@@ -82,7 +82,6 @@ impl Conversation<'_> {
         example.later_sequences = sequences;
         if !example.later_sequences.is_empty() {
             notes.add(RowOutcome::SplitByTurn);
-            notes.corrected(Correction::Turns);
         }
         if example
             .later_sequences

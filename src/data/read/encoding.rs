@@ -6,10 +6,10 @@ use std::path::Path;
 use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::encoding_of_0_1::encoding_of_0_1;
 use super::file::{DataFile, open};
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
+use crate::old_runs::{OldRule, guess_encoding};
 use crate::recipe::DataSettings;
 
 /// The fault of a row with invalid bytes. They could be text in any of many encodings, so only the user can tell which.
@@ -26,13 +26,13 @@ pub(super) type Utf8Reader = BufReader<io::Chain<Cursor<Vec<u8>>, Box<dyn Read>>
 pub(in crate::data) enum TextEncoding {
     Named(&'static Encoding),
     /// Each file has the encoding that version 0.1 took it to have, since the run began under that version.
-    AsIn0_1,
+    Guessed,
 }
 
 impl TextEncoding {
     pub fn of(settings: &DataSettings, pins: &Pins) -> Self {
-        if pins.is_of_version_0_1() {
-            return Self::AsIn0_1;
+        if pins.keeps(OldRule::GuessedEncoding) {
+            return Self::Guessed;
         }
         Self::Named(Encoding::for_label(settings.encoding.as_bytes()).unwrap_or(UTF_8))
     }
@@ -53,7 +53,9 @@ pub(super) fn as_utf8(file: &DataFile, start: &[u8], unmarked: TextEncoding) -> 
     let name = Path::new(&file.name);
     let encoding = match (Encoding::for_bom(start), unmarked) {
         (Some((encoding, _)), _) | (None, TextEncoding::Named(encoding)) => encoding,
-        (None, TextEncoding::AsIn0_1) => encoding_of_0_1(&file.path, start).reading(name)?,
+        (None, TextEncoding::Guessed) => {
+            open(&file.path).and_then(|bytes| guess_encoding(bytes, start)).reading(name)?
+        }
     };
 
     let mut decoder = DecodeReaderBytesBuilder::new();

@@ -9,7 +9,6 @@ mod csv;
 mod csv_cells;
 mod csv_rows;
 mod encoding;
-mod encoding_of_0_1;
 mod file;
 mod json;
 mod lines;

@@ -8,7 +8,6 @@ use super::kind::RowKind;
 use super::label::LABEL;
 use super::names::{quoted, simplify};
 use crate::data::DataKind;
-use crate::data::summary::Correction;
 use crate::recipe::Columns;
 
 /// The role of each column of a file. Every `String` is the name of a column.
@@ -239,17 +238,6 @@ impl RowLayout {
 
     pub fn has_implicit_prompt(&self) -> bool {
         matches!(self.kind, RowKind::Pair { prompt: None, .. } | RowKind::Contest { prompt: None, .. })
-    }
-
-    /// Returns the way in which version 0.1.0 misread files with these columns, if it did.
-    pub fn correction(&self) -> Option<Correction> {
-        let is_new = |column: &String| {
-            ["toolconfig", "functions", "systeminstruction"].contains(&simplify(column).as_str())
-        };
-        match self.kind {
-            RowKind::Contest { .. } => Some(Correction::Winner),
-            _ => self.tools.iter().chain(&self.system).any(is_new).then_some(Correction::Columns),
-        }
     }
 
     /// Returns the column of the first completion (`side` 0) or of the second (`side` 1).

@@ -9,7 +9,7 @@ use super::messages::structured::parse_structured;
 use super::messages::tools::read_tools;
 use super::{Message, RowLayout};
 use crate::data::read::Fields;
-use crate::data::summary::{Correction, RowNotes, RowOutcome};
+use crate::data::summary::{RowNotes, RowOutcome};
 
 /// Reads the cells of one record, and names the column in any error.
 pub(super) struct RowReader<'record> {
@@ -114,10 +114,7 @@ impl<'record> RowReader<'record> {
         match self.text(&layout.input) {
             input if !layout.prompt_may_hold_input => input,
             Ok(input) if prompt.contains(input.trim()) => Ok(String::new()),
-            Ok(input) => {
-                self.notes.corrected(Correction::Input);
-                Ok(input)
-            }
+            Ok(input) => Ok(input),
             Err(_) => {
                 self.notes.add(RowOutcome::InputLost);
                 Ok(String::new())

@@ -28,7 +28,7 @@ impl Sample {
         fields: &Fields,
         layout: &RowLayout,
         purpose: DataKind,
-        keeps_rules_of_0_1: bool,
+        keeps_old_tokens: bool,
         notes: &mut RowNotes,
     ) -> Result<Option<Self>, String> {
         let mut row = RowReader::new(fields, notes);
@@ -53,7 +53,7 @@ impl Sample {
                 pairs::of_contest(
                     prompt,
                     [row.cell(&contest.sides[winner])?, row.cell(&contest.sides[1 - winner])?],
-                    !keeps_rules_of_0_1,
+                    !keeps_old_tokens,
                 )?
             }
             RowKind::LastTurnChosen { messages, rejected } => {

@@ -8,7 +8,7 @@ use crate::activity::{self, Activity};
 use crate::data::chat::{Encoder, LengthLimits, Rejection};
 use crate::data::read::{DataFile, RawBatch, RawRecord, Sink, TextEncoding, add_new_columns, read};
 use crate::data::rows::{RowLayout, is_media_column};
-use crate::data::summary::{Correction, RowNotes, RowOutcome, Summary};
+use crate::data::summary::{RowNotes, RowOutcome, Summary};
 use crate::data::{DataKind, Example};
 use crate::error::{Error, Result, bad_input};
 use crate::recipe::DataSettings;
@@ -75,7 +75,7 @@ impl<'run> Ingest<'run> {
             purpose,
             report,
             encoder,
-            limits: LengthLimits::new(settings, encoder.tokenizer, encoder.keeps_rules_of_0_1),
+            limits: LengthLimits::new(settings, encoder.tokenizer, encoder.keeps_old_tokens),
             threads,
             store,
             summary: Summary::default(),
@@ -205,12 +205,7 @@ impl<'run> Ingest<'run> {
                     self.count_kept(&examples, notes, row);
                     kept.extend(examples.into_iter().map(|example| Example { row, ..example }));
                 }
-                Err(Rejection::Dropped(outcome)) => {
-                    self.summary.add(outcome, row);
-                    self.summary
-                        .corrections
-                        .extend((outcome == RowOutcome::LabelledBad).then_some(Correction::Labels));
-                }
+                Err(Rejection::Dropped(outcome)) => self.summary.add(outcome, row),
                 Err(Rejection::BeyondContext(length)) => {
                     self.summary.add(RowOutcome::BeyondContext, row);
                     self.summary.longest_dropped = self.summary.longest_dropped.max(length);
@@ -251,7 +246,7 @@ impl Sink for Ingest<'_> {
     fn must_be_empty(&self, columns: &[String]) -> Vec<String> {
         let has_role = self.needs(columns);
         let is_media = |name: &&String| is_media_column(name) && !has_role.contains(name);
-        columns.iter().filter(is_media).filter(|_| !self.encoder.keeps_rules_of_0_1).cloned().collect()
+        columns.iter().filter(is_media).filter(|_| !self.encoder.keeps_old_tokens).cloned().collect()
     }
 
     fn needs(&self, columns: &[String]) -> Vec<String> {

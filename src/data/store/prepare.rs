@@ -12,6 +12,7 @@ use crate::data::summary::{RowOutcome, Summary};
 use crate::data::{DataKind, Dataset, Tokenizer};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
+use crate::old_runs::OldRule;
 use crate::recipe::{DataSettings, DataSource};
 use crate::reporter::Reporter;
 use crate::storage::{
@@ -44,8 +45,8 @@ impl Preparer<'_> {
         let contents = self.contents(&files)?;
         let templates = self.templates;
         // Version 0.1.0 trained on rows that are now refused, and its runs must still resume.
-        let keeps_lossy_rows = self.pins.is_of_first_release();
-        let keeps_rules_of_0_1 = self.pins.is_of_version_0_1();
+        let keeps_lossy_rows = self.pins.keeps(OldRule::LossyRows);
+        let keeps_old_tokens = self.pins.keeps(OldRule::Tokens);
 
         let DataSettings { max_length, overlong, min_prompt_length, skip_bad_rows, columns, .. } =
             self.settings;
@@ -65,7 +66,7 @@ impl Preparer<'_> {
                 &self.settings.languages,
                 (&self.settings.system_prompt, &self.settings.source_prefix),
                 &self.settings.chat_template_kwargs,
-                (keeps_lossy_rows, keeps_rules_of_0_1, scores_whole_conversations, self.allows_blank_prompts),
+                (keeps_lossy_rows, keeps_old_tokens, scores_whole_conversations, self.allows_blank_prompts),
                 sizes_and_limits,
             ),
         ));

@@ -33,7 +33,6 @@ impl RowEncoder<'_> {
         let fields = with_blank_prompt.as_ref().unwrap_or(fields);
         let mut notes = RowNotes::default();
         let labels = self.labels(fields, layout, &mut notes)?;
-        notes.corrections.extend(layout.correction());
         let sample = self.sample(fields, layout, &mut notes)?;
 
         let is_text = matches!(sample.body, Body::Text(_));
@@ -103,7 +102,7 @@ impl RowEncoder<'_> {
     }
 
     fn sample(&self, fields: &Fields, layout: &RowLayout, notes: &mut RowNotes) -> Result<Sample, Rejection> {
-        let mut sample = Sample::read(fields, layout, self.purpose, self.encoder.keeps_rules_of_0_1, notes)?
+        let mut sample = Sample::read(fields, layout, self.purpose, self.encoder.keeps_old_tokens, notes)?
             .ok_or(Rejection::Dropped(RowOutcome::Tie))?;
         if self.purpose.needs_pairs() && matches!(sample.body, Body::Conversation(_)) {
             return Err(Rejection::Fatal(RowLayout::lacks_pairs(self.columns)));

@@ -19,6 +19,7 @@ use crate::distributed::World;
 use crate::engine::{Engine, Model};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
+use crate::old_runs::OldRule;
 use crate::python::Worker;
 use crate::recipe::{RewardKind, RewardRule};
 
@@ -56,7 +57,7 @@ impl<'run> Rewards<'run> {
     /// Returns the rewards for a run with these `pins`. One that version 0.1 began keeps the grades that it had.
     pub fn for_run(mut self, pins: &Pins) -> Self {
         for rule in &mut self.rules {
-            rule.grades_as_in_0_1 = pins.is_of_version_0_1();
+            rule.keeps_old_grades = pins.keeps(OldRule::Grades);
         }
         self
     }

@@ -53,7 +53,7 @@ impl<'run> RewardModel<'run> {
         let rendered = self.renderer.render(sample.prompt(), Some(&sample.completion.text));
         let mut example =
             rendered.or_else(|error| bad_input!("the reward model cannot read row {row}: {error}"))?;
-        self.renderer.cut_as_in_0_1(&mut example, self.data);
+        self.renderer.truncate_for_old_run(&mut example, self.data);
         // Every rank must find an unknown token, and not only the one whose micro-batch has the row.
         let mut tokens = example.completions.iter().flatten().chain(&example.prompt);
         if tokens.any(|&token| token as usize >= vocabulary) {

@@ -17,14 +17,14 @@ pub(super) struct Rule<'recipe> {
     numbers: NumberReader,
     max_tokens: usize,
     /// Version 0.1 took reasoning for a part of an exact answer, and compared integers as floats.
-    pub grades_as_in_0_1: bool,
+    pub keeps_old_grades: bool,
 }
 
 impl<'recipe> Rule<'recipe> {
     pub fn new(settings: &'recipe RewardRule, max_tokens: usize) -> Result<Self> {
         let compile = |pattern| Regex::new(pattern).map_err(|error| Error::Input(error.to_string()));
         let pattern = settings.pattern.as_deref().map(compile).transpose()?;
-        Ok(Self { settings, pattern, numbers: NumberReader::new()?, max_tokens, grades_as_in_0_1: false })
+        Ok(Self { settings, pattern, numbers: NumberReader::new()?, max_tokens, keeps_old_grades: false })
     }
 
     /// Returns the row's right answer, if the rule needs one. An error's text continues "row 3 of data.train".
@@ -80,7 +80,7 @@ impl<'recipe> Rule<'recipe> {
                 let content =
                     given.map(|given| given.rsplit_once("</think>").map_or(given, |(_, content)| content));
                 f64::from(
-                    [given, content.filter(|_| !self.grades_as_in_0_1)]
+                    [given, content.filter(|_| !self.keeps_old_grades)]
                         .iter()
                         .flatten()
                         .any(|text| text.trim() == expected),
@@ -92,7 +92,7 @@ impl<'recipe> Rule<'recipe> {
                     .zip(self.numbers.of_reference(&expected));
                 f64::from(both.is_some_and(|(ours, theirs)| {
                     let tolerance = self.settings.tolerance.unwrap_or(TOLERANCE);
-                    let is_exact = tolerance < 1.0 && !self.grades_as_in_0_1;
+                    let is_exact = tolerance < 1.0 && !self.keeps_old_grades;
                     (ours.value - theirs.value).abs() <= tolerance
                         && !(is_exact && ours.is_other_integer_than(&theirs))
                 }))

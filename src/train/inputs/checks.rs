@@ -1,13 +1,12 @@
-//! What a run refuses or warns of before it loads weights, including the corrections that an older run meets.
-
-use std::collections::BTreeSet;
+//! What a run refuses or warns of before it loads weights.
 
 use crate::checkpoint::RunFingerprint;
 use crate::data::ADDITIONAL_TEMPLATES;
 use crate::error::{Result, bad_input};
 use crate::model::ModelSource;
-use crate::objective::{Objective, Requirements, RolloutSettings};
-use crate::recipe::{HeldOut, Recipe, RewardKind};
+use crate::objective::{Objective, Requirements};
+use crate::old_runs::OldRule;
+use crate::recipe::{HeldOut, Recipe};
 use crate::reporter::{Reporter, Silent};
 use crate::rollout;
 use crate::train::Inputs;
@@ -47,7 +46,7 @@ pub(in crate::train) fn check_rows(
     requirements: &Requirements,
     recipe: &Recipe,
 ) -> Result<()> {
-    if !recipe.train.health_check || inputs.pins.is_of_version_0_1() {
+    if !recipe.train.health_check || inputs.pins.keeps(OldRule::NoNewChecks) {
         return Ok(());
     }
     let teaches_turns = !requirements.policy_is_classifier && requirements.rollouts().is_none();
@@ -103,49 +102,21 @@ pub(in crate::train) fn check_policy(
     Ok(())
 }
 
-/// Describes how today's tokens and rewards for this run differ from those that version 0.1.0 gave it.
-pub(in crate::train) fn changes_since_first_release(
-    inputs: &Inputs,
-    requirements: &Requirements,
-    recipe: &Recipe,
-    report: &dyn Reporter,
-) -> Result<Vec<&'static str>> {
-    let datasets = &inputs.datasets;
-    let corrections: BTreeSet<_> =
-        datasets.splits_by_source().flat_map(|split| &split.dataset.summary.corrections).collect();
-    let mut changes: Vec<_> = corrections.into_iter().map(|correction| correction.describe()).collect();
-    if let Some(RolloutSettings { rewards, .. }) = requirements.rollouts() {
-        if rewards.iter().any(|rule| rule.kind == RewardKind::Number) {
-            changes.push("the number reward takes the last \\boxed{}, and reads fractions, signs and LaTeX's separators");
-        }
-        if rewards.iter().any(|rule| rule.pattern.as_ref().is_some_and(|pattern| pattern.contains('<'))) {
-            changes.push("a reward's pattern sees a tag, such as <think>, that the template has opened");
-        }
-        if !datasets.chat_format().tokens_new_to(&inputs.policy()?.source, report)?.is_empty()
-            && recipe.generation.stop.is_empty()
-        {
-            changes.push("the chat template's end-of-turn token ends a completion");
-        }
-    }
-    Ok(changes)
-}
-
 /// Version 0.1.0 ignored an adapter's own tokenizer and chat template, and a model's additional templates. Where those
-/// are now used, this keeps the stored hashes, so that the run is still the same one, and describes the change.
+/// are now used, this keeps the stored hashes, so that the run is still the same one.
 pub(in crate::train) fn keep_stored_tokenizer(
     fingerprint: &mut RunFingerprint,
     stored: &RunFingerprint,
     policy: &ModelSource,
     recipe: &Recipe,
-) -> Option<&'static str> {
+) {
     let may_differ = policy.adapter_repo().is_some()
         || !policy.tokenizer_repo().files_in(ADDITIONAL_TEMPLATES, &Silent).is_empty();
     let is_models_template = ["auto", "chat"].contains(&recipe.data.template.as_str());
-    let template_differs =
-        may_differ && is_models_template && fingerprint.keep_content_of(stored, "data.template");
-    let tokenizer_differs =
-        policy.has_adapters_tokenizer() && fingerprint.keep_content_of(stored, "model.tokenizer");
-    (template_differs || tokenizer_differs).then_some(
-        "the tokenizer and the chat template are those that the model or its adapter was trained with",
-    )
+    if may_differ && is_models_template {
+        fingerprint.keep_content_of(stored, "data.template");
+    }
+    if policy.has_adapters_tokenizer() {
+        fingerprint.keep_content_of(stored, "model.tokenizer");
+    }
 }

@@ -10,6 +10,7 @@ use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
 use crate::objective::{EpisodeSettings, RolloutSettings};
+use crate::old_runs::OldRule;
 use crate::recipe::{DataSource, HeldOut, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::{PromptRow, Rewards};
@@ -103,7 +104,7 @@ impl Datasets {
                 let keeps_overlap = settings.keep_eval_overlap
                     || is_training_data
                     || allows_blank_prompts
-                    || pins.is_of_version_0_1();
+                    || pins.keeps(OldRule::EvalOverlap);
                 let unseen = all.without_prompts_of(&train);
                 overlap = Overlap { rows: all.len() - unseen.len(), is_kept: keeps_overlap };
                 if !keeps_overlap {

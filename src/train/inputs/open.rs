@@ -13,6 +13,7 @@ use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::ModelSource;
 use crate::objective::{FrozenRole, FrozenUse, RolloutSettings};
+use crate::old_runs::OldRule;
 use crate::python::Worker;
 use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::{Reporter, Silent};
@@ -129,7 +130,7 @@ impl Inputs {
         let episodes = needs.rollouts.and_then(|settings| settings.episodes.as_ref());
         let datasets = Datasets::open(tokenizer, recipe, needs.data, episodes, pins, report)?;
         match needs.rollouts.map(|settings| datasets.require_gradable(settings, recipe)) {
-            Some(Err(error)) if pins.is_of_first_release() => {
+            Some(Err(error)) if pins.keeps(OldRule::UngradableRows) => {
                 report.warn_of("ungradable_rows", &format!("{error}. Such rows get a reward of 0"))
             }
             checked => checked.unwrap_or(Ok(()))?,
@@ -141,7 +142,7 @@ impl Inputs {
         let cache_dir = recipe.cache_dir();
         let gets_score_head =
             needs.policy.is_some_and(|usage| usage.is_classifier) && model.spec.classifier.is_none();
-        if gets_score_head && model.adapter.is_some() && !pins.is_of_version_0_1() {
+        if gets_score_head && model.adapter.is_some() && !pins.keeps(OldRule::NoNewChecks) {
             let as_language_model = model.base_fingerprint(&cache_dir, report)?;
             if let Some(warning) =
                 model.adapter_warning(&as_language_model, &recipe.adapters_on_unnamed_bases)?
@@ -224,7 +225,8 @@ impl Inputs {
     /// Says how this use of an adapter differs from the way in which it was trained.
     fn adapter_warnings(&self, recipe: &Recipe) -> Result<Vec<String>> {
         // A stored run has its base in its fingerprint, and so goes on with the one that it has had.
-        let unnamed = if self.pins.is_of_version_0_1() { &[][..] } else { &recipe.adapters_on_unnamed_bases };
+        let unnamed =
+            if self.pins.keeps(OldRule::NoNewChecks) { &[][..] } else { &recipe.adapters_on_unnamed_bases };
         let mut warnings = Vec::new();
         for (_, model) in self.models() {
             warnings.extend(model.source.adapter_warning(&model.base_fingerprint, unnamed)?);
@@ -294,7 +296,7 @@ fn with_trained_tokens(
 
     // A run that starts from a checkpoint must have that checkpoint's parameters, and version 0.1.0 trained no rows.
     let none = BTreeSet::new();
-    let fixed = needs.trained_tokens.or(pins.is_of_first_release().then_some(&none));
+    let fixed = needs.trained_tokens.or(pins.keeps(OldRule::NoTokenRows).then_some(&none));
     let policy = policy.for_training(recipe, fixed.unwrap_or(&untrained))?;
     policy.check_groups(recipe)?;
 
@@ -306,7 +308,7 @@ fn with_trained_tokens(
              to write them. A new adapter trains them with lora.train_tokens = \"auto\""
         );
         let is_chosen = recipe.lora.as_ref().is_some_and(|lora| lora.train_tokens.is_some());
-        if recipe.train.health_check && !is_chosen && fixed.is_none() && !pins.is_of_version_0_1() {
+        if recipe.train.health_check && !is_chosen && fixed.is_none() && !pins.keeps(OldRule::NoNewChecks) {
             bad_input!("{fault}. To train without them, set train.health_check = false");
         }
         report.warn_of("frozen_tokens", &fault);

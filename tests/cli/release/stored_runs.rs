@@ -44,7 +44,6 @@ fn assert_exports_and_resumes(name: &str, command: &str, ranks: usize) {
 
     let stderr = zrl(&project, &format!("{command} {name}/recipe.toml --ranks {ranks}")).stderr;
     assert!(stderr.contains(&format!("resuming after step {stopped_after}")), "{stderr}");
-    assert!(!stderr.contains("began under"), "{stderr}");
 
     for log in ["metrics.jsonl", "samples.jsonl"] {
         let resumed = project.lines(&format!("{name}/run/{log}"));
