@@ -18,7 +18,7 @@ use crate::storage::default_cache_dir;
 
 /// The checkpoints of one trained model, with its AdamW state, in a folder that all ranks share.
 ///
-/// A checkpoint appears whole or not at all, and resumes on any number of ranks. The latest two are kept, and
+/// A checkpoint appears intact or not at all, and resumes on any number of ranks. The latest two are kept, and
 /// `zrl export` reads them. Every method is collective.
 pub struct Checkpoints<'report> {
     output: OutputDir,
@@ -29,7 +29,7 @@ pub struct Checkpoints<'report> {
 }
 
 impl<'report> Checkpoints<'report> {
-    /// Locks `folder`, and finds its latest checkpoint that is whole. A folder with the checkpoints of another model
+    /// Locks `folder`, and finds its latest checkpoint that is intact. A folder with the checkpoints of another model
     /// is refused. `report` is told of downloads and of damaged checkpoints.
     pub fn open(
         world: &World,

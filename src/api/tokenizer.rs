@@ -27,8 +27,8 @@ impl Tokenizer {
         Ok(Self(Rc::new(source.load_tokenizer(&Silent)?)))
     }
 
-    /// Reads a file in any format and layout that `zrl data` reads, and cuts each row to `max_length` tokens.
-    /// `report` is warned of every row that is cut or dropped.
+    /// Reads a file in any format and layout that `zrl data` reads, and truncates each row to `max_length` tokens.
+    /// `report` is warned of every row that is truncated or dropped.
     pub fn read_file(&self, path: &Path, max_length: usize, report: &dyn Reporter) -> Result<Vec<Row>> {
         // A recipe must name a model, although only its data settings are read here.
         let keys = json!({ "model": { "path": "." }, "data": { "train": path, "max_length": max_length } });

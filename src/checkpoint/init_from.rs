@@ -24,7 +24,7 @@ pub(crate) struct InitialFacts {
 }
 
 impl InitialCheckpoint {
-    /// Collective. `path` is a checkpoint, or a run's folder, which stands for its latest whole checkpoint.
+    /// Collective. `path` is a checkpoint, or a run's folder, which stands for its latest intact checkpoint.
     pub fn open(world: &World, path: &Path, report: &dyn Reporter) -> Result<Self> {
         let Some((folder, manifest)) = world.on_first_rank(|| find_checkpoint(path, report))? else {
             bad_input!(

@@ -56,7 +56,7 @@ impl OutputDir {
         world.all_gather_object(match seen {
             Some(_) => StagedFile::new(&path).map(drop).map_err(as_input),
             None => Err(Error::Input(format!(
-                "rank {} does not see rank 0's output folder at {}. Put output.dir on a drive that all machines share",
+                "rank {} does not see rank 0's output folder at {}. Put output.dir on a file system that all machines share",
                 world.rank(),
                 folder.display()
             ))),
@@ -64,7 +64,7 @@ impl OutputDir {
         Ok(Self { folder: folder.into(), cache_dir, token, _lock: lock })
     }
 
-    /// Fails if another run has taken the folder. On a drive without locks, the run that started last has it.
+    /// Fails if another run has taken the folder. On a file system without locks, the run that started last has it.
     pub fn require_still_ours(&self) -> Result<()> {
         match read_string(&self.folder.join(LOCK)) {
             Ok(token) if token != self.token => {
@@ -153,7 +153,7 @@ impl OutputDir {
         Ok(())
     }
 
-    /// Returns the free space on the drive, plus the space that this run's checkpoints and export take already,
+    /// Returns the free space on the file system, plus the space that this run's checkpoints and export take already,
     /// unless they are kept beside the new ones.
     pub fn room(&self, keeps_them: bool) -> Result<u64> {
         let saves = saved_steps(&self.folder)?.into_iter().map(|step| checkpoint_path(&self.folder, step));

@@ -36,7 +36,7 @@ impl ResumePoint {
         }
         let kept = replaced::keep(&output.folder, &self.stale)?;
         report.note(&format!(
-            "this run replaces the one in {}, which stays whole in {} until this one has a model",
+            "this run replaces the one in {}, which stays intact in {} until this one has a model",
             output.folder.display(),
             kept.display()
         ));
@@ -100,7 +100,7 @@ pub(crate) fn find_resume_point(
                 );
             }
         } else if !point.is_finished {
-            // Starting again unasked could throw away days of work over a drive that is only down for a moment.
+            // Starting again unasked could throw away days of work over a file system that is only down for a moment.
             let refusal = (!overwrite).then_some("Add --overwrite to start again");
             point.checkpoint =
                 latest_valid_checkpoint(world, &output.folder, &wanted.fingerprint, refusal, report)?;
@@ -143,7 +143,7 @@ fn has_other_dtype(folder: &Path, dtype: Dtype) -> bool {
     run["recipe"]["output"]["dtype"].as_str().is_some_and(|stored| stored != word_for(dtype))
 }
 
-/// Collective. Returns the latest checkpoint that is whole, and sets aside damaged ones after it. If all are damaged,
+/// Collective. Returns the latest checkpoint that is intact, and sets aside damaged ones after it. If all are damaged,
 /// the result is an error that ends with `advice_if_all_damaged`, or `None` if no advice is given.
 pub(crate) fn latest_valid_checkpoint(
     world: &World,
@@ -180,7 +180,7 @@ pub(crate) fn latest_valid_checkpoint(
     }
 }
 
-/// Tries a read twice, since one that fails once may be the drive's fault and not the file's.
+/// Tries a read twice, since one that fails once may be the file system's fault and not the file's.
 fn with_retry<T, E>(read: impl Fn() -> Result<T, E>) -> Result<T, E> {
     read().or_else(|_| read())
 }
@@ -200,7 +200,7 @@ fn set_aside(world: &World, damaged: &[(PathBuf, String)], report: &dyn Reporter
     Ok(())
 }
 
-/// Reads and verifies the checkpoint at `path`. A run's folder stands for its latest checkpoint that is whole.
+/// Reads and verifies the checkpoint at `path`. A run's folder stands for its latest checkpoint that is intact.
 pub(crate) fn find_checkpoint(path: &Path, report: &dyn Reporter) -> Result<Option<(PathBuf, Manifest)>> {
     let verified = |folder: PathBuf| {
         let manifest = Manifest::read(&folder)?;

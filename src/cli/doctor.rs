@@ -13,7 +13,7 @@ use crate::engine::{Engine, EngineOptions, Rates};
 use crate::error::Result;
 use crate::model::ModelSource;
 use crate::ops::Cpu;
-use crate::ops::check::{CheckResult, KernelTime, KernelTimes, Scope, Widths, time_kernels};
+use crate::ops::check::{CheckResult, KernelTime, KernelTimes, ModelSizes, Scope, time_kernels};
 use crate::recipe::{Precision, word_for};
 use crate::torch::{self, Driver, catch_out_of_memory, host_memory, usable_cores};
 
@@ -48,13 +48,13 @@ pub(super) fn run(world: &World, request: &DoctorArgs) -> Result<(u8, String)> {
         if let Some(failure) = engine.kernel_failure.clone() {
             checks.push(CheckResult::new("compiling the fused kernels", Err(failure), 0.0));
         }
-        let usual_widths = if report.on_gpu { vec![Widths::of_llama_8b()] } else { Vec::new() };
+        let usual_widths = if report.on_gpu { vec![ModelSizes::of_llama_8b()] } else { Vec::new() };
         let all_widths = model_widths.clone().unwrap_or(usual_widths);
         for &widths in &all_widths {
             checks.extend(engine.check_itself(Scope::Model(widths))?);
         }
         let rates = engine.measure_rates()?;
-        let widths = all_widths.first().copied().unwrap_or_else(Widths::of_llama_8b);
+        let widths = all_widths.first().copied().unwrap_or_else(ModelSizes::of_llama_8b);
         let timed_tokens = request.time_kernels.filter(|_| report.on_gpu && precision == Precision::Bf16);
         let time = |tokens| {
             world.agree(catch_out_of_memory(|| time_kernels(engine.compute, widths, tokens as usize)))

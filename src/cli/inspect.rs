@@ -42,7 +42,7 @@ pub(super) fn show(request: &DataArgs) -> Result<()> {
     print_result(|out| {
         writeln!(out, "{}", datasets.overview().join("\n"))?;
         if warnings.is_empty() {
-            writeln!(out, "Nothing is cut or dropped.")?;
+            writeln!(out, "Nothing is truncated or dropped.")?;
         } else {
             writeln!(
                 out,

@@ -42,7 +42,7 @@ fn ignores_hangups() -> bool {
 
 /// The cached tokens are the only data that zrl maps into memory.
 pub(super) fn report_bus_errors() -> Result<()> {
-    let message = "error: a file in use was truncated or its drive failed (SIGBUS), most likely the cached tokens in \
+    let message = "error: a file in use was truncated or its file system failed (SIGBUS), most likely the cached tokens in \
         output.cache_dir. The same command makes them again, and resumes from the last checkpoint\n";
     exit_on_bus_error(message, FAILED.into()).map_err(cannot_catch)
 }

@@ -46,8 +46,8 @@ struct SavedDraws {
 enum Request {
     Encode { prompts: Vec<Value>, completions: Vec<String> },
     Sample { prompts: Vec<Value>, samples: usize, seed: Option<u64>, generation: Keys },
-    Logprobs { sequences: Vec<Sequence> },
-    ForwardBackward { sequences: Vec<Sequence>, loss: PythonName, group_size: NonZeroUsize },
+    Logprobs { sequences: Vec<TokenIds> },
+    ForwardBackward { sequences: Vec<TokenIds>, loss: PythonName, group_size: NonZeroUsize },
     Step { lr: Option<f64> },
     Save,
     Export { folder: PathBuf },
@@ -55,7 +55,7 @@ enum Request {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Sequence {
+struct TokenIds {
     prompt_ids: Vec<u32>,
     completion_ids: Vec<u32>,
 }
@@ -184,7 +184,7 @@ impl Resident<'_> {
                 let encode = |(prompt, completion): (&Value, &String)| {
                     let Example { prompt, completions, .. } =
                         self.renderer.render(prompt, Some(completion))?;
-                    Ok(json!(Sequence { prompt_ids: prompt, completion_ids: completions.concat() }))
+                    Ok(json!(TokenIds { prompt_ids: prompt, completion_ids: completions.concat() }))
                 };
                 prompts.iter().zip(&completions).map(encode).collect()
             }
@@ -316,9 +316,9 @@ impl Resident<'_> {
         Ok(json!(norm))
     }
 
-    fn examples(&self, sequences: Vec<Sequence>) -> Result<Vec<Example>> {
+    fn examples(&self, sequences: Vec<TokenIds>) -> Result<Vec<Example>> {
         let mut batch = Vec::new();
-        for (row, Sequence { prompt_ids, completion_ids }) in (0..).zip(sequences) {
+        for (row, TokenIds { prompt_ids, completion_ids }) in (0..).zip(sequences) {
             self.require_known(&prompt_ids)?;
             self.require_known(&completion_ids)?;
             batch.push(Example {

@@ -1,4 +1,4 @@
-//! Records what became of every row: how it was rendered, and whether it was cut or dropped.
+//! Records what became of every row: how it was rendered, and whether it was truncated or dropped.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,13 +23,13 @@ pub(crate) enum RowOutcome {
     TurnUnscored,
     OtherTurnsScored,
     PromptScored,
-    OldestTurnsCut,
-    MiddleCut,
-    PromptCut,
-    SourceCut,
-    CompletionCut,
+    OldestTurnsRemoved,
+    MiddleRemoved,
+    PromptTruncated,
+    SourceTruncated,
+    CompletionTruncated,
     TooLong,
-    CannotBeCut,
+    CannotBeTruncated,
     BeyondContext,
     EmptyPrompt,
     EmptyCompletion,
@@ -37,7 +37,7 @@ pub(crate) enum RowOutcome {
     Tie,
     LabelledBad,
     Equal,
-    EqualOnceCut,
+    EqualOnceTruncated,
     Malformed,
 }
 
@@ -78,13 +78,13 @@ impl RowOutcome {
             Self::PromptScored => {
                 "scored from within the prompt, which the template rewrites once a completion follows"
             }
-            Self::OldestTurnsCut => "cut by the oldest turns to fit max_length",
-            Self::MiddleCut => "cut in the middle of a long message to fit max_length",
-            Self::PromptCut => "cut at the prompt's start to fit max_length",
-            Self::SourceCut => "cut at the source's end to fit max_length",
-            Self::CompletionCut => "cut at a completion's end to fit max_length",
+            Self::OldestTurnsRemoved => "truncated by removing the oldest turns to fit max_length",
+            Self::MiddleRemoved => "truncated in the middle of a long message to fit max_length",
+            Self::PromptTruncated => "truncated at the prompt's start to fit max_length",
+            Self::SourceTruncated => "truncated at the source's end to fit max_length",
+            Self::CompletionTruncated => "truncated at a completion's end to fit max_length",
             Self::TooLong => "dropped as longer than max_length",
-            Self::CannotBeCut => {
+            Self::CannotBeTruncated => {
                 "dropped because the system prompt, the tools and a completion leave the prompt too little of max_length"
             }
             Self::BeyondContext => "dropped as longer than the model's context",
@@ -94,7 +94,7 @@ impl RowOutcome {
             Self::Tie => "dropped as a tie",
             Self::LabelledBad => "dropped for a label that says bad, unless data.columns.label is \"\"",
             Self::Equal => "dropped because chosen equals rejected",
-            Self::EqualOnceCut => "dropped because chosen equals rejected once cut",
+            Self::EqualOnceTruncated => "dropped because chosen equals rejected once truncated",
             Self::Malformed => "skipped as malformed",
         }
     }
@@ -203,8 +203,15 @@ impl Summary {
     /// Describes the loss that most rows have met, if there is one that the user has not asked for.
     pub fn loss_of_most_rows(&self) -> Option<String> {
         use RowOutcome::*;
-        let dropped =
-            [CannotBeCut, EmptyPrompt, EmptyCompletion, EmptyRejected, Equal, EqualOnceCut, Malformed];
+        let dropped = [
+            CannotBeTruncated,
+            EmptyPrompt,
+            EmptyCompletion,
+            EmptyRejected,
+            Equal,
+            EqualOnceTruncated,
+            Malformed,
+        ];
         let damaged =
             [ReasoningLost, SystemLost, TextBesideCallLost, InputLost, PartLost].map(|outcome| vec![outcome]);
         let is_most = |outcomes: &Vec<_>| {
@@ -226,7 +233,7 @@ impl Summary {
     pub fn describe_beyond_context(&self, context: usize) -> String {
         format!(
             "{} of {} rows are longer than the model's context of {context} tokens, and the longest has {}. Set \
-             data.max_length = {context} to cut them, and data.overlong = \"drop\" as well to leave them out",
+             data.max_length = {context} to truncate them, and data.overlong = \"drop\" as well to leave them out",
             self.beyond_context(),
             self.records,
             self.longest_dropped

@@ -211,7 +211,7 @@ impl World {
     }
 
     /// Blocks the other ranks, outside any collective, until rank 0 has made the same call. Rank 0 writes the logs,
-    /// and a slow drive must not make a collective time out.
+    /// and a slow file system must not make a collective time out.
     pub(crate) fn wait_for_first_rank(&self) -> Result<()> {
         self.rendezvous.wait_for_first_rank()
     }

@@ -14,7 +14,7 @@ use super::{Connections, LoadRequest, Model, Placement};
 use crate::distributed::{HybridGroups, ProcessGroup, World};
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSource;
-use crate::ops::check::Widths;
+use crate::ops::check::ModelSizes;
 use crate::ops::{Compute, Profile};
 use crate::recipe::{DeviceChoice, KernelChoice, Offload, Precision, Recipe, ReduceDtype};
 use crate::storage::default_cache_dir;
@@ -74,7 +74,7 @@ pub struct Engine {
     /// The warnings about kernels that have been shown, for a run to store.
     pub(crate) warnings: Vec<String>,
     /// The widths of the models at which the fast paths have been checked.
-    pub(super) checked_widths: Vec<Widths>,
+    pub(super) checked_widths: Vec<ModelSizes>,
     pub(super) reduce_dtype: ReduceDtype,
     pub(super) offload_activations: Offload,
     pub(super) offload_dir: PathBuf,

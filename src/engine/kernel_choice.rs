@@ -6,7 +6,7 @@ use super::Engine;
 use super::kernels::{Checker, CheckerSettings, Rejection, Verdict, refusal};
 use crate::error::Result;
 use crate::ops::FastPaths;
-use crate::ops::check::{Scope, Widths};
+use crate::ops::check::{ModelSizes, Scope};
 use crate::torch::catch_out_of_memory;
 
 impl Engine {
@@ -30,7 +30,7 @@ impl Engine {
     }
 
     /// Collective. Checks the fused kernels at a model's own widths, which decide the shapes of their launches.
-    pub(super) fn check_kernels_at(&mut self, widths: Widths) -> Result<()> {
+    pub(super) fn check_kernels_at(&mut self, widths: ModelSizes) -> Result<()> {
         if self.compute.fast_paths() != FastPaths::NONE && !self.checked_widths.contains(&widths) {
             self.keep_valid_paths(Scope::Fused(widths))?;
             self.checked_widths.push(widths);

@@ -1,6 +1,6 @@
 //! Downloads one file, resuming where a connection broke, and checks it against its hash.
 //!
-//! Every byte is written at its own offset. So two processes that download into one partial file, on a drive whose
+//! Every byte is written at its own offset. So two processes that download into one partial file, on a file system whose
 //! locks do nothing, write the same bytes to the same places, and cannot mix the file up.
 
 use std::fs::{self, File};

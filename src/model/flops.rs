@@ -141,7 +141,7 @@ impl StageMatmuls {
     pub fn attention_flops(&self, size: PackSize) -> f64 {
         let Some(heads) = self.work.attention else { return self.work.recurrent_flops * size.tokens };
         let attended = size.attended.min(size.tokens * heads.window.unwrap_or(usize::MAX) as f64);
-        4.0 * (heads.query * heads.width) as f64 * attended
+        4.0 * (heads.query * heads.head_dim) as f64 * attended
     }
 
     /// Returns the FLOPs of the stage's forward, with those of its backward if it has one.

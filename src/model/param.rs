@@ -12,7 +12,7 @@ use crate::recipe::SCORE_HEAD;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ParamRole {
     /// An embedding or LM head, with a row for each token of the vocabulary.
-    Table,
+    VocabMatrix,
     /// The weight of a linear layer, which may be adapted or quantised.
     Linear,
     /// An expert's weight, which may be quantised. LoRA adapts all experts of a layer together.
@@ -29,7 +29,7 @@ pub(crate) enum ParamRole {
     Down,
     /// The `lora_B` matrix of a LoRA update.
     Up,
-    /// The rows of a table that an adapter trains for some tokens.
+    /// The rows of an embedding matrix or LM head that an adapter trains for some tokens.
     TokenRows,
     /// Any other trained tensor, which has weight decay and is neither adapted nor quantised.
     Plain(Fill),

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::param::{Param, ParamRole};
 use crate::error::{Result, bad_input};
-use crate::ops::check::Widths;
+use crate::ops::check::ModelSizes;
 use crate::ops::{
     Compute, Graph, Heads, KernelCounter, Linear, LmHead, LogitBytes, LoraUpdate, ParamId, StageOutputs,
     TokenRows, Value,
@@ -86,8 +86,8 @@ pub(crate) struct Footprint {
     pub forward: usize,
     /// The peak temporary bytes of the backward pass, on top of `kept`.
     pub backward: usize,
-    /// The further bytes that the backward pass needs if the stage's table is trained.
-    pub table_gradient: usize,
+    /// The further bytes that the backward pass needs if the stage's embedding matrix or LM head is trained.
+    pub vocab_matrix_gradient: usize,
 }
 
 impl Footprint {
@@ -103,7 +103,7 @@ impl Footprint {
             kept: 2 * stream + logits.kept,
             forward: 2 * stream + logits.forward,
             backward: 2 * stream + logits.backward,
-            table_gradient: logits.table_gradient,
+            vocab_matrix_gradient: logits.vocab_matrix_gradient,
         }
     }
 }
@@ -121,7 +121,7 @@ pub(crate) struct Classifier {
 #[derive(Clone)]
 pub(crate) struct NewRows {
     pub tokens: Range<usize>,
-    /// The number of rows that the files have. It exceeds `tokens.start` if the tables were padded with spare rows.
+    /// The number of rows that the files have. It exceeds `tokens.start` if the embedding matrix and LM head were padded with spare rows.
     pub stored: usize,
 }
 
@@ -137,14 +137,14 @@ pub(crate) struct ModelSpec {
     pub layers: Vec<usize>,
     /// The LoRA update of each adapted weight.
     pub lora: Rc<HashMap<ParamId, LoraUpdate>>,
-    /// The trained rows of each table that has some.
+    /// The trained rows of each embedding matrix or LM head that has some.
     pub token_rows: Rc<HashMap<ParamId, TokenRows>>,
     pub vocabulary: usize,
     /// The output layer, unless the model is a classifier.
     pub lm_head: Option<LmHead>,
     pub new_rows: Option<NewRows>,
     /// The sizes at which the kernels are checked, one for each shape of attention that the model has.
-    pub widths: Vec<Widths>,
+    pub widths: Vec<ModelSizes>,
     /// The way in which the model needs its packs laid out.
     pub arrangement: PackLayout,
     pub classifier: Option<Classifier>,
@@ -175,10 +175,10 @@ pub(crate) struct ModelSpec {
 }
 
 impl ModelSpec {
-    /// Declares that the next stage reads this parameter. Declaring a table a second time ties the two uses.
+    /// Declares that the next stage reads this parameter. Declaring the embedding matrix again as the LM head ties the two uses.
     pub(super) fn param(&mut self, name: &str, shape: &[i64], role: ParamRole) -> ParamId {
         let known = match role {
-            ParamRole::Table => self.params.iter().position(|param| param.name == name).map(ParamId),
+            ParamRole::VocabMatrix => self.params.iter().position(|param| param.name == name).map(ParamId),
             _ => None,
         };
         let id = known.unwrap_or_else(|| self.push(name.into(), shape, role, self.stages.len()));
@@ -204,9 +204,9 @@ impl ModelSpec {
     ) -> ParamId {
         self.vocabulary = vocabulary as usize;
         self.copies.extend(tied_to.map(|embedding| (HEAD.into(), embedding.into())));
-        let table = self.param(tied_to.unwrap_or(HEAD), &[vocabulary, width], ParamRole::Table);
-        self.lm_head = Some(LmHead { table, soft_cap });
-        table
+        let vocab_matrix = self.param(tied_to.unwrap_or(HEAD), &[vocabulary, width], ParamRole::VocabMatrix);
+        self.lm_head = Some(LmHead { vocab_matrix, soft_cap });
+        vocab_matrix
     }
 
     /// Adds a stage, which reads the parameters declared since the previous one.
@@ -248,10 +248,11 @@ impl ModelSpec {
     }
 
     /// Yields the embedding and the head, which are one parameter if they are tied.
-    pub fn tables(&self) -> impl Iterator<Item = (ParamId, &Param)> {
+    pub fn vocab_matrices(&self) -> impl Iterator<Item = (ParamId, &Param)> {
         let is_read = |id: &ParamId| self.stages.iter().any(|(_, read)| read.contains(id));
-        let tables = (0..).map(ParamId).zip(&self.params).filter(|(_, param)| param.role == ParamRole::Table);
-        tables.filter(move |(id, _)| is_read(id))
+        let vocab_matrices =
+            (0..).map(ParamId).zip(&self.params).filter(|(_, param)| param.role == ParamRole::VocabMatrix);
+        vocab_matrices.filter(move |(id, _)| is_read(id))
     }
 
     /// Returns whether training changes a token's row in both the embedding and the head.
@@ -261,12 +262,12 @@ impl ModelSpec {
                 .get(&id)
                 .is_some_and(|rows| rows.tokens.contains(&token) && !self.params[rows.rows.0].frozen)
         };
-        self.tables().all(|(id, table)| !table.frozen || has_row(id))
+        self.vocab_matrices().all(|(id, vocab_matrix)| !vocab_matrix.frozen || has_row(id))
     }
 
     /// Returns the shape that a parameter has in the base's files.
     pub(super) fn stored_shape(&self, param: &Param) -> Vec<i64> {
-        match self.new_rows.as_ref().filter(|_| param.role == ParamRole::Table) {
+        match self.new_rows.as_ref().filter(|_| param.role == ParamRole::VocabMatrix) {
             Some(new_rows) => vec![new_rows.stored as i64, param.shape[1]],
             None => param.shape.clone(),
         }

@@ -99,8 +99,8 @@ impl ModelSource {
         self.download_weights(report)?;
         let values = self.values();
         for token in tokens.into_iter().filter(|&token| (token as usize) < self.base.vocabulary) {
-            for (_, table) in self.base.tables() {
-                if values.rows(table, &[token])?.f_abs()?.f_max()?.f_double_value(&[])? <= ZERO {
+            for (_, vocab_matrix) in self.base.vocab_matrices() {
+                if values.rows(vocab_matrix, &[token])?.f_abs()?.f_max()?.f_double_value(&[])? <= ZERO {
                     zero.insert(token);
                 }
             }

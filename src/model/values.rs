@@ -18,7 +18,7 @@ use crate::reporter::Silent;
 
 /// The default `initializer_range` of transformers.
 const DEVIATION: f64 = 0.02;
-/// A table is averaged this many rows at a time, so that it is never in memory whole.
+/// An embedding matrix or LM head is averaged this many rows at a time, so that it is never in memory whole.
 const ROWS_AT_ONCE: usize = 512;
 
 /// Reads any range of any parameter of a model, so that a rank loads only its own shard.
@@ -33,7 +33,7 @@ pub(crate) struct WeightReader<'source> {
     seed: u64,
     /// The base's files are opened on first use, so that loading an adapter touches none of them.
     files: OnceCell<Result<WeightFiles>>,
-    /// The mean row of each table that has grown, by name.
+    /// The mean row of each embedding matrix or LM head that has grown, by name.
     mean_rows: RefCell<HashMap<String, Tensor>>,
 }
 
@@ -66,8 +66,9 @@ impl<'source> WeightReader<'source> {
             }
             Some(adapter) => match (&adapter.saved, param.copy_of) {
                 (Some((_, file)), _) => file.read(&param.name, elements),
-                (None, Some(table)) if param.role == ParamRole::TokenRows => {
-                    let rows = self.rows(&self.base.params[table.0], adapter.extras.tokens_of(table))?;
+                (None, Some(vocab_matrix)) if param.role == ParamRole::TokenRows => {
+                    let rows =
+                        self.rows(&self.base.params[vocab_matrix.0], adapter.extras.tokens_of(vocab_matrix))?;
                     Ok(rows.f_view([-1])?.f_narrow(0, elements.start as i64, elements.len() as i64)?)
                 }
                 (None, Some(original)) => self.read(&self.base.params[original.0], elements),
@@ -76,19 +77,19 @@ impl<'source> WeightReader<'source> {
             None if self.init == Init::Random || self.base.is_new(param) => {
                 self.draw(param, elements, self.seed)
             }
-            None => match self.base.new_rows.as_ref().filter(|_| param.role == ParamRole::Table) {
+            None => match self.base.new_rows.as_ref().filter(|_| param.role == ParamRole::VocabMatrix) {
                 Some(new_rows) => self.read_grown(param, elements, new_rows),
                 None => self.files()?.read(param, elements),
             },
         }
     }
 
-    /// Returns a table's rows for `tokens`, of which there must be at least one, in fp32.
-    pub(super) fn rows(&self, table: &Param, tokens: &[u32]) -> Result<Tensor> {
-        let width = table.shape[1] as usize;
+    /// Returns the rows of an embedding matrix or LM head for `tokens`, of which there must be at least one, in fp32.
+    pub(super) fn rows(&self, vocab_matrix: &Param, tokens: &[u32]) -> Result<Tensor> {
+        let width = vocab_matrix.shape[1] as usize;
         let mut rows = Vec::new();
         for first in tokens.iter().map(|&token| token as usize * width) {
-            rows.push(self.read(table, first..first + width)?.f_to_kind(Kind::Float)?);
+            rows.push(self.read(vocab_matrix, first..first + width)?.f_to_kind(Kind::Float)?);
         }
         Ok(Tensor::f_stack(&rows, 0)?)
     }
@@ -100,42 +101,45 @@ impl<'source> WeightReader<'source> {
             .map_err(Clone::clone)
     }
 
-    /// Reads a range of a table whose new rows each start as the mean of the rows before them.
-    fn read_grown(&self, table: &Param, elements: Range<usize>, new_rows: &NewRows) -> Result<Tensor> {
-        let width = table.shape[1] as usize;
+    /// Reads a range of an embedding matrix or LM head whose new rows each start as the mean of the rows before them.
+    fn read_grown(&self, vocab_matrix: &Param, elements: Range<usize>, new_rows: &NewRows) -> Result<Tensor> {
+        let width = vocab_matrix.shape[1] as usize;
         let clamp = |row: usize| (row * width).clamp(elements.start, elements.end);
         let new = clamp(new_rows.tokens.start)..clamp(new_rows.tokens.end);
         if new.is_empty() {
-            return self.files()?.read(table, elements);
+            return self.files()?.read(vocab_matrix, elements);
         }
 
         let repeated =
-            self.mean_row(table, new_rows.tokens.start)?.f_repeat([(new.len() / width + 2) as i64])?;
+            self.mean_row(vocab_matrix, new_rows.tokens.start)?.f_repeat([(new.len() / width + 2) as i64])?;
         let mut pieces = vec![repeated.f_narrow(0, (new.start % width) as i64, new.len() as i64)?];
         if elements.start < new.start {
-            pieces.insert(0, self.files()?.read(table, elements.start..new.start)?);
+            pieces.insert(0, self.files()?.read(vocab_matrix, elements.start..new.start)?);
         }
         if new.end < elements.end {
-            pieces.push(self.files()?.read(table, new.end..elements.end)?);
+            pieces.push(self.files()?.read(vocab_matrix, new.end..elements.end)?);
         }
         Ok(Tensor::f_cat(&pieces, 0)?)
     }
 
-    /// Returns the mean of a table's first rows, in the file's dtype. Every rank sums them in the same order.
-    fn mean_row(&self, table: &Param, rows: usize) -> Result<Tensor> {
-        if let Some(mean) = self.mean_rows.borrow().get(&table.name) {
+    /// Returns the mean of the first rows of an embedding matrix or LM head, in the file's dtype. Every rank sums them in the same order.
+    fn mean_row(&self, vocab_matrix: &Param, rows: usize) -> Result<Tensor> {
+        if let Some(mean) = self.mean_rows.borrow().get(&vocab_matrix.name) {
             return Ok(mean.shallow_clone());
         }
         let files = self.files()?;
-        let width = table.shape[1];
+        let width = vocab_matrix.shape[1];
         let mut sum = Tensor::f_zeros([width], (Kind::Double, Device::Cpu))?;
         for first in (0..rows).step_by(ROWS_AT_ONCE) {
-            let values =
-                files.read(table, first * width as usize..rows.min(first + ROWS_AT_ONCE) * width as usize)?;
+            let values = files.read(
+                vocab_matrix,
+                first * width as usize..rows.min(first + ROWS_AT_ONCE) * width as usize,
+            )?;
             sum = sum.f_add(&values.f_view([-1, width])?.f_sum_dim_intlist(0, false, Kind::Double)?)?;
         }
-        let mean = sum.f_div_scalar(rows.max(1) as f64)?.f_to_kind(files.read(table, 0..1)?.f_kind()?)?;
-        self.mean_rows.borrow_mut().insert(table.name.clone(), mean.shallow_clone());
+        let mean =
+            sum.f_div_scalar(rows.max(1) as f64)?.f_to_kind(files.read(vocab_matrix, 0..1)?.f_kind()?)?;
+        self.mean_rows.borrow_mut().insert(vocab_matrix.name.clone(), mean.shallow_clone());
         Ok(mean)
     }
 
@@ -151,7 +155,7 @@ impl<'source> WeightReader<'source> {
             ParamRole::Gain => Fill::Ones,
             ParamRole::Bias | ParamRole::Up => Fill::Zeros,
             ParamRole::Plain(fill) | ParamRole::Buffer(fill) => fill,
-            ParamRole::Table
+            ParamRole::VocabMatrix
             | ParamRole::TokenRows
             | ParamRole::Linear
             | ParamRole::Expert

@@ -51,7 +51,7 @@ pub(crate) struct RolloutSettings {
     pub completions_per_held_out_prompt: usize,
     /// The number of optimizer updates that one batch of rollouts is used for.
     pub updates_per_batch: usize,
-    /// Whether a completion that was cut at the limit of tokens reaches the objective without its tokens.
+    /// Whether a completion that was truncated at the limit of tokens reaches the objective without its tokens.
     pub masks_truncated: bool,
     /// With dynamic sampling, the most rounds in which a step looks for groups whose rewards differ.
     pub dynamic_sampling_rounds: Option<usize>,

@@ -12,7 +12,7 @@ pub(crate) struct Heads {
     /// The number of key/value heads, which divides the number of query heads.
     pub key_value: i64,
     /// The number of elements in one head (`head_dim` in transformers).
-    pub width: i64,
+    pub head_dim: i64,
     /// The factor by which scores are multiplied before the softmax.
     pub scale: f64,
     /// The sliding window: the most tokens that a query attends to, itself included.
@@ -27,16 +27,16 @@ pub(crate) struct Heads {
 impl Heads {
     /// Returns the number of elements in one token's keys and values.
     pub fn cached_width(self) -> usize {
-        (2 * self.key_value * self.width) as usize
+        (2 * self.key_value * self.head_dim) as usize
     }
 
     /// Makes heads with the usual scale of `1 / sqrt(width)` and no sliding window.
-    pub fn new(query: i64, key_value: i64, width: i64) -> Self {
+    pub fn new(query: i64, key_value: i64, head_dim: i64) -> Self {
         Self {
             query,
             key_value,
-            width,
-            scale: (width as f64).sqrt().recip(),
+            head_dim,
+            scale: (head_dim as f64).sqrt().recip(),
             window: None,
             soft_cap: None,
             sinks: None,

@@ -154,8 +154,8 @@ impl KernelCounter {
 
     /// Counts RoPE, with the norms of the heads if there are any.
     pub fn rotary(&mut self, heads: Heads, has_norms: bool) {
-        let [queries, keys] = [heads.query, heads.key_value].map(|count| count * heads.width);
-        let (of_queries, of_keys, angles) = (self.row(queries), self.row(keys), 4.0 * heads.width as f64);
+        let [queries, keys] = [heads.query, heads.key_value].map(|count| count * heads.head_dim);
+        let (of_queries, of_keys, angles) = (self.row(queries), self.row(keys), 4.0 * heads.head_dim as f64);
         if self.compute.takes(FastPath::Rotary) {
             let both = (3.0, 2.0 * of_queries + 4.5 * of_keys + angles);
             self.add(both, both);
@@ -173,7 +173,7 @@ impl KernelCounter {
     }
 
     pub fn attention(&mut self, heads: Heads) {
-        let queries = self.row(heads.query * heads.width);
+        let queries = self.row(heads.query * heads.head_dim);
         if !flash::is_supported(self.compute, heads) {
             return self.portable_attention(heads);
         }
@@ -207,9 +207,9 @@ impl KernelCounter {
         }
         self.add(softmax, softmax);
 
-        let [queries, keys] = [heads.query, heads.key_value].map(|count| self.row(count * heads.width));
+        let [queries, keys] = [heads.query, heads.key_value].map(|count| self.row(count * heads.head_dim));
         // Each block adds to the fp32 gradients of all keys and values that it sees.
-        let sums = 20.0 * (heads.key_value * heads.width) as f64 * keys_seen / block;
+        let sums = 20.0 * (heads.key_value * heads.head_dim) as f64 * keys_seen / block;
         self.add(
             (6.0 + blocks, 4.0 * queries + 5.0 * keys),
             (13.0 + 7.0 * blocks, 6.0 * queries + 32.0 * keys + 3.0 * element * scores + sums),
@@ -271,7 +271,7 @@ impl KernelCounter {
         let padding = 1.0 + segments * chunk / 2.0 / tokens.max(1.0);
         let levels = longest / chunk + 1.0;
         let channels = 2.0 * keys + values;
-        let repeated_keys = (heads.value * heads.key_width) as f64;
+        let repeated_keys = (heads.value * heads.key_head_dim) as f64;
         let scores = heads.value as f64 * chunk;
         let states = heads.state_len() as f64 / chunk;
 

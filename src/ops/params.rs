@@ -17,15 +17,15 @@ pub(crate) struct Linear {
 /// The output layer of a language model.
 #[derive(Clone, Copy)]
 pub(crate) struct LmHead {
-    /// The table has the shape `[vocabulary, width]`.
-    pub table: ParamId,
+    /// An embedding matrix or LM head has the shape `[vocab_size, hidden_size]`.
+    pub vocab_matrix: ParamId,
     /// With a soft cap, a logit `x` becomes `cap * tanh(x / cap)`.
     pub soft_cap: Option<f64>,
 }
 
 impl LmHead {
-    pub fn plain(table: ParamId) -> Self {
-        Self { table, soft_cap: None }
+    pub fn plain(vocab_matrix: ParamId) -> Self {
+        Self { vocab_matrix, soft_cap: None }
     }
 }
 

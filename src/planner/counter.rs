@@ -168,8 +168,8 @@ impl<'run> Counter<'run> {
     fn teacher_head_bytes(&self) -> Option<[(ModelRole, usize); 2]> {
         let Self { recipe, work, compute, .. } = *self;
         let teacher = work.frozen.iter().find(|model| model.declared.keeps_head())?;
-        let [table, own_table] =
-            [&teacher.source.spec, &work.policy.spec].map(|spec| Some(&spec.params[spec.lm_head?.table.0]));
+        let [table, own_table] = [&teacher.source.spec, &work.policy.spec]
+            .map(|spec| Some(&spec.params[spec.lm_head?.vocab_matrix.0]));
         let (table, own_table) = table.zip(own_table)?;
 
         let samples = work.rollouts?.completions_per_held_out_prompt;

@@ -373,7 +373,7 @@ section!(OutputSettings {
     /// The size beyond which the cache's least recently used entries are removed when a run starts. Nothing that a live
     /// run uses is removed.
     cache_limit: Bytes = Bytes(100 << 30) => Execution,
-    /// The folder for all that is offloaded to disk, which should be on a fast local drive. The default is
+    /// The folder for all that is offloaded to disk, which should be on a fast local file system. The default is
     /// `output.cache_dir`.
     offload_dir: Option<PathBuf> = None => Path,
     /// The trackers that get the metrics too: `"wandb"`, `"mlflow"` or both. A resumed run continues its run there.

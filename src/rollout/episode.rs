@@ -11,7 +11,7 @@ pub(crate) struct Episode {
     /// The tokens of that prompt, with the tools' schemas.
     pub prompt_tokens: Vec<u32>,
     /// Whether the prompt was too long, and has lost tokens.
-    pub is_cut: bool,
+    pub is_truncated: bool,
     /// The model's and the tools' messages.
     pub messages: Vec<Value>,
     pub tool_calls: usize,

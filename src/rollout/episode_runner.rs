@@ -41,7 +41,7 @@ pub(crate) struct EpisodeRunner<'run> {
     keeps_old_episodes: bool,
     tokenizer: &'run Tokenizer,
     timeout: Duration,
-    has_warned_of_cut: Cell<bool>,
+    has_warned_of_truncation: Cell<bool>,
     /// The first line of each warning of a tool that has been shown, from any rank.
     tools_warned_of: RefCell<BTreeSet<String>>,
     report: &'run dyn Reporter,
@@ -86,7 +86,7 @@ impl<'run> EpisodeRunner<'run> {
             keeps_old_episodes: pins.keeps(OldRule::Episodes),
             tokenizer,
             timeout: settings.timeout,
-            has_warned_of_cut: Cell::new(false),
+            has_warned_of_truncation: Cell::new(false),
             tools_warned_of: RefCell::default(),
             report,
         })
@@ -135,13 +135,13 @@ impl<'run> EpisodeRunner<'run> {
         let cut = samples
             .iter()
             .zip(requests)
-            .find(|(sample, _)| sample.episode.as_ref().is_some_and(|own| own.is_cut));
-        if let Some((_, (prompt, _))) = cut.filter(|_| !self.has_warned_of_cut.get()) {
-            self.has_warned_of_cut.set(true);
+            .find(|(sample, _)| sample.episode.as_ref().is_some_and(|own| own.is_truncated));
+        if let Some((_, (prompt, _))) = cut.filter(|_| !self.has_warned_of_truncation.get()) {
+            self.has_warned_of_truncation.set(true);
             self.report.warn_of(
                 "prompt_cut",
                 &format!(
-                    "with its tools and its observation, the prompt of row {} is cut to fit data.max_length",
+                    "with its tools and its observation, the prompt of row {} is truncated to fit data.max_length",
                     prompt.row
                 ),
             );
@@ -173,7 +173,7 @@ impl<'run> EpisodeRunner<'run> {
                 self.require_tools_shown(&tools, &prompt_tokens)?;
             }
             let episode = Episode {
-                is_cut: cut.is_some(),
+                is_truncated: cut.is_some(),
                 prompt: cut.unwrap_or(prompt),
                 prompt_tokens,
                 ..Episode::default()

@@ -55,7 +55,7 @@ impl CacheEntry {
         self.claim().is_none()
     }
 
-    /// Keeps runs out of the entry, or returns `None` if one may be using it, as on a drive without locks.
+    /// Keeps runs out of the entry, or returns `None` if one may be using it, as on a file system without locks.
     fn claim(&self) -> Option<InUse> {
         if self.is_half_written() {
             return self

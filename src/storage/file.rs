@@ -1,5 +1,5 @@
 //! Opens, reads and writes files so that no call can hang unnoticed. Each call names its file to the heartbeat, and
-//! moves few enough bytes that a slow drive still shows progress.
+//! moves few enough bytes that a slow file system still shows progress.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Seek, SeekFrom, Write};

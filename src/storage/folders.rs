@@ -32,7 +32,7 @@ pub(crate) fn default_cache_dir() -> PathBuf {
     user_cache_dir().join("zrl")
 }
 
-/// Returns the free bytes on the drive that holds `folder`, or would hold it. Returns `None` if the drive reports no
+/// Returns the free bytes on the file system that holds `folder`, or would hold it. Returns `None` if the file system reports no
 /// size at all, as some network drives do.
 pub(crate) fn free_space(folder: &Path) -> Option<u64> {
     let folder = std::path::absolute(folder).ok()?;

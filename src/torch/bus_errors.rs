@@ -1,4 +1,4 @@
-//! Turns SIGBUS into a message. The kernel sends it when a mapped file has shrunk, or its drive has failed.
+//! Turns SIGBUS into a message. The kernel sends it when a mapped file has shrunk, or its file system has failed.
 
 use std::io;
 

@@ -152,7 +152,7 @@ impl<'run> Learner<'run> {
                 report,
             })
         });
-        // The sampler reads files, which a stop or a bad drive may fail on one rank alone.
+        // The sampler reads files, which a stop or a bad file system may fail on one rank alone.
         let sampler = engine.world.agree(sampler.transpose())?;
 
         for (role, model) in &mut frozen {

@@ -411,11 +411,10 @@ impl<'run> Setup<'run> {
 
 /// Returns the line that says what is trained, and on what.
 fn introduction(policy: &ModelSource, engine: &Engine, plan: &Plan) -> String {
-    let millions = |count: usize| format!("{:.1}M", count as f64 / 1e6);
     let parameters = policy.parameters();
     let trained: usize = policy.spec.unfrozen().map(Param::len).sum();
     let of_them = if trained < parameters {
-        format!(", {} of them trained,", millions(trained))
+        format!(", {} of them trained,", short_count(trained))
     } else {
         String::new()
     };
@@ -427,9 +426,15 @@ fn introduction(policy: &ModelSource, engine: &Engine, plan: &Plan) -> String {
     format!(
         "{}: {} parameters{of_them} in {} on {} x {device}, with up to {} a rank",
         policy.repo.name(),
-        millions(parameters),
+        short_count(parameters),
         word_for(plan.precision),
         engine.group.size,
         ByteSize(peak)
     )
+}
+
+/// Writes a number of parameters as model cards do: 134.5M, or 70.6B.
+fn short_count(count: usize) -> String {
+    let count = count as f64;
+    if count < 1e9 { format!("{:.1}M", count / 1e6) } else { format!("{:.1}B", count / 1e9) }
 }

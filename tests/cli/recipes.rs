@@ -6,9 +6,9 @@ use serde_json::{Value, json};
 
 use crate::project::*;
 
-fn llama(width: u32, mlp_width: u32, layers: u32, tied: bool) -> Value {
+fn llama(width: u32, intermediate_size: u32, layers: u32, tied: bool) -> Value {
     json!({
-        "model_type": "llama", "vocab_size": 128_256, "hidden_size": width, "intermediate_size": mlp_width,
+        "model_type": "llama", "vocab_size": 128_256, "hidden_size": width, "intermediate_size": intermediate_size,
         "num_hidden_layers": layers, "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": tied,
     })
 }
@@ -47,10 +47,10 @@ pub fn config_for(recipe: &str) -> (Value, u64) {
 
 /// Does what `config_for` does, for the families whose default configs give most of the keys.
 fn recent_config(recipe: &str) -> (Value, u64) {
-    let sizes = |[vocabulary, width, mlp_width, layers, heads]: [u32; 5], mut config: Value| {
+    let sizes = |[vocabulary, width, intermediate_size, layers, heads]: [u32; 5], mut config: Value| {
         config["vocab_size"] = json!(vocabulary);
         config["hidden_size"] = json!(width);
-        config["intermediate_size"] = json!(mlp_width);
+        config["intermediate_size"] = json!(intermediate_size);
         config["num_hidden_layers"] = json!(layers);
         config["num_attention_heads"] = json!(heads);
         config
@@ -150,7 +150,7 @@ fn every_recipe_is_written_by_init_reads_its_data_and_fits_the_machines_that_it_
             printed.trim().split_once("Now run: zrl ").unwrap().1.split_once(' ').unwrap();
         assert_eq!(fs::read(project.path(recipe)).unwrap(), fs::read(project.path("recipe.toml")).unwrap());
         let rows = project.run(&format!("data --for {command} model.path=fixtures/tied")).stdout;
-        assert!(rows.contains("Nothing is cut or dropped"), "{name}: {rows}");
+        assert!(rows.contains("Nothing is truncated or dropped"), "{name}: {rows}");
         let teacher = if command == "distill" { "teacher.path=model" } else { "" };
         assert!(
             project

@@ -33,7 +33,7 @@ pub(super) struct Rendering<'row> {
 }
 
 /// A part of a row that is not known to have been printed.
-struct Part<'row> {
+struct RowPart<'row> {
     place: Place,
     /// The index of the message that holds the part, or of the tool.
     index: usize,
@@ -64,7 +64,7 @@ impl RowTemplate<'_> {
             self.note_unread_keys(message, rendering.text, notes);
             let own_text =
                 rendering.text.get(rendering.last_turn_start..).filter(|_| index + 1 == messages.len());
-            let is_printed = |part: &Part| match part.place {
+            let is_printed = |part: &RowPart| match part.place {
                 Place::Call(_) => false,
                 _ if own_text.is_some_and(|own| own.contains(part.text)) => true,
                 _ => part.text.len() >= DISTINCTIVE_BYTES && rendering.text.contains(part.text),
@@ -73,7 +73,7 @@ impl RowTemplate<'_> {
         }
         if rendering.checked == 0 {
             let tools = self.arguments.get("tools").and_then(Value::as_array).into_iter().flatten();
-            doubtful.extend(tools.enumerate().map(|(index, tool)| Part {
+            doubtful.extend(tools.enumerate().map(|(index, tool)| RowPart {
                 place: Place::Tool,
                 index,
                 text: name_of(tool),
@@ -101,12 +101,12 @@ impl RowTemplate<'_> {
     fn render_tagged(
         &self,
         messages: &[&Message],
-        parts: &[Part],
+        parts: &[RowPart],
         add_generation_prompt: bool,
     ) -> Option<String> {
         let mut messages: Vec<_> = messages.iter().copied().cloned().collect();
         let mut arguments = self.arguments.clone();
-        for (number, &Part { place, index, .. }) in parts.iter().enumerate() {
+        for (number, &RowPart { place, index, .. }) in parts.iter().enumerate() {
             let tag = tag(number);
             match place {
                 Place::Content => append(messages[index].0.get_mut("content")?, &tag),
@@ -140,7 +140,12 @@ impl RowTemplate<'_> {
         Some(self.template.render(&[&messages], &arguments, add_generation_prompt).ok()?.to_lowercase())
     }
 
-    fn note_loss(&self, part: &Part, messages: &[&Message], notes: &mut RowNotes) -> Result<(), Rejection> {
+    fn note_loss(
+        &self,
+        part: &RowPart,
+        messages: &[&Message],
+        notes: &mut RowNotes,
+    ) -> Result<(), Rejection> {
         let number = part.index + 1;
         let refuse = |what: &str, notes| {
             refuse_loss(&format!("the chat template does not print {what}"), self.keeps_lossy_rows, notes)
@@ -188,7 +193,7 @@ pub(super) fn refuse_loss(
     Ok(())
 }
 
-fn parts_of(message: &Message, index: usize) -> impl Iterator<Item = Part<'_>> {
+fn parts_of(message: &Message, index: usize) -> impl Iterator<Item = RowPart<'_>> {
     let inline = message.content().split_once(END_OF_REASONING).filter(|_| message.is_assistant());
     let (inline, content) = inline.unwrap_or(("", message.content()));
     let texts = [
@@ -200,7 +205,7 @@ fn parts_of(message: &Message, index: usize) -> impl Iterator<Item = Part<'_>> {
         texts.into_iter().map(|(place, text)| (place, text.trim())).filter(|(_, text)| !text.is_empty());
     let calls =
         message.tool_calls().iter().enumerate().map(|(call, value)| (Place::Call(call), name_of(value)));
-    texts.chain(calls).map(move |(place, text)| Part { place, index, text })
+    texts.chain(calls).map(move |(place, text)| RowPart { place, index, text })
 }
 
 fn name_of(tool_or_call: &Value) -> &str {

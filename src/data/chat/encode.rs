@@ -50,7 +50,7 @@ pub(in crate::data) struct Encoder<'model> {
     pub keeps_old_tokens: bool,
     /// Whether all of a conversation is scored, and not only the assistant's turns.
     pub scores_whole_conversations: bool,
-    /// The length that examples will be cut to, beyond which a conversation need not be tokenised.
+    /// The length that examples will be truncated to, beyond which a conversation need not be tokenised.
     pub max_length: usize,
 }
 

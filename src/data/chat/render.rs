@@ -37,7 +37,7 @@ impl<'model> Renderer<'model> {
     }
 
     /// Renders a prompt within `data.max_length`, with `variables` such as `tools` for the chat template. Returns
-    /// its tokens, with the prompt as it is now if it had to be cut.
+    /// its tokens, with the prompt as it is now if it had to be truncated.
     pub fn render_within(
         &self,
         prompt: &Value,
@@ -60,12 +60,12 @@ impl<'model> Renderer<'model> {
         }
         if limits.fit(&mut example, &mut notes).is_err() {
             bad_input!(
-                "it has {length} tokens, and cannot be cut to {} without losing its system prompt or its tools. Raise \
+                "it has {length} tokens, and cannot be truncated to {} without losing its system prompt or its tools. Raise \
                  data.max_length, or set it to \"auto\"",
                 limits.max_length
             );
         }
-        let seen = if limits.cuts_markup {
+        let seen = if limits.truncates_markup {
             prompt.clone()
         } else {
             self.0.tokenizer.decode_completion(&example.prompt).into()
@@ -107,7 +107,7 @@ impl<'model> Renderer<'model> {
         text.map_err(|(RenderError::Row(reason) | RenderError::Template(reason))| Error::Input(reason))
     }
 
-    /// Truncates a reward model's input, if the run is one that version 0.1 began. Any other run's stays whole.
+    /// Truncates a reward model's input, if the run is one that version 0.1 began. Any other run's is never truncated.
     pub fn truncate_for_old_run(&self, example: &mut Example, settings: &DataSettings) {
         if self.0.keeps_old_tokens {
             let _ = self.limits(settings).fit(example, &mut RowNotes::default());

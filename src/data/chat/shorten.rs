@@ -27,10 +27,10 @@ impl Encoder<'_> {
             let mut sample = whole.clone();
             let mut notes = RowNotes::default();
             if remove_oldest_exchanges(&mut sample.body, exchanges) {
-                notes.add(RowOutcome::OldestTurnsCut);
+                notes.add(RowOutcome::OldestTurnsRemoved);
             }
             if remove_middles(&mut sample.body, most_bytes) {
-                notes.add(RowOutcome::MiddleCut);
+                notes.add(RowOutcome::MiddleRemoved);
             }
             let example = self.encode(sample.clone(), &mut notes).ok()?;
             limits.allows_conversation(&example).then_some(Shortened { sample, example, notes })
@@ -111,14 +111,14 @@ fn cuttable_texts(body: &mut Body) -> Vec<&mut String> {
 
 /// Leaves only the two ends of each user or tool message that has over `most_bytes`, and returns whether any had.
 fn remove_middles(body: &mut Body, most_bytes: usize) -> bool {
-    let mut has_cut = false;
+    let mut has_truncated = false;
     for text in
         cuttable_texts(body).into_iter().filter(|text| text.len().saturating_sub(GAP.len()) > most_bytes)
     {
         let middle =
             text.floor_char_boundary(most_bytes / 2)..text.ceil_char_boundary(text.len() - most_bytes / 2);
         text.replace_range(middle, GAP);
-        has_cut = true;
+        has_truncated = true;
     }
-    has_cut
+    has_truncated
 }

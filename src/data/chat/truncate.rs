@@ -1,6 +1,6 @@
 //! The limit on an example's length, and the cuts that work on tokens: of plain text, and of the completions' ends.
 //!
-//! A conversation's prompt is never cut as tokens, since no template makes what would be left. `shorten.rs` removes text
+//! A conversation's prompt is never truncated as tokens, since no template makes what would be left. `shorten.rs` removes text
 //! from its messages instead.
 
 use super::Tokenizer;
@@ -18,24 +18,24 @@ pub(in crate::data) struct LengthLimits {
     pub is_context: bool,
     min_prompt: usize,
     /// Whether a conversation's completions may lose their ends, and with them the end of their turn.
-    cuts_turns: bool,
+    truncates_turns: bool,
     overlong: Overlong,
     /// Whether every prompt loses its first tokens, markup and all, as in a run that version 0.1 began.
-    pub cuts_markup: bool,
+    pub truncates_markup: bool,
     bos: Option<u32>,
     is_encoder_decoder: bool,
 }
 
 impl LengthLimits {
-    pub fn new(settings: &DataSettings, tokenizer: &Tokenizer, cuts_markup: bool) -> Self {
+    pub fn new(settings: &DataSettings, tokenizer: &Tokenizer, truncates_markup: bool) -> Self {
         let max_length = settings.max_length.0.or(tokenizer.context).unwrap_or(usize::MAX);
         Self {
             max_length,
             is_context: settings.max_length.0.is_none(),
             min_prompt: settings.min_prompt_length.unwrap_or(max_length / 4).max(1),
-            cuts_turns: settings.min_prompt_length.is_some(),
+            truncates_turns: settings.min_prompt_length.is_some(),
             overlong: settings.overlong,
-            cuts_markup,
+            truncates_markup,
             bos: tokenizer.bos(),
             is_encoder_decoder: tokenizer.is_encoder_decoder,
         }
@@ -47,23 +47,24 @@ impl LengthLimits {
 
     /// Returns whether a conversation fits as it is, or needs only cuts at its completions' ends that the user has allowed.
     pub(super) fn allows_conversation(&self, example: &Example) -> bool {
-        self.holds(example) || (self.cuts_turns && example.prompt.len() <= self.min_prompt)
+        self.holds(example) || (self.truncates_turns && example.prompt.len() <= self.min_prompt)
     }
 
     /// Returns whether this conversation is too long, and should lose some of its prompt.
     pub fn must_shorten(&self, example: &Example) -> bool {
-        !self.cuts_markup && !self.allows_conversation(example) && self.reason_to_drop(example).is_none()
+        !self.truncates_markup && !self.allows_conversation(example) && self.reason_to_drop(example).is_none()
     }
 
     /// Returns whether the scored tokens leave the prompt enough room to be worth training on.
     pub(super) fn leaves_room_for_prompt(&self, example: &Example) -> bool {
-        self.cuts_turns || example.scored_counts().all(|scored| scored + self.min_prompt <= self.max_length)
+        self.truncates_turns
+            || example.scored_counts().all(|scored| scored + self.min_prompt <= self.max_length)
     }
 
-    /// Returns why an example that is too long is dropped, or `None` if it may be cut.
+    /// Returns why an example that is too long is dropped, or `None` if it may be truncated.
     fn reason_to_drop(&self, example: &Example) -> Option<RowOutcome> {
         // TRL keeps a row's start, and drops the row if that leaves nothing of a completion.
-        let prompt_fills_row = self.cuts_turns
+        let prompt_fills_row = self.truncates_turns
             && self.min_prompt + 1 == self.max_length
             && example.prompt.len() > self.min_prompt;
         if self.is_context {
@@ -71,11 +72,11 @@ impl LengthLimits {
         } else if self.overlong == Overlong::Drop {
             Some(RowOutcome::TooLong)
         } else {
-            (prompt_fills_row && !self.cuts_markup).then_some(RowOutcome::CannotBeCut)
+            (prompt_fills_row && !self.truncates_markup).then_some(RowOutcome::CannotBeTruncated)
         }
     }
 
-    /// Truncates the example and adds to `notes` what was cut, or returns the reason why the example is dropped.
+    /// Truncates the example and adds to `notes` what was truncated, or returns the reason why the example is dropped.
     pub fn fit(&self, example: &mut Example, notes: &mut RowNotes) -> Result<(), RowOutcome> {
         if self.is_encoder_decoder {
             return self.fit_each(example, notes);
@@ -87,7 +88,7 @@ impl LengthLimits {
             return Err(reason);
         }
         if notes.has_markup() && self.must_shorten(example) {
-            return Err(RowOutcome::CannotBeCut);
+            return Err(RowOutcome::CannotBeTruncated);
         }
 
         self.cut(example, self.min_prompt, notes);
@@ -97,7 +98,7 @@ impl LengthLimits {
                 self.cut(&mut later, self.max_length, notes);
                 example.later_sequences.push(later);
             } else {
-                notes.add(RowOutcome::CompletionCut);
+                notes.add(RowOutcome::CompletionTruncated);
             }
         }
         Ok(())
@@ -161,14 +162,14 @@ impl LengthLimits {
             for completion in completions {
                 completion.truncate(room);
             }
-            notes.add(RowOutcome::CompletionCut);
+            notes.add(RowOutcome::CompletionTruncated);
         }
 
         let excess = (prompt.len() + longest.min(room)).saturating_sub(self.max_length);
         if excess > 0 {
             let start = usize::from(prompt.first() == self.bos.as_ref());
             prompt.drain(start..start + excess);
-            notes.add(RowOutcome::PromptCut);
+            notes.add(RowOutcome::PromptTruncated);
         }
     }
 
@@ -179,9 +180,9 @@ impl LengthLimits {
         Example { prompt, completions, .. }: &mut Example,
         notes: &mut RowNotes,
     ) -> Result<(), RowOutcome> {
-        let parts = [(prompt, RowOutcome::SourceCut)]
+        let parts = [(prompt, RowOutcome::SourceTruncated)]
             .into_iter()
-            .chain(completions.iter_mut().map(|completion| (completion, RowOutcome::CompletionCut)));
+            .chain(completions.iter_mut().map(|completion| (completion, RowOutcome::CompletionTruncated)));
         for (tokens, outcome) in parts.filter(|(tokens, _)| tokens.len() > self.max_length) {
             if self.is_context {
                 return Err(RowOutcome::BeyondContext);

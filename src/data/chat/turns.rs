@@ -66,7 +66,7 @@ impl Conversation<'_> {
                 let is_full = finished.prompt.len() >= max_length;
                 sequences.push(finished);
                 if is_full {
-                    notes.add(RowOutcome::CompletionCut);
+                    notes.add(RowOutcome::CompletionTruncated);
                     break;
                 }
             }

@@ -34,7 +34,7 @@ const LOGPROBS_COLUMN: usize = 2;
 pub(crate) struct ScoreCache {
     folder: PathBuf,
     /// The open parts, by a number that stays the same when others are closed.
-    parts: BTreeMap<u32, Part>,
+    parts: BTreeMap<u32, CacheFile>,
     /// The place of each example's log-probs, by `Example::key`.
     locations: HashMap<u128, Location>,
     /// The log-probs that are not on disk yet, by `Example::key`.
@@ -45,7 +45,7 @@ pub(crate) struct ScoreCache {
     _in_use: InUse,
 }
 
-struct Part {
+struct CacheFile {
     file: WatchedFile,
     is_small: bool,
 }
@@ -187,7 +187,8 @@ impl ScoreCache {
                 self.locations.entry(high << 64 | low).or_insert(location);
             }
         }
-        self.parts.insert(part, Part { file, is_small: content.len() < size_of::<f32>() * MIN_PART_VALUES });
+        self.parts
+            .insert(part, CacheFile { file, is_small: content.len() < size_of::<f32>() * MIN_PART_VALUES });
         Some(())
     }
 }

@@ -48,7 +48,7 @@ impl RowEncoder<'_> {
             let shortened = self
                 .encoder
                 .shorten(&whole, self.limits)
-                .ok_or(Rejection::Dropped(RowOutcome::CannotBeCut))?;
+                .ok_or(Rejection::Dropped(RowOutcome::CannotBeTruncated))?;
             example = Example { prompt_key: example.prompt_key, ..shortened.example };
             of_tokens = shortened.notes;
             for_rewards = for_rewards.map(|_| shortened.sample.for_rewards(fields, layout));
@@ -66,13 +66,14 @@ impl RowEncoder<'_> {
             RowOutcome::BeyondContext => Rejection::BeyondContext(example.longest_sequence()),
             other => Rejection::Dropped(other),
         })?;
-        drop_if_equal(&example, RowOutcome::EqualOnceCut)?;
+        drop_if_equal(&example, RowOutcome::EqualOnceTruncated)?;
 
         if let Some(mut columns) = for_rewards {
             // Rewards and logs get the prompt that the model saw.
-            let is_cut =
-                [RowOutcome::PromptCut, RowOutcome::SourceCut].iter().any(|cut| notes.outcomes.contains(cut));
-            if is_cut && !self.limits.cuts_markup {
+            let is_truncated = [RowOutcome::PromptTruncated, RowOutcome::SourceTruncated]
+                .iter()
+                .any(|cut| notes.outcomes.contains(cut));
+            if is_truncated && !self.limits.truncates_markup {
                 columns["prompt"] = self.encoder.tokenizer.decode_completion(&example.prompt).into();
             }
             let others = layout.columns_with_roles().into_iter().filter(|name| !columns.contains_key(name));

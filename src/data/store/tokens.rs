@@ -56,7 +56,7 @@ pub(crate) struct Dataset {
     file: (WatchedFile, FileState),
     _in_use: InUse,
     pub summary: Summary,
-    /// The path of summary.json, which lists every row that was cut or dropped.
+    /// The path of summary.json, which lists every row that was truncated or dropped.
     pub summary_path: PathBuf,
     /// The fingerprint of the content of the data files.
     pub source_fingerprint: String,

@@ -69,7 +69,7 @@ fn a_split_conversation_is_cut_where_it_passes_max_length() {
     let turns = ["Q", "<think>\nhm\n</think>\n\nA"].repeat(30);
     let setup = with_template("qwen3").with("max_length = 120\nmin_prompt_length = 30");
     let dataset = setup.rows(json!([{ "messages": chat(&turns) }])).unwrap();
-    assert_eq!(dataset.summary.count(RowOutcome::CompletionCut), 1);
+    assert_eq!(dataset.summary.count(RowOutcome::CompletionTruncated), 1);
     let example = dataset.get(0);
     assert!((2..29).contains(&example.later_sequences.len()));
     assert!(

@@ -17,7 +17,7 @@ fn a_long_prompt_loses_its_start_and_keeps_bos() {
     let rows = json!([pair("1", "2", "3"), pair(&(run("#", 30) + "%%"), "^^", "@")]);
     assert_eq!(setup.marked(setup.rows(rows.clone()))[1], "<s>######%%⟦^^<|im_end|>⟧⟦@<|im_end|>⟧");
     let losses = |setup: Setup| setup.rows(rows.clone()).unwrap().summary.losses(9);
-    assert_eq!(losses(setup), ["1 row cut at the prompt's start to fit max_length (row 1)"]);
+    assert_eq!(losses(setup), ["1 row truncated at the prompt's start to fit max_length (row 1)"]);
     assert_eq!(losses(limited("overlong = 'drop'")), ["1 row dropped as longer than max_length (row 1)"]);
 }
 
@@ -28,7 +28,7 @@ fn a_long_completion_leaves_the_minimum_of_the_prompt() {
     {
         let setup = limited(setting);
         assert_eq!(setup.marked(setup.rows(rows.clone())), [format!("{expected}⟦@<|im_end|>⟧")]);
-        assert_eq!(setup.rows(rows.clone()).unwrap().summary.count(RowOutcome::CompletionCut), 1);
+        assert_eq!(setup.rows(rows.clone()).unwrap().summary.count(RowOutcome::CompletionTruncated), 1);
     }
 }
 
@@ -123,7 +123,7 @@ fn empty_and_equal_rows_are_dropped_and_named() {
         "2 rows dropped for an empty completion (rows 1-2)",
         "1 row dropped for an empty rejected completion (row 3)",
         "1 row dropped because chosen equals rejected (row 5)",
-        "1 row dropped because chosen equals rejected once cut (row 6)",
+        "1 row dropped because chosen equals rejected once truncated (row 6)",
     ];
     assert_eq!((summary.kept, summary.losses(9)), (1, expected.map(String::from).into()));
     let kept = |purpose| {

@@ -21,7 +21,7 @@ pub(crate) struct ContinuousBatch<'run> {
     sampling: &'run Sampling,
     /// Says whether a completion ends with its newest token.
     has_stopped: &'run dyn Fn(&[u32]) -> bool,
-    slots: Vec<Option<Sequence>>,
+    slots: Vec<Option<RunningSequence>>,
     waiting: VecDeque<WaitingGroup>,
     /// The tokens with which all prompts so far begin. No prompt ends within them.
     common_prefix: Option<Vec<u32>>,
@@ -44,7 +44,7 @@ struct Request {
     max_tokens: usize,
 }
 
-struct Sequence {
+struct RunningSequence {
     request: Request,
     /// The prompt, and then the completion so far.
     tokens: Vec<u32>,
@@ -255,8 +255,11 @@ impl<'run> ContinuousBatch<'run> {
 
     fn start_next_sample(&mut self, slot: usize) {
         let Some(group) = self.waiting.front_mut() else { return };
-        let start =
-            |request| Sequence { request, tokens: group.prompt.clone(), generated: Generated::default() };
+        let start = |request| RunningSequence {
+            request,
+            tokens: group.prompt.clone(),
+            generated: Generated::default(),
+        };
         self.slots[slot] = group.samples.pop_front().map(start);
         if group.samples.is_empty() {
             self.waiting.pop_front();
@@ -278,7 +281,7 @@ impl<'run> ContinuousBatch<'run> {
     /// Samples the next token in each of `slots`, and frees those whose sequence ends with it.
     fn sample(&mut self, slots: &[usize], logits: &Tensor) -> Result<()> {
         let sequences = slots.iter().filter_map(|&slot| self.slots[slot].as_ref());
-        let uniform = |sequence: &Sequence| {
+        let uniform = |sequence: &RunningSequence| {
             random::uniform(sequence.request.seed, sequence.generated.tokens.len() as u64)
         };
         let uniforms: Vec<_> = sequences.clone().map(uniform).collect();
@@ -286,7 +289,7 @@ impl<'run> ContinuousBatch<'run> {
         let sampled = self.sampling.sampler.sample(logits, &uniforms, &histories)?;
 
         for (&slot, SampledToken { token, logprob, entropy }) in slots.iter().zip(sampled) {
-            let has_ended = |Sequence { request, tokens, generated }: &mut Sequence| {
+            let has_ended = |RunningSequence { request, tokens, generated }: &mut RunningSequence| {
                 tokens.push(token);
                 generated.tokens.push(token);
                 generated.logprobs.push(logprob);
@@ -302,7 +305,7 @@ impl<'run> ContinuousBatch<'run> {
     }
 }
 
-impl Sequence {
+impl RunningSequence {
     fn prompt_and_completion(&self) -> (&[u32], &[u32]) {
         self.tokens.split_at(self.tokens.len() - self.generated.tokens.len())
     }

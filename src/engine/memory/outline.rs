@@ -31,7 +31,7 @@ pub(super) struct StageFacts {
     /// The bytes that the largest matmul of the forward needs beside its operands.
     pub forward_scratch: usize,
     pub backward_scratch: usize,
-    pub trains_table: bool,
+    pub trains_vocab_matrix: bool,
 }
 
 impl ModelOutline {
@@ -123,7 +123,9 @@ impl StageFacts {
         Self {
             forward_scratch: matmul_scratch(&params, compute, false),
             backward_scratch: matmul_scratch(&params, compute, true),
-            trains_table: params.iter().any(|param| param.role == ParamRole::Table && !param.frozen),
+            trains_vocab_matrix: params
+                .iter()
+                .any(|param| param.role == ParamRole::VocabMatrix && !param.frozen),
         }
     }
 }

@@ -126,9 +126,9 @@ impl<'model> Replay<'model> {
 
     fn backward(&mut self, stage: usize, pack: PackBound) {
         self.kept.pop();
-        let Footprint { kept, backward, table_gradient, .. } = self.footprint(stage, pack);
+        let Footprint { kept, backward, vocab_matrix_gradient, .. } = self.footprint(stage, pack);
         let facts = &self.model.stages[stage];
-        let backward = backward + if facts.trains_table { table_gradient } else { 0 };
+        let backward = backward + if facts.trains_vocab_matrix { vocab_matrix_gradient } else { 0 };
         self.note_stage_peak(stage, kept + backward + facts.backward_scratch);
     }
 

@@ -4,7 +4,7 @@ use super::*;
 use crate::recipe::Dtype;
 use crate::torch::memory::gpu_memory;
 
-fn train(world: &World, engine: &mut Engine, model: &mut Model, batch: &[Sequence]) -> f64 {
+fn train(world: &World, engine: &mut Engine, model: &mut Model, batch: &[ExpectedSequence]) -> f64 {
     engine.forward_backward(model, &own_pack(world, batch), loss).unwrap();
     engine.step(model, &AdamW::new(0.01)).unwrap()
 }

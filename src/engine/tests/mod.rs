@@ -21,14 +21,14 @@ use crate::storage::read_json;
 use crate::testing::{TestDevice, fixture, on_ranks, on_ranks_of, settled_tensor_bytes};
 
 #[derive(Deserialize)]
-struct Sequence {
+struct ExpectedSequence {
     prompt: Vec<u32>,
     answer: Vec<u32>,
     /// The log-probs that transformers gives the completion.
     logprobs: Vec<f32>,
 }
 
-fn sequences(model: &str) -> Vec<Sequence> {
+fn sequences(model: &str) -> Vec<ExpectedSequence> {
     read_json(&fixture(&format!("{model}-sequences.json"))).unwrap()
 }
 
@@ -60,11 +60,14 @@ fn replicated() -> Placement {
 }
 
 /// Yields every `size`th sequence, so that some ranks have none when there are few.
-fn own_share<'all>(world: &World, sequences: &'all [Sequence]) -> impl Iterator<Item = &'all Sequence> {
+fn own_share<'all>(
+    world: &World,
+    sequences: &'all [ExpectedSequence],
+) -> impl Iterator<Item = &'all ExpectedSequence> {
     sequences.iter().skip(world.rank()).step_by(world.size())
 }
 
-fn own_pack(world: &World, sequences: &[Sequence]) -> Pack {
+fn own_pack(world: &World, sequences: &[ExpectedSequence]) -> Pack {
     let mut pack = Pack::new();
     for sequence in own_share(world, sequences) {
         pack.push(&sequence.prompt, &sequence.answer).unwrap();
@@ -92,7 +95,7 @@ fn assert_scores_as_transformers(
     world: &World,
     engine: &mut Engine,
     model: &mut Model,
-    sequences: &[Sequence],
+    sequences: &[ExpectedSequence],
 ) {
     let expected: Vec<_> =
         own_share(world, sequences).flat_map(|sequence| sequence.logprobs.clone()).collect();

@@ -29,7 +29,7 @@ pub(super) fn for_layer_type(
     config: &HfConfig,
     layer_type: &str,
     older_theta: &str,
-    head_width: i64,
+    head_dim: i64,
 ) -> ConfigResult<Rope> {
     let section = RopeSection::of(config, layer_type);
     let theta = match section.optional("rope_theta")? {
@@ -40,7 +40,7 @@ pub(super) fn for_layer_type(
         section.keys[PARTIAL_FACTOR].as_f64().or(config.get(PARTIAL_FACTOR).as_f64()).unwrap_or(1.0);
     // Proportional RoPE pairs the elements of the whole head, and gives the pairs beyond the fraction no frequency.
     let is_proportional = section.rope_type() == "proportional";
-    let width = if is_proportional { head_width } else { (head_width as f64 * fraction) as i64 };
+    let width = if is_proportional { head_dim } else { (head_dim as f64 * fraction) as i64 };
     // In transformers, the other families ignore the factor.
     if fraction != 1.0 && !is_proportional && !config.has_default(PARTIAL_FACTOR) {
         return Err(format!("{PARTIAL_FACTOR} = {fraction} is not implemented"));
@@ -49,7 +49,7 @@ pub(super) fn for_layer_type(
         return Err(format!("{older_theta} must be a positive number"));
     }
     // As in transformers, an odd width is rounded up to whole pairs.
-    if width < 2 || width + width % 2 > head_width {
+    if width < 2 || width + width % 2 > head_dim {
         return Err(format!(
             "head_dim and {PARTIAL_FACTOR} leave {width} elements of a head to rotate, which \
              must be from 2 to head_dim, in whole pairs"
@@ -59,7 +59,7 @@ pub(super) fn for_layer_type(
     let mut plain: Vec<_> =
         (0..width).step_by(2).map(|index| theta.powf(index as f32 / width as f32).recip()).collect();
     if is_proportional {
-        let rotated_pairs = ((head_width as f64 * fraction / 2.0) as usize).min(plain.len());
+        let rotated_pairs = ((head_dim as f64 * fraction / 2.0) as usize).min(plain.len());
         plain[rotated_pairs..].fill(0.0);
     }
     section.scaled(plain, theta)

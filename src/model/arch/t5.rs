@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE, read_class};
 use crate::model::spec::{Rows, StageWork};
 use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
-use crate::ops::check::Widths;
+use crate::ops::check::ModelSizes;
 use crate::ops::{
     Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, KernelCounter, Linear, LmHead,
     LogitsShape, ParamId, Projected, RelativeAttention, RmsNorm, StageOutputs, Value, lm_head_uploads,
@@ -26,10 +26,10 @@ const SCALED: &str = "scale_decoder_outputs";
 #[derive(Clone, Copy)]
 struct T5Config {
     vocabulary: i64,
-    width: i64,
-    mlp_width: i64,
+    hidden_size: i64,
+    intermediate_size: i64,
     heads: i64,
-    head_width: i64,
+    head_dim: i64,
     buckets: i64,
     max_distance: i64,
     epsilon: f64,
@@ -87,14 +87,20 @@ pub(in crate::model) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec
         model.copies.push((format!("{stack}.embed_tokens.weight"), EMBEDDING.into()));
     }
     let norm = t5.norm(&mut model, "decoder.final_layer_norm");
-    let table = model.head(config.flag(TIED)?.then_some(EMBEDDING), t5.vocabulary, t5.width, None);
-    model.stage(T5Head { t5, norm, table, is_scaled: is_scaled(json) });
+    let vocab_matrix =
+        model.head(config.flag(TIED)?.then_some(EMBEDDING), t5.vocabulary, t5.hidden_size, None);
+    model.stage(T5Head { t5, norm, vocab_matrix, is_scaled: is_scaled(json) });
 
     // The first T5 checkpoints hold a bias table for cross-attention, which nothing reads.
     model.unused = Some("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight");
-    let heads = Heads::new(t5.heads, t5.heads, t5.head_width);
-    model.widths =
-        vec![Widths { hidden: t5.width, mlp: t5.mlp_width, vocabulary: t5.vocabulary, heads, experts: None }];
+    let heads = Heads::new(t5.heads, t5.heads, t5.head_dim);
+    model.widths = vec![ModelSizes {
+        hidden: t5.hidden_size,
+        mlp: t5.intermediate_size,
+        vocabulary: t5.vocabulary,
+        heads,
+        experts: None,
+    }];
     model.has_dropout = t5.dropout > 0.0;
     model.arrangement = PackLayout::EncoderDecoder { start: start as u32 };
     Ok(model)
@@ -109,10 +115,10 @@ impl T5Config {
         let function = config.get("dense_act_fn").as_str().unwrap_or(implied);
         let t5 = Self {
             vocabulary: config.size("vocab_size", MAX_SIZE)?,
-            width: config.size("d_model", MAX_SIZE)?,
-            mlp_width: config.size("d_ff", MAX_SIZE)?,
+            hidden_size: config.size("d_model", MAX_SIZE)?,
+            intermediate_size: config.size("d_ff", MAX_SIZE)?,
             heads: config.size("num_heads", MAX_COUNT)?,
-            head_width: config.size("d_kv", 1 << 12)?,
+            head_dim: config.size("d_kv", 1 << 12)?,
             buckets: config.size("relative_attention_num_buckets", MAX_SIZE)?,
             max_distance: config.size("relative_attention_max_distance", MAX_SIZE)?,
             epsilon: config.number("layer_norm_epsilon")?,
@@ -133,7 +139,7 @@ impl T5Config {
     /// Declares the weight of the norm `name`.
     fn norm(self, model: &mut ModelSpec, name: &str) -> RmsNorm {
         RmsNorm {
-            weight: model.param(&format!("{name}.weight"), &[self.width], ParamRole::Gain),
+            weight: model.param(&format!("{name}.weight"), &[self.hidden_size], ParamRole::Gain),
             epsilon: self.epsilon,
             offset: 0.0,
         }
@@ -149,7 +155,7 @@ impl T5Config {
 /// encoder's final norm.
 struct StackInput {
     t5: T5Config,
-    table: ParamId,
+    vocab_matrix: ParamId,
     biases: ParamId,
     encoder_norm: Option<RmsNorm>,
 }
@@ -159,7 +165,7 @@ impl StackInput {
         let biases = format!("{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight");
         Self {
             t5,
-            table: model.param(EMBEDDING, &[t5.vocabulary, t5.width], ParamRole::Table),
+            vocab_matrix: model.param(EMBEDDING, &[t5.vocabulary, t5.hidden_size], ParamRole::VocabMatrix),
             biases: model.param(&biases, &[t5.buckets, t5.heads], ParamRole::Bias),
             encoder_norm: (stack == "decoder").then(|| t5.norm(model, "encoder.final_layer_norm")),
         }
@@ -179,7 +185,7 @@ impl Stage for StackInput {
 
     fn dropout_sites(&self, _: &Pack) -> Vec<(ParamId, i64)> {
         let params = self.encoder_norm.map(|norm| norm.weight).into_iter().chain([self.biases]);
-        params.map(|param| (param, self.t5.width)).collect()
+        params.map(|param| (param, self.t5.hidden_size)).collect()
     }
 
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
@@ -191,14 +197,14 @@ impl Stage for StackInput {
             graph.on_encoder_tokens = false;
         }
 
-        let stream = graph.embed(graph.uploaded_tensor(self.tokens(pack))?, self.table, None)?;
+        let stream = graph.embed(graph.uploaded_tensor(self.tokens(pack))?, self.vocab_matrix, None)?;
         let stream = graph.dropout(&stream, self.t5.dropout_site(self.biases))?;
         Ok(StageOutputs::Hidden([stream, graph.parameter(self.biases)?].into_iter().chain(encoded).collect()))
     }
 
     fn footprint(&self, _: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
-        let embedding = Footprint::of_embedding(tokens / 2, self.t5.width as usize);
-        let stream = 2 * tokens * self.t5.width as usize;
+        let embedding = Footprint::of_embedding(tokens / 2, self.t5.hidden_size as usize);
+        let stream = 2 * tokens * self.t5.hidden_size as usize;
         if self.encoder_norm.is_some() {
             Footprint { inputs: stream, kept: 2 * stream, ..embedding }
         } else {
@@ -235,8 +241,8 @@ struct T5Attention {
 
 impl T5Block {
     fn new(model: &mut ModelSpec, t5: T5Config, stack: &str, index: i64) -> Self {
-        let T5Config { width, mlp_width, .. } = t5;
-        let inner = t5.heads * t5.head_width;
+        let T5Config { hidden_size, intermediate_size, .. } = t5;
+        let inner = t5.heads * t5.head_dim;
         let kinds: &[_] = if stack == "encoder" {
             &[AttentionKind::Encoder]
         } else {
@@ -246,7 +252,12 @@ impl T5Block {
         let attention = |(layer, &kind)| {
             let module =
                 named(layer, if kind == AttentionKind::Cross { "EncDecAttention" } else { "SelfAttention" });
-            let sizes = [("q", inner, width), ("k", inner, width), ("v", inner, width), ("o", width, inner)];
+            let sizes = [
+                ("q", inner, hidden_size),
+                ("k", inner, hidden_size),
+                ("v", inner, hidden_size),
+                ("o", hidden_size, inner),
+            ];
             let [query, key, value, output] = sizes.map(|(part, outputs, inputs)| {
                 model.linear(&format!("{module}.{part}"), outputs, inputs, false)
             });
@@ -258,9 +269,9 @@ impl T5Block {
         let mut linear = |part: &str, outputs, inputs| {
             model.linear(&named(kinds.len(), &format!("DenseReluDense.{part}")), outputs, inputs, false)
         };
-        let gate = linear(if t5.is_gated { "wi_0" } else { "wi" }, mlp_width, width);
-        let up = t5.is_gated.then(|| linear("wi_1", mlp_width, width));
-        Self { t5, attentions, mlp_norm, gate, up, down: linear("wo", width, mlp_width) }
+        let gate = linear(if t5.is_gated { "wi_0" } else { "wi" }, intermediate_size, hidden_size);
+        let up = t5.is_gated.then(|| linear("wi_1", intermediate_size, hidden_size));
+        Self { t5, attentions, mlp_norm, gate, up, down: linear("wo", hidden_size, intermediate_size) }
     }
 
     fn settings_of(&self, attention: &T5Attention) -> RelativeAttention {
@@ -324,9 +335,10 @@ impl Stage for T5Block {
         let key_counts =
             pack.sources.iter().map(Vec::len).chain(pack.segments.iter().map(|segment| segment.keys.len()));
         let scores = self.t5.heads * key_counts.max().unwrap_or(0) as i64;
-        let mut sites = vec![(self.gate.weight, self.t5.mlp_width), (self.down.weight, self.t5.width)];
+        let mut sites =
+            vec![(self.gate.weight, self.t5.intermediate_size), (self.down.weight, self.t5.hidden_size)];
         for attention in &self.attentions {
-            sites.extend([(attention.query.weight, scores), (attention.output.weight, self.t5.width)]);
+            sites.extend([(attention.query.weight, scores), (attention.output.weight, self.t5.hidden_size)]);
         }
         sites
     }
@@ -354,43 +366,43 @@ impl Stage for T5Block {
     fn work(&self) -> StageWork {
         let rows =
             if self.attentions[0].kind == AttentionKind::Encoder { Rows::Unscored } else { Rows::Scored };
-        let attention = Some(Heads::new(self.t5.heads, self.t5.heads, self.t5.head_width));
+        let attention = Some(Heads::new(self.t5.heads, self.t5.heads, self.t5.head_dim));
         StageWork { rows, attention, ..StageWork::default() }
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter) {
-        let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.t5;
+        let T5Config { hidden_size, intermediate_size, heads, head_dim, is_gated, .. } = self.t5;
         for _ in &self.attentions {
-            counter.residual_and_norm(width);
+            counter.residual_and_norm(hidden_size);
             for _ in 0..4 {
-                counter.linear(1, width);
+                counter.linear(1, hidden_size);
             }
-            counter.portable_attention(Heads::new(heads, heads, head_width));
+            counter.portable_attention(Heads::new(heads, heads, head_dim));
         }
-        counter.residual_and_norm(width);
-        counter.linear(1 + usize::from(is_gated), width);
-        counter.gate(mlp_width);
-        counter.linear(1, mlp_width);
+        counter.residual_and_norm(hidden_size);
+        counter.linear(1 + usize::from(is_gated), hidden_size);
+        counter.gate(intermediate_size);
+        counter.linear(1, intermediate_size);
     }
 
     /// Estimates the memory on the assumption that half of a pack's tokens are sources and half are
     /// completions.
     fn footprint(&self, compute: Compute, PackBound { tokens, longest, .. }: PackBound) -> Footprint {
-        let T5Config { width, mlp_width, heads, head_width, is_gated, .. } = self.t5;
+        let T5Config { hidden_size, intermediate_size, heads, head_dim, is_gated, .. } = self.t5;
         let column = tokens / 2 * compute.kind.elt_size_in_bytes();
-        let stream = 2 * tokens * width as usize;
-        let head_bytes = column * (heads * head_width) as usize;
-        let mlp = column * mlp_width as usize;
+        let stream = 2 * tokens * hidden_size as usize;
+        let head_bytes = column * (heads * head_dim) as usize;
+        let mlp = column * intermediate_size as usize;
         let parts = self.attentions.len();
         let scores = 4 * heads as usize * longest * longest;
         Footprint {
             inputs: stream,
-            kept: (parts + 1) * (stream + column * width as usize)
+            kept: (parts + 1) * (stream + column * hidden_size as usize)
                 + 4 * parts * head_bytes
                 + (2 + usize::from(is_gated)) * mlp,
             forward: 3 * stream + (2 * head_bytes + 3 * scores).max(2 * mlp),
             backward: 3 * stream + (8 * head_bytes + 5 * scores).max(4 * mlp),
-            table_gradient: 0,
+            vocab_matrix_gradient: 0,
         }
     }
 }
@@ -399,7 +411,7 @@ impl Stage for T5Block {
 struct T5Head {
     t5: T5Config,
     norm: RmsNorm,
-    table: ParamId,
+    vocab_matrix: ParamId,
     is_scaled: bool,
 }
 
@@ -407,25 +419,25 @@ impl Stage for T5Head {
     fn uploads<'pass>(&'pass self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
         let shape = LogitsShape {
             rows: pack.tokens.len() as i64,
-            hidden_size: self.t5.width,
+            hidden_size: self.t5.hidden_size,
             vocabulary: self.t5.vocabulary,
         };
         lm_head_uploads(compute, pack.targets.as_slice().into(), shape, pack.head_output)
     }
 
     fn dropout_sites(&self, _: &Pack) -> Vec<(ParamId, i64)> {
-        vec![(self.norm.weight, self.t5.width)]
+        vec![(self.norm.weight, self.t5.hidden_size)]
     }
 
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let normed = graph.rms_norm(&inputs[0], self.norm)?;
         let mut normed = graph.dropout(&normed, self.t5.dropout_site(self.norm.weight))?;
         if self.is_scaled {
-            normed = graph.scale(&normed, (self.t5.width as f64).sqrt().recip())?;
+            normed = graph.scale(&normed, (self.t5.hidden_size as f64).sqrt().recip())?;
         }
         Ok(StageOutputs::Head(graph.lm_head(
             &normed,
-            LmHead::plain(self.table),
+            LmHead::plain(self.vocab_matrix),
             &pack.targets,
             pack.head_output,
         )?))
@@ -436,10 +448,10 @@ impl Stage for T5Head {
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter) {
-        counter.lm_head(self.t5.width, self.t5.vocabulary, false);
+        counter.lm_head(self.t5.hidden_size, self.t5.vocabulary, false);
     }
 
     fn footprint(&self, compute: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
-        Footprint::of_head(compute, tokens / 2, self.t5.width as usize, self.t5.vocabulary as usize)
+        Footprint::of_head(compute, tokens / 2, self.t5.hidden_size as usize, self.t5.vocabulary as usize)
     }
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use serde_json::{Value, json};
 
 use super::adapter_file::AdapterFile;
-use super::extras::{Extras, is_tied, saved_params, table_modules};
+use super::extras::{Extras, is_tied, saved_params, vocab_modules};
 use super::peft::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftConfig};
 use super::targets::Targets;
 use super::weights::{
@@ -257,15 +257,16 @@ fn set_extras(
         );
     }
 
-    let tables = table_modules(base);
-    let unsaved = tables.iter().filter(|table| !modules.iter().any(|module| table.is_in(module)));
-    let unsaved: Vec<String> = unsaved.map(|table| table.short_module_name().into()).collect();
+    let vocab_matrices = vocab_modules(base);
+    let unsaved =
+        vocab_matrices.iter().filter(|vocab_matrix| !modules.iter().any(|module| vocab_matrix.is_in(module)));
+    let unsaved: Vec<String> = unsaved.map(|vocab_matrix| vocab_matrix.short_module_name().into()).collect();
     if !tokens.is_empty() && !unsaved.is_empty() {
         if !is_tied(base) {
             config.set_trainable_token_indices(
                 unsaved.into_iter().map(|module| (module, json!(tokens))).collect(),
             );
-        } else if unsaved.len() == tables.len() {
+        } else if unsaved.len() == vocab_matrices.len() {
             config.set_trainable_token_indices(json!(tokens));
         } else {
             // PEFT cannot train rows of one tied module while it saves the other, so both are saved.

@@ -15,11 +15,11 @@ const TOKEN_ROWS: &str = "token_adapter.trainable_tokens_delta";
 #[derive(Clone, Default)]
 pub(in crate::model) struct Extras {
     saved: Vec<ModuleParam>,
-    /// Each table that has trained rows, with their tokens.
+    /// Each embedding matrix or LM head that has trained rows, with their tokens.
     token_rows: Vec<(ParamId, Vec<u32>)>,
 }
 
-/// A parameter under the name that one module has for it. A tied table is two of these, as it is two modules to PEFT.
+/// A parameter under the name that one module has for it. A tied embedding matrix is two of these, as it is two modules to PEFT.
 #[derive(Clone)]
 pub(super) struct ModuleParam {
     pub id: ParamId,
@@ -35,12 +35,12 @@ impl Extras {
             match base.params[id.0].role {
                 ParamRole::Expert => return Err(format!("modules_to_save cannot hold an expert's {name}")),
                 ParamRole::Buffer(_) => return Err(format!("modules_to_save cannot hold the buffer {name}")),
-                ParamRole::Table if base.has_encoder() => {
+                ParamRole::VocabMatrix if base.has_encoder() => {
                     return Err(
                         "modules_to_save cannot hold the embedding or the head of an encoder-decoder".into(),
                     );
                 }
-                ParamRole::Table if config.ties_saved_modules() && is_tied(base) => {
+                ParamRole::VocabMatrix if config.ties_saved_modules() && is_tied(base) => {
                     return Err("ensure_weight_tying = true is not implemented for modules_to_save".into());
                 }
                 _ => {}
@@ -48,11 +48,11 @@ impl Extras {
         }
 
         let mut token_rows: Vec<(ParamId, Vec<u32>)> = Vec::new();
-        for (index, table) in table_modules(base).iter().enumerate() {
-            let Some(tokens) = tokens_for(config.trainable_token_indices(), table, index == 0)? else {
+        for (index, vocab_matrix) in vocab_modules(base).iter().enumerate() {
+            let Some(tokens) = tokens_for(config.trainable_token_indices(), vocab_matrix, index == 0)? else {
                 continue;
             };
-            if base.has_encoder() || saved.iter().any(|param| param.id == table.id) {
+            if base.has_encoder() || saved.iter().any(|param| param.id == vocab_matrix.id) {
                 return Err("trainable tokens are not implemented for an encoder-decoder, or for a table in modules_to_save".into());
             }
             if tokens.iter().any(|&token| token as usize >= base.vocabulary)
@@ -65,7 +65,7 @@ impl Extras {
             }
             // A tied head follows the embedding's rows, and can have no others.
             match token_rows.first() {
-                _ if index == 0 || !is_tied(base) => token_rows.push((table.id, tokens)),
+                _ if index == 0 || !is_tied(base) => token_rows.push((vocab_matrix.id, tokens)),
                 Some((_, of_embedding)) if *of_embedding == tokens => {}
                 _ => {
                     return Err(
@@ -83,8 +83,8 @@ impl Extras {
         self.saved.iter().any(|param| param.id == id)
     }
 
-    pub fn tokens_of(&self, table: ParamId) -> &[u32] {
-        self.token_rows.iter().find(|(id, _)| *id == table).map_or(&[], |(_, tokens)| tokens)
+    pub fn tokens_of(&self, vocab_matrix: ParamId) -> &[u32] {
+        self.token_rows.iter().find(|(id, _)| *id == vocab_matrix).map_or(&[], |(_, tokens)| tokens)
     }
 
     /// Returns the name and the shape of each tensor that the adapter's file must hold for these extras.
@@ -105,10 +105,14 @@ impl Extras {
 
         let mut token_rows = HashMap::new();
         for (id, tokens) in &self.token_rows {
-            let table = model.params[id.0].clone();
-            let name = format!("{PREFIX}{}.{TOKEN_ROWS}", table.name.trim_end_matches(".weight"));
-            let rows =
-                model.attach(name, &[tokens.len() as i64, table.shape[1]], ParamRole::TokenRows, table.stage);
+            let vocab_matrix = model.params[id.0].clone();
+            let name = format!("{PREFIX}{}.{TOKEN_ROWS}", vocab_matrix.name.trim_end_matches(".weight"));
+            let rows = model.attach(
+                name,
+                &[tokens.len() as i64, vocab_matrix.shape[1]],
+                ParamRole::TokenRows,
+                vocab_matrix.stage,
+            );
             model.params[rows.0].copy_of = Some(*id);
             for (_, read) in
                 model.stages.iter_mut().filter(|(_, read)| read.contains(id) && !read.contains(&rows))
@@ -147,7 +151,7 @@ fn module_params(base: &ModelSpec) -> Vec<ModuleParam> {
         (0..).map(ParamId).zip(&base.params).filter(|(_, param)| param.role != ParamRole::Score)
     {
         params.push(ModuleParam { id, name: param.name.clone(), stage: param.stage });
-        if param.role == ParamRole::Table
+        if param.role == ParamRole::VocabMatrix
             && param.stage < last_stage
             && base.stages[last_stage].1.contains(&id)
         {
@@ -164,21 +168,25 @@ pub(super) fn saved_params(base: &ModelSpec, modules: &[String]) -> Vec<ModulePa
 }
 
 /// Returns the embedding, and then the head if the model has one, even if that is tied.
-pub(super) fn table_modules(base: &ModelSpec) -> Vec<ModuleParam> {
+pub(super) fn vocab_modules(base: &ModelSpec) -> Vec<ModuleParam> {
     let mut params = module_params(base);
-    params.retain(|param| base.params[param.id.0].role == ParamRole::Table);
+    params.retain(|param| base.params[param.id.0].role == ParamRole::VocabMatrix);
     params
 }
 
 pub(super) fn is_tied(base: &ModelSpec) -> bool {
-    matches!(&table_modules(base)[..], [embedding, head] if embedding.id == head.id)
+    matches!(&vocab_modules(base)[..], [embedding, head] if embedding.id == head.id)
 }
 
-/// Returns a table's tokens in `trainable_token_indices`, which is a list for the embedding, or a list for each module.
-fn tokens_for(indices: &Value, table: &ModuleParam, is_embedding: bool) -> Result<Option<Vec<u32>>, String> {
+/// Returns a module's tokens in `trainable_token_indices`, which is a list for the embedding, or a list for each module.
+fn tokens_for(
+    indices: &Value,
+    vocab_matrix: &ModuleParam,
+    is_embedding: bool,
+) -> Result<Option<Vec<u32>>, String> {
     let listed = match indices {
         Value::Object(by_module) => {
-            by_module.iter().find(|(module, _)| table.is_in(module)).map(|(_, tokens)| tokens)
+            by_module.iter().find(|(module, _)| vocab_matrix.is_in(module)).map(|(_, tokens)| tokens)
         }
         Value::Null => None,
         list => is_embedding.then_some(list),

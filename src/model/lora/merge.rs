@@ -25,7 +25,7 @@ impl ModelSpec {
             .map(|(id, param)| (param.in_whole_model(), copy_named(&param.name).unwrap_or(id)))
             .collect();
         if let Some((id, embedding)) =
-            all().find(|(_, param)| param.role == ParamRole::Table).filter(|_| self.unties_head())
+            all().find(|(_, param)| param.role == ParamRole::VocabMatrix).filter(|_| self.unties_head())
         {
             merged.push((Param { name: HEAD.into(), ..embedding.clone() }, copy_named(HEAD).unwrap_or(id)));
         }
@@ -34,9 +34,11 @@ impl ModelSpec {
 
     /// Returns whether the adapter has made the head differ from the embedding that it is tied to in the base.
     pub fn unties_head(&self) -> bool {
-        let saves_a_table =
-            self.params.iter().any(|param| param.role == ParamRole::Table && param.is_adapter());
-        saves_a_table && self.classifier.is_none() && self.params.iter().all(|param| param.name != HEAD)
+        let saves_a_vocab_matrix =
+            self.params.iter().any(|param| param.role == ParamRole::VocabMatrix && param.is_adapter());
+        saves_a_vocab_matrix
+            && self.classifier.is_none()
+            && self.params.iter().all(|param| param.name != HEAD)
     }
 
     pub fn update_of(&self, id: ParamId) -> Option<&LoraUpdate> {

@@ -228,7 +228,7 @@ impl PeftConfig {
         self.others.shift_remove("trainable_token_indices");
     }
 
-    /// Returns the tokens that have a trained row in any table.
+    /// Returns the tokens that have a trained row in any embedding matrix or LM head.
     pub fn trained_tokens(&self) -> BTreeSet<u32> {
         let indices = self.trainable_token_indices();
         let lists = indices.as_object().map_or(vec![indices], |by_module| by_module.values().collect());

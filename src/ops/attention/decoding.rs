@@ -40,10 +40,10 @@ impl Graph<'_> {
         let longest = length.min(1 + i64::from(indices.pack.positions.iter().copied().max().unwrap_or(0)));
         // One matmul for all heads would have to copy the cache, whose heads are not evenly spaced over the sequences.
         let by_head = |slots: &Tensor| -> Result<_> {
-            Ok(compute.operand(&slots.f_narrow(1, 0, longest)?)?.f_split(heads.width, 2)?)
+            Ok(compute.operand(&slots.f_narrow(1, 0, longest)?)?.f_split(heads.head_dim, 2)?)
         };
         let queries = compute.operand(query)?.f_mul_scalar(heads.scale)?;
-        let queries = queries.f_view([sequences, heads.key_value, -1, heads.width])?.f_unbind(1)?;
+        let queries = queries.f_view([sequences, heads.key_value, -1, heads.head_dim])?.f_unbind(1)?;
 
         let mut scores = Vec::new();
         for (queries, keys) in queries.iter().zip(by_head(keys)?) {
@@ -78,8 +78,8 @@ fn attend_with_flash(
 ) -> Result<Tensor> {
     let length = keys.size3()?.1;
     let slots = indices.slots(length)?;
-    let by_head = |slots: &Tensor| slots.f_view([-1, heads.key_value, heads.width]);
-    let query = query.f_contiguous()?.f_unflatten(1, [-1, heads.width])?;
+    let by_head = |slots: &Tensor| slots.f_view([-1, heads.key_value, heads.head_dim]);
+    let query = query.f_contiguous()?.f_unflatten(1, [-1, heads.head_dim])?;
     let inputs = [query, by_head(keys)?, by_head(values)?, slots.token_starts, slots.starts];
     let mut flash = FlashAttention::decode(inputs, &slots.used, length, heads.scale)?;
     if let Some(sinks) = sinks {

@@ -14,14 +14,14 @@ impl Heads {
     pub fn working_bytes(self, compute: Compute, pack: PackBound) -> (usize, usize) {
         let PackBound { tokens, longest, segments } = pack;
         let [queries, keys] =
-            [self.query, self.key_value].map(|heads| tokens * (heads * self.width) as usize);
+            [self.query, self.key_value].map(|heads| tokens * (heads * self.head_dim) as usize);
         // Where all rows share most of their prompt, more keys are gathered than this.
         let gathered = 2 * 2 * keys;
         match flash::is_supported(compute, self) {
             false if self.cpu_kernel(compute).is_some() => (4 * (queries + gathered + 2 * keys), 0),
             true => {
                 // The backward kernel sums the queries' gradient in fp32, with 128 spare rows for each segment.
-                let sums = 4 * (queries + 128 * segments * (self.query * self.width) as usize);
+                let sums = 4 * (queries + 128 * segments * (self.query * self.head_dim) as usize);
                 (sums + 2 * gathered * (self.query / self.key_value) as usize, 2 * gathered - 4 * keys)
             }
             false => {

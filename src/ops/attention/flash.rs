@@ -13,7 +13,7 @@ const WIDEST_HEAD: i64 = 256;
 /// Returns whether FlashAttention supports this device, dtype and head size. It has no soft cap.
 pub(in crate::ops) fn is_supported(compute: Compute, heads: Heads) -> bool {
     let is_bf16 = compute.matmul_kind == Kind::BFloat16;
-    let has_kernel = heads.width % 8 == 0 && heads.width <= WIDEST_HEAD && heads.soft_cap.is_none();
+    let has_kernel = heads.head_dim % 8 == 0 && heads.head_dim <= WIDEST_HEAD && heads.soft_cap.is_none();
     compute.has_cuda_kernels() && is_bf16 && has_kernel
 }
 
@@ -37,7 +37,7 @@ impl Graph<'_> {
         heads: Heads,
         indices: AttentionIndices,
     ) -> Result<Value> {
-        let by_head = |flat: &Tensor| flat.f_contiguous()?.f_unflatten(1, [-1, heads.width]);
+        let by_head = |flat: &Tensor| flat.f_contiguous()?.f_unflatten(1, [-1, heads.head_dim]);
         let [query_starts, key_starts] = indices.segment_starts()?;
         let [most_queries, most_keys] = indices.longest_segment();
         let inputs = [
@@ -61,7 +61,7 @@ impl Graph<'_> {
             flash.output().f_flatten(1, 2)?,
             &[query, key, value],
             move |gradient, weights| {
-                let grad_output = gradient.f_contiguous()?.f_unflatten(1, [-1, heads.width])?;
+                let grad_output = gradient.f_contiguous()?.f_unflatten(1, [-1, heads.head_dim])?;
                 if let Some((id, probs)) = sinks
                     && let Some(mut sum) = weights.gradient(id)
                 {

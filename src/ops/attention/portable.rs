@@ -172,15 +172,15 @@ impl PortableAttention {
 
     /// Reshapes `[tokens, key heads * group * width]` to `[key heads, tokens * group, width]`.
     fn by_head(&self, input: &Tensor) -> Result<Tensor> {
-        let Heads { key_value, width, .. } = self.heads;
+        let Heads { key_value, head_dim, .. } = self.heads;
         let input = self.compute.operand(input)?.f_unflatten(1, [key_value, -1])?;
-        Ok(input.f_transpose(0, 1)?.f_contiguous()?.f_view([key_value, -1, width])?)
+        Ok(input.f_transpose(0, 1)?.f_contiguous()?.f_view([key_value, -1, head_dim])?)
     }
 
     /// Undoes `by_head` for queries.
     fn by_token(&self, input: &Tensor) -> Result<Tensor> {
         let input = self.compute.activation(input)?;
-        let input = input.f_view([self.heads.key_value, -1, self.group() * self.heads.width])?;
+        let input = input.f_view([self.heads.key_value, -1, self.group() * self.heads.head_dim])?;
         Ok(input.f_transpose(0, 1)?.f_flatten(1, 2)?.f_contiguous()?)
     }
 

@@ -73,15 +73,15 @@ impl Rotation {
     }
 
     /// Rotates each head of `input`. A `direction` of -1 applies the inverse rotation, for the backward pass.
-    fn apply(&self, compute: Compute, input: &Tensor, head_width: i64, direction: f32) -> Result<Tensor> {
+    fn apply(&self, compute: Compute, input: &Tensor, head_dim: i64, direction: f32) -> Result<Tensor> {
         if let Some(cpu) = compute.cpu() {
-            return cpu.rotate(input, [&self.cos, &self.sin], head_width as usize, direction);
+            return cpu.rotate(input, [&self.cos, &self.sin], head_dim as usize, direction);
         }
 
         let sin = if direction < 0.0 { self.sin.f_neg()? } else { self.sin.shallow_clone() };
         let (tokens, _, width) = self.cos.size3()?;
-        let heads = input.f_view([tokens, -1, head_width])?;
-        let output = heads.f_mul(&self.cos.f_pad([0, head_width - width], "constant", 1.0)?)?;
+        let heads = input.f_view([tokens, -1, head_dim])?;
+        let output = heads.f_mul(&self.cos.f_pad([0, head_dim - width], "constant", 1.0)?)?;
         let half = |tensor: &Tensor, which: i64| tensor.f_narrow(2, which * width / 2, width / 2);
         for which in [0, 1] {
             let _ = half(&output, which)?.f_addcmul_(&half(&heads, 1 - which)?, &half(&sin, which)?)?;
@@ -92,12 +92,12 @@ impl Rotation {
 
 impl Graph<'_> {
     /// Applies RoPE to every head of a `[tokens, heads * head width]` input.
-    pub fn rotate(&mut self, input: &Value, rotation: &Rotation, head_width: i64) -> Result<Value> {
+    pub fn rotate(&mut self, input: &Value, rotation: &Rotation, head_dim: i64) -> Result<Value> {
         let compute = self.compute;
         let saved = Rotation { cos: rotation.cos.shallow_clone(), sin: rotation.sin.shallow_clone() };
-        let output = saved.apply(compute, &input.tensor, head_width, 1.0)?;
+        let output = saved.apply(compute, &input.tensor, head_dim, 1.0)?;
         Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, _| {
-            Ok(vec![saved.apply(compute, gradient, head_width, -1.0)?])
+            Ok(vec![saved.apply(compute, gradient, head_dim, -1.0)?])
         }))
     }
 }

@@ -64,7 +64,7 @@ impl Graph<'_> {
         attention: RotaryAttention,
         gather_by: Option<AttentionIndices>,
     ) -> Result<[Value; 3]> {
-        let width = attention.heads.width;
+        let width = attention.heads.head_dim;
         if let Some(kernels) = self.rotary_kernels(attention.heads) {
             let copies = gather_by.map(AttentionIndices::copies).transpose()?;
             return self.transform_heads(kernels, projected, attention, copies);
@@ -113,7 +113,7 @@ impl Graph<'_> {
     }
 
     fn rotary_kernels(&self, heads: Heads) -> Option<CudaKernels> {
-        self.compute.fused(FastPath::Rotary).filter(|_| heads.width <= CudaKernels::WIDEST_HEAD)
+        self.compute.fused(FastPath::Rotary).filter(|_| heads.head_dim <= CudaKernels::WIDEST_HEAD)
     }
 
     /// The kernel that rotates a key writes it straight to each of its `copies`.
@@ -161,7 +161,7 @@ impl RotaryAttention {
     ) -> Result<HeadTransform<'call>> {
         let norm = self.qk_norms.filter(|_| which != VALUE).map(|norms| norms[which].for_kernels(weights));
         Ok(HeadTransform {
-            head_width: self.heads.width,
+            head_dim: self.heads.head_dim,
             norm: norm.transpose()?,
             angles: (which != VALUE).then(|| self.rotation.of_pairs()).transpose()?,
             copies: copies.filter(|_| which != QUERY),

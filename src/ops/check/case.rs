@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
-use super::Widths;
+use super::ModelSizes;
 use super::comparison::{NamedTensors, Tolerance};
 use super::inputs::draw;
 use crate::error::{Error, Result};
@@ -21,7 +21,7 @@ type Operation = Box<dyn Fn(&mut Graph, &Pack, &[Value]) -> Result<Vec<Value>>>;
 pub(super) struct Case {
     pub name: String,
     pub operation: Operation,
-    pub widths: Widths,
+    pub widths: ModelSizes,
     /// The widths of the inputs, which have a row for each token.
     pub inputs: Vec<i64>,
     /// The standard deviation of the inputs.
@@ -51,7 +51,7 @@ pub(super) struct PreparedCase<'case> {
 impl Case {
     pub fn new(
         name: &str,
-        widths: Widths,
+        widths: ModelSizes,
         operation: impl Fn(&mut Graph, &Pack, &[Value]) -> Result<Value> + 'static,
     ) -> Self {
         Self::with_outputs(name, widths, move |graph, pack, inputs| Ok(vec![operation(graph, pack, inputs)?]))
@@ -59,7 +59,7 @@ impl Case {
 
     pub fn with_outputs(
         name: &str,
-        widths: Widths,
+        widths: ModelSizes,
         operation: impl Fn(&mut Graph, &Pack, &[Value]) -> Result<Vec<Value>> + 'static,
     ) -> Self {
         Self {

@@ -3,7 +3,7 @@
 use super::case::Case;
 use super::comparison::Tolerance;
 use super::inputs::deviation_of_heads;
-use super::{Scope, Widths};
+use super::{ModelSizes, Scope};
 use crate::error::Result;
 use crate::ops::lm_head::limits::LogitLimits;
 use crate::ops::{
@@ -19,10 +19,10 @@ const EXPERTS: usize = 6;
 const CHOSEN_EXPERTS: i64 = 2;
 
 /// Returns the cases that `scope` covers.
-pub(super) fn in_scope(scope: Scope, widths: Widths) -> Vec<Case> {
+pub(super) fn in_scope(scope: Scope, widths: ModelSizes) -> Vec<Case> {
     let mut cases = vec![norm(widths), residual_norms(widths), gate(widths, Activation::Silu, "SwiGLU")];
-    if let Scope::Fused(Widths { heads, .. }) | Scope::Model(Widths { heads, .. }) = scope {
-        let pairs = heads.width / 2;
+    if let Scope::Fused(ModelSizes { heads, .. }) | Scope::Model(ModelSizes { heads, .. }) = scope {
+        let pairs = heads.head_dim / 2;
         cases.extend([attention(widths, heads, pairs, false), prepared_heads(widths, pairs, true)]);
         cases.extend(widths.experts.map(|experts| routing(widths, experts.count, experts.top_k)));
     }
@@ -55,7 +55,7 @@ pub(super) fn in_scope(scope: Scope, widths: Widths) -> Vec<Case> {
         cases.extend([
             gate(widths, Activation::Gelu, "GeGLU with erf"),
             gate(widths, Activation::Relu, "ReGLU"),
-            norm(Widths { hidden: 1029, ..widths }).named("norm of an odd width"),
+            norm(ModelSizes { hidden: 1029, ..widths }).named("norm of an odd width"),
             routing(widths, 67, 5),
             experts(widths, 43, false).named("experts of an odd width"),
             experts(widths, 40, true).named("experts in nf4"),
@@ -83,8 +83,8 @@ pub(super) fn in_scope(scope: Scope, widths: Widths) -> Vec<Case> {
     cases
 }
 
-fn linear(widths: Widths) -> Case {
-    let Widths { hidden, mlp, .. } = widths;
+fn linear(widths: ModelSizes) -> Case {
+    let ModelSizes { hidden, mlp, .. } = widths;
     let case = Case::new("linear", widths, |graph, _, inputs| {
         graph.linear(&inputs[0], Linear { weight: FIRST, bias: Some(ParamId(1)) })
     });
@@ -96,19 +96,19 @@ fn linear(widths: Widths) -> Case {
     }
 }
 
-fn qlora(widths: Widths) -> Case {
+fn qlora(widths: ModelSizes) -> Case {
     let lora = Some(LoraUpdate { down: ParamId(2), up: ParamId(3), scale: 0.5, dropout: 0.25 });
     Case { name: "linear, nf4 and LoRA".into(), quantized: 1, lora, ..linear(widths) }
 }
 
-fn embedding(widths: Widths) -> Case {
+fn embedding(widths: ModelSizes) -> Case {
     let case = Case::new("embedding", widths, |graph, pack, _| {
         graph.embed(graph.uploaded_tensor(pack.token_ids())?, FIRST, Some(7))
     });
     Case { params: vec![vec![widths.vocabulary, widths.hidden]], tolerance: Tolerance::LOOKUP, ..case }
 }
 
-pub(super) fn norm(widths: Widths) -> Case {
+pub(super) fn norm(widths: ModelSizes) -> Case {
     let case = Case::new("norm", widths, |graph, _, inputs| {
         graph.rms_norm(&inputs[0], RmsNorm { weight: FIRST, epsilon: 1e-2, offset: 0.5 })
     });
@@ -116,7 +116,7 @@ pub(super) fn norm(widths: Widths) -> Case {
 }
 
 /// Checks the norms of a block: on the stream alone, on a sublayer's output, and after the residual addition.
-pub(super) fn residual_norms(widths: Widths) -> Case {
+pub(super) fn residual_norms(widths: ModelSizes) -> Case {
     let case = Case::with_outputs("residual addition and norms", widths, |graph, _, inputs| {
         let norm = |index| RmsNorm { weight: ParamId(index), epsilon: 1e-5, offset: 1.0 };
         let [stream, first] = graph.add_and_norm(&inputs[0], None, norm(0))?;
@@ -127,14 +127,14 @@ pub(super) fn residual_norms(widths: Widths) -> Case {
     Case { inputs: vec![widths.hidden; 2], reads_stream: true, params: vec![vec![widths.hidden]; 3], ..case }
 }
 
-pub(super) fn gate(widths: Widths, activation: Activation, name: &str) -> Case {
+pub(super) fn gate(widths: ModelSizes, activation: Activation, name: &str) -> Case {
     let case = Case::new(name, widths, move |graph, _, inputs| {
         graph.gate(activation, Projected::Joined(inputs[0].shallow_clone(), [widths.mlp; 2]))
     });
     Case { inputs: vec![2 * widths.mlp], ..case }
 }
 
-fn joined_linears(widths: Widths) -> Case {
+fn joined_linears(widths: ModelSizes) -> Case {
     let case = Case::with_outputs("linear layers on one input", widths, |graph, _, inputs| {
         let layers = [0, 1].map(|index| Linear { weight: ParamId(index), bias: None });
         let projected = graph.project(&inputs[0], layers)?;
@@ -149,7 +149,7 @@ fn joined_linears(widths: Widths) -> Case {
 }
 
 /// Checks the head in three chunks, of which the first is kept for the backward pass and the others are recomputed.
-pub(super) fn head(widths: Widths) -> Case {
+pub(super) fn head(widths: ModelSizes) -> Case {
     let case = Case::with_outputs("head", widths, move |graph, pack, inputs| {
         let rows = pack.tokens.len() as i64;
         let per_chunk = rows.max(widths.hidden) * widths.vocabulary / 2;
@@ -168,16 +168,16 @@ pub(super) fn head(widths: Widths) -> Case {
     }
 }
 
-fn attention(widths: Widths, heads: Heads, rotated_pairs: i64, has_norms: bool) -> Case {
+fn attention(widths: ModelSizes, heads: Heads, rotated_pairs: i64, has_norms: bool) -> Case {
     let name = format!(
         "attention, {} {}heads of {}",
         heads.query,
         if has_norms { "normed " } else { "" },
-        heads.width
+        heads.head_dim
     );
     let case = on_projected_heads(
         &name,
-        Widths { heads, ..widths },
+        ModelSizes { heads, ..widths },
         rotated_pairs,
         has_norms,
         |graph, projected, attention, indices| {
@@ -188,7 +188,7 @@ fn attention(widths: Widths, heads: Heads, rotated_pairs: i64, has_norms: bool) 
 }
 
 /// Checks all that comes between the projections and flash attention.
-pub(super) fn prepared_heads(widths: Widths, rotated_pairs: i64, has_norms: bool) -> Case {
+pub(super) fn prepared_heads(widths: ModelSizes, rotated_pairs: i64, has_norms: bool) -> Case {
     let name = if has_norms { "head norms, RoPE and gathering" } else { "RoPE and gathering" };
     on_projected_heads(name, widths, rotated_pairs, has_norms, |graph, projected, attention, indices| {
         Ok(graph.prepare_heads(projected, attention, Some(indices))?.into())
@@ -197,13 +197,13 @@ pub(super) fn prepared_heads(widths: Widths, rotated_pairs: i64, has_norms: bool
 
 fn on_projected_heads(
     name: &str,
-    widths: Widths,
+    widths: ModelSizes,
     rotated_pairs: i64,
     has_norms: bool,
     operation: fn(&mut Graph, Projected<3>, RotaryAttention, AttentionIndices) -> Result<Vec<Value>>,
 ) -> Case {
     let heads = widths.heads;
-    let parts = [heads.query, heads.key_value, heads.key_value].map(|count| count * heads.width);
+    let parts = [heads.query, heads.key_value, heads.key_value].map(|count| count * heads.head_dim);
     let case = Case::with_outputs(name, widths, move |graph, pack, inputs| {
         let frequencies = (0..rotated_pairs as i32).map(|index| 0.9_f32.powi(index + 4)).collect();
         let norm = |index| RmsNorm { weight: ParamId(index), epsilon: 1e-2, offset: 1.0 };
@@ -216,12 +216,12 @@ fn on_projected_heads(
         let projected = Projected::Joined(inputs[0].shallow_clone(), parts);
         operation(graph, projected, attention, AttentionIndices::new(pack, &indices))
     });
-    let mut params = vec![vec![heads.width]; 2];
+    let mut params = vec![vec![heads.head_dim]; 2];
     params.extend(heads.sinks.map(|_| vec![heads.query]));
     Case { inputs: vec![parts.iter().sum()], params, ..case }
 }
 
-fn experts(widths: Widths, inner: i64, quantized: bool) -> Case {
+fn experts(widths: ModelSizes, inner: i64, quantized: bool) -> Case {
     let case = Case::with_outputs("experts", widths, |graph, _, inputs| {
         let logits = without_ties(graph, &inputs[0])?;
         let routing = graph.route(&logits, CHOSEN_EXPERTS, true)?;
@@ -242,7 +242,7 @@ fn experts(widths: Widths, inner: i64, quantized: bool) -> Case {
 }
 
 /// Checks all of a mixture of experts but its matmuls, with weights that are not normalised.
-pub(super) fn routing(widths: Widths, experts: i64, top_k: i64) -> Case {
+pub(super) fn routing(widths: ModelSizes, experts: i64, top_k: i64) -> Case {
     let case = Case::with_outputs("routing, dispatch and combine", widths, move |graph, _, inputs| {
         let logits = without_ties(graph, &inputs[0])?;
         let routing = graph.route(&logits, top_k, false)?;
@@ -252,7 +252,7 @@ pub(super) fn routing(widths: Widths, experts: i64, top_k: i64) -> Case {
     Case { inputs: vec![experts, widths.hidden], reads_stream: true, tolerance: Tolerance::MATMUL, ..case }
 }
 
-fn adapted_experts(widths: Widths) -> Case {
+fn adapted_experts(widths: ModelSizes) -> Case {
     let mut case = experts(widths, 40, false).named("experts with LoRA");
     case.params.extend([vec![8 * EXPERTS as i64, widths.hidden], vec![80, 8 * EXPERTS as i64]]);
     let lora = Some(LoraUpdate {
@@ -265,7 +265,7 @@ fn adapted_experts(widths: Widths) -> Case {
 }
 
 /// Checks DeepSeek's router, with a scale and a bias for each expert.
-fn grouped_routing(widths: Widths) -> Case {
+fn grouped_routing(widths: ModelSizes) -> Case {
     let case = Case::new("routing by group", widths, |graph, _, inputs| {
         let logits = without_ties(graph, &inputs[0])?;
         let bias = graph.parameter(FIRST)?.tensor;
@@ -280,15 +280,15 @@ fn grouped_routing(widths: Widths) -> Case {
     Case { inputs: vec![12, widths.hidden], reads_stream: true, params, tolerance: Tolerance::MATMUL, ..case }
 }
 
-fn short_conv(widths: Widths) -> Case {
+fn short_conv(widths: ModelSizes) -> Case {
     let case = Case::new("short convolution", widths, |graph, pack, inputs| {
         graph.short_conv(&inputs[0], FIRST, pack)
     });
     Case { inputs: vec![widths.mlp], params: vec![vec![widths.mlp, 1, 4]], ..case }
 }
 
-fn delta_rule(widths: Widths) -> Case {
-    let heads = DeltaHeads { key: 2, value: 4, key_width: 27, value_width: 41 };
+fn delta_rule(widths: ModelSizes) -> Case {
+    let heads = DeltaHeads { key: 2, value: 4, key_head_dim: 27, value_head_dim: 41 };
     let case = Case::new("gated delta rule", widths, move |graph, pack, inputs| {
         let [decay, beta] = graph.split(&inputs[0], 1, [heads.value; 2])?;
         let log_decay = graph.derived([&decay], |[decay]| Ok(decay.f_softplus()?.f_mul_scalar(-0.05)?))?;
@@ -303,9 +303,9 @@ fn delta_rule(widths: Widths) -> Case {
     }
 }
 
-fn capped_head(widths: Widths) -> Case {
+fn capped_head(widths: ModelSizes) -> Case {
     let case = Case::new("head with a soft cap", widths, |graph, pack, inputs| {
-        let head = LmHead { table: FIRST, soft_cap: Some(3.0) };
+        let head = LmHead { vocab_matrix: FIRST, soft_cap: Some(3.0) };
         Ok(graph.lm_head(&inputs[0], head, &pack.targets, HeadOutput::LogProbs)?.per_target)
     });
     Case {
@@ -324,14 +324,14 @@ fn without_ties(graph: &mut Graph, logits: &Value) -> Result<Value> {
     graph.derived([logits], move |[logits]| Ok(logits.f_add(&offsets)?))
 }
 
-pub(super) fn dequantization(widths: Widths) -> Case {
+pub(super) fn dequantization(widths: ModelSizes) -> Case {
     let case = Case::new("NF4 dequantisation", widths, |graph, _, _| {
         Ok(Value::constant(graph.weights.value(FIRST)?))
     });
     Case { params: vec![vec![widths.mlp, widths.hidden]], quantized: 1, ..case }
 }
 
-fn t5_attention(widths: Widths, kind: AttentionKind, name: &str) -> Case {
+fn t5_attention(widths: ModelSizes, kind: AttentionKind, name: &str) -> Case {
     let settings = RelativeAttention {
         kind,
         heads: 3,

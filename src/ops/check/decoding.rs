@@ -56,8 +56,8 @@ pub(super) fn attend_with_cache(compute: Compute, heads: Heads, longest: usize) 
         packs.push(Pack::for_decoding(newest, vec![size.slot_length(heads)], PackLayout::Causal));
     }
 
-    let widths = [heads.query, heads.key_value, heads.key_value].map(|count| count * heads.width);
-    let rope = Rope::plain(vec![0.3; heads.width as usize / 2]);
+    let widths = [heads.query, heads.key_value, heads.key_value].map(|count| count * heads.head_dim);
+    let rope = Rope::plain(vec![0.3; heads.head_dim as usize / 2]);
     let mut outputs = Vec::new();
     for (key, pack) in (1..).zip(&packs) {
         let input = draw(

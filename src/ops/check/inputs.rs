@@ -15,7 +15,7 @@ pub(super) fn draw(key: usize, shape: &[i64], deviation: f32, kind: Kind, device
 /// Returns the deviation of queries and keys with which attention's scores have a deviation of 1, as a trained model's
 /// roughly do. A model whose scale is 1, such as Gemma 4, has learned norms that make them small enough.
 pub(super) fn deviation_of_heads(heads: Heads) -> f32 {
-    (heads.scale * (heads.width as f64).sqrt()).sqrt().recip() as f32
+    (heads.scale * (heads.head_dim as f64).sqrt()).sqrt().recip() as f32
 }
 
 /// Makes a pack whose trie has nested branches, and segments from one token up to several query blocks.

@@ -19,7 +19,7 @@ use std::convert::identity;
 pub(crate) use comparison::relative_error;
 use comparison::{Tolerance, compare};
 use inputs::sample_pack;
-pub(crate) use scope::{ExpertCounts, Scope, Widths};
+pub(crate) use scope::{ExpertCounts, ModelSizes, Scope};
 use serde::{Deserialize, Serialize};
 pub(crate) use timing::{KernelTime, KernelTimes, mean_time, time_kernels};
 
@@ -88,7 +88,7 @@ impl Check {
 pub(crate) fn checks(compute: Compute, scope: Scope) -> Vec<Check> {
     let (widths, suffix) = match scope {
         Scope::Model(widths) | Scope::Fused(widths) => (widths, format!(", width {}", widths.hidden)),
-        _ => (Widths::unaligned(), String::new()),
+        _ => (ModelSizes::unaligned(), String::new()),
     };
     let mut checks = Vec::new();
     let mut add = |name: &str, tolerance, measure_error: Box<dyn Fn() -> Result<f64>>| {

@@ -6,7 +6,7 @@ use crate::ops::Heads;
 
 /// The model dimensions that decide which path a kernel takes, and how large its offsets get.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Widths {
+pub(crate) struct ModelSizes {
     pub hidden: i64,
     pub mlp: i64,
     pub vocabulary: i64,
@@ -21,7 +21,7 @@ pub(crate) struct ExpertCounts {
     pub top_k: i64,
 }
 
-impl Widths {
+impl ModelSizes {
     /// Returns sizes that are no multiple of any tile or vector width, so that every remainder loop runs.
     pub(super) fn unaligned() -> Self {
         Self { hidden: 136, mlp: 203, vocabulary: 1003, heads: Heads::new(4, 2, 64), experts: None }
@@ -42,7 +42,7 @@ pub(crate) enum Scope {
     /// This scope has every operation, with longer sequences and more head shapes.
     Thorough,
     /// This scope has a decoder's operations at one model's sizes.
-    Model(Widths),
+    Model(ModelSizes),
     /// This scope has the part of `Model` that needs no large matrix, and is quick enough for each model that is loaded.
-    Fused(Widths),
+    Fused(ModelSizes),
 }

@@ -47,7 +47,7 @@ fn a_kernel_that_computes_something_else_is_found() {
 fn a_missing_gradient_and_a_shape_that_would_broadcast_are_found() {
     let rounded = Compute { kind: Kind::BFloat16, ..Compute::PORTABLE };
     let failure_of = |operation: fn(&Value) -> Value| {
-        let case = case::Case::new("faulty", Widths::unaligned(), move |graph, _, inputs| {
+        let case = case::Case::new("faulty", ModelSizes::unaligned(), move |graph, _, inputs| {
             let ones = graph.derived([&inputs[0]], |[input]| Ok(input - input.detach() + 1))?;
             Ok(if graph.compute.kind == Kind::Float { ones } else { operation(&ones) })
         });
@@ -77,7 +77,8 @@ fn attention_scales_from_granites_to_gemma_4s_raise_no_alarm() {
     on_ranks_of(TestDevice::Simulator, &[1], |world, _| {
         let compute = with_fused_kernels(world).last().unwrap();
         for (width, scale) in [(256, 1.0), (512, 1.0), (128, 1.0 / 128.0)] {
-            let widths = Widths { heads: Heads { scale, ..Heads::new(8, 1, width) }, ..Widths::unaligned() };
+            let widths =
+                ModelSizes { heads: Heads { scale, ..Heads::new(8, 1, width) }, ..ModelSizes::unaligned() };
             for compute in [compute, compute.with_fast_paths(FastPaths::NONE)] {
                 for result in check_kernels(compute, Scope::Fused(widths)) {
                     // Half of each tolerance is left for a real GPU's rounding.
@@ -102,9 +103,9 @@ fn with_fused_kernels(world: &World) -> impl Iterator<Item = Compute> {
 /// Returns the cases that give the CUDA kernels their inputs directly, at widths that end in every kind of remainder.
 fn cases_of_odd_widths() -> Vec<case::Case> {
     let mut all = Vec::new();
-    for (hidden, head_width, rotated_pairs) in [(3, 2, 1), (15, 22, 11), (257, 50, 9), (2055, 496, 121)] {
-        let heads = Heads::new(3, 1, head_width);
-        let widths = Widths { hidden, mlp: hidden, vocabulary: 2 * hidden + 1, heads, experts: None };
+    for (hidden, head_dim, rotated_pairs) in [(3, 2, 1), (15, 22, 11), (257, 50, 9), (2055, 496, 121)] {
+        let heads = Heads::new(3, 1, head_dim);
+        let widths = ModelSizes { hidden, mlp: hidden, vocabulary: 2 * hidden + 1, heads, experts: None };
         all.extend([
             cases::norm(widths),
             cases::residual_norms(widths),
@@ -128,8 +129,8 @@ fn misaligned(values: Tensor) -> Tensor {
 fn cuda_kernels_match_for_odd_widths_and_misaligned_views() {
     on_ranks_of(TestDevice::Simulator, &[1], |world, _| {
         for compute in with_fused_kernels(world) {
-            let heads =
-                [7, 3000, 12345].map(|vocabulary| cases::head(Widths { vocabulary, ..Widths::unaligned() }));
+            let heads = [7, 3000, 12345]
+                .map(|vocabulary| cases::head(ModelSizes { vocabulary, ..ModelSizes::unaligned() }));
             for case in cases_of_odd_widths().iter().chain(&heads) {
                 let error = compare(compute, |compute| {
                     let lay_out = if compute.device.is_cuda() { misaligned } else { identity };
@@ -153,7 +154,7 @@ fn cuda_kernels_match_for_odd_widths_and_misaligned_views() {
 fn cuda_kernels_leave_gradients_as_they_are_for_an_empty_pack() {
     on_ranks_of(TestDevice::Simulator, &[1], |world, _| {
         for compute in with_fused_kernels(world) {
-            for case in cases_of_odd_widths().iter().chain([&cases::head(Widths::unaligned())]) {
+            for case in cases_of_odd_widths().iter().chain([&cases::head(ModelSizes::unaligned())]) {
                 if case.inputs.is_empty() {
                     continue;
                 }

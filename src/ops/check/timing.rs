@@ -8,7 +8,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::case::Case;
 use super::inputs::sample_pack;
-use super::{Widths, cases};
+use super::{ModelSizes, cases};
 use crate::error::Result;
 use crate::ops::{Activation, Compute, FastPaths, LmHead, ParamId, RmsNorm};
 use crate::torch::{AdamStep, AdamWTensors, synchronize};
@@ -49,7 +49,7 @@ pub(crate) fn mean_time<T>(device: Device, work: impl Fn() -> Result<T>) -> Resu
 }
 
 /// Times the kernels at `widths`, on a pack of about `tokens`.
-pub(crate) fn time_kernels(compute: Compute, widths: Widths, tokens: usize) -> Result<KernelTimes> {
+pub(crate) fn time_kernels(compute: Compute, widths: ModelSizes, tokens: usize) -> Result<KernelTimes> {
     let stretch = (tokens / sample_pack(1, widths.vocabulary)?.tokens.len()).max(1);
     let pack = || sample_pack(stretch, widths.vocabulary);
     let mut kernels = Vec::new();
@@ -98,16 +98,19 @@ pub(crate) fn time_kernels(compute: Compute, widths: Widths, tokens: usize) -> R
 }
 
 /// Returns the timed cases, each with the bytes that it must move. An activation has `element` bytes.
-fn cases_with_bytes(widths: Widths, rows: f64, gathered_rows: f64, element: f64) -> Vec<(Case, f64)> {
-    let Widths { hidden, mlp, vocabulary, heads, .. } = widths;
+fn cases_with_bytes(widths: ModelSizes, rows: f64, gathered_rows: f64, element: f64) -> Vec<(Case, f64)> {
+    let ModelSizes { hidden, mlp, vocabulary, heads, .. } = widths;
     let [hidden, mlp, vocabulary] = [hidden, mlp, vocabulary].map(|width| width as f64);
-    let [queries, keys] = [heads.query, heads.key_value].map(|count| (count * heads.width) as f64);
+    let [queries, keys] = [heads.query, heads.key_value].map(|count| (count * heads.head_dim) as f64);
     let of_heads = 2.0 * element * (2.0 * rows * queries + 2.0 * (rows + gathered_rows) * keys);
     let routed = rows * hidden * element * (5.0 + 5.0 * CHOSEN_EXPERTS as f64);
     vec![
         (add_and_norm(widths), rows * hidden * (20.0 + 4.0 * element)),
-        (cases::prepared_heads(widths, heads.width / 2, false), of_heads),
-        (cases::prepared_heads(widths, heads.width / 2, true), of_heads + element * rows * (queries + keys)),
+        (cases::prepared_heads(widths, heads.head_dim / 2, false), of_heads),
+        (
+            cases::prepared_heads(widths, heads.head_dim / 2, true),
+            of_heads + element * rows * (queries + keys),
+        ),
         (cases::gate(widths, Activation::Silu, "SwiGLU"), 8.0 * element * rows * mlp),
         (cases::gate(widths, Activation::GeluTanh, "GeGLU"), 8.0 * element * rows * mlp),
         (log_softmax(widths), rows * vocabulary * (12.0 + 3.0 * element)),
@@ -116,7 +119,7 @@ fn cases_with_bytes(widths: Widths, rows: f64, gathered_rows: f64, element: f64)
     ]
 }
 
-fn add_and_norm(widths: Widths) -> Case {
+fn add_and_norm(widths: ModelSizes) -> Case {
     let case = Case::with_outputs("residual addition and RMSNorm", widths, |graph, _, inputs| {
         let norm = RmsNorm { weight: ParamId(0), epsilon: 1e-5, offset: 0.0 };
         Ok(graph.add_and_norm(&inputs[0], Some(&inputs[1]), norm)?.into())
@@ -125,8 +128,8 @@ fn add_and_norm(widths: Widths) -> Case {
 }
 
 /// The head is so narrow that its three matmuls only write and read the logits.
-fn log_softmax(widths: Widths) -> Case {
-    let widths = Widths { hidden: 8, ..widths };
+fn log_softmax(widths: ModelSizes) -> Case {
+    let widths = ModelSizes { hidden: 8, ..widths };
     let case = Case::new("the head's log-softmax", widths, |graph, pack, inputs| {
         Ok(graph.lm_head(&inputs[0], LmHead::plain(ParamId(0)), &pack.targets, pack.head_output)?.per_target)
     });

@@ -68,7 +68,7 @@ impl DeltaHeads {
         // The chunk at the end of a segment is padded, and a shared start splits segments further.
         let padding = (segments * longest.min(TOKENS_IN_A_CHUNK)).max(tokens / 4 + TOKENS_IN_A_CHUNK);
         let rows = (tokens + padding) * self.value as usize;
-        let [key, value] = [self.key_width, self.value_width].map(|width| width as usize);
+        let [key, value] = [self.key_head_dim, self.value_head_dim].map(|width| width as usize);
         let forward = 7 * key + 4 * value + 5 * TOKENS_IN_A_CHUNK;
         [4 * rows * forward, 4 * rows * (3 * forward / 2 + key * value / TOKENS_IN_A_CHUNK)]
     }
@@ -147,9 +147,9 @@ pub(crate) fn delta_rule_upload(pack: &Pack) -> Upload<'_> {
 impl ChunkedRule {
     /// Returns the output, and the states that later packs continue from.
     fn run(&self, inputs: &[Tensor; 3], saved: &SavedStates) -> Result<(Tensor, SavedStates)> {
-        let DeltaHeads { value, key_width, value_width, .. } = self.heads;
+        let DeltaHeads { value, key_head_dim, value_head_dim, .. } = self.heads;
         let mut states =
-            Tensor::f_zeros([1, value, key_width, value_width], (Kind::Float, self.compute.device))?;
+            Tensor::f_zeros([1, value, key_head_dim, value_head_dim], (Kind::Float, self.compute.device))?;
         if let Some(values) = &saved.values {
             states = Tensor::f_cat(&[values, &states], 0)?;
         }
@@ -172,7 +172,7 @@ impl ChunkedRule {
 
         let padded = self.compute.activation(&Tensor::f_cat(&outputs, 0)?)?.f_transpose(1, 2)?;
         let output =
-            padded.f_reshape([-1, value * value_width])?.f_index_select(0, &self.indices[TOKEN_PLACES])?;
+            padded.f_reshape([-1, value * value_head_dim])?.f_index_select(0, &self.indices[TOKEN_PLACES])?;
         let values = (!kept.is_empty()).then(|| Tensor::f_cat(&kept, 0)).transpose()?;
         Ok((output, SavedStates { keys, values }))
     }
@@ -189,7 +189,7 @@ impl ChunkedRule {
         let heads = self.heads;
         let parts = self.padded(projected)?.f_split_with_sizes(heads.widths(), 2)?;
         let queries =
-            normalized(&by_head(&parts[0], heads.key)?)?.f_div_scalar((heads.key_width as f64).sqrt())?;
+            normalized(&by_head(&parts[0], heads.key)?)?.f_div_scalar((heads.key_head_dim as f64).sqrt())?;
         let keys = normalized(&by_head(&parts[1], heads.key)?)?;
         let values = by_head(&parts[2], heads.value)?;
         let beta = by_head(&self.padded(beta)?, heads.value)?;
@@ -257,7 +257,7 @@ fn decode(
     let parts = projected.f_unsqueeze(1)?.f_split_with_sizes(heads.widths(), 2)?;
     let of_value_heads = |input: &Tensor| by_head(&input.f_unsqueeze(1)?, heads.value);
     let of_key_heads = |part: &Tensor| for_each_value_head(heads, &normalized(&by_head(part, heads.key)?)?);
-    let queries = of_key_heads(&parts[0])?.f_div_scalar((heads.key_width as f64).sqrt())?;
+    let queries = of_key_heads(&parts[0])?.f_div_scalar((heads.key_head_dim as f64).sqrt())?;
     let keys = of_key_heads(&parts[1])?;
 
     let _ = states.f_mul_(&decay(&of_value_heads(log_decay)?)?)?;

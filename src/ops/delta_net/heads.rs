@@ -6,8 +6,8 @@ pub(crate) struct DeltaHeads {
     /// The number of query heads and of key heads, which divides the number of value heads.
     pub key: i64,
     pub value: i64,
-    pub key_width: i64,
-    pub value_width: i64,
+    pub key_head_dim: i64,
+    pub value_head_dim: i64,
 }
 
 impl DeltaHeads {
@@ -16,11 +16,11 @@ impl DeltaHeads {
 
     /// Returns the widths of a token's queries, keys and values.
     pub fn widths(self) -> [i64; 3] {
-        [self.key * self.key_width, self.key * self.key_width, self.value * self.value_width]
+        [self.key * self.key_head_dim, self.key * self.key_head_dim, self.value * self.value_head_dim]
     }
 
     /// Returns the number of elements in one sequence's state.
     pub fn state_len(self) -> usize {
-        (self.value * self.key_width * self.value_width) as usize
+        (self.value * self.key_head_dim * self.value_head_dim) as usize
     }
 }

@@ -7,13 +7,13 @@ use crate::ops::device::compute::fp32;
 use crate::ops::{Graph, OpKind, ParamId, TokenRows, Value};
 
 impl Graph<'_> {
-    /// Looks up `tokens` in `table`, and returns the rows in fp32. As with torch's `padding_idx`, looking up
+    /// Looks up `tokens` in `vocab_matrix`, and returns the rows in fp32. As with torch's `padding_idx`, looking up
     /// `padding` adds nothing to the gradient.
-    pub fn embed(&mut self, tokens: Tensor, table: ParamId, padding: Option<i64>) -> Result<Value> {
-        let mut output = fp32(&self.weights.value(table)?.f_index_select(0, &tokens)?)?;
+    pub fn embed(&mut self, tokens: Tensor, vocab_matrix: ParamId, padding: Option<i64>) -> Result<Value> {
+        let mut output = fp32(&self.weights.value(vocab_matrix)?.f_index_select(0, &tokens)?)?;
         // A one-hot matmul picks the trained rows exactly, and the host need not know where their tokens stand.
         let mut trained = None;
-        if let Some(token_rows @ TokenRows { rows, .. }) = self.weights.token_rows.get(&table) {
+        if let Some(token_rows @ TokenRows { rows, .. }) = self.weights.token_rows.get(&vocab_matrix) {
             let matches = tokens.f_unsqueeze(1)?.f_eq_tensor(&self.uploaded(token_rows.upload())?[0])?;
             let one_hot = fp32(&matches)?;
             let kept = output.f_masked_fill(&matches.f_any_dim(1, true)?, 0.0)?;
@@ -24,7 +24,7 @@ impl Graph<'_> {
         Ok(self.record(OpKind::Elementwise, output, &[], move |gradient, weights| {
             let without_padding =
                 || gradient.f_masked_fill(&tokens.f_eq(padding.unwrap_or(-1))?.f_unsqueeze(1)?, 0.0);
-            if let Some(mut sum) = weights.gradient(table) {
+            if let Some(mut sum) = weights.gradient(vocab_matrix) {
                 add_rows(&mut sum, &tokens, &without_padding()?)?;
             }
             if let Some((rows, one_hot)) = trained

@@ -5,7 +5,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::matrix::TableRange;
+use super::matrix::HeadRows;
 use crate::error::{Error, Result};
 use crate::ops::{Compute, Graph, HeadValues, LmHead, OpKind, TeacherHead, Value};
 use crate::pack::Divergence;
@@ -39,23 +39,23 @@ impl Graph<'_> {
         let compute = self.compute;
         let teacher =
             self.weights.teacher.clone().ok_or_else(|| Error::Failure("the pass has no teacher".into()))?;
-        let vocabulary = self.weights.shape(head.table)?[0];
+        let vocabulary = self.weights.shape(head.vocab_matrix)?[0];
         let rows = rows_in_a_chunk(compute, vocabulary);
         let inputs = compute.operand(&hidden.tensor)?;
         let chunks =
             inputs.f_split(rows, 0)?.into_iter().zip(compute.operand(&teacher.hidden)?.f_split(rows, 0)?);
         let chunks: Vec<_> = chunks.collect();
         let logprobs_of = move |student_logits: Tensor, teacher_input: &Tensor| {
-            let teacher_logits = TableRange::new(compute, &teacher.weights, teacher.head, 0..vocabulary)?
+            let teacher_logits = HeadRows::new(compute, &teacher.weights, teacher.head, 0..vocabulary)?
                 .logits(teacher_input)?;
             ChunkLogProbs::new(student_logits, teacher_logits, settings.temperature)
         };
 
-        let table = TableRange::new(compute, self.weights, head, 0..vocabulary)?;
+        let vocab_matrix = HeadRows::new(compute, self.weights, head, 0..vocabulary)?;
         let mut divergences = Vec::new();
         let mut reverse_kls = Vec::new();
         for (input, teacher_input) in &chunks {
-            let logprobs = logprobs_of(table.logits(input)?, teacher_input)?;
+            let logprobs = logprobs_of(vocab_matrix.logits(input)?, teacher_input)?;
             let reverse = kl(&logprobs.student, &logprobs.teacher)?;
             divergences.push(if settings.beta == 1.0 {
                 reverse.shallow_clone()
@@ -67,15 +67,15 @@ impl Graph<'_> {
 
         let divergences = Tensor::f_cat(&divergences, 0)?;
         let per_target = self.record(OpKind::Head, divergences, &[hidden], move |gradient, weights| {
-            let mut table = TableRange::new(compute, weights, head, 0..vocabulary)?;
+            let mut vocab_matrix = HeadRows::new(compute, weights, head, 0..vocabulary)?;
             let grad_inputs = Tensor::f_zeros(inputs.size(), (Kind::Float, compute.device))?;
             let factors = gradient.f_div_scalar(settings.temperature)?.f_unsqueeze(1)?.f_split(rows, 0)?;
             for (((input, teacher_input), factors), grad_input) in
                 chunks.iter().zip(factors).zip(grad_inputs.f_split(rows, 0)?)
             {
-                let logprobs = logprobs_of(table.logits_for_backward(input)?, teacher_input)?;
+                let logprobs = logprobs_of(vocab_matrix.logits_for_backward(input)?, teacher_input)?;
                 let grad_logits = logprobs.gradient(settings.beta)?.f_mul_(&factors)?;
-                table.backward(compute.operand(&grad_logits)?, input, &grad_input)?;
+                vocab_matrix.backward(compute.operand(&grad_logits)?, input, &grad_input)?;
             }
             Ok(vec![compute.activation(&grad_inputs)?])
         });
@@ -152,12 +152,12 @@ mod tests {
             random::normal(key, 0..(rows * width) as usize, 0.7).unwrap().view([rows, width])
         };
         let id = ParamId(0);
-        let dense = |table: &Tensor| Weights {
-            values: [(id, Stored::Dense(table.detach()))].into(),
+        let dense = |vocab_matrix: &Tensor| Weights {
+            values: [(id, Stored::Dense(vocab_matrix.detach()))].into(),
             ..Weights::default()
         };
         let hidden = draw(1, 19, 3).set_requires_grad(true);
-        let table = draw(2, VOCABULARY, 3).set_requires_grad(true);
+        let vocab_matrix = draw(2, VOCABULARY, 3).set_requires_grad(true);
         let teacher_table = draw(3, VOCABULARY, 5);
         let teacher = TeacherHead {
             hidden: draw(4, 19, 5),
@@ -165,7 +165,7 @@ mod tests {
             weights: Rc::new(dense(&teacher_table)),
         };
 
-        let p = ((hidden.mm(&table.tr()) / 2.0).tanh() * 2.0 / 0.8).softmax(1, None);
+        let p = ((hidden.mm(&vocab_matrix.tr()) / 2.0).tanh() * 2.0 / 0.8).softmax(1, None);
         let q = (teacher.hidden.mm(&teacher_table.tr()) / 0.8).softmax(1, None);
         let mixture = &p * 0.7 + &q * 0.3;
         let kl_to_mixture = |own: &Tensor| (own * (own / &mixture).log()).sum_dim_intlist(1, false, None);
@@ -173,11 +173,11 @@ mod tests {
         let grad_output = draw(5, 19, 1).view([-1]);
         (&expected * &grad_output).sum(None).backward();
 
-        let gradients = [(id, table.zeros_like())].into();
-        let weights = Weights { gradients, teacher: Some(Rc::new(teacher)), ..dense(&table) };
+        let gradients = [(id, vocab_matrix.zeros_like())].into();
+        let weights = Weights { gradients, teacher: Some(Rc::new(teacher)), ..dense(&vocab_matrix) };
         let (output, tape) =
             Graph::run(Compute::PORTABLE, &weights, &[hidden.detach()], true, |graph, inputs| {
-                let head = LmHead { table: id, soft_cap: Some(2.0) };
+                let head = LmHead { vocab_matrix: id, soft_cap: Some(2.0) };
                 Ok(StageOutputs::Head(graph.divergence(
                     &inputs[0],
                     head,
@@ -189,6 +189,6 @@ mod tests {
             tape.unwrap().backward(StageOutputs::Head(HeadValues::new(Some(grad_output))), &weights).unwrap();
         assert!(output.into_head().unwrap().per_target.allclose(&expected, 1e-3, 1e-5, false));
         assert!(grad_inputs[0].as_ref().unwrap().allclose(&hidden.grad(), 1e-3, 1e-5, false));
-        assert!(weights.gradients[&id].allclose(&table.grad(), 1e-3, 1e-9, false));
+        assert!(weights.gradients[&id].allclose(&vocab_matrix.grad(), 1e-3, 1e-9, false));
     }
 }

@@ -4,7 +4,7 @@
 use tch::{Kind, Tensor};
 
 use super::chunks::{Chunk, ChunkSummaries};
-use super::matrix::TableRange;
+use super::matrix::HeadRows;
 use super::targets::{target_rows, targets_by_row};
 use crate::error::Result;
 use crate::ops::device::cuda::SortedTargets;
@@ -29,7 +29,7 @@ impl Graph<'_> {
         let mut summaries = ChunkSummaries::default();
         let mut kept = Vec::new();
         for Chunk { tokens, is_kept } in &chunks {
-            let logits = TableRange::new(compute, self.weights, head, tokens.clone())?.logits(&input)?;
+            let logits = HeadRows::new(compute, self.weights, head, tokens.clone())?.logits(&input)?;
             let summary = kernels.summarize_logits(&logits, tokens.start, &sorted, &target_logits)?;
             summaries.log_sums.push(summary.f_narrow(1, 0, 1)?);
             summaries.log_norms.push(summary.f_narrow(1, 1, 1)?);
@@ -43,7 +43,7 @@ impl Graph<'_> {
         let logprobs = self.record(OpKind::Head, logprobs, &[hidden], move |gradient, weights| {
             let grad_input = Tensor::f_zeros(input.size(), (Kind::Float, compute.device))?;
             for (Chunk { tokens, .. }, logits) in chunks.into_iter().zip(kept) {
-                let mut range = TableRange::new(compute, weights, head, tokens.clone())?;
+                let mut range = HeadRows::new(compute, weights, head, tokens.clone())?;
                 let logits = logits.map_or_else(|| range.logits_for_backward(&input), Ok)?;
                 let grad_logits =
                     kernels.logit_gradients(logits, tokens.start, &sorted, &log_sum, gradient)?;

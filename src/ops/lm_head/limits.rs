@@ -44,8 +44,8 @@ pub(crate) struct LogitBytes {
     pub forward: usize,
     /// The most that the backward pass holds beside those, which in bf16 may include a rounded copy of a chunk's gradient.
     pub backward: usize,
-    /// The fp32 temporary in which bf16 matmuls compute a chunk of the table's gradient.
-    pub table_gradient: usize,
+    /// The fp32 temporary in which bf16 matmuls compute a chunk of the LM head's gradient.
+    pub vocab_matrix_gradient: usize,
     /// The logits of one chunk.
     pub chunk: usize,
 }
@@ -69,7 +69,7 @@ impl LogitBytes {
             kept: 4 * kept,
             forward: 4 * chunk.min(all - kept) + summaries,
             backward: needs_copy(FastPath::Head) * 2 * chunk,
-            table_gradient: needs_copy(FastPath::Matmuls)
+            vocab_matrix_gradient: needs_copy(FastPath::Matmuls)
                 * 4
                 * width
                 * vocabulary.min(per_chunk / rows.max(width)),

@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 
 use super::chunks::{Chunk, ChunkSummaries};
 use super::limits::LogitLimits;
-use super::matrix::TableRange;
+use super::matrix::HeadRows;
 use super::targets::{target_rows, targets_by_chunk};
 use crate::error::Result;
 use crate::ops::device::compute::fp32;
@@ -46,9 +46,8 @@ impl Graph<'_> {
             HeadOutput::Logits => {
                 let rows = self.rows_of(hidden, targets)?;
                 let rows = self.compute.operand(&rows.tensor)?;
-                let vocabulary = self.weights.shape(head.table)?[0];
-                let logits =
-                    TableRange::new(self.compute, self.weights, head, 0..vocabulary)?.logits(&rows)?;
+                let vocabulary = self.weights.shape(head.vocab_matrix)?[0];
+                let logits = HeadRows::new(self.compute, self.weights, head, 0..vocabulary)?.logits(&rows)?;
                 Ok(HeadValues::new(self.record(OpKind::Head, logits, &[], |_, _| Ok(Vec::new()))))
             }
             HeadOutput::Hidden => Ok(HeadValues::new(self.rows_of(hidden, targets)?)),
@@ -83,7 +82,7 @@ impl Graph<'_> {
         wanted: HeadOutput,
     ) -> Result<HeadValues<Value>> {
         let (rows, width) = hidden.tensor.size2()?;
-        let vocabulary = self.weights.shape(head.table)?[0];
+        let vocabulary = self.weights.shape(head.vocab_matrix)?[0];
         let step = limits.chunk_size(rows, width);
         // A soft cap's gradient needs the logits themselves, which a kept chunk no longer has.
         let may_keep = self.is_recording() && head.soft_cap.is_none();
@@ -123,7 +122,7 @@ impl Graph<'_> {
     ) -> Result<(Value, ChunkSummaries)> {
         let compute = self.compute;
         let input = compute.operand(&hidden.tensor)?;
-        let vocabulary = self.weights.shape(head.table)?[0];
+        let vocabulary = self.weights.shape(head.vocab_matrix)?[0];
         let by_chunk = self.uploaded(targets_by_chunk(targets.into(), chunk_size, vocabulary))?;
 
         let mut target_logits = Tensor::f_zeros([targets.len() as i64], (Kind::Float, compute.device))?;
@@ -134,7 +133,7 @@ impl Graph<'_> {
             let tokens = range.end - first;
             let [targets, cells] = lists.each_ref().map(Tensor::shallow_clone);
 
-            let logits = TableRange::new(compute, self.weights, head, range)?.logits(&input)?;
+            let logits = HeadRows::new(compute, self.weights, head, range)?.logits(&input)?;
             let _ = target_logits.f_index_copy_(0, &targets, &logits.f_take(&cells)?)?;
             let [exponentials, largest, sum] = exponentiate(compute, logits)?;
             summaries.log_sums.push(sum.f_log()?.f_add_(&largest)?);
@@ -174,7 +173,7 @@ struct HeadActivations {
 }
 
 impl HeadActivations {
-    /// Returns the gradient of the hidden states, and accumulates that of the table. A log-prob's gradient with
+    /// Returns the gradient of the hidden states, and accumulates that of the LM head. A log-prob's gradient with
     /// respect to the logits is its target's one-hot vector minus the softmax.
     fn backward(self, grad_logprobs: &Tensor, weights: &Weights) -> Result<Tensor> {
         let compute = self.compute;
@@ -182,11 +181,12 @@ impl HeadActivations {
             self.log_sum.f_zeros_like()?.f_put_(&self.target_rows, &grad_logprobs.f_neg()?, true)?;
         let grad_input = Tensor::f_zeros(self.input.size(), (Kind::Float, compute.device))?;
         for VocabChunk { first, tokens, targets, cells, largest, kept } in self.chunks {
-            let mut table = TableRange::new(compute, weights, self.head, first..first + tokens)?;
+            let mut vocab_matrix = HeadRows::new(compute, weights, self.head, first..first + tokens)?;
             let mut exponentials = match kept {
                 Some(kept) => kept,
                 None => {
-                    let [exponentials, ..] = exponentiate(compute, table.logits_for_backward(&self.input)?)?;
+                    let [exponentials, ..] =
+                        exponentiate(compute, vocab_matrix.logits_for_backward(&self.input)?)?;
                     exponentials
                 }
             };
@@ -195,7 +195,7 @@ impl HeadActivations {
 
             let grad_logits =
                 exponentials.f_mul_(&factor)?.f_put_(&cells, &grad_logprobs.f_take(&targets)?, true)?;
-            table.backward(compute.operand(&grad_logits)?, &self.input, &grad_input)?;
+            vocab_matrix.backward(compute.operand(&grad_logits)?, &self.input, &grad_input)?;
         }
         compute.activation(&grad_input)
     }
@@ -226,20 +226,20 @@ mod tests {
             (Tensor::arange(rows * 9, (Kind::Float, Device::Cpu)) * pace).sin().view([rows, 9]) * 2.0
         };
         let hidden = wave(5, 1.3).set_requires_grad(true);
-        let table = wave(903, 0.7).set_requires_grad(true);
+        let vocab_matrix = wave(903, 0.7).set_requires_grad(true);
         let targets = [(0, 902), (1, 0), (1, 384), (3, 383), (4, 770), (4, 770)]
             .map(|(after, token)| Target { after, token });
         let cells = Tensor::from_slice(&targets.map(|target| i64::from(target.after * 903 + target.token)));
-        let expected = hidden.mm(&table.tr()).log_softmax(1, None).take(&cells);
+        let expected = hidden.mm(&vocab_matrix.tr()).log_softmax(1, None).take(&cells);
         let grad_logprobs = Tensor::from_slice(&[1.0_f32, -2.0, 0.5, 3.0, 1.5, -0.25]);
         (&expected * &grad_logprobs).sum(None).backward();
 
         let compute = Compute::PORTABLE;
         for (in_a_chunk, kept) in [(1 << 20, 1 << 20), (1, 1 << 20), (1, 5 * 768), (1, 0)] {
             let id = ParamId(0);
-            let grad_table = table.zeros_like();
+            let grad_table = vocab_matrix.zeros_like();
             let weights = Weights {
-                values: [(id, crate::ops::Stored::Dense(table.detach()))].into(),
+                values: [(id, crate::ops::Stored::Dense(vocab_matrix.detach()))].into(),
                 gradients: [(id, grad_table.shallow_clone())].into(),
                 ..Weights::default()
             };
@@ -259,7 +259,7 @@ mod tests {
                 })
                 .unwrap();
             let logprobs = logprobs.into_hidden().unwrap();
-            let probs = hidden.mm(&table.tr()).softmax(1, None);
+            let probs = hidden.mm(&vocab_matrix.tr()).softmax(1, None);
             let sum_at_targets =
                 |values: Tensor| values.sum_dim_intlist(1, false, None).take(&cells.floor_divide_scalar(903));
             assert!(logprobs[1].allclose(&sum_at_targets(probs.square()).log(), 1e-4, 1e-5, false));
@@ -270,9 +270,11 @@ mod tests {
                 .unwrap()
                 .remove(0)
                 .unwrap();
-            for (ours, theirs) in
-                [(&logprobs[0], &expected), (&grad_hidden, &hidden.grad()), (&grad_table, &table.grad())]
-            {
+            for (ours, theirs) in [
+                (&logprobs[0], &expected),
+                (&grad_hidden, &hidden.grad()),
+                (&grad_table, &vocab_matrix.grad()),
+            ] {
                 assert!(ours.allclose(theirs, 1e-4, 1e-5, false), "{in_a_chunk} in a chunk, {kept} kept");
             }
         }

@@ -1,4 +1,4 @@
-//! The matmuls between the head's input and a range of its table, in which an adapter may have replaced some rows.
+//! The matmuls between the head's input and a range of its matrix, in which an adapter may have replaced some rows.
 
 use std::ops::Range;
 
@@ -7,11 +7,11 @@ use tch::Tensor;
 use crate::error::Result;
 use crate::ops::{Compute, LmHead, ParamId, Weights};
 
-/// The rows of the head's table for a range of the vocabulary.
-pub(super) struct TableRange<'stage> {
+/// The rows of the LM head's matrix for a range of the vocabulary.
+pub(super) struct HeadRows<'stage> {
     compute: Compute,
     weights: &'stage Weights,
-    table: ParamId,
+    vocab_matrix: ParamId,
     tokens: Range<i64>,
     values: Tensor,
     replaced: Option<ReplacedRows>,
@@ -30,16 +30,16 @@ struct ReplacedRows {
     values: Tensor,
 }
 
-impl<'stage> TableRange<'stage> {
+impl<'stage> HeadRows<'stage> {
     pub fn new(
         compute: Compute,
         weights: &'stage Weights,
-        LmHead { table, soft_cap }: LmHead,
+        LmHead { vocab_matrix, soft_cap }: LmHead,
         tokens: Range<i64>,
     ) -> Result<Self> {
-        let values = weights.value(table)?.f_narrow(0, tokens.start, tokens.end - tokens.start)?;
+        let values = weights.value(vocab_matrix)?.f_narrow(0, tokens.start, tokens.end - tokens.start)?;
         let mut replaced = None;
-        if let Some(trained) = weights.token_rows.get(&table) {
+        if let Some(trained) = weights.token_rows.get(&vocab_matrix) {
             let count_below =
                 |end: i64| trained.tokens.iter().filter(|&&token| i64::from(token) < end).count() as i64;
             let (first, end) = (count_below(tokens.start), count_below(tokens.end));
@@ -51,7 +51,7 @@ impl<'stage> TableRange<'stage> {
                 replaced = Some(ReplacedRows { param: trained.rows, indices, columns, values });
             }
         }
-        Ok(Self { compute, weights, table, tokens, values, replaced, soft_cap, cap_slopes: None })
+        Ok(Self { compute, weights, vocab_matrix, tokens, values, replaced, soft_cap, cap_slopes: None })
     }
 
     /// Returns the range's fp32 logits, of the shape `[rows of input, tokens]`.
@@ -87,11 +87,11 @@ impl<'stage> TableRange<'stage> {
             if let Some(mut sum) = weights.gradient(*param) {
                 let _ = sum.f_index_add_(0, indices, &compute.fp32_matmul(&own.f_tr()?, input)?)?;
             }
-            // The table's own rows for these tokens took no part in the forward pass.
+            // The LM head's own rows for these tokens took no part in the forward pass.
             let _ = grad_logits.f_index_fill_(1, columns, 0.0)?;
         }
         compute.add_matmul(grad_input, &grad_logits, &self.values)?;
-        if let Some(sum) = weights.gradient(self.table) {
+        if let Some(sum) = weights.gradient(self.vocab_matrix) {
             let own = sum.f_narrow(0, self.tokens.start, self.tokens.end - self.tokens.start)?;
             compute.add_matmul(&own, &grad_logits.f_tr()?, input)?;
         }

@@ -216,7 +216,7 @@ impl Datasets {
         [&self.train].into_iter().chain(separate)
     }
 
-    /// Tells the user what was read, and warns of what was guessed, cut, dropped or leaked.
+    /// Tells the user what was read, and warns of what was guessed, truncated, dropped or leaked.
     pub fn report(&self, report: &dyn Reporter) {
         for line in self.overview() {
             report.note(&line);
@@ -242,7 +242,7 @@ impl Datasets {
         lines
     }
 
-    /// Returns lines that say what was guessed, cut, dropped or leaked. Each names at most `ranges` ranges of rows.
+    /// Returns lines that say what was guessed, truncated, dropped or leaked. Each names at most `ranges` ranges of rows.
     pub fn warnings(&self, ranges: usize) -> Vec<String> {
         let mut lines = Vec::new();
         for (split, prefix) in self.splits_by_source().zip(["", "in data.eval, "]) {

@@ -155,7 +155,7 @@ fn add_run(facts: &mut Facts, project: &Project, name: &str, line: &str) {
     zrl(project, &format!("{line} --set output.dir={folder}"));
     add_file_names(facts, project, &format!("{name}: files in ./"), &folder);
 
-    // The default rate depends on the objective and on LoRA, so the schema cannot give it.
+    // The default learning rate depends on the objective and on LoRA, so the schema cannot give it.
     facts.add(
         &format!("{name}: default learning rate"),
         project.metric(&folder, "learning_rate")[0].to_string(),

@@ -13,7 +13,7 @@ use crate::pack::{Pack, PackBound, Upload};
 
 pub(super) struct DecoderBlock {
     inputs: StateShape,
-    width: usize,
+    hidden_size: usize,
     /// Whether this is the last block, which needs to pass on only the scored positions.
     drops_unscored: bool,
     mixer: (Residual, Box<dyn TokenMixer>),
@@ -48,7 +48,7 @@ impl DecoderBlock {
         let mixer = layer.mixer.declare(scope);
         let feed_forward = layer.feed_forward.declare(scope);
         let per_layer_gate = decoder.per_layer_embeddings.map(|config| {
-            let output_norm = Some(scope.norm("post_per_layer_input_norm", decoder.width));
+            let output_norm = Some(scope.norm("post_per_layer_input_norm", decoder.hidden_size));
             (Residual { input_norm: None, output_norm, scale: 1.0 }, config.declare_gate(scope))
         });
         let layer_scalar = decoder
@@ -59,7 +59,7 @@ impl DecoderBlock {
         let needs_all_rows = layer.feed_forward.balanced_experts().is_some() || per_layer_gate.is_some();
         builder.model.layer(Self {
             inputs,
-            width: decoder.width as usize,
+            hidden_size: decoder.hidden_size as usize,
             drops_unscored: index + 1 == decoder.layers.len() && !needs_all_rows,
             mixer: (of_mixer, mixer),
             feed_forward: (of_feed_forward, feed_forward),
@@ -118,7 +118,7 @@ impl Stage for DecoderBlock {
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter) {
-        let hidden = self.width as i64;
+        let hidden = self.hidden_size as i64;
         self.mixer.1.count_kernels(counter, hidden);
         counter.linear(1, hidden);
         self.feed_forward.1.count_kernels(counter, hidden);
@@ -138,8 +138,8 @@ impl Stage for DecoderBlock {
 
     fn footprint(&self, compute: Compute, pack: PackBound) -> Footprint {
         let tokens = pack.tokens;
-        let stream = 4 * tokens * self.width;
-        let row = compute.kind.elt_size_in_bytes() * tokens * self.width;
+        let stream = 4 * tokens * self.hidden_size;
+        let row = compute.kind.elt_size_in_bytes() * tokens * self.hidden_size;
         let mut parts = vec![
             (self.mixer.0, self.mixer.1.bytes(compute, pack)),
             (self.feed_forward.0, self.feed_forward.1.bytes(compute, tokens)),
@@ -161,7 +161,7 @@ impl Stage for DecoderBlock {
 impl Residual {
     /// Declares the norms of a part's input and output, whose names end in `_layernorm`.
     fn new(scope: &mut Scope, (input, output): (Option<&str>, Option<&str>), scale: f64) -> Self {
-        let mut norm = |name: &str| scope.norm(&format!("{name}_layernorm"), scope.width());
+        let mut norm = |name: &str| scope.norm(&format!("{name}_layernorm"), scope.hidden_size());
         Self { input_norm: input.map(&mut norm), output_norm: output.map(&mut norm), scale }
     }
 

@@ -11,7 +11,7 @@ use crate::model::hf::config::{ConfigResult, HfConfig, MAX_SIZE};
 /// The parts of each layer, and the settings of all that lies around them.
 pub(super) struct DecoderConfig {
     pub vocabulary: i64,
-    pub width: i64,
+    pub hidden_size: i64,
     pub layers: Vec<LayerConfig>,
     pub norm: NormConfig,
     pub norm_placement: NormPlacement,
@@ -74,7 +74,7 @@ impl DecoderConfig {
         let layer = |index| LayerConfig { mixer: mixer(index), feed_forward: feed_forward(index) };
         let mut decoder = Self {
             vocabulary,
-            width: config.size("hidden_size", MAX_SIZE)?,
+            hidden_size: config.size("hidden_size", MAX_SIZE)?,
             layers: (0..layer_count(config)?).map(layer).collect(),
             norm: NormConfig { epsilon: config.number("rms_norm_eps")?, offset: 0.0 },
             norm_placement: NormPlacement::Input,

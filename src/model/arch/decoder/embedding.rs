@@ -12,8 +12,8 @@ use crate::ops::{
 use crate::pack::{HeadOutput, Pack, PackBound, Upload};
 
 pub(super) struct Embedding {
-    width: usize,
-    table: ParamId,
+    hidden_size: usize,
+    vocab_matrix: ParamId,
     padding_token: Option<i64>,
     scale: f64,
     ropes: Vec<Rope>,
@@ -24,8 +24,12 @@ pub(super) struct Embedding {
 impl Embedding {
     pub fn add_to(builder: &mut Builder, decoder: &DecoderConfig, experts: Option<i64>) {
         let stage = Self {
-            width: decoder.width as usize,
-            table: builder.root().param(EMBEDDING, &[decoder.vocabulary, decoder.width], ParamRole::Table),
+            hidden_size: decoder.hidden_size as usize,
+            vocab_matrix: builder.root().param(
+                EMBEDDING,
+                &[decoder.vocabulary, decoder.hidden_size],
+                ParamRole::VocabMatrix,
+            ),
             padding_token: decoder.padding_token,
             scale: decoder.embedding_scale,
             ropes: builder.ropes.clone(),
@@ -50,7 +54,8 @@ impl Stage for Embedding {
 
     fn forward(&self, graph: &mut Graph, pack: &Pack, _: &[Value]) -> Result<StageOutputs<Value>> {
         let compute = graph.compute;
-        let rows = graph.embed(graph.uploaded_tensor(pack.token_ids())?, self.table, self.padding_token)?;
+        let rows =
+            graph.embed(graph.uploaded_tensor(pack.token_ids())?, self.vocab_matrix, self.padding_token)?;
         // transformers rounds the factor to the weights' dtype, and the model was trained that way.
         let stream = graph.scale(&rows, compute.rounded(self.scale))?;
 
@@ -74,11 +79,11 @@ impl Stage for Embedding {
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter) {
-        counter.embedding(self.width as i64);
+        counter.embedding(self.hidden_size as i64);
     }
 
     fn footprint(&self, _: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
-        Footprint::of_embedding(tokens, self.width)
+        Footprint::of_embedding(tokens, self.hidden_size)
     }
 
     fn backward_reads_weights(&self) -> bool {

@@ -15,7 +15,7 @@ use crate::recipe::SCORE_HEAD;
 
 pub(super) struct DecoderHead {
     inputs: StateShape,
-    width: usize,
+    hidden_size: usize,
     /// The vocabulary's size, or `None` for a reward model, whose head has one row.
     vocabulary: Option<usize>,
     norm: RmsNorm,
@@ -27,29 +27,29 @@ pub(super) struct DecoderHead {
 
 impl DecoderHead {
     pub fn add_to(builder: &mut Builder, decoder: &DecoderConfig, classifies: bool, balanced_layers: usize) {
-        let norm = builder.root().norm("norm", decoder.width);
+        let norm = builder.root().norm("norm", decoder.hidden_size);
         let embedding = builder.root().full_name(EMBEDDING);
         let model = &mut builder.model;
-        let table = if classifies {
+        let vocab_matrix = if classifies {
             let padding = decoder.padding_token.and_then(|token| token.try_into().ok());
             model.classifier = Some(Classifier { padding, is_new: false });
             model.unused = Some(HEAD);
             model.vocabulary = decoder.vocabulary as usize;
-            model.param(SCORE_HEAD, &[1, decoder.width], ParamRole::Score)
+            model.param(SCORE_HEAD, &[1, decoder.hidden_size], ParamRole::Score)
         } else {
             model.head(
                 decoder.tied.then_some(&embedding),
                 decoder.vocabulary,
-                decoder.width,
+                decoder.hidden_size,
                 decoder.logit_soft_cap,
             )
         };
         model.stage(Self {
             inputs: builder.state,
-            width: decoder.width as usize,
+            hidden_size: decoder.hidden_size as usize,
             vocabulary: (!classifies).then_some(decoder.vocabulary as usize),
             norm,
-            head: LmHead { table, soft_cap: decoder.logit_soft_cap },
+            head: LmHead { vocab_matrix, soft_cap: decoder.logit_soft_cap },
             logit_scale: decoder.logit_scale,
             balanced_layers,
         });
@@ -70,7 +70,7 @@ impl Stage for DecoderHead {
         let mut uploads = match self.vocabulary {
             Some(vocabulary) => {
                 let shape =
-                    LogitsShape { rows, hidden_size: self.width as i64, vocabulary: vocabulary as i64 };
+                    LogitsShape { rows, hidden_size: self.hidden_size as i64, vocabulary: vocabulary as i64 };
                 lm_head_uploads(compute, targets.into(), shape, pack.head_output)
             }
             None => vec![target_rows(targets.into())],
@@ -97,7 +97,7 @@ impl Stage for DecoderHead {
                 let scaled = graph.scale(&normed, self.logit_scale)?;
                 graph.lm_head(&scaled, self.head, &targets, pack.head_output)?
             }
-            None => HeadValues::new(graph.target_scores(&normed, self.head.table, &targets)?),
+            None => HeadValues::new(graph.target_scores(&normed, self.head.vocab_matrix, &targets)?),
         };
         let aux_loss =
             router_load.map(|router_load| router_load.losses(graph, self.balanced_layers)).transpose()?;
@@ -109,16 +109,20 @@ impl Stage for DecoderHead {
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter) {
-        counter.residual_and_norm(self.width as i64);
-        counter.lm_head(self.width as i64, self.vocabulary.unwrap_or(1) as i64, self.head.soft_cap.is_some());
+        counter.residual_and_norm(self.hidden_size as i64);
+        counter.lm_head(
+            self.hidden_size as i64,
+            self.vocabulary.unwrap_or(1) as i64,
+            self.head.soft_cap.is_some(),
+        );
     }
 
     fn footprint(&self, compute: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
         let vocabulary = self.vocabulary.unwrap_or(1);
-        let mut footprint = Footprint::of_head(compute, tokens, self.width, vocabulary);
+        let mut footprint = Footprint::of_head(compute, tokens, self.hidden_size, vocabulary);
         if self.head.soft_cap.is_some() {
             // The backward pass holds the cap's derivative beside a chunk of logits.
-            footprint.backward += LogitBytes::new(compute, tokens, self.width, vocabulary).chunk;
+            footprint.backward += LogitBytes::new(compute, tokens, self.hidden_size, vocabulary).chunk;
         }
         footprint
     }

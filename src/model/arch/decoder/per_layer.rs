@@ -20,12 +20,12 @@ pub(super) struct PerLayerConfig {
 }
 
 /// The stage that looks up all layers' embeddings. It is apart from the projection, so that the backward pass need not
-/// all-gather the table, which is the largest parameter of the model.
+/// all-gather the embedding matrix, which is the largest parameter of the model.
 struct Lookup {
     inputs: StateShape,
     config: PerLayerConfig,
     layers: usize,
-    table: ParamId,
+    vocab_matrix: ParamId,
     padding_token: Option<i64>,
 }
 
@@ -34,7 +34,7 @@ struct Projection {
     inputs: StateShape,
     config: PerLayerConfig,
     layers: usize,
-    stream_width: usize,
+    hidden_size: usize,
     linear: Linear,
     norm: RmsNorm,
 }
@@ -52,16 +52,23 @@ impl PerLayerConfig {
     pub fn add_stages(self, builder: &mut Builder, layers: usize, padding_token: Option<i64>) {
         let all = layers as i64 * self.width;
         let role = ParamRole::Plain(Fill::Normal);
-        let table = builder.root().param("embed_tokens_per_layer.weight", &[self.vocabulary, all], role);
-        builder.model.stage(Lookup { inputs: builder.state, config: self, layers, table, padding_token });
+        let vocab_matrix =
+            builder.root().param("embed_tokens_per_layer.weight", &[self.vocabulary, all], role);
+        builder.model.stage(Lookup {
+            inputs: builder.state,
+            config: self,
+            layers,
+            vocab_matrix,
+            padding_token,
+        });
         builder.state.per_layer_inputs = 1;
 
-        let width = builder.width;
+        let width = builder.hidden_size;
         let projection = Projection {
             inputs: builder.state,
             config: self,
             layers,
-            stream_width: width as usize,
+            hidden_size: width as usize,
             linear: builder.root().linear("per_layer_model_projection", all, width, false),
             norm: builder.root().norm("per_layer_projection_norm", self.width),
         };
@@ -75,8 +82,8 @@ impl PerLayerConfig {
         PerLayerGate {
             config: self,
             live_inputs,
-            gate: scope.linear("per_layer_input_gate", self.width, scope.width(), false),
-            output: scope.linear("per_layer_projection", scope.width(), self.width, false),
+            gate: scope.linear("per_layer_input_gate", self.width, scope.hidden_size(), false),
+            output: scope.linear("per_layer_projection", scope.hidden_size(), self.width, false),
         }
     }
 }
@@ -89,7 +96,8 @@ impl Stage for Lookup {
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let compute = graph.compute;
         let mut state = DecoderState::from_values(inputs, self.inputs);
-        let rows = graph.embed(graph.uploaded_tensor(pack.token_ids())?, self.table, self.padding_token)?;
+        let rows =
+            graph.embed(graph.uploaded_tensor(pack.token_ids())?, self.vocab_matrix, self.padding_token)?;
         state.per_layer_inputs.push(graph.scale(&rows, compute.rounded((self.config.width as f64).sqrt()))?);
         Ok(state.into_outputs())
     }
@@ -108,7 +116,7 @@ impl Stage for Projection {
         let mut state = DecoderState::from_values(inputs, self.inputs);
         let embedded = graph.cast_stream(&state.stream)?;
         let projected = graph.linear(&embedded, self.linear)?;
-        let projected = graph.scale(&projected, (self.stream_width as f64).sqrt().recip())?;
+        let projected = graph.scale(&projected, (self.hidden_size as f64).sqrt().recip())?;
         let normed = graph.rms_norm(&projected, self.norm)?;
 
         let sum = graph.add_residual(&state.per_layer_inputs[0], &normed)?;
@@ -120,7 +128,7 @@ impl Stage for Projection {
 
     fn count_kernels(&self, counter: &mut KernelCounter) {
         let all = self.layers as i64 * self.config.width;
-        counter.linear(1, self.stream_width as i64);
+        counter.linear(1, self.hidden_size as i64);
         counter.norm(all);
         counter.residual(all);
         counter.split(self.layers, all);
@@ -134,8 +142,14 @@ impl Stage for Projection {
         let column = tokens * compute.kind.elt_size_in_bytes();
         let all = self.layers * self.config.width as usize;
         let in_fp32 = 4 * tokens * all;
-        let kept = in_fp32 + column * (self.stream_width + all);
-        Footprint { inputs: in_fp32, kept, forward: 4 * in_fp32, backward: 4 * in_fp32, table_gradient: 0 }
+        let kept = in_fp32 + column * (self.hidden_size + all);
+        Footprint {
+            inputs: in_fp32,
+            kept,
+            forward: 4 * in_fp32,
+            backward: 4 * in_fp32,
+            vocab_matrix_gradient: 0,
+        }
     }
 }
 

@@ -17,7 +17,7 @@ pub(super) struct NormConfig {
 pub(super) struct Builder {
     pub model: ModelSpec,
     /// The width of the residual stream.
-    pub width: i64,
+    pub hidden_size: i64,
     pub norm: NormConfig,
     /// The distinct RoPEs of all layers.
     pub ropes: Vec<Rope>,
@@ -27,7 +27,7 @@ pub(super) struct Builder {
     pub checked_heads: Vec<Heads>,
     pub checked_experts: Option<ExpertCounts>,
     /// The intermediate size at which the kernels are checked.
-    pub checked_mlp_width: i64,
+    pub checked_intermediate_size: i64,
 }
 
 /// One module of a decoder that is being built. Its methods take names within that module.
@@ -54,8 +54,8 @@ impl Scope<'_> {
     }
 
     /// Returns the width of the residual stream.
-    pub fn width(&self) -> i64 {
-        self.builder.width
+    pub fn hidden_size(&self) -> i64 {
+        self.builder.hidden_size
     }
 
     pub fn param(&mut self, name: &str, shape: &[i64], role: ParamRole) -> ParamId {
@@ -70,7 +70,7 @@ impl Scope<'_> {
 
     /// Declares the router `name`, which gives each of `experts` a logit.
     pub fn router(&mut self, name: &str, experts: i64) -> Linear {
-        let weight = self.param(&format!("{name}.weight"), &[experts, self.width()], ParamRole::Router);
+        let weight = self.param(&format!("{name}.weight"), &[experts, self.hidden_size()], ParamRole::Router);
         Linear { weight, bias: None }
     }
 

@@ -8,7 +8,7 @@ use super::scope::Builder;
 use super::state::StateShape;
 use crate::model::ModelSpec;
 use crate::ops::Rope;
-use crate::ops::check::Widths;
+use crate::ops::check::ModelSizes;
 use crate::pack::PackLayout;
 
 /// Builds a decoder whose modules' names begin with `prefix`. If `classifies` is set, its head is a reward model's.
@@ -32,13 +32,13 @@ pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bo
         long_rope.map_or(PackLayout::Causal, |(threshold, _)| PackLayout::SplitAt(*threshold));
     let mut builder = Builder {
         model,
-        width: decoder.width,
+        hidden_size: decoder.hidden_size,
         norm: decoder.norm,
         state: StateShape { ropes: ropes.len(), ..StateShape::default() },
         ropes,
         checked_heads: Vec::new(),
         checked_experts: None,
-        checked_mlp_width: decoder.width,
+        checked_intermediate_size: decoder.hidden_size,
     };
 
     Embedding::add_to(&mut builder, decoder, balanced.first().copied());
@@ -50,9 +50,16 @@ pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bo
     }
     DecoderHead::add_to(&mut builder, decoder, classifies, balanced.len());
 
-    let Builder { mut model, checked_heads, checked_mlp_width: mlp, checked_experts: experts, .. } = builder;
-    let widths =
-        |heads| Widths { hidden: decoder.width, mlp, vocabulary: decoder.vocabulary, heads, experts };
+    let Builder {
+        mut model, checked_heads, checked_intermediate_size: mlp, checked_experts: experts, ..
+    } = builder;
+    let widths = |heads| ModelSizes {
+        hidden: decoder.hidden_size,
+        mlp,
+        vocabulary: decoder.vocabulary,
+        heads,
+        experts,
+    };
     model.widths = checked_heads.into_iter().map(widths).collect();
     model
 }

@@ -63,7 +63,7 @@ impl CpuAttention {
         });
         let key_heads = heads.key_value as usize;
         let group = (heads.query / heads.key_value) as usize;
-        let width = heads.width as usize;
+        let width = heads.head_dim as usize;
         Self {
             cpu,
             segments,

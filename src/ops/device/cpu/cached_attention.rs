@@ -18,7 +18,7 @@ struct Shape {
     row: usize,
     width: usize,
     /// The width of a head in scratch memory, where zeros pad it to whole vectors.
-    padded_width: usize,
+    padded_head_dim: usize,
     /// The number of key heads in a task.
     key_heads: usize,
     /// The number of query heads that share a key head.
@@ -63,7 +63,7 @@ impl Cpu {
         let output = SharedOutput::new(floats_mut::<T>(&mut result)?);
         let length = keys.size3()?.1 as usize;
         let [query, keys, values] = [floats::<T>(query)?, floats(keys)?, floats(values)?];
-        let width = heads.width as usize;
+        let width = heads.head_dim as usize;
         let all_key_heads = heads.key_value as usize;
         // A thread reads whole rows, which lie next to each other, unless that would leave threads idle.
         let key_heads =
@@ -72,7 +72,7 @@ impl Cpu {
         let shape = Shape {
             row: all_key_heads * width,
             width,
-            padded_width: width.next_multiple_of(EIGHT),
+            padded_head_dim: width.next_multiple_of(EIGHT),
             key_heads,
             group,
         };
@@ -80,7 +80,7 @@ impl Cpu {
         let used = |sequence: usize| length.min(positions[sequence] as usize + 1);
         let longest = (0..positions.len()).map(used).max().unwrap_or(0);
         let scratch_len =
-            key_heads * ((2 * group + EIGHT) * shape.padded_width + group * scores_len(longest));
+            key_heads * ((2 * group + EIGHT) * shape.padded_head_dim + group * scores_len(longest));
         let tasks = (0..positions.len() * all_key_heads).step_by(key_heads);
         for_each_with_scratch(tasks, scratch_len, |index, scratch| {
             let sequence = index / all_key_heads;
@@ -116,14 +116,14 @@ fn scores_len(tokens: usize) -> usize {
 impl<T: Float> Task<'_, T> {
     #[inline(always)]
     fn run(&self, query: &[T], output: &mut [T], scratch: &mut [f32]) {
-        let Shape { width, padded_width, key_heads, group, .. } = self.shape;
-        let (vectors, scores) = scratch.split_at_mut(key_heads * (2 * group + EIGHT) * padded_width);
+        let Shape { width, padded_head_dim, key_heads, group, .. } = self.shape;
+        let (vectors, scores) = scratch.split_at_mut(key_heads * (2 * group + EIGHT) * padded_head_dim);
         vectors.fill(0.0);
-        let (queries, vectors) = vectors.split_at_mut(key_heads * group * padded_width);
+        let (queries, vectors) = vectors.split_at_mut(key_heads * group * padded_head_dim);
         let (sums, rows) = vectors.split_at_mut(queries.len());
         let scores = &mut scores[..key_heads * group * scores_len(self.tokens)];
 
-        for (scaled, query) in queries.chunks_exact_mut(padded_width).zip(query.chunks_exact(width)) {
+        for (scaled, query) in queries.chunks_exact_mut(padded_head_dim).zip(query.chunks_exact(width)) {
             for (scaled, value) in scaled.iter_mut().zip(query) {
                 *scaled = self.heads.scale as f32 * value.get();
             }
@@ -131,7 +131,7 @@ impl<T: Float> Task<'_, T> {
         self.score(queries, rows, scores);
         self.softmax(scores);
         self.sum_values(scores, rows, sums);
-        for (output, sums) in output.chunks_exact_mut(width).zip(sums.chunks_exact(padded_width)) {
+        for (output, sums) in output.chunks_exact_mut(width).zip(sums.chunks_exact(padded_head_dim)) {
             for (output, &sum) in output.iter_mut().zip(sums) {
                 *output = T::of(sum);
             }
@@ -140,14 +140,15 @@ impl<T: Float> Task<'_, T> {
 
     #[inline(always)]
     fn score(&self, queries: &[f32], rows: &mut [f32], scores: &mut [f32]) {
-        let Shape { padded_width, key_heads, group, .. } = self.shape;
+        let Shape { padded_head_dim, key_heads, group, .. } = self.shape;
         for first in (0..self.tokens).step_by(EIGHT) {
             self.read(self.keys, first, rows);
             for key_head in 0..key_heads {
                 for head in key_head * group..(key_head + 1) * group {
-                    let dots = self
-                        .cpu
-                        .dots(&queries[head * padded_width..][..padded_width], self.of_head(rows, key_head));
+                    let dots = self.cpu.dots(
+                        &queries[head * padded_head_dim..][..padded_head_dim],
+                        self.of_head(rows, key_head),
+                    );
                     scores[head * scores_len(self.tokens) + first..][..EIGHT].copy_from_slice(&dots);
                 }
             }
@@ -178,14 +179,14 @@ impl<T: Float> Task<'_, T> {
 
     #[inline(always)]
     fn sum_values(&self, probs: &[f32], rows: &mut [f32], sums: &mut [f32]) {
-        let Shape { padded_width, key_heads, group, .. } = self.shape;
+        let Shape { padded_head_dim, key_heads, group, .. } = self.shape;
         for first in (0..self.tokens).step_by(EIGHT) {
             self.read(self.values, first, rows);
             for key_head in 0..key_heads {
                 for head in key_head * group..(key_head + 1) * group {
                     let weights = &probs[head * scores_len(self.tokens) + first..].as_chunks().0[0];
                     self.cpu.add_weighted(
-                        &mut sums[head * padded_width..][..padded_width],
+                        &mut sums[head * padded_head_dim..][..padded_head_dim],
                         weights,
                         self.of_head(rows, key_head),
                     );
@@ -197,13 +198,13 @@ impl<T: Float> Task<'_, T> {
     /// Copies the task's heads of eight tokens into `rows` as fp32. Past the last token, that token is read again.
     #[inline(always)]
     fn read(&self, slot: &[T], first: usize, rows: &mut [f32]) {
-        let Shape { row, width, padded_width, key_heads, .. } = self.shape;
+        let Shape { row, width, padded_head_dim, key_heads, .. } = self.shape;
         let of_token = |token: usize| &slot[token.min(self.tokens - 1) * row..][..key_heads * width];
         for index in 0..EIGHT {
             prefetch(of_token(first + index + EIGHT));
             let source = of_token(first + index);
             for head in 0..key_heads {
-                let copy = &mut rows[(index * key_heads + head) * padded_width..][..width];
+                let copy = &mut rows[(index * key_heads + head) * padded_head_dim..][..width];
                 for (copy, value) in copy.iter_mut().zip(&source[head * width..][..width]) {
                     *copy = value.get();
                 }
@@ -213,7 +214,7 @@ impl<T: Float> Task<'_, T> {
 
     #[inline(always)]
     fn of_head<'rows>(&self, rows: &'rows [f32], key_head: usize) -> EightRows<'rows> {
-        let Shape { padded_width, key_heads, .. } = self.shape;
-        EightRows { values: &rows[key_head * padded_width..], stride: key_heads * padded_width }
+        let Shape { padded_head_dim, key_heads, .. } = self.shape;
+        EightRows { values: &rows[key_head * padded_head_dim..], stride: key_heads * padded_head_dim }
     }
 }

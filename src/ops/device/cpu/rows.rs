@@ -129,41 +129,40 @@ impl Cpu {
         self,
         input: &Tensor,
         angles: [&Tensor; 2],
-        head_width: usize,
+        head_dim: usize,
         direction: f32,
     ) -> Result<Tensor> {
-        for_kind!(input.f_kind()?, self.rotate_in(input, angles, head_width, direction))
+        for_kind!(input.f_kind()?, self.rotate_in(input, angles, head_dim, direction))
     }
 
     fn rotate_in<T: Float>(
         self,
         input: &Tensor,
         [cos, sin]: [&Tensor; 2],
-        head_width: usize,
+        head_dim: usize,
         direction: f32,
     ) -> Result<Tensor> {
         let mut output = empty(&input.size(), T::KIND)?;
         let (width, task) = row_and_task_len(input)?;
-        let rotary_width = cos.size3()?.2 as usize;
+        let rotary_dim = cos.size3()?.2 as usize;
         let angles = floats::<T>(cos)?
-            .chunks(task / width * rotary_width)
-            .zip(floats::<T>(sin)?.chunks(task / width * rotary_width));
+            .chunks(task / width * rotary_dim)
+            .zip(floats::<T>(sin)?.chunks(task / width * rotary_dim));
         for_each(
             floats_mut::<T>(&mut output)?.chunks_mut(task).zip(floats::<T>(input)?.chunks(task)).zip(angles),
             |((output, input), (cos, sin))| {
                 self.vectorized(
                     #[inline(always)]
                     || {
-                        let half = rotary_width / 2;
+                        let half = rotary_dim / 2;
                         for (token, (output, input)) in
                             output.chunks_mut(width).zip(input.chunks(width)).enumerate()
                         {
-                            let cos = &cos[token * rotary_width..][..half];
-                            let sin = &sin[token * rotary_width + half..][..half];
-                            for (output, input) in output.chunks_mut(head_width).zip(input.chunks(head_width))
-                            {
-                                if rotary_width < head_width {
-                                    output[rotary_width..].copy_from_slice(&input[rotary_width..]);
+                            let cos = &cos[token * rotary_dim..][..half];
+                            let sin = &sin[token * rotary_dim + half..][..half];
+                            for (output, input) in output.chunks_mut(head_dim).zip(input.chunks(head_dim)) {
+                                if rotary_dim < head_dim {
+                                    output[rotary_dim..].copy_from_slice(&input[rotary_dim..]);
                                 }
                                 let (low, high) = output.split_at_mut(half);
                                 let high = &mut high[..half];

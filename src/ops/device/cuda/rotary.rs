@@ -12,7 +12,7 @@ const HEADS_IN_A_GROUP: i64 = 16;
 
 /// The steps that are applied to each head, in this order. Any of them may be left out.
 pub(crate) struct HeadTransform<'call> {
-    pub head_width: i64,
+    pub head_dim: i64,
     pub norm: Option<NormWeight>,
     /// The cosines and sines, each of shape `[tokens, rotated pairs]`.
     pub angles: Option<[Tensor; 2]>,
@@ -24,7 +24,7 @@ impl HeadTransform<'_> {
     /// Returns the number of threads that share a head. Each takes two vectors.
     fn lanes(&self) -> Result<i64> {
         let pairs = self.angles.as_ref().map_or(Ok((0, 0)), |[cos, _]| cos.size2())?.1;
-        let needed = div_ceil(pairs, VECTOR) + div_ceil(self.head_width - 2 * pairs, 2 * VECTOR);
+        let needed = div_ceil(pairs, VECTOR) + div_ceil(self.head_dim - 2 * pairs, 2 * VECTOR);
         Ok((needed as u64).next_power_of_two() as i64)
     }
 }
@@ -48,7 +48,7 @@ impl CudaKernels {
         input: &Tensor,
         transform: &HeadTransform,
     ) -> Result<()> {
-        let blocks = div_ceil(input.numel() as i64 / transform.head_width, THREADS / transform.lanes()?);
+        let blocks = div_ceil(input.numel() as i64 / transform.head_dim, THREADS / transform.lanes()?);
         let arguments =
             [&self.head_arguments(Some(input), transform)?[..], &[self.activations(output)?]].concat();
         // SAFETY: the kernel skips heads past the last, and the copies are distinct rows of the output.
@@ -66,10 +66,9 @@ impl CudaKernels {
         let gradient = transform.norm.as_ref().and_then(|norm| norm.gradient.as_ref());
         let groups = THREADS / transform.lanes()?;
         let heads_in_a_block = if gradient.is_some() { HEADS_IN_A_GROUP * groups } else { groups };
-        let blocks = div_ceil(grad_input.numel() as i64 / transform.head_width, heads_in_a_block);
-        let parts = gradient
-            .map(|_| self.empty(&[blocks * groups, transform.head_width], Kind::Float))
-            .transpose()?;
+        let blocks = div_ceil(grad_input.numel() as i64 / transform.head_dim, heads_in_a_block);
+        let parts =
+            gradient.map(|_| self.empty(&[blocks * groups, transform.head_dim], Kind::Float)).transpose()?;
 
         let gradients = [self.activations(grad_output)?, self.activations(grad_input)?, self.floats(&parts)?];
         let arguments = [&self.head_arguments(input, transform)?[..], &gradients].concat();
@@ -81,7 +80,7 @@ impl CudaKernels {
     }
 
     fn head_arguments(&self, input: Option<&Tensor>, transform: &HeadTransform) -> Result<[Argument; 10]> {
-        let HeadTransform { head_width, norm, angles, copies } = transform;
+        let HeadTransform { head_dim, norm, angles, copies } = transform;
         let norm = norm.as_ref();
         Ok([
             self.activations(input)?,
@@ -92,7 +91,7 @@ impl CudaKernels {
             Float(norm.map_or(0.0, |norm| norm.epsilon)),
             self.ints(copies.map(|[starts, _]| starts))?,
             self.ints(copies.map(|[_, copies]| copies))?,
-            Int(*head_width as i32),
+            Int(*head_dim as i32),
             Int(transform.lanes()? as i32),
         ])
     }

@@ -68,7 +68,7 @@ fn with_grouped_experts(
     let mlp = MlpConfig::read(config)?;
     let keys = ["n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"];
     let experts = ExpertsConfig::read(config, keys, mlp.activation, ExpertFiles::PerExpert)?;
-    let shared_width = experts.mlp.width * config.size("n_shared_experts", MAX_COUNT)?;
+    let shared_width = experts.mlp.intermediate_size * config.size("n_shared_experts", MAX_COUNT)?;
     let moe = MoeConfig {
         router: RouterKind::GroupedSigmoid(grouped_choice(config, experts)?),
         experts,

@@ -84,8 +84,12 @@ fn gemma2(config: &HfConfig) -> ConfigResult<DecoderConfig> {
 
 fn gemma3(config: &HfConfig) -> ConfigResult<DecoderConfig> {
     let global = attention(config, AttentionVariant::NormedHeads)?;
-    let local =
-        global.with_rope(rope::for_layer_type(config, SLIDING, "rope_local_base_freq", global.heads.width)?);
+    let local = global.with_rope(rope::for_layer_type(
+        config,
+        SLIDING,
+        "rope_local_base_freq",
+        global.heads.head_dim,
+    )?);
     let period = config.size("sliding_window_pattern", MAX_COUNT)? as usize;
     let windows = windows_by_type(config, |layer| (layer + 1) % period != 0)?;
     let mlp = mlp(config)?;
@@ -109,7 +113,7 @@ fn mlp(config: &HfConfig) -> ConfigResult<MlpConfig> {
 fn as_gemma(mut decoder: DecoderConfig, norm_offset: f64) -> DecoderConfig {
     decoder.norm.offset = norm_offset;
     decoder.norm_placement = NormPlacement::InputAndOutput;
-    decoder.embedding_scale = (decoder.width as f64).sqrt();
+    decoder.embedding_scale = (decoder.hidden_size as f64).sqrt();
     decoder
 }
 
@@ -128,7 +132,10 @@ fn gemma4(config: &HfConfig) -> ConfigResult<DecoderConfig> {
         |layer| Box::new(attention[layer].clone()),
         |layer| {
             let is_wide = widens && matches!(attention[layer].keys, KeySource::Shared(_));
-            let mlp = MlpConfig { width: if is_wide { 2 * mlp.width } else { mlp.width }, ..mlp };
+            let mlp = MlpConfig {
+                intermediate_size: if is_wide { 2 * mlp.intermediate_size } else { mlp.intermediate_size },
+                ..mlp
+            };
             match experts {
                 Some(experts) => Box::new(ParallelMoeConfig { mlp, experts }),
                 None => Box::new(mlp),
@@ -177,7 +184,7 @@ fn key_sharing_layers(config: &HfConfig) -> ConfigResult<Vec<KeySharingConfig>> 
             config,
             if window.is_some() { SLIDING } else { FULL },
             "rope_theta",
-            heads.width,
+            heads.head_dim,
         )?;
         layers.push(KeySharingConfig { heads, rope, has_bias: config.flag("attention_bias")?, keys });
     }

@@ -43,7 +43,8 @@ fn olmo2(config: &HfConfig) -> ConfigResult<DecoderConfig> {
 fn olmo3(config: &HfConfig) -> ConfigResult<DecoderConfig> {
     let global = AttentionConfig::read_with_bias(config, AttentionVariant::NormedProjections)?;
     // transformers gives an older config's `rope_theta` to the global layers alone.
-    let local = global.with_rope(rope::for_layer_type(config, SLIDING, "default_theta", global.heads.width)?);
+    let local =
+        global.with_rope(rope::for_layer_type(config, SLIDING, "default_theta", global.heads.head_dim)?);
     let windows = windows_by_type(config, |layer| (layer + 1) % 4 != 0)?;
     olmo(config, |layer| if windows[layer].is_some() { &local } else { &global }.with_window(windows[layer]))
 }

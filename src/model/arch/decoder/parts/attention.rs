@@ -76,7 +76,7 @@ impl AttentionConfig {
     /// Reads attention that has no biases.
     pub fn read(config: &HfConfig, variant: AttentionVariant) -> ConfigResult<Self> {
         let heads = read_heads(config)?;
-        let rope = rope::for_layer_type(config, FULL, "rope_theta", heads.width)?;
+        let rope = rope::for_layer_type(config, FULL, "rope_theta", heads.head_dim)?;
         Ok(Self { heads, rope, variant, is_fused: false, qkv_bias: false, output_bias: false })
     }
 
@@ -100,9 +100,9 @@ impl MixerConfig for AttentionConfig {
     fn declare(&self, layer: &mut Scope) -> Box<dyn TokenMixer> {
         let scope = &mut layer.child("self_attn");
         let mut heads = self.heads;
-        let [queries, keys] = [heads.query, heads.key_value].map(|count| count * heads.width);
+        let [queries, keys] = [heads.query, heads.key_value].map(|count| count * heads.head_dim);
         let norm_widths = match self.variant {
-            AttentionVariant::NormedHeads | AttentionVariant::Gated => Some([heads.width; 2]),
+            AttentionVariant::NormedHeads | AttentionVariant::Gated => Some([heads.head_dim; 2]),
             AttentionVariant::NormedProjections => Some([queries, keys]),
             _ => None,
         };
@@ -120,7 +120,7 @@ impl MixerConfig for AttentionConfig {
             variant: self.variant,
             inputs: Projections::new(scope, parts, self.is_fused.then_some("qkv_proj"), self.qkv_bias),
             norms,
-            output: scope.linear("o_proj", scope.width(), queries, self.output_bias),
+            output: scope.linear("o_proj", scope.hidden_size(), queries, self.output_bias),
         })
     }
 
@@ -157,7 +157,7 @@ impl TokenMixer for Attention {
         match (self.variant, self.norms) {
             (AttentionVariant::Gated, _) => {
                 let [query_and_gate, key, value] = self.inputs.separately(graph, input)?;
-                let [query, gate] = graph.split(&query_and_gate, heads.query, [heads.width; 2])?;
+                let [query, gate] = graph.split(&query_and_gate, heads.query, [heads.head_dim; 2])?;
                 let output = attend(graph, Projected::Separate([query, key, value]), self.norms)?;
                 graph.derived([&output, &gate], |[output, gate]| Ok(output.f_mul(&gate.f_sigmoid()?)?))
             }
@@ -188,7 +188,8 @@ impl TokenMixer for Attention {
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
-        let [queries, keys] = [self.heads.query, self.heads.key_value].map(|count| count * self.heads.width);
+        let [queries, keys] =
+            [self.heads.query, self.heads.key_value].map(|count| count * self.heads.head_dim);
         self.inputs.count_kernels(counter, hidden);
         match self.variant {
             AttentionVariant::Gated => {
@@ -211,16 +212,16 @@ impl TokenMixer for Attention {
     }
 
     fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
-        let Heads { query, key_value, width, .. } = self.heads;
+        let Heads { query, key_value, head_dim, .. } = self.heads;
         let normed = self.norms.map_or(0, |_| query + key_value);
         let gated = if self.variant == AttentionVariant::Gated { 2 * query } else { 0 };
-        attention_bytes(self.heads, compute, pack, (normed + gated) * width)
+        attention_bytes(self.heads, compute, pack, (normed + gated) * head_dim)
     }
 }
 
 /// Returns the memory of attention that keeps `further` elements of each token beside its queries, keys, values and output.
 pub(super) fn attention_bytes(heads: Heads, compute: Compute, pack: PackBound, further: i64) -> PartBytes {
-    let elements = 2 * (heads.query + heads.key_value) * heads.width + further;
+    let elements = 2 * (heads.query + heads.key_value) * heads.head_dim + further;
     let (attending, kept_keys) = heads.working_bytes(compute, pack);
     let kept = pack.tokens * compute.kind.elt_size_in_bytes() * elements as usize + kept_keys;
     PartBytes { kept, forward: attending, backward: attending }

@@ -37,10 +37,14 @@ impl FeedForwardConfig for BiasedMoeConfig {
             experts: self.experts.declare_in(scope),
             gate_up_biases: scope.param(
                 "experts.gate_up_proj_bias",
-                &[count, 2 * mlp.width],
+                &[count, 2 * mlp.intermediate_size],
                 ParamRole::Bias,
             ),
-            down_biases: scope.param("experts.down_proj_bias", &[count, scope.width()], ParamRole::Bias),
+            down_biases: scope.param(
+                "experts.down_proj_bias",
+                &[count, scope.hidden_size()],
+                ParamRole::Bias,
+            ),
         })
     }
 
@@ -83,7 +87,7 @@ impl FeedForward for BiasedMoe {
 
     fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {
         let ExpertsConfig { top_k, mlp, .. } = self.config.experts;
-        let inner = tokens * compute.kind.elt_size_in_bytes() * (top_k * mlp.width) as usize;
+        let inner = tokens * compute.kind.elt_size_in_bytes() * (top_k * mlp.intermediate_size) as usize;
         // The activation is not fused, so each of its steps has a temporary.
         let PartBytes { kept, forward, backward } = self.experts.bytes(compute, tokens);
         PartBytes { kept: kept + inner, forward: forward + 4 * inner, backward: backward + 7 * inner }

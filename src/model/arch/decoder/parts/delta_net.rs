@@ -29,7 +29,7 @@ pub(in crate::model::arch::decoder) struct DeltaNetConfig {
 struct DeltaNet {
     heads: DeltaHeads,
     taps: i64,
-    inputs: Inputs,
+    inputs: InputProjections,
     filter: ParamId,
     /// The log of each value head's rate of decay, which transformers calls `A_log`.
     log_rate: ParamId,
@@ -40,7 +40,7 @@ struct DeltaNet {
 }
 
 /// The projections to the queries, keys and values, to the output's gate `z`, and to the logits of `beta` and the time step.
-enum Inputs {
+enum InputProjections {
     Separate { qkv_and_gate: Projections<2>, beta_and_step: Projections<2> },
     Fused { qkv_and_gate: Linear, beta_and_step: Linear },
 }
@@ -51,8 +51,8 @@ impl DeltaNetConfig {
         let heads = DeltaHeads {
             key: config.size("linear_num_key_heads", MAX_COUNT)?,
             value: config.size("linear_num_value_heads", MAX_COUNT)?,
-            key_width: config.size("linear_key_head_dim", MAX_HEAD_WIDTH)?,
-            value_width: config.size("linear_value_head_dim", MAX_HEAD_WIDTH)?,
+            key_head_dim: config.size("linear_key_head_dim", MAX_HEAD_WIDTH)?,
+            value_head_dim: config.size("linear_value_head_dim", MAX_HEAD_WIDTH)?,
         };
         if heads.value % heads.key != 0 {
             return Err("linear_num_value_heads is not a multiple of linear_num_key_heads".into());
@@ -68,18 +68,18 @@ impl MixerConfig for DeltaNetConfig {
     fn declare(&self, layer: &mut Scope) -> Box<dyn TokenMixer> {
         let scope = &mut layer.child("linear_attn");
         let heads = self.heads;
-        let width = scope.width();
+        let width = scope.hidden_size();
         let channels = heads.widths().iter().sum();
-        let values = heads.value * heads.value_width;
+        let values = heads.value * heads.value_head_dim;
         scope.builder.model.recurrent_state_len += heads.state_len() + ((self.taps - 1) * channels) as usize;
 
         let inputs = if self.is_fused {
-            Inputs::Fused {
+            InputProjections::Fused {
                 qkv_and_gate: scope.linear("in_proj_qkvz", channels + values, width, false),
                 beta_and_step: scope.linear("in_proj_ba", 2 * heads.value, width, false),
             }
         } else {
-            Inputs::Separate {
+            InputProjections::Separate {
                 qkv_and_gate: Projections::new(
                     scope,
                     [("in_proj_qkv", channels), ("in_proj_z", values)],
@@ -103,7 +103,7 @@ impl MixerConfig for DeltaNetConfig {
             step_bias: scope.param("dt_bias", &[heads.value], ParamRole::Gain),
             norm: scope.norm_with(
                 "norm",
-                heads.value_width,
+                heads.value_head_dim,
                 NormConfig { offset: 0.0, ..scope.builder.norm },
             ),
             output: scope.linear("out_proj", width, values, false),
@@ -119,16 +119,16 @@ impl DeltaNet {
     /// Returns the queries, keys and values side by side, the output's gate, and the logits of `beta` and the time step.
     fn project(&self, graph: &mut Graph, input: &Value) -> Result<[Value; 4]> {
         match &self.inputs {
-            Inputs::Separate { qkv_and_gate, beta_and_step } => {
+            InputProjections::Separate { qkv_and_gate, beta_and_step } => {
                 let [qkv, gate] = qkv_and_gate.separately(graph, input)?;
                 let [beta, step] = beta_and_step.separately(graph, input)?;
                 Ok([qkv, gate, beta, step])
             }
-            Inputs::Fused { qkv_and_gate, beta_and_step } => {
-                let DeltaHeads { key: key_heads, key_width, value_width, .. } = self.heads;
+            InputProjections::Fused { qkv_and_gate, beta_and_step } => {
+                let DeltaHeads { key: key_heads, key_head_dim, value_head_dim, .. } = self.heads;
                 let group = self.heads.value / key_heads;
                 let fused = graph.linear(input, *qkv_and_gate)?;
-                let widths = [key_width, key_width, group * value_width, group * value_width];
+                let widths = [key_head_dim, key_head_dim, group * value_head_dim, group * value_head_dim];
                 let [query, key, value, gate] = graph.split(&fused, key_heads, widths)?;
                 let qkv = graph.derived([&query, &key, &value], |parts| Ok(Tensor::f_cat(parts, 1)?))?;
                 let fused = graph.linear(input, *beta_and_step)?;
@@ -188,7 +188,7 @@ impl TokenMixer for DeltaNet {
     fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
         let tokens = pack.tokens;
         let [queries, keys, values] = self.heads.widths().map(|width| width as usize);
-        let copies = if let Inputs::Fused { .. } = self.inputs { 3 } else { 2 };
+        let copies = if let InputProjections::Fused { .. } = self.inputs { 3 } else { 2 };
         let kept =
             tokens * compute.kind.elt_size_in_bytes() * (copies * (queries + keys + values) + 3 * values);
         let [forward, backward] = self.heads.working_bytes(pack);

@@ -36,7 +36,7 @@ pub(in crate::model::arch::decoder) enum ExpertFiles {
 
 pub(super) struct Experts {
     pub config: ExpertsConfig,
-    stream_width: usize,
+    hidden_size: usize,
     /// Each expert's gate and up projections, which are one matrix if they are interleaved.
     pub gate_up: Vec<Vec<ParamId>>,
     pub down: Vec<Vec<ParamId>>,
@@ -62,9 +62,9 @@ impl ExpertsConfig {
     /// Declares the module `experts` in `parent`.
     pub(super) fn declare_in(self, parent: &mut Scope) -> Experts {
         let scope = &mut parent.child("experts");
-        let width = scope.width();
-        let inner = self.mlp.width;
-        scope.builder.checked_mlp_width = inner;
+        let width = scope.hidden_size();
+        let inner = self.mlp.intermediate_size;
+        scope.builder.checked_intermediate_size = inner;
         scope.builder.checked_experts = Some(ExpertCounts { count: self.count, top_k: self.top_k });
         let (gate_up_names, down_name): (&[&str], _) = match self.files {
             ExpertFiles::PerExpert | ExpertFiles::Fused => (&["gate_proj", "up_proj"], "down_proj"),
@@ -86,7 +86,7 @@ impl ExpertsConfig {
         let all_down = fused("down_proj", [width, inner], first + gate_up_names.len());
 
         let mut experts =
-            Experts { config: self, stream_width: width as usize, gate_up: Vec::new(), down: Vec::new() };
+            Experts { config: self, hidden_size: width as usize, gate_up: Vec::new(), down: Vec::new() };
         for expert in 0..self.count {
             experts.gate_up.push(declare_slices(scope, &all_gate_up, expert, gate_up_names));
             experts.down.push(declare_slices(scope, &all_down, expert, &[down_name]));
@@ -123,15 +123,15 @@ impl Experts {
     /// Counts the routing and both matmuls, without the activation between them.
     pub fn count_kernels(&self, counter: &mut KernelCounter) {
         let ExpertsConfig { count, top_k, mlp, .. } = self.config;
-        let hidden = self.stream_width as i64;
+        let hidden = self.hidden_size as i64;
         counter.routing(count, top_k, hidden);
-        counter.expert_linear(count, top_k, [2 * mlp.width, hidden]);
-        counter.expert_linear(count, top_k, [hidden, mlp.width]);
+        counter.expert_linear(count, top_k, [2 * mlp.intermediate_size, hidden]);
+        counter.expert_linear(count, top_k, [hidden, mlp.intermediate_size]);
     }
 
     /// Returns the intermediate activations of one token, over all its experts.
     pub fn routed_width(&self) -> i64 {
-        self.config.top_k * self.config.mlp.width
+        self.config.top_k * self.config.mlp.intermediate_size
     }
 
     /// Returns the share of the tokens that one expert gets.
@@ -141,7 +141,7 @@ impl Experts {
 
     /// Returns the bytes of one activation as wide as the residual stream.
     pub fn row_bytes(&self, compute: Compute, rows: usize) -> usize {
-        rows * compute.kind.elt_size_in_bytes() * self.stream_width
+        rows * compute.kind.elt_size_in_bytes() * self.hidden_size
     }
 
     pub fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {

@@ -38,11 +38,11 @@ struct KeySharingAttention {
     /// The index of the layer's RoPE in the state.
     rope: usize,
     query_norm: RmsNorm,
-    inputs: Inputs,
+    inputs: KeyProjections,
     output: Linear,
 }
 
-enum Inputs {
+enum KeyProjections {
     Own { query_and_key: Projections<2>, value: Option<Linear>, key_norm: RmsNorm, is_shared: bool },
     Shared { query: Linear, index: usize },
 }
@@ -51,21 +51,22 @@ impl MixerConfig for KeySharingConfig {
     fn declare(&self, layer: &mut Scope) -> Box<dyn TokenMixer> {
         let scope = &mut layer.child("self_attn");
         let Self { heads, has_bias, .. } = *self;
-        let [queries, keys] = [heads.query, heads.key_value].map(|count| count * heads.width);
-        let query_norm = scope.norm("q_norm", heads.width);
+        let [queries, keys] = [heads.query, heads.key_value].map(|count| count * heads.head_dim);
+        let query_norm = scope.norm("q_norm", heads.head_dim);
         let inputs = match self.keys {
             KeySource::Own { values_are_keys, is_shared } => {
                 scope.add_to_kv_cache(heads);
                 scope.builder.state.sharing_layers += usize::from(is_shared);
-                Inputs::Own {
-                    key_norm: scope.norm("k_norm", heads.width),
+                KeyProjections::Own {
+                    key_norm: scope.norm("k_norm", heads.head_dim),
                     query_and_key: Projections::new(
                         scope,
                         [("q_proj", queries), ("k_proj", keys)],
                         None,
                         has_bias,
                     ),
-                    value: (!values_are_keys).then(|| scope.linear("v_proj", keys, scope.width(), has_bias)),
+                    value: (!values_are_keys)
+                        .then(|| scope.linear("v_proj", keys, scope.hidden_size(), has_bias)),
                     is_shared,
                 }
             }
@@ -73,10 +74,13 @@ impl MixerConfig for KeySharingConfig {
                 // The published checkpoints have these modules in every layer.
                 let unused = ["k_proj", "v_proj", "k_norm"].map(|name| scope.full_name(name));
                 scope.builder.model.carried_modules.extend(unused);
-                Inputs::Shared { query: scope.linear("q_proj", queries, scope.width(), has_bias), index }
+                KeyProjections::Shared {
+                    query: scope.linear("q_proj", queries, scope.hidden_size(), has_bias),
+                    index,
+                }
             }
         };
-        let output = scope.linear("o_proj", scope.width(), queries, has_bias);
+        let output = scope.linear("o_proj", scope.hidden_size(), queries, has_bias);
         Box::new(KeySharingAttention {
             heads,
             rope: scope.rope_index(&self.rope),
@@ -96,10 +100,10 @@ impl TokenMixer for KeySharingAttention {
         let heads = self.heads;
         let rotation = state.rotation(self.rope);
         match &self.inputs {
-            Inputs::Own { query_and_key, value, key_norm, is_shared } => {
+            KeyProjections::Own { query_and_key, value, key_norm, is_shared } => {
                 let [query, key] = query_and_key.separately(graph, input)?;
                 let value = value.map_or(Ok(key.shallow_clone()), |value| graph.linear(input, value))?;
-                let value = graph.weightless_rms_norm(&value, heads.width, key_norm.epsilon)?;
+                let value = graph.weightless_rms_norm(&value, heads.head_dim, key_norm.epsilon)?;
                 let attention =
                     RotaryAttention { heads, qk_norms: Some([self.query_norm, *key_norm]), rotation };
                 let [query, key, value] = graph.rotated_heads(
@@ -113,10 +117,10 @@ impl TokenMixer for KeySharingAttention {
                 }
                 Ok(output)
             }
-            Inputs::Shared { query, index } => {
+            KeyProjections::Shared { query, index } => {
                 let query = graph.linear(input, *query)?;
                 let query = graph.rms_norm(&query, self.query_norm)?;
-                let query = graph.rotate(&query, &rotation, heads.width)?;
+                let query = graph.rotate(&query, &rotation, heads.head_dim)?;
                 let shared = &state.shared_keys[2 * index..];
                 graph.attend([&query, &shared[0], &shared[1]], heads, state.indices(pack))
             }
@@ -132,9 +136,10 @@ impl TokenMixer for KeySharingAttention {
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
-        let [queries, keys] = [self.heads.query, self.heads.key_value].map(|count| count * self.heads.width);
+        let [queries, keys] =
+            [self.heads.query, self.heads.key_value].map(|count| count * self.heads.head_dim);
         match &self.inputs {
-            Inputs::Own { query_and_key, value, .. } => {
+            KeyProjections::Own { query_and_key, value, .. } => {
                 query_and_key.count_kernels(counter, hidden);
                 counter.split(2, queries + keys);
                 if value.is_some() {
@@ -142,14 +147,14 @@ impl TokenMixer for KeySharingAttention {
                 }
                 counter.norm(keys);
             }
-            Inputs::Shared { .. } => counter.linear(1, hidden),
+            KeyProjections::Shared { .. } => counter.linear(1, hidden),
         }
         counter.rotary(self.heads, true);
         counter.attention(self.heads);
     }
 
     fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
-        let Heads { query, key_value, width, .. } = self.heads;
-        attention_bytes(self.heads, compute, pack, (query + 2 * key_value) * width)
+        let Heads { query, key_value, head_dim, .. } = self.heads;
+        attention_bytes(self.heads, compute, pack, (query + 2 * key_value) * head_dim)
     }
 }

@@ -79,7 +79,7 @@ impl LatentConfig {
 impl MixerConfig for LatentConfig {
     fn declare(&self, layer: &mut Scope) -> Box<dyn TokenMixer> {
         let scope = &mut layer.child("self_attn");
-        let width = scope.width();
+        let width = scope.hidden_size();
         let LatentShape { heads, key_value_rank, rotated, unrotated, value, .. } = self.shape;
         scope.add_to_kv_cache(heads);
         let query_latent = self.query_rank.map(|rank| {
@@ -161,14 +161,14 @@ impl LatentShape {
     }
 
     fn padded(self, by_head: &Tensor) -> Result<Tensor> {
-        let padding = self.heads.width - by_head.size3()?.2;
+        let padding = self.heads.head_dim - by_head.size3()?.2;
         Ok(by_head.f_constant_pad_nd([0, padding])?.f_flatten(1, 2)?.f_contiguous()?)
     }
 }
 
 impl TokenMixer for LatentAttention {
     fn mix(&self, graph: &mut Graph, pack: &Pack, input: &Value, state: &mut DecoderState) -> Result<Value> {
-        let LatentShape { heads, value: value_width, .. } = self.shape;
+        let LatentShape { heads, value: value_head_dim, .. } = self.shape;
         let query = self.queries(graph, input)?;
         let [key, value] = self.keys_and_values(graph, input)?;
         let attention = RotaryAttention { heads, qk_norms: None, rotation: state.rotation(self.rope) };
@@ -177,7 +177,8 @@ impl TokenMixer for LatentAttention {
             attention,
             state.indices(pack),
         )?;
-        let [output, _] = graph.split(&padded, heads.query, [value_width, heads.width - value_width])?;
+        let [output, _] =
+            graph.split(&padded, heads.query, [value_head_dim, heads.head_dim - value_head_dim])?;
         Ok(output)
     }
 
@@ -199,7 +200,7 @@ impl TokenMixer for LatentAttention {
         }
         // The queries, keys, values and outputs are each split and then joined or padded.
         for _ in 0..8 {
-            counter.split(2, heads.query * heads.width);
+            counter.split(2, heads.query * heads.head_dim);
         }
         counter.rotary(heads, false);
         counter.attention(heads);

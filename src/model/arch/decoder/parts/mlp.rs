@@ -11,7 +11,7 @@ use crate::ops::{Activation, Compute, Graph, KernelCounter, Linear, Value};
 #[derive(Clone, Copy)]
 pub(in crate::model::arch::decoder) struct MlpConfig {
     /// The intermediate size.
-    pub width: i64,
+    pub intermediate_size: i64,
     pub activation: Activation,
     /// Whether the gate and up projections are one matrix.
     pub is_fused: bool,
@@ -25,8 +25,8 @@ pub(super) struct Mlp {
 }
 
 impl MlpConfig {
-    pub fn new(width: i64, activation: Activation) -> Self {
-        Self { width, activation, is_fused: false, has_bias: false }
+    pub fn new(intermediate_size: i64, activation: Activation) -> Self {
+        Self { intermediate_size, activation, is_fused: false, has_bias: false }
     }
 
     pub fn read(config: &HfConfig) -> ConfigResult<Self> {
@@ -35,17 +35,17 @@ impl MlpConfig {
 
     /// Declares the MLP's projections directly in `scope`.
     pub(super) fn declare_in(self, scope: &mut Scope) -> Mlp {
-        let parts = [("gate_proj", self.width), ("up_proj", self.width)];
+        let parts = [("gate_proj", self.intermediate_size), ("up_proj", self.intermediate_size)];
         Mlp {
             config: self,
             gate_up: Projections::new(scope, parts, self.is_fused.then_some("gate_up_proj"), self.has_bias),
-            down: scope.linear("down_proj", scope.width(), self.width, self.has_bias),
+            down: scope.linear("down_proj", scope.hidden_size(), self.intermediate_size, self.has_bias),
         }
     }
 
     /// Returns the memory of the intermediate activations of so many rows.
     pub(super) fn bytes(self, compute: Compute, rows: usize) -> PartBytes {
-        let inner = rows * compute.kind.elt_size_in_bytes() * self.width as usize;
+        let inner = rows * compute.kind.elt_size_in_bytes() * self.intermediate_size as usize;
         let kept = if self.activation == Activation::Silu { 2 * inner } else { 3 * inner };
         PartBytes { kept, forward: 2 * inner, backward: kept + inner }
     }
@@ -53,7 +53,7 @@ impl MlpConfig {
 
 impl FeedForwardConfig for MlpConfig {
     fn declare(&self, layer: &mut Scope) -> Box<dyn FeedForward> {
-        layer.builder.checked_mlp_width = self.width;
+        layer.builder.checked_intermediate_size = self.intermediate_size;
         Box::new(self.declare_in(&mut layer.child("mlp")))
     }
 }
@@ -67,8 +67,8 @@ impl FeedForward for Mlp {
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
         self.gate_up.count_kernels(counter, hidden);
-        counter.gate(self.config.width);
-        counter.linear(1, self.config.width);
+        counter.gate(self.config.intermediate_size);
+        counter.linear(1, self.config.intermediate_size);
     }
 
     fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {

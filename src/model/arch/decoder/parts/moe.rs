@@ -69,7 +69,7 @@ impl FeedForwardConfig for MoeConfig {
             SharedExpert::Plain(mlp) => (mlp.declare_in(&mut scope.child("shared_experts")), None),
             SharedExpert::Gated(mlp) => (
                 mlp.declare_in(&mut scope.child("shared_expert")),
-                Some(scope.linear("shared_expert_gate", 1, scope.width(), false)),
+                Some(scope.linear("shared_expert_gate", 1, scope.hidden_size(), false)),
             ),
         });
         Box::new(Moe { router, experts, shared })

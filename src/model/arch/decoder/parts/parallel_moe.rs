@@ -30,7 +30,7 @@ struct ParallelMoe {
 
 impl FeedForwardConfig for ParallelMoeConfig {
     fn declare(&self, layer: &mut Scope) -> Box<dyn FeedForward> {
-        let width = layer.width();
+        let width = layer.hidden_size();
         let scales = ParamRole::Plain(Fill::Ones);
         let epsilon = layer.builder.norm.epsilon;
         Box::new(ParallelMoe {

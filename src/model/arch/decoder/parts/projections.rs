@@ -13,7 +13,7 @@ pub(super) enum Projections<const N: usize> {
 impl<const N: usize> Projections<N> {
     /// Declares the `parts`, each a name and an output width, or else one matrix with the name `fused`.
     pub fn new(scope: &mut Scope, parts: [(&str, i64); N], fused: Option<&str>, has_bias: bool) -> Self {
-        let mut linear = |name: &str, outputs| scope.linear(name, outputs, scope.width(), has_bias);
+        let mut linear = |name: &str, outputs| scope.linear(name, outputs, scope.hidden_size(), has_bias);
         let widths = parts.map(|(_, width)| width);
         match fused {
             Some(name) => Self::Fused(linear(name, widths.iter().sum()), widths),
