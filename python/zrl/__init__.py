@@ -6,12 +6,12 @@
 The package starts the `zrl` program, which does the work, and runs your functions when that asks for them.
 """
 
-from ._commands import generate, logprobs, plan, score
-from ._engine import Engine, Sample
 from ._errors import Error, InputError
-from ._loss import Batch
-from ._schemas import tool_schema
-from ._train import Run, train
+from ._host.loss import Batch
+from ._host.schemas import tool_schema
+from ._program.commands import generate, logprobs, plan, score
+from ._program.engine import Engine, Sample
+from ._program.train import Run, train
 
 __all__ = [
     "Batch",

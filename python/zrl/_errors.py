@@ -48,5 +48,5 @@ def users_frames(frames: Iterable[traceback.FrameSummary]) -> traceback.StackSum
     """Returns the frames that come after the last of zrl's own, which are those of the user's code."""
     kept: list[traceback.FrameSummary] = []
     for frame in frames:
-        kept = [] if Path(frame.filename).parent == PACKAGE else [*kept, frame]
+        kept = [] if Path(frame.filename).is_relative_to(PACKAGE) else [*kept, frame]
     return traceback.StackSummary.from_list(kept)

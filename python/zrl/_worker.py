@@ -4,7 +4,7 @@ import os
 import queue
 import socket
 
-from ._host import Host
+from ._host.calls import Host
 from ._signals import handling_stop_signals
 
 POLL_SECONDS = 0.05

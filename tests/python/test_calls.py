@@ -35,8 +35,8 @@ from support import (
 
 import zrl
 from zrl._channel import VERSION
-from zrl._host import Host
-from zrl._job import Job
+from zrl._host.calls import Host
+from zrl._program.job import Job
 
 
 def test_every_form_of_data_and_of_recipe_trains_alike():

@@ -22,7 +22,7 @@ from support import (
 )
 
 import zrl
-from zrl._engine_folder import EngineFolder
+from zrl._program.engine_folder import EngineFolder
 
 QUESTIONS = ["What is one?", "And what comes after it?", user("Why?")]
 

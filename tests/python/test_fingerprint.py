@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 from support import PATIENCE, calling, write
 
-from zrl._fingerprint import Fingerprints
-from zrl._host import Host
+from zrl._host.calls import Host
+from zrl._host.fingerprint.digest import Fingerprints
 
 SCRIPT = '''
     import argparse, dataclasses, enum, functools, itertools, logging, re, threading
@@ -148,7 +148,7 @@ def test_layout_paths_and_values_that_are_not_read_do_not_count(old, new, monkey
 def test_processes_with_other_hash_seeds_agree(has_source):
     for name, source in FILES.items():
         write(name, source)
-    ending = "\nfrom zrl._fingerprint import Fingerprints\nprint(Fingerprints().of(function))"
+    ending = "\nfrom zrl._host.fingerprint.digest import Fingerprints\nprint(Fingerprints().of(function))"
     program = textwrap.dedent(SCRIPT) + ending
     write("script.py", program)
     arguments = [sys.executable, "script.py"] if has_source else [sys.executable, "-c", program]

@@ -32,8 +32,8 @@ from support import (
 )
 
 import zrl
-from zrl._host import Host
-from zrl._rewards import ZRLS_METRICS
+from zrl._host.calls import Host
+from zrl._host.rewards import ZRLS_METRICS
 
 ANSWERS = [
     r"<think>Half.</think> It is \boxed{\frac{1}{2}}",

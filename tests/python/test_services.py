@@ -26,7 +26,7 @@ from support import (
 )
 
 from zrl._channel import VERSION
-from zrl._published import published_files
+from zrl._host.published import published_files
 
 TOKEN = "a-made-up-token-for-this-test"
 LOCAL = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}

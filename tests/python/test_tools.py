@@ -11,7 +11,7 @@ import pytest
 from support import PATIENCE, calling, column
 
 from zrl import tool_schema
-from zrl._host import Host
+from zrl._host.calls import Host
 
 
 @contextmanager

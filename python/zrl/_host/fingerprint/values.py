@@ -12,8 +12,8 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from ._code import describe_code, is_library_file, is_library_module
-from ._data import WRITTEN_AS_TEXT
+from ..._data import WRITTEN_AS_TEXT
+from .code import describe_code, is_library_file, is_library_module
 
 # An object with this attribute is known by that attribute's value alone.
 OWN_FINGERPRINT = "zrl_fingerprint"

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, Literal
 
-from ._functions import bound_keywords, name_of
+from .._functions import bound_keywords, name_of
 
 JSON_TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", type(None): "null"}
 HEADING = re.compile(r"^\s*(Args|Returns|Raises):", re.MULTILINE)

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from ._errors import PACKAGE, Abandoned
+from .._errors import PACKAGE, Abandoned
 
 # SIGURG is ignored by default, so it does no harm if it arrives late. math-verify needs SIGALRM for itself.
 SIGNAL = signal.SIGURG
@@ -110,7 +110,7 @@ class Interrupter:
 
 def trace_until_zrl(frame: FrameType | None) -> None:
     """Makes the next line raise in `frame` and in each of its callers, up to the first that is zrl's."""
-    while frame and Path(frame.f_code.co_filename).parent != PACKAGE:
+    while frame and not Path(frame.f_code.co_filename).is_relative_to(PACKAGE):
         if not isinstance(frame.f_trace, RaisingTrace):
             frame.f_trace = RaisingTrace()
         frame = frame.f_back

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from types import SimpleNamespace
 from typing import Any
 
-from ._data import as_json
-from ._errors import Error, blaming
-from ._event_loop import EventLoop
-from ._functions import accepted_by
-from ._running import TimeLimit, result_of
+from .._data import as_json
+from .._errors import Error, blaming
+from .._functions import accepted_by
+from .event_loop import EventLoop
+from .running import TimeLimit, result_of
 
 # These are the names that zrl writes to metrics.jsonl in GRPO. A resume takes any line with a name that
 # begins with `eval_` for an evaluation.

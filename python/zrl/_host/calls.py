@@ -7,15 +7,15 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from . import _hub, _loss, _rewards
-from ._channel import Call, Connection
-from ._episodes import Episodes
-from ._errors import Abandoned, Error, InputError, blaming
-from ._event_loop import EventLoop
-from ._fingerprint import Fingerprints
-from ._functions import Functions
-from ._running import TimeLimit
-from ._tracking import Tracking
+from .._channel import Call, Connection
+from .._errors import Abandoned, Error, InputError, blaming
+from .._functions import Functions
+from . import hub, loss, rewards
+from .episodes import Episodes
+from .event_loop import EventLoop
+from .fingerprint.digest import Fingerprints
+from .running import TimeLimit
+from .tracking import Tracking
 
 
 class Host:
@@ -135,13 +135,13 @@ class Host:
                 rule["name"]: self.functions[rule["function"]] if rule["function"] else lambda: own_rewards
                 for rule in call.arguments["functions"]
             }
-            return _rewards.grade(functions, call.arguments["samples"], further, self._loop, limit)
+            return rewards.grade(functions, call.arguments["samples"], further, self._loop, limit)
 
     def _differentiate(self, call: Call) -> dict[str, Any]:
         limit = TimeLimit(call, "train.timeout", self._loop)
         limit.watch("the loss")
         with limit.enforced():
-            return _loss.differentiate(self.functions[call.arguments["function"]], call.arguments)
+            return loss.differentiate(self.functions[call.arguments["function"]], call.arguments)
 
     def _begin_tracking(self, call: Call) -> dict[str, Any]:
         ids_file = self.working_directory / call.arguments["ids_file"]
@@ -173,8 +173,8 @@ class Host:
         }
 
     def _check_hub(self, call: Call) -> None:
-        _hub.check_hub(call.arguments["repo"], call.arguments["is_private"])
+        hub.check_hub(call.arguments["repo"], call.arguments["is_private"])
 
     def _push_to_hub(self, call: Call) -> None:
         folder = self.working_directory / call.arguments["folder"]
-        _hub.push_to_hub(folder, call.arguments["repo"], call.arguments["is_private"], self.working_directory)
+        hub.push_to_hub(folder, call.arguments["repo"], call.arguments["is_private"], self.working_directory)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ._errors import Error, blaming
+from .._errors import Error, blaming
 
 if TYPE_CHECKING:
     import torch

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from ._commands import as_flags, read_json_lines
-from ._data import data_path
-from ._errors import Error, InputError
-from ._job import Job
-from ._loss import Batch
-from ._recipe import Recipe, Reward, as_list, recipe_arguments
+from .._data import data_path
+from .._errors import Error, InputError
+from .._host.loss import Batch
+from .commands import as_flags, read_json_lines
+from .job import Job
+from .recipe import Recipe, Reward, as_list, recipe_arguments
 
 Method = Literal["sft", "dpo", "kto", "reward", "grpo", "distill"]
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ._services import MLflow, WeightsAndBiases, describe
+from .services import MLflow, WeightsAndBiases, describe
 
 TRACKERS: dict[str, type[WeightsAndBiases | MLflow]] = {"wandb": WeightsAndBiases, "mlflow": MLflow}
 IDS_VERSION = 1

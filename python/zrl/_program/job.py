@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from ._channel import Call
-from ._display import Display
-from ._errors import Error, InputError
-from ._host import Host
-from ._signals import handling_stop_signals
-from ._temporary import TemporaryFolder
+from .._channel import Call
+from .._errors import Error, InputError
+from .._host.calls import Host
+from .._signals import handling_stop_signals
+from .display import Display
+from .temporary import TemporaryFolder
 
 BAD_INPUT = 2
 STOPPED = 75

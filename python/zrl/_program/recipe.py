@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ._errors import InputError
-from ._functions import Functions
+from .._errors import InputError
+from .._functions import Functions
 
 Recipe: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 Reward: TypeAlias = Callable[..., Any] | str | Mapping[str, Any]

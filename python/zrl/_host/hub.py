@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ._errors import Error, InputError
-from ._published import published_files
-from ._services import describe
+from .._errors import Error, InputError
+from .published import published_files
+from .services import describe
 
 # A loader would take these files in place of the uploaded model's, or apply them on top.
 FILES_OF_A_MODEL = re.compile(

@@ -7,14 +7,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ._channel import Call
-from ._errors import Abandoned
-from ._event_loop import EventLoop
-from ._forks import ending_forks
-from ._functions import accepted_by
-from ._running import TimeLimit, result_of, start_timer
-from ._schemas import tool_name, tool_schema
-from ._turn import Turn
+from .._channel import Call
+from .._errors import Abandoned
+from .._forks import ending_forks
+from .._functions import accepted_by
+from .event_loop import EventLoop
+from .running import TimeLimit, result_of, start_timer
+from .schemas import tool_name, tool_schema
+from .turn import Turn
 
 
 class Episode:

@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Awaitable
 from typing import Any, TypeAlias
 
-from ._errors import users_frames
-from ._forks import ending_forks
+from .._errors import users_frames
+from .._forks import ending_forks
 
 Outcome: TypeAlias = concurrent.futures.Future[Any]
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ._channel import Call
-from ._commands import as_flags
-from ._data import as_json
-from ._engine_folder import EngineFolder
-from ._errors import Error, InputError
-from ._job import Job
-from ._loss import Batch
-from ._recipe import Recipe, recipe_arguments
+from .._channel import Call
+from .._data import as_json
+from .._errors import Error, InputError
+from .._host.loss import Batch
+from .commands import as_flags
+from .engine_folder import EngineFolder
+from .job import Job
+from .recipe import Recipe, recipe_arguments
 
 # A prompt is a text, a list of messages, or a list of token ids.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]

@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ._channel import Call
-from ._errors import Abandoned, users_traceback
-from ._event_loop import EventLoop, Outcome
-from ._forks import ending_forks
-from ._functions import bound_keywords
-from ._running import result_of
+from .._channel import Call
+from .._errors import Abandoned, users_traceback
+from .._forks import ending_forks
+from .._functions import bound_keywords
+from .event_loop import EventLoop, Outcome
+from .running import result_of
 
 # Once a turn's time is up, the event loop has this long to show that it is not blocked.
 LOOP_RESPONSE_SECONDS = 1.0

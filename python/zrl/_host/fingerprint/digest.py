@@ -20,10 +20,10 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ._accumulated import RunState, Variable
-from ._code import describe_code, describe_local_imports, is_library_file, is_library_module, variables_read
-from ._data import WRITTEN_AS_TEXT
-from ._values import (
+from ..._data import WRITTEN_AS_TEXT
+from .accumulated import RunState, Variable
+from .code import describe_code, describe_local_imports, is_library_file, is_library_module, variables_read
+from .values import (
     FEW_ITEMS,
     OWN_FINGERPRINT,
     RECORDS,

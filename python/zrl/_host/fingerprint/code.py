@@ -23,7 +23,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from ._errors import PACKAGE
+from ..._errors import PACKAGE
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 

@@ -7,10 +7,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from ._data import data_path
-from ._errors import Error, InputError
-from ._job import Job
-from ._recipe import Recipe, Reward, as_list, recipe_arguments, set_flags
+from .._data import data_path
+from .._errors import Error, InputError
+from .job import Job
+from .recipe import Recipe, Reward, as_list, recipe_arguments, set_flags
 
 
 def generate(

@@ -4,11 +4,11 @@ import concurrent.futures
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ._episode import Episode
-from ._errors import InputError, blaming
-from ._event_loop import EventLoop
-from ._functions import name_of
-from ._running import TimeLimit, result_of
+from .._errors import InputError, blaming
+from .._functions import name_of
+from .episode import Episode
+from .event_loop import EventLoop
+from .running import TimeLimit, result_of
 
 
 class Episodes:

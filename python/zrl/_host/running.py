@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from ._channel import Call
-from ._errors import Error, users_frames
-from ._event_loop import EventLoop
-from ._interrupts import Interrupter, interrupted_frame
+from .._channel import Call
+from .._errors import Error, users_frames
+from .event_loop import EventLoop
+from .interrupts import Interrupter, interrupted_frame
 
 
 def result_of(future: concurrent.futures.Future[Any]) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ._recipe import Recipe
+from .recipe import Recipe
 
 RUNS = "runs"
 # The program makes this file as soon as it opens a folder.
