@@ -23,12 +23,12 @@ test: sim $(FIXTURES)/.made
 	ZRL_TEST_DEVICE=cpu cargo test --release --locked
 	$(MAKE) test-on-device ZRL_TEST_DEVICE=sim
 	$(VENV)/bin/pytest
-	$(VENV)/bin/python -m scripts.faults --faults 13 --seed 1 --commands dpo grpo serve
-	$(VENV)/bin/python -m scripts.out_of_memory --failures 15
+	$(VENV)/bin/python -m tests.campaigns.faults --faults 13 --seed 1 --commands dpo grpo serve
+	$(VENV)/bin/python -m tests.campaigns.out_of_memory --failures 15
 	$(VENV)/bin/python -m scripts.count_launches --kernels auto
 	$(VENV)/bin/python -m scripts.count_decoding
 	$(VENV)/bin/python -m scripts.check_kernel_counts
-	$(VENV)/bin/python -m scripts.scaling_table --check
+	$(VENV)/bin/python -m scripts.manual.scaling_table --check
 
 # The tests of numbers, on the device that ZRL_TEST_DEVICE names: cpu, sim or cuda.
 test-on-device: sim $(FIXTURES)/.made
@@ -77,7 +77,7 @@ $(VENV)/.test $(VENV)/.bench $(VENV)/.wheel: $(VENV)/.%: requirements/%.txt $(VE
 	$(VENV)/bin/pip install --quiet --no-compile --disable-pip-version-check -r $<
 	touch $@
 
-$(FIXTURES)/.made: $(VENV)/.test $(wildcard scripts/fixtures/*.py) data/preferences.csv
+$(FIXTURES)/.made: $(VENV)/.test $(wildcard tests/oracle/*.py) data/preferences.csv
 	rm -rf $(FIXTURES)
-	$(VENV)/bin/python -m scripts.fixtures $(FIXTURES)
+	$(VENV)/bin/python -m tests.oracle $(FIXTURES)
 	touch $@

@@ -15,10 +15,10 @@ compress() {
 }
 
 # Compressing the peers takes minutes, so it is repeated only when one of its inputs has changed.
-inputs="$pythons $(cat requirements/peers.txt scripts/gpu_check/pack_peers.py "$0" | sha256sum)"
+inputs="$pythons $(cat requirements/peers.txt packaging/pack_peers.py "$0" | sha256sum)"
 if [ ! -d $bundle/site ] || [ ! -f $peers.xz ] || [ "$inputs" != "$(cat $peers.inputs 2>/dev/null)" ]; then
     rm -rf $bundle $peers.*
-    (cd target && ../.venv/bin/python ../scripts/gpu_check/pack_peers.py ../requirements/peers.txt gpu-check/site $pythons) \
+    (cd target && ../.venv/bin/python ../packaging/pack_peers.py ../requirements/peers.txt gpu-check/site $pythons) \
         > $peers.list
     tar -C target --blocking-factor=1 -cf $peers.tar --files-from=$peers.list
     # Without the two empty blocks that end an archive, tar reads on into the archive that is appended below.

@@ -1,6 +1,6 @@
 """Checks files from `zrl generate` against transformers' logits processors and log-probs.
 
-The settings are those that tests/cli/generation.rs gives for a greedy file and for a filtered one.
+The settings are those that tests/cli/agreement/generation.rs gives for a greedy file and for a filtered one.
 """
 
 import json

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from scripts.fixtures.numbers import token_logprobs  # noqa: E402
+from tests.oracle.numbers import token_logprobs  # noqa: E402
 
 folder = Path(sys.argv[1])
 is_adapter = (folder / "adapter_config.json").exists()

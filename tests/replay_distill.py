@@ -16,8 +16,8 @@ from transformers import AutoTokenizer
 from trl import DistillationConfig, DistillationTrainer
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from scripts.fixtures.numbers import load, trained  # noqa: E402
-from scripts.fixtures.trl_settings import common_settings  # noqa: E402
+from tests.oracle.numbers import load, trained  # noqa: E402
+from tests.oracle.trl_settings import common_settings  # noqa: E402
 
 
 def sampled_reverse_kl(student, teacher, inputs, temperature):

@@ -17,8 +17,8 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.rewards import get_soft_overlong_punishment
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from scripts.fixtures.numbers import load, trained  # noqa: E402
-from scripts.fixtures.trl_settings import common_settings  # noqa: E402
+from tests.oracle.numbers import load, trained  # noqa: E402
+from tests.oracle.trl_settings import common_settings  # noqa: E402
 
 SAME_NAMES = ("beta", "epsilon", "epsilon_high", "importance_sampling_level", "mask_truncated_completions")
 

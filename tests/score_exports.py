@@ -11,8 +11,8 @@ import peft
 import torch
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
-from scripts.fixtures.families import loader  # noqa: E402
-from scripts.fixtures.numbers import token_logprobs  # noqa: E402
+from tests.oracle.families import loader  # noqa: E402
+from tests.oracle.numbers import token_logprobs  # noqa: E402
 
 
 def load(folder):

@@ -13,7 +13,8 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from ..fixtures.trl_settings import common_settings
+from tests.oracle.trl_settings import common_settings
+
 from ..running import MODEL, ZRL, output_of, steps_of, zrl_command
 from .sides import ALLOCATORS
 

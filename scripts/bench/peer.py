@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from datasets import Dataset
 from peft import LoraConfig
+from tests.oracle.trl_settings import common_settings
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
-
-from ..fixtures.trl_settings import common_settings
 
 ROLES = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
 

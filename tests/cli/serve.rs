@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::numbers::sums;
+use crate::agreement::numbers::sums;
 use crate::project::*;
 use crate::server::*;
 

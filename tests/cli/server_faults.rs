@@ -6,8 +6,8 @@ use std::net::TcpStream;
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::liveness::with_fault;
 use crate::project::*;
+use crate::ranks::liveness::with_fault;
 use crate::server::*;
 
 #[test]

@@ -176,7 +176,7 @@ def processes_in(folder):
 
 def trl_arguments(**further):
     """Returns the arguments of a TRL config that equal `recipe()`."""
-    from scripts.fixtures.trl_settings import common_settings
+    from tests.oracle.trl_settings import common_settings
 
     return {
         **common_settings("trl"),

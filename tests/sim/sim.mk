@@ -1,19 +1,19 @@
 # Builds the simulated GPU into target/sim. The top Makefile includes this file.
 SIM := target/sim
 SIM_TORCH := $(abspath $(or $(LIBTORCH),$(VENV)/libtorch))
-SIM_OBJECTS := $(patsubst tests/sim/%.cpp,$(SIM)/%.o,$(wildcard tests/sim/*.cpp)) \
+SIM_OBJECTS := $(patsubst tests/sim/%.cpp,$(SIM)/%.o,$(wildcard tests/sim/*.cpp tests/sim/*/*.cpp)) \
 	$(SIM)/kernels-bf16.o $(SIM)/kernels-fp32.o
-SIM_FLAGS := -std=c++17 -O1 -fPIC -Wall -Werror -DUSE_DISTRIBUTED -DUSE_C10D_GLOO \
+SIM_FLAGS := -std=c++17 -O1 -fPIC -Wall -Werror -DUSE_DISTRIBUTED -DUSE_C10D_GLOO -Itests/sim \
 	-isystem $(SIM_TORCH)/include -isystem $(SIM_TORCH)/include/torch/csrc/api/include \
 	-isystem src/torch/shim/stand_ins
 SIMULATOR := $(SIM)/zrl $(SIM)/libsimulated_gpu.so $(SIM)/driver-only/libcuda.so
 
-$(SIM)/%.o: tests/sim/%.cpp $(wildcard tests/sim/*.h) src/torch/shim/nccl.h $(TORCH)
+$(SIM)/%.o: tests/sim/%.cpp $(wildcard tests/sim/*.h tests/sim/*/*.h) src/torch/shim/nccl.h $(TORCH)
 	@mkdir -p $(@D)
 	$(CXX) $(SIM_FLAGS) -c $< -o $@
 
 # The sanitizer makes a misaligned wide load or store fatal, as it is on a GPU.
-$(SIM)/kernels-%.o: tests/sim/kernels.cc tests/sim/launch.h tests/sim/threads.h $(wildcard src/ops/device/cuda/kernels/*.cu)
+$(SIM)/kernels-%.o: tests/sim/kernels/kernels.cc tests/sim/kernels/launch.h tests/sim/kernels/threads.h $(wildcard src/ops/device/cuda/kernels/*.cu)
 	@mkdir -p $(@D)
 	$(CXX) -std=c++17 -O2 -fPIC -Wall -Werror -fno-strict-aliasing -fno-math-errno -fsanitize=alignment \
 		-fsanitize-undefined-trap-on-error -DDTYPE=$* -Isrc/ops/device/cuda/kernels -c $< -o $@

@@ -7,7 +7,8 @@ import time
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from ..running import SIMULATED_ZRL, ZRL, Keys, zrl_command
+from scripts.running import SIMULATED_ZRL, ZRL, Keys, zrl_command
+
 from .faults import INJECTED, RANKS, TIMEOUT, Injector
 
 FIXTURES = Path("target/fixtures").resolve()

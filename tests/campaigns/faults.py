@@ -12,11 +12,12 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from scripts.running import Keys
+
 from .fault_injection.faults import FLIPPED_BIT, KINDS, Violation, compile_library
 from .fault_injection.server import Server
 from .fault_injection.subject import FIXTURES, Subject
 from .fault_injection.training import Training
-from .running import Keys
 
 EVALUATED: Keys = {"data.eval": 0.2, "train.eval_every": 4}
 SAMPLED: Keys = {"grpo.rewards": "[{kind = 'regex', pattern = 'e'}]", "grpo.beta": 0.1, "grpo.samples": 4}

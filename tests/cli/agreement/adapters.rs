@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::numbers::{assert_matches_trl, sums};
+use super::numbers::{assert_matches_trl, sums};
 use crate::project::*;
 
 #[test]

@@ -4,8 +4,8 @@ use std::fs;
 
 use serde_json::Value;
 
+use crate::inputs::recipes::config_for;
 use crate::project::*;
-use crate::recipes::config_for;
 
 fn project() -> Project {
     let project = Project::on(TestDevice::Simulator);

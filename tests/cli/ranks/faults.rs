@@ -2,7 +2,7 @@
 
 use rustix::process::Signal;
 
-use crate::liveness::with_fault;
+use super::liveness::with_fault;
 use crate::project::*;
 
 const ENDLESS: &str = "dpo train.max_steps=1000000 optimizer.lr=1e-5";

@@ -14,7 +14,7 @@ const OFFLOADED_GRPO: &str = "grpo --ranks 2 grpo.rewards=[{kind='regex',pattern
 
 /// Returns a command in which a fault of this `kind` begins at the first of a rank's `calls` on a matching file.
 pub fn with_fault(project: &Project, line: &str, [kind, calls, rank, pattern]: [&str; 4]) -> Command {
-    let source = repository("scripts/fault_injection/inject.c");
+    let source = repository("tests/campaigns/fault_injection/inject.c");
     Running::new(project.program("cc").args(["-shared", "-fPIC", "-o", "inject.so"]).arg(source))
         .ends_with(0, &[]);
     let _ = fs::remove_file(project.path("mark"));

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
+use crate::inputs::recipes::{plan, with_recipe};
 use crate::project::*;
-use crate::recipes::{plan, with_recipe};
 
 #[test]
 fn every_mix_of_offloading_gives_the_same_run() {

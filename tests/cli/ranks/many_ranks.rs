@@ -1,6 +1,6 @@
 //! What only a large job meets: long messages between ranks, and NCCL's ways of failing.
 
-use crate::launchers::{free_port, task, torchrun};
+use super::launchers::{free_port, task, torchrun};
 use crate::project::*;
 
 #[test]

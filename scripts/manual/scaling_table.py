@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .running import ZRL, output_of
-from .shapes import write_config
+from ..running import ZRL, output_of
+from ..shapes import write_config
 
 PAGE = Path("docs/scaling.md")
 HEADER = (
@@ -81,7 +81,7 @@ def main() -> None:
     updated, tables = re.subn(r"(?m)^\| model \| GPUs \|.*\n(\|.*\n)*", table(), page)
     if tables != 1 or (checks and updated != page):
         raise SystemExit(
-            f"the table in {PAGE} is missing or out of date: run python -m scripts.scaling_table"
+            f"the table in {PAGE} is missing or out of date: run python -m scripts.manual.scaling_table"
         )
     if not checks:
         PAGE.write_text(updated)

@@ -5,8 +5,8 @@ use std::fs::{self, File};
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::liveness::with_fault;
 use crate::project::*;
+use crate::ranks::liveness::with_fault;
 
 const ENDLESS: &str = "dpo train.max_steps=1000000 optimizer.lr=1e-5";
 

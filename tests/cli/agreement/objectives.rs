@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tch::Tensor;
 
-use crate::numbers::assert_matches_trl;
+use super::numbers::assert_matches_trl;
 use crate::project::*;
 
 /// After one update without clipping, the first moment is a tenth of the gradient.

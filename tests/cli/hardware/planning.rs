@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
+use crate::inputs::recipes::{plan, with_recipe};
 use crate::project::*;
-use crate::recipes::{plan, with_recipe};
 
 const GIB: f64 = (1_u64 << 30) as f64;
 const GRPO: &str = "grpo.rewards=[{kind='regex',pattern='e'}]";

@@ -15,7 +15,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from .running import SIMULATED_ZRL, Keys, zrl_command
+from scripts.running import SIMULATED_ZRL, Keys, zrl_command
 
 FIXTURES = "target/fixtures"
 # Only a hang takes this long.

@@ -17,8 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from openai import OpenAI
-
-from .running import MODEL, ZRL, Keys, output_of, zrl_command
+from scripts.running import MODEL, ZRL, Keys, output_of, zrl_command
 
 WEIGHTS = "adapter_model.safetensors"
 RANKS = [8, 4, 64, 16, 32, 2, 1]

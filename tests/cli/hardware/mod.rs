@@ -1,0 +1,7 @@
+//! How a run fits its hardware: the planner, offloading, and what only happens on GPUs.
+
+mod fused_kernels;
+mod gpus;
+mod planning;
+mod sizing;
+mod traffic;
