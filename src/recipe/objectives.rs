@@ -174,6 +174,7 @@ section!(DistillSettings {
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RewardRule {
+    /// What grades the sample: a built-in rule, the reward model, a program or a Python function.
     pub kind: RewardKind,
     /// The weight of this reward in the sum. The default is 1.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -181,25 +182,25 @@ pub(crate) struct RewardRule {
     /// The reward's name in the logs. The default is its function's name, or else its kind.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// The column with the reference answer, for exact and number. The default is "answer".
+    /// The column with the reference answer, for `exact` and `number`. The default is `"answer"`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub column: Option<String>,
-    /// The regular expression that regex must find, or that picks out the final answer for exact and number.
+    /// The regular expression that `regex` must find, or that picks out the final answer for `exact` and `number`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pattern: Option<String>,
-    /// The largest difference that number accepts.
+    /// The largest difference from the reference answer that `number` accepts.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tolerance: Option<f64>,
-    /// The number of tokens that length rewards most.
+    /// The number of tokens that `length` rewards most.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub target: Option<usize>,
-    /// For overlong, the number of tokens before generation.max_tokens over which the reward falls from 0 to -1.
+    /// For `overlong`, the number of tokens before `generation.max_tokens` over which the reward falls from 0 to -1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub soft_punish_cache: Option<usize>,
-    /// The program to run and its arguments, for the kind program.
+    /// The program to run and its arguments, for the kind `program`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<Vec<String>>,
-    /// The function, for the kind python, as "rewards.py:accuracy" or "package.module:accuracy".
+    /// The function, for the kind `python`, as `"rewards.py:accuracy"` or `"package.module:accuracy"`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub function: Option<PythonName>,
 }

@@ -355,9 +355,12 @@ section!(OptimizerSettings {
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ParamGroup {
+    /// The group's parameters, as patterns like those of `train.freeze`.
     pub params: Patterns,
+    /// The group's peak learning rate, which follows the same schedule. The default is `optimizer.lr`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lr: Option<f64>,
+    /// The group's weight decay. The default is `optimizer.weight_decay`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub weight_decay: Option<f64>,
 }

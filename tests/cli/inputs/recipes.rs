@@ -1,4 +1,4 @@
-//! The bundled recipes: `zrl init`, their plans, their schema and their page in the manual.
+//! The bundled recipes: `zrl init`, their plans, and their schema.
 
 use std::fs;
 
@@ -186,10 +186,27 @@ fn init_replaces_nothing() {
     }
 }
 
-/// The block of the manual that lists the keys.
-fn listed_keys() -> String {
-    let page = fs::read_to_string(repository("docs/recipes.md")).unwrap();
-    page.split_once("```toml\n").unwrap().1.split_once("```").unwrap().0.into()
+/// Returns a recipe that spells out each default of the schema, from which the manual's page of keys is written.
+fn spelled_out_defaults(project: &Project) -> String {
+    let schema: Value = serde_json::from_str(&project.run("schema").stdout).unwrap();
+    let mut recipe = json!({});
+    for (section, node) in schema["properties"].as_object().unwrap() {
+        for (key, default) in node["default"].as_object().into_iter().flatten() {
+            recipe[section][key] = default.clone();
+        }
+    }
+    for (key, node) in schema["definitions"]["LoraSettings"]["properties"].as_object().unwrap() {
+        recipe["lora"][key] = node["default"].clone();
+    }
+    remove_nulls(&mut recipe);
+    toml::to_string(&recipe).unwrap()
+}
+
+fn remove_nulls(value: &mut Value) {
+    if let Value::Object(table) = value {
+        table.retain(|_, entry| !entry.is_null());
+        table.values_mut().for_each(remove_nulls);
+    }
 }
 
 #[test]
@@ -200,7 +217,7 @@ fn the_schema_takes_every_recipe_and_no_mistake() {
         .iter()
         .map(|name| fs::read_to_string(repository(&format!("recipes/{name}.toml"))).unwrap())
         .collect();
-    recipes.push(listed_keys());
+    recipes.push(spelled_out_defaults(&project));
     let mistakes = [
         "train.batchsize = 1",
         "dpo.loss = ['sigmod']",
@@ -219,27 +236,10 @@ fn the_schema_takes_every_recipe_and_no_mistake() {
 }
 
 #[test]
-fn the_manual_lists_every_key_with_its_default() {
+fn the_defaults_that_the_schema_states_are_those_that_a_run_takes() {
     let project = Project::new();
-    let listed = listed_keys();
-    let schema: Value = serde_json::from_str(&project.run("schema").stdout).unwrap();
-    let part =
-        |section: &str| listed.split_once(&format!("[{section}]")).unwrap().1.split("\n\n").next().unwrap();
-    for (section, facts) in schema["properties"].as_object().unwrap() {
-        let of_model = if ["reference", "reward_model", "teacher"].contains(&section.as_str()) {
-            part("model")
-        } else {
-            ""
-        };
-        let keys =
-            facts["default"].as_object().or(schema["definitions"]["LoraSettings"]["properties"].as_object());
-        for key in keys.unwrap().keys() {
-            let has = |text: &str| {
-                text.lines().any(|line| line.trim_start_matches("# ").starts_with(&format!("{key} = ")))
-            };
-            assert!(has(part(section)) || has(of_model), "{section}.{key}");
-        }
-    }
+    let listed = spelled_out_defaults(&project);
+    assert!(listed.lines().count() > 100, "{listed}");
     let resolved = |recipe: &str| {
         project.write("recipe.toml", recipe);
         project.run("dpo model.path=fixtures/tied data.train=fixtures/pairs.csv train.max_steps=1 output.dir=run --overwrite");
