@@ -8,19 +8,22 @@ use crate::data::rows::read_messages;
 
 /// Templates whose names begin so render a finished turn's reasoning otherwise than it is sampled, so only the rest of zrl's
 /// text equals transformers'.
-const REPAIRED_TEMPLATES: [&str; 12] = [
+const REPAIRED_TEMPLATES: [&str; 15] = [
     "deepseek_r1_distill",
     "deepseekv3",
+    "deepseekv4_1_flash",
+    "gemma4_v10",
     "gemma4_v6",
     "gemma4_v7",
     "gemma4_v8",
     "gemma4_v9",
-    "gemma4_v10",
     "glm4_7",
     "glm5",
+    "laguna_v4",
     "lfm2_2_5_v",
     "nemotron_3",
     "olmo3_think",
+    "qwen3_8",
 ];
 
 pub(super) fn golden() -> Value {
@@ -175,8 +178,11 @@ fn every_template_of_trl_scores_what_it_prints_and_reports_the_rest() {
         }
     }
     assert!(faults.is_empty(), "{} faults:\n{}", faults.len(), faults.join("\n\n"));
-    println!("{scored_rightly} cases are scored rightly, and {reported} are reported or refused");
-    assert!(scored_rightly > 600 && reported > 100, "{scored_rightly} scored and {reported} reported");
+    assert_eq!(
+        (scored_rightly, reported),
+        (1042, 372),
+        "the cases scored rightly, and those reported or refused"
+    );
 }
 
 #[test]

@@ -50,6 +50,12 @@ impl Facts {
     /// Today's facts are left in target/tmp/interface, from where a new release can take its own record.
     #[track_caller]
     pub fn assert_superset_of_release(&self, name: &str) {
+        self.assert_lost_since_release(name, &[]);
+    }
+
+    /// Asserts that the facts which are no longer true are exactly `intended`, in the form `part | fact`.
+    #[track_caller]
+    pub fn assert_lost_since_release(&self, name: &str, intended: &[&str]) {
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("interface");
         fs::create_dir_all(&folder).unwrap();
         fs::write(folder.join(name), self.to_text()).unwrap();
@@ -64,12 +70,11 @@ impl Facts {
                 None => losses.push(format!("{part} is gone")),
                 Some(today) => {
                     let lost = cells.filter(|fact| !today.contains(*fact));
-                    losses
-                        .extend(lost.map(|fact| format!("{part} has lost `{fact}`, and now has {today:?}")));
+                    losses.extend(lost.map(|fact| format!("{part} | {fact}")));
                 }
             }
         }
-        assert!(losses.is_empty(), "the released interface is broken:\n{}", losses.join("\n"));
+        assert_eq!(losses, intended, "the released interface is broken. Today's is in {}", folder.display());
     }
 
     /// Returns a line for each part, in the form `part | fact | fact`.

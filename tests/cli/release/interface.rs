@@ -103,17 +103,25 @@ fn every_released_recipe_key_keeps_its_default_and_its_words() {
     let schema: Value = serde_json::from_str(&zrl(&Project::new(), "schema").stdout).unwrap();
     let mut facts = Facts::default();
     add_recipe_key(&mut facts, &schema, "recipe", &schema);
-    // These defaults have become "auto", which changes no result but the length's, whose upgrade step is in the changelog.
-    // The released values are still accepted.
-    for (key, released) in [
-        ("model.persist_budget", "0"),
-        ("reward_model.persist_budget", "0"),
-        ("optimizer.offload", "\"none\""),
-        ("data.max_length", "1024"),
-    ] {
-        facts.add(&format!("recipe.{key}"), format!("default {released}"));
-    }
-    facts.assert_superset_of_release("recipe.txt");
+    // These defaults have become "auto". Only the length's changes a result, and its upgrade step is in the changelog.
+    let changed = [
+        "recipe.data.max_length | default 1024",
+        "recipe.model.persist_budget | default 0",
+        "recipe.optimizer.offload | default \"none\"",
+        "recipe.reward_model.persist_budget | default 0",
+    ];
+    facts.assert_lost_since_release("recipe.txt", &changed);
+
+    let project = Project::new();
+    project.run(
+        "dpo train.max_steps=1 data.max_length=1024 model.persist_budget=0 optimizer.offload=none \
+         reward_model.persist_budget=0",
+    );
+    let stated = &project.json("run/run.json")["recipe"];
+    assert_eq!(
+        (&stated["data"]["max_length"], &stated["optimizer"]["offload"]),
+        (&json!(1024), &json!("none"))
+    );
 }
 
 /// A recipe for one step of any objective. GRPO's reward program keeps a copy of its input.
