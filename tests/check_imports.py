@@ -1,11 +1,12 @@
 """Checks that the imports of src/ point down the layers, and that no files import each other in a cycle.
 
 The layers are the rows of the table in docs/architecture.md. A name is traced through re-exports to the
-file that defines it. Tests may import anything.
+file that defines it. Tests may import anything. No folder may have more than 16 source files at its top.
 """
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -15,6 +16,8 @@ COMMENT_OR_LITERAL = re.compile(r'//[^\n]*|r(#+)".*?"\1|"(?:\\.|[^"\\])*"|\'(?:\
 # A restricted visibility names a module without depending on it.
 VISIBILITY = re.compile(r"pub\(in [^)]*\)")
 USE = re.compile(r"^\s*(pub(?:\([^)]*\))? )?use ([^;]+);", re.M)
+MOST_FILES = 16
+SOURCE_SUFFIXES = {".rs", ".py", ".sh", ".c", ".cc", ".cpp", ".h", ".cu"}
 
 
 def read_modules(source: Path) -> dict[Module, str]:
@@ -91,7 +94,15 @@ def read_layers(page: Path) -> dict[str, int]:
     return {name: row for row, cell in enumerate(cells) for name in re.findall(r"`(\w+)(?:/|\.rs)`", cell)}
 
 
+def crowded_folders(root: Path) -> Iterator[str]:
+    files = [file for top in ("src", "python", "scripts", "tests") for file in (root / top).rglob("*")]
+    for folder, count in Counter(file.parent for file in files if file.suffix in SOURCE_SUFFIXES).items():
+        if count > MOST_FILES:
+            yield f"{folder} has {count} source files: file them by subject, at most {MOST_FILES} in a folder"
+
+
 def faults(root: Path) -> Iterator[str]:
+    yield from crowded_folders(root)
     crate, layers = Crate(root / "src"), read_layers(root / "docs/architecture.md")
     graph = {module: crate.dependencies(module) - {()} for module in crate.code if module}
     for missing in sorted({module[0] for module in graph} - set(layers)):

@@ -1,4 +1,4 @@
-//! The bytes that the plan predicts for a step, against those in the simulated GPU's trace.
+//! The copies and collectives in the simulated GPU's trace: their bytes against the plan's, and their place in a pass.
 
 use std::collections::BTreeMap;
 
@@ -72,5 +72,38 @@ fn a_step_moves_exactly_the_planned_bytes_and_none_through_pageable_memory() {
         assert_eq!(step.planned["host_bytes"], step.copied() - plain.copied(), "{options}");
         assert!(step.copied() > plain.copied());
         assert_eq!([step.bytes("upload pageable"), step.bytes("download pageable")], [0, 0], "{options}");
+    }
+}
+
+/// Returns the number of uploads in a DPO run of one pass for each step, and the number of stretches between them that have a
+/// matmul.
+fn uploads_and_stretches(options: &str, steps: usize) -> [usize; 2] {
+    let project = Project::on(TestDevice::Simulator);
+    let mut command = project.command(&format!(
+        "dpo {options} train.max_steps={steps} train.batch_size=2 train.precision=bf16 reference.cache=false"
+    ));
+    Running::new(command.env("SIM_TRACE", "trace.txt")).ends_with(0, &[]);
+    let trace = std::fs::read_to_string(project.path("trace.txt")).unwrap();
+    let stretches: Vec<_> = trace.split("\nupload ").collect();
+    [stretches.len() - 1, stretches.iter().filter(|stretch| stretch.contains("\nproduct ")).count()]
+}
+
+#[test]
+fn no_upload_comes_between_the_stages_of_a_pass() {
+    let of_a_step = |options: &str| {
+        let [one, two] = [1, 2].map(|steps| uploads_and_stretches(options, steps));
+        [two[0] - one[0], two[1] - one[1]]
+    };
+    let dense = of_a_step("model.path=fixtures/aligned");
+    // These are the reference's forward, the policy's forward, and the backward that follows the loss.
+    assert_eq!(dense[1], 3);
+    for options in [
+        "model.path=fixtures/aligned train.recompute=true",
+        "model.path=fixtures/aligned lora.rank=8 model.quantize=nf4",
+        "model.path=fixtures/qwen3_5",
+        "model.path=fixtures/gemma4",
+        "model.path=fixtures/t5",
+    ] {
+        assert_eq!(of_a_step(options), dense, "{options}");
     }
 }
