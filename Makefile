@@ -5,10 +5,19 @@ FIXTURES := target/fixtures
 DEVICE_TESTS := engine::tests:: numbers:: objectives:: online:: generation:: distillation:: adapters:: base_models:: families:: checkpoints:: offload
 TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
 
-.PHONY: build setup demo sim test test-on-device lint wheel bench bench-sim bench-exchange gpu-check
+# Cargo runs its own jobs, and would warn that it cannot reach make's.
+CARGO := env -u MAKEFLAGS -u MFLAGS cargo
+# Some tests sleep, so there is one more at a time than there are cores.
+export RUST_TEST_THREADS ?= $(shell expr `nproc` + 1)
+# Python would otherwise compile torch and transformers anew for each script.
+unexport PYTHONDONTWRITEBYTECODE
+SCRIPT := $(VENV)/bin/python -m
+
+.PHONY: build setup demo sim prepare check test test-python test-on-device test-programs torchless-crates lint docs
+.PHONY: wheel bench bench-sim bench-exchange gpu-check
 
 build: $(TORCH)
-	cargo build --release --locked
+	$(CARGO) build --release --locked
 
 include tests/sim/sim.mk
 
@@ -19,28 +28,52 @@ setup: $(VENV)/.test
 demo: build
 	target/release/zrl dpo recipes/smollm2-135m.toml --ranks 2 --set train.device=cpu --set output.dir=runs/demo --overwrite
 
-test: sim $(FIXTURES)/.made
-	ZRL_TEST_DEVICE=cpu cargo test --release --locked
+# Builds all that the tests need.
+prepare: sim $(FIXTURES)/.made
+
+check: lint $(FIXTURES)/.made sim
+	ZRL_TEST_DEVICE=cpu $(CARGO) test --release --locked --lib
+
+# Downloads, single-threaded steps and tests that sleep each leave a core idle, so they run beside a compiler.
+test:
+	$(MAKE) --jobs 4 --output-sync prepare $(if $(wildcard target/release),,torchless-crates)
+	$(MAKE) --jobs 2 --output-sync test-python test-programs
+	ZRL_TEST_DEVICE=cpu $(CARGO) test --release --locked
 	$(MAKE) test-on-device ZRL_TEST_DEVICE=sim
+
+# These take most of a cold build, and need not wait for torch's download.
+torchless-crates:
+	$(CARGO) build --release --locked --package polars-io --package tokenizers
+
+test-programs: prepare
+	nice $(CARGO) test --release --locked --no-run
+	nice $(MAKE) lint
+
+test-python: prepare
 	$(VENV)/bin/pytest
-	$(VENV)/bin/python -m tests.campaigns.faults --faults 13 --seed 1 --commands dpo grpo serve
-	$(VENV)/bin/python -m tests.campaigns.out_of_memory --failures 15
-	$(VENV)/bin/python -m scripts.count_launches --kernels auto
-	$(VENV)/bin/python -m scripts.count_decoding
-	$(VENV)/bin/python -m scripts.check_kernel_counts
-	$(VENV)/bin/python -m scripts.manual.scaling_table --check
+	$(SCRIPT) tests.campaigns.faults --faults 13 --seed 1 --commands dpo grpo serve
+	$(SCRIPT) tests.campaigns.out_of_memory --failures 15
+	$(SCRIPT) scripts.count_launches --kernels auto
+	$(SCRIPT) scripts.count_decoding
+	$(SCRIPT) scripts.check_kernel_counts
+	$(SCRIPT) scripts.manual.scaling_table --check
+	$(SCRIPT) scripts.manual.key_reference --check
 
 # The tests of numbers, on the device that ZRL_TEST_DEVICE names: cpu, sim or cuda.
-test-on-device: sim $(FIXTURES)/.made
-	cargo test --release --locked --lib --test cli -- $(DEVICE_TESTS)
+test-on-device: prepare
+	$(CARGO) test --release --locked --lib --test cli -- $(DEVICE_TESTS)
 
 lint: setup
 	cargo fmt --check
-	cargo clippy --release --locked --all-targets -- -D warnings
-	RUSTDOCFLAGS="-D warnings" cargo doc --release --locked --no-deps --lib
+	$(CARGO) clippy --release --locked --all-targets -- -D warnings
+	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --release --locked --no-deps --lib
 	$(VENV)/bin/ruff check examples packaging python scripts tests
 	$(VENV)/bin/ruff format --check examples packaging python scripts tests
 	$(VENV)/bin/mypy
+
+docs: build
+	$(SCRIPT) scripts.manual.scaling_table
+	$(SCRIPT) scripts.manual.key_reference
 
 wheel: $(VENV)/.wheel
 	packaging/wheel.sh

@@ -11,6 +11,7 @@ mod project;
 mod ranks;
 mod release;
 mod runs;
+mod script_server;
 mod serve;
 mod server;
 mod server_faults;

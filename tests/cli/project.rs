@@ -12,6 +12,7 @@ use tch::Tensor;
 use tempfile::{NamedTempFile, TempDir};
 
 pub use crate::device::TestDevice;
+use crate::script_server::run_script;
 
 pub const ZRL: &str = env!("CARGO_BIN_EXE_zrl");
 /// Only a hang takes this long.
@@ -127,8 +128,14 @@ impl Project {
     /// Runs a script of the repository, and returns what it prints.
     #[track_caller]
     pub fn python(&self, script: &str, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> String {
-        let mut command = self.program(repository(".venv/bin/python"));
-        Running::new(command.arg(repository(script)).args(arguments)).ends_with(0, &[]).stdout
+        let server_command = || {
+            let mut command = self.program(repository(".venv/bin/python"));
+            command.arg(repository("tests/script_server.py"));
+            command
+        };
+        let mut argv = vec![repository(script).display().to_string()];
+        argv.extend(arguments.into_iter().map(|argument| argument.as_ref().display().to_string()));
+        run_script(server_command, self.0.path(), &argv)
     }
 
     pub fn json(&self, name: &str) -> Value {

@@ -27,9 +27,8 @@ fn freezing_and_groups_give_torchs_metrics_and_weights() {
 }
 
 fn error_in_python(project: &Project, model: &str, scores: &str) -> f64 {
-    let mut check = project.program(repository(".venv/bin/python"));
-    check.arg(repository("scripts/compare_logprobs.py")).args([model, "fixtures/pairs.csv", scores]);
-    let errors: Value = serde_json::from_str(&Running::new(&mut check).ends_with(0, &[]).stdout).unwrap();
+    let printed = project.python("scripts/compare_logprobs.py", [model, "fixtures/pairs.csv", scores]);
+    let errors: Value = serde_json::from_str(&printed).unwrap();
     errors[scores]["max_error"].as_f64().unwrap()
 }
 
