@@ -21,7 +21,7 @@ const POLL: Duration = Duration::from_millis(10);
 /// The environment variable that names the ranks' shared folder. A process that has it is a rank.
 const SCRATCH_VARIABLE: &str = "ZRL_TEST_SCRATCH";
 
-/// Returns the path of a fixture that `scripts/fixtures` wrote.
+/// Returns the path of a fixture that `tests/oracle` wrote.
 pub fn fixture(name: &str) -> PathBuf {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/fixtures").join(name);
     assert!(path.exists(), "{} is missing: run `make test`", path.display());

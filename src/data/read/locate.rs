@@ -17,7 +17,7 @@ const DATASET_DICT: &str = "dataset_dict.json";
 /// The file that marks a folder as one saved `Dataset`.
 const SAVED_DATASET: &str = "state.json";
 
-/// The name of a temporary folder with rows from memory begins with this, here and in python/zrl/_job.py.
+/// The name of a temporary folder with rows from memory begins with this, here and in python/zrl/_program/temporary.py.
 pub(crate) const TEMPORARY_ROWS: &str = "zrl-temporary-";
 
 /// The subset and the split to take from a data set, for a source that names none itself.
