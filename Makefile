@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV := .venv
 FIXTURES := target/fixtures
-DEVICE_TESTS := engine::tests:: numbers:: objectives:: online:: generation:: distillation:: adapters:: base_models:: families:: checkpoints:: offload
+DEVICE_TESTS := engine::tests:: numbers:: objectives:: online:: sampler_correction:: generation:: distillation:: adapters:: base_models:: families:: checkpoints:: offload
 TORCH := $(if $(LIBTORCH),,$(VENV)/.build)
 
 # Cargo runs its own jobs, and would warn that it cannot reach make's.

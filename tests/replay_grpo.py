@@ -10,6 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+import transformers
 from datasets import Dataset
 from safetensors.torch import save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -39,6 +41,32 @@ def reward_of(rule, recipe):
     return {"regex": regex, "length": length}[rule["kind"]]
 
 
+def sampled_distribution(model, prompt, completion, generation):
+    """Returns each token's log-prob and sampling mask, by transformers' logits processors."""
+    processors = [
+        transformers.RepetitionPenaltyLogitsProcessor(generation["repetition_penalty"]),
+        transformers.TemperatureLogitsWarper(generation["temperature"]),
+        transformers.TopKLogitsWarper(generation["top_k"] or 512 if is_filtered(generation) else 10**9),
+        transformers.TopPLogitsWarper(generation["top_p"]),
+        transformers.MinPLogitsWarper(generation["min_p"]),
+    ]
+    tokens = torch.tensor([prompt + completion])
+    with torch.no_grad():
+        logits = model(tokens).logits
+    logprobs, masks = [], []
+    for position, token in enumerate(completion, len(prompt)):
+        scores = transformers.LogitsProcessorList(processors)(tokens[:, :position], logits[:, position - 1])[
+            0
+        ]
+        logprobs.append(scores.log_softmax(0)[token].item())
+        masks.append(scores.isfinite().nonzero()[:, 0].tolist())
+    return logprobs, masks
+
+
+def is_filtered(generation):
+    return generation["top_k"] > 0 or generation["top_p"] < 1 or generation["min_p"] > 0
+
+
 def replay(run, scratch):
     recipe = json.loads((run / "run.json").read_text())["recipe"]
     grpo, generation, train = recipe["grpo"], recipe["generation"], recipe["train"]
@@ -46,7 +74,21 @@ def replay(run, scratch):
 
     class Replaying(GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *_, **__):
-            return [next(samples)["completion_ids"] for _ in prompt_ids], None, None
+            completions = [next(samples)["completion_ids"] for _ in prompt_ids]
+            if grpo["sampler_correction"] == "none":
+                return completions, None, None
+            pairs = zip(prompt_ids, completions, strict=True)
+            logprobs, masks = zip(
+                *(sampled_distribution(self.model, *pair, generation) for pair in pairs), strict=True
+            )
+            return completions, list(logprobs), list(masks) if is_filtered(generation) else None
+
+        def _compute_loss(self, *arguments, **keywords):
+            # TRL corrects its loss only for vLLM's samples.
+            self.use_vllm = grpo["sampler_correction"] != "none"
+            loss = super()._compute_loss(*arguments, **keywords)
+            self.use_vllm = False
+            return loss
 
     with open(recipe["data"]["train"][0], newline="") as file:
         rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in csv.DictReader(file)]
@@ -65,6 +107,9 @@ def replay(run, scratch):
         loss_type=grpo["loss"],
         scale_rewards=grpo["scale_rewards"] or "group",
         reward_weights=[rule.get("weight", 1.0) for rule in grpo["rewards"]],
+        vllm_importance_sampling_mode="token_mask"
+        if grpo["sampler_correction"] == "mask"
+        else "token_truncate",
         logging_steps=grpo["iterations"],
         **{key: grpo[key] for key in SAME_NAMES},
     )

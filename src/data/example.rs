@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::common_prefix_len;
 use crate::error::Result;
-use crate::pack::{Pack, PackSize};
+use crate::pack::{Pack, PackSize, SamplingMasks};
 
 /// The purpose for which rows are read, which decides the columns that they need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,6 +84,7 @@ pub(crate) struct SampledCompletion {
     pub advantage: f32,
     /// The log-prob that the sampler gave each scored token.
     pub logprobs: Vec<f32>,
+    pub masks: SamplingMasks,
 }
 
 impl Example {
@@ -219,6 +220,9 @@ impl Example {
     pub fn add_to(&self, pack: &mut Pack) -> Result<()> {
         for completion in &self.completions {
             pack.push_scoring(&self.prompt, completion, |index| self.is_scored(index))?;
+        }
+        for sampled in self.sampled() {
+            pack.sampling_masks.extend(&sampled.masks);
         }
         for later in &self.later_sequences {
             pack.extend_last(&later.prompt, &later.completions[0], |index| later.is_scored(index));

@@ -176,8 +176,29 @@ fn generation(trl: &mut Settings, draft: &mut Draft) {
     );
 }
 
+/// TRL corrects only for vLLM's samples, and by default with one weight for a whole sequence.
+fn sampler_correction(trl: &mut Settings, draft: &mut Draft) {
+    const KEY: &str = "grpo.sampler_correction";
+    const SWITCH: &str = "vllm_importance_sampling_correction";
+    const MODE: &str = "vllm_importance_sampling_mode";
+    if trl.take_flag(SWITCH) == Some(false) {
+        return draft.set(SWITCH, KEY, "none");
+    }
+    match trl.take_text(MODE).as_deref() {
+        Some("token_truncate") => draft.set(MODE, KEY, "truncate"),
+        Some("token_mask") => draft.set(MODE, KEY, "mask"),
+        Some(_) => draft.lose(MODE, "zrl gives each token its own weight. See grpo.sampler_correction"),
+        None if ["top_k", "top_p", "min_p", "repetition_penalty"].iter().any(|key| draft.sets("generation", key)) => draft.note(
+            "zrl corrects the loss for the sampler's filters and penalty. For TRL's loss without vLLM, set \
+             grpo.sampler_correction = \"none\".",
+        ),
+        None => {}
+    }
+}
+
 fn grpo(trl: &mut Settings, draft: &mut Draft) {
     generation(trl, draft);
+    sampler_correction(trl, draft);
     // TRL gives rewards and tools as long as they like.
     draft.set("reward_funcs", "grpo.timeout", "1h");
     let names =

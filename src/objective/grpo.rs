@@ -16,7 +16,7 @@ use crate::old_runs::OldRule;
 use crate::pack::HeadOutput;
 use crate::recipe::{
     Advantage, GenerationSettings, GrpoLoss, GrpoSettings, ImportanceSamplingLevel, ModelRole, Recipe,
-    RewardKind, RewardScale,
+    RewardKind, RewardScale, SamplerCorrection,
 };
 
 /// TRL adds this to a standard deviation before it divides by that.
@@ -24,6 +24,9 @@ const STD_DEV_EPSILON: f64 = 1e-4;
 
 /// CISPO's cap is on the ratio itself, so `grpo.epsilon` would cap every token. This is TRL's default.
 const CISPO_CAP: f64 = 5.0;
+
+/// The largest weight that corrects a token for the sampler. This is TRL's default.
+const LARGEST_SAMPLER_WEIGHT: f64 = 3.0;
 
 const LOW_CLIP_MIN: &str = "clip_ratio/low_min";
 const HIGH_CLIP_MAX: &str = "clip_ratio/high_max";
@@ -35,6 +38,8 @@ const KL: &str = "kl";
 /// These two are the gap between the sampler's and the trainer's log-probs of one policy.
 const GAP_MEAN: &str = "sampling/sampling_logp_difference/mean";
 const GAP_MAX: &str = "sampling/sampling_logp_difference/max";
+const SAMPLER_WEIGHT_MEAN: &str = "sampling/importance_sampling_ratio/mean";
+const SAMPLER_WEIGHTS_LIMITED: &str = "sampling/frac_modified_importance_sampling_ratio";
 
 pub(super) struct Grpo {
     settings: GrpoSettings,
@@ -51,11 +56,18 @@ impl Grpo {
         if settings.loss == GrpoLoss::Cispo && !recipe.release.keeps(OldRule::CispoCap) {
             settings.epsilon_high.get_or_insert(CISPO_CAP);
         }
+        if recipe.release.keeps(OldRule::NoSamplerCorrection) {
+            settings.sampler_correction = SamplerCorrection::None;
+        }
         Self { settings, generation: recipe.generation.clone(), needs_every_completion }
     }
 
     fn has_kl_term(&self) -> bool {
         self.settings.beta > 0.0
+    }
+
+    fn corrects_for_sampler(&self) -> bool {
+        self.settings.sampler_correction != SamplerCorrection::None
     }
 
     fn has_sequence_ratios(&self) -> bool {
@@ -151,6 +163,7 @@ impl Objective for Grpo {
                 completions_per_held_out_prompt: settings.eval_samples.unwrap_or(settings.samples),
                 updates_per_batch: settings.iterations,
                 masks_truncated: settings.mask_truncated_completions,
+                corrects_for_sampler: self.corrects_for_sampler(),
                 dynamic_sampling_rounds: settings.dynamic_sampling.then_some(settings.max_sampling_rounds),
                 episodes: settings.has_episodes().then(|| EpisodeSettings {
                     tools: settings.tools.clone(),
@@ -203,6 +216,11 @@ impl Objective for Grpo {
         if self.has_kl_term() {
             metrics.push(Metric::mean(KL, tokens));
         }
+        if self.corrects_for_sampler() {
+            metrics.extend(
+                [SAMPLER_WEIGHT_MEAN, SAMPLER_WEIGHTS_LIMITED].map(|name| Metric::mean(name, trained_tokens)),
+            );
+        }
         metrics.push(Metric::mean(GAP_MEAN, trained_tokens));
         metrics.push(Metric {
             name: GAP_MAX,
@@ -219,6 +237,22 @@ impl Objective for Grpo {
         let log_ratios = logps - &old_logps;
         let (mut loss, mut metrics) = self.policy_loss(inputs, &log_ratios)?;
 
+        let gaps = old_logps - inputs.sampled_logprobs()?;
+        if self.corrects_for_sampler() {
+            // The importance weight turns an expectation under the sampler into one under the trainer (Yao et al., 2025).
+            let ratios = gaps.exp();
+            let is_limited = ratios.gt(LARGEST_SAMPLER_WEIGHT);
+            let weights = match self.settings.sampler_correction {
+                SamplerCorrection::Mask => ratios.masked_fill(&is_limited, 0.0),
+                _ => ratios.clamp_max(LARGEST_SAMPLER_WEIGHT),
+            };
+            loss = loss.f_mul(&weights)?;
+            metrics.push((SAMPLER_WEIGHT_MEAN, inputs.sum_tokens_by_example(&weights)?));
+            metrics.push((
+                SAMPLER_WEIGHTS_LIMITED,
+                inputs.sum_tokens_by_example(&is_limited.to_kind(Kind::Float))?,
+            ));
+        }
         if self.has_kl_term() {
             let to_reference = inputs.logprobs_of(ModelRole::REFERENCE)?.tokens() - logps;
             // The importance ratio makes the estimate's gradient that of the true divergence.
@@ -230,7 +264,7 @@ impl Objective for Grpo {
             loss = loss.f_div(&policy.per_token(|sequence, _| policy.counts()[sequence] as f32)?)?;
         }
 
-        let gaps = policy.by_sequence(&(old_logps - inputs.sampled_logprobs()?).abs())?;
+        let gaps = policy.by_sequence(&gaps.abs())?;
         metrics.push((GAP_MEAN, inputs.sum_by_example(&gaps.sum_dim_intlist(1, false, None))?));
         metrics.push((GAP_MAX, inputs.reduce_by_example(&gaps.amax(1, false), Tensor::max)?));
         Ok(LossTerms { loss: inputs.sum_tokens_by_example(&loss)?, metrics })

@@ -53,6 +53,8 @@ pub(crate) struct RolloutSettings {
     pub updates_per_batch: usize,
     /// Whether a completion that was truncated at the limit of tokens reaches the objective without its tokens.
     pub masks_truncated: bool,
+    /// Whether the loss corrects for the distribution that was sampled from, and so needs its log-probs and masks.
+    pub corrects_for_sampler: bool,
     /// With dynamic sampling, the most rounds in which a step looks for groups whose rewards differ.
     pub dynamic_sampling_rounds: Option<usize>,
     /// The tools and the environment, if a rollout is an episode of several turns.

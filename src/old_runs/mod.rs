@@ -45,6 +45,8 @@ pub(crate) enum OldRule {
     Episodes,
     /// CISPO's cap is `grpo.epsilon`.
     CispoCap,
+    /// GRPO's loss is not corrected for the sampler.
+    NoSamplerCorrection,
     /// `lora.targets` chooses no experts or routers.
     LinearTargets,
     /// A file that is missing from the Hub's cache counts as absent.

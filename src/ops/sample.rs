@@ -3,10 +3,13 @@
 use tch::{Kind, Tensor};
 
 use crate::error::{Error, Result};
+use crate::recipe::GenerationSettings;
 use crate::torch::{download, upload};
 
 /// The top-p nucleus nearly always lies among this many tokens, which spares a CPU from sorting the whole vocabulary.
 const INITIAL_TOP_K: i64 = 256;
+/// A sampling mask is stored for each token, so it needs a bound where top-p or min-p alone would set none.
+const DEFAULT_MASK_LENGTH: usize = 512;
 
 /// How a token is chosen. The settings apply in the order of their fields, which is transformers' order.
 #[derive(Clone, Copy)]
@@ -18,17 +21,36 @@ pub(crate) struct TokenSampler {
     pub top_k: usize,
     pub top_p: f64,
     pub min_p: f64,
-    /// Whether log-probs are taken at `temperature`, as a trainer's are, and come with entropies. Otherwise they are the
-    /// model's own. Neither the penalty nor the filters ever enter them.
-    pub is_for_training: bool,
+    pub reports: ReportedLogProbs,
 }
 
-#[derive(Clone, Copy)]
+/// The distribution under which a sampled token's log-prob is reported.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ReportedLogProbs {
+    /// The model's own softmax, with no entropy.
+    Raw,
+    /// The softmax at the temperature, which neither the penalty nor the filters enter.
+    AtTemperature,
+    /// The very distribution that the token was drawn from. With a filter, the token comes with its sampling mask.
+    Sampled,
+}
+
 pub(crate) struct SampledToken {
     pub token: u32,
     pub logprob: f32,
-    /// The entropy of the softmax, or 0 unless the sampler `is_for_training`.
+    /// The entropy of the softmax at the temperature, or 0 beside a `Raw` log-prob.
     pub entropy: f32,
+    /// The tokens that the filters have left, if the sampler reports them.
+    pub mask: Option<Vec<u32>>,
+}
+
+/// One token for each row, in the shape `[rows, 1]`.
+struct Draw {
+    tokens: Tensor,
+    /// The probability with which each was drawn, if that is reported and is not the softmax's.
+    probabilities: Option<Tensor>,
+    /// Each row's sampling mask, padded with the size of the vocabulary.
+    masks: Option<Tensor>,
 }
 
 impl TokenSampler {
@@ -38,8 +60,30 @@ impl TokenSampler {
         top_k: 0,
         top_p: 1.0,
         min_p: 0.0,
-        is_for_training: false,
+        reports: ReportedLogProbs::Raw,
     };
+
+    /// Returns the sampler of these settings, with raw log-probs.
+    pub fn new(settings: &GenerationSettings) -> Self {
+        let GenerationSettings { repetition_penalty, temperature, top_k, top_p, min_p, .. } = *settings;
+        Self { repetition_penalty, temperature, top_k, top_p, min_p, reports: ReportedLogProbs::Raw }
+    }
+
+    /// Returns this sampler for a trainer, whose loss may correct for the distribution that was sampled from.
+    pub fn for_training(self, is_corrected: bool) -> Self {
+        if !is_corrected {
+            return Self { reports: ReportedLogProbs::AtTemperature, ..self };
+        }
+        let is_unbounded = self.top_k == 0 && (self.top_p < 1.0 || self.min_p > 0.0);
+        let top_k = if is_unbounded { DEFAULT_MASK_LENGTH } else { self.top_k };
+        Self { top_k, reports: ReportedLogProbs::Sampled, ..self }
+    }
+
+    /// Returns the most tokens in a sampling mask, or `None` if the sampler reports no masks.
+    pub fn mask_length(&self, vocabulary: usize) -> Option<usize> {
+        let has_filter = (1..vocabulary).contains(&self.top_k) || self.top_p < 1.0 || self.min_p > 0.0;
+        (self.reports == ReportedLogProbs::Sampled && has_filter).then_some(self.top_k.min(vocabulary))
+    }
 
     /// Samples one token for each row. Each row has its own number in `[0, 1)` in `uniforms`, so that its token does not
     /// depend on the other rows. `histories` has each row's tokens so far, with its prompt's.
@@ -49,31 +93,45 @@ impl TokenSampler {
         uniforms: &[f32],
         histories: &[&[u32]],
     ) -> Result<Vec<SampledToken>> {
-        let tokens = self.choose(&self.penalized(logits, histories)?, uniforms)?;
-        let tempered = if self.is_for_training { self.tempered(logits)? } else { logits.shallow_clone() };
+        let vocabulary = logits.size2()?.1;
+        let Draw { tokens, probabilities, masks } =
+            self.choose(&self.penalized(logits, histories)?, uniforms)?;
+        let is_raw = self.reports == ReportedLogProbs::Raw;
+        let tempered = if is_raw { logits.shallow_clone() } else { self.tempered(logits)? };
         let logprobs = tempered.f_log_softmax(1, None)?;
-        let chosen = logprobs.f_gather(1, &tokens, false)?;
-        let entropies = if self.is_for_training {
-            logprobs.f_exp()?.f_mul_(&logprobs)?.f_sum_dim_intlist(1, true, None)?.f_neg_()?
-        } else {
+        let chosen = match probabilities {
+            Some(probabilities) => probabilities.f_log()?,
+            None => logprobs.f_gather(1, &tokens, false)?,
+        };
+        let entropies = if is_raw {
             chosen.f_zeros_like()?
+        } else {
+            logprobs.f_exp()?.f_mul_(&logprobs)?.f_sum_dim_intlist(1, true, None)?.f_neg_()?
         };
 
-        // fp64 holds any token's id exactly, so that one copy brings all three columns.
-        let table = Tensor::f_cat(&[tokens.f_to_kind(Kind::Double)?, chosen, entropies], 1)?;
-        let table = Vec::<f64>::try_from(download(&table)?.f_view([-1])?)?;
+        // fp64 holds any token's id exactly, so that one copy brings all columns.
+        let mut columns = vec![tokens.f_to_kind(Kind::Double)?, chosen, entropies];
+        columns.extend(masks);
+        let table = download(&Tensor::f_cat(&columns, 1)?)?;
+        let row_length = table.size2()?.1 as usize;
+        let table = Vec::<f64>::try_from(table.f_view([-1])?)?;
         // A NaN or an infinity among a row's logits spoils all its log-probs.
         if !table.iter().all(|value| value.is_finite()) {
             return Err(Error::Failure(
                 "the model's logits are not finite, so nothing can be sampled".into(),
             ));
         }
-        let sampled = |&[token, logprob, entropy]: &[f64; 3]| SampledToken {
-            token: token as u32,
-            logprob: logprob as f32,
-            entropy: entropy as f32,
+        let sampled = |row: &[f64]| {
+            let mask =
+                row[3..].iter().take_while(|&&token| token < vocabulary as f64).map(|&token| token as u32);
+            SampledToken {
+                token: row[0] as u32,
+                logprob: row[1] as f32,
+                entropy: row[2] as f32,
+                mask: (row_length > 3).then(|| mask.collect()),
+            }
         };
-        Ok(table.as_chunks().0.iter().map(sampled).collect())
+        Ok(table.chunks(row_length).map(sampled).collect())
     }
 
     fn tempered(&self, logits: &Tensor) -> Result<Tensor> {
@@ -98,10 +156,9 @@ impl TokenSampler {
         Ok(logits.f_put(&cells, &moved, false)?)
     }
 
-    /// Returns the tokens, in the shape `[rows, 1]`.
-    fn choose(&self, logits: &Tensor, uniforms: &[f32]) -> Result<Tensor> {
+    fn choose(&self, logits: &Tensor, uniforms: &[f32]) -> Result<Draw> {
         if self.temperature == 0.0 {
-            return Ok(logits.f_max_dim(1, true)?.1);
+            return Ok(Draw { tokens: logits.f_max_dim(1, true)?.1, probabilities: None, masks: None });
         }
         let mut probabilities = self.tempered(logits)?.f_softmax(1, None)?;
         let mut least = self.least_among_likeliest(&probabilities)?;
@@ -113,12 +170,16 @@ impl TokenSampler {
             let _ = probabilities.f_masked_fill_(&probabilities.f_lt_tensor(&least)?, 0.0)?;
         }
 
-        let cumulative = probabilities.f_cumsum_(1, None)?;
-        let drawn =
-            upload(uniforms, logits.device())?.f_unsqueeze(1)?.f_mul(&cumulative.f_narrow(1, -1, 1)?)?;
-        let mut tokens = drawn.f_searchsorted(&cumulative, false, true, "right", None::<Tensor>)?;
+        let vocabulary = logits.size2()?.1;
+        let uniforms = upload(uniforms, logits.device())?.f_unsqueeze(1)?;
+        if let Some(length) = self.mask_length(vocabulary as usize) {
+            return draw_within_masks(&probabilities, &uniforms, length as i64);
+        }
         // A row of NaN finds no token, and is reported through its log-prob.
-        Ok(tokens.f_clamp_max_(logits.size2()?.1 - 1)?)
+        let tokens = draw(&probabilities, &uniforms)?.f_clamp_max_(vocabulary - 1)?;
+        let is_reported = self.reports == ReportedLogProbs::Sampled && self.repetition_penalty != 1.0;
+        let probabilities = if is_reported { Some(probabilities.f_gather(1, &tokens, false)?) } else { None };
+        Ok(Draw { tokens, probabilities, masks: None })
     }
 
     /// Returns each row's smallest probability that `top_k` and `top_p` let through, if either is set.
@@ -147,6 +208,32 @@ impl TokenSampler {
             count = most.min(16 * count);
         }
     }
+}
+
+/// Returns, for each row, the column that its uniform number picks in proportion to `weights`.
+fn draw(weights: &Tensor, uniforms: &Tensor) -> Result<Tensor> {
+    let cumulative = weights.f_cumsum(1, None)?;
+    let drawn = uniforms.f_mul(&cumulative.f_narrow(1, -1, 1)?)?;
+    Ok(drawn.f_searchsorted(&cumulative, false, true, "right", None::<Tensor>)?)
+}
+
+/// Draws from the `length` likeliest tokens of each row of `filtered`, in which a filter has set the others to 0.
+fn draw_within_masks(filtered: &Tensor, uniforms: &Tensor, length: i64) -> Result<Draw> {
+    let vocabulary = filtered.size2()?.1;
+    let (likeliest, tokens) = filtered.f_topk(length, 1, true, false)?;
+    let is_removed = likeliest.f_eq(0.0)?;
+    // In the vocabulary's order, a random number picks the token that it would pick without a mask.
+    let (masks, order) = tokens.f_masked_fill(&is_removed, vocabulary)?.f_sort(1, false)?;
+    let weights = likeliest.f_gather(1, &order, false)?;
+    let last_kept = is_removed.f_logical_not()?.f_sum_dim_intlist(1, true, None)?.f_sub_scalar_(1)?;
+    let columns = draw(&weights, uniforms)?.f_minimum(&last_kept)?.f_clamp_min_(0)?;
+    let probabilities =
+        weights.f_gather(1, &columns, false)?.f_div_(&weights.f_sum_dim_intlist(1, true, None)?)?;
+    Ok(Draw {
+        tokens: masks.f_gather(1, &columns, false)?,
+        probabilities: Some(probabilities),
+        masks: Some(masks),
+    })
 }
 
 #[cfg(test)]
@@ -179,6 +266,7 @@ mod tests {
             (TokenSampler::GREEDY, likeliest),
         ] {
             assert_eq!(shares(&probabilities, sampler), expected);
+            assert_eq!(shares(&probabilities, sampler.for_training(true)), expected);
         }
         // The first 293 of these tokens hold half of the probability.
         let many: Vec<_> = (0..1000).map(|token| (1000 - token) as f32).collect();
@@ -187,10 +275,36 @@ mod tests {
     }
 
     #[test]
+    fn a_corrected_sampler_reports_the_distribution_that_it_has_drawn_from() {
+        let logits = Tensor::from_slice(&[0.1_f32, 0.5, 0.02, 0.3, 0.08]).log().unsqueeze(0);
+        let last = |sampler: TokenSampler, logits: &Tensor| {
+            sampler.for_training(true).sample(logits, &[0.999], &[&[1]]).unwrap().remove(0)
+        };
+        for (sampler, token, probability, mask) in [
+            (PLAIN, 4, 0.08, None),
+            (TokenSampler { top_p: 0.6, ..PLAIN }, 3, 0.375, Some(vec![1, 3])),
+            (TokenSampler { top_k: 3, ..PLAIN }, 3, 0.3 / 0.9, Some(vec![0, 1, 3])),
+            (TokenSampler { repetition_penalty: 2.0, ..PLAIN }, 4, 0.08 / 0.75, None),
+        ] {
+            let sampled = last(sampler, &logits);
+            assert_eq!((sampled.token, sampled.mask), (token, mask));
+            assert!((sampled.logprob.exp() - probability).abs() < 1e-6, "{}", sampled.logprob.exp());
+        }
+
+        // Every token of a flat softmax ties with the last one that a filter keeps.
+        let flat =
+            last(TokenSampler { top_p: 0.9, ..PLAIN }, &Tensor::from_slice(&[0.0_f32; 2000]).unsqueeze(0));
+        let mask = flat.mask.unwrap();
+        assert!(mask.len() == DEFAULT_MASK_LENGTH && mask.contains(&flat.token));
+        assert!((flat.logprob.exp() * mask.len() as f32 - 1.0).abs() < 1e-5);
+    }
+
+    #[test]
     fn logits_that_are_not_finite_are_an_error() {
         for bad in [f32::NAN, f32::INFINITY] {
             let logits = Tensor::from_slice(&[0.0, bad, 1.0]).unsqueeze(0);
-            for sampler in [TokenSampler::GREEDY, TokenSampler { top_p: 0.9, ..PLAIN }] {
+            let filtered = TokenSampler { top_p: 0.9, ..PLAIN };
+            for sampler in [TokenSampler::GREEDY, filtered, filtered.for_training(true)] {
                 assert!(sampler.sample(&logits, &[0.5], &[]).is_err());
             }
         }

@@ -2,18 +2,20 @@
 //!
 //! A `Pack` (trie.rs) lays sequences end to end with no padding, and stores every common prefix once. `PackSize` and `PackBound`
 //! (size.rs) measure it for the planner. During generation a pack also says how it uses the KV cache (cache_access.rs), and
-//! generation.rs builds the packs of a prefill and of a decoding step.
+//! generation.rs builds the packs of a prefill and of a decoding step. Sampled tokens may bring their `SamplingMasks`.
 //!
 //! Before a pass begins, its stages' indices go to the device as one `PreparedPack` (prepared.rs).
 
 mod cache_access;
 mod generation;
 mod prepared;
+mod sampling_masks;
 mod size;
 mod trie;
 
 pub(crate) use cache_access::{CacheAccess, CommonPrefix, Prefill};
 pub(crate) use prepared::{PreparedPack, Upload, index_tensor};
+pub(crate) use sampling_masks::SamplingMasks;
 pub(crate) use size::{PackBound, PackSize};
 pub use trie::Pack;
 pub(crate) use trie::{Divergence, HeadOutput, PackLayout, Segment, Target};

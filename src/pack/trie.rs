@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::Upload;
 use super::cache_access::CacheAccess;
+use super::{SamplingMasks, Upload};
 use crate::error::{Result, bad_input};
 
 /// The tokens that one rank computes on in one pass. A pack has no padding, and may be empty.
@@ -26,6 +26,8 @@ pub struct Pack {
     pub(crate) targets: Vec<Target>,
     /// The number of targets of each sequence.
     pub(crate) target_counts: Vec<usize>,
+    /// A mask for each target, or none at all. A target's log-prob is normalised over the tokens of its mask.
+    pub(crate) sampling_masks: SamplingMasks,
     /// The distinct prompts that go to an encoder. A completion's root is the index of its prompt here.
     pub(crate) sources: Vec<Vec<u32>>,
     pub(crate) head_output: HeadOutput,
@@ -219,6 +221,7 @@ impl Pack {
                 }
             }
         }
+        pack.sampling_masks = self.sampling_masks.clone();
         Some(pack)
     }
 
@@ -253,6 +256,13 @@ impl Pack {
     /// Returns the upload of the tokens that go to an encoder.
     pub(crate) fn source_token_ids(&self) -> Upload<'_> {
         Upload::of_indices("the encoder's tokens", || self.sources.concat())
+    }
+
+    /// Returns all tokens that the LM head scores: the targets, and then the tokens of their sampling masks.
+    pub(crate) fn head_targets(&self) -> Vec<Target> {
+        let in_masks = self.sampling_masks.tokens();
+        let in_masks = in_masks.map(|(target, token)| Target { token, ..self.targets[target as usize] });
+        self.targets.iter().copied().chain(in_masks).collect()
     }
 
     /// Returns the sorted, distinct positions that predict a target. No other position matters after the last attention.

@@ -11,7 +11,7 @@ use crate::engine::{
 };
 use crate::error::Result;
 use crate::objective::{FrozenRole, FrozenUse};
-use crate::ops::{Compute, TeacherHead};
+use crate::ops::{BYTES_OF_A_MASK_TOKEN, Compute, TeacherHead, TokenSampler};
 use crate::pack::PackBound;
 use crate::recipe::{ModelRole, Offload, Precision, Recipe};
 
@@ -148,6 +148,11 @@ impl<'run> Counter<'run> {
             }
         }
 
+        let mask_bytes = scenario.bytes_at(Offload::None, self.sampling_mask_bytes(scenario.pack.tokens));
+        for model in models.values_mut() {
+            model.transient.head = model.transient.head + mask_bytes;
+        }
+
         // A model that is scored first is alone in memory, and is gone when the others come.
         let on_gpu = self.machine.is_gpu;
         let [(runtime, training), (first_runtime, first)] = [false, true].map(|is_first| {
@@ -163,7 +168,16 @@ impl<'run> Counter<'run> {
         Memory { models, runtime: if first_is_larger { first_runtime } else { runtime }, peak }
     }
 
-    /// Returns the bytes that a teacher which keeps its head adds to its own passes and to the policy's. Both have its table
+    /// Returns the bytes that the head needs for a pack whose sampling masks are all as long as they can be.
+    fn sampling_mask_bytes(&self, pack_tokens: usize) -> usize {
+        let Some(rollouts) = self.work.rollouts else { return 0 };
+        let sampler = TokenSampler::new(&self.recipe.generation).for_training(rollouts.corrects_for_sampler);
+        pack_tokens
+            * sampler.mask_length(self.work.policy.spec.vocabulary).unwrap_or(0)
+            * BYTES_OF_A_MASK_TOKEN
+    }
+
+    /// Returns the bytes that a teacher which keeps its head adds to its own passes and to the policy's. Both have its LM head
     /// and its last hidden states for the rank's whole batch, and the policy's also both models' logits for a chunk.
     fn teacher_head_bytes(&self) -> Option<[(ModelRole, usize); 2]> {
         let Self { recipe, work, compute, .. } = *self;

@@ -18,6 +18,7 @@ pub(crate) struct DpoLoss(String);
 words!(pub(crate) KtoLoss { Kto, ApoZeroUnpaired });
 words!(pub(crate) GrpoLoss { Grpo, DrGrpo, Dapo, Cispo });
 words!(pub(crate) ImportanceSamplingLevel { Token, Sequence });
+words!(pub(crate) SamplerCorrection { Truncate, Mask, None });
 words!(pub(crate) DistillLoss { Jsd, ReverseKl });
 words!(pub(crate) Advantage { Group, LeaveOneOut });
 words!(pub(crate) RewardScale { Group, Batch, None });
@@ -99,6 +100,11 @@ section!(GrpoSettings {
     /// Whether each token has its own importance ratio, or all of a completion's tokens have their geometric mean, as
     /// in GSPO (Zheng et al., 2025).
     importance_sampling_level: ImportanceSamplingLevel = ImportanceSamplingLevel::Token => Result,
+    /// How the loss corrects for a sampler whose probabilities differ from the trainer's. Each token is weighted by the
+    /// trainer's probability over the sampler's. A weight above 3 becomes 3 with `truncate`, and 0 with `mask`, as in TRL's
+    /// `token_truncate` and `token_mask`. Under top-k, top-p or min-p, both also normalise the trainer's log-probs over the
+    /// tokens that could be sampled. `none` is TRL's loss without vLLM.
+    sampler_correction: SamplerCorrection = SamplerCorrection::Truncate => Result,
     /// Whether completions that reach `generation.max_tokens` are left out of the loss, as in DAPO (Yu et al., 2025).
     /// Their rewards still count in their group.
     mask_truncated_completions: bool = false => Result,
@@ -236,7 +242,8 @@ section!(GenerationSettings {
     temperature: f64 = 1.0 => Result,
     /// Only the likeliest tokens that make up this much probability are sampled. 1 sets no limit.
     top_p: f64 = 1.0 => Result,
-    /// Only this many of the likeliest tokens are sampled. 0 sets no limit.
+    /// Only this many of the likeliest tokens are sampled. 0 sets no limit, except that GRPO takes 512 if `top_p` or `min_p`
+    /// is set, since `grpo.sampler_correction` stores the tokens that could be sampled.
     top_k: usize = 0 => Result,
     /// Only tokens with at least this share of the likeliest token's probability are sampled.
     min_p: f64 = 0.0 => Result,

@@ -32,18 +32,8 @@ impl<'run> Generator<'run> {
         micro_tokens: usize,
         report: &dyn Reporter,
     ) -> Result<Self> {
-        let GenerationSettings {
-            max_tokens,
-            temperature,
-            top_k,
-            top_p,
-            min_p,
-            repetition_penalty,
-            batch_size,
-            ..
-        } = *settings;
-        let sampler =
-            TokenSampler { repetition_penalty, temperature, top_k, top_p, min_p, is_for_training: false };
+        let GenerationSettings { max_tokens, batch_size, .. } = *settings;
+        let sampler = TokenSampler::new(settings);
         // Training ends every completion with EOS or the template's own token, which the model's config may not list.
         let end_tokens =
             source.end_tokens(report)?.into_iter().chain(tokenizer.eos()).chain(turn_format.end).collect();

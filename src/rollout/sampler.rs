@@ -238,9 +238,11 @@ fn add_completion(
 ) {
     let Some(example) = examples.last_mut() else { return };
     let earlier = example.completions.len();
-    let (tokens, logprobs) =
-        trajectory.map(|own| (own.completion.tokens.clone(), own.logprobs.clone())).unwrap_or_default();
-    example.push_sampled(tokens, SampledCompletion { advantage, logprobs });
+    let (tokens, logprobs, masks) = match trajectory {
+        Some(own) => (own.completion.tokens.clone(), own.logprobs.clone(), own.masks.clone()),
+        None => Default::default(),
+    };
+    example.push_sampled(tokens, SampledCompletion { advantage, logprobs, masks });
     if earlier > 0 && example.cost() > most_tokens {
         let mut rest = example.clone();
         example.retain_sampled(|index, _| index < earlier);

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::episode::Episode;
 use crate::engine::Generated;
+use crate::pack::SamplingMasks;
 
 /// A sampled completion.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,10 +29,12 @@ pub struct Completion {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Trajectory {
     pub completion: Completion,
-    /// The mask, as the ranges of the completion's tokens that came from tools and not from the policy.
+    /// The loss mask, as the ranges of the completion's tokens that came from tools and not from the policy.
     pub tool_ranges: Vec<Range<usize>>,
     /// The sampler's log-prob of each token outside `tool_ranges`.
     pub logprobs: Vec<f32>,
+    /// The tokens that the filters had left at each of those, if the loss needs them.
+    pub masks: SamplingMasks,
     /// The sum of the entropies at those tokens.
     pub entropy: f64,
     /// The number of optimizer updates that the sampling weights had had.
@@ -42,11 +45,12 @@ pub(crate) struct Trajectory {
 impl Trajectory {
     /// Returns the trajectory of a single turn, whose tokens decode to `text` and `reasoning`.
     pub(super) fn new(generated: Generated, text: String, reasoning: String, weights_version: u64) -> Self {
-        let Generated { tokens, logprobs, entropy, has_stopped } = generated;
+        let Generated { tokens, logprobs, masks, entropy, has_stopped } = generated;
         Self {
             completion: Completion { text, reasoning, tokens, finished: has_stopped },
             tool_ranges: Vec::new(),
             logprobs,
+            masks,
             entropy,
             weights_version,
             episode: None,

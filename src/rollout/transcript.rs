@@ -106,6 +106,7 @@ impl Transcript {
 
         self.completion.tokens.extend(turn.tokens);
         self.completion.logprobs.extend(turn.logprobs);
+        self.completion.masks.extend(&turn.masks);
         self.completion.entropy += turn.entropy;
         self.completion.has_stopped = turn.has_stopped;
         let request = |call: ToolCall| match call.arguments {

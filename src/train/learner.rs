@@ -114,7 +114,8 @@ impl<'run> Learner<'run> {
                 limits.scoring,
                 report,
             )?;
-            generator.sampling.sampler.is_for_training = true;
+            generator.sampling.sampler =
+                generator.sampling.sampler.for_training(settings.corrects_for_sampler);
             let reward_model = inputs
                 .frozen
                 .values()

@@ -288,11 +288,14 @@ impl<'run> ContinuousBatch<'run> {
         let histories: Vec<_> = sequences.map(|sequence| &sequence.tokens[..]).collect();
         let sampled = self.sampling.sampler.sample(logits, &uniforms, &histories)?;
 
-        for (&slot, SampledToken { token, logprob, entropy }) in slots.iter().zip(sampled) {
+        for (&slot, SampledToken { token, logprob, entropy, mask }) in slots.iter().zip(sampled) {
             let has_ended = |RunningSequence { request, tokens, generated }: &mut RunningSequence| {
                 tokens.push(token);
                 generated.tokens.push(token);
                 generated.logprobs.push(logprob);
+                if let Some(mask) = &mask {
+                    generated.masks.push(mask);
+                }
                 generated.entropy += f64::from(entropy);
                 generated.has_stopped = (self.has_stopped)(&generated.tokens);
                 generated.has_stopped || generated.tokens.len() >= request.max_tokens

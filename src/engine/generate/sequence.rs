@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::GenerationSize;
 use crate::ops::TokenSampler;
+use crate::pack::SamplingMasks;
 
 #[derive(Clone)]
 pub(crate) struct Sampling {
@@ -36,8 +37,9 @@ pub(crate) struct Prompt<'tokens> {
 pub(crate) struct Generated {
     /// The sampled tokens, with the one that stopped the completion.
     pub tokens: Vec<u32>,
-    /// The log-prob of each token, as `TokenSampler` defines it.
+    /// The log-prob of each token, as `TokenSampler::reports` says.
     pub logprobs: Vec<f32>,
+    pub masks: SamplingMasks,
     /// The sum of the entropies at all tokens.
     pub entropy: f64,
     /// Whether the completion stopped by itself, and not at the limit of tokens.

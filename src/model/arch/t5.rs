@@ -11,8 +11,9 @@ use crate::model::spec::{Rows, StageWork};
 use crate::model::{Footprint, ModelSpec, ParamRole, Stage};
 use crate::ops::check::ModelSizes;
 use crate::ops::{
-    Activation, AttentionKind, Compute, DropoutSite, Graph, Heads, KernelCounter, Linear, LmHead,
+    Activation, AttentionKind, Compute, DropoutSite, Graph, HeadValues, Heads, KernelCounter, Linear, LmHead,
     LogitsShape, ParamId, Projected, RelativeAttention, RmsNorm, StageOutputs, Value, lm_head_uploads,
+    mask_upload,
 };
 use crate::pack::{Pack, PackBound, PackLayout, Upload};
 
@@ -422,7 +423,9 @@ impl Stage for T5Head {
             hidden_size: self.t5.hidden_size,
             vocabulary: self.t5.vocabulary,
         };
-        lm_head_uploads(compute, pack.targets.as_slice().into(), shape, pack.head_output)
+        let mut uploads = lm_head_uploads(compute, pack.head_targets().into(), shape, pack.head_output);
+        uploads.extend(mask_upload(&pack.sampling_masks));
+        uploads
     }
 
     fn dropout_sites(&self, _: &Pack) -> Vec<(ParamId, i64)> {
@@ -435,12 +438,14 @@ impl Stage for T5Head {
         if self.is_scaled {
             normed = graph.scale(&normed, (self.t5.hidden_size as f64).sqrt().recip())?;
         }
-        Ok(StageOutputs::Head(graph.lm_head(
+        let values = graph.lm_head(
             &normed,
             LmHead::plain(self.vocab_matrix),
-            &pack.targets,
+            &pack.head_targets(),
             pack.head_output,
-        )?))
+        )?;
+        let per_target = graph.within_masks(values.per_target, &pack.sampling_masks)?;
+        Ok(StageOutputs::Head(HeadValues { per_target, ..values }))
     }
 
     fn work(&self) -> StageWork {

@@ -97,6 +97,7 @@ pub(super) fn sampling_error(device: Device, vocabulary: i64) -> Result<f64> {
         TokenSampler::GREEDY,
         plain,
         TokenSampler { temperature: 0.7, top_p: 0.9, ..plain },
+        TokenSampler { top_p: 0.9, ..plain }.for_training(true),
         TokenSampler { repetition_penalty: 1.3, top_k: 20, min_p: 0.05, ..plain },
     ];
     let mut differing = 0;

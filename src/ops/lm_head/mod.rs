@@ -2,7 +2,8 @@
 //!
 //! logprobs.rs computes the targets' log-probs, and fused.rs does the same with a GPU's fused kernels. Both multiply by a range of the
 //! head's matrix (matrix.rs), and merge the chunks' softmaxes (chunks.rs).
-//! limits.rs sizes the chunks, and targets.rs lists what is uploaded. divergence.rs compares a student's softmax with a teacher's.
+//! limits.rs sizes the chunks, and targets.rs lists what is uploaded. divergence.rs compares a student's softmax with a teacher's,
+//! and sampling_masks.rs narrows a softmax to the tokens that a sampler could choose.
 
 mod chunks;
 mod divergence;
@@ -10,4 +11,5 @@ mod fused;
 pub(super) mod limits;
 mod logprobs;
 mod matrix;
+pub(super) mod sampling_masks;
 pub(super) mod targets;

@@ -9,5 +9,6 @@ mod generation;
 pub(super) mod numbers;
 mod objectives;
 mod online;
+mod sampler_correction;
 mod scoring;
 mod steps;

@@ -4,9 +4,9 @@ use serde_json::{Value, json};
 
 use crate::project::*;
 
-const RULES: &str = "{kind='regex',pattern='[aeiou].e',weight=2.0},{kind='length',target=5,weight=0.5}";
+pub const RULES: &str = "{kind='regex',pattern='[aeiou].e',weight=2.0},{kind='length',target=5,weight=0.5}";
 
-fn grpo(rewards: &str, options: &str) -> String {
+pub fn grpo(rewards: &str, options: &str) -> String {
     format!(
         "grpo data.shuffle=false train.batch_size=2 train.max_steps=3 optimizer.schedule=constant grpo.samples=4 \
          generation.max_tokens=9 generation.stop=['e','t','s','a'] grpo.rewards=[{rewards}] {options}"

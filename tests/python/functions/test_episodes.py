@@ -100,7 +100,9 @@ def test_trl_makes_the_same_episodes_masks_and_updates_from_the_sampled_turns(sh
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    run = zrl.train("grpo", shopping(shopper), ranks=2, data=ROWS, rewards=agrees, tools=[price])
+    # TRL's loss without vLLM takes no account of min_p.
+    settings = shopping(shopper, grpo={"sampler_correction": "none"})
+    run = zrl.train("grpo", settings, ranks=2, data=ROWS, rewards=agrees, tools=[price])
     samples = lines("run/samples.jsonl")
     assert {len(own_turns(sample)) for sample in samples} == {2, 3}
     # The trainer's log-probs are those of the sampler, so it has scored the very tokens that were sampled.

@@ -8,7 +8,7 @@ use crate::model::spec::{EMBEDDING, HEAD, Rows, StageWork};
 use crate::model::{Classifier, Footprint, ParamRole, Stage};
 use crate::ops::{
     Compute, Graph, HeadValues, KernelCounter, LmHead, LogitBytes, LogitsShape, RmsNorm, StageOutputs, Value,
-    lm_head_uploads, target_rows,
+    lm_head_uploads, mask_upload, target_rows,
 };
 use crate::pack::{Pack, PackBound, Target, Upload};
 use crate::recipe::SCORE_HEAD;
@@ -60,7 +60,8 @@ impl DecoderHead {
 fn targets_among_scored_rows(pack: &Pack) -> (i64, Vec<Target>) {
     let positions = pack.scored_positions();
     let row_of = |position| positions.partition_point(|&other| other < position) as u32;
-    let targets = pack.targets.iter().map(|target| Target { after: row_of(target.after), ..*target });
+    let targets =
+        pack.head_targets().into_iter().map(|target| Target { after: row_of(target.after), ..target });
     (positions.len() as i64, targets.collect())
 }
 
@@ -76,6 +77,7 @@ impl Stage for DecoderHead {
             None => vec![target_rows(targets.into())],
         };
         uploads.push(pack.scored_rows());
+        uploads.extend(mask_upload(&pack.sampling_masks));
         uploads
     }
 
@@ -101,7 +103,8 @@ impl Stage for DecoderHead {
         };
         let aux_loss =
             router_load.map(|router_load| router_load.losses(graph, self.balanced_layers)).transpose()?;
-        Ok(StageOutputs::Head(HeadValues { aux_loss, ..values }))
+        let per_target = graph.within_masks(values.per_target, &pack.sampling_masks)?;
+        Ok(StageOutputs::Head(HeadValues { per_target, aux_loss, ..values }))
     }
 
     fn work(&self) -> StageWork {
