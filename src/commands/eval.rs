@@ -39,6 +39,8 @@ pub(crate) fn evaluate(
 ) -> Result<(Metrics, Vec<Comparison>)> {
     let no_rows = || Error::Input("zrl eval needs data.eval: a file, or a fraction of data.train".into());
     recipe.data.eval.as_ref().ok_or_else(no_rows)?;
+    // The server may be sampling for a run, whose weights an evaluation must not replace.
+    recipe.generation.server = None;
     recipe = world.agree(with_model_folders(recipe, Reads::Weights, report))?;
     let method =
         method.or_else(|| names_reward_model(&recipe).then_some(Method::Reward)).or(recipe.implied_method());

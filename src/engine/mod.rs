@@ -32,7 +32,7 @@ mod tests;
 pub(crate) use batches::SCORED_EXAMPLES_PER_RANK;
 pub(crate) use connections::Connections;
 pub use coordinator::{Engine, EngineOptions};
-pub(crate) use generate::{ContinuousBatch, Generated, Occupancy, Prompt, Sampling};
+pub(crate) use generate::{CompletionQueue, ContinuousBatch, Generated, Occupancy, Prompt, Sampling};
 pub(crate) use kernels::{CHECKER_COMMAND, run_checker};
 pub use logprobs::LogProbs;
 pub(crate) use memory::{

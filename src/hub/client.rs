@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use chrono::{DateTime, Utc};
 use serde::Deserialize;
-use ureq::config::RedirectAuthHeaders;
+use ureq::config::{ConfigBuilder, RedirectAuthHeaders};
 use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::cache::{hf_home, path_from_env};
@@ -66,16 +67,8 @@ impl Client {
             text("HF_TOKEN").or(text("HUGGING_FACE_HUB_TOKEN")).or_else(|| read_string(&token_file).ok());
         let token = token.filter(|_| !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on));
 
-        #[allow(deprecated, reason = "it lacks only post-quantum key exchange, and builds far faster")]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("zrl/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
+        let config = http_config()
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .timeout_connect(Some(Duration::from_secs(10)))
             .timeout_recv_response(Some(CONNECTION_LIFETIME))
             .timeout_recv_body(Some(CONNECTION_LIFETIME));
 
@@ -219,6 +212,19 @@ impl Client {
             None => request,
         }
     }
+}
+
+/// Returns the settings that all of zrl's HTTP clients share.
+pub(crate) fn http_config() -> ConfigBuilder<AgentScope> {
+    #[allow(deprecated, reason = "it lacks only post-quantum key exchange, and builds far faster")]
+    let tls = TlsConfig::builder()
+        .root_certs(RootCerts::PlatformVerifier)
+        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    Agent::config_builder()
+        .tls_config(tls.build())
+        .user_agent(concat!("zrl/", env!("CARGO_PKG_VERSION")))
+        .http_status_as_error(false)
+        .timeout_connect(Some(Duration::from_secs(10)))
 }
 
 /// Makes a call that may block on the network.

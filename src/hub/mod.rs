@@ -9,6 +9,7 @@ mod names;
 mod pins;
 mod repo;
 
+pub(crate) use client::http_config;
 pub(crate) use dataset::{DatasetRepo, has_data_extension};
 pub(crate) use pins::Pins;
 pub(crate) use repo::Repo;

@@ -61,11 +61,12 @@ fn backticks_beyond(text: &str, least: usize) -> String {
     "`".repeat(least.max(longest + 1))
 }
 
-/// Removes absolute folders and reward commands from the value of a dotted key. A card is made to be published, and
+/// Removes absolute folders, servers and reward commands from the value of a dotted key. A card is made to be published, and
 /// a program's arguments may be secret.
 fn hide_private(recipe: &Recipe, key: &str, value: &mut Value) {
     match value {
         _ if key.ends_with(".command") => *value = vec!["(not shown)"].into(),
+        _ if key == "generation.server" => *value = "(not shown)".into(),
         Value::String(text)
             if KEYS_WITH_PATHS.contains(&key) || recipe.effect_of(key) == Some(Effect::Path) =>
         {

@@ -111,6 +111,7 @@ impl<'run> Counter<'run> {
         let samples = work.rollouts.map_or(1, |settings| settings.completions_per_held_out_prompt);
         let held_out_tokens =
             |largest| choice.micro_tokens.min(held_out_rows.saturating_mul(samples).saturating_mul(largest));
+        let samples_on_ranks = work.rollouts.is_some() && recipe.generation.server.is_none();
         Scenario {
             compute: self.compute,
             pack: bound(self.pack_tokens(choice.micro_tokens), rows.largest, self.examples_per_rank()),
@@ -120,7 +121,7 @@ impl<'run> Counter<'run> {
             recompute_before: choice.recompute_before,
             offload_activations: recipe.train.offload_activations,
             reduce_dtype: recipe.train.reduce_dtype,
-            generation: work.rollouts.map(|_| GenerationSize { sequences, longest: longest_rollout }),
+            generation: samples_on_ranks.then_some(GenerationSize { sequences, longest: longest_rollout }),
         }
     }
 

@@ -93,7 +93,7 @@ impl StepShape {
             pack: own * (1.0 / passes as f64),
             total: prompt * work.rows.per_step as f64 + completion * samples as f64,
             sequence_tokens: sequence * samples as f64,
-            decoding: Some(Decoding {
+            decoding: generation.server.is_none().then_some(Decoding {
                 prompts,
                 step: completion * (own_samples as f64 / steps as f64),
                 steps,

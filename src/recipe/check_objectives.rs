@@ -61,6 +61,11 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             "generation.stop and generation.stop_strings must not have an empty text",
         ),
         (is_count(generation.batch_size), "generation.batch_size must be between 1 and 65536"),
+        (
+            generation.server.as_deref().is_none_or(is_server_url),
+            "generation.server must be a URL such as \"http://localhost:8000\", with no password or query. A key goes in \
+             VLLM_API_KEY",
+        ),
         (reference.sync_every != Some(0), "reference.sync_every must be at least 1"),
         (is_share(reference.sync_alpha), "reference.sync_alpha must be between 0 and 1"),
     ])?;
@@ -79,6 +84,18 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A recipe is stored with its run and shown to trackers, so it must hold no secret.
+fn is_server_url(text: &str) -> bool {
+    fluent_uri::Uri::parse(text).is_ok_and(|url| {
+        let has_plain_host =
+            url.authority().is_some_and(|part| !part.host().is_empty() && !part.has_userinfo());
+        ["http", "https"].contains(&url.scheme().as_str())
+            && has_plain_host
+            && !url.has_query()
+            && !url.has_fragment()
+    })
 }
 
 fn check_rule(rule: &RewardRule, max_tokens: usize) -> Result<()> {

@@ -256,4 +256,8 @@ section!(GenerationSettings {
     stop_strings: Vec<String> = Vec::new() => Result,
     /// The number of completions that a rank generates at once. More are faster and need a larger KV cache.
     batch_size: usize = 64 => Execution,
+    /// The URL of a vLLM server, such as `"http://localhost:8000"`, that samples for GRPO or distillation in place of the ranks.
+    /// It gets the new weights through `output.dir` after each update, and each rank keeps `generation.batch_size` requests
+    /// open. The variable `VLLM_API_KEY` holds its key, if it has one.
+    server: Option<String> = None => Execution,
 });

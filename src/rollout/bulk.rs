@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::trajectory::Trajectory;
 use super::{Generator, sample_seed};
 use crate::data::Split;
-use crate::engine::{ContinuousBatch, Engine, Generated, GenerationSize, Model, Occupancy, Prompt};
+use crate::engine::{
+    CompletionQueue, ContinuousBatch, Engine, Generated, GenerationSize, Model, Occupancy, Prompt,
+};
 use crate::error::Result;
 use crate::reporter::Reporter;
 use crate::torch::catch_out_of_memory;

@@ -12,11 +12,12 @@ use serde_json::{Map, Value, json};
 
 use super::episode::Episode;
 use super::generator::{Generator, own_part};
-use super::rewards::PromptRow;
+use super::request::RolloutRequest;
 use super::trajectory::Trajectory;
 use super::transcript::{ToolResult, Transcript};
 use crate::data::{Renderer, Templates, Tokenizer, ToolChat, parse_structured};
-use crate::engine::{ContinuousBatch, Engine, Model, Prompt};
+use crate::distributed::World;
+use crate::engine::{CompletionQueue, ContinuousBatch, Engine, Model, Prompt};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::objective::EpisodeSettings;
@@ -25,6 +26,9 @@ use crate::python::Worker;
 use crate::recipe::DataSettings;
 use crate::reporter::Reporter;
 use crate::torch::catch_out_of_memory;
+
+/// The warnings of tools that have failed, by their first lines.
+type ToolWarnings = BTreeMap<String, String>;
 
 /// Runs the episodes of an objective that has tools or an environment.
 pub(crate) struct EpisodeRunner<'run> {
@@ -92,39 +96,51 @@ impl<'run> EpisodeRunner<'run> {
         })
     }
 
-    /// Collective. Runs an episode for each row and seed. Each rank runs a contiguous part, and all get every sample.
+    /// Collective. Runs an episode for each request, with the ranks' own model. Each rank runs a contiguous part, and all get
+    /// every sample.
     pub(super) fn run(
         &self,
         generator: &Generator,
         engine: &mut Engine,
         model: &mut Model,
-        requests: &[(&PromptRow, u64)],
+        requests: &[RolloutRequest],
     ) -> Result<Vec<Trajectory>> {
-        let own_requests = &requests[own_part(requests.len(), &engine.world)];
-        let mut transcripts = engine.world.agree(self.begin(own_requests, engine.group.size))?;
+        let mut transcripts = self.begin(&engine.world, requests)?;
         let longest = transcripts.iter().map(|own| own.episode.prompt_tokens.len()).max().unwrap_or(0);
 
         let began = Instant::now();
-        let patience = Worker::patience(self.timeout, engine.group.size);
         let gathered = engine.gather(model, generator.sampling.size(transcripts.len(), longest))?;
         let has_stopped = |tokens: &[u32]| generator.has_stopped(tokens);
         let played = catch_out_of_memory(|| {
-            let batch = ContinuousBatch::new(gathered, &generator.sampling, &has_stopped)?;
-            self.play(generator, batch, &mut transcripts, patience)
+            let mut batch = ContinuousBatch::new(gathered, &generator.sampling, &has_stopped)?;
+            self.play(generator, &mut batch, &mut transcripts, engine.world.size())
         });
         model.was_busy_since(began);
+        self.gather(
+            &engine.world,
+            generator,
+            requests,
+            played.map(|warnings| (transcripts, warnings)),
+            model.updates(),
+        )
+    }
 
-        let own = played.map(|warnings| {
-            (
-                transcripts
-                    .into_iter()
-                    .map(|own| own.into_trajectory(generator, model.updates()))
-                    .collect::<Vec<_>>(),
-                warnings,
-            )
+    /// Collective. Returns the episodes of all ranks, and passes their warnings on.
+    pub(super) fn gather(
+        &self,
+        world: &World,
+        generator: &Generator,
+        requests: &[RolloutRequest],
+        played: Result<(Vec<Transcript>, ToolWarnings)>,
+        weights_version: u64,
+    ) -> Result<Vec<Trajectory>> {
+        let own = played.map(|(transcripts, warnings)| {
+            let trajectories =
+                transcripts.into_iter().map(|own| own.into_trajectory(generator, weights_version));
+            (trajectories.collect::<Vec<_>>(), warnings)
         });
         let mut samples = Vec::new();
-        for (of_rank, warnings) in engine.world.all_gather_object(own)? {
+        for (of_rank, warnings) in world.all_gather_object(own)? {
             samples.extend(of_rank);
             for (first_line, warning) in warnings {
                 if self.tools_warned_of.borrow_mut().insert(first_line) {
@@ -136,28 +152,35 @@ impl<'run> EpisodeRunner<'run> {
             .iter()
             .zip(requests)
             .find(|(sample, _)| sample.episode.as_ref().is_some_and(|own| own.is_truncated));
-        if let Some((_, (prompt, _))) = cut.filter(|_| !self.has_warned_of_truncation.get()) {
+        if let Some((_, request)) = cut.filter(|_| !self.has_warned_of_truncation.get()) {
             self.has_warned_of_truncation.set(true);
             self.report.warn_of(
                 "prompt_cut",
                 &format!(
                     "with its tools and its observation, the prompt of row {} is truncated to fit data.max_length",
-                    prompt.row
+                    request.row.row
                 ),
             );
         }
         Ok(samples)
     }
 
+    /// Collective. Begins this rank's part of the episodes.
+    pub(super) fn begin(&self, world: &World, requests: &[RolloutRequest]) -> Result<Vec<Transcript>> {
+        world.agree(self.reset(&requests[own_part(requests.len(), world)], world.size()))
+    }
+
     /// Resets an environment for each request, and tokenises the prompts with their tools.
-    fn begin(&self, requests: &[(&PromptRow, u64)], ranks: usize) -> Result<Vec<Transcript>> {
-        let rows: Vec<_> = requests.iter().map(|(prompt, _)| prompt.all_columns()).collect();
+    fn reset(&self, requests: &[RolloutRequest], ranks: usize) -> Result<Vec<Transcript>> {
+        let rows: Vec<_> = requests.iter().map(|request| request.row.all_columns()).collect();
         let arguments = json!({ "rows": rows, "timeout": self.timeout.as_secs_f64() });
         let starts: Vec<EpisodeStart> =
             self.python.call("begin_episodes", arguments, Worker::patience(self.timeout, ranks))?;
 
         let mut transcripts = Vec::new();
-        for (&(row, seed), EpisodeStart { tools, observation }) in requests.iter().zip(starts) {
+        for (RolloutRequest { row, seed, .. }, EpisodeStart { tools, observation }) in
+            requests.iter().zip(starts)
+        {
             let prompt = with_observation(row.prompt().clone(), &observation.unwrap_or_default());
             let variables =
                 match parse_structured(row.columns.get("chat_template_kwargs").unwrap_or_default()) {
@@ -178,7 +201,7 @@ impl<'run> EpisodeRunner<'run> {
                 prompt_tokens,
                 ..Episode::default()
             };
-            transcripts.push(Transcript::new(episode, seed, tools, variables));
+            transcripts.push(Transcript::new(episode, *seed, tools, variables));
         }
         Ok(transcripts)
     }
@@ -199,22 +222,22 @@ impl<'run> EpisodeRunner<'run> {
         }
     }
 
-    /// Alternates between the model's turns and the tools' until every episode has ended. Returns the tools' warnings
-    /// by their first lines.
-    fn play(
+    /// Alternates between the model's turns and the tools' until every episode has ended.
+    pub(super) fn play(
         &self,
         generator: &Generator,
-        mut batch: ContinuousBatch,
+        batch: &mut dyn CompletionQueue,
         transcripts: &mut [Transcript],
-        patience: Duration,
-    ) -> Result<BTreeMap<String, String>> {
+        ranks: usize,
+    ) -> Result<ToolWarnings> {
         let max_tokens = generator.sampling.max_tokens;
-        let submit = |batch: &mut ContinuousBatch, index, transcript: &Transcript| {
+        let patience = Worker::patience(self.timeout, ranks);
+        let submit = |batch: &mut dyn CompletionQueue, index, transcript: &Transcript| {
             let prompt = Prompt { tokens: &transcript.context(), seed: transcript.seed_of_next_turn() };
             batch.submit_with_limit(index, &prompt, max_tokens - transcript.length())
         };
         for (index, transcript) in transcripts.iter().enumerate() {
-            submit(&mut batch, index, transcript)?;
+            submit(batch, index, transcript)?;
         }
 
         let mut episode_of_call = HashMap::new();
@@ -247,7 +270,7 @@ impl<'run> EpisodeRunner<'run> {
                 warnings.extend(results.iter().filter_map(ToolResult::keyed_warning));
                 if let Some((index, chat)) = episode_of_call.remove(&call).zip(self.chat.as_ref()) {
                     if transcripts[index].add_results(results, chat, max_tokens)? {
-                        submit(&mut batch, index, &transcripts[index])?;
+                        submit(batch, index, &transcripts[index])?;
                     } else if !self.keeps_old_episodes {
                         transcripts[index].mark_truncated();
                     }

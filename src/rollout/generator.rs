@@ -7,7 +7,7 @@ use super::stop_rules::StopRules;
 use super::trajectory::Trajectory;
 use crate::data::{Tokenizer, TurnFormat};
 use crate::distributed::World;
-use crate::engine::{ContinuousBatch, Engine, Generated, Model, Prompt, Sampling};
+use crate::engine::{CompletionQueue, ContinuousBatch, Engine, Generated, Model, Prompt, Sampling};
 use crate::error::Result;
 use crate::model::ModelSource;
 use crate::ops::{TokenSampler, random};
@@ -17,9 +17,9 @@ use crate::torch::catch_out_of_memory;
 
 /// The settings and the tokenizer with which one model's completions are made.
 pub(crate) struct Generator<'run> {
-    tokenizer: &'run Tokenizer,
+    pub(super) tokenizer: &'run Tokenizer,
     turn_format: TurnFormat,
-    stops: StopRules<'run>,
+    pub(super) stops: StopRules<'run>,
     pub sampling: Sampling,
 }
 
@@ -62,10 +62,19 @@ impl<'run> Generator<'run> {
             ContinuousBatch::new(gathered, &self.sampling, &has_stopped)?.complete(own_prompts)
         });
         model.was_busy_since(began);
+        self.gather(&engine.world, own, model.updates())
+    }
 
+    /// Collective. Returns the completions of all ranks, in the order of the ranks.
+    pub(super) fn gather(
+        &self,
+        world: &World,
+        own: Result<Vec<Generated>>,
+        weights_version: u64,
+    ) -> Result<Vec<Trajectory>> {
         // Ranks may end far apart, so they wait outside any collective, whose timeout would be too short.
-        let all = engine.world.all_gather_object(own)?;
-        Ok(all.into_iter().flatten().map(|generated| self.decode(generated, model.updates())).collect())
+        let all = world.all_gather_object(own)?;
+        Ok(all.into_iter().flatten().map(|generated| self.decode(generated, weights_version)).collect())
     }
 
     pub(super) fn has_stopped(&self, completion: &[u32]) -> bool {

@@ -6,8 +6,9 @@ use std::rc::Rc;
 use serde_json::json;
 
 use super::group::{GradedTrajectory, PromptGroup};
+use super::request::RolloutRequest;
 use super::rewards::{PromptRow, Rollout};
-use super::source::{RolloutRequest, RolloutSource};
+use super::source::RolloutSource;
 use super::{Rewards, Trajectory, metrics, sample_seed};
 use crate::data::{Annotation, Example, SampledCompletion, Split, Tokenizer};
 use crate::engine::{Engine, Model};

@@ -1,18 +1,9 @@
 //! Where trajectories come from. The training loop knows only the trait, and so not who samples.
 
-use std::rc::Rc;
-
-use super::rewards::PromptRow;
+use super::request::RolloutRequest;
 use super::{EpisodeRunner, Generator, Trajectory};
-use crate::engine::{Engine, Model, Prompt};
+use crate::engine::{Engine, Model};
 use crate::error::{Error, Result};
-
-/// One trajectory to sample. The same request to the same weights gives the same trajectory.
-pub(crate) struct RolloutRequest {
-    pub row: Rc<PromptRow>,
-    pub prompt_tokens: Rc<[u32]>,
-    pub seed: u64,
-}
 
 /// Every rank makes the same calls, in the same order.
 pub(crate) trait RolloutSource {
@@ -58,13 +49,9 @@ impl RolloutSource for TrainerRanks<'_> {
         }
         let requests = std::mem::take(&mut self.submitted);
         if let Some(episodes) = &self.episodes {
-            let rows: Vec<_> = requests.iter().map(|request| (&*request.row, request.seed)).collect();
-            return episodes.run(&self.generator, engine, policy, &rows);
+            return episodes.run(&self.generator, engine, policy, &requests);
         }
-        let prompts: Vec<_> = requests
-            .iter()
-            .map(|request| Prompt { tokens: &request.prompt_tokens, seed: request.seed })
-            .collect();
+        let prompts: Vec<_> = requests.iter().map(RolloutRequest::prompt).collect();
         self.generator.generate(engine, policy, &prompts)
     }
 }

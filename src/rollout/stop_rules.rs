@@ -5,8 +5,8 @@ use crate::recipe::GenerationSettings;
 
 pub(super) struct StopRules<'run> {
     tokenizer: &'run Tokenizer,
-    tokens: Vec<u32>,
-    strings: Vec<String>,
+    pub tokens: Vec<u32>,
+    pub strings: Vec<String>,
 }
 
 impl<'run> StopRules<'run> {

@@ -19,7 +19,7 @@ use crate::recipe::{ModelRole, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::{
     EpisodeRunner, Generator, PromptGroup, RewardModel, Rewards, RolloutBatch, RolloutModels, RolloutSampler,
-    TrainerRanks,
+    RolloutSource, SamplingServer, TrainerRanks,
 };
 
 /// The loaded models, and the objective that judges them.
@@ -142,9 +142,13 @@ impl<'run> Learner<'run> {
                 )
             };
             let episodes = settings.episodes.as_ref().map(new_runner).transpose()?;
+            let source: Box<dyn RolloutSource> = match &recipe.generation.server {
+                Some(url) => Box::new(SamplingServer::new(url, recipe, generator, episodes, report)?),
+                None => Box::new(TrainerRanks::new(generator, episodes)),
+            };
             Ok(RolloutSampler {
                 settings,
-                source: Box::new(TrainerRanks::new(generator, episodes)),
+                source,
                 tokenizer,
                 rewards,
                 python,

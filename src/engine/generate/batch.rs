@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use super::model::GatheredModel;
+use super::queue::CompletionQueue;
 use super::sequence::{Generated, Prompt, Sampling};
 use crate::data::common_prefix_len;
 use crate::error::{Error, Result, bad_input};
@@ -59,47 +60,8 @@ struct WaitingGroup {
     prefilled: Option<(usize, Tensor)>,
 }
 
-impl<'run> ContinuousBatch<'run> {
-    pub fn new(
-        mut model: GatheredModel<'run>,
-        sampling: &'run Sampling,
-        has_stopped: &'run dyn Fn(&[u32]) -> bool,
-    ) -> Result<Self> {
-        model.prepare()?;
-        Ok(Self {
-            slots: (0..model.size.sequences).map(|_| None).collect(),
-            model,
-            sampling,
-            has_stopped,
-            waiting: VecDeque::new(),
-            common_prefix: None,
-            is_prefix_cached: false,
-            finished: Vec::new(),
-            occupancy: Occupancy::default(),
-        })
-    }
-
-    /// Completes all `prompts`, and returns the completions in their order.
-    pub fn complete(mut self, prompts: &[Prompt]) -> Result<Vec<Generated>> {
-        for (id, prompt) in prompts.iter().enumerate() {
-            self.submit(id, prompt)?;
-        }
-        let mut completions = vec![Generated::default(); prompts.len()];
-        while !self.is_idle() {
-            for (id, generated) in self.step()? {
-                completions[id] = generated;
-            }
-        }
-        Ok(completions)
-    }
-
-    /// Queues a prompt, whose completion a later `step` returns under `id`.
-    pub fn submit(&mut self, id: usize, prompt: &Prompt) -> Result<()> {
-        self.submit_with_limit(id, prompt, self.sampling.max_tokens)
-    }
-
-    /// Queues a prompt whose completion has at most `max_tokens` tokens.
-    pub fn submit_with_limit(
+impl CompletionQueue for ContinuousBatch<'_> {
+    fn submit_with_limit(
         &mut self,
         id: usize,
         &Prompt { tokens, seed }: &Prompt,
@@ -131,17 +93,16 @@ impl<'run> ContinuousBatch<'run> {
         Ok(())
     }
 
-    /// Returns the number of sequences that have no slot yet.
-    pub fn waiting(&self) -> usize {
-        self.waiting.iter().map(|group| group.samples.len()).sum()
+    fn max_tokens(&self) -> usize {
+        self.sampling.max_tokens
     }
 
-    pub fn is_idle(&self) -> bool {
+    fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.slots.iter().all(Option::is_none)
     }
 
     /// Fills the free slots, and samples one more token in every slot. Returns the completions that have ended.
-    pub fn step(&mut self) -> Result<Vec<(usize, Generated)>> {
+    fn step(&mut self) -> Result<Vec<(usize, Generated)>> {
         self.fill_slots()?;
         self.close_gaps()?;
         let sequences: Vec<_> = self.slots.iter().flatten().collect();
@@ -161,6 +122,32 @@ impl<'run> ContinuousBatch<'run> {
             self.sample(&(0..sequences.len()).collect::<Vec<_>>(), &logits)?;
         }
         Ok(std::mem::take(&mut self.finished))
+    }
+}
+
+impl<'run> ContinuousBatch<'run> {
+    pub fn new(
+        mut model: GatheredModel<'run>,
+        sampling: &'run Sampling,
+        has_stopped: &'run dyn Fn(&[u32]) -> bool,
+    ) -> Result<Self> {
+        model.prepare()?;
+        Ok(Self {
+            slots: (0..model.size.sequences).map(|_| None).collect(),
+            model,
+            sampling,
+            has_stopped,
+            waiting: VecDeque::new(),
+            common_prefix: None,
+            is_prefix_cached: false,
+            finished: Vec::new(),
+            occupancy: Occupancy::default(),
+        })
+    }
+
+    /// Returns the number of sequences that have no slot yet.
+    pub fn waiting(&self) -> usize {
+        self.waiting.iter().map(|group| group.samples.len()).sum()
     }
 
     /// Prefills until every slot is ready to decode, or nothing waits. A sequence may end with its first token.

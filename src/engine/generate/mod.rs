@@ -5,7 +5,9 @@
 
 mod batch;
 mod model;
+mod queue;
 mod sequence;
 
 pub(crate) use batch::{ContinuousBatch, Occupancy};
+pub(crate) use queue::CompletionQueue;
 pub(crate) use sequence::{Generated, Prompt, Sampling};

@@ -1,6 +1,7 @@
 //! Generation against transformers.
 
 use super::*;
+use crate::engine::CompletionQueue;
 use crate::ops::TokenSampler;
 
 #[derive(Deserialize)]
@@ -30,7 +31,7 @@ fn greedy_answers_are_transformers_in_any_batch_with_each_unit_gathered_once() {
                     Sampling { max_tokens: 24, sampler: TokenSampler::GREEDY, batch_size, micro_tokens };
                 let gathers_before = model.counters().gathers as usize;
                 let gathered = engine.gather(&mut model, sampling.size(prompts.len(), longest)).unwrap();
-                let batch = ContinuousBatch::new(gathered, &sampling, &has_stopped).unwrap();
+                let mut batch = ContinuousBatch::new(gathered, &sampling, &has_stopped).unwrap();
                 let completions = batch.complete(&prompts).unwrap();
                 assert_eq!(
                     completions.into_iter().map(|own| own.tokens).collect::<Vec<_>>(),
@@ -57,7 +58,7 @@ fn samples_that_wait_for_a_slot_have_the_log_probs_that_training_gives_them() {
             let sampling = Sampling { max_tokens: 8, sampler, batch_size: 3, micro_tokens: 1024 };
             let gathered = engine.gather(&mut model, sampling.size(prompts.len(), 29)).unwrap();
             let has_stopped = |tokens: &[u32]| tokens[tokens.len() - 1].is_multiple_of(4);
-            let batch = ContinuousBatch::new(gathered, &sampling, &has_stopped).unwrap();
+            let mut batch = ContinuousBatch::new(gathered, &sampling, &has_stopped).unwrap();
 
             let mut pack = Pack::new();
             let mut sampled = Vec::new();

@@ -25,6 +25,7 @@ from support import (
     write_lines,
     write_recipe,
 )
+from vllm_stand_in import StandIn
 
 import zrl
 from zrl import tool_schema
@@ -94,6 +95,16 @@ def own_turns(sample):
         zip(sample["tool_mask"], sample["completion_ids"], strict=True), lambda pair: pair[0]
     )
     return [[token for _, token in run] for is_own, run in runs if is_own]
+
+
+def test_a_server_samples_the_turns_of_episodes(shopper):
+    with StandIn(shopper, masks=True) as server:
+        settings = shopping(
+            shopper, generation={"server": server.url}, train={"max_steps": 2, "batch_size": 2}
+        )
+        run = zrl.train("grpo", settings, ranks=2, data=ROWS, rewards=agrees, tools=[price])
+    assert {len(own_turns(sample)) for sample in lines("run/samples.jsonl")} == {2, 3}
+    assert max(column(run.metrics, "sampling/sampling_logp_difference/max")) < 1e-3
 
 
 def test_trl_makes_the_same_episodes_masks_and_updates_from_the_sampled_turns(shopper):

@@ -1,0 +1,127 @@
+//! One rank's requests to the server, of which `generation.batch_size` are open at once.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use super::client::LoadedServer;
+use super::protocol::{CompletionReply, CompletionRequest};
+use crate::activity::{Blocker, advance, blocked_on};
+use crate::engine::{CompletionQueue, Generated, Prompt};
+use crate::error::{Error, Result};
+use crate::reporter::Reporter;
+
+/// A step waits this long for a reply, so that its caller can look after tools meanwhile.
+const POLL: Duration = Duration::from_millis(5);
+
+type Outcome = (usize, CompletionRequest, Result<CompletionReply>);
+
+pub(super) struct RequestPool<'run> {
+    server: Arc<LoadedServer>,
+    /// All fields of a request but its prompt and its seed.
+    template: CompletionRequest,
+    has_stopped: &'run dyn Fn(&[u32]) -> bool,
+    most_open: usize,
+    open: usize,
+    waiting: VecDeque<(usize, CompletionRequest)>,
+    sender: mpsc::Sender<Outcome>,
+    outcomes: mpsc::Receiver<Outcome>,
+    /// Tells the open requests not to try again if they fail.
+    gives_up: Arc<AtomicBool>,
+    report: &'run dyn Reporter,
+}
+
+impl<'run> RequestPool<'run> {
+    pub fn new(
+        server: Arc<LoadedServer>,
+        template: CompletionRequest,
+        has_stopped: &'run dyn Fn(&[u32]) -> bool,
+        most_open: usize,
+        report: &'run dyn Reporter,
+    ) -> Self {
+        let (sender, outcomes) = mpsc::channel();
+        let (waiting, gives_up) = Default::default();
+        Self {
+            server,
+            template,
+            has_stopped,
+            most_open,
+            open: 0,
+            waiting,
+            sender,
+            outcomes,
+            gives_up,
+            report,
+        }
+    }
+
+    /// Each open request has a thread, which ends with it.
+    fn open_waiting_requests(&mut self) -> Result<()> {
+        while self.open < self.most_open
+            && let Some((id, request)) = self.waiting.pop_front()
+        {
+            let (server, sender, gives_up) =
+                (self.server.clone(), self.sender.clone(), self.gives_up.clone());
+            let complete = move || {
+                let LoadedServer { client, base_model, weights, .. } = &*server;
+                let reply =
+                    client.complete(&request, base_model, weights, &|| gives_up.load(Ordering::Relaxed));
+                // The pool is gone if another request has failed.
+                let _ = sender.send((id, request, reply));
+            };
+            std::thread::Builder::new().name("sampling request".into()).spawn(complete).map_err(|error| {
+                Error::Failure(format!(
+                    "a request to the server got no thread: {error}. Lower generation.batch_size"
+                ))
+            })?;
+            self.open += 1;
+        }
+        Ok(())
+    }
+}
+
+impl CompletionQueue for RequestPool<'_> {
+    fn submit_with_limit(&mut self, id: usize, prompt: &Prompt, max_tokens: usize) -> Result<()> {
+        let request = CompletionRequest {
+            prompt: prompt.tokens.into(),
+            seed: prompt.seed,
+            max_tokens,
+            ..self.template.clone()
+        };
+        self.waiting.push_back((id, request));
+        self.open_waiting_requests()
+    }
+
+    fn max_tokens(&self) -> usize {
+        self.template.max_tokens
+    }
+
+    fn is_idle(&self) -> bool {
+        self.open == 0
+    }
+
+    fn step(&mut self) -> Result<Vec<(usize, Generated)>> {
+        if self.is_idle() {
+            return Ok(Vec::new());
+        }
+        // A run that is to stop must save, and not spend its last minutes on a server that is down.
+        self.gives_up.fetch_or(self.report.wants_stop(), Ordering::Relaxed);
+        // Each request has a time limit of its own.
+        let _waiting = blocked_on(Blocker::Unwatched);
+        let Ok((id, request, reply)) = self.outcomes.recv_timeout(POLL) else { return Ok(Vec::new()) };
+        advance();
+        self.open -= 1;
+        let generated = reply?
+            .into_generated(&request, self.has_stopped)
+            .map_err(|cause| self.server.client.failure(&cause))?;
+        self.open_waiting_requests()?;
+        Ok(vec![(id, generated)])
+    }
+}
+
+impl Drop for RequestPool<'_> {
+    fn drop(&mut self) {
+        self.gives_up.store(true, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,182 @@
+//! The source of rollouts that has a vLLM server sample, and sends it each version of the policy as an export on disk.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::check::{PROBE_TEXT, Probe};
+use super::client::{Client, ExportedWeights, LoadedServer};
+use super::pool::RequestPool;
+use super::protocol::CompletionRequest;
+use crate::distributed::World;
+use crate::engine::{CompletionQueue, Engine, Model, Prompt};
+use crate::error::{AtPath, Error, Result};
+use crate::recipe::{Dtype, Recipe};
+use crate::reporter::Reporter;
+use crate::rollout::generator::own_part;
+use crate::rollout::request::RolloutRequest;
+use crate::rollout::source::RolloutSource;
+use crate::rollout::{EpisodeRunner, Generator, Trajectory};
+use crate::storage::StagedDir;
+
+pub(crate) struct SamplingServer<'run> {
+    generator: Generator<'run>,
+    episodes: Option<EpisodeRunner<'run>>,
+    client: Arc<Client>,
+    output_dir: PathBuf,
+    probe_prompt: Vec<u32>,
+    version: Option<Version>,
+    submitted: Vec<RolloutRequest>,
+    report: &'run dyn Reporter,
+}
+
+/// A version of the policy on the server. Dropping it removes its files and its adapter.
+struct Version {
+    updates: u64,
+    server: Arc<LoadedServer>,
+    /// Only rank 0 has the folder. It is never committed, so the next start removes one that a killed run has left.
+    folder: Option<StagedDir>,
+}
+
+impl Drop for Version {
+    fn drop(&mut self) {
+        if self.folder.is_some() {
+            self.server.client.unload(&self.server.weights);
+        }
+    }
+}
+
+impl<'run> SamplingServer<'run> {
+    pub fn new(
+        url: &str,
+        recipe: &Recipe,
+        generator: Generator<'run>,
+        episodes: Option<EpisodeRunner<'run>>,
+        report: &'run dyn Reporter,
+    ) -> Result<Self> {
+        let output_dir = recipe.output.dir.as_deref().unwrap_or(Path::new("."));
+        Ok(Self {
+            client: Arc::new(Client::new(url, recipe.train.timeout.0)),
+            // The server has its own working directory.
+            output_dir: std::path::absolute(output_dir).writing(output_dir)?,
+            probe_prompt: generator.tokenizer.encode(PROBE_TEXT).map_err(Error::Failure)?,
+            generator,
+            episodes,
+            version: None,
+            submitted: Vec::new(),
+            report,
+        })
+    }
+
+    /// Collective. Exports the policy, and has the server load it.
+    fn send(&self, engine: &mut Engine, policy: &Model) -> Result<Version> {
+        let gives_up = || self.report.wants_stop();
+        let mut folder = None;
+        let (base_model, name, path): (_, _, String) = engine.world.on_first_rank(|| {
+            let base_model = self.client.base_model(&gives_up)?;
+            let path =
+                folder.insert(StagedDir::new(&self.output_dir.join("weights"))?).path().join("weights");
+            let unique =
+                getrandom::u64().map_err(|error| Error::Failure(format!("no random number: {error}")))?;
+            Ok((
+                base_model,
+                format!("zrl-{}-{unique:016x}", policy.updates()),
+                path.to_string_lossy().into_owned(),
+            ))
+        })?;
+        engine.export(policy, Path::new(&path), Dtype::Auto)?;
+
+        let weights = ExportedWeights { name, folder: path, is_adapter: policy.spec.has_adapter() };
+        let server = LoadedServer {
+            client: self.client.clone(),
+            base_model,
+            weights,
+            vocabulary: policy.spec.vocabulary,
+        };
+        let version = Version { updates: policy.updates(), server: Arc::new(server), folder };
+        engine.world.enter("the sending of weights to the server");
+        engine.world.on_first_rank(|| self.client.load(&version.server.weights, &gives_up))?;
+        Ok(version)
+    }
+
+    fn send_and_check(&self, engine: &mut Engine, policy: &mut Model, is_first: bool) -> Result<Version> {
+        let version = self.send(engine, policy)?;
+        let sampling = &self.generator.sampling;
+        let probe = Probe {
+            server: &version.server,
+            prompt: &self.probe_prompt,
+            sampler: sampling.sampler,
+            report: self.report,
+        };
+        if is_first {
+            engine.world.on_first_rank(|| probe.require_processed_logprobs())?;
+        }
+        // A new adapter changes nothing yet, so only a later version can show that the server ignores a part of it.
+        probe.require_same_policy(engine, policy, sampling.micro_tokens)?;
+        Ok(version)
+    }
+
+    fn sample(
+        &self,
+        world: &World,
+        version: &Version,
+        requests: &[RolloutRequest],
+    ) -> Result<Vec<Trajectory>> {
+        let generator = &self.generator;
+        let template = CompletionRequest {
+            stop_tokens: generator.stops.tokens.clone(),
+            stop_strings: generator.stops.strings.clone(),
+            ..CompletionRequest::new(
+                generator.sampling.sampler,
+                generator.sampling.max_tokens,
+                version.server.vocabulary,
+            )
+        };
+        let has_stopped = |tokens: &[u32]| generator.has_stopped(tokens);
+        let mut pool = RequestPool::new(
+            version.server.clone(),
+            template,
+            &has_stopped,
+            generator.sampling.batch_size,
+            self.report,
+        );
+
+        world.enter("the sampling");
+        if let Some(episodes) = &self.episodes {
+            let mut transcripts = episodes.begin(world, requests)?;
+            let played = episodes.play(generator, &mut pool, &mut transcripts, world.size());
+            return episodes.gather(
+                world,
+                generator,
+                requests,
+                played.map(|warnings| (transcripts, warnings)),
+                version.updates,
+            );
+        }
+        let own: Vec<Prompt> =
+            requests[own_part(requests.len(), world)].iter().map(RolloutRequest::prompt).collect();
+        generator.gather(world, pool.complete(&own), version.updates)
+    }
+}
+
+impl RolloutSource for SamplingServer<'_> {
+    fn update_weights(&mut self, engine: &mut Engine, policy: &mut Model) -> Result<()> {
+        if self.version.as_ref().is_some_and(|version| version.updates == policy.updates()) {
+            return Ok(());
+        }
+        // The old export goes first, so that the file system needs room for one only.
+        let is_first = self.version.take().is_none();
+        self.version = Some(self.send_and_check(engine, policy, is_first)?);
+        Ok(())
+    }
+
+    fn submit(&mut self, requests: Vec<RolloutRequest>) {
+        self.submitted.extend(requests);
+    }
+
+    fn collect(&mut self, engine: &mut Engine, _: &mut Model) -> Result<Vec<Trajectory>> {
+        let requests = std::mem::take(&mut self.submitted);
+        let no_weights =
+            || Error::Failure("the server has been sent no weights, which is a bug in zrl".into());
+        self.sample(&engine.world, self.version.as_ref().ok_or_else(no_weights)?, &requests)
+    }
+}
