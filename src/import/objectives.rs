@@ -184,6 +184,12 @@ fn sampler_correction(trl: &mut Settings, draft: &mut Draft) {
     if trl.take_flag(SWITCH) == Some(false) {
         return draft.set(SWITCH, KEY, "none");
     }
+    for (key, ours) in [("clip_max", 3.0), ("cap", 3.0), ("clip_min", 0.0)] {
+        let key = format!("vllm_importance_sampling_{key}");
+        if trl.take_number(&key).is_some_and(|limit| limit != ours) {
+            draft.lose(&key, "zrl's weights for the sampler lie between 0 and 3");
+        }
+    }
     match trl.take_text(MODE).as_deref() {
         Some("token_truncate") => draft.set(MODE, KEY, "truncate"),
         Some("token_mask") => draft.set(MODE, KEY, "mask"),

@@ -66,6 +66,10 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             "generation.server must be a URL such as \"http://localhost:8000\", with no password or query. A key goes in \
              VLLM_API_KEY",
         ),
+        (
+            generation.server.is_none() || (0.01..=2.0).contains(&generation.temperature),
+            "with generation.server, generation.temperature must be between 0.01 and 2, as vLLM demands",
+        ),
         (reference.sync_every != Some(0), "reference.sync_every must be at least 1"),
         (is_share(reference.sync_alpha), "reference.sync_alpha must be between 0 and 1"),
     ])?;

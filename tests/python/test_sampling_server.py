@@ -13,7 +13,7 @@ LORA = {"lora": {"rank": 4}}
 
 def train(server, *options, method="grpo", status=0, environment=(), **sections):
     rewards = [{"kind": "regex", "pattern": "[aeiou].e"}, {"kind": "length", "target": 3}]
-    generation = {"server": server.url, "temperature": 0.8, "stop": ["e"], "stop_strings": ["th"]}
+    generation = {"server": server.url, "temperature": 0.8, "stop": ["e"], "stop_strings": [*"#%^&", "th"]}
     settings = recipe(
         data={"train": "fixtures/pairs.csv"},
         grpo={"rewards": rewards},
@@ -68,6 +68,7 @@ def test_distillation_samples_on_the_server():
         ({"dev_mode": False}, {}, "VLLM_SERVER_DEV_MODE=1"),
         ({"lora": False}, LORA, "--enable-lora"),
         ({}, {"generation": {"top_k": 20}}, "--return-sampling-mask"),
+        ({"masks": True}, {}, "without --return-sampling-mask"),
         ({"api_key": "secret"}, {}, "VLLM_API_KEY"),
     ],
 )
@@ -75,6 +76,12 @@ def test_a_server_with_other_weights_or_settings_is_refused_before_the_first_ste
     with StandIn(**{"path": MODEL} | flags) as server:
         assert words in train(server, "--ranks", 2, status=1, **sections).stderr
     assert not lines("run/metrics.jsonl")
+
+
+@pytest.mark.parametrize("key", [{"modules_to_save": ["lm_head"]}, {"train_tokens": [5]}])
+def test_an_adapter_that_vllm_cannot_load_is_refused(key):
+    with StandIn(MODEL) as server:
+        assert f"lora.{next(iter(key))}" in train(server, status=2, lora=key).stderr
 
 
 def test_a_url_with_a_password_is_refused():
@@ -96,7 +103,8 @@ def test_a_restarted_server_gets_the_weights_again_and_a_dead_one_leaves_a_run_t
             def before_call(route):
                 if route == "/v1/completions" and first <= next(requests) <= last:
                     server.restart()
-                    raise error
+                    if error:
+                        raise error
 
             server.before_call = before_call
 
@@ -105,6 +113,10 @@ def test_a_restarted_server_gets_the_weights_again_and_a_dead_one_leaves_a_run_t
         ended = train(server, output={"dir": "restarted"}, generation={"batch_size": 1}, **sections)
         assert "Trying again" in ended.stderr
 
+        # No request fails if the restart falls between two.
+        fail_from(in_second_step, in_second_step, None)
+        train(server, output={"dir": "unnoticed"}, **sections)
+
         fail_from(in_second_step, 10**9, Refusal(503, "the engine is dead"))
         ended = train(server, "--ranks", 2, status=1, train={"timeout": "3s"}, **sections)
         assert "the engine is dead" in ended.stderr and "The run is saved" in ended.stderr
@@ -112,5 +124,5 @@ def test_a_restarted_server_gets_the_weights_again_and_a_dead_one_leaves_a_run_t
 
     with StandIn(MODEL) as elsewhere:
         train(elsewhere, **sections)
-    assert distance("restarted/model", "unbroken/model") == 0
+    assert distance("restarted/model", "unbroken/model") == distance("unnoticed/model", "unbroken/model") == 0
     assert distance("run/model", "unbroken/model") < 1e-4

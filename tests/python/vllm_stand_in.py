@@ -43,14 +43,13 @@ class StandIn(ThreadingHTTPServer):
         )
         self.routes = {"/v1/models": self.list_models, "/v1/completions": self.completions}
         if dev_mode:
-            self.routes["/collective_rpc"] = self.collective_rpc
+            self.routes |= {"/collective_rpc": self.collective_rpc, "/update_weight_version": self.label}
         if lora:
             self.routes |= {
                 "/v1/load_lora_adapter": self.load_lora,
                 "/v1/unload_lora_adapter": self.unload_lora,
             }
-        if masks:
-            self.routes["/inference/v1/generate"] = self.generate
+        self.routes["/inference/v1/generate"] = self.generate
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(path)
         self.lock = threading.Lock()
         self.calls = []
@@ -66,6 +65,11 @@ class StandIn(ThreadingHTTPServer):
     def restart(self):
         self.models = {"served": load(self.path)}
         self.cached_prefixes = {}
+        self.version = "default"
+
+    def label(self, body):
+        self.version = body["new_version"]
+        return {"success": True}
 
     def list_models(self, _):
         return {"data": [{"id": name} for name in self.models]}
@@ -88,25 +92,33 @@ class StandIn(ThreadingHTTPServer):
 
     def completions(self, body):
         tokens, logprobs, _, reason = self.sample(body, body["prompt"], body)
-        ids = tokens if body.get("return_token_ids") else None
-        return {
-            "choices": [{"token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}]
-        }
+        choice = {"logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}
+        choice["token_ids"] = tokens if body.get("return_token_ids") else None
+        choice["weight_versions"] = (
+            [{"version": self.version}] if body.get("return_weight_versions") else None
+        )
+        return {"choices": [choice]}
 
     def generate(self, body):
+        if not self.masks:
+            raise Refusal(403, "this route is off")
         tokens, logprobs, masks, reason = self.sample(body, body["token_ids"], body["sampling_params"])
         content = [
             {"token_id": token, "logprob": value} for token, value in zip(tokens, logprobs, strict=True)
         ]
         choice = {"token_ids": tokens, "logprobs": {"content": content}, "sampling_mask": masks}
-        return {"choices": [choice | {"finish_reason": reason}]}
+        return {
+            "choices": [choice | {"finish_reason": reason, "weight_versions": [{"version": self.version}]}]
+        }
 
     def sample(self, body, prompt, fields):
         fields = GENERATION_CONFIG | fields
         if body["model"] not in self.models:
             raise Refusal(404, "no such model")
-        if not 0 <= fields["seed"] < 2**63 or (self.masks and fields["top_k"] <= 0):
+        if not 0 <= fields["seed"] < 2**63 or len(fields["stop"]) > 4:
             raise Refusal(400, "a sampling field is out of range")
+        if self.masks and fields["top_k"] <= 0:
+            raise Refusal(400, "a mask requires top_k > 0")
         # Here a cached prefix stands for the whole model that has computed it.
         key = (body["model"], body.get("cache_salt"), prompt[0])
         model = self.cached_prefixes.setdefault(key, self.models[body["model"]])
@@ -144,7 +156,7 @@ class Handler(BaseHTTPRequestHandler):
             with server.lock:
                 server.before_call(self.path)
                 has_key = self.headers.get("authorization") == f"Bearer {server.api_key}"
-                if server.api_key and not has_key:
+                if server.api_key and not has_key and self.path.startswith(("/v1", "/inference")):
                     raise Refusal(401, "Unauthorized")
                 if self.path not in server.routes:
                     raise Refusal(404)

@@ -177,7 +177,7 @@ impl Tokenizer {
     }
 
     /// Returns the text's ids after the tokenizer's prefix, such as BOS, unless the text begins with that already.
-    pub(super) fn encode_from_start(&self, text: &str) -> Result<Vec<u32>, String> {
+    pub fn encode_from_start(&self, text: &str) -> Result<Vec<u32>, String> {
         let ids = self.encode(text)?;
         Ok(if ids.starts_with(&self.prefix_ids) { ids } else { [self.prefix_ids.clone(), ids].concat() })
     }

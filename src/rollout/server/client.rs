@@ -1,5 +1,6 @@
 //! The HTTP calls to a vLLM server. A call that fails is made again, once the server has the current weights again.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -24,6 +25,7 @@ const MOST_QUOTED_CHARACTERS: usize = 400;
 
 const LOAD_ADAPTER: &str = "/v1/load_lora_adapter";
 const LOAD_WEIGHTS: &str = "/collective_rpc";
+const LABEL_WEIGHTS: &str = "/update_weight_version";
 
 /// One version of the policy, in a folder that the server can read.
 #[derive(Clone)]
@@ -32,6 +34,8 @@ pub(super) struct ExportedWeights {
     pub name: String,
     pub folder: String,
     pub is_adapter: bool,
+    /// Whether the adapter has updates for experts, which PEFT stores in one tensor for each layer.
+    pub adapts_experts: bool,
 }
 
 #[derive(Deserialize)]
@@ -59,6 +63,8 @@ pub(super) struct Client {
     patience: Duration,
     /// Whether a call has failed since the server last loaded the weights.
     may_have_restarted: Mutex<bool>,
+    /// Whether any load has succeeded, after which one that fails points to a dying server and not to its settings.
+    has_loaded: AtomicBool,
     activity: Option<Activity>,
 }
 
@@ -73,6 +79,7 @@ impl Client {
             api_key: std::env::var("VLLM_API_KEY").ok().filter(|key| !key.is_empty()),
             patience,
             may_have_restarted: Mutex::new(false),
+            has_loaded: AtomicBool::new(false),
             activity: Activity::current(),
         }
     }
@@ -92,6 +99,11 @@ impl Client {
         self.with_retries(gives_up, || self.load_once(weights))?;
         self.set_may_have_restarted(false);
         Ok(())
+    }
+
+    /// Records that the server has loaded weights, on any rank's request.
+    pub fn note_load(&self) {
+        self.has_loaded.store(true, Ordering::Relaxed);
     }
 
     /// Frees the server's copy of an adapter, if the server answers.
@@ -118,7 +130,16 @@ impl Client {
             self.restore_if_needed(weights)?;
             let (route, body) = request.to_http(model, &weights.name);
             let reply: CompletionReply = self.call(route, Some(body), time_limit)?;
-            if reply.was_aborted() { Err(Fault::Passing("it aborted a request".into())) } else { Ok(reply) }
+            if reply.was_aborted() {
+                return Err(Fault::Passing("it aborted a request".into()));
+            }
+            // An adapter is asked for by its name, but whole weights can change between two requests unnoticed.
+            if !weights.is_adapter && !reply.is_from(&weights.name) {
+                return Err(Fault::Passing(
+                    "it does not have this run's weights, as after a restart or another run's update".into(),
+                ));
+            }
+            Ok(reply)
         })
     }
 
@@ -139,14 +160,20 @@ impl Client {
         std::mem::replace(&mut self.may_have_restarted.lock().unwrap_or_else(PoisonError::into_inner), value)
     }
 
-    fn load_once(&self, ExportedWeights { name, folder, is_adapter }: &ExportedWeights) -> Result<(), Fault> {
-        let (route, body) = if *is_adapter {
+    fn load_once(&self, weights: &ExportedWeights) -> Result<(), Fault> {
+        let ExportedWeights { name, folder, is_adapter, adapts_experts } = weights;
+        let post = |route, body| self.send(route, Some(body), self.patience).map(drop);
+        if *is_adapter {
             // Another rank, or a call whose reply was lost, may have loaded this version already.
-            (LOAD_ADAPTER, json!({ "lora_name": name, "lora_path": folder, "load_inplace": true }))
+            let body = json!({ "lora_name": name, "lora_path": folder, "load_inplace": true, "is_3d_lora_weight": adapts_experts });
+            post(LOAD_ADAPTER, body)?;
         } else {
-            (LOAD_WEIGHTS, json!({ "method": "reload_weights", "kwargs": { "weights_path": folder } }))
-        };
-        self.send(route, Some(body), self.patience).map(drop)
+            // The old label goes first, so that no reply from the new weights carries it.
+            post(LABEL_WEIGHTS, json!({ "new_version": "loading" }))?;
+            post(LOAD_WEIGHTS, json!({ "method": "reload_weights", "kwargs": { "weights_path": folder } }))?;
+            post(LABEL_WEIGHTS, json!({ "new_version": name }))?;
+        }
+        Ok(())
     }
 
     fn with_retries<T>(
@@ -220,16 +247,20 @@ impl Client {
         let quoted: String = text.chars().take(MOST_QUOTED_CHARACTERS).collect();
         let cause = format!("{route} gave status {status}, {:?}", quoted.trim());
 
-        let is_load = [LOAD_ADAPTER, LOAD_WEIGHTS].contains(&route);
+        let is_first_load =
+            [LOAD_ADAPTER, LOAD_WEIGHTS].contains(&route) && !self.has_loaded.load(Ordering::Relaxed);
         // vLLM's own errors have a message, and the reply for a route that it lacks has none.
         let advice = match (status, route, message) {
             (404, LOAD_ADAPTER, None) => "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1",
-            (404, LOAD_WEIGHTS, None) => "Start it with VLLM_SERVER_DEV_MODE=1",
-            (404, "/inference/v1/generate", None) => {
+            (404, LOAD_WEIGHTS | LABEL_WEIGHTS, None) => "Start it with VLLM_SERVER_DEV_MODE=1",
+            (403, "/inference/v1/generate", _) => {
                 "For top_k, top_p and min_p, start it with --enable-scale-out --return-sampling-mask"
             }
+            (400, _, Some(message)) if message.contains("requires top_k > 0") => {
+                "For this run, start it without --return-sampling-mask"
+            }
             (401, ..) => "Set VLLM_API_KEY to its key",
-            (404 | 500, ..) if is_load => {
+            (404 | 500, ..) if is_first_load => {
                 "It must be able to read output.dir at the same path, and to load this model"
             }
             (404, _, Some(_)) | (408 | 429 | 500..=599, ..) => return Fault::Passing(cause),

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::client::LoadedServer;
 use super::protocol::{CompletionReply, CompletionRequest};
@@ -14,6 +14,8 @@ use crate::reporter::Reporter;
 
 /// A step waits this long for a reply, so that its caller can look after tools meanwhile.
 const POLL: Duration = Duration::from_millis(5);
+/// A run that is asked to stop waits this long for the next reply. It then saves, before a scheduler kills it.
+const SILENCE_BEFORE_A_STOP: Duration = Duration::from_secs(10);
 
 type Outcome = (usize, CompletionRequest, Result<CompletionReply>);
 
@@ -29,6 +31,8 @@ pub(super) struct RequestPool<'run> {
     outcomes: mpsc::Receiver<Outcome>,
     /// Tells the open requests not to try again if they fail.
     gives_up: Arc<AtomicBool>,
+    /// The time of the last reply or request.
+    last_event: Instant,
     report: &'run dyn Reporter,
 }
 
@@ -52,6 +56,7 @@ impl<'run> RequestPool<'run> {
             sender,
             outcomes,
             gives_up,
+            last_event: Instant::now(),
             report,
         }
     }
@@ -76,6 +81,7 @@ impl<'run> RequestPool<'run> {
                 ))
             })?;
             self.open += 1;
+            self.last_event = Instant::now();
         }
         Ok(())
     }
@@ -105,13 +111,15 @@ impl CompletionQueue for RequestPool<'_> {
         if self.is_idle() {
             return Ok(Vec::new());
         }
-        // A run that is to stop must save, and not spend its last minutes on a server that is down.
-        self.gives_up.fetch_or(self.report.wants_stop(), Ordering::Relaxed);
+        if self.report.wants_stop() && self.last_event.elapsed() > SILENCE_BEFORE_A_STOP {
+            return Err(self.server.client.failure("the run is to stop, and its samples have not come"));
+        }
         // Each request has a time limit of its own.
         let _waiting = blocked_on(Blocker::Unwatched);
         let Ok((id, request, reply)) = self.outcomes.recv_timeout(POLL) else { return Ok(Vec::new()) };
         advance();
         self.open -= 1;
+        self.last_event = Instant::now();
         let generated = reply?
             .into_generated(&request, self.has_stopped)
             .map_err(|cause| self.server.client.failure(&cause))?;

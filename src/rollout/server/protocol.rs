@@ -8,6 +8,8 @@ use crate::ops::TokenSampler;
 
 /// vLLM writes this in place of a log-prob that is NaN or minus infinity.
 const NO_LOGPROB: f32 = -9999.0;
+/// vLLM refuses a request with more. Any further ones are found in its reply.
+const MOST_STOP_STRINGS: usize = 4;
 
 /// The request for one completion.
 #[derive(Clone)]
@@ -32,6 +34,13 @@ struct Choice {
     logprobs: Option<LogProbs>,
     finish_reason: String,
     sampling_mask: Option<Vec<Vec<u32>>>,
+    weight_versions: Option<Vec<WeightVersion>>,
+}
+
+/// The label of the weights that have sampled a range of the tokens.
+#[derive(Deserialize)]
+struct WeightVersion {
+    version: String,
 }
 
 /// Each route has its own form.
@@ -74,7 +83,7 @@ impl CompletionRequest {
             "frequency_penalty": 0.0,
             "ignore_eos": true,
             "stop_token_ids": self.stop_tokens,
-            "stop": self.stop_strings,
+            "stop": self.stop_strings[..self.stop_strings.len().min(MOST_STOP_STRINGS)],
             "skip_special_tokens": true,
             // A seed must fit an int64.
             "seed": self.seed >> 1,
@@ -94,6 +103,7 @@ impl CompletionRequest {
         fields["cache_salt"] = weights_name.into();
         fields["prompt"] = json!(self.prompt);
         fields["return_token_ids"] = true.into();
+        fields["return_weight_versions"] = true.into();
         ("/v1/completions", fields)
     }
 }
@@ -104,13 +114,19 @@ impl CompletionReply {
         self.choices[0].finish_reason == "abort"
     }
 
+    /// Returns whether all tokens come from the weights that were labelled `name`.
+    pub fn is_from(&self, name: &str) -> bool {
+        let versions = self.choices[0].weight_versions.as_deref().unwrap_or_default();
+        !versions.is_empty() && versions.iter().all(|span| span.version == name)
+    }
+
     /// Returns the completion up to the first token at which it `has_stopped`, or says what is wrong with the reply.
     pub fn into_generated(
         self,
         request: &CompletionRequest,
         has_stopped: &dyn Fn(&[u32]) -> bool,
     ) -> Result<Generated, String> {
-        let [Choice { token_ids, logprobs, finish_reason, sampling_mask }] = self.choices;
+        let [Choice { token_ids, logprobs, finish_reason, sampling_mask, .. }] = self.choices;
         let mut tokens = token_ids.unwrap_or_default();
         let mut logprobs = match logprobs {
             None => Vec::new(),

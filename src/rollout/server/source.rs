@@ -9,7 +9,8 @@ use super::pool::RequestPool;
 use super::protocol::CompletionRequest;
 use crate::distributed::World;
 use crate::engine::{CompletionQueue, Engine, Model, Prompt};
-use crate::error::{AtPath, Error, Result};
+use crate::error::{AtPath, Error, Result, bad_input};
+use crate::model::{ModelSpec, ParamRole};
 use crate::recipe::{Dtype, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::generator::own_part;
@@ -58,7 +59,7 @@ impl<'run> SamplingServer<'run> {
             client: Arc::new(Client::new(url, recipe.train.timeout.0)),
             // The server has its own working directory.
             output_dir: std::path::absolute(output_dir).writing(output_dir)?,
-            probe_prompt: generator.tokenizer.encode(PROBE_TEXT).map_err(Error::Failure)?,
+            probe_prompt: generator.tokenizer.encode_from_start(PROBE_TEXT).map_err(Error::Failure)?,
             generator,
             episodes,
             version: None,
@@ -85,7 +86,9 @@ impl<'run> SamplingServer<'run> {
         })?;
         engine.export(policy, Path::new(&path), Dtype::Auto)?;
 
-        let weights = ExportedWeights { name, folder: path, is_adapter: policy.spec.has_adapter() };
+        let spec = &policy.spec;
+        let adapts_experts = spec.lora.keys().any(|id| spec.params[id.0].role == ParamRole::Expert);
+        let weights = ExportedWeights { name, folder: path, is_adapter: spec.has_adapter(), adapts_experts };
         let server = LoadedServer {
             client: self.client.clone(),
             base_model,
@@ -95,10 +98,12 @@ impl<'run> SamplingServer<'run> {
         let version = Version { updates: policy.updates(), server: Arc::new(server), folder };
         engine.world.enter("the sending of weights to the server");
         engine.world.on_first_rank(|| self.client.load(&version.server.weights, &gives_up))?;
+        self.client.note_load();
         Ok(version)
     }
 
     fn send_and_check(&self, engine: &mut Engine, policy: &mut Model, is_first: bool) -> Result<Version> {
+        require_loadable(&policy.spec)?;
         let version = self.send(engine, policy)?;
         let sampling = &self.generator.sampling;
         let probe = Probe {
@@ -156,6 +161,21 @@ impl<'run> SamplingServer<'run> {
             requests[own_part(requests.len(), world)].iter().map(RolloutRequest::prompt).collect();
         generator.gather(world, pool.complete(&own), version.updates)
     }
+}
+
+/// Refuses the parts of an adapter that vLLM cannot load.
+fn require_loadable(spec: &ModelSpec) -> Result<()> {
+    let advice = "or unset generation.server";
+    if !spec.token_rows.is_empty() {
+        bad_input!(
+            "vLLM cannot load an adapter that trains rows of the embedding matrix, as this one does for lora.train_tokens. \
+             Teach the model those tokens with zrl sft and merge that adapter first, {advice}"
+        );
+    }
+    if spec.has_adapter() && spec.params.iter().any(|param| param.copy_of.is_some()) {
+        bad_input!("vLLM cannot load an adapter with lora.modules_to_save. Remove that key, {advice}");
+    }
+    Ok(())
 }
 
 impl RolloutSource for SamplingServer<'_> {
