@@ -149,9 +149,11 @@ fn open_model(
     source.require_language_model()?;
     let tokenizer = source.load_tokenizer(report)?;
     let templates = Templates::chosen(&tokenizer, &recipe.data, pins, report)?;
-    if !recipe.adapters_on_unnamed_bases.is_empty() {
+    if source.adapter.is_some() {
         let fingerprint = source.base_fingerprint(&recipe.cache_dir(), report)?;
-        source.adapter_warning(&fingerprint, &recipe.adapters_on_unnamed_bases)?;
+        if let Some(warning) = source.adapter_warning(&fingerprint, &recipe.adapters_on_unnamed_bases)? {
+            report.warn_of("adapter", &warning);
+        }
     }
     Ok((source, tokenizer, templates))
 }

@@ -305,15 +305,21 @@ impl ModelSource {
         let Some(repo) = self.adapter_repo() else { return Ok(None) };
         let Some(metadata) = AdapterMetadata::of(repo)? else { return Ok(None) };
         let name = repo.name();
-        if metadata.quantize != self.quantize {
-            let word = word_for(metadata.quantize);
-            return Ok(Some(format!("the adapter {name} was trained with model.quantize = \"{word}\"")));
-        }
         // A reward model has another config than the language model whose adapter it starts from, and so another hash.
         let is_converted = self.spec.classifier.is_some()
             && !PeftConfig::read(&repo.require(ADAPTER_CONFIG, &Silent)?)?.classifies();
-        if is_converted || metadata.base_fingerprint.is_none_or(|known| known == base_fingerprint) {
-            return Ok(None);
+        // A quantised base's hash is made from the plain one's, so the weights can be compared if only one is quantised.
+        let has_same_weights = |known: &str| {
+            known == base_fingerprint
+                || known == fingerprint(&(base_fingerprint, metadata.quantize))
+                || base_fingerprint == fingerprint(&(known, self.quantize))
+        };
+        if is_converted || metadata.base_fingerprint.as_deref().is_none_or(has_same_weights) {
+            if metadata.quantize == self.quantize {
+                return Ok(None);
+            }
+            let word = word_for(metadata.quantize);
+            return Ok(Some(format!("the adapter {name} was trained with model.quantize = \"{word}\"")));
         }
         let warning =
             format!("the adapter {name} was trained on other weights than {} has", self.repo.name());

@@ -102,6 +102,7 @@ fn an_adapter_is_refused_on_a_base_that_has_been_trained_again_unless_that_is_na
         "generate adapter --prompt Why? --max-tokens 2",
         "eval model.path=adapter data.eval=0.2",
         "dpo model.path=adapter",
+        "dpo model.path=adapter model.quantize=nf4",
         "reward model.path=adapter",
     ] {
         project.refuses(line, &["trained on other weights", "--base"]);
