@@ -331,7 +331,14 @@ impl Encoder<'_> {
             },
             notes,
         )?;
-        Ok(all_scored(self.tokenizer.encode(&self.repairs.with_end(text.clone(), messages[0].last()))?))
+        let mut example =
+            all_scored(self.tokenizer.encode(&self.repairs.with_end(text.clone(), messages[0].last()))?);
+        // Conversations that open alike must not fall on both sides of a held-out split.
+        let opening = messages[0].split(Message::is_assistant).next().unwrap_or_default();
+        if !self.keeps_old_tokens && !opening.iter().all(Message::is_system) {
+            example.prompt_key = xxh3_64(Message::joined(opening).as_bytes());
+        }
+        Ok(example)
     }
 
     /// Returns the chat template and records that the row uses it, or fails if there is none.

@@ -111,6 +111,10 @@ fn a_held_out_fraction_shares_no_prompt() {
     assert!(prompts(&train).is_disjoint(&prompts(&held_out)));
     assert_ne!(prompts(&held_out), prompts(&split(&rows, 2).unwrap().1));
     assert_refused(split(&[pair("a", "b", "c"), pair("a", "d", "e")], 1), &["same prompt"]);
+
+    let conversations = json!([{ "messages": chat(&["a", "b"]) }, { "messages": chat(&["a", "c"]) }]);
+    let all_scored = Setup::new().with("assistant_only_loss = false").rows(conversations).unwrap();
+    assert_refused(Split::whole(all_scored).hold_out(0.1, 1), &["same prompt"]);
 }
 
 #[test]
