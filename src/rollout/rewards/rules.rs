@@ -50,7 +50,7 @@ impl<'recipe> Rule<'recipe> {
             }
             RewardKind::Number if self.numbers.of_reference(&text).is_none() => Err(format!(
                 "has {:?} in `{column}`, which is not one number with a decimal point, nor a fraction. To compare \
-                 expressions, use a reward of the kind `program`",
+                 expressions, use the Python reward trl.rewards:accuracy_reward",
                 text.chars().take(80).collect::<String>()
             )),
             _ if text.is_empty() => Err(format!("has nothing in `{column}`")),
