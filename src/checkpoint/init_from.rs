@@ -28,7 +28,7 @@ impl InitialCheckpoint {
     pub fn open(world: &World, path: &Path, report: &dyn Reporter) -> Result<Self> {
         let Some((folder, manifest)) = world.on_first_rank(|| find_checkpoint(path, report))? else {
             bad_input!(
-                "train.init_from is {}, which is no checkpoint, nor a run with a whole one",
+                "train.init_from is {}, which is no checkpoint, nor a run with an intact one",
                 path.display()
             );
         };

@@ -175,7 +175,7 @@ pub(crate) fn latest_valid_checkpoint(
         damaged.push((folder, format!("the checkpoint of step {step} is damaged: {fault}")));
     }
     match damaged.first().zip(advice_if_all_damaged) {
-        Some(((_, fault), advice)) => bad_input!("{fault}, and no earlier one is whole. {advice}"),
+        Some(((_, fault), advice)) => bad_input!("{fault}, and no earlier one is intact. {advice}"),
         None => Ok(None),
     }
 }

@@ -64,7 +64,7 @@ pub(crate) fn export(request: &ExportRequest, report: &dyn Reporter) -> Result<(
             adapter.display()
         ),
         (None, None) => bad_input!(
-            "{} is not a checkpoint, such as RUN/checkpoints/step-100, nor an adapter, nor a run with a whole one",
+            "{} is not a checkpoint, such as RUN/checkpoints/step-100, nor an adapter, nor a run with an intact one",
             from.display()
         ),
     };

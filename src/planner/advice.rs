@@ -50,7 +50,7 @@ pub(crate) fn require_fit(recipe: &Recipe, work: &Workload, machine: &Machine) -
     };
     let lengths = match recipe.data.max_length.0 {
         None if work.rows.longest > LONG_ROW_TOKENS => format!(
-            " Its longest row has {} tokens. data.max_length cuts longer rows, and with data.overlong = \"drop\" leaves them out.",
+            " Its longest row has {} tokens. data.max_length truncates longer rows, and with data.overlong = \"drop\" leaves them out.",
             work.rows.longest
         ),
         _ => String::new(),

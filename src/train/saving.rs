@@ -57,7 +57,7 @@ impl SaveSteps {
         }
         let fallback = match self.before {
             0 => String::new(),
-            saved => format!(". That of step {saved} is whole, and the same command resumes from it"),
+            saved => format!(". That of step {saved} is intact, and the same command resumes from it"),
         };
         Error::Failure(format!("the checkpoint of step {} was not saved: {error}{fallback}", self.own))
     }

@@ -97,7 +97,7 @@ fn a_save_that_fails_leaves_the_last_checkpoint_whole() {
     // A limit on the size of files stands in for a full disk, which takes privileges to set up.
     let mut limited = project.program("sh");
     limited.args(["-c", "trap '' XFSZ; ulimit -f 100; exec \"$@\"", "sh", ZRL]).args(arguments(line));
-    Running::new(&mut limited).ends_with(1, &["step 2 was not saved", "File too large", "step 1 is whole"]);
+    Running::new(&mut limited).ends_with(1, &["step 2 was not saved", "File too large", "step 1 is intact"]);
     assert_eq!(project.names("run/checkpoints"), ["step-1"]);
     project.run(line);
     assert_eq!(project.distance("run/model", "unbroken/model"), 0.0);

@@ -97,7 +97,7 @@ fn a_damaged_checkpoint_is_reported_and_the_one_before_is_used() {
     });
     project.refuses(&line, &["newer zrl"]);
     edit("step-1/manifest.json", Vec::clear);
-    project.refuses(&line, &["no earlier one is whole"]);
+    project.refuses(&line, &["no earlier one is intact"]);
 }
 
 #[test]

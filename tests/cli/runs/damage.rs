@@ -87,7 +87,7 @@ fn a_flipped_bit_in_run_json_costs_no_checkpoint_even_with_overwrite() {
 fn weights_that_training_makes_infinite_are_neither_saved_nor_exported() {
     let project = Project::new();
     let line = "sft optimizer.lr=1e39 optimizer.warmup=1 train.keep_last=1 train.max_steps=2 --ranks 2";
-    project.start(&format!("{line} train.save_every=1")).ends_with(1, &["not finite", "step 1 is whole"]);
+    project.start(&format!("{line} train.save_every=1")).ends_with(1, &["not finite", "step 1 is intact"]);
     assert_eq!(project.names("run/checkpoints"), ["step-1"]);
     project.start(&format!("{line} train.save_every=never output.dir=unsaved")).ends_with(1, &["not finite"]);
     assert!(!project.path("run/model").exists() && !project.path("unsaved/model").exists());
