@@ -13,7 +13,7 @@ export RUST_TEST_THREADS ?= $(shell expr `nproc` + 1)
 unexport PYTHONDONTWRITEBYTECODE
 SCRIPT := $(VENV)/bin/python -m
 
-.PHONY: build setup demo sim prepare check test test-python test-on-device test-programs torchless-crates lint docs
+.PHONY: build setup demo sim prepare check test test-python test-on-device test-beside-python torchless-crates lint docs
 .PHONY: wheel bench bench-sim bench-exchange gpu-check
 
 build: $(TORCH)
@@ -37,17 +37,18 @@ check: lint $(FIXTURES)/.made sim
 # Downloads, single-threaded steps and tests that sleep each leave a core idle, so they run beside a compiler.
 test:
 	$(MAKE) --jobs 4 --output-sync prepare $(if $(wildcard target/release),,torchless-crates)
-	$(MAKE) --jobs 2 --output-sync test-python test-programs
+	$(MAKE) --jobs 2 --output-sync test-python test-beside-python
 	ZRL_TEST_DEVICE=cpu $(CARGO) test --release --locked
-	$(MAKE) test-on-device ZRL_TEST_DEVICE=sim
 
 # These take most of a cold build, and need not wait for torch's download.
 torchless-crates:
 	$(CARGO) build --release --locked --package polars-io --package tokenizers
 
-test-programs: prepare
+# Nothing here has a short time limit, so it can take whatever the tests of Python leave of the cores.
+test-beside-python: prepare
 	nice $(CARGO) test --release --locked --no-run
 	nice $(MAKE) lint
+	nice $(MAKE) test-on-device ZRL_TEST_DEVICE=sim
 
 test-python: prepare
 	$(VENV)/bin/pytest

@@ -180,7 +180,7 @@ fn every_template_of_trl_scores_what_it_prints_and_reports_the_rest() {
     assert!(faults.is_empty(), "{} faults:\n{}", faults.len(), faults.join("\n\n"));
     assert_eq!(
         (scored_rightly, reported),
-        (1042, 372),
+        (1069, 345),
         "the cases scored rightly, and those reported or refused"
     );
 }
