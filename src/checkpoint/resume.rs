@@ -105,6 +105,13 @@ pub(crate) fn find_resume_point(
             point.checkpoint =
                 latest_valid_checkpoint(world, &output.folder, &wanted.fingerprint, refusal, report)?;
         }
+        let has_lost_model = state.status == RunStatus::Finished && !has_model && export_fault.is_none();
+        if has_lost_model && point.checkpoint.is_none() {
+            bad_input!(
+                "this run has finished, but {} is gone, and no checkpoint is left to make it from. Add --overwrite to train again",
+                model.display()
+            );
+        }
         if let Some(manifest) = &point.checkpoint {
             for name in state.changed_functions(wanted) {
                 let step = manifest.progress.step;

@@ -109,6 +109,10 @@ fn a_finished_run_whose_export_is_damaged_exports_it_again() {
     truncate(&project, "run/model/tokenizer.json", 1000);
     project.refuses("dpo", &["no checkpoint is left", "--overwrite"]);
     assert!(project.path("run/model/model.safetensors").exists());
+
+    fs::rename(project.path("run/model"), project.path("moved")).unwrap();
+    project.refuses("dpo", &["is gone", "--overwrite"]);
+    assert!(!project.metric("run", "loss").is_empty());
 }
 
 #[test]
