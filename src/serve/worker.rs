@@ -220,7 +220,9 @@ impl<'server> Worker<'server> {
         }
         // A job's settings say "all-linear" for the default too, so only the server's own recipe can choose experts.
         let lora = self.recipe.lora.clone().unwrap_or_default();
-        if lora.targets.is_none() && lora.target_parameters.is_none() && self.recipe.model.adapter.is_none() {
+        let has_servers_targets =
+            lora.targets.is_some() && keys.get("lora.targets").is_none_or(|own| *own == json!(lora.targets));
+        if !has_servers_targets && lora.target_parameters.is_none() && self.recipe.model.adapter.is_none() {
             keys.insert("lora.target_parameters".into(), serde_json::json!([]));
         }
         self.recipe.with(&keys)
