@@ -143,8 +143,8 @@ pub(super) enum Command {
         /// The folder to write, which must be new or empty
         #[arg(long, value_name = "DIR")]
         output: PathBuf,
-        /// The dtype of the weights. auto is the run's precision, the base model's dtype for a merged adapter, and fp32
-        /// for an adapter
+        /// The dtype of the weights. auto is the run's precision for a checkpoint, the base model's dtype for a merged
+        /// adapter folder, and fp32 for an adapter that is not merged
         #[arg(long, default_value = "auto", value_parser = keyword_parser::<Dtype>(["auto", "bf16", "fp16", "fp32"]))]
         dtype: Dtype,
         /// The maximum size of one weights file [default: 5GB]

@@ -137,7 +137,10 @@ fn depends_on_passes(trl: &Settings, method: Option<Method>) -> bool {
         losses.is_some_and(|all| all == name || all.as_array().is_some_and(|all| all.contains(&name.into())))
     };
     match method {
-        Some(Method::Dpo) => ["sft", "aot", "aot_unpaired"].into_iter().any(has),
+        Some(Method::Dpo) => {
+            ["sft", "orpo", "aot", "aot_unpaired"].into_iter().any(has)
+                || (losses.is_none() && names_orpo(trl))
+        }
         Some(Method::Kto) => !has("apo_zero_unpaired"),
         _ => false,
     }

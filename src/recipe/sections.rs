@@ -195,7 +195,7 @@ section!(DataSettings {
     /// order of the files.
     shuffle: bool = true => Result,
     /// The column that has each role, where its name does not say, as in `{ prompt = "ask", chosen = "good", rejected =
-    /// "bad" }`. An empty name says that no column has that role.
+    /// "bad" }`. For `input`, `label` and `margin`, an empty name says that no column has that role.
     columns: Columns = Columns::default() => Result,
 });
 
