@@ -44,6 +44,7 @@ class StandIn(ThreadingHTTPServer):
         self.routes = {"/v1/models": self.list_models, "/v1/completions": self.completions}
         if dev_mode:
             self.routes |= {"/collective_rpc": self.collective_rpc, "/update_weight_version": self.label}
+            self.routes["/reset_prefix_cache?reset_running_requests=true"] = self.reset_prefix_cache
         if lora:
             self.routes |= {
                 "/v1/load_lora_adapter": self.load_lora,
@@ -69,6 +70,10 @@ class StandIn(ThreadingHTTPServer):
 
     def label(self, body):
         self.version = body["new_version"]
+        return {"success": True}
+
+    def reset_prefix_cache(self, _):
+        self.cached_prefixes = {}
         return {"success": True}
 
     def list_models(self, _):
@@ -120,7 +125,7 @@ class StandIn(ThreadingHTTPServer):
         if self.masks and fields["top_k"] <= 0:
             raise Refusal(400, "a mask requires top_k > 0")
         # Here a cached prefix stands for the whole model that has computed it.
-        key = (body["model"], body.get("cache_salt"), prompt[0])
+        key = (body["model"], prompt[0])
         model = self.cached_prefixes.setdefault(key, self.models[body["model"]])
         processors = transformers.LogitsProcessorList(
             [

@@ -25,6 +25,7 @@ const MOST_QUOTED_CHARACTERS: usize = 400;
 
 const LOAD_ADAPTER: &str = "/v1/load_lora_adapter";
 const LOAD_WEIGHTS: &str = "/collective_rpc";
+const RESET_CACHE: &str = "/reset_prefix_cache?reset_running_requests=true";
 const LABEL_WEIGHTS: &str = "/update_weight_version";
 
 /// One version of the policy, in a folder that the server can read.
@@ -128,7 +129,7 @@ impl Client {
         let time_limit = self.patience.saturating_add(TIME_FOR_A_TOKEN * request.max_tokens as u32);
         self.with_retries(gives_up, || {
             self.restore_if_needed(weights)?;
-            let (route, body) = request.to_http(model, &weights.name);
+            let (route, body) = request.to_http(model);
             let reply: CompletionReply = self.call(route, Some(body), time_limit)?;
             if reply.was_aborted() {
                 return Err(Fault::Passing("it aborted a request".into()));
@@ -171,6 +172,11 @@ impl Client {
             // The old label goes first, so that no reply from the new weights carries it.
             post(LABEL_WEIGHTS, json!({ "new_version": "loading" }))?;
             post(LOAD_WEIGHTS, json!({ "method": "reload_weights", "kwargs": { "weights_path": folder } }))?;
+            // The server would otherwise reuse keys and values that the old weights have computed.
+            let reset: Value = self.call(RESET_CACHE, Some(json!({})), self.patience)?;
+            if reset["success"] != true {
+                return Err(Fault::Passing("it could not empty its prefix cache".into()));
+            }
             post(LABEL_WEIGHTS, json!({ "new_version": name }))?;
         }
         Ok(())

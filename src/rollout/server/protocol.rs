@@ -67,9 +67,8 @@ impl CompletionRequest {
         self.sampler.mask_length(self.vocabulary).is_some()
     }
 
-    /// Returns the route and the body. `weights_name` differs for each version of the weights, and keeps the server from reusing
-    /// the keys and values that an older version has computed.
-    pub fn to_http(&self, model: &str, weights_name: &str) -> (&'static str, Value) {
+    /// Returns the route and the body.
+    pub fn to_http(&self, model: &str) -> (&'static str, Value) {
         let TokenSampler { repetition_penalty, temperature, top_k, top_p, min_p, .. } = self.sampler;
         // The server would take any field that is left out from the model's generation config, and its end tokens too.
         let mut fields = json!({
@@ -93,14 +92,12 @@ impl CompletionRequest {
         if self.needs_masks() {
             let body = json!({
                 "model": model,
-                "cache_salt": weights_name,
                 "token_ids": self.prompt,
                 "sampling_params": fields,
             });
             return ("/inference/v1/generate", body);
         }
         fields["model"] = model.into();
-        fields["cache_salt"] = weights_name.into();
         fields["prompt"] = json!(self.prompt);
         fields["return_token_ids"] = true.into();
         fields["return_weight_versions"] = true.into();

@@ -8,8 +8,9 @@ const LIMITED: &str = "sampling/frac_modified_importance_sampling_ratio";
 #[test]
 fn each_correction_gives_trls_loss_and_weights_under_filters_and_a_penalty() {
     let project = Project::new();
-    // A penalty below 1 favours the tokens that have come, so that all others get a weight above the limit.
-    let penalty = "generation.repetition_penalty=0.12";
+    // A penalty below 1 favours the tokens that have come, so that some others get a weight above the limit. The KL term
+    // keeps groups with equal rewards in the metrics, as they are in TRL's.
+    let penalty = "generation.repetition_penalty=0.35 grpo.beta=0.1 reference.path=fixtures/other";
     let runs = [
         ("top-k", "generation.top_k=20 generation.temperature=0.8".to_owned()),
         (
