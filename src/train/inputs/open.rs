@@ -307,7 +307,10 @@ fn with_trained_tokens(
             "the data has the untrained tokens {frozen:?}, whose rows stay frozen in this run, so the model may never learn \
              to write them. A new adapter trains them with lora.train_tokens = \"auto\""
         );
-        let is_chosen = recipe.lora.as_ref().is_some_and(|lora| lora.train_tokens.is_some());
+        let is_chosen = recipe
+            .lora
+            .as_ref()
+            .is_some_and(|lora| lora.train_tokens.as_ref().is_some_and(|tokens| tokens.0.is_some()));
         if recipe.train.health_check && !is_chosen && fixed.is_none() && !pins.keeps(OldRule::NoNewChecks) {
             bad_input!("{fault}. To train without them, set train.health_check = false");
         }
