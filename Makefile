@@ -31,7 +31,7 @@ demo: build
 # Builds all that the tests need.
 prepare: sim $(FIXTURES)/.made
 
-check: lint $(FIXTURES)/.made sim
+check: lint $(FIXTURES)/.made $(SIMULATOR)
 	ZRL_TEST_DEVICE=cpu $(CARGO) test --release --locked --lib
 
 # Downloads, single-threaded steps and tests that sleep each leave a core idle, so they run beside a compiler.
