@@ -244,7 +244,8 @@ mod tests {
 
     fn shares(probabilities: &[f32], sampler: TokenSampler) -> Vec<f64> {
         let uniforms: Vec<_> = (0..1000).map(|index| (index as f32 + 0.5) / 1000.0).collect();
-        let logits = Tensor::from_slice(probabilities).log().repeat([1000, 1]);
+        // A model never has a logit of minus infinity, which would make the entropy NaN.
+        let logits = Tensor::from_slice(probabilities).log().clamp_min(-80.0).repeat([1000, 1]);
         let sampled = sampler.sample(&logits, &uniforms, &[]).unwrap();
         let share =
             |token| sampled.iter().filter(|picked| picked.token as usize == token).count() as f64 / 1000.0;

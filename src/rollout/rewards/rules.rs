@@ -235,7 +235,7 @@ mod tests {
         {
             let reason =
                 rule.expected(&[("answer".into(), json!(expression))].into_iter().collect()).unwrap_err();
-            assert!(reason.contains("`program`"), "{expression}: {reason}");
+            assert!(reason.contains("accuracy_reward"), "{expression}: {reason}");
         }
     }
 
