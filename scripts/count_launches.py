@@ -26,6 +26,18 @@ EXPERTS = {
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 64,
 }
+DELTA_NET = {
+    "model_type": "qwen3_5_text",
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+SOFT_CAPS = {"model_type": "gemma2", "query_pre_attn_scalar": 64}
+# Even two heads are wider for this hidden size than those of any Gemma 4.
+WIDE_HEADS = {"model_type": "gemma4_text", "num_attention_heads": 2, "num_key_value_heads": 1, "global_head_dim": 512, "hidden_size_per_layer_input": 0}
+GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 8, "intermediate_size": WIDTH}
+FUSED = {"launches": 130, "bytes": 450, "waits": 0}
 
 
 @dataclass
@@ -35,6 +47,8 @@ class Layer:
     keys: Keys = field(default_factory=dict)
     config: Keys = field(default_factory=dict)
     major_capability: int = 9
+    # The entry of `layer_types` that all layers have.
+    kind: str | None = None
 
 
 LAYERS = [
@@ -46,7 +60,11 @@ LAYERS = [
         {"model.quantize": "nf4", "lora.rank": 8},
     ),
     Layer("32 experts, 4 chosen", {"launches": 130, "waits": 0}, config=EXPERTS),
-    Layer("the same on an A100", {"waits": 2}, config=EXPERTS, major_capability=8),
+    Layer("the same on an A100", {"launches": 130, "waits": 0}, config=EXPERTS, major_capability=8),
+    Layer("DeltaNet", FUSED, config=DELTA_NET, kind="linear_attention"),
+    Layer("soft-capped attention", FUSED, config=SOFT_CAPS),
+    Layer("heads of 512", FUSED, config=WIDE_HEADS, kind="full_attention"),
+    Layer("gpt-oss", FUSED, config=GPT_OSS),
 ]
 
 
@@ -54,6 +72,8 @@ def trace_step(layer: Layer, kernels: str, layers: int, passes: int, scratch: Pa
     """Returns the counts of a whole run of one step."""
     model = write_llama_config(scratch / "model", WIDTH, MLP_WIDTH, layers, HEADS, VOCABULARY)
     config = json.loads((model / "config.json").read_text()) | {"head_dim": WIDTH // HEADS} | layer.config
+    if layer.kind:
+        config["layer_types"] = layers * [layer.kind]
     (model / "config.json").write_text(json.dumps(config))
     keys = layer.keys | {
         "model.path": model,

@@ -14,6 +14,7 @@ pub(crate) enum Activation {
     Relu,
     Gelu,
     GeluTanh,
+    Sigmoid,
 }
 
 impl Activation {
@@ -28,12 +29,13 @@ impl Activation {
         }
     }
 
-    pub(super) fn apply(self, input: &Tensor) -> Result<Tensor> {
+    pub(in crate::ops) fn apply(self, input: &Tensor) -> Result<Tensor> {
         Ok(match self {
             Self::Silu => input.f_silu(),
             Self::Relu => input.f_relu(),
             Self::Gelu => input.f_gelu("none"),
             Self::GeluTanh => input.f_gelu("tanh"),
+            Self::Sigmoid => input.f_sigmoid(),
         }?)
     }
 }

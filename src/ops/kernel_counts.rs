@@ -9,12 +9,12 @@ use std::ops::{Add, Mul};
 use serde::Serialize;
 
 use super::CudaKernels;
-use super::attention::flash;
 use super::attention::portable::QUERIES_IN_A_BLOCK;
-use super::delta_net::delta_rule::TOKENS_IN_A_CHUNK;
+use super::attention::{flash, spans};
+use super::delta_net::portable::TOKENS_IN_A_CHUNK;
 use super::lm_head::limits::logits_in_a_chunk;
 use super::moe::row_groups::can_group;
-use super::{Compute, DeltaHeads, FastPath, Heads, LogitBytes};
+use super::{Compute, ConvShape, DeltaHeads, FastPath, Heads, LogitBytes};
 use crate::pack::PackSize;
 
 /// The fields are fractions, since a plan works with means.
@@ -172,6 +172,11 @@ impl KernelCounter {
         self.add((parts as f64, 2.0 * self.row(width)), (1.0, 2.0 * self.row(width)));
     }
 
+    /// Counts the joining of the gradients of views that `separate_as_views` has made.
+    pub fn views(&mut self, width: i64) {
+        self.add(NOTHING, (1.0, 2.0 * self.row(width)));
+    }
+
     /// Counts SwiGLU or GeGLU. The backward pass computes the product again.
     pub fn gate(&mut self, width: i64) {
         let row = self.row(width);
@@ -192,8 +197,14 @@ impl KernelCounter {
         self.add((2.0, 5.0 * self.row(width)), (9.0, 20.0 * self.row(width)));
     }
 
-    /// Counts gpt-oss's clamped activation, whose backward autograd derives.
+    /// Counts gpt-oss's clamped activation, with the biases before it.
     pub fn clamped_gate(&mut self, width: i64) {
+        let row = self.row(width);
+        if self.compute.takes(FastPath::Routing) {
+            return self
+                .add((1.0, 3.0 * row), (1.0 + self.if_trained(1.0), (5.0 + self.if_trained(2.0)) * row));
+        }
+        self.expert_biases(2 * width);
         self.add((7.0, 16.0 * self.row(width)), (27.0, 57.0 * self.row(width)));
     }
 
@@ -221,6 +232,9 @@ impl KernelCounter {
         let queries = self.row(heads.query * heads.head_dim);
         if self.is_decoding && self.compute.takes_paged_attention(heads) {
             return self.add((2.0, 0.0), NOTHING);
+        }
+        if !self.is_decoding && spans::is_preferred(self.compute, heads) {
+            return self.add((1.0, 0.0), (2.0, 0.0));
         }
         if self.is_decoding || !flash::is_supported(self.compute, heads) {
             return self.portable_attention(heads);
@@ -284,10 +298,15 @@ impl KernelCounter {
     pub fn expert_linear(&mut self, experts: i64, top_k: i64, shape: [i64; 2]) {
         if can_group(self.compute, experts as usize, &shape) {
             self.matmuls(1.0);
-            // A grouped matmul first launches a kernel that prepares its groups. Its gradient passes through a temporary.
-            self.add((1.0, 0.0), (1.0 + self.if_trained(2.0), 0.0));
-            self.backward.bytes +=
-                self.if_trained((8.0 + self.row(1)) * (experts * shape[0] * shape[1]) as f64);
+            // libtorch's grouped matmul first launches a kernel that prepares its groups. Its gradient passes through a temporary.
+            if self.compute.takes(FastPath::GroupedMatmul) {
+                self.add((1.0, 0.0), (1.0, 0.0));
+            }
+            if !self.compute.takes(FastPath::ExpertMatmuls) {
+                self.add(NOTHING, (self.if_trained(2.0), 0.0));
+                self.backward.bytes +=
+                    self.if_trained((8.0 + self.row(1)) * (experts * shape[0] * shape[1]) as f64);
+            }
         } else {
             let share_without_rows = (1.0 - top_k as f64 / experts as f64).powf(self.rows);
             self.matmuls(experts as f64 * (1.0 - share_without_rows));
@@ -296,11 +315,21 @@ impl KernelCounter {
 
     /// Counts the addition of each expert's bias to `width` elements of each token's routed rows.
     pub fn expert_biases(&mut self, width: i64) {
+        if self.compute.takes(FastPath::Routing) {
+            return self
+                .add((1.0, 2.0 * self.row(width)), (self.if_trained(1.0), self.if_trained(self.row(width))));
+        }
         self.add((5.0, 4.0 * self.row(width)), (self.if_trained(2.0), self.if_trained(10.0 * width as f64)));
     }
 
-    /// Counts a causal convolution over `channels`, which gathers and adds a copy of its input for each of its `taps`.
-    pub fn short_conv(&mut self, channels: i64, taps: i64) {
+    /// Counts a causal convolution. Without the kernels, it gathers and adds a copy of its input for each tap.
+    pub fn short_conv(&mut self, shape: ConvShape) {
+        let ConvShape { channels, taps, .. } = shape;
+        if shape.takes_kernels(self.compute) {
+            let state = if self.is_decoding { (8 * shape.history() * channels) as f64 } else { 0.0 };
+            let row = self.row(channels);
+            return self.add((1.0, 2.0 * row + state), (2.0 + self.if_trained(2.0), 5.5 * row));
+        }
         let (channels, earlier_taps) = (channels as f64, taps as f64 - 1.0);
         let forward = (9.0 + 2.0 * earlier_taps, (34.0 + 20.0 * earlier_taps) * channels);
         self.add(forward, forward);
@@ -311,13 +340,29 @@ impl KernelCounter {
     pub fn delta_rule(&mut self, heads: DeltaHeads) {
         let [_, keys, values] = heads.widths().map(|width| width as f64);
         if self.is_decoding {
-            return self.add((45.0, 24.0 * heads.state_len() as f64), NOTHING);
+            let (launches, passes) =
+                if self.compute.takes(FastPath::Recurrence) { (2.0, 8.0) } else { (45.0, 24.0) };
+            return self.add((launches, passes * heads.state_len() as f64), NOTHING);
         }
         let PackSize { tokens, segments, longest, .. } = self.size;
         let chunk = longest.clamp(1.0, TOKENS_IN_A_CHUNK as f64);
         // The last chunk of each segment is half padding, and a sequence passes through about two segments.
         let padding = 1.0 + segments * chunk / 2.0 / tokens.max(1.0);
         let levels = longest / chunk + 1.0;
+        if heads.takes_chunk_kernels(self.compute) {
+            let [keys, values] = [keys, values].map(|width| 2.0 * width);
+            let states = 2.0 * padding * heads.state_len() as f64 / chunk;
+            let squares = (2 * heads.value as usize * TOKENS_IN_A_CHUNK) as f64;
+            // The states take a launch for each depth of the trie, of which a pair has two.
+            let depths = segments.clamp(1.0, 2.0);
+            return self.add(
+                (3.0 + depths, 5.0 * keys + 4.0 * values + 2.0 * (states + squares)),
+                (
+                    4.0 + 2.0 * depths + self.if_trained(4.0),
+                    11.0 * keys + 15.0 * values + 6.0 * (states + squares),
+                ),
+            );
+        }
         let channels = 2.0 * keys + values;
         let repeated_keys = (heads.value * heads.key_head_dim) as f64;
         let scores = heads.value as f64 * chunk;
@@ -338,6 +383,16 @@ impl KernelCounter {
         let forward = (80.0 + 7.0 * levels, padding * forward);
         self.add(forward, forward);
         self.add(NOTHING, (140.0 + 19.0 * levels, padding * backward));
+    }
+
+    /// Counts DeltaNet's norm of each head, with its gate.
+    pub fn gated_norm(&mut self, width: i64) {
+        if self.compute.takes(FastPath::Recurrence) {
+            return self
+                .add((1.0, 3.0 * self.row(width)), (1.0 + self.if_trained(2.0), 5.3 * self.row(width)));
+        }
+        self.norm(width);
+        self.gate(width);
     }
 
     /// Counts the LM head, which works through the vocabulary in chunks, and the loss after it.

@@ -26,7 +26,7 @@ impl RmsNorm {
     }
 
     /// Returns the norm in the form that the CUDA kernels take.
-    pub(super) fn for_kernels(self, weights: &Weights) -> Result<NormWeight> {
+    pub(in crate::ops) fn for_kernels(self, weights: &Weights) -> Result<NormWeight> {
         Ok(NormWeight {
             weight: weights.value(self.weight)?,
             gradient: weights.gradient(self.weight),
@@ -41,8 +41,9 @@ impl Graph<'_> {
     /// normalised in groups of the weight's width, which gives a norm for each attention head.
     pub fn rms_norm(&mut self, input: &Value, norm: RmsNorm) -> Result<Value> {
         let compute = self.compute;
-        if let Some(kernels) = self.norm_kernels(norm)? {
-            return self.fused_rms_norm(kernels, input, norm);
+        let width = self.weights.shape(norm.weight)?[0];
+        if let Some(kernels) = self.norm_kernels(width) {
+            return self.fused_rms_norm(kernels, input, width, move |weights| norm.for_kernels(weights));
         }
         // Unlike the kernels, libtorch's operators make several fp32 copies of their input.
         if compute.cpu().is_none() && self.should_tile(input) {
@@ -81,10 +82,29 @@ impl Graph<'_> {
     /// Normalises each group of `width` elements as `rms_norm` does, with no learned weight.
     pub fn weightless_rms_norm(&mut self, input: &Value, width: i64, epsilon: f64) -> Result<Value> {
         let compute = self.compute;
-        self.derived([input], move |[input]| {
-            let groups = fp32(input)?.f_unflatten(1, [-1, width])?;
-            let scale = row_mean(&groups.f_square()?)?.f_add_scalar(epsilon)?.f_rsqrt()?;
-            compute.activation(&groups.f_mul(&scale)?.f_flatten(1, 2)?)
+        if let Some(kernels) = self.norm_kernels(width) {
+            return self.fused_rms_norm(kernels, input, width, move |_| {
+                let weight = Tensor::f_empty([0], (compute.kind, compute.device))?;
+                Ok(NormWeight { weight, gradient: None, offset: 1.0, epsilon: epsilon as f32 })
+            });
+        }
+        self.derived([input], move |[input]| compute.activation(&normalize_groups(input, width, epsilon)?))
+    }
+
+    /// Normalises each group of `width` elements by itself, and then applies a weight that is as wide as a whole row.
+    pub fn grouped_rms_norm(&mut self, input: &Value, norm: RmsNorm, width: i64) -> Result<Value> {
+        let compute = self.compute;
+        if let Some(kernels) = self.norm_kernels(width) {
+            return self.fused_rms_norm(kernels, input, width, move |weights| {
+                let whole = norm.for_kernels(weights)?;
+                Ok(NormWeight { weight: whole.weight.f_view([-1, width])?, ..whole })
+            });
+        }
+        let weight = self.parameter(norm.weight)?;
+        self.derived([input, &weight], move |[input, weight]| {
+            compute.activation(
+                &normalize_groups(input, width, norm.epsilon)?.f_mul(&weight.f_add_scalar(norm.offset)?)?,
+            )
         })
     }
 
@@ -98,7 +118,7 @@ impl Graph<'_> {
         update: Option<&Value>,
         norm: RmsNorm,
     ) -> Result<[Value; 2]> {
-        let Some(kernels) = self.norm_kernels(norm)? else {
+        let Some(kernels) = self.norm_kernels(stream.tensor.size2()?.1) else {
             let sum =
                 update.map_or(Ok(stream.shallow_clone()), |update| self.add_residual(stream, update))?;
             let normed = self.rms_norm(&sum, norm)?;
@@ -134,34 +154,32 @@ impl Graph<'_> {
         ))
     }
 
-    fn fused_rms_norm(&mut self, kernels: CudaKernels, input: &Value, norm: RmsNorm) -> Result<Value> {
+    fn fused_rms_norm(
+        &mut self,
+        kernels: CudaKernels,
+        input: &Value,
+        width: i64,
+        weight_of: impl Fn(&Weights) -> Result<NormWeight> + 'static,
+    ) -> Result<Value> {
         let shape = input.tensor.size();
-        let groups = input.tensor.f_reshape([-1, self.weights.shape(norm.weight)?[0]])?;
-        let (_, output) =
-            kernels.rms_norm(NormInput::of(&groups)?, &norm.for_kernels(self.weights)?, None)?;
+        let groups = input.tensor.f_reshape([input.tensor.numel() as i64 / width, width])?;
+        let (_, output) = kernels.rms_norm(NormInput::of(&groups)?, &weight_of(self.weights)?, None)?;
         Ok(self.record(
             OpKind::Elementwise,
             output.f_view(&shape[..])?,
             &[input],
             move |gradient, weights| {
                 let gradient = gradient.f_reshape_as(&groups)?;
-                let gradients = kernels.rms_norm_backward(
-                    &groups,
-                    &norm.for_kernels(weights)?,
-                    &gradient,
-                    None,
-                    false,
-                    None,
-                )?;
+                let gradients =
+                    kernels.rms_norm_backward(&groups, &weight_of(weights)?, &gradient, None, false, None)?;
                 Ok(vec![gradients[0].f_view(&shape[..])?])
             },
         ))
     }
 
-    /// Returns the CUDA kernels, if they are in use and a row of this norm fits into one of their blocks.
-    fn norm_kernels(&self, norm: RmsNorm) -> Result<Option<CudaKernels>> {
-        let width = self.weights.shape(norm.weight)?[0];
-        Ok(self.compute.fused(FastPath::Norm).filter(|_| width <= CudaKernels::WIDEST_NORM))
+    /// Returns the CUDA kernels, if they are in use and a row of this width fits into one of their blocks.
+    fn norm_kernels(&self, width: i64) -> Option<CudaKernels> {
+        self.compute.fused(FastPath::Norm).filter(|_| width <= CudaKernels::WIDEST_NORM)
     }
 }
 
@@ -195,6 +213,12 @@ fn backward(
         grad_output.f_mul(gain)?.f_addcmul_(&normed, &along)?.f_mul_(scale)?,
         grad_gain.f_sum_dim_intlist(0, false, Kind::Float)?,
     ])
+}
+
+fn normalize_groups(input: &Tensor, width: i64, epsilon: f64) -> Result<Tensor> {
+    let groups = fp32(input)?.f_unflatten(1, [-1, width])?;
+    let scale = row_mean(&groups.f_square()?)?.f_add_scalar(epsilon)?.f_rsqrt()?;
+    Ok(groups.f_mul(&scale)?.f_flatten(1, 2)?)
 }
 
 fn row_mean(tensor: &Tensor) -> Result<Tensor> {

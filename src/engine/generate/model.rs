@@ -134,7 +134,8 @@ impl GatheredModel {
         let (pool, views) = KvPool::new(self.compute, &size, &heads)?;
         let mut views = self.spec.cached_layers.iter().zip(views).peekable();
         for (stage, weights) in self.stages.iter_mut().enumerate() {
-            let attention = views.next_if(|(layer, _)| layer.stage == stage).map(|(_, view)| view);
+            let attention = std::iter::from_fn(|| views.next_if(|(layer, _)| layer.stage == stage));
+            let attention = attention.map(|(_, view)| view).collect();
             weights.cache = Some(RefCell::new(StageCache::new(attention, size.states)));
         }
         self.pages = PageAllocator::new(&size);

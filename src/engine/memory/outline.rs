@@ -138,9 +138,10 @@ fn matmul_scratch(params: &[&Param], compute: Compute, is_backward: bool) -> usi
     // The largest joined matmul is that of gate and up, which are two thirds of an expert.
     let of_joined = if compute.takes(FastPath::Matmuls) { 2 * of_one } else { of_one };
     let has_temporary = |param: &&Param| {
-        param.role == ParamRole::Expert && (param.quantized || (is_backward && !param.frozen))
+        param.role == ParamRole::Expert
+            && (param.quantized || (is_backward && !param.frozen && !compute.takes(FastPath::ExpertMatmuls)))
     };
     let of_experts =
         params().filter(has_temporary).map(Param::len).sum::<usize>() * compute.kind.elt_size_in_bytes();
-    if compute.takes(FastPath::GroupedMatmul) { of_joined.max(of_experts * 2 / 3) } else { of_joined }
+    if compute.groups_experts() { of_joined.max(of_experts * 2 / 3) } else { of_joined }
 }

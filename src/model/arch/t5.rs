@@ -95,13 +95,8 @@ pub(in crate::model) fn spec(json: &serde_json::Value) -> ConfigResult<ModelSpec
     // The first T5 checkpoints hold a bias table for cross-attention, which nothing reads.
     model.unused = Some("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight");
     let heads = Heads::new(t5.heads, t5.heads, t5.head_dim);
-    model.widths = vec![ModelSizes {
-        hidden: t5.hidden_size,
-        mlp: t5.intermediate_size,
-        vocabulary: t5.vocabulary,
-        heads,
-        experts: None,
-    }];
+    model.widths =
+        vec![ModelSizes::of_dense_model(t5.hidden_size, t5.intermediate_size, t5.vocabulary, heads)];
     model.has_dropout = t5.dropout > 0.0;
     model.arrangement = PackLayout::EncoderDecoder { start: start as u32 };
     Ok(model)

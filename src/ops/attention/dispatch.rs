@@ -1,12 +1,12 @@
 //! Causal grouped-query attention over a pack, in which a segment attends to its ancestors and itself. This file picks the
-//! kernel: FlashAttention, the CPU's, or the portable definition.
+//! kernel: FlashAttention, zrl's own on a GPU, the CPU's, or the portable definition.
 
-use super::flash;
 use super::kernel_call::takes_cudnn;
 use super::portable::{PortableAttention, QUERIES_IN_A_BLOCK, key_rows_upload};
+use super::{flash, spans};
 use crate::error::Result;
 use crate::ops::device::cpu;
-use crate::ops::{Compute, Cpu, Graph, Heads, OpKind, Value};
+use crate::ops::{Compute, Cpu, FastPath, Graph, Heads, OpKind, Value};
 use crate::pack::{Pack, PackBound, Upload};
 use crate::torch::CudnnShape;
 
@@ -16,6 +16,10 @@ pub(crate) fn attention_uploads(compute: Compute, pack: &Pack, heads: Heads) -> 
         Vec::new()
     } else if flash::is_supported(compute, heads) {
         flash::uploads(compute, pack, heads)
+    } else if let Some(kernels) = compute.fused(FastPath::TrieAttention)
+        && spans::is_supported(compute, heads)
+    {
+        vec![spans::spans_upload(kernels.triton, pack, heads)]
     } else {
         vec![key_rows_upload(pack)]
     }
@@ -27,6 +31,10 @@ impl Heads {
     pub fn working_bytes(self, compute: Compute, pack: PackBound) -> (usize, usize) {
         if flash::is_supported(compute, self) {
             return self.working_bytes_of_flash(compute, pack);
+        }
+        if spans::is_supported(compute, self) {
+            let log_sums = 4 * pack.tokens * self.query as usize;
+            return (log_sums, log_sums);
         }
         let [queries, keys] =
             [self.query, self.key_value].map(|heads| pack.tokens * (heads * self.head_dim) as usize);
@@ -103,6 +111,11 @@ impl Graph<'_> {
         }
         if flash::is_supported(self.compute, heads) {
             return self.attend_with_flash(inputs, heads, pack);
+        }
+        if let Some(kernels) = self.compute.fused(FastPath::TrieAttention)
+            && spans::is_supported(self.compute, heads)
+        {
+            return self.attend_by_spans(kernels.triton, inputs, heads, None, pack);
         }
 
         let saved = inputs.map(|input| input.tensor.shallow_clone());

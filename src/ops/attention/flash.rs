@@ -18,7 +18,7 @@ use crate::ops::{Compute, Graph, Heads, OpKind, Value};
 use crate::pack::{Pack, Upload};
 use crate::torch::{AttentionKernel, AttentionOutput};
 
-const WIDEST_HEAD: i64 = 256;
+pub(in crate::ops) const WIDEST_HEAD: i64 = 256;
 /// Heads are divided into one more group for each time that a pack has this many tiles of tokens.
 const TILES_FOR_A_GROUP: usize = 4;
 

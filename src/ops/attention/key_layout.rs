@@ -139,7 +139,7 @@ pub(super) fn gathering_upload(compute: Compute, pack: &Pack, heads: Heads) -> U
 }
 
 /// Splits increasing indices into runs of consecutive ones.
-fn runs_of(mut indices: &[u32]) -> Vec<Range<usize>> {
+pub(super) fn runs_of(mut indices: &[u32]) -> Vec<Range<usize>> {
     let mut runs = Vec::new();
     while let Some(&first) = indices.first() {
         // A prefix can have many thousands of keys, and every layer asks for its runs, so this bisects.
@@ -159,7 +159,7 @@ fn runs_of(mut indices: &[u32]) -> Vec<Range<usize>> {
 }
 
 /// Returns the index of the segment that holds `token`.
-fn owner_of(segments: &[Segment], token: usize) -> usize {
+pub(super) fn owner_of(segments: &[Segment], token: usize) -> usize {
     segments.partition_point(|segment| segment.tokens.end <= token)
 }
 

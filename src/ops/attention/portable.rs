@@ -1,4 +1,4 @@
-//! The portable definition of attention, which also serves a GPU where FlashAttention lacks a feature.
+//! The portable definition of attention, which also serves a GPU in fp32.
 //!
 //! Each segment's keys are gathered after its ancestors', and its queries are processed in blocks. A block's scores fit in
 //! the processor's cache, leave out the keys that lie wholly in its future, and are recomputed in the backward pass. Memory

@@ -4,7 +4,8 @@
 use tch::{Kind, Tensor};
 
 use crate::error::Result;
-use crate::ops::{Compute, Graph, OpKind, Value};
+use crate::ops::device::cuda::HeadTransform;
+use crate::ops::{Compute, CudaKernels, FastPath, Graph, OpKind, Value};
 use crate::pack::{Pack, Upload, index_tensor};
 
 /// The frequencies of a rotary embedding, after any RoPE scaling.
@@ -72,10 +73,25 @@ impl Rotation {
         Ok([second_half(&self.cos)?, second_half(&self.sin)?])
     }
 
+    /// Returns the CUDA kernels, if they are in use and take heads of this size.
+    pub(super) fn kernels(&self, compute: Compute, head_dim: i64) -> Option<CudaKernels> {
+        compute.fused(FastPath::Rotary).filter(|_| CudaKernels::can_rotate(head_dim, self.cos.size()[2] / 2))
+    }
+
     /// Rotates each head of `input`. A `direction` of -1 applies the inverse rotation, for the backward pass.
     fn apply(&self, compute: Compute, input: &Tensor, head_dim: i64, direction: f32) -> Result<Tensor> {
         if let Some(cpu) = compute.cpu() {
             return cpu.rotate(input, [&self.cos, &self.sin], head_dim as usize, direction);
+        }
+        if let Some(kernels) = self.kernels(compute, head_dim) {
+            let transform =
+                HeadTransform { head_dim, norm: None, angles: Some(self.of_pairs()?), copies: None };
+            if direction > 0.0 {
+                return kernels.rotate_heads(input, &transform);
+            }
+            let output = Tensor::f_empty(input.size(), (compute.kind, compute.device))?;
+            kernels.rotate_heads_backward(None, &transform, input, &output)?;
+            return Ok(output);
         }
 
         let sin = if direction < 0.0 { self.sin.f_neg()? } else { self.sin.shallow_clone() };

@@ -10,7 +10,7 @@ use crate::ops::cache::kv::KvCache;
 use crate::ops::device::cuda::HeadTransform;
 use crate::ops::linear::projected::try_map;
 use crate::ops::tape::graph::required;
-use crate::ops::{CudaKernels, FastPath, Graph, Heads, OpKind, Projected, RmsNorm, Rotation, Value, Weights};
+use crate::ops::{CudaKernels, Graph, Heads, OpKind, Projected, RmsNorm, Rotation, Value, Weights};
 use crate::pack::{Decode, Pack};
 
 const QUERY: usize = 0;
@@ -66,7 +66,7 @@ impl Graph<'_> {
         gather_by: Option<&Pack>,
     ) -> Result<[Value; 3]> {
         let heads = attention.heads;
-        if let Some(kernels) = self.rotary_kernels(heads) {
+        if let Some(kernels) = attention.rotation.kernels(self.compute, heads.head_dim) {
             let lists = gather_by
                 .map(|pack| self.uploaded(gathering_upload(self.compute, pack, heads)))
                 .transpose()?;
@@ -100,7 +100,8 @@ impl Graph<'_> {
         let copies = [lists[0].shallow_clone(), lists[1].shallow_clone()];
         let cached = [(KEY, keys), (VALUE, values)];
 
-        let query = if let Some(kernels) = self.rotary_kernels(attention.heads) {
+        let query = if let Some(kernels) = attention.rotation.kernels(self.compute, attention.heads.head_dim)
+        {
             let inputs = projected.tensors()?;
             for (which, rows) in cached {
                 let transform = attention.transform(which, self.weights, Some(&copies))?;
@@ -116,10 +117,6 @@ impl Graph<'_> {
             prepared[QUERY].tensor.shallow_clone()
         };
         Ok([query, keys.shallow_clone(), values.shallow_clone()].map(Value::constant))
-    }
-
-    fn rotary_kernels(&self, heads: Heads) -> Option<CudaKernels> {
-        self.compute.fused(FastPath::Rotary).filter(|_| heads.head_dim <= CudaKernels::WIDEST_HEAD)
     }
 
     /// The kernel that rotates a key writes it straight to each of its `copies`.

@@ -62,7 +62,10 @@ impl RecurrentStates {
 }
 
 /// Returns the upload of a boolean column, which is true for each row of a decoding step whose state advances.
-pub(crate) fn advancing_rows_upload<'pass>(pack: &'pass Pack, decode: &'pass Decode) -> Upload<'pass> {
+pub(in crate::ops) fn advancing_rows_upload<'pass>(
+    pack: &'pass Pack,
+    decode: &'pass Decode,
+) -> Upload<'pass> {
     Upload::new("the rows whose states advance", (), || {
         let advances: Vec<_> =
             (0..pack.tokens.len()).map(|row| decode.advances_states && row < decode.sequences).collect();

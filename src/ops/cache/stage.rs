@@ -9,13 +9,14 @@ use crate::error::{Error, Result};
 
 /// A stage's caches. Those that its operations do not use stay empty.
 pub(crate) struct StageCache {
-    attention: Option<KvCache>,
+    /// The keys and values of attention, and then those of its indexer if it has one.
+    attention: Vec<KvCache>,
     pub(in crate::ops) convolution: RecurrentStates,
     pub(in crate::ops) delta_rule: RecurrentStates,
 }
 
 impl StageCache {
-    pub fn new(attention: Option<KvCache>, states: usize) -> Self {
+    pub fn new(attention: Vec<KvCache>, states: usize) -> Self {
         Self {
             attention,
             convolution: RecurrentStates::new(states),
@@ -25,7 +26,7 @@ impl StageCache {
 
     pub(in crate::ops) fn attention(&self) -> Result<&KvCache> {
         self.attention
-            .as_ref()
+            .first()
             .ok_or_else(|| Error::Failure("a layer has no KV cache, which is a bug in zrl".into()))
     }
 

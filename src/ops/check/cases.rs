@@ -3,11 +3,12 @@
 use super::case::Case;
 use super::comparison::Tolerance;
 use super::inputs::deviation_of_heads;
-use super::{ModelSizes, Scope};
+use super::{ModelSizes, Scope, recurrent};
 use crate::error::Result;
+use crate::ops::attention::flash;
 use crate::ops::lm_head::limits::LogitLimits;
 use crate::ops::{
-    Activation, AttentionKind, DeltaHeads, DropoutSite, Graph, GroupedChoice, HeadValues, Heads, Linear,
+    Activation, AttentionKind, ClampedGate, DropoutSite, Graph, GroupedChoice, HeadValues, Heads, Linear,
     LmHead, LoraUpdate, ParamId, Projected, RelativeAttention, RmsNorm, Rope, RotaryAttention, Rotation,
     Value,
 };
@@ -25,7 +26,25 @@ pub(super) fn in_scope(scope: Scope, widths: ModelSizes) -> Vec<Case> {
         let pairs = heads.head_dim / 2;
         cases.extend([attention(widths, heads, pairs, false), prepared_heads(widths, pairs, true)]);
         cases.extend(widths.experts.map(|experts| routing(widths, experts.count, experts.top_k)));
+        if widths.experts.is_some_and(|experts| experts.have_biases) {
+            cases.push(biased_experts(widths));
+        }
+        if heads.soft_cap.is_some() || heads.head_dim > flash::WIDEST_HEAD {
+            // A model's own cap is too high to change these scores.
+            let small = Heads {
+                query: 2,
+                key_value: 1,
+                soft_cap: Some(2.0),
+                window: Some(20),
+                sinks: Some(ParamId(2)),
+                ..heads
+            };
+            cases.push(
+                attention(widths, small, pairs, false).named("attention with a soft cap, a window and sinks"),
+            );
+        }
     }
+    cases.extend(recurrent::in_scope(scope, widths));
     if let Scope::Fused(_) = scope {
         return cases;
     }
@@ -37,6 +56,7 @@ pub(super) fn in_scope(scope: Scope, widths: ModelSizes) -> Vec<Case> {
 
     cases.extend([
         joined_lora(widths),
+        grouped_norms(widths, 24),
         gate(widths, Activation::GeluTanh, "GeGLU"),
         experts(widths, 40, false),
     ]);
@@ -60,14 +80,14 @@ pub(super) fn in_scope(scope: Scope, widths: ModelSizes) -> Vec<Case> {
         cases.extend([
             gate(widths, Activation::Gelu, "GeGLU with erf"),
             gate(widths, Activation::Relu, "ReGLU"),
+            gate(widths, Activation::Sigmoid, "sigmoid gate"),
             norm(ModelSizes { hidden: 1029, ..widths }).named("norm of an odd width"),
             routing(widths, 67, 5),
             experts(widths, 43, false).named("experts of an odd width"),
             experts(widths, 40, true).named("experts in nf4"),
             adapted_experts(widths),
             grouped_routing(widths),
-            short_conv(widths),
-            delta_rule(widths),
+            biased_experts(widths),
             capped_head(widths),
         ]);
         let heads = Heads { window: Some(150), ..Heads::new(4, 2, 64) };
@@ -320,34 +340,50 @@ fn grouped_routing(widths: ModelSizes) -> Case {
         let routing = graph.route_by_group(&logits, &bias, choice)?;
         let routing = graph.scale_by_expert(routing, ParamId(1))?;
         let rows = graph.dispatch(&inputs[1], &routing)?;
-        let rows = graph.add_expert_biases(&rows, ParamId(2), &routing)?;
+        let rows = graph.add_expert_biases(rows, ParamId(2), &routing)?;
         graph.combine(&rows, &routing)
     });
     let params = vec![vec![12], vec![12], vec![12, widths.hidden]];
     Case { inputs: vec![12, widths.hidden], reads_stream: true, params, tolerance: Tolerance::MATMUL, ..case }
 }
 
-fn short_conv(widths: ModelSizes) -> Case {
-    let case = Case::new("short convolution", widths, |graph, pack, inputs| {
-        graph.short_conv(&inputs[0], FIRST, Some(Activation::Silu), pack)
+/// Checks all of gpt-oss's experts but their matmuls. Many inputs are clamped, and none lies within a rounding of the limit.
+pub(super) fn biased_experts(widths: ModelSizes) -> Case {
+    let case = Case::with_outputs("experts' biases and clamped activation", widths, |graph, _, inputs| {
+        let logits = without_ties(graph, &inputs[0])?;
+        let routing = graph.route(&logits, CHOSEN_EXPERTS, true)?;
+        let stepped = graph.derived([&inputs[1]], |[input]| {
+            Ok(input.f_sub(&input.f_detach()?)?.f_add(&input.f_detach()?.f_round()?.f_mul_scalar(2.0)?)?)
+        })?;
+        let rows = graph.dispatch(&stepped, &routing)?;
+        let gated = graph.clamped_gate(rows, FIRST, ClampedGate { alpha: 1.702, limit: 3.0 }, &routing)?;
+        let biased = graph.add_expert_biases(gated, ParamId(1), &routing)?;
+        Ok(vec![graph.combine(&biased, &routing)?])
     });
-    Case { inputs: vec![widths.mlp], params: vec![vec![widths.mlp, 1, 4]], ..case }
-}
-
-fn delta_rule(widths: ModelSizes) -> Case {
-    let heads = DeltaHeads { key: 2, value: 4, key_head_dim: 27, value_head_dim: 41 };
-    let case = Case::new("gated delta rule", widths, move |graph, pack, inputs| {
-        let [decay, beta] = graph.split(&inputs[0], 1, [heads.value; 2])?;
-        let log_decay = graph.derived([&decay], |[decay]| Ok(decay.f_softplus()?.f_mul_scalar(-0.05)?))?;
-        let beta = graph.derived([&beta], |[beta]| Ok(beta.f_sigmoid()?))?;
-        graph.delta_rule([&inputs[1], &log_decay, &beta], heads, pack)
-    });
+    let (experts, width) = (EXPERTS as i64, widths.mlp);
+    let params = vec![vec![experts, 2 * width], vec![experts, width]];
+    // The parameters' deviation follows from the hidden size, and this one keeps the biases far below the distance to the limit.
+    let widths = ModelSizes { hidden: 256, ..widths };
     Case {
-        inputs: vec![2 * heads.value, heads.widths().iter().sum()],
+        inputs: vec![experts, 2 * width],
         reads_stream: true,
+        params,
+        widths,
         tolerance: Tolerance::MATMUL,
         ..case
     }
+}
+
+/// Checks the norms of three groups of `width` elements, with one weight across them and with none.
+pub(super) fn grouped_norms(widths: ModelSizes, width: i64) -> Case {
+    let case = Case::with_outputs("norms of groups", widths, move |graph, _, inputs| {
+        let norm = RmsNorm { weight: FIRST, epsilon: 1e-2, offset: 0.5 };
+        Ok(vec![
+            graph.grouped_rms_norm(&inputs[0], norm, width)?,
+            graph.weightless_rms_norm(&inputs[1], width, 1e-2)?,
+        ])
+    });
+    Case { inputs: vec![3 * width; 2], params: vec![vec![3 * width]], ..case }
 }
 
 fn capped_head(widths: ModelSizes) -> Case {

@@ -50,11 +50,11 @@ pub(super) fn attend_with_cache(compute: Compute, heads: Heads, longest: usize) 
         states: 0,
     };
     let allocator = PageAllocator::new(&size);
-    let (_, mut views) = KvPool::new(compute, &size, &[heads])?;
+    let (_, views) = KvPool::new(compute, &size, &[heads])?;
     let sinks = draw(0, &[heads.query], 1.0, compute.kind, compute.device)?;
     let weights = Weights {
         values: [(SINKS, Stored::Dense(sinks))].into(),
-        cache: Some(RefCell::new(StageCache::new(views.pop(), 0))),
+        cache: Some(RefCell::new(StageCache::new(views, 0))),
         ..Weights::default()
     };
     let layer =

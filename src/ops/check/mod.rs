@@ -9,6 +9,7 @@ mod comparison;
 mod decoding;
 mod fp8;
 mod inputs;
+mod recurrent;
 mod scope;
 #[cfg(test)]
 mod tests;
@@ -116,6 +117,10 @@ pub(crate) fn checks(compute: Compute, scope: Scope) -> Vec<Check> {
     for (name, heads, longest) in decoding::cases(scope, widths.heads) {
         let run = move |compute| decoding::attend_with_cache(compute, heads, longest);
         add(name, Tolerance::SOFTMAX.of(compute), Box::new(move || compare(compute, run)));
+    }
+    for (name, operation) in recurrent::decoding_cases(scope, widths) {
+        let run = move |compute| recurrent::decode(compute, operation);
+        add(&name, Tolerance::MATMUL.of(compute), Box::new(move || compare(compute, run)));
     }
     if matches!(scope, Scope::Thorough | Scope::Model(_)) {
         let measure_error = move || decoding::sampling_error(compute.device, widths.vocabulary);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::ops::Heads;
+use crate::ops::{ConvShape, DeltaHeads, Heads};
 
 /// The model dimensions that decide which path a kernel takes, and how large its offsets get.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -12,6 +12,8 @@ pub(crate) struct ModelSizes {
     pub vocabulary: i64,
     pub heads: Heads,
     pub experts: Option<ExpertCounts>,
+    pub convolution: Option<ConvShape>,
+    pub recurrence: Option<DeltaHeads>,
 }
 
 /// The number of a layer's experts, and of those that each token is routed to.
@@ -19,17 +21,23 @@ pub(crate) struct ModelSizes {
 pub(crate) struct ExpertCounts {
     pub count: i64,
     pub top_k: i64,
+    /// Whether the experts have gpt-oss's biases and clamped activation.
+    pub have_biases: bool,
 }
 
 impl ModelSizes {
+    pub fn of_dense_model(hidden: i64, mlp: i64, vocabulary: i64, heads: Heads) -> Self {
+        Self { hidden, mlp, vocabulary, heads, experts: None, convolution: None, recurrence: None }
+    }
+
     /// Returns sizes that are no multiple of any tile or vector width, so that every remainder loop runs.
     pub(super) fn unaligned() -> Self {
-        Self { hidden: 136, mlp: 203, vocabulary: 1003, heads: Heads::new(4, 2, 64), experts: None }
+        Self::of_dense_model(136, 203, 1003, Heads::new(4, 2, 64))
     }
 
     /// Returns Llama-3.1-8B's sizes, with a vocabulary small enough that the CPU reference fits on any machine.
     pub fn of_llama_8b() -> Self {
-        Self { hidden: 4096, mlp: 14336, vocabulary: 8192, heads: Heads::new(32, 8, 128), experts: None }
+        Self::of_dense_model(4096, 14336, 8192, Heads::new(32, 8, 128))
     }
 }
 

@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::*;
 use crate::ops::device::compute::Kernels;
-use crate::ops::{Activation, Cpu, FastPaths, Heads, Value};
+use crate::ops::{Activation, ConvShape, Cpu, DeltaHeads, FastPaths, Heads, Value};
 use crate::pack::Pack;
 use crate::testing::{TestDevice, on_ranks_of};
 use crate::{Engine, EngineOptions, Precision, World};
@@ -110,7 +110,7 @@ fn cases_of_odd_widths() -> Vec<case::Case> {
     let mut all = Vec::new();
     for (hidden, head_dim, rotated_pairs) in [(3, 2, 1), (15, 22, 11), (257, 50, 9), (2055, 496, 121)] {
         let heads = Heads::new(3, 1, head_dim);
-        let widths = ModelSizes { hidden, mlp: hidden, vocabulary: 2 * hidden + 1, heads, experts: None };
+        let widths = ModelSizes::of_dense_model(hidden, hidden, 2 * hidden + 1, heads);
         all.extend([
             cases::norm(widths),
             cases::residual_norms(widths),
@@ -119,6 +119,22 @@ fn cases_of_odd_widths() -> Vec<case::Case> {
             cases::prepared_heads(widths, rotated_pairs, true),
             cases::routing(widths, 67, 5),
             cases::dequantization(widths),
+            cases::biased_experts(widths),
+            cases::grouped_norms(widths, hidden),
+            recurrent::short_conv(
+                widths,
+                ConvShape { channels: hidden, taps: 2 + hidden % 3, dilation: 1 + hidden % 2 },
+            ),
+            recurrent::gates(
+                widths,
+                DeltaHeads {
+                    key: 1,
+                    value: 35,
+                    key_head_dim: 8,
+                    value_head_dim: head_dim.min(200),
+                    erases: hidden > 20,
+                },
+            ),
         ]);
     }
     all

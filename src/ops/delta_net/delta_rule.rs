@@ -1,292 +1,155 @@
-//! The gated delta rule (Yang et al., 2024) over a pack's trie.
+//! The gated delta rule (Yang et al., 2024) over a pack's trie, and Mamba-2's scan (Dao and Gu, 2024).
 //!
 //! Each head has a state `S` of shape `[key width, value width]`. A token decays it, corrects what it holds for the token's
-//! key, and reads it: `S *= exp(g)`, then `S += beta * k (v - k S)`, and the output is `q S`.
+//! key, and reads it: `S *= exp(g)`, then `S += beta * k (v - k S)`, and the output is `q S`. Mamba-2 lacks the term `k S`.
 //!
-//! Decoding applies that recurrence. Training and prefills use the chunked form, which is all matmuls.
-//! A chunk starts from its parent's final state, so autograd gives a
-//! parent the sum of its children's state gradients.
-
-use std::rc::Rc;
+//! Decoding applies that recurrence. Training and prefills use the chunked form, which is all matmuls. This file picks the kernels.
 
 use tch::{Kind, Tensor};
 
-use super::trie_chunks::TrieChunks;
+use super::portable::{self, ChunkedRule, TOKENS_IN_A_CHUNK, chunks_upload};
+use super::runs::{TrieRuns, runs_upload};
 use crate::error::Result;
-use crate::ops::cache::recurrent::{After, Lineage, SavedStates, advancing_rows_upload};
-use crate::ops::device::compute::fp32;
-use crate::ops::{Compute, DeltaHeads, Graph, OpKind, Value};
-use crate::pack::{Pack, PackBound, Upload, index_tensor};
+use crate::ops::cache::recurrent::{SavedStates, advancing_rows_upload};
+use crate::ops::tape::derived::gradients_of;
+use crate::ops::{Compute, DeltaHeads, FastPath, Graph, OpKind, ParamId, TritonKernels, Value};
+use crate::pack::{Decode, Pack, PackBound, Upload};
 
-pub(in crate::ops) const TOKENS_IN_A_CHUNK: usize = 64;
-/// A decay below `exp` of this counts as zero. It is far below fp32's precision, and would lead to slow denormal numbers.
-const LEAST_LOG_DECAY: f64 = -40.0;
+/// Maps the output's gradient to those of the rule's three inputs.
+type Backward = Box<dyn FnOnce(&Tensor) -> Result<Vec<Tensor>>>;
 
-/// The delta rule over one pack.
-struct ChunkedRule {
-    compute: Compute,
-    heads: DeltaHeads,
-    chunks: TrieChunks,
-    /// The states that each level selects.
-    selections: Vec<Selection>,
-    /// The tensors of `delta_rule_upload`.
-    indices: Rc<[Tensor]>,
-}
-
-/// The indices of the states that one level of chunks needs.
-struct Selection {
-    /// Each chunk's initial state, among those after the level before.
-    initial: Vec<u32>,
-    /// The states after this level that later packs continue from, and their tokens' keys.
-    kept: Vec<u32>,
-    kept_keys: Vec<u32>,
-}
-
-/// `delta_rule_upload` has the token at each place of each chunk, of shape `[chunks, longest chunk]`. A padding place has the
-/// row after the last.
-const PADDED_TOKENS: usize = 0;
-/// Then it has the place of each token in that flattened tensor, and then `initial` and `kept` of each `Selection`.
-const TOKEN_PLACES: usize = 1;
-const SELECTIONS: usize = 2;
-
-/// All that chunks can compute without their initial states. Each tensor's first dimensions are `[chunks, value heads]`.
-struct ChunkTerms {
-    /// A chunk with the initial state `S` writes the values `U = values - erasing_keys @ S`.
-    values: Tensor,
-    erasing_keys: Tensor,
-    /// Its output is `queries @ S + scores @ U`.
-    queries: Tensor,
-    scores: Tensor,
-    /// Its final state is `decay * S + keys.T @ U`.
-    decay: Tensor,
-    keys: Tensor,
+/// Returns the upload that a layer with these heads needs for a pack.
+pub(crate) fn delta_rule_upload(compute: Compute, pack: &Pack, heads: DeltaHeads) -> Upload<'_> {
+    match pack.decode() {
+        Some(step) => advancing_rows_upload(pack, step),
+        None if heads.takes_chunk_kernels(compute) => runs_upload(pack),
+        None => chunks_upload(pack),
+    }
 }
 
 impl DeltaHeads {
-    /// Returns the peak bytes of the forward pass and of the backward pass, beside the inputs.
-    pub fn working_bytes(self, PackBound { tokens, longest, segments }: PackBound) -> [usize; 2] {
+    pub(crate) fn takes_chunk_kernels(self, compute: Compute) -> bool {
+        compute.takes(FastPath::ChunkedRule) && TritonKernels::has_chunked_rule(self)
+    }
+
+    /// Returns the bytes that the backward pass keeps beside the inputs, and the peak temporary bytes of each pass.
+    pub fn working_bytes(
+        self,
+        compute: Compute,
+        PackBound { tokens, longest, segments }: PackBound,
+    ) -> [usize; 3] {
+        let [key, value] = [self.key_head_dim, self.value_head_dim].map(|width| width as usize);
+        if self.takes_chunk_kernels(compute) {
+            let rows = tokens * self.value as usize;
+            // Each segment ends in a partial chunk, and all but one may split another in two.
+            let states = 2 * self.state_len() * (tokens / TOKENS_IN_A_CHUNK + 2 * segments - 1).min(tokens);
+            let slots = 4 * self.state_len() * (segments - 1);
+            let gradients = 2 * tokens * self.channels() as usize + rows * 4 * (value + TOKENS_IN_A_CHUNK);
+            let kept = rows * (16 + 2 * TOKENS_IN_A_CHUNK * usize::from(self.erases));
+            return [kept, 2 * rows * value + states + slots, gradients + 2 * (states + slots)];
+        }
         // The chunk at the end of a segment is padded, and a shared start splits segments further.
         let padding = (segments * longest.min(TOKENS_IN_A_CHUNK)).max(tokens / 4 + TOKENS_IN_A_CHUNK);
         let rows = (tokens + padding) * self.value as usize;
-        let [key, value] = [self.key_head_dim, self.value_head_dim].map(|width| width as usize);
         let forward = 7 * key + 4 * value + 5 * TOKENS_IN_A_CHUNK;
-        [4 * rows * forward, 4 * rows * (3 * forward / 2 + key * value / TOKENS_IN_A_CHUNK)]
+        [0, 4 * rows * forward, 4 * rows * (3 * forward / 2 + key * value / TOKENS_IN_A_CHUNK)]
     }
 }
 
 impl Graph<'_> {
     /// Returns the outputs, of shape `[tokens, value heads * value width]`. The inputs are the queries, keys and values side
-    /// by side, and then `g` and `beta` in fp32, with a column for each value head. Queries and keys are normalised here.
-    pub fn delta_rule(&mut self, inputs: [&Value; 3], heads: DeltaHeads, pack: &Pack) -> Result<Value> {
-        let weights = self.weights;
+    /// by side, and then `g` and `beta` in fp32, with a column for each value head. `skip` is Mamba-2's `D`, which adds a
+    /// multiple of each head's values to its output.
+    pub fn delta_rule(
+        &mut self,
+        inputs: [&Value; 3],
+        heads: DeltaHeads,
+        skip: Option<ParamId>,
+        pack: &Pack,
+    ) -> Result<Value> {
         let tensors = inputs.map(|input| input.tensor.shallow_clone());
-        let mut saved = SavedStates::default();
-        if let Some(step) = pack.decode() {
-            let states = weights.cache()?.delta_rule.first_slots(pack.tokens.len())?;
-            // With `g` and `beta` at zero, a row of padding leaves its slot as it is.
-            let advances = self.uploaded_tensor(advancing_rows_upload(pack, step))?;
-            let [projected, log_decay, beta] = tensors;
-            let inputs = [projected, log_decay.f_mul(&advances)?, beta.f_mul(&advances)?];
-            return Ok(Value::constant(self.compute.activation(&decode(heads, &inputs, states)?)?));
-        } else if let Some(prefill) = pack.prefill() {
-            saved = weights.cache()?.delta_rule.before(self.compute, prefill)?;
-        }
+        let (output, backward): (_, Backward) = match pack.decode() {
+            Some(step) => (self.decode_rule(tensors, heads, pack, step)?, Box::new(|_| Ok(Vec::new()))),
+            None => self.chunked_rule(tensors, heads, pack)?,
+        };
 
-        let (chunks, selections) = chunks_of(pack);
-        let indices = self.uploaded(delta_rule_upload(pack))?;
-        let rule = ChunkedRule { compute: self.compute, heads, chunks, selections, indices };
-        let (output, states) = rule.run(&tensors, &saved)?;
-        if let Some(prefill) = pack.prefill() {
-            weights.cache()?.delta_rule.store(self.compute, prefill, states)?;
+        let by_head = move |flat: &Tensor| flat.f_unflatten(1, [heads.value, heads.value_head_dim]);
+        let values = by_head(&heads.split(&inputs[0].tensor)?[2])?;
+        if let Some(skip) = skip {
+            let _ = by_head(&output)?.f_addcmul_(&values, &self.weights.value(skip)?.f_unsqueeze(1)?)?;
         }
-        Ok(self.record(OpKind::Attention, output, &inputs, move |gradient, _| {
-            let forward = |inputs: &_| Ok(rule.run(inputs, &SavedStates::default())?.0);
-            Ok(crate::ops::tape::derived::gradients_of(tensors, gradient, forward)?.into())
+        Ok(self.record(OpKind::Attention, output, &inputs, move |gradient, weights| {
+            let gradients = backward(gradient)?;
+            if let Some(skip) = skip {
+                let gradient = by_head(gradient)?;
+                let _ = by_head(&heads.split(&gradients[0])?[2])?
+                    .f_addcmul_(&gradient, &weights.value(skip)?.f_unsqueeze(1)?)?;
+                if let Some(mut sum) = weights.gradient(skip) {
+                    let _ = sum.f_add_(&gradient.f_mul(&values)?.f_sum_dim_intlist(
+                        &[0, 2][..],
+                        false,
+                        Kind::Float,
+                    )?)?;
+                }
+            }
+            Ok(gradients)
         }))
     }
-}
 
-fn chunks_of(pack: &Pack) -> (TrieChunks, Vec<Selection>) {
-    let lineage = Lineage::new(pack);
-    let chunks = TrieChunks::new(&lineage, TOKENS_IN_A_CHUNK);
-    // Returns the number of levels after which a point has its state, and the state's index among those of that level.
-    let place_of = |after| match after {
-        After::Saved(index) => (0, index as u32),
-        After::Nothing => (0, lineage.saved_states as u32),
-        After::Token(token) => (chunks.places[token].0 + 1, chunks.places[token].1 as u32),
-    };
-    let mut selections = Vec::new();
-    for (index, level) in chunks.levels.iter().enumerate() {
-        let continued = lineage.continued.iter().filter(|&&(_, after)| place_of(after).0 == index + 1);
-        let (kept_keys, kept) = continued.map(|&(key, after)| (key, place_of(after).1)).unzip();
-        let initial = level.iter().map(|chunk| place_of(chunk.start).1).collect();
-        selections.push(Selection { initial, kept, kept_keys });
+    fn decode_rule(
+        &self,
+        inputs: [Tensor; 3],
+        heads: DeltaHeads,
+        pack: &Pack,
+        step: &Decode,
+    ) -> Result<Tensor> {
+        let states = self.weights.cache()?.delta_rule.first_slots(pack.tokens.len())?;
+        let advances = self.uploaded_tensor(advancing_rows_upload(pack, step))?;
+        match self.compute.fused(FastPath::Recurrence) {
+            Some(kernels) => kernels.delta_rule_step(heads, &inputs, &advances, &states),
+            None => self.compute.activation(&portable::decode(heads, &inputs, &advances, states)?),
+        }
     }
-    (chunks, selections)
-}
 
-pub(crate) fn delta_rule_upload(pack: &Pack) -> Upload<'_> {
-    Upload::new("the delta rule's chunks", (), || {
-        let (chunks, selections) = chunks_of(pack);
-        let tokens = chunks.places.len();
-        let longest = chunks.iter().map(|chunk| chunk.tokens.len()).max().unwrap_or(1);
-        let mut padded_tokens = Vec::new();
-        let mut token_places = vec![0; tokens];
-        for chunk in chunks.iter() {
-            for token in chunk.tokens.clone() {
-                token_places[token] = padded_tokens.len() as u32;
-                padded_tokens.push(token as u32);
+    /// A prefill continues from the cache's states, and stores those in which its sequences end.
+    fn chunked_rule(
+        &self,
+        inputs: [Tensor; 3],
+        heads: DeltaHeads,
+        pack: &Pack,
+    ) -> Result<(Tensor, Backward)> {
+        let compute = self.compute;
+        let mut saved = SavedStates::default();
+        if let Some(prefill) = pack.prefill() {
+            saved = self.weights.cache()?.delta_rule.before(compute, prefill)?;
+        }
+        let tables = self.uploaded(delta_rule_upload(compute, pack, heads))?;
+
+        let (output, states, backward): (_, _, Backward) = match compute.fused(FastPath::ChunkedRule) {
+            Some(kernels) if heads.takes_chunk_kernels(compute) => {
+                let runs = TrieRuns::new(pack);
+                let rule = runs.kernels(kernels.triton, heads, inputs[0].f_contiguous()?, &tables);
+                let (output, slots, kept) = rule.forward(&inputs[1], &inputs[2], saved.values.as_ref())?;
+                (
+                    output,
+                    runs.continued_states(&slots)?,
+                    Box::new(move |gradient| rule.backward(&kept, gradient)),
+                )
             }
-            padded_tokens.resize(padded_tokens.len().next_multiple_of(longest), tokens as u32);
-        }
-        let mut tensors =
-            vec![index_tensor(padded_tokens)?.f_view([-1, longest as i64])?, index_tensor(token_places)?];
-        for Selection { initial, kept, .. } in selections {
-            tensors.extend([index_tensor(initial)?, index_tensor(kept)?]);
-        }
-        Ok(tensors)
-    })
-}
-
-impl ChunkedRule {
-    /// Returns the output, and the states that later packs continue from.
-    fn run(&self, inputs: &[Tensor; 3], saved: &SavedStates) -> Result<(Tensor, SavedStates)> {
-        let DeltaHeads { value, key_head_dim, value_head_dim, .. } = self.heads;
-        let mut states =
-            Tensor::f_zeros([1, value, key_head_dim, value_head_dim], (Kind::Float, self.compute.device))?;
-        if let Some(values) = &saved.values {
-            states = Tensor::f_cat(&[values, &states], 0)?;
-        }
-        let mut keys = Vec::new();
-        let mut kept = Vec::new();
-        let mut outputs = Vec::new();
-        let levels = self.selections.iter().zip(self.indices[SELECTIONS..].as_chunks().0);
-        for ((selection, [initial_rows, kept_rows]), terms) in
-            levels.zip(self.terms(inputs)?.by_level(&self.chunks)?)
-        {
-            let initial = self.select(&states, &selection.initial, initial_rows)?;
-            let written = terms.values.f_sub(&terms.erasing_keys.f_matmul(&initial)?)?;
-            outputs.push(terms.queries.f_matmul(&initial)?.f_add(&terms.scores.f_matmul(&written)?)?);
-            states = terms.keys.f_mt()?.f_matmul(&written)?.f_addcmul(&initial, &terms.decay)?;
-            if !selection.kept.is_empty() {
-                keys.extend(&selection.kept_keys);
-                kept.push(self.select(&states, &selection.kept, kept_rows)?);
+            _ => {
+                let rule = ChunkedRule::new(compute, heads, pack, tables);
+                let (output, states) = rule.run(&inputs, &saved)?;
+                let forward = move |inputs: &_| Ok(rule.run(inputs, &SavedStates::default())?.0);
+                (
+                    output,
+                    states,
+                    Box::new(move |gradient| Ok(gradients_of(inputs, gradient, forward)?.into())),
+                )
             }
-        }
-
-        let padded = self.compute.activation(&Tensor::f_cat(&outputs, 0)?)?.f_transpose(1, 2)?;
-        let output =
-            padded.f_reshape([-1, value * value_head_dim])?.f_index_select(0, &self.indices[TOKEN_PLACES])?;
-        let values = (!kept.is_empty()).then(|| Tensor::f_cat(&kept, 0)).transpose()?;
-        Ok((output, SavedStates { keys, values }))
-    }
-
-    /// `rows` holds `indices` on the device.
-    fn select(&self, states: &Tensor, indices: &[u32], rows: &Tensor) -> Result<Tensor> {
-        if indices.iter().copied().eq(0..states.size()[0] as u32) {
-            return Ok(states.shallow_clone());
-        }
-        self.compute.gather_rows(states, rows)
-    }
-
-    fn terms(&self, [projected, log_decay, beta]: &[Tensor; 3]) -> Result<ChunkTerms> {
-        let heads = self.heads;
-        let parts = self.padded(projected)?.f_split_with_sizes(heads.widths(), 2)?;
-        let queries =
-            normalized(&by_head(&parts[0], heads.key)?)?.f_div_scalar((heads.key_head_dim as f64).sqrt())?;
-        let keys = normalized(&by_head(&parts[1], heads.key)?)?;
-        let values = by_head(&parts[2], heads.value)?;
-        let beta = by_head(&self.padded(beta)?, heads.value)?;
-        // This is the log of the decay from the chunk's start to each token.
-        let log_decay = by_head(&self.padded(log_decay)?, heads.value)?.f_cumsum(2, None)?;
-
-        let side = self.indices[PADDED_TOKENS].size2()?.1;
-        let options = (Kind::Float, self.compute.device);
-        let future = Tensor::f_full([side, side], f64::NEG_INFINITY, options)?.f_triu(1)?;
-        let between = decay(&log_decay.f_sub(&log_decay.f_mt()?)?.f_add(&future)?)?;
-        let from_start = decay(&log_decay)?;
-        let last = log_decay.f_narrow(2, side - 1, 1)?;
-
-        // Each token's correction depends on those before it, which is a triangular system. The decays factor out of it.
-        let system = for_each_value_head(heads, &keys.f_matmul(&keys.f_mt()?)?)?.f_mul(&beta)?;
-        let inverse = system.f_linalg_solve_triangular(&Tensor::f_eye(side, options)?, false, true, true)?;
-        let mixing = inverse.f_mul(&beta.f_mt()?)?;
-        let scores = for_each_value_head(heads, &queries.f_matmul(&keys.f_mt()?)?)?.f_mul(&between)?;
-        let keys = for_each_value_head(heads, &keys)?;
-        Ok(ChunkTerms {
-            values: mixing.f_mul(&between)?.f_matmul(&values)?,
-            erasing_keys: mixing.f_mul(&from_start)?.f_matmul(&keys)?,
-            queries: for_each_value_head(heads, &queries)?.f_mul(&from_start)?,
-            scores,
-            decay: decay(&last)?,
-            keys: keys.f_mul(&decay(&last.f_sub(&log_decay)?)?)?,
-        })
-    }
-
-    /// Rearranges `[tokens, width]` as `[chunks, longest chunk, width]`. The zeros of the padding leave a state as it is.
-    fn padded(&self, input: &Tensor) -> Result<Tensor> {
-        let rows = input
-            .f_constant_pad_nd([0, 0, 0, 1])?
-            .f_index_select(0, &self.indices[PADDED_TOKENS].f_view([-1])?)?;
-        Ok(rows.f_unflatten(0, self.indices[PADDED_TOKENS].size())?)
-    }
-}
-
-impl ChunkTerms {
-    fn by_level(self, chunks: &TrieChunks) -> Result<Vec<Self>> {
-        let sizes: Vec<_> = chunks.levels.iter().map(|level| level.len() as i64).collect();
-        // The backward of one split is one concatenation, where that of each slice would fill a whole tensor.
-        let split = |whole: Tensor| whole.f_split_with_sizes(&sizes, 0);
-        let [values, erasing_keys, queries] =
-            [split(self.values)?, split(self.erasing_keys)?, split(self.queries)?];
-        let [scores, decay, keys] = [split(self.scores)?, split(self.decay)?, split(self.keys)?];
-        let of_level = |level: usize| Self {
-            values: values[level].shallow_clone(),
-            erasing_keys: erasing_keys[level].shallow_clone(),
-            queries: queries[level].shallow_clone(),
-            scores: scores[level].shallow_clone(),
-            decay: decay[level].shallow_clone(),
-            keys: keys[level].shallow_clone(),
         };
-        Ok((0..sizes.len()).map(of_level).collect())
+        if let Some(prefill) = pack.prefill() {
+            self.weights.cache()?.delta_rule.store(compute, prefill, states)?;
+        }
+        Ok((output, backward))
     }
-}
-
-/// Applies the rule to one new token of each sequence, and updates the sequences' `states` in place.
-fn decode(
-    heads: DeltaHeads,
-    [projected, log_decay, beta]: &[Tensor; 3],
-    mut states: Tensor,
-) -> Result<Tensor> {
-    let parts = projected.f_unsqueeze(1)?.f_split_with_sizes(heads.widths(), 2)?;
-    let of_value_heads = |input: &Tensor| by_head(&input.f_unsqueeze(1)?, heads.value);
-    let of_key_heads = |part: &Tensor| for_each_value_head(heads, &normalized(&by_head(part, heads.key)?)?);
-    let queries = of_key_heads(&parts[0])?.f_div_scalar((heads.key_head_dim as f64).sqrt())?;
-    let keys = of_key_heads(&parts[1])?;
-
-    let _ = states.f_mul_(&decay(&of_value_heads(log_decay)?)?)?;
-    let written =
-        by_head(&parts[2], heads.value)?.f_sub(&keys.f_matmul(&states)?)?.f_mul(&of_value_heads(beta)?)?;
-    let _ = states.f_addcmul_(&keys.f_mt()?, &written)?;
-    Ok(queries.f_matmul(&states)?.f_flatten(1, 3)?)
-}
-
-/// Repeats the key heads in the second dimension for the value heads that share them.
-fn for_each_value_head(heads: DeltaHeads, of_key_heads: &Tensor) -> Result<Tensor> {
-    let repeated = of_key_heads.f_unsqueeze(2)?.f_expand([-1, -1, heads.value / heads.key, -1, -1], false)?;
-    Ok(repeated.f_flatten(1, 2)?)
-}
-
-/// Rearranges `[chunks, tokens, heads * width]` as `[chunks, heads, tokens, width]` in fp32.
-fn by_head(input: &Tensor, heads: i64) -> Result<Tensor> {
-    fp32(&input.f_unflatten(2, [heads, -1])?.f_transpose(1, 2)?.f_contiguous()?)
-}
-
-fn normalized(input: &Tensor) -> Result<Tensor> {
-    let squares = input.f_square()?.f_sum_dim_intlist(-1, true, None)?;
-    Ok(input.f_mul(&squares.f_add_scalar(DeltaHeads::EPSILON)?.f_rsqrt()?)?)
-}
-
-fn decay(log_decay: &Tensor) -> Result<Tensor> {
-    Ok(log_decay.f_masked_fill(&log_decay.f_lt(LEAST_LOG_DECAY)?, f64::NEG_INFINITY)?.f_exp()?)
 }

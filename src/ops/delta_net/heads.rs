@@ -1,13 +1,21 @@
-//! The shape of a Gated DeltaNet layer's heads, which all kernels of the delta rule share.
+//! The shape of a recurrent layer's heads, which all kernels of the delta rule share.
 
-/// The head counts and head sizes of one Gated DeltaNet layer.
-#[derive(Clone, Copy)]
+use serde::{Deserialize, Serialize};
+use tch::Tensor;
+
+use crate::error::Result;
+
+/// The head counts and head sizes of one layer of Gated DeltaNet or of Mamba-2.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct DeltaHeads {
     /// The number of query heads and of key heads, which divides the number of value heads.
     pub key: i64,
     pub value: i64,
     pub key_head_dim: i64,
     pub value_head_dim: i64,
+    /// Whether queries and keys are normalised, and a token erases what the state holds for its key. Mamba-2 does neither, and
+    /// calls the queries `C`, the keys `B` and the values `x`.
+    pub erases: bool,
 }
 
 impl DeltaHeads {
@@ -17,6 +25,19 @@ impl DeltaHeads {
     /// Returns the widths of a token's queries, keys and values.
     pub fn widths(self) -> [i64; 3] {
         [self.key * self.key_head_dim, self.key * self.key_head_dim, self.value * self.value_head_dim]
+    }
+
+    /// Returns the sum of `widths`.
+    pub fn channels(self) -> i64 {
+        self.widths().iter().sum()
+    }
+
+    /// Returns views of the queries, keys and values, which lie side by side in the last dimension. Mamba-2 has them in reverse.
+    pub(in crate::ops) fn split(self, projected: &Tensor) -> Result<[Tensor; 3]> {
+        let [queries, keys, values] = self.widths();
+        let starts = if self.erases { [0, queries, queries + keys] } else { [values + keys, values, 0] };
+        let part = |start, width| projected.f_narrow(-1, start, width);
+        Ok([part(starts[0], queries)?, part(starts[1], keys)?, part(starts[2], values)?])
     }
 
     /// Returns the number of elements in one sequence's state.

@@ -140,6 +140,11 @@ impl Compute {
         self.takes(FastPath::PagedAttention) && TritonKernels::has_paged_attention(heads)
     }
 
+    /// Returns whether all experts of a layer multiply in one launch, for which the host need not know their rows.
+    pub fn groups_experts(&self) -> bool {
+        self.takes(FastPath::GroupedMatmul) || self.takes(FastPath::ExpertMatmuls)
+    }
+
     /// Compiles and loads zrl's CUDA kernels, and turns on every fast path that a GPU of this `capability` has.
     pub fn with_cuda_kernels(self, capability: [i32; 2], cache_dir: &Path) -> Result<Self> {
         let loaded = Some(CudaKernels::load(self.device, self.kind, capability, cache_dir)?);

@@ -26,14 +26,22 @@ pub(crate) enum FastPath {
     CudnnAttention,
     /// Operands are cast to FP8 in one kernel, which is the one that computes them where that is possible.
     Fp8Casts,
+    /// The convolution, the gates, the gated norm and the decoding step of DeltaNet and Mamba-2 are one kernel each.
+    Recurrence,
+    /// Triton kernels compute the chunks of DeltaNet and Mamba-2.
+    ChunkedRule,
+    /// Triton kernels attend where FlashAttention lacks a feature.
+    TrieAttention,
+    /// Triton kernels add up the experts' gradients, and multiply their rows where libtorch has no grouped matmul.
+    ExpertMatmuls,
 }
 
 /// A set of fast paths.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct FastPaths(u16);
+pub(crate) struct FastPaths(u32);
 
 impl FastPath {
-    const ALL: [Self; 13] = [
+    const ALL: [Self; 17] = [
         Self::Matmuls,
         Self::Norm,
         Self::Rotary,
@@ -47,6 +55,10 @@ impl FastPath {
         Self::Graphs,
         Self::CudnnAttention,
         Self::Fp8Casts,
+        Self::Recurrence,
+        Self::ChunkedRule,
+        Self::TrieAttention,
+        Self::ExpertMatmuls,
     ];
 
     /// Returns the path's name in messages and in run.json.
@@ -65,6 +77,10 @@ impl FastPath {
             Self::Graphs => "CUDA graphs",
             Self::CudnnAttention => "cuDNN attention calls",
             Self::Fp8Casts => "FP8 cast kernels",
+            Self::Recurrence => "convolution and recurrence kernels",
+            Self::ChunkedRule => "chunked delta rule kernels",
+            Self::TrieAttention => "attention kernels",
+            Self::ExpertMatmuls => "expert matmul kernels",
         }
     }
 }
@@ -86,6 +102,9 @@ impl FastPaths {
             }
             // Triton's tensor-core kernels begin with Ampere, and without them a decoding step cannot be captured.
             FastPath::PagedAttention | FastPath::Graphs => major >= 8,
+            FastPath::ChunkedRule | FastPath::TrieAttention | FastPath::ExpertMatmuls => {
+                matmul_kind == Kind::BFloat16 && major >= 8
+            }
             FastPath::Fp8Casts => uses_fp8,
             _ => true,
         };
@@ -93,11 +112,11 @@ impl FastPaths {
     }
 
     pub fn with(self, path: FastPath) -> Self {
-        Self(self.0 | 1 << path as u16)
+        Self(self.0 | 1 << path as u32)
     }
 
     pub fn without(self, path: FastPath) -> Self {
-        Self(self.0 & !(1 << path as u16))
+        Self(self.0 & !(1 << path as u32))
     }
 
     pub fn contains(self, path: FastPath) -> bool {

@@ -3,7 +3,8 @@
 use tch::Tensor;
 
 use crate::error::Result;
-use crate::ops::{FastPath, Graph, Linear, Value};
+use crate::ops::tape::graph::required;
+use crate::ops::{FastPath, Graph, Linear, OpKind, Value};
 
 /// The outputs of `N` linear layers on one input.
 pub(crate) enum Projected<const N: usize> {
@@ -34,6 +35,19 @@ impl Graph<'_> {
         match projected {
             Projected::Separate(values) => Ok(values),
             Projected::Joined(value, widths) => self.split(&value, 1, widths),
+        }
+    }
+
+    /// Does what `separate` does, but on a GPU returns views, whose rows are not adjacent. The loss must depend on every output.
+    pub fn separate_as_views<const N: usize>(&mut self, projected: Projected<N>) -> Result<[Value; N]> {
+        match &projected {
+            Projected::Joined(value, _) if self.compute.has_cuda_kernels() => Ok(self.record_outputs(
+                OpKind::Elementwise,
+                projected.tensors()?,
+                &[value],
+                |gradients, _| Ok(vec![Tensor::f_cat(&try_map(gradients, required)?, 1)?]),
+            )),
+            _ => self.separate(projected),
         }
     }
 }

@@ -71,10 +71,6 @@ impl Weights {
         experts: &[Vec<ParamId>],
         gradients: &Tensor,
     ) -> Result<()> {
-        if let Some(mut sums) = self.stacked_gradients(experts)? {
-            let _ = sums.f_add_(gradients)?;
-            return Ok(());
-        }
         for (ids, gradients) in experts.iter().zip(gradients.f_unbind(0)?) {
             for (&id, gradient) in ids.iter().zip(gradients.f_split_with_sizes(self.rows_of_each(ids)?, 0)?) {
                 if let Some(mut sum) = self.gradient(id) {
@@ -95,14 +91,14 @@ impl Weights {
     }
 
     /// Returns the gradient buffers as one view, if all the parameters are trained and are neighbours.
-    pub(super) fn stacked_gradients(&self, experts: &[Vec<ParamId>]) -> Result<Option<Tensor>> {
+    pub(in crate::ops) fn stacked_gradients(&self, experts: &[Vec<ParamId>]) -> Result<Option<Tensor>> {
         let shape = self.stacked_shape(experts)?;
         Ok(joint_view(experts, |id| self.gradients.get(&id))
             .map(|rows| rows.f_view(&shape[..]))
             .transpose()?)
     }
 
-    fn stacked_shape(&self, experts: &[Vec<ParamId>]) -> Result<Vec<i64>> {
+    pub(in crate::ops) fn stacked_shape(&self, experts: &[Vec<ParamId>]) -> Result<Vec<i64>> {
         let mut shape = self.shape(experts[0][0])?;
         shape[0] = self.rows_of_each(&experts[0])?.iter().sum();
         shape.insert(0, experts.len() as i64);

@@ -3,10 +3,10 @@
 //! An expert without rows computes nothing. Its unit is all-gathered and reduce-scattered like any other, with
 //! a gradient of zero.
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::routing::Routing;
-use super::row_groups::can_group;
+use super::row_groups::RowGroups;
 use crate::error::Result;
 use crate::ops::linear::projected::try_map;
 use crate::ops::{Compute, FastPath, Graph, OpKind, ParamId, Projected, Value, Weights};
@@ -44,10 +44,9 @@ impl Graph<'_> {
         let mut sizes = self.weights.rows_of_each(&experts[0])?;
         sizes.push(input.tensor.size2()?.1);
         let update = self.weights.lora.get(&experts[0][0]).copied();
-        let count = experts.len();
-        let output = match routing.group_ends().filter(|_| can_group(self.compute, count, &sizes)) {
-            Some(ends) => self.all_experts_at_once(input, experts, ends.shallow_clone())?,
-            None => self.each_expert_in_turn(input, experts, routing.group_sizes(self.weights)?)?,
+        let output = match RowGroups::new(self, routing, &sizes)? {
+            RowGroups::Sizes(_, sizes) => self.each_expert_in_turn(input, experts, &sizes)?,
+            groups => self.all_experts_at_once(input, experts, groups)?,
         };
         match update {
             Some(update) => self.add_expert_lora(input, &output, update, routing),
@@ -60,19 +59,21 @@ impl Graph<'_> {
         &mut self,
         input: &Value,
         experts: Vec<Vec<ParamId>>,
-        ends: Tensor,
+        groups: RowGroups,
     ) -> Result<Value> {
         let saved = input.save_for_backward();
-        let matmul =
-            move |left: &Tensor, right: &Tensor| left.f_internal_grouped_mm(right, Some(&ends), None, None);
-        let output = matmul(&input.tensor, &self.weights.stacked_by_expert(&experts)?.f_mt()?)?;
+        let output = groups.matmul(&input.tensor, &self.weights.stacked_by_expert(&experts)?.f_mt()?)?;
         Ok(self.record(OpKind::Matmul, output, &[input], move |gradient, weights| {
             let gradient = gradient.f_contiguous()?;
-            if experts.iter().any(|matrices| weights.trains_any(matrices)) {
-                // The grouped matmul has only its operands' dtype, so these gradients pass through a bf16 temporary.
-                weights.add_expert_gradients(&experts, &matmul(&gradient.f_tr()?, &saved()?)?)?;
+            if let Some(sums) = weights.stacked_gradients(&experts)? {
+                groups.add_outer_products(&sums, &gradient, &saved()?)?;
+            } else if experts.iter().any(|matrices| weights.trains_any(matrices)) {
+                let sums =
+                    Tensor::f_zeros(weights.stacked_shape(&experts)?, (Kind::Float, gradient.device()))?;
+                groups.add_outer_products(&sums, &gradient, &saved()?)?;
+                weights.add_expert_gradients(&experts, &sums)?;
             }
-            Ok(vec![matmul(&gradient, &weights.stacked_by_expert(&experts)?)?])
+            Ok(vec![groups.matmul(&gradient, &weights.stacked_by_expert(&experts)?)?])
         }))
     }
 

@@ -1,8 +1,10 @@
 //! The operations of a mixture of experts.
 //!
 //! routing.rs picks each token's experts, and sorts the tokens by expert into a `Routing`. experts.rs multiplies each expert's rows,
-//! through the grouped matmuls of row_groups.rs, and expert_lora.rs adds their LoRA updates. router_load.rs has the load-balancing loss.
+//! through the grouped matmuls of row_groups.rs, and expert_lora.rs adds their LoRA updates. biases.rs has what gpt-oss adds, and
+//! router_load.rs the load-balancing loss.
 
+pub(super) mod biases;
 pub(crate) mod expert_lora;
 mod experts;
 pub(super) mod router_load;

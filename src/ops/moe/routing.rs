@@ -6,7 +6,6 @@ use tch::{Kind, Tensor};
 
 use crate::error::Result;
 use crate::ops::device::compute::fp32;
-use crate::ops::linear::embedding::add_rows;
 use crate::ops::{CudaKernels, FastPath, Graph, OpKind, ParamId, Value, Weights};
 
 /// The assignment of one layer's tokens to experts.
@@ -18,7 +17,7 @@ pub(crate) struct Routing {
     /// The weight of each chosen expert's output, of shape `[tokens, top_k]`.
     weights: Value,
     /// The sorted row of each choice, of shape `[tokens, top_k]`.
-    rows: Tensor,
+    pub(super) rows: Tensor,
     sort: Sort,
 }
 
@@ -53,9 +52,13 @@ pub(crate) struct GroupedChoice {
 }
 
 impl Routing {
-    /// Returns the row after each expert's last, if the device has that.
-    pub(super) fn group_ends(&self) -> Option<&Tensor> {
-        if let Sort::Device { ends, .. } = &self.sort { Some(ends) } else { None }
+    /// Returns the kernels that have sorted the rows, and the row after each expert's last, if the device has sorted them.
+    pub(super) fn on_device(&self) -> Option<(CudaKernels, Tensor)> {
+        if let Sort::Device { kernels, ends, .. } = &self.sort {
+            Some((*kernels, ends.shallow_clone()))
+        } else {
+            None
+        }
     }
 
     /// Returns the number of rows of each expert. After a sort on the device, the first call waits for it.
@@ -160,20 +163,6 @@ impl Graph<'_> {
             Ok(weights.f_mul(&compute.gather_rows(scales, &chosen)?.f_view_as(weights)?)?)
         })?;
         Ok(Routing { weights, ..routing })
-    }
-
-    /// Adds to each sorted row its expert's row of the parameter `biases`.
-    pub fn add_expert_biases(&mut self, input: &Value, biases: ParamId, routing: &Routing) -> Result<Value> {
-        let chosen = routing.experts.f_reshape([-1])?;
-        let sorted_rows = routing.rows.f_reshape([-1])?.f_to_kind(Kind::Int64)?;
-        let experts = chosen.f_zeros_like()?.f_scatter_(0, &sorted_rows, &chosen)?;
-        let output = input.tensor.f_add(&self.weights.value(biases)?.f_index_select(0, &experts)?)?;
-        Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, weights| {
-            if let Some(mut sum) = weights.gradient(biases) {
-                add_rows(&mut sum, &experts, &fp32(gradient)?)?;
-            }
-            Ok(vec![gradient.shallow_clone()])
-        }))
     }
 
     /// Sorts the tokens' choices by expert, on the device if it has the kernel.

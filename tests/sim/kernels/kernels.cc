@@ -95,5 +95,8 @@ sim::Kernel describe(const char* family, unsigned max_threads, void (*kernel)(Ar
 #include "nf4.cu"
 #include "adamw.cu"
 #include "experts.cu"
+#include "convolution.cu"
+#include "recurrence.cu"
+#include "expert_biases.cu"
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The launch of zrl's own kernels, which kernels.cc compiles for the host, or triton.cpp knows by their contracts.
+// The launch of zrl's own kernels, which kernels.cc compiles for the host, or which have a contract (contract.h).
 #pragma once
 
 #include <cstdint>

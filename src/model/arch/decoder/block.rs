@@ -167,7 +167,7 @@ impl BlockTail {
 
 impl Stage for DecoderBlock {
     fn uploads<'pass>(&'pass self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
-        let mut uploads = self.mixer.uploads(pack);
+        let mut uploads = self.mixer.uploads(compute, pack);
         if let Some(heads) = self.mixer.work().attention {
             uploads.extend(attention_uploads(compute, pack, heads));
         }

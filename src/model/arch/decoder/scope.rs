@@ -2,9 +2,11 @@
 
 use super::state::StateShape;
 use crate::model::spec::CachedLayer;
-use crate::model::{ModelSpec, ParamRole};
+use crate::model::{Fill, ModelSpec, ParamRole};
 use crate::ops::check::ExpertCounts;
-use crate::ops::{Heads, Linear, ParamId, RmsNorm, Rope};
+use crate::ops::{
+    Activation, ConvShape, DecayGates, DeltaHeads, Heads, Linear, ParamId, RmsNorm, Rope, ShortConv,
+};
 
 /// The settings that a model's norms share.
 #[derive(Clone, Copy)]
@@ -31,6 +33,8 @@ pub(super) struct Builder {
     /// The distinct heads of the attention layers, at which the kernels are checked.
     pub checked_heads: Vec<Heads>,
     pub checked_experts: Option<ExpertCounts>,
+    pub checked_convolution: Option<ConvShape>,
+    pub checked_recurrence: Option<DeltaHeads>,
     /// The intermediate size at which the kernels are checked.
     pub checked_intermediate_size: i64,
 }
@@ -100,6 +104,40 @@ impl Scope<'_> {
             weight: self.param(&format!("{}.weight", self.renamed(name)), &[width], role),
             epsilon,
             offset,
+        }
+    }
+
+    /// Declares the convolution `name`, and counts its state.
+    pub fn short_conv(
+        &mut self,
+        name: &str,
+        shape: ConvShape,
+        has_bias: bool,
+        activation: Option<Activation>,
+    ) -> ShortConv {
+        let ConvShape { channels, taps, .. } = shape;
+        self.builder.model.recurrent_state_len += (shape.history() * channels) as usize;
+        self.builder.checked_convolution = Some(shape);
+        ShortConv {
+            shape,
+            filter: self.param(
+                &format!("{name}.weight"),
+                &[channels, 1, taps],
+                ParamRole::Plain(Fill::Normal),
+            ),
+            bias: has_bias.then(|| self.param(&format!("{name}.bias"), &[channels], ParamRole::Bias)),
+            activation,
+        }
+    }
+
+    /// Declares the gates of a recurrence with these heads, and counts its state.
+    pub fn recurrence(&mut self, heads: DeltaHeads, step_limits: [f64; 2]) -> DecayGates {
+        self.builder.model.recurrent_state_len += heads.state_len();
+        self.builder.checked_recurrence = Some(heads);
+        DecayGates {
+            log_rate: self.param("A_log", &[heads.value], ParamRole::Plain(Fill::LogRate)),
+            step_bias: self.param("dt_bias", &[heads.value], ParamRole::Gain),
+            step_limits,
         }
     }
 

@@ -7,8 +7,8 @@ use super::head::DecoderHead;
 use super::scope::Builder;
 use super::state::StateShape;
 use crate::model::ModelSpec;
-use crate::ops::Rope;
 use crate::ops::check::ModelSizes;
+use crate::ops::{Heads, Rope};
 use crate::pack::PackLayout;
 
 /// Builds a decoder whose modules' names begin with `prefix`. If `classifies` is set, its head is a reward model's.
@@ -40,6 +40,8 @@ pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bo
         ropes,
         checked_heads: Vec::new(),
         checked_experts: None,
+        checked_convolution: None,
+        checked_recurrence: None,
         checked_intermediate_size: decoder.hidden_size,
     };
 
@@ -53,14 +55,26 @@ pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bo
     DecoderHead::add_to(&mut builder, decoder, classifies, balanced.len());
 
     let Builder {
-        mut model, checked_heads, checked_intermediate_size: mlp, checked_experts: experts, ..
+        mut model,
+        mut checked_heads,
+        checked_intermediate_size: mlp,
+        checked_experts: experts,
+        checked_convolution: convolution,
+        checked_recurrence: recurrence,
+        ..
     } = builder;
+    if checked_heads.is_empty() {
+        // A model without attention has other kernels to check.
+        checked_heads.push(Heads::new(1, 1, 8));
+    }
     let widths = |heads| ModelSizes {
         hidden: decoder.hidden_size,
         mlp,
         vocabulary: decoder.vocabulary,
         heads,
         experts,
+        convolution,
+        recurrence,
     };
     model.widths = checked_heads.into_iter().map(widths).collect();
     model

@@ -5,6 +5,8 @@
 #![allow(unsafe_code)]
 
 mod adamw;
+mod convolution;
+mod expert_biases;
 mod experts;
 mod fp8;
 mod gate;
@@ -13,12 +15,15 @@ mod lora;
 mod nf4;
 mod norm;
 mod program;
+mod recurrence;
 mod rotary;
 
 use std::path::Path;
 
+pub(in crate::ops) use convolution::Filter;
 pub(in crate::ops) use head::SortedTargets;
 pub(in crate::ops) use norm::{NormInput, NormWeight};
+pub(in crate::ops) use recurrence::GateInputs;
 pub(in crate::ops) use rotary::HeadTransform;
 use tch::{Device, Kind, Tensor};
 
@@ -105,9 +110,16 @@ fn row_blocks(rows: i64, columns: i64) -> Grid {
     Grid { blocks: [rows, 1], ..tiles(rows, columns) }
 }
 
+/// Returns a grid in which eight threads share each vector of a matrix, as `column_of_row_lanes` expects it.
+fn row_lanes(rows: i64, columns: i64, threads: i64) -> Grid {
+    Grid { blocks: [rows, div_ceil(columns, threads)], threads }
+}
+
 /// Adds the rows of `parts`, in which a kernel's blocks have stored their shares, to a weight's gradient.
 fn add_parts(gradient: Option<&Tensor>, parts: Option<Tensor>) -> Result<()> {
     if let Some((gradient, parts)) = gradient.zip(parts) {
+        let parts = parts
+            .f_view(&[&[(parts.numel() / gradient.numel()) as i64], &gradient.size()[..]].concat()[..])?;
         let _ = gradient.shallow_clone().f_add_(&parts.f_sum_dim_intlist(0, false, None)?)?;
     }
     Ok(())

@@ -20,6 +20,7 @@ pub(crate) struct NormInput<'tensor> {
 
 /// A norm's weight and settings.
 pub(crate) struct NormWeight {
+    /// The rows of the input take turns with those of a matrix, and an empty weight is zero.
     pub weight: Tensor,
     /// The buffer that the weight's gradient is added to, if it is trained.
     pub gradient: Option<Tensor>,
@@ -47,8 +48,8 @@ impl CudaKernels {
         norm: &NormWeight,
         offer_cast_to: Option<&LatestCast>,
     ) -> Result<(Option<Tensor>, Tensor)> {
-        let rows = input.stream.or(input.update).map_or(Ok((0, 0)), Tensor::size2)?.0;
-        let shape = [rows, norm.weight.size1()?];
+        let (rows, width) = input.stream.or(input.update).map_or(Ok((0, 0)), Tensor::size2)?;
+        let shape = [rows, width];
         let sum = input.stream.and(input.update).map(|_| self.empty(&shape, Kind::Float)).transpose()?;
         let output = self.empty(&shape, self.kind)?;
         let outputs = [self.floats(&sum)?, self.activations(&output)?];
@@ -80,7 +81,12 @@ impl CudaKernels {
         let input = NormInput::of(input)?;
         let empty_if =
             |is_wanted: bool, rows, kind| is_wanted.then(|| self.empty(&[rows, width], kind)).transpose();
-        let grid = Grid { blocks: [div_ceil(rows, ROWS_IN_A_BLOCK), 1], threads: threads_for(width) };
+        // All rows of a block must have the same row of the weight.
+        let groups = (norm.weight.numel() as i64 / width).max(1);
+        let grid = Grid {
+            blocks: [div_ceil(rows, ROWS_IN_A_BLOCK * groups) * groups, 1],
+            threads: threads_for(width),
+        };
         let grad_stream = empty_if(input.stream.is_some(), rows, Kind::Float)?;
         let grad_update = empty_if(input.update.is_some() || had_update, rows, self.kind)?;
         let parts = empty_if(norm.gradient.is_some(), grid.blocks[0], Kind::Float)?;

@@ -24,14 +24,19 @@ impl HeadTransform<'_> {
     /// Returns the number of threads that share a head. Each takes two vectors.
     fn lanes(&self) -> Result<i64> {
         let pairs = self.angles.as_ref().map_or(Ok((0, 0)), |[cos, _]| cos.size2())?.1;
-        let needed = div_ceil(pairs, VECTOR) + div_ceil(self.head_dim - 2 * pairs, 2 * VECTOR);
-        Ok((needed as u64).next_power_of_two() as i64)
+        Ok((lanes_for(self.head_dim, pairs) as u64).next_power_of_two() as i64)
     }
 }
 
+fn lanes_for(head_dim: i64, rotated_pairs: i64) -> i64 {
+    div_ceil(rotated_pairs, VECTOR) + div_ceil(head_dim - 2 * rotated_pairs, 2 * VECTOR)
+}
+
 impl CudaKernels {
-    /// A head must fit into one warp, of which one lane may be lost between the rotated part and the rest.
-    pub(crate) const WIDEST_HEAD: i64 = (WARP - 1) * 2 * VECTOR;
+    /// Returns whether a head fits into one warp, as the kernels need.
+    pub(crate) fn can_rotate(head_dim: i64, rotated_pairs: i64) -> bool {
+        lanes_for(head_dim, rotated_pairs) <= WARP
+    }
 
     pub(crate) fn rotate_heads(&self, input: &Tensor, transform: &HeadTransform) -> Result<Tensor> {
         let (tokens, columns) = input.size2()?;

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::Parameter::{self, Float, Int, Null};
-use super::TritonKernels;
+use super::{TritonKernels, VECTOR, tensors};
 use crate::error::Result;
 use crate::ops::Heads;
 use crate::pack::PAGE_TOKENS;
@@ -20,7 +20,7 @@ const LONGEST_SPLIT: usize = 2048;
 
 impl TritonKernels {
     pub(in crate::ops) fn has_paged_attention(heads: Heads) -> bool {
-        heads.head_dim % 8 == 0 && heads.head_dim <= WIDEST_HEAD
+        heads.head_dim % VECTOR == 0 && heads.head_dim <= WIDEST_HEAD
     }
 
     /// `keys` and `values` are a layer's whole cache. The last three tensors are those of its `PageTables`.
@@ -48,7 +48,7 @@ impl TritonKernels {
             ("split_outputs", Parameter::Tensor(&split_outputs)),
             ("split_log_sums", Parameter::Tensor(&split_log_sums)),
         ];
-        let head_vectors = ("head_vectors", Int(heads.head_dim / 8));
+        let head_vectors = ("head_vectors", Int(heads.head_dim / VECTOR));
 
         let inputs = [
             ("query", &query),
@@ -66,9 +66,7 @@ impl TritonKernels {
             ("scale", Float(heads.scale)),
             ("soft_cap", Float(heads.soft_cap.unwrap_or(0.0))),
         ];
-        let arguments =
-            [&inputs.map(|(name, tensor)| (name, Parameter::Tensor(tensor)))[..], &of_splits, &settings]
-                .concat();
+        let arguments = [&tensors(inputs)[..], &of_splits, &settings].concat();
         let widths: &[i64] = if self.kind == Kind::Float { &[128] } else { &[64, 128, 256] };
         let columns =
             widths.iter().copied().find(|&columns| columns >= heads.head_dim).unwrap_or(WIDEST_HEAD);

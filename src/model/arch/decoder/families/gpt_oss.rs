@@ -9,7 +9,7 @@ use crate::model::arch::decoder::parts::{
     AttentionConfig, AttentionVariant, BiasedMoeConfig, ExpertFiles, ExpertsConfig,
 };
 use crate::model::hf::config::{ConfigResult, HfConfig};
-use crate::ops::Activation;
+use crate::ops::{Activation, ClampedGate};
 
 pub(super) const FAMILIES: &[Family] = &[Family {
     model_type: "gpt_oss",
@@ -32,8 +32,10 @@ fn gpt_oss(config: &HfConfig) -> ConfigResult<DecoderConfig> {
     let keys = ["num_experts", "num_experts_per_tok", "intermediate_size"];
     let moe = BiasedMoeConfig {
         experts: ExpertsConfig::read(config, keys, Activation::Silu, ExpertFiles::Interleaved)?,
-        alpha: config.positive("swiglu_alpha")?,
-        limit: config.positive("swiglu_limit")?,
+        gate: ClampedGate {
+            alpha: config.positive("swiglu_alpha")?,
+            limit: config.positive("swiglu_limit")?,
+        },
     };
     DecoderConfig::new(config, |layer| attention.with_window(windows[layer]), |_| Box::new(moe))
 }

@@ -11,7 +11,8 @@ use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH
 use crate::model::spec::StageWork;
 use crate::model::{Fill, ParamRole};
 use crate::ops::{
-    Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value,
+    Activation, Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention,
+    Value,
 };
 use crate::pack::{Pack, PackBound, Upload};
 
@@ -177,7 +178,7 @@ impl Attention {
                 let [query_and_gate, key, value] = self.inputs.separately(graph, input)?;
                 let [query, gate] = graph.split(&query_and_gate, heads.query, [heads.head_dim; 2])?;
                 let output = attend(graph, Projected::Separate([query, key, value]), self.norms)?;
-                graph.derived([&output, &gate], |[output, gate]| Ok(output.f_mul(&gate.f_sigmoid()?)?))
+                graph.gate(Activation::Sigmoid, Projected::Separate([gate, output]))
             }
             (AttentionVariant::NormedProjections, Some([query_norm, key_norm])) => {
                 let [query, key, value] = self.inputs.separately(graph, input)?;
@@ -217,7 +218,7 @@ impl Attention {
 }
 
 impl TokenMixer for Attention {
-    fn uploads<'pass>(&self, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+    fn uploads<'pass>(&self, _: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
         Vec::from_iter(self.query_factors(pack))
     }
 
@@ -253,7 +254,7 @@ impl TokenMixer for Attention {
             AttentionVariant::Gated => {
                 counter.split(3, 2 * (queries + keys));
                 counter.split(2, 2 * queries);
-                counter.sigmoid_gate(queries);
+                counter.gate(queries);
             }
             AttentionVariant::NormedProjections | AttentionVariant::WeightlessNorms { .. } => {
                 counter.split(3, queries + 2 * keys);

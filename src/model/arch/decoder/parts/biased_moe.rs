@@ -7,15 +7,12 @@ use crate::error::Result;
 use crate::model::ParamRole;
 use crate::model::arch::decoder::scope::Scope;
 use crate::model::arch::decoder::state::DecoderState;
-use crate::ops::{Compute, Graph, KernelCounter, Linear, ParamId, Value};
+use crate::ops::{ClampedGate, Compute, FastPath, Graph, KernelCounter, Linear, ParamId, Value};
 
 #[derive(Clone, Copy)]
 pub(in crate::model::arch::decoder) struct BiasedMoeConfig {
     pub experts: ExpertsConfig,
-    /// The activation is `gate * sigmoid(alpha * gate) * (up + 1)`.
-    pub alpha: f64,
-    /// The gate is at most this, and up at most this in magnitude.
-    pub limit: f64,
+    pub gate: ClampedGate,
 }
 
 struct BiasedMoe {
@@ -55,21 +52,14 @@ impl FeedForwardConfig for BiasedMoeConfig {
 
 impl FeedForward for BiasedMoe {
     fn forward(&self, graph: &mut Graph, input: &Value, state: &mut DecoderState) -> Result<Value> {
-        let BiasedMoeConfig { alpha, limit, .. } = self.config;
         let logits = graph.without_fp8(|graph| graph.linear(input, self.router))?;
         let routing = route_by_softmax(graph, &logits, &self.experts, true, state)?;
 
         let rows = graph.dispatch(input, &routing)?;
         let gate_up = graph.grouped_linear(&rows, self.experts.gate_up.clone(), &routing)?;
-        let gate_up = graph.add_expert_biases(&gate_up, self.gate_up_biases, &routing)?;
-        let gated = graph.derived([&gate_up], move |[gate_up]| {
-            let parts = gate_up.f_unflatten(1, [-1, 2])?.f_unbind(2)?;
-            let gate = parts[0].f_clamp_max(limit)?;
-            let up = parts[1].f_clamp(-limit, limit)?.f_add_scalar(1.0)?;
-            Ok(gate.f_mul(&gate.f_mul_scalar(alpha)?.f_sigmoid()?)?.f_mul(&up)?)
-        })?;
+        let gated = graph.clamped_gate(gate_up, self.gate_up_biases, self.config.gate, &routing)?;
         let outputs = graph.grouped_linear(&gated, self.experts.down.clone(), &routing)?;
-        let outputs = graph.add_expert_biases(&outputs, self.down_biases, &routing)?;
+        let outputs = graph.add_expert_biases(outputs, self.down_biases, &routing)?;
         graph.combine(&outputs, &routing)
     }
 
@@ -80,7 +70,6 @@ impl FeedForward for BiasedMoe {
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
         counter.linear(1, hidden);
         self.experts.count_kernels(counter);
-        counter.expert_biases(2 * self.experts.routed_width());
         counter.clamped_gate(self.experts.routed_width());
         counter.expert_biases(self.config.experts.top_k * hidden);
     }
@@ -88,8 +77,11 @@ impl FeedForward for BiasedMoe {
     fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {
         let ExpertsConfig { top_k, mlp, .. } = self.config.experts;
         let inner = tokens * compute.kind.elt_size_in_bytes() * (top_k * mlp.intermediate_size) as usize;
-        // The activation is not fused, so each of its steps has a temporary.
         let PartBytes { kept, forward, backward } = self.experts.bytes(compute, tokens);
+        if compute.takes(FastPath::Routing) {
+            return PartBytes { kept: kept + inner, forward, backward };
+        }
+        // Without the kernel, each step of the activation has a temporary.
         PartBytes { kept: kept + inner, forward: forward + 4 * inner, backward: backward + 7 * inner }
     }
 }

@@ -1,7 +1,7 @@
 //! Gated DeltaNet (Yang et al., 2024), the linear attention of Qwen3-Next and Qwen3.5.
 
 use serde_json::json;
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::projections::Projections;
 use super::{MixerConfig, PartBytes, TokenMixer};
@@ -10,10 +10,9 @@ use crate::model::arch::decoder::scope::{NormConfig, Scope};
 use crate::model::arch::decoder::state::DecoderState;
 use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH};
 use crate::model::spec::StageWork;
-use crate::model::{Fill, ParamRole};
 use crate::ops::{
-    Activation, Compute, DeltaHeads, Graph, KernelCounter, Linear, ParamId, Projected, RmsNorm, Rope, Value,
-    advancing_rows_upload, delta_rule_upload, short_conv_upload,
+    Activation, Compute, ConvShape, DecayGates, DeltaHeads, Graph, KernelCounter, Linear, RmsNorm, Rope,
+    ShortConv, Value, delta_rule_upload,
 };
 use crate::pack::{Pack, PackBound, Upload};
 
@@ -24,17 +23,16 @@ pub(in crate::model::arch::decoder) struct DeltaNetConfig {
     taps: i64,
     /// Whether the input projections are fused and ordered by key head, as Qwen3-Next's are.
     is_fused: bool,
+    /// The activation of the output's gate.
+    pub gate: Activation,
 }
 
 struct DeltaNet {
     heads: DeltaHeads,
-    taps: i64,
     inputs: InputProjections,
-    filter: ParamId,
-    /// The log of each value head's rate of decay, which transformers calls `A_log`.
-    log_rate: ParamId,
-    /// The bias of each value head's time step, which transformers calls `dt_bias`.
-    step_bias: ParamId,
+    convolution: ShortConv,
+    gates: DecayGates,
+    output_gate: Activation,
     norm: RmsNorm,
     output: Linear,
 }
@@ -53,13 +51,14 @@ impl DeltaNetConfig {
             value: config.size("linear_num_value_heads", MAX_COUNT)?,
             key_head_dim: config.size("linear_key_head_dim", MAX_HEAD_WIDTH)?,
             value_head_dim: config.size("linear_value_head_dim", MAX_HEAD_WIDTH)?,
+            erases: true,
         };
         if heads.value % heads.key != 0 {
             return Err("linear_num_value_heads is not a multiple of linear_num_key_heads".into());
         }
         match config.size("linear_conv_kernel_dim", MAX_COUNT)? {
             1 => Err("linear_conv_kernel_dim = 1 is not implemented".into()),
-            taps => Ok(Self { heads, taps, is_fused }),
+            taps => Ok(Self { heads, taps, is_fused, gate: Activation::Silu }),
         }
     }
 }
@@ -69,9 +68,8 @@ impl MixerConfig for DeltaNetConfig {
         let scope = &mut layer.child("linear_attn");
         let heads = self.heads;
         let width = scope.hidden_size();
-        let channels = heads.widths().iter().sum();
+        let channels = heads.channels();
         let values = heads.value * heads.value_head_dim;
-        scope.builder.model.recurrent_state_len += heads.state_len() + ((self.taps - 1) * channels) as usize;
 
         let inputs = if self.is_fused {
             InputProjections::Fused {
@@ -96,11 +94,15 @@ impl MixerConfig for DeltaNetConfig {
         };
         Box::new(DeltaNet {
             heads,
-            taps: self.taps,
             inputs,
-            filter: scope.param("conv1d.weight", &[channels, 1, self.taps], ParamRole::Plain(Fill::Normal)),
-            log_rate: scope.param("A_log", &[heads.value], ParamRole::Plain(Fill::LogRate)),
-            step_bias: scope.param("dt_bias", &[heads.value], ParamRole::Gain),
+            convolution: scope.short_conv(
+                "conv1d",
+                ConvShape { channels, taps: self.taps, dilation: 1 },
+                false,
+                Some(Activation::Silu),
+            ),
+            gates: scope.recurrence(heads, [0.0, f64::INFINITY]),
+            output_gate: self.gate,
             norm: scope.norm_with(
                 "norm",
                 heads.value_head_dim,
@@ -120,8 +122,8 @@ impl DeltaNet {
     fn project(&self, graph: &mut Graph, input: &Value) -> Result<[Value; 4]> {
         match &self.inputs {
             InputProjections::Separate { qkv_and_gate, beta_and_step } => {
-                let [qkv, gate] = qkv_and_gate.separately(graph, input)?;
-                let [beta, step] = graph.without_fp8(|graph| beta_and_step.separately(graph, input))?;
+                let [qkv, gate] = qkv_and_gate.as_views(graph, input)?;
+                let [beta, step] = graph.without_fp8(|graph| beta_and_step.as_views(graph, input))?;
                 Ok([qkv, gate, beta, step])
             }
             InputProjections::Fused { qkv_and_gate, beta_and_step } => {
@@ -140,26 +142,16 @@ impl DeltaNet {
 }
 
 impl TokenMixer for DeltaNet {
-    fn uploads<'pass>(&self, pack: &'pass Pack) -> Vec<Upload<'pass>> {
-        match pack.decode() {
-            Some(step) => vec![advancing_rows_upload(pack, step)],
-            None => vec![short_conv_upload(pack, self.taps), delta_rule_upload(pack)],
-        }
+    fn uploads<'pass>(&self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        vec![self.convolution.shape.upload(compute, pack), delta_rule_upload(compute, pack, self.heads)]
     }
 
     fn mix(&self, graph: &mut Graph, pack: &Pack, input: &Value, _: &mut DecoderState) -> Result<Value> {
         let [qkv, gate, beta, step] = self.project(graph, input)?;
-        let qkv = graph.short_conv(&qkv, self.filter, Some(Activation::Silu), pack)?;
-        let beta = graph.derived([&beta], |[logits]| Ok(logits.f_to_kind(Kind::Float)?.f_sigmoid()?))?;
-        let log_rate = graph.parameter(self.log_rate)?;
-        let step_bias = graph.parameter(self.step_bias)?;
-        let log_decay = graph.derived([&step, &step_bias, &log_rate], |[step, bias, log_rate]| {
-            Ok(step.f_add(bias)?.f_softplus()?.f_mul(&log_rate.f_exp()?.f_neg()?)?)
-        })?;
-
-        let output = graph.delta_rule([&qkv, &log_decay, &beta], self.heads, pack)?;
-        let normed = graph.rms_norm(&output, self.norm)?;
-        graph.gate(Activation::Silu, Projected::Separate([gate, normed]))
+        let qkv = graph.short_conv(&qkv, self.convolution, pack)?;
+        let [log_decay, beta] = graph.decay_gates(&step, Some(&beta), self.gates)?;
+        let output = graph.delta_rule([&qkv, &log_decay, &beta], self.heads, None, pack)?;
+        graph.gated_norm(&output, &gate, self.norm, self.output_gate)
     }
 
     fn output(&self) -> Linear {
@@ -172,25 +164,30 @@ impl TokenMixer for DeltaNet {
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
-        let [queries, keys, values] = self.heads.widths();
-        let channels = queries + keys + values;
-        counter.linear(2, hidden);
-        counter.split(2, channels + values);
-        counter.linear(2, hidden);
-        counter.split(2, 2 * self.heads.value);
-        counter.short_conv(channels, self.taps);
+        let (channels, values) = (self.heads.channels(), self.heads.widths()[2]);
+        for width in [channels + values, 2 * self.heads.value] {
+            match self.inputs {
+                InputProjections::Separate { .. } => {
+                    counter.linear(2, hidden);
+                    counter.views(width);
+                }
+                InputProjections::Fused { .. } => {
+                    counter.linear(1, hidden);
+                    counter.split(3, 2 * width);
+                }
+            }
+        }
+        counter.short_conv(self.convolution.shape);
         counter.delta_rule(self.heads);
-        counter.norm(values);
-        counter.gate(values);
+        counter.gated_norm(values);
     }
 
     fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
-        let tokens = pack.tokens;
-        let [queries, keys, values] = self.heads.widths().map(|width| width as usize);
+        let (channels, values) = (self.heads.channels() as usize, self.heads.widths()[2] as usize);
         let copies = if let InputProjections::Fused { .. } = self.inputs { 3 } else { 2 };
+        let [of_rule, forward, backward] = self.heads.working_bytes(compute, pack);
         let kept =
-            tokens * compute.kind.elt_size_in_bytes() * (copies * (queries + keys + values) + 3 * values);
-        let [forward, backward] = self.heads.working_bytes(pack);
+            pack.tokens * compute.kind.elt_size_in_bytes() * (copies * channels + 3 * values) + of_rule;
         PartBytes { kept, forward, backward }
     }
 }

@@ -67,7 +67,11 @@ impl ExpertsConfig {
         let width = scope.hidden_size();
         let inner = self.mlp.intermediate_size;
         scope.builder.checked_intermediate_size = inner;
-        scope.builder.checked_experts = Some(ExpertCounts { count: self.count, top_k: self.top_k });
+        scope.builder.checked_experts = Some(ExpertCounts {
+            count: self.count,
+            top_k: self.top_k,
+            have_biases: self.files == ExpertFiles::Interleaved,
+        });
         let (gate_up_names, down_name): (&[&str], _) = match self.files {
             ExpertFiles::PerExpert | ExpertFiles::Fused => (&["gate_proj", "up_proj"], "down_proj"),
             ExpertFiles::Mixtral | ExpertFiles::Lfm => (&["w1", "w3"], "w2"),

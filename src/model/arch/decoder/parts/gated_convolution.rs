@@ -6,10 +6,7 @@ use crate::model::arch::decoder::scope::Scope;
 use crate::model::arch::decoder::state::DecoderState;
 use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT};
 use crate::model::spec::StageWork;
-use crate::model::{Fill, ParamRole};
-use crate::ops::{
-    Compute, Graph, KernelCounter, Linear, ParamId, Rope, Value, advancing_rows_upload, short_conv_upload,
-};
+use crate::ops::{Compute, ConvShape, Graph, KernelCounter, Linear, Projected, Rope, ShortConv, Value};
 use crate::pack::{Pack, PackBound, Upload};
 
 #[derive(Clone, Copy)]
@@ -20,12 +17,10 @@ pub(in crate::model::arch::decoder) struct GatedConvolutionConfig {
 }
 
 struct GatedConvolution {
-    taps: i64,
     hidden_size: i64,
     /// The projection to the gate before the convolution, the gate after it, and the convolution's input.
     input: Linear,
-    filter: ParamId,
-    bias: Option<ParamId>,
+    convolution: ShortConv,
     output: Linear,
 }
 
@@ -43,13 +38,15 @@ impl MixerConfig for GatedConvolutionConfig {
         let Self { taps, has_bias } = *self;
         let scope = &mut layer.child("conv");
         let hidden_size = scope.hidden_size();
-        scope.builder.model.recurrent_state_len += ((taps - 1) * hidden_size) as usize;
         Box::new(GatedConvolution {
-            taps,
             hidden_size,
             input: scope.linear("in_proj", 3 * hidden_size, hidden_size, has_bias),
-            filter: scope.param("conv.weight", &[hidden_size, 1, taps], ParamRole::Plain(Fill::Normal)),
-            bias: has_bias.then(|| scope.param("conv.bias", &[hidden_size], ParamRole::Bias)),
+            convolution: scope.short_conv(
+                "conv",
+                ConvShape { channels: hidden_size, taps, dilation: 1 },
+                has_bias,
+                None,
+            ),
             output: scope.linear("out_proj", hidden_size, hidden_size, has_bias),
         })
     }
@@ -60,24 +57,15 @@ impl MixerConfig for GatedConvolutionConfig {
 }
 
 impl TokenMixer for GatedConvolution {
-    fn uploads<'pass>(&self, pack: &'pass Pack) -> Vec<Upload<'pass>> {
-        match pack.decode() {
-            Some(step) => vec![advancing_rows_upload(pack, step)],
-            None => vec![short_conv_upload(pack, self.taps)],
-        }
+    fn uploads<'pass>(&self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        vec![self.convolution.shape.upload(compute, pack)]
     }
 
     fn mix(&self, graph: &mut Graph, pack: &Pack, input: &Value, _: &mut DecoderState) -> Result<Value> {
-        let compute = graph.compute;
-        let projected = graph.linear(input, self.input)?;
-        let [gate_before, gate_after, values] = graph.split(&projected, 1, [self.hidden_size; 3])?;
+        let projected = Projected::Joined(graph.linear(input, self.input)?, [self.hidden_size; 3]);
+        let [gate_before, gate_after, values] = graph.separate_as_views(projected)?;
         let gated = graph.derived([&gate_before, &values], |[gate, values]| Ok(gate.f_mul(values)?))?;
-        let mut convolved = graph.short_conv(&gated, self.filter, None, pack)?;
-        if let Some(bias) = self.bias {
-            let bias = graph.parameter(bias)?;
-            convolved = graph
-                .derived([&convolved, &bias], move |[sum, bias]| compute.activation(&sum.f_add(bias)?))?;
-        }
+        let convolved = graph.short_conv(&gated, self.convolution, pack)?;
         graph.derived([&gate_after, &convolved], |[gate, convolved]| Ok(gate.f_mul(convolved)?))
     }
 
@@ -91,21 +79,15 @@ impl TokenMixer for GatedConvolution {
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
         counter.linear(1, hidden);
-        counter.split(3, 3 * hidden);
+        counter.views(3 * hidden);
         counter.product(hidden);
-        counter.short_conv(hidden, self.taps);
+        counter.short_conv(self.convolution.shape);
         counter.product(hidden);
     }
 
     fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
-        let elements = pack.tokens * self.hidden_size as usize;
-        let row = elements * compute.kind.elt_size_in_bytes();
-        // The convolution works in fp32, and its backward keeps the gathered input of every tap.
-        let in_fp32 = 4 * elements;
-        PartBytes {
-            kept: 6 * row,
-            forward: 3 * row + 4 * in_fp32,
-            backward: (self.taps as usize + 5) * in_fp32,
-        }
+        let row = pack.tokens * self.hidden_size as usize * compute.kind.elt_size_in_bytes();
+        let [forward, backward] = self.convolution.shape.working_bytes(compute, pack.tokens);
+        PartBytes { kept: 6 * row, forward: 3 * row + forward, backward: backward.max(6 * row) }
     }
 }

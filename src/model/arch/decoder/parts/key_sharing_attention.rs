@@ -101,7 +101,7 @@ impl TokenMixer for KeySharingAttention {
         let rotation = state.rotation(self.rope);
         match &self.inputs {
             KeyProjections::Own { query_and_key, value, key_norm, is_shared } => {
-                let [query, key] = query_and_key.separately(graph, input)?;
+                let [query, key] = query_and_key.as_views(graph, input)?;
                 let value = value.map_or(Ok(key.shallow_clone()), |value| graph.linear(input, value))?;
                 let value = graph.weightless_rms_norm(&value, heads.head_dim, key_norm.epsilon)?;
                 let attention =
@@ -138,7 +138,7 @@ impl TokenMixer for KeySharingAttention {
         match &self.inputs {
             KeyProjections::Own { query_and_key, value, .. } => {
                 query_and_key.count_kernels(counter, hidden);
-                counter.split(2, queries + keys);
+                counter.views(queries + keys);
                 if value.is_some() {
                     counter.linear(1, hidden);
                 }

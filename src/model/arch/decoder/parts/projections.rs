@@ -32,6 +32,12 @@ impl<const N: usize> Projections<N> {
         counter.linear(if let Self::Fused(..) = self { 1 } else { N }, hidden);
     }
 
+    /// Returns each output as `Graph::separate_as_views` does.
+    pub fn as_views(&self, graph: &mut Graph, input: &Value) -> Result<[Value; N]> {
+        let projected = self.forward(graph, input)?;
+        graph.separate_as_views(projected)
+    }
+
     /// Returns each output as a tensor of its own.
     pub fn separately(&self, graph: &mut Graph, input: &Value) -> Result<[Value; N]> {
         let projected = self.forward(graph, input)?;

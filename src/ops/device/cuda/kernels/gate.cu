@@ -1,33 +1,41 @@
-// The gate of an MLP, `activation(gate) * up`: SwiGLU, GeGLU and ReGLU.
+// The gate of an MLP, `activation(gate) * up`: SwiGLU, GeGLU and ReGLU, and attention's sigmoid gate.
 
 // The variants of `Activation` in the Rust code have the same numbers.
-enum ActivationFunction { kSilu, kRelu, kGelu, kGeluTanh };
+enum ActivationFunction { kIdentity = -1, kSilu, kRelu, kGelu, kGeluTanh, kSigmoid };
 
-// Every activation is `x * factor(x)`.
-struct Factor {
+// A function's value, and its derivative.
+struct Activated {
   float value, slope;
 };
 
-DEVICE Factor sigmoid(float x, float slope_of_x) {
+DEVICE Activated sigmoid(float x, float slope_of_x) {
   const float value = __fdividef(1, 1 + __expf(-x));
   return {value, value * (1 - value) * slope_of_x};
 }
 
-DEVICE Factor factor_of(int function, float x) {
+// Every activation but the sigmoid is `x * factor(x)`.
+DEVICE Activated factor_of(int function, float x) {
   constexpr float kRootOfHalf = 0.70710678f;
   constexpr float kDensityAtZero = 0.39894228f;
   constexpr float kCubic = 0.044715f;
   switch (function) {
-    case kSilu:
-      return sigmoid(x, 1);
+    case kIdentity:
+      return {1, 0};
     case kRelu:
       return {x > 0 ? 1.0f : 0.0f, 0};
     case kGelu:
       return {0.5f * (1 + erff(x * kRootOfHalf)), kDensityAtZero * __expf(-0.5f * x * x)};
-    default:
+    case kGeluTanh:
       // The usual form is (1 + tanh(u)) / 2, which equals sigmoid(2u).
       return sigmoid(4 * kDensityAtZero * x * (1 + kCubic * x * x), 4 * kDensityAtZero * (1 + 3 * kCubic * x * x));
+    default:
+      return sigmoid(x, 1);
   }
+}
+
+DEVICE Activated activate(int function, float x) {
+  const Activated factor = factor_of(function, x);
+  return function == kSigmoid ? factor : Activated{x * factor.value, factor.value + x * factor.slope};
 }
 
 // A row that is cast belongs to one block, which then takes several turns.
@@ -38,7 +46,7 @@ KERNEL(gate, 256, In<Activation> gate, In<Activation> up, int function, Out<Acti
   EACH_COLUMN(output) {
     const Vector gates = load(gate, blockIdx.x, column);
     Vector values = load(up, blockIdx.x, column);
-    EACH(i) values[i] *= gates[i] * factor_of(function, gates[i]).value;
+    EACH(i) values[i] *= activate(function, gates[i]).value;
     store(output, blockIdx.x, column, values);
   }
   cast_row(blockIdx.x, result, cast, scales);
@@ -52,9 +60,9 @@ KERNEL(gate_backward, 256, In<Activation> gate, In<Activation> up, int function,
     const Vector gradient = load(grad_output, blockIdx.x, column);
     Vector of_gate, of_up;
     EACH(i) {
-      const Factor factor = factor_of(function, gates[i]);
-      of_gate[i] = gradient[i] * ups[i] * (factor.value + gates[i] * factor.slope);
-      of_up[i] = gradient[i] * gates[i] * factor.value;
+      const Activated activated = activate(function, gates[i]);
+      of_gate[i] = gradient[i] * ups[i] * activated.slope;
+      of_up[i] = gradient[i] * activated.value;
     }
     store(grad_gate, blockIdx.x, column, of_gate);
     store(grad_up, blockIdx.x, column, of_up);

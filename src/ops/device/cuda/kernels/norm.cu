@@ -1,7 +1,8 @@
 // RMSNorm, fused with the residual addition before it. A block holds a whole row in registers, so it reads it once.
 
+// The blocks take turns with the rows of a weight that has several, and a weight that is left out is zero.
 DEVICE Vector load_gain(const In<Activation>& weight, Index column, float offset, int count = kVector) {
-  Vector gain = load(weight, 0, column, count);
+  Vector gain = load(weight, weight.rows > 1 ? blockIdx.x % static_cast<unsigned>(weight.rows) : 0, column, count);
   EACH(i) gain[i] += offset;
   return gain;
 }
@@ -22,7 +23,7 @@ KERNEL(rms_norm, 1024, In<float> stream, In<Activation> update, In<Activation> w
   store(sum, row, column, values);
 
   const Vector gain = load_gain(weight, column, offset);
-  const float scale = rsqrtf(reduce_block(dot(values, values), Add()) / weight.columns + epsilon);
+  const float scale = rsqrtf(reduce_block(dot(values, values), Add()) / output.columns + epsilon);
   EACH(i) values[i] = values[i] * scale * gain[i];
   store(output, row, column, values);
   cast_row(row, result, cast, scales);
@@ -34,7 +35,7 @@ KERNEL(rms_norm_backward, 1024, In<float> stream, In<Activation> update, In<Acti
        float epsilon, In<Activation> grad_output, In<float> grad_sum, Out<float> grad_stream,
        Out<Activation> grad_update, Out<float> grad_weight, ROW_CAST) {
   const Index column = threadIdx.x * kVector;
-  const float per_column = 1.0f / weight.columns;
+  const float per_column = 1.0f / grad_output.columns;
   Vector grad_gain{};
   for (Index row = blockIdx.x; row < grad_output.rows; row += gridDim.x) {
     Vector normed = load_sum(stream, update, row, column);

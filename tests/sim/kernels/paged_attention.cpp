@@ -1,12 +1,8 @@
-// zrl's Triton kernels, by their contracts. tests/python/test_triton_kernels.py checks the kernels' own source.
-#include <c10/util/BFloat16.h>
-
+// The contracts of the Triton kernels of a decoding step.
 #include <algorithm>
 #include <cmath>
-#include <tuple>
 
-#include "launch.h"
-#include "report.h"
+#include "contract.h"
 
 namespace sim {
 namespace {
@@ -15,31 +11,6 @@ constexpr int kPageTokens = 16;
 constexpr int kQueryHeadsInABlock = 16;
 constexpr int kMostSplits = 32;
 constexpr int kMergedColumns = 128;
-constexpr unsigned kMostThreads = 256;
-
-// What a contract has of its launch.
-struct Launch {
-  Dim3 grid;
-  const BindOperand& bind;
-  // The widest head of this variant of the kernel.
-  int columns;
-
-  template <class T>
-  const T* read(T* data, int64_t count) const {
-    return static_cast<T*>(bind({data, 1, count * kBytes<T>, count * kBytes<T>, kBytes<T>, true, false}));
-  }
-
-  template <class T>
-  T* write(T* data, int64_t rows, int64_t columns) const {
-    count_store(rows * columns * kBytes<T>);
-    return static_cast<T*>(bind({data, rows, columns * kBytes<T>, columns * kBytes<T>, kBytes<T>, false, true}));
-  }
-
-  template <class T>
-  static constexpr int64_t kBytes = sizeof(T);
-};
-
-int ceil_div(int dividend, int divisor) { return (dividend + divisor - 1) / divisor; }
 
 // How a sequence is split is not part of the contract, so this gives the first two splits a half each.
 template <class T>
@@ -48,7 +19,7 @@ void paged_attention(const Launch& launch, T* query, T* keys, T* values, int* pa
                      int head_vectors, float scale, float soft_cap) {
   const int head_dim = 8 * head_vectors, heads = key_heads * group, splits = launch.grid.y;
   const int blocks_of_a_sequence = key_heads * ceil_div(group, kQueryHeadsInABlock);
-  if (launch.grid.x % blocks_of_a_sequence != 0 || head_dim > launch.columns) fatal("paged_attention misses some heads");
+  if (launch.grid.x % blocks_of_a_sequence != 0 || head_dim > launch.variant) fatal("paged_attention misses some heads");
   const int64_t sequences = launch.grid.x / blocks_of_a_sequence, width = key_heads * head_dim;
   const T* all_queries = launch.read(query, sequences * heads * head_dim);
   const int *all_starts = launch.read(starts, sequences), *all_ends = launch.read(ends, sequences);
@@ -121,30 +92,16 @@ void merge_splits(const Launch& launch, float* split_outputs, float* split_log_s
   }
 }
 
-template <class Value>
-Value next_argument(void**& arguments) {
-  return *static_cast<Value*>(*arguments++);
-}
-
-template <class... Arguments>
-void add(const std::string& family, const std::string& variant, void (*contract)(const Launch&, Arguments...), int columns = 0) {
-  const auto run = [=](Dim3 grid, unsigned, void** arguments, const BindOperand& bind) {
-    // Braces evaluate the arguments in order.
-    std::apply(contract, std::tuple<Launch, Arguments...>{Launch{grid, bind, columns}, next_argument<Arguments>(arguments)...});
-  };
-  register_kernel(family + '_' + variant, {family, "attention", kMostThreads, {sizeof(Arguments)...}, run});
-}
-
 template <class T>
 bool add_all(const std::string& dtype) {
   for (const int columns : {64, 128, 256, 512}) {
-    add("paged_attention", std::to_string(columns) + '_' + dtype, paged_attention<T>, columns);
+    add_contract("attention", "paged_attention", std::to_string(columns) + '_' + dtype, paged_attention<T>, columns);
   }
-  add("merge_splits", dtype, merge_splits<T>);
+  add_contract("attention", "merge_splits", dtype, merge_splits<T>);
   return true;
 }
 
-const bool are_registered = add_all<c10::BFloat16>("bf16") && add_all<float>("fp32");
+const bool are_registered = add_all<bf16>("bf16") && add_all<float>("fp32");
 
 }  // namespace
 }  // namespace sim
