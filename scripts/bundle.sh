@@ -6,8 +6,8 @@ zrl=${1:-target/release/zrl}
 limit=$((50 * 1024 * 1024))
 bundle=target/gpu-check
 peers=target/gpu-check-peers
-# The limit leaves room for pandas and pyarrow in three Pythons. On another, the machine has to have them.
-pythons=${BUNDLE_PYTHONS:-3.12 3.13 $(.venv/bin/python -c 'import sys; print(f"3.{max(11, sys.version_info.minor)}")')}
+# The limit leaves room for pandas and pyarrow in two Pythons. On another, the machine has to have them.
+pythons=${BUNDLE_PYTHONS:-3.12 $(.venv/bin/python -c 'import sys; print(f"3.{max(11, sys.version_info.minor)}")')}
 
 # One thread compresses best, since each thread starts with an empty dictionary.
 compress() {

@@ -11,18 +11,25 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .count_launches import EXPERTS, HEADS, MLP_WIDTH, VOCABULARY, WIDTH, counts_of_lines
+from .count_launches import (
+    DELTA_NET,
+    EXPERTS,
+    GPT_OSS,
+    HEADS,
+    MLP_WIDTH,
+    SOFT_CAPS,
+    VOCABULARY,
+    WIDTH,
+    counts_of_lines,
+)
 from .running import SIMULATED_ZRL, Keys, output_of, write_llama_config, write_random_pairs, zrl_command
 
 TOLERANCE = 0.15
 LAYERS, PAIRS_IN_A_STEP = 4, 2
-DELTA_NET = {
-    "model_type": "qwen3_5_text",
+HYBRID = DELTA_NET | {
     "layer_types": 3 * ["linear_attention"] + ["full_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
 }
 QLORA = {"model.quantize": "nf4", "lora.rank": 8}
 
@@ -40,17 +47,17 @@ class Case:
 CASES = [
     Case("dense"),
     Case("experts", EXPERTS),
-    Case("DeltaNet", DELTA_NET),
+    Case("DeltaNet", HYBRID),
 ]
 FURTHER_CASES = [
     Case("dense, recomputed", keys={"train.recompute": True}),
     Case("dense, QLoRA", keys=QLORA),
     Case("dense, libtorch's kernels", keys={"train.kernels": "libtorch"}),
     Case("experts on an A100", EXPERTS, major_capability=8),
-    Case("DeltaNet, LoRA on long rows", DELTA_NET, {"lora.rank": 8}, prompt=700, completion=300),
-    Case("DeltaNet on short rows", DELTA_NET, prompt=30, completion=40),
-    Case("Gemma 2's soft caps", {"model_type": "gemma2", "query_pre_attn_scalar": 64}),
-    Case("gpt-oss", {"model_type": "gpt_oss", "num_local_experts": 8, "intermediate_size": 256}),
+    Case("DeltaNet, LoRA on long rows", HYBRID, {"lora.rank": 8}, prompt=700, completion=300),
+    Case("DeltaNet on short rows", HYBRID, prompt=30, completion=40),
+    Case("Gemma 2's soft caps", SOFT_CAPS),
+    Case("gpt-oss", GPT_OSS),
 ]
 
 

@@ -32,7 +32,8 @@ LAYERS = [
     Layer("NF4", {"launches": 16}, {"model.quantize": "nf4"}),
     Layer("a window of 64", {"launches": 16}, config={"model_type": "mistral", "sliding_window": 64}),
     Layer("32 experts, 4 chosen", {"launches": 24}, config=EXPERTS),
-    Layer("Gated DeltaNet", {"launches": 70}, config=DELTA_NET),
+    Layer("the same on an A100", {"launches": 24}, config=EXPERTS, major_capability=8),
+    Layer("Gated DeltaNet", {"launches": 20}, config=DELTA_NET),
 ]
 
 
@@ -44,7 +45,7 @@ def last_step(layer: Layer, layers: int, context: int, scratch: Path) -> tuple[C
     options = [f"--samples={SAMPLES}", f"--max-tokens={TOKENS}", "--top-p=0.9", "--repetition-penalty=1.1"]
     options += ["--template=none", *(f"--set={key}={value}" for key, value in keys.items())]
     trace = scratch / "trace.txt"
-    machine = os.environ | {"SIM_TRACE": str(trace), "SIM_GPUS": "1"}
+    machine = os.environ | {"SIM_TRACE": str(trace), "SIM_GPUS": "1", "SIM_SM": str(layer.major_capability)}
     # The fixtures' tokenizer never merges these signs.
     output_of([SIMULATED_ZRL, "generate", str(model), f"--prompt={'^@' * (context // 2)}", *options], machine)
 

@@ -33,11 +33,21 @@ DELTA_NET = {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+MAMBA = {"model_type": "nemotron_h", "mamba_num_heads": 8, "n_groups": 1}
+QWEN4 = {"model_type": "qwen4_text", "hc_lowrank": 40}
 SOFT_CAPS = {"model_type": "gemma2", "query_pre_attn_scalar": 64}
 # Even two heads are wider for this hidden size than those of any Gemma 4.
-WIDE_HEADS = {"model_type": "gemma4_text", "num_attention_heads": 2, "num_key_value_heads": 1, "global_head_dim": 512, "hidden_size_per_layer_input": 0}
+WIDE_HEADS = {
+    "model_type": "gemma4_text",
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "global_head_dim": 512,
+    "hidden_size_per_layer_input": 0,
+}
 GPT_OSS = {"model_type": "gpt_oss", "num_local_experts": 8, "intermediate_size": WIDTH}
-FUSED = {"launches": 130, "bytes": 450, "waits": 0}
+FUSED: dict[str, float] = {"launches": 130, "bytes": 450, "waits": 0}
+# Rows of any length have the same budget, which leaves no room for a launch with each further chunk.
+DELTA_LAUNCHES = {"launches": 77}
 
 
 @dataclass
@@ -49,6 +59,7 @@ class Layer:
     major_capability: int = 9
     # The entry of `layer_types` that all layers have.
     kind: str | None = None
+    completion: int = COMPLETION
 
 
 LAYERS = [
@@ -61,7 +72,16 @@ LAYERS = [
     ),
     Layer("32 experts, 4 chosen", {"launches": 130, "waits": 0}, config=EXPERTS),
     Layer("the same on an A100", {"launches": 130, "waits": 0}, config=EXPERTS, major_capability=8),
-    Layer("DeltaNet", FUSED, config=DELTA_NET, kind="linear_attention"),
+    Layer("DeltaNet", FUSED | DELTA_LAUNCHES, config=DELTA_NET, kind="linear_attention"),
+    Layer(
+        "the same on longer rows",
+        FUSED | DELTA_LAUNCHES,
+        config=DELTA_NET,
+        kind="linear_attention",
+        completion=3 * COMPLETION,
+    ),
+    Layer("Mamba-2, with no MLP", FUSED, config=MAMBA, kind="linear_attention"),
+    Layer("Qwen4's DeltaNet layer", {"waits": 0}, config=DELTA_NET | QWEN4, kind="linear_attention"),
     Layer("soft-capped attention", FUSED, config=SOFT_CAPS),
     Layer("heads of 512", FUSED, config=WIDE_HEADS, kind="full_attention"),
     Layer("gpt-oss", FUSED, config=GPT_OSS),
@@ -81,10 +101,10 @@ def trace_step(layer: Layer, kernels: str, layers: int, passes: int, scratch: Pa
         "model.tokenizer": "target/fixtures/tied",
         "reference.cache": False,
         # zrl adds the end token to each completion.
-        "data.train": write_random_pairs(scratch / "rows.csv", passes, PROMPT, COMPLETION - 1),
+        "data.train": write_random_pairs(scratch / "rows.csv", passes, PROMPT, layer.completion - 1),
         "data.template": "none",
         "train.batch_size": passes,
-        "train.micro_tokens": PROMPT + 2 * COMPLETION,
+        "train.micro_tokens": PROMPT + 2 * layer.completion,
         "train.precision": "bf16",
         "train.recompute": False,
         "train.kernels": kernels,
@@ -116,7 +136,7 @@ def count_layer(layer: Layer, kernels: str) -> dict[str, float]:
         for layers, passes, sign in [(3, 2, 1), (2, 2, -1), (3, 1, -1), (2, 1, 1)]:
             for name, count in trace_step(layer, kernels, layers, passes, Path(scratch)).items():
                 counts[name] += sign * count
-    return dict(counts) | {"bytes": counts["bytes"] / (PROMPT + 2 * COMPLETION) / WIDTH}
+    return dict(counts) | {"bytes": counts["bytes"] / (PROMPT + 2 * layer.completion) / WIDTH}
 
 
 def main() -> None:

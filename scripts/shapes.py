@@ -233,7 +233,13 @@ HUB_NAMES = {
 }
 
 VOCABULARY_KEYS = ("vocab_size", "vocab_size_per_layer_input")
-MLP_WIDTH_KEYS = ("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size", "d_ff")
+MLP_WIDTH_KEYS = (
+    "intermediate_size",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+    "moe_shared_expert_intermediate_size",
+    "d_ff",
+)
 EXPERT_COUNT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 # Each of these keys counts the first layers of a mixture of experts, which have a plain MLP.
 DENSE_LAYER_KEYS = {"first_k_dense_replace", "num_dense_layers"}
@@ -285,6 +291,8 @@ def cut_down(config: Config, vocabulary: int = 1024, mlp_width: int = 128) -> Co
     text = language_model(config)
     if text["model_type"] == "t5":
         text.update(num_layers=1, num_decoder_layers=1)
+    elif "layers_block_type" in text:
+        text["layers_block_type"] = list(dict.fromkeys(text["layers_block_type"]))
     else:
         keep_layers(text, first_layer_of_each_kind(text))
 

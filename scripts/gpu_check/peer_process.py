@@ -133,8 +133,10 @@ def train(job: SimpleNamespace) -> dict[str, Any]:
     # The first step warms up. TRL's count of tokens is cumulative, and leaves out padding.
     seconds, tokens = clock.times[-1] - clock.times[1], logs[-1]["num_tokens"] - logs[0]["num_tokens"]
     liger_modules = count_liger_modules(trainer.model)
+    has_fla = ON_GPU and "fla.ops.gated_delta_rule" in sys.modules
     return {
-        "peer": "TRL with Liger" if liger_modules else "TRL without Liger",
+        "peer": f"TRL {'with' if liger_modules else 'without'} Liger"
+        + has_fla * ", with flash-linear-attention",
         "liger_modules": liger_modules,
         "attention": trainer.model.config._attn_implementation,
         "steps": steps,
@@ -172,6 +174,9 @@ def version_of(package: str) -> str | None:
 
 def main() -> None:
     job = SimpleNamespace(**json.loads(sys.argv[1]))
+    if not getattr(job, "fla", False):
+        # transformers uses the package whenever it can import it.
+        sys.modules["fla"] = None  # type: ignore[assignment]
     result = generate(job) if job.command == "generate" else train(job)
     result["peak_bytes"] = torch.cuda.max_memory_reserved() if ON_GPU else None
     result["versions"] = {package: version_of(package) for package in PACKAGES}

@@ -42,7 +42,8 @@ def fallbacks(setting: PeerSetting, record: Facts) -> list[PeerSetting]:
     if "OutOfMemoryError" in record["summary"]:
         checkpointed = replace(setting, gradient_checkpointing=True)
         return [checkpointed, replace(checkpointed, micro_batch_size=1)]
-    return [replace(setting, liger=False)]
+    # On Hopper, flash-linear-attention refuses to train with torch 2.11's Triton, unless it has TileLang.
+    return [replace(setting, fla=False) if setting.fla else replace(setting, liger=False)]
 
 
 def training_job(work: Training, setting: PeerSetting) -> Facts:

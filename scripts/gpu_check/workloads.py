@@ -26,10 +26,13 @@ class PeerSetting:
     gradient_checkpointing: bool = False
     # The weights, gradients and moments are all bf16, which loses most of each update but fits on one GPU.
     pure_bf16: bool = False
+    # Whether flash-linear-attention may be imported, with which transformers runs DeltaNet on a GPU.
+    fla: bool = False
 
     def describe(self) -> str:
         extras = {"gradient checkpointing": self.gradient_checkpointing, "pure bf16": self.pure_bf16}
         extras["without Liger"] = not self.liger
+        extras["with flash-linear-attention"] = self.fla
         chosen = [name for name, is_on in extras.items() if is_on]
         return ", ".join([f"micro-batch size {self.micro_batch_size}", *chosen])
 
@@ -214,7 +217,11 @@ TIMED_PARTS: dict[str, list[Training | Decoding]] = {
         lora_on_attention("qwen3-30b-a3b", checkpointed(4)),
         lora_on_attention("gpt-oss-20b", checkpointed(2)),
     ],
-    "hybrid": [replace(lora("qwen3.5-9b", "LoRA DPO", checkpointed(2)), timed_steps=2, seconds=250)],
+    "hybrid": [
+        replace(
+            lora("qwen3.5-9b", "LoRA DPO", replace(checkpointed(2), fla=True)), timed_steps=2, seconds=250
+        )
+    ],
     "long": [
         replace(
             lora(LLAMA_8B, "LoRA DPO at 32k tokens", checkpointed(1)),

@@ -35,7 +35,7 @@ impl ModelSource {
     /// Opens the model at `path`, which is a folder or a Hub id. Its exports stop where its chat template ends a turn.
     pub fn open(path: &str) -> Result<Self> {
         let settings = ModelSettings { path: path.into(), ..ModelSettings::default() };
-        let model = Self::base(&settings, 0, &Pins::default(), &Silent)?;
+        let model = Self::base(&settings, 0, &Pins::default(), &Silent)?.dequantized();
         Ok(model.in_chat_format(|format| Ok(format.applied_to(model.clone())))?.unwrap_or(model))
     }
 

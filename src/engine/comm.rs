@@ -229,8 +229,8 @@ impl<'pass> CommScheduler<'pass> {
             Weights { lora: spec.lora.clone(), token_rows: spec.token_rows.clone(), ..Weights::default() };
         for (id, flat) in self.flat_views(stage, &self.gathered)? {
             let param = &spec.params[id.0];
-            let stored = if param.quantized {
-                Stored::Nf4 { blocks: flat, shape: param.shape.clone(), compute: self.compute }
+            let stored = if let Some(format) = param.quantized {
+                Stored::Quantized { format, blocks: flat, shape: param.shape.clone(), compute: self.compute }
             } else {
                 Stored::Dense(flat.f_view(param.shape.as_slice())?)
             };

@@ -190,7 +190,7 @@ impl Engine {
     pub(crate) fn add(&mut self, request: LoadRequest) -> Result<Model> {
         let spec = &request.source.spec;
         let weights = request.source.values();
-        self.load(request, |unit| unit.load(spec, |param, elements| weights.read(param, elements)))
+        self.load(request, |unit| unit.load(spec, |param, elements| weights.read_for_shard(param, elements)))
     }
 
     /// Makes a model whose new units get their values from `fill`. If that fails on one rank, it fails on all.

@@ -57,7 +57,7 @@ impl ModelSpec {
                     matmuls.weight_use.rank_without_dropout = Some(self.params[update.down.0].shape[0]);
                 }
                 matmuls.weight_use.are_trained |= !param.frozen && !param.is_adapter();
-                matmuls.weight_use.are_quantized |= param.quantized;
+                matmuls.weight_use.are_quantized |= param.quantized.is_some();
                 let share = match (matmuls.work.rows, param.role) {
                     (Rows::None, _) | (_, ParamRole::Bias | ParamRole::Gain) => continue,
                     (_, ParamRole::Plain(_) | ParamRole::Buffer(_)) => continue,
@@ -69,7 +69,7 @@ impl ModelSpec {
                     let elements = share * param.len() as f64;
                     sizes.all += elements;
                     sizes.trained += elements * f64::from(!param.frozen);
-                    sizes.quantized += elements * f64::from(param.quantized);
+                    sizes.quantized += elements * f64::from(param.quantized.is_some());
                 }
                 matmuls.dense_weights += param.len() as f64 * f64::from(param.role == ParamRole::Linear);
                 matmuls.outputs += share * param.shape[0] as f64;
@@ -125,10 +125,6 @@ impl StageMatmuls {
         }
     }
 
-    pub fn is_recurrent(&self) -> bool {
-        self.work.recurrent_flops > 0.0
-    }
-
     /// Returns the rows of the stage's other kernels. A stage without matmuls, such as an embedding, works on every token.
     pub fn rows_of_kernels(&self, size: PackSize) -> f64 {
         if let Rows::None = self.work.rows { size.tokens } else { self.rows(size) }
@@ -145,7 +141,9 @@ impl StageMatmuls {
 
     /// Returns the FLOPs of attention's two matmuls in a forward pass, or of a recurrence. The backward pass has twice as many.
     pub fn attention_flops(&self, size: PackSize) -> f64 {
-        let Some(heads) = self.work.attention else { return self.work.recurrent_flops * size.tokens };
+        let Some(heads) = self.work.attention else {
+            return self.work.recurrence.map_or(0.0, |heads| heads.flops()) * size.tokens;
+        };
         let attended = size.attended.min(size.tokens * heads.window.unwrap_or(usize::MAX) as f64);
         4.0 * (heads.query * heads.head_dim) as f64 * attended
     }

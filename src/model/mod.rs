@@ -17,6 +17,7 @@ mod flops;
 mod generation_size;
 mod hf;
 mod lora;
+mod ngram_table;
 mod param;
 mod prepare;
 mod source;

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use tch::Kind;
 
-use crate::ops::ParamId;
+use crate::ops::{BlockFormat, ParamId};
 use crate::recipe::SCORE_HEAD;
 
 /// The role of a parameter, which decides its initialisation, weight decay, and whether LoRA and quantisation
@@ -96,7 +96,8 @@ pub(crate) struct Param {
     pub stage: usize,
     /// Whether the parameter stays unchanged even when its model is trained.
     pub frozen: bool,
-    pub quantized: bool,
+    /// The format in which the parameter stays quantised in memory, if it does.
+    pub quantized: Option<BlockFormat>,
     /// The base's parameter that an adapter's token rows or saved module start as a copy of.
     pub copy_of: Option<ParamId>,
     /// Only an expert's weight has a slice.
@@ -107,6 +108,11 @@ impl Param {
     /// Returns the number of elements.
     pub fn len(&self) -> usize {
         self.shape.iter().product::<i64>() as usize
+    }
+
+    /// Returns the format of a parameter that stays as its checkpoint has published it.
+    pub fn published_format(&self) -> Option<BlockFormat> {
+        self.quantized.filter(|&format| format != BlockFormat::Nf4)
     }
 
     pub fn is_buffer(&self) -> bool {

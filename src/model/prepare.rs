@@ -27,7 +27,8 @@ impl ModelSpec {
         let mut uploads: Vec<_> =
             self.stages.iter().flat_map(|(stage, _)| stage.uploads(compute, pack)).collect();
         uploads.extend(self.token_rows.values().map(|rows| rows.upload()));
-        uploads.extend(self.cached_layers.iter().flat_map(|layer| cache_uploads(compute, pack, layer.heads)));
+        let attending = self.cached_layers.iter().filter(|layer| !layer.is_indexer);
+        uploads.extend(attending.flat_map(|layer| cache_uploads(compute, pack, layer.heads)));
         uploads
     }
 }

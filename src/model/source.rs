@@ -8,13 +8,14 @@ use serde_json::Value;
 use tch::Kind;
 
 use super::arch::{decoder, registry, t5};
-use super::hf::config::{ConfigResult, text_config, text_config_mut};
+use super::hf::config::{read_config, text_config, text_config_mut};
 use super::hf::file_names::{CONFIG, GENERATION_CONFIG, TOKENIZER_FILES};
 use super::lora::peft::{ADAPTER_CONFIG, AdapterMetadata, PeftConfig};
 use super::{Adapter, Classifier, ModelSpec, NewRows, Param, WeightFiles, WeightReader};
 use crate::data::{TemplateSources, Tokenizer};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
+use crate::ops::BlockFormat;
 use crate::recipe::{Init, ModelSettings, Quantize, word_for};
 use crate::reporter::{Reporter, Silent};
 use crate::storage::{fingerprint, read_json};
@@ -86,11 +87,10 @@ impl ModelSource {
 
         let repo = Repo::model(&settings.path, settings.revision.as_deref(), CONFIG, pins, report)?;
         let path = repo.require(CONFIG, report)?;
-        let mut json = read_json(&path)?;
+        let mut json = read_config(&path)?;
         t5::resolve_tying(&mut json, || WeightFiles::has_lm_head(&repo));
         decoder::resolve_tying(&mut json, || WeightFiles::has_lm_head(&repo));
-        let spec = build_spec(&json, settings.quantize)
-            .map_err(|reason| Error::Input(format!("{}: {reason}", path.display())))?;
+        let spec = build_spec(&repo, &path.to_string_lossy(), &json, settings.quantize, settings.init)?;
 
         let tokenizer =
             settings.tokenizer.as_ref().map(|name| Repo::model(name, None, TOKENIZER_FILES[0], pins, report));
@@ -145,8 +145,7 @@ impl ModelSource {
         let stored = self.base.new_rows.as_ref().map_or(self.base.vocabulary, |new_rows| new_rows.stored);
         let mut config = self.config.clone();
         text_config_mut(&mut config)["vocab_size"] = stored.max(tokens.end).into();
-        let mut spec = build_spec(&config, self.quantize)
-            .map_err(|reason| Error::Input(format!("{}: {reason}", self.repo.name())))?;
+        let mut spec = build_spec(&self.repo, self.repo.name(), &config, self.quantize, self.init)?;
         spec.classifier = self.base.classifier;
         spec.new_rows = Some(NewRows { tokens: tokens.start.min(stored)..tokens.end, stored });
         let spec = Rc::new(spec);
@@ -164,7 +163,7 @@ impl ModelSource {
         let invalid = |reason| Error::Input(format!("{}: {reason}", self.repo.name()));
         let mut config = registry::classifier_config(&self.config).map_err(invalid)?;
         // As in TRL, the embedding keeps the padding token of the original config.
-        let mut spec = build_spec(&config, self.quantize).map_err(invalid)?;
+        let mut spec = build_spec(&self.repo, self.repo.name(), &config, self.quantize, self.init)?;
 
         let padding = padding.or(spec.classifier.and_then(|classifier| classifier.padding));
         let is_new = self.base.classifier.is_none_or(|classifier| classifier.is_new);
@@ -181,13 +180,37 @@ impl ModelSource {
         for param in
             Rc::make_mut(&mut source.spec).params.iter_mut().filter(|param| param.is_matrix_of_a_block())
         {
-            param.quantized = true;
+            param.quantized = Some(BlockFormat::Nf4);
         }
         source
     }
 
+    /// Returns the model with the weights of a quantised checkpoint dequantised as they are read, so that they can change.
+    pub(crate) fn dequantized(mut self) -> Self {
+        for param in
+            Rc::make_mut(&mut self.spec).params.iter_mut().filter(|param| param.published_format().is_some())
+        {
+            param.quantized = None;
+        }
+        self
+    }
+
+    /// Opens the tables that the model reads from its files in each pass.
+    pub(crate) fn open_ngram_tables(&self) -> Result<()> {
+        for table in &self.base.ngram_tables {
+            let files = (self.init == Init::Pretrained)
+                .then(|| WeightFiles::open(&self.repo, &self.base, &Silent))
+                .transpose()?;
+            table.open(files.map(|files| files.into_reader_of(table)).transpose()?);
+        }
+        Ok(())
+    }
+
     /// Gives this model the same units as `leader`, so that it can be synced to `leader` shard by shard.
     pub(crate) fn laid_out_as(mut self, leader: &Self) -> Result<Self> {
+        if !leader.spec.has_adapter() {
+            self = self.dequantized();
+        }
         let spec = Rc::make_mut(&mut self.spec);
         spec.is_synced_with_policy = true;
         let ours = &mut spec.params;
@@ -388,11 +411,15 @@ pub(crate) fn trained_tokens_in(folder: &Path) -> Result<Vec<u32>> {
     })
 }
 
-/// Builds the model that `config` describes, and marks the weights that `quantize` applies to.
-fn build_spec(config: &Value, quantize: Quantize) -> ConfigResult<ModelSpec> {
-    let mut spec = registry::spec(config)?;
-    for param in spec.params.iter_mut().filter(|param| param.is_matrix_of_a_block()) {
-        param.quantized = quantize == Quantize::Nf4;
+/// Builds the model that `config` describes, and marks the weights that stay quantised. An error in the config names its `place`.
+fn build_spec(repo: &Repo, place: &str, config: &Value, quantize: Quantize, init: Init) -> Result<ModelSpec> {
+    let mut spec = registry::spec(config).map_err(|reason| Error::Input(format!("{place}: {reason}")))?;
+    if quantize == Quantize::Nf4 {
+        for param in spec.params.iter_mut().filter(|param| param.is_matrix_of_a_block()) {
+            param.quantized = Some(BlockFormat::Nf4);
+        }
+    } else if init == Init::Pretrained {
+        WeightFiles::keep_published_format(repo, &mut spec)?;
     }
     Ok(spec)
 }

@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use super::ngram_table::NgramTable;
 use super::param::{Param, ParamRole};
 use crate::error::{Result, bad_input};
 use crate::ops::check::ModelSizes;
 use crate::ops::{
-    Compute, Graph, Heads, KernelCounter, Linear, LmHead, LogitBytes, LoraUpdate, ParamId, StageOutputs,
-    TokenRows, Value,
+    Compute, DeltaHeads, Graph, Heads, KernelCounter, Linear, LmHead, LogitBytes, LoraUpdate, ParamId,
+    StageOutputs, TokenRows, Value,
 };
 use crate::pack::{Pack, PackBound, PackLayout, Upload};
 use crate::recipe::Patterns;
@@ -66,8 +67,7 @@ pub(crate) struct StageWork {
     /// The share of those tokens that one expert gets.
     pub expert_share: f64,
     pub attention: Option<Heads>,
-    /// The FLOPs of a recurrent layer's forward pass for one token.
-    pub recurrent_flops: f64,
+    pub recurrence: Option<DeltaHeads>,
 }
 
 /// A choice of a pack's tokens.
@@ -135,6 +135,8 @@ pub(crate) struct NewRows {
 pub(crate) struct CachedLayer {
     pub stage: usize,
     pub heads: Heads,
+    /// Whether the keys are those of an indexer, to which nothing attends.
+    pub is_indexer: bool,
 }
 
 /// A model's parameters and stages. An architecture builds it by declaring each stage's parameters and then
@@ -181,8 +183,12 @@ pub(crate) struct ModelSpec {
     pub(super) carried_modules: Vec<String>,
     /// A part of some modules' names, and the way in which files may spell it.
     pub(super) respelled_module: Option<(&'static str, &'static str)>,
-    /// The quantisation of the published files, which is undone as they are read.
+    /// The quantisation of the published files, which is undone as trained weights are read.
     pub(super) stored_as: Option<Quantization>,
+    /// The tables that stay in the files, from which each pass reads a few rows.
+    pub(super) ngram_tables: Vec<Rc<NgramTable>>,
+    /// The name of the linear layers that PEFT refuses to adapt in this family.
+    pub(super) layer_without_lora: Option<&'static str>,
     /// The parameters declared so far for the stage that is added next.
     pending: Vec<ParamId>,
 }
@@ -247,7 +253,7 @@ impl ModelSpec {
             role,
             stage,
             frozen: matches!(role, ParamRole::Buffer(_)),
-            quantized: false,
+            quantized: None,
             copy_of: None,
             slice: None,
         });

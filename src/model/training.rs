@@ -42,6 +42,9 @@ impl ModelSource {
         };
 
         let mut source = self.adapted(adapter);
+        if source.adapter.is_none() {
+            source = source.dequantized();
+        }
         Rc::make_mut(&mut source.spec).freeze(&recipe.train.freeze, first_stage)?;
         Ok(source)
     }

@@ -84,6 +84,14 @@ impl<'source> WeightReader<'source> {
         }
     }
 
+    /// Does what `read` does, but returns the bytes of the blocks of a parameter that stays in its published format.
+    pub fn read_for_shard(&self, param: &Param, elements: Range<usize>) -> Result<Tensor> {
+        match param.published_format() {
+            Some(format) => self.files()?.read_blocks(param, format, elements),
+            None => self.read(param, elements),
+        }
+    }
+
     /// Returns the rows of an embedding matrix or LM head for `tokens`, of which there must be at least one, in fp32.
     pub(super) fn rows(&self, vocab_matrix: &Param, tokens: &[u32]) -> Result<Tensor> {
         let width = vocab_matrix.shape[1] as usize;

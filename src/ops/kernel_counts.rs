@@ -88,7 +88,7 @@ impl KernelCounter {
 
     /// Counts `calls` matmuls with weights. Their bytes grow with the weights, and are counted from those.
     fn matmuls(&mut self, calls: f64) {
-        let dequantizing = match (self.weights.are_quantized, self.compute.takes(FastPath::Nf4)) {
+        let dequantizing = match (self.weights.are_quantized, self.compute.takes(FastPath::Dequantization)) {
             (false, _) => 0.0,
             (true, true) => 1.0,
             (true, false) => 6.0,
@@ -233,7 +233,7 @@ impl KernelCounter {
         if self.is_decoding && self.compute.takes_paged_attention(heads) {
             return self.add((2.0, 0.0), NOTHING);
         }
-        if !self.is_decoding && spans::is_preferred(self.compute, heads) {
+        if !self.is_decoding && spans::takes_trie_attention(self.compute, heads) {
             return self.add((1.0, 0.0), (2.0, 0.0));
         }
         if self.is_decoding || !flash::is_supported(self.compute, heads) {

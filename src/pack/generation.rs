@@ -56,6 +56,7 @@ impl Pack {
             );
             pack.positions
                 .extend(trie.positions[tokens.clone()].iter().map(|own| past_keys[*root].len() as u32 + own));
+            pack.cached_tails.push(tail_of(&pasts[*root].tokens[..pasts[*root].past.len()]));
             let root = layout.root_for(pasts[*root].tokens.len());
             pack.segments.push(Segment { tokens: tokens.clone(), keys: first_key..pack.keys.len(), root });
         }
@@ -82,9 +83,9 @@ impl Pack {
         pack
     }
 
-    /// Returns the pack of one decoding step. Each sequence comes with its newest token, for which it has reserved room.
+    /// Returns the pack of one decoding step. Each sequence comes with its tokens, for the last of which it has reserved room.
     pub(crate) fn for_decoding(
-        sequences: &[(u32, &CachedSequence)],
+        sequences: &[(&[u32], &CachedSequence)],
         shape: DecodingShape,
         allocator: &PageAllocator,
         layout: PackLayout,
@@ -92,7 +93,10 @@ impl Pack {
         allocator.line_up_states(sequences.iter().map(|&(_, cache)| cache));
         let mut pack = Self::of_logits();
         for row in 0..shape.rows {
-            let (token, length) = sequences.get(row).map_or((0, 1), |&(token, cache)| (token, cache.len()));
+            let (tokens, length) =
+                sequences.get(row).map_or((&[][..], 1), |&(tokens, cache)| (tokens, cache.len()));
+            let (&token, earlier) = tokens.split_last().unwrap_or((&0, &[]));
+            pack.cached_tails.push(tail_of(earlier));
             pack.tokens.push(token);
             pack.positions.push(length as u32 - 1);
             pack.segments.push(Segment { tokens: row..row + 1, keys: 0..0, root: layout.root_for(length) });
@@ -144,6 +148,10 @@ impl PrefilledSequence<'_> {
         self.tokens[..self.past.len()] == other.tokens[..other.past.len()]
             && layout.root_for(self.tokens.len()) == layout.root_for(other.tokens.len())
     }
+}
+
+fn tail_of(tokens: &[u32]) -> Vec<u32> {
+    tokens[tokens.len().saturating_sub(Pack::MOST_EARLIER_TOKENS)..].into()
 }
 
 /// `paths` has the indices in the pack of each sequence's new tokens.

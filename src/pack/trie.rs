@@ -32,6 +32,8 @@ pub struct Pack {
     pub(crate) sources: Vec<Vec<u32>>,
     pub(crate) head_output: HeadOutput,
     pub(crate) cache_access: CacheAccess,
+    /// In generation, the latest cached tokens of each segment's sequence.
+    pub(super) cached_tails: Vec<Vec<u32>>,
     sequences: Vec<PackedSequence>,
     /// The index in `tokens` of each token, keyed by its root, the index of the token before it, and its id.
     trie: HashMap<(usize, Option<u32>, u32), u32>,
@@ -130,6 +132,9 @@ impl PackLayout {
 }
 
 impl Pack {
+    /// `tokens_before` knows at least so many tokens, if a sequence has them.
+    pub(crate) const MOST_EARLIER_TOKENS: usize = 15;
+
     /// Returns an empty pack.
     pub fn new() -> Self {
         Self::default()
@@ -280,6 +285,20 @@ impl Pack {
     /// Returns the key of the token before a segment's first, or `None` if the segment starts a sequence.
     pub(crate) fn parent_of(&self, segment: &Segment) -> Option<u32> {
         self.keys[segment.keys.start..segment.keys.end - segment.tokens.len()].last().copied()
+    }
+
+    /// Returns the latest tokens of a sequence before the segment with this index, oldest first.
+    pub(crate) fn tokens_before(&self, index: usize) -> Vec<u32> {
+        let Segment { tokens, keys, .. } = &self.segments[index];
+        let ancestors = &self.keys[keys.start..keys.end.saturating_sub(tokens.len())];
+        let cached_tokens = match &self.cache_access {
+            CacheAccess::Prefill(prefill) => prefill.cached_tokens,
+            _ => 0,
+        };
+        let latest = &ancestors[ancestors.len().saturating_sub(Self::MOST_EARLIER_TOKENS)..];
+        let in_pack =
+            latest.iter().filter_map(|&key| Some(self.tokens[(key as usize).checked_sub(cached_tokens)?]));
+        self.cached_tails.get(index).into_iter().flatten().copied().chain(in_pack).collect()
     }
 
     /// Returns, for each sequence, the indices in the pack of its input tokens.

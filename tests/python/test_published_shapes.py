@@ -26,13 +26,17 @@ FAST_PATHS = {
     "RoPE kernels",
     "SwiGLU and GeGLU kernels",
     "log-softmax kernels",
-    "NF4 kernels",
+    "dequantisation kernels",
     "routing kernels",
     "grouped matmuls",
     "AdamW kernels",
     "paged attention kernels",
     "CUDA graphs",
     "cuDNN attention calls",
+    "convolution and recurrence kernels",
+    "chunked delta rule kernels",
+    "attention kernels",
+    "expert matmul kernels",
 }
 # These rows replace the sample data, whose longer rows would only cost time. A recipe's `data.eval` holds one
 # row out.
@@ -54,7 +58,11 @@ def zrl(*arguments):
 def default_config(model_type):
     if model_type == "llama":
         return json.loads(LlamaConfig().to_json_string())
-    return json.loads((FIXTURES / "default-configs" / model_type / "config.json").read_text())
+    config = json.loads((FIXTURES / "default-configs" / model_type / "config.json").read_text())
+    if model_type == "qwen4_moe_text":
+        # The default config has no n-gram embedding.
+        config.update(ple_layer_ids=[1], eos_token_id=2)
+    return config
 
 
 def random_weights(section, config):

@@ -172,7 +172,7 @@ def test_trie_attention_and_its_gradients_are_those_of_each_sequence_alone(
     )
 
 
-# Here a piece is a run: it continues the last token of another, and pieces are ordered by depth and by parent.
+# Here a piece is a run, which continues the last token of another. They are ordered by depth and by parent.
 RUNS = [[(131, None), (7, None), (64, 130), (1, 130), (70, 201), (3, 201)], []]
 
 

@@ -6,7 +6,7 @@ use crate::data::rows::Message;
 use crate::data::{Renderer, ToolCall, ToolChat, common_prefix_len};
 
 /// The templates of the families that zrl trains and that call tools.
-const MUST_WORK: [&str; 14] = [
+const MUST_WORK: [&str; 17] = [
     "deepseekv3_v2",
     "gemma4",
     "glm4moe",
@@ -19,7 +19,10 @@ const MUST_WORK: [&str; 14] = [
     "qwen2_5",
     "qwen3",
     "qwen3_5_think",
+    "qwen3_6",
+    "qwen3_8",
     "qwen3_coder",
+    "nemotron_3_nano",
     "qwen3_instruct_2507",
 ];
 

@@ -331,7 +331,7 @@ impl<'run> ContinuousBatch<'run> {
                 .sample(&self.model.decode_without_cache(&parts, self.sampling.micro_tokens)?, &rows);
         }
         let newest: Vec<_> =
-            self.running.iter().map(|own| (own.sequence.tokens[own.cache.len() - 1], &own.cache)).collect();
+            self.running.iter().map(|own| (&own.sequence.tokens[..own.cache.len()], &own.cache)).collect();
         self.model.decode(&newest, sampler, rows)
     }
 

@@ -159,7 +159,7 @@ impl GatheredModel {
     /// Caches each sequence's newest token, and samples the next.
     pub(super) fn decode(
         &self,
-        sequences: &[(u32, &CachedSequence)],
+        sequences: &[(&[u32], &CachedSequence)],
         sampler: &TokenSampler,
         mut rows: SampledRows,
     ) -> Result<Vec<SampledToken>> {
@@ -309,7 +309,8 @@ fn matrices_to_merge(spec: &ModelSpec, stage: usize) -> Vec<ParamId> {
         let own = spec.stages[stage].1.iter().copied().filter(|id| spec.params[id.0].role == role);
         // An adapter on experts stays apart, since merging it would touch every expert for the few that a token reads.
         let is_slow = |id: ParamId| {
-            spec.params[id.0].quantized || (role == ParamRole::Linear && spec.lora.contains_key(&id))
+            spec.params[id.0].quantized.is_some()
+                || (role == ParamRole::Linear && spec.lora.contains_key(&id))
         };
         if own.clone().any(is_slow) {
             matrices.extend(own.filter(|&id| spec.read_as(id) == id));

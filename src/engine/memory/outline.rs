@@ -132,14 +132,16 @@ impl StageFacts {
 
 fn matmul_scratch(params: &[&Param], compute: Compute, is_backward: bool) -> usize {
     let params = || params.iter().copied();
-    let scratch =
-        |param: &Param| compute.scratch_bytes(param.len(), param.quantized, is_backward && !param.frozen);
+    let scratch = |param: &Param| {
+        compute.scratch_bytes(param.len(), param.quantized.is_some(), is_backward && !param.frozen)
+    };
     let of_one = params().filter(|param| param.is_matrix_of_a_block()).map(scratch).max().unwrap_or(0);
     // The largest joined matmul is that of gate and up, which are two thirds of an expert.
     let of_joined = if compute.takes(FastPath::Matmuls) { 2 * of_one } else { of_one };
     let has_temporary = |param: &&Param| {
         param.role == ParamRole::Expert
-            && (param.quantized || (is_backward && !param.frozen && !compute.takes(FastPath::ExpertMatmuls)))
+            && (param.quantized.is_some()
+                || (is_backward && !param.frozen && !compute.takes(FastPath::ExpertMatmuls)))
     };
     let of_experts =
         params().filter(has_temporary).map(Param::len).sum::<usize>() * compute.kind.elt_size_in_bytes();

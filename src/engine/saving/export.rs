@@ -43,7 +43,7 @@ impl Engine {
 
     /// Collective. Returns a whole unit's most precise weights, converted to `kind`.
     fn gather_master_weights(&self, unit: &Unit, kind: Kind) -> Result<Tensor> {
-        if unit.layout.class.quantized {
+        if unit.layout.class.quantized.is_some() {
             bad_input!("quantised weights are not exported");
         }
         let len = unit.layout.shard_len();

@@ -50,7 +50,7 @@ impl Engine {
         let original = request.source.values();
         let mut model = self.load(request, |unit| {
             if request.trains && unit.training.is_none() {
-                return unit.load(spec, |param, elements| original.read(param, elements));
+                return unit.load(spec, |param, elements| original.read_for_shard(param, elements));
             }
             for (prefix, moment) in MOMENTS.into_iter().filter(|_| unit.training.is_some()) {
                 for piece in unit.layout.short_pieces() {

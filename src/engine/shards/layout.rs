@@ -8,13 +8,12 @@ use tch::Kind;
 
 use crate::activity;
 use crate::model::{ModelSpec, Param, ParamRole};
-use crate::ops::linear::nf4;
-use crate::ops::{Compute, MOMENT_BLOCK, ParamId};
+use crate::ops::{BlockFormat, Compute, MOMENT_BLOCK, ParamId};
 use crate::recipe::{ModelSettings, Offload, OptimizerState, PERSIST_BELOW, Recipe, ShardRanks, Sharding};
 
 /// Each parameter starts at a multiple of this many elements, which is 16 bytes in the narrowest type.
 const ALIGNMENT: usize = 8;
-/// At most this many elements are read, converted or written at once. The number is a multiple of an NF4 block.
+/// At most this many elements are read, converted or written at once. The number is a multiple of every quantised block.
 pub(in crate::engine) const WINDOW: usize = 1 << 22;
 
 /// Where one model's parameters live.
@@ -89,7 +88,7 @@ pub(in crate::engine) struct UnitClass {
     pub trained: bool,
     /// Whether the parameters would stay as they are even in a model that is trained.
     frozen: bool,
-    pub quantized: bool,
+    pub quantized: Option<BlockFormat>,
     pub is_adapter: bool,
     /// Whether the tensors are buffers, which stay in fp32.
     pub is_buffer: bool,
@@ -104,7 +103,7 @@ pub(in crate::engine) struct UnitLayout {
     /// The length, with the padding at the end that lets the unit split into equal, aligned shards.
     pub len: usize,
     unpadded_len: usize,
-    /// Each parameter and each shard begins at a multiple of this, so a block of NF4 or of moments is the same on any ranks.
+    /// Each parameter and each shard begins at a multiple of this, so a block of weights or of moments is the same on any ranks.
     alignment: usize,
     /// The type of the buffer's elements.
     pub kind: Kind,
@@ -218,12 +217,12 @@ impl UnitLayout {
             unpadded_len: 0,
             // A reference that is synced with the policy must be laid out as that is.
             alignment: match placement.optimizer_state {
-                _ if class.quantized => nf4::BLOCK,
+                _ if let Some(format) = class.quantized => format.values(),
                 OptimizerState::Compact => MOMENT_BLOCK,
                 OptimizerState::Fp32 => ALIGNMENT,
             },
             kind: match class {
-                UnitClass { quantized: true, .. } => Kind::Uint8,
+                UnitClass { quantized: Some(_), .. } => Kind::Uint8,
                 UnitClass { is_buffer: true, .. } => Kind::Float,
                 _ => kind,
             },
@@ -243,7 +242,7 @@ impl UnitLayout {
 
     /// Returns how many of the buffer's elements hold this many of the parameters' elements.
     pub fn stored_len(&self, elements: usize) -> usize {
-        if self.class.quantized { elements.div_ceil(nf4::BLOCK) * nf4::BLOCK_BYTES } else { elements }
+        self.class.quantized.map_or(elements, |format| elements.div_ceil(format.values()) * format.bytes())
     }
 
     pub fn bytes(&self, elements: usize) -> usize {

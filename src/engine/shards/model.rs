@@ -102,6 +102,8 @@ impl Model {
         let mut units = base.map(|base| base.base_units(held_bytes)).transpose()?.unwrap_or_default();
         let shared_units = units.len();
 
+        source.open_ngram_tables()?;
+
         // All units are allocated before any is filled, so that a lack of memory shows at once.
         let options = LayoutOptions { placement, trains, kind: compute.kind, rank, ranks, shards };
         let allocator = BufferAllocator::new(compute.device, offload_dir);

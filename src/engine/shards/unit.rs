@@ -11,6 +11,7 @@ use super::layout::UnitLayout;
 use crate::activity;
 use crate::error::{Error, Result};
 use crate::model::{ModelSpec, Param};
+use crate::ops::BlockFormat;
 use crate::ops::linear::nf4;
 use crate::ops::{MOMENT_BLOCK, Moment, join_master, split_master};
 use crate::recipe::Offload;
@@ -161,10 +162,19 @@ impl Unit {
         Ok((&moments[moment as usize], scales.as_ref().map(|scales| &scales[moment as usize])))
     }
 
-    /// Writes `values` into the master weights, and their rounded or quantised form into the shard.
+    /// Writes `values` into the master weights, and their rounded or quantised form into the shard. A unit in a
+    /// published format takes the bytes of its blocks instead.
     pub fn write_weights(&self, start: usize, values: &Tensor) -> Result<()> {
-        if self.layout.class.quantized {
-            let blocks = nf4::quantize(&values.f_to_device(self.shard.home())?)?;
+        if let Some(format) = self.layout.class.quantized {
+            let blocks = match format {
+                BlockFormat::Nf4 => nf4::quantize(&values.f_to_device(self.shard.home())?)?,
+                _ if values.f_kind()? == Kind::Uint8 => values.shallow_clone(),
+                _ => {
+                    return Err(Error::Failure(
+                        "weights in a published format were overwritten, which is a bug in zrl".into(),
+                    ));
+                }
+            };
             return self.shard.write(self.layout.stored_len(start), &blocks);
         }
         if let Some(low_bits) = self.master.as_ref().filter(|_| self.layout.is_compact) {

@@ -19,7 +19,7 @@ const LIKE_LLAMA: &[&str] = &[
     "olmo3-older",
 ];
 const GEMMAS_AND_T5: &[&str] =
-    &["gemma2", "gemma3", "gemma3-older", "gemma4", "gemma4-moe-older", "t5", "flan-t5"];
+    &["gemma2", "gemma2-aligned", "gemma3", "gemma3-older", "gemma4", "gemma4-moe-older", "t5", "flan-t5"];
 const MIXTURES: &[&str] = &[
     "mixtral",
     "qwen2-moe",
@@ -31,6 +31,7 @@ const MIXTURES: &[&str] = &[
     "glm4-moe-lite",
 ];
 const HYBRIDS: &[&str] = &["qwen3-next", "qwen3_5", "qwen3_5-moe", "lfm2-older", "lfm2-moe", "lfm3"];
+const QWEN4_AND_NEMOTRON: &[&str] = &["qwen4", "qwen4-moe", "nemotron-h", "nemotron-h-older"];
 const MULTIMODAL: &[&str] = &[
     "gemma3-vision",
     "gemma4-vision",
@@ -39,6 +40,8 @@ const MULTIMODAL: &[&str] = &[
     "muse-glimmer",
     "qwen3_5-vision",
     "qwen3_5-moe-vision",
+    "qwen4-vision",
+    "qwen4-moe-vision",
 ];
 
 /// The loss whose gradients the fixtures hold.
@@ -64,6 +67,11 @@ fn mixtures_of_experts_give_the_gradients_of_transformers() {
 #[test]
 fn hybrids_give_the_gradients_of_transformers() {
     on_ranks(&[1, 3], |world, _| assert_gradients_of_transformers(world, HYBRIDS));
+}
+
+#[test]
+fn qwen4_and_nemotron_give_the_gradients_of_transformers() {
+    on_ranks(&[1, 3], |world, _| assert_gradients_of_transformers(world, QWEN4_AND_NEMOTRON));
 }
 
 #[test]
@@ -106,7 +114,7 @@ fn assert_gradients_of_transformers(world: &World, families: &[&str]) {
 #[test]
 fn every_family_is_close_in_bf16() {
     on_ranks(&[1], |world, _| {
-        let families = [LIKE_LLAMA, GEMMAS_AND_T5, MIXTURES, HYBRIDS].concat();
+        let families = [LIKE_LLAMA, GEMMAS_AND_T5, MIXTURES, HYBRIDS, QWEN4_AND_NEMOTRON].concat();
         let mut failures = Vec::new();
         for (name, matmul_kind) in
             families.into_iter().flat_map(|name| [(name, tch::Kind::Float), (name, tch::Kind::BFloat16)])
@@ -145,7 +153,7 @@ fn every_family_is_close_in_bf16() {
 
 #[test]
 fn any_range_of_a_quantised_file_has_the_values_that_its_own_library_gives() {
-    for name in ["fp8", "fp8-experts", "fp8-per-tensor", "mxfp4", "nf4", "nf4-nested"] {
+    for name in ["fp8", "fp8-experts", "fp8-aligned", "fp8-per-tensor", "mxfp4", "nf4", "nf4-nested"] {
         let quantized = source(name);
         let dequantized = source(&format!("{name}-dequantized"));
         let [ours, theirs] = [&quantized, &dequantized].map(ModelSource::values);

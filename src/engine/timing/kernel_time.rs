@@ -6,7 +6,9 @@ use super::{Cost, Seconds, Speeds};
 use crate::engine::shards::layout::UnitLayout;
 use crate::engine::{ModelOutline, Scenario};
 use crate::model::StageMatmuls;
-use crate::ops::{Compute, FastPath, KernelCount, KernelCounter, LogitBytes, takes_cudnn};
+use crate::ops::{
+    Compute, FastPath, KernelCount, KernelCounter, LogitBytes, takes_cudnn, takes_trie_attention,
+};
 use crate::pack::PackSize;
 
 /// Between matmuls, a CPU's forward moves this many elements for each that a matmul gives, and a backward twice as many.
@@ -18,10 +20,12 @@ const UNFUSED_NF4_BYTES: f64 = 24.0;
 const NF4_BYTES_ON_CPU: f64 = 45.0;
 /// A weight's fp32 gradient is read and written.
 const GRADIENT_BYTES: f64 = 8.0;
-/// The delta rule multiplies in fp32, and its chunked form and its recomputation take this many times its plain FLOPs.
+/// The chunked form of the delta rule and its recomputation take this many times its plain FLOPs.
 const RECURRENCE_OVERHEAD: f64 = 2.5;
 /// This is the lowest of the published speedups of cuDNN over FlashAttention 2 on Hopper.
 const SPEEDUP_OF_CUDNN: f64 = 1.7;
+/// zrl's attention kernels have small tiles and two more matmuls, and are assumed to take this many times FlashAttention's time.
+const SLOWDOWN_OF_TRIE_ATTENTION: f64 = 2.0;
 /// Tensor cores are twice as fast in FP8. With scales by row, a matmul is assumed to keep this much of that.
 const SPEEDUP_OF_FP8: f64 = 1.7;
 /// The bytes that casting one weight to FP8 moves. The backward pass first reads the weight for its columns' scales.
@@ -108,7 +112,7 @@ impl<'model> KernelTimer<'model> {
     /// Returns whether decoding steps are CUDA graphs. Experts without a grouped matmul need the host in each layer.
     fn replays_decoding(&self) -> bool {
         let has_experts = self.model.spec.widths.iter().any(|sizes| sizes.experts.is_some());
-        self.compute.takes(FastPath::Graphs) && (!has_experts || self.compute.takes(FastPath::GroupedMatmul))
+        self.compute.takes(FastPath::Graphs) && (!has_experts || self.compute.groups_experts())
     }
 
     /// Returns the time that a GPU loses to so many `launches`, whose kernels work for `busy` seconds. The host issues
@@ -134,7 +138,7 @@ impl<'model> KernelTimer<'model> {
 
         let mut count = if direction == Direction::Backward { counter.backward } else { counter.forward };
         count.bytes += stage.stored.quantized
-            * if compute.takes(FastPath::Nf4) { FUSED_NF4_BYTES } else { UNFUSED_NF4_BYTES };
+            * if compute.takes(FastPath::Dequantization) { FUSED_NF4_BYTES } else { UNFUSED_NF4_BYTES };
         let cast_bytes = if compute.takes(FastPath::Fp8Casts) { FUSED_FP8_BYTES } else { UNFUSED_FP8_BYTES };
         count.bytes +=
             self.fp8_weights(stage, direction) * cast_bytes[usize::from(direction == Direction::Backward)];
@@ -147,13 +151,20 @@ impl<'model> KernelTimer<'model> {
     fn attention_rate(&self, stage: &StageMatmuls) -> f64 {
         if !self.compute.device.is_cuda() {
             self.speeds.attention_flops
-        } else if stage.is_recurrent() {
-            self.speeds.fp32_flops / RECURRENCE_OVERHEAD
+        } else if let Some(heads) = stage.work.recurrence {
+            let rate = if heads.takes_chunk_kernels(self.compute) {
+                self.speeds.attention_flops
+            } else {
+                self.speeds.fp32_flops
+            };
+            rate / RECURRENCE_OVERHEAD
         } else if self.compute.matmul_kind == Kind::Float {
             // FlashAttention needs bf16.
             self.speeds.fp32_flops / 4.0
         } else if stage.work.attention.is_some_and(|heads| takes_cudnn(self.compute, heads)) {
             SPEEDUP_OF_CUDNN * self.speeds.attention_flops
+        } else if stage.work.attention.is_some_and(|heads| takes_trie_attention(self.compute, heads)) {
+            self.speeds.attention_flops / SLOWDOWN_OF_TRIE_ATTENTION
         } else {
             self.speeds.attention_flops
         }

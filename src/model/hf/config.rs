@@ -1,8 +1,13 @@
 //! Validated access to the keys of a config.json.
 
+use std::path::Path;
+
+use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
+use crate::error::{AtPath, Result};
 use crate::ops::Activation;
+use crate::storage::read_text;
 
 /// These limits on sizes and counts are far beyond any real model. They keep a damaged file from overflowing a
 /// multiplication or exhausting memory.
@@ -19,6 +24,15 @@ pub(in crate::model) type ConfigResult<T> = Result<T, String>;
 pub(in crate::model) struct HfConfig {
     keys: Map<String, Value>,
     defaults: Vec<Value>,
+}
+
+/// Reads a config.json. Before version 5, transformers wrote a bare `Infinity`, which is no JSON. That gets its later spelling.
+pub(in crate::model) fn read_config(path: &Path) -> Result<Value> {
+    let string_or_infinity = Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity)"#).reading(path)?;
+    let respell = |found: &Captures| {
+        found.get(1).map_or(found[0].into(), |bare| format!(r#"{{"__float__": "{}"}}"#, bare.as_str()))
+    };
+    serde_json::from_str(&string_or_infinity.replace_all(&read_text(path)?, respell)).reading(path)
 }
 
 /// Returns whether a config.json's `architectures` names the `classifier`. Rejects any other class than that and `class`.

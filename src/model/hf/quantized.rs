@@ -14,6 +14,8 @@ use super::config::ConfigResult;
 use super::tensor_set::TensorSet;
 use crate::error::{AtPath, Result, bad_input};
 use crate::model::spec::Quantization;
+use crate::model::{Param, ParamRole};
+use crate::ops::BlockFormat;
 
 pub(in crate::model) const QUANTIZATION_CONFIG: &str = "quantization_config";
 
@@ -23,9 +25,6 @@ const MXFP4_SCALES: &str = "_scales";
 const NF4_STATE: &str = ".quant_state.bitsandbytes__nf4";
 /// The number of MXFP4 values that share a scale.
 const MXFP4_BLOCK: usize = 32;
-/// The values of the 16 codes of FP4 (E2M1).
-const FP4_LEVELS: [f32; 16] =
-    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 
 /// One tensor as the model sees it, which in a quantised format is several tensors of the files.
 pub(in crate::model) struct StoredTensor {
@@ -75,6 +74,29 @@ impl Quantization {
                  NF4. Start from the model's unquantised weights",
                 keys["quant_method"]
             )),
+        }
+    }
+
+    /// Returns the format in which `param` can stay in memory if the files have quantised it, with the suffix of the tensor
+    /// that shows that they have.
+    pub fn in_memory(self, param: &Param) -> Option<(BlockFormat, &'static str)> {
+        let fills_blocks = |format: BlockFormat, width: usize| width.is_multiple_of(format.values());
+        let is_transposed = param.slice.as_ref().is_some_and(|slice| slice.fused.is_transposed);
+        match self {
+            _ if !param.is_matrix_of_a_block() => None,
+            Self::Mxfp4
+                if param.role == ParamRole::Expert
+                    && fills_blocks(BlockFormat::Mxfp4, param.shape[1] as usize) =>
+            {
+                Some((BlockFormat::Mxfp4, MXFP4_CODES))
+            }
+            Self::Fp8 { block } if !is_transposed => {
+                let mut widths = [param.shape[1] as usize].into_iter().chain(block.map(|[_, width]| width));
+                widths
+                    .all(|width| fills_blocks(BlockFormat::Fp8, width))
+                    .then_some((BlockFormat::Fp8, FP8_SCALES))
+            }
+            _ => None,
         }
     }
 
@@ -189,25 +211,54 @@ impl StoredTensor {
         match &self.encoding {
             Encoding::Plain => files.file_of(name)?.read(name, elements),
             _ if elements.is_empty() => Ok(Tensor::f_zeros([0], (Kind::Float, Device::Cpu))?),
-            Encoding::Fp8 { block } => self.read_fp8(files, name, *block, elements),
-            Encoding::Mxfp4 => read_mxfp4(files, name, elements),
+            Encoding::Fp8 { block } => {
+                let levels = read_bytes(files, name, elements.clone())?
+                    .f_view_dtype(Kind::Float8e4m3fn)?
+                    .f_to_kind(Kind::Float)?;
+                Ok(levels.f_mul(&self.fp8_scales(files, name, *block, elements, 1)?)?)
+            }
+            Encoding::Mxfp4 => {
+                let blocks = covering(&elements, MXFP4_BLOCK);
+                let values = BlockFormat::Mxfp4.dequantize(&mxfp4_blocks(files, name, blocks.clone())?)?;
+                narrowed(&values, blocks.start * MXFP4_BLOCK, elements)
+            }
             Encoding::Nf4(state) => state.read(files, name, elements),
         }
     }
 
-    fn read_fp8(
+    /// Returns the bytes of the blocks in which `elements` of the tensor `name` stay in memory.
+    pub fn read_blocks(
+        &self,
+        files: &TensorSet,
+        name: &str,
+        format: BlockFormat,
+        elements: Range<usize>,
+    ) -> Result<Tensor> {
+        match (&self.encoding, format) {
+            (Encoding::Mxfp4, BlockFormat::Mxfp4) => {
+                mxfp4_blocks(files, name, covering(&elements, MXFP4_BLOCK))
+            }
+            (Encoding::Fp8 { block }, BlockFormat::Fp8) => {
+                let scales = self.fp8_scales(files, name, *block, elements.clone(), format.values())?;
+                let codes = read_bytes(files, name, elements)?.f_view([-1, format.values() as i64])?;
+                Ok(Tensor::f_cat(&[codes, scales.f_unsqueeze(1)?.f_view_dtype(Kind::Uint8)?], 1)?
+                    .f_view([-1])?)
+            }
+            _ => bad_input!("{name} is not quantised, although the index of the weights lists its scales"),
+        }
+    }
+
+    /// Returns the scale of every `step`th of `elements`. Both their start and a row are multiples of the step.
+    fn fp8_scales(
         &self,
         files: &TensorSet,
         name: &str,
         [height, width]: [usize; 2],
         elements: Range<usize>,
+        step: usize,
     ) -> Result<Tensor> {
         let [rows, columns] = [2, 1].map(|from_end| self.shape[self.shape.len() - from_end]);
         let wanted = covering(&elements, columns);
-        let codes = read_bytes(files, name, wanted.start * columns..wanted.end * columns)?;
-        let values =
-            codes.f_view_dtype(Kind::Float8e4m3fn)?.f_to_kind(Kind::Float)?.f_view([-1, columns as i64])?;
-
         // The last block of each row and of each column may be cut short.
         let scale_columns = columns.div_ceil(width);
         let scale_row = |row: usize| row / rows * rows.div_ceil(height) + row % rows / height;
@@ -215,22 +266,18 @@ impl StoredTensor {
         let scales = first * scale_columns..(scale_row(wanted.end - 1) + 1) * scale_columns;
         let scales = read_floats(files, &format!("{name}{FP8_SCALES}"), scales)?
             .f_view([-1, scale_columns as i64])?
-            .f_index_select(1, &indices((0..columns).map(|column| column / width))?)?
+            .f_index_select(1, &indices((0..columns).step_by(step).map(|column| column / width))?)?
             .f_index_select(0, &indices(wanted.clone().map(|row| scale_row(row) - first))?)?;
-        narrowed(&values.f_mul(&scales)?, wanted.start * columns, elements)
+        narrowed(&scales, wanted.start * columns / step, elements.start / step..elements.end / step)
     }
 }
 
-fn read_mxfp4(files: &TensorSet, name: &str, elements: Range<usize>) -> Result<Tensor> {
-    let blocks = covering(&elements, MXFP4_BLOCK);
-    let bytes = blocks.start * MXFP4_BLOCK / 2..blocks.end * MXFP4_BLOCK / 2;
-    let [high, low] = nibbles(&read_bytes(files, &format!("{name}{MXFP4_CODES}"), bytes)?)?;
-    let values = Tensor::f_from_slice(&FP4_LEVELS)?.f_take(&Tensor::f_stack(&[low, high], 1)?)?;
-    // A scale is a power of two, with fp32's bias.
-    let exponents =
-        read_bytes(files, &format!("{name}{MXFP4_SCALES}"), blocks.clone())?.f_to_kind(Kind::Float)?;
-    let scales = exponents.f_sub_scalar(127.0)?.f_exp2()?.f_unsqueeze(1)?;
-    narrowed(&values.f_view([-1, MXFP4_BLOCK as i64])?.f_mul(&scales)?, blocks.start * MXFP4_BLOCK, elements)
+/// Returns a range of the blocks of the tensor `name`, as `BlockFormat::Mxfp4` lays them out.
+fn mxfp4_blocks(files: &TensorSet, name: &str, blocks: Range<usize>) -> Result<Tensor> {
+    let bytes = MXFP4_BLOCK / 2;
+    let codes = read_bytes(files, &format!("{name}{MXFP4_CODES}"), blocks.start * bytes..blocks.end * bytes)?;
+    let exponents = read_bytes(files, &format!("{name}{MXFP4_SCALES}"), blocks)?;
+    Ok(Tensor::f_cat(&[codes.f_view([-1, bytes as i64])?, exponents.f_unsqueeze(1)?], 1)?.f_view([-1])?)
 }
 
 impl Nf4State {

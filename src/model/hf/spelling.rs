@@ -1,10 +1,15 @@
 //! The ways in which files spell the names of a decoder's modules.
 
+use std::collections::BTreeSet;
+
+use crate::model::ModelSpec;
 use crate::model::spec::{HEAD, MULTIMODAL_PREFIX, TEXT_PREFIX};
 
 /// Multimodal checkpoints from before transformers 5 have a whole causal LM in this module.
 const OLDER_MODULE: &str = "language_model.";
 const OLDER_PREFIX: &str = "language_model.model.";
+/// Nemotron-H is published with this prefix.
+const BACKBONE_PREFIX: &str = "backbone.";
 
 /// The start of a decoder's names in its `ModelSpec`, and in a file.
 #[derive(Clone, Copy, Default)]
@@ -18,8 +23,21 @@ pub(in crate::model) struct Spelling {
 impl Spelling {
     /// Finds how a file spells the prefix `own`. `is_used` says whether the file has a decoder under some prefix.
     pub fn detect(own: &'static str, is_used: impl Fn(&str) -> bool) -> Self {
-        let found = [TEXT_PREFIX, MULTIMODAL_PREFIX, OLDER_PREFIX].into_iter().find(|prefix| is_used(prefix));
+        let found = [TEXT_PREFIX, MULTIMODAL_PREFIX, OLDER_PREFIX, BACKBONE_PREFIX]
+            .into_iter()
+            .find(|prefix| is_used(prefix));
         Self { own, stored: found.filter(|_| !own.is_empty()).unwrap_or(own), module: None }
+    }
+
+    /// Finds how the weights with these tensor `names` spell those of `spec`, whose first parameter is its embedding matrix.
+    pub fn of_weights(spec: &ModelSpec, names: &BTreeSet<String>) -> Self {
+        let embedding = spec.params[0].name.strip_prefix(spec.prefix).unwrap_or_default();
+        Self {
+            module: spec
+                .respelled_module
+                .filter(|(_, stored)| names.iter().any(|name| name.contains(stored))),
+            ..Self::detect(spec.prefix, |prefix| names.contains(&format!("{prefix}{embedding}")))
+        }
     }
 
     /// Returns the names that an LM head may have in a file.

@@ -162,13 +162,22 @@ impl TensorFile {
 
     /// Reads a tensor's bytes as elements of `kind`, whatever its dtype is, and returns a range of those.
     pub(in crate::model) fn read_as(&self, name: &str, kind: Kind, elements: Range<usize>) -> Result<Tensor> {
-        let (start, end) = self.info(name)?.data_offsets;
-        if start + elements.end * kind.elt_size_in_bytes() > end {
+        if elements.end.saturating_mul(kind.elt_size_in_bytes()) > self.bytes_in(name)? {
             bad_input!("{} holds too little of {name}", self.path.display());
         }
-        let offset = self.data_start + (start + elements.start * kind.elt_size_in_bytes()) as u64;
         UninitTensor::new(elements.len(), kind)?
-            .fill(|bytes| self.file.read_exact_at(bytes, offset).reading(&self.path))
+            .fill(|bytes| self.read_bytes(name, elements.start * kind.elt_size_in_bytes(), bytes))
+    }
+
+    /// Fills `bytes` from a tensor, beginning with its byte `first`. The caller keeps them within the tensor.
+    pub(super) fn read_bytes(&self, name: &str, first: usize, bytes: &mut [u8]) -> Result<()> {
+        let offset = self.data_start + (self.info(name)?.data_offsets.0 + first) as u64;
+        self.file.read_exact_at(bytes, offset).reading(&self.path)
+    }
+
+    fn bytes_in(&self, name: &str) -> Result<usize> {
+        let (start, end) = self.info(name)?.data_offsets;
+        Ok(end - start)
     }
 
     /// Writes the bytes of `values` into a tensor. `first` is their place, counted in elements of their own dtype.

@@ -4,15 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use serde::Deserialize;
+use tch::Tensor;
 
 use super::tensor_file::TensorFile;
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Repo;
-use crate::reporter::Reporter;
+use crate::reporter::{Reporter, Silent};
 use crate::storage::{fingerprint, fingerprint_file, read_json};
+use crate::torch::UninitTensor;
 
 pub(in crate::model) const SINGLE_FILE: &str = "model.safetensors";
 pub(in crate::model) const INDEX: &str = "model.safetensors.index.json";
+/// So many threads share scattered reads, which keeps a disk's queue full. Each takes at least as many reads.
+const READERS: usize = 32;
 
 pub(in crate::model) struct TensorSet {
     files: Vec<TensorFile>,
@@ -41,6 +45,18 @@ impl TensorSet {
         Ok(Self::new(paths.iter().map(|path| TensorFile::open(path)).collect::<Result<_>>()?))
     }
 
+    /// Returns the names of a model's tensors, if they are known without a download of its weights.
+    pub fn listed_names(repo: &Repo) -> Result<Option<BTreeSet<String>>> {
+        if repo.folder().is_some()
+            && let Some(path) = repo.find(SINGLE_FILE, &Silent)?
+        {
+            return Ok(Some(TensorFile::open(&path)?.names().into_iter().collect()));
+        }
+        let index: Option<ShardIndex> =
+            repo.find(INDEX, &Silent)?.map(|path| read_json(&path)).transpose()?;
+        Ok(index.map(|index| index.weight_map.into_keys().collect()))
+    }
+
     pub fn new(files: Vec<TensorFile>) -> Self {
         let mut file_indices = BTreeMap::new();
         for (index, file) in files.iter().enumerate() {
@@ -66,6 +82,29 @@ impl TensorSet {
 
     pub fn shape(&self, name: &str) -> Result<&[usize]> {
         Ok(&self.file_of(name)?.info(name)?.shape)
+    }
+
+    /// Returns `len` elements from each of `places`, which is a tensor's name and an index in it. All have the dtype of the tensor `like`.
+    pub fn read_scattered(&self, like: &str, places: &[(&str, usize)], len: usize) -> Result<Tensor> {
+        let kind = self.file_of(like)?.describe(like)?.1;
+        let (bytes, share) = (len * kind.elt_size_in_bytes(), places.len().div_ceil(READERS).max(READERS));
+        let read = |(places, rows): (&[(&str, usize)], &mut [u8])| {
+            let mut pairs = places.iter().zip(rows.chunks_mut(bytes));
+            pairs.try_for_each(|(&(name, first), row)| {
+                self.file_of(name)?.read_bytes(name, first * kind.elt_size_in_bytes(), row)
+            })
+        };
+        UninitTensor::new(places.len() * len, kind)?.fill(|all| {
+            std::thread::scope(|scope| {
+                let shares = places.chunks(share).zip(all.chunks_mut(share * bytes));
+                let readers: Vec<_> =
+                    shares.map(|own| std::thread::Builder::new().spawn_scoped(scope, || read(own))).collect();
+                let failed = || Error::Failure("a thread that reads weights has failed".into());
+                readers.into_iter().try_for_each(|reader| {
+                    reader.ok().and_then(|reader| reader.join().ok()).ok_or_else(failed)?
+                })
+            })
+        })
     }
 
     pub fn fingerprint(&self, cache_dir: &Path) -> Result<String> {

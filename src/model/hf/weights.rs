@@ -6,6 +6,7 @@ use std::path::Path;
 
 use tch::{Kind, Tensor};
 
+use super::ngram_file::row_reader;
 use super::quantized::{StoredTensor, stored_tensors};
 use super::spelling::Spelling;
 use super::tensor_file::TensorHeader;
@@ -13,9 +14,11 @@ use super::tensor_set::TensorSet;
 use crate::activity;
 use crate::error::{Result, bad_input};
 use crate::hub::Repo;
+use crate::model::ngram_table::{NgramTable, RowReader};
 use crate::model::param::ExpertSlice;
-use crate::model::spec::{EMBEDDING, HEAD};
+use crate::model::spec::HEAD;
 use crate::model::{ModelSpec, Param};
+use crate::ops::BlockFormat;
 use crate::reporter::{Reporter, Silent};
 
 /// Tensors are compared and copied in chunks of this many elements, so that none is ever in memory whole.
@@ -34,10 +37,7 @@ impl WeightFiles {
     pub(in crate::model) fn open(repo: &Repo, spec: &ModelSpec, report: &dyn Reporter) -> Result<Self> {
         let files = TensorSet::open(repo, report)?;
         let tensors = stored_tensors(&files, spec.stored_as)?;
-        let mut spelling =
-            Spelling::detect(spec.prefix, |prefix| tensors.contains_key(&format!("{prefix}{EMBEDDING}")));
-        spelling.module =
-            spec.respelled_module.filter(|(_, stored)| tensors.keys().any(|name| name.contains(stored)));
+        let spelling = Spelling::of_weights(spec, &tensors.keys().cloned().collect());
         let mut weights = Self { files, tensors, spelling, carried: Vec::new() };
         weights.carried = weights.check(repo.name(), spec)?;
         Ok(weights)
@@ -72,6 +72,50 @@ impl WeightFiles {
             .read_stored(&name, offset..offset + param.len())?
             .f_view([param.shape[1], param.shape[0]])?;
         Ok(matrix.f_tr()?.f_reshape([-1])?.f_narrow(0, elements.start as i64, elements.len() as i64)?)
+    }
+
+    /// Returns the bytes of the blocks that hold a range of a parameter in its published format.
+    pub(in crate::model) fn read_blocks(
+        &self,
+        param: &Param,
+        format: BlockFormat,
+        elements: Range<usize>,
+    ) -> Result<Tensor> {
+        let (name, slice) = self.locate(param);
+        let offset = slice.map_or(0, ExpertSlice::offset);
+        self.tensors[&name].read_blocks(
+            &self.files,
+            &name,
+            format,
+            offset + elements.start..offset + elements.end,
+        )
+    }
+
+    /// Marks the weights that can stay in memory as `repo` has quantised them. A folder without weights is taken to have all of
+    /// them so, for a plan. A model that is a single file on the Hub is dequantised, since only a download would list its tensors.
+    pub(in crate::model) fn keep_published_format(repo: &Repo, spec: &mut ModelSpec) -> Result<()> {
+        let Some(quantization) = spec.stored_as else { return Ok(()) };
+        let names = TensorSet::listed_names(repo)?;
+        let spelling = names.as_ref().map(|names| Spelling::of_weights(spec, names)).unwrap_or_default();
+        for param in &mut spec.params {
+            let Some((format, suffix)) = quantization.in_memory(param) else { continue };
+            let own_names =
+                [&param.name].into_iter().chain(param.slice.as_ref().map(|slice| &slice.fused.name));
+            let mut markers = own_names.map(|name| spelling.stored_name(name) + suffix);
+            if names
+                .as_ref()
+                .map_or(repo.folder().is_some(), |names| markers.any(|marker| names.contains(&marker)))
+            {
+                param.quantized = Some(format);
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps the files open for a table that stays in them.
+    pub(in crate::model) fn into_reader_of(self, table: &NgramTable) -> Result<RowReader> {
+        let module = self.stored_name(&table.module);
+        row_reader(self.files, &module, table.shape)
     }
 
     pub(in crate::model) fn fingerprint(&self, cache_dir: &Path) -> Result<String> {

@@ -8,6 +8,7 @@ use super::peft::PREFIX;
 use crate::error::Result;
 use crate::model::spec::HEAD;
 use crate::model::{ModelSpec, Param, ParamRole};
+use crate::ops::BlockFormat;
 use crate::ops::linear::nf4;
 use crate::ops::moe::expert_lora::{down_by_expert, up_by_expert};
 use crate::ops::{LoraUpdate, ParamId};
@@ -49,7 +50,11 @@ impl ModelSpec {
     pub fn unmerged_values(&self, id: ParamId, read: impl Fn(&Param) -> Result<Tensor>) -> Result<Tensor> {
         let param = &self.params[id.0];
         let values = read(param)?;
-        if param.quantized { nf4::dequantize(&nf4::quantize(&values)?, &param.shape) } else { Ok(values) }
+        if param.quantized == Some(BlockFormat::Nf4) {
+            nf4::dequantize(&nf4::quantize(&values)?, &param.shape)
+        } else {
+            Ok(values)
+        }
     }
 
     /// Returns a parameter as the model computes with it: rounded to NF4 if it is quantised, with its LoRA update, and

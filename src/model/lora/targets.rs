@@ -88,7 +88,17 @@ fn chosen_modules(base: &ModelSpec, settings: &LoraSettings, follows_peft: bool)
         let names: Vec<_> = candidates().chain(former).map(|(_, param)| module_name(param)).collect();
         patterns.require_used("lora.targets", "linear layer of a block", &names)?;
     }
+    let is_refused =
+        |param: &Param| base.layer_without_lora.is_some_and(|name| module_name(param).ends_with(name));
+    let is_named = |param: &Param| patterns.is_some_and(|patterns| patterns.matches_end(module_name(param)));
+    if let Some((_, param)) = candidates().find(|(_, param)| is_refused(param) && is_named(param)) {
+        bad_input!(
+            "lora.targets names {}, and PEFT would refuse to load an adapter on that layer",
+            module_name(param)
+        );
+    }
     let is_chosen = |param: &Param| match patterns {
+        _ if is_refused(param) => false,
         Some(patterns) if param.role == ParamRole::Router => patterns.matches_end(module_name(param)),
         Some(patterns) => patterns.matches(module_name(param)),
         None => true,

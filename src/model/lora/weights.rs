@@ -54,7 +54,9 @@ pub(super) fn tensor_names(weight: &Param, config: &PeftConfig) -> [String; 2] {
     let name = target_name(weight);
     let module = match name.rsplit_once('.').filter(|_| !is_linear_module(weight)) {
         // PEFT wraps the experts' module once for each parameter, and the first wrapper ends up inside the second.
-        Some((module, "gate_up_proj")) if config.targets_parameter(&format!("{module}.down_proj")) => {
+        Some((module, "gate_up_proj" | "up_proj"))
+            if config.targets_parameter(&format!("{module}.down_proj")) =>
+        {
             format!("{module}.base_layer")
         }
         Some((module, _)) => module.into(),

@@ -36,7 +36,7 @@ pub(super) fn new_rows_upload(step: &Decode, heads: Heads) -> Upload<'_> {
 }
 
 /// Returns the upload of `pages`, `starts` and `ends` of `PageTables`.
-fn tables_upload(step: &Decode, heads: Heads) -> Upload<'_> {
+pub(super) fn tables_upload(step: &Decode, heads: Heads) -> Upload<'_> {
     Upload::new("the page tables", heads.page_kind(), move || {
         let PageTables { pages, width, starts, ends } = of_kind(&step.tables, heads.page_kind())?;
         let pages = Tensor::f_from_slice(pages)?.f_view([-1, *width as i64])?;
@@ -105,7 +105,7 @@ impl Graph<'_> {
     }
 
     /// The portable definition, which gathers each sequence's `rows` of the cache, and masks those that are padding.
-    fn attend_portably(
+    pub(super) fn attend_portably(
         &self,
         [query, keys, values]: [&Tensor; 3],
         heads: Heads,

@@ -1,9 +1,10 @@
 //! Causal grouped-query attention over a pack, in which a segment attends to its ancestors and itself. This file picks the
 //! kernel: FlashAttention, zrl's own on a GPU, the CPU's, or the portable definition.
 
+use super::flash;
 use super::kernel_call::takes_cudnn;
 use super::portable::{PortableAttention, QUERIES_IN_A_BLOCK, key_rows_upload};
-use super::{flash, spans};
+use super::spans::{self, KeySelection};
 use crate::error::Result;
 use crate::ops::device::cpu;
 use crate::ops::{Compute, Cpu, FastPath, Graph, Heads, OpKind, Value};
@@ -46,6 +47,12 @@ impl Heads {
         let copies = if self.is_plain() { 3 } else { 5 };
         let scores = copies * QUERIES_IN_A_BLOCK * self.query as usize * pack.longest;
         (4 * (4 * queries + 2 * gathered + scores), 0)
+    }
+
+    /// Returns the peak bytes of attention to a selection of keys, which only zrl's GPU kernels and the portable definition have.
+    pub fn working_bytes_with_selection(self, compute: Compute, pack: PackBound) -> usize {
+        self.working_bytes(if spans::is_supported(compute, self) { compute } else { Compute::PORTABLE }, pack)
+            .0
     }
 
     fn working_bytes_of_flash(self, compute: Compute, pack: PackBound) -> (usize, usize) {
@@ -94,7 +101,7 @@ impl Graph<'_> {
     ) -> Result<[Value; 2]> {
         let mut visible = [key, value].map(Value::shallow_clone);
         if let Some(prefill) = pack.prefill() {
-            visible = self.prefill_cache([key, value], heads, prefill)?;
+            visible = self.prefill_cache(0, [key, value], heads, prefill)?;
         }
         if flash::is_supported(self.compute, heads) {
             self.gather_keys(visible.each_ref(), heads, pack)
@@ -112,14 +119,25 @@ impl Graph<'_> {
         if flash::is_supported(self.compute, heads) {
             return self.attend_with_flash(inputs, heads, pack);
         }
+        self.attend_in_place(inputs, heads, None, pack)
+    }
+
+    /// Attends with the kernels whose keys and values are the rows that `Pack::keys` names.
+    pub(in crate::ops) fn attend_in_place(
+        &mut self,
+        inputs: [&Value; 3],
+        heads: Heads,
+        selection: Option<KeySelection>,
+        pack: &Pack,
+    ) -> Result<Value> {
         if let Some(kernels) = self.compute.fused(FastPath::TrieAttention)
             && spans::is_supported(self.compute, heads)
         {
-            return self.attend_by_spans(kernels.triton, inputs, heads, None, pack);
+            return self.attend_by_spans(kernels.triton, inputs, heads, selection, pack);
         }
 
         let saved = inputs.map(|input| input.tensor.shallow_clone());
-        if let Some(cpu) = heads.cpu_kernel(self.compute) {
+        if let (Some(cpu), None) = (heads.cpu_kernel(self.compute), &selection) {
             let attention = cpu::CpuAttention::new(cpu, heads, pack);
             let output = attention.forward(&saved)?;
             return Ok(self.record(OpKind::Attention, output, &inputs, move |gradient, _| {
@@ -127,7 +145,7 @@ impl Graph<'_> {
             }));
         }
 
-        let attention = PortableAttention::new(self.compute, self.weights, heads, pack)?;
+        let attention = PortableAttention::new(self.compute, self.weights, heads, selection, pack)?;
         let output = attention.forward(&saved)?;
         Ok(self.record(OpKind::Attention, output, &inputs, move |gradient, weights| {
             attention.backward(&saved, gradient, weights)

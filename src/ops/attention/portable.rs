@@ -6,6 +6,8 @@
 
 use tch::{Kind, Tensor};
 
+use super::indexer::bit_values;
+use super::spans::KeySelection;
 use crate::error::Result;
 use crate::ops::device::compute::fp32;
 use crate::ops::linear::embedding::add_rows;
@@ -34,6 +36,8 @@ pub(super) struct PortableAttention {
     future: Tensor,
     /// The sinks in fp32, of shape `[key heads, 1, group, 1]`.
     sinks: Option<Tensor>,
+    /// Heads with a window have no selection.
+    selection: Option<KeySelection>,
 }
 
 /// The softmax of one block of queries.
@@ -52,7 +56,13 @@ pub(super) fn key_rows_upload(pack: &Pack) -> Upload<'_> {
 }
 
 impl PortableAttention {
-    pub fn new(compute: Compute, weights: &Weights, heads: Heads, pack: &Pack) -> Result<Self> {
+    pub fn new(
+        compute: Compute,
+        weights: &Weights,
+        heads: Heads,
+        selection: Option<KeySelection>,
+        pack: &Pack,
+    ) -> Result<Self> {
         let mut blocks = Vec::new();
         for segment in &pack.segments {
             for start in segment.tokens.clone().step_by(QUERIES_IN_A_BLOCK) {
@@ -80,7 +90,15 @@ impl PortableAttention {
             let copy = weights.value(id)?.f_to_dtype(Kind::Float, false, true)?;
             sinks = Some(copy.f_view([heads.key_value, 1, -1, 1])?);
         }
-        Ok(Self { compute, heads, blocks, key_rows, future: future.f_triu(1)?.f_unsqueeze(1)?, sinks })
+        Ok(Self {
+            compute,
+            heads,
+            blocks,
+            key_rows,
+            future: future.f_triu(1)?.f_unsqueeze(1)?,
+            sinks,
+            selection,
+        })
     }
 
     pub fn forward(&self, inputs: &[Tensor; 3]) -> Result<Tensor> {
@@ -158,6 +176,15 @@ impl PortableAttention {
             let masked = Tensor::f_full([block.queries, block.keys], f64::NEG_INFINITY, options)?;
             let before_window = masked.f_tril(block.keys - block.queries - window as i64)?;
             let _ = by_query.shallow_clone().f_add_(&before_window.f_unsqueeze(1)?)?;
+        }
+
+        if let Some(KeySelection { bits, step }) = &self.selection {
+            let bytes = bits.f_narrow(0, block.first_query, block.queries)?.f_unsqueeze(2)?;
+            let is_left_out =
+                bytes.f_bitwise_and_tensor(&bit_values(bits)?)?.f_eq(0)?.f_view([block.queries, -1, 1])?;
+            let by_key =
+                is_left_out.f_expand([-1, -1, *step], false)?.f_flatten(1, 2)?.f_narrow(1, 0, block.keys)?;
+            let _ = by_query.shallow_clone().f_masked_fill_(&by_key.f_unsqueeze(1)?, f64::NEG_INFINITY)?;
         }
 
         let Some(sinks) = &self.sinks else {

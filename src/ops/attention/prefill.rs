@@ -22,6 +22,7 @@ impl Graph<'_> {
     /// Stores a prefill's keys and values, and returns them after the cached ones. Those are the rows that `Pack::keys` names.
     pub(super) fn prefill_cache(
         &self,
+        cache_index: usize,
         own: [&Value; 2],
         heads: Heads,
         prefill: &Prefill,
@@ -29,7 +30,7 @@ impl Graph<'_> {
         let lists = self.uploaded(prefill_upload(prefill, heads.page_kind()))?;
         let (cached, stored_tokens, stored_rows) = (&lists[0], &lists[1], &lists[2]);
         let cache = self.weights.cache()?;
-        let KvCache { keys, values } = cache.attention()?;
+        let KvCache { keys, values } = cache.attention(cache_index)?;
         let exchange = |rows: &Tensor, own: &Value| -> Result<Value> {
             let _ = rows.shallow_clone().f_index_copy_(
                 0,

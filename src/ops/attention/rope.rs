@@ -51,16 +51,23 @@ impl Rope {
 
 impl Rotation {
     pub fn new(graph: &Graph, pack: &Pack, rope: &Rope) -> Result<Self> {
-        let compute = graph.compute;
         let lists = graph.uploaded(rope.upload(pack))?;
-        let positions = &lists[0];
         let frequencies = match lists.get(2) {
             Some(roots) => lists[1].f_index_select(0, roots)?,
             None => lists[1].shallow_clone(),
         };
-        let angles = positions.f_unsqueeze(1)?.f_mul(&frequencies)?.f_unsqueeze(1)?;
-        let scaled =
-            |mut values: Tensor| compute.activation(&values.f_mul_scalar_(f64::from(rope.amplitude))?);
+        Self::at(graph.compute, &lists[0], &frequencies, rope.amplitude)
+    }
+
+    /// `frequencies` are those of all `positions`, or have a row for each.
+    pub(super) fn at(
+        compute: Compute,
+        positions: &Tensor,
+        frequencies: &Tensor,
+        amplitude: f32,
+    ) -> Result<Self> {
+        let angles = positions.f_unsqueeze(1)?.f_mul(frequencies)?.f_unsqueeze(1)?;
+        let scaled = |mut values: Tensor| compute.activation(&values.f_mul_scalar_(f64::from(amplitude))?);
         let cos = scaled(angles.f_cos()?)?;
         let sin = scaled(angles.f_sin()?)?;
         Ok(Self { cos: Tensor::f_cat(&[&cos, &cos], 2)?, sin: Tensor::f_cat(&[&sin.f_neg()?, &sin], 2)? })

@@ -95,7 +95,7 @@ impl Graph<'_> {
         step: &Decode,
     ) -> Result<[Value; 3]> {
         let cache = self.weights.cache()?;
-        let KvCache { keys, values } = cache.attention()?;
+        let KvCache { keys, values } = cache.attention(0)?;
         let lists = self.uploaded(new_rows_upload(step, attention.heads))?;
         let copies = [lists[0].shallow_clone(), lists[1].shallow_clone()];
         let cached = [(KEY, keys), (VALUE, values)];

@@ -24,6 +24,13 @@ struct Span {
     positions: [usize; 2],
 }
 
+/// The keys that each query attends to, among those that the causal mask leaves it.
+pub(in crate::ops) struct KeySelection {
+    /// A row of bytes for each query, with a bit for each `step` positions of its sequence. The lowest bit comes first.
+    pub bits: Tensor,
+    pub step: i64,
+}
+
 /// The rows that a kernel's blocks are made of.
 #[derive(Clone, Copy, PartialEq)]
 enum Side {
@@ -37,7 +44,7 @@ pub(in crate::ops) fn is_supported(compute: Compute, heads: Heads) -> bool {
 }
 
 /// Returns whether a layer that selects no keys attends with the kernels.
-pub(in crate::ops) fn is_preferred(compute: Compute, heads: Heads) -> bool {
+pub(crate) fn takes_trie_attention(compute: Compute, heads: Heads) -> bool {
     is_supported(compute, heads) && !flash::is_supported(compute, heads)
 }
 
@@ -100,13 +107,12 @@ fn tables(pack: &Pack, by_segment: &[Vec<Span>], side: Side, rows: usize) -> Res
 }
 
 impl Graph<'_> {
-    /// `selection` is that of `TrieAttention`.
     pub(super) fn attend_by_spans(
         &mut self,
         kernels: TritonKernels,
         inputs: [&Value; 3],
         heads: Heads,
-        selection: Option<(Tensor, i64)>,
+        selection: Option<KeySelection>,
         pack: &Pack,
     ) -> Result<Value> {
         let attention = TrieAttention {
@@ -114,7 +120,7 @@ impl Graph<'_> {
             heads,
             inputs: try_map(inputs, |input| Ok(input.tensor.f_contiguous()?))?,
             tables: self.uploaded(spans_upload(kernels, pack, heads))?,
-            selection,
+            selection: selection.map(|KeySelection { bits, step }| (bits, step)),
         };
         let in_fp32 = |id| -> Result<_> { Ok(self.weights.value(id)?.f_to_dtype(Kind::Float, false, true)?) };
         let sinks = heads.sinks.map(in_fp32).transpose()?;

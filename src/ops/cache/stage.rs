@@ -24,9 +24,9 @@ impl StageCache {
         }
     }
 
-    pub(in crate::ops) fn attention(&self) -> Result<&KvCache> {
+    pub(in crate::ops) fn attention(&self, index: usize) -> Result<&KvCache> {
         self.attention
-            .first()
+            .get(index)
             .ok_or_else(|| Error::Failure("a layer has no KV cache, which is a bug in zrl".into()))
     }
 

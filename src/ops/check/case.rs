@@ -10,7 +10,8 @@ use super::inputs::draw;
 use crate::error::{Error, Result};
 use crate::ops::linear::nf4;
 use crate::ops::{
-    Compute, DropoutState, Graph, LoraUpdate, ParamId, StageOutputs, Stored, Tape, Value, Weights,
+    BlockFormat, Compute, DropoutState, Graph, LoraUpdate, ParamId, StageOutputs, Stored, Tape, Value,
+    Weights,
 };
 use crate::pack::{Pack, PackLayout};
 
@@ -138,7 +139,12 @@ impl Case {
         }
         for (index, shape) in self.params.iter().enumerate() {
             let stored = match blocks.get(index) {
-                Some(blocks) => Stored::Nf4 { blocks: blocks.shallow_clone(), shape: shape.clone(), compute },
+                Some(blocks) => Stored::Quantized {
+                    format: BlockFormat::Nf4,
+                    blocks: blocks.shallow_clone(),
+                    shape: shape.clone(),
+                    compute,
+                },
                 None => {
                     weights.gradients.insert(ParamId(index), gradients[index].f_view(&shape[..])?);
                     Stored::Dense(values[index].f_view(&shape[..])?)

@@ -6,11 +6,12 @@ use super::inputs::deviation_of_heads;
 use super::{ModelSizes, Scope, recurrent};
 use crate::error::Result;
 use crate::ops::attention::flash;
+use crate::ops::attention::spans::KeySelection;
 use crate::ops::lm_head::limits::LogitLimits;
 use crate::ops::{
-    Activation, AttentionKind, ClampedGate, DropoutSite, Graph, GroupedChoice, HeadValues, Heads, Linear,
-    LmHead, LoraUpdate, ParamId, Projected, RelativeAttention, RmsNorm, Rope, RotaryAttention, Rotation,
-    Value,
+    Activation, AttentionKind, BlockFormat, ClampedGate, DropoutSite, Graph, GroupedChoice, HeadValues,
+    Heads, Linear, LmHead, LoraUpdate, ParamId, Projected, RelativeAttention, RmsNorm, Rope, RotaryAttention,
+    Rotation, Value, random,
 };
 use crate::pack::{HeadOutput, Pack, PackLayout};
 use crate::torch::upload;
@@ -28,6 +29,12 @@ pub(super) fn in_scope(scope: Scope, widths: ModelSizes) -> Vec<Case> {
         cases.extend(widths.experts.map(|experts| routing(widths, experts.count, experts.top_k)));
         if widths.experts.is_some_and(|experts| experts.have_biases) {
             cases.push(biased_experts(widths));
+        }
+        if widths.streams > 1 {
+            cases.extend([hyper_connection(widths), grouped_norms(widths, widths.hidden)]);
+        }
+        if widths.selects_keys {
+            cases.push(selected_attention(widths));
         }
         if heads.soft_cap.is_some() || heads.head_dim > flash::WIDEST_HEAD {
             // A model's own cap is too high to change these scores.
@@ -57,6 +64,7 @@ pub(super) fn in_scope(scope: Scope, widths: ModelSizes) -> Vec<Case> {
     cases.extend([
         joined_lora(widths),
         grouped_norms(widths, 24),
+        published_formats(widths),
         gate(widths, Activation::GeluTanh, "GeGLU"),
         experts(widths, 40, false),
     ]);
@@ -88,6 +96,8 @@ pub(super) fn in_scope(scope: Scope, widths: ModelSizes) -> Vec<Case> {
             adapted_experts(widths),
             grouped_routing(widths),
             biased_experts(widths),
+            hyper_connection(ModelSizes { streams: 3, ..widths }),
+            selected_attention(widths),
             capped_head(widths),
         ]);
         let heads = Heads { window: Some(150), ..Heads::new(4, 2, 64) };
@@ -358,7 +368,7 @@ pub(super) fn biased_experts(widths: ModelSizes) -> Case {
         let rows = graph.dispatch(&stepped, &routing)?;
         let gated = graph.clamped_gate(rows, FIRST, ClampedGate { alpha: 1.702, limit: 3.0 }, &routing)?;
         let biased = graph.add_expert_biases(gated, ParamId(1), &routing)?;
-        Ok(vec![graph.combine(&biased, &routing)?])
+        Ok(vec![biased, routing.probabilities])
     });
     let (experts, width) = (EXPERTS as i64, widths.mlp);
     let params = vec![vec![experts, 2 * width], vec![experts, width]];
@@ -384,6 +394,70 @@ pub(super) fn grouped_norms(widths: ModelSizes, width: i64) -> Case {
         ])
     });
     Case { inputs: vec![3 * width; 2], params: vec![vec![3 * width]], ..case }
+}
+
+pub(super) fn hyper_connection(widths: ModelSizes) -> Case {
+    let ModelSizes { hidden, streams, .. } = widths;
+    let case = Case::with_outputs("hyper-connection", widths, move |graph, _, inputs| {
+        Ok(vec![
+            graph.inject_into_streams(&inputs[0], &inputs[1], &inputs[2])?,
+            graph.mix_streams(&inputs[3], &inputs[4], hidden)?,
+        ])
+    });
+    Case {
+        inputs: vec![streams * hidden, hidden, streams, streams * hidden, streams * hidden],
+        reads_stream: true,
+        ..case
+    }
+}
+
+/// Checks attention to a random half of the groups of four keys, of which the first is always one.
+fn selected_attention(widths: ModelSizes) -> Case {
+    let heads = Heads { query: 2, key_value: 1, ..widths.heads };
+    let case = Case::new("attention to selected keys", widths, move |graph, pack, inputs| {
+        let bytes = pack.tokens.len().div_ceil(32);
+        let drawn: Vec<_> =
+            (0..pack.tokens.len() * bytes).map(|index| random::bits(0, index as u64) as u8 | 1).collect();
+        let bits = upload(&drawn, graph.compute.device)?.f_view([-1, bytes as i64])?;
+        graph.attend_in_place(
+            [&inputs[0], &inputs[1], &inputs[2]],
+            heads,
+            Some(KeySelection { bits, step: 4 }),
+            pack,
+        )
+    });
+    let inputs = vec![2 * heads.head_dim, heads.head_dim, heads.head_dim];
+    Case { inputs, deviation: deviation_of_heads(heads), tolerance: Tolerance::SOFTMAX, ..case }
+}
+
+/// Checks two rows of blocks of MXFP4 and of FP8, with every code but FP8's NaN.
+fn published_formats(widths: ModelSizes) -> Case {
+    Case::with_outputs("MXFP4 and FP8 dequantisation", widths, |graph, _, _| {
+        let mut outputs = Vec::new();
+        for format in [BlockFormat::Mxfp4, BlockFormat::Fp8] {
+            let (mut bytes, mut codes) = (Vec::new(), (0..=255_u8).cycle());
+            for block in 0..16_u8 {
+                if format == BlockFormat::Mxfp4 {
+                    bytes.extend(codes.by_ref().take(16).chain([126 + block % 3]));
+                } else {
+                    bytes.extend(
+                        codes
+                            .by_ref()
+                            .filter(|code| code & 127 != 127)
+                            .take(128)
+                            .chain((1.0 + f32::from(block) / 9.0).to_le_bytes()),
+                    );
+                }
+            }
+            let blocks = upload(&bytes, graph.compute.device)?.f_view([2, -1])?;
+            outputs.push(Value::constant(graph.compute.dequantize(
+                format,
+                &blocks,
+                8 * format.values() as i64,
+            )?));
+        }
+        Ok(outputs)
+    })
 }
 
 fn capped_head(widths: ModelSizes) -> Case {

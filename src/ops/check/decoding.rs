@@ -77,7 +77,7 @@ pub(super) fn attend_with_cache(compute: Compute, heads: Heads, longest: usize) 
         for sequence in &mut sequences {
             allocator.reserve(&mut sequence.cache, sequence.tokens.len() + step, 0);
         }
-        let newest = sequences.each_ref().map(|sequence| (0, &sequence.cache));
+        let newest = sequences.each_ref().map(|sequence| (sequence.tokens, &sequence.cache));
         let pack = Pack::for_decoding(&newest, shape, &allocator, PackLayout::Causal);
         let mut uploads = cache_uploads(compute, &pack, heads);
         uploads.push(layer.rope.upload(&pack));

@@ -185,7 +185,7 @@ pub(super) fn decode(compute: Compute, operation: Stateful) -> Result<NamedTenso
         for sequence in &mut sequences {
             allocator.reserve(&mut sequence.cache, sequence.tokens.len() + step, 0);
         }
-        let newest = sequences.each_ref().map(|sequence| (0, &sequence.cache));
+        let newest = sequences.each_ref().map(|sequence| (sequence.tokens, &sequence.cache));
         let output = run(&Pack::for_decoding(&newest, shape, &allocator, PackLayout::Causal), 2 + step)?;
         // A row of padding has an output that nothing reads.
         outputs.push((format!("the output of step {step}"), output.f_narrow(0, 0, prompts.len() as i64)?));

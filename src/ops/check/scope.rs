@@ -14,6 +14,10 @@ pub(crate) struct ModelSizes {
     pub experts: Option<ExpertCounts>,
     pub convolution: Option<ConvShape>,
     pub recurrence: Option<DeltaHeads>,
+    /// The number of residual streams, which hyper-connections make more than one.
+    pub streams: i64,
+    /// Whether attention reads only the keys that an indexer picks.
+    pub selects_keys: bool,
 }
 
 /// The number of a layer's experts, and of those that each token is routed to.
@@ -27,7 +31,17 @@ pub(crate) struct ExpertCounts {
 
 impl ModelSizes {
     pub fn of_dense_model(hidden: i64, mlp: i64, vocabulary: i64, heads: Heads) -> Self {
-        Self { hidden, mlp, vocabulary, heads, experts: None, convolution: None, recurrence: None }
+        Self {
+            hidden,
+            mlp,
+            vocabulary,
+            heads,
+            experts: None,
+            convolution: None,
+            recurrence: None,
+            streams: 1,
+            selects_keys: false,
+        }
     }
 
     /// Returns sizes that are no multiple of any tile or vector width, so that every remainder loop runs.

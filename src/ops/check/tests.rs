@@ -120,6 +120,7 @@ fn cases_of_odd_widths() -> Vec<case::Case> {
             cases::routing(widths, 67, 5),
             cases::dequantization(widths),
             cases::biased_experts(widths),
+            cases::hyper_connection(ModelSizes { streams: 3, ..widths }),
             cases::grouped_norms(widths, hidden),
             recurrent::short_conv(
                 widths,

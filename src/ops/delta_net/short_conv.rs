@@ -99,7 +99,7 @@ impl ConvShape {
     }
 
     /// Returns the rows after the input's last: one of zeros, and then the saved states. A prefill stores its own in `states`.
-    pub(in crate::ops) fn exchange_states(
+    fn exchange_states(
         self,
         compute: Compute,
         input: &Tensor,
@@ -218,7 +218,7 @@ impl Graph<'_> {
 }
 
 /// Returns one new input of each sequence before its `latest` ones, which are newest first, and shifts it into those that advance.
-pub(in crate::ops) fn shift_in(input: &Tensor, advances: &Tensor, mut latest: Tensor) -> Result<Tensor> {
+fn shift_in(input: &Tensor, advances: &Tensor, mut latest: Tensor) -> Result<Tensor> {
     let window = Tensor::f_cat(&[&fp32(input)?.f_unsqueeze(1)?, &latest], 1)?;
     let shifted = window.f_narrow(1, 0, latest.size3()?.1)?;
     latest.f_copy_(&shifted.f_where_self(&advances.f_unsqueeze(2)?, &latest)?)?;

@@ -165,7 +165,7 @@ impl Compute {
     /// Returns the temporary bytes that a matmul with a weight of `elements` needs besides its operands and
     /// result.
     pub fn scratch_bytes(&self, elements: usize, is_quantized: bool, has_gradient: bool) -> usize {
-        let widened = if is_quantized && self.takes(FastPath::Nf4) {
+        let widened = if is_quantized && self.takes(FastPath::Dequantization) {
             self.kind.elt_size_in_bytes()
         } else if is_quantized {
             6

@@ -12,7 +12,7 @@ pub(crate) enum FastPath {
     Rotary,
     Gate,
     Head,
-    Nf4,
+    Dequantization,
     /// Tokens are routed, sorted and combined on the device.
     Routing,
     /// All experts run in one call of libtorch's `_grouped_mm`.
@@ -47,7 +47,7 @@ impl FastPath {
         Self::Rotary,
         Self::Gate,
         Self::Head,
-        Self::Nf4,
+        Self::Dequantization,
         Self::Routing,
         Self::GroupedMatmul,
         Self::Update,
@@ -69,7 +69,7 @@ impl FastPath {
             Self::Rotary => "RoPE kernels",
             Self::Gate => "SwiGLU and GeGLU kernels",
             Self::Head => "log-softmax kernels",
-            Self::Nf4 => "NF4 kernels",
+            Self::Dequantization => "dequantisation kernels",
             Self::Routing => "routing kernels",
             Self::GroupedMatmul => "grouped matmuls",
             Self::Update => "AdamW kernels",

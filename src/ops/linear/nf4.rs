@@ -1,22 +1,20 @@
 //! NormalFloat4 quantisation (Dettmers et al., 2023), which gives the values of bitsandbytes without double
 //! quantisation.
 //!
-//! A block is 64 four-bit codes followed by its absmax in fp32. Since each block carries its own scale, a
-//! buffer can be sharded between any two blocks.
+//! A block is 64 four-bit codes followed by its absmax in fp32.
 
 use tch::{Kind, Tensor};
 
 use crate::error::Result;
+use crate::ops::BlockFormat;
 use crate::ops::device::compute::fp32;
-use crate::ops::{Compute, FastPath};
 use crate::torch::upload;
 
-pub(crate) const BLOCK: usize = 64;
-pub(crate) const BLOCK_BYTES: usize = CODE_BYTES as usize + 4;
+const BLOCK: usize = BlockFormat::Nf4.values();
 const CODE_BYTES: i64 = BLOCK as i64 / 2;
 
 /// The values that the 16 codes stand for, which are quantiles of the normal distribution.
-const LEVELS: [f32; 16] = [
+pub(super) const LEVELS: [f32; 16] = [
     -1.0,
     -0.696_192_8,
     -0.525_073_05,
@@ -50,31 +48,13 @@ pub(crate) fn quantize(values: &Tensor) -> Result<Tensor> {
     Ok(Tensor::f_cat(&[bytes, scales.f_view_dtype(Kind::Uint8)?], 1)?.f_view([-1])?)
 }
 
-impl Compute {
-    /// Returns the first `elements` values that each row of `blocks` encodes, in the weights' dtype.
-    pub(in crate::ops) fn dequantize(&self, blocks: &Tensor, elements: i64) -> Result<Tensor> {
-        if let Some(kernels) = self.fused(FastPath::Nf4) {
-            return kernels.dequantize_nf4(blocks, elements, LEVELS);
-        }
-        let (rows, bytes) = blocks.size2()?;
-        let all = dequantize(&blocks.f_contiguous()?, &[rows, bytes / BLOCK_BYTES as i64 * BLOCK as i64])?;
-        self.activation(&all.f_narrow(1, 0, elements)?)
-    }
-}
-
 /// Returns the fp32 tensor of this `shape` that `blocks` encode.
 pub(crate) fn dequantize(blocks: &Tensor, shape: &[i64]) -> Result<Tensor> {
-    let blocks = blocks.f_view([-1, BLOCK_BYTES as i64])?;
-
-    // The table holds each byte's two levels as one int64, so that a single lookup yields both.
-    let pairs: Vec<_> = (0..256).flat_map(|byte| [LEVELS[byte / 16], LEVELS[byte % 16]]).collect();
-    let pairs = upload(&pairs, blocks.device())?.f_view_dtype(Kind::Int64)?;
-
-    let bytes = blocks.f_narrow(1, 0, CODE_BYTES)?.f_to_kind(Kind::Int)?.f_reshape([-1])?;
-    let mut levels =
-        pairs.f_index_select(0, &bytes)?.f_view_dtype(Kind::Float)?.f_view([-1, BLOCK as i64])?;
-    let values = levels.f_mul_(&blocks.f_narrow(1, CODE_BYTES, 4)?.f_view_dtype(Kind::Float)?)?;
-    Ok(values.f_view([-1])?.f_narrow(0, 0, shape.iter().product())?.f_view(shape)?)
+    Ok(BlockFormat::Nf4
+        .dequantize(blocks)?
+        .f_view([-1])?
+        .f_narrow(0, 0, shape.iter().product())?
+        .f_view(shape)?)
 }
 
 #[cfg(test)]

@@ -5,7 +5,6 @@
 
 use tch::Tensor;
 
-use super::nf4;
 use crate::error::Result;
 use crate::ops::{Compute, ParamId, Stored, Weights};
 
@@ -23,11 +22,13 @@ impl Weights {
         let shape = self.stacked_shape(experts)?;
         let dense = |id| match self.values.get(&id)? {
             Stored::Dense(values) => Some(values),
-            Stored::Nf4 { .. } => None,
+            Stored::Quantized { .. } => None,
         };
         // A matrix that ends in a partial block is followed by padding.
         let whole_blocks = |id| match self.values.get(&id)? {
-            Stored::Nf4 { blocks, shape, .. } if shape.iter().product::<i64>() % nf4::BLOCK as i64 == 0 => {
+            Stored::Quantized { format, blocks, shape, .. }
+                if shape.iter().product::<i64>() % format.values() as i64 == 0 =>
+            {
                 Some(blocks)
             }
             _ => None,
@@ -35,10 +36,12 @@ impl Weights {
         if let Some(rows) = joint_view(experts, dense) {
             return Ok(rows.f_view(&shape[..])?);
         }
-        if let (Some(blocks), Stored::Nf4 { compute, .. }) =
+        if let (Some(blocks), Stored::Quantized { format, compute, .. }) =
             (joint_view(experts, whole_blocks), self.stored(experts[0][0])?)
         {
-            return Ok(compute.dequantize(&blocks, shape[1..].iter().product())?.f_view(&shape[..])?);
+            return Ok(compute
+                .dequantize(*format, &blocks, shape[1..].iter().product())?
+                .f_view(&shape[..])?);
         }
         // Biases, and matrices on both sides of `persist_below`, are no neighbours. They are small enough to copy.
         let copies = experts.iter().flatten().map(|&id| self.value(id)).collect::<Result<Vec<_>>>()?;

@@ -50,24 +50,30 @@ impl Graph<'_> {
         &mut self,
         gate_up: Value,
         biases: ParamId,
-        gate: ClampedGate,
+        ClampedGate { alpha, limit }: ClampedGate,
         routing: &Routing,
     ) -> Result<Value> {
         let Some((kernels, ends)) = routing.on_device() else {
-            let ClampedGate { alpha, limit } = gate;
             let biased = self.add_expert_biases(gate_up, biases, routing)?;
             return self.derived([&biased], move |[gate_up]: &[Tensor; 1]| {
-                let parts = gate_up.f_unflatten(1, [-1, 2])?.f_unbind(2)?;
+                let parts = fp32(gate_up)?.f_unflatten(1, [-1, 2])?.f_unbind(2)?;
                 let gate = parts[0].f_clamp_max(limit)?;
                 let up = parts[1].f_clamp(-limit, limit)?.f_add_scalar(1.0)?;
-                Ok(gate.f_mul(&gate.f_mul_scalar(alpha)?.f_sigmoid()?)?.f_mul(&up)?)
+                Ok(gate
+                    .f_mul(&gate.f_mul_scalar(alpha)?.f_sigmoid()?)?
+                    .f_mul(&up)?
+                    .f_to_kind(gate_up.f_kind()?)?)
             });
         };
         let saved = gate_up.tensor.shallow_clone();
-        let output = kernels.clamped_gate([&saved, &self.weights.value(biases)?, &ends], gate, None)?;
+        let output =
+            kernels.clamped_gate([&saved, &self.weights.value(biases)?, &ends], [alpha, limit], None)?;
         Ok(self.record(OpKind::Elementwise, output, &[&gate_up], move |gradient, weights| {
-            let gradient =
-                kernels.clamped_gate([&saved, &weights.value(biases)?, &ends], gate, Some(gradient))?;
+            let gradient = kernels.clamped_gate(
+                [&saved, &weights.value(biases)?, &ends],
+                [alpha, limit],
+                Some(gradient),
+            )?;
             if let Some(sums) = weights.gradient(biases) {
                 kernels.sum_by_expert(&gradient, &ends, &sums)?;
             }

@@ -107,6 +107,14 @@ impl<'stage> Graph<'stage> {
         self.nodes.is_some()
     }
 
+    /// Runs `operations` without recording them, like `torch.no_grad`.
+    pub(in crate::ops) fn without_gradients<T>(&mut self, operations: impl FnOnce(&mut Self) -> T) -> T {
+        let nodes = self.nodes.take();
+        let result = operations(self);
+        self.nodes = nodes;
+        result
+    }
+
     /// Returns the tensors of an upload that the stage has listed.
     pub fn uploaded(&self, upload: Upload) -> Result<Rc<[Tensor]>> {
         self.weights.prepared.borrow().get(upload, self.compute.device)

@@ -9,15 +9,17 @@ use tch::Tensor;
 
 use crate::error::{Error, Result};
 use crate::ops::{
-    Compute, DropoutState, LatestCast, LmHead, LoraUpdate, ParamId, Profile, StageCache, TokenRows,
+    BlockFormat, Compute, DropoutState, LatestCast, LmHead, LoraUpdate, ParamId, Profile, StageCache,
+    TokenRows,
 };
 use crate::pack::PreparedPack;
 
 /// A gathered parameter in its storage format.
 pub(crate) enum Stored {
     Dense(Tensor),
-    /// An NF4 matrix is dequantised for each use, so that only one matrix at a time has its full size.
-    Nf4 {
+    /// A quantised matrix is dequantised for each use, so that only one matrix at a time has its full size.
+    Quantized {
+        format: BlockFormat,
         blocks: Tensor,
         shape: Vec<i64>,
         compute: Compute,
@@ -65,16 +67,16 @@ impl Weights {
     pub(in crate::ops) fn value(&self, id: ParamId) -> Result<Tensor> {
         match self.stored(id)? {
             Stored::Dense(values) => Ok(values.shallow_clone()),
-            Stored::Nf4 { blocks, shape, compute } => {
-                Ok(compute.dequantize(&blocks.f_unsqueeze(0)?, shape.iter().product())?.f_view(&shape[..])?)
-            }
+            Stored::Quantized { format, blocks, shape, compute } => Ok(compute
+                .dequantize(*format, &blocks.f_unsqueeze(0)?, shape.iter().product())?
+                .f_view(&shape[..])?),
         }
     }
 
     pub(in crate::ops) fn shape(&self, id: ParamId) -> Result<Vec<i64>> {
         Ok(match self.stored(id)? {
             Stored::Dense(values) => values.size(),
-            Stored::Nf4 { shape, .. } => shape.clone(),
+            Stored::Quantized { shape, .. } => shape.clone(),
         })
     }
 
@@ -94,7 +96,7 @@ impl Weights {
     pub fn hash_addresses(&self, hasher: &mut impl Hasher) {
         let mut stored: Vec<_> = self.values.iter().collect();
         stored.sort_by_key(|(id, _)| id.0);
-        for (id, Stored::Dense(tensor) | Stored::Nf4 { blocks: tensor, .. }) in stored {
+        for (id, Stored::Dense(tensor) | Stored::Quantized { blocks: tensor, .. }) in stored {
             (id, tensor.data_ptr(), tensor.numel(), self.lora.contains_key(id)).hash(hasher);
         }
         if let Some(cache) = &self.cache {

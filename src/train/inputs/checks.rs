@@ -95,8 +95,10 @@ pub(in crate::train) fn check_policy(
     if let Some(format) = policy.published_format() {
         let export =
             if policy.spec.has_adapter() { "is an adapter, and merging it gives" } else { "will hold" };
+        let stays = policy.spec.params.iter().any(|param| param.published_format().is_some());
+        let in_memory = if stays { "stays so in memory" } else { "is dequantised as it is read" };
         report.note(&format!(
-            "{path} is stored in {format}, and is dequantised as it is read. The export {export} unquantised weights"
+            "{path} is stored in {format}, and {in_memory}. The export {export} unquantised weights"
         ));
     }
     Ok(())

@@ -65,6 +65,7 @@ fn dense_families_resume_and_transformers_and_peft_load_their_exports() {
             "qwen3_5",
             "lfm2-older",
             "lfm3",
+            "qwen4",
             "t5",
             "flan-t5",
         ],
@@ -86,6 +87,9 @@ fn mixtures_resume_and_peft_loads_lora_on_their_experts() {
         "glm4-moe",
         "glm4-moe-lite",
         "lfm2-moe",
+        "qwen4-moe",
+        "nemotron-h",
+        "nemotron-h-older",
     ];
     assert_resumes_and_exports_load(&families, "lora.target_parameters=experts");
 }
@@ -100,6 +104,8 @@ fn multimodal_checkpoints_resume_and_their_exports_load_under_the_original_class
         "muse-glimmer",
         "qwen3_5-vision",
         "qwen3_5-moe-vision",
+        "qwen4-vision",
+        "qwen4-moe-vision",
     ];
     assert_resumes_and_exports_load(&families, "");
 }
@@ -255,6 +261,48 @@ fn a_quantised_checkpoint_trains_as_its_dequantised_form_and_exports_plain_weigh
         exports.push(score(&project, name, &format!("model.path={name}")));
     }
     assert_scored_as_by_transformers(&project, &exports);
+}
+
+#[test]
+fn frozen_mxfp4_and_fp8_weights_keep_their_size_and_give_the_results_of_their_dequantised_form() {
+    let project = Project::new();
+    for name in ["mxfp4", "fp8-aligned"] {
+        let of_model = |model: &str| {
+            let line = format!(
+                "dpo model.path=fixtures/{model} train.max_steps=2 lora.target_parameters=experts model.persist_below=0 --ranks 3"
+            );
+            let said = project.run(&format!("{line} output.dir={model}")).stderr;
+            project.run(&format!("export {model} --merge --output {model}-merged"));
+            let plan: Value =
+                serde_json::from_str(&project.run(&line.replace("dpo", "plan --json")).stdout).unwrap();
+            let places = plan["models"]["policy"]["shards"].as_object().unwrap().values();
+            (said, places.map(|bytes| bytes.as_f64().unwrap()).sum::<f64>())
+        };
+        let plain = format!("{name}-dequantized");
+        let ((said, bytes), (_, plain_bytes)) = (of_model(name), of_model(&plain));
+        assert!(
+            said.contains("stays so in memory") && bytes < plain_bytes * 0.7,
+            "{bytes} of {plain_bytes}: {said}"
+        );
+        assert_close(&project.metric(name, "grad_norm"), &project.metric(&plain, "grad_norm"), 1e-5);
+        assert!(project.distance(&format!("{name}-merged"), &format!("{plain}-merged")) < 1e-3);
+    }
+}
+
+#[test]
+fn a_missing_shard_of_the_ngram_table_and_lora_on_mambas_output_are_refused() {
+    let project = Project::new();
+    project.model_with("qwen4-moe", json!({}));
+    let mut weights = project.weights("fixtures/qwen4-moe");
+    assert!(weights.remove("model.layers.2.ple.ple_embedding.ngram_embedding.shard_2.weight").is_some());
+    std::fs::remove_file(project.path("model/model.safetensors")).unwrap();
+    tch::Tensor::write_safetensors(&Vec::from_iter(&weights), project.path("model/model.safetensors"))
+        .unwrap();
+    project.refuses("sft model.path=model", &["n-gram table", "layers.2", "shard"]);
+    project.refuses(
+        "sft model.path=fixtures/nemotron-h lora.targets=out_proj --overwrite",
+        &["out_proj", "PEFT"],
+    );
 }
 
 #[test]

@@ -62,8 +62,11 @@ fn a_replay_that_differs_or_a_wrong_attention_kernel_costs_only_speed() {
 #[test]
 fn experts_that_need_the_host_decode_without_a_capture_or_a_warning() {
     let project = Project::on(TestDevice::Simulator);
-    project.model_with("qwen3-moe", serde_json::json!({ "hidden_size": 64, "moe_intermediate_size": 24 }));
-    for (capability, captures) in [("9", true), ("8", false)] {
+    for (capability, width, captures) in [("9", 24, true), ("8", 24, true), ("9", 20, false)] {
+        project.model_with(
+            "qwen3-moe",
+            serde_json::json!({ "hidden_size": 64, "moe_intermediate_size": width }),
+        );
         let options = "model.path=model model.init=random train.max_steps=1";
         let (_, stderr) = run_with(&project, options, &[("SIM_SM", capability)]);
         assert!(!stderr.contains("CUDA graphs") && (replays(&project) > 0) == captures, "{stderr}");

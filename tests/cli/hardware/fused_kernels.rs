@@ -40,22 +40,62 @@ fn a_kernel_that_is_wrong_on_one_rank_is_replaced_on_all() {
     assert!(last_step.contains("rms_norm_backward_fp32"));
 }
 
-#[test]
-fn the_start_up_check_catches_every_kernel() {
-    let project = Project::on(TestDevice::Simulator);
-    let line = format!("{IN_BF16} train.matmul_precision=fp8");
-    project.run(&line);
-    let all = fast_paths(&project);
+/// Returns the names of the kernels in the files of a folder, each of which follows `before`.
+fn kernels_in(folder: &str, before: &str, after: &str) -> Vec<String> {
+    let files = fs::read_dir(repository(folder)).unwrap().map(|file| file.unwrap().path());
+    let source: String =
+        files.filter(|path| path.is_file()).map(|path| fs::read_to_string(path).unwrap()).collect();
+    source.split(before).skip(1).map(|rest| rest.split_once(after).unwrap().0.into()).collect()
+}
 
-    let folder = fs::read_dir(repository("src/ops/device/cuda/kernels")).unwrap();
-    let source: String = folder.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect();
-    let kernels: Vec<_> =
-        source.split("\nKERNEL(").skip(1).map(|rest| rest.split_once(',').unwrap().0).collect();
+/// Spoils each kernel in turn. A kernel that only some models use is checked when one of those is loaded.
+fn assert_caught_at_start_up(kernels: Vec<String>) {
+    let project = Project::on(TestDevice::Simulator);
+    let models = [
+        (&["short_conv", "decay_gates", "gated_norm", "delta_rule", "chunk_", "_streams"][..], "qwen4"),
+        (&["trie_attention", "query_gradients", "key_gradients"], "gemma2-aligned"),
+        (&["expert_biases", "sum_by_expert", "clamped_gate"], "gpt-oss"),
+    ];
+    let mut counts = std::collections::HashMap::new();
     assert!(kernels.len() > 10);
     for kernel in kernels {
-        run_with(&project, &line, &[("SIM_WRONG_KERNEL", kernel)], &["fail the check of"]);
-        assert_eq!(fast_paths(&project).len(), all.len() - 1, "{kernel}");
+        let model = models.iter().find(|(parts, _)| parts.iter().any(|part| kernel.contains(part)));
+        // Hopper multiplies experts' rows with libtorch, and Ampere has no FP8.
+        let (capability, precision) = if kernel == "grouped_matmul" { ("8", "bf16") } else { ("9", "fp8") };
+        let line = format!(
+            "{IN_BF16} model.path=fixtures/{} train.matmul_precision={precision} train.max_steps=1",
+            model.map_or("aligned", |(_, name)| name)
+        );
+        let all = *counts.entry(line.clone()).or_insert_with(|| {
+            run_with(&project, &line, &[("SIM_SM", capability)], &[]);
+            fast_paths(&project).len()
+        });
+        run_with(
+            &project,
+            &line,
+            &[("SIM_WRONG_KERNEL", &kernel), ("SIM_SM", capability)],
+            &["fail the check of"],
+        );
+        assert_eq!(fast_paths(&project).len(), all - 1, "{kernel}");
     }
+}
+
+#[test]
+fn the_start_up_check_catches_every_cuda_kernel() {
+    assert_caught_at_start_up(kernels_in("src/ops/device/cuda/kernels", "\nKERNEL(", ","));
+}
+
+#[test]
+fn the_start_up_check_catches_every_triton_kernel() {
+    let folder = "src/ops/device/triton/kernels";
+    // A kernel returns nothing, as only `store_tile` does of the functions that kernels call.
+    let definitions = kernels_in(folder, "@triton.jit\ndef ", ":\n");
+    let kernels = definitions
+        .iter()
+        .filter(|definition| definition.ends_with("-> None") && !definition.starts_with("store_tile"));
+    assert_caught_at_start_up(
+        kernels.map(|definition| definition.split_once('(').unwrap().0.into()).collect(),
+    );
 }
 
 #[test]

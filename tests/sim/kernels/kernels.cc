@@ -92,11 +92,12 @@ sim::Kernel describe(const char* family, unsigned max_threads, void (*kernel)(Ar
 #include "gate.cu"
 #include "head.cu"
 #include "lora.cu"
-#include "nf4.cu"
+#include "dequantize.cu"
 #include "adamw.cu"
 #include "experts.cu"
 #include "convolution.cu"
 #include "recurrence.cu"
 #include "expert_biases.cu"
+#include "streams.cu"
 
 }  // namespace

@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::layer_types::layer_count;
+use super::ngrams::NgramConfig;
 use super::parts::{FeedForwardConfig, MixerConfig};
 use super::per_layer::PerLayerConfig;
 use super::scope::{NormConfig, Renaming};
@@ -31,6 +32,9 @@ pub(super) struct DecoderConfig {
     /// Whether each block multiplies its output by a stored `layer_scalar`.
     pub has_layer_scalars: bool,
     pub per_layer_embeddings: Option<PerLayerConfig>,
+    pub ngram_embeddings: Option<NgramConfig>,
+    /// The name of the linear layers that PEFT refuses to adapt.
+    pub layer_without_lora: Option<&'static str>,
     /// Whether the LM head shares the embedding's weight.
     pub tied: bool,
     pub padding_token: Option<i64>,
@@ -43,10 +47,11 @@ pub(super) struct DecoderConfig {
     pub respelled_module: Option<Renaming>,
 }
 
-/// The two parts of one block.
+/// The parts of one block, which has at least one of them.
+#[derive(Default)]
 pub(super) struct LayerConfig {
-    pub mixer: Box<dyn MixerConfig>,
-    pub feed_forward: Box<dyn FeedForwardConfig>,
+    pub mixer: Option<Box<dyn MixerConfig>>,
+    pub feed_forward: Option<Box<dyn FeedForwardConfig>>,
 }
 
 /// Where a block normalises each of its parts.
@@ -55,6 +60,18 @@ pub(super) enum NormPlacement {
     Input,
     InputAndOutput,
     Output,
+    /// A block has one part, and normalises its input.
+    OnlyPart,
+    /// A hyper-connection leads to each part and to the head, and has the norm.
+    Hyper(HyperConnections),
+}
+
+/// The shape of Qwen4's hyper-connections, which make the residual stream several streams side by side.
+#[derive(Clone, Copy)]
+pub(super) struct HyperConnections {
+    pub streams: i64,
+    /// The inner size of the two projections that gate the streams.
+    pub rank: i64,
 }
 
 impl DecoderConfig {
@@ -65,6 +82,13 @@ impl DecoderConfig {
         mixer: impl Fn(usize) -> Box<dyn MixerConfig>,
         feed_forward: impl Fn(usize) -> Box<dyn FeedForwardConfig>,
     ) -> ConfigResult<Self> {
+        let layer =
+            |index| LayerConfig { mixer: Some(mixer(index)), feed_forward: Some(feed_forward(index)) };
+        Self::of_layers(config, (0..layer_count(config)?).map(layer).collect())
+    }
+
+    /// Does what `new` does, with these `layers`.
+    pub fn of_layers(config: &HfConfig, layers: Vec<LayerConfig>) -> ConfigResult<Self> {
         for (key, only) in [
             ("rope_interleaved", false),
             ("is_causal", true),
@@ -80,11 +104,10 @@ impl DecoderConfig {
         }
 
         let vocabulary = config.size("vocab_size", MAX_SIZE)?;
-        let layer = |index| LayerConfig { mixer: mixer(index), feed_forward: feed_forward(index) };
         let mut decoder = Self {
             vocabulary,
             hidden_size: config.size("hidden_size", MAX_SIZE)?,
-            layers: (0..layer_count(config)?).map(layer).collect(),
+            layers,
             norm: NormConfig { epsilon: config.number("rms_norm_eps")?, offset: 0.0 },
             norm_placement: NormPlacement::Input,
             output_norm: None,
@@ -96,6 +119,8 @@ impl DecoderConfig {
             logit_soft_cap: config.optional_positive("final_logit_softcapping")?,
             has_layer_scalars: false,
             per_layer_embeddings: None,
+            ngram_embeddings: None,
+            layer_without_lora: None,
             tied: config.flag("tie_word_embeddings")?,
             // A negative id counts from the end.
             padding_token: config
@@ -109,6 +134,11 @@ impl DecoderConfig {
         };
         decoder.note_dropout(config, "attention_dropout")?;
         Ok(decoder)
+    }
+
+    /// Returns the number of residual streams.
+    pub fn streams(&self) -> i64 {
+        if let NormPlacement::Hyper(shape) = self.norm_placement { shape.streams } else { 1 }
     }
 
     /// Remembers `key` if it asks for dropout, which no decoder implements.

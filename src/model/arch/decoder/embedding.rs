@@ -13,6 +13,8 @@ use crate::pack::{HeadOutput, Pack, PackBound, Upload};
 
 pub(super) struct Embedding {
     hidden_size: usize,
+    /// The number of residual streams, each of which starts as the embedding.
+    streams: i64,
     vocab_matrix: ParamId,
     padding_token: Option<i64>,
     scale: f64,
@@ -27,6 +29,7 @@ impl Embedding {
     pub fn add_to(builder: &mut Builder, decoder: &DecoderConfig, experts: Option<i64>) {
         let stage = Self {
             hidden_size: decoder.hidden_size as usize,
+            streams: decoder.streams(),
             vocab_matrix: builder.root().param(
                 EMBEDDING,
                 &[decoder.vocabulary, decoder.hidden_size],
@@ -65,6 +68,10 @@ impl Stage for Embedding {
             let normed = graph.weightless_rms_norm(&stream, self.hidden_size as i64, epsilon)?;
             stream = graph.derived([&normed], |[normed]| Ok(normed.f_to_kind(Kind::Float)?))?;
         }
+        let streams = self.streams;
+        if streams > 1 {
+            stream = graph.derived([&stream], move |[stream]| Ok(stream.f_repeat([1, streams])?))?;
+        }
 
         let mut angles = Vec::new();
         for rope in &self.ropes {
@@ -87,7 +94,7 @@ impl Stage for Embedding {
     }
 
     fn footprint(&self, _: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
-        let lookup = Footprint::of_embedding(tokens, self.hidden_size);
+        let lookup = Footprint::of_embedding(tokens, self.streams as usize * self.hidden_size);
         // The norm keeps its input and its output, and its backward has several fp32 temporaries.
         let stream = self.norm_epsilon.map_or(0, |_| 4 * tokens * self.hidden_size);
         Footprint {

@@ -1,10 +1,11 @@
 //! A decoder's last stage, which applies the final norm and the LM head or score head.
 
-use super::config::DecoderConfig;
+use super::config::{DecoderConfig, NormPlacement};
+use super::residual::StreamMixer;
 use super::scope::Builder;
 use super::state::{DecoderState, StateShape};
 use crate::error::Result;
-use crate::model::spec::{EMBEDDING, HEAD, Rows, StageWork};
+use crate::model::spec::{HEAD, Rows, StageWork};
 use crate::model::{Classifier, Footprint, ParamRole, Stage};
 use crate::ops::{
     Compute, Graph, HeadValues, KernelCounter, LmHead, LogitBytes, LogitsShape, RmsNorm, StageOutputs, Value,
@@ -18,18 +19,33 @@ pub(super) struct DecoderHead {
     hidden_size: usize,
     /// The vocabulary's size, or `None` for a reward model, whose head has one row.
     vocabulary: Option<usize>,
-    norm: RmsNorm,
+    norm: FinalNorm,
     head: LmHead,
     logit_scale: f64,
     /// The number of layers that take part in the load-balancing loss.
     balanced_layers: usize,
 }
 
+#[derive(Clone, Copy)]
+enum FinalNorm {
+    Rms(RmsNorm),
+    OfStreams(StreamMixer),
+}
+
 impl DecoderHead {
     pub fn add_to(builder: &mut Builder, decoder: &DecoderConfig, classifies: bool, balanced_layers: usize) {
-        let norm =
-            builder.root().norm_with("norm", decoder.hidden_size, decoder.final_norm.unwrap_or(decoder.norm));
-        let embedding = builder.root().full_name(EMBEDDING);
+        let mut root = builder.root();
+        let norm = match decoder.norm_placement {
+            NormPlacement::Hyper(shape) => {
+                FinalNorm::OfStreams(StreamMixer::new(&mut root.child("hyper_connection_mixer"), shape))
+            }
+            _ => FinalNorm::Rms(root.norm_with(
+                "norm",
+                decoder.hidden_size,
+                decoder.final_norm.unwrap_or(decoder.norm),
+            )),
+        };
+        let embedding = builder.model.params[0].name.clone();
         let model = &mut builder.model;
         let vocab_matrix = if classifies {
             let padding = decoder.padding_token.and_then(|token| token.try_into().ok());
@@ -94,7 +110,13 @@ impl Stage for DecoderHead {
             graph.select_rows(&stream, graph.uploaded_tensor(pack.scored_rows())?)?
         };
 
-        let normed = graph.rms_norm(&scored, self.norm)?;
+        let normed = match self.norm {
+            FinalNorm::Rms(norm) => graph.rms_norm(&scored, norm)?,
+            FinalNorm::OfStreams(mixer) => {
+                let [mean, _] = mixer.forward(graph, &scored)?;
+                mean
+            }
+        };
         let values = match self.vocabulary {
             Some(_) => {
                 let scaled = graph.scale(&normed, self.logit_scale)?;
@@ -113,7 +135,10 @@ impl Stage for DecoderHead {
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter) {
-        counter.residual_and_norm(self.hidden_size as i64);
+        match self.norm {
+            FinalNorm::Rms(_) => counter.residual_and_norm(self.hidden_size as i64),
+            FinalNorm::OfStreams(mixer) => mixer.count_kernels(counter),
+        }
         counter.lm_head(
             self.hidden_size as i64,
             self.vocabulary.unwrap_or(1) as i64,
@@ -124,6 +149,10 @@ impl Stage for DecoderHead {
     fn footprint(&self, compute: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
         let vocabulary = self.vocabulary.unwrap_or(1);
         let mut footprint = Footprint::of_head(compute, tokens, self.hidden_size, vocabulary);
+        if let FinalNorm::OfStreams(mixer) = self.norm {
+            footprint.kept += mixer.kept_bytes(compute, tokens);
+            footprint.backward += mixer.kept_bytes(compute, tokens);
+        }
         if self.head.soft_cap.is_some() {
             // The backward pass holds the cap's derivative beside a chunk of logits.
             footprint.backward += LogitBytes::new(compute, tokens, self.hidden_size, vocabulary).chunk;

@@ -73,6 +73,20 @@ pub(in crate::model) const MULTIMODAL: &[Multimodal] = &[
         text_model_type: "qwen3_5_moe_text",
         towers: &["visual"],
     },
+    Multimodal {
+        model_type: "qwen4",
+        class: "Qwen4ForConditionalGeneration",
+        classifier: Some("Qwen4ForSequenceClassification"),
+        text_model_type: "qwen4_text",
+        towers: &["visual"],
+    },
+    Multimodal {
+        model_type: "qwen4_moe",
+        class: "Qwen4MoeForConditionalGeneration",
+        classifier: None,
+        text_model_type: "qwen4_moe_text",
+        towers: &["visual"],
+    },
 ];
 
 /// Mistral 3's outer config ties the head by default, even if its decoder's does not. transformers then goes by whether the

@@ -35,6 +35,8 @@ pub(super) struct Builder {
     pub checked_experts: Option<ExpertCounts>,
     pub checked_convolution: Option<ConvShape>,
     pub checked_recurrence: Option<DeltaHeads>,
+    /// Whether any attention layer has an indexer.
+    pub selects_keys: bool,
     /// The intermediate size at which the kernels are checked.
     pub checked_intermediate_size: i64,
 }
@@ -144,7 +146,7 @@ impl Scope<'_> {
     /// Counts an attention layer that has keys and values of its own.
     pub fn add_to_kv_cache(&mut self, heads: Heads) {
         let stage = self.builder.model.stages.len();
-        self.builder.model.cached_layers.push(CachedLayer { stage, heads });
+        self.builder.model.cached_layers.push(CachedLayer { stage, heads, is_indexer: false });
         let checked = Heads { window: None, sinks: None, ..heads };
         if !self.builder.checked_heads.contains(&checked) {
             self.builder.checked_heads.push(checked);

@@ -14,18 +14,19 @@ use crate::pack::PackLayout;
 /// Builds a decoder whose modules' names begin with `prefix`. If `classifies` is set, its head is a reward model's.
 pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bool) -> ModelSpec {
     let mut ropes: Vec<Rope> = Vec::new();
-    for rope in decoder.layers.iter().filter_map(|layer| layer.mixer.rope()) {
+    for rope in decoder.layers.iter().filter_map(|layer| layer.mixer.as_ref()?.rope()) {
         if !ropes.contains(rope) {
             ropes.push(rope.clone());
         }
     }
     let balanced: Vec<_> =
-        decoder.layers.iter().filter_map(|layer| layer.feed_forward.balanced_experts()).collect();
+        decoder.layers.iter().filter_map(|layer| layer.feed_forward.as_ref()?.balanced_experts()).collect();
 
     let mut model = ModelSpec::default();
     model.prefix = prefix;
     model.carried_modules = decoder.carried_modules.clone();
     model.respelled_module = decoder.respelled_module;
+    model.layer_without_lora = decoder.layer_without_lora;
     model.has_balancing_loss = !balanced.is_empty();
     model.unimplemented_dropout = decoder.unimplemented_dropout.first().copied();
     let long_rope = ropes.iter().find_map(|rope| rope.long.as_ref());
@@ -42,6 +43,7 @@ pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bo
         checked_experts: None,
         checked_convolution: None,
         checked_recurrence: None,
+        selects_keys: false,
         checked_intermediate_size: decoder.hidden_size,
     };
 
@@ -50,6 +52,11 @@ pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bo
         per_layer.add_stages(&mut builder, decoder.layers.len(), decoder.padding_token);
     }
     for index in 0..decoder.layers.len() {
+        if let Some(ngrams) =
+            decoder.ngram_embeddings.as_ref().filter(|ngrams| ngrams.layers.contains(&index))
+        {
+            ngrams.add_stage(&mut builder, index, decoder.streams());
+        }
         DecoderBlock::add_to(&mut builder, decoder, index);
     }
     DecoderHead::add_to(&mut builder, decoder, classifies, balanced.len());
@@ -61,6 +68,7 @@ pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bo
         checked_experts: experts,
         checked_convolution: convolution,
         checked_recurrence: recurrence,
+        selects_keys,
         ..
     } = builder;
     if checked_heads.is_empty() {
@@ -75,6 +83,8 @@ pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bo
         experts,
         convolution,
         recurrence,
+        streams: decoder.streams(),
+        selects_keys,
     };
     model.widths = checked_heads.into_iter().map(widths).collect();
     model

@@ -4,7 +4,6 @@ use tch::Tensor;
 
 use super::{CudaKernels, THREADS, row_lanes, tiles};
 use crate::error::Result;
-use crate::ops::ClampedGate;
 use crate::torch::Argument::Float;
 
 impl CudaKernels {
@@ -28,7 +27,7 @@ impl CudaKernels {
     pub(crate) fn clamped_gate(
         &self,
         [gate_up, biases, ends]: [&Tensor; 3],
-        gate: ClampedGate,
+        [alpha, limit]: [f64; 2],
         grad_output: Option<&Tensor>,
     ) -> Result<Tensor> {
         let (rows, width) = gate_up.size2()?;
@@ -36,8 +35,8 @@ impl CudaKernels {
             self.activations(gate_up)?,
             self.activations(biases)?,
             self.ints(ends)?,
-            Float(gate.alpha as f32),
-            Float(gate.limit as f32),
+            Float(alpha as f32),
+            Float(limit as f32),
         ];
         arguments.extend(grad_output.map(|gradient| self.activations(gradient)).transpose()?);
         let (kernel, columns) = if grad_output.is_some() {

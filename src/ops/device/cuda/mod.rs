@@ -6,17 +6,18 @@
 
 mod adamw;
 mod convolution;
+mod dequantize;
 mod expert_biases;
 mod experts;
 mod fp8;
 mod gate;
 mod head;
 mod lora;
-mod nf4;
 mod norm;
 mod program;
 mod recurrence;
 mod rotary;
+mod streams;
 
 use std::path::Path;
 

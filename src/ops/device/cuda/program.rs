@@ -9,7 +9,7 @@ use crate::storage::{fingerprint, read_bytes, write_bytes};
 use crate::torch::{Nvrtc, dtype_name};
 
 /// The files of the one program. A file may use what the files before it define.
-const SOURCES: [&str; 13] = [
+const SOURCES: [&str; 14] = [
     include_str!("kernels/common.cu"),
     include_str!("kernels/fp8.cu"),
     include_str!("kernels/norm.cu"),
@@ -17,12 +17,13 @@ const SOURCES: [&str; 13] = [
     include_str!("kernels/gate.cu"),
     include_str!("kernels/head.cu"),
     include_str!("kernels/lora.cu"),
-    include_str!("kernels/nf4.cu"),
+    include_str!("kernels/dequantize.cu"),
     include_str!("kernels/adamw.cu"),
     include_str!("kernels/experts.cu"),
     include_str!("kernels/convolution.cu"),
     include_str!("kernels/recurrence.cu"),
     include_str!("kernels/expert_biases.cu"),
+    include_str!("kernels/streams.cu"),
 ];
 
 /// Returns the program for one dtype and GPU architecture.

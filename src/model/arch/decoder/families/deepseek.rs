@@ -116,7 +116,7 @@ fn with_grouped_experts(
     Ok(decoder)
 }
 
-fn grouped_choice(
+pub(super) fn grouped_choice(
     config: &HfConfig,
     ExpertsConfig { count, top_k, .. }: ExpertsConfig,
 ) -> ConfigResult<GroupedChoice> {

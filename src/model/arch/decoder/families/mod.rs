@@ -7,6 +7,7 @@ mod lfm;
 mod llama;
 mod mistral;
 mod muse;
+mod nemotron;
 mod olmo;
 mod qwen;
 
@@ -23,6 +24,7 @@ pub(in crate::model) fn families() -> impl Iterator<Item = &'static Family> {
         olmo::FAMILIES,
         lfm::FAMILIES,
         muse::FAMILIES,
+        nemotron::FAMILIES,
     ]
     .into_iter()
     .flatten()

@@ -1,15 +1,19 @@
-//! Qwen2, Qwen3, and the hybrids Qwen3-Next and Qwen3.5, each dense or with experts.
+//! Qwen2, Qwen3, and the hybrids Qwen3-Next, Qwen3.5 and Qwen4, each dense or with experts.
 
 use serde_json::{Value, json};
 
-use crate::model::arch::decoder::config::DecoderConfig;
+use crate::model::arch::decoder::config::{DecoderConfig, HyperConnections, NormPlacement};
 use crate::model::arch::decoder::family::Family;
-use crate::model::arch::decoder::layer_types::{Windows, layers_of_type, windows, windows_by_type};
+use crate::model::arch::decoder::layer_types::{FULL, Windows, kind_of_each_layer, windows, windows_by_type};
+use crate::model::arch::decoder::ngrams::NgramConfig;
 use crate::model::arch::decoder::parts::{
     AttentionConfig, AttentionVariant, DeltaNetConfig, ExpertFiles, ExpertsConfig, FeedForwardConfig,
     MlpConfig, MoeConfig, RouterKind, SharedExpert,
 };
-use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE};
+use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH, MAX_SIZE};
+use crate::ops::{Activation, IndexerShape};
+
+const LINEAR: &str = "linear_attention";
 
 pub(super) const FAMILIES: &[Family] = &[
     Family {
@@ -94,6 +98,34 @@ pub(super) const FAMILIES: &[Family] = &[
             }))
         },
         configure: qwen3_5_moe,
+    },
+    Family {
+        model_type: "qwen4_text",
+        class: "Qwen4ForCausalLM",
+        classifier: Some("Qwen4TextForSequenceClassification"),
+        defaults: || qwen4_defaults(json!({ "indexer_n_heads": 16 })),
+        configure: |config| {
+            let mlp = MlpConfig::read(config)?;
+            qwen4(config, |_| Box::new(mlp))
+        },
+    },
+    Family {
+        model_type: "qwen4_moe_text",
+        class: "Qwen4MoeForCausalLM",
+        classifier: None,
+        defaults: || {
+            qwen4_defaults(json!({
+                "indexer_n_heads": 4, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+                "num_experts": 512, "num_experts_per_tok": 10, "norm_topk_prob": true, "ngram_size": 3,
+                "heads_per_ngram": 8, "ple_conv_kernel_size": 4,
+            }))
+        },
+        configure: |config| {
+            let moe = moe(config, config.flag("norm_topk_prob")?, ExpertFiles::Fused)?;
+            let mut decoder = qwen4(config, |_| Box::new(moe))?;
+            decoder.ngram_embeddings = NgramConfig::read(config, decoder.layers.len())?;
+            Ok(decoder)
+        },
     },
 ];
 
@@ -193,18 +225,82 @@ fn hybrid(
     delta_net: DeltaNetConfig,
     feed_forward: impl Fn(usize) -> Box<dyn FeedForwardConfig>,
 ) -> ConfigResult<DecoderConfig> {
-    let attention = AttentionConfig::read_with_bias(config, AttentionVariant::Gated)?;
+    let indexer = config.has_default("indexer_budget").then(|| indexer(config)).transpose()?;
+    let attention =
+        AttentionConfig { indexer, ..AttentionConfig::read_with_bias(config, AttentionVariant::Gated)? };
+    if indexer.is_some_and(|shape| {
+        attention.rope.long.is_some() || 2 * attention.rope.frequencies.len() as i64 > shape.head_dim
+    }) {
+        return Err(
+            "the indexer needs a RoPE that is no LongRoPE, and that fits into indexer_head_dim".into()
+        );
+    }
     let interval = config.size("full_attention_interval", MAX_COUNT)? as usize;
-    let is_linear = layers_of_type(config, "linear_attention", |layer| (layer + 1) % interval != 0)?;
+    let known: &[_] = if indexer.is_some() { &[LINEAR, FULL, "indexed_attention"] } else { &[LINEAR, FULL] };
+    let kinds = kind_of_each_layer(config, "layer_types", known, |layer| {
+        if (layer + 1) % interval != 0 { LINEAR } else { FULL }
+    })?;
     let mut decoder = DecoderConfig::new(
         config,
-        |layer| if is_linear[layer] { Box::new(delta_net) } else { attention.with_window(None) },
+        |layer| if kinds[layer] == LINEAR { Box::new(delta_net) } else { attention.with_window(None) },
         feed_forward,
     )?;
     decoder.norm.offset = 1.0;
     // This module is for multi-token prediction.
     decoder.carried_modules.push("mtp".into());
     Ok(decoder)
+}
+
+/// Builds a hybrid with hyper-connections, whose attention is sparse.
+fn qwen4(
+    config: &HfConfig,
+    feed_forward: impl Fn(usize) -> Box<dyn FeedForwardConfig>,
+) -> ConfigResult<DecoderConfig> {
+    let mut delta_net = DeltaNetConfig::read(config, false)?;
+    if config.get("output_gate_type") == "sigmoid" {
+        delta_net.gate = Activation::Sigmoid;
+    } else {
+        config.require("output_gate_type", json!("silu"))?;
+    }
+    let mut decoder = hybrid(config, delta_net, feed_forward)?;
+    let shape = HyperConnections {
+        streams: config.size("hc_count", MAX_COUNT)?,
+        rank: config.size("hc_lowrank", MAX_SIZE)?,
+    };
+    decoder.norm_placement = NormPlacement::Hyper(shape);
+    Ok(decoder)
+}
+
+fn indexer(config: &HfConfig) -> ConfigResult<IndexerShape> {
+    config.require("indexer_kv_heads", json!(1))?;
+    let shape = IndexerShape {
+        heads: config.size("indexer_n_heads", MAX_COUNT)?,
+        head_dim: config.size("indexer_head_dim", MAX_HEAD_WIDTH)?,
+        group: config.size("indexer_compress_ratio", MAX_COUNT)?,
+        budget: config.size("indexer_budget", MAX_SIZE)?,
+    };
+    if shape.budget % shape.group != 0 || shape.head_dim % 2 != 0 {
+        return Err(
+            "indexer_budget must be a multiple of indexer_compress_ratio, and indexer_head_dim even".into()
+        );
+    }
+    Ok(shape)
+}
+
+fn qwen4_defaults(mut own: Value) -> Value {
+    for (key, value) in [
+        ("num_key_value_heads", 2),
+        ("hc_count", 4),
+        ("hc_lowrank", 320),
+        ("indexer_head_dim", 256),
+        ("indexer_budget", 2048),
+        ("indexer_compress_ratio", 4),
+    ] {
+        own[key] = json!(value);
+    }
+    let mut defaults = hybrid_defaults(own);
+    defaults["partial_rotary_factor"] = json!(1.0);
+    defaults
 }
 
 fn hybrid_defaults(mut own: Value) -> Value {

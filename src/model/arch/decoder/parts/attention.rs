@@ -8,11 +8,11 @@ use crate::model::arch::decoder::scope::Scope;
 use crate::model::arch::decoder::state::DecoderState;
 use crate::model::arch::rope;
 use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_HEAD_WIDTH, MAX_SIZE};
-use crate::model::spec::StageWork;
+use crate::model::spec::{CachedLayer, StageWork};
 use crate::model::{Fill, ParamRole};
 use crate::ops::{
-    Activation, Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention,
-    Value,
+    Activation, Compute, Graph, Heads, Indexer, IndexerShape, KernelCounter, Linear, Projected, RmsNorm,
+    Rope, RotaryAttention, Value,
 };
 use crate::pack::{Pack, PackBound, Upload};
 
@@ -27,6 +27,8 @@ pub(in crate::model::arch::decoder) struct AttentionConfig {
     pub qkv_bias: bool,
     pub output_bias: bool,
     pub output_gate: Option<OutputGate>,
+    /// Only the `Gated` variant may have an indexer, which makes its attention sparse.
+    pub indexer: Option<IndexerShape>,
 }
 
 /// A projection of the layer's input, by whose sigmoid the heads' results are multiplied.
@@ -72,6 +74,8 @@ struct Attention {
     norms: Option<[RmsNorm; 2]>,
     /// The projection of an `OutputGate`, with its number of outputs.
     gate: Option<(Linear, i64)>,
+    /// The indexer, with the projection to its queries and its key.
+    indexer: Option<(Indexer, Linear)>,
     output: Linear,
 }
 
@@ -102,6 +106,7 @@ impl AttentionConfig {
             qkv_bias: false,
             output_bias: false,
             output_gate: None,
+            indexer: None,
         })
     }
 
@@ -157,6 +162,9 @@ impl MixerConfig for AttentionConfig {
                 (scope.linear(name, outputs, scope.hidden_size(), false), outputs)
             }),
             output: scope.linear("o_proj", scope.hidden_size(), queries, self.output_bias),
+            indexer: self
+                .indexer
+                .map(|shape| declare_indexer(&mut scope.child("indexer"), shape, &self.rope)),
         })
     }
 
@@ -165,13 +173,34 @@ impl MixerConfig for AttentionConfig {
     }
 }
 
+fn declare_indexer(scope: &mut Scope, shape: IndexerShape, rope: &Rope) -> (Indexer, Linear) {
+    let first = scope.builder.model.params.len();
+    let projection =
+        scope.linear("index_qk_proj", (shape.heads + 1) * shape.head_dim, scope.hidden_size(), false);
+    let [query_norm, key_norm] = ["q_layernorm", "k_layernorm"].map(|name| scope.norm(name, shape.head_dim));
+    let model = &mut scope.builder.model;
+    // No gradient reaches these, so PyTorch's optimizers would not even decay them.
+    model.params[first..].iter_mut().for_each(|param| param.frozen = true);
+    model.cached_layers.push(CachedLayer {
+        stage: model.stages.len(),
+        heads: shape.cached_heads(),
+        is_indexer: true,
+    });
+    scope.builder.selects_keys = true;
+    (Indexer { shape, query_norm, key_norm, rope: rope.clone() }, projection)
+}
+
 impl Attention {
     /// Returns the heads' results before any `OutputGate`.
     fn attend(&self, graph: &mut Graph, pack: &Pack, input: &Value, state: &DecoderState) -> Result<Value> {
         let heads = self.heads;
         let attend = |graph: &mut Graph, projected, qk_norms| {
             let attention = RotaryAttention { heads, qk_norms, rotation: state.rotation(self.rope) };
-            graph.rotary_attention(projected, attention, pack)
+            let Some((indexer, projection)) = &self.indexer else {
+                return graph.rotary_attention(projected, attention, pack);
+            };
+            let project = |graph: &mut Graph| graph.without_fp8(|graph| graph.linear(input, *projection));
+            graph.sparse_attention(projected, attention, indexer, project, pack)
         };
         match (self.variant, self.norms) {
             (AttentionVariant::Gated, _) => {
@@ -218,8 +247,10 @@ impl Attention {
 }
 
 impl TokenMixer for Attention {
-    fn uploads<'pass>(&self, _: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
-        Vec::from_iter(self.query_factors(pack))
+    fn uploads<'pass>(&self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        let of_indexer =
+            self.indexer.iter().flat_map(|(indexer, _)| indexer.shape.uploads(compute, pack, self.heads));
+        of_indexer.chain(self.query_factors(pack)).collect()
     }
 
     fn mix(&self, graph: &mut Graph, pack: &Pack, input: &Value, state: &mut DecoderState) -> Result<Value> {
@@ -277,7 +308,15 @@ impl TokenMixer for Attention {
         let normed = if has_norms { query + key_value } else { 0 };
         let gated = if self.variant == AttentionVariant::Gated { 2 * query } else { 0 };
         let of_gate = self.gate.map_or(0, |(_, outputs)| outputs + query * head_dim);
-        attention_bytes(self.heads, compute, pack, (normed + gated) * head_dim + of_gate)
+        let dense = attention_bytes(self.heads, compute, pack, (normed + gated) * head_dim + of_gate);
+        match &self.indexer {
+            Some((indexer, _)) if indexer.shape.selects_among(pack.longest) => {
+                let [kept, of_indexer] = indexer.shape.bytes(pack);
+                let backward = self.heads.working_bytes_with_selection(compute, pack);
+                dense.then(PartBytes { kept, forward: of_indexer.max(backward), backward })
+            }
+            _ => dense,
+        }
     }
 }
 

@@ -81,7 +81,8 @@ impl FeedForward for BiasedMoe {
         if compute.takes(FastPath::Routing) {
             return PartBytes { kept: kept + inner, forward, backward };
         }
-        // Without the kernel, each step of the activation has a temporary.
-        PartBytes { kept: kept + inner, forward: forward + 4 * inner, backward: backward + 7 * inner }
+        // Without the kernel, each step of the activation has an fp32 temporary.
+        let temporary = 4 * inner / compute.kind.elt_size_in_bytes();
+        PartBytes { kept: kept + inner, forward: forward + 6 * temporary, backward: backward + 9 * temporary }
     }
 }

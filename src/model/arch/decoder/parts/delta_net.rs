@@ -159,8 +159,7 @@ impl TokenMixer for DeltaNet {
     }
 
     fn work(&self) -> StageWork {
-        // A token reads the state twice, and writes it once.
-        StageWork { recurrent_flops: 6.0 * self.heads.state_len() as f64, ..StageWork::default() }
+        StageWork { recurrence: Some(self.heads), ..StageWork::default() }
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::mlp::as_its_own_gate;
 use super::{MlpConfig, PartBytes};
 use crate::error::Result;
 use crate::model::ParamRole;
@@ -19,6 +20,8 @@ pub(in crate::model::arch::decoder) struct ExpertsConfig {
     /// The shape of one expert.
     pub mlp: MlpConfig,
     pub files: ExpertFiles,
+    /// The width of the experts' inputs and outputs, if it is not the hidden size.
+    pub latent_size: Option<i64>,
 }
 
 /// How a family's published files hold its experts.
@@ -34,6 +37,8 @@ pub(in crate::model::arch::decoder) enum ExpertFiles {
     Fused,
     /// The same two tensors hold transposed matrices, and the outputs of the gate and of up alternate.
     Interleaved,
+    /// Each expert has an `up_proj` and a `down_proj`, and no gate.
+    Ungated,
 }
 
 pub(super) struct Experts {
@@ -58,13 +63,18 @@ impl ExpertsConfig {
             .optional_size("num_local_experts", MAX_COUNT)?
             .map_or_else(|| config.size(count, MAX_COUNT), Ok)?;
         let mlp = MlpConfig::new(config.size(width, MAX_SIZE)?, activation);
-        Ok(Self { count, top_k: config.size(top_k, count)?, mlp, files })
+        Ok(Self { count, top_k: config.size(top_k, count)?, mlp, files, latent_size: None })
+    }
+
+    /// Returns the outputs of an expert's first matmul.
+    fn projected_width(self) -> i64 {
+        if self.mlp.is_squared { self.mlp.intermediate_size } else { 2 * self.mlp.intermediate_size }
     }
 
     /// Declares the module `experts` in `parent`.
     pub(super) fn declare_in(self, parent: &mut Scope) -> Experts {
         let scope = &mut parent.child("experts");
-        let width = scope.hidden_size();
+        let width = self.latent_size.unwrap_or(scope.hidden_size());
         let inner = self.mlp.intermediate_size;
         scope.builder.checked_intermediate_size = inner;
         scope.builder.checked_experts = Some(ExpertCounts {
@@ -75,6 +85,7 @@ impl ExpertsConfig {
         let (gate_up_names, down_name): (&[&str], _) = match self.files {
             ExpertFiles::PerExpert | ExpertFiles::Fused => (&["gate_proj", "up_proj"], "down_proj"),
             ExpertFiles::Mixtral | ExpertFiles::Lfm => (&["w1", "w3"], "w2"),
+            ExpertFiles::Ungated => (&["up_proj"], "down_proj"),
             ExpertFiles::Interleaved => (&["gate_up_proj"], "down_proj"),
         };
 
@@ -89,7 +100,11 @@ impl ExpertsConfig {
                 has_former_layers: matches!(self.files, ExpertFiles::PerExpert | ExpertFiles::Mixtral),
             })
         };
-        let all_gate_up = fused("gate_up_proj", [2 * inner, width], first);
+        let all_gate_up = fused(
+            if self.mlp.is_squared { "up_proj" } else { "gate_up_proj" },
+            [self.projected_width(), width],
+            first,
+        );
         let all_down = fused("down_proj", [width, inner], first + gate_up_names.len());
 
         let mut experts =
@@ -120,8 +135,12 @@ impl Experts {
     /// Returns each token's weighted sum of its experts' gated MLPs.
     pub fn forward(&self, graph: &mut Graph, input: &Value, routing: &Routing) -> Result<Value> {
         let rows = graph.dispatch(input, routing)?;
-        let matrices: Vec<_> = self.gate_up.iter().map(|matrices| [matrices[0], matrices[1]]).collect();
-        let gate_up = graph.project_by_expert(&rows, &matrices, routing)?;
+        let gate_up = if self.config.mlp.is_squared {
+            as_its_own_gate(graph.grouped_linear(&rows, self.gate_up.clone(), routing)?)
+        } else {
+            let matrices: Vec<_> = self.gate_up.iter().map(|matrices| [matrices[0], matrices[1]]).collect();
+            graph.project_by_expert(&rows, &matrices, routing)?
+        };
         let gated = graph.without_fp8(|graph| graph.gate(self.config.mlp.activation, gate_up))?;
         let outputs = graph.grouped_linear(&gated, self.down.clone(), routing)?;
         graph.combine(&outputs, routing)
@@ -132,7 +151,7 @@ impl Experts {
         let ExpertsConfig { count, top_k, mlp, .. } = self.config;
         let hidden = self.hidden_size as i64;
         counter.routing(count, top_k, hidden);
-        counter.expert_linear(count, top_k, [2 * mlp.intermediate_size, hidden]);
+        counter.expert_linear(count, top_k, [self.config.projected_width(), hidden]);
         counter.expert_linear(count, top_k, [hidden, mlp.intermediate_size]);
     }
 

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::model::arch::decoder::scope::Scope;
 use crate::model::arch::decoder::state::DecoderState;
 use crate::model::hf::config::{ConfigResult, HfConfig, MAX_SIZE};
-use crate::ops::{Activation, Compute, Graph, KernelCounter, Linear, Value};
+use crate::ops::{Activation, Compute, Graph, KernelCounter, Linear, Projected, Value};
 
 #[derive(Clone, Copy)]
 pub(in crate::model::arch::decoder) struct MlpConfig {
@@ -16,17 +16,24 @@ pub(in crate::model::arch::decoder) struct MlpConfig {
     /// Whether the gate and up projections are one matrix.
     pub is_fused: bool,
     pub has_bias: bool,
+    /// Whether the up projection is its own gate, which with ReLU gives the squared ReLU.
+    pub is_squared: bool,
 }
 
 pub(super) struct Mlp {
     config: MlpConfig,
-    gate_up: Projections<2>,
+    inputs: MlpInputs,
     down: Linear,
+}
+
+enum MlpInputs {
+    GateAndUp(Projections<2>),
+    Up(Linear),
 }
 
 impl MlpConfig {
     pub fn new(intermediate_size: i64, activation: Activation) -> Self {
-        Self { intermediate_size, activation, is_fused: false, has_bias: false }
+        Self { intermediate_size, activation, is_fused: false, has_bias: false, is_squared: false }
     }
 
     pub fn read(config: &HfConfig) -> ConfigResult<Self> {
@@ -38,7 +45,21 @@ impl MlpConfig {
         let parts = [("gate_proj", self.intermediate_size), ("up_proj", self.intermediate_size)];
         Mlp {
             config: self,
-            gate_up: Projections::new(scope, parts, self.is_fused.then_some("gate_up_proj"), self.has_bias),
+            inputs: if self.is_squared {
+                MlpInputs::Up(scope.linear(
+                    "up_proj",
+                    self.intermediate_size,
+                    scope.hidden_size(),
+                    self.has_bias,
+                ))
+            } else {
+                MlpInputs::GateAndUp(Projections::new(
+                    scope,
+                    parts,
+                    self.is_fused.then_some("gate_up_proj"),
+                    self.has_bias,
+                ))
+            },
             down: scope.linear("down_proj", scope.hidden_size(), self.intermediate_size, self.has_bias),
         }
     }
@@ -51,6 +72,10 @@ impl MlpConfig {
     }
 }
 
+pub(super) fn as_its_own_gate(up: Value) -> Projected<2> {
+    Projected::Separate([up.shallow_clone(), up])
+}
+
 impl FeedForwardConfig for MlpConfig {
     fn declare(&self, layer: &mut Scope) -> Box<dyn FeedForward> {
         layer.builder.checked_intermediate_size = self.intermediate_size;
@@ -60,13 +85,19 @@ impl FeedForwardConfig for MlpConfig {
 
 impl FeedForward for Mlp {
     fn forward(&self, graph: &mut Graph, input: &Value, _: &mut DecoderState) -> Result<Value> {
-        let gate_up = self.gate_up.forward(graph, input)?;
+        let gate_up = match &self.inputs {
+            MlpInputs::GateAndUp(projections) => projections.forward(graph, input)?,
+            MlpInputs::Up(up) => as_its_own_gate(graph.linear(input, *up)?),
+        };
         let gated = graph.gate(self.config.activation, gate_up)?;
         graph.linear(&gated, self.down)
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
-        self.gate_up.count_kernels(counter, hidden);
+        match &self.inputs {
+            MlpInputs::GateAndUp(projections) => projections.count_kernels(counter, hidden),
+            MlpInputs::Up(_) => counter.linear(1, hidden),
+        }
         counter.gate(self.config.intermediate_size);
         counter.linear(1, self.config.intermediate_size);
     }

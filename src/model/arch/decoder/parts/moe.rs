@@ -38,6 +38,8 @@ pub(in crate::model::arch::decoder) enum SharedExpert {
 struct Moe {
     router: Router,
     experts: Experts,
+    /// The projections to the experts' latent size and back, if they have one.
+    latent: Option<[Linear; 2]>,
     /// The shared expert, with its gate if it has one.
     shared: Option<(Mlp, Option<Linear>)>,
 }
@@ -72,7 +74,15 @@ impl FeedForwardConfig for MoeConfig {
                 Some(scope.linear("shared_expert_gate", 1, scope.hidden_size(), false)),
             ),
         });
-        Box::new(Moe { router, experts, shared })
+        let has_bias = matches!(self.shared, Some(SharedExpert::Plain(mlp)) if mlp.has_bias);
+        let hidden = scope.hidden_size();
+        let latent = self.experts.latent_size.map(|latent| {
+            [
+                scope.linear("fc1_latent_proj", latent, hidden, has_bias),
+                scope.linear("fc2_latent_proj", hidden, latent, has_bias),
+            ]
+        });
+        Box::new(Moe { router, experts, latent, shared })
     }
 
     fn balanced_experts(&self) -> Option<i64> {
@@ -118,7 +128,14 @@ pub(super) fn route_by_softmax(
 impl FeedForward for Moe {
     fn forward(&self, graph: &mut Graph, input: &Value, state: &mut DecoderState) -> Result<Value> {
         let routing = self.route(graph, input, state)?;
-        let routed = self.experts.forward(graph, input, &routing)?;
+        let routed = match self.latent {
+            Some([down, up]) => {
+                let latent = graph.linear(input, down)?;
+                let routed = self.experts.forward(graph, &latent, &routing)?;
+                graph.linear(&routed, up)?
+            }
+            None => self.experts.forward(graph, input, &routing)?,
+        };
         let Some((mlp, gate)) = &self.shared else { return Ok(routed) };
 
         let mut shared = mlp.forward(graph, input, state)?;
@@ -139,6 +156,7 @@ impl FeedForward for Moe {
         if let Router::GroupedSigmoid { .. } = self.router {
             counter.grouped_choice(self.experts.config.count);
         }
+        self.latent.iter().flatten().for_each(|_| counter.linear(1, hidden));
         self.experts.count_kernels(counter);
         counter.gate(self.experts.routed_width());
         if let Some((mlp, gate)) = &self.shared {

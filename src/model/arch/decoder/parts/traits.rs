@@ -63,7 +63,7 @@ pub(in crate::model::arch::decoder) trait FeedForward {
 }
 
 /// The activation memory of one part, without its input and its output.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(in crate::model::arch::decoder) struct PartBytes {
     /// The bytes that are kept for the backward pass.
     pub kept: usize,

@@ -50,6 +50,9 @@ class Variant:
     constants: dict[str, int] = field(default_factory=dict)
     warps: int = 4
     stages: int = 3
+    # With Hopper's wgmma, Triton 3.4 to 3.7.0 is known to miscompile chains of 64 x 64 matmuls in which a
+    # result is transposed. Such kernels use Ampere's instructions there.
+    chains_matmuls: bool = False
 
 
 def variants(architecture: int) -> list[Variant]:
@@ -92,11 +95,18 @@ def of_attention(architecture: int) -> Iterator[Variant]:
 def of_the_delta_rule() -> Iterator[Variant]:
     half, full, table = ["*bf16"], ["*fp32"], ["*i32"]
     types = half * 2 + full * 2 + table + full + half + ["i32"] * 4
-    yield Variant("chunk_factors_bf16", delta_rule.chunk_factors, types, stages=1)
+    yield Variant("chunk_factors_bf16", delta_rule.chunk_factors, types, stages=1, chains_matmuls=True)
     for direction, is_backward in (("forward", 0), ("backward", 1)):
         types = half * 3 + full + half + table + half + ["i32"] * 4
         name = f"chunk_outputs_{direction}_bf16"
-        yield Variant(name, delta_rule.chunk_outputs, types, {"IS_BACKWARD": is_backward}, stages=2)
+        yield Variant(
+            name,
+            delta_rule.chunk_outputs,
+            types,
+            {"IS_BACKWARD": is_backward},
+            stages=2,
+            chains_matmuls=bool(is_backward),
+        )
 
     kernels = [
         (delta_rule.chunk_states, half * 2 + full + half + table + half * 2 + full + ["i32"] * 5),
@@ -111,9 +121,12 @@ def of_the_delta_rule() -> Iterator[Variant]:
         (delta_rule.chunk_key_gradients, half * 2 + full + half * 6 + table + half * 2 + ["i32"] * 4),
     ]
     for kernel, types in kernels:
-        warps, stages = (8, 1) if kernel.__name__.endswith("gradients") else (4, 2)
+        chains = kernel.__name__.endswith("gradients")
+        warps, stages = (8, 1) if chains else (4, 2)
         for rule, erases in (("delta", 1), ("mamba", 0)):
-            yield Variant(f"{kernel.__name__}_{rule}_bf16", kernel, types, {"ERASES": erases}, warps, stages)
+            yield Variant(
+                f"{kernel.__name__}_{rule}_bf16", kernel, types, {"ERASES": erases}, warps, stages, chains
+            )
 
 
 def of_experts() -> Iterator[Variant]:
@@ -130,6 +143,7 @@ def of_experts() -> Iterator[Variant]:
 def compile_variant(index: int, architecture: int, folder: Path) -> str:
     """Writes one cubin, and returns its entry in `cubins.rs`."""
     variant = variants(architecture)[index]
+    os.environ["DISABLE_MMA_V3"] = str(int(variant.chains_matmuls))
     kernel = triton.jit(variant.kernel.fn, repr=lambda _: variant.name)
     parameters = list(zip(kernel.arg_names, variant.types, strict=False))
     signature = dict(parameters) | dict.fromkeys(variant.constants, "constexpr")

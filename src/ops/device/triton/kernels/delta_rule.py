@@ -336,33 +336,30 @@ def chunk_value_gradients(
             of_beta -= erased
             of_decay -= beta * erased
 
-    # This is a loop of its own, since one loop for all the sums would spill registers on Ampere.
-    of_scores, of_system = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
-    for first in range(0, value_dim, VALUE_COLUMNS):
-        wide = first + tl.arange(0, VALUE_COLUMNS)
-        transposed = tl.trans(load_tile(written + start, token, end, width, wide, value_dim))
-        of_scores = tl.dot(
-            load_tile(grad_output + start, token, end, width, wide, value_dim), transposed, of_scores
-        )
-        if ERASES:
-            of_system = tl.dot(
-                load_tile(grad_solved + start, token, end, width, wide, value_dim), transposed, of_system
+    # The two products take turns, since both at once would spill registers.
+    for is_system in tl.static_range(1 + ERASES):
+        gradient = tl.zeros([CHUNK, CHUNK], tl.float32)
+        for first in range(0, value_dim, VALUE_COLUMNS):
+            wide = first + tl.arange(0, VALUE_COLUMNS)
+            left = load_tile(
+                (grad_solved if is_system else grad_output) + start, token, end, width, wide, value_dim
             )
-
-    products, products_width = grad_products + head * 2 * CHUNK, heads * 2 * CHUNK
-    between = decay_between(log_decay) * key_scale[None, :]
-    of_scores *= between * query_scale[:, None]
-    store_tile(products, token, end, products_width, index, CHUNK, of_scores)
-    of_between = of_scores * tl.dot(queries, tl.trans(keys))
-    if ERASES:
-        of_system *= tl.where(index[:, None] > index[None, :], -between * key_scale[:, None], 0.0)
-        store_tile(products + CHUNK, token, end, products_width, index, CHUNK, of_system * beta[:, None])
-        along = of_system * tl.dot(keys, tl.trans(keys))
-        of_beta += tl.sum(along, 1)
-        of_between += along * beta[:, None]
+            right = load_tile(written + start, token, end, width, wide, value_dim)
+            gradient = tl.dot(left, tl.trans(right), gradient)
+        gradient *= decay_between(log_decay) * key_scale[None, :]
+        if is_system:
+            gradient *= tl.where(index[:, None] > index[None, :], -key_scale[:, None], 0.0)
+            of_between = gradient * tl.dot(keys, tl.trans(keys))
+            of_beta += tl.sum(of_between, 1)
+            gradient, of_between = gradient * beta[:, None], of_between * beta[:, None]
+        else:
+            gradient *= query_scale[:, None]
+            of_between = gradient * tl.dot(queries, tl.trans(keys))
+        place = grad_products + (head * 2 + is_system) * CHUNK
+        store_tile(place, token, end, heads * 2 * CHUNK, index, CHUNK, gradient)
+        of_decay += tl.sum(of_between, 1) - tl.sum(of_between, 0)
 
     # A token's decay enters `g` of all later tokens, and that of the last.
-    of_decay += tl.sum(of_between, 1) - tl.sum(of_between, 0)
     cell = token.to(tl.int64) * heads + head
     tl.store(grad_log_decays + cell, tl.cumsum(of_decay, 0, reverse=True) + of_last, mask=token < end)
     tl.store(grad_betas + cell, of_beta, mask=token < end)

@@ -20,7 +20,7 @@ pub(crate) struct DeltaHeads {
 
 impl DeltaHeads {
     /// Queries and keys are divided by `sqrt(sum of squares + EPSILON)`.
-    pub(super) const EPSILON: f64 = 1e-6;
+    pub(in crate::ops) const EPSILON: f64 = 1e-6;
 
     /// Returns the widths of a token's queries, keys and values.
     pub fn widths(self) -> [i64; 3] {
@@ -38,6 +38,11 @@ impl DeltaHeads {
         let starts = if self.erases { [0, queries, queries + keys] } else { [values + keys, values, 0] };
         let part = |start, width| projected.f_narrow(-1, start, width);
         Ok([part(starts[0], queries)?, part(starts[1], keys)?, part(starts[2], values)?])
+    }
+
+    /// Returns the FLOPs of one token's forward pass, which writes the state, reads it, and reads it again if it erases.
+    pub fn flops(self) -> f64 {
+        (if self.erases { 6.0 } else { 4.0 }) * self.state_len() as f64
     }
 
     /// Returns the number of elements in one sequence's state.

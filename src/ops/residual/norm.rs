@@ -2,11 +2,11 @@
 
 use tch::{Kind, Tensor};
 
-use super::device::compute::fp32;
-use super::device::cuda::{NormInput, NormWeight};
-use super::tape::graph::required;
-use super::{Compute, CudaKernels, FastPath, Graph, OpKind, ParamId, TiledInputs, Value, Weights};
 use crate::error::Result;
+use crate::ops::device::compute::fp32;
+use crate::ops::device::cuda::{NormInput, NormWeight};
+use crate::ops::tape::graph::required;
+use crate::ops::{Compute, CudaKernels, FastPath, Graph, OpKind, ParamId, TiledInputs, Value, Weights};
 use crate::torch::rms_norm_backward;
 
 /// The parameter and settings of one RMSNorm layer.
