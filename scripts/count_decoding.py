@@ -33,7 +33,7 @@ LAYERS = [
     Layer("a window of 64", {"launches": 16}, config={"model_type": "mistral", "sliding_window": 64}),
     Layer("32 experts, 4 chosen", {"launches": 24}, config=EXPERTS),
     Layer("the same on an A100", {"launches": 24}, config=EXPERTS, major_capability=8),
-    Layer("Gated DeltaNet", {"launches": 20}, config=DELTA_NET),
+    Layer("Gated DeltaNet", {"launches": 16}, config=DELTA_NET),
 ]
 
 

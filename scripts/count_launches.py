@@ -80,7 +80,7 @@ LAYERS = [
         kind="linear_attention",
         completion=3 * COMPLETION,
     ),
-    Layer("Mamba-2, with no MLP", FUSED, config=MAMBA, kind="linear_attention"),
+    Layer("Mamba-2, with no MLP", {"launches": 130, "waits": 0}, config=MAMBA, kind="linear_attention"),
     Layer("Qwen4's DeltaNet layer", {"waits": 0}, config=DELTA_NET | QWEN4, kind="linear_attention"),
     Layer("soft-capped attention", FUSED, config=SOFT_CAPS),
     Layer("heads of 512", FUSED, config=WIDE_HEADS, kind="full_attention"),

@@ -208,9 +208,7 @@ impl ModelSource {
 
     /// Gives this model the same units as `leader`, so that it can be synced to `leader` shard by shard.
     pub(crate) fn laid_out_as(mut self, leader: &Self) -> Result<Self> {
-        if !leader.spec.has_adapter() {
-            self = self.dequantized();
-        }
+        self = self.dequantized();
         let spec = Rc::make_mut(&mut self.spec);
         spec.is_synced_with_policy = true;
         let ours = &mut spec.params;

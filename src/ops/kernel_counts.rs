@@ -397,12 +397,12 @@ impl KernelCounter {
 
     /// Counts the LM head, which works through the vocabulary in chunks, and the loss after it.
     pub fn lm_head(&mut self, hidden: i64, vocabulary: i64, has_soft_cap: bool) {
-        let vocabulary = vocabulary as f64;
+        let (vocabulary, caps_apart) =
+            (vocabulary as f64, has_soft_cap && !self.compute.takes(FastPath::Head));
         let chunks =
             (self.rows.max(hidden as f64) * vocabulary / logits_in_a_chunk(self.compute) as f64).ceil();
         self.matmuls(chunks);
-        let recomputed =
-            if has_soft_cap { 1.0 } else { LogitBytes::recomputed_share(self.rows * vocabulary) };
+        let recomputed = if caps_apart { 1.0 } else { LogitBytes::recomputed_share(self.rows * vocabulary) };
         self.add((17.0, 0.0), (40.0 + recomputed * chunks, 10.0 * hidden as f64));
         if self.compute.takes(FastPath::Head) {
             self.add((chunks, 4.0 * vocabulary), (chunks, (4.0 + self.row(1)) * vocabulary));
@@ -410,7 +410,7 @@ impl KernelCounter {
             let exponentials = 16.0 * recomputed * vocabulary;
             self.add((10.0 * chunks, 28.0 * vocabulary), (10.0 * chunks, 22.0 * vocabulary + exponentials));
         }
-        if has_soft_cap {
+        if caps_apart {
             self.add((3.0 * chunks, 24.0 * vocabulary), (7.0 * chunks, 56.0 * vocabulary));
         }
     }

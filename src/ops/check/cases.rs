@@ -65,6 +65,7 @@ pub(super) fn in_scope(scope: Scope, widths: ModelSizes) -> Vec<Case> {
         joined_lora(widths),
         grouped_norms(widths, 24),
         published_formats(widths),
+        capped_head(widths),
         gate(widths, Activation::GeluTanh, "GeGLU"),
         experts(widths, 40, false),
     ]);
@@ -98,7 +99,6 @@ pub(super) fn in_scope(scope: Scope, widths: ModelSizes) -> Vec<Case> {
             biased_experts(widths),
             hyper_connection(ModelSizes { streams: 3, ..widths }),
             selected_attention(widths),
-            capped_head(widths),
         ]);
         let heads = Heads { window: Some(150), ..Heads::new(4, 2, 64) };
         cases.extend([

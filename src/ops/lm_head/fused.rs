@@ -22,6 +22,8 @@ impl Graph<'_> {
         chunks: Vec<Chunk>,
     ) -> Result<(Value, ChunkSummaries)> {
         let compute = self.compute;
+        // The kernels apply the cap, so the chunks stay without it.
+        let (soft_cap, head) = (head.soft_cap, LmHead::plain(head.vocab_matrix));
         let input = compute.operand(&hidden.tensor)?;
         let rows = input.size2()?.0;
         let sorted = SortedTargets::new(&self.uploaded_tensor(targets_by_row(targets.into(), rows))?, rows)?;
@@ -30,7 +32,8 @@ impl Graph<'_> {
         let mut kept = Vec::new();
         for Chunk { tokens, is_kept } in &chunks {
             let logits = HeadRows::new(compute, self.weights, head, tokens.clone())?.logits(&input)?;
-            let summary = kernels.summarize_logits(&logits, tokens.start, &sorted, &target_logits)?;
+            let summary =
+                kernels.summarize_logits(&logits, tokens.start, &sorted, soft_cap, &target_logits)?;
             summaries.log_sums.push(summary.f_narrow(1, 0, 1)?);
             summaries.log_norms.push(summary.f_narrow(1, 1, 1)?);
             summaries.mean_logits.push(summary.f_narrow(1, 2, 1)?);
@@ -43,10 +46,10 @@ impl Graph<'_> {
         let logprobs = self.record(OpKind::Head, logprobs, &[hidden], move |gradient, weights| {
             let grad_input = Tensor::f_zeros(input.size(), (Kind::Float, compute.device))?;
             for (Chunk { tokens, .. }, logits) in chunks.into_iter().zip(kept) {
-                let mut range = HeadRows::new(compute, weights, head, tokens.clone())?;
-                let logits = logits.map_or_else(|| range.logits_for_backward(&input), Ok)?;
+                let range = HeadRows::new(compute, weights, head, tokens.clone())?;
+                let logits = logits.map_or_else(|| range.logits(&input), Ok)?;
                 let grad_logits =
-                    kernels.logit_gradients(logits, tokens.start, &sorted, &log_sum, gradient)?;
+                    kernels.logit_gradients(logits, tokens.start, &sorted, soft_cap, &log_sum, gradient)?;
                 range.backward(compute.operand(&grad_logits)?, &input, &grad_input)?;
             }
             Ok(vec![compute.activation(&grad_input)?])

@@ -84,8 +84,8 @@ impl Graph<'_> {
         let (rows, width) = hidden.tensor.size2()?;
         let vocabulary = self.weights.shape(head.vocab_matrix)?[0];
         let step = limits.chunk_size(rows, width);
-        // A soft cap's gradient needs the logits themselves, which a kept chunk no longer has.
-        let may_keep = self.is_recording() && head.soft_cap.is_none();
+        // A soft cap's gradient needs the logits themselves, which a kept chunk has only with the kernels.
+        let may_keep = self.is_recording() && (head.soft_cap.is_none() || self.compute.takes(FastPath::Head));
         let chunk_at = |first: i64| {
             let end = vocabulary.min(first + step);
             Chunk { tokens: first..end, is_kept: may_keep && end * rows <= limits.kept }

@@ -8,8 +8,8 @@ use crate::error::Result;
 use crate::model::spec::{HEAD, Rows, StageWork};
 use crate::model::{Classifier, Footprint, ParamRole, Stage};
 use crate::ops::{
-    Compute, Graph, HeadValues, KernelCounter, LmHead, LogitBytes, LogitsShape, RmsNorm, StageOutputs, Value,
-    lm_head_uploads, mask_upload, target_rows,
+    Compute, FastPath, Graph, HeadValues, KernelCounter, LmHead, LogitBytes, LogitsShape, RmsNorm,
+    StageOutputs, Value, lm_head_uploads, mask_upload, target_rows,
 };
 use crate::pack::{Pack, PackBound, Target, Upload};
 use crate::recipe::SCORE_HEAD;
@@ -153,7 +153,7 @@ impl Stage for DecoderHead {
             footprint.kept += mixer.kept_bytes(compute, tokens);
             footprint.backward += mixer.kept_bytes(compute, tokens);
         }
-        if self.head.soft_cap.is_some() {
+        if self.head.soft_cap.is_some() && !compute.takes(FastPath::Head) {
             // The backward pass holds the cap's derivative beside a chunk of logits.
             footprint.backward += LogitBytes::new(compute, tokens, self.hidden_size, vocabulary).chunk;
         }

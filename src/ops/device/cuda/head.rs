@@ -5,7 +5,7 @@ use tch::{Kind, Tensor};
 use super::{CudaKernels, THREADS, threads_for};
 use crate::error::Result;
 use crate::pack::Target;
-use crate::torch::Argument::Int;
+use crate::torch::Argument::{Float, Int};
 use crate::torch::{Argument, Grid};
 
 /// A pack's targets, sorted by the row of logits that predicts them. `kernels/head.cu` describes the two lists.
@@ -35,16 +35,17 @@ impl SortedTargets {
 
 impl CudaKernels {
     /// Fills in the logits of the targets whose tokens lie in the chunk, and returns the three columns of
-    /// `ChunkSummaries`.
+    /// `ChunkSummaries`. `logits` are those before the soft cap.
     pub(crate) fn summarize_logits(
         &self,
         logits: &Tensor,
         first_token: i64,
         targets: &SortedTargets,
+        soft_cap: Option<f64>,
         target_logits: &Tensor,
     ) -> Result<Tensor> {
         let summary = self.empty(&[logits.size2()?.0, 3], Kind::Float)?;
-        let (grid, inputs) = self.chunk_launch(logits, first_token, targets)?;
+        let (grid, inputs) = self.chunk_launch(logits, first_token, targets, soft_cap)?;
         let arguments = [&inputs[..], &[self.floats(target_logits)?, self.floats(&summary)?]].concat();
         // SAFETY: the targets were sorted for these rows, and `target_logits` has an element for each.
         unsafe { self.launch("summarize_logits", grid, &arguments) }?;
@@ -57,12 +58,13 @@ impl CudaKernels {
         logits: Tensor,
         first_token: i64,
         targets: &SortedTargets,
+        soft_cap: Option<f64>,
         log_sum: &Tensor,
         grad_logprobs: &Tensor,
     ) -> Result<Tensor> {
         let grad_logits = logits.f_view_dtype(self.kind)?.f_narrow(1, 0, logits.size2()?.1)?;
         let grad_logprobs = grad_logprobs.f_contiguous()?;
-        let (grid, inputs) = self.chunk_launch(&logits, first_token, targets)?;
+        let (grid, inputs) = self.chunk_launch(&logits, first_token, targets, soft_cap)?;
         let others = [self.floats(log_sum)?, self.floats(&grad_logprobs)?, self.activations(&grad_logits)?];
         // SAFETY: the shapes are those of the forward pass, and the kernel allows this overlap of input and output.
         unsafe { self.launch("logit_gradients", grid, &[&inputs[..], &others].concat()) }?;
@@ -75,7 +77,8 @@ impl CudaKernels {
         logits: &Tensor,
         first_token: i64,
         targets: &SortedTargets,
-    ) -> Result<(Grid, [Argument; 4])> {
+        soft_cap: Option<f64>,
+    ) -> Result<(Grid, [Argument; 5])> {
         let (rows, columns) = logits.size2()?;
         Ok((
             Grid { blocks: [rows, 1], threads: threads_for(columns).min(THREADS) },
@@ -84,6 +87,7 @@ impl CudaKernels {
                 Int(first_token as i32),
                 self.ints(&targets.starts)?,
                 self.ints(&targets.targets)?,
+                Float(soft_cap.unwrap_or(0.0) as f32),
             ],
         ))
     }
