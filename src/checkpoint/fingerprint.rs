@@ -34,6 +34,13 @@ impl FingerprintedModel {
         let fingerprint = source.fingerprint(&base_fingerprint, cache_dir)?;
         Ok(Self { source, base_fingerprint, fingerprint })
     }
+
+    /// Returns whether both models have the same base, and hold it in memory in the same format.
+    pub fn has_base_of(&self, other: &Self) -> bool {
+        let mut params = self.source.spec.params.iter().zip(&other.source.spec.params);
+        self.base_fingerprint == other.base_fingerprint
+            && params.all(|(ours, theirs)| ours.quantized == theirs.quantized)
+    }
 }
 
 /// The settings and the inputs that define a run, each under the name of its recipe key.

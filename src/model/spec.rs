@@ -149,6 +149,8 @@ pub(crate) struct ModelSpec {
     pub stages: Vec<(Rc<dyn Stage>, Vec<ParamId>)>,
     /// The indices of the stages that users count as layers.
     pub layers: Vec<usize>,
+    /// The stages that belong to the layer which follows them, as Qwen4's n-gram embeddings do.
+    pub(super) layer_prologues: Vec<usize>,
     /// The LoRA update of each adapted weight.
     pub lora: Rc<HashMap<ParamId, LoraUpdate>>,
     /// The trained rows of each embedding matrix or LM head that has some.
@@ -353,7 +355,10 @@ impl ModelSpec {
     pub(super) fn first_of_last_layers(&self, last: Option<usize>) -> Result<usize> {
         match last.map(|last| self.layers.len().checked_sub(last)) {
             None => Ok(0),
-            Some(Some(first)) => Ok(self.layers[first]),
+            Some(Some(first)) => {
+                let block = self.layers[first];
+                Ok(self.layer_prologues.iter().copied().find(|stage| stage + 1 == block).unwrap_or(block))
+            }
             Some(None) => {
                 bad_input!("train.last_layers is more than the model's {} layers", self.layers.len())
             }
@@ -370,7 +375,7 @@ impl ModelSpec {
                 (param.stage < before_stage && param.copy_of.is_none()) || patterns.matches(&param.name);
         }
         if self.unfrozen().next().is_none() {
-            bad_input!("train.freeze and train.last_layers leave nothing to train");
+            bad_input!("train.freeze, train.last_layers and lora.targets leave nothing to train");
         }
         Ok(())
     }

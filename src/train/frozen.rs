@@ -74,8 +74,7 @@ impl<'run> FrozenModel<'run> {
         engine: &mut Engine,
     ) -> Result<()> {
         self.is_policy_at_start = policy_files.fingerprint == input.model.fingerprint;
-        let has_same_base = policy_files.base_fingerprint == input.model.base_fingerprint;
-        if self.declared.can_share_base(&policy.spec, has_same_base, recipe) {
+        if self.declared.can_share_base(&policy.spec, input.model.has_base_of(policy_files), recipe) {
             self.share_base_of(engine, policy)?;
         } else if !self.declared.reads_policy_tokens() {
             self.load(engine)?;

@@ -285,7 +285,7 @@ impl<'run> Setup<'run> {
         let frozen = self.inputs.frozen.values().map(|input| FrozenWorkload {
             declared: input.declared,
             source: &input.model.source,
-            has_policys_base: input.model.base_fingerprint == policy.base_fingerprint,
+            has_policys_base: input.model.has_base_of(policy),
         });
         Ok(Workload {
             policy: &policy.source,

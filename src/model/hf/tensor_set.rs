@@ -50,7 +50,8 @@ impl TensorSet {
         if repo.folder().is_some()
             && let Some(path) = repo.find(SINGLE_FILE, &Silent)?
         {
-            return Ok(Some(TensorFile::open(&path)?.names().into_iter().collect()));
+            // A plan needs no weights, and loading them reports a damaged file.
+            return Ok(TensorFile::open(&path).ok().map(|file| file.names().into_iter().collect()));
         }
         let index: Option<ShardIndex> =
             repo.find(INDEX, &Silent)?.map(|path| read_json(&path)).transpose()?;

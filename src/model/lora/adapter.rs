@@ -190,6 +190,16 @@ impl Adapter {
         }
         model.lora = Rc::new(updates);
         self.extras.attach_to(&mut model);
+
+        // PEFT also adapts weights that no gradient reaches. Their tensors need no optimizer state, and must not decay.
+        for (weight, update) in model.lora.iter() {
+            for id in [update.down, update.up] {
+                model.params[id.0].frozen = base.params[weight.0].frozen;
+            }
+        }
+        for param in &mut model.params {
+            param.frozen |= param.copy_of.is_some_and(|original| base.params[original.0].frozen);
+        }
         model
     }
 

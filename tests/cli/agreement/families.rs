@@ -290,6 +290,37 @@ fn frozen_mxfp4_and_fp8_weights_keep_their_size_and_give_the_results_of_their_de
 }
 
 #[test]
+fn qwen4s_last_layer_is_trained_with_its_ngram_embedding_and_without_its_indexer() {
+    let project = Project::new();
+    let line =
+        "sft model.path=fixtures/qwen4-moe train.max_steps=2 train.last_layers=1 optimizer.weight_decay=0.1";
+    project.run(line);
+    let (before, after) = (project.weights("fixtures/qwen4-moe"), project.weights("run/model"));
+    let has_changed = |name: &str| !before[name].allclose(&after[name], 0.0, 0.0, false);
+    assert!(has_changed("model.layers.2.ple.key_proj.weight"));
+    assert!(!has_changed("model.layers.0.ple.key_proj.weight"));
+
+    let line = "sft model.path=fixtures/qwen4-moe --overwrite";
+    project.refuses(&format!("{line} lora.targets=index_qk_proj"), &["nothing to train"]);
+    let trained = |options: &str| {
+        project.run(&format!("{line} train.max_steps=1 lora.targets=q_proj {options}"));
+        project.json("run/run.json")["models"]["policy"]["trained_parameters"].clone()
+    };
+    assert_eq!(trained(r#"lora.modules_to_save=["indexer"]"#), trained(""));
+}
+
+#[test]
+fn a_quantised_model_is_planned_before_its_weights_have_been_fetched() {
+    let project = Project::new();
+    project.model_with("mxfp4", json!({}));
+    project.write("model/model.safetensors", "version https://git-lfs.github.com/spec/v1\n");
+    let planned = |model: &str| project.run(&format!("plan --json lora.rank=2 model.path={model}")).stdout;
+    let shards =
+        |model| serde_json::from_str::<Value>(&planned(model)).unwrap()["models"]["policy"]["shards"].take();
+    assert_eq!(shards("model"), shards("fixtures/mxfp4"));
+}
+
+#[test]
 fn a_missing_shard_of_the_ngram_table_and_lora_on_mambas_output_are_refused() {
     let project = Project::new();
     project.model_with("qwen4-moe", json!({}));

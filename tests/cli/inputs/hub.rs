@@ -216,3 +216,16 @@ fn offline_a_file_that_is_not_cached_is_not_taken_for_absent() {
         project.refuses(line, &[file, "not in the Hub cache"]);
     }
 }
+
+#[test]
+fn a_quantised_model_from_the_hub_and_its_copy_in_a_folder_serve_as_each_others_reference() {
+    let hub = MockHub::new();
+    hub.publish("packed", FIRST, "fixtures/mxfp4");
+    for [policy, reference] in [["owner/packed", "fixtures/mxfp4"], ["fixtures/mxfp4", "owner/packed"]] {
+        let line = format!(
+            "dpo model.path={policy} reference.path={reference} lora.rank=2 train.max_steps=1 --overwrite"
+        );
+        hub.start(&line, "").ends_with(0, &[]);
+        assert_close(&hub.project.metric("run", "loss"), &[2_f64.ln()], 1e-5);
+    }
+}

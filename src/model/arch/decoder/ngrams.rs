@@ -96,6 +96,7 @@ impl NgramConfig {
         };
         builder.model.carried_modules.push(table.module.clone());
         builder.model.ngram_tables.push(table);
+        builder.model.layer_prologues.push(builder.model.stages.len());
         builder.model.stage(stage);
     }
 }
