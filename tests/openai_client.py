@@ -69,6 +69,16 @@ steps = [event.data for event in jobs.list_events(dpo.id, limit=4) if event.type
 assert [step["step"] for step in steps] == [6, 5, 4, 3, 2, 1]
 assert abs(steps[-1]["train_loss"] - math.log(2)) < 1e-6 and steps[-1]["learning_rate"] == 1.5e-3
 
+[checkpoint] = jobs.checkpoints.list(dpo.id)
+assert (checkpoint.step_number, checkpoint.fine_tuned_model_checkpoint) == (6, dpo.fine_tuned_model)
+assert checkpoint.metrics.train_loss == steps[0]["train_loss"]
+assert checkpoint.metrics.full_valid_loss == dpo.evaluation["eval_loss"]
+assert dpo.trained_tokens == round(sum(step["tokens_per_second"] * step["seconds"] for step in steps))
+
+assert [client.models.retrieve(model.id) for model in client.models.list()] == list(client.models.list())
+assert client.models.retrieve(dpo.id).id == dpo.fine_tuned_model
+assert raises(openai.NotFoundError, lambda: client.models.retrieve("owner/unknown"))
+
 assert client.files.retrieve(dpo.result_files[0]).bytes > 10_000
 with tarfile.open(fileobj=io.BytesIO(client.files.content(dpo.result_files[0]).content)) as archive:
     assert json.load(archive.extractfile("adapter_config.json"))["r"] == 16

@@ -30,6 +30,19 @@ pub(crate) struct Progress {
     pub best: Option<Best>,
     #[serde(default)]
     pub health: HealthCounts,
+    /// The tokens of all steps so far. It stays `None` in a run that has resumed from a checkpoint without the count.
+    #[serde(default)]
+    pub trained_tokens: Option<u64>,
+}
+
+impl Progress {
+    /// Counts one more step, whose sequences had `tokens` tokens on all ranks together.
+    pub fn add_step(&mut self, tokens: u64) {
+        let before = if self.step == 0 { Some(0) } else { self.trained_tokens };
+        self.trained_tokens = before.map(|before| before + tokens);
+        self.step += 1;
+        self.evaluation = None;
+    }
 }
 
 /// The sums from which the health check tells whether a run can learn.

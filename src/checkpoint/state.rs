@@ -42,6 +42,10 @@ pub(crate) struct RunState {
     pub stopped_by_function: bool,
     #[serde(default)]
     pub warnings: Vec<Warning>,
+    #[serde(default)]
+    pub step: u64,
+    #[serde(default)]
+    pub trained_tokens: Option<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -69,6 +73,8 @@ impl RunState {
             functions,
             stopped_by_function: false,
             warnings: Vec::new(),
+            step: 0,
+            trained_tokens: None,
         }
     }
 

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::checkpoint::RunState;
-use crate::checkpoint::names::RUN_JSON;
+use crate::checkpoint::names::{RUN_JSON, checkpoint_path};
+use crate::checkpoint::{Best, RunState};
 use crate::engine::{Engine, Model};
 use crate::error::{AtPath, Result};
 use crate::model::Param;
@@ -18,7 +18,7 @@ use crate::torch::{memory, version};
 
 /// The facts in run.json that are for people and their scripts. zrl never reads them back.
 pub(crate) struct RunDetails<'run> {
-    pub step: u64,
+    pub best: Option<&'run Best>,
     pub recipe: &'run Recipe,
     pub plan: &'run Plan,
     pub models: BTreeMap<ModelRole, Value>,
@@ -31,7 +31,7 @@ pub(crate) fn write_run_json(
     details: RunDetails,
     engine: &Engine,
 ) -> Result<()> {
-    let RunDetails { step, recipe, plan, models } = details;
+    let RunDetails { best, recipe, plan, models } = details;
     let device = engine.compute.device;
     let gpu = memory::gpu_memory(device)?;
     let peak_memory = engine.world.all_gather_object(Ok(json!({
@@ -43,7 +43,11 @@ pub(crate) fn write_run_json(
 
     let path = folder.join(RUN_JSON);
     let mut run = serde_json::to_value(state).writing(&path)?;
-    run["step"] = json!(step);
+    run["best"] = json!(best);
+    if let Some(best) = best {
+        // The path is relative to the run's folder, which may be moved.
+        run["best"]["checkpoint"] = json!(checkpoint_path(Path::new(""), best.step));
+    }
     run["recipe"] = serde_json::to_value(recipe).unwrap_or_default();
     // Scripts read these keys as numbers, so "auto" gives way to the number that it came to.
     for (section, role) in [

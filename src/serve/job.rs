@@ -67,6 +67,9 @@ pub(super) struct Job {
     pub metadata: Option<BTreeMap<String, String>>,
     /// The last held-out metrics, once the job has succeeded.
     pub evaluation: Option<serde_json::Map<String, Value>>,
+    /// The tokens of all the job's steps, once it has succeeded.
+    #[serde(default)]
+    pub trained_tokens: Option<u64>,
 }
 
 /// The reason that a job failed, as clients see it under `error`.
@@ -120,6 +123,7 @@ impl Job {
             learning_rate_multiplier: 1.0,
             metadata: None,
             evaluation: None,
+            trained_tokens: None,
         }
     }
 
@@ -151,6 +155,24 @@ impl Job {
         let created_at = self.finished_at.unwrap_or_default();
         let filename = format!("{}.tar", self.id);
         file_json(&self.result_file_id(), bytes, created_at, &filename, "fine-tune-results")
+    }
+
+    /// Returns the adapter of a job that has succeeded as OpenAI's checkpoint object. `train_loss` is that of its last `step`.
+    pub fn checkpoint_json(&self, step: u64, train_loss: Option<f64>) -> Value {
+        let held_out_loss = self.evaluation.as_ref().and_then(|metrics| metrics.get("eval_loss"));
+        json!({
+            "object": "fine_tuning.job.checkpoint",
+            "id": self.id.replace("ftjob", "ftckpt"),
+            "created_at": self.finished_at,
+            "fine_tuning_job_id": self.id,
+            "fine_tuned_model_checkpoint": self.adapter_name,
+            "step_number": step,
+            "metrics": {
+                "step": step,
+                "train_loss": train_loss,
+                "full_valid_loss": held_out_loss,
+            },
+        })
     }
 
     /// Returns the job as OpenAI's fine-tuning job object, with `settings` and `evaluation` added.
@@ -192,6 +214,7 @@ impl Job {
             "training_file": self.training_file,
             "validation_file": self.validation_file,
             "result_files": Vec::from_iter(succeeded.then(|| self.result_file_id())),
+            "trained_tokens": self.trained_tokens,
             "seed": setting("train.seed"),
             "hyperparameters": hyperparameters,
             "method": { "type": kind, kind: { "hyperparameters": method_hyperparameters } },

@@ -16,6 +16,7 @@ use super::events;
 use super::job::{Job, JobError, JobStatus, Upload, new_id, now};
 use super::request::JobRequest;
 use super::server_dir::{FORMAT, RECORD, ServerDir};
+use crate::checkpoint::RunState;
 use crate::checkpoint::names::CHECKPOINTS;
 use crate::error::Result;
 use crate::recipe::{Keys, Recipe};
@@ -237,6 +238,7 @@ impl JobStore {
             learning_rate_multiplier,
             metadata: request.metadata,
             evaluation: None,
+            trained_tokens: None,
         };
         for file in job.files() {
             state.upload(file)?;
@@ -331,11 +333,13 @@ impl JobStore {
 
     /// Records how an attempt at a job ended, and returns the job's new status. A cancelled job stays cancelled.
     pub fn record_outcome(&self, id: &str, outcome: JobOutcome) -> JobStatus {
+        let trained_tokens = RunState::read(&self.folder.run(id)).and_then(|run| run.trained_tokens);
         let job = self.advance(id, |job| match outcome {
             _ if job.status == JobStatus::Cancelled => {}
             JobOutcome::Finished(evaluation) => {
                 job.status = JobStatus::Succeeded;
                 job.evaluation = evaluation;
+                job.trained_tokens = trained_tokens;
             }
             JobOutcome::Stopped => job.status = JobStatus::Queued,
             JobOutcome::Failed(error) => {

@@ -210,12 +210,15 @@ impl RunWriter<'_> {
         progress: &Progress,
     ) -> Result<()> {
         self.state.status = status;
+        self.state.step = progress.step;
+        self.state.trained_tokens = progress.trained_tokens;
         self.state.warnings = self.report.gather(self.world, self.earlier_warnings)?;
         let mut policy = describe_model(&learner.policy);
         policy["trained_parameters"] = json!(learner.policy.spec.unfrozen().map(Param::len).sum::<usize>());
         let mut models = BTreeMap::from([(ModelRole::POLICY, policy)]);
         models.extend(learner.frozen.iter().map(|(&role, frozen)| (role, frozen.describe())));
-        let details = RunDetails { step: progress.step, recipe: learner.recipe, plan: self.plan, models };
+        let details =
+            RunDetails { best: progress.best.as_ref(), recipe: learner.recipe, plan: self.plan, models };
         write_run_json(&self.output.folder, &self.state, details, learner.engine)
     }
 

@@ -172,8 +172,7 @@ impl Trainer<'_> {
         for frozen in learner.frozen.values_mut() {
             frozen.sync_if_due(learner.engine, &learner.policy, step)?;
         }
-        self.progress.step = step;
-        self.progress.evaluation = None;
+        self.progress.add_step(tokens as u64);
 
         learner.engine.profile.stop()?;
         let took = began.elapsed();

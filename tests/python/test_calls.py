@@ -72,11 +72,19 @@ def test_every_form_of_data_and_of_recipe_trains_alike():
     assert zrl.train("dpo", "recipe.toml", data=rows) == run
 
 
+def test_a_run_names_its_best_checkpoint():
+    overrides = {"train.keep_best": "eval_loss", "train.eval_every": 1, "optimizer.lr": 0.05}
+    run = zrl.train("sft", recipe(), data=pairs()[:12], eval_data=pairs()[12:15], overrides=overrides)
+    best = min((line for line in run.metrics if "eval_loss" in line), key=lambda line: line["eval_loss"])
+    assert run.best_checkpoint == run.folder / "checkpoints" / f"step-{best['step']}"
+    assert run.best_checkpoint.is_dir()
+
+
 def test_held_out_rows_reach_on_metrics_and_a_bar_shows_the_steps(capsys):
     seen = []
     settings = recipe(output={"dir": None})
     run = zrl.train("sft", settings, data=pairs()[:12], eval_data=pairs()[12:15], on_metrics=seen.append)
-    assert run.folder == Path("runs/python-sft").absolute()
+    assert run.folder == Path("runs/python-sft").absolute() and run.best_checkpoint is None
     assert seen == run.metrics and column(seen, "eval_examples") == [3]
     shown = capsys.readouterr()
     assert "training: 100%" in shown.err and "12 rows to train on" in shown.err and shown.out == ""

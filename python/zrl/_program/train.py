@@ -1,5 +1,6 @@
 """`zrl.train`, which runs one of the commands that train."""
 
+import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
@@ -26,12 +27,14 @@ class Run:
         metrics: The lines of metrics.jsonl, with those from before a resume.
         folder: The output folder.
         finished: False if the run saved and stopped early, as at `train.max_time`. The same call resumes it.
+        best_checkpoint: The checkpoint that `train.keep_best` has kept, if there is one.
     """
 
     model: Path
     metrics: list[dict[str, Any]] = field(repr=False)
     folder: Path
     finished: bool
+    best_checkpoint: Path | None = None
 
 
 def train(
@@ -104,4 +107,12 @@ def train(
         warnings.warn(f"this run had finished already, so nothing was trained. {advice}", stacklevel=2)
     model = job.host.working_directory / ending.arguments["model"]
     log = model.with_name("metrics.jsonl")
-    return Run(model, read_json_lines(log) if log.exists() else [], model.parent, finished=status == 0)
+    metrics = read_json_lines(log) if log.exists() else []
+    return Run(model, metrics, model.parent, status == 0, best_checkpoint_of(model.parent))
+
+
+def best_checkpoint_of(folder: Path) -> Path | None:
+    """A run that was stopped before its first step has no run.json."""
+    state = folder / "run.json"
+    best = json.loads(state.read_bytes()).get("best") if state.exists() else None
+    return folder / best["checkpoint"] if best else None

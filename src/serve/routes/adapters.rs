@@ -34,6 +34,17 @@ pub(super) async fn list(State(job_store): SharedStore) -> JsonResult {
     .await
 }
 
+/// Handles `GET /v1/models/{id}`, which takes any name that a request's `model` may have.
+pub(super) async fn retrieve(State(job_store): SharedStore, Path(id): Path<String>) -> JsonResult {
+    blocking(job_store, move |job_store| {
+        Ok(Json(match job_store.adapter_of(&id)? {
+            Some(job) => model_json(&job.adapter_name, job.finished_at.unwrap_or_default()),
+            None => model_json(&job_store.base_name(), 0),
+        }))
+    })
+    .await
+}
+
 fn model_json(id: &str, created: u64) -> Value {
     json!({ "object": "model", "id": id, "created": created, "owned_by": "zrl" })
 }

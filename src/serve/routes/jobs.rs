@@ -8,8 +8,9 @@ use axum::extract::rejection::BytesRejection;
 use axum::extract::{Path, Query, State};
 
 use super::common::{JsonResult, PageQuery, SharedStore, blocking, paginate, parse};
+use crate::checkpoint::RunState;
 use crate::serve::events;
-use crate::serve::job::Job;
+use crate::serve::job::{Job, JobStatus};
 
 const DEFAULT_PAGE_SIZE: usize = 20;
 
@@ -53,6 +54,25 @@ pub(super) async fn events(
     blocking(job_store, move |job_store| {
         job_store.state().job(&id)?;
         paginate(query, DEFAULT_PAGE_SIZE, events::read(&job_store.folder.events(&id), &id).into_iter())
+    })
+    .await
+}
+
+/// Lists the checkpoints that a client can name as a model. A job's only one is its adapter, once it has succeeded.
+pub(super) async fn checkpoints(
+    State(job_store): SharedStore,
+    Path(id): Path<String>,
+    query: PageQuery,
+) -> JsonResult {
+    blocking(job_store, move |job_store| {
+        let job = job_store.state().job(&id)?.clone();
+        let run = RunState::read(&job_store.folder.run(&id)).filter(|_| job.status == JobStatus::Succeeded);
+        let last = run.map(|run| {
+            let events = events::read(&job_store.folder.events(&id), &id);
+            let of_step = events.iter().find(|event| event["data"]["step"] == run.step);
+            job.checkpoint_json(run.step, of_step.and_then(|event| event["data"]["train_loss"].as_f64()))
+        });
+        paginate(query, DEFAULT_PAGE_SIZE, last.into_iter())
     })
     .await
 }

@@ -77,8 +77,11 @@ fn router(job_store: Arc<JobStore>, auth: Auth) -> Router {
         .route("/v1/fine_tuning/jobs", create_job.get(jobs::list))
         .route("/v1/fine_tuning/jobs/{id}", get(jobs::retrieve))
         .route("/v1/fine_tuning/jobs/{id}/events", get(jobs::events))
+        .route("/v1/fine_tuning/jobs/{id}/checkpoints", get(jobs::checkpoints))
         .route("/v1/fine_tuning/jobs/{id}/cancel", post(jobs::cancel))
         .route("/v1/models", get(adapters::list))
+        // A name on the Hub has a slash, which not every client escapes.
+        .route("/v1/models/{*id}", get(adapters::retrieve))
         .route("/v1/adapters/{id}", get(adapters::download))
         .route("/v1/logprobs", logprobs)
         .fallback(no_route)

@@ -159,6 +159,25 @@ fn the_last_checkpoints_and_the_best_are_kept() {
         project.names("run/checkpoints").into_iter().collect::<std::collections::BTreeSet<_>>(),
         [best, 11, 12].map(|step| format!("step-{step}")).into()
     );
+    assert_eq!(
+        project.json("run/run.json")["best"],
+        serde_json::json!({
+            "metric": "eval_logps/chosen",
+            "value": values[best - 1],
+            "step": best,
+            "checkpoint": format!("checkpoints/step-{best}"),
+        })
+    );
+}
+
+#[test]
+fn the_count_of_trained_tokens_covers_the_steps_before_a_resume() {
+    let project = project();
+    project.start("dpo train.max_time=1ms --ranks 2").ends_with(75, &[]);
+    project.run("dpo");
+    let (speeds, seconds) = (project.metric("run", "tokens_per_second"), project.metric("run", "seconds"));
+    let tokens: f64 = speeds.iter().zip(seconds).map(|(speed, seconds)| speed * seconds).sum();
+    assert_eq!(project.json("run/run.json")["trained_tokens"], tokens.round() as u64);
 }
 
 #[test]
