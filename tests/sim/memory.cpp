@@ -6,6 +6,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstring>
+#include <list>
 #include <map>
 #include <set>
 
@@ -85,6 +86,9 @@ struct Block {
   // A replay computes each result in a block of its own first, which a GPU does not need.
   bool is_counted;
 };
+
+// The size and the host address of a block that has been freed.
+using FreeBlock = std::pair<size_t, void*>;
 
 class DeviceAllocator final : public c10::DeviceAllocator {
  public:
@@ -189,19 +193,24 @@ class DeviceAllocator final : public c10::DeviceAllocator {
  private:
   void* take_host_memory(size_t bytes) {
     const auto cached = cached_.lower_bound({bytes, nullptr});
-    if (cached != cached_.end() && cached->first == bytes) {
-      cached_bytes_ -= bytes;
-      return cached_.extract(cached).value().second;
-    }
+    if (cached != cached_.end() && cached->first.first == bytes) return take_cached(cached->first);
     void* host = std::aligned_alloc(kGranule, bytes);
     if (host == nullptr) fatal("the host has no memory left for the device's");
     return host;
   }
 
   void give_back_host_memory(void* host, size_t bytes) {
-    if (cached_bytes_ + bytes > kMostCachedBytes) return std::free(host);
+    if (bytes > kMostCachedBytes) return std::free(host);
     cached_bytes_ += bytes;
-    cached_.emplace(bytes, host);
+    cached_[{bytes, host}] = cached_by_age_.insert(cached_by_age_.end(), {bytes, host});
+    // The oldest blocks make way, or sizes that never recur would fill the cache for good.
+    while (cached_bytes_ > kMostCachedBytes) std::free(take_cached(cached_by_age_.front()));
+  }
+
+  void* take_cached(FreeBlock block) {
+    cached_by_age_.erase(cached_.extract(block).mapped());
+    cached_bytes_ -= block.first;
+    return block.second;
   }
 
   size_t free_bytes() const {
@@ -229,7 +238,8 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 
   std::map<const void*, Block> blocks_;
-  std::set<std::pair<size_t, void*>> cached_;
+  std::list<FreeBlock> cached_by_age_;
+  std::map<FreeBlock, std::list<FreeBlock>::iterator> cached_;
   size_t cached_bytes_ = 0;
   int64_t live_ = 0, peak_ = 0, allocations_ = 0;
 };
