@@ -60,7 +60,7 @@ fn recent_config(recipe: &str) -> (Value, u64) {
     let gpt_oss = |layers, experts: u32| {
         sizes(
             [201_088, 2880, 2880, layers, 64],
-            json!({ "model_type": "gpt_oss", "num_local_experts": experts }),
+            json!({ "model_type": "gpt_oss", "num_local_experts": experts, "quantization_config": { "quant_method": "mxfp4" } }),
         )
     };
     match recipe {
