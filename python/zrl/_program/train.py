@@ -112,7 +112,7 @@ def train(
 
 
 def best_checkpoint_of(folder: Path) -> Path | None:
-    """A run that was stopped before its first step has no run.json."""
+    """Returns the checkpoint that run.json names as best. A run stopped before it began has no such file."""
     state = folder / "run.json"
     best = json.loads(state.read_bytes()).get("best") if state.exists() else None
     return folder / best["checkpoint"] if best else None

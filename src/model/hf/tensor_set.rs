@@ -15,7 +15,8 @@ use crate::torch::UninitTensor;
 
 pub(in crate::model) const SINGLE_FILE: &str = "model.safetensors";
 pub(in crate::model) const INDEX: &str = "model.safetensors.index.json";
-/// So many threads share scattered reads, which keeps a disk's queue full. Each takes at least as many reads.
+/// `read_scattered` uses up to this many threads, to keep a disk's queue full. It is also the size of a thread's smallest batch of
+/// reads, so that a few reads start few threads.
 const READERS: usize = 32;
 
 pub(in crate::model) struct TensorSet {

@@ -185,18 +185,17 @@ impl Adapter {
             let [down_name, up_name] = tensor_names(weight, &self.config);
             let down = model.attach(down_name, &down_shape, ParamRole::Down, weight.stage);
             let up = model.attach(up_name, &up_shape, ParamRole::Up, weight.stage);
+            // PEFT also adapts weights that no gradient reaches. Their tensors need no optimizer state, and must not decay.
+            for id in [down, up] {
+                model.params[id.0].frozen = weight.frozen;
+            }
             let scale = self.config.scale_of(&target_name(weight));
             updates.insert(ParamId(index), LoraUpdate { down, up, scale, dropout: self.config.lora_dropout });
         }
         model.lora = Rc::new(updates);
         self.extras.attach_to(&mut model);
 
-        // PEFT also adapts weights that no gradient reaches. Their tensors need no optimizer state, and must not decay.
-        for (weight, update) in model.lora.iter() {
-            for id in [update.down, update.up] {
-                model.params[id.0].frozen = base.params[weight.0].frozen;
-            }
-        }
+        // A saved module that no gradient reaches stays frozen too.
         for param in &mut model.params {
             param.frozen |= param.copy_of.is_some_and(|original| base.params[original.0].frozen);
         }

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::common::{JsonResult, SharedStore, blocking, file_response, parse};
 use crate::error::{AtPath, Error};
 use crate::serve::api_error::ApiError;
-use crate::serve::job::JobStatus;
+use crate::serve::job::{Job, JobStatus};
 use crate::serve::job_store::{JobStore, LogprobRequest};
 use crate::serve::worker::{ROWS, SCORES};
 use crate::storage::{names_in, read_text};
@@ -25,10 +25,10 @@ const MAX_ROWS: usize = 256;
 /// Handles `GET /v1/models`, which lists the base model and the adapter of every job that has succeeded.
 pub(super) async fn list(State(job_store): SharedStore) -> JsonResult {
     blocking(job_store, |job_store| {
-        let mut models = vec![model_json(&job_store.base_name(), 0)];
+        let mut models = vec![model_json(job_store, None)];
         let state = job_store.state();
         let finished = state.jobs.iter().filter(|job| job.status == JobStatus::Succeeded);
-        models.extend(finished.map(|job| model_json(&job.adapter_name, job.finished_at.unwrap_or_default())));
+        models.extend(finished.map(|job| model_json(job_store, Some(job))));
         Ok(Json(json!({ "object": "list", "data": models })))
     })
     .await
@@ -36,16 +36,14 @@ pub(super) async fn list(State(job_store): SharedStore) -> JsonResult {
 
 /// Handles `GET /v1/models/{id}`, which takes any name that a request's `model` may have.
 pub(super) async fn retrieve(State(job_store): SharedStore, Path(id): Path<String>) -> JsonResult {
-    blocking(job_store, move |job_store| {
-        Ok(Json(match job_store.adapter_of(&id)? {
-            Some(job) => model_json(&job.adapter_name, job.finished_at.unwrap_or_default()),
-            None => model_json(&job_store.base_name(), 0),
-        }))
-    })
-    .await
+    blocking(job_store, move |job_store| Ok(Json(model_json(job_store, job_store.adapter_of(&id)?.as_ref()))))
+        .await
 }
 
-fn model_json(id: &str, created: u64) -> Value {
+/// Returns OpenAI's model object for a job's adapter, or for the base model if there is no `job`.
+fn model_json(job_store: &JobStore, job: Option<&Job>) -> Value {
+    let id = job.map_or_else(|| job_store.base_name(), |job| job.adapter_name.clone());
+    let created = job.and_then(|job| job.finished_at).unwrap_or_default();
     json!({ "object": "model", "id": id, "created": created, "owned_by": "zrl" })
 }
 

@@ -31,7 +31,8 @@ pub(in crate::ops) struct ChunkKernels {
     pub gradient_slots: i64,
 }
 
-/// What the backward pass keeps of the forward pass. It computes the states again, which are several times as large.
+/// The tensors that the chunked delta rule saves for its backward pass. The chunks' states are several times as large, so the
+/// backward pass computes those again.
 pub(in crate::ops) struct ChunkFactors {
     factors: Tensor,
     inverses: Tensor,
