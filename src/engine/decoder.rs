@@ -98,8 +98,8 @@ impl Decoder {
         self.trust != Trust::GivenUp
     }
 
-    /// Runs a step, and returns its table of sampled tokens, which is valid until the next.
-    pub(super) fn run(&mut self, step: &mut impl DecodingStep) -> Result<Tensor> {
+    /// Runs a step, and returns its outputs, which are valid until the next.
+    pub(super) fn run(&mut self, step: &mut impl DecodingStep) -> Result<StepOutputs> {
         if step.signature() != self.signature {
             self.signature = step.signature();
             self.graphs.clear();
@@ -111,18 +111,19 @@ impl Decoder {
             }
         }
         if let Some(captured) = self.graphs.get(&step.rows()) {
-            return Ok(captured.replay(step)?.table.shallow_clone());
+            let StepOutputs { logits, table } = captured.replay(step)?;
+            return Ok(StepOutputs { logits: logits.shallow_clone(), table: table.shallow_clone() });
         }
 
         // The eager step also loads the kernels and makes cuBLAS's handle, which a capture must not do.
         let mut inputs = PreparedPack::new(step.uploads(), step.compute().device)?;
-        let table = step.launch(&mut inputs)?.table;
+        let outputs = step.launch(&mut inputs)?;
         if step.depends_on_host() {
             self.trust = Trust::GivenUp;
         } else if self.can_capture() {
             self.capture(step, inputs);
         }
-        Ok(table)
+        Ok(outputs)
     }
 
     fn capture(&mut self, step: &impl DecodingStep, mut inputs: PreparedPack) {

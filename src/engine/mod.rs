@@ -34,7 +34,8 @@ pub(crate) use batches::SCORED_EXAMPLES_PER_RANK;
 pub(crate) use connections::Connections;
 pub use coordinator::{Engine, EngineOptions};
 pub(crate) use generate::{
-    CompletionQueue, ContinuousBatch, Generated, Occupancy, Prompt, Sampling, StopCheck,
+    CompletionQueue, ContinuousBatch, Generated, Occupancy, Prompt, Sampling, StopCheck, Stream,
+    StreamSettings, StreamedToken,
 };
 pub(crate) use kernels::{CHECKER_COMMAND, run_checker};
 pub use logprobs::LogProbs;

@@ -78,7 +78,7 @@ pub(crate) use moe::router_load::RouterLoad;
 pub(crate) use moe::routing::{GroupedChoice, Routing};
 pub(crate) use params::{Linear, LmHead, LoraUpdate, ParamId, TokenRows};
 pub(crate) use residual::norm::RmsNorm;
-pub(crate) use sample::{ReportedLogProbs, SampledRows, SampledToken, TokenSampler};
+pub(crate) use sample::{ReportedLogProbs, SampledRows, SampledToken, TokenSampler, likeliest_tokens};
 pub(crate) use tape::graph::{Graph, Tape, Value};
 pub(crate) use tape::outputs::{HeadValues, StageOutputs};
 pub(crate) use tape::profile::{OpKind, Profile};

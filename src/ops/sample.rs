@@ -1,5 +1,6 @@
 //! Samples the next token from each row of logits. All of it runs on the device, and the host waits once, for the result.
 
+use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use crate::error::{Error, Result};
@@ -13,7 +14,7 @@ const INITIAL_TOP_K: i64 = 256;
 const DEFAULT_MASK_LENGTH: usize = 512;
 
 /// How a token is chosen. The settings apply in the order of their fields, which is transformers' order.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct TokenSampler {
     pub repetition_penalty: f64,
     /// With 0, the likeliest token is taken.
@@ -26,7 +27,8 @@ pub(crate) struct TokenSampler {
 }
 
 /// The distribution under which a sampled token's log-prob is reported.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum ReportedLogProbs {
     /// The model's own softmax, with no entropy.
     Raw,
@@ -46,7 +48,7 @@ pub(crate) struct SampledRows<'step> {
     pub longest: usize,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct SampledToken {
     pub token: u32,
     pub logprob: f32,
@@ -232,6 +234,14 @@ impl TokenSampler {
             count = most.min(16 * count);
         }
     }
+}
+
+/// Returns the `count` likeliest tokens after one row of `logits`, each with its raw log-prob.
+pub(crate) fn likeliest_tokens(logits: &Tensor, count: usize) -> Result<Vec<(u32, f32)>> {
+    let count = logits.size1()?.min(count as i64);
+    let (logprobs, tokens) = logits.f_log_softmax(0, Kind::Float)?.f_topk(count, 0, true, true)?;
+    let tokens = Vec::<i64>::try_from(download(&tokens)?)?.into_iter().map(|token| token as u32);
+    Ok(tokens.zip(Vec::<f32>::try_from(download(&logprobs)?)?).collect())
 }
 
 /// Returns, for each row, the column that its uniform number picks in proportion to `weights`.

@@ -11,10 +11,12 @@ use tch::Tensor;
 use super::kept::{KeptCaches, Progress};
 use super::model::GatheredModel;
 use super::queue::CompletionQueue;
-use super::sequence::{Generated, Prompt, Sampling, Sequence, StopCheck};
+use super::sequence::{
+    Generated, Prompt, Sampling, Sequence, StopCheck, Stream, StreamedToken, sampled_rows,
+};
+use super::streams::sample_each;
 use crate::data::common_prefix_len;
 use crate::error::{Error, Result, bad_input};
-use crate::ops::{SampledRows, SampledToken, random};
 use crate::pack::{CachedSequence, PackLayout, PrefilledSequence};
 
 /// The sequences that one rank is generating, and those that wait for their turn.
@@ -29,6 +31,7 @@ pub(crate) struct ContinuousBatch<'run> {
     /// The number of times that a sequence has joined the batch.
     admissions: u64,
     finished: Vec<(usize, Generated)>,
+    streamed: Vec<(usize, StreamedToken)>,
     pub occupancy: Occupancy,
 }
 
@@ -100,8 +103,30 @@ impl<'run> ContinuousBatch<'run> {
             kept: KeptCaches::default(),
             admissions: 0,
             finished: Vec::new(),
+            streamed: Vec::new(),
             occupancy: Occupancy::default(),
         })
+    }
+
+    /// Queues a stream, whose tokens `take_streamed` returns under `id`.
+    pub fn submit_stream(&mut self, id: usize, stream: Stream) -> Result<()> {
+        self.enqueue(Sequence::of_stream(id, stream))
+    }
+
+    /// Returns the tokens that streams have got since the last call, in the order in which they were sampled.
+    pub fn take_streamed(&mut self) -> Vec<(usize, StreamedToken)> {
+        std::mem::take(&mut self.streamed)
+    }
+
+    /// Removes the sequence `id`, if it has not ended, and frees its pages.
+    pub fn cancel(&mut self, id: usize) {
+        if let Some(row) = self.running.iter().position(|own| own.sequence.id == id) {
+            self.running.swap_remove(row);
+        }
+        self.waiting.retain_mut(|group| {
+            group.samples.retain(|sequence| sequence.id != id);
+            !group.samples.is_empty()
+        });
     }
 
     /// Returns the number of sequences that are not in the batch yet.
@@ -132,9 +157,9 @@ impl<'run> ContinuousBatch<'run> {
                 "a prompt is empty or was not planned for, which is a bug in zrl".into(),
             ));
         }
-        if sequence.tokens.len() + sequence.max_tokens > self.model.size.longest {
+        if sequence.longest() > self.model.size.longest {
             self.give_up_cache();
-            self.model.grow_for(sequence.tokens.len() + sequence.max_tokens);
+            self.model.grow_for(sequence.longest());
         }
 
         self.kept.note_prompt(&sequence.tokens);
@@ -202,8 +227,8 @@ impl<'run> ContinuousBatch<'run> {
         if all_logits.is_empty() {
             return Ok(false);
         }
-        let sampled =
-            self.sampling.sampler.sample(&Tensor::f_stack(&all_logits, 0)?, &self.sampled_rows(first_row))?;
+        let logits = Tensor::f_stack(&all_logits, 0)?;
+        let sampled = sample_each(&self.sequences_from(first_row), &logits, self.sampling.sampler)?;
         self.append(first_row, sampled);
         Ok(true)
     }
@@ -323,34 +348,36 @@ impl<'run> ContinuousBatch<'run> {
         self.kept.evict_all();
     }
 
-    fn decode(&self) -> Result<Vec<SampledToken>> {
-        let (sampler, rows) = (&self.sampling.sampler, self.sampled_rows(0));
+    fn decode(&self) -> Result<Vec<StreamedToken>> {
+        let sampler = self.sampling.sampler;
+        let sequences = self.sequences_from(0);
         if self.model.spec.has_encoder() {
-            let parts: Vec<_> = self.running.iter().map(|own| own.sequence.prompt_and_completion()).collect();
-            return sampler
-                .sample(&self.model.decode_without_cache(&parts, self.sampling.micro_tokens)?, &rows);
+            let parts: Vec<_> = sequences.iter().map(|own| own.prompt_and_completion()).collect();
+            let logits = self.model.decode_without_cache(&parts, self.sampling.micro_tokens)?;
+            return sample_each(&sequences, &logits, sampler);
         }
         let newest: Vec<_> =
             self.running.iter().map(|own| (&own.sequence.tokens[..own.cache.len()], &own.cache)).collect();
-        self.model.decode(&newest, sampler, rows)
+        let rows = sampled_rows(&sequences);
+        if sequences.iter().any(|own| own.stream.is_some()) {
+            return sample_each(&sequences, &self.model.decode_to_logits(&newest, rows)?, sampler);
+        }
+        Ok(self.model.decode(&newest, &sampler, rows)?.into_iter().map(Into::into).collect())
     }
 
-    fn sampled_rows(&self, first_row: usize) -> SampledRows<'_> {
-        let sequences = self.running[first_row..].iter().map(|own| &own.sequence);
-        SampledRows {
-            uniforms: sequences
-                .clone()
-                .map(|own| random::uniform(own.seed, own.generated.tokens.len() as u64))
-                .collect(),
-            longest: sequences.clone().map(|own| own.tokens.len()).max().unwrap_or(0),
-            histories: sequences.map(|own| &own.tokens[..]).collect(),
-        }
+    fn sequences_from(&self, first_row: usize) -> Vec<&Sequence> {
+        self.running[first_row..].iter().map(|own| &own.sequence).collect()
     }
 
     /// Appends a token to each sequence from `first_row` on. The last row takes the place of one that ends, so few states move.
-    fn append(&mut self, first_row: usize, sampled: Vec<SampledToken>) {
-        for (row, token) in (first_row..self.running.len()).zip(sampled).rev() {
-            if self.running[row].sequence.ends_with(token, &self.has_stopped) {
+    fn append(&mut self, first_row: usize, tokens: Vec<StreamedToken>) {
+        for (row, token) in (first_row..self.running.len()).zip(tokens).rev() {
+            let sequence = &mut self.running[row].sequence;
+            let is_last = sequence.ends_with(&token.sampled, &self.has_stopped);
+            if sequence.stream.is_some() {
+                self.streamed.push((sequence.id, StreamedToken { is_last, ..token }));
+            }
+            if is_last {
                 let RunningSequence { sequence, cache, .. } = self.running.swap_remove(row);
                 if sequence.is_turn_of_episode {
                     self.kept.keep_turn(sequence.id, sequence.tokens, cache);

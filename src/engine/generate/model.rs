@@ -4,7 +4,7 @@ use std::cell::{OnceCell, RefCell};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use crate::engine::comm::CommScheduler;
 use crate::engine::decoder::{Decoder, DecodingStep, StepOutputs};
@@ -98,6 +98,17 @@ impl Engine {
 }
 
 impl GatheredModel {
+    /// Returns the model such that, on a CPU, a sequence's logits do not depend on the size of its batch.
+    ///
+    /// libtorch's bf16 matmuls sum in an order that depends on the number of rows, and rounding to bf16 makes that difference
+    /// large enough to change tokens. zrl's own matmul sums every row alike.
+    pub(crate) fn with_independent_rows(mut self) -> Self {
+        if self.compute.cpu().is_some() {
+            self.compute.matmul_kind = Kind::Float;
+        }
+        self
+    }
+
     /// Dequantises the weights and merges the adapter, where there is room.
     pub(super) fn merge_weights(&mut self) -> Result<()> {
         let spec = &self.spec;
@@ -161,8 +172,28 @@ impl GatheredModel {
         &self,
         sequences: &[(&[u32], &CachedSequence)],
         sampler: &TokenSampler,
-        mut rows: SampledRows,
+        rows: SampledRows,
     ) -> Result<Vec<SampledToken>> {
+        let table = self.decoding_step(sequences, sampler, rows)?.table;
+        sampler.read(&table.f_narrow(0, 0, sequences.len() as i64)?, self.spec.vocabulary)
+    }
+
+    /// Caches each sequence's newest token, and returns the logits that follow it. One CUDA graph then serves any samplers.
+    pub(super) fn decode_to_logits(
+        &self,
+        sequences: &[(&[u32], &CachedSequence)],
+        rows: SampledRows,
+    ) -> Result<Tensor> {
+        let logits = self.decoding_step(sequences, &TokenSampler::GREEDY, rows)?.logits;
+        Ok(logits.f_narrow(0, 0, sequences.len() as i64)?)
+    }
+
+    fn decoding_step(
+        &self,
+        sequences: &[(&[u32], &CachedSequence)],
+        sampler: &TokenSampler,
+        mut rows: SampledRows,
+    ) -> Result<StepOutputs> {
         let mut decoder = self.decoder.borrow_mut();
         let uses_graphs = self.compute.takes(FastPath::Graphs) && decoder.can_capture();
         let mut shape = DecodingShape { rows: sequences.len(), longest: rows.longest };
@@ -180,9 +211,9 @@ impl GatheredModel {
         self.make_copies()?;
 
         let mut step = SampledStep { model: self, pack, sampler, rows };
-        let table = if uses_graphs { decoder.run(&mut step)? } else { step.run_eagerly()?.table };
+        let outputs = if uses_graphs { decoder.run(&mut step)? } else { step.run_eagerly()? };
         self.profile.ended(OpKind::Elementwise);
-        sampler.read(&table.f_narrow(0, 0, sequences.len() as i64)?, self.spec.vocabulary)
+        Ok(outputs)
     }
 
     /// Returns the logits that follow each prompt and its completion so far. An encoder-decoder has no cache, and reads both

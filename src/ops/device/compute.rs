@@ -153,7 +153,7 @@ impl Compute {
     }
 
     /// Returns the CPU kernels, if they are in use.
-    pub(in crate::ops) fn cpu(&self) -> Option<Cpu> {
+    pub fn cpu(&self) -> Option<Cpu> {
         if let Kernels::Cpu(cpu) = self.kernels { Some(cpu) } else { None }
     }
 
