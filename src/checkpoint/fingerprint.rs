@@ -12,6 +12,9 @@ use crate::model::{Adapter, HfAssets, ModelSource};
 use crate::recipe::{Effect, HeldOut, Keys, Recipe};
 use crate::reporter::Reporter;
 
+/// The keys that say how long a run is. A finished run is extended by raising them.
+const LENGTH_KEYS: [&str; 2] = ["train.max_steps", "train.epochs"];
+
 /// A model whose files have been downloaded, checked and hashed.
 pub(crate) struct FingerprintedModel {
     pub source: ModelSource,
@@ -110,6 +113,28 @@ impl RunFingerprint {
             Self { settings, ..Self::default() }
         });
         ours.differences(&theirs, places)
+    }
+
+    /// Returns the hash of the input that the recipe key `key` names.
+    pub fn content_of(&self, key: &str) -> Option<&String> {
+        self.contents.get(key)
+    }
+
+    pub fn setting(&self, key: &str) -> &Value {
+        self.settings.get(key).unwrap_or_default()
+    }
+
+    /// Returns this fingerprint with the number of steps or epochs that `other` has.
+    pub(super) fn with_length_of(mut self, other: &Self) -> Self {
+        self.settings.retain(|key, _| !LENGTH_KEYS.contains(&key.as_str()));
+        self.settings.extend(
+            LENGTH_KEYS.iter().filter_map(|&key| Some((key.into(), other.settings.get(key)?.clone()))),
+        );
+        self
+    }
+
+    pub fn has_length_of(&self, other: &Self) -> bool {
+        LENGTH_KEYS.iter().all(|key| self.setting(key) == other.setting(key))
     }
 
     /// Returns whether the two agree on every setting that both have.

@@ -22,7 +22,7 @@ pub(crate) use origin::Origin;
 pub(crate) use output::OutputDir;
 pub(crate) use replaced::remove_replaced_run;
 pub(crate) use resume::{
-    ResumePoint, find_checkpoint, find_resume_point, latest_valid_checkpoint, pins_of_previous_run,
+    ResumePoint, WantedRun, find_checkpoint, find_resume_point, latest_valid_checkpoint, pins_of_previous_run,
 };
 pub(crate) use sample_file::{SampleFile, SampleId};
 pub(crate) use save::{BackgroundSave, Save};

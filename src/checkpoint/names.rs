@@ -17,10 +17,13 @@ pub(crate) const RUN_JSON: &str = "run.json";
 pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const SAMPLES: &str = "samples.jsonl";
 pub(crate) const HARDEST: &str = "hardest.json";
+pub(crate) const HELD_OUT: &str = "held-out.json";
+/// This file has the result of the latest `zrl eval` of the run.
+pub(crate) const VERDICT: &str = "verdict.json";
 pub(crate) const TENSORBOARD: &str = "tensorboard";
 pub(crate) const TRACKERS: &str = "trackers.json";
 pub(crate) const EVENTS_PREFIX: &str = "events.out.tfevents.";
-pub(super) const LOGS: [&str; 5] = [METRICS, SAMPLES, HARDEST, TENSORBOARD, TRACKERS];
+pub(super) const LOGS: [&str; 7] = [METRICS, SAMPLES, HARDEST, HELD_OUT, VERDICT, TENSORBOARD, TRACKERS];
 const CARD_CHECKSUM: &str = "\n<!-- zrl card ";
 
 pub(crate) fn checkpoint_path(output: &Path, step: u64) -> PathBuf {

@@ -1,4 +1,4 @@
-//! Decides from the output folder whether a run starts afresh, resumes from a checkpoint, or has finished.
+//! Decides from the output folder whether a run starts afresh, resumes from a checkpoint, has finished, or is extended.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -26,11 +26,31 @@ pub(crate) struct ResumePoint {
     stale: Vec<PathBuf>,
     /// Whether those files are kept until the new run has a model.
     pub keeps_stale: bool,
+    /// The steps at which the run had finished before it was extended, by this start or an earlier one.
+    pub extended_after: Vec<u64>,
+    /// The folder that the finished model moves to, if this start extends its run.
+    pub finished_model: Option<PathBuf>,
+}
+
+/// The run that a command asks for.
+#[derive(Clone, Copy)]
+pub(crate) struct WantedRun<'run> {
+    pub state: &'run RunState,
+    pub steps: u64,
+    pub dtype: Dtype,
+    /// The files and folders that it reads.
+    pub inputs: &'run [PathBuf],
+    pub overwrite: bool,
 }
 
 impl ResumePoint {
     /// Moves or removes the earlier run's files. It is for rank 0.
     pub fn make_way(&self, output: &OutputDir, report: &dyn Reporter) -> Result<()> {
+        let model = output.folder.join(MODEL);
+        if let Some(kept) = self.finished_model.as_ref().filter(|_| model.exists()) {
+            fs::rename(&model, kept).writing(kept)?;
+            report.note(&format!("this extends the finished run, whose model stays in {}", kept.display()));
+        }
         if !self.keeps_stale {
             return output.remove(&self.stale);
         }
@@ -60,12 +80,15 @@ pub(crate) fn pins_of_previous_run(folder: &Path, settings: &RunFingerprint, ove
 pub(crate) fn find_resume_point(
     world: &World,
     output: &OutputDir,
-    wanted: &RunState,
-    dtype: Dtype,
-    inputs: &[PathBuf],
-    overwrite: bool,
+    run: WantedRun,
     report: &dyn Reporter,
 ) -> Result<ResumePoint> {
+    let WantedRun { state: wanted, steps, dtype, inputs, overwrite } = run;
+    let is_extended = |state: &RunState| !overwrite && state.is_extended_by(wanted, steps, &output.folder);
+    if let Some(finished) = world.on_first_rank(|| Ok(RunState::read(&output.folder).filter(is_extended)))? {
+        return extend(world, output, finished, report);
+    }
+
     let model = output.folder.join(MODEL);
     let (previous, has_model, export_fault) = world.on_first_rank(|| {
         output.remove(&[])?;
@@ -122,6 +145,7 @@ pub(crate) fn find_resume_point(
             }
             point.warnings = state.warnings;
         }
+        point.extended_after = state.extended_after;
         point.evaluation = state.evaluation.filter(|_| point.is_finished || point.checkpoint.is_some());
     }
     match export_fault {
@@ -144,6 +168,40 @@ pub(crate) fn find_resume_point(
     Ok(point)
 }
 
+/// Collective. Returns the point from which a `finished` run goes on. Its model is kept for good, since another run may be built
+/// on it.
+fn extend(
+    world: &World,
+    output: &OutputDir,
+    finished: RunState,
+    report: &dyn Reporter,
+) -> Result<ResumePoint> {
+    let folder = &output.folder;
+    let last = latest_valid_checkpoint(world, folder, &finished.fingerprint, None, report)?;
+    let Some(checkpoint) = last.filter(Manifest::is_of_last_step) else {
+        bad_input!(
+            "{0} holds a finished run with no checkpoint of its last step, so it cannot be extended. To train its model further, \
+             set model.path={0} and another output.dir",
+            folder.display()
+        );
+    };
+    let step = checkpoint.progress.step;
+    let finished_model = world.on_first_rank(|| {
+        let suffixes = [String::new()].into_iter().chain((2..).map(|number| format!("-{number}")));
+        Ok(suffixes
+            .map(|suffix| folder.join(format!("{MODEL}-step-{step}{suffix}")))
+            .find(|path| !path.exists()))
+    })?;
+    Ok(ResumePoint {
+        checkpoint: Some(checkpoint),
+        evaluation: finished.evaluation,
+        warnings: finished.warnings,
+        extended_after: [finished.extended_after, vec![step]].concat(),
+        finished_model,
+        ..ResumePoint::default()
+    })
+}
+
 /// Returns whether the run in `folder` was exported with another `output.dtype`.
 fn has_other_dtype(folder: &Path, dtype: Dtype) -> bool {
     let run = read_json::<serde_json::Value>(&folder.join(RUN_JSON)).unwrap_or_default();
@@ -164,7 +222,9 @@ pub(crate) fn latest_valid_checkpoint(
         let folder = checkpoint_path(output, step);
         let verified = match with_retry(|| Manifest::read(&folder)) {
             Ok(manifest) => {
-                let is_same_run = manifest.fingerprint.differences(fingerprint, ["", ""]).is_none();
+                // A checkpoint from before the run was extended has its earlier length.
+                let lengthened = manifest.fingerprint.clone().with_length_of(fingerprint);
+                let is_same_run = lengthened.differences(fingerprint, ["", ""]).is_none();
                 if manifest.progress.step != step || !is_same_run {
                     bad_input!("{} belongs to another run or step. Move it away", folder.display());
                 }

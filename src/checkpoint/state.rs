@@ -46,6 +46,9 @@ pub(crate) struct RunState {
     pub step: u64,
     #[serde(default)]
     pub trained_tokens: Option<u64>,
+    /// The steps at which the run had finished before it was extended.
+    #[serde(default)]
+    pub extended_after: Vec<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -75,6 +78,7 @@ impl RunState {
             warnings: Vec::new(),
             step: 0,
             trained_tokens: None,
+            extended_after: Vec::new(),
         }
     }
 
@@ -91,6 +95,10 @@ impl RunState {
                 if manifests.any(|other| other.fingerprint.differences(&fingerprint, ["", ""]).is_some()) =>
             {
                 Some(stated)
+            }
+            // A run that has just been extended has no checkpoint with its new length yet.
+            Some(stated) if !stated.extended_after.is_empty() => {
+                Some(Self { fingerprint: fingerprint.with_length_of(&stated.fingerprint), pins, ..stated })
             }
             Some(stated) => Some(Self { fingerprint, pins, ..stated }),
             None => Some(Self::new(fingerprint, FunctionHashes::new(), pins)),
@@ -118,11 +126,24 @@ impl RunState {
         self.fingerprint.differences(&wanted.fingerprint, ["there", "here"]).or(of_code)
     }
 
+    /// Returns whether this run has finished, and differs from the `wanted` one only in having fewer than its `steps`.
+    pub(super) fn is_extended_by(&self, wanted: &Self, steps: u64, folder: &Path) -> bool {
+        let lengthened = Self {
+            fingerprint: self.fingerprint.clone().with_length_of(&wanted.fingerprint),
+            ..self.clone()
+        };
+        self.status == RunStatus::Finished
+            && steps > self.step
+            && !self.fingerprint.has_length_of(&wanted.fingerprint)
+            && !self.is_of_newer_zrl()
+            && lengthened.differences(wanted, folder).is_none()
+    }
+
     pub fn is_of_version_0_1(&self) -> bool {
         self.pins.clone().resumed().release() < Release::Current
     }
 
-    pub(super) fn is_of_newer_zrl(&self) -> bool {
+    pub fn is_of_newer_zrl(&self) -> bool {
         self.format > FORMAT
     }
 }

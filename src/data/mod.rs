@@ -10,7 +10,7 @@
 //! | store/ | all examples | a cached `Dataset` |
 //!
 //! `Summary` (summary.rs) records what became of each row. order.rs then chooses the held-out examples and each step's batch, and
-//! partition.rs divides a batch into each rank's packs. scores/ keeps the reference's log-probs.
+//! partition.rs divides a batch into each rank's packs. scores/ keeps the reference's log-probs, and saved_sets.rs a run's held-out rows.
 
 mod arrow_file;
 mod chat;
@@ -22,6 +22,7 @@ mod prefix;
 mod python_repr;
 mod read;
 mod rows;
+mod saved_sets;
 mod scores;
 mod store;
 mod summary;
@@ -39,6 +40,7 @@ pub(crate) use partition::{ExampleLoad, MicroBatch, assign, partition};
 pub(crate) use prefix::common_prefix_len;
 pub(crate) use read::{SplitChoice, TEMPORARY_ROWS};
 pub(crate) use rows::parse_structured;
+pub(crate) use saved_sets::EvalSet;
 pub(crate) use scores::cache::ScoreCache;
 pub(crate) use scores::table::ScoreTable;
 pub(crate) use store::prepare::Preparer;

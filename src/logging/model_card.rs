@@ -5,16 +5,19 @@ use std::path::Path;
 use toml::Value;
 
 use crate::checkpoint::names::card_with_checksum;
-use crate::model::ModelSource;
+use crate::model::{CARD, ModelSource};
 use crate::objective::Objective;
 use crate::recipe::{Effect, Recipe};
+use crate::storage::read_string;
 
 /// The keys that may hold a path, although their effect is not `Effect::Path`.
 const KEYS_WITH_PATHS: [&str; 5] =
     ["data.eval", "grpo.rewards.function", "grpo.tools", "grpo.environment", "train.loss"];
+const OBJECTIVE: &str = "- Objective: ";
+const EARLIER_STAGE: &str = "- Earlier stage: ";
 
 pub(crate) fn model_card(objective: &dyn Objective, recipe: &Recipe, policy: &ModelSource) -> String {
-    let base = without_folder(&recipe.model.path);
+    let base = code_span(&without_folder(&recipe.model.path));
     let command = objective.name();
     let mut description = objective.description();
     if recipe.train.loss.is_some() {
@@ -40,19 +43,40 @@ pub(crate) fn model_card(objective: &dyn Objective, recipe: &Recipe, policy: &Mo
     }
     let recipe_text = written.to_string();
     let fence = backticks_beyond(&recipe_text, 4);
-    // A path is the user's text, so it stays on one line and inside its code span.
-    let base = base.replace(char::is_control, " ");
-    let quote = backticks_beyond(&base, 1);
-    let padding = if quote.len() > 1 { " " } else { "" };
-    let base = format!("{quote}{padding}{base}{padding}{quote}");
+    let earlier_stages = earlier_stages(policy);
     card_with_checksum(&format!(
         "---\n{base_model}library_name: {library}\npipeline_tag: {task}\ntags:\n- zrl\n- {command}\n---\n\n\
          # {base}, trained with `zrl {command}`\n\n\
          - Base model: {base}{revision}. Its licence applies to this model too.\n\
-         - Objective: {description}{how}.\n\
+         {earlier_stages}\
+         {OBJECTIVE}{description}{how}.\n\
          - Recipe: below. All other keys have the defaults of zrl {version}.\n\n\
          {fence}toml\n{recipe_text}{fence}\n"
     ))
+}
+
+/// Returns a line for each run that has made the model or the adapter that `policy` begins with, the oldest first.
+fn earlier_stages(policy: &ModelSource) -> String {
+    let repo = policy.adapter_repo().unwrap_or(&policy.repo);
+    // A run is not held up by the download of a card, so only a folder's is read.
+    let card = repo.folder().and_then(|folder| read_string(&folder.join(CARD)).ok());
+    let card = card.filter(|card| card.contains("\n- zrl\n")).unwrap_or_default();
+    let summary = card.lines().take_while(|line| !line.starts_with("````"));
+    let after = |start: &'static str| summary.clone().filter_map(move |line| line.strip_prefix(start));
+    let latest = after("# ").zip(after(OBJECTIVE)).map(|(title, objective)| format!("{title}: {objective}"));
+    let mut stages: Vec<_> = after(EARLIER_STAGE).map(String::from).chain(latest).collect();
+    if stages.is_empty() && policy.adapter_repo().is_some() {
+        stages.push(format!("the adapter {}.", code_span(&without_folder(repo.name()))));
+    }
+    stages.iter().map(|stage| format!("{EARLIER_STAGE}{stage}\n")).collect()
+}
+
+/// Quotes a path. It is the user's text, so it stays on one line and inside its code span.
+fn code_span(path: &str) -> String {
+    let path = path.replace(char::is_control, " ");
+    let quote = backticks_beyond(&path, 1);
+    let padding = if quote.len() > 1 { " " } else { "" };
+    format!("{quote}{padding}{path}{padding}{quote}")
 }
 
 /// Returns at least `least` backticks, and more than `text` has in a row, so that it cannot end its code block.
@@ -66,7 +90,7 @@ fn backticks_beyond(text: &str, least: usize) -> String {
 fn hide_private(recipe: &Recipe, key: &str, value: &mut Value) {
     match value {
         _ if key.ends_with(".command") => *value = vec!["(not shown)"].into(),
-        _ if key == "generation.server" => *value = "(not shown)".into(),
+        _ if ["generation.server", "grpo.rewards.url"].contains(&key) => *value = "(not shown)".into(),
         Value::String(text)
             if KEYS_WITH_PATHS.contains(&key) || recipe.effect_of(key) == Some(Effect::Path) =>
         {

@@ -16,7 +16,7 @@ use crate::recipe::{ModelRole, Recipe};
 use crate::storage::write_json;
 use crate::torch::{memory, version};
 
-/// The facts in run.json that are for people and their scripts. zrl never reads them back.
+/// The facts in run.json that no run needs in order to resume.
 pub(crate) struct RunDetails<'run> {
     pub best: Option<&'run Best>,
     pub recipe: &'run Recipe,

@@ -30,7 +30,7 @@ mod values;
 
 pub(crate) use export::assets::HfAssets;
 pub(crate) use export::merge_rounding::{KeptShare, Rounding};
-pub(crate) use export::writer::{Exporter, SHARD_BYTES, check_export, is_exported_file};
+pub(crate) use export::writer::{Exporter, SHARD_BYTES, check_export, check_export_target, is_exported_file};
 pub(crate) use flops::{ModelMatmuls, StageMatmuls};
 pub(crate) use generation_size::GenerationSize;
 pub(crate) use hf::file_names::CARD;

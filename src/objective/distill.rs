@@ -1,7 +1,5 @@
 //! On-policy distillation (Agarwal et al., 2023): the student samples, and moves towards a teacher at the tokens that it wrote.
 
-use std::time::Duration;
-
 use super::{
     BatchSource, FrozenRole, FrozenUse, LossInputs, LossTerms, Metric, Objective, Requirements,
     RolloutSettings,
@@ -49,7 +47,6 @@ impl Objective for Distill {
                 dynamic_sampling_rounds: None,
                 episodes: None,
                 rewards: Vec::new(),
-                reward_timeout: Duration::ZERO,
             }),
             frozen_models: vec![teacher],
             head_output: match loss {

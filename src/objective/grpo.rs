@@ -16,7 +16,7 @@ use crate::old_runs::OldRule;
 use crate::pack::HeadOutput;
 use crate::recipe::{
     Advantage, GenerationSettings, GrpoLoss, GrpoSettings, ImportanceSamplingLevel, ModelRole, Recipe,
-    RewardKind, RewardScale, SamplerCorrection,
+    RewardKind, RewardRule, RewardScale, SamplerCorrection,
 };
 
 /// TRL adds this to a standard deviation before it divides by that.
@@ -175,7 +175,6 @@ impl Objective for Grpo {
                     timeout: settings.timeout.0,
                 }),
                 rewards: settings.all_rewards(),
-                reward_timeout: settings.timeout.0,
             }),
             frozen_models,
             head_output: match self.generation.temperature {
@@ -194,6 +193,9 @@ impl Objective for Grpo {
         }
         if rewards.iter().any(|rule| rule.kind == RewardKind::Model) == recipe.reward_model.path.is_empty() {
             bad_input!("reward_model.path and a reward of the kind \"model\" in grpo.rewards go together");
+        }
+        if self.settings.eval_samples == Some(1) && rewards.iter().any(RewardRule::is_pairwise) {
+            bad_input!("a judge compares the samples of a prompt, so grpo.eval_samples must be 2 or more");
         }
         if self.generation.temperature == 0.0 {
             bad_input!("GRPO needs samples that differ, so generation.temperature must be above 0");

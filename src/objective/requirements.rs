@@ -65,8 +65,6 @@ pub(crate) struct RolloutSettings {
     pub episodes: Option<EpisodeSettings>,
     /// Without any rewards, an evaluation computes the loss of its samples instead.
     pub rewards: Vec<RewardRule>,
-    /// How long a reward program or function may take for one batch.
-    pub reward_timeout: Duration,
 }
 
 impl RolloutSettings {

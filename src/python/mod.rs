@@ -9,4 +9,5 @@ mod process;
 mod worker;
 
 pub(crate) use caller::{CALLER, Caller, exit_with_caller};
+pub(crate) use process::interpreter;
 pub(crate) use worker::{TrainerState, Worker};

@@ -63,7 +63,7 @@ impl Drop for WorkerProcess {
 }
 
 /// Returns the Python that `ZRL_PYTHON` names, or that of the environment in which zrl is installed, or the one on the PATH.
-fn interpreter() -> PathBuf {
+pub(crate) fn interpreter() -> PathBuf {
     let beside_program = std::env::current_exe().ok().map(|program| program.with_file_name("python3"));
     let named = std::env::var_os(INTERPRETER).filter(|name| !name.is_empty()).map(PathBuf::from);
     named.or(beside_program.filter(|python| python.exists())).unwrap_or("python3".into())

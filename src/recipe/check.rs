@@ -124,6 +124,8 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             "output.push_to_hub must name a repository, as in \"owner/name\"",
         ),
         (serve.max_queue > 0, "serve.max_queue must be at least 1"),
+        ((1..=4096).contains(&serve.max_completions), "serve.max_completions must be between 1 and 4096"),
+        ((2..=1 << 24).contains(&serve.max_length), "serve.max_length must be between 2 and 16777216"),
         (positive(serve.max_epochs), "serve.max_epochs must be more than 0"),
     ])
 }

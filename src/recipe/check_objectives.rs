@@ -111,12 +111,31 @@ fn check_rule(rule: &RewardRule, max_tokens: usize) -> Result<()> {
     let RewardRule { kind, weight, column, pattern, tolerance, target, soft_punish_cache, command, .. } =
         rule;
     let compares = matches!(kind, RewardKind::Exact | RewardKind::Number);
+    let is_judge = *kind == RewardKind::Judge;
+    let has_text = |text: &Option<String>| text.as_ref().is_some_and(|text| !text.trim().is_empty());
     if let Some(Err(error)) = pattern.as_deref().map(regex::Regex::new) {
         bad_input!("its pattern is no regular expression: {}", error.to_string().replace("error: ", ""));
     }
     first_broken([
         (weight.is_none_or(f64::is_finite), "its weight must be a number"),
-        (column.is_none() || compares, "only exact and number take a column"),
+        (column.is_none() || compares || is_judge, "only exact, number and judge take a column"),
+        (
+            [&rule.url, &rule.model, &rule.rubric].iter().all(|text| has_text(text) == is_judge),
+            "judge needs a url, a model and a rubric, and no other kind takes those",
+        ),
+        (
+            rule.url.as_deref().is_none_or(is_server_url),
+            "its url must be such as \"http://localhost:8000/v1\", with no password or query. A key goes in ZRL_JUDGE_API_KEY",
+        ),
+        (
+            rule.opponents.is_none_or(|count| count > 0 && count % 2 == 0 && rule.is_pairwise()),
+            "only a judge without a column takes opponents, which must be 2, 4, 6 and so on",
+        ),
+        (
+            rule.concurrency.is_none_or(|count| (1..=256).contains(&count) && is_judge),
+            "only judge takes a concurrency, from 1 to 256",
+        ),
+        (rule.options.is_none() || is_judge, "only judge takes options"),
         (
             compares || pattern.is_some() == (*kind == RewardKind::Regex),
             "regex needs a pattern, and only exact and number may also have one",

@@ -32,6 +32,17 @@ impl Recipe {
         recipe.checked_without_model(&path.file_stem().unwrap_or_default().to_string_lossy())
     }
 
+    /// Returns the recipe of a command that is given no file: `keys`, and then the `overrides`. It may lack `model.path`.
+    pub fn of_keys(name: &str, keys: &Keys, overrides: &[String]) -> Result<Self> {
+        let written = parse::change(toml::Table::new(), keys)?.written;
+        parse::with_overrides(written, overrides)?.checked_without_model(name)
+    }
+
+    /// Reads a recipe that need only say how to sample and to grade.
+    pub fn load_for_grading(path: &Path, overrides: &[String]) -> Result<Self> {
+        parse::read(path, overrides)?.checked_without_model("compare")
+    }
+
     /// Returns the recipe as it was written, with these keys set. A null unsets a key.
     pub fn with(&self, changes: &Keys) -> Result<Self> {
         parse::change(self.written.clone(), changes)?.checked(&self.name)

@@ -23,7 +23,7 @@ words!(pub(crate) SamplerCorrection { Truncate, Mask, None });
 words!(pub(crate) DistillLoss { Jsd, ReverseKl });
 words!(pub(crate) Advantage { Group, LeaveOneOut });
 words!(pub(crate) RewardScale { Group, Batch, None });
-words!(pub(crate) RewardKind { Exact, Number, Regex, Length, Overlong, Model, Program, Python });
+words!(pub(crate) RewardKind { Exact, Number, Regex, Length, Overlong, Model, Program, Python, Judge });
 
 section!(DpoSettings {
     /// How strongly the policy is held to the reference, as in DPO (Rafailov et al., 2023). Usual values are 0.01 to
@@ -149,7 +149,7 @@ section!(GrpoSettings {
     /// The most turns that the model has in an episode. `generation.max_tokens` limits the episode as a whole, with the
     /// tools' output.
     max_turns: Option<usize> = None => Result,
-    /// How long the rewards may take for one batch, and the tools for one turn. A reward that is late saves and stops
+    /// How long the rewards may take for one batch, a judge for one request, and the tools for one turn. A reward that is late saves and stops
     /// the run, and a late tool call counts as failed.
     timeout: Span = Span(Duration::from_secs(60)) => Execution,
 });
@@ -184,7 +184,8 @@ section!(DistillSettings {
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RewardRule {
-    /// What grades the sample: a built-in rule, the reward model, a program or a Python function.
+    /// What grades the sample: a built-in rule, the reward model, a program, a Python function, or a judge, which is a language
+    /// model behind an OpenAI-style endpoint.
     pub kind: RewardKind,
     /// The weight of this reward in the sum. The default is 1.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -192,7 +193,8 @@ pub(crate) struct RewardRule {
     /// The reward's name in the logs. The default is its function's name, or else its kind.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
-    /// The column with the reference answer, for `exact` and `number`. The default is `"answer"`.
+    /// The column with the reference answer, for `exact` and `number`. The default is `"answer"`. A judge with a column
+    /// compares each completion with that answer, and not with other completions.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub column: Option<String>,
     /// The regular expression that `regex` must find, or that picks out the final answer for `exact` and `number`.
@@ -213,6 +215,26 @@ pub(crate) struct RewardRule {
     /// The function, for the kind `python`, as `"rewards.py:accuracy"` or `"package.module:accuracy"`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub function: Option<PythonName>,
+    /// The judge's endpoint, such as `"http://localhost:8000/v1"`. The variable `ZRL_JUDGE_API_KEY` holds its key, if it has one. A
+    /// stopped run may resume with another URL.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    /// The name of the judge's model at that endpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    /// The text that tells the judge what makes one answer better than another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rubric: Option<String>,
+    /// The number of other completions of its prompt that the judge compares each completion with. It must be even. The default is
+    /// 4, and each opponent costs one request for each completion.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub opponents: Option<usize>,
+    /// The most requests to the judge that are open at once. The default is 16.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub concurrency: Option<usize>,
+    /// Further fields of each request to the judge, as in `{ temperature = 1, max_tokens = 2048 }`. The temperature is otherwise 0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub options: Option<serde_json::Map<String, serde_json::Value>>,
 }
 
 impl RewardRule {
@@ -229,7 +251,18 @@ impl RewardRule {
             soft_punish_cache: None,
             command: None,
             function: None,
+            url: None,
+            model: None,
+            rubric: None,
+            opponents: None,
+            concurrency: None,
+            options: None,
         }
+    }
+
+    /// Returns whether this is a judge that compares completions with each other, and so cannot grade one alone.
+    pub fn is_pairwise(&self) -> bool {
+        self.kind == RewardKind::Judge && self.column.is_none()
     }
 
     pub fn name(&self) -> String {
@@ -261,7 +294,7 @@ section!(GenerationSettings {
     /// The most completions that a rank generates at once. `"auto"` is 256 on a GPU and 64 on a CPU. Fewer run while the KV
     /// cache, which takes the memory that is free, has no room for them.
     batch_size: Auto<usize> = Auto(None) => Execution,
-    /// The URL of a vLLM server, such as `"http://localhost:8000"`, that samples for GRPO or distillation in place of the ranks.
+    /// The URL of a vLLM server or of `zrl serve`, such as `"http://localhost:8000"`, that samples for GRPO or distillation in place of the ranks.
     /// It gets the new weights through `output.dir` after each update, and each rank keeps `generation.batch_size` requests
     /// open. The variable `VLLM_API_KEY` holds its key, if it has one.
     server: Option<String> = None => Execution,

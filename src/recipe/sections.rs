@@ -426,4 +426,8 @@ section!(ServeSettings {
     max_epochs: f64 = 50.0 => Execution,
     /// The most steps that a job may have.
     max_steps: u64 = 100_000 => Execution,
+    /// The most completions that may be in progress or waiting, over all requests.
+    max_completions: usize = 512 => Execution,
+    /// The most tokens in a request's prompt and completion together. The model's own context limits them too.
+    max_length: usize = 32_768 => Execution,
 });

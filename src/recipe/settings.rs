@@ -202,7 +202,12 @@ impl Recipe {
 
     /// Returns the keys that change the result of a run whose objective reads `objective_sections`.
     pub fn keys_of_result(&self, objective_sections: &[&str]) -> Keys {
-        let mut keys = self.keys();
+        let mut recipe = self.clone();
+        // A judge's server may move between two starts of a run.
+        for rule in &mut recipe.grpo.rewards {
+            (rule.url, rule.concurrency) = (None, None);
+        }
+        let mut keys = recipe.keys();
         keys.retain(|key, _| {
             let section = key.split('.').next().unwrap_or_default();
             let is_read = objective_sections.contains(&section) || !OPTIONAL_SECTIONS.contains(&section);

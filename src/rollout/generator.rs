@@ -39,9 +39,7 @@ impl<'run> Generator<'run> {
     ) -> Result<Self> {
         let batch_size = settings.batch_size_on(engine.compute.device.is_cuda());
         let sampler = TokenSampler::new(settings);
-        // Training ends every completion with EOS or the template's own token, which the model's config may not list.
-        let end_tokens =
-            source.end_tokens(report)?.into_iter().chain(tokenizer.eos()).chain(turn_format.end).collect();
+        let end_tokens = end_tokens(source, tokenizer, &turn_format, report)?;
         Ok(Self {
             tokenizer,
             turn_format,
@@ -116,6 +114,17 @@ impl<'run> Generator<'run> {
         text.truncate(self.stops.end_of_stop_string(&text).unwrap_or(text.len()));
         (reasoning, text)
     }
+}
+
+/// Returns the tokens that end a completion. Training ends each with EOS or the template's own token, which the model's config may
+/// not list.
+pub(crate) fn end_tokens(
+    source: &ModelSource,
+    tokenizer: &Tokenizer,
+    turn_format: &TurnFormat,
+    report: &dyn Reporter,
+) -> Result<Vec<u32>> {
+    Ok(source.end_tokens(report)?.into_iter().chain(tokenizer.eos()).chain(turn_format.end).collect())
 }
 
 /// Returns this rank's contiguous part of so many samples.

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::rewards::{Grades, PromptRow};
+use super::rewards::{Grades, PromptRow, Rollout};
 use super::trajectory::Trajectory;
 use crate::data::Example;
 use crate::objective::statistics::std_dev;
@@ -22,6 +22,17 @@ pub(super) struct GradedTrajectory {
 }
 
 impl PromptGroup {
+    pub fn example(&self) -> &Example {
+        &self.example
+    }
+
+    /// Yields each completion with its reward.
+    pub fn graded(&self) -> impl Iterator<Item = (Rollout<'_>, f64)> {
+        self.completions
+            .iter()
+            .map(|graded| (Rollout::of(&self.prompt, &graded.trajectory), graded.grades.total))
+    }
+
     pub(super) fn rewards(&self) -> Vec<f64> {
         self.completions.iter().map(|graded| graded.grades.total).collect()
     }

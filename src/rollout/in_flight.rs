@@ -43,6 +43,16 @@ struct OwnRollouts {
 }
 
 impl<'run> RolloutRunner<'run> {
+    /// Collective. Returns the trajectory of each request.
+    pub fn run(
+        &mut self,
+        engine: &mut Engine,
+        policy: &mut Model,
+        requests: Vec<RolloutRequest>,
+    ) -> Result<Vec<Trajectory>> {
+        self.start(engine, policy, requests)?.finish(engine, policy)
+    }
+
     /// Collective. Starts to sample from the policy's present weights, which must not change before `InFlight::finish`.
     pub(super) fn start(
         &mut self,

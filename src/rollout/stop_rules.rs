@@ -3,7 +3,7 @@
 use crate::data::Tokenizer;
 use crate::recipe::GenerationSettings;
 
-pub(super) struct StopRules<'run> {
+pub(crate) struct StopRules<'run> {
     tokenizer: &'run Tokenizer,
     pub tokens: Vec<u32>,
     pub strings: Vec<String>,

@@ -43,6 +43,12 @@ pub(crate) struct Trajectory {
 }
 
 impl Trajectory {
+    /// Returns TRL's mask of the completion's tokens, which is 1 where the model wrote the token and 0 where a tool did.
+    pub fn tool_mask(&self) -> Vec<u8> {
+        let is_own = |index| u8::from(!self.tool_ranges.iter().any(|range| range.contains(&index)));
+        (0..self.completion.tokens.len()).map(is_own).collect()
+    }
+
     /// Returns the trajectory of a single turn, whose tokens decode to `text` and `reasoning`.
     pub(super) fn new(generated: Generated, text: String, reasoning: String, weights_version: u64) -> Self {
         let Generated { tokens, logprobs, masks, entropy, has_stopped } = generated;

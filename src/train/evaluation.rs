@@ -21,11 +21,7 @@ impl Learner<'_> {
         } else {
             self.engine.scoring_batch_size()
         };
-        let mut sets: Vec<_> =
-            datasets.named_held_out.iter().map(|(name, split)| (Some(name), split)).collect();
-        if sets.is_empty() {
-            sets.extend(datasets.held_out.iter().map(|split| (None, split)));
-        }
+        let sets = datasets.held_out_sets();
         let rows: usize = sets.iter().map(|(_, split)| split.len()).sum();
         let mut rows_done = 0;
         let mut sums = MetricSums::default();

@@ -7,7 +7,7 @@ use tch::Tensor;
 
 use super::frozen::FrozenScores;
 use super::metric_sums::{AUX_LOSS, BatchMetrics, LOSS, MetricSums, table_of};
-use super::new_sampler::new_sampler;
+use super::new_sampler::{SamplerInputs, new_sampler};
 use super::{FrozenModel, Inputs};
 use crate::data::{Example, MicroBatch};
 use crate::engine::{AdamW, Engine, LogProbs, Model};
@@ -109,9 +109,9 @@ impl<'run> Learner<'run> {
         report: &'run dyn Reporter,
     ) -> Result<Self> {
         let policy_files = inputs.policy()?;
-        let sampler = requirements
-            .rollouts()
-            .map(|settings| new_sampler(settings, engine, inputs, recipe, limits.scoring, report));
+        let sampler = requirements.rollouts().map(|settings| {
+            new_sampler(settings, engine, SamplerInputs::of_run(inputs)?, recipe, limits.scoring, report)
+        });
         // The sampler reads files, which a stop or a bad file system may fail on one rank alone.
         let sampler = engine.world.agree(sampler.transpose())?;
 

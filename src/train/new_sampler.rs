@@ -1,11 +1,15 @@
-//! Sets up the sampler of an objective that learns from the policy's own completions.
+//! Sets up a sampler of graded completions, for an objective that learns from them or for a comparison of models.
 
 use std::rc::Rc;
 
 use super::Inputs;
+use crate::data::{Templates, Tokenizer, TurnFormat};
 use crate::engine::Engine;
 use crate::error::Result;
+use crate::hub::Pins;
+use crate::model::ModelSource;
 use crate::objective::RolloutSettings;
+use crate::python::Worker;
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
 use crate::rollout::{
@@ -13,41 +17,56 @@ use crate::rollout::{
     SamplingServer, TrainerRanks,
 };
 
-pub(super) fn new_sampler<'run>(
+/// All that a sampler reads beside the recipe.
+pub(crate) struct SamplerInputs<'run> {
+    pub policy: &'run ModelSource,
+    pub tokenizer: &'run Tokenizer,
+    pub templates: &'run Templates,
+    pub turn_format: TurnFormat,
+    pub reward_tokenizer: Option<&'run Tokenizer>,
+    pub pins: &'run Pins,
+    pub python: &'run Worker,
+}
+
+impl<'run> SamplerInputs<'run> {
+    pub(super) fn of_run(inputs: &'run Inputs) -> Result<Self> {
+        Ok(Self {
+            policy: &inputs.policy()?.source,
+            tokenizer: &inputs.datasets.tokenizer,
+            templates: &inputs.datasets.templates,
+            turn_format: inputs.datasets.turn_format(),
+            reward_tokenizer: inputs.frozen.values().find_map(|input| input.tokenizer.as_ref()),
+            pins: &inputs.pins,
+            python: &inputs.python,
+        })
+    }
+}
+
+pub(crate) fn new_sampler<'run>(
     settings: &'run RolloutSettings,
     engine: &Engine,
-    inputs: &'run Inputs,
+    inputs: SamplerInputs<'run>,
     recipe: &'run Recipe,
     micro_tokens: usize,
     report: &'run dyn Reporter,
 ) -> Result<RolloutSampler<'run>> {
-    let tokenizer = &inputs.datasets.tokenizer;
-    let mut generator = Generator::new(
-        &recipe.generation,
-        &inputs.policy()?.source,
-        tokenizer,
-        inputs.datasets.turn_format(),
-        micro_tokens,
-        engine,
-        report,
-    )?;
+    let SamplerInputs { policy, tokenizer, templates, turn_format, reward_tokenizer, pins, python } = inputs;
+    let mut generator =
+        Generator::new(&recipe.generation, policy, tokenizer, turn_format, micro_tokens, engine, report)?;
     generator.sampling.sampler = generator.sampling.sampler.for_training(settings.corrects_for_sampler);
-    let reward_model = inputs
-        .frozen
-        .values()
-        .find_map(|input| input.tokenizer.as_ref())
-        .map(|tokenizer| RewardModel::new(tokenizer, &recipe.data, &inputs.pins, micro_tokens));
-    let rewards = Rewards::new(
-        &settings.rewards,
-        settings.reward_timeout,
-        recipe.generation.max_tokens,
-        reward_model.transpose()?,
-    )?
-    .for_run(&inputs.pins);
-    let python = &inputs.python;
-    let chat = (&**tokenizer, &inputs.datasets.templates);
+    let reward_model =
+        reward_tokenizer.map(|tokenizer| RewardModel::new(tokenizer, &recipe.data, pins, micro_tokens));
+    let rewards = Rewards::new(&settings.rewards, recipe, reward_model.transpose()?)?.for_run(pins);
     let new_runner = |episodes| {
-        EpisodeRunner::new(episodes, recipe.prompt_limits(), chat, &inputs.pins, &generator, python, report)
+        EpisodeRunner::new(
+            episodes,
+            recipe.prompt_limits(),
+            (tokenizer, templates),
+            pins,
+            &generator,
+            python,
+            report,
+        )
     };
     let episodes = settings.episodes.as_ref().map(new_runner).transpose()?;
     let source: Box<dyn RolloutSource> = match &recipe.generation.server {

@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::Learner;
 use super::warnings::WarningLog;
-use crate::checkpoint::names::{MODEL, checkpoint_path};
+use super::{Datasets, Learner};
+use crate::checkpoint::names::{HELD_OUT, MODEL, checkpoint_path};
 use crate::checkpoint::{
     BackgroundSave, Clock, Manifest, Origin, OutputDir, Progress, RunState, RunStatus, Save, Warning,
     retention,
 };
+use crate::data::EvalSet;
 use crate::distributed::World;
 use crate::engine::LrSchedule;
 use crate::error::{Error, Result};
@@ -68,6 +69,18 @@ impl RunWriter<'_> {
         self.world.on_first_rank(|| {
             self.logs = Some(Logs::open(&self.output.folder, progress, has_samples)?);
             Ok(())
+        })
+    }
+
+    /// Keeps the held-out rows beside the run, for `zrl eval`.
+    pub fn write_held_out(&self, datasets: &Datasets) -> Result<()> {
+        let path = self.output.folder.join(HELD_OUT);
+        self.world.on_first_rank(|| {
+            if path.exists() || datasets.held_out.is_none() {
+                return Ok(());
+            }
+            let sets = datasets.held_out_sets().into_iter().map(|(name, split)| EvalSet::of(name, split));
+            EvalSet::write_all(&path, &sets.collect::<Vec<_>>())
         })
     }
 
@@ -215,6 +228,10 @@ impl RunWriter<'_> {
         self.state.warnings = self.report.gather(self.world, self.earlier_warnings)?;
         let mut policy = describe_model(&learner.policy);
         policy["trained_parameters"] = json!(learner.policy.spec.unfrozen().map(Param::len).sum::<usize>());
+        let source = &learner.policy.source;
+        let (path, revision) = source.repo.address();
+        let adapter = source.adapter_repo().map(|repo| repo.address().0);
+        policy["began_from"] = json!({ "path": path, "revision": revision, "adapter": adapter });
         let mut models = BTreeMap::from([(ModelRole::POLICY, policy)]);
         models.extend(learner.frozen.iter().map(|(&role, frozen)| (role, frozen.describe())));
         let details =

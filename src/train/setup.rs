@@ -16,7 +16,7 @@ use crate::checkpoint::names::MODEL;
 use crate::checkpoint::names::checkpoint_path;
 use crate::checkpoint::{
     Clock, InitialCheckpoint, InitialFacts, Origin, OutputDir, ResumePoint, RunFingerprint, RunState,
-    RunStatus, find_resume_point, pins_of_previous_run, remove_replaced_run, retention,
+    RunStatus, WantedRun, find_resume_point, pins_of_previous_run, remove_replaced_run, retention,
 };
 use crate::data::BatchSampler;
 use crate::distributed::World;
@@ -214,15 +214,15 @@ impl<'run> Setup<'run> {
             world.on_first_rank(|| hash_functions(&inputs.python, recipe, requirements.rollouts()))?;
         let state = RunState::new(fingerprint, functions, inputs.pins.clone());
         world.enter("the search for a checkpoint");
-        let resume = find_resume_point(
-            world,
-            &output,
-            &state,
-            recipe.output.dtype,
-            &inputs.paths(recipe),
+        let steps_per_epoch = BatchSampler::of_recipe(recipe, &inputs.datasets.train).steps_per_epoch();
+        let wanted = WantedRun {
+            state: &state,
+            steps: LrSchedule::new(recipe, steps_per_epoch).steps,
+            dtype: recipe.output.dtype,
+            inputs: &inputs.paths(recipe),
             overwrite,
-            report,
-        )?;
+        };
+        let resume = find_resume_point(world, &output, wanted, report)?;
         let corrections = inputs.pins.release().corrections(requirements.episodes().is_some());
         if let Some(corrections) = corrections.filter(|_| resume.checkpoint.is_some()) {
             report.warn_of("corrections", corrections);
@@ -256,15 +256,16 @@ impl<'run> Setup<'run> {
         BatchSampler::of_recipe(self.recipe, &self.inputs.datasets.train)
     }
 
-    /// A resumed run keeps its length and its learning rates, even if a correction has changed its number of rows.
+    /// A resumed run keeps its length and its learning rates, even if a correction has changed its number of rows. One that is
+    /// extended goes on with the rates of its new length, and keeps its warm-up.
     pub fn schedule(&self) -> LrSchedule {
-        let steps_per_epoch = self.batch_sampler().steps_per_epoch();
-        let mut schedule = self
-            .resume
-            .checkpoint
-            .as_ref()
-            .map_or_else(|| LrSchedule::new(self.recipe, steps_per_epoch), |saved| saved.schedule);
-        schedule.steps_per_epoch = steps_per_epoch;
+        let of_recipe = LrSchedule::new(self.recipe, self.batch_sampler().steps_per_epoch());
+        let Some(saved) = &self.resume.checkpoint else { return of_recipe };
+        let mut schedule = saved.schedule;
+        schedule.steps_per_epoch = of_recipe.steps_per_epoch;
+        if !saved.fingerprint.has_length_of(&self.state.fingerprint) {
+            schedule.steps = of_recipe.steps;
+        }
         schedule
     }
 
@@ -333,6 +334,7 @@ impl<'run> Setup<'run> {
         // Loading may have pinned more.
         state.pins = self.inputs.pins.clone();
         state.evaluation = self.resume.evaluation.clone();
+        state.extended_after = self.resume.extended_after.clone();
         let schedule = self.schedule();
         let writer = RunWriter {
             world,
@@ -374,6 +376,7 @@ impl<'run> Setup<'run> {
         world.on_first_rank(|| self.resume.make_way(&self.output, report))?;
         trainer.writer.write_run_json(RunStatus::Running, &trainer.learner, &trainer.progress)?;
         trainer.writer.open_logs(&trainer.progress, self.requirements.rollouts().is_some())?;
+        trainer.writer.write_held_out(datasets)?;
         trainer.trackers.begin(recipe, &self.output.folder, trainer.progress.step)?;
         let outcome = trainer.run()?;
         Ok(self.summary(outcome, trainer.writer.state.evaluation))
@@ -388,7 +391,7 @@ impl<'run> Setup<'run> {
             self.requirements.frozen_models.iter().filter(|model| model.sync().is_some()).count();
         let checkpoint_bytes = spec.checkpoint_bytes(synced_models);
         self.world.on_first_rank(|| {
-            let room = self.output.room(self.resume.keeps_stale)?;
+            let room = self.output.room(self.resume.keeps_stale || self.resume.finished_model.is_some())?;
             let export_bytes = source.export_bytes(kind)?;
             let steps = self.schedule().steps;
             retention::require_room(

@@ -2,6 +2,7 @@
 
 mod lines;
 
+use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
@@ -91,21 +92,22 @@ fn grade(
     if rules.is_empty() {
         rules.push(RewardRule::of_kind(RewardKind::Model));
     }
-    let rewards_with =
-        |model| Rewards::new(&rules, recipe.grpo.timeout.0, recipe.generation.max_tokens, model);
+    let rewards_with = |model| Rewards::new(&rules, &recipe, model);
     let prompts: Vec<_> = rows.iter().map(prompt_of).collect();
     let without_model = rewards_with(None)?;
     for prompt in &prompts {
         without_model.require_gradable(prompt, "data.train")?;
     }
+    let batches = batches_of(&prompts, rules.iter().any(RewardRule::is_pairwise))?;
     let python = Worker::default();
     world.agree(load_functions(&python, world, &rules, &[]))?;
     let completions = first_rank_first(world, Pins::default(), |pins| {
         completions_of(&rows, &rules, &recipe, pins, report)
     })?;
 
-    let opened = role
-        .map(|role| first_rank_first(world, Pins::default(), |pins| open_model(&recipe, role, pins, report)));
+    let opened = role.map(|role| {
+        first_rank_first(world, Pins::default(), |pins| open_reward_model(&recipe, role, pins, report))
+    });
     let opened = opened.transpose()?;
     let mut loaded = None;
     let mut reader = None;
@@ -121,27 +123,43 @@ fn grade(
     }
     let rewards = rewards_with(reader)?;
 
-    let rollouts: Vec<_> = prompts
-        .iter()
-        .zip(&completions)
-        .map(|(prompt, completion)| Rollout { prompt, completion, trajectory: None })
-        .collect();
-    let mut by_rule = Vec::new();
-    for batch in rollouts.chunks(ROWS_IN_A_BATCH) {
-        by_rule.extend(rewards.grade(
-            world,
-            &python,
-            loaded.as_mut().map(|(engine, model)| (engine, model)),
-            batch,
-        )?);
-        report.progress("grading", by_rule.len() as u64, rollouts.len() as u64, "rows");
+    let rollout = |&index: &usize| Rollout {
+        prompt: &prompts[index],
+        completion: &completions[index],
+        trajectory: None,
+    };
+    let mut by_row = BTreeMap::new();
+    for batch in batches {
+        let reward_model = loaded.as_mut().map(|(engine, model)| (engine, model));
+        let grades =
+            rewards.grade(world, &python, reward_model, &batch.iter().map(rollout).collect::<Vec<_>>())?;
+        by_row.extend(batch.into_iter().zip(grades));
+        report.progress("grading", by_row.len() as u64, rows.len() as u64, "rows");
     }
     let graded = |(row, Grades { values, total, .. }): (CompletionRow, Grades)| Graded {
         row,
         reward: total,
         by_rule: (values.len() > 1).then(|| rewards.by_name(&values)),
     };
-    Ok(rows.into_iter().zip(by_rule).map(graded).collect())
+    Ok(rows.into_iter().zip(by_row.into_values()).map(graded).collect())
+}
+
+/// Returns the indices of the rows that are graded together. A judge that `is_pairwise` needs all of a prompt's rows in one batch.
+fn batches_of(prompts: &[PromptRow], is_pairwise: bool) -> Result<Vec<Vec<usize>>> {
+    let mut indices = Vec::from_iter(0..prompts.len());
+    if !is_pairwise {
+        return Ok(indices.chunks(ROWS_IN_A_BATCH).map(Vec::from).collect());
+    }
+    indices.sort_by_cached_key(|&index| fingerprint(prompts[index].prompt()));
+    let groups: Vec<_> =
+        indices.chunk_by(|&one, &next| prompts[one].prompt() == prompts[next].prompt()).collect();
+    let Some(largest @ 2..) = groups.iter().map(|group| group.len()).max() else {
+        bad_input!(
+            "a judge compares the completions of a prompt, and every prompt has only one. Sample more with `zrl generate \
+             --samples`, or set the judge's column to one of reference answers"
+        );
+    };
+    Ok(groups.chunks(ROWS_IN_A_BATCH.div_ceil(largest)).map(<[_]>::concat).collect())
 }
 
 fn prompt_of(row: &CompletionRow) -> PromptRow {
@@ -201,7 +219,7 @@ fn completions_of(
 }
 
 /// Opens and downloads the reward model that has this `role` in the recipe.
-fn open_model(
+pub(super) fn open_reward_model(
     recipe: &Recipe,
     role: ModelRole,
     pins: &Pins,

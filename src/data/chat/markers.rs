@@ -30,6 +30,11 @@ impl TurnFormat {
             None => (String::new(), tokenizer.decode_completion(turn)),
         }
     }
+
+    /// Returns whether `read` gives parts of an unfinished turn that later tokens will only add to.
+    pub fn can_read_start(&self, turn: &[u32], tokenizer: &Tokenizer) -> bool {
+        !self.reasoning.as_ref().is_some_and(|format| format.is_within_opening(turn, tokenizer))
+    }
 }
 
 pub(crate) struct TemplateMarkers {

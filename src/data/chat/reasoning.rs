@@ -81,6 +81,15 @@ impl ReasoningFormat {
         tokenizer.first_special_token_in(&self.separator).is_some()
     }
 
+    /// Returns whether `turn` is still within one of the two openings, so that it may yet go on with reasoning or without.
+    pub(super) fn is_within_opening(&self, turn: &[u32], tokenizer: &Tokenizer) -> bool {
+        let openings = [&self.opening, &self.plain_opening];
+        // A token has at least one byte, so a longer turn need not be decoded.
+        openings
+            .iter()
+            .any(|opening| turn.len() < opening.len() && opening.starts_with(&tokenizer.decode(turn)))
+    }
+
     /// Returns the reasoning and the content of a turn, without special tokens. A turn that ends within its reasoning, or
     /// goes on with a tool call's header, has no content.
     pub(super) fn split(&self, turn: &[u32], tokenizer: &Tokenizer) -> (String, String) {

@@ -92,6 +92,12 @@ impl<'model> Renderer<'model> {
         })
     }
 
+    /// Returns the chat template's text for messages, each a role and a content, and for the start of the reply.
+    pub fn print_prompt(&self, messages: &[(&str, &str)]) -> Result<String> {
+        let messages = messages.iter().map(|(role, content)| Message::new(role, content)).collect();
+        self.print(messages, Map::new(), true)
+    }
+
     /// Returns the chat template's text for `messages`.
     pub(in crate::data) fn print(
         &self,

@@ -80,7 +80,7 @@ impl<'base> Exporter<'base> {
     ) -> Result<Self> {
         // The folder gets its name by a rename, which follows no link and crosses no mount point.
         let target = &target.canonicalize().unwrap_or(target.into());
-        check_target(target)?;
+        check_export_target(target)?;
         let folder = StagedDir::new(target)?;
         let is_adapter = params.iter().any(|param| param.is_adapter());
         assets.write_for_export(folder.path(), kind, is_adapter)?;
@@ -175,7 +175,7 @@ fn create_shards(folder: &Path, headers: Vec<TensorHeader>, shard_bytes: usize) 
 }
 
 /// Rejects a target that a rename could not replace.
-fn check_target(target: &Path) -> Result<()> {
+pub(crate) fn check_export_target(target: &Path) -> Result<()> {
     if target.is_file() || !names_in(target)?.is_empty() {
         bad_input!("{} exists already; export to a new or empty folder", target.display());
     }

@@ -219,6 +219,10 @@ impl Adapter {
         Ok(self)
     }
 
+    pub fn largest_rank(&self) -> usize {
+        self.ranks.values().copied().max().unwrap_or(0)
+    }
+
     pub fn dropout(&self) -> f64 {
         self.config.lora_dropout
     }

@@ -1,5 +1,6 @@
-//! Grades sampled completions: by rules, with a reward model, or with the user's program or Python functions.
+//! Grades sampled completions: by rules, with a reward model or a judge, or with the user's program or Python functions.
 
+mod judge;
 mod model;
 mod numbers;
 mod program;
@@ -7,11 +8,10 @@ mod python;
 mod rollout;
 mod rules;
 
-use std::time::Duration;
-
+pub(crate) use judge::{Judge, Question};
 pub(crate) use model::RewardModel;
 use python::{Logged, PythonGrades};
-pub(crate) use rollout::{PromptRow, Rollout};
+pub(crate) use rollout::{PromptRow, Rollout, opening_tag};
 use rules::Rule;
 use serde_json::Value;
 
@@ -21,18 +21,17 @@ use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::old_runs::OldRule;
 use crate::python::Worker;
-use crate::recipe::{RewardKind, RewardRule};
+use crate::recipe::{Recipe, RewardKind, RewardRule};
 
 /// The rewards of a run, with their regular expressions compiled once.
 pub(crate) struct Rewards<'run> {
     settings: &'run [RewardRule],
-    /// How long a reward program or function may take for one batch.
-    timeout: Duration,
+    recipe: &'run Recipe,
     rules: Vec<Rule<'run>>,
     reward_model: Option<RewardModel<'run>>,
 }
 
-/// The rewards of one sample. NaN stands for a Python function's `None`, which says that it does not apply.
+/// The rewards of one sample. NaN says that a reward does not apply, as a Python function's `None` does.
 #[derive(Default)]
 pub(crate) struct Grades {
     /// One value from each reward.
@@ -43,15 +42,16 @@ pub(crate) struct Grades {
 }
 
 impl<'run> Rewards<'run> {
-    /// `max_tokens` is the longest completion that can be sampled.
     pub fn new(
         settings: &'run [RewardRule],
-        timeout: Duration,
-        max_tokens: usize,
+        recipe: &'run Recipe,
         reward_model: Option<RewardModel<'run>>,
     ) -> Result<Self> {
-        let rules = settings.iter().map(|rule| Rule::new(rule, max_tokens)).collect::<Result<_>>()?;
-        Ok(Self { settings, timeout, rules, reward_model })
+        let rules = settings
+            .iter()
+            .map(|rule| Rule::new(rule, recipe.generation.max_tokens))
+            .collect::<Result<_>>()?;
+        Ok(Self { settings, recipe, rules, reward_model })
     }
 
     /// Returns the rewards for a run with these `pins`. One that version 0.1 began keeps the grades that it had.
@@ -71,11 +71,12 @@ impl<'run> Rewards<'run> {
         samples: &[Rollout],
     ) -> Result<Vec<Grades>> {
         world.enter("the grading of completions");
+        let timeout = self.recipe.grpo.timeout.0;
         let functions: Vec<_> = self.settings.iter().filter(|rule| rule.kind == RewardKind::Python).collect();
         let from_python = if functions.is_empty() {
             samples.iter().map(|_| PythonGrades::default()).collect()
         } else {
-            python::grade(world, python, &functions, self.timeout, samples)?
+            python::grade(world, python, &functions, timeout, samples)?
         };
 
         let mut by_rule: Vec<Vec<f64>> = Vec::new();
@@ -90,9 +91,14 @@ impl<'run> Rewards<'run> {
                     functions_done += 1;
                     from_python.iter().map(|own| own.values[functions_done - 1].unwrap_or(f64::NAN)).collect()
                 }
-                (_, Some(command)) => {
-                    world.on_first_rank(|| program::grade(command, self.timeout, samples))?
+                (RewardKind::Judge, _) => {
+                    let reference =
+                        |sample: &Rollout| rule.expected(&sample.prompt.columns).unwrap_or_default();
+                    let shares = world
+                        .on_first_rank(|| Judge::new(settings, self.recipe).grade(samples, reference))?;
+                    shares.into_iter().map(|share| share.unwrap_or(f64::NAN)).collect()
                 }
+                (_, Some(command)) => world.on_first_rank(|| program::grade(command, timeout, samples))?,
                 _ => samples.iter().map(|sample| rule.grade(sample)).collect(),
             });
         }
@@ -105,8 +111,9 @@ impl<'run> Rewards<'run> {
     }
 
     fn weighted_sum(&self, values: &[f64]) -> f64 {
-        let applies =
-            |(value, rule): &(&f64, &RewardRule)| rule.kind != RewardKind::Python || !value.is_nan();
+        let applies = |(value, rule): &(&f64, &RewardRule)| {
+            !matches!(rule.kind, RewardKind::Python | RewardKind::Judge) || !value.is_nan()
+        };
         let terms = values.iter().zip(self.settings).filter(applies);
         let sum =
             terms.map(|(value, rule)| value * rule.weight.unwrap_or(1.0)).reduce(|sum, term| sum + term);

@@ -77,18 +77,16 @@ impl<'step> Rollout<'step> {
         if let Value::Object(completion) = json!(self.completion) {
             line.extend(completion);
         }
-        if let Some(Trajectory { episode: Some(episode), tool_ranges, .. }) = self.trajectory {
-            // As in TRL, the mask is 1 where the model wrote the token.
-            let is_own = |index| u8::from(!tool_ranges.iter().any(|range| range.contains(&index)));
+        if let Some((trajectory, episode)) = self.trajectory.zip(self.episode()) {
             line.insert("messages".into(), json!(episode.messages));
-            line.insert("tool_mask".into(), (0..self.completion.tokens.len()).map(is_own).collect());
+            line.insert("tool_mask".into(), json!(trajectory.tool_mask()));
         }
         line
     }
 }
 
 /// Returns the tag, such as `<think>`, that a prompt ends with, and any white space after it. It is empty if there is none.
-fn opening_tag(prompt: &[u32], tokenizer: &Tokenizer) -> String {
+pub(crate) fn opening_tag(prompt: &[u32], tokenizer: &Tokenizer) -> String {
     let end = tokenizer.decode(&prompt[prompt.len().saturating_sub(TOKENS_OF_A_TAG)..]);
     let tag = end.rfind('<').map_or("", |start| &end[start..]);
     let name = tag.trim_end().strip_prefix('<').and_then(|rest| rest.strip_suffix('>')).unwrap_or_default();

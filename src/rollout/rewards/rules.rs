@@ -32,7 +32,11 @@ impl<'recipe> Rule<'recipe> {
         let kind = self.settings.kind;
         let column = self.settings.column.as_deref().unwrap_or("answer");
         let text = match find_field(fields, column) {
-            _ if !matches!(kind, RewardKind::Exact | RewardKind::Number) => return Ok(String::new()),
+            _ if !matches!(kind, RewardKind::Exact | RewardKind::Number)
+                && self.settings.column.is_none() =>
+            {
+                return Ok(String::new());
+            }
             Some(Value::String(text)) => text.trim().into(),
             Some(Value::Null) => String::new(),
             Some(other) => other.to_string(),
@@ -98,8 +102,8 @@ impl<'recipe> Rule<'recipe> {
                 }))
             }
             RewardKind::Regex => f64::from(given.is_some()),
-            // `Rewards::grade` computes these two for a whole batch.
-            RewardKind::Model | RewardKind::Program | RewardKind::Python => f64::NAN,
+            // `Rewards::grade` computes these for a whole batch.
+            RewardKind::Model | RewardKind::Program | RewardKind::Python | RewardKind::Judge => f64::NAN,
         }
     }
 }

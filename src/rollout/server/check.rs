@@ -71,7 +71,7 @@ impl Probe<'_> {
             return engine.world.agree(Err(self.server.client.failure(&format!(
                 "its log-probs differ from the trainer's by {gap:.2} a token, and rounding explains at most {LARGEST_GAP}. Its \
                  model `{}` must be model.path, with the same revision and quantisation",
-                self.server.base_model
+                self.server.base_model.id
             ))));
         }
         Ok(())

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use ureq::Agent;
 
@@ -34,7 +34,8 @@ pub(super) struct ExportedWeights {
     /// This name is unique to the run and the version.
     pub name: String,
     pub folder: String,
-    pub is_adapter: bool,
+    /// Whether the server holds these weights under `name`, beside its own. Otherwise they replace its own.
+    pub is_named: bool,
     /// Whether the adapter has updates for experts, which PEFT stores in one tensor for each layer.
     pub adapts_experts: bool,
 }
@@ -44,9 +45,18 @@ struct ModelList {
     data: Vec<ServedModel>,
 }
 
-#[derive(Deserialize)]
-struct ServedModel {
-    id: String,
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct ServedModel {
+    pub id: String,
+    #[serde(default)]
+    owned_by: String,
+}
+
+impl ServedModel {
+    /// Returns whether the server is `zrl serve`, which takes any export by name and can sample exactly as the ranks do.
+    pub fn is_on_zrl(&self) -> bool {
+        self.owned_by == "zrl"
+    }
 }
 
 enum Fault {
@@ -90,10 +100,10 @@ impl Client {
         Error::Failure(format!("generation.server at {} has failed: {cause}", self.url))
     }
 
-    /// Returns the name under which the server has its base model. It waits for a server that is still starting.
-    pub fn base_model(&self, gives_up: &dyn Fn() -> bool) -> Result<String> {
+    /// Returns the server's base model. It waits for a server that is still starting.
+    pub fn base_model(&self, gives_up: &dyn Fn() -> bool) -> Result<ServedModel> {
         let list: ModelList = self.with_retries(gives_up, || self.call("/v1/models", None, self.patience))?;
-        list.data.into_iter().next().map(|model| model.id).ok_or_else(|| self.failure("it has no model"))
+        list.data.into_iter().next().ok_or_else(|| self.failure("it has no model"))
     }
 
     pub fn load(&self, weights: &ExportedWeights, gives_up: &dyn Fn() -> bool) -> Result<()> {
@@ -109,7 +119,7 @@ impl Client {
 
     /// Frees the server's copy of an adapter, if the server answers.
     pub fn unload(&self, weights: &ExportedWeights) {
-        if weights.is_adapter {
+        if weights.is_named {
             let _ = self.send(
                 "/v1/unload_lora_adapter",
                 Some(json!({ "lora_name": weights.name })),
@@ -121,21 +131,22 @@ impl Client {
     pub fn complete(
         &self,
         request: &CompletionRequest,
-        base_model: &str,
+        base_model: &ServedModel,
         weights: &ExportedWeights,
         gives_up: &dyn Fn() -> bool,
     ) -> Result<CompletionReply> {
-        let model = if weights.is_adapter { &weights.name } else { base_model };
+        let model = if weights.is_named { &weights.name } else { &base_model.id };
         let time_limit = self.patience.saturating_add(TIME_FOR_A_TOKEN * request.max_tokens as u32);
         self.with_retries(gives_up, || {
             self.restore_if_needed(weights)?;
-            let (route, body) = request.to_http(model);
+            let (route, body) =
+                if base_model.is_on_zrl() { request.for_zrl(model) } else { request.for_vllm(model) };
             let reply: CompletionReply = self.call(route, Some(body), time_limit)?;
             if reply.was_aborted() {
                 return Err(Fault::Passing("it aborted a request".into()));
             }
             // An adapter is asked for by its name, but whole weights can change between two requests unnoticed.
-            if !weights.is_adapter && !reply.is_from(&weights.name) {
+            if !weights.is_named && !reply.is_from(&weights.name) {
                 return Err(Fault::Passing(
                     "it does not have this run's weights, as after a restart or another run's update".into(),
                 ));
@@ -162,9 +173,9 @@ impl Client {
     }
 
     fn load_once(&self, weights: &ExportedWeights) -> Result<(), Fault> {
-        let ExportedWeights { name, folder, is_adapter, adapts_experts } = weights;
+        let ExportedWeights { name, folder, is_named, adapts_experts } = weights;
         let post = |route, body| self.send(route, Some(body), self.patience).map(drop);
-        if *is_adapter {
+        if *is_named {
             // Another rank, or a call whose reply was lost, may have loaded this version already.
             let body = json!({ "lora_name": name, "lora_path": folder, "load_inplace": true, "is_3d_lora_weight": adapts_experts });
             post(LOAD_ADAPTER, body)?;
@@ -279,7 +290,7 @@ impl Client {
 /// A server that has been given one version of the policy.
 pub(super) struct LoadedServer {
     pub client: Arc<Client>,
-    pub base_model: String,
+    pub base_model: ServedModel,
     pub weights: ExportedWeights,
     pub vocabulary: usize,
 }

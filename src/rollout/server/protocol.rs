@@ -1,4 +1,4 @@
-//! vLLM's two routes that take token ids and return token ids.
+//! vLLM's two routes that take token ids and return token ids, and the fields that `zrl serve` adds to the first.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -35,6 +35,8 @@ struct Choice {
     finish_reason: String,
     sampling_mask: Option<Vec<Vec<u32>>>,
     weight_versions: Option<Vec<WeightVersion>>,
+    /// The sum of the entropies at all tokens, which only `zrl serve` reports.
+    entropy: Option<f64>,
 }
 
 /// The label of the weights that have sampled a range of the tokens.
@@ -67,11 +69,10 @@ impl CompletionRequest {
         self.sampler.mask_length(self.vocabulary).is_some()
     }
 
-    /// Returns the route and the body.
-    pub fn to_http(&self, model: &str) -> (&'static str, Value) {
+    fn sampling_fields(&self) -> Value {
         let TokenSampler { repetition_penalty, temperature, top_k, top_p, min_p, .. } = self.sampler;
         // The server would take any field that is left out from the model's generation config, and its end tokens too.
-        let mut fields = json!({
+        json!({
             "max_tokens": self.max_tokens,
             "temperature": temperature,
             "top_k": top_k.min(self.vocabulary),
@@ -87,7 +88,23 @@ impl CompletionRequest {
             // A seed must fit an int64.
             "seed": self.seed >> 1,
             "logprobs": 0,
-        });
+        })
+    }
+
+    /// Returns the route and the body with which `zrl serve` gives the very completion that a rank would sample.
+    pub fn for_zrl(&self, model: &str) -> (&'static str, Value) {
+        let mut fields = self.sampling_fields();
+        fields["model"] = model.into();
+        fields["prompt"] = json!(self.prompt);
+        fields["stop"] = json!(self.stop_strings);
+        fields["return_token_ids"] = true.into();
+        fields["trainer"] = json!({ "seed": self.seed, "logprobs": self.sampler.reports });
+        ("/v1/completions", fields)
+    }
+
+    /// Returns the route and the body for vLLM.
+    pub fn for_vllm(&self, model: &str) -> (&'static str, Value) {
+        let mut fields = self.sampling_fields();
         // Only this route returns sampling masks, and a server has it only if it was started for that.
         if self.needs_masks() {
             let body = json!({
@@ -123,7 +140,7 @@ impl CompletionReply {
         request: &CompletionRequest,
         has_stopped: &dyn Fn(&[u32]) -> bool,
     ) -> Result<Generated, String> {
-        let [Choice { token_ids, logprobs, finish_reason, sampling_mask, .. }] = self.choices;
+        let [Choice { token_ids, logprobs, finish_reason, sampling_mask, entropy, .. }] = self.choices;
         let mut tokens = token_ids.unwrap_or_default();
         let mut logprobs = match logprobs {
             None => Vec::new(),
@@ -156,8 +173,8 @@ impl CompletionReply {
         tokens.truncate(end.unwrap_or(tokens.len()));
         logprobs.truncate(tokens.len());
 
-        // The server reports no entropy, and the mean of minus the log-probs estimates it without bias.
-        let entropy = -logprobs.iter().copied().map(f64::from).sum::<f64>();
+        // vLLM reports no entropy, and the mean of minus the log-probs estimates it without bias.
+        let entropy = entropy.unwrap_or_else(|| -logprobs.iter().copied().map(f64::from).sum::<f64>());
         let mut generated = Generated { tokens, logprobs, entropy, has_stopped, ..Generated::default() };
         if request.needs_masks() {
             for (index, token) in generated.tokens.iter().enumerate() {

@@ -1,10 +1,10 @@
-//! The source of rollouts that has a vLLM server sample, and sends it each version of the policy as an export on disk.
+//! The source of rollouts that has a server sample, and sends it each version of the policy as an export on disk.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::check::{PROBE_TEXT, Probe};
-use super::client::{Client, ExportedWeights, LoadedServer};
+use super::client::{Client, ExportedWeights, LoadedServer, ServedModel};
 use super::pool::RequestPool;
 use super::protocol::CompletionRequest;
 use crate::engine::{Engine, Model, Sampling};
@@ -14,7 +14,7 @@ use crate::recipe::{Dtype, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::Generator;
 use crate::rollout::source::{Queue, RolloutSource};
-use crate::storage::StagedDir;
+use crate::storage::{StagedDir, write_text};
 
 pub(crate) struct SamplingServer<'run> {
     client: Arc<Client>,
@@ -62,23 +62,25 @@ impl<'run> SamplingServer<'run> {
     fn send(&self, engine: &mut Engine, policy: &Model) -> Result<Version> {
         let gives_up = || self.report.wants_stop();
         let mut folder = None;
-        let (base_model, name, path): (_, _, String) = engine.world.on_first_rank(|| {
+        let (base_model, name, path): (ServedModel, String, String) = engine.world.on_first_rank(|| {
             let base_model = self.client.base_model(&gives_up)?;
             let path =
                 folder.insert(StagedDir::new(&self.output_dir.join("weights"))?).path().join("weights");
             let unique =
                 getrandom::u64().map_err(|error| Error::Failure(format!("no random number: {error}")))?;
-            Ok((
-                base_model,
-                format!("zrl-{}-{unique:016x}", policy.updates()),
-                path.to_string_lossy().into_owned(),
-            ))
+            let name = format!("zrl-{}-{unique:016x}", policy.updates());
+            write_text(&name_file_of(&path), &name)?;
+            Ok((base_model, name, path.to_string_lossy().into_owned()))
         })?;
+        if !base_model.is_on_zrl() {
+            require_loadable(&policy.spec)?;
+        }
         engine.export(policy, Path::new(&path), Dtype::Auto)?;
 
         let spec = &policy.spec;
         let adapts_experts = spec.lora.keys().any(|id| spec.params[id.0].role == ParamRole::Expert);
-        let weights = ExportedWeights { name, folder: path, is_adapter: spec.has_adapter(), adapts_experts };
+        let is_named = spec.has_adapter() || base_model.is_on_zrl();
+        let weights = ExportedWeights { name, folder: path, is_named, adapts_experts };
         let server = LoadedServer {
             client: self.client.clone(),
             base_model,
@@ -99,7 +101,6 @@ impl<'run> SamplingServer<'run> {
         sampling: &Sampling,
         is_first: bool,
     ) -> Result<Version> {
-        require_loadable(&policy.spec)?;
         let version = self.send(engine, policy)?;
         let probe = Probe {
             server: &version.server,
@@ -107,13 +108,19 @@ impl<'run> SamplingServer<'run> {
             sampler: sampling.sampler,
             report: self.report,
         };
-        if is_first {
+        if is_first && !version.server.base_model.is_on_zrl() {
             engine.world.on_first_rank(|| probe.require_processed_logprobs())?;
         }
         // A new adapter changes nothing yet, so only a later version can show that the server ignores a part of it.
         probe.require_same_policy(engine, policy, sampling.micro_tokens)?;
         Ok(version)
     }
+}
+
+/// Returns the file beside an export that holds the name under which it is to be served. A client that has written this file has
+/// shown `zrl serve` that the export is its own.
+pub(crate) fn name_file_of(export: &Path) -> PathBuf {
+    export.with_added_extension("served-as")
 }
 
 /// Refuses the parts of an adapter that vLLM cannot load.

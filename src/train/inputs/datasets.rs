@@ -37,9 +37,9 @@ pub(crate) struct Datasets {
     pub train: Split,
     pub held_out: Option<Split>,
     /// The parts of `held_out` that `data.eval` names, in order.
-    pub(in crate::train) named_held_out: Vec<(String, Split)>,
+    named_held_out: Vec<(String, Split)>,
     overlap: Overlap,
-    pub(in crate::train) templates: Templates,
+    pub templates: Templates,
     /// The markers of the chat template, if any row is a chat.
     markers: Option<TemplateMarkers>,
 }
@@ -142,6 +142,12 @@ impl Datasets {
         Ok(())
     }
 
+    /// Returns each named set of held-out rows, or else all of them as one set without a name.
+    pub fn held_out_sets(&self) -> Vec<(Option<&String>, &Split)> {
+        let named: Vec<_> = self.named_held_out.iter().map(|(name, split)| (Some(name), split)).collect();
+        if named.is_empty() { self.held_out.iter().map(|split| (None, split)).collect() } else { named }
+    }
+
     /// Returns how the chat template writes a turn, which is nothing special unless the rows are chats.
     pub fn turn_format(&self) -> TurnFormat {
         self.markers.as_ref().map(|markers| markers.turn.clone()).unwrap_or_default()
@@ -181,8 +187,7 @@ impl Datasets {
 
     /// Refuses a row that the rewards could not grade.
     pub fn require_gradable(&self, settings: &RolloutSettings, recipe: &Recipe) -> Result<()> {
-        let rewards =
-            Rewards::new(&settings.rewards, settings.reward_timeout, recipe.generation.max_tokens, None)?;
+        let rewards = Rewards::new(&settings.rewards, recipe, None)?;
         for (split, key) in [&self.train].into_iter().chain(&self.held_out).zip(["data.train", "data.eval"]) {
             for example in split.iter() {
                 rewards.require_gradable(&PromptRow::new(&example, &self.tokenizer), key)?;

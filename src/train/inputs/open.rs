@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::python_functions::{functions_of_every_rank, load_functions};
+use super::trusted_code::NamedCode;
 use crate::activity::interruptible;
 use crate::checkpoint::{FingerprintedModel, RunFingerprint};
 use crate::data::{DataKind, Tokenizer, is_template_keyword, read_templates};
@@ -76,6 +77,9 @@ impl Inputs {
             || report.wants_stop(),
             || load_functions(&python, world, rewards, &others),
         ))?;
+        if is_trained && needs.rollouts.is_some() {
+            NamedCode::all_in(&recipe.grpo).iter().for_each(NamedCode::trust);
+        }
         let open = |pins: &Pins| {
             interruptible(|| report.wants_stop(), || Self::open_on_this_rank(recipe, needs, pins, report))
         };
@@ -251,7 +255,7 @@ impl Inputs {
 }
 
 /// Refuses a frozen model that would read the policy's tokens as other text.
-fn require_same_tokens(
+pub(crate) fn require_same_tokens(
     FrozenRole { role, usage, .. }: FrozenRole,
     frozen: &ModelSource,
     base: &ModelSource,

@@ -33,7 +33,7 @@ pub(crate) fn load_functions(
 }
 
 /// Returns the functions that every rank calls: the loss, and with episodes the tools, the environment and the rewards.
-pub(super) fn functions_of_every_rank<'run>(
+pub(crate) fn functions_of_every_rank<'run>(
     recipe: &'run Recipe,
     is_trained: bool,
     rollouts: Option<&'run RolloutSettings>,

@@ -59,6 +59,19 @@ impl SharedBase {
         let model = engine.add_frozen(source, &placement)?;
         Ok((Self { files, model, machine }, engine))
     }
+
+    pub fn source(&self) -> &ModelSource {
+        &self.files.model.source
+    }
+
+    pub fn base_fingerprint(&self) -> &str {
+        &self.files.model.base_fingerprint
+    }
+
+    /// Returns the most tokens that the model can read, if its config says.
+    pub fn context(&self) -> Option<usize> {
+        self.files.tokenizer.context
+    }
 }
 
 /// Plans a job with an adapter of rank 1 and rows of one token. If that does not fit, no job will.

@@ -109,9 +109,11 @@ fn a_uniform_model_scores_each_token_by_the_vocabulary_in_every_format() {
         project.run(&format!("{line} scores.{format}"));
     }
     assert_close(&sums(&project, "scores.jsonl"), &[-2.0 * 701_f64.ln(); 4], 1e-6);
-    let script = "import pandas as p; a = p.read_json('scores.jsonl', lines=True); print(*a.row, *a.chosen_tokens); \
+    // pandas would give pyarrow a Python file, with which pyarrow's threads sometimes abort the interpreter's exit.
+    let script = "import pandas as p, pyarrow.feather as f, pyarrow.parquet as q; \
+        a = p.read_json('scores.jsonl', lines=True); print(*a.row, *a.chosen_tokens); \
         [p.testing.assert_frame_equal(a, b, check_dtype=False) \
-        for b in (p.read_csv('scores.csv'), p.read_parquet('scores.parquet'), p.read_feather('scores.arrow'))]";
+        for b in (p.read_csv('scores.csv'), q.read_table('scores.parquet').to_pandas(), f.read_feather('scores.arrow'))]";
     let read =
         Running::new(project.program(repository(".venv/bin/python")).args(["-c", script])).ends_with(0, &[]);
     assert_eq!(read.stdout, "0 2 2 2\n");

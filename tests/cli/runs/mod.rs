@@ -3,6 +3,7 @@
 mod checkpoints;
 mod damage;
 mod defaults;
+mod extending;
 mod health;
 mod output;
 mod right_model;

@@ -88,6 +88,11 @@ impl CallFormat {
         self.opener.is_empty()
     }
 
+    /// Returns the texts with which a turn's calls may begin.
+    pub fn openers(&self) -> [&str; 2] {
+        [&self.first_opener, &self.opener]
+    }
+
     /// Returns the text before a turn's calls, and the calls. `tools` are the schemas that give the arguments' types.
     pub fn parse<'turn>(&self, turn: &'turn str, tools: &[Value]) -> (&'turn str, Vec<ToolCall>) {
         let reasoning = end_of_reasoning(turn);

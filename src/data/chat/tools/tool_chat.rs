@@ -84,6 +84,16 @@ impl<'model> ToolChat<'model> {
         (tokenizer.decode_completion(&tokenizer.encode(content).unwrap_or_default()).trim().into(), calls)
     }
 
+    /// Returns whether the `content` of an unfinished turn may turn out to be a call that has no marker before it.
+    pub fn may_be_unmarked_call(&self, content: &str) -> bool {
+        self.format.is_unmarked() && content.trim_start().starts_with('{')
+    }
+
+    /// Returns the texts with which a turn's calls may begin.
+    pub fn openers(&self) -> [&str; 2] {
+        self.format.openers()
+    }
+
     /// Returns the tokens between a `turn` of calls and the model's next turn. `results` has each tool's name and output,
     /// and `variables` are the row's own for the template.
     pub fn tokens_after(
