@@ -26,3 +26,10 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "fixtures").symlink_to(FIXTURES)
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def shopper(tmp_path_factory):
+    from shop import train_shopper
+
+    return train_shopper(tmp_path_factory.mktemp("shopper"))

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from shop import PRICES, ROWS, price
 from support import (
     MODEL,
     PATIENCE,
     REPOSITORY,
     assistant,
+    column,
     distance,
+    lines,
     processes_in,
     recipe,
     saved_steps,
@@ -211,3 +214,50 @@ def test_a_loop_that_samples_before_it_saves_resumes_to_the_same_draws(capsys):
     with zrl.Engine(recipe()) as engine:
         assert engine.sample(QUESTIONS) == unbroken
     assert "resuming after step 1" in capsys.readouterr().err
+
+
+def test_the_reference_is_the_start_on_the_policys_base_and_steps_are_logged(capfd):
+    seen = []
+
+    def loss(batch):
+        seen.extend(zip(batch.rows, batch.reference_logprobs, strict=True))
+        return weighted_likelihood(batch)
+
+    with zrl.Engine(recipe(lora={"rank": 4}), ranks=2) as engine:
+        samples = engine.sample(QUESTIONS)
+        start = engine.logprobs(samples)
+        losses = []
+        for step in range(3):
+            losses.append(engine.forward_backward(samples, loss, reference=True))
+            engine.step()
+            engine.log({"a/b": step}, reward=torch.tensor(0.5))
+            if step == 1:
+                engine.save()
+        assert engine.logprobs(samples, reference=True) == start != engine.logprobs(samples)
+    assert "shares the policy's base" in "".join(capfd.readouterr())
+    assert len(seen) == 9 and all(own.tolist() == pytest.approx(start[row], abs=1e-5) for row, own in seen)
+    assert column(lines("run/metrics.jsonl"), "loss") == losses
+
+    with zrl.Engine(recipe(lora={"rank": 4})) as resumed:
+        resumed.log(other=1)
+        assert resumed.logprobs(samples, reference=True)[0] == pytest.approx(start[0], abs=1e-5)
+    assert column(lines("run/metrics.jsonl"), "a/b") == [0, 1]
+
+
+def test_samples_with_tools_are_episodes_whose_results_get_no_logprobs(shopper):
+    with zrl.Engine(recipe(model={"path": shopper}), ranks=2) as engine:
+        for _ in range(2):
+            samples = engine.sample(
+                [row["prompt"] for row in ROWS], 2, tools=[price], max_tokens=400, min_p=0.25
+            )
+        for sample, logprobs in zip(samples, engine.logprobs(samples), strict=True):
+            assert (
+                sample.messages[-2]["content"] in PRICES.values()
+                and sample.messages[-1]["role"] == "assistant"
+            )
+            assert len(logprobs) == sum(sample.tool_mask) < len(sample.completion_ids)
+            assert logprobs == pytest.approx(sample.logprobs, abs=1e-3)
+        [cut] = engine.sample([ROWS[0]["prompt"]], tools=[price], max_turns=1, max_tokens=400, temperature=0)
+        assert len(cut.messages) == 1 and cut.messages[0]["tool_calls"]
+        with pytest.raises(zrl.InputError, match="token ids"):
+            engine.sample([[1, 2]], tools=[price])

@@ -113,6 +113,8 @@ class Host:
         episodes = Episodes(
             tools, self.functions[name] if name else None, self._loop, call.arguments["is_parallel"]
         )
+        if earlier := self._episodes.get(call.connection):
+            earlier.close()
         self._episodes[call.connection] = episodes
         return episodes.check(call.arguments["has_rewards"])
 

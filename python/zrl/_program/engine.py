@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
@@ -32,6 +33,9 @@ class Sample:
         text: The completion without special tokens.
         finished: False if sampling ended at `max_tokens`.
         logprobs: The sampler's log-prob of each token. It is empty if the completion was not sampled.
+        messages: With tools, the model's and the tools' messages. `text` is then that of the last turn.
+        tool_mask: With tools, 1 for each token of the completion that the model wrote, and 0 for each of a
+            tool's. Only the model's tokens get log-probs.
     """
 
     prompt_ids: list[int]
@@ -39,18 +43,20 @@ class Sample:
     text: str = ""
     finished: bool = True
     logprobs: list[float] = field(default_factory=list)
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    tool_mask: list[int] = field(default_factory=list)
 
 
 class Engine:
     """A model that stays loaded and sharded over its ranks, with its AdamW state.
 
-    It reads a recipe's `[model]`, `[lora]`, `[generation]` and `[optimizer]`, and resumes from the latest
-    checkpoint in `output.dir`. Without that key it starts fresh, in a new folder. Use it in a `with` block. A
-    Ctrl-C takes effect once the current call has ended, so the engine can still save.
+    It reads a recipe's `[model]`, `[lora]`, `[reference]`, `[generation]` and `[optimizer]`, and resumes from
+    the latest checkpoint in `output.dir`. Without that key it starts fresh, in a new folder. Use it in a
+    `with` block. A Ctrl-C takes effect once the current call has ended, so the engine can still save.
 
     Attributes:
         steps: The number of optimizer steps so far, with those from before a resume.
-        folder: The folder that `save` writes to. To resume, pass it as `output.dir`.
+        folder: The folder that `save` and `log` write to. To resume, pass it as `output.dir`.
     """
 
     def __init__(
@@ -60,6 +66,10 @@ class Engine:
         output = EngineFolder(recipe, overrides or {})
         self.folder = output.path
         self._must_announce_folder = output.is_new
+        # A new folder that nothing is saved or logged in is removed, so the steps' metrics wait until then.
+        self._keeps_folder = not output.is_new
+        self._unwritten: list[tuple[int, dict[str, float]]] = []
+        self._loss = 0.0
         self._job = Job()
         self._close_job = weakref.finalize(self, close_job, self._job, output)
         # The ranks ask for each request, and this is their call that waits for the next one.
@@ -72,17 +82,38 @@ class Engine:
         except BaseException:
             self._close_job()
             raise
+        self._step_began = time.monotonic()
 
     def sample(
-        self, prompts: Sequence[Prompt], samples: int = 1, *, seed: int | None = None, **generation: Any
+        self,
+        prompts: Sequence[Prompt],
+        samples: int = 1,
+        *,
+        seed: int | None = None,
+        tools: Sequence[Callable[..., Any]] = (),
+        max_turns: int | None = None,
+        **generation: Any,
     ) -> list[Sample]:
         """Returns `samples` completions for each prompt, prompt after prompt.
 
         Without a `seed`, each call draws anew, and a resumed loop repeats the draws of an unbroken one.
         `generation` overrides keys of `[generation]`, as in `temperature=0`.
+
+        With `tools`, each sample is an episode as in GRPO, of at most `max_turns` turns of the model's.
         """
+        if not all(map(callable, listed(tools))):
+            raise InputError("each of the tools must be a function")
+        names = [self._job.host.functions.replace(f"tool_{index}", tool) for index, tool in enumerate(tools)]
         keys = {f"generation.{name}": value for name, value in generation.items()}
-        lines = self._request("sample", prompts=listed(prompts), samples=samples, seed=seed, generation=keys)
+        lines = self._request(
+            "sample",
+            prompts=listed(prompts),
+            samples=samples,
+            seed=seed,
+            generation=keys,
+            tools=names,
+            max_turns=max_turns,
+        )
         return [Sample(**line) for line in lines]
 
     def encode(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> list[Sample]:
@@ -92,12 +123,21 @@ class Engine:
         lines = self._request("encode", prompts=list(prompts), completions=list(completions))
         return [Sample(**line, text=text) for line, text in zip(lines, completions, strict=True)]
 
-    def logprobs(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """Returns the model's log-prob of each token of each completion, with no gradient."""
-        return self._request("logprobs", sequences=sequences_of(samples))
+    def logprobs(self, samples: Sequence[Sample], *, reference: bool = False) -> list[list[float]]:
+        """Returns the model's log-prob of each token of each completion, with no gradient.
+
+        With `reference`, they are those of the recipe's `[reference]`, which by default is the model as it
+        was before any training. That is loaded on first use, and shares the base of a LoRA policy.
+        """
+        return self._request("logprobs", sequences=sequences_of(samples), reference=reference)
 
     def forward_backward(
-        self, samples: Sequence[Sample], loss: Callable[[Batch], Any], group_size: int = 1
+        self,
+        samples: Sequence[Sample],
+        loss: Callable[[Batch], Any],
+        group_size: int = 1,
+        *,
+        reference: bool = False,
     ) -> float:
         """Adds the gradient of the mean of `loss` over `samples` to the model's, and returns that mean.
 
@@ -106,6 +146,8 @@ class Engine:
 
         Each `group_size` consecutive samples stay together and in order in one micro-batch. A loss that
         compares samples needs this, as one over pairs does with `group_size=2`.
+
+        With `reference`, the loss also gets `batch.reference_logprobs`.
         """
         if not isinstance(group_size, numbers.Integral) or group_size < 1:
             raise InputError(f"group_size is {group_size!r:.40}, and must be a whole number of 1 or more")
@@ -113,8 +155,16 @@ class Engine:
             raise InputError(f"{len(samples)} samples cannot be divided into groups of {group_size}")
         name = self._job.host.functions.replace("loss", loss)
         sequences = sequences_of(samples)
-        mean = self._request("forward_backward", sequences=sequences, loss=name, group_size=int(group_size))
-        return math.nan if mean is None else mean
+        mean = self._request(
+            "forward_backward",
+            sequences=sequences,
+            loss=name,
+            group_size=int(group_size),
+            reference=reference,
+        )
+        mean = math.nan if mean is None else mean
+        self._loss += mean
+        return mean
 
     def step(self, lr: float | None = None) -> float:
         """Applies and clears the gradients, and returns their norm. If that is NaN, nothing was updated.
@@ -123,13 +173,32 @@ class Engine:
         """
         if lr is not None and not math.isfinite(lr):
             raise InputError(f"the learning rate is {lr}")
-        norm = self._request("step", lr=lr)
-        return math.nan if norm is None else norm
+        metrics = self._request("step", lr=lr)
+        began, self._step_began = self._step_began, time.monotonic()
+        loss, self._loss = self._loss, 0.0
+        self._write({"loss": loss, **metrics, "seconds": self._step_began - began})
+        return math.nan if metrics["grad_norm"] is None else metrics["grad_norm"]
+
+    def log(self, metrics: Mapping[str, float] | None = None, /, **named: float) -> None:
+        """Adds numbers to metrics.jsonl in `folder`, under the current step, for `zrl report` to draw.
+
+        Each step's loss, gradient norm, learning rate and seconds are there already.
+        """
+        try:
+            line = {str(name): float(value) for name, value in {**(metrics or {}), **named}.items()}
+        except (TypeError, ValueError) as error:
+            raise InputError(f"each metric must be one number: {error}") from None
+        if "step" in line:
+            raise InputError("a metric cannot be called `step`, since each line has the engine's own")
+        self._keeps_folder = True
+        self._write(line)
 
     def save(self) -> None:
         """Writes a checkpoint. The latest two are kept, and resume on any number of ranks."""
         self._request("save")
         # Before the first step there is nothing to save.
+        self._keeps_folder |= self.steps > 0
+        self._write({})
         if self._must_announce_folder and self.steps > 0:
             self._must_announce_folder = False
             self._job.note(f"saved to {self.folder}. To resume from there, set output.dir to that folder")
@@ -154,6 +223,14 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _write(self, metrics: dict[str, Any]) -> None:
+        # JSON has no NaN or infinity.
+        if finite := {name: own for name, own in metrics.items() if own is not None and math.isfinite(own)}:
+            self._unwritten.append((self.steps, finite))
+        if self._keeps_folder and self._unwritten:
+            lines, self._unwritten = self._unwritten, []
+            self._request("log", lines=lines)
 
     def _request(self, method: str, **arguments: Any) -> Any:
         request = as_json({"method": method, **arguments})
@@ -198,4 +275,7 @@ def listed(items: Sequence[Any]) -> list[Any]:
 def sequences_of(samples: Sequence[Sample]) -> list[dict[str, Any]]:
     if not samples:
         raise InputError("the list of samples is empty")
-    return [{"prompt_ids": own.prompt_ids, "completion_ids": own.completion_ids} for own in samples]
+    return [
+        {"prompt_ids": own.prompt_ids, "completion_ids": own.completion_ids, "tool_mask": own.tool_mask}
+        for own in samples
+    ]

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 import pytest
+from shop import PRICES, ROWS, price
 from support import (
     PATIENCE,
     assert_same_metrics,
-    assistant,
     column,
     command,
     distance,
@@ -29,54 +29,6 @@ from vllm_stand_in import StandIn
 
 import zrl
 from zrl import tool_schema
-
-PRICES = {"tea": "3", "jam": "5 a jar"}
-ROWS = [{"prompt": user(f"Order {n}."), "number": n} for n in range(4)]
-
-
-def price(item: str) -> str:
-    """Looks up.
-
-    Args:
-        item: A name.
-    """
-    return PRICES[item]
-
-
-def call(name, item):
-    function = {"name": name, "arguments": {"item": item}}
-    return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
-
-
-def result(text):
-    return {"role": "tool", "name": "price", "content": text}
-
-
-@pytest.fixture(scope="module")
-def shopper(tmp_path_factory):
-    """Returns a model that calls `price` for one or two items, one of which is unknown, and then answers."""
-    import trl
-
-    error = str({"error": "'ice'"})
-    openings = [
-        [call("price", "tea"), result("3")],
-        [call("price", "jam"), result("5 a jar")],
-        [call("price", "ice"), result(error), call("price", "tea"), result("3")],
-    ]
-    rows = [
-        {"messages": [*row["prompt"], *opening, *assistant(answer)], "tools": [tool_schema(price)]}
-        for row, opening, answer in itertools.product(
-            ROWS, openings, ["Yes.", "<think>\nDear.\n</think>\n\nNo, thanks."]
-        )
-    ]
-    settings = recipe(
-        # TRL reads calls only for the templates that it knows.
-        data={"template": Path(trl.__file__).parent / "chat_templates/qwen2_5.jinja", "shuffle": True},
-        train={"batch_size": 8, "max_steps": 400},
-        optimizer={"lr": 1e-2, "epsilon": 1e-8, "schedule": "linear"},
-        output={"dir": tmp_path_factory.mktemp("shopper")},
-    )
-    return str(zrl.train("sft", settings, data=rows).model)
 
 
 def shopping(model, **sections):

@@ -1,8 +1,14 @@
 //! `zrl engine`, which keeps a model loaded and does what a training loop in Python asks of it.
+//!
+//! protocol.rs has the requests. sampling.rs, reference.rs and metrics.rs each serve some of them.
+
+mod metrics;
+mod protocol;
+mod reference;
+mod sampling;
 
 use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -14,7 +20,7 @@ use crate::checkpoint::RunState;
 use crate::checkpoint::names::{checkpoint_path, saved_steps};
 use crate::data::{DataKind, Example, Renderer, Templates, Tokenizer, TurnFormat};
 use crate::distributed::World;
-use crate::engine::{AdamW, Engine, LogProbs, Model, Placement, Prompt};
+use crate::engine::{AdamW, Engine, LogProbs, Model, Placement};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Pins;
 use crate::model::{ModelSource, trained_tokens_in};
@@ -22,11 +28,14 @@ use crate::objective::{LossInputs, PythonLoss};
 use crate::old_runs::Release;
 use crate::planner::scoring_micro_tokens;
 use crate::python::{Caller, Worker};
-use crate::recipe::{Keys, PythonName, Recipe};
+use crate::recipe::{ModelRole, PythonName, Recipe};
 use crate::reporter::Reporter;
-use crate::rollout::{Generator, sample_seed};
 use crate::storage::{read_json, write_json};
 use crate::train::ChatFormat;
+use metrics::MetricsLog;
+use protocol::{Request, TokenIds, require_known};
+use reference::Reference;
+use sampling::LoopSampler;
 
 const COMMAND: &str = "engine";
 /// This file lies beside the checkpoints, since a loop may sample and save again without a step.
@@ -40,32 +49,16 @@ struct SavedDraws {
     draws: u64,
 }
 
-/// The methods of `zrl.Engine`.
-#[derive(Serialize, Deserialize)]
-#[serde(tag = "method", rename_all = "snake_case")]
-enum Request {
-    Encode { prompts: Vec<Value>, completions: Vec<String> },
-    Sample { prompts: Vec<Value>, samples: usize, seed: Option<u64>, generation: Keys },
-    Logprobs { sequences: Vec<TokenIds> },
-    ForwardBackward { sequences: Vec<TokenIds>, loss: PythonName, group_size: NonZeroUsize },
-    Step { lr: Option<f64> },
-    Save,
-    Export { folder: PathBuf },
-    Close,
-}
-
-#[derive(Serialize, Deserialize)]
-struct TokenIds {
-    prompt_ids: Vec<u32>,
-    completion_ids: Vec<u32>,
-}
-
 struct Resident<'run> {
     recipe: &'run Recipe,
     engine: Engine,
     policy: Model,
+    reference: Reference<'run>,
+    metrics: MetricsLog,
     checkpoints: Checkpoints<'run>,
     tokenizer: &'run Tokenizer,
+    templates: &'run Templates,
+    pins: &'run Pins,
     renderer: Renderer<'run>,
     turn_format: TurnFormat,
     python: &'run Worker,
@@ -106,10 +99,14 @@ pub(crate) fn serve_python(world: &World, recipe: Recipe, report: &dyn Reporter)
     let mut resident = Resident {
         recipe,
         policy,
+        reference: Reference::new(recipe, base, pins, report),
+        metrics: MetricsLog::new(folder, steps),
         engine,
         steps,
         checkpoints,
         tokenizer,
+        templates,
+        pins,
         renderer: Renderer::new(tokenizer, templates, pins)?,
         turn_format: templates.turn_format(tokenizer, pins),
         python,
@@ -178,7 +175,7 @@ fn for_training(
     Ok(format.applied_to(source))
 }
 
-impl Resident<'_> {
+impl<'run> Resident<'run> {
     /// Collective.
     fn serve(&mut self, request: Request) -> Result<Value> {
         match request {
@@ -186,21 +183,39 @@ impl Resident<'_> {
                 let encode = |(prompt, completion): (&Value, &String)| {
                     let Example { prompt, completions, .. } =
                         self.renderer.render(prompt, Some(completion))?;
-                    Ok(json!(TokenIds { prompt_ids: prompt, completion_ids: completions.concat() }))
+                    Ok(json!(TokenIds {
+                        prompt_ids: prompt,
+                        completion_ids: completions.concat(),
+                        tool_mask: Vec::new()
+                    }))
                 };
                 prompts.iter().zip(&completions).map(encode).collect()
             }
-            Request::Sample { prompts, samples, seed, generation } => {
-                self.sample(&prompts, samples, seed, &generation)
+            Request::Sample(request) => {
+                // A resumed loop repeats the draws, since their seed follows from the steps and the calls since the last step.
+                let drawn = (self.recipe.train.seed.wrapping_add(self.draws << 32), self.steps);
+                let (seed, step) = request.seed.map_or(drawn, |seed| (seed, 0));
+                let samples =
+                    self.sampler().sample(&mut self.engine, &mut self.policy, request, seed, step)?;
+                self.draws += 1;
+                Ok(samples)
             }
-            Request::Logprobs { sequences } => {
+            Request::Logprobs { sequences, reference } => {
                 let batch = self.examples(sequences)?;
                 let micro_batches =
                     self.engine.micro_batches(&self.policy.spec, &batch, self.micro_tokens())?;
-                Ok(json!(self.engine.score_batch(&mut self.policy, &batch, &micro_batches)?))
+                let model = if reference {
+                    self.reference.load(&mut self.engine, &self.policy)?
+                } else {
+                    &mut self.policy
+                };
+                Ok(json!(self.engine.score_batch(model, &batch, &micro_batches)?))
             }
-            Request::ForwardBackward { sequences, loss, group_size } => {
-                self.forward_backward(&self.examples(sequences)?, loss, group_size.get())
+            Request::ForwardBackward { sequences, loss, group_size, reference } => {
+                self.forward_backward(&self.examples(sequences)?, loss, group_size.get(), reference)
+            }
+            Request::Log { lines } => {
+                self.metrics.write(&self.engine.world, &lines, self.report).map(|()| Value::Null)
             }
             Request::Step { lr } => self.step(lr),
             Request::Save => self.save().map(|()| Value::Null),
@@ -211,52 +226,17 @@ impl Resident<'_> {
         }
     }
 
-    fn sample(
-        &mut self,
-        prompts: &[Value],
-        samples: usize,
-        seed: Option<u64>,
-        generation: &Keys,
-    ) -> Result<Value> {
-        let settings = self.recipe.with(generation)?.generation;
-        let mut prompt_ids = Vec::new();
-        for prompt in prompts {
-            let ids = Vec::deserialize(prompt)
-                .or_else(|_| self.renderer.render(prompt, None).map(|row| row.prompt))?;
-            self.require_known(&ids)?;
-            prompt_ids.push(ids);
+    fn sampler(&self) -> LoopSampler<'run> {
+        let Self { recipe, tokenizer, templates, pins, python, report, .. } = *self;
+        LoopSampler {
+            recipe,
+            tokenizer,
+            templates,
+            turn_format: self.turn_format.clone(),
+            pins,
+            python,
+            report,
         }
-
-        let (seed, step) = seed
-            .map_or((self.recipe.train.seed.wrapping_add(self.draws << 32), self.steps), |seed| (seed, 0));
-        self.draws += 1;
-        let mut requests = Vec::new();
-        for (index, tokens) in (0..).zip(&prompt_ids) {
-            requests.extend(
-                (0..samples).map(|sample| Prompt { tokens, seed: sample_seed(seed, step, index, sample) }),
-            );
-        }
-        let source = &self.policy.source;
-        let generator = Generator::new(
-            &settings,
-            source,
-            self.tokenizer,
-            self.turn_format.clone(),
-            self.micro_tokens(),
-            &self.engine,
-            self.report,
-        )?;
-        let samples = generator.generate(&mut self.engine, &mut self.policy, &requests)?;
-        let lines = samples.into_iter().zip(&requests).map(|(sample, prompt)| {
-            json!({
-                "prompt_ids": prompt.tokens,
-                "completion_ids": sample.completion.tokens,
-                "text": sample.completion.text,
-                "finished": sample.completion.finished,
-                "logprobs": sample.logprobs,
-            })
-        });
-        Ok(lines.collect())
     }
 
     /// Adds the gradient of the mean of `function` over `batch`, and returns that mean.
@@ -265,6 +245,7 @@ impl Resident<'_> {
         batch: &[Example],
         function: PythonName,
         group_size: usize,
+        with_reference: bool,
     ) -> Result<Value> {
         let timeout = self.recipe.train.timeout.0;
         let loss =
@@ -272,14 +253,27 @@ impl Resident<'_> {
         let divisor = loss.divisor(batch);
         let micro_batches =
             self.engine.micro_batches_of_groups(&self.policy.spec, batch, group_size, self.micro_tokens())?;
+        let mut of_reference = None;
+        if with_reference {
+            let reference = self.reference.load(&mut self.engine, &self.policy)?;
+            of_reference = Some(self.engine.score_batch(reference, batch, &micro_batches)?);
+        }
         let mut values = Vec::new();
         for micro_batch in &micro_batches {
             self.engine.forward_backward(&mut self.policy, &micro_batch.pack, |policy: &LogProbs| {
+                let mut frozen = BTreeMap::new();
+                if let Some(scores) = &of_reference {
+                    let own = micro_batch.examples.iter().flat_map(|&index| &scores[index]).copied();
+                    frozen.insert(
+                        ModelRole::REFERENCE,
+                        LogProbs::new(policy.constants(own)?, &micro_batch.pack),
+                    );
+                }
                 let by_example = loss.compute(&LossInputs {
                     batch,
                     indices: &micro_batch.examples,
                     policy,
-                    frozen: &BTreeMap::new(),
+                    frozen: &frozen,
                     old_logprobs: None,
                     prescored: &BTreeMap::new(),
                 })?;
@@ -316,33 +310,25 @@ impl Resident<'_> {
         let norm = self.engine.step(&mut self.policy, &AdamW::of(settings, lr))?;
         self.steps += 1;
         self.draws = 0;
-        Ok(json!(norm))
+        Ok(json!({ "grad_norm": norm, "learning_rate": lr }))
     }
 
     fn examples(&self, sequences: Vec<TokenIds>) -> Result<Vec<Example>> {
         let mut batch = Vec::new();
-        for (row, TokenIds { prompt_ids, completion_ids }) in (0..).zip(sequences) {
-            self.require_known(&prompt_ids)?;
-            self.require_known(&completion_ids)?;
+        for (row, sequence) in (0..).zip(sequences) {
+            let unscored = sequence.tool_ranges()?;
+            let TokenIds { prompt_ids, completion_ids, .. } = sequence;
+            require_known(&prompt_ids, &self.policy.spec)?;
+            require_known(&completion_ids, &self.policy.spec)?;
             batch.push(Example {
                 row,
                 prompt: prompt_ids,
                 completions: vec![completion_ids],
+                unscored,
                 ..Example::default()
             });
         }
         Ok(batch)
-    }
-
-    /// Every rank must refuse bad tokens, and not only the one that would compute them.
-    fn require_known(&self, tokens: &[u32]) -> Result<()> {
-        let vocabulary = self.policy.spec.vocabulary;
-        if tokens.is_empty() || tokens.iter().any(|&token| token as usize >= vocabulary) {
-            bad_input!(
-                "a prompt or a completion is empty, or has a token outside the vocabulary of {vocabulary}"
-            );
-        }
-        Ok(())
     }
 
     fn micro_tokens(&self) -> usize {
