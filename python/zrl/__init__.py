@@ -9,7 +9,7 @@ The package starts the `zrl` program, which does the work, and runs your functio
 from ._errors import Error, InputError
 from ._host.loss import Batch
 from ._host.schemas import tool_schema
-from ._program.commands import generate, logprobs, plan, score
+from ._program.commands import compare, eval, export, generate, logprobs, plan, score
 from ._program.engine import Engine, Sample
 from ._program.train import Run, train
 
@@ -20,6 +20,9 @@ __all__ = [
     "InputError",
     "Run",
     "Sample",
+    "compare",
+    "eval",
+    "export",
     "generate",
     "logprobs",
     "plan",

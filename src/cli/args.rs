@@ -8,6 +8,7 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use serde::de::DeserializeOwned;
 
 use super::{examples, init};
+use crate::commands::Runtime;
 use crate::engine::CHECKER_COMMAND;
 use crate::error::Result;
 use crate::objective;
@@ -96,21 +97,11 @@ pub(super) enum Command {
         #[arg(long, value_name = "FILE")]
         output: PathBuf,
     },
-    /// Evaluate the model against the reference on held-out data
-    Eval {
-        #[command(flatten)]
-        job: JobArgs,
-        /// The training command whose metrics to report [default: the one with a section in the recipe, else dpo for
-        /// pairs and sft for other data]
-        #[arg(long = "for", value_name = "COMMAND", value_parser = method_parser())]
-        method: Option<Method>,
-        /// The number of held-out prompts to show with completions from before and after training
-        #[arg(long, value_name = "N", default_value_t = 3)]
-        samples: usize,
-        /// Print one JSON object
-        #[arg(long)]
-        json: bool,
-    },
+    /// Say whether a run's model is better than the one that it began from, or evaluate a recipe's model
+    #[command(mut_arg("recipe", |arg| arg.value_name("RUN_OR_RECIPE").help("A run's folder or one of its checkpoints, or a recipe")))]
+    Eval(EvalArgs),
+    /// Sample several models on the same prompts, grade them, and give each one's win rate against the first
+    Compare(CompareArgs),
     /// Show the tokenized data that will be trained on, without loading weights
     Data(DataArgs),
     /// Estimate each rank's memory and whether the run fits, from config.json alone
@@ -119,8 +110,9 @@ pub(super) enum Command {
     Doctor(DoctorArgs),
     /// List or prune the cache of tokens, reference log-probs, exported checkpoints and kernels
     Cache(CacheArgs),
-    /// Serve a fine-tuning API over HTTP, which trains LoRA adapters on one loaded base model
+    /// Serve OpenAI's APIs over HTTP: completions, and the fine-tuning of LoRA adapters, on one loaded base model
     #[command(
+        mut_arg("recipe", |arg| arg.value_name("MODEL_OR_RECIPE").help("A model, a run's folder, or a recipe")),
         after_help = "Set ZRL_API_KEY to require that key as a bearer token. Listening beyond loopback needs a key."
     )]
     Serve {
@@ -130,28 +122,9 @@ pub(super) enum Command {
         #[arg(long, value_name = "ADDRESS:PORT", default_value = "127.0.0.1:8080")]
         listen: String,
     },
-    /// Write a checkpoint or a merged adapter as a Hugging Face folder
-    Export {
-        /// A checkpoint, an adapter, or a run's folder (which stands for its latest checkpoint)
-        checkpoint: PathBuf,
-        /// Merge the adapter into its base model, and write a full model
-        #[arg(long)]
-        merge: bool,
-        /// The base model, if it is no longer where the run found it
-        #[arg(long, value_name = "MODEL")]
-        base: Option<String>,
-        /// The folder to write, which must be new or empty
-        #[arg(long, value_name = "DIR")]
-        output: PathBuf,
-        /// The dtype of the weights. auto is the run's precision for a checkpoint, the base model's dtype for a merged
-        /// adapter folder, and fp32 for an adapter that is not merged
-        #[arg(long, default_value = "auto", value_parser = keyword_parser::<Dtype>(["auto", "bf16", "fp16", "fp32"]))]
-        dtype: Dtype,
-        /// The maximum size of one weights file [default: 5GB]
-        #[arg(long, value_name = "SIZE")]
-        shard_size: Option<ByteSize>,
-    },
-    /// Write one HTML page with the curves, memory and hardest pairs of one or more runs
+    /// Write a checkpoint or a merged adapter as a Hugging Face folder, or for vLLM, Ollama or llama.cpp
+    Export(ExportArgs),
+    /// Write one HTML page with the settings, curves, memory and samples of one or more runs
     Report {
         /// The runs' output folders
         #[arg(required = true, value_name = "RUN_DIR")]
@@ -175,10 +148,10 @@ pub(super) enum Command {
 #[derive(Args)]
 pub(super) struct RecipeArgs {
     /// The recipe, a TOML file
-    recipe: PathBuf,
+    pub recipe: PathBuf,
     /// Override a key of the recipe, with a TOML value or a bare string
     #[arg(long, value_name = "SECTION.KEY=VALUE")]
-    set: Vec<String>,
+    pub set: Vec<String>,
 }
 
 impl RecipeArgs {
@@ -196,6 +169,18 @@ impl RecipeArgs {
     pub fn without_data(&self) -> Result<Recipe> {
         checked(Recipe::load_without_data(&self.recipe, &self.set)?)
     }
+
+    /// Loads the recipe like `without_data`, or makes one if the argument names a model or a run.
+    pub fn or_of_model(&self) -> Result<Recipe> {
+        let path = &self.recipe;
+        if !path.is_dir() && (path.exists() || path.extension().is_some_and(|extension| extension == "toml"))
+        {
+            return self.without_data();
+        }
+        let full = path.canonicalize().unwrap_or(path.clone());
+        let keys = [("model.path".into(), path.to_string_lossy().into())].into();
+        checked(Recipe::of_keys(&full.file_name().unwrap_or_default().to_string_lossy(), &keys, &self.set)?)
+    }
 }
 
 /// Refuses an unknown loss before any rank starts, whichever command the recipe is given to.
@@ -211,6 +196,90 @@ pub(super) struct JobArgs {
     /// The number of ranks to start on this machine [default: one per visible GPU, else 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
     pub ranks: Option<u16>,
+}
+
+#[derive(Args)]
+pub(super) struct EvalArgs {
+    #[command(flatten)]
+    pub job: JobArgs,
+    /// For a run, further data whose loss shows forgetting. Repeat the flag for several sets
+    #[arg(long, value_name = "[NAME=]FILE")]
+    pub data: Vec<String>,
+    /// For a run, the most held-out prompts to sample completions for [default: 256]
+    #[arg(long, value_name = "N")]
+    pub prompts: Option<usize>,
+    /// Run the reward programs, functions and judges of a run that you have not trained yourself
+    #[arg(long)]
+    pub trust_code: bool,
+    /// For a recipe, the training command whose metrics to report [default: the one with a section in the recipe, else dpo
+    /// for pairs and sft for other data]
+    #[arg(long = "for", value_name = "COMMAND", value_parser = method_parser())]
+    pub method: Option<Method>,
+    /// The number of held-out prompts to show with completions from before and after training
+    #[arg(long, value_name = "N", default_value_t = 3)]
+    pub samples: usize,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub(super) struct CompareArgs {
+    /// Two or more models, adapters, runs or checkpoints. The first is the baseline
+    #[arg(required = true, num_args = 2.., value_name = "MODEL")]
+    pub models: Vec<String>,
+    /// The prompts: a data file, a folder or a Hub data set
+    #[arg(long, value_name = "FILE")]
+    pub data: String,
+    /// The recipe whose grpo.rewards grade, and whose generation section samples [default: that of the first run]
+    #[arg(long)]
+    pub recipe: Option<PathBuf>,
+    /// The number of completions for each prompt
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    pub samples: u16,
+    /// Run the reward programs, functions and judges of a run that you have not trained yourself
+    #[arg(long)]
+    pub trust_code: bool,
+    /// A JSON Lines file to write every completion to
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// Override a key of the recipe, with a TOML value or a bare string
+    #[arg(long, value_name = "SECTION.KEY=VALUE")]
+    pub set: Vec<String>,
+    /// The number of ranks to start on this machine [default: one per visible GPU, else 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=256))]
+    pub ranks: Option<u16>,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub(super) struct ExportArgs {
+    /// A checkpoint, an adapter, or a run's folder (which stands for its latest checkpoint)
+    pub checkpoint: PathBuf,
+    /// Write what this runtime loads, and merge an adapter that it cannot load
+    #[arg(long = "for", value_name = "RUNTIME", value_parser = keyword_parser::<Runtime>(["vllm", "ollama", "llama.cpp"]))]
+    pub runtime: Option<Runtime>,
+    /// llama.cpp's convert_hf_to_gguf.py, or a checkout of llama.cpp [default: the script on PATH]
+    #[arg(long, value_name = "PATH", requires = "runtime")]
+    pub converter: Option<PathBuf>,
+    /// Merge the adapter into its base model, and write a full model
+    #[arg(long)]
+    pub merge: bool,
+    /// The base model, if it is no longer where the run found it
+    #[arg(long, value_name = "MODEL")]
+    pub base: Option<String>,
+    /// The folder to write, which must be new or empty
+    #[arg(long, value_name = "DIR")]
+    pub output: PathBuf,
+    /// The dtype of the weights. auto is the run's precision for a checkpoint, the base model's dtype for a merged
+    /// adapter folder, and fp32 for an adapter that is not merged
+    #[arg(long, default_value = "auto", value_parser = keyword_parser::<Dtype>(["auto", "bf16", "fp16", "fp32"]))]
+    pub dtype: Dtype,
+    /// The maximum size of one weights file [default: 5GB]
+    #[arg(long, value_name = "SIZE")]
+    pub shard_size: Option<ByteSize>,
 }
 
 #[derive(Args)]

@@ -3,7 +3,7 @@
 use clap::Command;
 
 /// Each command's name, with its example command lines.
-const EXAMPLES: [(&str, &[&str]); 21] = [
+const EXAMPLES: [(&str, &[&str]); 22] = [
     ("init", &["zrl init smollm2-135m"]),
     (
         "import",
@@ -30,17 +30,26 @@ const EXAMPLES: [(&str, &[&str]); 21] = [
     ),
     ("score", &["zrl score recipe.toml --set data.train=samples.jsonl --pairs --output pairs.jsonl"]),
     ("logprobs", &["zrl logprobs recipes/smollm2-135m.toml --output scores.parquet"]),
-    ("eval", &["zrl eval recipe.toml --set model.path=runs/demo/model --set reference.path=owner/base"]),
+    (
+        "eval",
+        &[
+            "zrl eval runs/demo",
+            "zrl eval runs/demo --data math=sums.jsonl --json",
+            "zrl eval recipe.toml --for sft",
+        ],
+    ),
+    ("compare", &["zrl compare owner/base runs/one runs/another --data prompts.csv --recipe judge.toml"]),
     ("data", &["zrl data recipe.toml --samples 10", "zrl data recipe.toml --for sft --json"]),
     ("plan", &["zrl plan recipes/llama8b.toml --ranks 3 --gpu h100-80gb"]),
     ("doctor", &["zrl doctor --ranks 8", "zrl doctor --model Qwen/Qwen3-8B"]),
     ("cache", &["zrl cache", "zrl cache prune --keep 10GiB"]),
-    ("serve", &["zrl serve recipe.toml --listen 127.0.0.1:8080"]),
+    ("serve", &["zrl serve runs/demo", "zrl serve recipe.toml --listen 127.0.0.1:8080"]),
     (
         "export",
         &[
             "zrl export runs/demo/checkpoints/step-100 --output tuned",
             "zrl export runs/lora --merge --output merged",
+            "zrl export runs/demo --for ollama --converter ../llama.cpp --output for-ollama",
         ],
     ),
     ("report", &["zrl report runs/one runs/another --output report.html"]),

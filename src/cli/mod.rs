@@ -14,16 +14,17 @@ mod ranks;
 mod report;
 mod results;
 mod signals;
+mod verdict;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use args::{Cli, Command, DoctorArgs, JobArgs, TrainArgs};
+use args::{Cli, Command, DoctorArgs, ExportArgs, JobArgs, TrainArgs};
 use console::Console;
 use exit::{DONE, FAILED, STOPPED, exit, exit_for_error};
 use ranks::{RunMode, on_ranks};
-use results::{format_comparison, format_metrics};
+use results::format_metrics;
 
 use crate::activity::Activity;
 use crate::commands::{self, ExportRequest};
@@ -116,17 +117,8 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
                     .map(|()| (DONE, String::new()))
             })
         }
-        Command::Eval { job, method, samples, json } => {
-            on_ranks(job.ranks, job.recipe.load()?, RunMode::Plain, heartbeat, |world, recipe, console| {
-                let (mut metrics, samples) = commands::evaluate(world, recipe, *method, *samples, console)?;
-                if !json {
-                    let comparisons: String = samples.iter().map(format_comparison).collect();
-                    return Ok((DONE, comparisons + &format_metrics(&metrics)));
-                }
-                metrics.insert("answers".into(), serde_json::json!(samples));
-                Ok((DONE, format!("{}\n", serde_json::Value::from(metrics))))
-            })
-        }
+        Command::Eval(request) => verdict::run_eval(request, heartbeat),
+        Command::Compare(request) => verdict::run_compare(request, heartbeat),
         Command::Serve { job, listen } => run_server(job, listen, heartbeat),
         // The caller decides when to save, so a scheduler's signal to the whole job must not end the ranks.
         Command::Engine(job) => on_ranks(
@@ -141,18 +133,24 @@ fn run(command: &Command, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
         Command::Plan(request) => plan::show(request).map(|()| DONE),
         Command::Doctor(request) => run_doctor(request, heartbeat),
         Command::Data(request) => inspect::show(request).map(|()| DONE),
-        Command::Export { checkpoint, output, merge, base, dtype, shard_size } => {
-            let request = ExportRequest {
-                from: checkpoint,
-                target: output,
-                merge: *merge,
-                base: base.as_deref(),
-                dtype: *dtype,
-                shard_bytes: shard_size.map_or(crate::model::SHARD_BYTES, |size| size.as_u64() as usize),
-            };
-            commands::export(&request, &Console::new(true)).map(|()| DONE)
-        }
+        Command::Export(request) => run_export(request).map(|()| DONE),
     }
+}
+
+fn run_export(args: &ExportArgs) -> Result<()> {
+    let request = ExportRequest {
+        from: &args.checkpoint,
+        target: &args.output,
+        merge: args.merge,
+        base: args.base.as_deref(),
+        dtype: args.dtype,
+        shard_bytes: args.shard_size.map_or(crate::model::SHARD_BYTES, |size| size.as_u64() as usize),
+    };
+    let console = Console::new(true);
+    let Some(runtime) = args.runtime else { return commands::export(&request, &console) };
+    let command = commands::export_for(runtime, &request, args.converter.as_deref(), &console)?;
+    console.note(&format!("exported to {}. This command loads it:", args.output.display()));
+    console::print_result(|out| writeln!(out, "{command}"))
 }
 
 fn run_import(files: &[PathBuf], method: Option<Method>, ranks: Option<u64>) -> Result<u8> {
@@ -169,7 +167,7 @@ fn run_import(files: &[PathBuf], method: Option<Method>, ranks: Option<u64>) -> 
 }
 
 fn run_server(job: &JobArgs, listen: &str, heartbeat: &mut Option<Heartbeat>) -> Result<u8> {
-    let recipe = job.recipe.without_data()?;
+    let recipe = job.recipe.or_of_model()?;
     let auth = Auth::new(listen, std::env::var(API_KEY).ok())?;
     serve::check_recipe(&recipe)?;
     // zrl's launcher opens the socket itself, so that it stays open while the ranks restart.

@@ -1,4 +1,4 @@
-//! `zrl eval`: held-out metrics, and a few completions before and after training.
+//! `zrl eval RECIPE`: held-out metrics, and a few completions before and after training.
 
 use std::collections::BTreeMap;
 
@@ -78,13 +78,13 @@ pub(crate) fn evaluate(
     let unscored_reference =
         if scores_reference { None } else { learner.frozen.remove(&ModelRole::REFERENCE) };
     if learner.frozen.get(&ModelRole::REFERENCE).is_some_and(|reference| reference.is_policy_at_start) {
-        report.warn(&own_reference_warning(recipe));
+        report.warn("the model is its own reference, so every reward is 0. To judge a trained one, use `zrl eval RUN`");
     }
     for frozen in learner.frozen.values_mut() {
         frozen.prepare_for(learner.engine, held_out.iter())?;
     }
     if source.spec.classifier.is_some_and(|head| head.is_new) && source.adapter.is_none() {
-        report.warn("the model's head is untrained. To judge a trained one, add --set model.path=RUN/model");
+        report.warn("the model's head is untrained. To judge a trained one, use `zrl eval RUN`");
     }
     let evaluation = learner.evaluate(&inputs.datasets, || false, report)?;
     let metrics = evaluation.map(|evaluation| evaluation.metrics).unwrap_or_default();
@@ -148,7 +148,7 @@ fn open_inputs(
 }
 
 /// Collective. Returns the text of each example's completion, or none at all if a rank has no room for the model.
-fn complete(
+pub(super) fn complete(
     generator: &Generator,
     engine: &mut Engine,
     model: &mut Model,
@@ -175,13 +175,4 @@ fn complete(
 fn names_reward_model(recipe: &Recipe) -> bool {
     ModelSource::of(&recipe.model, 0, &Pins::default(), &Silent)
         .is_ok_and(|source| source.spec.classifier.is_some())
-}
-
-fn own_reference_warning(recipe: &Recipe) -> String {
-    let advice = if recipe.trains_adapter() {
-        "--set model.adapter=RUN/model --set reference.adapter=".into()
-    } else {
-        format!("--set model.path=RUN/model --set reference.path={}", recipe.model.path)
-    };
-    format!("the model is its own reference, so every reward is 0. To judge a trained one, add {advice}")
 }

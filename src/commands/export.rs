@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use tch::{Kind, Tensor};
 
-use crate::checkpoint::names::{MANIFEST, MODEL, RUN_JSON};
+use crate::checkpoint::names::{MODEL, RUN_JSON};
 use crate::checkpoint::{Manifest, Origin, find_checkpoint};
 use crate::engine::{export_kind, kind_of};
 use crate::error::{Result, bad_input};
@@ -22,6 +22,7 @@ use crate::recipe::{Dtype, ModelSettings, Precision};
 use crate::reporter::Reporter;
 use crate::storage::default_cache_dir;
 
+#[derive(Clone, Copy)]
 pub(crate) struct ExportRequest<'args> {
     /// The folder of a checkpoint, an adapter or a run.
     pub from: &'args Path,
@@ -33,43 +34,69 @@ pub(crate) struct ExportRequest<'args> {
     pub shard_bytes: usize,
 }
 
+/// The weights that the folder of an `ExportRequest` stands for.
+pub(super) enum StoredWeights {
+    Checkpoint(PathBuf, Box<Manifest>),
+    Adapter(PathBuf),
+    Model(PathBuf),
+}
+
 pub(crate) fn export(request: &ExportRequest, report: &dyn Reporter) -> Result<()> {
-    let is_adapter =
-        |folder: &PathBuf| folder.join(ADAPTER_CONFIG).exists() && !folder.join(MANIFEST).exists();
-    let from = request.from;
-    // A finished run stands for its last step, of which it may have no checkpoint.
-    let is_finished = from.join(MODEL).is_dir() && from.join(RUN_JSON).exists();
-    let checkpoint =
-        find_checkpoint(from, report)?.filter(|(_, manifest)| !is_finished || manifest.is_of_last_step());
-    let adapter = [from.into(), from.join(MODEL)].into_iter().find(is_adapter);
-    let what = match (checkpoint, adapter) {
-        (Some((folder, manifest)), _) => {
-            export_checkpoint(request, &folder, &manifest, report)?;
-            format!("step {}", manifest.progress.step)
-        }
-        (None, None) if is_finished => {
-            convert_model(request, &from.join(MODEL), report)?;
-            "the finished model".into()
-        }
-        (None, Some(adapter)) if request.merge => {
-            export_adapter(request, &adapter, report)?;
-            "the merged model".into()
-        }
-        (None, Some(adapter)) if is_finished => {
-            export_adapter(request, &adapter, report)?;
-            "the finished adapter".into()
-        }
-        (None, Some(adapter)) => bad_input!(
+    let weights = StoredWeights::find(request.from, report)?;
+    let what = match &weights {
+        StoredWeights::Checkpoint(_, manifest) => format!("step {}", manifest.progress.step),
+        StoredWeights::Adapter(_) if request.merge => "the merged model".into(),
+        StoredWeights::Adapter(_) if is_finished_run(request.from) => "the finished adapter".into(),
+        StoredWeights::Adapter(adapter) => bad_input!(
             "{} is an adapter that PEFT loads as it is. Add --merge for a whole model",
             adapter.display()
         ),
-        (None, None) => bad_input!(
-            "{} is not a checkpoint, such as RUN/checkpoints/step-100, nor an adapter, nor a run with an intact one",
-            from.display()
+        StoredWeights::Model(_) if is_finished_run(request.from) => "the finished model".into(),
+        StoredWeights::Model(model) => bad_input!(
+            "{} is not a checkpoint, but a model that transformers loads as it is. Add --for to name another runtime",
+            model.display()
         ),
     };
+    weights.write(request, report)?;
     report.note(&format!("exported {what} to {}", request.target.display()));
     Ok(())
+}
+
+fn is_finished_run(folder: &Path) -> bool {
+    folder.join(MODEL).is_dir() && folder.join(RUN_JSON).exists()
+}
+
+impl StoredWeights {
+    pub fn find(from: &Path, report: &dyn Reporter) -> Result<Self> {
+        // A finished run stands for its last step, of which it may have no checkpoint.
+        let checkpoint = find_checkpoint(from, report)?
+            .filter(|(_, manifest)| !is_finished_run(from) || manifest.is_of_last_step());
+        let with_file = |name| {
+            [from.into(), from.join(MODEL)].into_iter().find(|folder: &PathBuf| folder.join(name).exists())
+        };
+        Ok(match (checkpoint, with_file(ADAPTER_CONFIG), with_file("config.json")) {
+            (Some((folder, manifest)), ..) => Self::Checkpoint(folder, Box::new(manifest)),
+            (None, Some(adapter), _) => Self::Adapter(adapter),
+            (None, None, Some(model)) => Self::Model(model),
+            (None, None, None) => bad_input!(
+                "{} is not a checkpoint, such as RUN/checkpoints/step-100, nor an adapter, nor a run with an intact one",
+                from.display()
+            ),
+        })
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        let (Self::Checkpoint(folder, _) | Self::Adapter(folder) | Self::Model(folder)) = self;
+        folder.join(ADAPTER_CONFIG).exists()
+    }
+
+    pub fn write(&self, request: &ExportRequest, report: &dyn Reporter) -> Result<()> {
+        match self {
+            Self::Checkpoint(folder, manifest) => export_checkpoint(request, folder, manifest, report),
+            Self::Adapter(folder) => export_adapter(request, folder, report),
+            Self::Model(folder) => convert_model(request, folder, report),
+        }
+    }
 }
 
 fn export_adapter(request: &ExportRequest, folder: &Path, report: &dyn Reporter) -> Result<()> {

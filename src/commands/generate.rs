@@ -74,7 +74,7 @@ pub(crate) fn generate(
 }
 
 /// Fills in `[model]` for a `model.path` that may also name an adapter, a run's folder or a checkpoint.
-pub(super) fn with_named_model(
+pub(crate) fn with_named_model(
     mut recipe: Recipe,
     base: Option<&str>,
     pins: &Pins,

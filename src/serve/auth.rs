@@ -42,6 +42,10 @@ impl Auth {
         Ok(Self { address, key })
     }
 
+    pub(super) fn has_key(&self) -> bool {
+        self.key.is_some()
+    }
+
     /// Opens the listening socket.
     pub fn open(&self) -> Result<TcpListener> {
         TcpListener::bind(self.address)

@@ -1,12 +1,13 @@
-//! Rank 0's store of uploads, jobs and waiting log-prob requests. A client's change to an upload or a job is written
+//! Rank 0's store of uploads, jobs and waiting requests. A client's change to an upload or a job is written
 //! to disk before it takes effect.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::{self};
-use std::path::{Path, PathBuf};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::path::PathBuf;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use axum::http::StatusCode;
 use bytesize::ByteSize;
 use serde_json::json;
 use tokio::sync::oneshot;
@@ -15,6 +16,9 @@ use super::api_error::ApiError;
 use super::events;
 use super::job::{Job, JobError, JobStatus, Upload, new_id, now};
 use super::request::JobRequest;
+use super::served::catalog::{Catalog, TextFormat};
+use super::served::names::BaseNames;
+use super::served::queue::{ServedWeights, StreamQueue};
 use super::server_dir::{FORMAT, RECORD, ServerDir};
 use crate::checkpoint::RunState;
 use crate::checkpoint::names::CHECKPOINTS;
@@ -31,8 +35,11 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct JobStore {
     pub folder: ServerDir,
     pub recipe: Recipe,
+    base_names: BaseNames,
+    pub catalog: Catalog,
+    pub streams: StreamQueue,
     state: Mutex<StoreState>,
-    /// Notified when a job or a log-prob request is queued.
+    /// Notified when a job or a request is queued.
     work_queued: Condvar,
     /// The lock on the folder, which keeps other servers out.
     _lock: WatchedFile,
@@ -72,7 +79,13 @@ pub(super) enum JobOutcome {
 
 impl JobStore {
     /// Locks the folder and loads its records. Jobs that were running when the last server went down are recovered.
-    pub fn open(folder: ServerDir, recipe: Recipe, report: &dyn Reporter) -> Result<Self> {
+    pub fn open(
+        folder: ServerDir,
+        recipe: Recipe,
+        base_names: BaseNames,
+        catalog: Catalog,
+        report: &dyn Reporter,
+    ) -> Result<Self> {
         let _lock = folder.lock_and_clean()?;
         let mut state = StoreState::default();
         for (id, record) in folder.files()? {
@@ -91,7 +104,16 @@ impl JobStore {
         state.jobs.sort_by_key(|job| job.number);
 
         let jobs = state.jobs.clone();
-        let job_store = Self { folder, recipe, state: Mutex::new(state), work_queued: Condvar::new(), _lock };
+        let job_store = Self {
+            folder,
+            recipe,
+            base_names,
+            catalog,
+            streams: StreamQueue::default(),
+            state: Mutex::new(state),
+            work_queued: Condvar::new(),
+            _lock,
+        };
         for job in jobs {
             match job.status {
                 JobStatus::Running => job_store.recover(&job.id),
@@ -140,18 +162,13 @@ impl JobStore {
 
     /// Returns the name by which clients know the base model: its Hub id, or the last part of its folder's path.
     pub fn base_name(&self) -> String {
-        let path = &self.recipe.model.path;
-        let folder = Path::new(path)
-            .canonicalize()
-            .ok()
-            .and_then(|folder| Some(folder.file_name()?.to_string_lossy().into()));
-        folder.unwrap_or(path.clone())
+        self.base_names.listed.clone()
     }
 
     /// Returns the job whose id or adapter name is `model`, or `None` if `model` names the base model. An unknown
     /// name is an error, and so is a job that has not succeeded.
     pub fn adapter_of(&self, model: &str) -> Result<Option<Job>, ApiError> {
-        if model == self.base_name() || model == self.recipe.model.path {
+        if self.base_names.has(model) {
             return Ok(None);
         }
         match self.state().jobs.iter().find(|job| job.id == model || job.adapter_name == model) {
@@ -161,9 +178,39 @@ impl JobStore {
                 job.id,
                 json!(job.status)
             ))),
-            None => Err(ApiError::not_found("model", model)
-                .with_hint(&format!("This server's base is {:?}", self.base_name()))),
+            None if self.catalog.find(model).is_some() => {
+                Err(ApiError::invalid(format!("{model:?} is no job's adapter, so it can only be sampled")))
+            }
+            None => Err(ApiError::not_found("model", model).with_hint(&format!(
+                "This server's base is {:?}, and /v1/models lists the rest",
+                self.base_name()
+            ))),
         }
+    }
+
+    /// Returns the weights and the format of any model that a request for completions may name.
+    pub fn sampled_model(&self, name: &str) -> Result<(ServedWeights, Arc<TextFormat>), ApiError> {
+        if !self.state().is_ready {
+            return Err(ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "loading",
+                "the base model is being loaded",
+            ));
+        }
+        let mut data = self.recipe.data.clone();
+        let (weights, has_own_format) = match self.catalog.find(name) {
+            Some(model) => (model.weights, !model.is_loaded),
+            None if let Some(job) = self.adapter_of(name)? => {
+                let mut keys = job.settings.clone();
+                keys.retain(|key, _| key == "data.template" || key.starts_with("data.chat_template_kwargs"));
+                data = self.recipe.with(&keys)?.data;
+                (ServedWeights::Adapter(self.folder.adapter(&job.id)), true)
+            }
+            None => (ServedWeights::Base, false),
+        };
+        let adapter = if has_own_format { weights.folder() } else { None };
+        let format = self.catalog.format(&self.recipe, adapter, &data, || self.folder.pins())?;
+        Ok((weights, format))
     }
 
     /// Fails if `bytes` more would take all uploads together over `serve.max_stored`.
@@ -290,11 +337,24 @@ impl JobStore {
         self.state().logprob_requests.drain(..).filter(|request| !request.reply.is_closed()).collect()
     }
 
-    /// Waits up to `timeout` for a queued job or a log-prob request, and returns whether there is one.
+    /// Wakes the worker after a change to the streams or the catalog.
+    pub fn announce_work(&self) {
+        // The lock keeps the notice from falling between the worker's check and its wait.
+        let _state = self.state();
+        self.work_queued.notify_all();
+    }
+
+    /// Returns whether the ranks should stop sampling from `weights`, for other work than streams or because those are unloaded.
+    pub fn has_other_work(&self, weights: &ServedWeights) -> bool {
+        let is_unloaded = matches!(weights, ServedWeights::Whole(_))
+            && self.catalog.models().iter().all(|model| model.weights != *weights);
+        is_unloaded || self.state().has_queued_work()
+    }
+
+    /// Waits up to `timeout` for a queued job or a request, and returns whether there is one.
     pub fn wait_for_work(&self, timeout: Duration) -> bool {
-        let is_idle = |state: &mut StoreState| {
-            state.logprob_requests.is_empty() && !state.jobs.iter().any(|job| job.status == JobStatus::Queued)
-        };
+        let is_idle =
+            |state: &mut StoreState| !state.has_queued_work() && self.streams.next_weights().is_none();
         self.work_queued
             .wait_timeout_while(self.state(), timeout, is_idle)
             .is_ok_and(|(_, waited)| !waited.timed_out())
@@ -438,6 +498,10 @@ impl JobStore {
 }
 
 impl StoreState {
+    fn has_queued_work(&self) -> bool {
+        !self.logprob_requests.is_empty() || self.jobs.iter().any(|job| job.status == JobStatus::Queued)
+    }
+
     pub fn upload(&self, id: &str) -> Result<&Upload, ApiError> {
         self.uploads.iter().find(|upload| upload.id == id).ok_or_else(|| ApiError::not_found("file", id))
     }

@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 use super::events;
 use super::job::JobError;
 use super::job_store::{JobOutcome, JobStore, LogprobRequest};
+use super::sampling::turn::Turn;
+use super::served::queue::ServedWeights;
 use super::server_dir::ServerDir;
 use crate::activity;
 use crate::commands;
@@ -40,7 +42,7 @@ const SAVE_EVERY: &str = "1m";
 #[derive(Serialize, Deserialize)]
 enum WorkerTask {
     Train { id: String, method: Method, keys: Keys },
-    Logprobs,
+    Requests,
     Stop,
 }
 
@@ -66,6 +68,8 @@ pub(super) struct Worker<'server> {
     tasks_done: Cell<u64>,
     /// Whether any rank has received a signal to stop.
     is_stopping: Cell<bool>,
+    /// A running job has the ranks to itself until this time, so that a steady flow of requests cannot starve it.
+    next_turn: Cell<Instant>,
 }
 
 impl<'server> Worker<'server> {
@@ -86,6 +90,7 @@ impl<'server> Worker<'server> {
             console,
             tasks_done: Cell::new(0),
             is_stopping: Cell::new(false),
+            next_turn: Cell::new(Instant::now()),
         }
     }
 
@@ -95,7 +100,7 @@ impl<'server> Worker<'server> {
             self.world.enter("the wait for a job");
             match self.world.on_first_rank(|| self.next_task())? {
                 WorkerTask::Train { id, method, keys } => self.train(engine, &id, method, keys)?,
-                WorkerTask::Logprobs => self.serve_logprob_requests(engine)?,
+                WorkerTask::Requests => self.serve_requests(engine, false)?,
                 WorkerTask::Stop => return Ok(()),
             }
             memory::trim();
@@ -113,7 +118,7 @@ impl<'server> Worker<'server> {
             if has_work {
                 return Ok(match job_store.start_next() {
                     Some((job, keys)) => WorkerTask::Train { id: job.id, method: job.method, keys },
-                    None => WorkerTask::Logprobs,
+                    None => WorkerTask::Requests,
                 });
             }
         }
@@ -134,7 +139,7 @@ impl<'server> Worker<'server> {
         if let Err(error) = &ended
             && hook.has_failed.get()
         {
-            // A log-prob request failed between two steps, so the job goes back into the queue with no crash counted.
+            // A request failed between two steps, so the job goes back into the queue with no crash counted.
             if let Some(job_store) = self.job_store {
                 job_store.record_outcome(id, JobOutcome::Stopped);
             }
@@ -164,16 +169,43 @@ impl<'server> Worker<'server> {
         self.require_in_sync(in_sync)
     }
 
-    /// Runs all waiting log-prob requests. Every rank calls this, when the server is idle and after each training
-    /// step.
-    fn serve_logprob_requests(&self, engine: &mut Engine) -> Result<()> {
-        let mut waiting = self.job_store.map(JobStore::take_logprob_requests).unwrap_or_default().into_iter();
+    /// Runs all waiting log-prob requests, and a turn of sampling. Every rank calls this, when the server is idle and after each
+    /// training step.
+    fn serve_requests(&self, engine: &mut Engine, interrupts_job: bool) -> Result<()> {
+        let waiting = self.job_store.map(JobStore::take_logprob_requests).unwrap_or_default();
+        let may_sample = !interrupts_job || Instant::now() >= self.next_turn.get();
+        let has_streams = self.job_store.is_some_and(|job_store| job_store.streams.next_weights().is_some());
         // Rank 0 may be slow to write the job's events, so the others wait for it outside the collective.
         self.world.wait_for_first_rank()?;
-        if engine.group.any([waiting.len() > 0])? == [false] {
-            return Ok(());
+        let [scores, samples] = engine.group.any([!waiting.is_empty(), may_sample && has_streams])?;
+        if scores {
+            self.serve_logprob_requests(engine, waiting)?;
         }
+        let next_weights = || Ok(self.job_store.and_then(|job_store| job_store.streams.next_weights()));
+        if samples && let Some(weights) = self.world.on_first_rank(next_weights)? {
+            self.sample(engine, &weights, interrupts_job)?;
+        }
+        Ok(())
+    }
 
+    /// Runs one turn of sampling. A turn that fails is not an error here, unless the ranks cannot go on.
+    fn sample(&self, engine: &mut Engine, weights: &ServedWeights, interrupts_job: bool) -> Result<()> {
+        let Self { world, recipe, base, job_store, console, .. } = *self;
+        let began = Instant::now();
+        let turn = Turn { world, recipe, base, job_store, console, weights, interrupts_job };
+        let sampled = world.run_task(|| turn.run(engine));
+        let (sampled, in_sync) = self.regroup(engine, sampled)?;
+        if let Some(job_store) = job_store {
+            job_store.streams.end_turn(weights, sampled.as_ref().err());
+        }
+        if interrupts_job {
+            self.next_turn.set(Instant::now() + began.elapsed() / 2);
+        }
+        self.require_in_sync(in_sync)
+    }
+
+    fn serve_logprob_requests(&self, engine: &mut Engine, waiting: Vec<LogprobRequest>) -> Result<()> {
+        let mut waiting = waiting.into_iter();
         let tasks = self.world.on_first_rank(|| {
             Ok(waiting.as_slice().iter().map(|request| self.logprob_task(request)).collect::<Vec<_>>())
         })?;
@@ -222,7 +254,7 @@ impl<'server> Worker<'server> {
         let lora = self.recipe.lora.clone().unwrap_or_default();
         let has_servers_targets =
             lora.targets.is_some() && keys.get("lora.targets").is_none_or(|own| *own == json!(lora.targets));
-        if !has_servers_targets && lora.target_parameters.is_none() && self.recipe.model.adapter.is_none() {
+        if !has_servers_targets && lora.target_parameters.is_none() {
             keys.insert("lora.target_parameters".into(), serde_json::json!([]));
         }
         self.recipe.with(&keys)
@@ -263,11 +295,11 @@ impl<'server> Worker<'server> {
     }
 }
 
-/// The hook that runs after each step of a job. It logs the step's metrics, and serves waiting log-prob requests.
+/// The hook that runs after each step of a job. It logs the step's metrics, and serves waiting requests.
 struct JobStepHook<'job> {
     worker: &'job Worker<'job>,
     job: &'job str,
-    /// Whether the job was ended by an error in a log-prob request, for which the job is not to blame.
+    /// Whether the job was ended by an error in a request, for which the job is not to blame.
     has_failed: Cell<bool>,
 }
 
@@ -286,7 +318,7 @@ impl StepHook for JobStepHook<'_> {
         }
         // A lost rank may be noticed here whatever killed it, so that error still counts as a crash of the job.
         self.worker
-            .serve_logprob_requests(engine)
+            .serve_requests(engine, true)
             .inspect_err(|error| self.has_failed.set(!matches!(error, Error::Link(_))))
     }
 }

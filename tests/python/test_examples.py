@@ -52,3 +52,9 @@ def test_the_example_with_a_tool_trains_and_compares():
         "calculate" in Path("tools/grpo/run.json").read_text()
         and lines("tools/grpo/samples.jsonl")[0]["messages"]
     )
+
+
+def test_the_example_of_online_dpo_trains_and_resumes():
+    example = REPOSITORY / "examples/online_dpo.py"
+    assert "step 2" in python(example, MODEL, "2") and python(example, MODEL, "3").startswith("step 3")
+    assert [line["step"] for line in lines("runs/online-dpo/metrics.jsonl") if "reward" in line] == [1, 2, 3]

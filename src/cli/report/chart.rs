@@ -32,7 +32,7 @@ struct Tick {
 
 #[derive(Serialize)]
 pub(super) struct Chart {
-    title: &'static str,
+    title: String,
     series: Vec<Series>,
     x_ticks: Vec<Tick>,
     y_ticks: Vec<Tick>,
@@ -40,7 +40,7 @@ pub(super) struct Chart {
 
 impl Chart {
     /// Lays out the curves on shared axes. Returns `None` if none of them has a point.
-    pub fn new(title: &'static str, mut series: Vec<Series>) -> Option<Self> {
+    pub fn new(title: &str, mut series: Vec<Series>) -> Option<Self> {
         series.retain(|series| !series.points.is_empty());
         for Series { points, .. } in &mut series {
             *points = points.chunks(points.len().div_ceil(MAX_POINTS)).map(mean).collect();
@@ -59,7 +59,12 @@ impl Chart {
         for point in series.iter_mut().flat_map(|series| &mut series.points) {
             *point = Point { x: x_position(point.x), y: y_position(point.y) };
         }
-        Some(Self { title, series, x_ticks: x_axis.ticks(x_position), y_ticks: y_axis.ticks(y_position) })
+        Some(Self {
+            title: title.into(),
+            series,
+            x_ticks: x_axis.ticks(x_position),
+            y_ticks: y_axis.ticks(y_position),
+        })
     }
 }
 

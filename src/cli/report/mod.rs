@@ -1,7 +1,10 @@
 //! `zrl report`, which writes one HTML page about one or more runs. The page has no script and loads nothing.
 
 mod chart;
+mod recipes;
+mod samples;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
@@ -10,7 +13,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::console::{print_line, print_result};
-use crate::checkpoint::names::{HARDEST, METRICS, RUN_JSON};
+use crate::checkpoint::names::{HARDEST, METRICS, RUN_JSON, VERDICT};
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::logging::Hardest;
 use crate::reporter::Metrics;
@@ -22,13 +25,17 @@ const PAGE: &str = include_str!("page.html");
 const GENERATOR_TAG: &str = "<meta name=\"generator\" content=\"zrl report\">";
 
 /// Each chart's title, with the names that its metric has under different objectives. A run logs at most one of them.
-const CHARTS: [(&str, &[&str]); 9] = [
+const CHARTS: [(&str, &[&str]); 13] = [
     ("Loss", &["loss"]),
     ("Reward margin", &["rewards/margins", "margin"]),
     ("Accuracy", &["rewards/accuracies", "accuracy"]),
     ("Mean reward", &["reward"]),
     ("Completion length in tokens", &["completions/mean_length"]),
-    ("KL divergence", &["kl"]),
+    ("KL divergence", &["kl", "reverse_kl"]),
+    ("Entropy", &["entropy"]),
+    ("Share of completions that are truncated", &["completions/clipped_ratio"]),
+    ("Tool calls in an episode", &["tools/call_frequency"]),
+    ("Share of tool calls that fail", &["tools/failure_frequency"]),
     ("Rows per second", &["speed"]),
     ("Gradient norm", &["grad_norm"]),
     ("Learning rate", &["learning_rate"]),
@@ -41,6 +48,10 @@ struct RunReport {
     /// The content of run.json, brought up to date from the metrics log.
     record: Value,
     hardest: Option<Hardest>,
+    /// The result of the latest `zrl eval` of the run.
+    verdict: Option<Value>,
+    /// Whether the folder is that of a `zrl.Engine`, which has metrics and no run.json.
+    is_own_loop: bool,
     /// The peak memory of the rank that used the most: GPU memory, or host memory in a run on CPUs.
     peak: MemoryUsage,
     models: Vec<MemoryUsage>,
@@ -63,7 +74,7 @@ struct MemoryUsage {
 /// Writes the page about the runs in `folders` to `path`, or to standard output if that is `-`.
 pub(super) fn write(folders: &[PathBuf], path: &Path) -> Result<()> {
     let runs = folders.iter().map(|folder| RunReport::read(folder)).collect::<Result<Vec<_>>>()?;
-    let page = render(&runs)?;
+    let page = render(&runs, folders)?;
     if path == Path::new("-") {
         return print_result(|out| out.write_all(page.as_bytes()));
     }
@@ -75,10 +86,27 @@ pub(super) fn write(folders: &[PathBuf], path: &Path) -> Result<()> {
     print_result(|out| writeln!(out, "report: {}", path.display()))
 }
 
-fn render(runs: &[RunReport]) -> Result<String> {
-    let charts: Vec<_> = CHARTS.iter().filter_map(|(title, names)| chart(title, names, runs)).collect();
+fn render(runs: &[RunReport], folders: &[PathBuf]) -> Result<String> {
+    let mut charts: Vec<_> = CHARTS.iter().filter_map(|(title, names)| chart(title, names, runs)).collect();
+    let own_names: BTreeSet<_> = runs.iter().flat_map(RunReport::own_metrics).collect();
+    for name in own_names {
+        let reward = name.strip_prefix("rewards/").and_then(|rest| rest.strip_suffix("/mean"));
+        charts.extend(chart(
+            &reward.map_or(name.into(), |reward| format!("Reward: {reward}")),
+            &[name],
+            runs,
+        ));
+    }
+    let records: Vec<_> = runs.iter().map(|run| &run.record).collect();
     let max_bytes = runs.iter().map(|run| run.peak.bytes).max().unwrap_or(0).max(1);
-    let context = json!({ "runs": runs, "charts": charts, "max_bytes": max_bytes });
+    let context = json!({
+        "runs": runs,
+        "charts": charts,
+        "max_bytes": max_bytes,
+        "differences": recipes::differences(&records),
+        "samples": samples::side_by_side(folders),
+        "answers": samples::answers(&runs.iter().map(|run| run.verdict.as_ref()).collect::<Vec<_>>()),
+    });
     // The template's name must end in .html, which makes minijinja escape every value.
     minijinja::Environment::new()
         .render_named_str("page.html", PAGE, Serde(context))
@@ -86,7 +114,7 @@ fn render(runs: &[RunReport]) -> Result<String> {
 }
 
 /// Returns the chart of one metric, with a training curve and a held-out curve for each run that logged them.
-fn chart(title: &'static str, names: &[&str], runs: &[RunReport]) -> Option<Chart> {
+fn chart(title: &str, names: &[&str], runs: &[RunReport]) -> Option<Chart> {
     let mut series = Vec::new();
     for (index, run) in runs.iter().enumerate() {
         for held_out in [false, true] {
@@ -99,10 +127,11 @@ fn chart(title: &'static str, names: &[&str], runs: &[RunReport]) -> Option<Char
 impl RunReport {
     fn read(folder: &Path) -> Result<Self> {
         let record_path = folder.join(RUN_JSON);
-        if !record_path.exists() {
+        let is_own_loop = !record_path.exists();
+        if is_own_loop && !folder.join(METRICS).exists() {
             bad_input!("{} is not a run's folder: it has no {RUN_JSON}", folder.display());
         }
-        let mut record: Metrics = read_json(&record_path)?;
+        let mut record: Metrics = if is_own_loop { Metrics::new() } else { read_json(&record_path)? };
         let lines = read_metrics_log(&folder.join(METRICS));
 
         // run.json is only as new as the last save, so the step and the evaluation come from the log.
@@ -125,11 +154,27 @@ impl RunReport {
         Ok(Self {
             name: folder.to_string_lossy().trim_end_matches('/').into(),
             hardest: read_optional(&folder.join(HARDEST), read_json),
+            verdict: read_optional(&folder.join(VERDICT), read_json),
+            is_own_loop,
             peak: MemoryUsage::new("peak", peak, None),
             models,
             record,
             lines,
         })
+    }
+
+    /// Returns the metrics that only some runs have, and that each get a chart: every reward's, and all that a loop has logged.
+    fn own_metrics(&self) -> BTreeSet<&str> {
+        let is_own = |name: &&str| match self.is_own_loop {
+            true => {
+                !["step", "seconds"].contains(name) && CHARTS.iter().all(|(_, known)| !known.contains(name))
+            }
+            false => name.starts_with("rewards/") && name.ends_with("/mean"),
+        };
+        let names = self.lines.iter().flat_map(Metrics::keys);
+        let of_training =
+            names.map(|name| if self.is_own_loop { name.trim_start_matches("eval_") } else { name });
+        of_training.filter(is_own).collect()
     }
 
     /// Returns a metric's value at each step that logged it, under any of its `names`.

@@ -22,10 +22,11 @@ use crate::storage::{names_in, read_text};
 
 const MAX_ROWS: usize = 256;
 
-/// Handles `GET /v1/models`, which lists the base model and the adapter of every job that has succeeded.
+/// Handles `GET /v1/models`, which lists the base model, the named ones, and the adapter of every job that has succeeded.
 pub(super) async fn list(State(job_store): SharedStore) -> JsonResult {
     blocking(job_store, |job_store| {
         let mut models = vec![model_json(job_store, None)];
+        models.extend(job_store.catalog.models().iter().map(|model| model_object(&model.name, 0)));
         let state = job_store.state();
         let finished = state.jobs.iter().filter(|job| job.status == JobStatus::Succeeded);
         models.extend(finished.map(|job| model_json(job_store, Some(job))));
@@ -36,14 +37,20 @@ pub(super) async fn list(State(job_store): SharedStore) -> JsonResult {
 
 /// Handles `GET /v1/models/{id}`, which takes any name that a request's `model` may have.
 pub(super) async fn retrieve(State(job_store): SharedStore, Path(id): Path<String>) -> JsonResult {
-    blocking(job_store, move |job_store| Ok(Json(model_json(job_store, job_store.adapter_of(&id)?.as_ref()))))
-        .await
+    blocking(job_store, move |job_store| match job_store.catalog.find(&id) {
+        Some(model) => Ok(Json(model_object(&model.name, 0))),
+        None => Ok(Json(model_json(job_store, job_store.adapter_of(&id)?.as_ref()))),
+    })
+    .await
 }
 
 /// Returns OpenAI's model object for a job's adapter, or for the base model if there is no `job`.
 fn model_json(job_store: &JobStore, job: Option<&Job>) -> Value {
     let id = job.map_or_else(|| job_store.base_name(), |job| job.adapter_name.clone());
-    let created = job.and_then(|job| job.finished_at).unwrap_or_default();
+    model_object(&id, job.and_then(|job| job.finished_at).unwrap_or_default())
+}
+
+fn model_object(id: &str, created: u64) -> Value {
     json!({ "object": "model", "id": id, "created": created, "owned_by": "zrl" })
 }
 

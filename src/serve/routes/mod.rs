@@ -2,6 +2,7 @@
 
 mod adapters;
 mod common;
+mod completions;
 mod connections;
 mod files;
 mod jobs;
@@ -17,7 +18,7 @@ use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use serde_json::json;
 use tokio::sync::Semaphore;
 use tower_http::timeout::RequestBodyTimeoutLayer;
@@ -33,10 +34,13 @@ use connections::BoundedListener;
 
 const MAX_JOB_REQUEST_BYTES: usize = 64 << 10;
 const MAX_LOGPROB_REQUEST_BYTES: usize = 8 << 20;
+const MAX_SAMPLING_REQUEST_BYTES: usize = 2 << 20;
 const MAX_CONCURRENT_UPLOADS: usize = 8;
 const MAX_CONCURRENT_LOGPROB_REQUESTS: usize = 16;
 const MAX_LOGPROB_BODIES: usize = 128;
-/// The longest silence within the body of a log-prob request.
+/// So many requests beyond `serve.max_completions` may be arriving or being checked.
+const SPARE_SAMPLING_REQUESTS: usize = 16;
+/// The longest silence within the body of a request for log-probs or completions.
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Starts the server on a thread that lasts as long as the process, and returns the address that it listens on.
@@ -69,8 +73,17 @@ fn router(job_store: Arc<JobStore>, auth: Auth) -> Router {
         .layer::<_, Infallible>(from_fn(read_whole_body))
         .layer::<_, Infallible>(RequestBodyTimeoutLayer::new(BODY_TIMEOUT))
         .layer((DefaultBodyLimit::max(MAX_LOGPROB_REQUEST_BYTES), at_most(MAX_LOGPROB_BODIES)));
+    let sampling_slots = at_most(job_store.recipe.serve.max_completions + SPARE_SAMPLING_REQUESTS);
+    let sampling = Router::new()
+        .route("/v1/chat/completions", post(completions::chat))
+        .route("/v1/completions", post(completions::plain))
+        .route_layer(RequestBodyTimeoutLayer::new(BODY_TIMEOUT))
+        .route_layer((DefaultBodyLimit::max(MAX_SAMPLING_REQUEST_BYTES), sampling_slots));
 
     Router::new()
+        .merge(sampling)
+        .route("/v1/load_lora_adapter", post(completions::load).layer(Extension(auth.clone())))
+        .route("/v1/unload_lora_adapter", post(completions::unload))
         .route("/v1/files", upload.get(files::list))
         .route("/v1/files/{id}", get(files::retrieve).delete(files::delete))
         .route("/v1/files/{id}/content", get(files::content))
