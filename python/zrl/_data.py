@@ -13,6 +13,7 @@ from pathlib import Path, PurePath
 from typing import Any, NoReturn
 
 from ._errors import InputError
+from ._images import ImageFiles, is_pil_image, without_decoding
 
 # These types have a text that says all about a value, and that is the same in every process.
 WRITTEN_AS_TEXT = (
@@ -33,11 +34,12 @@ def data_path(data: Any, file: Path) -> str | None:
         return None
     if isinstance(data, str | os.PathLike):
         return os.fsdecode(data)
+    images = ImageFiles(file.parent)
     with file.open("w", encoding="utf-8", errors="replace") as lines:
-        for number, row in enumerate(rows_of(data)):
+        for number, row in enumerate(rows_of(without_decoding(data))):
             if not isinstance(row, Mapping):
                 raise InputError(f"row {number} of the data is {row!r:.60}, which is not a dict")
-            lines.write(json.dumps(json_row(row, number), ensure_ascii=False) + "\n")
+            lines.write(json.dumps(json_row(row, number, images), ensure_ascii=False) + "\n")
     return str(file)
 
 
@@ -56,11 +58,14 @@ def rows_of(data: Any) -> Iterable[Any]:
     return data
 
 
-def json_row(row: Mapping[Any, Any], number: int) -> dict[str, Any]:
+def json_row(row: Mapping[Any, Any], number: int, images: ImageFiles) -> dict[str, Any]:
+    def convert_other(value: Any) -> Any:
+        return images.save(value) if is_pil_image(value) else refuse(value)
+
     converted = {}
     for column, value in row.items():
         try:
-            converted[str(column)] = as_json(value)
+            converted[str(column)] = as_json(images.in_cell(str(column), value), convert_other)
         except (InputError, RecursionError) as error:
             reason = error if isinstance(error, InputError) else "it is nested too deeply"
             raise InputError(

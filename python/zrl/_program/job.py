@@ -8,6 +8,7 @@ import signal
 import socket
 import struct
 import subprocess
+import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -66,7 +67,7 @@ class Job:
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=subprocess.PIPE,
-                    env={**os.environ, "ZRL_CALLER": name},
+                    env={"ZRL_PYTHON": sys.executable, **os.environ, "ZRL_CALLER": name},
                     start_new_session=True,
                 )
         except (OSError, ValueError) as error:
