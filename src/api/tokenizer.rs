@@ -33,8 +33,14 @@ impl Tokenizer {
         // A recipe must name a model, although only its data settings are read here.
         let keys = json!({ "model": { "path": "." }, "data": { "train": path, "max_length": max_length } });
         let recipe = Recipe::default().with(&dotted(keys))?;
-        let datasets =
-            Datasets::open(self.0.clone(), &recipe, DataKind::Either, None, &Pins::default(), report)?;
+        let datasets = Datasets::open(
+            (self.0.clone(), Rc::default()),
+            &recipe,
+            DataKind::Either,
+            None,
+            &Pins::default(),
+            report,
+        )?;
         datasets.report(report);
         Ok(datasets.train.iter().map(Row).collect())
     }

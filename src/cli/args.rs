@@ -393,6 +393,9 @@ pub(super) struct GenerateArgs {
     /// A prompt. Repeat the flag for a batch
     #[arg(long, value_name = "TEXT", required_unless_present = "input", allow_hyphen_values = true)]
     pub prompt: Vec<String>,
+    /// An image for every --prompt, which goes where that has `<image>`, or else before it. Repeat the flag for several
+    #[arg(long, value_name = "FILE", conflicts_with = "input")]
+    pub image: Vec<String>,
     /// Sample for every prompt of this data file, folder or Hub data set
     #[arg(long, value_name = "FILE", requires = "output", conflicts_with_all = ["prompt", "system"])]
     pub input: Option<String>,

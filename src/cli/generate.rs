@@ -46,7 +46,14 @@ fn show(request: &GenerateArgs, recipe: Recipe) -> Result<()> {
     let world = World::watched(RankInfo::alone(), recipe.train.timeout.0)?;
     let console = Console::new(true);
     let completions = world.run_task(|| {
-        commands::generate(&world, recipe, request.base.as_deref(), &prompts, samples, &console)
+        commands::generate(
+            &world,
+            recipe,
+            request.base.as_deref(),
+            (&prompts, &request.image),
+            samples,
+            &console,
+        )
     })?;
 
     print_result(|out| {

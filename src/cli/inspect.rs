@@ -10,6 +10,7 @@ use crate::commands;
 use crate::data::{Annotation, Example, Split, Tokenizer};
 use crate::error::{Error, Result};
 use crate::hub::Pins;
+use crate::model::Vision;
 use crate::reporter::Reporter;
 
 /// The most ranges of row numbers that one warning lists. The dataset's summary file has all of them.
@@ -32,7 +33,7 @@ pub(super) fn show(request: &DataArgs) -> Result<()> {
         return print_result(|out| {
             for example in split.iter() {
                 for sequence in example.with_later_sequences() {
-                    writeln!(out, "{}", as_json(&example, sequence))?;
+                    writeln!(out, "{}", as_json(&example, sequence, &datasets.vision))?;
                 }
             }
             Ok(())
@@ -60,10 +61,13 @@ pub(super) fn show(request: &DataArgs) -> Result<()> {
 }
 
 /// Returns the line that `--json` prints for an example, or for one sequence of a conversation that is split.
-fn as_json(example: &Example, sequence: &Example) -> serde_json::Value {
-    let mut line = json!({ "row": example.row, "prompt_ids": sequence.prompt });
+fn as_json(example: &Example, sequence: &Example, vision: &Vision) -> serde_json::Value {
+    let mut line = json!({ "row": example.row, "prompt_ids": vision.with_placeholders(&sequence.prompt) });
     for (name, completion) in completion_names(example).iter().zip(&sequence.completions) {
-        line[format!("{name}_ids")] = json!(completion);
+        line[format!("{name}_ids")] = json!(vision.with_placeholders(completion));
+    }
+    if let images @ [_, ..] = &sequence.images()[..] {
+        line["image_tokens"] = images.iter().map(|&(_, tokens)| tokens).collect();
     }
     match &example.annotation {
         Annotation::Labels(labels) if labels.len() == 1 => line["label"] = labels[0].into(),
@@ -111,7 +115,8 @@ fn write_histogram(out: &mut dyn Write, split: &Split) -> io::Result<()> {
 
 /// Prints one example as text, with the tokens that count towards the loss marked.
 fn write_example(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) -> io::Result<()> {
-    let text = |ids: &[u32]| printable(&tokenizer.decode(ids)).replace('\n', "\\n").replace('\t', "\\t");
+    let text =
+        |ids: &[u32]| printable(&tokenizer.decode_with_images(ids)).replace('\n', "\\n").replace('\t', "\\t");
     writeln!(out, "\nRow {}, with scored tokens in ⟦ ⟧", example.row)?;
     for (index, sequence) in example.with_later_sequences().enumerate() {
         if !example.later_sequences.is_empty() {
@@ -120,6 +125,9 @@ fn write_example(out: &mut dyn Write, example: &Example, tokenizer: &Tokenizer) 
         writeln!(out, "{:>10}  {}", "prompt", text(&sequence.prompt))?;
         for (name, completion) in completion_names(example).iter().zip(&sequence.completions) {
             writeln!(out, "{name:>10}  {}", sequence.marked(completion, text))?;
+        }
+        for (_, tokens) in sequence.images() {
+            writeln!(out, "{:>10}  {tokens} tokens", "image")?;
         }
     }
     match (example.labels(), example.margin()) {

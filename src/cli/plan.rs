@@ -48,6 +48,9 @@ fn write_table(out: &mut dyn Write, method: Method, plan: &Plan) -> io::Result<(
     for (&role, model) in &plan.models {
         write_model(out, role, model, plan.choice.scored_first == Some(role))?;
     }
+    if plan.vision_tower.host_bytes > 0 {
+        write_row(out, "vision tower", cells(plan.vision_tower))?;
+    }
     write_row(out, "runtime and gaps", cells(plan.runtime))?;
     write_row(out, "peak", [plan.peak_device_bytes, plan.peak_host_bytes, plan.peak_disk_bytes].map(Some))?;
     write_row(out, "available", [machine.device_bytes, machine.host_bytes, machine.disk_bytes])?;

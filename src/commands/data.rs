@@ -6,7 +6,7 @@ use super::{Reads, with_model_folders};
 use crate::data::{DataKind, Tokenizer};
 use crate::error::Result;
 use crate::hub::{Pins, Repo};
-use crate::model::ModelSource;
+use crate::model::{ModelSource, Vision};
 use crate::objective::{self, Requirements};
 use crate::recipe::{Method, ModelSettings, Recipe};
 use crate::reporter::Reporter;
@@ -34,8 +34,15 @@ pub(crate) fn open_datasets(
     };
     tokenizer.add_tokens(&recipe.model.add_tokens)?;
 
-    let datasets =
-        Datasets::open(Rc::new(tokenizer), recipe, requirements.data, requirements.episodes(), pins, report)?;
+    let vision = model.as_ref().map(|model| Vision::new(model, recipe, true)).unwrap_or_default();
+    let datasets = Datasets::open(
+        (Rc::new(tokenizer), Rc::new(vision)),
+        recipe,
+        requirements.data,
+        requirements.episodes(),
+        pins,
+        report,
+    )?;
     if let Some(model) = &model {
         datasets.require_known_tokens(model)?;
     }

@@ -118,7 +118,7 @@ pub(crate) fn evaluate(
     let mut before = before.into_iter();
     let compare = |(example, after): (&Example, String)| Comparison {
         row: example.row,
-        prompt: tokenizer.decode(&example.prompt),
+        prompt: tokenizer.decode_with_images(&example.prompt),
         before: before.next(),
         after,
     };

@@ -12,18 +12,18 @@ use crate::distributed::World;
 use crate::engine::{Engine, Placement, Prompt};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
-use crate::model::{ADAPTER_CONFIG, ModelSource, base_of_adapter};
+use crate::model::{ADAPTER_CONFIG, ModelSource, Vision, base_of_adapter};
 use crate::planner::scoring_micro_tokens;
 use crate::recipe::{ModelSettings, Quantize, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::{Completion, Generator, sample_seed};
 
-/// Returns `samples` completions for each prompt, each with its prompt's tokens.
+/// Returns `samples` completions for each prompt, each with its prompt's tokens. Every prompt gets all the `images`.
 pub(crate) fn generate(
     world: &World,
     recipe: Recipe,
     base: Option<&str>,
-    prompts: &[Value],
+    (prompts, images): (&[Value], &[String]),
     samples: usize,
     report: &dyn Reporter,
 ) -> Result<Vec<(Vec<u32>, Completion)>> {
@@ -36,7 +36,10 @@ pub(crate) fn generate(
     let tokenizer = source.load_tokenizer(report)?;
     let templates = Templates::chosen(&tokenizer, &recipe.data, &pins, report)?;
     let renderer = Renderer::new(&tokenizer, &templates, &pins)?;
-    let rendered = prompts.iter().map(|prompt| renderer.render(prompt, None)).collect::<Result<Vec<_>>>()?;
+    let vision = Vision::new(&source, &recipe, true);
+    let render = |prompt| renderer.render_with_images(prompt, None, images.into(), vision.processor());
+    let rendered = prompts.iter().map(render).collect::<Result<Vec<_>>>()?;
+    vision.show_to(&source)?;
     let mut requests = Vec::new();
     for (row, example) in (0..).zip(&rendered) {
         let request = |sample| Prompt { tokens: &example.prompt, seed: sample_seed(seed, 0, row, sample) };
@@ -70,7 +73,11 @@ pub(crate) fn generate(
     let completions: Vec<_> = sampled.into_iter().map(|sample| sample.completion).collect();
     let tokens: usize = completions.iter().map(|completion| completion.tokens.len()).sum();
     report.note(&format!("{tokens} tokens in {:.3} s", began.elapsed().as_secs_f64()));
-    Ok(requests.iter().map(|request| request.tokens.into()).zip(completions).collect())
+    Ok(requests
+        .iter()
+        .map(|request| source.spec.with_placeholders(request.tokens))
+        .zip(completions)
+        .collect())
 }
 
 /// Fills in `[model]` for a `model.path` that may also name an adapter, a run's folder or a checkpoint.

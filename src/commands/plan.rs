@@ -50,7 +50,9 @@ pub(crate) fn plan(
     });
 
     let mut rows = RowSizes::longest(recipe, requirements.data, policy.spec.has_encoder());
-    if let Some(datasets) = datasets_at_hand(&written, method, &model, reads_data, pins, report)? {
+    let datasets = datasets_at_hand(&written, method, &model, reads_data, pins, report)?;
+    if let Some(datasets) = &datasets {
+        datasets.vision.show_to(&policy)?;
         let real = RowSizes::of_data(recipe, &requirements, &datasets.train, datasets.held_out.as_ref());
         rows = if recipe.data.max_length.0.is_some() { real.with_largest_of(&rows) } else { real };
     } else if recipe.data.max_length.0.is_none() {

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use serde_json::{Map, Value};
 
 use super::DataKind;
+use super::images::ImageFolder;
 use super::read::{RawBatch, Sink, SplitChoice, TextEncoding, add_new_columns, locate, read};
-use super::rows::{RowLayout, Sample};
+use super::rows::{MediaColumns, RowLayout, Sample, list_images};
 use super::summary::RowNotes;
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Pins;
@@ -38,6 +39,7 @@ pub(crate) fn read_completion_rows(
         settings,
         report,
         file: String::new(),
+        folder: ImageFolder::default(),
         columns: Vec::new(),
         rows: Vec::new(),
         records: 0,
@@ -49,6 +51,7 @@ pub(crate) fn read_completion_rows(
         sink.full_at = sink.rows.len().saturating_add(source.limit.unwrap_or(usize::MAX));
         for file in files {
             sink.file = file.name.clone();
+            sink.folder = file.image_folder(true);
             sink.columns.clear();
             read(&file, TextEncoding::of(settings, pins), &mut sink)?;
             paths.push(file.path);
@@ -66,10 +69,17 @@ struct Collector<'run> {
     /// The name of the file that is being read, and its columns so far.
     file: String,
     columns: Vec<String>,
+    folder: ImageFolder,
     rows: Vec<CompletionRow>,
     records: u64,
     /// The number of rows at which the current source has reached its limit.
     full_at: usize,
+}
+
+impl Collector<'_> {
+    fn media_columns(&self, columns: &[String]) -> MediaColumns {
+        MediaColumns::find(columns, &self.needs(columns), &self.settings.columns)
+    }
 }
 
 impl Sink for Collector<'_> {
@@ -85,6 +95,10 @@ impl Sink for Collector<'_> {
         RowLayout::of_prompts(columns, &self.settings.columns).map(with_completion).unwrap_or_default()
     }
 
+    fn media(&self, columns: &[String]) -> Vec<String> {
+        self.media_columns(columns).all()
+    }
+
     fn assume(&mut self, guess: &str) {
         self.report.warn(&format!("{} {guess}", self.file));
     }
@@ -94,6 +108,7 @@ impl Sink for Collector<'_> {
         let in_file = |reason| Error::Input(format!("{}: {reason}", self.file));
         let mut layout = RowLayout::of_prompts(&self.columns, &self.settings.columns).map_err(in_file)?;
         let completion_column = layout.take_completion(&self.settings.columns).map_err(in_file)?;
+        let media = self.media_columns(&self.columns);
 
         for record in records {
             if self.is_full() {
@@ -103,10 +118,9 @@ impl Sink for Collector<'_> {
             self.records += 1;
             let place =
                 format!("{}, {} {}", self.file, if has_lines { "line" } else { "record" }, record.line);
-            match record
-                .fields
-                .and_then(|fields| read_row(row, fields, &layout, completion_column.as_deref()))
-            {
+            match record.fields.and_then(|fields| {
+                read_row(row, fields, &layout, completion_column.as_deref(), (&media, &self.folder))
+            }) {
                 Ok(row) => self.rows.push(row),
                 Err(reason) if self.settings.skip_bad_rows => {
                     self.report.warn(&format!("{place} is left out: {reason}"))
@@ -126,12 +140,18 @@ impl Sink for Collector<'_> {
 
 fn read_row(
     row: u64,
-    fields: Map<String, Value>,
+    mut fields: Map<String, Value>,
     layout: &RowLayout,
     completion_column: Option<&str>,
+    (media, folder): (&MediaColumns, &ImageFolder),
 ) -> Result<CompletionRow, String> {
     let sample = Sample::read(&fields, layout, DataKind::Prompts, false, &mut RowNotes::default())?;
     let mut sample = sample.ok_or("the row has no prompt")?;
     let completion = sample.take_completion(&fields, completion_column)?;
-    Ok(CompletionRow { row, columns: sample.for_rewards(&fields, layout), fields, completion })
+    let listed = media.images_in(&fields)?;
+    let references = sample.take_images(listed.clone(), false)?;
+    let mut columns = sample.for_rewards(&fields, layout);
+    list_images(&mut columns, &references, media, folder)?;
+    list_images(&mut fields, &listed, media, folder)?;
+    Ok(CompletionRow { row, columns, fields, completion })
 }

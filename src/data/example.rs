@@ -7,8 +7,9 @@ use serde_json::{Map, Value};
 use xxhash_rust::xxh3::Xxh3;
 
 use super::common_prefix_len;
+use super::images::ImageCatalog;
 use crate::error::Result;
-use crate::pack::{Pack, PackSize, SamplingMasks};
+use crate::pack::{Pack, PackSize, SamplingMasks, begins_image, image_number, renumbered};
 
 /// The purpose for which rows are read, which decides the columns that they need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -155,6 +156,26 @@ impl Example {
         self.prompt.iter().chain(self.completions.iter().flatten()).copied()
     }
 
+    /// Returns the number of each image in `own_tokens`, with its number of tokens.
+    pub fn images(&self) -> Vec<(u32, usize)> {
+        let mut images: Vec<(u32, usize)> = Vec::new();
+        for (token, number) in self.own_tokens().filter_map(|token| Some((token, image_number(token)?))) {
+            match images.last_mut().filter(|_| !begins_image(token)) {
+                Some((_, tokens)) => *tokens += 1,
+                None => images.push((number, 1)),
+            }
+        }
+        images
+    }
+
+    /// Adds `offset` to the number of each image.
+    pub(super) fn renumber_images(&mut self, offset: u32) {
+        for token in self.prompt.iter_mut().chain(self.completions.iter_mut().flatten()) {
+            *token = renumbered(*token, |number| number + offset);
+        }
+        self.later_sequences.iter_mut().for_each(|later| later.renumber_images(offset));
+    }
+
     /// Returns the number of tokens in all of the example's sequences. A prompt counts once for each completion, as it
     /// does in TRL's `num_tokens`.
     pub fn tokens_of_sequences(&self) -> usize {
@@ -256,14 +277,19 @@ impl Example {
     }
 
     /// Returns a hash that is equal for examples that a model scores alike, which keys the cache of log-probs.
-    pub fn key(&self) -> u128 {
+    /// An image counts by its content, since its number depends on the other rows.
+    pub fn key(&self, images: &ImageCatalog) -> u128 {
         let mut hasher = Xxh3::new();
+        for (number, _) in self.images() {
+            hasher.update(&images.key(number).to_le_bytes());
+        }
         for list in [&self.unscored_bounds(), &self.prompt].into_iter().chain(&self.completions) {
-            let numbers = [list.len() as u32].into_iter().chain(list.iter().copied());
+            let numbers =
+                [list.len() as u32].into_iter().chain(list.iter().map(|&token| renumbered(token, |_| 0)));
             hasher.update(&numbers.flat_map(u32::to_le_bytes).collect::<Vec<_>>());
         }
         for later in &self.later_sequences {
-            hasher.update(&later.key().to_le_bytes());
+            hasher.update(&later.key(images).to_le_bytes());
         }
         hasher.digest128()
     }

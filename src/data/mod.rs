@@ -6,6 +6,7 @@
 //! | --- | --- | --- |
 //! | read/ | a file of any format | records of named cells |
 //! | rows/ | a record | a prompt and its completions |
+//! | images/ | the images that those refer to | numbers, and the layout of their tokens |
 //! | chat/ | those, through the chat template and the tokenizer | an example |
 //! | store/ | all examples | a cached `Dataset` |
 //!
@@ -16,6 +17,7 @@ mod arrow_file;
 mod chat;
 mod completion_rows;
 mod example;
+mod images;
 mod order;
 mod partition;
 mod prefix;
@@ -35,6 +37,7 @@ pub(crate) use chat::{
 };
 pub(crate) use completion_rows::{CompletionRow, read_completion_rows};
 pub(crate) use example::{Annotation, DataKind, Example, SampledCompletion};
+pub(crate) use images::{ImageCatalog, ImageLayout, ImageProcessor, data_uri_of};
 pub(crate) use order::{BatchSampler, Split};
 pub(crate) use partition::{ExampleLoad, MicroBatch, assign, partition};
 pub(crate) use prefix::common_prefix_len;

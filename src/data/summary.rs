@@ -85,7 +85,7 @@ impl RowOutcome {
             Self::CompletionTruncated => "truncated at a completion's end to fit max_length",
             Self::TooLong => "dropped as longer than max_length",
             Self::CannotBeTruncated => {
-                "dropped because the system prompt, the tools and a completion leave the prompt too little of max_length"
+                "dropped because the system prompt, the tools, any images and a completion leave the prompt too little of max_length"
             }
             Self::BeyondContext => "dropped as longer than the model's context",
             Self::EmptyPrompt => "dropped for an empty prompt",
@@ -148,6 +148,10 @@ pub(crate) struct Summary {
     /// The location and reason of the first malformed rows.
     faults: Vec<String>,
     pub largest_token: u32,
+    /// Whether any row has named an image, so that the store has a list of them.
+    pub(super) has_image_list: bool,
+    /// The number of images in the rows that are kept, and the sum of their tokens.
+    pub(super) images: [u64; 2],
     /// The length of the longest row that is beyond the model's context.
     pub(super) longest_dropped: usize,
     /// The added tokens, such as `<|im_start|>`, that occur in the examples.
@@ -245,7 +249,12 @@ impl Summary {
         let ways = self.rows.keys().filter(|outcome| outcome.is_rendering());
         let ways: Vec<_> =
             ways.map(|&outcome| format!("{} {}", self.count(outcome), outcome.describe())).collect();
-        format!("{} of {} rows kept: {}", self.kept, self.records, ways.join("; "))
+        let images = match self.images {
+            [0, _] => String::new(),
+            [1, tokens] => format!(". They have one image, of {tokens} tokens"),
+            [count, tokens] => format!(". They have {count} images, of {} tokens on average", tokens / count),
+        };
+        format!("{} of {} rows kept: {}{images}", self.kept, self.records, ways.join("; "))
     }
 
     /// Returns a line for each reason why rows were dropped or lost a part, with at most `runs_shown` runs of row numbers.

@@ -82,6 +82,8 @@ pub struct Engine {
     pub(crate) offload_activations: Offload,
     pub(super) offload_dir: PathBuf,
     pub(super) device_memory: u64,
+    /// The device bytes that are left to the process which runs vision towers.
+    tower_bytes: u64,
     /// The bytes that a KV cache leaves for the passes that run while it exists.
     pub(crate) kept_free_while_sampling: u64,
     /// The device bytes that this engine's models hold. Sharing the counter also marks a model as this engine's.
@@ -169,6 +171,7 @@ impl Engine {
             offload_activations: options.offload_activations,
             offload_dir: options.offload_dir.clone(),
             device_memory: hardware.memory,
+            tower_bytes: 0,
             kept_free_while_sampling: 0,
             profile: Rc::new(Profile::new(compute.device)),
             held_bytes: Rc::default(),
@@ -198,6 +201,9 @@ impl Engine {
         for &widths in &request.source.spec.widths {
             self.check_kernels_at(widths)?;
         }
+        if let Some(images) = &request.source.spec.images {
+            self.tower_bytes = self.tower_bytes.max(images.tower_bytes(self.compute)[0]);
+        }
         self.world.enter("the loading of weights");
         let shards = self.hybrid_groups.connect(&self.world, self.compute.device, request.placement)?;
         let context = LoadContext {
@@ -226,7 +232,7 @@ impl Engine {
 
     /// Returns the bytes of the device that no model holds.
     pub(crate) fn free_bytes(&self) -> u64 {
-        self.device_memory.saturating_sub(self.held_bytes.get() as u64)
+        self.device_memory.saturating_sub(self.held_bytes.get() as u64 + self.tower_bytes)
     }
 
     /// Returns whether this rank is still at the same collective as the others.

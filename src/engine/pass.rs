@@ -104,7 +104,7 @@ impl Engine {
         let arranged = model.spec.arranged(pack);
         let pack = arranged.as_ref().unwrap_or(pack);
         let vocabulary = model.spec.vocabulary;
-        let unknown_token = pack.largest_token().filter(|&token| token as usize >= vocabulary);
+        let unknown_token = model.spec.unknown_token(pack.added_tokens());
         // A bad pack still takes part as an empty one, or the other ranks would wait for this one.
         let pack = if unknown_token.is_some() { &Pack::new() } else { pack };
         let events = schedule(&model.spec, &model.layouts(), &model.stage_units, kind);

@@ -8,6 +8,8 @@
 //! | --- | --- |
 //! | arch/ | the architectures, which build specs |
 //! | hf/ | Hugging Face's files, and the names of tensors in them |
+//! | images/ | the place where stages take the embeddings of images |
+//! | vision/ | the frozen vision tower that computes them, and their cache |
 //! | lora/ | adapters |
 //! | export/ | the writing of a trained model |
 
@@ -16,6 +18,7 @@ mod export;
 mod flops;
 mod generation_size;
 mod hf;
+mod images;
 mod lora;
 mod ngram_table;
 mod param;
@@ -27,6 +30,7 @@ mod tests;
 mod tokenizer;
 mod training;
 mod values;
+mod vision;
 
 pub(crate) use export::assets::HfAssets;
 pub(crate) use export::merge_rounding::{KeptShare, Rounding};
@@ -45,3 +49,4 @@ pub(crate) use source::TrainedChat;
 pub(crate) use source::{base_of_adapter, trained_tokens_in};
 pub(crate) use spec::{Classifier, Footprint, ModelSpec, NewRows, Stage};
 pub(crate) use values::WeightReader;
+pub(crate) use vision::Vision;

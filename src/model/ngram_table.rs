@@ -9,7 +9,7 @@ use tch::{Kind, Tensor};
 
 use crate::error::{Error, Result};
 use crate::ops::random;
-use crate::pack::{Pack, Upload};
+use crate::pack::{Pack, Upload, text_or};
 
 /// This is the deviation of a randomly initialised table's rows.
 const DEVIATION: f32 = 0.02;
@@ -65,13 +65,15 @@ impl NgramTable {
         let _ = self.reader.set(reader.unwrap_or(Box::new(at_random)));
     }
 
-    /// Returns the upload of each token's rows side by side.
-    pub fn upload<'pass>(&'pass self, pack: &'pass Pack, kind: Kind) -> Upload<'pass> {
+    /// Returns the upload of each token's rows side by side. An image's tokens count as the `placeholder`.
+    pub fn upload<'pass>(&'pass self, pack: &'pass Pack, kind: Kind, placeholder: u32) -> Upload<'pass> {
         Upload::new("the n-grams' embeddings", &self.module, move || {
             let Some(reader) = self.reader.get() else {
                 return Err(Error::Failure("an n-gram table was not opened, which is a bug in zrl".into()));
             };
-            Ok(vec![reader(&self.ngrams(pack))?.f_to_kind(kind)?.f_view([-1, self.shape.width as i64])?])
+            let mut ngrams = self.ngrams(pack);
+            ngrams.iter_mut().flatten().for_each(|token| *token = text_or(*token, placeholder));
+            Ok(vec![reader(&ngrams)?.f_to_kind(kind)?.f_view([-1, self.shape.width as i64])?])
         })
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tch::Kind;
 
 use super::arch::{decoder, registry, t5};
@@ -47,6 +47,8 @@ pub(crate) struct TrainedChat {
     pub templates: TemplateSources,
     /// The token with which the template ends a turn, and its text.
     pub end_of_turn: Option<(u32, String)>,
+    /// The recipe's `data.processor_kwargs`, which decide the tokens that an image becomes.
+    pub processor_kwargs: Map<String, Value>,
 }
 
 impl ModelSource {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use super::images::input::ImageInput;
 use super::ngram_table::NgramTable;
 use super::param::{Param, ParamRole};
 use crate::error::{Result, bad_input};
@@ -12,14 +13,15 @@ use crate::ops::{
     Compute, DeltaHeads, Graph, Heads, KernelCounter, Linear, LmHead, LogitBytes, LoraUpdate, ParamId,
     StageOutputs, TokenRows, Value,
 };
-use crate::pack::{Pack, PackBound, PackLayout, Upload};
+use crate::pack::{Pack, PackBound, PackLayout, Upload, image_number, text_or};
 use crate::recipe::Patterns;
 
 pub(super) const HEAD: &str = "lm_head.weight";
-/// The name of a decoder's embedding, after one of the two prefixes below.
+/// The name of a decoder's embedding, after one of the prefixes below.
 pub(super) const EMBEDDING: &str = "embed_tokens.weight";
 pub(super) const TEXT_PREFIX: &str = "model.";
 pub(super) const MULTIMODAL_PREFIX: &str = "model.language_model.";
+pub(super) const IDEFICS_PREFIX: &str = "model.text_model.";
 
 /// A part of a model that runs while its parameters are all-gathered, like a module that FSDP wraps. The first
 /// stage has no inputs, and the last one returns `StageOutputs::Head`.
@@ -164,6 +166,8 @@ pub(crate) struct ModelSpec {
     /// The way in which the model needs its packs laid out.
     pub arrangement: PackLayout,
     pub classifier: Option<Classifier>,
+    /// Only a model whose vision tower zrl can use has this.
+    pub images: Option<Rc<ImageInput>>,
     pub cached_layers: Vec<CachedLayer>,
     /// The number of fp32 elements that the recurrent layers keep for each sequence during generation.
     pub recurrent_state_len: usize,
@@ -336,6 +340,29 @@ impl ModelSpec {
     /// Returns the trainable parameters.
     pub fn unfrozen(&self) -> impl Iterator<Item = &Param> {
         self.params.iter().filter(|param| !param.frozen)
+    }
+
+    /// Returns whether the model is the decoder of a checkpoint that has towers too.
+    pub(super) fn is_multimodal(&self) -> bool {
+        [MULTIMODAL_PREFIX, IDEFICS_PREFIX].contains(&self.prefix)
+    }
+
+    /// Returns whether the model has been given images, whose tokens may then be in its packs.
+    pub fn reads_images(&self) -> bool {
+        self.images.as_ref().is_some_and(|input| input.is_open())
+    }
+
+    /// Returns `tokens` as transformers has them, with the same placeholder for every image.
+    pub fn with_placeholders(&self, tokens: &[u32]) -> Vec<u32> {
+        let placeholder = self.images.as_ref().map_or(0, |input| input.placeholder);
+        tokens.iter().map(|&token| text_or(token, placeholder)).collect()
+    }
+
+    /// Returns the largest of `tokens` that is neither in the vocabulary nor an image's.
+    pub fn unknown_token(&self, tokens: impl Iterator<Item = u32>) -> Option<u32> {
+        let reads_images = self.reads_images();
+        let text = tokens.filter(|&token| !reads_images || image_number(token).is_none());
+        text.max().filter(|&token| token as usize >= self.vocabulary)
     }
 
     pub fn has_encoder(&self) -> bool {

@@ -7,7 +7,7 @@ use super::lora::targets::Targets;
 use super::{Adapter, ModelSource};
 use crate::error::{Result, bad_input};
 use crate::old_runs::OldRule;
-use crate::recipe::{Init, LoraSettings, Quantize, Recipe, TokenName};
+use crate::recipe::{Init, LoraSettings, Patterns, Quantize, Recipe, TokenName};
 use crate::reporter::{Reporter, Silent};
 
 /// A row with no element larger than this was never trained. Some bases hold 1e-21 in place of zero.
@@ -17,6 +17,7 @@ impl ModelSource {
     /// Returns this model as `recipe` trains it: with a new adapter if the recipe asks for one, and with the chosen
     /// parameters frozen. `untrained_tokens` are those whose rows `lora.train_tokens = "auto"` takes beside new ones.
     pub(crate) fn for_training(&self, recipe: &Recipe, untrained_tokens: &BTreeSet<u32>) -> Result<Self> {
+        self.refuse_tower_patterns(recipe)?;
         let first_stage = self.base.first_of_last_layers(recipe.train.last_layers)?;
         let adapter = match (self.adapter.clone(), &recipe.lora) {
             (Some(saved), Some(settings)) => {
@@ -47,6 +48,24 @@ impl ModelSource {
         }
         Rc::make_mut(&mut source.spec).freeze(&recipe.train.freeze, first_stage)?;
         Ok(source)
+    }
+
+    /// Such a pattern would otherwise be refused for matching nothing, with no word of the reason.
+    fn refuse_tower_patterns(&self, recipe: &Recipe) -> Result<()> {
+        let Some(images) = &self.base.images else { return Ok(()) };
+        let of_lora = recipe.lora.iter().flat_map(|lora| {
+            let targets = lora.targets.iter().flat_map(Patterns::written);
+            targets.chain(lora.modules_to_save.iter().flatten().map(String::as_str))
+        });
+        let of_groups = recipe.optimizer.groups.iter().flat_map(|group| group.params.written());
+        let names_tower =
+            |pattern: &&str| pattern.split(['.', '*']).any(|part| images.modules.contains(&part));
+        match of_lora.chain(of_groups).chain(recipe.train.freeze.written()).find(names_tower) {
+            Some(pattern) => bad_input!(
+                "`{pattern}` names the vision tower or its projector, which zrl always keeps frozen. Remove it from the recipe"
+            ),
+            None => Ok(()),
+        }
     }
 
     /// Returns this model with no token rows in its new adapter.

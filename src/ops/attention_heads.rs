@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::ParamId;
-use crate::pack::PageKind;
+use crate::pack::{Pack, PageKind, has_images};
 
 /// The head counts, head size and masking of one attention layer.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -23,12 +23,24 @@ pub(crate) struct Heads {
     /// The attention sinks: for each query head, a learned score that takes part in the softmax and has no value.
     #[serde(skip)]
     pub sinks: Option<ParamId>,
+    /// Whether the tokens of an image also attend to its later tokens, as in Gemma. Only the portable definition can do that, so it
+    /// is set just for the packs that have an image.
+    #[serde(skip)]
+    pub sees_whole_images: bool,
+    /// Whether such tokens also attend to the earlier tokens of their image that lie beyond the window.
+    #[serde(skip)]
+    pub window_spares_image: bool,
 }
 
 impl Heads {
     /// Returns the number of elements in one token's keys and values.
     pub fn cached_width(self) -> usize {
         (2 * self.key_value * self.head_dim) as usize
+    }
+
+    /// Returns the heads with which a layer attends over `pack`, given whether it `sees_whole_images`.
+    pub fn for_pack(self, pack: &Pack, sees_whole_images: bool) -> Self {
+        Self { sees_whole_images: sees_whole_images && has_images(&pack.tokens), ..self }
     }
 
     pub fn page_kind(self) -> PageKind {
@@ -45,6 +57,8 @@ impl Heads {
             window: None,
             soft_cap: None,
             sinks: None,
+            sees_whole_images: false,
+            window_spares_image: false,
         }
     }
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use crate::error::{Error, Result};
-use crate::pack::{PreparedPack, Upload};
+use crate::pack::{PreparedPack, Upload, image_number};
 use crate::recipe::GenerationSettings;
 use crate::torch::download;
 
@@ -112,9 +112,11 @@ impl TokenSampler {
             let mut tensors = vec![Tensor::f_from_slice(&rows.uniforms)?.f_unsqueeze(1)?];
             if has_penalty {
                 // A token is penalised once however often it occurs, so a history is padded by repeating it.
-                let padded =
-                    rows.histories.iter().flat_map(|history| history.iter().cycle().take(rows.longest));
-                let tokens: Vec<_> = padded.map(|&token| token as i32).collect();
+                let padded = rows.histories.iter().flat_map(|history| {
+                    let text = history.iter().copied().filter(|&token| image_number(token).is_none());
+                    text.cycle().take(rows.longest)
+                });
+                let tokens: Vec<_> = padded.map(|token| token as i32).collect();
                 tensors.push(Tensor::f_from_slice(&tokens)?.f_view([-1, rows.longest as i64])?);
             }
             Ok(tensors)

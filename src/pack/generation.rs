@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::cache_access::{CacheAccess, Decode, PageTables, Prefill, PrefillRows, StateAfter};
+use super::image_tokens::has_images;
 use super::pages::{CachedSequence, PageAllocator};
 use super::{Pack, PackLayout, Segment, Target};
 
@@ -150,7 +151,11 @@ impl PrefilledSequence<'_> {
     }
 }
 
+/// An image moves the positions of all tokens after it, so a sequence that has one is kept whole.
 fn tail_of(tokens: &[u32]) -> Vec<u32> {
+    if has_images(tokens) {
+        return tokens.into();
+    }
     tokens[tokens.len().saturating_sub(Pack::MOST_EARLIER_TOKENS)..].into()
 }
 

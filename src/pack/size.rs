@@ -28,11 +28,12 @@ pub(crate) struct PackBound {
     pub longest: usize,
     /// The number of runs of consecutive tokens. Kernels pad each, so many short ones need more memory than a few long ones.
     pub segments: usize,
+    pub has_images: bool,
 }
 
 impl PackBound {
     pub fn of_one_sequence(tokens: usize) -> Self {
-        Self { tokens, longest: tokens, segments: 1 }
+        Self { tokens, longest: tokens, segments: 1, has_images: false }
     }
 }
 

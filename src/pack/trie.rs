@@ -6,6 +6,7 @@ use std::ops::Range;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::cache_access::CacheAccess;
+use super::image_tokens::text_or;
 use super::{SamplingMasks, Upload};
 use crate::error::{Result, bad_input};
 
@@ -32,7 +33,7 @@ pub struct Pack {
     pub(crate) sources: Vec<Vec<u32>>,
     pub(crate) head_output: HeadOutput,
     pub(crate) cache_access: CacheAccess,
-    /// In generation, the latest cached tokens of each segment's sequence.
+    /// In generation, the latest cached tokens of each segment's sequence, or all of them if they have an image.
     pub(super) cached_tails: Vec<Vec<u32>>,
     sequences: Vec<PackedSequence>,
     /// The index in `tokens` of each token, keyed by its root, the index of the token before it, and its id.
@@ -252,9 +253,10 @@ impl Pack {
         self.insert(root, PackedSequence::new(tokens, &[0], |_| true));
     }
 
-    /// Returns the upload of `tokens`, which an embedding looks up.
-    pub(crate) fn token_ids(&self) -> Upload<'_> {
-        Upload::of_indices("the tokens", || self.tokens.iter().copied())
+    /// Returns the upload of `tokens`, which an embedding looks up. An image's tokens become `in_place_of_images`.
+    pub(crate) fn token_ids(&self, in_place_of_images: u32) -> Upload<'_> {
+        let ids = move || self.tokens.iter().map(move |&token| text_or(token, in_place_of_images));
+        Upload::of_indices("the tokens", ids)
     }
 
     /// Returns the upload of the tokens that go to an encoder.
@@ -289,13 +291,18 @@ impl Pack {
 
     /// Returns the latest tokens of a sequence before the segment with this index, oldest first.
     pub(crate) fn tokens_before(&self, index: usize) -> Vec<u32> {
+        self.known_tokens_before(index, Self::MOST_EARLIER_TOKENS)
+    }
+
+    /// Does as `tokens_before` for at least the `most` latest tokens, of which the pack may not know all that are cached.
+    pub(super) fn known_tokens_before(&self, index: usize, most: usize) -> Vec<u32> {
         let Segment { tokens, keys, .. } = &self.segments[index];
         let ancestors = &self.keys[keys.start..keys.end.saturating_sub(tokens.len())];
         let cached_tokens = match &self.cache_access {
             CacheAccess::Prefill(prefill) => prefill.cached_tokens,
             _ => 0,
         };
-        let latest = &ancestors[ancestors.len().saturating_sub(Self::MOST_EARLIER_TOKENS)..];
+        let latest = &ancestors[ancestors.len().saturating_sub(most)..];
         let in_pack =
             latest.iter().filter_map(|&key| Some(self.tokens[(key as usize).checked_sub(cached_tokens)?]));
         self.cached_tails.get(index).into_iter().flatten().copied().chain(in_pack).collect()
@@ -328,10 +335,11 @@ impl Pack {
         self.sources.iter().flat_map(|source| running_hashes(seed, source)).collect()
     }
 
-    pub(crate) fn largest_token(&self) -> Option<u32> {
+    /// Yields every token of the sequences that were added, with those that are only targets.
+    pub(crate) fn added_tokens(&self) -> impl Iterator<Item = u32> {
         let sequence_tokens =
             self.sequences.iter().flat_map(|sequence| sequence.prompt.iter().chain(&sequence.completion));
-        sequence_tokens.chain(self.sources.iter().flatten()).copied().max()
+        sequence_tokens.chain(self.sources.iter().flatten()).copied()
     }
 
     /// Returns the number of tokens that a pass computes on, including an encoder's.

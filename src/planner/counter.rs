@@ -16,6 +16,9 @@ use crate::ops::{BYTES_OF_A_MASK_TOKEN, Compute, FastPath, TeacherHead, TokenSam
 use crate::pack::PackBound;
 use crate::recipe::{ModelRole, Offload, Precision, Recipe};
 
+/// A tower runs in eager PyTorch, on one image at a time, and is taken to reach this share of the rate of matmuls.
+const TOWER_EFFICIENCY: f64 = 0.5;
+
 pub(super) struct Counter<'run> {
     pub recipe: &'run Recipe,
     pub work: &'run Workload<'run>,
@@ -106,6 +109,7 @@ impl<'run> Counter<'run> {
             longest: rows.longest.min(largest).max(1),
             segments: ((tokens / typical.cost.max(1)).clamp(1, most_rows.max(1)) as f64 * segments_of_a_row)
                 as usize,
+            has_images: work.policy.spec.reads_images(),
         };
         let held_out_rows = SCORED_EXAMPLES_PER_RANK.max(rows.per_step.div_ceil(self.machine.ranks));
         let samples = work.rollouts.map_or(1, |settings| settings.completions_per_held_out_prompt);
@@ -193,7 +197,7 @@ impl<'run> Counter<'run> {
         Memory {
             models,
             runtime: if first_is_larger { first_runtime } else { runtime },
-            peak,
+            peak: peak + self.tower_bytes(),
             bytes_beside_sampling,
         }
     }
@@ -210,7 +214,7 @@ impl<'run> Counter<'run> {
             return 0;
         };
         let on_gpu = self.machine.is_gpu;
-        let mut resident = MemoryBytes::default();
+        let mut resident = self.tower_bytes();
         let mut passes = TransientMemory::default();
         for (&role, model) in models.iter_mut().filter(|(role, _)| choice.scored_first != Some(**role)) {
             // The CUDA graphs of decoding keep their logits' memory for the whole run.
@@ -239,6 +243,29 @@ impl<'run> Counter<'run> {
         sampling.kv_cache = scenario.bytes_at(Offload::None, bytes as usize);
         models.entry(ModelRole::POLICY).and_modify(|policy| policy.rollout = Some(sampling));
         needed(sampling) - bytes - alone
+    }
+
+    /// Returns the memory of the process that embeds images, with the largest of the towers.
+    fn tower_bytes(&self) -> MemoryBytes {
+        let sources = self.work.frozen.iter().map(|model| model.source).chain([self.work.policy]);
+        let inputs = sources.filter_map(|source| source.spec.images.as_ref());
+        let [own, on_host] = inputs.map(|input| input.tower_bytes(self.compute)).max().unwrap_or_default();
+        let (device_bytes, host_bytes) = if self.machine.is_gpu { (own, on_host) } else { (0, own) };
+        MemoryBytes { device_bytes, host_bytes, disk_bytes: 0 }
+    }
+
+    /// Returns the time that a rank's tower takes for the images of a typical step, if none of them is cached.
+    fn tower_seconds(&self) -> f64 {
+        let (rows, machine) = (self.work.rows, self.machine);
+        let Some(input) = &self.work.policy.spec.images else { return 0.0 };
+        let flops = rows.images.iter().fold(0.0, |sum, &tokens| sum + input.size.flops(tokens as f64));
+        let rows_of_a_rank = rows.per_step.div_ceil(machine.ranks);
+        let rate = if self.compute.precision() == Precision::Fp32 {
+            machine.rates.fp32_flops
+        } else {
+            machine.rates.bf16_flops
+        };
+        flops * rows_of_a_rank as f64 / rows.sample.len() as f64 / (TOWER_EFFICIENCY * rate)
     }
 
     /// Returns the bytes that the head needs for a pack whose sampling masks are all as long as they can be.
@@ -312,7 +339,8 @@ impl<'run> Counter<'run> {
             models[&ModelRole::POLICY].rollout.unwrap_or_default().kv_cache.compute_bytes(machine.is_gpu),
         );
         let mut step = Cost::default();
-        let mut cached_seconds = 0.0;
+        step.seconds.vision_tower = self.tower_seconds();
+        let mut cached_seconds = step.seconds.vision_tower;
         for (role, &cost) in &costs {
             step.add(cost, 1);
             cached_seconds += if self.models[role].has_cache() { cost.seconds.total() } else { 0.0 };
@@ -354,6 +382,7 @@ impl<'run> Counter<'run> {
             idle_ranks: machine.ranks.saturating_sub(work.examples_per_step()),
             models,
             runtime,
+            vision_tower: self.tower_bytes(),
             traffic: step.traffic,
             kernels: machine.is_gpu.then_some(step.kernels),
             estimate,

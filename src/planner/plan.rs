@@ -38,6 +38,8 @@ pub(crate) struct Plan {
     pub models: BTreeMap<ModelRole, ModelPlan>,
     /// The allowance for the runtime and for fragmentation.
     pub runtime: MemoryBytes,
+    /// The process that runs vision towers, if the rows have images.
+    pub vision_tower: MemoryBytes,
     pub traffic: TransferBytes,
     /// The kernels of a typical step, which are counted only for a GPU.
     pub kernels: Option<KernelCount>,
@@ -105,9 +107,9 @@ impl Plan {
     /// Returns the peak of tensors alone, on the GPU or on the host, without the allowance in `runtime`.
     pub fn tensor_bytes(&self, on_gpu: bool) -> u64 {
         if on_gpu {
-            self.peak_device_bytes - self.runtime.device_bytes
+            self.peak_device_bytes - self.runtime.device_bytes - self.vision_tower.device_bytes
         } else {
-            self.peak_host_bytes - self.runtime.host_bytes
+            self.peak_host_bytes - self.runtime.host_bytes - self.vision_tower.host_bytes
         }
     }
 

@@ -1,5 +1,7 @@
 //! The sizes of a run's rows. Memory is planned for the largest, and time for typical ones.
 
+use std::collections::BTreeMap;
+
 use crate::data::{BatchSampler, DataKind, Example, Split, common_prefix_len};
 use crate::engine::LrSchedule;
 use crate::objective::Requirements;
@@ -26,6 +28,8 @@ pub(crate) struct RowSizes {
     pub(super) sample: Vec<RowSize>,
     /// The start that all of those have in common, such as a system prompt. A pack computes it once.
     pub(super) common_start: PackSize,
+    /// The number of tokens of each distinct image in those rows.
+    pub(super) images: Vec<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -60,6 +64,7 @@ impl RowSizes {
             schedule: None,
             sample: vec![RowSize { size, cost: largest, sequence_tokens }],
             common_start: PackSize::default(),
+            images: Vec::new(),
         }
     }
 
@@ -103,6 +108,12 @@ impl RowSizes {
             longest: longest.max(of_held_out.map_or(0, |[_, longest]| longest)),
             per_step: recipe.train.batch_size.min(train.len()),
             schedule: Some(schedule),
+            images: examples
+                .iter()
+                .flat_map(Example::images)
+                .collect::<BTreeMap<_, _>>()
+                .into_values()
+                .collect(),
             sample: examples.iter().map(size_of).collect(),
             common_start: PackSize::of_positions(0..examples.iter().map(in_common).min().unwrap_or(0)),
         }

@@ -1,4 +1,4 @@
-//! Starts the Python process that runs the functions which a recipe names.
+//! Starts the Python process that runs the functions which a recipe names, or the one that embeds images.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -22,14 +22,14 @@ pub(super) struct WorkerProcess {
 }
 
 impl WorkerProcess {
-    /// Returns the process, and the socket whose other end is its standard input.
-    pub fn start() -> Result<(Self, UnixStream)> {
+    /// Runs a `module` of the package. Returns the process, and the socket whose other end is its standard input.
+    pub fn start(module: &str) -> Result<(Self, UnixStream)> {
         let python = interpreter();
         let start = || {
             let (own_end, other_end) = UnixStream::pair()?;
             let mut command = Command::new(&python);
             // A user's `print` goes to standard error, where it cannot spoil a command's result.
-            command.args(["-u", "-m", "zrl._worker"]).stdin(OwnedFd::from(other_end)).stdout(io::stderr());
+            command.args(["-u", "-m", module]).stdin(OwnedFd::from(other_end)).stdout(io::stderr());
             if !cfg!(feature = "wheel") {
                 command.env("PYTHONPATH", path_with_checkout()?);
             }

@@ -24,6 +24,8 @@ pub(crate) struct Worker {
     connection: RefCell<Option<Connection>>,
     /// The replies that came while another was awaited, as a tool's may during a loss.
     unclaimed: RefCell<Vec<Reply>>,
+    /// Whether the calls are about images. Those go to a process of their own, whose end frees the tower's memory.
+    is_for_images: bool,
     /// Reward functions get this state as their argument `trainer_state`.
     pub trainer_state: Cell<TrainerState>,
 }
@@ -44,10 +46,19 @@ struct Connection {
 }
 
 impl Worker {
+    pub fn for_images() -> Self {
+        Self { is_for_images: true, ..Self::default() }
+    }
+
     /// Returns how long a rank waits for a call that Python limits to `timeout`. One Python process may serve all
     /// `ranks` in turn.
     pub fn patience(timeout: Duration, ranks: usize) -> Duration {
         timeout.saturating_mul(ranks as u32).saturating_add(GRACE_PERIOD)
+    }
+
+    /// Ends the connection, and its process if it has one. The next call connects again.
+    pub fn close(&self) {
+        self.connection.take();
     }
 
     /// Makes a call, and waits at most `patience` for its result.
@@ -106,7 +117,7 @@ impl Worker {
         let mut slot = self.connection.borrow_mut();
         let connection = match &mut *slot {
             Some(connection) => connection,
-            empty => empty.insert(Connection::open()?),
+            empty => empty.insert(Connection::open(self.is_for_images)?),
         };
         work(&mut connection.channel).map_err(|error| {
             match connection.process.as_mut().and_then(WorkerProcess::wait_for_exit) {
@@ -118,10 +129,12 @@ impl Worker {
 }
 
 impl Connection {
-    fn open() -> Result<Self> {
-        let (process, socket) = match caller::connect() {
+    fn open(is_for_images: bool) -> Result<Self> {
+        let (module, caller) =
+            if is_for_images { ("zrl._vision", None) } else { ("zrl._worker", caller::connect()) };
+        let (process, socket) = match caller {
             Some(socket) => (None, socket.map_err(lost)?),
-            None => WorkerProcess::start().map(|(process, socket)| (Some(process), socket))?,
+            None => WorkerProcess::start(module).map(|(process, socket)| (Some(process), socket))?,
         };
         Ok(Self { channel: Channel::new(socket).map_err(lost)?, process })
     }

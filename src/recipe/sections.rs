@@ -173,6 +173,9 @@ section!(DataSettings {
     /// Variables for the chat template, such as `{ enable_thinking = false }`. A row's own `chat_template_kwargs`
     /// column wins. Sample with the same variables that you train with.
     chat_template_kwargs: Option<serde_json::Map<String, serde_json::Value>> = None => Result,
+    /// Settings for the model's image processor, such as `{ do_image_splitting = false }` or `{ max_pixels = 262144 }`. They decide
+    /// how many tokens an image becomes, and the exported model keeps them.
+    processor_kwargs: Option<serde_json::Map<String, serde_json::Value>> = None => Result,
     /// For translation, the keys of the source and of the target in a `translation` column, such as `["en", "de"]`.
     languages: Option<[String; 2]> = None => Result,
     /// The system prompt of every row that has none. Rows with their own keep it.
@@ -225,6 +228,8 @@ section!(Columns {
     input: Option<String> = None => Result,
     /// The column of the tools' schemas.
     tools: Option<String> = None => Result,
+    /// The column of each row's image, or of its list of images. The default is one called `images` or `image`.
+    images: Option<String> = None => Result,
     /// The column that says whether a completion is good, for KTO.
     label: Option<String> = None => Result,
     /// The column that says by how much a reward model should prefer the chosen completion.

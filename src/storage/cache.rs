@@ -13,7 +13,7 @@ use super::{STAGING_PREFIX, WatchedFile, eventually, names_in, remove_atomically
 use crate::activity::on_file;
 use crate::error::{AtPath, Result};
 
-const KINDS: [&str; 6] = ["tokens", "logprobs", EXPORTS, "kernels", "fingerprints", "verdicts"];
+const KINDS: [&str; 7] = ["tokens", "logprobs", EXPORTS, "kernels", "fingerprints", "verdicts", "images"];
 /// An adapter may name an export as its base, so these are removed only on request.
 const EXPORTS: &str = "exports";
 const HASH_DIGITS: usize = 32;

@@ -45,7 +45,7 @@ impl AdvanceScoring<'_> {
             (1..).zip(training.chain(held_out().map(|batch| (batch, limits.scoring))))
         {
             let examples = self.objective.select(&batch, self.policy);
-            let lacks_some = !examples.iter().all(|example| model.is_cached(example.key()));
+            let lacks_some = !examples.iter().all(|example| model.is_cached(example));
             // Time stops only a start that has scored something, or a short limit would keep the run from ever advancing.
             let wants_stop = report.wants_stop() || (has_scored && (self.is_out_of_time)());
             let [stops, scores] = engine.group.any([wants_stop, lacks_some])?;

@@ -8,7 +8,7 @@ use crate::data::{Example, MicroBatch, ScoreCache};
 use crate::engine::{Engine, LoadRequest, Model, Placement, SavedState};
 use crate::error::Result;
 use crate::logging::describe_model;
-use crate::model::ModelSource;
+use crate::model::{ModelSource, Vision};
 use crate::objective::{FrozenRole, FrozenUse};
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
@@ -18,6 +18,7 @@ pub(crate) struct FrozenModel<'run> {
     /// Whether the model has the weights that the policy starts with.
     pub is_policy_at_start: bool,
     source: &'run ModelSource,
+    vision: &'run Vision,
     placement: Placement,
     model: Option<Model>,
     /// Whether the base weights are another model's. This one then holds at most an adapter, and stays loaded.
@@ -53,6 +54,7 @@ impl<'run> FrozenModel<'run> {
             declared: input.declared,
             is_policy_at_start: false,
             source: &input.model.source,
+            vision: &input.vision,
             placement,
             model: None,
             shares_base: false,
@@ -119,7 +121,7 @@ impl<'run> FrozenModel<'run> {
         if self.shares_base || self.has_changed || !self.declared.reads_policy_tokens() {
             return Ok(());
         }
-        let lacks_some = examples.any(|example| !self.is_cached(example.key()));
+        let lacks_some = examples.any(|example| !self.is_cached(&example));
         if engine.world.all_gather_object(Ok(lacks_some))?.contains(&true) {
             return self.load(engine).map(drop);
         }
@@ -148,7 +150,7 @@ impl<'run> FrozenModel<'run> {
         batch: &[Example],
         micro_batches: &[MicroBatch],
     ) -> Result<FrozenScores> {
-        let keys: Vec<_> = batch.iter().map(Example::key).collect();
+        let keys: Vec<_> = batch.iter().map(|example| self.vision.key_of(example)).collect();
         let cached: Vec<_> = keys.iter().map(|&key| self.cache.as_mut()?.get(key)).collect();
         let lacks_some = cached.contains(&None);
         let flush_is_due = self.cache.as_ref().is_some_and(ScoreCache::is_due);
@@ -182,8 +184,8 @@ impl<'run> FrozenModel<'run> {
         Ok(FrozenScores { by_example, from_cache: !computes })
     }
 
-    pub(super) fn is_cached(&self, key: u128) -> bool {
-        self.cache.as_ref().is_some_and(|cache| cache.contains(key))
+    pub(super) fn is_cached(&self, example: &Example) -> bool {
+        self.cache.as_ref().is_some_and(|cache| cache.contains(self.vision.key_of(example)))
     }
 
     /// Collective. Writes new log-probs to disk. A cache that cannot be written only costs time, so that is a warning.

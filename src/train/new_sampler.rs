@@ -7,7 +7,7 @@ use crate::data::{Templates, Tokenizer, TurnFormat};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::hub::Pins;
-use crate::model::ModelSource;
+use crate::model::{ModelSource, Vision};
 use crate::objective::RolloutSettings;
 use crate::python::Worker;
 use crate::recipe::Recipe;
@@ -23,7 +23,8 @@ pub(crate) struct SamplerInputs<'run> {
     pub tokenizer: &'run Tokenizer,
     pub templates: &'run Templates,
     pub turn_format: TurnFormat,
-    pub reward_tokenizer: Option<&'run Tokenizer>,
+    /// The tokenizer and the images of a reward model.
+    pub reward_reader: Option<(&'run Tokenizer, &'run Vision)>,
     pub pins: &'run Pins,
     pub python: &'run Worker,
 }
@@ -35,7 +36,10 @@ impl<'run> SamplerInputs<'run> {
             tokenizer: &inputs.datasets.tokenizer,
             templates: &inputs.datasets.templates,
             turn_format: inputs.datasets.turn_format(),
-            reward_tokenizer: inputs.frozen.values().find_map(|input| input.tokenizer.as_ref()),
+            reward_reader: inputs
+                .frozen
+                .values()
+                .find_map(|input| Some((input.tokenizer.as_ref()?, &*input.vision))),
             pins: &inputs.pins,
             python: &inputs.python,
         })
@@ -50,12 +54,11 @@ pub(crate) fn new_sampler<'run>(
     micro_tokens: usize,
     report: &'run dyn Reporter,
 ) -> Result<RolloutSampler<'run>> {
-    let SamplerInputs { policy, tokenizer, templates, turn_format, reward_tokenizer, pins, python } = inputs;
+    let SamplerInputs { policy, tokenizer, templates, turn_format, reward_reader, pins, python } = inputs;
     let mut generator =
         Generator::new(&recipe.generation, policy, tokenizer, turn_format, micro_tokens, engine, report)?;
     generator.sampling.sampler = generator.sampling.sampler.for_training(settings.corrects_for_sampler);
-    let reward_model =
-        reward_tokenizer.map(|tokenizer| RewardModel::new(tokenizer, &recipe.data, pins, micro_tokens));
+    let reward_model = reward_reader.map(|reader| RewardModel::new(reader, &recipe.data, pins, micro_tokens));
     let rewards = Rewards::new(&settings.rewards, recipe, reward_model.transpose()?)?.for_run(pins);
     let new_runner = |episodes| {
         EpisodeRunner::new(

@@ -76,7 +76,8 @@ impl RunWriter<'_> {
     pub fn write_held_out(&self, datasets: &Datasets) -> Result<()> {
         let path = self.output.folder.join(HELD_OUT);
         self.world.on_first_rank(|| {
-            if path.exists() || datasets.held_out.is_none() {
+            // The tokens of an image mean nothing without its file, so such rows are read from the data again.
+            if path.exists() || datasets.held_out.is_none() || datasets.vision.has_images() {
                 return Ok(());
             }
             let sets = datasets.held_out_sets().into_iter().map(|(name, split)| EvalSet::of(name, split));

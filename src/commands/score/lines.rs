@@ -24,7 +24,7 @@ const STALE_COLUMNS: [&str; 11] = [
     "score_rejected",
 ];
 /// Completions answer the same prompt if they agree in these columns.
-const PROMPT_COLUMNS: [&str; 3] = ["prompt", "tools", "chat_template_kwargs"];
+const PROMPT_COLUMNS: [&str; 4] = ["prompt", "images", "tools", "chat_template_kwargs"];
 
 pub(super) struct Graded {
     pub row: CompletionRow,

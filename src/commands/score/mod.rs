@@ -17,7 +17,7 @@ use crate::distributed::World;
 use crate::engine::Engine;
 use crate::error::{AtPath, Error, Result, bad_input};
 use crate::hub::Pins;
-use crate::model::ModelSource;
+use crate::model::{ModelSource, Vision};
 use crate::planner::{placement_for_scoring, scoring_micro_tokens};
 use crate::python::Worker;
 use crate::recipe::{ModelRole, ModelSettings, Recipe, RewardKind, RewardRule};
@@ -109,6 +109,10 @@ fn grade(
         first_rank_first(world, Pins::default(), |pins| open_reward_model(&recipe, role, pins, report))
     });
     let opened = opened.transpose()?;
+    let has_images = prompts.iter().any(|prompt| !prompt.images().is_empty());
+    let vision =
+        opened.as_ref().map(|(_, model, _)| Vision::of_reward_model(&model.source, &recipe, has_images));
+    let vision = vision.transpose()?.unwrap_or_default();
     let mut loaded = None;
     let mut reader = None;
     if let Some((role, (settings, FingerprintedModel { source, fingerprint, .. }, tokenizer))) =
@@ -117,7 +121,7 @@ fn grade(
         require_same_content(world, role.key("path"), fingerprint.clone())?;
         let mut engine = Engine::for_recipe(world, &recipe)?;
         let micro_tokens = scoring_micro_tokens(&recipe, &engine);
-        reader = Some(RewardModel::new(tokenizer, &recipe.data, &Pins::default(), micro_tokens)?);
+        reader = Some(RewardModel::new((tokenizer, &vision), &recipe.data, &Pins::default(), micro_tokens)?);
         let model = engine.add_frozen(source, &placement_for_scoring(settings, source, &engine)?)?;
         loaded = Some((engine, model));
     }
@@ -150,9 +154,9 @@ fn batches_of(prompts: &[PromptRow], is_pairwise: bool) -> Result<Vec<Vec<usize>
     if !is_pairwise {
         return Ok(indices.chunks(ROWS_IN_A_BATCH).map(Vec::from).collect());
     }
-    indices.sort_by_cached_key(|&index| fingerprint(prompts[index].prompt()));
-    let groups: Vec<_> =
-        indices.chunk_by(|&one, &next| prompts[one].prompt() == prompts[next].prompt()).collect();
+    let keys: Vec<_> = prompts.iter().map(|own| fingerprint(&(own.prompt(), own.images()))).collect();
+    indices.sort_by_key(|&index| &keys[index]);
+    let groups: Vec<_> = indices.chunk_by(|&one, &next| keys[one] == keys[next]).collect();
     let Some(largest @ 2..) = groups.iter().map(|group| group.len()).max() else {
         bad_input!(
             "a judge compares the completions of a prompt, and every prompt has only one. Sample more with `zrl generate \

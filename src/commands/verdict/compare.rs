@@ -17,7 +17,7 @@ use crate::distributed::World;
 use crate::engine::{Engine, Placement};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
-use crate::model::ModelSource;
+use crate::model::{ModelSource, Vision};
 use crate::objective::statistics::mean;
 use crate::recipe::{DataSource, Files, ModelSettings, Recipe};
 use crate::reporter::{Reporter, Silent};
@@ -123,6 +123,7 @@ pub(crate) fn compare(
         let format = TextFormat { source, tokenizer, templates, turn: datasets.turn_format() };
         let mut model = engine.add_frozen(source, &Placement::of(settings))?;
         groups.push(grading.sample(engine, &mut model, &format, prompts)?);
+        datasets.vision.free_towers();
     }
     if let Some(output) = request.output {
         world.on_first_rank(|| write_text(output, &lines(request.models, &groups)))?;
@@ -151,8 +152,11 @@ impl Contestant {
         let source = ModelSource::of(&own.model, own.train.seed, pins, report)?;
         source.require_language_model()?;
         let tokenizer = Rc::new(source.load_tokenizer(report)?);
-        let datasets = Datasets::open(tokenizer, &own, DataKind::Prompts, None, pins, &Silent)?;
+        let vision = Rc::new(Vision::new(&source, &own, true));
+        let datasets = Datasets::open((tokenizer, vision), &own, DataKind::Prompts, None, pins, &Silent)?;
         datasets.require_known_tokens(&source)?;
+        datasets.vision.show_to(&source)?;
+        datasets.vision.free_towers();
 
         let FingerprintedModel { source, base_fingerprint, .. } =
             FingerprintedModel::new(source, &own.cache_dir(), report)?;

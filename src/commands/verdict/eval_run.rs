@@ -334,7 +334,7 @@ impl<'run> Evaluator<'run> {
         let after = complete(&generator, &mut self.engine, &mut self.after, prompts, self.report)?;
         let compare = |(example, (before, after)): (&Example, _)| Comparison {
             row: example.row,
-            prompt: self.inputs.tokenizer.decode(&example.prompt),
+            prompt: self.inputs.tokenizer.decode_with_images(&example.prompt),
             before: Some(before),
             after,
         };

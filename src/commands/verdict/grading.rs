@@ -10,7 +10,7 @@ use crate::distributed::World;
 use crate::engine::{Engine, Model};
 use crate::error::{Error, Result};
 use crate::hub::Pins;
-use crate::model::ModelSource;
+use crate::model::{ModelSource, Vision};
 use crate::objective::{self, RolloutSettings};
 use crate::planner::{placement_for_scoring, scoring_micro_tokens};
 use crate::python::Worker;
@@ -104,8 +104,9 @@ impl<'run> Grading<'run> {
         format: &TextFormat,
         prompts: &[Example],
     ) -> Result<Vec<PromptGroup>> {
-        let mut reward_model = None;
+        let (mut reward_model, mut vision) = (None, Vision::default());
         if let Some((settings, FingerprintedModel { source, .. }, _)) = &self.reward_model {
+            vision = Vision::of_reward_model(source, self.recipe, policy.spec.reads_images())?;
             reward_model =
                 Some(engine.add_frozen(source, &placement_for_scoring(settings, source, engine)?)?);
         }
@@ -114,7 +115,7 @@ impl<'run> Grading<'run> {
             tokenizer: format.tokenizer,
             templates: format.templates,
             turn_format: format.turn.clone(),
-            reward_tokenizer: self.reward_model.as_ref().map(|(_, _, tokenizer)| tokenizer),
+            reward_reader: self.reward_model.as_ref().map(|(_, _, tokenizer)| (tokenizer, &vision)),
             pins: &Pins::default(),
             python: &self.python,
         };
@@ -197,7 +198,7 @@ struct Pair<'groups> {
 impl Pair<'_> {
     fn question(&self) -> Question<'_> {
         let answers = self.rollouts.each_ref().map(|own| own.completion.text.as_str());
-        Question { prompt: self.rollouts[0].prompt(), answers }
+        Question { prompt: self.rollouts[0].prompt(), images: self.rollouts[0].prompt.images(), answers }
     }
 }
 

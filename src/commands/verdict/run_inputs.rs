@@ -10,7 +10,7 @@ use crate::commands::{Reads, with_model_folders};
 use crate::data::{DataKind, EvalSet, Example, Templates, Tokenizer};
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Pins;
-use crate::model::ModelSource;
+use crate::model::{ModelSource, Vision};
 use crate::objective;
 use crate::recipe::{DataSource, Files, HeldOut, Init, Method, ModelSettings, Quantize, Recipe};
 use crate::reporter::{Reporter, Silent};
@@ -24,6 +24,8 @@ pub(super) struct RunInputs {
     /// The trained model's tokenizer and templates, which serve both.
     pub tokenizer: Rc<Tokenizer>,
     pub templates: Templates,
+    /// The models can read the rows' images while this lives.
+    _vision: Rc<Vision>,
     /// The sets that decide the verdict.
     pub held_out: Vec<EvalSet>,
     pub further: Vec<EvalSet>,
@@ -59,7 +61,8 @@ impl RunInputs {
 
         let tokenizer = Rc::new(after.load_tokenizer(report)?);
         let templates = Templates::chosen(&tokenizer, &recipe.data, pins, report)?;
-        let reader = SetReader { recipe, tokenizer: &tokenizer, pins, report };
+        let vision = Rc::new(Vision::new(&after, recipe, true));
+        let reader = SetReader { recipe, tokenizer: &tokenizer, vision: &vision, pins, report };
         let kind = objective::build(run.method, recipe)?.requirements(recipe).data;
         let mut held_out = reader.held_out(run, kind)?;
         let kind_of_further =
@@ -69,7 +72,8 @@ impl RunInputs {
         if held_out.is_empty() {
             held_out = std::mem::take(&mut further);
         }
-        check_sets(&held_out, &further, before.spec.vocabulary.min(after.spec.vocabulary))?;
+        [&before, &after].into_iter().chain(&teacher).try_for_each(|model| vision.show_to(model))?;
+        check_sets(&held_out, &further, [&before, &after])?;
 
         let hash = |source| FingerprintedModel::new(source, &recipe.cache_dir(), report);
         let (before, after, teacher) = (hash(before)?, hash(after)?, teacher.map(hash).transpose()?);
@@ -87,7 +91,7 @@ impl RunInputs {
         if let Some(warning) = after.source.adapter_warning(&after.base_fingerprint, &[])? {
             report.warn(&warning);
         }
-        Ok(Self { before, after, teacher, tokenizer, templates, held_out, further })
+        Ok(Self { before, after, teacher, tokenizer, templates, _vision: vision, held_out, further })
     }
 }
 
@@ -126,6 +130,7 @@ fn settings_of_models(
 struct SetReader<'run> {
     recipe: &'run Recipe,
     tokenizer: &'run Rc<Tokenizer>,
+    vision: &'run Rc<Vision>,
     pins: &'run Pins,
     report: &'run dyn Reporter,
 }
@@ -189,11 +194,18 @@ impl SetReader<'_> {
 
     fn datasets(&self, recipe: &Recipe, kind: DataKind) -> Result<Datasets> {
         let requirements = objective::build(Method::Grpo, recipe)?.requirements(recipe);
-        Datasets::open(self.tokenizer.clone(), recipe, kind, requirements.episodes(), self.pins, &Silent)
+        Datasets::open(
+            (self.tokenizer.clone(), self.vision.clone()),
+            recipe,
+            kind,
+            requirements.episodes(),
+            self.pins,
+            &Silent,
+        )
     }
 }
 
-fn check_sets(held_out: &[EvalSet], further: &[EvalSet], vocabulary: usize) -> Result<()> {
+fn check_sets(held_out: &[EvalSet], further: &[EvalSet], models: [&ModelSource; 2]) -> Result<()> {
     if held_out.is_empty() {
         bad_input!(
             "the run had no held-out data. Name some that it has not trained on, with --set data.eval=FILE"
@@ -206,12 +218,16 @@ fn check_sets(held_out: &[EvalSet], further: &[EvalSet], vocabulary: usize) -> R
         {
             bad_input!("two sets are called `{name}`. Give one another name, as in --data NAME=FILE");
         }
-        let mut tokens =
-            set.examples.iter().flat_map(Example::with_later_sequences).flat_map(Example::own_tokens);
-        if let Some(token) = tokens.find(|&token| token as usize >= vocabulary) {
-            bad_input!(
-                "the rows have the token {token}, but one of the two models has a vocabulary of {vocabulary}"
-            );
+        let tokens =
+            || set.examples.iter().flat_map(Example::with_later_sequences).flat_map(Example::own_tokens);
+        for ModelSource { repo, spec, .. } in models {
+            if let Some(token) = spec.unknown_token(tokens()) {
+                bad_input!(
+                    "the rows have the token {token}, but {} has a vocabulary of {}",
+                    repo.name(),
+                    spec.vocabulary
+                );
+            }
         }
     }
     Ok(())

@@ -80,7 +80,13 @@ impl StoredRun {
     pub(super) fn recipe_for_grading(&self, overrides: &[String]) -> Result<Recipe> {
         let applies = |key: &str| {
             ["generation.", "grpo.", "reward_model."].iter().any(|section| key.starts_with(section))
-                || ["data.system_prompt", "data.source_prefix", "data.chat_template_kwargs"].contains(&key)
+                || [
+                    "data.system_prompt",
+                    "data.source_prefix",
+                    "data.chat_template_kwargs",
+                    "data.processor_kwargs",
+                ]
+                .contains(&key)
         };
         let mut keys = self.keys.clone();
         keys.retain(|key, _| applies(key));

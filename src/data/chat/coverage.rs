@@ -5,7 +5,9 @@
 
 use serde_json::{Map, Value};
 
+use super::images::expand_marks;
 use super::{ChatTemplate, Rejection};
+use crate::data::images::RowImage;
 use crate::data::rows::Message;
 use crate::data::summary::{RowNotes, RowOutcome};
 
@@ -17,6 +19,7 @@ const END_OF_REASONING: &str = "</think>";
 pub(super) struct RowTemplate<'row> {
     pub template: &'row ChatTemplate,
     pub arguments: &'row Map<String, Value>,
+    pub images: &'row [RowImage],
     /// Whether a row that loses a message, a tool or a call is kept and reported, in place of being refused.
     pub keeps_lossy_rows: bool,
 }
@@ -53,7 +56,11 @@ enum Place {
 
 impl RowTemplate<'_> {
     pub fn render(&self, messages: &[&[Message]], add_generation_prompt: bool) -> Result<String, Rejection> {
-        Ok(self.template.render(messages, self.arguments, add_generation_prompt)?)
+        let text = self.template.render(messages, self.arguments, add_generation_prompt)?;
+        match messages.iter().copied().flatten().map(Message::images).sum::<usize>().min(self.images.len()) {
+            0 => Ok(text),
+            count => Ok(expand_marks(&text, &self.images[..count])?),
+        }
     }
 
     /// Notes each part that the rendering lacks, and refuses the row if it makes no sense without that part.

@@ -6,9 +6,11 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::as_sampled::TurnRepairs;
 use super::coverage::{Rendering, RowTemplate, refuse_loss};
 use super::dialect::Dialect;
+use super::images::number_placeholders;
 use super::markup::{has_markup, question_in};
 use super::turns::Conversation;
 use super::{ChatTemplate, Rejection, Tokenizer};
+use crate::data::images::RowImage;
 use crate::data::prefix::shared_len;
 use crate::data::rows::{Body, Message, Sample};
 use crate::data::summary::{RowNotes, RowOutcome};
@@ -54,7 +56,11 @@ pub(in crate::data) struct Encoder<'model> {
     pub max_length: usize,
 }
 
-type Arguments = Map<String, Value>;
+/// What a row gives the chat template beside its messages.
+struct Arguments {
+    variables: Map<String, Value>,
+    images: Vec<RowImage>,
+}
 
 impl Encoder<'_> {
     /// Returns this encoder for a run with these `pins`. One that version 0.1 began keeps the tokens that it had.
@@ -69,16 +75,17 @@ impl Encoder<'_> {
     /// Returns the sample as tokens, and adds to `notes` how it was rendered and what it lost.
     pub fn encode(
         &self,
-        Sample { mut body, mut arguments, .. }: Sample,
+        Sample { mut body, arguments: mut variables, images, .. }: Sample,
         notes: &mut RowNotes,
     ) -> Result<Example, Rejection> {
         for message in body.messages_mut().filter(|_| self.keeps_old_tokens) {
             message.0.shift_remove("loss_weight");
         }
         if let Some(template) = &self.template {
-            self.dialect.adapt(template, &mut body, &mut arguments);
+            self.dialect.adapt(template, &mut body, &mut variables);
         }
-        let example = match body {
+        let arguments = Arguments { variables, images };
+        let mut example = match body {
             body if self.tokenizer.is_encoder_decoder => self.source_and_targets(body, &arguments, notes)?,
             Body::Text(text) => {
                 self.refuse_tools(&arguments, "", notes)?;
@@ -113,6 +120,7 @@ impl Encoder<'_> {
             Body::Conversation(messages) => self.conversation(&messages, 0, &arguments, notes)?,
         };
         self.drop_if_blank(example.completions.iter().map(Vec::is_empty), example.prompt.is_empty())?;
+        number_placeholders(&mut example, &arguments.images)?;
         Ok(example)
     }
 
@@ -133,7 +141,13 @@ impl Encoder<'_> {
         let has_markup = has_markup(&prompt, self.tokenizer);
         let suits_template =
             self.template.is_some() && !has_markup && self.wrapping != Wrapping::OnlyMessages;
-        if !implicit && (suits_template || self.wrapping == Wrapping::Always) {
+        if has_markup && !arguments.images.is_empty() {
+            return Err("a prompt with images cannot have chat markup already. Give it as messages"
+                .to_owned()
+                .into());
+        }
+        if !implicit && (suits_template || self.wrapping == Wrapping::Always || !arguments.images.is_empty())
+        {
             let system = (!system.is_empty()).then(|| Message::new("system", &system));
             let prompt: Vec<_> = system.into_iter().chain([Message::new("user", &prompt)]).collect();
             let completions: Vec<_> =
@@ -163,7 +177,7 @@ impl Encoder<'_> {
         arguments: &Arguments,
         notes: &mut RowNotes,
     ) -> Result<Example, Rejection> {
-        let has_tools = arguments.get("tools").is_some_and(Value::is_array);
+        let has_tools = arguments.variables.get("tools").is_some_and(Value::is_array);
         if !self.keeps_lossy_rows
             && (has_tools || body.messages_mut().any(|message| !message.tool_calls().is_empty()))
         {
@@ -358,7 +372,8 @@ impl Encoder<'_> {
                 "messages need a chat template, and {cause}. Set data.template to \"chatml\", to a model that has one, or to a .jinja file"
             ))
         })?;
-        Ok(RowTemplate { template, arguments, keeps_lossy_rows: self.keeps_lossy_rows })
+        let Arguments { variables, images } = arguments;
+        Ok(RowTemplate { template, arguments: variables, images, keeps_lossy_rows: self.keeps_lossy_rows })
     }
 
     /// Refuses the tools of a row that goes through no template, unless its `prompt` names them all already.
@@ -368,7 +383,7 @@ impl Encoder<'_> {
         prompt: &str,
         notes: &mut RowNotes,
     ) -> Result<(), Rejection> {
-        let mut tools = arguments.get("tools").and_then(Value::as_array).into_iter().flatten();
+        let mut tools = arguments.variables.get("tools").and_then(Value::as_array).into_iter().flatten();
         let is_named = |tool: &Value| {
             tool.get("function").unwrap_or(tool)["name"].as_str().is_some_and(|name| prompt.contains(name))
         };

@@ -2,7 +2,7 @@
 //!
 //! `Templates` (choice.rs) picks the chat template, and makes the `Encoder` (encode.rs), which applies it and the `Tokenizer`. On the way,
 //! dialect.rs adapts messages to the template, turns.rs finds the assistant's turns, as_sampled.rs keeps each turn as it is sampled, and
-//! coverage.rs checks that no part of the row is lost. shorten.rs and truncate.rs apply `data.max_length`.
+//! coverage.rs checks that no part of the row is lost. images.rs gives images their tokens. shorten.rs and truncate.rs apply `data.max_length`.
 //!
 //! For sampling, `Renderer` (render.rs) tokenises a single prompt, and `TurnFormat` (markers.rs, reasoning.rs) and tools/ read the
 //! model's turn back. jinja/ runs the templates.
@@ -12,6 +12,7 @@ mod choice;
 mod coverage;
 mod dialect;
 mod encode;
+mod images;
 mod jinja;
 mod markers;
 mod markup;
@@ -27,6 +28,7 @@ mod turns;
 pub(super) use choice::pin_date;
 pub(crate) use choice::{Templates, is_template_keyword};
 pub(super) use encode::Encoder;
+pub(super) use images::has_whole_images;
 #[cfg(test)]
 pub(super) use jinja::bundled::bundled_template_names;
 pub(crate) use jinja::files::{

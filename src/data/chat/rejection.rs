@@ -10,6 +10,8 @@ pub(in crate::data) enum Rejection {
     BeyondContext(usize),
     /// The row is malformed, which is an error unless `data.skip_bad_rows` is set.
     Malformed(String),
+    /// The row has these images, which must be read before it is tried again.
+    UnreadImages(Vec<String>),
     /// No other row would fare better, so this is an error even with `data.skip_bad_rows`.
     Fatal(String),
 }

@@ -7,6 +7,7 @@ use super::choice::pin_date;
 use super::jinja::template::RenderError;
 use super::{Encoder, LengthLimits, Rejection, Templates, Tokenizer};
 use crate::data::Example;
+use crate::data::images::{ImageProcessor, RowImage};
 use crate::data::rows::{Body, Message, Sample};
 use crate::data::summary::{RowNotes, RowOutcome};
 use crate::error::{Error, Result, bad_input};
@@ -34,6 +35,26 @@ impl<'model> Renderer<'model> {
     /// are joined if there is no chat template.
     pub fn render(&self, prompt: &Value, completion: Option<&str>) -> Result<Example> {
         self.encode(self.sample(prompt, completion, Map::new())?, &mut RowNotes::default())
+    }
+
+    /// Does as `render` for a prompt with these `images`, which are paths or data URIs. A model without a `processor` takes none.
+    pub fn render_with_images(
+        &self,
+        prompt: &Value,
+        completion: Option<&str>,
+        images: Vec<String>,
+        processor: Option<&dyn ImageProcessor>,
+    ) -> Result<Example> {
+        if images.is_empty() {
+            return self.render(prompt, completion);
+        }
+        let Some(processor) = processor else {
+            bad_input!("the prompt has an image, and the model has no vision tower that zrl can use");
+        };
+        let mut sample = Sample::of_prompt(prompt, completion, false).map_err(Error::Input)?;
+        sample.images =
+            RowImage::read_all(&sample.take_images(images, true).map_err(Error::Input)?, processor)?;
+        self.encode(sample, &mut RowNotes::default())
     }
 
     /// Renders a prompt within `data.max_length`, with `variables` such as `tools` for the chat template. Returns
@@ -81,13 +102,18 @@ impl<'model> Renderer<'model> {
     ) -> Result<Sample> {
         let mut sample =
             Sample::of_prompt(prompt, completion, self.0.template.is_none()).map_err(Error::Input)?;
+        if sample.take_images(Vec::new(), false) != Ok(Vec::new()) {
+            bad_input!("the prompt has an image, and only text is read here");
+        }
         sample.arguments.extend(variables);
         Ok(sample)
     }
 
     fn encode(&self, sample: Sample, notes: &mut RowNotes) -> Result<Example> {
         self.0.encode(sample, notes).map_err(|rejection| match rejection {
-            Rejection::Dropped(_) | Rejection::BeyondContext(_) => Error::Input("the prompt is empty".into()),
+            Rejection::Dropped(_) | Rejection::BeyondContext(_) | Rejection::UnreadImages(_) => {
+                Error::Input("the prompt is empty".into())
+            }
             Rejection::Malformed(reason) | Rejection::Fatal(reason) => Error::Input(reason),
         })
     }

@@ -1,11 +1,11 @@
 //! Fits a conversation into `data.max_length` by removing text from its messages, so that it stays a valid conversation.
 //!
-//! The oldest exchanges go first, and then the middle of the longest user and tool messages. The system prompt, the tools and
-//! the template's markup always stay.
+//! The oldest exchanges go first, and then the middle of the longest user and tool messages. The system prompt, the tools,
+//! the images and the template's markup always stay.
 
 use super::{Encoder, LengthLimits};
 use crate::data::Example;
-use crate::data::rows::{Body, Message, Sample};
+use crate::data::rows::{Body, IMAGE_MARK, Message, Sample};
 use crate::data::summary::{RowNotes, RowOutcome};
 
 /// This stands where a message has lost its middle.
@@ -82,6 +82,9 @@ fn exchange_starts(body: &mut Body) -> Vec<usize> {
     let end =
         messages.iter().rposition(Message::is_scored).filter(|_| is_conversation).unwrap_or(messages.len());
     let is_user = |index: usize| messages[index].role() == "user";
+    // The exchange of the first image is never removed, so none after it is either.
+    let end =
+        messages.iter().position(|message| message.images() > 0).map_or(end, |first| end.min(first + 1));
     (0..end).filter(|&index| is_user(index) && (index == 0 || !is_user(index - 1))).collect()
 }
 
@@ -109,16 +112,21 @@ fn cuttable_texts(body: &mut Body) -> Vec<&mut String> {
         .collect()
 }
 
-/// Leaves only the two ends of each user or tool message that has over `most_bytes`, and returns whether any had.
+/// Leaves only the two ends of each text that has over `most_bytes`, and returns whether any had. An image ends a text.
 fn remove_middles(body: &mut Body, most_bytes: usize) -> bool {
     let mut has_truncated = false;
-    for text in
-        cuttable_texts(body).into_iter().filter(|text| text.len().saturating_sub(GAP.len()) > most_bytes)
-    {
-        let middle =
-            text.floor_char_boundary(most_bytes / 2)..text.ceil_char_boundary(text.len() - most_bytes / 2);
-        text.replace_range(middle, GAP);
-        has_truncated = true;
+    let without_middle = |text: &str| {
+        if text.len().saturating_sub(GAP.len()) <= most_bytes {
+            return text.to_owned();
+        }
+        let [start, end] =
+            [text.floor_char_boundary(most_bytes / 2), text.ceil_char_boundary(text.len() - most_bytes / 2)];
+        [&text[..start], GAP, &text[end..]].concat()
+    };
+    for text in cuttable_texts(body) {
+        let shorter = text.split(IMAGE_MARK).map(without_middle).collect::<Vec<_>>().join(IMAGE_MARK);
+        has_truncated |= shorter != *text;
+        *text = shorter;
     }
     has_truncated
 }

@@ -9,6 +9,7 @@ use tokenizers::AddedToken;
 use super::jinja::files::{CHAT_TEMPLATE, TemplateSources, read_templates};
 use crate::error::{AtPath, Error, Result};
 use crate::hub::Repo;
+use crate::pack::image_number;
 use crate::reporter::Reporter;
 use crate::storage::{fingerprint, read_json};
 
@@ -211,6 +212,15 @@ impl Tokenizer {
 
     pub fn decode(&self, ids: &[u32]) -> String {
         self.inner.decode(ids, false).unwrap_or_default()
+    }
+
+    /// Does as `decode`, which leaves out the tokens of images, but says how many stand in each place.
+    pub fn decode_with_images(&self, ids: &[u32]) -> String {
+        let is_image = |&id: &u32| image_number(id).is_some();
+        let text = |run: &[u32]| {
+            if is_image(&run[0]) { format!("[{} image tokens]", run.len()) } else { self.decode(run) }
+        };
+        ids.chunk_by(|one, next| is_image(one) == is_image(next)).map(text).collect()
     }
 
     /// Decodes a completion without its special tokens, as TRL does for a reward function.

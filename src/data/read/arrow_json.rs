@@ -7,6 +7,8 @@ use polars_core::utils::arrow::array::{
 use polars_core::utils::arrow::datatypes::ArrowDataType;
 use serde_json::Value;
 
+use crate::data::images::as_data_uri;
+
 /// The Arrow extension type that marks JSON text. `datasets` stores a value so where rows differ in its shape.
 const JSON_EXTENSION: &str = "arrow.json";
 
@@ -16,6 +18,10 @@ pub(super) struct JsonConverter {
     pub bytes_are_json: bool,
     /// The total bytes of the text converted so far.
     pub size: usize,
+    /// Whether the current cell is in a column of media, whose binary values become data URIs.
+    pub is_media: bool,
+    /// The total bytes of those, which do not count towards the limit on a row.
+    pub media_size: usize,
 }
 
 /// Returns `$value` from the enclosing function if `$array` is of one of these types.
@@ -29,7 +35,12 @@ macro_rules! return_if_type {
 
 impl JsonConverter {
     /// Returns `array[row]` as JSON, or `None` if its type is neither text, a number, nor made of those.
-    pub fn cell(&mut self, array: &dyn Array, row: usize) -> Option<Value> {
+    pub fn cell_of_column(&mut self, array: &dyn Array, row: usize, is_media: bool) -> Option<Value> {
+        self.is_media = is_media;
+        self.cell(array, row)
+    }
+
+    fn cell(&mut self, array: &dyn Array, row: usize) -> Option<Value> {
         if array.is_null(row) || *array.dtype() == ArrowDataType::Null {
             return Some(Value::Null);
         }
@@ -37,7 +48,7 @@ impl JsonConverter {
             matches!(array.dtype(), ArrowDataType::Extension(extension) if extension.name == JSON_EXTENSION);
         return_if_type!(array: Utf8ViewArray, Utf8Array<i32>, Utf8Array<i64> => self.text(array.value(row), is_json));
         return_if_type!(array: BinaryViewArray, BinaryArray<i32>, BinaryArray<i64> => {
-            self.text(std::str::from_utf8(array.value(row)).ok()?, self.bytes_are_json)
+            self.bytes(array.value(row))
         });
         return_if_type!(array: BooleanArray, PrimitiveArray<i8>, PrimitiveArray<i16>, PrimitiveArray<i32>, PrimitiveArray<i64>,
             PrimitiveArray<u8>, PrimitiveArray<u16>, PrimitiveArray<u32>, PrimitiveArray<u64>, PrimitiveArray<f32>,
@@ -57,6 +68,17 @@ impl JsonConverter {
             parts.map(|(field, values)| Some((field.name.to_string(), self.cell(values.as_ref(), row)?))).collect()
         });
         None
+    }
+
+    fn bytes(&mut self, bytes: &[u8]) -> Option<Value> {
+        match std::str::from_utf8(bytes) {
+            Ok(text) => self.text(text, self.bytes_are_json && !self.is_media),
+            Err(_) if self.is_media => {
+                self.media_size += bytes.len();
+                Some(as_data_uri(bytes).into())
+            }
+            Err(_) => None,
+        }
     }
 
     fn text(&mut self, text: &str, is_json: bool) -> Option<Value> {

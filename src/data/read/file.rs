@@ -7,12 +7,41 @@ use bytesize::ByteSize;
 use flate2::read::MultiGzDecoder;
 
 use crate::activity;
+use crate::data::images::ImageFolder;
 use crate::storage::WatchedFile;
+
+/// The name of a temporary folder with rows from memory begins with this, here and in python/zrl/_program/temporary.py.
+pub(crate) const TEMPORARY_ROWS: &str = "zrl-temporary-";
 
 pub(in crate::data) struct DataFile {
     /// The name by which messages refer to the file.
     pub name: String,
     pub path: PathBuf,
+    pub is_from_hub: bool,
+}
+
+impl DataFile {
+    pub fn is_temporary(path: &Path) -> bool {
+        path.parent()
+            .and_then(Path::file_name)
+            .is_some_and(|folder| folder.to_string_lossy().starts_with(TEMPORARY_ROWS))
+    }
+
+    /// Returns the folder from which the paths of the rows' images start. Someone else's rows must not reach this machine's files.
+    pub fn image_folder(&self, reads_paths: bool) -> ImageFolder {
+        let full = std::path::absolute(&self.path).unwrap_or(self.path.clone());
+        let refusal = match (reads_paths, self.is_from_hub) {
+            (false, _) => Some(
+                "a job reads nothing outside its upload. Put the images into the file, as bytes or as data URIs",
+            ),
+            (_, true) => Some(
+                "a data set on the Hub cannot name files. Download it with its images, and name its file in the recipe",
+            ),
+            _ => None,
+        };
+        let path = full.parent().unwrap_or(&full).into();
+        ImageFolder { path, refusal, is_temporary: Self::is_temporary(&self.path) }
+    }
 }
 
 const GZIP: &[u8] = &[0x1f, 0x8b];

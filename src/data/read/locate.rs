@@ -17,9 +17,6 @@ const DATASET_DICT: &str = "dataset_dict.json";
 /// The file that marks a folder as one saved `Dataset`.
 const SAVED_DATASET: &str = "state.json";
 
-/// The name of a temporary folder with rows from memory begins with this, here and in python/zrl/_program/temporary.py.
-pub(crate) const TEMPORARY_ROWS: &str = "zrl-temporary-";
-
 /// The subset and the split to take from a data set, for a source that names none itself.
 #[derive(Clone, Copy)]
 pub(crate) struct SplitChoice<'recipe> {
@@ -52,6 +49,7 @@ pub(in crate::data) fn locate(
                 let named = |path: PathBuf| DataFile {
                     name: format!("{id}: {}", path.file_name().unwrap_or_default().display()),
                     path,
+                    is_from_hub: true,
                 };
                 found.push(paths.into_iter().map(named).collect());
                 pattern.is_none()
@@ -62,7 +60,7 @@ pub(in crate::data) fn locate(
                 found.push(
                     paths
                         .into_iter()
-                        .map(|path| DataFile { name: path.display().to_string(), path })
+                        .map(|path| DataFile { name: path.display().to_string(), path, is_from_hub: false })
                         .collect(),
                 );
                 true
@@ -103,16 +101,22 @@ fn on_disk(name: &str, splits: &[&str]) -> Result<Vec<DataFile>> {
                 odd.display()
             );
         }
-        found.extend(paths.into_iter().map(|path| DataFile { name: name_of(&path), path }));
+        found.extend(paths.into_iter().map(|path| DataFile {
+            name: name_of(&path),
+            path,
+            is_from_hub: false,
+        }));
     }
     Ok(found)
 }
 
 /// A temporary folder's name would mean nothing in a message, and would give the same rows a new entry in the cache.
 fn name_of(path: &Path) -> String {
-    let folder = path.parent().and_then(Path::file_name).unwrap_or_default();
-    let is_temporary = folder.to_string_lossy().starts_with(TEMPORARY_ROWS);
-    path.file_name().filter(|_| is_temporary).unwrap_or(path.as_os_str()).to_string_lossy().into()
+    path.file_name()
+        .filter(|_| DataFile::is_temporary(path))
+        .unwrap_or(path.as_os_str())
+        .to_string_lossy()
+        .into()
 }
 
 /// Returns the path `name` if it exists, and otherwise the paths that match it as a glob.

@@ -22,9 +22,10 @@ use std::path::Path;
 
 pub(super) use encoding::TextEncoding;
 pub(super) use file::DataFile;
+pub(crate) use file::TEMPORARY_ROWS;
 use file::open;
+pub(crate) use locate::SplitChoice;
 pub(super) use locate::locate;
-pub(crate) use locate::{SplitChoice, TEMPORARY_ROWS};
 pub(super) use record::{Fields, RawBatch, RawRecord, Sink, add_new_columns};
 
 use crate::error::{AtPath, Result, bad_input};

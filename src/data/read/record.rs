@@ -46,8 +46,8 @@ pub(in crate::data) trait Sink {
     fn needs(&self, columns: &[String]) -> Vec<String> {
         self.uses(columns)
     }
-    /// Returns those of `columns` that the sink does not use, but in which it must see whether a cell is empty.
-    fn must_be_empty(&self, _columns: &[String]) -> Vec<String> {
+    /// Returns those of `columns` that hold images, video or audio.
+    fn media(&self, _columns: &[String]) -> Vec<String> {
         Vec::new()
     }
     /// Records a guess that the reader had to make, to be shown as a warning. `guess` follows the file's name in a

@@ -58,23 +58,25 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
     sink.take(batch(Vec::new()))?;
 
     let needed = sink.needs(&columns);
-    let must_be_empty = sink.must_be_empty(&columns);
+    let media = sink.media(&columns);
     let mut records = Vec::new();
     let mut bytes = 0;
     let mut line = 0;
     while let Some(arrays) = catching_panics(name, || chunks.next().transpose())? {
         for row in 0..arrays.first().map_or(0, |array| array.len()) {
-            let mut converter = JsonConverter { bytes_are_json, size: 0 };
-            let cell = |(&column, array): (&usize, &dyn Array)| match converter.cell(array, row) {
+            let mut converter = JsonConverter { bytes_are_json, size: 0, is_media: false, media_size: 0 };
+            let cell = |(&column, array): (&usize, &dyn Array)| match converter.cell_of_column(
+                array,
+                row,
+                media.contains(&columns[column]),
+            ) {
                 Some(value) => Ok((columns[column].clone(), value)),
-                None if must_be_empty.contains(&columns[column]) => {
-                    Ok((columns[column].clone(), true.into()))
-                }
+                None if media.contains(&columns[column]) => Ok((columns[column].clone(), true.into())),
                 None if !needed.contains(&columns[column]) => Ok((columns[column].clone(), Value::Null)),
                 None => Err(format!("the column `{}` holds neither text nor messages", columns[column])),
             };
             let fields = used.iter().zip(arrays.iter().map(Box::as_ref)).map(cell).collect();
-            bytes += converter.size;
+            bytes += converter.size + converter.media_size;
             line += 1;
             records.push(RawRecord {
                 line,
@@ -96,7 +98,7 @@ pub(super) fn read(file: &DataFile, format: Format, sink: &mut dyn Sink) -> Resu
 fn open_table(mut source: WatchedFile, format: Format, sink: &dyn Sink) -> PolarsResult<Table> {
     let choose = |schema: &ArrowSchema| {
         let columns: Vec<_> = schema.iter_names().map(ToString::to_string).collect();
-        let wanted = [sink.uses(&columns), sink.must_be_empty(&columns)].concat();
+        let wanted = [sink.uses(&columns), sink.media(&columns)].concat();
         let used: Vec<_> = (0..columns.len()).filter(|&index| wanted.contains(&columns[index])).collect();
         (columns, used)
     };

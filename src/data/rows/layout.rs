@@ -295,8 +295,9 @@ impl RowLayout {
     }
 }
 
-impl fmt::Display for RowLayout {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+impl RowLayout {
+    /// Returns the layout in words. `images` are the columns that a vision tower reads.
+    pub fn describe(&self, images: &[String]) -> String {
         let is_named = |column: &str, name: &str| simplify(column) == name;
         let kind = match &self.kind {
             RowKind::Pair { prompt: None, .. } => "pairs with an implicit prompt",
@@ -319,13 +320,21 @@ impl fmt::Display for RowLayout {
             RowKind::Text { .. } => "plain text",
             RowKind::Prompt { .. } => "prompts",
         };
-        let roles: Vec<_> =
+        let mut roles: Vec<_> =
             self.roles().iter().map(|(role, column)| format!("{role} = `{column}`")).collect();
-        write!(out, "{kind} ({})", roles.join(", "))?;
-        if !self.ignored.is_empty() {
+        roles.extend(images.iter().map(|column| format!("images = `{column}`")));
+        let mut words = format!("{kind} ({})", roles.join(", "));
+        let ignored: Vec<_> = self.ignored.iter().filter(|name| !images.contains(name)).cloned().collect();
+        if !ignored.is_empty() {
             let outcome = if matches!(self.kind, RowKind::Prompt { .. }) { "keeping" } else { "ignoring" };
-            write!(out, ", {outcome} {}", quoted(&self.ignored))?;
+            words += &format!(", {outcome} {}", quoted(&ignored));
         }
-        Ok(())
+        words
+    }
+}
+
+impl fmt::Display for RowLayout {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        out.write_str(&self.describe(&[]))
     }
 }

@@ -6,9 +6,11 @@ use super::body::{Body, body_from_cells};
 use super::cell::Cell;
 use super::finder::names_messages;
 use super::kind::RowKind;
+use super::media::{MediaColumns, WRITTEN_MARK, mark_images};
 use super::reader::RowReader;
-use super::{Message, RowLayout, pairs};
+use super::{IMAGE_MARK, Message, RowLayout, pairs};
 use crate::data::DataKind;
+use crate::data::images::{ImageFolder, RowImage};
 use crate::data::read::Fields;
 use crate::data::summary::{RowNotes, RowOutcome};
 
@@ -20,6 +22,8 @@ pub(in crate::data) struct Sample {
     reference_answer: Option<Message>,
     /// The variables for the chat template: `tools`, and any from `chat_template_kwargs`.
     pub arguments: Map<String, Value>,
+    /// The image of each mark in `body`, once those have been read.
+    pub images: Vec<RowImage>,
 }
 
 impl Sample {
@@ -118,7 +122,7 @@ impl Sample {
             }
             _ => None,
         };
-        Ok(Some(Self { body, reference_answer, arguments: row.arguments(layout)? }))
+        Ok(Some(Self { body, reference_answer, arguments: row.arguments(layout)?, images: Vec::new() }))
     }
 
     /// Returns a sample for a prompt that comes from no file. `prompt` is text or a list of messages, and `as_text`
@@ -135,6 +139,7 @@ impl Sample {
         Ok(Self {
             body,
             reference_answer: None,
+            images: Vec::new(),
             arguments: [("tools".into(), Value::Null)].into_iter().collect(),
         })
     }
@@ -158,15 +163,28 @@ impl Sample {
         }
     }
 
-    /// Returns the prompt as text, or as a list of messages.
+    /// Marks the place of each image, and returns their references. `mark_images` explains the arguments.
+    pub fn take_images(&mut self, listed: Vec<String>, expects_images: bool) -> Result<Vec<String>, String> {
+        mark_images(&mut self.body, listed, expects_images)
+    }
+
+    /// Returns the prompt as text, or as a list of messages. It has `<image>` in each image's place.
     pub fn prompt(&self) -> Value {
+        let written = |text: &str| json!(text.replace(IMAGE_MARK, WRITTEN_MARK));
+        let as_json = |message: &Message| {
+            let mut fields = json!(message.0);
+            if message.images() > 0 {
+                fields["content"] = written(message.content());
+            }
+            fields
+        };
         match &self.body {
-            Body::Plain { system, prompt, .. } if system.is_empty() => json!(prompt),
+            Body::Plain { system, prompt, .. } if system.is_empty() => written(prompt),
             Body::Plain { system, prompt, .. } => {
-                json!([Message::new("system", system).0, Message::new("user", prompt).0])
+                [Message::new("system", system), Message::new("user", prompt)].iter().map(as_json).collect()
             }
             Body::Chat { prompt: messages, .. } | Body::Conversation(messages) => {
-                messages.iter().map(|message| json!(message.0)).collect()
+                messages.iter().map(as_json).collect()
             }
             Body::Text(text) => json!(text),
         }
@@ -219,4 +237,19 @@ fn with_sampled_reasoning(completion: Cell, fields: &Fields) -> Cell {
         }
         (completion, _) => completion,
     }
+}
+
+/// Puts a row's images into the column `images` of `row`, in place of its own `media` columns. They then hold in any folder.
+pub(in crate::data) fn list_images(
+    row: &mut Map<String, Value>,
+    references: &[String],
+    media: &MediaColumns,
+    folder: &ImageFolder,
+) -> Result<(), String> {
+    if !references.is_empty() {
+        row.retain(|name, _| !media.images.contains(name));
+        let portable = references.iter().map(|reference| folder.portable(reference));
+        row.insert("images".into(), portable.collect::<Result<Vec<_>, _>>()?.into());
+    }
+    Ok(())
 }

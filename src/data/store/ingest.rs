@@ -1,21 +1,37 @@
 //! Takes records from the readers, tokenises them in parallel, and writes what is kept to the store.
 
+use std::collections::HashMap;
+
 use rayon::prelude::*;
 
 use super::row_encoder::RowEncoder;
 use super::tokens::StoreWriter;
 use crate::activity::{self, Activity};
 use crate::data::chat::{Encoder, LengthLimits, Rejection};
+use crate::data::images::{ImageFolder, ImageProcessor, ImageWriter, RowImage};
 use crate::data::read::{DataFile, RawBatch, RawRecord, Sink, TextEncoding, add_new_columns, read};
-use crate::data::rows::{RowLayout, is_media_column};
+use crate::data::rows::{MediaColumns, RowLayout};
 use crate::data::summary::{RowNotes, RowOutcome, Summary};
 use crate::data::{DataKind, Example};
 use crate::error::{Error, Result, bad_input};
+use crate::pack::image_number;
 use crate::recipe::DataSettings;
 use crate::reporter::Reporter;
 
 /// The first rows are tokenised on their own, and are few, so that a broken template is found out at once.
 const FIRST_ROWS: usize = 4;
+/// The images of so many rows are in memory at once.
+const ROWS_WITH_IMAGES: usize = 32;
+
+type RowResult = Result<(Vec<Example>, RowNotes), Rejection>;
+
+/// All that ingesting needs for the rows' images.
+#[derive(Clone, Copy)]
+pub(super) struct ImageInputs<'run> {
+    pub processor: &'run dyn ImageProcessor,
+    /// The folder of each data file, in the order of the sources.
+    pub folders: &'run [ImageFolder],
+}
 
 /// The files of one of the recipe's sources, and the most rows to keep from them.
 pub(super) struct LocatedSource {
@@ -34,6 +50,12 @@ pub(super) struct Ingest<'run> {
     threads: rayon::ThreadPool,
     store: &'run mut StoreWriter,
     summary: Summary,
+    /// A model without a vision tower has none.
+    image_inputs: Option<ImageInputs<'run>>,
+    /// The writer is made for the first row that has an image.
+    image_writer: Option<ImageWriter<'run>>,
+    /// The index of the file that is being read, over all sources.
+    file_index: usize,
     /// The number of completions in each example so far, which must be the same for all.
     completions: Option<usize>,
     /// The number of examples in the store.
@@ -59,6 +81,7 @@ impl<'run> Ingest<'run> {
         encoder: &'run Encoder,
         sources: &'run [LocatedSource],
         store: &'run mut StoreWriter,
+        image_inputs: Option<ImageInputs<'run>>,
     ) -> Result<Summary> {
         let parent = Activity::current();
         let share_activity = move |_| parent.iter().for_each(Activity::enter);
@@ -79,6 +102,9 @@ impl<'run> Ingest<'run> {
             threads,
             store,
             summary: Summary::default(),
+            image_inputs,
+            image_writer: None,
+            file_index: 0,
             completions: None,
             examples: 0,
             full_at: u64::MAX,
@@ -94,12 +120,17 @@ impl<'run> Ingest<'run> {
                 if !ingest.is_full() {
                     ingest.read_file(file, source.encoding)?;
                 }
+                ingest.file_index += 1;
             }
             ingest.summary.source_ends.push(ingest.examples);
         }
         report.progress("tokenising", ingest.summary.records, ingest.summary.records, "rows");
         if ingest.summary.kept == 0 {
             bad_input!("{} has no usable row: {}", ingest.file, ingest.why_nothing_is_usable());
+        }
+        if let Some(writer) = ingest.image_writer {
+            ingest.summary.has_image_list = true;
+            writer.finish(ingest.store.cache_dir())?;
         }
         Ok(ingest.summary)
     }
@@ -123,7 +154,17 @@ impl<'run> Ingest<'run> {
                 file.name
             );
         }
-        self.summary.layouts.push(format!("{}: {layout}", file.name));
+        if let Some(name) = self
+            .settings
+            .columns
+            .images
+            .as_ref()
+            .filter(|name| !name.is_empty() && !self.columns.contains(name))
+        {
+            bad_input!("data.columns.images is `{name}`, but {} has no such column", file.name);
+        }
+        let images = self.image_inputs.map(|_| self.media_columns(&self.columns).images);
+        self.summary.layouts.push(format!("{}: {}", file.name, layout.describe(&images.unwrap_or_default())));
         Ok(())
     }
 
@@ -168,9 +209,20 @@ impl<'run> Ingest<'run> {
         }
     }
 
-    /// Tokenises the records in parallel, and stores or counts each in order. `unit` is the word for a record's
-    /// position in messages: "line" or "record".
-    fn process(&mut self, records: &[RawRecord], unit: &str, is_prose: bool) -> Result<()> {
+    fn media_columns(&self, columns: &[String]) -> MediaColumns {
+        if self.encoder.keeps_old_tokens {
+            return MediaColumns::default();
+        }
+        MediaColumns::find(columns, &self.needs(columns), &self.settings.columns)
+    }
+
+    /// Tokenises the records in parallel, with the `images` that have been read for them.
+    fn encode(
+        &self,
+        records: &[RawRecord],
+        images: &HashMap<String, Result<RowImage, String>>,
+        is_prose: bool,
+    ) -> Result<Vec<RowResult>> {
         let row_encoder = RowEncoder {
             encoder: self.encoder,
             limits: &self.limits,
@@ -178,7 +230,9 @@ impl<'run> Ingest<'run> {
             purpose: self.purpose,
             settings: self.settings,
             columns: &self.columns,
-            media_columns: &self.must_be_empty(&self.columns),
+            media: &self.media_columns(&self.columns),
+            image_folder: self.image_inputs.map(|inputs| &inputs.folders[self.file_index]),
+            images,
             is_prose,
         };
         let encode = |record| {
@@ -186,8 +240,33 @@ impl<'run> Ingest<'run> {
             (!activity::is_interrupted()).then(|| row_encoder.examples(record))
         };
         let outcomes: Option<Vec<_>> = self.threads.install(|| records.par_iter().map(encode).collect());
-        let outcomes = outcomes.ok_or(Error::Interrupted)?;
+        outcomes.ok_or(Error::Interrupted)
+    }
 
+    /// Tokenises the records, and stores or counts each in order. `unit` is the word for a record's position in messages: "line" or
+    /// "record". Rows turn out to have images only as they are tokenised, and are then tokenised again a few at a time.
+    fn process(&mut self, records: &[RawRecord], unit: &str, is_prose: bool) -> Result<()> {
+        let outcomes = self.encode(records, &HashMap::new(), is_prose)?;
+        let has_images = outcomes.iter().any(|outcome| !unread_images(outcome).is_empty());
+        let Some(ImageInputs { processor, folders }) = self.image_inputs.filter(|_| has_images) else {
+            return self.keep(records, outcomes, unit);
+        };
+        for (records, outcomes) in records.chunks(ROWS_WITH_IMAGES).zip(outcomes.chunks(ROWS_WITH_IMAGES)) {
+            if self.is_full() {
+                break;
+            }
+            let writer = match &mut self.image_writer {
+                Some(writer) => writer,
+                none => none.insert(ImageWriter::new(self.store.folder(), processor, folders)?),
+            };
+            let images = writer.read(self.file_index, outcomes.iter().flat_map(unread_images))?;
+            self.keep(records, self.encode(records, &images, is_prose)?, unit)?;
+            self.report.progress("tokenising", self.summary.records, 0, "rows");
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self, records: &[RawRecord], outcomes: Vec<RowResult>, unit: &str) -> Result<()> {
         let mut kept = Vec::new();
         for (record, outcome) in records.iter().zip(outcomes) {
             if self.is_full() {
@@ -219,6 +298,9 @@ impl<'run> Ingest<'run> {
                         place()
                     );
                 }
+                Err(Rejection::UnreadImages(_)) => {
+                    return Err(Error::Failure("a row's images were not read, which is a bug in zrl".into()));
+                }
                 Err(Rejection::Fatal(reason)) => bad_input!("{}: {reason}", place()),
             }
         }
@@ -229,7 +311,12 @@ impl<'run> Ingest<'run> {
     fn count_kept(&mut self, examples: &[Example], notes: RowNotes, row: u64) {
         self.summary.add_kept(notes, row);
         self.examples += examples.len();
-        for token in examples.iter().flat_map(Example::with_later_sequences).flat_map(Example::own_tokens) {
+        for (_, tokens) in examples[0].with_later_sequences().last().map(Example::images).unwrap_or_default()
+        {
+            self.summary.images = [self.summary.images[0] + 1, self.summary.images[1] + tokens as u64];
+        }
+        let tokens = examples.iter().flat_map(Example::with_later_sequences).flat_map(Example::own_tokens);
+        for token in tokens.filter(|&token| image_number(token).is_none()) {
             self.summary.largest_token = self.summary.largest_token.max(token);
             if self.is_added_token.get(token as usize) == Some(&true) {
                 self.summary.added_tokens.insert(token);
@@ -238,15 +325,17 @@ impl<'run> Ingest<'run> {
     }
 }
 
+fn unread_images(outcome: &RowResult) -> &[String] {
+    if let Err(Rejection::UnreadImages(references)) = outcome { references } else { &[] }
+}
+
 impl Sink for Ingest<'_> {
     fn uses(&self, columns: &[String]) -> Vec<String> {
         self.detect(columns).map(|layout| layout.columns()).unwrap_or_default()
     }
 
-    fn must_be_empty(&self, columns: &[String]) -> Vec<String> {
-        let has_role = self.needs(columns);
-        let is_media = |name: &&String| is_media_column(name) && !has_role.contains(name);
-        columns.iter().filter(is_media).filter(|_| !self.encoder.keeps_old_tokens).cloned().collect()
+    fn media(&self, columns: &[String]) -> Vec<String> {
+        self.media_columns(columns).all()
     }
 
     fn needs(&self, columns: &[String]) -> Vec<String> {

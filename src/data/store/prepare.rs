@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use chrono::{Local, NaiveDateTime};
 
-use super::ingest::{Ingest, LocatedSource};
+use super::ingest::{ImageInputs, Ingest, LocatedSource};
 use super::tokens::StoreWriter;
 use crate::data::chat::{Encoder, Templates, pin_date};
+use crate::data::images::{ImageProcessor, StoredImages};
 use crate::data::read::{DataFile, SplitChoice, TextEncoding, locate};
 use crate::data::summary::{RowOutcome, Summary};
 use crate::data::{DataKind, Dataset, Tokenizer};
@@ -27,6 +28,8 @@ pub(crate) struct Preparer<'run> {
     pub purpose: DataKind,
     /// Whether a prompt may be blank or missing.
     pub allows_blank_prompts: bool,
+    /// A model without a vision tower has no processor.
+    pub processor: Option<&'run dyn ImageProcessor>,
     pub cache_dir: PathBuf,
     pub pins: &'run Pins,
     pub report: &'run dyn Reporter,
@@ -43,6 +46,9 @@ impl Preparer<'_> {
             located.iter().map(|source| (source.files.len(), source.limit)).collect();
         let files: Vec<_> = located.iter().flat_map(|source| &source.files).collect();
         let contents = self.contents(&files)?;
+        let reads_paths = self.processor.map(ImageProcessor::reads_paths);
+        let folders: Vec<_> = files.iter().map(|file| file.image_folder(reads_paths == Some(true))).collect();
+        let image_inputs = self.processor.map(|processor| ImageInputs { processor, folders: &folders });
         let templates = self.templates;
         // Version 0.1.0 trained on rows that are now refused, and its runs must still resume.
         let keeps_lossy_rows = self.pins.keeps(OldRule::LossyRows);
@@ -65,7 +71,7 @@ impl Preparer<'_> {
                 columns,
                 &self.settings.languages,
                 (&self.settings.system_prompt, &self.settings.source_prefix),
-                &self.settings.chat_template_kwargs,
+                (&self.settings.chat_template_kwargs, &self.settings.processor_kwargs, reads_paths),
                 (keeps_lossy_rows, keeps_old_tokens, scores_whole_conversations, self.allows_blank_prompts),
                 sizes_and_limits,
             ),
@@ -85,7 +91,7 @@ impl Preparer<'_> {
         let folder = stores.join(fingerprint(&(key, now.to_string())));
 
         let _in_use = InUse::mark(&folder);
-        let dataset = Dataset::open(&folder, &self.cache_dir).or_else(|error| {
+        let dataset = self.open(&folder, image_inputs).or_else(|error| {
             if let Error::Interrupted = error {
                 return Err(error);
             }
@@ -99,17 +105,35 @@ impl Preparer<'_> {
                 max_length: max_length.0.or(self.tokenizer.context).unwrap_or(usize::MAX),
                 ..templates.encoder(self.tokenizer, now)?.for_run(self.pins)
             };
-            let (store, summary) = self.ingest(&encoder, &located, &folder)?;
+            let (store, summary) = self.ingest(&encoder, &located, &folder, image_inputs)?;
             if self.contents(&files)? != contents {
                 bad_input!("{} changed while it was being read", files[0].name);
             }
             // Without locks, another machine may have finished the same store first.
-            let committed = store.commit(summary, &self.cache_dir);
-            Dataset::open(&folder, &self.cache_dir).or_else(|error| committed.and(Err(error)))
+            let committed = store.commit(summary);
+            self.open(&folder, image_inputs).or_else(|error| committed.and(Err(error)))
         })?;
         // The same bytes in another encoding are other rows.
-        let texts: Vec<_> = contents.iter().map(String::as_str).chain(encoding.unusual_name()).collect();
-        Ok(dataset.read_from(fingerprint(&texts), files.iter().map(|file| file.path.clone()).collect()))
+        let texts = contents
+            .iter()
+            .chain(&dataset.image_fingerprint)
+            .map(String::as_str)
+            .chain(encoding.unusual_name());
+        let content = fingerprint(&texts.collect::<Vec<_>>());
+        Ok(dataset.read_from(content, files.iter().map(|file| file.path.clone()).collect()))
+    }
+
+    /// Opens a store, and adds its images to the catalog.
+    fn open(&self, folder: &Path, image_inputs: Option<ImageInputs>) -> Result<Dataset> {
+        let mut dataset = Dataset::open(folder, &self.cache_dir)?;
+        if let Some(ImageInputs { processor, folders }) =
+            image_inputs.filter(|_| dataset.summary.has_image_list)
+        {
+            let (images, content) = StoredImages::open(folder, processor, folders, &self.cache_dir)?;
+            (dataset.first_image, dataset.image_fingerprint) =
+                (processor.catalog().add(images), Some(content));
+        }
+        Ok(dataset)
     }
 
     /// Tokenises the sources into a store that is not committed yet.
@@ -118,10 +142,12 @@ impl Preparer<'_> {
         encoder: &Encoder,
         sources: &[LocatedSource],
         folder: &Path,
+        image_inputs: Option<ImageInputs>,
     ) -> Result<(StoreWriter, Summary)> {
         let run = |settings: &DataSettings| -> Result<_> {
-            let mut store = StoreWriter::new(folder)?;
-            let summary = Ingest::run(settings, self.purpose, self.report, encoder, sources, &mut store)?;
+            let mut store = StoreWriter::new(folder, &self.cache_dir)?;
+            let summary =
+                Ingest::run(settings, self.purpose, self.report, encoder, sources, &mut store, image_inputs)?;
             Ok((store, summary))
         };
         let (store, summary) = run(self.settings)?;

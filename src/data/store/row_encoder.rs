@@ -1,22 +1,33 @@
 //! Turns one record into its examples. The tokenising threads all run this, on different records.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use crate::data::chat::{Encoder, LengthLimits, Rejection};
+use crate::data::chat::{Encoder, LengthLimits, Rejection, has_whole_images};
 use crate::data::example::{Annotation, RewardColumns};
+use crate::data::images::{ImageFolder, RowImage};
 use crate::data::read::{Fields, RawRecord};
-use crate::data::rows::{Body, RowKind, RowLayout, Sample, read_label, read_margin, require_no_media};
+use crate::data::rows::{
+    Body, MediaColumns, RowKind, RowLayout, Sample, list_images, read_label, read_margin,
+};
 use crate::data::summary::{RowNotes, RowOutcome};
 use crate::data::{DataKind, Example};
 use crate::recipe::DataSettings;
+
+const NO_TOWER: &str = "the model has no vision tower that zrl can use";
 
 pub(super) struct RowEncoder<'run> {
     pub encoder: &'run Encoder<'run>,
     pub limits: &'run LengthLimits,
     pub settings: &'run DataSettings,
     pub columns: &'run [String],
-    pub media_columns: &'run [String],
+    pub media: &'run MediaColumns,
+    /// The folder of the file's images, if the model can read images.
+    pub image_folder: Option<&'run ImageFolder>,
+    /// Each image that has been read for these records, or its fault, by its reference.
+    pub images: &'run HashMap<String, Result<RowImage, String>>,
     pub layout: Option<&'run RowLayout>,
     pub purpose: DataKind,
     /// Whether the records are blocks of one long text.
@@ -28,12 +39,13 @@ impl RowEncoder<'_> {
     pub fn examples(&self, record: &RawRecord) -> Result<(Vec<Example>, RowNotes), Rejection> {
         let fields = record.fields.as_ref().map_err(Clone::clone)?;
         let layout = self.layout.ok_or_else(|| "the row is empty".to_owned())?;
-        require_no_media(fields, self.media_columns).map_err(Rejection::Fatal)?;
+        self.refuse_unreadable_media(fields).map_err(Rejection::Fatal)?;
         let with_blank_prompt = self.with_blank_prompt(fields, layout);
         let fields = with_blank_prompt.as_ref().unwrap_or(fields);
         let mut notes = RowNotes::default();
         let labels = self.labels(fields, layout, &mut notes)?;
-        let sample = self.sample(fields, layout, &mut notes)?;
+        let (sample, references) = self.sample(fields, layout, &mut notes)?;
+        let images = sample.images.clone();
 
         let is_text = matches!(sample.body, Body::Text(_));
         let mut for_rewards = (self.purpose == DataKind::Prompts).then(|| sample.for_rewards(fields, layout));
@@ -44,7 +56,7 @@ impl RowEncoder<'_> {
             return Ok((self.windows(example, length, &mut notes), notes));
         }
         if of_tokens.outcomes.contains(&RowOutcome::Templated) && self.limits.must_shorten(&example) {
-            let whole = self.sample(fields, layout, &mut RowNotes::default())?;
+            let (whole, _) = self.sample(fields, layout, &mut RowNotes::default())?;
             let shortened = self
                 .encoder
                 .shorten(&whole, self.limits)
@@ -67,6 +79,9 @@ impl RowEncoder<'_> {
             other => Rejection::Dropped(other),
         })?;
         drop_if_equal(&example, RowOutcome::EqualOnceTruncated)?;
+        if !has_whole_images(&example, &images) {
+            return Err(Rejection::Dropped(RowOutcome::CannotBeTruncated));
+        }
 
         if let Some(mut columns) = for_rewards {
             // Rewards and logs get the prompt that the model saw.
@@ -75,6 +90,9 @@ impl RowEncoder<'_> {
                 .any(|cut| notes.outcomes.contains(cut));
             if is_truncated && !self.limits.truncates_markup {
                 columns["prompt"] = self.encoder.tokenizer.decode_completion(&example.prompt).into();
+            }
+            if let Some(folder) = self.image_folder {
+                list_images(&mut columns, &references, self.media, folder)?;
             }
             let others = layout.columns_with_roles().into_iter().filter(|name| !columns.contains_key(name));
             let sources: Value =
@@ -102,7 +120,27 @@ impl RowEncoder<'_> {
         })
     }
 
-    fn sample(&self, fields: &Fields, layout: &RowLayout, notes: &mut RowNotes) -> Result<Sample, Rejection> {
+    /// Without its media, a row would teach another task.
+    fn refuse_unreadable_media(&self, fields: &Fields) -> Result<(), String> {
+        let advice = "If the text is complete without it, remove or rename that column";
+        if let Some(column) = MediaColumns::first_filled(fields, &self.media.others) {
+            return Err(format!(
+                "the column `{column}` is not empty, and zrl cannot train on video or audio. {advice}"
+            ));
+        }
+        match MediaColumns::first_filled(fields, &self.media.images).filter(|_| self.image_folder.is_none()) {
+            Some(column) => Err(format!("the column `{column}` is not empty, and {NO_TOWER}. {advice}")),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns the row as a sample, with the references of its images.
+    fn sample(
+        &self,
+        fields: &Fields,
+        layout: &RowLayout,
+        notes: &mut RowNotes,
+    ) -> Result<(Sample, Vec<String>), Rejection> {
         let mut sample = Sample::read(fields, layout, self.purpose, self.encoder.keeps_old_tokens, notes)?
             .ok_or(Rejection::Dropped(RowOutcome::Tie))?;
         if self.purpose.needs_pairs() && matches!(sample.body, Body::Conversation(_)) {
@@ -120,7 +158,16 @@ impl RowEncoder<'_> {
         }
         sample.body.add_default_system_prompt(&self.settings.system_prompt);
         sample.body.prefix_prompt(&self.settings.source_prefix).map_err(Rejection::Fatal)?;
-        Ok(sample)
+
+        let expects_images = self.image_folder.is_some() && !self.media.images.is_empty();
+        let references = sample.take_images(self.media.images_in(fields)?, expects_images)?;
+        if self.image_folder.is_none() && !references.is_empty() {
+            return Err(format!("a message has an image, and {NO_TOWER}").into());
+        }
+        let read: Option<Result<_, _>> = references.iter().map(|own| self.images.get(own).cloned()).collect();
+        let Some(images) = read else { return Err(Rejection::UnreadImages(references)) };
+        sample.images = images?;
+        Ok((sample, references))
     }
 
     /// Returns whether each completion is good, if the objective reads labels. Any other objective drops a bad row.

@@ -61,6 +61,10 @@ pub(crate) struct Dataset {
     /// The fingerprint of the content of the data files.
     pub source_fingerprint: String,
     pub source_paths: Vec<PathBuf>,
+    /// The store numbers its images from 0, and the command's catalog from this on.
+    pub(super) first_image: u32,
+    /// A hash of the images that the rows name, and of their processing.
+    pub(super) image_fingerprint: Option<String>,
 }
 
 impl Dataset {
@@ -92,6 +96,8 @@ impl Dataset {
             summary_path,
             source_fingerprint: String::new(),
             source_paths: Vec::new(),
+            first_image: 0,
+            image_fingerprint: None,
         })
     }
 
@@ -120,7 +126,7 @@ impl Dataset {
         activity::advance();
         let (batch, row) = self.find(index);
         let list = |column| list_at::<UInt32Type>(batch.column(column), row);
-        Example {
+        let mut example = Example {
             row: number_at::<UInt64Type>(batch.column(column::ROW), row),
             prompt_key: self.prompt_key(index),
             prompt: list(column::PROMPT).into(),
@@ -133,7 +139,11 @@ impl Dataset {
             later_sequences: unflatten(list(column::LATER_SEQUENCES)),
             annotation: annotation_at(batch, row),
             scores_prompt: false,
+        };
+        if self.first_image > 0 {
+            example.renumber_images(self.first_image);
         }
+        example
     }
 
     pub(in crate::data) fn prompt_key(&self, index: usize) -> u64 {
@@ -158,28 +168,37 @@ fn state_of(file: &WatchedFile) -> std::io::Result<FileState> {
 /// Writes a token store, which appears under its name only when committed.
 pub(super) struct StoreWriter {
     folder: StagedDir,
+    cache_dir: PathBuf,
     path: PathBuf,
     tokens: FileWriter<BufWriter<WatchedFile>>,
 }
 
 impl StoreWriter {
-    pub fn new(target: &Path) -> Result<Self> {
+    pub fn new(target: &Path, cache_dir: &Path) -> Result<Self> {
         let folder = StagedDir::new(target)?;
         let path = folder.path().join(TOKENS);
         let file = WatchedFile::create(&path).writing(&path)?;
         let tokens = batch(&[])
             .and_then(|empty| FileWriter::try_new_buffered(file, &empty.schema()))
             .writing(&path)?;
-        Ok(Self { folder, path, tokens })
+        Ok(Self { folder, cache_dir: cache_dir.into(), path, tokens })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    pub fn cache_dir(&self) -> &Path {
+        &self.cache_dir
     }
 
     pub fn write(&mut self, examples: &[Example]) -> Result<()> {
         batch(examples).and_then(|batch| self.tokens.write(&batch)).writing(&self.path)
     }
 
-    pub fn commit(mut self, summary: Summary, cache_dir: &Path) -> Result<()> {
+    pub fn commit(mut self, summary: Summary) -> Result<()> {
         self.tokens.finish().writing(&self.path)?;
-        let tokens_fingerprint = fingerprint_file(&self.path, cache_dir)?;
+        let tokens_fingerprint = fingerprint_file(&self.path, &self.cache_dir)?;
         write_json(&self.folder.path().join(SUMMARY), &StoredSummary { tokens_fingerprint, summary })?;
         self.folder.commit()
     }

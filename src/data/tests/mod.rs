@@ -85,6 +85,7 @@ impl Setup {
             settings,
             purpose: *purpose,
             allows_blank_prompts: false,
+            processor: None,
             cache_dir,
             pins,
             report: &Silent,

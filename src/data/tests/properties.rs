@@ -49,7 +49,7 @@ fn read_cells(bytes: &[u8]) -> Result<Vec<Vec<String>>> {
     let mut cells = Cells::default();
     fs::write(&file, bytes).unwrap();
     read(
-        &DataFile { name: "drawn.csv".into(), path: file.path().into() },
+        &DataFile { is_from_hub: false, name: "drawn.csv".into(), path: file.path().into() },
         crate::data::read::TextEncoding::Named(encoding_rs::UTF_8),
         &mut cells,
     )

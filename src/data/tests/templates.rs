@@ -87,10 +87,6 @@ fn stock_templates_score_both_completions_and_no_question() {
         golden["templates"].as_array().unwrap().iter().filter(|template| !template["renderings"][1].is_null())
     {
         let source = template["source"].as_str().unwrap();
-        if !template["renderings"][1].as_str().unwrap().contains("It is 4") {
-            // This template takes content only as a list of parts, as some for images do.
-            continue;
-        }
         setup = setup.template(source);
         let read = setup.rows(json!([{ "messages": chat(&["#1#", "^2^", "#3#", "^4^"]) }]));
         if read.is_err() {
@@ -180,7 +176,7 @@ fn every_template_of_trl_scores_what_it_prints_and_reports_the_rest() {
     assert!(faults.is_empty(), "{} faults:\n{}", faults.len(), faults.join("\n\n"));
     assert_eq!(
         (scored_rightly, reported),
-        (1069, 345),
+        (1093, 321),
         "the cases scored rightly, and those reported or refused"
     );
 }

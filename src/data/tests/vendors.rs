@@ -91,10 +91,9 @@ fn every_vendors_tool_use_gives_the_tokens_of_openais() {
 
 #[test]
 fn an_image_is_refused_without_advice_about_pandas() {
-    let row =
-        json!([{ "messages": [{ "role": "user", "content": [{ "type": "image_url", "image_url": {} }] }] }]);
+    let row = json!([{ "messages": [{ "role": "user", "content": [{ "type": "image_url", "image_url": "a.png" }] }] }]);
     let message = chatml().rows(row).err().unwrap().to_string();
-    assert!(message.contains("such as an image") && !message.contains("pandas"), "{message}");
+    assert!(message.contains("no vision tower") && !message.contains("pandas"), "{message}");
 }
 
 #[test]
@@ -198,10 +197,12 @@ fn prompts_keep_small_integers_and_nested_fields_beside_columns_of_any_type() {
 #[test]
 fn a_row_with_media_is_refused_and_an_empty_column_is_not() {
     let with = |column: &str, value: Value| json!([{ "messages": chat(&["Q", "A"]), column: value }]);
-    for (column, value) in
-        [("images", json!(["cat.png"])), ("Image", json!({ "path": "cat.png" })), ("audio", json!("a.wav"))]
-    {
-        assert_refused(chatml().rows(with(column, value)), &[column, "cannot train on images"]);
+    for (column, value, reason) in [
+        ("images", json!(["cat.png"]), "no vision tower"),
+        ("Image", json!({ "path": "cat.png" }), "no vision tower"),
+        ("audio", json!("a.wav"), "cannot train on video or audio"),
+    ] {
+        assert_refused(chatml().rows(with(column, value)), &[column, reason]);
     }
     for value in [json!([]), json!(null), json!("[]")] {
         assert_eq!(chatml().rows(with("videos", value)).unwrap().len(), 1);

@@ -17,7 +17,7 @@ use super::sequence::{
 use super::streams::sample_each;
 use crate::data::common_prefix_len;
 use crate::error::{Error, Result, bad_input};
-use crate::pack::{CachedSequence, PackLayout, PrefilledSequence};
+use crate::pack::{CachedSequence, PackLayout, PrefilledSequence, has_images};
 
 /// The sequences that one rank is generating, and those that wait for their turn.
 pub(crate) struct ContinuousBatch<'run> {
@@ -110,6 +110,10 @@ impl<'run> ContinuousBatch<'run> {
 
     /// Queues a stream, whose tokens `take_streamed` returns under `id`.
     pub fn submit_stream(&mut self, id: usize, stream: Stream) -> Result<()> {
+        // A client's token ids must not reach the images of a job that shares the base.
+        if has_images(&stream.prompt) {
+            bad_input!("a token lies outside the model's vocabulary of {}", self.model.spec.vocabulary);
+        }
         self.enqueue(Sequence::of_stream(id, stream))
     }
 
@@ -149,7 +153,7 @@ impl<'run> ContinuousBatch<'run> {
             return Ok(());
         }
         let vocabulary = self.model.spec.vocabulary;
-        if let Some(token) = sequence.tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        if let Some(token) = self.model.spec.unknown_token(sequence.tokens.iter().copied()) {
             bad_input!("token {token} lies outside the model's vocabulary of {vocabulary}");
         }
         if sequence.tokens.is_empty() || self.model.size.sequences == 0 {

@@ -195,7 +195,11 @@ impl GatheredModel {
         mut rows: SampledRows,
     ) -> Result<StepOutputs> {
         let mut decoder = self.decoder.borrow_mut();
-        let uses_graphs = self.compute.takes(FastPath::Graphs) && decoder.can_capture();
+        // After an image, an indexer needs a position for each group of keys, and those change their shape with every step.
+        let has_indexer = self.spec.cached_layers.iter().any(|layer| layer.is_indexer);
+        let uses_graphs = self.compute.takes(FastPath::Graphs)
+            && decoder.can_capture()
+            && !(has_indexer && self.spec.reads_images());
         let mut shape = DecodingShape { rows: sequences.len(), longest: rows.longest };
         if uses_graphs {
             let most_rows = self.size.sequences.min(self.most_held());

@@ -20,8 +20,12 @@ impl Engine {
     ) -> bool {
         let outline = ModelOutline::of_loaded(model, self.compute);
         let longest = pack.paths().map(<[u32]>::len).max().unwrap_or(0);
-        let scenario =
-            self.scenario(PackBound { tokens: pack.all_tokens(), longest, segments: pack.segments.len() });
+        let scenario = self.scenario(PackBound {
+            tokens: pack.all_tokens(),
+            longest,
+            segments: pack.segments.len(),
+            has_images: pack.has_images(),
+        });
         let mut replay = Replay::new(&outline, scenario);
         replay.pass(kind, scenario.pack);
         self.has_room_for(replay.peak)
@@ -35,7 +39,11 @@ impl Engine {
     /// Returns the bytes that are left for a KV cache once this rank has gathered all of `model` and generates with it.
     pub(in crate::engine) fn room_for_cache(&self, model: &Model, size: GenerationSize) -> u64 {
         let tokens = size.tokens.min(PREFILL_TOKENS).max(size.longest);
-        let scenario = self.scenario(PackBound { tokens, ..PackBound::of_one_sequence(size.longest) });
+        let scenario = self.scenario(PackBound {
+            tokens,
+            has_images: model.spec.reads_images(),
+            ..PackBound::of_one_sequence(size.longest)
+        });
         let transient = Replay::new(&ModelOutline::of_loaded(model, self.compute), scenario).generate(size);
         self.room_beside(transient).unwrap_or(0).saturating_sub(self.kept_free_while_sampling)
     }

@@ -26,6 +26,8 @@ pub(crate) struct Seconds {
     pub offloading: f64,
     pub update: f64,
     pub sampling: f64,
+    /// The embedding of images, which only a step of the first epoch needs.
+    pub vision_tower: f64,
 }
 
 /// The bytes that reach one rank from the others, and that it copies to or from where they are offloaded.
@@ -61,11 +63,11 @@ impl Seconds {
     }
 
     /// Returns each part with its name, as a sentence would have it.
-    pub fn parts(mut self) -> [(&'static str, f64); 9] {
+    pub fn parts(mut self) -> [(&'static str, f64); 10] {
         self.parts_mut().map(|(name, seconds)| (name, *seconds))
     }
 
-    fn parts_mut(&mut self) -> [(&'static str, &mut f64); 9] {
+    fn parts_mut(&mut self) -> [(&'static str, &mut f64); 10] {
         let Self {
             matmuls,
             attention,
@@ -76,6 +78,7 @@ impl Seconds {
             offloading,
             update,
             sampling,
+            vision_tower,
         } = self;
         [
             ("matmuls", matmuls),
@@ -87,6 +90,7 @@ impl Seconds {
             ("offloading", offloading),
             ("the update", update),
             ("sampling", sampling),
+            ("the vision tower", vision_tower),
         ]
     }
 }

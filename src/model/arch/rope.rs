@@ -10,7 +10,7 @@ use crate::ops::Rope;
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 const PARTIAL_FACTOR: &str = "partial_rotary_factor";
 const QUERY_SCALING: &str = "llama_4_scaling_beta";
-/// The `mrope` keys divide the frequencies among an image's axes. In text all axes have the same position.
+const AXES: &str = "mrope_section";
 const KEYS_OF_ANY_TYPE: [&str; 9] = [
     "rope_type",
     "type",
@@ -19,7 +19,7 @@ const KEYS_OF_ANY_TYPE: [&str; 9] = [
     ORIGINAL_CONTEXT,
     "max_position_embeddings",
     QUERY_SCALING,
-    "mrope_section",
+    AXES,
     "mrope_interleaved",
 ];
 
@@ -62,7 +62,8 @@ pub(super) fn for_layer_type(
         let rotated_pairs = ((head_dim as f64 * fraction / 2.0) as usize).min(plain.len());
         plain[rotated_pairs..].fill(0.0);
     }
-    section.scaled(plain, theta)
+    let axes = if config.has_default(AXES) { section.axes(plain.len())? } else { Vec::new() };
+    Ok(Rope { axes, ..section.scaled(plain, theta)? })
 }
 
 /// Returns the factor by which DeepSeek multiplies all attention scores under YaRN.
@@ -101,6 +102,15 @@ impl<'config> RopeSection<'config> {
         let is_nested = all.get("full_attention").is_some();
         let keys = if is_nested || layer_type != "full_attention" { &all[layer_type] } else { all };
         Self { config, name, keys }
+    }
+
+    /// Returns the axis of each pair under interleaved M-RoPE. Time, height and width take turns, and once an axis has its number
+    /// of pairs, time takes its turns.
+    fn axes(&self, pairs: usize) -> ConfigResult<Vec<u32>> {
+        let given = self.keys.get(AXES).unwrap_or(self.config.get(AXES));
+        let counts: [usize; 3] = serde_json::from_value(given.clone())
+            .map_err(|_| format!("{}.{AXES} must be three numbers", self.name))?;
+        Ok((0..pairs).map(|pair| if pair / 3 < counts[pair % 3] { pair as u32 % 3 } else { 0 }).collect())
     }
 
     fn rope_type(&self) -> &str {
@@ -197,6 +207,7 @@ impl<'config> RopeSection<'config> {
                 .map(|(index, frequency)| blend(frequency, factor, kept(index)))
                 .collect(),
             long: None,
+            axes: Vec::new(),
             amplitude: self.optional("attention_factor")?.unwrap_or(amplitude),
         })
     }
@@ -216,6 +227,7 @@ impl<'config> RopeSection<'config> {
         let context = self.context()?;
         Ok(Rope {
             frequencies: divided("short_factor")?,
+            axes: Vec::new(),
             long: Some((context as usize, divided("long_factor")?)),
             amplitude: self
                 .optional("attention_factor")?

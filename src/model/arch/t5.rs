@@ -170,7 +170,7 @@ impl StackInput {
 
 impl StackInput {
     fn tokens<'pass>(&self, pack: &'pass Pack) -> Upload<'pass> {
-        if self.encoder_norm.is_some() { pack.token_ids() } else { pack.source_token_ids() }
+        if self.encoder_norm.is_some() { pack.token_ids(0) } else { pack.source_token_ids() }
     }
 }
 

@@ -55,6 +55,7 @@ impl HfAssets {
     pub fn describing(mut self, source: &ModelSource) -> Self {
         if let Some(chat) = &source.trained_chat {
             self.tokenizer.set_templates(&chat.templates);
+            self.tokenizer.set_processor_kwargs(&chat.processor_kwargs);
             if let Some((token, text)) = &chat.end_of_turn
                 && self.list_end_token(*token)
             {

@@ -5,5 +5,5 @@
 
 pub(super) mod assets;
 pub(super) mod merge_rounding;
-mod tokenizer_files;
+pub(super) mod tokenizer_files;
 pub(super) mod writer;

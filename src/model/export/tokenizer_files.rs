@@ -9,16 +9,16 @@ use crate::data::{
     ADDITIONAL_TEMPLATES, CHAT_TEMPLATE, PROCESSOR_TEMPLATE, TemplateSources, Tokenizer, read_templates,
 };
 use crate::error::{AtPath, Result};
+use crate::hub::Repo;
 use crate::model::ModelSource;
-use crate::model::hf::file_names::{PROCESSOR_FILES, TOKENIZER_FILES};
-use crate::model::spec::MULTIMODAL_PREFIX;
+use crate::model::hf::file_names::{IMAGE_PROCESSOR_FILES, PROCESSOR_FILES, TOKENIZER_FILES};
 use crate::reporter::{Reporter, Silent};
 use crate::storage::read_bytes;
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
 #[derive(Clone)]
-pub(super) struct TokenizerFiles {
+pub(in crate::model) struct TokenizerFiles {
     /// The content of each file, by its path in the model's folder.
     pub files: BTreeMap<String, Vec<u8>>,
     /// The chat templates that these files hold.
@@ -29,9 +29,17 @@ impl TokenizerFiles {
     pub fn read(source: &ModelSource, report: &dyn Reporter) -> Result<Self> {
         let repo = source.tokenizer_repo();
         let mut own = Self { files: BTreeMap::new(), templates: read_templates(repo, &Silent)? };
-        let of_processor = PROCESSOR_FILES.into_iter().filter(|_| source.spec.prefix == MULTIMODAL_PREFIX);
+        let of_processor = PROCESSOR_FILES.into_iter().filter(|_| source.spec.is_multimodal());
+        // An adapter that was trained on images has the processor that it was trained with.
+        let has_processor = |repo: &&Repo| {
+            IMAGE_PROCESSOR_FILES.iter().any(|name| matches!(repo.find(name, &Silent), Ok(Some(_))))
+        };
+        let with_processor =
+            source.adapter_repo().filter(|_| source.spec.is_multimodal()).filter(has_processor);
         let of_tokenizer = TOKENIZER_FILES.into_iter().map(|name| (repo, name));
-        for (repo, name) in of_tokenizer.chain(of_processor.map(|name| (&*source.repo, name))) {
+        for (repo, name) in
+            of_tokenizer.chain(of_processor.map(|name| (with_processor.unwrap_or(&source.repo), name)))
+        {
             if let Some(path) = repo.find(name, report)? {
                 own.files.insert(name.into(), read_bytes(&path).reading(&path)?);
             }
@@ -60,6 +68,17 @@ impl TokenizerFiles {
         self.files.insert(CHAT_TEMPLATE.into(), default.clone().into());
         self.templates = templates.clone();
         self.write_additional_templates();
+    }
+
+    /// Writes `data.processor_kwargs` into the image processor's settings, which are in either of two files.
+    pub fn set_processor_kwargs(&mut self, kwargs: &Map<String, Value>) {
+        let [of_processor, of_image_processor] = IMAGE_PROCESSOR_FILES;
+        self.edit(of_image_processor, |settings| settings.extend(kwargs.clone()));
+        self.edit(of_processor, |config| {
+            if let Some(Value::Object(settings)) = config.get_mut("image_processor") {
+                settings.extend(kwargs.clone());
+            }
+        });
     }
 
     /// Makes `text` the tokenizer's EOS, by which inference servers stop. A template that prints `eos_token` would

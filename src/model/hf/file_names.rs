@@ -17,11 +17,14 @@ pub(in crate::model) const TOKENIZER_FILES: [&str; 9] = [
     "vocab.json",
     "merges.txt",
 ];
+/// The files that say how an image is processed.
+pub(in crate::model) const IMAGE_PROCESSOR_FILES: [&str; 2] =
+    ["processor_config.json", "preprocessor_config.json"];
 /// The files of a multimodal model's processor, which an export copies too.
 pub(in crate::model) const PROCESSOR_FILES: [&str; 5] = [
     PROCESSOR_TEMPLATE,
-    "processor_config.json",
-    "preprocessor_config.json",
+    IMAGE_PROCESSOR_FILES[0],
+    IMAGE_PROCESSOR_FILES[1],
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
 ];

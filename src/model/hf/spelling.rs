@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::model::ModelSpec;
-use crate::model::spec::{HEAD, MULTIMODAL_PREFIX, TEXT_PREFIX};
+use crate::model::spec::{HEAD, IDEFICS_PREFIX, MULTIMODAL_PREFIX, TEXT_PREFIX};
 
 /// Multimodal checkpoints from before transformers 5 have a whole causal LM in this module.
 const OLDER_MODULE: &str = "language_model.";
@@ -23,7 +23,7 @@ pub(in crate::model) struct Spelling {
 impl Spelling {
     /// Finds how a file spells the prefix `own`. `is_used` says whether the file has a decoder under some prefix.
     pub fn detect(own: &'static str, is_used: impl Fn(&str) -> bool) -> Self {
-        let found = [TEXT_PREFIX, MULTIMODAL_PREFIX, OLDER_PREFIX, BACKBONE_PREFIX]
+        let found = [TEXT_PREFIX, MULTIMODAL_PREFIX, IDEFICS_PREFIX, OLDER_PREFIX, BACKBONE_PREFIX]
             .into_iter()
             .find(|prefix| is_used(prefix));
         Self { own, stored: found.filter(|_| !own.is_empty()).unwrap_or(own), module: None }

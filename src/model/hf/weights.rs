@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use tch::{Kind, Tensor};
+use xxhash_rust::xxh3::Xxh3;
 
 use super::ngram_file::row_reader;
 use super::quantized::{StoredTensor, stored_tensors};
@@ -20,6 +21,7 @@ use crate::model::spec::HEAD;
 use crate::model::{ModelSpec, Param};
 use crate::ops::BlockFormat;
 use crate::reporter::{Reporter, Silent};
+use crate::torch::bytes_of;
 
 /// Tensors are compared and copied in chunks of this many elements, so that none is ever in memory whole.
 const CHUNK_ELEMENTS: usize = 1 << 22;
@@ -120,6 +122,29 @@ impl WeightFiles {
 
     pub(in crate::model) fn fingerprint(&self, cache_dir: &Path) -> Result<String> {
         self.files.fingerprint(cache_dir)
+    }
+
+    /// Returns a hash of the carried tensors that lie in these `modules`. transformers will read them, so none may be quantised.
+    pub(in crate::model) fn fingerprint_of_modules(&self, modules: &[&str]) -> Result<u128> {
+        let mut hasher = Xxh3::new();
+        let is_within =
+            |name: &&String| modules.iter().any(|module| format!(".{name}").contains(&format!(".{module}.")));
+        for name in self.carried.iter().filter(is_within) {
+            if self.tensors[name].is_quantized() {
+                bad_input!(
+                    "the vision tower's {name} is quantised, which zrl does not read. Use the model in bf16"
+                );
+            }
+            let file = self.files.file_of(name)?;
+            let (start, end) = file.info(name)?.data_offsets;
+            for chunk in chunks(end - start) {
+                bytes_of(&file.read_as(name, Kind::Uint8, chunk)?, |bytes| {
+                    hasher.update(bytes);
+                    Ok(())
+                })?;
+            }
+        }
+        Ok(hasher.digest128())
     }
 
     /// Describes the carried tensors as an export holds them. Those that are quantised become `kind`.

@@ -15,7 +15,6 @@ use super::weights::{
 };
 use crate::error::{Error, Result, bad_input};
 use crate::hub::Repo;
-use crate::model::spec::MULTIMODAL_PREFIX;
 use crate::model::{ModelSpec, ParamRole};
 use crate::ops::{LoraUpdate, ParamId};
 use crate::recipe::LoraSettings;
@@ -286,7 +285,7 @@ fn set_extras(
             modules.extend(unsaved);
         }
     }
-    if base.prefix == MULTIMODAL_PREFIX {
+    if base.is_multimodal() {
         // PEFT would apply a short name to the towers too.
         let saved = saved_params(base, &modules);
         let in_full =

@@ -6,7 +6,6 @@ use std::collections::BTreeSet;
 
 use super::peft::{PREFIX, PeftConfig};
 use crate::model::param::FusedExperts;
-use crate::model::spec::MULTIMODAL_PREFIX;
 use crate::model::{ModelSpec, Param, ParamRole};
 
 /// Mixtral's files have this name for the module that transformers and PEFT now call `mlp`.
@@ -80,7 +79,7 @@ pub(super) fn target_modules(base: &ModelSpec, chosen: &[usize]) -> BTreeSet<Str
     let is_matched = |param: &&Param| {
         (param.is_matrix_of_a_block() || is_linear_module(param)) && short_names.contains(&short_name(param))
     };
-    if base.prefix == MULTIMODAL_PREFIX || base.params.iter().filter(is_matched).count() > chosen.len() {
+    if base.is_multimodal() || base.params.iter().filter(is_matched).count() > chosen.len() {
         full_names(base, chosen)
     } else {
         short_names

@@ -56,7 +56,7 @@ impl Heads {
     }
 
     fn working_bytes_of_flash(self, compute: Compute, pack: PackBound) -> (usize, usize) {
-        let PackBound { tokens, longest, segments } = pack;
+        let PackBound { tokens, longest, segments, .. } = pack;
         // Where all rows share most of a short prompt, more keys are copied than the pack has tokens.
         let copied = tokens.min(
             segments.saturating_sub(1) * longest.min(self.window.unwrap_or(compute.longest_copied_prefix())),
@@ -86,7 +86,7 @@ impl Heads {
     }
 
     fn cpu_kernel(self, compute: Compute) -> Option<Cpu> {
-        compute.cpu().filter(|_| self.is_plain())
+        compute.cpu().filter(|_| self.is_plain() && !self.sees_whole_images)
     }
 }
 

@@ -26,7 +26,7 @@ const TILES_FOR_A_GROUP: usize = 4;
 pub(in crate::ops) fn is_supported(compute: Compute, heads: Heads) -> bool {
     let is_bf16 = compute.matmul_kind == Kind::BFloat16;
     let has_kernel = heads.head_dim % 8 == 0 && heads.head_dim <= WIDEST_HEAD && heads.soft_cap.is_none();
-    compute.has_cuda_kernels() && is_bf16 && has_kernel
+    compute.has_cuda_kernels() && is_bf16 && has_kernel && !heads.sees_whole_images
 }
 
 /// Returns the heads that one call takes. A backward kernel's workspace is several times the size of its queries, so a very long pack

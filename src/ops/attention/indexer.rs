@@ -69,6 +69,27 @@ impl IndexerShape {
     }
 }
 
+impl Indexer {
+    /// Returns the upload of the M-RoPE axes, and of the positions on them of the groups in each segment's sequence. Without
+    /// images there is none, since a group's position then follows from its index.
+    pub fn group_positions<'pass>(&'pass self, pack: &'pass Pack) -> Option<Upload<'pass>> {
+        let build = move || {
+            let step = self.shape.group as usize;
+            let of_segment = |index| {
+                Vec::from_iter(pack.positions_on_axes(index).step_by(step).map(|own| own.map(|at| at as f32)))
+            };
+            let mut all: Vec<_> = (0..pack.segments.len()).map(of_segment).collect();
+            let groups = all.iter().map(Vec::len).max().unwrap_or(0);
+            all.iter_mut().for_each(|own| own.resize(groups, [0.0; 3]));
+            let positions =
+                Tensor::f_from_slice(all.concat().as_flattened())?.f_view([-1, groups as i64, 3])?;
+            Ok(vec![index_tensor(self.rope.axes.iter().copied())?, positions])
+        };
+        (self.shape.selects_in(pack) && self.rope.has_axes_in(pack))
+            .then(|| Upload::new("the positions of the indexer's groups", (), build))
+    }
+}
+
 impl Graph<'_> {
     /// Returns a bit for each query of a pack and each group of its sequence, in bytes. `keys` are the rows that `Pack::keys` names.
     pub(super) fn select_in_pack(
@@ -85,10 +106,13 @@ impl Graph<'_> {
         let selection = Tensor::f_full([pack.tokens.len() as i64, bytes], 255, (Kind::Uint8, device))?;
         let bit_values = bit_values(&selection)?;
 
-        for segment in pack.segments.iter().filter(|segment| shape.selects_among(segment.keys.len())) {
+        for (index, segment) in
+            (0..).zip(&pack.segments).filter(|(_, own)| shape.selects_among(own.keys.len()))
+        {
             let groups = segment.keys.len() as i64 / shape.group;
             let rows = lists[0].f_narrow(0, segment.keys.start as i64, groups * shape.group)?;
-            let pooled = self.group_keys(indexer, &keys.f_index_select(0, &rows)?.f_unsqueeze(0)?, pack)?;
+            let pooled =
+                self.group_keys(indexer, &keys.f_index_select(0, &rows)?.f_unsqueeze(0)?, pack, index)?;
             let block = (SCORES_IN_A_BLOCK / (shape.heads * groups) as usize).max(1);
             let selecting = segment
                 .tokens
@@ -125,13 +149,14 @@ impl Graph<'_> {
         queries: &Tensor,
         keys: &Tensor,
         lengths: &Tensor,
-        pack: &Pack,
+        (pack, first_row): (&Pack, i64),
     ) -> Result<Tensor> {
         let shape = indexer.shape;
         let pooled = self.group_keys(
             indexer,
             &keys.f_narrow(1, 0, keys.size3()?.1 / shape.group * shape.group)?,
             pack,
+            first_row,
         )?;
         let scores = fp32(queries)?.f_unflatten(1, [shape.heads, -1])?.f_bmm(&fp32(&pooled)?.f_mt()?)?;
         let complete = lengths.f_floor_divide_scalar(shape.group)?;
@@ -142,16 +167,26 @@ impl Graph<'_> {
         Ok(positions.f_masked_fill(&positions.f_ge_tensor(lengths)?, -1)?.f_clamp_min(-1)?)
     }
 
-    /// Turns index keys of shape `[sequences, groups * tokens of a group, head_dim]` into the keys of their groups.
-    fn group_keys(&mut self, indexer: &Indexer, keys: &Tensor, pack: &Pack) -> Result<Tensor> {
+    /// Turns index keys of shape `[sequences, groups * tokens of a group, head_dim]` into the keys of their groups. The sequences
+    /// are those of the pack's segments from `first` on.
+    fn group_keys(&mut self, indexer: &Indexer, keys: &Tensor, pack: &Pack, first: i64) -> Result<Tensor> {
         let IndexerShape { head_dim, group, .. } = indexer.shape;
         let means = keys.f_unflatten(1, [-1, group])?.f_mean_dim(2, false, Kind::Float)?;
         let (sequences, groups, _) = means.size3()?;
         // With the sequences as its heads, a row has one position.
         let by_position =
             self.compute.activation(&means)?.f_transpose(0, 1)?.f_contiguous()?.f_flatten(1, 2)?;
-        let normed = self.rms_norm(&Value::constant(by_position), indexer.key_norm)?;
-        let positions = Tensor::f_arange(groups, (Kind::Float, self.compute.device))?.f_mul_scalar_(group)?;
+        let mut normed = self.rms_norm(&Value::constant(by_position), indexer.key_norm)?;
+        let mut positions =
+            Tensor::f_arange(groups, (Kind::Float, self.compute.device))?.f_mul_scalar_(group)?;
+        if let Some(upload) = indexer.group_positions(pack) {
+            // Images give each sequence other positions, so each group of each sequence becomes a row.
+            let lists = self.uploaded(upload)?;
+            let own = lists[1].f_narrow(0, first, sequences)?;
+            let own = own.f_constant_pad_nd([0, 0, 0, groups - own.size3()?.1])?;
+            positions = own.f_transpose(0, 1)?.f_flatten(0, 1)?.f_index_select(1, &lists[0])?;
+            normed = Value::constant(normed.tensor.f_view([-1, head_dim])?);
+        }
         let frequencies = &self.uploaded(indexer.rope.upload(pack))?[1];
         let rotation = Rotation::at(self.compute, &positions, frequencies, indexer.rope.amplitude)?;
         Ok(self

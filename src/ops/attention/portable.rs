@@ -23,6 +23,10 @@ struct QueryBlock {
     queries: i64,
     first_key: i64,
     keys: i64,
+    /// Within an image that attends to all of itself, the number of keys after the last query. No key is then in the future.
+    keys_ahead: Option<i64>,
+    /// The number of last keys that the window does not hide.
+    spared: i64,
 }
 
 /// Attention over one pack in plain libtorch calls.
@@ -65,18 +69,31 @@ impl PortableAttention {
     ) -> Result<Self> {
         let mut blocks = Vec::new();
         for segment in &pack.segments {
-            for start in segment.tokens.clone().step_by(QUERIES_IN_A_BLOCK) {
-                let end = segment.tokens.end.min(start + QUERIES_IN_A_BLOCK);
-                let keys = segment.keys.len() - (segment.tokens.end - end);
-                // Keys before the first query's window are left out.
-                let skipped =
-                    heads.window.map_or(0, |window| (keys - (end - start) + 1).saturating_sub(window));
-                blocks.push(QueryBlock {
-                    first_query: start as i64,
-                    queries: (end - start) as i64,
-                    first_key: (segment.keys.start + skipped) as i64,
-                    keys: (keys - skipped) as i64,
-                });
+            let runs = match heads.sees_whole_images {
+                true => pack.runs_of(segment),
+                false => vec![(segment.tokens.clone(), false)],
+            };
+            for (run, is_image) in runs {
+                for start in run.clone().step_by(QUERIES_IN_A_BLOCK) {
+                    let end = run.end.min(start + QUERIES_IN_A_BLOCK);
+                    let up_to_queries = segment.keys.len() - (segment.tokens.end - end);
+                    let keys_ahead = is_image.then_some(run.end - end);
+                    let keys = up_to_queries + keys_ahead.unwrap_or(0);
+                    let spared = if is_image && heads.window_spares_image { run.len() } else { 0 };
+                    // Keys before the first query's window are left out.
+                    let skipped = heads
+                        .window
+                        .map_or(0, |window| (up_to_queries - (end - start) + 1).saturating_sub(window))
+                        .min(keys - spared);
+                    blocks.push(QueryBlock {
+                        first_query: start as i64,
+                        queries: (end - start) as i64,
+                        first_key: (segment.keys.start + skipped) as i64,
+                        keys: (keys - skipped) as i64,
+                        keys_ahead: keys_ahead.map(|keys| keys as i64),
+                        spared: spared as i64,
+                    });
+                }
             }
         }
 
@@ -166,15 +183,21 @@ impl PortableAttention {
             scores = tanh.insert(fp32(&scores)?.f_div_scalar_(cap)?.f_tanh_()?).f_mul_scalar(cap)?;
         }
         let by_query = scores.f_view([self.heads.key_value, block.queries, -1, block.keys])?;
-        let future = self.future.f_narrow(0, 0, block.queries)?.f_narrow(2, 0, block.queries)?;
-        let _ = by_query.f_narrow(3, block.keys - block.queries, block.queries)?.f_add_(&future)?;
+        let keys_before = block.keys - block.keys_ahead.unwrap_or(0) - block.queries;
+        if block.keys_ahead.is_none() {
+            let future = self.future.f_narrow(0, 0, block.queries)?.f_narrow(2, 0, block.queries)?;
+            let _ = by_query.f_narrow(3, keys_before, block.queries)?.f_add_(&future)?;
+        }
 
         if let Some(window) = self.heads.window
             && (window as i64) < block.keys
         {
             let options = (self.compute.matmul_kind, self.compute.device);
             let masked = Tensor::f_full([block.queries, block.keys], f64::NEG_INFINITY, options)?;
-            let before_window = masked.f_tril(block.keys - block.queries - window as i64)?;
+            let before_window = masked.f_tril(keys_before - window as i64)?;
+            if block.spared > 0 {
+                let _ = before_window.f_narrow(1, block.keys - block.spared, block.spared)?.f_zero_()?;
+            }
             let _ = by_query.shallow_clone().f_add_(&before_window.f_unsqueeze(1)?)?;
         }
 

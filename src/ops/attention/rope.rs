@@ -18,6 +18,9 @@ pub(crate) struct Rope {
     pub long: Option<(usize, Vec<f32>)>,
     /// The factor by which rotated elements are also multiplied (`attention_factor` in transformers).
     pub amplitude: f32,
+    /// Under M-RoPE, the axis whose position each pair is rotated by: 0 for time, 1 for height and 2 for width. It is otherwise
+    /// empty. In text all axes have the same position.
+    pub axes: Vec<u32>,
 }
 
 /// The cosines and sines of a pack's tokens, each of shape `[tokens, 1, rotated width]`.
@@ -29,7 +32,7 @@ pub(crate) struct Rotation {
 
 impl Rope {
     pub fn plain(frequencies: Vec<f32>) -> Self {
-        Self { frequencies, long: None, amplitude: 1.0 }
+        Self { frequencies, long: None, amplitude: 1.0, axes: Vec::new() }
     }
 
     /// Returns the upload of each token's position and of the frequencies. LongRoPE has two rows of those, and a third
@@ -37,7 +40,7 @@ impl Rope {
     pub fn upload<'pass>(&'pass self, pack: &'pass Pack) -> Upload<'pass> {
         let all = || self.frequencies.iter().chain(self.long.iter().flat_map(|(_, long)| long)).copied();
         Upload::new("RoPE's frequencies", all().map(f32::to_bits).collect::<Vec<_>>(), move || {
-            let positions = index_tensor(pack.positions.iter().copied())?.f_to_kind(Kind::Float)?;
+            let positions = self.positions(pack)?.f_to_kind(Kind::Float)?;
             let frequencies = Tensor::f_from_slice(&all().collect::<Vec<_>>())?;
             if self.long.is_none() {
                 return Ok(vec![positions, frequencies]);
@@ -46,6 +49,26 @@ impl Rope {
                 pack.segments.iter().flat_map(|segment| segment.tokens.clone().map(|_| segment.root as u32));
             Ok(vec![positions, frequencies.f_view([2, -1])?, index_tensor(roots)?])
         })
+    }
+
+    pub(super) fn has_axes_in(&self, pack: &Pack) -> bool {
+        !self.axes.is_empty() && pack.has_images()
+    }
+
+    /// Returns one position for each token, or for each of its pairs if they can differ.
+    fn positions(&self, pack: &Pack) -> Result<Tensor> {
+        if !self.has_axes_in(pack) {
+            return index_tensor(pack.positions.iter().copied());
+        }
+        let own = pack.segments.iter().enumerate().flat_map(|(index, segment)| {
+            pack.positions_on_axes(index).skip(pack.positions[segment.tokens.start] as usize)
+        });
+        // A decoding step has only text, and its uploads must keep their shapes for a CUDA graph.
+        if pack.is_decoding() {
+            return index_tensor(own.map(|[position, ..]| position));
+        }
+        let axes = index_tensor(self.axes.iter().copied())?;
+        Ok(index_tensor(own.flatten())?.f_view([-1, 3])?.f_index_select(1, &axes)?)
     }
 }
 
@@ -59,14 +82,15 @@ impl Rotation {
         Self::at(graph.compute, &lists[0], &frequencies, rope.amplitude)
     }
 
-    /// `frequencies` are those of all `positions`, or have a row for each.
+    /// `frequencies` are those of all tokens, or have a row for each. `positions` may have a column for each frequency.
     pub(super) fn at(
         compute: Compute,
         positions: &Tensor,
         frequencies: &Tensor,
         amplitude: f32,
     ) -> Result<Self> {
-        let angles = positions.f_unsqueeze(1)?.f_mul(frequencies)?.f_unsqueeze(1)?;
+        let by_pair = if positions.dim() == 1 { &positions.f_unsqueeze(1)? } else { positions };
+        let angles = by_pair.f_mul(frequencies)?.f_unsqueeze(1)?;
         let scaled = |mut values: Tensor| compute.activation(&values.f_mul_scalar_(f64::from(amplitude))?);
         let cos = scaled(angles.f_cos()?)?;
         let sin = scaled(angles.f_sin()?)?;

@@ -40,7 +40,9 @@ enum Side {
 
 /// Returns whether the kernels can attend with these heads.
 pub(in crate::ops) fn is_supported(compute: Compute, heads: Heads) -> bool {
-    compute.takes(FastPath::TrieAttention) && TritonKernels::has_trie_attention(heads)
+    compute.takes(FastPath::TrieAttention)
+        && TritonKernels::has_trie_attention(heads)
+        && !heads.sees_whole_images
 }
 
 /// Returns whether a layer that selects no keys attends with the kernels.

@@ -139,8 +139,13 @@ impl Graph<'_> {
                 let gathered = |half: &Tensor| half.f_index_select(0, &rows.f_view([-1])?);
                 Tensor::f_cat(&[gathered(keys)?, gathered(values)?], 1)?.f_unflatten(0, rows.size())?
             };
-            let positions =
-                self.select_in_step(indexer, &own(index_queries)?, &index_keys, &own(&lengths)?, pack)?;
+            let positions = self.select_in_step(
+                indexer,
+                &own(index_queries)?,
+                &index_keys,
+                &own(&lengths)?,
+                (pack, first),
+            )?;
             // Row 0 of the cache stands for a masked key.
             let rows = rows_of(&own(&of_attention[0])?)?
                 .f_gather(1, &positions.f_clamp_min(0)?, false)?

@@ -165,7 +165,7 @@ fn joined_lora(widths: ModelSizes) -> Case {
 
 fn embedding(widths: ModelSizes) -> Case {
     let case = Case::new("embedding", widths, |graph, pack, _| {
-        graph.embed(graph.uploaded_tensor(pack.token_ids())?, FIRST, Some(7))
+        graph.embed(graph.uploaded_tensor(pack.token_ids(0))?, FIRST, Some(7))
     });
     Case { params: vec![vec![widths.vocabulary, widths.hidden]], tolerance: Tolerance::LOOKUP, ..case }
 }

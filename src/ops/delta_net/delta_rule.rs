@@ -36,7 +36,7 @@ impl DeltaHeads {
     pub fn working_bytes(
         self,
         compute: Compute,
-        PackBound { tokens, longest, segments }: PackBound,
+        PackBound { tokens, longest, segments, .. }: PackBound,
     ) -> [usize; 3] {
         let [key, value] = [self.key_head_dim, self.value_head_dim].map(|width| width as usize);
         if self.takes_chunk_kernels(compute) {

@@ -7,6 +7,22 @@ use crate::ops::device::compute::fp32;
 use crate::ops::{Graph, OpKind, ParamId, TokenRows, Value};
 
 impl Graph<'_> {
+    /// Returns `input` with these `rows` replaced by constant `values`.
+    pub fn replace_rows(&mut self, input: &Value, rows: Tensor, values: &Tensor) -> Result<Value> {
+        let output = input.tensor.f_index_copy(0, &rows, values)?;
+        Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, _| {
+            Ok(vec![gradient.f_index_fill(0, &rows, 0.0)?])
+        }))
+    }
+
+    /// Returns `input` with constant `values` added to these `rows`, which must be distinct.
+    pub fn add_to_rows(&mut self, input: &Value, rows: &Tensor, values: &Tensor) -> Result<Value> {
+        let sums = input.tensor.f_index_select(0, rows)?.f_add_(values)?;
+        let output = input.tensor.f_index_copy(0, rows, &sums)?;
+        Ok(self
+            .record(OpKind::Elementwise, output, &[input], |gradient, _| Ok(vec![gradient.shallow_clone()])))
+    }
+
     /// Looks up `tokens` in `vocab_matrix`, and returns the rows in fp32. As with torch's `padding_idx`, looking up
     /// `padding` adds nothing to the gradient.
     pub fn embed(&mut self, tokens: Tensor, vocab_matrix: ParamId, padding: Option<i64>) -> Result<Value> {

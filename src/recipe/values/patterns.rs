@@ -46,7 +46,7 @@ impl Patterns {
         Ok(())
     }
 
-    fn written(&self) -> impl Iterator<Item = &str> {
+    pub fn written(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|(written, _)| written.as_str())
     }
 }

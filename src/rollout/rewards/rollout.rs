@@ -34,6 +34,15 @@ impl PromptRow {
         self.columns.get("prompt").unwrap_or_default()
     }
 
+    /// Returns the path or the data URI of each of the prompt's images.
+    pub fn images(&self) -> Vec<String> {
+        let listed = self.columns.get("images").and_then(Value::as_array).into_iter().flatten();
+        listed
+            .filter_map(|image| Some(image.as_str()?.to_owned()))
+            .filter(|image| !image.is_empty())
+            .collect()
+    }
+
     /// Returns the whole row, as Python gets it.
     pub fn all_columns(&self) -> Map<String, Value> {
         self.prompt_sources.clone().into_iter().chain(self.columns.clone()).collect()
@@ -71,6 +80,12 @@ impl<'step> Rollout<'step> {
         let mut line = Map::new();
         line.insert("row".into(), json!(self.prompt.row));
         line.insert("prompt".into(), self.prompt().clone());
+        // An image that came as bytes would make every line long, and the row's number finds it.
+        let paths: Vec<_> =
+            self.prompt.images().into_iter().filter(|image| !image.starts_with("data:")).collect();
+        if !paths.is_empty() {
+            line.insert("images".into(), paths.into());
+        }
         if !self.prompt.opening_tag.is_empty() {
             line.insert("opening_tag".into(), json!(self.prompt.opening_tag));
         }

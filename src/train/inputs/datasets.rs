@@ -8,7 +8,7 @@ use crate::data::{
 };
 use crate::error::{AtPath, Result, bad_input};
 use crate::hub::Pins;
-use crate::model::ModelSource;
+use crate::model::{ModelSource, Vision};
 use crate::objective::{EpisodeSettings, RolloutSettings};
 use crate::old_runs::OldRule;
 use crate::recipe::{DataSource, HeldOut, Recipe};
@@ -34,6 +34,7 @@ struct Overlap {
 
 pub(crate) struct Datasets {
     pub tokenizer: Rc<Tokenizer>,
+    pub vision: Rc<Vision>,
     pub train: Split,
     pub held_out: Option<Split>,
     /// The parts of `held_out` that `data.eval` names, in order.
@@ -47,7 +48,7 @@ pub(crate) struct Datasets {
 impl Datasets {
     /// Tokenises the recipe's files, or finds them in the cache.
     pub fn open(
-        tokenizer: Rc<Tokenizer>,
+        (tokenizer, vision): (Rc<Tokenizer>, Rc<Vision>),
         recipe: &Recipe,
         kind: DataKind,
         episodes: Option<&EpisodeSettings>,
@@ -66,6 +67,7 @@ impl Datasets {
             settings: &settings,
             purpose: kind,
             allows_blank_prompts,
+            processor: vision.processor(),
             cache_dir: recipe.cache_dir(),
             pins,
             report,
@@ -124,7 +126,13 @@ impl Datasets {
         }
 
         let markers = templates.markers(&tokenizer, pins).filter(|_| train.dataset.summary.has_chats());
-        let datasets = Self { tokenizer, train, held_out, named_held_out, overlap, templates, markers };
+        if vision.has_images() && episodes.is_some() {
+            bad_input!("the rows have images, which cannot be used with tools or an environment");
+        } else if vision.has_images() && kind == DataKind::Prompts && recipe.generation.server.is_some() {
+            bad_input!("the rows have images, which cannot be sent to a generation.server. Remove that key");
+        }
+        let datasets =
+            Self { tokenizer, vision, train, held_out, named_held_out, overlap, templates, markers };
         datasets.require_rows_within_context()?;
         Ok(datasets)
     }
@@ -158,6 +166,7 @@ impl Datasets {
             tokenizer: &self.tokenizer,
             templates: &self.templates,
             end_of_turn: self.turn_format().end,
+            processor_kwargs: self.vision.processor_kwargs(),
             added_tokens: self.train.dataset.summary.added_tokens.clone(),
         }
     }

@@ -12,7 +12,7 @@ use crate::data::{DataKind, Tokenizer, is_template_keyword, read_templates};
 use crate::distributed::World;
 use crate::error::{Error, Result, bad_input};
 use crate::hub::{Pins, Repo};
-use crate::model::ModelSource;
+use crate::model::{ModelSource, Vision};
 use crate::objective::{FrozenRole, FrozenUse, RolloutSettings};
 use crate::old_runs::OldRule;
 use crate::python::Worker;
@@ -46,6 +46,8 @@ pub(crate) struct FrozenInput {
     pub model: FingerprintedModel,
     /// The model's own tokenizer, if it reads text and not the policy's tokens.
     pub tokenizer: Option<Tokenizer>,
+    /// The images that the model reads, which are the policy's unless it has a tokenizer of its own.
+    pub vision: Rc<Vision>,
 }
 
 pub(crate) struct Inputs {
@@ -132,7 +134,9 @@ impl Inputs {
         }
 
         let episodes = needs.rollouts.and_then(|settings| settings.episodes.as_ref());
-        let datasets = Datasets::open(tokenizer, recipe, needs.data, episodes, pins, report)?;
+        // Only a server shares a base, and its rows may come from anyone who has its key.
+        let vision = Rc::new(Vision::new(&model, recipe, needs.shared_base.is_none()));
+        let datasets = Datasets::open((tokenizer, vision), recipe, needs.data, episodes, pins, report)?;
         match needs.rollouts.map(|settings| datasets.require_gradable(settings, recipe)) {
             Some(Err(error)) if pins.keeps(OldRule::UngradableRows) => {
                 report.warn_of("ungradable_rows", &format!("{error}. Such rows get a reward of 0"))
@@ -156,6 +160,7 @@ impl Inputs {
         }
         let hash_language_model = |source: ModelSource| {
             datasets.require_known_tokens(&source)?;
+            datasets.vision.show_to(&source)?;
             match needs.shared_base {
                 Some(base) => {
                     FingerprintedModel::on_base(source, base.model.base_fingerprint.clone(), &cache_dir)
@@ -167,11 +172,17 @@ impl Inputs {
         let mut frozen = BTreeMap::new();
         for (declared, source) in frozen_sources {
             let input = if declared.reads_policy_tokens() {
-                FrozenInput { declared, model: hash_language_model(source)?, tokenizer: None }
+                FrozenInput {
+                    declared,
+                    model: hash_language_model(source)?,
+                    tokenizer: None,
+                    vision: datasets.vision.clone(),
+                }
             } else {
                 let tokenizer = Some(source.load_tokenizer(report)?);
                 FrozenInput {
                     declared,
+                    vision: Rc::new(Vision::of_reward_model(&source, recipe, datasets.vision.has_images())?),
                     model: FingerprintedModel::new(source, &cache_dir, report)?,
                     tokenizer,
                 }

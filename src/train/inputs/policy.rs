@@ -4,6 +4,8 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use serde_json::{Map, Value};
+
 use crate::data::{Templates, Tokenizer};
 use crate::error::Result;
 use crate::hub::Pins;
@@ -16,6 +18,7 @@ pub(crate) struct ChatFormat<'run> {
     pub templates: &'run Templates,
     /// The token with which the template ends a turn, if the rows are chats.
     pub end_of_turn: Option<u32>,
+    pub processor_kwargs: Map<String, Value>,
     /// The added tokens that the policy is trained on.
     pub added_tokens: BTreeSet<u32>,
 }
@@ -34,7 +37,13 @@ impl<'run> ChatFormat<'run> {
         };
         let is_known = |&token: &u32| (token as usize) < model.spec.vocabulary;
         let added_tokens = tokenizer.added_tokens().into_keys().filter(is_in_use).filter(is_known).collect();
-        Self { tokenizer, templates, end_of_turn: templates.turn_format(tokenizer, pins).end, added_tokens }
+        Self {
+            tokenizer,
+            templates,
+            end_of_turn: templates.turn_format(tokenizer, pins).end,
+            processor_kwargs: Map::new(),
+            added_tokens,
+        }
     }
 
     /// Returns the chat template's tokens among `added_tokens`, if `model` was never trained to end a turn as this
@@ -74,6 +83,7 @@ impl<'run> ChatFormat<'run> {
         let end_of_turn = self.end_of_turn.filter(|_| model.spec.classifier.is_none());
         model.trained_chat = Some(Rc::new(TrainedChat {
             templates: self.templates.sources.clone(),
+            processor_kwargs: self.processor_kwargs.clone(),
             end_of_turn: end_of_turn.map(|token| (token, self.tokenizer.decode(&[token]))),
         }));
         model

@@ -27,6 +27,8 @@ pub(in crate::data) struct ChatTemplate {
     variables: Map<String, serde_json::Value>,
     /// The Jinja source of all variants.
     source: String,
+    /// Whether the template prints a content only if that is a list of typed parts, as some for images do.
+    needs_parts: bool,
 }
 
 /// The reason why a rendering failed.
@@ -76,7 +78,17 @@ impl ChatTemplate {
             environment.add_template_owned(name.clone(), source).map_err(|error| describe(&error))?;
         }
         let source = sources.values().cloned().collect();
-        Ok(Self { environment, has_tool_variant: sources.contains_key("tool_use"), variables, source })
+        let has_tool_variant = sources.contains_key("tool_use");
+        let mut template = Self { environment, has_tool_variant, variables, source, needs_parts: false };
+        let question = Message::new("user", "zrlquestionx");
+        let prints = |message| {
+            template
+                .render(&[&[message]], &Map::new(), true)
+                .is_ok_and(|text| text.contains(question.content()))
+        };
+        template.needs_parts =
+            template.has_text("image") && !prints(question.clone()) && prints(question.with_parts());
+        Ok(template)
     }
 
     pub(in crate::data::chat) fn has_text(&self, text: &str) -> bool {
@@ -109,7 +121,12 @@ impl ChatTemplate {
         arguments: &Map<String, serde_json::Value>,
         generation_prompt: bool,
     ) -> Result<String, RenderError> {
-        let messages = messages.iter().copied().flatten().map(|message| Value::from(Serde(&message.0)));
+        let messages = messages.iter().copied().flatten().map(|message| {
+            match self.needs_parts || message.images() > 0 {
+                true => Value::from(Serde(&message.with_parts().0)),
+                false => Value::from(Serde(&message.0)),
+            }
+        });
         let mut context = BTreeMap::from([("tools", Value::from(())), ("documents", Value::from(()))]);
         // A row's own variables win over the recipe's, unless the row leaves one null.
         for (name, value) in self.variables.iter().chain(arguments) {

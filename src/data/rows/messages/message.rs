@@ -1,12 +1,19 @@
 //! A chat message, in the form that transformers passes to a chat template.
 
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// The keys under which data sets put an assistant's reasoning.
 pub(in crate::data) const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 /// The keys with which data sets exclude a turn from the loss, by a value of false or 0. OpenAI's is `weight`.
 const MASK_KEYS: [&str; 7] =
     ["weight", "loss_weight", "loss", "train", "training", "loss_mask", "step_loss_mask"];
+
+/// These stand around the reference of an image in a message's text. They are noncharacters, which Unicode reserves for a program's
+/// own use.
+pub(in crate::data::rows) const IMAGE_START: &str = "\u{fdd1}\u{fdd1}";
+pub(in crate::data::rows) const IMAGE_END: &str = "\u{fdd2}";
+/// This stands for an image once its reference has been taken out.
+pub(in crate::data) const IMAGE_MARK: &str = "\u{fdd1}\u{fdd1}\u{fdd2}";
 
 /// One chat message. It has a `role` and, unless it only calls tools, a `content` that is text. Other keys are passed
 /// on to the chat template.
@@ -50,6 +57,26 @@ impl Message {
     /// Joins the messages' contents with blank lines, for a model that has no chat template.
     pub fn joined(messages: &[Self]) -> String {
         messages.iter().map(Self::content).collect::<Vec<_>>().join("\n\n")
+    }
+
+    pub fn images(&self) -> usize {
+        self.content().matches(IMAGE_MARK).count()
+    }
+
+    /// Returns the message with its content as a list of typed parts, which is how a chat template takes images.
+    pub fn with_parts(&self) -> Self {
+        let mut message = self.clone();
+        if let Some(Value::String(text)) = self.0.get("content") {
+            let mut parts = Vec::new();
+            for (index, piece) in text.split(IMAGE_MARK).enumerate() {
+                parts.extend((index > 0).then(|| json!({ "type": "image" })));
+                parts.extend(
+                    (!piece.is_empty() || text.is_empty()).then(|| json!({ "type": "text", "text": piece })),
+                );
+            }
+            message.0.insert("content".into(), parts.into());
+        }
+        message
     }
 
     pub fn is_assistant(&self) -> bool {

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::message::{IMAGE_END, IMAGE_START};
 use super::structured::{first_of, items_of};
 use super::tools::read_tool_call;
 use crate::data::rows::Message;
@@ -47,15 +48,33 @@ impl Content {
             own_or(&["tool_result"], &["functionResponse", "function_response", "toolResult"])
         {
             self.tool_results.push(tool_result(result)?);
+        } else if ["image", "image_url", "input_image"].contains(&kind) {
+            self.text.extend([IMAGE_START, &image_reference(part).unwrap_or_default(), IMAGE_END]);
         } else if let Some(reasoning) = reasoning_of(part) {
             self.reasoning += reasoning;
         } else if let Some(text) = text_of(part) {
             self.text += text;
         } else if first_of(part, &["cachePoint"]).is_none() {
-            return Err("has a message with a part that is not text, such as an image".into());
+            return Err(
+                "has a message with a part that is neither text nor an image, such as video or audio".into(),
+            );
         }
         Ok(())
     }
+}
+
+/// Returns the path or the data URI in a part or in a cell, as `datasets`, transformers, OpenAI and Anthropic write them.
+pub(in crate::data::rows) fn image_reference(value: &Value) -> Option<String> {
+    if let Some(text) = value.as_str() {
+        return Some(text.trim().into()).filter(|_| !text.trim().is_empty());
+    }
+    let encoded = first_of(value, &["base64", "data"])
+        .and_then(Value::as_str)
+        .filter(|text| !text.starts_with("data:"));
+    let keys = ["bytes", "base64", "image", "image_url", "source", "url", "path"];
+    encoded
+        .map(|text| format!("data:;base64,{text}"))
+        .or_else(|| keys.iter().find_map(|key| image_reference(value.get(key)?)))
 }
 
 /// Returns the text of a list of parts that are all text, as a Bedrock or Gemini system prompt is.

@@ -9,6 +9,7 @@ use super::residual::{Branch, Residual};
 use super::scope::Builder;
 use super::state::{DecoderState, StateShape};
 use crate::error::Result;
+use crate::model::images::input::ImageInput;
 use crate::model::spec::{Rows, StageWork};
 use crate::model::{Fill, Footprint, ParamRole, Stage};
 use crate::ops::{
@@ -24,6 +25,8 @@ pub(super) struct DecoderBlock {
     streams: usize,
     /// Whether this is the last block, which needs to pass on only the scored positions.
     drops_unscored: bool,
+    /// The images whose features for the layer before, which has this index, are added to this block's input.
+    image_features: Option<(Rc<ImageInput>, usize)>,
     mixer: Option<(Residual, Box<dyn TokenMixer>)>,
     tail: Rc<BlockTail>,
 }
@@ -72,7 +75,11 @@ impl DecoderBlock {
         let needs_all_rows =
             layer.feed_forward.as_ref().is_some_and(|part| part.balanced_experts().is_some())
                 || per_layer_gate.is_some();
+        let images = builder.model.images.clone();
         builder.model.layer(Self {
+            image_features: images
+                .zip(index.checked_sub(1))
+                .filter(|(images, layer)| *layer < images.feature_layers),
             inputs,
             hidden_size: decoder.hidden_size as usize,
             streams: decoder.streams() as usize,
@@ -200,6 +207,9 @@ impl Stage for DecoderBlock {
 
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let mut state = DecoderState::from_values(inputs, self.inputs);
+        if let Some((images, layer)) = &self.image_features {
+            state.stream = images.add_features(graph, pack, *layer, state.stream)?;
+        }
         let mut mixed = self.mix(graph, pack, &mut state)?;
         if graph.should_tile(&state.stream) {
             self.tail.clone().forward_in_tiles(graph, mixed, &mut state)?;

@@ -1,11 +1,14 @@
 //! A decoder's first stage, which embeds the tokens and prepares the RoPE angles for all layers.
 
+use std::rc::Rc;
+
 use tch::Kind;
 
 use super::config::DecoderConfig;
 use super::scope::Builder;
 use super::state::DecoderState;
 use crate::error::Result;
+use crate::model::images::input::ImageInput;
 use crate::model::spec::EMBEDDING;
 use crate::model::{Footprint, ParamRole, Stage};
 use crate::ops::{Compute, Graph, KernelCounter, ParamId, Rope, Rotation, RouterLoad, StageOutputs, Value};
@@ -23,6 +26,7 @@ pub(super) struct Embedding {
     ropes: Vec<Rope>,
     /// The number of experts, if the model has a load-balancing loss.
     experts: Option<i64>,
+    images: Option<Rc<ImageInput>>,
 }
 
 impl Embedding {
@@ -40,8 +44,15 @@ impl Embedding {
             norm_epsilon: decoder.normalizes_embeddings.then_some(decoder.norm.epsilon),
             ropes: builder.ropes.clone(),
             experts,
+            images: builder.model.images.clone(),
         };
         builder.model.stage(stage);
+    }
+
+    /// An image's tokens are looked up as padding, which is what Gemma 4's per-layer embeddings need of the same upload.
+    fn token_ids<'pass>(&self, pack: &'pass Pack) -> Upload<'pass> {
+        let padding = self.padding_token.filter(|_| self.images.is_some());
+        pack.token_ids(padding.unwrap_or(0) as u32)
     }
 
     /// Generation has no load-balancing loss.
@@ -51,8 +62,9 @@ impl Embedding {
 }
 
 impl Stage for Embedding {
-    fn uploads<'pass>(&'pass self, _: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
-        let mut uploads = vec![pack.token_ids()];
+    fn uploads<'pass>(&'pass self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        let mut uploads = vec![self.token_ids(pack)];
+        uploads.extend(self.images.as_ref().and_then(|images| images.upload(compute, pack)));
         uploads.extend(self.ropes.iter().map(|rope| rope.upload(pack)));
         uploads.extend(self.balanced_experts(pack).map(|_| RouterLoad::upload(pack)));
         uploads
@@ -60,13 +72,19 @@ impl Stage for Embedding {
 
     fn forward(&self, graph: &mut Graph, pack: &Pack, _: &[Value]) -> Result<StageOutputs<Value>> {
         let compute = graph.compute;
-        let rows =
-            graph.embed(graph.uploaded_tensor(pack.token_ids())?, self.vocab_matrix, self.padding_token)?;
+        let rows = graph.embed(
+            graph.uploaded_tensor(self.token_ids(pack))?,
+            self.vocab_matrix,
+            self.padding_token,
+        )?;
         // transformers rounds the factor to the weights' dtype, and the model was trained that way.
         let mut stream = graph.scale(&rows, compute.rounded(self.scale))?;
         if let Some(epsilon) = self.norm_epsilon {
             let normed = graph.weightless_rms_norm(&stream, self.hidden_size as i64, epsilon)?;
             stream = graph.derived([&normed], |[normed]| Ok(normed.f_to_kind(Kind::Float)?))?;
+        }
+        if let Some(images) = &self.images {
+            stream = images.scatter(graph, pack, stream)?;
         }
         let streams = self.streams;
         if streams > 1 {
@@ -93,12 +111,15 @@ impl Stage for Embedding {
         counter.embedding(self.hidden_size as i64);
     }
 
-    fn footprint(&self, _: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
+    fn footprint(&self, compute: Compute, PackBound { tokens, has_images, .. }: PackBound) -> Footprint {
         let lookup = Footprint::of_embedding(tokens, self.streams as usize * self.hidden_size);
         // The norm keeps its input and its output, and its backward has several fp32 temporaries.
         let stream = self.norm_epsilon.map_or(0, |_| 4 * tokens * self.hidden_size);
+        let layers_of_images =
+            self.images.as_ref().filter(|_| has_images).map_or(0, |own| 1 + own.feature_layers);
         Footprint {
-            kept: 2 * stream,
+            kept: 2 * stream
+                + layers_of_images * tokens * self.hidden_size * compute.kind.elt_size_in_bytes(),
             forward: lookup.forward + stream,
             backward: lookup.backward + 4 * stream,
             ..lookup

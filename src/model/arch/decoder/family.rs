@@ -24,7 +24,7 @@ impl Family {
     /// Builds the model that a config.json of this family describes.
     pub fn spec(&self, json: &Value) -> ConfigResult<ModelSpec> {
         let classifies = read_class(json, self.class, self.classifier)?;
-        Ok(stages::spec(&self.decoder(json)?, TEXT_PREFIX, classifies))
+        Ok(stages::spec(&self.decoder(json)?, TEXT_PREFIX, classifies, None))
     }
 
     pub(super) fn decoder(&self, json: &Value) -> ConfigResult<DecoderConfig> {

@@ -2,11 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::families::families;
+use super::config::DecoderConfig;
+use super::families::{QWEN3_VL_TEXT, families};
 use super::stages;
 use crate::model::ModelSpec;
 use crate::model::hf::config::{ConfigResult, TEXT_CONFIG, read_class};
-use crate::model::spec::MULTIMODAL_PREFIX;
+use crate::model::images::input::ImageInput;
+use crate::model::images::tower_size::TowerSize;
+use crate::model::spec::{IDEFICS_PREFIX, MULTIMODAL_PREFIX};
 
 const TIED: &str = "tie_word_embeddings";
 
@@ -21,6 +24,10 @@ pub(in crate::model) struct Multimodal {
     text_model_type: &'static str,
     /// The modules beside the decoder.
     towers: &'static [&'static str],
+    /// The start of the names of the decoder's modules.
+    prefix: &'static str,
+    /// transformers' default for the id of an image's placeholder. A family whose images zrl does not read has none.
+    placeholder: Option<u32>,
 }
 
 pub(in crate::model) const MULTIMODAL: &[Multimodal] = &[
@@ -30,6 +37,8 @@ pub(in crate::model) const MULTIMODAL: &[Multimodal] = &[
         classifier: Some("Gemma3ForSequenceClassification"),
         text_model_type: "gemma3_text",
         towers: &["vision_tower", "multi_modal_projector"],
+        prefix: MULTIMODAL_PREFIX,
+        placeholder: Some(262_144),
     },
     Multimodal {
         model_type: "gemma4",
@@ -37,6 +46,8 @@ pub(in crate::model) const MULTIMODAL: &[Multimodal] = &[
         classifier: None,
         text_model_type: "gemma4_text",
         towers: &["vision_tower", "embed_vision", "audio_tower", "embed_audio"],
+        prefix: MULTIMODAL_PREFIX,
+        placeholder: Some(258_880),
     },
     Multimodal {
         model_type: "gemma4_unified",
@@ -44,6 +55,17 @@ pub(in crate::model) const MULTIMODAL: &[Multimodal] = &[
         classifier: None,
         text_model_type: "gemma4_unified_text",
         towers: &["vision_embedder", "embed_vision", "embed_audio"],
+        prefix: MULTIMODAL_PREFIX,
+        placeholder: Some(258_880),
+    },
+    Multimodal {
+        model_type: "idefics3",
+        class: "Idefics3ForConditionalGeneration",
+        classifier: None,
+        text_model_type: "llama",
+        towers: &["vision_model", "connector"],
+        prefix: IDEFICS_PREFIX,
+        placeholder: Some(128_257),
     },
     Multimodal {
         model_type: "mistral3",
@@ -51,6 +73,8 @@ pub(in crate::model) const MULTIMODAL: &[Multimodal] = &[
         classifier: None,
         text_model_type: "mistral",
         towers: &["vision_tower", "multi_modal_projector"],
+        prefix: MULTIMODAL_PREFIX,
+        placeholder: Some(10),
     },
     Multimodal {
         model_type: "muse_glimmer",
@@ -58,6 +82,8 @@ pub(in crate::model) const MULTIMODAL: &[Multimodal] = &[
         classifier: None,
         text_model_type: "muse_glimmer_text",
         towers: &["vision_tower", "vision_adapter", "vision_projection"],
+        prefix: MULTIMODAL_PREFIX,
+        placeholder: None,
     },
     Multimodal {
         model_type: "qwen3_5",
@@ -65,6 +91,8 @@ pub(in crate::model) const MULTIMODAL: &[Multimodal] = &[
         classifier: Some("Qwen3_5ForSequenceClassification"),
         text_model_type: "qwen3_5_text",
         towers: &["visual"],
+        prefix: MULTIMODAL_PREFIX,
+        placeholder: Some(248_056),
     },
     Multimodal {
         model_type: "qwen3_5_moe",
@@ -72,6 +100,17 @@ pub(in crate::model) const MULTIMODAL: &[Multimodal] = &[
         classifier: None,
         text_model_type: "qwen3_5_moe_text",
         towers: &["visual"],
+        prefix: MULTIMODAL_PREFIX,
+        placeholder: Some(248_056),
+    },
+    Multimodal {
+        model_type: "qwen3_vl",
+        class: "Qwen3VLForConditionalGeneration",
+        classifier: None,
+        text_model_type: "qwen3_vl_text",
+        towers: &["visual"],
+        prefix: MULTIMODAL_PREFIX,
+        placeholder: Some(151_655),
     },
     Multimodal {
         model_type: "qwen4",
@@ -79,6 +118,8 @@ pub(in crate::model) const MULTIMODAL: &[Multimodal] = &[
         classifier: Some("Qwen4ForSequenceClassification"),
         text_model_type: "qwen4_text",
         towers: &["visual"],
+        prefix: MULTIMODAL_PREFIX,
+        placeholder: Some(248_056),
     },
     Multimodal {
         model_type: "qwen4_moe",
@@ -86,6 +127,17 @@ pub(in crate::model) const MULTIMODAL: &[Multimodal] = &[
         classifier: None,
         text_model_type: "qwen4_moe_text",
         towers: &["visual"],
+        prefix: MULTIMODAL_PREFIX,
+        placeholder: Some(248_056),
+    },
+    Multimodal {
+        model_type: "smolvlm",
+        class: "SmolVLMForConditionalGeneration",
+        classifier: None,
+        text_model_type: "llama",
+        towers: &["vision_model", "connector"],
+        prefix: IDEFICS_PREFIX,
+        placeholder: Some(128_257),
     },
 ];
 
@@ -116,11 +168,34 @@ impl Multimodal {
         }
 
         let model_type = text.get("model_type").cloned().unwrap_or(json!(self.text_model_type));
-        let Some(family) = families().find(|family| model_type == family.model_type) else {
+        let Some(family) = families().chain([&QWEN3_VL_TEXT]).find(|family| model_type == family.model_type)
+        else {
             return Err(format!("{TEXT_CONFIG} has the model_type {model_type}, which is not implemented"));
         };
         let mut decoder = family.decoder(&text).map_err(|reason| format!("in {TEXT_CONFIG}, {reason}"))?;
         decoder.carried_modules.extend(self.towers.iter().map(|&tower| tower.into()));
-        Ok(stages::spec(&decoder, MULTIMODAL_PREFIX, classifies))
+        Ok(stages::spec(&decoder, self.prefix, classifies, self.image_input(json, &decoder)?))
+    }
+
+    fn image_input(&self, json: &Value, decoder: &DecoderConfig) -> ConfigResult<Option<ImageInput>> {
+        let Some(usual) = self.placeholder.filter(|_| json["vision_config"].is_object()) else {
+            return Ok(None);
+        };
+        let given = json["image_token_id"].as_u64().or(json["image_token_index"].as_u64());
+        let feature_layers = match &json["vision_config"]["deepstack_visual_indexes"] {
+            _ if self.model_type != "qwen3_vl" => 0,
+            indices => indices.as_array().map_or(3, Vec::len),
+        };
+        if feature_layers >= decoder.layers.len() {
+            return Err("deepstack_visual_indexes must be fewer than the language model's layers".into());
+        }
+        let placeholder = given.map_or(usual, |id| id as u32);
+        Ok(Some(ImageInput::new(
+            placeholder,
+            feature_layers,
+            decoder.hidden_size,
+            self.towers,
+            TowerSize::of(json),
+        )))
     }
 }

@@ -29,6 +29,8 @@ struct NgramStage {
     inputs: StateShape,
     hidden_size: i64,
     table: Rc<NgramTable>,
+    /// The token that an image's tokens count as.
+    placeholder: u32,
     key: Linear,
     value: Linear,
     /// The norms of the key, of the query, which is the residual streams, and of the convolution's input.
@@ -89,6 +91,7 @@ impl NgramConfig {
             inputs,
             hidden_size,
             table: table.clone(),
+            placeholder: scope.builder.model.images.as_ref().map_or(0, |images| images.placeholder),
             key: scope.linear("key_proj", channels, width, false),
             value: scope.linear("value_proj", hidden_size, width, false),
             norms: ["norm_key", "norm_query", "norm_conv"].map(|name| scope.norm(name, channels)),
@@ -103,13 +106,20 @@ impl NgramConfig {
 
 impl Stage for NgramStage {
     fn uploads<'pass>(&'pass self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
-        vec![self.table.upload(pack, compute.kind), self.convolution.shape.upload(compute, pack)]
+        vec![
+            self.table.upload(pack, compute.kind, self.placeholder),
+            self.convolution.shape.upload(compute, pack),
+        ]
     }
 
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let (compute, width) = (graph.compute, self.hidden_size);
         let mut state = DecoderState::from_values(inputs, self.inputs);
-        let embeddings = Value::constant(graph.uploaded_tensor(self.table.upload(pack, compute.kind))?);
+        let embeddings = Value::constant(graph.uploaded_tensor(self.table.upload(
+            pack,
+            compute.kind,
+            self.placeholder,
+        ))?);
         let (key, value) = (graph.linear(&embeddings, self.key)?, graph.linear(&embeddings, self.value)?);
         let key = graph.grouped_rms_norm(&key, self.norms[0], width)?;
         let query = graph.grouped_rms_norm(&state.stream, self.norms[1], width)?;

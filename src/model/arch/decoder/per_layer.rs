@@ -90,14 +90,17 @@ impl PerLayerConfig {
 
 impl Stage for Lookup {
     fn uploads<'pass>(&'pass self, _: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
-        vec![pack.token_ids()]
+        vec![pack.token_ids(self.padding_token.unwrap_or(0) as u32)]
     }
 
     fn forward(&self, graph: &mut Graph, pack: &Pack, inputs: &[Value]) -> Result<StageOutputs<Value>> {
         let compute = graph.compute;
         let mut state = DecoderState::from_values(inputs, self.inputs);
-        let rows =
-            graph.embed(graph.uploaded_tensor(pack.token_ids())?, self.vocab_matrix, self.padding_token)?;
+        let rows = graph.embed(
+            graph.uploaded_tensor(pack.token_ids(self.padding_token.unwrap_or(0) as u32))?,
+            self.vocab_matrix,
+            self.padding_token,
+        )?;
         state.per_layer_inputs.push(graph.scale(&rows, compute.rounded((self.config.width as f64).sqrt()))?);
         Ok(state.into_outputs())
     }

@@ -1,5 +1,7 @@
 //! Builds a decoder's stages from its config.
 
+use std::rc::Rc;
+
 use super::block::DecoderBlock;
 use super::config::DecoderConfig;
 use super::embedding::Embedding;
@@ -7,12 +9,18 @@ use super::head::DecoderHead;
 use super::scope::Builder;
 use super::state::StateShape;
 use crate::model::ModelSpec;
+use crate::model::images::input::ImageInput;
 use crate::ops::check::ModelSizes;
 use crate::ops::{Heads, Rope};
 use crate::pack::PackLayout;
 
 /// Builds a decoder whose modules' names begin with `prefix`. If `classifies` is set, its head is a reward model's.
-pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bool) -> ModelSpec {
+pub(super) fn spec(
+    decoder: &DecoderConfig,
+    prefix: &'static str,
+    classifies: bool,
+    images: Option<ImageInput>,
+) -> ModelSpec {
     let mut ropes: Vec<Rope> = Vec::new();
     for rope in decoder.layers.iter().filter_map(|layer| layer.mixer.as_ref()?.rope()) {
         if !ropes.contains(rope) {
@@ -24,6 +32,7 @@ pub(super) fn spec(decoder: &DecoderConfig, prefix: &'static str, classifies: bo
 
     let mut model = ModelSpec::default();
     model.prefix = prefix;
+    model.images = images.map(Rc::new);
     model.carried_modules = decoder.carried_modules.clone();
     model.respelled_module = decoder.respelled_module;
     model.layer_without_lora = decoder.layer_without_lora;

@@ -12,6 +12,7 @@ use serde_json::Value;
 
 use super::Rollout;
 use crate::activity::notify;
+use crate::data::data_uri_of;
 use crate::error::Result;
 use crate::objective::statistics::mean;
 use crate::recipe::{Recipe, RewardRule};
@@ -27,6 +28,8 @@ pub(crate) struct Judge<'run> {
 /// Two answers to one prompt, which is a text or a list of messages.
 pub(crate) struct Question<'texts> {
     pub prompt: &'texts Value,
+    /// The path or the data URI of each of the prompt's images.
+    pub images: Vec<String>,
     pub answers: [&'texts str; 2],
 }
 
@@ -40,10 +43,12 @@ impl<'run> Judge<'run> {
         let rubric = self.rule.rubric.as_deref().unwrap_or_default();
         let differs = |question: &&Question| question.answers[0] != question.answers[1];
         let mut conversations = Vec::new();
-        for &Question { prompt, answers: [first, second] } in questions.iter().filter(differs) {
-            conversations.extend(
-                [[first, second], [second, first]].map(|order| prompt::messages(rubric, prompt, order)),
-            );
+        for Question { prompt, images, answers: [first, second] } in questions.iter().filter(differs) {
+            let images = images.iter().map(|image| data_uri_of(image)).collect::<Result<Vec<_>, _>>();
+            let images = images.map_err(|reason| self.client.failure(&reason))?;
+            let ask =
+                |order: [&str; 2]| prompt::with_images(prompt::messages(rubric, prompt, order), &images);
+            conversations.extend([[*first, second], [second, first]].map(ask));
         }
         let verdicts = self.client.verdicts(&conversations)?;
         if let unreadable @ 1.. = verdicts.iter().filter(|verdict| verdict.is_none()).count() {
@@ -76,6 +81,7 @@ impl<'run> Judge<'run> {
     ) -> Result<Vec<Option<f64>>> {
         let question = |index: usize, other| Question {
             prompt: samples[index].prompt(),
+            images: samples[index].prompt.images(),
             answers: [&samples[index].completion.text, other],
         };
         if !self.rule.is_pairwise() {
@@ -89,7 +95,7 @@ impl<'run> Judge<'run> {
         for (index, sample) in samples.iter().enumerate() {
             // Each line of a file of completions is a row of its own, so only sampled groups are told apart by their rows.
             let row = sample.trajectory.map(|_| sample.prompt.row);
-            groups.entry((row, sample.prompt.prompt())).or_default().push(index);
+            groups.entry((row, sample.prompt.prompt(), sample.prompt.images())).or_default().push(index);
         }
         let opponents = self.rule.opponents.unwrap_or(OPPONENTS);
         let pairs: Vec<_> = groups.values().flat_map(|group| pairs_in_ring(group, opponents)).collect();

@@ -21,6 +21,16 @@ pub(super) fn messages(rubric: &str, prompt: &Value, [answer_a, answer_b]: [&str
     json!([{ "role": "system", "content": instructions }, { "role": "user", "content": material }])
 }
 
+/// Puts the prompt's images, which are data URIs, before the material in `messages`.
+pub(super) fn with_images(mut messages: Value, images: &[String]) -> Value {
+    if !images.is_empty() {
+        let parts = images.iter().map(|url| json!({ "type": "image_url", "image_url": { "url": url } }));
+        let material = json!({ "type": "text", "text": messages[1]["content"] });
+        messages[1]["content"] = parts.chain([material]).collect();
+    }
+    messages
+}
+
 /// Returns `value` as one line of JSON. A server would turn `<|im_end|>` or `[/INST]` into the token that ends the message, so
 /// whatever looks like such a marker has its first character escaped.
 fn quoted(value: &Value) -> String {

@@ -49,14 +49,18 @@ pub(super) const FAMILIES: &[Family] = &[
         class: "Gemma4ForCausalLM",
         classifier: None,
         defaults: || gemma4_defaults(512, 256),
-        configure: gemma4,
+        configure: |config| gemma4(config, false),
     },
     Family {
         model_type: "gemma4_unified_text",
         class: "Gemma4UnifiedForCausalLM",
         classifier: None,
-        defaults: || gemma4_defaults(1024, 0),
-        configure: gemma4,
+        defaults: || {
+            let mut defaults = gemma4_defaults(1024, 0);
+            defaults["use_bidirectional_attention"] = json!("vision");
+            defaults
+        },
+        configure: |config| gemma4(config, true),
     },
 ];
 
@@ -83,7 +87,8 @@ fn gemma2(config: &HfConfig) -> ConfigResult<DecoderConfig> {
 }
 
 fn gemma3(config: &HfConfig) -> ConfigResult<DecoderConfig> {
-    let global = attention(config, AttentionVariant::NormedHeads)?;
+    let global =
+        AttentionConfig { sees_whole_images: true, ..attention(config, AttentionVariant::NormedHeads)? };
     let local = global.with_rope(rope::for_layer_type(
         config,
         SLIDING,
@@ -117,10 +122,9 @@ fn as_gemma(mut decoder: DecoderConfig, norm_offset: f64) -> DecoderConfig {
     decoder
 }
 
-fn gemma4(config: &HfConfig) -> ConfigResult<DecoderConfig> {
-    // Attention within an image is bidirectional, which does not concern text.
+fn gemma4(config: &HfConfig, is_unified: bool) -> ConfigResult<DecoderConfig> {
     config.require("use_bidirectional_attention", json!("vision"))?;
-    let attention = key_sharing_layers(config)?;
+    let attention = key_sharing_layers(config, is_unified)?;
     let mlp = mlp(config)?;
     let widens = config.flag("use_double_wide_mlp")?;
     let keys = ["num_experts", "top_k_experts", "moe_intermediate_size"];
@@ -158,7 +162,7 @@ fn gemma4(config: &HfConfig) -> ConfigResult<DecoderConfig> {
 }
 
 /// Reads each layer's attention. The last `num_kv_shared_layers` attend to the keys of the latest earlier layer of their type.
-fn key_sharing_layers(config: &HfConfig) -> ConfigResult<Vec<KeySharingConfig>> {
+fn key_sharing_layers(config: &HfConfig, is_unified: bool) -> ConfigResult<Vec<KeySharingConfig>> {
     let mut windows = windows_by_type(config, |layer| (layer + 1) % 6 != 0)?;
     // transformers makes the last layer global, whatever the config says.
     windows.pop();
@@ -186,7 +190,16 @@ fn key_sharing_layers(config: &HfConfig) -> ConfigResult<Vec<KeySharingConfig>> 
             "rope_theta",
             heads.head_dim,
         )?;
-        layers.push(KeySharingConfig { heads, rope, has_bias: config.flag("attention_bias")?, keys });
+        // Gemma 4's global layers stay causal. transformers' forward pass for the unified model lets every layer see all of an image.
+        let sees_whole_images =
+            (is_unified || window.is_some()) && config.get("use_bidirectional_attention") == "vision";
+        layers.push(KeySharingConfig {
+            heads: Heads { window_spares_image: is_unified, ..heads },
+            rope,
+            has_bias: config.flag("attention_bias")?,
+            keys,
+            sees_whole_images,
+        });
     }
     Ok(layers)
 }

@@ -11,6 +11,8 @@ mod nemotron;
 mod olmo;
 mod qwen;
 
+pub(super) use qwen::QWEN3_VL_TEXT;
+
 use super::family::Family;
 
 pub(in crate::model) fn families() -> impl Iterator<Item = &'static Family> {

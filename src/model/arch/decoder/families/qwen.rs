@@ -129,6 +129,15 @@ pub(super) const FAMILIES: &[Family] = &[
     },
 ];
 
+/// transformers has no class for this decoder alone, so it is only ever a `text_config`.
+pub(in crate::model::arch::decoder) const QWEN3_VL_TEXT: Family = Family {
+    model_type: "qwen3_vl_text",
+    class: "Qwen3VLTextModel",
+    classifier: None,
+    defaults: || json!({ "num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5, "mrope_section": [24, 20, 20] }),
+    configure: qwen3,
+};
+
 fn qwen2(config: &HfConfig) -> ConfigResult<DecoderConfig> {
     dense(
         config,
@@ -316,5 +325,6 @@ fn hybrid_defaults(mut own: Value) -> Value {
         own[key] = json!(value);
     }
     own["partial_rotary_factor"] = json!(0.25);
+    own["mrope_section"] = json!([11, 11, 10]);
     own
 }

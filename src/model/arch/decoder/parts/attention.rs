@@ -12,7 +12,7 @@ use crate::model::spec::{CachedLayer, StageWork};
 use crate::model::{Fill, ParamRole};
 use crate::ops::{
     Activation, Compute, Graph, Heads, Indexer, IndexerShape, KernelCounter, Linear, Projected, RmsNorm,
-    Rope, RotaryAttention, Value,
+    Rope, RotaryAttention, Value, attention_uploads,
 };
 use crate::pack::{Pack, PackBound, Upload};
 
@@ -29,6 +29,8 @@ pub(in crate::model::arch::decoder) struct AttentionConfig {
     pub output_gate: Option<OutputGate>,
     /// Only the `Gated` variant may have an indexer, which makes its attention sparse.
     pub indexer: Option<IndexerShape>,
+    /// Whether attention within an image is bidirectional.
+    pub sees_whole_images: bool,
 }
 
 /// A projection of the layer's input, by whose sigmoid the heads' results are multiplied.
@@ -65,6 +67,7 @@ pub(in crate::model::arch::decoder) enum AttentionVariant {
 
 struct Attention {
     heads: Heads,
+    sees_whole_images: bool,
     /// The index of the layer's RoPE in the state.
     rope: usize,
     variant: AttentionVariant,
@@ -107,6 +110,7 @@ impl AttentionConfig {
             output_bias: false,
             output_gate: None,
             indexer: None,
+            sees_whole_images: false,
         })
     }
 
@@ -150,6 +154,7 @@ impl MixerConfig for AttentionConfig {
         let parts = [("q_proj", queries + gates), ("k_proj", keys), ("v_proj", keys)];
         Box::new(Attention {
             heads,
+            sees_whole_images: self.sees_whole_images,
             rope: scope.rope_index(&self.rope),
             variant: self.variant,
             inputs: Projections::new(scope, parts, self.is_fused.then_some("qkv_proj"), self.qkv_bias),
@@ -193,7 +198,7 @@ fn declare_indexer(scope: &mut Scope, shape: IndexerShape, rope: &Rope) -> (Inde
 impl Attention {
     /// Returns the heads' results before any `OutputGate`.
     fn attend(&self, graph: &mut Graph, pack: &Pack, input: &Value, state: &DecoderState) -> Result<Value> {
-        let heads = self.heads;
+        let heads = self.heads.for_pack(pack, self.sees_whole_images);
         let attend = |graph: &mut Graph, projected, qk_norms| {
             let attention = RotaryAttention { heads, qk_norms, rotation: state.rotation(self.rope) };
             let Some((indexer, projection)) = &self.indexer else {
@@ -247,10 +252,14 @@ impl Attention {
 }
 
 impl TokenMixer for Attention {
-    fn uploads<'pass>(&self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
-        let of_indexer =
-            self.indexer.iter().flat_map(|(indexer, _)| indexer.shape.uploads(compute, pack, self.heads));
-        of_indexer.chain(self.query_factors(pack)).collect()
+    fn uploads<'pass>(&'pass self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        let mut uploads = attention_uploads(compute, pack, self.heads.for_pack(pack, self.sees_whole_images));
+        if let Some((indexer, _)) = &self.indexer {
+            uploads.extend(indexer.shape.uploads(compute, pack, self.heads));
+            uploads.extend(indexer.group_positions(pack));
+        }
+        uploads.extend(self.query_factors(pack));
+        uploads
     }
 
     fn mix(&self, graph: &mut Graph, pack: &Pack, input: &Value, state: &mut DecoderState) -> Result<Value> {
@@ -308,7 +317,8 @@ impl TokenMixer for Attention {
         let normed = if has_norms { query + key_value } else { 0 };
         let gated = if self.variant == AttentionVariant::Gated { 2 * query } else { 0 };
         let of_gate = self.gate.map_or(0, |(_, outputs)| outputs + query * head_dim);
-        let dense = attention_bytes(self.heads, compute, pack, (normed + gated) * head_dim + of_gate);
+        let heads = Heads { sees_whole_images: self.sees_whole_images && pack.has_images, ..self.heads };
+        let dense = attention_bytes(heads, compute, pack, (normed + gated) * head_dim + of_gate);
         match &self.indexer {
             Some((indexer, _)) if indexer.shape.selects_among(pack.longest) => {
                 let [kept, of_indexer] = indexer.shape.bytes(pack);

@@ -142,7 +142,7 @@ impl DeltaNet {
 }
 
 impl TokenMixer for DeltaNet {
-    fn uploads<'pass>(&self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+    fn uploads<'pass>(&'pass self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
         vec![self.convolution.shape.upload(compute, pack), delta_rule_upload(compute, pack, self.heads)]
     }
 

@@ -57,7 +57,7 @@ impl MixerConfig for GatedConvolutionConfig {
 }
 
 impl TokenMixer for GatedConvolution {
-    fn uploads<'pass>(&self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+    fn uploads<'pass>(&'pass self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
         vec![self.convolution.shape.upload(compute, pack)]
     }
 

@@ -9,8 +9,9 @@ use crate::model::arch::decoder::state::DecoderState;
 use crate::model::spec::StageWork;
 use crate::ops::{
     Compute, Graph, Heads, KernelCounter, Linear, Projected, RmsNorm, Rope, RotaryAttention, Value,
+    attention_uploads,
 };
-use crate::pack::{Pack, PackBound};
+use crate::pack::{Pack, PackBound, Upload};
 
 #[derive(Clone)]
 pub(in crate::model::arch::decoder) struct KeySharingConfig {
@@ -18,6 +19,8 @@ pub(in crate::model::arch::decoder) struct KeySharingConfig {
     pub rope: Rope,
     pub has_bias: bool,
     pub keys: KeySource,
+    /// Whether attention within an image is bidirectional.
+    pub sees_whole_images: bool,
 }
 
 /// Where a layer's keys and values come from.
@@ -35,6 +38,7 @@ pub(in crate::model::arch::decoder) enum KeySource {
 
 struct KeySharingAttention {
     heads: Heads,
+    sees_whole_images: bool,
     /// The index of the layer's RoPE in the state.
     rope: usize,
     query_norm: RmsNorm,
@@ -83,6 +87,7 @@ impl MixerConfig for KeySharingConfig {
         let output = scope.linear("o_proj", scope.hidden_size(), queries, has_bias);
         Box::new(KeySharingAttention {
             heads,
+            sees_whole_images: self.sees_whole_images,
             rope: scope.rope_index(&self.rope),
             query_norm,
             inputs,
@@ -96,8 +101,12 @@ impl MixerConfig for KeySharingConfig {
 }
 
 impl TokenMixer for KeySharingAttention {
+    fn uploads<'pass>(&'pass self, compute: Compute, pack: &'pass Pack) -> Vec<Upload<'pass>> {
+        attention_uploads(compute, pack, self.heads.for_pack(pack, self.sees_whole_images))
+    }
+
     fn mix(&self, graph: &mut Graph, pack: &Pack, input: &Value, state: &mut DecoderState) -> Result<Value> {
-        let heads = self.heads;
+        let heads = self.heads.for_pack(pack, self.sees_whole_images);
         let rotation = state.rotation(self.rope);
         match &self.inputs {
             KeyProjections::Own { query_and_key, value, key_norm, is_shared } => {
@@ -152,6 +161,7 @@ impl TokenMixer for KeySharingAttention {
 
     fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
         let Heads { query, key_value, head_dim, .. } = self.heads;
-        attention_bytes(self.heads, compute, pack, (query + 2 * key_value) * head_dim)
+        let heads = Heads { sees_whole_images: self.sees_whole_images && pack.has_images, ..self.heads };
+        attention_bytes(heads, compute, pack, (query + 2 * key_value) * head_dim)
     }
 }

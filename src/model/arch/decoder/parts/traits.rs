@@ -18,7 +18,7 @@ pub(in crate::model::arch::decoder) trait MixerConfig {
 
 pub(in crate::model::arch::decoder) trait TokenMixer {
     /// Lists the tensors that `mix` needs of the pack, beside RoPE's angles and `attention_uploads`.
-    fn uploads<'pass>(&self, _compute: Compute, _pack: &'pass Pack) -> Vec<Upload<'pass>> {
+    fn uploads<'pass>(&'pass self, _compute: Compute, _pack: &'pass Pack) -> Vec<Upload<'pass>> {
         Vec::new()
     }
 
