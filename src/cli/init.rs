@@ -25,7 +25,7 @@ macro_rules! recipes {
     };
 }
 
-const RECIPES: [BundledRecipe; 25] = recipes! {
+const RECIPES: [BundledRecipe; 26] = recipes! {
     "smollm2-135m": Dpo,
     "smollm2-135m-chat": Sft,
     "smollm2-135m-tr-dpo": Dpo,
@@ -35,6 +35,7 @@ const RECIPES: [BundledRecipe; 25] = recipes! {
     "smollm2-135m-reward": Reward,
     "smollm2-135m-grpo": Grpo,
     "smollm2-135m-distill": Distill,
+    "smolvlm-256m": Dpo,
     "qwen2.5-0.5b": Dpo,
     "llama8b": Dpo,
     "llama8b-lora": Dpo,
@@ -54,10 +55,12 @@ const RECIPES: [BundledRecipe; 25] = recipes! {
 };
 
 /// The path and content of each sample data file.
-const DATA: [(&str, &str); 3] = [
+const DATA: [(&str, &str); 5] = [
     ("data/preferences.csv", include_str!("../../data/preferences.csv")),
     ("data/feedback.csv", include_str!("../../data/feedback.csv")),
     ("data/sums.csv", include_str!("../../data/sums.csv")),
+    ("data/shapes.csv", include_str!("../../data/shapes.csv")),
+    ("data/shapes-held-out.csv", include_str!("../../data/shapes-held-out.csv")),
 ];
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {
