@@ -39,9 +39,10 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(401, {"error": {"message": f"{sent} is wrong"}})
         if self.path != "/v1/chat/completions" or self.server.failures:
             return self.reply(self.server.failures.pop() if self.server.failures else 404, {})
-        _, first, second = (
-            json.loads(line.split(": ", 1)[1]) for line in body["messages"][1]["content"].split("\n\n")
-        )
+        content = body["messages"][1]["content"]
+        # Any images come before the text.
+        text = content if isinstance(content, str) else content[-1]["text"]
+        _, first, second = (json.loads(line.split(": ", 1)[1]) for line in text.split("\n\n"))
         # A careless judge repeats what it has read.
         content = f"I have read {first} and {second}\nVerdict: {self.server.decide(first, second)}"
         self.reply(200, {"choices": [{"message": {"role": "assistant", "content": content}}]})

@@ -10,6 +10,7 @@ import openai
 import pytest
 import torch
 import transformers
+from after_training.judge_stand_in import Judge
 from peft import PeftModel
 from support import (
     PATIENCE,
@@ -195,3 +196,32 @@ def test_a_job_on_the_server_reads_only_the_images_in_its_upload(vlm, monkeypatc
         finally:
             server.terminate()
             server.wait(PATIENCE)
+
+
+def test_samples_keep_their_images_through_scoring_into_pairs(vlm):
+    Path("rows").mkdir()
+    for seed in range(2):
+        noise(seed).save(f"rows/{seed}.png")
+    write_lines("rows/prompts.jsonl", [{"prompt": "What?", "image": f"{seed}.png"} for seed in range(2)])
+    samples = zrl.generate(vlm("idefics3"), data="rows/prompts.jsonl", samples=3, max_tokens=8)
+    pairs = zrl.score(data=samples, rewards=lambda completions, **_: [*range(len(completions))], pairs=True)
+    assert column(pairs, "images") == [[str(Path(f"rows/{seed}.png").resolve())] for seed in range(2)]
+    assert len(zrl.logprobs(recipe(model={"path": vlm("idefics3")}), data=pairs)) == 2
+
+
+def test_a_judge_sees_the_image_when_models_are_compared(vlm):
+    rows = [{"prompt": "What?", "image": data_uri(noise(seed))} for seed in range(2)]
+    with Judge() as judge:
+        settings = {"generation": {"max_tokens": 8}}
+        zrl.compare(vlm("idefics3"), vlm("idefics3", 1), data=rows, recipe=settings, rewards=judge.reward)
+    sent = [request["messages"][1]["content"][0]["image_url"]["url"] for request in judge.requests]
+    assert sorted(sent) == sorted(column(rows, "image") * 2)
+
+
+def test_a_run_goes_on_with_other_ranks_and_without_its_cache(vlm):
+    settings = recipe(model={"path": vlm("qwen3_vl")}, train={"batch_size": 2, "save_every": 1})
+    whole = zrl.train("dpo", settings, data=twins(6), overrides={"output.dir": "whole"})
+    first = zrl.train("dpo", settings, data=twins(6), overrides={"train.max_steps": 1}).metrics[0]
+    resumed = zrl.train("dpo", settings, data=twins(6), ranks=2, overrides={"output.cache_dir": "new"})
+    assert column(resumed.metrics, "loss") == pytest.approx(column(whole.metrics, "loss"), rel=1e-4)
+    assert resumed.metrics[0]["seconds"] == first["seconds"]

@@ -36,6 +36,13 @@ FAMILIES = {
         "qwen3_vl",
     ),
     "qwen3_5": ("qwen3_5_text", parts.QWEN3_5, parts.QWEN_TOWER, {}, "qwen3_vl"),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        parts.QWEN3_5 | parts.SHARED_EXPERT,
+        parts.QWEN_TOWER,
+        {},
+        "qwen3_vl",
+    ),
     "qwen4": ("qwen4_text", parts.QWEN4, parts.QWEN_TOWER, {}, "qwen3_vl"),
     "qwen4_moe": (
         "qwen4_moe_text",
