@@ -22,6 +22,7 @@ pub(crate) struct CompletionRow {
     /// Reward functions get these columns: the whole prompt as `prompt`, and those that hold neither it nor the completion.
     pub columns: Map<String, Value>,
     pub completion: String,
+    pub has_images: bool,
 }
 
 /// Returns the rows of `data.train`, and the files that they came from.
@@ -153,5 +154,5 @@ fn read_row(
     let mut columns = sample.for_rewards(&fields, layout);
     list_images(&mut columns, &references, media, folder)?;
     list_images(&mut fields, &listed, media, folder)?;
-    Ok(CompletionRow { row, columns, fields, completion })
+    Ok(CompletionRow { row, columns, fields, completion, has_images: !references.is_empty() })
 }

@@ -53,8 +53,13 @@ impl LoopSampler<'_> {
             };
             require_known(&tokens, &policy.spec)?;
             let columns = Map::from_iter([("prompt".into(), prompt)]);
-            let own =
-                Rc::new(PromptRow { row, columns, prompt_sources: Map::new(), opening_tag: String::new() });
+            let own = Rc::new(PromptRow {
+                row,
+                columns,
+                prompt_sources: Map::new(),
+                opening_tag: String::new(),
+                has_images: false,
+            });
             let prompt_tokens: Rc<[u32]> = tokens.into();
             requests.extend((0..request.samples).map(|sample| RolloutRequest {
                 row: own.clone(),

@@ -170,7 +170,13 @@ fn prompt_of(row: &CompletionRow) -> PromptRow {
     let opening_tag = row.fields.get("opening_tag").and_then(Value::as_str).unwrap_or_default();
     let mut prompt_sources = row.fields.clone();
     prompt_sources.retain(|name, _| !row.columns.contains_key(name) && name != "completion");
-    PromptRow { row: row.row, columns: row.columns.clone(), prompt_sources, opening_tag: opening_tag.into() }
+    PromptRow {
+        row: row.row,
+        columns: row.columns.clone(),
+        prompt_sources,
+        opening_tag: opening_tag.into(),
+        has_images: row.has_images,
+    }
 }
 
 /// Returns each row's completion. Its tokens are those that `zrl generate` wrote, or else come from the model's tokenizer if a

@@ -88,18 +88,27 @@ fn base64_in(reference: &str) -> Option<&str> {
     Some(reference.strip_prefix("data:")?.split_once(";base64,")?.1)
 }
 
-/// zrl goes by an image's content, but other programs that read the URI may want its type.
-pub(in crate::data) fn as_data_uri(bytes: &[u8]) -> String {
-    let kind = match bytes {
-        [0x89, b'P', ..] => "png",
-        [b'R', b'I', b'F', b'F', ..] => "webp",
-        [b'G', b'I', b'F', ..] => "gif",
-        _ => "jpeg",
-    };
-    format!("data:image/{kind};base64,{}", BASE64_STANDARD.encode(bytes))
+/// Returns the media type that a file's first bytes show, if that is an image's.
+fn media_type(bytes: &[u8]) -> Option<&'static str> {
+    match bytes {
+        [0xff, 0xd8, ..] => Some("image/jpeg"),
+        [0x89, b'P', ..] => Some("image/png"),
+        [b'R', b'I', b'F', b'F', _, _, _, _, b'W', b'E', ..] => Some("image/webp"),
+        [b'G', b'I', b'F', b'8', ..] => Some("image/gif"),
+        [b'B', b'M', _, _, _, _, 0, 0, ..] => Some("image/bmp"),
+        [b'I', b'I', b'*', 0, ..] | [b'M', b'M', 0, b'*', ..] => Some("image/tiff"),
+        _ => None,
+    }
 }
 
-/// Returns the image that a portable `reference` stands for, as a data URI.
+/// zrl goes by an image's content, but other programs that read the URI may want its type.
+pub(in crate::data) fn as_data_uri(bytes: &[u8]) -> String {
+    format!("data:{};base64,{}", media_type(bytes).unwrap_or_default(), BASE64_STANDARD.encode(bytes))
+}
+
+/// Returns the image that a portable `reference` stands for, as a data URI. A row must not make zrl send any other file away.
 pub(crate) fn data_uri_of(reference: &str) -> Result<String, String> {
-    ImageFolder::default().read(reference).map(|bytes| as_data_uri(&bytes))
+    let bytes = ImageFolder::default().read(reference)?;
+    media_type(&bytes).ok_or_else(|| format!("{} is not an image file", describe(reference)))?;
+    Ok(as_data_uri(&bytes))
 }

@@ -17,6 +17,8 @@ pub(crate) struct PromptRow {
     pub prompt_sources: Map<String, Value>,
     /// The tag, such as `<think>`, with which the prompt has already opened the completion, or else nothing.
     pub opening_tag: String,
+    /// Whether the column `images` lists the prompt's images. Otherwise any column of that name is ordinary data.
+    pub has_images: bool,
 }
 
 impl PromptRow {
@@ -26,6 +28,7 @@ impl PromptRow {
             columns: example.columns(),
             prompt_sources: example.prompt_sources(),
             opening_tag: opening_tag(&example.prompt, tokenizer),
+            has_images: !example.images().is_empty(),
         }
     }
 
@@ -36,11 +39,8 @@ impl PromptRow {
 
     /// Returns the path or the data URI of each of the prompt's images.
     pub fn images(&self) -> Vec<String> {
-        let listed = self.columns.get("images").and_then(Value::as_array).into_iter().flatten();
-        listed
-            .filter_map(|image| Some(image.as_str()?.to_owned()))
-            .filter(|image| !image.is_empty())
-            .collect()
+        let listed = self.columns.get("images").filter(|_| self.has_images).and_then(Value::as_array);
+        listed.into_iter().flatten().filter_map(|image| Some(image.as_str()?.to_owned())).collect()
     }
 
     /// Returns the whole row, as Python gets it.

@@ -161,6 +161,7 @@ mod tests {
             finished: true,
         };
         let prompt = &PromptRow {
+            has_images: false,
             row: 0,
             opening_tag: "<think>\n".into(),
             prompt_sources: Default::default(),

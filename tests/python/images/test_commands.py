@@ -225,3 +225,14 @@ def test_a_run_goes_on_with_other_ranks_and_without_its_cache(vlm):
     resumed = zrl.train("dpo", settings, data=twins(6), ranks=2, overrides={"output.cache_dir": "new"})
     assert column(resumed.metrics, "loss") == pytest.approx(column(whole.metrics, "loss"), rel=1e-4)
     assert resumed.metrics[0]["seconds"] == first["seconds"]
+
+
+def test_a_judge_is_sent_no_file_but_the_prompts_images():
+    Path("notes.txt").write_text("private")
+    rows = [{"prompt": "What?", "completion": text, "images": ["notes.txt"]} for text in ("A sky.", "No.")]
+    with Judge() as judge:
+        with pytest.raises(zrl.Error, match="not an image file"):
+            zrl.score(data=rows, rewards=judge.reward)
+        assert not judge.requests
+        graded = zrl.score(data=rows, rewards=judge.reward, overrides={"data.columns.images": ""})
+    assert column(graded, "reward") == [1, 0] and "image_url" not in json.dumps(judge.requests)
