@@ -108,6 +108,9 @@ def gemma4(hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, **keys
 PUBLISHED: dict[str, Config] = {
     "smollm2-135m": smollm2(576, 1536, 30, 9),
     "smollm2-360m": smollm2(960, 2560, 32, 15),
+    "smolvlm-256m": multimodal(
+        "idefics3", smollm2(576, 1536, 30, 9) | dict(vocab_size=49280, tie_word_embeddings=False)
+    ),
     "llama-3.2-1b": llama3(2048, 8192, 16, 32, rope_factor=32.0, tied=True),
     "llama-3.1-8b": llama3(4096, 14336, 32, 32, rope_factor=8.0, tied=False),
     "llama-3.1-70b": llama3(8192, 28672, 80, 64, rope_factor=8.0, tied=False),
@@ -217,6 +220,7 @@ HUB_NAMES = {
     "HuggingFaceTB/SmolLM2-135M": "smollm2-135m",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "smollm2-135m",
     "HuggingFaceTB/SmolLM2-360M-Instruct": "smollm2-360m",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "smolvlm-256m",
     "meta-llama/Llama-3.1-8B-Instruct": "llama-3.1-8b",
     "meta-llama/Llama-3.1-70B-Instruct": "llama-3.1-70b",
     "Qwen/Qwen2.5-0.5B-Instruct": "qwen2.5-0.5b",

@@ -44,6 +44,9 @@ ROWS = {
     "data/preferences.csv": "prompt,chosen,rejected\nHi,Yes,No\nHo,No,Yes\nHa,Yes,No\n",
     "data/feedback.csv": "prompt,completion,label\nHi,Yes,good\nHo,No,bad\nHa,Yes,good\n",
     "data/sums.csv": "prompt,answer\nHi,1\nHo,2\nHa,3\n",
+    # A model with random weights has no vision tower, so these rows have no pictures.
+    "data/shapes.csv": "prompt,chosen,rejected\nHi,One,Two\nHo,Two,One\n",
+    "data/shapes-held-out.csv": "prompt,chosen,rejected\nHa,One,Two\n",
 }
 
 
