@@ -64,6 +64,10 @@ fn recent_config(recipe: &str) -> (Value, u64) {
         )
     };
     match recipe {
+        "smolvlm-256m" => {
+            let text = json!({ "num_key_value_heads": 3, "tie_word_embeddings": false });
+            (multimodal("idefics3", [49_280, 576, 1536, 30, 9], text), 162_974_016)
+        }
         "gemma3-4b-lora" => (
             multimodal("gemma3", [262_208, 2560, 10_240, 34, 8], json!({ "sliding_window": 1024 })),
             3_880_263_168,
@@ -150,6 +154,10 @@ fn every_recipe_is_written_by_init_reads_its_data_and_fits_the_machines_that_it_
         let (command, recipe) =
             printed.trim().split_once("Now run: zrl ").unwrap().1.split_once(' ').unwrap();
         assert_eq!(fs::read(project.path(recipe)).unwrap(), fs::read(project.path("recipe.toml")).unwrap());
+        // These models have no vision tower, so tests/python/images reads the pictures themselves.
+        for file in ["data/shapes.csv", "data/shapes-held-out.csv"] {
+            project.write(file, format!("prompt,chosen,rejected\nHow many are in {file}?,One.,Two.\n"));
+        }
         let rows = project.run(&format!("data --for {command} model.path=fixtures/tied")).stdout;
         assert!(rows.contains("Nothing is truncated or dropped"), "{name}: {rows}");
         let teacher = if command == "distill" { "teacher.path=model" } else { "" };

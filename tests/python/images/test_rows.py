@@ -170,3 +170,9 @@ def test_text_needs_no_python_and_images_name_the_extra(vlm):
     path = f"{Path('without').resolve()}:{Path(zrl.__file__).parents[1]}"
     ended = command("data", "recipe.toml", "--set=data.train=images.jsonl", status=2, PYTHONPATH=path)
     assert "zrl[vision]" in ended.stderr
+
+
+def test_the_bundled_recipe_reads_a_picture_in_every_row(vlm):
+    command("init", "smolvlm-256m")
+    shown = command("data", "recipes/smolvlm-256m.toml", f"--set=model.path={vlm('idefics3')}")
+    assert all(f"They have {count} images" in shown.stdout + shown.stderr for count in (168, 112))
