@@ -97,6 +97,37 @@ impl ProcessGroup {
         Ok(collective)
     }
 
+    /// Runs an all-to-all along the first dimension. Each rank in turn gets as many of `rows` as `sent` says, and the result has as
+    /// many from each as `received` says.
+    pub fn all_to_all(&self, rows: &Tensor, sent: &[i64], received: &[i64]) -> Result<Tensor> {
+        let Some(backend) = &self.backend else { return Ok(rows.shallow_clone()) };
+        let mut shape = rows.size();
+        let row_len: i64 = shape[1..].iter().product();
+        shape[0] = received.iter().sum();
+        let [sent, received] =
+            [sent, received].map(|counts| Vec::from_iter(counts.iter().map(|count| count * row_len)));
+        let input = rows.f_contiguous()?.f_view([rows.numel() as i64])?;
+        let output = Tensor::f_empty([shape[0] * row_len], (rows.f_kind()?, self.device))?;
+        let launch = |output: &Tensor| Ok(vec![backend.all_to_all(output, &received, &input, &sent)?]);
+        Ok(self.start(output, &input, launch)?.wait()?.f_view(&shape[..])?)
+    }
+
+    /// Runs `work`, which has collectives of this group between other operations. If it fails anywhere, the group is no longer idle,
+    /// since the other ranks are waiting in a collective that this one has left out.
+    pub fn in_lockstep<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.unfinished.update(|count| count + 1);
+        let result = work()?;
+        self.unfinished.update(|count| count - 1);
+        Ok(result)
+    }
+
+    /// Returns every rank's flat `values`, which are whole numbers, in rank order. The host waits for the device.
+    pub fn all_gather_counts(&self, values: &Tensor) -> Result<Vec<i64>> {
+        let table = Tensor::f_zeros([self.size as i64, values.numel() as i64], (Kind::Double, self.device))?;
+        table.f_select(0, self.rank as i64)?.f_copy_(values)?;
+        Ok(self.sum_tensor(&table.f_view([-1])?)?.into_iter().map(|count| count as i64).collect())
+    }
+
     /// Returns the bytes of every rank of a group on the CPU, given their `lengths`.
     pub(super) fn all_gather_bytes(&self, own: &[u8], lengths: &[usize]) -> Result<Vec<Tensor>> {
         let new_buffer = |(rank, &length): (usize, &usize)| match rank == self.rank {
@@ -187,8 +218,8 @@ impl ProcessGroup {
     ) -> Result<Collective<'group>> {
         // The count goes up first, so that a collective that fails to start stays unfinished too.
         self.unfinished.set(self.unfinished.get() + 1);
-        // NCCL connects the ranks in its first collective.
-        let _waiting = blocked_on(Blocker::Peers);
+        // NCCL connects the ranks as it launches a first collective. Gloo only queues one, so a rank that stalls here is to blame.
+        let _waiting = self.device.is_cuda().then(|| blocked_on(Blocker::Peers));
         let works = launch(&result)?;
         Ok(Collective {
             group: self,

@@ -123,6 +123,14 @@ unsafe extern "C" {
         out: &mut Handle,
     ) -> Status;
     pub(super) fn zrl_all_reduce(group: Handle, values: TensorPtr, out: &mut Handle) -> Status;
+    pub(super) fn zrl_all_to_all(
+        group: Handle,
+        output: TensorPtr,
+        received: *const i64,
+        input: TensorPtr,
+        sent: *const i64,
+        out: &mut Handle,
+    ) -> Status;
     pub(super) fn zrl_send(group: Handle, values: TensorPtr, peer: i32, out: &mut Handle) -> Status;
     pub(super) fn zrl_receive(group: Handle, values: TensorPtr, peer: i32, out: &mut Handle) -> Status;
     pub(super) fn zrl_work_wait(work: Handle) -> Status;

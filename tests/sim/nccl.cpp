@@ -72,6 +72,15 @@ class ProcessGroup final : public c10d::Backend {
     });
   }
 
+  // The trace counts the bytes that come from the other ranks.
+  WorkPtr alltoall_base(Tensor& output, Tensor& input, std::vector<int64_t>& received, std::vector<int64_t>& sent,
+                        const c10d::AllToAllOptions&) override {
+    TORCH_CHECK(output.dim() == 1 && input.dim() == 1, "the simulator's all_to_all takes flat tensors");
+    TORCH_CHECK(received.at(rank_) == sent.at(rank_), "all_to_all must receive from itself what it sends there");
+    const auto exchange = [&](Tensor to, Tensor from) { return gloo_->alltoall_base(to, from, received, sent); };
+    return run("all_to_all", output, input, exchange, (output.numel() - received[rank_]) * output.element_size());
+  }
+
   // Destroying a communicator is collective, so a rank that does it alone hangs here as it would on a real machine.
   void shutdown() override {
     publish("communicator", "shutting down");
@@ -108,7 +117,8 @@ class ProcessGroup final : public c10d::Backend {
   }
 
   template <class Collective>
-  WorkPtr run(const std::string& name, const Tensor& output, const Tensor& input, Collective&& collective) {
+  WorkPtr run(const std::string& name, const Tensor& output, const Tensor& input, Collective&& collective,
+              std::optional<size_t> traced_bytes = std::nullopt) {
     TORCH_CHECK(output.is_contiguous() && input.is_contiguous(), name, " needs contiguous tensors");
     TORCH_CHECK(output.scalar_type() == input.scalar_type(), name, " needs tensors of one dtype");
     connect();
@@ -124,7 +134,7 @@ class ProcessGroup final : public c10d::Backend {
     const Tensor result = target.clone();
     collective(result, source.clone())->wait();
     target.copy_(result);
-    trace("collective", name, std::max(input.nbytes(), output.nbytes()));
+    trace("collective", name, traced_bytes.value_or(std::max(input.nbytes(), output.nbytes())));
     return c10::make_intrusive<Work>(stream_, stash);
   }
 

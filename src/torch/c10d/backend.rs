@@ -26,7 +26,10 @@ pub(crate) struct BackendOptions {
 
 /// A `c10d::Backend`. Dropping one leaves it open, because closing it can block for ever: its owner must choose
 /// between [`Backend::shut_down`] and [`Backend::abort`].
-pub(crate) struct Backend(Handle);
+pub(crate) struct Backend {
+    handle: Handle,
+    ranks: usize,
+}
 
 // SAFETY: c10d's backends may be used and closed from any thread, as NCCL's own watchdog does.
 unsafe impl Send for Backend {}
@@ -59,49 +62,77 @@ impl Backend {
                 Error::Link(format!("cannot connect to the other ranks: {reason}"))
             })?;
         }
-        Ok(Self(handle))
+        Ok(Self { handle, ranks: options.size })
     }
 
     /// Starts to all-gather every rank's `shard` into `full`.
     pub fn all_gather(&self, full: &Tensor, shard: &Tensor) -> Result<Work<'_>> {
         // SAFETY: the backend and both tensors are live, and c10d takes its own references to the tensors.
-        self.start(|work| unsafe { ffi::zrl_all_gather(self.0, full.as_ptr(), shard.as_ptr(), work) })
+        self.start(|work| unsafe { ffi::zrl_all_gather(self.handle, full.as_ptr(), shard.as_ptr(), work) })
     }
 
     /// Starts to reduce-scatter the sum of every rank's `full` into `shard`.
     pub fn reduce_scatter(&self, shard: &Tensor, full: &Tensor) -> Result<Work<'_>> {
         // SAFETY: the backend and both tensors are live, and c10d takes its own references to the tensors.
-        self.start(|work| unsafe { ffi::zrl_reduce_scatter(self.0, shard.as_ptr(), full.as_ptr(), work) })
+        self.start(|work| unsafe {
+            ffi::zrl_reduce_scatter(self.handle, shard.as_ptr(), full.as_ptr(), work)
+        })
     }
 
     /// Starts to sum `values` over the ranks, in place.
     pub fn all_reduce(&self, values: &Tensor) -> Result<Work<'_>> {
         // SAFETY: the backend and the tensor are live, and c10d takes its own reference to the tensor.
-        self.start(|work| unsafe { ffi::zrl_all_reduce(self.0, values.as_ptr(), work) })
+        self.start(|work| unsafe { ffi::zrl_all_reduce(self.handle, values.as_ptr(), work) })
+    }
+
+    /// Starts an all-to-all of flat tensors. `sent` and `received` have the number of elements for each rank, in order.
+    pub fn all_to_all(
+        &self,
+        output: &Tensor,
+        received: &[i64],
+        input: &Tensor,
+        sent: &[i64],
+    ) -> Result<Work<'_>> {
+        if received.len() != self.ranks || sent.len() != self.ranks {
+            return Err(Error::Failure(
+                "an all-to-all lacks a size for some rank, which is a bug in zrl".into(),
+            ));
+        }
+        // SAFETY: the backend and both tensors are live, both lists have an entry for each rank, and the shim copies them.
+        self.start(|work| unsafe {
+            ffi::zrl_all_to_all(
+                self.handle,
+                output.as_ptr(),
+                received.as_ptr(),
+                input.as_ptr(),
+                sent.as_ptr(),
+                work,
+            )
+        })
     }
 
     /// Starts to send `values` to the rank `peer`. The messages between two ranks arrive in the order of their calls.
     pub fn send(&self, values: &Tensor, peer: usize) -> Result<Work<'_>> {
         // SAFETY: the backend and the tensor are live, and c10d takes its own reference to the tensor.
-        self.start(|work| unsafe { ffi::zrl_send(self.0, values.as_ptr(), peer as i32, work) })
+        self.start(|work| unsafe { ffi::zrl_send(self.handle, values.as_ptr(), peer as i32, work) })
     }
 
     /// Starts to fill `values` with the next message of the rank `peer`.
     pub fn receive(&self, values: &Tensor, peer: usize) -> Result<Work<'_>> {
         // SAFETY: the backend and the tensor are live, and c10d takes its own reference to the tensor.
-        self.start(|work| unsafe { ffi::zrl_receive(self.0, values.as_ptr(), peer as i32, work) })
+        self.start(|work| unsafe { ffi::zrl_receive(self.handle, values.as_ptr(), peer as i32, work) })
     }
 
     /// Closes the backend once its collectives have finished. With NCCL, every rank must make this call.
     pub fn shut_down(self) {
         // SAFETY: this value owns the handle and is consumed, so no `Work` still borrows it.
-        unsafe { ffi::zrl_group_free(self.0, false) }
+        unsafe { ffi::zrl_group_free(self.handle, false) }
     }
 
     /// Closes the backend without waiting for the other ranks.
     pub fn abort(self) {
         // SAFETY: this value owns the handle and is consumed, so no `Work` still borrows it.
-        unsafe { ffi::zrl_group_free(self.0, true) }
+        unsafe { ffi::zrl_group_free(self.handle, true) }
     }
 
     fn start(&self, launch: impl FnOnce(&mut Handle) -> Status) -> Result<Work<'_>> {

@@ -81,6 +81,16 @@ char* zrl_all_reduce(Backend* group, at::Tensor* values, Work** out) {
   });
 }
 
+// `sent` and `received` have the number of elements for each of the group's ranks.
+char* zrl_all_to_all(Backend* group, at::Tensor* output, const int64_t* received, at::Tensor* input,
+                     const int64_t* sent, Work** out) {
+  return guarded([&] {
+    const int ranks = (*group)->getSize();
+    std::vector<int64_t> output_sizes(received, received + ranks), input_sizes(sent, sent + ranks);
+    *out = new Work((*group)->alltoall_base(*output, *input, output_sizes, input_sizes));
+  });
+}
+
 char* zrl_send(Backend* group, at::Tensor* values, int peer, Work** out) {
   return guarded([&] {
     std::vector<at::Tensor> tensors{*values};
