@@ -70,12 +70,13 @@ fn write_table(out: &mut dyn Write, method: Method, plan: &Plan) -> io::Result<(
     )?;
     writeln!(
         out,
-        "In a step of {} (passes for each model: {}), a rank all-gathers {} and reduces {}. It \
+        "In a step of {} (passes for each model: {}), a rank all-gathers {}, reduces {} and gets {} by all-to-all. It \
          moves {} to and from host memory, and {} to and from disk.\n",
         if plan.estimate.run_seconds.is_some() { "typical rows" } else { "the longest rows" },
         plan.passes,
         ByteSize(plan.traffic.gathered_bytes),
         ByteSize(plan.traffic.reduced_bytes),
+        ByteSize(plan.traffic.exchanged_bytes),
         ByteSize(plan.traffic.host_bytes),
         ByteSize(plan.traffic.disk_bytes),
     )

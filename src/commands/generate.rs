@@ -9,11 +9,11 @@ use super::{Reads, with_model_folders};
 use crate::checkpoint::names::MODEL;
 use crate::data::{Renderer, Templates};
 use crate::distributed::World;
-use crate::engine::{Engine, Placement, Prompt};
+use crate::engine::{Engine, Prompt};
 use crate::error::{Result, bad_input};
 use crate::hub::{Pins, Repo};
 use crate::model::{ADAPTER_CONFIG, ModelSource, Vision, base_of_adapter};
-use crate::planner::scoring_micro_tokens;
+use crate::planner::{placement_for_scoring, scoring_micro_tokens};
 use crate::recipe::{ModelSettings, Quantize, Recipe};
 use crate::reporter::Reporter;
 use crate::rollout::{Completion, Generator, sample_seed};
@@ -66,7 +66,7 @@ pub(crate) fn generate(
     )? {
         report.warn(&warning);
     }
-    let mut model = engine.add_frozen(&source, &Placement::of(&recipe.model))?;
+    let mut model = engine.add_frozen(&source, &placement_for_scoring(&recipe.model, &source, engine)?)?;
 
     let began = Instant::now();
     let sampled = generator.generate(engine, &mut model, &requests)?;

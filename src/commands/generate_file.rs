@@ -11,11 +11,11 @@ use super::output_file::{require_json_lines, require_no_input};
 use crate::checkpoint::{RunFingerprint, SampleFile, SampleId};
 use crate::data::{DataKind, Example, Split, Tokenizer};
 use crate::distributed::World;
-use crate::engine::{Engine, Placement};
+use crate::engine::Engine;
 use crate::error::Result;
 use crate::hub::Pins;
 use crate::old_runs::{OLD_PROMPT_LENGTH, Release};
-use crate::planner::scoring_micro_tokens;
+use crate::planner::{placement_for_scoring, scoring_micro_tokens};
 use crate::recipe::Recipe;
 use crate::reporter::Reporter;
 use crate::rollout::{BulkJob, Generator, PromptRow, Trajectory};
@@ -82,7 +82,7 @@ pub(crate) fn generate_file(
         report,
     );
     let generator = world.agree(generator)?;
-    let mut model = engine.add_frozen(source, &Placement::of(&recipe.model))?;
+    let mut model = engine.add_frozen(source, &placement_for_scoring(&recipe.model, source, engine)?)?;
 
     let began = Instant::now();
     let write = |completions| match &file {

@@ -2,7 +2,6 @@
 
 mod exchange;
 mod heartbeat;
-mod hybrid_groups;
 pub(crate) mod launcher;
 mod liveness;
 mod network;
@@ -17,7 +16,6 @@ mod world;
 
 pub(crate) use exchange::Exchange;
 pub(crate) use heartbeat::{FailureHandler, Heartbeat};
-pub(crate) use hybrid_groups::HybridGroups;
 pub(crate) use process_group::{Collective, ProcessGroup};
 pub(crate) use program_group::ProgramGroup;
 pub(crate) use rank_info::RankInfo;

@@ -310,7 +310,7 @@ impl World {
 
     /// Splits the ranks into process groups, and returns this rank's. Ranks of the same `color` share a group, as in
     /// MPI. Every rank must call this.
-    pub(super) fn split(&self, device: Device, color: impl Fn(usize) -> usize) -> Result<ProcessGroup> {
+    pub(crate) fn split(&self, device: Device, color: impl Fn(usize) -> usize) -> Result<ProcessGroup> {
         let Some(store) = self.rendezvous.store.as_ref().filter(|_| self.size() > 1) else {
             return Ok(ProcessGroup::alone(device));
         };

@@ -12,7 +12,7 @@ pub(crate) const SCORED_EXAMPLES_PER_RANK: usize = 32;
 
 impl Engine {
     /// Returns this rank's micro-batches of `batch`. Every rank gets the same number of them, and about the same work
-    /// for a model of this `spec`.
+    /// for a model of this `spec`. Of the ranks that share a pack, only the first has its examples, since only it gets their log-probs.
     pub(crate) fn micro_batches(
         &self,
         spec: &ModelSpec,
@@ -31,14 +31,19 @@ impl Engine {
         micro_tokens: usize,
     ) -> Result<Vec<MicroBatch>> {
         let matmuls = spec.matmuls();
-        partition(
+        let own_pack = self.group.rank / self.context_ranks;
+        let mut micro_batches = partition(
             batch,
             group_size,
             micro_tokens,
             |size| matmuls.work(size),
-            self.group.rank,
-            self.group.size,
-        )
+            own_pack,
+            self.packs_of_a_pass(),
+        )?;
+        if !self.group.rank.is_multiple_of(self.context_ranks) {
+            micro_batches.iter_mut().for_each(|micro_batch| micro_batch.examples.clear());
+        }
+        Ok(micro_batches)
     }
 
     /// Returns the batch size for passes without gradients.

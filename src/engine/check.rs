@@ -3,7 +3,7 @@
 use tch::{Device, Kind, Tensor};
 
 use super::Engine;
-use super::connections::check_collectives;
+use super::collective_checks::{check_all_to_all, check_collectives};
 use super::shards::buffer::BufferAllocator;
 use crate::error::Result;
 use crate::ops::check::{Check, CheckResult, Scope, checks, relative_error};
@@ -23,6 +23,7 @@ impl Engine {
                 // The other ranks may still be checking their kernels, which takes longer than a collective may wait.
                 self.world.agree(Ok(()))?;
                 own.extend(check_collectives(&self.group)?);
+                own.push(check_all_to_all(&self.group)?);
             }
         }
         let all = self

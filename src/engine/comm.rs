@@ -87,7 +87,7 @@ impl<'pass> CommScheduler<'pass> {
 
         let layout = &unit.layout;
         let shard = prefetch.map_or_else(|| unit.shard.fetch(self.compute.device), Ok)?.wait()?;
-        if layout.is_whole() && layout.replicas > 1 {
+        if layout.is_whole() && self.engine.group.size > 1 {
             counters.persistent_hits += u64::from(layout.persistent);
             self.gathered.insert(index, shard);
         } else {
@@ -225,8 +225,12 @@ impl<'pass> CommScheduler<'pass> {
     /// Returns views of a stage's parameters, and of their gradients, in the units that are gathered or accumulating.
     pub fn weights(&self, stage: usize) -> Result<Weights> {
         let spec = &self.model.spec;
-        let mut weights =
-            Weights { lora: spec.lora.clone(), token_rows: spec.token_rows.clone(), ..Weights::default() };
+        let mut weights = Weights {
+            lora: spec.lora.clone(),
+            token_rows: spec.token_rows.clone(),
+            expert_group: self.engine.expert_group(self.model),
+            ..Weights::default()
+        };
         for (id, flat) in self.flat_views(stage, &self.gathered)? {
             let param = &spec.params[id.0];
             let stored = if let Some(format) = param.quantized {
@@ -249,7 +253,7 @@ impl<'pass> CommScheduler<'pass> {
         for index in &stage_units[stage] {
             let Some(buffer) = buffers.get(index) else { continue };
             let layout = &units[*index].layout;
-            for (id, elements) in layout.params.iter().filter(|(id, _)| spec.stages[stage].1.contains(id)) {
+            for (id, elements) in layout.params().iter().filter(|(id, _)| spec.stages[stage].1.contains(id)) {
                 let start = layout.stored_len(elements.start) as i64;
                 views.push((*id, buffer.f_narrow(0, start, layout.stored_len(elements.len()) as i64)?));
             }

@@ -6,12 +6,12 @@ use std::rc::Rc;
 
 use tch::Kind;
 
-use super::connections::HybridGroupsByShards;
 use super::kernels::with_cuda_kernels;
+use super::parallel::subgroups::Subgroups;
 use super::shards::model::LoadContext;
 use super::shards::unit::Unit;
 use super::{Connections, LoadRequest, Model, Placement};
-use crate::distributed::{HybridGroups, ProcessGroup, World};
+use crate::distributed::{ProcessGroup, World};
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSource;
 use crate::ops::check::ModelSizes;
@@ -61,10 +61,14 @@ impl Default for EngineOptions {
 /// the same order, and a rank with nothing to compute passes an empty pack.
 pub struct Engine {
     pub(crate) group: ProcessGroup,
-    pub(super) hybrid_groups: HybridGroupsByShards,
+    pub(super) subgroups: Subgroups,
     /// This field follows the groups, which must be retired before the last handle to the world closes it.
     pub(crate) world: World,
     pub(crate) compute: Compute,
+    /// The number of ranks on each machine, unless the machines differ.
+    pub(crate) ranks_per_machine: Option<usize>,
+    /// The number of consecutive ranks that share each pack.
+    pub(super) context_ranks: usize,
     /// The stages before this one use gradient checkpointing. Without a number, each pass decides for itself.
     pub(crate) recompute_before: Option<usize>,
     pub(crate) profile: Rc<Profile>,
@@ -97,7 +101,7 @@ impl Engine {
     /// and warns on standard error of any fused kernel that it has to do without. Unlike the `zrl` program, it runs
     /// that check in the calling process, so a kernel that crashes the device is an error.
     pub fn new(world: &World, options: &EngineOptions) -> Result<Self> {
-        Self::checked(Connections::open(world, options.device, &[])?, options)
+        Self::checked(Connections::open(world, options.device)?, options)
     }
 
     fn checked(connections: Connections, options: &EngineOptions) -> Result<Self> {
@@ -111,7 +115,7 @@ impl Engine {
 
     /// Makes an engine with a recipe's settings, for a command that has no plan.
     pub(crate) fn for_recipe(world: &World, recipe: &Recipe) -> Result<Self> {
-        Self::for_plan(Connections::open(world, recipe.train.device, &[])?, recipe, recipe.train.precision)
+        Self::for_plan(Connections::open(world, recipe.train.device)?, recipe, recipe.train.precision)
     }
 
     /// Makes an engine with a recipe's settings, in the precision that its plan chose.
@@ -127,12 +131,28 @@ impl Engine {
             offload_dir: recipe.offload_dir(),
         };
         let mut engine = Self::checked(connections, &options)?;
-        engine.compute =
-            engine.compute.with_tiles(recipe.train.tile_tokens.0, recipe.train.micro_tokens.0.unwrap_or(0));
+        engine.set_packs(
+            recipe,
+            recipe.train.micro_tokens.0.unwrap_or(0),
+            recipe.train.context_ranks.0.unwrap_or(1),
+        )?;
         if let Some(limit) = recipe.train.memory {
             engine.device_memory = engine.device_memory.min(limit.0);
         }
         Ok(engine)
+    }
+
+    /// Collective. Prepares for packs of `micro_tokens`, each of which so many ranks share.
+    pub(crate) fn set_packs(
+        &mut self,
+        recipe: &Recipe,
+        micro_tokens: usize,
+        context_ranks: usize,
+    ) -> Result<()> {
+        self.share_packs_among(context_ranks)?;
+        self.compute =
+            self.compute.with_tiles(recipe.train.tile_tokens.0, self.own_part_of_a_pack(micro_tokens));
+        Ok(())
     }
 
     /// Makes an engine without the check of its kernels, for `zrl doctor`, which reports on them instead.
@@ -157,8 +177,10 @@ impl Engine {
                 None => (plain, None),
             };
         Ok(Self {
+            ranks_per_machine: world.ranks_per_machine()?,
             group: connections.group,
-            hybrid_groups: connections.hybrid_groups,
+            subgroups: connections.subgroups,
+            context_ranks: 1,
             world: connections.world,
             compute,
             peak_flops: all.iter().map(|&(_, peak)| peak).sum(),
@@ -205,12 +227,20 @@ impl Engine {
             self.tower_bytes = self.tower_bytes.max(images.tower_bytes(self.compute)[0]);
         }
         self.world.enter("the loading of weights");
-        let shards = self.hybrid_groups.connect(&self.world, self.compute.device, request.placement)?;
+        let arrangement = match request.base {
+            Some(base) => base.arrangement,
+            None => request.placement.arrangement(
+                &request.source.spec,
+                self.group.size,
+                self.ranks_per_machine,
+            )?,
+        };
+        self.subgroups.connect_model(&self.world, &self.group, arrangement)?;
         let context = LoadContext {
             compute: self.compute,
             rank: self.group.rank,
             ranks: self.group.size,
-            shards,
+            arrangement,
             offload_dir: &self.offload_dir,
             held_bytes: &self.held_bytes,
         };
@@ -237,7 +267,7 @@ impl Engine {
 
     /// Returns whether this rank is still at the same collective as the others.
     pub(crate) fn is_in_sync(&self) -> bool {
-        !self.interrupted && self.group.is_idle() && self.hybrid_groups.0.values().all(HybridGroups::are_idle)
+        !self.interrupted && self.group.is_idle() && self.subgroups.are_idle()
     }
 
     /// Refuses another engine's model, and any work after a pass has failed midway.

@@ -42,8 +42,9 @@ impl Engine {
     fn keep_valid_paths(&mut self, scope: Scope) -> Result<()> {
         self.world.enter("the check of the device");
         let settings = CheckerSettings::of(self.compute, &self.world.rank_info, scope);
-        let checker =
-            Checker { settings, compute: self.compute, time_limit: self.world.time_limit_of_a_helper() };
+        // The checks choose their own sizes of tiles, as they do in a helper process.
+        let compute = self.compute.with_tiles(None, 0);
+        let checker = Checker { settings, compute, time_limit: self.world.time_limit_of_a_helper() };
         let verdicts =
             self.world.all_gather_object(catch_out_of_memory(|| Verdict::recall_or_find(&checker)))?;
 

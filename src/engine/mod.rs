@@ -4,22 +4,24 @@
 //! the events of a pass in order: prefetch, all-gather, forward, backward, reduce-scatter and free. pass.rs walks that list, comm.rs performs
 //! its transfers, and the result is `LogProbs` (logprobs.rs). memory/ and timing/ replay the same list to count bytes and seconds.
 //!
+//! parallel/ has hybrid sharding, and expert and context parallelism.
 //! optimizer/ ends a step, saving/ writes checkpoints and exports, generate/ samples, and kernels/ checks a GPU's kernels at the start.
 
 mod activation_checkpoint;
 mod batches;
 mod check;
+mod collective_checks;
 mod comm;
 mod connections;
 mod coordinator;
 mod decoder;
 mod generate;
-mod hybrid;
 mod kernel_choice;
 mod kernels;
 mod logprobs;
 mod memory;
 mod optimizer;
+mod parallel;
 mod pass;
 mod rates;
 mod saving;
@@ -42,6 +44,8 @@ pub use logprobs::LogProbs;
 pub(crate) use memory::{MemoryBytes, ModelOutline, ModelPlan, Scenario, TransientMemory, usable_bytes};
 pub use optimizer::adamw::AdamW;
 pub(crate) use optimizer::lr_schedule::LrSchedule;
+pub(crate) use parallel::arrangement::{context_ranks_among, require_shareable_packs};
+pub(crate) use parallel::grid::Arrangement;
 pub(crate) use rates::Rates;
 pub(crate) use saving::export::{export_kind, kind_of};
 pub(crate) use saving::snapshot::{RankState, WrittenFile};

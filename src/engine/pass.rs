@@ -8,14 +8,14 @@ use tch::{Kind, Tensor};
 
 use super::activation_checkpoint::CheckpointedInputs;
 use super::comm::CommScheduler;
+use super::parallel::part::PassPart;
 use super::schedule::{Event, Keep, PassKind, schedule};
 use super::shards::buffer::BufferAllocator;
-use super::{Engine, LogProbs, Model};
+use super::{Engine, LogProbs, Model, require_shareable_packs};
 use crate::error::{Error, Result, bad_input};
 use crate::model::ModelSpec;
 use crate::ops::{DropoutState, Graph, HeadValues, OpKind, StageOutputs, Tape, TeacherHead, Weights};
 use crate::pack::{HeadOutput, Pack, PreparedPack};
-use crate::recipe::Offload;
 use crate::torch::catch_out_of_memory;
 
 impl Engine {
@@ -100,6 +100,7 @@ impl Engine {
         run: impl FnOnce(&mut Pass, &[Event]) -> Result<T>,
     ) -> Result<T> {
         self.require_usable(model)?;
+        require_shareable_packs(&model.spec, self.context_ranks)?;
         let began = Instant::now();
         let arranged = model.spec.arranged(pack);
         let pack = arranged.as_ref().unwrap_or(pack);
@@ -111,7 +112,9 @@ impl Engine {
 
         self.interrupted = true;
         let outcome = catch_out_of_memory(|| {
-            let mut pass = Pass::new(self, model, pack, kind)?;
+            self.world.enter("the forward pass");
+            let part = self.part_in_pass(model, pack, kind)?;
+            let mut pass = Pass::new(self, model, &part, kind)?;
             let outcome = run(&mut pass, &events)?;
             pass.comm.finish()?;
             Ok(outcome)
@@ -125,23 +128,14 @@ impl Engine {
         } else {
             None
         };
-        self.flops.update(|flops| flops + model.spec.flops(pack, first_trained));
+        if self.group.rank.is_multiple_of(self.context_ranks) {
+            self.flops.update(|flops| flops + model.spec.flops(pack, first_trained));
+        }
 
         if let Some(token) = unknown_token {
             bad_input!("token {token} lies outside the model's vocabulary of {vocabulary}");
         }
         Ok(outcome)
-    }
-
-    /// Returns the first stage that keeps its activations. Each rank decides on gradient checkpointing for itself,
-    /// since that changes neither the collectives nor the result.
-    fn first_stage_kept(&self, model: &Model, pack: &Pack, kind: PassKind) -> usize {
-        let is_needed = || {
-            matches!(kind, PassKind::ForwardBackward { .. })
-                && (self.offload_activations != Offload::None
-                    || !self.has_room_for_activations(model, pack, kind))
-        };
-        self.recompute_before.unwrap_or_else(|| if is_needed() { usize::MAX } else { 0 })
     }
 }
 
@@ -149,9 +143,10 @@ struct Pass<'pass> {
     engine: &'pass Engine,
     comm: CommScheduler<'pass>,
     spec: Rc<ModelSpec>,
-    pack: &'pass Pack,
+    part: &'pass PassPart<'pass>,
     kind: PassKind,
-    recompute_before: usize,
+    /// The teacher's head, with its hidden states at this rank's targets.
+    teacher: Option<Rc<TeacherHead>>,
     dropout: Option<Rc<DropoutState>>,
     prepared: Rc<RefCell<PreparedPack>>,
     /// This allocator provides the space for offloaded activations.
@@ -176,10 +171,10 @@ impl<'pass> Pass<'pass> {
     fn new(
         engine: &'pass Engine,
         model: &'pass mut Model,
-        pack: &'pass Pack,
+        part: &'pass PassPart,
         kind: PassKind,
     ) -> Result<Self> {
-        engine.world.enter("the forward pass");
+        let pack = part.pack();
         let spec = model.spec.clone();
         let device = engine.compute.device;
         let has_dropout = spec.has_dropout || spec.lora.values().any(|update| update.dropout > 0.0);
@@ -194,15 +189,15 @@ impl<'pass> Pass<'pass> {
         if !pack.targets.is_empty() {
             prepared = Rc::new(spec.prepare(engine.compute, pack, dropout.as_deref())?.into());
         }
-        let recompute_before = engine.first_stage_kept(model, pack, kind);
+        let teacher = part.own_teacher(model.teacher.clone())?;
         engine.profile.ended(OpKind::Data);
         Ok(Self {
             engine,
             comm: CommScheduler::new(engine, model),
             spec,
-            pack,
+            part,
             kind,
-            recompute_before,
+            teacher,
             dropout,
             prepared,
             allocator: BufferAllocator::new(device, &engine.offload_dir),
@@ -228,10 +223,10 @@ impl<'pass> Pass<'pass> {
 
     fn forward(&mut self, stage: usize) -> Result<()> {
         let weights = self.weights(stage)?;
-        if self.is_idle() {
+        if self.part.is_idle() {
             return Ok(());
         }
-        let keep = self.kind.keep(&self.spec, stage, self.recompute_before);
+        let keep = self.kind.keep(&self.spec, stage, self.part.recompute_before);
         let inputs = self.outputs.take().map_or(Ok(Vec::new()), StageOutputs::into_hidden)?;
         let (outputs, tape) = self.run_stage(stage, &weights, &inputs, keep == Keep::Tape)?;
 
@@ -249,41 +244,50 @@ impl<'pass> Pass<'pass> {
                 &self.allocator,
             )?));
         }
-        if let (HeadOutput::Hidden, StageOutputs::Head(_)) = (self.pack.head_output, &outputs) {
+        if let (HeadOutput::Hidden, StageOutputs::Head(_)) = (self.part.pack().head_output, &outputs) {
             self.head_weights = Some(weights);
         }
         self.outputs = Some(outputs);
         Ok(())
     }
 
+    /// Collective. Returns the head's results, at all of the pack's targets on the rank that computes its loss.
+    fn take_head(&mut self) -> Result<HeadValues<Tensor>> {
+        match self.outputs.take() {
+            Some(outputs) => self.part.gather(outputs.into_head()?),
+            None => Ok(HeadValues::new(Tensor::f_zeros([0], (Kind::Float, self.engine.compute.device))?)),
+        }
+    }
+
     fn take_logprobs(&mut self) -> Result<LogProbs> {
-        let head = match self.outputs.take() {
-            Some(outputs) => outputs.into_head()?,
-            None => HeadValues::new(Tensor::f_zeros([0], (Kind::Float, self.engine.compute.device))?),
-        };
-        Ok(LogProbs::from_head(head, self.pack))
+        self.part.logprobs(self.take_head()?)
     }
 
     /// Computes the loss and its gradient. The inner error is the loss's own: the pass then adds no gradient, but goes
     /// on, so that it stays in step with the other ranks.
     fn differentiate(&mut self, loss: impl FnOnce(&LogProbs) -> Result<Tensor>) -> Result<Result<()>> {
         self.engine.world.enter("the loss");
-        if self.is_idle() {
+        if self.part.is_idle() {
             return Ok(Ok(()));
         }
-        let outcome = match self.take_logprobs()?.differentiate(loss) {
-            Ok((value, gradients)) => {
-                self.comm.model.add_loss(value)?;
-                self.grad_outputs = Some(StageOutputs::Head(gradients));
-                Ok(())
+        let head = self.take_head()?;
+        let zeros = self.part.zero_gradients(&head)?;
+        let (mut gradients, mut outcome) = (None, Ok(()));
+        if self.part.has_loss() {
+            match self.part.logprobs(head)?.differentiate(loss) {
+                Ok((value, of_loss)) => {
+                    self.comm.model.add_loss(value)?;
+                    gradients = Some(of_loss);
+                }
+                // The ranks cannot be kept in step without memory.
+                Err(error @ Error::OutOfMemory(_)) => return Err(error),
+                Err(error) => outcome = Err(error),
             }
-            // The ranks cannot be kept in step without memory.
-            Err(error @ Error::OutOfMemory(_)) => return Err(error),
-            Err(error) => {
-                self.saved.clear();
-                Err(error)
-            }
-        };
+        }
+        self.grad_outputs = self.part.scatter(gradients, zeros)?.map(StageOutputs::Head);
+        if self.grad_outputs.is_none() {
+            self.saved.clear();
+        }
         self.engine.profile.ended(OpKind::Data);
         Ok(outcome)
     }
@@ -318,7 +322,9 @@ impl<'pass> Pass<'pass> {
         Ok(Weights {
             prepared: self.prepared.clone(),
             dropout_state: self.dropout.clone(),
-            teacher: self.comm.model.teacher.clone(),
+            teacher: self.teacher.clone(),
+            context_group: self.engine.context_group(),
+            tiles: self.part.tiles,
             profile: self.engine.profile.clone(),
             ..weights
         })
@@ -333,20 +339,15 @@ impl<'pass> Pass<'pass> {
     ) -> Result<(StageOutputs<Tensor>, Option<Tape>)> {
         let definition = &self.spec.stages[stage].0;
         Graph::run(self.engine.compute, weights, inputs, record, |graph, inputs| {
-            definition.forward(graph, self.pack, inputs)
+            definition.forward(graph, self.part.pack(), inputs)
         })
         .map_err(|error| in_stage(stage, error))
-    }
-
-    /// Returns whether this rank has nothing to compute, and only takes part in the collectives.
-    fn is_idle(&self) -> bool {
-        self.pack.targets.is_empty()
     }
 }
 
 fn in_stage(stage: usize, error: Error) -> Error {
     match error {
-        Error::OutOfMemory(_) => error,
+        Error::OutOfMemory(_) | Error::Link(_) => error,
         _ => Error::Failure(format!("in stage {stage} of the model: {error}")),
     }
 }

@@ -147,6 +147,8 @@ struct ScheduleBuilder<'model> {
     prefetched: BTreeSet<usize>,
     all_gathering: BTreeSet<usize>,
     gathered: BTreeSet<usize>,
+    /// The gathered units that are freed once no stage is about to read them.
+    to_be_freed: BTreeSet<usize>,
     accumulating: BTreeSet<usize>,
     /// At most one reduce-scatter is in flight, which bounds the memory of whole gradients.
     reducing: Option<usize>,
@@ -163,12 +165,10 @@ impl ScheduleBuilder<'_> {
         let [current, next, after_next] =
             [0, 1, 2].map(|ahead| stage_ahead(ahead).map_or(&[][..], |stage| &stage_units[stage]));
 
-        for unit in self.gathered.clone() {
-            let is_needed = current.contains(&unit) || next.contains(&unit) || self.units[unit].persistent;
-            if self.frees_units && !is_needed {
-                self.gathered.remove(&unit);
-                self.push(Transfer::Free(unit));
-            }
+        let is_unneeded = |unit: &usize| !current.contains(unit) && !next.contains(unit);
+        for unit in self.to_be_freed.extract_if(.., is_unneeded) {
+            self.gathered.remove(&unit);
+            self.events.push(Event::Transfer(Transfer::Free(unit)));
         }
         // The next stage's all-gather overlaps with the current stage's compute.
         for &unit in current.iter().chain(next) {
@@ -186,6 +186,9 @@ impl ScheduleBuilder<'_> {
         for &unit in current {
             if self.all_gathering.remove(&unit) {
                 self.gathered.insert(unit);
+                if self.frees_units && !self.units[unit].persistent {
+                    self.to_be_freed.insert(unit);
+                }
                 self.push(Transfer::WaitForAllGather(unit));
             }
         }
@@ -235,7 +238,7 @@ impl ScheduleBuilder<'_> {
     }
 
     fn all_reduce(&mut self, unit: usize) {
-        if self.units[unit].replicas > 1 {
+        if self.units[unit].grid.replicas > 1 {
             self.wait_for_all_reduce();
             self.all_reducing = Some(unit);
             self.push(Transfer::AllReduce(unit));
@@ -263,17 +266,25 @@ mod tests {
     use tch::Kind;
 
     use super::*;
-    use crate::engine::Placement;
     use crate::engine::shards::layout::{LayoutOptions, units_of_stages};
+    use crate::engine::{Arrangement, Placement};
     use crate::model::ModelSource;
     use crate::testing::fixture;
+
+    const TWO_SHARDS: Arrangement = Arrangement { shard_ranks: 2, expert_ranks: 1 };
 
     #[test]
     fn transfers_overlap_with_compute_and_every_gradient_is_reduced_once() {
         let spec = ModelSource::open(fixture("untied").to_str().unwrap()).unwrap().spec;
         let placement = &Placement { persist_below: 0, ..Placement::default() };
-        let options =
-            LayoutOptions { placement, trains: true, kind: Kind::Float, rank: 0, ranks: 2, shards: 2 };
+        let options = LayoutOptions {
+            placement,
+            trains: true,
+            kind: Kind::Float,
+            rank: 0,
+            ranks: 2,
+            arrangement: TWO_SHARDS,
+        };
         let units = UnitLayout::of_model(&spec, |_| true, options);
         assert_eq!(units.len(), spec.stages.len());
         let units: Vec<_> = units.iter().collect();
@@ -312,8 +323,14 @@ mod tests {
         let spec = ModelSource::open(fixture("tied").to_str().unwrap()).unwrap().spec;
         for gradient_budget in [0, u64::MAX] {
             let placement = &Placement { persist_below: 100, gradient_budget, ..Placement::default() };
-            let options =
-                LayoutOptions { placement, trains: true, kind: Kind::Float, rank: 0, ranks: 4, shards: 2 };
+            let options = LayoutOptions {
+                placement,
+                trains: true,
+                kind: Kind::Float,
+                rank: 0,
+                ranks: 4,
+                arrangement: TWO_SHARDS,
+            };
             let units = UnitLayout::of_model(&spec, |_| true, options);
             let units: Vec<_> = units.iter().collect();
             let [early, last] = [false, true].map(|ends_step| {

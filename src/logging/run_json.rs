@@ -66,6 +66,7 @@ pub(crate) fn write_run_json(
     run["device"] = json!(if device.is_cuda() { "cuda" } else { "cpu" });
     run["precision"] = json!(engine.compute.precision());
     run["fast_paths"] = json!(engine.compute.fast_paths().iter().map(FastPath::name).collect::<Vec<_>>());
+    run["context_ranks"] = json!(plan.choice.parallelism.context_ranks);
     run["micro_tokens"] = json!(plan.choice.micro_tokens);
     run["recompute"] = json!(plan.recompute);
     run["recomputed_layers"] = json!(plan.recomputed_layers);
@@ -88,6 +89,8 @@ pub(crate) fn describe_model(model: &Model) -> Value {
     let mut facts = json!(model.counters());
     facts["parameters"] = json!(model.spec.parameters());
     facts["persistent_parameters"] = json!(model.persistent_params().map(Param::len).sum::<usize>());
+    facts["shard_ranks"] = json!(model.arrangement.shard_ranks);
+    facts["expert_ranks"] = json!(model.arrangement.expert_ranks);
     facts["held_bytes"] = json!(model.held_bytes());
     facts["seconds"] = json!(model.busy.map(|busy| busy.as_secs_f64()));
     facts["persistent_set"] = json!(model.persistent_set());

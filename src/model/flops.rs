@@ -23,6 +23,8 @@ pub(crate) struct StageMatmuls {
     pub stored: MatrixSizes,
     /// The weights of the dense linear layers, which may multiply in FP8.
     pub dense_weights: f64,
+    /// The weights of the experts that one row is multiplied by.
+    pub expert_weights: f64,
     /// The results of one row.
     pub outputs: f64,
     /// The inputs and the outputs of one row in the layers that have a LoRA update.
@@ -43,6 +45,11 @@ pub(crate) struct ModelMatmuls(pub Vec<StageMatmuls>);
 
 impl ModelSpec {
     pub fn matmuls(&self) -> ModelMatmuls {
+        self.matmuls_of_a_rank(1)
+    }
+
+    /// Does what `matmuls` does, for one of so many ranks that divide the experts and get equally many rows.
+    pub fn matmuls_of_a_rank(&self, expert_ranks: usize) -> ModelMatmuls {
         let updates_of_experts =
             self.lora.iter().filter(|(id, _)| self.params[id.0].role == ParamRole::Expert);
         let adapt_experts: HashSet<_> =
@@ -61,17 +68,20 @@ impl ModelSpec {
                 let share = match (matmuls.work.rows, param.role) {
                     (Rows::None, _) | (_, ParamRole::Bias | ParamRole::Gain) => continue,
                     (_, ParamRole::Plain(_) | ParamRole::Buffer(_)) => continue,
-                    _ if adapt_experts.contains(id) => matmuls.work.expert_share,
-                    (_, ParamRole::Expert) => matmuls.work.expert_share,
+                    _ if adapt_experts.contains(id) => matmuls.work.experts.share,
+                    (_, ParamRole::Expert) => matmuls.work.experts.share,
                     _ => 1.0,
                 };
-                for (sizes, share) in [(&mut matmuls.active, share), (&mut matmuls.stored, 1.0)] {
+                let is_stored = f64::from(param.owner(expert_ranks) == 0);
+                for (sizes, share) in [(&mut matmuls.active, share), (&mut matmuls.stored, is_stored)] {
                     let elements = share * param.len() as f64;
                     sizes.all += elements;
                     sizes.trained += elements * f64::from(!param.frozen);
                     sizes.quantized += elements * f64::from(param.quantized.is_some());
                 }
                 matmuls.dense_weights += param.len() as f64 * f64::from(param.role == ParamRole::Linear);
+                matmuls.expert_weights +=
+                    share * param.len() as f64 * f64::from(param.role == ParamRole::Expert);
                 matmuls.outputs += share * param.shape[0] as f64;
                 if matches!(param.role, ParamRole::Down | ParamRole::Up) {
                     matmuls.adapted_widths += param.shape[0].max(param.shape[1]) as f64;

@@ -65,15 +65,15 @@ impl NgramTable {
         let _ = self.reader.set(reader.unwrap_or(Box::new(at_random)));
     }
 
-    /// Returns the upload of each token's rows side by side. An image's tokens count as the `placeholder`.
+    /// Returns the upload of the rows of each of this rank's tokens, side by side. An image's tokens count as the `placeholder`.
     pub fn upload<'pass>(&'pass self, pack: &'pass Pack, kind: Kind, placeholder: u32) -> Upload<'pass> {
         Upload::new("the n-grams' embeddings", &self.module, move || {
             let Some(reader) = self.reader.get() else {
                 return Err(Error::Failure("an n-gram table was not opened, which is a bug in zrl".into()));
             };
-            let mut ngrams = self.ngrams(pack);
+            let ngrams = &mut self.ngrams(pack)[pack.own_tokens()];
             ngrams.iter_mut().flatten().for_each(|token| *token = text_or(*token, placeholder));
-            Ok(vec![reader(&ngrams)?.f_to_kind(kind)?.f_view([-1, self.shape.width as i64])?])
+            Ok(vec![reader(ngrams)?.f_to_kind(kind)?.f_view([-1, self.shape.width as i64])?])
         })
     }
 

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use tch::Kind;
 
 use crate::ops::{BlockFormat, ParamId};
+use crate::pack::even_part_of;
 use crate::recipe::SCORE_HEAD;
 
 /// The role of a parameter, which decides its initialisation, weight decay, and whether LoRA and quantisation
@@ -113,6 +114,14 @@ impl Param {
     /// Returns the format of a parameter that stays as its checkpoint has published it.
     pub fn published_format(&self) -> Option<BlockFormat> {
         self.quantized.filter(|&format| format != BlockFormat::Nf4)
+    }
+
+    /// Returns which of `expert_ranks` ranks owns this expert's weight. Every other parameter has the owner 0.
+    pub fn owner(&self, expert_ranks: usize) -> usize {
+        let owner = |slice: &ExpertSlice| {
+            even_part_of(slice.fused.shape[0] as usize, expert_ranks, slice.expert as usize)
+        };
+        self.slice.as_ref().map_or(0, owner)
     }
 
     pub fn is_buffer(&self) -> bool {

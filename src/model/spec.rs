@@ -66,10 +66,20 @@ pub(crate) trait Stage {
 pub(crate) struct StageWork {
     /// The tokens that each of the stage's matrices multiplies.
     pub rows: Rows,
-    /// The share of those tokens that one expert gets.
-    pub expert_share: f64,
+    pub experts: ExpertWork,
     pub attention: Option<Heads>,
     pub recurrence: Option<DeltaHeads>,
+    /// The channels of a short convolution.
+    pub convolved_channels: i64,
+}
+
+/// The work of a stage's experts, which is none by default.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ExpertWork {
+    /// The share of the tokens that one expert gets.
+    pub share: f64,
+    /// The elements of one token's rows, over all the experts that it chooses.
+    pub routed_elements: usize,
 }
 
 /// A choice of a pack's tokens.
@@ -102,9 +112,9 @@ impl Footprint {
         Self { forward: 8 * tokens * width, backward: 8 * tokens * width, ..Self::default() }
     }
 
-    pub(super) fn of_head(compute: Compute, tokens: usize, width: usize, vocabulary: usize) -> Self {
-        let stream = 4 * tokens * width;
-        let logits = LogitBytes::new(compute, tokens, width, vocabulary);
+    pub(super) fn of_head(compute: Compute, pack: PackBound, width: usize, vocabulary: usize) -> Self {
+        let stream = 4 * pack.tokens * width;
+        let logits = LogitBytes::new(compute, pack, width, vocabulary);
         Self {
             inputs: stream,
             kept: 2 * stream + logits.kept,
@@ -363,6 +373,11 @@ impl ModelSpec {
         let reads_images = self.reads_images();
         let text = tokens.filter(|&token| !reads_images || image_number(token).is_none());
         text.max().filter(|&token| token as usize >= self.vocabulary)
+    }
+
+    /// Returns the number of experts in a layer, if the model has any.
+    pub fn experts(&self) -> Option<usize> {
+        self.widths.iter().find_map(|sizes| sizes.experts).map(|experts| experts.count as usize)
     }
 
     pub fn has_encoder(&self) -> bool {

@@ -91,10 +91,11 @@ fn check_reference_sync(recipe: &Recipe, has_reference: bool) -> Result<()> {
     }
     if policy.sharding != reference.sharding
         || policy.shard_ranks != reference.shard_ranks
+        || policy.expert_ranks != reference.expert_ranks
         || policy.persist_below != reference.persist_below
     {
         bad_input!(
-            "reference.sync_every mixes shard with shard, so both models need the same sharding, shard_ranks and persist_below"
+            "reference.sync_every mixes shard with shard, so both models need the same sharding, shard_ranks, expert_ranks and persist_below"
         );
     }
     Ok(())

@@ -69,8 +69,10 @@ pub(crate) struct RolloutSettings {
 
 impl RolloutSettings {
     /// Returns whether sampling goes on during a step's passes. That gains time only where it waits for a server or for tools.
-    pub fn overlaps_training(&self, generation: &GenerationSettings) -> bool {
-        self.max_staleness > 0 && (generation.server.is_some() || self.episodes.is_some())
+    /// Ranks that divide the policy's experts cannot do it, since each would start its sampling's collectives at another time.
+    pub fn overlaps_training(&self, generation: &GenerationSettings, divides_experts: bool) -> bool {
+        self.max_staleness > 0
+            && (generation.server.is_some() || (self.episodes.is_some() && !divides_experts))
     }
 }
 

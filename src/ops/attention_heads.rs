@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::ParamId;
+use super::context::head_share::HeadShare;
 use crate::pack::{Pack, PageKind, has_images};
 
 /// The head counts, head size and masking of one attention layer.
@@ -23,6 +24,9 @@ pub(crate) struct Heads {
     /// The attention sinks: for each query head, a learned score that takes part in the softmax and has no value.
     #[serde(skip)]
     pub sinks: Option<ParamId>,
+    /// The index in the layer of the first query head, if these are one rank's share of its heads.
+    #[serde(skip)]
+    pub first_query: i64,
     /// Whether the tokens of an image also attend to its later tokens, as in Gemma. Only the portable definition can do that, so it
     /// is set just for the packs that have an image.
     #[serde(skip)]
@@ -43,6 +47,25 @@ impl Heads {
         Self { sees_whole_images: sees_whole_images && has_images(&pack.tokens), ..self }
     }
 
+    /// Returns the heads that this rank attends with, which are all unless it shares `pack`.
+    pub(super) fn own_share(self, pack: &Pack) -> Self {
+        self.narrowed(HeadShare::in_pack(self.query, self.key_value, pack))
+    }
+
+    /// Returns the most heads that one of so many ranks attends with.
+    pub fn largest_share(self, context_ranks: usize) -> Self {
+        self.narrowed(HeadShare::largest(self.query, self.key_value, context_ranks))
+    }
+
+    fn narrowed(self, share: HeadShare) -> Self {
+        Self {
+            query: share.head_count(),
+            key_value: share.group_count(),
+            first_query: share.heads.start,
+            ..self
+        }
+    }
+
     pub fn page_kind(self) -> PageKind {
         PageKind { window: self.window, width: (self.key_value * self.head_dim) as usize }
     }
@@ -57,6 +80,7 @@ impl Heads {
             window: None,
             soft_cap: None,
             sinks: None,
+            first_query: 0,
             sees_whole_images: false,
             window_spares_image: false,
         }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
+use super::context::head_share::HeadShare;
 use crate::error::Result;
 
 /// The head counts and head sizes of one layer of Gated DeltaNet or of Mamba-2.
@@ -32,10 +33,25 @@ impl DeltaHeads {
         self.widths().iter().sum()
     }
 
-    /// Returns views of the queries, keys and values, which lie side by side in the last dimension. Mamba-2 has them in reverse.
+    /// Returns the columns at which the queries, keys and values begin when they lie side by side. Mamba-2 has them in reverse.
+    pub(in crate::ops) fn starts(self) -> [i64; 3] {
+        let [queries, keys, values] = self.widths();
+        if self.erases { [0, queries, queries + keys] } else { [values + keys, values, 0] }
+    }
+
+    /// Returns the most heads that one of so many ranks computes.
+    pub fn largest_share(self, context_ranks: usize) -> Self {
+        self.narrowed(&HeadShare::largest(self.value, self.key, context_ranks))
+    }
+
+    pub(in crate::ops) fn narrowed(self, share: &HeadShare) -> Self {
+        Self { key: share.group_count(), value: share.head_count(), ..self }
+    }
+
+    /// Returns views of the queries, keys and values, which lie side by side in the last dimension.
     pub(in crate::ops) fn split(self, projected: &Tensor) -> Result<[Tensor; 3]> {
         let [queries, keys, values] = self.widths();
-        let starts = if self.erases { [0, queries, queries + keys] } else { [values + keys, values, 0] };
+        let starts = self.starts();
         let part = |start, width| projected.f_narrow(-1, start, width);
         Ok([part(starts[0], queries)?, part(starts[1], keys)?, part(starts[2], values)?])
     }

@@ -15,7 +15,7 @@ use crate::torch::upload;
 /// The random state from which all dropout masks of one pass are derived.
 pub(crate) struct DropoutState {
     seed: u64,
-    /// An odd 32-bit hash for each token of the pack.
+    /// An odd 32-bit hash for each of this rank's tokens.
     token_hashes: Tensor,
     /// An odd 32-bit hash for each token of the encoder's inputs.
     source_hashes: Tensor,
@@ -39,13 +39,12 @@ pub(super) struct DropoutMask {
 
 impl DropoutState {
     pub fn new(seed: u64, pack: &Pack, device: Device) -> Result<Self> {
-        let odd = |hashes: Vec<u64>| {
-            upload(&hashes.into_iter().map(|hash| hash as i32 | 1).collect::<Vec<_>>(), device)
-        };
+        let odd =
+            |hashes: &[u64]| upload(&hashes.iter().map(|&hash| hash as i32 | 1).collect::<Vec<_>>(), device);
         Ok(Self {
             seed,
-            token_hashes: odd(pack.token_hashes(seed))?,
-            source_hashes: odd(pack.source_hashes(seed))?,
+            token_hashes: odd(&pack.token_hashes(seed)[pack.own_tokens()])?,
+            source_hashes: odd(&pack.source_hashes(seed))?,
         })
     }
 

@@ -10,6 +10,7 @@
 //! | linear/ | linear layers, embeddings, LoRA's matmuls and quantised weights |
 //! | residual/ | RMSNorm, and hyper-connections |
 //! | attention/, delta_net/ | the two kinds of token mixer |
+//! | context/ | the exchange of tokens for heads between ranks that share a pack |
 //! | moe/ | routers and experts |
 //! | lm_head/ | log-probs from hidden states |
 //! | cache/ | the KV cache and recurrent states of generation |
@@ -25,6 +26,7 @@ mod block_format;
 mod cache;
 pub(crate) mod check;
 mod compact_state;
+mod context;
 mod delta_heads;
 mod delta_net;
 mod device;
@@ -37,6 +39,7 @@ pub(crate) mod linear;
 mod lm_head;
 pub(crate) mod moe;
 mod params;
+mod permutation;
 pub(crate) mod random;
 mod residual;
 mod sample;
@@ -74,9 +77,12 @@ pub(crate) use lm_head::limits::LogitBytes;
 pub(crate) use lm_head::sampling_masks::{BYTES_OF_A_MASK_TOKEN, mask_upload};
 pub(crate) use lm_head::targets::{LogitsShape, lm_head_uploads, target_rows};
 pub(crate) use moe::biases::ClampedGate;
+pub(crate) use moe::exchange::MOST_RECEIVED_ROWS;
+pub(crate) use moe::expert_rows::ExpertRows;
 pub(crate) use moe::router_load::RouterLoad;
 pub(crate) use moe::routing::{GroupedChoice, Routing};
 pub(crate) use params::{Linear, LmHead, LoraUpdate, ParamId, TokenRows};
+pub(crate) use permutation::Permutation;
 pub(crate) use residual::norm::RmsNorm;
 pub(crate) use sample::{ReportedLogProbs, SampledRows, SampledToken, TokenSampler, likeliest_tokens};
 pub(crate) use tape::graph::{Graph, Tape, Value};

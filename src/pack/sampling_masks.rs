@@ -30,6 +30,11 @@ impl SamplingMasks {
         &self.lengths
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &[u32]> {
+        let mut rest = &self.tokens[..];
+        self.lengths.iter().map_while(move |&length| rest.split_off(..length as usize))
+    }
+
     /// Yields each token of each mask, after the index of that mask.
     pub fn tokens(&self) -> impl Iterator<Item = (u32, u32)> {
         let masks =

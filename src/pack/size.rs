@@ -23,17 +23,41 @@ pub(crate) struct PackSize {
 /// The most that a pack holds, which decides its memory.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct PackBound {
+    /// The tokens that one rank computes on.
     pub tokens: usize,
     /// The number of tokens in the longest sequence.
     pub longest: usize,
     /// The number of runs of consecutive tokens. Kernels pad each, so many short ones need more memory than a few long ones.
     pub segments: usize,
     pub has_images: bool,
+    /// The number of ranks that share the pack.
+    pub context_ranks: usize,
+    /// The number of ranks among whose experts the tokens travel.
+    pub expert_ranks: usize,
 }
 
 impl PackBound {
+    pub fn of(pack: &Pack) -> Self {
+        Self {
+            longest: pack.paths().map(<[u32]>::len).max().unwrap_or(0),
+            segments: pack.segments.len(),
+            has_images: pack.has_images(),
+            ..Self::of_one_sequence(pack.all_tokens())
+        }
+    }
+
     pub fn of_one_sequence(tokens: usize) -> Self {
-        Self { tokens, longest: tokens, segments: 1, has_images: false }
+        Self { tokens, longest: tokens, segments: 1, has_images: false, context_ranks: 1, expert_ranks: 1 }
+    }
+
+    /// Returns the bound of one rank's part, if so many share the pack.
+    pub fn shared_by(self, context_ranks: usize) -> Self {
+        Self { tokens: self.tokens.div_ceil(context_ranks), context_ranks, ..self }
+    }
+
+    /// Undoes `shared_by`. A token mixer sees all of a pack's tokens.
+    pub fn whole(self) -> Self {
+        Self { tokens: self.tokens * self.context_ranks, context_ranks: 1, ..self }
     }
 }
 
@@ -50,6 +74,12 @@ impl PackSize {
         let share = 1.0 / sizes.len().max(1) as f64;
         let longest = share * sizes.iter().map(|size| size.longest).sum::<f64>();
         Self { longest, ..sizes.iter().copied().sum::<Self>() * share }
+    }
+
+    /// Returns the part of the slowest of so many ranks that share the pack. A long row's scored tokens may all be its own.
+    pub fn shared_by(self, context_ranks: usize) -> Self {
+        let part = self * (context_ranks as f64).recip();
+        Self { scored: self.scored.min(part.tokens), segments: self.segments, ..part }
     }
 
     pub fn all_scored(self) -> Self {

@@ -35,9 +35,20 @@ pub struct Pack {
     pub(crate) cache_access: CacheAccess,
     /// In generation, the latest cached tokens of each segment's sequence, or all of them if they have an image.
     pub(super) cached_tails: Vec<Vec<u32>>,
+    /// In one rank's part of a shared pack, how the ranks have divided it.
+    pub(crate) split: Option<PackSplit>,
     sequences: Vec<PackedSequence>,
     /// The index in `tokens` of each token, keyed by its root, the index of the token before it, and its id.
     trie: HashMap<(usize, Option<u32>, u32), u32>,
+}
+
+/// The way in which the ranks of a context group have divided a pack.
+#[derive(Debug)]
+pub(crate) struct PackSplit {
+    /// This rank's place in the group.
+    pub rank: usize,
+    /// For each rank, the indices of its targets among those of the whole pack.
+    pub targets_by_rank: Vec<Vec<u32>>,
 }
 
 /// The output that the head computes at each scored position.
@@ -231,6 +242,21 @@ impl Pack {
         Some(pack)
     }
 
+    /// Returns all that a training pass reads of the pack. No sequence can be added to the copy.
+    pub(super) fn copy_for_a_pass(&self) -> Self {
+        Self {
+            tokens: self.tokens.clone(),
+            positions: self.positions.clone(),
+            segments: self.segments.clone(),
+            keys: self.keys.clone(),
+            targets: self.targets.clone(),
+            sampling_masks: self.sampling_masks.clone(),
+            head_output: self.head_output,
+            sequences: self.sequences.clone(),
+            ..Self::new()
+        }
+    }
+
     /// Returns a pack with one target for each sequence, after its last token that is not padding. That is where
     /// transformers reads a sequence's score.
     pub(crate) fn scored_at_ends(&self, padding: Option<u32>, layout: PackLayout) -> Self {
@@ -253,9 +279,11 @@ impl Pack {
         self.insert(root, PackedSequence::new(tokens, &[0], |_| true));
     }
 
-    /// Returns the upload of `tokens`, which an embedding looks up. An image's tokens become `in_place_of_images`.
+    /// Returns the upload of this rank's `tokens`, which an embedding looks up. An image's tokens become `in_place_of_images`.
     pub(crate) fn token_ids(&self, in_place_of_images: u32) -> Upload<'_> {
-        let ids = move || self.tokens.iter().map(move |&token| text_or(token, in_place_of_images));
+        let ids = move || {
+            self.tokens[self.own_tokens()].iter().map(move |&token| text_or(token, in_place_of_images))
+        };
         Upload::of_indices("the tokens", ids)
     }
 

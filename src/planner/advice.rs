@@ -107,7 +107,11 @@ pub(crate) fn advice_on_compact_state(recipe: &Recipe, work: &Workload, plan: &P
 /// Says what is left to try when no setting of placement is enough.
 pub(crate) fn last_resort(recipe: &Recipe, plan: &Plan) -> String {
     let samples = plan.models.values().any(|model| model.rollout.is_some());
-    let why = if samples { ", since sampling gathers the whole policy on each rank" } else { "" };
+    let why = if samples {
+        ", since sampling gathers the whole policy on each rank, except for other ranks' experts"
+    } else {
+        ""
+    };
     let smaller = if recipe.trains_adapter() { "take a smaller model" } else { "train a [lora] adapter" };
     let more = if samples { "use larger GPUs" } else { "add GPUs" };
     format!("Offloading is not enough{why}: {more}, lower data.max_length, or {smaller}")
@@ -213,8 +217,16 @@ fn remedies_for(recipe: &Recipe, work: &Workload, machine: &Machine) -> Vec<Reme
         let values = values.iter().filter(|(value, _)| changes_something(value));
         remedies.push(Remedy { key, values: values.map(|&(value, price)| (json!(value), price)).collect() });
     }
-    if recipe.model.shard_ranks.is_some() {
+    if recipe.model.shard_ranks.0.is_some() {
         remedies.push(Remedy { key: "model.shard_ranks".into(), values: vec![(json!(machine.ranks), 3)] });
+    }
+    for (key, chosen) in [
+        ("model.expert_ranks", recipe.model.expert_ranks),
+        ("train.context_ranks", recipe.train.context_ranks),
+    ] {
+        if chosen.0.is_some() {
+            remedies.push(Remedy { key: key.into(), values: vec![(json!("auto"), 3)] });
+        }
     }
     if work.rollouts.is_some() {
         let smaller =

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use super::parallelism::Parallelism;
 use super::plan::{Choice, Estimate, Plan};
 use super::step_shape::StepShape;
 use super::{Machine, Workload};
 use crate::engine::{
     Cost, MemoryBytes, ModelOutline, ModelPlan, Placement, SCORED_EXAMPLES_PER_RANK, Scenario, Timeline,
-    TransientMemory, export_kind, usable_bytes,
+    TransientMemory, export_kind, require_shareable_packs, usable_bytes,
 };
 use crate::error::Result;
 use crate::model::GenerationSize;
@@ -24,6 +25,7 @@ pub(super) struct Counter<'run> {
     pub work: &'run Workload<'run>,
     pub machine: &'run Machine,
     pub models: BTreeMap<ModelRole, CountedModel>,
+    pub parallelism: Parallelism,
     compute: Compute,
     /// The shape of a step, by the most tokens in a pack.
     shapes: BTreeMap<usize, StepShape>,
@@ -56,6 +58,7 @@ impl<'run> Counter<'run> {
         work: &'run Workload,
         machine: &'run Machine,
         precision: Precision,
+        parallelism: Parallelism,
     ) -> Result<Self> {
         let compute = machine.compute(recipe, precision)?;
         let policy = &work.policy.spec;
@@ -69,9 +72,11 @@ impl<'run> Counter<'run> {
             );
             let spec = model.map_or(policy, |model| &model.source.spec);
             let exports = model.is_none().then(|| export_kind(policy, recipe.output.dtype, compute.kind));
-            let shards = placement.shards(machine.ranks, machine.ranks_per_machine)?;
+            require_shareable_packs(spec, parallelism.context_ranks)?;
+            let placement = parallelism.fill_in(placement, spec, machine);
+            let arrangement = placement.arrangement(spec, machine.ranks, machine.ranks_per_machine)?;
             let counted = CountedModel {
-                outline: ModelOutline::new(spec, &placement, exports, compute, machine.ranks, shards),
+                outline: ModelOutline::new(spec, &placement, exports, compute, machine.ranks, arrangement),
                 placement,
                 declared,
                 shares_base: model.is_some_and(|model| {
@@ -81,7 +86,7 @@ impl<'run> Counter<'run> {
             };
             models.insert(declared.map_or(ModelRole::POLICY, |declared| declared.role), counted);
         }
-        Ok(Self { recipe, work, machine, models, compute, shapes: BTreeMap::new() })
+        Ok(Self { recipe, work, machine, models, parallelism, compute, shapes: BTreeMap::new() })
     }
 
     pub fn policy(&self) -> &ModelOutline {
@@ -91,33 +96,42 @@ impl<'run> Counter<'run> {
     /// Returns the most tokens that a pack of a training step holds.
     pub fn pack_tokens(&self, micro_tokens: usize) -> usize {
         let largest = self.work.rows.largest.max(1);
-        micro_tokens.min(self.examples_per_rank().saturating_mul(largest)).max(largest)
+        micro_tokens.min(self.examples_per_group().saturating_mul(largest)).max(largest)
     }
 
-    fn examples_per_rank(&self) -> usize {
-        self.work.examples_per_step().div_ceil(self.machine.ranks)
+    /// Returns the number of groups of ranks that have packs of their own.
+    fn groups(&self) -> usize {
+        self.machine.ranks / self.parallelism.context_ranks
+    }
+
+    fn examples_per_group(&self) -> usize {
+        self.work.examples_per_step().div_ceil(self.groups())
     }
 
     fn scenario(&self, choice: &Choice) -> Scenario {
         let Self { recipe, work, .. } = *self;
         let rows = work.rows;
+        let context_ranks = self.parallelism.context_ranks;
         let typical = rows.mean();
         // A rollout's row is a prompt, and each sample adds a completion, which may be very short.
         let segments_of_a_row = typical.size.segments + f64::from(work.rollouts.is_some());
         let bound = |tokens: usize, largest: usize, most_rows: usize| PackBound {
-            tokens: tokens.max(largest),
             longest: rows.longest.min(largest).max(1),
             segments: ((tokens / typical.cost.max(1)).clamp(1, most_rows.max(1)) as f64 * segments_of_a_row)
                 as usize,
             has_images: work.policy.spec.reads_images(),
+            ..PackBound::of_one_sequence(tokens.max(largest)).shared_by(context_ranks)
         };
-        let held_out_rows = SCORED_EXAMPLES_PER_RANK.max(rows.per_step.div_ceil(self.machine.ranks));
+        let held_out_rows =
+            (SCORED_EXAMPLES_PER_RANK * context_ranks).max(rows.per_step.div_ceil(self.groups()));
         let samples = work.rollouts.map_or(1, |settings| settings.completions_per_held_out_prompt);
         let held_out_tokens =
             |largest| choice.micro_tokens.min(held_out_rows.saturating_mul(samples).saturating_mul(largest));
         Scenario {
-            compute: self.compute.with_tiles(recipe.train.tile_tokens.0, choice.micro_tokens),
-            pack: bound(self.pack_tokens(choice.micro_tokens), rows.largest, self.examples_per_rank()),
+            compute: self
+                .compute
+                .with_tiles(recipe.train.tile_tokens.0, choice.micro_tokens.div_ceil(context_ranks)),
+            pack: bound(self.pack_tokens(choice.micro_tokens), rows.largest, self.examples_per_group()),
             held_out_pack: rows
                 .largest_held_out
                 .map(|largest| bound(held_out_tokens(largest), largest, held_out_rows)),
@@ -137,7 +151,7 @@ impl<'run> Counter<'run> {
             SCORED_EXAMPLES_PER_RANK.max(rows.per_step.div_ceil(machine.ranks))
                 * settings.completions_per_held_out_prompt
         });
-        let samples = self.examples_per_rank().max(held_out);
+        let samples = work.examples_per_step().div_ceil(machine.ranks).max(held_out);
         let max_tokens = recipe.generation.max_tokens;
         let prompt = rows.largest.max(rows.largest_held_out.unwrap_or(0)).saturating_sub(max_tokens);
         let batch_size = recipe.generation.batch_size_on(machine.is_gpu);
@@ -154,12 +168,13 @@ impl<'run> Counter<'run> {
     pub fn shape(&mut self, micro_tokens: usize) -> StepShape {
         let Self { recipe, work, machine, .. } = *self;
         let pack_tokens = self.pack_tokens(micro_tokens).min(micro_tokens);
+        let groups = self.groups();
         let matmuls = &self.models[&ModelRole::POLICY].outline.matmuls;
         *self.shapes.entry(pack_tokens).or_insert_with(|| match work.rollouts {
             Some(settings) => {
-                StepShape::of_rollouts(work, settings, &recipe.generation, pack_tokens, machine)
+                StepShape::of_rollouts(work, settings, &recipe.generation, pack_tokens, groups, machine)
             }
-            None => StepShape::of_rows(work, matmuls, pack_tokens, machine.ranks),
+            None => StepShape::of_rows(work, matmuls, pack_tokens, groups),
         })
     }
 
@@ -229,7 +244,12 @@ impl<'run> Counter<'run> {
             (sampling.total() + sampling.overhead(on_gpu, false)).compute_bytes(on_gpu)
         };
         let alone = needed(sampling);
-        if self.work.rollouts.is_some_and(|settings| settings.overlaps_training(&self.recipe.generation)) {
+        let divides_experts = self.policy().arrangement.expert_ranks > 1;
+        if self
+            .work
+            .rollouts
+            .is_some_and(|settings| settings.overlaps_training(&self.recipe.generation, divides_experts))
+        {
             sampling.activations = sampling.activations + passes.total();
         }
         let all = if on_gpu { self.machine.device_bytes } else { self.machine.host_bytes };
@@ -288,7 +308,10 @@ impl<'run> Counter<'run> {
 
         let samples = work.rollouts?.completions_per_held_out_prompt;
         let held_out = work.rows.largest_held_out.map_or(0, |_| SCORED_EXAMPLES_PER_RANK * samples);
-        let targets = self.examples_per_rank().max(held_out).saturating_mul(recipe.generation.max_tokens);
+        let targets = self
+            .examples_per_group()
+            .max(held_out * self.parallelism.context_ranks)
+            .saturating_mul(recipe.generation.max_tokens);
         let held = (table.len() + targets * table.shape[1] as usize) * compute.kind.elt_size_in_bytes();
         let working = TeacherHead::working_bytes(compute, targets, table.shape[0] as usize)
             + compute.scratch_bytes(own_table.len(), false, !own_table.frozen);
@@ -379,7 +402,9 @@ impl<'run> Counter<'run> {
             longest_sequence: work.rows.longest,
             choice,
             passes: shape.passes,
-            idle_ranks: machine.ranks.saturating_sub(work.examples_per_step()),
+            idle_ranks: machine
+                .ranks
+                .saturating_sub(work.examples_per_step().saturating_mul(self.parallelism.context_ranks)),
             models,
             runtime,
             vision_tower: self.tower_bytes(),

@@ -3,6 +3,7 @@
 mod advice;
 mod counter;
 mod machine;
+mod parallelism;
 mod plan;
 mod rows;
 mod search;

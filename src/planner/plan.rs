@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Serialize, Serializer};
 
 use super::Machine;
+use super::parallelism::Parallelism;
 use crate::engine::{MemoryBytes, ModelPlan, Placement, Seconds, TransferBytes, usable_bytes};
 use crate::ops::KernelCount;
 use crate::recipe::{ModelRole, Offload, Precision};
@@ -59,6 +60,8 @@ pub(crate) struct Plan {
 #[derive(Clone, Serialize)]
 pub(crate) struct Choice {
     pub micro_tokens: usize,
+    #[serde(flatten)]
+    pub parallelism: Parallelism,
     /// The frozen model that scores all rows before the policy is loaded, and is then freed.
     pub scored_first: Option<ModelRole>,
     pub offload_activations: Offload,

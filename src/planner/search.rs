@@ -6,10 +6,11 @@
 use tch::Device;
 
 use super::counter::{CountedModel, Counter};
+use super::parallelism::Parallelism;
 use super::plan::{Choice, Plan};
 use super::{Machine, Workload};
-use crate::engine::{Engine, ModelOutline, Placement, usable_bytes};
-use crate::error::Result;
+use crate::engine::{Arrangement, Engine, ModelOutline, Placement, usable_bytes};
+use crate::error::{Error, Result};
 use crate::model::ModelSource;
 use crate::recipe::{ModelRole, ModelSettings, Offload, Precision, Recipe};
 
@@ -27,21 +28,30 @@ const BUDGET_PARTS: usize = 128;
 
 /// Returns the pack size for passes without gradients, which keep no activations and so need no plan.
 pub(crate) fn scoring_micro_tokens(recipe: &Recipe, engine: &Engine) -> usize {
-    recipe.train.micro_tokens.0.unwrap_or(full_micro_tokens(engine.compute.device))
+    recipe.train.micro_tokens.0.unwrap_or(full_micro_tokens(engine.compute.device) * engine.context_ranks())
 }
 
 /// Collective. Places a model for a command that has no plan. It stays gathered if that takes a quarter of the memory at most.
+/// Its experts are divided among the ranks if it takes more than half.
 pub(crate) fn placement_for_scoring(
     settings: &ModelSettings,
     source: &ModelSource,
     engine: &Engine,
 ) -> Result<Placement> {
     let mut placement = Placement::of(settings);
-    if settings.persist_budget.0.is_none() && settings.offload == Offload::None && engine.group.size > 1 {
-        let bytes = ModelOutline::new(&source.spec, &placement, None, engine.compute, 1, 1).weight_bytes();
-        if engine.group.any([bytes > engine.free_bytes() / 4])? == [false] {
-            placement.persist_budget = bytes;
-        }
+    let ranks = engine.group.size;
+    if ranks == 1 {
+        return Ok(placement);
+    }
+    let bytes = ModelOutline::new(&source.spec, &placement, None, engine.compute, 1, Arrangement::WHOLE)
+        .weight_bytes();
+    let [is_large, is_very_large] =
+        engine.group.any([4, 2].map(|parts| bytes > engine.free_bytes() / parts))?;
+    if settings.persist_budget.0.is_none() && settings.offload == Offload::None && !is_large {
+        placement.persist_budget = bytes;
+    }
+    if placement.expert_ranks.is_none() && is_very_large {
+        placement = placement.with_most_expert_ranks(ranks, &source.spec, ranks, engine.ranks_per_machine);
     }
     Ok(placement)
 }
@@ -61,13 +71,77 @@ enum Budget {
 impl Plan {
     /// Returns the fastest plan that fits with memory to spare, or else the smallest.
     pub fn fastest(recipe: &Recipe, work: &Workload, machine: &Machine) -> Result<Self> {
+        let mut best: Option<Self> = None;
+        for plain in Parallelism::starting_points(recipe, work, machine)? {
+            let plan = Self::fastest_from(plain, recipe, work, machine)?;
+            let plan = match best.take() {
+                Some(best) => best.or_if_better(plan),
+                None => plan,
+            };
+            let plan = best.insert(plan);
+            // More ranks share a pack only if a row does not fit, or fits only by an offloading that the recipe does not ask for.
+            let is_offloading_asked = recipe.train.offload_activations.0.is_some();
+            if plan.leaves_spare()
+                && (plan.choice.offload_activations == Offload::None || is_offloading_asked)
+            {
+                break;
+            }
+        }
+        best.ok_or_else(|| Error::Failure("the planner has tried nothing, which is a bug in zrl".into()))
+    }
+
+    /// Chooses how to divide the experts, and then how widely to shard. A size that clashes with one in the recipe is passed over.
+    fn fastest_from(plain: Parallelism, recipe: &Recipe, work: &Workload, machine: &Machine) -> Result<Self> {
+        let with = |parallelism| Self::fastest_with(parallelism, recipe, work, machine);
+        let mut best = with(plain)?;
+        for plan in plain.with_divided_experts(work, machine).into_iter().flat_map(with) {
+            best = best.or_if_better(plan);
+        }
+        // Narrower sharding only takes more memory. The narrowest that fits without more offloading sends the least between machines.
+        if best.leaves_spare() {
+            let narrower = best.choice.parallelism.with_hybrid_sharding(work, machine);
+            let offloads = |plan: &Self| {
+                (plan.placement(ModelRole::POLICY).optimizer_offload, plan.choice.offload_activations)
+            };
+            let widest = offloads(&best);
+            for plan in narrower.into_iter().flat_map(with).filter(Self::leaves_spare) {
+                let is_last = offloads(&plan) == widest;
+                best = best.or_if_better(plan);
+                if is_last {
+                    break;
+                }
+            }
+        }
+        Ok(best)
+    }
+
+    /// Returns the better plan, which is this one unless the `other` is clearly so.
+    fn or_if_better(self, other: Self) -> Self {
+        let is_better = match (self.leaves_spare(), other.leaves_spare()) {
+            // On "auto", bf16 without instructions for it is a last resort.
+            (true, true) if self.precision != other.precision => other.precision == Precision::Fp32,
+            (true, true) => price(&other) < (1.0 - WORTHWHILE_GAIN) * price(&self),
+            (false, false) => other.overuse() < self.overuse(),
+            (_, other_fits) => other_fits,
+        };
+        if is_better { other } else { self }
+    }
+
+    fn fastest_with(
+        parallelism: Parallelism,
+        recipe: &Recipe,
+        work: &Workload,
+        machine: &Machine,
+    ) -> Result<Self> {
         let precisions = match work.precision.unwrap_or(recipe.train.precision) {
             Precision::Auto if machine.fast_bf16 => vec![Precision::Bf16],
             // In bf16 a trained model takes more memory, since it needs master weights, and a frozen one less.
             Precision::Auto => vec![Precision::Fp32, Precision::Bf16],
             chosen => vec![chosen],
         };
-        let counters = precisions.into_iter().map(|precision| Counter::new(recipe, work, machine, precision));
+        let counters = precisions
+            .into_iter()
+            .map(|precision| Counter::new(recipe, work, machine, precision, parallelism));
         let mut counters = counters.collect::<Result<Vec<_>>>()?;
         let mut smallest = Vec::new();
         for offloads in Offloads::candidates(recipe, machine) {
@@ -86,7 +160,7 @@ impl Plan {
 
     /// Returns the same placement, timed at the rates of `machine`.
     pub fn timed_on(self, recipe: &Recipe, work: &Workload, machine: &Machine) -> Result<Self> {
-        Ok(Counter::new(recipe, work, machine, self.precision)?.plan(self.choice))
+        Ok(Counter::new(recipe, work, machine, self.precision, self.choice.parallelism)?.plan(self.choice))
     }
 }
 
@@ -153,7 +227,8 @@ impl Search<'_, '_> {
     }
 
     fn pack_sizes(&self) -> Vec<usize> {
-        let full = full_micro_tokens(self.counter.machine.device()) as f64;
+        let full = (full_micro_tokens(self.counter.machine.device()) * self.counter.parallelism.context_ranks)
+            as f64;
         match self.counter.recipe.train.micro_tokens.0 {
             Some(chosen) => vec![chosen],
             None => PACK_SCALES.map(|scale| (scale * full) as usize).into(),
@@ -189,6 +264,7 @@ impl Search<'_, '_> {
         let recompute_before = if recomputes { self.counter.policy().spec.stages.len() } else { 0 };
         Choice {
             micro_tokens,
+            parallelism: self.counter.parallelism,
             scored_first,
             offload_activations: self.offloads.activations,
             recompute_before,
@@ -245,7 +321,7 @@ impl Search<'_, '_> {
             // A unit that stays gathered is not offloaded, so a model that the user offloads gets no budget.
             settings.persist_budget.0.is_none()
                 && settings.offload == Offload::None
-                && model.outline.shards() > 1
+                && model.outline.arrangement.shard_ranks > 1
         };
         let base_is_open =
             !work.base_is_loaded && models.values().filter(|model| model.shares_base).all(is_open);

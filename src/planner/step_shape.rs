@@ -22,7 +22,7 @@ pub(super) struct StepShape {
 }
 
 impl StepShape {
-    /// Returns the shape of a step on rows of the data set.
+    /// Returns the shape of a step on rows of the data set. A group of ranks that share their packs counts as one of the `ranks`.
     pub fn of_rows(work: &Workload, matmuls: &ModelMatmuls, pack_tokens: usize, ranks: usize) -> Self {
         let rows = work.rows;
         let mean = rows.mean();
@@ -72,23 +72,24 @@ impl StepShape {
         settings: &RolloutSettings,
         generation: &GenerationSettings,
         pack_tokens: usize,
+        groups: usize,
         machine: &Machine,
     ) -> Self {
-        let ranks = machine.ranks;
         let prompt = work.rows.mean().size;
         let prompt_tokens = prompt.tokens as usize;
         let completion =
             PackSize::of_positions(prompt_tokens..prompt_tokens + generation.max_tokens).all_scored();
         let samples = work.examples_per_step();
-        let own_samples = samples.div_ceil(ranks);
-        let prompts = prompt * own_samples.div_ceil(settings.completions_per_prompt) as f64;
-        let own = prompts + completion * own_samples as f64;
+        let prompts_of = |samples: usize| prompt * samples.div_ceil(settings.completions_per_prompt) as f64;
+        // Every rank samples, even where several share the packs of training.
+        let (sampled, trained) = (samples.div_ceil(machine.ranks), samples.div_ceil(groups));
+        let own = prompts_of(trained) + completion * trained as f64;
 
         let sequence = prompt.tokens + completion.tokens;
         // As in `Example::cost`, every completion gathers its prompt's keys again.
-        let cost = own.tokens.max(sequence * own_samples as f64 / 2.0);
-        let passes = ((cost / pack_tokens as f64).ceil() as u64).clamp(1, own_samples as u64);
-        let batches = own_samples.div_ceil(generation.batch_size_on(machine.is_gpu));
+        let cost = own.tokens.max(sequence * trained as f64 / 2.0);
+        let passes = ((cost / pack_tokens as f64).ceil() as u64).clamp(1, trained as u64);
+        let batches = sampled.div_ceil(generation.batch_size_on(machine.is_gpu));
         let steps = (batches as u64).saturating_mul(generation.max_tokens as u64);
         Self {
             passes,
@@ -96,8 +97,8 @@ impl StepShape {
             total: prompt * work.rows.per_step as f64 + completion * samples as f64,
             sequence_tokens: sequence * samples as f64,
             decoding: generation.server.is_none().then_some(Decoding {
-                prompts,
-                step: completion * (own_samples as f64 / steps as f64),
+                prompts: prompts_of(sampled),
+                step: completion * (sampled as f64 / steps as f64),
                 steps,
             }),
         }

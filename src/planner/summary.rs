@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 use super::Plan;
-use crate::engine::ModelPlan;
+use crate::engine::{Arrangement, ModelPlan};
 use crate::recipe::{ModelRole, Offload};
 
 impl Plan {
@@ -24,6 +24,10 @@ impl Plan {
     /// Lists the settings of the placement that bear on speed.
     pub fn choices(&self) -> Vec<String> {
         let mut choices = vec![format!("packs of {} tokens", self.choice.micro_tokens)];
+        let context_ranks = self.choice.parallelism.context_ranks;
+        if context_ranks > 1 {
+            choices.push(format!("each shared by {context_ranks} ranks"));
+        }
         choices.push(match self.recomputed_layers {
             0 => "activations kept".into(),
             recomputed => format!("{recomputed} of {} layers recomputed", self.layers),
@@ -40,11 +44,15 @@ impl Plan {
 
     fn choices_for(&self, role: ModelRole, model: &ModelPlan) -> Vec<String> {
         let placement = self.placement(role);
+        let Arrangement { shard_ranks, expert_ranks } = model.arrangement;
         let mut choices = Vec::new();
-        if model.shard_ranks > 1 && model.shard_ranks < self.machine.ranks {
-            choices.push(format!("the {role} sharded in groups of {}", model.shard_ranks));
+        if expert_ranks > 1 {
+            choices.push(format!("the {role}'s experts divided among {expert_ranks} ranks"));
         }
-        if model.shard_ranks > 1 {
+        if shard_ranks > 1 && shard_ranks < self.machine.ranks {
+            choices.push(format!("the {role} sharded in groups of {shard_ranks}"));
+        }
+        if shard_ranks > 1 {
             choices.push(format!(
                 "{} of the {role} kept gathered",
                 share(model.persistent_parameters, model.parameters)
@@ -72,7 +80,7 @@ impl Plan {
         let ranks = self.machine.ranks;
         let idle = Some(self.idle_ranks).filter(|&idle| idle > 0)?;
         Some(format!(
-            "a step has work for only {} of the {ranks} ranks, so {idle} {} idle. Raise train.batch_size, or use fewer ranks",
+            "a step has work for only {} of the {ranks} ranks, so {idle} {} idle. Raise train.batch_size or train.context_ranks, or use fewer ranks",
             ranks - idle,
             if idle == 1 { "is" } else { "are" }
         ))

@@ -1,7 +1,7 @@
 //! All that a plan needs to know of a run's models and rows.
 
 use super::RowSizes;
-use crate::model::ModelSource;
+use crate::model::{ModelSource, ModelSpec};
 use crate::objective::{FrozenRole, RolloutSettings};
 use crate::recipe::Precision;
 
@@ -28,6 +28,14 @@ pub(crate) struct FrozenWorkload<'run> {
 }
 
 impl Workload<'_> {
+    /// Yields the policy's spec, and then those of the frozen models.
+    pub(super) fn specs(&self) -> impl Iterator<Item = &ModelSpec> {
+        [self.policy]
+            .into_iter()
+            .chain(self.frozen.iter().map(|model| model.source))
+            .map(|source| &*source.spec)
+    }
+
     /// Returns the number of parts into which a step can be split among the ranks: its rows, or their samples.
     pub fn examples_per_step(&self) -> usize {
         self.rows.per_step.saturating_mul(self.rollouts.map_or(1, |settings| settings.completions_per_prompt))

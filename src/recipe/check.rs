@@ -22,10 +22,10 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
     let is_repository =
         |name: &str| name.split_once('/').is_some_and(|(owner, name)| is_word(owner) && is_word(name));
     let shardings = [
-        (model.shard_ranks, model.sharding),
-        (recipe.reference.shard_ranks, recipe.reference_model().sharding),
-        (recipe.reward_model.shard_ranks, recipe.reward_model.sharding),
-        (recipe.teacher.shard_ranks, recipe.teacher.sharding),
+        (model.shard_ranks.0, model.sharding),
+        (recipe.reference.shard_ranks.and_then(|ranks| ranks.0), recipe.reference_model().sharding),
+        (recipe.reward_model.shard_ranks.0, recipe.reward_model.sharding),
+        (recipe.teacher.shard_ranks.0, recipe.teacher.sharding),
     ];
     require_fp32_range("lora.alpha", &json!(lora.alpha))?;
     require_fp32_range("train.router_aux_loss", &json!(train.router_aux_loss))?;
@@ -35,6 +35,13 @@ pub(super) fn check(recipe: &Recipe) -> Result<()> {
             shardings.into_iter().all(|(ranks, sharding)| ranks.is_none() || sharding == Sharding::Full),
             "shard_ranks cannot be combined with sharding = \"replicated\". Remove one of them",
         ),
+        (
+            [model, &recipe.reference_model(), &recipe.reward_model, &recipe.teacher]
+                .iter()
+                .all(|model| model.expert_ranks.0 != Some(0)),
+            "expert_ranks must be at least 1",
+        ),
+        (train.context_ranks.0 != Some(0), "train.context_ranks must be at least 1"),
         (lora.rank.is_none_or(|rank| (1..=4096).contains(&rank)), "lora.rank must be between 1 and 4096"),
         (lora.alpha.is_none_or(positive), "lora.alpha must be more than 0"),
         (

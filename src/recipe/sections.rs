@@ -42,9 +42,13 @@ section!(ModelSettings {
     /// gives each rank all of it, as DDP does, which needs more memory and no all-gathers.
     sharding: Sharding = Sharding::Full => Execution,
     /// The number of ranks that share one copy of the model, or `"node"` for those of one machine. The copies are
-    /// replicas, as in FSDP's hybrid sharding, so only gradients cross between machines. By default all ranks share one
-    /// copy.
-    shard_ranks: Option<ShardRanks> = None => Execution,
+    /// replicas, as in FSDP's hybrid sharding, so only gradients cross between machines. `"auto"` shards over all ranks,
+    /// unless whole machines have room for a copy and that is faster.
+    shard_ranks: Auto<ShardRanks> = Auto(None) => Execution,
+    /// The number of ranks among which a mixture's experts are divided, which is expert parallelism. Each of them owns
+    /// whole experts, and tokens travel to those in place of the weights. With 1, experts are all-gathered like all else.
+    /// `"auto"` takes whichever is faster. A model without experts ignores this key.
+    expert_ranks: Auto<usize> = Auto(None) => Execution,
     /// Where the model's shards are kept between uses: on the device (`none`), in host memory (`cpu`), or in files
     /// under `output.offload_dir` (`disk`). Each pass then copies them to the device again.
     offload: Offload = Offload::None => Execution,
@@ -75,7 +79,9 @@ section!(ReferenceSettings {
     /// As `model.sharding`, for the reference.
     sharding: Option<Sharding> = None => Execution,
     /// As `model.shard_ranks`, for the reference.
-    shard_ranks: Option<ShardRanks> = None => Execution,
+    shard_ranks: Option<Auto<ShardRanks>> = None => Execution,
+    /// As `model.expert_ranks`, for the reference.
+    expert_ranks: Option<Auto<usize>> = None => Execution,
     /// As `model.offload`, for the reference.
     offload: Option<Offload> = None => Execution,
     /// As `model.persist_below`, for the reference.
@@ -280,6 +286,9 @@ section!(TrainSettings {
     /// Where the inputs of checkpointed layers wait for the backward pass: on the device (`none`), in host memory
     /// (`cpu`) or in files (`disk`). It lets longer rows fit. `"auto"` offloads them only if the run would not fit otherwise.
     offload_activations: Auto<Offload> = Auto(None) => Execution,
+    /// The number of ranks that share each pack, which is context parallelism as in DeepSpeed-Ulysses. Each holds an equal
+    /// part of the activations. `"auto"` is 1, unless a row needs more memory than one rank has.
+    context_ranks: Auto<usize> = Auto(None) => Execution,
     /// The most tokens that a checkpointed layer's norms and MLP compute at once. A longer pack passes through them in
     /// tiles, which saves memory. `"auto"` is 8192 on a GPU and 4096 on a CPU, or the micro-batch size if that is more.
     tile_tokens: Auto<usize> = Auto(None) => Execution,

@@ -78,9 +78,8 @@ impl BulkJob<'_> {
     ) -> Result<BulkSummary> {
         let weights_version = model.updates();
         let size = self.size(generator, engine.world.size());
-        let batch = generator.start_batch(engine, model, size)?;
+        let mut batch = generator.start_batch(engine, model, size)?;
         let world = &engine.world;
-        let mut batch = world.agree(batch)?;
         let mut own_prompts =
             (self.done / self.samples..self.prompts.len()).skip(world.rank()).step_by(world.size());
         let interval = if world.size() == 1 { Duration::ZERO } else { EXCHANGE_INTERVAL };
@@ -96,6 +95,7 @@ impl BulkJob<'_> {
         let mut wants_stop = false;
         while summary.done < self.completions() && !wants_stop {
             let finished = catch_out_of_memory(|| self.run_for(interval, &mut batch, &mut own_prompts, size));
+            batch.serve_other_ranks(finished.as_ref().err())?;
             generator.warn_of_decoding(model);
             let occupancy = std::mem::take(&mut batch.occupancy);
             let own =

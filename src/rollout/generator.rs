@@ -39,6 +39,7 @@ impl<'run> Generator<'run> {
     ) -> Result<Self> {
         let batch_size = settings.batch_size_on(engine.compute.device.is_cuda());
         let sampler = TokenSampler::new(settings);
+        let micro_tokens = engine.own_part_of_a_pack(micro_tokens);
         let end_tokens = end_tokens(source, tokenizer, &turn_format, report)?;
         Ok(Self {
             tokenizer,
@@ -58,22 +59,26 @@ impl<'run> Generator<'run> {
     ) -> Result<Vec<Trajectory>> {
         let own_prompts = &prompts[own_part(prompts.len(), &engine.world)];
         let began = Instant::now();
-        let batch = self.start_batch(engine, model, self.sampling.size(own_prompts))?;
-        let own = catch_out_of_memory(|| batch?.complete(own_prompts));
+        let mut batch = self.start_batch(engine, model, self.sampling.size(own_prompts))?;
+        let own = catch_out_of_memory(|| batch.complete(own_prompts));
+        batch.serve_other_ranks(own.as_ref().err())?;
+        drop(batch);
         model.was_busy_since(began);
         self.warn_of_decoding(model);
         self.gather(&engine.world, own, model.updates())
     }
 
-    /// Collective. Gathers the model for a generation of this size. Only this rank knows of the inner error.
+    /// Collective. Gathers the model for a generation of this size.
     pub(super) fn start_batch(
         &self,
         engine: &mut Engine,
         model: &mut Model,
         size: GenerationSize,
-    ) -> Result<Result<ContinuousBatch<'run>>> {
+    ) -> Result<ContinuousBatch<'run>> {
         let gathered = engine.gather(model, size)?;
-        Ok(catch_out_of_memory(|| ContinuousBatch::new(gathered, &self.sampling, self.stop_check())))
+        engine
+            .world
+            .agree(catch_out_of_memory(|| ContinuousBatch::new(gathered, &self.sampling, self.stop_check())))
     }
 
     pub(super) fn warn_of_decoding(&self, model: &Model) {

@@ -101,6 +101,9 @@ impl InFlight<'_> {
     pub fn poll(&mut self) {
         let began = Instant::now();
         while self.advance(false) && began.elapsed() < LONGEST_POLL {}
+        if self.has_ended() {
+            self.queue = None;
+        }
     }
 
     /// Collective. Waits for all requests, and returns their trajectories in order.
@@ -108,6 +111,9 @@ impl InFlight<'_> {
         engine.world.enter("the sampling");
         let began = Instant::now();
         while self.advance(true) {}
+        if let Some(queue) = self.queue.take() {
+            queue.serve_other_ranks(self.progress.as_ref().err())?;
+        }
         policy.was_busy_since(began);
 
         let Self { generator, episodes, requests, progress, .. } = self;
@@ -121,13 +127,17 @@ impl InFlight<'_> {
         }
     }
 
+    fn has_ended(&self) -> bool {
+        let (Some(queue), Ok(progress)) = (&self.queue, &self.progress) else { return true };
+        queue.is_idle() && !progress.episodes.waits_for_python()
+    }
+
     /// Does one piece of work, and returns whether there was any. If it `may_wait`, there is until all is done.
     fn advance(&mut self, may_wait: bool) -> bool {
-        let (Some(queue), Ok(progress)) = (&mut self.queue, &mut self.progress) else { return false };
-        if queue.is_idle() && !progress.episodes.waits_for_python() {
-            self.queue = None;
+        let (false, Some(queue), Ok(progress)) = (self.has_ended(), &mut self.queue, &mut self.progress)
+        else {
             return false;
-        }
+        };
         let outcome = catch_out_of_memory(|| match &self.episodes {
             Some(runner) => runner.advance(&self.generator, &mut **queue, &mut progress.episodes, may_wait),
             None if may_wait || queue.is_ready() => {
@@ -137,7 +147,7 @@ impl InFlight<'_> {
             None => Ok(false),
         });
         outcome.unwrap_or_else(|error| {
-            (self.queue, self.progress) = (None, Err(error));
+            self.progress = Err(error);
             false
         })
     }

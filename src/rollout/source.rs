@@ -30,6 +30,6 @@ impl<'run> RolloutSource<'run> for TrainerRanks {
         policy: &mut Model,
         size: GenerationSize,
     ) -> Result<Result<Queue<'run>>> {
-        Ok(generator.start_batch(engine, policy, size)?.map(|batch| Box::new(batch) as Queue))
+        Ok(Ok(Box::new(generator.start_batch(engine, policy, size)?)))
     }
 }

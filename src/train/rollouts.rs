@@ -42,7 +42,9 @@ impl<'run> Learner<'run> {
             let mut models = rollout_models(self.engine, &mut self.policy, &mut self.frozen)?;
             let pending = sampler.start(&mut models, &batches.batch(step, train), Some(step))?;
             let ahead = SamplingAhead { pending, step, train };
-            if step == furthest && settings.overlaps_training(&self.recipe.generation) {
+            if step == furthest
+                && settings.overlaps_training(&self.recipe.generation, self.policy.divides_experts())
+            {
                 return Ok(Some(ahead));
             }
             self.finish_rollouts(ahead)?;
@@ -58,7 +60,7 @@ impl<'run> Learner<'run> {
         let (examples, samples) = sampler.examples_and_samples(
             self.objective,
             &groups,
-            self.engine.group.size,
+            self.engine.packs_of_a_pass(),
             self.limits.training,
         );
         self.sampled_ahead.batches.push_back(RolloutBatch::new(&groups, examples, metrics, samples));
@@ -99,7 +101,7 @@ impl<'run> Learner<'run> {
             let (examples, _) = sampler.examples_and_samples(
                 self.objective,
                 &groups,
-                self.engine.group.size,
+                self.engine.packs_of_a_pass(),
                 self.limits.scoring,
             );
             self.judge(&examples, sums)?;

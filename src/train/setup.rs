@@ -20,7 +20,7 @@ use crate::checkpoint::{
 };
 use crate::data::BatchSampler;
 use crate::distributed::World;
-use crate::engine::{Connections, Engine, LrSchedule, Model, Placement, export_kind};
+use crate::engine::{Connections, Engine, LrSchedule, Model, export_kind};
 use crate::error::{Error, Result, bad_input};
 use crate::logging::{Trackers, check_hub, push_to_hub};
 use crate::model::{ModelSource, Param};
@@ -117,14 +117,14 @@ fn set_up_and_train(
     }
 
     // On other hardware, "auto" could come to mean another precision than the run has had.
-    let (ranks, machine, precision) = match host {
+    let (mut ranks, machine, precision) = match host {
         Some(host) => {
             let (machine, precision) = (host.base.machine.clone(), host.engine.compute.precision());
             (Ranks::OfServer(host), machine, Some(precision))
         }
         None => {
             // The groups come first, so that the plan sees the memory that NCCL has left.
-            let connections = Connections::open(world, recipe.train.device, &setup.placements())?;
+            let connections = Connections::open(world, recipe.train.device)?;
             let precision = setup.resume.checkpoint.as_ref().map(|manifest| manifest.precision);
             (Ranks::Connected(Box::new(connections)), Machine::least_of_ranks(world, recipe)?, precision)
         }
@@ -132,7 +132,16 @@ fn set_up_and_train(
     let datasets = &setup.inputs.datasets;
     let rows = RowSizes::of_data(recipe, &setup.requirements, &datasets.train, datasets.held_out.as_ref());
     let work = setup.workload(&rows, precision, matches!(ranks, Ranks::OfServer(_)))?;
-    let plan = require_fit(recipe, &work, &machine)?;
+    let mut plan = require_fit(recipe, &work, &machine)?;
+    // The groups that a plan needs take memory too, so the run is planned again with what they have left.
+    while let Ranks::Connected(connections) = &mut ranks
+        && connections.connect(
+            plan.models.values().map(|model| model.arrangement),
+            plan.choice.parallelism.context_ranks,
+        )?
+    {
+        plan = require_fit(recipe, &work, &Machine::least_of_ranks(world, recipe)?)?;
+    }
     if let Some(advice) = advice_on_compact_state(recipe, &work, &plan) {
         report.note(&advice);
     }
@@ -269,12 +278,6 @@ impl<'run> Setup<'run> {
         schedule
     }
 
-    /// Returns the placement that the recipe asks for of each model.
-    fn placements(&self) -> Vec<Placement> {
-        let frozen = self.requirements.frozen_models.iter().map(|model| model.placement(self.recipe));
-        frozen.chain([Placement::of(&self.recipe.model)]).collect()
-    }
-
     /// Describes the run for the planner.
     fn workload<'work>(
         &'work self,
@@ -310,7 +313,7 @@ impl<'run> Setup<'run> {
         let policy = self.inputs.policy()?;
         engine.recompute_before = Some(plan.choice.recompute_before);
         engine.offload_activations = plan.choice.offload_activations;
-        engine.compute = engine.compute.with_tiles(recipe.train.tile_tokens.0, plan.choice.micro_tokens);
+        engine.set_packs(recipe, plan.choice.micro_tokens, plan.choice.parallelism.context_ranks)?;
         report.note(&introduction(&policy.source, engine, plan));
         report.note(&plan.summary());
         let checkpoint_bytes = self.require_disk_room(engine)?;

@@ -14,11 +14,12 @@ use crate::commands::output_file::{require_json_lines, require_no_input};
 use crate::commands::with_named_model;
 use crate::data::{DataKind, Example};
 use crate::distributed::World;
-use crate::engine::{Engine, Placement};
+use crate::engine::Engine;
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::model::{ModelSource, Vision};
 use crate::objective::statistics::mean;
+use crate::planner::placement_for_scoring;
 use crate::recipe::{DataSource, Files, ModelSettings, Recipe};
 use crate::reporter::{Reporter, Silent};
 use crate::rollout::PromptGroup;
@@ -121,7 +122,7 @@ pub(crate) fn compare(
     for (Contestant { settings, source, datasets }, prompts) in contestants.iter().zip(&prompts) {
         let Datasets { tokenizer, templates, .. } = datasets;
         let format = TextFormat { source, tokenizer, templates, turn: datasets.turn_format() };
-        let mut model = engine.add_frozen(source, &Placement::of(settings))?;
+        let mut model = engine.add_frozen(source, &placement_for_scoring(settings, source, engine)?)?;
         groups.push(grading.sample(engine, &mut model, &format, prompts)?);
         datasets.vision.free_towers();
     }
@@ -143,10 +144,16 @@ pub(crate) fn compare(
 impl Contestant {
     fn open(name: &str, recipe: &Recipe, pins: &Pins, report: &dyn Reporter) -> Result<Self> {
         // The recipe's own model is none of the contestants, so only its placement applies.
-        let ModelSettings { sharding, shard_ranks, offload, .. } = recipe.model.clone();
+        let ModelSettings { sharding, shard_ranks, expert_ranks, offload, .. } = recipe.model.clone();
         let mut own = recipe.clone();
-        own.model =
-            ModelSettings { path: name.into(), sharding, shard_ranks, offload, ..ModelSettings::default() };
+        own.model = ModelSettings {
+            path: name.into(),
+            sharding,
+            shard_ranks,
+            expert_ranks,
+            offload,
+            ..ModelSettings::default()
+        };
         (own.reference, own.teacher) = Default::default();
         let own = with_named_model(own, None, pins, report)?;
         let source = ModelSource::of(&own.model, own.train.seed, pins, report)?;

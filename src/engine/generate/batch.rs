@@ -71,6 +71,10 @@ impl CompletionQueue for ContinuousBatch<'_> {
         self.waiting.is_empty() && self.running.is_empty()
     }
 
+    fn serve_other_ranks(&self, failure: Option<&Error>) -> Result<()> {
+        self.model.serve_other_ranks(failure)
+    }
+
     /// Fills the batch, and samples one more token of each sequence in it. Returns the completions that have ended.
     fn step(&mut self) -> Result<Vec<(usize, Generated)>> {
         if self.is_idle() {

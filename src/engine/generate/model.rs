@@ -6,21 +6,24 @@ use std::rc::Rc;
 
 use tch::{Kind, Tensor};
 
+use crate::distributed::ProcessGroup;
 use crate::engine::comm::CommScheduler;
 use crate::engine::decoder::{Decoder, DecodingStep, StepOutputs};
 use crate::engine::schedule::{Event, PassKind, schedule};
 use crate::engine::{Engine, Model};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::{GenerationSize, ModelSpec, ParamRole};
 use crate::ops::{
     Compute, DeviceCopies, FastPath, Graph, KvPool, OpKind, ParamId, Profile, SampledRows, SampledToken,
     StageCache, StageOutputs, TokenSampler, Weights,
 };
 use crate::pack::{
-    CacheSize, CachedSequence, DecodingShape, Pack, PageAllocator, PrefilledSequence, PreparedPack, Upload,
+    CacheSize, CachedSequence, DecodingShape, HeadOutput, Pack, PageAllocator, PrefilledSequence,
+    PreparedPack, Upload,
 };
 
-/// All of a model's weights on this rank. Generation needs no collective.
+/// All of a model's weights on this rank, but for the experts that other ranks own. Without those, generation needs no collective.
+/// With them, the ranks of a group make each forward pass together, and one that has nothing to sample calls `serve_other_ranks`.
 ///
 /// A unit that is whole on this rank is not copied, so the model must not be updated while this lives.
 pub(crate) struct GatheredModel {
@@ -29,6 +32,7 @@ pub(crate) struct GatheredModel {
     pub(super) pages: PageAllocator,
     compute: Compute,
     stages: Vec<Weights>,
+    expert_group: Option<Rc<ProcessGroup>>,
     /// The tensors of the current pass, which all `stages` share.
     prepared: Rc<RefCell<PreparedPack>>,
     profile: Rc<Profile>,
@@ -44,13 +48,16 @@ pub(crate) struct GatheredModel {
 }
 
 impl Engine {
-    /// Collective. All-gathers every unit of the model, after which each rank generates alone.
+    /// Collective. All-gathers every unit of the model.
     pub(crate) fn gather(&mut self, model: &mut Model, size: GenerationSize) -> Result<GatheredModel> {
         self.require_usable(model)?;
         self.world.enter("the sampling");
         let events = schedule(&model.spec, &model.layouts(), &model.stage_units, PassKind::GatherAll);
 
         self.interrupted = true;
+        let expert_group = self.expert_group(model);
+        // Tiles would have to be as many on every rank, and a decoding step cannot be split.
+        let tiles = expert_group.as_ref().map(|_| 1);
         let mut comm = CommScheduler::new(self, model);
         let mut stages = Vec::new();
         let prepared = Rc::<RefCell<PreparedPack>>::default();
@@ -60,6 +67,7 @@ impl Engine {
                 Event::Forward(stage) => stages.push(Weights {
                     profile: self.profile.clone(),
                     prepared: prepared.clone(),
+                    tiles,
                     ..comm.weights(stage)?
                 }),
                 Event::Loss | Event::Backward(_) => {}
@@ -73,7 +81,7 @@ impl Engine {
         let (spec, compute) = (model.spec.clone(), Compute { uses_fp8: false, ..self.compute });
         let size = model.decoder.borrow_mut().size_for(size);
         let mut room = self.room_for_cache(model, size);
-        let merged_bytes = bytes_to_merge(&spec, compute);
+        let merged_bytes = bytes_to_merge(&spec, &stages, compute);
         let mut has_room_to_merge = merged_bytes + size.cache_bytes_within(&spec, compute, u64::MAX) <= room;
         // A host's memory is shared with other programs, and running out of it kills the process.
         if !compute.device.is_cuda() {
@@ -86,6 +94,7 @@ impl Engine {
             size,
             compute,
             stages,
+            expert_group,
             prepared,
             profile: self.profile.clone(),
             decoder: model.decoder.clone(),
@@ -113,7 +122,7 @@ impl GatheredModel {
     pub(super) fn merge_weights(&mut self) -> Result<()> {
         let spec = &self.spec;
         for (stage, weights) in self.stages.iter_mut().enumerate() {
-            let matrices = matrices_to_merge(spec, stage);
+            let matrices = matrices_to_merge(spec, stage, weights);
             if self.has_room_to_merge && !matrices.is_empty() {
                 weights
                     .make_dense(self.compute, &matrices, |id| spec.params[id.0].role == ParamRole::Linear)?;
@@ -198,6 +207,7 @@ impl GatheredModel {
         // After an image, an indexer needs a position for each group of keys, and those change their shape with every step.
         let has_indexer = self.spec.cached_layers.iter().any(|layer| layer.is_indexer);
         let uses_graphs = self.compute.takes(FastPath::Graphs)
+            && self.expert_group.is_none()
             && decoder.can_capture()
             && !(has_indexer && self.spec.reads_images());
         let mut shape = DecodingShape { rows: sequences.len(), longest: rows.longest };
@@ -259,8 +269,34 @@ impl GatheredModel {
         self.forward(pack)
     }
 
-    /// Runs all stages on the tensors in `prepared`.
+    /// Runs this rank's experts for the other ranks of its group, until none of them has a further pass to make. If this rank has had a
+    /// `failure` in the middle of a pass, the others cannot go on, and that failure is returned.
+    pub(super) fn serve_other_ranks(&self, failure: Option<&Error>) -> Result<()> {
+        let Some(group) = &self.expert_group else { return Ok(()) };
+        if let Some(failure) = failure.filter(|_| !group.is_idle()) {
+            return Err(failure.clone());
+        }
+        let mut pack = Pack::placeholder();
+        pack.head_output = HeadOutput::Logits;
+        group.in_lockstep(|| {
+            self.prepared.replace(self.spec.prepare(self.compute, &pack, None)?);
+            while group.any([false])? == [true] {
+                let _ = self.run_stages(&pack)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Runs all stages on the tensors in `prepared`, together with the ranks that own the other experts.
     fn forward(&self, pack: &Pack) -> Result<Tensor> {
+        let Some(group) = &self.expert_group else { return self.run_stages(pack) };
+        group.in_lockstep(|| {
+            group.any([true])?;
+            self.run_stages(pack)
+        })
+    }
+
+    fn run_stages(&self, pack: &Pack) -> Result<Tensor> {
         let mut outputs = StageOutputs::Hidden(Vec::new());
         for ((stage, _), weights) in self.spec.stages.iter().zip(&self.stages) {
             let inputs = outputs.into_hidden()?;
@@ -330,15 +366,16 @@ impl DecodingStep for SampledStep<'_> {
 }
 
 /// Returns the bytes that dense copies of the matrices take, with the three fp32 arrays that merging the largest needs.
-fn bytes_to_merge(spec: &ModelSpec, compute: Compute) -> u64 {
-    let merged = (0..spec.stages.len()).flat_map(|stage| matrices_to_merge(spec, stage));
+fn bytes_to_merge(spec: &ModelSpec, stages: &[Weights], compute: Compute) -> u64 {
+    let merged =
+        stages.iter().enumerate().flat_map(|(stage, weights)| matrices_to_merge(spec, stage, weights));
     let lengths: Vec<_> = merged.map(|id| spec.params[id.0].len()).collect();
     (lengths.iter().sum::<usize>() * compute.kind.elt_size_in_bytes()
         + 12 * lengths.iter().max().unwrap_or(&0)) as u64
 }
 
 /// Returns the matrices of a stage that are worth a dense copy. They are all of a kind or none, since they share matmuls.
-fn matrices_to_merge(spec: &ModelSpec, stage: usize) -> Vec<ParamId> {
+fn matrices_to_merge(spec: &ModelSpec, stage: usize, weights: &Weights) -> Vec<ParamId> {
     let mut matrices = Vec::new();
     for role in [ParamRole::Linear, ParamRole::Expert] {
         let own = spec.stages[stage].1.iter().copied().filter(|id| spec.params[id.0].role == role);
@@ -348,7 +385,7 @@ fn matrices_to_merge(spec: &ModelSpec, stage: usize) -> Vec<ParamId> {
                 || (role == ParamRole::Linear && spec.lora.contains_key(&id))
         };
         if own.clone().any(is_slow) {
-            matrices.extend(own.filter(|&id| spec.read_as(id) == id));
+            matrices.extend(own.filter(|&id| spec.read_as(id) == id && weights.values.contains_key(&id)));
         }
     }
     matrices

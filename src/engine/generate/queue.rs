@@ -1,7 +1,7 @@
 //! The interface of anything that completes many prompts at once, in any order.
 
 use super::sequence::{Generated, Prompt};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 pub(crate) trait CompletionQueue {
     /// Queues a prompt, whose completion a later `step` returns under `id`.
@@ -22,6 +22,12 @@ pub(crate) trait CompletionQueue {
 
     /// Does a short piece of work, and returns the completions that have ended.
     fn step(&mut self) -> Result<Vec<(usize, Generated)>>;
+
+    /// Lets the ranks that need this one's experts finish their work. Every rank must call this before it waits for the others, with its
+    /// own `failure` if it has had one. An error from here cannot be shared with them, since they are in the middle of a pass.
+    fn serve_other_ranks(&self, _failure: Option<&Error>) -> Result<()> {
+        Ok(())
+    }
 
     /// Completes all `prompts`, and returns the completions in their order.
     fn complete(&mut self, prompts: &[Prompt]) -> Result<Vec<Generated>> {

@@ -4,18 +4,20 @@ use serde::Serialize;
 
 use super::replay::Replay;
 use super::{MemoryBytes, ModelOutline, Scenario, TransientMemory};
+use crate::engine::Arrangement;
 use crate::engine::schedule::PassKind;
 use crate::engine::shards::layout::UnitLayout;
 use crate::engine::shards::unit::MemoryKind;
 
-#[derive(Clone, Default, Serialize)]
+#[derive(Clone, Serialize)]
 pub(crate) struct ModelPlan {
     pub parameters: usize,
     pub trained_parameters: usize,
     pub persistent_parameters: usize,
     /// The parameters whose gradient is reduce-scattered only once in a step.
     pub unreduced_parameters: usize,
-    pub shard_ranks: usize,
+    #[serde(flatten)]
+    pub arrangement: Arrangement,
     pub shares_base: bool,
     pub shards: MemoryBytes,
     pub persistent: MemoryBytes,
@@ -63,7 +65,7 @@ impl ModelPlan {
             trained_parameters: parameters_in(|unit| unit.class.trained),
             persistent_parameters: parameters_in(|unit| unit.persistent),
             unreduced_parameters: parameters_in(|unit| unit.defers_reduction),
-            shard_ranks: model.shards(),
+            arrangement: model.arrangement,
             shares_base,
             shards: resident(MemoryKind::Shard),
             persistent: resident(MemoryKind::PersistentCopy),

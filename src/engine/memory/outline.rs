@@ -8,12 +8,13 @@ use tch::Kind;
 
 use crate::engine::schedule::{Event, PassKind, schedule};
 use crate::engine::shards::layout::{LayoutOptions, UnitLayout, units_of_stages};
-use crate::engine::{Model, Placement};
+use crate::engine::{Arrangement, Model, Placement};
 use crate::model::{ModelMatmuls, ModelSpec, Param, ParamRole};
 use crate::ops::{Compute, FastPath, ParamId};
 
 pub(crate) struct ModelOutline {
     pub spec: Rc<ModelSpec>,
+    pub arrangement: Arrangement,
     pub matmuls: ModelMatmuls,
     /// The stage at which the backward pass ends, if the model is trained.
     pub first_trained: Option<usize>,
@@ -42,7 +43,7 @@ impl ModelOutline {
         export_kind: Option<Kind>,
         compute: Compute,
         ranks: usize,
-        shards: usize,
+        arrangement: Arrangement,
     ) -> Self {
         let options = LayoutOptions {
             placement,
@@ -50,24 +51,42 @@ impl ModelOutline {
             kind: compute.kind,
             rank: 0,
             ranks,
-            shards,
+            arrangement,
         };
-        Self { export_kind, ..Self::of_units(spec, UnitLayout::of_model(spec, |_| true, options), compute) }
+        Self {
+            export_kind,
+            ..Self::of_units(spec, UnitLayout::of_model(spec, |_| true, options), compute, arrangement)
+        }
     }
 
     pub(super) fn of_loaded(model: &Model, compute: Compute) -> Self {
-        Self::of_units(&model.spec, model.layouts().into_iter().cloned().collect(), compute)
+        Self::of_units(
+            &model.spec,
+            model.layouts().into_iter().cloned().collect(),
+            compute,
+            model.arrangement,
+        )
     }
 
-    fn of_units(spec: &Rc<ModelSpec>, units: Vec<UnitLayout>, compute: Compute) -> Self {
-        let trained = units.iter().filter(|unit| unit.class.trained).flat_map(|unit| &unit.params);
-        let parameters = |unit: &UnitLayout| unit.params.iter().map(|(_, elements)| elements.len()).sum();
+    fn of_units(
+        spec: &Rc<ModelSpec>,
+        units: Vec<UnitLayout>,
+        compute: Compute,
+        arrangement: Arrangement,
+    ) -> Self {
+        let trained = units.iter().filter(|unit| unit.class.trained).flat_map(UnitLayout::all_params);
+        let parameters = |unit: &UnitLayout| unit.all_params().map(|(_, elements)| elements.len()).sum();
         Self {
             spec: spec.clone(),
-            matmuls: spec.matmuls(),
+            arrangement,
+            matmuls: spec.matmuls_of_a_rank(arrangement.expert_ranks),
             first_trained: trained.map(|(id, _)| spec.params[id.0].stage).min(),
             unit_parameters: units.iter().map(parameters).collect(),
-            stages: spec.stages.iter().map(|(_, params)| StageFacts::new(spec, params, compute)).collect(),
+            stages: spec
+                .stages
+                .iter()
+                .map(|(_, params)| StageFacts::new(spec, params, compute, arrangement.expert_ranks))
+                .collect(),
             export_kind: None,
             stage_units: units_of_stages(spec, &units.iter().collect::<Vec<_>>()),
             units,
@@ -89,13 +108,10 @@ impl ModelOutline {
             .map_or(PassKind::Forward, |first_trained| PassKind::ForwardBackward { first_trained, ends_step })
     }
 
-    pub fn shards(&self) -> usize {
-        self.units.first().map_or(1, |unit| unit.shards)
-    }
-
     /// Returns the `persist_budget` that keeps the whole model gathered.
     pub fn weight_bytes(&self) -> u64 {
-        self.units.iter().map(|unit| unit.bytes(unit.len) as u64).sum()
+        let gathered = self.units.iter().filter(|unit| !(unit.class.is_divided && unit.is_whole()));
+        gathered.map(|unit| unit.bytes(unit.len) as u64).sum()
     }
 
     pub fn optimizer_bytes(&self) -> u64 {
@@ -109,7 +125,8 @@ impl ModelOutline {
             self.units[index].class.stage.is_some()
                 && self.stage_units.iter().filter(|read| read.contains(&index)).count() > 1
         };
-        let trained = self.units.iter().enumerate().filter(|(_, unit)| unit.class.trained);
+        let trained =
+            self.units.iter().enumerate().filter(|(_, unit)| unit.class.trained && !unit.is_whole());
         trained
             .take_while(|&(index, _)| passes > 1 || is_tied(index))
             .map(|(_, unit)| 4 * unit.len as u64)
@@ -118,8 +135,12 @@ impl ModelOutline {
 }
 
 impl StageFacts {
-    fn new(spec: &ModelSpec, params: &[ParamId], compute: Compute) -> Self {
-        let params: Vec<_> = params.iter().map(|id| &spec.params[id.0]).collect();
+    fn new(spec: &ModelSpec, params: &[ParamId], compute: Compute, expert_ranks: usize) -> Self {
+        let params: Vec<_> = params
+            .iter()
+            .map(|id| &spec.params[id.0])
+            .filter(|param| param.owner(expert_ranks) == 0)
+            .collect();
         Self {
             forward_scratch: matmul_scratch(&params, compute, false),
             backward_scratch: matmul_scratch(&params, compute, true),

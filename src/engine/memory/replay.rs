@@ -114,7 +114,7 @@ impl<'model> Replay<'model> {
         let mut bytes = self.gradient_bytes(unit) + self.fetched_gradient_bytes(unit);
         if !unit.is_whole() {
             // On a CPU, every other rank's part arrives before any is added.
-            let parts = if self.scenario.on_gpu() { 1 } else { unit.shards - 1 };
+            let parts = if self.scenario.on_gpu() { 1 } else { unit.grid.shards - 1 };
             bytes +=
                 self.rounded_copy_bytes(unit.len) + parts * self.scenario.reduced_bytes(unit.shard_len());
         }
@@ -152,13 +152,15 @@ impl<'model> Replay<'model> {
             }
         }
         let spec = &self.model.spec;
-        let prefill = self
-            .footprint(
-                spec.layers[0],
-                self.scenario.held_out_pack.unwrap_or(self.scenario.pack),
-                Keep::Nothing,
-            )
-            .forward;
+        // No prefill is shared among ranks, and one with divided experts is not split into tiles.
+        let pack = self.scenario.held_out_pack.unwrap_or(self.scenario.pack);
+        let pack = PackBound { tokens: pack.tokens.max(pack.longest), context_ranks: 1, ..pack };
+        let prefill = if self.model.arrangement.expert_ranks > 1 {
+            let untiled = self.footprint(spec.layers[spec.layers.len() - 1], pack, Keep::Tape);
+            untiled.kept + untiled.forward
+        } else {
+            self.footprint(spec.layers[0], pack, Keep::Nothing).forward
+        };
         // Sampling holds the logits and three more arrays of their size. A GPU's sort for top-p needs about six more.
         let arrays = if self.scenario.on_gpu() { 10 } else { 4 };
         let logits = arrays * FP32_BYTES * size.sequences * spec.vocabulary;
@@ -186,12 +188,16 @@ impl<'model> Replay<'model> {
         let has_adapter = self.model.spec.has_adapter();
         for unit in self.model.units.iter().filter(|unit| unit.class.is_adapter == has_adapter) {
             let gathered = if unit.is_whole() { 0 } else { unit.len };
-            self.note_buffer_peak((unit.shard_len() + gathered) * kind.elt_size_in_bytes());
+            let of_another_owner = if unit.class.is_divided { unit.len } else { 0 };
+            self.note_buffer_peak(
+                (unit.shard_len() + gathered + of_another_owner) * kind.elt_size_in_bytes(),
+            );
         }
     }
 
     fn footprint(&self, stage: usize, pack: PackBound, keep: Keep) -> Footprint {
         let (stage, compute) = (&self.model.spec.stages[stage].0, self.scenario.compute);
+        let pack = PackBound { expert_ranks: self.model.arrangement.expert_ranks, ..pack };
         if keep != Keep::Tape && pack.tokens > compute.tile_tokens {
             stage.tiled_footprint(compute, pack)
         } else {

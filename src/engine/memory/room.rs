@@ -5,7 +5,7 @@ use super::{ModelOutline, Scenario, TransientMemory, usable_bytes};
 use crate::engine::schedule::PassKind;
 use crate::engine::{Engine, Model};
 use crate::model::GenerationSize;
-use crate::pack::{Pack, PackBound};
+use crate::pack::PackBound;
 
 /// The size of a prefill's pack that room is left for, unless one prompt is longer.
 const PREFILL_TOKENS: usize = 8192;
@@ -15,17 +15,11 @@ impl Engine {
     pub(in crate::engine) fn has_room_for_activations(
         &self,
         model: &Model,
-        pack: &Pack,
+        pack: PackBound,
         kind: PassKind,
     ) -> bool {
         let outline = ModelOutline::of_loaded(model, self.compute);
-        let longest = pack.paths().map(<[u32]>::len).max().unwrap_or(0);
-        let scenario = self.scenario(PackBound {
-            tokens: pack.all_tokens(),
-            longest,
-            segments: pack.segments.len(),
-            has_images: pack.has_images(),
-        });
+        let scenario = self.scenario(pack);
         let mut replay = Replay::new(&outline, scenario);
         replay.pass(kind, scenario.pack);
         self.has_room_for(replay.peak)

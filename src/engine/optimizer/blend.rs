@@ -14,7 +14,7 @@ impl Engine {
     pub(crate) fn blend(&mut self, frozen: &mut Model, policy: &Model, alpha: f64) -> Result<()> {
         self.require_usable(frozen)?;
         let layouts = |model: &Model| -> Vec<_> {
-            model.layouts().iter().map(|layout| (layout.params.clone(), layout.shard_len())).collect()
+            model.layouts().iter().map(|layout| (layout.params().to_vec(), layout.shard_len())).collect()
         };
         if layouts(frozen) != layouts(policy) {
             return Err(Error::Failure("models that are laid out differently cannot be blended".into()));

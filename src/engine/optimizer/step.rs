@@ -82,7 +82,7 @@ impl Engine {
     /// Collective. Unless something is offloaded, this is the step's only wait for the device.
     fn sum_over_ranks(&self, model: &Model, metrics: &Tensor) -> Result<StepTotals> {
         let device = self.compute.device;
-        let counted = || model.trained_units().filter(|(unit, _)| unit.layout.own_replica == 0);
+        let counted = || model.trained_units().filter(|(unit, _)| unit.layout.own_replica() == 0);
         if counted().any(|(_, training)| training.gradient.home() != device) {
             synchronize(device)?;
         }

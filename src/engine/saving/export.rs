@@ -4,6 +4,7 @@ use std::path::Path;
 
 use tch::{Kind, Tensor};
 
+use crate::distributed::ProcessGroup;
 use crate::engine::shards::layout::windows;
 use crate::engine::shards::unit::{StateArray, Unit};
 use crate::engine::{Engine, Model};
@@ -29,14 +30,20 @@ impl Engine {
         for unit in model.units.iter().filter(|unit| unit.layout.class.is_adapter == spec.has_adapter()) {
             let whole = self
                 .gather_master_weights(unit, if unit.layout.class.is_buffer { Kind::Float } else { kind })?;
-            let write = |exporter: &Exporter| {
-                for (id, elements) in &unit.layout.params {
-                    let values = whole.f_narrow(0, elements.start as i64, elements.len() as i64)?;
-                    exporter.write(&spec.params[id.0], &values)?;
-                }
-                Ok(())
-            };
-            self.world.agree(exporter.as_ref().map_or(Ok(()), write))?;
+            for (owner, params) in unit.layout.params_by_owner.iter().enumerate() {
+                let of_owner = match self.expert_group(model) {
+                    Some(group) if owner > 0 => &send_to_first_rank(&group, owner, &whole)?,
+                    _ => &whole,
+                };
+                let write = |exporter: &Exporter| {
+                    for (id, elements) in params {
+                        let values = of_owner.f_narrow(0, elements.start as i64, elements.len() as i64)?;
+                        exporter.write(&spec.params[id.0], &values)?;
+                    }
+                    Ok(())
+                };
+                self.world.agree(exporter.as_ref().map_or(Ok(()), write))?;
+            }
         }
         self.world.agree(exporter.map_or(Ok(()), Exporter::commit))
     }
@@ -59,6 +66,14 @@ impl Engine {
             self.shard_group(&unit.layout).all_gather(&shard)?.wait()
         }
     }
+}
+
+/// Collective. Returns the `values` of the rank `sender` on the group's first rank, and nothing on the others.
+fn send_to_first_rank(group: &ProcessGroup, sender: usize, values: &Tensor) -> Result<Tensor> {
+    let (mut sent, mut received) = (vec![0; group.size], vec![0; group.size]);
+    sent[0] = if group.rank == sender { values.size1()? } else { 0 };
+    received[sender] = if group.rank == 0 { values.size1()? } else { 0 };
+    group.all_to_all(&values.f_narrow(0, 0, sent[0])?, &sent, &received)
 }
 
 /// Returns the type of the exported weights. An adapter is small, so by default it stays in fp32, as in PEFT.

@@ -47,7 +47,7 @@ impl Engine {
         let mut places = Vec::new();
         for (index, unit) in model.units.iter().enumerate() {
             // Replicas take turns, so that each unit is written once.
-            let is_own = index % unit.layout.replicas == unit.layout.own_replica;
+            let is_own = index % unit.layout.grid.replicas == unit.layout.own_replica();
             if !is_own || !(is_frozen || unit.training.is_some()) {
                 continue;
             }

@@ -7,6 +7,7 @@ use std::ops::Range;
 use tch::Kind;
 
 use crate::activity;
+use crate::engine::parallel::grid::{Arrangement, RankGrid};
 use crate::model::{ModelSpec, Param, ParamRole};
 use crate::ops::{BlockFormat, Compute, MOMENT_BLOCK, ParamId};
 use crate::recipe::{ModelSettings, Offload, OptimizerState, PERSIST_BELOW, Recipe, ShardRanks, Sharding};
@@ -32,6 +33,8 @@ pub struct Placement {
     pub optimizer_offload: Offload,
     /// The ranks over which one copy is sharded, if those are not all.
     pub(crate) shard_ranks: Option<ShardRanks>,
+    /// The ranks among which the experts are divided, if that has been chosen.
+    pub(crate) expert_ranks: Option<usize>,
     /// Whole gradients stay unreduced until a step's last pass, up to this many bytes. FSDP calls that `no_sync`.
     pub(crate) gradient_budget: u64,
     /// Up to this many bytes of the optimizer's state are exempt from `optimizer_offload`.
@@ -48,6 +51,7 @@ impl Default for Placement {
             offload: Offload::None,
             optimizer_offload: Offload::None,
             shard_ranks: None,
+            expert_ranks: None,
             gradient_budget: 0,
             optimizer_budget: 0,
             optimizer_state: OptimizerState::Fp32,
@@ -58,10 +62,13 @@ impl Default for Placement {
 impl Placement {
     /// A key on "auto" takes the value that holds no more than the shards, from which the planner starts.
     pub(crate) fn of(settings: &ModelSettings) -> Self {
-        let ModelSettings { sharding, shard_ranks, persist_below, persist_budget, offload, .. } = *settings;
+        let ModelSettings {
+            sharding, shard_ranks, expert_ranks, persist_below, persist_budget, offload, ..
+        } = *settings;
         Self {
             sharding,
-            shard_ranks,
+            shard_ranks: shard_ranks.0,
+            expert_ranks: expert_ranks.0,
             persist_below,
             persist_budget: persist_budget.0.map_or(0, |bytes| bytes.0),
             offload,
@@ -92,6 +99,8 @@ pub(in crate::engine) struct UnitClass {
     pub is_adapter: bool,
     /// Whether the tensors are buffers, which stay in fp32.
     pub is_buffer: bool,
+    /// Whether the parameters are experts that are divided among ranks, so that each rank's unit has only its own.
+    pub is_divided: bool,
 }
 
 /// The layout of parameters that travel together as one flat buffer. Lengths and ranges count the parameters'
@@ -99,8 +108,10 @@ pub(in crate::engine) struct UnitClass {
 #[derive(Clone)]
 pub(in crate::engine) struct UnitLayout {
     pub class: UnitClass,
-    pub params: Vec<(ParamId, Range<usize>)>,
-    /// The length, with the padding at the end that lets the unit split into equal, aligned shards.
+    /// For each owner of divided experts, its parameters with their places. Any other unit has one such list.
+    pub params_by_owner: Vec<Vec<(ParamId, Range<usize>)>>,
+    /// The length, with the padding at the end that lets the unit split into equal, aligned shards. It is the same for
+    /// all owners, so that every rank places the unit alike.
     pub len: usize,
     unpadded_len: usize,
     /// Each parameter and each shard begins at a multiple of this, so a block of weights or of moments is the same on any ranks.
@@ -119,11 +130,8 @@ pub(in crate::engine) struct UnitLayout {
     pub defers_reduction: bool,
     pub offload: Offload,
     pub optimizer_offload: Offload,
-    pub shards: usize,
-    own_shard: usize,
-    /// The number of ranks that hold each shard.
-    pub replicas: usize,
-    pub own_replica: usize,
+    pub grid: RankGrid,
+    rank: usize,
 }
 
 /// The part of a parameter that lies in this rank's shard.
@@ -143,8 +151,7 @@ pub(in crate::engine) struct LayoutOptions<'placement> {
     pub kind: Kind,
     pub rank: usize,
     pub ranks: usize,
-    /// The number of shards, which divides `ranks`.
-    pub shards: usize,
+    pub arrangement: Arrangement,
 }
 
 impl UnitLayout {
@@ -157,29 +164,33 @@ impl UnitLayout {
             param.is_adapter().then_some((param.stage, param.role != ParamRole::Down))
         });
         for (index, param) in params {
+            let is_divided = param.role == ParamRole::Expert && options.arrangement.expert_ranks > 1;
             let class = UnitClass {
-                stage: (param.len() > options.placement.persist_below).then_some(param.stage),
+                stage: (is_divided || param.len() > options.placement.persist_below).then_some(param.stage),
                 trained: options.trains && !param.frozen,
                 frozen: param.frozen,
                 quantized: param.quantized,
                 is_adapter: param.is_adapter(),
                 is_buffer: param.is_buffer(),
+                is_divided,
             };
             let unit_index = units.iter().rposition(|unit| unit.class == class).unwrap_or_else(|| {
                 units.push(Self::empty(class, spec.is_synced_with_policy, options));
                 units.len() - 1
             });
             let unit = &mut units[unit_index];
-            unit.params.push((ParamId(index), unit.len..unit.len + param.len()));
+            let neighbours = &mut unit.params_by_owner[param.owner(unit.grid.owners)];
+            let start = neighbours.last().map_or(0, |(_, place)| place.end.next_multiple_of(unit.alignment));
+            neighbours.push((ParamId(index), start..start + param.len()));
             // An LM head that is tied to the embedding belongs to the first stage.
             unit.has_only_matmuls &=
                 param.role == ParamRole::Linear || (param.role == ParamRole::VocabMatrix && param.stage > 0);
-            unit.len += param.len().next_multiple_of(unit.alignment);
+            unit.len = unit.len.max((start + param.len()).next_multiple_of(unit.alignment));
         }
 
         for unit in &mut units {
             unit.unpadded_len = unit.len;
-            unit.len = unit.len.next_multiple_of(unit.alignment * unit.shards);
+            unit.len = unit.len.next_multiple_of(unit.alignment * unit.grid.shards);
         }
         Self::place(&mut units, options.placement);
         units
@@ -192,8 +203,11 @@ impl UnitLayout {
             budget.checked_sub(bytes as u64).map(|left| *budget = left).is_some()
         };
         for unit in units {
-            let is_kept =
-                unit.class.stage.is_none() || take(&mut persist_budget, unit.bytes(unit.unpadded_len));
+            // A rank's own experts need no all-gather, and so no budget.
+            let is_own = unit.class.is_divided && unit.is_whole() && placement.offload == Offload::None;
+            let is_kept = unit.class.stage.is_none()
+                || is_own
+                || take(&mut persist_budget, unit.bytes(unit.unpadded_len));
             // An adapter is too small for offloading to repay its traffic.
             unit.offload = if is_kept || unit.class.is_adapter { Offload::None } else { placement.offload };
             unit.persistent =
@@ -208,11 +222,12 @@ impl UnitLayout {
     fn empty(
         class: UnitClass,
         is_synced: bool,
-        LayoutOptions { placement, kind, rank, ranks, shards, .. }: LayoutOptions,
+        LayoutOptions { placement, kind, rank, ranks, arrangement, .. }: LayoutOptions,
     ) -> Self {
+        let grid = RankGrid::new(arrangement, class.is_divided, ranks);
         Self {
             class,
-            params: Vec::new(),
+            params_by_owner: vec![Vec::new(); grid.owners],
             len: 0,
             unpadded_len: 0,
             // A reference that is synced with the policy must be laid out as that is.
@@ -233,11 +248,24 @@ impl UnitLayout {
             defers_reduction: false,
             offload: Offload::None,
             optimizer_offload: Offload::None,
-            shards,
-            own_shard: rank % shards,
-            replicas: ranks / shards,
-            own_replica: rank / shards,
+            grid,
+            rank,
         }
+    }
+
+    /// Returns the parameters of this rank's unit, with their places.
+    pub fn params(&self) -> &[(ParamId, Range<usize>)] {
+        &self.params_by_owner[self.rank % self.grid.owners]
+    }
+
+    /// Yields the parameters of all owners' units.
+    pub fn all_params(&self) -> impl Iterator<Item = &(ParamId, Range<usize>)> {
+        self.params_by_owner.iter().flatten()
+    }
+
+    /// Returns which copy of the unit this rank's shard belongs to.
+    pub fn own_replica(&self) -> usize {
+        self.rank / (self.grid.owners * self.grid.shards)
     }
 
     /// Returns how many of the buffer's elements hold this many of the parameters' elements.
@@ -250,12 +278,12 @@ impl UnitLayout {
     }
 
     pub fn shard_len(&self) -> usize {
-        self.len / self.shards
+        self.len / self.grid.shards
     }
 
     /// Returns whether this rank's shard is the whole unit.
     pub fn is_whole(&self) -> bool {
-        self.shards == 1
+        self.grid.shards == 1
     }
 
     /// Returns whether a backward pass can add to the unit's own gradient, once that is on the device. Otherwise it needs an fp32 buffer.
@@ -300,8 +328,8 @@ impl UnitLayout {
 
     /// Yields the pieces that lie in a part of the shard.
     pub fn pieces_in(&self, part: Range<usize>) -> impl Iterator<Item = ShardPiece> {
-        let shard_start = self.own_shard * self.shard_len();
-        self.params.iter().filter_map(move |(param, place)| {
+        let shard_start = self.rank / self.grid.owners % self.grid.shards * self.shard_len();
+        self.params().iter().filter_map(move |(param, place)| {
             let start = place.start.max(shard_start + part.start);
             let end = place.end.min(shard_start + part.end);
             (start < end).then(|| ShardPiece {
@@ -328,7 +356,7 @@ pub(in crate::engine) fn windows(len: usize) -> impl Iterator<Item = Range<usize
 pub(in crate::engine) fn units_of_stages(spec: &ModelSpec, units: &[&UnitLayout]) -> Vec<Vec<usize>> {
     let mut unit_of_param = vec![0; spec.params.len()];
     for (index, unit) in units.iter().enumerate() {
-        for (id, _) in &unit.params {
+        for (id, _) in unit.all_params() {
             unit_of_param[id.0] = index;
         }
     }

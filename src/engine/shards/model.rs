@@ -12,8 +12,8 @@ use tch::Tensor;
 use super::buffer::BufferAllocator;
 use super::layout::{LayoutOptions, UnitLayout, units_of_stages};
 use super::unit::{TrainingState, Unit};
-use crate::engine::Placement;
 use crate::engine::decoder::Decoder;
+use crate::engine::{Arrangement, Placement};
 use crate::error::{Error, Result, bad_input};
 use crate::model::{HfAssets, ModelSource, ModelSpec, Param, WeightFiles};
 use crate::ops::{Compute, TeacherHead};
@@ -35,6 +35,7 @@ pub struct Model {
     pub(crate) teacher: Option<Rc<TeacherHead>>,
     /// The time spent in this model's passes and updates. It is unknown on a GPU, which runs behind the host.
     pub(crate) busy: Option<Duration>,
+    pub(crate) arrangement: Arrangement,
     pub(in crate::engine) units: Vec<Rc<Unit>>,
     /// Number of leading units shared with the base model.
     shared_units: usize,
@@ -79,7 +80,7 @@ pub(in crate::engine) struct LoadContext<'engine> {
     pub compute: Compute,
     pub rank: usize,
     pub ranks: usize,
-    pub shards: usize,
+    pub arrangement: Arrangement,
     pub offload_dir: &'engine Path,
     pub held_bytes: &'engine Rc<Cell<usize>>,
 }
@@ -97,7 +98,7 @@ impl Model {
         fill: impl Fn(&Unit) -> Result<()>,
     ) -> Result<Self> {
         let LoadRequest { source, placement, trains, base } = request;
-        let LoadContext { compute, rank, ranks, shards, offload_dir, held_bytes } = *context;
+        let LoadContext { compute, rank, ranks, arrangement, offload_dir, held_bytes } = *context;
         let spec = source.spec.clone();
         let mut units = base.map(|base| base.base_units(held_bytes)).transpose()?.unwrap_or_default();
         let shared_units = units.len();
@@ -105,7 +106,7 @@ impl Model {
         source.open_ngram_tables()?;
 
         // All units are allocated before any is filled, so that a lack of memory shows at once.
-        let options = LayoutOptions { placement, trains, kind: compute.kind, rank, ranks, shards };
+        let options = LayoutOptions { placement, trains, kind: compute.kind, rank, ranks, arrangement };
         let allocator = BufferAllocator::new(compute.device, offload_dir);
         for layout in UnitLayout::of_model(&spec, |param| base.is_none() || param.is_adapter(), options) {
             units.push(Rc::new(Unit::allocate(layout, &allocator, compute.device, held_bytes)?));
@@ -128,6 +129,7 @@ impl Model {
             dropout_seed: None,
             teacher: None,
             busy: (!compute.device.is_cuda()).then_some(Duration::ZERO),
+            arrangement,
             units,
             shared_units,
             updates: 0,
@@ -148,6 +150,11 @@ impl Model {
         Ok(units)
     }
 
+    /// Returns whether each rank owns only some of the experts, so that no rank can run the model alone.
+    pub(crate) fn divides_experts(&self) -> bool {
+        self.arrangement.expert_ranks > 1
+    }
+
     pub(in crate::engine) fn layouts(&self) -> Vec<&UnitLayout> {
         self.units.iter().map(|unit| &unit.layout).collect()
     }
@@ -163,7 +170,7 @@ impl Model {
 
     pub(crate) fn persistent_params(&self) -> impl Iterator<Item = &Param> {
         let persistent = self.units.iter().filter(|unit| unit.layout.persistent);
-        persistent.flat_map(|unit| &unit.layout.params).map(|(id, _)| &self.spec.params[id.0])
+        persistent.flat_map(|unit| unit.layout.all_params()).map(|(id, _)| &self.spec.params[id.0])
     }
 
     pub(crate) fn counters(&self) -> GatherCounters {
@@ -199,7 +206,7 @@ impl Model {
 
     /// Returns the stage at which the backward pass ends, or an error for a frozen model.
     pub(in crate::engine) fn first_trained_stage(&self) -> Result<usize> {
-        let trained = self.trained_units().flat_map(|(unit, _)| &unit.layout.params);
+        let trained = self.trained_units().flat_map(|(unit, _)| unit.layout.all_params());
         match trained.map(|(id, _)| self.spec.params[id.0].stage).min() {
             Some(stage) => Ok(stage),
             None => bad_input!("this model is frozen; add it with `add_trainable` to train it"),

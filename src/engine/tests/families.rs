@@ -4,7 +4,7 @@ use super::numbers::worst_gradient;
 use super::*;
 
 // Each list has a test of its own, so that none comes near the time limit.
-const LIKE_LLAMA: &[&str] = &[
+pub(super) const LIKE_LLAMA: &[&str] = &[
     "qwen2",
     "qwen2-older",
     "qwen3",
@@ -18,9 +18,9 @@ const LIKE_LLAMA: &[&str] = &[
     "olmo2",
     "olmo3-older",
 ];
-const GEMMAS_AND_T5: &[&str] =
+pub(super) const GEMMAS_AND_T5: &[&str] =
     &["gemma2", "gemma2-aligned", "gemma3", "gemma3-older", "gemma4", "gemma4-moe-older", "t5", "flan-t5"];
-const MIXTURES: &[&str] = &[
+pub(super) const MIXTURES: &[&str] = &[
     "mixtral",
     "qwen2-moe",
     "qwen3-moe",
@@ -30,8 +30,9 @@ const MIXTURES: &[&str] = &[
     "glm4-moe",
     "glm4-moe-lite",
 ];
-const HYBRIDS: &[&str] = &["qwen3-next", "qwen3_5", "qwen3_5-moe", "lfm2-older", "lfm2-moe", "lfm3"];
-const QWEN4_AND_NEMOTRON: &[&str] = &["qwen4", "qwen4-moe", "nemotron-h", "nemotron-h-older"];
+pub(super) const HYBRIDS: &[&str] =
+    &["qwen3-next", "qwen3_5", "qwen3_5-moe", "lfm2-older", "lfm2-moe", "lfm3"];
+pub(super) const QWEN4_AND_NEMOTRON: &[&str] = &["qwen4", "qwen4-moe", "nemotron-h", "nemotron-h-older"];
 const MULTIMODAL: &[&str] = &[
     "gemma3-vision",
     "gemma4-vision",
@@ -45,7 +46,7 @@ const MULTIMODAL: &[&str] = &[
 ];
 
 /// The loss whose gradients the fixtures hold.
-fn with_balancing(logprobs: &LogProbs) -> Result<Tensor> {
+pub(super) fn with_balancing(logprobs: &LogProbs) -> Result<Tensor> {
     Ok(logprobs.aux_loss.iter().fold(loss(logprobs)?, |sum, aux_loss| sum + aux_loss.sum(None) * 7.0))
 }
 

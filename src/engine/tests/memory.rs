@@ -79,7 +79,7 @@ fn what_is_on_disk_takes_no_memory_and_the_plan_counts_what_the_engine_holds_and
                         Some(tch::Kind::Float),
                         engine.compute,
                         ranks,
-                        ranks,
+                        Arrangement { shard_ranks: ranks, expert_ranks: 1 },
                     );
                     let plan = ModelPlan::new(&outline, false, scenario);
                     let step = Timeline::new(&outline, scenario, Speeds::of_cpu(1, 1), ranks)

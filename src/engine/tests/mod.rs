@@ -6,6 +6,7 @@ mod generation;
 mod guarantees;
 mod memory;
 mod numbers;
+mod parallel;
 
 use serde::Deserialize;
 use tch::Tensor;

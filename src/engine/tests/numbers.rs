@@ -6,6 +6,7 @@ use tch::Kind;
 
 use super::*;
 use crate::model::Param;
+use crate::ops::ParamId;
 
 /// The worst error of any parameter's gradient, relative to the largest element of that gradient.
 pub(super) fn gradient_error(engine: &Engine, model: &Model, name: &str) -> f64 {
@@ -23,6 +24,22 @@ pub(super) fn worst_gradient(
     mut expected: impl FnMut(&Param) -> Tensor,
 ) -> (f64, String) {
     let mut worst = (0.0, String::new());
+    for (id, ours) in whole_gradients(engine, model) {
+        let param = &model.spec.params[id.0];
+        let theirs = expected(param).flatten(0, -1);
+        let error =
+            f64::try_from((ours - &theirs).abs().max() / theirs.abs().max().clamp_min(1e-30)).unwrap();
+        assert!(error.is_finite(), "{}", param.name);
+        if error > worst.0 {
+            worst = (error, param.name.clone());
+        }
+    }
+    worst
+}
+
+/// Collective. Returns the flat gradient of each trained parameter, on the host.
+pub(super) fn whole_gradients(engine: &Engine, model: &Model) -> Vec<(ParamId, Tensor)> {
+    let mut gradients = Vec::new();
     // An offloaded gradient may still be on its way to the host.
     crate::torch::synchronize(engine.compute.device).unwrap();
     for (unit, training) in
@@ -31,19 +48,18 @@ pub(super) fn worst_gradient(
         let shard =
             training.gradient.read(0..unit.shard_len()).unwrap().to_device(engine.compute.device).copy();
         let all = engine.group.all_gather(&shard).unwrap().wait().unwrap().to_device(tch::Device::Cpu);
-        let whole = all.view([unit.replicas as i64, -1]).sum_dim_intlist(0, false, None);
-        for (id, place) in &unit.params {
-            let param = &model.spec.params[id.0];
-            let theirs = expected(param).flatten(0, -1);
-            let error = (whole.narrow(0, place.start as i64, place.len() as i64) - &theirs).abs().max();
-            let error = f64::try_from(error / theirs.abs().max().clamp_min(1e-30)).unwrap();
-            assert!(error.is_finite(), "{}", param.name);
-            if error > worst.0 {
-                worst = (error, param.name.clone());
-            }
+        let grid = [unit.grid.replicas, unit.grid.shards, unit.grid.owners, unit.shard_len()]
+            .map(|size| size as i64);
+        let by_owner = all.view(grid).sum_dim_intlist(0, false, None).transpose(0, 1).flatten(1, 2).unbind(0);
+        for (params, whole) in unit.params_by_owner.iter().zip(by_owner) {
+            gradients.extend(
+                params
+                    .iter()
+                    .map(|(id, place)| (*id, whole.narrow(0, place.start as i64, place.len() as i64))),
+            );
         }
     }
-    worst
+    gradients
 }
 
 #[test]

@@ -35,6 +35,8 @@ pub(crate) struct Seconds {
 pub(crate) struct TransferBytes {
     pub gathered_bytes: u64,
     pub reduced_bytes: u64,
+    /// The activations and their gradients that come by all-to-all, if routing is even.
+    pub exchanged_bytes: u64,
     pub host_bytes: u64,
     pub disk_bytes: u64,
 }
@@ -45,10 +47,12 @@ impl Cost {
             *own += times as f64 * theirs;
         }
         self.kernels = self.kernels + other.kernels * times as f64;
-        let TransferBytes { gathered_bytes, reduced_bytes, host_bytes, disk_bytes } = &mut self.traffic;
+        let TransferBytes { gathered_bytes, reduced_bytes, exchanged_bytes, host_bytes, disk_bytes } =
+            &mut self.traffic;
         for (own, theirs) in [
             (gathered_bytes, other.traffic.gathered_bytes),
             (reduced_bytes, other.traffic.reduced_bytes),
+            (exchanged_bytes, other.traffic.exchanged_bytes),
             (host_bytes, other.traffic.host_bytes),
             (disk_bytes, other.traffic.disk_bytes),
         ] {

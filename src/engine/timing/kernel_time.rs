@@ -109,10 +109,11 @@ impl<'model> KernelTimer<'model> {
         if self.compute.uses_fp8 && direction != Direction::Decoding { stage.dense_weights } else { 0.0 }
     }
 
-    /// Returns whether decoding steps are CUDA graphs. Experts without a grouped matmul need the host in each layer.
+    /// Returns whether decoding steps are CUDA graphs. Experts that are divided among ranks or lack a grouped matmul need the host in each layer.
     fn replays_decoding(&self) -> bool {
         let has_experts = self.model.spec.widths.iter().any(|sizes| sizes.experts.is_some());
-        self.compute.takes(FastPath::Graphs) && (!has_experts || self.compute.groups_experts())
+        let need_host = self.model.arrangement.expert_ranks > 1 || !self.compute.groups_experts();
+        self.compute.takes(FastPath::Graphs) && !(has_experts && need_host)
     }
 
     /// Returns the time that a GPU loses to so many `launches`, whose kernels work for `busy` seconds. The host issues
@@ -122,9 +123,9 @@ impl<'model> KernelTimer<'model> {
     }
 
     /// Returns the time in which the head's backward computes those logits again that its forward did not keep.
-    pub fn recompute_logits(&self, head: &StageMatmuls, size: PackSize) -> f64 {
+    pub fn recompute_logits(&self, head: &StageMatmuls, size: PackSize, context_ranks: usize) -> f64 {
         let forward = head.forward_flops(size) / self.speeds.matmul_flops(self.compute.matmul_kind);
-        LogitBytes::recomputed_share(head.rows(size) * head.outputs) * forward
+        LogitBytes::recomputed_share(context_ranks as f64 * head.rows(size) * head.outputs) * forward
     }
 
     fn count(&self, index: usize, size: PackSize, direction: Direction) -> KernelCount {

@@ -1,6 +1,7 @@
 //! Estimates one rank's time and traffic for one model, from the engine's own layout and schedule.
 
 mod cost;
+mod exchanges;
 mod kernel_time;
 mod speeds;
 mod timeline;

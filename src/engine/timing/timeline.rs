@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use super::exchanges::ExchangeTimer;
 use super::kernel_time::{Direction, KernelTimer};
 use super::{Cost, Seconds, Speeds};
 use crate::engine::schedule::{Event, Keep, PassKind, Transfer};
@@ -36,7 +37,7 @@ pub(crate) struct Timeline<'model> {
     model: &'model ModelOutline,
     scenario: Scenario,
     kernels: KernelTimer<'model>,
-    ranks_per_machine: usize,
+    exchanges: ExchangeTimer,
     /// For each unit, whether its persistent copy is up to date.
     is_gathered: Vec<bool>,
     /// For each unit, whether an unreduced gradient is left from an earlier pass.
@@ -69,7 +70,12 @@ impl<'model> Timeline<'model> {
             model,
             scenario,
             kernels: KernelTimer::new(model, scenario, speeds),
-            ranks_per_machine,
+            exchanges: ExchangeTimer {
+                compute: scenario.compute,
+                speeds,
+                ranks_per_machine,
+                expert_ranks: model.arrangement.expert_ranks,
+            },
             is_gathered: model.units.iter().map(|unit| unit.persistent && !unit.class.trained).collect(),
             has_gradient: vec![false; model.units.len()],
             cost: Cost::default(),
@@ -111,7 +117,7 @@ impl<'model> Timeline<'model> {
         let mut cost = self.pass(PassKind::GatherAll, prompts);
         let mut forward = Cost::default();
         for stage in 0..self.model.matmuls.0.len() {
-            forward.add(self.kernels.stage(stage, step * turns.recip(), Direction::Decoding), 1);
+            forward.add(self.stage(stage, step * turns.recip(), 1, Direction::Decoding), 1);
         }
         cost.add(forward, (steps as f64 * turns) as u64);
         let sampling = cost.seconds.total() + steps as f64 * cached_bytes / self.kernels.speeds.memory_bytes;
@@ -128,7 +134,18 @@ impl<'model> Timeline<'model> {
         cost
     }
 
+    /// Times a stage's kernels and its all-to-alls, on one of `context_ranks` ranks that has `size` of a pack.
+    fn stage(&self, index: usize, size: PackSize, context_ranks: usize, direction: Direction) -> Cost {
+        let stage = &self.model.matmuls.0[index];
+        let mut cost = self.kernels.stage(index, size, direction);
+        cost.add(self.exchanges.of_heads(stage, size, context_ranks, cost.seconds.attention), 1);
+        cost.add(self.exchanges.of_experts(stage, size, direction), 1);
+        cost
+    }
+
     fn pass(&mut self, kind: PassKind, size: PackSize) -> Cost {
+        let context_ranks = if let PassKind::GatherAll = kind { 1 } else { self.scenario.pack.context_ranks };
+        let size = size.shared_by(context_ranks);
         let model = self.model;
         let is_recomputed = |stage, before| kind.keep(&model.spec, stage, before) == Keep::Inputs;
         for event in model.schedule(kind) {
@@ -138,17 +155,21 @@ impl<'model> Timeline<'model> {
                     continue;
                 }
                 Event::Loss => continue,
-                Event::Forward(stage) => (stage, self.kernels.stage(stage, size, Direction::Forward)),
-                Event::Backward(stage) => (stage, self.kernels.stage(stage, size, Direction::Backward)),
+                Event::Forward(stage) => (stage, self.stage(stage, size, context_ranks, Direction::Forward)),
+                Event::Backward(stage) => {
+                    (stage, self.stage(stage, size, context_ranks, Direction::Backward))
+                }
             };
             if event == Event::Backward(model.matmuls.0.len() - 1) {
-                cost.seconds.recomputation = self.kernels.recompute_logits(&model.matmuls.0[stage], size);
+                cost.seconds.recomputation =
+                    self.kernels.recompute_logits(&model.matmuls.0[stage], size, context_ranks);
             }
             if is_recomputed(stage, self.scenario.recompute_before) {
                 if event == Event::Backward(stage) {
-                    let again = self.kernels.stage(stage, size, Direction::Forward);
+                    let again = self.stage(stage, size, context_ranks, Direction::Forward);
                     cost.seconds.recomputation = again.seconds.total();
                     cost.kernels = cost.kernels + again.kernels;
+                    cost.traffic.exchanged_bytes += again.traffic.exchanged_bytes;
                 }
                 cost.seconds.offloading = self.move_inputs(stage, size, cost.seconds.total());
             }
@@ -198,7 +219,7 @@ impl<'model> Timeline<'model> {
             Transfer::WaitForReduceScatter(index) => {
                 let unit = &units[index];
                 if self.scenario.needs_gradient_buffer(unit) {
-                    let additions = if self.scenario.on_gpu() { 1 } else { unit.shards };
+                    let additions = if self.scenario.on_gpu() { 1 } else { unit.grid.shards };
                     self.move_memory(additions * (4 * unit.shard_len() + 2 * unit.gradient_bytes()));
                 }
                 self.store_gradient(Link::Shards, index);
@@ -207,8 +228,8 @@ impl<'model> Timeline<'model> {
                 let unit = &units[index];
                 self.copy(Link::Upload, index, unit.gradient_bytes());
                 self.wait(Link::Upload, index);
-                let bytes =
-                    2 * self.scenario.reduced_bytes(unit.shard_len()) * (unit.replicas - 1) / unit.replicas;
+                let bytes = 2 * self.scenario.reduced_bytes(unit.shard_len()) * (unit.grid.replicas - 1)
+                    / unit.grid.replicas;
                 self.cost.traffic.reduced_bytes += bytes as u64;
                 self.collective(Link::Replicas, index, bytes);
             }
@@ -249,7 +270,7 @@ impl<'model> Timeline<'model> {
             let mut kernels = bytes / memory_rate;
             if self.scenario.on_gpu() && !on_host {
                 // One launch takes the gradient's norm, and one updates each parameter that lies in the shard.
-                let launches = 1.0 + (unit.params.len() as f64 / unit.shards as f64).ceil();
+                let launches = 1.0 + (unit.params().len() as f64 / unit.grid.shards as f64).ceil();
                 self.cost.kernels = self.cost.kernels + KernelCount { launches, bytes };
                 kernels += self.kernels.time_of_launches(launches, kernels);
             }
@@ -293,12 +314,13 @@ impl<'model> Timeline<'model> {
         if bytes == 0 {
             return;
         }
-        let unit = &self.model.units[index];
+        let grid = self.model.units[index].grid;
         let speeds = self.kernels.speeds;
-        let (members, on_this_machine) = match link {
-            Link::Replicas => (unit.replicas, self.ranks_per_machine.div_ceil(unit.shards)),
-            _ => (unit.shards, self.ranks_per_machine),
+        let (members, stride) = match link {
+            Link::Replicas => (grid.replicas, grid.owners * grid.shards),
+            _ => (grid.shards, grid.owners),
         };
+        let on_this_machine = self.exchanges.ranks_per_machine.div_ceil(stride);
         // A ring enters each machine once, and so can use the network adapters of all its members there.
         let network = if members > on_this_machine {
             speeds.between_machines_bytes * on_this_machine as f64

@@ -452,6 +452,11 @@ impl Stage for T5Head {
     }
 
     fn footprint(&self, compute: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
-        Footprint::of_head(compute, tokens / 2, self.t5.hidden_size as usize, self.t5.vocabulary as usize)
+        Footprint::of_head(
+            compute,
+            PackBound::of_one_sequence(tokens / 2),
+            self.t5.hidden_size as usize,
+            self.t5.vocabulary as usize,
+        )
     }
 }

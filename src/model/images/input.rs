@@ -68,7 +68,7 @@ impl ImageInput {
         [PROCESS_BYTES + self.size.bytes(compute.kind, source.most_tokens()), on_host]
     }
 
-    /// Returns the upload of the rows that images have in the pack and of their embeddings, if the pack has any.
+    /// Returns the upload of the rows that images have among this rank's tokens and of their embeddings, if there are any.
     pub(in crate::model) fn upload<'pass>(
         &'pass self,
         compute: Compute,
@@ -78,11 +78,19 @@ impl ImageInput {
             let source = self
                 .source()
                 .ok_or(Error::Failure("a model was given no images, which is a bug in zrl".into()))?;
-            let images = pack.images();
-            let rows = index_tensor(images.iter().flat_map(|image| image.rows.iter().copied()))?;
-            Ok(vec![rows, Tensor::f_cat(&source.embeddings(compute, &images)?, 1)?])
+            let own = pack.own_tokens();
+            let is_own = |&row: &u32| own.contains(&(row as usize));
+            let mut images = pack.images();
+            images.retain(|image| image.rows.iter().any(is_own));
+            // The first and the last image may lie partly in another rank's tokens.
+            let all_rows = || images.iter().flat_map(|image| image.rows.iter().copied());
+            let rows = index_tensor(all_rows().filter(is_own).map(|row| row - own.start as u32))?;
+            let first = all_rows().take_while(|row| !is_own(row)).count();
+            let embeddings = Tensor::f_cat(&source.embeddings(compute, &images)?, 1)?;
+            let embeddings = embeddings.f_narrow(1, first as i64, rows.size1()?)?;
+            Ok(vec![rows, embeddings])
         };
-        has_images(&pack.tokens).then(|| Upload::new("the images' embeddings", (), build))
+        has_images(&pack.tokens[pack.own_tokens()]).then(|| Upload::new("the images' embeddings", (), build))
     }
 
     /// Replaces the rows of the image tokens in the fp32 `stream` by their embeddings.

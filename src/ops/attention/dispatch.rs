@@ -6,13 +6,16 @@ use super::kernel_call::takes_cudnn;
 use super::portable::{PortableAttention, QUERIES_IN_A_BLOCK, key_rows_upload};
 use super::spans::{self, KeySelection};
 use crate::error::Result;
+use crate::ops::context::exchange::columns_of;
 use crate::ops::device::cpu;
+use crate::ops::linear::projected::try_map;
 use crate::ops::{Compute, Cpu, FastPath, Graph, Heads, OpKind, Value};
 use crate::pack::{Pack, PackBound, Upload};
 use crate::torch::CudnnShape;
 
 /// Returns the uploads that a layer with these heads needs to attend over a pack. A decoding step has its page tables instead.
 pub(crate) fn attention_uploads(compute: Compute, pack: &Pack, heads: Heads) -> Vec<Upload<'_>> {
+    let heads = heads.own_share(pack);
     if pack.is_decoding() || heads.cpu_kernel(compute).is_some() {
         Vec::new()
     } else if flash::is_supported(compute, heads) {
@@ -30,6 +33,9 @@ impl Heads {
     /// Returns the peak bytes that attention needs besides its inputs and their gradients, and how many of
     /// those it keeps for the backward pass.
     pub fn working_bytes(self, compute: Compute, pack: PackBound) -> (usize, usize) {
+        if pack.context_ranks > 1 {
+            return self.largest_share(pack.context_ranks).working_bytes(compute, pack.whole());
+        }
         if flash::is_supported(compute, self) {
             return self.working_bytes_of_flash(compute, pack);
         }
@@ -99,7 +105,8 @@ impl Graph<'_> {
         heads: Heads,
         pack: &Pack,
     ) -> Result<[Value; 2]> {
-        let mut visible = [key, value].map(Value::shallow_clone);
+        let mut visible = self.keys_of_own_heads([key, value], heads, pack)?;
+        let heads = heads.own_share(pack);
         if let Some(prefill) = pack.prefill() {
             visible = self.prefill_cache(0, [key, value], heads, prefill)?;
         }
@@ -110,16 +117,53 @@ impl Graph<'_> {
         }
     }
 
+    /// Returns the keys and values of all tokens for the heads that this rank attends with.
+    pub(super) fn keys_of_own_heads(
+        &mut self,
+        inputs: [&Value; 2],
+        heads: Heads,
+        pack: &Pack,
+    ) -> Result<[Value; 2]> {
+        let Some(shared) = self.shared_heads(heads.query, heads.key_value, pack)? else {
+            return Ok(inputs.map(Value::shallow_clone));
+        };
+        try_map(inputs, |input| {
+            self.tokens_to_heads(
+                input,
+                shared.exchange(|share| vec![columns_of(&share.groups, heads.head_dim, 0)]),
+            )
+        })
+    }
+
+    /// Runs `attend` on the queries of all tokens for this rank's heads, and returns the results of all heads for its own tokens.
+    pub(super) fn with_own_heads(
+        &mut self,
+        query: &Value,
+        heads: Heads,
+        pack: &Pack,
+        attend: impl FnOnce(&mut Self, &Value, Heads) -> Result<Value>,
+    ) -> Result<Value> {
+        let Some(shared) = self.shared_heads(heads.query, heads.key_value, pack)? else {
+            return attend(self, query, heads);
+        };
+        let query = self.tokens_to_heads(query, shared.of_heads(heads.head_dim))?;
+        let output = attend(self, &query, heads.own_share(pack))?;
+        self.heads_to_tokens(&output, shared.of_results(heads.head_dim))
+    }
+
     /// Computes causal attention over keys and values from `rotated_heads`. The query and the output have
     /// the shape `[tokens, heads * head width]`.
     pub fn attend(&mut self, inputs: [&Value; 3], heads: Heads, pack: &Pack) -> Result<Value> {
         if let Some(step) = pack.decode() {
             return self.attend_to_cache(inputs.map(|input| &input.tensor), heads, step);
         }
-        if flash::is_supported(self.compute, heads) {
-            return self.attend_with_flash(inputs, heads, pack);
-        }
-        self.attend_in_place(inputs, heads, None, pack)
+        let [query, key, value] = inputs;
+        self.with_own_heads(query, heads, pack, |graph, query, heads| {
+            if flash::is_supported(graph.compute, heads) {
+                return graph.attend_with_flash([query, key, value], heads, pack);
+            }
+            graph.attend_in_place([query, key, value], heads, None, pack)
+        })
     }
 
     /// Attends with the kernels whose keys and values are the rows that `Pack::keys` names.

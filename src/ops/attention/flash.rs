@@ -78,11 +78,8 @@ impl Graph<'_> {
         let count = heads.query / of_a_call.query;
         let layouts = KeyLayout::new(self.compute, pack, heads).calls();
         let lists = self.uploaded(calls_upload(self.compute, pack, of_a_call))?;
-        // The tape must not hold a view of the gathered weights.
-        let copy = |id| -> Result<_> {
-            Ok(self.weights.value(id)?.f_to_dtype(Kind::Float, false, true)?.f_view([count, -1, 1])?)
-        };
-        let sinks = heads.sinks.map(copy).transpose()?;
+        let sinks =
+            heads.copy_of_sinks(self.weights)?.map(|sinks| sinks.f_view([count, -1, 1])).transpose()?;
 
         let mut output = Tensor::new();
         let mut groups = Vec::new();
@@ -105,9 +102,7 @@ impl Graph<'_> {
                 let inputs = try_map(saved.each_ref(), |all| take_group(all, index, count))?;
                 let [output, grad_output] =
                     try_map([&output, &grad_output], |all| take_group(all, index, count))?;
-                if let Some((sinks, sum)) =
-                    sinks.as_ref().zip(heads.sinks.and_then(|id| weights.gradient(id)))
-                {
+                if let Some((sinks, sum)) = sinks.as_ref().zip(heads.gradient_of_sinks(weights)?) {
                     let probs = sinks.f_select(0, index)?.f_sub(&group.log_sum_exp)?.f_exp()?;
                     let along = fp32(&grad_output)?.f_mul(&output)?.f_sum_dim_intlist(2, false, None)?;
                     let of_sinks = along.f_mul(&probs.f_tr()?)?.f_sum_dim_intlist(0, false, None)?;

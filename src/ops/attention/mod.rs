@@ -16,5 +16,6 @@ mod prefill;
 pub(super) mod relative;
 pub(super) mod rope;
 pub(super) mod self_attention;
+mod sinks;
 pub(super) mod spans;
 mod sparse;

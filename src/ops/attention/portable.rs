@@ -101,12 +101,8 @@ impl PortableAttention {
         let future = Tensor::f_full([side, side], f64::NEG_INFINITY, (compute.matmul_kind, compute.device))?;
         let key_rows =
             weights.prepared.borrow().get(key_rows_upload(pack), compute.device)?[0].shallow_clone();
-        let mut sinks = None;
-        if let Some(id) = heads.sinks {
-            // The tape must not hold a view of the gathered weights.
-            let copy = weights.value(id)?.f_to_dtype(Kind::Float, false, true)?;
-            sinks = Some(copy.f_view([heads.key_value, 1, -1, 1])?);
-        }
+        let by_group = |sinks: Tensor| sinks.f_view([heads.key_value, 1, -1, 1]);
+        let sinks = heads.copy_of_sinks(weights)?.map(by_group).transpose()?;
         Ok(Self {
             compute,
             heads,
@@ -151,9 +147,7 @@ impl PortableAttention {
 
             compute.add_matmul(&block.keys_of(&grad_value)?, &probs.f_mt()?, &grad_output)?;
             let grad_probs = grad_output.f_bmm(&block.keys_of(&value)?.f_mt()?)?;
-            if let Some((of_sinks, mut sum)) =
-                of_sinks.zip(self.heads.sinks.and_then(|id| weights.gradient(id)))
-            {
+            if let Some((of_sinks, mut sum)) = of_sinks.zip(self.heads.gradient_of_sinks(weights)?) {
                 let along = fp32(&grad_probs)?.f_mul(&probs)?.f_sum_dim_intlist(2, true, None)?;
                 let by_query = along.f_mul(&of_sinks)?.f_view([self.heads.key_value, block.queries, -1])?;
                 let _ = sum.f_sub_(&by_query.f_sum_dim_intlist(1, false, None)?.f_view([-1])?)?;

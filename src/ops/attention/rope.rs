@@ -5,6 +5,7 @@ use tch::{Kind, Tensor};
 
 use crate::error::Result;
 use crate::ops::device::cuda::HeadTransform;
+use crate::ops::tape::tiled::narrow;
 use crate::ops::{Compute, CudaKernels, FastPath, Graph, OpKind, Value};
 use crate::pack::{Pack, Upload, index_tensor};
 
@@ -40,14 +41,15 @@ impl Rope {
     pub fn upload<'pass>(&'pass self, pack: &'pass Pack) -> Upload<'pass> {
         let all = || self.frequencies.iter().chain(self.long.iter().flat_map(|(_, long)| long)).copied();
         Upload::new("RoPE's frequencies", all().map(f32::to_bits).collect::<Vec<_>>(), move || {
-            let positions = self.positions(pack)?.f_to_kind(Kind::Float)?;
+            let own = |of_all_tokens: Tensor| narrow(&of_all_tokens, 0, &pack.own_tokens());
+            let positions = own(self.positions(pack)?)?.f_to_kind(Kind::Float)?;
             let frequencies = Tensor::f_from_slice(&all().collect::<Vec<_>>())?;
             if self.long.is_none() {
                 return Ok(vec![positions, frequencies]);
             }
             let roots =
                 pack.segments.iter().flat_map(|segment| segment.tokens.clone().map(|_| segment.root as u32));
-            Ok(vec![positions, frequencies.f_view([2, -1])?, index_tensor(roots)?])
+            Ok(vec![positions, frequencies.f_view([2, -1])?, own(index_tensor(roots)?)?])
         })
     }
 

@@ -49,7 +49,7 @@ impl Graph<'_> {
         if let Some(step) = pack.decode() {
             return self.append_to_cache(projected, attention, step);
         }
-        if flash::is_supported(self.compute, heads) && pack.prefill().is_none() {
+        if flash::is_supported(self.compute, heads) && pack.prefill().is_none() && pack.split.is_none() {
             return self.prepare_heads(projected, attention, Some(pack));
         }
         let [query, key, value] = self.prepare_heads(projected, attention, None)?;

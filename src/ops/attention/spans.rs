@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
 use super::flash;
 use super::key_layout::{owner_of, runs_of};
@@ -124,12 +124,11 @@ impl Graph<'_> {
             tables: self.uploaded(spans_upload(kernels, pack, heads))?,
             selection: selection.map(|KeySelection { bits, step }| (bits, step)),
         };
-        let in_fp32 = |id| -> Result<_> { Ok(self.weights.value(id)?.f_to_dtype(Kind::Float, false, true)?) };
-        let sinks = heads.sinks.map(in_fp32).transpose()?;
+        let sinks = heads.copy_of_sinks(self.weights)?;
         let results = attention.forward(sinks.as_ref())?;
         Ok(self.record(OpKind::Attention, results[0].shallow_clone(), &inputs, move |gradient, weights| {
             let (gradients, projections) = attention.backward(&results, gradient)?;
-            if let Some((sinks, mut sum)) = sinks.zip(heads.sinks.and_then(|id| weights.gradient(id))) {
+            if let Some((sinks, mut sum)) = sinks.zip(heads.gradient_of_sinks(weights)?) {
                 let of_tokens = sinks.f_sub(&results[1])?.f_exp_()?.f_mul_(&projections)?;
                 let _ = sum.f_sub_(&of_tokens.f_sum_dim_intlist(0, false, None)?)?;
             }

@@ -12,6 +12,7 @@ use super::prefill::prefill_upload;
 use super::spans::{self, KeySelection};
 use crate::error::Result;
 use crate::ops::cache::kv::KvCache;
+use crate::ops::linear::projected::try_map;
 use crate::ops::{Compute, FastPath, Graph, Heads, OpKind, Projected, RotaryAttention, Value};
 use crate::pack::{Decode, PAGE_TOKENS, Pack, Upload};
 
@@ -31,7 +32,7 @@ impl IndexerShape {
             uploads.extend(match (pack.decode(), compute.fused(FastPath::TrieAttention)) {
                 (Some(step), _) => [tables_upload(step, heads), tables_upload(step, cached)],
                 (None, Some(kernels)) if spans::is_supported(compute, heads) => {
-                    [Self::upload(pack), spans::spans_upload(kernels.triton, pack, heads)]
+                    [Self::upload(pack), spans::spans_upload(kernels.triton, pack, heads.own_share(pack))]
                 }
                 (None, _) => [Self::upload(pack), key_rows_upload(pack)],
             });
@@ -55,7 +56,7 @@ impl Graph<'_> {
         if !selects && pack.prefill().is_none() && !pack.is_decoding() {
             return self.rotary_attention(projected, attention, pack);
         }
-        let [queries, keys] = self.without_gradients(|graph| -> Result<_> {
+        let [mut queries, mut keys] = self.without_gradients(|graph| -> Result<_> {
             let both = project(graph)?;
             let [queries, keys] = graph.split(&both, 1, [shape.heads * shape.head_dim, shape.head_dim])?;
             let normed = graph.rms_norm(&queries, indexer.query_norm)?;
@@ -71,17 +72,20 @@ impl Graph<'_> {
             return Ok(self.record(OpKind::Attention, output, &[], |_, _| Ok(Vec::new())));
         }
 
+        // Every rank that shares the pack needs the selection of all queries, and makes it itself.
+        if let Some(shared) = self.shared_heads(1, 1, pack)? {
+            [queries, keys] = try_map([queries, keys], |own| shared.of_heads(own.size2()?.1).collect(&own))?;
+        }
         let bits = self.without_gradients(|graph| graph.select_in_pack(indexer, &queries, &keys, pack))?;
-        let [query, mut key, mut value] = self.prepare_heads(projected, attention, None)?;
+        let [query, key, value] = self.prepare_heads(projected, attention, None)?;
+        let [mut key, mut value] = self.keys_of_own_heads([&key, &value], heads, pack)?;
         if let Some(prefill) = pack.prefill() {
             [key, value] = self.prefill_cache(0, [&key, &value], heads, prefill)?;
         }
-        self.attend_in_place(
-            [&query, &key, &value],
-            heads,
-            Some(KeySelection { bits, step: shape.group }),
-            pack,
-        )
+        let selection = KeySelection { bits, step: shape.group };
+        self.with_own_heads(&query, heads, pack, |graph, query, heads| {
+            graph.attend_in_place([query, &key, &value], heads, Some(selection), pack)
+        })
     }
 
     /// Stores the index keys during generation. A prefill gets them back after the cached ones.

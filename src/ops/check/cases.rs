@@ -296,9 +296,9 @@ fn experts(widths: ModelSizes, inner: i64, quantized: bool) -> Case {
         let logits = without_ties(graph, &inputs[0])?;
         let routing = graph.route(&logits, CHOSEN_EXPERTS, true)?;
         let rows = graph.dispatch(&inputs[1], &routing)?;
-        let matrices =
+        let matrices: Vec<_> =
             (0..EXPERTS).map(|expert| vec![ParamId(2 * expert), ParamId(2 * expert + 1)]).collect();
-        let outputs = graph.grouped_linear(&rows, matrices, &routing)?;
+        let outputs = graph.grouped_linear(&rows, &matrices, &routing.by_expert)?;
         Ok(vec![graph.combine(&outputs, &routing)?, routing.probabilities])
     });
     Case {
@@ -350,7 +350,7 @@ fn grouped_routing(widths: ModelSizes) -> Case {
         let routing = graph.route_by_group(&logits, &bias, choice)?;
         let routing = graph.scale_by_expert(routing, ParamId(1))?;
         let rows = graph.dispatch(&inputs[1], &routing)?;
-        let rows = graph.add_expert_biases(rows, ParamId(2), &routing)?;
+        let rows = graph.add_expert_biases(rows, ParamId(2), &routing.by_expert)?;
         graph.combine(&rows, &routing)
     });
     let params = vec![vec![12], vec![12], vec![12, widths.hidden]];
@@ -366,8 +366,9 @@ pub(super) fn biased_experts(widths: ModelSizes) -> Case {
             Ok(input.f_sub(&input.f_detach()?)?.f_add(&input.f_detach()?.f_round()?.f_mul_scalar(2.0)?)?)
         })?;
         let rows = graph.dispatch(&stepped, &routing)?;
-        let gated = graph.clamped_gate(rows, FIRST, ClampedGate { alpha: 1.702, limit: 3.0 }, &routing)?;
-        let biased = graph.add_expert_biases(gated, ParamId(1), &routing)?;
+        let gated =
+            graph.clamped_gate(rows, FIRST, ClampedGate { alpha: 1.702, limit: 3.0 }, &routing.by_expert)?;
+        let biased = graph.add_expert_biases(gated, ParamId(1), &routing.by_expert)?;
         Ok(vec![biased, routing.probabilities])
     });
     let (experts, width) = (EXPERTS as i64, widths.mlp);

@@ -107,7 +107,13 @@ fn apply_rule(
 }
 
 fn convolution(shape: ConvShape) -> ShortConv {
-    ShortConv { shape, filter: FIRST, bias: Some(ParamId(1)), activation: Some(Activation::Silu) }
+    ShortConv {
+        shape,
+        filter: FIRST,
+        bias: Some(ParamId(1)),
+        activation: Some(Activation::Silu),
+        first_channel: 0,
+    }
 }
 
 fn name_of(heads: DeltaHeads) -> String {

@@ -11,6 +11,8 @@ use super::portable::{self, ChunkedRule, TOKENS_IN_A_CHUNK, chunks_upload};
 use super::runs::{TrieRuns, runs_upload};
 use crate::error::Result;
 use crate::ops::cache::recurrent::{SavedStates, advancing_rows_upload};
+use crate::ops::context::exchange::columns_of;
+use crate::ops::context::head_share::HeadShare;
 use crate::ops::tape::derived::gradients_of;
 use crate::ops::{Compute, DeltaHeads, FastPath, Graph, OpKind, ParamId, TritonKernels, Value};
 use crate::pack::{Decode, Pack, PackBound, Upload};
@@ -33,11 +35,15 @@ impl DeltaHeads {
     }
 
     /// Returns the bytes that the backward pass keeps beside the inputs, and the peak temporary bytes of each pass.
-    pub fn working_bytes(
-        self,
-        compute: Compute,
-        PackBound { tokens, longest, segments, .. }: PackBound,
-    ) -> [usize; 3] {
+    pub fn working_bytes(self, compute: Compute, pack: PackBound) -> [usize; 3] {
+        if pack.context_ranks > 1 {
+            // The rule keeps its inputs as they have arrived, beside the rank's own, and every exchange fills two messages.
+            let own = self.largest_share(pack.context_ranks);
+            let inputs = pack.whole().tokens * own.channels() as usize * compute.kind.elt_size_in_bytes();
+            let [kept, forward, backward] = own.working_bytes(compute, pack.whole());
+            return [kept + inputs, forward + 2 * inputs, backward + 2 * inputs];
+        }
+        let PackBound { tokens, longest, segments, .. } = pack;
         let [key, value] = [self.key_head_dim, self.value_head_dim].map(|width| width as usize);
         if self.takes_chunk_kernels(compute) {
             let rows = tokens * self.value as usize;
@@ -67,6 +73,43 @@ impl Graph<'_> {
         skip: Option<ParamId>,
         pack: &Pack,
     ) -> Result<Value> {
+        let Some(shared) = self.shared_heads(heads.value, heads.key, pack)? else {
+            return self.delta_rule_of_heads(inputs, heads, 0, skip, pack);
+        };
+        let of_qkv = shared.exchange(|share| {
+            let [queries, keys, values] = heads.starts();
+            let mut columns = vec![
+                columns_of(&share.groups, heads.key_head_dim, queries),
+                columns_of(&share.groups, heads.key_head_dim, keys),
+                columns_of(&share.heads, heads.value_head_dim, values),
+            ];
+            columns.sort_by_key(|range| range.start);
+            columns
+        });
+        let qkv = self.tokens_to_heads(inputs[0], of_qkv)?;
+        let log_decay = self.tokens_to_heads(inputs[1], shared.of_heads(1))?;
+        let beta = self.tokens_to_heads(inputs[2], shared.of_heads(1))?;
+        let own = HeadShare::in_pack(heads.value, heads.key, pack);
+        let output = self.delta_rule_of_heads(
+            [&qkv, &log_decay, &beta],
+            heads.narrowed(&own),
+            own.heads.start,
+            skip,
+            pack,
+        )?;
+        self.heads_to_tokens(&output, shared.of_results(heads.value_head_dim))
+    }
+
+    /// Does what `delta_rule` does, for all of a pack's tokens and the value heads from `first_head` on.
+    fn delta_rule_of_heads(
+        &mut self,
+        inputs: [&Value; 3],
+        heads: DeltaHeads,
+        first_head: i64,
+        skip: Option<ParamId>,
+        pack: &Pack,
+    ) -> Result<Value> {
+        let own = move |of_all_heads: Tensor| of_all_heads.f_narrow(0, first_head, heads.value);
         let tensors = inputs.map(|input| input.tensor.shallow_clone());
         let (output, backward): (_, Backward) = match pack.decode() {
             Some(step) => (self.decode_rule(tensors, heads, pack, step)?, Box::new(|_| Ok(Vec::new()))),
@@ -76,16 +119,17 @@ impl Graph<'_> {
         let by_head = move |flat: &Tensor| flat.f_unflatten(1, [heads.value, heads.value_head_dim]);
         let values = by_head(&heads.split(&inputs[0].tensor)?[2])?;
         if let Some(skip) = skip {
-            let _ = by_head(&output)?.f_addcmul_(&values, &self.weights.value(skip)?.f_unsqueeze(1)?)?;
+            let _ =
+                by_head(&output)?.f_addcmul_(&values, &own(self.weights.value(skip)?)?.f_unsqueeze(1)?)?;
         }
         Ok(self.record(OpKind::Attention, output, &inputs, move |gradient, weights| {
             let gradients = backward(gradient)?;
             if let Some(skip) = skip {
                 let gradient = by_head(gradient)?;
                 let _ = by_head(&heads.split(&gradients[0])?[2])?
-                    .f_addcmul_(&gradient, &weights.value(skip)?.f_unsqueeze(1)?)?;
-                if let Some(mut sum) = weights.gradient(skip) {
-                    let _ = sum.f_add_(&gradient.f_mul(&values)?.f_sum_dim_intlist(
+                    .f_addcmul_(&gradient, &own(weights.value(skip)?)?.f_unsqueeze(1)?)?;
+                if let Some(sum) = weights.gradient(skip) {
+                    let _ = own(sum)?.f_add_(&gradient.f_mul(&values)?.f_sum_dim_intlist(
                         &[0, 2][..],
                         false,
                         Kind::Float,

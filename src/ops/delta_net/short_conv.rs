@@ -7,13 +7,17 @@ use tch::{Kind, Tensor};
 
 use crate::error::Result;
 use crate::ops::cache::recurrent::{After, Lineage, RecurrentStates, SavedStates, advancing_rows_upload};
+use crate::ops::context::head_share::HeadShare;
 use crate::ops::device::compute::fp32;
 use crate::ops::device::cuda::Filter;
+use crate::ops::linear::projected::try_map;
 use crate::ops::{Activation, Compute, CudaKernels, FastPath, Graph, OpKind, ParamId, Value, Weights};
 use crate::pack::{Pack, Upload, index_tensor};
 
 /// The kernels' number for no activation.
 const IDENTITY: i32 = -1;
+/// Ranks that share a pack divide the channels in blocks of this many, which keeps the kernels' widest loads aligned.
+const CHANNEL_BLOCK: i64 = 8;
 
 /// A depthwise convolution along each sequence.
 #[derive(Clone, Copy)]
@@ -23,6 +27,8 @@ pub(crate) struct ShortConv {
     pub filter: ParamId,
     pub bias: Option<ParamId>,
     pub activation: Option<Activation>,
+    /// The index in the layer of the first channel, if these are one rank's share of its channels.
+    pub first_channel: i64,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -121,10 +127,15 @@ impl ConvShape {
 }
 
 impl ShortConv {
+    /// Returns the rows of a parameter or a gradient that belong to this convolution's channels.
+    fn own_rows(self, of_all_channels: &Tensor) -> Result<Tensor> {
+        Ok(of_all_channels.f_narrow(0, self.first_channel, self.shape.channels)?)
+    }
+
     fn for_kernels(self, weights: &Weights) -> Result<Filter> {
         Ok(Filter {
-            weights: weights.value(self.filter)?.f_view([-1, self.shape.taps])?,
-            biases: self.bias.map(|bias| weights.value(bias)).transpose()?,
+            weights: self.own_rows(&weights.value(self.filter)?)?.f_view([-1, self.shape.taps])?,
+            biases: self.bias.map(|bias| self.own_rows(&weights.value(bias)?)).transpose()?,
             function: self.activation.map_or(IDENTITY, |activation| activation as i32),
         })
     }
@@ -132,6 +143,24 @@ impl ShortConv {
 
 impl Graph<'_> {
     pub fn short_conv(&mut self, input: &Value, conv: ShortConv, pack: &Pack) -> Result<Value> {
+        let block = if conv.shape.channels % CHANNEL_BLOCK == 0 { CHANNEL_BLOCK } else { 1 };
+        let blocks = conv.shape.channels / block;
+        let Some(shared) = self.shared_heads(blocks, blocks, pack)? else {
+            return self.short_conv_of_channels(input, conv, pack);
+        };
+        let own = HeadShare::in_pack(blocks, blocks, pack);
+        let shape = ConvShape { channels: block * own.head_count(), ..conv.shape };
+        let input = self.tokens_to_heads(input, shared.of_heads(block))?;
+        let output = self.short_conv_of_channels(
+            &input,
+            ShortConv { shape, first_channel: block * own.heads.start, ..conv },
+            pack,
+        )?;
+        self.heads_to_tokens(&output, shared.of_results(block))
+    }
+
+    /// Does what `short_conv` does, for all of a pack's tokens.
+    fn short_conv_of_channels(&mut self, input: &Value, conv: ShortConv, pack: &Pack) -> Result<Value> {
         let (compute, shape) = (self.compute, conv.shape);
         let lists = self.uploaded(shape.upload(compute, pack))?;
         if let Some(kernels) = compute.fused(FastPath::Recurrence)
@@ -160,7 +189,8 @@ impl Graph<'_> {
 
         let earlier = self.earlier_rows(shape, input, pack, &lists)?;
         self.derived([input, &filter, &bias], move |[input, filter, bias]| {
-            let taps = filter.f_flatten(0, 1)?.f_tr()?.f_contiguous()?.f_unbind(0)?;
+            let taps = conv.own_rows(filter)?.f_flatten(0, 1)?.f_tr()?.f_contiguous()?.f_unbind(0)?;
+            let bias = if conv.bias.is_some() { &conv.own_rows(bias)? } else { bias };
             let all_rows = Tensor::f_cat(&[&fp32(input)?, &earlier], 0)?;
             let mut sum = bias.f_addcmul(input, &taps[taps.len() - 1])?;
             for (tap, rows) in taps.iter().rev().skip(1).zip(lists[0].f_unbind(0)?) {
@@ -205,6 +235,7 @@ impl Graph<'_> {
         let output = kernels.short_conv(&saved, &filter, &lists[0], earlier.as_ref())?;
         Ok(self.record(OpKind::Elementwise, output, &[input], move |gradient, weights| {
             let sums = [weights.gradient(conv.filter), conv.bias.and_then(|bias| weights.gradient(bias))];
+            let sums = try_map(sums, |sum| sum.map(|sum| conv.own_rows(&sum)).transpose())?;
             let lists = [&lists[0], &lists[2], &lists[3]];
             Ok(vec![kernels.short_conv_backward(
                 &saved,

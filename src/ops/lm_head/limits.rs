@@ -3,13 +3,14 @@
 use tch::Kind;
 
 use crate::ops::{Compute, FastPath};
+use crate::pack::PackBound;
 
 /// A chunk is small enough for a CPU's cache, and on a GPU large enough to keep the device busy.
 const LOGITS_IN_A_CHUNK_ON_CPU: i64 = 1 << 21;
 const LOGITS_IN_A_CHUNK_ON_GPU: i64 = 1 << 26;
 /// A chunk is a multiple of this many tokens, which splits evenly into the blocks of a matmul.
 const CHUNK_UNIT: i64 = 384;
-/// Chunks are kept for the backward pass up to this many logits. The rest are recomputed.
+/// Chunks are kept for the backward pass up to this many logits of a pack, however many ranks share it. The rest are recomputed.
 const LOGITS_KEPT: i64 = 1 << 26;
 
 /// The limits on how many logits exist at once.
@@ -29,6 +30,10 @@ impl LogitLimits {
 
     pub fn new(compute: Compute) -> Self {
         Self { per_chunk: logits_in_a_chunk(compute), kept: LOGITS_KEPT }
+    }
+
+    pub fn shared_by(self, context_ranks: usize) -> Self {
+        Self { kept: self.kept / context_ranks as i64, ..self }
     }
 }
 
@@ -56,10 +61,11 @@ impl LogitBytes {
         1.0 - LOGITS_KEPT as f64 / logits.max(LOGITS_KEPT as f64)
     }
 
-    pub fn new(compute: Compute, rows: usize, width: usize, vocabulary: usize) -> Self {
+    pub fn new(compute: Compute, pack: PackBound, width: usize, vocabulary: usize) -> Self {
+        let rows = pack.tokens;
         let per_chunk = logits_in_a_chunk(compute) as usize;
         let all = rows * vocabulary;
-        let kept = all.min(LOGITS_KEPT as usize);
+        let kept = all.min(LOGITS_KEPT as usize / pack.context_ranks);
         let chunk = all.min(per_chunk.max(rows * CHUNK_UNIT as usize));
         // Each chunk leaves three fp32 statistics for each row.
         let summaries = 3 * 4 * rows * all.div_ceil(chunk.max(1));

@@ -35,7 +35,8 @@ impl Graph<'_> {
         targets: &[Target],
         head_output: HeadOutput,
     ) -> Result<HeadValues<Value>> {
-        let limits = LogitLimits::new(self.compute);
+        let context_ranks = self.weights.context_group.as_ref().map_or(1, |group| group.size);
+        let limits = LogitLimits::new(self.compute).shared_by(context_ranks);
         match head_output {
             HeadOutput::AtTemperature(temperature) => {
                 let scaled = self.scale(hidden, temperature.recip())?;

@@ -1,8 +1,10 @@
 //! The biases of gpt-oss's experts, and the clamped activation that follows the first of them.
 
-use tch::{Kind, Tensor};
+use std::iter::repeat_n;
 
-use super::routing::Routing;
+use tch::Tensor;
+
+use super::expert_rows::ExpertRows;
 use crate::error::Result;
 use crate::ops::device::compute::fp32;
 use crate::ops::linear::embedding::add_rows;
@@ -18,28 +20,34 @@ pub(crate) struct ClampedGate {
 
 impl Graph<'_> {
     /// Adds to each sorted row its expert's row of the parameter `biases`. A kernel does so in place, so nothing else may read `input`.
-    pub fn add_expert_biases(&mut self, input: Value, biases: ParamId, routing: &Routing) -> Result<Value> {
-        if let Some((kernels, ends)) = routing.on_device() {
-            kernels.add_expert_biases(&input.tensor, &self.weights.value(biases)?, &ends)?;
+    pub fn add_expert_biases(
+        &mut self,
+        input: Value,
+        biases: ParamId,
+        by_expert: &ExpertRows,
+    ) -> Result<Value> {
+        let own = by_expert.own_part();
+        if let Some((kernels, ends)) = by_expert.on_device() {
+            kernels.add_expert_biases(&input.tensor, &own(self.weights.value(biases)?)?, &ends)?;
             return Ok(self.record(
                 OpKind::Elementwise,
                 input.tensor.shallow_clone(),
                 &[&input],
                 move |gradient, weights| {
                     if let Some(sums) = weights.gradient(biases) {
-                        kernels.sum_by_expert(gradient, &ends, &sums)?;
+                        kernels.sum_by_expert(gradient, &ends, &own(sums)?)?;
                     }
                     Ok(vec![gradient.shallow_clone()])
                 },
             ));
         }
-        let chosen = routing.experts.f_reshape([-1])?;
-        let sorted_rows = routing.rows.f_reshape([-1])?.f_to_kind(Kind::Int64)?;
-        let experts = chosen.f_zeros_like()?.f_scatter_(0, &sorted_rows, &chosen)?;
-        let output = input.tensor.f_add(&self.weights.value(biases)?.f_index_select(0, &experts)?)?;
+        let sizes = (0..).zip(by_expert.sizes(self.weights)?);
+        let experts =
+            self.compute.indices(sizes.flat_map(|(expert, &rows)| repeat_n(expert, rows as usize)))?;
+        let output = input.tensor.f_add(&own(self.weights.value(biases)?)?.f_index_select(0, &experts)?)?;
         Ok(self.record(OpKind::Elementwise, output, &[&input], move |gradient, weights| {
-            if let Some(mut sum) = weights.gradient(biases) {
-                add_rows(&mut sum, &experts, &fp32(gradient)?)?;
+            if let Some(sum) = weights.gradient(biases) {
+                add_rows(&mut own(sum)?, &experts, &fp32(gradient)?)?;
             }
             Ok(vec![gradient.shallow_clone()])
         }))
@@ -51,10 +59,10 @@ impl Graph<'_> {
         gate_up: Value,
         biases: ParamId,
         ClampedGate { alpha, limit }: ClampedGate,
-        routing: &Routing,
+        by_expert: &ExpertRows,
     ) -> Result<Value> {
-        let Some((kernels, ends)) = routing.on_device() else {
-            let biased = self.add_expert_biases(gate_up, biases, routing)?;
+        let Some((kernels, ends)) = by_expert.on_device() else {
+            let biased = self.add_expert_biases(gate_up, biases, by_expert)?;
             return self.derived([&biased], move |[gate_up]: &[Tensor; 1]| {
                 let parts = fp32(gate_up)?.f_unflatten(1, [-1, 2])?.f_unbind(2)?;
                 let gate = parts[0].f_clamp_max(limit)?;
@@ -65,17 +73,21 @@ impl Graph<'_> {
                     .f_to_kind(gate_up.f_kind()?)?)
             });
         };
+        let own = by_expert.own_part();
         let saved = gate_up.tensor.shallow_clone();
-        let output =
-            kernels.clamped_gate([&saved, &self.weights.value(biases)?, &ends], [alpha, limit], None)?;
+        let output = kernels.clamped_gate(
+            [&saved, &own(self.weights.value(biases)?)?, &ends],
+            [alpha, limit],
+            None,
+        )?;
         Ok(self.record(OpKind::Elementwise, output, &[&gate_up], move |gradient, weights| {
             let gradient = kernels.clamped_gate(
-                [&saved, &weights.value(biases)?, &ends],
+                [&saved, &own(weights.value(biases)?)?, &ends],
                 [alpha, limit],
                 Some(gradient),
             )?;
             if let Some(sums) = weights.gradient(biases) {
-                kernels.sum_by_expert(&gradient, &ends, &sums)?;
+                kernels.sum_by_expert(&gradient, &ends, &own(sums)?)?;
             }
             Ok(vec![gradient])
         }))

@@ -5,7 +5,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::routing::Routing;
+use super::expert_rows::ExpertRows;
 use super::row_groups::RowGroups;
 use crate::error::Result;
 use crate::ops::{Graph, LoraUpdate, OpKind, Value, Weights};
@@ -27,16 +27,17 @@ impl Graph<'_> {
         input: &Value,
         output: &Value,
         LoraUpdate { down, up, scale, .. }: LoraUpdate,
-        routing: &Routing,
+        by_expert: &ExpertRows,
     ) -> Result<Value> {
-        let experts = routing.probabilities.tensor.size2()?.1;
+        let experts = by_expert.layer_experts;
+        let own = by_expert.own_part();
         let matrices = move |weights: &Weights| -> Result<_> {
-            let up = up_by_expert(&weights.value(up)?, experts)?.f_contiguous()?;
-            Ok([down_by_expert(&weights.value(down)?, experts)?, up])
+            let up = own(up_by_expert(&weights.value(up)?, experts)?)?.f_contiguous()?;
+            Ok([own(down_by_expert(&weights.value(down)?, experts)?)?, up])
         };
         let [downs, ups] = matrices(self.weights)?;
         let (_, outputs, rank) = ups.size3()?;
-        let groups = RowGroups::new(self, routing, &[downs.size3()?.2, rank, outputs])?;
+        let groups = RowGroups::new(self, by_expert, &[downs.size3()?.2, rank, outputs])?;
         let low_rank = groups.matmul(&input.tensor, &downs.f_mt()?)?.f_mul_scalar_(scale)?;
         let sum = groups.matmul(&low_rank, &ups.f_mt()?)?.f_add_(&output.tensor)?;
 
@@ -45,13 +46,17 @@ impl Graph<'_> {
             let gradient = gradient.f_contiguous()?;
             let [downs, ups] = matrices(weights)?;
             if let Some(sum) = weights.gradient(up) {
-                let by_expert = Tensor::f_zeros(ups.size(), (Kind::Float, ups.device()))?;
-                groups.add_outer_products(&by_expert, &gradient, &low_rank)?;
-                let _ = up_by_expert(&sum, experts)?.f_add_(&by_expert)?;
+                let products = Tensor::f_zeros(ups.size(), (Kind::Float, ups.device()))?;
+                groups.add_outer_products(&products, &gradient, &low_rank)?;
+                let _ = own(up_by_expert(&sum, experts)?)?.f_add_(&products)?;
             }
             let grad_low_rank = groups.matmul(&gradient, &ups)?.f_mul_scalar_(scale)?;
             if let Some(sum) = weights.gradient(down) {
-                groups.add_outer_products(&down_by_expert(&sum, experts)?, &grad_low_rank, &saved()?)?;
+                groups.add_outer_products(
+                    &own(down_by_expert(&sum, experts)?)?,
+                    &grad_low_rank,
+                    &saved()?,
+                )?;
             }
             Ok(vec![groups.matmul(&grad_low_rank, &downs)?, gradient])
         }))

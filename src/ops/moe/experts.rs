@@ -5,7 +5,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::routing::Routing;
+use super::expert_rows::ExpertRows;
 use super::row_groups::RowGroups;
 use crate::error::Result;
 use crate::ops::linear::projected::try_map;
@@ -17,39 +17,43 @@ impl Graph<'_> {
         &mut self,
         input: &Value,
         experts: &[[ParamId; N]],
-        routing: &Routing,
+        by_expert: &ExpertRows,
     ) -> Result<Projected<N>> {
         // One LoRA update spans all the layers, as it does in PEFT.
         if self.compute.takes(FastPath::Matmuls) || self.weights.lora.contains_key(&experts[0][0]) {
-            let widths = try_map(experts[0], |matrix| Ok(self.weights.shape(matrix)?[0]))?;
-            let joined = self.grouped_linear(input, experts.iter().map(Vec::from).collect(), routing)?;
+            let widths =
+                try_map(experts[by_expert.experts.start], |matrix| Ok(self.weights.shape(matrix)?[0]))?;
+            let joined =
+                self.grouped_linear(input, &Vec::from_iter(experts.iter().map(Vec::from)), by_expert)?;
             return Ok(Projected::Joined(joined, widths));
         }
         Ok(Projected::Separate(try_map(std::array::from_fn(|layer| layer), |layer| {
             self.grouped_linear(
                 input,
-                experts.iter().map(|matrices| vec![matrices[layer]]).collect(),
-                routing,
+                &Vec::from_iter(experts.iter().map(|matrices| vec![matrices[layer]])),
+                by_expert,
             )
         })?))
     }
 
     /// Multiplies each group of rows by its own expert's stacked matrices, and adds their LoRA update if they have one.
+    /// `experts` lists all of the layer's.
     pub fn grouped_linear(
         &mut self,
         input: &Value,
-        experts: Vec<Vec<ParamId>>,
-        routing: &Routing,
+        experts: &[Vec<ParamId>],
+        by_expert: &ExpertRows,
     ) -> Result<Value> {
+        let update = self.weights.lora.get(&experts[0][0]).copied();
+        let experts = experts[by_expert.experts.clone()].to_vec();
         let mut sizes = self.weights.rows_of_each(&experts[0])?;
         sizes.push(input.tensor.size2()?.1);
-        let update = self.weights.lora.get(&experts[0][0]).copied();
-        let output = match RowGroups::new(self, routing, &sizes)? {
+        let output = match RowGroups::new(self, by_expert, &sizes)? {
             RowGroups::Sizes(_, sizes) => self.each_expert_in_turn(input, experts, &sizes)?,
             groups => self.all_experts_at_once(input, experts, groups)?,
         };
         match update {
-            Some(update) => self.add_expert_lora(input, &output, update, routing),
+            Some(update) => self.add_expert_lora(input, &output, update, by_expert),
             None => Ok(output),
         }
     }

@@ -23,11 +23,12 @@ impl RouterLoad {
     /// Returns the upload of `sequence_means`.
     pub fn upload(pack: &Pack) -> Upload<'_> {
         Upload::new("the means over sequences", (), || {
-            let tokens = pack.tokens.len();
+            let own = pack.own_tokens();
+            let tokens = own.len();
             let mut means = vec![0.0_f32; pack.paths().len() * tokens];
             for (row, path) in means.chunks_mut(tokens).zip(pack.paths()) {
-                for &token in path {
-                    row[token as usize] = (path.len() as f32).recip();
+                for token in path.iter().map(|&token| token as usize).filter(|token| own.contains(token)) {
+                    row[token - own.start] = (path.len() as f32).recip();
                 }
             }
             Ok(vec![Tensor::f_from_slice(&means)?.f_view([-1, tokens as i64])?])
@@ -71,8 +72,10 @@ impl RouterLoad {
     /// together.
     pub fn losses(&self, graph: &mut Graph, layers: usize) -> Result<Value> {
         let experts = self.token_fractions.tensor.size2()?.1;
-        let factors = self.token_fractions.tensor.f_mul_scalar(experts as f64 / (layers * layers) as f64)?;
-        graph.derived([&self.probabilities], move |[sum]| {
+        let token_fractions = graph.sum_over_context(&self.token_fractions)?.tensor;
+        let probabilities = graph.sum_over_context(&self.probabilities)?;
+        let factors = token_fractions.f_mul_scalar(experts as f64 / (layers * layers) as f64)?;
+        graph.derived([&probabilities], move |[sum]| {
             Ok(sum.f_mul(&factors)?.f_sum_dim_intlist(1, false, None)?)
         })
     }

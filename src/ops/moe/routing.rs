@@ -1,12 +1,11 @@
 //! Routes tokens to experts: the router's choice, the sort by expert, and the moves between tokens and sorted rows.
 
-use std::cell::OnceCell;
-
 use tch::{Kind, Tensor};
 
+use super::expert_rows::ExpertRows;
 use crate::error::Result;
 use crate::ops::device::compute::fp32;
-use crate::ops::{CudaKernels, FastPath, Graph, OpKind, ParamId, Value, Weights};
+use crate::ops::{CudaKernels, FastPath, Graph, OpKind, ParamId, Value};
 
 /// The assignment of one layer's tokens to experts.
 pub(crate) struct Routing {
@@ -17,24 +16,16 @@ pub(crate) struct Routing {
     /// The weight of each chosen expert's output, of shape `[tokens, top_k]`.
     weights: Value,
     /// The sorted row of each choice, of shape `[tokens, top_k]`.
-    pub(super) rows: Tensor,
+    rows: Tensor,
     sort: Sort,
+    pub(in crate::ops) by_expert: ExpertRows,
 }
 
 /// Where the choices were sorted by expert.
 enum Sort {
-    Host {
-        /// The token of each sorted row.
-        tokens: Tensor,
-        group_sizes: Vec<i64>,
-    },
-    Device {
-        kernels: CudaKernels,
-        /// The row after each expert's last, in int32.
-        ends: Tensor,
-        /// This is filled only if the host needs it.
-        group_sizes: OnceCell<Vec<i64>>,
-    },
+    /// The host has sorted them, and this is the token of each sorted row.
+    Host(Tensor),
+    Device(CudaKernels),
 }
 
 /// The settings of DeepSeek-V3's router, which first picks groups of experts, and then experts within those groups.
@@ -52,29 +43,15 @@ pub(crate) struct GroupedChoice {
 }
 
 impl Routing {
-    /// Returns the kernels that have sorted the rows, and the row after each expert's last, if the device has sorted them.
-    pub(super) fn on_device(&self) -> Option<(CudaKernels, Tensor)> {
-        if let Sort::Device { kernels, ends, .. } = &self.sort {
-            Some((*kernels, ends.shallow_clone()))
-        } else {
-            None
-        }
-    }
-
-    /// Returns the number of rows of each expert. After a sort on the device, the first call waits for it.
-    pub(super) fn group_sizes(&self, weights: &Weights) -> Result<&[i64]> {
-        weights.depends_on_host.set(true);
-        match &self.sort {
-            Sort::Host { group_sizes, .. } => Ok(group_sizes),
-            Sort::Device { ends, group_sizes, .. } => {
-                if let Some(sizes) = group_sizes.get() {
-                    return Ok(sizes);
-                }
-                let ends = Vec::<i32>::try_from(ends)?;
-                let starts = [0].iter().chain(&ends);
-                Ok(group_sizes
-                    .get_or_init(|| starts.zip(&ends).map(|(start, end)| i64::from(end - start)).collect()))
-            }
+    /// Returns the function that `Graph::dispatch` computes.
+    pub(super) fn sorter(&self) -> impl Fn(&Tensor) -> Result<Tensor> + use<> {
+        let (kernels, indices) = match &self.sort {
+            Sort::Host(tokens) => (None, tokens.shallow_clone()),
+            Sort::Device(kernels) => (Some(*kernels), self.rows.shallow_clone()),
+        };
+        move |input| match kernels {
+            Some(kernels) => kernels.scatter_to_experts(input, &indices, None),
+            None => Ok(input.f_index_select(0, &indices)?),
         }
     }
 }
@@ -111,8 +88,8 @@ impl Graph<'_> {
                 Ok(vec![kernels.route_backward(&saved, normalizes, &gradients)?.f_to_kind(kind)?])
             },
         );
-        let sort = Sort::Device { kernels, ends, group_sizes: OnceCell::new() };
-        Ok(Routing { probabilities, experts, weights, rows, sort })
+        let by_expert = ExpertRows::of_ends(kernels, ends);
+        Ok(Routing { probabilities, experts, weights, rows, sort: Sort::Device(kernels), by_expert })
     }
 
     fn route_on_host(&mut self, logits: &Value, top_k: i64, normalizes: bool) -> Result<Routing> {
@@ -171,8 +148,15 @@ impl Graph<'_> {
         let top_k = experts.size2()?.1;
         if let Some(kernels) = self.routing_kernels(top_k) {
             let [rows, ends] = kernels.sort_by_expert(&experts, count)?;
-            let sort = Sort::Device { kernels, ends, group_sizes: OnceCell::new() };
-            return Ok(Routing { probabilities, experts, weights, rows, sort });
+            let by_expert = ExpertRows::of_ends(kernels, ends);
+            return Ok(Routing {
+                probabilities,
+                experts,
+                weights,
+                rows,
+                sort: Sort::Device(kernels),
+                by_expert,
+            });
         }
 
         let choices = Vec::<i64>::try_from(experts.f_reshape([-1])?)?;
@@ -187,14 +171,15 @@ impl Graph<'_> {
 
         let tokens = self.compute.indices(order.into_iter().map(|index| index / top_k as u32))?;
         let rows = self.compute.indices(rows)?.f_view_as(&experts)?;
-        Ok(Routing { probabilities, experts, weights, rows, sort: Sort::Host { tokens, group_sizes } })
+        let by_expert = ExpertRows::of_sizes(group_sizes);
+        Ok(Routing { probabilities, experts, weights, rows, sort: Sort::Host(tokens), by_expert })
     }
 
     /// Returns one row of `input` for each token and chosen expert, sorted by expert.
-    pub fn dispatch(&mut self, input: &Value, routing: &Routing) -> Result<Value> {
+    pub(in crate::ops) fn dispatch(&mut self, input: &Value, routing: &Routing) -> Result<Value> {
         let kernels = match &routing.sort {
-            Sort::Host { tokens, .. } => return self.select_rows(input, tokens.shallow_clone()),
-            Sort::Device { kernels, .. } => *kernels,
+            Sort::Host(tokens) => return self.select_rows(input, tokens.shallow_clone()),
+            Sort::Device(kernels) => *kernels,
         };
         let rows = routing.rows.shallow_clone();
         let sorted = kernels.scatter_to_experts(&input.tensor, &rows, None)?;
@@ -204,10 +189,10 @@ impl Graph<'_> {
     }
 
     /// Undoes `dispatch`, and returns each token's weighted sum of its experts' outputs.
-    pub fn combine(&mut self, outputs: &Value, routing: &Routing) -> Result<Value> {
+    pub(in crate::ops) fn combine(&mut self, outputs: &Value, routing: &Routing) -> Result<Value> {
         let compute = self.compute;
         let rows = routing.rows.shallow_clone();
-        let Sort::Device { kernels, .. } = routing.sort else {
+        let Sort::Device(kernels) = routing.sort else {
             return self.derived([outputs, &routing.weights], move |[outputs, weights]| {
                 let by_token =
                     fp32(&outputs.f_index_select(0, &rows.f_view([-1])?)?)?.f_unflatten(0, weights.size())?;

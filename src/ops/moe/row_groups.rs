@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::routing::Routing;
+use super::expert_rows::ExpertRows;
 use crate::error::Result;
 use crate::ops::{Compute, FastPath, Graph};
 
@@ -27,11 +27,11 @@ pub(super) enum RowGroups {
 
 impl RowGroups {
     /// `sizes` are those of all matrices that the rows will be multiplied by.
-    pub fn new(graph: &Graph, routing: &Routing, sizes: &[i64]) -> Result<Self> {
+    pub fn new(graph: &Graph, by_expert: &ExpertRows, sizes: &[i64]) -> Result<Self> {
         let compute = graph.compute;
-        Ok(match routing.on_device().filter(|(_, ends)| can_group(compute, ends.numel(), sizes)) {
+        Ok(match by_expert.on_device().filter(|(_, ends)| can_group(compute, ends.numel(), sizes)) {
             Some((_, ends)) => Self::Ends(compute, ends),
-            None => Self::Sizes(compute, routing.group_sizes(graph.weights)?.into()),
+            None => Self::Sizes(compute, by_expert.sizes(graph.weights)?.into()),
         })
     }
 

@@ -25,6 +25,7 @@ pub(crate) struct TiledInputs {
 struct Tiles<Part> {
     compute: Compute,
     on_encoder_tokens: bool,
+    count: usize,
     rows: Vec<Tensor>,
     part: Part,
 }
@@ -32,8 +33,11 @@ struct Tiles<Part> {
 impl Graph<'_> {
     /// Returns whether `tiled` should be used for a part whose input is `rows`.
     pub fn should_tile(&self, rows: &Value) -> bool {
-        tokens_of(&rows.tensor) > self.compute.tile_tokens
-            && (!self.is_recording() || self.weights.is_recomputed)
+        self.tile_count(rows) > 1 && (!self.is_recording() || self.weights.is_recomputed)
+    }
+
+    fn tile_count(&self, rows: &Value) -> usize {
+        self.weights.tiles.unwrap_or(tokens_of(&rows.tensor).div_ceil(self.compute.tile_tokens))
     }
 
     /// Runs `part` on each tile. It gets the tile's rows and then the sums so far, and returns one value with the tile's rows and
@@ -48,6 +52,7 @@ impl Graph<'_> {
         let tiles = Tiles {
             compute: self.compute,
             on_encoder_tokens: self.on_encoder_tokens,
+            count: self.tile_count(&rows[0]),
             rows: tensors(&rows),
             part,
         };
@@ -108,7 +113,7 @@ impl<Part: Fn(&mut Graph, &[Value]) -> Result<Vec<Value>>> Tiles<Part> {
     /// Returns tiles of nearly equal size, since a small last one would not fill the device.
     fn ranges(&self) -> impl Iterator<Item = Range<usize>> + use<Part> {
         let tokens = tokens_of(&self.rows[0]);
-        let count = tokens.div_ceil(self.compute.tile_tokens);
+        let count = self.count;
         (0..count).map(move |index| index * tokens / count..(index + 1) * tokens / count)
     }
 

@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use tch::Tensor;
 
+use crate::distributed::ProcessGroup;
 use crate::error::{Error, Result};
 use crate::ops::{
     BlockFormat, Compute, DropoutState, LatestCast, LmHead, LoraUpdate, ParamId, Profile, StageCache,
@@ -47,6 +48,12 @@ pub(crate) struct Weights {
     pub depends_on_host: Cell<bool>,
     /// Whether gradient checkpointing is running the stage a second time, so that only its tape is wanted.
     pub is_recomputed: bool,
+    /// The ranks that share the pack, if there are several.
+    pub context_group: Option<Rc<ProcessGroup>>,
+    /// The ranks among which the experts are divided, if there are several.
+    pub expert_group: Option<Rc<ProcessGroup>>,
+    /// The number of tiles, if the ranks have agreed on one because their tiles exchange tokens.
+    pub tiles: Option<usize>,
     pub latest_cast: LatestCast,
     /// The teacher that the head compares itself with, in a pass that asks for a divergence.
     pub teacher: Option<Rc<TeacherHead>>,

@@ -54,6 +54,7 @@ impl Turn<'_> {
         let mut deadline = None;
         while let Some(orders) = self.world.on_first_rank(|| Ok(self.next_orders(deadline)))? {
             let results = catch_out_of_memory(|| self.decode(&mut batch, orders));
+            batch.serve_other_ranks(results.as_ref().err())?;
             let all = self.world.all_gather_object(results)?;
             if let Some(job_store) = self.job_store {
                 job_store.streams.deliver(all.into_iter().flatten());
@@ -102,7 +103,7 @@ impl Turn<'_> {
             max_tokens: longest,
             sampler: TokenSampler::GREEDY,
             batch_size: rows,
-            micro_tokens: scoring_micro_tokens(self.recipe, engine),
+            micro_tokens: engine.own_part_of_a_pack(scoring_micro_tokens(self.recipe, engine)),
         };
         let gathered = engine.gather(model, size)?.with_independent_rows();
         self.world

@@ -52,7 +52,9 @@ impl SharedBase {
         }
 
         let placement = Placement::of(&recipe.model);
-        let connections = Connections::open(world, recipe.train.device, std::slice::from_ref(&placement))?;
+        let arrangement = placement.arrangement(&source.spec, world.size(), world.ranks_per_machine()?)?;
+        let mut connections = Connections::open(world, recipe.train.device)?;
+        connections.connect([arrangement].into_iter(), 1)?;
         let machine = Machine::least_of_ranks(world, recipe)?;
         let precision = precision_of_smallest_job(recipe, source, &machine)?;
         let mut engine = Engine::for_plan(connections, recipe, precision)?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::project::*;
 
@@ -19,7 +19,10 @@ struct Step {
 impl Step {
     /// A step is what a run of three does beyond a run of two.
     fn of(options: &str) -> Self {
-        let project = Project::on(TestDevice::Simulator);
+        Self::in_project(&Project::on(TestDevice::Simulator), options)
+    }
+
+    fn in_project(project: &Project, options: &str) -> Self {
         project.write("rows.csv", format!("prompt,chosen,rejected\n{}", "#%#%,^^&&||,@@&&||\n".repeat(8)));
         let mut traced = BTreeMap::new();
         for (steps, sign) in [(3, 1), (2, -1)] {
@@ -72,6 +75,28 @@ fn a_step_moves_exactly_the_planned_bytes_and_none_through_pageable_memory() {
         assert_eq!(step.planned["host_bytes"], step.copied() - plain.copied(), "{options}");
         assert!(step.copied() > plain.copied());
         assert_eq!([step.bytes("upload pageable"), step.bytes("download pageable")], [0, 0], "{options}");
+    }
+}
+
+#[test]
+fn all_to_alls_move_the_planned_bytes_if_routing_is_even() {
+    let project = Project::on(TestDevice::Simulator);
+    // Routing is exactly even if every token chooses every expert.
+    project.model_with("qwen3-moe", json!({ "num_local_experts": 4, "num_experts_per_tok": 4 }));
+    for groups in [
+        "model.expert_ranks=2",
+        "model.expert_ranks=1 train.context_ranks=2",
+        "model.expert_ranks=2 train.context_ranks=2",
+    ] {
+        let step =
+            Step::in_project(&project, &format!("--ranks 2 model.path=model model.init=random {groups}"));
+        assert_eq!(step.planned["gathered_bytes"], step.bytes("collective all_gather") / 2, "{groups}");
+        assert_eq!(step.planned["reduced_bytes"], step.bytes("collective reduce_scatter") / 2, "{groups}");
+        // For a shared pack the plan counts the mean of the ranks' parts, and leaves out the log-probs that go to the first rank.
+        let tolerance = if groups.contains("context") { 0.01 } else { 0.0 };
+        let planned = step.planned["exchanged_bytes"].as_f64().unwrap();
+        assert_close(&[step.bytes("collective all_to_all") as f64], &[planned], tolerance);
+        assert!(planned > 0.0);
     }
 }
 

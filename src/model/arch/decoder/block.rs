@@ -181,12 +181,12 @@ impl BlockTail {
         Ok(())
     }
 
-    fn part_bytes(&self, compute: Compute, tokens: usize) -> Vec<(Residual, PartBytes)> {
+    fn part_bytes(&self, compute: Compute, pack: PackBound) -> Vec<(Residual, PartBytes)> {
         let mut parts = Vec::from_iter(
-            self.feed_forward.as_ref().map(|(residual, part)| (*residual, part.bytes(compute, tokens))),
+            self.feed_forward.as_ref().map(|(residual, part)| (*residual, part.bytes(compute, pack))),
         );
         parts.extend(
-            self.per_layer_gate.iter().map(|(residual, gate)| (*residual, gate.bytes(compute, tokens))),
+            self.per_layer_gate.iter().map(|(residual, gate)| (*residual, gate.bytes(compute, pack.tokens))),
         );
         parts
     }
@@ -229,7 +229,7 @@ impl Stage for DecoderBlock {
     fn work(&self) -> StageWork {
         StageWork {
             rows: Rows::All,
-            expert_share: self.tail.feed_forward.as_ref().map_or(0.0, |(_, part)| part.expert_share()),
+            experts: self.tail.feed_forward.as_ref().map(|(_, part)| part.expert_work()).unwrap_or_default(),
             ..self.mixer.as_ref().map(|(_, mixer)| mixer.work()).unwrap_or_default()
         }
     }
@@ -253,7 +253,7 @@ impl Stage for DecoderBlock {
     }
 
     fn footprint(&self, compute: Compute, pack: PackBound) -> Footprint {
-        let mut parts = self.tail.part_bytes(compute, pack.tokens);
+        let mut parts = self.tail.part_bytes(compute, pack);
         parts.extend(self.mixer.as_ref().map(|(residual, mixer)| (*residual, mixer.bytes(compute, pack))));
         self.footprint_of(compute, pack.tokens, parts)
     }
@@ -261,7 +261,11 @@ impl Stage for DecoderBlock {
     fn tiled_footprint(&self, compute: Compute, pack: PackBound) -> Footprint {
         let (stream, row) = self.stream_and_row_bytes(compute, pack.tokens);
         let tile_tokens = pack.tokens.div_ceil(pack.tokens.div_ceil(compute.tile_tokens));
-        let tile = self.footprint_of(compute, tile_tokens, self.tail.part_bytes(compute, tile_tokens));
+        let tile = self.footprint_of(
+            compute,
+            tile_tokens,
+            self.tail.part_bytes(compute, PackBound { tokens: tile_tokens, ..pack }),
+        );
         let mut mixer = self.mixer.as_ref().map(|(_, mixer)| mixer.bytes(compute, pack)).unwrap_or_default();
         if let Some((Residual::Hyper { mixer: of_streams, .. }, _)) = &self.mixer {
             mixer.kept += of_streams.kept_bytes(compute, pack.tokens) - stream;

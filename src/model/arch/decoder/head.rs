@@ -146,16 +146,17 @@ impl Stage for DecoderHead {
         );
     }
 
-    fn footprint(&self, compute: Compute, PackBound { tokens, .. }: PackBound) -> Footprint {
+    fn footprint(&self, compute: Compute, pack: PackBound) -> Footprint {
+        let tokens = pack.tokens;
         let vocabulary = self.vocabulary.unwrap_or(1);
-        let mut footprint = Footprint::of_head(compute, tokens, self.hidden_size, vocabulary);
+        let mut footprint = Footprint::of_head(compute, pack, self.hidden_size, vocabulary);
         if let FinalNorm::OfStreams(mixer) = self.norm {
             footprint.kept += mixer.kept_bytes(compute, tokens);
             footprint.backward += mixer.kept_bytes(compute, tokens);
         }
         if self.head.soft_cap.is_some() && !compute.takes(FastPath::Head) {
             // The backward pass holds the cap's derivative beside a chunk of logits.
-            footprint.backward += LogitBytes::new(compute, tokens, self.hidden_size, vocabulary).chunk;
+            footprint.backward += LogitBytes::new(compute, pack, self.hidden_size, vocabulary).chunk;
         }
         footprint
     }

@@ -141,7 +141,11 @@ impl Stage for NgramStage {
     }
 
     fn work(&self) -> StageWork {
-        StageWork { rows: Rows::All, ..StageWork::default() }
+        StageWork {
+            rows: Rows::All,
+            convolved_channels: self.convolution.shape.channels,
+            ..StageWork::default()
+        }
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter) {

@@ -129,6 +129,7 @@ impl Scope<'_> {
             ),
             bias: has_bias.then(|| self.param(&format!("{name}.bias"), &[channels], ParamRole::Bias)),
             activation,
+            first_channel: 0,
         }
     }
 

@@ -246,7 +246,9 @@ impl Attention {
         }
         Some(Upload::new("the queries' factors", (beta.to_bits(), period), move || {
             let factor = |&position: &u32| (1.0 + beta * f64::from(position / period).ln_1p()) as f32;
-            Ok(vec![tch::Tensor::f_from_slice(&pack.positions.iter().map(factor).collect::<Vec<_>>())?])
+            Ok(vec![tch::Tensor::f_from_slice(
+                &pack.positions[pack.own_tokens()].iter().map(factor).collect::<Vec<_>>(),
+            )?])
         }))
     }
 }
@@ -321,7 +323,7 @@ impl TokenMixer for Attention {
         let dense = attention_bytes(heads, compute, pack, (normed + gated) * head_dim + of_gate);
         match &self.indexer {
             Some((indexer, _)) if indexer.shape.selects_among(pack.longest) => {
-                let [kept, of_indexer] = indexer.shape.bytes(pack);
+                let [kept, of_indexer] = indexer.shape.bytes(pack.whole());
                 let backward = self.heads.working_bytes_with_selection(compute, pack);
                 dense.then(PartBytes { kept, forward: of_indexer.max(backward), backward })
             }
@@ -332,8 +334,16 @@ impl TokenMixer for Attention {
 
 /// Returns the memory of attention that keeps `further` elements of each token beside its queries, keys, values and output.
 pub(super) fn attention_bytes(heads: Heads, compute: Compute, pack: PackBound, further: i64) -> PartBytes {
-    let elements = 2 * (heads.query + heads.key_value) * heads.head_dim + further;
+    let bytes = |tokens: usize, elements: i64| tokens * compute.kind.elt_size_in_bytes() * elements as usize;
+    let own = heads.largest_share(pack.context_ranks);
+    let of_heads = bytes(pack.whole().tokens, 2 * (own.query + own.key_value) * own.head_dim);
     let (attending, kept_keys) = heads.working_bytes(compute, pack);
-    let kept = pack.tokens * compute.kind.elt_size_in_bytes() * elements as usize + kept_keys;
-    PartBytes { kept, forward: attending, backward: attending }
+    let kept = of_heads + bytes(pack.tokens, further) + kept_keys;
+    if pack.context_ranks == 1 {
+        return PartBytes { kept, forward: attending, backward: attending };
+    }
+    // The output is kept in both layouts, and an exchange holds its two messages beside its input or its result.
+    let queries = bytes(pack.tokens, heads.query * heads.head_dim);
+    let working = attending.max(2 * queries);
+    PartBytes { kept: kept + queries, forward: working + queries, backward: working }
 }

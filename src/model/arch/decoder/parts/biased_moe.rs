@@ -7,7 +7,9 @@ use crate::error::Result;
 use crate::model::ParamRole;
 use crate::model::arch::decoder::scope::Scope;
 use crate::model::arch::decoder::state::DecoderState;
+use crate::model::spec::ExpertWork;
 use crate::ops::{ClampedGate, Compute, FastPath, Graph, KernelCounter, Linear, ParamId, Value};
+use crate::pack::PackBound;
 
 #[derive(Clone, Copy)]
 pub(in crate::model::arch::decoder) struct BiasedMoeConfig {
@@ -55,16 +57,18 @@ impl FeedForward for BiasedMoe {
         let logits = graph.without_fp8(|graph| graph.linear(input, self.router))?;
         let routing = route_by_softmax(graph, &logits, &self.experts, true, state)?;
 
-        let rows = graph.dispatch(input, &routing)?;
-        let gate_up = graph.grouped_linear(&rows, self.experts.gate_up.clone(), &routing)?;
-        let gated = graph.clamped_gate(gate_up, self.gate_up_biases, self.config.gate, &routing)?;
-        let outputs = graph.grouped_linear(&gated, self.experts.down.clone(), &routing)?;
-        let outputs = graph.add_expert_biases(outputs, self.down_biases, &routing)?;
-        graph.combine(&outputs, &routing)
+        let Self { config, gate_up_biases, down_biases, .. } = *self;
+        let Experts { gate_up, down, .. } = self.experts.clone();
+        graph.through_experts(input, &routing, move |graph, rows, by_expert| {
+            let gate_up = graph.grouped_linear(rows, &gate_up, by_expert)?;
+            let gated = graph.clamped_gate(gate_up, gate_up_biases, config.gate, by_expert)?;
+            let outputs = graph.grouped_linear(&gated, &down, by_expert)?;
+            graph.add_expert_biases(outputs, down_biases, by_expert)
+        })
     }
 
-    fn expert_share(&self) -> f64 {
-        self.experts.share()
+    fn expert_work(&self) -> ExpertWork {
+        self.experts.work()
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
@@ -74,10 +78,12 @@ impl FeedForward for BiasedMoe {
         counter.expert_biases(self.config.experts.top_k * hidden);
     }
 
-    fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
         let ExpertsConfig { top_k, mlp, .. } = self.config.experts;
-        let inner = tokens * compute.kind.elt_size_in_bytes() * (top_k * mlp.intermediate_size) as usize;
-        let PartBytes { kept, forward, backward } = self.experts.bytes(compute, tokens);
+        let inner = Experts::received_tokens(pack)
+            * compute.kind.elt_size_in_bytes()
+            * (top_k * mlp.intermediate_size) as usize;
+        let PartBytes { kept, forward, backward } = self.experts.bytes(compute, pack);
         if compute.takes(FastPath::Routing) {
             return PartBytes { kept: kept + inner, forward, backward };
         }

@@ -159,7 +159,11 @@ impl TokenMixer for DeltaNet {
     }
 
     fn work(&self) -> StageWork {
-        StageWork { recurrence: Some(self.heads), ..StageWork::default() }
+        StageWork {
+            recurrence: Some(self.heads),
+            convolved_channels: self.convolution.shape.channels,
+            ..StageWork::default()
+        }
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {

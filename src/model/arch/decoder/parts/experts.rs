@@ -9,8 +9,12 @@ use crate::model::ParamRole;
 use crate::model::arch::decoder::scope::Scope;
 use crate::model::hf::config::{ConfigResult, HfConfig, MAX_COUNT, MAX_SIZE};
 use crate::model::param::{ExpertSlice, FusedExperts};
+use crate::model::spec::ExpertWork;
 use crate::ops::check::ExpertCounts;
-use crate::ops::{Activation, Compute, Graph, KernelCounter, ParamId, Routing, Value};
+use crate::ops::{
+    Activation, Compute, ExpertRows, Graph, KernelCounter, MOST_RECEIVED_ROWS, ParamId, Routing, Value,
+};
+use crate::pack::PackBound;
 
 #[derive(Clone, Copy)]
 pub(in crate::model::arch::decoder) struct ExpertsConfig {
@@ -41,12 +45,13 @@ pub(in crate::model::arch::decoder) enum ExpertFiles {
     Ungated,
 }
 
+#[derive(Clone)]
 pub(super) struct Experts {
     pub config: ExpertsConfig,
     hidden_size: usize,
     /// Each expert's gate and up projections, which are one matrix if they are interleaved.
-    pub gate_up: Vec<Vec<ParamId>>,
-    pub down: Vec<Vec<ParamId>>,
+    pub gate_up: Rc<[Vec<ParamId>]>,
+    pub down: Rc<[Vec<ParamId>]>,
 }
 
 impl ExpertsConfig {
@@ -107,13 +112,12 @@ impl ExpertsConfig {
         );
         let all_down = fused("down_proj", [width, inner], first + gate_up_names.len());
 
-        let mut experts =
-            Experts { config: self, hidden_size: width as usize, gate_up: Vec::new(), down: Vec::new() };
+        let (mut gate_up, mut down) = (Vec::new(), Vec::new());
         for expert in 0..self.count {
-            experts.gate_up.push(declare_slices(scope, &all_gate_up, expert, gate_up_names));
-            experts.down.push(declare_slices(scope, &all_down, expert, &[down_name]));
+            gate_up.push(declare_slices(scope, &all_gate_up, expert, gate_up_names));
+            down.push(declare_slices(scope, &all_down, expert, &[down_name]));
         }
-        experts
+        Experts { config: self, hidden_size: width as usize, gate_up: gate_up.into(), down: down.into() }
     }
 }
 
@@ -134,16 +138,21 @@ fn declare_slices(scope: &mut Scope, fused: &Rc<FusedExperts>, expert: i64, name
 impl Experts {
     /// Returns each token's weighted sum of its experts' gated MLPs.
     pub fn forward(&self, graph: &mut Graph, input: &Value, routing: &Routing) -> Result<Value> {
-        let rows = graph.dispatch(input, routing)?;
+        let experts = self.clone();
+        graph.through_experts(input, routing, move |graph, rows, by_expert| {
+            experts.mlps(graph, rows, by_expert)
+        })
+    }
+
+    fn mlps(&self, graph: &mut Graph, rows: &Value, by_expert: &ExpertRows) -> Result<Value> {
         let gate_up = if self.config.mlp.is_squared {
-            as_its_own_gate(graph.grouped_linear(&rows, self.gate_up.clone(), routing)?)
+            as_its_own_gate(graph.grouped_linear(rows, &self.gate_up, by_expert)?)
         } else {
             let matrices: Vec<_> = self.gate_up.iter().map(|matrices| [matrices[0], matrices[1]]).collect();
-            graph.project_by_expert(&rows, &matrices, routing)?
+            graph.project_by_expert(rows, &matrices, by_expert)?
         };
         let gated = graph.without_fp8(|graph| graph.gate(self.config.mlp.activation, gate_up))?;
-        let outputs = graph.grouped_linear(&gated, self.down.clone(), routing)?;
-        graph.combine(&outputs, routing)
+        graph.grouped_linear(&gated, &self.down, by_expert)
     }
 
     /// Counts the routing and both matmuls, without the activation between them.
@@ -160,9 +169,9 @@ impl Experts {
         self.config.top_k * self.config.mlp.intermediate_size
     }
 
-    /// Returns the share of the tokens that one expert gets.
-    pub fn share(&self) -> f64 {
-        self.config.top_k as f64 / self.config.count as f64
+    pub fn work(&self) -> ExpertWork {
+        let ExpertsConfig { count, top_k, .. } = self.config;
+        ExpertWork { share: top_k as f64 / count as f64, routed_elements: top_k as usize * self.hidden_size }
     }
 
     /// Returns the bytes of one activation as wide as the residual stream.
@@ -170,10 +179,23 @@ impl Experts {
         rows * compute.kind.elt_size_in_bytes() * self.hidden_size
     }
 
-    pub fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {
-        let rows = tokens * self.config.top_k as usize;
-        let PartBytes { kept, forward, backward } = self.config.mlp.bytes(compute, rows);
-        let routed = 2 * self.row_bytes(compute, rows);
-        PartBytes { kept: kept + routed, forward: forward + routed, backward: backward + 2 * routed }
+    /// Returns the most tokens whose rows this rank's experts compute on at once.
+    pub fn received_tokens(pack: PackBound) -> usize {
+        if pack.expert_ranks > 1 { (MOST_RECEIVED_ROWS * pack.tokens as f64) as usize } else { pack.tokens }
+    }
+
+    pub fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
+        let [own, received] =
+            [pack.tokens, Self::received_tokens(pack)].map(|tokens| tokens * self.config.top_k as usize);
+        let PartBytes { kept, forward, backward } = self.config.mlp.bytes(compute, received);
+        let routed = self.row_bytes(compute, own + received);
+        let mut bytes =
+            PartBytes { kept: kept + routed, forward: forward + routed, backward: backward + 2 * routed };
+        if pack.expert_ranks > 1 {
+            // Rows are copied as they are sorted by sender or by expert, and a further round runs beside the first one's tape.
+            bytes.forward += kept + routed;
+            bytes.backward += self.row_bytes(compute, own);
+        }
+        bytes
     }
 }

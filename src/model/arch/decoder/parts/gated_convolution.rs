@@ -74,7 +74,7 @@ impl TokenMixer for GatedConvolution {
     }
 
     fn work(&self) -> StageWork {
-        StageWork::default()
+        StageWork { convolved_channels: self.hidden_size, ..StageWork::default() }
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {

@@ -7,6 +7,7 @@ use crate::model::arch::decoder::scope::Scope;
 use crate::model::arch::decoder::state::DecoderState;
 use crate::model::hf::config::{ConfigResult, HfConfig, MAX_SIZE};
 use crate::ops::{Activation, Compute, Graph, KernelCounter, Linear, Projected, Value};
+use crate::pack::PackBound;
 
 #[derive(Clone, Copy)]
 pub(in crate::model::arch::decoder) struct MlpConfig {
@@ -102,7 +103,7 @@ impl FeedForward for Mlp {
         counter.linear(1, self.config.intermediate_size);
     }
 
-    fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {
-        self.config.bytes(compute, tokens)
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
+        self.config.bytes(compute, pack.tokens)
     }
 }

@@ -8,8 +8,10 @@ use super::{ExpertFiles, ExpertsConfig, FeedForward, FeedForwardConfig, MlpConfi
 use crate::error::Result;
 use crate::model::arch::decoder::scope::Scope;
 use crate::model::arch::decoder::state::DecoderState;
+use crate::model::spec::ExpertWork;
 use crate::model::{Fill, ParamRole};
 use crate::ops::{Compute, Graph, GroupedChoice, KernelCounter, Linear, ParamId, Routing, Value};
+use crate::pack::PackBound;
 
 #[derive(Clone, Copy)]
 pub(in crate::model::arch::decoder) struct MoeConfig {
@@ -147,8 +149,8 @@ impl FeedForward for Moe {
         graph.add_residual(&routed, &shared)
     }
 
-    fn expert_share(&self) -> f64 {
-        self.experts.share()
+    fn expert_work(&self) -> ExpertWork {
+        self.experts.work()
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
@@ -169,10 +171,10 @@ impl FeedForward for Moe {
         }
     }
 
-    fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {
-        let routed = self.experts.bytes(compute, tokens);
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
+        let routed = self.experts.bytes(compute, pack);
         self.shared.as_ref().map_or(routed, |(mlp, _)| {
-            routed.then(mlp.bytes(compute, tokens)).keeping(self.experts.row_bytes(compute, tokens))
+            routed.then(mlp.bytes(compute, pack)).keeping(self.experts.row_bytes(compute, pack.tokens))
         })
     }
 }

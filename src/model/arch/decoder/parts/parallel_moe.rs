@@ -6,8 +6,10 @@ use super::{ExpertsConfig, FeedForward, FeedForwardConfig, MlpConfig, PartBytes}
 use crate::error::Result;
 use crate::model::arch::decoder::scope::Scope;
 use crate::model::arch::decoder::state::DecoderState;
+use crate::model::spec::ExpertWork;
 use crate::model::{Fill, ParamRole};
 use crate::ops::{Compute, Graph, KernelCounter, Linear, ParamId, RmsNorm, Value};
+use crate::pack::PackBound;
 
 #[derive(Clone, Copy)]
 pub(in crate::model::arch::decoder) struct ParallelMoeConfig {
@@ -68,8 +70,8 @@ impl FeedForward for ParallelMoe {
         graph.add_residual(&dense, &routed)
     }
 
-    fn expert_share(&self) -> f64 {
-        self.experts.share()
+    fn expert_work(&self) -> ExpertWork {
+        self.experts.work()
     }
 
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64) {
@@ -83,8 +85,8 @@ impl FeedForward for ParallelMoe {
         counter.residual(hidden);
     }
 
-    fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes {
-        let of_norms = 3 * self.experts.row_bytes(compute, tokens);
-        self.mlp.bytes(compute, tokens).then(self.experts.bytes(compute, tokens)).keeping(of_norms)
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes {
+        let of_norms = 3 * self.experts.row_bytes(compute, pack.tokens);
+        self.mlp.bytes(compute, pack).then(self.experts.bytes(compute, pack)).keeping(of_norms)
     }
 }

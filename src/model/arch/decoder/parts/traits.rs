@@ -3,7 +3,7 @@
 use crate::error::Result;
 use crate::model::arch::decoder::scope::Scope;
 use crate::model::arch::decoder::state::DecoderState;
-use crate::model::spec::StageWork;
+use crate::model::spec::{ExpertWork, StageWork};
 use crate::ops::{Compute, Graph, KernelCounter, Linear, Rope, Value};
 use crate::pack::{Pack, PackBound, Upload};
 
@@ -51,15 +51,14 @@ pub(in crate::model::arch::decoder) trait FeedForwardConfig {
 pub(in crate::model::arch::decoder) trait FeedForward {
     fn forward(&self, graph: &mut Graph, input: &Value, state: &mut DecoderState) -> Result<Value>;
 
-    /// Returns the share of the tokens that one expert gets.
-    fn expert_share(&self) -> f64 {
-        0.0
+    fn expert_work(&self) -> ExpertWork {
+        ExpertWork::default()
     }
 
     /// Tells `counter` of the operations of `forward`, whose input has `hidden` elements in a row.
     fn count_kernels(&self, counter: &mut KernelCounter, hidden: i64);
 
-    fn bytes(&self, compute: Compute, tokens: usize) -> PartBytes;
+    fn bytes(&self, compute: Compute, pack: PackBound) -> PartBytes;
 }
 
 /// The activation memory of one part, without its input and its output.
