@@ -160,6 +160,16 @@ PUBLISHED: dict[str, Config] = {
             tie_word_embeddings=False,
         ),
     ),
+    "deepseek-v3": decoder("deepseek_v3", 129280, 7168, 18432, 61, 128, 128)
+    | dict(
+        first_k_dense_replace=3,
+        n_routed_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=2048,
+        max_position_embeddings=163840,
+        tie_word_embeddings=False,
+        quantization_config=dict(quant_method="fp8", weight_block_size=[128, 128]),
+    ),
     "gpt-oss-20b": gpt_oss(24, 32),
     "gpt-oss-120b": gpt_oss(36, 128),
     "gemma2-9b": decoder("gemma2", 256000, 3584, 14336, 42, 16, 8)
@@ -228,6 +238,7 @@ HUB_NAMES = {
     "Qwen/Qwen3.5-35B-A3B": "qwen3.5-35b-a3b",
     "mistralai/Mixtral-8x7B-Instruct-v0.1": "mixtral-8x7b",
     "mistralai/Mistral-Small-3.1-24B-Instruct-2503": "mistral-small-3.1-24b",
+    "deepseek-ai/DeepSeek-V3": "deepseek-v3",
     "openai/gpt-oss-20b": "gpt-oss-20b",
     "openai/gpt-oss-120b": "gpt-oss-120b",
     "google/gemma-3-4b-it": "gemma3-4b",

@@ -25,7 +25,7 @@ macro_rules! recipes {
     };
 }
 
-const RECIPES: [BundledRecipe; 26] = recipes! {
+const RECIPES: [BundledRecipe; 28] = recipes! {
     "smollm2-135m": Dpo,
     "smollm2-135m-chat": Sft,
     "smollm2-135m-tr-dpo": Dpo,
@@ -39,6 +39,7 @@ const RECIPES: [BundledRecipe; 26] = recipes! {
     "qwen2.5-0.5b": Dpo,
     "llama8b": Dpo,
     "llama8b-lora": Dpo,
+    "llama8b-long": Dpo,
     "llama8b-one-gpu": Dpo,
     "llama8b-sft": Sft,
     "llama70b": Dpo,
@@ -51,6 +52,7 @@ const RECIPES: [BundledRecipe; 26] = recipes! {
     "gemma4-31b": Dpo,
     "gpt-oss-20b-qlora": Dpo,
     "gpt-oss-120b-lora": Dpo,
+    "deepseek-v3-lora": Dpo,
     "t5-11b": Sft,
 };
 

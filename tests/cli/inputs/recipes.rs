@@ -97,6 +97,11 @@ fn recent_config(recipe: &str) -> (Value, u64) {
             });
             (multimodal("gemma4", [262_144, 5376, 21_504, 60, 32], text), 30_697_345_280)
         }
+        "deepseek-v3-lora" => {
+            let in_fp8 = json!({ "quant_method": "fp8", "weight_block_size": [128, 128] });
+            let config = json!({ "model_type": "deepseek_v3", "quantization_config": in_fp8 });
+            (sizes([129_280, 7168, 18_432, 61, 128], config), 671_026_404_352)
+        }
         "gpt-oss-20b-qlora" => (gpt_oss(24, 32), 20_914_757_184),
         "gpt-oss-120b-lora" => (gpt_oss(36, 128), 116_829_156_672),
         other => panic!("give {other} a config"),
@@ -110,6 +115,10 @@ fn machines_for(recipe: &str) -> Vec<String> {
     match recipe {
         "llama8b" => ["40GB", "40GiB", "80GiB"].map(three).into(),
         "llama8b-one-gpu" => vec!["--gpu h100-80gb optimizer.offload=none".into()],
+        "llama8b-long" => vec!["--ranks 8 --gpu h100-80gb --host-memory 2TB".into()],
+        "deepseek-v3-lora" => {
+            vec!["--ranks 32 --gpu h200 optimizer.offload=none train.offload_activations=none".into()]
+        }
         "llama8b-sft" => vec![three("40GiB")],
         "llama70b" => ["h100-80gb", "a100-80gb"]
             .map(|gpu| format!("--ranks 32 --gpu {gpu} optimizer.offload=none"))
