@@ -38,6 +38,7 @@ VARIANTS: dict[str, tuple[Keys, float]] = {
         {"train.precision": "fp32", "train.micro_tokens": 100} | dict.fromkeys(OFFLOADED, "disk"),
         2e-4,
     ),
+    "fp32 with shared packs": ({"train.precision": "fp32", "train.context_ranks": 3}, 2e-4),
     "bf16": ({"train.precision": "bf16"}, 0.1),
 }
 

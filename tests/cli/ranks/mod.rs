@@ -4,3 +4,4 @@ mod faults;
 mod launchers;
 pub(super) mod liveness;
 mod many_ranks;
+mod parallelism;

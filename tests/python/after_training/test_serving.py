@@ -285,3 +285,11 @@ def test_grpo_on_the_server_gives_the_run_of_the_ranks(sections, monkeypatch):
     for ours, theirs in zip(untimed(served.metrics), untimed(alone.metrics), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-4)
     assert distance(served.model, alone.model) < 1e-4
+
+
+def test_ranks_that_divide_the_experts_answer_a_single_request_together():
+    answers = []
+    for options in [], ["--ranks=2", "--set=model.expert_ranks=2"]:
+        with serving(FIXTURES / "qwen3-moe", *options) as client:
+            answers.append(chat(client, "qwen3-moe", "Go on.", seed=1, max_tokens=12).choices[0].token_ids)
+    assert answers[0] == answers[1] != []

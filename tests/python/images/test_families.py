@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import PROGRAM, REPOSITORY, assistant, column, recipe, user
+from support import PROGRAM, REPOSITORY, assistant, column, distance, recipe, user
 from tiny_vlms import FAMILIES, asking, encoded, load, logprobs_of, noise
 
 import zrl
@@ -116,3 +116,17 @@ def test_the_simulated_gpus_kernels_in_bf16_stay_near_fp32(family, vlm, monkeypa
     assert column(rounded, "ref_chosen_logps") == pytest.approx(column(exact, "ref_chosen_logps"), rel=0.01)
     run = zrl.train("grpo", settings, data=rows(), rewards={"kind": "regex", "pattern": "e"})
     assert max(column(run.metrics, "sampling/sampling_logp_difference/mean")) < 0.05
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_ranks_that_share_a_pack_may_each_have_a_part_of_an_image(family, vlm):
+    def trained(ranks):
+        settings = recipe(
+            model={"path": vlm(family)},
+            train={"batch_size": 6, "max_steps": 1, "context_ranks": ranks},
+            optimizer=READABLE,
+            output={"dir": f"on-{ranks}"},
+        )
+        return zrl.train("dpo", settings, data=rows(), ranks=ranks).model
+
+    assert distance(trained(3), trained(1)) < 1e-5
