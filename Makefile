@@ -53,7 +53,7 @@ test-beside-python: prepare
 
 test-python: prepare
 	$(VENV)/bin/pytest
-	$(SCRIPT) tests.campaigns.faults --faults 13 --seed 1 --commands dpo grpo serve
+	$(SCRIPT) tests.campaigns.faults --faults 15 --seed 1 --commands dpo dpo-experts dpo-context grpo serve
 	$(SCRIPT) tests.campaigns.out_of_memory --failures 15
 	$(SCRIPT) scripts.count_launches --kernels auto
 	$(SCRIPT) scripts.count_decoding

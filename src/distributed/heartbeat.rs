@@ -195,6 +195,9 @@ impl Heartbeat {
             self.send(&HeartbeatMessage::Failed { error: reported, lost_rank: None });
             // Rank 0's reply ends this process during the sleep, unless rank 0 is frozen.
             sleep(WAIT_FOR_OTHER_RANKS);
+        } else if matches!(error, Error::Link(_)) {
+            // No other rank has reported a cause, so the collective has failed here.
+            self.end_job(&with_rank(&error, rank), None)
         }
         self.end_job(&error, None)
     }

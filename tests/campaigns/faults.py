@@ -14,23 +14,34 @@ from pathlib import Path
 
 from scripts.running import Keys
 
-from .fault_injection.faults import FLIPPED_BIT, KINDS, Violation, compile_library
+from .fault_injection.faults import FLIPPED_BIT, IN_ALL_TO_ALL, KINDS, RANKS, Violation, compile_library
 from .fault_injection.server import Server
 from .fault_injection.subject import FIXTURES, Subject
 from .fault_injection.training import Training
 
 EVALUATED: Keys = {"data.eval": 0.2, "train.eval_every": 4}
 SAMPLED: Keys = {"grpo.rewards": "[{kind = 'regex', pattern = 'e'}]", "grpo.beta": 0.1, "grpo.samples": 4}
+# In fp32, another arrangement of the ranks gives the same losses to four digits.
+IN_FP32: Keys = EVALUATED | {"train.precision": "fp32"}
 COMMANDS: dict[str, Keys] = {
     "dpo": EVALUATED | {"optimizer.offload": "disk"},
     "sft": EVALUATED | {"lora.rank": 4, "lora.dropout": 0.1},
     "kto": {"model.path": FIXTURES / "mixtral", "reference.sync_every": 3, "reference.cache": False},
     "reward": EVALUATED | {"model.offload": "disk"},
     "grpo": SAMPLED | {"generation.max_tokens": 4},
+    "dpo-experts": IN_FP32 | {"model.path": FIXTURES / "qwen3-moe", "model.expert_ranks": RANKS},
+    "dpo-context": IN_FP32 | {"train.context_ranks": RANKS},
     "serve": {"lora.rank": 4},
 }
 # A fault can be drawn for a point that its run never reaches, and is then drawn again.
 TRIES = 20
+
+
+def can_suffer(subject: Subject, kind: str) -> bool:
+    if kind in IN_ALL_TO_ALL:
+        return bool({"model.expert_ranks", "train.context_ranks"} & subject.keys.keys())
+    # A server removes a job's checkpoints as it ends, so its bits are flipped in tests/cli instead.
+    return kind != FLIPPED_BIT or isinstance(subject, Training)
 
 
 def try_fault(subject: Subject, kind: str, seed: str, scratch: Path) -> None:
@@ -68,8 +79,9 @@ def main() -> None:
         plan = []
         for index in range(options.faults):
             kind = options.kinds[index % len(options.kinds)]
-            # A server removes a job's checkpoints as it ends, so its bits are flipped in tests/cli instead.
-            able = [subject for subject in subjects if kind != FLIPPED_BIT or isinstance(subject, Training)]
+            able = [subject for subject in subjects if can_suffer(subject, kind)]
+            if not able:
+                raise SystemExit(f"none of these commands can suffer a {kind}")
             plan.append((draw.choice(able), kind))
         used = [subject for subject in subjects if any(subject is planned for planned, _ in plan)]
         list(workers.map(lambda subject: subject.measure(scratch / subject.name), used))

@@ -24,7 +24,10 @@ INJECTED = {
     "read error": ("read", "error"),
     "write error": ("write", "error"),
     "out of memory": ("allocate", "error"),
+    "stuck all-to-all": ("exchange", "stuck"),
+    "failed all-to-all": ("exchange", "error"),
 }
+IN_ALL_TO_ALL = [kind for kind, (calls, _) in INJECTED.items() if calls == "exchange"]
 SIGNALLED = ["kill", "hang-up", "one rank stopped", "whole job stopped"]
 FLIPPED_BIT = "flipped bit"
 KINDS = [*INJECTED, *SIGNALLED, FLIPPED_BIT]
@@ -61,12 +64,16 @@ class Injector:
         calls, effect = INJECTED[kind]
         if calls == "allocate" and self.on_gpu:
             return {"SIM_OOM_GPU": str(rank), "SIM_OOM_AT": str(call)}
+        # The simulator's collectives block as they are launched, so a stuck thread looks there like one that waits.
+        if (calls, effect) == ("exchange", "stuck") and self.on_gpu:
+            effect = "frozen"
         return self.environment(mark, FAULT_KIND=effect, FAULT_CALLS=calls, FAULT_RANK=rank, FAULT_AT=call)
 
 
 def compile_library(folder: Path) -> Path:
-    library, source = folder / "inject.so", Path(__file__).with_name("inject.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-O1", source, "-o", library], check=True)
+    library = folder / "inject.so"
+    sources = [Path(__file__).with_name(name) for name in ("inject.c", "all_to_all.cpp")]
+    subprocess.run(["cc", "-shared", "-fPIC", "-O1", *sources, "-lstdc++", "-o", library], check=True)
     return library
 
 

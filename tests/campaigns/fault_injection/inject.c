@@ -1,18 +1,19 @@
 // A library for LD_PRELOAD that makes one rank's calls fail as a bad drive or a full memory would.
 //
-//   FAULT_CALLS    "read", "write" (which includes syncs) or "allocate" (tensors on the CPU)
+//   FAULT_CALLS    "read", "write" (which includes syncs), "allocate" (tensors on the CPU) or "exchange" (all_to_all.cpp)
 //   FAULT_PATTERN  the files whose calls count, as a shell pattern
 //   FAULT_RANK     the rank whose calls count
 //   FAULT_AT       the number of the call at which the fault begins, from 1
 //   FAULT_MARK     a file that is created then, and holds the path of that call. If it exists already, nothing happens
-//   FAULT_KIND     "stuck" or "error" for that call; "held", "slow", "short" or "full" for every later one too, until
-//                  the mark is removed; or "count", which only adds a byte to FAULT_MARK.CALLS.RANK for each call.
+//   FAULT_KIND     "stuck", "frozen" or "error" for that call; "held", "slow", "short" or "full" for every later one too,
+//                  until the mark is removed; or "count", which only adds a byte to FAULT_MARK.CALLS.RANK for each call.
 //                  A slow call takes half a second, and adds a byte to FAULT_MARK.slow
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
 #include <malloc.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,7 +33,7 @@ static int append(const char* path, int flags, const char* text) {
 }
 
 // Returns the error number with which a call is to fail, or 0. It may also shorten the call, or never return.
-static int fault(const char* calls, const char* path, size_t* bytes) {
+int fault(const char* calls, const char* path, size_t* bytes) {
   static atomic_long seen;
   static atomic_int has_begun;
   const char* rank = *setting("RANK") ? setting("RANK") : "0";
@@ -46,6 +47,7 @@ static int fault(const char* calls, const char* path, size_t* bytes) {
   if (++seen == atol(setting("FAULT_AT")) && append(setting("FAULT_MARK"), O_EXCL, path)) {
     has_begun = 1;
     while (is("FAULT_KIND", "stuck")) sleep(1000);
+    if (is("FAULT_KIND", "frozen")) raise(SIGSTOP);
     if (is("FAULT_KIND", "error")) return EIO;
   }
   if (!has_begun || access(setting("FAULT_MARK"), F_OK) != 0) return 0;

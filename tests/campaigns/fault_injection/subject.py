@@ -26,9 +26,10 @@ USUAL: Keys = {
 
 
 class Subject(ABC):
-    def __init__(self, command: str, keys: Keys, on_gpu: bool, library: Path, scratch: Path) -> None:
-        self.name = f"{command} on {'simulated GPUs' if on_gpu else 'CPUs'}"
-        self.command, self.keys, self.on_gpu = command, keys, on_gpu
+    def __init__(self, name: str, keys: Keys, on_gpu: bool, library: Path, scratch: Path) -> None:
+        """`name` is a command, to which a hyphen and a variant's name may be added."""
+        self.name = f"{name} on {'simulated GPUs' if on_gpu else 'CPUs'}"
+        self.command, self.keys, self.on_gpu = name.partition("-")[0], keys, on_gpu
         # The pattern matches each run's folder, which has its output, its cache and a copy of its inputs.
         self.injector = Injector(library, f"{scratch}/*/files/*", on_gpu)
         self.counts: dict[tuple[str, int], int] = {}

@@ -1,13 +1,19 @@
 """Faults in a training command, which a job script runs again with --overwrite until it has finished."""
 
 import json
+import operator
 import random
+import re
+import shutil
 import subprocess
 import time
 from pathlib import Path
 
+from scripts.running import steps_of
+
 from .faults import (
     FLIPPED_BIT,
+    IN_ALL_TO_ALL,
     INJECTED,
     TIMEOUT,
     Violation,
@@ -30,10 +36,14 @@ def checkpoints(folder: Path) -> list[Path]:
 
 
 class Training(Subject):
-    def finish(self, folder: Path, variables: dict[str, str]) -> object:
+    def measure(self, folder: Path) -> None:
+        super().measure(folder)
+        self.losses = [step["loss"] for step in steps_of(folder / "files/run")]
+
+    def finish(self, folder: Path, variables: dict[str, str], *options: str) -> object:
         run = folder / "files/run"
         saved = checkpoints(folder)
-        process = self.start(folder, variables)
+        process = self.start(folder, variables, *options)
         wait_for(process, lambda: False)
         errors = (folder / "errors").read_text()
         if process.returncode:
@@ -72,11 +82,26 @@ class Training(Subject):
         process = self.start(folder, variables, "--overwrite")
         errors = self.require_clean_end(kind, process, folder)
         mark = folder / "mark"
-        if kind.startswith("stuck") and mark.exists():
+        if kind in IN_ALL_TO_ALL and mark.exists():
+            is_named = re.search(rf"error: .*\brank {rank}\b", errors)
+            if not is_named or time.time() - mark.stat().st_mtime > TIMEOUT + 10:
+                raise Violation(f"rank {rank}, with a {kind}, was not named in time:\n{errors}")
+            self.require_end_in_another_arrangement(folder)
+        elif kind.startswith("stuck") and mark.exists():
             is_named = f"rank {rank} has made no progress" in errors and f"blocked on {folder}" in errors
             if not is_named or time.time() - mark.stat().st_mtime > TIMEOUT + 10:
                 raise Violation(f"rank {rank}, stuck on {mark.read_text()}, was not named in time:\n{errors}")
         return mark.exists() or "ran out of" in errors
+
+    def require_end_in_another_arrangement(self, folder: Path) -> None:
+        """Resumes a copy of the run as plain ZeRO-3, which may change its losses only by rounding."""
+        copy = folder.with_name(f"{folder.name}, rearranged")
+        shutil.copytree(folder / "files", copy / "files")
+        self.finish(copy, {}, "--set=model.expert_ranks=1", "--set=train.context_ranks=1")
+        losses = [step["loss"] for step in steps_of(copy / "files/run")]
+        shutil.rmtree(copy)
+        if len(losses) != len(self.losses) or max(map(abs, map(operator.sub, losses, self.losses))) > 1e-4:
+            raise Violation(f"in another arrangement the losses are {losses}, and not {self.losses}")
 
     def suffer_flipped_bit(self, process: subprocess.Popen[bytes], folder: Path, draw: random.Random) -> bool:
         wait_for(process, lambda: len(checkpoints(folder)) > 1)
