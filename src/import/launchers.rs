@@ -17,8 +17,18 @@ const SHARED_WITH_TRL: [(&str, &str); 7] = [
     ("optimizer.params.weight_decay", "weight_decay"),
 ];
 
+pub(super) struct Ranks {
+    pub all: u64,
+    /// The number of ranks that have batches of their own.
+    pub data_parallel: u64,
+}
+
 /// Returns the number of ranks. Settings that belong to the trainer move to `files.trl`, unless that has its own.
-pub(super) fn translate(files: &mut ConfigFiles, given_ranks: Option<u64>, draft: &mut Draft) -> Result<u64> {
+pub(super) fn translate(
+    files: &mut ConfigFiles,
+    given_ranks: Option<u64>,
+    draft: &mut Draft,
+) -> Result<Ranks> {
     let ConfigFiles { trl, deepspeed, accelerate } = files;
     for (key, name) in SHARED_WITH_TRL {
         for value in
@@ -48,7 +58,21 @@ pub(super) fn translate(files: &mut ConfigFiles, given_ranks: Option<u64>, draft
 
     sharding(deepspeed, accelerate, draft);
     offloading(deepspeed, accelerate, draft);
-    ranks(files, given_ranks, draft)
+    let context_ranks = context_ranks(accelerate, draft);
+    let all = ranks(files, given_ranks, draft)?;
+    Ok(Ranks { all, data_parallel: (all / context_ranks).max(1) })
+}
+
+/// Returns the number of ranks that share each batch of a device, by context parallelism or by DeepSpeed's sequence parallelism.
+fn context_ranks(accelerate: &mut Settings, draft: &mut Draft) -> u64 {
+    let mut context_ranks: u64 = 1;
+    for key in ["cp_size", "sp_size"].map(|name| format!("parallelism_config.parallelism_config_{name}")) {
+        if let Some(size @ 2..) = accelerate.take_count(&key) {
+            context_ranks = context_ranks.saturating_mul(size);
+            draft.set(&key, "train.context_ranks", context_ranks);
+        }
+    }
+    context_ranks
 }
 
 fn move_to_trl(trl: &mut Settings, source: &str, name: &str, value: Value, draft: &mut Draft) {

@@ -37,12 +37,12 @@ pub(crate) fn import(
     let trl = &mut files.trl;
     trainer::model(trl, &mut draft);
     data::translate(trl, method, &mut draft);
-    let updates_per_step = objectives::translate(trl, method, ranks, &mut draft)?;
+    let updates_per_step = objectives::translate(trl, method, ranks.data_parallel, &mut draft)?;
     trainer::schedule(trl, method, updates_per_step, &mut draft);
     trainer::output(trl, updates_per_step, &mut draft);
 
     for settings in [files.trl, files.deepspeed, files.accelerate] {
         draft.list_unread(settings);
     }
-    Ok(draft.finish(method, ranks))
+    Ok(draft.finish(method, ranks.all))
 }

@@ -336,6 +336,18 @@ def test_slices_mixers_and_hybrid_sharding_are_carried_over():
     assert data["eval"] == [{"path": "owner/chat-v0.1", "split": "test_sft"}]
 
 
+def test_ranks_that_share_their_rows_count_once_in_the_batch_size():
+    write_config([])
+    launcher = (
+        "distributed_type: FSDP\nnum_processes: 8\nparallelism_config:\n  parallelism_config_cp_size: {}"
+    )
+    write("apart.yaml", launcher.format(1))
+    write("shared.yaml", launcher.format(4))
+    apart, shared = (imported("config.yaml", f"{name}.yaml")["train"] for name in ("apart", "shared"))
+    assert (shared["context_ranks"], 4 * shared["batch_size"]) == (4, apart["batch_size"])
+    assert "context_ranks" not in apart
+
+
 def test_a_system_prompt_a_prompt_column_and_an_inline_template_reach_the_tokens():
     from transformers import AutoTokenizer
 
