@@ -1,9 +1,10 @@
-"""Writes the table of Llama-3.1-8B and 70B in docs/scaling.md, from what `zrl plan` estimates."""
+"""Writes the table of large models in docs/scaling.md, from what `zrl plan` estimates."""
 
 import argparse
 import json
 import re
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,36 +13,42 @@ from ..shapes import write_config
 
 PAGE = Path("docs/scaling.md")
 HEADER = (
-    "| model | GPUs | s a step | tokens/s | MFU | GiB: GPU | host | pack | layers recomputed "
-    "| policy gathered | optimizer offloaded | reference first | `--set` |"
+    "| model | GPUs | s a step | tokens/s | MFU | GiB: GPU | host | pack | shard, expert, context ranks "
+    "| layers recomputed | policy gathered | optimizer offloaded | reference first | `--set` |"
 )
-# Each model has its recipe and its published shape.
-MODELS = {"8B": ("llama8b", "llama-3.1-8b"), "70B": ("llama70b", "llama-3.1-70b")}
-GPUS = (1, 4, 8, 32, 128, 512)
-GROUPS = (8, 16, 32, 64, 128)
-PAIRS_FOR_A_GPU = 4
-FEWEST_PAIRS = 32
-# A key is worth setting if it saves this share of the time.
-WORTHWHILE_GAIN = 0.02
 Plan = dict[str, Any]
 
 
-def fastest_plan(recipe: str, folder: Path, gpus: int) -> tuple[Plan, str]:
-    """Returns the plan on "auto", or with the setting that makes it fit or makes it faster."""
+@dataclass
+class Model:
+    recipe: str
+    shape: str
+    gpu_counts: tuple[int, ...]
+    gpu: str = "h100-80gb"
+    pairs_for_a_gpu: int = 4
+    fewest_pairs: int = 32
+
+
+MODELS = {
+    "8B": Model("llama8b", "llama-3.1-8b", (1, 4, 8, 32, 128, 512)),
+    "70B": Model("llama70b", "llama-3.1-70b", (1, 4, 8, 32, 128, 512)),
+    "8B, long": Model("llama8b-long", "llama-3.1-8b", (8, 32), pairs_for_a_gpu=0, fewest_pairs=8),
+    "DeepSeek-V3": Model("deepseek-v3-lora", "deepseek-v3", (8, 32), "h200"),
+}
+
+
+def fitting_plan(model: Model, folder: Path, gpus: int) -> tuple[Plan, str]:
+    """Returns the plan on "auto", or with the setting that makes it fit."""
 
     def plan_with(setting: str) -> tuple[Plan, str]:
-        batch_size = max(FEWEST_PAIRS, PAIRS_FOR_A_GPU * gpus)
+        batch_size = max(model.fewest_pairs, model.pairs_for_a_gpu * gpus)
         keys = [f"model.path={folder}", f"train.batch_size={batch_size}", *setting.split()]
-        command = [ZRL, "plan", f"recipes/{recipe}.toml", "--json", "--gpu=h100-80gb", f"--ranks={gpus}"]
+        machine = [f"--gpu={model.gpu}", f"--ranks={gpus}"]
+        command = [ZRL, "plan", f"recipes/{model.recipe}.toml", "--json", *machine]
         return json.loads(output_of(command + [f"--set={key}" for key in keys])), setting
 
-    best = plan_with("")
-    if not best[0]["fits"]:
-        return plan_with(best[0]["changes"][0].replace("--set ", ""))
-    for plan, setting in (plan_with(f"model.shard_ranks={group}") for group in GROUPS if group < gpus):
-        if plan["fits"] and plan["seconds_per_step"] < (1 - WORTHWHILE_GAIN) * best[0]["seconds_per_step"]:
-            best = plan, setting
-    return best
+    plan, setting = plan_with("")
+    return (plan, setting) if plan["fits"] else plan_with(plan["changes"][0].replace("--set ", ""))
 
 
 def row_of(name: str, gpus: int, plan: Plan, setting: str) -> str:
@@ -49,12 +56,13 @@ def row_of(name: str, gpus: int, plan: Plan, setting: str) -> str:
     cells = [
         name,
         gpus,
-        f"{plan['seconds_per_step']:.3g}",
+        f"{float(format(plan['seconds_per_step'], '.3g')):,g}",
         f"{float(format(plan['tokens_per_second'], '.2g')):,.0f}",
         f"{plan['mfu']:.0%}",
         f"{plan['peak_device_bytes'] / 2**30:.0f}",
         f"{plan['peak_host_bytes'] / 2**30:.0f}",
         f"{plan['pack_tokens']:,}",
+        f"{policy['shard_ranks']}, {policy['expert_ranks']}, {plan['context_ranks']}",
         plan["recomputed_layers"],
         f"{policy['persistent_parameters'] / policy['parameters']:.0%}" if policy["shard_ranks"] > 1 else "",
         f"{policy['optimizer']['host_bytes'] / sum(policy['optimizer'].values()):.0%}",
@@ -67,9 +75,9 @@ def row_of(name: str, gpus: int, plan: Plan, setting: str) -> str:
 def table() -> str:
     lines = [HEADER, "| --- " * (HEADER.count("|") - 1) + "|"]
     with tempfile.TemporaryDirectory() as scratch:
-        for name, (recipe, shape) in MODELS.items():
-            folder = write_config(shape, Path(scratch, name))
-            lines += [row_of(name, gpus, *fastest_plan(recipe, folder, gpus)) for gpus in GPUS]
+        for name, model in MODELS.items():
+            folder = write_config(model.shape, Path(scratch, name))
+            lines += [row_of(name, gpus, *fitting_plan(model, folder, gpus)) for gpus in model.gpu_counts]
     return "\n".join(lines) + "\n"
 
 
