@@ -128,6 +128,12 @@ impl ProcessGroup {
         Ok(self.sum_tensor(&table.f_view([-1])?)?.into_iter().map(|count| count as i64).collect())
     }
 
+    /// Returns the largest of every rank's `count`.
+    pub fn max(&self, count: usize) -> Result<usize> {
+        let all = self.all_gather_counts(&upload(&[count as f64], self.device)?)?;
+        Ok(all.into_iter().max().unwrap_or(0) as usize)
+    }
+
     /// Returns the bytes of every rank of a group on the CPU, given their `lengths`.
     pub(super) fn all_gather_bytes(&self, own: &[u8], lengths: &[usize]) -> Result<Vec<Tensor>> {
         let new_buffer = |(rank, &length): (usize, &usize)| match rank == self.rank {

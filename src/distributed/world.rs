@@ -117,6 +117,11 @@ impl World {
         Ok(Self { timeout, is_zrl_program: true, ..Self::join(rank_info, timeout, NEVER)? })
     }
 
+    /// Returns how long a rank may go without progress.
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
     /// Returns how long a helper may stand still, which is this program started again. Only `zrl` itself can be.
     pub(crate) fn time_limit_of_a_helper(&self) -> Option<Duration> {
         self.is_zrl_program.then_some(self.timeout)

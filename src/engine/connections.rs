@@ -2,7 +2,7 @@
 
 use super::Arrangement;
 use super::collective_checks::{check_collectives, require_working};
-use super::parallel::subgroups::Subgroups;
+use super::subgroups::Subgroups;
 use crate::distributed::{ProcessGroup, World};
 use crate::error::Result;
 use crate::recipe::DeviceChoice;

@@ -7,9 +7,9 @@ use std::rc::Rc;
 use tch::Kind;
 
 use super::kernels::with_cuda_kernels;
-use super::parallel::subgroups::Subgroups;
 use super::shards::model::LoadContext;
 use super::shards::unit::Unit;
+use super::subgroups::Subgroups;
 use super::{Connections, LoadRequest, Model, Placement};
 use crate::distributed::{ProcessGroup, World};
 use crate::error::{Error, Result, bad_input};
@@ -160,7 +160,9 @@ impl Engine {
         Self::from_connections(Connections::unchecked(world, options.device)?, options)
     }
 
-    fn from_connections(connections: Connections, options: &EngineOptions) -> Result<Self> {
+    fn from_connections(mut connections: Connections, options: &EngineOptions) -> Result<Self> {
+        // The memory that is measured below is what the groups so far have left.
+        connections.subgroups.taken_bytes = 0;
         let world = &connections.world;
         let hardware =
             Hardware::select(options.device, world.rank_info.local_rank, world.rank_info.local_size)?;
@@ -262,7 +264,8 @@ impl Engine {
 
     /// Returns the bytes of the device that no model holds.
     pub(crate) fn free_bytes(&self) -> u64 {
-        self.device_memory.saturating_sub(self.held_bytes.get() as u64 + self.tower_bytes)
+        self.device_memory
+            .saturating_sub(self.held_bytes.get() as u64 + self.tower_bytes + self.subgroups.taken_bytes)
     }
 
     /// Returns whether this rank is still at the same collective as the others.

@@ -27,6 +27,7 @@ mod rates;
 mod saving;
 mod schedule;
 mod shards;
+mod subgroups;
 mod timing;
 
 #[cfg(test)]
@@ -45,11 +46,11 @@ pub(crate) use memory::{MemoryBytes, ModelOutline, ModelPlan, Scenario, Transien
 pub use optimizer::adamw::AdamW;
 pub(crate) use optimizer::lr_schedule::LrSchedule;
 pub(crate) use parallel::arrangement::{context_ranks_among, require_shareable_packs};
-pub(crate) use parallel::grid::Arrangement;
 pub(crate) use rates::Rates;
 pub(crate) use saving::export::{export_kind, kind_of};
 pub(crate) use saving::snapshot::{RankState, WrittenFile};
 pub(crate) use saving::state::{RankFile, SavedState};
+pub(crate) use shards::grid::Arrangement;
 pub use shards::layout::Placement;
 pub(crate) use shards::model::LoadRequest;
 pub use shards::model::Model;

@@ -22,7 +22,15 @@ pub(crate) struct GenerationSize {
     pub tokens: usize,
 }
 
+/// The size of a prefill's pack that room is left for, unless one prompt is longer.
+const PREFILL_TOKENS: usize = 8192;
+
 impl GenerationSize {
+    /// Returns the most tokens of a prefill that room is left for.
+    pub fn prefill_tokens(self) -> usize {
+        self.tokens.min(PREFILL_TOKENS).max(self.longest)
+    }
+
     /// Returns the size for `samples` completions in all, whose distinct prompts have these lengths.
     pub fn of_completions(
         batch_size: usize,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::ParamId;
-use super::context::head_share::HeadShare;
+use super::head_share::HeadShare;
 use crate::pack::{Pack, PageKind, has_images};
 
 /// The head counts, head size and masking of one attention layer.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
-use super::context::head_share::HeadShare;
+use super::head_share::HeadShare;
 use crate::error::Result;
 
 /// The head counts and head sizes of one layer of Gated DeltaNet or of Mamba-2.

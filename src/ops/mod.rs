@@ -34,6 +34,7 @@ mod dropout;
 mod dropout_mask;
 mod elementwise;
 mod gate;
+mod head_share;
 mod kernel_counts;
 pub(crate) mod linear;
 mod lm_head;

@@ -28,7 +28,8 @@ impl Parallelism {
     pub(super) fn starting_points(recipe: &Recipe, work: &Workload, machine: &Machine) -> Result<Vec<Self>> {
         let sizes = match recipe.train.context_ranks.0 {
             Some(wanted) => vec![context_ranks_among(wanted, machine.ranks)?],
-            None if work.specs().any(ModelSpec::has_encoder) => vec![1],
+            // A server has connected its groups before it measured the memory that its jobs plan with.
+            None if work.base_is_loaded || work.specs().any(ModelSpec::has_encoder) => vec![1],
             None => {
                 let largest = work.rows.largest.max(work.rows.largest_held_out.unwrap_or(0));
                 let most = (largest / FEWEST_TOKENS_OF_A_PART).clamp(1, machine.ranks);

@@ -74,6 +74,7 @@ impl Plan {
         let mut best: Option<Self> = None;
         for plain in Parallelism::starting_points(recipe, work, machine)? {
             let plan = Self::fastest_from(plain, recipe, work, machine)?;
+            let is_hopeless = best.as_ref().is_some_and(|narrower| plan.cannot_fit_by_sharing_more(narrower));
             let plan = match best.take() {
                 Some(best) => best.or_if_better(plan),
                 None => plan,
@@ -81,9 +82,8 @@ impl Plan {
             let plan = best.insert(plan);
             // More ranks share a pack only if a row does not fit, or fits only by an offloading that the recipe does not ask for.
             let is_offloading_asked = recipe.train.offload_activations.0.is_some();
-            if plan.leaves_spare()
-                && (plan.choice.offload_activations == Offload::None || is_offloading_asked)
-            {
+            let suffices = plan.choice.offload_activations == Offload::None || is_offloading_asked;
+            if is_hopeless || (plan.leaves_spare() && suffices) {
                 break;
             }
         }
@@ -94,8 +94,13 @@ impl Plan {
     fn fastest_from(plain: Parallelism, recipe: &Recipe, work: &Workload, machine: &Machine) -> Result<Self> {
         let with = |parallelism| Self::fastest_with(parallelism, recipe, work, machine);
         let mut best = with(plain)?;
-        for plan in plain.with_divided_experts(work, machine).into_iter().flat_map(with) {
-            best = best.or_if_better(plan);
+        // Ranks that divide the experts cannot train while they wait for tools, whose time the estimate does not know.
+        let runs_episodes = work.rollouts.is_some_and(|settings| settings.episodes.is_some())
+            && recipe.generation.server.is_none();
+        if !(runs_episodes && best.leaves_spare()) {
+            for plan in plain.with_divided_experts(work, machine).into_iter().flat_map(with) {
+                best = best.or_if_better(plan);
+            }
         }
         // Narrower sharding only takes more memory. The narrowest that fits without more offloading sends the least between machines.
         if best.leaves_spare() {
@@ -113,6 +118,14 @@ impl Plan {
             }
         }
         Ok(best)
+    }
+
+    /// Returns whether the run would lack memory however many ranks shared a pack, given a plan in which fewer do. The memory that
+    /// sharing saves is inversely proportional to their number.
+    fn cannot_fit_by_sharing_more(&self, narrower: &Self) -> bool {
+        let [ranks, fewer] = [self, narrower].map(|plan| plan.choice.parallelism.context_ranks as f64);
+        let left_to_save = (narrower.overuse() - self.overuse()).max(0.0) * fewer / (ranks - fewer);
+        self.overuse() - left_to_save > 1.0
     }
 
     /// Returns the better plan, which is this one unless the `other` is clearly so.

@@ -47,7 +47,7 @@ section!(ModelSettings {
     shard_ranks: Auto<ShardRanks> = Auto(None) => Execution,
     /// The number of ranks among which a mixture's experts are divided, which is expert parallelism. Each of them owns
     /// whole experts, and tokens travel to those in place of the weights. With 1, experts are all-gathered like all else.
-    /// `"auto"` takes whichever is faster. A model without experts ignores this key.
+    /// `"auto"` takes whichever is faster, and is 1 for a replicated model. A model without experts ignores this key.
     expert_ranks: Auto<usize> = Auto(None) => Execution,
     /// Where the model's shards are kept between uses: on the device (`none`), in host memory (`cpu`), or in files
     /// under `output.offload_dir` (`disk`). Each pass then copies them to the device again.

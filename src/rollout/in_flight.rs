@@ -110,6 +110,9 @@ impl InFlight<'_> {
     pub(super) fn finish(mut self, engine: &Engine, policy: &mut Model) -> Result<Vec<Trajectory>> {
         engine.world.enter("the sampling");
         let began = Instant::now();
+        if self.queue.as_ref().is_some_and(|queue| queue.is_needed_by_other_ranks()) {
+            self.advance_with_other_ranks(engine.world.timeout())?;
+        }
         while self.advance(true) {}
         if let Some(queue) = self.queue.take() {
             queue.serve_other_ranks(self.progress.as_ref().err())?;
@@ -125,6 +128,20 @@ impl InFlight<'_> {
             }
             None => generator.gather(world, progress.map(|own| own.completions), version),
         }
+    }
+
+    /// Does all the work without blocking on Python, which would keep the other ranks from sampling. Standing by counts as progress, so
+    /// after `patience` without an answer it gives up, and leaves the waiting to a call that the heartbeat can find stuck.
+    fn advance_with_other_ranks(&mut self, patience: Duration) -> Result<()> {
+        let mut last_work = Instant::now();
+        while !self.has_ended() && last_work.elapsed() < patience {
+            if self.advance(false) {
+                last_work = Instant::now();
+            } else if let (Some(queue), Ok(_)) = (&self.queue, &self.progress) {
+                queue.stand_by()?;
+            }
+        }
+        Ok(())
     }
 
     fn has_ended(&self) -> bool {

@@ -4,6 +4,7 @@
 //! it gives up its pages, waits, and later goes on from a prefill of all its tokens. No sample depends on any of this.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tch::Tensor;
@@ -18,6 +19,9 @@ use super::streams::sample_each;
 use crate::data::common_prefix_len;
 use crate::error::{Error, Result, bad_input};
 use crate::pack::{CachedSequence, PackLayout, PrefilledSequence, has_images};
+
+/// While all ranks of an expert group wait for tools, they ask each other this often whether any can go on.
+const PAUSE_OF_A_WAITING_GROUP: Duration = Duration::from_millis(2);
 
 /// The sequences that one rank is generating, and those that wait for their turn.
 pub(crate) struct ContinuousBatch<'run> {
@@ -69,6 +73,17 @@ impl CompletionQueue for ContinuousBatch<'_> {
 
     fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    fn is_needed_by_other_ranks(&self) -> bool {
+        self.model.has_expert_group()
+    }
+
+    fn stand_by(&self) -> Result<()> {
+        if !self.model.answer_roll_call(true)?.has_pass {
+            std::thread::sleep(PAUSE_OF_A_WAITING_GROUP);
+        }
+        Ok(())
     }
 
     fn serve_other_ranks(&self, failure: Option<&Error>) -> Result<()> {

@@ -47,6 +47,12 @@ pub(crate) struct GatheredModel {
     has_room_to_merge: bool,
 }
 
+/// What any rank of an expert group has said before a forward pass.
+pub(super) struct RollCall {
+    pub has_pass: bool,
+    may_go_on: bool,
+}
+
 impl Engine {
     /// Collective. All-gathers every unit of the model.
     pub(crate) fn gather(&mut self, model: &mut Model, size: GenerationSize) -> Result<GatheredModel> {
@@ -80,7 +86,9 @@ impl Engine {
         // Decoding is bound by reading the weights, which a cast to FP8 would only add to.
         let (spec, compute) = (model.spec.clone(), Compute { uses_fp8: false, ..self.compute });
         let size = model.decoder.borrow_mut().size_for(size);
-        let mut room = self.room_for_cache(model, size);
+        let largest_prefill =
+            expert_group.as_ref().map_or(Ok(0), |group| group.max(size.prefill_tokens()))?;
+        let mut room = self.room_for_cache(model, size, largest_prefill);
         let merged_bytes = bytes_to_merge(&spec, &stages, compute);
         let mut has_room_to_merge = merged_bytes + size.cache_bytes_within(&spec, compute, u64::MAX) <= room;
         // A host's memory is shared with other programs, and running out of it kills the process.
@@ -276,22 +284,34 @@ impl GatheredModel {
         if let Some(failure) = failure.filter(|_| !group.is_idle()) {
             return Err(failure.clone());
         }
-        let mut pack = Pack::placeholder();
-        pack.head_output = HeadOutput::Logits;
+        while self.answer_roll_call(false)?.may_go_on {}
+        Ok(())
+    }
+
+    /// Tells the group that this rank has no pass to make now, and whether it `may_go_on` later. It runs its experts if another has one.
+    pub(super) fn answer_roll_call(&self, may_go_on: bool) -> Result<RollCall> {
+        let Some(group) = &self.expert_group else { return Ok(RollCall { has_pass: false, may_go_on }) };
         group.in_lockstep(|| {
-            self.prepared.replace(self.spec.prepare(self.compute, &pack, None)?);
-            while group.any([false])? == [true] {
+            let [has_pass, may_go_on] = group.any([false, may_go_on])?;
+            if has_pass {
+                let mut pack = Pack::placeholder();
+                pack.head_output = HeadOutput::Logits;
+                self.prepared.replace(self.spec.prepare(self.compute, &pack, None)?);
                 let _ = self.run_stages(&pack)?;
             }
-            Ok(())
+            Ok(RollCall { has_pass, may_go_on })
         })
+    }
+
+    pub(super) fn has_expert_group(&self) -> bool {
+        self.expert_group.is_some()
     }
 
     /// Runs all stages on the tensors in `prepared`, together with the ranks that own the other experts.
     fn forward(&self, pack: &Pack) -> Result<Tensor> {
         let Some(group) = &self.expert_group else { return self.run_stages(pack) };
         group.in_lockstep(|| {
-            group.any([true])?;
+            group.any([true, true])?;
             self.run_stages(pack)
         })
     }

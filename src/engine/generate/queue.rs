@@ -23,6 +23,16 @@ pub(crate) trait CompletionQueue {
     /// Does a short piece of work, and returns the completions that have ended.
     fn step(&mut self) -> Result<Vec<(usize, Generated)>>;
 
+    /// Returns whether other ranks cannot sample without this one, which must then call `stand_by` where it would wait.
+    fn is_needed_by_other_ranks(&self) -> bool {
+        false
+    }
+
+    /// Runs this rank's experts for one pass of the other ranks, or pauses briefly if they have none.
+    fn stand_by(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Lets the ranks that need this one's experts finish their work. Every rank must call this before it waits for the others, with its
     /// own `failure` if it has had one. An error from here cannot be shared with them, since they are in the middle of a pass.
     fn serve_other_ranks(&self, _failure: Option<&Error>) -> Result<()> {

@@ -7,9 +7,6 @@ use crate::engine::{Engine, Model};
 use crate::model::GenerationSize;
 use crate::pack::PackBound;
 
-/// The size of a prefill's pack that room is left for, unless one prompt is longer.
-const PREFILL_TOKENS: usize = 8192;
-
 impl Engine {
     /// Returns whether a pass over `pack` fits without gradient checkpointing.
     pub(in crate::engine) fn has_room_for_activations(
@@ -27,12 +24,18 @@ impl Engine {
 
     /// Returns whether this rank can gather all of `model`, and generate at least one sequence at a time with it.
     pub(crate) fn has_room_to_generate(&self, model: &Model, size: GenerationSize) -> bool {
-        self.room_for_cache(model, size) >= size.cache_bytes_within(&model.spec, self.compute, 0).max(1)
+        self.room_for_cache(model, size, 0) >= size.cache_bytes_within(&model.spec, self.compute, 0).max(1)
     }
 
     /// Returns the bytes that are left for a KV cache once this rank has gathered all of `model` and generates with it.
-    pub(in crate::engine) fn room_for_cache(&self, model: &Model, size: GenerationSize) -> u64 {
-        let tokens = size.tokens.min(PREFILL_TOKENS).max(size.longest);
+    /// `largest_prefill` is that of any other rank whose tokens come to this one's experts.
+    pub(in crate::engine) fn room_for_cache(
+        &self,
+        model: &Model,
+        size: GenerationSize,
+        largest_prefill: usize,
+    ) -> u64 {
+        let tokens = size.prefill_tokens().max(largest_prefill);
         let scenario = self.scenario(PackBound {
             tokens,
             has_images: model.spec.reads_images(),

@@ -1,7 +1,6 @@
 //! Turns the keys for the sizes of groups into sizes that suit a job's ranks and a model, or refuses them.
 
-use super::grid::Arrangement;
-use crate::engine::Placement;
+use crate::engine::{Arrangement, Placement};
 use crate::error::{Result, bad_input};
 use crate::model::ModelSpec;
 use crate::recipe::{ShardRanks, Sharding};
@@ -40,7 +39,7 @@ impl Placement {
         Ok(Arrangement { shard_ranks, expert_ranks })
     }
 
-    /// Returns the placement with the experts divided among as many ranks as they can be, up to `most`.
+    /// Returns the placement with the experts divided among as many ranks as they can be, up to `most`. A replicated model stays whole.
     pub(crate) fn with_most_expert_ranks(
         &self,
         most: usize,
@@ -48,6 +47,7 @@ impl Placement {
         ranks: usize,
         ranks_per_machine: Option<usize>,
     ) -> Self {
+        let most = if self.sharding == Sharding::Replicated { 1 } else { most };
         let mut candidates = (1..=most.min(spec.experts().unwrap_or(1)))
             .rev()
             .map(|count| Self { expert_ranks: Some(count), ..self.clone() });

@@ -19,7 +19,6 @@ use crate::error::Result;
 use crate::ops::{HeadValues, TeacherHead};
 use crate::pack::{Pack, PackBound};
 use crate::recipe::Offload;
-use crate::torch::upload;
 
 pub(in crate::engine) struct PassPart<'pack> {
     /// The pack that the caller has given.
@@ -48,8 +47,7 @@ impl Engine {
         let mut bound = PackBound::of(pack).shared_by(context_ranks);
         let mut tiles = None;
         if divides_experts {
-            let own_tokens = upload(&[bound.tokens as f64], self.compute.device)?;
-            bound.tokens = self.group.all_gather_counts(&own_tokens)?.into_iter().max().unwrap_or(0) as usize;
+            bound.tokens = self.group.max(bound.tokens)?;
             tiles = Some(bound.tokens.div_ceil(self.compute.tile_tokens).max(1));
         }
         let communicates = divides_experts || context_ranks > 1;

@@ -7,7 +7,7 @@ use std::ops::Range;
 use tch::Kind;
 
 use crate::activity;
-use crate::engine::parallel::grid::{Arrangement, RankGrid};
+use crate::engine::shards::grid::{Arrangement, RankGrid};
 use crate::model::{ModelSpec, Param, ParamRole};
 use crate::ops::{BlockFormat, Compute, MOMENT_BLOCK, ParamId};
 use crate::recipe::{ModelSettings, Offload, OptimizerState, PERSIST_BELOW, Recipe, ShardRanks, Sharding};

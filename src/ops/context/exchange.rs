@@ -5,9 +5,9 @@ use std::rc::Rc;
 
 use tch::Tensor;
 
-use super::head_share::HeadShare;
 use crate::distributed::ProcessGroup;
 use crate::error::{Error, Result};
+use crate::ops::head_share::HeadShare;
 use crate::ops::{Graph, OpKind, Value};
 use crate::pack::{Pack, even_part};
 

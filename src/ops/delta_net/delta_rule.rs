@@ -12,7 +12,7 @@ use super::runs::{TrieRuns, runs_upload};
 use crate::error::Result;
 use crate::ops::cache::recurrent::{SavedStates, advancing_rows_upload};
 use crate::ops::context::exchange::columns_of;
-use crate::ops::context::head_share::HeadShare;
+use crate::ops::head_share::HeadShare;
 use crate::ops::tape::derived::gradients_of;
 use crate::ops::{Compute, DeltaHeads, FastPath, Graph, OpKind, ParamId, TritonKernels, Value};
 use crate::pack::{Decode, Pack, PackBound, Upload};

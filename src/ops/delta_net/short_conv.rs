@@ -7,9 +7,9 @@ use tch::{Kind, Tensor};
 
 use crate::error::Result;
 use crate::ops::cache::recurrent::{After, Lineage, RecurrentStates, SavedStates, advancing_rows_upload};
-use crate::ops::context::head_share::HeadShare;
 use crate::ops::device::compute::fp32;
 use crate::ops::device::cuda::Filter;
+use crate::ops::head_share::HeadShare;
 use crate::ops::linear::projected::try_map;
 use crate::ops::{Activation, Compute, CudaKernels, FastPath, Graph, OpKind, ParamId, Value, Weights};
 use crate::pack::{Pack, Upload, index_tensor};

@@ -7,7 +7,7 @@ use super::open::{OpenBase, first_rank_first};
 use crate::checkpoint::{FingerprintedModel, RunFingerprint};
 use crate::data::DataKind;
 use crate::distributed::World;
-use crate::engine::{Connections, Engine, Model, Placement};
+use crate::engine::{Connections, Engine, Model, Placement, context_ranks_among};
 use crate::error::{Result, bad_input};
 use crate::hub::Pins;
 use crate::model::ModelSource;
@@ -54,7 +54,10 @@ impl SharedBase {
         let placement = Placement::of(&recipe.model);
         let arrangement = placement.arrangement(&source.spec, world.size(), world.ranks_per_machine()?)?;
         let mut connections = Connections::open(world, recipe.train.device)?;
-        connections.connect([arrangement].into_iter(), 1)?;
+        connections.connect(
+            [arrangement].into_iter(),
+            context_ranks_among(recipe.train.context_ranks.0.unwrap_or(1), world.size())?,
+        )?;
         let machine = Machine::least_of_ranks(world, recipe)?;
         let precision = precision_of_smallest_job(recipe, source, &machine)?;
         let mut engine = Engine::for_plan(connections, recipe, precision)?;

@@ -64,7 +64,7 @@ class Injector:
         calls, effect = INJECTED[kind]
         if calls == "allocate" and self.on_gpu:
             return {"SIM_OOM_GPU": str(rank), "SIM_OOM_AT": str(call)}
-        # The simulator's collectives block as they are launched, so a stuck thread looks there like one that waits.
+        # The simulator's collectives block at their launch, so a stuck thread would look like a waiting one.
         if (calls, effect) == ("exchange", "stuck") and self.on_gpu:
             effect = "frozen"
         return self.environment(mark, FAULT_KIND=effect, FAULT_CALLS=calls, FAULT_RANK=rank, FAULT_AT=call)

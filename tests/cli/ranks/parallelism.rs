@@ -93,7 +93,7 @@ fn a_checkpoint_resumes_under_any_other_arrangement() {
 fn commands_without_a_plan_divide_experts_and_share_packs_too() {
     let project = Project::new();
     let sums = |run: &str| -> Vec<f64> {
-        project.lines(run).iter().map(|line| line["chosen_logprob"].as_f64().unwrap()).collect()
+        project.lines(run).iter().map(|line| line["ref_chosen_logps"].as_f64().unwrap()).collect()
     };
     for (file, groups) in [("alone", ""), ("together", BOTH)] {
         project.run(&format!("logprobs {MIXTURE} reference.cache=false --output {file}.jsonl {groups}"));
@@ -148,6 +148,10 @@ fn the_planner_divides_experts_and_shards_by_machine_where_that_is_faster_or_nee
     let [chosen, plain] = ["", "model.shard_ranks=32 model.expert_ranks=1"].map(on_h200s);
     assert_eq!([&chosen, &plain].map(groups_of), [json!([8, 8, 1]), json!([32, 1, 1])]);
     assert!(chosen["seconds_per_step"].as_f64() < plain["seconds_per_step"].as_f64());
+
+    let replicated =
+        plan(&project, "--ranks 32 --device-memory 1TB train.batch_size=32 model.sharding=replicated");
+    assert_eq!(groups_of(&replicated), json!([1, 1, 1]));
 
     // No rank has room for the whole policy, so the ranks must sample together.
     let grpo = "--for grpo grpo.rewards=[{kind='regex',pattern='e'}]";
