@@ -11,7 +11,7 @@ use crate::error::{AtPath, Result, bad_input};
 use crate::storage::{read_json, write_bytes};
 
 const FORMAT: u64 = 1;
-/// So many rows give an accuracy to within about two points.
+/// A held-out set of this many rows gives an accuracy to within about two points.
 const MOST_ROWS: usize = 2000;
 const MOST_TOKENS: usize = 4_000_000;
 

@@ -184,7 +184,7 @@ section!(DistillSettings {
 #[derive(Clone, Debug, Deserialize, Serialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RewardRule {
-    /// What grades the sample: a built-in rule, the reward model, a program, a Python function, or a judge, which is a language
+    /// The kind of grader: a built-in rule, the reward model, a program, a Python function, or a judge, which is a language
     /// model behind an OpenAI-style endpoint.
     pub kind: RewardKind,
     /// The weight of this reward in the sum. The default is 1.

@@ -43,7 +43,7 @@ pub(crate) struct EvalRequest<'args> {
 pub(crate) struct Verdict {
     format: u64,
     pub step: u64,
-    /// It is "better" or "worse" if the interval of the deciding measure leaves out 0, and otherwise "unclear".
+    /// The verdict is "better" or "worse" if the interval of the deciding measure leaves out 0, and otherwise "unclear".
     pub verdict: &'static str,
     pub decided_by: Option<&'static str>,
     #[serde(flatten)]

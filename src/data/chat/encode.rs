@@ -56,7 +56,7 @@ pub(in crate::data) struct Encoder<'model> {
     pub max_length: usize,
 }
 
-/// What a row gives the chat template beside its messages.
+/// The arguments that a row gives the chat template beside its messages.
 struct Arguments {
     variables: Map<String, Value>,
     images: Vec<RowImage>,

@@ -20,7 +20,7 @@ use crate::reporter::Reporter;
 
 /// The first rows are tokenised on their own, and are few, so that a broken template is found out at once.
 const FIRST_ROWS: usize = 4;
-/// The images of so many rows are in memory at once.
+/// The number of rows whose images are in memory at once.
 const ROWS_WITH_IMAGES: usize = 32;
 
 type RowResult = Result<(Vec<Example>, RowNotes), Rejection>;

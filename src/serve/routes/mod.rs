@@ -38,7 +38,7 @@ const MAX_SAMPLING_REQUEST_BYTES: usize = 2 << 20;
 const MAX_CONCURRENT_UPLOADS: usize = 8;
 const MAX_CONCURRENT_LOGPROB_REQUESTS: usize = 16;
 const MAX_LOGPROB_BODIES: usize = 128;
-/// So many requests beyond `serve.max_completions` may be arriving or being checked.
+/// The number of requests beyond `serve.max_completions` that may be arriving or being checked.
 const SPARE_SAMPLING_REQUESTS: usize = 16;
 /// The longest silence within the body of a request for log-probs or completions.
 const BODY_TIMEOUT: Duration = Duration::from_secs(10);

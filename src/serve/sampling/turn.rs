@@ -25,7 +25,7 @@ use crate::train::SharedBase;
 
 /// While other work waits, a turn still decodes for this long.
 const SHORTEST_TURN: Duration = Duration::from_secs(2);
-/// It also lasts this many times as long as its start, which loads the model and prefills its unfinished streams again.
+/// A turn also lasts this many times as long as its start, which loads the model and prefills its unfinished streams again.
 const TURN_OVER_START: u32 = 4;
 /// Several ranks exchange their tokens this often.
 const EXCHANGE_INTERVAL: Duration = Duration::from_millis(40);
