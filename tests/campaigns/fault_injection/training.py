@@ -83,7 +83,7 @@ class Training(Subject):
         errors = self.require_clean_end(kind, process, folder)
         mark = folder / "mark"
         if kind in IN_ALL_TO_ALL and mark.exists():
-            is_named = re.search(rf"error: .*\brank {rank}\b", errors)
+            is_named = re.search(rf"error: .*\brank {rank}\b", errors) is not None
             if not is_named or time.time() - mark.stat().st_mtime > TIMEOUT + 10:
                 raise Violation(f"rank {rank}, with a {kind}, was not named in time:\n{errors}")
             self.require_end_in_another_arrangement(folder)
