@@ -40,7 +40,7 @@ impl Engine {
             own_pack,
             self.packs_of_a_pass(),
         )?;
-        if !self.group.rank.is_multiple_of(self.context_ranks) {
+        if !self.is_first_of_its_pack() {
             micro_batches.iter_mut().for_each(|micro_batch| micro_batch.examples.clear());
         }
         Ok(micro_batches)

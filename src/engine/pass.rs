@@ -128,7 +128,7 @@ impl Engine {
         } else {
             None
         };
-        if self.group.rank.is_multiple_of(self.context_ranks) {
+        if self.is_first_of_its_pack() {
             self.flops.update(|flops| flops + model.spec.flops(pack, first_trained));
         }
 

@@ -47,9 +47,12 @@ pub(crate) struct GatheredModel {
     has_room_to_merge: bool,
 }
 
-/// What any rank of an expert group has said before a forward pass.
+/// A roll call is the collective by which ranks that divide a model's experts stay in step while they generate. It comes before each
+/// forward pass, since a rank that has no sequence left must still run its experts on the tokens of the others.
 pub(super) struct RollCall {
+    /// Whether any rank of the group makes a forward pass now.
     pub has_pass: bool,
+    /// Whether any rank of the group may make a forward pass later.
     may_go_on: bool,
 }
 

@@ -20,6 +20,12 @@ impl Engine {
         self.context_ranks
     }
 
+    /// Returns whether this rank is the first of those that share a pack, or has the pack to itself. What is done once for a pack,
+    /// such as its loss, is done by that rank.
+    pub(in crate::engine) fn is_first_of_its_pack(&self) -> bool {
+        self.group.rank.is_multiple_of(self.context_ranks)
+    }
+
     /// Returns how many of a pack's `tokens` one rank computes on. That is also its limit for a prefill, which no ranks share.
     pub(crate) fn own_part_of_a_pack(&self, tokens: usize) -> usize {
         tokens.div_ceil(self.context_ranks)

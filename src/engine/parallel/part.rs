@@ -44,20 +44,20 @@ impl Engine {
     ) -> Result<PassPart<'pack>> {
         let context_ranks = self.context_ranks;
         let divides_experts = model.divides_experts();
-        let mut bound = PackBound::of(pack).shared_by(context_ranks);
+        let mut tokens = self.own_part_of_a_pack(pack.all_tokens());
         let mut tiles = None;
         if divides_experts {
-            bound.tokens = self.group.max(bound.tokens)?;
-            tiles = Some(bound.tokens.div_ceil(self.compute.tile_tokens).max(1));
+            tokens = self.group.max(tokens)?;
+            tiles = Some(tokens.div_ceil(self.compute.tile_tokens).max(1));
         }
         let communicates = divides_experts || context_ranks > 1;
         let recompute_before = match self.recompute_before {
             Some(stage) => stage,
-            None if self.must_recompute(model, bound, kind, communicates)? => usize::MAX,
+            None if self.must_recompute(model, pack, tokens, kind, communicates)? => usize::MAX,
             None => 0,
         };
 
-        let is_first = self.group.rank.is_multiple_of(context_ranks);
+        let is_first = self.is_first_of_its_pack();
         let mut part =
             PassPart { given: pack, own: None, shared_targets: None, is_first, recompute_before, tiles };
         let is_idle = pack.targets.is_empty();
@@ -75,19 +75,22 @@ impl Engine {
         Ok(part)
     }
 
-    /// Returns whether a pass needs gradient checkpointing. It is a collective if the stages communicate.
+    /// Returns whether a pass needs gradient checkpointing, if a rank computes on at most `tokens` of the pack. It is a collective
+    /// if the stages communicate.
     fn must_recompute(
         &self,
         model: &Model,
-        pack: PackBound,
+        pack: &Pack,
+        tokens: usize,
         kind: PassKind,
         communicates: bool,
     ) -> Result<bool> {
         if !matches!(kind, PassKind::ForwardBackward { .. }) {
             return Ok(false);
         }
+        let bound = PackBound { tokens, ..PackBound::of(pack).shared_by(self.context_ranks) };
         let lacks_room =
-            self.offload_activations != Offload::None || !self.has_room_for_activations(model, pack, kind);
+            self.offload_activations != Offload::None || !self.has_room_for_activations(model, bound, kind);
         Ok(if communicates { self.group.any([lacks_room])? == [true] } else { lacks_room })
     }
 }

@@ -111,7 +111,7 @@ impl<'model> KernelTimer<'model> {
 
     /// Returns whether decoding steps are CUDA graphs. Experts that are divided among ranks or lack a grouped matmul need the host in each layer.
     fn replays_decoding(&self) -> bool {
-        let has_experts = self.model.spec.widths.iter().any(|sizes| sizes.experts.is_some());
+        let has_experts = self.model.spec.experts().is_some();
         let need_host = self.model.arrangement.expert_ranks > 1 || !self.compute.groups_experts();
         self.compute.takes(FastPath::Graphs) && !(has_experts && need_host)
     }

@@ -96,7 +96,7 @@ impl HeadExchange {
         Ok(self.group.all_to_all(&flat, &sent, &received)?.f_view(shape)?)
     }
 
-    /// Collective. Is the transpose of `collect`, so a column that several ranks have gets their sum.
+    /// Collective. Returns the transpose of `collect` applied to `columns`, so a column that several ranks have gets their sum.
     fn spread(&self, columns: &Tensor) -> Result<Tensor> {
         let [received, sent] = self.sizes();
         let own = columns.f_narrow(1, 0, self.width_of(self.group.rank))?.f_flatten(0, 1)?;
