@@ -25,6 +25,8 @@ from .running import (
 )
 
 TOLERANCE = 0.1
+# With divided experts the plan is for the most lopsided routing, which no run need have.
+TOLERANCE_WITH_DIVIDED_EXPERTS = 0.25
 # The share of a GPU that automatic choices leave spare.
 MARGIN_ON_GPUS = 0.05
 
@@ -110,7 +112,8 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the index of the first run to make")
     options = parser.parse_args()
     on_gpus = options.simulated_gpus
-    zrl, errors = SIMULATED_ZRL if on_gpus else ZRL, []
+    zrl, misses = SIMULATED_ZRL if on_gpus else ZRL, []
+    lowest = -(MARGIN_ON_GPUS if on_gpus else TOLERANCE)
     os.environ["SIM_GPUS"] = "3"
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
@@ -139,12 +142,13 @@ def main() -> None:
             else:
                 planned, measured = plan["peak_host_bytes"], peak_bytes(scratch / "run")
             error = planned / measured - 1
-            # With divided experts the plan is for the most lopsided routing, which no run need have.
-            errors.append(min(error, TOLERANCE) if own.get("model.expert_ranks") else error)
+            highest = TOLERANCE_WITH_DIVIDED_EXPERTS if own.get("model.expert_ranks") else TOLERANCE
+            if not lowest <= error <= highest:
+                misses.append(error)
             named = " ".join(f"{key}={getattr(value, 'name', value)}" for key, value in own.items())
             print(f"{planned >> 20:6} of {measured >> 20:6} MiB {error:+6.1%}  {command} x {ranks} {named}")
-    if max(errors) > TOLERANCE or min(errors) < -(MARGIN_ON_GPUS if on_gpus else TOLERANCE):
-        raise SystemExit(f"the plans are off by {min(errors):+.1%} to {max(errors):+.1%}")
+    if misses:
+        raise SystemExit("some plans are off by too much: " + ", ".join(f"{error:+.1%}" for error in misses))
 
 
 if __name__ == "__main__":
